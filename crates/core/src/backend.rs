@@ -1,0 +1,183 @@
+//! The seam between the engine and a device.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{CacheInfo, Error, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
+
+/// A weight is uploaded in pieces that start at multiples of this many rows.
+pub const PIECE_ROWS: usize = 256;
+
+/// How many steps may have been started and not yet waited for.
+pub const STEPS_IN_FLIGHT: usize = 2;
+
+/// The class of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU with its own memory.
+    Discrete,
+    /// A GPU that shares the host's memory.
+    Integrated,
+    /// The host's processor.
+    Cpu,
+    /// A GPU driver that computes on the host's processor.
+    Software,
+}
+
+impl DeviceKind {
+    /// The name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Discrete => "discrete",
+            Self::Integrated => "integrated",
+            Self::Cpu => "cpu",
+            Self::Software => "software",
+        }
+    }
+}
+
+/// An open device, as the user is told of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// The route: `cpu`, `cuda:0`, `vulkan:1`.
+    pub id: String,
+    /// The maker's name for it.
+    pub name: String,
+    /// Its class.
+    pub kind: DeviceKind,
+    /// Which kernels run on it, such as `avx2` or `sm_90`.
+    pub kernels: String,
+}
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// All of it.
+    pub total: u64,
+    /// What could be allocated now.
+    pub free: u64,
+}
+
+/// A weight or a cache on a device. Clones share it, and the last one to drop frees it.
+#[derive(Clone)]
+pub struct Buffer(Arc<dyn Any + Send + Sync>);
+
+impl Buffer {
+    /// Wraps a back end's own type.
+    pub fn new(inner: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(inner))
+    }
+
+    /// The back end's own type again.
+    pub fn get<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
+        let why = "it belongs to another back end or has another role";
+        Arc::clone(&self.0).downcast().map_err(|_| Error::internal("cannot use a buffer", why))
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Buffer")
+    }
+}
+
+/// The buffers that a program works on. Several programs may share them.
+#[derive(Clone, Debug, Default)]
+pub struct Bindings {
+    /// One for each of [`Graph::weights`], wholly uploaded.
+    pub weights: Vec<Buffer>,
+    /// One for each of [`Graph::caches`], with the pages that the plan's limits give its table.
+    pub caches: Vec<Buffer>,
+}
+
+/// One kernel launch of a profiled step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dispatch {
+    /// Its node in the plan's graph.
+    pub node: usize,
+    /// The kernel's name.
+    pub kernel: String,
+    /// How long it ran.
+    pub seconds: f64,
+}
+
+/// What a step gives back. Reuse one to avoid allocating.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Output {
+    /// A token for each wanted row, if the graph samples.
+    pub tokens: Vec<u32>,
+    /// The graph's output value, a row for each wanted row, if the step asked to read it.
+    pub values: Vec<f32>,
+    /// Every launch, if the plan is profiled.
+    pub dispatches: Vec<Dispatch>,
+}
+
+/// An open device. It runs a whole graph or refuses it, and never moves work elsewhere.
+///
+/// No method panics or aborts on what a driver does. Running out of memory is
+/// [`ErrorKind::OutOfMemory`](crate::ErrorKind); other faults are [`ErrorKind::Device`](crate::ErrorKind).
+pub trait Backend: Send + Sync {
+    /// Which device this is.
+    fn describe(&self) -> DeviceInfo;
+
+    /// Its memory now, where the back end's own driver tells.
+    fn memory(&self) -> Option<Memory> {
+        None
+    }
+
+    /// The most bytes that this back end has held on the device at once, where it counts them.
+    fn peak_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// The fusions that it accepts. It must also run the graph without them.
+    fn fusions(&self) -> &[Fusion] {
+        &[]
+    }
+
+    /// How many tokens make a good prefill step.
+    fn step_tokens(&self) -> usize {
+        512
+    }
+
+    /// Refuses, by name, an op, a format or a size that it cannot run. Allocates nothing.
+    fn check(&self, graph: &Graph) -> Result<()>;
+
+    /// The memory that a plan would take here, padding and kernels' workspace included.
+    fn footprint(&self, plan: &Plan) -> Footprint {
+        plan.footprint()
+    }
+
+    /// Makes room for a weight.
+    fn create_weight(&self, info: &WeightInfo) -> Result<Buffer>;
+
+    /// Stores whole rows, given as files hold them and at any alignment, in their final layout.
+    ///
+    /// `first_row` is a multiple of [`PIECE_ROWS`], and so is the row count unless the piece is the
+    /// last. Each row is uploaded once, before any program is compiled with the weight. Pieces come
+    /// in any order and from several threads at once.
+    fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Makes room for `pages` pages of one layer's keys and values.
+    fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer>;
+
+    /// Prepares a plan, and allocates all that running it needs.
+    fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>>;
+}
+
+/// A compiled plan. Steps run in the order in which they were started.
+pub trait Program: Send {
+    /// Starts a step, after [`Plan::check`]. May return before the step has run.
+    ///
+    /// Refused when [`STEPS_IN_FLIGHT`] steps have not been waited for.
+    fn run(&mut self, step: &Step) -> Result<()>;
+
+    /// Whether [`Program::wait`] would return without blocking.
+    fn is_ready(&mut self) -> Result<bool>;
+
+    /// Replaces `output` with that of the oldest step that has not been waited for.
+    fn wait(&mut self, output: &mut Output) -> Result<()>;
+}

@@ -1,0 +1,224 @@
+//! Builds unfused graphs, checking every shape once.
+
+use super::{
+    Activation, Attention, CacheId, CacheInfo, Graph, HeadTransform, Index, Linear, Node, Norm, Op,
+    Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+};
+use crate::{Error, ErrorKind, Format, Result};
+
+/// The longest side of a weight. Kernels may hold a row or column index in 32 bits with room to spare.
+const LONGEST_SIDE: usize = 1 << 24;
+
+/// Collects weights and ops. Ids are valid only in the builder that gave them.
+#[derive(Debug, Default)]
+pub struct GraphBuilder {
+    nodes: Vec<Node>,
+    shapes: Vec<Shape>,
+    weights: Vec<WeightInfo>,
+    caches: Vec<CacheInfo>,
+    windows: Vec<Option<usize>>,
+    vocabulary: Option<usize>,
+    positions: Option<usize>,
+}
+
+fn require(holds: bool, what: &str, why: impl FnOnce() -> String) -> Result<()> {
+    if holds {
+        return Ok(());
+    }
+    let fix = "Check that the weights and the configuration belong to the same model.";
+    Err(Error::new(ErrorKind::Shape, format!("cannot use {what}"), why(), fix))
+}
+
+fn lower(limit: &mut Option<usize>, to: usize) {
+    *limit = Some(limit.map_or(to, |limit| limit.min(to)));
+}
+
+impl GraphBuilder {
+    /// An empty graph.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Declares a matrix of `rows` outputs and `cols` inputs.
+    pub fn matrix(&mut self, name: &str, format: Format, rows: usize, cols: usize) -> Result<WeightId> {
+        self.declare(WeightInfo { name: name.to_owned(), role: Role::Matrix, format, rows, cols })
+    }
+
+    /// Declares an F32 table: a gain or a bias (one row), or a rope table.
+    pub fn table(&mut self, name: &str, rows: usize, cols: usize) -> Result<WeightId> {
+        self.declare(WeightInfo { name: name.to_owned(), role: Role::Table, format: Format::F32, rows, cols })
+    }
+
+    fn declare(&mut self, info: WeightInfo) -> Result<WeightId> {
+        let WeightInfo { ref name, format, rows, cols, .. } = info;
+        require([rows, cols].iter().all(|side| (1..=LONGEST_SIDE).contains(side)), name, || {
+            format!("it is {rows}×{cols}, and each side must be 1 to {LONGEST_SIDE}")
+        })?;
+        require(format.bytes(cols).is_some(), name, || {
+            format!("its rows of {cols} are not whole {format} blocks of {}", format.block_len())
+        })?;
+        self.weights.push(info);
+        Ok(WeightId(self.weights.len() - 1))
+    }
+
+    fn weight(&self, id: WeightId, role: Role) -> Result<&WeightInfo> {
+        let info = &self.weights[id.0];
+        require(info.role == role, &info.name, || format!("it is a {:?}, not a {role:?}", info.role))?;
+        Ok(info)
+    }
+
+    fn check_vector(&self, id: WeightId, len: usize) -> Result<()> {
+        let info = self.weight(id, Role::Table)?;
+        require((info.rows, info.cols) == (1, len), &info.name, || {
+            format!("it is {}×{}, where 1×{len} is expected", info.rows, info.cols)
+        })
+    }
+
+    /// The shape of a value made so far.
+    pub fn shape(&self, value: Value) -> Shape {
+        self.shapes[value.0]
+    }
+
+    fn push(&mut self, op: Op, shape: Shape) -> Value {
+        let output = Value(self.shapes.len());
+        self.shapes.push(shape);
+        self.nodes.push(Node { op, outputs: vec![output] });
+        output
+    }
+
+    fn per_token(&self, value: Value, what: &str) -> Result<usize> {
+        let Shape { rows, width } = self.shape(value);
+        require(rows == Rows::Tokens, what, || "it needs a row for each token".to_owned())?;
+        Ok(width)
+    }
+
+    /// See [`Op::Embed`].
+    pub fn embed(&mut self, weight: WeightId, index: Index, scale: f32) -> Result<Value> {
+        let &WeightInfo { rows, cols, .. } = self.weight(weight, Role::Matrix)?;
+        lower(if index == Index::Token { &mut self.vocabulary } else { &mut self.positions }, rows);
+        Ok(self.push(Op::Embed { weight, index, scale }, Shape { rows: Rows::Tokens, width: cols }))
+    }
+
+    /// See [`Norm`].
+    pub fn norm(&mut self, input: Value, norm: Norm) -> Result<Value> {
+        let (shape, gain) = (self.shape(input), &self.weights[norm.gain.0]);
+        require(shape.width.is_multiple_of(gain.cols), &gain.name, || {
+            format!("its {} values do not divide rows of {}", gain.cols, shape.width)
+        })?;
+        for id in [norm.gain].into_iter().chain(norm.bias) {
+            self.check_vector(id, gain.cols)?;
+        }
+        Ok(self.push(Op::Norm { input, norm }, shape))
+    }
+
+    /// See [`Projection`].
+    pub fn linear(&mut self, input: Value, projection: Projection) -> Result<Value> {
+        let (shape, weight) = (self.shape(input), self.weight(projection.weight, Role::Matrix)?);
+        require(weight.cols == shape.width, &weight.name, || {
+            format!("it takes {} inputs and is given {}", weight.cols, shape.width)
+        })?;
+        let width = weight.rows;
+        if let Some(bias) = projection.bias {
+            self.check_vector(bias, width)?;
+        }
+        let linear = Linear { input, norm: None, projections: vec![projection], residual: None };
+        Ok(self.push(Op::Linear(linear), Shape { width, ..shape }))
+    }
+
+    /// See [`Rope`].
+    pub fn rope(&mut self, input: Value, rope: Rope) -> Result<Value> {
+        let width = self.per_token(input, "rope")?;
+        let &WeightInfo { rows, cols, .. } = self.weight(rope.table, Role::Table)?;
+        require(
+            cols.is_multiple_of(2) && cols <= rope.head_dim && width.is_multiple_of(rope.head_dim),
+            "rope",
+            || format!("it would turn {cols} values of each head of {} in rows of {width}", rope.head_dim),
+        )?;
+        lower(&mut self.positions, rows);
+        Ok(self.push(Op::Rope { input, rope }, self.shape(input)))
+    }
+
+    /// See [`Attention`]. Declares the cache that it uses.
+    pub fn attention(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        head_dim: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Value> {
+        let (width, kv_width) = (self.per_token(query, "attention")?, self.per_token(key, "attention")?);
+        let value_width = self.per_token(value, "attention")?;
+        let agree =
+            value_width == kv_width && kv_width.is_multiple_of(head_dim) && width.is_multiple_of(kv_width);
+        require(agree, "attention", || {
+            format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
+        })?;
+        require(window != Some(0), "attention", || "its window is empty".to_owned())?;
+        let table = self.windows.iter().position(|&known| known == window).unwrap_or_else(|| {
+            self.windows.push(window);
+            self.windows.len() - 1
+        });
+        self.caches.push(CacheInfo { kv_heads: kv_width / head_dim, head_dim, window, table });
+        let attention = Attention {
+            query,
+            key,
+            value,
+            cache: CacheId(self.caches.len() - 1),
+            heads: width / head_dim,
+            scale,
+            query_transform: HeadTransform::default(),
+            key_transform: HeadTransform::default(),
+        };
+        Ok(self.push(Op::Attention(attention), self.shape(query)))
+    }
+
+    /// See [`Activation`].
+    pub fn activation(&mut self, input: Value, activation: Activation) -> Value {
+        self.push(Op::Activation { input, activation }, self.shape(input))
+    }
+
+    /// See [`Op::Add`].
+    pub fn add(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.pairwise(Op::Add(a, b), a, b)
+    }
+
+    /// See [`Op::Multiply`].
+    pub fn multiply(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.pairwise(Op::Multiply(a, b), a, b)
+    }
+
+    fn pairwise(&mut self, op: Op, a: Value, b: Value) -> Result<Value> {
+        let (a, b) = (self.shape(a), self.shape(b));
+        require(a == b, op.name(), || format!("its operands are {a:?} and {b:?}"))?;
+        Ok(self.push(op, a))
+    }
+
+    /// See [`Op::Select`].
+    pub fn select(&mut self, input: Value) -> Result<Value> {
+        let width = self.per_token(input, "select")?;
+        Ok(self.push(Op::Select(input), Shape { rows: Rows::Outputs, width }))
+    }
+
+    /// Ends a graph whose steps only read `output` back.
+    pub fn finish(self, output: Value) -> Result<Graph> {
+        require(self.shape(output).rows == Rows::Outputs, "the output", || {
+            "its rows were not selected".to_owned()
+        })?;
+        Ok(Graph {
+            nodes: self.nodes,
+            shapes: self.shapes,
+            weights: self.weights,
+            caches: self.caches,
+            windows: self.windows,
+            output,
+            vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),
+            positions: self.positions.unwrap_or(LONGEST_SIDE),
+        })
+    }
+
+    /// Ends a graph that also samples a token from each row of `logits`.
+    pub fn finish_sampling(mut self, logits: Value) -> Result<Graph> {
+        self.nodes.push(Node { op: Op::Sample(logits), outputs: vec![] });
+        self.finish(logits)
+    }
+}

@@ -1,0 +1,227 @@
+//! A model as a list of coarse ops over values, weights and KV caches.
+
+mod builder;
+mod op;
+
+pub use builder::GraphBuilder;
+pub use op::{
+    Activation, Attention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Projection, Rope,
+};
+
+use crate::{Format, PAGE_TOKENS};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub struct $name(pub(crate) usize);
+
+        impl $name {
+            /// Its place in the graph's list of its kind.
+            pub fn index(self) -> usize {
+                self.0
+            }
+        }
+    };
+}
+
+id!(
+    /// An activation: written by one op, read by later ones.
+    Value
+);
+id!(
+    /// One of [`Graph::weights`].
+    WeightId
+);
+id!(
+    /// One of [`Graph::caches`].
+    CacheId
+);
+
+/// The run-time count that gives a value its height.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    /// A row for each token of the step.
+    Tokens,
+    /// A row for each output that the step wants, which may be none.
+    Outputs,
+}
+
+/// The shape of a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Its height.
+    pub rows: Rows,
+    /// Values in a row.
+    pub width: usize,
+}
+
+/// How a weight is read, which decides its layout on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// Multiplied with, or embedded from. Any format; a back end may repack it but not expand it.
+    Matrix,
+    /// Gains, biases and rope tables. Always F32 and row-major.
+    Table,
+}
+
+/// A weight, without its numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WeightInfo {
+    /// For messages.
+    pub name: String,
+    /// How it is read.
+    pub role: Role,
+    /// How it is stored.
+    pub format: Format,
+    /// Its height: any number above zero.
+    pub rows: usize,
+    /// Its width: any number of whole blocks.
+    pub cols: usize,
+}
+
+impl WeightInfo {
+    /// Bytes in one row, as files store it.
+    pub fn row_bytes(&self) -> usize {
+        self.cols / self.format.block_len() * self.format.block_bytes()
+    }
+
+    /// Bytes in all rows, as files store them.
+    pub fn bytes(&self) -> u64 {
+        self.rows as u64 * self.row_bytes() as u64
+    }
+}
+
+/// One layer's keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheInfo {
+    /// Key heads, and as many value heads.
+    pub kv_heads: usize,
+    /// Values in a head.
+    pub head_dim: usize,
+    /// How many positions a query sees, its own included; `None` is all of them.
+    pub window: Option<usize>,
+    /// Which of a sequence's page tables it uses: the index of `window` in [`Graph::windows`].
+    pub table: usize,
+}
+
+impl CacheInfo {
+    /// Bytes in one page: F16 keys and values for [`PAGE_TOKENS`] positions.
+    pub fn page_bytes(&self) -> u64 {
+        (2 * 2 * PAGE_TOKENS) as u64 * self.kv_heads as u64 * self.head_dim as u64
+    }
+
+    /// The first position that the query at `position` sees.
+    pub fn first_visible(&self, position: usize) -> usize {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    }
+}
+
+/// An op and the values that it writes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// What it computes.
+    pub op: Op,
+    /// One for each projection of a linear op, none for sampling, otherwise one.
+    pub outputs: Vec<Value>,
+}
+
+/// A checked list of ops, in the order in which they run. Made by [`GraphBuilder`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) shapes: Vec<Shape>,
+    weights: Vec<WeightInfo>,
+    caches: Vec<CacheInfo>,
+    windows: Vec<Option<usize>>,
+    output: Value,
+    vocabulary: usize,
+    positions: usize,
+}
+
+impl Graph {
+    /// The ops.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The shape of a value.
+    pub fn shape(&self, value: Value) -> Shape {
+        self.shapes[value.0]
+    }
+
+    /// Every weight, in the order of [`WeightId::index`].
+    pub fn weights(&self) -> &[WeightInfo] {
+        &self.weights
+    }
+
+    /// One weight.
+    pub fn weight(&self, id: WeightId) -> &WeightInfo {
+        &self.weights[id.0]
+    }
+
+    /// Every cache, in the order of [`CacheId::index`].
+    pub fn caches(&self) -> &[CacheInfo] {
+        &self.caches
+    }
+
+    /// One cache.
+    pub fn cache(&self, id: CacheId) -> &CacheInfo {
+        &self.caches[id.0]
+    }
+
+    /// The distinct windows of the caches. A sequence has a page table for each.
+    pub fn windows(&self) -> &[Option<usize>] {
+        &self.windows
+    }
+
+    /// The value that a step can read back: a decoder's logits. It has [`Rows::Outputs`].
+    pub fn output(&self) -> Value {
+        self.output
+    }
+
+    /// Whether the last op samples from [`Graph::output`].
+    pub fn samples(&self) -> bool {
+        matches!(self.nodes.last(), Some(Node { op: Op::Sample(_), .. }))
+    }
+
+    /// Token ids are below this.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// Positions are below this: the height of the shortest table that is indexed by position.
+    pub fn positions(&self) -> usize {
+        self.positions
+    }
+
+    /// The graph cut off after node `last`, with `value` as its output, for finding where two
+    /// devices part. It has the same weights and caches. `None` unless that node writes `value`.
+    pub fn cut_after(&self, last: usize, value: Value) -> Option<Self> {
+        self.nodes.get(last).filter(|node| node.outputs.contains(&value))?;
+        let mut cut = Self { nodes: self.nodes[..=last].to_vec(), output: value, ..self.clone() };
+        let shape = self.shape(value);
+        if shape.rows == Rows::Tokens {
+            cut.output = Value(cut.shapes.len());
+            cut.shapes.push(Shape { rows: Rows::Outputs, ..shape });
+            cut.nodes.push(Node { op: Op::Select(value), outputs: vec![cut.output] });
+        }
+        Some(cut)
+    }
+
+    /// A node in words, such as `linear blk.0.attn_q [2048×2048 q4_k]`.
+    pub fn describe(&self, node: &Node) -> String {
+        let mut text = node.op.name().to_owned();
+        let matrices = node.op.matrices();
+        for weight in matrices.iter().map(|&id| self.weight(id)) {
+            text += &format!(" {} [{}×{} {}]", weight.name, weight.rows, weight.cols, weight.format);
+        }
+        if let Op::Attention(attention) = node.op {
+            let cache = self.cache(attention.cache);
+            text += &format!(" [{}:{} heads of {}]", attention.heads, cache.kv_heads, cache.head_dim);
+        } else if matrices.is_empty() {
+            text.extend(node.op.inputs().first().map(|&input| format!(" [{}]", self.shape(input).width)));
+        }
+        text
+    }
+}

@@ -1,0 +1,199 @@
+//! The ops. Every activation is a row-major F32 matrix.
+
+use super::{CacheId, Value, WeightId};
+
+/// What an embedding is looked up by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Index {
+    /// The token's id.
+    Token,
+    /// The token's position in its sequence.
+    Position,
+}
+
+/// The statistic that a [`Norm`] divides by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum NormKind {
+    /// `x / sqrt(mean(x²) + epsilon)`.
+    Rms,
+    /// `(x - mean) / sqrt(variance + epsilon)`.
+    Layer,
+}
+
+/// Normalizes each run of as many values as `gain` has (a whole row, or one head), then multiplies
+/// by `gain` and adds `bias`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// The statistic.
+    pub kind: NormKind,
+    /// A table of one row.
+    pub gain: WeightId,
+    /// A table of the same shape as `gain`.
+    pub bias: Option<WeightId>,
+    /// Added under the square root.
+    pub epsilon: f32,
+}
+
+/// Which two values of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pairing {
+    /// `i` and `i + rotary_dim / 2`, as in transformers' checkpoints.
+    Halves,
+    /// `2i` and `2i + 1`, as in GGUF's Llama files.
+    Adjacent,
+}
+
+/// Rotary positions: pair `i` of each head, `(a, b)`, becomes `(a cos - b sin, b cos + a sin)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rope {
+    /// A table with a row for each position: `rotary_dim / 2` cosines, then as many sines, with any
+    /// scaling multiplied in. Its width is `rotary_dim`; the rest of a head passes unchanged.
+    pub table: WeightId,
+    /// Values in a head.
+    pub head_dim: usize,
+    /// How values are paired.
+    pub pairing: Pairing,
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    /// `x / (1 + exp(-x))`.
+    Silu,
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    /// GELU by the error function.
+    GeluErf,
+}
+
+/// `x · weightᵀ + bias`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Projection {
+    /// A matrix with a row for each output.
+    pub weight: WeightId,
+    /// A table of one row.
+    pub bias: Option<WeightId>,
+}
+
+/// One to three projections of one input, with an output each.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Linear {
+    /// What is projected.
+    pub input: Value,
+    /// Applied to whole rows of the input first. Only with [`Fusion::NormLinear`](crate::Fusion).
+    pub norm: Option<Norm>,
+    /// Each may have its own format. More than one only with [`Fusion::SharedInput`](crate::Fusion).
+    pub projections: Vec<Projection>,
+    /// Added to the output of a lone projection. Only with [`Fusion::Residual`](crate::Fusion).
+    pub residual: Option<Value>,
+}
+
+/// What happens to each query or key head before attention, in this order. Both are `None` without
+/// [`Fusion::HeadTransform`](crate::Fusion).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HeadTransform {
+    /// An RMS norm without bias, over one head.
+    pub norm: Option<Norm>,
+    /// Rotary positions.
+    pub rope: Option<Rope>,
+}
+
+/// Writes the step's keys and values to the cache as F16, then attends causally: the query at
+/// position `p` sees positions `p + 1 - window` to `p` of its own sequence.
+///
+/// Query head `h` reads key head `h / (heads / kv_heads)`. Cache entries outside that range may
+/// hold anything, NaN included, and must not reach the result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    /// `heads × head_dim` wide.
+    pub query: Value,
+    /// `kv_heads × head_dim` wide.
+    pub key: Value,
+    /// `kv_heads × head_dim` wide.
+    pub value: Value,
+    /// Gives `kv_heads`, `head_dim` and the window.
+    pub cache: CacheId,
+    /// Query heads.
+    pub heads: usize,
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+    /// Applied to the queries.
+    pub query_transform: HeadTransform,
+    /// Applied to the keys before they are cached.
+    pub key_transform: HeadTransform,
+}
+
+/// One operation. A back end refuses those that it does not know.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's line describes its fields")]
+pub enum Op {
+    /// The row of the matrix `weight` that `index` names, times `scale`.
+    Embed { weight: WeightId, index: Index, scale: f32 },
+    /// See [`Norm`].
+    Norm { input: Value, norm: Norm },
+    /// See [`Linear`].
+    Linear(Linear),
+    /// `activation(gate(x)) * up(x)`, where `x` is `input` after `norm`. The two matrices have one
+    /// shape and one format. Only with [`Fusion::Gated`](crate::Fusion).
+    Gated { input: Value, norm: Option<Norm>, gate: Projection, up: Projection, activation: Activation },
+    /// See [`Rope`].
+    Rope { input: Value, rope: Rope },
+    /// See [`Attention`].
+    Attention(Attention),
+    /// `activation` of every value.
+    Activation { input: Value, activation: Activation },
+    /// The sum, value by value.
+    Add(Value, Value),
+    /// The product, value by value.
+    Multiply(Value, Value),
+    /// Of a row for each token, the rows that the step wants.
+    Select(Value),
+    /// A token for each row of logits, as [`sampling`](crate::sampling) defines it. Has no output value.
+    Sample(Value),
+}
+
+impl Op {
+    /// A short name for messages and profiles.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed { .. } => "embed",
+            Self::Norm { .. } => "norm",
+            Self::Linear(_) => "linear",
+            Self::Gated { .. } => "gated",
+            Self::Rope { .. } => "rope",
+            Self::Attention(_) => "attention",
+            Self::Activation { .. } => "activation",
+            Self::Add(..) => "add",
+            Self::Multiply(..) => "multiply",
+            Self::Select(_) => "select",
+            Self::Sample(_) => "sample",
+        }
+    }
+
+    /// The values that it reads.
+    pub fn inputs(&self) -> Vec<Value> {
+        match *self {
+            Self::Embed { .. } => vec![],
+            Self::Norm { input, .. }
+            | Self::Gated { input, .. }
+            | Self::Rope { input, .. }
+            | Self::Activation { input, .. }
+            | Self::Select(input)
+            | Self::Sample(input) => vec![input],
+            Self::Linear(ref linear) => [linear.input].into_iter().chain(linear.residual).collect(),
+            Self::Attention(Attention { query, key, value, .. }) => vec![query, key, value],
+            Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
+        }
+    }
+
+    /// The matrices that it reads.
+    pub fn matrices(&self) -> Vec<WeightId> {
+        match self {
+            Self::Embed { weight, .. } => vec![*weight],
+            Self::Linear(linear) => linear.projections.iter().map(|p| p.weight).collect(),
+            Self::Gated { gate, up, .. } => vec![gate.weight, up.weight],
+            _ => vec![],
+        }
+    }
+}

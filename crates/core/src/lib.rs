@@ -1,0 +1,31 @@
+//! Formats, graphs and the back-end trait. Internal to Surefoot: use the `surefoot` crate.
+//!
+//! A model is a [`Graph`]. [`Plan::new`] fuses it and lays out its memory, a [`Backend`] compiles
+//! the plan into a [`Program`], and the program runs one [`Step`] after another. The
+//! [`reference`](mod@reference) back end defines what every op computes. Nothing here does I/O.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod error;
+mod format;
+mod graph;
+mod passes;
+mod plan;
+pub mod sampling;
+mod step;
+
+pub use backend::{
+    Backend, Bindings, Buffer, DeviceInfo, DeviceKind, Dispatch, Memory, Output, PIECE_ROWS, Program,
+    STEPS_IN_FLIGHT,
+};
+pub use error::{Bytes, Error, ErrorKind, Problem, Result};
+pub use format::Format;
+pub use graph::{
+    Activation, Attention, CacheId, CacheInfo, Graph, GraphBuilder, HeadTransform, Index, Linear, Node, Norm,
+    NormKind, Op, Pairing, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+};
+pub use passes::Fusion;
+pub use plan::{Footprint, Limits, Plan};
+pub use sampling::{NOT_FINITE, Penalty, Sampling};
+pub use step::{NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, Step, Wanted};

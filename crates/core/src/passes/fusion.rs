@@ -1,0 +1,176 @@
+//! Folds neighbouring ops into one. With every fusion a Llama layer is five ops: norm and QKV;
+//! rope and attention; output projection and residual; norm, gate and up; down and residual.
+
+use crate::{Graph, HeadTransform, Linear, Node, Norm, NormKind, Op, Projection, Value};
+
+/// A rewrite that a back end may accept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fusion {
+    /// Two projections, an activation and a product become [`Op::Gated`].
+    Gated,
+    /// Up to three projections of one input become one [`Linear`].
+    SharedInput,
+    /// An addition to a projection becomes [`Linear::residual`].
+    Residual,
+    /// A norm of whole rows moves into the linear or gated op that alone reads it.
+    NormLinear,
+    /// The norms and rope of queries and keys move into attention, as [`HeadTransform`].
+    HeadTransform,
+}
+
+impl Fusion {
+    /// Every fusion, in the order in which they are applied.
+    pub const ALL: [Self; 5] =
+        [Self::Gated, Self::SharedInput, Self::Residual, Self::NormLinear, Self::HeadTransform];
+}
+
+/// The most projections in one op.
+const MOST_PROJECTIONS: usize = 3;
+
+pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
+    let mut nodes = graph.nodes.clone();
+    for fusion in Fusion::ALL.into_iter().filter(|fusion| accepted.contains(fusion)) {
+        let mut rewrite = Rewrite::new(graph, nodes);
+        for at in 0..rewrite.nodes.len() {
+            match fusion {
+                Fusion::Gated => rewrite.gated(at),
+                Fusion::SharedInput => rewrite.shared_input(at),
+                Fusion::Residual => rewrite.residual(at),
+                Fusion::NormLinear => rewrite.norm_linear(at),
+                Fusion::HeadTransform => rewrite.head_transform(at),
+            };
+        }
+        nodes = rewrite.nodes.into_iter().flatten().collect();
+    }
+    let mut fused = graph.clone();
+    fused.nodes = nodes;
+    fused
+}
+
+/// One fusion's walk over the nodes. Each rule returns `None` where it does not apply.
+struct Rewrite<'a> {
+    graph: &'a Graph,
+    /// `None` once a node has been folded into another.
+    nodes: Vec<Option<Node>>,
+    writer: Vec<usize>,
+    readers: Vec<Vec<usize>>,
+}
+
+impl<'a> Rewrite<'a> {
+    fn new(graph: &'a Graph, nodes: Vec<Node>) -> Self {
+        let (mut writer, mut readers) = (vec![0; graph.shapes.len()], vec![vec![]; graph.shapes.len()]);
+        for (at, node) in nodes.iter().enumerate() {
+            node.op.inputs().iter().for_each(|input| readers[input.0].push(at));
+            node.outputs.iter().for_each(|output| writer[output.0] = at);
+        }
+        Self { graph, nodes: nodes.into_iter().map(Some).collect(), writer, readers }
+    }
+
+    fn op(&self, at: usize) -> Option<&Op> {
+        self.nodes[at].as_ref().map(|node| &node.op)
+    }
+
+    /// The op that writes `value`, if nothing but one reader needs the value to exist.
+    fn foldable(&self, value: Value) -> Option<&Op> {
+        (self.readers[value.0].len() == 1 && value != self.graph.output())
+            .then(|| self.op(self.writer[value.0]))?
+    }
+
+    /// The input and projection of a foldable linear op that has had nothing folded into it.
+    fn bare_projection(&self, value: Value) -> Option<(Value, Projection)> {
+        match self.foldable(value)? {
+            Op::Linear(Linear { input, norm: None, projections, residual: None })
+                if projections.len() == 1 =>
+            {
+                Some((*input, projections[0]))
+            }
+            _ => None,
+        }
+    }
+
+    /// Puts `op` at `at`, and removes the nodes that wrote `folded`.
+    fn replace(&mut self, at: usize, op: Op, folded: &[Value]) -> Option<()> {
+        self.nodes[at].as_mut()?.op = op;
+        folded.iter().for_each(|value| self.nodes[self.writer[value.0]] = None);
+        Some(())
+    }
+
+    fn gated(&mut self, at: usize) -> Option<()> {
+        let &Op::Multiply(activated, raised) = self.op(at)? else { return None };
+        let &Op::Activation { input: gating, activation } = self.foldable(activated)? else { return None };
+        let ((input, gate), (other, up)) = (self.bare_projection(gating)?, self.bare_projection(raised)?);
+        if input != other || self.graph.weight(gate.weight).format != self.graph.weight(up.weight).format {
+            return None;
+        }
+        self.replace(at, Op::Gated { input, norm: None, gate, up, activation }, &[activated, gating, raised])
+    }
+
+    fn shared_input(&mut self, at: usize) -> Option<()> {
+        let Op::Linear(Linear { input, .. }) = self.op(at)? else { return None };
+        let has_room = |&earlier: &usize| {
+            earlier < at
+                && matches!(self.op(earlier), Some(Op::Linear(l)) if l.projections.len() < MOST_PROJECTIONS)
+        };
+        let earlier = self.readers[input.0].iter().copied().find(has_room)?;
+        let Node { op: Op::Linear(linear), outputs } = self.nodes[at].take()? else { return None };
+        let Node { op: Op::Linear(host), outputs: host_outputs } = self.nodes[earlier].as_mut()? else {
+            return None;
+        };
+        host.projections.extend(linear.projections);
+        host_outputs.extend(outputs);
+        Some(())
+    }
+
+    fn residual(&mut self, at: usize) -> Option<()> {
+        let &Op::Add(a, b) = self.op(at)? else { return None };
+        let (projected, residual, (input, projection)) =
+            [(b, a), (a, b)].into_iter().find_map(|(x, y)| Some((x, y, self.bare_projection(x)?)))?;
+        let linear = Linear { input, norm: None, projections: vec![projection], residual: Some(residual) };
+        self.replace(at, Op::Linear(linear), &[projected])
+    }
+
+    /// The input and norm of a foldable norm over runs of `len` values.
+    fn norm_over(&self, value: Value, len: usize) -> Option<(Value, Norm)> {
+        match *self.foldable(value)? {
+            Op::Norm { input, norm } if self.graph.weight(norm.gain).cols == len => Some((input, norm)),
+            _ => None,
+        }
+    }
+
+    fn norm_linear(&mut self, at: usize) -> Option<()> {
+        let mut op = self.op(at)?.clone();
+        let (Op::Linear(Linear { input, norm, .. }) | Op::Gated { input, norm, .. }) = &mut op else {
+            return None;
+        };
+        let normed = *input;
+        let (source, found) = self.norm_over(normed, self.graph.shape(normed).width)?;
+        (*input, *norm) = (source, Some(found));
+        self.replace(at, op, &[normed])
+    }
+
+    fn head_transform(&mut self, at: usize) -> Option<()> {
+        let &Op::Attention(mut attention) = self.op(at)? else { return None };
+        let head_dim = self.graph.cache(attention.cache).head_dim;
+        let mut folded = vec![];
+        let mut unwind = |value: &mut Value| {
+            let mut transform = HeadTransform::default();
+            if let Some(&Op::Rope { input, rope }) = self.foldable(*value)
+                && rope.head_dim == head_dim
+            {
+                folded.push(std::mem::replace(value, input));
+                transform.rope = Some(rope);
+            }
+            if let Some((input, norm @ Norm { kind: NormKind::Rms, bias: None, .. })) =
+                self.norm_over(*value, head_dim)
+            {
+                folded.push(std::mem::replace(value, input));
+                transform.norm = Some(norm);
+            }
+            transform
+        };
+        attention.query_transform = unwind(&mut attention.query);
+        attention.key_transform = unwind(&mut attention.key);
+        self.replace(at, Op::Attention(attention), &folded)
+    }
+}

@@ -1,0 +1,181 @@
+//! The one shape of work: chat, batches and scoring all come to a [`Step`].
+
+use std::ops::Range;
+
+use crate::{Penalty, Sampling};
+
+/// Positions in one page of the KV cache.
+pub const PAGE_TOKENS: usize = 64;
+
+/// Stands in a page table for a page that was freed because it lies behind the window.
+pub const NO_PAGE: u32 = u32::MAX;
+
+/// The token `SAMPLED | i` means "what output `i` of the previous step sampled", which is still on
+/// the device. If that was not a valid id (see [`NOT_FINITE`](crate::NOT_FINITE)), it reads as 0.
+pub const SAMPLED: u32 = 1 << 31;
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sequence {
+    /// Its rows among the step's tokens; never empty.
+    pub rows: Range<usize>,
+    /// The position of its first row. Earlier positions are in the cache.
+    pub start: usize,
+    /// The adapter that applies to it. A graph refuses one that it does not have.
+    pub adapter: Option<u32>,
+    pages: Range<usize>,
+}
+
+impl Sequence {
+    /// The position after its last row.
+    pub fn end(&self) -> usize {
+        self.start + self.rows.len()
+    }
+
+    /// Entries in each of its page tables.
+    pub fn page_count(&self) -> usize {
+        self.end().div_ceil(PAGE_TOKENS)
+    }
+
+    /// Where its page table number `table` starts in [`Step::pages`].
+    pub fn page_offset(&self, table: usize) -> usize {
+        self.pages.start + table * self.page_count()
+    }
+
+    pub(crate) fn has_tables(&self, tables: usize) -> bool {
+        self.pages.len() == tables * self.page_count()
+    }
+}
+
+/// A row whose output is wanted, and how to sample from it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Wanted {
+    /// The row among the step's tokens.
+    pub row: usize,
+    /// Ignored by a graph that does not sample.
+    pub sampling: Sampling,
+    /// Its part of [`Step::penalties`].
+    pub penalties: Range<usize>,
+    /// Its part of [`Step::masks`]; empty when every token is allowed.
+    pub mask: Range<usize>,
+}
+
+/// Tokens of one or more sequences, flat and without padding.
+///
+/// Clear and refill one `Step` to avoid allocating. [`Plan::check`](crate::Plan::check) says whether
+/// it is valid.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    sequences: Vec<Sequence>,
+    pages: Vec<u32>,
+    wanted: Vec<Wanted>,
+    penalties: Vec<Penalty>,
+    masks: Vec<u32>,
+    reads_output: bool,
+}
+
+fn append<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Range<usize> {
+    list.extend_from_slice(items);
+    list.len() - items.len()..list.len()
+}
+
+impl Step {
+    /// Empties the step and keeps its memory.
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.sequences.clear();
+        self.pages.clear();
+        self.wanted.clear();
+        self.penalties.clear();
+        self.masks.clear();
+        self.reads_output = false;
+    }
+
+    /// Adds `tokens` at positions from `start`, and returns their rows.
+    ///
+    /// `tables` has a page table for each of the graph's windows; entry `i` is the page that holds
+    /// positions from `i * PAGE_TOKENS`. Entries past the last token are left out. A page that the
+    /// step writes must belong to this sequence alone.
+    pub fn push_sequence<T: AsRef<[u32]>>(
+        &mut self,
+        tokens: &[u32],
+        start: usize,
+        tables: &[T],
+        adapter: Option<u32>,
+    ) -> Range<usize> {
+        let rows = append(&mut self.tokens, tokens);
+        let end = start + tokens.len();
+        self.positions.extend((start..end).map(|position| position as u32));
+        let first = self.pages.len();
+        for table in tables {
+            self.pages.extend(table.as_ref().iter().take(end.div_ceil(PAGE_TOKENS)));
+        }
+        self.sequences.push(Sequence { rows: rows.clone(), start, adapter, pages: first..self.pages.len() });
+        rows
+    }
+
+    /// Asks for the output of `row`, and returns that output's index. Rows come in rising order.
+    ///
+    /// `penalties` are in rising order of token, each token once. `mask` is empty, or has bit
+    /// `id % 32` of word `id / 32` set for each token that may be sampled, and at least one.
+    pub fn want(&mut self, row: usize, sampling: Sampling, penalties: &[Penalty], mask: &[u32]) -> usize {
+        let (penalties, mask) = (append(&mut self.penalties, penalties), append(&mut self.masks, mask));
+        self.wanted.push(Wanted { row, sampling, penalties, mask });
+        self.wanted.len() - 1
+    }
+
+    /// Asks for the graph's output value itself (the logits, before any penalty), not only tokens.
+    pub fn read_output(&mut self) {
+        self.reads_output = true;
+    }
+
+    /// An id, or a [`SAMPLED`] reference, for each row.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The position of each row.
+    pub fn positions(&self) -> &[u32] {
+        &self.positions
+    }
+
+    /// The sequences, in the order of their rows.
+    pub fn sequences(&self) -> &[Sequence] {
+        &self.sequences
+    }
+
+    /// Every page table, end to end.
+    pub fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+
+    /// One page table of one sequence.
+    pub fn page_table(&self, sequence: &Sequence, table: usize) -> &[u32] {
+        &self.pages[sequence.page_offset(table)..][..sequence.page_count()]
+    }
+
+    /// The outputs that are wanted.
+    pub fn wanted(&self) -> &[Wanted] {
+        &self.wanted
+    }
+
+    /// Every output's penalties, end to end.
+    pub fn penalties(&self) -> &[Penalty] {
+        &self.penalties
+    }
+
+    /// Every output's mask, end to end.
+    pub fn masks(&self) -> &[u32] {
+        &self.masks
+    }
+
+    /// Whether [`Step::read_output`] was called.
+    pub fn reads_output(&self) -> bool {
+        self.reads_output
+    }
+}

@@ -1,0 +1,1 @@
+//! The CPU back end. Internal to Surefoot: use the surefoot crate.

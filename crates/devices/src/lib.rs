@@ -1,0 +1,1 @@
+//! Discovery, scoring and selection of devices. Internal to Surefoot: use the surefoot crate.

@@ -1,0 +1,1 @@
+//! Model files, tokenizers and templates. Internal to Surefoot: use the surefoot crate.
