@@ -1,0 +1,23 @@
+//! The commands. Each is a struct of arguments with a `run` method, in a file of its own.
+
+use surefoot_core::Result;
+
+macro_rules! commands {
+    ($($variant:ident($arguments:ty),)*) => {
+        /// A command's help is the doc comment of its struct.
+        #[derive(clap::Subcommand)]
+        pub enum Command {
+            $($variant($arguments),)*
+        }
+
+        impl Command {
+            pub fn run(self) -> Result<()> {
+                match self {
+                    $(Self::$variant(arguments) => arguments.run(),)*
+                }
+            }
+        }
+    };
+}
+
+commands! {}

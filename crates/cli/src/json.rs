@@ -1,0 +1,25 @@
+//! The `--json` document, and the objects that several commands put in theirs.
+
+use serde_json::{Value, json};
+use surefoot_core::{DeviceInfo, Problem, Result};
+
+use crate::console;
+
+/// Prints the command's one document.
+pub fn print(document: &Value) -> Result<()> {
+    let text = document.to_string();
+    // JSON lets DEL and the C1 controls stand unescaped, but a terminal acts on them.
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { escaped += &format!("\\u{:04x}", c as u32) } else { escaped.push(c) }
+    }
+    console::println(escaped)
+}
+
+pub fn device(device: &DeviceInfo) -> Value {
+    json!({ "id": device.id, "name": device.name, "kind": device.kind.name(), "kernels": device.kernels })
+}
+
+pub fn problem(problem: &Problem) -> Value {
+    json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
+}

@@ -1,0 +1,83 @@
+//! Progress bars on standard error. They show only on a terminal, and only once work proves slow.
+
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::console;
+
+/// Work that ends sooner than this needs no bar.
+const PATIENCE: Duration = Duration::from_millis(400);
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Runs `write` with the bars out of its way.
+pub fn suspend(write: impl FnOnce()) {
+    BARS.suspend(write);
+}
+
+/// Wipes every bar from the screen.
+pub fn clear() {
+    let _ = BARS.clear();
+}
+
+/// One bar, which any thread may move. It leaves the screen when it is dropped.
+pub struct Bar {
+    template: &'static str,
+    started: Instant,
+    shown: Mutex<Option<ProgressBar>>,
+}
+
+impl Bar {
+    /// A bar that counts bytes.
+    pub fn bytes() -> Self {
+        Self::new(
+            "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left",
+        )
+    }
+
+    /// A bar that counts anything else.
+    pub fn count() -> Self {
+        Self::new("{msg} {wide_bar} {human_pos} of {human_len}, {eta} left")
+    }
+
+    fn new(template: &'static str) -> Self {
+        Self { template, started: Instant::now(), shown: Mutex::new(None) }
+    }
+
+    /// Shows that `done` of `total` are done. A new label starts the bar afresh.
+    pub fn set(&self, label: &str, done: u64, total: u64) {
+        if self.started.elapsed() < PATIENCE {
+            return;
+        }
+        let label = console::inert(label).into_owned();
+        let mut shown = self.shown.lock().unwrap_or_else(PoisonError::into_inner);
+        let bar = shown.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template(self.template);
+            BARS.add(
+                ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())),
+            )
+        });
+        bar.set_length(total);
+        bar.set_position(done);
+        if bar.message() != label {
+            bar.set_message(label);
+            bar.reset_eta();
+        }
+    }
+
+    /// Takes the bar off the screen until it is next set.
+    pub fn hide(&self) {
+        if let Some(bar) = self.shown.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            bar.finish_and_clear();
+            BARS.remove(&bar);
+        }
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.hide();
+    }
+}
