@@ -181,3 +181,38 @@ pub trait Program: Send {
     /// Replaces `output` with that of the oldest step that has not been waited for.
     fn wait(&mut self, output: &mut Output) -> Result<()>;
 }
+
+/// Counts the steps that a [`Program`] has started and finished, and holds it to [`STEPS_IN_FLIGHT`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InFlight {
+    started: usize,
+    finished: usize,
+}
+
+impl InFlight {
+    /// The place, below [`STEPS_IN_FLIGHT`], for the results of the next step.
+    pub fn vacant(&self) -> Result<usize> {
+        if self.started - self.finished == STEPS_IN_FLIGHT {
+            return Err(Error::internal("cannot start a step", "too many have not been waited for"));
+        }
+        Ok(self.started % STEPS_IN_FLIGHT)
+    }
+
+    /// Notes that a step has started in the [vacant](Self::vacant) place.
+    pub fn start(&mut self) {
+        self.started += 1;
+    }
+
+    /// The place of the oldest step that has not been waited for.
+    pub fn oldest(&self) -> Result<usize> {
+        if self.started == self.finished {
+            return Err(Error::internal("cannot wait for a step", "none has been started"));
+        }
+        Ok(self.finished % STEPS_IN_FLIGHT)
+    }
+
+    /// Takes the [oldest](Self::oldest) step off the count, and returns its place.
+    pub fn finish(&mut self) -> Result<usize> {
+        self.oldest().inspect(|_| self.finished += 1)
+    }
+}

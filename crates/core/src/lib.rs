@@ -7,17 +7,19 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+pub mod conformance;
 mod error;
 mod format;
 mod graph;
 mod passes;
 mod plan;
+pub mod reference;
 pub mod sampling;
 mod step;
 
 pub use backend::{
-    Backend, Bindings, Buffer, DeviceInfo, DeviceKind, Dispatch, Memory, Output, PIECE_ROWS, Program,
-    STEPS_IN_FLIGHT,
+    Backend, Bindings, Buffer, DeviceInfo, DeviceKind, Dispatch, InFlight, Memory, Output, PIECE_ROWS,
+    Program, STEPS_IN_FLIGHT,
 };
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::Format;

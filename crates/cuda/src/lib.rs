@@ -1,1 +1,1 @@
-//! The CUDA back end. Internal to Surefoot: use the surefoot crate.
+//! The CUDA back end. Internal to Surefoot: use the `surefoot` crate.

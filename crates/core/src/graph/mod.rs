@@ -8,7 +8,7 @@ pub use op::{
     Activation, Attention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Projection, Rope,
 };
 
-use crate::{Format, PAGE_TOKENS};
+use crate::{Error, Format, PAGE_TOKENS, PIECE_ROWS, Result};
 
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
@@ -89,6 +89,18 @@ impl WeightInfo {
     /// Bytes in all rows, as files store them.
     pub fn bytes(&self) -> u64 {
         self.rows as u64 * self.row_bytes() as u64
+    }
+
+    /// The rows in a piece given to [`Backend::upload`](crate::Backend::upload), if it keeps to that contract.
+    pub fn piece_rows(&self, first_row: usize, bytes: &[u8]) -> Result<usize> {
+        let rows = bytes.len() / self.row_bytes();
+        let end = first_row.saturating_add(rows);
+        let whole = bytes.len().is_multiple_of(self.row_bytes()) && first_row.is_multiple_of(PIECE_ROWS);
+        if whole && (end == self.rows || end < self.rows && end.is_multiple_of(PIECE_ROWS)) {
+            return Ok(rows);
+        }
+        let why = format!("{} bytes from row {first_row} are not a piece of it", bytes.len());
+        Err(Error::internal(format!("cannot upload {}", self.name), why))
     }
 }
 

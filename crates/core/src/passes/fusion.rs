@@ -174,3 +174,54 @@ impl<'a> Rewrite<'a> {
         self.replace(at, Op::Attention(attention), &folded)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Activation, Format, GraphBuilder, Index, Pairing, Result, Rope};
+
+    fn llama_layer(up_format: Format) -> Result<Graph> {
+        let mut g = GraphBuilder::new();
+        let norm = Norm { kind: NormKind::Rms, gain: g.table("gain", 1, 64)?, bias: None, epsilon: 1e-5 };
+        let rope = Rope { table: g.table("rope", 8, 32)?, head_dim: 32, pairing: Pairing::Halves };
+        let linear = |g: &mut GraphBuilder, x, format| {
+            let weight = g.matrix("w", format, 64, 64)?;
+            g.linear(x, Projection { weight, bias: None })
+        };
+        let table = g.matrix("embedding", Format::F16, 9, 64)?;
+        let x = g.embed(table, Index::Token, 1.0)?;
+        let normed = g.norm(x, norm)?;
+        let mut qkv = [normed; 3];
+        for (at, format) in [Format::Q4_0, Format::Q4_0, Format::Q8_0].into_iter().enumerate() {
+            let projected = linear(&mut g, normed, format)?;
+            qkv[at] = if at < 2 { g.rope(projected, rope)? } else { projected };
+        }
+        let attended = g.attention(qkv, 32, None, 1.0)?;
+        let projected = linear(&mut g, attended, Format::F16)?;
+        let x = g.add(x, projected)?;
+        let normed = g.norm(x, norm)?;
+        let (gate, up) = (linear(&mut g, normed, Format::F16)?, linear(&mut g, normed, up_format)?);
+        let activated = g.activation(gate, Activation::Silu);
+        let hidden = g.multiply(activated, up)?;
+        let down = linear(&mut g, hidden, Format::F16)?;
+        let x = g.add(x, down)?;
+        let output = g.select(x)?;
+        g.finish(output)
+    }
+
+    fn names(graph: &Graph) -> String {
+        graph.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn a_llama_layer_is_five_ops() {
+        let fused = fuse(&llama_layer(Format::F16).unwrap(), &Fusion::ALL);
+        assert_eq!(names(&fused), "embed linear attention linear gated linear select");
+    }
+
+    #[test]
+    fn a_gate_in_another_format_only_shares_its_input() {
+        let fused = fuse(&llama_layer(Format::Q8_0).unwrap(), &Fusion::ALL);
+        assert_eq!(names(&fused), "embed linear attention linear linear activation multiply linear select");
+    }
+}

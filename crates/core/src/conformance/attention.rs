@@ -1,0 +1,120 @@
+//! Cases for attention over the paged cache.
+
+use super::Suite;
+use super::case::{Case, Draft, Turn};
+use crate::{NormKind, PAGE_TOKENS, Pairing, Result, Step};
+
+/// Leaves room for queries and softmax weights in F16.
+const TOLERANCE: f64 = 3e-3;
+
+/// Prefill that ends on and off a page's edge, decode across one, and both in one step.
+const MIXED: &[&[Turn]] = &[
+    &[(0, 63), (1, 1)],
+    &[(0, 1)],
+    &[(0, 1)],
+    &[(1, 2), (2, 70), (0, 1)],
+    &[(2, 1), (0, 1), (1, 1)],
+    &[(0, 75), (2, 5)],
+    &[(0, 1)],
+    &[(1, 1), (0, 1)],
+];
+
+/// Long enough for decode to be split over the cache.
+const LONG: &[&[Turn]] =
+    &[&[(0, 500)], &[(0, 1)], &[(0, 500)], &[(0, 340), (1, 9)], &[(0, 1)], &[(1, 1), (0, 1)]];
+
+#[derive(Clone, Copy, Debug)]
+struct Layer {
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    window: Option<usize>,
+    /// The pairing and how many values turn.
+    rope: Option<(Pairing, usize)>,
+    normed: bool,
+}
+
+impl Layer {
+    fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads, kv_heads, head_dim, window: None, rope: None, normed: false }
+    }
+
+    /// With a window, a second layer without one follows, so that there are two page tables.
+    fn case<T: AsRef<[Turn]>>(self, turns: &[T]) -> Result<Case> {
+        let mut draft = Draft::default();
+        let mut input = |heads: usize| {
+            // Token 0 overflows the cache's F16.
+            let mut rows = draft.input_rows(heads * self.head_dim, 1.0);
+            rows[..heads * self.head_dim].fill(1e9);
+            draft.input_of(heads * self.head_dim, &rows)
+        };
+        let mut inputs = [input(self.heads)?, input(self.kv_heads)?, input(self.kv_heads)?];
+        let plain = inputs;
+        let positions = turns.iter().flat_map(|turns| turns.as_ref()).map(|&(_, count)| count).sum();
+        let rope = self.rope.map(|(pairing, turned)| draft.rope(positions, [self.head_dim, turned], pairing));
+        let rope = rope.transpose()?;
+        for value in &mut inputs[..2] {
+            if self.normed {
+                *value = draft.norm(*value, NormKind::Rms, self.head_dim)?;
+            }
+            if let Some(rope) = rope {
+                *value = draft.graph.rope(*value, rope)?;
+            }
+        }
+        let scale = 1.5 / (self.head_dim as f32).sqrt();
+        let mut output = draft.graph.attention(inputs, self.head_dim, self.window, scale)?;
+        if self.window.is_some() {
+            let unlimited = draft.graph.attention(plain, self.head_dim, None, scale)?;
+            output = draft.graph.add(output, unlimited)?;
+        }
+        let mut case = draft.with_turns(output, TOLERANCE, turns)?;
+        poison(&mut case);
+        Ok(case)
+    }
+}
+
+/// Starts the case with steps that fill every page with infinities, as a failed request would.
+fn poison(case: &mut Case) {
+    let limits = case.limits();
+    let steps = (0..limits.pages[0] as u32).map(|page| {
+        let mut step = Step::default();
+        let tokens = vec![0; PAGE_TOKENS.min(limits.context)];
+        step.push_sequence(&tokens, 0, &vec![[page]; limits.pages.len()], None);
+        step
+    });
+    case.steps.splice(0..0, steps);
+}
+
+pub(super) fn add(suite: &mut Suite) {
+    let (halves, adjacent) = (Pairing::Halves, Pairing::Adjacent);
+    let layers = [
+        Layer::new(2, 2, 8),
+        Layer { rope: Some((adjacent, 16)), ..Layer::new(17, 1, 16) },
+        Layer { rope: Some((halves, 32)), window: Some(5), ..Layer::new(4, 2, 32) },
+        Layer::new(3, 3, 64),
+        Layer { rope: Some((adjacent, 64)), ..Layer::new(9, 3, 64) },
+        Layer { rope: Some((halves, 64)), window: Some(64), ..Layer::new(7, 1, 64) },
+        Layer { rope: Some((halves, 20)), ..Layer::new(2, 1, 80) },
+        Layer { rope: Some((halves, 96)), window: Some(1), ..Layer::new(2, 2, 96) },
+        Layer { rope: Some((halves, 128)), normed: true, ..Layer::new(8, 2, 128) },
+        Layer { normed: true, ..Layer::new(8, 1, 128) },
+        Layer { rope: Some((halves, 256)), normed: true, window: Some(70), ..Layer::new(4, 1, 256) },
+    ];
+    for layer in layers {
+        suite.add(format!("attention {layer:?}"), move || layer.case(MIXED));
+    }
+    let long = [
+        Layer { rope: Some((halves, 64)), ..Layer::new(2, 1, 64) },
+        Layer { rope: Some((adjacent, 32)), window: Some(700), ..Layer::new(1, 1, 32) },
+    ];
+    for layer in long {
+        suite.add(format!("attention long {layer:?}"), move || layer.case(LONG));
+    }
+    suite.add("attention of many sequences", move || {
+        let turns = |count: fn(usize) -> usize| {
+            (0..37).map(|sequence| (sequence, count(sequence))).collect::<Vec<_>>()
+        };
+        let layer = Layer { rope: Some((halves, 32)), ..Layer::new(4, 2, 32) };
+        layer.case(&[turns(|sequence| 1 + sequence % 5), turns(|_| 1), turns(|_| 1)])
+    });
+}

@@ -1,0 +1,154 @@
+//! One suite for every back end: each op and format, at awkward sizes, fused and unfused, against
+//! the [`Reference`].
+//!
+//! A case is a small graph whose input is an embedding of random rows, so the suite needs nothing
+//! but the [`Backend`] trait. Steps are queued as deep as the trait allows.
+
+mod attention;
+mod case;
+mod matrices;
+mod random;
+mod rows;
+mod sampling;
+
+use std::fmt;
+
+use crate::reference::Reference;
+use crate::{Backend, Error, ErrorKind, Result};
+use case::Case;
+
+/// Makes a case only when it is wanted, since its weights take time to draw.
+type Maker = Box<dyn Fn() -> Result<Case>>;
+
+#[derive(Default)]
+struct Suite(Vec<(String, Maker)>);
+
+impl Suite {
+    fn add(&mut self, name: impl Into<String>, make: impl Fn() -> Result<Case> + 'static) {
+        self.0.push((name.into(), Box::new(make)));
+    }
+}
+
+/// What a run of the suite found.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// How many cases ran.
+    pub cases: usize,
+    /// A line for each way in which a case failed.
+    pub failures: Vec<String>,
+}
+
+impl Report {
+    /// Whether some case ran, and none failed.
+    pub fn passed(&self) -> bool {
+        self.cases > 0 && self.failures.is_empty()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
+        write!(f, "{} cases, {} failures", self.cases, self.failures.len())
+    }
+}
+
+/// Runs every case.
+pub fn run(backend: &dyn Backend) -> Report {
+    run_matching(backend, "")
+}
+
+/// Runs the cases whose names contain `filter`. Names start with the op, such as `linear q4_k`.
+pub fn run_matching(backend: &dyn Backend, filter: &str) -> Report {
+    run_on_all(&[backend], filter)
+}
+
+/// Like [`run_matching`] for several back ends, computing each reference only once.
+pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
+    let mut suite = Suite::default();
+    for add in [rows::add, matrices::add, attention::add, sampling::add] {
+        add(&mut suite);
+    }
+    let mut report = Report::default();
+    for (name, make) in suite.0.iter().filter(|(name, _)| name.contains(filter)) {
+        report.cases += 1;
+        let failures = make().and_then(|case| try_case(&case, backends));
+        let failures = failures.unwrap_or_else(|error| vec![error.to_string()]);
+        report.failures.extend(failures.iter().map(|failure| format!("{name}: {failure}")));
+    }
+    report
+}
+
+fn try_case(case: &Case, backends: &[&dyn Backend]) -> Result<Vec<String>> {
+    let expected = case.run(&Reference, &[])?;
+    let mut failures = vec![];
+    for &backend in backends {
+        let fused = Some(("fused", backend.fusions())).filter(|(_, fusions)| case.is_changed_by(fusions));
+        for (mode, fusions) in [("unfused", &[][..])].into_iter().chain(fused) {
+            let outputs = case.run(backend, fusions).map_err(|error| error.to_string());
+            if let Err(failure) = outputs.and_then(|outputs| case.judge(&outputs, &expected)) {
+                failures.push(format!("{}, {mode}: {failure}", backend.describe().kernels));
+            }
+        }
+    }
+    Ok(failures)
+}
+
+/// A small computation that proves a device: an embedding, a norm and a matrix product.
+pub fn known_answer(backend: &dyn Backend) -> Result<()> {
+    let case = matrices::smallest()?;
+    case.judge(&case.run(backend, backend.fusions())?, &case.run(&Reference, &[])?).map_err(|failure| {
+        Error::new(
+            ErrorKind::Device,
+            format!("{} computes wrongly", backend.describe().id),
+            format!("a small test with a known answer failed ({failure})"),
+            "Update or reinstall its driver, or choose another device with --device.",
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Bindings, Buffer, CacheInfo, DeviceInfo, Graph, Plan, Program, WeightInfo};
+
+    /// The reference, but for one wrong bit in each upload.
+    struct Faulty;
+
+    impl Backend for Faulty {
+        fn describe(&self) -> DeviceInfo {
+            Reference.describe()
+        }
+        fn check(&self, graph: &Graph) -> Result<()> {
+            Reference.check(graph)
+        }
+        fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
+            Reference.create_weight(info)
+        }
+        fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
+            let mut bytes = bytes.to_vec();
+            bytes[3] ^= 0x80;
+            Reference.upload(weight, first_row, &bytes)
+        }
+        fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
+            Reference.create_cache(info, pages)
+        }
+        fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
+            Reference.compile(plan, bindings)
+        }
+    }
+
+    /// Proves that each case is valid and finite, and holds the reference to the known frequencies.
+    #[test]
+    fn the_reference_passes() {
+        let report = run(&Reference);
+        assert!(report.passed(), "{report}");
+        known_answer(&Reference).unwrap();
+    }
+
+    #[test]
+    fn one_wrong_bit_fails() {
+        assert_eq!(known_answer(&Faulty).unwrap_err().kind(), ErrorKind::Device);
+        assert!(!run_matching(&Faulty, "linear q4_0 [37").passed());
+        assert!(!run_matching(&Reference, "no such case").passed());
+    }
+}

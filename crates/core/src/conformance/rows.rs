@@ -1,0 +1,64 @@
+//! Cases for the ops that work row by row.
+
+use super::Suite;
+use super::case::{Draft, EXACT};
+use crate::{Activation, Format, Index, NormKind, Pairing};
+
+const COUNTS: [usize; 3] = [1, 7, 70];
+
+pub(super) fn add(suite: &mut Suite) {
+    for format in Format::ALL {
+        suite.add(format!("embed {format}"), move || {
+            let mut draft = Draft::default();
+            let weight =
+                draft.matrix(format, 301, if format.is_float() { 77 } else { 3 * format.block_len() })?;
+            let output = draft.graph.embed(weight, Index::Token, 2.5)?;
+            draft.with_counts(output, EXACT, &COUNTS)
+        });
+    }
+    suite.add("embed positions, add and multiply", || {
+        let mut draft = Draft::default();
+        let (tokens, table) = (draft.input(45, 1.0)?, draft.matrix(Format::F16, 40, 45)?);
+        let positions = draft.graph.embed(table, Index::Position, 1.0)?;
+        let sum = draft.graph.add(tokens, positions)?;
+        let output = draft.graph.multiply(sum, tokens)?;
+        draft.with_turns(output, EXACT, &[&[(0, 30), (1, 5)][..], &[(1, 1), (0, 10)], &[(1, 1)]])
+    });
+    for kind in [NormKind::Rms, NormKind::Layer] {
+        for (width, len, spread) in [(33, 33, 0.1), (576, 576, 1.0), (5003, 5003, 1e6), (480, 96, 1.0)] {
+            suite.add(format!("norm {kind:?} of {len} in {width}"), move || {
+                let mut draft = Draft::default();
+                let input = draft.input(width, spread)?;
+                let output = draft.norm(input, kind, len)?;
+                draft.with_counts(output, EXACT, &COUNTS)
+            });
+        }
+    }
+    for activation in [Activation::Silu, Activation::GeluTanh, Activation::GeluErf] {
+        for spread in [2.0, 50.0, 1e6] {
+            suite.add(format!("activation {activation:?} at {spread}"), move || {
+                let mut draft = Draft::default();
+                let input = draft.input(259, spread)?;
+                let output = draft.graph.activation(input, activation);
+                draft.with_counts(output, EXACT, &COUNTS)
+            });
+        }
+    }
+    for pairing in [Pairing::Halves, Pairing::Adjacent] {
+        for dims in [[64, 64], [80, 20]] {
+            suite.add(format!("rope {pairing:?} {dims:?}"), move || {
+                let mut draft = Draft::default();
+                let (input, rope) = (draft.input(3 * dims[0], 1.0)?, draft.rope(300, dims, pairing)?);
+                let output = draft.graph.rope(input, rope)?;
+                draft.with_turns(output, EXACT, &[&[(0, 290), (1, 3)][..], &[(1, 1), (0, 10)]])
+            });
+        }
+    }
+    suite.add("select some rows, or none", || {
+        let mut draft = Draft::default();
+        let input = draft.input(37, 1.0)?;
+        let selected = draft.graph.select(input)?;
+        let output = draft.norm(selected, NormKind::Rms, 37)?;
+        draft.with_wanted(output, EXACT, &[[(0, 2)], [(0, 3)], [(0, 40)], [(0, 1)]], |row| row % 7 == 2)
+    });
+}

@@ -1,0 +1,221 @@
+//! The plain scalar back end, which defines each op. It accepts no fusion and is slow.
+
+mod attention;
+mod math;
+mod sample;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::{
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Graph, InFlight, Index,
+    Linear, Node, Op, Output, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step, Value, WeightId,
+    WeightInfo,
+};
+use attention::Cache;
+
+/// The reference back end.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+struct Weight {
+    info: WeightInfo,
+    bytes: Mutex<Vec<u8>>,
+}
+
+impl Weight {
+    fn row(&self, row: usize) -> Result<Vec<f32>> {
+        let (size, mut values) = (self.info.row_bytes(), vec![0.0; self.info.cols]);
+        self.info.format.decode(&lock(&self.bytes)[row * size..][..size], &mut values)?;
+        Ok(values)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn filled<T: Clone>(len: u64, value: T) -> Result<Vec<T>> {
+    let mut items = vec![];
+    let len =
+        usize::try_from(len).ok().filter(|&len| items.try_reserve_exact(len).is_ok()).ok_or_else(|| {
+            let (what, fix) =
+                ("the reference back end cannot hold this model", "Try a smaller model or context.");
+            Error::new(ErrorKind::OutOfMemory, what, "the host refused the memory", fix)
+        })?;
+    items.resize(len, value);
+    Ok(items)
+}
+
+fn fused(op: &Op) -> Error {
+    Error::internal(format!("the reference back end cannot run this {} op", op.name()), "it is fused")
+}
+
+impl Backend for Reference {
+    fn describe(&self) -> DeviceInfo {
+        let (id, name) = ("reference".to_owned(), "the scalar reference".to_owned());
+        DeviceInfo { id, name, kind: DeviceKind::Cpu, kernels: "scalar".to_owned() }
+    }
+
+    fn check(&self, graph: &Graph) -> Result<()> {
+        let is_fused = |op: &&Op| match op {
+            Op::Gated { .. } => true,
+            Op::Linear(l) => l.norm.is_some() || l.residual.is_some() || l.projections.len() > 1,
+            Op::Attention(a) => [a.query_transform, a.key_transform] != [Default::default(); 2],
+            _ => false,
+        };
+        graph.nodes().iter().map(|node| &node.op).find(is_fused).map_or(Ok(()), |op| Err(fused(op)))
+    }
+
+    fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
+        Ok(Buffer::new(Weight { info: info.clone(), bytes: Mutex::new(filled(info.bytes(), 0)?) }))
+    }
+
+    fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let weight = weight.get::<Weight>()?;
+        weight.info.piece_rows(first_row, bytes)?;
+        lock(&weight.bytes)[first_row * weight.info.row_bytes()..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
+        Ok(Buffer::new(Mutex::new(Cache::new(*info, pages)?)))
+    }
+
+    fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
+        self.check(plan.graph())?;
+        Ok(Box::new(Interpreter {
+            weights: bindings.weights.iter().map(Buffer::get).collect::<Result<_>>()?,
+            caches: bindings.caches.iter().map(Buffer::get).collect::<Result<_>>()?,
+            slots: vec![vec![]; plan.slots().len()],
+            sampled: vec![0; plan.limits().outputs],
+            outputs: Default::default(),
+            in_flight: InFlight::default(),
+            plan,
+        }))
+    }
+}
+
+struct Interpreter {
+    plan: Plan,
+    weights: Vec<Arc<Weight>>,
+    caches: Vec<Arc<Mutex<Cache>>>,
+    slots: Vec<Vec<f32>>,
+    sampled: Vec<u32>,
+    outputs: [Output; STEPS_IN_FLIGHT],
+    in_flight: InFlight,
+}
+
+impl Interpreter {
+    fn values(&self, value: Value) -> &[f32] {
+        &self.slots[self.plan.slot(value)]
+    }
+
+    fn rows(&self, value: Value) -> impl Iterator<Item = &[f32]> {
+        self.values(value).chunks(self.plan.graph().shape(value).width)
+    }
+
+    fn row(&self, weight: WeightId, row: usize) -> Result<Vec<f32>> {
+        self.weights[weight.index()].row(row)
+    }
+
+    fn token(&self, token: u32) -> usize {
+        let id =
+            if token & SAMPLED == 0 { token } else { self.sampled[(token & !SAMPLED) as usize] } as usize;
+        if id < self.plan.graph().vocabulary() { id } else { 0 }
+    }
+
+    fn linear(&self, linear: &Linear) -> Result<Vec<f32>> {
+        let projection = linear.projections[0];
+        let width = self.plan.graph().weight(projection.weight).rows;
+        let bias = projection.bias.map_or_else(|| Ok(vec![0.0; width]), |bias| self.row(bias, 0))?;
+        let mut output = vec![0.0; self.rows(linear.input).count() * width];
+        if output.is_empty() {
+            return Ok(output);
+        }
+        for column in 0..width {
+            let weights = self.row(projection.weight, column)?;
+            for (row, input) in self.rows(linear.input).enumerate() {
+                output[row * width + column] = math::dot(input, &weights) + bias[column];
+            }
+        }
+        Ok(output)
+    }
+
+    fn compute(&self, op: &Op, step: &Step) -> Result<Vec<f32>> {
+        let pairwise = |a, b, f: fn(f32, f32) -> f32| {
+            self.values(a).iter().zip(self.values(b)).map(|(&a, &b)| f(a, b)).collect::<Vec<_>>()
+        };
+        let mut output = vec![];
+        match *op {
+            Op::Embed { weight, index, scale } => {
+                for (&token, &position) in step.tokens().iter().zip(step.positions()) {
+                    let row = if index == Index::Token { self.token(token) } else { position as usize };
+                    output.extend(self.row(weight, row)?.iter().map(|value| value * scale));
+                }
+            }
+            Op::Norm { input, norm } => {
+                let gain = self.row(norm.gain, 0)?;
+                let bias = norm.bias.map_or_else(|| Ok(vec![0.0; gain.len()]), |bias| self.row(bias, 0))?;
+                output = self.values(input).to_vec();
+                output.chunks_mut(gain.len()).for_each(|run| math::norm(run, &norm, &gain, &bias));
+            }
+            Op::Linear(ref linear) => output = self.linear(linear)?,
+            Op::Rope { input, rope } => {
+                output = self.values(input).to_vec();
+                let width = self.plan.graph().shape(input).width;
+                for (row, &position) in output.chunks_mut(width).zip(step.positions()) {
+                    let angles = self.row(rope.table, position as usize)?;
+                    row.chunks_mut(rope.head_dim).for_each(|head| math::rope(head, &angles, rope.pairing));
+                }
+            }
+            Op::Attention(ref attention) => {
+                let mut cache = lock(&self.caches[attention.cache.index()]);
+                cache.write(step, self.values(attention.key), self.values(attention.value));
+                output = cache.attend(step, self.values(attention.query), attention);
+            }
+            Op::Activation { input, activation } => {
+                output.extend(self.values(input).iter().map(|&x| math::activate(activation, x)));
+            }
+            Op::Add(a, b) => output = pairwise(a, b, |a, b| a + b),
+            Op::Multiply(a, b) => output = pairwise(a, b, |a, b| a * b),
+            Op::Select(input) => {
+                let rows: Vec<_> = self.rows(input).collect();
+                output.extend(step.wanted().iter().flat_map(|wanted| rows[wanted.row]));
+            }
+            Op::Gated { .. } | Op::Sample(_) => return Err(fused(op)),
+        }
+        Ok(output)
+    }
+}
+
+impl Program for Interpreter {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        let place = self.in_flight.vacant()?;
+        let mut output = Output::default();
+        for Node { op, outputs } in self.plan.graph().nodes() {
+            if let Op::Sample(logits) = *op {
+                let rows = self.rows(logits).zip(step.wanted());
+                output.tokens = rows.map(|(logits, wanted)| sample::sample(logits, wanted, step)).collect();
+                self.sampled[..output.tokens.len()].copy_from_slice(&output.tokens);
+            } else {
+                self.slots[self.plan.slot(outputs[0])] = self.compute(op, step)?;
+            }
+        }
+        if step.reads_output() {
+            output.values = self.values(self.plan.graph().output()).to_vec();
+        }
+        self.outputs[place] = output;
+        self.in_flight.start();
+        Ok(())
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        self.in_flight.oldest().map(|_| true)
+    }
+
+    fn wait(&mut self, output: &mut Output) -> Result<()> {
+        *output = std::mem::take(&mut self.outputs[self.in_flight.finish()?]);
+        Ok(())
+    }
+}
