@@ -7,3 +7,6 @@ mod source;
 mod tensor;
 
 pub use tensor::StoredTensor;
+mod recipe;
+
+pub use recipe::{Outline, Recipe};

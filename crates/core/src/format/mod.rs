@@ -1,6 +1,7 @@
 //! The storage formats of weights. Block layouts are GGML's, byte for byte.
 
 mod decode;
+mod encode;
 
 use std::fmt;
 
@@ -118,6 +119,13 @@ impl Format {
         self.check_lengths(bytes.len(), values.len())?;
         decode::blocks(self, bytes, values);
         Ok(())
+    }
+
+    /// Stores `values` as whole blocks. Refuses, before writing anything, a value that is not finite or
+    /// is past the format's range, and the formats that are only read: Q4_1, Q2_K, Q3_K and the IQ4s.
+    pub fn encode(self, values: &[f32], bytes: &mut [u8]) -> Result<()> {
+        self.check_lengths(bytes.len(), values.len())?;
+        encode::blocks(self, values, bytes)
     }
 
     fn check_lengths(self, bytes: usize, values: usize) -> Result<()> {
