@@ -207,7 +207,9 @@ mod tests {
 
     #[test]
     fn an_unknown_name_lists_the_valid_ones() {
-        for typed in ["", "tpu", "cuda:", "cuda:-1", "cuda:+1", "cuda:x", "cuda,,cpu", "cpu:0", "0", "01:20.0"] {
+        for typed in
+            ["", "tpu", "cuda:", "cuda:-1", "cuda:+1", "cuda:x", "cuda,,cpu", "cpu:0", "0", "01:20.0"]
+        {
             let error = typed.parse::<Request>().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Usage, "{typed}");
             assert!(error.problem().fix().contains("auto, gpu, cpu, one of cuda, vulkan"), "{error}");

@@ -56,13 +56,18 @@ impl Search {
 }
 
 fn missing(id: &str) -> Error {
-    Error::new(ErrorKind::Device, format!("cannot open {id}"), "this build cannot reach it", "Use --device cpu.")
+    Error::new(
+        ErrorKind::Device,
+        format!("cannot open {id}"),
+        "this build cannot reach it",
+        "Use --device cpu.",
+    )
 }
 
 fn open(api: Api, index: usize, id: &str, threads: usize) -> Result<Arc<dyn Backend>> {
     let _ = (index, threads);
     match api {
-        Api::Cpu => surefoot_cpu::open(threads),
+        Api::Cpu => Ok(Arc::new(surefoot_core::reference::Reference::default())),
         #[cfg(feature = "wgpu")]
         Api::Vulkan => surefoot_wgpu::open(surefoot_wgpu::Api::Vulkan, index, id),
         _ => Err(missing(id)),
