@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::lanes::{LANES, Lanes, reciprocal, round_to_byte};
+use super::lanes::{LANES, Lanes, reciprocal, round_to_bytes};
 use super::search::{Best, Grid, Groups};
 
 /// The steps around its rounded value that a K format tries for a group's integer scale or offset.
@@ -36,15 +36,19 @@ fn pack<const RUN: usize, const BITS: usize>(levels: &[u8], shift: usize, bytes:
     }
 }
 
-/// At eight bits a search gains too little to pay for itself at load time.
-pub(super) fn q8_0(values: &[f32; 32], block: &mut [u8; 34]) {
-    let magnitudes = values.as_chunks().0.iter().map(|&part| Lanes(part).map(f32::abs));
-    let peak = magnitudes.fold(Lanes::default(), Lanes::max).0.into_iter().fold(0.0, f32::max);
-    let scale = unit(peak, 127.0);
-    let slope = reciprocal(scale.to_f32());
-    block[..2].copy_from_slice(&scale.to_le_bytes());
-    for (byte, value) in block[2..].iter_mut().zip(values) {
-        *byte = round_to_byte(value * slope);
+/// At eight bits a search gains too little to pay for itself at load time. Each stage runs over the
+/// whole batch, so that no block waits for its own divisions.
+pub(super) fn q8_0(values: &[[f32; 32]], blocks: &mut [[u8; 34]]) {
+    let mut peaks = [0.0; LANES];
+    for (peak, values) in peaks.iter_mut().zip(values) {
+        let magnitudes = values.as_chunks().0.iter().map(|&part| Lanes(part).map(f32::abs));
+        *peak = magnitudes.fold(Lanes::default(), Lanes::max).greatest();
+    }
+    let scales = peaks.map(|peak| unit(peak, 127.0));
+    let slopes = Lanes(scales.map(f16::to_f32)).reciprocal();
+    for (j, (block, values)) in blocks.iter_mut().zip(values).enumerate() {
+        block[..2].copy_from_slice(&scales[j].to_le_bytes());
+        round_to_bytes(values, slopes.0[j], &mut block[2..]);
     }
 }
 
@@ -94,7 +98,7 @@ fn scaled_by_32(values: &[f32; 256], highest: i8, block: &mut [u8]) -> [[u8; 32]
     let groups = Groups::new(values.as_chunks().0, 0, highest);
     let fit = groups.fit_grid(0.0);
     let depth = fit.offset * -1.0;
-    let units = [fit.scale, depth].map(|lanes| unit(lanes.0.into_iter().fold(0.0, f32::max), 63.0));
+    let units = [fit.scale, depth].map(|lanes| unit(lanes.greatest(), 63.0));
     let [scale_unit, depth_unit] = units.map(f16::to_f32);
 
     let mut best = Best::new();

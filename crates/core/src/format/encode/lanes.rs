@@ -15,8 +15,16 @@ const NEGLIGIBLE: f32 = 1e-30;
 
 /// The nearest integer's low byte, for magnitudes below 2²².
 #[inline(always)]
-pub(super) fn round_to_byte(x: f32) -> u8 {
+fn round_to_byte(x: f32) -> u8 {
     (x + ROUNDER).to_bits() as u8
+}
+
+/// Rounds each value times `slope`. Inlined at a known length, this loop is unrolled to scalar code.
+#[inline(never)]
+pub(super) fn round_to_bytes(values: &[f32], slope: f32, bytes: &mut [u8]) {
+    for (byte, value) in bytes.iter_mut().zip(values) {
+        *byte = round_to_byte(value * slope);
+    }
 }
 
 /// `1 / x`, or 0 for a negligible `x`.
@@ -69,6 +77,12 @@ impl Lanes {
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
         self.zip(other, |a, b| if a > b { a } else { b })
+    }
+
+    /// The greatest lane, or 0 if all are below that.
+    #[inline(always)]
+    pub fn greatest(self) -> f32 {
+        self.0.into_iter().fold(0.0, |a, b| if a > b { a } else { b })
     }
 
     #[inline(always)]

@@ -25,7 +25,7 @@ fn encoder(format: Format) -> Option<(Encoder, f32)> {
         Format::BF16 => {
             (|v, b| each(v, b, |&[v], b| *b = bf16::from_f32(v).to_le_bytes()), bf16::MAX.to_f32())
         }
-        Format::Q8_0 => (|v, b| each(v, b, blocks::q8_0), F16_MAX * 127.0),
+        Format::Q8_0 => (|v, b| batches(v, b, blocks::q8_0), F16_MAX * 127.0),
         Format::Q4_0 => (|v, b| batches(v, b, blocks::q4_0), F16_MAX * 7.0),
         Format::Q5_0 => (|v, b| batches(v, b, blocks::q5_0), F16_MAX * 15.0),
         Format::Q5_1 => (|v, b| batches(v, b, blocks::q5_1), F16_MAX),

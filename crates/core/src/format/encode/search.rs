@@ -1,17 +1,17 @@
 //! The search for each group's grid: value ≈ `scale × level + offset`.
 //!
 //! A trial pins the group's extremes near the outermost levels, rounds every value, and solves for the
-//! grid by weighted least squares. A value weighs its magnitude plus the group's root mean square:
+//! grid by weighted least squares. A value weighs its square plus twice the group's mean square:
 //! with equal weights the fit would clip the large values, to which a model is most sensitive.
 
 use super::lanes::{LANES, Lanes};
 
 /// How far past the lowest level a trial without an offset puts the value of greatest magnitude.
 /// These and [`MARGINS`] were tuned on the matrices of GPT-2 and SmolLM2-135M.
-const PEAK_MARGINS: [f32; 12] = [0.0, 0.2, -0.2, 0.4, -0.4, 0.6, -0.6, 0.85, -0.85, -1.1, -1.4, -1.7];
+const PEAK_MARGINS: [f32; 12] = [0.0, 0.25, -0.25, 0.55, -0.6, -0.9, -1.15, -1.8, -2.1, -2.9, -3.2, -4.0];
 
 /// How far past its outermost level a trial with an offset puts each extreme.
-const MARGINS: [f32; 4] = [0.0, 0.3, -0.3, 0.6];
+const MARGINS: [f32; 4] = [0.0, 0.3, -0.35, -0.8];
 
 /// Evenly spaced levels for each lane.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,8 +57,8 @@ impl<const N: usize> Groups<N> {
             (least, greatest) = (least.min(x), greatest.max(x));
             squares += x * x;
         }
-        let per_rms = (squares * (1.0 / N as f32)).map(f32::sqrt).reciprocal();
-        let weights = values.map(|x| x.map(f32::abs) * per_rms + 1.0);
+        let per_square = (squares * (2.0 / N as f32)).reciprocal();
+        let weights = values.map(|x| x * x * per_square + 1.0);
         Self { values, weights, least, greatest, lowest: lowest.into(), highest: highest.into() }
     }
 
