@@ -1,0 +1,130 @@
+//! Reads Ollama's store, and never writes to it.
+//!
+//! `manifests/REGISTRY/NAMESPACE/NAME/TAG` is a JSON list of layers, one of which names the GGUF file in `blobs/`.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use serde_json::Value;
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::Location;
+use crate::location::file_name;
+use crate::text_file::{printable, settings};
+
+/// What a name leaves out, as in `llama3.2` for `registry.ollama.ai/library/llama3.2:latest`.
+const USUAL_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
+const USUAL_TAG: &str = "latest";
+
+/// The folders in which Ollama may keep its models.
+pub(crate) struct Store {
+    pub(crate) roots: Vec<PathBuf>,
+}
+
+impl Store {
+    /// OLLAMA_MODELS if it is set. Otherwise the user's own store, and that of Ollama's Linux service.
+    pub(crate) fn from_environment() -> Self {
+        let roots = match env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
+            Some(root) => vec![root.into()],
+            None => {
+                let service = cfg!(target_os = "linux").then(|| PathBuf::from("/usr/share/ollama"));
+                env::home_dir()
+                    .into_iter()
+                    .chain(service)
+                    .map(|home| home.join(".ollama").join("models"))
+                    .collect()
+            }
+        };
+        Self { roots }
+    }
+
+    /// Each model's shortest full name, such as `llama3.2:1b`, with its manifest.
+    pub(crate) fn manifests(&self) -> Vec<(String, PathBuf)> {
+        let within =
+            |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let registries = self.roots.iter().flat_map(|root| within(root.join("manifests")));
+        let files = registries.flat_map(within).flat_map(within).flat_map(within);
+        let mut manifests: Vec<_> = files
+            .filter(|path| path.is_file() && !file_name(path).starts_with('.'))
+            .map(|path| {
+                let mut parts: Vec<_> = path.ancestors().skip(1).take(3).map(file_name).collect();
+                parts.reverse();
+                (short_name(&parts.join("/"), &file_name(&path)), path.clone())
+            })
+            .collect();
+        manifests.sort_by(|a, b| a.0.cmp(&b.0));
+        manifests.dedup_by(|a, b| a.0 == b.0);
+        manifests
+    }
+
+    /// The GGUF file of `NAME` or `NAME:TAG`. The name is only compared with those in the store, never opened.
+    pub(crate) fn find(&self, model: &str) -> Result<Location> {
+        let (name, tag) =
+            model.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((model, USUAL_TAG));
+        let wanted = short_name(name, tag);
+        let manifests = self.manifests();
+        if let Some((name, manifest)) = manifests.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted))
+        {
+            return open(name, manifest);
+        }
+        let roots: Vec<_> = self.roots.iter().map(|root| root.display().to_string()).collect();
+        let names: Vec<_> = manifests.iter().map(|(name, _)| name.as_str()).collect();
+        let denied = |root: &&PathBuf| {
+            fs::read_dir(root.join("manifests"))
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+        };
+        let pull = format!(
+            "Run `ollama pull {}`, or set OLLAMA_MODELS to the store that has it.",
+            printable(&wanted)
+        );
+        let (why, fix) = match self.roots.iter().find(denied) {
+            Some(root) => (
+                format!("you may not read {}", root.display()),
+                "Join the group that owns it (usually ollama), and log in again.".to_owned(),
+            ),
+            None if names.is_empty() => (format!("there are no models in {}", roots.join(" or ")), pull),
+            None => (format!("Ollama's store has only {}", printable(&names.join(", "))), pull),
+        };
+        Err(Error::new(ErrorKind::Model, format!("cannot find ollama:{}", printable(model)), why, fix))
+    }
+}
+
+fn short_name(name: &str, tag: &str) -> String {
+    let name = USUAL_PLACE.iter().fold(name, |name, usual| {
+        name.split_once('/').filter(|(first, _)| first == usual).map_or(name, |(_, rest)| rest)
+    });
+    format!("{name}:{tag}")
+}
+
+/// The GGUF file that a manifest names.
+pub(crate) fn open(name: &str, manifest: &Path) -> Result<Location> {
+    let name = printable(name);
+    let refuse =
+        |why: &str, fix: &str| Error::new(ErrorKind::Model, format!("cannot open ollama:{name}"), why, fix);
+    let again = format!("Run `ollama pull {name}` again.");
+    let contents = settings(manifest)?;
+    let layers = contents.get("layers").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+    let layer = |kind| {
+        layers.iter().find(|layer| layer["mediaType"] == format!("application/vnd.ollama.image.{kind}"))
+    };
+    if layer("adapter").is_some() {
+        let fix = "Merge the adapter into the model, or name the model that it was made from.";
+        return Err(refuse("it has an adapter, without which it would give other answers", fix));
+    }
+    let model = layer("model").ok_or_else(|| {
+        refuse(
+            "its manifest names no GGUF file, as with models that run in Ollama's cloud",
+            "Pull a local model.",
+        )
+    })?;
+    let digest = model["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));
+    let digest =
+        digest.filter(|digest| digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let digest = digest.ok_or_else(|| refuse("the digest in its manifest is no SHA-256", &again))?;
+    let root = manifest.ancestors().nth(5).unwrap_or(Path::new(""));
+    let blob = root.join("blobs").join(format!("sha256-{digest}"));
+    if !blob.exists() {
+        return Err(refuse(&format!("its file {} is missing", blob.display()), &again));
+    }
+    Location::of_path(&blob)
+}

@@ -1,0 +1,141 @@
+//! Reads text and JSON as people save them: with a byte-order mark, as UTF-16, with any line ends.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use surefoot_core::{Bytes, Error, ErrorKind, Result};
+
+use crate::source::refuse_impostor;
+
+/// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
+const SETTINGS_LIMIT: u64 = 16_000_000;
+
+/// The text of a file of at most `limit` bytes, with `\n` for every line end. Faults are of `kind`.
+pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {
+    let refuse = |why, fix: &str| Error::new(kind, format!("cannot read {}", path.display()), why, fix);
+    let mut bytes = Vec::new();
+    let size = File::open(path)
+        .and_then(|file| {
+            let size = file.metadata()?.len();
+            if size > limit {
+                return Ok(size);
+            }
+            // A pipe reports no size, so the limit also bounds the read itself.
+            bytes.reserve_exact(size as usize);
+            Ok(file.take(limit.saturating_add(1)).read_to_end(&mut bytes)? as u64)
+        })
+        .map_err(|error| refuse(error.to_string(), "Check the path and its permissions."))?;
+    if size > limit {
+        let why = format!("it is larger than the limit of {}", Bytes(limit));
+        return Err(refuse(why, "Check that it is the right file."));
+    }
+    decode(bytes).map_err(|why| refuse(why, "Save it as UTF-8."))
+}
+
+/// Turns the bytes of a text file into text with `\n` for every line end, or says why they are not text.
+pub fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+        text.ok().filter(|_| odd.is_empty()).ok_or_else(|| "it is damaged UTF-16".to_owned())
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => return Err("it is UTF-32".to_owned()),
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => {
+            if bytes.starts_with(b"\xef\xbb\xbf") {
+                bytes.drain(..3);
+            }
+            String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                format!("line {} is not UTF-8", 1 + valid.iter().filter(|&&byte| byte == b'\n').count())
+            })?
+        }
+    };
+    if text.contains('\0') {
+        return Err("it holds zero bytes, as binary files and UTF-16 with no byte-order mark do".to_owned());
+    }
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
+/// Whether there is anything at `path`. A dangling link counts, so that it is reported and not skipped.
+pub(crate) fn present(path: &Path) -> bool {
+    !matches!(path.symlink_metadata(), Err(error) if error.kind() == io::ErrorKind::NotFound)
+}
+
+/// The object in one of a model's JSON files; an empty one if the model has no such file.
+pub(crate) fn settings(path: &Path) -> Result<Map<String, Value>> {
+    if !present(path) {
+        return Ok(Map::new());
+    }
+    let text = read(path, SETTINGS_LIMIT, ErrorKind::Model)?;
+    serde_json::from_str(&text).map_err(|error| bad_json(path, &text, &error))
+}
+
+/// Explains why `text`, from a model's file at `path`, did not parse.
+pub(crate) fn bad_json(path: &Path, text: &str, error: &serde_json::Error) -> Error {
+    let impostor = refuse_impostor(&path.display().to_string(), text.as_bytes()).err();
+    impostor.unwrap_or_else(|| damaged(path, format!("its JSON is not valid ({error})")))
+}
+
+/// One of a model's files holds something that it should not.
+pub(crate) fn damaged(path: &Path, why: impl AsRef<str>) -> Error {
+    let what = format!("cannot read {}", path.display());
+    Error::new(ErrorKind::Model, what, printable(why.as_ref()), "Correct the file, or download it again.")
+}
+
+/// Text from a file or a server, made safe for a terminal and short enough for a message.
+pub fn printable(text: &str) -> String {
+    const LONGEST: usize = 400;
+    let mut shown = String::new();
+    for (count, character) in text.chars().enumerate() {
+        match character {
+            _ if count == LONGEST => return shown + "…",
+            // The second group reverses the direction of the text that follows.
+            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                shown.extend(character.escape_default());
+            }
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_encodings_and_line_ends_read_the_same() {
+        let windows = "\u{feff}naïve\r\n🦀\r\n";
+        let little = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [windows.into(), little, big, "naïve\r🦀\r".into(), "naïve\n🦀\n".into()] {
+            assert_eq!(decode(bytes).unwrap(), "naïve\n🦀\n");
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused_with_the_cause() {
+        assert_eq!(decode(b"fine\nna\xefve".to_vec()).unwrap_err(), "line 2 is not UTF-8");
+        assert!(decode(b"h\0i\0".to_vec()).unwrap_err().contains("zero bytes"));
+        assert!(decode(b"\xff\xfeh\0i".to_vec()).unwrap_err().contains("damaged UTF-16"));
+    }
+
+    #[test]
+    fn the_limit_is_exact() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "12345").unwrap();
+        assert_eq!(read(file.path(), 5, ErrorKind::Input).unwrap(), "12345");
+        assert!(read(file.path(), 4, ErrorKind::Input).unwrap_err().to_string().contains("limit of 4 B"));
+    }
+
+    #[test]
+    fn control_characters_never_reach_a_terminal() {
+        assert_eq!(printable("é\x1b[2J\n\u{202e}"), r"é\u{1b}[2J\n\u{202e}");
+        assert_eq!(printable(&"x".repeat(1000)).chars().count(), 401);
+    }
+}

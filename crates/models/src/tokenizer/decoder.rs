@@ -1,0 +1,107 @@
+//! Turns tokens into text one at a time.
+
+use tokenizers::Model;
+
+use super::Tokenizer;
+
+/// How a vocabulary writes the bytes of its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spelling {
+    /// GPT-2's way: one printable character for each byte.
+    Bytes,
+    /// SentencePiece's way: `▁` for a space, and `<0x0A>` for a lone byte.
+    Pieces {
+        /// A space is put before each text when it is encoded.
+        dummy_space: bool,
+    },
+    /// Known only to the tokenizer's own decoder, as with WordPiece.
+    Other,
+}
+
+/// Streams text from tokens. Everything that it returns, joined, is the text of all the tokens.
+#[derive(Clone, Debug)]
+pub struct TextDecoder {
+    tokenizer: Tokenizer,
+    /// The start of a character whose other bytes have not come yet.
+    pending: Vec<u8>,
+    at_start: bool,
+    previous: Option<u32>,
+}
+
+impl TextDecoder {
+    pub(super) fn new(tokenizer: Tokenizer, at_start: bool) -> Self {
+        Self { tokenizer, pending: Vec::new(), at_start, previous: None }
+    }
+
+    /// The text that `token` completes. Special tokens, and ids past the vocabulary, have none.
+    pub fn push(&mut self, token: u32) -> String {
+        self.spell(token);
+        if self.at_start && !self.pending.is_empty() {
+            self.at_start = false;
+            if self.tokenizer.0.spelling == (Spelling::Pieces { dummy_space: true })
+                && self.pending[0] == b' '
+            {
+                self.pending.remove(0);
+            }
+        }
+        let unfinished =
+            |bytes: &&[u8]| str::from_utf8(bytes).is_err_and(|error| error.error_len().is_none());
+        let held = self.pending.utf8_chunks().last().map(|chunk| chunk.invalid()).filter(unfinished);
+        let ready = self.pending.len() - held.map_or(0, <[u8]>::len);
+        String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()
+    }
+
+    /// Ends the text: U+FFFD if it stops within a character, and otherwise nothing.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
+    }
+
+    fn spell(&mut self, token: u32) {
+        let parts = &*self.tokenizer.0;
+        let (text, added) = match parts.added(token) {
+            Some(added) if added.special => return,
+            Some(added) => (added.content.clone(), true),
+            None if parts.unused.binary_search(&token).is_ok() => return,
+            None => (parts.pipeline.get_model().id_to_token(token).unwrap_or_default(), false),
+        };
+        match parts.spelling {
+            Spelling::Bytes => {
+                let bytes = (!added).then(|| text.chars().map(byte_of).collect::<Option<Vec<u8>>>());
+                self.pending.extend(bytes.flatten().unwrap_or_else(|| text.into_bytes()));
+            }
+            Spelling::Pieces { .. } => match lone_byte(&text) {
+                Some(byte) => self.pending.push(byte),
+                None => self.pending.extend(text.replace('▁', " ").bytes()),
+            },
+            Spelling::Other => {
+                // What such a token adds depends on whether one came before, so it is decoded after that one.
+                let decode = |tokens: &[u32]| {
+                    let decoded = || parts.pipeline.decode(tokens, true).map_err(|error| error.to_string());
+                    super::contained(decoded).unwrap_or_else(|_| text.clone())
+                };
+                let previous = self.previous.replace(token).unwrap_or(token);
+                let follows = !self.at_start;
+                let both = follows.then(|| decode(&[previous, token]));
+                let added = both.and_then(|both| Some(both.strip_prefix(&decode(&[previous]))?.to_owned()));
+                self.pending.extend(added.unwrap_or_else(|| decode(&[token])).bytes());
+            }
+        }
+    }
+}
+
+/// The byte that a SentencePiece token such as `<0x0A>` stands for.
+pub(super) fn lone_byte(text: &str) -> Option<u8> {
+    let digits = text.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
+/// Printable Latin-1 bytes stand for themselves, and the other 68 are numbered in order from U+0100.
+fn byte_of(character: char) -> Option<u8> {
+    match u32::from(character) {
+        code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
+        code @ 0x100..=0x120 => Some((code - 0x100) as u8),
+        code @ 0x121..=0x142 => Some((code - 0x121 + 0x7f) as u8),
+        0x143 => Some(0xad),
+        _ => None,
+    }
+}
