@@ -65,9 +65,9 @@ fn missing(id: &str) -> Error {
 }
 
 fn open(api: Api, index: usize, id: &str, threads: usize) -> Result<Arc<dyn Backend>> {
-    let _ = (index, threads);
+    let _ = index;
     match api {
-        Api::Cpu => Ok(Arc::new(surefoot_core::reference::Reference::default())),
+        Api::Cpu => surefoot_cpu::open(threads),
         #[cfg(feature = "wgpu")]
         Api::Vulkan => surefoot_wgpu::open(surefoot_wgpu::Api::Vulkan, index, id),
         _ => Err(missing(id)),

@@ -1,0 +1,245 @@
+//! Attention as two small matrix products over a cache that is stored as F16 panels.
+//!
+//! One head's page holds its keys as panels whose rows are positions, then its values as panels whose
+//! rows are the head's values. The queries of all heads that share a key head, for a few tokens, are
+//! multiplied together, so the cache is read once for all of them.
+//!
+//! The softmax is taken over fixed segments of positions, which are then merged in order. That lets
+//! threads share one long context, and gives the same bits however the work was divided.
+
+use std::ops::Range;
+
+use surefoot_core::{CacheInfo, PAGE_TOKENS, Pairing};
+
+use super::float::{Element, F16, Product};
+use super::rows::{Normalizer, normalize, rotate};
+use crate::memory::carve;
+use crate::simd::{LANES, Line, Simd};
+
+/// Positions in a segment: a whole number of pages.
+pub const SEGMENT: usize = 4 * PAGE_TOKENS;
+
+/// A row's state is its weighted sum of values, then a line with these two numbers.
+const LARGEST: usize = 0;
+const TOTAL: usize = 1;
+
+/// Lines in the state of one query head.
+pub fn state_lines(head_dim: usize) -> usize {
+    head_dim.div_ceil(LANES) + 1
+}
+
+fn key_bytes(head_dim: usize) -> usize {
+    PAGE_TOKENS / LANES * head_dim * F16::BYTES
+}
+
+/// Bytes in one page of one head.
+pub fn page_bytes(head_dim: usize) -> usize {
+    key_bytes(head_dim) + head_dim.div_ceil(LANES) * PAGE_TOKENS * F16::BYTES
+}
+
+/// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
+pub fn scratch_bytes(rows: usize, head_dim: usize) -> usize {
+    rows * (2 * state_lines(head_dim) + SEGMENT / LANES) * size_of::<Line>()
+}
+
+/// What is done to each query or key head.
+#[derive(Clone, Copy)]
+pub struct Transform<'a> {
+    pub norm: Option<Normalizer<'a>>,
+    /// The table, its width and the pairing.
+    pub rope: Option<(&'a [f32], usize, Pairing)>,
+}
+
+impl Transform<'_> {
+    #[inline(always)]
+    fn apply<S: Simd>(&self, s: S, position: usize, input: &[f32], head: &mut [f32]) {
+        match &self.norm {
+            Some(norm) => normalize(s, norm, input, head),
+            None => head.copy_from_slice(input),
+        }
+        if let Some((table, width, pairing)) = self.rope {
+            rotate(head, &table[position * width..][..width], pairing);
+        }
+    }
+}
+
+/// One head's keys and values for consecutive positions of one sequence.
+pub struct Entries<'a> {
+    pub info: &'a CacheInfo,
+    pub table: &'a [u32],
+    pub positions: Range<usize>,
+    /// Both start at this head of the first position, and have a row of all heads for each.
+    pub keys: &'a [f32],
+    pub values: &'a [f32],
+    pub transform: Transform<'a>,
+}
+
+/// Writes entries to the `pages` of their head.
+#[inline(always)]
+pub fn store<S: Simd>(s: S, entries: &Entries, pages: &mut [u8], mut scratch: &mut [u8]) {
+    let &CacheInfo { head_dim, kv_heads, .. } = entries.info;
+    let key = carve::<f32>(&mut scratch, head_dim);
+    for (row, position) in entries.positions.clone().enumerate() {
+        let (at, slot) = (row * kv_heads * head_dim, position % PAGE_TOKENS);
+        let page = entries.table[position / PAGE_TOKENS] as usize * page_bytes(head_dim);
+        let columns = pages[page..].as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0;
+        let (keys, values) = columns.split_at_mut(key_bytes(head_dim) / F16::BYTES);
+        entries.transform.apply(s, position, &entries.keys[at..][..head_dim], key);
+        let panel = &mut keys[slot / LANES * head_dim..][..head_dim];
+        for (part, columns) in key.chunks(LANES).zip(panel.chunks_mut(LANES)) {
+            for (half, column) in s.to_f16(s.load_part(part, 0.0)).iter().zip(columns) {
+                column[slot % LANES] = *half;
+            }
+        }
+        for (panel, part) in entries.values[at..][..head_dim].chunks(LANES).enumerate() {
+            values[panel * PAGE_TOKENS + slot] = s.to_f16(s.load_part(part, 0.0));
+        }
+    }
+}
+
+/// The query heads that share one key head, for consecutive positions of one sequence.
+pub struct Queries<'a> {
+    pub info: &'a CacheInfo,
+    pub table: &'a [u32],
+    /// The pages of the key head.
+    pub pages: &'a [u8],
+    pub positions: Range<usize>,
+    /// Query heads for each key head.
+    pub group: usize,
+    /// Starts at the group of the first position, and has a row of all heads for each.
+    pub queries: &'a [f32],
+    pub transform: Transform<'a>,
+    pub scale: f32,
+}
+
+/// The positions that any query at `positions` sees.
+pub fn seen(info: &CacheInfo, positions: &Range<usize>) -> Range<usize> {
+    info.first_visible(positions.start)..positions.end
+}
+
+/// The part of `positions` that lies in the `len` positions from `start`, counted from `start`.
+#[inline(always)]
+fn within(positions: &Range<usize>, start: usize, len: usize) -> Range<usize> {
+    positions.start.saturating_sub(start).min(len)..positions.end.saturating_sub(start).min(len)
+}
+
+/// Turns the `visible` scores into weights and the others, which may be anything, into zeros.
+#[inline(always)]
+fn weigh<S: Simd>(s: S, scores: &mut [Line], visible: Range<usize>, statistics: &mut Line) {
+    let flat = scores.as_flattened_mut();
+    flat[..visible.start].fill(f32::NEG_INFINITY);
+    flat[visible.end..].fill(f32::NEG_INFINITY);
+    let mut largest = s.splat(f32::MIN);
+    for line in scores.iter() {
+        largest = s.max(largest, s.load(line));
+    }
+    let (largest, mut total) = (s.largest(largest), s.splat(0.0));
+    for line in scores {
+        let weights = s.exp(s.sub(s.load(line), s.splat(largest)));
+        total = s.add(total, weights);
+        *line = s.to_line(weights);
+    }
+    (statistics[LARGEST], statistics[TOTAL]) = (largest, s.sum(total));
+}
+
+/// Sets a state for each query head, by position and then head, from some segments of the cache.
+#[inline(always)]
+pub fn attend<S: Simd>(
+    s: S,
+    q: &Queries,
+    segments: Range<usize>,
+    states: &mut [Line],
+    mut scratch: &mut [u8],
+) {
+    const SCORE_LINES: usize = SEGMENT / LANES;
+    let (head_dim, rows) = (q.info.head_dim, q.positions.len() * q.group);
+    let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions));
+    let queries = carve::<f32>(&mut scratch, rows * head_dim);
+    let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
+    let later = carve::<Line>(&mut scratch, rows * lines);
+    for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
+        let (token, member) = (row / q.group, row % q.group);
+        let input = &q.queries[(token * q.info.kv_heads * q.group + member) * head_dim..][..head_dim];
+        q.transform.apply(s, q.positions.start + token, input, head);
+        for value in head {
+            *value *= q.scale;
+        }
+    }
+    for segment in segments.clone() {
+        let (start, states_now) =
+            (segment * SEGMENT, if segment == segments.start { &mut *states } else { &mut *later });
+        let span = within(&seen, start, SEGMENT);
+        let pages = span.start / PAGE_TOKENS..span.end.div_ceil(PAGE_TOKENS);
+        let page =
+            |index: usize| &q.pages[q.table[start / PAGE_TOKENS + index] as usize * page_bytes(head_dim)..];
+        scores.fill([0.0; LANES]);
+        for index in pages.clone() {
+            let product = Product {
+                panels: within(&span, index * PAGE_TOKENS, PAGE_TOKENS).end.div_ceil(LANES),
+                rows,
+                cols: head_dim,
+                weights: page(index),
+                panel_stride: head_dim * F16::BYTES,
+                // The same place in the page's values, which are needed next.
+                ahead: key_bytes(head_dim) as isize,
+                inputs: queries,
+                row_stride: head_dim,
+                sums: &mut scores[index * PAGE_TOKENS / LANES..],
+                sum_strides: (1, SCORE_LINES),
+            };
+            product.run::<S, F16>(s);
+        }
+        states_now.fill([0.0; LANES]);
+        for (row, (scores, state)) in
+            scores.chunks_mut(SCORE_LINES).zip(states_now.chunks_mut(lines)).enumerate()
+        {
+            let position = q.positions.start + row / q.group;
+            let visible = within(&(q.info.first_visible(position)..position + 1), start, SEGMENT);
+            weigh(s, &mut scores[..span.end.div_ceil(LANES)], visible, &mut state[lines - 1]);
+        }
+        for index in pages {
+            // Only entries that have been written: a weight of zero would not cancel a stale NaN.
+            let slots = within(&span, index * PAGE_TOKENS, PAGE_TOKENS);
+            let product = Product {
+                panels: lines - 1,
+                rows,
+                cols: slots.len(),
+                weights: &page(index)[key_bytes(head_dim) + slots.start * F16::BYTES..],
+                panel_stride: PAGE_TOKENS * F16::BYTES,
+                // The keys of the next segment, if the sequence's pages are in order.
+                ahead: (SEGMENT / PAGE_TOKENS * page_bytes(head_dim) - key_bytes(head_dim)) as isize,
+                inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
+                row_stride: SEGMENT,
+                sums: states_now,
+                sum_strides: (1, lines),
+            };
+            product.run::<S, F16>(s);
+        }
+        if segment != segments.start {
+            for (state, later) in states.chunks_mut(lines).zip(later.chunks(lines)) {
+                merge(s, state, later);
+            }
+        }
+    }
+}
+
+/// Adds the state of one query head over `later` positions to its `state` so far.
+#[inline(always)]
+pub fn merge<S: Simd>(s: S, state: &mut [Line], later: &[Line]) {
+    let (Some((ours, sums)), Some((theirs, later))) = (state.split_last_mut(), later.split_last()) else {
+        return;
+    };
+    let largest = ours[LARGEST].max(theirs[LARGEST]);
+    let old = s.exp(s.splat(ours[LARGEST] - largest));
+    let new = s.exp(s.splat(theirs[LARGEST] - largest));
+    for (sum, later) in sums.iter_mut().chain([&mut *ours]).zip(later.iter().chain([theirs])) {
+        *sum = s.to_line(s.mul_add(s.load(sum), old, s.mul(s.load(later), new)));
+    }
+    ours[LARGEST] = largest;
+}
+
+/// The output of one query head, from its state over all that it sees.
+pub fn conclude(state: &[Line], output: &mut [f32]) {
+    let inverse = state[state.len() - 1][TOTAL].recip();
+    output.iter_mut().zip(state.as_flattened()).for_each(|(output, sum)| *output = sum * inverse);
+}

@@ -1,0 +1,138 @@
+//! Norms, rotary positions, activations, and what follows a matrix product.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use surefoot_core::{Activation, NormKind, Pairing};
+
+use crate::simd::{LANES, Line, Simd};
+
+/// A norm with its tables.
+#[derive(Clone, Copy)]
+pub struct Normalizer<'a> {
+    pub kind: NormKind,
+    pub gain: &'a [f32],
+    pub bias: Option<&'a [f32]>,
+    pub epsilon: f32,
+}
+
+/// Normalizes each run of as many values as the gain has.
+#[inline(always)]
+pub fn normalize<S: Simd>(s: S, norm: &Normalizer, input: &[f32], output: &mut [f32]) {
+    let len = norm.gain.len();
+    for (input, output) in input.chunks_exact(len).zip(output.chunks_exact_mut(len)) {
+        let mut mean = 0.0;
+        if norm.kind == NormKind::Layer {
+            let mut total = s.splat(0.0);
+            for part in input.chunks(LANES) {
+                total = s.add(total, s.load_part(part, 0.0));
+            }
+            mean = s.sum(total) / len as f32;
+        }
+        let mut squares = s.splat(0.0);
+        for part in input.chunks(LANES) {
+            let centred = s.sub(s.load_part(part, mean), s.splat(mean));
+            squares = s.mul_add(centred, centred, squares);
+        }
+        let inverse = (s.sum(squares) / len as f32 + norm.epsilon).sqrt().recip();
+        for ((output, input), gain) in output.iter_mut().zip(input).zip(norm.gain) {
+            *output = (input - mean) * inverse * gain;
+        }
+        for (output, bias) in output.iter_mut().zip(norm.bias.unwrap_or_default()) {
+            *output += bias;
+        }
+    }
+}
+
+/// Turns one head by one row of a rope table.
+#[inline(always)]
+pub fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let turn = |a: f32, b: f32, cos: f32, sin: f32| (a * cos - b * sin, b * cos + a * sin);
+    if pairing == Pairing::Halves {
+        let (first, second) = head.split_at_mut(sines.len());
+        for (((a, b), &cos), &sin) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
+            (*a, *b) = turn(*a, *b, cos, sin);
+        }
+    } else {
+        for (([a, b], &cos), &sin) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
+            (*a, *b) = turn(*a, *b, cos, sin);
+        }
+    }
+}
+
+/// The normal distribution's mass beyond `|x|`, by formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+fn normal_tail<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let one = s.splat(1.0);
+    let t = s.div(one, s.mul_add(s.abs(x), s.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
+    let mut series = s.splat(0.0);
+    for coefficient in [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = s.mul(s.add(series, s.splat(0.5 * coefficient)), t);
+    }
+    s.mul(series, s.exp(s.mul(s.mul(x, x), s.splat(-0.5))))
+}
+
+#[inline(always)]
+fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
+    let slope = match activation {
+        Activation::Silu => s.splat(-1.0),
+        Activation::GeluTanh => {
+            // (1 + tanh y) / 2 is the logistic function of 2y.
+            let linear = -2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+            s.mul_add(s.mul(x, x), s.splat(0.044715 * linear), s.splat(linear))
+        }
+        Activation::GeluErf => return s.sub(s.max(s.splat(0.0), x), s.mul(s.abs(x), normal_tail(s, x))),
+    };
+    s.div(x, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
+}
+
+/// Applies `activation` to every value.
+#[inline(always)]
+pub fn activate_all<S: Simd>(s: S, activation: Activation, input: &[f32], output: &mut [f32]) {
+    for (input, output) in input.chunks(LANES).zip(output.chunks_mut(LANES)) {
+        s.store_part(activate(s, activation, s.load_part(input, 0.0)), output);
+    }
+}
+
+/// One token's sums for some panels of a projection.
+#[derive(Clone, Copy)]
+pub struct Projected<'a> {
+    /// A line for each panel, `stride` lines apart.
+    pub sums: &'a [Line],
+    pub stride: usize,
+    /// From the first panel's first row.
+    pub bias: Option<&'a [f32]>,
+}
+
+impl Projected<'_> {
+    #[inline(always)]
+    fn panel<S: Simd>(&self, s: S, panel: usize) -> S::Floats {
+        let sums = s.load(&self.sums[panel * self.stride]);
+        match self.bias {
+            Some(bias) => s.add(sums, s.load_part(&bias[panel * LANES..], 0.0)),
+            None => sums,
+        }
+    }
+}
+
+/// `activation(gate) * value + residual`, or as much of that as is given.
+pub struct Epilogue<'a> {
+    pub value: Projected<'a>,
+    pub gate: Option<(Activation, Projected<'a>)>,
+    pub residual: Option<&'a [f32]>,
+}
+
+/// Turns one token's sums into a run of its output row.
+#[inline(always)]
+pub fn finish<S: Simd>(s: S, epilogue: &Epilogue, output: &mut [f32]) {
+    for (panel, output) in output.chunks_mut(LANES).enumerate() {
+        let mut value = epilogue.value.panel(s, panel);
+        if let Some((activation, gate)) = epilogue.gate {
+            value = s.mul(activate(s, activation, gate.panel(s, panel)), value);
+        }
+        if let Some(residual) = epilogue.residual {
+            value = s.add(value, s.load_part(&residual[panel * LANES..], 0.0));
+        }
+        s.store_part(value, output);
+    }
+}

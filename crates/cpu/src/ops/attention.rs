@@ -1,0 +1,186 @@
+//! The paged cache, and attention cut into tasks: one key head for a few tokens of one sequence.
+//! When those are too few for the threads, as in decoding, each segment of the context is a task.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::{Pod, Zeroable};
+use surefoot_core::{Attention, CacheInfo, HeadTransform, Limits, Result};
+
+use super::{Context, Team};
+use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
+use crate::memory::{Block, Disjoint, Pages, carve};
+use crate::simd::Line;
+
+/// Query heads that are multiplied together: their scores for a segment then stay in L1.
+const TASK_ROWS: usize = 24;
+/// With fewer tasks than this for each thread, segments become tasks.
+const TASKS_PER_THREAD: usize = 4;
+
+/// One layer's keys and values, by head and then by page, so that a head's pages can be one stream.
+pub struct Cache {
+    pub info: CacheInfo,
+    pub pages: usize,
+    memory: Mutex<Block>,
+}
+
+impl Cache {
+    /// The bytes that it takes once every page has been used.
+    pub fn bytes(info: &CacheInfo, pages: usize) -> u64 {
+        (attention::page_bytes(info.head_dim) as u64 * info.kv_heads as u64).saturating_mul(pages as u64)
+    }
+
+    pub fn new(info: &CacheInfo, pages: usize) -> Result<Self> {
+        let memory = Block::new("the KV cache", Self::bytes(info, pages), Pages::Small)?;
+        Ok(Self { info: *info, pages, memory: Mutex::new(memory) })
+    }
+}
+
+/// A few consecutive tokens of one sequence.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Unit {
+    sequence: usize,
+    row: usize,
+    position: usize,
+    tokens: usize,
+}
+
+impl Unit {
+    fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.tokens
+    }
+
+    fn segments(&self, info: &CacheInfo) -> Range<usize> {
+        let seen = seen(info, &self.positions());
+        seen.start / SEGMENT..seen.end.div_ceil(SEGMENT)
+    }
+}
+
+fn unit_tokens(group: usize) -> usize {
+    (TASK_ROWS / group).max(1)
+}
+
+/// The memory that all threads share, in bytes: the units, and the states of segments that are tasks.
+pub fn shared_bytes(op: &Attention, info: &CacheInfo, limits: &Limits, threads: usize) -> u64 {
+    let heads = (TASKS_PER_THREAD * threads * (op.heads / info.kv_heads)) as u64;
+    let states = heads * limits.context.div_ceil(SEGMENT) as u64 * state_lines(info.head_dim) as u64;
+    (states + limits.tokens as u64) * size_of::<Line>() as u64
+}
+
+/// The memory that each thread needs, in bytes.
+pub fn scratch_bytes(op: &Attention, info: &CacheInfo) -> usize {
+    let group = op.heads / info.kv_heads;
+    let rows = unit_tokens(group) * group;
+    rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info.head_dim)
+}
+
+fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -> Transform<'a> {
+    Transform {
+        norm: norm.map(|norm| cx.normalizer(norm)),
+        rope: rope.map(|rope| (cx.table(rope.table), cx.weight(rope.table).info().cols, rope.pairing)),
+    }
+}
+
+fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory: &mut [u8]) -> Result<()> {
+    let head_bytes = memory.len() / info.kv_heads;
+    team.split(memory, head_bytes, |first, pages, scratch| {
+        for sequence in cx.step.sequences() {
+            let at = (sequence.rows.start * info.kv_heads + first / head_bytes) * info.head_dim;
+            let entries = Entries {
+                info,
+                table: cx.step.page_table(sequence, info.table),
+                positions: sequence.start..sequence.end(),
+                keys: &cx.values(op.key)[at..],
+                values: &cx.values(op.value)[at..],
+                transform: transform(cx, op.key_transform),
+            };
+            cx.kernels.store(&entries, pages, scratch);
+        }
+    })
+}
+
+/// Lists the units, last first: those see the most, and long tasks should start early.
+fn list_units<'a>(cx: Context, group: usize, shared: &mut &'a mut [u8]) -> &'a [Unit] {
+    let (sequences, most) = (cx.step.sequences(), unit_tokens(group));
+    let units = carve(shared, sequences.iter().map(|sequence| sequence.rows.len().div_ceil(most)).sum());
+    let all = sequences.iter().enumerate().flat_map(|(index, sequence)| {
+        (0..sequence.rows.len()).step_by(most).map(move |first| Unit {
+            sequence: index,
+            row: sequence.rows.start + first,
+            position: sequence.start + first,
+            tokens: most.min(sequence.rows.len() - first),
+        })
+    });
+    units.iter_mut().rev().zip(all).for_each(|(place, unit)| *place = unit);
+    units
+}
+
+/// Returns the name of the regime that ran.
+pub fn run(
+    cx: Context,
+    team: &mut Team,
+    (op, cache): (&Attention, &Cache),
+    mut shared: &mut [u8],
+    output: &mut [f32],
+) -> Result<&'static str> {
+    let (info, mut memory) = (&cache.info, cache.memory.lock().unwrap_or_else(PoisonError::into_inner));
+    store(cx, team, op, info, memory.as_mut_slice())?;
+
+    let (memory, group, lines) =
+        (memory.as_slice::<u8>(), op.heads / info.kv_heads, state_lines(info.head_dim));
+    let (units, head_bytes) = (list_units(cx, group, &mut shared), memory.len() / info.kv_heads);
+    let (tasks, output) = (units.len() * info.kv_heads, Disjoint::new(output));
+    let place = |row: usize, head: usize| (row * op.heads + head * group) * info.head_dim;
+    // A head's units are neighbours, so that its pages stay in cache from one task to the next.
+    let describe = |task: usize| (&units[task % units.len()], task / units.len());
+    let attend = |task: usize, segments: Range<usize>, states: &mut [Line], scratch: &mut [u8]| {
+        let (unit, head) = describe(task);
+        let queries = Queries {
+            info,
+            table: cx.step.page_table(&cx.step.sequences()[unit.sequence], info.table),
+            pages: &memory[head * head_bytes..][..head_bytes],
+            positions: unit.positions(),
+            group,
+            queries: &cx.values(op.query)[place(unit.row, head)..],
+            transform: transform(cx, op.query_transform),
+            scale: op.scale,
+        };
+        cx.kernels.attend(&queries, segments, states, scratch);
+    };
+    let write = |task: usize, states: &[Line]| {
+        let (unit, head) = describe(task);
+        for (index, state) in states.chunks(lines).enumerate() {
+            let at = place(unit.row + index / group, head) + index % group * info.head_dim;
+            // SAFETY: each task is written once, and has its own heads of its own rows.
+            conclude(state, unsafe { output.part(at..at + info.head_dim) });
+        }
+    };
+
+    let most = units.iter().map(|unit| unit.segments(info).len()).max().unwrap_or(0);
+    if most == 1 || tasks >= TASKS_PER_THREAD * team.threads() || units.iter().any(|unit| unit.tokens > 1) {
+        team.run(tasks, &|task, mut scratch| {
+            let (unit, _) = describe(task);
+            let states = carve(&mut scratch, unit.tokens * group * lines);
+            attend(task, unit.segments(info), states, scratch);
+            write(task, states);
+        })?;
+        return Ok("attention");
+    }
+    let len = group * lines;
+    let states = carve::<Line>(&mut shared, tasks * most * len);
+    team.split(states, len, |first, states, scratch| {
+        let (task, index) = (first / len / most, first / len % most);
+        if let Some(segment) = describe(task).0.segments(info).nth(index) {
+            attend(task, segment..segment + 1, states, scratch);
+        }
+    })?;
+    team.split(states, most * len, |first, states, _| {
+        let (task, (merged, rest)) = (first / len / most, states.split_at_mut(len));
+        for later in rest.chunks(len).take(describe(task).0.segments(info).len() - 1) {
+            merged.chunks_mut(lines).zip(later.chunks(lines)).for_each(|(a, b)| cx.kernels.merge(a, b));
+        }
+        write(task, merged);
+    })?;
+    Ok("split_attention")
+}

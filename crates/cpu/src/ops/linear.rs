@@ -1,0 +1,167 @@
+//! Matrix products, with the norm before them and the bias, gate or residual after.
+//!
+//! The input is prepared once for all threads. The panels of all projections are then dealt out as
+//! one list, so that a task is some consecutive panels for a block of tokens.
+
+use std::ops::Range;
+
+use surefoot_core::{Activation, Norm, Projection, Result, Value};
+
+use super::{Context, Team, task_rows};
+use crate::kernels::rows::{Epilogue, Projected};
+use crate::kernels::{CHUNK_COLS, CHUNK_GROUPS, GROUP, Inputs, MULTIPLY_SCRATCH, Quantized};
+use crate::memory::{Disjoint, carve};
+use crate::simd::{LANES, Line};
+
+/// The most tokens in a task: a chunk of their input then fills half of a small L2.
+const BLOCK_TOKENS: usize = 264;
+/// Blocks of tokens are a multiple of this, which every tile divides.
+const TILE_TOKENS: usize = 24;
+/// The most sums that a thread holds for one matrix.
+const SUM_LINES: usize = 4 * BLOCK_TOKENS;
+/// Bytes of weights, times tokens, that make a task long enough for its start not to matter.
+const TASK_BYTES: usize = 512 << 10;
+/// The most tasks for each thread. More even out a slow thread better, but shorten the streams.
+const TASKS_PER_THREAD: usize = 16;
+
+/// Columns in a chunk of quantized input.
+const QUANTIZED_COLS: usize = CHUNK_GROUPS * GROUP;
+
+/// A linear or a gated op.
+pub struct Products<'a> {
+    pub input: Value,
+    pub norm: Option<Norm>,
+    /// One for each output.
+    pub projections: &'a [Projection],
+    /// Multiplies a lone projection.
+    pub gate: Option<(Activation, Projection)>,
+    pub residual: Option<Value>,
+}
+
+/// The memory that all threads share for an input of this shape, in bytes.
+pub fn shared_bytes(rows: usize, cols: usize) -> u64 {
+    let quantized = cols.next_multiple_of(QUANTIZED_COLS) / GROUP * size_of::<Quantized>();
+    rows as u64 * (cols.next_multiple_of(CHUNK_COLS) * size_of::<f32>() + quantized) as u64
+}
+
+/// The memory that each thread needs, in bytes.
+pub fn scratch_bytes(cols: usize) -> usize {
+    (2 * SUM_LINES * size_of::<Line>() + MULTIPLY_SCRATCH)
+        .max(cols.next_multiple_of(LANES) * size_of::<f32>())
+}
+
+impl Products<'_> {
+    /// Normalizes the input and lays it out as [`Inputs`] says, in the forms that are needed.
+    fn prepare<'a>(&self, cx: Context, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
+        let (input, cols) = (cx.values(self.input), cx.width(self.input));
+        let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
+        let chunk = Inputs::float_chunk(rows, cols);
+        let chunks = |float: bool, len: usize| {
+            let needed =
+                self.projections.iter().any(|p| cx.weight(p.weight).info().format.is_float() == float);
+            if needed { cols.div_ceil(len) } else { 0 }
+        };
+        let (float_chunks, quantized_chunks) = (chunks(true, chunk), chunks(false, QUANTIZED_COLS));
+        let floats = carve::<f32>(&mut shared, float_chunks * rows * chunk);
+        let quantized = carve::<Quantized>(&mut shared, quantized_chunks * rows * CHUNK_GROUPS);
+        let (to_floats, to_quantized) = (Disjoint::new(floats), Disjoint::new(quantized));
+        let together = task_rows(cols);
+        team.run(rows.div_ceil(together), &|task, mut scratch| {
+            let normed = carve::<f32>(&mut scratch, cols);
+            for row in task * together..rows.min((task + 1) * together) {
+                let mut values = &input[row * cols..][..cols];
+                if let Some(norm) = &norm {
+                    cx.kernels.normalize(norm, values, normed);
+                    values = normed;
+                }
+                for (index, values) in values.chunks(chunk).enumerate().take(float_chunks) {
+                    let at = (index * rows + row) * chunk;
+                    // SAFETY: each row has its own place in each chunk, and belongs to one task.
+                    unsafe { to_floats.part(at..at + values.len()) }.copy_from_slice(values);
+                }
+                for (index, values) in values.chunks(QUANTIZED_COLS).enumerate().take(quantized_chunks) {
+                    let at = (index * rows + row) * CHUNK_GROUPS;
+                    // SAFETY: as above.
+                    cx.kernels.quantize(values, unsafe { to_quantized.part(at..at + CHUNK_GROUPS) });
+                }
+            }
+        })?;
+        Ok(Inputs { rows, cols, tokens: 0..rows, floats, quantized })
+    }
+
+    /// Computes some `panels` of one projection for the tokens of `inputs`.
+    ///
+    /// # Safety
+    /// No other thread may be writing those panels' columns of those tokens' rows of `output`.
+    unsafe fn compute(
+        &self,
+        cx: Context,
+        (projection, panels): (Projection, Range<usize>),
+        inputs: &Inputs,
+        output: &Disjoint<f32>,
+        mut scratch: &mut [u8],
+    ) {
+        let (stride, width) = (inputs.tokens.len(), cx.weight(projection.weight).info().rows);
+        let columns = panels.start * LANES..width.min(panels.end * LANES);
+        let (sums, gate_sums) = carve::<Line>(&mut scratch, 2 * SUM_LINES).split_at_mut(SUM_LINES);
+        let mut project = |Projection { weight, bias }, sums: &mut [Line]| {
+            let (weight, sums) = (cx.weight(weight), &mut sums[..panels.len() * stride]);
+            cx.kernels.multiply(weight.info().format, weight.panels(panels.clone()), inputs, sums, scratch);
+            bias.map(|bias| &cx.table(bias)[columns.clone()])
+        };
+        let gate = self.gate.map(|(activation, gate)| (activation, project(gate, gate_sums)));
+        let bias = project(projection, sums);
+        let residual = self.residual.map(|residual| cx.values(residual));
+        for (index, token) in inputs.tokens.clone().enumerate() {
+            let place = token * width + columns.start..token * width + columns.end;
+            let epilogue = Epilogue {
+                value: Projected { sums: &sums[index..], stride, bias },
+                gate: gate.map(|(activation, bias)| {
+                    (activation, Projected { sums: &gate_sums[index..], stride, bias })
+                }),
+                residual: residual.map(|residual| &residual[place.clone()]),
+            };
+            // SAFETY: the caller's guarantee.
+            cx.kernels.finish(&epilogue, unsafe { output.part(place) });
+        }
+    }
+
+    /// Returns the name of the regime that ran.
+    pub fn run(
+        &self,
+        cx: Context,
+        team: &mut Team,
+        shared: &mut [u8],
+        outputs: &[Disjoint<f32>],
+    ) -> Result<&'static str> {
+        let inputs = self.prepare(cx, team, shared)?;
+        let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
+        let panels: usize = infos().map(|info| info.rows.div_ceil(LANES)).sum();
+        let bytes: usize = infos().map(|info| info.rows * info.row_bytes()).sum();
+        let block = inputs.rows.div_ceil(inputs.rows.div_ceil(BLOCK_TOKENS)).next_multiple_of(TILE_TOKENS);
+        let (blocks, threads) = (inputs.rows.div_ceil(block), team.threads());
+        let work = bytes.saturating_mul(inputs.rows * (1 + usize::from(self.gate.is_some())));
+        let tasks = threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD);
+        // With many tokens, a task of few panels would spend its time fetching inputs.
+        let fewest = if inputs.rows > TILE_TOKENS { 3 } else { 1 };
+        let parts = tasks.div_ceil(blocks).min((panels / fewest).max(threads)).min(panels);
+        team.run(blocks * parts, &|task, scratch| {
+            let (first_token, part) = (task / parts * block, task % parts);
+            let inputs = Inputs { tokens: first_token..inputs.rows.min(first_token + block), ..inputs };
+            let bound = |part: usize| (part as u64 * panels as u64 / parts as u64) as usize;
+            let (mut start, mut end) = (bound(part), bound(part + 1));
+            for ((&projection, info), output) in self.projections.iter().zip(infos()).zip(outputs) {
+                let count = info.rows.div_ceil(LANES);
+                let (len, most) = (end.min(count).saturating_sub(start), SUM_LINES / inputs.tokens.len());
+                let batch = len.div_ceil(len.div_ceil(most).max(1)).max(1);
+                for first in (start..start + len).step_by(batch) {
+                    let panels = first..(first + batch).min(start + len);
+                    // SAFETY: tasks differ in their tokens or in their panels.
+                    unsafe { self.compute(cx, (projection, panels), &inputs, output, scratch) };
+                }
+                (start, end) = (start.saturating_sub(count), end.saturating_sub(count));
+            }
+        })?;
+        Ok(if inputs.rows == 1 { "gemv" } else { "gemm" })
+    }
+}

@@ -1,0 +1,93 @@
+//! Each op, cut into tasks for the pool.
+
+pub mod attention;
+pub mod linear;
+pub mod rows;
+
+use std::sync::{Mutex, PoisonError};
+
+use surefoot_core::{Norm, Plan, Result, Step, Value, WeightId};
+
+use crate::kernels::Kernels;
+use crate::kernels::rows::Normalizer;
+use crate::memory::{Block, Disjoint};
+use crate::pool::Pool;
+use crate::weight::Filled;
+
+/// One thread's scratch memory, on cache lines of its own.
+#[repr(align(128))]
+pub struct Scratch(pub Mutex<Block>);
+
+/// The threads, each with its scratch memory.
+pub struct Team<'a> {
+    pub pool: &'a mut Pool,
+    pub scratch: &'a [Scratch],
+}
+
+impl Team<'_> {
+    fn threads(&self) -> usize {
+        self.scratch.len()
+    }
+
+    fn run(&mut self, tasks: usize, work: &(dyn Fn(usize, &mut [u8]) + Sync)) -> Result<()> {
+        let scratch = self.scratch;
+        self.pool.run(tasks, &|task, thread| {
+            work(task, scratch[thread].0.lock().unwrap_or_else(PoisonError::into_inner).as_mut_slice());
+        })
+    }
+
+    /// Runs a task for each `len` items of `data`, and gives it the index of the first.
+    fn split<T: Send>(
+        &mut self,
+        data: &mut [T],
+        len: usize,
+        work: impl Fn(usize, &mut [T], &mut [u8]) + Sync,
+    ) -> Result<()> {
+        let (total, data) = (data.len(), Disjoint::new(data));
+        self.run(total.div_ceil(len), &|task, scratch| {
+            // SAFETY: each task runs once, and takes its own range.
+            work(task * len, unsafe { data.part(task * len..total.min((task + 1) * len)) }, scratch);
+        })
+    }
+}
+
+/// What the ops of one step read.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub plan: &'a Plan,
+    pub step: &'a Step,
+    pub weights: &'a [Filled],
+    pub slots: &'a [Block],
+}
+
+impl<'a> Context<'a> {
+    fn width(&self, value: Value) -> usize {
+        self.plan.graph().shape(value).width
+    }
+
+    /// The rows that `value` has in this step.
+    pub fn values(&self, value: Value) -> &'a [f32] {
+        &self.slots[self.plan.slot(value)].as_slice()[..self.plan.rows(value, self.step) * self.width(value)]
+    }
+
+    fn weight(&self, id: WeightId) -> &'a Filled {
+        &self.weights[id.index()]
+    }
+
+    fn table(&self, id: WeightId) -> &'a [f32] {
+        self.weight(id).table()
+    }
+
+    fn normalizer(&self, Norm { kind, gain, bias, epsilon }: Norm) -> Normalizer<'a> {
+        Normalizer { kind, gain: self.table(gain), bias: bias.map(|bias| self.table(bias)), epsilon }
+    }
+}
+
+/// Values that are worth a task of their own in an op that only passes over them.
+const TASK_VALUES: usize = 8192;
+
+/// How many rows of `width` values make such a task.
+fn task_rows(width: usize) -> usize {
+    TASK_VALUES.div_ceil(width)
+}

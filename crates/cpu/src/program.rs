@@ -1,0 +1,231 @@
+//! A plan with its memory. A step runs to its end inside [`Program::run`].
+
+use std::mem::take;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use surefoot_core::{
+    Bindings, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan, Program, Result, Rows,
+    STEPS_IN_FLIGHT, Step,
+};
+
+use crate::Processor;
+use crate::kernels::sample;
+use crate::memory::{Block, Disjoint, Pages, out_of_memory};
+use crate::ops::attention::{self, Cache};
+use crate::ops::linear::{self, Products};
+use crate::ops::{Context, Scratch, Team, rows};
+use crate::weight::Filled;
+
+/// The most values that one op writes.
+const MOST_OUTPUTS: usize = 3;
+
+/// Refuses a node that has no kernel here.
+pub fn check(node: &Node) -> Result<()> {
+    use Op::*;
+    match node.op {
+        Linear(_) if node.outputs.len() <= MOST_OUTPUTS => Ok(()),
+        Embed { .. } | Norm { .. } | Gated { .. } | Rope { .. } | Attention(_) | Activation { .. } => Ok(()),
+        Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
+        _ => Err(unknown(&node.op)),
+    }
+}
+
+fn unknown(op: &Op) -> Error {
+    let why = format!("it has no kernel for the op {}", op.name());
+    Error::new(ErrorKind::Device, "cpu cannot run this model", why, "Choose another device with --device.")
+}
+
+/// The memory that a plan's ops work in, besides their values.
+pub struct Workspace {
+    /// Bytes that all threads share.
+    pub shared: u64,
+    /// Bytes for each thread.
+    pub scratch: u64,
+}
+
+impl Workspace {
+    pub fn of(plan: &Plan, threads: usize) -> Self {
+        let (graph, limits) = (plan.graph(), plan.limits());
+        let needs = graph.nodes().iter().map(|node| match node.op {
+            Op::Embed { weight, .. } => (0, graph.weight(weight).row_bytes()),
+            Op::Linear(Linear { input, .. }) | Op::Gated { input, .. } => {
+                let shape = graph.shape(input);
+                let rows = if shape.rows == Rows::Tokens { limits.tokens } else { limits.outputs };
+                (linear::shared_bytes(rows, shape.width), linear::scratch_bytes(shape.width))
+            }
+            Op::Attention(ref op) => {
+                let info = graph.cache(op.cache);
+                (attention::shared_bytes(op, info, limits, threads), attention::scratch_bytes(op, info))
+            }
+            Op::Sample(logits) => (0, sample::scratch_bytes(graph.shape(logits).width)),
+            _ => (0, 0),
+        });
+        let (shared, scratch) = needs.fold((0, 0), |most, need| (most.0.max(need.0), most.1.max(need.1)));
+        Self { shared, scratch: scratch as u64 }
+    }
+}
+
+pub struct Compiled {
+    processor: Arc<Processor>,
+    plan: Plan,
+    weights: Vec<Filled>,
+    caches: Vec<Arc<Cache>>,
+    slots: Vec<Block>,
+    shared: Block,
+    scratch: Vec<Scratch>,
+    /// The token of each output, as last sampled.
+    sampled: Vec<u32>,
+    outputs: [Output; STEPS_IN_FLIGHT],
+    in_flight: InFlight,
+}
+
+/// Replaces the contents of `list`, which grows only the first time that it must hold so many.
+fn refill<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Result<()> {
+    list.clear();
+    list.try_reserve(items.len()).map_err(|_| out_of_memory("a step's output", size_of_val(items) as u64))?;
+    list.extend_from_slice(items);
+    Ok(())
+}
+
+/// Starts a clock if the step is profiled, and gives a way to read it in seconds.
+#[cfg(not(target_family = "wasm"))]
+fn stopwatch(profiled: bool) -> Option<impl FnOnce() -> f64> {
+    profiled.then(std::time::Instant::now).map(|start| move || start.elapsed().as_secs_f64())
+}
+
+/// WebAssembly has no clock of its own, so launches are listed with no time.
+#[cfg(target_family = "wasm")]
+fn stopwatch(profiled: bool) -> Option<impl FnOnce() -> f64> {
+    profiled.then_some(|| f64::NAN)
+}
+
+impl Compiled {
+    pub fn new(processor: Arc<Processor>, plan: Plan, bindings: &Bindings) -> Result<Self> {
+        let (graph, limits) = (plan.graph(), plan.limits());
+        graph.nodes().iter().try_for_each(check)?;
+        let weights = bindings.weights.iter().zip(graph.weights());
+        let weights: Vec<_> =
+            weights.map(|(buffer, info)| Filled::new(buffer.get()?, info)).collect::<Result<_>>()?;
+        let caches: Vec<Arc<Cache>> =
+            bindings.caches.iter().map(|cache| cache.get()).collect::<Result<_>>()?;
+        let fits = caches.iter().map(|cache| &cache.info).eq(graph.caches())
+            && caches.iter().all(|cache| cache.pages >= limits.pages[cache.info.table]);
+        if !fits || bindings.weights.len() != graph.weights().len() {
+            return Err(Error::internal("cannot compile a plan", "its buffers do not match its graph"));
+        }
+        let workspace = Workspace::of(&plan, processor.threads);
+        let allocate = |bytes: u64| Block::new("the activations", bytes, Pages::Small);
+        let scratch = (0..processor.threads).map(|_| Ok(Scratch(Mutex::new(allocate(workspace.scratch)?))));
+        Ok(Self {
+            slots: plan
+                .slots()
+                .iter()
+                .map(|&len| allocate((len as u64).saturating_mul(4)))
+                .collect::<Result<_>>()?,
+            shared: allocate(workspace.shared)?,
+            scratch: scratch.collect::<Result<_>>()?,
+            sampled: bytemuck::try_zeroed_vec(limits.outputs)
+                .map_err(|()| out_of_memory("the sampled tokens", 4 * limits.outputs as u64))?,
+            outputs: Default::default(),
+            in_flight: InFlight::default(),
+            processor,
+            plan,
+            weights,
+            caches,
+        })
+    }
+
+    /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
+    fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
+        let Self { processor, plan, weights, caches, slots, shared, scratch, sampled, .. } = self;
+        let pool = &mut *processor.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
+        for (index, node) in plan.graph().nodes().iter().enumerate() {
+            if plan.rows(*node.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
+                continue;
+            }
+            let stopwatch = stopwatch(plan.is_profiled());
+            // The outputs leave the list while the op runs, so that it can read all the others.
+            let mut blocks: [Block; MOST_OUTPUTS] = Default::default();
+            let mut outputs: [&mut [f32]; MOST_OUTPUTS] = Default::default();
+            for ((&value, block), output) in node.outputs.iter().zip(&mut blocks).zip(&mut outputs) {
+                *block = take(&mut slots[plan.slot(value)]);
+                *output =
+                    &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
+            }
+            let cx = Context { kernels, plan, step, weights, slots };
+            let kernel = launch(cx, team, &node.op, (caches, shared.as_mut_slice(), sampled), outputs);
+            node.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
+            let kernel = kernel?;
+            if let Some(seconds) = stopwatch.map(|read| read()) {
+                dispatches.push(Dispatch {
+                    node: index,
+                    kernel: format!("{kernel}_{}", kernels.name()),
+                    seconds,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Runs one op, and returns the name of its kernel.
+fn launch(
+    cx: Context,
+    team: &mut Team,
+    op: &Op,
+    (caches, shared, sampled): (&[Arc<Cache>], &mut [u8], &mut [u32]),
+    outputs: [&mut [f32]; MOST_OUTPUTS],
+) -> Result<&'static str> {
+    let output = &mut *outputs[0];
+    match *op {
+        Op::Linear(Linear { input, norm, ref projections, residual }) => {
+            let products = Products { input, norm, projections, gate: None, residual };
+            return products.run(cx, team, shared, &outputs.map(Disjoint::new));
+        }
+        Op::Gated { input, norm, gate, up, activation } => {
+            let products =
+                Products { input, norm, projections: &[up], gate: Some((activation, gate)), residual: None };
+            return products.run(cx, team, shared, &[Disjoint::new(output)]);
+        }
+        Op::Attention(ref op) => {
+            return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
+        }
+        Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
+        Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),
+        Op::Rope { input, rope } => rows::rope(cx, team, input, rope, output),
+        Op::Activation { input, activation } => rows::activate(cx, team, input, activation, output),
+        Op::Add(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a + b, output),
+        Op::Multiply(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a * b, output),
+        Op::Select(input) => rows::select(cx, team, input, output),
+        Op::Sample(logits) => rows::sample(cx, team, logits, &mut sampled[..cx.step.wanted().len()]),
+        _ => Err(unknown(op)),
+    }?;
+    Ok(op.name())
+}
+
+impl Program for Compiled {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        let place = self.in_flight.vacant()?;
+        let mut output = take(&mut self.outputs[place]);
+        output.dispatches.clear();
+        self.compute(step, &mut output.dispatches)?;
+        let (graph, wanted) = (self.plan.graph(), step.wanted().len());
+        let values = if step.reads_output() { wanted * graph.shape(graph.output()).width } else { 0 };
+        refill(&mut output.tokens, &self.sampled[..if graph.samples() { wanted } else { 0 }])?;
+        refill(&mut output.values, &self.slots[self.plan.slot(graph.output())].as_slice()[..values])?;
+        self.outputs[place] = output;
+        self.in_flight.start();
+        Ok(())
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        self.in_flight.oldest().map(|_| true)
+    }
+
+    fn wait(&mut self, output: &mut Output) -> Result<()> {
+        std::mem::swap(output, &mut self.outputs[self.in_flight.finish()?]);
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! AVX2 with FMA and F16C: a vector is two registers.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Line, Simd};
+
+type Floats = [__m256; 2];
+type Words = [__m256i; 2];
+
+/// Proof that the processor has AVX2, FMA and F16C.
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// The same expression for both registers `i` of a vector.
+macro_rules! both {
+    ($i:ident => $register:expr) => {
+        [
+            {
+                let $i = 0;
+                $register
+            },
+            {
+                let $i = 1;
+                $register
+            },
+        ]
+    };
+}
+
+/// Folds a vector into one float with the 256-bit and the 128-bit form of an operation.
+macro_rules! fold {
+    ($a:ident, $wide:ident, $narrow:ident) => {{
+        let eight = $wide($a[0], $a[1]);
+        let four = $narrow(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = $narrow(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($narrow(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+impl Simd for Avx2 {
+    const NAME: &'static str = "avx2";
+    const ACCUMULATORS: usize = 6;
+    const SHORT_SUMS: bool = true;
+
+    type Floats = Floats;
+    type Words = Words;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn call<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { call(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load(values: &Line) -> Floats { transmute(*values) }
+        fn load_f16(bytes: &[u8; 32]) -> Floats {
+            let halves: [__m128i; 2] = transmute(*bytes);
+            both!(i => _mm256_cvtph_ps(halves[i]))
+        }
+        fn load_bf16(bytes: &[u8; 32]) -> Floats {
+            let halves: [__m128i; 2] = transmute(*bytes);
+            both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves[i]))))
+        }
+        fn to_line(a: Floats) -> Line { transmute(a) }
+        fn to_f16(a: Floats) -> [[u8; 2]; LANES] {
+            transmute(both!(i => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[i])))
+        }
+
+        fn add(a: Floats, b: Floats) -> Floats { both!(i => _mm256_add_ps(a[i], b[i])) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(i => _mm256_sub_ps(a[i], b[i])) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(i => _mm256_mul_ps(a[i], b[i])) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(i => _mm256_div_ps(a[i], b[i])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(i => _mm256_fmadd_ps(a[i], b[i], c[i])) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(i => _mm256_max_ps(a[i], b[i])) }
+        fn min(a: Floats, b: Floats) -> Floats { both!(i => _mm256_min_ps(a[i], b[i])) }
+        fn greater(a: Floats, b: Floats) -> Words { transmute(both!(i => _mm256_cmp_ps::<_CMP_GT_OQ>(a[i], b[i]))) }
+        fn sum(a: Floats) -> f32 { fold!(a, _mm256_add_ps, _mm_add_ps) }
+        fn largest(a: Floats) -> f32 { fold!(a, _mm256_max_ps, _mm_max_ps) }
+
+        fn splat_word(word: u32) -> Words { [_mm256_set1_epi32(word as i32); 2] }
+        fn load_words(bytes: &[u8; 64]) -> Words { transmute(*bytes) }
+        fn to_words(a: Words) -> [u32; LANES] { transmute(a) }
+        fn to_bits(a: Floats) -> Words { transmute(a) }
+        fn with_bits(a: Words) -> Floats { transmute(a) }
+        fn to_floats(a: Words) -> Floats { both!(i => _mm256_cvtepi32_ps(a[i])) }
+
+        fn and(a: Words, b: Words) -> Words { both!(i => _mm256_and_si256(a[i], b[i])) }
+        fn or(a: Words, b: Words) -> Words { both!(i => _mm256_or_si256(a[i], b[i])) }
+        fn add_words(a: Words, b: Words) -> Words { both!(i => _mm256_add_epi32(a[i], b[i])) }
+        fn shift_left(a: Words, bits: usize) -> Words {
+            both!(i => _mm256_sllv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn shift_right(a: Words, bits: usize) -> Words {
+            both!(i => _mm256_srlv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn look_up(table: [i8; 16], a: Words) -> Words { both!(i => _mm256_shuffle_epi8(transmute([table; 2]), a[i])) }
+
+        fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
+            let inputs = _mm256_set1_epi32(inputs as i32);
+            both!(i => _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(levels[i], inputs)))
+        }
+        fn dot_signed(sums: Words, levels: Words, inputs: u32) -> Words {
+            // One operand must be unsigned, so the levels hand their signs to the inputs.
+            let inputs = _mm256_set1_epi32(inputs as i32);
+            both!(i => {
+                let signed = _mm256_sign_epi8(inputs, levels[i]);
+                _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(_mm256_abs_epi8(levels[i]), signed))
+            })
+        }
+        fn widen(sums: Words) -> Words { both!(i => _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
+    }
+}

@@ -1,0 +1,148 @@
+//! Sixteen lanes of 32 bits, on each instruction set. Kernels are written once, against [`Simd`].
+//!
+//! A value of an implementing type can only be made on a processor that has its instructions, so
+//! holding one makes every method safe to call.
+
+/// Implements methods whose bodies are intrinsics, or casts between arrays and vectors.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(clippy::missing_transmute_annotations, reason = "the signature names both types")]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the processor has these instructions. None of them takes a
+            // pointer, and every bit pattern is valid on both sides of each cast.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+pub mod portable;
+
+/// Lanes in a vector, and so rows in a panel of a matrix.
+pub const LANES: usize = 16;
+
+/// One vector of floats in memory: a cache line.
+pub type Line = [f32; LANES];
+
+/// An instruction set. Its methods are fast only inside [`Simd::enter`].
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// The name that users see.
+    const NAME: &'static str;
+    /// How many vectors of sums fit in registers, beside their operands.
+    const ACCUMULATORS: usize;
+    /// Whether [`Simd::dot`] keeps two 16-bit sums in a lane, which soon overflow, or one of 32 bits.
+    const SHORT_SUMS: bool;
+    /// What [`Simd::dot_signed`] adds to each level before it multiplies.
+    const SIGNED_BIAS: f32 = 0.0;
+
+    /// Sixteen floats.
+    type Floats: Copy;
+    /// Sixteen words of four bytes.
+    type Words: Copy;
+
+    /// Calls `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Asks for a cache line. The address need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &Line) -> Self::Floats;
+    fn load_f16(self, bytes: &[u8; 32]) -> Self::Floats;
+    fn load_bf16(self, bytes: &[u8; 32]) -> Self::Floats;
+    fn to_line(self, a: Self::Floats) -> Line;
+    fn to_f16(self, a: Self::Floats) -> [[u8; 2]; LANES];
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// NaN where `b` is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// NaN where `b` is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// All ones where `a > b`.
+    fn greater(self, a: Self::Floats, b: Self::Floats) -> Self::Words;
+    fn sum(self, a: Self::Floats) -> f32;
+    fn largest(self, a: Self::Floats) -> f32;
+
+    fn splat_word(self, word: u32) -> Self::Words;
+    fn load_words(self, bytes: &[u8; 64]) -> Self::Words;
+    fn to_words(self, a: Self::Words) -> [u32; LANES];
+    fn to_bits(self, a: Self::Floats) -> Self::Words;
+    fn with_bits(self, a: Self::Words) -> Self::Floats;
+    /// The values of signed words.
+    fn to_floats(self, a: Self::Words) -> Self::Floats;
+
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, a: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: [i8; 16], a: Self::Words) -> Self::Words;
+
+    /// Adds to each lane the products of its four `levels`, all below 128, with four signed `inputs`.
+    fn dot(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words;
+    /// The same for signed levels. No input is -128.
+    fn dot_signed(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words;
+    /// The sums of either dot product as signed words.
+    fn widen(self, sums: Self::Words) -> Self::Words;
+
+    /// Up to sixteen values, with `filler` in the lanes that are left.
+    #[inline(always)]
+    fn load_part(self, values: &[f32], filler: f32) -> Self::Floats {
+        match values.first_chunk() {
+            Some(whole) => self.load(whole),
+            None => self.load(&padded(values, filler)),
+        }
+    }
+
+    /// Stores as many lanes as fit in `values`.
+    #[inline(always)]
+    fn store_part(self, a: Self::Floats, values: &mut [f32]) {
+        match values.first_chunk_mut() {
+            Some(whole) => *whole = self.to_line(a),
+            None => values.copy_from_slice(&self.to_line(a)[..values.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn abs(self, a: Self::Floats) -> Self::Floats {
+        self.with_bits(self.and(self.to_bits(a), self.splat_word(!0 >> 1)))
+    }
+
+    /// `e^x`, to a few units in the last place. Exactly 1 at 0 and 0 below -88; finite above 88; NaN at NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
+        let rounder = self.splat(ROUNDER + 127.0);
+        let biased = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), rounder);
+        let exponent = self.sub(biased, rounder);
+        let rest = self.mul_add(exponent, self.splat(-LN_2_HIGH), x);
+        let rest = self.mul_add(exponent, self.splat(-LN_2_LOW), rest);
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, self.with_bits(self.shift_left(self.to_bits(biased), 23)))
+    }
+}
+
+/// Adding this to a small float rounds it, and leaves the integer in the low bits of the sum.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+#[cold]
+fn padded(values: &[f32], filler: f32) -> Line {
+    let mut line = [filler; LANES];
+    line[..values.len()].copy_from_slice(values);
+    line
+}
