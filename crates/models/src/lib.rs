@@ -2,28 +2,42 @@
 
 #![forbid(unsafe_code)]
 
-pub mod gguf;
-mod source;
-mod tensor;
-
-pub use tensor::StoredTensor;
-mod recipe;
-
-pub use recipe::{Outline, Recipe};
-
+mod checkpoint;
+mod config;
+mod decoder;
+mod export;
+mod family;
 mod generation;
+pub mod gguf;
 mod locate;
 mod location;
 mod ollama;
+mod parameter;
+mod recipe;
+mod rope;
+pub mod safetensors;
+mod source;
+mod spec;
 #[cfg(feature = "templates")]
 mod template;
 mod template_source;
+mod tensor;
 pub mod text_file;
 pub mod tokenizer;
+mod view;
+mod weights;
 
+pub use checkpoint::Checkpoint;
+pub use export::{Export, ExportedTensor};
+pub use family::Family;
 pub use generation::GenerationDefaults;
 pub use locate::{Download, Fetch, Need, locate};
 pub use location::Location;
+pub use recipe::{Outline, Recipe};
+pub use rope::{Divisors, Rotary, Scaling};
+pub use spec::{Biases, Spec};
 #[cfg(feature = "templates")]
 pub use template::{ChatOptions, ChatTemplate};
+pub use tensor::StoredTensor;
 pub use tokenizer::{TextDecoder, Tokenizer};
+pub use weights::Weights;

@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::text_file::printable;
+
 /// How much of a name from a file is shown in a message.
 const SHOWN_CHARS: usize = 100;
 
@@ -61,13 +63,13 @@ pub(crate) fn refuse_impostor(file: &str, head: &[u8]) -> Result<()> {
             "it is an HTML or XML page, probably an error page that was saved in the file's place",
             "Download it again from its direct link (/resolve/, not /blob/), signed in if the model is gated.",
         )
-    } else if head.starts_with(b"PK\x03\x04") && head.get(8) != Some(&b'{')
-        || head.starts_with(b"\x80\x02\x8a\x0a")
-    {
+    } else if head.starts_with(b"PK\x03\x04") || head.starts_with(b"\x80\x02\x8a\x0a") {
         (
             "it is a zip archive or a PyTorch pickle, and Surefoot never unpickles anything",
             "Load it with transformers and call save_pretrained, which writes safetensors.",
         )
+    } else if ["lmgg", "fmgg", "tjgg"].into_iter().any(starts) {
+        ("it is in the GGML format that GGUF replaced", "Download a GGUF file of the same model.")
     } else {
         return Ok(());
     };
@@ -91,7 +93,7 @@ pub(crate) struct Source {
 impl Source {
     /// Opens a regular file, and refuses one that [`refuse_impostor`] knows.
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let name = path.display().to_string().replace(char::is_control, "\u{FFFD}");
+        let name = printable(&path.to_string_lossy());
         let refuse = |why: String| {
             let fix = "Check that the file is there and that you may read it.";
             Error::new(ErrorKind::Model, format!("cannot open {name}"), why, fix)

@@ -4,6 +4,15 @@ use surefoot_core::{Error, ErrorKind, Format, Result};
 
 use crate::source::{Source, damaged, quoted};
 
+/// How much of a file must be there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    /// Its header; no tensor will be read.
+    Header,
+    /// All of it.
+    Whole,
+}
+
 /// A tensor's place in a file. Its numbers stay there until they are read.
 #[derive(Clone, Debug)]
 pub struct StoredTensor {

@@ -26,17 +26,24 @@ struct Cursor<'a> {
     buffer: Vec<u8>,
     /// How much of `buffer` lies before `position`.
     used: usize,
+    /// Whether the header ran past the end of the file.
+    starved: bool,
 }
 
-impl Cursor<'_> {
+impl<'a> Cursor<'a> {
+    fn new(source: &'a Source) -> Self {
+        Self { source, position: 0, buffer: vec![], used: 0, starved: false }
+    }
+
     fn within(&self, what: &str, found: u64, limit: u64) -> Result<u64> {
         if found <= limit { Ok(found) } else { Err(past_limit(self.source.name(), what, found, limit)) }
     }
 
     /// Refuses a header that has no room for `len` more bytes.
-    fn expect(&self, len: u64) -> Result<()> {
+    fn expect(&mut self, len: u64) -> Result<()> {
         let end =
             self.within("the header's size in bytes", self.position.saturating_add(len), MOST_HEADER_BYTES)?;
+        self.starved = end > self.source.len();
         self.source.require_len(end)
     }
 
@@ -125,9 +132,6 @@ impl Cursor<'_> {
         let refuse = |why: String, fix| Err(Error::new(ErrorKind::Model, &what, why, fix));
         let convert = "Convert the model again with a current llama.cpp, or use its safetensors.";
         match (&self.take()?, self.u32()) {
-            (b"lmgg" | b"fmgg" | b"tjgg", _) => {
-                refuse("it is in the GGML format that GGUF replaced".into(), convert)
-            }
             (magic, _) if *magic != MAGIC => {
                 refuse("it does not start with \"GGUF\"".into(), "Check that it is the file that you meant.")
             }
@@ -167,7 +171,17 @@ impl Cursor<'_> {
 
 /// The keys and the tensors of one file. Does not check that the tensors' data is there.
 pub(super) fn parse(source: &Source) -> Result<(Metadata, Vec<StoredTensor>)> {
-    let mut cursor = Cursor { source, position: 0, buffer: vec![], used: 0 };
+    read(&mut Cursor::new(source))
+}
+
+/// Whether `source` holds all of a header, or else only the start of one.
+pub(super) fn is_whole(source: &Source) -> Result<bool> {
+    let mut cursor = Cursor::new(source);
+    read(&mut cursor).map(|_| true).or_else(|error| if cursor.starved { Ok(false) } else { Err(error) })
+}
+
+fn read(cursor: &mut Cursor) -> Result<(Metadata, Vec<StoredTensor>)> {
+    let source = cursor.source;
     cursor.check_version()?;
     let tensors = cursor.count("the number of its tensors", MOST_TENSORS)?;
     let keys = cursor.count("the number of its keys", MOST_KEYS)?;

@@ -3,10 +3,12 @@
 mod header;
 mod metadata;
 mod reader;
+mod spec;
 mod types;
 
 pub use metadata::{Metadata, Scalar, Value, ValueType};
 pub use reader::Gguf;
+pub(crate) use spec::{Stated, read_spec, state_spec};
 pub use types::type_code;
 
 /// The first bytes of every GGUF file.

@@ -9,11 +9,12 @@ use super::Metadata;
 use super::header::{self, MOST_TENSORS};
 use crate::StoredTensor;
 use crate::source::{Source, damaged, past_limit, quoted};
+use crate::tensor::Extent;
 
 /// Each part stays open, so this is below the usual limit on open files.
 const MOST_PARTS: u64 = 200;
 
-/// The headers of a GGUF model whose files are all there and whole.
+/// The headers of a GGUF model.
 #[derive(Clone, Debug)]
 pub struct Gguf {
     metadata: Metadata,
@@ -22,9 +23,14 @@ pub struct Gguf {
 }
 
 impl Gguf {
-    /// Opens a file, whatever it is called. Any part of a split model opens all of them.
+    /// Opens a file, whatever it is called, and checks that it is whole. Any part of a split model
+    /// opens all of them.
     pub fn open(path: &Path) -> Result<Self> {
-        let (metadata, tensors) = whole(&Source::open(path)?)?;
+        Self::read(path, Extent::Whole)
+    }
+
+    pub(crate) fn read(path: &Path, extent: Extent) -> Result<Self> {
+        let (metadata, tensors) = contents(&Source::open(path)?, extent)?;
         let parts = part_paths(path, &metadata)?;
         if parts.len() == 1 {
             return Self::new(metadata, tensors, parts);
@@ -43,7 +49,7 @@ impl Gguf {
         }
         let (mut first, mut tensors) = (None, vec![]);
         for (number, part) in parts.iter().enumerate() {
-            let (metadata, more) = whole(&Source::open(part)?)?;
+            let (metadata, more) = contents(&Source::open(part)?, extent)?;
             if place(&metadata)? != (number as u64, parts.len() as u64) {
                 return Err(damaged(metadata.file(), "its name and its header give different part numbers"));
             }
@@ -63,7 +69,7 @@ impl Gguf {
 
     /// Reads a whole file from memory. Errors call it `name`.
     pub fn from_bytes(name: &str, bytes: Vec<u8>) -> Result<Self> {
-        let (metadata, tensors) = whole(&Source::from_bytes(name, bytes)?)?;
+        let (metadata, tensors) = contents(&Source::from_bytes(name, bytes)?, Extent::Whole)?;
         Self::new(metadata, tensors, vec![])
     }
 
@@ -74,6 +80,11 @@ impl Gguf {
             return Ok(metadata);
         }
         Ok(header::parse(&Source::open(&part_paths(path, &metadata)?[0])?)?.0)
+    }
+
+    /// Whether the first bytes of a file hold all of its header. A damaged header is an error.
+    pub fn header_is_whole(start: &[u8]) -> Result<bool> {
+        header::is_whole(&Source::from_bytes("the GGUF file", start.to_vec())?)
     }
 
     fn new(metadata: Metadata, tensors: Vec<StoredTensor>, parts: Vec<PathBuf>) -> Result<Self> {
@@ -103,15 +114,21 @@ impl Gguf {
         &self.tensors
     }
 
+    pub(crate) fn into_contents(self) -> (Metadata, Vec<StoredTensor>) {
+        (self.metadata, self.tensors)
+    }
+
     /// Its files, in order; none if it was read from memory.
     pub fn parts(&self) -> &[PathBuf] {
         &self.parts
     }
 }
 
-fn whole(source: &Source) -> Result<(Metadata, Vec<StoredTensor>)> {
+fn contents(source: &Source, extent: Extent) -> Result<(Metadata, Vec<StoredTensor>)> {
     let (metadata, tensors) = header::parse(source)?;
-    StoredTensor::check_extents(&tensors)?;
+    if extent == Extent::Whole {
+        StoredTensor::check_extents(&tensors)?;
+    }
     Ok((metadata, tensors))
 }
 

@@ -1,0 +1,90 @@
+//! Typed access to one object of config.json.
+
+use serde_json::{Map, Value};
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::text_file::printable;
+
+/// Each getter gives `None` for a key that is absent or null, and an error for one of another type.
+#[derive(Clone, Debug)]
+pub(super) struct Settings<'a> {
+    pub(super) file: &'a str,
+    pub(super) values: Map<String, Value>,
+}
+
+impl<'a> Settings<'a> {
+    pub(super) fn get(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Gives `key` a value if it is absent. A null stays.
+    pub(super) fn assume(&mut self, key: &str, value: impl Into<Value>) {
+        self.values.entry(key).or_insert(value.into());
+    }
+
+    pub(super) fn wrong(&self, why: String) -> Error {
+        Error::new(
+            ErrorKind::Model,
+            format!("cannot read {}", self.file),
+            why,
+            "Correct it, or download it again.",
+        )
+    }
+
+    fn typed<'s, T>(
+        &'s self,
+        key: &str,
+        wanted: &str,
+        read: impl Fn(&'s Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let wrong =
+            |value: &Value| self.wrong(format!("{key} is {}, not {wanted}", printable(&value.to_string())));
+        self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+    }
+
+    /// The value that `getter` finds, which must be there.
+    pub(super) fn required<'s, T>(
+        &'s self,
+        key: &str,
+        getter: impl Fn(&'s Self, &str) -> Result<Option<T>>,
+    ) -> Result<T> {
+        getter(self, key)?.ok_or_else(|| self.wrong(format!("it gives no {key}")))
+    }
+
+    /// A whole number, which may be written as `4096.0`.
+    pub(super) fn size(&self, key: &str) -> Result<Option<usize>> {
+        let whole = |number: &f64| number.fract() == 0.0 && *number >= 0.0;
+        self.typed(key, "a whole number of 0 or more", |value| Some(value.as_f64().filter(whole)? as usize))
+    }
+
+    pub(super) fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a number", Value::as_f64)
+    }
+
+    pub(super) fn float(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.number(key)?.map(|number| number as f32))
+    }
+
+    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub(super) fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub(super) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.typed(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
+    }
+
+    pub(super) fn floats(&self, key: &str) -> Result<Option<Vec<f32>>> {
+        let float = |item: &Value| Some(item.as_f64()? as f32);
+        self.typed(key, "a list of numbers", |value| value.as_array()?.iter().map(float).collect())
+    }
+
+    /// An object within it; an empty one if there is none.
+    pub(super) fn object(&self, key: &str) -> Result<Self> {
+        let values = self.typed(key, "an object", Value::as_object)?.cloned().unwrap_or_default();
+        Ok(Self { file: self.file, values })
+    }
+}

@@ -1,0 +1,112 @@
+//! A checkpoint as a GGUF file should hold it: llama.cpp's keys, names and order of rows.
+
+use std::ops::Range;
+
+use surefoot_core::{Error, Format, Problem, Result};
+
+use crate::gguf::{self, Metadata};
+use crate::parameter::Part;
+use crate::view::View;
+use crate::weights::bind;
+use crate::{Checkpoint, Outline};
+
+/// All of a GGUF file but its tokenizer and its formats.
+#[derive(Clone, Debug)]
+pub struct Export {
+    /// The architecture's keys, and any others of a GGUF source that do not describe its layout.
+    pub metadata: Metadata,
+    /// Every tensor that the model uses.
+    pub tensors: Vec<ExportedTensor>,
+    /// For choosing formats.
+    pub outline: Outline,
+    /// Where llama.cpp will compute something else from the file.
+    pub warnings: Vec<Problem>,
+}
+
+/// One tensor of an [`Export`].
+#[derive(Clone, Debug)]
+pub struct ExportedTensor {
+    /// Such as `blk.3.attn_q.weight`.
+    pub name: String,
+    /// `[rows, cols]`, or `[len]` for a vector, which belongs in F32.
+    pub shape: Vec<usize>,
+    numbers: Numbers,
+}
+
+#[derive(Clone, Debug)]
+enum Numbers {
+    Stored(View),
+    /// Heads of this many rows, whose two halves are to be interleaved.
+    Interleaved(View, usize),
+    Computed(Vec<f32>),
+}
+
+impl ExportedTensor {
+    /// Replaces `bytes` with `rows` in `format`. The rows of a vector are its values.
+    pub fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
+        if rows.start > rows.end || rows.end > self.shape[0] {
+            return Err(Error::internal(
+                format!("cannot read {}", self.name),
+                format!("it has no rows {rows:?}"),
+            ));
+        }
+        match &self.numbers {
+            Numbers::Stored(view) => view.read(rows, format, bytes),
+            &Numbers::Interleaved(ref view, head_dim) => {
+                let heads = rows.start / head_dim * head_dim..rows.end.next_multiple_of(head_dim);
+                let mut whole = vec![];
+                view.read(heads.clone(), format, &mut whole)?;
+                let row_bytes = whole.len() / heads.len().max(1);
+                bytes.clear();
+                for row in rows.map(|row| row - heads.start) {
+                    let within = row % head_dim;
+                    let from = row - within + within / 2 + within % 2 * (head_dim / 2);
+                    bytes.extend_from_slice(&whole[from * row_bytes..][..row_bytes]);
+                }
+                Ok(())
+            }
+            Numbers::Computed(values) => {
+                bytes.resize(format.bytes(rows.len()).unwrap_or(0), 0);
+                format.encode(&values[rows], bytes)
+            }
+        }
+    }
+}
+
+impl Checkpoint {
+    /// What a GGUF file of this model holds. Reads no matrix.
+    pub fn export(&self) -> Result<Export> {
+        let spec = self.spec();
+        let gguf::Stated { mut metadata, tensors, ours_alone, .. } = gguf::state_spec(spec, self.name())?;
+        let replaced = [spec.family.architecture(), "split.", "general.alignment"];
+        for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
+            if !replaced.iter().any(|start| key.starts_with(start)) {
+                metadata.insert(key, value.clone());
+            }
+        }
+        let computed = tensors.into_iter().map(|(name, values)| ExportedTensor {
+            name: name.to_owned(),
+            shape: vec![values.len()],
+            numbers: Numbers::Computed(values),
+        });
+        let stored = bind(self, 1, None)?.tensors.into_iter().map(|(parameter, view)| ExportedTensor {
+            name: parameter.gguf_name(),
+            shape: parameter.shape(spec),
+            numbers: match parameter.part {
+                Part::Query | Part::Key if spec.pairing != spec.family.gguf_pairing() => {
+                    Numbers::Interleaved(view, spec.head_dim)
+                }
+                _ => Numbers::Stored(view),
+            },
+        });
+        let warnings = ours_alone.into_iter().map(|key| {
+            Problem::new(
+                "llama.cpp will not compute this model exactly",
+                format!("it does not read {}.{key}", spec.family.architecture()),
+                "Surefoot does, and runs the file as it runs the original.",
+            )
+        });
+        let tensors = computed.chain(stored).collect();
+        Ok(Export { metadata, tensors, outline: self.outline(), warnings: warnings.collect() })
+    }
+}

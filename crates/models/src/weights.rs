@@ -1,0 +1,96 @@
+//! Where the numbers of each weight of a graph come from.
+
+use std::ops::Range;
+
+use surefoot_core::{Error, Format, Graph, GraphBuilder, Result, WeightId};
+
+use crate::decoder::{self, Declare};
+use crate::parameter::Parameter;
+use crate::view::View;
+use crate::{Checkpoint, Recipe, Rotary};
+
+#[derive(Clone, Debug)]
+enum Content {
+    /// These rows of a stored matrix, in this format.
+    Matrix(View, Range<usize>, Format),
+    /// These values of a stored vector, as one row of F32.
+    Vector(View, Range<usize>),
+    /// The table for a context of this length.
+    Rope(Rotary, usize),
+}
+
+/// Reads the weights of the graph that it was built with, in pieces and from any thread.
+#[derive(Clone, Debug)]
+pub struct Weights {
+    contents: Vec<Content>,
+}
+
+impl Weights {
+    /// Replaces `bytes` with `rows` of weight number `index` of [`Graph::weights`], in the format that
+    /// the graph gives it.
+    pub fn read(&self, index: usize, rows: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
+        match self.contents.get(index) {
+            Some(Content::Matrix(view, own, format)) if rows.end <= own.len() => {
+                view.read(own.start + rows.start..own.start + rows.end, *format, bytes)
+            }
+            Some(Content::Vector(view, own)) if rows == (0..1) => view.read(own.clone(), Format::F32, bytes),
+            Some(Content::Rope(rotary, context)) if rows.end <= *context => {
+                rotary.table(*context, rows, bytes)
+            }
+            _ => Err(Error::internal(
+                format!("cannot read weight {index}"),
+                format!("it has no rows {rows:?}"),
+            )),
+        }
+    }
+}
+
+/// A graph, with what it reads.
+pub(crate) struct Bound {
+    pub(crate) graph: Graph,
+    pub(crate) weights: Weights,
+    /// Each tensor of the checkpoint that is read, once, in the graph's order.
+    pub(crate) tensors: Vec<(Parameter, View)>,
+}
+
+/// Builds the decoder over a checkpoint's tensors.
+pub(crate) fn bind(checkpoint: &Checkpoint, context: usize, quant: Option<Recipe>) -> Result<Bound> {
+    let mut binder = Binder { checkpoint, context, quant, contents: vec![], tensors: vec![] };
+    let graph = decoder::build(checkpoint.spec(), context, &mut binder)?;
+    Ok(Bound { graph, weights: Weights { contents: binder.contents }, tensors: binder.tensors })
+}
+
+struct Binder<'a> {
+    checkpoint: &'a Checkpoint,
+    context: usize,
+    quant: Option<Recipe>,
+    contents: Vec<Content>,
+    tensors: Vec<(Parameter, View)>,
+}
+
+impl Declare for Binder<'_> {
+    fn parameter(&mut self, graph: &mut GraphBuilder, parameter: Parameter) -> Result<WeightId> {
+        let spec = self.checkpoint.spec();
+        let (part, first) = parameter.part.holder(spec);
+        let holder = Parameter { part, ..parameter };
+        let view = self.checkpoint.view(holder)?;
+        if first == 0 {
+            self.tensors.push((holder, view.clone()));
+        }
+        let (name, shape) = (parameter.gguf_name(), parameter.shape(spec));
+        let (name, own) = (name.trim_end_matches(".weight"), first..first + shape[0]);
+        let &[rows, cols] = shape.as_slice() else {
+            self.contents.push(Content::Vector(view, own));
+            return graph.table(name, 1, shape[0]);
+        };
+        let quantized = |recipe: Recipe| recipe.format(&holder.gguf_name(), cols, self.checkpoint.outline());
+        let format = self.quant.map_or(view.format, quantized);
+        self.contents.push(Content::Matrix(view, own, format));
+        graph.matrix(name, format, rows, cols)
+    }
+
+    fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {
+        self.contents.push(Content::Rope(rotary.clone(), self.context));
+        graph.table("rope", self.context, rotary.dims)
+    }
+}
