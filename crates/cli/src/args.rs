@@ -2,6 +2,9 @@
 
 use std::num::NonZeroUsize;
 
+use surefoot_engine::Settings;
+use surefoot_models::Recipe;
+
 /// Where to compute.
 #[derive(clap::Args, Clone, Debug)]
 pub struct DeviceArgs {
@@ -20,4 +23,49 @@ pub struct JsonArg {
     /// Print one JSON document and nothing else
     #[arg(long)]
     pub json: bool,
+}
+
+/// The model that a command loads, and where.
+#[derive(clap::Args, Clone, Debug)]
+pub struct ModelArgs {
+    /// A Hugging Face id (owner/name, owner/name:Q4_K_M), a folder, a .gguf or .safetensors file, or ollama:NAME:TAG
+    pub model: String,
+
+    /// Quantize while loading: f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
+    #[arg(long, value_name = "FORMAT")]
+    pub quant: Option<Recipe>,
+
+    #[command(flatten)]
+    pub device: DeviceArgs,
+}
+
+/// How tokens are drawn, beside the temperature.
+#[derive(clap::Args, Clone, Debug)]
+pub struct SamplingArgs {
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+
+    /// Keep the likeliest tokens that together have probability P
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+
+    /// Keep tokens that are at least P times as likely as the likeliest
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+
+    /// Make tokens that are already in the prompt or the reply less likely; 1 changes nothing
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repeat_penalty: Option<f32>,
+
+    /// Draw the same tokens each time
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingArgs {
+    pub fn settings(&self, temperature: Option<f32>) -> Settings {
+        let Self { top_k, top_p, min_p, repeat_penalty, seed } = *self;
+        Settings { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Settings::default() }
+    }
 }

@@ -1,1 +1,30 @@
-//! Loading, the KV cache, scheduling and generation. Internal to Surefoot: use the surefoot crate.
+//! Loading, the KV cache, scheduling and generation. Internal to Surefoot: use the `surefoot` crate.
+//!
+//! [`load`] sizes a model for a device and moves its weights there. The [`Model`] that it gives turns
+//! prompts into requests for the [`scheduler`], whose steps run whenever some caller needs a result.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+#[cfg(feature = "templates")]
+mod chat;
+mod clock;
+mod engine;
+mod generation;
+mod load;
+mod model;
+mod perplexity;
+mod profile;
+pub mod scheduler;
+mod sizing;
+mod stop;
+mod upload;
+
+pub use bench::{Bench, Speeds};
+#[cfg(feature = "templates")]
+pub use chat::Message;
+pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
+pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load};
+pub use model::{Model, Prompt};
+pub use perplexity::{Perplexity, perplexity};
+pub use sizing::Sizing;

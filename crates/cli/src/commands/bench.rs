@@ -1,0 +1,112 @@
+//! `surefoot bench`.
+
+use std::num::NonZeroUsize;
+
+use serde_json::json;
+use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
+use surefoot_engine::{Model, Sizing, Text};
+
+use crate::args::{JsonArg, ModelArgs, SamplingArgs};
+use crate::progress::Bar;
+use crate::{console, loading};
+
+/// Measure prefill and decode speed
+#[derive(clap::Args)]
+pub struct Bench {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// Tokens in the prompt that is timed; 0 skips it
+    #[arg(long, default_value_t = 512, value_name = "N")]
+    prefill: usize,
+
+    /// Tokens that each sequence decodes; 0 skips it
+    #[arg(long, default_value_t = 128, value_name = "N")]
+    decode: usize,
+
+    /// Tokens that are in the cache before the clock starts
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    depth: usize,
+
+    /// Sequences that decode together; their tokens are summed
+    #[arg(long, default_value = "1", value_name = "N")]
+    batch: NonZeroUsize,
+
+    /// Timed runs after the warm-up; the median counts
+    #[arg(long, default_value = "3", value_name = "N")]
+    runs: NonZeroUsize,
+
+    /// Positions to load the model for [default: as in `run`]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+
+    /// 0 is greedy
+    #[arg(long, default_value_t = 0.0, value_name = "T", allow_negative_numbers = true)]
+    temperature: f32,
+
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Bench {
+    pub fn run(self) -> Result<()> {
+        let Self { prefill, decode, depth, context, .. } = self;
+        if prefill == 0 && decode == 0 {
+            let why = "--prefill and --decode are both 0";
+            return Err(Error::new(ErrorKind::Usage, "there is nothing to measure", why, "Raise one of them."));
+        }
+        let (batch, runs) = (self.batch.get(), self.runs.get());
+        let settings = self.sampling.settings(Some(self.temperature));
+        settings.check()?;
+        let bench = surefoot_engine::Bench { prefill, decode, depth, batch, runs, settings };
+        let sizing = Sizing { context, sequences: batch, reserve: bench.longest(), ..Sizing::default() };
+        let model = self.model.load(sizing, Text::None)?;
+        let bar = Bar::count();
+        let speeds = bench.run(&model, |done, total| bar.set("measuring", done as u64, total as u64))?;
+        drop(bar);
+
+        let (prefill_rate, decode_rate) = (median(&speeds.prefill), median(&speeds.decode));
+        let gb_per_s = decode_rate.map(|rate| rate * speeds.bytes_per_token / 1e9);
+        let peak = peak_memory(&model);
+        if self.json.json {
+            let document = json!({
+                "prefill": prefill_rate,
+                "decode": decode_rate,
+                "decode_gb_per_s": gb_per_s,
+                "peak_memory": peak,
+                "prefill_runs": speeds.prefill,
+                "decode_runs": speeds.decode,
+            });
+            return loading::print_json(model.device(), document);
+        }
+        let at_depth = if depth > 0 { format!(" at depth {depth}") } else { String::new() };
+        if let Some(rate) = prefill_rate {
+            console::println(format!("prefill {rate:10.1} tokens/s  ({prefill} tokens{at_depth})"))?;
+        }
+        if let Some((rate, gb_per_s)) = decode_rate.zip(gb_per_s) {
+            let times = if batch > 1 { format!("{batch} × ") } else { String::new() };
+            console::println(format!("decode  {rate:10.1} tokens/s  ({times}{decode} tokens{at_depth}, {gb_per_s:.1} GB/s)"))?;
+        }
+        peak.map_or(Ok(()), |peak| console::println(format!("memory  {:>10} at its peak", Bytes(peak))))
+    }
+}
+
+fn median(rates: &[f64]) -> Option<f64> {
+    let mut sorted = rates.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
+}
+
+/// On the CPU, the whole process's resident memory where the system tells. Otherwise the device's buffers.
+fn peak_memory(model: &Model) -> Option<u64> {
+    let backend = model.device().backend();
+    let resident = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+        Some(1024 * kibibytes.trim().parse::<u64>().ok()?)
+    };
+    (backend.describe().kind == DeviceKind::Cpu).then(resident).flatten().or_else(|| backend.peak_bytes())
+}

@@ -1,0 +1,65 @@
+//! `surefoot logits`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use serde_json::json;
+use surefoot_core::Result;
+use surefoot_engine::{Sizing, Text};
+
+use crate::args::{JsonArg, ModelArgs};
+use crate::loading;
+use crate::output_file::OutputFile;
+
+/// Write the float32 logits that follow each token, as a NumPy file
+#[derive(clap::Args)]
+pub struct Logits {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// Token ids, such as 1,2,3
+    #[arg(long, required = true, value_delimiter = ',', value_name = "IDS", value_parser = |id: &str| id.trim().parse::<u32>())]
+    tokens: Vec<u32>,
+
+    /// The file to write, with a row for each token
+    #[arg(long, value_name = "F.npy")]
+    output: PathBuf,
+
+    /// Feed N tokens at a time; 1 takes the path of decoding [default: as many as a step takes]
+    #[arg(long, value_name = "N")]
+    step: Option<NonZeroUsize>,
+
+    /// Positions to load the model for [default: the number of tokens]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Logits {
+    pub fn run(self) -> Result<()> {
+        let mut file = OutputFile::create(&self.output)?;
+        let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
+        let sizing = Sizing { context: self.context.or(Some(rows)), scored_rows: step, ..Sizing::default() };
+        let model = self.model.load(sizing, Text::None)?;
+        file.append(&npy_header(rows, model.width()))?;
+        model.logits(&self.tokens, 0, step, |logits| {
+            logits.iter().try_for_each(|logit| file.append(&logit.to_le_bytes()))
+        })?;
+        file.commit()?;
+        if !self.json.json {
+            return Ok(());
+        }
+        let document = json!({ "output": self.output.to_string_lossy(), "shape": [rows, model.width()] });
+        loading::print_json(model.device(), document)
+    }
+}
+
+/// Version 1.0 of the format: a magic string, a length, and a dictionary padded to 64 bytes.
+fn npy_header(rows: usize, columns: usize) -> Vec<u8> {
+    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
+    let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
+    let len = (MAGIC.len() + 2 + fields.len() + 1).next_multiple_of(64) - MAGIC.len() - 2;
+    [MAGIC, &(len as u16).to_le_bytes(), format!("{fields:width$}\n", width = len - 1).as_bytes()].concat()
+}

@@ -1,0 +1,90 @@
+//! Measures speed through the same calls that make any reply.
+
+use std::sync::Arc;
+
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::clock::Stopwatch;
+use crate::generation::Settings;
+use crate::model::{Model, Prompt};
+
+/// What to measure.
+#[derive(Clone, Debug)]
+pub struct Bench {
+    /// Tokens in the one prompt that is timed; 0 leaves that out.
+    pub prefill: usize,
+    /// Tokens that each sequence decodes; 0 leaves that out.
+    pub decode: usize,
+    /// Tokens that are in each sequence's cache before the clock starts.
+    pub depth: usize,
+    /// Sequences that decode together.
+    pub batch: usize,
+    /// Timed runs, after one that is not.
+    pub runs: usize,
+    /// How tokens are drawn.
+    pub settings: Settings,
+}
+
+/// The rate of each timed run, in tokens a second.
+#[derive(Clone, Debug, Default)]
+pub struct Speeds {
+    /// Of the prompt.
+    pub prefill: Vec<f64>,
+    /// Of all sequences together.
+    pub decode: Vec<f64>,
+    /// The weights and cache entries that decoding must read, for each token that it makes.
+    pub bytes_per_token: f64,
+}
+
+impl Bench {
+    /// The most tokens that a sequence will hold.
+    pub fn longest(&self) -> usize {
+        self.depth.saturating_add(self.prefill.max(self.decode))
+    }
+
+    /// Runs it on a model that was loaded without a tokenizer, so that no token ends a reply.
+    /// `report` is told how many runs are done, of how many.
+    pub fn run(&self, model: &Arc<Model>, report: impl Fn(usize, usize)) -> Result<Speeds> {
+        let bytes = model.traffic.step_bytes(self.batch, self.depth + self.decode / 2);
+        let mut speeds = Speeds { bytes_per_token: bytes as f64 / self.batch as f64, ..Speeds::default() };
+        let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
+        let kinds = [(&mut speeds.prefill, 1, self.prefill, 1), (&mut speeds.decode, self.batch, 1, self.decode)];
+        for (rates, sequences, fed, drawn) in kinds.into_iter().filter(|kind| kind.2 > 0 && kind.3 > 0) {
+            for run in 0..=self.runs {
+                report(done, total);
+                let seconds = self.time(model, sequences, fed, drawn)?;
+                rates.extend((run > 0).then_some((sequences * fed * drawn) as f64 / seconds));
+                done += 1;
+            }
+        }
+        Ok(speeds)
+    }
+
+    /// Seconds for `sequences` to be `fed` tokens beyond the depth and to draw `drawn` each.
+    fn time(&self, model: &Arc<Model>, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
+        let prompts: Vec<_> = (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
+        let reply_to = |len: usize, max_tokens| {
+            let settings = Settings { max_tokens: Some(max_tokens), ..self.settings.clone() };
+            let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
+            replies.into_iter().collect::<Result<Vec<_>>>()
+        };
+        model.forget_prefixes();
+        if self.depth > 0 {
+            reply_to(self.depth, 1)?;
+        }
+        let clock = Stopwatch::start();
+        let replies = reply_to(self.depth + fed, drawn)?;
+        let seconds = clock.elapsed().as_secs_f64();
+        if replies.iter().any(|reply| reply.timings.prefill_tokens != fed || reply.tokens.len() != drawn) {
+            let why = "the cache did not keep every sequence at its depth";
+            return Err(Error::new(ErrorKind::Usage, "cannot time this batch", why, "Use a smaller batch."));
+        }
+        Ok(seconds)
+    }
+}
+
+/// Ids that are spread over the vocabulary. Those of different `seed`s differ from the first on.
+pub(crate) fn arbitrary_tokens(seed: usize, len: usize, vocabulary: usize) -> Vec<u32> {
+    let scatter = |at: u64| (at * (2 * seed as u64 + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    (0..len as u64).map(|at| ((seed as u64 + scatter(at)) % vocabulary as u64) as u32).collect()
+}

@@ -1,0 +1,275 @@
+//! One reply: its settings, and the tokens as they turn into text.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use surefoot_core::{Result, Sampling};
+use surefoot_models::{GenerationDefaults, TextDecoder};
+
+use crate::clock::Stopwatch;
+use crate::model::{Model, Prompt};
+use crate::scheduler::{End, Event, Request, RequestId, Task, check_sampling};
+use crate::stop::StopStrings;
+
+/// How to reply. A sampling setting that is `None` comes from the model's files.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// By default as many as the context has room for.
+    pub max_tokens: Option<usize>,
+    /// 0 is greedy.
+    pub temperature: Option<f32>,
+    /// 0 keeps all.
+    pub top_k: Option<u32>,
+    /// 1 keeps all.
+    pub top_p: Option<f32>,
+    /// 0 keeps all.
+    pub min_p: Option<f32>,
+    /// 1 changes nothing.
+    pub repeat_penalty: Option<f32>,
+    /// By default a new one for each reply.
+    pub seed: Option<u64>,
+    /// Each ends the reply, and is left out of its text.
+    pub stop: Vec<String>,
+    /// The switch of chat templates that have one.
+    pub think: Option<bool>,
+    /// Ends the reply when it is set.
+    pub cancel: Option<Arc<AtomicBool>>,
+}
+
+impl Settings {
+    /// Refuses what no model could accept, so that a caller can find out before loading one.
+    pub fn check(&self) -> Result<()> {
+        StopStrings::new(&self.stop)?;
+        check_sampling(&self.sampling(&GenerationDefaults::default()))
+    }
+
+    fn sampling(&self, defaults: &GenerationDefaults) -> Sampling {
+        let model = defaults.over(Sampling::GREEDY);
+        // Greedy decoding would ignore these, so to give one is to ask for sampling.
+        let samples = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some() || self.seed.is_some();
+        let temperature = if samples && model.temperature == 0.0 { 1.0 } else { model.temperature };
+        Sampling {
+            temperature: self.temperature.unwrap_or(temperature),
+            top_k: self.top_k.unwrap_or(model.top_k),
+            top_p: self.top_p.unwrap_or(model.top_p),
+            min_p: self.min_p.unwrap_or(model.min_p),
+            repeat_penalty: self.repeat_penalty.unwrap_or(model.repeat_penalty),
+            // 32 bits, so that it survives JSON readers whose numbers are doubles.
+            seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0) >> 32),
+        }
+    }
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// The model ended it, or wrote a stop string.
+    Stop,
+    /// It reached the most tokens that were asked for.
+    Length,
+    /// The context is full.
+    Context,
+    /// The caller cancelled it.
+    Cancelled,
+}
+
+impl FinishReason {
+    /// The name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Context => "context",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+/// How long a reply took, as its reader saw it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Timings {
+    /// Prompt tokens that were found in the cache.
+    pub cached_tokens: usize,
+    /// Prompt tokens that were computed.
+    pub prefill_tokens: usize,
+    /// From the request to the first token.
+    pub prefill: Duration,
+    /// Tokens after the first.
+    pub decode_tokens: usize,
+    /// From the first token to the last.
+    pub decode: Duration,
+}
+
+impl Timings {
+    /// Prompt tokens a second, if any were timed.
+    pub fn prefill_rate(&self) -> Option<f64> {
+        rate(self.prefill_tokens, self.prefill)
+    }
+
+    /// New tokens a second, if any were timed.
+    pub fn decode_rate(&self) -> Option<f64> {
+        rate(self.decode_tokens, self.decode)
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> Option<f64> {
+    (tokens > 0 && !time.is_zero()).then(|| tokens as f64 / time.as_secs_f64())
+}
+
+/// A reply that has ended.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    /// Without the end token or the stop string. Empty if the model has no tokenizer.
+    pub text: String,
+    /// Every token that was drawn, the one that ended the reply included.
+    pub tokens: Vec<u32>,
+    /// What the model was given.
+    pub prompt_tokens: Vec<u32>,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+    /// The settings that it was drawn with.
+    pub sampling: Sampling,
+    /// How long it took.
+    pub timings: Timings,
+}
+
+/// A reply in the making. Dropping it stops its work.
+pub struct Generation {
+    ticket: Ticket,
+    reply: Reply,
+    end_tokens: Vec<u32>,
+    decoder: Option<TextDecoder>,
+    stop: StopStrings,
+    cancel: Option<Arc<AtomicBool>>,
+    clock: Stopwatch,
+    /// Bytes of the text that [`Generation::next_text`] has given.
+    given: usize,
+    ended: Option<Result<()>>,
+}
+
+/// A place in the scheduler, which is given up on drop.
+struct Ticket {
+    model: Arc<Model>,
+    id: RequestId,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.model.engine.release(self.id);
+    }
+}
+
+impl Generation {
+    pub(crate) fn start(model: Arc<Model>, prompt: Prompt<'_>, settings: &Settings) -> Result<Self> {
+        let stop = StopStrings::new(&settings.stop)?;
+        if !settings.stop.is_empty() {
+            model.language()?;
+        }
+        let prompt_tokens = model.encode(prompt, settings.think)?;
+        let language = model.language.as_ref();
+        let defaults = language.map(|language| language.defaults.clone()).unwrap_or_default();
+        let sampling = settings.sampling(&defaults);
+        let mut end_tokens = defaults.eos;
+        end_tokens.extend(language.and_then(|language| language.tokenizer.eos()));
+        let decoder = language.map(|language| match prompt {
+            Prompt::Tokens(_) | Prompt::Text(_) => language.tokenizer.continuation(),
+            #[cfg(feature = "templates")]
+            Prompt::Chat(_) => language.tokenizer.decoder(),
+        });
+
+        let max_tokens = settings.max_tokens.unwrap_or(usize::MAX);
+        let task = Task::Generate { sampling, max_tokens, end_tokens: end_tokens.clone() };
+        let id = model.engine.submit(Request { tokens: prompt_tokens.clone(), adapter: None, task })?;
+        let reply = Reply {
+            text: String::new(),
+            tokens: Vec::with_capacity(max_tokens.min(model.context())),
+            prompt_tokens,
+            finish_reason: FinishReason::Cancelled,
+            sampling,
+            timings: Timings::default(),
+        };
+        Ok(Self {
+            ticket: Ticket { model, id },
+            reply,
+            end_tokens,
+            decoder,
+            stop,
+            cancel: settings.cancel.clone(),
+            clock: Stopwatch::start(),
+            given: 0,
+            ended: None,
+        })
+    }
+
+    pub(crate) fn id(&self) -> RequestId {
+        self.ticket.id
+    }
+
+    /// Takes in the tokens that are ready, without waiting for any. Returns whether the reply has ended.
+    pub(crate) fn catch_up(&mut self) -> bool {
+        while self.ended.is_none() {
+            match self.ticket.model.engine.poll(self.ticket.id) {
+                Some(Event::Token(token)) => self.accept(token),
+                Some(Event::End(Ok(End::EndToken))) => self.end(FinishReason::Stop),
+                Some(Event::End(Ok(End::Complete))) => self.end(FinishReason::Length),
+                Some(Event::End(Ok(End::ContextFull))) => self.end(FinishReason::Context),
+                Some(Event::End(Err(error))) => self.ended = Some(Err(error)),
+                _ if self.cancel.as_ref().is_some_and(|flag| flag.load(Relaxed)) => self.end(FinishReason::Cancelled),
+                Some(Event::Rows(_)) | None => return false,
+            }
+        }
+        true
+    }
+
+    fn accept(&mut self, token: u32) {
+        let Reply { text, tokens, prompt_tokens, timings, .. } = &mut self.reply;
+        if tokens.is_empty() {
+            timings.prefill = self.clock.elapsed();
+            timings.cached_tokens = self.ticket.model.engine.reused(self.ticket.id);
+            timings.prefill_tokens = prompt_tokens.len() - timings.cached_tokens;
+        } else {
+            timings.decode = self.clock.elapsed() - timings.prefill;
+            timings.decode_tokens += 1;
+        }
+        tokens.push(token);
+        if let Some(decoder) = self.decoder.as_mut().filter(|_| !self.end_tokens.contains(&token))
+            && self.stop.push(&decoder.push(token), text)
+        {
+            self.decoder = None;
+            self.end(FinishReason::Stop);
+        }
+    }
+
+    fn end(&mut self, reason: FinishReason) {
+        self.ticket.model.engine.release(self.ticket.id);
+        let rest = self.decoder.take().map(|mut decoder| decoder.finish()).unwrap_or_default();
+        let stopped = self.stop.push(&rest, &mut self.reply.text);
+        self.stop.finish(&mut self.reply.text);
+        self.reply.finish_reason = if stopped { FinishReason::Stop } else { reason };
+        self.ended = Some(Ok(()));
+    }
+
+    /// Waits for more text. `None` when the reply has ended; [`Generation::finish`] then says how.
+    pub fn next_text(&mut self) -> Option<&str> {
+        while !self.catch_up() && self.given == self.reply.text.len() {
+            self.ticket.model.engine.advance(&[self.ticket.id]);
+        }
+        let from = std::mem::replace(&mut self.given, self.reply.text.len());
+        Some(&self.reply.text[from..]).filter(|text| !text.is_empty())
+    }
+
+    /// The error that ended the reply, if one did.
+    pub fn error(&self) -> Option<&surefoot_core::Error> {
+        self.ended.as_ref()?.as_ref().err()
+    }
+
+    /// Waits for the end, and gives the whole reply.
+    pub fn finish(mut self) -> Result<Reply> {
+        while self.next_text().is_some() {}
+        self.ended.transpose()?;
+        Ok(self.reply)
+    }
+}

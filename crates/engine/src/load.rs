@@ -1,0 +1,179 @@
+//! From a model's name to a model that is ready on a device.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
+use surefoot_devices::{Opened, Request};
+use surefoot_models::{Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Tokenizer};
+
+use crate::engine::Engine;
+use crate::model::{Language, Model, Traffic};
+use crate::sizing::{Layout, Sizer, Sizing};
+use crate::upload::upload;
+
+/// What is being done to a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage<'a> {
+    /// This file is being downloaded.
+    Download(&'a str),
+    /// The weights are moving to the device.
+    Upload,
+}
+
+/// How far a stage has come, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress<'a> {
+    /// What is being done.
+    pub stage: Stage<'a>,
+    /// Bytes so far.
+    pub done: u64,
+    /// Bytes in all.
+    pub total: u64,
+}
+
+/// Is told of progress, from any thread.
+pub type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
+
+/// What a model must be able to do with text. Loading fails early if it cannot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Text {
+    /// Nothing: no tokenizer is read.
+    None,
+    /// Tokenize. A chat template that is missing or damaged is an error only when it is used.
+    #[default]
+    Tokenizer,
+    /// Chat, with the template in this file or else with its own.
+    #[cfg(feature = "templates")]
+    Chat(Option<std::path::PathBuf>),
+}
+
+/// How to load a model.
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    /// A device request; by default the current one.
+    pub device: Option<String>,
+    /// CPU threads; by default the cores that this process may use.
+    pub threads: Option<usize>,
+    /// What decides the memory that it takes.
+    pub sizing: Sizing,
+    /// What it must be able to do with text.
+    pub text: Text,
+    /// Is told how the download and the upload go.
+    pub progress: Option<OnProgress>,
+    /// Stops the work when it is set.
+    pub cancel: Option<Arc<AtomicBool>>,
+}
+
+impl LoadOptions {
+    pub(crate) fn open_device(&self) -> Result<Opened> {
+        if self.threads == Some(0) {
+            return Err(Error::new(ErrorKind::Usage, "cannot compute", "the thread count is 0", "Give 1 or more."));
+        }
+        let request = self.device.as_deref().map_or_else(Request::current, str::parse)?;
+        surefoot_devices::select(&request, self.threads)
+    }
+
+    pub(crate) fn locate(&self, name: &str, need: Need) -> Result<Location> {
+        let report = |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
+        surefoot_models::locate(name, &Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
+    }
+
+    fn report(&self, stage: Stage<'_>, done: u64, total: u64) {
+        if let Some(progress) = &self.progress {
+            progress(Progress { stage, done, total });
+        }
+    }
+
+    /// Tells of the upload's progress, and fails if the caller wants it to stop.
+    pub(crate) fn report_upload(&self, done: u64, total: u64) -> Result<()> {
+        self.report(Stage::Upload, done, total);
+        if self.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
+            return Err(Error::new(ErrorKind::Cancelled, "the model was not loaded", "loading was cancelled", "Load it again."));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn upload_threads(&self) -> usize {
+        self.threads.unwrap_or_else(surefoot_devices::default_threads)
+    }
+
+    /// Settles on the first device, from `opened` on, that takes the whole model. No weight moves.
+    pub(crate) fn place(&self, opened: Opened, checkpoint: &Checkpoint) -> Result<(Opened, Layout, Option<Problem>)> {
+        let (opened, (layout, warning)) = opened.settle(|opened| {
+            let (backend, free) = (opened.backend().as_ref(), opened.memory().map(|memory| memory.free));
+            let sizer = Sizer { checkpoint, sizing: &self.sizing, backend, free };
+            let (layout, wanted) = (sizer.fit()?, sizer.wanted_context()?);
+            let context = layout.plan.limits().context;
+            let warning = free.filter(|_| context < wanted).map(|free| {
+                Problem::new(
+                    format!("the context is {context} tokens, not {wanted}"),
+                    format!("{} has only {} free", backend.describe().id, Bytes(free)),
+                    "Free some memory or use --quant for a longer one.",
+                )
+            });
+            Ok((layout, warning))
+        })?;
+        Ok((opened, layout, warning))
+    }
+}
+
+/// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
+pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
+    let opened = options.open_device()?;
+    let location = options.locate(name, if options.text == Text::None { Need::Weights } else { Need::Everything })?;
+
+    // A tokenizer takes about as long to load as small weights do, so it loads beside them.
+    let language = OnceLock::new();
+    let load_language = || language.get_or_init(|| Language::load(&location, &options.text));
+    let (opened, layout, warning, engine) = thread::scope(|scope| {
+        let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
+        let (opened, layout, warning) = options.place(opened, &Checkpoint::open(&location)?)?;
+        let report = |done, total| match language.get() {
+            Some(Err(error)) => Err(error.clone()),
+            _ => options.report_upload(done, total),
+        };
+        let backend = opened.backend().as_ref();
+        let weights = upload(backend, &layout.graph, &layout.weights, options.upload_threads(), &report)?;
+        let engine = Engine::compile(backend, layout.plan.clone(), weights)?;
+        Ok::<_, Error>((opened, layout, warning, engine))
+    })?;
+    let language = language.into_inner().unwrap_or_else(|| Language::load(&location, &options.text))?;
+
+    warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
+    let warnings = passed_over.chain(warning).chain(language.as_ref().and_then(Language::warning)).collect();
+    Ok(Arc::new(Model {
+        engine,
+        language,
+        limits: layout.plan.limits().clone(),
+        vocabulary: layout.graph.vocabulary(),
+        width: layout.graph.shape(layout.graph.output()).width,
+        footprint: layout.footprint,
+        traffic: Traffic::of(&layout.graph),
+        warnings,
+        opened,
+    }))
+}
+
+impl Language {
+    fn load(location: &Location, text: &Text) -> Result<Option<Self>> {
+        if *text == Text::None {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            #[cfg(feature = "templates")]
+            template: crate::chat::load_template(location, text)?,
+            defaults: GenerationDefaults::load(location)?,
+            tokenizer: Tokenizer::load(location)?,
+        }))
+    }
+
+    /// What reading the defaults has logged, as a value.
+    fn warning(&self) -> Option<Problem> {
+        let names = Some(self.defaults.not_applied.join(", ")).filter(|names| !names.is_empty())?;
+        let why = format!("it sets {names}, which Surefoot does not apply");
+        Some(Problem::new("the model's generation settings are used only in part", why, "Expect other text than its author's."))
+    }
+}

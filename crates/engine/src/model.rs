@@ -1,0 +1,186 @@
+//! A model that is ready on a device.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use surefoot_core::{CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result};
+use surefoot_devices::Opened;
+use surefoot_models::{GenerationDefaults, Tokenizer};
+
+use crate::engine::Engine;
+use crate::generation::{Generation, Reply, Settings};
+use crate::scheduler::PageCounts;
+
+/// What a model knows of text.
+pub(crate) struct Language {
+    pub tokenizer: Tokenizer,
+    pub defaults: GenerationDefaults,
+    #[cfg(feature = "templates")]
+    pub template: Result<surefoot_models::ChatTemplate>,
+}
+
+/// What a decoding step must read from memory.
+pub(crate) struct Traffic {
+    matrices: u64,
+    caches: Vec<CacheInfo>,
+}
+
+impl Traffic {
+    pub fn of(graph: &Graph) -> Self {
+        let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
+        let matrices = products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id).bytes()).sum();
+        Self { matrices, caches: graph.caches().to_vec() }
+    }
+
+    /// Bytes in a step that has a token at `position` for each of `sequences`.
+    pub fn step_bytes(&self, sequences: usize, position: usize) -> u64 {
+        let seen = |cache: &CacheInfo| {
+            (position + 1 - cache.first_visible(position)) as u64 * (cache.page_bytes() / PAGE_TOKENS as u64)
+        };
+        self.matrices + sequences as u64 * self.caches.iter().map(seen).sum::<u64>()
+    }
+}
+
+/// What a reply follows.
+#[derive(Clone, Copy, Debug)]
+pub enum Prompt<'a> {
+    /// Ids, as they are.
+    Tokens(&'a [u32]),
+    /// Text to continue, with whatever special tokens the tokenizer adds.
+    Text(&'a str),
+    /// A conversation, through the chat template.
+    #[cfg(feature = "templates")]
+    Chat(&'a [crate::Message]),
+}
+
+/// Weights, a KV cache and a compiled program on one device. Any number of threads may use it at
+/// once, and their sequences are then computed in the same steps.
+pub struct Model {
+    pub(crate) engine: Engine,
+    pub(crate) language: Option<Language>,
+    pub(crate) limits: Limits,
+    pub(crate) vocabulary: usize,
+    pub(crate) width: usize,
+    pub(crate) footprint: Footprint,
+    pub(crate) traffic: Traffic,
+    pub(crate) warnings: Vec<Problem>,
+    pub(crate) opened: Opened,
+}
+
+impl Model {
+    /// The device, and those that were passed over.
+    pub fn device(&self) -> &Opened {
+        &self.opened
+    }
+
+    /// All that loading warned of.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
+    }
+
+    /// Positions in a sequence.
+    pub fn context(&self) -> usize {
+        self.limits.context
+    }
+
+    /// Logits in a row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The memory that it takes on its device.
+    pub fn footprint(&self) -> Footprint {
+        self.footprint
+    }
+
+    /// How the cache's pages are used.
+    pub fn pages(&self) -> PageCounts {
+        self.engine.pages()
+    }
+
+    /// Empties the cache of all that ended replies left there.
+    pub fn forget_prefixes(&self) {
+        self.engine.forget_prefixes();
+    }
+
+    pub(crate) fn language(&self) -> Result<&Language> {
+        self.language.as_ref().ok_or_else(|| {
+            let why = "the model was loaded without its tokenizer";
+            Error::new(ErrorKind::Usage, "cannot use text", why, "Give token ids, or load it with its tokenizer.")
+        })
+    }
+
+    /// Its tokenizer, if that was loaded.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        Ok(&self.language()?.tokenizer)
+    }
+
+    /// The ids that the model is given for `prompt`. `think` is a switch of some chat templates.
+    pub fn encode(&self, prompt: Prompt<'_>, think: Option<bool>) -> Result<Vec<u32>> {
+        match (prompt, think) {
+            #[cfg(feature = "templates")]
+            (Prompt::Chat(messages), _) => self.language()?.encode_chat(messages, think),
+            (Prompt::Tokens(tokens), None) => Ok(tokens.to_vec()),
+            (Prompt::Text(text), None) => self.tokenizer()?.encode(text, true),
+            (_, Some(_)) => Err(Error::new(
+                ErrorKind::Usage,
+                "cannot turn thinking on or off",
+                "that is a switch of the chat template, and this prompt does not use it",
+                "Chat, or leave the setting out.",
+            )),
+        }
+    }
+
+    /// Queues a reply. Nothing is computed until it, or another one, is asked for its result.
+    pub fn start(self: &Arc<Self>, prompt: Prompt<'_>, settings: &Settings) -> Result<Generation> {
+        Generation::start(Arc::clone(self), prompt, settings)
+    }
+
+    /// Replies to all `prompts`, as many at a time as a step takes. The results are in their order.
+    pub fn batch<'a>(
+        self: &Arc<Self>,
+        prompts: impl IntoIterator<Item = Prompt<'a>>,
+        settings: &Settings,
+    ) -> Vec<Result<Reply>> {
+        let mut prompts = prompts.into_iter().enumerate();
+        let (mut active, mut ids, mut replies) = (VecDeque::new(), vec![], vec![]);
+        loop {
+            // Some wait in the scheduler's queue, so that a place in the step never stays empty.
+            for (index, prompt) in prompts.by_ref().take(2 * self.limits.sequences - active.len()) {
+                active.push_back((index, self.start(prompt, settings)));
+            }
+            if active.is_empty() {
+                break;
+            }
+            ids.clear();
+            for _ in 0..active.len() {
+                let Some((index, mut started)) = active.pop_front() else { break };
+                if let Ok(generation) = &mut started
+                    && !generation.catch_up()
+                {
+                    ids.push(generation.id());
+                    active.push_back((index, started));
+                } else {
+                    replies.push((index, started.and_then(Generation::finish)));
+                }
+            }
+            if !ids.is_empty() {
+                self.engine.advance(&ids);
+            }
+        }
+        replies.sort_by_key(|&(index, _)| index);
+        replies.into_iter().map(|(_, reply)| reply).collect()
+    }
+
+    /// Gives `each` the logits that follow every token from `from` on, some rows at a time. At most
+    /// `chunk` tokens are fed in a step.
+    pub fn logits(
+        &self,
+        tokens: &[u32],
+        from: usize,
+        chunk: usize,
+        each: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.engine.score(tokens, from, chunk, each)
+    }
+}

@@ -1,0 +1,92 @@
+//! `PROFILE=1`: logs every dispatch, and then where the time went.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use surefoot_core::{Dispatch, Graph, Step};
+
+const TARGET: &str = "surefoot::profile";
+
+/// Whether the environment asks for a profile.
+pub fn is_requested() -> bool {
+    std::env::var("PROFILE").is_ok_and(|value| ["1", "true"].contains(&value.to_ascii_lowercase().as_str()))
+}
+
+#[derive(Default)]
+struct Total {
+    launches: u64,
+    time: Duration,
+    weight_bytes: u64,
+}
+
+/// Logs its summary when it is dropped.
+pub struct Profile {
+    device: String,
+    graph: Graph,
+    steps: u64,
+    /// By phase, then by op with its shapes, and kernel.
+    totals: BTreeMap<&'static str, BTreeMap<(String, String), Total>>,
+}
+
+impl Profile {
+    /// `graph` is the plan's, whose nodes the dispatches name.
+    pub fn new(device: String, graph: Graph) -> Self {
+        Self { device, graph, steps: 0, totals: BTreeMap::new() }
+    }
+
+    pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {
+        self.steps += 1;
+        let (tokens, sequences) = (step.tokens().len(), step.sequences().len());
+        let phase = if tokens == sequences { "decode" } else { "prefill" };
+        for Dispatch { node: index, kernel, seconds } in dispatches {
+            let Some(node) = self.graph.nodes().get(*index) else { continue };
+            let time = Duration::try_from_secs_f64(*seconds).unwrap_or_default();
+            tracing::info!(
+                target: TARGET,
+                "step {} ({phase}, {tokens} tokens) {}: {kernel} on {}, {:.1} µs",
+                self.steps,
+                self.graph.describe(node),
+                self.device,
+                seconds * 1e6,
+            );
+            let matrices: Vec<_> = node.op.matrices().into_iter().map(|id| self.graph.weight(id)).collect();
+            let shapes = matrices.iter().map(|it| format!(" [{}×{} {}]", it.rows, it.cols, it.format));
+            let op = node.op.name().to_owned() + &shapes.collect::<String>();
+            let total = self.totals.entry(phase).or_default().entry((op, kernel.clone())).or_default();
+            total.launches += 1;
+            total.time += time;
+            // Which launch reads the weights is known only when a product has just one.
+            let is_alone = dispatches.iter().filter(|it| it.node == *index).count() == 1;
+            if is_alone && !node.op.inputs().is_empty() {
+                total.weight_bytes += matrices.iter().map(|matrix| matrix.bytes()).sum::<u64>();
+            }
+        }
+    }
+}
+
+impl Drop for Profile {
+    fn drop(&mut self) {
+        for (phase, totals) in &self.totals {
+            let whole = totals.values().map(|total| total.time).sum::<Duration>().as_secs_f64();
+            tracing::info!(target: TARGET, "summary of {phase} on {}: {:.3} ms", self.device, whole * 1e3);
+            tracing::info!(target: TARGET, " share         ms  launches    µs each     GB/s  op: kernel");
+            let mut rows: Vec<_> = totals.iter().collect();
+            rows.sort_by_key(|(_, total)| Reverse(total.time));
+            for ((op, kernel), total) in rows {
+                let seconds = total.time.as_secs_f64();
+                let has_rate = total.weight_bytes > 0 && seconds > 0.0;
+                let rate = has_rate.then(|| format!("{:.1}", total.weight_bytes as f64 / seconds / 1e9));
+                tracing::info!(
+                    target: TARGET,
+                    "{:5.1}% {:10.3} {:9} {:10.1} {:>8}  {op}: {kernel}",
+                    100.0 * seconds / whole.max(f64::MIN_POSITIVE),
+                    seconds * 1e3,
+                    total.launches,
+                    seconds * 1e6 / total.launches as f64,
+                    rate.unwrap_or_default(),
+                );
+            }
+        }
+    }
+}

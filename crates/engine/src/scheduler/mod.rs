@@ -1,0 +1,246 @@
+//! Decides what each step computes. A plain state machine: it never touches a device or a clock.
+//!
+//! Sequences are served oldest first. One is admitted only when all before it have had their whole
+//! prompts planned, so each step holds a token of every decoding sequence, and then chunks of prompts.
+//! When pages run out, the youngest sequence gives up its own and is computed again later.
+
+mod kv_cache;
+mod request;
+mod sequence;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use surefoot_core::{Error, Graph, Limits, Output, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step};
+
+use kv_cache::{Cached, KvCache, Match};
+pub use kv_cache::{PageCounts, window_pages};
+pub use request::{End, Event, Request, Task, check_sampling};
+use sequence::Sequence;
+
+/// Names a request. A later request has a larger id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId(u64);
+
+/// See the module's description.
+pub struct Scheduler {
+    limits: Limits,
+    vocabulary: usize,
+    width: usize,
+    cache: KvCache,
+    sequences: BTreeMap<RequestId, Sequence>,
+    next_id: u64,
+    /// Both oldest first, and all that run are older than all that wait.
+    running: Vec<RequestId>,
+    waiting: VecDeque<RequestId>,
+    /// Whose each output is, for the steps that are planned and not complete. A ring.
+    owners: [Vec<RequestId>; STEPS_IN_FLIGHT],
+    steps_planned: usize,
+    steps_complete: usize,
+    failure: Option<Error>,
+}
+
+// `SAMPLED` reaches back one step, so a step is planned with at most one other outstanding.
+const _: () = assert!(STEPS_IN_FLIGHT <= 2);
+
+impl Scheduler {
+    /// A scheduler for a program that was compiled from `graph` with `limits`.
+    pub fn new(graph: &Graph, limits: &Limits) -> Self {
+        Self {
+            limits: limits.clone(),
+            vocabulary: graph.vocabulary(),
+            width: graph.shape(graph.output()).width,
+            cache: KvCache::new(graph.windows(), &limits.pages),
+            sequences: BTreeMap::new(),
+            next_id: 0,
+            running: Vec::with_capacity(limits.sequences),
+            waiting: VecDeque::new(),
+            owners: std::array::from_fn(|_| Vec::with_capacity(limits.outputs)),
+            steps_planned: 0,
+            steps_complete: 0,
+            failure: None,
+        }
+    }
+
+    /// Queues a request, or says why it can never run.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        request.check(self.vocabulary, self.limits.context)?;
+        let id = RequestId(self.next_id);
+        self.next_id += 1;
+        let sequence = Sequence::new(request, self.limits.context);
+        self.waiting.extend(sequence.end.is_none().then_some(id));
+        self.sequences.insert(id, sequence);
+        Ok(id)
+    }
+
+    /// The request's next event, if it has one now. [`Event::End`] repeats until it is released.
+    pub fn poll(&mut self, id: RequestId) -> Option<Event> {
+        let released = || Some(Event::End(Err(Error::internal("cannot poll a request", "it was released"))));
+        self.sequences.get_mut(&id).map_or_else(released, Sequence::next_event)
+    }
+
+    /// Whether [`Scheduler::poll`] would give an event.
+    pub fn has_event(&self, id: RequestId) -> bool {
+        self.sequences.get(&id).is_none_or(Sequence::has_event)
+    }
+
+    /// How many of the request's prompt tokens were found in the cache.
+    pub fn reused(&self, id: RequestId) -> usize {
+        self.sequences.get(&id).and_then(|sequence| sequence.reused).unwrap_or(0)
+    }
+
+    /// Forgets a request, and stops its work if it has not ended.
+    pub fn release(&mut self, id: RequestId) {
+        self.finish(id, Ok(End::Complete));
+        self.sequences.remove(&id);
+    }
+
+    /// Ends every request, and refuses all later ones, because the device cannot be trusted again.
+    pub fn fail(&mut self, error: &Error) {
+        while let Some(&id) = self.running.last().or(self.waiting.front()) {
+            self.finish(id, Err(error.clone()));
+        }
+        self.steps_complete = self.steps_planned;
+        self.failure = Some(error.clone());
+    }
+
+    /// How the cache's pages are used.
+    pub fn pages(&self) -> PageCounts {
+        self.cache.counts()
+    }
+
+    /// Empties the cache of all that ended requests left there.
+    pub fn forget_prefixes(&mut self) {
+        self.cache.forget_prefixes();
+    }
+
+    /// Steps that were planned and are not complete.
+    pub fn in_flight(&self) -> usize {
+        self.steps_planned - self.steps_complete
+    }
+
+    /// Fills `step` with the next work. False if there is none, or none until a step completes.
+    pub fn plan(&mut self, step: &mut Step) -> bool {
+        // Going ahead without a sequence that needs its draw on the host would halve its speed.
+        let needs_draw = |id| self.sequences.get(id).is_some_and(|it| it.pending > 0 && it.is_penalized());
+        if self.in_flight() == STEPS_IN_FLIGHT || self.running.iter().any(needs_draw) {
+            return false;
+        }
+        step.clear();
+        self.owners[self.steps_planned % STEPS_IN_FLIGHT].clear();
+        let mut index = 0;
+        while (index < self.running.len() || self.admit(step)) && self.feed(index, step) {
+            index += 1;
+        }
+        let has_work = !step.tokens().is_empty();
+        self.steps_planned += usize::from(has_work);
+        has_work
+    }
+
+    /// Moves the oldest waiting sequence to the running ones, if the step and the cache have room.
+    fn admit(&mut self, step: &Step) -> bool {
+        let Some(&id) = self.waiting.front() else { return false };
+        let sequence = &self.sequences[&id];
+        let Request { tokens, adapter, task } = &sequence.request;
+        if self.running.len() == self.limits.sequences
+            || step.tokens().len() == self.limits.tokens
+            || sequence.pending > 0
+        {
+            return false;
+        }
+        let running = self.running.iter().map(|id| &self.sequences[id]).map(|other| Cached {
+            tokens: &other.request.tokens[..other.settled],
+            adapter: other.request.adapter,
+            tables: &other.tables,
+        });
+        let found = match task {
+            // The last token is always fed, since its output is needed.
+            Task::Generate { .. } => self.cache.find(&tokens[..tokens.len() - 1], *adapter, running),
+            Task::Score { .. } => Match::default(),
+        };
+        // Leave each running sequence a page to grow into, or it would soon take this one's.
+        if !self.running.is_empty() && !self.cache.has_room(&found, tokens.len(), self.running.len()) {
+            return false;
+        }
+        let Some(sequence) = self.sequences.get_mut(&id) else { return false };
+        (sequence.planned, sequence.settled) = (found.len, found.len);
+        sequence.reused.get_or_insert(found.len);
+        sequence.tables = self.cache.open(found, sequence.final_len);
+        sequence.reserve();
+        self.running.extend(self.waiting.pop_front());
+        true
+    }
+
+    /// Adds what it can of one running sequence to the step. Returns whether that was all it had.
+    fn feed(&mut self, index: usize, step: &mut Step) -> bool {
+        let id = self.running[index];
+        let (room, outputs) = (self.limits.tokens - step.tokens().len(), self.limits.outputs - step.wanted().len());
+        let Some(sequence) = self.sequences.get_mut(&id) else { return false };
+        let (start, feedable) = (sequence.planned, sequence.feedable());
+        let (most, first_wanted) = match sequence.request.task {
+            Task::Generate { .. } => (room, sequence.request.tokens.len() + sequence.pending - 1),
+            Task::Score { chunk, .. } => (room.min(chunk), sequence.scored + sequence.pending),
+        };
+        let wanted_end = (start + feedable.min(most)).min(first_wanted + outputs);
+        if wanted_end == start {
+            return feedable == 0;
+        }
+        self.cache.slide(&mut sequence.tables, start);
+        let end = self.cache.grow(&mut sequence.tables, wanted_end);
+        if end == start {
+            return index + 1 < self.running.len() && self.preempt_youngest() && self.feed(index, step);
+        }
+
+        let on_device = [SAMPLED | sequence.slot as u32];
+        let tokens = sequence.request.tokens.get(start..end).unwrap_or(&on_device);
+        let rows = step.push_sequence(tokens, start, &sequence.tables, sequence.request.adapter);
+        for position in first_wanted..end {
+            let sampling = match sequence.request.task {
+                Task::Generate { sampling, .. } => sampling,
+                Task::Score { .. } => {
+                    step.read_output();
+                    Sampling::GREEDY
+                }
+            };
+            sequence.slot = step.want(rows.start + position - start, sampling, &sequence.penalties, &[]);
+            sequence.pending += 1;
+            self.owners[self.steps_planned % STEPS_IN_FLIGHT].push(id);
+        }
+        (sequence.settled, sequence.planned) = (start, end);
+        end - start == feedable
+    }
+
+    fn preempt_youngest(&mut self) -> bool {
+        let Some(id) = self.running.pop() else { return false };
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.give_up_pages(&mut self.cache, true);
+        }
+        self.waiting.push_front(id);
+        true
+    }
+
+    /// Takes in the output of the oldest step that is not complete.
+    pub fn complete(&mut self, output: &Output) {
+        let ring = self.steps_complete % STEPS_IN_FLIGHT;
+        self.steps_complete += 1;
+        for slot in 0..self.owners[ring].len() {
+            let id = self.owners[ring][slot];
+            // A step that was queued ahead may hold a sequence that has ended since.
+            let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { continue };
+            let row = output.values.get(slot * self.width..(slot + 1) * self.width);
+            if let Some(end) = sequence.accept(output.tokens.get(slot).copied(), row, self.vocabulary) {
+                self.finish(id, end);
+            }
+        }
+    }
+
+    fn finish(&mut self, id: RequestId, end: Result<End>) {
+        let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { return };
+        sequence.give_up_pages(&mut self.cache, end.is_ok());
+        sequence.end = Some(end);
+        self.running.retain(|&other| other != id);
+        if let Ok(index) = self.waiting.binary_search(&id) {
+            self.waiting.remove(index);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What goes into the scheduler, and what comes out.
+
+use surefoot_core::{Error, ErrorKind, Result, Sampling};
+
+/// Tokens, and what to do with them.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// The prompt.
+    pub tokens: Vec<u32>,
+    /// The adapter that applies to it.
+    pub adapter: Option<u32>,
+    /// What is wanted.
+    pub task: Task,
+}
+
+/// What a [`Request`] wants.
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// New tokens.
+    Generate {
+        /// How each is drawn. The repeat penalty applies to the prompt and to all that follows it.
+        sampling: Sampling,
+        /// The most that are wanted.
+        max_tokens: usize,
+        /// Tokens that end the sequence.
+        end_tokens: Vec<u32>,
+    },
+    /// The graph's output for each token, computed afresh.
+    Score {
+        /// The first token whose output is wanted.
+        from: usize,
+        /// The most tokens to feed in one step.
+        chunk: usize,
+    },
+}
+
+/// Why a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// One of its end tokens was drawn, and is its last token.
+    EndToken,
+    /// It has all that it asked for.
+    Complete,
+    /// No position is left for another token.
+    ContextFull,
+}
+
+/// The next thing that a request has for its owner.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// A new token.
+    Token(u32),
+    /// Rows of output, end to end.
+    Rows(Vec<f32>),
+    /// The last event.
+    End(Result<End>),
+}
+
+impl Request {
+    pub(super) fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
+        if let Task::Generate { sampling, .. } = self.task {
+            check_sampling(&sampling)?;
+        }
+        let what = "cannot run the prompt";
+        if self.tokens.is_empty() {
+            return Err(Error::new(ErrorKind::Input, what, "it has no tokens", "Give some text."));
+        }
+        if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            let why = format!("it has token {token}, and this model's ids are below {vocabulary}");
+            return Err(Error::new(ErrorKind::Input, what, why, "Use the ids of this model's own tokenizer."));
+        }
+        if self.tokens.len() > context {
+            let why = format!("it has {} tokens, and the context holds {context}", self.tokens.len());
+            let fix = "Shorten it, or raise --context if the model allows.";
+            return Err(Error::new(ErrorKind::ContextLength, what, why, fix));
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a setting that is out of range, by name.
+pub fn check_sampling(sampling: &Sampling) -> Result<()> {
+    sampling.out_of_range().map_or(Ok(()), |(name, range)| {
+        let why = format!("{name} is out of range");
+        Err(Error::new(ErrorKind::Usage, "cannot sample", why, format!("Give a {name} that is {range}.")))
+    })
+}

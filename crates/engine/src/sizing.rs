@@ -1,0 +1,186 @@
+//! Chooses the context and the limits of a program, and says whether they fit a device.
+
+use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result};
+use surefoot_models::{Checkpoint, Recipe, Weights};
+
+use crate::scheduler::window_pages;
+
+/// The default context is no longer than this, however long the model's is.
+const LONGEST_DEFAULT_CONTEXT: usize = 32_768;
+
+/// The default context is not made shorter than this to fit a device.
+const SHORTEST_DEFAULT_CONTEXT: usize = 4_096;
+
+/// A default context leaves this much memory to the driver and to other programs.
+const HEADROOM: u64 = 256 << 20;
+
+/// Fewer rows are scored in a step if their logits would take more than this.
+const MOST_LOGIT_BYTES: usize = 320 << 20;
+
+/// The most sequences in a step.
+const MOST_SEQUENCES: usize = 1024;
+
+/// What recipes are suggested to a model that does not fit, best first.
+const SMALLER_RECIPES: [&str; 6] = ["f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"];
+
+/// The settings that decide how much memory a model takes.
+#[derive(Clone, Debug)]
+pub struct Sizing {
+    /// Quantizes the weights while they load.
+    pub quant: Option<Recipe>,
+    /// Positions in a sequence. By default the least of the model's, `longest_context` and what fits.
+    pub context: Option<usize>,
+    /// Bounds the default context.
+    pub longest_context: usize,
+    /// Sequences in a step. They share a cache that is as long as the context, or longer by `reserve`.
+    pub sequences: usize,
+    /// Tokens that every one of the sequences must be able to hold at the same time.
+    pub reserve: usize,
+    /// Rows of logits that a step should be able to give, if that is more than one a sequence.
+    pub scored_rows: usize,
+}
+
+impl Default for Sizing {
+    fn default() -> Self {
+        Self {
+            quant: None,
+            context: None,
+            longest_context: LONGEST_DEFAULT_CONTEXT,
+            sequences: 1,
+            reserve: 0,
+            scored_rows: 0,
+        }
+    }
+}
+
+/// A model laid out for one device. No weight has been read.
+pub struct Layout {
+    /// Not fused.
+    pub graph: Graph,
+    pub weights: Weights,
+    pub plan: Plan,
+    pub footprint: Footprint,
+    /// The footprint, and what else a run takes from the same memory.
+    pub needed: u64,
+}
+
+/// Sizes one model for one device.
+pub struct Sizer<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub sizing: &'a Sizing,
+    pub backend: &'a dyn Backend,
+    /// `None` where the device does not tell, and then anything is taken to fit.
+    pub free: Option<u64>,
+}
+
+impl Sizer<'_> {
+    /// The layout with the context that was asked for, or the default one. Refused if it cannot fit.
+    pub fn fit(&self) -> Result<Layout> {
+        let layout = self.choose()?;
+        match self.free {
+            Some(free) if layout.needed > free => Err(self.too_small(&layout, free)?),
+            _ => Ok(layout),
+        }
+    }
+
+    /// As [`Sizer::fit`], but gives the smallest layout that would be accepted if none fits.
+    pub fn choose(&self) -> Result<Layout> {
+        let wanted = self.wanted_context()?;
+        let layout = self.lay_out(wanted, self.sizing.quant)?;
+        self.backend.check(layout.plan.graph())?;
+        let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(HEADROOM));
+        if self.sizing.context.is_some() || layout.needed <= budget {
+            return Ok(layout);
+        }
+        let shortest = wanted.min(SHORTEST_DEFAULT_CONTEXT.max(self.sizing.reserve));
+        self.lay_out(self.longest_within(budget, wanted)?.max(shortest), self.sizing.quant)
+    }
+
+    /// The context that a device with memory to spare would get.
+    pub fn wanted_context(&self) -> Result<usize> {
+        let Sizing { context, longest_context, sequences, reserve, .. } = *self.sizing;
+        let usage = |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
+        if !(1..=MOST_SEQUENCES).contains(&sequences) {
+            return usage(format!("a batch of {sequences} is out of range"), &format!("Give from 1 to {MOST_SEQUENCES}."));
+        }
+        if context == Some(0) {
+            return usage("the context is 0".into(), "Give a context of 1 or more.");
+        }
+        let most = self.checkpoint.spec().context;
+        let wanted = context.unwrap_or(most.min(longest_context).max(reserve));
+        let (needed, limit, whose) = if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
+        if needed > limit {
+            let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));
+            return Err(Error::new(ErrorKind::ContextLength, what, why, format!("Use {limit} tokens or fewer.")));
+        }
+        Ok(wanted)
+    }
+
+    /// The longest context up to `most` that needs no more than `budget`; 0 if there is none.
+    pub fn longest_within(&self, budget: u64, most: usize) -> Result<usize> {
+        let context = |pages: usize| most.min(pages * PAGE_TOKENS);
+        let (mut fits, mut too_many) = (0, most.div_ceil(PAGE_TOKENS) + 1);
+        while too_many - fits > 1 {
+            let pages = fits.midpoint(too_many);
+            let needed = self.lay_out(context(pages), self.sizing.quant)?.needed;
+            *(if needed <= budget { &mut fits } else { &mut too_many }) = pages;
+        }
+        Ok(context(fits))
+    }
+
+    fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
+        let (graph, weights) = self.checkpoint.build(context, quant)?;
+        let plan = Plan::new(&graph, self.backend.fusions(), self.limits(&graph, context))?;
+        let footprint = self.backend.footprint(&plan);
+        let is_host = matches!(self.backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software);
+        let needed = footprint.total().saturating_add(if is_host { process_bytes(&graph) } else { 0 });
+        Ok(Layout { graph, weights, plan, footprint, needed })
+    }
+
+    fn limits(&self, graph: &Graph, context: usize) -> Limits {
+        let Sizing { sequences, reserve, scored_rows, .. } = *self.sizing;
+        let tokens = self.backend.step_tokens().min(context * sequences).max(sequences);
+        let scored_rows = scored_rows.min(MOST_LOGIT_BYTES / (4 * graph.shape(graph.output()).width));
+        // The scheduler admits a sequence only if each of the others has a page to grow into.
+        let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
+        let whole = context.div_ceil(PAGE_TOKENS).max(reserved);
+        let windowed = |window| sequences * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
+        Limits {
+            tokens,
+            sequences,
+            outputs: scored_rows.clamp(sequences, tokens),
+            context,
+            pages: graph.windows().iter().map(|window| window.map_or(whole, windowed).min(whole)).collect(),
+        }
+    }
+
+    fn too_small(&self, layout: &Layout, free: u64) -> Result<Error> {
+        let context = layout.plan.limits().context;
+        let device = self.backend.describe();
+        let mut remedies = vec![];
+        for recipe in SMALLER_RECIPES.iter().filter_map(|name| name.parse::<Recipe>().ok()) {
+            // A file that cannot be quantized this way simply gets no such advice.
+            if let Some(smaller) = self.lay_out(context, Some(recipe)).ok().filter(|it| it.needed <= free) {
+                remedies.push(format!("--quant {recipe} ({})", Bytes(smaller.needed)));
+                break;
+            }
+        }
+        let shorter = self.longest_within(free, context)?;
+        if shorter >= self.sizing.reserve.max(1) {
+            remedies.push(format!("--context {shorter}"));
+        }
+        remedies.push(if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" }.into());
+        Ok(Error::new(
+            ErrorKind::OutOfMemory,
+            format!("{} cannot hold this model", device.id),
+            format!("it needs {} with a context of {context}, and {} is free", Bytes(layout.needed), Bytes(free)),
+            format!("Try {}.", remedies.join(", or ")),
+        ))
+    }
+}
+
+/// What a run holds in the host's memory beside the device's buffers: the program itself, pieces of
+/// weights on their way, and the tokenizer. Fitted to SmolLM2 and GPT-2 on Linux.
+fn process_bytes(graph: &Graph) -> u64 {
+    (16 << 20) + 600 * graph.vocabulary() as u64
+}
