@@ -1,6 +1,7 @@
 //! Ctrl-C. It ends the command at once and quietly, unless some work has asked to [`catch`] it.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 
 use surefoot_core::{Error, ErrorKind, Result};
 
@@ -9,7 +10,7 @@ use crate::{output_file, progress};
 /// What shells report for a process that SIGINT ended.
 pub const EXIT_CODE: u8 = 130;
 
-static REQUESTED: AtomicBool = AtomicBool::new(false);
+static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static CATCHERS: AtomicUsize = AtomicUsize::new(0);
 
 pub fn install() -> Result<()> {
@@ -27,6 +28,11 @@ pub fn install() -> Result<()> {
 /// Whether Ctrl-C was pressed since the last [`catch`].
 pub fn requested() -> bool {
     REQUESTED.load(SeqCst)
+}
+
+/// [`requested`], as a flag that the library can watch.
+pub fn flag() -> Arc<AtomicBool> {
+    Arc::clone(&REQUESTED)
 }
 
 /// While the result lives, a first Ctrl-C only sets [`requested`], so that work can stop in good order.

@@ -19,6 +19,7 @@ pub mod scheduler;
 mod sizing;
 mod stop;
 mod upload;
+mod verify;
 
 pub use bench::{Bench, Speeds};
 #[cfg(feature = "templates")]
@@ -28,3 +29,4 @@ pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load};
 pub use model::{Model, Prompt};
 pub use perplexity::{Perplexity, perplexity};
 pub use sizing::Sizing;
+pub use verify::{Difference, Verdict, verify};

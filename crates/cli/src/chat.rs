@@ -1,0 +1,128 @@
+//! Chat on a terminal. Each turn sends the whole conversation, and the engine finds its start in the cache.
+
+use std::sync::Arc;
+
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_engine::{FinishReason, Message, Model, Prompt, Settings};
+
+use crate::{console, interrupt, reply};
+
+const HELP: &str = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.";
+
+pub struct Chat {
+    model: Arc<Model>,
+    settings: Settings,
+    editor: DefaultEditor,
+    /// The system message if there is one, and then pairs of a user's turn and its reply.
+    messages: Vec<Message>,
+    first_turn: usize,
+}
+
+impl Chat {
+    pub fn new(model: Arc<Model>, settings: Settings, system: Vec<Message>) -> Result<Self> {
+        let config = Config::builder().behavior(Behavior::PreferTerm).build();
+        let editor = DefaultEditor::with_config(config).map_err(cannot_read)?;
+        let settings = Settings { cancel: Some(interrupt::flag()), ..settings };
+        let chat = Self { model, settings, editor, first_turn: system.len(), messages: system };
+        // A template that refuses the system message or --think should say so before anyone types.
+        chat.prompt_len("Hello")?;
+        Ok(chat)
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        console::note(HELP);
+        let mut was_interrupted = false;
+        loop {
+            let line = match self.editor.readline("> ") {
+                Ok(line) => line,
+                Err(ReadlineError::Interrupted) if !std::mem::replace(&mut was_interrupted, true) => {
+                    console::note("Press Ctrl-C again to leave.");
+                    continue;
+                }
+                Err(ReadlineError::Interrupted | ReadlineError::Eof) => return Ok(()),
+                Err(error) => return Err(cannot_read(error)),
+            };
+            was_interrupted = false;
+            self.editor.add_history_entry(&line).map_err(cannot_read)?;
+            let is_command = |word: &str| word.chars().all(char::is_alphabetic) || word == "?";
+            match line.trim().strip_prefix('/').filter(|word| is_command(word)) {
+                Some("exit" | "quit" | "bye") => return Ok(()),
+                Some("clear") => {
+                    self.messages.truncate(self.first_turn);
+                    console::note("The conversation is cleared.");
+                }
+                Some(_) => console::note(HELP),
+                None if line.trim().is_empty() => {}
+                None => self.answer(&line)?,
+            }
+        }
+    }
+
+    fn with(&self, line: &str) -> Vec<Message> {
+        self.messages.iter().cloned().chain([Message::new("user", line)]).collect()
+    }
+
+    fn prompt_len(&self, line: &str) -> Result<usize> {
+        Ok(self.model.encode(Prompt::Chat(&self.with(line)), self.settings.think)?.len())
+    }
+
+    fn answer(&mut self, line: &str) -> Result<()> {
+        loop {
+            let catch = interrupt::catch();
+            let outcome = self.model.start(Prompt::Chat(&self.with(line)), &self.settings).and_then(reply::stream);
+            drop(catch);
+            match outcome {
+                Ok(reply) => {
+                    reply::report(&reply, self.model.context());
+                    if reply.finish_reason == FinishReason::Context && self.offer_room(line)? {
+                        continue;
+                    }
+                    if !reply.text.is_empty() {
+                        self.messages.extend([Message::new("user", line), Message::new("assistant", reply.text)]);
+                    }
+                }
+                // These leave the model usable, so the conversation is not lost over them.
+                Err(error) if matches!(error.kind(), ErrorKind::ContextLength | ErrorKind::Input | ErrorKind::NotFinite) => {
+                    console::error(&error);
+                    if error.kind() == ErrorKind::ContextLength && self.offer_room(line)? {
+                        continue;
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            return Ok(());
+        }
+    }
+
+    /// Offers to drop enough old turns to leave half the context free. Returns whether it did.
+    fn offer_room(&mut self, line: &str) -> Result<bool> {
+        let whole = self.messages.clone();
+        let turns = (whole.len() - self.first_turn) / 2;
+        let mut dropped = 0;
+        while dropped < turns && (dropped == 0 || self.prompt_len(line)? > self.model.context() / 2) {
+            self.messages.drain(self.first_turn..self.first_turn + 2);
+            dropped += 1;
+        }
+        let helps = dropped > 0 && self.prompt_len(line)? <= self.model.context();
+        let question = format!("Drop the oldest {dropped} of {turns} turns and answer again? [Y/n] ");
+        let agreed = helps && self.confirm(&question)?;
+        if !agreed {
+            self.messages = whole;
+        }
+        Ok(agreed)
+    }
+
+    fn confirm(&mut self, question: &str) -> Result<bool> {
+        match self.editor.readline(question) {
+            Ok(answer) => Ok(["", "y", "yes"].contains(&answer.trim().to_lowercase().as_str())),
+            Err(ReadlineError::Interrupted | ReadlineError::Eof) => Ok(false),
+            Err(error) => Err(cannot_read(error)),
+        }
+    }
+}
+
+fn cannot_read(error: ReadlineError) -> Error {
+    Error::new(ErrorKind::Io, "cannot read the terminal", error.to_string(), "Give the prompt as an argument.")
+}

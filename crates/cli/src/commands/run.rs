@@ -1,0 +1,165 @@
+//! `surefoot run`.
+
+use std::io::{self, IsTerminal, Read};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+use surefoot_core::{Bytes, Error, ErrorKind, Result};
+use surefoot_engine::{Message, Model, Prompt, Reply, Settings, Sizing, Text};
+use surefoot_models::text_file;
+
+use crate::args::{JsonArg, ModelArgs, SamplingArgs};
+use crate::chat::Chat;
+use crate::{console, loading, reply};
+
+/// Far more than any context holds.
+const LARGEST_PROMPT: u64 = 8_000_000;
+
+/// How long a pipe may stay open before the user is told what the command waits for.
+const PIPE_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Stream a reply to a prompt, or chat on a terminal
+#[derive(clap::Args)]
+#[command(after_help = "Sampling settings that are left out come from the model's files, and are otherwise greedy.")]
+pub struct Run {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// What to reply to. Piped text is the prompt, or follows this. With neither, chat
+    prompt: Option<String>,
+
+    /// The system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, conflicts_with_all = ["system", "think", "chat_template"])]
+    raw: bool,
+
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
+    /// Whether the model thinks before it answers, if its template has that switch
+    #[arg(long, value_parser = ["on", "off"])]
+    think: Option<String>,
+
+    /// The most tokens in a reply [default: until the model stops or the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+
+    /// The most tokens of prompt and reply together [default: the least of the model's, 32768 and what fits]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+
+    /// End the reply before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+
+    /// 0 is greedy
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let settings = Settings {
+            max_tokens: self.max_tokens,
+            stop: self.stop.clone(),
+            think: self.think.as_ref().map(|switch| switch == "on"),
+            ..self.sampling.settings(self.temperature)
+        };
+        settings.check()?;
+        let prompt = self.read_prompt()?;
+
+        let started = Instant::now();
+        let text = if self.raw { Text::Tokenizer } else { Text::Chat(self.chat_template.clone()) };
+        let model = self.model.load(Sizing { context: self.context, ..Sizing::default() }, text)?;
+        let load_time = started.elapsed();
+
+        let mut messages = Vec::from_iter(self.system.as_ref().map(|system| Message::new("system", system)));
+        let Some(prompt) = prompt else { return Chat::new(model, settings, messages)?.run() };
+        messages.push(Message::new("user", &prompt));
+        let generation = model.start(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &settings)?;
+        let reply = if self.json.json { generation.finish()? } else { reply::stream(generation)? };
+        if self.json.json {
+            print_json(&model, &reply, load_time)?;
+        }
+        reply::report(&reply, model.context());
+        Ok(())
+    }
+
+    /// `None` is a chat.
+    fn read_prompt(&self) -> Result<Option<String>> {
+        let is_terminal = io::stdin().is_terminal();
+        let piped = if is_terminal { String::new() } else { read_pipe()? };
+        let missing = |why| Err(Error::new(ErrorKind::Usage, "there is no prompt", why, "Give one after MODEL, or pipe it in."));
+        match (self.prompt.as_deref(), piped.as_str()) {
+            (None, "") if !is_terminal => missing("standard input is empty and is not a terminal"),
+            (None, "") if self.raw || self.json.json => missing("a chat cannot be --raw or --json"),
+            (None, "") => Ok(None),
+            (Some(""), "") => missing("it is empty"),
+            (Some(prompt), "") => Ok(Some(prompt.into())),
+            (None | Some(""), _) => Ok(Some(piped)),
+            (Some(prompt), _) => Ok(Some(format!("{prompt}\n\n{piped}"))),
+        }
+    }
+}
+
+/// The text on standard input, without the line end that closes it.
+fn read_pipe() -> Result<String> {
+    let refuse = |why: String, fix: &str| Error::new(ErrorKind::Input, "cannot read the piped text", why, fix);
+    let (reading, ended) = mpsc::channel::<()>();
+    let hint = move || {
+        if ended.recv_timeout(PIPE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            console::note("waiting for standard input to end; if it has no text for the prompt, add < /dev/null");
+        }
+    };
+    // The hint is a courtesy, so it does not matter if its thread cannot start.
+    let _ = std::thread::Builder::new().spawn(hint);
+    let mut bytes = vec![];
+    let read = io::stdin().take(LARGEST_PROMPT + 1).read_to_end(&mut bytes);
+    drop(reading);
+    if read.map_err(|error| refuse(error.to_string(), "Check what is piped in."))? as u64 > LARGEST_PROMPT {
+        return Err(refuse(format!("it is larger than the limit of {}", Bytes(LARGEST_PROMPT)), "Shorten it."));
+    }
+    let text = text_file::decode(bytes).map_err(|why| refuse(why, "Pipe in UTF-8 text."))?;
+    Ok(text.strip_suffix('\n').unwrap_or(&text).into())
+}
+
+fn print_json(model: &Model, reply: &Reply, load_time: Duration) -> Result<()> {
+    let (timings, sampling) = (&reply.timings, &reply.sampling);
+    // By way of its text, so that 0.9 does not print as 0.8999999761581421.
+    let short = |value: f32| value.to_string().parse::<f64>().ok();
+    let document = json!({
+        "text": reply.text,
+        "tokens": reply.tokens,
+        "prompt_tokens": reply.prompt_tokens,
+        "finish_reason": reply.finish_reason.name(),
+        "context": model.context(),
+        "sampling": {
+            "temperature": short(sampling.temperature),
+            "top_k": sampling.top_k,
+            "top_p": short(sampling.top_p),
+            "min_p": short(sampling.min_p),
+            "repeat_penalty": short(sampling.repeat_penalty),
+            "seed": sampling.seed,
+        },
+        "timings": {
+            "load_seconds": load_time.as_secs_f64(),
+            "prefill_seconds": timings.prefill.as_secs_f64(),
+            "decode_seconds": timings.decode.as_secs_f64(),
+            "prefill": timings.prefill_rate(),
+            "decode": timings.decode_rate(),
+        },
+    });
+    loading::print_json(model.device(), document)
+}

@@ -1,0 +1,64 @@
+//! `surefoot verify`.
+
+use std::num::NonZeroUsize;
+
+use serde_json::json;
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_engine::{Sizing, Text, Verdict};
+
+use crate::args::{JsonArg, ModelArgs};
+use crate::console::{self, Stream, Style};
+use crate::progress::Bar;
+use crate::{json, loading};
+
+/// Compare a device with the reference on a model, and name the first op that differs
+#[derive(clap::Args)]
+pub struct Verify {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// Tokens to compare on; the reference is plain and slow
+    #[arg(long, default_value = "72", value_name = "N")]
+    length: NonZeroUsize,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Verify {
+    pub fn run(self) -> Result<()> {
+        let bar = Bar::count();
+        let report = |done, total| bar.set("computing the reference", done as u64, total as u64);
+        let options = self.model.options(Sizing::default(), Text::None);
+        let verdict = surefoot_engine::verify(&self.model.model, &options, self.length.get(), &report)?;
+        drop(bar);
+        loading::announce(&verdict.opened, "");
+        if self.json.json { print_json(&verdict) } else { print_text(&verdict) }?;
+        verdict.problem().map_or(Ok(()), |problem| Err(Error::from_problem(ErrorKind::Device, problem)))
+    }
+}
+
+fn print_text(verdict: &Verdict) -> Result<()> {
+    let Verdict { tokens, bound, .. } = *verdict;
+    console::println(format!("mean KL divergence from the reference over {tokens} tokens (the bound is {bound:.0e})"))?;
+    for (phase, divergence) in [("prefill", verdict.prefill_divergence), ("decode", verdict.decode_divergence)] {
+        let (style, word) = if divergence < bound { (Style::Green, "ok") } else { (Style::Red, "differs") };
+        console::println(format!("{phase:8} {divergence:8.1e}  {}", Stream::Out.paint(style, word)))?;
+    }
+    Ok(())
+}
+
+fn print_json(verdict: &Verdict) -> Result<()> {
+    let difference = verdict.difference.as_ref().map(|found| {
+        json!({ "node": found.node, "op": found.op, "phase": found.phase, "relative_error": found.relative_error })
+    });
+    let document = json!({
+        "ok": verdict.difference.is_none(),
+        "tokens": verdict.tokens,
+        "divergence": { "prefill": verdict.prefill_divergence, "decode": verdict.decode_divergence },
+        "bound": verdict.bound,
+        "difference": difference,
+        "problem": verdict.problem().as_ref().map(json::problem),
+    });
+    loading::print_json(&verdict.opened, document)
+}

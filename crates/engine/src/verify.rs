@@ -1,0 +1,262 @@
+//! Compares a device with the reference back end on one model, and finds the op at which they part.
+
+use std::collections::HashMap;
+
+use surefoot_core::reference::Reference;
+use surefoot_core::{Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Plan, Problem, Result, Role, Sampling, Value};
+use surefoot_devices::Opened;
+use surefoot_models::{Checkpoint, Need, Tokenizer, Weights};
+
+use crate::bench::arbitrary_tokens;
+use crate::engine::Engine;
+use crate::load::LoadOptions;
+use crate::perplexity::log_sum_exp;
+use crate::scheduler::{Event, Request, Task};
+use crate::sizing::{Sizer, Sizing};
+use crate::upload::upload;
+
+/// The bounds are for real prompts, on which a model is surer than on noise.
+const PROMPT: &str = "The river rises in the hills to the north and runs for about 240 kilometres before it \
+    reaches the sea. For most of the year it is shallow enough to wade across, but the snow melts in April, and \
+    then it floods the meadows on both banks. The farmers have learnt to wait for this. They plant in May, when \
+    the water has gone and the soil is rich. Why, then, did they build the dam? ";
+
+/// An op is taken to differ at this relative error, which rounding does not reach.
+const GROSS_ERROR: f64 = 0.1;
+
+/// What a comparison found.
+pub struct Verdict {
+    /// The device that was compared.
+    pub opened: Opened,
+    /// Tokens in the prompt.
+    pub tokens: usize,
+    /// The mean KL divergence from the reference when the prompt is fed at once. Infinite if a logit is.
+    pub prefill_divergence: f64,
+    /// The same when it is fed token by token.
+    pub decode_divergence: f64,
+    /// What both must stay under, for this model's formats.
+    pub bound: f64,
+    /// Where the device parts from the reference, if it does.
+    pub difference: Option<Difference>,
+}
+
+/// An op whose inputs agree with the reference's and whose output does not.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Difference {
+    /// Its place in the graph before fusion.
+    pub node: usize,
+    /// The op in words.
+    pub op: String,
+    /// `prefill` or `decode`.
+    pub phase: &'static str,
+    /// The mean over rows of the length of the error, relative to that of the reference's row.
+    pub relative_error: f64,
+}
+
+impl Verdict {
+    /// The difference as a fault of the device.
+    pub fn problem(&self) -> Option<Problem> {
+        let Difference { node, op, phase, .. } = self.difference.as_ref()?;
+        Some(Problem::new(
+            format!("{} does not agree with the reference", self.opened.backend().describe().id),
+            format!("the first op that differs in {phase} is number {node}, {op}"),
+            "Use another device, and report this with the output of `surefoot doctor`.",
+        ))
+    }
+}
+
+/// Runs `tokens` tokens, or as many as the model's context holds, on the device and on the reference.
+/// `report` is told how many tokens the reference has done, of how many.
+pub fn verify(name: &str, options: &LoadOptions, tokens: usize, report: &dyn Fn(usize, usize)) -> Result<Verdict> {
+    let opened = options.open_device()?;
+    let location = options.locate(name, Need::Everything)?;
+    let checkpoint = Checkpoint::open(&location)?;
+    let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
+    let (opened, layout, _) = LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
+    let (graph, limits) = (&layout.graph, layout.plan.limits());
+
+    let reference = Reference::default();
+    let free = surefoot_devices::host_memory().map(|memory| memory.free);
+    let prompt = match Tokenizer::load(&location) {
+        Ok(tokenizer) => tokenizer.encode(PROMPT, true)?.into_iter().cycle().take(limits.context).collect(),
+        Err(error) => {
+            tracing::warn!("comparing on arbitrary tokens, as there is no text to use: {error}");
+            arbitrary_tokens(0, limits.context, graph.vocabulary())
+        }
+    };
+    Sizer { checkpoint: &checkpoint, sizing: &sizing, backend: &reference, free }.fit()?;
+    let comparison = Comparison {
+        device: Side::new(opened.backend().as_ref(), graph, &layout.weights, options)?,
+        reference: Side::new(&reference, graph, &layout.weights, options)?,
+        graph,
+        limits,
+        prompt: &prompt,
+        report,
+    };
+    let ([prefill_divergence, decode_divergence], difference) = comparison.run()?;
+    drop(comparison);
+    Ok(Verdict { opened, tokens: prompt.len(), prefill_divergence, decode_divergence, bound: bound(graph), difference })
+}
+
+/// The mean KL divergence that the coarsest of the model's matrices allows.
+fn bound(graph: &Graph) -> f64 {
+    let matrices = graph.weights().iter().filter(|weight| weight.role == Role::Matrix);
+    let allowed = |format: Format| match format {
+        Format::F32 => 1e-4,
+        Format::F16 | Format::BF16 => 1e-3,
+        _ => 7e-3,
+    };
+    matrices.map(|weight| allowed(weight.format)).fold(0.0, f64::max)
+}
+
+/// A back end that holds the model's weights.
+struct Side<'a> {
+    backend: &'a dyn Backend,
+    weights: Vec<Buffer>,
+}
+
+impl<'a> Side<'a> {
+    fn new(backend: &'a dyn Backend, graph: &Graph, weights: &Weights, options: &LoadOptions) -> Result<Self> {
+        let report = |done, total| options.report_upload(done, total);
+        Ok(Self { backend, weights: upload(backend, graph, weights, options.upload_threads(), &report)? })
+    }
+
+    fn compile(&self, graph: &Graph, limits: &Limits) -> Result<Engine> {
+        Engine::compile(self.backend, Plan::new(graph, self.backend.fusions(), limits.clone())?, self.weights.clone())
+    }
+}
+
+struct Comparison<'a> {
+    device: Side<'a>,
+    reference: Side<'a>,
+    graph: &'a Graph,
+    limits: &'a Limits,
+    prompt: &'a [u32],
+    report: &'a dyn Fn(usize, usize),
+}
+
+/// The name of each way to feed the prompt, with its tokens in a step.
+const PHASES: [(&str, usize); 2] = [("prefill", usize::MAX), ("decode", 1)];
+
+/// Tokens in a step of the reference, which is slow enough to need a progress bar.
+const REFERENCE_CHUNK: usize = 8;
+
+impl Comparison<'_> {
+    /// The divergence in each phase, and the first difference.
+    fn run(&self) -> Result<([f64; 2], Option<Difference>)> {
+        let last = self.graph.nodes().iter().rposition(|node| !node.outputs.is_empty()).unwrap_or(0);
+        let expected = self.expected(last)?;
+        if !expected.iter().all(|logit| logit.is_finite()) {
+            let why = "its logits are infinite or not numbers on the reference too, so the device is not at fault";
+            return Err(Error::new(ErrorKind::Model, "the model is damaged", why, "Download or convert it again."));
+        }
+        let width = expected.len() / self.prompt.len();
+        let (mut divergences, mut difference) = ([0.0; 2], None);
+        for (divergence, (phase, chunk)) in divergences.iter_mut().zip(PHASES) {
+            let found = self.found(last, chunk)?;
+            *divergence = mean_over_rows(&expected, &found, width, kl_divergence);
+            if difference.is_none() && *divergence >= bound(self.graph) {
+                let error = mean_over_rows(&expected, &found, width, relative_error);
+                let (node, relative_error) = self.first_difference(last, error, chunk)?;
+                difference = Some(self.difference(node, phase, relative_error));
+            }
+        }
+        let difference = match difference {
+            None => self.check_sampling(&expected[expected.len() - width..])?,
+            found => found,
+        };
+        Ok((divergences, difference))
+    }
+
+    fn difference(&self, node: usize, phase: &'static str, relative_error: f64) -> Difference {
+        Difference { node, op: self.graph.describe(&self.graph.nodes()[node]), phase, relative_error }
+    }
+
+    /// The output of `node` on one side, a row for each token.
+    fn output(&self, side: &Side<'_>, node: usize, chunk: usize, report: &dyn Fn(usize, usize)) -> Result<Vec<f32>> {
+        let value = self.graph.nodes()[node].outputs[0];
+        let cut = self.graph.cut_after(node, value).ok_or_else(|| Error::internal("cannot cut a graph", "no such node"))?;
+        let mut rows = vec![];
+        side.compile(&cut, self.limits)?.score(self.prompt, 0, chunk, |more| {
+            rows.extend_from_slice(more);
+            report(rows.len() / self.graph.shape(value).width, self.prompt.len());
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+
+    fn expected(&self, node: usize) -> Result<Vec<f32>> {
+        self.output(&self.reference, node, REFERENCE_CHUNK, self.report)
+    }
+
+    fn found(&self, node: usize, chunk: usize) -> Result<Vec<f32>> {
+        self.output(&self.device, node, chunk, &|_, _| ())
+    }
+
+    /// Halves its way to a node that differs just after one that agrees. As branches run side by side,
+    /// it then follows inputs that differ back to the op that spoilt them.
+    fn first_difference(&self, last: usize, last_error: f64, chunk: usize) -> Result<(usize, f64)> {
+        let tolerance = GROSS_ERROR.min(last_error / 2.0);
+        let mut errors = HashMap::from([(last, last_error)]);
+        let mut differs = |node: usize| {
+            if !errors.contains_key(&node) {
+                let (expected, found) = (self.expected(node)?, self.found(node, chunk)?);
+                errors.insert(node, mean_over_rows(&expected, &found, expected.len() / self.prompt.len(), relative_error));
+            }
+            Ok::<_, Error>(errors[&node] > tolerance)
+        };
+        let (mut first, mut culprit) = (0, last);
+        while first < culprit {
+            let middle = first.midpoint(culprit);
+            if differs(middle)? { culprit = middle } else { first = middle + 1 }
+        }
+        let nodes = self.graph.nodes();
+        let writer = |value: Value| nodes.iter().position(|node| node.outputs.contains(&value));
+        'back: loop {
+            for input in nodes[culprit].op.inputs().into_iter().filter_map(writer) {
+                if differs(input)? {
+                    culprit = input;
+                    continue 'back;
+                }
+            }
+            return Ok((culprit, errors[&culprit]));
+        }
+    }
+
+    /// The device's greedy token must be one that the reference finds about as likely as its own.
+    fn check_sampling(&self, logits: &[f32]) -> Result<Option<Difference>> {
+        const NEAR_TIE: f32 = 0.5;
+        let engine = self.device.compile(self.graph, self.limits)?;
+        let task = Task::Generate { sampling: Sampling::GREEDY, max_tokens: 1, end_tokens: vec![] };
+        let id = engine.submit(Request { tokens: self.prompt.to_vec(), adapter: None, task })?;
+        let drawn = loop {
+            match engine.poll(id) {
+                Some(Event::Token(token)) => break logits.get(token as usize).copied(),
+                Some(Event::End(Err(error))) if error.kind() != ErrorKind::NotFinite => return Err(error),
+                Some(_) => break None,
+                None => engine.advance(&[id]),
+            }
+        };
+        let agrees = drawn.is_some_and(|drawn| logits.iter().all(|&logit| logit < drawn + NEAR_TIE));
+        Ok((!agrees).then(|| self.difference(self.graph.nodes().len() - 1, PHASES[0].0, f64::INFINITY)))
+    }
+}
+
+/// Infinite if the measure of any row is not a number.
+fn mean_over_rows(expected: &[f32], found: &[f32], width: usize, measure: fn(&[f32], &[f32]) -> f64) -> f64 {
+    let rows = expected.chunks(width).zip(found.chunks(width));
+    let mean = rows.map(|(expected, found)| measure(expected, found)).sum::<f64>() / (expected.len() / width) as f64;
+    if mean.is_nan() { f64::INFINITY } else { mean.max(0.0) }
+}
+
+fn kl_divergence(expected: &[f32], found: &[f32]) -> f64 {
+    let (expected_total, found_total) = (log_sum_exp(expected), log_sum_exp(found));
+    let logs = expected.iter().zip(found).map(|(&p, &q)| (f64::from(p) - expected_total, f64::from(q) - found_total));
+    logs.map(|(p, q)| p.exp() * (p - q)).sum()
+}
+
+fn relative_error(expected: &[f32], found: &[f32]) -> f64 {
+    let error: f64 = expected.iter().zip(found).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
+    let size: f64 = expected.iter().map(|&a| f64::from(a).powi(2)).sum();
+    (error / size.max(f64::MIN_POSITIVE)).sqrt()
+}
