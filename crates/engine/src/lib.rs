@@ -18,6 +18,8 @@ mod profile;
 pub mod scheduler;
 mod sizing;
 mod stop;
+#[cfg(test)]
+mod toy;
 mod upload;
 mod verify;
 

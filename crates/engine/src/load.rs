@@ -127,9 +127,11 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
     // A tokenizer takes about as long to load as small weights do, so it loads beside them.
     let language = OnceLock::new();
     let load_language = || language.get_or_init(|| Language::load(&location, &options.text));
-    let (opened, layout, warning, engine) = thread::scope(|scope| {
+    let (opened, layout, warnings, engine) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
-        let (opened, layout, warning) = options.place(opened, &Checkpoint::open(&location)?)?;
+        let checkpoint = Checkpoint::open(&location)?;
+        let (opened, layout, warning) = options.place(opened, &checkpoint)?;
+        warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         let report = |done, total| match language.get() {
             Some(Err(error)) => Err(error.clone()),
             _ => options.report_upload(done, total),
@@ -137,13 +139,13 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
         let backend = opened.backend().as_ref();
         let weights = upload(backend, &layout.graph, &layout.weights, options.upload_threads(), &report)?;
         let engine = Engine::compile(backend, layout.plan.clone(), weights)?;
-        Ok::<_, Error>((opened, layout, warning, engine))
+        let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
+        Ok::<_, Error>((opened, layout, warnings, engine))
     })?;
     let language = language.into_inner().unwrap_or_else(|| Language::load(&location, &options.text))?;
 
-    warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
-    let warnings = passed_over.chain(warning).chain(language.as_ref().and_then(Language::warning)).collect();
+    let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
     Ok(Arc::new(Model {
         engine,
         language,

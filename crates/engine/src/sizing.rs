@@ -107,7 +107,7 @@ impl Sizer<'_> {
             return usage("the context is 0".into(), "Give a context of 1 or more.");
         }
         let most = self.checkpoint.spec().context;
-        let wanted = context.unwrap_or(most.min(longest_context).max(reserve));
+        let wanted = context.unwrap_or(self.checkpoint.spec().default_context().min(longest_context).max(reserve));
         let (needed, limit, whose) = if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
         if needed > limit {
             let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));

@@ -7,6 +7,8 @@
 mod kv_cache;
 mod request;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 

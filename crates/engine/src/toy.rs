@@ -1,0 +1,154 @@
+//! A back end for tests whose "model" is a hash of all that a token can see through its page tables.
+//!
+//! Any page that is wrong, stale or shared by mistake changes the tokens, and [`reply`] says what they
+//! should be without a cache or a scheduler.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
+
+use surefoot_core::{
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Format, Graph, GraphBuilder,
+    Index, Limits, NOT_FINITE, Output, PAGE_TOKENS, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step,
+    WeightInfo,
+};
+
+use crate::engine::Engine;
+
+pub const VOCABULARY: usize = 50;
+
+/// The token after this one is not finite. It is never drawn.
+pub const SPOILS: u32 = 49;
+
+/// The device fails at this token. It is never drawn.
+pub const BREAKS: u32 = 48;
+
+fn draw(seen: &[Vec<u32>], penalized: &[u32]) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    (seen, penalized).hash(&mut hasher);
+    (hasher.finish() % u64::from(BREAKS)) as u32
+}
+
+fn first_visible(window: Option<usize>, len: usize) -> usize {
+    window.map_or(0, |window| len.saturating_sub(window))
+}
+
+/// The `len` tokens that must follow `prompt`.
+pub fn reply(windows: &[Option<usize>], prompt: &[u32], len: usize, is_penalized: bool) -> Vec<u32> {
+    let mut tokens = prompt.to_vec();
+    for _ in 0..len {
+        let seen: Vec<_> = windows.iter().map(|&window| tokens[first_visible(window, tokens.len())..].to_vec()).collect();
+        let mut penalized = if is_penalized { tokens.clone() } else { vec![] };
+        penalized.sort_unstable();
+        penalized.dedup();
+        tokens.push(draw(&seen, &penalized));
+    }
+    tokens.split_off(prompt.len())
+}
+
+/// What the device was asked to do: each step, and how many were unfinished when it was started.
+pub type Log = Arc<Mutex<Vec<(Step, usize)>>>;
+
+/// An engine on the toy. If it `queues`, its steps are never ready until they are waited for.
+pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engine, Log) {
+    let mut builder = GraphBuilder::new();
+    let embedding = builder.matrix("embedding", Format::F32, VOCABULARY, 1).unwrap();
+    let mut value = builder.embed(embedding, Index::Token, 1.0).unwrap();
+    for &window in windows {
+        value = builder.attention([value; 3], 1, window, 1.0).unwrap();
+    }
+    let selected = builder.select(value).unwrap();
+    let logits = builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
+    let plan = Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap();
+    let toy = Toy { queues, log: Log::default() };
+    (Engine::compile(&toy, plan, vec![]).unwrap(), toy.log)
+}
+
+struct Toy {
+    queues: bool,
+    log: Log,
+}
+
+impl Backend for Toy {
+    fn describe(&self) -> DeviceInfo {
+        DeviceInfo { id: "toy".into(), name: "toy".into(), kind: DeviceKind::Software, kernels: "hash".into() }
+    }
+
+    fn check(&self, _: &Graph) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_weight(&self, _: &WeightInfo) -> Result<Buffer> {
+        Ok(Buffer::new(()))
+    }
+
+    fn upload(&self, _: &Buffer, _: usize, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_cache(&self, _: &CacheInfo, _: usize) -> Result<Buffer> {
+        Ok(Buffer::new(()))
+    }
+
+    fn compile(&self, plan: Plan, _: Bindings) -> Result<Box<dyn Program>> {
+        let pools = plan.limits().pages.iter().map(|pages| vec![u32::MAX; pages * PAGE_TOKENS]).collect();
+        let (queues, log) = (self.queues, Arc::clone(&self.log));
+        Ok(Box::new(ToyProgram { plan, pools, sampled: vec![], outputs: VecDeque::new(), queues, log }))
+    }
+}
+
+struct ToyProgram {
+    plan: Plan,
+    pools: Vec<Vec<u32>>,
+    sampled: Vec<u32>,
+    outputs: VecDeque<Output>,
+    queues: bool,
+    log: Log,
+}
+
+impl Program for ToyProgram {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        assert!(self.outputs.len() < STEPS_IN_FLIGHT);
+        self.log.lock().unwrap().push((step.clone(), self.outputs.len()));
+        if step.tokens().contains(&BREAKS) {
+            return Err(Error::new(ErrorKind::Device, "the toy failed", "it was told to", "Start again."));
+        }
+        let resolve = |&token: &u32| if token & SAMPLED == 0 { token } else { self.sampled[(token & !SAMPLED) as usize] };
+        let tokens: Vec<u32> = step.tokens().iter().map(resolve).collect();
+        let mut output = Output::default();
+        // Last sequence first: none may rely on a page that another writes in the same step.
+        for sequence in step.sequences().iter().rev() {
+            let cell = |table: usize, position: usize| {
+                step.page_table(sequence, table)[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+            };
+            for (table, pool) in self.pools.iter_mut().enumerate() {
+                sequence.rows.clone().for_each(|row| pool[cell(table, step.positions()[row] as usize)] = tokens[row]);
+            }
+            for wanted in step.wanted().iter().rev().filter(|wanted| sequence.rows.contains(&wanted.row)) {
+                let len = step.positions()[wanted.row] as usize + 1;
+                let seen = self.plan.graph().windows().iter().enumerate().map(|(table, &window)| {
+                    (first_visible(window, len)..len).map(|position| self.pools[table][cell(table, position)]).collect()
+                });
+                let penalized: Vec<_> = step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token).collect();
+                let token = draw(&seen.collect::<Vec<_>>(), &penalized);
+                output.tokens.insert(0, if tokens[wanted.row] == SPOILS { NOT_FINITE } else { token });
+            }
+        }
+        if step.reads_output() {
+            output.values = output.tokens.iter().flat_map(|&token| [token as f32; VOCABULARY]).collect();
+        }
+        self.sampled.clone_from(&output.tokens);
+        self.outputs.push_back(output);
+        Ok(())
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        Ok(!self.queues)
+    }
+
+    fn wait(&mut self, output: &mut Output) -> Result<()> {
+        *output = self.outputs.pop_front().unwrap();
+        Ok(())
+    }
+}
