@@ -71,7 +71,8 @@ impl Chat {
     fn answer(&mut self, line: &str) -> Result<()> {
         loop {
             let catch = interrupt::catch();
-            let outcome = self.model.start(Prompt::Chat(&self.with(line)), &self.settings).and_then(reply::stream);
+            let outcome =
+                self.model.start(Prompt::Chat(&self.with(line)), &self.settings).and_then(reply::stream);
             drop(catch);
             match outcome {
                 Ok(reply) => {
@@ -80,11 +81,17 @@ impl Chat {
                         continue;
                     }
                     if !reply.text.is_empty() {
-                        self.messages.extend([Message::new("user", line), Message::new("assistant", reply.text)]);
+                        self.messages
+                            .extend([Message::new("user", line), Message::new("assistant", reply.text)]);
                     }
                 }
                 // These leave the model usable, so the conversation is not lost over them.
-                Err(error) if matches!(error.kind(), ErrorKind::ContextLength | ErrorKind::Input | ErrorKind::NotFinite) => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::ContextLength | ErrorKind::Input | ErrorKind::NotFinite
+                    ) =>
+                {
                     console::error(&error);
                     if error.kind() == ErrorKind::ContextLength && self.offer_room(line)? {
                         continue;
@@ -124,5 +131,10 @@ impl Chat {
 }
 
 fn cannot_read(error: ReadlineError) -> Error {
-    Error::new(ErrorKind::Io, "cannot read the terminal", error.to_string(), "Give the prompt as an argument.")
+    Error::new(
+        ErrorKind::Io,
+        "cannot read the terminal",
+        error.to_string(),
+        "Give the prompt as an argument.",
+    )
 }

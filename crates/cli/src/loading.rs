@@ -35,7 +35,12 @@ impl ModelArgs {
         let memory = model.footprint();
         announce(
             model.device(),
-            &format!(", weights {}, context {} (cache {})", Bytes(memory.weights), model.context(), Bytes(memory.cache)),
+            &format!(
+                ", weights {}, context {} (cache {})",
+                Bytes(memory.weights),
+                model.context(),
+                Bytes(memory.cache)
+            ),
         );
         Ok(model)
     }
@@ -52,7 +57,8 @@ pub fn announce(opened: &Opened, more: &str) {
 pub fn print_json(opened: &Opened, mut document: Value) -> Result<()> {
     let passed_over = opened.passed_over().iter();
     document["device"] = json::device(&opened.backend().describe());
-    document["passed_over"] =
-        passed_over.map(|passed| json!({ "id": passed.id(), "problem": json::problem(passed.problem()) })).collect();
+    document["passed_over"] = passed_over
+        .map(|passed| json!({ "id": passed.id(), "problem": json::problem(passed.problem()) }))
+        .collect();
     json::print(&document)
 }

@@ -4,13 +4,16 @@
 #![allow(dead_code, reason = "the commands that use these parts are on their way")]
 
 mod args;
+mod chat;
 mod commands;
 mod console;
 mod interrupt;
 mod json;
+mod loading;
 mod logging;
 mod output_file;
 mod progress;
+mod reply;
 
 use std::process::ExitCode;
 

@@ -22,7 +22,11 @@ pub fn stream(mut generation: Generation) -> Result<Reply> {
 pub fn report(reply: &Reply, context: usize) {
     let timings = &reply.timings;
     let speed = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
-    let cached = if timings.cached_tokens > 0 { format!(" ({} cached)", timings.cached_tokens) } else { String::new() };
+    let cached = if timings.cached_tokens > 0 {
+        format!(" ({} cached)", timings.cached_tokens)
+    } else {
+        String::new()
+    };
     let ending = match reply.finish_reason {
         FinishReason::Length => ", cut at --max-tokens",
         FinishReason::Cancelled => ", stopped",

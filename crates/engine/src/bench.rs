@@ -48,7 +48,8 @@ impl Bench {
         let bytes = model.traffic.step_bytes(self.batch, self.depth + self.decode / 2);
         let mut speeds = Speeds { bytes_per_token: bytes as f64 / self.batch as f64, ..Speeds::default() };
         let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
-        let kinds = [(&mut speeds.prefill, 1, self.prefill, 1), (&mut speeds.decode, self.batch, 1, self.decode)];
+        let kinds =
+            [(&mut speeds.prefill, 1, self.prefill, 1), (&mut speeds.decode, self.batch, 1, self.decode)];
         for (rates, sequences, fed, drawn) in kinds.into_iter().filter(|kind| kind.2 > 0 && kind.3 > 0) {
             for run in 0..=self.runs {
                 report(done, total);
@@ -62,7 +63,8 @@ impl Bench {
 
     /// Seconds for `sequences` to be `fed` tokens beyond the depth and to draw `drawn` each.
     fn time(&self, model: &Arc<Model>, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
-        let prompts: Vec<_> = (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
+        let prompts: Vec<_> =
+            (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
         let reply_to = |len: usize, max_tokens| {
             let settings = Settings { max_tokens: Some(max_tokens), ..self.settings.clone() };
             let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);

@@ -34,7 +34,8 @@ pub(crate) fn load_template(location: &Location, text: &Text) -> Result<Result<C
 impl Language {
     /// The tokens of `messages`, ready for the assistant's next turn.
     pub(crate) fn encode_chat(&self, messages: &[Message], think: Option<bool>) -> Result<Vec<u32>> {
-        let turn = |message: &Message| serde_json::json!({ "role": message.role, "content": message.content });
+        let turn =
+            |message: &Message| serde_json::json!({ "role": message.role, "content": message.content });
         let options = ChatOptions { generation_prompt: true, think, ..ChatOptions::default() };
         let template = self.template.as_ref().map_err(Clone::clone)?;
         let text = template.render(&messages.iter().map(turn).collect::<Vec<_>>(), &options)?;

@@ -48,7 +48,8 @@ impl Settings {
     fn sampling(&self, defaults: &GenerationDefaults) -> Sampling {
         let model = defaults.over(Sampling::GREEDY);
         // Greedy decoding would ignore these, so to give one is to ask for sampling.
-        let samples = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some() || self.seed.is_some();
+        let samples =
+            self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some() || self.seed.is_some();
         let temperature = if samples && model.temperature == 0.0 { 1.0 } else { model.temperature };
         Sampling {
             temperature: self.temperature.unwrap_or(temperature),
@@ -217,7 +218,9 @@ impl Generation {
                 Some(Event::End(Ok(End::Complete))) => self.end(FinishReason::Length),
                 Some(Event::End(Ok(End::ContextFull))) => self.end(FinishReason::Context),
                 Some(Event::End(Err(error))) => self.ended = Some(Err(error)),
-                _ if self.cancel.as_ref().is_some_and(|flag| flag.load(Relaxed)) => self.end(FinishReason::Cancelled),
+                _ if self.cancel.as_ref().is_some_and(|flag| flag.load(Relaxed)) => {
+                    self.end(FinishReason::Cancelled)
+                }
                 Some(Event::Rows(_)) | None => return false,
             }
         }

@@ -69,15 +69,24 @@ pub struct LoadOptions {
 impl LoadOptions {
     pub(crate) fn open_device(&self) -> Result<Opened> {
         if self.threads == Some(0) {
-            return Err(Error::new(ErrorKind::Usage, "cannot compute", "the thread count is 0", "Give 1 or more."));
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "cannot compute",
+                "the thread count is 0",
+                "Give 1 or more.",
+            ));
         }
         let request = self.device.as_deref().map_or_else(Request::current, str::parse)?;
         surefoot_devices::select(&request, self.threads)
     }
 
     pub(crate) fn locate(&self, name: &str, need: Need) -> Result<Location> {
-        let report = |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
-        surefoot_models::locate(name, &Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
+        let report =
+            |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
+        surefoot_models::locate(
+            name,
+            &Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() },
+        )
     }
 
     fn report(&self, stage: Stage<'_>, done: u64, total: u64) {
@@ -90,7 +99,12 @@ impl LoadOptions {
     pub(crate) fn report_upload(&self, done: u64, total: u64) -> Result<()> {
         self.report(Stage::Upload, done, total);
         if self.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-            return Err(Error::new(ErrorKind::Cancelled, "the model was not loaded", "loading was cancelled", "Load it again."));
+            return Err(Error::new(
+                ErrorKind::Cancelled,
+                "the model was not loaded",
+                "loading was cancelled",
+                "Load it again.",
+            ));
         }
         Ok(())
     }
@@ -100,7 +114,11 @@ impl LoadOptions {
     }
 
     /// Settles on the first device, from `opened` on, that takes the whole model. No weight moves.
-    pub(crate) fn place(&self, opened: Opened, checkpoint: &Checkpoint) -> Result<(Opened, Layout, Option<Problem>)> {
+    pub(crate) fn place(
+        &self,
+        opened: Opened,
+        checkpoint: &Checkpoint,
+    ) -> Result<(Opened, Layout, Option<Problem>)> {
         let (opened, (layout, warning)) = opened.settle(|opened| {
             let (backend, free) = (opened.backend().as_ref(), opened.memory().map(|memory| memory.free));
             let sizer = Sizer { checkpoint, sizing: &self.sizing, backend, free };
@@ -122,7 +140,8 @@ impl LoadOptions {
 /// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
 pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
     let opened = options.open_device()?;
-    let location = options.locate(name, if options.text == Text::None { Need::Weights } else { Need::Everything })?;
+    let location =
+        options.locate(name, if options.text == Text::None { Need::Weights } else { Need::Everything })?;
 
     // A tokenizer takes about as long to load as small weights do, so it loads beside them.
     let language = OnceLock::new();
@@ -176,6 +195,10 @@ impl Language {
     fn warning(&self) -> Option<Problem> {
         let names = Some(self.defaults.not_applied.join(", ")).filter(|names| !names.is_empty())?;
         let why = format!("it sets {names}, which Surefoot does not apply");
-        Some(Problem::new("the model's generation settings are used only in part", why, "Expect other text than its author's."))
+        Some(Problem::new(
+            "the model's generation settings are used only in part",
+            why,
+            "Expect other text than its author's.",
+        ))
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use surefoot_core::{CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result};
+use surefoot_core::{
+    CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result,
+};
 use surefoot_devices::Opened;
 use surefoot_models::{GenerationDefaults, Tokenizer};
 
@@ -106,7 +108,12 @@ impl Model {
     pub(crate) fn language(&self) -> Result<&Language> {
         self.language.as_ref().ok_or_else(|| {
             let why = "the model was loaded without its tokenizer";
-            Error::new(ErrorKind::Usage, "cannot use text", why, "Give token ids, or load it with its tokenizer.")
+            Error::new(
+                ErrorKind::Usage,
+                "cannot use text",
+                why,
+                "Give token ids, or load it with its tokenizer.",
+            )
         })
     }
 

@@ -29,14 +29,24 @@ pub struct Perplexity {
 }
 
 /// Scores at most `most_chunks` of `text`. `report` is told how many chunks are done, of how many.
-pub fn perplexity(model: &Model, text: &str, most_chunks: usize, report: impl Fn(usize, usize)) -> Result<Perplexity> {
+pub fn perplexity(
+    model: &Model,
+    text: &str,
+    most_chunks: usize,
+    report: impl Fn(usize, usize),
+) -> Result<Perplexity> {
     let tokenizer = model.tokenizer()?;
     let tokens = tokenizer.encode(text, true)?;
     let bos = tokenizer.encode("", true)?.first().copied().filter(|first| tokens.first() == Some(first));
     let len = model.context().min(tokens.len());
     if len < SHORTEST_CHUNK {
         let why = format!("a chunk would have {len} tokens, and it takes {SHORTEST_CHUNK} to score one");
-        return Err(Error::new(ErrorKind::Input, "cannot measure perplexity", why, "Give a longer text or context."));
+        return Err(Error::new(
+            ErrorKind::Input,
+            "cannot measure perplexity",
+            why,
+            "Give a longer text or context.",
+        ));
     }
 
     let chunks = most_chunks.min(tokens.len() / len);
@@ -50,10 +60,16 @@ pub fn perplexity(model: &Model, text: &str, most_chunks: usize, report: impl Fn
             for (row, &target) in rows.chunks_exact(model.width()).zip(targets.by_ref()) {
                 let logit = row.get(target as usize).ok_or_else(|| {
                     let why = format!("the tokenizer gives token {target}, for which the model has no logit");
-                    Error::new(ErrorKind::Model, "cannot score the text", why, "Use the model's own tokenizer.")
+                    Error::new(
+                        ErrorKind::Model,
+                        "cannot score the text",
+                        why,
+                        "Use the model's own tokenizer.",
+                    )
                 })?;
                 let surprise = log_sum_exp(row) - f64::from(*logit);
-                (scored, sum, sum_of_squares) = (scored + 1, sum + surprise, sum_of_squares + surprise * surprise);
+                (scored, sum, sum_of_squares) =
+                    (scored + 1, sum + surprise, sum_of_squares + surprise * surprise);
             }
             Ok(())
         })?;
@@ -61,7 +77,14 @@ pub fn perplexity(model: &Model, text: &str, most_chunks: usize, report: impl Fn
     let mean = sum / scored as f64;
     let variance = (sum_of_squares / scored as f64 - mean * mean).max(0.0);
     let standard_error = (scored > 1).then(|| mean.exp() * (variance / (scored - 1) as f64).sqrt());
-    Ok(Perplexity { value: mean.exp(), standard_error, scored, text_tokens: tokens.len(), chunk: len, chunks })
+    Ok(Perplexity {
+        value: mean.exp(),
+        standard_error,
+        scored,
+        text_tokens: tokens.len(),
+        chunk: len,
+        chunks,
+    })
 }
 
 /// What must be taken from a logit to make it a log-probability.

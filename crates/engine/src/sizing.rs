@@ -1,6 +1,8 @@
 //! Chooses the context and the limits of a program, and says whether they fit a device.
 
-use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result};
+use surefoot_core::{
+    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result,
+};
 use surefoot_models::{Checkpoint, Recipe, Weights};
 
 use crate::scheduler::window_pages;
@@ -99,19 +101,30 @@ impl Sizer<'_> {
     /// The context that a device with memory to spare would get.
     pub fn wanted_context(&self) -> Result<usize> {
         let Sizing { context, longest_context, sequences, reserve, .. } = *self.sizing;
-        let usage = |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
+        let usage =
+            |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
         if !(1..=MOST_SEQUENCES).contains(&sequences) {
-            return usage(format!("a batch of {sequences} is out of range"), &format!("Give from 1 to {MOST_SEQUENCES}."));
+            return usage(
+                format!("a batch of {sequences} is out of range"),
+                &format!("Give from 1 to {MOST_SEQUENCES}."),
+            );
         }
         if context == Some(0) {
             return usage("the context is 0".into(), "Give a context of 1 or more.");
         }
         let most = self.checkpoint.spec().context;
-        let wanted = context.unwrap_or(self.checkpoint.spec().default_context().min(longest_context).max(reserve));
-        let (needed, limit, whose) = if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
+        let wanted =
+            context.unwrap_or(self.checkpoint.spec().default_context().min(longest_context).max(reserve));
+        let (needed, limit, whose) =
+            if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
         if needed > limit {
             let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));
-            return Err(Error::new(ErrorKind::ContextLength, what, why, format!("Use {limit} tokens or fewer.")));
+            return Err(Error::new(
+                ErrorKind::ContextLength,
+                what,
+                why,
+                format!("Use {limit} tokens or fewer."),
+            ));
         }
         Ok(wanted)
     }
@@ -173,7 +186,11 @@ impl Sizer<'_> {
         Ok(Error::new(
             ErrorKind::OutOfMemory,
             format!("{} cannot hold this model", device.id),
-            format!("it needs {} with a context of {context}, and {} is free", Bytes(layout.needed), Bytes(free)),
+            format!(
+                "it needs {} with a context of {context}, and {} is free",
+                Bytes(layout.needed),
+                Bytes(free)
+            ),
             format!("Try {}.", remedies.join(", or ")),
         ))
     }

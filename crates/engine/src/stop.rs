@@ -11,7 +11,8 @@ pub struct StopStrings {
 impl StopStrings {
     pub fn new(stops: &[String]) -> Result<Self> {
         if stops.iter().any(String::is_empty) {
-            let (what, why) = ("cannot use a stop string", "it is empty, so it would end every reply at once");
+            let (what, why) =
+                ("cannot use a stop string", "it is empty, so it would end every reply at once");
             return Err(Error::new(ErrorKind::Usage, what, why, "Give some text, or leave it out."));
         }
         Ok(Self { stops: stops.to_vec(), held: String::new() })
@@ -43,7 +44,8 @@ mod tests {
 
     /// What is shown after each piece, and whether the last piece stopped the text.
     fn run(stops: &[&str], pieces: &[&str]) -> (Vec<String>, bool) {
-        let mut filter = StopStrings::new(&stops.iter().map(|&stop| stop.into()).collect::<Vec<_>>()).unwrap();
+        let mut filter =
+            StopStrings::new(&stops.iter().map(|&stop| stop.into()).collect::<Vec<_>>()).unwrap();
         let (mut shown, mut stopped) = (String::new(), false);
         let after_each = pieces.iter().map(|piece| {
             stopped = filter.push(piece, &mut shown);

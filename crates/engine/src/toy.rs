@@ -8,9 +8,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Format, Graph, GraphBuilder,
-    Index, Limits, NOT_FINITE, Output, PAGE_TOKENS, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step,
-    WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Format, Graph,
+    GraphBuilder, Index, Limits, NOT_FINITE, Output, PAGE_TOKENS, Plan, Program, Result, SAMPLED,
+    STEPS_IN_FLIGHT, Step, WeightInfo,
 };
 
 use crate::engine::Engine;
@@ -37,7 +37,8 @@ fn first_visible(window: Option<usize>, len: usize) -> usize {
 pub fn reply(windows: &[Option<usize>], prompt: &[u32], len: usize, is_penalized: bool) -> Vec<u32> {
     let mut tokens = prompt.to_vec();
     for _ in 0..len {
-        let seen: Vec<_> = windows.iter().map(|&window| tokens[first_visible(window, tokens.len())..].to_vec()).collect();
+        let seen: Vec<_> =
+            windows.iter().map(|&window| tokens[first_visible(window, tokens.len())..].to_vec()).collect();
         let mut penalized = if is_penalized { tokens.clone() } else { vec![] };
         penalized.sort_unstable();
         penalized.dedup();
@@ -58,7 +59,8 @@ pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engin
         value = builder.attention([value; 3], 1, window, 1.0).unwrap();
     }
     let selected = builder.select(value).unwrap();
-    let logits = builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
+    let logits =
+        builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
     let plan = Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap();
     let toy = Toy { queues, log: Log::default() };
     (Engine::compile(&toy, plan, vec![]).unwrap(), toy.log)
@@ -71,7 +73,12 @@ struct Toy {
 
 impl Backend for Toy {
     fn describe(&self) -> DeviceInfo {
-        DeviceInfo { id: "toy".into(), name: "toy".into(), kind: DeviceKind::Software, kernels: "hash".into() }
+        DeviceInfo {
+            id: "toy".into(),
+            name: "toy".into(),
+            kind: DeviceKind::Software,
+            kernels: "hash".into(),
+        }
     }
 
     fn check(&self, _: &Graph) -> Result<()> {
@@ -114,23 +121,32 @@ impl Program for ToyProgram {
         if step.tokens().contains(&BREAKS) {
             return Err(Error::new(ErrorKind::Device, "the toy failed", "it was told to", "Start again."));
         }
-        let resolve = |&token: &u32| if token & SAMPLED == 0 { token } else { self.sampled[(token & !SAMPLED) as usize] };
+        let resolve = |&token: &u32| {
+            if token & SAMPLED == 0 { token } else { self.sampled[(token & !SAMPLED) as usize] }
+        };
         let tokens: Vec<u32> = step.tokens().iter().map(resolve).collect();
         let mut output = Output::default();
         // Last sequence first: none may rely on a page that another writes in the same step.
         for sequence in step.sequences().iter().rev() {
             let cell = |table: usize, position: usize| {
-                step.page_table(sequence, table)[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+                step.page_table(sequence, table)[position / PAGE_TOKENS] as usize * PAGE_TOKENS
+                    + position % PAGE_TOKENS
             };
             for (table, pool) in self.pools.iter_mut().enumerate() {
-                sequence.rows.clone().for_each(|row| pool[cell(table, step.positions()[row] as usize)] = tokens[row]);
+                sequence
+                    .rows
+                    .clone()
+                    .for_each(|row| pool[cell(table, step.positions()[row] as usize)] = tokens[row]);
             }
             for wanted in step.wanted().iter().rev().filter(|wanted| sequence.rows.contains(&wanted.row)) {
                 let len = step.positions()[wanted.row] as usize + 1;
                 let seen = self.plan.graph().windows().iter().enumerate().map(|(table, &window)| {
-                    (first_visible(window, len)..len).map(|position| self.pools[table][cell(table, position)]).collect()
+                    (first_visible(window, len)..len)
+                        .map(|position| self.pools[table][cell(table, position)])
+                        .collect()
                 });
-                let penalized: Vec<_> = step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token).collect();
+                let penalized: Vec<_> =
+                    step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token).collect();
                 let token = draw(&seen.collect::<Vec<_>>(), &penalized);
                 output.tokens.insert(0, if tokens[wanted.row] == SPOILS { NOT_FINITE } else { token });
             }

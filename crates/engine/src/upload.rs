@@ -26,12 +26,15 @@ pub fn upload(
 ) -> Result<Vec<Buffer>> {
     let total = graph.weights().iter().map(|weight| weight.bytes()).sum();
     report(0, total)?;
-    let buffers: Vec<_> = graph.weights().iter().map(|weight| backend.create_weight(weight)).collect::<Result<_>>()?;
+    let buffers: Vec<_> =
+        graph.weights().iter().map(|weight| backend.create_weight(weight)).collect::<Result<_>>()?;
     let pieces = pieces(graph);
     let (next, done, failure) = (AtomicUsize::new(0), Mutex::new(0), OnceLock::new());
     let work = || {
         let mut bytes = vec![];
-        while let Some((index, rows)) = pieces.get(next.fetch_add(1, Relaxed)).filter(|_| failure.get().is_none()) {
+        while let Some((index, rows)) =
+            pieces.get(next.fetch_add(1, Relaxed)).filter(|_| failure.get().is_none())
+        {
             let moved = weights
                 .read(*index, rows.clone(), &mut bytes)
                 .and_then(|()| backend.upload(&buffers[*index], rows.start, &bytes))
@@ -59,7 +62,9 @@ fn pieces(graph: &Graph) -> Vec<(usize, Range<usize>)> {
     let mut pieces = vec![];
     for (index, weight) in graph.weights().iter().enumerate() {
         let rows = (PIECE_BYTES / weight.row_bytes() / PIECE_ROWS).max(1) * PIECE_ROWS;
-        pieces.extend((0..weight.rows).step_by(rows).map(|first| (index, first..weight.rows.min(first + rows))));
+        pieces.extend(
+            (0..weight.rows).step_by(rows).map(|first| (index, first..weight.rows.min(first + rows))),
+        );
     }
     pieces
 }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use surefoot_core::reference::Reference;
-use surefoot_core::{Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Plan, Problem, Result, Role, Sampling, Value};
+use surefoot_core::{
+    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Plan, Problem, Result, Role, Sampling, Value,
+};
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Need, Tokenizer, Weights};
 
@@ -67,12 +69,18 @@ impl Verdict {
 
 /// Runs `tokens` tokens, or as many as the model's context holds, on the device and on the reference.
 /// `report` is told how many tokens the reference has done, of how many.
-pub fn verify(name: &str, options: &LoadOptions, tokens: usize, report: &dyn Fn(usize, usize)) -> Result<Verdict> {
+pub fn verify(
+    name: &str,
+    options: &LoadOptions,
+    tokens: usize,
+    report: &dyn Fn(usize, usize),
+) -> Result<Verdict> {
     let opened = options.open_device()?;
     let location = options.locate(name, Need::Everything)?;
     let checkpoint = Checkpoint::open(&location)?;
     let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
-    let (opened, layout, _) = LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
+    let (opened, layout, _) =
+        LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
     let (graph, limits) = (&layout.graph, layout.plan.limits());
 
     let reference = Reference::default();
@@ -95,7 +103,14 @@ pub fn verify(name: &str, options: &LoadOptions, tokens: usize, report: &dyn Fn(
     };
     let ([prefill_divergence, decode_divergence], difference) = comparison.run()?;
     drop(comparison);
-    Ok(Verdict { opened, tokens: prompt.len(), prefill_divergence, decode_divergence, bound: bound(graph), difference })
+    Ok(Verdict {
+        opened,
+        tokens: prompt.len(),
+        prefill_divergence,
+        decode_divergence,
+        bound: bound(graph),
+        difference,
+    })
 }
 
 /// The mean KL divergence that the coarsest of the model's matrices allows.
@@ -116,13 +131,22 @@ struct Side<'a> {
 }
 
 impl<'a> Side<'a> {
-    fn new(backend: &'a dyn Backend, graph: &Graph, weights: &Weights, options: &LoadOptions) -> Result<Self> {
+    fn new(
+        backend: &'a dyn Backend,
+        graph: &Graph,
+        weights: &Weights,
+        options: &LoadOptions,
+    ) -> Result<Self> {
         let report = |done, total| options.report_upload(done, total);
         Ok(Self { backend, weights: upload(backend, graph, weights, options.upload_threads(), &report)? })
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits) -> Result<Engine> {
-        Engine::compile(self.backend, Plan::new(graph, self.backend.fusions(), limits.clone())?, self.weights.clone())
+        Engine::compile(
+            self.backend,
+            Plan::new(graph, self.backend.fusions(), limits.clone())?,
+            self.weights.clone(),
+        )
     }
 }
 
@@ -147,8 +171,14 @@ impl Comparison<'_> {
         let last = self.graph.nodes().iter().rposition(|node| !node.outputs.is_empty()).unwrap_or(0);
         let expected = self.expected(last)?;
         if !expected.iter().all(|logit| logit.is_finite()) {
-            let why = "its logits are infinite or not numbers on the reference too, so the device is not at fault";
-            return Err(Error::new(ErrorKind::Model, "the model is damaged", why, "Download or convert it again."));
+            let why =
+                "its logits are infinite or not numbers on the reference too, so the device is not at fault";
+            return Err(Error::new(
+                ErrorKind::Model,
+                "the model is damaged",
+                why,
+                "Download or convert it again.",
+            ));
         }
         let width = expected.len() / self.prompt.len();
         let (mut divergences, mut difference) = ([0.0; 2], None);
@@ -173,9 +203,18 @@ impl Comparison<'_> {
     }
 
     /// The output of `node` on one side, a row for each token.
-    fn output(&self, side: &Side<'_>, node: usize, chunk: usize, report: &dyn Fn(usize, usize)) -> Result<Vec<f32>> {
+    fn output(
+        &self,
+        side: &Side<'_>,
+        node: usize,
+        chunk: usize,
+        report: &dyn Fn(usize, usize),
+    ) -> Result<Vec<f32>> {
         let value = self.graph.nodes()[node].outputs[0];
-        let cut = self.graph.cut_after(node, value).ok_or_else(|| Error::internal("cannot cut a graph", "no such node"))?;
+        let cut = self
+            .graph
+            .cut_after(node, value)
+            .ok_or_else(|| Error::internal("cannot cut a graph", "no such node"))?;
         let mut rows = vec![];
         side.compile(&cut, self.limits)?.score(self.prompt, 0, chunk, |more| {
             rows.extend_from_slice(more);
@@ -201,7 +240,10 @@ impl Comparison<'_> {
         let mut differs = |node: usize| {
             if !errors.contains_key(&node) {
                 let (expected, found) = (self.expected(node)?, self.found(node, chunk)?);
-                errors.insert(node, mean_over_rows(&expected, &found, expected.len() / self.prompt.len(), relative_error));
+                errors.insert(
+                    node,
+                    mean_over_rows(&expected, &found, expected.len() / self.prompt.len(), relative_error),
+                );
             }
             Ok::<_, Error>(errors[&node] > tolerance)
         };
@@ -245,13 +287,17 @@ impl Comparison<'_> {
 /// Infinite if the measure of any row is not a number.
 fn mean_over_rows(expected: &[f32], found: &[f32], width: usize, measure: fn(&[f32], &[f32]) -> f64) -> f64 {
     let rows = expected.chunks(width).zip(found.chunks(width));
-    let mean = rows.map(|(expected, found)| measure(expected, found)).sum::<f64>() / (expected.len() / width) as f64;
+    let mean =
+        rows.map(|(expected, found)| measure(expected, found)).sum::<f64>() / (expected.len() / width) as f64;
     if mean.is_nan() { f64::INFINITY } else { mean.max(0.0) }
 }
 
 fn kl_divergence(expected: &[f32], found: &[f32]) -> f64 {
     let (expected_total, found_total) = (log_sum_exp(expected), log_sum_exp(found));
-    let logs = expected.iter().zip(found).map(|(&p, &q)| (f64::from(p) - expected_total, f64::from(q) - found_total));
+    let logs = expected
+        .iter()
+        .zip(found)
+        .map(|(&p, &q)| (f64::from(p) - expected_total, f64::from(q) - found_total));
     logs.map(|(p, q)| p.exp() * (p - q)).sum()
 }
 

@@ -56,7 +56,12 @@ impl Bench {
         let Self { prefill, decode, depth, context, .. } = self;
         if prefill == 0 && decode == 0 {
             let why = "--prefill and --decode are both 0";
-            return Err(Error::new(ErrorKind::Usage, "there is nothing to measure", why, "Raise one of them."));
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "there is nothing to measure",
+                why,
+                "Raise one of them.",
+            ));
         }
         let (batch, runs) = (self.batch.get(), self.runs.get());
         let settings = self.sampling.settings(Some(self.temperature));
@@ -88,7 +93,9 @@ impl Bench {
         }
         if let Some((rate, gb_per_s)) = decode_rate.zip(gb_per_s) {
             let times = if batch > 1 { format!("{batch} × ") } else { String::new() };
-            console::println(format!("decode  {rate:10.1} tokens/s  ({times}{decode} tokens{at_depth}, {gb_per_s:.1} GB/s)"))?;
+            console::println(format!(
+                "decode  {rate:10.1} tokens/s  ({times}{decode} tokens{at_depth}, {gb_per_s:.1} GB/s)"
+            ))?;
         }
         peak.map_or(Ok(()), |peak| console::println(format!("memory  {:>10} at its peak", Bytes(peak))))
     }

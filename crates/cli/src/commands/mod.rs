@@ -1,5 +1,11 @@
 //! The commands. Each is a struct of arguments with a `run` method, in a file of its own.
 
+mod bench;
+mod logits;
+mod perplexity;
+mod run;
+mod verify;
+
 use surefoot_core::Result;
 
 macro_rules! commands {
@@ -20,4 +26,10 @@ macro_rules! commands {
     };
 }
 
-commands! {}
+commands! {
+    Run(run::Run),
+    Verify(verify::Verify),
+    Bench(bench::Bench),
+    Perplexity(perplexity::Perplexity),
+    Logits(logits::Logits),
+}

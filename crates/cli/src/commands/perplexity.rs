@@ -43,11 +43,17 @@ impl Perplexity {
     pub fn run(self) -> Result<()> {
         let text = text_file::read(&self.file, LARGEST_TEXT, ErrorKind::Input)?;
         let scored_rows = self.context.unwrap_or(DEFAULT_CHUNK) / 2;
-        let sizing = Sizing { context: self.context, longest_context: DEFAULT_CHUNK, scored_rows, ..Sizing::default() };
+        let sizing = Sizing {
+            context: self.context,
+            longest_context: DEFAULT_CHUNK,
+            scored_rows,
+            ..Sizing::default()
+        };
         let model = self.model.load(sizing, Text::Tokenizer)?;
         let bar = Bar::count();
         let report = |done, total| bar.set("scoring chunks", done as u64, total as u64);
-        let found = surefoot_engine::perplexity(&model, &text, self.chunks.map_or(usize::MAX, usize::from), report)?;
+        let found =
+            surefoot_engine::perplexity(&model, &text, self.chunks.map_or(usize::MAX, usize::from), report)?;
         drop(bar);
 
         if found.chunk < model.context() {

@@ -22,7 +22,9 @@ const PIPE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Stream a reply to a prompt, or chat on a terminal
 #[derive(clap::Args)]
-#[command(after_help = "Sampling settings that are left out come from the model's files, and are otherwise greedy.")]
+#[command(
+    after_help = "Sampling settings that are left out come from the model's files, and are otherwise greedy."
+)]
 pub struct Run {
     #[command(flatten)]
     model: ModelArgs,
@@ -88,7 +90,8 @@ impl Run {
         let mut messages = Vec::from_iter(self.system.as_ref().map(|system| Message::new("system", system)));
         let Some(prompt) = prompt else { return Chat::new(model, settings, messages)?.run() };
         messages.push(Message::new("user", &prompt));
-        let generation = model.start(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &settings)?;
+        let generation =
+            model.start(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &settings)?;
         let reply = if self.json.json { generation.finish()? } else { reply::stream(generation)? };
         if self.json.json {
             print_json(&model, &reply, load_time)?;
@@ -101,7 +104,14 @@ impl Run {
     fn read_prompt(&self) -> Result<Option<String>> {
         let is_terminal = io::stdin().is_terminal();
         let piped = if is_terminal { String::new() } else { read_pipe()? };
-        let missing = |why| Err(Error::new(ErrorKind::Usage, "there is no prompt", why, "Give one after MODEL, or pipe it in."));
+        let missing = |why| {
+            Err(Error::new(
+                ErrorKind::Usage,
+                "there is no prompt",
+                why,
+                "Give one after MODEL, or pipe it in.",
+            ))
+        };
         match (self.prompt.as_deref(), piped.as_str()) {
             (None, "") if !is_terminal => missing("standard input is empty and is not a terminal"),
             (None, "") if self.raw || self.json.json => missing("a chat cannot be --raw or --json"),
@@ -116,11 +126,14 @@ impl Run {
 
 /// The text on standard input, without the line end that closes it.
 fn read_pipe() -> Result<String> {
-    let refuse = |why: String, fix: &str| Error::new(ErrorKind::Input, "cannot read the piped text", why, fix);
+    let refuse =
+        |why: String, fix: &str| Error::new(ErrorKind::Input, "cannot read the piped text", why, fix);
     let (reading, ended) = mpsc::channel::<()>();
     let hint = move || {
         if ended.recv_timeout(PIPE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
-            console::note("waiting for standard input to end; if it has no text for the prompt, add < /dev/null");
+            console::note(
+                "waiting for standard input to end; if it has no text for the prompt, add < /dev/null",
+            );
         }
     };
     // The hint is a courtesy, so it does not matter if its thread cannot start.
@@ -129,7 +142,10 @@ fn read_pipe() -> Result<String> {
     let read = io::stdin().take(LARGEST_PROMPT + 1).read_to_end(&mut bytes);
     drop(reading);
     if read.map_err(|error| refuse(error.to_string(), "Check what is piped in."))? as u64 > LARGEST_PROMPT {
-        return Err(refuse(format!("it is larger than the limit of {}", Bytes(LARGEST_PROMPT)), "Shorten it."));
+        return Err(refuse(
+            format!("it is larger than the limit of {}", Bytes(LARGEST_PROMPT)),
+            "Shorten it.",
+        ));
     }
     let text = text_file::decode(bytes).map_err(|why| refuse(why, "Pipe in UTF-8 text."))?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).into())

@@ -40,8 +40,12 @@ impl Verify {
 
 fn print_text(verdict: &Verdict) -> Result<()> {
     let Verdict { tokens, bound, .. } = *verdict;
-    console::println(format!("mean KL divergence from the reference over {tokens} tokens (the bound is {bound:.0e})"))?;
-    for (phase, divergence) in [("prefill", verdict.prefill_divergence), ("decode", verdict.decode_divergence)] {
+    console::println(format!(
+        "mean KL divergence from the reference over {tokens} tokens (the bound is {bound:.0e})"
+    ))?;
+    for (phase, divergence) in
+        [("prefill", verdict.prefill_divergence), ("decode", verdict.decode_divergence)]
+    {
         let (style, word) = if divergence < bound { (Style::Green, "ok") } else { (Style::Red, "differs") };
         console::println(format!("{phase:8} {divergence:8.1e}  {}", Stream::Out.paint(style, word)))?;
     }

@@ -176,7 +176,8 @@ impl Scheduler {
     /// Adds what it can of one running sequence to the step. Returns whether that was all it had.
     fn feed(&mut self, index: usize, step: &mut Step) -> bool {
         let id = self.running[index];
-        let (room, outputs) = (self.limits.tokens - step.tokens().len(), self.limits.outputs - step.wanted().len());
+        let (room, outputs) =
+            (self.limits.tokens - step.tokens().len(), self.limits.outputs - step.wanted().len());
         let Some(sequence) = self.sequences.get_mut(&id) else { return false };
         let (start, feedable) = (sequence.planned, sequence.feedable());
         let (most, first_wanted) = match sequence.request.task {

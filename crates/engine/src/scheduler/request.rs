@@ -67,7 +67,12 @@ impl Request {
         }
         if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
             let why = format!("it has token {token}, and this model's ids are below {vocabulary}");
-            return Err(Error::new(ErrorKind::Input, what, why, "Use the ids of this model's own tokenizer."));
+            return Err(Error::new(
+                ErrorKind::Input,
+                what,
+                why,
+                "Use the ids of this model's own tokenizer.",
+            ));
         }
         if self.tokens.len() > context {
             let why = format!("it has {} tokens, and the context holds {context}", self.tokens.len());

@@ -61,7 +61,9 @@ impl Sequence {
             end: (!wants_any).then_some(Ok(End::Complete)),
         };
         if sequence.is_penalized() {
-            sequence.penalties.extend(sequence.request.tokens.iter().map(|&token| Penalty { token, subtract: 0.0 }));
+            sequence
+                .penalties
+                .extend(sequence.request.tokens.iter().map(|&token| Penalty { token, subtract: 0.0 }));
             sequence.penalties.sort_unstable_by_key(|penalty| penalty.token);
             sequence.penalties.dedup();
         }
@@ -97,7 +99,12 @@ impl Sequence {
     }
 
     /// Takes in one output. Returns how the sequence ends, if this ends it.
-    pub fn accept(&mut self, token: Option<u32>, row: Option<&[f32]>, vocabulary: usize) -> Option<Result<End>> {
+    pub fn accept(
+        &mut self,
+        token: Option<u32>,
+        row: Option<&[f32]>,
+        vocabulary: usize,
+    ) -> Option<Result<End>> {
         self.pending -= 1;
         let known = self.request.tokens.len();
         match (&self.request.task, token, row) {

@@ -34,7 +34,9 @@ fn drain(engine: &Engine, id: RequestId) -> Outcome {
     for _ in 0..100_000 {
         match engine.poll(id) {
             Some(Event::Token(token)) => tokens.push(token),
-            Some(Event::Rows(rows)) => tokens.extend(rows.iter().step_by(VOCABULARY).map(|&value| value as u32)),
+            Some(Event::Rows(rows)) => {
+                tokens.extend(rows.iter().step_by(VOCABULARY).map(|&value| value as u32))
+            }
             Some(Event::End(end)) => {
                 let reused = engine.reused(id);
                 engine.release(id);
@@ -81,7 +83,9 @@ fn a_long_prompt_comes_in_chunks_beside_decoding() {
     let (engine, log) = toy::engine(FULL, limits(2, &[20]), false);
     let first = engine.submit(request(&prompt(0, 1), 10, &[], false)).unwrap();
     generate(&engine, &prompt(1, 250), 1);
-    let rows = |(step, _): &(surefoot_core::Step, _)| step.sequences().iter().map(|it| it.rows.len()).collect::<Vec<_>>();
+    let rows = |(step, _): &(surefoot_core::Step, _)| {
+        step.sequences().iter().map(|it| it.rows.len()).collect::<Vec<_>>()
+    };
     assert_eq!(log.lock().unwrap().iter().map(rows).collect::<Vec<_>>(), [[1, 99], [1, 99], [1, 52]]);
     assert_eq!(drain(&engine, first).tokens.len(), 10);
 }
@@ -128,7 +132,10 @@ fn a_prefix_belongs_to_its_adapter() {
 fn pages_behind_a_window_are_freed() {
     let pages = [window_pages(10) + 1];
     let (engine, _) = toy::engine(&[Some(10)], limits(1, &pages), true);
-    assert_eq!(generate(&engine, &prompt(0, 400), 200).tokens, toy::reply(&[Some(10)], &prompt(0, 400), 200, false));
+    assert_eq!(
+        generate(&engine, &prompt(0, 400), 200).tokens,
+        toy::reply(&[Some(10)], &prompt(0, 400), 200, false)
+    );
     assert_no_page_leaked(&engine, &pages);
 }
 
@@ -176,16 +183,26 @@ fn replies_are_the_same_in_any_company() {
         let (mut open, mut history) = (vec![], vec![prompt(0, 300)]);
         for seed in 1..60 {
             let earlier = &history[history.len() - 1 - below(history.len().min(4))];
-            let kept = if below(2) == 0 { earlier.len() - below(3).min(earlier.len()) } else { below(earlier.len()) };
+            let kept = if below(2) == 0 {
+                earlier.len() - below(3).min(earlier.len())
+            } else {
+                below(earlier.len())
+            };
             let tokens = [&earlier[..kept.min(400)], &prompt(seed, 1 + below(40))].concat();
             let (job, expected) = if below(6) == 0 {
                 let from = tokens.len().saturating_sub(below(30));
-                let expected = (from..tokens.len()).map(|at| toy::reply(windows, &tokens[..=at], 1, false)[0]).collect();
-                (Request { tokens, adapter: None, task: Task::Score { from, chunk: 1 + below(200) } }, expected)
+                let expected =
+                    (from..tokens.len()).map(|at| toy::reply(windows, &tokens[..=at], 1, false)[0]).collect();
+                (
+                    Request { tokens, adapter: None, task: Task::Score { from, chunk: 1 + below(200) } },
+                    expected,
+                )
             } else {
                 let (max_tokens, end_token, is_penalized) = (below(200), below(200) as u32, below(8) == 0);
                 let mut expected = toy::reply(windows, &tokens, max_tokens, is_penalized);
-                expected.truncate(expected.iter().position(|&token| token == end_token).map_or(max_tokens, |at| at + 1));
+                expected.truncate(
+                    expected.iter().position(|&token| token == end_token).map_or(max_tokens, |at| at + 1),
+                );
                 history.push([&tokens[..], &expected].concat());
                 (request(&tokens, max_tokens, &[end_token], is_penalized), expected)
             };
