@@ -55,7 +55,7 @@ fn generate(engine: &Engine, tokens: &[u32], max_tokens: usize) -> Outcome {
 fn assert_no_page_leaked(engine: &Engine, pages: &[usize]) {
     assert_eq!(engine.pages().in_use, 0);
     engine.forget_prefixes();
-    assert_eq!(engine.pages().free, pages.iter().sum());
+    assert_eq!(engine.pages().free, pages.iter().sum::<usize>());
 }
 
 #[test]
