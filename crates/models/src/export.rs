@@ -42,6 +42,14 @@ enum Numbers {
 }
 
 impl ExportedTensor {
+    /// The format that the source holds it in.
+    pub fn stored_format(&self) -> Format {
+        match &self.numbers {
+            Numbers::Stored(view) | Numbers::Interleaved(view, _) => view.format,
+            Numbers::Computed(_) => Format::F32,
+        }
+    }
+
     /// Replaces `bytes` with `rows` in `format`. The rows of a vector are its values.
     pub fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
         if rows.start > rows.end || rows.end > self.shape[0] {

@@ -13,6 +13,8 @@ mod locate;
 mod location;
 mod ollama;
 mod parameter;
+#[cfg(not(target_family = "wasm"))]
+pub mod quantize;
 mod recipe;
 mod rope;
 pub mod safetensors;

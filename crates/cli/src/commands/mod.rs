@@ -3,6 +3,7 @@
 mod bench;
 mod logits;
 mod perplexity;
+mod quantize;
 mod run;
 mod verify;
 
@@ -32,4 +33,5 @@ commands! {
     Bench(bench::Bench),
     Perplexity(perplexity::Perplexity),
     Logits(logits::Logits),
+    Quantize(quantize::Quantize),
 }

@@ -5,6 +5,8 @@ mod metadata;
 mod reader;
 mod spec;
 mod types;
+#[cfg(not(target_family = "wasm"))]
+pub(crate) mod writer;
 
 pub use metadata::{Metadata, Scalar, Value, ValueType};
 pub use reader::Gguf;

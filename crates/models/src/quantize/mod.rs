@@ -1,0 +1,191 @@
+//! Writes a model as one GGUF file in the formats of a [`Recipe`], a piece at a time.
+
+mod destination;
+mod ordered;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::ops::Range;
+
+use surefoot_core::{Error, ErrorKind, Format, Problem, Result};
+
+pub use self::destination::check_destination;
+use crate::gguf::writer::{self, Entry};
+use crate::gguf::{Metadata, Value};
+use crate::text_file::present;
+use crate::{Checkpoint, ExportedTensor, Location, Recipe, tokenizer};
+
+/// Values that a thread converts at a time: a few milliseconds of work, and at most 4 MB.
+const PIECE_VALUES: usize = 1 << 20;
+
+/// The revision of GGML's block layouts.
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// A folder with none of these has no tokenizer at all, rather than one that cannot be read.
+const TOKENIZER_FILES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"];
+
+/// A GGUF file that is laid out and checked, and yet to be written.
+#[derive(Debug)]
+pub struct Quantization {
+    header: Vec<u8>,
+    entries: Vec<Entry>,
+    sources: Vec<ExportedTensor>,
+    warnings: Vec<Problem>,
+}
+
+/// How much of a file is in one format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    /// How many tensors.
+    pub tensors: usize,
+    /// Their size.
+    pub bytes: u64,
+}
+
+impl Quantization {
+    /// Reads the model's headers and its tokenizer, and chooses each tensor's format.
+    pub fn new(location: &Location, recipe: Recipe) -> Result<Self> {
+        let checkpoint = Checkpoint::open(location)?;
+        let export = checkpoint.export()?;
+        let (mut metadata, mut warnings) = (export.metadata, export.warnings);
+        if !matches!(location, Location::Gguf(_)) {
+            warnings.extend(add_tokenizer(location, checkpoint.spec().vocabulary, &mut metadata)?);
+        }
+        metadata.insert("general.file_type", recipe.file_type());
+        metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
+
+        let entry = |tensor: &ExportedTensor| Entry {
+            name: tensor.name.clone(),
+            shape: tensor.shape.clone(),
+            format: match tensor.shape[..] {
+                [_, cols] => recipe.format(&tensor.name, cols, export.outline),
+                _ => Format::F32,
+            },
+        };
+        let entries: Vec<_> = export.tensors.iter().map(entry).collect();
+        let pairs = || entries.iter().zip(&export.tensors);
+        let narrow = |entry: &&Entry| {
+            entry.shape.len() == 2 && entry.format != recipe.format(&entry.name, 256, export.outline)
+        };
+        warnings.extend(widened(recipe, entries.iter().filter(narrow).count()));
+        let again = pairs()
+            .filter(|(to, from)| !from.stored_format().is_float() && from.stored_format() != to.format);
+        warnings.extend(requantized(again.count()));
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+
+        // These describe how the source was quantized.
+        let keys: Vec<(&str, &Value)> =
+            metadata.iter().filter(|(key, _)| !key.starts_with("quantize.")).collect();
+        Ok(Self { header: writer::header(&keys, &entries), entries, sources: export.tensors, warnings })
+    }
+
+    /// The size of the file.
+    pub fn bytes(&self) -> u64 {
+        self.header.len() as u64
+            + self.entries.iter().map(|entry| entry.bytes() + entry.padding()).sum::<u64>()
+    }
+
+    /// The formats in the file.
+    pub fn formats(&self) -> BTreeMap<Format, Share> {
+        let mut shares = BTreeMap::<_, Share>::new();
+        for entry in &self.entries {
+            let share = shares.entry(entry.format).or_default();
+            share.tensors += 1;
+            share.bytes += entry.bytes();
+        }
+        shares
+    }
+
+    /// Where the file is not quite what its recipe or its source suggests. These were also logged.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
+    }
+
+    /// Hands the file to `sink` in pieces, in order, on this thread. The bytes do not depend on `threads`.
+    ///
+    /// The sink sees the progress, and cancels by returning an error, which comes back from here.
+    pub fn write(&self, threads: NonZeroUsize, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        sink(&self.header)?;
+        let pieces = self.entries.iter().zip(&self.sources).flat_map(|(entry, source)| {
+            // A power of two, so that pieces hold whole heads where rows are reordered within heads.
+            let (rows, step) = (entry.shape[0], 1 << (PIECE_VALUES / row_len(entry)).max(1).ilog2());
+            (0..rows).step_by(step).map(move |first| (entry, source, first..rows.min(first + step)))
+        });
+        ordered::map(
+            pieces,
+            threads,
+            |(entry, source, rows)| piece(entry, source, rows),
+            |bytes| sink(&bytes),
+        )
+    }
+}
+
+/// Values in what [`ExportedTensor::read`] counts as a row.
+fn row_len(entry: &Entry) -> usize {
+    entry.shape.get(1).copied().unwrap_or(1)
+}
+
+fn piece(entry: &Entry, source: &ExportedTensor, rows: Range<usize>) -> Result<Vec<u8>> {
+    let mut bytes = vec![];
+    let read = source.read(rows.clone(), entry.format, &mut bytes).and_then(|()| {
+        // The encoders check what they convert, but nothing has looked at what was only copied.
+        if source.stored_format() == entry.format { check_finite(entry.format, &bytes) } else { Ok(()) }
+    });
+    read.map_err(|error| {
+        let problem = error.problem();
+        let why = format!("{} ({})", problem.what(), problem.why());
+        Error::new(error.kind(), format!("cannot convert {}", entry.name), why, problem.fix())
+    })?;
+    if rows.end == entry.shape[0] {
+        bytes.resize(bytes.len() + entry.padding() as usize, 0);
+    }
+    Ok(bytes)
+}
+
+fn check_finite(format: Format, bytes: &[u8]) -> Result<()> {
+    let mut values = [0.0; 4096];
+    for blocks in bytes.chunks(values.len() / format.block_len() * format.block_bytes()) {
+        let values = &mut values[..blocks.len() / format.block_bytes() * format.block_len()];
+        format.decode(blocks, values)?;
+        if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+            let fix = "The weights are damaged: download or export them again.";
+            return Err(Error::new(ErrorKind::Model, format!("it holds {value}"), "that is not finite", fix));
+        }
+    }
+    Ok(())
+}
+
+fn add_tokenizer(location: &Location, rows: usize, metadata: &mut Metadata) -> Result<Option<Problem>> {
+    if !TOKENIZER_FILES.iter().any(|name| present(&location.folder().join(name))) {
+        metadata.insert("tokenizer.ggml.model", "none");
+        return Ok(Some(Problem::new(
+            "the GGUF file will take token ids but no text",
+            "the model's folder has no tokenizer",
+            "To include one, put its tokenizer.json beside the weights.",
+        )));
+    }
+    for (key, value) in tokenizer::gguf_metadata(location, rows)? {
+        metadata.insert(key, value);
+    }
+    Ok(None)
+}
+
+fn widened(recipe: Recipe, matrices: usize) -> Option<Problem> {
+    (matrices > 0).then(|| {
+        Problem::new(
+            format!("{matrices} of the matrices take more bits than is usual for {recipe}"),
+            "their rows are not whole blocks of its formats",
+            "The file is larger for it, and no less accurate; llama-quantize does the same.",
+        )
+    })
+}
+
+fn requantized(matrices: usize) -> Option<Problem> {
+    (matrices > 0).then(|| {
+        Problem::new(
+            "the file will be less accurate than its format allows",
+            format!("{matrices} of the matrices are already quantized, and their errors stay"),
+            "Quantize the original safetensors, or an F16 or BF16 file, instead.",
+        )
+    })
+}
