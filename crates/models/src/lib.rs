@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub mod catalog;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -9,6 +11,8 @@ mod export;
 mod family;
 mod generation;
 pub mod gguf;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+mod hub;
 mod locate;
 mod location;
 mod ollama;

@@ -66,6 +66,12 @@ pub fn locate(name: impl AsRef<Path>, fetch: &Fetch) -> Result<Location> {
     }
 }
 
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+fn from_hub(model: &HubName, fetch: &Fetch) -> Result<Location> {
+    crate::hub::Hub::from_environment()?.fetch(model, fetch)
+}
+
+#[cfg(not(all(feature = "hub", not(target_family = "wasm"))))]
 fn from_hub(model: &HubName, _: &Fetch) -> Result<Location> {
     Err(Error::new(
         ErrorKind::Model,

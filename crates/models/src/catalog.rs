@@ -1,0 +1,130 @@
+//! The models on this machine: in a folder, in the Hugging Face cache and in Ollama's store.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use surefoot_core::{Error, ErrorKind, Problem, Result};
+
+use crate::gguf::Gguf;
+use crate::hub::Hub;
+use crate::location::{Part, file_name, files_in, gguf_models, has_safetensors};
+use crate::tensor::Extent;
+use crate::text_file::present;
+use crate::{Checkpoint, Family, Location, Tokenizer, ollama, safetensors};
+
+/// Where a model was found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// In or below the folder that was named.
+    Folder,
+    /// In the Hugging Face cache.
+    Hub,
+    /// In Ollama's store.
+    Ollama,
+}
+
+/// One model, as its headers describe it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// What [`crate::locate`] takes to find it.
+    pub name: String,
+    /// Where it was found.
+    pub place: Place,
+    /// Its folder or its first file.
+    pub path: PathBuf,
+    /// Bytes on disk, if its files could be found.
+    pub size: Option<u64>,
+    /// Its family, or why it cannot be run.
+    pub support: Result<Family, Problem>,
+}
+
+/// Every model in and below `folder`, then those in the cache, then Ollama's. Nothing is downloaded.
+pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
+    let mut entries = folder.map(in_folder).transpose()?.unwrap_or_default();
+    // With no home folder there is no cache, and so no model in one.
+    for (name, location) in Hub::from_environment().iter().flat_map(Hub::cached_models) {
+        entries.push(describe(name, Place::Hub, &location));
+    }
+    for (name, manifest) in ollama::Store::from_environment().manifests() {
+        let (location, name) = (ollama::open(&name, &manifest), format!("ollama:{name}"));
+        entries.push(match location {
+            Ok(location) => describe(name, Place::Ollama, &location),
+            Err(error) => Entry {
+                name,
+                place: Place::Ollama,
+                path: manifest,
+                size: None,
+                support: Err(error.problem().clone()),
+            },
+        });
+    }
+    Ok(entries)
+}
+
+/// Hidden folders are passed over, and one that links lead to twice is listed once.
+fn in_folder(top: &Path) -> Result<Vec<Entry>> {
+    let (mut entries, mut seen, mut waiting) = (Vec::new(), HashSet::new(), vec![top.to_owned()]);
+    while let Some(folder) = waiting.pop() {
+        let contents =
+            folder.canonicalize().and_then(|real| Ok((real, files_in(&folder)?, fs::read_dir(&folder)?)));
+        let (files, everything) = match contents {
+            Ok((real, files, everything)) if seen.insert(real.clone()) => (files, everything),
+            Ok(_) => continue,
+            Err(error) if folder == top => {
+                let what = format!("cannot list {}", top.display());
+                return Err(Error::new(
+                    ErrorKind::Input,
+                    what,
+                    error.to_string(),
+                    "Name a folder that you may read.",
+                ));
+            }
+            Err(error) => {
+                tracing::warn!("cannot look for models in {}: {error}", folder.display());
+                continue;
+            }
+        };
+        let has_pickle = files.iter().any(|path| file_name(path).starts_with("pytorch_model"));
+        let is_model = has_safetensors(&files) || (has_pickle && present(&folder.join("config.json")));
+        let locations = is_model.then(|| Location::Folder(folder.clone())).into_iter();
+        for location in locations.chain(gguf_models(&files).into_iter().map(Location::Gguf)) {
+            entries.push(describe(location.path().display().to_string(), Place::Folder, &location));
+        }
+        let below = everything.flatten().map(|entry| entry.path());
+        waiting.extend(below.filter(|path| !file_name(path).starts_with('.') && path.is_dir()));
+    }
+    entries.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(entries)
+}
+
+fn describe(name: String, place: Place, location: &Location) -> Entry {
+    let path = location.path().to_owned();
+    let files = match (location, Part::of(&file_name(&path))) {
+        (Location::Gguf(_), Some(part)) => {
+            (1..=part.count).map(|number| path.with_file_name(part.name(number))).collect()
+        }
+        (Location::Folder(_), _) => {
+            let files = files_in(&path).unwrap_or_default();
+            files.into_iter().filter(|file| !crate::location::has_gguf_extension(&file_name(file))).collect()
+        }
+        _ => vec![path.clone()],
+    };
+    let size = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).reduce(|a, b| a + b);
+    Entry { name, place, path, size, support: family(location).map_err(|error| error.problem().clone()) }
+}
+
+/// Checks all that can be checked without reading a tensor.
+fn family(location: &Location) -> Result<Family> {
+    let Location::Gguf(path) = location else {
+        let family = Checkpoint::open_headers(location)?.spec().family;
+        return safetensors::open(location, Extent::Whole).map(|_| family);
+    };
+    let file = Gguf::open(path)?;
+    let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
+    let family = Checkpoint::from_gguf(file)?.spec().family;
+    if has_tokenizer {
+        Tokenizer::load(location)?;
+    }
+    Ok(family)
+}

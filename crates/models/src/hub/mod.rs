@@ -1,0 +1,140 @@
+//! Downloads from the Hugging Face Hub into the cache that Python's tools use.
+//!
+//! A model that is cached is used as it is, with no request, and so never changes under its user.
+
+mod cache;
+mod choice;
+mod download;
+mod http;
+mod remote;
+mod settings;
+mod snapshot;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use surefoot_core::{Error, ErrorKind, Result};
+
+use self::cache::{Cached, names_below};
+use self::http::{Cancel, Client};
+use self::remote::Remote;
+use self::settings::{Patience, Settings};
+use self::snapshot::{Snapshot, Source};
+use crate::locate::HubName;
+use crate::{Fetch, Location};
+
+/// For asking whether a model that already runs has a further small file, such as generation_config.json.
+const HURRIED: Patience = Patience {
+    answer: Duration::from_secs(2),
+    piece: Duration::from_secs(2),
+    retries: 0,
+    pause: Duration::ZERO,
+};
+
+pub(crate) struct Hub {
+    settings: Settings,
+    root: PathBuf,
+}
+
+impl Hub {
+    pub(crate) fn from_environment() -> Result<Self> {
+        Self::new(Settings::from_environment())
+    }
+
+    fn new(settings: Settings) -> Result<Self> {
+        let root = settings.cache().ok_or_else(|| {
+            let why = "this user has no home folder";
+            Error::new(
+                ErrorKind::Io,
+                "cannot find the Hugging Face cache",
+                why,
+                "Set HF_HOME to a folder for it.",
+            )
+        })?;
+        Ok(Self { settings, root })
+    }
+
+    pub(crate) fn fetch(&self, model: &HubName, fetch: &Fetch) -> Result<Location> {
+        let cached = Cached::new(&self.root, model.repository);
+        let in_cache = |source| {
+            cached.commits().into_iter().find_map(|revision| {
+                Snapshot { model, cached: &cached, fetch, source, revision, confirmed: false }.gather().ok()
+            })
+        };
+        if let Some(location) = in_cache(Source::Cache) {
+            return Ok(location);
+        }
+        match (in_cache(Source::CacheAsItIs), self.settings.offline()) {
+            (Some(location), true) => Ok(location),
+            (Some(location), false) => self.download(model, &cached, fetch, HURRIED).or_else(|error| {
+                Cancel(fetch.cancel).check()?;
+                let why = error.problem().why();
+                tracing::warn!(
+                    "using {model} as it is cached, without checking for further settings files: {why}"
+                );
+                Ok(location)
+            }),
+            (None, true) => Err(Error::new(
+                ErrorKind::Model,
+                format!("cannot find {model}"),
+                format!(
+                    "it is not, or not wholly, in {}, and HF_HUB_OFFLINE forbids downloading",
+                    self.root.display()
+                ),
+                "Check the spelling, or unset HF_HUB_OFFLINE.",
+            )),
+            (None, false) => self.download(model, &cached, fetch, self.settings.patience),
+        }
+    }
+
+    /// Completes the commit in use. If that has not got what is wanted, moves on to the newest.
+    fn download(
+        &self,
+        model: &HubName,
+        cached: &Cached,
+        fetch: &Fetch,
+        patience: Patience,
+    ) -> Result<Location> {
+        let client = Client::new(&self.settings, patience, Cancel(fetch.cancel))?;
+        let remote = Remote { client, repository: model.repository };
+        let at = |revision| {
+            let mut snapshot =
+                Snapshot { model, cached, fetch, source: Source::Hub(&remote), revision, confirmed: false };
+            let location = snapshot.gather()?;
+            if snapshot.confirmed {
+                cached.set_main(&snapshot.revision)?;
+            }
+            Ok(location)
+        };
+        match cached.main().map(at) {
+            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Model && patience.retries > 0 => {
+                at("main".to_owned())
+            }
+            Some(result) => result,
+            None => at("main".to_owned()),
+        }
+    }
+
+    /// Each model in the cache, by the name that finds it.
+    pub(crate) fn cached_models(&self) -> Vec<(String, Location)> {
+        let mut models: Vec<(String, Location)> = Vec::new();
+        for cached in Cached::all(&self.root) {
+            let snapshots: Vec<_> = cached.commits().iter().map(|commit| cached.snapshot(commit)).collect();
+            let listed: Vec<_> = snapshots.iter().map(|folder| (folder, names_below(folder))).collect();
+            let choices =
+                choice::all(&listed.iter().flat_map(|(_, names)| names.clone()).collect::<Vec<_>>());
+            let with = |wanted: &dyn Fn(&String) -> bool| {
+                listed.iter().find(|(_, names)| names.iter().any(wanted)).map(|&(folder, _)| folder.clone())
+            };
+            let folder = with(&|name| name.ends_with(".safetensors"))
+                .or_else(|| with(&|name| name == "config.json").filter(|_| choices.is_empty()));
+            models.extend(folder.map(|folder| (cached.repository.clone(), Location::Folder(folder))));
+            for (index, choice) in choices.iter().enumerate() {
+                let name = format!("{}:{}", cached.repository, choice::label(&choices, index));
+                let folder = with(&|name| choice.parts.contains(name));
+                models.extend(folder.map(|folder| (name, Location::Gguf(folder.join(&choice.parts[0])))));
+            }
+        }
+        models
+    }
+}

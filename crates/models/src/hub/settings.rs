@@ -1,0 +1,120 @@
+//! Hugging Face's environment variables, read as `huggingface_hub` reads them.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::text_file;
+
+/// How long and how often the network is tried.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Patience {
+    /// For a connection, and for the start of an answer.
+    pub(super) answer: Duration,
+    /// For each further piece of a file.
+    pub(super) piece: Duration,
+    /// After a fault, counted afresh whenever a download gets further.
+    pub(super) retries: u32,
+    /// Before the first retry. It doubles for each of the others.
+    pub(super) pause: Duration,
+}
+
+type Variables = dyn Fn(&str) -> Option<OsString> + Send + Sync;
+
+/// The environment, as a value.
+pub(super) struct Settings {
+    variables: Box<Variables>,
+    home: Option<PathBuf>,
+    pub(super) patience: Patience,
+}
+
+impl Settings {
+    pub(super) fn from_environment() -> Self {
+        Self::new(Box::new(|name| std::env::var_os(name)), std::env::home_dir())
+    }
+
+    pub(super) fn new(variables: Box<Variables>, home: Option<PathBuf>) -> Self {
+        let seconds = |name, usual| {
+            let given = variables(name).and_then(|text| text.to_str()?.trim().parse::<u64>().ok());
+            Duration::from_secs(given.filter(|&seconds| seconds > 0).unwrap_or(usual).min(24 * 3600))
+        };
+        let patience = Patience {
+            answer: seconds("HF_HUB_ETAG_TIMEOUT", 10),
+            piece: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30),
+            retries: 4,
+            pause: Duration::from_millis(250),
+        };
+        Self { variables, home, patience }
+    }
+
+    /// The first of these variables that is set and not empty.
+    fn first(&self, names: &[&str]) -> Option<OsString> {
+        names.iter().find_map(|name| (self.variables)(name).filter(|value| !value.is_empty()))
+    }
+
+    pub(super) fn text(&self, names: &[&str]) -> Option<String> {
+        self.first(names).map(|value| value.to_string_lossy().trim().to_owned())
+    }
+
+    fn flag(&self, names: &[&str]) -> bool {
+        self.text(names)
+            .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase()))
+    }
+
+    fn path(&self, names: &[&str]) -> Option<PathBuf> {
+        let path = PathBuf::from(self.first(names)?);
+        Some(
+            path.strip_prefix("~").ok().and_then(|rest| Some(self.home.as_ref()?.join(rest))).unwrap_or(path),
+        )
+    }
+
+    fn hf_home(&self) -> Option<PathBuf> {
+        let caches = || self.path(&["XDG_CACHE_HOME"]).or_else(|| Some(self.home.as_ref()?.join(".cache")));
+        self.path(&["HF_HOME"]).or_else(|| Some(caches()?.join("huggingface")))
+    }
+
+    /// The folder that holds a folder for each repository.
+    pub(super) fn cache(&self) -> Option<PathBuf> {
+        self.path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(self.hf_home()?.join("hub")))
+    }
+
+    pub(super) fn offline(&self) -> bool {
+        self.flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+    }
+
+    pub(super) fn endpoint(&self) -> String {
+        self.text(&["HF_ENDPOINT"])
+            .as_deref()
+            .unwrap_or("https://huggingface.co")
+            .trim_end_matches('/')
+            .to_owned()
+    }
+
+    /// The access token. No message ever shows it.
+    pub(super) fn token(&self) -> Result<Option<String>> {
+        const LONGEST_FILE: u64 = 10_000;
+        if self.flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
+            return Ok(None);
+        }
+        let file = self.path(&["HF_TOKEN_PATH"]).or_else(|| Some(self.hf_home()?.join("token")));
+        let (token, source) = match (
+            self.text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]),
+            file.filter(|file| Path::exists(file)),
+        ) {
+            (Some(token), _) => (token, "HF_TOKEN".to_owned()),
+            (None, Some(file)) => (
+                text_file::read(&file, LONGEST_FILE, ErrorKind::Io)?.trim().to_owned(),
+                file.display().to_string(),
+            ),
+            (None, None) => return Ok(None),
+        };
+        if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let why = "it has spaces, line breaks or characters that no token has";
+            let fix = "Copy it again from https://huggingface.co/settings/tokens.";
+            return Err(Error::new(ErrorKind::Usage, format!("cannot use the token in {source}"), why, fix));
+        }
+        Ok(Some(token).filter(|token| !token.is_empty()))
+    }
+}
