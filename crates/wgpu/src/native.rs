@@ -1,4 +1,5 @@
-//! What wgpu does not tell of an adapter, asked of Vulkan, DXGI or Metal directly.
+//! The calls that are unsafe: to Vulkan, DXGI and Metal for what wgpu does not tell of an adapter,
+//! and to the parts of wgpu that trust their caller.
 
 #![allow(unsafe_code, reason = "this module calls the graphics APIs")]
 
@@ -26,6 +27,31 @@ pub(crate) struct Facts {
     pub uuid: Option<[u8; 16]>,
     pub luid: Option<[u8; 8]>,
     pub heaps: Vec<Heap>,
+    /// Whether dot products of four signed bytes are fast.
+    pub packed_dot: bool,
+}
+
+pub(crate) fn experimental_features() -> wgpu::ExperimentalFeatures {
+    // SAFETY: the only one requested is cooperative matrices, in sizes that the adapter lists.
+    unsafe { wgpu::ExperimentalFeatures::enabled() }
+}
+
+/// One of this crate's kernels, without the bounds checks and loop counters that wgpu would add.
+pub(crate) fn unchecked_module(device: &wgpu::Device, name: &str, wgsl: &str) -> wgpu::ShaderModule {
+    let descriptor =
+        wgpu::ShaderModuleDescriptor { label: Some(name), source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
+    // SAFETY: every index comes from a shape that sized the buffer (checked when a plan is compiled),
+    // from a step that passed `Plan::check`, or from a sampled token that the kernel checks. No loop's
+    // end and no divisor depends on an activation, but for sampling's, which drops a token each round.
+    unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
+}
+
+pub(crate) fn pipeline_cache(device: &wgpu::Device, data: Option<&[u8]>) -> wgpu::PipelineCache {
+    // SAFETY: `data` came from `PipelineCache::get_data`, as its checksum shows. wgpu itself discards
+    // data from another adapter or driver.
+    unsafe {
+        device.create_pipeline_cache(&wgpu::PipelineCacheDescriptor { label: None, data, fallback: true })
+    }
 }
 
 pub(crate) fn facts(adapter: &wgpu::Adapter) -> Facts {
@@ -53,9 +79,13 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Facts> {
         return None;
     }
     let mut ids = vk::PhysicalDeviceIDProperties::default();
+    let mut dot = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
     let has_budget = capabilities.supports_extension(ash::ext::memory_budget::NAME);
     let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut ids);
+    if capabilities.supports_extension(ash::khr::shader_integer_dot_product::NAME) {
+        properties = properties.push_next(&mut dot);
+    }
     let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {
         memory = memory.push_next(&mut budget);
@@ -76,6 +106,7 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Facts> {
         uuid: Some(ids.device_uuid).filter(|uuid| *uuid != [0; 16]),
         luid: (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid),
         heaps: heaps.collect(),
+        packed_dot: dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE,
     })
 }
 
@@ -104,7 +135,7 @@ fn dxgi(adapter: &wgpu::Adapter) -> Option<Facts> {
     };
     let luid = description.AdapterLuid;
     let luid = u64::from(luid.HighPart.cast_unsigned()) << 32 | u64::from(luid.LowPart);
-    Some(Facts { uuid: None, luid: Some(luid.to_le_bytes()), heaps })
+    Some(Facts { luid: Some(luid.to_le_bytes()), heaps, ..Facts::default() })
 }
 
 #[cfg(target_vendor = "apple")]

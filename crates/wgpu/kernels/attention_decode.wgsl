@@ -1,0 +1,119 @@
+// Attention for sequences of one new token: a workgroup for each token, head and split of the cache.
+//
+// A thread scores one position; then the threads regroup into slices of positions to weigh the values.
+// With WRITES_CACHE the launch also does the work of `cache_write`, and so takes the new key and value
+// from its inputs instead of the cache. With SPLIT it leaves partial results for `attention_merge`.
+
+#include entry
+#include batch
+#include reduce
+#include heads
+#include cache
+#if SPLIT
+#write partials: array<vec4<f32>>
+#end
+
+const SPLITS = $SPLITS;
+const SLICE_LANES = $SLICE_LANES;
+const SLICES = THREADS / SLICE_LANES;
+
+// The query, then the new key and the new value as the cache will hold them.
+var<workgroup> fresh: array<vec4<f32>, 3u * QUADS>;
+var<workgroup> weights: array<f32, THREADS>;
+var<workgroup> value_starts: array<u32, THREADS>;
+var<workgroup> slice_sums: array<vec4<f32>, THREADS>;
+
+fn run(t: u32, group: u32) {
+    let row = group / $GROUPS;
+    if row >= row_count() {
+        return;
+    }
+    let local_head = group % ($KV_HEADS * $SHARING);
+    let split = group % $GROUPS / ($KV_HEADS * $SHARING);
+    let kv_head = local_head / $SHARING;
+    let head = $FIRST_KV_HEAD * $SHARING + local_head;
+    let token = token_at(row);
+    let quad = min(t % SLICE_LANES, QUADS - 1u);
+
+    if t < QUADS {
+        fresh[t] = quad_of_queries(row, head, t, token.position) * (factor_of_queries(row, head) * $SCALE);
+    }
+#if WRITES_CACHE
+    // The last threads, so that on most GPUs this runs beside the query's work.
+    if t >= THREADS - SLICE_LANES && t % SLICE_LANES < QUADS && split == 0u {
+        let source = $FIRST_KV_HEAD + kv_head;
+        let key = narrow(quad_of_keys(row, source, quad, token.position) * factor_of_keys(row, source));
+        let value = narrow(quad_of_values(row, source, quad, 0u));
+        fresh[QUADS + quad] = widen(key);
+        fresh[2u * QUADS + quad] = widen(value);
+        if local_head % $SHARING == 0u {
+            let start = page_start(token, kv_head, token.position);
+            cache[key_at(start, token.position, quad)] = key;
+            cache[value_at(start, token.position, quad)] = value;
+        }
+    }
+    let cached = token.position;
+#else
+    let cached = token.position + 1u;
+#end
+    workgroupBarrier();
+
+    // A softmax that is rescaled as it goes. `total` and `sums` are this thread's shares.
+    var largest = LOWEST;
+    var total = 0.0;
+    var sums = vec4(0.0);
+#if WRITES_CACHE
+    if split == 0u {
+        largest = 0.0;
+        for (var i = 0u; i < QUADS; i++) {
+            largest += dot(fresh[i], fresh[QUADS + i]);
+        }
+        // Not simply 1, so that a score that is not finite shows in the result.
+        total = select(0.0, exp(largest - max(largest, LOWEST)), t == 0u);
+        sums = select(vec4(0.0), fresh[2u * QUADS + quad], t < SLICE_LANES);
+    }
+#end
+    let visible = first_visible(token.position);
+    let span = (cached - visible + SPLITS - 1u) / SPLITS;
+    let end = min(visible + (split + 1u) * span, cached);
+    for (var first = visible + split * span; first < end; first += THREADS) {
+        // Threads past the end read the last position, which is known to be valid, and weigh nothing.
+        let position = min(first + t, end - 1u);
+        let start = page_start(token, kv_head, position);
+        var products = vec4(0.0);
+        for (var i = 0u; i < QUADS; i++) {
+            products += fresh[i] * widen(cache[key_at(start, position, i)]);
+        }
+        let score = (products.x + products.y) + (products.z + products.w);
+        let raised = max(largest, max_all(t, score));
+        let weight = select(0.0, exp(score - raised), first + t < end);
+        let fade = exp(max(largest - raised, -100.0));
+        largest = raised;
+        total = total * fade + weight;
+        sums *= fade;
+        weights[t] = weight;
+        value_starts[t] = value_at(start, position, 0u);
+        workgroupBarrier();
+        for (var i = 0u; i < SLICE_LANES; i++) {
+            let from_thread = i * SLICES + t / SLICE_LANES;
+            sums += weights[from_thread] * widen(cache[value_starts[from_thread] + quad]);
+        }
+    }
+
+    slice_sums[t] = sums;
+    total = sum_all(t, total);
+    if t < QUADS {
+        for (var slice = 1u; slice < SLICES; slice++) {
+            sums += slice_sums[slice * SLICE_LANES + t];
+        }
+#if SPLIT
+        let at = ((row * $ALL_HEADS + head) * SPLITS + split) * (QUADS + 1u);
+        partials[at + t] = sums;
+        if t == 0u {
+            partials[at + QUADS] = vec4(largest, total, 0.0, 0.0);
+        }
+#else
+        put_quad(row, head, t, sums / total);
+#end
+    }
+}

@@ -1,0 +1,166 @@
+// Matrix products for many tokens on the matrix units: F16 operands, F32 sums.
+//
+// `norm` has written the input as scaled F16. A workgroup stages DEPTH columns of its tokens and of
+// its rows, unpacking the weights on the way, while the loads of the next columns are in flight. Its
+// subgroups form a grid, and each keeps TOKEN_FRAGMENTS by ROW_FRAGMENTS sums for each matrix.
+
+enable f16;
+enable wgpu_cooperative_matrix;
+
+#include entry
+#include batch
+#include weights
+#include finish
+#read input: array<vec4<u32>>
+#read factors: array<f32>
+
+alias Inputs = $FRAGMENT<f16, A>;
+alias Weights = $FRAGMENT<f16, B>;
+alias Sums = $FRAGMENT<f32, C>;
+
+const SIDE = $SIDE;
+const DEPTH = $DEPTH;
+const TEAMS = $TOKEN_TEAMS * $ROW_TEAMS;
+const GROUP_TOKENS = $TOKEN_TEAMS * $TOKEN_FRAGMENTS * SIDE;
+const GROUP_ROWS = $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
+
+// The tokens' lines come first, then each matrix's. The eight spare halves spread lines over the banks.
+const PITCH = DEPTH + 8u;
+const HALVES = (GROUP_TOKENS + $MATRICES * GROUP_ROWS) * PITCH;
+#if PACKED_TILES
+const UNIT = 8u;
+var<workgroup> tile: array<vec4<u32>, HALVES / UNIT>;
+#else
+const UNIT = 1u;
+var<workgroup> tile: array<f16, HALVES>;
+#end
+var<workgroup> results: array<f32, TEAMS * $MATRICES * SIDE * SIDE>;
+
+fn put(line: u32, octet: u32, halves: vec4<u32>) {
+    let at = line * (PITCH / UNIT) + octet * (8u / UNIT);
+#if PACKED_TILES
+    tile[at] = halves;
+#else
+#for i 4
+    tile[at + 2u * $i] = f16(unpack2x16float(halves[$i]).x);
+    tile[at + 2u * $i + 1u] = f16(unpack2x16float(halves[$i]).y);
+#end
+#end
+}
+
+fn to_halves(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+}
+
+// Piece i of the input tile is eight values of one token.
+fn fetch_input(i: u32, first_token: u32, tokens: u32, col: u32) -> vec4<u32> {
+    let token = min(first_token + i / (DEPTH / 8u), tokens - 1u);
+    return input[token * ($PADDED_COLS / 8u) + col / 8u + i % (DEPTH / 8u)];
+}
+
+// Piece i of a matrix's tile is one side of one chunk.
+const SIDES = DEPTH / 16u;
+
+#each s SEGMENTS
+fn put_weights$s(matrix: u32, i: u32, raw: Raw, col: u32) {
+    if i >= GROUP_ROWS * SIDES {
+        return;
+    }
+    let line = GROUP_TOKENS + matrix * GROUP_ROWS + i / SIDES;
+#if F16
+    put(line, 2u * (i % SIDES), raw.a);
+    put(line, 2u * (i % SIDES) + 1u, raw.b);
+#else
+    let values = values$s(raw, col / 32u + i % SIDES / 2u, i % 2u);
+    put(line, 2u * (i % SIDES), to_halves(values[0], values[1]));
+    put(line, 2u * (i % SIDES) + 1u, to_halves(values[2], values[3]));
+#end
+}
+
+fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
+    // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
+    let team = t / subgroup_width % TEAMS;
+    let team_token = team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE;
+    let team_row = team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
+#for m MATRICES
+#for i TOKEN_FRAGMENTS
+#for j ROW_FRAGMENTS
+    var sums_$m_$i_$j: Sums;
+#end
+#end
+#for l WEIGHT_LOADS
+    var raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, t % SIDES / 2u, t % 2u);
+#end
+#end
+#for l INPUT_LOADS
+    var x$l = fetch_input(t + $l * THREADS, first_token, tokens, 0u);
+#end
+
+    for (var col = 0u; col < $PADDED_COLS; col += DEPTH) {
+        let next = min(col + DEPTH, $PADDED_COLS - DEPTH);
+#for l INPUT_LOADS
+        if t + $l * THREADS < GROUP_TOKENS * (DEPTH / 8u) {
+            put((t + $l * THREADS) / (DEPTH / 8u), t % (DEPTH / 8u), x$l);
+        }
+        x$l = fetch_input(t + $l * THREADS, first_token, tokens, next);
+#end
+#for m MATRICES
+#for l WEIGHT_LOADS
+        put_weights$s($m, t + $l * THREADS, raw_$m_$l, col);
+        raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, next / 32u + t % SIDES / 2u, t % 2u);
+#end
+#end
+        workgroupBarrier();
+#for k DEPTH_FRAGMENTS
+#for i TOKEN_FRAGMENTS
+        let a_$k_$i = coopLoadT<Inputs>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+#end
+#for m MATRICES
+#for j ROW_FRAGMENTS
+        let b_$k_$m_$j = coopLoad<Weights>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+#for i TOKEN_FRAGMENTS
+        sums_$m_$i_$j = coopMultiplyAdd(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
+#end
+#end
+#end
+#end
+        workgroupBarrier();
+    }
+
+    // Which thread holds which sum is the driver's secret, so the sums leave through shared memory.
+#for i TOKEN_FRAGMENTS
+#for j ROW_FRAGMENTS
+#for m MATRICES
+    coopStoreT(sums_$m_$i_$j, &results[($m * TEAMS + team) * SIDE * SIDE], SIDE);
+#end
+    drain$s(t, first_row + $j * SIDE, first_token + $i * SIDE, tokens);
+#end
+#end
+}
+
+// Finishes one fragment of every team.
+fn drain$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
+    workgroupBarrier();
+    for (var i = t; i < TEAMS * SIDE * SIDE; i += THREADS) {
+        let team = i / (SIDE * SIDE);
+        let token = first_token + team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE + i / SIDE % SIDE;
+        if token < tokens {
+            let sums = vec2(results[i], results[($MATRICES - 1u) * TEAMS * SIDE * SIDE + i]);
+            finish$s(token, first_row + team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE + i % SIDE, sums * factors[token]);
+        }
+    }
+    workgroupBarrier();
+}
+#end
+
+fn run(t: u32, group: u32) {
+    let tokens = row_count();
+    let blocks = (tokens + GROUP_TOKENS - 1u) / GROUP_TOKENS;
+    let tile = group / blocks;
+#each s SEGMENTS
+    if tile < $END_GROUP {
+        segment$s(t, (tile - $FIRST_GROUP) * GROUP_ROWS, group % blocks * GROUP_TOKENS, tokens);
+        return;
+    }
+#end
+}

@@ -1,0 +1,19 @@
+fn activate(x: f32) -> f32 {
+#if GELU_ERF
+    // erfc(z) to within 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
+    let z = min(abs(x) * 0.70710678, 10.0);
+    let u = 1.0 / (1.0 + 0.3275911 * z);
+    let series = u * (0.254829592 + u * (-0.284496736 + u * (1.421413741 + u * (-1.453152027 + u * 1.061405429))));
+    let tail = 0.5 * series * exp(-z * z);
+    return x * select(tail, 1.0 - tail, x > 0.0);
+#else
+#if GELU_TANH
+    // (1 + tanh(u)) / 2 is the logistic function of 2u, which cannot overflow as tanh may.
+    let bounded = clamp(x, -20.0, 20.0);
+    let exponent = 1.59576912 * (bounded + 0.044715 * bounded * bounded * bounded);
+#else
+    let exponent = x;
+#end
+    return x / (1.0 + exp(min(-exponent, 80.0)));
+#end
+}

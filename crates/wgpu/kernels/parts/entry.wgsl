@@ -1,0 +1,26 @@
+// Every kernel's entry point. A kernel defines `run(t, group)`, where `t` is the thread and `group`
+// counts workgroups along one line. The grid folds that line every WRAP workgroups to stay within
+// the limit of a dimension, so `run` must return at once for a group past its last.
+
+#if SUBGROUPS
+var<private> subgroup_width: u32;
+#end
+
+@compute @workgroup_size($THREADS)
+fn main(
+    @builtin(local_invocation_index) t: u32,
+    @builtin(workgroup_id) id: vec3<u32>,
+#if SUBGROUPS
+    @builtin(subgroup_size) width: u32,
+#end
+) {
+#if SUBGROUPS
+    subgroup_width = width;
+#end
+    run(t, id.y * $WRAP + id.x);
+}
+
+const THREADS = $THREADS;
+
+// Stands for minus infinity, which WGSL cannot name.
+const LOWEST = -3.4028234e38f;

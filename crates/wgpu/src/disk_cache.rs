@@ -1,0 +1,104 @@
+//! Keeps compiled pipelines between runs, where wgpu can (on Vulkan).
+//!
+//! The file is a version line, a checksum and the driver's data. It only saves time, so one that is
+//! missing, damaged or unwritable is logged and passed over.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs, io};
+
+use crate::gpu::Gpu;
+use crate::native;
+
+const VERSION_LINE: &[u8] = b"surefoot pipelines 1\n";
+
+/// Each model adds its own kernels. Past this size the cache starts afresh.
+const LARGEST_BYTES: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub(crate) struct DiskCache {
+    cache: wgpu::PipelineCache,
+    path: PathBuf,
+    /// The length of the data that the file already has.
+    saved: Mutex<usize>,
+}
+
+/// `SUREFOOT_CACHE_DIR` (where empty means no cache), or the platform's cache folder.
+fn folder() -> Option<PathBuf> {
+    if let Some(folder) = env::var_os("SUREFOOT_CACHE_DIR") {
+        return (!folder.is_empty()).then(|| folder.into());
+    }
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let platform = absolute(if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" });
+    Some(platform.or_else(|| Some(absolute("HOME")?.join(".cache")))?.join("surefoot"))
+}
+
+fn checksum(data: &[u8]) -> [u8; 8] {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(data);
+    hasher.finish().to_le_bytes()
+}
+
+fn read(path: &Path) -> Option<Vec<u8>> {
+    fs::metadata(path).ok().filter(|file| file.is_file() && file.len() <= LARGEST_BYTES)?;
+    let file = fs::read(path).ok()?;
+    let (sum, data) = file.strip_prefix(VERSION_LINE)?.split_first_chunk()?;
+    (*sum == checksum(data)).then(|| data.to_vec())
+}
+
+fn write(path: &Path, data: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let draft = path.with_extension(format!("{}.part", std::process::id()));
+    let written = fs::write(&draft, [VERSION_LINE, &checksum(data), data].concat())
+        .and_then(|()| fs::rename(&draft, path));
+    written.inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+impl DiskCache {
+    pub fn open(gpu: &Gpu) -> Option<Self> {
+        gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE).then_some(())?;
+        let path = folder()?.join(wgpu::util::pipeline_cache_key(&gpu.adapter.get_info())?);
+        let data = read(&path);
+        let cache =
+            gpu.guard("read its pipeline cache", || Ok(native::pipeline_cache(&gpu.device, data.as_deref())));
+        let cache = cache.inspect_err(|error| tracing::debug!("{error}")).ok()?;
+        Some(Self { cache, path, saved: Mutex::new(data.map_or(0, |data| data.len())) })
+    }
+
+    pub fn cache(&self) -> &wgpu::PipelineCache {
+        &self.cache
+    }
+
+    pub fn save(&self) {
+        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(data) = self.cache.get_data().filter(|data| data.len() != *saved) else { return };
+        *saved = data.len();
+        if let Err(error) = write(&self.path, &data) {
+            tracing::debug!("cannot save compiled kernels to {}: {error}", self.path.display());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_file_is_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new folder").join("cache");
+        assert_eq!(read(&path), None);
+        write(&path, b"compiled").unwrap();
+        assert_eq!(read(&path).unwrap(), b"compiled");
+        let whole = fs::read(&path).unwrap();
+        for at in 0..whole.len() {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 1;
+            for damaged in [&whole[..at], &flipped] {
+                fs::write(&path, damaged).unwrap();
+                assert_eq!(read(&path), None, "damaged at {at}");
+            }
+        }
+    }
+}

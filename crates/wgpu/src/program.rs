@@ -1,0 +1,307 @@
+//! A compiled plan. Each step is recorded and submitted while the one before it runs.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use surefoot_core::{Bindings, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
+
+use crate::batch::{self, Counts};
+use crate::gpu::{Gpu, Submission};
+use crate::memory::{Allocation, Allocator, Cache, Weight};
+use crate::pipelines::{Pipeline, Pipelines};
+use crate::placement::{Parts, require_binding};
+use crate::profile::Stopwatch;
+use crate::readback::Readback;
+use crate::schedule::{Launch, Resource, Schedule};
+
+/// A launch that some step has needed.
+struct Prepared {
+    pipeline: Arc<Pipeline>,
+    buffers: wgpu::BindGroup,
+}
+
+/// What one step in flight has to itself.
+struct Flight {
+    submissions: Vec<Submission>,
+    /// Always copied, last of all, so that its arrival means that the step is done.
+    tokens: Readback,
+    token_count: usize,
+    /// One for each band of the output, made when a step first reads that band.
+    values: Vec<Readback>,
+    dispatches: Vec<Dispatch>,
+}
+
+pub(crate) struct WgpuProgram {
+    allocator: Arc<Allocator>,
+    pipelines: Arc<Pipelines>,
+    plan: Plan,
+    schedule: Schedule,
+    weights: Vec<Arc<Weight>>,
+    caches: Vec<Arc<Cache>>,
+    scratch: BTreeMap<Resource, Allocation>,
+    /// One for each of the schedule's launches.
+    prepared: Vec<Option<Prepared>>,
+    stopwatch: Option<Stopwatch>,
+    idle: Vec<Flight>,
+    running: VecDeque<Flight>,
+    /// The present step's batch, and its launches with their workgroups.
+    words: Vec<u32>,
+    due: Vec<(usize, usize)>,
+}
+
+/// The bytes that a program allocates when it is compiled.
+pub(crate) fn scratch_bytes(plan: &Plan, schedule: &Schedule) -> u64 {
+    schedule.scratch.values().sum::<u64>() + batch::usual_bytes(plan.limits()) as u64
+}
+
+impl WgpuProgram {
+    pub fn new(
+        allocator: &Arc<Allocator>,
+        pipelines: &Arc<Pipelines>,
+        plan: Plan,
+        bindings: &Bindings,
+    ) -> Result<Self> {
+        let (target, graph) = (&allocator.gpu.target, plan.graph());
+        let weights: Vec<Arc<Weight>> =
+            bindings.weights.iter().map(|weight| weight.get()).collect::<Result<_>>()?;
+        let caches: Vec<Arc<Cache>> =
+            bindings.caches.iter().map(|cache| cache.get()).collect::<Result<_>>()?;
+        // Kernels do not check their indices, so each buffer must be what the plan takes it for.
+        let shape = |info: &surefoot_core::WeightInfo| (info.role, info.format, info.rows, info.cols);
+        let planned = graph
+            .caches()
+            .iter()
+            .map(|info| Parts::of_cache(target, info, plan.limits().pages[info.table]).ok());
+        let mut buffers = weights
+            .iter()
+            .flat_map(|weight| &weight.buffers)
+            .chain(caches.iter().flat_map(|cache| &cache.buffers));
+        if !weights.iter().map(|weight| shape(&weight.info)).eq(graph.weights().iter().map(shape))
+            || !caches.iter().map(|cache| Some(cache.parts)).eq(planned)
+            || !buffers.all(|buffer| buffer.belongs_to(allocator))
+        {
+            return Err(Error::internal(
+                "cannot compile a plan",
+                "its buffers were made for another plan or device",
+            ));
+        }
+
+        let schedule = Schedule::new(target, &plan, &|id| weights[id.index()].fits_f16())?;
+        let doing = "hold a step's activations";
+        allocator.require(doing, scratch_bytes(&plan, &schedule))?;
+        let batch =
+            (Resource::Batch, batch::usual_bytes(plan.limits()).min(target.binding_bytes / 16 * 16) as u64);
+        let sizes = schedule.scratch.iter().map(|(&resource, &bytes)| (resource, bytes)).chain([batch]);
+        let flight = |_| {
+            let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64)?;
+            Ok(Flight { submissions: vec![], tokens, token_count: 0, values: vec![], dispatches: vec![] })
+        };
+        Ok(Self {
+            scratch: sizes
+                .map(|(resource, bytes)| Ok((resource, allocator.storage(doing, bytes)?)))
+                .collect::<Result<_>>()?,
+            prepared: schedule.launches.iter().map(|_| None).collect(),
+            stopwatch: plan.is_profiled().then(|| Stopwatch::new(allocator)).transpose()?,
+            idle: (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?,
+            running: VecDeque::new(),
+            words: vec![],
+            due: vec![],
+            allocator: Arc::clone(allocator),
+            pipelines: Arc::clone(pipelines),
+            plan,
+            schedule,
+            weights,
+            caches,
+        })
+    }
+
+    fn gpu(&self) -> &Gpu {
+        &self.allocator.gpu
+    }
+
+    fn buffer(&self, resource: Resource) -> &wgpu::Buffer {
+        match resource {
+            Resource::Weight { index, part } => &self.weights[index].buffers[part].buffer,
+            Resource::Cache { index, part } => &self.caches[index].buffers[part].buffer,
+            _ => &self.scratch[&resource].buffer,
+        }
+    }
+
+    /// Makes all that the step needs and no earlier step did. Nothing has been submitted if it fails.
+    fn prepare(&mut self, step: &Step, counts: Counts, flight: &mut Flight) -> Result<()> {
+        batch::encode(step, counts, &mut self.words);
+        let bytes = 4 * self.words.len() as u64;
+        if bytes > self.buffer(Resource::Batch).size() {
+            let (target, what) = (&self.gpu().target, || "cannot run a step".to_owned());
+            require_binding(
+                target,
+                bytes,
+                what,
+                "its list of pages, penalties and masks",
+                "Use fewer sequences.",
+            )?;
+            let larger = self
+                .allocator
+                .storage("hold a step", (2 * bytes).min(target.binding_bytes as u64 / 16 * 16))?;
+            self.scratch.insert(Resource::Batch, larger);
+            self.prepared.fill_with(|| None);
+        }
+        for (band, &(_, span)) in self.schedule.output.iter().enumerate().filter(|_| step.reads_output()) {
+            let bytes = self.output_bytes(span.rows(counts));
+            if bytes > flight.values.get(band).map_or(0, Readback::capacity) {
+                flight.values.truncate(band);
+                flight.values.push(Readback::new(&self.allocator, bytes)?);
+            }
+        }
+
+        let groups = self.schedule.launches.iter().map(|launch| launch.groups(counts));
+        self.due.clear();
+        self.due.extend(groups.enumerate().filter(|&(_, groups)| groups > 0));
+        let new: Vec<_> =
+            self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
+        if !new.is_empty() {
+            let shaders: Vec<_> = new.iter().map(|&at| &self.schedule.launches[at].shader).collect();
+            for (at, pipeline) in new.iter().copied().zip(self.pipelines.get(self.gpu(), &shaders)?) {
+                let bind = || self.bind(&self.schedule.launches[at], &pipeline);
+                self.prepared[at] =
+                    Some(Prepared { buffers: self.gpu().guard("bind its buffers", bind)?, pipeline });
+            }
+        }
+        Ok(())
+    }
+
+    fn output_bytes(&self, rows: usize) -> u64 {
+        let graph = self.plan.graph();
+        4 * rows as u64 * graph.shape(graph.output()).width as u64
+    }
+
+    fn bind(&self, launch: &Launch, pipeline: &Pipeline) -> Result<wgpu::BindGroup> {
+        let mut entries = vec![];
+        for (binding, declared) in (0..).zip(&pipeline.buffers) {
+            let unbound =
+                || Error::internal(format!("cannot launch {}", launch.shader.kernel), "a buffer is missing");
+            let (_, resource) =
+                launch.buffers.iter().find(|(name, _)| *name == declared.name).ok_or_else(unbound)?;
+            entries
+                .push(wgpu::BindGroupEntry { binding, resource: self.buffer(*resource).as_entire_binding() });
+        }
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+        Ok(self.gpu().device.create_bind_group(&descriptor))
+    }
+
+    fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
+        let grid = self.gpu().target.grid;
+        if let Some(Prepared { pipeline, buffers }) = &self.prepared[at] {
+            pass.set_pipeline(&pipeline.compute);
+            pass.set_bind_group(0, buffers, &[]);
+            pass.dispatch_workgroups(groups.min(grid) as u32, groups.div_ceil(grid) as u32, 1);
+        }
+    }
+
+    /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
+    fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
+        let budget = (self.gpu().target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
+        let mut due = self.due.iter().peekable();
+        loop {
+            let mut encoder = self.gpu().encoder();
+            let (mut pass, mut flops) = (encoder.begin_compute_pass(&Default::default()), 0);
+            while let Some(&launch) = due.next_if(|_| flops < budget) {
+                self.dispatch(&mut pass, launch);
+                flops = self.schedule.launches[launch.0].flops(counts).saturating_add(flops);
+            }
+            drop(pass);
+            if due.peek().is_none() {
+                return Ok(encoder);
+            }
+            submissions.push(self.gpu().submit(encoder)?);
+        }
+    }
+
+    fn start(
+        &self,
+        step: &Step,
+        counts: Counts,
+        flight: &mut Flight,
+        stopwatch: Option<&mut Stopwatch>,
+    ) -> Result<()> {
+        let gpu = self.gpu();
+        gpu.write(self.buffer(Resource::Batch), 0, bytemuck::cast_slice(&self.words));
+        flight.submissions.clear();
+        let mut encoder = if let Some(stopwatch) = stopwatch {
+            let times = stopwatch.time(gpu, self.due.len(), |pass, i| self.dispatch(pass, self.due[i]))?;
+            let launches = self.due.iter().map(|&(at, _)| &self.schedule.launches[at]);
+            flight.dispatches.extend(launches.zip(times).map(|(launch, seconds)| Dispatch {
+                node: launch.node,
+                kernel: launch.shader.kernel.to_owned(),
+                seconds,
+            }));
+            gpu.encoder()
+        } else {
+            self.record(counts, &mut flight.submissions)?
+        };
+        for (readback, &(resource, span)) in flight.values.iter_mut().zip(&self.schedule.output) {
+            if step.reads_output() && span.rows(counts) > 0 {
+                readback.copy(&mut encoder, self.buffer(resource), self.output_bytes(span.rows(counts)));
+            }
+        }
+        flight.token_count = if self.plan.graph().samples() { counts.outputs } else { 0 };
+        flight.tokens.copy(
+            &mut encoder,
+            self.buffer(Resource::Sampled),
+            4 * flight.token_count.max(1) as u64,
+        );
+        flight.submissions.push(gpu.submit(encoder)?);
+        flight.values.iter_mut().chain([&mut flight.tokens]).for_each(Readback::request);
+        Ok(())
+    }
+}
+
+fn nothing_running() -> Error {
+    Error::internal("cannot wait for a step", "none was started")
+}
+
+impl Program for WgpuProgram {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        self.gpu().healthy()?;
+        let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
+        let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step));
+        if let Err(error) = self.prepare(step, counts, &mut flight) {
+            self.idle.push(flight);
+            return Err(error);
+        }
+        let mut stopwatch = self.stopwatch.take();
+        let started =
+            self.gpu().guard("run a step", || self.start(step, counts, &mut flight, stopwatch.as_mut()));
+        self.stopwatch = stopwatch;
+        // Part of the step may have run, so no later one could be trusted.
+        started.inspect_err(|error| drop(self.gpu().fail(error.problem().why().to_owned())))?;
+        self.running.push_back(flight);
+        Ok(())
+    }
+
+    fn is_ready(&mut self) -> Result<bool> {
+        let flight = self.running.front().ok_or_else(nothing_running)?;
+        self.gpu().guard("finish a step", || self.gpu().poll(None))?;
+        Ok(flight.tokens.is_ready() && flight.values.iter().all(Readback::is_ready))
+    }
+
+    fn wait(&mut self, output: &mut Output) -> Result<()> {
+        self.gpu().healthy()?;
+        let (mut flight, gpu) = (self.running.pop_front().ok_or_else(nothing_running)?, self.gpu());
+        output.tokens.clear();
+        output.values.clear();
+        output.dispatches = std::mem::take(&mut flight.dispatches);
+        gpu.guard("finish a step", || {
+            // One at a time, so that the deadline for a hung device applies to each.
+            let (&last, earlier) = flight.submissions.split_last().ok_or_else(nothing_running)?;
+            earlier.iter().try_for_each(|&submission| gpu.poll(Some(submission)))?;
+            flight.tokens.take(gpu, last, &mut output.tokens)?;
+            flight.values.iter_mut().try_for_each(|band| band.take(gpu, last, &mut output.values))
+        })?;
+        output.tokens.truncate(flight.token_count);
+        self.idle.push(flight);
+        Ok(())
+    }
+}

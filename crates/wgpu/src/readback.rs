@@ -1,0 +1,83 @@
+//! Brings results to the host without blocking until they are asked for.
+
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+use surefoot_core::{Error, Result};
+
+use crate::gpu::{Gpu, Submission};
+use crate::memory::{Allocation, Allocator};
+
+#[derive(Debug)]
+pub(crate) struct Readback {
+    allocation: Allocation,
+    /// The bytes of the last copy; 0 if none is waiting to be taken.
+    bytes: u64,
+    mapped: Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>,
+}
+
+impl Readback {
+    pub fn new(allocator: &Arc<Allocator>, bytes: u64) -> Result<Self> {
+        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
+        Ok(Self {
+            allocation: allocator.allocate("hold its results", bytes, usage)?,
+            bytes: 0,
+            mapped: Arc::default(),
+        })
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.allocation.buffer.size()
+    }
+
+    pub fn copy(&mut self, encoder: &mut wgpu::CommandEncoder, source: &wgpu::Buffer, bytes: u64) {
+        self.bytes = bytes;
+        encoder.copy_buffer_to_buffer(source, 0, &self.allocation.buffer, 0, bytes);
+    }
+
+    /// Call it once the copy has been submitted.
+    pub fn request(&mut self) {
+        if self.bytes > 0 {
+            self.mapped = Arc::default();
+            let mapped = Arc::clone(&self.mapped);
+            self.allocation
+                .buffer
+                .map_async(wgpu::MapMode::Read, ..self.bytes, move |result| drop(mapped.set(result)));
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.bytes == 0 || self.mapped.get().is_some()
+    }
+
+    /// Appends the copy that `submission` made to `values`.
+    pub fn take<T: Pod>(&mut self, gpu: &Gpu, submission: Submission, values: &mut Vec<T>) -> Result<()> {
+        // Another thread's poll may be the one that runs the callback, a moment later.
+        while !self.is_ready() {
+            if cfg!(target_family = "wasm") {
+                return Err(Error::internal(
+                    "cannot wait for a step",
+                    "a browser must poll until it is ready",
+                ));
+            }
+            gpu.poll(Some(submission))?;
+            std::thread::yield_now();
+        }
+        let (buffer, bytes) = (&self.allocation.buffer, std::mem::take(&mut self.bytes));
+        if bytes == 0 {
+            return Ok(());
+        }
+        let unreadable =
+            |error: &dyn std::error::Error| gpu.fail(format!("its results cannot be read ({error})"));
+        if let Some(Err(error)) = self.mapped.get() {
+            return Err(unreadable(error));
+        }
+        let (view, start) =
+            (buffer.get_mapped_range(..bytes).map_err(|error| unreadable(&error))?, values.len());
+        values.resize(start + view.len() / size_of::<T>(), T::zeroed());
+        bytemuck::cast_slice_mut(&mut values[start..]).copy_from_slice(&view);
+        drop(view);
+        buffer.unmap();
+        Ok(())
+    }
+}

@@ -1,0 +1,261 @@
+//! What kernels are chosen for: an adapter's features and limits, and the tile sizes that suit it.
+
+use std::ops::RangeInclusive;
+
+use surefoot_core::{DeviceKind, Result};
+
+use crate::switches::{Features, Switches, tuning_refusal};
+
+pub(crate) const AMD: u32 = 0x1002;
+pub(crate) const APPLE: u32 = 0x106b;
+pub(crate) const INTEL: u32 = 0x8086;
+pub(crate) const NVIDIA: u32 = 0x10de;
+
+/// Kernels index bytes and words in 32 bits.
+const LARGEST_BINDING: u64 = (1 << 31) - 16;
+
+/// What an adapter says of itself.
+#[derive(Clone, Debug)]
+pub(crate) struct Offer {
+    pub vendor: u32,
+    pub kind: DeviceKind,
+    pub limits: wgpu::Limits,
+    /// The widths that a subgroup may have.
+    pub subgroups: Option<RangeInclusive<usize>>,
+    pub dot: bool,
+    /// The side of its square cooperative matrices with F16 operands and F32 sums.
+    pub matrix_side: Option<usize>,
+    /// Whether such a matrix may be loaded from an array of another type, as only SPIR-V allows.
+    pub packed_tiles: bool,
+}
+
+/// The share of a product that one workgroup of `matmul_cooperative` takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tile {
+    /// Subgroups along the tokens and along the rows.
+    pub teams: [usize; 2],
+    /// Fragments that each subgroup keeps, along the tokens and along the rows.
+    pub fragments: [usize; 2],
+    /// Columns staged at a time.
+    pub depth: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Tuning {
+    /// Threads in a workgroup of the kernels that have no size of their own.
+    pub threads: usize,
+    /// The workgroups that it takes to keep the whole GPU busy.
+    pub busy_groups: usize,
+    pub matvec_threads: usize,
+    /// The most threads that share a row.
+    pub matvec_lanes: usize,
+    /// The most 16-byte vectors of weights that a thread has in flight.
+    pub matvec_vectors: usize,
+    /// The most tokens for which `matvec` beats a tiled product.
+    pub matvec_tokens: usize,
+    /// For products that it gives enough workgroups.
+    pub large_tile: Tile,
+    pub small_tile: Tile,
+    /// The longest context that one workgroup attends to alone, and the splits of a longer one.
+    pub unsplit_positions: usize,
+    pub splits: usize,
+    /// The most queries in a workgroup of `attention_prefill`.
+    pub queries: usize,
+    pub draw_threads: usize,
+    pub step_tokens: usize,
+    /// The arithmetic in one submission: a small part of the two seconds that a watchdog allows.
+    pub submission_megaflops: usize,
+}
+
+impl Tuning {
+    /// Only NVIDIA's row was measured, on an H100. The others follow from each design's subgroup
+    /// width, shared memory and size.
+    fn new(offer: &Offer) -> Self {
+        let tile = |teams, fragments, depth| Tile { teams, fragments, depth };
+        let integrated = Self {
+            threads: 128,
+            busy_groups: 64,
+            matvec_threads: 128,
+            matvec_lanes: 32,
+            matvec_vectors: 8,
+            matvec_tokens: 8,
+            large_tile: tile([2, 2], [2, 2], 32),
+            small_tile: tile([2, 2], [1, 2], 32),
+            unsplit_positions: 512,
+            splits: 4,
+            queries: 16,
+            draw_threads: 256,
+            step_tokens: 128,
+            submission_megaflops: 20_000,
+        };
+        let discrete = Self {
+            threads: 256,
+            busy_groups: 128,
+            matvec_threads: 256,
+            matvec_lanes: 64,
+            large_tile: tile([2, 2], [4, 2], 32),
+            splits: 8,
+            queries: 32,
+            draw_threads: 1024,
+            step_tokens: 512,
+            submission_megaflops: 200_000,
+            ..integrated
+        };
+        match (offer.kind, offer.vendor) {
+            // A software driver compiles slowly, and switches between threads at every barrier.
+            (DeviceKind::Software, _) => Self {
+                threads: 64,
+                busy_groups: 4,
+                matvec_threads: 64,
+                matvec_lanes: 16,
+                matvec_vectors: 4,
+                draw_threads: 64,
+                submission_megaflops: 2_000,
+                ..integrated
+            },
+            (DeviceKind::Discrete, NVIDIA) => Self {
+                busy_groups: 256,
+                large_tile: tile([2, 4], [4, 2], 32),
+                small_tile: tile([2, 2], [2, 2], 64),
+                splits: 16,
+                ..discrete
+            },
+            (DeviceKind::Discrete, _) => discrete,
+            (_, APPLE) => Self {
+                large_tile: tile([2, 2], [4, 4], 32),
+                small_tile: tile([2, 2], [2, 2], 32),
+                step_tokens: 256,
+                ..integrated
+            },
+            (_, AMD) => Self { matvec_threads: 256, matvec_lanes: 64, ..integrated },
+            _ => integrated,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    /// The limits to open the device with.
+    pub limits: wgpu::Limits,
+    pub subgroups: Option<RangeInclusive<usize>>,
+    pub dot: bool,
+    pub matrix_side: Option<usize>,
+    pub packed_tiles: bool,
+    pub binding_bytes: usize,
+    /// Storage buffers in one launch.
+    pub buffers: usize,
+    pub shared_bytes: usize,
+    /// Workgroups in one dimension of a launch.
+    pub grid: usize,
+    /// Stands in for the device's memory, if not zero.
+    pub memory_bytes: usize,
+    pub tuning: Tuning,
+}
+
+impl Target {
+    pub fn new(offer: &Offer, switches: &Switches) -> Result<Self> {
+        let allowed = switches.features.unwrap_or(Features { subgroups: true, dot: true, matrix: true });
+        let mut limits = offer.limits.clone();
+        if switches.is_baseline() {
+            limits = limits.or_worse_values_from(&wgpu::Limits::defaults());
+        }
+        let subgroups = offer.subgroups.clone().filter(|_| allowed.subgroups || allowed.matrix);
+        let binding_bytes =
+            limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
+        let mut target = Self {
+            dot: offer.dot && allowed.dot,
+            matrix_side: offer.matrix_side.filter(|_| allowed.matrix && subgroups.is_some()),
+            packed_tiles: offer.packed_tiles,
+            subgroups,
+            binding_bytes: binding_bytes as usize,
+            buffers: limits.max_storage_buffers_per_shader_stage as usize,
+            shared_bytes: limits.max_compute_workgroup_storage_size as usize,
+            grid: limits.max_compute_workgroups_per_dimension.min(65_535) as usize,
+            memory_bytes: 0,
+            tuning: Tuning::new(offer),
+            limits,
+        };
+        switches.tuning.iter().try_for_each(|(name, value)| target.adjust(name, *value))?;
+        let most = 1 << target.most_threads().max(1).ilog2();
+        let Tuning { threads, matvec_threads, draw_threads, .. } = &mut target.tuning;
+        [threads, matvec_threads, draw_threads].into_iter().for_each(|threads| *threads = most.min(*threads));
+        Ok(target)
+    }
+
+    pub fn most_threads(&self) -> usize {
+        self.limits.max_compute_invocations_per_workgroup.min(self.limits.max_compute_workgroup_size_x)
+            as usize
+    }
+
+    /// The features in use, such as `subgroup32+dot+matrix16`.
+    pub fn kernels(&self) -> String {
+        let subgroups = self.subgroups.as_ref().map(|widths| match (widths.start(), widths.end()) {
+            (least, most) if least == most => format!("subgroup{least}"),
+            (least, most) => format!("subgroup{least}-{most}"),
+        });
+        let matrix = self.matrix_side.map(|side| format!("matrix{side}"));
+        let used: Vec<_> =
+            [subgroups, self.dot.then(|| "dot".to_owned()), matrix].into_iter().flatten().collect();
+        if used.is_empty() { "baseline".to_owned() } else { used.join("+") }
+    }
+
+    /// Limits can only be lowered, and sizes only set to ones that the kernels are right for.
+    fn adjust(&mut self, name: &str, value: usize) -> Result<()> {
+        let mut packed_tiles = usize::from(self.packed_tiles);
+        let tuning = &mut self.tuning;
+        let Tile { teams: [large_a, large_b], fragments: [large_c, large_d], depth: large_depth } =
+            &mut tuning.large_tile;
+        let Tile { teams: [small_a, small_b], fragments: [small_c, small_d], depth: small_depth } =
+            &mut tuning.small_tile;
+        let numbers = [
+            ("binding_bytes", 4096..=self.binding_bytes, &mut self.binding_bytes),
+            ("buffers", 8..=self.buffers, &mut self.buffers),
+            ("grid", 16..=self.grid, &mut self.grid),
+            ("memory_bytes", 1..=usize::MAX, &mut self.memory_bytes),
+            ("packed_tiles", 0..=packed_tiles, &mut packed_tiles),
+            ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
+            ("matvec_tokens", 1..=64, &mut tuning.matvec_tokens),
+            ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
+            ("splits", 2..=64, &mut tuning.splits),
+            ("step_tokens", 1..=8192, &mut tuning.step_tokens),
+            ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
+        ];
+        let powers_of_two = [
+            ("threads", 64..=512, &mut tuning.threads),
+            ("matvec_threads", 64..=1024, &mut tuning.matvec_threads),
+            ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
+            ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
+            ("queries", 4..=32, &mut tuning.queries),
+            ("draw_threads", 64..=1024, &mut tuning.draw_threads),
+            ("large_token_teams", 1..=8, large_a),
+            ("large_row_teams", 2..=8, large_b),
+            ("large_token_fragments", 1..=8, large_c),
+            ("large_row_fragments", 2..=8, large_d),
+            ("large_depth", 32..=128, large_depth),
+            ("small_token_teams", 1..=8, small_a),
+            ("small_row_teams", 2..=8, small_b),
+            ("small_token_fragments", 1..=8, small_c),
+            ("small_row_fragments", 2..=8, small_d),
+            ("small_depth", 32..=128, small_depth),
+        ];
+        let numbers = numbers.map(|setting| (false, setting));
+        let mut settings: Vec<_> =
+            numbers.into_iter().chain(powers_of_two.map(|setting| (true, setting))).collect();
+        let Some((power, (_, range, setting))) = settings.iter_mut().find(|(_, setting)| setting.0 == name)
+        else {
+            let names: Vec<_> = settings.iter().map(|(_, setting)| setting.0).collect();
+            return Err(tuning_refusal(
+                format!("{name:?} is not a setting"),
+                &format!("Use {}.", names.join(", ")),
+            ));
+        };
+        if !range.contains(&value) || *power && !value.is_power_of_two() {
+            let kind = if *power { "a power of two" } else { "a number" };
+            let fix = format!("Give it {kind} from {} to {}.", range.start(), range.end());
+            return Err(tuning_refusal(format!("{name} cannot be {value}"), &fix));
+        }
+        **setting = value;
+        self.packed_tiles = packed_tiles == 1;
+        Ok(())
+    }
+}
