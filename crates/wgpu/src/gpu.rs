@@ -52,7 +52,8 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
         // A software driver takes them too, so that tests reach those kernels.
         dot: dx12_dot || native::facts(adapter).packed_dot || kind == DeviceKind::Software,
         matrix_side: [16, 8].into_iter().find(square).filter(|_| matrices).map(|side| side as usize),
-        packed_tiles: info.backend == wgpu::Backend::Vulkan,
+        // SPIR-V allows it everywhere, but lavapipe 26 loads the wrong values.
+        packed_tiles: info.backend == wgpu::Backend::Vulkan && info.vendor == NVIDIA,
     }
 }
 
