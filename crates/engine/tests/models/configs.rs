@@ -1,0 +1,128 @@
+//! config.json: both generations of it, as people save it, and what is refused.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use surefoot_core::ErrorKind;
+use surefoot_models::{Scaling, Spec};
+
+use crate::fixture::{FOLDER, Fixture, assert_refused, open};
+use crate::logits::Model;
+
+fn spec(config: Value) -> surefoot_core::Result<Spec> {
+    Spec::from_config(config.to_string().as_bytes())
+}
+
+#[test]
+fn transformers_4_and_5_give_equal_logits() {
+    let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().path());
+    let folders: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
+    assert_eq!(folders.len(), 12);
+    for folder in folders {
+        let fixture = Fixture(folder.file_name().unwrap().to_str().unwrap().to_owned().leak());
+        let (old, new, copy) = (fixture.json("transformers4"), fixture.json("config"), fixture.copy());
+        assert!(!old.to_string().contains("rope_parameters") && !new.to_string().contains("rope_scaling"));
+        fs::write(copy.path().join("config.json"), old.to_string()).unwrap();
+        let [old, new] = [copy.path(), &folder].map(|path| Model::of(&open(path).unwrap()).reference());
+        assert_eq!(old, new, "{fixture:?}");
+    }
+}
+
+#[test]
+fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
+    let (fixture, copy) = (Fixture("llama"), Fixture("llama").copy());
+    for file in ["config.json", "model.safetensors.index.json"] {
+        let text = String::from_utf8(fixture.bytes(file)).unwrap().replace('\n', "\r\n");
+        fs::write(copy.path().join(file), format!("\u{feff}{text}")).unwrap();
+    }
+    assert_eq!(
+        Model::of(&open(copy.path()).unwrap()).reference(),
+        Model::of(&fixture.safetensors()).reference()
+    );
+}
+
+#[test]
+fn a_setting_that_is_not_implemented_is_refused_by_name() {
+    for (name, settings, words) in [
+        ("mistral", json!({"model_type": "mixtral"}), &["\"mixtral\"", "llama, mistral, qwen2"][..]),
+        (
+            "mistral",
+            json!({"architectures": ["MistralForSequenceClassification"]}),
+            &["SequenceClassification"],
+        ),
+        ("mistral", json!({"quantization_config": {"quant_method": "gptq"}}), &["gptq", "GGUF", "--quant"]),
+        ("mistral", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "GGUF", "--quant"]),
+        ("mistral", json!({"hidden_act": "relu2"}), &["hidden_act", "relu2", "silu"]),
+        ("mistral", json!({"attention_bias": true}), &["attention_bias"]),
+        ("mistral", json!({"is_causal": false}), &["is_causal"]),
+        ("mistral", json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor"]),
+        ("mistral", json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), &["dynamic", "yarn"]),
+        ("qwen2", json!({"rope_parameters": {"mrope_section": [4, 6, 6]}}), &["mrope_section"]),
+        ("qwen2", json!({"layer_types": ["full_attention", "linear_attention"]}), &["linear_attention"]),
+        ("qwen3", json!({"mlp_bias": true}), &["mlp_bias"]),
+        ("llama_3", json!({"sliding_window": 16}), &["sliding_window"]),
+        ("llama_3", json!({"rope_interleaved": true}), &["rope_interleaved"]),
+        ("gemma3", json!({"final_logit_softcapping": 30.0}), &["final_logit_softcapping"]),
+        ("gemma3", json!({"attn_logit_softcapping": 50}), &["attn_logit_softcapping"]),
+        ("gemma3", json!({"use_bidirectional_attention": true}), &["use_bidirectional_attention"]),
+        ("gemma3", json!({"rope_parameters": {"rope_theta": 5}}), &["rope_parameters.rope_theta"]),
+        ("gpt2", json!({"scale_attn_by_inverse_layer_idx": true}), &["scale_attn_by_inverse_layer_idx"]),
+        ("gpt2", json!({"add_cross_attention": true}), &["add_cross_attention"]),
+    ] {
+        assert_refused(Fixture(name).with_settings(settings), words);
+    }
+}
+
+#[test]
+fn a_value_that_no_model_can_have_is_named() {
+    for (settings, words) in [
+        (json!({"hidden_size": "48"}), &["hidden_size", "\"48\""][..]),
+        (json!({"hidden_size": -48}), &["hidden_size", "-48"]),
+        (json!({"vocab_size": null}), &["no vocab_size"]),
+        (json!({"num_attention_heads": 0}), &["query heads is 0"]),
+        (json!({"num_key_value_heads": 2}), &["3 query heads", "2 key heads"]),
+        (json!({"num_hidden_layers": 1u64 << 60}), &["layers", "limit is 1024"]),
+        (json!({"head_dim": 31}), &["rope", "31"]),
+        (json!({"sliding_window": 0}), &["window is 0"]),
+        (json!({"rms_norm_eps": -1}), &["epsilon"]),
+        (json!({"rope_theta": 0}), &["base"]),
+        (json!({"rope_scaling": {"type": "linear"}}), &["no factor"]),
+        (json!({"rope_scaling": {"type": "linear", "factor": 0}}), &["factor is 0"]),
+        (json!({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}}), &["[16]"]),
+        (json!({"layer_types": ["full_attention"]}), &["1 layers of 2"]),
+    ] {
+        assert_refused(Fixture("mistral").with_settings(settings), words);
+    }
+}
+
+/// Gemma 3's multimodal checkpoints give only the settings that differ from transformers' defaults.
+#[test]
+fn absent_keys_take_the_defaults_of_transformers() {
+    let text = json!({"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024});
+    let gemma = spec(json!({"model_type": "gemma3", "text_config": text})).unwrap();
+    assert_eq!((gemma.heads, gemma.kv_heads, gemma.head_dim, gemma.vocabulary), (8, 4, 256, 262_208));
+    assert_eq!((gemma.context, gemma.attention_scale, gemma.tied), (131_072, 0.0625, true));
+    assert_eq!(gemma.windows[4..7], [Some(1024), None, Some(1024)]);
+    assert_eq!((gemma.rope.unwrap().base, gemma.window_rope.unwrap().base), (1e6, 1e4));
+
+    assert_eq!(spec(json!({"model_type": "mistral"})).unwrap().windows, [Some(4096); 32]);
+    assert_eq!(spec(json!({"model_type": "gpt2", "n_embd": 1200.0})).unwrap().feed_forward, 4800);
+}
+
+#[test]
+fn the_first_names_of_longrope_are_understood() {
+    for name in ["su", "yarn"] {
+        let rope = json!({"type": name, "short_factor": vec![1; 48], "long_factor": vec![2; 48]});
+        let phi = spec(json!({"model_type": "phi3", "rope_scaling": rope})).unwrap();
+        assert!(matches!(phi.rope.unwrap().scaling, Scaling::Long { original: 4096, .. }));
+    }
+}
+
+#[test]
+fn a_context_longer_than_the_models_is_refused() {
+    let checkpoint = Fixture("gpt2").safetensors();
+    assert_eq!(checkpoint.build(160, None).unwrap().0.positions(), 160);
+    for context in [0, 161] {
+        assert_eq!(checkpoint.build(context, None).unwrap_err().kind(), ErrorKind::Usage);
+    }
+}

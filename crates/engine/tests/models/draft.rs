@@ -1,0 +1,149 @@
+//! Model files taken apart, so that a test can change one thing and put them together again.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::{Map, json};
+use surefoot_core::{Format, Result};
+use surefoot_models::Checkpoint;
+use surefoot_models::gguf::{Gguf, Metadata, Scalar, Value, type_code};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor {
+    pub shape: Vec<usize>,
+    /// GGML's number for its format.
+    pub code: u32,
+    pub bytes: Vec<u8>,
+}
+
+impl Tensor {
+    pub fn of(shape: &[usize], values: &[f32]) -> Self {
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self { shape: shape.to_vec(), code: type_code(Format::F32), bytes }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let format = Format::ALL.into_iter().find(|&format| type_code(format) == self.code).unwrap();
+        let mut values = vec![0.0; self.shape.iter().product()];
+        format.decode(&self.bytes, &mut values).unwrap();
+        values
+    }
+}
+
+/// A GGUF file.
+#[derive(Clone, Debug, Default)]
+pub struct Draft {
+    pub keys: BTreeMap<String, Value>,
+    pub tensors: BTreeMap<String, Tensor>,
+}
+
+impl Draft {
+    /// No tensors yet.
+    pub fn with_keys(metadata: &Metadata) -> Self {
+        let keys = metadata.iter().filter(|(key, _)| !key.starts_with("split."));
+        Self { keys: keys.map(|(key, value)| (key.to_owned(), value.clone())).collect(), ..Self::default() }
+    }
+
+    /// A file, or all the parts of one, merged.
+    pub fn read(path: &Path) -> Self {
+        let file = Gguf::open(path).unwrap();
+        let mut draft = Self::with_keys(file.metadata());
+        for tensor in file.tensors() {
+            let mut bytes = vec![0; tensor.bytes() as usize];
+            tensor.read(0, &mut bytes).unwrap();
+            let (shape, code) = (tensor.shape().to_vec(), type_code(tensor.format().unwrap()));
+            draft.tensors.insert(tensor.name().to_owned(), Tensor { shape, code, bytes });
+        }
+        draft
+    }
+
+    pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.keys.insert(key.to_owned(), value.into());
+        self
+    }
+
+    pub fn add(mut self, name: &str, tensor: Tensor) -> Self {
+        self.tensors.insert(name.to_owned(), tensor);
+        self
+    }
+
+    /// Without that key or tensor.
+    pub fn without(mut self, name: &str) -> Self {
+        assert!(self.keys.remove(name).is_some() || self.tensors.remove(name).is_some(), "no {name}");
+        self
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        let alignment = self.keys.get("general.alignment").map_or(32, |value| value.bytes()[0].max(1).into());
+        let (mut file, mut data) = (start(self.tensors.len() as u64, self.keys.len() as u64), vec![]);
+        for (key, value) in &self.keys {
+            key.as_str().encode(&mut file);
+            (value.kind() as u32).encode(&mut file);
+            file.extend(value.bytes());
+        }
+        for (name, tensor) in &self.tensors {
+            name.as_str().encode(&mut file);
+            (tensor.shape.len() as u32).encode(&mut file);
+            tensor.shape.iter().rev().for_each(|&side| (side as u64).encode(&mut file));
+            tensor.code.encode(&mut file);
+            data.resize(data.len().next_multiple_of(alignment), 0);
+            (data.len() as u64).encode(&mut file);
+            data.extend(&tensor.bytes);
+        }
+        file.resize(file.len().next_multiple_of(alignment), 0);
+        [file, data].concat()
+    }
+
+    pub fn open(&self) -> Result<Checkpoint> {
+        Checkpoint::from_gguf(Gguf::from_bytes("draft.gguf", self.bytes())?)
+    }
+}
+
+/// The start of a GGUF file that claims these counts.
+pub fn start(tensors: u64, keys: u64) -> Vec<u8> {
+    [b"GGUF\x03\0\0\0", &tensors.to_le_bytes(), &keys.to_le_bytes()].map(|bytes| *bytes).concat()
+}
+
+/// A safetensors file. New entries may point at bytes that others already use.
+pub struct Safetensors {
+    pub header: Map<String, serde_json::Value>,
+    data: Vec<u8>,
+}
+
+impl Safetensors {
+    pub fn parse(file: &[u8]) -> Self {
+        let (len, rest) = file.split_first_chunk().unwrap();
+        let (header, data) = rest.split_at(u64::from_le_bytes(*len) as usize);
+        let mut header: Map<_, _> = serde_json::from_slice(header).unwrap();
+        header.remove("__metadata__");
+        Self { header, data: data.to_vec() }
+    }
+
+    pub fn copy(mut self, from: &str, to: &str) -> Self {
+        self.header.insert(to.to_owned(), self.header[from].clone());
+        self
+    }
+
+    pub fn without(mut self, name: &str) -> Self {
+        self.header.remove(name).unwrap();
+        self
+    }
+
+    pub fn renamed(mut self, rename: impl Fn(&str) -> String) -> Self {
+        self.header = self.header.into_iter().map(|(name, entry)| (rename(&name), entry)).collect();
+        self
+    }
+
+    /// The file, with its data at an odd offset.
+    pub fn bytes(&self) -> Vec<u8> {
+        let (mut header, mut data) = (self.header.clone(), vec![]);
+        for entry in header.values_mut() {
+            let [start, end] = [0, 1].map(|i| entry["data_offsets"][i].as_u64().unwrap() as usize);
+            entry["data_offsets"] = json!([data.len(), data.len() + end - start]);
+            data.extend(&self.data[start..end]);
+        }
+        let mut header = serde_json::to_vec(&header).unwrap();
+        header.resize(header.len() | 1, b' ');
+        [(header.len() as u64).to_le_bytes().to_vec(), header, data].concat()
+    }
+}

@@ -1,0 +1,72 @@
+//! What `quantize` is given to write, against the GGUF files that llama.cpp was checked on.
+
+use surefoot_core::Format;
+use surefoot_models::Checkpoint;
+use surefoot_models::gguf::type_code;
+
+use crate::draft::{Draft, Tensor};
+use crate::fixture::Fixture;
+use crate::logits::Model;
+
+/// In F32, read in pieces that cut through heads.
+fn exported(checkpoint: &Checkpoint) -> Draft {
+    let export = checkpoint.export().unwrap();
+    let mut piece = vec![];
+    export.tensors.iter().fold(Draft::with_keys(&export.metadata), |draft, tensor| {
+        let mut bytes = vec![];
+        for first in (0..tensor.shape[0]).step_by(21) {
+            tensor.read(first..tensor.shape[0].min(first + 21), Format::F32, &mut piece).unwrap();
+            bytes.extend(&piece);
+        }
+        draft.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: type_code(Format::F32), bytes })
+    })
+}
+
+#[test]
+fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
+    let names = [
+        "llama",
+        "llama_linear",
+        "llama_3",
+        "llama_yarn",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma3",
+        "phi3_longrope",
+        "gpt2",
+    ];
+    for fixture in names.map(Fixture) {
+        let theirs = Draft::read(&fixture.gguf_path());
+        for source in [fixture.safetensors(), fixture.gguf()] {
+            let ours = exported(&source);
+            assert!(ours.tensors.keys().eq(theirs.tensors.keys()), "{fixture:?}");
+            for ((name, ours), theirs) in ours.tensors.iter().zip(theirs.tensors.values()) {
+                let close = |(a, b): (f32, f32)| (a - b).abs() <= 1e-5 * b.abs();
+                let equal =
+                    ours.shape == theirs.shape && ours.values().into_iter().zip(theirs.values()).all(close);
+                assert!(equal, "{name} of {fixture:?}");
+            }
+            assert_eq!(source.export().unwrap().warnings, []);
+            Model::of(&ours.open().unwrap()).assert_gives(fixture.0, &fixture.expected("logits"));
+        }
+    }
+}
+
+#[test]
+fn a_setting_that_llama_cpp_ignores_is_kept_with_a_warning() {
+    for (name, config, logits, key) in [
+        ("mistral", "window", "window", "llama.attention.sliding_window"),
+        ("qwen2", "window", "window", "qwen2.attention.sliding_window"),
+        ("phi3", "window", "window", "phi3.attention.sliding_window"),
+        ("llama_yarn", "tuned", "tuned", "llama.rope.scaling.yarn_beta_fast"),
+        ("gpt2", "erf", "erf", "gpt2.hidden_activation"),
+        ("gemma3_multimodal", "config", "logits", "gemma3.attention.scale"),
+    ] {
+        let fixture = Fixture(name);
+        let checkpoint = fixture.with_config(&fixture.json(config)).unwrap();
+        let warnings = checkpoint.export().unwrap().warnings;
+        assert!(warnings.iter().any(|warning| warning.why().ends_with(key)), "{warnings:?}");
+        Model::of(&exported(&checkpoint).open().unwrap()).assert_gives(name, &fixture.expected(logits));
+    }
+}

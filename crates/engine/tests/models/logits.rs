@@ -1,0 +1,125 @@
+//! Runs a checkpoint on a back end, and judges its logits.
+
+use std::sync::{Arc, LazyLock};
+
+use surefoot_core::reference::Reference;
+use surefoot_core::{
+    Backend, Bindings, Format, Graph, Limits, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Result, Sampling, Step,
+};
+use surefoot_models::{Checkpoint, Recipe, Weights};
+
+use crate::fixture::TOKENS;
+
+pub static DEVICES: LazyLock<Vec<Arc<dyn Backend>>> = LazyLock::new(surefoot_devices::test_devices);
+
+/// The bounds on the mean KL divergence, by the coarsest format among a model's weights.
+pub const F32_BOUND: f64 = 1e-4;
+pub const HALF_BOUND: f64 = 1e-3;
+pub const BLOCK_BOUND: f64 = 7e-3;
+
+/// A graph that is just long enough for the prompt, with its weights.
+pub struct Model(pub Graph, pub Weights);
+
+impl Model {
+    pub fn of(checkpoint: &Checkpoint) -> Self {
+        Self::quantized(checkpoint, None)
+    }
+
+    pub fn quantized(checkpoint: &Checkpoint, quant: Option<Recipe>) -> Self {
+        let (graph, weights) = checkpoint.build(TOKENS.len(), quant).unwrap();
+        Self(graph, weights)
+    }
+
+    /// The logits after each token of the prompt, fed `chunk` tokens at a time.
+    fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
+        let Self(graph, weights) = self;
+        let pages = TOKENS.len().div_ceil(PAGE_TOKENS);
+        let tables = vec![(0..pages as u32).rev().collect::<Vec<_>>(); graph.windows().len()];
+        let limits = Limits {
+            tokens: chunk,
+            sequences: 1,
+            outputs: chunk,
+            context: TOKENS.len(),
+            pages: vec![pages; tables.len()],
+        };
+        let plan = Plan::new(graph, backend.fusions(), limits)?;
+        backend.check(plan.graph())?;
+
+        let (mut bindings, mut bytes) = (Bindings::default(), vec![]);
+        for (index, info) in graph.weights().iter().enumerate() {
+            let buffer = backend.create_weight(info)?;
+            for first in (0..info.rows).step_by(PIECE_ROWS) {
+                weights.read(index, first..info.rows.min(first + PIECE_ROWS), &mut bytes)?;
+                backend.upload(&buffer, first, &bytes)?;
+            }
+            bindings.weights.push(buffer);
+        }
+        for cache in graph.caches() {
+            bindings.caches.push(backend.create_cache(cache, pages)?);
+        }
+
+        let mut program = backend.compile(plan, bindings)?;
+        let (mut step, mut output, mut logits) = (Step::default(), Output::default(), vec![]);
+        for (number, tokens) in TOKENS.chunks(chunk).enumerate() {
+            step.clear();
+            for row in step.push_sequence(tokens, number * chunk, &tables, None) {
+                step.want(row, Sampling::GREEDY, &[], &[]);
+            }
+            step.read_output();
+            program.run(&step)?;
+            program.wait(&mut output)?;
+            logits.extend(&output.values);
+        }
+        Ok(logits)
+    }
+
+    /// Its logits on the reference back end.
+    pub fn reference(&self) -> Vec<f32> {
+        self.run(&Reference, TOKENS.len()).unwrap()
+    }
+
+    /// Asserts that the reference back end gives `expected`, within the bound for F32.
+    #[track_caller]
+    pub fn assert_gives(&self, label: &str, expected: &[f32]) {
+        assert_within(&format!("{label}, reference"), expected, &self.reference(), F32_BOUND);
+    }
+
+    /// Asserts the same, and that every test device does too: by prefill, in a few rows at a time,
+    /// and token by token.
+    #[track_caller]
+    pub fn assert_gives_everywhere(&self, label: &str, expected: &[f32]) {
+        self.assert_gives(label, expected);
+        let bound = match self.0.weights().iter().map(|weight| weight.format).max() {
+            Some(Format::F32) => F32_BOUND,
+            Some(Format::F16 | Format::BF16) => HALF_BOUND,
+            _ => BLOCK_BOUND,
+        };
+        for device in DEVICES.iter() {
+            for (way, chunk) in [("prefill", TOKENS.len()), ("13 tokens a step", 13), ("token by token", 1)] {
+                let label = format!("{label}, {}, {way}", device.describe().id);
+                let logits =
+                    self.run(device.as_ref(), chunk).unwrap_or_else(|error| panic!("{label}: {error}"));
+                assert_within(&label, expected, &logits, bound);
+            }
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_within(label: &str, expected: &[f32], actual: &[f32], bound: f64) {
+    let divergence = mean_kl(expected, actual);
+    println!("{label}: mean KL {divergence:.1e}");
+    assert!(divergence < bound, "{label}: the mean KL is {divergence:.1e}, and the bound {bound:.0e}");
+}
+
+/// The KL divergence of `actual` from `expected`, averaged over the prompt's positions.
+pub fn mean_kl(expected: &[f32], actual: &[f32]) -> f64 {
+    assert_eq!(expected.len(), actual.len());
+    let log_softmax = |row: &[f32]| {
+        let total = row.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        row.iter().map(|&logit| f64::from(logit) - total).collect::<Vec<_>>()
+    };
+    let width = expected.len() / TOKENS.len();
+    let (p, q) = (expected.chunks(width).flat_map(log_softmax), actual.chunks(width).flat_map(log_softmax));
+    p.zip(q).map(|(p, q)| p.exp() * (p - q)).sum::<f64>() / TOKENS.len() as f64
+}

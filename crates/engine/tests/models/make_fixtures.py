@@ -1,0 +1,392 @@
+#!/usr/bin/env python3
+"""Make the tiny random models in fixtures/, with the logits that transformers gives in float32.
+
+Each GGUF file is written with PyPI's gguf and then run by llama.cpp, which must give the same
+logits; fixtures/llama_cpp.tsv keeps those figures. Nothing here uses Surefoot.
+
+    pip install torch transformers gguf llama-cpp-python
+    python make_fixtures.py
+"""
+
+import ctypes
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp
+import numpy as np
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+Config = dict[str, Any]
+Floats = NDArray[np.float32]
+
+FIXTURES = Path(__file__).parent / "fixtures"
+# Three pages of the KV cache, and several times each window and original context.
+PROMPT_TOKENS = 136
+VOCABULARY = 67
+CONTEXT = 256
+# Spreads. With transformers' own initialization a model would pass even without its rope.
+QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
+FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
+BLOCK_TYPES = [
+    Type[name] for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
+]
+# llama.cpp rounds activations to the weights' own precision, and GELU to F16.
+LLAMA_CPP_BOUNDS = {Type.F32: 1e-4, Type.F16: 1e-3, Type.BF16: 1e-3}
+BLOCK_BOUND = 7e-3
+
+
+@dataclass
+class Case:
+    """A model. Its configuration is in the form that transformers 4 wrote."""
+
+    name: str
+    dtype: torch.dtype
+    config: Config
+    # Other configurations for the same weights, each as the keys that it changes.
+    variants: dict[str, Config] = field(default_factory=dict)
+    # Whether the safetensors are sharded and the GGUF file is split.
+    in_parts: bool = False
+    # Whether the matrices take each block format in turn. Then there are no safetensors.
+    blocks: bool = False
+    has_gguf: bool = True
+
+
+def shape(kind: str, hidden: int, heads: int, kv_heads: int, head_dim: int, **more: Any) -> Config:
+    return {
+        "model_type": kind,
+        "vocab_size": VOCABULARY,
+        "hidden_size": hidden,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": CONTEXT,
+        "rope_theta": 5000.0,
+        "rms_norm_eps": 1e-2,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+        **more,
+    }
+
+
+def cases() -> list[Case]:
+    f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16
+    linear = {"type": "linear", "factor": 4.0}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    tuned = {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
+    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    llama3["original_max_position_embeddings"] = 64
+    longrope = {
+        "type": "longrope",
+        "short_factor": [1 + i / 4 for i in range(12)],
+        "long_factor": [1.5 + i for i in range(12)],
+    }
+    gemma = {
+        "tie_word_embeddings": True,
+        "sliding_window": 24,
+        "rope_local_base_freq": 300.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "query_pre_attn_scalar": 32,
+    }
+    vision = {"model_type": "siglip_vision_model", "image_size": 4, "patch_size": 2, "hidden_size": 8}
+    vision |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    multimodal = gemma | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 20}
+    gpt2 = {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": 160, "n_embd": 64, "n_head": 2}
+    gpt2 |= {"n_layer": 2, "n_inner": 40, "layer_norm_epsilon": 1e-2, "bos_token_id": 1, "eos_token_id": 2}
+    qwen_window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+    return [
+        Case("llama", bf16, shape("llama", 64, 4, 2, 32), in_parts=True),
+        Case(
+            "llama_linear",
+            f16,
+            shape("llama", 32, 2, 2, 32, rope_scaling=linear, attention_bias=True, mlp_bias=True),
+        ),
+        Case("llama_3", bf16, shape("llama", 32, 2, 1, 64, rope_scaling=llama3, tie_word_embeddings=True)),
+        Case(
+            "llama_yarn",
+            f32,
+            shape("llama", 32, 2, 1, 32, rope_scaling=yarn),
+            {
+                "tuned": {"rope_scaling": yarn | tuned},
+                "magnitude": {"rope_scaling": yarn | {"attention_factor": 0.8}},
+            },
+        ),
+        # llama.cpp has no windows for the next families, so theirs are in variants.
+        Case(
+            "mistral",
+            bf16,
+            shape("mistral", 48, 3, 1, 32, sliding_window=None),
+            {"window": {"sliding_window": 40}},
+        ),
+        Case("qwen2", bf16, shape("qwen2", 64, 2, 1, 32, sliding_window=8), {"window": qwen_window}),
+        Case(
+            "qwen3",
+            bf16,
+            shape("qwen3", 32, 2, 1, 128, tie_word_embeddings=True),
+            {"yarn": {"rope_scaling": yarn}},
+        ),
+        Case("phi3", f16, shape("phi3", 48, 2, 1, 24), {"window": {"sliding_window": 47}}),
+        Case(
+            "phi3_longrope",
+            bf16,
+            shape("phi3", 64, 2, 1, 32, rope_scaling=longrope, partial_rotary_factor=0.75)
+            | {"original_max_position_embeddings": 96},
+            {"short": {"original_max_position_embeddings": PROMPT_TOKENS}},
+        ),
+        Case("gemma3", f16, shape("gemma3_text", 32, 2, 1, 32, num_hidden_layers=6, **gemma)),
+        Case(
+            "gemma3_multimodal",
+            bf16,
+            {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": vision}
+            | {"text_config": shape("gemma3_text", 32, 2, 1, 32, **multimodal)},
+            has_gguf=False,
+        ),
+        Case("gpt2", f32, gpt2, {"erf": {"activation_function": "gelu", "scale_attn_weights": False}}),
+        Case("blocks", f32, shape("llama", 256, 4, 2, 64, intermediate_size=256), blocks=True),
+    ]
+
+
+def build(config: Config) -> Any:
+    """A float32 model of that configuration, which transformers reads as it would from the Hub."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), config)
+        parsed = transformers.AutoConfig.from_pretrained(folder)
+    maker: Any = transformers.AutoModelForCausalLM
+    return maker.from_config(parsed, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
+    """Gives every parameter values that matter, and that `dtype` holds exactly."""
+    gemma, gpt2 = model.config.model_type.startswith("gemma"), model.config.model_type == "gpt2"
+    for name, parameter in model.named_parameters():
+        values = rng.standard_normal(tuple(parameter.shape))
+        if name.endswith("bias"):
+            values *= BIAS_SPREAD
+        elif parameter.dim() == 1:
+            last = name.endswith(("model.norm.weight", "ln_f.weight"))
+            values = (1 + GAIN_SPREAD * values) * (LOGIT_SPREAD if last else 1) - gemma
+        else:
+            inputs = parameter.shape[0 if gpt2 and ".h." in name else -1]
+            sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
+            values *= (QUERY_KEY_SPREAD if sharp else 1) / math.sqrt(inputs)
+        parameter.data = torch.tensor(values).to(dtype).float()
+
+
+def logits_of(model: Any, tokens: list[int]) -> Floats:
+    with torch.no_grad():
+        return np.asarray(model(torch.tensor([tokens]), use_cache=False).logits[0], dtype="<f4")
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def quantize(values: Floats, kind: Type) -> NDArray[np.uint8]:
+    """Rows of blocks, from llama.cpp's quantizer: PyPI's gguf cannot write the K and IQ formats."""
+    rows, cols = values.shape
+    blocks = np.zeros(gguf.quant_shape_to_byte_shape((rows, cols), kind), np.uint8)
+    chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
+    chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    chunk(kind, values.ctypes.data, blocks.ctypes.data, 0, rows, cols, None)
+    return blocks
+
+
+def quantize_model(model: Any) -> dict[str, tuple[NDArray[np.uint8], Type]]:
+    """The blocks of every matrix. The model is left with the values that they stand for."""
+    stored = {}
+    matrices = [(name, parameter) for name, parameter in model.named_parameters() if parameter.dim() == 2]
+    for i, (name, parameter) in enumerate(matrices):
+        kind = BLOCK_TYPES[i % len(BLOCK_TYPES)]
+        stored[name] = quantize(parameter.detach().numpy(), kind), kind
+        parameter.data = torch.tensor(gguf.dequantize(*stored[name]))
+    return stored
+
+
+def add_rope(out: gguf.GGUFWriter, model: Any) -> None:
+    rope = model.config.rope_parameters
+    if "sliding_attention" in rope:
+        out.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
+        rope = rope["full_attention"]
+    dims = int(model.config.head_dim * rope.get("partial_rotary_factor", 1))
+    out.add_rope_dimension_count(dims)
+    out.add_rope_freq_base(rope["rope_theta"])
+    kind = rope["rope_type"]
+    if kind in ("linear", "yarn"):
+        out.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        out.add_rope_scaling_factor(rope["factor"])
+    if kind in ("yarn", "longrope"):
+        out.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if kind == "llama3":
+        unscaled = rope["rope_theta"] ** -(np.arange(0, dims, 2) / dims)
+        out.add_tensor(
+            "rope_freqs.weight", (unscaled / model.model.rotary_emb.inv_freq.numpy()).astype(np.float32)
+        )
+    if kind == "longrope":
+        out.add_rope_scaling_attn_factors(model.model.rotary_emb.attention_scaling)
+        for which in ("long", "short"):
+            out.add_tensor(f"rope_factors_{which}.weight", np.array(rope[f"{which}_factor"], np.float32))
+
+
+def add_keys(out: gguf.GGUFWriter, model: Any) -> None:
+    config = model.config
+    out.add_tokenizer_model("none")
+    out.add_vocab_size(config.vocab_size)
+    out.add_context_length(config.max_position_embeddings)
+    out.add_block_count(config.num_hidden_layers)
+    out.add_embedding_length(config.hidden_size)
+    out.add_head_count(config.num_attention_heads)
+    if config.model_type == "gpt2":
+        out.add_feed_forward_length(config.n_inner)
+        out.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    out.add_feed_forward_length(config.intermediate_size)
+    out.add_head_count_kv(config.num_key_value_heads)
+    out.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.head_dim * config.num_attention_heads != config.hidden_size:
+        out.add_key_length(config.head_dim)
+        out.add_value_length(config.head_dim)
+    if config.model_type in ("gemma3_text", "phi3"):
+        out.add_sliding_window(config.sliding_window or 0)
+    add_rope(out, model)
+
+
+def finish(out: gguf.GGUFWriter) -> None:
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def write_gguf(case: Case, model: Any, folder: Path) -> list[Path]:
+    """Lays the model out as llama.cpp's converter does, and returns the file's parts."""
+    kind = model.config.model_type
+    architecture = {"mistral": "llama", "gemma3_text": "gemma3"}.get(kind, kind)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.config.num_hidden_layers)
+    out = gguf.GGUFWriter(folder / "model.gguf", architecture, split_max_tensors=8 if case.in_parts else 0)
+    add_keys(out, model)
+    blocks = quantize_model(model) if case.blocks else {}
+    for source, parameter in model.named_parameters():
+        name = names.get_name(source, try_suffixes=(".weight", ".bias")) or source
+        data: NDArray[Any] = parameter.detach().numpy()
+        stored = FLOAT_TYPES[case.dtype] if data.ndim == 2 else Type.F32
+        if architecture == "gpt2" and name.startswith("blk."):
+            data = data.T
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            data = data + 1
+        data, stored = blocks.get(source) or (gguf.quantize(data, stored), stored)
+        if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            data = (
+                data.reshape(-1, 2, model.config.head_dim // 2, data[0].size)
+                .swapaxes(1, 2)
+                .reshape(data.shape)
+            )
+        out.add_tensor(name, np.ascontiguousarray(data), raw_dtype=stored)
+    finish(out)
+    return sorted(folder.glob("*.gguf"))
+
+
+def llama_cpp_logits(path: Path, tokens: list[int]) -> Floats:
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    if not model:
+        raise SystemExit(f"llama.cpp cannot load {path}")
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx, params.n_threads, params.n_threads_batch = len(tokens), 1, 1
+    context = llama_cpp.llama_init_from_model(model, params)
+    ids = (llama_cpp.llama_token * len(tokens))(*tokens)
+    batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
+    batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+    if not context or llama_cpp.llama_decode(context, batch):
+        raise SystemExit(f"llama.cpp cannot run {path}")
+    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(tokens), VOCABULARY)).copy()
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+    return np.asarray(logits, dtype=np.float32)
+
+
+def mean_kl(expected: Floats, actual: Floats) -> float:
+    p, q = (torch.tensor(logits).double().log_softmax(-1) for logits in (expected, actual))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def write_case(case: Case, tokens: list[int]) -> str | None:
+    """Writes a model's folder, and returns its line of llama_cpp.tsv."""
+    folder = FIXTURES / case.name
+    folder.mkdir()
+    model = build(case.config)
+    randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
+    parts = write_gguf(case, model, folder) if case.has_gguf else []
+    expected = logits_of(model, tokens)
+    expected.tofile(folder / "logits.f32")
+    if not 2 <= expected.std() <= 3.2:
+        raise SystemExit(f"the logits of {case.name} have a spread of {expected.std():.2f}")
+
+    for name, changes in case.variants.items():
+        variant = build(case.config | changes)
+        variant.load_state_dict(model.state_dict())
+        write_json(folder / f"{name}.json", case.config | changes)
+        logits_of(variant, tokens).tofile(folder / f"{name}.f32")
+    if not case.blocks:
+        write_json(
+            folder / "transformers4.json", case.config | {"torch_dtype": str(case.dtype).split(".")[1]}
+        )
+        model.to(case.dtype).save_pretrained(folder, max_shard_size="80KB" if case.in_parts else "1GB")
+        (folder / "generation_config.json").unlink()
+    if not parts:
+        return None
+
+    divergence = mean_kl(expected, llama_cpp_logits(parts[0], tokens))
+    if not divergence < (BLOCK_BOUND if case.blocks else LLAMA_CPP_BOUNDS[FLOAT_TYPES[case.dtype]]):
+        raise SystemExit(f"llama.cpp differs from transformers on {case.name}: mean KL {divergence:.1e}")
+    digest = hashlib.sha256(b"".join(part.read_bytes() for part in parts)).hexdigest()
+    return f"{case.name}\t{divergence:.1e}\t{digest}"
+
+
+def write_decoded_blocks(rng: np.random.Generator) -> None:
+    """Random bytes in each format, so that every bit is used, beside the values that gguf decodes."""
+    out = gguf.GGUFWriter(FIXTURES / "decoded.gguf", "none")
+    for kind in [*FLOAT_TYPES.values(), *BLOCK_TYPES]:
+        length, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = rng.integers(0, 256, (2048 // length, size), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)][: 1024 // length]
+        blocks = blocks.reshape(4, -1)
+        out.add_tensor(kind.name.lower(), blocks, raw_dtype=kind)
+        out.add_tensor(f"{kind.name.lower()}.values", gguf.dequantize(blocks, kind).astype(np.float32))
+    finish(out)
+
+
+def main() -> None:
+    quiet = llama_cpp.llama_log_callback(lambda level, text, user: None)
+    llama_cpp.llama_log_set(quiet, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    shutil.rmtree(FIXTURES, ignore_errors=True)
+    FIXTURES.mkdir()
+    rng = np.random.default_rng(0)
+    tokens = [int(token) for token in rng.integers(0, VOCABULARY, PROMPT_TOKENS)]
+    (FIXTURES / "tokens.json").write_text(json.dumps(tokens) + "\n", encoding="utf-8")
+    write_decoded_blocks(rng)
+    lines = [
+        f"# llama-cpp-python {llama_cpp.__version__} against transformers {transformers.__version__}",
+        "model\tmean KL\tSHA-256 of the GGUF file, or of its parts end to end",
+        *filter(None, (write_case(case, tokens) for case in cases())),
+    ]
+    (FIXTURES / "llama_cpp.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    print(*lines, sep="\n")
+    llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p())
+
+
+if __name__ == "__main__":
+    main()
