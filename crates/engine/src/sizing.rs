@@ -201,3 +201,66 @@ impl Sizer<'_> {
 fn process_bytes(graph: &Graph) -> u64 {
     (16 << 20) + 600 * graph.vocabulary() as u64
 }
+
+#[cfg(test)]
+mod tests {
+    use surefoot_core::reference::Reference;
+    use surefoot_models::Location;
+
+    use super::*;
+
+    fn fit(name: &str, model_context: usize, sizing: &Sizing, free: Option<u64>) -> Result<Layout> {
+        let checkpoint = Checkpoint::open(&Location::Folder(format!("tests/models/fixtures/{name}").into()))?;
+        let mut spec = checkpoint.spec().clone();
+        spec.context = model_context;
+        Sizer { checkpoint: &checkpoint.with_spec(spec)?, sizing, backend: &Reference::default(), free }.fit()
+    }
+
+    fn needed(context: usize, quant: Option<&str>) -> u64 {
+        let sizing = Sizing {
+            context: Some(context),
+            quant: quant.map(|name| name.parse().unwrap()),
+            ..Sizing::default()
+        };
+        fit("llama_3", 131_072, &sizing, None).unwrap().needed
+    }
+
+    #[test]
+    fn the_default_context_is_the_least_of_the_models_the_cap_and_what_fits() {
+        let context =
+            |most, free| fit("llama_3", most, &Sizing::default(), free).map(|it| it.plan.limits().context);
+        assert_eq!(context(1000, None), Ok(1000));
+        assert_eq!(context(131_072, None), Ok(32_768));
+        assert_eq!(context(131_072, Some(needed(6400, None) + HEADROOM)), Ok(6400));
+        assert_eq!(context(131_072, Some(needed(4096, None))), Ok(4096));
+        assert_eq!(
+            context(131_072, Some(needed(4096, None) - 1)).unwrap_err().kind(),
+            ErrorKind::OutOfMemory
+        );
+    }
+
+    #[test]
+    fn a_model_that_does_not_fit_is_told_what_would() {
+        let (sizing, free) =
+            (Sizing { context: Some(8192), ..Sizing::default() }, needed(8192, Some("q8_0")));
+        let error = fit("llama_3", 131_072, &sizing, Some(free)).err().unwrap();
+        let why = format!(
+            "it needs {} with a context of 8192, and {} is free",
+            Bytes(needed(8192, None)),
+            Bytes(free)
+        );
+        assert_eq!(error.problem().why(), why);
+        assert!(
+            error.problem().fix().contains("--quant q8_0")
+                && error.problem().fix().contains("--context 8128")
+        );
+        assert!(needed(8128, None) <= free);
+    }
+
+    #[test]
+    fn layers_with_a_window_get_a_small_pool() {
+        let layout = fit("gemma3", 131_072, &Sizing::default(), None).unwrap();
+        assert_eq!(layout.graph.windows(), [Some(24), None]);
+        assert!(matches!(layout.plan.limits().pages[..], [..16, 512]));
+    }
+}

@@ -1,8 +1,8 @@
-//! Streams an answer: `cargo run --release -p surefoot --example ask [MODEL]`.
-fn main() -> surefoot::Result<()> {
-    let name = std::env::args().nth(1).unwrap_or("HuggingFaceTB/SmolLM2-135M-Instruct".into());
-    let (model, options) = (surefoot::Model::load(name)?, surefoot::Options::new().max_tokens(200));
-    for text in model.stream(&[surefoot::Message::user("Why is the sky blue?")], &options)? {
+//! Streams an answer from a model on Hugging Face, on the best device in the machine.
+use surefoot::{Message, Model, Options};
+pub(crate) fn main() -> surefoot::Result<()> {
+    let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+    for text in model.stream(&[Message::user("Why is the sky blue?")], &Options::new())? {
         print!("{}", text?);
     }
     Ok(())
