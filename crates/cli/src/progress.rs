@@ -19,7 +19,10 @@ pub fn suspend(write: impl FnOnce()) {
 
 /// Wipes every bar from the screen.
 pub fn clear() {
-    let _ = BARS.clear();
+    // Without a terminal there is no bar, and a writer to a full pipe may hold their lock for ever.
+    if console::Stream::Err.is_terminal() {
+        let _ = BARS.clear();
+    }
 }
 
 /// One bar, which any thread may move. It leaves the screen when it is dropped.

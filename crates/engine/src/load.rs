@@ -8,6 +8,7 @@ use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
 use surefoot_devices::{Opened, Request};
 use surefoot_models::{Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Tokenizer};
 
+use crate::clock::Stopwatch;
 use crate::engine::Engine;
 use crate::model::{Language, Model, Traffic};
 use crate::sizing::{Layout, Sizer, Sizing};
@@ -145,19 +146,26 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
 
     // A tokenizer takes about as long to load as small weights do, so it loads beside them.
     let language = OnceLock::new();
-    let load_language = || language.get_or_init(|| Language::load(&location, &options.text));
+    let load_language = || {
+        language.get_or_init(|| {
+            Language::load(&location, &options.text).inspect(|_| done("the text files are read"))
+        })
+    };
     let (opened, layout, warnings, engine) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
         let checkpoint = Checkpoint::open(&location)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+        done("the model is sized");
         let report = |done, total| match language.get() {
             Some(Err(error)) => Err(error.clone()),
             _ => options.report_upload(done, total),
         };
         let backend = opened.backend().as_ref();
         let weights = upload(backend, &layout.graph, &layout.weights, options.upload_threads(), &report)?;
+        done("the weights are on the device");
         let engine = Engine::compile(backend, layout.plan.clone(), weights)?;
+        done("the program is compiled");
         let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
         Ok::<_, Error>((opened, layout, warnings, engine))
     })?;

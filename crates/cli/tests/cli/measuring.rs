@@ -1,0 +1,114 @@
+use std::fs;
+
+use serde_json::json;
+
+use crate::{Finish, surefoot, tiny};
+
+#[test]
+fn logits_are_those_of_transformers_in_steps_of_any_size() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, expected) = (folder.path().join("logits.npy"), tiny::logits("gemma3"));
+    let tokens = tiny::prompt().iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    for device in tiny::devices() {
+        for step in [&[][..], &["--step", "1"], &["--step", "7"]] {
+            let arguments = ["--tokens", &tokens, "--device", &device, "--output", file.to_str().unwrap()];
+            assert_eq!(
+                surefoot("logits", tiny::fixture("gemma3"), &arguments).args(step).finish().succeeds().out,
+                ""
+            );
+            let bytes = fs::read(&file).unwrap();
+            // As numpy.save writes it.
+            let fields = "{'descr': '<f4', 'fortran_order': False, 'shape': (136, 67), }";
+            assert_eq!(
+                bytes[..128],
+                [b"\x93NUMPY\x01\x00v\x00", format!("{fields:117}\n").as_bytes()].concat()
+            );
+            tiny::assert_close(&tiny::rows(&bytes[128..]), &expected);
+        }
+    }
+}
+
+#[test]
+fn perplexity_scores_the_second_half_of_each_chunk() {
+    let (model, prompt) = (tiny::model("llama_3"), tiny::prompt());
+    let surprise = |at: usize| {
+        let row = &tiny::logits("llama_3")[at];
+        f64::from(row.iter().map(|logit| logit.exp()).sum::<f32>().ln() - row[prompt[at + 1] as usize])
+    };
+    let expected = ((68..135).map(surprise).sum::<f64>() / 67.0).exp();
+    let (file, text) = (model.path().join("text"), tiny::spell(&prompt).repeat(2) + "left over");
+    for (device, saved) in tiny::devices().iter().flat_map(|device| {
+        [(device, text.clone()), (device, format!("\u{feff}{}", text.replace('\n', "\r\n")))]
+    }) {
+        fs::write(&file, saved).unwrap();
+        let arguments = [file.to_str().unwrap(), "--context", "136", "--json", "--device", device];
+        let found = surefoot("perplexity", model.path(), &arguments).finish().json();
+        assert!(
+            (found["perplexity"].as_f64().unwrap() / expected - 1.0).abs() < 0.01,
+            "{found} against {expected}"
+        );
+        assert_eq!([&found["tokens"], &found["chunks"], &found["text_tokens"]], [134, 2, 281]);
+        assert!(found["device"]["id"].is_string());
+    }
+    for (text, code, words) in [("Short text.", 0, "only 11 tokens"), ("a", 4, "longer text")] {
+        fs::write(&file, text).unwrap();
+        let outcome = surefoot("perplexity", model.path(), &[file.to_str().unwrap()]).finish();
+        assert!(outcome.code == Some(code) && outcome.err.contains(words), "{outcome:?}");
+    }
+}
+
+#[test]
+fn bench_computes_exactly_what_it_reports() {
+    let arguments = [
+        "--prefill",
+        "40",
+        "--decode",
+        "70",
+        "--depth",
+        "100",
+        "--batch",
+        "5",
+        "--runs",
+        "2",
+        "--temperature",
+        "1",
+    ];
+    for device in tiny::devices() {
+        let mut command = surefoot("bench", tiny::fixture("gemma3"), &arguments);
+        let found = command.args(["--json", "--device", &device]).finish().json();
+        let fields = ["prefill", "decode", "decode_gb_per_s", "peak_memory"];
+        assert!(fields.iter().all(|field| found[field].as_f64().unwrap() > 0.0), "{found}");
+        assert_eq!(found["decode_runs"].as_array().unwrap().len(), 2);
+
+        // The fixture has an end token, which would make some of these steps narrower.
+        let profile = command.env("PROFILE", "1").finish().succeeds().err;
+        let steps =
+            |kind: &str| profile.lines().filter(|line| line.contains(&format!("({kind}) embed"))).count();
+        assert_eq!([steps("prefill, 40 tokens"), steps("decode, 5 tokens")], [3, 3 * 70]);
+    }
+    let half = surefoot("bench", tiny::fixture("gpt2"), &["--prefill", "0", "--decode", "4", "--json"])
+        .finish()
+        .json();
+    assert!(half["prefill"].is_null() && half["decode"].is_f64());
+}
+
+#[test]
+fn verify_passes_a_sound_device() {
+    let model = tiny::model("gemma3");
+    for device in tiny::devices() {
+        for (quant, bound) in [(&[][..], 1e-3), (&["--quant", "q8_0"], 7e-3)] {
+            let found = surefoot("verify", model.path(), &["--json", "--device", &device])
+                .args(quant)
+                .finish()
+                .json();
+            assert_eq!(
+                [&found["ok"], &found["bound"], &found["tokens"]],
+                [&json!(true), &json!(bound), &json!(72)]
+            );
+            assert!(
+                found["divergence"]["decode"].as_f64().is_some_and(|mean| mean > 0.0 && mean < bound),
+                "{found}"
+            );
+        }
+    }
+}
