@@ -140,7 +140,10 @@ impl LoadOptions {
 
 /// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
 pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
+    let clock = Stopwatch::start();
+    let done = |stage: &str| tracing::debug!("{stage} at {:.3} s", clock.elapsed().as_secs_f64());
     let opened = options.open_device()?;
+    done("the device is open");
     let location =
         options.locate(name, if options.text == Text::None { Need::Weights } else { Need::Everything })?;
 
