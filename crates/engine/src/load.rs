@@ -68,6 +68,10 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
+    pub(crate) fn request(&self) -> Result<Request> {
+        self.device.as_deref().map_or_else(Request::current, str::parse)
+    }
+
     pub(crate) fn open_device(&self) -> Result<Opened> {
         if self.threads == Some(0) {
             return Err(Error::new(
@@ -77,8 +81,7 @@ impl LoadOptions {
                 "Give 1 or more.",
             ));
         }
-        let request = self.device.as_deref().map_or_else(Request::current, str::parse)?;
-        surefoot_devices::select(&request, self.threads)
+        surefoot_devices::select(&self.request()?, self.threads)
     }
 
     pub(crate) fn locate(&self, name: &str, need: Need) -> Result<Location> {
@@ -121,14 +124,13 @@ impl LoadOptions {
         checkpoint: &Checkpoint,
     ) -> Result<(Opened, Layout, Option<Problem>)> {
         let (opened, (layout, warning)) = opened.settle(|opened| {
-            let (backend, free) = (opened.backend().as_ref(), opened.memory().map(|memory| memory.free));
-            let sizer = Sizer { checkpoint, sizing: &self.sizing, backend, free };
-            let (layout, wanted) = (sizer.fit()?, sizer.wanted_context()?);
+            let sizer = Sizer::new(checkpoint, &self.sizing, opened);
+            let (layout, wanted) = (sizer.fit()?, self.sizing.wanted_context(checkpoint.spec())?);
             let context = layout.plan.limits().context;
-            let warning = free.filter(|_| context < wanted).map(|free| {
+            let warning = sizer.free.filter(|_| context < wanted).map(|free| {
                 Problem::new(
                     format!("the context is {context} tokens, not {wanted}"),
-                    format!("{} has only {} free", backend.describe().id, Bytes(free)),
+                    format!("{} has only {} free", sizer.backend.describe().id, Bytes(free)),
                     "Free some memory or use --quant for a longer one.",
                 )
             });

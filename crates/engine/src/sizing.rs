@@ -3,7 +3,8 @@
 use surefoot_core::{
     Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result,
 };
-use surefoot_models::{Checkpoint, Recipe, Weights};
+use surefoot_devices::Opened;
+use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
 
 use crate::scheduler::window_pages;
 
@@ -55,6 +56,38 @@ impl Default for Sizing {
     }
 }
 
+impl Sizing {
+    /// The context that a device with memory to spare would get.
+    pub(crate) fn wanted_context(&self, spec: &Spec) -> Result<usize> {
+        let Sizing { context, longest_context, sequences, reserve, .. } = *self;
+        let usage =
+            |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
+        if !(1..=MOST_SEQUENCES).contains(&sequences) {
+            return usage(
+                format!("a batch of {sequences} is out of range"),
+                &format!("Give from 1 to {MOST_SEQUENCES}."),
+            );
+        }
+        if context == Some(0) {
+            return usage("the context is 0".into(), "Give a context of 1 or more.");
+        }
+        let most = spec.context;
+        let wanted = context.unwrap_or(spec.default_context().min(longest_context).max(reserve));
+        let (needed, limit, whose) =
+            if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
+        if needed > limit {
+            let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));
+            return Err(Error::new(
+                ErrorKind::ContextLength,
+                what,
+                why,
+                format!("Use {limit} tokens or fewer."),
+            ));
+        }
+        Ok(wanted)
+    }
+}
+
 /// A model laid out for one device. No weight has been read.
 pub struct Layout {
     /// Not fused.
@@ -75,19 +108,29 @@ pub struct Sizer<'a> {
     pub free: Option<u64>,
 }
 
-impl Sizer<'_> {
+impl<'a> Sizer<'a> {
+    pub fn new(checkpoint: &'a Checkpoint, sizing: &'a Sizing, opened: &'a Opened) -> Self {
+        let free = opened.memory().map(|memory| memory.free);
+        Self { checkpoint, sizing, backend: opened.backend().as_ref(), free }
+    }
+
     /// The layout with the context that was asked for, or the default one. Refused if it cannot fit.
     pub fn fit(&self) -> Result<Layout> {
         let layout = self.choose()?;
+        self.check(&layout).map(|()| layout)
+    }
+
+    /// Refuses a layout that needs more than is free, and says what would fit.
+    pub fn check(&self, layout: &Layout) -> Result<()> {
         match self.free {
-            Some(free) if layout.needed > free => Err(self.too_small(&layout, free)?),
-            _ => Ok(layout),
+            Some(free) if layout.needed > free => Err(self.too_small(layout, free)?),
+            _ => Ok(()),
         }
     }
 
     /// As [`Sizer::fit`], but gives the smallest layout that would be accepted if none fits.
     pub fn choose(&self) -> Result<Layout> {
-        let wanted = self.wanted_context()?;
+        let wanted = self.sizing.wanted_context(self.checkpoint.spec())?;
         let layout = self.lay_out(wanted, self.sizing.quant)?;
         self.backend.check(layout.plan.graph())?;
         let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(HEADROOM));
@@ -96,37 +139,6 @@ impl Sizer<'_> {
         }
         let shortest = wanted.min(SHORTEST_DEFAULT_CONTEXT.max(self.sizing.reserve));
         self.lay_out(self.longest_within(budget, wanted)?.max(shortest), self.sizing.quant)
-    }
-
-    /// The context that a device with memory to spare would get.
-    pub fn wanted_context(&self) -> Result<usize> {
-        let Sizing { context, longest_context, sequences, reserve, .. } = *self.sizing;
-        let usage =
-            |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
-        if !(1..=MOST_SEQUENCES).contains(&sequences) {
-            return usage(
-                format!("a batch of {sequences} is out of range"),
-                &format!("Give from 1 to {MOST_SEQUENCES}."),
-            );
-        }
-        if context == Some(0) {
-            return usage("the context is 0".into(), "Give a context of 1 or more.");
-        }
-        let most = self.checkpoint.spec().context;
-        let wanted =
-            context.unwrap_or(self.checkpoint.spec().default_context().min(longest_context).max(reserve));
-        let (needed, limit, whose) =
-            if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
-        if needed > limit {
-            let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));
-            return Err(Error::new(
-                ErrorKind::ContextLength,
-                what,
-                why,
-                format!("Use {limit} tokens or fewer."),
-            ));
-        }
-        Ok(wanted)
     }
 
     /// The longest context up to `most` that needs no more than `budget`; 0 if there is none.
