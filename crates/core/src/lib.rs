@@ -24,8 +24,9 @@ pub use backend::{
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::Format;
 pub use graph::{
-    Activation, Attention, CacheId, CacheInfo, Graph, GraphBuilder, HeadTransform, Index, Linear, Node, Norm,
-    NormKind, Op, Pairing, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    Activation, Attention, CacheId, CacheInfo, FullAttention, Graph, GraphBuilder, HeadTransform, Index,
+    Linear, Node, Norm, NormKind, Op, Pairing, Pooling, Projection, Role, Rope, Rows, Shape, Value, WeightId,
+    WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Limits, Plan};

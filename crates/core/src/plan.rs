@@ -125,6 +125,10 @@ impl Plan {
         require(step.sequences().len() <= sequences, "it has too many sequences")?;
         require(step.wanted().len() <= outputs, "it wants too many rows")?;
         require(step.wanted().is_sorted_by(|a, b| a.row < b.row), "its wanted rows are out of order")?;
+        let known = |&segment: &u32| (segment as usize) < self.graph.segments();
+        require(step.segments().iter().all(known), "a token has a type that the graph does not have")?;
+        let whole = step.sequences().iter().all(|sequence| sequence.start == 0);
+        require(whole || !self.graph.looks_ahead(), "an encoder's sequence is not whole")?;
         step.tokens().iter().try_for_each(|&token| self.check_token(token))?;
         step.sequences().iter().try_for_each(|sequence| self.check_sequence(step, sequence))?;
         step.wanted().iter().try_for_each(|wanted| self.check_wanted(step, wanted))

@@ -70,6 +70,7 @@ pub struct Wanted {
 pub struct Step {
     tokens: Vec<u32>,
     positions: Vec<u32>,
+    segments: Vec<u32>,
     sequences: Vec<Sequence>,
     pages: Vec<u32>,
     wanted: Vec<Wanted>,
@@ -88,6 +89,7 @@ impl Step {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
+        self.segments.clear();
         self.sequences.clear();
         self.pages.clear();
         self.wanted.clear();
@@ -111,12 +113,18 @@ impl Step {
         let rows = append(&mut self.tokens, tokens);
         let end = start + tokens.len();
         self.positions.extend((start..end).map(|position| position as u32));
+        self.segments.resize(rows.end, 0);
         let first = self.pages.len();
         for table in tables {
             self.pages.extend(table.as_ref().iter().take(end.div_ceil(PAGE_TOKENS)));
         }
         self.sequences.push(Sequence { rows: rows.clone(), start, adapter, pages: first..self.pages.len() });
         rows
+    }
+
+    /// Gives the rows from `first_row` these types, as far as the step has rows.
+    pub fn set_segments(&mut self, first_row: usize, segments: &[u32]) {
+        self.segments.iter_mut().skip(first_row).zip(segments).for_each(|(row, &segment)| *row = segment);
     }
 
     /// Asks for the output of `row`, and returns that output's index. Rows come in rising order.
@@ -142,6 +150,17 @@ impl Step {
     /// The position of each row.
     pub fn positions(&self) -> &[u32] {
         &self.positions
+    }
+
+    /// The type of each row: 0 unless it was [set](Self::set_segments).
+    pub fn segments(&self) -> &[u32] {
+        &self.segments
+    }
+
+    /// The rows that [`Op::Pool`](crate::Op::Pool) reads for `wanted`: from its own to the end of its sequence.
+    pub fn pooled_rows(&self, wanted: &Wanted) -> Range<usize> {
+        let holder = self.sequences.partition_point(|sequence| sequence.rows.end <= wanted.row);
+        wanted.row..self.sequences.get(holder).map_or(wanted.row, |sequence| sequence.rows.end)
     }
 
     /// The sequences, in the order of their rows.

@@ -5,7 +5,7 @@ use super::case::{Case, Draft, Turn};
 use crate::{NormKind, PAGE_TOKENS, Pairing, Result, Step};
 
 /// Leaves room for queries and softmax weights in F16.
-const TOLERANCE: f64 = 3e-3;
+pub(super) const TOLERANCE: f64 = 3e-3;
 
 /// Prefill that ends on and off a page's edge, decode across one, and both in one step.
 const MIXED: &[&[Turn]] = &[

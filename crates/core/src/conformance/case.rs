@@ -158,7 +158,10 @@ impl Draft {
                 let tables: Vec<_> = graph.windows().iter().map(table).collect();
                 let tokens: Vec<_> =
                     (0..count).map(|_| 1 + self.random.below(graph.vocabulary() - 1) as u32).collect();
-                for row in step.push_sequence(&tokens, *length, &tables, None).filter(|&row| wants(row)) {
+                let rows = step.push_sequence(&tokens, *length, &tables, None);
+                let segments: Vec<_> = tokens.iter().map(|token| token % graph.segments() as u32).collect();
+                step.set_segments(rows.start, &segments);
+                for row in rows.filter(|&row| wants(row)) {
                     step.want(row, Sampling::GREEDY, &[], &[]);
                 }
                 *length += count;

@@ -6,6 +6,7 @@
 
 mod attention;
 mod case;
+mod encoders;
 mod matrices;
 mod random;
 mod rows;
@@ -65,7 +66,7 @@ pub fn run_matching(backend: &dyn Backend, filter: &str) -> Report {
 /// Like [`run_matching`] for several back ends, computing each reference only once.
 pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
     let mut suite = Suite::default();
-    for add in [rows::add, matrices::add, attention::add, sampling::add] {
+    for add in [rows::add, matrices::add, attention::add, encoders::add, sampling::add] {
         add(&mut suite);
     }
     let mut report = Report::default();

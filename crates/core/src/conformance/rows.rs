@@ -34,7 +34,7 @@ pub(super) fn add(suite: &mut Suite) {
             });
         }
     }
-    for activation in [Activation::Silu, Activation::GeluTanh, Activation::GeluErf] {
+    for activation in [Activation::Silu, Activation::GeluTanh, Activation::GeluErf, Activation::Tanh] {
         for spread in [2.0, 50.0, 1e6] {
             suite.add(format!("activation {activation:?} at {spread}"), move || {
                 let mut draft = Draft::default();

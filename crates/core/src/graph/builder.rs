@@ -1,8 +1,8 @@
 //! Builds unfused graphs, checking every shape once.
 
 use super::{
-    Activation, Attention, CacheId, CacheInfo, Graph, HeadTransform, Index, Linear, Node, Norm, Op,
-    Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    Activation, Attention, CacheId, CacheInfo, FullAttention, Graph, HeadTransform, Index, Linear, Node,
+    Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -19,6 +19,7 @@ pub struct GraphBuilder {
     windows: Vec<Option<usize>>,
     vocabulary: Option<usize>,
     positions: Option<usize>,
+    segments: Option<usize>,
 }
 
 fn require(holds: bool, what: &str, why: impl FnOnce() -> String) -> Result<()> {
@@ -95,7 +96,12 @@ impl GraphBuilder {
     /// See [`Op::Embed`].
     pub fn embed(&mut self, weight: WeightId, index: Index, scale: f32) -> Result<Value> {
         let &WeightInfo { rows, cols, .. } = self.weight(weight, Role::Matrix)?;
-        lower(if index == Index::Token { &mut self.vocabulary } else { &mut self.positions }, rows);
+        let limit = match index {
+            Index::Token => &mut self.vocabulary,
+            Index::Position => &mut self.positions,
+            Index::Segment => &mut self.segments,
+        };
+        lower(limit, rows);
         Ok(self.push(Op::Embed { weight, index, scale }, Shape { rows: Rows::Tokens, width: cols }))
     }
 
@@ -172,6 +178,29 @@ impl GraphBuilder {
         Ok(self.push(Op::Attention(attention), self.shape(query)))
     }
 
+    /// See [`FullAttention`].
+    pub fn full_attention(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        head_dim: usize,
+        scale: f32,
+    ) -> Result<Value> {
+        let width = self.per_token(query, "attention")?;
+        let (key_width, value_width) =
+            (self.per_token(key, "attention")?, self.per_token(value, "attention")?);
+        require(
+            [key_width, value_width] == [width; 2] && width.is_multiple_of(head_dim),
+            "attention",
+            || {
+                format!(
+                    "widths {width}, {key_width} and {value_width} are not equally many heads of {head_dim}"
+                )
+            },
+        )?;
+        let attention = FullAttention { query, key, value, heads: width / head_dim, head_dim, scale };
+        Ok(self.push(Op::FullAttention(attention), self.shape(query)))
+    }
+
     /// See [`Activation`].
     pub fn activation(&mut self, input: Value, activation: Activation) -> Value {
         self.push(Op::Activation { input, activation }, self.shape(input))
@@ -199,6 +228,12 @@ impl GraphBuilder {
         Ok(self.push(Op::Select(input), Shape { rows: Rows::Outputs, width }))
     }
 
+    /// See [`Op::Pool`].
+    pub fn pool(&mut self, input: Value, pooling: Pooling) -> Result<Value> {
+        let width = self.per_token(input, "pooling")?;
+        Ok(self.push(Op::Pool { input, pooling }, Shape { rows: Rows::Outputs, width }))
+    }
+
     /// Ends a graph whose steps only read `output` back.
     pub fn finish(self, output: Value) -> Result<Graph> {
         require(self.shape(output).rows == Rows::Outputs, "the output", || {
@@ -213,6 +248,7 @@ impl GraphBuilder {
             output,
             vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),
             positions: self.positions.unwrap_or(LONGEST_SIDE),
+            segments: self.segments.unwrap_or(LONGEST_SIDE),
         })
     }
 

@@ -5,7 +5,8 @@ mod op;
 
 pub use builder::GraphBuilder;
 pub use op::{
-    Activation, Attention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Projection, Rope,
+    Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
+    Projection, Rope,
 };
 
 use crate::{Error, Format, PAGE_TOKENS, PIECE_ROWS, Result};
@@ -149,6 +150,7 @@ pub struct Graph {
     output: Value,
     vocabulary: usize,
     positions: usize,
+    segments: usize,
 }
 
 impl Graph {
@@ -207,6 +209,16 @@ impl Graph {
         self.positions
     }
 
+    /// Token types are below this.
+    pub fn segments(&self) -> usize {
+        self.segments
+    }
+
+    /// Whether a row sees later rows, so that a sequence must be whole in one step.
+    pub fn looks_ahead(&self) -> bool {
+        self.nodes.iter().any(|node| matches!(node.op, Op::FullAttention(_)))
+    }
+
     /// The graph cut off after node `last`, with `value` as its output, for finding where two
     /// devices part. It has the same weights and caches. `None` unless that node writes `value`.
     pub fn cut_after(&self, last: usize, value: Value) -> Option<Self> {
@@ -231,6 +243,8 @@ impl Graph {
         if let Op::Attention(attention) = node.op {
             let cache = self.cache(attention.cache);
             text += &format!(" [{}:{} heads of {}]", attention.heads, cache.kv_heads, cache.head_dim);
+        } else if let Op::FullAttention(attention) = node.op {
+            text += &format!(" [{} heads of {}]", attention.heads, attention.head_dim);
         } else if matrices.is_empty() {
             text.extend(node.op.inputs().first().map(|&input| format!(" [{}]", self.shape(input).width)));
         }

@@ -9,6 +9,8 @@ pub enum Index {
     Token,
     /// The token's position in its sequence.
     Position,
+    /// The token's type: which text of a pair it belongs to. See [`Step::segments`](crate::Step::segments).
+    Segment,
 }
 
 /// The statistic that a [`Norm`] divides by.
@@ -64,6 +66,8 @@ pub enum Activation {
     GeluTanh,
     /// GELU by the error function.
     GeluErf,
+    /// The hyperbolic tangent.
+    Tanh,
 }
 
 /// `x · weightᵀ + bias`.
@@ -123,6 +127,35 @@ pub struct Attention {
     pub key_transform: HeadTransform,
 }
 
+/// Attention with no cache and no mask: each row sees every row of its own sequence, which is whole
+/// in the step. The three inputs and the output are `heads × head_dim` wide.
+///
+/// A back end may round the inputs and the softmax weights to F16.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FullAttention {
+    /// The queries.
+    pub query: Value,
+    /// The keys.
+    pub key: Value,
+    /// The values.
+    pub value: Value,
+    /// Heads in each of the three.
+    pub heads: usize,
+    /// Values in a head.
+    pub head_dim: usize,
+    /// Multiplies the scores before the softmax.
+    pub scale: f32,
+}
+
+/// How [`Op::Pool`] makes one row of many, column by column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pooling {
+    /// The mean.
+    Mean,
+    /// The largest value.
+    Max,
+}
+
 /// One operation. A back end refuses those that it does not know.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -141,6 +174,8 @@ pub enum Op {
     Rope { input: Value, rope: Rope },
     /// See [`Attention`].
     Attention(Attention),
+    /// See [`FullAttention`].
+    FullAttention(FullAttention),
     /// `activation` of every value.
     Activation { input: Value, activation: Activation },
     /// The sum, value by value.
@@ -149,6 +184,9 @@ pub enum Op {
     Multiply(Value, Value),
     /// Of a row for each token, the rows that the step wants.
     Select(Value),
+    /// A row for each wanted row, made of the rows from that one to the end of its sequence. See
+    /// [`Step::pooled_rows`](crate::Step::pooled_rows).
+    Pool { input: Value, pooling: Pooling },
     /// A token for each row of logits, as [`sampling`](crate::sampling) defines it. Has no output value.
     Sample(Value),
 }
@@ -163,10 +201,12 @@ impl Op {
             Self::Gated { .. } => "gated",
             Self::Rope { .. } => "rope",
             Self::Attention(_) => "attention",
+            Self::FullAttention(_) => "full attention",
             Self::Activation { .. } => "activation",
             Self::Add(..) => "add",
             Self::Multiply(..) => "multiply",
             Self::Select(_) => "select",
+            Self::Pool { .. } => "pool",
             Self::Sample(_) => "sample",
         }
     }
@@ -180,9 +220,11 @@ impl Op {
             | Self::Rope { input, .. }
             | Self::Activation { input, .. }
             | Self::Select(input)
+            | Self::Pool { input, .. }
             | Self::Sample(input) => vec![input],
             Self::Linear(ref linear) => [linear.input].into_iter().chain(linear.residual).collect(),
-            Self::Attention(Attention { query, key, value, .. }) => vec![query, key, value],
+            Self::Attention(Attention { query, key, value, .. })
+            | Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
             Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
         }
     }

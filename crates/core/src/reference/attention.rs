@@ -1,9 +1,9 @@
-//! The paged cache, and attention over it.
+//! The paged cache, attention over it, and attention without it.
 
 use half::f16;
 
 use super::{filled, math};
-use crate::{Attention, CacheInfo, PAGE_TOKENS, Result, Step};
+use crate::{Attention, CacheInfo, FullAttention, PAGE_TOKENS, Result, Step};
 
 /// Keys and values as `[page][position in page][kv head][value]`. They start as NaN, so reading an
 /// entry that was never written shows in the result.
@@ -69,6 +69,29 @@ impl Cache {
         }
         output
     }
+}
+
+pub(super) fn attend_fully(
+    step: &Step,
+    [queries, keys, values]: [&[f32]; 3],
+    op: &FullAttention,
+) -> Vec<f32> {
+    let mut output = vec![0.0; queries.len()];
+    for sequence in step.sequences() {
+        for (row, head) in sequence.rows.clone().flat_map(|row| (0..op.heads).map(move |head| (row, head))) {
+            let at =
+                |row: usize| (row * op.heads + head) * op.head_dim..(row * op.heads + head + 1) * op.head_dim;
+            let score = |seen| op.scale * math::dot(&queries[at(row)], &keys[at(seen)]);
+            let weights = softmax(sequence.rows.clone().map(score).collect());
+            for (seen, weight) in sequence.rows.clone().zip(weights) {
+                output[at(row)]
+                    .iter_mut()
+                    .zip(&values[at(seen)])
+                    .for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+    }
+    output
 }
 
 fn softmax(scores: Vec<f32>) -> Vec<f32> {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::{Activation, Norm, NormKind, Pairing};
+use crate::{Activation, Norm, NormKind, Pairing, Pooling};
 
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     // Short runs let the processor overlap the additions.
@@ -36,8 +36,17 @@ pub(super) fn activate(activation: Activation, x: f32) -> f32 {
             0.5 + 0.5 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x.powi(3))).tanh()
         }
         Activation::GeluErf => 0.5 + 0.5 * erf(x * FRAC_1_SQRT_2),
+        Activation::Tanh => return x.tanh() as f32,
     };
     (x * gate) as f32
+}
+
+pub(super) fn pool(pooling: Pooling, column: impl ExactSizeIterator<Item = f32>) -> f32 {
+    let count = column.len() as f64;
+    match pooling {
+        Pooling::Mean => (column.map(f64::from).sum::<f64>() / count) as f32,
+        Pooling::Max => column.fold(f32::NEG_INFINITY, f32::max),
+    }
 }
 
 /// By the series `2/√π · exp(-x²) · Σ 2ⁿ x²ⁿ⁺¹ / (1·3·…·(2n+1))`, whose terms all have one sign.

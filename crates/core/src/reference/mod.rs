@@ -148,8 +148,12 @@ impl Interpreter {
         let mut output = vec![];
         match *op {
             Op::Embed { weight, index, scale } => {
-                for (&token, &position) in step.tokens().iter().zip(step.positions()) {
-                    let row = if index == Index::Token { self.token(token) } else { position as usize };
+                for (at, &token) in step.tokens().iter().enumerate() {
+                    let row = match index {
+                        Index::Token => self.token(token),
+                        Index::Position => step.positions()[at] as usize,
+                        Index::Segment => step.segments()[at] as usize,
+                    };
                     output.extend(self.row(weight, row)?.iter().map(|value| value * scale));
                 }
             }
@@ -173,6 +177,10 @@ impl Interpreter {
                 cache.write(step, self.values(attention.key), self.values(attention.value));
                 output = cache.attend(step, self.values(attention.query), attention);
             }
+            Op::FullAttention(ref op) => {
+                output =
+                    attention::attend_fully(step, [op.query, op.key, op.value].map(|x| self.values(x)), op);
+            }
             Op::Activation { input, activation } => {
                 output.extend(self.values(input).iter().map(|&x| math::activate(activation, x)));
             }
@@ -181,6 +189,13 @@ impl Interpreter {
             Op::Select(input) => {
                 let rows: Vec<_> = self.rows(input).collect();
                 output.extend(step.wanted().iter().flat_map(|wanted| rows[wanted.row]));
+            }
+            Op::Pool { input, pooling } => {
+                let rows: Vec<_> = self.rows(input).collect();
+                for pooled in step.wanted().iter().map(|wanted| &rows[step.pooled_rows(wanted)]) {
+                    let column = |at: usize| math::pool(pooling, pooled.iter().map(|row| row[at]));
+                    output.extend((0..self.plan.graph().shape(input).width).map(column));
+                }
             }
             Op::Gated { .. } | Op::Sample(_) => return Err(fused(op)),
         }

@@ -82,6 +82,10 @@ fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
             s.mul_add(s.mul(x, x), s.splat(0.044715 * linear), s.splat(linear))
         }
         Activation::GeluErf => return s.sub(s.max(s.splat(0.0), x), s.mul(s.abs(x), normal_tail(s, x))),
+        Activation::Tanh => {
+            let logistic = s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp(s.mul(x, s.splat(-2.0)))));
+            return s.mul_add(logistic, s.splat(2.0), s.splat(-1.0));
+        }
     };
     s.div(x, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
 }

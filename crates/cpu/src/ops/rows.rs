@@ -35,7 +35,11 @@ pub fn embed(
             .unwrap_or(0),
     };
     each_row(team, output, weight.info().cols, |row, values, scratch| {
-        let id = if index == Index::Token { token(cx.step.tokens()[row]) } else { cx.step.positions()[row] };
+        let id = match index {
+            Index::Token => token(cx.step.tokens()[row]),
+            Index::Position => cx.step.positions()[row],
+            Index::Segment => cx.step.segments()[row],
+        };
         let bytes = &mut scratch[..weight.info().row_bytes()];
         weight.read_row(id as usize, bytes);
         if let Err(error) = weight.info().format.decode(bytes, values) {

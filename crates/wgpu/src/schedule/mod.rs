@@ -175,6 +175,10 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
     for node in graph.nodes() {
         match node.op {
             Op::Attention(ref op) => attention::check(target, graph.cache(op.cache))?,
+            Op::Embed { index: surefoot_core::Index::Segment, .. }
+            | Op::Activation { activation: surefoot_core::Activation::Tanh, .. } => {
+                return Err(unknown(node));
+            }
             Op::Embed { .. }
             | Op::Norm { .. }
             | Op::Linear(_)

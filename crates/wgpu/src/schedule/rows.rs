@@ -17,6 +17,7 @@ pub(super) fn activation_name(activation: Activation) -> &'static str {
         Activation::Silu => "SILU",
         Activation::GeluTanh => "GELU_TANH",
         Activation::GeluErf => "GELU_ERF",
+        Activation::Tanh => "TANH",
     }
 }
 
