@@ -1,0 +1,28 @@
+//! A chat template, alone or inside tokenizer_config.json. libFuzzer enforces the limits on time and memory.
+
+#![no_main]
+
+use serde_json::json;
+use surefoot_core::ErrorKind;
+use surefoot_models::{ChatOptions, ChatTemplate};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let call = json!({"function": {"name": "weather", "arguments": {"city": "Zürich"}}});
+    let messages = [
+        json!({"role": "system", "content": "Be brief."}),
+        json!({"role": "user", "content": " Rain? 🌧\n"}),
+        json!({"role": "assistant", "content": "<think>a</think>b", "tool_calls": [call]}),
+        json!({"role": "tool", "content": [{"type": "text", "text": "no"}]}),
+    ];
+    let tools = Some(vec![json!({"type": "function", "function": {"name": "weather"}})]);
+    let render = |template: ChatTemplate| {
+        let think = template.has_thinking_switch().then_some(false);
+        template.render(&messages, &ChatOptions { tools, think, now: Some(0), ..ChatOptions::default() })
+    };
+    let read =
+        if bytes.starts_with(b"{\"") { ChatTemplate::from_config_bytes } else { ChatTemplate::from_bytes };
+    if let Err(error) = read(bytes).and_then(render) {
+        assert!(matches!(error.kind(), ErrorKind::Model | ErrorKind::Input), "{error}");
+        assert!(!error.to_string().contains(char::is_control), "{error:?}");
+    }
+});
