@@ -6,6 +6,7 @@ and exits with 1 if either is past the bound for the model's format. Needs torch
 
     accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct --device cpu
     accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --quant q8_0
+    accuracy.py model-Q4_K_M.gguf      # transformers dequantizes it, with PyPI's gguf
     accuracy.py /tmp/random --make-random --device cuda
 """
 
@@ -20,8 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from judge import BLOCK_BOUND, F32_BOUND, HALF_BOUND, Floats, gguf_bound, mean_kl
 
-F32_BOUND, HALF_BOUND, BLOCK_BOUND = 1e-4, 1e-3, 7e-3
 RANDOM_PROMPT_TOKENS = 256
 PROMPT = """\
 The lighthouse on the northern cape was built in 1874, after three ships had been lost on the reef in \
@@ -78,6 +79,13 @@ def round_to_q8_0(model: Any) -> None:
         rows.copy_((levels * scale).reshape(rows.shape))
 
 
+def pretrained(loader: Any, model: str, **options: Any) -> Any:
+    path = Path(model)
+    if path.is_file():
+        return loader.from_pretrained(path.parent, gguf_file=path.name, **options)
+    return loader.from_pretrained(model, **options)
+
+
 def prompt(args: argparse.Namespace, config: Any) -> list[int]:
     """The text's tokens, or random ones for a folder that has no tokenizer."""
     if Path(args.model).is_dir() and not any(Path(args.model).glob("tokenizer*")):
@@ -85,11 +93,10 @@ def prompt(args: argparse.Namespace, config: Any) -> list[int]:
         count = min(RANDOM_PROMPT_TOKENS, text_config.max_position_embeddings)
         return [int(token) for token in np.random.default_rng(0).integers(0, text_config.vocab_size, count)]
     text = args.text.read_text(encoding="utf-8-sig") if args.text else PROMPT
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(args.model)
-    return list(tokenizer(text).input_ids)
+    return list(pretrained(transformers.AutoTokenizer, args.model)(text).input_ids)
 
 
-def surefoot_logits(args: argparse.Namespace, tokens: list[int], flags: list[str]) -> torch.Tensor:
+def surefoot_logits(args: argparse.Namespace, tokens: list[int], flags: list[str]) -> Floats:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "logits.npy")
         command = [args.surefoot, "logits", args.model, "--device", args.device, "--output", str(output)]
@@ -97,17 +104,12 @@ def surefoot_logits(args: argparse.Namespace, tokens: list[int], flags: list[str
         command += ["--quant", args.quant] if args.quant else []
         if status := subprocess.run(command, check=False).returncode:
             raise SystemExit(status)
-        return torch.from_numpy(np.load(output))
-
-
-def mean_kl(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
-    return float((p.exp() * (p - q)).sum(-1).mean())
+        return np.asarray(np.load(output), np.float32)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a folder or a Hugging Face id")
+    parser.add_argument("model", help="a folder, a Hugging Face id or a GGUF file")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--quant", choices=["q8_0"], help="the reference then has the same rounded weights")
     parser.add_argument("--text", type=Path, help="a file to use as the prompt")
@@ -119,17 +121,18 @@ def main() -> None:
             parser.error(f"{args.model} exists already")
         make_random(Path(args.model))
 
-    config = transformers.AutoConfig.from_pretrained(args.model)
-    loader: Any = transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(args.model, torch_dtype="auto", attn_implementation="eager")
-    stored = str(model.dtype).removeprefix("torch.")
-    bound = BLOCK_BOUND if args.quant else F32_BOUND if stored == "float32" else HALF_BOUND
+    is_gguf = Path(args.model).is_file()
+    options = {"torch_dtype": torch.float32 if is_gguf else "auto", "attn_implementation": "eager"}
+    model = pretrained(transformers.AutoModelForCausalLM, args.model, **options)
+    stored = "gguf" if is_gguf else str(model.dtype).removeprefix("torch.")
+    bound = gguf_bound(Path(args.model)) if is_gguf else F32_BOUND if stored == "float32" else HALF_BOUND
     model = model.float().eval()
     if args.quant:
         round_to_q8_0(model)
-    tokens = prompt(args, config)
+        bound = BLOCK_BOUND
+    tokens = prompt(args, model.config)
     with torch.no_grad():
-        expected = model(torch.tensor([tokens]), use_cache=False).logits[0]
+        expected = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
     ways = {"prefill": [], "token_by_token": ["--step", "1"]}
     divergences = {

@@ -83,6 +83,7 @@ impl Family {
             rope: None,
             window_rope: None,
             pairing: Pairing::Halves,
+            fused_qkv: matches!(self, Self::Phi3 | Self::Gpt2),
             tied: false,
         };
         match self {

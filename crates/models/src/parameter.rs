@@ -96,9 +96,9 @@ impl Part {
     pub(crate) fn holder(self, spec: &Spec) -> (Self, usize) {
         let rows = |part: Self| part.sides(spec).0;
         match (spec.family, self) {
-            (Family::Phi3 | Family::Gpt2, Query) => (Qkv, 0),
-            (Family::Phi3 | Family::Gpt2, Key) => (Qkv, rows(Query)),
-            (Family::Phi3 | Family::Gpt2, Value) => (Qkv, rows(Query) + rows(Key)),
+            (_, Query) if spec.fused_qkv => (Qkv, 0),
+            (_, Key) if spec.fused_qkv => (Qkv, rows(Query)),
+            (_, Value) if spec.fused_qkv => (Qkv, rows(Query) + rows(Key)),
             (Family::Phi3, Gate) => (GateUp, 0),
             (Family::Phi3, Up) => (GateUp, rows(Gate)),
             _ => (self, 0),

@@ -66,6 +66,8 @@ pub struct Spec {
     pub window_rope: Option<Rotary>,
     /// Which values of a head turn together, given how the files order their rows.
     pub pairing: Pairing,
+    /// Whether the files hold a layer's queries, keys and values in one tensor.
+    pub fused_qkv: bool,
     /// Whether the token embedding is also the output matrix.
     pub tied: bool,
 }

@@ -4,21 +4,21 @@ use surefoot_core::Format;
 use surefoot_models::Checkpoint;
 use surefoot_models::gguf::type_code;
 
-use crate::draft::{Draft, Tensor};
+use crate::editable::{GgufFile, Tensor};
 use crate::fixture::Fixture;
 use crate::logits::Model;
 
 /// In F32, read in pieces that cut through heads.
-fn exported(checkpoint: &Checkpoint) -> Draft {
+fn exported(checkpoint: &Checkpoint) -> GgufFile {
     let export = checkpoint.export().unwrap();
     let mut piece = vec![];
-    export.tensors.iter().fold(Draft::with_keys(&export.metadata), |draft, tensor| {
+    export.tensors.iter().fold(GgufFile::with_keys(&export.metadata), |file, tensor| {
         let mut bytes = vec![];
         for first in (0..tensor.shape[0]).step_by(21) {
             tensor.read(first..tensor.shape[0].min(first + 21), Format::F32, &mut piece).unwrap();
             bytes.extend(&piece);
         }
-        draft.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: type_code(Format::F32), bytes })
+        file.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: type_code(Format::F32), bytes })
     })
 }
 
@@ -37,7 +37,7 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
         "gpt2",
     ];
     for fixture in names.map(Fixture) {
-        let theirs = Draft::read(&fixture.gguf_path());
+        let theirs = GgufFile::read(&fixture.gguf_path());
         for source in [fixture.safetensors(), fixture.gguf()] {
             let ours = exported(&source);
             assert!(ours.tensors.keys().eq(theirs.tensors.keys()), "{fixture:?}");

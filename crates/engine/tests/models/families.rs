@@ -1,9 +1,14 @@
 //! Every family and kind of rope against transformers, and proof that each test can fail.
 
+use std::fs;
+
+use sha2::{Digest, Sha256};
 use surefoot_core::{NormKind, Pairing};
+use surefoot_models::gguf::Gguf;
 use surefoot_models::{Biases, Checkpoint, Scaling, Spec};
 
-use crate::fixture::{Fixture, TOKENS};
+use crate::editable::GgufFile;
+use crate::fixture::{FOLDER, Fixture, TOKENS};
 use crate::logits::{BLOCK_BOUND, Model, mean_kl};
 
 /// Takes one thing out of a model.
@@ -133,4 +138,35 @@ fn phi3_with_longrope() {
 fn gpt2() {
     check_both("gpt2", &[QKV_BIAS, OTHER_BIASES, LAYER_NORM]);
     check_variant("gpt2", "erf", &[]);
+}
+
+/// A file that only Surefoot had read would prove nothing about other people's.
+#[test]
+fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
+    let table = String::from_utf8(Fixture("").bytes("llama_cpp.tsv")).unwrap();
+    let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap());
+    for folder in folders.filter(|entry| entry.path().is_dir() && entry.file_name() != "gemma3_multimodal") {
+        let name = &*folder.file_name().into_string().unwrap().leak();
+        let file = Gguf::open(&Fixture(name).gguf_path()).unwrap();
+        let bytes: Vec<_> = file.parts().iter().flat_map(|part| fs::read(part).unwrap()).collect();
+        let digest = format!("{:x}", Sha256::digest(bytes));
+        let recorded = |line: &str| line.starts_with(&format!("{name}\t")) && line.ends_with(&digest);
+        assert!(table.lines().any(recorded), "{name} changed: run bench/llama_cpp_fixtures.py");
+    }
+}
+
+/// Gemma 3's activations are this large. Every weight and the cache stay within F16's range.
+#[test]
+fn activations_past_the_range_of_f16_change_nothing() {
+    let reopened = |file: &GgufFile, embedding_scale| {
+        let checkpoint = file.open().unwrap();
+        let spec = Spec { embedding_scale, epsilon: 0.0, ..checkpoint.spec().clone() };
+        Model::of(&checkpoint.with_spec(spec).unwrap())
+    };
+    let file = GgufFile::read(&Fixture("llama_yarn").gguf_path());
+    let expected = reopened(&file, 1.0).reference();
+    // The residual stream and the down projection's input grow by 2^18, and the norms undo that.
+    let powers = [("attn_v.", 6), ("attn_output.", 12), ("ffn_norm.", 6), ("ffn_gate.", -6), ("ffn_up.", 12)];
+    let file = powers.into_iter().fold(file, |file, (part, power)| file.scaled(part, 2f32.powi(power)));
+    reopened(&file, 2f32.powi(18)).assert_gives_everywhere("large activations", &expected);
 }

@@ -9,7 +9,7 @@ use surefoot_models::gguf::Gguf;
 use surefoot_models::safetensors::{INDEX_FILE, SINGLE_FILE};
 use surefoot_models::{Checkpoint, Location};
 
-use crate::draft::{Draft, Safetensors};
+use crate::editable::{GgufFile, SafetensorsFile};
 use crate::fixture::{Fixture, assert_refused, open};
 use crate::logits::{BLOCK_BOUND, Model, mean_kl};
 
@@ -104,7 +104,7 @@ fn shards_load_as_the_index_says_whatever_lies_beside_them() {
     let (first, index) = ("model-00001-of-00003.safetensors", LLAMA.json("model.safetensors.index"));
     assert_ne!(index["weight_map"]["model.norm.weight"], first);
     let shard =
-        Safetensors::parse(&LLAMA.bytes(first)).copy("model.embed_tokens.weight", "model.norm.weight");
+        SafetensorsFile::parse(&LLAMA.bytes(first)).copy("model.embed_tokens.weight", "model.norm.weight");
     fs::write(copy.path().join(first), shard.bytes()).unwrap();
     assert_same_model(open(copy.path()), LLAMA);
     assert_same_model(open(&copy.path().join(SHARD)), LLAMA);
@@ -113,7 +113,7 @@ fn shards_load_as_the_index_says_whatever_lies_beside_them() {
 #[test]
 fn a_missing_shard_tensor_or_index_is_named() {
     let copy = LLAMA.copy();
-    let shard = Safetensors::parse(&LLAMA.bytes(SHARD));
+    let shard = SafetensorsFile::parse(&LLAMA.bytes(SHARD));
     let tensor = shard.header.keys().nth(2).unwrap().clone();
     fs::write(copy.path().join(SHARD), shard.without(&tensor).bytes()).unwrap();
     assert_refused(open(copy.path()), &[SHARD, &tensor]);
@@ -141,7 +141,7 @@ fn an_index_cannot_name_a_file_outside_its_folder() {
 #[test]
 fn a_split_gguf_gives_the_logits_of_the_merged_file_from_any_part() {
     // llama-gguf-split leaves these keys in a file that it has merged.
-    let merged = Draft::read(&LLAMA.gguf_path()).set("split.count", 0u16).set("split.no", 0u16);
+    let merged = GgufFile::read(&LLAMA.gguf_path()).set("split.count", 0u16).set("split.no", 0u16);
     let expected = Model::of(&merged.open().unwrap()).reference();
     let parts = Gguf::open(&LLAMA.gguf_path()).unwrap().parts().to_vec();
     assert_eq!(parts.len(), 3);
@@ -177,7 +177,7 @@ fn a_file_is_read_whatever_it_is_called() {
 #[test]
 fn a_tied_embedding_is_one_weight_under_either_name_or_both() {
     let (embedding, output) = ("model.embed_tokens.weight", "lm_head.weight");
-    let file = || Safetensors::parse(&QWEN.bytes(SINGLE_FILE));
+    let file = || SafetensorsFile::parse(&QWEN.bytes(SINGLE_FILE));
     for file in [file(), file().copy(embedding, output), file().copy(embedding, output).without(embedding)] {
         let checkpoint = Checkpoint::from_bytes(&QWEN.bytes("config.json"), file.bytes());
         let Model(graph, _) = Model::of(checkpoint.as_ref().unwrap());
@@ -193,7 +193,7 @@ fn two_matrices_that_differ_are_both_used_as_in_transformers_5() {
     assert!(checkpoint.warnings()[0].why().contains("they differ"));
     Model::of(&checkpoint).assert_gives("said to be tied", &fixture.expected("logits"));
 
-    let tied = Draft::read(&fixture.gguf_path()).without("output.weight").open().unwrap();
+    let tied = GgufFile::read(&fixture.gguf_path()).without("output.weight").open().unwrap();
     assert!(mean_kl(&fixture.expected("logits"), &Model::of(&tied).reference()) > BLOCK_BOUND);
 }
 
@@ -205,7 +205,7 @@ fn an_untied_model_needs_its_output_matrix() {
 #[test]
 fn tensors_are_found_under_each_prefix_and_saved_constants_are_passed_over() {
     let rename = |fixture: Fixture, from: &str, to: &str| {
-        Safetensors::parse(&fixture.bytes(SINGLE_FILE)).renamed(|name| name.replace(from, to))
+        SafetensorsFile::parse(&fixture.bytes(SINGLE_FILE)).renamed(|name| name.replace(from, to))
     };
     let (gpt2, gemma) = (Fixture("gpt2"), Fixture("gemma3_multimodal"));
     for (fixture, file) in [
@@ -224,7 +224,7 @@ fn weights_that_do_not_suit_the_configuration_are_named() {
     assert_refused(with(json!({"num_hidden_layers": 3})), &["model.layers.2.input_layernorm.weight"]);
     assert!(with(json!({"num_hidden_layers": 1})).unwrap().warnings()[0].why().contains("model.layers.1."));
 
-    let mut file = Safetensors::parse(&QWEN.bytes(SINGLE_FILE));
+    let mut file = SafetensorsFile::parse(&QWEN.bytes(SINGLE_FILE));
     file.header["model.norm.weight"]["dtype"] = "I16".into();
     assert_refused(Checkpoint::from_bytes(&QWEN.bytes("config.json"), file.bytes()), &["I16", "bf16"]);
 }

@@ -6,7 +6,7 @@ use surefoot_core::Format;
 use surefoot_models::Recipe;
 use surefoot_models::gguf::type_code;
 
-use crate::draft::{Draft, Tensor};
+use crate::editable::{GgufFile, Tensor};
 use crate::fixture::Fixture;
 use crate::logits::{Model, assert_within};
 
@@ -18,14 +18,14 @@ fn formats_of(model: &Model) -> BTreeSet<Format> {
     model.0.weights().iter().map(|weight| weight.format).collect()
 }
 
-fn dequantized(mut draft: Draft) -> Draft {
-    draft.tensors.values_mut().for_each(|tensor| *tensor = Tensor::of(&tensor.shape, &tensor.values()));
-    draft
+fn dequantized(mut file: GgufFile) -> GgufFile {
+    file.tensors.values_mut().for_each(|tensor| *tensor = Tensor::of(&tensor.shape, &tensor.values()));
+    file
 }
 
 #[test]
 fn random_blocks_decode_to_the_values_that_gguf_gives() {
-    let tensors = Draft::read(&Fixture("").gguf_path()).tensors;
+    let tensors = GgufFile::read(&Fixture("").gguf_path()).tensors;
     for format in Format::ALL {
         let (blocks, expected) = (&tensors[format.name()], &tensors[&format!("{format}.values")]);
         assert_eq!(blocks.code, type_code(format));
@@ -45,22 +45,21 @@ fn a_model_that_mixes_every_block_format() {
 /// the blocks of one of them, each in an order of its own.
 #[test]
 fn a_model_wholly_in_each_block_format() {
-    let mixed = Draft::read(&Fixture("blocks").gguf_path());
+    let mixed = GgufFile::read(&Fixture("blocks").gguf_path());
     for format in block_formats() {
         let candidates = mixed.tensors.values().filter(|tensor| tensor.code == type_code(format));
         let source = candidates.max_by_key(|tensor| tensor.bytes.len()).unwrap();
         let blocks: Vec<_> = source.bytes.chunks(format.block_bytes()).collect();
-        let mut draft = mixed.clone();
-        for (number, tensor) in
-            draft.tensors.values_mut().filter(|tensor| tensor.shape.len() == 2).enumerate()
+        let mut file = mixed.clone();
+        for (number, tensor) in file.tensors.values_mut().filter(|tensor| tensor.shape.len() == 2).enumerate()
         {
             let count = tensor.shape.iter().product::<usize>() / format.block_len();
             let dealt = (0..count).map(|i| blocks[(i * (2 * number + 1) + 17 * number) % blocks.len()]);
             (tensor.code, tensor.bytes) = (source.code, dealt.flatten().copied().collect());
         }
-        let model = Model::of(&draft.open().unwrap());
+        let model = Model::of(&file.open().unwrap());
         assert_eq!(formats_of(&model), [Format::F32, format].into());
-        let expected = Model::of(&dequantized(draft).open().unwrap()).reference();
+        let expected = Model::of(&dequantized(file).open().unwrap()).reference();
         model.assert_gives_everywhere(format.name(), &expected);
     }
 }
@@ -68,7 +67,7 @@ fn a_model_wholly_in_each_block_format() {
 #[test]
 fn every_recipe_applies_while_loading() {
     let fixture = Fixture("blocks");
-    let checkpoint = dequantized(Draft::read(&fixture.gguf_path())).open().unwrap();
+    let checkpoint = dequantized(GgufFile::read(&fixture.gguf_path())).open().unwrap();
     // Beside each is a few times the divergence that its rounding causes in this model.
     for (recipe, format, loss) in [
         (Recipe::F16, Format::F16, 1e-5),

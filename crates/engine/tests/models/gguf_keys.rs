@@ -3,18 +3,18 @@
 use surefoot_models::gguf::Value;
 use surefoot_models::{Scaling, Spec};
 
-use crate::draft::{Draft, Tensor};
+use crate::editable::{GgufFile, Tensor};
 use crate::fixture::{Fixture, assert_refused};
 use crate::logits::Model;
 
-fn draft(name: &'static str) -> Draft {
-    Draft::read(&Fixture(name).gguf_path())
+fn gguf(name: &'static str) -> GgufFile {
+    GgufFile::read(&Fixture(name).gguf_path())
 }
 
 #[test]
 fn ollamas_keys_and_vision_tensors_run_as_text() {
     let unsupported = Tensor { shape: vec![256], code: 16, bytes: vec![0; 66] };
-    let file = draft("gemma3")
+    let file = gguf("gemma3")
         .without("gemma3.rope.freq_base")
         .without("gemma3.rope.freq_base_swa")
         .without("gemma3.rope.dimension_count")
@@ -37,7 +37,7 @@ fn ollamas_gemma(layers: u32, softcap: f32) -> surefoot_core::Result<Spec> {
         "rope.scaling.factor",
         "attention.layer_norm_rms_epsilon",
     ];
-    let mut file = left_out.iter().fold(draft("gemma3"), |file, key| file.without(&format!("gemma3.{key}")));
+    let mut file = left_out.iter().fold(gguf("gemma3"), |file, key| file.without(&format!("gemma3.{key}")));
     for (name, tensor) in file.tensors.clone().iter().filter(|(name, _)| name.starts_with("blk.0.")) {
         let copies = (6..layers).map(|layer| (name.replace(".0.", &format!(".{layer}.")), tensor.clone()));
         file.tensors.extend(copies);
@@ -62,7 +62,7 @@ fn what_ollama_leaves_out_of_gemma_3_follows_from_its_depth() {
 
 #[test]
 fn older_and_rarer_keys_give_the_same_logits() {
-    let old = draft("llama_linear")
+    let old = gguf("llama_linear")
         .without("llama.rope.scaling.type")
         .without("llama.rope.scaling.factor")
         .without("llama.attention.head_count_kv")
@@ -73,17 +73,33 @@ fn older_and_rarer_keys_give_the_same_logits() {
         .set("general.alignment", 8u32);
     for (name, logits, file) in [
         ("llama_linear", "logits", old),
-        ("phi3_longrope", "logits", draft("phi3_longrope").without("phi3.rope.scaling.attn_factor")),
-        ("phi3", "window", draft("phi3").set("phi3.attention.sliding_window", 47u32)),
-        ("llama_yarn", "magnitude", draft("llama_yarn").set("llama.rope.scaling.yarn_attn_factor", 0.8f32)),
+        ("phi3_longrope", "logits", gguf("phi3_longrope").without("phi3.rope.scaling.attn_factor")),
+        ("phi3", "window", gguf("phi3").set("phi3.attention.sliding_window", 47u32)),
+        ("llama_yarn", "magnitude", gguf("llama_yarn").set("llama.rope.scaling.yarn_attn_factor", 0.8f32)),
     ] {
         Model::of(&file.open().unwrap()).assert_gives(name, &Fixture(name).expected(logits));
     }
 }
 
+/// As llama.cpp's converter writes them with `--fuse-qkv`.
+#[test]
+fn queries_keys_and_values_may_share_a_tensor_in_any_family() {
+    for name in ["llama_linear", "qwen2", "qwen3"] {
+        let mut file = gguf(name);
+        for query in file.tensors.clone().keys().filter(|tensor| tensor.contains(".attn_q.")) {
+            let [mut fused, key, value] = ["attn_q", "attn_k", "attn_v"]
+                .map(|part| file.tensors.remove(&query.replace("attn_q", part)).unwrap());
+            fused.shape[0] += key.shape[0] + value.shape[0];
+            fused.bytes.extend([key.bytes, value.bytes].concat());
+            file = file.add(&query.replace("attn_q", "attn_qkv"), fused);
+        }
+        Model::of(&file.open().unwrap()).assert_gives(name, &Fixture(name).expected("logits"));
+    }
+}
+
 #[test]
 fn what_is_not_implemented_is_refused_by_name() {
-    let llama = || draft("llama_3");
+    let llama = || gguf("llama_3");
     let retyped = |code| {
         let mut file = llama();
         file.tensors.get_mut("blk.1.ffn_up.weight").unwrap().code = code;
@@ -94,6 +110,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         (llama().set("general.architecture", "\x1b[2J"), &[r"\u{1b}[2J"]),
         (llama().set("general.type", "adapter"), &["adapter"]),
         (llama().set("llama.expert_count", 8u32), &["llama.expert_count"]),
+        (llama().set("prism.hadamard.version", 1u32), &["prism.hadamard.version"]),
         (llama().set("llama.attention.causal", false), &["llama.attention.causal"]),
         (llama().set("llama.attention.value_length", 32u32), &["value_length"]),
         (llama().set("llama.attention.head_count", Value::array([2, 1])), &["head_count"]),

@@ -6,7 +6,7 @@ use std::io::Write;
 use surefoot_models::gguf::{Gguf, Scalar, Value, ValueType};
 use surefoot_models::{Checkpoint, Spec};
 
-use crate::draft::{Draft, Tensor, start};
+use crate::editable::{GgufFile, Tensor, start};
 use crate::fixture::{Fixture, assert_refused, open};
 
 fn encoded(scalar: impl Scalar) -> Vec<u8> {
@@ -46,8 +46,8 @@ fn a_gguf_header_past_a_limit_is_refused_before_it_is_read() {
         ([start(2, 0), entry("a", &[9], 0), entry("b", &[1], 32)].concat(), &["overlap"]),
         ([start(2, 0), entry("a", &[8], 0), entry("a", &[1], 32)].concat(), &["twice"]),
         (start(0, 2), &["twice"]),
-        (Draft::default().set("split.count", 60_000u16).bytes(), &["parts", "200"]),
-        (Draft::default().set("general.alignment", 0u32).bytes(), &["alignment"]),
+        (GgufFile::default().set("split.count", 60_000u16).bytes(), &["parts", "200"]),
+        (GgufFile::default().set("general.alignment", 0u32).bytes(), &["alignment"]),
         (b"GGUF\x01\0\0\0".to_vec(), &["version 1"]),
         (b"GGUF\0\0\0\x03".to_vec(), &["big-endian"]),
         (b"tjgg\x03\0\0\0".to_vec(), &["GGML"]),
@@ -62,7 +62,7 @@ fn a_gguf_header_past_a_limit_is_refused_before_it_is_read() {
 #[test]
 fn values_that_cross_the_read_ahead_are_whole() {
     let words: Vec<_> = (0..40_000).map(|number| format!("é{number}")).collect();
-    let file = Draft::default()
+    let file = GgufFile::default()
         .set("tokens", Value::array(words.iter().map(String::as_str)))
         .add("t", Tensor::of(&[1], &[1.0]));
     let file = Gguf::from_bytes("large.gguf", file.bytes()).unwrap();

@@ -2,7 +2,7 @@
 //! they come in. `make_fixtures.py` makes the models and their logits; `--nocapture` shows each KL.
 
 mod configs;
-mod draft;
+mod editable;
 mod export;
 mod families;
 mod files;
@@ -12,6 +12,7 @@ mod gguf_keys;
 mod limits;
 mod logits;
 mod properties;
+mod soundness;
 
 #[test]
 fn conformance() {

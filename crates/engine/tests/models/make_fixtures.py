@@ -1,15 +1,14 @@
 #!/usr/bin/env python3
 """Make the tiny random models in fixtures/, with the logits that transformers gives in float32.
 
-Each GGUF file is written with PyPI's gguf and then run by llama.cpp, which must give the same
-logits; fixtures/llama_cpp.tsv keeps those figures. Nothing here uses Surefoot.
+The GGUF files are written with PyPI's gguf. Nothing here uses Surefoot.
 
     pip install torch transformers gguf llama-cpp-python
-    python make_fixtures.py
+    python crates/engine/tests/models/make_fixtures.py
+    python bench/llama_cpp_fixtures.py
 """
 
 import ctypes
-import hashlib
 import json
 import math
 import shutil
@@ -37,12 +36,8 @@ CONTEXT = 256
 # Spreads. With transformers' own initialization a model would pass even without its rope.
 QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
-BLOCK_TYPES = [
-    Type[name] for name in "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
-]
-# llama.cpp rounds activations to the weights' own precision, and GELU to F16.
-LLAMA_CPP_BOUNDS = {Type.F32: 1e-4, Type.F16: 1e-3, Type.BF16: 1e-3}
-BLOCK_BOUND = 7e-3
+BLOCK_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K]
+BLOCK_TYPES += [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
 
 
 @dataclass
@@ -270,8 +265,8 @@ def finish(out: gguf.GGUFWriter) -> None:
     out.close()
 
 
-def write_gguf(case: Case, model: Any, folder: Path) -> list[Path]:
-    """Lays the model out as llama.cpp's converter does, and returns the file's parts."""
+def write_gguf(case: Case, model: Any, folder: Path) -> None:
+    """Lays the model out as llama.cpp's converter does."""
     kind = model.config.model_type
     architecture = {"mistral": "llama", "gemma3_text": "gemma3"}.get(kind, kind)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], model.config.num_hidden_layers)
@@ -295,39 +290,15 @@ def write_gguf(case: Case, model: Any, folder: Path) -> list[Path]:
             )
         out.add_tensor(name, np.ascontiguousarray(data), raw_dtype=stored)
     finish(out)
-    return sorted(folder.glob("*.gguf"))
 
 
-def llama_cpp_logits(path: Path, tokens: list[int]) -> Floats:
-    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-    if not model:
-        raise SystemExit(f"llama.cpp cannot load {path}")
-    params = llama_cpp.llama_context_default_params()
-    params.n_ctx, params.n_threads, params.n_threads_batch = len(tokens), 1, 1
-    context = llama_cpp.llama_init_from_model(model, params)
-    ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-    batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
-    batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
-    if not context or llama_cpp.llama_decode(context, batch):
-        raise SystemExit(f"llama.cpp cannot run {path}")
-    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(context), (len(tokens), VOCABULARY)).copy()
-    llama_cpp.llama_free(context)
-    llama_cpp.llama_model_free(model)
-    return np.asarray(logits, dtype=np.float32)
-
-
-def mean_kl(expected: Floats, actual: Floats) -> float:
-    p, q = (torch.tensor(logits).double().log_softmax(-1) for logits in (expected, actual))
-    return float((p.exp() * (p - q)).sum(-1).mean())
-
-
-def write_case(case: Case, tokens: list[int]) -> str | None:
-    """Writes a model's folder, and returns its line of llama_cpp.tsv."""
+def write_case(case: Case, tokens: list[int]) -> None:
     folder = FIXTURES / case.name
     folder.mkdir()
     model = build(case.config)
     randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
-    parts = write_gguf(case, model, folder) if case.has_gguf else []
+    if case.has_gguf:
+        write_gguf(case, model, folder)
     expected = logits_of(model, tokens)
     expected.tofile(folder / "logits.f32")
     if not 2 <= expected.std() <= 3.2:
@@ -344,14 +315,6 @@ def write_case(case: Case, tokens: list[int]) -> str | None:
         )
         model.to(case.dtype).save_pretrained(folder, max_shard_size="80KB" if case.in_parts else "1GB")
         (folder / "generation_config.json").unlink()
-    if not parts:
-        return None
-
-    divergence = mean_kl(expected, llama_cpp_logits(parts[0], tokens))
-    if not divergence < (BLOCK_BOUND if case.blocks else LLAMA_CPP_BOUNDS[FLOAT_TYPES[case.dtype]]):
-        raise SystemExit(f"llama.cpp differs from transformers on {case.name}: mean KL {divergence:.1e}")
-    digest = hashlib.sha256(b"".join(part.read_bytes() for part in parts)).hexdigest()
-    return f"{case.name}\t{divergence:.1e}\t{digest}"
 
 
 def write_decoded_blocks(rng: np.random.Generator) -> None:
@@ -369,23 +332,14 @@ def write_decoded_blocks(rng: np.random.Generator) -> None:
 
 
 def main() -> None:
-    quiet = llama_cpp.llama_log_callback(lambda level, text, user: None)
-    llama_cpp.llama_log_set(quiet, ctypes.c_void_p())
-    llama_cpp.llama_backend_init()
     shutil.rmtree(FIXTURES, ignore_errors=True)
     FIXTURES.mkdir()
     rng = np.random.default_rng(0)
     tokens = [int(token) for token in rng.integers(0, VOCABULARY, PROMPT_TOKENS)]
     (FIXTURES / "tokens.json").write_text(json.dumps(tokens) + "\n", encoding="utf-8")
     write_decoded_blocks(rng)
-    lines = [
-        f"# llama-cpp-python {llama_cpp.__version__} against transformers {transformers.__version__}",
-        "model\tmean KL\tSHA-256 of the GGUF file, or of its parts end to end",
-        *filter(None, (write_case(case, tokens) for case in cases())),
-    ]
-    (FIXTURES / "llama_cpp.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    print(*lines, sep="\n")
-    llama_cpp.llama_log_set(llama_cpp.llama_log_callback(), ctypes.c_void_p())
+    for case in cases():
+        write_case(case, tokens)
 
 
 if __name__ == "__main__":

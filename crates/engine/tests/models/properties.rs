@@ -8,33 +8,16 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
-use surefoot_core::{ErrorKind, Result};
 use surefoot_models::Checkpoint;
 use surefoot_models::gguf::{Gguf, Value};
 
-use crate::draft::Draft;
+use crate::editable::GgufFile;
 use crate::fixture::Fixture;
+use crate::soundness::assert_sound;
 
 const MODELS: [&str; 6] = ["llama_3", "llama_yarn", "qwen2", "gemma3", "phi3_longrope", "gpt2"];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;
-
-/// Either the model is refused as a model, or every weight reads at its full size.
-fn assert_sound(opened: Result<Checkpoint>) {
-    let read_all = |checkpoint: Checkpoint| {
-        let (graph, weights) = checkpoint.build(checkpoint.spec().context.min(8), None)?;
-        let mut bytes = vec![];
-        for (index, info) in graph.weights().iter().enumerate() {
-            weights.read(index, 0..info.rows, &mut bytes)?;
-            assert_eq!(bytes.len() as u64, info.bytes());
-        }
-        checkpoint.export().map(drop)
-    };
-    if let Err(error) = opened.and_then(read_all) {
-        assert_eq!(error.kind(), ErrorKind::Model, "{error}");
-        assert!(!error.to_string().contains(char::is_control), "{error:?}");
-    }
-}
 
 fn edits() -> impl Strategy<Value = Vec<(usize, u8)>> {
     vec((0..HEADER_BYTES, prop_oneof![any::<u8>(), select(b"\0\x01\xff0189".to_vec())]), 1..4)
@@ -90,11 +73,11 @@ proptest! {
         texts in vec(".{0,6}", 0..8),
         numbers in vec(any::<i32>(), 0..8),
     ) {
-        let draft = Draft { keys, tensors: BTreeMap::new() }
+        let file = GgufFile { keys, tensors: BTreeMap::new() }
             .set("texts", Value::array(texts.iter().map(String::as_str)))
             .set("numbers", Value::array(numbers.clone()));
-        let file = Gguf::from_bytes("draft.gguf", draft.bytes()).unwrap();
-        prop_assert_eq!(Draft::with_keys(file.metadata()).keys, draft.keys);
+        let (keys, file) = (&file.keys, Gguf::from_bytes("edited.gguf", file.bytes()).unwrap());
+        prop_assert_eq!(&GgufFile::with_keys(file.metadata()).keys, keys);
         prop_assert_eq!(file.metadata().strings("texts").unwrap().unwrap(), texts);
         prop_assert_eq!(file.metadata().integers::<i32>("numbers").unwrap().unwrap(), numbers);
     }
@@ -113,10 +96,10 @@ proptest! {
 
     #[test]
     fn any_values_of_gguf_keys(name in select(&MODELS), changes in vec((any::<Index>(), gguf_values()), 1..3)) {
-        let mut draft = Draft::read(&Fixture(name).gguf_path());
-        let keys: Vec<_> = draft.keys.keys().cloned().collect();
-        draft.keys.extend(changes.into_iter().map(|(key, value)| (key.get(&keys).clone(), value)));
-        assert_sound(draft.open());
+        let mut file = GgufFile::read(&Fixture(name).gguf_path());
+        let keys: Vec<_> = file.keys.keys().cloned().collect();
+        file.keys.extend(changes.into_iter().map(|(key, value)| (key.get(&keys).clone(), value)));
+        assert_sound(file.open());
     }
 
     #[test]

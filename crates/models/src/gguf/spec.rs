@@ -71,6 +71,9 @@ const NOT_IMPLEMENTED: [(&str, f32); 16] = [
     ("rope.scaling.extrapolation_factor", 1.0),
 ];
 
+/// Present when the matrices are stored rotated, and their inputs must be rotated to match.
+const ROTATED_WEIGHTS: &str = "prism.hadamard.version";
+
 const DIVISORS: &str = "rope_freqs.weight";
 const SHORT_DIVISORS: &str = "rope_factors_short.weight";
 const LONG_DIVISORS: &str = "rope_factors_long.weight";
@@ -212,6 +215,9 @@ impl Keys<'_> {
                 return Err(self.refuse(key));
             }
         }
+        if self.metadata.get(ROTATED_WEIGHTS).is_some() {
+            return Err(unsupported_setting(self.metadata.file(), ROTATED_WEIGHTS));
+        }
         if self.metadata.boolean(&self.name(CAUSAL))? == Some(false) {
             return Err(self.refuse(CAUSAL));
         }
@@ -251,7 +257,8 @@ pub(crate) fn read_spec(metadata: &Metadata, tensors: &mut BTreeMap<String, Stor
         .outline(hidden, keys.size(KEY_LENGTH)?.unwrap_or(if gemma { 256 } else { hidden / heads.max(1) }));
 
     let tensor = |parameter: Parameter| tensors.get(&parameter.gguf_name());
-    let biased = |part: Part| tensor(Parameter { part, layer: Some(0), bias: true }).is_some();
+    let has = |part: Part, bias| tensor(Parameter { part, layer: Some(0), bias }).is_some();
+    let biased = |part| has(part, true);
     let embedding = tensor(Parameter::of(Part::TokenEmbedding)).and_then(|tensor| tensor.shape().first());
     let named = metadata.string(&keys.name(ACTIVATION))?.map(|name| activation(file, ACTIVATION, name));
     let mut spec = Spec {
@@ -272,6 +279,7 @@ pub(crate) fn read_spec(metadata: &Metadata, tensors: &mut BTreeMap<String, Stor
         },
         activation: named.unwrap_or(Ok(outline.activation))?,
         pairing: family.gguf_pairing(),
+        fused_qkv: has(Part::Qkv, false),
         tied: tensor(Parameter::of(Part::Output)).is_none(),
         ..outline
     };

@@ -32,12 +32,12 @@ impl Tensor {
 
 /// A GGUF file.
 #[derive(Clone, Debug, Default)]
-pub struct Draft {
+pub struct GgufFile {
     pub keys: BTreeMap<String, Value>,
     pub tensors: BTreeMap<String, Tensor>,
 }
 
-impl Draft {
+impl GgufFile {
     /// No tensors yet.
     pub fn with_keys(metadata: &Metadata) -> Self {
         let keys = metadata.iter().filter(|(key, _)| !key.starts_with("split."));
@@ -47,14 +47,14 @@ impl Draft {
     /// A file, or all the parts of one, merged.
     pub fn read(path: &Path) -> Self {
         let file = Gguf::open(path).unwrap();
-        let mut draft = Self::with_keys(file.metadata());
+        let mut copy = Self::with_keys(file.metadata());
         for tensor in file.tensors() {
             let mut bytes = vec![0; tensor.bytes() as usize];
             tensor.read(0, &mut bytes).unwrap();
             let (shape, code) = (tensor.shape().to_vec(), type_code(tensor.format().unwrap()));
-            draft.tensors.insert(tensor.name().to_owned(), Tensor { shape, code, bytes });
+            copy.tensors.insert(tensor.name().to_owned(), Tensor { shape, code, bytes });
         }
-        draft
+        copy
     }
 
     pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
@@ -64,6 +64,15 @@ impl Draft {
 
     pub fn add(mut self, name: &str, tensor: Tensor) -> Self {
         self.tensors.insert(name.to_owned(), tensor);
+        self
+    }
+
+    /// With the tensors whose names have `part` in them multiplied by `factor`.
+    pub fn scaled(mut self, part: &str, factor: f32) -> Self {
+        for (_, tensor) in self.tensors.iter_mut().filter(|(name, _)| name.contains(part)) {
+            let values: Vec<_> = tensor.values().iter().map(|value| value * factor).collect();
+            *tensor = Tensor::of(&tensor.shape, &values);
+        }
         self
     }
 
@@ -95,7 +104,7 @@ impl Draft {
     }
 
     pub fn open(&self) -> Result<Checkpoint> {
-        Checkpoint::from_gguf(Gguf::from_bytes("draft.gguf", self.bytes())?)
+        Checkpoint::from_gguf(Gguf::from_bytes("edited.gguf", self.bytes())?)
     }
 }
 
@@ -105,12 +114,12 @@ pub fn start(tensors: u64, keys: u64) -> Vec<u8> {
 }
 
 /// A safetensors file. New entries may point at bytes that others already use.
-pub struct Safetensors {
+pub struct SafetensorsFile {
     pub header: Map<String, serde_json::Value>,
     data: Vec<u8>,
 }
 
-impl Safetensors {
+impl SafetensorsFile {
     pub fn parse(file: &[u8]) -> Self {
         let (len, rest) = file.split_first_chunk().unwrap();
         let (header, data) = rest.split_at(u64::from_le_bytes(*len) as usize);
