@@ -8,7 +8,8 @@ use std::time::Instant;
 
 use surefoot_core::{
     Activation, Backend, Bindings, Format, Graph, GraphBuilder, Index, Limits, Norm, NormKind, Output,
-    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Projection, Result, Role, Rope, Sampling, Step, WeightInfo,
+    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Program, Projection, Result, Role, Rope, Sampling, Step,
+    WeightInfo,
 };
 use surefoot_wgpu::{Api, Switches};
 
@@ -80,31 +81,36 @@ fn median(mut seconds: Vec<f64>) -> f64 {
     1e6 * seconds[seconds.len() / 2]
 }
 
-fn measure(backend: &dyn Backend, graph: &Graph, tokens: usize, depth: usize) -> Result<String> {
-    let pages = (depth + tokens).div_ceil(PAGE_TOKENS);
-    let limits = Limits { tokens, sequences: 1, outputs: 1, context: depth + tokens, pages: vec![pages] };
-    let (plan, bindings) = (Plan::new(graph, backend.fusions(), limits)?, load(backend, graph, pages)?);
-    let (mut step, mut output) = (Step::default(), Output::default());
-    let ids = Vec::from_iter((0..tokens).map(|i| (i % PIECE_ROWS) as u32));
-    step.push_sequence(&ids, depth, &[Vec::from_iter(0..pages as u32)], None);
-    step.want(tokens - 1, Sampling::GREEDY, &[], &[]);
+/// One tuning's programs, plain and profiled, each after its first step has compiled its kernels.
+fn prepare(
+    backend: &dyn Backend,
+    plan: &Plan,
+    bindings: &Bindings,
+    step: &Step,
+) -> Result<[Box<dyn Program>; 2]> {
+    let warm = |profiled| {
+        let mut program = backend.compile(plan.clone().with_profile(profiled), bindings.clone())?;
+        program.run(step)?;
+        program.wait(&mut Output::default())?;
+        Ok::<_, surefoot_core::Error>(program)
+    };
+    Ok([warm(false)?, warm(true)?])
+}
 
-    let mut program = backend.compile(plan.clone(), bindings.clone())?;
-    let (mut recording, mut running) = (vec![], vec![]);
-    for _ in 0..if tokens < 64 { 60 } else { 5 } {
+fn measure([mut plain, mut profiled]: [Box<dyn Program>; 2], step: &Step) -> Result<String> {
+    let (mut recording, mut running, mut output) = (vec![], vec![], Output::default());
+    for _ in 0..if step.tokens().len() < 64 { 15 } else { 3 } {
         let start = Instant::now();
-        program.run(&step)?;
+        plain.run(step)?;
         let submitted = Instant::now();
-        program.wait(&mut output)?;
+        plain.wait(&mut output)?;
         recording.push((submitted - start).as_secs_f64() / LAYERS as f64);
         running.push(submitted.elapsed().as_secs_f64() / LAYERS as f64);
     }
-    let mut line = format!("first {:.2} s, ", recording[0] * LAYERS as f64);
-    line += &format!("record {:.1}, run {:.1}:", median(recording), median(running));
+    let mut line = format!("record {:.1}, run {:.1}:", median(recording), median(running));
 
-    let mut program = backend.compile(plan.with_profile(true), bindings)?;
-    program.run(&step)?;
-    program.wait(&mut output)?;
+    profiled.run(step)?;
+    profiled.wait(&mut output)?;
     // The embedding comes before the layers; the selection and two sampling kernels come after.
     let layers = &output.dispatches[1..output.dispatches.len() - 3];
     for (i, dispatch) in layers.iter().enumerate().take(layers.len() / LAYERS) {
@@ -125,11 +131,24 @@ fn main() -> Result<(), Box<dyn Error>> {
     let format =
         Format::ALL.into_iter().find(|known| known.name() == format).ok_or("that is not a format")?;
     let (tokens, depth) = (tokens.parse::<std::num::NonZero<usize>>()?.get(), depth.parse()?);
-    let (graph, features) = (graph(shape, format, depth + tokens)?, std::env::var("SUREFOOT_WGPU_FEATURES"));
-    for tuning in tunings {
-        let switches = Switches::parse(features.as_deref().unwrap_or("all"), tuning)?;
-        let backend = surefoot_wgpu::open_with(Api::Vulkan, 0, "vulkan:0", &switches)?;
-        let line = measure(&backend, &graph, tokens, depth).unwrap_or_else(|error| error.to_string());
+    let graph = graph(shape, format, depth + tokens)?;
+    let backend = surefoot_wgpu::open_with(Api::Vulkan, 0, "vulkan:0", &Switches::from_env()?)?;
+    let pages = (depth + tokens).div_ceil(PAGE_TOKENS);
+    let limits = Limits { tokens, sequences: 1, outputs: 1, context: depth + tokens, pages: vec![pages] };
+    let (plan, bindings) = (Plan::new(&graph, backend.fusions(), limits)?, load(&backend, &graph, pages)?);
+    let (mut step, ids) = (Step::default(), Vec::from_iter((0..tokens).map(|i| (i % PIECE_ROWS) as u32)));
+    step.push_sequence(&ids, depth, &[Vec::from_iter(0..pages as u32)], None);
+    step.want(tokens - 1, Sampling::GREEDY, &[], &[]);
+
+    // Compiling takes far longer than timing, so all the tunings compile at once.
+    let prepared: Vec<_> = std::thread::scope(|scope| {
+        let prepare = |tuning: &str| prepare(&backend.retuned(tuning)?, &plan, &bindings, &step);
+        let threads: Vec<_> = tunings.iter().map(|tuning| scope.spawn(move || prepare(tuning))).collect();
+        threads.into_iter().flat_map(|thread| thread.join()).collect()
+    });
+    for (tuning, programs) in tunings.iter().zip(prepared) {
+        let line = programs.and_then(|programs| measure(programs, &step));
+        let line = line.unwrap_or_else(|error| error.to_string());
         println!("{size} {format} {tokens}@{depth} [{tuning}] {line}");
     }
     Ok(())

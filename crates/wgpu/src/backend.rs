@@ -21,12 +21,20 @@ use crate::target::Target;
 pub struct WgpuBackend {
     allocator: Arc<Allocator>,
     pipelines: Arc<Pipelines>,
+    target: Target,
 }
 
 impl WgpuBackend {
     pub(crate) async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
         let gpu = Gpu::open(adapter, id, switches).await?;
-        Ok(Self { pipelines: Arc::new(Pipelines::new(&gpu)), allocator: Allocator::new(gpu) })
+        let (pipelines, target) = (Arc::new(Pipelines::new(&gpu)), gpu.target.clone());
+        Ok(Self { pipelines, target, allocator: Allocator::new(gpu) })
+    }
+
+    /// The same device, with its buffers and pipelines, under other tile sizes such as `splits=8`.
+    pub fn retuned(&self, tuning: &str) -> Result<Self> {
+        let target = self.target.clone().adjusted(&Switches::parse("all", tuning)?)?;
+        Ok(Self { allocator: Arc::clone(&self.allocator), pipelines: Arc::clone(&self.pipelines), target })
     }
 
     /// Loses the device as a driver's reset would, for tests of what happens next.
@@ -34,13 +42,9 @@ impl WgpuBackend {
         self.allocator.gpu.device.destroy();
     }
 
-    fn target(&self) -> &Target {
-        &self.allocator.gpu.target
-    }
-
     /// Fails for a plan that has a buffer too large to bind.
     fn exact_footprint(&self, plan: &Plan) -> Result<Footprint> {
-        let (target, graph) = (self.target(), plan.graph());
+        let (target, graph) = (&self.target, plan.graph());
         let mut footprint = Footprint {
             scratch: scratch_bytes(plan, &Schedule::new(target, plan, &|_| true)?),
             ..Footprint::default()
@@ -73,11 +77,11 @@ impl Backend for WgpuBackend {
     }
 
     fn step_tokens(&self) -> usize {
-        self.target().tuning.step_tokens
+        self.target.tuning.step_tokens
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        schedule::check(self.target(), graph)
+        schedule::check(&self.target, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
@@ -98,6 +102,6 @@ impl Backend for WgpuBackend {
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
-        Ok(Box::new(WgpuProgram::new(&self.allocator, &self.pipelines, plan, &bindings)?))
+        Ok(Box::new(WgpuProgram::new(&self.allocator, &self.pipelines, &self.target, plan, &bindings)?))
     }
 }

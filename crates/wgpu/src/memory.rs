@@ -115,7 +115,7 @@ impl Allocator {
 pub(crate) struct Weight {
     pub info: WeightInfo,
     pub buffers: Vec<Allocation>,
-    parts: Parts,
+    pub parts: Parts,
     /// The bits of its largest magnitude, if it is a matrix of F32 or BF16.
     largest: AtomicU32,
 }

@@ -13,6 +13,7 @@ use crate::placement::{Parts, require_binding};
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
 use crate::schedule::{Launch, Resource, Schedule};
+use crate::target::Target;
 
 /// A launch that some step has needed.
 struct Prepared {
@@ -34,6 +35,7 @@ struct Flight {
 pub(crate) struct WgpuProgram {
     allocator: Arc<Allocator>,
     pipelines: Arc<Pipelines>,
+    target: Target,
     plan: Plan,
     schedule: Schedule,
     weights: Vec<Arc<Weight>>,
@@ -58,10 +60,11 @@ impl WgpuProgram {
     pub fn new(
         allocator: &Arc<Allocator>,
         pipelines: &Arc<Pipelines>,
+        target: &Target,
         plan: Plan,
         bindings: &Bindings,
     ) -> Result<Self> {
-        let (target, graph) = (&allocator.gpu.target, plan.graph());
+        let graph = plan.graph();
         let weights: Vec<Arc<Weight>> =
             bindings.weights.iter().map(|weight| weight.get()).collect::<Result<_>>()?;
         let caches: Vec<Arc<Cache>> =
@@ -77,6 +80,7 @@ impl WgpuProgram {
             .flat_map(|weight| &weight.buffers)
             .chain(caches.iter().flat_map(|cache| &cache.buffers));
         if !weights.iter().map(|weight| shape(&weight.info)).eq(graph.weights().iter().map(shape))
+            || !weights.iter().all(|it| Parts::of_weight(target, &it.info).ok() == Some(it.parts))
             || !caches.iter().map(|cache| Some(cache.parts)).eq(planned)
             || !buffers.all(|buffer| buffer.belongs_to(allocator))
         {
@@ -108,6 +112,7 @@ impl WgpuProgram {
             due: vec![],
             allocator: Arc::clone(allocator),
             pipelines: Arc::clone(pipelines),
+            target: target.clone(),
             plan,
             schedule,
             weights,
@@ -132,7 +137,7 @@ impl WgpuProgram {
         batch::encode(step, counts, &mut self.words);
         let bytes = 4 * self.words.len() as u64;
         if bytes > self.buffer(Resource::Batch).size() {
-            let (target, what) = (&self.gpu().target, || "cannot run a step".to_owned());
+            let (target, what) = (&self.target, || "cannot run a step".to_owned());
             require_binding(
                 target,
                 bytes,
@@ -191,7 +196,7 @@ impl WgpuProgram {
     }
 
     fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
-        let grid = self.gpu().target.grid;
+        let grid = self.target.grid;
         if let Some(Prepared { pipeline, buffers }) = &self.prepared[at] {
             pass.set_pipeline(&pipeline.compute);
             pass.set_bind_group(0, buffers, &[]);
@@ -201,7 +206,7 @@ impl WgpuProgram {
 
     /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
     fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
-        let budget = (self.gpu().target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
+        let budget = (self.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
         let mut due = self.due.iter().peekable();
         loop {
             let mut encoder = self.gpu().encoder();

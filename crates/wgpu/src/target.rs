@@ -162,7 +162,7 @@ impl Target {
         let subgroups = offer.subgroups.clone().filter(|_| allowed.subgroups || allowed.matrix);
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
-        let mut target = Self {
+        let target = Self {
             dot: offer.dot && allowed.dot,
             matrix_side: offer.matrix_side.filter(|_| allowed.matrix && subgroups.is_some()),
             packed_tiles: offer.packed_tiles,
@@ -175,11 +175,16 @@ impl Target {
             tuning: Tuning::new(offer),
             limits,
         };
-        switches.tuning.iter().try_for_each(|(name, value)| target.adjust(name, *value))?;
-        let most = 1 << target.most_threads().max(1).ilog2();
-        let Tuning { threads, matvec_threads, draw_threads, .. } = &mut target.tuning;
+        target.adjusted(switches)
+    }
+
+    /// With the limits and sizes that `switches` names.
+    pub fn adjusted(mut self, switches: &Switches) -> Result<Self> {
+        switches.tuning.iter().try_for_each(|(name, value)| self.adjust(name, *value))?;
+        let most = 1 << self.most_threads().max(1).ilog2();
+        let Tuning { threads, matvec_threads, draw_threads, .. } = &mut self.tuning;
         [threads, matvec_threads, draw_threads].into_iter().for_each(|threads| *threads = most.min(*threads));
-        Ok(target)
+        Ok(self)
     }
 
     pub fn most_threads(&self) -> usize {
