@@ -19,28 +19,31 @@ var<workgroup> weights: array<vec4<f32>, TEAMS * PAGE>;
 var<workgroup> exchange: array<vec4<f32>, THREADS>;
 
 fn run(t: u32, group: u32) {
-    let tiles = batch[1].x;
-    if group / $GROUPS >= tiles {
+    if group / $GROUPS >= tile_count() {
         return;
     }
-    // Later tokens see more, so they start first.
-    let tile = batch[batch[0].w + tiles - 1u - group / $GROUPS];
+    let tile = tile_at(group / $GROUPS);
     let skipped = group % $GROUPS / ($KV_HEADS * $SHARING) * QUERIES;
-    if skipped >= tile.y {
+    if skipped >= tile.count {
         return;
     }
-    let first_row = tile.x + skipped;
-    let count = min(tile.y - skipped, QUERIES);
+    let first_row = tile.first + skipped;
+    let count = min(tile.count - skipped, QUERIES);
     let local_head = group % ($KV_HEADS * $SHARING);
     let head = $FIRST_KV_HEAD * $SHARING + local_head;
-    let token = token_at(first_row);
+    let token = cached_token(first_row);
     let team = t / 16u;
     let lane = t % 16u;
     // Spare queries repeat the last one.
     let queries_here = min(4u * team + vec4(0u, 1u, 2u, 3u), vec4(count - 1u));
     let rows = first_row + queries_here;
     let positions = token.position + queries_here;
-    let visible = positions + 1u - min(positions + 1u, vec4($WINDOW));
+    var earliest: vec4<u32>;
+    var latest: vec4<u32>;
+#for i 4
+    earliest[$i] = first_seen(tile, positions[$i]);
+    latest[$i] = last_seen(tile, positions[$i]);
+#end
 
     if lane < 4u {
         exchange[t].x = factor_of_queries(rows[lane], head) * $SCALE;
@@ -66,8 +69,8 @@ fn run(t: u32, group: u32) {
     var sums_$v_$i = vec4(0.0);
 #end
 #end
-    let begin = first_visible(token.position);
-    let end = token.position + count;
+    let begin = first_seen(tile, token.position);
+    let end = last_seen(tile, token.position + count - 1u) + 1u;
     for (var first = begin / PAGE * PAGE; first < end; first += PAGE) {
         let start = page_start(token, local_head / $SHARING, first);
 #for j 4
@@ -83,7 +86,7 @@ fn run(t: u32, group: u32) {
 #end
         }
 #for j 4
-        let seen$j = first + lane + 16u * $j - visible <= positions - visible;
+        let seen$j = first + lane + 16u * $j - earliest <= latest - earliest;
         scores$j = select(vec4(LOWEST), scores$j, seen$j);
 #end
         exchange[t] = max(max(scores0, scores1), max(scores2, scores3));

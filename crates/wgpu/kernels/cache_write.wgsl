@@ -11,7 +11,7 @@ fn run(t: u32, group: u32) {
     if row >= row_count() || i >= $KV_HEADS * QUADS {
         return;
     }
-    let token = token_at(row);
+    let token = cached_token(row);
     let head = $FIRST_KV_HEAD + i / QUADS;
     let quad = i % QUADS;
     let start = page_start(token, i / QUADS, token.position);

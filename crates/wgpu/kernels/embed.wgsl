@@ -15,6 +15,8 @@ fn run(t: u32, group: u32) {
     }
 #if BY_POSITION
     let index = token_at(row).position;
+#elif BY_SEGMENT
+    let index = batch_word(batch[1].y + row);
 #else
     var index = token_at(row).id;
     if (index & $SAMPLED) != 0u {

@@ -11,14 +11,10 @@ enable wgpu_cooperative_matrix;
 #include batch
 #include weights
 #include finish
+#include tile
 #read input: array<vec4<u32>>
 #read factors: array<f32>
 
-alias Inputs = $FRAGMENT<f16, A>;
-alias Weights = $FRAGMENT<f16, B>;
-alias Sums = $FRAGMENT<f32, C>;
-
-const SIDE = $SIDE;
 const DEPTH = $DEPTH;
 const TEAMS = $TOKEN_TEAMS * $ROW_TEAMS;
 const GROUP_TOKENS = $TOKEN_TEAMS * $TOKEN_FRAGMENTS * SIDE;
@@ -27,29 +23,10 @@ const GROUP_ROWS = $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
 // The tokens' lines come first, then each matrix's. The eight spare halves spread lines over the banks.
 const PITCH = DEPTH + 8u;
 const HALVES = (GROUP_TOKENS + $MATRICES * GROUP_ROWS) * PITCH;
-#if PACKED_TILES
-const UNIT = 8u;
-var<workgroup> tile: array<vec4<u32>, HALVES / UNIT>;
-#else
-const UNIT = 1u;
-var<workgroup> tile: array<f16, HALVES>;
-#end
 var<workgroup> results: array<f32, TEAMS * $MATRICES * SIDE * SIDE>;
 
 fn put(line: u32, octet: u32, halves: vec4<u32>) {
-    let at = line * (PITCH / UNIT) + octet * (8u / UNIT);
-#if PACKED_TILES
-    tile[at] = halves;
-#else
-#for i 4
-    tile[at + 2u * $i] = f16(unpack2x16float(halves[$i]).x);
-    tile[at + 2u * $i + 1u] = f16(unpack2x16float(halves[$i]).y);
-#end
-#end
-}
-
-fn to_halves(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
-    return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
+    put_octet(line * (PITCH / 8u) + octet, halves);
 }
 
 // Piece i of the input tile is eight values of one token.
@@ -113,11 +90,11 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         workgroupBarrier();
 #for k DEPTH_FRAGMENTS
 #for i TOKEN_FRAGMENTS
-        let a_$k_$i = coopLoadT<Inputs>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+        let a_$k_$i = coopLoadT<Left>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
 #end
 #for m MATRICES
 #for j ROW_FRAGMENTS
-        let b_$k_$m_$j = coopLoad<Weights>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+        let b_$k_$m_$j = coopLoad<Right>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
 #for i TOKEN_FRAGMENTS
         sums_$m_$i_$j = coopMultiplyAdd(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
 #end

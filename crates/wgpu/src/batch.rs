@@ -3,11 +3,11 @@
 //! | Entries | Words |
 //! |---|---|
 //! | 0 | tokens, outputs, the first output's entry, the first tile's entry |
-//! | 1 | tiles |
+//! | 1 | tiles, the word where the segments start |
 //! | one for each token | id, position, the word where its page tables start, their length |
-//! | three for each output | row, top-k, noise key; temperature, top-p, min-p, repeat penalty; the penalties' word, their count, the mask's word or 0 |
-//! | one for each tile | its first row, its rows |
-//! | the rest | page tables, penalties, masks |
+//! | three for each output | row, top-k, noise key; temperature, top-p, min-p, repeat penalty; the penalties' word, their count, the mask's word or 0, the row after its sequence |
+//! | one for each tile | its first row, its rows, its sequence's first row, the row after its sequence |
+//! | the rest | page tables, penalties, masks, segments |
 
 use surefoot_core::{Limits, PAGE_TOKENS, Sequence, Step};
 
@@ -45,7 +45,7 @@ pub(crate) fn usual_bytes(limits: &Limits) -> usize {
     const PENALTY_BYTES: usize = 64 << 10;
     let entries = HEADER_ENTRIES + 2 * limits.tokens + 3 * limits.outputs;
     let pages = limits.sequences.saturating_mul(limits.pages.len() * limits.context.div_ceil(PAGE_TOKENS));
-    (16 * entries + PENALTY_BYTES).saturating_add(pages.saturating_mul(4))
+    (16 * entries + 4 * limits.tokens + PENALTY_BYTES).saturating_add(pages.saturating_mul(4))
 }
 
 pub(crate) fn encode(step: &Step, counts: Counts, words: &mut Vec<u32>) {
@@ -58,7 +58,7 @@ pub(crate) fn encode(step: &Step, counts: Counts, words: &mut Vec<u32>) {
 
     words.clear();
     words.extend(narrow([counts.tokens, counts.outputs, outputs_at, tiles_at]));
-    words.extend(narrow([counts.tiles, 0, 0, 0]));
+    words.extend(narrow([counts.tiles, masks_at + step.masks().len(), 0, 0]));
     for sequence in step.sequences() {
         let (pages, count) = (pages_at + sequence.page_offset(0), sequence.page_count());
         for row in sequence.rows.clone() {
@@ -73,14 +73,16 @@ pub(crate) fn encode(step: &Step, counts: Counts, words: &mut Vec<u32>) {
             [sampling.temperature, sampling.top_p, sampling.min_p, sampling.repeat_penalty].map(f32::to_bits),
         );
         let mask = if wanted.mask.is_empty() { 0 } else { masks_at + wanted.mask.start };
-        words.extend(narrow([penalties_at + 2 * penalties.start, penalties.len(), mask, 0]));
+        let end = step.pooled_rows(wanted).end;
+        words.extend(narrow([penalties_at + 2 * penalties.start, penalties.len(), mask, end]));
     }
     for Sequence { rows, .. } in step.sequences() {
         for first in rows.clone().step_by(TILE_TOKENS) {
-            words.extend(narrow([first, TILE_TOKENS.min(rows.end - first), 0, 0]));
+            words.extend(narrow([first, TILE_TOKENS.min(rows.end - first), rows.start, rows.end]));
         }
     }
     words.extend(step.pages());
     words.extend(bytemuck::cast_slice::<_, u32>(step.penalties()));
     words.extend(step.masks());
+    words.extend(step.segments());
 }

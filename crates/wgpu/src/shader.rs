@@ -22,12 +22,12 @@ macro_rules! sources {
     };
 }
 
-pub(crate) const KERNELS: &[(&str, &str)] = sources!("":
-    "attention_decode", "attention_merge", "attention_prefill", "cache_write", "embed", "map", "matmul",
-    "matmul_cooperative", "matvec", "norm", "rope", "sample_draw", "sample_rank");
+pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
+    "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill", "cache_write",
+    "embed", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "sample_draw", "sample_rank");
 
-const PARTS: &[(&str, &str)] = sources!("parts/":
-    "activation", "batch", "cache", "entry", "finish", "heads", "input", "ranks", "reduce", "weights");
+pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
+    "activation", "batch", "cache", "entry", "finish", "heads", "input", "ranks", "reduce", "tile", "weights");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {
@@ -102,6 +102,9 @@ pub(crate) struct Source {
     pub wgsl: String,
     /// In the order of their binding numbers.
     pub buffers: Vec<Declared>,
+    /// The lines that it was made from, by address.
+    #[cfg(test)]
+    pub lines: std::collections::BTreeSet<*const u8>,
 }
 
 impl Shader {
@@ -165,6 +168,8 @@ impl<'a> Expansion<'a> {
     fn lines(&mut self, mut lines: &[&'a str]) -> Result<(), String> {
         while let [line, rest @ ..] = lines {
             let mut rest = rest;
+            #[cfg(test)]
+            self.out.lines.insert(line.as_ptr());
             match line.split_once(' ') {
                 Some(("#include", name)) => self.file(PARTS, name)?,
                 Some((access @ ("#read" | "#write"), declaration)) => {

@@ -61,6 +61,10 @@ pub(crate) struct Tuning {
     pub splits: usize,
     /// The most queries in a workgroup of `attention_prefill`.
     pub queries: usize,
+    /// The most heads in a workgroup of `attention_cooperative` (0 is not to use it), and the most
+    /// positions that it stages at a time.
+    pub group_heads: usize,
+    pub keys: usize,
     pub draw_threads: usize,
     pub step_tokens: usize,
     /// The arithmetic in one submission: a small part of the two seconds that a watchdog allows.
@@ -84,6 +88,8 @@ impl Tuning {
             unsplit_positions: 512,
             splits: 4,
             queries: 16,
+            group_heads: 1,
+            keys: 32,
             draw_threads: 256,
             step_tokens: 128,
             submission_megaflops: 20_000,
@@ -96,6 +102,7 @@ impl Tuning {
             large_tile: tile([2, 2], [4, 2], 32),
             splits: 8,
             queries: 32,
+            group_heads: 2,
             draw_threads: 1024,
             step_tokens: 512,
             submission_megaflops: 200_000,
@@ -221,6 +228,7 @@ impl Target {
             ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
             ("matvec_tokens", 1..=64, &mut tuning.matvec_tokens),
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
+            ("group_heads", 0..=4, &mut tuning.group_heads),
             ("splits", 2..=64, &mut tuning.splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
@@ -231,6 +239,7 @@ impl Target {
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
             ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
             ("queries", 4..=32, &mut tuning.queries),
+            ("keys", 32..=64, &mut tuning.keys),
             ("draw_threads", 64..=1024, &mut tuning.draw_threads),
             ("large_token_teams", 1..=8, large_a),
             ("large_row_teams", 2..=8, large_b),

@@ -6,6 +6,12 @@ fn activate(x: f32) -> f32 {
     let series = u * (0.254829592 + u * (-0.284496736 + u * (1.421413741 + u * (-1.453152027 + u * 1.061405429))));
     let tail = 0.5 * series * exp(-z * z);
     return x * select(tail, 1.0 - tail, x > 0.0);
+#elif TANH
+    // Some drivers' own tanh overflows, and near zero only the series keeps its digits.
+    let y = x * x;
+    let series = x * (1.0 + y * (-1.0 / 3.0 + y * (2.0 / 15.0 - y * (17.0 / 315.0))));
+    let fall = exp(-2.0 * abs(x));
+    return select(series, sign(x) * (1.0 - fall) / (1.0 + fall), abs(x) > 0.2);
 #else
 #if GELU_TANH
     // (1 + tanh(u)) / 2 is the logistic function of 2u, which cannot overflow as tanh may.

@@ -32,3 +32,21 @@ fn token_at(row: u32) -> Token {
 fn output_at(index: u32) -> u32 {
     return batch[0].z + 3u * index;
 }
+
+// A tile's neighbouring rows, and those of its whole sequence.
+struct Rows {
+    first: u32,
+    count: u32,
+    sequence_first: u32,
+    sequence_end: u32,
+}
+
+fn tile_count() -> u32 {
+    return batch[1].x;
+}
+
+// Later tokens see more, so their tiles come first.
+fn tile_at(index: u32) -> Rows {
+    let record = batch[batch[0].w + tile_count() - 1u - index];
+    return Rows(record.x, record.y, record.z, record.w);
+}

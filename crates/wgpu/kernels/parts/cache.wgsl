@@ -2,6 +2,8 @@
 //
 // For each page and head come the keys by quad and then by position, so that neighbouring threads
 // score neighbouring positions, and then the values by position and then by quad.
+//
+// With FULL it is a workspace for attention without a cache, in which a row is its own position.
 
 #if WRITES_CACHE
 #write cache: array<vec2<u32>>
@@ -11,10 +13,48 @@
 
 const PAGE = $PAGE_TOKENS;
 
+#if FULL
+fn cached_token(row: u32) -> Token {
+    return Token(0u, row, 0u, 0u);
+}
+
+fn page_of(token: Token, position: u32) -> u32 {
+    return position / PAGE;
+}
+
+fn first_seen(rows: Rows, position: u32) -> u32 {
+    return rows.sequence_first;
+}
+
+fn last_seen(rows: Rows, position: u32) -> u32 {
+    return rows.sequence_end - 1u;
+}
+#else
+fn cached_token(row: u32) -> Token {
+    return token_at(row);
+}
+
+fn page_of(token: Token, position: u32) -> u32 {
+    return batch_word(token.pages + $TABLE * token.page_count + position / PAGE);
+}
+
+fn first_visible(position: u32) -> u32 {
+    return position + 1u - min(position + 1u, $WINDOW);
+}
+
+// The ends of what the query at `position` of a tile sees.
+fn first_seen(rows: Rows, position: u32) -> u32 {
+    return first_visible(position);
+}
+
+fn last_seen(rows: Rows, position: u32) -> u32 {
+    return position;
+}
+#end
+
 // Where the page that holds `position` starts, for a head counted within this buffer.
 fn page_start(token: Token, kv_head: u32, position: u32) -> u32 {
-    let page = batch_word(token.pages + $TABLE * token.page_count + position / PAGE);
-    return (page * $KV_HEADS + kv_head) * 2u * QUADS * PAGE;
+    return (page_of(token, position) * $KV_HEADS + kv_head) * 2u * QUADS * PAGE;
 }
 
 fn key_at(start: u32, position: u32, quad: u32) -> u32 {
@@ -23,10 +63,6 @@ fn key_at(start: u32, position: u32, quad: u32) -> u32 {
 
 fn value_at(start: u32, position: u32, quad: u32) -> u32 {
     return start + (PAGE + position % PAGE) * QUADS + quad;
-}
-
-fn first_visible(position: u32) -> u32 {
-    return position + 1u - min(position + 1u, $WINDOW);
 }
 
 fn narrow(values: vec4<f32>) -> vec2<u32> {

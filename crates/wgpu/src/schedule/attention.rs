@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use surefoot_core::{Attention, CacheInfo, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
+use surefoot_core::{Attention, FullAttention, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
 
 use super::{Launch, Lowering, Resource, Span, When, refusal, table};
 use crate::batch::TILE_TOKENS;
@@ -19,35 +19,53 @@ const MOST_SPLIT_SEQUENCES: usize = 8;
 /// A value that is read head by head: its name in the shader, and what is done to each head.
 type Source = (&'static str, Value, HeadTransform);
 
-pub(super) fn check(target: &Target, cache: &CacheInfo) -> Result<()> {
+pub(super) fn check(target: &Target, head_dim: usize) -> Result<()> {
     let widest = WIDEST_HEAD.min(4 * target.most_threads());
-    if cache.head_dim <= widest {
+    if head_dim <= widest {
         return Ok(());
     }
     let why =
-        format!("its heads have {} values, and the wgpu back end takes {widest} at most", cache.head_dim);
+        format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
     Err(refusal("cannot run attention".to_owned(), why))
 }
 
-/// One buffer of one layer's cache.
-struct CachePart<'a> {
-    op: &'a Attention,
-    info: &'a CacheInfo,
-    part: usize,
+/// The heads of an attention op whose keys and values lie in one buffer.
+struct Heads {
+    queries: Source,
+    keys: Source,
+    values: Source,
+    output: Value,
+    head_dim: usize,
+    scale: f32,
+    /// Query heads for each key head.
+    sharing: usize,
     kv_heads: Range<usize>,
+    buffer: Resource,
+    /// The page table and the window. With none, the buffer is a workspace and attention is full.
+    paging: Option<(usize, usize)>,
 }
 
-impl CachePart<'_> {
+impl Heads {
     fn query_heads(&self) -> usize {
-        self.kv_heads.len() * self.op.heads / self.info.kv_heads
+        self.kv_heads.len() * self.sharing
     }
 
-    fn queries(&self) -> Source {
-        ("queries", self.op.query, self.op.query_transform)
+    fn bind_cache(&self, launch: &mut Launch) {
+        launch
+            .bind("cache", self.buffer)
+            .set("PAGE_TOKENS", PAGE_TOKENS)
+            .set("KV_HEADS", self.kv_heads.len())
+            .set("FIRST_KV_HEAD", self.kv_heads.start);
+        match self.paging {
+            Some((table, window)) => launch.set("TABLE", table).set("WINDOW", window),
+            None => launch.set("FULL", true),
+        };
     }
 
-    fn keys_and_values(&self) -> [Source; 2] {
-        [("keys", self.op.key, self.op.key_transform), ("values", self.op.value, HeadTransform::default())]
+    fn attend(&self, launch: &mut Launch) {
+        self.bind_cache(launch);
+        launch.set("SHARING", self.sharing).set("SCALE", self.scale);
+        launch.cost.flops_a_position = 4 * (self.query_heads() * self.head_dim) as u64;
     }
 }
 
@@ -70,14 +88,24 @@ impl Lowering<'_> {
         let partials = splits.then(|| self.workspace(0, rows, partial_words));
 
         for (part, kv_heads) in parts.iter().enumerate() {
-            let cache = CachePart { op, info, part, kv_heads };
-            self.decode(&cache, decode(false), None, output);
+            let heads = Heads {
+                queries: ("queries", op.query, op.query_transform),
+                keys: ("keys", op.key, op.key_transform),
+                values: ("values", op.value, HeadTransform::default()),
+                output,
+                head_dim: info.head_dim,
+                scale: op.scale,
+                sharing: op.heads / info.kv_heads,
+                kv_heads,
+                buffer: Resource::Cache { index: op.cache.index(), part },
+                paging: Some((info.table, info.window.unwrap_or(usize::MAX).min(u32::MAX as usize))),
+            };
+            self.decode(&heads, decode(false), None);
             if splits {
-                self.decode(&cache, decode(true), partials, output);
+                self.decode(&heads, decode(true), partials);
             }
             if limits.tokens > 1 {
-                self.cache_write(&cache, When::Prefill);
-                self.prefill(&cache, output);
+                self.prefill(&heads, When::Prefill);
             }
         }
         if let Some(partials) = partials {
@@ -90,56 +118,112 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    fn decode(&mut self, cache: &CachePart, when: When, partials: Option<Resource>, output: Value) {
-        let (tuning, head_dim) = (&self.target.tuning, cache.info.head_dim);
+    pub(super) fn full_attention(&mut self, op: &FullAttention, output: Value) {
+        let rows = self.plan.limits().tokens.next_multiple_of(PAGE_TOKENS);
+        let source = |name, value| (name, value, HeadTransform::default());
+        let heads = Heads {
+            queries: source("queries", op.query),
+            keys: source("keys", op.key),
+            values: source("values", op.value),
+            output,
+            head_dim: op.head_dim,
+            scale: op.scale,
+            sharing: 1,
+            kv_heads: 0..op.heads,
+            buffer: self.workspace(0, rows, op.heads * op.head_dim.next_multiple_of(4)),
+            paging: None,
+        };
+        self.prefill(&heads, When::Rows(1..=usize::MAX));
+    }
+
+    fn decode(&mut self, heads: &Heads, when: When, partials: Option<Resource>) {
+        let (tuning, head_dim) = (&self.target.tuning, heads.head_dim);
         let slice_lanes = head_dim.div_ceil(4).next_power_of_two();
         let splits = if partials.is_some() { tuning.splits } else { 1 };
         let mut launch = self.launch("attention_decode", tuning.threads.max(slice_lanes), Span::Tokens);
-        launch.groups_a_row(cache.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
+        launch.groups_a_row(heads.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
             when.clone();
         launch.set("SPLITS", splits).set("SLICE_LANES", slice_lanes);
-        self.attend(&mut launch, cache);
+        heads.attend(&mut launch);
         if let Some(partials) = partials {
-            launch.set("SPLIT", true).set("ALL_HEADS", cache.op.heads).bind("partials", partials);
+            let all_heads = self.width(heads.output) / head_dim;
+            launch.set("SPLIT", true).set("ALL_HEADS", all_heads).bind("partials", partials);
         } else {
-            self.write_heads(&mut launch, head_dim, output);
+            self.write_heads(&mut launch, head_dim, heads.output);
         }
 
         // It writes the cache itself if it has bindings to spare, and one rope table serves both.
         let mut fused = launch.clone();
-        let [keys, values] = cache.keys_and_values();
-        self.read_heads(fused.set("WRITES_CACHE", true), head_dim, &[cache.queries(), keys, values]);
-        let tables =
-            [cache.op.query_transform, cache.op.key_transform].map(|head| head.rope.map(|rope| rope.table));
+        self.read_heads(fused.set("WRITES_CACHE", true), head_dim, &[heads.queries, heads.keys, heads.values]);
+        let tables = [heads.queries, heads.keys].map(|(.., head)| head.rope.map(|rope| rope.table));
         if fused.buffers.len() <= self.target.buffers && tables[0] == tables[1] {
             return self.push(fused);
         }
-        self.cache_write(cache, when);
-        self.read_heads(&mut launch, head_dim, &[cache.queries()]);
+        self.cache_write(heads, when);
+        self.read_heads(&mut launch, head_dim, &[heads.queries]);
         self.push(launch);
     }
 
-    fn prefill(&mut self, cache: &CachePart, output: Value) {
-        let (target, head_dim) = (self.target, cache.info.head_dim);
-        let quads = head_dim.div_ceil(4);
+    fn prefill(&mut self, heads: &Heads, when: When) {
+        self.cache_write(heads, when.clone());
+        let mut launch = self.cooperative_flash(heads).unwrap_or_else(|| self.plain_flash(heads));
+        launch.when = when;
+        heads.attend(&mut launch);
+        self.read_heads(&mut launch, heads.head_dim, &[heads.queries]);
+        self.write_heads(&mut launch, heads.head_dim, heads.output);
+        self.push(launch);
+    }
+
+    fn plain_flash(&self, heads: &Heads) -> Launch {
+        let (target, quads) = (self.target, heads.head_dim.div_ceil(4));
         let room = (target.shared_bytes / (16 * quads + 4 * PAGE_TOKENS + 64)).min(target.most_threads() / 4);
         let queries = target.tuning.queries.min(1 << room.max(4).ilog2());
         let mut launch = self.launch("attention_prefill", 4 * queries, Span::Tiles);
         launch
-            .groups_a_row(cache.query_heads() * TILE_TOKENS / queries)
+            .groups_a_row(heads.query_heads() * TILE_TOKENS / queries)
             .set("LANE_QUADS", quads.div_ceil(16));
-        launch.when = When::Prefill;
-        self.attend(&mut launch, cache);
-        self.read_heads(&mut launch, head_dim, &[cache.queries()]);
-        self.write_heads(&mut launch, head_dim, output);
-        self.push(launch);
+        launch
     }
 
-    fn cache_write(&mut self, cache: &CachePart, when: When) {
-        let mut launch = self.quad_launch("cache_write", cache.kv_heads.len(), cache.info.head_dim);
+    /// `None` where there are no matrix units, or the head is too wide for shared memory.
+    fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
+        let (target, keys) = (self.target, self.target.tuning.keys);
+        let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
+        let fragments = heads.head_dim.div_ceil(side);
+        let threads = |group_heads: usize| TILE_TOKENS * group_heads / side * widest;
+        let fits = |&group_heads: &usize| {
+            let (lines, pitch) = (TILE_TOKENS * group_heads, fragments * side + 8);
+            let halves = (2 * keys * pitch + lines * (keys + 8)).max(lines * pitch);
+            let words = keys * lines + 4 * keys.max(lines) + threads(group_heads) + 4;
+            heads.sharing.is_multiple_of(group_heads)
+                && 2 * halves + 4 * words <= target.shared_bytes
+                && (lines..=target.most_threads().min(lines * keys / 8)).contains(&threads(group_heads))
+        };
+        let group_heads = (1..=target.tuning.group_heads).rev().find(fits)?;
+
+        // The sums pass through shared memory as many fragments at a time as the scores do.
+        let indices: Vec<_> = (0..fragments).map(|index| Defines::default().with("INDEX", index)).collect();
+        let passes = indices.chunks(keys / side).map(|pass| Defines::default().with("FRAGMENTS", pass.to_vec()));
+        let mut launch = self.launch("attention_cooperative", threads(group_heads), Span::Tiles);
+        launch
+            .groups_a_row(heads.query_heads() / group_heads)
+            .fragments(target, side)
+            .set("TILE_TOKENS", TILE_TOKENS)
+            .set("GROUP_HEADS", group_heads)
+            .set("KEYS", keys)
+            .set("KEY_FRAGMENTS", keys / side)
+            .set("HEAD_FRAGMENTS", fragments)
+            .set("PASSES", passes.collect::<Vec<_>>())
+            .set("LOADS", (keys * fragments * side / 8).div_ceil(threads(group_heads)))
+            .set("BINARY_SCALE", heads.scale * std::f32::consts::LOG2_E);
+        Some(launch)
+    }
+
+    fn cache_write(&mut self, heads: &Heads, when: When) {
+        let mut launch = self.quad_launch("cache_write", heads.kv_heads.len(), heads.head_dim);
         launch.set("WRITES_CACHE", true).when = when;
-        bind_cache(&mut launch, cache);
-        self.read_heads(&mut launch, cache.info.head_dim, &cache.keys_and_values());
+        heads.bind_cache(&mut launch);
+        self.read_heads(&mut launch, heads.head_dim, &[heads.keys, heads.values]);
         self.push(launch);
     }
 
@@ -149,12 +233,6 @@ impl Lowering<'_> {
         let mut launch = self.launch(kernel, THREADS, Span::Tokens);
         launch.spread(heads * head_dim.div_ceil(4), THREADS);
         launch
-    }
-
-    fn attend(&self, launch: &mut Launch, cache: &CachePart) {
-        bind_cache(launch, cache);
-        launch.set("SHARING", cache.op.heads / cache.info.kv_heads).set("SCALE", cache.op.scale);
-        launch.cost.flops_a_position = 4 * (cache.query_heads() * cache.info.head_dim) as u64;
     }
 
     /// The sources that turn must share their rope table.
@@ -184,14 +262,4 @@ impl Lowering<'_> {
             .set("OUTPUT_HEADS", self.width(output) / head_dim)
             .bind("output", self.value(output, Span::Tokens));
     }
-}
-
-fn bind_cache(launch: &mut Launch, cache: &CachePart) {
-    launch
-        .bind("cache", Resource::Cache { index: cache.op.cache.index(), part: cache.part })
-        .set("PAGE_TOKENS", PAGE_TOKENS)
-        .set("TABLE", cache.info.table)
-        .set("WINDOW", cache.info.window.unwrap_or(usize::MAX).min(u32::MAX as usize))
-        .set("KV_HEADS", cache.kv_heads.len())
-        .set("FIRST_KV_HEAD", cache.kv_heads.start);
 }

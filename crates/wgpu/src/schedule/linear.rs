@@ -198,9 +198,7 @@ impl Lowering<'_> {
             launch
                 .bind("input", halves)
                 .bind("factors", factors)
-                .set("FRAGMENT", if side == 8 { "coop_mat8x8" } else { "coop_mat16x16" })
-                .set("SIDE", side)
-                .set("PACKED_TILES", target.packed_tiles)
+                .fragments(target, side)
                 .set("PADDED_COLS", padded)
                 .set("DEPTH", tile.depth)
                 .set("DEPTH_FRAGMENTS", tile.depth / side)

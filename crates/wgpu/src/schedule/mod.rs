@@ -146,6 +146,13 @@ impl Launch {
         self.set("INPUTS", names).set("COLS", cols).set("WHOLE_QUADS", cols.is_multiple_of(4))
     }
 
+    /// What `tile.wgsl` needs.
+    fn fragments(&mut self, target: &Target, side: usize) -> &mut Self {
+        self.set("FRAGMENT", if side == 8 { "coop_mat8x8" } else { "coop_mat16x16" })
+            .set("SIDE", side)
+            .set("PACKED_TILES", target.packed_tiles)
+    }
+
     /// Names the functions of `reduce.wgsl` that the kernel calls.
     fn reductions(&mut self, names: &[&'static str]) -> &mut Self {
         let define = |&name: &&'static str| {
@@ -174,11 +181,8 @@ pub(crate) struct Schedule {
 pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
     for node in graph.nodes() {
         match node.op {
-            Op::Attention(ref op) => attention::check(target, graph.cache(op.cache))?,
-            Op::Embed { index: surefoot_core::Index::Segment, .. }
-            | Op::Activation { activation: surefoot_core::Activation::Tanh, .. } => {
-                return Err(unknown(node));
-            }
+            Op::Attention(ref op) => attention::check(target, graph.cache(op.cache).head_dim)?,
+            Op::FullAttention(ref op) => attention::check(target, op.head_dim)?,
             Op::Embed { .. }
             | Op::Norm { .. }
             | Op::Linear(_)
@@ -188,6 +192,7 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
             | Op::Add(..)
             | Op::Multiply(..)
             | Op::Select(_)
+            | Op::Pool { .. }
             | Op::Sample(_) => {}
             _ => return Err(unknown(node)),
         }
@@ -254,12 +259,14 @@ impl<'a> Lowering<'a> {
             }
             Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
             Op::Attention(ref attention) => self.attention(attention, outputs[0])?,
+            Op::FullAttention(ref attention) => self.full_attention(attention, outputs[0]),
             Op::Activation { input, activation } => {
                 self.map(&[input], outputs[0], span, (rows::activation_name(activation), true.into()));
             }
             Op::Add(a, b) => self.map(&[a, b], outputs[0], span, ("OPERATOR", "+".into())),
             Op::Multiply(a, b) => self.map(&[a, b], outputs[0], span, ("OPERATOR", "*".into())),
             Op::Select(input) => self.map(&[input], outputs[0], span, ("SELECT", true.into())),
+            Op::Pool { input, pooling } => self.pool(input, pooling, outputs[0], span),
             Op::Sample(logits) => self.sample(logits, span),
             _ => return Err(unknown(node)),
         }

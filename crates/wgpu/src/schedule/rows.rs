@@ -1,7 +1,7 @@
 //! Launches for the ops that treat each row on its own: embedding, norms, arithmetic and sampling.
 
 use surefoot_core::sampling::LARGEST_NOISE;
-use surefoot_core::{Activation, Index, Norm, NormKind, Result, SAMPLED, Value, WeightId};
+use surefoot_core::{Activation, Index, Norm, NormKind, Pooling, Result, SAMPLED, Value, WeightId};
 
 use super::{Launch, Lowering, Resource, Span, table};
 use crate::layout::Layout;
@@ -38,6 +38,7 @@ impl Lowering<'_> {
                 .set("MATRICES", 1)
                 .set("COLS", info.cols)
                 .set("BY_POSITION", index == Index::Position)
+                .set("BY_SEGMENT", index == Index::Segment)
                 .set("SAMPLED", SAMPLED as usize)
                 .set("VOCABULARY", self.graph().vocabulary())
                 .set("SCALE", scale);
@@ -63,6 +64,18 @@ impl Lowering<'_> {
         for (name, &input) in ["input", "other"].into_iter().zip(inputs) {
             launch.bind(name, self.value(input, span));
         }
+        self.push(launch);
+    }
+
+    pub(super) fn pool(&mut self, input: Value, pooling: Pooling, output: Value, span: Span) {
+        const THREADS: usize = 64;
+        let mut launch = self.launch("pool", THREADS, span);
+        launch
+            .spread(self.width(output), THREADS)
+            .set("COLS", self.width(output))
+            .set("MEAN", pooling == Pooling::Mean)
+            .bind("input", self.value(input, span))
+            .bind("output", self.value(output, span));
         self.push(launch);
     }
 

@@ -1,0 +1,198 @@
+// Flash attention on the matrix units: a workgroup for one tile of tokens and GROUP_HEADS heads that
+// share their keys. A line is one token and head, and each subgroup keeps the sums of SIDE lines.
+//
+// Which thread holds which sum is the driver's secret, so rescaling the sums takes a trip through
+// shared memory. That is kept rare: a line's weights are relative to a score that is raised only when
+// another passes it by HEADROOM.
+
+enable f16;
+enable wgpu_cooperative_matrix;
+
+#include entry
+#include batch
+#include heads
+#include cache
+#include tile
+
+const LINES = $TILE_TOKENS * $GROUP_HEADS;
+// The positions that are staged at a time.
+const KEYS = $KEYS;
+// A line's threads each weigh SHARE of the keys.
+const SHARE = KEYS * LINES / THREADS;
+const OCTETS = $HEAD_FRAGMENTS * SIDE / 8u;
+// In powers of two. It keeps weights far inside F16's range.
+const HEADROOM = 10.0;
+
+// The tile has the keys, the values and the weights. The queries pass through it first. The eight
+// spare halves spread lines over the banks.
+const PITCH = 8u * OCTETS + 8u;
+const WEIGHTS_AT = 2u * KEYS * PITCH;
+const WEIGHT_PITCH = KEYS + 8u;
+const HALVES = max(WEIGHTS_AT + LINES * WEIGHT_PITCH, LINES * PITCH);
+
+// Scores or sums: KEYS columns of every line, by columns or by lines.
+const BY_COLUMN = LINES + 4u;
+const BY_LINE = KEYS + 4u;
+var<workgroup> board: array<f32, max(KEYS * BY_COLUMN, LINES * BY_LINE)>;
+var<workgroup> exchange: array<f32, THREADS>;
+// One more than the first position of the last block in which some line's score was raised.
+var<workgroup> raised_at: atomic<u32>;
+
+// Piece i of the keys or of the values. Positions past the end, which may hold NaN, read as the last.
+fn fetch_keys(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<u32> {
+    let position = min(first + i % KEYS, end - 1u);
+    let start = page_start(token, kv_head, position);
+    let quads = min(i / KEYS * 2u + vec2(0u, 1u), vec2(QUADS - 1u));
+    return vec4(cache[key_at(start, position, quads.x)], cache[key_at(start, position, quads.y)]);
+}
+
+fn fetch_values(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<u32> {
+    let position = min(first + i / OCTETS, end - 1u);
+    let start = page_start(token, kv_head, position);
+    let quads = min(i % OCTETS * 2u + vec2(0u, 1u), vec2(QUADS - 1u));
+    return vec4(cache[value_at(start, position, quads.x)], cache[value_at(start, position, quads.y)]);
+}
+
+fn query_quad(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
+    return select(vec4(0.0), quad_of_queries(row, head, quad, position), quad < QUADS);
+}
+
+fn run(t: u32, group: u32) {
+    if group / $GROUPS >= tile_count() {
+        return;
+    }
+    let rows = tile_at(group / $GROUPS);
+    let local_head = group % $GROUPS * $GROUP_HEADS;
+    let kv_head = local_head / $SHARING;
+    let head = $FIRST_KV_HEAD * $SHARING + local_head;
+    let token = cached_token(rows.first);
+    let begin = first_seen(rows, token.position);
+    let end = last_seen(rows, token.position + rows.count - 1u) + 1u;
+#for l LOADS
+    var keys$l = fetch_keys(token, kv_head, t + $l * THREADS, begin, end);
+    var values$l = fetch_values(token, kv_head, t + $l * THREADS, begin, end);
+#end
+
+    // Spare lines repeat the last token.
+    let line = t % LINES;
+    let own = min(line % $TILE_TOKENS, rows.count - 1u);
+    let lowest = first_seen(rows, token.position + own);
+    let highest = last_seen(rows, token.position + own);
+    exchange[t] = factor_of_queries(rows.first + own, head + line / $TILE_TOKENS);
+    if t == 0u {
+        atomicStore(&raised_at, 0u);
+    }
+    workgroupBarrier();
+    for (var i = t; i < LINES * OCTETS; i += THREADS) {
+        let place = min(i / OCTETS % $TILE_TOKENS, rows.count - 1u);
+#for h 2
+        let quad$h = exchange[i / OCTETS] * query_quad(rows.first + place, head + i / OCTETS / $TILE_TOKENS, i % OCTETS * 2u + $h, token.position + place);
+#end
+        put_octet(i / OCTETS * (PITCH / 8u) + i % OCTETS, to_halves(quad0, quad1));
+    }
+    workgroupBarrier();
+    // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
+    let team_line = t / subgroup_width * SIDE % LINES;
+#for d HEAD_FRAGMENTS
+    let queries$d = coopLoadT<Left>(&tile[(team_line * PITCH + $d * SIDE) / UNIT], PITCH / UNIT);
+    var sums_$du: Sums;
+#end
+    var nothing: Sums;
+    var reference = LOWEST;
+    var total = 0.0;
+
+    for (var first = begin; first < end; first += KEYS) {
+        workgroupBarrier();
+#for l LOADS
+        let i$l = t + $l * THREADS;
+        if i$l < KEYS * OCTETS {
+            put_octet(i$l % KEYS * (PITCH / 8u) + i$l / KEYS, keys$l);
+            put_octet((KEYS + i$l / OCTETS) * (PITCH / 8u) + i$l % OCTETS, values$l);
+        }
+        keys$l = fetch_keys(token, kv_head, i$l, first + KEYS, end);
+        values$l = fetch_values(token, kv_head, i$l, first + KEYS, end);
+#end
+        workgroupBarrier();
+#for k KEY_FRAGMENTS
+        var scores$k = nothing;
+#for d HEAD_FRAGMENTS
+        scores$k = coopMultiplyAdd(queries$d, coopLoad<Right>(&tile[($k * SIDE * PITCH + $d * SIDE) / UNIT], PITCH / UNIT), scores$k);
+#end
+        coopStore(scores$k, &board[$k * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+#end
+        workgroupBarrier();
+
+        var largest = LOWEST;
+#for k KEYS
+        largest = max(largest, select(LOWEST, board[$k * BY_COLUMN + line] * $BINARY_SCALE, first + $k - lowest <= highest - lowest));
+#end
+        var fade = 1.0;
+        if largest > reference + HEADROOM {
+            fade = exp2(max(reference - largest, -126.0));
+            reference = largest;
+            total *= fade;
+            atomicStore(&raised_at, first + 1u);
+        }
+        for (var done = 0u; done < SHARE; done += 8u) {
+            let key = t / LINES * SHARE + done;
+#for h 2
+            let weights$h = vec4(
+#for k 4
+                select(0.0, exp2(board[(key + 4u * $h + $k) * BY_COLUMN + line] * $BINARY_SCALE - reference), first + key + 4u * $h + $k - lowest <= highest - lowest),
+#end
+            );
+#end
+            total += dot(weights0 + weights1, vec4(1.0));
+            put_octet((WEIGHTS_AT + line * WEIGHT_PITCH + key) / 8u, to_halves(weights0, weights1));
+        }
+        if workgroupUniformLoad(&raised_at) == first + 1u && first != begin {
+#each p PASSES
+#each f FRAGMENTS
+            coopStore(sums_$INDEX, &board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+#end
+            workgroupBarrier();
+            for (var i = 0u; i < SHARE; i++) {
+                board[(t / LINES * SHARE + i) * BY_COLUMN + line] *= fade;
+            }
+            workgroupBarrier();
+#each f FRAGMENTS
+            sums_$INDEX = coopLoad<Sums>(&board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+#end
+            workgroupBarrier();
+#end
+        }
+
+#for k KEY_FRAGMENTS
+        let weights$k = coopLoadT<Left>(&tile[(WEIGHTS_AT + team_line * WEIGHT_PITCH + $k * SIDE) / UNIT], WEIGHT_PITCH / UNIT);
+#for d HEAD_FRAGMENTS
+        sums_$du = coopMultiplyAdd(weights$k, coopLoadT<Right>(&tile[((KEYS + $k * SIDE) * PITCH + $d * SIDE) / UNIT], PITCH / UNIT), sums_$du);
+#end
+#end
+    }
+
+    exchange[t] = total;
+#each p PASSES
+#each f FRAGMENTS
+    coopStoreT(sums_$INDEX, &board[team_line * BY_LINE + $f * SIDE], BY_LINE);
+#end
+    drain(t, rows, head, $p * KEYS / 4u);
+#end
+}
+
+// Divides the board's sums by their lines' totals, and writes them from `first_quad` of each head.
+fn drain(t: u32, rows: Rows, head: u32, first_quad: u32) {
+    workgroupBarrier();
+    for (var i = t; i < LINES * KEYS / 4u; i += THREADS) {
+        let line = i / (KEYS / 4u);
+        let at = line * BY_LINE + i % (KEYS / 4u) * 4u;
+        var total = 0.0;
+        for (var part = 0u; part < THREADS; part += LINES) {
+            total += exchange[part + line];
+        }
+        if line % $TILE_TOKENS < rows.count {
+            let sums = vec4(board[at], board[at + 1u], board[at + 2u], board[at + 3u]);
+            put_quad(rows.first + line % $TILE_TOKENS, head + line / $TILE_TOKENS, first_quad + i % (KEYS / 4u), sums / total);
+        }
+    }
+    workgroupBarrier();
+}
