@@ -3,78 +3,20 @@
 //! `tune SIZE FORMAT TOKENS DEPTH [TUNING…]`, as in `tune 1b q4_k 1 64 "" matvec_lanes=32`, prints
 //! for each tuning the microseconds that a layer takes, and those of each of its kernels alone.
 
+#[path = "../src/tests/model.rs"]
+mod model;
+
 use std::error::Error;
 use std::time::Instant;
 
-use surefoot_core::{
-    Activation, Backend, Bindings, Format, Graph, GraphBuilder, Index, Limits, Norm, NormKind, Output,
-    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Program, Projection, Result, Role, Rope, Sampling, Step,
-    WeightInfo,
-};
+use model::Design;
+use surefoot_core::{Backend, Bindings, Format, Output, Plan, Program, Result, Step};
 use surefoot_wgpu::{Api, Switches};
 
 const LAYERS: usize = 16;
 
-/// Layers repeat their weights after this many, which is still more than a GPU's cache holds.
+/// These layers' weights are more than a GPU's cache holds.
 const DISTINCT_LAYERS: usize = 4;
-
-fn graph([width, hidden, head_dim]: [usize; 3], format: Format, positions: usize) -> Result<Graph> {
-    let mut graph = GraphBuilder::new();
-    let norm = Norm { kind: NormKind::Rms, gain: graph.table("gain", 1, width)?, bias: None, epsilon: 1e-5 };
-    let rope =
-        Rope { table: graph.table("rope", positions, head_dim)?, head_dim, pairing: Pairing::Adjacent };
-    let kv = 8 * head_dim;
-    let shapes =
-        [[width; 2], [kv, width], [kv, width], [width; 2], [hidden, width], [hidden, width], [width, hidden]];
-    let mut projections = vec![];
-    for [rows, cols] in shapes.repeat(DISTINCT_LAYERS) {
-        projections.push(Projection { weight: graph.matrix("matrix", format, rows, cols)?, bias: None });
-    }
-    let embedding = graph.matrix("embedding", format, PIECE_ROWS, width)?;
-    let mut x = graph.embed(embedding, Index::Token, 1.0)?;
-    for &[q, k, v, out, gate, up, down] in projections.as_chunks().0.iter().cycle().take(LAYERS) {
-        let normed = graph.norm(x, norm)?;
-        let (q, k, v) = (graph.linear(normed, q)?, graph.linear(normed, k)?, graph.linear(normed, v)?);
-        let heads = [graph.rope(q, rope)?, graph.rope(k, rope)?, v];
-        let attended = graph.attention(heads, head_dim, None, 0.1)?;
-        let out = graph.linear(attended, out)?;
-        x = graph.add(x, out)?;
-        let normed = graph.norm(x, norm)?;
-        let (gate, up) = (graph.linear(normed, gate)?, graph.linear(normed, up)?);
-        let gate = graph.activation(gate, Activation::Silu);
-        let product = graph.multiply(gate, up)?;
-        let down = graph.linear(product, down)?;
-        x = graph.add(x, down)?;
-    }
-    let last = graph.select(x)?;
-    graph.finish_sampling(last)
-}
-
-/// One piece of a weight: a few rows of noise, repeated.
-fn piece(info: &WeightInfo) -> Result<Vec<u8>> {
-    let spread = if info.role == Role::Matrix { 3.0 / (info.cols as f32).sqrt() } else { 1.0 };
-    let noise = |i: usize| ((i as f32 * 12.9898).sin() * 43758.547).fract() * 0.5 * spread;
-    let (values, mut bytes) = (Vec::from_iter((0..4 * info.cols).map(noise)), vec![0; 4 * info.row_bytes()]);
-    info.format.encode(&values, &mut bytes)?;
-    Ok(bytes.repeat(PIECE_ROWS / 4))
-}
-
-fn load(backend: &dyn Backend, graph: &Graph, pages: usize) -> Result<Bindings> {
-    let upload = |info: &WeightInfo| {
-        let (weight, piece) = (backend.create_weight(info)?, piece(info)?);
-        for first in (0..info.rows).step_by(PIECE_ROWS) {
-            backend.upload(&weight, first, &piece[..PIECE_ROWS.min(info.rows - first) * info.row_bytes()])?;
-        }
-        Ok(weight)
-    };
-    let weights = std::thread::scope(|scope| {
-        let threads: Vec<_> = graph.weights().iter().map(|info| scope.spawn(|| upload(info))).collect();
-        threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<_>>()
-    })?;
-    let caches =
-        graph.caches().iter().map(|info| backend.create_cache(info, pages)).collect::<Result<_>>()?;
-    Ok(Bindings { weights, caches })
-}
 
 fn median(mut seconds: Vec<f64>) -> f64 {
     seconds.sort_by(f64::total_cmp);
@@ -111,8 +53,8 @@ fn measure([mut plain, mut profiled]: [Box<dyn Program>; 2], step: &Step) -> Res
 
     profiled.run(step)?;
     profiled.wait(&mut output)?;
-    // The embedding comes before the layers; the selection and two sampling kernels come after.
-    let layers = &output.dispatches[1..output.dispatches.len() - 3];
+    // The embedding comes before the layers; the selection, the head and two sampling kernels come after.
+    let layers = &output.dispatches[1..output.dispatches.len() - 4];
     for (i, dispatch) in layers.iter().enumerate().take(layers.len() / LAYERS) {
         let times = layers[i..].iter().step_by(layers.len() / LAYERS).map(|dispatch| dispatch.seconds);
         line += &format!(" {:.6} {:.1}", dispatch.kernel, median(times.collect()));
@@ -125,20 +67,19 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [size, format, tokens, depth, tunings @ ..] = &args[..] else {
         return Err("usage: tune SIZE FORMAT TOKENS DEPTH [TUNING…]".into());
     };
-    let sizes = [("tiny", [256, 512, 32]), ("1b", [2048, 8192, 64]), ("8b", [4096, 14336, 128])];
-    let (_, shape) =
+    let sizes = [("tiny", [512, 8]), ("1b", [8192, 64]), ("8b", [14336, 128])];
+    let (_, [hidden, head_dim]) =
         sizes.into_iter().find(|known| known.0 == size).ok_or("the sizes are tiny, 1b and 8b")?;
     let format =
         Format::ALL.into_iter().find(|known| known.name() == format).ok_or("that is not a format")?;
     let (tokens, depth) = (tokens.parse::<std::num::NonZero<usize>>()?.get(), depth.parse()?);
-    let graph = graph(shape, format, depth + tokens)?;
+    let (layers, distinct_layers, positions) = (LAYERS, DISTINCT_LAYERS, depth + tokens);
+    let llama = Design { layers, distinct_layers, positions, heads: 32, kv_heads: 8, ..Design::SMALL };
+    let graph = Design { format, hidden, head_dim, ..llama }.graph()?;
     let backend = surefoot_wgpu::open_with(Api::Vulkan, 0, "vulkan:0", &Switches::from_env()?)?;
-    let pages = (depth + tokens).div_ceil(PAGE_TOKENS);
-    let limits = Limits { tokens, sequences: 1, outputs: 1, context: depth + tokens, pages: vec![pages] };
-    let (plan, bindings) = (Plan::new(&graph, backend.fusions(), limits)?, load(&backend, &graph, pages)?);
-    let (mut step, ids) = (Step::default(), Vec::from_iter((0..tokens).map(|i| (i % PIECE_ROWS) as u32)));
-    step.push_sequence(&ids, depth, &[Vec::from_iter(0..pages as u32)], None);
-    step.want(tokens - 1, Sampling::GREEDY, &[], &[]);
+    let plan = Plan::new(&graph, backend.fusions(), model::limits(&graph, tokens, 1, positions))?;
+    let (bindings, step) =
+        (model::load(&backend, &graph, plan.limits())?, model::step(&graph, depth, tokens, 1));
 
     // Compiling takes far longer than timing, so all the tunings compile at once.
     let prepared: Vec<_> = std::thread::scope(|scope| {

@@ -35,8 +35,8 @@ const BY_COLUMN = LINES + 4u;
 const BY_LINE = KEYS + 4u;
 var<workgroup> board: array<f32, max(KEYS * BY_COLUMN, LINES * BY_LINE)>;
 var<workgroup> exchange: array<f32, THREADS>;
-// One more than the first position of the last block in which some line's score was raised.
-var<workgroup> raised_at: atomic<u32>;
+// Whether some line's sums must be rescaled for this block of keys.
+var<workgroup> stale: atomic<u32>;
 
 // Piece i of the keys or of the values. Positions past the end, which may hold NaN, read as the last.
 fn fetch_keys(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<u32> {
@@ -58,9 +58,12 @@ fn query_quad(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
 }
 
 fn run(t: u32, group: u32) {
-    if group / $GROUPS >= tile_count() {
-        return;
+    if group / $GROUPS < tile_count() {
+        attend(t, group);
     }
+}
+
+fn attend(t: u32, group: u32) {
     let rows = tile_at(group / $GROUPS);
     let local_head = group % $GROUPS * $GROUP_HEADS;
     let kv_head = local_head / $SHARING;
@@ -79,9 +82,6 @@ fn run(t: u32, group: u32) {
     let lowest = first_seen(rows, token.position + own);
     let highest = last_seen(rows, token.position + own);
     exchange[t] = factor_of_queries(rows.first + own, head + line / $TILE_TOKENS);
-    if t == 0u {
-        atomicStore(&raised_at, 0u);
-    }
     workgroupBarrier();
     for (var i = t; i < LINES * OCTETS; i += THREADS) {
         let place = min(i / OCTETS % $TILE_TOKENS, rows.count - 1u);
@@ -93,6 +93,7 @@ fn run(t: u32, group: u32) {
     workgroupBarrier();
     // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
     let team_line = t / subgroup_width * SIDE % LINES;
+    // The `u` matches INDEX below, since a definition's number ends in one.
 #for d HEAD_FRAGMENTS
     let queries$d = coopLoadT<Left>(&tile[(team_line * PITCH + $d * SIDE) / UNIT], PITCH / UNIT);
     var sums_$du: Sums;
@@ -103,6 +104,9 @@ fn run(t: u32, group: u32) {
 
     for (var first = begin; first < end; first += KEYS) {
         workgroupBarrier();
+        if t == 0u {
+            atomicStore(&stale, 0u);
+        }
 #for l LOADS
         let i$l = t + $l * THREADS;
         if i$l < KEYS * OCTETS {
@@ -131,7 +135,7 @@ fn run(t: u32, group: u32) {
             fade = exp2(max(reference - largest, -126.0));
             reference = largest;
             total *= fade;
-            atomicStore(&raised_at, first + 1u);
+            atomicStore(&stale, u32(first != begin));
         }
         for (var done = 0u; done < SHARE; done += 8u) {
             let key = t / LINES * SHARE + done;
@@ -145,7 +149,7 @@ fn run(t: u32, group: u32) {
             total += dot(weights0 + weights1, vec4(1.0));
             put_octet((WEIGHTS_AT + line * WEIGHT_PITCH + key) / 8u, to_halves(weights0, weights1));
         }
-        if workgroupUniformLoad(&raised_at) == first + 1u && first != begin {
+        if workgroupUniformLoad(&stale) != 0u {
 #each p PASSES
 #each f FRAGMENTS
             coopStore(sums_$INDEX, &board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);

@@ -6,7 +6,9 @@
 // norm costs no pass of its own: the gain goes in while staging, and the divisor comes out at the end.
 
 #include entry
+#if !ONE_TOKEN
 #include batch
+#end
 #include reduce
 #include input
 #include weights

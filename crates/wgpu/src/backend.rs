@@ -37,11 +37,6 @@ impl WgpuBackend {
         Ok(Self { allocator: Arc::clone(&self.allocator), pipelines: Arc::clone(&self.pipelines), target })
     }
 
-    /// Loses the device as a driver's reset would, for tests of what happens next.
-    pub fn lose_device(&self) {
-        self.allocator.gpu.device.destroy();
-    }
-
     /// Fails for a plan that has a buffer too large to bind.
     fn exact_footprint(&self, plan: &Plan) -> Result<Footprint> {
         let (target, graph) = (&self.target, plan.graph());
@@ -56,6 +51,17 @@ impl WgpuBackend {
             footprint.cache += Parts::of_cache(target, cache, plan.limits().pages[cache.table])?.bytes();
         }
         Ok(footprint)
+    }
+}
+
+#[cfg(all(test, feature = "driver-tests"))]
+impl WgpuBackend {
+    pub(crate) fn gpu(&self) -> &Gpu {
+        &self.allocator.gpu
+    }
+
+    pub(crate) fn compiled_kernels(&self) -> Vec<&'static str> {
+        self.pipelines.compiled().keys().map(|shader| shader.kernel).collect()
     }
 }
 

@@ -22,6 +22,8 @@ mod schedule;
 mod shader;
 mod switches;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -28,7 +28,7 @@ impl Pipelines {
         Self { compiled: Mutex::default(), disk: DiskCache::open(gpu) }
     }
 
-    fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
+    pub fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
         self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

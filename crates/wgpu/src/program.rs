@@ -159,9 +159,8 @@ impl WgpuProgram {
             }
         }
 
-        let groups = self.schedule.launches.iter().map(|launch| launch.groups(counts));
         self.due.clear();
-        self.due.extend(groups.enumerate().filter(|&(_, groups)| groups > 0));
+        self.due.extend(self.schedule.due(counts));
         let new: Vec<_> =
             self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
         if !new.is_empty() {
@@ -207,20 +206,15 @@ impl WgpuProgram {
     /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
     fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
         let budget = (self.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
-        let mut due = self.due.iter().peekable();
-        loop {
-            let mut encoder = self.gpu().encoder();
-            let (mut pass, mut flops) = (encoder.begin_compute_pass(&Default::default()), 0);
-            while let Some(&launch) = due.next_if(|_| flops < budget) {
-                self.dispatch(&mut pass, launch);
-                flops = self.schedule.launches[launch.0].flops(counts).saturating_add(flops);
+        let mut encoder = self.gpu().encoder();
+        for (number, launches) in self.schedule.submissions(&self.due, counts, budget).enumerate() {
+            if number > 0 {
+                submissions.push(self.gpu().submit(std::mem::replace(&mut encoder, self.gpu().encoder()))?);
             }
-            drop(pass);
-            if due.peek().is_none() {
-                return Ok(encoder);
-            }
-            submissions.push(self.gpu().submit(encoder)?);
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            launches.iter().for_each(|&launch| self.dispatch(&mut pass, launch));
         }
+        Ok(encoder)
     }
 
     fn start(

@@ -116,6 +116,7 @@ impl Tuning {
                 matvec_threads: 64,
                 matvec_lanes: 16,
                 matvec_vectors: 4,
+                keys: 16,
                 draw_threads: 64,
                 submission_megaflops: 2_000,
                 ..integrated
@@ -239,7 +240,7 @@ impl Target {
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
             ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
             ("queries", 4..=32, &mut tuning.queries),
-            ("keys", 32..=64, &mut tuning.keys),
+            ("keys", 16..=64, &mut tuning.keys),
             ("draw_threads", 64..=1024, &mut tuning.draw_threads),
             ("large_token_teams", 1..=8, large_a),
             ("large_row_teams", 2..=8, large_b),

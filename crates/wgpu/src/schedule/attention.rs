@@ -24,8 +24,7 @@ pub(super) fn check(target: &Target, head_dim: usize) -> Result<()> {
     if head_dim <= widest {
         return Ok(());
     }
-    let why =
-        format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
+    let why = format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
     Err(refusal("cannot run attention".to_owned(), why))
 }
 
@@ -154,7 +153,11 @@ impl Lowering<'_> {
 
         // It writes the cache itself if it has bindings to spare, and one rope table serves both.
         let mut fused = launch.clone();
-        self.read_heads(fused.set("WRITES_CACHE", true), head_dim, &[heads.queries, heads.keys, heads.values]);
+        self.read_heads(
+            fused.set("WRITES_CACHE", true),
+            head_dim,
+            &[heads.queries, heads.keys, heads.values],
+        );
         let tables = [heads.queries, heads.keys].map(|(.., head)| head.rope.map(|rope| rope.table));
         if fused.buffers.len() <= self.target.buffers && tables[0] == tables[1] {
             return self.push(fused);
@@ -203,7 +206,8 @@ impl Lowering<'_> {
 
         // The sums pass through shared memory as many fragments at a time as the scores do.
         let indices: Vec<_> = (0..fragments).map(|index| Defines::default().with("INDEX", index)).collect();
-        let passes = indices.chunks(keys / side).map(|pass| Defines::default().with("FRAGMENTS", pass.to_vec()));
+        let passes =
+            indices.chunks(keys / side).map(|pass| Defines::default().with("FRAGMENTS", pass.to_vec()));
         let mut launch = self.launch("attention_cooperative", threads(group_heads), Span::Tiles);
         launch
             .groups_a_row(heads.query_heads() / group_heads)

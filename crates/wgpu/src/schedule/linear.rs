@@ -143,6 +143,10 @@ impl Lowering<'_> {
         }
 
         let mut launch = self.launch("matvec", threads, product.span);
+        if tokens == 1 {
+            // Without the batch, a normed QKV fits in WebGPU's eight bindings.
+            launch.buffers.clear();
+        }
         let inputs = match product.norm {
             Some(Norm { kind: NormKind::Rms, gain, bias: None, epsilon }) => {
                 launch.set("NORM", true).set("EPSILON", epsilon);

@@ -235,6 +235,29 @@ impl Schedule {
         require_binding(target, largest, what, "one activation", "")?;
         Ok(lowering.schedule)
     }
+
+    /// The launches of a step, each with its workgroups.
+    pub fn due(&self, counts: Counts) -> impl Iterator<Item = (usize, usize)> {
+        let groups = self.launches.iter().map(move |launch| launch.groups(counts));
+        groups.enumerate().filter(|&(_, groups)| groups > 0)
+    }
+
+    /// Cuts the launches that are [due](Self::due) into runs of at most `budget` flops, or of one launch.
+    pub fn submissions<'a>(
+        &self,
+        due: &'a [(usize, usize)],
+        counts: Counts,
+        budget: u64,
+    ) -> impl Iterator<Item = &'a [(usize, usize)]> {
+        let flops = move |&(at, _): &(usize, usize)| self.launches[at].flops(counts);
+        let mut spent = 0;
+        due.chunk_by(move |last, next| {
+            spent = flops(last).saturating_add(spent);
+            let joins = flops(next).saturating_add(spent) <= budget;
+            spent *= u64::from(joins);
+            joins
+        })
+    }
 }
 
 struct Lowering<'a> {

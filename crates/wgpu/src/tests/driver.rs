@@ -1,0 +1,199 @@
+//! A real driver's limits and faults, on the first adapter of this platform's first API.
+
+use surefoot_core::reference::Reference;
+use surefoot_core::{
+    Activation, Backend, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan, Program,
+    Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
+};
+
+use super::model::{Design, limits, load, step};
+use crate::{Api, Switches, WgpuBackend};
+
+/// With the features of `SUREFOOT_WGPU_FEATURES`.
+fn open(tuning: &str) -> WgpuBackend {
+    let api = [Api::Metal, Api::Dx12, Api::Vulkan].into_iter().find(|api| api.is_compiled()).unwrap();
+    let switches =
+        Switches { tuning: Switches::parse("", tuning).unwrap().tuning, ..Switches::from_env().unwrap() };
+    crate::open_with(api, 0, "gpu:0", &switches).unwrap()
+}
+
+fn compile(backend: &dyn Backend, graph: &Graph, limits: Limits) -> Result<Box<dyn Program>> {
+    let bindings = load(backend, graph, &limits)?;
+    backend.compile(Plan::new(graph, backend.fusions(), limits)?, bindings)
+}
+
+/// The outputs of one sequence that is fed in steps of `counts` tokens, for the last `wanted` of each.
+fn outputs(backend: &dyn Backend, graph: &Graph, counts: &[usize], wanted: usize) -> Result<Vec<Output>> {
+    let most = counts.iter().copied().max().unwrap();
+    let mut program = compile(backend, graph, limits(graph, most, wanted, counts.iter().sum()))?;
+    let mut start = 0;
+    let run = |&count: &usize| {
+        let (mut step, mut output) = (step(graph, start, count, wanted.min(count)), Output::default());
+        step.read_output();
+        start += count;
+        program.run(&step)?;
+        program.wait(&mut output).map(|()| output)
+    };
+    counts.iter().map(run).collect()
+}
+
+#[track_caller]
+fn assert_as_reference(backend: &dyn Backend, graph: &Graph, counts: &[usize], wanted: usize) {
+    let [actual, expected] = [backend, &Reference].map(|it| outputs(it, graph, counts, wanted).unwrap());
+    let width = graph.shape(graph.output()).width;
+    for (actual, expected) in actual.iter().zip(&expected) {
+        assert_eq!(
+            (actual.values.len(), actual.tokens.len()),
+            (expected.values.len(), expected.tokens.len())
+        );
+        for (row, (actual, expected)) in
+            actual.values.chunks(width).zip(expected.values.chunks(width)).enumerate()
+        {
+            let error: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+            let relative = (error / expected.iter().map(|x| x * x).sum::<f32>()).sqrt();
+            assert!(relative < 3e-3, "row {row} is off by {relative:e}");
+        }
+    }
+}
+
+#[test]
+fn weights_caches_and_logits_are_split_at_the_binding_limit() {
+    // The head takes 8 buffers, the gate 2, the cache 2 and the logits 2.
+    let design = Design { vocabulary: 1000, hidden: 256, positions: 256, ..Design::SMALL };
+    assert_as_reference(&open("binding_bytes=65536"), &design.graph().unwrap(), &[60, 60, 20, 1, 3], 20);
+}
+
+#[test]
+fn a_matrix_over_128_mib_runs_within_the_default_limit() {
+    let mut graph = GraphBuilder::new();
+    let weight = graph.matrix("tied", Format::F32, 140_000, 256).unwrap();
+    let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
+    let last = graph.select(embedded).unwrap();
+    let logits = graph.linear(last, surefoot_core::Projection { weight, bias: None }).unwrap();
+    // The last of these tokens lies in the second buffer.
+    assert_as_reference(&open("binding_bytes=134217728"), &graph.finish(logits).unwrap(), &[17, 1], 1);
+}
+
+#[test]
+fn launches_of_more_than_65535_workgroups_are_right() {
+    let mut graph = GraphBuilder::new();
+    let weight = graph.matrix("embedding", Format::F32, 1000, 4).unwrap();
+    let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
+    let activated = graph.activation(embedded, Activation::Silu);
+    let rows = graph.select(activated).unwrap();
+    // Each of the three launches has a workgroup for each token.
+    assert_as_reference(&open(""), &graph.finish(rows).unwrap(), &[65_535, 65_536, 151_936], 151_936);
+}
+
+#[test]
+fn every_kernel_is_right_on_a_folded_grid_and_in_many_submissions() {
+    let backend = open("grid=17,submission_megaflops=1,unsplit_positions=64");
+    assert_as_reference(&backend, &Design::SMALL.graph().unwrap(), &[300, 1, 5], 20);
+}
+
+#[test]
+fn a_lost_device_fails_every_call_and_the_health_check() {
+    let (backend, graph) = (open(""), Design::SMALL.graph().unwrap());
+    conformance::known_answer(&backend).unwrap();
+    let mut program = compile(&backend, &graph, limits(&graph, 1, 1, 64)).unwrap();
+    program.run(&step(&graph, 0, 1, 1)).unwrap();
+    backend.gpu().device.destroy();
+    // The step that was under way may still finish. No later one can.
+    let _ = program.wait(&mut Output::default());
+    let errors = [
+        program.run(&step(&graph, 1, 1, 1)).unwrap_err(),
+        program.wait(&mut Output::default()).unwrap_err(),
+        backend.create_weight(&graph.weights()[0]).unwrap_err(),
+        conformance::known_answer(&backend).unwrap_err(),
+    ];
+    for error in errors {
+        assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+        assert!(error.to_string().contains("gpu:0 stopped working"), "{error}");
+    }
+    conformance::known_answer(&open("")).unwrap();
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_that_the_device_outlives() {
+    let backend = open("memory_bytes=3000000");
+    let info =
+        WeightInfo { name: "large".into(), role: Role::Matrix, format: Format::F16, rows: 1000, cols: 1024 };
+    let first = backend.create_weight(&info).unwrap();
+    let error = backend.create_weight(&info).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(
+        error.to_string().contains("cannot hold large") && error.to_string().contains("is free"),
+        "{error}"
+    );
+    drop(first);
+    assert_eq!(backend.memory().unwrap().free, 3_000_000);
+
+    // The weights fit, and a step's activations do not.
+    let graph = Design::SMALL.graph().unwrap();
+    let error = compile(&backend, &graph, limits(&graph, 512, 512, 512)).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(error.to_string().contains("activations"), "{error}");
+    conformance::known_answer(&backend).unwrap();
+}
+
+#[test]
+fn the_footprint_is_what_a_program_takes() {
+    let (backend, graph) = (open(""), Design { format: Format::Q6_K, ..Design::SMALL }.graph().unwrap());
+    let limits = limits(&graph, 100, 4, 1000);
+    let footprint = backend.footprint(&Plan::new(&graph, backend.fusions(), limits.clone()).unwrap());
+    let _program = compile(&backend, &graph, limits).unwrap();
+    assert!(backend.peak_bytes().unwrap().abs_diff(footprint.total()) < 256);
+}
+
+#[test]
+fn validation_failures_and_panics_become_errors() {
+    let backend = open("");
+    let gpu = backend.gpu();
+    let invalid = || Ok(crate::native::unchecked_module(&gpu.device, "wrong", "fn main( {"));
+    let error = gpu.guard("compile", invalid).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(error.to_string().contains("gpu:0 cannot compile"), "{error}");
+    conformance::known_answer(&backend).unwrap();
+
+    let error = gpu.guard::<()>("run", || panic!("a fault in the driver")).unwrap_err();
+    assert!(error.to_string().contains("a fault in the driver"), "{error}");
+    assert_eq!(conformance::known_answer(&backend).unwrap_err().kind(), ErrorKind::Device);
+}
+
+#[test]
+fn buffers_of_another_plan_or_device_are_refused() {
+    let (backend, graph) = (open(""), Design::SMALL.graph().unwrap());
+    let plan = Plan::new(&graph, &[], limits(&graph, 1, 1, 128)).unwrap();
+    let narrower = Design { hidden: 256, ..Design::SMALL }.graph().unwrap();
+    let wrong = [
+        load(&backend, &narrower, plan.limits()),
+        load(&backend, &graph, &limits(&graph, 1, 1, 64)),
+        load(&open(""), &graph, plan.limits()),
+    ];
+    for bindings in wrong {
+        let error = backend.compile(plan.clone(), bindings.unwrap()).err().unwrap();
+        assert!(error.to_string().contains("another plan or device"), "{error}");
+    }
+}
+
+/// A browser can only poll.
+#[test]
+fn steps_finish_by_polling_alone_and_compile_only_what_they_need() {
+    let (backend, graph) = (open(""), Design::SMALL.graph().unwrap());
+    let mut program = compile(&backend, &graph, limits(&graph, 64, 1, 64)).unwrap();
+    assert_eq!(backend.compiled_kernels(), [""; 0]);
+    for start in 0..STEPS_IN_FLIGHT {
+        program.run(&step(&graph, start, 1, 1)).unwrap();
+    }
+    assert!(program.run(&step(&graph, STEPS_IN_FLIGHT, 1, 1)).is_err());
+    for _ in 0..STEPS_IN_FLIGHT {
+        while !program.is_ready().unwrap() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        let mut output = Output::default();
+        program.wait(&mut output).unwrap();
+        assert_eq!(output.tokens.len(), 1);
+    }
+    let kernels = backend.compiled_kernels();
+    assert!(kernels.contains(&"matvec") && !kernels.iter().any(|kernel| kernel.starts_with("matmul")));
+}

@@ -1,0 +1,98 @@
+//! What is launched for models of real size under the lowest limits. No device is needed.
+
+use surefoot_core::{ErrorKind, Format, Fusion, Plan, Result};
+
+use super::model::{Design, limits, step};
+use super::{baseline, offers, target};
+use crate::Switches;
+use crate::batch::Counts;
+use crate::placement::Parts;
+use crate::schedule::Schedule;
+use crate::target::Target;
+
+const LLAMA_8B: Design = Design {
+    format: Format::Q4_K,
+    layers: 32,
+    vocabulary: 128_256,
+    positions: 1 << 17,
+    hidden: 14336,
+    heads: 32,
+    kv_heads: 8,
+    head_dim: 128,
+    ..Design::SMALL
+};
+
+fn schedule(target: &Target, design: Design, outputs: usize) -> Result<(Plan, Schedule)> {
+    let graph = design.graph()?;
+    let plan = Plan::new(&graph, &Fusion::ALL, limits(&graph, 512, outputs, design.positions))?;
+    Schedule::new(target, &plan, &|_| true).map(|schedule| (plan, schedule))
+}
+
+#[test]
+fn no_buffer_of_a_large_model_passes_the_binding_limit() {
+    let target = target(&baseline());
+    let (plan, schedule) = schedule(&target, LLAMA_8B, 512).unwrap();
+    let (graph, limit) = (plan.graph(), 128 << 20);
+    let weights = graph.weights().iter().map(|info| Parts::of_weight(&target, info).unwrap());
+    let cache = Parts::of_cache(&target, &graph.caches()[0], plan.limits().pages[0]).unwrap();
+    assert_eq!(weights.clone().map(|parts| parts.len()).max(), Some(3));
+    assert_eq!((cache.len(), schedule.output.len()), (4, 2));
+    for parts in weights.chain([cache]) {
+        assert!(parts.iter().all(|items| items.len() as u64 * parts.item_bytes <= limit));
+    }
+    assert!(schedule.scratch.values().all(|&bytes| bytes <= limit));
+}
+
+#[test]
+fn what_cannot_be_split_is_refused_with_a_remedy() {
+    let target = target(&baseline());
+    let error = schedule(&target, Design { positions: 1 << 19, rope: None, ..LLAMA_8B }, 1).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(error.to_string().contains("KV cache") && error.to_string().contains("--context"), "{error}");
+    let error = schedule(&target, Design { head_dim: 1024, ..Design::SMALL }, 1).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Device);
+    assert!(error.to_string().contains("its heads have 1024 values"), "{error}");
+}
+
+#[test]
+fn a_layer_decodes_in_five_launches() {
+    for (offer, _) in offers() {
+        let launches = |layers| {
+            let (plan, schedule) = schedule(&target(&offer), Design { layers, ..Design::SMALL }, 1).unwrap();
+            schedule.due(Counts::of(&step(plan.graph(), 100, 1, 1))).count()
+        };
+        assert_eq!(launches(3) - launches(2), 5, "{:x}", offer.vendor);
+    }
+}
+
+#[test]
+fn a_long_prefill_is_cut_into_bounded_submissions() {
+    let target = target(&baseline());
+    let (plan, schedule) = schedule(&target, LLAMA_8B, 1).unwrap();
+    let counts = Counts::of(&step(plan.graph(), 4000, target.tuning.step_tokens, 1));
+    let due: Vec<_> = schedule.due(counts).collect();
+    let flops = |launches: &[(usize, usize)]| -> u64 {
+        launches.iter().map(|&(at, _)| schedule.launches[at].flops(counts)).sum()
+    };
+    // Two for each weight of the layers and each token, and a little for attention and the head.
+    assert!((2.0..2.4).contains(&(flops(&due) as f64 / (6.98e9 * counts.tokens as f64))));
+    let budget = 1_000_000 * target.tuning.submission_megaflops as u64;
+    let submissions: Vec<_> = schedule.submissions(&due, counts, budget).collect();
+    assert!(submissions.iter().all(|launches| flops(launches) <= budget || launches.len() == 1));
+    assert_eq!(submissions.concat(), due);
+}
+
+#[test]
+fn switches_only_turn_things_down() {
+    let (offer, _) = &offers()[5];
+    let with = |features, tuning| Target::new(offer, &Switches::parse(features, tuning)?);
+    assert_eq!(with("all", "").unwrap().kernels(), "subgroup32+dot+matrix16");
+    assert_eq!(with("dot, subgroups", "").unwrap().kernels(), "subgroup32+dot");
+    let none = with("none", "grid=100").unwrap();
+    assert_eq!((none.kernels().as_str(), none.grid), ("baseline", 100));
+    assert_eq!((none.buffers, none.shared_bytes, none.most_threads()), (8, 16 << 10, 256));
+    let wrong = [("fast", ""), ("", "grid"), ("", "grid=65536"), ("", "threads=100"), ("", "speed=1")];
+    for (features, tuning) in wrong {
+        assert_eq!(with(features, tuning).unwrap_err().kind(), ErrorKind::Usage, "{features}{tuning}");
+    }
+}
