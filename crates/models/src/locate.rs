@@ -13,6 +13,8 @@ use crate::{Location, ollama};
 pub enum Need {
     /// The weights, the tokenizer and the chat template.
     Everything,
+    /// The weights, the tokenizer, and sentence-transformers' modules and settings.
+    Embedding,
     /// The weights and their config.
     Weights,
     /// The tokenizer and the chat template. Of a GGUF file that is not cached, only the header is fetched.
@@ -50,7 +52,7 @@ impl Fetch<'_> {
     }
 }
 
-/// Finds a path, `owner/name`, `owner/name:QUANT` or `ollama:NAME:TAG`. A path that exists always wins.
+/// Finds a path, `owner/name[@REVISION][:QUANT]` or `ollama:NAME:TAG`. A path that exists always wins.
 pub fn locate(name: impl AsRef<Path>, fetch: &Fetch) -> Result<Location> {
     let path = name.as_ref();
     let name = path.to_string_lossy();
@@ -99,10 +101,12 @@ fn not_found(name: &str) -> Error {
     )
 }
 
-/// `owner/name` or `owner/name:QUANT`. Its parts are safe in a path and in a URL.
+/// `owner/name`, with or without `@REVISION` and `:QUANT`. Its parts are safe in a path and in a URL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HubName<'a> {
     pub(crate) repository: &'a str,
+    /// A branch, a tag or a commit.
+    pub(crate) revision: Option<&'a str>,
     /// A quantization such as `Q4_K_M`, or the name of a GGUF file.
     pub(crate) choice: Option<&'a str>,
 }
@@ -111,6 +115,8 @@ impl<'a> HubName<'a> {
     pub(crate) fn parse(name: &'a str) -> Option<Self> {
         let (repository, choice) =
             name.split_once(':').map_or((name, None), |(id, choice)| (id, Some(choice)));
+        let (repository, revision) =
+            repository.split_once('@').map_or((repository, None), |(id, revision)| (id, Some(revision)));
         // The Hub's own rules. With no "--" in a name, its folder in the cache cannot be another's.
         let valid = |part: &str| {
             (1..=96).contains(&part.len())
@@ -123,15 +129,19 @@ impl<'a> HubName<'a> {
         let (owner, model) = repository.split_once('/')?;
         // `models/llama.gguf` is a path with a slip in it, and the Hub need not hear of it.
         let is_file = choice.is_none() && (model.ends_with(".gguf") || model.ends_with(".safetensors"));
-        let fine = valid(owner) && valid(model) && !is_file;
+        let fine = valid(owner)
+            && valid(model)
+            && revision.is_none_or(|name| name.split('/').all(valid))
+            && !is_file;
         (fine && choice.is_none_or(|choice| !choice.is_empty() && !choice.contains(char::is_control)))
-            .then_some(Self { repository, choice })
+            .then_some(Self { repository, revision, choice })
     }
 }
 
 impl std::fmt::Display for HubName<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.repository)?;
+        self.revision.map_or(Ok(()), |revision| write!(f, "@{revision}"))?;
         self.choice.map_or(Ok(()), |choice| write!(f, ":{choice}"))
     }
 }

@@ -1,7 +1,7 @@
 //! One repository's folder in the cache that is shared with Python's `huggingface_hub`.
 //!
 //! ```text
-//! models--OWNER--NAME/refs/main                  the commit in use
+//! models--OWNER--NAME/refs/main                  the commit in use; likewise for each other revision
 //!                     blobs/ETAG                 a whole, checked file; ETAG.incomplete until then
 //!                     snapshots/COMMIT/FILE      a link to its blob
 //!                     .no_exist/COMMIT/FILE      an empty file: the repository has no such file
@@ -10,6 +10,8 @@
 //! .locks/models--OWNER--NAME/ETAG.lock           locked while the blob is written
 //! ```
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,6 +22,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 use crate::location::file_name;
 use crate::text_file::{printable, settings};
 
+pub(super) const MAIN: &str = "main";
 const PREFIX: &str = "models--";
 /// Tells backup programs that all of this can be fetched again.
 const CACHE_TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n# A cache of Hugging Face files.\n";
@@ -39,34 +42,63 @@ pub(super) fn is_safe_name(name: &str) -> bool {
     name.split('/').count() <= MOST_DEPTH && name.split('/').all(safe)
 }
 
+/// A repository, as seen from one of its references.
 pub(super) struct Cached {
     /// `owner/name`.
     pub(super) repository: String,
+    /// [`MAIN`], or the branch, tag or commit that was asked for.
+    pub(super) reference: String,
     root: PathBuf,
     folder: PathBuf,
 }
 
 impl Cached {
-    pub(super) fn new(root: &Path, repository: &str) -> Self {
+    pub(super) fn new(root: &Path, repository: &str, reference: &str) -> Self {
         let folder = root.join(format!("{PREFIX}{}", repository.replace('/', "--")));
-        Self { repository: repository.to_owned(), root: root.to_owned(), folder }
+        Self {
+            repository: repository.to_owned(),
+            reference: reference.to_owned(),
+            root: root.to_owned(),
+            folder,
+        }
     }
 
-    /// Every model repository in a cache, by name.
+    /// Every model repository in a cache, by name, with enough references to reach all of its snapshots.
     pub(super) fn all(root: &Path) -> Vec<Self> {
-        let repository =
-            |path: &PathBuf| Some(Self::new(root, &file_name(path).strip_prefix(PREFIX)?.replace("--", "/")));
-        within(root).iter().filter_map(repository).collect()
+        let mut all = Vec::new();
+        for path in within(root) {
+            let Some(repository) = file_name(&path).strip_prefix(PREFIX).map(|name| name.replace("--", "/"))
+            else {
+                continue;
+            };
+            let commits =
+                within(&path.join("snapshots")).into_iter().map(|path| file_name(&path).into_owned());
+            let mut reached = HashSet::new();
+            for reference in
+                [MAIN.to_owned()].into_iter().chain(names_below(&path.join("refs"))).chain(commits)
+            {
+                let cached = Self::new(root, &repository, &reference);
+                if cached.commits().into_iter().filter(|commit| reached.insert(commit.clone())).count() > 0 {
+                    all.push(cached);
+                }
+            }
+        }
+        all
     }
 
-    /// The commit in use.
-    pub(super) fn main(&self) -> Option<String> {
-        let commit = fs::read_to_string(self.folder.join("refs").join("main")).ok()?;
+    fn target(&self, reference: &str) -> Option<String> {
+        let commit = fs::read_to_string(self.folder.join("refs").join(reference)).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
-    pub(super) fn set_main(&self, commit: &str) -> Result<()> {
-        if self.main().as_deref() == Some(commit) {
+    /// The commit in use.
+    pub(super) fn current(&self) -> Option<String> {
+        if is_commit(&self.reference) { Some(self.reference.clone()) } else { self.target(&self.reference) }
+    }
+
+    /// A commit that was asked for by its hash gets a reference too, so that it never stands in for `main`.
+    pub(super) fn set_current(&self, commit: &str) -> Result<()> {
+        if self.target(&self.reference).as_deref() == Some(commit) {
             return Ok(());
         }
         // Python takes a reference with no snapshot for damage.
@@ -76,17 +108,22 @@ impl Cached {
         if !tag.exists() {
             write_whole(&tag, CACHE_TAG.as_bytes())?;
         }
-        write_whole(&self.folder.join("refs").join("main"), commit.as_bytes())
+        write_whole(&self.folder.join("refs").join(&self.reference), commit.as_bytes())
     }
 
-    /// The commits that have a snapshot: the one in use, and then the others, the newest first.
+    /// The commit in use. For `main`, then those that it has left behind, the newest first.
     pub(super) fn commits(&self) -> Vec<String> {
-        let (mut snapshots, main) = (within(&self.folder.join("snapshots")), self.main());
-        snapshots.sort_by_cached_key(|path| {
-            let modified = path.metadata().and_then(|metadata| metadata.modified()).ok();
-            std::cmp::Reverse((main.as_deref() == Some(&*file_name(path)), modified))
-        });
-        snapshots.iter().map(|path| file_name(path).into_owned()).filter(|name| is_commit(name)).collect()
+        let mut commits = Vec::from_iter(self.current());
+        if self.reference == MAIN && !commits.is_empty() {
+            let references = names_below(&self.folder.join("refs"));
+            let named: Vec<_> = references.iter().filter_map(|name| self.target(name)).collect();
+            let mut snapshots = within(&self.folder.join("snapshots"));
+            snapshots
+                .sort_by_cached_key(|path| Reverse(path.metadata().and_then(|about| about.modified()).ok()));
+            let others = snapshots.iter().map(|path| file_name(path).into_owned());
+            commits.extend(others.filter(|name| is_commit(name) && !named.contains(name)));
+        }
+        commits
     }
 
     pub(super) fn snapshot(&self, commit: &str) -> PathBuf {

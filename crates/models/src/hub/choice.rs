@@ -111,7 +111,7 @@ mod tests {
             "a-Q6_K.gguf",
             "b-Q6_K.gguf",
         ];
-        pick(all(&names.map(String::from)), &HubName { repository: "o/m", choice: Some(tag) })
+        pick(all(&names.map(String::from)), &HubName { repository: "o/m", revision: None, choice: Some(tag) })
     }
 
     #[test]

@@ -6,16 +6,20 @@ mod cache;
 mod choice;
 mod download;
 mod http;
+#[cfg(test)]
+mod mock;
 mod remote;
 mod settings;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
-use self::cache::{Cached, names_below};
+use self::cache::{Cached, MAIN, names_below};
 use self::http::{Cancel, Client};
 use self::remote::Remote;
 use self::settings::{Patience, Settings};
@@ -55,7 +59,7 @@ impl Hub {
     }
 
     pub(crate) fn fetch(&self, model: &HubName, fetch: &Fetch) -> Result<Location> {
-        let cached = Cached::new(&self.root, model.repository);
+        let cached = Cached::new(&self.root, model.repository, model.revision.unwrap_or(MAIN));
         let in_cache = |source| {
             cached.commits().into_iter().find_map(|revision| {
                 Snapshot { model, cached: &cached, fetch, source, revision, confirmed: false }.gather().ok()
@@ -102,16 +106,17 @@ impl Hub {
                 Snapshot { model, cached, fetch, source: Source::Hub(&remote), revision, confirmed: false };
             let location = snapshot.gather()?;
             if snapshot.confirmed {
-                cached.set_main(&snapshot.revision)?;
+                cached.set_current(&snapshot.revision)?;
             }
             Ok(location)
         };
-        match cached.main().map(at) {
-            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Model && patience.retries > 0 => {
-                at("main".to_owned())
+        let may_move = patience.retries > 0 && !cache::is_commit(&cached.reference);
+        match cached.current().map(at) {
+            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Model && may_move => {
+                at(cached.reference.clone())
             }
             Some(result) => result,
-            None => at("main".to_owned()),
+            None => at(cached.reference.clone()),
         }
     }
 
@@ -119,6 +124,10 @@ impl Hub {
     pub(crate) fn cached_models(&self) -> Vec<(String, Location)> {
         let mut models: Vec<(String, Location)> = Vec::new();
         for cached in Cached::all(&self.root) {
+            let revision = Some(cached.reference.as_str()).filter(|&reference| reference != MAIN);
+            let name = |choice: Option<&str>| {
+                HubName { repository: &cached.repository, revision, choice }.to_string()
+            };
             let snapshots: Vec<_> = cached.commits().iter().map(|commit| cached.snapshot(commit)).collect();
             let listed: Vec<_> = snapshots.iter().map(|folder| (folder, names_below(folder))).collect();
             let choices =
@@ -128,9 +137,9 @@ impl Hub {
             };
             let folder = with(&|name| name.ends_with(".safetensors"))
                 .or_else(|| with(&|name| name == "config.json").filter(|_| choices.is_empty()));
-            models.extend(folder.map(|folder| (cached.repository.clone(), Location::Folder(folder))));
+            models.extend(folder.map(|folder| (name(None), Location::Folder(folder))));
             for (index, choice) in choices.iter().enumerate() {
-                let name = format!("{}:{}", cached.repository, choice::label(&choices, index));
+                let name = name(Some(&choice::label(&choices, index)));
                 let folder = with(&|name| choice.parts.contains(name));
                 models.extend(folder.map(|folder| (name, Location::Gguf(folder.join(&choice.parts[0])))));
             }

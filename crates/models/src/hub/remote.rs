@@ -34,6 +34,7 @@ impl Remote<'_> {
             _ if byte.is_ascii_alphanumeric() || b"-._/".contains(&byte) => char::from(byte).to_string(),
             _ => format!("%{byte:02X}"),
         };
+        let revision = revision.replace('/', "%2F");
         format!("{}/resolve/{revision}/{}", self.repository, name.bytes().map(escape).collect::<String>())
     }
 
@@ -89,7 +90,7 @@ impl Remote<'_> {
             rfilename: String,
         }
 
-        let address = format!("api/models/{}/revision/{revision}", self.repository);
+        let address = format!("api/models/{}/revision/{}", self.repository, revision.replace('/', "%2F"));
         let body = self.client.retrying(&self.title("the list of files"), |_| {
             let response = self.client.request(&Method::GET, &address, None, |_| false)?;
             if response.status != 200 {
@@ -168,6 +169,11 @@ impl Remote<'_> {
                 format!(
                     "Accept them at {page}, then set HF_TOKEN to a token of that account, or run `hf auth login`."
                 ),
+            ),
+            (_, Some("RevisionNotFound")) => (
+                ErrorKind::Model,
+                "it has no such branch, tag or commit".to_owned(),
+                format!("Check what follows the @ against {page}/commits."),
             ),
             (401, _) if has_token && said.contains("Invalid credentials") => (
                 ErrorKind::Model,

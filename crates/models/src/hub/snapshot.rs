@@ -1,21 +1,23 @@
 //! Works out which of a repository's files a command needs, and finds or fetches each of them.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
 
-use super::cache::{Cached, names_below, unwritable, write_whole};
+use super::cache::{Cached, is_commit, is_safe_name, names_below, unwritable, write_whole};
 use super::choice;
 use super::download::Transfer;
 use super::remote::{Entry, Remote};
 use crate::locate::HubName;
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, shards};
 use crate::text_file::{self, printable, settings};
-use crate::tokenizer::names;
+use crate::tokenizer::{self, names};
 use crate::{Fetch, Location, Need, Spec, template_source};
 
 const CONFIG: &str = "config.json";
+const MODULES: &str = "modules.json";
 
 /// Where to turn for a file of which the cache knows nothing.
 #[derive(Clone, Copy)]
@@ -33,7 +35,7 @@ pub(super) struct Snapshot<'a> {
     pub(super) cached: &'a Cached,
     pub(super) fetch: &'a Fetch<'a>,
     pub(super) source: Source<'a>,
-    /// A commit, or `main` until the Hub's first answer has said which commit that is.
+    /// A commit, or a branch or tag until the Hub's first answer has said which commit that is.
     pub(super) revision: String,
     /// The Hub has found a file at this revision, so its word that another is missing can be kept.
     pub(super) confirmed: bool,
@@ -43,6 +45,14 @@ enum Found {
     Here,
     OnHub(Entry),
     Nowhere,
+}
+
+fn check_config(path: &Path) -> Result<()> {
+    let kind = settings(path)?.remove("model_type").unwrap_or_default();
+    if ["bert", "roberta", "xlm-roberta"].iter().any(|&encoder| kind == encoder) {
+        return Ok(());
+    }
+    Spec::from_config(&fs::read(path).map_err(|error| text_file::damaged(path, error.to_string()))?).map(drop)
 }
 
 impl Snapshot<'_> {
@@ -84,14 +94,14 @@ impl Snapshot<'_> {
             }
             if let Source::Hub(_) = self.source {
                 // A model that cannot be run is refused before its gigabytes come.
-                let path = self.folder().join(CONFIG);
-                Spec::from_config(
-                    &fs::read(&path).map_err(|error| text_file::damaged(&path, error.to_string()))?,
-                )?;
+                check_config(&self.folder().join(CONFIG))?;
             }
         }
-        if matches!(need, Need::Text | Need::Everything) && !self.text_files()? {
+        if matches!(need, Need::Text | Need::Everything | Need::Embedding) && !self.text_files()? {
             return if need == Need::Text { Ok(None) } else { Err(self.lacks("tokenizer.json")) };
+        }
+        if need == Need::Embedding || (need == Need::Everything && matches!(self.source, Source::Hub(_))) {
+            self.module_files()?;
         }
         if need == Need::Headers && !weights.iter().all(|name| self.folder().join(name).exists()) {
             return self.headers(&weights).map(|folder| Some(Location::Folder(folder)));
@@ -115,12 +125,15 @@ impl Snapshot<'_> {
 
     /// False if there is no tokenizer.
     fn text_files(&mut self) -> Result<bool> {
-        if !self.get("tokenizer.json")? {
+        if !self.get(tokenizer::FILE)? && !self.get(tokenizer::WORD_LIST)? {
             return Ok(false);
         }
         self.get_optional(names::CONFIG)?;
         if self.fetch.need == Need::Everything {
             self.get_optional("generation_config.json")?;
+        }
+        if self.fetch.need == Need::Embedding {
+            return Ok(true);
         }
         // A cache that another tool filled says nothing of files that add nothing, and is not made to wait for them.
         let config = settings(&self.folder().join(names::CONFIG))?;
@@ -137,9 +150,38 @@ impl Snapshot<'_> {
         Ok(true)
     }
 
+    /// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones.
+    fn module_files(&mut self) -> Result<()> {
+        const LONGEST_LIST: u64 = 100_000;
+        const MOST_MODULES: usize = 32;
+        if !self.get(MODULES)? {
+            return Ok(());
+        }
+        self.get_optional("sentence_bert_config.json")?;
+        self.get_optional("config_sentence_transformers.json")?;
+        let path = self.folder().join(MODULES);
+        let text = text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?;
+        let modules: Vec<Value> =
+            serde_json::from_str(&text).map_err(|error| text_file::bad_json(&path, &text, &error))?;
+        if modules.len() > MOST_MODULES {
+            return Err(text_file::damaged(&path, format!("it lists more than {MOST_MODULES} modules")));
+        }
+        for module in &modules {
+            let Some(folder) = module["path"].as_str().filter(|folder| !folder.is_empty()) else { continue };
+            if !is_safe_name(folder) {
+                return Err(text_file::damaged(&path, format!("{folder:?} is outside the model's folder")));
+            }
+            self.get_optional(&format!("{folder}/{CONFIG}"))?;
+            if module["type"].as_str().is_some_and(|kind| kind.ends_with(".Dense")) {
+                self.get(&format!("{folder}/{SINGLE_FILE}"))?;
+            }
+        }
+        Ok(())
+    }
+
     fn gguf_model(&mut self, parts: &[String]) -> Result<Location> {
         let needed = if self.fetch.need == Need::Text { &parts[..1] } else { parts };
-        let whole = matches!(self.fetch.need, Need::Weights | Need::Everything)
+        let whole = matches!(self.fetch.need, Need::Weights | Need::Everything | Need::Embedding)
             || needed.iter().all(|name| self.folder().join(name).exists());
         let folder =
             if whole { self.get_all(needed).map(|()| self.folder())? } else { self.headers(needed)? };
@@ -195,15 +237,18 @@ impl Snapshot<'_> {
             }
             return Ok(None);
         };
-        if self.revision == "main" {
+        if !is_commit(&self.revision) {
             self.revision.clone_from(&entry.commit);
+        } else if self.revision != entry.commit {
+            let why = format!("the server has commit {}, not {}", entry.commit, self.revision);
+            return Err(self.refusal(why, "Use a mirror that keeps every revision, or the Hub itself."));
         }
         self.confirmed = true;
         // An interrupted download then continues at the same commit.
-        if self.cached.main().is_none() {
-            self.cached.set_main(&self.revision)?;
+        if self.cached.current().is_none() {
+            self.cached.set_current(&self.revision)?;
         }
-        Ok(Some(Entry { commit: self.revision.clone(), ..entry }))
+        Ok(Some(entry))
     }
 
     fn store(&self, found: &Found) -> Result<bool> {
