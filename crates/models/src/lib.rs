@@ -45,5 +45,5 @@ pub use spec::{Biases, Spec};
 #[cfg(feature = "templates")]
 pub use template::{ChatOptions, ChatTemplate};
 pub use tensor::StoredTensor;
-pub use tokenizer::{TextDecoder, Tokenizer};
+pub use tokenizer::{EncodeOptions, Encoded, TextDecoder, Tokenizer};
 pub use weights::Weights;

@@ -1,8 +1,11 @@
 //! Turns tokens into text one at a time.
 
-use tokenizers::Model;
+use std::borrow::Cow;
 
-use super::Tokenizer;
+use super::{Parts, Tokenizer};
+
+/// Hardly any token is longer.
+const LONG_TOKEN_BYTES: usize = 512;
 
 /// How a vocabulary writes the bytes of its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,11 +33,18 @@ pub struct TextDecoder {
 
 impl TextDecoder {
     pub(super) fn new(tokenizer: Tokenizer, at_start: bool) -> Self {
-        Self { tokenizer, pending: Vec::new(), at_start, previous: None }
+        Self { tokenizer, pending: Vec::with_capacity(LONG_TOKEN_BYTES), at_start, previous: None }
     }
 
     /// The text that `token` completes. Special tokens, and ids past the vocabulary, have none.
     pub fn push(&mut self, token: u32) -> String {
+        let mut text = String::new();
+        self.push_to(token, &mut text);
+        text
+    }
+
+    /// Appends what [`Self::push`] would return. With BPE and SentencePiece, it allocates only to grow `text`.
+    pub fn push_to(&mut self, token: u32, text: &mut String) {
         self.spell(token);
         if self.at_start && !self.pending.is_empty() {
             self.at_start = false;
@@ -48,7 +58,10 @@ impl TextDecoder {
             |bytes: &&[u8]| str::from_utf8(bytes).is_err_and(|error| error.error_len().is_none());
         let held = self.pending.utf8_chunks().last().map(|chunk| chunk.invalid()).filter(unfinished);
         let ready = self.pending.len() - held.map_or(0, <[u8]>::len);
-        String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()
+        for chunk in self.pending.drain(..ready).as_slice().utf8_chunks() {
+            text.push_str(chunk.valid());
+            text.extend(chunk.invalid().first().map(|_| char::REPLACEMENT_CHARACTER));
+        }
     }
 
     /// Ends the text: U+FFFD if it stops within a character, and otherwise nothing.
@@ -58,33 +71,43 @@ impl TextDecoder {
 
     fn spell(&mut self, token: u32) {
         let parts = &*self.tokenizer.0;
-        let (text, added) = match parts.added(token) {
-            Some(added) if added.special => return,
-            Some(added) => (added.content.clone(), true),
-            None if parts.unused.binary_search(&token).is_ok() => return,
-            None => (parts.pipeline.get_model().id_to_token(token).unwrap_or_default(), false),
+        let before = self.pending.len();
+        parts.spell(token, &mut self.pending);
+        if parts.spelling != Spelling::Other || self.pending.len() == before {
+            return;
+        }
+        // What such a token adds depends on whether one came before, so it is decoded after that one.
+        let decode = |tokens: &[u32]| {
+            super::contained(|| parts.pipeline.decode(tokens, true).map_err(|error| error.to_string())).ok()
         };
-        match parts.spelling {
-            Spelling::Bytes => {
-                let bytes = (!added).then(|| text.chars().map(byte_of).collect::<Option<Vec<u8>>>());
-                self.pending.extend(bytes.flatten().unwrap_or_else(|| text.into_bytes()));
+        let previous = self.previous.replace(token).unwrap_or(token);
+        let after_previous =
+            || Some(decode(&[previous, token])?.strip_prefix(&decode(&[previous])?)?.to_owned());
+        let text = (!self.at_start).then(after_previous).flatten().or_else(|| decode(&[token]));
+        if let Some(text) = text {
+            self.pending.splice(before.., text.bytes());
+        }
+    }
+}
+
+impl Parts {
+    /// Appends the bytes of a token.
+    pub(super) fn spell(&self, token: u32, bytes: &mut Vec<u8>) {
+        let (text, added) = match self.added(token) {
+            Some(added) if added.special => return,
+            Some(added) => (Cow::from(&added.content), true),
+            None if self.unused.binary_search(&token).is_ok() => return,
+            None => (self.pipeline.get_model().text(token).unwrap_or_default(), false),
+        };
+        match (self.spelling, lone_byte(&text)) {
+            (Spelling::Bytes, _) if !added && text.chars().all(|character| byte_of(character).is_some()) => {
+                bytes.extend(text.chars().filter_map(byte_of));
             }
-            Spelling::Pieces { .. } => match lone_byte(&text) {
-                Some(byte) => self.pending.push(byte),
-                None => self.pending.extend(text.replace('▁', " ").bytes()),
-            },
-            Spelling::Other => {
-                // What such a token adds depends on whether one came before, so it is decoded after that one.
-                let decode = |tokens: &[u32]| {
-                    let decoded = || parts.pipeline.decode(tokens, true).map_err(|error| error.to_string());
-                    super::contained(decoded).unwrap_or_else(|_| text.clone())
-                };
-                let previous = self.previous.replace(token).unwrap_or(token);
-                let follows = !self.at_start;
-                let both = follows.then(|| decode(&[previous, token]));
-                let added = both.and_then(|both| Some(both.strip_prefix(&decode(&[previous]))?.to_owned()));
-                self.pending.extend(added.unwrap_or_else(|| decode(&[token])).bytes());
+            (Spelling::Pieces { .. }, Some(byte)) => bytes.push(byte),
+            (Spelling::Pieces { .. }, None) => {
+                bytes.extend(text.split('▁').flat_map(|part| [" ", part]).skip(1).flat_map(str::bytes));
             }
+            (Spelling::Bytes | Spelling::Other, _) => bytes.extend(text.bytes()),
         }
     }
 }

@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 use surefoot_core::{Error, ErrorKind, Result};
 use tokenizers::AddedToken;
 
-use super::Parts;
 use super::decoder::Spelling;
 use super::from_json::Steps;
-use super::merger::{Merger, Model, Rule, halves};
+use super::merger::{Merger, Rule, halves};
+use super::model::Model;
 use super::splitting::Splitting;
 use super::vocabulary::Vocabulary;
+use super::{Parts, gguf_encoders};
 use crate::gguf::Metadata;
 use crate::text_file::{damaged, printable};
 
@@ -25,12 +26,12 @@ pub(super) mod kind {
     pub const BYTE: i32 = 6;
 }
 
-/// What differs between SentencePiece and byte-level BPE.
-struct Scheme {
-    merger: Merger,
-    steps: Steps,
-    spelling: Spelling,
-    adds_bos: bool,
+/// What differs between the kinds of tokenizer.
+pub(super) struct Scheme {
+    pub(super) model: Model,
+    pub(super) steps: Steps,
+    pub(super) spelling: Spelling,
+    pub(super) adds_bos: bool,
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
@@ -42,26 +43,31 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     };
     let kinds = metadata.integers("tokenizer.ggml.token_type")?;
     let kinds = one_each(metadata, "types", kinds, tokens.len(), kind::NORMAL)?;
-    let mut vocabulary = Vocabulary::with_capacity(tokens.len());
-    for (id, text) in tokens.iter().enumerate() {
-        vocabulary.insert(id as u32, text).map_err(bad)?;
-    }
-    let Scheme { merger, mut steps, spelling, adds_bos } = match model {
-        "llama" => sentencepiece(metadata, vocabulary, &kinds)?,
-        "gpt2" => byte_level(metadata, vocabulary)?,
+    let vocabulary = || {
+        let mut vocabulary = Vocabulary::with_capacity(tokens.len());
+        (0..).zip(&tokens).try_for_each(|(id, text)| vocabulary.insert(id, text)).map_err(bad)?;
+        Ok::<_, Error>(vocabulary)
+    };
+    let Scheme { model: inner, mut steps, spelling, adds_bos } = match model {
+        "llama" => sentencepiece(metadata, vocabulary()?, &kinds)?,
+        "gpt2" => byte_level(metadata, vocabulary()?)?,
+        "bert" => gguf_encoders::word_piece(metadata, &tokens, &kinds)?,
+        "t5" => gguf_encoders::unigram(metadata, &tokens, &kinds)?,
         other => {
             let why = format!("its kind, {:?}, is not supported", printable(other));
             return Err(unsupported(
                 metadata,
                 why,
-                "Supported: gpt2 (byte-level BPE) and llama (SentencePiece).",
+                "Supported: gpt2 (byte-level BPE), llama (SentencePiece), bert (WordPiece) and t5 (Unigram).",
             ));
         }
     };
 
     let [bos, eos] = ends(metadata)?;
     let around = |part: &str, id: Option<u32>, usual: bool| -> Result<Option<u32>> {
-        let wanted = metadata.boolean(&format!("tokenizer.ggml.add_{part}_token"))?.unwrap_or(usual);
+        // BERT always has its [CLS] and [SEP], whatever a converter has made of these keys.
+        let wanted = model == "bert"
+            || metadata.boolean(&format!("tokenizer.ggml.add_{part}_token"))?.unwrap_or(usual);
         match id.filter(|_| wanted) {
             Some(id) if id as usize >= tokens.len() => {
                 Err(bad(format!("its {part} token, {id}, does not exist")))
@@ -69,7 +75,9 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
             id => Ok(id),
         }
     };
-    steps.post_processor = surround(around("bos", bos, adds_bos)?, around("eos", eos, false)?);
+    let encoder = model == "t5" || metadata.string("general.architecture")? == Some("bert");
+    let (before, after) = (around("bos", bos, adds_bos || encoder)?, around("eos", eos, encoder)?);
+    steps.post_processor = surround(before, after, model == "bert");
 
     // Phi-3's tokens swallow the white space after them, which GGUF has no way to say.
     let phi_3 = model == "llama" && metadata.string("general.architecture")? == Some("phi3");
@@ -82,16 +90,27 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         (special || kind == kind::USER_DEFINED)
             .then(|| AddedToken::from(text, special).normalized(false).rstrip(strips))
     });
-    let pipeline = steps.assemble(Model::Merger(Box::new(merger)), added).map_err(bad)?;
+    let mut pipeline = steps.assemble(inner, added).map_err(bad)?;
+    if model == "t5" {
+        pipeline
+            .with_normalizer(gguf_encoders::character_map(metadata)?)
+            .map_err(|error| bad(error.to_string()))?;
+    }
     let unused = (0..).zip(&kinds).filter(|&(_, &kind)| kind == kind::UNUSED).map(|(id, _)| id).collect();
-    Ok(Parts { pipeline, spelling, eos, unused })
+    Ok(Parts { unused, ..Parts::new(pipeline, &steps, spelling, eos) })
 }
 
-/// The ids of BOS and EOS. SentencePiece's have fixed places, so files may leave them out.
+/// The ids of BOS and EOS. SentencePiece's and BERT's have fixed places, so files may leave them out.
 pub(crate) fn ends(metadata: &Metadata) -> Result<[Option<u32>; 2]> {
-    let fixed = metadata.string("tokenizer.ggml.model")? == Some("llama");
-    let id = |key, place| Ok(metadata.integer(key)?.or(fixed.then_some(place)));
-    Ok([id("tokenizer.ggml.bos_token_id", 1)?, id("tokenizer.ggml.eos_token_id", 2)?])
+    let id = |part: &str| metadata.integer(&format!("tokenizer.ggml.{part}_token_id"));
+    Ok(match metadata.string("tokenizer.ggml.model")? {
+        Some("llama") => [id("bos")?.or(Some(1)), id("eos")?.or(Some(2))],
+        // The format itself misspells "separator".
+        Some("bert") => {
+            [id("cls")?.or(id("bos")?).or(Some(101)), id("seperator")?.or(id("eos")?).or(Some(102))]
+        }
+        _ => [id("bos")?, id("eos")?],
+    })
 }
 
 fn sentencepiece(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> Result<Scheme> {
@@ -113,7 +132,12 @@ fn sentencepiece(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> 
         fuse_unknown: true,
     };
     let steps = Steps { normalizer, ..Steps::default() };
-    Ok(Scheme { merger, steps, spelling: Spelling::Pieces { dummy_space }, adds_bos: true })
+    Ok(Scheme {
+        model: Model::Merger(Box::new(merger)),
+        steps,
+        spelling: Spelling::Pieces { dummy_space },
+        adds_bos: true,
+    })
 }
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocabulary) -> Result<Scheme> {
@@ -131,7 +155,12 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocabulary) -> Result<Scheme> {
     };
     let normalizer = if splitting.composes { json!({"type": "NFC"}) } else { Value::Null };
     let steps = Steps { normalizer, pre_tokenizer: splitting.to_json(), ..Steps::default() };
-    Ok(Scheme { merger, steps, spelling: Spelling::Bytes, adds_bos: splitting.adds_bos })
+    Ok(Scheme {
+        model: Model::Merger(Box::new(merger)),
+        steps,
+        spelling: Spelling::Bytes,
+        adds_bos: splitting.adds_bos,
+    })
 }
 
 /// The pre-tokenizer that the file names. Where it names none, only a family that has just one will do.
@@ -157,20 +186,32 @@ fn splitting(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<&'static Sp
 }
 
 /// The post-processor that puts these ids before and after a text.
-fn surround(before: Option<u32>, after: Option<u32>) -> Value {
-    let special = |name, id: Option<u32>| id.map(|_| json!({"SpecialToken": {"id": name, "type_id": 0}}));
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let pieces: Vec<_> =
-        special("bos", before).into_iter().chain([text]).chain(special("eos", after)).collect();
+///
+/// Where texts have types, as in BERT, one `after` parts a pair. Otherwise two do, as in RoBERTa.
+fn surround(before: Option<u32>, after: Option<u32>, typed: bool) -> Value {
+    let pieces = |names: &[(&str, bool)]| -> Vec<Value> {
+        let piece = |&(name, second): &(&str, bool)| {
+            let fields = json!({"id": name, "type_id": u8::from(second && typed)});
+            match name {
+                "bos" => before.map(|_| json!({"SpecialToken": fields})),
+                "eos" => after.map(|_| json!({"SpecialToken": fields})),
+                _ => Some(json!({"Sequence": fields})),
+            }
+        };
+        names.iter().filter_map(piece).collect()
+    };
+    let single = pieces(&[("bos", false), ("A", false), ("eos", false)]);
+    let second = pieces(&[("eos", true), ("B", true), ("eos", true)][usize::from(typed)..]);
     let token = |name, id: Option<u32>| json!({"id": name, "ids": [id.unwrap_or(0)], "tokens": [name]});
+    let pair = [single.clone(), second].concat();
     json!({
-        "type": "TemplateProcessing", "single": pieces, "pair": pieces,
+        "type": "TemplateProcessing", "single": single, "pair": pair,
         "special_tokens": {"bos": token("bos", before), "eos": token("eos", after)},
     })
 }
 
 /// A list with an item for each token; `usual` for all if the file has none.
-fn one_each<T: Clone>(
+pub(super) fn one_each<T: Clone>(
     metadata: &Metadata,
     what: &str,
     items: Option<Vec<T>>,

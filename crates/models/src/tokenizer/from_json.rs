@@ -7,16 +7,21 @@ use std::path::Path;
 
 use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use surefoot_core::{Error, ErrorKind, Result};
 use tokenizers::{AddedToken, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
 use super::decoder::Spelling;
-use super::merger::{Merger, Model, Rule, halves};
+use super::merger::{Merger, Rule, halves};
+use super::model::Model;
 use super::vocabulary::Vocabulary;
+use super::word_piece::{self, WordPiece};
 use super::{Parts, Pipeline, contained, names};
 use crate::text_file::{self, bad_json, damaged, present};
 
+pub(crate) const FILE: &str = "tokenizer.json";
+/// What older BERT models have in its place: a token on each line.
+pub(crate) const WORD_LIST: &str = "vocab.txt";
 /// Gemma 3's, the largest in use, is 33 MB.
 const SIZE_LIMIT: u64 = 128_000_000;
 
@@ -46,26 +51,65 @@ struct File<M> {
 }
 
 pub(super) fn read(folder: &Path) -> Result<(Parts, Steps)> {
-    let path = folder.join("tokenizer.json");
+    let path = folder.join(FILE);
+    let (config, list) = (names::config(folder)?, folder.join(WORD_LIST));
     if !present(&path) {
-        return Err(missing(folder));
+        if !present(&list) {
+            return Err(missing(folder));
+        }
+        let text = text_file::read(&list, SIZE_LIMIT, ErrorKind::Model)?;
+        return from_word_list(&text, &config).map_err(|why| damaged(&list, why));
     }
-    let config = names::config(folder)?;
-    let text = text_file::read(&path, SIZE_LIMIT, ErrorKind::Model)?;
-    let built = match serde_json::from_str::<File<Bpe>>(&text).ok().filter(|file| file.model.is_plain()) {
-        Some(file) => file.build(&config, |bpe, added| bpe.into_model(added)),
+    parse(&path, &text_file::read(&path, SIZE_LIMIT, ErrorKind::Model)?, &config)
+}
+
+pub(super) fn from_bytes(tokenizer: &[u8], config: Option<&[u8]>) -> Result<Parts> {
+    let text = |path, bytes: &[u8]| text_file::decode(bytes.to_vec()).map_err(|why| damaged(path, why));
+    let (path, config_path) = (Path::new(FILE), Path::new(names::CONFIG));
+    let config = text(config_path, config.unwrap_or(b"{}"))?;
+    let config = serde_json::from_str(&config).map_err(|error| bad_json(config_path, &config, &error))?;
+    Ok(parse(path, &text(path, tokenizer)?, &config)?.0)
+}
+
+fn parse(path: &Path, text: &str, config: &Map<String, Value>) -> Result<(Parts, Steps)> {
+    let built = match serde_json::from_str::<File<Bpe>>(text).ok().filter(|file| file.model.is_plain()) {
+        Some(file) => file.build(config, |bpe, added| bpe.into_model(added)),
         None => {
             let file =
-                serde_json::from_str::<File<Value>>(&text).map_err(|error| bad_json(&path, &text, &error))?;
-            file.build(&config, |model, _| Ok(Model::Other(Box::new(step(&model, "model")?))))
+                serde_json::from_str::<File<Value>>(text).map_err(|error| bad_json(path, text, &error))?;
+            file.build(config, |model, _| match WordPiece::from_json(&model) {
+                Some(model) => Ok(Model::WordPiece(Box::new(model?))),
+                None => Ok(Model::Other(Box::new(step(&model, "model")?))),
+            })
         }
     };
-    built.map_err(|why| damaged(&path, why))
+    built.map_err(|why| damaged(path, why))
+}
+
+fn from_word_list(text: &str, config: &Map<String, Value>) -> Result<(Parts, Steps), String> {
+    if let Some(class) = config.get("tokenizer_class").and_then(Value::as_str)
+        && !["BertTokenizer", "BertTokenizerFast"].contains(&class)
+    {
+        return Err(format!("it is for {class}, which needs a {FILE}"));
+    }
+    let name = |part: &str| {
+        let usual = || format!("[{}]", part.to_uppercase());
+        names::token(config, &format!("{part}_token")).map_or_else(usual, str::to_owned)
+    };
+    let model = WordPiece::new((0..).zip(text.lines()), &name("unk"))?;
+    let token = |part| Some((name(part), model.vocabulary.id(&name(part))?));
+    let (first, last) = token("cls").zip(token("sep")).ok_or("it has no [CLS] or no [SEP]")?;
+    let added_tokens = ["unk", "cls", "sep", "pad", "mask"].into_iter().filter_map(token);
+    let added_tokens =
+        added_tokens.map(|(name, id)| json!({"id": id, "content": name, "special": true})).collect();
+    let Steps { normalizer, pre_tokenizer, decoder, .. } = word_piece::steps(true, None);
+    let post_processor = json!({"type": "BertProcessing", "cls": first, "sep": last});
+    File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model }
+        .build(config, |model, _| Ok(Model::WordPiece(Box::new(model))))
 }
 
 fn missing(folder: &Path) -> Error {
-    let older =
-        ["tokenizer.model", "vocab.json", "vocab.txt"].into_iter().find(|name| present(&folder.join(name)));
+    let older = ["tokenizer.model", "vocab.json"].into_iter().find(|name| present(&folder.join(name)));
     let (why, fix) = match older {
         Some(name) => (
             format!("it has {name} but no tokenizer.json"),
@@ -85,7 +129,8 @@ impl<M> File<M> {
         model: impl FnOnce(M, &[(u32, AddedToken)]) -> Result<Model, String>,
     ) -> Result<(Parts, Steps), String> {
         let Self { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, .. } = self;
-        let steps = Steps { normalizer, pre_tokenizer, post_processor, decoder };
+        let mut steps = Steps { normalizer, pre_tokenizer, post_processor, decoder };
+        word_piece::configure(&mut steps.normalizer, config);
         // Fine-tunes often list tokens in tokenizer_config.json alone, and transformers honours those too.
         let more = config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
         let mut added = (added_tokens.iter().map(|token| (token["id"].as_u64(), token)))
@@ -98,7 +143,8 @@ impl<M> File<M> {
         let model = model(self.model, &added)?;
         let pipeline = steps.assemble(model, added.into_iter().map(|(_, token)| token))?;
         let eos = names::token(config, "eos_token").and_then(|name| pipeline.token_to_id(name));
-        Ok((Parts { pipeline, spelling: steps.spelling(), eos, unused: Vec::new() }, steps))
+        let cuts_start = config.get("truncation_side").is_some_and(|side| side == "left");
+        Ok((Parts { cuts_start, ..Parts::new(pipeline, &steps, steps.spelling(), eos) }, steps))
     }
 }
 
@@ -152,9 +198,11 @@ impl Steps {
     /// The crate does not check that a template's pieces exist until it indexes them.
     fn check_templates(&self) -> Result<(), String> {
         for processor in flatten(&self.post_processor) {
-            for piece in processor["single"].as_array().into_iter().flatten() {
+            let pieces =
+                |form| processor[form].as_array().into_iter().flatten().map(move |piece| (form, piece));
+            for (form, piece) in pieces("single").chain(pieces("pair")) {
                 let special = piece["SpecialToken"]["id"].as_str();
-                if special.map_or(piece["Sequence"]["id"] != "A", |name| {
+                if special.map_or(form == "single" && piece["Sequence"]["id"] != "A", |name| {
                     processor["special_tokens"][name].is_null()
                 }) {
                     return Err(format!("its post-processor uses {piece}, which it does not define"));

@@ -4,12 +4,10 @@
 //! and each merge, which makes loading the largest part of the time to a first token.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
-use std::path::{Path, PathBuf};
+use std::collections::BinaryHeap;
 
 use ahash::AHashMap;
-use tokenizers::models::TrainerWrapper;
-use tokenizers::{ModelWrapper, Token};
+use tokenizers::Token;
 
 use super::vocabulary::Vocabulary;
 
@@ -70,7 +68,7 @@ struct Symbol {
 }
 
 impl Merger {
-    fn tokenize(&self, word: &str) -> Vec<Token> {
+    pub(super) fn tokenize(&self, word: &str) -> Vec<Token> {
         let token = |id, start, end| {
             Token::new(id, self.vocabulary.text(id).unwrap_or_default().to_owned(), (start, end))
         };
@@ -152,55 +150,5 @@ impl Merger {
             }
             queue.extend([symbols[left].previous, left].into_iter().filter_map(|left| entry(symbols, left)));
         }
-    }
-}
-
-/// The pipeline's model: a [`Merger`], or the crate's own for WordPiece, Unigram and unusual BPE.
-pub(super) enum Model {
-    Merger(Box<Merger>),
-    Other(Box<ModelWrapper>),
-}
-
-impl tokenizers::Model for Model {
-    type Trainer = TrainerWrapper;
-
-    fn tokenize(&self, word: &str) -> tokenizers::Result<Vec<Token>> {
-        match self {
-            Self::Merger(merger) => Ok(merger.tokenize(word)),
-            Self::Other(model) => model.tokenize(word),
-        }
-    }
-
-    fn token_to_id(&self, text: &str) -> Option<u32> {
-        match self {
-            Self::Merger(merger) => merger.vocabulary.id(text),
-            Self::Other(model) => model.token_to_id(text),
-        }
-    }
-
-    fn id_to_token(&self, id: u32) -> Option<String> {
-        match self {
-            Self::Merger(merger) => merger.vocabulary.text(id).map(str::to_owned),
-            Self::Other(model) => model.id_to_token(id),
-        }
-    }
-
-    fn get_vocab(&self) -> HashMap<String, u32> {
-        (0..self.get_vocab_size() as u32).filter_map(|id| Some((self.id_to_token(id)?, id))).collect()
-    }
-
-    fn get_vocab_size(&self) -> usize {
-        match self {
-            Self::Merger(merger) => merger.vocabulary.len(),
-            Self::Other(model) => model.get_vocab_size(),
-        }
-    }
-
-    fn save(&self, _: &Path, _: Option<&str>) -> tokenizers::Result<Vec<PathBuf>> {
-        Err("Surefoot only reads tokenizers".into())
-    }
-
-    fn get_trainer(&self) -> TrainerWrapper {
-        tokenizers::models::bpe::BpeTrainer::default().into()
     }
 }

@@ -1,37 +1,47 @@
 //! Text to token ids and back, from tokenizer.json or from GGUF metadata.
 //!
 //! Both sources become the same pipeline of the `tokenizers` crate: added tokens, normalizer,
-//! pre-tokenizer, model, post-processor. The model is [`merger::Merger`] wherever it can be.
+//! pre-tokenizer, model, post-processor. The model is one of our own wherever it can be.
 
 mod decoder;
 mod export;
 mod from_gguf;
 mod from_json;
+mod gguf_encoders;
+mod input;
 mod merger;
+mod model;
 pub(crate) mod names;
 mod splitting;
+#[cfg(test)]
+mod tests;
 mod vocabulary;
+mod word_piece;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
-use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::normalizers::{Lowercase, Sequence};
+use tokenizers::{DecoderWrapper, Encoding, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
 use self::decoder::Spelling;
 pub use self::decoder::TextDecoder;
 pub use self::export::gguf_metadata;
 pub(crate) use self::from_gguf::ends as gguf_ends;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub(crate) use self::from_json::{FILE, WORD_LIST};
+pub use self::input::{EncodeOptions, Encoded};
 use crate::Location;
-use crate::gguf::Gguf;
+use crate::gguf::{Gguf, Metadata};
 use crate::text_file::printable;
 
 /// No model has more tokens. Gemma 3 has 262,208.
 const MOST_TOKENS: usize = 1 << 21;
 
 type Pipeline = tokenizers::TokenizerImpl<
-    merger::Model,
+    model::Model,
     NormalizerWrapper,
     PreTokenizerWrapper,
     PostProcessorWrapper,
@@ -48,15 +58,40 @@ struct Parts {
     eos: Option<u32>,
     /// The ids, in order, that only fill out a GGUF file's vocabulary and have no text.
     unused: Vec<u32>,
+    /// A text that is too long loses its start, not its end.
+    cuts_start: bool,
+    /// What goes around one text, and around a pair.
+    frames: [Result<Vec<input::Slot>, String>; 2],
+    short_cut: Option<word_piece::ShortCut>,
 }
 
 impl Tokenizer {
     /// Reads the tokenizer of a model, and none of its weights.
     pub fn load(location: &Location) -> Result<Self> {
-        let parts = match location {
-            Location::Gguf(path) => from_gguf::read(&Gguf::read_metadata(path)?)?,
-            _ => from_json::read(location.folder())?.0,
-        };
+        match location {
+            Location::Gguf(path) => Self::from_gguf(&Gguf::read_metadata(path)?),
+            _ => Ok(Self(Arc::new(from_json::read(location.folder())?.0))),
+        }
+    }
+
+    /// The tokenizer in a GGUF file's keys.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        Ok(Self(Arc::new(from_gguf::read(metadata)?)))
+    }
+
+    /// The contents of tokenizer.json, and of tokenizer_config.json if the model has one.
+    pub fn from_json_bytes(tokenizer: &[u8], config: Option<&[u8]>) -> Result<Self> {
+        Ok(Self(Arc::new(from_json::from_bytes(tokenizer, config)?)))
+    }
+
+    /// Makes it lower-case each text first. Call this before cloning it.
+    pub fn lower_cased(self) -> Result<Self> {
+        let shared = || Error::internal("cannot change the tokenizer", "it is shared");
+        let mut parts = Arc::into_inner(self.0).ok_or_else(shared)?;
+        let steps = [Lowercase.into()].into_iter().chain(parts.pipeline.get_normalizer().cloned());
+        let normalizer = Some(Sequence::new(steps.collect()));
+        parts.pipeline.with_normalizer(normalizer).map_err(|error| cannot_tokenize(&error.to_string()))?;
+        parts.short_cut.iter_mut().for_each(|short_cut| short_cut.lowercase = true);
         Ok(Self(Arc::new(parts)))
     }
 
@@ -65,17 +100,18 @@ impl Tokenizer {
     /// With `add_special`, whatever the model expects around a text (a BOS, say) is added, unless the
     /// text already starts with it. A rendered chat template has its own and needs `false`.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let failed = |why: String| {
-            Error::new(ErrorKind::Model, "cannot tokenize the text", why, "Check the model's tokenizer.")
-        };
-        let encoding =
-            contained(|| self.0.pipeline.encode_fast(text, add_special).map_err(|error| error.to_string()))
-                .map_err(|why| failed(printable(&why)))?;
+        let encoding = self.run(text, add_special, false)?;
         let doubled = match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
             ([first, second, ..], [1, 0, ..]) => first == second,
             _ => false,
         };
         Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
+    }
+
+    fn run(&self, text: &str, add_special: bool, offsets: bool) -> Result<Encoding> {
+        let encode = if offsets { Pipeline::encode } else { Pipeline::encode_fast };
+        contained(|| encode(&self.0.pipeline, text, add_special).map_err(|error| error.to_string()))
+            .map_err(|why| cannot_tokenize(&why))
     }
 
     /// The text of `tokens`, less the special ones.
@@ -102,6 +138,23 @@ impl Tokenizer {
         added.or_else(|| self.0.pipeline.get_model().id_to_token(token))
     }
 
+    /// The token that [`Self::name`] gives this name.
+    pub fn id(&self, name: &str) -> Option<u32> {
+        self.0.pipeline.token_to_id(name)
+    }
+
+    /// Whether a token only marks something, such as the end of a turn, and is left out of decoded text.
+    pub fn is_special(&self, token: u32) -> bool {
+        self.0.added(token).is_some_and(|added| added.special)
+    }
+
+    /// The bytes that a token adds to a text, which may be part of a character. A special one adds none.
+    pub fn bytes(&self, token: u32) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.0.spell(token, &mut bytes);
+        bytes
+    }
+
     /// One more than the largest id. A model may have more rows than this.
     pub fn vocabulary_size(&self) -> usize {
         use tokenizers::Model;
@@ -116,6 +169,12 @@ impl Tokenizer {
 }
 
 impl Parts {
+    fn new(pipeline: Pipeline, steps: &from_json::Steps, spelling: Spelling, eos: Option<u32>) -> Self {
+        let frames = [false, true].map(|pair| input::frame(&pipeline, pair));
+        let short_cut = word_piece::ShortCut::of(&pipeline, steps);
+        Self { pipeline, spelling, eos, unused: Vec::new(), cuts_start: false, frames, short_cut }
+    }
+
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {
         self.pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&token)
     }
@@ -125,6 +184,10 @@ impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tokenizer").field("tokens", &self.vocabulary_size()).finish_non_exhaustive()
     }
+}
+
+fn cannot_tokenize(why: &str) -> Error {
+    Error::new(ErrorKind::Model, "cannot tokenize the text", printable(why), "Check the model's tokenizer.")
 }
 
 /// The `tokenizers` crate trusts its files, and panics on some whose parts contradict each other.

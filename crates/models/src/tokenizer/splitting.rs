@@ -33,7 +33,7 @@ const GPT_4O: &str = concat!(
 );
 
 const GPT_2: Splitting = Splitting {
-    names: &["gpt-2"],
+    names: &["gpt-2", "roberta-bpe"],
     pattern: None,
     lone_digits: false,
     whole_words: false,

@@ -1,0 +1,117 @@
+//! An encoder's input: a text or a pair of texts, between its special tokens and within a limit.
+
+use std::ops::Range;
+
+use surefoot_core::{Error, ErrorKind, Result};
+use tokenizers::{Encoding, Token};
+
+use super::model::Model;
+use super::{Pipeline, Tokenizer, cannot_tokenize, contained};
+
+/// How [`Tokenizer::encode_input`] works.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct EncodeOptions {
+    /// The most tokens, the special ones included. Of a pair, the longer text is cut first.
+    pub limit: Option<usize>,
+    /// Whether to work out [`Encoded::offsets`], which takes time.
+    pub offsets: bool,
+}
+
+/// The tokens of one input.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Encoded {
+    /// The tokens.
+    pub ids: Vec<u32>,
+    /// For each token, its row of the type embedding. BERT has 1 for the second text of a pair.
+    pub type_ids: Vec<u32>,
+    /// For each token, its bytes in its own text, or `0..0` for one that was added. Empty unless asked for.
+    pub offsets: Vec<Range<usize>>,
+    /// How many tokens were cut to keep within the limit.
+    pub dropped: usize,
+}
+
+/// One place in what the post-processor makes of a text or a pair.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    /// A special token, or one of [`PLACEHOLDERS`].
+    id: u32,
+    type_id: u32,
+}
+
+/// Ids that no token has, which stand for the first and the second text.
+const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
+
+/// Finds out what the post-processor puts around a text, or around a pair.
+pub(super) fn frame(pipeline: &Pipeline, pair: bool) -> Result<Vec<Slot>, String> {
+    let text = |index: usize| {
+        Encoding::from_tokens(vec![Token::new(PLACEHOLDERS[index], "a".to_owned(), (0, 1))], index as u32)
+    };
+    let framed = contained(|| {
+        pipeline.post_process(text(0), pair.then(|| text(1)), true).map_err(|error| error.to_string())
+    })?;
+    if PLACEHOLDERS[..=usize::from(pair)].iter().any(|id| !framed.get_ids().contains(id)) {
+        return Err("its post-processor leaves a text out".to_owned());
+    }
+    Ok(framed
+        .get_ids()
+        .iter()
+        .zip(framed.get_type_ids())
+        .map(|(&id, &type_id)| Slot { id, type_id })
+        .collect())
+}
+
+impl Tokenizer {
+    /// What transformers gives for `tokenizer(text, pair, truncation=True, max_length=limit)`.
+    pub fn encode_input(&self, text: &str, pair: Option<&str>, options: EncodeOptions) -> Result<Encoded> {
+        let frame =
+            self.0.frames[usize::from(pair.is_some())].as_ref().map_err(|why| cannot_tokenize(why))?;
+        let second = pair.map(|pair| self.bare(pair, options.offsets)).transpose()?;
+        let texts = [self.bare(text, options.offsets)?, second.unwrap_or_default()];
+        let added = frame.iter().filter(|slot| !PLACEHOLDERS.contains(&slot.id)).count();
+        let limit = options.limit.unwrap_or(usize::MAX);
+        let room = limit.checked_sub(added).ok_or_else(|| {
+            let why = format!("the limit is {limit} tokens, and the model adds {added} of its own");
+            Error::new(ErrorKind::Usage, "cannot tokenize the text", why, "Raise the limit.")
+        })?;
+        let lengths = texts.each_ref().map(|text| text.ids.len());
+        let kept = share(lengths, room);
+
+        let mut encoded =
+            Encoded { dropped: lengths[0] - kept[0] + lengths[1] - kept[1], ..Encoded::default() };
+        for slot in frame {
+            if let Some(index) = PLACEHOLDERS.iter().position(|&id| id == slot.id) {
+                let first = if self.0.cuts_start { lengths[index] - kept[index] } else { 0 };
+                encoded.ids.extend(&texts[index].ids[first..][..kept[index]]);
+                encoded.offsets.extend(texts[index].offsets.iter().skip(first).take(kept[index]).cloned());
+            } else {
+                encoded.ids.push(slot.id);
+                encoded.offsets.extend(options.offsets.then_some(0..0));
+            }
+            encoded.type_ids.resize(encoded.ids.len(), slot.type_id);
+        }
+        Ok(encoded)
+    }
+
+    /// The ids of a text with nothing around it, and their offsets if those are wanted.
+    fn bare(&self, text: &str, offsets: bool) -> Result<Encoded> {
+        if let (Some(short_cut), Model::WordPiece(model), false) =
+            (&self.0.short_cut, self.0.pipeline.get_model(), offsets)
+        {
+            let slowly = |text: &str, ids: &mut Vec<u32>| {
+                self.run(text, false, false).map(|encoding| ids.extend(encoding.get_ids()))
+            };
+            return Ok(Encoded { ids: short_cut.encode(model, text, slowly)?, ..Encoded::default() });
+        }
+        let encoding = self.run(text, false, offsets)?;
+        let spans = encoding.get_offsets().iter().take_while(|_| offsets).map(|&(start, end)| start..end);
+        Ok(Encoded { ids: encoding.get_ids().to_vec(), offsets: spans.collect(), ..Encoded::default() })
+    }
+}
+
+/// How many tokens each of two texts keeps: the shorter up to half of the room, and the longer the rest.
+fn share(lengths: [usize; 2], room: usize) -> [usize; 2] {
+    let shorter = usize::from(lengths[1] < lengths[0]);
+    let mut kept = [lengths[shorter].min(room / 2); 2];
+    kept[1 - shorter] = lengths[1 - shorter].min(room - kept[shorter]);
+    kept
+}
