@@ -12,6 +12,7 @@ mod json;
 mod loading;
 mod logging;
 mod output_file;
+mod piped;
 mod progress;
 mod reply;
 

@@ -11,7 +11,7 @@ use crate::hub::Hub;
 use crate::location::{Part, file_name, files_in, gguf_models, has_safetensors};
 use crate::tensor::Extent;
 use crate::text_file::present;
-use crate::{Checkpoint, Family, Location, Tokenizer, ollama, safetensors};
+use crate::{Checkpoint, Location, Tokenizer, ollama, safetensors};
 
 /// Where a model was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,17 @@ pub enum Place {
     Hub,
     /// In Ollama's store.
     Ollama,
+}
+
+impl Place {
+    /// The name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Folder => "folder",
+            Self::Hub => "hub",
+            Self::Ollama => "ollama",
+        }
+    }
 }
 
 /// One model, as its headers describe it.
@@ -36,7 +47,7 @@ pub struct Entry {
     /// Bytes on disk, if its files could be found.
     pub size: Option<u64>,
     /// Its family, or why it cannot be run.
-    pub support: Result<Family, Problem>,
+    pub support: Result<&'static str, Problem>,
 }
 
 /// Every model in and below `folder`, then those in the cache, then Ollama's. Nothing is downloaded.
@@ -115,14 +126,14 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
 }
 
 /// Checks all that can be checked without reading a tensor.
-fn family(location: &Location) -> Result<Family> {
+fn family(location: &Location) -> Result<&'static str> {
     let Location::Gguf(path) = location else {
-        let family = Checkpoint::open_headers(location)?.spec().family;
+        let family = Checkpoint::open_headers(location)?.spec().family.name();
         return safetensors::open(location, Extent::Whole).map(|_| family);
     };
     let file = Gguf::open(path)?;
     let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
-    let family = Checkpoint::from_gguf(file)?.spec().family;
+    let family = Checkpoint::from_gguf(file)?.spec().family.name();
     if has_tokenizer {
         Tokenizer::load(location)?;
     }

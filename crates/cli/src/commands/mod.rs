@@ -2,9 +2,11 @@
 
 mod bench;
 mod logits;
+mod models;
 mod perplexity;
 mod quantize;
 mod run;
+mod tokenize;
 mod verify;
 
 use surefoot_core::Result;
@@ -29,9 +31,11 @@ macro_rules! commands {
 
 commands! {
     Run(run::Run),
+    Models(models::Models),
     Verify(verify::Verify),
     Bench(bench::Bench),
     Perplexity(perplexity::Perplexity),
     Logits(logits::Logits),
+    Tokenize(tokenize::Tokenize),
     Quantize(quantize::Quantize),
 }

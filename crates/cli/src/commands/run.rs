@@ -1,24 +1,16 @@
 //! `surefoot run`.
 
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use surefoot_core::{Bytes, Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_engine::{Message, Model, Prompt, Reply, Settings, Sizing, Text};
-use surefoot_models::text_file;
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::chat::Chat;
-use crate::{console, loading, reply};
-
-/// Far more than any context holds.
-const LARGEST_PROMPT: u64 = 8_000_000;
-
-/// How long a pipe may stay open before the user is told what the command waits for.
-const PIPE_PATIENCE: Duration = Duration::from_secs(3);
+use crate::{loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
 #[derive(clap::Args)]
@@ -103,7 +95,7 @@ impl Run {
     /// `None` is a chat.
     fn read_prompt(&self) -> Result<Option<String>> {
         let is_terminal = io::stdin().is_terminal();
-        let piped = if is_terminal { String::new() } else { read_pipe()? };
+        let piped = if is_terminal { String::new() } else { piped::prompt()? };
         let missing = |why| {
             Err(Error::new(
                 ErrorKind::Usage,
@@ -122,33 +114,6 @@ impl Run {
             (Some(prompt), _) => Ok(Some(format!("{prompt}\n\n{piped}"))),
         }
     }
-}
-
-/// The text on standard input, without the line end that closes it.
-fn read_pipe() -> Result<String> {
-    let refuse =
-        |why: String, fix: &str| Error::new(ErrorKind::Input, "cannot read the piped text", why, fix);
-    let (reading, ended) = mpsc::channel::<()>();
-    let hint = move || {
-        if ended.recv_timeout(PIPE_PATIENCE) == Err(RecvTimeoutError::Timeout) {
-            console::note(
-                "waiting for standard input to end; if it has no text for the prompt, add < /dev/null",
-            );
-        }
-    };
-    // The hint is a courtesy, so it does not matter if its thread cannot start.
-    let _ = std::thread::Builder::new().spawn(hint);
-    let mut bytes = vec![];
-    let read = io::stdin().take(LARGEST_PROMPT + 1).read_to_end(&mut bytes);
-    drop(reading);
-    if read.map_err(|error| refuse(error.to_string(), "Check what is piped in."))? as u64 > LARGEST_PROMPT {
-        return Err(refuse(
-            format!("it is larger than the limit of {}", Bytes(LARGEST_PROMPT)),
-            "Shorten it.",
-        ));
-    }
-    let text = text_file::decode(bytes).map_err(|why| refuse(why, "Pipe in UTF-8 text."))?;
-    Ok(text.strip_suffix('\n').unwrap_or(&text).into())
 }
 
 fn print_json(model: &Model, reply: &Reply, load_time: Duration) -> Result<()> {

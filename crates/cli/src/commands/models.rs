@@ -1,0 +1,63 @@
+//! `surefoot models`.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use surefoot_core::{Bytes, Result};
+use surefoot_models::catalog::{self, Entry};
+use surefoot_models::text_file::printable;
+
+use crate::args::JsonArg;
+use crate::console::{self, Stream, Style};
+use crate::json;
+
+/// List the models on this machine: in a folder, the Hugging Face cache and Ollama's store
+#[derive(clap::Args)]
+pub struct Models {
+    /// A folder to search as well, with all folders below it
+    dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Models {
+    pub fn run(self) -> Result<()> {
+        let entries = catalog::list(self.dir.as_deref())?;
+        if self.json.json {
+            return json::print(&json!({ "models": entries.iter().map(describe).collect::<Vec<_>>() }));
+        }
+        if entries.is_empty() {
+            console::note(
+                "No models were found. `surefoot run HuggingFaceTB/SmolLM2-135M-Instruct` downloads a small one.",
+            );
+            return Ok(());
+        }
+        let names: Vec<_> = entries.iter().map(|entry| printable(&entry.name)).collect();
+        let width = names.iter().map(|name| name.chars().count()).fold("MODEL".len(), usize::max);
+        console::println(
+            Stream::Out.paint(Style::Bold, &format!("{:width$}  {:>7}  FAMILY", "MODEL", "SIZE")),
+        )?;
+        for (entry, name) in entries.iter().zip(names) {
+            let size = entry.size.map_or_else(|| "?".to_owned(), |size| Bytes(size).to_string());
+            let support = match &entry.support {
+                Ok(family) => (*family).to_owned(),
+                Err(problem) => Stream::Out.paint(Style::Yellow, &format!("cannot run: {}", problem.why())),
+            };
+            console::println(format!("{name:width$}  {size:>7}  {support}"))?;
+        }
+        Ok(())
+    }
+}
+
+fn describe(entry: &Entry) -> Value {
+    json!({
+        "name": entry.name,
+        "source": entry.place.name(),
+        "path": entry.path.to_string_lossy(),
+        "size": entry.size,
+        "supported": entry.support.is_ok(),
+        "family": entry.support.as_ref().ok(),
+        "problem": entry.support.as_ref().err().map(json::problem),
+    })
+}

@@ -1,0 +1,54 @@
+//! `surefoot tokenize`.
+
+use serde_json::json;
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_models::{Download, Fetch, Need, Tokenizer};
+
+use crate::args::JsonArg;
+use crate::progress::Bar;
+use crate::{console, json, piped};
+
+/// Print the token ids of a text. Needs no weights
+#[derive(clap::Args)]
+pub struct Tokenize {
+    /// A Hugging Face id, a folder, a .gguf or .safetensors file, or ollama:NAME:TAG
+    model: String,
+
+    /// The text [default: standard input, byte for byte]
+    text: Option<String>,
+
+    /// Add no BOS or EOS
+    #[arg(long)]
+    no_special: bool,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Tokenize {
+    pub fn run(self) -> Result<()> {
+        let bar = Bar::bytes();
+        let show = |Download { file, done, total }: Download<'_>| {
+            bar.set(&format!("downloading {file}"), done, total)
+        };
+        let location =
+            surefoot_models::locate(&self.model, &Fetch { progress: Some(&show), ..Fetch::new(Need::Text) })?;
+        bar.hide();
+        let tokenizer = Tokenizer::load(&location)?;
+        let tokens = tokenizer.encode(&self.text.map_or_else(exact_input, Ok)?, !self.no_special)?;
+        if self.json.json {
+            let pieces: Vec<_> = tokens.iter().map(|&token| tokenizer.name(token)).collect();
+            return json::print(&json!({ "tokens": tokens, "pieces": pieces }));
+        }
+        // With commas, as `logits --tokens` takes them.
+        console::println(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+/// Standard input, with any byte-order mark and its line ends as they are.
+fn exact_input() -> Result<String> {
+    String::from_utf8(piped::read("end it with Ctrl-D, or give the text after MODEL")?).map_err(|error| {
+        let why = format!("it is not UTF-8 from byte {} on", error.utf8_error().valid_up_to());
+        Error::new(ErrorKind::Input, "cannot read the piped text", why, "Pipe in UTF-8 text.")
+    })
+}
