@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+pub mod batch;
 pub mod conformance;
 mod error;
 mod format;
