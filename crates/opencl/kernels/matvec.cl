@@ -1,0 +1,49 @@
+// Matrices times TOKENS rows of input, for decode. Compiled once for each NAME.
+//
+// A group takes two tiles. A thread follows one row of each through every SLICES-th unit, so the eight
+// threads of a slice read 128 neighbouring bytes of weights and the same input. The slices meet once, in
+// local memory. With NORMED the input's RMS norm is folded in: the gain on the way, the divisor at the end.
+
+kernel GROUP(TILE_ROWS * SLICES) void NAME(PRODUCT_ARGUMENTS) {
+    // The two products and the sum of squares.
+    local float4 partial[TOKENS][SLICES][TILE_ROWS];
+    uint t = get_local_id(0), lane = t % TILE_ROWS, slice = t / TILE_ROWS;
+    uint turns = TOKENS == 1 ? 1 : groups_of(tokens, TOKENS);
+    uint group = get_group_id(0), first_token = group % turns * TOKENS;
+    Spans spans = spans_of(group / turns, TILE_ROWS, activation, SEGMENT(0), SEGMENT(1), SEGMENT(2));
+    Row row = row_in(spans, false, lane, cols), other = row_in(spans, true, lane, cols);
+
+    float4 sums[TOKENS], other_sums[TOKENS], squares[TOKENS];
+    UNROLL for (uint i = 0; i < TOKENS; i++) sums[i] = other_sums[i] = squares[i] = 0.0f;
+#if IS_GPU && TOKENS == 1
+    UNROLL_AHEAD
+#endif
+    for (uint unit = slice; unit < groups_of(cols, 32); unit += SLICES) {
+        UNROLL for (uint run = 0; run < 2; run++) {
+            uint column = column_of(unit, run);
+            float16 w = run_of(row, unit, run), v = run_of(other, unit, run);
+            UNROLL for (uint i = 0; i < TOKENS; i++) {
+                float16 x = sixteen_of(input + min(first_token + i, tokens - 1) * cols, column, cols);
+#if NORMED
+                squares[i] = add_products(squares[i], x, x);
+                x *= sixteen_of(gain, column, cols);
+#endif
+                sums[i] = add_products(sums[i], w, x);
+                other_sums[i] = add_products(other_sums[i], v, x);
+            }
+        }
+    }
+    UNROLL for (uint i = 0; i < TOKENS; i++) {
+        partial[i][slice][lane] = (float4)(total(sums[i]), total(other_sums[i]), total(squares[i]), 0.0f);
+    }
+    SYNC();
+
+    if (slice < TOKENS && first_token + slice < tokens) {
+        float4 sum = 0.0f;
+        for (uint i = 0; i < SLICES; i++) sum += partial[slice][i][lane];
+#if NORMED
+        sum *= rsqrt(sum.z / cols + epsilon);
+#endif
+        finish(spans, activation, residual, first_token + slice, lane, sum.xy);
+    }
+}

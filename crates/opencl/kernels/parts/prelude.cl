@@ -1,0 +1,67 @@
+// What every program starts with. All grids have one dimension.
+
+#define GROUP(threads) __attribute__((reqd_work_group_size(threads, 1, 1)))
+#define INLINE static inline __attribute__((always_inline))
+#define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
+
+// Unrolling keeps arrays in a GPU's registers. On a CPU it would only slow the compiler down.
+#if IS_GPU
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL
+#endif
+
+INLINE uint groups_of(uint count, uint size) {
+    return (count + size - 1) / size;
+}
+
+// The step, as core's `batch` module lays it out.
+#define BATCH global const uint4* restrict batch
+
+INLINE uint batch_word(BATCH, uint at) {
+    return ((global const uint*)batch)[at];
+}
+
+// Id, position, the word where its page tables start, their length.
+INLINE uint4 batch_token(BATCH, uint row) {
+    return batch[2 + row];
+}
+
+// The three entries of an output.
+INLINE global const uint4* batch_output(BATCH, uint output) {
+    return batch + batch[0].z + 3 * output;
+}
+
+// Its first row, its rows, and the rows at which its sequence starts and ends.
+INLINE uint4 batch_tile(BATCH, uint tile) {
+    return batch[batch[0].w + tile];
+}
+
+// Defines a function that gives all THREADS threads of a group the combination of their values.
+// OpenCL 1.2 has no shuffles, so it takes two rounds through `shared`, which holds REDUCTION_SLOTS.
+#define REDUCTION_SLOTS (THREADS + 16)
+#define REDUCTION(name, type, combine)                                                         \
+    INLINE type name(local type* shared, type value) {                                         \
+        uint t = get_local_id(0);                                                              \
+        shared[t] = value;                                                                     \
+        SYNC();                                                                                \
+        if (t < 16) {                                                                          \
+            for (uint i = 1; i < THREADS / 16; i++) value = combine(value, shared[t + 16 * i]); \
+            shared[THREADS + t] = value;                                                       \
+        }                                                                                      \
+        SYNC();                                                                                \
+        value = shared[THREADS];                                                               \
+        for (uint i = 1; i < 16; i++) value = combine(value, shared[THREADS + i]);             \
+        return value;                                                                          \
+    }
+#define PLUS(a, b) ((a) + (b))
+
+INLINE float activate(uint activation, float x) {
+    switch (activation) {
+        case SILU: return x / (1.0f + exp(-x));
+        // 0.5 + 0.5 tanh(y) is the logistic function of 2y.
+        case GELU_TANH: return x / (1.0f + exp(-1.5957691216f * (x + 0.044715f * x * x * x)));
+        case GELU_ERF: return x * (0.5f + 0.5f * erf(x * M_SQRT1_2_F));
+        default: return tanh(x);
+    }
+}

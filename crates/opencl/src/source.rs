@@ -1,0 +1,185 @@
+//! Puts the files of `kernels/` together into programs.
+//!
+//! Sizes are arguments, not constants, so a model needs only three programs and one for each of its
+//! formats, and the driver's own cache of them serves every model.
+
+use std::ffi::CStr;
+
+use surefoot_core::sampling::LARGEST_NOISE;
+use surefoot_core::{Activation, Format, Index, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED};
+
+use crate::layout::{self, TILE_ROWS};
+use crate::tuning::Tuning;
+
+/// Threads in a group, in every kernel but the matrix-vector products. The tiles assume this number.
+pub(crate) const THREADS: usize = 256;
+
+/// The local memory that the tiles need, which is the least that OpenCL 1.2's full profile allows.
+pub(crate) const LOCAL_BYTES: u64 = 32 << 10;
+
+/// A group of `matmul` takes twice this many rows, and this many tokens.
+pub(crate) const MATMUL_SPAN: usize = 64;
+pub(crate) const MATMUL_TOKENS: usize = 64;
+
+/// Queries in a tile of `attention_prefill`.
+pub(crate) const TILE_TOKENS: usize = 64;
+
+/// Stands for the page table of attention that has no cache.
+pub(crate) const NO_TABLE: usize = u32::MAX as usize;
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../kernels/", $name))),*)
+    };
+}
+
+/// What is compiled as one program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    /// Every kernel that reads matrices of one format. Ragged rows are not whole units long.
+    Matrix {
+        format: Format,
+        ragged: bool,
+    },
+    Rows,
+    Attention,
+    Sample,
+}
+
+/// An instance of `matvec.cl`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Matvec {
+    pub name: &'static str,
+    pub tokens: usize,
+    pub slices: usize,
+    normed: bool,
+}
+
+impl Matvec {
+    pub fn plain(tuning: &Tuning) -> Self {
+        Self { name: "matvec", tokens: 1, slices: tuning.slices, normed: false }
+    }
+
+    pub fn normed(tuning: &Tuning) -> Self {
+        Self { name: "matvec_normed", normed: true, ..Self::plain(tuning) }
+    }
+
+    pub fn batched(tuning: &Tuning) -> Self {
+        Self { name: "matvec_batched", tokens: 4, ..Self::plain(tuning) }
+    }
+
+    /// For matrices with too few rows to fill the device, if it has larger groups.
+    pub fn wide(tuning: &Tuning) -> Option<Self> {
+        let wide = Self { name: "matvec_wide", slices: tuning.wide_slices, ..Self::plain(tuning) };
+        (wide.slices != tuning.slices).then_some(wide)
+    }
+
+    fn text(self) -> String {
+        let Self { name, tokens, slices, normed } = self;
+        let settings = [
+            ("NAME", name.to_owned()),
+            ("TOKENS", tokens.to_string()),
+            ("SLICES", slices.to_string()),
+            ("NORMED", u8::from(normed).to_string()),
+        ];
+        let define = |(name, value)| format!("#undef {name}\n#define {name} {value}\n");
+        settings.map(define).concat() + files!("matvec.cl")
+    }
+}
+
+/// The number by which the kernels know an activation; 0 is none.
+pub(crate) fn activation_code(activation: Activation) -> usize {
+    match activation {
+        Activation::Silu => 1,
+        Activation::GeluTanh => 2,
+        Activation::GeluErf => 3,
+        Activation::Tanh => 4,
+    }
+}
+
+pub(crate) fn index_code(index: Index) -> usize {
+    match index {
+        Index::Token => 0,
+        Index::Position => 1,
+        Index::Segment => 2,
+    }
+}
+
+/// `None` takes the first row alone.
+pub(crate) fn pooling_code(pooling: Option<Pooling>) -> usize {
+    match pooling {
+        None => 0,
+        Some(Pooling::Mean) => 1,
+        Some(Pooling::Max) => 2,
+    }
+}
+
+fn defines(numbers: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> String {
+    numbers.into_iter().map(|(name, number)| format!("#define {} {number}u\n", name.as_ref())).collect()
+}
+
+fn matrix_text(format: Format, ragged: bool, tuning: &Tuning) -> String {
+    let (block_len, block_bytes) = layout::block(format);
+    let levels = Format::IQ4_LEVELS.map(|level| level.cast_unsigned() ^ 0x80);
+    let levels: Vec<_> =
+        levels.as_chunks().0.iter().map(|&four| format!("{}u", u32::from_le_bytes(four))).collect();
+    let mut text = defines(Format::ALL.map(|format| (format.name().to_uppercase(), format as usize)));
+    text += &defines([
+        ("FORMAT", format as usize),
+        ("BLOCK_LEN", block_len),
+        ("BLOCK_BYTES", block_bytes),
+        ("RAGGED", ragged.into()),
+        ("TILE_ROWS", TILE_ROWS),
+        ("MATMUL_SPAN", MATMUL_SPAN),
+        ("MATMUL_TOKENS", MATMUL_TOKENS),
+        ("CONVERT_BY_BITS", tuning.convert_by_bits),
+        ("BY_POSITION", index_code(Index::Position)),
+        ("BY_SEGMENT", index_code(Index::Segment)),
+    ]);
+    text += &format!("#define IQ4_LEVELS {}\n", levels.join(", "));
+    text += &format!("#define UNROLL_AHEAD _Pragma(\"unroll {}\")\n", tuning.units_ahead);
+    text += files!("parts/weights.cl", "parts/product.cl", "embed.cl", "matmul.cl");
+    let always = [Matvec::plain(tuning), Matvec::normed(tuning), Matvec::batched(tuning)];
+    text.extend(always.into_iter().chain(Matvec::wide(tuning)).map(Matvec::text));
+    text
+}
+
+impl Source {
+    pub fn text(self, tuning: &Tuning) -> String {
+        let mut text = defines([
+            ("IS_GPU", tuning.is_gpu.into()),
+            ("THREADS", THREADS),
+            ("PAGE_TOKENS", PAGE_TOKENS),
+            ("NO_TABLE", NO_TABLE),
+            ("SAMPLED", SAMPLED as usize),
+            ("NOT_FINITE", NOT_FINITE as usize),
+            ("SILU", activation_code(Activation::Silu)),
+            ("GELU_TANH", activation_code(Activation::GeluTanh)),
+            ("GELU_ERF", activation_code(Activation::GeluErf)),
+            ("POOL_FIRST", pooling_code(None)),
+            ("POOL_MEAN", pooling_code(Some(Pooling::Mean))),
+            ("POOL_MAX", pooling_code(Some(Pooling::Max))),
+        ]);
+        text += &format!("#define LARGEST_NOISE {LARGEST_NOISE:?}f\n");
+        text += files!("parts/prelude.cl");
+        match self {
+            Self::Matrix { format, ragged } => text + &matrix_text(format, ragged, tuning),
+            Self::Rows => text + files!("parts/heads.cl", "rows.cl"),
+            Self::Attention => {
+                text += files!("parts/heads.cl", "parts/cache.cl", "cache_write.cl");
+                text + files!("attention_decode.cl", "attention_prefill.cl")
+            }
+            Self::Sample => text + files!("sample.cl"),
+        }
+    }
+
+    /// Warnings are off because some compilers print them to standard error.
+    pub fn options(self, tuning: &Tuning) -> &'static CStr {
+        // A penalty must make the same ties as on any other device.
+        if self == Self::Sample && tuning.divides_exactly {
+            c"-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt"
+        } else {
+            c"-cl-std=CL1.2 -w"
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What happens when a driver misbehaves. `.ci/opencl` tests the kernels, on a real one.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use surefoot_core::{
+    Backend, Bindings, DeviceKind, ErrorKind, Format, GraphBuilder, Index, Limits, Norm, NormKind, Output,
+    Plan, Program, Projection, Result, Role, Sampling, Step, WeightInfo,
+};
+
+use crate::backend::OpenCl;
+use crate::devices::{self, key};
+use crate::driver::fake::{API, STATE, State};
+use crate::gpu::Gpu;
+
+fn open(settings: &str) -> Result<OpenCl> {
+    Gpu::open(Some(&API), 0, "opencl:0", settings).map(OpenCl)
+}
+
+/// A Llama layer's first half, on top of a tied embedding.
+fn plan() -> Result<Plan> {
+    let mut g = GraphBuilder::new();
+    let (weight, gain) = (g.matrix("embedding", Format::Q8_0, 64, 64)?, g.table("gain", 1, 64)?);
+    let x = g.embed(weight, Index::Token, 1.0)?;
+    let x = g.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-5 })?;
+    let x = g.linear(x, Projection { weight, bias: None })?;
+    let x = g.attention([x; 3], 32, None, 1.0)?;
+    let logits = g.select(x)?;
+    let limits = Limits { tokens: 4, sequences: 1, outputs: 4, context: 64, pages: vec![1] };
+    Ok(Plan::new(&g.finish_sampling(logits)?, &surefoot_core::Fusion::ALL, limits)?.with_profile(true))
+}
+
+fn bindings(backend: &OpenCl, plan: &Plan) -> Result<Bindings> {
+    let mut bindings = Bindings::default();
+    for info in plan.graph().weights() {
+        let weight = backend.create_weight(info)?;
+        backend.upload(&weight, 0, &vec![0; info.bytes() as usize])?;
+        bindings.weights.push(weight);
+    }
+    bindings.caches.push(backend.create_cache(&plan.graph().caches()[0], 1)?);
+    Ok(bindings)
+}
+
+fn load(backend: &OpenCl) -> Result<Box<dyn Program>> {
+    backend.compile(plan()?, bindings(backend, &plan()?)?)
+}
+
+fn decode(program: &mut dyn Program) -> Result<Output> {
+    let (mut step, mut output) = (Step::default(), Output::default());
+    step.push_sequence(&[1], 0, &[[0]], None);
+    step.want(0, Sampling::GREEDY, &[], &[]);
+    step.read_output();
+    program.run(&step)?;
+    program.is_ready()?;
+    program.wait(&mut output).map(|()| output)
+}
+
+fn answer(answers: &[(u32, &[u8])]) {
+    STATE.set(State {
+        answers: answers.iter().map(|&(key, bytes)| (key, bytes.to_vec())).collect(),
+        ..State::default()
+    });
+}
+
+#[test]
+fn a_fault_in_any_call_is_an_error_and_leaks_nothing() {
+    // Gives the number of calls before anything is dropped.
+    let session = || -> Result<usize> {
+        let mut program = load(&open("")?)?;
+        decode(program.as_mut())?;
+        Ok(STATE.with_borrow(|state| state.calls))
+    };
+    let calls = session().unwrap();
+    for from in 0..calls + 40 {
+        for status in [-5, -4, -9999, 0] {
+            STATE.set(State { fails: Some((from, status)), ..State::default() });
+            match session() {
+                // The last call before the end is a release, whose failure harms nobody.
+                Ok(_) => assert!(status == 0 || from + 1 >= calls, "call {from} of {calls} failed unnoticed"),
+                Err(error) => {
+                    let kinds = [ErrorKind::Device, ErrorKind::OutOfMemory];
+                    assert!(kinds.contains(&error.kind()), "call {from}: {error}");
+                    assert!(
+                        status == 0 || error.to_string().contains(&format!("failed with {status}")),
+                        "{error}"
+                    );
+                }
+            }
+            assert_eq!(STATE.with_borrow(|state| state.objects.len()), 0, "after call {from} failed");
+        }
+    }
+}
+
+#[test]
+fn a_program_that_has_failed_stays_failed() {
+    let mut program = load(&open("").unwrap()).unwrap();
+    decode(program.as_mut()).unwrap();
+    STATE.with_borrow_mut(|state| state.fails = Some((state.calls + 4, -5)));
+    let error = decode(program.as_mut()).unwrap_err();
+    assert_eq!((error.kind(), error.problem().what()), (ErrorKind::Device, "opencl:0 cannot run a step"));
+    STATE.with_borrow_mut(|state| state.fails = None);
+    assert_eq!(decode(program.as_mut()).unwrap_err(), error);
+}
+
+#[test]
+fn a_profile_names_each_launch_and_its_node() {
+    let output = decode(load(&open("").unwrap()).unwrap().as_mut()).unwrap();
+    let launches: Vec<_> = output.dispatches.iter().map(|it| format!("{} {}", it.node, it.kernel)).collect();
+    let expected =
+        "0 embed, 1 matvec_normed, 2 cache_write, 2 attention_decode, 3 pool, 4 sample_rank, 4 sample_draw";
+    assert_eq!(launches.join(", "), expected);
+}
+
+#[test]
+fn the_footprint_is_what_is_held_until_it_is_dropped() {
+    let backend = open("").unwrap();
+    let program = load(&backend).unwrap();
+    assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan().unwrap()).total()));
+    drop(program);
+    assert_eq!(backend.0.held.load(Relaxed), 0);
+}
+
+#[test]
+fn memory_is_never_overcommitted() {
+    let backend = open("").unwrap();
+    let weight = |role, mebibytes: usize| {
+        let info =
+            WeightInfo { name: "w".into(), role, format: Format::F32, rows: 256 * mebibytes, cols: 1024 };
+        backend.create_weight(&info)
+    };
+    // The device has 16 MiB, in buffers of up to 4.
+    let _split = weight(Role::Matrix, 10).unwrap();
+    for (role, why) in
+        [(Role::Table, "one buffer of 7 MB, and the limit is 4 MB"), (Role::Matrix, "2 MB of 17 MB is left")]
+    {
+        let error = weight(role, 7).unwrap_err();
+        assert!(error.kind() == ErrorKind::OutOfMemory && error.to_string().contains(why), "{error}");
+    }
+    weight(Role::Matrix, 6).unwrap();
+}
+
+#[test]
+fn buffers_of_another_device_or_plan_are_refused() {
+    let (backend, other, plan) = (open("").unwrap(), open("").unwrap(), plan().unwrap());
+    let mut swapped = bindings(&backend, &plan).unwrap();
+    swapped.weights.reverse();
+    for bindings in [bindings(&other, &plan).unwrap(), swapped, Bindings::default()] {
+        assert_eq!(backend.compile(plan.clone(), bindings).err().unwrap().kind(), ErrorKind::Internal);
+    }
+}
+
+#[test]
+fn a_compiler_that_fails_is_quoted() {
+    STATE.with_borrow_mut(|state| state.compiler_fails = true);
+    let error = load(&open("").unwrap()).err().unwrap().to_string();
+    assert!(error.contains("CL_BUILD_PROGRAM_FAILURE") && error.contains("error: no such type"), "{error}");
+}
+
+#[test]
+fn a_device_that_falls_short_is_listed_and_refused() {
+    let cases: [(u32, &[u8], &str); 5] = [
+        (key::OPENCL_C_VERSION, b"OpenCL C 1.1 Mesa", "it has OpenCL C 1.1 Mesa, and 1.2 is needed"),
+        (key::MAX_WORK_GROUP_SIZE, &[64], "hold 64 threads"),
+        (key::LOCAL_MEM_SIZE, &[0, 64], "16 kB of local memory"),
+        (key::COMPILER_AVAILABLE, &[0], "no compiler"),
+        (key::NAME, &[b'x'; 2 << 20], "clGetDeviceInfo gave no valid result"),
+    ];
+    for (key, bytes, why) in cases {
+        answer(&[(key, bytes)]);
+        let problem = devices::list(&API).unwrap().remove(0).0.problem.unwrap();
+        assert!(problem.why().contains(why), "{problem}");
+        assert_eq!(open("").err().unwrap().problem(), &problem);
+    }
+    answer(&[]);
+    for (api, why) in [(None, "no OpenCL library"), (Some(&API), "are 0 to 0")] {
+        let error = Gpu::open(api, 1, "opencl:1", "").err().unwrap();
+        assert!(error.kind() == ErrorKind::Device && error.to_string().contains(why), "{error}");
+    }
+}
+
+#[test]
+fn extensions_give_the_address_and_the_free_memory() {
+    let device = || devices::list(&API).unwrap().remove(0).0;
+    let plain = device();
+    assert_eq!(
+        (plain.name.as_str(), plain.kind, plain.pci, plain.free),
+        ("Fake GPU", DeviceKind::Discrete, None, None)
+    );
+    let address = bytemuck::bytes_of(&[1u32, 0x3b, 2, 1]);
+    answer(&[(key::EXTENSIONS, b"cl_khr_pci_bus_info"), (key::PCI_BUS_INFO_KHR, address), (key::TYPE, &[2])]);
+    assert_eq!((device().pci.unwrap().as_str(), device().kind), ("0001:3b:02.1", DeviceKind::Software));
+    let topology = [&[1][..], &[0; 20], &[0xc1, 0, 0]].concat();
+    answer(&[
+        (key::EXTENSIONS, b"cl_khr_fp64 cl_amd_device_attribute_query"),
+        (key::TOPOLOGY_AMD, &topology),
+        (key::GLOBAL_FREE_MEMORY_AMD, &[255; 8]),
+    ]);
+    // This driver claims more free memory than it has.
+    assert_eq!((device().pci.unwrap().as_str(), device().free), ("0000:c1:00.0", Some(16 << 20)));
+    assert_eq!(open("").unwrap().memory().unwrap().free, 16 << 20);
+}
+
+#[test]
+fn tuning_is_applied_or_refused() {
+    assert_eq!(open(" step_tokens=77, slices=8,").unwrap().step_tokens(), 77);
+    for bad in ["slice=8", "slices", "slices=0", "slices=-1", "buffer_bytes=99999999"] {
+        assert_eq!(open(bad).err().unwrap().kind(), ErrorKind::Usage, "{bad}");
+    }
+}
