@@ -25,6 +25,12 @@ struct State {
     sleepers: usize,
 }
 
+/// A buffer for each of the plan's caches.
+pub fn create_caches(backend: &dyn Backend, plan: &Plan) -> Result<Vec<Buffer>> {
+    let caches = plan.graph().caches().iter();
+    caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table])).collect()
+}
+
 /// A program with its scheduler.
 pub struct Engine {
     state: Mutex<State>,
@@ -35,9 +41,7 @@ impl Engine {
     /// Makes the caches and compiles `plan` for weights that are already on the device.
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
         let plan = plan.with_profile(profile::is_requested());
-        let caches = plan.graph().caches().iter();
-        let caches = caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table]));
-        let bindings = Bindings { weights, caches: caches.collect::<Result<_>>()? };
+        let bindings = Bindings { weights, caches: create_caches(backend, &plan)? };
         let scheduler = Scheduler::new(plan.graph(), plan.limits());
         let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, plan.graph().clone()));
         let program = backend.compile(plan, bindings)?;

@@ -9,6 +9,7 @@ mod bench;
 #[cfg(feature = "templates")]
 mod chat;
 mod clock;
+mod encoder;
 mod engine;
 mod generation;
 mod load;
@@ -26,6 +27,9 @@ mod verify;
 pub use bench::{Bench, Speeds};
 #[cfg(feature = "templates")]
 pub use chat::Message;
+pub use encoder::{
+    Count, EncodeSettings, Encoder, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
+};
 pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
 pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load};
 pub use model::{Model, Prompt};

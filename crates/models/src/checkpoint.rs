@@ -81,7 +81,12 @@ impl Checkpoint {
         }
     }
 
-    fn from_transformers(name: &str, spec: Spec, tensors: Vec<StoredTensor>, extent: Extent) -> Result<Self> {
+    pub(crate) fn from_transformers(
+        name: &str,
+        spec: Spec,
+        tensors: Vec<StoredTensor>,
+        extent: Extent,
+    ) -> Result<Self> {
         let tensors = by_name(tensors);
         let norm = Parameter::of(Part::OutputNorm);
         let fits =

@@ -15,8 +15,23 @@ pub(crate) trait Declare {
 /// The graph from tokens to logits and sampled tokens, for sequences of up to `context` positions.
 pub(crate) fn build(spec: &Spec, context: usize, weights: &mut dyn Declare) -> Result<Graph> {
     let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
-    let logits = decoder.forward()?;
+    let embedding = decoder.weight(Part::TokenEmbedding)?;
+    let hidden = decoder.forward(embedding)?;
+    let weight = if spec.tied { embedding } else { decoder.weight(Part::Output)? };
+    let logits = decoder.graph.linear(hidden, Projection { weight, bias: None })?;
     decoder.graph.finish_sampling(logits)
+}
+
+/// The same graph as far as the normed hidden state of the wanted rows, and still open.
+pub(crate) fn build_body(
+    spec: &Spec,
+    context: usize,
+    weights: &mut dyn Declare,
+) -> Result<(GraphBuilder, Value)> {
+    let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
+    let embedding = decoder.weight(Part::TokenEmbedding)?;
+    let hidden = decoder.forward(embedding)?;
+    Ok((decoder.graph, hidden))
 }
 
 struct Decoder<'a> {
@@ -29,9 +44,8 @@ struct Decoder<'a> {
 }
 
 impl Decoder<'_> {
-    fn forward(&mut self) -> Result<Value> {
+    fn forward(&mut self, embedding: WeightId) -> Result<Value> {
         let spec = self.spec;
-        let embedding = self.weight(Part::TokenEmbedding)?;
         let mut x = self.graph.embed(embedding, Index::Token, spec.embedding_scale)?;
         if spec.rope.is_none() {
             let table = self.weight(Part::PositionEmbedding)?;
@@ -55,9 +69,7 @@ impl Decoder<'_> {
         }
 
         self.layer = None;
-        let x = self.norm(x, Part::OutputNorm)?;
-        let weight = if spec.tied { embedding } else { self.weight(Part::Output)? };
-        self.graph.linear(x, Projection { weight, bias: None })
+        self.norm(x, Part::OutputNorm)
     }
 
     fn attention(&mut self, x: Value, window: Option<usize>, rope: Option<Rope>) -> Result<Value> {

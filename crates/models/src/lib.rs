@@ -7,6 +7,7 @@ pub mod catalog;
 mod checkpoint;
 mod config;
 mod decoder;
+mod embedding;
 mod export;
 mod family;
 mod generation;
@@ -34,6 +35,7 @@ mod view;
 mod weights;
 
 pub use checkpoint::Checkpoint;
+pub use embedding::{Conventions, Embedding, Files, Pooling, Task};
 pub use export::{Export, ExportedTensor};
 pub use family::Family;
 pub use generation::GenerationDefaults;

@@ -5,10 +5,10 @@ use surefoot_core::{Activation, Error, ErrorKind, NormKind, Pairing, Result};
 use crate::source::{damaged, past_limit, quoted};
 use crate::{Family, Rotary, Scaling};
 
-const MOST_LAYERS: usize = 1024;
+pub(crate) const MOST_LAYERS: usize = 1024;
 const MOST_HEAD_DIM: usize = 1024;
 /// The most tokens in a vocabulary, positions in a context, or values in a row.
-const LONGEST_SIDE: usize = 1 << 24;
+pub(crate) const LONGEST_SIDE: usize = 1 << 24;
 
 /// Which projections add a bias.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -126,7 +126,7 @@ impl Spec {
     }
 }
 
-fn check_size(file: &str, what: &str, size: usize, limit: usize) -> Result<()> {
+pub(crate) fn check_size(file: &str, what: &str, size: usize, limit: usize) -> Result<()> {
     match size {
         0 => Err(damaged(file, format!("{what} is 0"))),
         _ if size > limit => Err(past_limit(file, what, size as u64, limit as u64)),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use surefoot_core::{Error, Format, Graph, GraphBuilder, Result, WeightId};
+use surefoot_core::{Error, Format, Graph, GraphBuilder, Result, Value, WeightId};
 
 use crate::decoder::{self, Declare};
 use crate::parameter::Parameter;
@@ -10,13 +10,15 @@ use crate::view::View;
 use crate::{Checkpoint, Recipe, Rotary};
 
 #[derive(Clone, Debug)]
-enum Content {
+pub(crate) enum Content {
     /// These rows of a stored matrix, in this format.
     Matrix(View, Range<usize>, Format),
     /// These values of a stored vector, as one row of F32.
     Vector(View, Range<usize>),
     /// The table for a context of this length.
     Rope(Rotary, usize),
+    /// One row of this value, so many times.
+    Constant(f32, usize),
 }
 
 /// Reads the weights of the graph that it was built with, in pieces and from any thread.
@@ -26,6 +28,10 @@ pub struct Weights {
 }
 
 impl Weights {
+    pub(crate) fn new(contents: Vec<Content>) -> Self {
+        Self { contents }
+    }
+
     /// Replaces `bytes` with `rows` of weight number `index` of [`Graph::weights`], in the format that
     /// the graph gives it.
     pub fn read(&self, index: usize, rows: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
@@ -36,6 +42,10 @@ impl Weights {
             Some(Content::Vector(view, own)) if rows == (0..1) => view.read(own.clone(), Format::F32, bytes),
             Some(Content::Rope(rotary, context)) if rows.end <= *context => {
                 rotary.table(*context, rows, bytes)
+            }
+            Some(Content::Constant(value, len)) if rows == (0..1) => {
+                *bytes = value.to_le_bytes().repeat(*len);
+                Ok(())
             }
             _ => Err(Error::internal(
                 format!("cannot read weight {index}"),
@@ -58,6 +68,17 @@ pub(crate) fn bind(checkpoint: &Checkpoint, context: usize, quant: Option<Recipe
     let mut binder = Binder { checkpoint, context, quant, contents: vec![], tensors: vec![] };
     let graph = decoder::build(checkpoint.spec(), context, &mut binder)?;
     Ok(Bound { graph, weights: Weights { contents: binder.contents }, tensors: binder.tensors })
+}
+
+/// The decoder without its output matrix, as a graph that is still open, and its last hidden rows.
+pub(crate) fn bind_body(
+    checkpoint: &Checkpoint,
+    context: usize,
+    quant: Option<Recipe>,
+) -> Result<(GraphBuilder, Vec<Content>, Value)> {
+    let mut binder = Binder { checkpoint, context, quant, contents: vec![], tensors: vec![] };
+    let (graph, hidden) = decoder::build_body(checkpoint.spec(), context, &mut binder)?;
+    Ok((graph, binder.contents, hidden))
 }
 
 struct Binder<'a> {

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::Value;
 use surefoot_core::{ErrorKind, Result};
 
-use self::settings::Settings;
+pub(crate) use self::settings::Settings;
 use crate::family::inverse_root;
 use crate::source::{damaged, past_limit, quoted};
 use crate::spec::{activation, unsupported, unsupported_setting};
@@ -125,7 +125,7 @@ fn family(config: &Settings) -> Result<Family> {
     }
 }
 
-fn refuse_quantized(config: &Settings) -> Result<()> {
+pub(crate) fn refuse_quantized(config: &Settings) -> Result<()> {
     let Some(scheme) = config.get("quantization_config").or(config.get("quantization")) else {
         return Ok(());
     };

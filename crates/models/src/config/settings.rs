@@ -7,22 +7,22 @@ use crate::text_file::printable;
 
 /// Each getter gives `None` for a key that is absent or null, and an error for one of another type.
 #[derive(Clone, Debug)]
-pub(super) struct Settings<'a> {
-    pub(super) file: &'a str,
-    pub(super) values: Map<String, Value>,
+pub(crate) struct Settings<'a> {
+    pub(crate) file: &'a str,
+    pub(crate) values: Map<String, Value>,
 }
 
 impl<'a> Settings<'a> {
-    pub(super) fn get(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
     /// Gives `key` a value if it is absent. A null stays.
-    pub(super) fn assume(&mut self, key: &str, value: impl Into<Value>) {
+    pub(crate) fn assume(&mut self, key: &str, value: impl Into<Value>) {
         self.values.entry(key).or_insert(value.into());
     }
 
-    pub(super) fn wrong(&self, why: String) -> Error {
+    pub(crate) fn wrong(&self, why: String) -> Error {
         Error::new(
             ErrorKind::Model,
             format!("cannot read {}", self.file),
@@ -43,7 +43,7 @@ impl<'a> Settings<'a> {
     }
 
     /// The value that `getter` finds, which must be there.
-    pub(super) fn required<'s, T>(
+    pub(crate) fn required<'s, T>(
         &'s self,
         key: &str,
         getter: impl Fn(&'s Self, &str) -> Result<Option<T>>,
@@ -52,38 +52,38 @@ impl<'a> Settings<'a> {
     }
 
     /// A whole number, which may be written as `4096.0`.
-    pub(super) fn size(&self, key: &str) -> Result<Option<usize>> {
+    pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
         let whole = |number: &f64| number.fract() == 0.0 && *number >= 0.0;
         self.typed(key, "a whole number of 0 or more", |value| Some(value.as_f64().filter(whole)? as usize))
     }
 
-    pub(super) fn number(&self, key: &str) -> Result<Option<f64>> {
+    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
         self.typed(key, "a number", Value::as_f64)
     }
 
-    pub(super) fn float(&self, key: &str) -> Result<Option<f32>> {
+    pub(crate) fn float(&self, key: &str) -> Result<Option<f32>> {
         Ok(self.number(key)?.map(|number| number as f32))
     }
 
-    pub(super) fn flag(&self, key: &str) -> Result<Option<bool>> {
+    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", Value::as_bool)
     }
 
-    pub(super) fn text(&self, key: &str) -> Result<Option<&str>> {
+    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub(super) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
         self.typed(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
     }
 
-    pub(super) fn floats(&self, key: &str) -> Result<Option<Vec<f32>>> {
+    pub(crate) fn floats(&self, key: &str) -> Result<Option<Vec<f32>>> {
         let float = |item: &Value| Some(item.as_f64()? as f32);
         self.typed(key, "a list of numbers", |value| value.as_array()?.iter().map(float).collect())
     }
 
     /// An object within it; an empty one if there is none.
-    pub(super) fn object(&self, key: &str) -> Result<Self> {
+    pub(crate) fn object(&self, key: &str) -> Result<Self> {
         let values = self.typed(key, "an object", Value::as_object)?.cloned().unwrap_or_default();
         Ok(Self { file: self.file, values })
     }

@@ -1,0 +1,106 @@
+//! From an input to the tokens that the graph is given.
+
+use std::borrow::Cow;
+
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_models::Pooling;
+use surefoot_models::text_file::printable;
+use surefoot_models::tokenizer::{EncodeOptions, Encoded};
+
+use super::pack::Text;
+use super::{Count, EncodeSettings, Encoder, Input, Prefix};
+
+/// What holds for every input of one call.
+pub(super) struct Preparer<'a> {
+    encoder: &'a Encoder,
+    prompt: &'a str,
+    /// Tokens at the start that are left out of the pooling.
+    unpooled: usize,
+    /// Comes before each text, as the first of a pair.
+    query: Option<&'a str>,
+    truncate: bool,
+}
+
+impl Encoder {
+    fn prompt<'a>(&'a self, prefix: &'a Prefix) -> Result<&'a str> {
+        let prompts = &self.conventions.prompts;
+        match prefix {
+            Prefix::Default => Ok(&self.conventions.default_prompt),
+            Prefix::Text(text) => Ok(text),
+            Prefix::Named(name) => prompts.get(name).map(String::as_str).ok_or_else(|| {
+                let names: Vec<_> = prompts.keys().map(String::as_str).collect();
+                let why = match names.is_empty() {
+                    true => "this model names no prompts".to_owned(),
+                    false => format!("this model's prompts are {}", printable(&names.join(", "))),
+                };
+                let fix =
+                    "If its documentation asks for a prefix such as \"query: \", give that as --prompt.";
+                Error::new(ErrorKind::Usage, format!("cannot use the prompt {name:?}"), why, fix)
+            }),
+        }
+    }
+
+    /// All the tokens of a text after its prompt, with their offsets in `text` itself. Those of the
+    /// prompt, and special ones, have empty ranges.
+    pub fn tokenize(&self, text: &str, prefix: &Prefix) -> Result<Encoded> {
+        let prompt = self.prompt(prefix)?;
+        let options = EncodeOptions { limit: None, offsets: true };
+        let mut encoded = self.tokenizer.encode_input(&joined(prompt, text), None, options)?;
+        for range in &mut encoded.offsets {
+            *range = range.start.saturating_sub(prompt.len())..range.end.saturating_sub(prompt.len());
+        }
+        Ok(encoded)
+    }
+}
+
+fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
+    if prompt.is_empty() { text.into() } else { [prompt, text].concat().into() }
+}
+
+impl<'a> Preparer<'a> {
+    pub fn new(encoder: &'a Encoder, query: Option<&'a str>, settings: &'a EncodeSettings) -> Result<Self> {
+        let (prompt, tokenizer) = (encoder.prompt(&settings.prompt)?, &encoder.tokenizer);
+        let mut unpooled = 0;
+        if !encoder.conventions.pools_prompt && !prompt.is_empty() {
+            // As sentence-transformers counts them: the prompt alone, less a special token that ends it.
+            let ids = tokenizer.encode_input(prompt, None, EncodeOptions::default())?.ids;
+            unpooled = ids.len() - usize::from(ids.last().is_some_and(|&last| tokenizer.is_special(last)));
+        }
+        Ok(Self { encoder, prompt, unpooled, query, truncate: settings.truncate })
+    }
+
+    /// The text is `None` if it leaves nothing to pool.
+    pub fn prepare(&self, index: usize, input: Input<'_>) -> Result<(Count, Option<Text>)> {
+        let encoder = self.encoder;
+        let options = EncodeOptions { limit: Some(encoder.max_tokens()), offsets: false };
+        let encode =
+            |first, second| encoder.tokenizer.encode_input(&joined(self.prompt, first), second, options);
+        let (encoded, unpooled) = match (input, self.query) {
+            (Input::Text(text), None) => (encode(text, None)?, self.unpooled),
+            (Input::Text(text), Some(query)) => (encode(query, Some(text))?, 0),
+            (Input::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
+        };
+        let Encoded { ids, type_ids: mut segments, dropped, .. } = encoded;
+        if ids.len() > encoder.max_tokens() || dropped > 0 && !self.truncate {
+            return Err(Error::new(
+                ErrorKind::ContextLength,
+                format!("cannot take the text at index {index}"),
+                format!("it has {} tokens, and the limit is {}", ids.len() + dropped, encoder.max_tokens()),
+                "Split it into shorter texts, or allow truncation.",
+            ));
+        }
+        // Checked here, since a step that is refused would fail the other callers' texts too.
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= encoder.vocabulary) {
+            let why = format!("it has the token {id}, and this model's are below {}", encoder.vocabulary);
+            let what = format!("cannot take the text at index {index}");
+            return Err(Error::new(ErrorKind::Input, what, why, "Use this model's own tokenizer."));
+        }
+        if segments.iter().any(|&segment| segment as usize >= encoder.segments) {
+            // RoBERTa has one type, and transformers gives it none whatever its tokenizer says.
+            segments.clear();
+        }
+        let wanted = if encoder.pooling == Pooling::Last { ids.len().saturating_sub(1) } else { unpooled };
+        let count = Count { tokens: ids.len(), dropped };
+        Ok((count, (unpooled < ids.len()).then_some(Text { index, ids, segments, wanted })))
+    }
+}

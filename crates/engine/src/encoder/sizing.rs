@@ -1,0 +1,132 @@
+//! Chooses the length limit and the size of a step, and says whether they fit a device.
+
+use surefoot_core::{
+    Backend, Bytes, DeviceKind, Error, ErrorKind, Graph, Limits, Op, PAGE_TOKENS, Plan, Problem, Result,
+};
+use surefoot_devices::Opened;
+use surefoot_models::{Embedding, Recipe};
+
+use crate::sizing::{Layout, process_bytes};
+
+/// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
+/// step that is as much longer, or the launches would outlast the arithmetic.
+const USUAL_WEIGHTS: usize = 500_000_000;
+
+/// Past this a longer step gains nothing on an H100.
+const LONGEST_STEP: usize = 16_384;
+
+/// A step has room for texts that are this short on average.
+const SHORT_TEXT: usize = 8;
+
+/// A default length limit is not made shorter than this to fit a device.
+const SHORTEST_DEFAULT: usize = 2_048;
+
+/// Defaults leave this much memory to the driver and to other programs.
+const HEADROOM: u64 = 256 << 20;
+
+/// The settings that decide how much memory an encoder takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EncoderSizing {
+    /// Quantizes the weights while they load.
+    pub quant: Option<Recipe>,
+    /// The most tokens of a text. By default the model's own limit.
+    pub max_tokens: Option<usize>,
+    /// The most tokens that are computed at once. By default what suits the device.
+    pub batch_tokens: Option<usize>,
+}
+
+impl EncoderSizing {
+    /// The layout for `opened`, with a warning if texts had to be limited further to make it fit.
+    pub(super) fn fit(&self, model: &Embedding, opened: &Opened) -> Result<(Layout, Option<Problem>)> {
+        let (backend, free) =
+            (opened.backend().as_ref(), opened.memory().map_or(u64::MAX, |memory| memory.free));
+        let wanted = self.max_tokens.unwrap_or(model.conventions().max_tokens);
+        if !(1..=model.context()).contains(&wanted) {
+            let what = format!("cannot take texts of up to {wanted} tokens");
+            let why = format!("this model has positions for {}", model.context());
+            return Err(Error::new(ErrorKind::Usage, what, why, format!("Give 1 to {}.", model.context())));
+        }
+        let graph = model.build(wanted, self.quant)?.0;
+        let (mut context, mut tokens) = (wanted, self.step_tokens(backend, &graph, wanted)?);
+        let layout = loop {
+            let layout = self.lay_out(model, backend, context, tokens)?;
+            if layout.needed <= free.saturating_sub(HEADROOM) {
+                break layout;
+            } else if self.batch_tokens.is_none() && tokens > backend.step_tokens() {
+                tokens /= 2;
+            } else if self.max_tokens.is_none() && context > SHORTEST_DEFAULT {
+                context = (context / 2).max(SHORTEST_DEFAULT);
+            } else {
+                break layout;
+            }
+        };
+        let device = backend.describe();
+        if layout.needed > free {
+            let elsewhere = if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" };
+            return Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!("{} cannot hold this model", device.id),
+                format!(
+                    "it needs {} for texts of {context} tokens, and {} is free",
+                    Bytes(layout.needed),
+                    Bytes(free)
+                ),
+                format!("Try --quant, a lower --max-length, or {elsewhere}."),
+            ));
+        }
+        let warning = (context < wanted).then(|| {
+            Problem::new(
+                format!("texts are limited to {context} tokens, not {wanted}"),
+                format!("{} has only {} free", device.id, Bytes(free)),
+                "Free some memory or use --quant for longer ones.",
+            )
+        });
+        Ok((layout, warning))
+    }
+
+    fn step_tokens(&self, backend: &dyn Backend, graph: &Graph, context: usize) -> Result<usize> {
+        if let Some(tokens) = self.batch_tokens {
+            let range = if graph.looks_ahead() { context } else { 1 }..=context.max(16 * LONGEST_STEP);
+            let (why, fix) =
+                ("a batch must hold a whole text, and fit in memory", range.clone().into_inner());
+            return Some(tokens).filter(|tokens| range.contains(tokens)).ok_or_else(|| {
+                let what = format!("cannot use batches of {tokens} tokens");
+                Error::new(ErrorKind::Usage, what, why, format!("Give {} to {}.", fix.0, fix.1))
+            });
+        }
+        if is_host(backend) {
+            return Ok(backend.step_tokens());
+        }
+        let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
+        let matrices = products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id));
+        let weights =
+            matrices.map(|matrix| matrix.rows.saturating_mul(matrix.cols)).fold(1, usize::saturating_add);
+        Ok(backend.step_tokens().saturating_mul((USUAL_WEIGHTS / weights).max(1)).min(LONGEST_STEP))
+    }
+
+    fn lay_out(
+        &self,
+        model: &Embedding,
+        backend: &dyn Backend,
+        context: usize,
+        tokens: usize,
+    ) -> Result<Layout> {
+        let (graph, weights) = model.build(context, self.quant)?;
+        // A decoder can take a long text a part at a time, and an encoder cannot.
+        let tokens = if graph.looks_ahead() { tokens.max(context) } else { tokens };
+        let sequences = tokens.div_ceil(SHORT_TEXT);
+        let pages = vec![context.max(2 * tokens).div_ceil(PAGE_TOKENS); graph.windows().len()];
+        let limits = Limits { tokens, sequences, outputs: sequences, context, pages };
+        let plan = Plan::new(&graph, backend.fusions(), limits)?;
+        backend.check(plan.graph())?;
+        let footprint = backend.footprint(&plan);
+        let needed =
+            footprint.total().saturating_add(if is_host(backend) { process_bytes(&graph) } else { 0 });
+        Ok(Layout { graph, weights, plan, footprint, needed })
+    }
+}
+
+/// Whether the device computes with the host's own cores and memory.
+pub(super) fn is_host(backend: &dyn Backend) -> bool {
+    matches!(backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software)
+}

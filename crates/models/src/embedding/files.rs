@@ -1,0 +1,123 @@
+//! The files of an embedding model, on disk or in memory.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use surefoot_core::{ErrorKind, Result};
+
+use crate::config::Settings;
+use crate::gguf::{Gguf, MAGIC};
+use crate::safetensors::{self, SINGLE_FILE};
+use crate::source::Source;
+use crate::spec::unsupported;
+use crate::tensor::Extent;
+use crate::text_file::{self, bad_json, damaged, present, printable};
+use crate::{Location, StoredTensor, Tokenizer};
+
+/// No settings file is larger.
+const MOST_BYTES: u64 = 16_000_000;
+
+/// Where a model comes from.
+#[derive(Clone)]
+pub enum Files {
+    /// The local disk.
+    Disk(Location),
+    /// The contents of one GGUF file, or of a model's folder by paths such as `1_Pooling/config.json`.
+    Memory(BTreeMap<String, Vec<u8>>),
+}
+
+impl Files {
+    /// For messages.
+    pub(super) fn name(&self) -> String {
+        match self {
+            Self::Disk(location) => printable(&location.path().to_string_lossy()),
+            Self::Memory(_) => "the model in memory".to_owned(),
+        }
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        match self {
+            Self::Disk(location) => location.folder().join(file),
+            Self::Memory(_) => file.into(),
+        }
+    }
+
+    /// The model as GGUF, if it is in that format.
+    pub(super) fn gguf(&mut self, extent: Extent) -> Result<Option<Gguf>> {
+        match self {
+            Self::Disk(Location::Gguf(path)) => Gguf::read(path, extent).map(Some),
+            Self::Memory(files)
+                if files.len() == 1 && files.values().all(|file| file.starts_with(&MAGIC)) =>
+            {
+                files.pop_first().map(|(name, bytes)| Gguf::from_bytes(&printable(&name), bytes)).transpose()
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The text of a settings file, if the model has it.
+    pub(super) fn text(&self, file: &str) -> Result<Option<String>> {
+        let path = self.path(file);
+        match self {
+            Self::Disk(_) => present(&path).then(|| text_file::read(&path, MOST_BYTES, ErrorKind::Model)),
+            Self::Memory(files) => files
+                .get(file)
+                .map(|bytes| text_file::decode(bytes.clone()).map_err(|why| damaged(&path, why))),
+        }
+        .transpose()
+    }
+
+    pub(super) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        let parse = |text: String| {
+            serde_json::from_str(&text).map_err(|error| bad_json(&self.path(file), &text, &error))
+        };
+        self.text(file)?.map(parse).transpose()
+    }
+
+    /// The object in a file; an empty one if the model has no such file.
+    pub(super) fn settings<'a>(&self, file: &'a str) -> Result<Settings<'a>> {
+        Ok(Settings { file, values: self.json(file)?.unwrap_or_default() })
+    }
+
+    /// The object in a file that must be there.
+    pub(super) fn required<'a>(&self, file: &'a str) -> Result<Settings<'a>> {
+        Ok(Settings { file, values: self.json(file)?.ok_or_else(|| self.lacks(file))? })
+    }
+
+    fn lacks(&self, file: &str) -> surefoot_core::Error {
+        let why = format!("it has no {}", printable(file));
+        unsupported(&self.name(), why, "Get all of the model's files, those in its subfolders too.")
+    }
+
+    /// The tensors in a subfolder; those of the model itself for "".
+    pub(super) fn tensors(&mut self, folder: &str, extent: Extent) -> Result<Vec<StoredTensor>> {
+        match self {
+            Self::Disk(location) if folder.is_empty() => safetensors::open(location, extent),
+            Self::Disk(_) => safetensors::open(&Location::Folder(self.path(folder)), extent),
+            Self::Memory(files) => {
+                let file =
+                    if folder.is_empty() { SINGLE_FILE.into() } else { format!("{folder}/{SINGLE_FILE}") };
+                let bytes = files.remove(&file).ok_or_else(|| self.lacks(&file))?;
+                safetensors::parse(&Source::from_bytes(&printable(&file), bytes)?, extent)
+            }
+        }
+    }
+
+    /// The tokenizer of a model that is not GGUF.
+    pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
+        match self {
+            Self::Disk(location) => Tokenizer::load(location),
+            Self::Memory(files) => {
+                let tokenizer = files.get("tokenizer.json").ok_or_else(|| self.lacks("tokenizer.json"))?;
+                Tokenizer::from_json_bytes(tokenizer, files.get("tokenizer_config.json").map(Vec::as_slice))
+            }
+        }
+    }
+}
+
+/// Whether a module's path names a folder directly inside the model's own, on any system.
+pub(super) fn is_subfolder(path: &str) -> bool {
+    let odd = |character: char| character.is_control() || "/\\:".contains(character);
+    !path.contains(odd) && Path::new(path.trim_matches(['.', ' '])).file_name().is_some()
+}

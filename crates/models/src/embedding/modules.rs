@@ -1,0 +1,219 @@
+//! sentence-transformers' files, as its versions 1 to 6 write them. Each setting is followed or refused.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use surefoot_core::{Activation, Result};
+
+use super::encoder::Stage;
+use super::files::{Files, is_subfolder};
+use super::tensors::Tensors;
+use super::{Conventions, Pooling};
+use crate::config::Settings;
+use crate::source::quoted;
+use crate::spec::{unsupported, unsupported_setting};
+use crate::tensor::Extent;
+
+pub(super) const MODULES: &str = "modules.json";
+pub(super) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
+
+/// The names under which the first module's settings have been saved.
+const TRANSFORMER_SETTINGS: [&str; 3] =
+    ["sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json"];
+
+/// Each pooling mode: its name, the flag that stood for it in older files, and what it is here.
+const POOLING_MODES: [(&str, &str, Option<Pooling>); 6] = [
+    ("cls", "pooling_mode_cls_token", Some(Pooling::First)),
+    ("max", "pooling_mode_max_tokens", Some(Pooling::Max)),
+    ("mean", "pooling_mode_mean_tokens", Some(Pooling::Mean)),
+    ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens", None),
+    ("weightedmean", "pooling_mode_weightedmean_tokens", None),
+    ("lasttoken", "pooling_mode_lasttoken", Some(Pooling::Last)),
+];
+
+/// An entry of modules.json.
+#[derive(Deserialize)]
+pub(super) struct Module {
+    path: String,
+    #[serde(rename = "type")]
+    class: String,
+}
+
+impl Module {
+    /// Its class without the package, if it is one of sentence-transformers' own dense modules.
+    fn kind(&self) -> Option<&str> {
+        let inside = self.class.strip_prefix("sentence_transformers.")?;
+        inside.rsplit('.').next().filter(|_| !inside.starts_with("sparse_encoder"))
+    }
+
+    fn refusal(&self) -> surefoot_core::Error {
+        let why = format!(
+            "it lists {} in {}, which is not supported there",
+            quoted(&self.class),
+            quoted(&self.path)
+        );
+        let fix =
+            "Use a model of a Transformer in its own folder, then Pooling, then any Dense and Normalize.";
+        unsupported(MODULES, why, fix)
+    }
+}
+
+/// The modules after the transformer, which must come first.
+pub(super) fn after_transformer(files: &Files) -> Result<Option<Vec<Module>>> {
+    let Some(mut modules) = files.json::<Vec<Module>>(MODULES)?.filter(|modules| !modules.is_empty()) else {
+        return Ok(None);
+    };
+    let first = modules.remove(0);
+    if first.kind() != Some("Transformer") || !matches!(first.path.as_str(), "" | ".") {
+        return Err(first.refusal());
+    }
+    match modules.iter().find(|module| !is_subfolder(&module.path)) {
+        Some(module) => Err(module.refusal()),
+        None => Ok(Some(modules)),
+    }
+}
+
+/// The pooling and the stages that follow it. Sets [`Conventions::pools_prompt`].
+pub(super) fn head(
+    files: &mut Files,
+    modules: &[Module],
+    conventions: &mut Conventions,
+    extent: Extent,
+) -> Result<(Pooling, Vec<Stage>)> {
+    let (mut pooling, mut stages) = (None, vec![]);
+    for module in modules {
+        let file = format!("{}/config.json", module.path);
+        match module.kind() {
+            Some("Pooling") if pooling.is_none() => {
+                let config = files.required(&file)?;
+                conventions.pools_prompt = config.flag("include_prompt")?.unwrap_or(true);
+                pooling = Some(pooling_mode(&config)?);
+            }
+            Some("Dense") if pooling.is_some() => {
+                let config = files.required(&file)?;
+                let tensors = Tensors::new(&module.path, files.tensors(&module.path, extent)?);
+                stages.push(dense(&config, tensors)?);
+            }
+            Some("Normalize") if pooling.is_some() => {
+                check_routing(&files.settings(&file)?)?;
+                stages.push(Stage::Normalize);
+            }
+            // It does nothing outside training.
+            Some("Dropout") => {}
+            _ => return Err(module.refusal()),
+        }
+    }
+    let none =
+        || unsupported(MODULES, "it lists no Pooling", "Use a model that gives one vector for a text.");
+    Ok((pooling.ok_or_else(none)?, stages))
+}
+
+fn pooling_mode(config: &Settings) -> Result<Pooling> {
+    let mut modes = vec![];
+    match config.get("pooling_mode") {
+        Some(Value::String(mode)) => modes.push(mode.as_str()),
+        Some(_) => modes = config.required("pooling_mode", Settings::texts)?,
+        None => {
+            for (mode, flag, _) in POOLING_MODES {
+                modes.extend(config.flag(flag)?.filter(|&set| set).map(|_| mode));
+            }
+        }
+    }
+    let known = match modes.as_slice() {
+        [] => Some(Pooling::Mean),
+        [mode] => POOLING_MODES.iter().find(|(name, ..)| name == mode).and_then(|&(.., pooling)| pooling),
+        _ => None,
+    };
+    known.ok_or_else(|| {
+        let why = format!("it pools by {}, which is not supported", quoted(&modes.join(" and ")));
+        unsupported(config.file, why, "Use a model with one of cls, max, mean and lasttoken.")
+    })
+}
+
+/// Refuses a module that works on anything but the pooled vector.
+fn check_routing(config: &Settings) -> Result<()> {
+    for key in ["module_input_name", "module_output_name"] {
+        if config.text(key)?.is_some_and(|name| name != "sentence_embedding") {
+            return Err(unsupported_setting(config.file, key));
+        }
+    }
+    Ok(())
+}
+
+/// The name of a class in `torch.nn`, such as `Tanh`.
+pub(super) fn torch_class(path: &str) -> Option<&str> {
+    path.strip_prefix("torch.nn.")?.rsplit('.').next()
+}
+
+fn dense(config: &Settings, mut tensors: Tensors) -> Result<Stage> {
+    check_routing(config)?;
+    if config.flag("use_residual")? == Some(true) {
+        return Err(unsupported_setting(config.file, "use_residual"));
+    }
+    let path = config.text("activation_function")?.unwrap_or("torch.nn.Tanh");
+    let activation = match torch_class(path) {
+        Some("Identity") => None,
+        Some("Tanh") => Some(Activation::Tanh),
+        Some("GELU") => Some(Activation::GeluErf),
+        Some("SiLU") => Some(Activation::Silu),
+        _ => {
+            let why = format!("its activation_function is {}, which is not supported", quoted(path));
+            return Err(unsupported(config.file, why, "Use a model with Identity, Tanh, GELU or SiLU."));
+        }
+    };
+    let shape =
+        [config.required("out_features", Settings::size)?, config.required("in_features", Settings::size)?];
+    let affine = tensors.affine("dense", "linear", &shape, config.flag("bias")?.unwrap_or(true))?;
+    Ok(Stage::Dense(Box::new(affine), activation))
+}
+
+/// How texts are given to a model that has positions for `context` tokens.
+pub(super) fn conventions(files: &Files, context: usize) -> Result<Conventions> {
+    let mut transformer = files.settings(TRANSFORMER_SETTINGS[0])?;
+    for file in &TRANSFORMER_SETTINGS[1..] {
+        if transformer.values.is_empty() {
+            transformer = files.settings(file)?;
+        }
+    }
+    refuse_other_inputs(&transformer)?;
+    let stated = match transformer.size("max_seq_length")? {
+        None => files.settings("tokenizer_config.json")?.size("model_max_length")?,
+        stated => stated,
+    };
+
+    let model = files.settings(MODEL_SETTINGS)?;
+    let listed = model.object("prompts")?;
+    let mut prompts = BTreeMap::new();
+    for name in listed.values.keys() {
+        prompts.insert(name.clone(), listed.text(name)?.unwrap_or_default().to_owned());
+    }
+    let default_prompt = model.text("default_prompt_name")?.map(|name| {
+        let unknown = || model.wrong(format!("its default prompt {} is not among its prompts", quoted(name)));
+        prompts.get(name).cloned().ok_or_else(unknown)
+    });
+    Ok(Conventions {
+        max_tokens: stated.filter(|&stated| stated > 0).map_or(context, |stated| stated.min(context)),
+        lower_case: transformer.flag("do_lower_case")?.unwrap_or(false),
+        default_prompt: default_prompt.transpose()?.unwrap_or_default(),
+        prompts,
+        dimensions: model.size("truncate_dim")?.filter(|&dimensions| dimensions > 0),
+        ..Conventions::plain(context)
+    })
+}
+
+/// Refuses settings that would give the transformer other tokens than the tokenizer's own.
+fn refuse_other_inputs(transformer: &Settings) -> Result<()> {
+    let is_set = |key: &&str| transformer.get(key).is_some_and(|value| *value != json!({}));
+    let passed_on =
+        ["config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"];
+    let mut keys = passed_on.into_iter().chain(["query_length", "document_length", "query_expansion"]);
+    if let Some(key) = keys.find(is_set) {
+        return Err(unsupported_setting(transformer.file, key));
+    }
+    // With this entry every text goes through the chat template.
+    match transformer.object("modality_config")?.get("message") {
+        Some(_) => Err(unsupported_setting(transformer.file, "modality_config.message")),
+        None => Ok(()),
+    }
+}
