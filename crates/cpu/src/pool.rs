@@ -1,13 +1,16 @@
 //! Threads that share the tasks of one job after another.
 //!
+//! Each thread starts on its own consecutive share of a job, so that from one job to the next it
+//! mostly meets data that it wrote itself, and then helps with the other shares.
+//!
 //! A job ends when its tasks are done, not when every thread has seen it, so a thread that the
 //! system has not scheduled holds nobody up unless it is in the middle of a task. The caller works
 //! too: a pool of one thread starts none, which is all that WebAssembly can have.
 
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
@@ -52,43 +55,67 @@ impl Gate {
     }
 }
 
+/// A count on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
 #[derive(Default)]
 struct Shared {
     /// The work and its task count. Written while no task is unfinished; read while holding a task.
     job: UnsafeCell<Option<(*const Work<'static>, usize)>>,
-    unclaimed: AtomicUsize,
-    unfinished: AtomicUsize,
+    /// The tasks that are left of each thread's share.
+    unclaimed: Vec<Counter>,
+    unfinished: Counter,
     failed: AtomicBool,
     closing: AtomicBool,
     started: Gate,
     finished: Gate,
 }
 
-// SAFETY: `job` is guarded by the two counters, as its comment says, and the work is `Sync`.
+// SAFETY: `job` is guarded by the counters, as its comment says, and the work is `Sync`.
 unsafe impl Sync for Shared {}
 // SAFETY: as above.
 unsafe impl Send for Shared {}
 
 impl Shared {
+    /// Where the share of a thread starts. The first threads get the tasks that are left over.
+    fn first_task(&self, thread: usize, tasks: usize) -> usize {
+        (thread * tasks).div_ceil(self.unclaimed.len())
+    }
+
     fn take_tasks(&self, thread: usize) {
-        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
-            // SAFETY: this thread holds an unfinished task, so `Pool::run` has not returned: the job
-            // is not being written, and its work is still borrowed.
-            if let Some((work, tasks)) = unsafe { (*self.job.get()).map(|(work, tasks)| (&*work, tasks)) }
-                && catch_unwind(AssertUnwindSafe(|| work(tasks - left, thread))).is_err()
+        for owner in (thread..self.unclaimed.len()).chain(0..thread) {
+            let mut done = 0;
+            while let Ok(left) =
+                self.unclaimed[owner].0.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
             {
-                self.failed.store(true, SeqCst);
+                // SAFETY: this thread holds an unfinished task, so `Pool::run` has not returned: the
+                // job is not being written, and its work is still borrowed.
+                if let Some((work, tasks)) = unsafe { (*self.job.get()).map(|(work, tasks)| (&*work, tasks)) }
+                    && catch_unwind(AssertUnwindSafe(|| {
+                        work(self.first_task(owner + 1, tasks) - left, thread)
+                    }))
+                    .is_err()
+                {
+                    self.failed.store(true, SeqCst);
+                }
+                done += 1;
             }
-            if self.unfinished.fetch_sub(1, SeqCst) == 1 {
+            if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
                 self.finished.wake();
             }
         }
     }
 
     fn serve(&self, thread: usize) {
-        while !self.closing.load(SeqCst) {
+        loop {
+            self.started
+                .wait_until(|| self.unclaimed[thread].0.load(SeqCst) > 0 || self.closing.load(SeqCst));
+            if self.closing.load(SeqCst) {
+                return;
+            }
             self.take_tasks(thread);
-            self.started.wait_until(|| self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst));
         }
     }
 }
@@ -101,7 +128,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize) -> Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: vec![] };
+        let unclaimed = (0..threads).map(|_| Counter::default()).collect();
+        let mut pool = Self { shared: Arc::new(Shared { unclaimed, ..Shared::default() }), workers: vec![] };
         for thread in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("surefoot-{thread}"));
@@ -113,7 +141,7 @@ impl Pool {
         Ok(pool)
     }
 
-    /// Runs tasks `0..tasks`, starting them in that order, and returns when all are done.
+    /// Runs tasks `0..tasks`, each share in rising order, and returns when all are done.
     pub fn run(&mut self, tasks: usize, work: &Work<'_>) -> Result<()> {
         if tasks <= 1 || self.workers.is_empty() {
             (0..tasks).for_each(|task| work(task, 0));
@@ -126,11 +154,14 @@ impl Pool {
             let work = std::mem::transmute::<*const Work<'_>, *const Work<'static>>(work);
             *shared.job.get() = Some((work, tasks));
         }
-        shared.unfinished.store(tasks, SeqCst);
-        shared.unclaimed.store(tasks, SeqCst);
+        shared.unfinished.0.store(tasks, Relaxed);
+        for (thread, share) in shared.unclaimed.iter().enumerate() {
+            share.0.store(shared.first_task(thread + 1, tasks) - shared.first_task(thread, tasks), Release);
+        }
+        fence(SeqCst);
         shared.started.wake();
         shared.take_tasks(0);
-        shared.finished.wait_until(|| shared.unfinished.load(SeqCst) == 0);
+        shared.finished.wait_until(|| shared.unfinished.0.load(SeqCst) == 0);
         if shared.failed.load(SeqCst) {
             shared.failed.store(false, SeqCst);
             return Err(Error::internal("cpu cannot finish a step", "a kernel panicked"));

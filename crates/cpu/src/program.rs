@@ -10,7 +10,7 @@ use surefoot_core::{
 
 use crate::Processor;
 use crate::kernels::sample;
-use crate::memory::{Block, Disjoint, Pages, out_of_memory};
+use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
 use crate::ops::{Context, Scratch, Team, rows};
@@ -114,7 +114,8 @@ impl Compiled {
             return Err(Error::internal("cannot compile a plan", "its buffers do not match its graph"));
         }
         let workspace = Workspace::of(&plan, processor.threads);
-        let allocate = |bytes: u64| Block::new("the activations", bytes, Pages::Small);
+        let arena = Arena::default();
+        let allocate = |bytes: u64| arena.allocate("the activations", bytes);
         let scratch = (0..processor.threads).map(|_| Ok(Scratch(Mutex::new(allocate(workspace.scratch)?))));
         Ok(Self {
             slots: plan

@@ -1,7 +1,22 @@
 //! The back end as the engine sees it, on every instruction set that this processor has.
 
-use surefoot_core::conformance;
-use surefoot_cpu::{instruction_sets, open_with};
+#[path = "../benches/kernels/model.rs"]
+mod model;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use surefoot_core::reference::Reference;
+use surefoot_core::{
+    Backend, Bindings, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output, Penalty, Plan,
+    Program, Projection, Role, Sampling, Step, WeightInfo, conformance,
+};
+use surefoot_cpu::{instruction_sets, open, open_with};
+
+const TINY: model::Shape = model::Shape { layers: 2, hidden: 64, ffn: 96, heads: [4, 2, 24], vocabulary: 90 };
+/// Past the first segment of attention.
+const CONTEXT: usize = 300;
+const PAGES: [u32; 5] = [3, 0, 4, 1, 2];
 
 #[test]
 fn every_instruction_set_conforms() {
@@ -9,4 +24,235 @@ fn every_instruction_set_conforms() {
     let report = conformance::run_on_all(&backends.iter().map(|backend| &**backend).collect::<Vec<_>>(), "");
     assert!(report.passed(), "{report}");
     println!("{:?}: {report}", instruction_sets());
+}
+
+fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
+    let limits = Limits {
+        tokens: CONTEXT,
+        sequences: 1,
+        outputs: CONTEXT,
+        context: CONTEXT,
+        pages: vec![PAGES.len()],
+    };
+    Plan::new(&TINY.graph(format, CONTEXT).unwrap(), backend.fusions(), limits).unwrap()
+}
+
+fn compile(backend: &dyn Backend, plan: Plan) -> Box<dyn Program> {
+    let bindings = model::bind(backend, &plan).unwrap();
+    backend.compile(plan, bindings).unwrap()
+}
+
+fn run(program: &mut dyn Program, step: &Step) -> Output {
+    let mut output = Output::default();
+    program.run(step).unwrap();
+    program.wait(&mut output).unwrap();
+    output
+}
+
+/// A step that samples from each of the positions, and reads their logits.
+fn feed(positions: std::ops::Range<usize>) -> Step {
+    let mut step = Step::default();
+    let tokens: Vec<_> =
+        positions.clone().map(|position| (position * position % TINY.vocabulary) as u32).collect();
+    let sampling = Sampling { temperature: 1.0, top_k: 20, top_p: 0.9, ..Sampling::GREEDY };
+    for row in step.push_sequence(&tokens, positions.start, &[PAGES], None) {
+        step.want(row, sampling, &[Penalty { token: 1, subtract: 0.5 }], &[]);
+    }
+    step.read_output();
+    step
+}
+
+#[test]
+fn logits_do_not_depend_on_threads_or_on_the_size_of_steps() {
+    for (set, format) in instruction_sets()
+        .into_iter()
+        .flat_map(|set| [Format::BF16, Format::Q8_0, Format::Q5_1].map(|format| (set, format)))
+    {
+        let logits = |threads: usize, ends: &[usize]| {
+            let backend = open_with(threads, set).unwrap();
+            let mut program = compile(&*backend, tiny_plan(&*backend, format));
+            ends.windows(2)
+                .flat_map(|ends| run(&mut *program, &feed(ends[0]..ends[1])).values)
+                .collect::<Vec<_>>()
+        };
+        let whole = logits(1, &[0, CONTEXT]);
+        assert!(whole.len() == CONTEXT * TINY.vocabulary && whole.iter().any(|logit| logit.abs() > 0.1));
+        assert!(whole == logits(3, &[0, 1, 3, 6, 14, 37, 250, 259, 260, 261, CONTEXT]), "{set}, {format}");
+    }
+}
+
+/// The product of rows of `inputs` with a matrix whose rows are all `row`.
+fn project(backend: &dyn Backend, format: Format, row: &[u8], inputs: &[f32]) -> Vec<f32> {
+    let cols = row.len() / format.block_bytes() * format.block_len();
+    let (mut g, tokens) = (GraphBuilder::new(), inputs.len() / cols);
+    let (table, weight) =
+        (g.matrix("in", Format::F32, tokens, cols).unwrap(), g.matrix("w", format, 3, cols).unwrap());
+    let embedded = g.embed(table, Index::Token, 1.0).unwrap();
+    let projected = g.linear(embedded, Projection { weight, bias: None }).unwrap();
+    let selected = g.select(projected).unwrap();
+    let mut step = Step::default();
+    for row in step.push_sequence::<[u32; 0]>(&Vec::from_iter(0..tokens as u32), 0, &[], None) {
+        step.want(row, Sampling::GREEDY, &[], &[]);
+    }
+    step.read_output();
+    let data = [bytemuck::cast_slice(inputs), &row.repeat(3)[..]];
+    run(&mut *load(backend, &g.finish(selected).unwrap(), &data, tokens), &step).values
+}
+
+fn load(
+    backend: &dyn Backend,
+    graph: &surefoot_core::Graph,
+    data: &[&[u8]],
+    tokens: usize,
+) -> Box<dyn Program> {
+    let upload = |(info, bytes): (&WeightInfo, &&[u8])| {
+        let weight = backend.create_weight(info).unwrap();
+        backend.upload(&weight, 0, bytes).unwrap();
+        weight
+    };
+    let limits = Limits { tokens, sequences: 1, outputs: tokens, context: tokens, pages: vec![] };
+    let bindings =
+        Bindings { weights: graph.weights().iter().zip(data).map(upload).collect(), caches: vec![] };
+    backend.compile(Plan::new(graph, backend.fusions(), limits).unwrap(), bindings).unwrap()
+}
+
+/// Blocks whose levels are all at one end of their range, times inputs that are too, give the
+/// largest sums that an integer lane can meet.
+#[test]
+fn extreme_levels_times_huge_inputs_do_not_saturate() {
+    for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
+        for filler in [0xff, 0x80, 0x7f, 0x00] {
+            // Scales that are two-byte floats lie in the first four or the last four bytes.
+            let mut block = vec![filler; format.block_bytes()];
+            let at = if matches!(format, Format::Q2_K | Format::Q3_K | Format::Q6_K) {
+                block.len() - 4
+            } else {
+                0
+            };
+            block[at..at + 4].copy_from_slice(&[0x00, 0x20, 0x00, 0x20]);
+            for inputs in [&[1e6][..], &[1e6, -1e6, 1e6, -1e6, -1e-20]] {
+                let inputs: Vec<f32> =
+                    inputs.iter().flat_map(|&input| vec![input; format.block_len()]).collect();
+                let expected = project(&Reference, format, &block, &inputs);
+                for set in instruction_sets() {
+                    let got = project(&*open_with(1, set).unwrap(), format, &block, &inputs);
+                    let close =
+                        |(got, expected): (&f32, &f32)| (got - expected).abs() <= 1e-4 * expected.abs();
+                    assert!(
+                        got.iter().zip(&expected).all(close),
+                        "{set}, {format}, {filler}: {got:?}, not {expected:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn rounding_inputs_does_not_hide_one_that_is_not_finite() {
+    for set in instruction_sets() {
+        let backend = open_with(1, set).unwrap();
+        for format in [Format::Q8_0, Format::Q4_0] {
+            for (at, bad) in [(0, f32::NAN), (29, f32::NAN), (17, f32::INFINITY)] {
+                let mut inputs = [1.0; 32];
+                inputs[at] = bad;
+                let got = project(&*backend, format, &vec![0x21; format.block_bytes()], &inputs);
+                assert!(!got[0].is_finite(), "{set}, {format}: {bad} at {at} gave {}", got[0]);
+            }
+        }
+    }
+}
+
+/// The sampler skips blocks and rejects winners where the reference sorts, and must pick the same tokens.
+#[test]
+fn draws_are_those_of_the_reference() {
+    const VOCABULARY: usize = 3001;
+    let logits: Vec<f32> =
+        (0..VOCABULARY).map(|id| (id * id % 1009) as f32 / 200.0 + (id % 97 / 96 * 3) as f32).collect();
+    let mut g = GraphBuilder::new();
+    let table = g.matrix("logits", Format::F32, 1, VOCABULARY).unwrap();
+    let embedded = g.embed(table, Index::Token, 1.0).unwrap();
+    let selected = g.select(embedded).unwrap();
+    let graph = g.finish_sampling(selected).unwrap();
+    let mut step = Step::default();
+    for row in step.push_sequence::<[u32; 0]>(&[0; 420], 0, &[], None) {
+        let (temperature, top_k) = ([0.5, 1.0, 30.0][row % 3], [0, 1, 40, 900][row % 4]);
+        let (top_p, min_p) = ([1.0, 0.9, 0.5, 0.1, 0.0][row % 5], if row % 7 == 0 { 0.05 } else { 0.0 });
+        let mask = if row % 11 == 0 { vec![0x0f00_00f1; VOCABULARY.div_ceil(32)] } else { vec![] };
+        step.want(
+            row,
+            Sampling { temperature, top_k, top_p, min_p, repeat_penalty: 1.0, seed: 7 },
+            &[],
+            &mask,
+        );
+    }
+    let draw = |backend: &dyn Backend| {
+        run(&mut *load(backend, &graph, &[bytemuck::cast_slice(&logits)], 420), &step).tokens
+    };
+    let expected = draw(&Reference);
+    instruction_sets()
+        .into_iter()
+        .for_each(|set| assert_eq!(draw(&*open_with(2, set).unwrap()), expected, "{set}"));
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn decoding_allocates_nothing() {
+    let (backend, mut output) = (open(1).unwrap(), Output::default());
+    let mut program = compile(&*backend, tiny_plan(&*backend, Format::Q4_0));
+    let counts = (0..CONTEXT).map(|position| {
+        let (step, before) = (feed(position..position + 1), ALLOCATIONS.get());
+        program.run(&step).unwrap();
+        program.wait(&mut output).unwrap();
+        ALLOCATIONS.get() - before
+    });
+    // The first three steps each give one of the three outputs in circulation its vectors.
+    assert_eq!(counts.collect::<Vec<_>>().iter().rposition(|&count| count > 0), Some(2));
+}
+
+#[test]
+fn a_profile_lists_every_node() {
+    let backend = open(2).unwrap();
+    let plan = tiny_plan(&*backend, Format::F16).with_profile(true);
+    let nodes = plan.graph().nodes().len();
+    let dispatches = run(&mut *compile(&*backend, plan), &feed(0..1)).dispatches;
+    assert!(dispatches.iter().map(|dispatch| dispatch.node).eq(0..nodes));
+    assert_eq!(dispatches[1].kernel, format!("gemv_{}", backend.describe().kernels));
+}
+
+#[test]
+fn what_cannot_be_done_is_an_error() {
+    assert_eq!(open(0).err().unwrap().kind(), ErrorKind::Usage);
+    assert!(open_with(1, "mmx").err().unwrap().to_string().contains("portable"));
+    let backend = open(1).unwrap();
+    let cache = CacheInfo { kv_heads: 1 << 12, head_dim: 1 << 12, window: None, table: 0 };
+    assert_eq!(backend.create_cache(&cache, 1 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    let info = WeightInfo { name: "w".to_owned(), role: Role::Matrix, format: Format::F32, rows: 1, cols: 1 };
+    let weight = backend.create_weight(&info).unwrap();
+    backend.upload(&weight, 0, &[0; 4]).unwrap();
+    assert_eq!(backend.upload(&weight, 0, &[0; 4]).unwrap_err().kind(), ErrorKind::Internal);
+    let plan = tiny_plan(&*backend, Format::F16);
+    let mut bindings = model::bind(&*backend, &plan).unwrap();
+    bindings.weights[0] = backend.create_weight(&plan.graph().weights()[0]).unwrap();
+    assert!(backend.compile(plan, bindings).err().unwrap().to_string().contains("not wholly uploaded"));
 }

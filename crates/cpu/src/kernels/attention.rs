@@ -11,13 +11,13 @@ use std::ops::Range;
 
 use surefoot_core::{CacheInfo, PAGE_TOKENS, Pairing};
 
-use super::float::{Element, F16, Product};
+use super::float::{CHUNK_COLS, Element, F16, Product, ROW_STRIDE};
 use super::rows::{Normalizer, normalize, rotate};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
-/// Positions in a segment: a whole number of pages.
-pub const SEGMENT: usize = 4 * PAGE_TOKENS;
+/// Positions in a segment: four pages, whose scores are one chunk of a product's input.
+pub const SEGMENT: usize = CHUNK_COLS;
 
 /// A row's state is its weighted sum of values, then a line with these two numbers.
 const LARGEST: usize = 0;
@@ -39,7 +39,8 @@ pub fn page_bytes(head_dim: usize) -> usize {
 
 /// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
 pub fn scratch_bytes(rows: usize, head_dim: usize) -> usize {
-    rows * (2 * state_lines(head_dim) + SEGMENT / LANES) * size_of::<Line>()
+    let inputs = (head_dim.div_ceil(CHUNK_COLS) + 1) * ROW_STRIDE / LANES;
+    (rows + 1) * (state_lines(head_dim) + inputs) * size_of::<Line>()
 }
 
 /// What is done to each query or key head.
@@ -151,18 +152,21 @@ pub fn attend<S: Simd>(
     states: &mut [Line],
     mut scratch: &mut [u8],
 ) {
-    const SCORE_LINES: usize = SEGMENT / LANES;
+    const SCORE_LINES: usize = ROW_STRIDE / LANES;
     let (head_dim, rows) = (q.info.head_dim, q.positions.len() * q.group);
     let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions));
-    let queries = carve::<f32>(&mut scratch, rows * head_dim);
+    let head = carve::<f32>(&mut scratch, head_dim);
+    let queries = carve::<f32>(&mut scratch, head_dim.div_ceil(CHUNK_COLS) * rows * ROW_STRIDE);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
-    for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
+    for row in 0..rows {
         let (token, member) = (row / q.group, row % q.group);
         let input = &q.queries[(token * q.info.kv_heads * q.group + member) * head_dim..][..head_dim];
         q.transform.apply(s, q.positions.start + token, input, head);
-        for value in head {
-            *value *= q.scale;
+        for (chunk, values) in head.chunks(CHUNK_COLS).enumerate() {
+            for (query, value) in queries[(chunk * rows + row) * ROW_STRIDE..].iter_mut().zip(values) {
+                *query = value * q.scale;
+            }
         }
     }
     for segment in segments.clone() {
@@ -172,7 +176,7 @@ pub fn attend<S: Simd>(
         let pages = span.start / PAGE_TOKENS..span.end.div_ceil(PAGE_TOKENS);
         let page =
             |index: usize| &q.pages[q.table[start / PAGE_TOKENS + index] as usize * page_bytes(head_dim)..];
-        scores.fill([0.0; LANES]);
+
         for index in pages.clone() {
             let product = Product {
                 panels: within(&span, index * PAGE_TOKENS, PAGE_TOKENS).end.div_ceil(LANES),
@@ -183,7 +187,8 @@ pub fn attend<S: Simd>(
                 // The same place in the page's values, which are needed next.
                 ahead: key_bytes(head_dim) as isize,
                 inputs: queries,
-                row_stride: head_dim,
+                chunk_stride: rows * ROW_STRIDE,
+                adds: false,
                 sums: &mut scores[index * PAGE_TOKENS / LANES..],
                 sum_strides: (1, SCORE_LINES),
             };
@@ -209,7 +214,8 @@ pub fn attend<S: Simd>(
                 // The keys of the next segment, if the sequence's pages are in order.
                 ahead: (SEGMENT / PAGE_TOKENS * page_bytes(head_dim) - key_bytes(head_dim)) as isize,
                 inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
-                row_stride: SEGMENT,
+                chunk_stride: 0,
+                adds: true,
                 sums: states_now,
                 sum_strides: (1, lines),
             };

@@ -111,6 +111,18 @@ pub enum Class {
     Signed,
 }
 
+impl Class {
+    /// Whether its levels and its inputs are multiplied as 16-bit numbers.
+    pub const fn takes_shorts<S: Simd>(self) -> bool {
+        S::SIGNED_SHORTS && matches!(self, Self::Signed)
+    }
+
+    /// Dot products in a group.
+    pub const fn steps<S: Simd>(self) -> usize {
+        if self.takes_shorts::<S>() { 2 * QUADS } else { QUADS }
+    }
+}
+
 /// A block format.
 pub trait Blocks {
     const CLASS: Class;
@@ -121,6 +133,15 @@ pub trait Blocks {
 
     /// The levels of four columns.
     fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words;
+
+    /// The operand of one of a group's dot products.
+    #[inline(always)]
+    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize) -> S::Words {
+        if Self::CLASS.takes_shorts::<S>() {
+            return block.s.spread(Self::levels(block, group, step / 2), step % 2 == 1);
+        }
+        Self::levels(block, group, step)
+    }
 
     /// The scaling of a group; `half` is 0 unless the class is [`Class::Halves`].
     fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S>;
@@ -193,21 +214,24 @@ formats! {
         };
 }
 
-/// Bytes in one unpacked group of a panel: its quads, then a scale and an offset for each half.
-pub const UNPACKED_BYTES: usize = (QUADS + 4) * 64;
+/// Where an unpacked group has its operands: after a scale and an offset for each half.
+const FIRST_OPERAND: usize = 4;
+
+/// Bytes in one unpacked group of a panel.
+pub const UNPACKED_BYTES: usize = (FIRST_OPERAND + 2 * QUADS) * 64;
 
 /// Unpacks one group, for [`Unpacked`] to read.
 #[inline(always)]
 pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; UNPACKED_BYTES]) {
     let (s, lines) = (block.s, to.as_chunks_mut::<64>().0);
-    for (quad, line) in lines[..QUADS].iter_mut().enumerate() {
-        *line = bytemuck::cast(s.to_words(B::levels(block, group, quad)));
-    }
     for half in 0..if B::CLASS == Class::Halves { 2 } else { 1 } {
         let (scale, offset) = B::scaling(block, group, half);
-        lines[QUADS + 2 * half] = bytemuck::cast(s.to_line(scale));
-        lines[QUADS + 2 * half + 1] = bytemuck::cast(s.to_line(offset));
+        lines[2 * half] = bytemuck::cast(s.to_line(scale));
+        lines[2 * half + 1] = bytemuck::cast(s.to_line(offset));
     }
+    unrolled!(step in B::CLASS.steps::<S>() => {
+        lines[FIRST_OPERAND + step] = bytemuck::cast(s.to_words(B::operand(block, group, step)));
+    });
 }
 
 /// What [`unpack`] writes for any format whose class is `CLASS as u8`.
@@ -220,12 +244,17 @@ impl<const CLASS: u8> Blocks for Unpacked<CLASS> {
 
     #[inline(always)]
     fn levels<S: Simd>(block: Lanes<S>, _: usize, quad: usize) -> S::Words {
-        block.word(4 * quad)
+        block.word(4 * (FIRST_OPERAND + quad))
+    }
+
+    #[inline(always)]
+    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize) -> S::Words {
+        Self::levels(block, group, step)
     }
 
     #[inline(always)]
     fn scaling<S: Simd>(block: Lanes<S>, _: usize, half: usize) -> Scaling<S> {
-        let at = 4 * (QUADS + 2 * half);
+        let at = 8 * half;
         (block.s.with_bits(block.word(at)), block.s.with_bits(block.word(at + 4)))
     }
 }

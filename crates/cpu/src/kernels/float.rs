@@ -3,12 +3,19 @@
 //! A tile holds the sums of some panels and some rows of input in registers. Each column costs one
 //! load a panel and one broadcast a row. Every sum runs over the columns in order, whatever the tile.
 
-use super::{Inputs, PREFETCH_BYTES};
+use super::{Form, Inputs, PREFETCH_BYTES};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
-/// Columns in a chunk when there are many tokens. As F32, a panel's chunk takes 16 kB.
+/// Columns in a chunk. As F32, a panel's chunk takes 16 kB.
 pub const CHUNK_COLS: usize = 256;
+
+/// Values from one row of input to the next. Being a constant, it costs no registers; being an odd
+/// number of cache lines, it spreads the rows over the whole cache.
+pub const ROW_STRIDE: usize = CHUNK_COLS + LANES;
+
+/// Columns in one round of a tile's loop.
+const UNROLL: usize = 4;
 
 /// The most panels that are widened to F32 together.
 pub const WIDENED_PANELS: usize = 2;
@@ -46,7 +53,7 @@ elements! {
     Bf16: 32, |s, column| s.load_bf16(column);
 }
 
-/// `sums += inputs · weightsᵀ`, on strided operands.
+/// `inputs · weightsᵀ`, on strided operands.
 pub struct Product<'a> {
     pub panels: usize,
     pub rows: usize,
@@ -57,11 +64,37 @@ pub struct Product<'a> {
     /// How far beyond each column to prefetch, in bytes.
     pub ahead: isize,
     pub inputs: &'a [f32],
-    /// Values from one row of input to the next.
-    pub row_stride: usize,
+    /// Values from one chunk of input to the next.
+    pub chunk_stride: usize,
+    /// Whether the product is added to the sums, or replaces them.
+    pub adds: bool,
     pub sums: &'a mut [Line],
     /// Lines from one panel's sums to the next, and from one row's to the next.
     pub sum_strides: (usize, usize),
+}
+
+/// # Safety
+/// Column `col` must be readable in `P` panels of weights, `stride` bytes apart, and in `T` rows of input.
+#[inline(always)]
+unsafe fn add_column<S: Simd, E: Element, const P: usize, const T: usize>(
+    s: S,
+    (weights, stride): (*const u8, usize),
+    inputs: *const f32,
+    col: usize,
+    tile: &mut [[S::Floats; T]; P],
+) {
+    let mut columns = [s.splat(0.0); P];
+    for (p, column) in columns.iter_mut().enumerate() {
+        // SAFETY: the caller's guarantee.
+        *column = unsafe { E::load(s, weights.add(p * stride + col * E::BYTES)) };
+    }
+    for t in 0..T {
+        // SAFETY: the caller's guarantee.
+        let input = s.splat(unsafe { *inputs.add(t * ROW_STRIDE + col) });
+        for (sums, column) in tile.iter_mut().zip(columns) {
+            sums[t] = s.mul_add(column, input, sums[t]);
+        }
+    }
 }
 
 impl Product<'_> {
@@ -73,32 +106,41 @@ impl Product<'_> {
         (panel, apart): (usize, usize),
         row: usize,
     ) {
-        let Self { cols, row_stride, ahead, sum_strides, .. } = *self;
+        let Self { cols, chunk_stride, ahead, sum_strides, .. } = *self;
         let stride = apart * self.panel_stride;
-        let weights =
-            self.weights[panel * self.panel_stride..][..(P - 1) * stride + cols * E::BYTES].as_ptr();
-        let inputs = self.inputs[row * row_stride..][..(T - 1) * row_stride + cols].as_ptr();
+        let weights = &self.weights[panel * self.panel_stride..];
         let place = |p: usize, t: usize| (panel + p * apart) * sum_strides.0 + (row + t) * sum_strides.1;
         let mut tile = [[s.splat(0.0); T]; P];
-        for (p, sums) in tile.iter_mut().enumerate() {
-            for (t, sum) in sums.iter_mut().enumerate() {
-                *sum = s.load(&self.sums[place(p, t)]);
+        if self.adds {
+            for (p, sums) in tile.iter_mut().enumerate() {
+                for (t, sum) in sums.iter_mut().enumerate() {
+                    *sum = s.load(&self.sums[place(p, t)]);
+                }
             }
         }
-        for col in 0..cols {
-            let mut columns = [s.splat(0.0); P];
-            for (p, column) in columns.iter_mut().enumerate() {
-                let at = weights.wrapping_add(p * stride + col * E::BYTES);
-                s.prefetch(at.wrapping_offset(ahead));
-                // SAFETY: `weights` was sliced to reach the last column of the last panel.
-                *column = unsafe { E::load(s, at) };
-            }
-            for t in 0..T {
-                // SAFETY: `inputs` was sliced to reach the last column of the last row.
-                let input = s.splat(unsafe { *inputs.add(t * row_stride + col) });
-                for (sums, column) in tile.iter_mut().zip(columns) {
-                    sums[t] = s.mul_add(column, input, sums[t]);
+        for chunk in 0..cols.div_ceil(CHUNK_COLS) {
+            let cols = CHUNK_COLS.min(cols - chunk * CHUNK_COLS);
+            let weights =
+                weights[chunk * CHUNK_COLS * E::BYTES..][..(P - 1) * stride + cols * E::BYTES].as_ptr();
+            let inputs = self.inputs[chunk * chunk_stride + row * ROW_STRIDE..]
+                [..(T - 1) * ROW_STRIDE + cols]
+                .as_ptr();
+            for round in 0..cols / UNROLL {
+                for p in 0..P {
+                    let next =
+                        weights.wrapping_add(p * stride + round * UNROLL * E::BYTES).wrapping_offset(ahead);
+                    for line in 0..UNROLL * E::BYTES / 64 {
+                        s.prefetch(next.wrapping_add(64 * line));
+                    }
                 }
+                unrolled!(col in UNROLL => {
+                    // SAFETY: both operands were sliced to reach this chunk's last column.
+                    unsafe { add_column::<S, E, P, T>(s, (weights, stride), inputs, round * UNROLL + col, &mut tile) };
+                });
+            }
+            for col in cols / UNROLL * UNROLL..cols {
+                // SAFETY: as above.
+                unsafe { add_column::<S, E, P, T>(s, (weights, stride), inputs, col, &mut tile) };
             }
         }
         for (p, sums) in tile.iter().enumerate() {
@@ -180,7 +222,7 @@ pub fn multiply<S: Simd, E: Element>(
     mut scratch: &mut [u8],
 ) {
     let (tokens, panel_bytes) = (inputs.tokens.len(), inputs.cols * E::BYTES);
-    sums.fill([0.0; LANES]);
+    let chunk_stride = inputs.rows * ROW_STRIDE;
     if !inputs.are_many() {
         // The weights are read in place. With several tiles of tokens, a few panels at a time, so that
         // all but the first tile find them in cache.
@@ -193,8 +235,9 @@ pub fn multiply<S: Simd, E: Element>(
                 weights,
                 panel_stride: panel_bytes,
                 ahead: PREFETCH_BYTES as isize,
-                inputs: inputs.floats,
-                row_stride: inputs.cols,
+                inputs: bytemuck::cast_slice(inputs.chunk(Form::Floats, 0)),
+                chunk_stride,
+                adds: false,
                 sums,
                 sum_strides: (tokens, 1),
             };
@@ -217,8 +260,9 @@ pub fn multiply<S: Simd, E: Element>(
                 weights: bytemuck::cast_slice(widened),
                 panel_stride: CHUNK_COLS * F32::BYTES,
                 ahead: 0,
-                inputs: &inputs.floats[first * inputs.rows + inputs.tokens.start * CHUNK_COLS..],
-                row_stride: CHUNK_COLS,
+                inputs: bytemuck::cast_slice(inputs.chunk(Form::Floats, first / CHUNK_COLS)),
+                chunk_stride,
+                adds: first > 0,
                 sums,
                 sum_strides: (tokens, 1),
             };

@@ -1,150 +1,142 @@
-//! Products with block formats. Inputs are rounded to bytes, with a scale for every 32, and the sums
-//! within a group are exact integers.
+//! Products with block formats. Inputs are rounded to integers, with a scale for every 32, and the
+//! sums within a group are exact.
 //!
 //! One token unpacks in registers, since its speed is that of memory. More tokens unpack a piece of
 //! a panel once, into L1, and run a GEMM that all formats of a [`Class`] share. Both add the same
 //! numbers in the same order.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::blocks::{Blocks, Class, GROUP, Lanes, QUADS, UNPACKED_BYTES, Unpacked, unpack};
-use super::{Inputs, PREFETCH_BYTES, STREAMS};
+use super::{Form, Inputs, PREFETCH_BYTES, STREAMS};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
 
-/// Groups in a chunk of columns. Unpacked, a panel's chunk takes 12 kB.
+/// Groups in a chunk of columns. Unpacked, a panel's chunk takes 10 to 17 kB of L1.
 pub const CHUNK_GROUPS: usize = 16;
 
-/// One group of one token's input.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Quantized {
-    quads: [u32; QUADS],
-    /// NaN if any input was not finite.
-    scale: f32,
-    /// Of the levels: all of them, the first half, the second half.
-    sums: [f32; 3],
+/// A group of rounded inputs is its scale, which is NaN if any input was not finite; the sum of all
+/// its levels, of the first half and of the second; and from here, a word for each dot product.
+const FIRST_INPUT: usize = 4;
+
+/// Words in a group of rounded inputs.
+pub const fn group_words(form: Form) -> usize {
+    FIRST_INPUT + if matches!(form, Form::Shorts) { 2 * QUADS } else { QUADS }
 }
 
-/// Rounds whole groups of `values`.
+/// The form in which a block format takes its inputs.
+pub const fn form<S: Simd, B: Blocks>() -> Form {
+    if B::CLASS.takes_shorts::<S>() { Form::Shorts } else { Form::Bytes }
+}
+
+/// Rounds whole groups of `values` to bytes, or to shorts.
 #[inline(always)]
-pub fn quantize<S: Simd>(s: S, values: &[f32], groups: &mut [Quantized]) {
-    let rounder = s.splat(ROUNDER);
-    for (lines, group) in values.as_chunks::<LANES>().0.as_chunks::<2>().0.iter().zip(groups) {
-        let halves = [s.load(&lines[0]), s.load(&lines[1])];
-        // The floor keeps the inverse finite.
-        let largest = s.largest(s.max(s.abs(halves[0]), s.abs(halves[1]))).max(1e-30);
-        let inverse = s.splat(127.0 / largest);
-        let (mut levels, mut sums) = ([[0u8; LANES]; 2], [0.0; 2]);
-        for half in 0..2 {
-            let rounded = s.mul_add(halves[half], inverse, rounder);
-            sums[half] = s.sum(s.sub(rounded, rounder));
-            for (level, word) in levels[half].iter_mut().zip(s.to_words(s.to_bits(rounded))) {
-                *level = word as u8;
+pub fn quantize<S: Simd, const SHORTS: bool>(s: S, values: &[f32], words: &mut [u32]) {
+    // Shorts meet levels that are 256 times too large, and 32 such products must fit in a word.
+    let (form, top, unit) =
+        if SHORTS { (Form::Shorts, 2047.0, 1.0 / 256.0) } else { (Form::Bytes, 127.0, 1.0) };
+    let (rounder, groups) = (s.splat(ROUNDER), values.as_chunks::<LANES>().0.as_chunks::<2>().0);
+    // The scales come first, in a loop of their own, so that nothing waits long for its division.
+    let mut largest = [1.0; CHUNK_GROUPS];
+    for (lines, largest) in groups.iter().zip(&mut largest) {
+        *largest = s.largest(s.max(s.abs(s.load(&lines[0])), s.abs(s.load(&lines[1]))));
+    }
+    // The floor keeps the inverse finite.
+    let scales = s.max(s.splat(1e-34), s.mul(s.load(&largest), s.splat(1.0 / top)));
+    let (inverses, scales) =
+        (s.to_line(s.div(s.splat(1.0), scales)), s.to_line(s.mul(scales, s.splat(unit))));
+    for (index, (lines, words)) in groups.iter().zip(words.chunks_exact_mut(group_words(form))).enumerate() {
+        let inverse = s.splat(inverses[index % CHUNK_GROUPS]);
+        let rounded =
+            [s.mul_add(s.load(&lines[0]), inverse, rounder), s.mul_add(s.load(&lines[1]), inverse, rounder)];
+        let (first, second) = (s.sum(s.sub(rounded[0], rounder)), s.sum(s.sub(rounded[1], rounder)));
+        let header = [scales[index % CHUNK_GROUPS] + 0.0 * (first + second), first + second, first, second];
+        words[..FIRST_INPUT].copy_from_slice(bytemuck::cast_slice(&header));
+        let levels: [u32; GROUP] =
+            bytemuck::cast([s.to_words(s.to_bits(rounded[0])), s.to_words(s.to_bits(rounded[1]))]);
+        if SHORTS {
+            for (short, level) in bytemuck::cast_slice_mut(&mut words[FIRST_INPUT..]).iter_mut().zip(levels) {
+                *short = level as u16;
+            }
+        } else {
+            for (byte, level) in bytemuck::cast_slice_mut(&mut words[FIRST_INPUT..]).iter_mut().zip(levels) {
+                *byte = level as u8;
             }
         }
-        let sum = sums[0] + sums[1];
-        let scale = largest * (1.0 / 127.0) + 0.0 * sum;
-        *group = Quantized { quads: bytemuck::cast(levels), scale, sums: [sum, sums[0], sums[1]] };
     }
 }
 
-/// The integer products of `quads` of a group with the inputs of `T` tokens.
+/// Adds the products of one group with the inputs of `T` tokens, a chunk apart, to `sums`.
 #[inline(always)]
-fn dots<S: Simd, B: Blocks, const T: usize>(
+fn accumulate<S: Simd, B: Blocks, const T: usize>(
     block: Lanes<S>,
     group: usize,
-    quads: std::ops::Range<usize>,
-    inputs: [&Quantized; T],
-) -> [S::Words; T] {
-    // As many quads as cannot overflow 16 bits: each adds up to 2 × 127 × the largest level.
+    inputs: &[u32],
+    sums: &mut [Line; T],
+) {
+    let (s, words) = (block.s, group_words(form::<S, B>()));
+    let inputs = &inputs[..(T - 1) * CHUNK_GROUPS * words + words];
+    let input = |t: usize, word: usize| inputs[t * CHUNK_GROUPS * words + word];
+    // The steps that share a scaling, and those that cannot overflow 16 bits, where each adds up to
+    // 2 × 127 × the largest level.
+    let span = const { B::CLASS.steps::<S>() / if matches!(B::CLASS, Class::Halves) { 2 } else { 1 } };
     let run = match B::CLASS {
-        _ if !S::SHORT_SUMS => quads.len(),
+        _ if !S::SHORT_SUMS || B::CLASS.takes_shorts::<S>() => span,
         Class::FourBits => 8,
         Class::FiveBits => 4,
         Class::Halves => 2,
         Class::Signed => 1,
     };
-    let s = block.s;
-    let mut totals = [s.splat_word(0); T];
-    for part in 0..quads.len() / run {
-        let mut sums = [s.splat_word(0); T];
-        for step in 0..run {
-            let quad = quads.start + part * run + step;
-            let levels = B::levels(block, group, quad);
-            for t in 0..T {
-                sums[t] = match B::CLASS {
-                    Class::Signed => s.dot_signed(sums[t], levels, inputs[t].quads[quad]),
-                    _ => s.dot(sums[t], levels, inputs[t].quads[quad]),
-                };
+    let (mut dots, mut totals) = ([s.splat_word(0); T], [s.splat_word(0); T]);
+    unrolled!(step in B::CLASS.steps::<S>() => {
+        let operand = B::operand(block, group, step);
+        for (t, dot) in dots.iter_mut().enumerate() {
+            let (start, inputs) = (if step % run == 0 { s.splat_word(0) } else { *dot }, input(t, FIRST_INPUT + step));
+            *dot = match B::CLASS {
+                Class::Signed => s.dot_signed(start, operand, inputs),
+                _ => s.dot(start, operand, inputs),
+            };
+        }
+        if (step + 1) % run == 0 {
+            for (total, dot) in totals.iter_mut().zip(dots) {
+                let dot = if B::CLASS.takes_shorts::<S>() { dot } else { s.widen(dot) };
+                *total = if step % span < run { dot } else { s.add_words(*total, dot) };
             }
         }
-        for t in 0..T {
-            totals[t] = s.add_words(totals[t], s.widen(sums[t]));
+        if (step + 1) % span == 0 {
+            let (scale, mut offset) = B::scaling(block, group, step / span);
+            if B::CLASS == Class::Signed {
+                offset = s.mul(scale, s.splat(-S::SIGNED_BIAS));
+            }
+            let sum_word = if B::CLASS == Class::Halves { 2 + step / span } else { 1 };
+            for (t, sum) in sums.iter_mut().enumerate() {
+                let mut product = s.mul(s.to_floats(totals[t]), scale);
+                if B::CLASS != Class::Signed || S::SIGNED_BIAS != 0.0 {
+                    product = s.mul_add(offset, s.splat(f32::from_bits(input(t, sum_word))), product);
+                }
+                *sum = s.to_line(s.mul_add(product, s.splat(f32::from_bits(input(t, 0))), s.load(sum)));
+            }
         }
-    }
-    totals
-}
-
-/// Adds the products of one group with the inputs of `T` tokens to `sums`.
-#[inline(always)]
-fn accumulate<S: Simd, B: Blocks, const T: usize>(
-    block: Lanes<S>,
-    group: usize,
-    inputs: [&Quantized; T],
-    sums: &mut [Line; T],
-) {
-    if B::CLASS == Class::Halves {
-        accumulate_part::<S, B, T>(block, group, 0..QUADS / 2, 1, inputs, sums);
-        accumulate_part::<S, B, T>(block, group, QUADS / 2..QUADS, 2, inputs, sums);
-    } else {
-        accumulate_part::<S, B, T>(block, group, 0..QUADS, 0, inputs, sums);
-    }
-}
-
-/// The same for `quads` that share a scaling, and whose inputs add up to entry `part` of their sums.
-#[inline(always)]
-fn accumulate_part<S: Simd, B: Blocks, const T: usize>(
-    block: Lanes<S>,
-    group: usize,
-    quads: std::ops::Range<usize>,
-    part: usize,
-    inputs: [&Quantized; T],
-    sums: &mut [Line; T],
-) {
-    let s = block.s;
-    let dots = dots::<S, B, T>(block, group, quads, inputs);
-    let (scale, mut offset) = B::scaling(block, group, part / 2);
-    if B::CLASS == Class::Signed {
-        offset = s.mul(scale, s.splat(-S::SIGNED_BIAS));
-    }
-    for t in 0..T {
-        let mut product = s.mul(s.to_floats(dots[t]), scale);
-        if B::CLASS != Class::Signed || S::SIGNED_BIAS != 0.0 {
-            product = s.mul_add(offset, s.splat(inputs[t].sums[part]), product);
-        }
-        sums[t] = s.to_line(s.mul_add(product, s.splat(inputs[t].scale), s.load(&sums[t])));
-    }
+    });
 }
 
 /// Multiplies whole `panels` by one token, reading several of them at once.
 #[inline(always)]
-fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[Quantized], sums: &mut [Line]) {
-    let panel_bytes = input.len() / B::GROUPS * B::BYTES;
+fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line]) {
+    let words = group_words(form::<S, B>());
+    let panel_bytes = input.len() / words / B::GROUPS * B::BYTES;
     let lines_in_group = (B::BYTES / B::GROUPS).div_ceil(64);
     let stream_panels = sums.len().div_ceil(STREAMS);
     for first in 0..stream_panels {
-        for (index, input) in input.chunks_exact(B::GROUPS).enumerate() {
+        for (index, input) in input.chunks_exact(B::GROUPS * words).enumerate() {
             let mut panel = first;
             while let Some(sum) = sums.get_mut(panel) {
                 let bytes = &panels[panel * panel_bytes + index * B::BYTES..][..B::BYTES];
                 let mut tile = [*sum];
-                for (group, input) in input.iter().enumerate() {
+                for group in 0..B::GROUPS {
                     let ahead = bytes.as_ptr().wrapping_add(PREFETCH_BYTES + group * (B::BYTES / B::GROUPS));
                     for line in 0..lines_in_group {
                         s.prefetch(ahead.wrapping_add(64 * line));
                     }
-                    accumulate::<S, B, 1>(Lanes { s, bytes }, group, [input], &mut tile);
+                    accumulate::<S, B, 1>(Lanes { s, bytes }, group, &input[group * words..], &mut tile);
                 }
                 *sum = tile[0];
                 panel += stream_panels;
@@ -171,35 +163,30 @@ impl Upcoming<'_> {
     }
 }
 
-type Chunk = [Quantized; CHUNK_GROUPS];
-
 /// Multiplies an unpacked chunk by as many tiles of `T` tokens as there are, and returns their tokens.
 #[inline(always)]
 fn tiles<S: Simd, B: Blocks, const T: usize>(
     s: S,
     unpacked: &[[u8; UNPACKED_BYTES]],
-    inputs: &[Chunk],
+    inputs: &[u32],
     sums: &mut [Line],
     upcoming: &mut Upcoming,
 ) -> usize {
-    for (inputs, sums) in inputs.as_chunks::<T>().0.iter().zip(sums.as_chunks_mut::<T>().0) {
-        for (group, bytes) in unpacked.iter().enumerate().take(CHUNK_GROUPS) {
+    let words = group_words(form::<S, B>());
+    for (inputs, sums) in inputs.chunks_exact(T * CHUNK_GROUPS * words).zip(sums.as_chunks_mut::<T>().0) {
+        for (group, bytes) in unpacked[..unpacked.len().min(CHUNK_GROUPS)].iter().enumerate() {
             upcoming.advance(s);
-            let mut tile = [&inputs[0][group]; T];
-            for t in 1..T {
-                tile[t] = &inputs[t][group];
-            }
-            accumulate::<S, B, T>(Lanes { s, bytes }, 0, tile, sums);
+            accumulate::<S, B, T>(Lanes { s, bytes }, 0, &inputs[group * words..], sums);
         }
     }
-    inputs.len() / T * T
+    sums.len() / T * T
 }
 
 /// Multiplies an unpacked chunk of one panel by every token.
 fn gemm<S: Simd, B: Blocks>(
     s: S,
     unpacked: &[[u8; UNPACKED_BYTES]],
-    inputs: &[Chunk],
+    inputs: &[u32],
     sums: &mut [Line],
     next: &[u8],
 ) {
@@ -207,16 +194,17 @@ fn gemm<S: Simd, B: Blocks>(
         #[inline(always)]
         || {
             let widest = if S::ACCUMULATORS >= 16 { 8 } else { 4 };
-            let pace = next.len().div_ceil(inputs.len().div_ceil(widest) * unpacked.len());
+            let pace = next.len().div_ceil(sums.len().div_ceil(widest) * unpacked.len());
             let upcoming = &mut Upcoming { bytes: next, fetched: 0, pace };
-            let mut done = 0;
+            let (mut done, row_words) = (0, form::<S, B>().chunk_words());
             if const { S::ACCUMULATORS >= 16 } {
                 done += tiles::<S, B, 8>(s, unpacked, inputs, sums, upcoming);
             }
-            if const { S::ACCUMULATORS >= 4 } {
-                done += tiles::<S, B, 4>(s, unpacked, &inputs[done..], &mut sums[done..], upcoming);
+            if const { S::NATIVE } {
+                done +=
+                    tiles::<S, B, 4>(s, unpacked, &inputs[done * row_words..], &mut sums[done..], upcoming);
             }
-            tiles::<S, B, 1>(s, unpacked, &inputs[done..], &mut sums[done..], upcoming);
+            tiles::<S, B, 1>(s, unpacked, &inputs[done * row_words..], &mut sums[done..], upcoming);
         },
     );
 }
@@ -230,12 +218,12 @@ pub fn multiply<S: Simd, B: Blocks>(
     mut scratch: &mut [u8],
 ) {
     let (groups, tokens) = (inputs.cols / GROUP, inputs.tokens.len());
+    let form = form::<S, B>();
     sums.fill([0.0; LANES]);
-    // The portable path is bound by arithmetic anyway, so it is spared a second copy of each format.
-    if const { S::ACCUMULATORS >= 4 } && inputs.rows == 1 {
+    if const { S::NATIVE } && inputs.rows == 1 {
         return s.enter(
             #[inline(always)]
-            || gemv::<S, B>(s, panels, &inputs.quantized[..groups], sums),
+            || gemv::<S, B>(s, panels, &inputs.chunk(form, 0)[..groups * group_words(form)], sums),
         );
     }
     let gemm = match B::CLASS {
@@ -267,8 +255,8 @@ pub fn multiply<S: Simd, B: Blocks>(
                 }
             },
         );
-        let rows = &inputs.quantized.as_chunks().0[chunk * inputs.rows..][inputs.tokens.clone()];
+
         let next = if at + 1 < count * chunks { piece(at + 1) } else { &[] };
-        gemm(s, unpacked, rows, &mut sums[panel * tokens..][..tokens], next);
+        gemm(s, unpacked, inputs.chunk(form, chunk), &mut sums[panel * tokens..][..tokens], next);
     }
 }

@@ -1,5 +1,23 @@
 //! The arithmetic, written once for every instruction set. A kernel runs on one thread.
 
+/// A loop of up to sixteen rounds. Where `S` is native they are written out, so that each is compiled
+/// for its own constant index.
+macro_rules! unrolled {
+    ($index:ident in $count:expr => $body:block) => {
+        if const { S::NATIVE } {
+            unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        } else {
+            for $index in 0..$count $body
+        }
+    };
+    ($index:ident, $count:expr, $body:block, $($round:literal)*) => {$(
+        if const { $round < $count } {
+            let $index: usize = $round;
+            $body
+        }
+    )*};
+}
+
 pub mod attention;
 mod blocks;
 mod float;
@@ -11,10 +29,6 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
-pub use blocks::GROUP;
-pub use float::CHUNK_COLS;
-pub use integer::{CHUNK_GROUPS, Quantized};
-
 use crate::simd::{self, Line, Simd};
 
 /// How many parts of a matrix one token's product reads at once. Tuned on Zen 3.
@@ -25,28 +39,108 @@ const PREFETCH_BYTES: usize = 1024;
 const FEW_TOKENS: usize = 24;
 
 /// The scratch memory that [`Kernels::multiply`] needs, in bytes.
-pub const MULTIPLY_SCRATCH: usize = float::WIDENED_PANELS * CHUNK_COLS * size_of::<Line>();
+pub const MULTIPLY_SCRATCH: usize = float::WIDENED_PANELS * float::CHUNK_COLS * size_of::<Line>();
 
-/// The input of a product, in the forms that its matrices need.
+/// How the input of a product is laid out for a weight format: by chunk of columns, then by row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Floats,
+    /// Rounded to 8 bits.
+    Bytes,
+    /// Rounded to 12 bits, and held in 16.
+    Shorts,
+}
+
+impl Form {
+    pub const ALL: [Self; 3] = [Self::Floats, Self::Bytes, Self::Shorts];
+
+    /// Columns in a chunk.
+    pub const fn chunk_cols(self) -> usize {
+        if matches!(self, Self::Floats) { float::CHUNK_COLS } else { integer::CHUNK_GROUPS * blocks::GROUP }
+    }
+
+    /// Words that one row takes in a chunk: whole cache lines.
+    pub const fn chunk_words(self) -> usize {
+        if matches!(self, Self::Floats) {
+            float::ROW_STRIDE
+        } else {
+            integer::CHUNK_GROUPS * integer::group_words(self)
+        }
+    }
+
+    /// Words that one row takes in all chunks.
+    pub const fn row_words(self, cols: usize) -> usize {
+        cols.div_ceil(self.chunk_cols()) * self.chunk_words()
+    }
+}
+
+/// The input of a product.
 pub struct Inputs<'a> {
     pub rows: usize,
     pub cols: usize,
     /// The rows to multiply.
     pub tokens: Range<usize>,
-    /// Indexed by chunk, row and column, in chunks of [`Inputs::float_chunk`] columns.
-    pub floats: &'a [f32],
-    /// Indexed by chunk, row and group, in chunks of [`CHUNK_GROUPS`] groups.
-    pub quantized: &'a [Quantized],
+    /// In each of [`Form::ALL`] that is needed.
+    pub forms: [&'a [u32]; 3],
 }
 
 impl Inputs<'_> {
-    /// The columns in a chunk of the floats of an input of this shape.
-    pub fn float_chunk(rows: usize, cols: usize) -> usize {
-        if rows > FEW_TOKENS { CHUNK_COLS } else { cols }
+    /// The input from the first token's place in a chunk onwards.
+    #[inline]
+    fn chunk(&self, form: Form, chunk: usize) -> &[u32] {
+        &self.forms[form as usize][(chunk * self.rows + self.tokens.start) * form.chunk_words()..]
     }
 
     fn are_many(&self) -> bool {
         self.rows > FEW_TOKENS
+    }
+}
+
+/// Writes one chunk of one row in a form.
+#[inline(always)]
+fn convert<S: Simd>(s: S, form: Form, values: &[f32], words: &mut [u32]) {
+    match form {
+        Form::Floats => words[..values.len()].copy_from_slice(bytemuck::cast_slice(values)),
+        Form::Shorts if S::SIGNED_SHORTS => integer::quantize::<S, true>(s, values, words),
+        _ => integer::quantize::<S, false>(s, values, words),
+    }
+}
+
+type Multiply<S> = fn(S, &[u8], &Inputs, &mut [Line], &mut [u8]);
+
+/// What multiplies by a format, and the form of input that it takes.
+struct Multiplier<S> {
+    form: Form,
+    kernel: Multiply<S>,
+}
+
+impl<S: Simd> Multiplier<S> {
+    fn floats<E: float::Element>() -> Self {
+        Self { form: Form::Floats, kernel: float::multiply::<S, E> }
+    }
+
+    fn blocks<B: blocks::Blocks>() -> Self {
+        Self { form: integer::form::<S, B>(), kernel: integer::multiply::<S, B> }
+    }
+
+    fn of(format: Format) -> Self {
+        match format {
+            Format::F32 => Self::floats::<float::F32>(),
+            Format::F16 => Self::floats::<float::F16>(),
+            Format::BF16 => Self::floats::<float::Bf16>(),
+            Format::Q8_0 => Self::blocks::<blocks::Q8_0>(),
+            Format::Q4_0 => Self::blocks::<blocks::Q4_0>(),
+            Format::Q4_1 => Self::blocks::<blocks::Q4_1>(),
+            Format::Q5_0 => Self::blocks::<blocks::Q5_0>(),
+            Format::Q5_1 => Self::blocks::<blocks::Q5_1>(),
+            Format::Q2_K => Self::blocks::<blocks::Q2_K>(),
+            Format::Q3_K => Self::blocks::<blocks::Q3_K>(),
+            Format::Q4_K => Self::blocks::<blocks::Q4_K>(),
+            Format::Q5_K => Self::blocks::<blocks::Q5_K>(),
+            Format::Q6_K => Self::blocks::<blocks::Q6_K>(),
+            Format::IQ4_NL => Self::blocks::<blocks::IQ4_NL>(),
+            Format::IQ4_XS => Self::blocks::<blocks::IQ4_XS>(),
+        }
     }
 }
 
@@ -56,8 +150,10 @@ pub trait Kernels: Send + Sync {
 
     /// Sets `sums`, indexed by panel and token, to the products of whole `panels` with the inputs.
     fn multiply(&self, format: Format, panels: &[u8], inputs: &Inputs, sums: &mut [Line], scratch: &mut [u8]);
-    /// See [`integer::quantize`].
-    fn quantize(&self, values: &[f32], groups: &mut [Quantized]);
+    /// The form of input that a format is multiplied by.
+    fn form(&self, format: Format) -> Form;
+    /// See [`convert`].
+    fn convert(&self, form: Form, values: &[f32], words: &mut [u32]);
     /// See [`rows::finish`].
     fn finish(&self, epilogue: &rows::Epilogue, output: &mut [f32]);
     /// See [`rows::normalize`].
@@ -103,28 +199,15 @@ impl<S: Simd> Kernels for S {
         sums: &mut [Line],
         scratch: &mut [u8],
     ) {
-        let kernel = match format {
-            Format::F32 => float::multiply::<S, float::F32>,
-            Format::F16 => float::multiply::<S, float::F16>,
-            Format::BF16 => float::multiply::<S, float::Bf16>,
-            Format::Q8_0 => integer::multiply::<S, blocks::Q8_0>,
-            Format::Q4_0 => integer::multiply::<S, blocks::Q4_0>,
-            Format::Q4_1 => integer::multiply::<S, blocks::Q4_1>,
-            Format::Q5_0 => integer::multiply::<S, blocks::Q5_0>,
-            Format::Q5_1 => integer::multiply::<S, blocks::Q5_1>,
-            Format::Q2_K => integer::multiply::<S, blocks::Q2_K>,
-            Format::Q3_K => integer::multiply::<S, blocks::Q3_K>,
-            Format::Q4_K => integer::multiply::<S, blocks::Q4_K>,
-            Format::Q5_K => integer::multiply::<S, blocks::Q5_K>,
-            Format::Q6_K => integer::multiply::<S, blocks::Q6_K>,
-            Format::IQ4_NL => integer::multiply::<S, blocks::IQ4_NL>,
-            Format::IQ4_XS => integer::multiply::<S, blocks::IQ4_XS>,
-        };
-        kernel(*self, panels, inputs, sums, scratch);
+        (Multiplier::of(format).kernel)(*self, panels, inputs, sums, scratch);
+    }
+
+    fn form(&self, format: Format) -> Form {
+        Multiplier::<S>::of(format).form
     }
 
     entered! {
-        fn quantize(values: &[f32], groups: &mut [Quantized]) = integer::quantize;
+        fn convert(form: Form, values: &[f32], words: &mut [u32]) = convert;
         fn finish(epilogue: &rows::Epilogue, output: &mut [f32]) = rows::finish;
         fn normalize(norm: &rows::Normalizer, input: &[f32], output: &mut [f32]) = rows::normalize;
         fn activate(activation: Activation, input: &[f32], output: &mut [f32]) = rows::activate_all;
@@ -143,7 +226,13 @@ pub fn available() -> Vec<Box<dyn Kernels>> {
     }
     let sets = [
         #[cfg(target_arch = "x86_64")]
+        boxed(simd::avx512::Avx512::detect()),
+        #[cfg(target_arch = "x86_64")]
         boxed(simd::avx2::Avx2::detect()),
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        boxed(simd::neon::Neon::<true>::detect()),
+        #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+        boxed(simd::neon::Neon::<false>::detect()),
         boxed(Some(simd::portable::Portable)),
     ];
     sets.into_iter().flatten().collect()

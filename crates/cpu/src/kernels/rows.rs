@@ -124,17 +124,21 @@ pub struct Epilogue<'a> {
     pub value: Projected<'a>,
     pub gate: Option<(Activation, Projected<'a>)>,
     pub residual: Option<&'a [f32]>,
+    /// Values from this run of the output to one that is written soon.
+    pub ahead: usize,
 }
 
 /// Turns one token's sums into a run of its output row.
 #[inline(always)]
 pub fn finish<S: Simd>(s: S, epilogue: &Epilogue, output: &mut [f32]) {
     for (panel, output) in output.chunks_mut(LANES).enumerate() {
+        s.prefetch(output.as_ptr().wrapping_add(epilogue.ahead).cast());
         let mut value = epilogue.value.panel(s, panel);
         if let Some((activation, gate)) = epilogue.gate {
             value = s.mul(activate(s, activation, gate.panel(s, panel)), value);
         }
         if let Some(residual) = epilogue.residual {
+            s.prefetch(residual.as_ptr().wrapping_add(panel * LANES + epilogue.ahead).cast());
             value = s.add(value, s.load_part(&residual[panel * LANES..], 0.0));
         }
         s.store_part(value, output);

@@ -9,7 +9,7 @@ use surefoot_core::{Activation, Norm, Projection, Result, Value};
 
 use super::{Context, Team, task_rows};
 use crate::kernels::rows::{Epilogue, Projected};
-use crate::kernels::{CHUNK_COLS, CHUNK_GROUPS, GROUP, Inputs, MULTIPLY_SCRATCH, Quantized};
+use crate::kernels::{Form, Inputs, MULTIPLY_SCRATCH};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line};
 
@@ -24,8 +24,8 @@ const TASK_BYTES: usize = 512 << 10;
 /// The most tasks for each thread. More even out a slow thread better, but shorten the streams.
 const TASKS_PER_THREAD: usize = 16;
 
-/// Columns in a chunk of quantized input.
-const QUANTIZED_COLS: usize = CHUNK_GROUPS * GROUP;
+/// How many rows before it is written a run of the output is prefetched.
+const TOKENS_AHEAD: usize = 8;
 
 /// A linear or a gated op.
 pub struct Products<'a> {
@@ -40,8 +40,7 @@ pub struct Products<'a> {
 
 /// The memory that all threads share for an input of this shape, in bytes.
 pub fn shared_bytes(rows: usize, cols: usize) -> u64 {
-    let quantized = cols.next_multiple_of(QUANTIZED_COLS) / GROUP * size_of::<Quantized>();
-    rows as u64 * (cols.next_multiple_of(CHUNK_COLS) * size_of::<f32>() + quantized) as u64
+    rows as u64 * Form::ALL.iter().map(|form| (form.row_words(cols) * size_of::<u32>()) as u64).sum::<u64>()
 }
 
 /// The memory that each thread needs, in bytes.
@@ -55,16 +54,14 @@ impl Products<'_> {
     fn prepare<'a>(&self, cx: Context, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
         let (input, cols) = (cx.values(self.input), cx.width(self.input));
         let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
-        let chunk = Inputs::float_chunk(rows, cols);
-        let chunks = |float: bool, len: usize| {
-            let needed =
-                self.projections.iter().any(|p| cx.weight(p.weight).info().format.is_float() == float);
-            if needed { cols.div_ceil(len) } else { 0 }
+        let needs = |form| {
+            self.projections.iter().any(|p| cx.kernels.form(cx.weight(p.weight).info().format) == form)
         };
-        let (float_chunks, quantized_chunks) = (chunks(true, chunk), chunks(false, QUANTIZED_COLS));
-        let floats = carve::<f32>(&mut shared, float_chunks * rows * chunk);
-        let quantized = carve::<Quantized>(&mut shared, quantized_chunks * rows * CHUNK_GROUPS);
-        let (to_floats, to_quantized) = (Disjoint::new(floats), Disjoint::new(quantized));
+        let needed = Form::ALL.map(needs);
+        let mut forms = Form::ALL.map(|form| {
+            carve::<u32>(&mut shared, usize::from(needed[form as usize]) * rows * form.row_words(cols))
+        });
+        let targets = forms.each_mut().map(|words| Disjoint::new(words));
         let together = task_rows(cols);
         team.run(rows.div_ceil(together), &|task, mut scratch| {
             let normed = carve::<f32>(&mut scratch, cols);
@@ -74,19 +71,17 @@ impl Products<'_> {
                     cx.kernels.normalize(norm, values, normed);
                     values = normed;
                 }
-                for (index, values) in values.chunks(chunk).enumerate().take(float_chunks) {
-                    let at = (index * rows + row) * chunk;
-                    // SAFETY: each row has its own place in each chunk, and belongs to one task.
-                    unsafe { to_floats.part(at..at + values.len()) }.copy_from_slice(values);
-                }
-                for (index, values) in values.chunks(QUANTIZED_COLS).enumerate().take(quantized_chunks) {
-                    let at = (index * rows + row) * CHUNK_GROUPS;
-                    // SAFETY: as above.
-                    cx.kernels.quantize(values, unsafe { to_quantized.part(at..at + CHUNK_GROUPS) });
+                for form in Form::ALL.into_iter().filter(|&form| needed[form as usize]) {
+                    for (chunk, values) in values.chunks(form.chunk_cols()).enumerate() {
+                        let at = (chunk * rows + row) * form.chunk_words();
+                        // SAFETY: each row has its own place in each chunk, and belongs to one task.
+                        let words = unsafe { targets[form as usize].part(at..at + form.chunk_words()) };
+                        cx.kernels.convert(form, values, words);
+                    }
                 }
             }
         })?;
-        Ok(Inputs { rows, cols, tokens: 0..rows, floats, quantized })
+        Ok(Inputs { rows, cols, tokens: 0..rows, forms: forms.map(|words| &*words) })
     }
 
     /// Computes some `panels` of one projection for the tokens of `inputs`.
@@ -120,6 +115,7 @@ impl Products<'_> {
                     (activation, Projected { sums: &gate_sums[index..], stride, bias })
                 }),
                 residual: residual.map(|residual| &residual[place.clone()]),
+                ahead: width * TOKENS_AHEAD.min(stride - 1 - index),
             };
             // SAFETY: the caller's guarantee.
             cx.kernels.finish(&epilogue, unsafe { output.part(place) });

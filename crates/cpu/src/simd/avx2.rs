@@ -47,10 +47,21 @@ macro_rules! fold {
     }};
 }
 
+/// Hides a sum from the optimizer, which would otherwise reorder the additions and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: this is no instruction at all.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     const NAME: &'static str = "avx2";
     const ACCUMULATORS: usize = 6;
     const SHORT_SUMS: bool = true;
+    // Two signed bytes take four instructions to multiply without saturating. Shorts are faster.
+    const SIGNED_SHORTS: bool = true;
 
     type Floats = Floats;
     type Words = Words;
@@ -119,15 +130,16 @@ impl Simd for Avx2 {
 
         fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
             let inputs = _mm256_set1_epi32(inputs as i32);
-            both!(i => _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(levels[i], inputs)))
+            both!(i => pinned(_mm256_add_epi16(sums[i], _mm256_maddubs_epi16(levels[i], inputs))))
         }
         fn dot_signed(sums: Words, levels: Words, inputs: u32) -> Words {
-            // One operand must be unsigned, so the levels hand their signs to the inputs.
             let inputs = _mm256_set1_epi32(inputs as i32);
-            both!(i => {
-                let signed = _mm256_sign_epi8(inputs, levels[i]);
-                _mm256_add_epi16(sums[i], _mm256_maddubs_epi16(_mm256_abs_epi8(levels[i]), signed))
-            })
+            both!(i => pinned(_mm256_add_epi32(sums[i], _mm256_madd_epi16(levels[i], inputs))))
+        }
+        fn spread(levels: Words, last: bool) -> Words {
+            let first = transmute([[0x0180_0080, 0x0580_0480, 0x0980_0880, 0x0d80_0c80]; 2]);
+            let order = _mm256_add_epi8(first, _mm256_set1_epi8(if last { 2 } else { 0 }));
+            both!(i => _mm256_shuffle_epi8(levels[i], order))
         }
         fn widen(sums: Words) -> Words { both!(i => _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
     }

@@ -19,6 +19,10 @@ macro_rules! intrinsics {
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+#[cfg(all(target_arch = "aarch64", target_endian = "little"))]
+pub mod neon;
 pub mod portable;
 
 /// Lanes in a vector, and so rows in a panel of a matrix.
@@ -31,12 +35,16 @@ pub type Line = [f32; LANES];
 pub trait Simd: Copy + Send + Sync + 'static {
     /// The name that users see.
     const NAME: &'static str;
+    /// Whether each method is a few instructions. If not, kernels prefer small code to special cases.
+    const NATIVE: bool = true;
     /// How many vectors of sums fit in registers, beside their operands.
     const ACCUMULATORS: usize;
     /// Whether [`Simd::dot`] keeps two 16-bit sums in a lane, which soon overflow, or one of 32 bits.
     const SHORT_SUMS: bool;
     /// What [`Simd::dot_signed`] adds to each level before it multiplies.
     const SIGNED_BIAS: f32 = 0.0;
+    /// Whether [`Simd::dot_signed`] multiplies two 16-bit numbers a lane, into 32-bit sums, and not four bytes.
+    const SIGNED_SHORTS: bool = false;
 
     /// Sixteen floats.
     type Floats: Copy;
@@ -92,7 +100,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words;
     /// The same for signed levels. No input is -128.
     fn dot_signed(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words;
-    /// The sums of either dot product as signed words.
+    /// With [`Simd::SIGNED_SHORTS`], the first or the last two bytes of each lane as shorts, times 256.
+    #[inline(always)]
+    fn spread(self, levels: Self::Words, _last: bool) -> Self::Words {
+        levels
+    }
+    /// The sums of a dot product of bytes as signed words.
     fn widen(self, sums: Self::Words) -> Self::Words;
 
     /// Up to sixteen values, with `filler` in the lanes that are left.

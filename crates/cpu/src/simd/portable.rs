@@ -41,6 +41,7 @@ fn half_at(bytes: &[u8; 32], i: usize) -> u32 {
 
 impl Simd for Portable {
     const NAME: &'static str = "portable";
+    const NATIVE: bool = false;
     const ACCUMULATORS: usize = 2;
     const SHORT_SUMS: bool = true;
 

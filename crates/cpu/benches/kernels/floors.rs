@@ -1,0 +1,113 @@
+//! What the processor can do at best, measured with loops that do nothing else.
+
+use std::hint::black_box;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use crate::memory::{Block, Pages};
+use crate::simd::{Line, Simd};
+
+/// Bytes that are read for each thread, a quarter in each try: far more than its share of any cache.
+const READ_BYTES: usize = 256 << 20;
+/// Rounds of an arithmetic loop.
+const ROUNDS: usize = 200_000;
+/// Each measurement is short and repeated, so that some try is not disturbed by other programs.
+const TRIES: usize = 16;
+
+/// Rates a second, on all threads together. A product counts as two operations.
+#[derive(Clone, Copy)]
+pub struct Floors {
+    pub bytes: f64,
+    pub float_operations: f64,
+    pub integer_operations: f64,
+}
+
+/// The least time in which all threads finish `work`, which is given the thread and the try.
+fn fastest(threads: usize, work: impl Fn(usize, usize) + Sync) -> f64 {
+    let arrivals = AtomicUsize::new(0);
+    // Gives the time before this thread arrived, so that being held up afterwards cannot shorten a try.
+    let meet = |meeting: usize| {
+        let before = Instant::now();
+        arrivals.fetch_add(1, SeqCst);
+        while arrivals.load(SeqCst) < meeting * threads {
+            std::hint::spin_loop();
+        }
+        before
+    };
+    let attempt = |thread: usize, turn: usize| {
+        let start = meet(2 * turn + 1);
+        work(thread, turn);
+        meet(2 * turn + 2);
+        start.elapsed().as_secs_f64()
+    };
+    let tries = move |thread: usize| (0..TRIES).map(|turn| attempt(thread, turn)).fold(f64::MAX, f64::min);
+    std::thread::scope(|scope| {
+        (1..threads).for_each(|thread| _ = scope.spawn(move || tries(thread)));
+        tries(0)
+    })
+}
+
+#[inline(always)]
+fn read<S: Simd>(s: S, lines: &[Line]) {
+    let (quarter, mut sums) = (lines.len() / 4, [s.splat(0.0); 4]);
+    for at in 0..quarter {
+        for (stream, sum) in sums.iter_mut().enumerate() {
+            s.prefetch(lines.as_ptr().wrapping_add(stream * quarter + at + 16).cast());
+            *sum = s.add(*sum, s.load(&lines[stream * quarter + at]));
+        }
+    }
+    black_box(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+}
+
+/// Updates `N` independent sums, which is enough to hide each instruction's latency.
+#[inline(always)]
+fn compute<S: Simd, const N: usize, const INTEGER: bool>(s: S) {
+    let (factor, inputs) = (black_box(s.splat(0.5)), black_box(0x0102_0304));
+    let mut sums = black_box([factor; N]);
+    for _ in 0..ROUNDS {
+        for at in 0..N {
+            // Levels that keep changing stop the compiler from multiplying only once.
+            let (before, sum) = (sums[(at + 1) % N], &mut sums[at]);
+            *sum = match INTEGER {
+                true => s.with_bits(s.dot(s.to_bits(*sum), s.to_bits(before), inputs)),
+                false => s.mul_add(factor, factor, *sum),
+            };
+        }
+    }
+    for sum in sums {
+        black_box(sum);
+    }
+}
+
+pub fn measure<S: Simd, const N: usize>(s: S, threads: usize) -> surefoot_core::Result<Floors> {
+    let mut memory = Block::new("the bandwidth test", (threads * READ_BYTES) as u64, Pages::Huge)?;
+    memory.as_mut_slice().fill(1f32);
+    let lines = memory.as_slice::<Line>();
+    let len = lines.len() / threads / 4;
+    let share = |thread: usize, turn: usize| &lines[(4 * thread + turn % 4) * len..][..len];
+    let products = (threads * ROUNDS * N * 16) as f64;
+    Ok(Floors {
+        bytes: (threads * READ_BYTES / 4) as f64
+            / fastest(threads, |thread, turn| {
+                s.enter(
+                    #[inline(always)]
+                    || read(s, share(thread, turn)),
+                )
+            }),
+        float_operations: 2.0 * products
+            / fastest(threads, |_, _| {
+                s.enter(
+                    #[inline(always)]
+                    || compute::<S, N, false>(s),
+                )
+            }),
+        integer_operations: 8.0 * products
+            / fastest(threads, |_, _| {
+                s.enter(
+                    #[inline(always)]
+                    || compute::<S, N, true>(s),
+                )
+            }),
+    })
+}

@@ -1,0 +1,97 @@
+//! A Llama-like decoder with random weights.
+
+use surefoot_core::{
+    Activation, Backend, Bindings, Format, Graph, GraphBuilder, Index, Norm, NormKind, Pairing, Plan,
+    Projection, Result, Role, Rope, Value, WeightInfo,
+};
+
+pub struct Shape {
+    pub layers: usize,
+    pub hidden: usize,
+    pub ffn: usize,
+    /// Query heads, key heads, and the values in each.
+    pub heads: [usize; 3],
+    pub vocabulary: usize,
+}
+
+fn norm(g: &mut GraphBuilder, x: Value) -> Result<Value> {
+    let gain = g.table("gain", 1, g.shape(x).width)?;
+    g.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-5 })
+}
+
+impl Shape {
+    /// Every matrix has the one format.
+    pub fn graph(&self, format: Format, context: usize) -> Result<Graph> {
+        let (mut graph, [heads, kv_heads, head_dim]) = (GraphBuilder::new(), self.heads);
+        let g = &mut graph;
+        let linear = |g: &mut GraphBuilder, name: &str, x: Value, rows: usize| {
+            let weight = g.matrix(name, format, rows, g.shape(x).width)?;
+            g.linear(x, Projection { weight, bias: None })
+        };
+        let embedding = g.matrix("output", format, self.vocabulary, self.hidden)?;
+        let rope = Rope { table: g.table("rope", context, head_dim)?, head_dim, pairing: Pairing::Halves };
+        let mut x = g.embed(embedding, Index::Token, 1.0)?;
+        for _ in 0..self.layers {
+            let normed = norm(g, x)?;
+            let query = linear(g, "qkv", normed, heads * head_dim)?;
+            let key = linear(g, "k", normed, kv_heads * head_dim)?;
+            let value = linear(g, "v", normed, kv_heads * head_dim)?;
+            let turned = [g.rope(query, rope)?, g.rope(key, rope)?, value];
+            let attended = g.attention(turned, head_dim, None, (head_dim as f32).sqrt().recip())?;
+            let projected = linear(g, "out", attended, self.hidden)?;
+            x = g.add(x, projected)?;
+            let normed = norm(g, x)?;
+            let (gate, up) = (linear(g, "gate", normed, self.ffn)?, linear(g, "up", normed, self.ffn)?);
+            let gate = g.activation(gate, Activation::Silu);
+            let gated = g.multiply(gate, up)?;
+            let projected = linear(g, "down", gated, self.hidden)?;
+            x = g.add(x, projected)?;
+        }
+        let selected = g.select(x)?;
+        let normed = norm(g, selected)?;
+        let logits = g.linear(normed, Projection { weight: embedding, bias: None })?;
+        graph.finish_sampling(logits)
+    }
+}
+
+/// Rows of random values with a spread near 0.02, in any format, by trying random blocks.
+fn random_rows(info: &WeightInfo, rows: usize) -> Result<Vec<u8>> {
+    let (format, mut state) = (info.format, 1u64);
+    let mut random = || {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) as usize
+    };
+    let (mut blocks, mut values) = (vec![], vec![0.0; format.block_len()]);
+    while blocks.len() < 251 {
+        let block: Vec<u8> = (0..format.block_bytes()).map(|_| random() as u8).collect();
+        format.decode(&block, &mut values)?;
+        if values.iter().all(|value| value.abs() < 0.2) && values.iter().any(|value| value.abs() > 0.005) {
+            blocks.push(block);
+        }
+    }
+    let count = rows * info.cols / format.block_len();
+    Ok((0..count).flat_map(|_| &blocks[random() % blocks.len()]).copied().collect())
+}
+
+/// Creates and fills the weights and caches of a plan.
+pub fn bind(backend: &dyn Backend, plan: &Plan) -> Result<Bindings> {
+    let (mut bindings, weights) = (Bindings::default(), plan.graph().weights());
+    let widest = weights.iter().filter(|info| info.role == Role::Matrix).max_by_key(|info| info.cols);
+    let noise = widest.map_or(Ok(vec![]), |info| random_rows(info, surefoot_core::PIECE_ROWS))?;
+    for info in weights {
+        let weight = backend.create_weight(info)?;
+        if info.role == Role::Table {
+            backend.upload(&weight, 0, bytemuck::cast_slice(&vec![0.7f32; info.rows * info.cols]))?;
+        } else {
+            for first in (0..info.rows).step_by(surefoot_core::PIECE_ROWS) {
+                let rows = surefoot_core::PIECE_ROWS.min(info.rows - first);
+                backend.upload(&weight, first, &noise[..rows * info.row_bytes()])?;
+            }
+        }
+        bindings.weights.push(weight);
+    }
+    for info in plan.graph().caches() {
+        bindings.caches.push(backend.create_cache(info, plan.limits().pages[info.table])?);
+    }
+    Ok(bindings)
+}

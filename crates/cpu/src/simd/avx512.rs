@@ -1,0 +1,109 @@
+//! AVX-512 with VNNI (Cascade Lake, Zen 4 and later): a vector is one register.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{LANES, Line, Simd};
+
+type Floats = __m512;
+type Words = __m512i;
+
+/// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI.
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+/// Hides a sum from the optimizer, which would otherwise reorder the additions and run out of registers.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut sum: Words) -> Words {
+    // SAFETY: this is no instruction at all.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+impl Simd for Avx512 {
+    const NAME: &'static str = "avx512";
+    const ACCUMULATORS: usize = 24;
+    const SHORT_SUMS: bool = false;
+    const SIGNED_BIAS: f32 = 128.0;
+
+    type Floats = Floats;
+    type Words = Words;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn call<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { call(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { _mm512_set1_ps(value) }
+        fn load(values: &Line) -> Floats { transmute(*values) }
+        fn load_f16(bytes: &[u8; 32]) -> Floats { _mm512_cvtph_ps(transmute(*bytes)) }
+        fn load_bf16(bytes: &[u8; 32]) -> Floats {
+            transmute(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(*bytes))))
+        }
+        fn to_line(a: Floats) -> Line { transmute(a) }
+        fn to_f16(a: Floats) -> [[u8; 2]; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
+
+        fn add(a: Floats, b: Floats) -> Floats { _mm512_add_ps(a, b) }
+        fn sub(a: Floats, b: Floats) -> Floats { _mm512_sub_ps(a, b) }
+        fn mul(a: Floats, b: Floats) -> Floats { _mm512_mul_ps(a, b) }
+        fn div(a: Floats, b: Floats) -> Floats { _mm512_div_ps(a, b) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: Floats, b: Floats) -> Floats { _mm512_max_ps(a, b) }
+        fn min(a: Floats, b: Floats) -> Floats { _mm512_min_ps(a, b) }
+        fn greater(a: Floats, b: Floats) -> Words { _mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b)) }
+        fn sum(a: Floats) -> f32 { _mm512_reduce_add_ps(a) }
+        fn largest(a: Floats) -> f32 { _mm512_reduce_max_ps(a) }
+
+        fn splat_word(word: u32) -> Words { _mm512_set1_epi32(word as i32) }
+        fn load_words(bytes: &[u8; 64]) -> Words { transmute(*bytes) }
+        fn to_words(a: Words) -> [u32; LANES] { transmute(a) }
+        fn to_bits(a: Floats) -> Words { transmute(a) }
+        fn with_bits(a: Words) -> Floats { transmute(a) }
+        fn to_floats(a: Words) -> Floats { _mm512_cvtepi32_ps(a) }
+
+        fn and(a: Words, b: Words) -> Words { _mm512_and_si512(a, b) }
+        fn or(a: Words, b: Words) -> Words { _mm512_or_si512(a, b) }
+        fn add_words(a: Words, b: Words) -> Words { _mm512_add_epi32(a, b) }
+        fn shift_left(a: Words, bits: usize) -> Words { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(a: Words, bits: usize) -> Words { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn look_up(table: [i8; 16], a: Words) -> Words { _mm512_shuffle_epi8(transmute([table; 4]), a) }
+
+        fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
+            pinned(_mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(inputs as i32)))
+        }
+        fn dot_signed(sums: Words, levels: Words, inputs: u32) -> Words {
+            let biased = _mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN));
+            pinned(_mm512_dpbusd_epi32(sums, biased, _mm512_set1_epi32(inputs as i32)))
+        }
+    }
+
+    #[inline(always)]
+    fn widen(self, sums: Words) -> Words {
+        sums
+    }
+}
