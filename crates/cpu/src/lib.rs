@@ -29,9 +29,13 @@ use weight::Weight;
 /// The most threads that [`open`] starts.
 const MOST_THREADS: usize = 1024;
 
-/// Opens the processor with its fastest kernels. `threads` counts the caller's, which works too.
+/// Opens the processor with its fastest kernels, or those that `SUREFOOT_CPU_KERNELS` names. `threads`
+/// counts the caller's, which works too.
 pub fn open(threads: usize) -> Result<Arc<dyn Backend>> {
-    open_with(threads, instruction_sets()[0])
+    match std::env::var_os("SUREFOOT_CPU_KERNELS").filter(|name| !name.is_empty()) {
+        Some(name) => open_with(threads, &name.to_string_lossy()),
+        None => open_with(threads, instruction_sets()[0]),
+    }
 }
 
 /// The instruction sets that this processor has kernels for, fastest first. The last is `portable`.
@@ -52,7 +56,7 @@ pub fn open_with(threads: usize, instruction_set: &str) -> Result<Arc<dyn Backen
             ErrorKind::Device,
             format!("cpu cannot run {instruction_set:?} kernels"),
             "this processor lacks their instructions, or there are none of that name",
-            format!("Choose from {}.", instruction_sets().join(", ")),
+            format!("Set SUREFOOT_CPU_KERNELS to one of {}, or unset it.", instruction_sets().join(", ")),
         ));
     };
     let processor = Arc::new(Processor { kernels, threads, pool: Mutex::new(Pool::new(threads)?) });

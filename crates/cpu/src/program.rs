@@ -1,15 +1,16 @@
 //! A plan with its memory. A step runs to its end inside [`Program::run`].
 
+use std::collections::HashMap;
 use std::mem::take;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use surefoot_core::{
-    Bindings, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan, Program, Result, Rows,
-    STEPS_IN_FLIGHT, Step,
+    Activation, Bindings, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan, Program,
+    Result, Rows, STEPS_IN_FLIGHT, Step, Value,
 };
 
 use crate::Processor;
-use crate::kernels::sample;
+use crate::kernels::{full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
@@ -25,7 +26,7 @@ pub fn check(node: &Node) -> Result<()> {
     match node.op {
         Linear(_) if node.outputs.len() <= MOST_OUTPUTS => Ok(()),
         Embed { .. } | Norm { .. } | Gated { .. } | Rope { .. } | Attention(_) | Activation { .. } => Ok(()),
-        Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
+        FullAttention(_) | Pool { .. } | Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
         _ => Err(unknown(&node.op)),
     }
 }
@@ -57,6 +58,9 @@ impl Workspace {
                 let info = graph.cache(op.cache);
                 (attention::shared_bytes(op, info, limits, threads), attention::scratch_bytes(op, info))
             }
+            Op::FullAttention(op) => {
+                (0, full_attention::scratch_bytes(limits.tokens.min(limits.context), op.head_dim))
+            }
             Op::Sample(logits) => (0, sample::scratch_bytes(graph.shape(logits).width)),
             _ => (0, 0),
         });
@@ -65,9 +69,43 @@ impl Workspace {
     }
 }
 
+/// What is run for a node.
+struct Launch {
+    node: usize,
+    outputs: Vec<Value>,
+    /// The next node, where a product computes that too before its result leaves the cache.
+    activation: Option<Activation>,
+}
+
+fn launches(plan: &Plan) -> Vec<Launch> {
+    let graph = plan.graph();
+    let mut readers = HashMap::from([(graph.output(), 1)]);
+    graph
+        .nodes()
+        .iter()
+        .flat_map(|node| node.op.inputs())
+        .for_each(|value| *readers.entry(value).or_default() += 1);
+    let mut launches: Vec<Launch> = vec![];
+    for (node, Node { op, outputs }) in graph.nodes().iter().enumerate() {
+        if let Op::Activation { input, activation } = *op
+            && let Some(last) = launches.last_mut().filter(|last| last.activation.is_none())
+            && let Op::Linear(Linear { input: projected, residual: None, .. }) = graph.nodes()[last.node].op
+            && last.outputs == [input]
+            && readers[&input] == 1
+            && plan.slot(projected) != plan.slot(outputs[0])
+        {
+            (last.outputs, last.activation) = (outputs.clone(), Some(activation));
+        } else {
+            launches.push(Launch { node, outputs: outputs.clone(), activation: None });
+        }
+    }
+    launches
+}
+
 pub struct Compiled {
     processor: Arc<Processor>,
     plan: Plan,
+    launches: Vec<Launch>,
     weights: Vec<Filled>,
     caches: Vec<Arc<Cache>>,
     slots: Vec<Block>,
@@ -129,6 +167,7 @@ impl Compiled {
                 .map_err(|()| out_of_memory("the sampled tokens", 4 * limits.outputs as u64))?,
             outputs: Default::default(),
             in_flight: InFlight::default(),
+            launches: launches(&plan),
             processor,
             plan,
             weights,
@@ -138,29 +177,29 @@ impl Compiled {
 
     /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
     fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
-        let Self { processor, plan, weights, caches, slots, shared, scratch, sampled, .. } = self;
+        let Self { processor, plan, launches, weights, caches, slots, shared, scratch, sampled, .. } = self;
         let pool = &mut *processor.pool.lock().unwrap_or_else(PoisonError::into_inner);
         let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
-        for (index, node) in plan.graph().nodes().iter().enumerate() {
-            if plan.rows(*node.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
+        for launch in launches.iter() {
+            if plan.rows(*launch.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
                 continue;
             }
             let stopwatch = stopwatch(plan.is_profiled());
             // The outputs leave the list while the op runs, so that it can read all the others.
             let mut blocks: [Block; MOST_OUTPUTS] = Default::default();
             let mut outputs: [&mut [f32]; MOST_OUTPUTS] = Default::default();
-            for ((&value, block), output) in node.outputs.iter().zip(&mut blocks).zip(&mut outputs) {
+            for ((&value, block), output) in launch.outputs.iter().zip(&mut blocks).zip(&mut outputs) {
                 *block = take(&mut slots[plan.slot(value)]);
                 *output =
                     &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
             }
             let cx = Context { kernels, plan, step, weights, slots };
-            let kernel = launch(cx, team, &node.op, (caches, shared.as_mut_slice(), sampled), outputs);
-            node.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
+            let kernel = run(cx, team, launch, (caches, shared.as_mut_slice(), sampled), outputs);
+            launch.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
             let kernel = kernel?;
             if let Some(seconds) = stopwatch.map(|read| read()) {
                 dispatches.push(Dispatch {
-                    node: index,
+                    node: launch.node,
                     kernel: format!("{kernel}_{}", kernels.name()),
                     seconds,
                 });
@@ -171,27 +210,35 @@ impl Compiled {
 }
 
 /// Runs one op, and returns the name of its kernel.
-fn launch(
+fn run(
     cx: Context,
     team: &mut Team,
-    op: &Op,
+    &Launch { node, activation, .. }: &Launch,
     (caches, shared, sampled): (&[Arc<Cache>], &mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
 ) -> Result<&'static str> {
-    let output = &mut *outputs[0];
+    let (op, output) = (&cx.plan.graph().nodes()[node].op, &mut *outputs[0]);
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
-            let products = Products { input, norm, projections, gate: None, residual };
+            let products = Products { input, norm, projections, activation, gate: None, residual };
             return products.run(cx, team, shared, &outputs.map(Disjoint::new));
         }
         Op::Gated { input, norm, gate, up, activation } => {
-            let products =
-                Products { input, norm, projections: &[up], gate: Some((activation, gate)), residual: None };
+            let products = Products {
+                input,
+                norm,
+                projections: &[up],
+                activation: Some(activation),
+                gate: Some(gate),
+                residual: None,
+            };
             return products.run(cx, team, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {
             return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
         }
+        Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
+        Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
         Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
         Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),
         Op::Rope { input, rope } => rows::rope(cx, team, input, rope, output),

@@ -1,7 +1,7 @@
 //! Weights in their final layout.
 //!
 //! A matrix is cut into panels of [`LANES`] rows, the last padded with zeros. Within a panel the rows
-//! are interleaved field by field, where a field is a two-byte float or else four bytes: what a file
+//! are interleaved field by field, where a field is an F16 or else four bytes (so two BF16): what a file
 //! holds at byte `i` of a row is found, for all sixteen rows, from byte `16 * i` of the panel. A lane
 //! is then a row, so products need no sums across lanes, and a panel is read front to back.
 
@@ -32,7 +32,12 @@ pub struct Weight {
 
 /// The bytes that a weight takes here.
 pub fn stored_bytes(info: &WeightInfo) -> u64 {
-    stored_rows(info.role, info.rows) as u64 * info.row_bytes() as u64
+    stored_rows(info.role, info.rows) as u64 * stored_row_bytes(info) as u64
+}
+
+/// A row of BF16 is padded to whole pairs.
+fn stored_row_bytes(info: &WeightInfo) -> usize {
+    info.row_bytes().next_multiple_of(if info.format == Format::BF16 { 4 } else { 1 })
 }
 
 fn stored_rows(role: Role, rows: usize) -> usize {
@@ -44,8 +49,8 @@ fn fields(format: Format) -> (Range<usize>, Range<usize>) {
     use Format::*;
     let end = format.block_bytes();
     match format {
-        F32 => (0..0, 0..end),
-        F16 | BF16 | Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (0..2, 2..end),
+        F32 | BF16 => (0..0, 0..end),
+        F16 | Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (0..2, 2..end),
         Q4_1 | Q5_1 | Q4_K | Q5_K | IQ4_XS => (0..4, 4..end),
         Q3_K | Q6_K => (end - 2..end, 0..end - 2),
         Q2_K => (end - 4..end, 0..end - 4),
@@ -72,20 +77,28 @@ fn swap_bits(word: &mut [u8; 4], swaps: impl Iterator<Item = (u32, u32)>) {
 
 /// Interleaves the `N`-byte fields in bytes `part` of each row.
 fn interleave<const N: usize>(rows: &[u8], row_bytes: usize, part: Range<usize>, panel: &mut [u8]) {
-    let fields = panel[LANES * part.start..LANES * part.end].as_chunks_mut::<N>().0;
+    let fields = panel[LANES * part.start..][..LANES * part.len().next_multiple_of(N)].as_chunks_mut::<N>().0;
     let fields = fields.as_chunks_mut::<LANES>().0;
     for (lane, row) in rows.chunks_exact(row_bytes).enumerate().take(LANES) {
-        for (lanes, field) in fields.iter_mut().zip(row[part.clone()].as_chunks::<N>().0) {
+        let (whole, rest) = row[part.clone()].as_chunks::<N>();
+        for (lanes, field) in fields.iter_mut().zip(whole) {
             lanes[lane] = *field;
+        }
+        if let Some(lanes) = fields.get_mut(whole.len()) {
+            lanes[lane][..rest.len()].copy_from_slice(rest);
         }
     }
 }
 
 /// The reverse of [`interleave`], for one row.
 fn extract<const N: usize>(panel: &[u8], lane: usize, part: Range<usize>, row: &mut [u8]) {
-    let fields = panel[LANES * part.start..LANES * part.end].as_chunks::<N>().0.as_chunks::<LANES>().0;
-    for (field, lanes) in row[part].as_chunks_mut::<N>().0.iter_mut().zip(fields) {
+    let fields = panel[LANES * part.start..].as_chunks::<N>().0.as_chunks::<LANES>().0;
+    let (whole, rest) = row[part].as_chunks_mut::<N>();
+    for (field, lanes) in whole.iter_mut().zip(fields) {
         *field = lanes[lane];
+    }
+    if !rest.is_empty() {
+        rest.copy_from_slice(&fields[whole.len()][lane][..rest.len()]);
     }
 }
 
@@ -100,8 +113,7 @@ fn runs(format: Format, row_bytes: usize) -> impl Iterator<Item = (Range<usize>,
     })
 }
 
-fn pack_panel(format: Format, rows: &[u8], panel: &mut [u8]) {
-    let row_bytes = panel.len() / LANES;
+fn pack_panel(format: Format, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
     for (halves, words) in runs(format, row_bytes) {
         interleave::<2>(rows, row_bytes, halves, panel);
         interleave::<4>(rows, row_bytes, words, panel);
@@ -130,14 +142,15 @@ impl Weight {
         if !pieces.iter().all(|piece| piece.compare_exchange(EMPTY, FILLING, Relaxed, Relaxed).is_ok()) {
             return Err(Error::internal(format!("cannot upload {name}"), "some rows were uploaded before"));
         }
+        let stride = stored_row_bytes(&self.info);
         // SAFETY: the whole block is read only through `Filled`, which needs these pieces to be filled.
         let memory = unsafe { self.memory.shared() };
         // SAFETY: this call alone has claimed the pieces, and no panel spans two pieces.
-        let target = unsafe { memory.part(first_row * row_bytes..stored_rows(role, end) * row_bytes) };
+        let target = unsafe { memory.part(first_row * stride..stored_rows(role, end) * stride) };
         if role == Role::Matrix {
-            let panel_bytes = LANES * row_bytes;
-            for (rows, panel) in bytes.chunks(panel_bytes).zip(target.chunks_exact_mut(panel_bytes)) {
-                pack_panel(format, rows, panel);
+            for (rows, panel) in bytes.chunks(LANES * row_bytes).zip(target.chunks_exact_mut(LANES * stride))
+            {
+                pack_panel(format, rows, row_bytes, panel);
             }
         } else {
             target.copy_from_slice(bytes);
@@ -173,7 +186,7 @@ impl Filled {
 
     /// Some panels of a matrix.
     pub fn panels(&self, range: Range<usize>) -> &[u8] {
-        let panel_bytes = LANES * self.info().row_bytes();
+        let panel_bytes = LANES * stored_row_bytes(self.info());
         &self.0.memory.as_slice()[range.start * panel_bytes..range.end * panel_bytes]
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use crate::memory::{Block, Pages};
-use crate::simd::{Line, Simd};
+use crate::simd::{LANES, Line, Simd};
 
 /// Bytes that are read for each thread, a quarter in each try: far more than its share of any cache.
 const READ_BYTES: usize = 256 << 20;
@@ -20,6 +20,7 @@ const TRIES: usize = 16;
 pub struct Floors {
     pub bytes: f64,
     pub float_operations: f64,
+    pub bf16_operations: f64,
     pub integer_operations: f64,
 }
 
@@ -53,25 +54,30 @@ fn read<S: Simd>(s: S, lines: &[Line]) {
     let (quarter, mut sums) = (lines.len() / 4, [s.splat(0.0); 4]);
     for at in 0..quarter {
         for (stream, sum) in sums.iter_mut().enumerate() {
-            s.prefetch(lines.as_ptr().wrapping_add(stream * quarter + at + 16).cast());
+            s.prefetch(lines.as_ptr().wrapping_add(stream * quarter + at + 32).cast());
             *sum = s.add(*sum, s.load(&lines[stream * quarter + at]));
         }
     }
     black_box(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
 }
 
+/// The kinds of arithmetic.
+const FLOATS: u8 = 0;
+const PAIRS: u8 = 1;
+const BYTES: u8 = 2;
+
 /// Updates `N` independent sums, which is enough to hide each instruction's latency.
 #[inline(always)]
-fn compute<S: Simd, const N: usize, const INTEGER: bool>(s: S) {
+fn compute<S: Simd, const N: usize, const KIND: u8>(s: S) {
     let (factor, inputs) = (black_box(s.splat(0.5)), black_box(0x0102_0304));
     let mut sums = black_box([factor; N]);
     for _ in 0..ROUNDS {
-        for at in 0..N {
-            // Levels that keep changing stop the compiler from multiplying only once.
-            let (before, sum) = (sums[(at + 1) % N], &mut sums[at]);
-            *sum = match INTEGER {
-                true => s.with_bits(s.dot(s.to_bits(*sum), s.to_bits(before), inputs)),
-                false => s.mul_add(factor, factor, *sum),
+        for sum in &mut sums {
+            *sum = match KIND {
+                FLOATS => s.mul_add(factor, factor, *sum),
+                PAIRS => s.dot_bf16(*sum, factor, factor),
+                // Levels that keep changing stop the compiler from multiplying only once.
+                _ => s.with_bits(s.dot(s.to_bits(*sum), s.to_bits(*sum), inputs)),
             };
         }
     }
@@ -80,34 +86,37 @@ fn compute<S: Simd, const N: usize, const INTEGER: bool>(s: S) {
     }
 }
 
+fn lanes_a_second<S: Simd, const N: usize, const KIND: u8>(s: S, threads: usize) -> f64 {
+    let seconds = fastest(threads, |_, _| {
+        s.enter(
+            #[inline(always)]
+            move || compute::<S, N, KIND>(s),
+        )
+    });
+    (threads * ROUNDS * N * LANES) as f64 / seconds
+}
+
 pub fn measure<S: Simd, const N: usize>(s: S, threads: usize) -> surefoot_core::Result<Floors> {
     let mut memory = Block::new("the bandwidth test", (threads * READ_BYTES) as u64, Pages::Huge)?;
     memory.as_mut_slice().fill(1f32);
     let lines = memory.as_slice::<Line>();
     let len = lines.len() / threads / 4;
     let share = |thread: usize, turn: usize| &lines[(4 * thread + turn % 4) * len..][..len];
-    let products = (threads * ROUNDS * N * 16) as f64;
+    let stream = |thread, turn| {
+        s.enter(
+            #[inline(always)]
+            || read(s, share(thread, turn)),
+        )
+    };
+    let float_operations = 2.0 * lanes_a_second::<S, N, FLOATS>(s, threads);
     Ok(Floors {
-        bytes: (threads * READ_BYTES / 4) as f64
-            / fastest(threads, |thread, turn| {
-                s.enter(
-                    #[inline(always)]
-                    || read(s, share(thread, turn)),
-                )
-            }),
-        float_operations: 2.0 * products
-            / fastest(threads, |_, _| {
-                s.enter(
-                    #[inline(always)]
-                    || compute::<S, N, false>(s),
-                )
-            }),
-        integer_operations: 8.0 * products
-            / fastest(threads, |_, _| {
-                s.enter(
-                    #[inline(always)]
-                    || compute::<S, N, true>(s),
-                )
-            }),
+        bytes: (threads * READ_BYTES / 4) as f64 / fastest(threads, stream),
+        float_operations,
+        bf16_operations: if s.dots_bf16() {
+            4.0 * lanes_a_second::<S, N, PAIRS>(s, threads)
+        } else {
+            float_operations
+        },
+        integer_operations: 8.0 * lanes_a_second::<S, N, BYTES>(s, threads),
     })
 }

@@ -22,7 +22,8 @@ use floors::Floors;
 use model::Shape;
 use surefoot_core::{Backend, Format, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, Step};
 
-const SHAPES: [(&str, Shape); 3] = [
+const SHAPES: [(&str, Shape); 4] = [
+    ("minilm", Shape { layers: 6, hidden: 384, ffn: 1536, heads: [12, 12, 32], vocabulary: 512 }),
     ("smollm2-135m", Shape { layers: 30, hidden: 576, ffn: 1536, heads: [9, 3, 64], vocabulary: 49_152 }),
     ("qwen3-0.6b", Shape { layers: 28, hidden: 1024, ffn: 3072, heads: [16, 8, 128], vocabulary: 151_936 }),
     ("llama-1b", Shape { layers: 16, hidden: 2048, ffn: 8192, heads: [32, 8, 64], vocabulary: 128_256 }),
@@ -72,10 +73,10 @@ fn cost(plan: &Plan, node: &Node, step: &Step, size: Size, floors: Floors) -> (S
             let matrices: Vec<_> = node.op.matrices().into_iter().map(|id| graph.weight(id)).collect();
             let bytes: u64 = matrices.iter().map(|info| info.bytes()).sum();
             let products = matrices.iter().map(|info| info.rows * info.cols).sum::<usize>() as f64;
-            let rate = if matrices[0].format.is_float() {
-                floors.float_operations
-            } else {
-                floors.integer_operations
+            let rate = match matrices[0].format {
+                Format::F32 | Format::F16 => floors.float_operations,
+                Format::BF16 => floors.bf16_operations,
+                _ => floors.integer_operations,
             };
             let rows = plan.rows(node.outputs[0], step) as f64;
             (matrices[0].name.clone(), (bytes as f64 / floors.bytes).max(2.0 * products * rows / rate))
@@ -164,8 +165,9 @@ fn measure_floors(set: &str, threads: usize) -> surefoot_core::Result<Floors> {
         return floors::measure::<_, 6>(s, threads);
     }
     #[cfg(target_arch = "x86_64")]
-    if let Some(s) = simd::avx512::Avx512::detect().filter(|_| set == "avx512") {
-        return floors::measure::<_, 12>(s, threads);
+    if let Some(s) = simd::avx512::Avx512::detect(set == "avx512_bf16").filter(|_| set.starts_with("avx512"))
+    {
+        return floors::measure::<_, 24>(s, threads);
     }
     #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
     match (set, simd::neon::Neon::<true>::detect(), simd::neon::Neon::<false>::detect()) {
@@ -183,10 +185,11 @@ fn main() -> Result<()> {
     let set = arguments.get(1).map_or(surefoot_cpu::instruction_sets()[0], String::as_str);
     let (backend, floors) = (surefoot_cpu::open_with(threads, set)?, measure_floors(set, threads)?);
     println!(
-        "{}, {set}, {threads} threads. Floors: {:.1} GB/s, {:.0} GFLOP/s, {:.0} GOP/s on bytes",
+        "{}, {set}, {threads} threads. Floors: {:.1} GB/s, {:.0} GFLOP/s, {:.0} on BF16, {:.0} on bytes",
         backend.describe().name,
         floors.bytes / 1e9,
         floors.float_operations / 1e9,
+        floors.bf16_operations / 1e9,
         floors.integer_operations / 1e9,
     );
     let given: Vec<&str> = arguments.iter().skip(2).map(String::as_str).collect();

@@ -11,13 +11,15 @@ use std::ops::Range;
 
 use surefoot_core::{CacheInfo, PAGE_TOKENS, Pairing};
 
-use super::float::{CHUNK_COLS, Element, F16, Product, ROW_STRIDE};
+use super::float::{Element, F16, Product};
 use super::rows::{Normalizer, normalize, rotate};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
-/// Positions in a segment: four pages, whose scores are one chunk of a product's input.
-pub const SEGMENT: usize = CHUNK_COLS;
+/// Positions in a segment.
+pub const SEGMENT: usize = 4 * PAGE_TOKENS;
+/// Lines from one row's scores to the next: an odd number spreads the rows over the whole of L1.
+const SCORE_LINES: usize = SEGMENT / LANES + 1;
 
 /// A row's state is its weighted sum of values, then a line with these two numbers.
 const LARGEST: usize = 0;
@@ -39,8 +41,7 @@ pub fn page_bytes(head_dim: usize) -> usize {
 
 /// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
 pub fn scratch_bytes(rows: usize, head_dim: usize) -> usize {
-    let inputs = (head_dim.div_ceil(CHUNK_COLS) + 1) * ROW_STRIDE / LANES;
-    (rows + 1) * (state_lines(head_dim) + inputs) * size_of::<Line>()
+    rows * (2 * state_lines(head_dim) + SCORE_LINES) * size_of::<Line>()
 }
 
 /// What is done to each query or key head.
@@ -125,11 +126,17 @@ fn within(positions: &Range<usize>, start: usize, len: usize) -> Range<usize> {
 }
 
 /// Turns the `visible` scores into weights and the others, which may be anything, into zeros.
+/// Returns the largest score, whose weight is 1, and the total weight.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &mut [Line], visible: Range<usize>, statistics: &mut Line) {
-    let flat = scores.as_flattened_mut();
-    flat[..visible.start].fill(f32::NEG_INFINITY);
-    flat[visible.end..].fill(f32::NEG_INFINITY);
+pub fn weigh<S: Simd>(s: S, scores: &mut [Line], visible: Range<usize>) -> (f32, f32) {
+    const PLACES: Line = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    for index in (0..visible.start.div_ceil(LANES)).chain(visible.end / LANES..scores.len()) {
+        let Range { start, end } = within(&visible, index * LANES, LANES);
+        let (places, line) = (s.load(&PLACES), &mut scores[index]);
+        let kept =
+            s.and(s.greater(places, s.splat(start as f32 - 1.0)), s.greater(s.splat(end as f32), places));
+        *line = s.to_line(s.select(kept, s.load(line), s.splat(f32::NEG_INFINITY)));
+    }
     let mut largest = s.splat(f32::MIN);
     for line in scores.iter() {
         largest = s.max(largest, s.load(line));
@@ -140,7 +147,7 @@ fn weigh<S: Simd>(s: S, scores: &mut [Line], visible: Range<usize>, statistics: 
         total = s.add(total, weights);
         *line = s.to_line(weights);
     }
-    (statistics[LARGEST], statistics[TOTAL]) = (largest, s.sum(total));
+    (largest, s.sum(total))
 }
 
 /// Sets a state for each query head, by position and then head, from some segments of the cache.
@@ -152,22 +159,16 @@ pub fn attend<S: Simd>(
     states: &mut [Line],
     mut scratch: &mut [u8],
 ) {
-    const SCORE_LINES: usize = ROW_STRIDE / LANES;
     let (head_dim, rows) = (q.info.head_dim, q.positions.len() * q.group);
     let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions));
-    let head = carve::<f32>(&mut scratch, head_dim);
-    let queries = carve::<f32>(&mut scratch, head_dim.div_ceil(CHUNK_COLS) * rows * ROW_STRIDE);
+    let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
-    for row in 0..rows {
+    for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
         let (token, member) = (row / q.group, row % q.group);
         let input = &q.queries[(token * q.info.kv_heads * q.group + member) * head_dim..][..head_dim];
         q.transform.apply(s, q.positions.start + token, input, head);
-        for (chunk, values) in head.chunks(CHUNK_COLS).enumerate() {
-            for (query, value) in queries[(chunk * rows + row) * ROW_STRIDE..].iter_mut().zip(values) {
-                *query = value * q.scale;
-            }
-        }
+        head.iter_mut().for_each(|value| *value *= q.scale);
     }
     for segment in segments.clone() {
         let (start, states_now) =
@@ -181,13 +182,13 @@ pub fn attend<S: Simd>(
             let product = Product {
                 panels: within(&span, index * PAGE_TOKENS, PAGE_TOKENS).end.div_ceil(LANES),
                 rows,
-                cols: head_dim,
+                words: head_dim,
                 weights: page(index),
                 panel_stride: head_dim * F16::BYTES,
                 // The same place in the page's values, which are needed next.
                 ahead: key_bytes(head_dim) as isize,
                 inputs: queries,
-                chunk_stride: rows * ROW_STRIDE,
+                row_stride: head_dim,
                 adds: false,
                 sums: &mut scores[index * PAGE_TOKENS / LANES..],
                 sum_strides: (1, SCORE_LINES),
@@ -200,7 +201,9 @@ pub fn attend<S: Simd>(
         {
             let position = q.positions.start + row / q.group;
             let visible = within(&(q.info.first_visible(position)..position + 1), start, SEGMENT);
-            weigh(s, &mut scores[..span.end.div_ceil(LANES)], visible, &mut state[lines - 1]);
+            let statistics = &mut state[lines - 1];
+            (statistics[LARGEST], statistics[TOTAL]) =
+                weigh(s, &mut scores[..span.end.div_ceil(LANES)], visible);
         }
         for index in pages {
             // Only entries that have been written: a weight of zero would not cancel a stale NaN.
@@ -208,13 +211,13 @@ pub fn attend<S: Simd>(
             let product = Product {
                 panels: lines - 1,
                 rows,
-                cols: slots.len(),
+                words: slots.len(),
                 weights: &page(index)[key_bytes(head_dim) + slots.start * F16::BYTES..],
                 panel_stride: PAGE_TOKENS * F16::BYTES,
                 // The keys of the next segment, if the sequence's pages are in order.
                 ahead: (SEGMENT / PAGE_TOKENS * page_bytes(head_dim) - key_bytes(head_dim)) as isize,
                 inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
-                chunk_stride: 0,
+                row_stride: SCORE_LINES * LANES,
                 adds: true,
                 sums: states_now,
                 sum_strides: (1, lines),

@@ -1,46 +1,46 @@
-//! Products with F32, F16 and BF16 panels, in F32. Attention uses them too: its cache is F16 panels.
+//! Products with F32, F16 and BF16 panels, summed in F32. Attention uses them too.
 //!
-//! A tile holds the sums of some panels and some rows of input in registers. Each column costs one
-//! load a panel and one broadcast a row. Every sum runs over the columns in order, whatever the tile.
+//! A tile holds the sums of some panels and some rows of input in registers. Each word of input costs
+//! one load a panel and one broadcast a row. Weights are read in place, from L2 after the first tile,
+//! while the next ones are fetched. Every sum runs over the columns in order, whatever the tile.
 
 use super::{Form, Inputs, PREFETCH_BYTES};
-use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
-/// Columns in a chunk. As F32, a panel's chunk takes 16 kB.
-pub const CHUNK_COLS: usize = 256;
-
-/// Values from one row of input to the next. Being a constant, it costs no registers; being an odd
-/// number of cache lines, it spreads the rows over the whole cache.
-pub const ROW_STRIDE: usize = CHUNK_COLS + LANES;
-
-/// Columns in one round of a tile's loop.
+/// The most words of a row that many tokens take at once, so that their inputs and some panels stay in L2.
+const CHUNK_WORDS: usize = 768;
+/// Words of input in one round of a tile's loop.
 const UNROLL: usize = 4;
 
-/// The most panels that are widened to F32 together.
-pub const WIDENED_PANELS: usize = 2;
-
-/// A float format.
+/// A float format, and how it meets a word of input: one F32, unless the form is [`Form::Pairs`].
 pub trait Element {
-    /// Bytes in one column of a panel.
+    const FORM: Form = Form::Floats;
+    /// Bytes of a panel for each word.
     const BYTES: usize;
+    /// Words whose weights are loaded together.
+    const TOGETHER: usize = 1;
 
     /// # Safety
-    /// `column` must point to [`Element::BYTES`] readable bytes.
-    unsafe fn load<S: Simd>(s: S, column: *const u8) -> S::Floats;
+    /// `panel` must be readable as far as the weights of `word`, and of those that are loaded with them.
+    unsafe fn load<S: Simd>(s: S, panel: *const u8, word: usize) -> S::Floats;
 }
 
 macro_rules! elements {
-    ($($name:ident: $bytes:literal, |$s:ident, $column:ident| $load:expr;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident($form:ident): $together:literal x $bytes:literal,
+        |$s:ident, $weights:ident, $index:pat_param| $load:expr;)*) => {$(
+        $(#[$doc])*
         pub struct $name;
 
         impl Element for $name {
+            const FORM: Form = Form::$form;
             const BYTES: usize = $bytes;
+            const TOGETHER: usize = $together;
 
             #[inline(always)]
-            unsafe fn load<S: Simd>($s: S, column: *const u8) -> S::Floats {
+            unsafe fn load<S: Simd>($s: S, panel: *const u8, word: usize) -> S::Floats {
+                let $index = word % Self::TOGETHER;
                 // SAFETY: the caller guarantees the bytes, and an array of bytes needs no alignment.
-                let $column = unsafe { &*column.cast::<[u8; $bytes]>() };
+                let $weights = unsafe { &*panel.cast::<[u8; $together * $bytes]>().add(word / Self::TOGETHER) };
                 $load
             }
         }
@@ -48,24 +48,31 @@ macro_rules! elements {
 }
 
 elements! {
-    F32: 64, |s, column| s.with_bits(s.load_words(column));
-    F16: 32, |s, column| s.load_f16(column);
-    Bf16: 32, |s, column| s.load_bf16(column);
+    F32(Floats): 1 x 64, |s, column, _| s.with_bits(s.load_words(column));
+    F16(Floats): 1 x 32, |s, column, _| s.load_f16(column);
+    /// A lane holds two columns, and one instruction widens either.
+    Bf16(Floats): 2 x 32, |s, pairs, index| s.with_bits(match index {
+        0 => s.shift_left(s.load_words(pairs), 16),
+        _ => s.and(s.load_words(pairs), s.splat_word(0xffff_0000)),
+    });
+    /// The same panels, for [`Simd::dot_bf16`].
+    Bf16Pairs(Pairs): 1 x 64, |s, pairs, _| s.with_bits(s.load_words(pairs));
 }
 
 /// `inputs · weightsᵀ`, on strided operands.
 pub struct Product<'a> {
     pub panels: usize,
     pub rows: usize,
-    pub cols: usize,
+    /// Words in a row of input.
+    pub words: usize,
     pub weights: &'a [u8],
     /// Bytes from one panel to the next.
     pub panel_stride: usize,
-    /// How far beyond each column to prefetch, in bytes.
+    /// Bytes from each weight to one that is needed later, and is fetched meanwhile.
     pub ahead: isize,
     pub inputs: &'a [f32],
-    /// Values from one chunk of input to the next.
-    pub chunk_stride: usize,
+    /// Words from one row of input to the next.
+    pub row_stride: usize,
     /// Whether the product is added to the sums, or replaces them.
     pub adds: bool,
     pub sums: &'a mut [Line],
@@ -74,212 +81,211 @@ pub struct Product<'a> {
 }
 
 /// # Safety
-/// Column `col` must be readable in `P` panels of weights, `stride` bytes apart, and in `T` rows of input.
+/// Every panel of `weights` and every row of `inputs` must be readable as far as `word`.
 #[inline(always)]
-unsafe fn add_column<S: Simd, E: Element, const P: usize, const T: usize>(
+unsafe fn add_word<S: Simd, E: Element, const P: usize, const T: usize>(
     s: S,
-    (weights, stride): (*const u8, usize),
-    inputs: *const f32,
-    col: usize,
+    weights: [*const u8; P],
+    inputs: [*const f32; T],
+    word: usize,
     tile: &mut [[S::Floats; T]; P],
 ) {
     let mut columns = [s.splat(0.0); P];
-    for (p, column) in columns.iter_mut().enumerate() {
+    for (column, panel) in columns.iter_mut().zip(weights) {
         // SAFETY: the caller's guarantee.
-        *column = unsafe { E::load(s, weights.add(p * stride + col * E::BYTES)) };
+        *column = unsafe { E::load(s, panel, word) };
     }
-    for t in 0..T {
+    for (t, row) in inputs.into_iter().enumerate() {
         // SAFETY: the caller's guarantee.
-        let input = s.splat(unsafe { *inputs.add(t * ROW_STRIDE + col) });
+        let input = s.splat(unsafe { *row.add(word) });
         for (sums, column) in tile.iter_mut().zip(columns) {
-            sums[t] = s.mul_add(column, input, sums[t]);
+            sums[t] = s.pin(match E::FORM {
+                Form::Pairs => s.dot_bf16(sums[t], column, input),
+                _ => s.mul_add(column, input, sums[t]),
+            });
         }
     }
 }
 
+/// The panels and rows of the best tile for a product.
+fn tile_shape<S: Simd>(panels: usize, rows: usize) -> (usize, usize) {
+    let pads_less = |height: usize| rows <= 16 && rows.next_multiple_of(height) < rows.next_multiple_of(6);
+    match (S::ACCUMULATORS, rows) {
+        (24.., 1 | 2) => (4, rows),
+        (24.., 3 | 4) => (4, 4),
+        (24.., _) if pads_less(8) => (2, 8),
+        (24.., _) => (if panels > 2 { 4 } else { 2 }, 6),
+        (6.., 1) => (4, 1),
+        (6.., 2 | 3) => (2, rows),
+        (6.., _) => (1, if pads_less(4) { 4 } else { 6 }),
+        _ => (1, rows.min(2)),
+    }
+}
+
 impl Product<'_> {
-    /// Adds the products of `P` panels, `apart` panels apart, with `T` rows.
+    /// Computes one tile. A panel or a row past the end repeats the last, and is not stored.
+    ///
+    /// Each round fetches the next `pace` bytes of what lies `ahead` of each panel.
+    ///
+    /// # Safety
+    /// The operands must be as long as [`Product::run`] checks.
     #[inline(always)]
-    fn tile<S: Simd, E: Element, const P: usize, const T: usize>(
+    unsafe fn tile<S: Simd, E: Element, const P: usize, const T: usize>(
         &mut self,
         s: S,
-        (panel, apart): (usize, usize),
+        panels: [usize; P],
         row: usize,
+        (ahead, pace): (isize, usize),
     ) {
-        let Self { cols, chunk_stride, ahead, sum_strides, .. } = *self;
-        let stride = apart * self.panel_stride;
-        let weights = &self.weights[panel * self.panel_stride..];
-        let place = |p: usize, t: usize| (panel + p * apart) * sum_strides.0 + (row + t) * sum_strides.1;
+        let (last_panel, last_row) = (self.panels - 1, self.rows - 1);
+        let (mut weights, mut inputs) = ([self.weights.as_ptr(); P], [self.inputs.as_ptr(); T]);
+        let mut places = ([self.sums.as_mut_ptr(); P], [0; T]);
+        for p in 0..P {
+            weights[p] = weights[p].wrapping_add(panels[p].min(last_panel) * self.panel_stride);
+            places.0[p] = places.0[p].wrapping_add(panels[p].min(last_panel) * self.sum_strides.0);
+        }
+        for (t, (input, place)) in inputs.iter_mut().zip(&mut places.1).enumerate() {
+            *input = input.wrapping_add((row + t).min(last_row) * self.row_stride);
+            *place = (row + t).min(last_row) * self.sum_strides.1;
+        }
         let mut tile = [[s.splat(0.0); T]; P];
         if self.adds {
-            for (p, sums) in tile.iter_mut().enumerate() {
-                for (t, sum) in sums.iter_mut().enumerate() {
-                    *sum = s.load(&self.sums[place(p, t)]);
+            for (sums, panel) in tile.iter_mut().zip(places.0) {
+                for (sum, place) in sums.iter_mut().zip(places.1) {
+                    // SAFETY: the panel and the row exist.
+                    *sum = s.load(unsafe { &*panel.add(place) });
                 }
             }
         }
-        for chunk in 0..cols.div_ceil(CHUNK_COLS) {
-            let cols = CHUNK_COLS.min(cols - chunk * CHUNK_COLS);
-            let weights =
-                weights[chunk * CHUNK_COLS * E::BYTES..][..(P - 1) * stride + cols * E::BYTES].as_ptr();
-            let inputs = self.inputs[chunk * chunk_stride + row * ROW_STRIDE..]
-                [..(T - 1) * ROW_STRIDE + cols]
-                .as_ptr();
-            for round in 0..cols / UNROLL {
-                for p in 0..P {
-                    let next =
-                        weights.wrapping_add(p * stride + round * UNROLL * E::BYTES).wrapping_offset(ahead);
-                    for line in 0..UNROLL * E::BYTES / 64 {
-                        s.prefetch(next.wrapping_add(64 * line));
+        let (mut ahead, rounds) = (ahead, self.words / UNROLL);
+        for round in 0..rounds {
+            for panel in weights {
+                s.prefetch(panel.wrapping_offset(ahead));
+            }
+            if pace > 64 {
+                for line in 1..(UNROLL * E::BYTES / 64) as isize {
+                    for panel in weights {
+                        s.prefetch(panel.wrapping_offset(ahead + 64 * line));
                     }
                 }
-                unrolled!(col in UNROLL => {
-                    // SAFETY: both operands were sliced to reach this chunk's last column.
-                    unsafe { add_column::<S, E, P, T>(s, (weights, stride), inputs, round * UNROLL + col, &mut tile) };
-                });
             }
-            for col in cols / UNROLL * UNROLL..cols {
-                // SAFETY: as above.
-                unsafe { add_column::<S, E, P, T>(s, (weights, stride), inputs, col, &mut tile) };
-            }
+            ahead += pace as isize;
+            unrolled!(word in UNROLL => {
+                // SAFETY: the panels and rows exist, and this is one of their words.
+                unsafe { add_word::<S, E, P, T>(s, weights, inputs, round * UNROLL + word, &mut tile) };
+            });
+        }
+        for word in rounds * UNROLL..self.words {
+            // SAFETY: as above.
+            unsafe { add_word::<S, E, P, T>(s, weights, inputs, word, &mut tile) };
         }
         for (p, sums) in tile.iter().enumerate() {
-            for (t, sum) in sums.iter().enumerate() {
-                self.sums[place(p, t)] = s.to_line(*sum);
+            if panels[p] <= last_panel {
+                for (sum, place) in sums.iter().zip(places.1) {
+                    // SAFETY: the panel and the row exist.
+                    unsafe { *places.0[p].add(place) = s.to_line(*sum) };
+                }
             }
         }
     }
 
-    /// Covers every panel for `count` tiles of `T` rows from `first`. A tile's `P` panels are far
-    /// apart, so that each is part of a long stream through memory.
-    fn tiles<S: Simd, E: Element, const P: usize, const T: usize>(
-        &mut self,
-        s: S,
-        first: usize,
-        count: usize,
-    ) {
+    /// Covers it with tiles. A tile's panels are far apart, so that each is part of a long stream
+    /// through memory, and the tiles of the same panels share the fetching of what lies ahead.
+    ///
+    /// # Safety
+    /// As for [`Product::tile`].
+    unsafe fn tiles<S: Simd, E: Element, const P: usize, const T: usize>(&mut self, s: S) {
         s.enter(
             #[inline(always)]
-            || {
-                let apart = self.panels / P;
-                for panel in 0..apart {
+            move || {
+                let (apart, count) = (self.panels.div_ceil(P), self.rows.div_ceil(T));
+                let pace = (UNROLL * E::BYTES).div_ceil(count);
+                for first in 0..apart {
+                    let panels = std::array::from_fn(|p| first + p * apart);
                     for tile in 0..count {
-                        self.tile::<S, E, P, T>(s, (panel, apart), first + tile * T);
-                    }
-                }
-                if const { P > 1 } {
-                    for panel in apart * P..self.panels {
-                        for tile in 0..count {
-                            self.tile::<S, E, 1, T>(s, (panel, 0), first + tile * T);
-                        }
+                        let ahead = self.ahead + (tile * pace * (self.words / UNROLL)) as isize;
+                        // SAFETY: the caller's guarantee.
+                        unsafe { self.tile::<S, E, P, T>(s, panels, tile * T, (ahead, pace)) };
                     }
                 }
             },
         );
     }
 
-    /// Computes it, with the largest tiles that fit in registers.
+    /// Computes it, with the tile that suits its shape.
     pub fn run<S: Simd, E: Element>(mut self, s: S) {
-        let mut row = 0;
-        macro_rules! cover {
-            ($panels:literal x $rows:literal) => {{
-                let left = self.rows - row;
-                // Eight rows are better cut as four and four than as six and two.
-                let count = (left / $rows).saturating_sub(usize::from($rows == 6 && left % 6 == 2));
-                if count > 0 {
-                    self.tiles::<S, E, $panels, $rows>(s, row, count);
-                    row += count * $rows;
+        if self.panels == 0 || self.rows == 0 {
+            return;
+        }
+        let (panel, row) = (self.panels - 1, self.rows - 1);
+        assert!(
+            panel * self.panel_stride + self.words.next_multiple_of(E::TOGETHER) * E::BYTES
+                <= self.weights.len()
+                && row * self.row_stride + self.words <= self.inputs.len()
+                && panel * self.sum_strides.0 + row * self.sum_strides.1 < self.sums.len()
+        );
+        macro_rules! choose {
+            ($($panels:literal x $rows:literal),*) => {
+                match tile_shape::<S>(self.panels, self.rows) {
+                    // SAFETY: the lengths were checked above.
+                    $(($panels, $rows) => unsafe { self.tiles::<S, E, $panels, $rows>(s) },)*
+                    _ => unreachable!("each shape has a tile"),
                 }
-            }};
+            };
         }
         if const { S::ACCUMULATORS >= 24 } {
-            cover!(2 x 12);
-            cover!(2 x 8);
-            cover!(4 x 4);
-            cover!(4 x 3);
-            cover!(4 x 2);
-            cover!(4 x 1);
+            choose!(4 x 6, 2 x 6, 2 x 8, 4 x 4, 4 x 2, 4 x 1);
         } else if const { S::ACCUMULATORS >= 6 } {
-            cover!(1 x 6);
-            cover!(1 x 4);
-            cover!(2 x 3);
-            cover!(2 x 2);
-            cover!(4 x 1);
+            choose!(1 x 6, 1 x 4, 2 x 3, 2 x 2, 4 x 1);
         } else {
-            cover!(1 x 2);
-            cover!(1 x 1);
+            choose!(1 x 2, 1 x 1);
         }
-        debug_assert_eq!(row, self.rows);
     }
+}
+
+/// Rounds `values` to BF16, to the nearest and ties to even, two to a word.
+#[inline(always)]
+pub fn round_to_pairs(values: &[f32], words: &mut [u32]) {
+    let halves: &mut [u16] = bytemuck::cast_slice_mut(words);
+    for (half, value) in halves.iter_mut().zip(values) {
+        let bits = if value.is_nan() { f32::NAN } else { *value }.to_bits();
+        *half = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+    }
+    halves[values.len()..].fill(0);
 }
 
 /// See [`Kernels::multiply`](super::Kernels::multiply).
-pub fn multiply<S: Simd, E: Element>(
-    s: S,
-    panels: &[u8],
-    inputs: &Inputs,
-    sums: &mut [Line],
-    mut scratch: &mut [u8],
-) {
-    let (tokens, panel_bytes) = (inputs.tokens.len(), inputs.cols * E::BYTES);
-    let chunk_stride = inputs.rows * ROW_STRIDE;
-    if !inputs.are_many() {
-        // The weights are read in place. With several tiles of tokens, a few panels at a time, so that
-        // all but the first tile find them in cache.
-        let together = if tokens <= 4 { sums.len() } else { S::ACCUMULATORS.div_ceil(12) };
-        for (weights, sums) in panels.chunks(together * panel_bytes).zip(sums.chunks_mut(together * tokens)) {
-            let product = Product {
-                panels: sums.len() / tokens,
-                rows: tokens,
-                cols: inputs.cols,
-                weights,
-                panel_stride: panel_bytes,
-                ahead: PREFETCH_BYTES as isize,
-                inputs: bytemuck::cast_slice(inputs.chunk(Form::Floats, 0)),
-                chunk_stride,
-                adds: false,
-                sums,
-                sum_strides: (tokens, 1),
-            };
-            product.run::<S, E>(s);
-        }
-        return;
+pub fn multiply<S: Simd, E: Element>(s: S, panels: &[u8], inputs: &Inputs, sums: &mut [Line], _: &mut [u8]) {
+    let (tokens, words) = (inputs.tokens.len(), E::FORM.row_words(inputs.cols));
+    let count = sums.len() / tokens;
+    let (panel_stride, (width, height)) = (panels.len() / count, tile_shape::<S>(count, tokens));
+    // A lone tile of tokens streams through all the weights. Several take them piece by piece.
+    let together = if tokens <= height { count } else { width };
+    let chunks = if inputs.are_many() { words.div_ceil(CHUNK_WORDS) } else { 1 };
+    let (chunk, groups) = (words.div_ceil(chunks).next_multiple_of(LANES), count.div_ceil(together));
+    let place = |at: usize| (at % groups * together, at / groups * chunk);
+    let start = |(panel, word): (usize, usize)| panel * panel_stride + word * E::BYTES;
+    let pieces = groups * words.div_ceil(chunk);
+    for at in 0..pieces {
+        let (panel, word) = place(at);
+        let next = if at + 1 < pieces { start(place(at + 1)) } else { panels.len() };
+        let product = Product {
+            panels: together.min(count - panel),
+            rows: tokens,
+            words: chunk.min(words - word),
+            weights: &panels[start((panel, word))..],
+            panel_stride,
+            ahead: if tokens <= height {
+                (PREFETCH_BYTES / width) as isize
+            } else {
+                next as isize - start((panel, word)) as isize
+            },
+            inputs: bytemuck::cast_slice(&inputs.chunk(E::FORM, 0)[word..]),
+            row_stride: words,
+            adds: word > 0,
+            sums: &mut sums[panel * tokens..],
+            sum_strides: (tokens, 1),
+        };
+        product.run::<S, E>(s);
     }
-    let together = S::ACCUMULATORS.div_ceil(12).min(WIDENED_PANELS);
-    let widened = carve::<Line>(&mut scratch, together * CHUNK_COLS);
-    for first in (0..inputs.cols).step_by(CHUNK_COLS) {
-        let cols = CHUNK_COLS.min(inputs.cols - first);
-        for (weights, sums) in panels.chunks(together * panel_bytes).zip(sums.chunks_mut(together * tokens)) {
-            for (panel, lines) in weights.chunks(panel_bytes).zip(widened.chunks_mut(CHUNK_COLS)) {
-                widen::<S, E>(s, &panel[first * E::BYTES..][..cols * E::BYTES], lines);
-            }
-            let product = Product {
-                panels: sums.len() / tokens,
-                rows: tokens,
-                cols,
-                weights: bytemuck::cast_slice(widened),
-                panel_stride: CHUNK_COLS * F32::BYTES,
-                ahead: 0,
-                inputs: bytemuck::cast_slice(inputs.chunk(Form::Floats, first / CHUNK_COLS)),
-                chunk_stride,
-                adds: first > 0,
-                sums,
-                sum_strides: (tokens, 1),
-            };
-            product.run::<S, F32>(s);
-        }
-    }
-}
-
-fn widen<S: Simd, E: Element>(s: S, columns: &[u8], lines: &mut [Line]) {
-    s.enter(
-        #[inline(always)]
-        || {
-            for (column, line) in columns.chunks_exact(E::BYTES).zip(lines) {
-                s.prefetch(column.as_ptr().wrapping_add(PREFETCH_BYTES));
-                // SAFETY: `column` has exactly that many bytes.
-                *line = s.to_line(unsafe { E::load(s, column.as_ptr()) });
-            }
-        },
-    );
 }

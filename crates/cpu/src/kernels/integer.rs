@@ -132,7 +132,9 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line
                 let bytes = &panels[panel * panel_bytes + index * B::BYTES..][..B::BYTES];
                 let mut tile = [*sum];
                 for group in 0..B::GROUPS {
-                    let ahead = bytes.as_ptr().wrapping_add(PREFETCH_BYTES + group * (B::BYTES / B::GROUPS));
+                    let ahead = bytes
+                        .as_ptr()
+                        .wrapping_add(PREFETCH_BYTES / STREAMS + group * (B::BYTES / B::GROUPS));
                     for line in 0..lines_in_group {
                         s.prefetch(ahead.wrapping_add(64 * line));
                     }
@@ -196,7 +198,7 @@ fn gemm<S: Simd, B: Blocks>(
             let widest = if S::ACCUMULATORS >= 16 { 8 } else { 4 };
             let pace = next.len().div_ceil(sums.len().div_ceil(widest) * unpacked.len());
             let upcoming = &mut Upcoming { bytes: next, fetched: 0, pace };
-            let (mut done, row_words) = (0, form::<S, B>().chunk_words());
+            let (mut done, row_words) = (0, CHUNK_GROUPS * group_words(form::<S, B>()));
             if const { S::ACCUMULATORS >= 16 } {
                 done += tiles::<S, B, 8>(s, unpacked, inputs, sums, upcoming);
             }

@@ -21,6 +21,7 @@ macro_rules! unrolled {
 pub mod attention;
 mod blocks;
 mod float;
+pub mod full_attention;
 mod integer;
 pub mod rows;
 pub mod sample;
@@ -29,22 +30,26 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
+use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
-/// How many parts of a matrix one token's product reads at once. Tuned on Zen 3.
-const STREAMS: usize = 4;
-/// How far ahead of its use a weight is asked for. Tuned on Zen 3.
-const PREFETCH_BYTES: usize = 1024;
+/// How many parts of a matrix one token's product with a block format reads at once.
+const STREAMS: usize = 2;
+/// How many bytes of weights have been asked for ahead of their use, in all streams together.
+const PREFETCH_BYTES: usize = 8192;
 /// Up to this many tokens, a product waits for memory as much as for arithmetic.
 const FEW_TOKENS: usize = 24;
 
 /// The scratch memory that [`Kernels::multiply`] needs, in bytes.
-pub const MULTIPLY_SCRATCH: usize = float::WIDENED_PANELS * float::CHUNK_COLS * size_of::<Line>();
+pub const MULTIPLY_SCRATCH: usize = integer::CHUNK_GROUPS * blocks::UNPACKED_BYTES;
 
 /// How the input of a product is laid out for a weight format: by chunk of columns, then by row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
+    /// As it is, in one chunk.
     Floats,
+    /// Rounded to BF16, in one chunk.
+    Pairs,
     /// Rounded to 8 bits.
     Bytes,
     /// Rounded to 12 bits, and held in 16.
@@ -52,25 +57,21 @@ pub enum Form {
 }
 
 impl Form {
-    pub const ALL: [Self; 3] = [Self::Floats, Self::Bytes, Self::Shorts];
+    pub const ALL: [Self; 4] = [Self::Floats, Self::Pairs, Self::Bytes, Self::Shorts];
 
-    /// Columns in a chunk.
-    pub const fn chunk_cols(self) -> usize {
-        if matches!(self, Self::Floats) { float::CHUNK_COLS } else { integer::CHUNK_GROUPS * blocks::GROUP }
-    }
-
-    /// Words that one row takes in a chunk: whole cache lines.
-    pub const fn chunk_words(self) -> usize {
-        if matches!(self, Self::Floats) {
-            float::ROW_STRIDE
-        } else {
-            integer::CHUNK_GROUPS * integer::group_words(self)
+    /// The columns in a chunk of rows that have `cols`, and the words that one row takes in it.
+    pub const fn chunk(self, cols: usize) -> (usize, usize) {
+        match self {
+            Self::Floats => (cols, cols),
+            Self::Pairs => (cols, cols.div_ceil(2)),
+            _ => (integer::CHUNK_GROUPS * blocks::GROUP, integer::CHUNK_GROUPS * integer::group_words(self)),
         }
     }
 
     /// Words that one row takes in all chunks.
     pub const fn row_words(self, cols: usize) -> usize {
-        cols.div_ceil(self.chunk_cols()) * self.chunk_words()
+        let (chunk_cols, words) = self.chunk(cols);
+        cols.div_ceil(chunk_cols) * words
     }
 }
 
@@ -81,14 +82,14 @@ pub struct Inputs<'a> {
     /// The rows to multiply.
     pub tokens: Range<usize>,
     /// In each of [`Form::ALL`] that is needed.
-    pub forms: [&'a [u32]; 3],
+    pub forms: [&'a [u32]; 4],
 }
 
 impl Inputs<'_> {
     /// The input from the first token's place in a chunk onwards.
     #[inline]
     fn chunk(&self, form: Form, chunk: usize) -> &[u32] {
-        &self.forms[form as usize][(chunk * self.rows + self.tokens.start) * form.chunk_words()..]
+        &self.forms[form as usize][(chunk * self.rows + self.tokens.start) * form.chunk(self.cols).1..]
     }
 
     fn are_many(&self) -> bool {
@@ -101,6 +102,7 @@ impl Inputs<'_> {
 fn convert<S: Simd>(s: S, form: Form, values: &[f32], words: &mut [u32]) {
     match form {
         Form::Floats => words[..values.len()].copy_from_slice(bytemuck::cast_slice(values)),
+        Form::Pairs => float::round_to_pairs(values, words),
         Form::Shorts if S::SIGNED_SHORTS => integer::quantize::<S, true>(s, values, words),
         _ => integer::quantize::<S, false>(s, values, words),
     }
@@ -116,14 +118,17 @@ struct Multiplier<S> {
 
 impl<S: Simd> Multiplier<S> {
     fn floats<E: float::Element>() -> Self {
-        Self { form: Form::Floats, kernel: float::multiply::<S, E> }
+        Self { form: E::FORM, kernel: float::multiply::<S, E> }
     }
 
     fn blocks<B: blocks::Blocks>() -> Self {
         Self { form: integer::form::<S, B>(), kernel: integer::multiply::<S, B> }
     }
 
-    fn of(format: Format) -> Self {
+    fn of(s: S, format: Format) -> Self {
+        if const { S::MAY_DOT_BF16 } && format == Format::BF16 && s.dots_bf16() {
+            return Self::floats::<float::Bf16Pairs>();
+        }
         match format {
             Format::F32 => Self::floats::<float::F32>(),
             Format::F16 => Self::floats::<float::F16>(),
@@ -170,6 +175,16 @@ pub trait Kernels: Send + Sync {
         states: &mut [Line],
         scratch: &mut [u8],
     );
+    /// See [`full_attention::attend`].
+    ///
+    /// # Safety
+    /// As there.
+    unsafe fn attend_fully(
+        &self,
+        head: &full_attention::Head,
+        output: (&Disjoint<f32>, usize),
+        scratch: &mut [u8],
+    );
     /// See [`attention::merge`].
     fn merge(&self, state: &mut [Line], later: &[Line]);
     /// See [`sample::sample`].
@@ -188,7 +203,7 @@ macro_rules! entered {
 
 impl<S: Simd> Kernels for S {
     fn name(&self) -> &'static str {
-        S::NAME
+        Simd::name(*self)
     }
 
     fn multiply(
@@ -199,11 +214,25 @@ impl<S: Simd> Kernels for S {
         sums: &mut [Line],
         scratch: &mut [u8],
     ) {
-        (Multiplier::of(format).kernel)(*self, panels, inputs, sums, scratch);
+        (Multiplier::of(*self, format).kernel)(*self, panels, inputs, sums, scratch);
     }
 
     fn form(&self, format: Format) -> Form {
-        Multiplier::<S>::of(format).form
+        Multiplier::of(*self, format).form
+    }
+
+    unsafe fn attend_fully(
+        &self,
+        head: &full_attention::Head,
+        output: (&Disjoint<f32>, usize),
+        scratch: &mut [u8],
+    ) {
+        let s = *self;
+        s.enter(
+            #[inline(always)]
+            // SAFETY: the caller's guarantee.
+            move || unsafe { full_attention::attend(s, head, output, scratch) },
+        );
     }
 
     entered! {
@@ -226,7 +255,9 @@ pub fn available() -> Vec<Box<dyn Kernels>> {
     }
     let sets = [
         #[cfg(target_arch = "x86_64")]
-        boxed(simd::avx512::Avx512::detect()),
+        boxed(simd::avx512::Avx512::detect(true)),
+        #[cfg(target_arch = "x86_64")]
+        boxed(simd::avx512::Avx512::detect(false)),
         #[cfg(target_arch = "x86_64")]
         boxed(simd::avx2::Avx2::detect()),
         #[cfg(all(target_arch = "aarch64", target_endian = "little"))]

@@ -119,10 +119,12 @@ impl Projected<'_> {
     }
 }
 
-/// `activation(gate) * value + residual`, or as much of that as is given.
+/// `activation(gate) * value + residual`, or as much of that as is given. With no gate, the activation
+/// is that of the value.
 pub struct Epilogue<'a> {
     pub value: Projected<'a>,
-    pub gate: Option<(Activation, Projected<'a>)>,
+    pub activation: Option<Activation>,
+    pub gate: Option<Projected<'a>>,
     pub residual: Option<&'a [f32]>,
     /// Values from this run of the output to one that is written soon.
     pub ahead: usize,
@@ -134,8 +136,12 @@ pub fn finish<S: Simd>(s: S, epilogue: &Epilogue, output: &mut [f32]) {
     for (panel, output) in output.chunks_mut(LANES).enumerate() {
         s.prefetch(output.as_ptr().wrapping_add(epilogue.ahead).cast());
         let mut value = epilogue.value.panel(s, panel);
-        if let Some((activation, gate)) = epilogue.gate {
-            value = s.mul(activate(s, activation, gate.panel(s, panel)), value);
+        if let Some(activation) = epilogue.activation {
+            let (input, factor) = match epilogue.gate {
+                Some(gate) => (gate.panel(s, panel), value),
+                None => (value, s.splat(1.0)),
+            };
+            value = s.mul(activate(s, activation, input), factor);
         }
         if let Some(residual) = epilogue.residual {
             s.prefetch(residual.as_ptr().wrapping_add(panel * LANES + epilogue.ahead).cast());

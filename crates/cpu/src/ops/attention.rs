@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Attention, CacheInfo, HeadTransform, Limits, Result};
+use surefoot_core::{Attention, CacheInfo, FullAttention, HeadTransform, Limits, Result};
 
 use super::{Context, Team};
 use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
+use crate::kernels::full_attention::Head;
 use crate::memory::{Block, Disjoint, Pages, carve};
 use crate::simd::Line;
 
@@ -183,4 +184,18 @@ pub fn run(
         write(task, merged);
     })?;
     Ok("split_attention")
+}
+
+/// Attention without a cache: a task is one head of one sequence.
+pub fn run_full(cx: Context, team: &mut Team, op: &FullAttention, output: &mut [f32]) -> Result<()> {
+    let FullAttention { heads, head_dim, scale, .. } = *op;
+    let (sequences, stride, output) = (cx.step.sequences(), heads * head_dim, Disjoint::new(output));
+    team.run(sequences.len() * heads, &|task, scratch| {
+        let rows = &sequences[task / heads].rows;
+        let at = rows.start * stride + task % heads * head_dim;
+        let [queries, keys, values] = [op.query, op.key, op.value].map(|value| &cx.values(value)[at..]);
+        let head = Head { tokens: rows.len(), head_dim, stride, scale, queries, keys, values };
+        // SAFETY: each task has its own head of its own rows.
+        unsafe { cx.kernels.attend_fully(&head, (&output, at), scratch) };
+    })
 }

@@ -17,8 +17,10 @@ use crate::simd::{LANES, Line};
 const BLOCK_TOKENS: usize = 264;
 /// Blocks of tokens are a multiple of this, which every tile divides.
 const TILE_TOKENS: usize = 24;
+/// A number of panels that every tile divides.
+const TILE_PANELS: usize = 4;
 /// The most sums that a thread holds for one matrix.
-const SUM_LINES: usize = 4 * BLOCK_TOKENS;
+const SUM_LINES: usize = TILE_PANELS * BLOCK_TOKENS;
 /// Bytes of weights, times tokens, that make a task long enough for its start not to matter.
 const TASK_BYTES: usize = 512 << 10;
 /// The most tasks for each thread. More even out a slow thread better, but shorten the streams.
@@ -33,8 +35,10 @@ pub struct Products<'a> {
     pub norm: Option<Norm>,
     /// One for each output.
     pub projections: &'a [Projection],
+    /// Applied to the gate or, if there is none, to a lone projection.
+    pub activation: Option<Activation>,
     /// Multiplies a lone projection.
-    pub gate: Option<(Activation, Projection)>,
+    pub gate: Option<Projection>,
     pub residual: Option<Value>,
 }
 
@@ -51,19 +55,20 @@ pub fn scratch_bytes(cols: usize) -> usize {
 
 impl Products<'_> {
     /// Normalizes the input and lays it out as [`Inputs`] says, in the forms that are needed.
-    fn prepare<'a>(&self, cx: Context, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
+    fn prepare<'a>(&self, cx: Context<'a>, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
         let (input, cols) = (cx.values(self.input), cx.width(self.input));
         let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
         let needs = |form| {
             self.projections.iter().any(|p| cx.kernels.form(cx.weight(p.weight).info().format) == form)
         };
-        let needed = Form::ALL.map(needs);
+        // Floats that are not normalized are multiplied where they lie.
+        let needed = Form::ALL.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
         let mut forms = Form::ALL.map(|form| {
             carve::<u32>(&mut shared, usize::from(needed[form as usize]) * rows * form.row_words(cols))
         });
         let targets = forms.each_mut().map(|words| Disjoint::new(words));
         let together = task_rows(cols);
-        team.run(rows.div_ceil(together), &|task, mut scratch| {
+        team.run(if needed.contains(&true) { rows.div_ceil(together) } else { 0 }, &|task, mut scratch| {
             let normed = carve::<f32>(&mut scratch, cols);
             for row in task * together..rows.min((task + 1) * together) {
                 let mut values = &input[row * cols..][..cols];
@@ -72,16 +77,21 @@ impl Products<'_> {
                     values = normed;
                 }
                 for form in Form::ALL.into_iter().filter(|&form| needed[form as usize]) {
-                    for (chunk, values) in values.chunks(form.chunk_cols()).enumerate() {
-                        let at = (chunk * rows + row) * form.chunk_words();
+                    let (chunk_cols, chunk_words) = form.chunk(cols);
+                    for (chunk, values) in values.chunks(chunk_cols).enumerate() {
+                        let at = (chunk * rows + row) * chunk_words;
                         // SAFETY: each row has its own place in each chunk, and belongs to one task.
-                        let words = unsafe { targets[form as usize].part(at..at + form.chunk_words()) };
+                        let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
                         cx.kernels.convert(form, values, words);
                     }
                 }
             }
         })?;
-        Ok(Inputs { rows, cols, tokens: 0..rows, forms: forms.map(|words| &*words) })
+        let mut forms = forms.map(|words| &*words);
+        if norm.is_none() {
+            forms[Form::Floats as usize] = bytemuck::cast_slice(input);
+        }
+        Ok(Inputs { rows, cols, tokens: 0..rows, forms })
     }
 
     /// Computes some `panels` of one projection for the tokens of `inputs`.
@@ -104,16 +114,15 @@ impl Products<'_> {
             cx.kernels.multiply(weight.info().format, weight.panels(panels.clone()), inputs, sums, scratch);
             bias.map(|bias| &cx.table(bias)[columns.clone()])
         };
-        let gate = self.gate.map(|(activation, gate)| (activation, project(gate, gate_sums)));
+        let gate = self.gate.map(|gate| project(gate, gate_sums));
         let bias = project(projection, sums);
         let residual = self.residual.map(|residual| cx.values(residual));
         for (index, token) in inputs.tokens.clone().enumerate() {
             let place = token * width + columns.start..token * width + columns.end;
             let epilogue = Epilogue {
                 value: Projected { sums: &sums[index..], stride, bias },
-                gate: gate.map(|(activation, bias)| {
-                    (activation, Projected { sums: &gate_sums[index..], stride, bias })
-                }),
+                activation: self.activation,
+                gate: gate.map(|bias| Projected { sums: &gate_sums[index..], stride, bias }),
                 residual: residual.map(|residual| &residual[place.clone()]),
                 ahead: width * TOKENS_AHEAD.min(stride - 1 - index),
             };
@@ -132,26 +141,28 @@ impl Products<'_> {
     ) -> Result<&'static str> {
         let inputs = self.prepare(cx, team, shared)?;
         let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
-        let panels: usize = infos().map(|info| info.rows.div_ceil(LANES)).sum();
+        // Panels are dealt out in bundles. Several tokens need whole tiles of them.
+        let bundle = if inputs.rows > 8 { TILE_PANELS } else { 1 };
+        let bundles: usize = infos().map(|info| info.rows.div_ceil(bundle * LANES)).sum();
         let bytes: usize = infos().map(|info| info.rows * info.row_bytes()).sum();
         let block = inputs.rows.div_ceil(inputs.rows.div_ceil(BLOCK_TOKENS)).next_multiple_of(TILE_TOKENS);
         let (blocks, threads) = (inputs.rows.div_ceil(block), team.threads());
         let work = bytes.saturating_mul(inputs.rows * (1 + usize::from(self.gate.is_some())));
         let tasks = threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD);
-        // With many tokens, a task of few panels would spend its time fetching inputs.
-        let fewest = if inputs.rows > TILE_TOKENS { 3 } else { 1 };
-        let parts = tasks.div_ceil(blocks).min((panels / fewest).max(threads)).min(panels);
+        let parts = tasks.div_ceil(blocks).min(bundles);
         team.run(blocks * parts, &|task, scratch| {
             let (first_token, part) = (task / parts * block, task % parts);
             let inputs = Inputs { tokens: first_token..inputs.rows.min(first_token + block), ..inputs };
-            let bound = |part: usize| (part as u64 * panels as u64 / parts as u64) as usize;
+            let bound = |part: usize| (part as u64 * bundles as u64 / parts as u64) as usize;
             let (mut start, mut end) = (bound(part), bound(part + 1));
             for ((&projection, info), output) in self.projections.iter().zip(infos()).zip(outputs) {
-                let count = info.rows.div_ceil(LANES);
-                let (len, most) = (end.min(count).saturating_sub(start), SUM_LINES / inputs.tokens.len());
+                let count = info.rows.div_ceil(bundle * LANES);
+                let (len, most) =
+                    (end.min(count).saturating_sub(start), SUM_LINES / bundle / inputs.tokens.len());
                 let batch = len.div_ceil(len.div_ceil(most).max(1)).max(1);
                 for first in (start..start + len).step_by(batch) {
-                    let panels = first..(first + batch).min(start + len);
+                    let last = (first + batch).min(start + len);
+                    let panels = bundle * first..info.rows.div_ceil(LANES).min(bundle * last);
                     // SAFETY: tasks differ in their tokens or in their panels.
                     unsafe { self.compute(cx, (projection, panels), &inputs, output, scratch) };
                 }

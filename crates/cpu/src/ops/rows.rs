@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use surefoot_core::{Activation, Index, Norm, Result, Rope, SAMPLED, Value, WeightId};
+use surefoot_core::{Activation, Index, Norm, Pooling, Result, Rope, SAMPLED, Value, WeightId};
 
 use super::{Context, TASK_VALUES, Team, task_rows};
 use crate::kernels::rows::rotate;
@@ -96,6 +96,25 @@ pub fn select(cx: Context, team: &mut Team, input: Value, output: &mut [f32]) ->
     let (width, input) = (cx.width(input), cx.values(input));
     each_row(team, output, width, |row, values, _| {
         values.copy_from_slice(&input[cx.step.wanted()[row].row * width..][..width]);
+    })
+}
+
+pub fn pool(cx: Context, team: &mut Team, input: Value, pooling: Pooling, output: &mut [f32]) -> Result<()> {
+    let (width, input) = (cx.width(input), cx.values(input));
+    team.split(output, width, |first, pooled, _| {
+        let rows = cx.step.pooled_rows(&cx.step.wanted()[first / width]);
+        let share = (rows.len() as f32).recip();
+        pooled.fill(if pooling == Pooling::Mean { 0.0 } else { f32::NEG_INFINITY });
+        for row in input[rows.start * width..rows.end * width].chunks_exact(width) {
+            let pairs = pooled.iter_mut().zip(row);
+            match pooling {
+                Pooling::Mean => pairs.for_each(|(mean, value)| *mean += value * share),
+                // Unlike `f32::max`, this keeps a NaN.
+                Pooling::Max => pairs.for_each(|(most, &value)| {
+                    *most = if *most > value || most.is_nan() { *most } else { value }
+                }),
+            }
+        }
     })
 }
 

@@ -57,7 +57,6 @@ fn pinned(mut sum: __m256i) -> __m256i {
 }
 
 impl Simd for Avx2 {
-    const NAME: &'static str = "avx2";
     const ACCUMULATORS: usize = 6;
     const SHORT_SUMS: bool = true;
     // Two signed bytes take four instructions to multiply without saturating. Shorts are faster.
@@ -65,6 +64,10 @@ impl Simd for Avx2 {
 
     type Floats = Floats;
     type Words = Words;
+
+    fn name(self) -> &'static str {
+        "avx2"
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -84,6 +87,7 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
+        fn pin(a: Floats) -> Floats { both!(i => _mm256_castsi256_ps(pinned(_mm256_castps_si256(a[i])))) }
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
         fn load(values: &Line) -> Floats { transmute(*values) }
         fn load_f16(bytes: &[u8; 32]) -> Floats {
@@ -119,6 +123,7 @@ impl Simd for Avx2 {
 
         fn and(a: Words, b: Words) -> Words { both!(i => _mm256_and_si256(a[i], b[i])) }
         fn or(a: Words, b: Words) -> Words { both!(i => _mm256_or_si256(a[i], b[i])) }
+        fn xor(a: Words, b: Words) -> Words { both!(i => _mm256_xor_si256(a[i], b[i])) }
         fn add_words(a: Words, b: Words) -> Words { both!(i => _mm256_add_epi32(a[i], b[i])) }
         fn shift_left(a: Words, bits: usize) -> Words {
             both!(i => _mm256_sllv_epi32(a[i], _mm256_set1_epi32(bits as i32)))

@@ -8,18 +8,21 @@ use super::{LANES, Line, Simd};
 type Floats = __m512;
 type Words = __m512i;
 
-/// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI.
+/// Proof that the processor has AVX-512 F, BW, DQ, VL and VNNI, and BF16 if `bf16`.
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512 {
+    bf16: bool,
+}
 
 impl Avx512 {
-    pub fn detect() -> Option<Self> {
+    pub fn detect(bf16: bool) -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+            && is_x86_feature_detected!("avx512vnni")
+            && (!bf16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self { bf16 })
     }
 }
 
@@ -32,14 +35,40 @@ fn pinned(mut sum: Words) -> Words {
     sum
 }
 
+/// `vdpbf16ps`. Its intrinsic would need a second copy of every kernel, compiled for one more feature.
+///
+/// # Safety
+/// The processor must have AVX-512 BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn dot_pairs(mut sums: Floats, a: Floats, b: Floats) -> Floats {
+    // SAFETY: the instruction touches only these registers, and the caller guarantees that it exists.
+    unsafe {
+        std::arch::asm!(
+            "vdpbf16ps {0}, {1}, {2}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Simd for Avx512 {
-    const NAME: &'static str = "avx512";
     const ACCUMULATORS: usize = 24;
     const SHORT_SUMS: bool = false;
     const SIGNED_BIAS: f32 = 128.0;
+    const MAY_DOT_BF16: bool = true;
 
     type Floats = Floats;
     type Words = Words;
+
+    fn name(self) -> &'static str {
+        if self.bf16 { "avx512_bf16" } else { "avx512" }
+    }
+
+    fn dots_bf16(self) -> bool {
+        self.bf16
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -59,6 +88,7 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
+        fn pin(a: Floats) -> Floats { _mm512_castsi512_ps(pinned(_mm512_castps_si512(a))) }
         fn splat(value: f32) -> Floats { _mm512_set1_ps(value) }
         fn load(values: &Line) -> Floats { transmute(*values) }
         fn load_f16(bytes: &[u8; 32]) -> Floats { _mm512_cvtph_ps(transmute(*bytes)) }
@@ -88,6 +118,7 @@ impl Simd for Avx512 {
 
         fn and(a: Words, b: Words) -> Words { _mm512_and_si512(a, b) }
         fn or(a: Words, b: Words) -> Words { _mm512_or_si512(a, b) }
+        fn xor(a: Words, b: Words) -> Words { _mm512_xor_si512(a, b) }
         fn add_words(a: Words, b: Words) -> Words { _mm512_add_epi32(a, b) }
         fn shift_left(a: Words, bits: usize) -> Words { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: Words, bits: usize) -> Words { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
@@ -100,6 +131,13 @@ impl Simd for Avx512 {
             let biased = _mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN));
             pinned(_mm512_dpbusd_epi32(sums, biased, _mm512_set1_epi32(inputs as i32)))
         }
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, sums: Floats, a: Floats, b: Floats) -> Floats {
+        assert!(self.bf16);
+        // SAFETY: `bf16` proves that the processor has the instruction.
+        unsafe { dot_pairs(sums, a, b) }
     }
 
     #[inline(always)]

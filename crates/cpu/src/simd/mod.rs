@@ -33,8 +33,6 @@ pub type Line = [f32; LANES];
 
 /// An instruction set. Its methods are fast only inside [`Simd::enter`].
 pub trait Simd: Copy + Send + Sync + 'static {
-    /// The name that users see.
-    const NAME: &'static str;
     /// Whether each method is a few instructions. If not, kernels prefer small code to special cases.
     const NATIVE: bool = true;
     /// How many vectors of sums fit in registers, beside their operands.
@@ -45,11 +43,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const SIGNED_BIAS: f32 = 0.0;
     /// Whether [`Simd::dot_signed`] multiplies two 16-bit numbers a lane, into 32-bit sums, and not four bytes.
     const SIGNED_SHORTS: bool = false;
+    /// Whether any value of this type has [`Simd::dot_bf16`] as one instruction.
+    const MAY_DOT_BF16: bool = false;
 
     /// Sixteen floats.
     type Floats: Copy;
     /// Sixteen words of four bytes.
     type Words: Copy;
+
+    /// The name that users see.
+    fn name(self) -> &'static str;
+
+    /// Whether [`Simd::dot_bf16`] is one instruction.
+    fn dots_bf16(self) -> bool {
+        false
+    }
 
     /// Calls `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -57,6 +65,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Asks for a cache line. The address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// Gives `a` back, at this very place among the instructions. Without that the optimizer moves
+    /// loads ahead of a tile's products, and runs out of registers.
+    #[inline(always)]
+    fn pin(self, a: Self::Floats) -> Self::Floats {
+        a
+    }
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &Line) -> Self::Floats;
@@ -90,6 +105,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shift_left(self, a: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
@@ -108,6 +124,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The sums of a dot product of bytes as signed words.
     fn widen(self, sums: Self::Words) -> Self::Words;
 
+    /// Adds to each lane the products of the two BF16 numbers in that lane of `a` and of `b`.
+    #[inline(always)]
+    fn dot_bf16(self, sums: Self::Floats, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        let low = |pairs| self.with_bits(self.shift_left(self.to_bits(pairs), 16));
+        let high = |pairs| self.with_bits(self.and(self.to_bits(pairs), self.splat_word(0xffff_0000)));
+        self.mul_add(low(a), low(b), self.mul_add(high(a), high(b), sums))
+    }
+
     /// Up to sixteen values, with `filler` in the lanes that are left.
     #[inline(always)]
     fn load_part(self, values: &[f32], filler: f32) -> Self::Floats {
@@ -124,6 +148,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
             Some(whole) => *whole = self.to_line(a),
             None => values.copy_from_slice(&self.to_line(a)[..values.len()]),
         }
+    }
+
+    /// `a` where `mask` is all ones, and `b` where it is zero.
+    #[inline(always)]
+    fn select(self, mask: Self::Words, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        let (a, b) = (self.to_bits(a), self.to_bits(b));
+        self.with_bits(self.xor(b, self.and(mask, self.xor(a, b))))
     }
 
     #[inline(always)]

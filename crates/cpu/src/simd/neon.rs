@@ -69,12 +69,15 @@ fn dot_pairs(sums: uint32x4_t, levels: uint32x4_t, inputs: uint32x4_t) -> uint32
 }
 
 impl<const DOT: bool> Simd for Neon<DOT> {
-    const NAME: &'static str = if DOT { "neon_dot" } else { "neon" };
     const ACCUMULATORS: usize = 6;
     const SHORT_SUMS: bool = !DOT;
 
     type Floats = Floats;
     type Words = Words;
+
+    fn name(self) -> &'static str {
+        if DOT { "neon_dot" } else { "neon" }
+    }
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -131,6 +134,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
 
         fn and(a: Words, b: Words) -> Words { each!(i => vandq_u32(a[i], b[i])) }
         fn or(a: Words, b: Words) -> Words { each!(i => vorrq_u32(a[i], b[i])) }
+        fn xor(a: Words, b: Words) -> Words { each!(i => veorq_u32(a[i], b[i])) }
         fn add_words(a: Words, b: Words) -> Words { each!(i => vaddq_u32(a[i], b[i])) }
         fn shift_left(a: Words, bits: usize) -> Words { each!(i => vshlq_u32(a[i], vdupq_n_s32(bits as i32))) }
         fn shift_right(a: Words, bits: usize) -> Words { each!(i => vshlq_u32(a[i], vdupq_n_s32(-(bits as i32)))) }

@@ -40,13 +40,16 @@ fn half_at(bytes: &[u8; 32], i: usize) -> u32 {
 }
 
 impl Simd for Portable {
-    const NAME: &'static str = "portable";
     const NATIVE: bool = false;
     const ACCUMULATORS: usize = 2;
     const SHORT_SUMS: bool = true;
 
     type Floats = Line;
     type Words = Words;
+
+    fn name(self) -> &'static str {
+        "portable"
+    }
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -74,6 +77,7 @@ impl Simd for Portable {
         fn to_floats(a: Words) -> Line { a[i] as i32 as f32 }
         fn and(a: Words, b: Words) -> Words { a[i] & b[i] }
         fn or(a: Words, b: Words) -> Words { a[i] | b[i] }
+        fn xor(a: Words, b: Words) -> Words { a[i] ^ b[i] }
         fn add_words(a: Words, b: Words) -> Words { a[i].wrapping_add(b[i]) }
         fn shift_left(a: Words, bits: usize) -> Words { a[i] << bits }
         fn shift_right(a: Words, bits: usize) -> Words { a[i] >> bits }
