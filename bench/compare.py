@@ -52,7 +52,7 @@ def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, repo
         ]
     runs: list[list[dict[str, Any]]] = [[], []]
     for step in steps * args.rounds:
-        for engine, results in zip(engines, runs):
+        for engine, results in zip(engines, runs, strict=True):
             results.append(output_of(engine + flags + step))
     rates = [
         f"{statistics.median(run[test] for run in results if run.get(test)):.1f}"
@@ -102,9 +102,8 @@ def main() -> None:
     for name, recipe in wanted:
         backend, row = measure(args, name, recipe)
         report.merge(report.RESULTS / f"{backend}.csv", row)
-        print(
-            f"{row.label}: decode {row.decode} vs {row.peer_decode}, prefill {row.prefill} vs {row.peer_prefill}"
-        )
+        print(f"{row.label}: decode {row.decode} vs {row.peer_decode}", end=", ")
+        print(f"prefill {row.prefill} vs {row.peer_prefill}", flush=True)
     report.write()
 
 

@@ -110,14 +110,17 @@ def chart(rows: list[Row]) -> Iterator[str]:
     width, height = lefts[-1] + BAR_WIDTH + NOTE_WIDTH, top + LINE * len(rows) + 32 * len(groups) + MARGIN
     title = "Surefoot's speed as a multiple of llama.cpp's"
     yield (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
-        f' role="img" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img"'
+        f' viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}">'
     )
     yield f'<title>{title}</title><rect width="100%" height="100%" rx="6" fill="#fff"/>'
     yield text(MARGIN, 30, title, 'font-size="17" font-weight="bold"')
-    legend = "The black line is llama.cpp on the same file. Blue is faster, orange is slower. In grey, tokens a second."
+    legend = "The black line is llama.cpp. Blue is faster, orange is slower. In grey, tokens a second."
     yield text(MARGIN, 50, legend, f'fill="{FAINT}"')
-    yield from (text(left, top - 4, test.title(), 'font-weight="bold"') for left, test in zip(lefts, TESTS))
+    yield from (
+        text(left, top - 4, test.title(), 'font-weight="bold"')
+        for left, test in zip(lefts, TESTS, strict=True)
+    )
     y = top
     for device, group in groups.items():
         yield f'<path d="M{MARGIN} {y + 5}H{width - MARGIN}" stroke="#d1d9e0"/>'
@@ -125,7 +128,7 @@ def chart(rows: list[Row]) -> Iterator[str]:
         y += 32
         for row in group:
             yield text(MARGIN, y + 14, row.label)
-            for left, rates in zip(lefts, map(row.rates, TESTS)):
+            for left, rates in zip(lefts, map(row.rates, TESTS), strict=True):
                 if rates is None:
                     yield text(left, y + 14, "not measured", f'fill="{FAINT}" font-size="11"')
                     continue

@@ -27,7 +27,7 @@ pub trait Element {
 
 macro_rules! elements {
     ($($(#[$doc:meta])* $name:ident($form:ident): $together:literal x $bytes:literal,
-        |$s:ident, $weights:ident, $index:pat_param| $load:expr;)*) => {$(
+        |$s:ident, $weights:ident, $word:pat_param| $load:expr;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
@@ -38,7 +38,7 @@ macro_rules! elements {
 
             #[inline(always)]
             unsafe fn load<S: Simd>($s: S, panel: *const u8, word: usize) -> S::Floats {
-                let $index = word % Self::TOGETHER;
+                let $word = word;
                 // SAFETY: the caller guarantees the bytes, and an array of bytes needs no alignment.
                 let $weights = unsafe { &*panel.cast::<[u8; $together * $bytes]>().add(word / Self::TOGETHER) };
                 $load
@@ -51,7 +51,7 @@ elements! {
     F32(Floats): 1 x 64, |s, column, _| s.with_bits(s.load_words(column));
     F16(Floats): 1 x 32, |s, column, _| s.load_f16(column);
     /// A lane holds two columns, and one instruction widens either.
-    Bf16(Floats): 2 x 32, |s, pairs, index| s.with_bits(match index {
+    Bf16(Floats): 2 x 32, |s, pairs, word| s.with_bits(match word % 2 {
         0 => s.shift_left(s.load_words(pairs), 16),
         _ => s.and(s.load_words(pairs), s.splat_word(0xffff_0000)),
     });

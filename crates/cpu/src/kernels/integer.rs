@@ -89,19 +89,19 @@ fn accumulate<S: Simd, B: Blocks, const T: usize>(
     unrolled!(step in B::CLASS.steps::<S>() => {
         let operand = B::operand(block, group, step);
         for (t, dot) in dots.iter_mut().enumerate() {
-            let (start, inputs) = (if step % run == 0 { s.splat_word(0) } else { *dot }, input(t, FIRST_INPUT + step));
+            let (start, inputs) = (if step.is_multiple_of(run) { s.splat_word(0) } else { *dot }, input(t, FIRST_INPUT + step));
             *dot = match B::CLASS {
                 Class::Signed => s.dot_signed(start, operand, inputs),
                 _ => s.dot(start, operand, inputs),
             };
         }
-        if (step + 1) % run == 0 {
+        if (step + 1).is_multiple_of(run) {
             for (total, dot) in totals.iter_mut().zip(dots) {
                 let dot = if B::CLASS.takes_shorts::<S>() { dot } else { s.widen(dot) };
                 *total = if step % span < run { dot } else { s.add_words(*total, dot) };
             }
         }
-        if (step + 1) % span == 0 {
+        if (step + 1).is_multiple_of(span) {
             let (scale, mut offset) = B::scaling(block, group, step / span);
             if B::CLASS == Class::Signed {
                 offset = s.mul(scale, s.splat(-S::SIGNED_BIAS));
