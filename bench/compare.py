@@ -44,7 +44,7 @@ def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, repo
         [str(args.surefoot), "bench", "--json", "--runs", "1"],
         [sys.executable, str(BENCH / "peer.py")],
     ]
-    steps = [[]]
+    steps: list[list[str]] = [[]]
     if args.long:
         steps = [
             ["--prefill", str(args.long), "--decode", "0"],
@@ -54,22 +54,22 @@ def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, repo
     for step in steps * args.rounds:
         for engine, results in zip(engines, runs, strict=True):
             results.append(output_of(engine + flags + step))
-    rates = [
-        f"{statistics.median(run[test] for run in results if run.get(test)):.1f}"
+    rates = {
+        prefix + test: f"{statistics.median(run[test] for run in results if run.get(test)):.1f}"
         for test in report.TESTS
-        for results in runs
-    ]
+        for prefix, results in zip(("", "peer_"), runs, strict=True)
+    }
     device = runs[0][0]["device"]
     backend = device["id"].partition(":")[0]
     threads = f", {args.threads} threads" if backend == "cpu" else ""
     return backend, report.Row(
-        args.hardware or device["name"],
-        f"{backend}, {device['kernels']}{threads}",
-        f"{name} {recipe}",
-        f"{args.long:,} tokens" if args.long else "",
-        *rates,
-        runs[1][0]["peer"] + (f", {args.peer_build}" if args.peer_build else ""),
-        f"taking turns, median of {args.rounds}",
+        hardware=args.hardware or device["name"],
+        route=f"{backend}, {device['kernels']}{threads}",
+        model=f"{name} {recipe}",
+        case=f"{args.long:,} tokens" if args.long else "",
+        peer=runs[1][0]["peer"] + (f", {args.peer_build}" if args.peer_build else ""),
+        method=f"taking turns, median of {args.rounds}",
+        **rates,
     )
 
 

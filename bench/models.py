@@ -15,9 +15,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Format
 from numpy.typing import NDArray
-
-Format = gguf.GGMLQuantizationType
 
 
 @dataclass(frozen=True)

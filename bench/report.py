@@ -111,7 +111,8 @@ def chart(rows: list[Row]) -> Iterator[str]:
     title = "Surefoot's speed as a multiple of llama.cpp's"
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img"'
-        f' viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{INK}">'
+        f' viewBox="0 0 {width} {height}" fill="{INK}"'
+        ' font-family="Helvetica, Arial, sans-serif" font-size="13">'
     )
     yield f'<title>{title}</title><rect width="100%" height="100%" rx="6" fill="#fff"/>'
     yield text(MARGIN, 30, title, 'font-size="17" font-weight="bold"')
