@@ -1,1 +1,35 @@
 //! The CUDA back end. Internal to Surefoot: use the `surefoot` crate.
+//!
+//! It needs only the driver: the kernels in `kernels/` are compiled ahead by `cargo xtask kernels` and
+//! embedded. A plan is lowered to a list of launches for each shape of step, and decode steps are
+//! replayed as graphs.
+
+mod backend;
+mod device;
+mod driver;
+pub mod images;
+mod launch;
+mod lower;
+mod matrix;
+mod memory;
+pub mod nvrtc;
+mod program;
+mod step;
+mod stream;
+mod upload;
+
+use std::ffi::OsStr;
+use std::sync::Arc;
+
+use surefoot_core::{Backend, Result};
+
+/// The oldest driver that loads the kernels, as `cuDriverGetVersion` gives it: CUDA 12.0.
+pub const OLDEST_DRIVER: i32 = 12000;
+
+/// Opens card number `ordinal` of the driver in `library`. `id` is its name in messages.
+pub fn open(library: &OsStr, ordinal: usize, id: &str) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(backend::Cuda::new(device::Device::open(library, ordinal, id)?)))
+}
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |v| v.parse().unwrap())
+} // TUNE

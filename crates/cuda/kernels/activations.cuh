@@ -1,0 +1,15 @@
+// Functions of one value.
+#pragma once
+
+#include "ptx.cuh"
+
+enum Activation : u32 { NO_ACTIVATION, SILU, GELU_TANH, GELU_ERF, TANH };
+
+__device__ __noinline__ float other_activation(Activation activation, float x) {
+    if (activation == GELU_TANH) return x / (1 + expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
+    return activation == GELU_ERF ? 0.5f * x * erfcf(-0.70710678119f * x) : tanhf(x);
+}
+
+DEVICE float activate(Activation activation, float x) {
+    return activation == SILU ? __fdividef(x, 1 + __expf(fminf(-x, 80))) : other_activation(activation, x);
+}

@@ -1,0 +1,9 @@
+// Every kernel, as one module. Each takes one struct, which has a twin in the Rust code that launches it.
+
+#include "attention_decode.cu"
+#include "attention_prefill.cu"
+#include "matmul.cu"
+#include "matvec.cu"
+#include "repack.cu"
+#include "rows.cu"
+#include "sample.cu"

@@ -1,0 +1,94 @@
+// What the attention kernels share: the cache's layout, and the norm and rope of a head.
+//
+// A cache is F16 as [page][kv head][keys, values][position][D], where D is the head's size padded with
+// zeros to one that has kernels.
+#pragma once
+
+#include "reduce.cuh"
+#include "step.cuh"
+
+// A value of a head becomes own × itself + other × its partner.
+struct Mix {
+    float own, other;
+    u32 partner;
+};
+
+struct Transform {
+    const float *gain, *angles;  // Either may be missing.
+    u32 rotary_dim, adjacent;
+    float epsilon;
+
+    DEVICE Mix mix(u32 position, u32 i) const {
+        Mix mix = {1, 0, i};
+        if (i < rotary_dim) {
+            u32 pairs = rotary_dim / 2, second = adjacent ? i % 2 : i >= pairs;
+            u32 pair = adjacent ? i / 2 : i - second * pairs;
+            const float* row = angles + u64(position) * rotary_dim;
+            mix = {row[pair], second ? row[pairs + pair] : -row[pairs + pair], adjacent ? i ^ 1 : second ? pair : i + pairs};
+        }
+        if (gain) mix.own *= gain[i], mix.other *= gain[mix.partner];
+        return mix;
+    }
+};
+
+enum Role : u32 { QUERY, KEY, VALUE };
+
+struct Attention {
+    const Step* step;
+    const float* inputs[3];
+    float* output;
+    u16 *cache, *queries;
+    float* partial_sums;
+    u32* counters;
+    Transform transforms[3];
+    u32 heads, kv_heads, head_dim, window, table;
+    u32 causal;  // Otherwise the cache is scratch, in which a row's place is its number.
+    float scale;
+
+    DEVICE u32 lowest_seen(u32 position) const { return position < window ? 0 : position + 1 - window; }
+
+    DEVICE const u32* page_table(const Row& row) const { return step->at(row.tables + table * row.table_length); }
+
+    DEVICE const float* head(Role role, u32 row, u32 head) const {
+        return inputs[role] + (u64(row) * (role == QUERY ? heads : kv_heads) + head) * head_dim;
+    }
+
+    // The key at `place`. Its value lies PAGE_TOKENS × D further.
+    template <int D> DEVICE u16* key_at(const u32* pages, u32 kv_head, u32 place) const {
+        u32 page = causal ? pages[place / PAGE_TOKENS] : place / PAGE_TOKENS;
+        return cache + ((u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS + place % PAGE_TOKENS) * D;
+    }
+
+    DEVICE float exp2_scale() const { return scale * 1.44269504089f; }
+};
+
+// Below every score, yet finite, so that a row with nothing seen so far has weights of zero.
+constexpr float NO_SCORE = -1e30f;
+
+// A warp's means to transform heads at one position. Making one reads nothing that a kernel writes.
+template <int D> struct Turn {
+    Mix mixes[D / 32];
+    Role role;
+
+    DEVICE Turn(const Attention& p, Role role, u32 position) : role(role) {
+        UNROLL for (int j = 0; j < D / 32; j++) {
+            u32 i = 32 * j + lane_id();
+            mixes[j] = i < p.head_dim ? p.transforms[role].mix(position, i) : Mix{};
+        }
+    }
+
+    DEVICE void apply(const Attention& p, const float* head, u16* halves) const {
+        float values[D / 32], squares = 0;
+        UNROLL for (int j = 0; j < D / 32; j++) {
+            bool inside = 32 * j + lane_id() < p.head_dim;
+            float own = inside ? head[32 * j + lane_id()] : 0, other = inside ? head[mixes[j].partner] : 0;
+            squares += own * own;
+            values[j] = mixes[j].own * own + mixes[j].other * other;
+        }
+        const Transform& transform = p.transforms[role];
+        float factor = transform.gain ? rsqrtf(over_lanes<Sum>(squares) / p.head_dim + transform.epsilon) : 1;
+        UNROLL for (int j = 0; j < D / 32; j++) halves[32 * j + lane_id()] = pack(values[j] * factor, 0);
+    }
+};
+
+#define FOR_HEAD_SIZES(DEFINE) DEFINE(32) DEFINE(64) DEFINE(96) DEFINE(128) DEFINE(256)

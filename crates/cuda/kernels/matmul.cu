@@ -1,0 +1,248 @@
+// Matrices times many tokens, on the tensor cores.
+//
+// Weights are the left operand: each of a block's eight warps streams its own TILES tiles and unpacks them
+// in registers, once for TOKENS tokens. The tokens are the right operand, shared by the block. On Hopper the
+// two warpgroups drift apart, so that one unpacks while the other multiplies. When there are too few blocks
+// to fill the card, several share the columns and the last to finish adds their sums.
+
+#include "hopper.cuh"
+#include "product.cuh"
+
+constexpr u32 MATMUL_THREADS = 256, MATMUL_WARPS = MATMUL_THREADS / 32, TOKEN_BYTES = 2 * SLAB_COLS;
+
+// A block for each token. Writes F16 as [slab][token][64], with the columns of a step in the left operand's
+// order and 16-byte pieces swizzled by the token, so that a run of tokens is copied to shared memory as it is.
+KERNEL __launch_bounds__(512) prepare_tokens(PARAMETERS Product p) {
+    begin();
+    u32 token = blockIdx.x, steps = 4 * div_ceil(p.cols, SLAB_COLS);
+    Inputs inputs(p, token, threadIdx.x);
+    float squares = inputs.squares, largest = inputs.largest;
+    for (u32 step = threadIdx.x + blockDim.x; step < steps; step += blockDim.x) {
+        Inputs more(p, token, step);
+        squares += more.squares, largest = fmaxf(largest, more.largest);
+    }
+    Range range(over_block<Most>(largest));
+    for (u32 step = threadIdx.x; step < steps; step += blockDim.x) {
+        if (step != threadIdx.x) inputs = Inputs(p, token, step);
+        uint4* row = (uint4*)(p.halves + (u64(step / 4) * p.padded_tokens + token) * TOKEN_BYTES);
+        UNROLL for (int h = 0; h < 2; h++) {
+            row[(step % 4 * 2 + h) ^ token % 8] = {inputs.pair(2 * h, range), inputs.pair(4 + 2 * h, range),
+                                                   inputs.pair(8 + 2 * h, range), inputs.pair(12 + 2 * h, range)};
+        }
+    }
+    if (p.gain) squares = over_block<Sum>(squares);
+    if (threadIdx.x == 0) p.token_scales[token] = range.from_half * p.norm_factor(squares);
+}
+
+template <int TILES, int TOKENS> struct Tiling {
+    // Two of the smaller blocks share a multiprocessor on Hopper.
+    static constexpr bool ALONE = TILES == 2 && TOKENS >= 64;
+    static constexpr int SHARED_BYTES = 1024 * (HOPPER ? (ALONE ? 227 : 112) : HAS_ASYNC_COPY ? 99 : 32);
+    static constexpr int MOST_STAGES = 8, BARRIER_BYTES = HOPPER ? MOST_STAGES * 12 : 0;
+
+    // The warp's tiles, and the block's tokens and slabs.
+    const u8* tiles[TILES];
+    const u8* tokens;
+    u64 slab_stride;
+    u32 first_slab, slabs;
+
+    template <Format F> DEVICE void accumulate(float (&sums)[TILES][TOKENS / 2]) const {
+        constexpr Layout L = layout_of(F);
+        constexpr int SLOT = HAS_ASYNC_COPY ? L.header_bytes + L.slab_bytes() : 0, RUN = TOKENS * TOKEN_BYTES;
+        constexpr int FITTING = (SHARED_BYTES - BARRIER_BYTES) / (RUN + MATMUL_WARPS * TILES * SLOT);
+        constexpr int STAGES = !HAS_ASYNC_COPY ? 2 : FITTING < MOST_STAGES ? FITTING : MOST_STAGES;
+        static_assert(STAGES >= 2 && FITTING >= STAGES);
+        u32 lane = lane_id();
+        u8* ring = dynamic_shared + STAGES * (RUN + warp_id() * TILES * SLOT);
+
+        auto fetch_tiles = [&](u32 i, u32 stage) {
+            UNROLL for (int m = 0; m < TILES && i < slabs; m++) {
+                const u8* from = tiles[m] + slab_offset<F>(first_slab + i);
+                u8* to = ring + (stage * TILES + m) * SLOT;
+                if (i % CHUNK_SLABS == 0) fetch_weights<L.header_bytes, false>(to, from - L.header_bytes);
+                fetch_weights<L.slab_bytes(), false>(to + L.header_bytes, from);
+            }
+        };
+#if HOPPER
+        u64* filled = (u64*)(dynamic_shared + SHARED_BYTES - BARRIER_BYTES);
+        u32* readers_done = (u32*)(filled + MOST_STAGES);
+        auto fetch_tokens = [&](u32 i, u32 stage) {
+            if (i < slabs) bulk_copy(dynamic_shared + stage * RUN, tokens + i * slab_stride, RUN, filled + stage);
+        };
+        if (threadIdx.x < STAGES) create_barrier(filled + threadIdx.x), readers_done[threadIdx.x] = 0;
+#else
+        auto fetch_tokens = [&](u32 i, u32 stage) {
+            UNROLL for (u32 first = 0; first < RUN && i < slabs; first += 16 * MATMUL_THREADS) {
+                u32 at = first + 16 * threadIdx.x;
+                if (at < RUN) copy_16(dynamic_shared + stage * RUN + at, tokens + i * slab_stride + at);
+            }
+        };
+#endif
+        _Pragma("unroll 1") for (u32 i = 0; i < STAGES - 1; i++) fetch_tiles(i, i), commit_copies();
+        __syncthreads();
+        await_inputs();
+        if (HOPPER && threadIdx.x < STAGES) fetch_tokens(threadIdx.x, threadIdx.x);
+        if (!HOPPER) {
+            _Pragma("unroll 1") for (u32 i = 0; i < STAGES - 1; i++) fetch_tokens(i, i);
+            commit_copies();
+            await_copies<0>();
+        }
+
+        u32 factors[TILES][2][L.groups];
+        _Pragma("unroll 1") for (u32 i = 0, stage = 0, before = STAGES - 1, parity = 0; i < slabs; i++) {
+            await_copies<STAGES - 2>();
+            if (HOPPER) __syncwarp();
+            else __syncthreads(), fetch_tiles(i + STAGES - 1, before), fetch_tokens(i + STAGES - 1, before), commit_copies();
+
+            u32 a[TILES][4][4];
+            UNROLL for (int m = 0; m < TILES; m++) {
+                const u8* bytes = HAS_ASYNC_COPY ? ring + (stage * TILES + m) * SLOT + L.header_bytes
+                                                 : tiles[m] + slab_offset<F>(first_slab + i);
+                Slab<F> slab;
+                slab.load(bytes, lane);
+                if (F != HALF && i % CHUNK_SLABS == 0) {
+                    Scales<F> scales(bytes - L.header_bytes, lane);
+                    UNROLL for (int j = 0; j < 2 * L.groups; j++) {
+                        factors[m][j % 2][j / 2] = pack(scales.scale[j % 2][j / 2], -scales.offset[j % 2][j / 2]);
+                    }
+                }
+                u32 own[2] = {};
+                UNROLL for (int step = 0; step < 4; step++) {
+                    UNROLL for (int row = 0; row < 2 && F != HALF && step * L.groups % 4 == 0; row++) {
+                        own[row] = __shfl_sync(ALL_LANES, factors[m][row][step * L.groups / 4], i % CHUNK_SLABS, 4);
+                    }
+                    slab.weights(step, own[0], own[1], a[m][step]);
+                }
+            }
+
+            const u8* run = dynamic_shared + stage * RUN;
+#if HOPPER
+            await_phase(filled + stage, parity);
+            UNROLL for (int j = 0; j < TILES * 16; j++) pin(a[j / 16][j / 4 % 4][j % 4]);
+            open_products();
+            UNROLL for (int step = 0; step < 4; step++) {
+                UNROLL for (int m = 0; m < TILES; m++) group_product(sums[m], a[m][step], describe_rows(run) + 2 * step);
+            }
+            commit_products();
+            fetch_tiles(i + STAGES - 1, before);
+            commit_copies();
+            await_products();
+            UNROLL for (int j = 0; j < TILES * TOKENS / 2; j++) pin(sums[j / (TOKENS / 2)][j % (TOKENS / 2)]);
+            // The last warp to leave a stage fills it again.
+            if (lane == 0 && atomicAdd(readers_done + stage, 1) % MATMUL_WARPS == MATMUL_WARPS - 1) {
+                fetch_tokens(i + STAGES, stage);
+            }
+#else
+            UNROLL for (int half = 0; half < 2; half++) {
+                UNROLL for (int n = 0; n < TOKENS / 8; n++) {
+                    uint4 b = load_matrices(run + (8 * n + lane % 8) * TOKEN_BYTES + 16 * ((4 * half + lane / 8) ^ lane % 8));
+                    UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half], b.x, b.y);
+                    UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half + 1], b.z, b.w);
+                }
+            }
+#endif
+            before = stage;
+            if (++stage == STAGES) stage = 0, parity ^= 1;
+        }
+    }
+
+    // Whether this block now holds the sums of all that shared its columns.
+    DEVICE static bool gather(const Product& p, float (&sums)[TILES][TOKENS / 2]) {
+        constexpr int FOURS = TILES * TOKENS / 8;
+        auto place = [&](u32 split, int i) {
+            return (float4*)p.partial_sums + ((blockIdx.x * gridDim.y + split) * FOURS + i) * MATMUL_THREADS + threadIdx.x;
+        };
+        auto four = [&](int i) { return sums[i / (TOKENS / 8)] + i % (TOKENS / 8) * 4; };
+        UNROLL for (int i = 0; i < FOURS; i++) {
+            float* c = four(i);
+            __stcg(place(blockIdx.y, i), float4{c[0], c[1], c[2], c[3]});
+            c[0] = c[1] = c[2] = c[3] = 0;
+        }
+        if (!arrives_last(p.counters + blockIdx.x, gridDim.y)) return false;
+        constexpr int AT_ONCE = FOURS >= 16 ? 1 : 16 / FOURS;
+        _Pragma("unroll 1") for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
+            UNROLL for (int j = 0; j < AT_ONCE * FOURS; j++) {
+                u32 split = first + j / FOURS;
+                float4 part = split < gridDim.y ? __ldcg(place(split, j % FOURS)) : float4{};
+                float* c = four(j % FOURS);
+                c[0] += part.x, c[1] += part.y, c[2] += part.z, c[3] += part.w;
+            }
+        }
+        return true;
+    }
+
+    // Turns a tile's sums into values. A lane has rows `row` and `row + 1` of two tokens in every eight.
+    DEVICE static void finish(const Product& p, const Part& part, u32 row, u32 token, float (&sums)[TOKENS / 2]) {
+        Finish even(part, row), odd(part, row + 1);
+        UNROLL for (int n = 0; n < TOKENS / 8; n++) {
+            float2 scales = *(const float2*)(p.token_scales + token + 8 * n);
+            float* c = sums + 4 * n;
+            c[0] = even.of(c[0], scales.x), c[1] = even.of(c[1], scales.y);
+            c[2] = odd.of(c[2], scales.x), c[3] = odd.of(c[3], scales.y);
+        }
+    }
+
+    DEVICE static void store(const Product& p, const Part& part, u32 row, u32 first_token, float (&sums)[TOKENS / 2]) {
+        if (row >= part.rows) return;
+        auto each = [&](auto visit) {
+            UNROLL for (int i = 0; i < TOKENS / 4; i++) {
+                u32 token = first_token + i / 2 * 8 + i % 2;
+                if (token < p.tokens) visit(u64(token) * part.rows + row, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+            }
+        };
+        if (part.rows % 2) {
+            each([&](u64 at, float even, float odd) {
+                part.output[at] = even + (p.residual ? p.residual[at] : 0);
+                if (row + 1 < part.rows) part.output[at + 1] = odd + (p.residual ? p.residual[at + 1] : 0);
+            });
+            return;
+        }
+        // All loads come before the first store, which for all the compiler knows could change them.
+        if (p.residual) each([&](u64 at, float& even, float& odd) {
+            float2 residual = *(const float2*)(p.residual + at);
+            even += residual.x, odd += residual.y;
+        });
+        each([&](u64 at, float even, float odd) { *(float2*)(part.output + at) = {even, odd}; });
+    }
+
+    // Blocks that follow each other take the same rows, so that weights come from memory once.
+    DEVICE static void run(const Product& p) {
+        admit_next_kernel();
+        u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
+        const Part& part = p.part_of(block);
+        bool gated = TILES == 2 && p.activation != NO_ACTIVATION;
+        auto tile = [&](int m) { return ((block - part.first_block) * (gated ? 1 : TILES) + (gated ? 0 : m)) * MATMUL_WARPS + warp_id(); };
+
+        Tiling own;
+        UNROLL for (int m = 0; m < TILES; m++) {
+            own.tiles[m] = (&part)[gated * m].tiles + u64(min(tile(m), part.tile_count() - 1)) * part.tile_bytes;
+        }
+        own.first_slab = blockIdx.y * p.split_slabs;
+        own.slabs = min(p.split_slabs, div_ceil(p.cols, SLAB_COLS) - own.first_slab);
+        own.slab_stride = u64(p.padded_tokens) * TOKEN_BYTES;
+        own.tokens = p.halves + own.first_slab * own.slab_stride + first_token * TOKEN_BYTES;
+        float sums[TILES][TOKENS / 2] = {};
+        for_format(part.format, [&](auto is) { own.template accumulate<is.FORMAT>(sums); });
+        if (gridDim.y > 1 && !gather(p, sums)) return;
+
+        u32 token = first_token + lane_id() % 4 * 2, rows[TILES];
+        UNROLL for (int m = 0; m < TILES; m++) {
+            rows[m] = tile(m) * TILE_ROWS + lane_id() / 4 * 2;
+            finish(p, (&part)[gated * m], rows[m], token, sums[m]);
+        }
+        auto apply_gate = [&](Activation activation) {
+            UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[0][i] = activate(activation, sums[0][i]) * sums[TILES - 1][i];
+        };
+        if (gated) p.activation == SILU ? apply_gate(SILU) : apply_gate(p.activation);
+        UNROLL for (int m = 0; m < TILES; m++) {
+            if (m == 0 || !gated) store(p, part, rows[m], token, sums[m]);
+        }
+    }
+};
+
+#define MATMUL(TILES, TOKENS)                                                                \
+    KERNEL __launch_bounds__(MATMUL_THREADS, (Tiling<TILES, TOKENS>::ALONE ? 1 : 2))         \
+    matmul_##TILES##x##TOKENS(PARAMETERS Product p) { Tiling<TILES, TOKENS>::run(p); }
+
+MATMUL(1, 16) MATMUL(1, 32) MATMUL(1, 64) MATMUL(1, 128)
+MATMUL(2, 16) MATMUL(2, 32) MATMUL(2, 64) MATMUL(2, 128)

@@ -1,0 +1,226 @@
+// Matrices times one token: all of decode's bytes, so the aim is to keep the memory bus full.
+//
+// A block owns a few tiles, and each warp a run of their chunks, which it streams through its own ring in
+// shared memory. The rings fill while the kernel before still runs. Levels go to the tensor cores as they
+// are, after one mask; the eight columns of the right operand hold a chunk's eight groups of inputs, so
+// that each lane ends with the sums of one slab and unpacks only that slab's scales.
+
+#include "product.cuh"
+
+#ifndef MVT // TUNE
+#define MVT 384 // TUNE
+#endif // TUNE
+constexpr u32 MATVEC_THREADS = MVT, MOST_DEPTH = 4;
+
+// The token in shared memory, padded to whole chunks: F16 in the order of the right operand, the sum of
+// each step, and a power of two for each slab.
+struct Token {
+    u8* halves;
+    float *sums, *scales, *squares;
+
+    DEVICE Token(u8*& free, u32 slabs) {
+        halves = free;
+        sums = (float*)(halves + 128 * slabs);
+        scales = sums + 4 * slabs;
+        squares = scales + slabs;
+        free = (u8*)(squares + 16);
+    }
+
+    DEVICE void stage(const Product& p, u32 slabs) {
+        float own_squares = 0;
+        for (u32 step = threadIdx.x; step - lane_id() < 4 * slabs; step += blockDim.x) {
+            Inputs inputs(p, 0, step);
+            Range range(over_lanes<Most, 1, 4>(inputs.largest));
+            own_squares += inputs.squares;
+            if (step >= 4 * slabs) continue;
+            float sum = 0;
+            UNROLL for (int t = 0; t < 4; t++) {
+                uint2 four = {inputs.pair(4 * t, range), inputs.pair(4 * t + 2, range)};
+                *(uint2*)(halves + step / 2 * 64 + 16 * t + step % 2 * 8) = four;
+                sum += (unpack(four.x).x + unpack(four.x).y) + (unpack(four.y).x + unpack(four.y).y);
+            }
+            sums[step] = sum;
+            if (step % 4 == 0) scales[step / 4] = range.from_half;
+        }
+        if (p.gain) own_squares = over_lanes<Sum>(own_squares);
+        if (lane_id() == 0) squares[threadIdx.x / 32] = own_squares;
+    }
+};
+
+// What a warp takes at a time: a chunk, or one slab of F16.
+template <Format F> struct Piece {
+    static constexpr Layout L = layout_of(F);
+    static constexpr int SLABS = F == HALF ? 1 : CHUNK_SLABS, BYTES = L.header_bytes + SLABS * L.slab_bytes();
+
+    Scales<F> scales;
+    Slab<F> slabs[SLABS];
+
+    DEVICE Piece(const u8* bytes) : scales(bytes, lane_id()) {
+        UNROLL for (int i = 0; i < SLABS; i++) slabs[i].load(bytes + L.header_bytes + i * L.slab_bytes(), lane_id());
+    }
+
+    // Adds the piece's products to the sums of two rows, each of which is spread over four lanes.
+    DEVICE void multiply(const Token& token, u32 index, float (&sums)[2]) const {
+        u32 t = lane_id() % 4, own_slab = F == HALF ? index : index * SLABS + t;
+        uint4 x = ((const uint4*)token.halves)[index * 8 * SLABS + lane_id() % (8 * SLABS)];
+        constexpr int GROUPS = F == HALF ? 2 : L.groups, STEPS = 4 / GROUPS;
+        float dots[2][GROUPS] = {};
+        UNROLL for (int slab = 0; slab < SLABS; slab++) {
+            float is_own = t == slab;
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                float c[4] = {};
+                UNROLL for (int step = group * STEPS; step < (group + 1) * STEPS; step++) {
+                    u32 a[4];
+                    slabs[slab].template levels<false>(step, a);
+                    mma(c, a, step % 2 ? x.z : x.x, step % 2 ? x.w : x.y);
+                }
+                UNROLL for (int row = 0; row < 2; row++) dots[row][group] += is_own * c[2 * row + group * STEPS / 2];
+            }
+        }
+        float4 of_step = ((const float4*)token.sums)[own_slab];
+        float x_sums[4] = {of_step.x, of_step.y, of_step.z, of_step.w};
+        if (GROUPS == 2) x_sums[0] += x_sums[1], x_sums[1] = x_sums[2] + x_sums[3];
+        UNROLL for (int row = 0; row < 2; row++) {
+            float sum = 0;
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                float dot = dots[row][group] * Slab<F>::per_level(row);
+                if constexpr (L.centre != 0) dot -= L.centre * x_sums[group];
+                if constexpr (F == HALF) sum += dot;
+                else sum += scales.scale[row][group] * dot;
+                if constexpr (Scales<F>::HAS_OFFSET) sum -= scales.offset[row][group] * x_sums[group];
+            }
+            sums[row] += sum * token.scales[own_slab];
+        }
+    }
+};
+
+// A block's work: lines of pieces. A line is a tile; a gate's tiles alternate with its partner's.
+struct Lines {
+    const Product& p;
+    const Part& part;
+    u32 gated, first_tile, count, pieces, per_warp;
+
+    DEVICE Lines(const Product& p) : p(p), part(p.part_of(blockIdx.x)), gated(p.activation != NO_ACTIVATION) {
+        first_tile = (blockIdx.x - part.first_block) * p.block_tiles;
+        count = min(p.block_tiles, part.tile_count() - first_tile) << gated;
+        pieces = div_ceil(p.cols, part.format == HALF ? SLAB_COLS : CHUNK_SLABS * SLAB_COLS);
+        per_warp = div_ceil(count * pieces, blockDim.x / 32);
+    }
+
+    DEVICE const u8* start(u32 line) const {
+        return (line & gated ? p.parts[1].tiles : part.tiles) + u64(first_tile + (line >> gated)) * part.tile_bytes;
+    }
+
+    // Each warp leaves its part of a line's sums at the sum of their two numbers.
+    DEVICE float sum(const float* partial, u32 line, u32 row) const {
+        float sum = 0;
+        UNROLL for (u32 warp = 0; warp < MATVEC_THREADS / 32; warp++) {
+            bool took_part = (warp + 1) * per_warp > line * pieces && warp * per_warp < (line + 1) * pieces;
+            sum += took_part ? partial[(line + warp) * TILE_ROWS + row] : 0;
+        }
+        return sum;
+    }
+};
+
+DEVICE void await_oldest(u32 depth) {
+    static_assert(MOST_DEPTH == 4);
+    if (depth == 1) await_copies<0>();
+    else if (depth == 2) await_copies<1>();
+    else if (depth == 3) await_copies<2>();
+    else await_copies<3>();
+    __syncwarp();
+}
+
+// A warp's way through its pieces, with the copies `depth` pieces ahead of the arithmetic. The copies
+// start first; `await_token` then does all that depends on the kernel before.
+template <Format F, class Await>
+DEVICE void stream(const Lines& lines, const Token& token, float* partial, u8* rings, Await await_token) {
+    constexpr int BYTES = Piece<F>::BYTES;
+    u32 warp = warp_id(), depth = lines.p.depth, first = warp * lines.per_warp, total = lines.count * lines.pieces;
+    u32 line = first / lines.pieces, piece = first % lines.pieces;
+    u32 count = first < total ? min(lines.per_warp, total - first) : 0;
+    u8* ring = rings + warp * depth * BYTES;
+
+    const u8* next = lines.start(line) + piece * BYTES;
+    u32 next_line = line, next_piece = piece;
+    auto fetch = [&](u32 slot, bool exists) {
+        if (exists) {
+            fetch_weights<BYTES, true>(ring + slot * BYTES, next);
+            next += BYTES;
+            if (++next_piece == lines.pieces) next_piece = 0, next = lines.start(++next_line);
+        }
+        commit_copies();
+    };
+    _Pragma("unroll 1") for (u32 slot = 0; slot < depth; slot++) fetch(slot, slot < count);
+    await_token();
+
+    float sums[2] = {};
+    for (u32 slot = 0; count > 0; slot = slot + 1 == depth ? 0 : slot + 1) {
+        await_oldest(depth);
+        Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(line) + piece * BYTES);
+        __syncwarp();
+        fetch(slot, depth < count);
+        own.multiply(token, piece, sums);
+        count--;
+        if (++piece < lines.pieces && count > 0) continue;
+        float2 both = {over_lanes<Sum, 1, 4>(sums[0]), over_lanes<Sum, 1, 4>(sums[1])};
+        if (lane_id() % 4 == 0) ((float2*)(partial + (line + warp) * TILE_ROWS))[lane_id() / 4] = both;
+        sums[0] = sums[1] = 0, piece = 0, line++;
+    }
+}
+
+// What a row needs besides its sums. The block's first rows have theirs in shared memory before the sums
+// are done, so that no trip to memory follows the last product.
+struct Extras {
+    Finish own, partner;
+    float residual;
+
+    DEVICE Extras(const Lines& lines, u32 row)
+        : own(lines.part, row), partner((&lines.part)[lines.gated], row),
+          residual(lines.p.residual && row < lines.part.rows ? lines.p.residual[row] : 0) {}
+};
+
+constexpr u32 EARLY_ROWS = 128;
+
+KERNEL __launch_bounds__(MATVEC_THREADS, 2) matvec(PARAMETERS Product p) {
+    if (!(p.tune & 1)) // TUNE
+    admit_next_kernel();
+    const Lines lines(p);
+    const Part& part = lines.part;
+    u32 warps = blockDim.x / 32, slabs = div_ceil(p.cols, CHUNK_SLABS * SLAB_COLS) * CHUNK_SLABS;
+    u32 first_row = lines.first_tile * TILE_ROWS, rows = min(part.rows - first_row, p.block_tiles * TILE_ROWS);
+    Extras* early = (Extras*)dynamic_shared;
+    u8* free = (u8*)(early + EARLY_ROWS);
+    Token token(free, slabs);
+    float* partial = (float*)free;
+    free += ((p.block_tiles << lines.gated) + warps) * TILE_ROWS * sizeof(float);
+
+    // The last threads have the least of the token to stage.
+    u32 from_end = blockDim.x - 1 - threadIdx.x;
+    for (u32 col = 8 * threadIdx.x; p.gain && col < p.cols; col += 8 * blockDim.x) prefetch(p.gain + col);
+    for (u32 i = 0; from_end < rows && i <= lines.gated; i++) {
+        if ((&part)[i].row_scales) prefetch((&part)[i].row_scales + first_row + from_end);
+        if ((&part)[i].bias) prefetch((&part)[i].bias + first_row + from_end);
+    }
+    for_format(part.format, [&](auto is) {
+        stream<is.FORMAT>(lines, token, partial, free, [&] {
+            await_inputs();
+            if (from_end < min(rows, EARLY_ROWS)) early[from_end] = Extras(lines, first_row + from_end);
+            token.stage(p, slabs);
+            __syncthreads();
+            if (p.tune & 1) admit_next_kernel(); // TUNE
+        });
+    });
+
+    float factor = p.gain ? p.norm_factor(over_lanes<Sum>(lane_id() < warps ? token.squares[lane_id()] : 0)) : 1;
+    __syncthreads();
+    for (u32 row = threadIdx.x; row < rows; row += blockDim.x) {
+        Extras extras = row < min(blockDim.x, EARLY_ROWS) ? early[row] : Extras(lines, first_row + row);
+        u32 line = row / TILE_ROWS << lines.gated;
+        float value = extras.own.of(lines.sum(partial, line, row % TILE_ROWS), factor);
+        if (lines.gated) {
+            value = activate(p.activation, value) * extras.partner.of(lines.sum(partial, line + 1, row % TILE_ROWS), factor);
+        }
+        part.output[first_row + row] = value + extras.residual;
+    }
+}

@@ -1,0 +1,51 @@
+// A step as the core crate's `batch` module lays it out, with its length in the header.
+//
+// A replayed graph may launch more blocks than the step has rows. Those repeat the last row, or do nothing.
+#pragma once
+
+#include "ptx.cuh"
+
+constexpr u32 PAGE_TOKENS = 64, SAMPLED = 1u << 31;
+
+struct __align__(16) Row {
+    u32 token, position;
+    u32 tables, table_length;  // Its sequence's page tables, end to end.
+};
+
+// Up to 64 rows of one sequence, and the rows of that whole sequence.
+struct __align__(16) Span {
+    u32 row, count, sequence_row, sequence_end;
+
+    DEVICE bool is_one_token() const { return sequence_end - sequence_row == 1; }
+};
+
+struct __align__(16) Wanted {
+    u32 row, top_k, noise_key[2];
+    float temperature, top_p, min_p, repeat_penalty;
+    u32 penalties, penalty_count, mask, sequence_end;  // A mask at 0 allows every token.
+};
+
+struct __align__(16) Step {
+    u32 tokens, outputs, wanted_entry, span_entry;
+    u32 spans, segments_at, words, unused;
+
+    DEVICE const u32* at(u32 word) const { return &tokens + word; }
+    DEVICE Row row(u32 index) const { return ((const Row*)(this + 1))[min(index, tokens - 1)]; }
+    DEVICE u32 segment(u32 index) const { return at(segments_at)[min(index, tokens - 1)]; }
+    DEVICE Span span(u32 index) const { return ((const Span*)at(4 * span_entry))[index]; }
+    DEVICE Wanted wanted(u32 index) const { return ((const Wanted*)at(4 * wanted_entry))[min(index, outputs - 1)]; }
+};
+
+struct Fetch {
+    const uint4* from;
+    uint4* to;
+};
+
+// Copies the step from the host's memory, which in a graph is quicker than the copy engine. The first
+// 16 bytes of each thread are asked for together with the length.
+KERNEL fetch_step(PARAMETERS Fetch p) {
+    u32 at = blockIdx.x * blockDim.x + threadIdx.x;
+    uint4 first = blockIdx.x == 0 ? __ldcv(p.from + at) : uint4{};
+    u32 end = div_ceil(__ldcv(&((const Step*)p.from)->words), 4);
+    for (; at < end; at += gridDim.x * blockDim.x) p.to[at] = at < blockDim.x ? first : __ldcv(p.from + at);
+}

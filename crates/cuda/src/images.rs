@@ -1,0 +1,183 @@
+//! The kernels as they are embedded: compiled ahead for each generation of card, and compressed.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::{env, fs};
+
+use ruzstd::decoding::StreamingDecoder;
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::nvrtc;
+
+/// Names an image to run in place of the card's own, so that a new card can test an old one's kernels.
+const IMAGE_VARIABLE: &str = "SUREFOOT_CUDA_IMAGE";
+
+/// Names a folder of kernel sources to compile when the device is opened, for tuning.
+const SOURCES_VARIABLE: &str = "SUREFOOT_CUDA_SOURCES";
+
+/// The instructions and the shared memory that an image's kernels count on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Generation {
+    /// No asynchronous copies, and 64 KB.
+    Turing,
+    /// Asynchronous copies, and the 99 KB that every later card has.
+    Ampere,
+    /// Warpgroup products, bulk copies, and 227 KB.
+    Hopper,
+}
+
+/// The kernels for one kind of card.
+#[derive(Debug)]
+pub struct Image {
+    /// The compiler's name for its target: `sm_` for machine code, `compute_` for PTX.
+    pub name: &'static str,
+    capability: [usize; 2],
+    pub(crate) generation: Generation,
+    compressed: &'static [u8],
+}
+
+macro_rules! image {
+    ($name:literal, $capability:expr, $generation:ident) => {
+        Image {
+            name: $name,
+            capability: $capability,
+            generation: Generation::$generation,
+            compressed: include_bytes!(concat!("../compiled/", $name, ".zst")),
+        }
+    };
+}
+
+/// Every image. A card gets the first that it can run.
+pub static IMAGES: [Image; 7] = [
+    image!("sm_120", [12, 0], Ampere),
+    image!("sm_100", [10, 0], Ampere),
+    image!("sm_90a", [9, 0], Hopper),
+    image!("sm_80", [8, 0], Ampere),
+    image!("sm_75", [7, 5], Turing),
+    image!("compute_80", [8, 0], Ampere),
+    image!("compute_75", [7, 5], Turing),
+];
+
+impl Image {
+    pub(crate) fn is_ptx(&self) -> bool {
+        self.name.starts_with("compute_")
+    }
+
+    /// Machine code runs within its major version; the driver compiles PTX for any later card.
+    fn runs_on(&self, capability: [usize; 2]) -> bool {
+        self.capability <= capability && (self.is_ptx() || self.capability[0] == capability[0])
+    }
+
+    fn best(capability: [usize; 2], named: Option<&str>, id: &str) -> Result<&'static Self> {
+        let mut usable = IMAGES.iter().filter(|image| image.runs_on(capability));
+        let names: Vec<_> = usable.clone().map(|image| image.name).collect();
+        usable.find(|image| named.is_none_or(|name| name == image.name)).ok_or_else(|| {
+            let (why, fix) = match named.filter(|_| !names.is_empty()) {
+                Some(name) => (
+                    format!("{IMAGE_VARIABLE} is {name:?}"),
+                    format!("Unset it, or name one of {}.", names.join(", ")),
+                ),
+                None => (
+                    format!(
+                        "it has compute capability {}.{}, and the kernels need 7.5",
+                        capability[0], capability[1]
+                    ),
+                    "Use --device vulkan.".to_owned(),
+                ),
+            };
+            Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix)
+        })
+    }
+
+    pub(crate) fn choose(capability: [usize; 2], id: &str) -> Result<&'static Self> {
+        Self::best(capability, env::var(IMAGE_VARIABLE).ok().filter(|name| !name.is_empty()).as_deref(), id)
+    }
+
+    /// The name that the user sees.
+    pub(crate) fn label(&self) -> &'static str {
+        self.name.trim_end_matches('a')
+    }
+
+    /// Whether its kernels wait for their inputs themselves, and so may be started early.
+    pub(crate) fn awaits_inputs(&self) -> bool {
+        self.capability >= [9, 0]
+    }
+
+    fn embedded(&self) -> Result<Vec<u8>> {
+        let mut code = vec![];
+        StreamingDecoder::new(self.compressed)
+            .map_err(io::Error::other)
+            .and_then(|mut decoder| decoder.read_to_end(&mut code))
+            .map_err(|error| {
+                Error::internal(format!("cannot unpack the {} kernels", self.name), error.to_string())
+            })?;
+        Ok(code)
+    }
+
+    /// A cubin, or PTX that ends in a zero.
+    pub(crate) fn code(&self) -> Result<Vec<u8>> {
+        if let Ok(path) = env::var("K_CUBIN") {
+            return Ok(fs::read(path).unwrap());
+        } // TUNE
+        match env::var_os(SOURCES_VARIABLE) {
+            Some(sources) => nvrtc::compile(sources.as_ref(), self),
+            None => self.embedded(),
+        }
+    }
+}
+
+/// A hash of the sources and the compiler's options, by which stale images are noticed.
+pub fn fingerprint(sources: &Path) -> io::Result<String> {
+    let mut paths = fs::read_dir(sources)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    let mut text = nvrtc::OPTIONS.concat().into_bytes();
+    for path in paths {
+        text.extend(fs::read(path)?);
+    }
+    // FNV-1a, which no release of Rust can change. A checkout on Windows may have other line ends.
+    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    Ok(format!("{:016x}", text.iter().filter(|&&byte| byte != b'\r').fold(0xcbf2_9ce4_8422_2325, mix)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn images_are_fresh_and_small() {
+        let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
+        let (now, compiled) = (fingerprint(&sources).unwrap(), include_str!("../compiled/fingerprints"));
+        for image in &IMAGES {
+            let line = format!("{} {now}", image.name);
+            assert!(
+                compiled.lines().any(|made| made == line),
+                "{} is stale: run `cargo xtask kernels`",
+                image.name
+            );
+            let code = image.embedded().unwrap();
+            assert!(if image.is_ptx() { code.ends_with(b"\0") } else { code.starts_with(b"\x7fELF") });
+        }
+        assert!(IMAGES.iter().map(|image| image.compressed.len()).sum::<usize>() < 15_000_000);
+    }
+
+    #[test]
+    fn each_card_gets_code_that_it_can_run() {
+        let cards = [
+            ([7, 5], "sm_75"),
+            ([8, 0], "sm_80"),
+            ([8, 9], "sm_80"),
+            ([9, 0], "sm_90a"),
+            ([10, 3], "sm_100"),
+            ([11, 0], "compute_80"),
+            ([12, 1], "sm_120"),
+            ([13, 0], "compute_80"),
+        ];
+        for (capability, name) in cards {
+            assert_eq!(Image::best(capability, None, "cuda:0").unwrap().name, name);
+        }
+        assert_eq!(Image::best([9, 0], Some("compute_75"), "cuda:0").unwrap().name, "compute_75");
+        let refusal = |capability, named| Image::best(capability, named, "cuda:0").unwrap_err().to_string();
+        assert!(refusal([7, 0], None).contains("compute capability 7.0"));
+        assert!(refusal([9, 0], Some("sm_75")).contains("one of sm_90a, compute_80, compute_75"));
+    }
+}

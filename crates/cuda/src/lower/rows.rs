@@ -1,0 +1,180 @@
+//! Launches of `kernels/rows.cu`.
+
+use bytemuck::{Pod, Zeroable};
+use surefoot_core::{Activation, HeadTransform, Index, Norm, NormKind, Pooling, Rope, Value, WeightId};
+
+use super::attention::Transform;
+use super::{Lowering, activation_number};
+use crate::launch::{Kernel, Launch, threads_for};
+use crate::matrix::{Sections, Tiles};
+use crate::memory::Address;
+
+const THREADS: usize = 256;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Embed {
+    step: Address,
+    sampled: Address,
+    tiles: Address,
+    row_scales: Address,
+    remainders: Address,
+    output: Address,
+    format: u32,
+    tile_bytes: u32,
+    cols: u32,
+    vocabulary: u32,
+    index: u32,
+    scale: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Normalize {
+    input: Address,
+    gain: Address,
+    bias: Address,
+    output: Address,
+    length: u32,
+    centred: u32,
+    epsilon: f32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Rotate {
+    step: Address,
+    input: Address,
+    output: Address,
+    transform: Transform,
+    width: u32,
+    head_dim: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Map {
+    inputs: [Address; 2],
+    output: Address,
+    count: u64,
+    activation: u32,
+    multiplies: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Pool {
+    step: Address,
+    input: Address,
+    output: Address,
+    width: u32,
+    pooling: u32,
+}
+
+impl Lowering<'_> {
+    pub(super) fn embed(&mut self, weight: WeightId, index: Index, scale: f32, output: Value) {
+        let (bound, tiles, (rows, cols)) =
+            (self.bound, Tiles::of(self.graph.weight(weight)), self.size(output));
+        let sections = Sections::of(&tiles, bound.table(weight), 0);
+        let embed = Embed {
+            step: bound.workspace.step,
+            sampled: bound.workspace.sampled,
+            tiles: sections.tiles,
+            row_scales: sections.row_scales,
+            remainders: sections.remainders,
+            output: bound.value(output),
+            format: tiles.stored_format(),
+            tile_bytes: tiles.tile_bytes() as u32,
+            cols: cols as u32,
+            vocabulary: self.graph.vocabulary() as u32,
+            index: match index {
+                Index::Token => 0,
+                Index::Position => 1,
+                Index::Segment => 2,
+            },
+            scale,
+        };
+        self.push(Launch::new(
+            Kernel::Plain("embed"),
+            [rows, 1, 1],
+            threads_for(4 * tiles.slabs).min(THREADS),
+            &embed,
+        ));
+    }
+
+    pub(super) fn normalize(&mut self, input: Value, norm: &Norm, output: Address) {
+        let (bound, length, (rows, width)) =
+            (self.bound, self.graph.weight(norm.gain).cols, self.size(input));
+        let normalize = Normalize {
+            input: bound.value(input),
+            gain: bound.table(norm.gain),
+            bias: bound.table(norm.bias),
+            output,
+            length: length as u32,
+            centred: (norm.kind == NormKind::Layer).into(),
+            epsilon: norm.epsilon,
+            padding: 0,
+        };
+        // With few runs, the time is that of one thread's loads.
+        let runs = rows * width / length;
+        let threads = threads_for(if runs < bound.hardware.multiprocessors { length } else { length / 4 });
+        self.push(Launch::new(Kernel::Plain("normalize"), [runs, 1, 1], threads, &normalize));
+    }
+
+    pub(super) fn rotate(&mut self, input: Value, rope: Rope, output: Value) {
+        let (bound, (rows, width)) = (self.bound, self.size(input));
+        let rotate = Rotate {
+            step: bound.workspace.step,
+            input: bound.value(input),
+            output: bound.value(output),
+            transform: self.transform(&HeadTransform { norm: None, rope: Some(rope) }),
+            width: width as u32,
+            head_dim: rope.head_dim as u32,
+        };
+        self.push(Launch::new(Kernel::Plain("rotate"), [rows, 1, 1], threads_for(width), &rotate));
+    }
+
+    fn map(&mut self, map: Map, output: Value) {
+        let (rows, width) = self.size(output);
+        let map = Map { output: self.bound.value(output), count: (rows * width) as u64, ..map };
+        self.push(Launch::new(
+            Kernel::Plain("map"),
+            [(rows * width).div_ceil(4 * THREADS), 1, 1],
+            THREADS,
+            &map,
+        ));
+    }
+
+    pub(super) fn activate(&mut self, input: Value, activation: Activation, output: Value) {
+        let (inputs, activation) = ([self.bound.value(input), 0], activation_number(Some(activation)));
+        self.map(Map { inputs, activation, ..Map::default() }, output);
+    }
+
+    pub(super) fn combine(&mut self, inputs: [Value; 2], multiplies: bool, output: Value) {
+        let inputs = inputs.map(|input| self.bound.value(input));
+        self.map(Map { inputs, multiplies: multiplies.into(), ..Map::default() }, output);
+    }
+
+    /// Without pooling, it selects the wanted rows.
+    pub(super) fn pool(&mut self, input: Value, pooling: Option<Pooling>, output: Value) {
+        let (bound, (rows, width)) = (self.bound, self.size(output));
+        let pool = Pool {
+            step: bound.workspace.step,
+            input: bound.value(input),
+            output: bound.value(output),
+            width: width as u32,
+            pooling: match pooling {
+                None => 0,
+                Some(Pooling::Mean) => 1,
+                Some(Pooling::Max) => 2,
+            },
+        };
+        self.push(Launch::new(
+            Kernel::Plain("pool"),
+            [rows, width.div_ceil(THREADS).min(64), 1],
+            THREADS,
+            &pool,
+        ));
+    }
+}
