@@ -98,12 +98,15 @@ impl ModelBuilder {
     /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
     pub fn load(mut self) -> Result<Model> {
         self.options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
-        let name = self.name.to_str().ok_or_else(|| {
-            let what = format!("cannot open {}", self.name.display());
-            Error::new(ErrorKind::Model, what, "its name is not Unicode", "Rename it, or link to it.")
-        })?;
-        surefoot_engine::load(name, &self.options).map(Model::new)
+        surefoot_engine::load(unicode(&self.name)?, &self.options).map(Model::new)
     }
+}
+
+pub(crate) fn unicode(name: &Path) -> Result<&str> {
+    name.to_str().ok_or_else(|| {
+        let what = format!("cannot open {}", name.display());
+        Error::new(ErrorKind::Model, what, "its name is not Unicode", "Rename it, or link to it.")
+    })
 }
 
 impl fmt::Debug for ModelBuilder {
@@ -114,7 +117,7 @@ impl fmt::Debug for ModelBuilder {
 
 /// How far a download, or the move of weights to the device, has come.
 #[derive(Clone, Copy, Debug)]
-pub struct Progress<'a>(surefoot_engine::Progress<'a>);
+pub struct Progress<'a>(pub(crate) surefoot_engine::Progress<'a>);
 
 impl Progress<'_> {
     /// The file that is being downloaded. `None` while weights move to the device.

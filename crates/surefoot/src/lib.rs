@@ -27,12 +27,14 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod encoders;
 mod model;
 mod options;
 mod prompt;
 mod reply;
 
 pub use builder::{ModelBuilder, Progress};
+pub use encoders::{EmbedOptions, Embedder, Embeddings, EncoderBuilder, Ranked, Reranker, Token, TokenCount};
 pub use model::{ActiveDevice, Model};
 pub use options::Options;
 #[cfg(feature = "templates")]

@@ -117,7 +117,7 @@ impl fmt::Debug for Model {
 
 /// The device that a [`Model`] runs on.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ActiveDevice(surefoot_core::DeviceInfo);
+pub struct ActiveDevice(pub(crate) surefoot_core::DeviceInfo);
 
 impl ActiveDevice {
     /// The route by which it is reached: `cpu`, `cuda:0`, `vulkan:1`.

@@ -12,7 +12,7 @@ use super::{Body, Conventions, Embedding, Lexicon, Pooling, Task};
 use crate::config::Settings;
 use crate::gguf::Gguf;
 use crate::source::quoted;
-use crate::spec::unsupported;
+use crate::spec::{unsupported, unsupported_setting};
 use crate::tensor::Extent;
 use crate::{Checkpoint, Family, Spec};
 
@@ -103,6 +103,9 @@ fn from_transformers(mut files: Files, extent: Extent) -> Result<Embedding> {
         Body::Encoder(Box::new(encoder))
     } else {
         check_decoder(&name, kind, task)?;
+        if config.flag("is_causal")? == Some(false) {
+            return Err(unsupported_setting(CONFIG, "is_causal"));
+        }
         // With no output matrix to find, it is as good as tied.
         let spec =
             Spec { tied: true, ..Spec::from_config(files.text(CONFIG)?.unwrap_or_default().as_bytes())? };

@@ -2,6 +2,8 @@
 
 #[path = "../../examples/ask.rs"]
 mod ask;
+mod embedding;
+mod embedding_files;
 mod loading;
 mod replies;
 mod tiny;

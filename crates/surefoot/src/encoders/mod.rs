@@ -1,0 +1,150 @@
+//! Models that read a text as a whole: embedding models and cross-encoders.
+
+mod builder;
+mod options;
+mod results;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use surefoot_engine::{Encoder, Input};
+
+pub use self::builder::EncoderBuilder;
+pub use self::options::EmbedOptions;
+pub use self::results::{Embeddings, Ranked, Token, TokenCount};
+use crate::{ActiveDevice, PassedOver, Problem, Result};
+
+macro_rules! encoder {
+    ($(#[$doc:meta])* $name:ident, $task:ident) => {
+        $(#[$doc])*
+        ///
+        /// Any number of threads may use it at once, and their texts are computed together. Clones
+        /// share the model, whose memory is freed when the last of them is dropped.
+        #[derive(Clone)]
+        pub struct $name {
+            inner: Arc<Encoder>,
+            device: ActiveDevice,
+        }
+
+        impl EncoderBuilder<$name> {
+            /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+            pub fn load(self) -> Result<$name> {
+                let inner = Arc::new(self.load_for(surefoot_models::Task::$task)?);
+                Ok($name { device: ActiveDevice(inner.device().backend().describe()), inner })
+            }
+        }
+
+        impl $name {
+            /// Loads a model with the default settings. See [`builder`](Self::builder).
+            pub fn load(name: impl AsRef<Path>) -> Result<Self> {
+                Self::builder(name).load()
+            }
+
+            /// Starts to load a Hugging Face id (`owner/name`, or `owner/name@REVISION` to pin it), a
+            /// folder, a GGUF file, or `ollama:NAME:TAG`.
+            pub fn builder(name: impl AsRef<Path>) -> EncoderBuilder<Self> {
+                EncoderBuilder::named(name.as_ref())
+            }
+
+            /// Starts to load a model from the contents of its files, each with its path in the
+            /// model's folder, such as `1_Pooling/config.json`. A GGUF file comes alone, under any name.
+            pub fn from_files(
+                files: impl IntoIterator<Item = (impl Into<String>, impl Into<Vec<u8>>)>,
+            ) -> EncoderBuilder<Self> {
+                EncoderBuilder::of_files(files.into_iter().map(|(path, bytes)| (path.into(), bytes.into())))
+            }
+
+            /// The device that computes all of it.
+            pub fn device(&self) -> &ActiveDevice {
+                &self.device
+            }
+
+            /// The devices that would have been preferred, each with the reason that it is not used.
+            pub fn passed_over(&self) -> &[PassedOver] {
+                self.inner.device().passed_over()
+            }
+
+            /// All that loading warned of, the devices that were passed over included.
+            pub fn warnings(&self) -> &[Problem] {
+                self.inner.warnings()
+            }
+
+            /// The most tokens of one input, with its prompt and the special tokens.
+            pub fn max_tokens(&self) -> usize {
+                self.inner.max_tokens()
+            }
+
+            /// The name and the text of each of the model's prompts.
+            pub fn prompts(&self) -> impl Iterator<Item = (&str, &str)> {
+                self.inner.conventions().prompts.iter().map(|(name, text)| (name.as_str(), text.as_str()))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($name))
+                    .field("device", &self.device.id())
+                    .field("max_tokens", &self.max_tokens())
+                    .finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+encoder!(
+    /// An embedding model on a device. It gives the vectors that sentence-transformers gives.
+    ///
+    /// ```no_run
+    /// use surefoot::{EmbedOptions, Embedder};
+    ///
+    /// let model = Embedder::load("sentence-transformers/all-MiniLM-L6-v2")?;
+    /// let vectors = model.embed(&["A cat sleeps.", "Un chat dort."], &EmbedOptions::new())?;
+    /// assert_eq!(vectors[1].len(), model.dimensions());
+    /// # Ok::<(), surefoot::Error>(())
+    /// ```
+    Embedder,
+    Embed
+);
+
+encoder!(
+    /// A cross-encoder on a device. It scores how well texts answer a query.
+    Reranker,
+    Rerank
+);
+
+impl Embedder {
+    /// Values in a vector, unless [`EmbedOptions::dimensions`] says otherwise.
+    pub fn dimensions(&self) -> usize {
+        self.inner.dimensions()
+    }
+
+    /// A vector for each text, in their order. Many texts in one call are faster than one at a time.
+    pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Embeddings> {
+        let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text.as_ref())).collect();
+        self.inner.embed(&inputs, &options.0).map(Embeddings)
+    }
+
+    /// Every token of `text` with the prompt of `options` and the special tokens, however many there
+    /// are. Use it to count tokens, or to find where to split a text.
+    pub fn tokenize(&self, text: &str, options: &EmbedOptions) -> Result<Vec<Token>> {
+        let encoded = self.inner.tokenize(text, &options.0.prompt)?;
+        Ok(encoded.ids.into_iter().zip(encoded.offsets).map(|(id, range)| Token { id, range }).collect())
+    }
+}
+
+impl Reranker {
+    /// Scores each text, and gives the best first. Texts with equal scores keep their order.
+    pub fn rerank(
+        &self,
+        query: &str,
+        texts: &[impl AsRef<str>],
+        options: &EmbedOptions,
+    ) -> Result<Vec<Ranked>> {
+        let texts: Vec<_> = texts.iter().map(AsRef::as_ref).collect();
+        let ranking = self.inner.rerank(query, &texts, &options.0)?;
+        let with_count =
+            |ranked: &surefoot_engine::Ranked| Ranked(*ranked, TokenCount(ranking.counts[ranked.index]));
+        Ok(ranking.results.iter().map(with_count).collect())
+    }
+}
