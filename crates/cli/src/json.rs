@@ -7,13 +7,20 @@ use crate::console;
 
 /// Prints the command's one document.
 pub fn print(document: &Value) -> Result<()> {
-    let text = document.to_string();
-    // JSON lets DEL and the C1 controls stand unescaped, but a terminal acts on them.
+    console::println(inert(&document.to_string()))
+}
+
+/// The same JSON with DEL and the C1 controls escaped. JSON lets them stand, but a terminal acts on them.
+pub fn inert(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() { escaped += &format!("\\u{:04x}", c as u32) } else { escaped.push(c) }
+        if c.is_control() && !c.is_ascii_whitespace() {
+            escaped += &format!("\\u{:04x}", c as u32)
+        } else {
+            escaped.push(c)
+        }
     }
-    console::println(escaped)
+    escaped
 }
 
 pub fn device(device: &DeviceInfo) -> Value {

@@ -54,11 +54,15 @@ pub fn announce(opened: &Opened, more: &str) {
 }
 
 /// Prints `document` with the device that made it, and those that were passed over.
-pub fn print_json(opened: &Opened, mut document: Value) -> Result<()> {
+pub fn print_json(opened: &Opened, document: Value) -> Result<()> {
+    json::print(&with_device(opened, document))
+}
+
+pub fn with_device(opened: &Opened, mut document: Value) -> Value {
     let passed_over = opened.passed_over().iter();
     document["device"] = json::device(&opened.backend().describe());
     document["passed_over"] = passed_over
         .map(|passed| json!({ "id": passed.id(), "problem": json::problem(passed.problem()) }))
         .collect();
-    json::print(&document)
+    document
 }

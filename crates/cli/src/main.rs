@@ -7,14 +7,18 @@ mod args;
 mod chat;
 mod commands;
 mod console;
+mod encoder;
 mod interrupt;
 mod json;
 mod loading;
 mod logging;
+mod npy;
 mod output_file;
 mod piped;
 mod progress;
 mod reply;
+mod table;
+mod vectors;
 
 use std::process::ExitCode;
 

@@ -8,8 +8,8 @@ use surefoot_core::Result;
 use surefoot_engine::{Sizing, Text};
 
 use crate::args::{JsonArg, ModelArgs};
-use crate::loading;
 use crate::output_file::OutputFile;
+use crate::{loading, npy};
 
 /// Write the float32 logits that follow each token, as a NumPy file
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ impl Logits {
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
         let sizing = Sizing { context: self.context.or(Some(rows)), scored_rows: step, ..Sizing::default() };
         let model = self.model.load(sizing, Text::None)?;
-        file.append(&npy_header(rows, model.width()))?;
+        file.append(&npy::header(rows, model.width()))?;
         model.logits(&self.tokens, 0, step, |logits| {
             logits.iter().try_for_each(|logit| file.append(&logit.to_le_bytes()))
         })?;
@@ -54,12 +54,4 @@ impl Logits {
         let document = json!({ "output": self.output.to_string_lossy(), "shape": [rows, model.width()] });
         loading::print_json(model.device(), document)
     }
-}
-
-/// Version 1.0 of the format: a magic string, a length, and a dictionary padded to 64 bytes.
-fn npy_header(rows: usize, columns: usize) -> Vec<u8> {
-    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
-    let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
-    let len = (MAGIC.len() + 2 + fields.len() + 1).next_multiple_of(64) - MAGIC.len() - 2;
-    [MAGIC, &(len as u16).to_le_bytes(), format!("{fields:width$}\n", width = len - 1).as_bytes()].concat()
 }

@@ -1,10 +1,12 @@
 //! The commands. Each is a struct of arguments with a `run` method, in a file of its own.
 
 mod bench;
+mod embed;
 mod logits;
 mod models;
 mod perplexity;
 mod quantize;
+mod rerank;
 mod run;
 mod tokenize;
 mod verify;
@@ -31,6 +33,8 @@ macro_rules! commands {
 
 commands! {
     Run(run::Run),
+    Embed(embed::Embed),
+    Rerank(rerank::Rerank),
     Models(models::Models),
     Verify(verify::Verify),
     Bench(bench::Bench),

@@ -1,6 +1,7 @@
 //! The command line, as a user or a script meets it.
 
 mod bad_input;
+mod embedding;
 mod measuring;
 mod run;
 #[path = "../../../surefoot/tests/library/tiny.rs"]

@@ -1,6 +1,6 @@
 """Writes fixtures/embedding: tiny random models, and what sentence-transformers gives for them.
 
-Needs torch, sentence-transformers and gguf.
+Needs torch, sentence-transformers, gguf and pyarrow.
 """
 
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import pyarrow.parquet
 import torch
 import transformers
 from safetensors.numpy import load_file
@@ -48,13 +49,17 @@ def save(folder: Path, model: Any, words: Any, typed: bool = False, **settings: 
             weight.normal_(float(is_gain), spread)
     model.save_pretrained(folder)
     inputs = ["input_ids", "attention_mask"] + ["token_type_ids"] * typed
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=inputs, **settings)
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, model_input_names=inputs, **settings
+    )
     wrapped.save_pretrained(folder)
     return str(folder)
 
 
 def bert(folder: Path, kind: Any, words: Any, **config: Any) -> str:
-    config = transformers.BertConfig(vocab_size=words.get_vocab_size(), max_position_embeddings=64, **SIZES, **config)
+    config = transformers.BertConfig(
+        vocab_size=words.get_vocab_size(), max_position_embeddings=64, **SIZES, **config
+    )
     return save(folder, kind(config), words, typed=True, pad_token="[PAD]", model_max_length=48)
 
 
@@ -63,7 +68,13 @@ def xlm(folder: Path, kind: Any, **config: Any) -> str:
     words.add_special_tokens(["<pad>"])
     pad = words.token_to_id("<pad>")
     config = transformers.XLMRobertaConfig(
-        vocab_size=words.get_vocab_size(), max_position_embeddings=pad + 65, pad_token_id=pad, type_vocab_size=1, layer_norm_eps=1e-2, **SIZES, **config
+        vocab_size=words.get_vocab_size(),
+        max_position_embeddings=pad + 65,
+        pad_token_id=pad,
+        type_vocab_size=1,
+        layer_norm_eps=1e-2,
+        **SIZES,
+        **config,
     )
     return save(folder, kind(config), words, pad_token="<pad>", eos_token="</s>", model_max_length=64)
 
@@ -91,13 +102,19 @@ def bert_mean(out: Path, _: Path) -> None:
     ]
     write_json(out / "modules.json", listed)
     write_json(out / "sentence_bert_config.json", {"max_seq_length": 40, "do_lower_case": False})
-    pooling = {"word_embedding_dimension": WIDTH, "pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}
+    pooling = {
+        "word_embedding_dimension": WIDTH,
+        "pooling_mode_cls_token": False,
+        "pooling_mode_mean_tokens": True,
+    }
     write_json(out / "1_Pooling" / "config.json", pooling)
 
 
 def bert_dense(out: Path, scratch: Path) -> None:
     """CLS pooling, two Dense modules, a cased tokenizer that is told to lower-case, and a cut vector."""
-    body = modules.Transformer(bert(scratch, transformers.BertModel, tokenizer("bert-cased"), hidden_act="gelu_new"))
+    body = modules.Transformer(
+        bert(scratch, transformers.BertModel, tokenizer("bert-cased"), hidden_act="gelu_new")
+    )
     dense = [modules.Dense(WIDTH, 24), modules.Dense(24, 20, bias=False, activation_function=None)]
     SentenceTransformer(modules=[body, modules.Pooling(WIDTH, "cls"), *dense]).save(str(out))
     edit_json(out / "sentence_bert_config.json", do_lower_case=True)
@@ -110,7 +127,11 @@ def roberta_max(out: Path, scratch: Path) -> None:
     ends = [(name, words.token_to_id(name)) for name in ("</s>", "<s>")]
     words.post_processor = processors.RobertaProcessing(*ends, add_prefix_space=False)
     config = transformers.RobertaConfig(
-        vocab_size=words.get_vocab_size(), max_position_embeddings=67, pad_token_id=2, type_vocab_size=1, **SIZES
+        vocab_size=words.get_vocab_size(),
+        max_position_embeddings=67,
+        pad_token_id=2,
+        type_vocab_size=1,
+        **SIZES,
     )
     model = transformers.RobertaForMaskedLM(config)
     body = modules.Transformer(save(scratch, model, words, pad_token="</s>", model_max_length=64))
@@ -120,7 +141,10 @@ def roberta_max(out: Path, scratch: Path) -> None:
 
 
 def xlm_prompts(out: Path, scratch: Path) -> None:
-    steps = [modules.Transformer(xlm(scratch, transformers.XLMRobertaModel)), modules.Pooling(WIDTH, include_prompt=False)]
+    steps = [
+        modules.Transformer(xlm(scratch, transformers.XLMRobertaModel)),
+        modules.Pooling(WIDTH, include_prompt=False),
+    ]
     prompts = {"query": "query: ", "document": "the passage: "}
     SentenceTransformer(modules=steps, prompts=prompts, default_prompt_name="document").save(str(out))
 
@@ -131,9 +155,15 @@ def qwen3_last(out: Path, scratch: Path) -> None:
     words.add_special_tokens([eos])
     words.post_processor = processors.TemplateProcessing(f"$A {eos}", None, [(eos, words.token_to_id(eos))])
     config = transformers.Qwen3Config(
-        vocab_size=words.get_vocab_size(), max_position_embeddings=200, num_key_value_heads=1, head_dim=16, **SIZES
+        vocab_size=words.get_vocab_size(),
+        max_position_embeddings=200,
+        num_key_value_heads=1,
+        head_dim=16,
+        **SIZES,
     )
-    saved = save(scratch, transformers.Qwen3Model(config), words, pad_token=eos, eos_token=eos, padding_side="left")
+    saved = save(
+        scratch, transformers.Qwen3Model(config), words, pad_token=eos, eos_token=eos, padding_side="left"
+    )
     steps = [modules.Transformer(saved), modules.Pooling(WIDTH, "lasttoken"), modules.Normalize()]
     SentenceTransformer(modules=steps, prompts={"query": "Instruct: find it\nQuery:"}).save(str(out))
 
@@ -175,6 +205,15 @@ def write_gguf(folder: Path, words: str, pooling: Any) -> None:
     writer.write_tensors_to_file()
 
 
+def write_parquet() -> None:
+    rows = [
+        {"id": at, "Text": text or None, "tags": list(range(at)), "source": {"page": at, "name": "a"}}
+        for at, text in enumerate(TEXTS)
+    ]
+    table = pyarrow.Table.from_pylist(rows)
+    pyarrow.parquet.write_table(table, OUT / "texts.parquet", row_group_size=3, compression="zstd")
+
+
 def rounded(values: Any) -> Any:
     return values.astype(float).round(6).tolist()
 
@@ -205,6 +244,7 @@ def main() -> None:
         results[folder.name] = expected(folder)
     write_gguf(OUT / "bert_mean", "bert", gguf.PoolingType.MEAN)
     write_gguf(OUT / "xlm_rerank", "xlm-roberta", None)
+    write_parquet()
     write_json(OUT / "expected.json", results)
 
 

@@ -1,0 +1,112 @@
+//! `surefoot embed`.
+
+use std::path::PathBuf;
+use std::sync::mpsc::sync_channel;
+use std::thread;
+
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_engine::{EncodeSettings, Input};
+use surefoot_models::Task;
+
+use crate::args::{JsonArg, ModelArgs};
+use crate::encoder::EncoderArgs;
+use crate::output_file::OutputFile;
+use crate::table::InputArgs;
+use crate::vectors::{Batch, Layout, Output};
+use crate::{console, json, loading};
+
+/// Give a vector for each text
+#[derive(clap::Args)]
+pub struct Embed {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    #[command(flatten)]
+    input: InputArgs,
+
+    /// A .npy file, or a .jsonl or .parquet file that keeps the input's columns [default: print JSON Lines]
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// What to call the column of vectors
+    #[arg(long, value_name = "NAME", default_value = "embedding")]
+    output_column: String,
+
+    /// Keep only the first N values of each vector
+    #[arg(long, value_name = "N")]
+    dimensions: Option<usize>,
+
+    /// Scale each vector to length 1, even if the model does not
+    #[arg(long)]
+    normalize: bool,
+
+    #[command(flatten)]
+    encoder: EncoderArgs,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Embed {
+    pub fn run(self) -> Result<()> {
+        let printed = if self.json.json { Output::Listed } else { Output::Printed };
+        let output = self.output.as_deref().map_or(Ok(printed), Output::create)?;
+        let table = self.input.open()?;
+        let model = self.encoder.load(&self.model, Task::Embed)?;
+        let (dimensions, normalize) = (self.dimensions, self.normalize);
+        let mut tally = self.encoder.start(&table, "embedding");
+        // With no texts this only checks the settings, and tells the vectors' length.
+        let width = model.embed(&[], &EncodeSettings { dimensions, normalize, ..tally.settings() })?.width;
+        let layout = Layout { table: &table, column: &self.output_column, width };
+
+        // One batch is written while the next is computed.
+        let (sender, batches) = sync_channel(0);
+        let keeps_records = output.keeps_records(&table);
+        let file = thread::scope(|scope| {
+            let writer =
+                thread::Builder::new().spawn_scoped(scope, || output.write(&layout, batches.into_iter()));
+            let writer = writer.map_err(|error| unwritten(&error.to_string()))?;
+            let computed = table.each_batch(keeps_records, |rows| {
+                let inputs: Vec<_> = rows.iter().map(|row| Input::Text(&row.text)).collect();
+                let vectors =
+                    model.embed(&inputs, &EncodeSettings { dimensions, normalize, ..tally.settings() })?;
+                tally.add(&rows, &vectors.counts)?;
+                sender
+                    .send(Ok(Batch { rows, values: vectors.values }))
+                    .map_err(|_| unwritten("the writer stopped"))
+            });
+            // The writer is told of a failure so that it closes nothing, and its own failure comes first.
+            let _ = computed.clone().map_err(|error| sender.send(Err(error)));
+            drop(sender);
+            let written = writer.join().unwrap_or_else(|_| Err(unwritten("the writer panicked")))?;
+            computed.and(Ok(written))
+        })?;
+        file.map(OutputFile::commit).transpose()?;
+
+        let mut document = tally.finish();
+        document["dimensions"] = width.into();
+        match &self.output {
+            Some(path) if self.json.json => {
+                (document["embeddings"], document["output"]) = (().into(), path.to_string_lossy().into());
+                loading::print_json(model.device(), document)
+            }
+            Some(path) => {
+                console::note(format!(
+                    "wrote {} vectors of {width} values to {}",
+                    table.rows(),
+                    path.display()
+                ));
+                Ok(())
+            }
+            // The vectors have opened the document.
+            None if self.json.json => console::println(json::inert(
+                &loading::with_device(model.device(), document).to_string()[1..],
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+fn unwritten(why: &str) -> Error {
+    Error::new(ErrorKind::Io, "cannot write the vectors", why, "Try again.")
+}

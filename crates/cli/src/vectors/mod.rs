@@ -1,0 +1,144 @@
+//! Writes vectors as they come: as a NumPy file, or beside their rows as JSON Lines or Parquet.
+
+#[cfg(feature = "parquet")]
+mod parquet;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+use surefoot_core::{Error, ErrorKind, Result};
+
+use crate::output_file::OutputFile;
+use crate::table::{Row, Table};
+use crate::{console, json, npy};
+
+/// Some rows, and their vectors end to end.
+pub struct Batch {
+    pub rows: Vec<Row>,
+    pub values: Vec<f32>,
+}
+
+/// Where vectors go.
+pub enum Output {
+    /// JSON Lines on standard output.
+    Printed,
+    /// The list that opens the `--json` document.
+    Listed,
+    Npy(OutputFile),
+    JsonLines(OutputFile),
+    #[cfg(feature = "parquet")]
+    Parquet(OutputFile),
+}
+
+/// What is known before the first vector is.
+pub struct Layout<'a> {
+    pub table: &'a Table,
+    /// The name of the vectors' column.
+    pub column: &'a str,
+    pub width: usize,
+}
+
+impl Output {
+    /// The format is that of the file's extension.
+    pub fn create(path: &Path) -> Result<Self> {
+        let kind = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            "npy" => Self::Npy,
+            "jsonl" | "ndjson" => Self::JsonLines,
+            #[cfg(feature = "parquet")]
+            "parquet" => Self::Parquet,
+            _ => {
+                let known =
+                    if cfg!(feature = "parquet") { ".npy, .jsonl or .parquet" } else { ".npy or .jsonl" };
+                let (what, why) =
+                    (format!("cannot write {}", path.display()), "its name gives no known format");
+                return Err(Error::new(ErrorKind::Usage, what, why, format!("End it with {known}.")));
+            }
+        };
+        OutputFile::create(path).map(kind)
+    }
+
+    /// Whether it needs each row's [`Row::record`].
+    pub fn keeps_records(&self, #[cfg_attr(not(feature = "parquet"), expect(unused))] table: &Table) -> bool {
+        match self {
+            Self::Printed | Self::JsonLines(_) => true,
+            Self::Listed | Self::Npy(_) => false,
+            #[cfg(feature = "parquet")]
+            Self::Parquet(_) => table.parquet().is_none(),
+        }
+    }
+
+    /// Writes every batch. A file is not in its place until the result is committed.
+    pub fn write(
+        self,
+        layout: &Layout,
+        mut batches: impl Iterator<Item = Result<Batch>>,
+    ) -> Result<Option<OutputFile>> {
+        match self {
+            Self::Printed => {
+                let print = |line: String| console::print(&json::inert(&line));
+                batches
+                    .try_for_each(|batch| batch?.lines(layout).try_for_each(|line| print(line?)))
+                    .map(|()| None)
+            }
+            Self::Listed => {
+                let mut before = "{\"embeddings\":[";
+                for batch in batches {
+                    for vector in batch?.values.chunks(layout.width) {
+                        console::print(&(std::mem::replace(&mut before, ",").to_owned() + &list(vector)))?;
+                    }
+                }
+                console::print("],").map(|()| None)
+            }
+            Self::Npy(mut file) => {
+                file.append(&npy::header(layout.table.rows() as usize, layout.width))?;
+                for batch in batches {
+                    for vector in batch?.values.chunks(layout.width) {
+                        file.append(
+                            &vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>(),
+                        )?;
+                    }
+                }
+                Ok(Some(file))
+            }
+            Self::JsonLines(mut file) => {
+                batches.try_for_each(|batch| {
+                    batch?.lines(layout).try_for_each(|line| file.append(line?.as_bytes()))
+                })?;
+                Ok(Some(file))
+            }
+            #[cfg(feature = "parquet")]
+            Self::Parquet(mut file) => parquet::write(&mut file, layout, batches).map(|()| Some(file)),
+        }
+    }
+}
+
+impl Batch {
+    /// Each row's object with its vector added.
+    fn lines(&self, layout: &Layout) -> impl Iterator<Item = Result<String>> {
+        let key = Value::from(layout.column).to_string();
+        self.rows.iter().zip(self.values.chunks(layout.width)).map(move |(row, vector)| {
+            layout.check_free(cells(row).contains_key(layout.column))?;
+            let open = row.record.strip_suffix('}').unwrap_or(&row.record);
+            Ok(format!("{open},{key}:{}}}\n", list(vector)))
+        })
+    }
+}
+
+impl Layout<'_> {
+    fn check_free(&self, is_taken: bool) -> Result<()> {
+        if !is_taken {
+            return Ok(());
+        }
+        let why = format!("the input already has a column {:?}", self.column);
+        Err(Error::new(ErrorKind::Usage, "cannot add the vectors", why, "Name another with --output-column."))
+    }
+}
+
+fn cells(row: &Row) -> Map<String, Value> {
+    serde_json::from_str(&row.record).unwrap_or_default()
+}
+
+/// With the fewest digits that give each value back as a float32.
+fn list(vector: &[f32]) -> String {
+    serde_json::to_string(vector).unwrap_or_default()
+}

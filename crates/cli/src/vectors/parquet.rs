@@ -1,0 +1,258 @@
+//! Parquet with the input's columns, and the vectors as a list of float32.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::sync::Arc;
+
+use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical};
+use parquet::column::writer::ColumnCloseResult;
+use parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType, FloatType, Int64Type};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ParquetMetaData;
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter, SerializedRowGroupWriter};
+use parquet::schema::types::{ColumnPath, Type, TypePtr};
+use serde_json::{Map, Value};
+use surefoot_core::{Error, ErrorKind, Result};
+
+use super::{Batch, Layout, cells};
+use crate::output_file::OutputFile;
+use crate::table::SharedFile;
+
+/// A page of vectors ends after this many, so that a long row group is not held in memory.
+const PAGE_ROWS: usize = 256;
+
+enum Failure {
+    Parquet(ParquetError),
+    Other(Error),
+}
+
+impl From<ParquetError> for Failure {
+    fn from(error: ParquetError) -> Self {
+        Self::Parquet(error)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+pub fn write(
+    file: &mut OutputFile,
+    layout: &Layout,
+    batches: impl Iterator<Item = Result<Batch>>,
+) -> Result<()> {
+    let written = match layout.table.parquet() {
+        Some((metadata, input)) => extend(file.writer(), layout, metadata, input, batches),
+        None => convert(file.writer(), layout, batches),
+    };
+    written.map_err(|failure| match failure {
+        Failure::Other(error) => error,
+        Failure::Parquet(error) => Error::new(
+            ErrorKind::Io,
+            "cannot write the Parquet file",
+            error.to_string(),
+            "Check the disk's free space.",
+        ),
+    })
+}
+
+fn start<W: Write + Send>(
+    out: W,
+    layout: &Layout,
+    mut fields: Vec<TypePtr>,
+) -> Result<SerializedFileWriter<W>, Failure> {
+    layout.check_free(fields.iter().any(|field| field.name() == layout.column))?;
+    let group = |name, repetition, field: Type| {
+        Type::group_type_builder(name).with_repetition(repetition).with_fields(vec![Arc::new(field)])
+    };
+    let element =
+        Type::primitive_type_builder("element", Physical::FLOAT).with_repetition(Repetition::REQUIRED);
+    let list = group("list", Repetition::REPEATED, element.build()?).build()?;
+    fields.push(Arc::new(
+        group(layout.column, Repetition::REQUIRED, list)
+            .with_logical_type(Some(LogicalType::List))
+            .build()?,
+    ));
+    // Vectors neither repeat nor compress.
+    let vectors = ColumnPath::new([layout.column, "list", "element"].map(str::to_owned).into());
+    let properties = WriterProperties::builder()
+        .set_compression(Compression::SNAPPY)
+        .set_data_page_row_count_limit(PAGE_ROWS)
+        .set_column_compression(vectors.clone(), Compression::UNCOMPRESSED)
+        .set_column_dictionary_enabled(vectors, false);
+    let schema = Type::group_type_builder("schema").with_fields(fields).build()?;
+    Ok(SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties.build()))?)
+}
+
+fn next_column<'a, W: Write + Send>(
+    group: &'a mut SerializedRowGroupWriter<'_, W>,
+) -> Result<SerializedColumnWriter<'a>, Failure> {
+    Ok(group.next_column()?.ok_or_else(|| Error::internal("cannot write Parquet", "a column is missing"))?)
+}
+
+fn write_vectors(column: &mut SerializedColumnWriter, values: &[f32], width: usize) -> Result<(), Failure> {
+    let defined = vec![1; PAGE_ROWS * width];
+    let repeated: Vec<i16> = (0..defined.len()).map(|at| (at % width > 0).into()).collect();
+    for page in values.chunks(defined.len()) {
+        column.typed::<FloatType>().write_batch(
+            page,
+            Some(&defined[..page.len()]),
+            Some(&repeated[..page.len()]),
+        )?;
+    }
+    Ok(())
+}
+
+/// Copies the input's column chunks as they are, whatever their types, and adds one to each row group.
+fn extend(
+    out: impl Write + Send,
+    layout: &Layout,
+    metadata: &ParquetMetaData,
+    input: &SharedFile,
+    mut batches: impl Iterator<Item = Result<Batch>>,
+) -> Result<(), Failure> {
+    let mut writer = start(out, layout, metadata.file_metadata().schema().get_fields().to_vec())?;
+    let mut values = vec![];
+    for source in metadata.row_groups() {
+        let (mut group, rows_written) = (writer.next_row_group()?, source.num_rows() as u64);
+        for chunk in source.columns() {
+            let (bytes_written, metadata) = (chunk.compressed_size() as u64, chunk.clone());
+            let (bloom_filter, column_index, offset_index) = (None, None, None);
+            let close = ColumnCloseResult {
+                bytes_written,
+                rows_written,
+                metadata,
+                bloom_filter,
+                column_index,
+                offset_index,
+            };
+            group.append_column(input, close)?;
+        }
+        let (mut column, mut left) = (next_column(&mut group)?, rows_written as usize * layout.width);
+        while left > 0 {
+            if values.is_empty() {
+                let ended =
+                    || Error::internal("cannot write Parquet", "the input has fewer rows than it says");
+                values = batches.next().ok_or_else(ended)??.values;
+            }
+            let count = left.min(values.len());
+            write_vectors(&mut column, values.drain(..count).as_slice(), layout.width)?;
+            left -= count;
+        }
+        column.close()?;
+        group.close()?;
+    }
+    Ok(writer.close().map(drop)?)
+}
+
+/// The narrowest type that holds every value of a column.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Unknown,
+    Boolean,
+    Integer,
+    /// An integer that a double would round.
+    Long,
+    Double,
+    /// Anything that is not a string is written as JSON.
+    Text,
+}
+
+impl Kind {
+    fn with(self, value: &Value) -> Self {
+        let own = match (value, value.as_i64()) {
+            (Value::Null, _) => return self,
+            (Value::Bool(_), _) => Self::Boolean,
+            (_, Some(integer)) if integer.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS => Self::Integer,
+            (_, Some(_)) => Self::Long,
+            _ if value.is_f64() => Self::Double,
+            _ => Self::Text,
+        };
+        match (self, own) {
+            (Self::Unknown, kind) => kind,
+            (Self::Integer, kind @ (Self::Long | Self::Double))
+            | (kind @ (Self::Long | Self::Double), Self::Integer) => kind,
+            _ if self == own => own,
+            _ => Self::Text,
+        }
+    }
+
+    fn field(self, name: &str) -> Result<TypePtr, ParquetError> {
+        let (physical, logical) = match self {
+            Self::Boolean => (Physical::BOOLEAN, None),
+            Self::Integer | Self::Long => (Physical::INT64, None),
+            Self::Double => (Physical::DOUBLE, None),
+            Self::Unknown | Self::Text => (Physical::BYTE_ARRAY, Some(LogicalType::String)),
+        };
+        Type::primitive_type_builder(name, physical).with_logical_type(logical).build().map(Arc::new)
+    }
+
+    fn write(self, column: &mut SerializedColumnWriter, cells: &[&Value]) -> Result<(), ParquetError> {
+        fn typed<T: DataType>(
+            column: &mut SerializedColumnWriter,
+            cells: &[&Value],
+            read: fn(&Value) -> Option<T::T>,
+        ) -> Result<(), ParquetError> {
+            let defined: Vec<i16> = cells.iter().map(|cell| (!cell.is_null()).into()).collect();
+            let values: Vec<_> =
+                cells.iter().filter(|cell| !cell.is_null()).filter_map(|cell| read(cell)).collect();
+            column.typed::<T>().write_batch(&values, Some(&defined), None).map(drop)
+        }
+        match self {
+            Self::Boolean => typed::<BoolType>(column, cells, Value::as_bool),
+            Self::Integer | Self::Long => typed::<Int64Type>(column, cells, Value::as_i64),
+            Self::Double => typed::<DoubleType>(column, cells, Value::as_f64),
+            Self::Unknown | Self::Text => typed::<ByteArrayType>(column, cells, |cell| {
+                Some(ByteArray::from(
+                    cell.as_str().map_or_else(|| cell.to_string(), str::to_owned).into_bytes(),
+                ))
+            }),
+        }
+    }
+}
+
+/// The columns of all the rows, in the order in which they first appear.
+fn columns(layout: &Layout) -> Result<Vec<(String, Kind)>> {
+    let (mut columns, mut places) = (vec![], HashMap::new());
+    layout.table.each_batch(true, |rows| {
+        for (name, value) in rows.iter().flat_map(cells) {
+            let at = *places.entry(name).or_insert_with_key(|name| {
+                columns.push((name.clone(), Kind::Unknown));
+                columns.len() - 1
+            });
+            columns[at].1 = columns[at].1.with(&value);
+        }
+        Ok(())
+    })?;
+    Ok(columns)
+}
+
+/// Writes a row group for each batch.
+fn convert(
+    out: impl Write + Send,
+    layout: &Layout,
+    batches: impl Iterator<Item = Result<Batch>>,
+) -> Result<(), Failure> {
+    let columns = columns(layout)?;
+    let fields = columns.iter().map(|(name, kind)| kind.field(name));
+    let mut writer = start(out, layout, fields.collect::<Result<_, _>>()?)?;
+    for batch in batches {
+        let batch = batch?;
+        let rows: Vec<Map<String, Value>> = batch.rows.iter().map(cells).collect();
+        let mut group = writer.next_row_group()?;
+        for (name, kind) in &columns {
+            let cells: Vec<_> = rows.iter().map(|row| row.get(name).unwrap_or(&Value::Null)).collect();
+            let mut column = next_column(&mut group)?;
+            kind.write(&mut column, &cells)?;
+            column.close()?;
+        }
+        let mut column = next_column(&mut group)?;
+        write_vectors(&mut column, &batch.values, layout.width)?;
+        column.close()?;
+        group.close()?;
+    }
+    Ok(writer.close().map(drop)?)
+}
