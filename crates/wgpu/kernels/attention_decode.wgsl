@@ -3,6 +3,7 @@
 // A thread scores one position; then the threads regroup into slices of positions to weigh the values.
 // With WRITES_CACHE the launch also does the work of `cache_write`, and so takes the new key and value
 // from its inputs instead of the cache. With SPLIT it leaves partial results for `attention_merge`.
+// Waiting for memory is the whole cost, so each thread starts LOADS loads before it uses one.
 
 #include entry
 #include batch
@@ -81,8 +82,13 @@ fn run(t: u32, group: u32) {
         let position = min(first + t, end - 1u);
         let start = page_start(token, kv_head, position);
         var products = vec4(0.0);
-        for (var i = 0u; i < QUADS; i++) {
-            products += fresh[i] * widen(cache[key_at(start, position, i)]);
+        for (var i = 0u; i < QUADS; i += $LOADS) {
+#for l LOADS
+            let key$l = cache[key_at(start, position, min(i + $l, QUADS - 1u))];
+#end
+#for l LOADS
+            products += select(vec4(0.0), fresh[min(i + $l, QUADS - 1u)], i + $l < QUADS) * widen(key$l);
+#end
         }
         let score = (products.x + products.y) + (products.z + products.w);
         let raised = max(largest, max_all(t, score));
@@ -94,9 +100,14 @@ fn run(t: u32, group: u32) {
         weights[t] = weight;
         value_starts[t] = value_at(start, position, 0u);
         workgroupBarrier();
-        for (var i = 0u; i < SLICE_LANES; i++) {
-            let from_thread = i * SLICES + t / SLICE_LANES;
-            sums += weights[from_thread] * widen(cache[value_starts[from_thread] + quad]);
+        for (var i = 0u; i < min(end - first, THREADS); i += $LOADS * SLICES) {
+            let from_thread = i + t / SLICE_LANES;
+#for l LOADS
+            let value$l = cache[value_starts[from_thread + $l * SLICES] + quad];
+#end
+#for l LOADS
+            sums += weights[from_thread + $l * SLICES] * widen(value$l);
+#end
         }
     }
 

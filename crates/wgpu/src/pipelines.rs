@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use surefoot_core::Result;
+use surefoot_core::{Error, Result};
 
 use crate::disk_cache::DiskCache;
 use crate::gpu::Gpu;
@@ -41,8 +41,12 @@ impl Pipelines {
             }
         }
         let compile = |shader: &Shader| {
-            let pipeline =
-                gpu.guard(&format!("compile its {} kernel", shader.kernel), || self.compile(gpu, shader))?;
+            let doing = format!("compile its {} kernel", shader.kernel);
+            let pipeline = gpu.guard(&doing, || self.compile(gpu, shader)).map_err(|error| {
+                // wgpu reports a fault of the driver's compiler as the loss of the device.
+                let fix = "Update its driver, choose another --device, or set SUREFOOT_WGPU_FEATURES=none to use plainer kernels.";
+                Error::new(error.kind(), format!("{} cannot {doing}", gpu.info.id), error.problem().why(), fix)
+            })?;
             self.compiled().insert(shader.clone(), Arc::new(pipeline));
             Ok(())
         };

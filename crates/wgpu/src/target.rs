@@ -59,6 +59,8 @@ pub(crate) struct Tuning {
     /// The longest context that one workgroup attends to alone, and the splits of a longer one.
     pub unsplit_positions: usize,
     pub splits: usize,
+    /// The loads that a thread of `attention_decode` has in flight.
+    pub cache_loads: usize,
     /// The most queries in a workgroup of `attention_prefill`.
     pub queries: usize,
     /// The most heads in a workgroup of `attention_cooperative` (0 is not to use it), and the most
@@ -87,6 +89,7 @@ impl Tuning {
             small_tile: tile([2, 2], [1, 2], 32),
             unsplit_positions: 512,
             splits: 4,
+            cache_loads: 8,
             queries: 16,
             group_heads: 1,
             keys: 32,
@@ -101,6 +104,7 @@ impl Tuning {
             matvec_lanes: 64,
             large_tile: tile([2, 2], [4, 2], 32),
             splits: 8,
+            cache_loads: 16,
             queries: 32,
             group_heads: 2,
             draw_threads: 1024,
@@ -116,6 +120,7 @@ impl Tuning {
                 matvec_threads: 64,
                 matvec_lanes: 16,
                 matvec_vectors: 4,
+                cache_loads: 2,
                 keys: 16,
                 draw_threads: 64,
                 submission_megaflops: 2_000,
@@ -239,6 +244,7 @@ impl Target {
             ("matvec_threads", 64..=1024, &mut tuning.matvec_threads),
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
             ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
+            ("cache_loads", 1..=32, &mut tuning.cache_loads),
             ("queries", 4..=32, &mut tuning.queries),
             ("keys", 16..=64, &mut tuning.keys),
             ("draw_threads", 64..=1024, &mut tuning.draw_threads),

@@ -18,9 +18,11 @@ const QUADS = (HEAD_DIM + 3u) / 4u;
 fn factor_of_$NAME(row: u32, head: u32) -> f32 {
 #if NORM
     var squares = 0.0;
-    for (var i = 0u; i < HEAD_DIM; i++) {
-        let x = $NAME[(row * $HEADS + head) * HEAD_DIM + i];
-        squares += x * x;
+    for (var i = 0u; i < HEAD_DIM; i += 16u) {
+#for j 16
+        let x$j = $NAME[(row * $HEADS + head) * HEAD_DIM + min(i + $j, HEAD_DIM - 1u)];
+        squares += select(0.0, x$j * x$j, i + $j < HEAD_DIM);
+#end
     }
     return inverseSqrt(squares / f32(HEAD_DIM) + $EPSILON);
 #else

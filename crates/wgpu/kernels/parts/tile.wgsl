@@ -7,9 +7,14 @@ alias Sums = $FRAGMENT<f32, C>;
 
 const SIDE = $SIDE;
 
+// NVIDIA's compiler can fail on a shader that has both these matrices and subgroup built-ins.
+#if FIXED_WIDTH
+const subgroup_width = $FIXED_WIDTH;
+#end
+
 #if PACKED_TILES
-const UNIT = 8u;
-var<workgroup> tile: array<vec4<u32>, HALVES / UNIT>;
+const UNIT = 4u;
+var<workgroup> tile: array<vec4<f16>, HALVES / UNIT>;
 #else
 const UNIT = 1u;
 var<workgroup> tile: array<f16, HALVES>;
@@ -17,12 +22,14 @@ var<workgroup> tile: array<f16, HALVES>;
 
 // Stores eight halves, as the tile's `octet`-th eight.
 fn put_octet(octet: u32, halves: vec4<u32>) {
+#for h 2
+    let quad$h = vec4<f16>(vec4(unpack2x16float(halves[2 * $h]), unpack2x16float(halves[2 * $h + 1])));
 #if PACKED_TILES
-    tile[octet] = halves;
+    tile[2u * octet + $h] = quad$h;
 #else
 #for i 4
-    tile[8u * octet + 2u * $i] = f16(unpack2x16float(halves[$i]).x);
-    tile[8u * octet + 2u * $i + 1u] = f16(unpack2x16float(halves[$i]).y);
+    tile[8u * octet + 4u * $h + $i] = quad$h[$i];
+#end
 #end
 #end
 }

@@ -142,7 +142,10 @@ impl Lowering<'_> {
         let mut launch = self.launch("attention_decode", tuning.threads.max(slice_lanes), Span::Tokens);
         launch.groups_a_row(heads.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
             when.clone();
-        launch.set("SPLITS", splits).set("SLICE_LANES", slice_lanes);
+        launch
+            .set("SPLITS", splits)
+            .set("SLICE_LANES", slice_lanes)
+            .set("LOADS", tuning.cache_loads.min(slice_lanes));
         heads.attend(&mut launch);
         if let Some(partials) = partials {
             let all_heads = self.width(heads.output) / head_dim;

@@ -148,6 +148,9 @@ impl Launch {
 
     /// What `tile.wgsl` needs.
     fn fragments(&mut self, target: &Target, side: usize) -> &mut Self {
+        if let Some(widths) = target.subgroups.as_ref().filter(|widths| widths.start() == widths.end()) {
+            self.set("SUBGROUPS", false).set("FIXED_WIDTH", *widths.end());
+        }
         self.set("FRAGMENT", if side == 8 { "coop_mat8x8" } else { "coop_mat16x16" })
             .set("SIDE", side)
             .set("PACKED_TILES", target.packed_tiles)
