@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use surefoot_core::{DeviceKind, Error, ErrorKind, Result};
 
+use crate::gpu::without_panic;
 use crate::native::{self, Heap};
 
 /// A native graphics API.
@@ -91,12 +92,15 @@ pub(crate) fn enumerate(api: Api) -> Result<Vec<wgpu::Adapter>> {
         return Err(Error::new(ErrorKind::Device, format!("cannot use {api}"), why, fix));
     }
     let _alone = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+    let descriptor = wgpu::InstanceDescriptor {
         backends: api.backends(),
         flags: wgpu::InstanceFlags::empty().with_env(),
         ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
-    immediately(instance.enumerate_adapters(api.backends()))
+    };
+    let list = || immediately(wgpu::Instance::new(descriptor).enumerate_adapters(api.backends()));
+    without_panic(list).map_err(|why| {
+        Error::new(ErrorKind::Device, format!("cannot list the devices of {api}"), why, "Update its drivers.")
+    })?
 }
 
 /// The value of one of wgpu's futures, which on the native APIs are ready when they are made.

@@ -31,12 +31,14 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
     let widths =
         if apple { 32..=32 } else { info.subgroup_min_size as usize..=info.subgroup_max_size as usize };
     let usable = [widths.start(), widths.end()].iter().all(|width| width.is_power_of_two() && **width <= 128);
+    // lavapipe lists matrices that are wider than its subgroups, and then fails to open with them.
     let square = |side: &u32| {
-        adapter.cooperative_matrix_properties().iter().any(|matrix| {
-            [matrix.m_size, matrix.n_size, matrix.k_size] == [*side; 3]
-                && matrix.ab_type == wgpu::CooperativeScalarType::F16
-                && matrix.cr_type == wgpu::CooperativeScalarType::F32
-        })
+        *side as usize <= *widths.end()
+            && adapter.cooperative_matrix_properties().iter().any(|matrix| {
+                [matrix.m_size, matrix.n_size, matrix.k_size] == [*side; 3]
+                    && matrix.ab_type == wgpu::CooperativeScalarType::F16
+                    && matrix.cr_type == wgpu::CooperativeScalarType::F32
+            })
     };
     let matrices =
         features.contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX | wgpu::Features::SHADER_F16);
@@ -44,6 +46,7 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
     let dx12_dot = info.backend == wgpu::Backend::Dx12
         && features.contains(wgpu::Features::SHADER_F16)
         && [AMD, INTEL, NVIDIA].contains(&info.vendor);
+    let matrix_side = [16, 8].into_iter().find(square).filter(|_| matrices).map(|side| side as usize);
     Offer {
         vendor: if apple { APPLE } else { info.vendor },
         kind,
@@ -51,7 +54,7 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
         subgroups: (usable && features.contains(wgpu::Features::SUBGROUP)).then_some(widths),
         // A software driver takes them too, so that tests reach those kernels.
         dot: dx12_dot || native::facts(adapter).packed_dot || kind == DeviceKind::Software,
-        matrix_side: [16, 8].into_iter().find(square).filter(|_| matrices).map(|side| side as usize),
+        matrix_side,
         // SPIR-V allows it everywhere, but lavapipe 26 loads the wrong values.
         packed_tiles: info.backend == wgpu::Backend::Vulkan && info.vendor == NVIDIA,
     }
@@ -60,6 +63,14 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
 /// The whole chain of causes, on one line.
 fn explain(error: &dyn std::error::Error) -> String {
     error.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Turns a panic inside wgpu into its message.
+pub(crate) fn without_panic<T>(calls: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(calls)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        text.unwrap_or("its driver failed").to_owned()
+    })
 }
 
 impl Gpu {
@@ -90,8 +101,9 @@ impl Gpu {
             experimental_features: native::experimental_features(),
             ..Default::default()
         };
-        let (device, queue) =
-            adapter.request_device(&descriptor).await.map_err(|error| refusal(explain(&error)))?;
+        // On the native APIs this call does all the work, and panics if a driver goes back on its offer.
+        let request = without_panic(|| adapter.request_device(&descriptor)).map_err(refusal)?;
+        let (device, queue) = request.await.map_err(|error| refusal(explain(&error)))?;
 
         let fault = Arc::new(OnceLock::new());
         let (lost, uncaught) = (Arc::clone(&fault), Arc::clone(&fault));
@@ -130,14 +142,7 @@ impl Gpu {
     pub fn guard<T>(&self, doing: &str, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         self.healthy()?;
         let mut reported = None;
-        let result =
-            catch_unwind(AssertUnwindSafe(|| self.capture(&mut reported, calls))).map_err(|panic| {
-                let text = panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or(panic.downcast_ref::<&str>().copied());
-                self.fail(text.unwrap_or("its driver failed").to_owned())
-            })?;
+        let result = without_panic(|| self.capture(&mut reported, calls)).map_err(|why| self.fail(why))?;
         if let Some(wgpu::Error::OutOfMemory { .. }) = reported {
             return Err(self.out_of_memory(doing, "its driver ran out of memory".to_owned()));
         }

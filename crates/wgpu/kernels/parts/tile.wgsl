@@ -7,11 +7,12 @@ alias Sums = $FRAGMENT<f32, C>;
 
 const SIDE = $SIDE;
 
-// NVIDIA's compiler can fail on a shader that has both these matrices and subgroup built-ins.
+// Some of NVIDIA's drivers crash on a shader that has both these matrices and subgroup capabilities.
 #if FIXED_WIDTH
 const subgroup_width = $FIXED_WIDTH;
 #end
 
+// Its compiler also refuses to load them from an array of integers.
 #if PACKED_TILES
 const UNIT = 4u;
 var<workgroup> tile: array<vec4<f16>, HALVES / UNIT>;
@@ -23,7 +24,7 @@ var<workgroup> tile: array<f16, HALVES>;
 // Stores eight halves, as the tile's `octet`-th eight.
 fn put_octet(octet: u32, halves: vec4<u32>) {
 #for h 2
-    let quad$h = vec4<f16>(vec4(unpack2x16float(halves[2 * $h]), unpack2x16float(halves[2 * $h + 1])));
+    let quad$h = bitcast<vec4<f16>>(vec2(halves[2 * $h], halves[2 * $h + 1]));
 #if PACKED_TILES
     tile[2u * octet + $h] = quad$h;
 #else
