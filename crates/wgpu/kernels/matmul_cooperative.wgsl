@@ -79,28 +79,36 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         if t + $l * THREADS < GROUP_TOKENS * (DEPTH / 8u) {
             put((t + $l * THREADS) / (DEPTH / 8u), t % (DEPTH / 8u), x$l);
         }
-        x$l = fetch_input(t + $l * THREADS, first_token, tokens, next);
 #end
 #for m MATRICES
 #for l WEIGHT_LOADS
         put_weights$s($m, t + $l * THREADS, raw_$m_$l, col);
-        raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, next / 32u + t % SIDES / 2u, t % 2u);
 #end
 #end
         workgroupBarrier();
-#for k DEPTH_FRAGMENTS
+#for l INPUT_LOADS
+        x$l = fetch_input(t + $l * THREADS, first_token, tokens, next);
+#end
+#for m MATRICES
+#for l WEIGHT_LOADS
+        raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, next / 32u + t % SIDES / 2u, t % 2u);
+#end
+#end
+        for (var done = 0u; done < DEPTH; done += $UNROLLED * SIDE) {
+#for k UNROLLED
 #for i TOKEN_FRAGMENTS
-        let a_$k_$i = coopLoadT<Left>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+            let a_$k_$i = coopLoadT<Left>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT], PITCH / UNIT);
 #end
 #for m MATRICES
 #for j ROW_FRAGMENTS
-        let b_$k_$m_$j = coopLoad<Right>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + $k * SIDE / UNIT], PITCH / UNIT);
+            let b_$k_$m_$j = coopLoad<Right>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT], PITCH / UNIT);
 #for i TOKEN_FRAGMENTS
-        sums_$m_$i_$j = coopMultiplyAdd(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
+            sums_$m_$i_$j = coopMultiplyAdd(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
 #end
 #end
 #end
 #end
+        }
         workgroupBarrier();
     }
 

@@ -56,6 +56,8 @@ pub(crate) struct Tuning {
     /// For products that it gives enough workgroups.
     pub large_tile: Tile,
     pub small_tile: Tile,
+    /// The most fragments of a tile's depth that are unrolled.
+    pub unrolled: usize,
     /// The longest context that one workgroup attends to alone, and the splits of a longer one.
     pub unsplit_positions: usize,
     pub splits: usize,
@@ -87,6 +89,7 @@ impl Tuning {
             matvec_tokens: 8,
             large_tile: tile([2, 2], [2, 2], 32),
             small_tile: tile([2, 2], [1, 2], 32),
+            unrolled: 4,
             unsplit_positions: 512,
             splits: 4,
             cache_loads: 8,
@@ -120,6 +123,7 @@ impl Tuning {
                 matvec_threads: 64,
                 matvec_lanes: 16,
                 matvec_vectors: 4,
+                unrolled: 1,
                 cache_loads: 2,
                 keys: 16,
                 draw_threads: 64,
@@ -245,6 +249,7 @@ impl Target {
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
             ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
             ("cache_loads", 1..=32, &mut tuning.cache_loads),
+            ("unrolled", 1..=8, &mut tuning.unrolled),
             ("queries", 4..=32, &mut tuning.queries),
             ("keys", 16..=64, &mut tuning.keys),
             ("draw_threads", 64..=1024, &mut tuning.draw_threads),

@@ -205,7 +205,7 @@ impl Lowering<'_> {
                 .fragments(target, side)
                 .set("PADDED_COLS", padded)
                 .set("DEPTH", tile.depth)
-                .set("DEPTH_FRAGMENTS", tile.depth / side)
+                .set("UNROLLED", (tile.depth / side).min(target.tuning.unrolled))
                 .set("TOKEN_TEAMS", tile.teams[0])
                 .set("ROW_TEAMS", tile.teams[1])
                 .set("TOKEN_FRAGMENTS", tile.fragments[0])
