@@ -54,13 +54,20 @@ impl WgpuBackend {
     }
 }
 
-#[cfg(all(test, feature = "driver-tests"))]
+/// For `tests/driver.rs`.
+#[cfg(feature = "driver-tests")]
 impl WgpuBackend {
-    pub(crate) fn gpu(&self) -> &Gpu {
-        &self.allocator.gpu
+    /// Makes calls to the device in the way that the back end makes its own.
+    pub fn guarded(&self, calls: impl FnOnce(&wgpu::Device)) -> Result<()> {
+        let gpu = &self.allocator.gpu;
+        gpu.guard("take a test", || {
+            calls(&gpu.device);
+            Ok(())
+        })
     }
 
-    pub(crate) fn compiled_kernels(&self) -> Vec<&'static str> {
+    /// The kernel of each pipeline that has been compiled.
+    pub fn compiled_kernels(&self) -> Vec<&'static str> {
         self.pipelines.compiled().keys().map(|shader| shader.kernel).collect()
     }
 }

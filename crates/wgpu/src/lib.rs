@@ -7,7 +7,6 @@
 
 mod adapters;
 mod backend;
-mod batch;
 mod disk_cache;
 mod gpu;
 mod layout;

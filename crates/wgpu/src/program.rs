@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use surefoot_core::batch::{self, Counts};
 use surefoot_core::{Bindings, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
 
-use crate::batch::{self, Counts};
 use crate::gpu::{Gpu, Submission};
 use crate::memory::{Allocation, Allocator, Cache, Weight};
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::placement::{Parts, require_binding};
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
-use crate::schedule::{Launch, Resource, Schedule};
+use crate::schedule::{Launch, Resource, Schedule, TILE_TOKENS};
 use crate::target::Target;
 
 /// A launch that some step has needed.
@@ -265,7 +265,7 @@ impl Program for WgpuProgram {
         self.plan.check(step)?;
         self.gpu().healthy()?;
         let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
-        let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step));
+        let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step, TILE_TOKENS));
         if let Err(error) = self.prepare(step, counts, &mut flight) {
             self.idle.push(flight);
             return Err(error);

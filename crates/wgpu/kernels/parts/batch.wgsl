@@ -1,4 +1,4 @@
-// The step, as `batch.rs` writes it.
+// The step, as core's `batch` writes it.
 
 #read batch: array<vec4<u32>>
 

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use surefoot_core::{Attention, FullAttention, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
 
-use super::{Launch, Lowering, Resource, Span, When, refusal, table};
-use crate::batch::TILE_TOKENS;
+use super::{Launch, Lowering, Resource, Span, TILE_TOKENS, When, refusal, table};
 use crate::placement::Parts;
 use crate::shader::Defines;
 use crate::target::Target;

@@ -9,12 +9,15 @@ mod rows;
 
 use std::ops::RangeInclusive;
 
+use surefoot_core::batch::Counts;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
 
-use crate::batch::Counts;
 use crate::placement::{Parts, require_binding};
 use crate::shader::{Defines, Shader};
 use crate::target::Target;
+
+/// A tile of the batch is up to this many neighbouring tokens of one sequence.
+pub(crate) const TILE_TOKENS: usize = 32;
 
 /// A buffer that a launch binds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -325,6 +328,7 @@ impl<'a> Lowering<'a> {
             outputs: limits.outputs,
             sequences,
             tiles: tokens,
+            tile_tokens: TILE_TOKENS,
             longest: limits.context,
         })
     }

@@ -1,8 +1,5 @@
-//! Tests of the back end as a whole. Those in `driver` need a GPU or a software driver, and are built
-//! with the feature `driver-tests`.
+//! Tests of schedules and shaders, for adapters that are described and need not be present.
 
-#[cfg(feature = "driver-tests")]
-mod driver;
 mod model;
 mod schedules;
 mod variants;

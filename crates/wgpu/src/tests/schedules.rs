@@ -1,13 +1,13 @@
 //! What is launched for models of real size under the lowest limits. No device is needed.
 
+use surefoot_core::batch::Counts;
 use surefoot_core::{ErrorKind, Format, Fusion, Plan, Result};
 
 use super::model::{Design, limits, step};
 use super::{baseline, offers, target};
 use crate::Switches;
-use crate::batch::Counts;
 use crate::placement::Parts;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, TILE_TOKENS};
 use crate::target::Target;
 
 const LLAMA_8B: Design = Design {
@@ -59,7 +59,7 @@ fn a_layer_decodes_in_five_launches() {
     for (offer, _) in offers() {
         let launches = |layers| {
             let (plan, schedule) = schedule(&target(&offer), Design { layers, ..Design::SMALL }, 1).unwrap();
-            schedule.due(Counts::of(&step(plan.graph(), 100, 1, 1))).count()
+            schedule.due(Counts::of(&step(plan.graph(), 100, 1, 1), TILE_TOKENS)).count()
         };
         assert_eq!(launches(3) - launches(2), 5, "{:x}", offer.vendor);
     }
@@ -69,7 +69,7 @@ fn a_layer_decodes_in_five_launches() {
 fn a_long_prefill_is_cut_into_bounded_submissions() {
     let target = target(&baseline());
     let (plan, schedule) = schedule(&target, LLAMA_8B, 1).unwrap();
-    let counts = Counts::of(&step(plan.graph(), 4000, target.tuning.step_tokens, 1));
+    let counts = Counts::of(&step(plan.graph(), 4000, target.tuning.step_tokens, 1), TILE_TOKENS);
     let due: Vec<_> = schedule.due(counts).collect();
     let flops = |launches: &[(usize, usize)]| -> u64 {
         launches.iter().map(|&(at, _)| schedule.launches[at].flops(counts)).sum()

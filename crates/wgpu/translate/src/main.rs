@@ -26,14 +26,16 @@ fn translate(wgsl: &str, to_metal: bool) -> Result<String, Box<dyn Error>> {
     let shader_model =
         if wgsl.contains("subgroup_size") { hlsl::ShaderModel::V6_4 } else { hlsl::ShaderModel::V5_1 };
     let (options, mut text) = (hlsl::Options { shader_model, ..Default::default() }, String::new());
-    let reflection = hlsl::Writer::new(&mut text, &options, &Default::default()).write(&module, &info, None)?;
+    let reflection =
+        hlsl::Writer::new(&mut text, &options, &Default::default()).write(&module, &info, None)?;
     reflection.entry_point_names.into_iter().collect::<Result<Vec<_>, _>>()?;
     Ok(text)
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = std::env::args_os().nth(1).ok_or("usage: translate FOLDER")?;
-    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    let mut paths =
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "wgsl"));
     let is_metal = |path: &Path| path.to_string_lossy().ends_with(".msl.wgsl");
     for path in &paths {

@@ -1,20 +1,21 @@
 //! A real driver's limits and faults, on the first adapter of this platform's first API.
 
+#[path = "../src/tests/model.rs"]
+mod model;
+
+use model::{Design, limits, load, step};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
     Activation, Backend, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan, Program,
     Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
 };
-
-use super::model::{Design, limits, load, step};
-use crate::{Api, Switches, WgpuBackend};
+use surefoot_wgpu::{Api, Switches, WgpuBackend};
 
 /// With the features of `SUREFOOT_WGPU_FEATURES`.
 fn open(tuning: &str) -> WgpuBackend {
     let api = [Api::Metal, Api::Dx12, Api::Vulkan].into_iter().find(|api| api.is_compiled()).unwrap();
-    let switches =
-        Switches { tuning: Switches::parse("", tuning).unwrap().tuning, ..Switches::from_env().unwrap() };
-    crate::open_with(api, 0, "gpu:0", &switches).unwrap()
+    let features = std::env::var("SUREFOOT_WGPU_FEATURES").unwrap_or_default();
+    surefoot_wgpu::open_with(api, 0, "gpu:0", &Switches::parse(&features, tuning).unwrap()).unwrap()
 }
 
 fn compile(backend: &dyn Backend, graph: &Graph, limits: Limits) -> Result<Box<dyn Program>> {
@@ -97,7 +98,7 @@ fn a_lost_device_fails_every_call_and_the_health_check() {
     conformance::known_answer(&backend).unwrap();
     let mut program = compile(&backend, &graph, limits(&graph, 1, 1, 64)).unwrap();
     program.run(&step(&graph, 0, 1, 1)).unwrap();
-    backend.gpu().device.destroy();
+    let _ = backend.guarded(wgpu::Device::destroy);
     // The step that was under way may still finish. No later one can.
     let _ = program.wait(&mut Output::default());
     let errors = [
@@ -148,14 +149,14 @@ fn the_footprint_is_what_a_program_takes() {
 #[test]
 fn validation_failures_and_panics_become_errors() {
     let backend = open("");
-    let gpu = backend.gpu();
-    let invalid = || Ok(crate::native::unchecked_module(&gpu.device, "wrong", "fn main( {"));
-    let error = gpu.guard("compile", invalid).unwrap_err();
+    let source = wgpu::ShaderSource::Wgsl("fn main( {".into());
+    let invalid = wgpu::ShaderModuleDescriptor { label: None, source };
+    let error = backend.guarded(|device| drop(device.create_shader_module(invalid))).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Device);
-    assert!(error.to_string().contains("gpu:0 cannot compile"), "{error}");
+    assert!(error.to_string().contains("gpu:0 cannot take a test: Validation Error"), "{error}");
     conformance::known_answer(&backend).unwrap();
 
-    let error = gpu.guard::<()>("run", || panic!("a fault in the driver")).unwrap_err();
+    let error = backend.guarded(|_| panic!("a fault in the driver")).unwrap_err();
     assert!(error.to_string().contains("a fault in the driver"), "{error}");
     assert_eq!(conformance::known_answer(&backend).unwrap_err().kind(), ErrorKind::Device);
 }
