@@ -65,8 +65,9 @@ pub(crate) struct Tuning {
     pub cache_loads: usize,
     /// The most queries in a workgroup of `attention_prefill`.
     pub queries: usize,
-    /// The most heads in a workgroup of `attention_cooperative` (0 is not to use it), and the most
-    /// positions that it stages at a time.
+    /// The widest head that `attention_cooperative` takes, the most heads in one of its workgroups,
+    /// and the positions that it stages at a time.
+    pub matrix_head_dim: usize,
     pub group_heads: usize,
     pub keys: usize,
     pub draw_threads: usize,
@@ -94,6 +95,7 @@ impl Tuning {
             splits: 4,
             cache_loads: 8,
             queries: 16,
+            matrix_head_dim: 128,
             group_heads: 1,
             keys: 32,
             draw_threads: 256,
@@ -109,6 +111,7 @@ impl Tuning {
             splits: 8,
             cache_loads: 16,
             queries: 32,
+            matrix_head_dim: 0,
             group_heads: 2,
             draw_threads: 1024,
             step_tokens: 512,
@@ -125,6 +128,7 @@ impl Tuning {
                 matvec_vectors: 4,
                 unrolled: 1,
                 cache_loads: 2,
+                matrix_head_dim: 16,
                 keys: 16,
                 draw_threads: 64,
                 submission_megaflops: 2_000,
@@ -238,7 +242,8 @@ impl Target {
             ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
             ("matvec_tokens", 1..=64, &mut tuning.matvec_tokens),
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
-            ("group_heads", 0..=4, &mut tuning.group_heads),
+            ("matrix_head_dim", 0..=256, &mut tuning.matrix_head_dim),
+            ("group_heads", 1..=4, &mut tuning.group_heads),
             ("splits", 2..=64, &mut tuning.splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),

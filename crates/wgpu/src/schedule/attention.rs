@@ -190,10 +190,11 @@ impl Lowering<'_> {
         launch
     }
 
-    /// `None` where there are no matrix units, or the head is too wide for shared memory.
+    /// `None` where there are no matrix units, or the head is too wide.
     fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
         let (target, keys) = (self.target, self.target.tuning.keys);
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
+        (heads.head_dim <= target.tuning.matrix_head_dim).then_some(())?;
         let fragments = heads.head_dim.div_ceil(side);
         let threads = |group_heads: usize| TILE_TOKENS * group_heads / side * widest;
         let fits = |&group_heads: &usize| {
