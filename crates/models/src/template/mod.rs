@@ -6,6 +6,8 @@
 mod compile;
 mod meter;
 mod python;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -26,10 +26,12 @@ pub(super) fn environment(now: Option<i64>) -> Environment<'static> {
         let stripped = |character| characters.map_or(is_space(character), |all| all.contains(character));
         text(value).as_str().unwrap_or_default().trim_matches(stripped).to_owned()
     });
-    environment.add_filter("join", |items: &Value, separator: Option<&str>| -> Result<String, Error> {
-        let texts: Vec<_> = items.try_iter()?.map(|item| text(&item).to_string()).collect();
-        Ok(texts.join(separator.unwrap_or_default()))
-    });
+    environment.add_filter("join", join);
+    for name in ["upper", "lower", "capitalize", "replace"] {
+        environment.add_filter(name, move |state: &State, value: &Value, arguments: Rest<Value>| {
+            method(state, &text(value), name, &arguments)
+        });
+    }
     for name in ["length", "count"] {
         environment.add_filter(name, |value: &Value| {
             if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) }
@@ -85,6 +87,10 @@ fn is_space(character: char) -> bool {
 /// The methods that `minijinja_contrib` lacks, or in which it counts bytes where Python counts characters.
 fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
     let others = || minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments);
+    if let (ValueKind::Seq, "index", [wanted]) = (value.kind(), name, arguments) {
+        let index = value.try_iter()?.position(|item| item == *wanted);
+        return index.map(Value::from).ok_or_else(|| refusal("the item is not in the list"));
+    }
     let Some(text) = value.as_str() else { return others() };
     Ok(match (name, arguments) {
         ("strip", []) => text.trim_matches(is_space).into(),
@@ -102,13 +108,67 @@ fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Resu
             }
         }
         ("count", _) => text.matches(from_args::<(&str,)>(arguments)?.0).count().into(),
-        ("rsplit", _) => {
-            let (separator, most): (&str, Option<i32>) = from_args(arguments)?;
-            let pieces = most.and_then(|most| usize::try_from(most).ok()).map_or(usize::MAX, |most| most + 1);
-            text.rsplitn(pieces, separator).collect::<Vec<_>>().into_iter().rev().collect()
+        ("split" | "rsplit", _) => split(text, arguments, name == "rsplit")?,
+        ("partition" | "rpartition", _) => {
+            let (separator,): (&str,) = from_args(arguments)?;
+            let (halves, whole) = match name {
+                "partition" => (text.split_once(separator), [text, "", ""]),
+                _ => (text.rsplit_once(separator), ["", "", text]),
+            };
+            halves.map_or(whole, |(before, after)| [before, separator, after]).into_iter().collect()
         }
         _ => return others(),
     })
+}
+
+fn split(text: &str, arguments: &[Value], from_end: bool) -> Result<Value, Error> {
+    let (positional, keywords): (&[Value], Kwargs) = from_args(arguments)?;
+    let (separator, most): (Option<&str>, Option<i32>) = from_args(positional)?;
+    let (separator, most) = (separator.or(keywords.get("sep")?), most.or(keywords.get("maxsplit")?));
+    keywords.assert_all_used()?;
+    let most = most.and_then(|most| usize::try_from(most).ok()).map_or(usize::MAX, |most| most + 1);
+    let mut pieces: Vec<_> = match separator {
+        Some(separator) if from_end => text.rsplitn(most, separator).collect(),
+        Some(separator) => text.splitn(most, separator).collect(),
+        None => {
+            let (mut pieces, mut rest) = (Vec::new(), text);
+            loop {
+                rest = if from_end {
+                    rest.trim_end_matches(is_space)
+                } else {
+                    rest.trim_start_matches(is_space)
+                };
+                let cut = match from_end {
+                    _ if rest.is_empty() => break pieces,
+                    _ if pieces.len() + 1 == most => None,
+                    true => rest.rsplit_once(is_space).map(|(rest, piece)| (piece, rest)),
+                    false => rest.split_once(is_space),
+                };
+                let piece;
+                (piece, rest) = cut.unwrap_or((rest, ""));
+                pieces.push(piece);
+            }
+        }
+    };
+    if from_end {
+        pieces.reverse();
+    }
+    Ok(pieces.into_iter().collect())
+}
+
+fn join(items: &Value, arguments: Rest<Value>) -> Result<String, Error> {
+    let (positional, keywords): (&[Value], Kwargs) = from_args(&arguments)?;
+    let (separator,): (Option<&str>,) = from_args(positional)?;
+    let attribute: Option<&str> = keywords.get("attribute")?;
+    keywords.assert_all_used()?;
+    let part = |item| {
+        attribute
+            .into_iter()
+            .flat_map(|path| path.split('.'))
+            .try_fold(item, |item: Value, name| item.get_attr(name))
+    };
+    let texts = items.try_iter()?.map(|item| Ok(text(&part(item)?).to_string()));
+    Ok(texts.collect::<Result<Vec<_>, Error>>()?.join(separator.unwrap_or_default()))
 }
 
 /// Python's `str`.
