@@ -55,12 +55,20 @@ pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
     let mut entries = folder.map(in_folder).transpose()?.unwrap_or_default();
     // With no home folder there is no cache, and so no model in one.
     for (name, location) in Hub::from_environment().iter().flat_map(Hub::cached_models) {
-        entries.push(describe(name, Place::Hub, &location));
+        let mut entry = describe(name, Place::Hub, &location);
+        if matches!(location, Location::Folder(_))
+            && !files_in(&entry.path).is_ok_and(|files| has_weights(&files))
+        {
+            let what = format!("{} is only partly in the cache", entry.name);
+            entry.support =
+                Err(Problem::new(what, "its weights are not downloaded", "Run it once while online."));
+        }
+        entries.push(entry);
     }
     for (name, manifest) in ollama::Store::from_environment().manifests() {
         let (location, name) = (ollama::open(&name, &manifest), format!("ollama:{name}"));
         entries.push(match location {
-            Ok(location) => describe(name, Place::Ollama, &location),
+            Ok((location, _)) => describe(name, Place::Ollama, &location),
             Err(error) => Entry {
                 name,
                 place: Place::Ollama,
@@ -96,8 +104,10 @@ fn in_folder(top: &Path) -> Result<Vec<Entry>> {
                 continue;
             }
         };
-        let has_pickle = files.iter().any(|path| file_name(path).starts_with("pytorch_model"));
-        let is_model = has_safetensors(&files) || (has_pickle && present(&folder.join("config.json")));
+        // A Dense module of sentence-transformers has weights too.
+        let is_module =
+            folder != top && folder.parent().is_some_and(|parent| present(&parent.join("modules.json")));
+        let is_model = has_weights(&files) && !is_module;
         let locations = is_model.then(|| Location::Folder(folder.clone())).into_iter();
         for location in locations.chain(gguf_models(&files).into_iter().map(Location::Gguf)) {
             entries.push(describe(location.path().display().to_string(), Place::Folder, &location));
@@ -107,6 +117,10 @@ fn in_folder(top: &Path) -> Result<Vec<Entry>> {
     }
     entries.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(entries)
+}
+
+fn has_weights(files: &[PathBuf]) -> bool {
+    has_safetensors(files) || files.iter().any(|path| file_name(path).starts_with("pytorch_model"))
 }
 
 fn describe(name: String, place: Place, location: &Location) -> Entry {

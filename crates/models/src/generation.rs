@@ -189,3 +189,57 @@ fn distinct(mut ids: Vec<u32>) -> Vec<u32> {
     ids.retain(|&id| seen.insert(id));
     ids
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(generation: &str, config: &str) -> Result<GenerationDefaults> {
+        let model = tempfile::tempdir().unwrap();
+        std::fs::write(model.path().join("generation_config.json"), format!("\u{feff}{generation}\r\n"))
+            .unwrap();
+        std::fs::write(model.path().join("config.json"), config).unwrap();
+        GenerationDefaults::load(&Location::Folder(model.path().to_owned()))
+    }
+
+    #[test]
+    fn every_end_token_of_either_file_stops() {
+        let eos = |generation, config| load(generation, config).unwrap().eos;
+        assert_eq!(eos(r#"{"eos_token_id": [7, 2]}"#, r#"{"eos_token_id": 2}"#), [7, 2]);
+        assert_eq!(eos(r#"{"eos_token_id": 7}"#, r#"{"text_config": {"eos_token_id": [1, 3]}}"#), [7, 1, 3]);
+        assert!(eos(r#"{"eos_token_id": null}"#, r#"{"eos_token_id": -1}"#).is_empty());
+    }
+
+    #[test]
+    fn a_gguf_file_stops_at_the_end_of_a_turn_that_it_does_not_name() {
+        let mut keys = Metadata::new("model.gguf");
+        keys.insert("tokenizer.ggml.tokens", Value::array(["a", "<eos>", "<end_of_turn>"]));
+        keys.insert("tokenizer.ggml.eos_token_id", 1_u32);
+        assert_eq!(gguf_eos(&keys).unwrap(), [1, 2]);
+    }
+
+    #[test]
+    fn sampling_is_read_as_transformers_reads_it_and_survives_gguf() {
+        let temperature = |generation| load(generation, "{}").unwrap().temperature;
+        assert_eq!(temperature(r#"{"do_sample": false, "temperature": 0.7}"#), Some(0.0));
+        assert_eq!([temperature(r#"{"do_sample": true}"#), temperature("{}")], [Some(1.0), None]);
+        let all =
+            r#"{"temperature": 0.5, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}"#;
+        let (defaults, mut keys) = (load(all, "{}").unwrap(), Metadata::new("model.gguf"));
+        assert_eq!(defaults.gguf_keys().map(|(key, value)| keys.insert(key, value)).count(), 5);
+        assert_eq!(GenerationDefaults::from_gguf(&keys).unwrap(), defaults);
+    }
+
+    #[test]
+    fn no_setting_is_passed_over_in_silence() {
+        let defaults = load(r#"{"num_beams": 4, "typical_p": 1.0, "suppress_tokens": []}"#, "{}").unwrap();
+        assert_eq!(defaults.not_applied, ["num_beams"]);
+        for (generation, word) in [
+            (r#"{"top_p": 7}"#, "top"),
+            (r#"{"temperature": "warm"}"#, "temperature"),
+            (r#"{"eos_token_id": "</s>"}"#, "eos_token_id"),
+        ] {
+            assert!(load(generation, "{}").unwrap_err().to_string().contains(word));
+        }
+    }
+}

@@ -65,7 +65,15 @@ impl Store {
         let manifests = self.manifests();
         if let Some((name, manifest)) = manifests.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted))
         {
-            return open(name, manifest);
+            let (location, unapplied) = open(name, manifest)?;
+            if !unapplied.is_empty() {
+                tracing::warn!(
+                    "the Modelfile of ollama:{} sets {}, which Surefoot does not apply; see `ollama show`",
+                    printable(name),
+                    printable(&unapplied.join(", "))
+                );
+            }
+            return Ok(location);
         }
         let roots: Vec<_> = self.roots.iter().map(|root| root.display().to_string()).collect();
         let names: Vec<_> = manifests.iter().map(|(name, _)| name.as_str()).collect();
@@ -96,15 +104,15 @@ fn short_name(name: &str, tag: &str) -> String {
     format!("{name}:{tag}")
 }
 
-/// The GGUF file that a manifest names.
-pub(crate) fn open(name: &str, manifest: &Path) -> Result<Location> {
+/// The GGUF file that a manifest names, and the names of its other settings that would change replies.
+pub(crate) fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
     let name = printable(name);
     let refuse =
         |why: &str, fix: &str| Error::new(ErrorKind::Model, format!("cannot open ollama:{name}"), why, fix);
     let again = format!("Run `ollama pull {name}` again.");
     let contents = settings(manifest)?;
     let layers = contents.get("layers").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-    let layer = |kind| {
+    let layer = |kind: &str| {
         layers.iter().find(|layer| layer["mediaType"] == format!("application/vnd.ollama.image.{kind}"))
     };
     if layer("adapter").is_some() {
@@ -117,14 +125,30 @@ pub(crate) fn open(name: &str, manifest: &Path) -> Result<Location> {
             "Pull a local model.",
         )
     })?;
-    let digest = model["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));
-    let digest =
-        digest.filter(|digest| digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    let digest = digest.ok_or_else(|| refuse("the digest in its manifest is no SHA-256", &again))?;
-    let root = manifest.ancestors().nth(5).unwrap_or(Path::new(""));
-    let blob = root.join("blobs").join(format!("sha256-{digest}"));
-    if !blob.exists() {
-        return Err(refuse(&format!("its file {} is missing", blob.display()), &again));
+    let blob = |layer: &Value| {
+        let digest = layer["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));
+        let digest =
+            digest.filter(|digest| digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let digest = digest.ok_or_else(|| refuse("a digest in its manifest is no SHA-256", &again))?;
+        let root = manifest.ancestors().nth(5).unwrap_or(Path::new(""));
+        let blob = root.join("blobs").join(format!("sha256-{digest}"));
+        if !blob.exists() {
+            return Err(refuse(&format!("its file {} is missing", blob.display()), &again));
+        }
+        Ok(blob)
+    };
+    let location = Location::of_path(&blob(model)?)?;
+    let texts = [("system", "SYSTEM"), ("messages", "MESSAGE")];
+    let mut unapplied: Vec<_> = texts
+        .into_iter()
+        .filter(|(kind, _)| layer(kind).is_some())
+        .map(|(_, name)| name.to_owned())
+        .collect();
+    if let Some(parameters) = layer("params") {
+        // Its stop strings are the tokens that end a turn, which the GGUF file has too.
+        unapplied.extend(
+            settings(&blob(parameters)?)?.into_iter().map(|(key, _)| key).filter(|key| key != "stop"),
+        );
     }
-    Location::of_path(&blob)
+    Ok((location, unapplied))
 }

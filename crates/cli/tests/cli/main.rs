@@ -3,9 +3,11 @@
 mod bad_input;
 mod embedding;
 mod measuring;
+mod models;
 mod run;
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;
+mod tokenize;
 
 use std::ffi::OsStr;
 use std::io::Write;
