@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustyline::error::ReadlineError;
+use rustyline::history::{DefaultHistory, History};
 use rustyline::{Behavior, Config, DefaultEditor};
 use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_engine::{FinishReason, Message, Model, Prompt, Settings};
@@ -14,7 +15,7 @@ const HELP: &str = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C sto
 pub struct Chat {
     model: Arc<Model>,
     settings: Settings,
-    editor: DefaultEditor,
+    history: DefaultHistory,
     /// The system message if there is one, and then pairs of a user's turn and its reply.
     messages: Vec<Message>,
     first_turn: usize,
@@ -22,10 +23,14 @@ pub struct Chat {
 
 impl Chat {
     pub fn new(model: Arc<Model>, settings: Settings, system: Vec<Message>) -> Result<Self> {
-        let config = Config::builder().behavior(Behavior::PreferTerm).build();
-        let editor = DefaultEditor::with_config(config).map_err(cannot_read)?;
         let settings = Settings { cancel: Some(interrupt::flag()), ..settings };
-        let chat = Self { model, settings, editor, first_turn: system.len(), messages: system };
+        let chat = Self {
+            model,
+            settings,
+            history: DefaultHistory::new(),
+            first_turn: system.len(),
+            messages: system,
+        };
         // A template that refuses the system message or --think should say so before anyone types.
         chat.prompt_len("Hello")?;
         Ok(chat)
@@ -35,7 +40,7 @@ impl Chat {
         console::note(HELP);
         let mut was_interrupted = false;
         loop {
-            let line = match self.editor.readline("> ") {
+            let line = match self.read_line("> ") {
                 Ok(line) => line,
                 Err(ReadlineError::Interrupted) if !std::mem::replace(&mut was_interrupted, true) => {
                     console::note("Press Ctrl-C again to leave.");
@@ -45,7 +50,7 @@ impl Chat {
                 Err(error) => return Err(cannot_read(error)),
             };
             was_interrupted = false;
-            self.editor.add_history_entry(&line).map_err(cannot_read)?;
+            self.history.add(&line).map_err(cannot_read)?;
             let is_command = |word: &str| word.chars().all(char::is_alphabetic) || word == "?";
             match line.trim().strip_prefix('/').filter(|word| is_command(word)) {
                 Some("exit" | "quit" | "bye") => return Ok(()),
@@ -58,6 +63,15 @@ impl Chat {
                 None => self.answer(&line)?,
             }
         }
+    }
+
+    /// An editor takes Ctrl-C for itself as long as it lives, so each line gets its own.
+    fn read_line(&mut self, prompt: &str) -> rustyline::Result<String> {
+        let config = Config::builder().behavior(Behavior::PreferTerm).build();
+        let mut editor = DefaultEditor::with_history(config, std::mem::take(&mut self.history))?;
+        let line = editor.readline(prompt);
+        self.history = std::mem::take(editor.history_mut());
+        line
     }
 
     fn with(&self, line: &str) -> Vec<Message> {
@@ -122,7 +136,7 @@ impl Chat {
     }
 
     fn confirm(&mut self, question: &str) -> Result<bool> {
-        match self.editor.readline(question) {
+        match self.read_line(question) {
             Ok(answer) => Ok(["", "y", "yes"].contains(&answer.trim().to_lowercase().as_str())),
             Err(ReadlineError::Interrupted | ReadlineError::Eof) => Ok(false),
             Err(error) => Err(cannot_read(error)),
