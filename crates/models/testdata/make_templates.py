@@ -1,7 +1,7 @@
 """Writes templates/expected.jsonl: what transformers renders from each template there, and from each idiom here.
 
-    pip install transformers jinja2
-    python make_templates.py
+pip install transformers jinja2
+python make_templates.py
 """
 
 import json
@@ -17,7 +17,7 @@ TOOL = {
     "type": "function",
     "function": {
         "name": "weather",
-        "description": "Is it <warm> & dry in \"Zürich\"? It's 🌤",
+        "description": 'Is it <warm> & dry in "Zürich"? It\'s 🌤',
         "parameters": {
             "type": "object",
             "properties": {"city": {"type": "string"}, "days": {"type": ["number", "null"], "default": 1.0}},
@@ -26,15 +26,30 @@ TOOL = {
         },
     },
 }
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": {"city": "Köln", "days": 2}}}
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Köln", "days": 2}},
+}
 USER = {"role": "user", "content": " Hi {{ 1 }} <b>&'\"\\ 你好\n"}
-TURNS = [USER, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello."}, {"role": "user", "content": "Again"}]
+TURNS = [
+    USER,
+    {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nHello."},
+    {"role": "user", "content": "Again"},
+]
 CONVERSATIONS: list[dict[str, Any]] = [
     {"messages": [USER]},
-    {"messages": [{"role": "system", "content": "Be kind.\n"}, *TURNS], "variables": {"enable_thinking": False}},
+    {
+        "messages": [{"role": "system", "content": "Be kind.\n"}, *TURNS],
+        "variables": {"enable_thinking": False},
+    },
     {"messages": TURNS[:2], "generation_prompt": False},
     {"messages": [USER, USER]},
-    {"messages": [{"role": "user", "content": [{"type": "text", "text": " a "}, {"type": "text", "text": "b"}]}]},
+    {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": " a "}, {"type": "text", "text": "b"}]}
+        ]
+    },
     {
         "messages": [
             USER,
@@ -45,35 +60,51 @@ CONVERSATIONS: list[dict[str, Any]] = [
     },
 ]
 
-VARIABLES = {"text": " Éa, b,c\x1f\n", "items": [3, 1, 2], "table": {"b": [1.5, None], "a": {"é": True}, "c": {}}}
+VARIABLES = {
+    "text": " Éa, b,c\x1f\n",
+    "items": [3, 1, 2],
+    "table": {"b": [1.5, None], "a": {"é": True}, "c": {}},
+}
 IDIOMS = [
     "{{ text[::-1] }}|{{ text[1:3] }}|{{ text[-2] }}|{{ items[::-1] }}|{{ items[1:] }}|{{ items[:-5] }}",
     "{{ text.split() }}|{{ text.split(',') }}|{{ text.split(',', 1) }}|{{ text.rsplit(',', 1) }}",
-    "{{ text.split(None, 1) }}|{{ text.rsplit(None, 1) }}|{{ text.split(sep=',', maxsplit=1) }}|{{ 'a\r\nb\n'.splitlines() }}",
+    "{{ text.split(None, 1) }}|{{ text.rsplit(None, 1) }}|"
+    "{{ text.split(sep=',', maxsplit=1) }}|{{ 'a\r\nb\n'.splitlines() }}",
     "{{ text.strip() }}|{{ text.lstrip(' É') }}|{{ text.rstrip('\n') }}|{{ text | trim }}|{{ none | trim }}",
     "{{ text.partition(',')[0] }}|{{ text.rpartition(',')[2] }}|{{ text.partition('x')[0] }}",
-    "{{ text.find('b') }} {{ text.rfind(',') }} {{ text.count(',') }} {{ text | length }} {{ text.index('a') }}",
+    "{{ text.find('b') }} {{ text.rfind(',') }} {{ text.count(',') }} "
+    "{{ text | length }} {{ text.index('a') }}",
     "{{ text.startswith((' É', 'x')) }} {{ text.endswith('c') }} {{ text.replace(',', ';', 1) }}",
-    "{{ text.upper() }}{{ text.lower() }}{{ 'ab cd'.title() }}{{ 'ab CD' | capitalize }}{{ 'a-b c' | title }}",
-    "{{ ', '.join(['a', 'b']) }} {{ items | join }} {{ [none, true] | join('-') }} {{ '{} {}'.format(1, 'a') }}",
-    "{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }} {{ [text, \"it's\"] }} {{ missing }}",
-    "{{ ['a'] | upper }} {{ none | lower }} {{ ['a'] | replace('a', 'b') }} {{ 'aaa' | replace('a', 'b', 2) }}",
+    "{{ text.upper() }}{{ text.lower() }}{{ 'ab cd'.title() }}"
+    "{{ 'ab CD' | capitalize }}{{ 'a-b c' | title }}",
+    "{{ ', '.join(['a', 'b']) }} {{ items | join }} "
+    "{{ [none, true] | join('-') }} {{ '{} {}'.format(1, 'a') }}",
+    '{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }} {{ [text, "it\'s"] }} {{ missing }}',
+    "{{ ['a'] | upper }} {{ none | lower }} {{ ['a'] | replace('a', 'b') }} "
+    "{{ 'aaa' | replace('a', 'b', 2) }}",
     "{{ 'a' ~ none ~ false ~ items }} {{ table | string }} {{ '%s=%d' | format('a', 1) }}",
     "{{ table | tojson }}{{ text | tojson }}{{ '<&>' | tojson }}{{ table | tojson(indent=2) }}",
     "{{ table | tojson(sort_keys=true, separators=(',', ':')) }}{{ '🦀é' | tojson(ensure_ascii=true) }}",
     "{% for key, value in table.items() %}{{ key }}={{ value }};{% endfor %}{{ table.keys() | list }}",
-    "{{ table.get('x') }} {{ table.get('x', 1) }} {{ table | dictsort | map('first') | list }} {{ 'a' in table }}",
-    "{{ 7 // 2 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 / 2 }} {{ 2 ** 5 }} {{ '-' * 3 }} {{ 2 * 3 + 1 }} {{ [1] + items }}",
-    "{{ none is iterable }} {{ text is sequence }} {{ table is mapping }} {{ true is number }} {{ missing | length }}",
+    "{{ table.get('x') }} {{ table.get('x', 1) }} "
+    "{{ table | dictsort | map('first') | list }} {{ 'a' in table }}",
+    "{{ 7 // 2 }} {{ -7 // 2 }} {{ -7 % 3 }} {{ 7 / 2 }} {{ 2 ** 5 }} "
+    "{{ '-' * 3 }} {{ 2 * 3 + 1 }} {{ [1] + items }}",
+    "{{ none is iterable }} {{ text is sequence }} {{ table is mapping }} "
+    "{{ true is number }} {{ missing | length }}",
     "{{ none | selectattr('a') | list }}{{ missing | map('upper') | list }}{{ missing | items | list }}",
     "{{ items | sort | reject('equalto', 2) | list }} {{ items | max }} {{ missing | default('d') }}",
-    "{{ [table] | map(attribute='b') | first }} {{ [table] | join(',', attribute='b') }} {{ items.index(2) }}",
-    "{% for i in items if i > 1 %}{{ loop.index0 }}{{ loop.last }}{{ loop.previtem }}{% else %}none{% endfor %}",
-    "{% for i in range(9, 0, -2) %}{% if i == 7 %}{% continue %}{% elif i < 4 %}{% break %}{% endif %}{{ i }}{% endfor %}",
+    "{{ [table] | map(attribute='b') | first }} "
+    "{{ [table] | join(',', attribute='b') }} {{ items.index(2) }}",
+    "{% for i in items if i > 1 %}{{ loop.index0 }}{{ loop.last }}"
+    "{{ loop.previtem }}{% else %}none{% endfor %}",
+    "{% for i in range(9, 0, -2) %}{% if i == 7 %}{% continue %}"
+    "{% elif i < 4 %}{% break %}{% endif %}{{ i }}{% endfor %}",
     "{% set x = 1 %}{% for i in items %}{% set x = i %}{% endfor %}{{ x }}",
     "{% set all = namespace(x=[]) %}{% for i in items %}{% set all.x = all.x + [i] %}{% endfor %}{{ all.x }}",
     "{% macro f(n, end='.') %}{{ n }}{{ f(n - 1) if n else end }}{% endmacro %}{{ f(5) }}",
-    "{% set block %}a{{ 1 }}{% endset %}{{ block | upper }}{% filter upper %}b{% endfilter %}{{ 'a\nb' | indent(2) }}",
+    "{% set block %}a{{ 1 }}{% endset %}{{ block | upper }}"
+    "{% filter upper %}b{% endfilter %}{{ 'a\nb' | indent(2) }}",
     "  {% if true %}\r\n  a\r\n  {%+ endif %}  \n{# note #}\n {{- 'b' -}} \n\n",
     "{% generation %}a{% endgeneration %}{% raw %}{{ b }}{% endraw %}{{ 'c' 'd' }}{{ '\\u00e9\\x41\\n\\d' }}",
     "{{ bos_token }}{{ eos_token }}{{ mask_token is defined }}{{ tools is none }}{{ documents is none }}",

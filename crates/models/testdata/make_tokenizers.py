@@ -88,7 +88,9 @@ def save(name: str, architecture: str, tokenizer: Tokenizer, keys: dict[str, Any
 
     def llama_cpp(text: str) -> list[int]:
         command = [sys.argv[1], "-m", str(folder / "vocabulary.gguf"), "--stdin", "--ids", "--no-escape"]
-        return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+        return json.loads(
+            subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
+        )
 
     rows: list[dict[str, Any]] = []
     for text in TEXTS + UNSEEN:
@@ -155,7 +157,9 @@ def learn_pieces(**settings: Any) -> tuple[Any, dict[str, Any]]:
     """A SentencePiece model, and the GGUF keys of its vocabulary."""
     file, model = io.BytesIO(), sentencepiece_model_pb2.ModelProto()
     settings |= {"character_coverage": 1.0, "hard_vocab_limit": False, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS[:-1]), model_writer=file, **settings)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS[:-1]), model_writer=file, **settings
+    )
     model.ParseFromString(file.getvalue())
     return model, {
         "token_list": [piece.piece for piece in model.pieces],
@@ -192,7 +196,12 @@ def sentence_piece(name: str) -> None:
     tokenizer.add_special_tokens(["<unk>", "<s>", *ends])
     start_with_bos(tokenizer)
     # llama.cpp knows Phi-3 by its name.
-    save(name, name, tokenizer, keys | {"tokenizer_model": "llama", "name": name, "add_space_prefix": dummy_space})
+    save(
+        name,
+        name,
+        tokenizer,
+        keys | {"tokenizer_model": "llama", "name": name, "add_space_prefix": dummy_space},
+    )
 
 
 def word_piece(name: str) -> None:
@@ -209,7 +218,12 @@ def word_piece(name: str) -> None:
         "token_list": special + [word[2:] if word.startswith("##") else "▁" + word for word in words],
         "token_types": [Kind.CONTROL] * len(special) + [Kind.NORMAL] * len(words),
     }
-    save(name, "bert", tokenizer, keys | {"pad_token_id": 0, "unk_token_id": 1, "bos_token_id": 2, "sep_token_id": 3})
+    save(
+        name,
+        "bert",
+        tokenizer,
+        keys | {"pad_token_id": 0, "unk_token_id": 1, "bos_token_id": 2, "sep_token_id": 3},
+    )
 
 
 def unigram() -> None:

@@ -90,12 +90,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         (special || kind == kind::USER_DEFINED)
             .then(|| AddedToken::from(text, special).normalized(false).rstrip(strips))
     });
-    let mut pipeline = steps.assemble(inner, added).map_err(bad)?;
-    if model == "t5" {
-        pipeline
-            .with_normalizer(gguf_encoders::character_map(metadata)?)
-            .map_err(|error| bad(error.to_string()))?;
-    }
+    let pipeline = steps.assemble(inner, added).map_err(bad)?;
     let unused = (0..).zip(&kinds).filter(|&(_, &kind)| kind == kind::UNUSED).map(|(id, _)| id).collect();
     Ok(Parts { unused, ..Parts::new(pipeline, &steps, spelling, eos) })
 }

@@ -16,7 +16,7 @@ use super::merger::{Merger, Rule, halves};
 use super::model::Model;
 use super::vocabulary::Vocabulary;
 use super::word_piece::{self, WordPiece};
-use super::{Parts, Pipeline, contained, names};
+use super::{Parts, Pipeline, character_map, contained, names};
 use crate::text_file::{self, bad_json, damaged, present};
 
 pub(crate) const FILE: &str = "tokenizer.json";
@@ -181,6 +181,9 @@ impl Steps {
         added: impl IntoIterator<Item = AddedToken>,
     ) -> Result<Pipeline, String> {
         self.check_templates()?;
+        if flatten(&self.normalizer).into_iter().any(character_map::is_damaged) {
+            return Err("its character map is damaged".to_owned());
+        }
         let mut pipeline = Pipeline::new(model);
         pipeline
             .with_pre_tokenizer(step::<Option<PreTokenizerWrapper>>(&self.pre_tokenizer, "pre-tokenizer")?)

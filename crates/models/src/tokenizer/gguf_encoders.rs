@@ -5,14 +5,13 @@ use std::path::Path;
 use serde_json::json;
 use surefoot_core::Result;
 use tokenizers::models::unigram::Unigram;
-use tokenizers::normalizers::Precompiled;
 
-use super::contained;
 use super::decoder::Spelling;
 use super::from_gguf::{Scheme, kind, one_each};
 use super::from_json::Steps;
 use super::model::Model;
 use super::word_piece::{self, CONTINUES, WordPiece};
+use super::{character_map, contained};
 use crate::gguf::Metadata;
 use crate::text_file::damaged;
 
@@ -52,6 +51,9 @@ pub(super) fn unigram(metadata: &Metadata, tokens: &[&str], kinds: &[i32]) -> Re
     let model = contained(|| Unigram::from(pieces, unknown, false).map_err(|error| error.to_string()));
     let dummy_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
     let collapses = metadata.boolean("tokenizer.ggml.remove_extra_whitespaces")? == Some(true);
+    // Some converters write signed bytes.
+    let table = metadata.integers::<i16>("tokenizer.ggml.precompiled_charsmap")?;
+    let table = table.map(|table| table.into_iter().map(|byte| byte as u8).collect::<Vec<_>>());
     let cutters = [
         json!({"type": "WhitespaceSplit"}),
         json!({
@@ -62,23 +64,12 @@ pub(super) fn unigram(metadata: &Metadata, tokens: &[&str], kinds: &[i32]) -> Re
     let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": cutters[usize::from(!collapses)..]});
     Ok(Scheme {
         model: Model::Other(Box::new(model.map_err(bad)?.into())),
-        steps: Steps { pre_tokenizer, ..Steps::default() },
+        steps: Steps {
+            normalizer: table.map(|table| character_map::to_json(&table)).into(),
+            pre_tokenizer,
+            ..Steps::default()
+        },
         spelling: Spelling::Pieces { dummy_space },
         adds_bos: false,
     })
-}
-
-/// SentencePiece's table of characters to replace, if the file has one.
-pub(super) fn character_map(metadata: &Metadata) -> Result<Option<Precompiled>> {
-    let Some(table) = metadata.integers::<i16>("tokenizer.ggml.precompiled_charsmap")? else {
-        return Ok(None);
-    };
-    // Some converters write signed bytes.
-    let table: Vec<_> = table.into_iter().map(|byte| byte as u8).collect();
-    // It starts with the length of its first part, which the crate reserves unchecked.
-    let fits = table.first_chunk().is_some_and(|&len| (u32::from_le_bytes(len) as usize) < table.len());
-    let map = fits.then(|| contained(|| Precompiled::from(&table).map_err(|error| error.to_string())).ok());
-    let map =
-        map.flatten().ok_or_else(|| damaged(Path::new(metadata.file()), "its character map is damaged"))?;
-    Ok(Some(map))
 }

@@ -3,6 +3,7 @@
 //! Both sources become the same pipeline of the `tokenizers` crate: added tokens, normalizer,
 //! pre-tokenizer, model, post-processor. The model is one of our own wherever it can be.
 
+mod character_map;
 mod decoder;
 mod export;
 mod from_gguf;

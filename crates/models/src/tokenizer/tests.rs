@@ -176,6 +176,22 @@ fn damaged_keys_are_refused() {
 }
 
 #[test]
+fn a_character_map_that_loads_stays_within_its_bounds() {
+    const KEY: &str = "tokenizer.ggml.precompiled_charsmap";
+    let keys = keys("xlm-roberta");
+    let table = keys.integers::<u8>(KEY).unwrap().unwrap();
+    let refused = (0..table.len()).filter(|&index| {
+        let (mut keys, mut table) = (keys.clone(), table.clone());
+        table[index] ^= 0x44;
+        keys.insert(KEY, Value::array(table));
+        Tokenizer::from_gguf(&keys)
+            .map(|tokenizer| tokenizer.encode("a\tﬁ，\u{a0}🦀\r\n", true).unwrap())
+            .is_err()
+    });
+    assert!((1..table.len()).contains(&refused.count()));
+}
+
+#[test]
 fn files_read_the_same_however_they_were_saved() {
     let (model, mut file) = (TempDir::new().unwrap(), file("qwen2"));
     // Older files write a merge as one string, and fine-tunes add tokens in the config alone.
