@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Problem, Result};
 
 use crate::gguf::Gguf;
 use crate::hub::Hub;
 use crate::location::{Part, file_name, files_in, gguf_models, has_safetensors};
 use crate::tensor::Extent;
-use crate::text_file::present;
-use crate::{Checkpoint, Location, Tokenizer, ollama, safetensors};
+use crate::text_file::{present, printable, settings};
+use crate::{Checkpoint, Embedding, Files, Location, Task, Tokenizer, ollama, safetensors};
 
 /// Where a model was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,15 @@ impl Place {
     }
 }
 
+/// What a model that can be run is.
+#[derive(Clone, Debug)]
+pub struct Support {
+    /// Such as `llama` or `bert`.
+    pub family: String,
+    /// What it gives.
+    pub task: Task,
+}
+
 /// One model, as its headers describe it.
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -46,8 +56,8 @@ pub struct Entry {
     pub path: PathBuf,
     /// Bytes on disk, if its files could be found.
     pub size: Option<u64>,
-    /// Its family, or why it cannot be run.
-    pub support: Result<&'static str, Problem>,
+    /// What it is, or why it cannot be run.
+    pub support: Result<Support, Problem>,
 }
 
 /// Every model in and below `folder`, then those in the cache, then Ollama's. Nothing is downloaded.
@@ -136,20 +146,37 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
         _ => vec![path.clone()],
     };
     let size = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).reduce(|a, b| a + b);
-    Entry { name, place, path, size, support: family(location).map_err(|error| error.problem().clone()) }
+    Entry { name, place, path, size, support: support(location).map_err(|error| error.problem().clone()) }
 }
 
 /// Checks all that can be checked without reading a tensor.
-fn family(location: &Location) -> Result<&'static str> {
-    let Location::Gguf(path) = location else {
-        let family = Checkpoint::open_headers(location)?.spec().family.name();
-        return safetensors::open(location, Extent::Whole).map(|_| family);
+fn support(location: &Location) -> Result<Support> {
+    let task = Task::of(location)?;
+    let family = match (task, location) {
+        (Task::Generate, Location::Gguf(path)) => {
+            let file = Gguf::open(path)?;
+            let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
+            let tokenizer = has_tokenizer.then(|| Tokenizer::from_gguf(file.metadata())).transpose();
+            let family = Checkpoint::from_gguf(file)?.spec().family;
+            tokenizer.map(|_| family.to_string())?
+        }
+        (Task::Generate, _) => {
+            let family = Checkpoint::open_headers(location)?.spec().family;
+            safetensors::open(location, Extent::Whole).map(|_| family.to_string())?
+        }
+        _ => {
+            Embedding::open(Files::Disk(location.clone()))?;
+            let name = match location {
+                Location::Gguf(path) => {
+                    Gguf::read_metadata(path)?.string("general.architecture")?.map(printable)
+                }
+                _ => settings(&location.folder().join("config.json"))?
+                    .get("model_type")
+                    .and_then(Value::as_str)
+                    .map(printable),
+            };
+            name.unwrap_or_default()
+        }
     };
-    let file = Gguf::open(path)?;
-    let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
-    let family = Checkpoint::from_gguf(file)?.spec().family.name();
-    if has_tokenizer {
-        Tokenizer::load(location)?;
-    }
-    Ok(family)
+    Ok(Support { family, task })
 }

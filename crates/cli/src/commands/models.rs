@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use surefoot_core::{Bytes, Result};
-use surefoot_models::catalog::{self, Entry};
+use surefoot_models::catalog::{self, Entry, Support};
 use surefoot_models::text_file::printable;
 
 use crate::args::JsonArg;
@@ -35,13 +35,11 @@ impl Models {
         }
         let names: Vec<_> = entries.iter().map(|entry| printable(&entry.name)).collect();
         let width = names.iter().map(|name| name.chars().count()).fold("MODEL".len(), usize::max);
-        console::println(
-            Stream::Out.paint(Style::Bold, &format!("{:width$}  {:>7}  FAMILY", "MODEL", "SIZE")),
-        )?;
+        console::println(Stream::Out.paint(Style::Bold, &format!("{:width$}  {:>7}  USE", "MODEL", "SIZE")))?;
         for (entry, name) in entries.iter().zip(names) {
             let size = entry.size.map_or_else(|| "?".to_owned(), |size| Bytes(size).to_string());
             let support = match &entry.support {
-                Ok(family) => (*family).to_owned(),
+                Ok(Support { family, task }) => format!("{} ({family})", task.name()),
                 Err(problem) => Stream::Out.paint(Style::Yellow, &format!("cannot run: {}", problem.why())),
             };
             console::println(format!("{name:width$}  {size:>7}  {support}"))?;
@@ -57,7 +55,8 @@ fn describe(entry: &Entry) -> Value {
         "path": entry.path.to_string_lossy(),
         "size": entry.size,
         "supported": entry.support.is_ok(),
-        "family": entry.support.as_ref().ok(),
+        "family": entry.support.as_ref().ok().map(|support| &support.family),
+        "task": entry.support.as_ref().ok().map(|support| support.task.name()),
         "problem": entry.support.as_ref().err().map(json::problem),
     })
 }

@@ -101,6 +101,18 @@ fn every_model_is_listed_by_a_name_that_finds_it() {
 }
 
 #[test]
+fn encoders_are_listed_with_their_task_and_without_their_modules() {
+    let folder = std::path::absolute("../surefoot/tests/library/fixtures/embedding").unwrap();
+    let document = Machine::new().surefoot("models", folder.to_str().unwrap(), &["--json"]).finish().json();
+    let models = document["models"].as_array().unwrap();
+    assert!(models.iter().all(|model| model["supported"] == true), "{document}");
+    for (name, task) in [("bert_mean", "embed"), ("bert_rerank", "rerank")] {
+        let model = models.iter().find(|model| model["name"].as_str().unwrap().ends_with(name)).unwrap();
+        assert_eq!((&model["task"], &model["family"]), (&json!(task), &json!("bert")));
+    }
+}
+
+#[test]
 fn a_folder_of_several_gguf_files_lists_the_choices() {
     let machine = Machine::new();
     machine.write("mine/a.gguf", vocabulary());

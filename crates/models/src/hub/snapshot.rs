@@ -1,7 +1,7 @@
 //! Works out which of a repository's files a command needs, and finds or fetches each of them.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
@@ -14,7 +14,7 @@ use crate::locate::HubName;
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, shards};
 use crate::text_file::{self, printable, settings};
 use crate::tokenizer::{self, names};
-use crate::{Fetch, Location, Need, Spec, template_source};
+use crate::{Fetch, Location, Need, Spec, Task, template_source};
 
 const CONFIG: &str = "config.json";
 const MODULES: &str = "modules.json";
@@ -45,14 +45,6 @@ enum Found {
     Here,
     OnHub(Entry),
     Nowhere,
-}
-
-fn check_config(path: &Path) -> Result<()> {
-    let kind = settings(path)?.remove("model_type").unwrap_or_default();
-    if ["bert", "roberta", "xlm-roberta"].iter().any(|&encoder| kind == encoder) {
-        return Ok(());
-    }
-    Spec::from_config(&fs::read(path).map_err(|error| text_file::damaged(path, error.to_string()))?).map(drop)
 }
 
 impl Snapshot<'_> {
@@ -94,7 +86,7 @@ impl Snapshot<'_> {
             }
             if let Source::Hub(_) = self.source {
                 // A model that cannot be run is refused before its gigabytes come.
-                check_config(&self.folder().join(CONFIG))?;
+                self.check_config()?;
             }
         }
         if matches!(need, Need::Text | Need::Everything | Need::Embedding) && !self.text_files()? {
@@ -108,6 +100,21 @@ impl Snapshot<'_> {
         }
         self.get_all(&weights)?;
         Ok(Some(Location::Folder(self.folder())))
+    }
+
+    fn check_config(&self) -> Result<()> {
+        if Task::of(&Location::Folder(self.folder()))? != Task::Generate {
+            return Ok(());
+        }
+        let path = self.folder().join(CONFIG);
+        let config = fs::read(&path).map_err(|error| text_file::damaged(&path, error.to_string()))?;
+        Spec::from_config(&config).map(drop).map_err(|error| match self.fetch.need {
+            Need::Embedding => self.refusal(
+                error.problem().why().to_owned(),
+                "Use a BERT, RoBERTa or XLM-RoBERTa model, or a decoder such as Qwen3-Embedding.",
+            ),
+            _ => error,
+        })
     }
 
     fn weight_files(&mut self) -> Result<Vec<String>> {
