@@ -1,7 +1,8 @@
 //! The `--json` document, and the objects that several commands put in theirs.
 
-use serde_json::{Value, json};
-use surefoot_core::{DeviceInfo, Problem, Result};
+use serde_json::Value;
+use surefoot_core::Result;
+pub use surefoot_engine::json::problem;
 
 use crate::console;
 
@@ -21,12 +22,4 @@ pub fn inert(text: &str) -> String {
         }
     }
     escaped
-}
-
-pub fn device(device: &DeviceInfo) -> Value {
-    json!({ "id": device.id, "name": device.name, "kind": device.kind.name(), "kernels": device.kernels })
-}
-
-pub fn problem(problem: &Problem) -> Value {
-    json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
 }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use surefoot_core::{Bytes, Result};
 use surefoot_devices::Opened;
 use surefoot_engine::{LoadOptions, Model, Progress, Sizing, Stage, Text};
 
-use crate::args::ModelArgs;
+use crate::args::{DeviceArgs, ModelArgs};
 use crate::progress::Bar;
 use crate::{console, json};
 
-impl ModelArgs {
+impl DeviceArgs {
     /// Options that show a progress bar for as long as they live.
     pub fn options(&self, sizing: Sizing, text: Text) -> LoadOptions {
         let bar = Bar::bytes();
@@ -21,13 +21,20 @@ impl ModelArgs {
             Stage::Upload => bar.set("loading", done, total),
         };
         LoadOptions {
-            device: self.device.device.clone(),
-            threads: self.device.threads.map(usize::from),
-            sizing: Sizing { quant: self.quant, ..sizing },
+            device: self.device.clone(),
+            threads: self.threads.map(usize::from),
+            sizing,
             text,
             progress: Some(Arc::new(show)),
             cancel: None,
         }
+    }
+}
+
+impl ModelArgs {
+    /// See [`DeviceArgs::options`].
+    pub fn options(&self, sizing: Sizing, text: Text) -> LoadOptions {
+        self.device.options(Sizing { quant: self.quant, ..sizing }, text)
     }
 
     pub fn load(&self, sizing: Sizing, text: Text) -> Result<Arc<Model>> {
@@ -59,10 +66,6 @@ pub fn print_json(opened: &Opened, document: Value) -> Result<()> {
 }
 
 pub fn with_device(opened: &Opened, mut document: Value) -> Value {
-    let passed_over = opened.passed_over().iter();
-    document["device"] = json::device(&opened.backend().describe());
-    document["passed_over"] = passed_over
-        .map(|passed| json!({ "id": passed.id(), "problem": json::problem(passed.problem()) }))
-        .collect();
+    surefoot_engine::json::provenance(opened).into_iter().for_each(|(name, value)| document[name] = value);
     document
 }

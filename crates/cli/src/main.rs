@@ -49,6 +49,7 @@ fn exit_code(error: &Error) -> u8 {
 }
 
 fn main() -> ExitCode {
+    surefoot_devices::serve_probes();
     let cli = Cli::parse();
     match logging::start().and_then(|()| interrupt::install()).and_then(|()| cli.command.run()) {
         Ok(()) => ExitCode::SUCCESS,

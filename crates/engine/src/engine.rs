@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use surefoot_core::{Backend, Bindings, Buffer, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
 
 use crate::profile::{self, Profile};
-use crate::scheduler::{Event, PageCounts, Request, RequestId, Scheduler, Task};
+use crate::scheduler::{Activity, Event, Request, RequestId, Scheduler, Task};
 
 struct Runner {
     program: Box<dyn Program>,
@@ -74,9 +74,9 @@ impl Engine {
         self.lock().scheduler.reused(id)
     }
 
-    /// How the cache's pages are used.
-    pub fn pages(&self) -> PageCounts {
-        self.lock().scheduler.pages()
+    /// What the scheduler is doing.
+    pub fn activity(&self) -> Activity {
+        self.lock().scheduler.activity()
     }
 
     /// Empties the cache of all that ended requests left there.
@@ -113,7 +113,7 @@ impl Engine {
             match self.poll(id) {
                 Some(Event::Rows(rows)) => each(&rows)?,
                 Some(Event::End(end)) => return end.map(drop),
-                Some(Event::Token(_)) | None => self.advance(&[id]),
+                Some(Event::Token(_) | Event::Scored(_)) | None => self.advance(&[id]),
             }
         };
         let result = drain();

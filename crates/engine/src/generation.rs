@@ -9,9 +9,13 @@ use surefoot_core::{Result, Sampling};
 use surefoot_models::{GenerationDefaults, TextDecoder};
 
 use crate::clock::Stopwatch;
-use crate::model::{Model, Prompt};
-use crate::scheduler::{End, Event, Request, RequestId, Task, check_sampling};
+use crate::logprobs::Logprobs;
+use crate::model::{Language, Model, Prompt};
+use crate::scheduler::{End, Event, Request, RequestId, Steering, Task, check_sampling};
 use crate::stop::StopStrings;
+
+/// Room for this much text a token is made at the start, so that decoding seldom needs more.
+const USUAL_TOKEN_BYTES: usize = 8;
 
 /// How to reply. A sampling setting that is `None` comes from the model's files.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +32,19 @@ pub struct Settings {
     pub min_p: Option<f32>,
     /// 1 changes nothing.
     pub repeat_penalty: Option<f32>,
+    /// Taken once from the logit of each token that the reply has.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time that the reply has it.
+    pub frequency_penalty: f32,
+    /// Added to these tokens' logits.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// What the reply must match.
+    #[cfg(feature = "grammar")]
+    pub grammar: Option<crate::Grammar>,
+    /// Asks for each token's log probability, and for this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// Lets no token end the reply.
+    pub ignore_eos: bool,
     /// By default a new one for each reply.
     pub seed: Option<u64>,
     /// Each ends the reply, and is left out of its text.
@@ -42,7 +59,25 @@ impl Settings {
     /// Refuses what no model could accept, so that a caller can find out before loading one.
     pub fn check(&self) -> Result<()> {
         StopStrings::new(&self.stop)?;
+        #[cfg(feature = "grammar")]
+        self.grammar.as_ref().map(crate::Grammar::lark).transpose()?;
+        self.steering().check(usize::MAX)?;
         check_sampling(&self.sampling(&GenerationDefaults::default()))
+    }
+
+    fn steering(&self) -> Steering {
+        let Self { presence_penalty, frequency_penalty, .. } = *self;
+        Steering { presence_penalty, frequency_penalty, bias: self.logit_bias.clone(), guide: None }
+    }
+
+    #[cfg(feature = "grammar")]
+    fn guided(&self, model: &Model, end_tokens: &[u32]) -> Result<Steering> {
+        let Some(grammar) = &self.grammar else { return Ok(self.steering()) };
+        let language = model.language()?;
+        let index =
+            || crate::grammar::Vocabulary::new(&language.tokenizer, model.width, &language.end_tokens());
+        let vocabulary = language.vocabulary.get_or_init(index).as_ref().map_err(Clone::clone)?;
+        Ok(Steering { guide: Some(vocabulary.guide(grammar, end_tokens)?), ..self.steering() })
     }
 
     fn sampling(&self, defaults: &GenerationDefaults) -> Sampling {
@@ -143,10 +178,13 @@ pub struct Generation {
     reply: Reply,
     end_tokens: Vec<u32>,
     decoder: Option<TextDecoder>,
+    /// The text of the latest token.
+    piece: String,
+    logprobs: Vec<Logprobs>,
     stop: StopStrings,
     cancel: Option<Arc<AtomicBool>>,
     clock: Stopwatch,
-    /// Bytes of the text that [`Generation::next_text`] has given.
+    /// Bytes of the text that [`Generation::take_text`] has given.
     given: usize,
     ended: Option<Result<()>>,
 }
@@ -173,20 +211,26 @@ impl Generation {
         let language = model.language.as_ref();
         let defaults = language.map(|language| language.defaults.clone()).unwrap_or_default();
         let sampling = settings.sampling(&defaults);
-        let mut end_tokens = defaults.eos;
-        end_tokens.extend(language.and_then(|language| language.tokenizer.eos()));
+        let end_tokens =
+            language.filter(|_| !settings.ignore_eos).map(Language::end_tokens).unwrap_or_default();
         let decoder = language.map(|language| match prompt {
             Prompt::Tokens(_) | Prompt::Text(_) => language.tokenizer.continuation(),
-            #[cfg(feature = "templates")]
-            Prompt::Chat(_) => language.tokenizer.decoder(),
+            _ => language.tokenizer.decoder(),
         });
 
         let max_tokens = settings.max_tokens.unwrap_or(usize::MAX);
-        let task = Task::Generate { sampling, max_tokens, end_tokens: end_tokens.clone() };
+        #[cfg(feature = "grammar")]
+        let steering = settings.guided(&model, &end_tokens)?;
+        #[cfg(not(feature = "grammar"))]
+        let steering = settings.steering();
+        let logprobs = settings.logprobs;
+        let task =
+            Task::Generate { sampling, max_tokens, end_tokens: end_tokens.clone(), steering, logprobs };
         let id = model.engine.submit(Request { tokens: prompt_tokens.clone(), adapter: None, task })?;
+        let room = max_tokens.min(model.context());
         let reply = Reply {
-            text: String::new(),
-            tokens: Vec::with_capacity(max_tokens.min(model.context())),
+            text: String::with_capacity(room * USUAL_TOKEN_BYTES),
+            tokens: Vec::with_capacity(room),
             prompt_tokens,
             finish_reason: FinishReason::Cancelled,
             sampling,
@@ -197,6 +241,8 @@ impl Generation {
             reply,
             end_tokens,
             decoder,
+            piece: String::new(),
+            logprobs: vec![],
             stop,
             cancel: settings.cancel.clone(),
             clock: Stopwatch::start(),
@@ -210,10 +256,14 @@ impl Generation {
     }
 
     /// Takes in the tokens that are ready, without waiting for any. Returns whether the reply has ended.
-    pub(crate) fn catch_up(&mut self) -> bool {
+    pub fn catch_up(&mut self) -> bool {
         while self.ended.is_none() {
             match self.ticket.model.engine.poll(self.ticket.id) {
                 Some(Event::Token(token)) => self.accept(token),
+                Some(Event::Scored(scored)) => {
+                    self.accept(scored.token);
+                    self.logprobs.push(scored);
+                }
                 Some(Event::End(Ok(End::EndToken))) => self.end(FinishReason::Stop),
                 Some(Event::End(Ok(End::Complete))) => self.end(FinishReason::Length),
                 Some(Event::End(Ok(End::ContextFull))) => self.end(FinishReason::Context),
@@ -238,9 +288,12 @@ impl Generation {
             timings.decode_tokens += 1;
         }
         tokens.push(token);
-        if let Some(decoder) = self.decoder.as_mut().filter(|_| !self.end_tokens.contains(&token))
-            && self.stop.push(&decoder.push(token), text)
-        {
+        let Some(decoder) = self.decoder.as_mut().filter(|_| !self.end_tokens.contains(&token)) else {
+            return;
+        };
+        self.piece.clear();
+        decoder.push_to(token, &mut self.piece);
+        if self.stop.push(&self.piece, text) {
             self.decoder = None;
             self.end(FinishReason::Stop);
         }
@@ -260,8 +313,23 @@ impl Generation {
         while !self.catch_up() && self.given == self.reply.text.len() {
             self.ticket.model.engine.advance(&[self.ticket.id]);
         }
+        Some(self.take_text()).filter(|text| !text.is_empty())
+    }
+
+    /// The text that has come since the last call.
+    pub fn take_text(&mut self) -> &str {
         let from = std::mem::replace(&mut self.given, self.reply.text.len());
-        Some(&self.reply.text[from..]).filter(|text| !text.is_empty())
+        &self.reply.text[from..]
+    }
+
+    /// The log probabilities of the tokens that have come since the last call, if they were asked for.
+    pub fn take_logprobs(&mut self) -> Vec<Logprobs> {
+        std::mem::take(&mut self.logprobs)
+    }
+
+    /// The reply as far as it has come.
+    pub fn so_far(&self) -> &Reply {
+        &self.reply
     }
 
     /// The error that ended the reply, if one did.
@@ -273,6 +341,8 @@ impl Generation {
     pub fn finish(mut self) -> Result<Reply> {
         while self.next_text().is_some() {}
         self.ended.transpose()?;
+        self.reply.text.shrink_to_fit();
+        self.reply.tokens.shrink_to_fit();
         Ok(self.reply)
     }
 }

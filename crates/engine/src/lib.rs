@@ -12,7 +12,11 @@ mod clock;
 mod encoder;
 mod engine;
 mod generation;
+#[cfg(feature = "grammar")]
+mod grammar;
+pub mod json;
 mod load;
+mod logprobs;
 mod model;
 mod perplexity;
 mod profile;
@@ -31,8 +35,11 @@ pub use encoder::{
     Count, EncodeSettings, Encoder, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
 };
 pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
-pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load};
+#[cfg(feature = "grammar")]
+pub use grammar::{Grammar, Thinking};
+pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load, load_onto};
+pub use logprobs::Logprobs;
 pub use model::{Model, Prompt};
 pub use perplexity::{Perplexity, perplexity};
-pub use sizing::Sizing;
+pub use sizing::{CacheSize, Sizing};
 pub use verify::{Difference, Verdict, verify};

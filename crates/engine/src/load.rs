@@ -72,7 +72,8 @@ impl LoadOptions {
         self.device.as_deref().map_or_else(Request::current, str::parse)
     }
 
-    pub(crate) fn open_device(&self) -> Result<Opened> {
+    /// Opens the first working device of the request.
+    pub fn open_device(&self) -> Result<Opened> {
         if self.threads == Some(0) {
             return Err(Error::new(
                 ErrorKind::Usage,
@@ -84,7 +85,8 @@ impl LoadOptions {
         surefoot_devices::select(&self.request()?, self.threads)
     }
 
-    pub(crate) fn locate(&self, name: &str, need: Need) -> Result<Location> {
+    /// Finds or downloads what is needed of a model.
+    pub fn locate(&self, name: &str, need: Need) -> Result<Location> {
         let report =
             |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
         surefoot_models::locate(
@@ -143,22 +145,28 @@ impl LoadOptions {
 /// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
 pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
     let clock = Stopwatch::start();
-    let done = |stage: &str| tracing::debug!("{stage} at {:.3} s", clock.elapsed().as_secs_f64());
     let opened = options.open_device()?;
-    done("the device is open");
-    let location =
-        options.locate(name, if options.text == Text::None { Need::Weights } else { Need::Everything })?;
+    tracing::debug!("the device is open after {:.3} s", clock.elapsed().as_secs_f64());
+    let need = if options.text == Text::None { Need::Weights } else { Need::Everything };
+    load_onto(opened, &options.locate(name, need)?, options)
+}
+
+/// As [`load`], with a device that is open and a model that has been found.
+pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> Result<Arc<Model>> {
+    let clock = Stopwatch::start();
+    let done =
+        |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());
 
     // A tokenizer takes about as long to load as small weights do, so it loads beside them.
     let language = OnceLock::new();
     let load_language = || {
         language.get_or_init(|| {
-            Language::load(&location, &options.text).inspect(|_| done("the text files are read"))
+            Language::load(location, &options.text).inspect(|_| done("the text files are read"))
         })
     };
     let (opened, layout, warnings, engine) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
-        let checkpoint = Checkpoint::open(&location)?;
+        let checkpoint = Checkpoint::open(location)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
@@ -174,7 +182,7 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
         let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
         Ok::<_, Error>((opened, layout, warnings, engine))
     })?;
-    let language = language.into_inner().unwrap_or_else(|| Language::load(&location, &options.text))?;
+    let language = language.into_inner().unwrap_or_else(|| Language::load(location, &options.text))?;
 
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
     let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
@@ -199,6 +207,8 @@ impl Language {
         Ok(Some(Self {
             #[cfg(feature = "templates")]
             template: crate::chat::load_template(location, text)?,
+            #[cfg(feature = "grammar")]
+            vocabulary: OnceLock::new(),
             defaults: GenerationDefaults::load(location)?,
             tokenizer: Tokenizer::load(location)?,
         }))

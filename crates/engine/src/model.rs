@@ -11,7 +11,8 @@ use surefoot_models::{GenerationDefaults, Tokenizer};
 
 use crate::engine::Engine;
 use crate::generation::{Generation, Reply, Settings};
-use crate::scheduler::PageCounts;
+use crate::logprobs::Logprobs;
+use crate::scheduler::Activity;
 
 /// What a model knows of text.
 pub(crate) struct Language {
@@ -19,6 +20,14 @@ pub(crate) struct Language {
     pub defaults: GenerationDefaults,
     #[cfg(feature = "templates")]
     pub template: Result<surefoot_models::ChatTemplate>,
+    #[cfg(feature = "grammar")]
+    pub vocabulary: std::sync::OnceLock<Result<crate::grammar::Vocabulary>>,
+}
+
+impl Language {
+    pub fn end_tokens(&self) -> Vec<u32> {
+        self.defaults.eos.iter().copied().chain(self.tokenizer.eos()).collect()
+    }
 }
 
 /// What a decoding step must read from memory.
@@ -48,6 +57,8 @@ impl Traffic {
 pub enum Prompt<'a> {
     /// Ids, as they are.
     Tokens(&'a [u32]),
+    /// The ids of a rendered conversation. The reply is a new text, and not the rest of theirs.
+    Rendered(&'a [u32]),
     /// Text to continue, with whatever special tokens the tokenizer adds.
     Text(&'a str),
     /// A conversation, through the chat template.
@@ -95,9 +106,15 @@ impl Model {
         self.footprint
     }
 
-    /// How the cache's pages are used.
-    pub fn pages(&self) -> PageCounts {
-        self.engine.pages()
+    /// What its scheduler is doing.
+    pub fn activity(&self) -> Activity {
+        self.engine.activity()
+    }
+
+    /// Returns when one more step is complete, which gives every running reply its next token. This is
+    /// for a caller that [catches up](Generation::catch_up) with many replies in turn.
+    pub fn advance(&self) {
+        self.engine.advance(&[]);
     }
 
     /// Empties the cache of all that ended replies left there.
@@ -122,12 +139,23 @@ impl Model {
         Ok(&self.language()?.tokenizer)
     }
 
+    /// What its files say about generating, if its tokenizer was loaded.
+    pub fn defaults(&self) -> Result<&GenerationDefaults> {
+        Ok(&self.language()?.defaults)
+    }
+
+    /// Its chat template, or why it has none.
+    #[cfg(feature = "templates")]
+    pub fn template(&self) -> Result<&surefoot_models::ChatTemplate> {
+        self.language()?.template.as_ref().map_err(Clone::clone)
+    }
+
     /// The ids that the model is given for `prompt`. `think` is a switch of some chat templates.
     pub fn encode(&self, prompt: Prompt<'_>, think: Option<bool>) -> Result<Vec<u32>> {
         match (prompt, think) {
             #[cfg(feature = "templates")]
             (Prompt::Chat(messages), _) => self.language()?.encode_chat(messages, think),
-            (Prompt::Tokens(tokens), None) => Ok(tokens.to_vec()),
+            (Prompt::Tokens(tokens) | Prompt::Rendered(tokens), None) => Ok(tokens.to_vec()),
             (Prompt::Text(text), None) => self.tokenizer()?.encode(text, true),
             (_, Some(_)) => Err(Error::new(
                 ErrorKind::Usage,
@@ -189,5 +217,20 @@ impl Model {
         each: impl FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
         self.engine.score(tokens, from, chunk, each)
+    }
+
+    /// Gives `each` the log probability of every token but the first, with the `top` likeliest in its place.
+    pub fn logprobs(
+        &self,
+        tokens: &[u32],
+        top: usize,
+        mut each: impl FnMut(Logprobs) -> Result<()>,
+    ) -> Result<()> {
+        let mut next = tokens.iter().skip(1);
+        self.logits(tokens, 0, usize::MAX, |rows| {
+            rows.chunks(self.width)
+                .zip(&mut next)
+                .try_for_each(|(row, &token)| each(Logprobs::new(row, token, top)))
+        })
     }
 }

@@ -23,8 +23,23 @@ const MOST_LOGIT_BYTES: usize = 320 << 20;
 /// The most sequences in a step.
 const MOST_SEQUENCES: usize = 1024;
 
+/// Page numbers must fit in 31 bits. No device holds a cache of this length.
+const MOST_CACHE_TOKENS: usize = u32::MAX as usize;
+
 /// What recipes are suggested to a model that does not fit, best first.
 const SMALLER_RECIPES: [&str; 6] = ["f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"];
+
+/// A roomy cache has no more than this many tokens for each sequence.
+const ROOMY_TOKENS: usize = 4_096;
+
+/// How many tokens the cache holds, for all sequences together. It always holds one whole context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheSize {
+    /// At least so many.
+    Tokens(usize),
+    /// Up to 4,096 for each sequence, in half of a card's spare memory or an eighth of the host's.
+    Roomy,
+}
 
 /// The settings that decide how much memory a model takes.
 #[derive(Clone, Debug)]
@@ -39,6 +54,8 @@ pub struct Sizing {
     pub sequences: usize,
     /// Tokens that every one of the sequences must be able to hold at the same time.
     pub reserve: usize,
+    /// How far the cache goes beyond that.
+    pub cache: CacheSize,
     /// Rows of logits that a step should be able to give, if that is more than one a sequence.
     pub scored_rows: usize,
 }
@@ -51,6 +68,7 @@ impl Default for Sizing {
             longest_context: LONGEST_DEFAULT_CONTEXT,
             sequences: 1,
             reserve: 0,
+            cache: CacheSize::Tokens(0),
             scored_rows: 0,
         }
     }
@@ -117,7 +135,21 @@ impl<'a> Sizer<'a> {
     /// The layout with the context that was asked for, or the default one. Refused if it cannot fit.
     pub fn fit(&self) -> Result<Layout> {
         let layout = self.choose()?;
-        self.check(&layout).map(|()| layout)
+        self.check(&layout)?;
+        if self.sizing.cache != CacheSize::Roomy {
+            return Ok(layout);
+        }
+        let context = layout.plan.limits().context;
+        let share = if self.backend.describe().kind == DeviceKind::Discrete { 2 } else { 8 };
+        let spare = self.free.map_or(0, |free| free.saturating_sub(layout.needed + HEADROOM)) / share;
+        let page_bytes: u64 = layout.graph.caches().iter().map(|cache| cache.page_bytes()).sum();
+        let affordable =
+            usize::try_from(spare / page_bytes.max(1) * PAGE_TOKENS as u64).unwrap_or(usize::MAX);
+        let tokens =
+            context.saturating_add(affordable).min(self.sizing.sequences * context.min(ROOMY_TOKENS));
+        let sizing = Sizing { cache: CacheSize::Tokens(tokens), ..self.sizing.clone() };
+        let roomy = Sizer { sizing: &sizing, ..*self }.lay_out(context, sizing.quant)?;
+        Ok(if self.free.is_none_or(|free| roomy.needed <= free) { roomy } else { layout })
     }
 
     /// Refuses a layout that needs more than is free, and says what would fit.
@@ -163,12 +195,13 @@ impl<'a> Sizer<'a> {
     }
 
     fn limits(&self, graph: &Graph, context: usize) -> Limits {
-        let Sizing { sequences, reserve, scored_rows, .. } = *self.sizing;
+        let Sizing { sequences, reserve, cache, scored_rows, .. } = *self.sizing;
         let tokens = self.backend.step_tokens().min(context * sequences).max(sequences);
         let scored_rows = scored_rows.min(MOST_LOGIT_BYTES / (4 * graph.shape(graph.output()).width));
         // The scheduler admits a sequence only if each of the others has a page to grow into.
         let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
-        let whole = context.div_ceil(PAGE_TOKENS).max(reserved);
+        let cached = if let CacheSize::Tokens(tokens) = cache { tokens.min(MOST_CACHE_TOKENS) } else { 0 };
+        let whole = context.max(cached).div_ceil(PAGE_TOKENS).max(reserved);
         let windowed = |window| sequences * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
         Limits {
             tokens,
@@ -193,6 +226,9 @@ impl<'a> Sizer<'a> {
         let shorter = self.longest_within(free, context)?;
         if shorter >= self.sizing.reserve.max(1) {
             remedies.push(format!("--context {shorter}"));
+        }
+        if matches!(self.sizing.cache, CacheSize::Tokens(tokens) if tokens > context) {
+            remedies.push("a smaller --cache".into());
         }
         remedies.push(if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" }.into());
         Ok(Error::new(
@@ -225,7 +261,7 @@ mod tests {
         let checkpoint = Checkpoint::open(&Location::Folder(format!("tests/models/fixtures/{name}").into()))?;
         let mut spec = checkpoint.spec().clone();
         spec.context = model_context;
-        Sizer { checkpoint: &checkpoint.with_spec(spec)?, sizing, backend: &Reference::default(), free }.fit()
+        Sizer { checkpoint: &checkpoint.with_spec(spec)?, sizing, backend: &Reference, free }.fit()
     }
 
     fn needed(context: usize, quant: Option<&str>) -> u64 {
@@ -267,6 +303,17 @@ mod tests {
                 && error.problem().fix().contains("--context 8128")
         );
         assert!(needed(8128, None) <= free);
+    }
+
+    #[test]
+    fn a_roomy_cache_takes_a_share_of_what_is_spare() {
+        let sizing =
+            Sizing { context: Some(8192), sequences: 8, cache: CacheSize::Roomy, ..Sizing::default() };
+        let layout = |free| fit("llama_3", 131_072, &sizing, free).unwrap();
+        let least = layout(None);
+        let with_spare = |pages: u64| Some(least.needed + HEADROOM + 8 * pages * least.footprint.cache / 128);
+        let pages = [None, with_spare(0), with_spare(50), with_spare(5000)];
+        assert_eq!(pages.map(|free| layout(free).plan.limits().pages[0]), [128, 128, 178, 512]);
     }
 
     #[test]

@@ -83,7 +83,7 @@ pub fn verify(
         LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
     let (graph, limits) = (&layout.graph, layout.plan.limits());
 
-    let reference = Reference::default();
+    let reference = Reference;
     let free = surefoot_devices::host_memory().map(|memory| memory.free);
     let prompt = match Tokenizer::load(&location) {
         Ok(tokenizer) => tokenizer.encode(PROMPT, true)?.into_iter().cycle().take(limits.context).collect(),
@@ -238,12 +238,14 @@ impl Comparison<'_> {
         let tolerance = GROSS_ERROR.min(last_error / 2.0);
         let mut errors = HashMap::from([(last, last_error)]);
         let mut differs = |node: usize| {
-            if !errors.contains_key(&node) {
+            if let std::collections::hash_map::Entry::Vacant(entry) = errors.entry(node) {
                 let (expected, found) = (self.expected(node)?, self.found(node, chunk)?);
-                errors.insert(
-                    node,
-                    mean_over_rows(&expected, &found, expected.len() / self.prompt.len(), relative_error),
-                );
+                entry.insert(mean_over_rows(
+                    &expected,
+                    &found,
+                    expected.len() / self.prompt.len(),
+                    relative_error,
+                ));
             }
             Ok::<_, Error>(errors[&node] > tolerance)
         };
@@ -269,7 +271,8 @@ impl Comparison<'_> {
     fn check_sampling(&self, logits: &[f32]) -> Result<Option<Difference>> {
         const NEAR_TIE: f32 = 0.5;
         let engine = self.device.compile(self.graph, self.limits)?;
-        let task = Task::Generate { sampling: Sampling::GREEDY, max_tokens: 1, end_tokens: vec![] };
+        let (sampling, steering) = (Sampling::GREEDY, Default::default());
+        let task = Task::Generate { sampling, max_tokens: 1, end_tokens: vec![], steering, logprobs: None };
         let id = engine.submit(Request { tokens: self.prompt.to_vec(), adapter: None, task })?;
         let drawn = loop {
             match engine.poll(id) {
@@ -316,7 +319,7 @@ mod tests {
     /// The difference between the reference and itself, with the weight `spoilt` set to `byte` throughout.
     fn difference(spoilt: Option<(&str, u8)>) -> Option<Difference> {
         let checkpoint = Checkpoint::open(&Location::Folder("tests/models/fixtures/gpt2".into())).unwrap();
-        let (reference, options) = (Reference::default(), LoadOptions::default());
+        let (reference, options) = (Reference, LoadOptions::default());
         let sizing = Sizing { context: Some(12), scored_rows: 12, ..Sizing::default() };
         let layout = Sizer { checkpoint: &checkpoint, sizing: &sizing, backend: &reference, free: None }
             .fit()

@@ -92,7 +92,7 @@ pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
 }
 
 /// Hidden folders are passed over, and one that links lead to twice is listed once.
-fn in_folder(top: &Path) -> Result<Vec<Entry>> {
+pub fn in_folder(top: &Path) -> Result<Vec<Entry>> {
     let (mut entries, mut seen, mut waiting) = (Vec::new(), HashSet::new(), vec![top.to_owned()]);
     while let Some(folder) = waiting.pop() {
         let contents =

@@ -21,6 +21,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA cards, through the driver alone |
 //! | `wgpu` | Vulkan, Metal and DX12 |
+//! | `grammar` | Replies that follow a JSON Schema: `Options::json_schema` |
 //! | `hub` | Downloads from Hugging Face |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
 

@@ -53,6 +53,29 @@ impl Options {
         self
     }
 
+    /// Takes `penalty` once from the logit of each token that the reply already has. From -100 to 100.
+    pub fn presence_penalty(mut self, penalty: f32) -> Self {
+        self.0.presence_penalty = penalty;
+        self
+    }
+
+    /// Takes `penalty` from a token's logit for each time that the reply has it. From -100 to 100.
+    pub fn frequency_penalty(mut self, penalty: f32) -> Self {
+        self.0.frequency_penalty = penalty;
+        self
+    }
+
+    /// Allows only tokens that lead to a value of this JSON Schema, and ends the reply with that value.
+    ///
+    /// `{"type": "object"}` asks for any object. A keyword that cannot be enforced is an error. The
+    /// model does not see the schema, so describe it in the prompt too. The value is whole if the reply
+    /// has no [`stop`](Self::stop) string and ends with [`FinishReason::Stop`](crate::FinishReason::Stop).
+    #[cfg(feature = "grammar")]
+    pub fn json_schema(mut self, schema: impl Into<String>) -> Self {
+        self.0.grammar = Some(surefoot_engine::Grammar::Json(schema.into()));
+        self
+    }
+
     /// Draws the same tokens each time. By default each reply has a new seed.
     pub fn seed(mut self, seed: u64) -> Self {
         self.0.seed = Some(seed);

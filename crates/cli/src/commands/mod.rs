@@ -8,6 +8,7 @@ mod perplexity;
 mod quantize;
 mod rerank;
 mod run;
+mod serve;
 mod tokenize;
 mod verify;
 
@@ -36,6 +37,7 @@ commands! {
     Embed(embed::Embed),
     Rerank(rerank::Rerank),
     Models(models::Models),
+    Serve(serve::Serve),
     Verify(verify::Verify),
     Bench(bench::Bench),
     Perplexity(perplexity::Perplexity),

@@ -66,9 +66,9 @@ fn a_failure_leaves_the_old_output_and_no_draft() {
     };
     logits("1,67").fails(4, &["token 67"]);
 
-    // The last tensor is the final norm's gain, which this makes NaN.
+    // The last tensor is the final norm's gain, which this makes so large that logits overflow.
     let mut weights = fs::read(model.path().join("model.safetensors")).unwrap();
-    weights.iter_mut().rev().take(2).for_each(|byte| *byte = 0xff);
+    weights.iter_mut().rev().take(64).for_each(|byte| *byte = 0x7f);
     fs::write(model.path().join("model.safetensors"), weights).unwrap();
     logits("1,2").fails(1, &["not a number"]);
     surefoot("run", model.path(), &["hi"]).finish().fails(1, &["not a number", "verify"]);

@@ -42,7 +42,8 @@ impl Encoder {
         Self::place(options.open_device()?, Files::Memory(files), task, options, sizing)
     }
 
-    fn place(
+    /// As [`Encoder::load_sized`], with a device that is open and files that have been found.
+    pub fn place(
         opened: Opened,
         files: Files,
         task: Task,

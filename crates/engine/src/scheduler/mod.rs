@@ -7,21 +7,40 @@
 mod kv_cache;
 mod request;
 mod sequence;
+mod steering;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use surefoot_core::{Error, Graph, Limits, Output, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step};
+use surefoot_core::{
+    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
+};
 
 use kv_cache::{Cached, KvCache, Match};
 pub use kv_cache::{PageCounts, window_pages};
 pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
+pub use steering::{Guide, Steering};
 
 /// Names a request. A later request has a larger id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(u64);
+
+/// What a scheduler is doing.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    /// Sequences that steps are planned for.
+    pub running: usize,
+    /// Sequences that wait for a place or for pages.
+    pub waiting: usize,
+    /// Times that a sequence has given up its pages, to be computed again.
+    pub evictions: u64,
+    /// How the cache's pages are used.
+    pub pages: PageCounts,
+    /// Why the device cannot be used any more.
+    pub failure: Option<Error>,
+}
 
 /// See the module's description.
 pub struct Scheduler {
@@ -38,6 +57,7 @@ pub struct Scheduler {
     owners: [Vec<RequestId>; STEPS_IN_FLIGHT],
     steps_planned: usize,
     steps_complete: usize,
+    evictions: u64,
     failure: Option<Error>,
 }
 
@@ -59,6 +79,7 @@ impl Scheduler {
             owners: std::array::from_fn(|_| Vec::with_capacity(limits.outputs)),
             steps_planned: 0,
             steps_complete: 0,
+            evictions: 0,
             failure: None,
         }
     }
@@ -106,9 +127,15 @@ impl Scheduler {
         self.failure = Some(error.clone());
     }
 
-    /// How the cache's pages are used.
-    pub fn pages(&self) -> PageCounts {
-        self.cache.counts()
+    /// What it is doing.
+    pub fn activity(&self) -> Activity {
+        Activity {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            evictions: self.evictions,
+            pages: self.cache.counts(),
+            failure: self.failure.clone(),
+        }
     }
 
     /// Empties the cache of all that ended requests left there.
@@ -124,7 +151,7 @@ impl Scheduler {
     /// Fills `step` with the next work. False if there is none, or none until a step completes.
     pub fn plan(&mut self, step: &mut Step) -> bool {
         // Going ahead without a sequence that needs its draw on the host would halve its speed.
-        let needs_draw = |id| self.sequences.get(id).is_some_and(|it| it.pending > 0 && it.is_penalized());
+        let needs_draw = |id| self.sequences.get(id).is_some_and(Sequence::awaits_draw);
         if self.in_flight() == STEPS_IN_FLIGHT || self.running.iter().any(needs_draw) {
             return false;
         }
@@ -160,6 +187,18 @@ impl Scheduler {
             Task::Generate { .. } => self.cache.find(&tokens[..tokens.len() - 1], *adapter, running),
             Task::Score { .. } => Match::default(),
         };
+        // A page that another sequence writes in this step can be shared in the next.
+        let is_writing_more = |other: &Sequence| {
+            let end = (found.len.max(other.settled) / PAGE_TOKENS + 1) * PAGE_TOKENS;
+            end <= other.planned
+                && end < tokens.len()
+                && other.request.adapter == *adapter
+                && other.request.tokens.get(..end) == Some(&tokens[..end])
+        };
+        let may_share = matches!(task, Task::Generate { .. }) && !step.tokens().is_empty();
+        if may_share && self.running.iter().any(|id| is_writing_more(&self.sequences[id])) {
+            return false;
+        }
         // Leave each running sequence a page to grow into, or it would soon take this one's.
         if !self.running.is_empty() && !self.cache.has_room(&found, tokens.len(), self.running.len()) {
             return false;
@@ -198,14 +237,16 @@ impl Scheduler {
         let tokens = sequence.request.tokens.get(start..end).unwrap_or(&on_device);
         let rows = step.push_sequence(tokens, start, &sequence.tables, sequence.request.adapter);
         for position in first_wanted..end {
-            let sampling = match sequence.request.task {
-                Task::Generate { sampling, .. } => sampling,
-                Task::Score { .. } => {
-                    step.read_output();
-                    Sampling::GREEDY
-                }
+            let (sampling, needs_logits) = match sequence.request.task {
+                Task::Generate { sampling, logprobs, .. } => (sampling, logprobs.is_some()),
+                Task::Score { .. } => (Sampling::GREEDY, true),
             };
-            sequence.slot = step.want(rows.start + position - start, sampling, &sequence.penalties, &[]);
+            if needs_logits {
+                step.read_output();
+            }
+            let mask = sequence.guide().map_or(&[][..], Guide::mask);
+            sequence.slot =
+                step.want(rows.start + position - start, sampling, sequence.penalties.list(), mask);
             sequence.pending += 1;
             self.owners[self.steps_planned % STEPS_IN_FLIGHT].push(id);
         }
@@ -219,6 +260,7 @@ impl Scheduler {
             sequence.give_up_pages(&mut self.cache, true);
         }
         self.waiting.push_front(id);
+        self.evictions += 1;
         true
     }
 

@@ -2,8 +2,10 @@
 
 use surefoot_core::{Error, ErrorKind, Result, Sampling};
 
+use super::Steering;
+use crate::Logprobs;
+
 /// Tokens, and what to do with them.
-#[derive(Clone, Debug)]
 pub struct Request {
     /// The prompt.
     pub tokens: Vec<u32>,
@@ -14,7 +16,6 @@ pub struct Request {
 }
 
 /// What a [`Request`] wants.
-#[derive(Clone, Debug)]
 pub enum Task {
     /// New tokens.
     Generate {
@@ -24,6 +25,10 @@ pub enum Task {
         max_tokens: usize,
         /// Tokens that end the sequence.
         end_tokens: Vec<u32>,
+        /// What acts on single tokens.
+        steering: Steering,
+        /// Asks for [`Event::Scored`], with this many of the likeliest tokens.
+        logprobs: Option<usize>,
     },
     /// The graph's output for each token, computed afresh.
     Score {
@@ -37,7 +42,7 @@ pub enum Task {
 /// Why a request ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// One of its end tokens was drawn, and is its last token.
+    /// Its last token is one of its end tokens, or completes its grammar.
     EndToken,
     /// It has all that it asked for.
     Complete,
@@ -50,6 +55,8 @@ pub enum End {
 pub enum Event {
     /// A new token.
     Token(u32),
+    /// A new token of a request that asked for log probabilities.
+    Scored(Logprobs),
     /// Rows of output, end to end.
     Rows(Vec<f32>),
     /// The last event.
@@ -57,9 +64,10 @@ pub enum Event {
 }
 
 impl Request {
-    pub(super) fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
-        if let Task::Generate { sampling, .. } = self.task {
-            check_sampling(&sampling)?;
+    pub(crate) fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
+        if let Task::Generate { sampling, steering, .. } = &self.task {
+            check_sampling(sampling)?;
+            steering.check(vocabulary)?;
         }
         let what = "cannot run the prompt";
         if self.tokens.is_empty() {

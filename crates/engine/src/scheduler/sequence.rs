@@ -1,11 +1,14 @@
 //! One request, from the queue to its end.
 
+use std::collections::VecDeque;
 use std::mem;
 
-use surefoot_core::{Error, ErrorKind, NOT_FINITE, Penalty, Result};
+use surefoot_core::{Error, ErrorKind, NOT_FINITE, Result};
 
 use super::kv_cache::{KvCache, Tables};
-use super::{End, Event, Request, Task};
+use super::steering::Penalties;
+use super::{End, Event, Guide, Request, Task};
+use crate::Logprobs;
 
 pub struct Sequence {
     /// Its tokens are the prompt, then all that has been drawn.
@@ -23,14 +26,14 @@ pub struct Sequence {
     /// Which output of the latest step is its draw.
     pub slot: usize,
     pub tables: Tables,
-    /// Each distinct token, in rising order, if it has a repeat penalty.
-    pub penalties: Vec<Penalty>,
+    pub penalties: Penalties,
     /// Prompt tokens that came from the cache when it was first admitted.
     pub reused: Option<usize>,
     /// Tokens whose rows have come back or are not wanted.
     pub scored: usize,
-    /// What has come back and its owner has not had: the tokens from `delivered`, and these rows.
+    /// What has come back and its owner has not had: the tokens from `delivered`, and these.
     rows: Vec<f32>,
+    logprobs: VecDeque<Logprobs>,
     delivered: usize,
     pub end: Option<Result<End>>,
 }
@@ -44,7 +47,13 @@ impl Sequence {
         };
         // The last position still gives a token, although that token has no position of its own.
         let final_len = wanted_len.min(context + 1);
-        let mut sequence = Self {
+        let penalties = match &request.task {
+            Task::Generate { sampling, steering, .. } => {
+                Penalties::new(&request.tokens, sampling.repeat_penalty, steering)
+            }
+            Task::Score { .. } => Penalties::default(),
+        };
+        Self {
             request,
             final_len,
             final_end: if final_len < wanted_len { End::ContextFull } else { End::Complete },
@@ -53,32 +62,31 @@ impl Sequence {
             pending: 0,
             slot: 0,
             tables: vec![],
-            penalties: vec![],
+            penalties,
             reused: None,
             scored,
             rows: vec![],
+            logprobs: VecDeque::new(),
             delivered: len,
             end: (!wants_any).then_some(Ok(End::Complete)),
-        };
-        if sequence.is_penalized() {
-            sequence
-                .penalties
-                .extend(sequence.request.tokens.iter().map(|&token| Penalty { token, subtract: 0.0 }));
-            sequence.penalties.sort_unstable_by_key(|penalty| penalty.token);
-            sequence.penalties.dedup();
         }
-        sequence
     }
 
-    pub fn is_penalized(&self) -> bool {
-        matches!(self.request.task, Task::Generate { sampling, .. } if sampling.repeat_penalty != 1.0)
+    pub fn guide(&self) -> Option<&dyn Guide> {
+        let Task::Generate { steering, .. } = &self.request.task else { return None };
+        steering.guide.as_deref()
+    }
+
+    /// Whether its next step cannot be planned until the host has seen a draw that is under way.
+    pub fn awaits_draw(&self) -> bool {
+        self.pending > 0 && (self.penalties.follows_draws() || self.guide().is_some())
     }
 
     /// Makes room for every token to come, so that decoding allocates nothing.
     pub fn reserve(&mut self) {
         let to_come = self.final_len - self.request.tokens.len();
         self.request.tokens.reserve(to_come);
-        self.penalties.reserve(if self.is_penalized() { to_come } else { 0 });
+        self.penalties.reserve(to_come);
     }
 
     /// How many more tokens can be fed now. The last token of a reply never is.
@@ -107,18 +115,22 @@ impl Sequence {
     ) -> Option<Result<End>> {
         self.pending -= 1;
         let known = self.request.tokens.len();
-        match (&self.request.task, token, row) {
+        match (&mut self.request.task, token, row) {
             (Task::Generate { .. }, Some(NOT_FINITE), _) => Some(Err(not_finite(known - 1))),
             (Task::Score { .. }, Some(NOT_FINITE), _) => Some(Err(not_finite(self.scored))),
-            (Task::Generate { end_tokens, .. }, Some(token), _) if (token as usize) < vocabulary => {
-                let end = end_tokens.contains(&token).then_some(End::EndToken);
+            (Task::Generate { end_tokens, steering, logprobs, .. }, Some(token), _)
+                if (token as usize) < vocabulary && (logprobs.is_none() || row.is_some()) =>
+            {
                 self.request.tokens.push(token);
-                if self.is_penalized()
-                    && let Err(index) = self.penalties.binary_search_by_key(&token, |seen| seen.token)
-                {
-                    self.penalties.insert(index, Penalty { token, subtract: 0.0 });
-                }
-                end.or((known + 1 == self.final_len).then_some(self.final_end)).map(Ok)
+                self.logprobs.extend(logprobs.zip(row).map(|(top, row)| Logprobs::new(row, token, top)));
+                self.penalties.note(token);
+                let ends = match &mut steering.guide {
+                    _ if end_tokens.contains(&token) => Ok(true),
+                    Some(guide) => guide.accept(token),
+                    None => Ok(false),
+                };
+                let at_length = (known + 1 == self.final_len).then_some(self.final_end);
+                ends.map(|ends| ends.then_some(End::EndToken).or(at_length)).transpose()
             }
             (Task::Score { .. }, _, Some(row)) => {
                 self.rows.extend_from_slice(row);
@@ -141,7 +153,7 @@ impl Sequence {
     pub fn next_event(&mut self) -> Option<Event> {
         if let Some(&token) = self.request.tokens.get(self.delivered) {
             self.delivered += 1;
-            return Some(Event::Token(token));
+            return Some(self.logprobs.pop_front().map_or(Event::Token(token), Event::Scored));
         }
         if !self.rows.is_empty() {
             return Some(Event::Rows(mem::take(&mut self.rows)));

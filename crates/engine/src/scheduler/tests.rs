@@ -2,7 +2,7 @@
 
 use surefoot_core::{ErrorKind, Limits, Result, SAMPLED, Sampling};
 
-use super::{End, Event, Request, RequestId, Task, window_pages};
+use super::{End, Event, Request, RequestId, Steering, Task, window_pages};
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
 use crate::toy::{self, BREAKS, SPOILS, VOCABULARY};
@@ -19,7 +19,13 @@ fn prompt(seed: usize, len: usize) -> Vec<u32> {
 
 fn request(tokens: &[u32], max_tokens: usize, end_tokens: &[u32], is_penalized: bool) -> Request {
     let sampling = Sampling { repeat_penalty: if is_penalized { 1.1 } else { 1.0 }, ..Sampling::GREEDY };
-    let task = Task::Generate { sampling, max_tokens, end_tokens: end_tokens.to_vec() };
+    let task = Task::Generate {
+        sampling,
+        max_tokens,
+        end_tokens: end_tokens.to_vec(),
+        steering: Steering::default(),
+        logprobs: None,
+    };
     Request { tokens: tokens.to_vec(), adapter: None, task }
 }
 
@@ -34,6 +40,7 @@ fn drain(engine: &Engine, id: RequestId) -> Outcome {
     for _ in 0..100_000 {
         match engine.poll(id) {
             Some(Event::Token(token)) => tokens.push(token),
+            Some(Event::Scored(scored)) => tokens.push(scored.token),
             Some(Event::Rows(rows)) => {
                 tokens.extend(rows.iter().step_by(VOCABULARY).map(|&value| value as u32))
             }
@@ -53,9 +60,9 @@ fn generate(engine: &Engine, tokens: &[u32], max_tokens: usize) -> Outcome {
 }
 
 fn assert_no_page_leaked(engine: &Engine, pages: &[usize]) {
-    assert_eq!(engine.pages().in_use, 0);
+    assert_eq!(engine.activity().pages.in_use, 0);
     engine.forget_prefixes();
-    assert_eq!(engine.pages().free, pages.iter().sum::<usize>());
+    assert_eq!(engine.activity().pages.free, pages.iter().sum::<usize>());
 }
 
 #[test]
@@ -115,7 +122,7 @@ fn prompts_that_start_alike_share_whole_pages() {
     let prompts = [1, 2, 3, 4].map(|seed| [prompt(0, 330), prompt(seed, 5)].concat());
     let ids = prompts.each_ref().map(|tokens| engine.submit(request(tokens, 9, &[], false)).unwrap());
     let reused = ids.map(|id| drain(&engine, id).reused);
-    assert!(reused[1..].iter().all(|&tokens| tokens >= 256), "{reused:?}");
+    assert_eq!(reused, [0, 320, 320, 320]);
 }
 
 #[test]
@@ -230,7 +237,7 @@ fn a_sequence_that_lost_its_pages_is_computed_again() {
         assert_eq!(drain(&engine, id).tokens, toy::reply(FULL, &prompt(seed, 100), 500, false));
     }
     let fed: usize = log.lock().unwrap().iter().map(|(step, _)| step.tokens().len()).sum();
-    assert!(fed > 2 * 599);
+    assert!(fed > 2 * 599 && engine.activity().evictions > 0);
 }
 
 #[test]

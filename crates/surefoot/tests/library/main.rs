@@ -1,5 +1,6 @@
 //! The public API, as an application uses it.
 
+mod allocation;
 #[path = "../../examples/ask.rs"]
 mod ask;
 mod embedding;

@@ -138,3 +138,52 @@ fn the_repeat_penalty_covers_the_prompt_and_the_reply() {
         }
     }
 }
+
+#[test]
+fn presence_and_frequency_penalties_cover_only_the_reply() {
+    for device in tiny::devices() {
+        let model = load("llama_3", &device);
+        let options = Options::new().max_tokens(60).presence_penalty(1.5).frequency_penalty(-0.75);
+        let reply = model.generate("abcdef", &options).unwrap();
+        let logits = model.logits(&[reply.prompt_tokens(), reply.tokens()].concat()).unwrap();
+        for (at, (&token, mut row)) in reply.tokens().iter().zip(logits.into_iter().skip(5)).enumerate() {
+            for (id, logit) in (0..).zip(&mut row) {
+                let count = reply.tokens()[..at].iter().filter(|&&drawn| drawn == id).count() as f32;
+                *logit -= 1.5 * count.min(1.0) - 0.75 * count;
+            }
+            tiny::assert_greedy(token, &row);
+        }
+    }
+}
+
+#[test]
+fn a_schema_holds_each_reply_of_a_batch_and_ends_it() {
+    // The tiny vocabulary has no digits, brackets or quotes.
+    let schema = r#"{"anyOf": [{"type": "null"}, {"type": "boolean"}]}"#;
+    for device in tiny::devices() {
+        let (model, options) =
+            (load("llama_3", &device), Options::new().temperature(20.0).json_schema(schema));
+        let mut values = std::collections::BTreeSet::new();
+        for reply in model.batch(["a"; 60], &options).into_iter().map(Result::unwrap) {
+            let value: serde_json::Value = serde_json::from_str(reply.text()).unwrap();
+            assert_eq!(reply.finish_reason(), FinishReason::Stop);
+            values.insert(value.to_string());
+        }
+        assert_eq!(Vec::from_iter(values), ["false", "null", "true"]);
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_by_name() {
+    let model = load("llama_3", "cpu");
+    for (schema, words) in [
+        ("{type: object}", "not JSON"),
+        ("[]", "not a JSON object"),
+        (r#"{"type": "array", "uniqueItems": true}"#, "uniqueItems"),
+        (r#"{"$ref": "other.json"}"#, "other.json"),
+        (r#"{"type": "integer", "minimum": 2, "maximum": 1}"#, "minimum"),
+    ] {
+        let error = model.generate("a", &Options::new().json_schema(schema)).unwrap_err();
+        assert!(error.kind() == ErrorKind::Input && error.to_string().contains(words), "{error}");
+    }
+}

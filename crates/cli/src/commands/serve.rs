@@ -1,0 +1,109 @@
+//! `surefoot serve`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use surefoot_core::Result;
+use surefoot_engine::{CacheSize, Sizing, Text};
+use surefoot_models::Recipe;
+use surefoot_server::{Config, Server};
+
+use crate::args::DeviceArgs;
+use crate::console;
+
+/// Serve models to OpenAI clients, with a chat page
+#[derive(clap::Args)]
+pub struct Serve {
+    /// Models to load now, or folders whose models are loaded on demand
+    #[arg(required = true, value_name = "MODEL")]
+    models: Vec<String>,
+
+    /// The address to listen on; 0.0.0.0 opens the server to other machines
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+
+    /// The bearer token that clients must send. The variable keeps it out of the list of processes
+    #[arg(long, env = "SUREFOOT_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+
+    /// Let pages from this origin call the server, or any with *; may be given several times
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+
+    /// Answer to this name too, as behind a proxy; may be given several times
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+
+    /// The most tokens of a prompt and its reply together [default: the least of the model's, 32768 and what fits]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+
+    /// The most replies that a model computes together
+    #[arg(long, default_value_t = 64, value_name = "N")]
+    batch: usize,
+
+    /// Tokens in a model's cache, for all its replies together [default: up to 4096 for each of --batch, as memory allows]
+    #[arg(long, value_name = "N")]
+    cache: Option<usize>,
+
+    /// The most replies that may be running or waiting; more get status 429
+    #[arg(long, default_value = "512", value_name = "N")]
+    queue: NonZeroUsize,
+
+    /// Unload a folder's model when it has had no request for this long
+    #[arg(long, default_value_t = 300, value_name = "SECONDS")]
+    idle: u64,
+
+    /// Drop a client that sends or reads nothing for this long
+    #[arg(long, default_value = "30", value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    client_timeout: u64,
+
+    /// A Jinja template to use in place of each model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
+    /// Quantize while loading: f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
+    #[arg(long, value_name = "FORMAT")]
+    quant: Option<Recipe>,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+impl Serve {
+    pub fn run(self) -> Result<()> {
+        let cache = self.cache.map_or(CacheSize::Roomy, CacheSize::Tokens);
+        let sizing = Sizing {
+            quant: self.quant,
+            context: self.context,
+            sequences: self.batch,
+            cache,
+            ..Sizing::default()
+        };
+        let text = self.chat_template.map_or(Text::Tokenizer, |file| Text::Chat(Some(file)));
+        let server = Server::open(Config {
+            models: self.models,
+            load: self.device.options(sizing, text),
+            host: self.host,
+            port: self.port,
+            api_key: self.api_key,
+            origins: self.allow_origin,
+            hosts: self.allow_host,
+            queue: self.queue.get(),
+            idle: Duration::from_secs(self.idle),
+            patience: Duration::from_secs(self.client_timeout),
+            tell: Arc::new(|line| console::note(line)),
+        })?;
+        server.stop_on_sigterm()?;
+        let address = server.address();
+        console::eprintln(&format!("listening on http://{address} (OpenAI clients: http://{address}/v1)"));
+        server.run();
+        Ok(())
+    }
+}

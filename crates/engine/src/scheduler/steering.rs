@@ -1,0 +1,122 @@
+//! What moves or forbids single tokens of a reply: penalties, biases and a grammar.
+
+use surefoot_core::{Error, ErrorKind, Penalty, Result};
+
+/// Decides which tokens may come next.
+pub trait Guide: Send {
+    /// A bit for each token, as [`Step::want`](surefoot_core::Step::want) takes them.
+    fn mask(&self) -> &[u32];
+
+    /// Moves past `token`, and returns whether nothing may follow it.
+    fn accept(&mut self, token: u32) -> Result<bool>;
+}
+
+/// What acts on single tokens. The default does nothing.
+#[derive(Default)]
+pub struct Steering {
+    /// Taken once from the logit of each token that the reply has.
+    pub presence_penalty: f32,
+    /// Taken from a token's logit for each time that the reply has it.
+    pub frequency_penalty: f32,
+    /// Added to these tokens' logits. The repeat penalty takes them as seen.
+    pub bias: Vec<(u32, f32)>,
+    /// Forbids tokens.
+    pub guide: Option<Box<dyn Guide>>,
+}
+
+/// No penalty or bias is larger, so that their sums stay finite.
+const LARGEST_SHIFT: f32 = 100.0;
+
+impl Steering {
+    /// Refuses a setting that is out of range, by name.
+    pub fn check(&self, vocabulary: usize) -> Result<()> {
+        let refuse = |why, fix| Err(Error::new(ErrorKind::Usage, "cannot sample", why, fix));
+        let penalties =
+            [("presence-penalty", self.presence_penalty), ("frequency-penalty", self.frequency_penalty)];
+        let mut shifts = penalties.into_iter().chain(self.bias.iter().map(|&(_, bias)| ("logit-bias", bias)));
+        if let Some((name, _)) = shifts.find(|(_, shift)| !(-LARGEST_SHIFT..=LARGEST_SHIFT).contains(shift)) {
+            let fix = format!("Give a {name} that is from -{LARGEST_SHIFT} to {LARGEST_SHIFT}.");
+            return refuse(format!("{name} is out of range"), fix);
+        }
+        if let Some((token, _)) = self.bias.iter().find(|(token, _)| *token as usize >= vocabulary) {
+            let why = format!("token {token} has a bias, and this model's ids are below {vocabulary}");
+            return refuse(why, "Use the ids of this model's own tokenizer.".into());
+        }
+        Ok(())
+    }
+}
+
+/// The [`Penalty`] list of one sequence, kept up as it grows.
+#[derive(Default)]
+pub struct Penalties {
+    list: Vec<Penalty>,
+    /// For each of the list, whether the reply has it.
+    drawn: Vec<bool>,
+    presence: f32,
+    frequency: f32,
+    follows_draws: bool,
+}
+
+impl Penalties {
+    pub fn new(prompt: &[u32], repeat_penalty: f32, steering: &Steering) -> Self {
+        let Steering { presence_penalty: presence, frequency_penalty: frequency, .. } = *steering;
+        let seen = if repeat_penalty == 1.0 { &[] } else { prompt };
+        let shifts = seen.iter().map(|&token| (token, 0.0)).chain(steering.bias.iter().copied());
+        let mut list: Vec<_> = shifts.map(|(token, bias)| Penalty { token, subtract: -bias }).collect();
+        list.sort_unstable_by_key(|penalty| penalty.token);
+        list.dedup_by(|later, first| {
+            let is_same = later.token == first.token;
+            first.subtract += if is_same { later.subtract } else { 0.0 };
+            is_same
+        });
+        let follows_draws = repeat_penalty != 1.0 || presence != 0.0 || frequency != 0.0;
+        Self { drawn: vec![false; list.len()], list, presence, frequency, follows_draws }
+    }
+
+    pub fn list(&self) -> &[Penalty] {
+        &self.list
+    }
+
+    /// Whether a draw changes the list.
+    pub fn follows_draws(&self) -> bool {
+        self.follows_draws
+    }
+
+    pub fn reserve(&mut self, draws: usize) {
+        if self.follows_draws {
+            self.list.reserve(draws);
+            self.drawn.reserve(draws);
+        }
+    }
+
+    pub fn note(&mut self, token: u32) {
+        if !self.follows_draws {
+            return;
+        }
+        let index = self.list.binary_search_by_key(&token, |seen| seen.token).unwrap_or_else(|index| {
+            self.list.insert(index, Penalty { token, subtract: 0.0 });
+            self.drawn.insert(index, false);
+            index
+        });
+        let is_first = !std::mem::replace(&mut self.drawn[index], true);
+        self.list[index].subtract += self.frequency + if is_first { self.presence } else { 0.0 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_repeat_penalty_counts_the_prompt() {
+        let steering =
+            Steering { presence_penalty: 1.0, frequency_penalty: 0.25, bias: vec![(7, 8.0)], guide: None };
+        let after = |repeat_penalty| {
+            let mut penalties = Penalties::new(&[9, 7, 2, 9], repeat_penalty, &steering);
+            [9, 4, 9, 7].into_iter().for_each(|token| penalties.note(token));
+            penalties.list().iter().map(|it| (it.token, it.subtract)).collect::<Vec<_>>()
+        };
+        assert_eq!(after(1.0), [(4, 1.25), (7, -6.75), (9, 1.5)]);
+        assert_eq!(after(1.1), [(2, 0.0), (4, 1.25), (7, -6.75), (9, 1.5)]);
+    }
+}

@@ -1,0 +1,118 @@
+//! `/v1/embeddings` and `/v1/rerank`.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use serde_json::{Value, json};
+use surefoot_engine::{Count, EncodeSettings, Prefix};
+
+use crate::App;
+use crate::error::Result;
+use crate::fields::{Fields, Input, check_count};
+use crate::http::body::{self, Response};
+use crate::models::{Lease, Task};
+use crate::queue::blocking;
+
+/// As at OpenAI.
+const MOST_INPUTS: usize = 2_048;
+
+/// A request holds a thread while it waits, so it counts as this many replies in the queue.
+const PLACES: usize = 2;
+
+fn settings(fields: &mut Fields) -> Result<EncodeSettings> {
+    fields.pass(&["user"]);
+    let prompt = fields.take("prompt_name", "a string")?.map_or(Prefix::Default, Prefix::Named);
+    Ok(EncodeSettings {
+        prompt,
+        truncate: fields.flag("truncate")?.unwrap_or(false),
+        ..EncodeSettings::default()
+    })
+}
+
+pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
+    let offer = app.models.requested(&mut fields, Task::Embed)?;
+    let inputs = fields.inputs("input", MOST_INPUTS)?;
+    let mut settings = settings(&mut fields)?;
+    settings.dimensions = fields.count("dimensions", 1, usize::MAX)?;
+    settings.normalize = fields.flag("normalize")?.unwrap_or(true);
+    let is_base64 = match fields.take::<String>("encoding_format", "float or base64")?.as_deref() {
+        None | Some("float") => false,
+        Some("base64") => true,
+        Some(_) => return Err(fields.invalid("encoding_format", "must be float or base64")),
+    };
+    fields.finish()?;
+
+    let places = app.queue.enter(PLACES)?;
+    let lease = app.models.lease(offer).await?;
+    blocking(move |is_abandoned| {
+        let _places = places;
+        settings.cancel = Some(Arc::clone(is_abandoned));
+        let inputs = inputs.iter().map(|input| match input {
+            Input::Text(text) => surefoot_engine::Input::Text(text),
+            Input::Tokens(tokens) => surefoot_engine::Input::Tokens(tokens),
+        });
+        let vectors = lease.encoder()?.embed(&inputs.collect::<Vec<_>>(), &settings)?;
+        // Written by hand, since a tree of values would take 25 times the memory of the numbers.
+        let entry = |(index, vector): (usize, &[f32])| {
+            let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+            let embedding = match is_base64 {
+                true => format!("\"{}\"", base64::prelude::BASE64_STANDARD.encode(bytes())),
+                false => serde_json::to_string(vector).unwrap_or_default(),
+            };
+            format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)
+        };
+        let data: Vec<_> = vectors.values.chunks(vectors.width).enumerate().map(entry).collect();
+        let rest = document(&lease, &vectors.counts).to_string();
+        Ok(body::text("application/json", format!(r#"{{"data":[{}],{}"#, data.join(","), &rest[1..])))
+    })
+    .await
+}
+
+/// The request and the reply have the shape that Cohere's and Jina's share.
+pub async fn rerank(app: &App, mut fields: Fields) -> Result<Response> {
+    let offer = app.models.requested(&mut fields, Task::Rerank)?;
+    let query: String = fields.require("query", "a string")?;
+    let shape = "a list of strings, or of objects with a 'text'";
+    let documents: Vec<Value> = fields.require("documents", shape)?;
+    check_count("documents", documents.len(), MOST_INPUTS)?;
+    let text = |document: &Value| document.get("text").unwrap_or(document).as_str().map(String::from);
+    let texts = documents.iter().map(text).collect::<Option<Vec<_>>>();
+    let texts = texts.ok_or_else(|| fields.invalid("documents", format!("must be {shape}")))?;
+    let top = fields.count("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
+    let returns_documents = fields.flag("return_documents")?.unwrap_or(false);
+    let mut settings = settings(&mut fields)?;
+    fields.finish()?;
+
+    let places = app.queue.enter(PLACES)?;
+    let lease = app.models.lease(offer).await?;
+    blocking(move |is_abandoned| {
+        let _places = places;
+        settings.cancel = Some(Arc::clone(is_abandoned));
+        let texts: Vec<_> = texts.iter().map(String::as_str).collect();
+        let ranking = lease.encoder()?.rerank(&query, &texts, &settings)?;
+        let results = ranking.results.iter().take(top).map(|ranked| {
+            let relevance = 1.0 / (1.0 + f64::from(-ranked.logit).exp());
+            let mut result =
+                json!({ "index": ranked.index, "relevance_score": relevance, "logit": ranked.logit });
+            if returns_documents {
+                result["document"] = json!({ "text": texts[ranked.index] });
+            }
+            result
+        });
+        let mut document = document(&lease, &ranking.counts);
+        document["results"] = results.collect();
+        Ok(body::json(&document))
+    })
+    .await
+}
+
+/// The fields that both replies have. The tokens also go into the metrics.
+fn document(lease: &Lease, counts: &[Count]) -> Value {
+    let tokens: usize = counts.iter().map(|count| count.tokens).sum();
+    let dropped: usize = counts.iter().map(|count| count.dropped).sum();
+    lease.totals().prompt_tokens.add(tokens);
+    let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": dropped });
+    let mut document = json!({ "object": "list", "model": lease.name(), "usage": usage });
+    lease.provenance().into_iter().for_each(|(name, value)| document[name] = value);
+    document
+}

@@ -1,0 +1,161 @@
+//! Reads a request's parameters one by one, so that any that nobody read is refused and not ignored.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{ApiError, Result};
+
+/// What is left of a JSON object. A null counts as left out.
+pub struct Fields {
+    /// Where the object lies in the request, such as `messages[2]`. Empty for the request itself.
+    path: String,
+    left: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn new(path: impl Into<String>, value: Value) -> Result<Self> {
+        let path = path.into();
+        let Value::Object(mut left) = value else {
+            return Err(ApiError::invalid(&path, "must be an object"));
+        };
+        left.retain(|_, value| !value.is_null());
+        Ok(Self { path, left })
+    }
+
+    /// The full name of the parameter `name`.
+    pub fn path(&self, name: &str) -> String {
+        if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
+    }
+
+    pub fn invalid(&self, name: &str, why: impl Display) -> ApiError {
+        ApiError::invalid(&self.path(name), why)
+    }
+
+    pub fn value(&mut self, name: &str) -> Option<Value> {
+        self.left.shift_remove(name)
+    }
+
+    /// `shape` says what a `T` is, as in "must be a string".
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str, shape: &str) -> Result<Option<T>> {
+        let parsed = self.value(name).map(serde_json::from_value).transpose();
+        parsed.map_err(|_| self.invalid(name, format!("must be {shape}")))
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, name: &str, shape: &str) -> Result<T> {
+        self.take(name, shape)?.ok_or_else(|| self.invalid(name, format!("is missing, and must be {shape}")))
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
+        self.take(name, "true or false")
+    }
+
+    pub fn number(&mut self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>> {
+        let shape = format!("a number from {} to {}", range.start(), range.end());
+        match self.take(name, &shape)? {
+            Some(number) if !range.contains(&number) => Err(self.invalid(name, format!("must be {shape}"))),
+            number => Ok(number),
+        }
+    }
+
+    /// Some clients write every number with a point, so 5.0 is taken for 5.
+    pub fn integer(&mut self, name: &str, range: RangeInclusive<i64>) -> Result<Option<i64>> {
+        let Some(value) = self.value(name) else { return Ok(None) };
+        let whole = value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
+        let number = value.as_i64().or(whole).filter(|number| range.contains(number));
+        number.map(Some).ok_or_else(|| match range.into_inner() {
+            (i64::MIN, _) => self.invalid(name, "must be a whole number"),
+            (least, i64::MAX) => self.invalid(name, format!("must be a whole number, {least} or more")),
+            (least, most) => self.invalid(name, format!("must be a whole number from {least} to {most}")),
+        })
+    }
+
+    /// A whole number from `least` to `most`, which may be `usize::MAX` for no bound.
+    pub fn count(&mut self, name: &str, least: usize, most: usize) -> Result<Option<usize>> {
+        let count = self.integer(name, least as i64..=i64::try_from(most).unwrap_or(i64::MAX))?;
+        Ok(count.map(|count| usize::try_from(count).unwrap_or(usize::MAX)))
+    }
+
+    pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
+        self.value(name).map(|value| Self::new(self.path(name), value)).transpose()
+    }
+
+    pub fn require_object(&mut self, name: &str) -> Result<Self> {
+        self.object(name)?.ok_or_else(|| self.invalid(name, "is missing, and must be an object"))
+    }
+
+    /// A list of at most `most` objects. One that is left out is empty.
+    pub fn objects(&mut self, name: &str, most: usize) -> Result<Vec<Self>> {
+        match self.value(name) {
+            None => Ok(vec![]),
+            Some(Value::Array(items)) => Self::each(&self.path(name), items, most),
+            Some(_) => Err(self.invalid(name, "must be a list of objects")),
+        }
+    }
+
+    /// The objects of the list at `path`.
+    pub fn each(path: &str, items: Vec<Value>, most: usize) -> Result<Vec<Self>> {
+        check_count(path, items.len(), most)?;
+        items
+            .into_iter()
+            .enumerate()
+            .map(|(index, item)| Self::new(format!("{path}[{index}]"), item))
+            .collect()
+    }
+
+    /// Accepts parameters that cannot change the result.
+    pub fn pass(&mut self, names: &[&str]) {
+        self.left.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    /// Accepts a parameter only with the value that asks for what is done anyway.
+    pub fn only(&mut self, name: &str, neutral: Value) -> Result<()> {
+        match self.value(name) {
+            Some(value) if value != neutral => {
+                Err(ApiError::unsupported(&self.path(name), format!("is supported only as {neutral}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// All that has not been read.
+    pub fn rest(self) -> Map<String, Value> {
+        self.left
+    }
+
+    /// Refuses whatever has not been read.
+    pub fn finish(self) -> Result<()> {
+        let why = "is not supported. Leave it out: this server ignores no parameter";
+        self.left.keys().next().map_or(Ok(()), |name| Err(ApiError::unsupported(&self.path(name), why)))
+    }
+
+    /// A text or a list of ids, or a list of at most `most` of either.
+    pub fn inputs(&mut self, name: &str, most: usize) -> Result<Vec<Input>> {
+        let input = |value: Value| match value {
+            Value::String(text) => Some(Input::Text(text)),
+            ids => serde_json::from_value(ids).ok().map(Input::Tokens),
+        };
+        let items = match self.value(name).unwrap_or_default() {
+            Value::Array(items) if !items.first().is_some_and(Value::is_number) => items,
+            one => vec![one],
+        };
+        check_count(&self.path(name), items.len(), most)?;
+        let inputs = items.into_iter().map(input).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty());
+        inputs.ok_or_else(|| self.invalid(name, "must be a string, a list of token ids, or a list of either"))
+    }
+}
+
+/// Something to compute on.
+pub enum Input {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+pub fn check_count(path: &str, count: usize, most: usize) -> Result<()> {
+    if count <= most {
+        return Ok(());
+    }
+    Err(ApiError::invalid(path, format!("has {count} items, and the limit is {most}")))
+}

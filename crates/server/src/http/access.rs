@@ -1,0 +1,99 @@
+//! Who may use the server: by its name, by the page that they come from, and by their key.
+
+use std::net::IpAddr;
+
+use hyper::StatusCode;
+use hyper::header::{AUTHORIZATION, HOST, HeaderMap, HeaderValue, ORIGIN};
+use hyper::http::uri::Authority;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use surefoot_core::{Error, ErrorKind};
+
+use crate::Config;
+use crate::error::{ApiError, Result, quoted};
+
+pub struct Access {
+    /// Digests are compared, so that the time taken does not even tell the key's length.
+    key: Option<[u8; 32]>,
+    origins: Vec<String>,
+    /// `None` where the server is open to other machines, which know it by names that it cannot guess.
+    hosts: Option<Vec<String>>,
+}
+
+impl Access {
+    pub fn new(config: &Config, is_loopback: bool) -> surefoot_core::Result<Self> {
+        let usage = |what: &str, why: String, fix| Err(Error::new(ErrorKind::Usage, what, why, fix));
+        let key = config.api_key.as_deref().map(str::trim);
+        if key.is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+            let why = "it is empty, or has a space or a character that is not ASCII".into();
+            return usage("cannot use the API key", why, "Give one of letters, digits and punctuation.");
+        }
+        let origins: Vec<_> =
+            config.origins.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect();
+        let is_origin = |text: &str| {
+            text == "*" || text.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']))
+        };
+        if let Some(other) = origins.iter().find(|origin| !is_origin(origin)) {
+            let why = format!("{} is not an origin", quoted(other));
+            return usage("cannot use --allow-origin", why, "Give one such as http://localhost:3000, or *.");
+        }
+        let mut hosts = vec![config.host.clone()];
+        for host in &config.hosts {
+            let Ok(authority) = host.parse::<Authority>() else {
+                let why = format!("{} is not a host's name", quoted(host));
+                return usage("cannot use --allow-host", why, "Give one such as llm.example.com.");
+            };
+            hosts.push(authority.host().into());
+        }
+        let hosts = (is_loopback || !config.hosts.is_empty()).then_some(hosts);
+        Ok(Self { key: key.map(|key| Sha256::digest(key).into()), origins, hosts })
+    }
+
+    /// A page can reach loopback under a name of its own that it has pointed there. Host gives it away.
+    pub fn check_host(&self, headers: &HeaderMap) -> Result<()> {
+        let Some(allowed) = &self.hosts else { return Ok(()) };
+        let given = headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+        let is_known = |name: &str| {
+            name.eq_ignore_ascii_case("localhost")
+                || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+                || allowed.iter().any(|allowed| allowed.eq_ignore_ascii_case(name))
+        };
+        if given.parse::<Authority>().is_ok_and(|authority| is_known(authority.host())) {
+            return Ok(());
+        }
+        let message =
+            format!("This server does not answer to {}. Allow that with --allow-host.", quoted(given));
+        Err(ApiError::new(StatusCode::FORBIDDEN, "host_not_allowed", message))
+    }
+
+    /// Refuses a request from another site's page, unless that is allowed: its origin is then returned.
+    pub fn check_origin(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
+        let Some(origin) = headers.get(ORIGIN) else { return Ok(None) };
+        let text = origin.to_str().unwrap_or_default();
+        if self.origins.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(text)) {
+            return Ok(Some(origin.clone()));
+        }
+        let site = text.strip_prefix("http://").or(text.strip_prefix("https://"));
+        if site
+            .zip(headers.get(HOST))
+            .is_some_and(|(site, host)| host.as_bytes().eq_ignore_ascii_case(site.as_bytes()))
+        {
+            return Ok(None);
+        }
+        let message =
+            format!("Pages from {} may not use this server. Allow that with --allow-origin.", quoted(text));
+        Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))
+    }
+
+    pub fn check_key(&self, headers: &HeaderMap) -> Result<()> {
+        let Some(key) = &self.key else { return Ok(()) };
+        let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
+        let token =
+            header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+        if bool::from(Sha256::digest(token.unwrap_or_default())[..].ct_eq(key)) {
+            return Ok(());
+        }
+        let message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.";
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+    }
+}

@@ -1,0 +1,88 @@
+//! From the command's arguments to the models on offer, each with its name.
+
+use std::path::Path;
+
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_models::{Location, Task, catalog};
+
+pub struct Source {
+    pub name: String,
+    /// What the engine takes to find it.
+    pub path: String,
+    /// Known for a model in a folder, which is loaded on demand.
+    pub task: Option<Task>,
+}
+
+pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
+    let mut sources = vec![];
+    for argument in arguments {
+        let path = Path::new(argument);
+        if path.is_dir() && !is_model(path) {
+            sources.extend(in_folder(path)?);
+        } else {
+            let stem = path.file_stem().filter(|_| path.is_file()).and_then(|stem| stem.to_str());
+            sources.push(Source {
+                name: stem.unwrap_or(argument).into(),
+                path: argument.clone(),
+                task: None,
+            });
+        }
+    }
+    for (index, source) in sources.iter().enumerate() {
+        if let Some(other) = sources[..index].iter().find(|other| other.name == source.name) {
+            let why = format!("{} and {} would both be called {}", other.path, source.path, source.name);
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "cannot name the models",
+                why,
+                "Rename one, or leave it out.",
+            ));
+        }
+    }
+    Ok(sources)
+}
+
+/// A GGUF repository may have a config too, beside its several models.
+fn is_model(folder: &Path) -> bool {
+    let has = |extension| {
+        let mut files = folder.read_dir().into_iter().flatten().flatten();
+        files.any(|file| file.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)))
+    };
+    folder.join("config.json").exists() && (has("safetensors") || !has("gguf"))
+}
+
+/// Each is named by its path within the folder, a file without its extension.
+fn in_folder(folder: &Path) -> Result<Vec<Source>> {
+    let unusable = |why: String, fix| {
+        Error::new(ErrorKind::Model, format!("cannot serve {}", folder.display()), why, fix)
+    };
+    // An absolute path is never taken for a name on the Hub, even when its file has gone.
+    let top =
+        std::path::absolute(folder).map_err(|error| unusable(error.to_string(), "Give its full path."))?;
+    let mut sources = vec![];
+    for catalog::Entry { path, support, .. } in catalog::in_folder(&top)? {
+        let location =
+            if path.is_dir() { Location::Folder(path.clone()) } else { Location::Gguf(path.clone()) };
+        let task = support.and_then(|_| Task::of(&location).map_err(|error| error.problem().clone()));
+        let mut name = path.strip_prefix(&top).unwrap_or(&path).to_owned();
+        if !path.is_dir() && name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+        {
+            name.set_extension("");
+        }
+        match (task, name.to_str().zip(path.to_str())) {
+            (Ok(task), Some((name, path))) => {
+                let name = name.replace(std::path::MAIN_SEPARATOR, "/");
+                sources.push(Source { name, path: path.into(), task: Some(task) });
+            }
+            (Ok(_), None) => tracing::warn!("{} is not offered: its name is not Unicode.", path.display()),
+            (Err(problem), _) => tracing::warn!("{} is not offered: {problem}", path.display()),
+        }
+    }
+    if sources.is_empty() {
+        return Err(unusable(
+            "it has no model that can be run".into(),
+            "`surefoot models DIR` lists what is there.",
+        ));
+    }
+    Ok(sources)
+}

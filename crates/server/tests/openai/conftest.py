@@ -1,0 +1,74 @@
+"""Starts the command in SUREFOOT_BINARY on a folder of tiny models."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import openai
+import pytest
+import scripted
+
+CRATES = Path(__file__).resolve().parents[3]
+DECODERS = CRATES / "engine/tests/models/fixtures"
+LIBRARY = CRATES / "surefoot/tests/library/fixtures"
+KEY = "sk-test"
+
+
+def install_random(folder, context=256):
+    """A random Llama that has transformers' logits beside it, and a token for each character."""
+    folder.mkdir()
+    for file in [DECODERS / "llama_3/model.safetensors", *LIBRARY.glob("tokenizer*.json")]:
+        shutil.copy(file, folder)
+    config = json.loads((DECODERS / "llama_3/config.json").read_text())
+    config |= {"eos_token_id": None, "max_position_embeddings": context}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@contextlib.contextmanager
+def serve(*arguments):
+    """Gives the process and its address."""
+    device = os.environ.get("SUREFOOT_TEST_DEVICES", "cpu").split(",")[0]
+    command = [os.environ["SUREFOOT_BINARY"], "serve", "--port", "0", "--device", device, "--threads", "1"]
+    with subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            told = ""
+            while not (found := re.search(r"listening on (http://\S+)", told)):
+                line = process.stderr.readline()
+                assert line, told
+                told += line
+            yield process, found[1]
+        finally:
+            process.kill()
+
+
+def connect(address, key=KEY):
+    """A client that also checks every reply against the types that OpenAI publishes."""
+    return openai.OpenAI(
+        base_url=f"{address}/v1", api_key=key, max_retries=0, _strict_response_validation=True
+    )
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    install_random(folder / "random")
+    scripted.write(folder / "tagged", scripted.TAGGED_TEMPLATE)
+    scripted.write(folder / "bare", scripted.BARE_TEMPLATE)
+    for name in ["bert_mean", "bert_rerank"]:
+        shutil.copytree(LIBRARY / "embedding" / name, folder / "encoders" / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def address(models):
+    with serve(models, "--api-key", KEY) as (_, address):
+        yield address
+
+
+@pytest.fixture(scope="session")
+def client(address):
+    return connect(address)

@@ -1,0 +1,72 @@
+//! The server over real sockets: who may use it, what it refuses, and how it bears load and faults.
+//! The features themselves are driven by OpenAI's own client, in ../openai.
+
+mod access;
+mod client;
+mod refusals;
+#[allow(dead_code, reason = "the library's tests use the rest")]
+#[path = "../../../surefoot/tests/library/tiny.rs"]
+mod tiny;
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use surefoot_engine::{LoadOptions, Sizing};
+use surefoot_server::{Config, Server};
+
+fn config(model: &Path) -> Config {
+    let sizing = Sizing { sequences: 4, ..Sizing::default() };
+    Config {
+        models: vec![model.to_str().unwrap().into()],
+        load: LoadOptions { device: Some("cpu".into()), threads: Some(1), sizing, ..LoadOptions::default() },
+        host: "127.0.0.1".into(),
+        port: 0,
+        api_key: None,
+        origins: vec![],
+        hosts: vec![],
+        queue: 64,
+        idle: Duration::from_secs(600),
+        patience: Duration::from_secs(600),
+        tell: Arc::new(|_| ()),
+    }
+}
+
+/// A server on a thread of its own, which is told to stop on drop.
+struct Running {
+    address: SocketAddr,
+    stop: Box<dyn Fn() + Send>,
+    thread: JoinHandle<()>,
+}
+
+impl Running {
+    fn new(config: Config) -> Self {
+        let server = Server::open(config).unwrap();
+        let (address, stop) = (server.address(), Box::new(server.stopper()));
+        Self { address, stop, thread: std::thread::spawn(|| server.run()) }
+    }
+
+    /// A tiny model with a context of 8,192, after `change` to the usual settings.
+    fn tiny(change: impl FnOnce(&mut Config)) -> Self {
+        let model = tiny::model("llama_3");
+        tiny::configure(model.path(), "max_position_embeddings", 8192.into());
+        let mut config = config(model.path());
+        change(&mut config);
+        Self::new(config)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        (self.stop)();
+    }
+}
+
+/// Looks for at least ten seconds. It counts looks and not time, so a machine that stalls fails nothing.
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let look = |_| holds() || (std::thread::sleep(Duration::from_millis(5)), false).1;
+    assert!((0..2000).any(look), "it never came true");
+}
