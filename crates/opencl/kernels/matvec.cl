@@ -15,7 +15,7 @@ kernel GROUP(TILE_ROWS * SLICES) void NAME(PRODUCT_ARGUMENTS) {
 
     float4 sums[TOKENS], other_sums[TOKENS], squares[TOKENS];
     UNROLL for (uint i = 0; i < TOKENS; i++) sums[i] = other_sums[i] = squares[i] = 0.0f;
-#if IS_GPU && TOKENS == 1
+#if UNROLLS && TOKENS == 1
     UNROLL_AHEAD
 #endif
     for (uint unit = slice; unit < groups_of(cols, 32); unit += SLICES) {

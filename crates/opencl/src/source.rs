@@ -147,7 +147,7 @@ fn matrix_text(format: Format, ragged: bool, tuning: &Tuning) -> String {
 impl Source {
     pub fn text(self, tuning: &Tuning) -> String {
         let mut text = defines([
-            ("IS_GPU", tuning.is_gpu.into()),
+            ("UNROLLS", tuning.unroll),
             ("THREADS", THREADS),
             ("PAGE_TOKENS", PAGE_TOKENS),
             ("NO_TABLE", NO_TABLE),

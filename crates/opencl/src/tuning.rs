@@ -15,8 +15,8 @@ const CORRECTLY_ROUNDED_DIVISION: u64 = 1 << 7;
 /// A GPU's defaults were tuned on an NVIDIA H100 with Llama-1B.
 #[derive(Clone, Debug)]
 pub(crate) struct Tuning {
-    /// Whether the compiler is a GPU's, which wants loops unrolled.
-    pub is_gpu: bool,
+    /// 1 to unroll loops, which keeps arrays in a GPU's registers and only slows a CPU's compiler down.
+    pub unroll: usize,
     pub divides_exactly: bool,
     /// The largest buffer. A larger matrix is split.
     pub buffer_bytes: usize,
@@ -36,6 +36,8 @@ pub(crate) struct Tuning {
     pub convert_by_bits: usize,
     /// Decode gives a head one more group for each so many positions.
     pub split_positions: usize,
+    /// Rows that are sampled at once, which bounds the scratch memory for their ranks.
+    pub sampled_rows: usize,
     /// Launches in one submission, so that the device starts early and no watchdog sees a long one.
     pub submission: usize,
 }
@@ -47,7 +49,7 @@ impl Tuning {
             is_gpu && id.value::<usize>(key::MAX_WORK_GROUP_SIZE)? >= 1024 && device.vendor == NVIDIA;
         let largest: u64 = id.value(key::MAX_MEM_ALLOC_SIZE)?;
         Ok(Self {
-            is_gpu,
+            unroll: is_gpu.into(),
             divides_exactly: id.value::<u64>(key::SINGLE_FP_CONFIG)? & CORRECTLY_ROUNDED_DIVISION != 0,
             buffer_bytes: usize::try_from(largest).unwrap_or(usize::MAX),
             step_tokens: if device.kind == DeviceKind::Discrete { 1024 } else { 256 },
@@ -58,6 +60,7 @@ impl Tuning {
             units_ahead: 2,
             convert_by_bits: usize::from(device.vendor == NVIDIA),
             split_positions: THREADS,
+            sampled_rows: 64,
             submission: 32,
         })
     }
@@ -72,9 +75,11 @@ impl Tuning {
             ("slices", &mut self.slices, 4..=32),
             ("wide_slices", &mut self.wide_slices, 4..=128),
             ("busy_groups", &mut self.busy_groups, 0..=1 << 20),
+            ("unroll", &mut self.unroll, 0..=1),
             ("units_ahead", &mut self.units_ahead, 1..=8),
             ("convert_by_bits", &mut self.convert_by_bits, 0..=1),
             ("split_positions", &mut self.split_positions, 1..=1 << 24),
+            ("sampled_rows", &mut self.sampled_rows, 1..=1024),
             ("submission", &mut self.submission, 1..=1 << 20),
         ];
         let refuse = |why, fix| Error::new(ErrorKind::Usage, format!("cannot use {VARIABLE}"), why, fix);

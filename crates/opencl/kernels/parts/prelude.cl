@@ -4,8 +4,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
 
-// Unrolling keeps arrays in a GPU's registers. On a CPU it would only slow the compiler down.
-#if IS_GPU
+#if UNROLLS
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL

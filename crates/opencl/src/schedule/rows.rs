@@ -6,9 +6,6 @@ use super::{Argument, Grid, Schedule, Scratch, arguments, height};
 use crate::layout::{self, UNIT};
 use crate::source::{Source, THREADS, activation_code, index_code, pooling_code};
 
-/// Rows that are sampled at once, which bounds the scratch memory for their ranks.
-const SAMPLED_ROWS: usize = 64;
-
 /// Logits that one group ranks.
 const SLICE: usize = 4 * THREADS;
 
@@ -90,15 +87,15 @@ impl Schedule<'_> {
 
     pub(super) fn sample(&mut self, logits: Value) {
         let (vocabulary, most) = (self.graph.shape(logits).width, self.most_rows(logits));
-        let slices = vocabulary.div_ceil(SLICE);
-        let ranks = self.reserve(Scratch::Work(0), [most.min(SAMPLED_ROWS), slices, SLICE]);
-        let bests = self.reserve(Scratch::Work(1), [most.min(SAMPLED_ROWS), slices, 2]);
-        for first in (0..most).step_by(SAMPLED_ROWS) {
+        let (slices, at_once) = (vocabulary.div_ceil(SLICE), most.min(self.tuning.sampled_rows));
+        let ranks = self.reserve(Scratch::Work(0), [at_once, slices, SLICE]);
+        let bests = self.reserve(Scratch::Work(1), [at_once, slices, 2]);
+        for first in (0..most).step_by(at_once) {
             let stages = [("sample_rank", self.slot(logits), slices), ("sample_draw", Scratch::Sampled, 1)];
             for (kernel, last, groups) in stages {
                 let arguments = arguments![Scratch::Batch, ranks, bests, vocabulary, first, last];
                 self.launch(Source::Sample, kernel, arguments, move |counts| {
-                    Grid::groups(groups * counts.outputs.saturating_sub(first).min(SAMPLED_ROWS))
+                    Grid::groups(groups * counts.outputs.saturating_sub(first).min(at_once))
                 });
             }
         }
