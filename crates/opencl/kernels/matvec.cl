@@ -15,9 +15,7 @@ kernel GROUP(TILE_ROWS * SLICES) void NAME(PRODUCT_ARGUMENTS) {
 
     float4 sums[TOKENS], other_sums[TOKENS], squares[TOKENS];
     UNROLL for (uint i = 0; i < TOKENS; i++) sums[i] = other_sums[i] = squares[i] = 0.0f;
-#if UNROLLS && TOKENS == 1
-    UNROLL_AHEAD
-#endif
+#pragma unroll 1
     for (uint unit = slice; unit < groups_of(cols, 32); unit += SLICES) {
         UNROLL for (uint run = 0; run < 2; run++) {
             uint column = column_of(unit, run);

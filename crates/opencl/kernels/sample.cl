@@ -76,19 +76,27 @@ INLINE float behind(uint rank, uint top, float temperature) {
     return rank == top ? 0.0f : (logit_of(rank) - logit_of(top)) / temperature;
 }
 
-// Runs the statement after it for each `id` and `rank` of this thread, in the slices whose `best` passes.
-#define FOR_TOKENS(passes)                                                                  \
-    for (uint slice = 0, best; slice < slices; slice++)                                     \
-        if (best = RANK(bests[slice]), passes)                                              \
-            for (uint i = 0, id, rank; i < 4 && (id = (4 * slice + i) * THREADS + t, rank = ranks[id], true); i++)
+INLINE uint4 in_slice(global const uint4* ranks, global const ulong* bests, uint slice, uint slices, uint least) {
+    return slice < slices && RANK(bests[slice]) >= least ? ranks[slice * THREADS + get_local_id(0)] : (uint4)(0);
+}
 
-kernel GROUP(THREADS) void sample_draw(BATCH, global const uint* restrict ranks, global const ulong* restrict bests,
+// This thread's ranks in the four slices from `slice`, which load together. Returns whether any is `least`
+// or better; a slice with no such token is not read.
+INLINE bool fetch(global const uint4* ranks, global const ulong* bests, uint slice, uint slices, uint least,
+                  uint* into) {
+#define IN_SLICE(i) in_slice(ranks, bests, slice + i, slices, least)
+    uint16 found = (uint16)(IN_SLICE(0), IN_SLICE(1), IN_SLICE(2), IN_SLICE(3));
+    vstore16(found, 0, into);
+    return any(found >= least);
+}
+
+kernel GROUP(THREADS) void sample_draw(BATCH, global const uint4* restrict ranks, global const ulong* restrict bests,
                                        uint vocabulary, uint first_output, global uint* sampled) {
     local ulong shared[REDUCTION_SLOTS];
     local float2 shared_sums[REDUCTION_SLOTS];
     local uint counts[THREADS], found[2];
     uint t = get_local_id(0), row = get_group_id(0), slices = groups_of(vocabulary, 4 * THREADS);
-    ranks += row * slices * 4 * THREADS;
+    ranks += row * slices * THREADS;
     bests += row * slices;
     global const uint4* wanted = batch_output(batch, first_output + row);
     uint top_k = wanted[0].y;
@@ -105,22 +113,26 @@ kernel GROUP(THREADS) void sample_draw(BATCH, global const uint* restrict ranks,
     // Top-k keeps the ranks from the k-th best, found a byte at a time. If k slices have a token of some
     // rank or better, nothing below that rank needs counting.
     uint as_good = 0, own = t < slices ? RANK(bests[t]) : 0;
-    for (uint slice = 0; cuts && slice < slices; slice++) as_good += RANK(bests[slice]) >= own;
+    for (uint slice = 0; slice < (cuts ? slices : 0); slice++) as_good += RANK(bests[slice]) >= own;
     uint least = max((uint)group_best(shared, cuts && as_good >= top_k ? own : 0), 1u);
-    uint kept = 0, place = top_k;
+    uint kept = 0, place = top_k, mine[16];
     for (int shift = cuts ? 24 : -8; shift >= 0; shift -= 8) {
         counts[t] = 0;
         SYNC();
         uint from = max(least, kept);
-        FOR_TOKENS(best >= from) {
-            if (rank >= from && (rank - kept) >> shift < 256) atomic_inc(&counts[rank >> shift & 255]);
+        for (uint slice = 0; slice < slices; slice += 4) {
+            if (!fetch(ranks, bests, slice, slices, from, mine)) continue;
+            UNROLL for (uint i = 0; i < 16; i++) {
+                if (mine[i] >= from && (mine[i] - kept) >> shift < 256) atomic_inc(&counts[mine[i] >> shift & 255]);
+            }
         }
         SYNC();
-        if (t == 0) {
-            uint digit = 255, left = place;
-            for (; digit > 0 && counts[digit] < left; digit--) left -= counts[digit];
-            found[0] = digit;
-            found[1] = left;
+        // There is a thread for each value of the byte.
+        uint above = 0;
+        for (uint byte = t + 1; byte < 256; byte++) above += counts[byte];
+        if (above < place && (above + counts[t] >= place || t == 0)) {
+            found[0] = t;
+            found[1] = place - above;
         }
         SYNC();
         kept |= found[0] << shift;
@@ -132,21 +144,29 @@ kernel GROUP(THREADS) void sample_draw(BATCH, global const uint* restrict ranks,
     // cut-off, all below it are too, and the draw is repeated among those above.
     // The best token's noise is above -3, so one that is further behind than `reach` cannot win.
     float reach = fmax(-3.0f - LARGEST_NOISE, fmin(log(min_p), 0.0f));
-    uint from = kept;
+    uint from = max(kept, min(rank_of(logit_of(top) + (reach - 1.0f) * temperature), top));
     while (!settled) {
         winner = 0;
-        FOR_TOKENS(best >= from && behind(best, top, temperature) >= reach) {
-            float exponent = behind(rank, top, temperature);
-            if (rank >= from && exponent >= reach) winner = max(winner, ENTRY(rank_of(exponent + gumbel(key, id)), id));
+        for (uint slice = 0; slice < slices; slice += 4) {
+            if (!fetch(ranks, bests, slice, slices, from, mine)) continue;
+            UNROLL for (uint i = 0; i < 16; i++) {
+                if (mine[i] < from) continue;
+                uint id = 4 * ((slice + i / 4) * THREADS + t) + i % 4;
+                float exponent = behind(mine[i], top, temperature);
+                if (exponent >= reach) winner = max(winner, ENTRY(rank_of(exponent + gumbel(key, id)), id));
+            }
         }
         winner = group_best(shared, winner);
-        uint drawn = ranks[ID(winner)];
+        uint drawn = ((global const uint*)ranks)[ID(winner)];
         settled = top_p >= 1.0f || drawn == top;
         // All that top-k kept, and what is above the winner.
         float2 weights = 0.0f;
-        FOR_TOKENS(!settled && best >= kept) {
-            float weight = rank >= kept ? exp(behind(rank, top, temperature)) : 0.0f;
-            weights += (float2)(weight, rank > drawn ? weight : 0.0f);
+        for (uint slice = 0; !settled && slice < slices; slice += 4) {
+            if (!fetch(ranks, bests, slice, slices, kept, mine)) continue;
+            UNROLL for (uint i = 0; i < 16; i++) {
+                float weight = mine[i] >= kept ? exp(behind(mine[i], top, temperature)) : 0.0f;
+                weights += (float2)(weight, mine[i] > drawn ? weight : 0.0f);
+            }
         }
         weights = group_sum(shared_sums, weights);
         settled |= weights.y < top_p * weights.x;

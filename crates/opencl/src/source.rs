@@ -56,23 +56,21 @@ pub(crate) struct Matvec {
 }
 
 impl Matvec {
-    pub fn plain(tuning: &Tuning) -> Self {
-        Self { name: "matvec", tokens: 1, slices: tuning.slices, normed: false }
+    /// For one token. A `wide` one has more threads for each row, for matrices too short to fill the device.
+    pub fn single(tuning: &Tuning, normed: bool, wide: bool) -> Self {
+        let (name, slices) = match (normed, wide && tuning.wide_slices > tuning.slices) {
+            (false, false) => ("matvec", tuning.slices),
+            (true, false) => ("matvec_normed", tuning.slices),
+            (false, true) => ("matvec_wide", tuning.wide_slices),
+            // The norm takes too many registers for a larger group.
+            (true, true) => ("matvec_normed_wide", tuning.wide_slices.min(THREADS / TILE_ROWS)),
+        };
+        Self { name, tokens: 1, slices, normed }
     }
 
-    pub fn normed(tuning: &Tuning) -> Self {
-        Self { name: "matvec_normed", normed: true, ..Self::plain(tuning) }
-    }
-
-    pub fn batched(tuning: &Tuning) -> Self {
-        Self { name: "matvec_batched", tokens: 4, ..Self::plain(tuning) }
-    }
-
-    /// For matrices with too few rows to fill the device, if it has larger groups.
-    pub fn wide(tuning: &Tuning) -> Option<Self> {
-        let wide = Self { name: "matvec_wide", slices: tuning.wide_slices, ..Self::plain(tuning) };
-        (wide.slices != tuning.slices).then_some(wide)
-    }
+    /// For a few tokens.
+    pub const BATCHED: Self =
+        Self { name: "matvec_batched", tokens: 4, slices: THREADS / TILE_ROWS, normed: false };
 
     fn text(self) -> String {
         let Self { name, tokens, slices, normed } = self;
@@ -137,10 +135,13 @@ fn matrix_text(format: Format, ragged: bool, tuning: &Tuning) -> String {
         ("BY_SEGMENT", index_code(Index::Segment)),
     ]);
     text += &format!("#define IQ4_LEVELS {}\n", levels.join(", "));
-    text += &format!("#define UNROLL_AHEAD _Pragma(\"unroll {}\")\n", tuning.units_ahead);
     text += files!("parts/weights.cl", "parts/product.cl", "embed.cl", "matmul.cl");
-    let always = [Matvec::plain(tuning), Matvec::normed(tuning), Matvec::batched(tuning)];
-    text.extend(always.into_iter().chain(Matvec::wide(tuning)).map(Matvec::text));
+    for normed in [false, true] {
+        let mut instances = vec![Matvec::single(tuning, normed, false), Matvec::single(tuning, normed, true)];
+        instances.dedup_by_key(|instance| instance.name);
+        text.extend(instances.into_iter().map(Matvec::text));
+    }
+    text += &Matvec::BATCHED.text();
     text
 }
 

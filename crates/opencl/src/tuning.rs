@@ -30,8 +30,6 @@ pub(crate) struct Tuning {
     pub wide_slices: usize,
     /// How many groups keep the device busy.
     pub busy_groups: usize,
-    /// How many units of a row a thread loads at once.
-    pub units_ahead: usize,
     /// 1 to turn bytes into floats without the conversion instruction.
     pub convert_by_bits: usize,
     /// Decode gives a head one more group for each so many positions.
@@ -45,20 +43,26 @@ pub(crate) struct Tuning {
 impl Tuning {
     pub fn of(device: &Device, id: DeviceId) -> Called<Self> {
         let is_gpu = device.kind != DeviceKind::Software;
-        let is_roomy =
-            is_gpu && id.value::<usize>(key::MAX_WORK_GROUP_SIZE)? >= 1024 && device.vendor == NVIDIA;
+        let is_nvidia = device.vendor == NVIDIA;
+        let most_threads: usize = id.value(key::MAX_WORK_GROUP_SIZE)?;
+        let units = id.value::<u32>(key::MAX_COMPUTE_UNITS)? as usize;
+        let wide_threads = match (is_gpu, is_nvidia && most_threads >= 2 * THREADS) {
+            (false, _) => THREADS / 2,
+            (true, false) => THREADS,
+            (true, true) => 2 * THREADS,
+        };
         let largest: u64 = id.value(key::MAX_MEM_ALLOC_SIZE)?;
         Ok(Self {
             unroll: is_gpu.into(),
             divides_exactly: id.value::<u64>(key::SINGLE_FP_CONFIG)? & CORRECTLY_ROUNDED_DIVISION != 0,
             buffer_bytes: usize::try_from(largest).unwrap_or(usize::MAX),
             step_tokens: if device.kind == DeviceKind::Discrete { 1024 } else { 256 },
-            few_tokens: if is_gpu { 32 } else { 8 },
-            slices: THREADS / TILE_ROWS,
-            wide_slices: if is_roomy { 2 * THREADS / TILE_ROWS } else { THREADS / TILE_ROWS },
-            busy_groups: 2 * id.value::<u32>(key::MAX_COMPUTE_UNITS)? as usize,
-            units_ahead: 2,
-            convert_by_bits: usize::from(device.vendor == NVIDIA),
+            // The tiles of `matmul` are too few to fill a large card until there are many tokens.
+            few_tokens: if device.kind == DeviceKind::Discrete { (units / 2).clamp(8, 64) } else { 8 },
+            slices: THREADS / 2 / TILE_ROWS,
+            wide_slices: wide_threads / TILE_ROWS,
+            busy_groups: 2 * units,
+            convert_by_bits: is_nvidia.into(),
             split_positions: THREADS,
             sampled_rows: 64,
             submission: 32,
@@ -76,7 +80,6 @@ impl Tuning {
             ("wide_slices", &mut self.wide_slices, 4..=128),
             ("busy_groups", &mut self.busy_groups, 0..=1 << 20),
             ("unroll", &mut self.unroll, 0..=1),
-            ("units_ahead", &mut self.units_ahead, 1..=8),
             ("convert_by_bits", &mut self.convert_by_bits, 0..=1),
             ("split_positions", &mut self.split_positions, 1..=1 << 24),
             ("sampled_rows", &mut self.sampled_rows, 1..=1024),

@@ -113,15 +113,11 @@ impl Schedule<'_> {
             self.norm(product.input, norm, normed, least_rows);
         }
         for segments in launches.iter().map(AsRef::as_ref) {
-            let is_small = product.groups(segments, TILE_ROWS) < tuning.busy_groups;
-            let wide = Matvec::wide(tuning).filter(|wide| is_small && cols >= wide.slices * UNIT);
-            let (single, input) = match folded {
-                Some(_) => (Matvec::normed(tuning), raw),
-                None => (wide.unwrap_or(Matvec::plain(tuning)), normed),
-            };
+            let is_short = product.groups(segments, TILE_ROWS) < tuning.busy_groups;
+            let single = Matvec::single(tuning, folded.is_some(), is_short && cols > tuning.slices * UNIT);
             let regimes = [
-                (1..=1, single.into(), input),
-                (2..=tuning.few_tokens, Matvec::batched(tuning).into(), normed),
+                (1..=1, single.into(), if folded.is_some() { raw } else { normed }),
+                (2..=tuning.few_tokens, Matvec::BATCHED.into(), normed),
                 (tuning.few_tokens + 1..=most, MATMUL, normed),
             ];
             for (heights, tile, input) in regimes.into_iter().filter(|(heights, ..)| *heights.start() <= most)
