@@ -1,5 +1,6 @@
 //! Chat on a terminal. Each turn sends the whole conversation, and the engine finds its start in the cache.
 
+use std::io;
 use std::sync::Arc;
 
 use rustyline::error::ReadlineError;
@@ -47,6 +48,10 @@ impl Chat {
                     continue;
                 }
                 Err(ReadlineError::Interrupted | ReadlineError::Eof) => return Ok(()),
+                Err(ReadlineError::Io(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                    console::note("That line is not UTF-8. Check the terminal's encoding.");
+                    continue;
+                }
                 Err(error) => return Err(cannot_read(error)),
             };
             was_interrupted = false;

@@ -10,7 +10,7 @@ use surefoot_core::{Bytes, Error, ErrorKind, Result};
 use crate::source::refuse_impostor;
 
 /// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
-const SETTINGS_LIMIT: u64 = 16_000_000;
+pub(crate) const SETTINGS_LIMIT: u64 = 16_000_000;
 
 /// The text of a file of at most `limit` bytes, with `\n` for every line end. Faults are of `kind`.
 pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {

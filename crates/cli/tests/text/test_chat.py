@@ -79,6 +79,9 @@ def test_lines_can_be_edited_recalled_and_pasted(chat):
     enter(terminal, "/clear\r")
     enter(terminal, "\x1b[200~one\rtwo\x1b[201~\r")
     assert counts(terminal)[0] == 7 + FRAME
+    enter(terminal, "")
+    os.write(terminal.child_fd, b"caf\xe9 ")
+    terminal.expect("not UTF-8")
     enter(terminal, "/exit\r")
     leaves(terminal)
 

@@ -20,7 +20,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 use self::meter::Meter;
 use crate::Location;
 use crate::gguf::{Gguf, Metadata};
-use crate::template_source::{self, GGUF_KEY, SIZE_LIMIT, Sources};
+use crate::template_source::{self, GGUF_KEY, Sources};
 use crate::text_file::{self, printable};
 use crate::tokenizer::{gguf_ends, names};
 
@@ -90,10 +90,25 @@ impl ChatTemplate {
         )
     }
 
-    /// The Jinja template in a file, with the special tokens of the model at `location`.
+    /// The Jinja template in a file of its own or in a JSON one, with the special tokens of the model at `location`.
     pub fn from_file(path: &Path, location: &Location) -> Result<Self> {
-        let source = text_file::read(path, SIZE_LIMIT, ErrorKind::Input)?;
-        Self::new(format!("the chat template {}", path.display()), &source, None, tokens(location)?)
+        let title = format!("the chat template {}", path.display());
+        let text = text_file::read(path, text_file::SETTINGS_LIMIT, ErrorKind::Input)?;
+        let template = match serde_json::from_str(&text) {
+            Ok(config) => {
+                let sources = template_source::in_config(&config).map_err(|why| unusable(&title, why))?;
+                Self::choose(title.clone(), sources, tokens(location)?)?
+                    .ok_or_else(|| unusable(&title, "it is JSON with no chat_template"))?
+            }
+            Err(_) => Self::new(title, &text, None, tokens(location)?)?,
+        };
+        if !template.reads("messages") {
+            return Err(unusable(
+                &template.title,
+                "it never uses `messages`, so the model would not see the prompt",
+            ));
+        }
+        Ok(template)
     }
 
     /// A Jinja template, with the special tokens of the model at `location`.
@@ -144,7 +159,11 @@ impl ChatTemplate {
 
     /// Whether [`ChatOptions::think`] may be set.
     pub fn has_thinking_switch(&self) -> bool {
-        compile::instructions(&self.default).is_ok_and(|code| compile::reads(&code, THINKING_SWITCH))
+        self.reads(THINKING_SWITCH)
+    }
+
+    fn reads(&self, variable: &str) -> bool {
+        compile::instructions(&self.default).is_ok_and(|code| compile::reads(&code, variable))
     }
 
     /// The prompt for `messages`, each of which has a `role` and, as a rule, a `content`.

@@ -1,4 +1,4 @@
-//! Against the text of transformers, which testdata/make_templates.py has recorded.
+//! Against the text of transformers, which make_templates.py has recorded.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::template_source::SIZE_LIMIT;
 
 #[derive(Deserialize)]
 struct Row {
@@ -87,6 +88,22 @@ fn the_template_is_found_where_transformers_finds_it() {
     assert_eq!(text(None).unwrap(), "file\n");
     save("chat_template.jinja", "<!DOCTYPE html>");
     assert!(ChatTemplate::load(&location).unwrap_err().to_string().contains("HTML"));
+}
+
+#[test]
+fn a_template_file_may_be_a_config_and_must_use_the_messages() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let from_file = |text: &str| {
+        fs::write(&file, text).unwrap();
+        ChatTemplate::from_file(file.path(), &gguf())?.render(&hello(), &ChatOptions::default())
+    };
+    assert_eq!(
+        from_file(r#"{"chat_template": "{{ bos_token + messages[0].content }}"}"#).unwrap(),
+        "<s>Hello"
+    );
+    for (text, word) in [("{}", "no chat_template"), ("User: {prompt}", "messages"), ("", "messages")] {
+        assert!(from_file(text).unwrap_err().to_string().contains(word));
+    }
 }
 
 #[test]

@@ -38,6 +38,15 @@ pub(super) struct Slot {
     type_id: u32,
 }
 
+impl Slot {
+    pub(super) fn is_special(&self) -> bool {
+        !PLACEHOLDERS.contains(&self.id)
+    }
+}
+
+/// The pipeline takes some 250 bytes of memory for each byte of text, so it gets about this many at a time.
+pub(super) const PORTION_BYTES: usize = 4096;
+
 /// Ids that no token has, which stand for the first and the second text.
 const PLACEHOLDERS: [u32; 2] = [u32::MAX, u32::MAX - 1];
 
@@ -67,7 +76,7 @@ impl Tokenizer {
             self.0.frames[usize::from(pair.is_some())].as_ref().map_err(|why| cannot_tokenize(why))?;
         let second = pair.map(|pair| self.bare(pair, options.offsets)).transpose()?;
         let texts = [self.bare(text, options.offsets)?, second.unwrap_or_default()];
-        let added = frame.iter().filter(|slot| !PLACEHOLDERS.contains(&slot.id)).count();
+        let added = frame.iter().filter(|slot| slot.is_special()).count();
         let limit = options.limit.unwrap_or(usize::MAX);
         let room = limit.checked_sub(added).ok_or_else(|| {
             let why = format!("the limit is {limit} tokens, and the model adds {added} of its own");
@@ -93,18 +102,30 @@ impl Tokenizer {
     }
 
     /// The ids of a text with nothing around it, and their offsets if those are wanted.
-    fn bare(&self, text: &str, offsets: bool) -> Result<Encoded> {
-        if let (Some(short_cut), Model::WordPiece(model), false) =
-            (&self.0.short_cut, self.0.pipeline.get_model(), offsets)
-        {
-            let slowly = |text: &str, ids: &mut Vec<u32>| {
-                self.run(text, false, false).map(|encoding| ids.extend(encoding.get_ids()))
-            };
-            return Ok(Encoded { ids: short_cut.encode(model, text, slowly)?, ..Encoded::default() });
+    pub(super) fn bare(&self, text: &str, offsets: bool) -> Result<Encoded> {
+        if offsets {
+            let encoding = self.run(text, true)?;
+            let offsets = encoding.get_offsets().iter().map(|&(start, end)| start..end).collect();
+            return Ok(Encoded { ids: encoding.get_ids().to_vec(), offsets, ..Encoded::default() });
         }
-        let encoding = self.run(text, false, offsets)?;
-        let spans = encoding.get_offsets().iter().take_while(|_| offsets).map(|&(start, end)| start..end);
-        Ok(Encoded { ids: encoding.get_ids().to_vec(), offsets: spans.collect(), ..Encoded::default() })
+        let append = |text: &str, ids: &mut Vec<u32>| {
+            self.run(text, false).map(|encoding| ids.extend(encoding.get_ids()))
+        };
+        if let (Some(short_cut), Model::WordPiece(model)) = (&self.0.short_cut, self.0.pipeline.get_model()) {
+            return Ok(Encoded { ids: short_cut.encode(model, text, append)?, ..Encoded::default() });
+        }
+        let (mut ids, mut rest) = (Vec::new(), text);
+        while !rest.is_empty() {
+            let gap = |bytes: &[u8]| {
+                bytes[1] == b' ' && bytes[0].is_ascii_alphabetic() && bytes[2].is_ascii_alphabetic()
+            };
+            let later = rest.as_bytes().get(PORTION_BYTES..).filter(|_| self.0.has_words).unwrap_or_default();
+            let portion;
+            (portion, rest) =
+                rest.split_at(later.windows(3).position(gap).map_or(rest.len(), |at| PORTION_BYTES + at + 1));
+            append(portion, &mut ids)?;
+        }
+        Ok(Encoded { ids, ..Encoded::default() })
     }
 }
 

@@ -64,6 +64,8 @@ struct Parts {
     /// What goes around one text, and around a pair.
     frames: [Result<Vec<input::Slot>, String>; 2],
     short_cut: Option<word_piece::ShortCut>,
+    /// A space between two letters always starts a token, whatever comes before and after.
+    has_words: bool,
 }
 
 impl Tokenizer {
@@ -101,17 +103,20 @@ impl Tokenizer {
     /// With `add_special`, whatever the model expects around a text (a BOS, say) is added, unless the
     /// text already starts with it. A rendered chat template has its own and needs `false`.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let encoding = self.run(text, add_special, false)?;
-        let doubled = match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
-            ([first, second, ..], [1, 0, ..]) => first == second,
-            _ => false,
-        };
-        Ok(encoding.get_ids()[usize::from(doubled)..].to_vec())
+        if !add_special {
+            return Ok(self.bare(text, false)?.ids);
+        }
+        let mut ids = self.encode_input(text, None, EncodeOptions::default())?.ids;
+        let adds_first = self.0.frames[0].iter().flatten().next().is_some_and(input::Slot::is_special);
+        if adds_first && !text.is_empty() && matches!(ids[..], [first, second, ..] if first == second) {
+            ids.remove(0);
+        }
+        Ok(ids)
     }
 
-    fn run(&self, text: &str, add_special: bool, offsets: bool) -> Result<Encoding> {
+    fn run(&self, text: &str, offsets: bool) -> Result<Encoding> {
         let encode = if offsets { Pipeline::encode } else { Pipeline::encode_fast };
-        contained(|| encode(&self.0.pipeline, text, add_special).map_err(|error| error.to_string()))
+        contained(|| encode(&self.0.pipeline, text, false).map_err(|error| error.to_string()))
             .map_err(|why| cannot_tokenize(&why))
     }
 
@@ -172,8 +177,9 @@ impl Tokenizer {
 impl Parts {
     fn new(pipeline: Pipeline, steps: &from_json::Steps, spelling: Spelling, eos: Option<u32>) -> Self {
         let frames = [false, true].map(|pair| input::frame(&pipeline, pair));
+        let has_words = splitting::has_words(&pipeline, steps);
         let short_cut = word_piece::ShortCut::of(&pipeline, steps);
-        Self { pipeline, spelling, eos, unused: Vec::new(), cuts_start: false, frames, short_cut }
+        Self { pipeline, spelling, eos, unused: Vec::new(), cuts_start: false, frames, short_cut, has_words }
     }
 
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {

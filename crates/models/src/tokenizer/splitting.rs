@@ -2,6 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::Pipeline;
+use super::from_json::{Steps, flatten};
+
 /// How one family cuts text into words before merging.
 #[derive(Debug)]
 pub(super) struct Splitting {
@@ -59,6 +62,21 @@ static ALL: [Splitting; 7] = [
     // Phi-4-mini.
     Splitting { names: &["gpt-4o"], pattern: Some(GPT_4O), ..GPT_2 },
 ];
+
+/// Whether a text can be cut before any space between two letters, and its parts tokenized alone.
+pub(super) fn has_words(pipeline: &Pipeline, steps: &Steps) -> bool {
+    let cutters = flatten(&steps.pre_tokenizer);
+    let bridges = |token: &tokenizers::AddedToken| {
+        let is_letter = |character: char| character.is_ascii_alphabetic();
+        let text = &token.content;
+        (text.contains(' ') && text.contains(is_letter))
+            || (token.rstrip && text.ends_with(is_letter))
+            || (token.single_word && text.starts_with(' '))
+    };
+    [false, true].into_iter().any(|whole_words| Splitting::of_steps(&cutters, whole_words).is_some())
+        && flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
+        && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges)
+}
 
 impl Splitting {
     pub(super) fn named(name: &str) -> Option<&'static Self> {

@@ -1,4 +1,4 @@
-//! Against the ids of transformers and of `llama-tokenize`, which testdata/make_tokenizers.py has recorded.
+//! Against the ids of transformers and of `llama-tokenize`, which make_tokenizers.py has recorded.
 
 use std::fs;
 use std::ops::Range;
@@ -112,6 +112,16 @@ fn the_keys_that_we_write_give_the_same_ids() {
         let tokenizer = Tokenizer::from_gguf(&written).unwrap();
         agrees(&tokenizer, name);
         assert_eq!((tokenizer.vocabulary_size(), tokenizer.decode(&[699])), (700, String::new()));
+    }
+}
+
+#[test]
+fn a_long_text_gives_the_same_ids_in_portions_as_whole() {
+    let texts: String = rows("gpt-2").into_iter().map(|row| row.text).collect();
+    let long = texts.repeat(5 * input::PORTION_BYTES / texts.len());
+    for (index, tokenizer) in DECODERS.into_iter().flat_map(both).enumerate() {
+        assert_eq!(tokenizer.0.has_words, index < 14);
+        assert!(tokenizer.encode(&long, false).unwrap() == tokenizer.run(&long, false).unwrap().get_ids());
     }
 }
 

@@ -1,4 +1,4 @@
-"""Writes tokenizers/: a tiny tokenizer of each kind, as transformers and as llama.cpp keep it, and their ids.
+"""Writes a tiny tokenizer of each kind, as transformers and as llama.cpp keep it, with the ids of both.
 
     pip install transformers sentencepiece protobuf gguf
     python make_tokenizers.py PATH/TO/llama-tokenize
@@ -22,7 +22,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as cutters
 from transformers import BertTokenizer, PreTrainedTokenizerFast
 
-FOLDER = Path(__file__).parent / "tokenizers"
+FOLDER = Path(__file__).parent
 Kind = gguf.TokenType
 
 TEXTS = [
@@ -88,9 +88,8 @@ def save(name: str, architecture: str, tokenizer: Tokenizer, keys: dict[str, Any
 
     def llama_cpp(text: str) -> list[int]:
         command = [sys.argv[1], "-m", str(folder / "vocabulary.gguf"), "--stdin", "--ids", "--no-escape"]
-        return json.loads(
-            subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-        )
+        done = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+        return list(json.loads(done.stdout))
 
     rows: list[dict[str, Any]] = []
     for text in TEXTS + UNSEEN:

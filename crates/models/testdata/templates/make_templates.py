@@ -1,4 +1,4 @@
-"""Writes templates/expected.jsonl: what transformers renders from each template there, and from each idiom here.
+"""Writes expected.jsonl: what transformers renders from each template in this folder, and from each idiom.
 
 pip install transformers jinja2
 python make_templates.py
@@ -79,7 +79,8 @@ IDIOMS = [
     "{{ 'ab CD' | capitalize }}{{ 'a-b c' | title }}",
     "{{ ', '.join(['a', 'b']) }} {{ items | join }} "
     "{{ [none, true] | join('-') }} {{ '{} {}'.format(1, 'a') }}",
-    '{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }} {{ [text, "it\'s"] }} {{ missing }}',
+    '{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }}'
+    ' {{ [text, "it\'s"] }} {{ missing }}',
     "{{ ['a'] | upper }} {{ none | lower }} {{ ['a'] | replace('a', 'b') }} "
     "{{ 'aaa' | replace('a', 'b', 2) }}",
     "{{ 'a' ~ none ~ false ~ items }} {{ table | string }} {{ '%s=%d' | format('a', 1) }}",
@@ -127,14 +128,14 @@ def render(template: str, conversation: dict[str, Any]) -> dict[str, str]:
 
 
 TOKENIZER = PreTrainedTokenizerFast(
-    tokenizer_file=str(HERE / "tokenizers/llama/tokenizer.json"), bos_token="<s>", eos_token="</s>"
+    tokenizer_file=str(HERE.parent / "tokenizers/llama/tokenizer.json"), bos_token="<s>", eos_token="</s>"
 )
 
 if __name__ == "__main__":
     rows = []
-    for path in sorted(HERE.glob("templates/*.jinja")):
+    for path in sorted(HERE.glob("*.jinja")):
         rows += [{"file": path.name} | turns | render(path.read_text(), turns) for turns in CONVERSATIONS]
     idioms = {"messages": [{"role": "user"}], "variables": VARIABLES}
     rows += [{"source": source} | idioms | render(source, idioms) for source in IDIOMS]
     lines = [json.dumps(row, ensure_ascii=False, separators=(",", ":")) + "\n" for row in rows]
-    (HERE / "templates/expected.jsonl").write_text("".join(lines))
+    (HERE / "expected.jsonl").write_text("".join(lines))
