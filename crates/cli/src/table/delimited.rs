@@ -61,7 +61,7 @@ impl Sample {
         let recurs = self.rows[at + 1..]
             .iter()
             .any(|row| row.cells.get(place).is_some_and(|cell| is_named(cell, column)));
-        (is_first || !has_number && !recurs).then_some(at)
+        (is_first || !has_number && !recurs && self.agreement(at) > 0).then_some(at)
     }
 
     /// How many of the rows after `header` are as wide as it is, less how many are not.

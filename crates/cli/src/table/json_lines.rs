@@ -44,7 +44,9 @@ pub fn read(file: &TextFile, column: Option<&str>, sink: &mut Sink) -> Result<()
 /// The first row settles `column`, if none was named.
 fn text(mut object: Map<String, Value>, column: &mut Option<String>) -> Result<String, Fault> {
     let keys: Vec<_> = object.keys().cloned().collect();
-    let key = &keys[find_column(&keys, column.as_deref())?];
+    // A lone key that holds no string is more likely a row that lacks its text than a column of texts.
+    let lacks_string = !object.values().any(Value::is_string);
+    let key = &keys[find_column(&keys, column.as_deref().or(lacks_string.then_some(DEFAULT_COLUMN)))?];
     column.get_or_insert_with(|| key.clone());
     match object.remove(key).unwrap_or_default() {
         Value::String(text) => Ok(text),

@@ -124,7 +124,7 @@ fn bad_input_names_its_line_or_its_columns_and_writes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("out.npy"), "old").unwrap();
     let late = format!("{}{}\n", "a\n".repeat(4100), "a ".repeat(50));
-    let cases: [(&str, &[u8], &[&str]); 14] = [
+    let cases: [(&str, &[u8], &[&str]); 15] = [
         ("a", b"", &["no texts"]),
         ("a", b"caf\xc3\xa9\ncaf\xe9\n", &["line 2 is not valid UTF-8", "--encoding"]),
         ("a", b"PK\x03\x04", &["workbook"]),
@@ -138,6 +138,7 @@ fn bad_input_names_its_line_or_its_columns_and_writes_nothing() {
         ("a.csv", b"id,text\n1,a\n2,\"b\n3,c\n4,\"d\"\n", &["quote that opens on line 3"]),
         ("a.jsonl", b"{\"text\":\"a\"}\n\n{\"text\":\"b\n", &["line 3 is not a JSON object"]),
         ("a.jsonl", b"{\"text\":\"a\"}\n{\"body\":\"b\",\"id\":2}\n", &["line 2", "\"body\", \"id\""]),
+        ("a.jsonl", b"{\"id\":1}\n{\"id\":2,\"text\":\"b\"}", &["line 1", "no column \"text\""]),
         ("a.jsonl", b"{\"text\":[\"a\"]}", &["line 1", "not a text"]),
     ];
     for (name, content, words) in cases {
