@@ -110,10 +110,17 @@ fn a_lone_column_keeps_its_empty_cells_its_commas_and_its_quotations() {
     };
     let (body, wanted) = ("a, b\r\n\r\n\"c\" d, text\r\n\r\n", ["a, b", "", "\"c\" d, text"]);
     assert_eq!(texts(embed(&[]).fed(body.as_bytes()), "text"), wanted);
-    for header in ["Text", "sentence"] {
-        let outcome = embed_file(folder.path(), "a.csv", format!("{header}\n{body}").as_bytes(), &[]);
-        assert_eq!(texts(outcome, header), wanted);
-    }
+    let under = |header, arguments| {
+        embed_file(folder.path(), "a.csv", format!("{header}\n{body}").as_bytes(), arguments)
+    };
+    assert_eq!(texts(under("Text", &[]), "Text"), wanted);
+    assert_eq!(texts(under("sentence", &["--column", "sentence"]), "sentence"), wanted);
+    // Unless it is named, that could as well be a title above two columns.
+    under("sentence", &[]).fails(4, &["no column \"text\"", "--column"]);
+    assert_eq!(
+        texts(embed_file(folder.path(), "a.csv", b"sentence\na, b\nc\n", &[]), "sentence"),
+        ["a, b", "c"]
+    );
     let unquoted = embed_file(folder.path(), "a.tsv", b"id\ttext\n1\t\"so\n2\tb\n", &[]);
     assert!(unquoted.err.contains("quotes are taken as text"), "{unquoted:?}");
     assert_eq!(texts(unquoted, "text"), ["\"so", "b"]);
