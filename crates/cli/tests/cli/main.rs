@@ -4,6 +4,7 @@ mod bad_input;
 mod embedding;
 mod measuring;
 mod models;
+mod quantize;
 mod run;
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;
