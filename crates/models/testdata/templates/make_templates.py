@@ -79,7 +79,7 @@ IDIOMS = [
     "{{ 'ab CD' | capitalize }}{{ 'a-b c' | title }}",
     "{{ ', '.join(['a', 'b']) }} {{ items | join }} "
     "{{ [none, true] | join('-') }} {{ '{} {}'.format(1, 'a') }}",
-    '{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }}'
+    "{{ table }} {{ none }} {{ true }} {{ 1.0 }} {{ 1e20 }} {{ 0.00001 }}"
     ' {{ [text, "it\'s"] }} {{ missing }}',
     "{{ ['a'] | upper }} {{ none | lower }} {{ ['a'] | replace('a', 'b') }} "
     "{{ 'aaa' | replace('a', 'b', 2) }}",
