@@ -34,9 +34,9 @@ const HALVES = max(WEIGHTS_AT + LINES * WEIGHT_PITCH, LINES * PITCH);
 const BY_COLUMN = LINES + 4u;
 const BY_LINE = KEYS + 4u;
 var<workgroup> board: array<f32, max(KEYS * BY_COLUMN, LINES * BY_LINE)>;
+// The queries' factors at first, and the threads' totals at last. In between, its first entry says
+// whether some line's sums must be rescaled.
 var<workgroup> exchange: array<f32, THREADS>;
-// Whether some line's sums must be rescaled for this block of keys.
-var<workgroup> stale: atomic<u32>;
 
 // Piece i of the keys or of the values. Positions past the end, which may hold NaN, read as the last.
 fn fetch_keys(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<u32> {
@@ -105,7 +105,7 @@ fn attend(t: u32, group: u32) {
     for (var first = begin; first < end; first += KEYS) {
         workgroupBarrier();
         if t == 0u {
-            atomicStore(&stale, 0u);
+            exchange[0] = 0.0;
         }
 #for l LOADS
         let i$l = t + $l * THREADS;
@@ -135,7 +135,7 @@ fn attend(t: u32, group: u32) {
             fade = exp2(max(reference - largest, -126.0));
             reference = largest;
             total *= fade;
-            atomicStore(&stale, u32(first != begin));
+            exchange[0] = f32(first != begin);
         }
         for (var done = 0u; done < SHARE; done += 8u) {
             let key = t / LINES * SHARE + done;
@@ -149,7 +149,7 @@ fn attend(t: u32, group: u32) {
             total += dot(weights0 + weights1, vec4(1.0));
             put_octet((WEIGHTS_AT + line * WEIGHT_PITCH + key) / 8u, to_halves(weights0, weights1));
         }
-        if workgroupUniformLoad(&stale) != 0u {
+        if workgroupUniformLoad(&exchange[0]) != 0.0 {
 #each p PASSES
 #each f FRAGMENTS
             coopStore(sums_$INDEX, &board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);

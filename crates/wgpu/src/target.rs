@@ -111,7 +111,6 @@ impl Tuning {
             splits: 8,
             cache_loads: 16,
             queries: 32,
-            matrix_head_dim: 0,
             group_heads: 2,
             draw_threads: 1024,
             step_tokens: 512,
@@ -136,7 +135,6 @@ impl Tuning {
             },
             (DeviceKind::Discrete, NVIDIA) => Self {
                 busy_groups: 256,
-                large_tile: tile([2, 4], [4, 2], 32),
                 small_tile: tile([2, 2], [2, 2], 64),
                 splits: 16,
                 ..discrete

@@ -1,5 +1,8 @@
 // HALVES values of F16 in workgroup memory, from which cooperative matrices are loaded. An offset or a
 // stride for those loads counts UNITs of halves.
+//
+// Those loads need addresses that are multiples of 16, and NVIDIA's driver lays workgroup variables end
+// to end. So every one of them must be a multiple of 16 bytes long.
 
 alias Left = $FRAGMENT<f16, A>;
 alias Right = $FRAGMENT<f16, B>;

@@ -67,7 +67,10 @@ fn validate(kernel: &str, source: &Source, target: &Target) {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[handle].is_empty()
     });
     let size = |ty: naga::Handle<naga::Type>| module.types[ty].inner.size(module.to_ctx()) as usize;
-    let shared_bytes: usize = shared.map(|(_, variable)| size(variable.ty).next_multiple_of(16)).sum();
+    let sizes: Vec<_> = shared.map(|(_, variable)| size(variable.ty)).collect();
+    let aligned = sizes.iter().all(|size| size.is_multiple_of(16));
+    assert!(aligned || !wgsl.contains("coopLoad"), "{kernel} would load matrices from odd addresses");
+    let shared_bytes: usize = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
     assert!(shared_bytes <= target.shared_bytes, "{kernel} takes {shared_bytes} bytes on {target:?}");
     assert!(module.entry_points[0].workgroup_size[0] as usize <= target.most_threads(), "{kernel}");
     assert!(source.buffers.len() <= target.buffers, "{kernel} binds {:?}", source.buffers);
