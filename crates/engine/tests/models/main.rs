@@ -14,10 +14,13 @@ mod logits;
 mod properties;
 mod soundness;
 
+/// Every case, or with `SUREFOOT_TEST_CASES='gated|linear q4_k'` those whose names contain one of these.
 #[test]
 fn conformance() {
     let devices: Vec<_> = logits::DEVICES.iter().map(AsRef::as_ref).collect();
-    let report = surefoot_core::conformance::run_on_all(&devices, "");
-    println!("{report}");
-    assert!(report.passed(), "{report}");
+    for filter in std::env::var("SUREFOOT_TEST_CASES").unwrap_or_default().split('|') {
+        let report = surefoot_core::conformance::run_on_all(&devices, filter);
+        println!("{filter:?}: {report}");
+        assert!(report.passed(), "{filter:?}: {report}");
+    }
 }
