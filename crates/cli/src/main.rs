@@ -5,6 +5,7 @@
 
 mod args;
 mod chat;
+mod columns;
 mod commands;
 mod console;
 mod encoder;
@@ -49,7 +50,7 @@ fn exit_code(error: &Error) -> u8 {
 }
 
 fn main() -> ExitCode {
-    surefoot_devices::serve_probes();
+    surefoot::isolate_probes();
     let cli = Cli::parse();
     match logging::start().and_then(|()| interrupt::install()).and_then(|()| cli.command.run()) {
         Ok(()) => ExitCode::SUCCESS,

@@ -48,6 +48,11 @@ pub(crate) fn cpu_quota(root: &Path) -> Option<f64> {
     folders(root, "cpu").iter().filter_map(quota).reduce(f64::min)
 }
 
+/// As many of `cores` as the quota keeps busy. With more threads, all of them would be stopped in turns.
+pub(crate) fn limit_threads(root: &Path, cores: usize) -> usize {
+    cpu_quota(root).map_or(cores, |quota| cores.min(quota as usize)).max(1)
+}
+
 /// `host`, cut down to the tightest limit. The page cache counts as free, since it is reclaimed on demand.
 pub(crate) fn limit_memory(root: &Path, host: Memory) -> Memory {
     folders(root, "memory").iter().fold(host, |memory, folder| {

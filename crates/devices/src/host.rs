@@ -2,27 +2,134 @@
 
 use std::path::Path;
 
-use surefoot_core::Memory;
+use surefoot_core::{DeviceKind, Memory};
 
 use crate::cgroup;
+use crate::device::{DeviceInfo, Route, Way};
+use crate::request::Api;
+
+/// What `sysinfo` tells, which a browser does not.
+#[cfg(not(target_family = "wasm"))]
+mod system {
+    use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
+
+    pub fn physical_cores() -> Option<usize> {
+        System::physical_core_count()
+    }
+
+    pub fn total_and_free() -> (u64, u64) {
+        let mut system = System::new();
+        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        (system.total_memory(), system.available_memory())
+    }
+
+    pub fn name_and_vendor() -> Option<[String; 2]> {
+        let mut system = System::new();
+        system.refresh_cpu_list(CpuRefreshKind::nothing());
+        system.cpus().first().map(|cpu| [cpu.brand(), cpu.vendor_id()].map(|text| text.trim().to_owned()))
+    }
+
+    pub fn os_version() -> Option<String> {
+        System::os_version()
+    }
+
+    pub fn os_and_kernel() -> Option<String> {
+        Some(format!("{}, kernel {}", System::long_os_version()?, System::kernel_version()?))
+    }
+
+    /// Some systems work it out from the clock, so its seconds waver.
+    pub fn boot_minute() -> u64 {
+        System::boot_time() / 60
+    }
+}
+
+#[cfg(target_family = "wasm")]
+mod system {
+    pub fn physical_cores() -> Option<usize> {
+        None
+    }
+
+    pub fn total_and_free() -> (u64, u64) {
+        (0, 0)
+    }
+
+    pub fn name_and_vendor() -> Option<[String; 2]> {
+        None
+    }
+
+    pub fn os_version() -> Option<String> {
+        None
+    }
+
+    pub fn os_and_kernel() -> Option<String> {
+        None
+    }
+
+    pub fn boot_minute() -> u64 {
+        0
+    }
+}
+
+pub(crate) use system::{boot_minute, os_and_kernel, os_version};
 
 /// One thread for each physical core that this process may use, within its CPU quota.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    #[cfg(not(target_family = "wasm"))]
-    let allowed = allowed.min(sysinfo::System::physical_core_count().unwrap_or(allowed));
-    cgroup::cpu_quota(Path::new("/")).map_or(allowed, |quota| allowed.min(quota as usize)).max(1)
+    cgroup::limit_threads(Path::new("/"), allowed.min(system::physical_cores().unwrap_or(allowed)))
 }
 
 /// The host's memory now, within this process's limits.
 pub fn host_memory() -> Option<Memory> {
-    #[cfg(not(target_family = "wasm"))]
-    {
-        let mut system = sysinfo::System::new();
-        system.refresh_memory();
-        let memory = Memory { total: system.total_memory(), free: system.available_memory() };
-        (memory.total > 0).then(|| cgroup::limit_memory(Path::new("/"), memory))
+    let (total, free) = system::total_and_free();
+    (total > 0).then(|| cgroup::limit_memory(Path::new("/"), Memory { total, free: free.min(total) }))
+}
+
+pub(crate) fn processor_name() -> Option<String> {
+    system::name_and_vendor().map(|[name, _]| name).filter(|name| !name.is_empty())
+}
+
+fn instruction_sets() -> Vec<String> {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    macro_rules! detected {
+        ($detect:ident: $($name:tt)*) => { [$(($name, std::arch::$detect!($name))),*] };
     }
-    #[cfg(target_family = "wasm")]
-    None
+    #[cfg(target_arch = "x86_64")]
+    let sets = detected!(is_x86_feature_detected: "avx" "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512vnni" "avx512bf16" "avx512fp16");
+    #[cfg(target_arch = "aarch64")]
+    let sets = detected!(is_aarch64_feature_detected: "neon" "fp16" "dotprod" "i8mm" "bf16" "sve" "sve2");
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let sets = [("simd128", cfg!(target_feature = "simd128"))];
+    sets.into_iter().filter(|&(_, is_there)| is_there).map(|(name, _)| name.to_owned()).collect()
+}
+
+/// The CPU with only what it takes to open it.
+pub(crate) fn bare_processor() -> DeviceInfo {
+    DeviceInfo {
+        id: "cpu".into(),
+        kind: Some(DeviceKind::Cpu),
+        routes: vec![Route { api: Api::Cpu, id: "cpu".into(), way: Way::Cpu, only_if_named: false }],
+        torch: Some("cpu".into()),
+        ..DeviceInfo::default()
+    }
+}
+
+pub(crate) fn processor(memory: Option<Memory>) -> DeviceInfo {
+    static FIXED: std::sync::LazyLock<DeviceInfo> = std::sync::LazyLock::new(|| {
+        let [name, vendor] = system::name_and_vendor().unwrap_or_default();
+        let (architecture, instruction_sets) = (std::env::consts::ARCH, instruction_sets());
+        let has = |ending: &str| instruction_sets.iter().any(|set| set.ends_with(ending));
+        let formats =
+            [("f64", true), ("f32", true), ("f16", has("fp16")), ("bf16", has("bf16")), ("int8", true)];
+        DeviceInfo {
+            name: if name.is_empty() { format!("{architecture} processor") } else { name },
+            vendor: Some(vendor.replace("GenuineIntel", "Intel").replace("AuthenticAMD", "AMD"))
+                .filter(|it| !it.is_empty()),
+            architecture: Some(architecture.to_owned()),
+            cores: u32::try_from(default_threads()).ok(),
+            formats: formats.into_iter().filter(|&(_, has)| has).map(|(name, _)| name.to_owned()).collect(),
+            instruction_sets,
+            ..bare_processor()
+        }
+    });
+    DeviceInfo { total: memory.map(|it| it.total), free: memory.map(|it| it.free), ..FIXED.clone() }
 }

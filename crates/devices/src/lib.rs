@@ -1,15 +1,47 @@
 //! Discovery, scoring and selection of devices. Internal to Surefoot: use the `surefoot` crate.
+//!
+//! Each `probe` asks one `driver` what it sees, in a child process (`isolate`), and their reports make a
+//! `survey`, which the `cache` keeps. `card` merges the sightings, `masks` and `remedy` judge the cards,
+//! and `assemble` makes the [`Inventory`] of them. `policy` orders its routes for a [`Request`], and
+//! [`select`] opens the first that computes a known answer.
 
 #![deny(unsafe_code)]
 
+mod assemble;
+mod cache;
+mod card;
 mod cgroup;
+mod device;
+mod doctor;
+mod driver;
 mod host;
+mod inventory;
+mod isolate;
+mod json;
+mod machine;
+mod masks;
+mod measure;
+mod open;
+mod policy;
+mod probe;
+mod process;
+mod registry;
+mod remedy;
+mod report;
 mod request;
 mod select;
+mod survey;
+#[cfg(all(test, target_os = "linux", feature = "cuda", feature = "opencl", feature = "wgpu"))]
+mod tests;
 
+pub use device::{DeviceInfo, Status};
+pub use doctor::{Check, Diagnosis, DriverState, diagnose};
 pub use host::{default_threads, host_memory};
+pub use inventory::{Inventory, TorchDevice, default_api};
+pub use isolate::serve_probes;
+pub use json::{inventory_json, selected};
+pub use machine::{set_probe_command, set_probe_deadline};
+pub use measure::{Rates, measure};
+pub use registry::register;
 pub use request::{Api, Request};
 pub use select::{Opened, PassedOver, select, test_devices};
-
-/// Does a probe's work and exits, if this process was started as a probe. Call it first in `main`.
-pub fn serve_probes() {}

@@ -4,11 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Mutex, PoisonError};
 
-use serde::{Deserialize, Serialize};
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::registry;
+
 /// A way to reach a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Api {
     /// The host's processor.
@@ -27,6 +28,8 @@ pub enum Api {
     Rocm,
     /// DirectML. It names an adapter, which computes through Direct3D 12.
     DirectMl,
+    /// A back end that the program has registered.
+    Custom,
 }
 
 impl Api {
@@ -44,6 +47,7 @@ impl Api {
             Self::OpenCl => "opencl",
             Self::Rocm => "rocm",
             Self::DirectMl => "directml",
+            Self::Custom => "custom",
         }
     }
 }
@@ -65,6 +69,8 @@ pub(crate) enum Choice {
     Uuid(String),
     /// In the form of [`pci_address`].
     Pci(String),
+    /// A registered back end's id, with or without its number.
+    Registered(String),
 }
 
 /// The devices to try, in order: `auto`, `gpu`, `cpu`, a route such as `cuda` or `vulkan:1`, a UUID,
@@ -91,6 +97,11 @@ impl Request {
         *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Some(self);
     }
 
+    /// Whether `name` has a meaning without any registered back end.
+    pub(crate) fn is_built_in(name: &str) -> bool {
+        choice(name).is_some()
+    }
+
     pub(crate) fn choices(&self) -> &[Choice] {
         &self.0
     }
@@ -112,8 +123,12 @@ impl FromStr for Request {
 
 fn parse(text: &str, source: &str) -> Result<Request> {
     let choices = text.split(',').map(str::trim).map(|name| {
-        choice(name).ok_or_else(|| {
-            let apis = Api::OF_GPUS.map(Api::name).join(", ");
+        let (lower, ids) = (name.to_ascii_lowercase(), registry::ids());
+        let registered =
+            ids.iter().any(|id| registry::names(&lower, id)).then_some(Choice::Registered(lower));
+        choice(name).or(registered).ok_or_else(|| {
+            let apis = Api::OF_GPUS.map(Api::name).into_iter().chain(ids.iter().map(String::as_str));
+            let apis = apis.collect::<Vec<_>>().join(", ");
             Error::new(
                 ErrorKind::Usage,
                 format!("cannot use the device {name:?}{source}"),
@@ -176,7 +191,7 @@ impl fmt::Display for Choice {
             Self::Cpu => f.write_str("cpu"),
             Self::Route(api, None) => write!(f, "{api}"),
             Self::Route(api, Some(number)) => write!(f, "{api}:{number}"),
-            Self::Uuid(text) | Self::Pci(text) => f.write_str(text),
+            Self::Uuid(text) | Self::Pci(text) | Self::Registered(text) => f.write_str(text),
         }
     }
 }

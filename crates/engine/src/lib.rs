@@ -11,6 +11,7 @@ mod chat;
 mod clock;
 mod encoder;
 mod engine;
+mod fit;
 mod generation;
 #[cfg(feature = "grammar")]
 mod grammar;
@@ -34,6 +35,7 @@ pub use chat::Message;
 pub use encoder::{
     Count, EncodeSettings, Encoder, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
 };
+pub use fit::{DeviceFit, Fit, Sizes, fit};
 pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Thinking};

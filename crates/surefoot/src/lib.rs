@@ -22,12 +22,14 @@
 //! | `cuda` | NVIDIA cards, through the driver alone |
 //! | `wgpu` | Vulkan, Metal and DX12 |
 //! | `grammar` | Replies that follow a JSON Schema: `Options::json_schema` |
+//! | `opencl` | OpenCL, for FreeBSD, AMD Instinct and older cards |
 //! | `hub` | Downloads from Hugging Face |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
 
 #![forbid(unsafe_code)]
 
 mod builder;
+pub mod devices;
 mod encoders;
 mod model;
 mod options;
@@ -43,5 +45,5 @@ pub use prompt::Message;
 pub use prompt::Prompt;
 pub use reply::{Reply, Stream};
 pub use surefoot_core::{DeviceKind, Error, ErrorKind, Problem, Result};
-pub use surefoot_devices::PassedOver;
+pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
 pub use surefoot_engine::FinishReason;

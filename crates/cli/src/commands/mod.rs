@@ -1,7 +1,10 @@
 //! The commands. Each is a struct of arguments with a `run` method, in a file of its own.
 
 mod bench;
+mod devices;
+mod doctor;
 mod embed;
+mod fit;
 mod logits;
 mod models;
 mod perplexity;
@@ -38,6 +41,9 @@ commands! {
     Rerank(rerank::Rerank),
     Models(models::Models),
     Serve(serve::Serve),
+    Devices(devices::Devices),
+    Doctor(doctor::Doctor),
+    Fit(fit::Fit),
     Verify(verify::Verify),
     Bench(bench::Bench),
     Perplexity(perplexity::Perplexity),

@@ -1,6 +1,7 @@
 //! The command line, as a user or a script meets it.
 
 mod bad_input;
+mod devices;
 mod embedding;
 mod measuring;
 mod models;

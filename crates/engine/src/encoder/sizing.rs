@@ -36,10 +36,8 @@ pub struct EncoderSizing {
 }
 
 impl EncoderSizing {
-    /// The layout for `opened`, with a warning if texts had to be limited further to make it fit.
-    pub(super) fn fit(&self, model: &Embedding, opened: &Opened) -> Result<(Layout, Option<Problem>)> {
-        let (backend, free) =
-            (opened.backend().as_ref(), opened.memory().map_or(u64::MAX, |memory| memory.free));
+    /// The layout that takes no more than `free`, or else the smallest that would be accepted.
+    pub(crate) fn choose(&self, model: &Embedding, backend: &dyn Backend, free: u64) -> Result<Layout> {
         let wanted = self.max_tokens.unwrap_or(model.conventions().max_tokens);
         if !(1..=model.context()).contains(&wanted) {
             let what = format!("cannot take texts of up to {wanted} tokens");
@@ -48,18 +46,27 @@ impl EncoderSizing {
         }
         let graph = model.build(wanted, self.quant)?.0;
         let (mut context, mut tokens) = (wanted, self.step_tokens(backend, &graph, wanted)?);
-        let layout = loop {
+        loop {
             let layout = self.lay_out(model, backend, context, tokens)?;
             if layout.needed <= free.saturating_sub(HEADROOM) {
-                break layout;
+                return Ok(layout);
             } else if self.batch_tokens.is_none() && tokens > backend.step_tokens() {
                 tokens /= 2;
             } else if self.max_tokens.is_none() && context > SHORTEST_DEFAULT {
                 context = (context / 2).max(SHORTEST_DEFAULT);
             } else {
-                break layout;
+                return Ok(layout);
             }
-        };
+        }
+    }
+
+    /// The layout for `opened`, with a warning if texts had to be limited further to make it fit.
+    pub(crate) fn fit(&self, model: &Embedding, opened: &Opened) -> Result<(Layout, Option<Problem>)> {
+        let (backend, free) =
+            (opened.backend().as_ref(), opened.memory().map_or(u64::MAX, |memory| memory.free));
+        let layout = self.choose(model, backend, free)?;
+        let (context, wanted) =
+            (layout.plan.limits().context, self.max_tokens.unwrap_or(model.conventions().max_tokens));
         let device = backend.describe();
         if layout.needed > free {
             let elsewhere = if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" };

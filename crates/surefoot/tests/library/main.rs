@@ -3,6 +3,7 @@
 mod allocation;
 #[path = "../../examples/ask.rs"]
 mod ask;
+mod devices;
 mod embedding;
 mod embedding_files;
 mod loading;

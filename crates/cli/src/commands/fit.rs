@@ -1,0 +1,84 @@
+//! `surefoot fit`.
+
+use serde_json::{Value, json};
+use surefoot_core::{Bytes, Result};
+use surefoot_engine::{DeviceFit, Sizing, Text};
+
+use crate::args::{JsonArg, ModelArgs};
+use crate::columns::{self, Cell};
+use crate::console::{self, Style};
+use crate::json;
+
+/// Say how much memory a model needs and on which devices it fits, without reading its weights
+#[derive(clap::Args)]
+pub struct Fit {
+    #[command(flatten)]
+    model: ModelArgs,
+
+    /// The context to size for [default: the one that `run` would choose]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+
+    #[command(flatten)]
+    json: JsonArg,
+}
+
+impl Fit {
+    pub fn run(self) -> Result<()> {
+        let options = self.model.options(Sizing { context: self.context, ..Sizing::default() }, Text::None);
+        let fit = surefoot_engine::fit(&self.model.model, &options)?;
+        drop(options);
+        if self.json.json {
+            return json::print(&json!({
+                "weights": fit.weights,
+                "kv_per_token": fit.kv_per_token,
+                "model_context": fit.model_context,
+                "devices": fit.devices.iter().map(describe).collect::<Vec<_>>(),
+            }));
+        }
+        let cache = (fit.kv_per_token > 0).then(|| format!(", cache {} a token", Bytes(fit.kv_per_token)));
+        let head = format!(
+            "weights {}{}, context up to {}\n",
+            Bytes(fit.weights),
+            cache.unwrap_or_default(),
+            fit.model_context
+        );
+        let titles = ["DEVICE", "NAME", "FITS", ">CONTEXT", ">NEEDS", ">DRIVER", ">FREE", ">LONGEST CONTEXT"];
+        let mut lines = vec![head];
+        lines.extend(columns::lines(&titles, &fit.devices.iter().map(row).collect::<Vec<_>>()));
+        let problems = fit.devices.iter().filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));
+        let problems = columns::problems(problems);
+        lines.extend((!problems.is_empty()).then(String::new).into_iter().chain(problems));
+        console::println(lines.join("\n"))
+    }
+}
+
+fn row(DeviceFit { id, name, sizes, problem }: &DeviceFit) -> Vec<Cell> {
+    let (word, style) = if problem.is_none() { ("yes", Style::Green) } else { ("no", Style::Red) };
+    vec![
+        Some(id).into(),
+        Some(name).into(),
+        Cell(word.into(), Some(style)),
+        sizes.map(|sizes| sizes.context).into(),
+        sizes.map(|sizes| Bytes(sizes.needed)).into(),
+        sizes.and_then(|sizes| sizes.driver).map(Bytes).into(),
+        sizes.and_then(|sizes| sizes.free).map(Bytes).into(),
+        sizes.map(|sizes| sizes.max_context).into(),
+    ]
+}
+
+fn describe(DeviceFit { id, name, sizes, problem }: &DeviceFit) -> Value {
+    let parts = sizes.map(|sizes| sizes.footprint);
+    json!({
+        "id": id,
+        "name": name,
+        "fits": problem.is_none(),
+        "max_context": sizes.map(|sizes| sizes.max_context),
+        "context": sizes.map(|sizes| sizes.context),
+        "needed": sizes.map(|sizes| sizes.needed),
+        "buffers": parts.map(|it| json!({ "weights": it.weights, "cache": it.cache, "scratch": it.scratch })),
+        "driver": sizes.and_then(|sizes| sizes.driver),
+        "free": sizes.and_then(|sizes| sizes.free),
+        "problem": problem.as_ref().map(json::problem),
+    })
+}

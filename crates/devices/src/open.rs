@@ -1,0 +1,115 @@
+//! Opens a route's back end and proves it with a computation whose answer is known.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use surefoot_core::{Backend, Error, ErrorKind, Result, conformance};
+
+use crate::driver::Driver;
+use crate::isolate::{self, Job};
+use crate::machine::Machine;
+use crate::remedy;
+use crate::report::{Failure, Told};
+
+/// All that is needed to open a GPU's route.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Target {
+    pub id: String,
+    pub driver: Driver,
+    pub index: usize,
+    pub library: PathBuf,
+    /// As this driver gave it.
+    pub name: Option<String>,
+    /// How long the driver may take to start.
+    pub deadline: Duration,
+}
+
+pub(crate) type Opener = fn(&Target) -> Result<Arc<dyn Backend>>;
+
+fn refusal(target: &Target, why: &str, fix: &str) -> Error {
+    Error::new(ErrorKind::Device, format!("cannot open {}", target.id), why, fix)
+}
+
+/// The back ends of this build.
+pub(crate) fn native(target: &Target) -> Result<Arc<dyn Backend>> {
+    #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
+    let wgpu = |api| surefoot_wgpu::open(api, target.index, &target.id);
+    match target.driver {
+        #[cfg(all(feature = "cuda", not(target_family = "wasm")))]
+        Driver::Cuda => {
+            // A driver that has hung since it was listed is caught here, well before the deadline of opening.
+            let library = target.library.clone();
+            let start = move || crate::probe::run(Driver::Cuda, &library, "/".as_ref());
+            isolate::within(target.deadline, start).map_err(|failure| failed(target, &failure))?;
+            surefoot_cuda::open(target.library.as_os_str(), target.index, &target.id)
+        }
+        #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
+        Driver::Vulkan => wgpu(surefoot_wgpu::Api::Vulkan),
+        #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
+        Driver::Metal => wgpu(surefoot_wgpu::Api::Metal),
+        #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
+        Driver::Dx12 => wgpu(surefoot_wgpu::Api::Dx12),
+        #[cfg(all(feature = "opencl", not(target_family = "wasm")))]
+        Driver::OpenCl => surefoot_opencl::open(target.index, &target.id),
+        _ => Err(refusal(target, "this build has no such back end", "Use a build with its feature.")),
+    }
+}
+
+pub(crate) fn proven(opener: Opener, target: &Target) -> Result<Arc<dyn Backend>> {
+    let backend = opener(target)?;
+    let name = backend.describe().name;
+    if let Some(listed) = target.name.as_ref().filter(|listed| listed.trim() != name.trim()) {
+        let why = format!("it was listed as {listed} and has become {name}");
+        return Err(refusal(target, &why, "Run `surefoot devices` to see the routes as they are now."));
+    }
+    conformance::known_answer(backend.as_ref()).map(|()| backend)
+}
+
+/// The outcome of [`proven`] in another process.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Proof {
+    Passed,
+    OutOfMemory(Told),
+    Misused(Told),
+    Failed(Told),
+}
+
+impl Proof {
+    pub fn of<T>(outcome: &Result<T>) -> Self {
+        let Err(error) = outcome else { return Self::Passed };
+        match error.kind() {
+            ErrorKind::OutOfMemory => Self::OutOfMemory(error.problem().into()),
+            ErrorKind::Usage => Self::Misused(error.problem().into()),
+            _ => Self::Failed(error.problem().into()),
+        }
+    }
+}
+
+fn failed(target: &Target, failure: &Failure) -> Error {
+    let problem = remedy::of_driver(target.driver, failure, "opening it");
+    refusal(target, problem.why(), problem.fix())
+}
+
+/// Proves a route in a child, where there is a probe command.
+pub(crate) fn prove(machine: &Machine, target: &Target) -> Result<()> {
+    let outcome = isolate::run(machine, Job::Prove(target.clone()), &[], machine.opening_deadline());
+    let error = |kind, told: Told| Err(Error::from_problem(kind, (&told).into()));
+    match outcome.answer.map_err(|failure| failed(target, &failure))? {
+        Proof::Passed => Ok(()),
+        Proof::OutOfMemory(told) => error(ErrorKind::OutOfMemory, told),
+        Proof::Misused(told) => error(ErrorKind::Usage, told),
+        Proof::Failed(told) => error(ErrorKind::Device, told),
+    }
+}
+
+/// Opens and proves a route in this process.
+pub(crate) fn here(machine: &Machine, target: &Target) -> Result<Arc<dyn Backend>> {
+    let (opener, moved) = (machine.opener, target.clone());
+    let opened = isolate::within(machine.opening_deadline(), move || proven(opener, &moved));
+    opened.map_err(|failure| failed(target, &failure))?.map_err(|error| match error.kind() {
+        ErrorKind::OutOfMemory | ErrorKind::Usage => error,
+        _ => Error::from_problem(ErrorKind::Device, error.problem().clone()),
+    })
+}

@@ -1,0 +1,166 @@
+//! What a model needs, and where it fits, from its headers alone.
+
+use std::thread;
+
+use surefoot_core::{DeviceKind, Error, ErrorKind, Footprint, PAGE_TOKENS, Problem, Result};
+use surefoot_devices::{DeviceInfo, Inventory, Opened, Status};
+use surefoot_models::{Checkpoint, Embedding, Need, Task};
+
+use crate::encoder::EncoderSizing;
+use crate::load::LoadOptions;
+use crate::sizing::{Layout, Sizer};
+
+/// The sizes of a model, and how it would lie on each device.
+#[derive(Clone, Debug)]
+pub struct Fit {
+    /// Bytes of weights, in the format that they would be held in.
+    pub weights: u64,
+    /// Bytes of cache for each token, over all layers. Layers with a window stop growing at it.
+    pub kv_per_token: u64,
+    /// The longest context that the model itself allows.
+    pub model_context: usize,
+    /// Best first.
+    pub devices: Vec<DeviceFit>,
+}
+
+/// A model on one device.
+#[derive(Clone, Debug)]
+pub struct DeviceFit {
+    /// The route.
+    pub id: String,
+    /// The maker's name for it.
+    pub name: String,
+    /// `None` if the device cannot be used, or refuses the model.
+    pub sizes: Option<Sizes>,
+    /// Why it does not fit.
+    pub problem: Option<Problem>,
+}
+
+/// What a run would take on a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// The context that was asked for, or that a run would get.
+    pub context: usize,
+    /// The longest one that fits; 0 if none does.
+    pub max_context: usize,
+    /// The buffers for `context`.
+    pub footprint: Footprint,
+    /// The footprint, and on the CPU the rest of the process.
+    pub needed: u64,
+    /// What a GPU's driver took on being opened, which `free` is already less by.
+    pub driver: Option<u64>,
+    /// What the device has free.
+    pub free: Option<u64>,
+}
+
+/// Sizes a model for the device of `options`, or for every device if it names none.
+pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
+    let location = options.locate(name, Need::Headers)?;
+    let quant = options.sizing.quant;
+    // The tables of positions grow with the context and are not weights to a user, so it is 1 here.
+    let (graph, model_context, devices) = if Task::of(&location)? == Task::Generate {
+        let model = Checkpoint::open_headers(&location)?;
+        options.sizing.wanted_context(model.spec())?;
+        let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
+        (model.build(1, quant)?.0, model.spec().context, devices)
+    } else {
+        let model = Embedding::open_headers(&location)?;
+        let devices = on_devices(options, &|opened| of_encoder(&model, options, opened))?;
+        (model.build(1, quant)?.0, model.context(), devices)
+    };
+    Ok(Fit {
+        weights: graph.weights().iter().map(|weight| weight.bytes()).fold(0, u64::saturating_add),
+        kv_per_token: graph.caches().iter().map(|cache| cache.page_bytes() / PAGE_TOKENS as u64).sum(),
+        model_context,
+        devices,
+    })
+}
+
+impl Sizes {
+    fn of(layout: &Layout, max_context: usize, free: Option<u64>) -> Self {
+        let (context, Layout { footprint, needed, .. }) = (layout.plan.limits().context, layout);
+        Self { context, max_context, footprint: *footprint, needed: *needed, driver: None, free }
+    }
+}
+
+/// The sizes on a device, and the error that loading would give if they are too large.
+type Sized = Result<(Sizes, Option<Error>)>;
+
+fn of_decoder(model: &Checkpoint, options: &LoadOptions, opened: &Opened) -> Sized {
+    let sizer = Sizer::new(model, &options.sizing, opened);
+    let layout = sizer.choose()?;
+    let longest = sizer.longest_within(sizer.free.unwrap_or(u64::MAX), model.spec().context)?;
+    Ok((Sizes::of(&layout, longest, sizer.free), sizer.check(&layout).err()))
+}
+
+fn of_encoder(model: &Embedding, options: &LoadOptions, opened: &Opened) -> Sized {
+    let sizing = |max_tokens| EncoderSizing { quant: options.sizing.quant, max_tokens, batch_tokens: None };
+    let free = opened.memory().map(|memory| memory.free);
+    let room = free.unwrap_or(u64::MAX);
+    let lay_out = |max_tokens| sizing(max_tokens).choose(model, opened.backend().as_ref(), room);
+    let layout = lay_out(options.sizing.context)?;
+    let (mut fits, mut too_long) = (0, model.context() + 1);
+    while too_long - fits > 1 {
+        let tokens = fits.midpoint(too_long);
+        *(if lay_out(Some(tokens))?.needed <= room { &mut fits } else { &mut too_long }) = tokens;
+    }
+    Ok((Sizes::of(&layout, fits, free), sizing(options.sizing.context).fit(model, opened).err()))
+}
+
+fn on_devices(options: &LoadOptions, on: &(dyn Fn(&Opened) -> Sized + Sync)) -> Result<Vec<DeviceFit>> {
+    if options.device.as_deref().is_some_and(|request| request.trim().eq_ignore_ascii_case("cpu")) {
+        return Ok(vec![on_opened(&options.open_device()?, None, on)?]);
+    }
+    let inventory = Inventory::refresh()?;
+    let free_before = |id: &str| inventory.get(id).ok().and_then(DeviceInfo::free_memory);
+    if options.request()? != Default::default() {
+        let opened = options.open_device()?;
+        return Ok(vec![on_opened(&opened, free_before(&opened.backend().describe().id), on)?]);
+    }
+    let on_device = |device: &DeviceInfo| {
+        let unusable = |problem: Option<&Problem>| {
+            let (id, name) = (device.id().to_owned(), device.name().to_owned());
+            Ok(DeviceFit { id, name, sizes: None, problem: problem.cloned() })
+        };
+        if device.status() != Status::Ready {
+            return unusable(device.problem());
+        }
+        let routes = device.routes().collect::<Vec<_>>().join(",");
+        match (LoadOptions { device: Some(routes), ..options.clone() }).open_device() {
+            Ok(opened) => on_opened(&opened, device.free_memory(), on),
+            Err(error) if error.kind() == ErrorKind::Usage => Err(error),
+            Err(error) => unusable(Some(error.problem())),
+        }
+    };
+    let devices = inventory.devices().iter().filter(|device| device.kind() != Some(DeviceKind::Software));
+    thread::scope(|scope| {
+        let start = |device| (device, thread::Builder::new().spawn_scoped(scope, move || on_device(device)));
+        let threads: Vec<_> = devices.map(start).collect();
+        let finish = |(device, thread): (_, std::io::Result<thread::ScopedJoinHandle<'_, _>>)| {
+            thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| on_device(device))
+        };
+        threads.into_iter().map(finish).collect()
+    })
+}
+
+fn on_opened(opened: &Opened, free_before: Option<u64>, on: &dyn Fn(&Opened) -> Sized) -> Result<DeviceFit> {
+    let device = opened.backend().describe();
+    let (sizes, error) = match on(opened) {
+        Ok((sizes, error)) => (Some(sizes), error),
+        Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::OutOfMemory) => {
+            (None, Some(error))
+        }
+        Err(error) => return Err(error),
+    };
+    let before = free_before.filter(|_| device.kind == DeviceKind::Discrete);
+    let with_driver = |sizes: Sizes| Sizes {
+        driver: before.zip(sizes.free).and_then(|(before, now)| before.checked_sub(now)),
+        ..sizes
+    };
+    Ok(DeviceFit {
+        id: device.id,
+        name: device.name,
+        sizes: sizes.map(with_driver),
+        problem: error.map(|error| error.problem().clone()),
+    })
+}

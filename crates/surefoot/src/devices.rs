@@ -1,0 +1,53 @@
+//! Every compute device in the machine: what it is, whether it works, and why not.
+//!
+//! ```
+//! use surefoot::devices::{Inventory, Status};
+//!
+//! let inventory = Inventory::shared()?;
+//! for device in inventory.devices() {
+//!     match device.problem() {
+//!         Some(problem) if device.status() != Status::Ready => println!("{device}: {problem}"),
+//!         _ => println!("{device} scores {}", device.score()),
+//!     }
+//! }
+//! let best = inventory.best();
+//! println!("{best} has (free, total) = {:?}", inventory.memory_now(best));
+//! println!("PyTorch should be given {}", inventory.torch_device("auto")?.name());
+//! # Ok::<(), surefoot::Error>(())
+//! ```
+//!
+//! Asking a driver runs its code. Call [`isolate_probes`](crate::isolate_probes) first in `main`, so
+//! that this happens in child processes and a driver that crashes is only reported.
+
+use surefoot_devices::Request;
+pub use surefoot_devices::{
+    Api, DeviceInfo, Inventory, Status, TorchDevice, default_api, set_probe_command, set_probe_deadline,
+};
+
+use crate::Result;
+
+/// Whether a GPU is ready through CUDA.
+pub fn cuda_available() -> bool {
+    Inventory::shared().is_ok_and(|inventory| inventory.is_available(Api::Cuda))
+}
+
+/// Whether a GPU is ready through Metal.
+pub fn metal_available() -> bool {
+    cfg!(target_vendor = "apple")
+        && Inventory::shared().is_ok_and(|inventory| inventory.is_available(Api::Metal))
+}
+
+/// The device that is tried first by whatever names none: the one of [`set_current`], or else that of
+/// `SUREFOOT_DEVICE`, or else the best.
+pub fn current() -> Result<DeviceInfo> {
+    Inventory::shared()?.choose(&Request::current()?.to_string()).cloned()
+}
+
+/// Makes `request` (such as `cuda:1`, `gpu` or `auto`) the default of every thread, and gives its device.
+///
+/// A request that no device can meet is an error and changes nothing. What is loaded stays where it is.
+pub fn set_current(request: &str) -> Result<DeviceInfo> {
+    let device = Inventory::shared()?.choose(request)?.clone();
+    request.parse::<Request>()?.make_current();
+    Ok(device)
+}
