@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{Message, Model, Prompt, Reply, Settings, Sizing, Text};
+use surefoot_engine::{Grammar, Message, Model, Prompt, Reply, Settings, Sizing, Text};
+use surefoot_models::text_file;
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::chat::Chat;
@@ -52,12 +53,24 @@ pub struct Run {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
 
+    /// Reply with JSON that fits this JSON Schema: a file, or the schema itself if it starts with {
+    #[arg(long, value_name = "SCHEMA")]
+    json_schema: Option<String>,
+
     /// 0 is greedy
     #[arg(long, value_name = "T", allow_negative_numbers = true)]
     temperature: Option<f32>,
 
     #[command(flatten)]
     sampling: SamplingArgs,
+
+    /// Subtract this once from the logit of each token that the reply has
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    presence_penalty: f32,
+
+    /// Subtract this from a token's logit for each time that the reply has it
+    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
+    frequency_penalty: f32,
 
     #[command(flatten)]
     json: JsonArg,
@@ -69,6 +82,9 @@ impl Run {
             max_tokens: self.max_tokens,
             stop: self.stop.clone(),
             think: self.think.as_ref().map(|switch| switch == "on"),
+            grammar: self.json_schema.as_deref().map(schema).transpose()?,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
             ..self.sampling.settings(self.temperature)
         };
         settings.check()?;
@@ -86,7 +102,7 @@ impl Run {
             model.start(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &settings)?;
         let reply = if self.json.json { generation.finish()? } else { reply::stream(generation)? };
         if self.json.json {
-            print_json(&model, &reply, load_time)?;
+            print_json(&model, &settings, &reply, load_time)?;
         }
         reply::report(&reply, model.context());
         Ok(())
@@ -116,7 +132,16 @@ impl Run {
     }
 }
 
-fn print_json(model: &Model, reply: &Reply, load_time: Duration) -> Result<()> {
+fn schema(argument: &str) -> Result<Grammar> {
+    /// Above the engine's limit, which is the one to report.
+    const LARGEST_FILE: u64 = 8_000_000;
+    if argument.trim_start().starts_with('{') {
+        return Ok(Grammar::Json(argument.into()));
+    }
+    text_file::read(argument.as_ref(), LARGEST_FILE, ErrorKind::Input).map(Grammar::Json)
+}
+
+fn print_json(model: &Model, settings: &Settings, reply: &Reply, load_time: Duration) -> Result<()> {
     let (timings, sampling) = (&reply.timings, &reply.sampling);
     // By way of its text, so that 0.9 does not print as 0.8999999761581421.
     let short = |value: f32| value.to_string().parse::<f64>().ok();
@@ -132,6 +157,8 @@ fn print_json(model: &Model, reply: &Reply, load_time: Duration) -> Result<()> {
             "top_p": short(sampling.top_p),
             "min_p": short(sampling.min_p),
             "repeat_penalty": short(sampling.repeat_penalty),
+            "presence_penalty": short(settings.presence_penalty),
+            "frequency_penalty": short(settings.frequency_penalty),
             "seed": sampling.seed,
         },
         "timings": {

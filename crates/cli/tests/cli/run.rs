@@ -132,6 +132,35 @@ fn sampling_comes_from_the_flags_and_then_from_the_model() {
 }
 
 #[test]
+fn penalties_keep_tokens_from_coming_again() {
+    let model = tiny::model("llama_3");
+    let distinct = |flag, value| {
+        let tokens = ids(&reply(&model, &["hi", "--max-tokens", "40", flag, value])["tokens"]);
+        std::collections::HashSet::<_>::from_iter(tokens).len()
+    };
+    for flag in ["--presence-penalty", "--frequency-penalty"] {
+        assert!(distinct(flag, "2") > distinct(flag, "0") && distinct(flag, "0") > distinct(flag, "-2"));
+    }
+}
+
+#[test]
+fn a_schema_is_a_text_or_a_file() {
+    let (model, schema) = (tiny::model("llama_3"), r#"{"enum": [true]}"#);
+    fs::write(model.path().join("generation_config.json"), r#"{"eos_token_id": 2}"#).unwrap();
+    let file = model.path().join("schema.json");
+    fs::write(&file, format!("\u{feff}{schema}\r\n")).unwrap();
+    for argument in [schema, file.to_str().unwrap()] {
+        assert_eq!(
+            reply(&model, &["hi", "--json-schema", argument])["text"].as_str().unwrap().trim(),
+            "true"
+        );
+    }
+    surefoot("run", model.path(), &["hi", "--json-schema", "absent.json"])
+        .finish()
+        .fails(4, &["absent.json"]);
+}
+
+#[test]
 fn a_device_that_is_passed_over_is_warned_of_and_listed() {
     let arguments = ["hi", "--max-tokens", "1", "--json", "--device", "cuda:99,cpu"];
     let outcome = surefoot("run", tiny::model("llama_3").path(), &arguments).finish();
