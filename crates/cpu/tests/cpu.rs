@@ -34,7 +34,7 @@ fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
         context: CONTEXT,
         pages: vec![PAGES.len()],
     };
-    Plan::new(&TINY.graph(format, CONTEXT).unwrap(), backend.fusions(), limits).unwrap()
+    Plan::new(&TINY.decoder(format, CONTEXT).unwrap(), backend.fusions(), limits).unwrap()
 }
 
 fn compile(backend: &dyn Backend, plan: Plan) -> Box<dyn Program> {
@@ -238,6 +238,23 @@ fn a_profile_lists_every_node() {
     let dispatches = run(&mut *compile(&*backend, plan), &feed(0..1)).dispatches;
     assert!(dispatches.iter().map(|dispatch| dispatch.node).eq(0..nodes));
     assert_eq!(dispatches[1].kernel, format!("gemv_{}", backend.describe().kernels));
+}
+
+#[test]
+fn an_activation_runs_with_the_product_before_it() {
+    let limits = Limits { tokens: 9, sequences: 1, outputs: 1, context: 9, pages: vec![] };
+    let graph = model::Shape { heads: [4, 4, 16], ..TINY }.encoder(Format::F32, 9).unwrap();
+    let mut step = Step::default();
+    step.push_sequence::<[u32; 0]>(&[3, 1, 4, 1, 5, 9, 2, 6, 5], 0, &[], None);
+    step.want(0, Sampling::GREEDY, &[], &[]);
+    step.read_output();
+    let [ours, expected] = [&*open(2).unwrap(), &Reference].map(|backend: &dyn Backend| {
+        let plan = Plan::new(&graph, &[], limits.clone()).unwrap().with_profile(true);
+        run(&mut *compile(backend, plan), &step)
+    });
+    assert_eq!(ours.dispatches.len(), graph.nodes().len() - TINY.layers);
+    assert_eq!(ours.values.len(), TINY.hidden);
+    assert!(ours.values.iter().zip(&expected.values).all(|(a, b)| (a - b).abs() < 1e-4));
 }
 
 #[test]

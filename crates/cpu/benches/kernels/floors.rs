@@ -13,7 +13,7 @@ const READ_BYTES: usize = 256 << 20;
 /// Rounds of an arithmetic loop.
 const ROUNDS: usize = 200_000;
 /// Each measurement is short and repeated, so that some try is not disturbed by other programs.
-const TRIES: usize = 16;
+const TRIES: usize = 24;
 
 /// Rates a second, on all threads together. A product counts as two operations.
 #[derive(Clone, Copy)]
@@ -49,16 +49,17 @@ fn fastest(threads: usize, work: impl Fn(usize, usize) + Sync) -> f64 {
     })
 }
 
+/// Reads `N` parts of `lines` at once.
 #[inline(always)]
-fn read<S: Simd>(s: S, lines: &[Line]) {
-    let (quarter, mut sums) = (lines.len() / 4, [s.splat(0.0); 4]);
-    for at in 0..quarter {
+fn read<S: Simd, const N: usize>(s: S, lines: &[Line]) {
+    let (len, mut sums) = (lines.len() / N, [s.splat(0.0); N]);
+    for at in 0..len {
         for (stream, sum) in sums.iter_mut().enumerate() {
-            s.prefetch(lines.as_ptr().wrapping_add(stream * quarter + at + 32).cast());
-            *sum = s.add(*sum, s.load(&lines[stream * quarter + at]));
+            s.prefetch(lines.as_ptr().wrapping_add(stream * len + at + 64 / N).cast());
+            *sum = s.add(*sum, s.load(&lines[stream * len + at]));
         }
     }
-    black_box(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+    black_box(sums);
 }
 
 /// The kinds of arithmetic.
@@ -70,7 +71,7 @@ const BYTES: u8 = 2;
 #[inline(always)]
 fn compute<S: Simd, const N: usize, const KIND: u8>(s: S) {
     let (factor, inputs) = (black_box(s.splat(0.5)), black_box(0x0102_0304));
-    let mut sums = black_box([factor; N]);
+    let mut sums = [(); N].map(|()| black_box(factor));
     for _ in 0..ROUNDS {
         for sum in &mut sums {
             *sum = match KIND {
@@ -82,7 +83,7 @@ fn compute<S: Simd, const N: usize, const KIND: u8>(s: S) {
         }
     }
     for sum in sums {
-        black_box(sum);
+        black_box(s.sum(sum));
     }
 }
 
@@ -98,15 +99,25 @@ fn lanes_a_second<S: Simd, const N: usize, const KIND: u8>(s: S, threads: usize)
 
 pub fn measure<S: Simd, const N: usize>(s: S, threads: usize) -> surefoot_core::Result<Floors> {
     let mut memory = Block::new("the bandwidth test", (threads * READ_BYTES) as u64, Pages::Huge)?;
-    memory.as_mut_slice().fill(1f32);
+    std::thread::scope(|scope| {
+        for part in memory.as_mut_slice().chunks_mut(READ_BYTES / size_of::<f32>()) {
+            scope.spawn(|| part.fill(1f32));
+        }
+    });
     let lines = memory.as_slice::<Line>();
     let len = lines.len() / threads / 4;
     let share = |thread: usize, turn: usize| &lines[(4 * thread + turn % 4) * len..][..len];
+    // Processors differ in how many streams they read fastest, so the tries take turns.
     let stream = |thread, turn| {
+        let lines = share(thread, turn);
         s.enter(
             #[inline(always)]
-            || read(s, share(thread, turn)),
-        )
+            || match turn % 3 {
+                0 => read::<S, 1>(s, lines),
+                1 => read::<S, 3>(s, lines),
+                _ => read::<S, 7>(s, lines),
+            },
+        );
     };
     let float_operations = 2.0 * lanes_a_second::<S, N, FLOATS>(s, threads);
     Ok(Floors {

@@ -1,4 +1,4 @@
-//! Times each kernel of a decoder beside its floor: the time that its bytes or its arithmetic would
+//! Times each kernel of a model beside its floor: the time that its bytes or its arithmetic would
 //! take at the best rates measured on this machine, whichever is longer.
 //!
 //!     cargo bench -p surefoot-cpu -- THREADS INSTRUCTION_SET MODEL:FORMAT:STEP...
@@ -20,18 +20,22 @@ use std::time::Instant;
 
 use floors::Floors;
 use model::Shape;
-use surefoot_core::{Backend, Format, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, Step};
+use surefoot_core::{Backend, Format, Graph, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, Step};
 
-const SHAPES: [(&str, Shape); 4] = [
-    ("minilm", Shape { layers: 6, hidden: 384, ffn: 1536, heads: [12, 12, 32], vocabulary: 512 }),
-    ("smollm2-135m", Shape { layers: 30, hidden: 576, ffn: 1536, heads: [9, 3, 64], vocabulary: 49_152 }),
-    ("qwen3-0.6b", Shape { layers: 28, hidden: 1024, ffn: 3072, heads: [16, 8, 128], vocabulary: 151_936 }),
-    ("llama-1b", Shape { layers: 16, hidden: 2048, ffn: 8192, heads: [32, 8, 64], vocabulary: 128_256 }),
+type Build = fn(&Shape, Format, usize) -> surefoot_core::Result<Graph>;
+
+#[rustfmt::skip]
+const MODELS: [(&str, Build, Shape); 4] = [
+    ("smollm2-135m", Shape::decoder, Shape { layers: 30, hidden: 576, ffn: 1536, heads: [9, 3, 64], vocabulary: 49_152 }),
+    ("qwen3-0.6b", Shape::decoder, Shape { layers: 28, hidden: 1024, ffn: 3072, heads: [16, 8, 128], vocabulary: 151_936 }),
+    ("llama-1b", Shape::decoder, Shape { layers: 16, hidden: 2048, ffn: 8192, heads: [32, 8, 64], vocabulary: 128_256 }),
+    ("minilm", Shape::encoder, Shape { layers: 6, hidden: 384, ffn: 1536, heads: [12, 12, 32], vocabulary: 30_522 }),
 ];
-const DEFAULT_CASES: [&str; 3] = [
+const DEFAULT_CASES: [&str; 4] = [
     "smollm2-135m:bf16:1x1@64,8x1@64,1x512@0",
     "smollm2-135m:q8_0:1x1@64,1x512@0",
     "qwen3-0.6b:q4_k:1x1@64,1x512@0",
+    "minilm:f32:8x64@0",
 ];
 /// A step is repeated for this long.
 const SECONDS: f64 = 0.4;
@@ -54,11 +58,11 @@ impl Size {
     }
 
     /// Each sequence has `pages` pages of its own, and samples from a nearly flat distribution.
-    fn step(self, pages: usize) -> Step {
+    fn step(self, tables: usize, pages: usize) -> Step {
         let (mut step, tokens) = (Step::default(), (0..self.tokens as u32).collect::<Vec<_>>());
         for sequence in 0..self.sequences {
             let table: Vec<_> = (sequence * pages..(sequence + 1) * pages).map(|page| page as u32).collect();
-            let rows = step.push_sequence(&tokens, self.depth, &[table], None);
+            let rows = step.push_sequence(&tokens, self.depth, &vec![table; tables], None);
             step.want(rows.end - 1, Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY }, &[], &[]);
         }
         step
@@ -88,6 +92,10 @@ fn cost(plan: &Plan, node: &Node, step: &Step, size: Size, floors: Floors) -> (S
             let operations = 4.0 * pairs * (op.heads * cache.head_dim) as f64;
             ("attention".to_owned(), (bytes / floors.bytes).max(operations / floors.float_operations))
         }
+        Op::FullAttention(op) => {
+            let operations = 4 * size.sequences * size.tokens.pow(2) * op.heads * op.head_dim;
+            ("attention".to_owned(), operations as f64 / floors.float_operations)
+        }
         _ => {
             let value = *node.outputs.first().unwrap_or(&graph.output());
             (
@@ -114,24 +122,28 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
     let [model, format, steps] = case.split(':').collect::<Vec<_>>()[..] else {
         return Err(format!("{case} is not MODEL:FORMAT:STEP").into());
     };
-    let (_, shape) = SHAPES.iter().find(|(name, _)| *name == model).ok_or("unknown model")?;
+    let (_, build, shape) = MODELS.iter().find(|(name, ..)| *name == model).ok_or("unknown model")?;
     let format = Format::ALL.into_iter().find(|known| known.name() == format).ok_or("unknown format")?;
     let sizes = steps.split(',').map(Size::parse).collect::<Result<Vec<_>>>()?;
     let most = |of: fn(&Size) -> usize| sizes.iter().map(of).max().unwrap_or(1);
     let (context, sequences) = (most(|size| size.depth + size.tokens), most(|size| size.sequences));
     let (tokens, pages) = (most(|size| size.sequences * size.tokens).max(256), context.div_ceil(PAGE_TOKENS));
-    let limits = Limits { tokens, sequences, outputs: sequences, context, pages: vec![sequences * pages] };
-    let plan = Plan::new(&shape.graph(format, context)?, backend.fusions(), limits)?.with_profile(true);
+    let graph = build(shape, format, context)?;
+    let tables = graph.windows().len();
+    let limits =
+        Limits { tokens, sequences, outputs: sequences, context, pages: vec![sequences * pages; tables] };
+    let plan = Plan::new(&graph, backend.fusions(), limits)?.with_profile(true);
     let mut program = backend.compile(plan.clone(), model::bind(backend, &plan)?)?;
     let mut output = Output::default();
     for (size, name) in sizes.into_iter().zip(steps.split(',')) {
         // Memory that was never written is all one page of zeros, which would always be in cache.
         let stride = (tokens / size.sequences).min(size.depth).max(1);
         for depth in (0..size.depth).step_by(stride) {
-            program.run(&Size { tokens: stride.min(size.depth - depth), depth, ..size }.step(pages))?;
+            program
+                .run(&Size { tokens: stride.min(size.depth - depth), depth, ..size }.step(tables, pages))?;
             program.wait(&mut output)?;
         }
-        let (step, start) = (size.step(pages), Instant::now());
+        let (step, start) = (size.step(tables, pages), Instant::now());
         let mut kernels: Vec<Kernel> = vec![];
         let mut steps = vec![];
         while steps.len() < 2 || start.elapsed().as_secs_f64() < SECONDS {
@@ -167,7 +179,7 @@ fn measure_floors(set: &str, threads: usize) -> surefoot_core::Result<Floors> {
     #[cfg(target_arch = "x86_64")]
     if let Some(s) = simd::avx512::Avx512::detect(set == "avx512_bf16").filter(|_| set.starts_with("avx512"))
     {
-        return floors::measure::<_, 24>(s, threads);
+        return floors::measure::<_, 16>(s, threads);
     }
     #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
     match (set, simd::neon::Neon::<true>::detect(), simd::neon::Neon::<false>::detect()) {

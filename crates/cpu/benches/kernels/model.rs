@@ -1,8 +1,8 @@
-//! A Llama-like decoder with random weights.
+//! A Llama-like decoder and a BERT-like encoder, with random weights.
 
 use surefoot_core::{
     Activation, Backend, Bindings, Format, Graph, GraphBuilder, Index, Norm, NormKind, Pairing, Plan,
-    Projection, Result, Role, Rope, Value, WeightInfo,
+    Pooling, Projection, Result, Role, Rope, Value, WeightInfo,
 };
 
 pub struct Shape {
@@ -19,32 +19,55 @@ fn norm(g: &mut GraphBuilder, x: Value) -> Result<Value> {
     g.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-5 })
 }
 
+fn linear(g: &mut GraphBuilder, format: Format, name: &str, x: Value, rows: usize) -> Result<Value> {
+    let weight = g.matrix(name, format, rows, g.shape(x).width)?;
+    g.linear(x, Projection { weight, bias: None })
+}
+
 impl Shape {
     /// Every matrix has the one format.
-    pub fn graph(&self, format: Format, context: usize) -> Result<Graph> {
+    pub fn encoder(&self, format: Format, _context: usize) -> Result<Graph> {
+        let (mut graph, head_dim) = (GraphBuilder::new(), self.heads[2]);
+        let g = &mut graph;
+        let embedding = g.matrix("words", format, self.vocabulary, self.hidden)?;
+        let mut x = g.embed(embedding, Index::Token, 1.0)?;
+        for _ in 0..self.layers {
+            let [query, key, value] = ["qkv", "k", "v"].map(|name| linear(g, format, name, x, self.hidden));
+            let attended =
+                g.full_attention([query?, key?, value?], head_dim, (head_dim as f32).sqrt().recip())?;
+            let projected = linear(g, format, "out", attended, self.hidden)?;
+            x = g.add(x, projected).and_then(|sum| norm(g, sum))?;
+            let inner = linear(g, format, "up", x, self.ffn)?;
+            let inner = g.activation(inner, Activation::GeluErf);
+            let projected = linear(g, format, "down", inner, self.hidden)?;
+            x = g.add(x, projected).and_then(|sum| norm(g, sum))?;
+        }
+        let pooled = g.pool(x, Pooling::Mean)?;
+        graph.finish(pooled)
+    }
+
+    /// Every matrix has the one format.
+    pub fn decoder(&self, format: Format, context: usize) -> Result<Graph> {
         let (mut graph, [heads, kv_heads, head_dim]) = (GraphBuilder::new(), self.heads);
         let g = &mut graph;
-        let linear = |g: &mut GraphBuilder, name: &str, x: Value, rows: usize| {
-            let weight = g.matrix(name, format, rows, g.shape(x).width)?;
-            g.linear(x, Projection { weight, bias: None })
-        };
         let embedding = g.matrix("output", format, self.vocabulary, self.hidden)?;
         let rope = Rope { table: g.table("rope", context, head_dim)?, head_dim, pairing: Pairing::Halves };
         let mut x = g.embed(embedding, Index::Token, 1.0)?;
         for _ in 0..self.layers {
             let normed = norm(g, x)?;
-            let query = linear(g, "qkv", normed, heads * head_dim)?;
-            let key = linear(g, "k", normed, kv_heads * head_dim)?;
-            let value = linear(g, "v", normed, kv_heads * head_dim)?;
+            let query = linear(g, format, "qkv", normed, heads * head_dim)?;
+            let key = linear(g, format, "k", normed, kv_heads * head_dim)?;
+            let value = linear(g, format, "v", normed, kv_heads * head_dim)?;
             let turned = [g.rope(query, rope)?, g.rope(key, rope)?, value];
             let attended = g.attention(turned, head_dim, None, (head_dim as f32).sqrt().recip())?;
-            let projected = linear(g, "out", attended, self.hidden)?;
+            let projected = linear(g, format, "out", attended, self.hidden)?;
             x = g.add(x, projected)?;
             let normed = norm(g, x)?;
-            let (gate, up) = (linear(g, "gate", normed, self.ffn)?, linear(g, "up", normed, self.ffn)?);
+            let (gate, up) =
+                (linear(g, format, "gate", normed, self.ffn)?, linear(g, format, "up", normed, self.ffn)?);
             let gate = g.activation(gate, Activation::Silu);
             let gated = g.multiply(gate, up)?;
-            let projected = linear(g, "down", gated, self.hidden)?;
+            let projected = linear(g, format, "down", gated, self.hidden)?;
             x = g.add(x, projected)?;
         }
         let selected = g.select(x)?;

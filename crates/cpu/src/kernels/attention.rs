@@ -65,10 +65,9 @@ impl Transform<'_> {
     }
 }
 
-/// One head's keys and values for consecutive positions of one sequence.
+/// One head's keys and values for consecutive positions in one page.
 pub struct Entries<'a> {
     pub info: &'a CacheInfo,
-    pub table: &'a [u32],
     pub positions: Range<usize>,
     /// Both start at this head of the first position, and have a row of all heads for each.
     pub keys: &'a [f32],
@@ -76,16 +75,15 @@ pub struct Entries<'a> {
     pub transform: Transform<'a>,
 }
 
-/// Writes entries to the `pages` of their head.
+/// Writes entries to their `page`.
 #[inline(always)]
-pub fn store<S: Simd>(s: S, entries: &Entries, pages: &mut [u8], mut scratch: &mut [u8]) {
+pub fn store<S: Simd>(s: S, entries: &Entries, page: &mut [u8], mut scratch: &mut [u8]) {
     let &CacheInfo { head_dim, kv_heads, .. } = entries.info;
     let key = carve::<f32>(&mut scratch, head_dim);
+    let columns = page.as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0;
+    let (keys, values) = columns.split_at_mut(key_bytes(head_dim) / F16::BYTES);
     for (row, position) in entries.positions.clone().enumerate() {
         let (at, slot) = (row * kv_heads * head_dim, position % PAGE_TOKENS);
-        let page = entries.table[position / PAGE_TOKENS] as usize * page_bytes(head_dim);
-        let columns = pages[page..].as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0;
-        let (keys, values) = columns.split_at_mut(key_bytes(head_dim) / F16::BYTES);
         entries.transform.apply(s, position, &entries.keys[at..][..head_dim], key);
         let panel = &mut keys[slot / LANES * head_dim..][..head_dim];
         for (part, columns) in key.chunks(LANES).zip(panel.chunks_mut(LANES)) {
@@ -164,6 +162,13 @@ pub fn attend<S: Simd>(
     let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
+    // Where the keys and the values of the page that holds a position start.
+    let keys_of = |position: usize| q.table[position / PAGE_TOKENS] as usize * page_bytes(head_dim);
+    let values_of = |position: usize| keys_of(position) + key_bytes(head_dim);
+    let end = seen.end.min(segments.end * SEGMENT);
+    // Each product fetches what the next one reads. The first is fetched while the queries are turned.
+    let first = &q.pages[keys_of(seen.start.max(segments.start * SEGMENT))..][..key_bytes(head_dim)];
+    first.iter().step_by(size_of::<Line>()).for_each(|byte| s.prefetch(byte));
     for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
         let (token, member) = (row / q.group, row % q.group);
         let input = &q.queries[(token * q.info.kv_heads * q.group + member) * head_dim..][..head_dim];
@@ -175,18 +180,22 @@ pub fn attend<S: Simd>(
             (segment * SEGMENT, if segment == segments.start { &mut *states } else { &mut *later });
         let span = within(&seen, start, SEGMENT);
         let pages = span.start / PAGE_TOKENS..span.end.div_ceil(PAGE_TOKENS);
-        let page =
-            |index: usize| &q.pages[q.table[start / PAGE_TOKENS + index] as usize * page_bytes(head_dim)..];
+        let position = |page: usize| start + page * PAGE_TOKENS;
 
         for index in pages.clone() {
+            let keys = keys_of(position(index));
+            let next = if index + 1 < pages.end {
+                keys_of(position(index + 1))
+            } else {
+                values_of(position(pages.start))
+            };
             let product = Product {
                 panels: within(&span, index * PAGE_TOKENS, PAGE_TOKENS).end.div_ceil(LANES),
                 rows,
                 words: head_dim,
-                weights: page(index),
+                weights: &q.pages[keys..],
                 panel_stride: head_dim * F16::BYTES,
-                // The same place in the page's values, which are needed next.
-                ahead: key_bytes(head_dim) as isize,
+                ahead: next as isize - keys as isize,
                 inputs: queries,
                 row_stride: head_dim,
                 adds: false,
@@ -205,17 +214,22 @@ pub fn attend<S: Simd>(
             (statistics[LARGEST], statistics[TOTAL]) =
                 weigh(s, &mut scores[..span.end.div_ceil(LANES)], visible);
         }
-        for index in pages {
+        for index in pages.clone() {
             // Only entries that have been written: a weight of zero would not cancel a stale NaN.
             let slots = within(&span, index * PAGE_TOKENS, PAGE_TOKENS);
+            let values = values_of(position(index));
+            let next = match position(index + 1) {
+                next if next >= end => values,
+                next if index + 1 < pages.end => values_of(next),
+                next => keys_of(next),
+            };
             let product = Product {
                 panels: lines - 1,
                 rows,
                 words: slots.len(),
-                weights: &page(index)[key_bytes(head_dim) + slots.start * F16::BYTES..],
+                weights: &q.pages[values + slots.start * F16::BYTES..],
                 panel_stride: PAGE_TOKENS * F16::BYTES,
-                // The keys of the next segment, if the sequence's pages are in order.
-                ahead: (SEGMENT / PAGE_TOKENS * page_bytes(head_dim) - key_bytes(head_dim)) as isize,
+                ahead: next as isize - values as isize,
                 inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
                 row_stride: SCORE_LINES * LANES,
                 adds: true,

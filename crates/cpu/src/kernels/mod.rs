@@ -34,9 +34,9 @@ use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
 /// How many parts of a matrix one token's product with a block format reads at once.
-const STREAMS: usize = 2;
+const STREAMS: usize = 1;
 /// How many bytes of weights have been asked for ahead of their use, in all streams together.
-const PREFETCH_BYTES: usize = 8192;
+const PREFETCH_BYTES: usize = 4096;
 /// Up to this many tokens, a product waits for memory as much as for arithmetic.
 const FEW_TOKENS: usize = 24;
 
@@ -166,7 +166,7 @@ pub trait Kernels: Send + Sync {
     /// See [`rows::activate_all`].
     fn activate(&self, activation: Activation, input: &[f32], output: &mut [f32]);
     /// See [`attention::store`].
-    fn store(&self, entries: &attention::Entries, pages: &mut [u8], scratch: &mut [u8]);
+    fn store(&self, entries: &attention::Entries, page: &mut [u8], scratch: &mut [u8]);
     /// See [`attention::attend`].
     fn attend(
         &self,
@@ -240,7 +240,7 @@ impl<S: Simd> Kernels for S {
         fn finish(epilogue: &rows::Epilogue, output: &mut [f32]) = rows::finish;
         fn normalize(norm: &rows::Normalizer, input: &[f32], output: &mut [f32]) = rows::normalize;
         fn activate(activation: Activation, input: &[f32], output: &mut [f32]) = rows::activate_all;
-        fn store(entries: &attention::Entries, pages: &mut [u8], scratch: &mut [u8]) = attention::store;
+        fn store(entries: &attention::Entries, page: &mut [u8], scratch: &mut [u8]) = attention::store;
         fn attend(queries: &attention::Queries, segments: Range<usize>, states: &mut [Line], scratch: &mut [u8])
             = attention::attend;
         fn merge(state: &mut [Line], later: &[Line]) = attention::merge;

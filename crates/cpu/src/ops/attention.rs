@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Attention, CacheInfo, FullAttention, HeadTransform, Limits, Result};
+use surefoot_core::{Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result};
 
 use super::{Context, Team};
 use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
@@ -83,20 +83,28 @@ fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -
     }
 }
 
+/// A task writes one head's entries to the pages whose numbers leave the same remainder.
 fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory: &mut [u8]) -> Result<()> {
-    let head_bytes = memory.len() / info.kv_heads;
-    team.split(memory, head_bytes, |first, pages, scratch| {
+    let (head_bytes, page_bytes) = (memory.len() / info.kv_heads, attention::page_bytes(info.head_dim));
+    let pages = cx.step.sequences().len().max(cx.step.tokens().len() / PAGE_TOKENS);
+    let (parts, memory) = (pages.min(team.threads()), Disjoint::new(memory));
+    team.run(info.kv_heads * parts, &|task, scratch| {
         for sequence in cx.step.sequences() {
-            let at = (sequence.rows.start * info.kv_heads + first / head_bytes) * info.head_dim;
-            let entries = Entries {
-                info,
-                table: cx.step.page_table(sequence, info.table),
-                positions: sequence.start..sequence.end(),
-                keys: &cx.values(op.key)[at..],
-                values: &cx.values(op.value)[at..],
-                transform: transform(cx, op.key_transform),
-            };
-            cx.kernels.store(&entries, pages, scratch);
+            let table = cx.step.page_table(sequence, info.table).iter().enumerate();
+            let written =
+                table.skip(sequence.start / PAGE_TOKENS).map(|(index, &page)| (index, page as usize));
+            for (index, page) in written.filter(|(_, page)| page % parts == task % parts) {
+                let positions =
+                    sequence.start.max(index * PAGE_TOKENS)..sequence.end().min((index + 1) * PAGE_TOKENS);
+                let (row, head) = (sequence.rows.start + positions.start - sequence.start, task / parts);
+                let [keys, values] = [op.key, op.value]
+                    .map(|value| &cx.values(value)[(row * info.kv_heads + head) * info.head_dim..]);
+                let entries =
+                    Entries { info, positions, keys, values, transform: transform(cx, op.key_transform) };
+                let at = head * head_bytes + page * page_bytes;
+                // SAFETY: tasks differ in their head or in their pages.
+                cx.kernels.store(&entries, unsafe { memory.part(at..at + page_bytes) }, scratch);
+            }
         }
     })
 }
