@@ -56,6 +56,7 @@ def read(path: Path) -> list[Row]:
 def merge(path: Path, new: Row) -> None:
     """Adds a row to a file, in place of any for the same device, model and case."""
     rows = {row.key: row for row in [*(read(path) if path.exists() else []), new]}
+    path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(asdict(new)), lineterminator="\n")
         writer.writeheader()

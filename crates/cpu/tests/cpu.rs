@@ -26,6 +26,14 @@ fn every_instruction_set_conforms() {
     println!("{:?}: {report}", instruction_sets());
 }
 
+/// A job that emulates a processor names the kernels that it means to test.
+#[test]
+fn the_best_kernels_are_chosen() {
+    let sets = instruction_sets();
+    let best = std::env::var("SUREFOOT_TEST_BEST_KERNELS").unwrap_or(sets[0].to_owned());
+    assert_eq!((open(1).unwrap().describe().kernels, sets.last()), (best, Some(&"portable")));
+}
+
 fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
     let limits = Limits {
         tokens: CONTEXT,

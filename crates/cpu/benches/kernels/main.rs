@@ -179,7 +179,7 @@ fn measure_floors(set: &str, threads: usize) -> surefoot_core::Result<Floors> {
     #[cfg(target_arch = "x86_64")]
     if let Some(s) = simd::avx512::Avx512::detect(set == "avx512_bf16").filter(|_| set.starts_with("avx512"))
     {
-        return floors::measure::<_, 16>(s, threads);
+        return floors::measure::<_, 14>(s, threads);
     }
     #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
     match (set, simd::neon::Neon::<true>::detect(), simd::neon::Neon::<false>::detect()) {

@@ -111,11 +111,11 @@ unsafe fn add_word<S: Simd, E: Element, const P: usize, const T: usize>(
 fn tile_shape<S: Simd>(panels: usize, rows: usize) -> (usize, usize) {
     let pads_less = |height: usize| rows <= 16 && rows.next_multiple_of(height) < rows.next_multiple_of(6);
     match (S::ACCUMULATORS, rows) {
-        (24.., 1 | 2) => (4, rows),
+        (6.., 1) => (2, 1),
+        (24.., 2) => (4, 2),
         (24.., 3 | 4) => (4, 4),
         (24.., _) if pads_less(8) => (2, 8),
         (24.., _) => (if panels > 2 { 4 } else { 2 }, 6),
-        (6.., 1) => (4, 1),
         (6.., 2 | 3) => (2, rows),
         (6.., _) => (1, if pads_less(4) { 4 } else { 6 }),
         _ => (1, rows.min(2)),
@@ -234,9 +234,9 @@ impl Product<'_> {
             };
         }
         if const { S::ACCUMULATORS >= 24 } {
-            choose!(4 x 6, 2 x 6, 2 x 8, 4 x 4, 4 x 2, 4 x 1);
+            choose!(4 x 6, 2 x 6, 2 x 8, 4 x 4, 4 x 2, 2 x 1);
         } else if const { S::ACCUMULATORS >= 6 } {
-            choose!(1 x 6, 1 x 4, 2 x 3, 2 x 2, 4 x 1);
+            choose!(1 x 6, 1 x 4, 2 x 3, 2 x 2, 2 x 1);
         } else {
             choose!(1 x 2, 1 x 1);
         }

@@ -6,7 +6,7 @@
 //! numbers in the same order.
 
 use super::blocks::{Blocks, Class, GROUP, Lanes, QUADS, UNPACKED_BYTES, Unpacked, unpack};
-use super::{Form, Inputs, PREFETCH_BYTES, STREAMS};
+use super::{Form, Inputs, PREFETCH_BYTES};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
 
@@ -64,15 +64,15 @@ pub fn quantize<S: Simd, const SHORTS: bool>(s: S, values: &[f32], words: &mut [
     }
 }
 
-/// Adds the products of one group with the inputs of `T` tokens, a chunk apart, to `sums`.
+/// Adds the products of one group of `P` panels with the inputs of `T` tokens, a chunk apart, to `sums`.
 #[inline(always)]
-fn accumulate<S: Simd, B: Blocks, const T: usize>(
-    block: Lanes<S>,
+fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
+    blocks: [Lanes<S>; P],
     group: usize,
     inputs: &[u32],
-    sums: &mut [Line; T],
+    sums: &mut [&mut [Line; T]; P],
 ) {
-    let (s, words) = (block.s, group_words(form::<S, B>()));
+    let (s, words) = (blocks[0].s, group_words(form::<S, B>()));
     let inputs = &inputs[..(T - 1) * CHUNK_GROUPS * words + words];
     let input = |t: usize, word: usize| inputs[t * CHUNK_GROUPS * words + word];
     // The steps that share a scaling, and those that cannot overflow 16 bits, where each adds up to
@@ -85,34 +85,46 @@ fn accumulate<S: Simd, B: Blocks, const T: usize>(
         Class::Halves => 2,
         Class::Signed => 1,
     };
-    let (mut dots, mut totals) = ([s.splat_word(0); T], [s.splat_word(0); T]);
+    let (mut dots, mut totals) = ([[s.splat_word(0); P]; T], [[s.splat_word(0); P]; T]);
     unrolled!(step in B::CLASS.steps::<S>() => {
-        let operand = B::operand(block, group, step);
-        for (t, dot) in dots.iter_mut().enumerate() {
-            let (start, inputs) = (if step.is_multiple_of(run) { s.splat_word(0) } else { *dot }, input(t, FIRST_INPUT + step));
-            *dot = match B::CLASS {
-                Class::Signed => s.dot_signed(start, operand, inputs),
-                _ => s.dot(start, operand, inputs),
-            };
+        let mut operands = [s.splat_word(0); P];
+        for (operand, block) in operands.iter_mut().zip(blocks) {
+            *operand = B::operand(block, group, step);
+        }
+        for (t, dots) in dots.iter_mut().enumerate() {
+            let inputs = input(t, FIRST_INPUT + step);
+            for (dot, operand) in dots.iter_mut().zip(operands) {
+                let start = if step.is_multiple_of(run) { s.splat_word(0) } else { *dot };
+                *dot = match B::CLASS {
+                    Class::Signed => s.dot_signed(start, operand, inputs),
+                    _ => s.dot(start, operand, inputs),
+                };
+            }
         }
         if (step + 1).is_multiple_of(run) {
-            for (total, dot) in totals.iter_mut().zip(dots) {
+            for (total, &dot) in totals.as_flattened_mut().iter_mut().zip(dots.as_flattened()) {
                 let dot = if B::CLASS.takes_shorts::<S>() { dot } else { s.widen(dot) };
                 *total = if step % span < run { dot } else { s.add_words(*total, dot) };
             }
         }
         if (step + 1).is_multiple_of(span) {
-            let (scale, mut offset) = B::scaling(block, group, step / span);
-            if B::CLASS == Class::Signed {
-                offset = s.mul(scale, s.splat(-S::SIGNED_BIAS));
+            let mut scalings = [(s.splat(0.0), s.splat(0.0)); P];
+            for ((scale, offset), block) in scalings.iter_mut().zip(blocks) {
+                (*scale, *offset) = B::scaling(block, group, step / span);
+                if B::CLASS == Class::Signed {
+                    *offset = s.mul(*scale, s.splat(-S::SIGNED_BIAS));
+                }
             }
             let sum_word = if B::CLASS == Class::Halves { 2 + step / span } else { 1 };
-            for (t, sum) in sums.iter_mut().enumerate() {
-                let mut product = s.mul(s.to_floats(totals[t]), scale);
-                if B::CLASS != Class::Signed || S::SIGNED_BIAS != 0.0 {
-                    product = s.mul_add(offset, s.splat(f32::from_bits(input(t, sum_word))), product);
+            for (t, totals) in totals.iter().enumerate() {
+                let (unit, levels) = (f32::from_bits(input(t, 0)), f32::from_bits(input(t, sum_word)));
+                for p in 0..P {
+                    let mut product = s.mul(s.to_floats(totals[p]), scalings[p].0);
+                    if B::CLASS != Class::Signed || S::SIGNED_BIAS != 0.0 {
+                        product = s.mul_add(scalings[p].1, s.splat(levels), product);
+                    }
+                    sums[p][t] = s.to_line(s.mul_add(product, s.splat(unit), s.load(&sums[p][t])));
                 }
-                *sum = s.to_line(s.mul_add(product, s.splat(f32::from_bits(input(t, 0))), s.load(sum)));
             }
         }
     });
@@ -124,7 +136,9 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line
     let words = group_words(form::<S, B>());
     let panel_bytes = input.len() / words / B::GROUPS * B::BYTES;
     let lines_in_group = (B::BYTES / B::GROUPS).div_ceil(64);
-    let stream_panels = sums.len().div_ceil(STREAMS);
+    let streams = s.streams();
+    let stream_panels = sums.len().div_ceil(streams);
+    let distance = PREFETCH_BYTES / streams;
     for first in 0..stream_panels {
         for (index, input) in input.chunks_exact(B::GROUPS * words).enumerate() {
             let mut panel = first;
@@ -132,13 +146,16 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line
                 let bytes = &panels[panel * panel_bytes + index * B::BYTES..][..B::BYTES];
                 let mut tile = [*sum];
                 for group in 0..B::GROUPS {
-                    let ahead = bytes
-                        .as_ptr()
-                        .wrapping_add(PREFETCH_BYTES / STREAMS + group * (B::BYTES / B::GROUPS));
+                    let ahead = bytes.as_ptr().wrapping_add(distance + group * (B::BYTES / B::GROUPS));
                     for line in 0..lines_in_group {
                         s.prefetch(ahead.wrapping_add(64 * line));
                     }
-                    accumulate::<S, B, 1>(Lanes { s, bytes }, group, &input[group * words..], &mut tile);
+                    accumulate::<S, B, 1, 1>(
+                        [Lanes { s, bytes }],
+                        group,
+                        &input[group * words..],
+                        &mut [&mut tile],
+                    );
                 }
                 *sum = tile[0];
                 panel += stream_panels;
@@ -148,65 +165,91 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line
 }
 
 /// The weights that are needed next, fetched a little at a time while others are multiplied.
-struct Upcoming<'a> {
-    bytes: &'a [u8],
+struct Upcoming {
+    /// Where they start in each panel.
+    starts: [*const u8; WIDEST],
+    panels: usize,
+    len: usize,
     fetched: usize,
+    /// Bytes for each group that is unpacked or is multiplied by a tile.
     pace: usize,
 }
 
-impl Upcoming<'_> {
+impl Upcoming {
     #[inline(always)]
     fn advance<S: Simd>(&mut self, s: S) {
-        let end = self.bytes.len().min(self.fetched + self.pace);
+        let end = self.len.min(self.fetched + self.pace);
         while self.fetched < end {
-            s.prefetch(self.bytes.as_ptr().wrapping_add(self.fetched));
+            s.prefetch(self.starts[0].wrapping_add(self.fetched));
+            if self.panels > 1 {
+                s.prefetch(self.starts[1].wrapping_add(self.fetched));
+            }
             self.fetched += 64;
         }
     }
 }
 
-/// Multiplies an unpacked chunk by as many tiles of `T` tokens as there are, and returns their tokens.
-#[inline(always)]
-fn tiles<S: Simd, B: Blocks, const T: usize>(
-    s: S,
-    unpacked: &[[u8; UNPACKED_BYTES]],
-    inputs: &[u32],
-    sums: &mut [Line],
-    upcoming: &mut Upcoming,
-) -> usize {
-    let words = group_words(form::<S, B>());
-    for (inputs, sums) in inputs.chunks_exact(T * CHUNK_GROUPS * words).zip(sums.as_chunks_mut::<T>().0) {
-        for (group, bytes) in unpacked[..unpacked.len().min(CHUNK_GROUPS)].iter().enumerate() {
-            upcoming.advance(s);
-            accumulate::<S, B, T>(Lanes { s, bytes }, 0, &inputs[group * words..], sums);
-        }
-    }
-    sums.len() / T * T
+/// An unpacked chunk of a panel.
+type Chunk = [[u8; UNPACKED_BYTES]; CHUNK_GROUPS];
+
+/// The most panels in a tile.
+const WIDEST: usize = 2;
+
+/// The scratch memory that [`multiply`] needs, in bytes.
+pub const SCRATCH_BYTES: usize = WIDEST * size_of::<Chunk>();
+
+/// The most tokens in a tile.
+const fn tallest<S: Simd>() -> usize {
+    if S::ACCUMULATORS >= 16 { 8 } else { 4 }
 }
 
-/// Multiplies an unpacked chunk of one panel by every token.
-fn gemm<S: Simd, B: Blocks>(
-    s: S,
-    unpacked: &[[u8; UNPACKED_BYTES]],
-    inputs: &[u32],
-    sums: &mut [Line],
-    next: &[u8],
-) {
+/// The product of unpacked chunks with every token.
+struct Gemm<'a> {
+    chunks: &'a [Chunk],
+    groups: usize,
+    inputs: &'a [u32],
+    /// By chunk, then by token.
+    sums: &'a mut [Line],
+    upcoming: Upcoming,
+}
+
+impl Gemm<'_> {
+    /// Multiplies as many tiles as fit from the token `first`, and returns the token after them.
+    #[inline(always)]
+    fn tiles<S: Simd, B: Blocks, const P: usize, const T: usize>(&mut self, s: S, first: usize) -> usize {
+        let (words, tokens) = (group_words(form::<S, B>()), self.sums.len() / self.chunks.len());
+        let end = first + (tokens - first) / T * T;
+        for (chunks, sums) in self.chunks.as_chunks::<P>().0.iter().zip(self.sums.chunks_mut(P * tokens)) {
+            for token in (first..end).step_by(T) {
+                let inputs = &self.inputs[token * CHUNK_GROUPS * words..][..T * CHUNK_GROUPS * words];
+                let mut panels = sums.chunks_mut(tokens);
+                let mut sums: [&mut [Line; T]; P] = std::array::from_fn(|_| {
+                    &mut panels.next().unwrap_or_default()[token..].as_chunks_mut().0[0]
+                });
+                for group in 0..self.groups.min(CHUNK_GROUPS) {
+                    self.upcoming.advance(s);
+                    let blocks = std::array::from_fn(|p| Lanes { s, bytes: &chunks[p][group] });
+                    accumulate::<S, B, P, T>(blocks, 0, &inputs[group * words..], &mut sums);
+                }
+            }
+        }
+        end
+    }
+}
+
+fn gemm<S: Simd, B: Blocks>(mut gemm: Gemm, s: S) {
     s.enter(
         #[inline(always)]
-        || {
-            let widest = if S::ACCUMULATORS >= 16 { 8 } else { 4 };
-            let pace = next.len().div_ceil(sums.len().div_ceil(widest) * unpacked.len());
-            let upcoming = &mut Upcoming { bytes: next, fetched: 0, pace };
-            let (mut done, row_words) = (0, CHUNK_GROUPS * group_words(form::<S, B>()));
-            if const { S::ACCUMULATORS >= 16 } {
-                done += tiles::<S, B, 8>(s, unpacked, inputs, sums, upcoming);
+        move || {
+            let mut done = 0;
+            if const { tallest::<S>() == 8 } && gemm.chunks.len() == WIDEST {
+                done = gemm.tiles::<S, B, WIDEST, 8>(s, done);
             }
             if const { S::NATIVE } {
-                done +=
-                    tiles::<S, B, 4>(s, unpacked, &inputs[done * row_words..], &mut sums[done..], upcoming);
+                done = gemm.tiles::<S, B, 1, 4>(s, done);
+                done = gemm.tiles::<S, B, 1, 2>(s, done);
             }
-            tiles::<S, B, 1>(s, unpacked, &inputs[done * row_words..], &mut sums[done..], upcoming);
+            gemm.tiles::<S, B, 1, 1>(s, done);
         },
     );
 }
@@ -234,31 +277,45 @@ pub fn multiply<S: Simd, B: Blocks>(
         Class::Halves => gemm::<S, Unpacked<{ Class::Halves as u8 }>>,
         Class::Signed => gemm::<S, Unpacked<{ Class::Signed as u8 }>>,
     };
-    let unpacked = carve::<u8>(&mut scratch, CHUNK_GROUPS * UNPACKED_BYTES).as_chunks_mut().0;
+    let unpacked: &mut [Chunk] = carve::<u8>(&mut scratch, SCRATCH_BYTES).as_chunks_mut().0.as_chunks_mut().0;
     let (panel_bytes, chunk_bytes) = (groups / B::GROUPS * B::BYTES, CHUNK_GROUPS / B::GROUPS * B::BYTES);
     let (count, chunks) = (sums.len() / tokens, groups.div_ceil(CHUNK_GROUPS));
-    // Many tokens keep a chunk of inputs in L2 for all panels; few read the weights in order.
-    let place = |at| if inputs.are_many() { (at % count, at / count) } else { (at / chunks, at % chunks) };
-    let piece = |at| {
-        let (panel, chunk) = place(at);
-        let rest = &panels[panel * panel_bytes..][..panel_bytes][chunk * chunk_bytes..];
-        &rest[..chunk_bytes.min(rest.len())]
+    let width = if tallest::<S>() == 8 && tokens >= 8 { WIDEST } else { 1 };
+    let (strips, tiles) = (count.div_ceil(width), tokens.div_ceil(tallest::<S>()));
+    // Many tokens keep a chunk of inputs in L2 for all panels; few read the weights in order. What
+    // follows the last piece is the start of the next panel, which this thread will likely take too.
+    let place = |at| match inputs.are_many() && at < strips * chunks {
+        true => (at % strips * width, at / strips),
+        false => (count.min(at / chunks * width), at % chunks),
     };
-    for at in 0..count * chunks {
-        let ((panel, chunk), packed) = (place(at), piece(at));
-        let unpacked = &mut unpacked[..packed.len() / B::BYTES * B::GROUPS];
+    let len = |chunk: usize| chunk_bytes.min(panel_bytes - chunk * chunk_bytes);
+    for at in 0..strips * chunks {
+        let ((panel, chunk), (next_panel, next_chunk)) = (place(at), place(at + 1));
+        let (unpacked, groups) =
+            (&mut unpacked[..width.min(count - panel)], len(chunk) / B::BYTES * B::GROUPS);
+        let next = panels.as_ptr().wrapping_add(next_panel * panel_bytes + next_chunk * chunk_bytes);
+        let mut upcoming = Upcoming {
+            starts: [next, next.wrapping_add(panel_bytes)],
+            panels: width,
+            len: len(next_chunk),
+            fetched: 0,
+            pace: len(next_chunk).div_ceil(groups * (unpacked.len() + tiles)),
+        };
         s.enter(
             #[inline(always)]
             || {
-                for (bytes, to) in packed.chunks_exact(B::BYTES).zip(unpacked.chunks_exact_mut(B::GROUPS)) {
-                    for (group, to) in to.iter_mut().enumerate() {
-                        unpack::<S, B>(Lanes { s, bytes }, group, to);
+                for (panel, to) in (panel..).zip(unpacked.iter_mut()) {
+                    let packed = &panels[panel * panel_bytes + chunk * chunk_bytes..][..len(chunk)];
+                    for (bytes, to) in packed.chunks_exact(B::BYTES).zip(to.chunks_exact_mut(B::GROUPS)) {
+                        for (group, to) in to.iter_mut().enumerate() {
+                            upcoming.advance(s);
+                            unpack::<S, B>(Lanes { s, bytes }, group, to);
+                        }
                     }
                 }
             },
         );
-
-        let next = if at + 1 < count * chunks { piece(at + 1) } else { &[] };
-        gemm(s, unpacked, inputs.chunk(form, chunk), &mut sums[panel * tokens..][..tokens], next);
+        let sums = &mut sums[panel * tokens..][..unpacked.len() * tokens];
+        gemm(Gemm { chunks: unpacked, groups, inputs: inputs.chunk(form, chunk), sums, upcoming }, s);
     }
 }

@@ -33,15 +33,14 @@ use surefoot_core::{Activation, Format, Step, Wanted};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
-/// How many parts of a matrix one token's product with a block format reads at once.
-const STREAMS: usize = 1;
-/// How many bytes of weights have been asked for ahead of their use, in all streams together.
-const PREFETCH_BYTES: usize = 4096;
+/// How many bytes of weights have been asked for ahead of their use, in all streams together: enough to
+/// span the latency of memory. Tuned on Zen 5 and Sapphire Rapids.
+const PREFETCH_BYTES: usize = 6144;
 /// Up to this many tokens, a product waits for memory as much as for arithmetic.
 const FEW_TOKENS: usize = 24;
 
 /// The scratch memory that [`Kernels::multiply`] needs, in bytes.
-pub const MULTIPLY_SCRATCH: usize = integer::CHUNK_GROUPS * blocks::UNPACKED_BYTES;
+pub const MULTIPLY_SCRATCH: usize = integer::SCRATCH_BYTES;
 
 /// How the input of a product is laid out for a weight format: by chunk of columns, then by row.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -255,9 +254,10 @@ pub fn available() -> Vec<Box<dyn Kernels>> {
     }
     let sets = [
         #[cfg(target_arch = "x86_64")]
-        boxed(simd::avx512::Avx512::detect(true)),
+        // Sapphire Rapids multiplies BF16 pairs half as fast as F32, and Zen 5 twice as fast.
+        boxed(simd::avx512::Avx512::detect(simd::avx2::is_amd())),
         #[cfg(target_arch = "x86_64")]
-        boxed(simd::avx512::Avx512::detect(false)),
+        boxed(simd::avx512::Avx512::detect(!simd::avx2::is_amd())),
         #[cfg(target_arch = "x86_64")]
         boxed(simd::avx2::Avx2::detect()),
         #[cfg(all(target_arch = "aarch64", target_endian = "little"))]

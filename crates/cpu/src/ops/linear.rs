@@ -15,6 +15,8 @@ use crate::simd::{LANES, Line};
 
 /// The most tokens in a task: a chunk of their input then fills half of a small L2.
 const BLOCK_TOKENS: usize = 264;
+/// The fewest tokens that a block is cut down to: fewer would not hide the reading of the weights.
+const SHORTEST_BLOCK: usize = 64;
 /// Blocks of tokens are a multiple of this, which every tile divides.
 const TILE_TOKENS: usize = 24;
 /// A number of panels that every tile divides.
@@ -73,10 +75,19 @@ impl Products<'_> {
             for row in task * together..rows.min((task + 1) * together) {
                 let mut values = &input[row * cols..][..cols];
                 if let Some(norm) = &norm {
+                    let mut normed = &mut *normed;
+                    if needed[Form::Floats as usize] {
+                        // SAFETY: each row has its own place, and belongs to one task.
+                        let words =
+                            unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
+                        normed = bytemuck::cast_slice_mut(words);
+                    }
                     cx.kernels.normalize(norm, values, normed);
                     values = normed;
                 }
-                for form in Form::ALL.into_iter().filter(|&form| needed[form as usize]) {
+                for form in
+                    Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats)
+                {
                     let (chunk_cols, chunk_words) = form.chunk(cols);
                     for (chunk, values) in values.chunks(chunk_cols).enumerate() {
                         let at = (chunk * rows + row) * chunk_words;
@@ -142,11 +153,19 @@ impl Products<'_> {
         let inputs = self.prepare(cx, team, shared)?;
         let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
         // Panels are dealt out in bundles. Several tokens need whole tiles of them.
-        let bundle = if inputs.rows > 8 { TILE_PANELS } else { 1 };
+        let bundle = match inputs.rows {
+            ..5 => 1,
+            5..9 => 2,
+            _ => TILE_PANELS,
+        };
         let bundles: usize = infos().map(|info| info.rows.div_ceil(bundle * LANES)).sum();
         let bytes: usize = infos().map(|info| info.rows * info.row_bytes()).sum();
-        let block = inputs.rows.div_ceil(inputs.rows.div_ceil(BLOCK_TOKENS)).next_multiple_of(TILE_TOKENS);
-        let (blocks, threads) = (inputs.rows.div_ceil(block), team.threads());
+        // Small matrices on many threads need short blocks to give every thread several tasks.
+        let threads = team.threads();
+        let blocks =
+            inputs.rows.div_ceil(BLOCK_TOKENS).max((4 * threads / bundles).min(inputs.rows / SHORTEST_BLOCK));
+        let block = inputs.rows.div_ceil(blocks).next_multiple_of(TILE_TOKENS);
+        let blocks = inputs.rows.div_ceil(block);
         let work = bytes.saturating_mul(inputs.rows * (1 + usize::from(self.gate.is_some())));
         let tasks = threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD);
         let parts = tasks.div_ceil(blocks).min(bundles);

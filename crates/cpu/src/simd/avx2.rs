@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 use super::{LANES, Line, Simd};
 
@@ -19,6 +20,12 @@ impl Avx2 {
             && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
+}
+
+/// Whether AMD made the processor, whose tuning differs from Intel's.
+pub fn is_amd() -> bool {
+    static AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ecx.to_le_bytes() == *b"cAMD");
+    *AMD
 }
 
 /// The same expression for both registers `i` of a vector.
@@ -84,6 +91,10 @@ impl Simd for Avx2 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    fn streams(self) -> usize {
+        if is_amd() { 1 } else { 2 }
     }
 
     intrinsics! {

@@ -3,6 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::avx2::is_amd;
 use super::{LANES, Line, Simd};
 
 type Floats = __m512;
@@ -85,6 +86,10 @@ impl Simd for Avx512 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    fn streams(self) -> usize {
+        if is_amd() { 1 } else { 2 }
     }
 
     intrinsics! {

@@ -66,6 +66,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// How many parts of a matrix a core reads fastest at once. Tuned on Zen 5 and Sapphire Rapids.
+    fn streams(self) -> usize {
+        2
+    }
+
     /// Gives `a` back, at this very place among the instructions. Without that the optimizer moves
     /// loads ahead of a tile's products, and runs out of registers.
     #[inline(always)]
