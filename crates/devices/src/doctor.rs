@@ -22,6 +22,8 @@ pub struct Check {
     pub route: String,
     /// The name of its device.
     pub device: String,
+    /// Whether its device is withheld, which is no fault, and so was not tested.
+    pub is_hidden: bool,
     /// `None` if it computed the known answer.
     pub problem: Option<Problem>,
 }
@@ -118,7 +120,12 @@ pub(crate) fn diagnose_on(machine: Machine, only: Option<&Request>) -> Result<Di
                 survey.note(&route.id, outcome.as_ref().err());
             }
             let problem = outcome.err().map(|error| error.problem().clone());
-            checks.push(Check { route: route.id.clone(), device: device.name.clone(), problem });
+            checks.push(Check {
+                route: route.id.clone(),
+                device: device.name.clone(),
+                is_hidden: device.status == Status::Hidden,
+                problem,
+            });
         }
     }
     if !needed.is_empty() {

@@ -20,7 +20,9 @@ mod system {
     pub fn total_and_free() -> (u64, u64) {
         let mut system = System::new();
         system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        (system.total_memory(), system.available_memory())
+        // On macOS and FreeBSD, what sysinfo calls available leaves out pages that can be reclaimed.
+        let unused = system.total_memory().saturating_sub(system.used_memory());
+        (system.total_memory(), system.available_memory().max(unused))
     }
 
     pub fn name_and_vendor() -> Option<[String; 2]> {

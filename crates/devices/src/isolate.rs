@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
-use crate::machine::Machine;
+use crate::machine::{Machine, Os};
 use crate::open::{self, Opener, Proof, Target};
 use crate::report::Failure;
 use crate::{probe, process};
@@ -42,6 +42,11 @@ pub(crate) enum Job {
 }
 
 impl Job {
+    fn driver(&self) -> Driver {
+        let (Self::List { driver, .. } | Self::Prove(Target { driver, .. })) = self;
+        *driver
+    }
+
     fn answer(&self, opener: Opener) -> String {
         let answer = match self {
             Self::List { driver, library, root } => {
@@ -76,7 +81,10 @@ pub(crate) fn serve_with(opener: Opener) {
         process::exit_now()
     });
     let say = |line: &str| drop(io::stdout().write_all(format!("\n{line}\n").as_bytes()));
-    if let Ok(job) = serde_json::from_str::<Job>(&job) {
+    if let Ok(job) = serde_json::from_str::<Job>(&job)
+        && job.driver().is_probed_on(Os::host())
+        && !process::is_privileged()
+    {
         say(STARTED);
         say(&format!("{ANSWER}{}", job.answer(opener)));
     }

@@ -6,6 +6,7 @@
 //! [`select`] opens the first that computes a known answer.
 
 #![deny(unsafe_code)]
+#![cfg_attr(target_family = "wasm", allow(dead_code, reason = "a browser has no drivers to probe"))]
 
 mod assemble;
 mod cache;

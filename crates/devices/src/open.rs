@@ -33,6 +33,7 @@ fn refusal(target: &Target, why: &str, fix: &str) -> Error {
 }
 
 /// The back ends of this build.
+#[allow(clippy::match_single_binding, reason = "the other arms come with features")]
 pub(crate) fn native(target: &Target) -> Result<Arc<dyn Backend>> {
     #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
     let wgpu = |api| surefoot_wgpu::open(api, target.index, &target.id);

@@ -24,6 +24,15 @@ pub(crate) fn group_of(path: &Path) -> Option<u32> {
     path.metadata().ok().and(None)
 }
 
+/// Whether the program has rights that its caller lacks, and so must not load a library that the caller names.
+pub(crate) fn is_privileged() -> bool {
+    // SAFETY: the calls take no arguments.
+    #[cfg(unix)]
+    return unsafe { libc::getuid() != libc::geteuid() || libc::getgid() != libc::getegid() };
+    #[cfg(not(unix))]
+    false
+}
+
 /// A probe's crash is reported, and should leave no core file or dialog behind.
 pub(crate) fn crash_quietly() {
     // SAFETY: the limit outlives the call.

@@ -245,9 +245,9 @@ impl<'a> Sizer<'a> {
 }
 
 /// What a run holds in the host's memory beside the device's buffers: the program itself, pieces of
-/// weights on their way, and the tokenizer. Fitted to SmolLM2 and GPT-2 on Linux.
+/// weights on their way, and the tokenizer. Fitted to SmolLM2, Qwen2 and Llama 3 on Linux.
 pub(crate) fn process_bytes(graph: &Graph) -> u64 {
-    (16 << 20) + 600 * graph.vocabulary() as u64
+    (10 << 20) + 220 * graph.vocabulary() as u64
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ impl Doctor {
 }
 
 fn document(diagnosis: &Diagnosis, request: &Request, verdict: &Result<String>) -> Value {
-    let check = |Check { route, device, problem }: &Check| json!({ "route": route, "name": device, "ok": problem.is_none(), "problem": problem.as_ref().map(json::problem) });
+    let check = |Check { route, device, problem, .. }: &Check| json!({ "route": route, "name": device, "ok": problem.is_none(), "problem": problem.as_ref().map(json::problem) });
     let driver = |DriverState { id, state, version, library, devices, remarks }: &DriverState| json!({ "id": id, "state": state, "version": version, "library": library, "devices": devices, "remarks": remarks });
     let variables = diagnosis.variables.iter().map(|(name, value)| (name.clone(), json!(value)));
     json!({
@@ -55,11 +55,11 @@ fn report(diagnosis: &Diagnosis, request: &Request, verdict: &Result<String>) ->
     let variables =
         diagnosis.variables.iter().map(|(name, value)| columns::one_line(&format!("{name}={value}")));
     let head = columns::one_line(&format!("Surefoot {} on {}", env!("CARGO_PKG_VERSION"), diagnosis.system));
-    let faults = diagnosis.checks.iter().filter(|check| check.problem.is_some()).count();
+    let faults = diagnosis.checks.iter().filter(|check| check.problem.is_some() && !check.is_hidden).count();
     let count = match faults {
-        0 => Stream::Out.paint(Style::Green, "No problem was found."),
-        1 => Stream::Out.paint(Style::Red, "1 problem was found."),
-        _ => Stream::Out.paint(Style::Red, &format!("{faults} problems were found.")),
+        0 => Stream::Out.paint(Style::Green, "No fault was found."),
+        1 => Stream::Out.paint(Style::Red, "1 fault was found."),
+        _ => Stream::Out.paint(Style::Red, &format!("{faults} faults were found.")),
     };
     let outcome =
         verdict.as_ref().map_or("does not compute".to_owned(), |route| format!("computes on {route}"));
@@ -107,19 +107,24 @@ fn drivers(drivers: &[DriverState]) -> Vec<String> {
     if drivers.is_empty() { vec![] } else { lines }
 }
 
+fn outcome(check: &Check) -> (&'static str, Style) {
+    match check.problem {
+        None => ("ok", Style::Green),
+        Some(_) if check.is_hidden => ("hidden", Style::Yellow),
+        Some(_) => ("FAILED", Style::Red),
+    }
+}
+
 fn checks(checks: &[Check]) -> Vec<String> {
-    let row = |Check { route, device, problem }: &Check| {
-        let (word, style) = if problem.is_none() { ("ok", Style::Green) } else { ("FAILED", Style::Red) };
-        let name = Some(device).filter(|name| !name.is_empty());
-        vec![Some(format!("  {route}")).into(), Cell(word.into(), Some(style)), name.into()]
+    let row = |check: &Check| {
+        let ((word, style), name) = (outcome(check), Some(&check.device).filter(|name| !name.is_empty()));
+        vec![Some(format!("  {}", check.route)).into(), Cell(word.into(), Some(style)), name.into()]
     };
     columns::lines(&["  ROUTE", "TEST", "DEVICE"], &checks.iter().map(row).collect::<Vec<_>>())
 }
 
 fn problems(checks: &[Check]) -> Vec<String> {
-    columns::problems(
-        checks.iter().filter_map(|check| Some((&*check.route, Style::Red, check.problem.as_ref()?))),
-    )
+    columns::problems(checks.iter().filter_map(|it| Some((&*it.route, outcome(it).1, it.problem.as_ref()?))))
 }
 
 /// The report is for pasting in public, and a home folder names its owner.

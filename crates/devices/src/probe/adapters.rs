@@ -4,6 +4,7 @@ use crate::driver::Driver;
 use crate::report::{Failure, Report};
 
 #[cfg_attr(not(any(feature = "wgpu", feature = "opencl")), expect(unused_variables))]
+#[allow(clippy::match_single_binding, reason = "the other arms come with features")]
 pub(super) fn list(driver: Driver, report: &mut Report) -> Result<(), Failure> {
     match driver {
         #[cfg(feature = "wgpu")]

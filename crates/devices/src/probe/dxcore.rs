@@ -24,7 +24,9 @@ pub(super) fn list(dxcore: &Library, report: &mut Report) -> Result<(), Failure>
             .CreateAdapterList(&[dx::DXCORE_ADAPTER_ATTRIBUTE_D3D12_GRAPHICS])
             .map_err(failure("CreateAdapterList"))?;
         for index in 0..adapters.GetAdapterCount().min(MOST_DEVICES) {
-            report.sightings.push(describe(&adapters.GetAdapter(index).map_err(failure("GetAdapter"))?));
+            report.sightings.push(describe(
+                &adapters.GetAdapter::<dx::IDXCoreAdapter>(index).map_err(failure("GetAdapter"))?,
+            ));
         }
     }
     Ok(())
@@ -57,8 +59,8 @@ fn budget(adapter: &dx::IDXCoreAdapter) -> Option<u64> {
 }
 
 fn describe(adapter: &dx::IDXCoreAdapter) -> Sighting {
-    let number = |name| property(adapter, name).map(u64::from_le_bytes);
-    let is = |name| property(adapter, name).map(|[flag]| flag != 0);
+    let number = |name| property::<8>(adapter, name).map(u64::from_le_bytes);
+    let is = |name| property::<1>(adapter, name).map(|[flag]| flag != 0);
     let ids = property::<16>(adapter, dx::HardwareID).map(u128::from_le_bytes);
     let kind = match (is(dx::IsHardware), is(dx::IsIntegrated)) {
         (Some(false), _) => Some(Kind::Software),

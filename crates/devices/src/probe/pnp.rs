@@ -27,7 +27,7 @@ pub(super) fn cards() -> Vec<Sighting> {
 
 /// `id` ends in a zero.
 fn describe(id: &[u16]) -> Option<Sighting> {
-    let (mut node, mut status, mut code) = Default::default();
+    let (mut node, mut status, mut code) = (0, cm::CM_DEVNODE_STATUS_FLAGS(0), cm::CM_PROB(0));
     // SAFETY: the id ends in a zero, and the other pointers are to live locals.
     unsafe {
         let found = cm::CM_Locate_DevNodeW(&raw mut node, PCWSTR(id.as_ptr()), cm::CM_LOCATE_DEVNODE_NORMAL);
