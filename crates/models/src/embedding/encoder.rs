@@ -77,7 +77,13 @@ impl Encoder {
         let EncoderSpec { hidden, heads, epsilon, activation, first_position, .. } = self.spec;
         let outline = Outline { layers: self.layers.len(), tied: false, grouped: false };
         let format = |name: &str, view: &View| -> Format {
-            quant.map_or(view.format, |recipe| recipe.format(name, view.cols, outline))
+            match quant {
+                // Their inputs have a few huge channels, and rounding those to 8 bits is half of all
+                // the error in MiniLM's vectors.
+                Some(Recipe::Q8_0) if name.ends_with("attn_v") && view.format.is_float() => Format::F16,
+                Some(recipe) => recipe.format(name, view.cols, outline),
+                None => view.format,
+            }
         };
         let linear = |draft: &mut Draft, x, affine: &Affine| {
             draft.linear(x, affine, format(&affine.name, &affine.weight))
