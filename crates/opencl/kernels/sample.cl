@@ -46,7 +46,7 @@ kernel GROUP(THREADS) void sample_rank(BATCH, global uint* ranks, global ulong* 
         uint rank = 0;
         if (id < vocabulary) {
             float logit = logits[row * vocabulary + id];
-            if (!isfinite(logit)) best = ENTRY(NOT_FINITE, NOT_FINITE);
+            if (!isfinite(logit)) best = ENTRY(NOT_FINITE, 0);
             if (next < count && batch_word(batch, penalties + 2 * next) == id) {
                 logit = logit > 0.0f ? logit / repeat : logit * repeat;
                 logit -= as_float(batch_word(batch, penalties + 2 * next++ + 1));
@@ -172,5 +172,5 @@ kernel GROUP(THREADS) void sample_draw(BATCH, global const uint4* restrict ranks
         settled |= weights.y < top_p * weights.x;
         from = drawn + 1;
     }
-    if (t == 0) sampled[first_output + row] = ID(winner);
+    if (t == 0) sampled[first_output + row] = top == NOT_FINITE ? NOT_FINITE : ID(winner);
 }
