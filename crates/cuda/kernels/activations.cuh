@@ -1,7 +1,7 @@
 // Functions of one value.
 #pragma once
 
-#include "ptx.cuh"
+#include "base.cuh"
 
 enum Activation : u32 { NO_ACTIVATION, SILU, GELU_TANH, GELU_ERF, TANH };
 

@@ -85,7 +85,8 @@ template <int D> DEVICE void attend_token(const Attention& p) {
     auto warm = [&](u32 first) {
         if (first >= end) return;
         const u16* key = p.key_at<D>(pages, kv_head, first);
-        UNROLL for (u32 at = 0; at < UNIT * D; at += 512) prefetch(key + at + 16 * lane), prefetch(key + PAGE_TOKENS * D + at + 16 * lane);
+        UNROLL for (u32 at = 0; at < UNIT * D; at += 512)
+            prefetch(key + at + 16 * lane), prefetch(key + PAGE_TOKENS * D + at + 16 * lane);
     };
     warm(first + WARPS * UNIT);
     u16* newest = p.key_at<D>(pages, kv_head, row.position);
@@ -131,8 +132,10 @@ template <int D> DEVICE void attend_token(const Attention& p) {
         u32 b0 = transposed(pack(scores[0], scores[1])), b1 = transposed(pack(scores[2], scores[3]));
         UNROLL for (int i = 0; i < D / 32; i++) {
             uint4 upper = unit.values[0][i], lower = unit.values[1][i];
-            mma(sums[2 * i], {transposed(upper.x), transposed(upper.y), transposed(lower.x), transposed(lower.y)}, b0, b1);
-            mma(sums[2 * i + 1], {transposed(upper.z), transposed(upper.w), transposed(lower.z), transposed(lower.w)}, b0, b1);
+            mma(sums[2 * i], {transposed(upper.x), transposed(upper.y), transposed(lower.x), transposed(lower.y)}, b0,
+                b1);
+            mma(sums[2 * i + 1], {transposed(upper.z), transposed(upper.w), transposed(lower.z), transposed(lower.w)},
+                b0, b1);
         }
         first += WARPS * UNIT;
         if (first < end) unit.load(p.key_at<D>(pages, kv_head, first), first, lowest, row.position);
@@ -140,20 +143,26 @@ template <int D> DEVICE void attend_token(const Attention& p) {
 
     UNROLL for (int e = 0; e < 2; e++) {
         float* own = shares[warp][2 * t + e];
-        UNROLL for (int n = 0; n < D / 8; n++) own[n / 4 * 32 + g / 2 * 8 + n % 4 * 2 + g % 2] = sums[n / 2][n % 2 * 2 + e];
+        UNROLL for (int n = 0; n < D / 8; n++)
+            own[n / 4 * 32 + g / 2 * 8 + n % 4 * 2 + g % 2] = sums[n / 2][n % 2 * 2 + e];
         total[e] = over_lanes<Sum, 4, 32>(total[e]);
         if (g == 0) own[D] = largest[e], own[D + 1] = total[e];
     }
     __syncthreads();
 
     u32 place = blockIdx.x * gridDim.y + blockIdx.y;
-    auto partial = [&](u32 split, u32 head) { return p.partial_sums + ((place * gridDim.z + split) * BLOCK_HEADS + head) * STRIDE; };
+    auto partial = [&](u32 split, u32 head) {
+        return p.partial_sums + ((place * gridDim.z + split) * BLOCK_HEADS + head) * STRIDE;
+    };
     auto store = [&](u32 head, u32 col, Share share) {
-        if (col < p.head_dim) p.output[(u64(index) * p.heads + first_head + head) * p.head_dim + col] = __fdividef(share.sum, share.total);
+        if (col < p.head_dim)
+            p.output[(u64(index) * p.heads + first_head + head) * p.head_dim + col] =
+                __fdividef(share.sum, share.total);
     };
     for (u32 at = threadIdx.x; at < heads * D; at += 32 * WARPS) {
         u32 head = at / D, col = at % D;
-        Share share = Share::merged<WARPS>(WARPS, [&](u32 w) { return Share{shares[w][head][D], shares[w][head][D + 1], shares[w][head][col]}; });
+        Share share = Share::merged<WARPS>(
+            WARPS, [&](u32 w) { return Share{shares[w][head][D], shares[w][head][D + 1], shares[w][head][col]}; });
         if (splits == 1) {
             store(head, col, share);
             continue;
@@ -165,10 +174,10 @@ template <int D> DEVICE void attend_token(const Attention& p) {
     if (splits == 1 || !arrives_last(p.counters + place, splits)) return;
     for (u32 at = threadIdx.x; at < heads * D; at += 32 * WARPS) {
         store(at / D, at % D, Share::merged<16>(splits, [&](u32 split) {
-            const float* own = partial(split, at / D);
-            float2 both = __ldcg((const float2*)(own + D));
-            return Share{both.x, both.y, __ldcg(own + at % D)};
-        }));
+                  const float* own = partial(split, at / D);
+                  float2 both = __ldcg((const float2*)(own + D));
+                  return Share{both.x, both.y, __ldcg(own + at % D)};
+              }));
     }
 }
 

@@ -85,7 +85,8 @@ template <int D> DEVICE void attend_spans(const Attention& p) {
             }
             UNROLL for (int h = 0; h < 2; h++) {
                 float most = largest[h];
-                UNROLL for (int n = 0; n < KEYS / 8; n++) most = fmaxf(most, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
+                UNROLL for (int n = 0; n < KEYS / 8; n++)
+                    most = fmaxf(most, fmaxf(scores[n][2 * h], scores[n][2 * h + 1]));
                 most = over_lanes<Most, 1, 4>(most);
                 float fade = fast_exp2(largest[h] - most);
                 largest[h] = most, total[h] *= fade;
@@ -123,10 +124,10 @@ template <int D> DEVICE void attend_spans(const Attention& p) {
     }
 }
 
-#define PREFILL(D)                                                                                       \
-    KERNEL store_heads_##D(PARAMETERS Attention p) { store_heads<D>(p); }                                \
+#define PREFILL(D)                                                                                                    \
+    KERNEL store_heads_##D(PARAMETERS Attention p) { store_heads<D>(p); }                                             \
     KERNEL __launch_bounds__(SPAN_THREADS, D <= 64 ? 4 : D <= 128 ? 3 : 2) attend_spans_##D(PARAMETERS Attention p) { \
-        attend_spans<D>(p);                                                                              \
+        attend_spans<D>(p);                                                                                           \
     }
 
 FOR_HEAD_SIZES(PREFILL)

@@ -10,7 +10,7 @@
 // All float formats are stored as F16, with a power of two for each row where the source has more range.
 #pragma once
 
-#include "ptx.cuh"
+#include "base.cuh"
 
 enum Format : u32 { HALF, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, F32, BF16 };
 
@@ -55,7 +55,6 @@ template <class Work> DEVICE void for_format(Format format, Work work) {
     case Q8_0: return work(Is<Q8_0>());
     case Q4_K: return work(Is<Q4_K>());
     case Q6_K: return work(Is<Q6_K>());
-#ifndef FEW_FORMATS // TUNE
     case Q4_0: return work(Is<Q4_0>());
     case Q4_1: return work(Is<Q4_1>());
     case Q5_0: return work(Is<Q5_0>());
@@ -65,7 +64,6 @@ template <class Work> DEVICE void for_format(Format format, Work work) {
     case Q5_K: return work(Is<Q5_K>());
     case IQ4_NL: return work(Is<IQ4_NL>());
     case IQ4_XS: return work(Is<IQ4_XS>());
-#endif // TUNE
     default: return;
     }
 }
@@ -95,7 +93,10 @@ template <int BITS> struct Plane {
 
     DEVICE void load(const u8* plane, u32 lane) {
         if constexpr (BITS == 1) words[0] = *(const u32*)(plane + word_offset(1, lane, 0));
-        if constexpr (BITS == 2) *(uint2*)words = *(const uint2*)(plane + word_offset(2, lane, 0));
+        if constexpr (BITS == 2) {
+            uint2 two = *(const uint2*)(plane + word_offset(2, lane, 0));
+            words[0] = two.x, words[1] = two.y;
+        }
         UNROLL for (int i = 0; i + 4 <= BITS; i += 4) {
             uint4 four = *(const uint4*)(plane + word_offset(BITS, lane, i));
             words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;

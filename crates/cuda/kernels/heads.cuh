@@ -24,7 +24,10 @@ struct Transform {
             u32 pairs = rotary_dim / 2, second = adjacent ? i % 2 : i >= pairs;
             u32 pair = adjacent ? i / 2 : i - second * pairs;
             const float* row = angles + u64(position) * rotary_dim;
-            mix = {row[pair], second ? row[pairs + pair] : -row[pairs + pair], adjacent ? i ^ 1 : second ? pair : i + pairs};
+            mix = {row[pair], second ? row[pairs + pair] : -row[pairs + pair],
+                   adjacent ? i ^ 1
+                   : second ? pair
+                            : i + pairs};
         }
         if (gain) mix.own *= gain[i], mix.other *= gain[mix.partner];
         return mix;

@@ -1,11 +1,6 @@
 // Hopper's bulk copies and warpgroup products.
 #pragma once
 
-#include "ptx.cuh"
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define HOPPER 1
-
 DEVICE void create_barrier(u64* barrier) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(barrier)) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -13,14 +8,20 @@ DEVICE void create_barrier(u64* barrier) {
 
 // Starts a copy to shared memory, whose end completes the barrier's current phase.
 DEVICE void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+            shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
 }
 
 DEVICE void await_phase(u64* barrier, u32 parity) {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
-                 ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            shared_address(barrier)),
+        "r"(parity)
+        : "memory");
 }
 
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled in groups of eight rows.
@@ -37,19 +38,23 @@ DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" :
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-#define SUMS_8(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), \
-                  "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
+#define SUMS_8(i)                                                                                               \
+    "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), \
+        "+f"(c[i + 7])
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-                          ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define GROUP_PRODUCT(N, NAMES, OPERANDS, ...)                                                      \
-    DEVICE void group_product(float (&c)[N / 2], const u32 (&a)[4], u64 b) {                        \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES "}, " OPERANDS \
-                     ", 1, 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+#define NAMES_64                                                       \
+    NAMES_32                                                           \
+    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define GROUP_PRODUCT(N, NAMES, OPERANDS, ...)                                                                       \
+    DEVICE void group_product(float (&c)[N / 2], const u32(&a)[4], u64 b) {                                          \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES "}, " OPERANDS ", 1, 1, 1, 0;" \
+                     : __VA_ARGS__                                                                                   \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                          \
     }
 
 // `mma` for four warps at once and N columns, with b in shared memory.
@@ -57,7 +62,3 @@ GROUP_PRODUCT(16, NAMES_8, "{%8,%9,%10,%11}, %12", SUMS_8(0))
 GROUP_PRODUCT(32, NAMES_16, "{%16,%17,%18,%19}, %20", SUMS_16(0))
 GROUP_PRODUCT(64, NAMES_32, "{%32,%33,%34,%35}, %36", SUMS_32(0))
 GROUP_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
-
-#else
-#define HOPPER 0
-#endif

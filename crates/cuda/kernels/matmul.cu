@@ -5,7 +5,6 @@
 // two warpgroups drift apart, so that one unpacks while the other multiplies. When there are too few blocks
 // to fill the card, several share the columns and the last to finish adds their sums.
 
-#include "hopper.cuh"
 #include "product.cuh"
 
 constexpr u32 MATMUL_THREADS = 256, MATMUL_WARPS = MATMUL_THREADS / 32, TOKEN_BYTES = 2 * SLAB_COLS;
@@ -58,7 +57,7 @@ template <int TILES, int TOKENS> struct Tiling {
         auto fetch_tiles = [&](u32 i, u32 stage) {
             UNROLL for (int m = 0; m < TILES && i < slabs; m++) {
                 const u8* from = tiles[m] + slab_offset<F>(first_slab + i);
-                u8* to = ring + (stage * TILES + m) * SLOT;
+                u8* to = ring + (stage * TILES + m) * SLOT + 16 * lane;
                 if (i % CHUNK_SLABS == 0) fetch_weights<L.header_bytes, false>(to, from - L.header_bytes);
                 fetch_weights<L.slab_bytes(), false>(to + L.header_bytes, from);
             }
@@ -78,21 +77,27 @@ template <int TILES, int TOKENS> struct Tiling {
             }
         };
 #endif
-        _Pragma("unroll 1") for (u32 i = 0; i < STAGES - 1; i++) fetch_tiles(i, i), commit_copies();
+        ROLLED for (u32 i = 0; i < STAGES - 1; i++) fetch_tiles(i, i), commit_copies();
         __syncthreads();
         await_inputs();
         if (HOPPER && threadIdx.x < STAGES) fetch_tokens(threadIdx.x, threadIdx.x);
         if (!HOPPER) {
-            _Pragma("unroll 1") for (u32 i = 0; i < STAGES - 1; i++) fetch_tokens(i, i);
+            ROLLED for (u32 i = 0; i < STAGES - 1; i++) fetch_tokens(i, i);
             commit_copies();
             await_copies<0>();
         }
 
         u32 factors[TILES][2][L.groups];
-        _Pragma("unroll 1") for (u32 i = 0, stage = 0, before = STAGES - 1, parity = 0; i < slabs; i++) {
+        ROLLED for (u32 i = 0, stage = 0, before = STAGES - 1, parity = 0; i < slabs; i++) {
             await_copies<STAGES - 2>();
-            if (HOPPER) __syncwarp();
-            else __syncthreads(), fetch_tiles(i + STAGES - 1, before), fetch_tokens(i + STAGES - 1, before), commit_copies();
+            if (HOPPER) {
+                __syncwarp();
+            } else {
+                __syncthreads();
+                fetch_tiles(i + STAGES - 1, before);
+                fetch_tokens(i + STAGES - 1, before);
+                commit_copies();
+            }
 
             u32 a[TILES][4][4];
             UNROLL for (int m = 0; m < TILES; m++) {
@@ -121,21 +126,24 @@ template <int TILES, int TOKENS> struct Tiling {
             UNROLL for (int j = 0; j < TILES * 16; j++) pin(a[j / 16][j / 4 % 4][j % 4]);
             open_products();
             UNROLL for (int step = 0; step < 4; step++) {
-                UNROLL for (int m = 0; m < TILES; m++) group_product(sums[m], a[m][step], describe_rows(run) + 2 * step);
+                UNROLL for (int m = 0; m < TILES; m++)
+                    group_product(sums[m], a[m][step], describe_rows(run) + 2 * step);
             }
             commit_products();
+            // While they run, the stage before is filled again: its tokens by the last warp to have left it.
+            if (i > 0 && lane == 0 && atomicInc(readers_done + before, MATMUL_WARPS - 1) == MATMUL_WARPS - 1) {
+                fetch_tokens(i + STAGES - 1, before);
+            }
+            __syncwarp();
             fetch_tiles(i + STAGES - 1, before);
             commit_copies();
             await_products();
             UNROLL for (int j = 0; j < TILES * TOKENS / 2; j++) pin(sums[j / (TOKENS / 2)][j % (TOKENS / 2)]);
-            // The last warp to leave a stage fills it again.
-            if (lane == 0 && atomicAdd(readers_done + stage, 1) % MATMUL_WARPS == MATMUL_WARPS - 1) {
-                fetch_tokens(i + STAGES, stage);
-            }
 #else
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int n = 0; n < TOKENS / 8; n++) {
-                    uint4 b = load_matrices(run + (8 * n + lane % 8) * TOKEN_BYTES + 16 * ((4 * half + lane / 8) ^ lane % 8));
+                    uint4 b =
+                        load_matrices(run + (8 * n + lane % 8) * TOKEN_BYTES + 16 * ((4 * half + lane / 8) ^ lane % 8));
                     UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half], b.x, b.y);
                     UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half + 1], b.z, b.w);
                 }
@@ -150,7 +158,8 @@ template <int TILES, int TOKENS> struct Tiling {
     DEVICE static bool gather(const Product& p, float (&sums)[TILES][TOKENS / 2]) {
         constexpr int FOURS = TILES * TOKENS / 8;
         auto place = [&](u32 split, int i) {
-            return (float4*)p.partial_sums + ((blockIdx.x * gridDim.y + split) * FOURS + i) * MATMUL_THREADS + threadIdx.x;
+            return (float4*)p.partial_sums + ((blockIdx.x * gridDim.y + split) * FOURS + i) * MATMUL_THREADS +
+                   threadIdx.x;
         };
         auto four = [&](int i) { return sums[i / (TOKENS / 8)] + i % (TOKENS / 8) * 4; };
         UNROLL for (int i = 0; i < FOURS; i++) {
@@ -160,7 +169,7 @@ template <int TILES, int TOKENS> struct Tiling {
         }
         if (!arrives_last(p.counters + blockIdx.x, gridDim.y)) return false;
         constexpr int AT_ONCE = FOURS >= 16 ? 1 : 16 / FOURS;
-        _Pragma("unroll 1") for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
+        ROLLED for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
             UNROLL for (int j = 0; j < AT_ONCE * FOURS; j++) {
                 u32 split = first + j / FOURS;
                 float4 part = split < gridDim.y ? __ldcg(place(split, j % FOURS)) : float4{};
@@ -184,25 +193,31 @@ template <int TILES, int TOKENS> struct Tiling {
 
     DEVICE static void store(const Product& p, const Part& part, u32 row, u32 first_token, float (&sums)[TOKENS / 2]) {
         if (row >= part.rows) return;
-        auto each = [&](auto visit) {
+        u32 width = part.rows;
+        int tokens_left = p.tokens - first_token;
+        auto each = [&](auto* matrix, auto visit) {
+            matrix += u64(first_token) * width + row;
             UNROLL for (int i = 0; i < TOKENS / 4; i++) {
-                u32 token = first_token + i / 2 * 8 + i % 2;
-                if (token < p.tokens) visit(u64(token) * part.rows + row, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+                if (i / 2 * 8 + i % 2 < tokens_left)
+                    visit(matrix, sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]);
+                matrix += i % 2 ? 7 * width : width;
             }
         };
-        if (part.rows % 2) {
-            each([&](u64 at, float even, float odd) {
-                part.output[at] = even + (p.residual ? p.residual[at] : 0);
-                if (row + 1 < part.rows) part.output[at + 1] = odd + (p.residual ? p.residual[at + 1] : 0);
-            });
-            return;
-        }
         // All loads come before the first store, which for all the compiler knows could change them.
-        if (p.residual) each([&](u64 at, float& even, float& odd) {
-            float2 residual = *(const float2*)(p.residual + at);
-            even += residual.x, odd += residual.y;
-        });
-        each([&](u64 at, float even, float odd) { *(float2*)(part.output + at) = {even, odd}; });
+        if (width % 2 == 0) {
+            if (p.residual)
+                each(p.residual, [](const float* at, float& even, float& odd) {
+                    float2 residual = *(const float2*)at;
+                    even += residual.x, odd += residual.y;
+                });
+            each(part.output, [](float* at, float even, float odd) { *(float2*)at = {even, odd}; });
+        } else {
+            // The last row has no neighbour, and stands in for it.
+            bool next = row + 1 < width;
+            if (p.residual)
+                each(p.residual, [=](const float* at, float& even, float& odd) { even += at[0], odd += at[next]; });
+            each(part.output, [=](float* at, float even, float odd) { at[0] = even, at[next] = next ? odd : even; });
+        }
     }
 
     // Blocks that follow each other take the same rows, so that weights come from memory once.
@@ -211,7 +226,9 @@ template <int TILES, int TOKENS> struct Tiling {
         u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
         const Part& part = p.part_of(block);
         bool gated = TILES == 2 && p.activation != NO_ACTIVATION;
-        auto tile = [&](int m) { return ((block - part.first_block) * (gated ? 1 : TILES) + (gated ? 0 : m)) * MATMUL_WARPS + warp_id(); };
+        auto tile = [&](int m) {
+            return ((block - part.first_block) * (gated ? 1 : TILES) + (gated ? 0 : m)) * MATMUL_WARPS + warp_id();
+        };
 
         Tiling own;
         UNROLL for (int m = 0; m < TILES; m++) {
@@ -222,7 +239,7 @@ template <int TILES, int TOKENS> struct Tiling {
         own.slab_stride = u64(p.padded_tokens) * TOKEN_BYTES;
         own.tokens = p.halves + own.first_slab * own.slab_stride + first_token * TOKEN_BYTES;
         float sums[TILES][TOKENS / 2] = {};
-        for_format(part.format, [&](auto is) { own.template accumulate<is.FORMAT>(sums); });
+        for_format(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
         if (gridDim.y > 1 && !gather(p, sums)) return;
 
         u32 token = first_token + lane_id() % 4 * 2, rows[TILES];
@@ -231,7 +248,8 @@ template <int TILES, int TOKENS> struct Tiling {
             finish(p, (&part)[gated * m], rows[m], token, sums[m]);
         }
         auto apply_gate = [&](Activation activation) {
-            UNROLL for (int i = 0; i < TOKENS / 2; i++) sums[0][i] = activate(activation, sums[0][i]) * sums[TILES - 1][i];
+            UNROLL for (int i = 0; i < TOKENS / 2; i++)
+                sums[0][i] = activate(activation, sums[0][i]) * sums[TILES - 1][i];
         };
         if (gated) p.activation == SILU ? apply_gate(SILU) : apply_gate(p.activation);
         UNROLL for (int m = 0; m < TILES; m++) {
@@ -240,9 +258,17 @@ template <int TILES, int TOKENS> struct Tiling {
     }
 };
 
-#define MATMUL(TILES, TOKENS)                                                                \
-    KERNEL __launch_bounds__(MATMUL_THREADS, (Tiling<TILES, TOKENS>::ALONE ? 1 : 2))         \
-    matmul_##TILES##x##TOKENS(PARAMETERS Product p) { Tiling<TILES, TOKENS>::run(p); }
+#define MATMUL(TILES, TOKENS)                                                        \
+    KERNEL __launch_bounds__(MATMUL_THREADS, (Tiling<TILES, TOKENS>::ALONE ? 1 : 2)) \
+        matmul_##TILES##x##TOKENS(PARAMETERS Product p) {                            \
+        Tiling<TILES, TOKENS>::run(p);                                               \
+    }
 
-MATMUL(1, 16) MATMUL(1, 32) MATMUL(1, 64) MATMUL(1, 128)
-MATMUL(2, 16) MATMUL(2, 32) MATMUL(2, 64) MATMUL(2, 128)
+MATMUL(1, 16)
+MATMUL(1, 32)
+MATMUL(1, 64)
+MATMUL(1, 128)
+MATMUL(2, 16)
+MATMUL(2, 32)
+MATMUL(2, 64)
+MATMUL(2, 128)

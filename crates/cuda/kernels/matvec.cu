@@ -1,16 +1,13 @@
 // Matrices times one token: all of decode's bytes, so the aim is to keep the memory bus full.
 //
-// A block owns a few tiles, and each warp a run of their chunks, which it streams through its own ring in
-// shared memory. The rings fill while the kernel before still runs. Levels go to the tensor cores as they
+// A block owns a few tiles. Its warps take their chunks in turn, and each streams them through its own ring
+// in shared memory. The rings fill while the kernel before still runs. Levels go to the tensor cores as they
 // are, after one mask; the eight columns of the right operand hold a chunk's eight groups of inputs, so
 // that each lane ends with the sums of one slab and unpacks only that slab's scales.
 
 #include "product.cuh"
 
-#ifndef MVT // TUNE
-#define MVT 384 // TUNE
-#endif // TUNE
-constexpr u32 MATVEC_THREADS = MVT, MOST_DEPTH = 4;
+constexpr u32 MATVEC_THREADS = 512, MOST_DEPTH = 4;
 
 // The token in shared memory, padded to whole chunks: F16 in the order of the right operand, the sum of
 // each step, and a power of two for each slab.
@@ -23,7 +20,7 @@ struct Token {
         sums = (float*)(halves + 128 * slabs);
         scales = sums + 4 * slabs;
         squares = scales + slabs;
-        free = (u8*)(squares + 16);
+        free = (u8*)(squares + MATVEC_THREADS / 32);
     }
 
     DEVICE void stage(const Product& p, u32 slabs) {
@@ -98,29 +95,39 @@ template <Format F> struct Piece {
 struct Lines {
     const Product& p;
     const Part& part;
-    u32 gated, first_tile, count, pieces, per_warp;
+    u32 gated, first_tile, count, pieces;
 
     DEVICE Lines(const Product& p) : p(p), part(p.part_of(blockIdx.x)), gated(p.activation != NO_ACTIVATION) {
         first_tile = (blockIdx.x - part.first_block) * p.block_tiles;
         count = min(p.block_tiles, part.tile_count() - first_tile) << gated;
         pieces = div_ceil(p.cols, part.format == HALF ? SLAB_COLS : CHUNK_SLABS * SLAB_COLS);
-        per_warp = div_ceil(count * pieces, blockDim.x / 32);
     }
 
     DEVICE const u8* start(u32 line) const {
         return (line & gated ? p.parts[1].tiles : part.tiles) + u64(first_tile + (line >> gated)) * part.tile_bytes;
     }
+};
 
-    // Each warp leaves its part of a line's sums at the sum of their two numbers.
-    DEVICE float sum(const float* partial, u32 line, u32 row) const {
-        float sum = 0;
-        UNROLL for (u32 warp = 0; warp < MATVEC_THREADS / 32; warp++) {
-            bool took_part = (warp + 1) * per_warp > line * pieces && warp * per_warp < (line + 1) * pieces;
-            sum += took_part ? partial[(line + warp) * TILE_ROWS + row] : 0;
-        }
-        return sum;
+// A place in the lines. Warps take turns, so that the block reads one run of memory.
+struct Cursor {
+    u32 line, piece;
+
+    DEVICE void advance(const Lines& lines, u32 by) {
+        ROLLED for (piece += by; piece >= lines.pieces; piece -= lines.pieces) line++;
     }
 };
+
+// Each warp's part of each line's sums.
+DEVICE float* partial_sums(float* partial, u32 line, u32 warp) {
+    return partial + (line * (blockDim.x / 32) + warp) * TILE_ROWS;
+}
+
+DEVICE float line_sum(float* partial, u32 line, u32 row) {
+    float sum = 0;
+    UNROLL for (u32 warp = 0; warp < MATVEC_THREADS / 32; warp++)
+        sum += warp < blockDim.x / 32 ? partial_sums(partial, line, warp)[row] : 0;
+    return sum;
+}
 
 DEVICE void await_oldest(u32 depth) {
     static_assert(MOST_DEPTH == 4);
@@ -136,36 +143,36 @@ DEVICE void await_oldest(u32 depth) {
 template <Format F, class Await>
 DEVICE void stream(const Lines& lines, const Token& token, float* partial, u8* rings, Await await_token) {
     constexpr int BYTES = Piece<F>::BYTES;
-    u32 warp = warp_id(), depth = lines.p.depth, first = warp * lines.per_warp, total = lines.count * lines.pieces;
-    u32 line = first / lines.pieces, piece = first % lines.pieces;
-    u32 count = first < total ? min(lines.per_warp, total - first) : 0;
+    u32 warp = warp_id(), warps = blockDim.x / 32, depth = lines.p.depth, total = lines.count * lines.pieces;
+    u32 count = (total + warps - 1 - warp) / warps;
     u8* ring = rings + warp * depth * BYTES;
-
-    const u8* next = lines.start(line) + piece * BYTES;
-    u32 next_line = line, next_piece = piece;
-    auto fetch = [&](u32 slot, bool exists) {
-        if (exists) {
-            fetch_weights<BYTES, true>(ring + slot * BYTES, next);
-            next += BYTES;
-            if (++next_piece == lines.pieces) next_piece = 0, next = lines.start(++next_line);
-        }
+    Cursor at = {warp / lines.pieces, warp % lines.pieces}, ahead = at;
+    u8 *first_place = ring + 16 * lane_id(), *place = first_place;
+    auto fetch = [&](bool exists) {
+        if (exists) fetch_weights<BYTES, true>(place, lines.start(ahead.line) + ahead.piece * BYTES);
+        place = place + BYTES < ring + depth * BYTES ? place + BYTES : first_place;
         commit_copies();
+        ahead.advance(lines, warps);
     };
-    _Pragma("unroll 1") for (u32 slot = 0; slot < depth; slot++) fetch(slot, slot < count);
+    ROLLED for (u32 slot = 0; slot < depth; slot++) fetch(slot < count);
+    ROLLED for (u32 line = lane_id() / TILE_ROWS; line < lines.count; line += 2)
+        partial_sums(partial, line, warp)[lane_id() % TILE_ROWS] = 0;
     await_token();
 
     float sums[2] = {};
     for (u32 slot = 0; count > 0; slot = slot + 1 == depth ? 0 : slot + 1) {
         await_oldest(depth);
-        Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(line) + piece * BYTES);
+        Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(at.line) + at.piece * BYTES);
         __syncwarp();
-        fetch(slot, depth < count);
-        own.multiply(token, piece, sums);
-        count--;
-        if (++piece < lines.pieces && count > 0) continue;
+        fetch(depth < count);
+        if (count == lines.p.sequel.pieces_left) lines.p.sequel.warm(warp);
+        own.multiply(token, at.piece, sums);
+        u32 line = at.line;
+        at.advance(lines, warps);
+        if (--count > 0 && at.line == line) continue;
         float2 both = {over_lanes<Sum, 1, 4>(sums[0]), over_lanes<Sum, 1, 4>(sums[1])};
-        if (lane_id() % 4 == 0) ((float2*)(partial + (line + warp) * TILE_ROWS))[lane_id() / 4] = both;
-        sums[0] = sums[1] = 0, piece = 0, line++;
+        if (lane_id() % 4 == 0) ((float2*)partial_sums(partial, line, warp))[lane_id() / 4] = both;
+        sums[0] = sums[1] = 0;
     }
 }
 
@@ -176,14 +183,14 @@ struct Extras {
     float residual;
 
     DEVICE Extras(const Lines& lines, u32 row)
-        : own(lines.part, row), partner((&lines.part)[lines.gated], row),
+        : own(lines.part, row),
+          partner((&lines.part)[lines.gated], row),
           residual(lines.p.residual && row < lines.part.rows ? lines.p.residual[row] : 0) {}
 };
 
 constexpr u32 EARLY_ROWS = 128;
 
-KERNEL __launch_bounds__(MATVEC_THREADS, 2) matvec(PARAMETERS Product p) {
-    if (!(p.tune & 1)) // TUNE
+KERNEL __launch_bounds__(MATVEC_THREADS, 1) matvec(PARAMETERS Product p) {
     admit_next_kernel();
     const Lines lines(p);
     const Part& part = lines.part;
@@ -193,7 +200,7 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 2) matvec(PARAMETERS Product p) {
     u8* free = (u8*)(early + EARLY_ROWS);
     Token token(free, slabs);
     float* partial = (float*)free;
-    free += ((p.block_tiles << lines.gated) + warps) * TILE_ROWS * sizeof(float);
+    free += (p.block_tiles << lines.gated) * warps * TILE_ROWS * sizeof(float);
 
     // The last threads have the least of the token to stage.
     u32 from_end = blockDim.x - 1 - threadIdx.x;
@@ -203,12 +210,11 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 2) matvec(PARAMETERS Product p) {
         if ((&part)[i].bias) prefetch((&part)[i].bias + first_row + from_end);
     }
     for_format(part.format, [&](auto is) {
-        stream<is.FORMAT>(lines, token, partial, free, [&] {
+        stream<decltype(is)::FORMAT>(lines, token, partial, free, [&] {
             await_inputs();
             if (from_end < min(rows, EARLY_ROWS)) early[from_end] = Extras(lines, first_row + from_end);
             token.stage(p, slabs);
             __syncthreads();
-            if (p.tune & 1) admit_next_kernel(); // TUNE
         });
     });
 
@@ -217,9 +223,10 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 2) matvec(PARAMETERS Product p) {
     for (u32 row = threadIdx.x; row < rows; row += blockDim.x) {
         Extras extras = row < min(blockDim.x, EARLY_ROWS) ? early[row] : Extras(lines, first_row + row);
         u32 line = row / TILE_ROWS << lines.gated;
-        float value = extras.own.of(lines.sum(partial, line, row % TILE_ROWS), factor);
+        float value = extras.own.of(line_sum(partial, line, row % TILE_ROWS), factor);
         if (lines.gated) {
-            value = activate(p.activation, value) * extras.partner.of(lines.sum(partial, line + 1, row % TILE_ROWS), factor);
+            value =
+                activate(p.activation, value) * extras.partner.of(line_sum(partial, line + 1, row % TILE_ROWS), factor);
         }
         part.output[first_row + row] = value + extras.residual;
     }

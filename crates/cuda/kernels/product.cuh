@@ -27,9 +27,24 @@ struct Finish {
     DEVICE float of(float sum, float token_scale) const { return sum * scale * token_scale + bias; }
 };
 
+// Where the next product's blocks start to read. A block that is about to end asks for those bytes, which
+// keeps the bus busy while one kernel gives way to the next.
+struct Sequel {
+    const u8* tiles;
+    u32 blocks, block_bytes, warp_bytes;
+    u32 pieces_left;  // When a warp asks.
+
+    DEVICE void warm(u32 warp) const {
+        ROLLED for (u32 block = blockIdx.x; block < blocks && lane_id() == 0; block += gridDim.x) {
+            prefetch_run(tiles + u64(block) * block_bytes + warp * warp_bytes, warp_bytes);
+        }
+    }
+};
+
 // Up to three matrices times one input. With an activation, the first two are a gate and its partner.
 struct Product {
     Part parts[3];
+    Sequel sequel;
     const float *input, *gain, *residual;  // With a gain, the input gets an RMS norm.
     u8* halves;                            // matmul: the input as `prepare_tokens` leaves it.
     float* token_scales;
@@ -40,7 +55,6 @@ struct Product {
     float epsilon;
     u32 block_tiles, depth;  // matvec: tiles for each block, and chunks that each warp has under way.
     u32 split_slabs;         // matmul: slabs for each block.
-    u32 tune, tune2; // TUNE
 
     DEVICE const Part& part_of(u32 block) const {
         return parts[(block >= parts[1].first_block) + (block >= parts[2].first_block)];
@@ -74,17 +88,21 @@ struct Inputs {
         UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i]));
     }
 
-    DEVICE u32 pair(int first, Range range) const { return pack(x[first] * range.to_half, x[first + 1] * range.to_half); }
+    DEVICE u32 pair(int first, Range range) const {
+        return pack(x[first] * range.to_half, x[first + 1] * range.to_half);
+    }
 };
 
-// Starts moving BYTES of a tile to a place in shared memory that only this warp uses. Cards without
-// asynchronous copies read weights where they lie, so there it only warms the cache.
-template <int BYTES, bool READ_ONCE> DEVICE void fetch_weights(u8* to, const u8* from) {
-    UNROLL for (int first = 0; first < BYTES; first += HAS_ASYNC_COPY ? 512 : 1024) {
-        int at = first + lane_id() * (HAS_ASYNC_COPY ? 16 : 32);
-        if (at >= BYTES) break;
+// Starts moving BYTES of a tile to a place in shared memory that only this warp uses; `own_place` is this
+// lane's first 16 bytes there. Cards without asynchronous copies read weights where they lie, so for them
+// it only warms the cache.
+template <int BYTES, bool READ_ONCE> DEVICE void fetch_weights(u8* own_place, const u8* from) {
+    constexpr int EACH = HAS_ASYNC_COPY ? 16 : 32;
+    from += lane_id() * EACH;
+    UNROLL for (int at = 0; at < BYTES; at += 32 * EACH) {
+        if (at + 32 * EACH > BYTES && at + int(lane_id()) * EACH >= BYTES) continue;
         if (!HAS_ASYNC_COPY) prefetch(from + at);
-        else if (READ_ONCE) stream_16(to + at, from + at);
-        else copy_16(to + at, from + at);
+        else if (READ_ONCE) stream_16(own_place + at, from + at);
+        else copy_16(own_place + at, from + at);
     }
 }

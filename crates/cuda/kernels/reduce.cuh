@@ -1,7 +1,7 @@
 // Sums and maxima over lanes, blocks and grids. Each gives the same result on every run.
 #pragma once
 
-#include "ptx.cuh"
+#include "base.cuh"
 
 struct Sum {
     DEVICE static float of(float a, float b) { return a + b; }

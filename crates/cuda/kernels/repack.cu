@@ -54,7 +54,8 @@ DEVICE float float_at(const Repack& p, u32 row, u32 col) {
 // A float's F16 with its remainder above it, or a block's level.
 DEVICE u32 level_at(const Repack& p, u32 row, u32 col) {
     if (row >= p.row_count || col >= p.cols) return 0;
-    if (layout_of(p.format).low_bits < 16) return stored_level(p.format, block_of(p, row, col), col % block_length(p.format));
+    if (layout_of(p.format).low_bits < 16)
+        return stored_level(p.format, block_of(p, row, col), col % block_length(p.format));
     float value = float_at(p, row, col) * (p.row_scales ? __frcp_rn(p.row_scales[row]) : 1);
     u32 half = pack(value, 0);
     float rest = isfinite(value) ? (value - unpack(half).x) / remainder_unit(half) : 0;

@@ -43,7 +43,8 @@ template <Format F> DEVICE void embed_row(const Embed& p, u32 row, float* output
                 u16 level = (odd ? levels[i | 1] : levels[i & 2]) >> i % 2 * 16;
                 short count = (odd ? counts[i | 1] : counts[i & 2]) >> i % 2 * 16;
                 float value = unpack(level).x * slab.per_level(odd);
-                value = F == HALF ? (value + count * remainder_unit(level)) * row_scale : scale * (value - L.centre) - offset;
+                value = F == HALF ? (value + count * remainder_unit(level)) * row_scale
+                                  : scale * (value - L.centre) - offset;
                 u32 col = index * SLAB_COLS + 16 * step + 4 * t + i;
                 if (col < p.cols) output[col] = value * p.scale;
             }
@@ -55,8 +56,12 @@ KERNEL embed(PARAMETERS Embed p) {
     Row row = p.step->row(blockIdx.x);
     begin();
     u32 token = row.token & SAMPLED ? p.sampled[row.token & ~SAMPLED] : row.token;
-    u32 index = p.index == BY_POSITION ? row.position : p.index == BY_SEGMENT ? p.step->segment(blockIdx.x) : token < p.vocabulary ? token : 0;
-    for_format(p.format, [&](auto is) { embed_row<is.FORMAT>(p, index, p.output + u64(blockIdx.x) * p.cols); });
+    u32 index = p.index == BY_POSITION  ? row.position
+                : p.index == BY_SEGMENT ? p.step->segment(blockIdx.x)
+                : token < p.vocabulary  ? token
+                                        : 0;
+    for_format(p.format,
+               [&](auto is) { embed_row<decltype(is)::FORMAT>(p, index, p.output + u64(blockIdx.x) * p.cols); });
 }
 
 struct Normalize {
@@ -96,7 +101,8 @@ KERNEL rotate(PARAMETERS Rotate p) {
     for (u32 col = threadIdx.x; col < p.width; col += blockDim.x) {
         u64 head = u64(blockIdx.x) * p.width + col - col % p.head_dim;
         Mix mix = p.transform.mix(position, col % p.head_dim);
-        p.output[head + col % p.head_dim] = mix.own * p.input[head + col % p.head_dim] + mix.other * p.input[head + mix.partner];
+        p.output[head + col % p.head_dim] =
+            mix.own * p.input[head + col % p.head_dim] + mix.other * p.input[head + mix.partner];
     }
 }
 

@@ -7,12 +7,10 @@
 #include "reduce.cuh"
 #include "step.cuh"
 
-constexpr u32 SAMPLE_THREADS = 512, PER_THREAD = 8, SLICE = SAMPLE_THREADS * PER_THREAD;
+constexpr u32 SAMPLE_THREADS = 512, PER_THREAD = 4, SLICE = SAMPLE_THREADS * PER_THREAD;
 constexpr u32 BINS = 2048, ROUNDS = 3, STAGES = 2 * ROUNDS, NOT_FINITE = 0xffffffff;
 // A weight of 1 counts as 2^36, and is summed in two halves that a slice cannot overflow.
 constexpr u32 HALF_BITS = 18;
-// A token this far behind the largest cannot win, whatever the noise.
-constexpr float HOPELESS = -27;
 
 // The search so far: ranks under `floor` are cut off, and `missing` must still be found among those
 // that start with `prefix`.
@@ -65,7 +63,7 @@ struct Logits {
     DEVICE Logits(const Sampler& p, const Wanted& wanted) {
         __shared__ float slice[SLICE];
         UNROLL for (int i = 0; i < PER_THREAD; i++) {
-            values[i] = id(i) < p.width ? p.logits[u64(blockIdx.x) * p.width + id(i)] : 0;
+            values[i] = id(i) < p.width ? __ldcg(p.logits + u64(blockIdx.x) * p.width + id(i)) : 0;
             finite &= isfinite(values[i]);
         }
         if (wanted.penalty_count > 0) {
@@ -90,11 +88,14 @@ struct Logits {
 
 KERNEL __launch_bounds__(SAMPLE_THREADS) find_largest(PARAMETERS Sampler p) {
     Wanted wanted = p.step->wanted(blockIdx.x);
-    begin();
+    // The kernels that follow start only once the logits are whole, and so can read them before they wait.
+    await_inputs();
+    admit_next_kernel();
     Choice& choice = p.choices[blockIdx.x];
     Logits logits(p, wanted);
     u64 best = logits.finite ? 0 : ~0ull;
-    UNROLL for (int i = 0; i < PER_THREAD; i++) best = Most::of(best, u64(rank_of(logits.values[i])) << 32 | ~logits.id(i));
+    UNROLL for (int i = 0; i < PER_THREAD; i++)
+        best = Most::of(best, u64(rank_of(logits.values[i])) << 32 | ~logits.id(i));
     offer(&choice.largest, best);
     for (u32 at = blockIdx.y * SAMPLE_THREADS + threadIdx.x; at < STAGES * BINS; at += gridDim.y * SAMPLE_THREADS) {
         if (uses(wanted, at / BINS)) choice.bins[at / BINS][at % BINS] = 0;
@@ -141,14 +142,15 @@ DEVICE Cut cut_before(u32 next, const Choice& choice, const Wanted& wanted, u32 
 
 KERNEL __launch_bounds__(SAMPLE_THREADS) narrow(PARAMETERS Sampler p) {
     __shared__ u32 low[BINS], high[BINS];
+    admit_next_kernel();
     Wanted wanted = p.step->wanted(blockIdx.x);
     for (u32 bin = threadIdx.x; bin < BINS; bin += SAMPLE_THREADS) low[bin] = high[bin] = 0;
     __syncthreads();
-    begin();
+    Logits logits(p, wanted);
+    await_inputs();
     if (!uses(wanted, p.stage)) return;
     Choice& choice = p.choices[blockIdx.x];
     float largest = value_of(choice.largest >> 32);
-    Logits logits(p, wanted);
     Cut cut = cut_before(p.stage, choice, wanted, p.width);
     if (blockIdx.y == 0 && threadIdx.x == 0) choice.cuts[p.stage] = cut;
     u32 known = p.stage % ROUNDS ? ~0u << shift_of(p.stage - 1) : 0;
@@ -172,23 +174,28 @@ DEVICE float noise(const Wanted& wanted, u32 id) {
         z = (z ^ z >> 13) * 0xc2b2ae35;
         return z ^ z >> 16;
     };
-    float uniform = fminf((float(mix(mix(id ^ wanted.noise_key[0]) + wanted.noise_key[1])) + 0.5f) * 0x1p-32f, 1 - 0x1p-23f);
+    float uniform =
+        fminf((float(mix(mix(id ^ wanted.noise_key[0]) + wanted.noise_key[1])) + 0.5f) * 0x1p-32f, 1 - 0x1p-23f);
     return -logf(-log1pf(-uniform));
 }
 
 KERNEL __launch_bounds__(SAMPLE_THREADS) draw(PARAMETERS Sampler p) {
+    admit_next_kernel();
     Wanted wanted = p.step->wanted(blockIdx.x);
-    begin();
+    Logits logits(p, wanted);
+    // The noise waits in shared memory, or the compiler would put off making it.
+    __shared__ float noises[PER_THREAD][SAMPLE_THREADS];
+    UNROLL for (int i = 0; i < PER_THREAD; i++) noises[i][threadIdx.x] = noise(wanted, logits.id(i));
+    await_inputs();
     if (wanted.temperature == 0) return;
     Choice& choice = p.choices[blockIdx.x];
     float largest = value_of(choice.largest >> 32);
-    Logits logits(p, wanted);
     u32 floor = cut_before(STAGES, choice, wanted, p.width).floor;
     u64 best = 0;
     UNROLL for (int i = 0; i < PER_THREAD; i++) {
         float exponent = (logits.values[i] - largest) / wanted.temperature;
-        if (exponent > HOPELESS && rank_of(logits.values[i]) >= floor && expf(exponent) >= wanted.min_p) {
-            best = Most::of(best, u64(rank_of(exponent + noise(wanted, logits.id(i)))) << 32 | ~logits.id(i));
+        if (exponent > -infinity() && rank_of(logits.values[i]) >= floor && expf(exponent) >= wanted.min_p) {
+            best = Most::of(best, u64(rank_of(exponent + noises[i][threadIdx.x])) << 32 | ~logits.id(i));
         }
     }
     offer(&choice.drawn, best);
@@ -198,9 +205,6 @@ KERNEL __launch_bounds__(SAMPLE_THREADS) draw(PARAMETERS Sampler p) {
 KERNEL deliver(PARAMETERS Sampler p) {
     u32 row = blockIdx.x * blockDim.x + threadIdx.x, outputs = p.step->outputs;
     await_inputs();
-#ifdef TRACE // TUNE
-    if (row == 0) { if (++trace_steps % 64 == 0) { printf("TRACE"); for (u32 i = 1; i < trace_count && i < 1024; i++) if (i < TRACE || i + 16 > trace_count) printf(" %.1f", (trace_times[i] - trace_times[i - 1]) * 1e-3); else if (i == TRACE) printf(" ..."); printf(" = %.1f\n", (trace_times[trace_count - 1] - trace_times[0]) * 1e-3); } trace_count = 0; } // TUNE
-#endif // TUNE
     if (row >= p.rows) return;
     Choice& choice = p.choices[row];
     u32 token = choice.largest == ~0ull ? NOT_FINITE : ~u32(choice.drawn ? choice.drawn : choice.largest);

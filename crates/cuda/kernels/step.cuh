@@ -3,7 +3,7 @@
 // A replayed graph may launch more blocks than the step has rows. Those repeat the last row, or do nothing.
 #pragma once
 
-#include "ptx.cuh"
+#include "base.cuh"
 
 constexpr u32 PAGE_TOKENS = 64, SAMPLED = 1u << 31;
 

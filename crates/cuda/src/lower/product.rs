@@ -24,8 +24,19 @@ struct Part {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
+struct Sequel {
+    tiles: Address,
+    blocks: u32,
+    block_bytes: u32,
+    warp_bytes: u32,
+    pieces_left: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 struct Product {
     parts: [Part; 3],
+    sequel: Sequel,
     input: Address,
     gain: Address,
     residual: Address,
@@ -41,7 +52,6 @@ struct Product {
     block_tiles: u32,
     depth: u32,
     split_slabs: u32,
-    tune: [u32; 2], // TUNE
 }
 
 impl Product {
@@ -77,7 +87,6 @@ impl Lowering<'_> {
             cols: cols as u32,
             tokens: tokens as u32,
             activation: activation_number(gate),
-            tune: [crate::knob("T", 0) as u32, 0], // TUNE
             ..Product::default()
         };
         match &linear.norm {
@@ -115,6 +124,25 @@ impl Lowering<'_> {
 
     fn matvec(&mut self, mut product: Product, work: &Work, matvec: Matvec) {
         (product.block_tiles, product.depth) = (matvec.block_tiles as u32, matvec.depth as u32);
+        let k = |n: &str, d| crate::knob(&format!("{n}{}", work.class()), crate::knob(n, d)); // TUNE
+        if let Some(before) = self.launches.iter_mut().rfind(|launch| launch.kernel == Kernel::Matvec) {
+            let (tiles, warps) = (work.matrices[0], before.threads as usize / 32);
+            let block_bytes = matvec.block_tiles * tiles.tile_bytes();
+            let warp_bytes = (k("A", 0) * 1024).min(block_bytes) / warps / 16 * 16;
+            let mut earlier: Product = bytemuck::pod_read_unaligned(&before.parameters);
+            earlier.sequel = Sequel {
+                tiles: product.parts[0].tiles,
+                blocks: if warp_bytes == 0 {
+                    0
+                } else {
+                    (tiles.count / matvec.block_tiles).min(2 * self.bound.hardware.multiprocessors) as u32
+                },
+                block_bytes: block_bytes as u32,
+                warp_bytes: warp_bytes as u32,
+                pieces_left: k("E", 1) as u32,
+            };
+            before.parameters = bytemuck::bytes_of(&earlier).to_vec();
+        }
         let blocks = product.deal(work, matvec.block_tiles);
         self.push(
             Launch::new(Kernel::Matvec, [blocks, 1, 1], 32 * matvec.warps, &product)

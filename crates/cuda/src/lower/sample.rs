@@ -8,7 +8,7 @@ use crate::launch::{Kernel, Launch};
 use crate::memory::Address;
 
 const THREADS: usize = 512;
-const SLICE: usize = 8 * THREADS;
+const SLICE: usize = 4 * THREADS;
 const ROUNDS: u32 = 3;
 
 /// The size of the kernels' `Choice`: two words, and a cut and 2,048 bins for each stage.

@@ -49,47 +49,96 @@ pub struct Matvec {
     pub shared_bytes: usize,
 }
 
+/// How matvec's blocks share a multiprocessor, which has registers for sixteen of its warps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sharing {
+    /// Two blocks of eight warps, so that a small product leaves room for the next to load early.
+    Pairs,
+    /// One of eight warps. It claims over half the shared memory, or the card might put two together.
+    Spread,
+    /// One of sixteen warps with deep rings, for products whose time is all in reading.
+    Alone,
+}
+
+impl Sharing {
+    /// Tuned on an H100 with the shapes of Qwen3-0.6B and of Llama-1B and 8B.
+    fn choose(work: &Work, hardware: Hardware) -> Self {
+        let lines: usize = work.matrices.iter().map(|tiles| tiles.count).sum();
+        let bytes: usize = work.matrices.iter().map(|tiles| tiles.count * tiles.tile_bytes()).sum();
+        let (is_float, kilobytes) = (work.matrices[0].is_float(), bytes / hardware.multiprocessors / 1000);
+        match knob(&format!("M{}", work.class()), 0) {
+            1 => return Self::Pairs,
+            2 => return Self::Spread,
+            3 => return Self::Alone,
+            _ => {}
+        } // TUNE
+        match kilobytes {
+            _ if hardware.generation != Generation::Hopper => Self::Alone,
+            90.. if is_float => Self::Alone,
+            _ if is_float || lines >= 6 * hardware.multiprocessors => Self::Pairs,
+            220.. => Self::Alone,
+            60.. => Self::Spread,
+            _ => Self::Pairs,
+        }
+    }
+}
+
 impl Matvec {
     const MOST_WARPS: usize = 16;
-    const FEWEST_WARPS: usize = 8;
-    const MOST_DEPTH: usize = 4;
-    const MOST_TILES: usize = 80;
-    /// On Hopper a block leaves half the shared memory to the next kernel, which can then load early.
-    const HOPPER_BYTES: usize = 112 * 1024;
+    /// Bounds the shared memory that partial sums take.
+    const MOST_LINES: usize = 32;
     /// The kernel's `Extras` for its early rows, and a square for each warp.
     const FIXED_BYTES: usize = 128 * 20 + 4 * Self::MOST_WARPS;
     /// A slab of the token: F16 values, four sums and a scale.
     const SLAB_BYTES: usize = 128 + 16 + 4;
+    const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
 
-    /// One block for each multiprocessor. `None` for several tokens, or one too wide for shared memory.
+    /// `None` for several tokens, or for one that is too wide for shared memory.
     pub fn choose(work: &Work, hardware: Hardware) -> Option<Self> {
         if work.tokens > 1 {
             return None;
         }
-        let wanted = hardware.multiprocessors * knob("B", 1);
-        let block_tiles =
-            (1..Self::MOST_TILES).find(|&tiles| work.blocks(tiles) <= wanted).unwrap_or(Self::MOST_TILES);
+        let sharing = Sharing::choose(work, hardware);
+        let (warps, depth) =
+            if sharing == Sharing::Alone { (Self::MOST_WARPS, 4) } else { (Self::MOST_WARPS / 2, 2) };
+        let depth = knob(&format!("D{}", work.class()), depth); // TUNE
+        let at_once = hardware.multiprocessors * if sharing == Sharing::Pairs { 2 } else { 1 };
+        let most_tiles = Self::MOST_LINES >> usize::from(work.gated);
+        let rounds = work.blocks(most_tiles).div_ceil(at_once);
+        let block_tiles = (1..=most_tiles).find(|&tiles| work.blocks(tiles) <= rounds * at_once)?;
         let lines = block_tiles << usize::from(work.gated);
         let pieces = lines * work.most(|tiles| tiles.pieces().0);
         let piece_bytes =
             if hardware.generation == Generation::Turing { 0 } else { work.most(|tiles| tiles.pieces().1) };
         let token_bytes = Self::SLAB_BYTES * work.slabs().next_multiple_of(CHUNK_SLABS);
-        let fixed = Self::FIXED_BYTES + token_bytes + 4 * TILE_ROWS * (lines + Self::MOST_WARPS);
-        let most = Kernel::Matvec.most_shared_bytes(hardware.generation);
-        [most.min(knob("S", Self::HOPPER_BYTES / 1024) * 1024), most].into_iter().find_map(|budget| {
-            let slots = budget.checked_sub(fixed)?.checked_div(piece_bytes).unwrap_or(usize::MAX);
-            let warps = slots.min(knob("W", 12));
-            let depth =
-                (slots / warps.max(1)).min(pieces.div_ceil(warps.max(1))).min(knob("D", Self::MOST_DEPTH));
-            (warps >= Self::FEWEST_WARPS).then_some(Self {
-                block_tiles,
-                warps,
-                depth,
-                shared_bytes: fixed + warps * depth * piece_bytes,
+        let least = if sharing == Sharing::Spread { Self::OVER_HALF_OF_HOPPER } else { 0 };
+        let choices = [warps, warps / 2].into_iter().flat_map(|warps| {
+            (1..=depth.min(pieces.div_ceil(warps))).rev().map(move |depth| {
+                let own =
+                    Self::FIXED_BYTES + token_bytes + warps * (4 * TILE_ROWS * lines + depth * piece_bytes);
+                Self { block_tiles, warps, depth, shared_bytes: own.max(least) }
             })
-        })
+        });
+        { choices }
+            .find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(hardware.generation))
     }
 }
+
+impl Work {
+    pub fn class(&self) -> char {
+        if self.matrices.len() == 3 {
+            'q'
+        } else if self.gated {
+            'g'
+        } else if self.matrices[0].count > 4000 {
+            'h'
+        } else if self.slabs() * 4 > 2 * self.matrices[0].count {
+            'd'
+        } else {
+            'o'
+        }
+    }
+} // TUNE
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matmul {
@@ -120,7 +169,7 @@ impl Matmul {
         let multiply =
             self.tiles * self.tokens * if hardware.generation == Generation::Hopper { 4 } else { 8 };
         let unpack = 120 + self.tiles * if work.matrices[0].is_float() { 40 } else { 150 };
-        let load = ((weight_bytes + 128 * self.tokens) / 36).max(weight_bytes / runs / 16);
+        let load = ((weight_bytes + 128 * self.tokens) / 44).max(weight_bytes / runs / 16);
         let slab = (multiply / 2 + unpack).max(multiply).max(load);
         let edges = 1500 + sum_bytes / 32 + if splits > 1 { 2000 + splits * sum_bytes / 48 } else { 0 };
         Some(

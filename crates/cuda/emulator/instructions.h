@@ -1,0 +1,114 @@
+// What the functions of kernels/instructions.cuh and kernels/hopper.cuh do, by the PTX manual.
+#pragma once
+
+#include <immintrin.h>
+
+inline void await_inputs() {}
+inline void admit_next_kernel() {}
+inline void prefetch(const void*) {}
+inline void prefetch_run(const void* start, u32 bytes) { (void)((const volatile u8*)start)[bytes - 1]; }
+
+inline u32 pack(float low, float high) { return _cvtss_sh(low, 0) | u32(_cvtss_sh(high, 0)) << 16; }
+inline float2 unpack(u32 pair) { return {_cvtsh_ss(pair), _cvtsh_ss(pair >> 16)}; }
+inline u32 masked_or(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }
+inline float fast_exp2(float x) { return exp2f(x); }
+
+inline u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
+    float2 x = unpack(pair), c = unpack(centre), f = unpack(factors);
+    return pack((x.x - c.x) * f.x + f.y, (x.y - c.y) * f.x + f.y);
+}
+
+inline void finish_copy(const Copy& copy) { *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{}; }
+
+inline void copy_16(void* to, const void* from, bool valid = true) {
+    Copy copy = {to, valid ? from : nullptr, own_copies().groups};
+    if (!HAS_ASYNC_COPY) return finish_copy(copy);
+    memset(to, 0xff, 16);
+    own_copies().unfinished.push_back(copy);
+}
+
+inline void stream_16(void* to, const void* from) { copy_16(to, from); }
+inline void commit_copies() { own_copies().groups++; }
+
+template <int PENDING> void await_copies() {
+    std::erase_if(own_copies().unfinished, [](const Copy& copy) {
+        bool due = own_copies().groups - copy.group > PENDING;
+        if (due) finish_copy(copy);
+        return due;
+    });
+}
+
+// A lane's four inner indices of two rows of a left operand.
+struct Left {
+    __m128 rows[2];
+};
+
+inline __m128 four_halves(u32 low, u32 high) { return _mm_cvtph_ps(_mm_set_epi32(0, 0, high, low)); }
+inline Left left_of(const u32 (&a)[4]) { return {four_halves(a[0], a[2]), four_halves(a[1], a[3])}; }
+
+// Adds to a lane's four sums; `left(t)` and `right(e, t)` give what lane t of a row or column holds.
+template <class L, class R> void add_products(float* c, L left, R right) {
+    for (int i = 0; i < 4; i++) {
+        __m128 sum = {};
+        for (int t = 0; t < 4; t++) sum += left(t).rows[i / 2] * right(i % 2, t);
+        c[i] += (sum[0] + sum[1]) + (sum[2] + sum[3]);
+    }
+}
+
+[[gnu::noinline]] inline void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    struct Both {
+        Left a;
+        __m128 b;
+    };
+    const Both* all = from_all_lanes(Both{left_of(a), four_halves(b0, b1)});
+    u32 lane = lane_id();
+    add_products(
+        c, [&](int t) { return all[lane / 4 * 4 + t].a; },
+        [&](int e, int t) { return all[lane % 4 * 8 + 4 * e + t].b; });
+}
+
+[[gnu::noinline]] inline uint4 load_matrices(const void* row) {
+    const uint4* rows = from_all_lanes(*(const uint4*)row);
+    auto of = [&](int m) { return ((const u32*)(rows + 8 * m))[lane_id()]; };
+    return {of(0), of(1), of(2), of(3)};
+}
+
+inline u32 transposed_pair(const void* matrix) {
+    const u16* column = (const u16*)matrix + lane_id() % 4 * 16 + lane_id() / 4;
+    return column[0] | u32(column[8]) << 16;
+}
+
+[[gnu::noinline]] inline uint4 load_matrices_transposed(const void* row) {
+    const uint4* rows = from_all_lanes(*(const uint4*)row);
+    return {transposed_pair(rows), transposed_pair(rows + 8), transposed_pair(rows + 16), transposed_pair(rows + 24)};
+}
+
+inline u32 transposed(u32 pair) { return transposed_pair(from_all_lanes(pair)); }
+
+// A barrier counts its completed phases.
+inline void create_barrier(u64* barrier) { *barrier = 0; }
+inline void bulk_copy(void* to, const void* from, u32 bytes, u64* barrier) { memcpy(to, from, bytes), ++*barrier; }
+
+inline void await_phase(u64* barrier, u32 parity) {
+    while (*barrier % 2 == parity) yield_to_other_warps();
+}
+
+inline u64 describe_rows(const void* rows) { return ((const u8*)rows - dynamic_shared) / 16; }
+inline void open_products() {}
+inline void commit_products() {}
+inline void await_products() { __syncwarp(); }
+template <class T> void pin(T&) {}
+
+template <int SUMS> [[gnu::noinline]] void group_product(float (&c)[SUMS], const u32 (&a)[4], u64 b) {
+    const Left* all = from_all_lanes(left_of(a));
+    u32 lane = lane_id();
+    for (int n = 0; n < SUMS / 4; n++) {
+        add_products(
+            c + 4 * n, [&](int t) { return all[lane / 4 * 4 + t]; },
+            [&](int e, int t) {
+                auto pair = [&](u64 piece) { return ((const u32*)dynamic_shared)[4 * (piece ^ piece / 8 % 8) + t]; };
+                u64 first = b + 8 * (8 * n + lane % 4 * 2 + e);
+                return four_halves(pair(first), pair(first + 1));
+            });
+    }
+}

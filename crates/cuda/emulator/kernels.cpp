@@ -1,0 +1,6 @@
+// The kernels as C++.
+
+#define EMULATED
+#include "threads.h"
+
+#include "../kernels/all.cu"
