@@ -1,7 +1,6 @@
 //! The `surefoot` command: a thin front on the library, with one file for each command.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, reason = "the commands that use these parts are on their way")]
 
 mod args;
 mod chat;

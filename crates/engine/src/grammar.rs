@@ -67,10 +67,16 @@ impl Grammar {
 }
 
 fn unusable(why: impl Display) -> Error {
-    // The later lines of llguidance's messages quote the whole grammar.
-    let why = why.to_string();
-    let why = why.lines().next().unwrap_or_default();
-    let why = why.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(why, |(_, why)| why);
+    let text = why.to_string();
+    // Of llguidance's later lines, only the verdict on a regular expression is of use to a schema's author.
+    let first = text.lines().next().unwrap_or_default();
+    let first =
+        first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(first, |(_, why)| why);
+    let why = match text.lines().find_map(|line| line.trim().strip_prefix("error: ")) {
+        Some(fault) => format!("a pattern cannot be used: {fault}"),
+        None if first.starts_with("NoExtension") => "no token of this model's leads to a value of it".into(),
+        None => first.into(),
+    };
     Error::new(ErrorKind::Input, "cannot enforce the JSON Schema", why, "Correct the schema, or simplify it.")
 }
 

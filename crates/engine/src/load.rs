@@ -6,7 +6,7 @@ use std::thread;
 
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
 use surefoot_devices::{Opened, Request};
-use surefoot_models::{Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Tokenizer};
+use surefoot_models::{Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Task, Tokenizer};
 
 use crate::clock::Stopwatch;
 use crate::engine::Engine;
@@ -68,7 +68,8 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
-    pub(crate) fn request(&self) -> Result<Request> {
+    /// The device request, or the current one.
+    pub fn request(&self) -> Result<Request> {
         self.device.as_deref().map_or_else(Request::current, str::parse)
     }
 
@@ -166,7 +167,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     };
     let (opened, layout, warnings, engine) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
-        let checkpoint = Checkpoint::open(location)?;
+        let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
@@ -197,6 +198,18 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         warnings,
         opened,
     }))
+}
+
+/// The error for a model that is not made to generate.
+fn other_kind(location: &Location) -> Option<Error> {
+    let task = Task::of(location).ok().filter(|&task| task != Task::Generate)?.name();
+    let what = format!("cannot generate with {}", location.path().display());
+    Some(Error::new(
+        ErrorKind::Model,
+        what,
+        format!("it is made to {task}"),
+        format!("Use `surefoot {task}`."),
+    ))
 }
 
 impl Language {

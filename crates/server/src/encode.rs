@@ -62,8 +62,7 @@ pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
             format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)
         };
         let data: Vec<_> = vectors.values.chunks(vectors.width).enumerate().map(entry).collect();
-        let rest = document(&lease, &vectors.counts).to_string();
-        Ok(body::text("application/json", format!(r#"{{"data":[{}],{}"#, data.join(","), &rest[1..])))
+        Ok(body::json_with_list(&document(&lease, &vectors.counts), "data", &data))
     })
     .await
 }

@@ -22,6 +22,7 @@ enum Route {
     Page(&'static str, &'static str),
     Health,
     Metrics,
+    Devices,
     Models,
     Model,
     Chat,
@@ -38,6 +39,7 @@ const ROUTES: &[(&str, Method, Route)] = &[
     ("/page.js", Method::GET, Route::Page("text/javascript; charset=utf-8", include_str!("../page/page.js"))),
     ("/health", Method::GET, Route::Health),
     ("/metrics", Method::GET, Route::Metrics),
+    ("/devices", Method::GET, Route::Devices),
     ("/v1/models", Method::GET, Route::Models),
     (MODEL_PATH, Method::GET, Route::Model),
     ("/v1/chat/completions", Method::POST, Route::Chat),
@@ -107,6 +109,7 @@ async fn follow(app: &Arc<App>, route: Route, request: Request<Incoming>) -> Res
         Route::Metrics => {
             inspect(app, |app| Ok(body::text("text/plain; version=0.0.4", metrics::text(app)))).await
         }
+        Route::Devices => inspect(app, |app| Ok(body::json(&app.models.inventory()?))).await,
         Route::Models => {
             inspect(app, |app| {
                 let data: Vec<_> = app.models.offers().iter().map(|offer| offer.json()).collect();

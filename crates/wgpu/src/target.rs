@@ -133,12 +133,9 @@ impl Tuning {
                 submission_megaflops: 2_000,
                 ..integrated
             },
-            (DeviceKind::Discrete, NVIDIA) => Self {
-                busy_groups: 256,
-                small_tile: tile([2, 2], [2, 2], 64),
-                splits: 16,
-                ..discrete
-            },
+            (DeviceKind::Discrete, NVIDIA) => {
+                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, ..discrete }
+            }
             (DeviceKind::Discrete, _) => discrete,
             (_, APPLE) => Self {
                 large_tile: tile([2, 2], [4, 4], 32),

@@ -57,6 +57,12 @@ fn a_missing_or_damaged_file_is_named() {
 }
 
 #[test]
+fn an_encoder_is_sent_to_its_own_command() {
+    let model = "../surefoot/tests/library/fixtures/embedding/bert_rerank";
+    surefoot("run", model, &["hi"]).finish().fails(4, &["made to rerank", "`surefoot rerank`"]);
+}
+
+#[test]
 fn a_failure_leaves_the_old_output_and_no_draft() {
     let (model, folder) = (tiny::model("llama_3"), tempfile::tempdir().unwrap());
     let file = folder.path().join("logits.npy");

@@ -145,20 +145,19 @@ impl<C: Choice> Output<C> {
             ended.extend(end.transpose()?.map(|reply| (choice, reply, logprobs)));
         }
         ended.sort_by_key(|&(index, ..)| index);
-        // With log probabilities the document may be many megabytes.
+        // With log probabilities a choice may be many megabytes, and ten times that as a tree of values.
         blocking(move |_| {
-            let mut document = self.head;
             let choices = ended.iter().map(|(index, reply, logprobs)| {
                 self.usage.add(reply, index % self.n == 0);
                 let mut choice = self.choices[*index].whole(reply, logprobs);
                 choice["index"] = json!(index);
-                choice
+                choice.to_string()
             });
-            document["choices"] = choices.collect();
+            let (choices, mut document) = (choices.collect::<Vec<_>>(), self.head);
             document["usage"] = self.usage.json();
             document["timings"] = ended.first().map(|(_, reply, _)| timings(reply)).into();
             self.provenance.into_iter().for_each(|(name, value)| document[name] = value);
-            Ok(body::json(&document))
+            Ok(body::json_with_list(&document, "choices", &choices))
         })
         .await
     }

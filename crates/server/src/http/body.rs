@@ -43,6 +43,13 @@ pub fn json(document: &Value) -> Response {
     text("application/json", document.to_string())
 }
 
+/// The object `document`, which is not empty, and a list by `name` of `items` that are JSON already.
+pub fn json_with_list(document: &Value, name: &str, items: &[String]) -> Response {
+    let mut start = document.to_string();
+    start.pop();
+    text("application/json", format!("{start},\"{name}\":[{}]}}", items.join(",")))
+}
+
 fn malformed(message: String) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message)
 }

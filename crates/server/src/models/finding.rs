@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_models::{Location, Task, catalog};
+use surefoot_models::{Task, catalog};
 
 pub struct Source {
     pub name: String,
@@ -61,18 +61,15 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
         std::path::absolute(folder).map_err(|error| unusable(error.to_string(), "Give its full path."))?;
     let mut sources = vec![];
     for catalog::Entry { path, support, .. } in catalog::in_folder(&top)? {
-        let location =
-            if path.is_dir() { Location::Folder(path.clone()) } else { Location::Gguf(path.clone()) };
-        let task = support.and_then(|_| Task::of(&location).map_err(|error| error.problem().clone()));
         let mut name = path.strip_prefix(&top).unwrap_or(&path).to_owned();
         if !path.is_dir() && name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
         {
             name.set_extension("");
         }
-        match (task, name.to_str().zip(path.to_str())) {
-            (Ok(task), Some((name, path))) => {
+        match (support, name.to_str().zip(path.to_str())) {
+            (Ok(support), Some((name, path))) => {
                 let name = name.replace(std::path::MAIN_SEPARATOR, "/");
-                sources.push(Source { name, path: path.into(), task: Some(task) });
+                sources.push(Source { name, path: path.into(), task: Some(support.task) });
             }
             (Ok(_), None) => tracing::warn!("{} is not offered: its name is not Unicode.", path.display()),
             (Err(problem), _) => tracing::warn!("{} is not offered: {problem}", path.display()),

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use surefoot_core::{Error, ErrorKind};
+use surefoot_devices::{Inventory, inventory_json};
 use surefoot_engine::LoadOptions;
 pub use surefoot_models::Task;
 
@@ -95,6 +96,11 @@ impl Models {
             );
         }
         Ok(Arc::clone(offer))
+    }
+
+    /// The document of `surefoot devices --json`, with the memory that is free now.
+    pub fn inventory(&self) -> Result<serde_json::Value> {
+        Ok(inventory_json(&Inventory::shared()?.remeasured(), &self.options.request()?))
     }
 
     /// Fails once a device has.

@@ -28,6 +28,12 @@ def test_the_list_has_what_the_folder_has(client):
     assert client.models.retrieve("encoders/bert_mean").task == "embed"
 
 
+def test_the_inventory_has_the_device_that_replies(client, address):
+    device = client.completions.create(model="random", prompt="a", max_tokens=1).device["id"]
+    inventory = client.get(f"{address}/devices", cast_to=object)
+    assert [entry["status"] for entry in inventory["devices"] if device in entry["routes"]] == ["ready"]
+
+
 def test_refusals_become_the_clients_own_exceptions(client, address):
     with pytest.raises(openai.AuthenticationError):
         connect(address, "sk-wrong").models.list()

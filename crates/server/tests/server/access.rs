@@ -8,7 +8,7 @@ fn a_key_guards_all_but_the_page_and_health() {
     let server = Running::tiny(|config| config.api_key = Some("sesame".into()));
     let posts =
         ["chat/completions", "completions", "embeddings", "rerank"].map(|path| format!("POST /v1/{path}"));
-    let gets = ["GET /v1/models", "GET /v1/models/a", "GET /metrics"];
+    let gets = ["GET /v1/models", "GET /v1/models/a", "GET /metrics", "GET /devices"];
     for line in posts.iter().map(String::as_str).chain(gets) {
         server.ask(line, &[]).is_refusal(401, "API key");
     }

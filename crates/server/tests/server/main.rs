@@ -3,7 +3,9 @@
 
 mod access;
 mod client;
+mod load;
 mod refusals;
+mod rig;
 #[allow(dead_code, reason = "the library's tests use the rest")]
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;

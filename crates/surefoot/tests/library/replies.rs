@@ -180,6 +180,8 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_name() {
         ("{type: object}", "not JSON"),
         ("[]", "not a JSON object"),
         (r#"{"type": "array", "uniqueItems": true}"#, "uniqueItems"),
+        (r#"{"type": "string", "pattern": "(?=a)b"}"#, "look-around"),
+        (r#"{"type": "integer"}"#, "no token"),
         (r#"{"$ref": "other.json"}"#, "other.json"),
         (r#"{"type": "integer", "minimum": 2, "maximum": 1}"#, "minimum"),
     ] {
