@@ -149,9 +149,12 @@ impl Origin {
 fn agent(proxy: Option<Proxy>, patience: Patience) -> Agent {
     // The caller has stopped waiting long before these end an abandoned exchange's thread.
     let late = Some(2 * patience.answer.max(patience.piece));
+    // ring is far smaller and quicker to build than ureq's default, AWS-LC.
+    let cryptography = std::sync::Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(cryptography);
     Agent::config_builder()
         .proxy(proxy)
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
         .user_agent(concat!("surefoot/", env!("CARGO_PKG_VERSION")))
         .accept_encoding("identity")
         .http_status_as_error(false)
