@@ -59,13 +59,8 @@ impl OutputFile {
         Ok(Self { target, writer: BufWriter::new(file), draft: Some(draft) })
     }
 
-    /// Adds `bytes`. For code that wants [`Write`], there is [`OutputFile::writer`].
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         self.writer.write_all(bytes).map_err(|error| cannot_write(&self.target, &error))
-    }
-
-    pub fn writer(&mut self) -> &mut BufWriter<File> {
-        &mut self.writer
     }
 
     /// Puts the finished file in its place.

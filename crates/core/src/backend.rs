@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{CacheInfo, Error, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
+use crate::array::Arrays;
+use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
 
 /// A weight is uploaded in pieces that start at multiples of this many rows.
 pub const PIECE_ROWS: usize = 256;
@@ -60,7 +62,7 @@ pub struct Memory {
     pub free: u64,
 }
 
-/// A weight or a cache on a device. Clones share it, and the last one to drop frees it.
+/// A weight, a cache or an array on a device. Clones share it, and the last one to drop frees it.
 #[derive(Clone)]
 pub struct Buffer(Arc<dyn Any + Send + Sync>);
 
@@ -133,6 +135,16 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// The bytes that this back end holds on the device now, where it counts them.
+    fn held_bytes(&self) -> Option<u64> {
+        None
+    }
+
+    /// What tensors need. Without it the device runs models, and refuses tensors.
+    fn arrays(&self) -> Option<&dyn Arrays> {
+        None
+    }
+
     /// The fusions that it accepts. It must also run the graph without them.
     fn fusions(&self) -> &[Fusion] {
         &[]
@@ -180,6 +192,27 @@ pub trait Program: Send {
 
     /// Replaces `output` with that of the oldest step that has not been waited for.
     fn wait(&mut self, output: &mut Output) -> Result<()>;
+
+    /// Gives the next step's [`Op::Input`](crate::Op::Input) these `values` of an F32 array.
+    ///
+    /// No step is in flight. The values exist, and fit the plan's limits.
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let _ = (array, values);
+        Err(no_arrays())
+    }
+
+    /// Copies some `values` of the last step's output into an F32 array, from its value `first` on.
+    ///
+    /// No step is in flight. Both ranges exist, and nothing else is using the array.
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let _ = (values, array, first);
+        Err(no_arrays())
+    }
+}
+
+fn no_arrays() -> Error {
+    let why = "its back end does not pass values between arrays and programs";
+    Error::new(ErrorKind::Device, "this device cannot run a model on tensors", why, "Open another device.")
 }
 
 /// Counts the steps that a [`Program`] has started and finished, and holds it to [`STEPS_IN_FLIGHT`].

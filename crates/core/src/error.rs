@@ -23,6 +23,14 @@ pub enum ErrorKind {
     ContextLength,
     /// Sizes that must agree do not.
     Shape,
+    /// A tensor has too many or too few dimensions, or lacks the one that was named.
+    Dimension,
+    /// Number types that must agree do not, or the device lacks one.
+    DType,
+    /// Values cannot be quantized as was asked.
+    Quantization,
+    /// A file of tensors is damaged or unsupported.
+    Serialization,
     /// A result is infinite or not a number.
     NotFinite,
     /// The disk or the network failed.
@@ -74,6 +82,8 @@ impl fmt::Display for Problem {
 pub struct Error {
     kind: ErrorKind,
     problem: Box<Problem>,
+    /// What was expected, and what was found.
+    mismatch: Option<Box<[String; 2]>>,
 }
 
 impl Error {
@@ -89,7 +99,30 @@ impl Error {
 
     /// Gives a problem its class.
     pub fn from_problem(kind: ErrorKind, problem: Problem) -> Self {
-        Self { kind, problem: Box::new(problem) }
+        Self { kind, problem: Box::new(problem), mismatch: None }
+    }
+
+    /// An error whose cause is that `actual` was found in place of `expected`.
+    #[doc(hidden)]
+    pub fn mismatch(
+        kind: ErrorKind,
+        what: impl Into<String>,
+        expected: impl fmt::Display,
+        actual: impl fmt::Display,
+        fix: impl Into<String>,
+    ) -> Self {
+        let mismatch = Some(Box::new([expected.to_string(), actual.to_string()]));
+        Self { mismatch, ..Self::new(kind, what, format!("expected {expected}, found {actual}"), fix) }
+    }
+
+    /// The shape, type, device or range that was needed, if the error is that another was found.
+    pub fn expected(&self) -> Option<&str> {
+        self.mismatch.as_deref().map(|[expected, _]| expected.as_str())
+    }
+
+    /// What was found in place of [`expected`](Self::expected).
+    pub fn actual(&self) -> Option<&str> {
+        self.mismatch.as_deref().map(|[_, actual]| actual.as_str())
     }
 
     /// A fault of Surefoot's own, which no input should be able to cause.

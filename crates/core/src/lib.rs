@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod array;
 mod backend;
 pub mod batch;
 pub mod conformance;

@@ -98,6 +98,14 @@ impl Plan {
         self.slots.of_value[value.0]
     }
 
+    /// The value that [`Op::Input`](crate::Op::Input) writes.
+    pub fn input(&self) -> Result<Value> {
+        let input = self.graph.nodes().first().filter(|node| node.op == crate::Op::Input);
+        input
+            .map(|node| node.outputs[0])
+            .ok_or_else(|| Error::internal("cannot set an input", "there is none"))
+    }
+
     /// The height of `value` in `step`. A node whose values have no rows is skipped.
     pub fn rows(&self, value: Value, step: &Step) -> usize {
         match self.graph.shape(value).rows {

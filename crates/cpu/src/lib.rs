@@ -4,6 +4,7 @@
 //! into tasks for the `pool`, and `program` runs the ops of a plan in order. On one instruction set,
 //! a token's results are the same bits whatever the thread count, and whatever else is in its step.
 
+mod arrays;
 mod kernels;
 mod memory;
 mod ops;
@@ -97,6 +98,18 @@ impl Backend for Cpu {
     fn describe(&self) -> DeviceInfo {
         let kernels = self.processor.kernels.name().to_owned();
         DeviceInfo { id: "cpu".to_owned(), name: processor_name(), kind: DeviceKind::Cpu, kernels }
+    }
+
+    fn peak_bytes(&self) -> Option<u64> {
+        Some(memory::Held::now_and_peak()[1])
+    }
+
+    fn held_bytes(&self) -> Option<u64> {
+        Some(memory::Held::now_and_peak()[0])
+    }
+
+    fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
+        Some(&*self.processor)
     }
 
     fn fusions(&self) -> &[Fusion] {

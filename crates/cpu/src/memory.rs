@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytemuck::Pod;
@@ -71,11 +72,37 @@ pub fn out_of_memory(purpose: &str, bytes: u64) -> Error {
     )
 }
 
+/// Bytes that count as held by this process until the value is dropped, whether committed yet or not.
+#[derive(Default)]
+pub struct Held(u64);
+
+static NOW_AND_PEAK: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+impl Held {
+    pub fn new(bytes: u64) -> Self {
+        NOW_AND_PEAK[1].fetch_max(NOW_AND_PEAK[0].fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        Self(bytes)
+    }
+
+    pub fn now_and_peak() -> [u64; 2] {
+        NOW_AND_PEAK.each_ref().map(|bytes| bytes.load(Relaxed))
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.0 > 0 {
+            NOW_AND_PEAK[0].fetch_sub(self.0, Relaxed);
+        }
+    }
+}
+
 /// Bytes that start on a cache line and belong to this value alone.
 pub struct Block {
     start: NonNull<u8>,
     len: usize,
     owner: Option<Arc<system::Owner>>,
+    held: Held,
 }
 
 // SAFETY: a block owns its bytes as a `Box<[u8]>` does.
@@ -85,15 +112,21 @@ unsafe impl Sync for Block {}
 
 impl Default for Block {
     fn default() -> Self {
-        Self { start: NonNull::<u128>::dangling().cast(), len: 0, owner: None }
+        Self { start: NonNull::<u128>::dangling().cast(), len: 0, owner: None, held: Held::default() }
     }
 }
 
 impl Block {
     pub fn new(purpose: &str, bytes: u64, pages: Pages) -> Result<Self> {
+        let mut block = Self::uncounted(purpose, bytes, pages)?;
+        block.held = Held::new(bytes);
+        Ok(block)
+    }
+
+    fn uncounted(purpose: &str, bytes: u64, pages: Pages) -> Result<Self> {
         let allocated = usize::try_from(bytes).ok().and_then(|len| system::allocate(len, pages));
         let (owner, start) = allocated.ok_or_else(|| out_of_memory(purpose, bytes))?;
-        Ok(Self { start, len: bytes as usize, owner: Some(Arc::new(owner)) })
+        Ok(Self { start, len: bytes as usize, owner: Some(Arc::new(owner)), held: Held::default() })
     }
 
     /// As many whole `T` as it holds.
@@ -133,11 +166,11 @@ impl Arena {
         let (current, rest) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut owner = current.upgrade();
         if owner.is_none() || rest.len < taken {
-            *rest = Block::new(purpose, system::SHARED_BYTES as u64, Pages::Huge)?;
+            *rest = Block::uncounted(purpose, system::SHARED_BYTES as u64, Pages::Huge)?;
             owner = rest.owner.take();
             *current = owner.as_ref().map_or_else(Weak::new, Arc::downgrade);
         }
-        let block = Block { start: rest.start, len, owner };
+        let block = Block { start: rest.start, len, owner, held: Held::new(bytes) };
         // SAFETY: `rest` has at least `taken` bytes, in an allocation that `block` keeps alive.
         rest.start = unsafe { rest.start.add(taken) };
         rest.len -= taken;

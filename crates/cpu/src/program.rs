@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::mem::take;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use surefoot_core::{
-    Activation, Bindings, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan, Program,
-    Result, Rows, STEPS_IN_FLIGHT, Step, Value,
+    Activation, Bindings, Buffer, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan,
+    Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value,
 };
 
 use crate::Processor;
+use crate::arrays::Stored;
 use crate::kernels::{full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
@@ -26,7 +28,7 @@ pub fn check(node: &Node) -> Result<()> {
     match node.op {
         Linear(_) if node.outputs.len() <= MOST_OUTPUTS => Ok(()),
         Embed { .. } | Norm { .. } | Gated { .. } | Rope { .. } | Attention(_) | Activation { .. } => Ok(()),
-        FullAttention(_) | Pool { .. } | Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
+        Input | FullAttention(_) | Pool { .. } | Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
         _ => Err(unknown(&node.op)),
     }
 }
@@ -95,7 +97,7 @@ fn launches(plan: &Plan) -> Vec<Launch> {
             && plan.slot(projected) != plan.slot(outputs[0])
         {
             (last.outputs, last.activation) = (outputs.clone(), Some(activation));
-        } else {
+        } else if *op != Op::Input {
             launches.push(Launch { node, outputs: outputs.clone(), activation: None });
         }
     }
@@ -275,5 +277,16 @@ impl Program for Compiled {
     fn wait(&mut self, output: &mut Output) -> Result<()> {
         std::mem::swap(output, &mut self.outputs[self.in_flight.finish()?]);
         Ok(())
+    }
+
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let input: &mut [f32] = self.slots[self.plan.slot(self.plan.input()?)].as_mut_slice();
+        input[..values.len()].copy_from_slice(&bytemuck::cast_slice(&array.get::<Stored>()?.read())[values]);
+        Ok(())
+    }
+
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let output = self.slots[self.plan.slot(self.plan.graph().output())].as_slice();
+        array.get::<Stored>().map(|array| array.overwrite(first, &output[values]))
     }
 }

@@ -55,16 +55,32 @@ template <class L, class R> void add_products(float* c, L left, R right) {
     }
 }
 
-[[gnu::noinline]] inline void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+inline void add_warp_products(float* c, Left a, __m128 b) {
     struct Both {
         Left a;
         __m128 b;
     };
-    const Both* all = from_all_lanes(Both{left_of(a), four_halves(b0, b1)});
+    const Both* all = from_all_lanes(Both{a, b});
     u32 lane = lane_id();
     add_products(
         c, [&](int t) { return all[lane / 4 * 4 + t].a; },
         [&](int e, int t) { return all[lane % 4 * 8 + 4 * e + t].b; });
+}
+
+[[gnu::noinline]] inline void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    add_warp_products(c, left_of(a), four_halves(b0, b1));
+}
+
+inline float widened(u32 bits) { return __uint_as_float(bits << 16); }
+
+inline u32 pack_bf16(float low, float high) {
+    auto round = [](u32 bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+    return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
+}
+
+[[gnu::noinline]] inline void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    auto four = [](u32 x, u32 y) { return __m128{widened(x), widened(x >> 16), widened(y), widened(y >> 16)}; };
+    add_warp_products(c, {{four(a[0], a[2]), four(a[1], a[3])}}, four(b0, b1));
 }
 
 [[gnu::noinline]] inline uint4 load_matrices(const void* row) {
@@ -94,6 +110,9 @@ inline void await_phase(u64* barrier, u32 parity) {
 }
 
 inline u64 describe_rows(const void* rows) { return ((const u8*)rows - dynamic_shared) / 16; }
+inline u64 describe_panels(const void* panels) { return describe_rows(panels); }
+inline void publish_copies() {}
+inline void await_earlier_products() {}
 inline void open_products() {}
 inline void commit_products() {}
 inline void await_products() { __syncwarp(); }
@@ -110,5 +129,18 @@ template <int SUMS> [[gnu::noinline]] void group_product(float (&c)[SUMS], const
                 u64 first = b + 8 * (8 * n + lane % 4 * 2 + e);
                 return four_halves(pair(first), pair(first + 1));
             });
+    }
+}
+
+template <bool BRAIN, bool TRANSPOSED> [[gnu::noinline]] void shared_product(float (&c)[128], u64 a, u64 b) {
+    auto value = [](u64 start, u32 row, u32 col) {
+        u64 piece = start + 8 * row + col / 8;
+        u32 bits = ((const u16*)dynamic_shared)[8 * (piece ^ piece / 8 % 8) + col % 8];
+        return BRAIN ? widened(bits) : unpack(bits).x;
+    };
+    for (u32 i = 0; i < 128; i++) {
+        u32 row = threadIdx.x / 32 % 4 * 16 + lane_id() / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+        for (u32 k = 0; k < 16; k++)
+            c[i] += value(a, row, k) * (TRANSPOSED ? value(b, col / 64 * 64 + k, col % 64) : value(b, col, k));
     }
 }

@@ -1,5 +1,6 @@
 // Every kernel, as one module. Each takes one struct, which has a twin in the Rust code that launches it.
 
+#include "arrays.cu"
 #include "attention_decode.cu"
 #include "attention_prefill.cu"
 #include "matmul.cu"

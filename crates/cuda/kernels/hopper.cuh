@@ -30,9 +30,19 @@ DEVICE u64 describe_rows(const void* rows) {
     return SWIZZLE_128 | GROUP_STRIDE | UNUSED_STRIDE | (shared_address(rows) & 0x3ffff) / 16;
 }
 
+// Describes a transposed operand: panels of 64 such rows, each row with 64 of its columns.
+DEVICE u64 describe_panels(const void* panels) {
+    constexpr u64 PANEL_STRIDE = u64(8192 / 16) << 16;
+    return (describe_rows(panels) & ~(u64(1) << 16)) | PANEL_STRIDE;
+}
+
+// Lets products see what this thread has copied.
+DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+DEVICE void await_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
 
 // Keeps the compiler from moving work on a register across the asynchronous products that use it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -62,3 +72,19 @@ GROUP_PRODUCT(16, NAMES_8, "{%8,%9,%10,%11}, %12", SUMS_8(0))
 GROUP_PRODUCT(32, NAMES_16, "{%16,%17,%18,%19}, %20", SUMS_16(0))
 GROUP_PRODUCT(64, NAMES_32, "{%32,%33,%34,%35}, %36", SUMS_32(0))
 GROUP_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
+
+#define SHARED_PRODUCT(TYPE)                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." TYPE "." TYPE " {" NAMES_64              \
+                 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"                      \
+                 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"                      \
+                 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"          \
+                 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"      \
+                 "}, %128, %129, 1, 1, 1, 0, %130;"                                                      \
+                 : SUMS_32(0), SUMS_32(32), SUMS_32(64), SUMS_32(96)                                     \
+                 : "l"(a), "l"(b), "n"(int(TRANSPOSED)))
+
+// The same for 256 columns of F16 or BF16, with both operands in shared memory.
+template <bool BRAIN, bool TRANSPOSED> DEVICE void shared_product(float (&c)[128], u64 a, u64 b) {
+    if constexpr (BRAIN) SHARED_PRODUCT("bf16");
+    else SHARED_PRODUCT("f16");
+}

@@ -123,6 +123,20 @@ DEVICE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 pack_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+DEVICE void mma_bf16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+#endif
+
 // Four 8×8 matrices from shared memory; lane 8m + r gives the address of row r of matrix m.
 DEVICE uint4 load_matrices(const void* row) {
     uint4 m;

@@ -8,6 +8,7 @@ use surefoot_core::{
     Plan, Program, Result, WeightInfo,
 };
 
+use crate::arrays::CudaArrays;
 use crate::device::Device;
 use crate::lower::{self, Workspace, cache_bytes};
 use crate::matrix::{Weight, stored_bytes};
@@ -23,12 +24,13 @@ const FUSIONS: [Fusion; 5] =
 
 pub struct Cuda {
     uploader: Uploader,
+    arrays: CudaArrays,
     device: Arc<Device>,
 }
 
 impl Cuda {
-    pub fn new(device: Arc<Device>) -> Self {
-        Self { uploader: Uploader::default(), device }
+    pub fn new(device: Arc<Device>) -> Result<Self> {
+        Ok(Self { uploader: Uploader::default(), arrays: CudaArrays::new(&device)?, device })
     }
 }
 
@@ -38,11 +40,20 @@ impl Backend for Cuda {
     }
 
     fn memory(&self) -> Option<Memory> {
+        self.arrays.rest();
         self.device.memory().ok()
     }
 
     fn peak_bytes(&self) -> Option<u64> {
         Some(self.device.peak_bytes.load(Relaxed))
+    }
+
+    fn held_bytes(&self) -> Option<u64> {
+        Some(self.device.held_bytes.load(Relaxed))
+    }
+
+    fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
+        Some(&self.arrays)
     }
 
     fn fusions(&self) -> &[Fusion] {
@@ -92,6 +103,6 @@ impl Backend for Cuda {
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
         self.check(plan.graph())?;
         self.uploader.rest();
-        Ok(Box::new(Runner::new(&self.device, plan, &bindings)?))
+        Ok(Box::new(Runner::new(&self.device, &self.arrays, plan, &bindings)?))
     }
 }

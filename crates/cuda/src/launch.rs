@@ -13,6 +13,8 @@ pub enum Kernel {
     /// One that has a variant for each padded head size.
     ForHeads(&'static str, usize),
     Matvec,
+    /// A product of F16 or BF16 arrays.
+    HalfProduct(&'static str),
     /// A warp takes `tiles` tiles of weights, and a block `tokens` tokens.
     Matmul {
         tiles: usize,
@@ -25,6 +27,8 @@ impl Kernel {
     pub fn most_shared_bytes(self, generation: Generation) -> usize {
         1024 * match (self, generation) {
             (Self::Plain(_) | Self::ForHeads(..), _) => 0,
+            (Self::HalfProduct(_), Generation::Hopper) => 192,
+            (Self::HalfProduct(_), _) => 96,
             (Self::Matvec, Generation::Turing) => 64,
             (Self::Matmul { .. }, Generation::Turing) => 32,
             (_, Generation::Ampere) => 99,
@@ -37,7 +41,7 @@ impl Kernel {
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Plain(name) => f.write_str(name),
+            Self::Plain(name) | Self::HalfProduct(name) => f.write_str(name),
             Self::ForHeads(name, size) => write!(f, "{name}_{size}"),
             Self::Matvec => f.write_str("matvec"),
             Self::Matmul { tiles, tokens } => write!(f, "matmul_{tiles}x{tokens}"),

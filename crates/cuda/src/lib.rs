@@ -4,6 +4,7 @@
 //! embedded. A plan is lowered to a list of launches for each shape of step, and decode steps are
 //! replayed as graphs.
 
+mod arrays;
 mod backend;
 mod device;
 mod driver;
@@ -28,7 +29,7 @@ pub const OLDEST_DRIVER: i32 = 12000;
 
 /// Opens card number `ordinal` of the driver in `library`. `id` is its name in messages.
 pub fn open(library: &OsStr, ordinal: usize, id: &str) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(backend::Cuda::new(device::Device::open(library, ordinal, id)?)))
+    Ok(Arc::new(backend::Cuda::new(device::Device::open(library, ordinal, id)?)?))
 }
 pub(crate) fn knob(name: &str, default: usize) -> usize {
     std::env::var(format!("K_{name}")).map_or(default, |v| v.parse().unwrap())

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::{
-    Bindings, Buffer, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+    Bindings, Buffer, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step, Value,
 };
 
+use crate::arrays::CudaArrays;
 use crate::device::Device;
 use crate::launch::Launch;
 use crate::lower::{self, Bound, Ports, Workspace, cache_bytes};
@@ -52,12 +54,13 @@ pub struct Runner {
     in_flight: InFlight,
     words: Vec<u32>,
     bound: Bound,
+    arrays: CudaArrays,
     device: Arc<Device>,
     _memory: (Allocation, Bindings),
 }
 
 impl Runner {
-    pub fn new(device: &Arc<Device>, plan: Plan, bindings: &Bindings) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, arrays: &CudaArrays, plan: Plan, bindings: &Bindings) -> Result<Self> {
         let weights: Vec<Arc<Weight>> = bindings.weights.iter().map(Buffer::get).collect::<Result<_>>()?;
         let caches: Vec<Arc<Allocation>> = bindings.caches.iter().map(Buffer::get).collect::<Result<_>>()?;
         let needed =
@@ -83,6 +86,7 @@ impl Runner {
                 hardware: device.hardware,
                 plan,
             },
+            arrays: arrays.clone(),
             device: Arc::clone(device),
             _memory: (memory, bindings.clone()),
         })
@@ -140,6 +144,14 @@ impl Runner {
         }
     }
 
+    /// Where some `values` of a slot start, once nothing is writing it.
+    fn place_of(&self, value: Value, values: &Range<usize>) -> Result<u64> {
+        if values.end > self.bound.plan.slots()[self.bound.plan.slot(value)] {
+            return Err(Error::internal("cannot copy values", "they are past the plan's limits"));
+        }
+        self.stream.finish().map(|()| self.bound.value(value) + 4 * values.start as u64)
+    }
+
     fn read_back(&mut self, step: &Step, place: usize) -> Result<()> {
         let (graph, place) = (self.bound.plan.graph(), &mut self.places[place]);
         let rows = step.wanted().len();
@@ -169,6 +181,20 @@ impl Program for Runner {
         })?;
         self.in_flight.start();
         Ok(())
+    }
+
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let to = self.place_of(self.bound.plan.input()?, &(0..values.len()))?;
+        let from = self.arrays.address(array, 4 * values.end)? + 4 * values.start as u64;
+        // SAFETY: both ranges were checked, and their owners are borrowed.
+        unsafe { self.arrays.copy(to, from, 4 * values.len()) }
+    }
+
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let from = self.place_of(self.bound.plan.graph().output(), &values)?;
+        let to = self.arrays.address(array, 4 * (first + values.len()))? + 4 * first as u64;
+        // SAFETY: both ranges were checked, and their owners are borrowed.
+        unsafe { self.arrays.copy(to, from, 4 * values.len()) }
     }
 
     fn is_ready(&mut self) -> Result<bool> {

@@ -1,7 +1,7 @@
 //! Opens a route's back end and proves it with a computation whose answer is known.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -32,9 +32,29 @@ fn refusal(target: &Target, why: &str, fix: &str) -> Error {
     Error::new(ErrorKind::Device, format!("cannot open {}", target.id), why, fix)
 }
 
+/// Opens a route, or shares the back end that has it open, so that its models and tensors can meet.
+pub(crate) fn native(target: &Target) -> Result<Arc<dyn Backend>> {
+    static OPEN: Mutex<Vec<(Target, Weak<dyn Backend>)>> = Mutex::new(Vec::new());
+    let open = || OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let is_same = |other: &Target| Target { deadline: target.deadline, ..other.clone() } == *target;
+    let find = |list: &[(Target, Weak<dyn Backend>)]| list.iter().find(|it| is_same(&it.0))?.1.upgrade();
+    let known = find(&open());
+    if let Some(known) = known.as_ref().filter(|known| conformance::known_answer(known.as_ref()).is_ok()) {
+        return Ok(Arc::clone(known));
+    }
+    // A driver may hang, so nothing is locked while it opens, and another thread may have been quicker.
+    let (fresh, mut list) = (afresh(target)?, open());
+    if let Some(quicker) = find(&list).filter(|it| known.is_none_or(|lost| !Arc::ptr_eq(it, &lost))) {
+        return Ok(quicker);
+    }
+    list.retain(|(other, _)| !is_same(other));
+    list.push((target.clone(), Arc::downgrade(&fresh)));
+    Ok(fresh)
+}
+
 /// The back ends of this build.
 #[allow(clippy::match_single_binding, reason = "the other arms come with features")]
-pub(crate) fn native(target: &Target) -> Result<Arc<dyn Backend>> {
+fn afresh(target: &Target) -> Result<Arc<dyn Backend>> {
     #[cfg(all(feature = "wgpu", not(target_family = "wasm")))]
     let wgpu = |api| surefoot_wgpu::open(api, target.index, &target.id);
     match target.driver {

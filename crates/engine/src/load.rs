@@ -165,7 +165,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
             Language::load(location, &options.text).inspect(|_| done("the text files are read"))
         })
     };
-    let (opened, layout, warnings, engine) = thread::scope(|scope| {
+    let (opened, layout, warnings, engine, weights) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
@@ -178,10 +178,10 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let backend = opened.backend().as_ref();
         let weights = upload(backend, &layout.graph, &layout.weights, options.upload_threads(), &report)?;
         done("the weights are on the device");
-        let engine = Engine::compile(backend, layout.plan.clone(), weights)?;
+        let engine = Engine::compile(backend, layout.plan.clone(), weights.clone())?;
         done("the program is compiled");
         let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
-        Ok::<_, Error>((opened, layout, warnings, engine))
+        Ok::<_, Error>((opened, layout, warnings, engine, weights))
     })?;
     let language = language.into_inner().unwrap_or_else(|| Language::load(location, &options.text))?;
 
@@ -189,6 +189,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
     Ok(Arc::new(Model {
         engine,
+        forward: crate::Procedure::new(Arc::clone(opened.backend()), layout.graph.clone(), weights),
         language,
         limits: layout.plan.limits().clone(),
         vocabulary: layout.graph.vocabulary(),

@@ -70,6 +70,7 @@ pub enum Prompt<'a> {
 /// once, and their sequences are then computed in the same steps.
 pub struct Model {
     pub(crate) engine: Engine,
+    pub(crate) forward: crate::Procedure,
     pub(crate) language: Option<Language>,
     pub(crate) limits: Limits,
     pub(crate) vocabulary: usize,
@@ -89,6 +90,11 @@ impl Model {
     /// All that loading warned of.
     pub fn warnings(&self) -> &[Problem] {
         &self.warnings
+    }
+
+    /// The same graph and weights, for logits that stay on the device. It has a cache of its own.
+    pub fn forward(&self) -> &crate::Procedure {
+        &self.forward
     }
 
     /// Positions in a sequence.

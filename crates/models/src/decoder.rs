@@ -1,5 +1,7 @@
 //! The one decoder: a [`Spec`] becomes an unfused graph.
 
+use std::ops::Range;
+
 use surefoot_core::{Graph, GraphBuilder, Index, Norm, NormKind, Projection, Result, Rope, Value, WeightId};
 
 use crate::parameter::{Parameter, Part};
@@ -34,6 +36,19 @@ pub(crate) fn build_body(
     Ok((decoder.graph, hidden))
 }
 
+/// The graph of one layer alone, from rows of the residual stream to rows of it.
+pub(crate) fn build_layer(
+    spec: &Spec,
+    context: usize,
+    layer: usize,
+    weights: &mut dyn Declare,
+) -> Result<Graph> {
+    let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
+    let input = decoder.graph.input(spec.hidden)?;
+    let output = decoder.layers(input, layer..layer + 1)?;
+    decoder.graph.finish(output)
+}
+
 struct Decoder<'a> {
     spec: &'a Spec,
     context: usize,
@@ -52,13 +67,18 @@ impl Decoder<'_> {
             let positions = self.graph.embed(table, Index::Position, 1.0)?;
             x = self.graph.add(x, positions)?;
         }
+        x = self.layers(x, 0..spec.layers())?;
+        self.norm(x, Part::OutputNorm)
+    }
 
+    fn layers(&mut self, mut x: Value, layers: Range<usize>) -> Result<Value> {
+        let (spec, last) = (self.spec, layers.end - 1);
         let rope = self.rope(spec.rope.as_ref(), |window| window.is_none() || spec.window_rope.is_none())?;
         let window_rope = self.rope(spec.window_rope.as_ref(), |window| window.is_some())?;
-        for (layer, &window) in spec.windows.iter().enumerate() {
+        for (layer, window) in layers.map(|layer| (layer, spec.windows[layer])) {
             self.layer = Some(layer);
             let mut attended = self.attention(x, window, window.and(window_rope).or(rope))?;
-            if layer + 1 == spec.layers() {
+            if layer == last {
                 // From here on no row reads another, so only the wanted ones are computed.
                 (x, attended) = (self.graph.select(x)?, self.graph.select(attended)?);
             }
@@ -67,9 +87,8 @@ impl Decoder<'_> {
             let update = self.feed_forward(x)?;
             x = self.residual(x, update, Part::PostFeedForwardNorm)?;
         }
-
         self.layer = None;
-        self.norm(x, Part::OutputNorm)
+        Ok(x)
     }
 
     fn attention(&mut self, x: Value, window: Option<usize>, rope: Option<Rope>) -> Result<Value> {

@@ -18,6 +18,7 @@ mod locate;
 mod location;
 mod ollama;
 mod parameter;
+mod parts;
 #[cfg(not(target_family = "wasm"))]
 pub mod quantize;
 mod recipe;
@@ -41,6 +42,7 @@ pub use family::Family;
 pub use generation::GenerationDefaults;
 pub use locate::{Download, Fetch, Need, locate};
 pub use location::Location;
+pub use parts::Needed;
 pub use recipe::{Outline, Recipe};
 pub use rope::{Divisors, Rotary, Scaling};
 pub use spec::{Biases, Spec};

@@ -10,6 +10,8 @@ use surefoot_core::{Error, ErrorKind, Format};
 #[non_exhaustive]
 #[allow(non_camel_case_types, reason = "these are the names that the field uses")]
 pub enum Recipe {
+    /// F32 throughout.
+    F32,
     /// F16 throughout.
     F16,
     /// BF16 throughout.
@@ -42,12 +44,13 @@ const LAYERS_OF_70B: usize = 80;
 
 impl Recipe {
     /// Every recipe.
-    pub const ALL: [Self; 7] =
-        [Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0, Self::Q4_K_M, Self::Q5_K_M, Self::Q6_K];
+    pub const ALL: [Self; 8] =
+        [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0, Self::Q4_K_M, Self::Q5_K_M, Self::Q6_K];
 
     /// Name, main format, GGUF's `general.file_type`.
     const fn facts(self) -> (&'static str, Format, u32) {
         match self {
+            Self::F32 => ("f32", Format::F32, 0),
             Self::F16 => ("f16", Format::F16, 1),
             Self::BF16 => ("bf16", Format::BF16, 32),
             Self::Q8_0 => ("q8_0", Format::Q8_0, 7),
@@ -88,7 +91,7 @@ impl Recipe {
         if name == "position_embd" {
             return Format::F32;
         }
-        if matches!(self, Self::F16 | Self::BF16 | Self::Q8_0) {
+        if matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::Q8_0) {
             return main;
         }
         if name == "output" || name == "token_embd" && model.tied {

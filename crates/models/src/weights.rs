@@ -81,6 +81,14 @@ pub(crate) fn bind_body(
     Ok((graph, binder.contents, hidden))
 }
 
+impl Checkpoint {
+    /// The graph of one of its layers alone, whose weights have the names that they have in the whole.
+    pub fn build_layer(&self, context: usize, layer: usize) -> Result<Graph> {
+        let mut binder = Binder { checkpoint: self, context, quant: None, contents: vec![], tensors: vec![] };
+        decoder::build_layer(self.spec(), context, layer, &mut binder)
+    }
+}
+
 struct Binder<'a> {
     checkpoint: &'a Checkpoint,
     context: usize,

@@ -31,6 +31,14 @@ impl Backend for OpenCl {
         Some(self.0.peak.load(Relaxed))
     }
 
+    fn held_bytes(&self) -> Option<u64> {
+        Some(self.0.held.load(Relaxed))
+    }
+
+    fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
+        Some(self)
+    }
+
     fn fusions(&self) -> &[Fusion] {
         &Fusion::ALL
     }

@@ -19,7 +19,7 @@ pub(crate) struct Gpu {
     /// Bytes allocated now, and the most that there have been.
     pub held: AtomicU64,
     pub peak: AtomicU64,
-    /// For allocating and uploading. Each program runs on a queue of its own.
+    /// For allocating, uploading and arrays. Each program runs on a queue of its own.
     pub queue: Queue,
     binaries: Mutex<HashMap<Source, Binary>>,
     pub context: Context,

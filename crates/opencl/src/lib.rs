@@ -6,6 +6,7 @@
 
 #![deny(unsafe_code)]
 
+mod arrays;
 mod backend;
 mod devices;
 #[allow(unsafe_code, reason = "this is the foreign interface")]

@@ -4,14 +4,16 @@
 //! call for each launch and one read, none of which blocks.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
-    Bindings, Bytes, Dispatch, Error, ErrorKind, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT,
-    Step, WeightInfo,
+    Bindings, Buffer, Bytes, Dispatch, Error, ErrorKind, InFlight, Output, Plan, Program, Result,
+    STEPS_IN_FLIGHT, Step, WeightInfo,
 };
 
+use crate::arrays;
 use crate::driver::{Called, Event, Fault, Kernel, Memory, Queue, Staging};
 use crate::gpu::Gpu;
 use crate::memory::{Allocation, Cache, NEED_LESS, Weight};
@@ -240,6 +242,16 @@ impl Program for OpenClProgram {
         self.enqueue(place, counts).map_err(|fault| self.fail(fault))?;
         self.in_flight.start();
         Ok(())
+    }
+
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let input = self.buffers.scratch(Scratch::Slot(self.plan.slot(self.plan.input()?)));
+        arrays::copy(&self.gpu, &arrays::own(&self.gpu, array)?, values, input, 0)
+    }
+
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let output = self.buffers.scratch(Scratch::Slot(self.plan.slot(self.plan.graph().output())));
+        arrays::copy(&self.gpu, output, values, &arrays::own(&self.gpu, array)?, first)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

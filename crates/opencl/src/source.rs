@@ -44,6 +44,7 @@ pub(crate) enum Source {
     Rows,
     Attention,
     Sample,
+    Arrays,
 }
 
 /// An instance of `matvec.cl`.
@@ -171,6 +172,7 @@ impl Source {
                 text + files!("attention_decode.cl", "attention_prefill.cl")
             }
             Self::Sample => text + files!("sample.cl"),
+            Self::Arrays => text + files!("arrays.cl"),
         }
     }
 

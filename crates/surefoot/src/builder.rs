@@ -61,6 +61,11 @@ impl ModelBuilder {
         self
     }
 
+    /// Converts the matrices to F32, F16 or BF16 while loading. This and [`quant`](Self::quant) replace each other.
+    pub fn dtype(self, dtype: crate::DType) -> Self {
+        self.quant(dtype.name())
+    }
+
     /// Quantizes while loading, to `f16`, `bf16`, `q8_0`, `q4_0`, `q4_k_m`, `q5_k_m` or `q6_k`.
     pub fn quant(mut self, format: impl Into<String>) -> Self {
         self.quant = Some(format.into());
@@ -97,6 +102,10 @@ impl ModelBuilder {
 
     /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
     pub fn load(mut self) -> Result<Model> {
+        if self.quant.as_deref() == Some("f64") {
+            let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");
+            return Err(Error::mismatch(ErrorKind::DType, what, "f32, f16 or bf16", "f64", fix));
+        }
         self.options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
         surefoot_engine::load(unicode(&self.name)?, &self.options).map(Model::new)
     }

@@ -13,6 +13,9 @@
 //! what to do. The library never prints and installs no signal handler: warnings go to `tracing` (or
 //! to `log`, if no subscriber is set) and are also values, in [`Model::warnings`].
 //!
+//! The parts are here too, under the same rule: a [`Device`], [`Tensor`]s on it, [`Quantized`] matrices,
+//! a [`Transformer`] built by hand, [`sample`], and a [`backend`] of one's own.
+//!
 //! # Features
 //!
 //! All are on by default.
@@ -28,22 +31,38 @@
 
 #![forbid(unsafe_code)]
 
+pub mod backend;
 mod builder;
+mod device;
 pub mod devices;
 mod encoders;
+mod kernel;
 mod model;
 mod options;
 mod prompt;
+mod quantized;
 mod reply;
+mod sampler;
+mod tensor;
+mod transformer;
 
 pub use builder::{ModelBuilder, Progress};
+pub use device::Device;
 pub use encoders::{EmbedOptions, Embedder, Embeddings, EncoderBuilder, Ranked, Reranker, Token, TokenCount};
-pub use model::{ActiveDevice, Model};
+pub use kernel::Kernel;
+pub use model::Model;
 pub use options::Options;
 #[cfg(feature = "templates")]
 pub use prompt::Message;
 pub use prompt::Prompt;
+pub use quantized::{Quantized, QuantizedMatrix, Scheme};
 pub use reply::{Reply, Stream};
-pub use surefoot_core::{DeviceKind, Error, ErrorKind, Problem, Result};
+pub use sampler::{Strategy, sample};
+pub use surefoot_core::array::DType;
+pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result};
 pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
 pub use surefoot_engine::FinishReason;
+#[cfg(not(target_family = "wasm"))]
+pub use tensor::save_safetensors;
+pub use tensor::{Conv2d, Element, Operand, Tensor, load_safetensors};
+pub use transformer::{Form, Transformer, TransformerConfig};

@@ -4,7 +4,12 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{DeviceKind, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, Result, Stream};
+use surefoot_engine::{Feed, Procedure};
+
+use crate::{
+    Device, Error, ErrorKind, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, Result, Stream,
+    Tensor,
+};
 
 /// A language model on a device.
 ///
@@ -13,12 +18,12 @@ use crate::{DeviceKind, ModelBuilder, Options, PassedOver, Problem, Prompt, Repl
 #[derive(Clone)]
 pub struct Model {
     inner: Arc<surefoot_engine::Model>,
-    device: ActiveDevice,
+    device: Device,
 }
 
 impl Model {
     pub(crate) fn new(inner: Arc<surefoot_engine::Model>) -> Self {
-        Self { device: ActiveDevice(inner.device().backend().describe()), inner }
+        Self { device: Device::of(inner.device()), inner }
     }
 
     /// Loads a model with the default settings. See [`Model::builder`].
@@ -33,7 +38,7 @@ impl Model {
     }
 
     /// The device that computes all of it.
-    pub fn device(&self) -> &ActiveDevice {
+    pub fn device(&self) -> &Device {
         &self.device
     }
 
@@ -95,6 +100,14 @@ impl Model {
         Ok(rows)
     }
 
+    /// The logits after each token of one or many sequences, as F32 on the model's device.
+    ///
+    /// The shape is `[sequences, longest, vocabulary]`, with zeros after the end of a shorter sequence. The
+    /// first call takes memory for a cache and a step of its own, and keeps it for later ones.
+    pub fn forward(&self, sequences: &[impl AsRef<[u32]>]) -> Result<Tensor> {
+        forward(self.inner.forward(), &self.device, sequences)
+    }
+
     /// The ids that the model is given for a prompt, special tokens included.
     pub fn tokenize<'a>(&self, prompt: impl Into<Prompt<'a>>) -> Result<Vec<u32>> {
         self.inner.encode(prompt.into().for_engine(), None)
@@ -115,34 +128,20 @@ impl fmt::Debug for Model {
     }
 }
 
-/// The device that a [`Model`] runs on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ActiveDevice(pub(crate) surefoot_core::DeviceInfo);
-
-impl ActiveDevice {
-    /// The route by which it is reached: `cpu`, `cuda:0`, `vulkan:1`.
-    pub fn id(&self) -> &str {
-        &self.0.id
+pub(crate) fn forward(
+    procedure: &Procedure,
+    device: &Device,
+    sequences: &[impl AsRef<[u32]>],
+) -> Result<Tensor> {
+    let sequences: Vec<_> = sequences.iter().map(AsRef::as_ref).collect();
+    if sequences.is_empty() || sequences.iter().any(|tokens| tokens.is_empty()) {
+        return Err(Error::mismatch(
+            ErrorKind::Input,
+            "cannot run a sequence",
+            "1 or more tokens",
+            0,
+            "Give some.",
+        ));
     }
-
-    /// The maker's name for it.
-    pub fn name(&self) -> &str {
-        &self.0.name
-    }
-
-    /// Its class.
-    pub fn kind(&self) -> DeviceKind {
-        self.0.kind
-    }
-
-    /// Which kernels run on it, such as `avx2` or `sm_90`.
-    pub fn kernels(&self) -> &str {
-        &self.0.kernels
-    }
-}
-
-impl fmt::Display for ActiveDevice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({}, {})", self.id(), self.name(), self.kernels())
-    }
+    procedure.run(Feed::Tokens(&sequences)).map(|logits| Tensor::new(logits, device))
 }

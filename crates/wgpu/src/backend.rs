@@ -19,9 +19,9 @@ use crate::target::Target;
 /// An open adapter.
 #[derive(Debug)]
 pub struct WgpuBackend {
-    allocator: Arc<Allocator>,
-    pipelines: Arc<Pipelines>,
-    target: Target,
+    pub(crate) allocator: Arc<Allocator>,
+    pub(crate) pipelines: Arc<Pipelines>,
+    pub(crate) target: Target,
 }
 
 impl WgpuBackend {
@@ -83,6 +83,14 @@ impl Backend for WgpuBackend {
 
     fn peak_bytes(&self) -> Option<u64> {
         Some(self.allocator.peak_bytes())
+    }
+
+    fn held_bytes(&self) -> Option<u64> {
+        Some(self.allocator.held_bytes())
+    }
+
+    fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
+        Some(self)
     }
 
     fn fusions(&self) -> &[Fusion] {

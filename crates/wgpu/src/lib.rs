@@ -6,6 +6,7 @@
 #![deny(unsafe_code)]
 
 mod adapters;
+mod arrays;
 mod backend;
 mod disk_cache;
 mod gpu;

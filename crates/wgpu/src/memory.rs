@@ -50,6 +50,10 @@ impl Allocator {
         Arc::new(Self { gpu, held: AtomicU64::new(0), peak: AtomicU64::new(0), staged: Mutex::default() })
     }
 
+    pub fn held_bytes(&self) -> u64 {
+        self.held.load(Relaxed)
+    }
+
     pub fn peak_bytes(&self) -> u64 {
         self.peak.load(Relaxed)
     }
@@ -100,7 +104,7 @@ impl Allocator {
     }
 
     /// Counts staged bytes, and keeps their total bounded by waiting for the batch before the last.
-    fn staged(&self, bytes: u64) -> Result<()> {
+    pub fn staged(&self, bytes: u64) -> Result<()> {
         let mut staged = self.staged.lock().unwrap_or_else(PoisonError::into_inner);
         staged.0 += bytes;
         if staged.0 < STAGED_BYTES {

@@ -1,18 +1,22 @@
 //! A compiled plan. Each step is recorded and submitted while the one before it runs.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::batch::{self, Counts};
-use surefoot_core::{Bindings, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
+use surefoot_core::{
+    Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+};
 
+use crate::arrays;
 use crate::gpu::{Gpu, Submission};
 use crate::memory::{Allocation, Allocator, Cache, Weight};
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::placement::{Parts, require_binding};
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
-use crate::schedule::{Launch, Resource, Schedule, TILE_TOKENS};
+use crate::schedule::{Launch, Resource, Schedule, Span, TILE_TOKENS};
 use crate::target::Target;
 
 /// A launch that some step has needed.
@@ -179,6 +183,16 @@ impl WgpuProgram {
         4 * rows as u64 * graph.shape(graph.output()).width as u64
     }
 
+    /// Copies F32 `values` from one buffer to another, from its value `first` on.
+    fn copy(&self, from: &wgpu::Buffer, values: Range<usize>, to: &wgpu::Buffer, first: usize) -> Result<()> {
+        let [start, first, len] = [values.start, first, values.len()].map(|count| 4 * count as u64);
+        self.gpu().guard("copy a tensor", || {
+            let mut encoder = self.gpu().encoder();
+            encoder.copy_buffer_to_buffer(from, start, to, first, len);
+            self.gpu().submit(encoder).map(drop)
+        })
+    }
+
     fn bind(&self, launch: &Launch, pipeline: &Pipeline) -> Result<wgpu::BindGroup> {
         let mut entries = vec![];
         for (binding, declared) in (0..).zip(&pipeline.buffers) {
@@ -241,13 +255,14 @@ impl WgpuProgram {
         };
         for (readback, &(resource, span)) in flight.values.iter_mut().zip(&self.schedule.output) {
             if step.reads_output() && span.rows(counts) > 0 {
-                readback.copy(&mut encoder, self.buffer(resource), self.output_bytes(span.rows(counts)));
+                readback.copy(&mut encoder, self.buffer(resource), 0, self.output_bytes(span.rows(counts)));
             }
         }
         flight.token_count = if self.plan.graph().samples() { counts.outputs } else { 0 };
         flight.tokens.copy(
             &mut encoder,
             self.buffer(Resource::Sampled),
+            0,
             4 * flight.token_count.max(1) as u64,
         );
         flight.submissions.push(gpu.submit(encoder)?);
@@ -277,6 +292,30 @@ impl Program for WgpuProgram {
         // Part of the step may have run, so no later one could be trusted.
         started.inspect_err(|error| drop(self.gpu().fail(error.problem().why().to_owned())))?;
         self.running.push_back(flight);
+        Ok(())
+    }
+
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let input = self.buffer(Resource::Slot { slot: self.plan.slot(self.plan.input()?), band: 0 });
+        self.copy(&arrays::own(&self.allocator, array)?.buffer, values, input, 0)
+    }
+
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let (array, mut start) = (arrays::own(&self.allocator, array)?, 0);
+        for &(band, span) in &self.schedule.output {
+            let Span::Outputs { band_rows, .. } = span else { continue };
+            let end = start + self.output_bytes(band_rows) as usize / 4;
+            let (from, to) = (values.start.max(start), values.end.min(end));
+            if from < to {
+                self.copy(
+                    self.buffer(band),
+                    from - start..to - start,
+                    &array.buffer,
+                    first + from - values.start,
+                )?;
+            }
+            start = end;
+        }
         Ok(())
     }
 

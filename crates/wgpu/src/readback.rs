@@ -30,9 +30,15 @@ impl Readback {
         self.allocation.buffer.size()
     }
 
-    pub fn copy(&mut self, encoder: &mut wgpu::CommandEncoder, source: &wgpu::Buffer, bytes: u64) {
+    pub fn copy(
+        &mut self,
+        encoder: &mut wgpu::CommandEncoder,
+        source: &wgpu::Buffer,
+        offset: u64,
+        bytes: u64,
+    ) {
         self.bytes = bytes;
-        encoder.copy_buffer_to_buffer(source, 0, &self.allocation.buffer, 0, bytes);
+        encoder.copy_buffer_to_buffer(source, offset, &self.allocation.buffer, 0, bytes);
     }
 
     /// Call it once the copy has been submitted.

@@ -23,11 +23,12 @@ macro_rules! sources {
 }
 
 pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
-    "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill", "cache_write",
-    "embed", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "sample_draw", "sample_rank");
+    "array_product", "array_walk", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
+    "cache_write", "embed", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope",
+    "sample_draw", "sample_rank");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
-    "activation", "batch", "cache", "entry", "finish", "heads", "input", "ranks", "reduce", "tile", "weights");
+    "activation", "arrays", "batch", "cache", "entry", "finish", "heads", "input", "ranks", "reduce", "tile", "weights");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

@@ -4,6 +4,7 @@
 //! A case is a small graph whose input is an embedding of random rows, so the suite needs nothing
 //! but the [`Backend`] trait. Steps are queued as deep as the trait allows.
 
+mod arrays;
 mod attention;
 mod case;
 mod encoders;
@@ -32,6 +33,7 @@ impl Suite {
 
 /// What a run of the suite found.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// How many cases ran.
     pub cases: usize,
@@ -53,7 +55,7 @@ impl fmt::Display for Report {
     }
 }
 
-/// Runs every case.
+/// Runs every case. Those named `array` run if the back end offers [`Backend::arrays`].
 pub fn run(backend: &dyn Backend) -> Report {
     run_matching(backend, "")
 }
@@ -75,6 +77,16 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
         let failures = make().and_then(|case| try_case(&case, backends));
         let failures = failures.unwrap_or_else(|error| vec![error.to_string()]);
         report.failures.extend(failures.iter().map(|failure| format!("{name}: {failure}")));
+    }
+    let offering: Vec<_> =
+        backends.iter().filter_map(|&backend| Some((backend, backend.arrays()?))).collect();
+    for (name, dtype, trial) in arrays::cases().iter().filter(|case| case.0.contains(filter)) {
+        report.cases += usize::from(!offering.is_empty());
+        for &(backend, arrays) in &offering {
+            let failure =
+                arrays::difference(backend, arrays, *dtype, trial).unwrap_or_else(|it| Some(it.to_string()));
+            report.failures.extend(failure.map(|it| format!("{name}: {}: {it}", backend.describe().kernels)));
+        }
     }
     report
 }

@@ -93,6 +93,14 @@ impl GraphBuilder {
         Ok(width)
     }
 
+    /// See [`Op::Input`].
+    pub fn input(&mut self, width: usize) -> Result<Value> {
+        require(self.nodes.is_empty() && (1..=LONGEST_SIDE).contains(&width), "the input", || {
+            format!("it must come first, and its rows of {width} must have 1 to {LONGEST_SIDE} values")
+        })?;
+        Ok(self.push(Op::Input, Shape { rows: Rows::Tokens, width }))
+    }
+
     /// See [`Op::Embed`].
     pub fn embed(&mut self, weight: WeightId, index: Index, scale: f32) -> Result<Value> {
         let &WeightInfo { rows, cols, .. } = self.weight(weight, Role::Matrix)?;

@@ -161,6 +161,9 @@ pub enum Pooling {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's line describes its fields")]
 pub enum Op {
+    /// A row for each token, which [`Program::set_input`](crate::Program::set_input) has written. It
+    /// computes nothing, and is only ever the first node.
+    Input,
     /// The row of the matrix `weight` that `index` names, times `scale`.
     Embed { weight: WeightId, index: Index, scale: f32 },
     /// See [`Norm`].
@@ -195,6 +198,7 @@ impl Op {
     /// A short name for messages and profiles.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Input => "input",
             Self::Embed { .. } => "embed",
             Self::Norm { .. } => "norm",
             Self::Linear(_) => "linear",
@@ -214,7 +218,7 @@ impl Op {
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Embed { .. } => vec![],
+            Self::Input | Self::Embed { .. } => vec![],
             Self::Norm { input, .. }
             | Self::Gated { input, .. }
             | Self::Rope { input, .. }

@@ -28,17 +28,16 @@ pub(super) fn rope(head: &mut [f32], angles: &[f32], pairing: Pairing) {
     }
 }
 
-pub(super) fn activate(activation: Activation, x: f32) -> f32 {
-    let x = f64::from(x);
+pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
     let gate = match activation {
         Activation::Silu => 1.0 / (1.0 + (-x).exp()),
         Activation::GeluTanh => {
             0.5 + 0.5 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x.powi(3))).tanh()
         }
         Activation::GeluErf => 0.5 + 0.5 * erf(x * FRAC_1_SQRT_2),
-        Activation::Tanh => return x.tanh() as f32,
+        Activation::Tanh => return x.tanh(),
     };
-    (x * gate) as f32
+    x * gate
 }
 
 pub(super) fn pool(pooling: Pooling, column: impl ExactSizeIterator<Item = f32>) -> f32 {

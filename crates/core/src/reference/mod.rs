@@ -1,9 +1,11 @@
 //! The plain scalar back end, which defines each op. It accepts no fusion and is slow.
 
+mod arrays;
 mod attention;
 mod math;
 mod sample;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{
@@ -11,7 +13,9 @@ use crate::{
     Linear, Node, Op, Output, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step, Value, WeightId,
     WeightInfo,
 };
+use arrays::Stored;
 use attention::Cache;
+pub(crate) use math::activate;
 
 /// The reference back end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +58,10 @@ impl Backend for Reference {
     fn describe(&self) -> DeviceInfo {
         let (id, name) = ("reference".to_owned(), "the scalar reference".to_owned());
         DeviceInfo { id, name, kind: DeviceKind::Cpu, kernels: "scalar".to_owned() }
+    }
+
+    fn arrays(&self) -> Option<&dyn crate::array::Arrays> {
+        Some(self)
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
@@ -182,7 +190,7 @@ impl Interpreter {
                     attention::attend_fully(step, [op.query, op.key, op.value].map(|x| self.values(x)), op);
             }
             Op::Activation { input, activation } => {
-                output.extend(self.values(input).iter().map(|&x| math::activate(activation, x)));
+                output.extend(self.values(input).iter().map(|&x| activate(activation, x.into()) as f32));
             }
             Op::Add(a, b) => output = pairwise(a, b, |a, b| a + b),
             Op::Multiply(a, b) => output = pairwise(a, b, |a, b| a * b),
@@ -197,7 +205,7 @@ impl Interpreter {
                     output.extend((0..self.plan.graph().shape(input).width).map(column));
                 }
             }
-            Op::Gated { .. } | Op::Sample(_) => return Err(fused(op)),
+            Op::Input | Op::Gated { .. } | Op::Sample(_) => return Err(fused(op)),
         }
         Ok(output)
     }
@@ -213,7 +221,7 @@ impl Program for Interpreter {
                 let rows = self.rows(logits).zip(step.wanted());
                 output.tokens = rows.map(|(logits, wanted)| sample::sample(logits, wanted, step)).collect();
                 self.sampled[..output.tokens.len()].copy_from_slice(&output.tokens);
-            } else {
+            } else if *op != Op::Input {
                 self.slots[self.plan.slot(outputs[0])] = self.compute(op, step)?;
             }
         }
@@ -231,6 +239,19 @@ impl Program for Interpreter {
 
     fn wait(&mut self, output: &mut Output) -> Result<()> {
         *output = std::mem::take(&mut self.outputs[self.in_flight.finish()?]);
+        Ok(())
+    }
+
+    fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
+        let values =
+            bytemuck::pod_collect_to_vec(&lock(&array.get::<Stored>()?.0)[4 * values.start..4 * values.end]);
+        self.slots[self.plan.slot(self.plan.input()?)] = values;
+        Ok(())
+    }
+
+    fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
+        let bytes = bytemuck::cast_slice(&self.values(self.plan.graph().output())[values]);
+        lock(&array.get::<Stored>()?.0)[4 * first..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
     }
 }

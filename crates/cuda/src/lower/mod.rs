@@ -46,7 +46,7 @@ pub fn objection(graph: &Graph, op: &Op) -> Option<String> {
         Op::Attention(attention) => attention::objection(graph.cache(attention.cache).head_dim),
         Op::FullAttention(attention) => attention::objection(attention.head_dim),
         Op::Embed { .. } | Op::Norm { .. } | Op::Linear(_) | Op::Gated { .. } | Op::Rope { .. } => None,
-        Op::Activation { .. } | Op::Add(..) | Op::Multiply(..) => None,
+        Op::Input | Op::Activation { .. } | Op::Add(..) | Op::Multiply(..) => None,
         Op::Select(_) | Op::Pool { .. } | Op::Sample(_) => None,
         _ => Some("it has no kernel for this op".to_owned()),
     }
@@ -125,7 +125,7 @@ impl Lowering<'_> {
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Sample(logits) => self.sample(logits, ports.tokens),
-            // `objection` has refused the graph.
+            // An input is there already, and `objection` has refused any other op.
             _ => {}
         }
     }

@@ -149,7 +149,10 @@ impl Origin {
 fn agent(proxy: Option<Proxy>, patience: Patience) -> Agent {
     // The caller has stopped waiting long before these end an abandoned exchange's thread.
     let late = Some(2 * patience.answer.max(patience.piece));
-    // ring is far smaller and quicker to build than ureq's default, AWS-LC.
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is far easier to build than AWS-LC"
+    )]
     let cryptography = std::sync::Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(cryptography);
     Agent::config_builder()

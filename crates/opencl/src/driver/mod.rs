@@ -193,6 +193,11 @@ impl Kernel {
         self.set(index, &word)
     }
 
+    /// Sets a vector or a struct.
+    pub fn set_plain(&mut self, index: usize, value: &impl bytemuck::Pod) -> Called<()> {
+        self.set(index, value)
+    }
+
     /// Sets a pointer, which may be null.
     pub fn set_memory(&mut self, index: usize, memory: Option<&Arc<Memory>>) -> Called<()> {
         self.set(index, &memory.map_or(null_mut(), |memory| memory.owned.raw))?;

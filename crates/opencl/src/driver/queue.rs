@@ -86,6 +86,14 @@ impl Queue {
         check("clEnqueueWriteBuffer", status)
     }
 
+    /// Fills `bytes` from the start of `memory`, once everything queued so far has run.
+    pub fn read(&self, memory: &Memory, bytes: &mut [u8]) -> Called<()> {
+        let (queue, buffer, to) = (self.owned.raw, memory.owned.raw, bytes.as_mut_ptr());
+        // SAFETY: the call blocks until it has written the bytes, and refuses a range outside the buffer.
+        let status = unsafe { (self.api.read)(queue, buffer, 1, 0, bytes.len(), to, 0, null(), null_mut()) };
+        check("clEnqueueReadBuffer", status)
+    }
+
     /// An event that follows everything queued so far.
     pub fn mark(&self) -> Called<Event> {
         // SAFETY: the queue is alive, and the list of events is empty.

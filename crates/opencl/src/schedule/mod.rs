@@ -140,7 +140,8 @@ pub(crate) fn check(id: &str, graph: &Graph) -> Result<()> {
             Op::Attention(attention) if graph.cache(attention.cache).head_dim > LONGEST_HEAD => {
                 format!("its kernels take heads of up to {LONGEST_HEAD}")
             }
-            Op::Embed { .. }
+            Op::Input
+            | Op::Embed { .. }
             | Op::Norm { .. }
             | Op::Linear(_)
             | Op::Gated { .. }
@@ -194,7 +195,7 @@ impl<'a> Schedule<'a> {
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Sample(logits) => self.sample(logits),
-            // `check` refuses the rest before anything is compiled.
+            // An input is there already, and `check` refuses the rest before anything is compiled.
             _ => {}
         }
     }

@@ -13,7 +13,7 @@ use surefoot_engine::{Encoder, Input};
 pub use self::builder::EncoderBuilder;
 pub use self::options::EmbedOptions;
 pub use self::results::{Embeddings, Ranked, Token, TokenCount};
-use crate::{ActiveDevice, PassedOver, Problem, Result};
+use crate::{Device, PassedOver, Problem, Result};
 
 macro_rules! encoder {
     ($(#[$doc:meta])* $name:ident, $task:ident) => {
@@ -24,14 +24,14 @@ macro_rules! encoder {
         #[derive(Clone)]
         pub struct $name {
             inner: Arc<Encoder>,
-            device: ActiveDevice,
+            device: Device,
         }
 
         impl EncoderBuilder<$name> {
             /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
             pub fn load(self) -> Result<$name> {
                 let inner = Arc::new(self.load_for(surefoot_models::Task::$task)?);
-                Ok($name { device: ActiveDevice(inner.device().backend().describe()), inner })
+                Ok($name { device: Device::of(inner.device()), inner })
             }
         }
 
@@ -56,7 +56,7 @@ macro_rules! encoder {
             }
 
             /// The device that computes all of it.
-            pub fn device(&self) -> &ActiveDevice {
+            pub fn device(&self) -> &Device {
                 &self.device
             }
 

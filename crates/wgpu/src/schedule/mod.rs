@@ -12,6 +12,7 @@ use std::ops::RangeInclusive;
 use surefoot_core::batch::Counts;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
 
+pub(crate) use self::rows::activation_name;
 use crate::placement::{Parts, require_binding};
 use crate::shader::{Defines, Shader};
 use crate::target::Target;
@@ -189,7 +190,8 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
         match node.op {
             Op::Attention(ref op) => attention::check(target, graph.cache(op.cache).head_dim)?,
             Op::FullAttention(ref op) => attention::check(target, op.head_dim)?,
-            Op::Embed { .. }
+            Op::Input
+            | Op::Embed { .. }
             | Op::Norm { .. }
             | Op::Linear(_)
             | Op::Gated { .. }
@@ -280,6 +282,7 @@ impl<'a> Lowering<'a> {
     fn lower(&mut self, node: &Node, span: Span) -> Result<()> {
         let outputs = &node.outputs;
         match node.op {
+            Op::Input => _ = self.value(outputs[0], span),
             Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
             Op::Norm { input, norm } => self.norm(input, norm, outputs[0], span),
             Op::Linear(ref linear) => self.linear(linear, outputs, span)?,

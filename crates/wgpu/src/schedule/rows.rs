@@ -12,7 +12,7 @@ use crate::shader::Definition;
 const MOST_SLICES: usize = 256;
 
 /// What `activation.wgsl` calls it.
-pub(super) fn activation_name(activation: Activation) -> &'static str {
+pub(crate) fn activation_name(activation: Activation) -> &'static str {
     match activation {
         Activation::Silu => "SILU",
         Activation::GeluTanh => "GELU_TANH",

@@ -34,7 +34,8 @@ fn designs() -> Vec<Design> {
 
 /// Each distinct shader that some design needs on `target`, with its kernel's name.
 fn sources(target: &Target) -> Vec<(&'static str, Source)> {
-    let mut shaders = vec![];
+    let mut shaders =
+        ["array_walk", "array_product"].map(|it| crate::arrays::shader(it, Activation::Silu)).to_vec();
     for design in designs() {
         let graph = design.graph().unwrap();
         for fusions in [&Fusion::ALL[..], &[]] {

@@ -1,0 +1,134 @@
+//! Products of arrays, by the kernel that multiplies a model's F32 weights.
+//!
+//! A task is some columns of one result. It lays those columns of the right operand out as panels, and
+//! runs blocks of rows of the left one past them.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use surefoot_core::array::{DType, Product};
+use surefoot_core::{Format, Result};
+
+use super::{Source, Stored};
+use crate::Processor;
+use crate::kernels::Inputs;
+use crate::memory::{Block, Disjoint, Pages, carve};
+use crate::simd::{LANES, Line};
+
+/// The panels of a task, and the rows of a block, which together stay in a small L2.
+const PANELS: usize = 8;
+const BLOCK_ROWS: usize = 48;
+/// Smaller scratch memory is not worth the clearing of a huge page.
+const HUGE_SCRATCH: u64 = 256 << 10;
+
+/// One matrix: its memory, and its offset and the strides of its rows and columns.
+type Matrix<'a> = (Source<'a>, [usize; 3]);
+
+struct Task<'a> {
+    left: Matrix<'a>,
+    right: Matrix<'a>,
+    rows: Range<usize>,
+    cols: Range<usize>,
+    inner: usize,
+}
+
+impl Task<'_> {
+    fn singles(&self, processor: &Processor, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
+        let (&Self { left: (left, a), right: (right, b), inner, .. }, width) = (self, self.cols.len());
+        let count = width.div_ceil(LANES);
+        let panels = carve::<f32>(&mut scratch, count * inner * LANES);
+        let mut line = [0.0; PANELS * LANES];
+        for at in 0..inner {
+            right.gather(b[0] + at * b[1] + self.cols.start * b[2], b[2], &mut line[..width]);
+            for (panel, lanes) in line.chunks(LANES).take(count).enumerate() {
+                panels[(panel * inner + at) * LANES..][..LANES].copy_from_slice(lanes);
+            }
+        }
+        let sums = carve::<Line>(&mut scratch, PANELS * BLOCK_ROWS);
+        let copied = carve::<f32>(&mut scratch, BLOCK_ROWS.min(self.rows.len()) * inner);
+        for first in self.rows.clone().step_by(BLOCK_ROWS) {
+            let (rows, start) = (BLOCK_ROWS.min(self.rows.end - first), a[0] + first * a[1]);
+            let block: &[u32] = if left.1 == DType::F32 && a[1..] == [inner, 1] {
+                &cast_slice(left.0)[start..][..rows * inner]
+            } else {
+                for (row, values) in copied.chunks_mut(inner).take(rows).enumerate() {
+                    left.gather(start + row * a[1], a[2], values);
+                }
+                cast_slice(copied)
+            };
+            let inputs = Inputs { rows, cols: inner, tokens: 0..rows, forms: [block; 4] };
+            processor.kernels.multiply(
+                Format::F32,
+                cast_slice(panels),
+                &inputs,
+                &mut sums[..count * rows],
+                &mut [],
+            );
+            for row in 0..rows {
+                for (panel, lanes) in line.chunks_mut(LANES).take(count).enumerate() {
+                    lanes.copy_from_slice(cast_slice(&sums[panel * rows + row..][..1]));
+                }
+                write(first + row, cast_slice(&line[..width]));
+            }
+        }
+    }
+
+    /// Plain loops, which the compiler makes vector code of.
+    fn doubles(&self, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
+        let (&Self { left: (left, a), right: (right, b), inner, .. }, width) = (self, self.cols.len());
+        let (columns, values) =
+            (carve::<f64>(&mut scratch, inner * width), carve::<f64>(&mut scratch, inner));
+        for (at, line) in columns.chunks_mut(width).enumerate() {
+            right.gather(b[0] + at * b[1] + self.cols.start * b[2], b[2], line);
+        }
+        for row in self.rows.clone() {
+            let mut sums = [0.0; PANELS * LANES];
+            left.gather(a[0] + row * a[1], a[2], values);
+            for (value, line) in values.iter().zip(columns.chunks(width)) {
+                sums.iter_mut().zip(line).for_each(|(sum, factor)| *sum += value * factor);
+            }
+            write(row, cast_slice(&sums[..width]));
+        }
+    }
+}
+
+pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Result<()> {
+    let ([pairs, rows, inner, cols], [left, right]) = (product.size(), product.operands());
+    let (dtype, stored) = (left.dtype(), [left.buffer().get::<Stored>()?, right.buffer().get()?]);
+    let (memory, size) = (stored.each_ref().map(|stored| stored.read()), dtype.wide().bytes());
+    let width = cols.next_multiple_of(LANES).min(PANELS * LANES);
+    let strips = cols.div_ceil(width);
+    // Rows are shared out only as far as is needed to keep every thread busy.
+    let height = rows.div_ceil((2 * processor.threads).div_ceil(pairs * strips)).next_multiple_of(BLOCK_ROWS);
+    let (bands, lines) = (rows.div_ceil(height), width + BLOCK_ROWS.min(rows));
+    let tasks = pairs * bands * strips;
+    let bytes =
+        (inner as u64 * lines as u64 * size as u64) + (size_of::<Line>() * (PANELS * BLOCK_ROWS + 2)) as u64;
+    let pages = if bytes < HUGE_SCRATCH { Pages::Small } else { Pages::Huge };
+    let scratch =
+        (0..processor.threads).map(|_| Block::new("a product of tensors", bytes, pages).map(Mutex::new));
+    let (scratch, output) =
+        (scratch.collect::<Result<Vec<_>>>()?, Disjoint::new(cast_slice_mut::<_, u8>(output)));
+    processor.pool.lock().unwrap_or_else(PoisonError::into_inner).run(tasks, &|task, thread| {
+        let (pair, row, col) = (task / strips / bands, task / strips % bands * height, task % strips * width);
+        let [a, b] = product.matrices(pair);
+        let task = Task {
+            left: (Source(&memory[0], dtype), a),
+            right: (Source(&memory[1], dtype), b),
+            rows: row..rows.min(row + height),
+            cols: col..cols.min(col + width),
+            inner,
+        };
+        let write = |row: usize, bytes: &[u8]| {
+            let start = ((pair * rows + row) * cols + col) * size;
+            // SAFETY: tasks differ in their matrix, their rows or their columns.
+            unsafe { output.part(start..start + bytes.len()) }.copy_from_slice(bytes);
+        };
+        let mut scratch = scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
+        match dtype {
+            DType::F64 => task.doubles(scratch.as_mut_slice(), write),
+            _ => task.singles(processor, scratch.as_mut_slice(), write),
+        }
+    })
+}

@@ -1,0 +1,159 @@
+//! Walks, a run of the last axis at a time: gather the operands, combine them, round and store.
+
+use std::sync::PoisonError;
+
+use bytemuck::cast_slice_mut;
+use half::{bf16, f16};
+use surefoot_core::Result;
+use surefoot_core::array::{DType, Function, Line, Operand, Walk};
+
+use super::{Real, Source, Stored};
+use crate::Processor;
+use crate::memory::Disjoint;
+
+/// The most values in a run, so that its operands stay in L1.
+const RUN: usize = 512;
+/// Values read by one task.
+const TASK_VALUES: usize = 16 << 10;
+/// The partial results of a fold that has no neighbours to share vectors with.
+const FOLD_LANES: usize = 32;
+
+enum Reader<'a> {
+    Stored(Source<'a>, &'a Line),
+    Constant(f64),
+}
+
+struct Walker<'a> {
+    processor: &'a Processor,
+    walk: &'a Walk,
+    readers: [Reader<'a>; 2],
+}
+
+fn last_stride(line: &Line) -> i64 {
+    line.strides.last().copied().unwrap_or_default()
+}
+
+fn combine<T: Real>(function: Function, a: &mut [T], b: &[T]) {
+    fn each<T: Copy>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
+        a.iter_mut().zip(b).for_each(|(a, &b)| *a = function(*a, b));
+    }
+    let by_definition = |function: Function| move |a: T, b: T| T::of(function.of(a.into(), b.into()));
+    match function {
+        Function::Copy => {}
+        Function::Add => each(a, b, T::add),
+        Function::Subtract => each(a, b, T::sub),
+        Function::Multiply => each(a, b, T::mul),
+        Function::Divide => each(a, b, T::div),
+        Function::Maximum => each(a, b, by_definition(Function::Maximum)),
+        _ => each(a, b, by_definition(function)),
+    }
+}
+
+fn store<T: Real>(dtype: DType, run: &[T], bytes: &mut [u8]) {
+    fn each<T: Real, const N: usize>(run: &[T], bytes: &mut [u8], round: impl Fn(f64) -> [u8; N]) {
+        bytes.as_chunks_mut().0.iter_mut().zip(run).for_each(|(to, &value)| *to = round(value.into()));
+    }
+    match dtype {
+        DType::F16 => each(run, bytes, |value| f16::from_f32(value as f32).to_le_bytes()),
+        DType::BF16 => each(run, bytes, |value| bf16::from_f32(value as f32).to_le_bytes()),
+        DType::F64 => each(run, bytes, f64::to_le_bytes),
+        _ => each(run, bytes, |value| (value as f32).to_le_bytes()),
+    }
+}
+
+impl Walker<'_> {
+    /// An operand's values for the results from `index` on.
+    fn read<T: Real>(&self, which: usize, index: usize, run: &mut [T]) {
+        match self.readers[which] {
+            Reader::Stored(source, line) => {
+                source.gather(line.at(self.walk.sides(), index) as usize, last_stride(line) as usize, run);
+            }
+            Reader::Constant(value) => run.fill(T::of(value)),
+        }
+    }
+
+    fn fold<T: Real>(&self, (len, stride): (usize, usize), index: usize, a: &mut [T], b: &mut [T]) {
+        let Reader::Stored(source, line) = self.readers[0] else { return };
+        let function = self.walk.function();
+        let (first, apart) = (line.at(self.walk.sides(), index) as usize, last_stride(line) as usize);
+        if apart < stride && a.len() > 1 {
+            source.gather(first, apart, a);
+            for at in 1..len {
+                source.gather(first + at * stride, apart, &mut b[..a.len()]);
+                combine(function, a, b);
+            }
+            return;
+        }
+        let (lanes, more) = b.split_at_mut(len.min(FOLD_LANES));
+        for (result, first) in a.iter_mut().zip((0..).map(|at| first + at * apart)) {
+            source.gather(first, stride, lanes);
+            for at in (FOLD_LANES..len).step_by(FOLD_LANES) {
+                let more = &mut more[..FOLD_LANES.min(len - at)];
+                source.gather(first + at * stride, stride, more);
+                combine(function, lanes, more);
+            }
+            *result = T::of(lanes[1..].iter().fold(lanes[0].into(), |all, &it| function.of(all, it.into())));
+        }
+    }
+
+    /// Computes the results from `index` on that `bytes` has room for.
+    fn fill<T: Real>(&self, mut index: usize, mut bytes: &mut [u8]) {
+        let (walk, size) = (self.walk, self.walk.dtype().bytes());
+        let (width, mut a, mut b) =
+            (walk.sides()[walk.sides().len() - 1], [T::zeroed(); RUN], [T::zeroed(); RUN]);
+        while !bytes.is_empty() {
+            let mut run = &mut a[..RUN.min(width - index % width).min(bytes.len() / size)];
+            match (walk.function(), walk.fold()) {
+                (_, Some(fold)) => self.fold(fold, index, run, &mut b),
+                (Function::Choose, _) => {
+                    let (test, step) = (walk.test().at(walk.sides(), index), last_stride(walk.test()));
+                    let alike =
+                        (0..run.len() as i64).take_while(|at| (test + at * step < 0) == (test < 0)).count();
+                    run = &mut run[..alike];
+                    self.read(usize::from(test >= 0), index, run);
+                }
+                (Function::Activate(activation), _) if size_of::<T>() == size_of::<f32>() => {
+                    let input = &mut b[..run.len()];
+                    self.read(0, index, input);
+                    self.processor.kernels.activate(activation, cast_slice_mut(input), cast_slice_mut(run));
+                }
+                (function, _) => {
+                    self.read(0, index, run);
+                    self.read(1, index, &mut b[..run.len()]);
+                    combine(function, run, &b);
+                }
+            }
+            store(walk.dtype(), run, bytes);
+            (index, bytes) = (index + run.len(), &mut bytes[run.len() * size..]);
+        }
+    }
+}
+
+pub fn run(processor: &Processor, walk: &Walk, output: &mut [u64]) -> Result<()> {
+    let mut stored = [None, None];
+    for (place, operand) in stored.iter_mut().zip(walk.operands()) {
+        if let Operand::Stored(buffer, ..) = operand {
+            *place = Some(buffer.get::<Stored>()?);
+        }
+    }
+    let memory = stored.each_ref().map(|stored| stored.as_deref().map(Stored::read));
+    let readers = [0, 1].map(|which| match (&walk.operands()[which], &memory[which]) {
+        (Operand::Stored(_, dtype, line), Some(words)) => Reader::Stored(Source(words, *dtype), line),
+        (Operand::Constant(value), _) => Reader::Constant(*value),
+        _ => Reader::Constant(f64::NAN),
+    });
+    let is_double = |reader: &Reader| matches!(reader, Reader::Stored(Source(_, DType::F64), _));
+    // Long sums lose too much in single precision.
+    let doubles = walk.dtype() == DType::F64 || walk.fold().is_some() || readers.iter().any(is_double);
+    let (walker, output) =
+        (Walker { processor, walk, readers }, Disjoint::new(cast_slice_mut::<_, u8>(output)));
+    let (each, size) =
+        ((TASK_VALUES / walk.fold().map_or(1, |(len, _)| len)).max(FOLD_LANES), walk.dtype().bytes());
+    let mut pool = processor.pool.lock().unwrap_or_else(PoisonError::into_inner);
+    pool.run(walk.count().div_ceil(each), &|task, _| {
+        let first = task * each;
+        // SAFETY: each task runs once, and takes its own range.
+        let bytes = unsafe { output.part(first * size..walk.count().min(first + each) * size) };
+        if doubles { walker.fill::<f64>(first, bytes) } else { walker.fill::<f32>(first, bytes) }
+    })
+}

@@ -1,0 +1,148 @@
+//! Arrays on the device. Each is one buffer, so a binding's limit is also theirs.
+
+use std::sync::Arc;
+
+use surefoot_core::array::{Arrays, DType, Description, Function, Operand, Product, Walk};
+use surefoot_core::{Activation, Buffer, Error, Result};
+
+use crate::backend::WgpuBackend;
+use crate::memory::{Allocation, Allocator};
+use crate::placement::require_binding;
+use crate::readback::Readback;
+use crate::schedule::activation_name;
+use crate::shader::{Defines, Shader};
+
+const THREADS: usize = 128;
+
+/// The most bytes that are staged at once.
+const PIECE_BYTES: usize = 16 << 20;
+
+pub(crate) fn shader(kernel: &'static str, activation: Activation) -> Shader {
+    let defines = Defines::default().with("THREADS", THREADS).with("WRAP", 0);
+    Shader { kernel, defines: defines.with(activation_name(activation), true) }
+}
+
+/// An array's memory, if it is this device's.
+pub(crate) fn own(allocator: &Arc<Allocator>, array: &Buffer) -> Result<Arc<Allocation>> {
+    let allocation = Some(array.get::<Allocation>()?).filter(|it| it.belongs_to(allocator));
+    allocation.ok_or_else(|| Error::internal("cannot use an array", "it is another device's"))
+}
+
+impl WgpuBackend {
+    fn allocate(&self, bytes: u64) -> Result<Allocation> {
+        let what = || format!("{} cannot hold a tensor", self.allocator.gpu.info.id);
+        require_binding(&self.target, bytes, what, "it", "Work on it in parts.")?;
+        self.allocator.require("hold a tensor", bytes)?;
+        self.allocator.storage("hold a tensor", bytes)
+    }
+
+    /// Runs `groups` workgroups, `at_once` in each submission.
+    fn launch(
+        &self,
+        shader: &Shader,
+        (mut description, groups, at_once): (Description, usize, usize),
+        inputs: [Option<&Buffer>; 2],
+        output: Allocation,
+    ) -> Result<Buffer> {
+        let (gpu, doing) = (&self.allocator.gpu, "compute a tensor");
+        let pipeline = self.pipelines.get(gpu, &[shader])?.remove(0);
+        let work = self.allocator.storage(doing, size_of::<Description>() as u64)?;
+        let [a, b] = inputs.map(|input| input.map(|input| own(&self.allocator, input)).transpose());
+        let (a, b) = (a?, b?);
+        // A constant reads nothing, but something must be bound in its place.
+        let buffers = [&work, a.as_deref().unwrap_or(&work), b.as_deref().unwrap_or(&work), &output];
+        let entries: Vec<_> = (0..)
+            .zip(buffers)
+            .map(|(binding, it)| wgpu::BindGroupEntry { binding, resource: it.buffer.as_entire_binding() })
+            .collect();
+        let at_once = at_once.clamp(1, self.target.grid);
+        gpu.guard(doing, || {
+            let descriptor =
+                wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+            let bound = gpu.device.create_bind_group(&descriptor);
+            for first in (0..groups).step_by(at_once) {
+                description.first_group = first as u32;
+                gpu.write(&work.buffer, 0, bytemuck::bytes_of(&description));
+                let mut encoder = gpu.encoder();
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                pass.set_pipeline(&pipeline.compute);
+                pass.set_bind_group(0, &bound, &[]);
+                pass.dispatch_workgroups(at_once.min(groups - first) as u32, 1, 1);
+                drop(pass);
+                gpu.submit(encoder)?;
+            }
+            // Dropped arrays keep their memory until their work has run, so the queue must not grow for ever.
+            self.allocator.staged(output.buffer.size().max(1 << 16))
+        })?;
+        Ok(Buffer::new(output))
+    }
+
+    /// Starts to bring `bytes` of an array to the host.
+    fn request(&self, array: &Buffer, offset: usize, bytes: usize) -> Result<(Readback, u64)> {
+        let (gpu, array, bytes) =
+            (&self.allocator.gpu, own(&self.allocator, array)?, bytes.next_multiple_of(4) as u64);
+        let mut readback = Readback::new(&self.allocator, bytes)?;
+        let submission = gpu.guard("read a tensor", || {
+            let mut encoder = gpu.encoder();
+            readback.copy(&mut encoder, &array.buffer, offset as u64, bytes);
+            gpu.submit(encoder).inspect(|_| readback.request())
+        })?;
+        Ok((readback, submission))
+    }
+}
+
+impl Arrays for WgpuBackend {
+    fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
+        let (gpu, array) = (&self.allocator.gpu, self.allocate(bytes.len() as u64)?);
+        for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
+            let (words, rest) = piece.split_at(piece.len() / 4 * 4);
+            gpu.guard("receive a tensor", || {
+                gpu.write(&array.buffer, offset, words);
+                if !rest.is_empty() {
+                    gpu.write(&array.buffer, offset + words.len() as u64, &[rest, &[0; 4]].concat()[..4]);
+                }
+                self.allocator.staged(piece.len() as u64)
+            })?;
+        }
+        Ok(Buffer::new(array))
+    }
+
+    fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        let (gpu, mut taken) = (&self.allocator.gpu, vec![]);
+        for (piece, offset) in bytes.chunks_mut(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
+            let (mut readback, submission) = self.request(array, offset, piece.len())?;
+            taken.clear();
+            gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;
+            piece.copy_from_slice(&taken[..piece.len()]);
+        }
+        Ok(())
+    }
+
+    fn walk(&self, walk: &Walk) -> Result<Buffer> {
+        let activation = if let Function::Activate(it) = walk.function() { it } else { Activation::Silu };
+        let inputs = walk
+            .operands()
+            .each_ref()
+            .map(|it| if let Operand::Stored(it, ..) = it { Some(it) } else { None });
+        let bytes = walk.count() as u64 * walk.dtype().bytes() as u64;
+        let work = (Description::of_walk(walk), bytes.div_ceil(4 * THREADS as u64) as usize, usize::MAX);
+        self.launch(&shader("array_walk", activation), work, inputs, self.allocate(bytes)?)
+    }
+
+    fn product(&self, product: &Product) -> Result<(Buffer, DType)> {
+        let ((description, tiles), [pairs, rows, inner, cols]) =
+            (Description::of_product(product), product.size());
+        let megaflops = (2 * Description::TILE.pow(2) as u64 * inner as u64).div_ceil(1_000_000);
+        // This kernel is several times slower than the ones that the budget was chosen for.
+        let work =
+            (description, tiles, (self.target.tuning.submission_megaflops as u64 / 4 / megaflops) as usize);
+        let output = self.allocate(4 * (pairs * rows * cols) as u64)?;
+        let inputs = product.operands().each_ref().map(|array| Some(array.buffer()));
+        Ok((self.launch(&shader("array_product", Activation::Silu), work, inputs, output)?, DType::F32))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let gpu = &self.allocator.gpu;
+        gpu.guard("finish its work", || gpu.poll(Some(gpu.submit(gpu.encoder())?)))
+    }
+}
