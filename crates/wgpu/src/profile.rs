@@ -65,7 +65,7 @@ impl Stopwatch {
                 launch(&mut encoder.begin_compute_pass(&descriptor), first + i as usize);
             }
             encoder.resolve_query_set(&self.queries, 0..2 * launches, &self.resolved.buffer, 0);
-            self.readback.copy(&mut encoder, &self.resolved.buffer, 16 * u64::from(launches));
+            self.readback.copy(&mut encoder, &self.resolved.buffer, 0, 16 * u64::from(launches));
             let submission = gpu.submit(encoder)?;
             self.readback.request();
             self.readback.take(gpu, submission, &mut ticks)?;
