@@ -19,14 +19,18 @@ pub struct Doctor {
 
     #[command(flatten)]
     json: JsonArg,
+
+    #[arg(skip)]
+    pub more_checks: Vec<Check>,
 }
 
 impl Doctor {
     pub fn run(self) -> Result<()> {
         let named = self.device.as_deref().map(str::parse::<Request>).transpose()?;
         let request = named.clone().map_or_else(Request::current, Ok)?;
-        let diagnosis = surefoot_devices::diagnose(named.as_ref())?;
+        let mut diagnosis = surefoot_devices::diagnose(named.as_ref())?;
         let verdict = diagnosis.verdict(&request);
+        diagnosis.checks.extend(self.more_checks);
         if self.json.json {
             json::print(&document(&diagnosis, &request, &verdict))?;
         } else {

@@ -1,0 +1,64 @@
+"""Knows every compute device in the machine, runs transformer models on the best, and never falls back silently.
+
+Warnings go to the logger `surefoot`. Importing this starts no driver and imports neither NumPy nor PyTorch.
+"""
+
+from . import _native, _probe
+from ._devices import (
+    Accelerator,
+    DeviceManager,
+    cuda_available,
+    get_accelerator,
+    metal_available,
+)
+from ._info import Backend, Device, DeviceInfo, DeviceType
+from ._model import Model, Ranked, Reply, Settings, Stream, load
+from ._tensor import Tensor
+from .errors import (
+    ContextLengthError,
+    DeviceError,
+    DTypeError,
+    InputError,
+    ModelError,
+    NotFiniteError,
+    OutOfMemoryError,
+    Problem,
+    ShapeError,
+    SurefootError,
+    TransferError,
+    UsageError,
+)
+
+__version__: str = _native.VERSION
+__all__ = [
+    "Accelerator",
+    "Backend",
+    "ContextLengthError",
+    "DTypeError",
+    "Device",
+    "DeviceError",
+    "DeviceInfo",
+    "DeviceManager",
+    "DeviceType",
+    "InputError",
+    "Model",
+    "ModelError",
+    "NotFiniteError",
+    "OutOfMemoryError",
+    "Problem",
+    "Ranked",
+    "Reply",
+    "Settings",
+    "ShapeError",
+    "Stream",
+    "SurefootError",
+    "Tensor",
+    "TransferError",
+    "UsageError",
+    "cuda_available",
+    "get_accelerator",
+    "load",
+    "metal_available",
+]
+
+_probe.isolate()

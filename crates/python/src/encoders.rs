@@ -1,0 +1,98 @@
+//! Models that embed and rank.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use surefoot::{EmbedOptions, TokenCount};
+
+use crate::calls::interruptible;
+use crate::devices::Device;
+use crate::loading::given;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Settings {
+    prompt_name: Option<String>,
+    prompt: Option<String>,
+    dimensions: Option<usize>,
+    truncate: bool,
+    normalize: bool,
+}
+
+impl Settings {
+    fn options(self) -> (EmbedOptions, Arc<AtomicBool>) {
+        let cancel = Arc::default();
+        let options = EmbedOptions::new()
+            .truncate(self.truncate)
+            .normalize(self.normalize)
+            .cancel_flag(Arc::clone(&cancel));
+        (
+            given!(options, prompt_name: self.prompt_name, prompt: self.prompt, dimensions: self.dimensions),
+            cancel,
+        )
+    }
+}
+
+fn cut(counts: impl Iterator<Item = TokenCount>) -> usize {
+    counts.filter(|count| count.dropped() > 0).count()
+}
+
+#[pyclass(frozen, module = "surefoot._native")]
+pub struct Embedder(pub surefoot::Embedder);
+
+#[pymethods]
+impl Embedder {
+    fn device(&self) -> Device {
+        Device(self.0.device().clone())
+    }
+
+    /// The vectors as F32, their length, and how many texts were cut.
+    fn embed<'py>(
+        &self,
+        py: Python<'py>,
+        texts: Vec<String>,
+        settings: Settings,
+    ) -> PyResult<(Bound<'py, PyByteArray>, usize, usize)> {
+        let (options, cancel) = settings.options();
+        let vectors = interruptible(py, &cancel, || self.0.embed(&texts, &options))?;
+        let bytes = PyByteArray::new_with(py, 4 * vectors.as_flat().len(), |bytes| {
+            bytes
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(vectors.as_flat())
+                .for_each(|(to, value)| *to = value.to_ne_bytes());
+            Ok(())
+        })?;
+        Ok((bytes, vectors.dimensions(), cut(vectors.token_counts())))
+    }
+}
+
+#[pyclass(frozen, module = "surefoot._native")]
+pub struct Reranker(pub surefoot::Reranker);
+
+/// A text's index, its score and its logit.
+type Ranked = (usize, f32, f32);
+
+#[pymethods]
+impl Reranker {
+    fn device(&self) -> Device {
+        Device(self.0.device().clone())
+    }
+
+    /// The best first, and how many texts were cut.
+    fn rerank(
+        &self,
+        py: Python<'_>,
+        query: &str,
+        texts: Vec<String>,
+        settings: Settings,
+    ) -> PyResult<(Vec<Ranked>, usize)> {
+        let (options, cancel) = settings.options();
+        let ranked = interruptible(py, &cancel, || self.0.rerank(query, &texts, &options))?;
+        let results = ranked.iter().map(|it| (it.index(), it.score(), it.logit())).collect();
+        Ok((results, cut(ranked.iter().map(surefoot::Ranked::token_count))))
+    }
+}
