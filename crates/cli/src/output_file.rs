@@ -63,6 +63,11 @@ impl OutputFile {
         self.writer.write_all(bytes).map_err(|error| cannot_write(&self.target, &error))
     }
 
+    #[cfg(feature = "parquet")]
+    pub fn writer(&mut self) -> &mut BufWriter<File> {
+        &mut self.writer
+    }
+
     /// Puts the finished file in its place.
     pub fn commit(mut self) -> Result<()> {
         let finished = self.writer.flush().and_then(|()| match self.draft.take() {
