@@ -47,9 +47,31 @@ jobs:
           path: dist/*
           if-no-files-found: error
 
+  wheel:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: PyO3/maturin-action@v1
+        with:
+          args: --release --out dist
+          manylinux: "2_28"
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.10"
+      - run: pip install dist/*.whl && surefoot doctor --device cpu
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: dist/*
+          if-no-files-found: error
+
   attach:
     if: github.event_name == 'release'
-    needs: test
+    needs: [test, wheel]
     runs-on: ubuntu-latest
     permissions:
       contents: write
@@ -57,7 +79,7 @@ jobs:
       - uses: actions/download-artifact@v5
         with:
           merge-multiple: true
-      - name: Attach the binaries to the release
+      - name: Attach the binaries and the wheels to the release
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}

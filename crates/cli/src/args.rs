@@ -31,7 +31,7 @@ pub struct ModelArgs {
     /// A Hugging Face id (owner/name, owner/name:Q4_K_M), a folder, a .gguf or .safetensors file, or ollama:NAME:TAG
     pub model: String,
 
-    /// Quantize while loading: f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
+    /// Quantize while loading: f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long, value_name = "FORMAT")]
     pub quant: Option<Recipe>,
 

@@ -6,7 +6,6 @@
 inline void await_inputs() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
-inline void prefetch_run(const void* start, u32 bytes) { (void)((const volatile u8*)start)[bytes - 1]; }
 
 inline u32 pack(float low, float high) { return _cvtss_sh(low, 0) | u32(_cvtss_sh(high, 0)) << 16; }
 inline float2 unpack(u32 pair) { return {_cvtsh_ss(pair), _cvtsh_ss(pair >> 16)}; }

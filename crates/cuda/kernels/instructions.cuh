@@ -61,13 +61,6 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
-// Only a hint, so cards without the instruction go without.
-DEVICE void prefetch_run(const void* start, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 // Starts copying 16 bytes to shared memory, or zeroes them unless `valid`.
 DEVICE void copy_16(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800

@@ -165,7 +165,6 @@ DEVICE void stream(const Lines& lines, const Token& token, float* partial, u8* r
         Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(at.line) + at.piece * BYTES);
         __syncwarp();
         fetch(depth < count);
-        if (count == lines.p.sequel.pieces_left) lines.p.sequel.warm(warp);
         own.multiply(token, at.piece, sums);
         u32 line = at.line;
         at.advance(lines, warps);

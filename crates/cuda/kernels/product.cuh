@@ -27,24 +27,9 @@ struct Finish {
     DEVICE float of(float sum, float token_scale) const { return sum * scale * token_scale + bias; }
 };
 
-// Where the next product's blocks start to read. A block that is about to end asks for those bytes, which
-// keeps the bus busy while one kernel gives way to the next.
-struct Sequel {
-    const u8* tiles;
-    u32 blocks, block_bytes, warp_bytes;
-    u32 pieces_left;  // When a warp asks.
-
-    DEVICE void warm(u32 warp) const {
-        ROLLED for (u32 block = blockIdx.x; block < blocks && lane_id() == 0; block += gridDim.x) {
-            prefetch_run(tiles + u64(block) * block_bytes + warp * warp_bytes, warp_bytes);
-        }
-    }
-};
-
 // Up to three matrices times one input. With an activation, the first two are a gate and its partner.
 struct Product {
     Part parts[3];
-    Sequel sequel;
     const float *input, *gain, *residual;  // With a gain, the input gets an RMS norm.
     u8* halves;                            // matmul: the input as `prepare_tokens` leaves it.
     float* token_scales;

@@ -116,9 +116,6 @@ impl Image {
 
     /// A cubin, or PTX that ends in a zero.
     pub(crate) fn code(&self) -> Result<Vec<u8>> {
-        if let Ok(path) = env::var("K_CUBIN") {
-            return Ok(fs::read(path).unwrap());
-        } // TUNE
         match env::var_os(SOURCES_VARIABLE) {
             Some(sources) => nvrtc::compile(sources.as_ref(), self),
             None => self.embedded(),

@@ -31,6 +31,3 @@ pub const OLDEST_DRIVER: i32 = 12000;
 pub fn open(library: &OsStr, ordinal: usize, id: &str) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(backend::Cuda::new(device::Device::open(library, ordinal, id)?)?))
 }
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |v| v.parse().unwrap())
-} // TUNE

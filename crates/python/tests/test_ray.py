@@ -20,8 +20,12 @@ ROWS = 6000
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster():
+def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        # Without this file Ray asks the clouds' metadata services where it is, even with its statistics off.
+        home = tmp_path_factory.mktemp("home")
+        (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         node = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}

@@ -19,7 +19,7 @@ pub struct Quantize {
     /// A Hugging Face id, a folder, a GGUF or safetensors file, or ollama:NAME:TAG
     model: PathBuf,
 
-    /// f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
+    /// f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long, value_name = "FORMAT")]
     to: Recipe,
 

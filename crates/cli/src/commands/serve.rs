@@ -68,7 +68,7 @@ pub struct Serve {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// Quantize while loading: f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
+    /// Quantize while loading: f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long, value_name = "FORMAT")]
     quant: Option<Recipe>,
 

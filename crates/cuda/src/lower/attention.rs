@@ -127,13 +127,13 @@ impl Lowering<'_> {
         let launch =
             |name, grid, threads| Launch::new(Kernel::ForHeads(name, size), grid, threads, &attention);
         if shape.has_longer || attention.causal == 0 {
-            self.push(launch("store_heads", [shape.tokens, 3, 1], 32 * heads.min(crate::knob("SW", 8))));
+            self.push(launch("store_heads", [shape.tokens, 3, 1], 32 * heads.min(8)));
             self.push(launch("attend_spans", [shape.spans * heads, 1, 1], 128));
         }
         if shape.has_single && attention.causal == 1 {
             let groups = kv_heads * (heads / kv_heads).div_ceil(BLOCK_HEADS);
-            let splits = (crate::knob("AB", 1) * bound.hardware.multiprocessors / (shape.spans * groups))
-                .clamp(1, crate::knob("AS", MOST_SPLITS));
+            let splits = (bound.hardware.multiprocessors / (shape.spans * groups))
+                .clamp(1, MOST_SPLITS);
             self.push(launch(
                 "attend_token",
                 [shape.spans, groups, splits],

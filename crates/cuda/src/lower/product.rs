@@ -24,19 +24,8 @@ struct Part {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Sequel {
-    tiles: Address,
-    blocks: u32,
-    block_bytes: u32,
-    warp_bytes: u32,
-    pieces_left: u32,
-}
-
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
 struct Product {
     parts: [Part; 3],
-    sequel: Sequel,
     input: Address,
     gain: Address,
     residual: Address,
@@ -124,25 +113,6 @@ impl Lowering<'_> {
 
     fn matvec(&mut self, mut product: Product, work: &Work, matvec: Matvec) {
         (product.block_tiles, product.depth) = (matvec.block_tiles as u32, matvec.depth as u32);
-        let k = |n: &str, d| crate::knob(&format!("{n}{}", work.class()), crate::knob(n, d)); // TUNE
-        if let Some(before) = self.launches.iter_mut().rfind(|launch| launch.kernel == Kernel::Matvec) {
-            let (tiles, warps) = (work.matrices[0], before.threads as usize / 32);
-            let block_bytes = matvec.block_tiles * tiles.tile_bytes();
-            let warp_bytes = (k("A", 0) * 1024).min(block_bytes) / warps / 16 * 16;
-            let mut earlier: Product = bytemuck::pod_read_unaligned(&before.parameters);
-            earlier.sequel = Sequel {
-                tiles: product.parts[0].tiles,
-                blocks: if warp_bytes == 0 {
-                    0
-                } else {
-                    (tiles.count / matvec.block_tiles).min(2 * self.bound.hardware.multiprocessors) as u32
-                },
-                block_bytes: block_bytes as u32,
-                warp_bytes: warp_bytes as u32,
-                pieces_left: k("E", 1) as u32,
-            };
-            before.parameters = bytemuck::bytes_of(&earlier).to_vec();
-        }
         let blocks = product.deal(work, matvec.block_tiles);
         self.push(
             Launch::new(Kernel::Matvec, [blocks, 1, 1], 32 * matvec.warps, &product)
@@ -158,7 +128,7 @@ impl Lowering<'_> {
         self.push(Launch::new(
             Kernel::Plain("prepare_tokens"),
             [work.tokens, 1, 1],
-            threads_for(4 * slabs).min(crate::knob("PT", 512)),
+            threads_for(4 * slabs).min(512),
             &product,
         ));
         let kernel = Kernel::Matmul { tiles: matmul.tiles, tokens: matmul.tokens };

@@ -2,7 +2,6 @@
 
 use crate::device::Hardware;
 use crate::images::Generation;
-use crate::knob;
 use crate::launch::Kernel;
 use crate::matrix::{CHUNK_SLABS, TILE_ROWS, Tiles};
 
@@ -66,12 +65,6 @@ impl Sharing {
         let lines: usize = work.matrices.iter().map(|tiles| tiles.count).sum();
         let bytes: usize = work.matrices.iter().map(|tiles| tiles.count * tiles.tile_bytes()).sum();
         let (is_float, kilobytes) = (work.matrices[0].is_float(), bytes / hardware.multiprocessors / 1000);
-        match knob(&format!("M{}", work.class()), 0) {
-            1 => return Self::Pairs,
-            2 => return Self::Spread,
-            3 => return Self::Alone,
-            _ => {}
-        } // TUNE
         match kilobytes {
             _ if hardware.generation != Generation::Hopper => Self::Alone,
             90.. if is_float => Self::Alone,
@@ -101,7 +94,6 @@ impl Matvec {
         let sharing = Sharing::choose(work, hardware);
         let (warps, depth) =
             if sharing == Sharing::Alone { (Self::MOST_WARPS, 4) } else { (Self::MOST_WARPS / 2, 2) };
-        let depth = knob(&format!("D{}", work.class()), depth); // TUNE
         let at_once = hardware.multiprocessors * if sharing == Sharing::Pairs { 2 } else { 1 };
         let most_tiles = Self::MOST_LINES >> usize::from(work.gated);
         let rounds = work.blocks(most_tiles).div_ceil(at_once);
@@ -123,22 +115,6 @@ impl Matvec {
             .find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(hardware.generation))
     }
 }
-
-impl Work {
-    pub fn class(&self) -> char {
-        if self.matrices.len() == 3 {
-            'q'
-        } else if self.gated {
-            'g'
-        } else if self.matrices[0].count > 4000 {
-            'h'
-        } else if self.slabs() * 4 > 2 * self.matrices[0].count {
-            'd'
-        } else {
-            'o'
-        }
-    }
-} // TUNE
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matmul {
@@ -192,16 +168,6 @@ impl Matmul {
                 }
             }
         }
-        if knob("MT", 0) > 0 {
-            let c = Self {
-                tiles: if work.gated { 2 } else { knob("MT", 0) },
-                tokens: knob("MN", 128),
-                split_slabs: chunks.div_ceil(knob("MS", 1)) * CHUNK_SLABS,
-            };
-            if c.cost(work, hardware).is_some() {
-                return c;
-            }
-        } // TUNE
         best.1
     }
 }
