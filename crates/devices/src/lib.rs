@@ -9,6 +9,8 @@
 #![cfg_attr(target_family = "wasm", allow(dead_code, reason = "a browser has no drivers to probe"))]
 
 mod assemble;
+#[cfg(target_family = "wasm")]
+mod browser;
 mod cache;
 mod card;
 mod cgroup;
@@ -35,6 +37,8 @@ mod survey;
 #[cfg(all(test, target_os = "linux", feature = "cuda", feature = "opencl", feature = "wgpu"))]
 mod tests;
 
+#[cfg(target_family = "wasm")]
+pub use browser::select_in_browser;
 pub use device::{DeviceInfo, Status};
 pub use doctor::{Check, Diagnosis, DriverState, diagnose};
 pub use host::{default_threads, host_memory};

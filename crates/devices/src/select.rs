@@ -43,6 +43,17 @@ pub struct Opened {
 }
 
 impl Opened {
+    /// The open CPU, or `webgpu` in its place, with what failed before either.
+    #[cfg(target_family = "wasm")]
+    pub(crate) fn in_browser(mut self, webgpu: Option<Arc<dyn Backend>>, failures: Vec<Error>) -> Self {
+        if let Some(backend) = webgpu {
+            (self.device, self.backend) = (crate::registry::device(&backend), backend);
+        }
+        self.rest.failures.extend(failures.into_iter().map(|error| ("webgpu".to_owned(), error)));
+        self.rest.warn();
+        self
+    }
+
     /// The back end.
     pub fn backend(&self) -> &Arc<dyn Backend> {
         &self.backend

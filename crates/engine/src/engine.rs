@@ -4,7 +4,9 @@
 //! serves everyone's requests; the others sleep until that step is complete. The scheduler is not
 //! locked while the device works, so submitting and cancelling never wait for a step.
 
+use std::pin::pin;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
 
 use surefoot_core::{Backend, Bindings, Buffer, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
 
@@ -29,6 +31,14 @@ struct State {
 pub fn create_caches(backend: &dyn Backend, plan: &Plan) -> Result<Vec<Buffer>> {
     let caches = plan.graph().caches().iter();
     caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table])).collect()
+}
+
+/// Runs work that was written for a browser too, whose pauses here end at once.
+pub fn without_pauses<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    match pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(Error::internal("cannot run a step", "it paused")),
+    }
 }
 
 /// A program with its scheduler.
@@ -105,18 +115,29 @@ impl Engine {
         tokens: &[u32],
         from: usize,
         chunk: usize,
+        each: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        without_pauses(self.score_with_pauses(tokens, (from, chunk), each, async || Ok(())))
+    }
+
+    /// The same, with a `pause` before each step. An error from that stops the work.
+    pub async fn score_with_pauses(
+        &self,
+        tokens: &[u32],
+        (from, chunk): (usize, usize),
         mut each: impl FnMut(&[f32]) -> Result<()>,
+        pause: impl AsyncFn() -> Result<()>,
     ) -> Result<()> {
         let task = Task::Score { from, chunk: chunk.max(1) };
         let id = self.submit(Request { tokens: tokens.to_vec(), adapter: None, task })?;
-        let mut drain = || loop {
+        let mut drain = async || loop {
             match self.poll(id) {
                 Some(Event::Rows(rows)) => each(&rows)?,
                 Some(Event::End(end)) => return end.map(drop),
-                Some(Event::Token(_) | Event::Scored(_)) | None => self.advance(&[id]),
+                Some(Event::Token(_) | Event::Scored(_)) | None => pause().await.map(|()| self.advance(&[id]))?,
             }
         };
-        let result = drain();
+        let result = drain().await;
         self.release(id);
         result
     }
@@ -166,6 +187,10 @@ impl Runner {
             }
             self.program.run(&self.step)?;
             in_flight += 1;
+        }
+        // A browser cannot wait, so its caller comes back later.
+        if cfg!(target_family = "wasm") && in_flight > 0 && !self.program.is_ready()? {
+            return Ok(false);
         }
         if in_flight > 0 {
             self.program.wait(&mut self.output)?;

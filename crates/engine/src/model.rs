@@ -225,6 +225,17 @@ impl Model {
         self.engine.score(tokens, from, chunk, each)
     }
 
+    /// The logits after every token, for a caller that must `pause` between steps.
+    pub async fn logits_with_pauses(&self, tokens: &[u32], chunk: usize, pause: impl AsyncFn() -> Result<()>) -> Result<Vec<f32>> {
+        let mut logits = vec![];
+        let keep = |rows: &[f32]| {
+            logits.try_reserve(rows.len()).map(|()| logits.extend(rows)).map_err(|error| {
+                Error::new(ErrorKind::OutOfMemory, "cannot hold the logits", error.to_string(), "Give fewer tokens.")
+            })
+        };
+        self.engine.score_with_pauses(tokens, (0, chunk), keep, pause).await.map(|()| logits)
+    }
+
     /// Gives `each` the log probability of every token but the first, with the `top` likeliest in its place.
     pub fn logprobs(
         &self,

@@ -7,6 +7,7 @@ pub mod catalog;
 mod checkpoint;
 mod config;
 mod decoder;
+mod disk;
 mod embedding;
 mod export;
 mod family;
@@ -36,6 +37,8 @@ mod view;
 mod weights;
 
 pub use checkpoint::Checkpoint;
+#[cfg(target_family = "wasm")]
+pub use disk::mounted::mount;
 pub use embedding::{Conventions, Embedding, Files, Pooling, Task};
 pub use export::{Export, ExportedTensor};
 pub use family::Family;

@@ -1,11 +1,11 @@
 //! Where a model's files lie on this machine. Files are told apart by their content, not by their names.
 
-use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::disk::{self, File};
 use crate::source::refuse_impostor;
 use crate::text_file::{present, printable};
 
@@ -25,7 +25,7 @@ impl Location {
     pub fn of_path(path: &Path) -> Result<Self> {
         let unreadable =
             |error: io::Error| refusal(path, error.to_string(), "Check the path and its permissions.");
-        let metadata = path.metadata().map_err(unreadable)?;
+        let metadata = disk::metadata(path).map_err(unreadable)?;
         if metadata.is_dir() {
             return Self::of_folder(path, &files_in(path).map_err(unreadable)?);
         }
@@ -111,8 +111,8 @@ pub(crate) fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
 
 /// The files directly in a folder, sorted, less hidden ones (macOS leaves `._NAME` beside copies).
 pub(crate) fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    files.retain(|path| !file_name(path).starts_with('.') && path.is_file());
+    let mut files = disk::entries(folder)?;
+    files.retain(|path| !file_name(path).starts_with('.') && disk::metadata(path).is_ok_and(|it| it.is_file()));
     files.sort();
     Ok(files)
 }

@@ -106,7 +106,7 @@ fn open_shards(
     let mut tensors = vec![];
     for (shard, names) in shards {
         let path = folder.join(&shard);
-        if !path.exists() {
+        if crate::disk::metadata(&path).is_err() {
             let why = format!("its index names the shard {}, which is missing", quoted(&shard));
             return Err(unsupported(&shown(folder), why, "Download that shard into the same folder."));
         }

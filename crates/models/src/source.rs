@@ -3,13 +3,13 @@
 //! Files are read and never mapped: their pages do not count as resident, and a file that is cut
 //! short while it is open gives an error rather than a signal.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::disk::{self, File};
 use crate::text_file::printable;
 
 /// How much of a name from a file is shown in a message.
@@ -99,7 +99,7 @@ impl Source {
             Error::new(ErrorKind::Model, format!("cannot open {name}"), why, fix)
         };
         // Asked before opening, since opening a named pipe blocks.
-        if !path.metadata().map_err(|error| refuse(error.to_string()))?.is_file() {
+        if !disk::metadata(path).map_err(|error| refuse(error.to_string()))?.is_file() {
             return Err(refuse("it is not a regular file".to_owned()));
         }
         let file = File::open(path).map_err(|error| refuse(error.to_string()))?;
@@ -177,7 +177,7 @@ fn read_exact_at(file: &File, mut offset: u64, mut buffer: &mut [u8]) -> io::Res
     Ok(())
 }
 
-#[cfg(not(any(unix, windows)))]
-fn read_exact_at(_: &File, _: u64, _: &mut [u8]) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+#[cfg(target_family = "wasm")]
+fn read_exact_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    file.read_exact_at(buffer, offset)
 }

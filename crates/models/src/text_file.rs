@@ -1,12 +1,12 @@
 //! Reads text and JSON as people save them: with a byte-order mark, as UTF-16, with any line ends.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use serde_json::{Map, Value};
 use surefoot_core::{Bytes, Error, ErrorKind, Result};
 
+use crate::disk::{self, File};
 use crate::source::refuse_impostor;
 
 /// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
@@ -63,7 +63,7 @@ pub fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
 
 /// Whether there is anything at `path`. A dangling link counts, so that it is reported and not skipped.
 pub(crate) fn present(path: &Path) -> bool {
-    !matches!(path.symlink_metadata(), Err(error) if error.kind() == io::ErrorKind::NotFound)
+    !matches!(disk::symlink_metadata(path), Err(error) if error.kind() == io::ErrorKind::NotFound)
 }
 
 /// The object in one of a model's JSON files; an empty one if the model has no such file.

@@ -1,6 +1,6 @@
 //! Models that write text.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -110,7 +110,7 @@ impl Generator {
     fn stream(&self, py: Python<'_>, given: Given, settings: Settings) -> PyResult<Stream> {
         let (options, cancel) = settings.options();
         let stream = call(py, || self.0.stream(prompt(&given, &messages(&given)), &options))?;
-        Ok(Stream { stream: Mutex::new(Some(stream)), cancel })
+        Ok(Stream { stream: Mutex::new(Some(stream)), cancel, has_begun: false.into() })
     }
 
     fn tokenize(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
@@ -131,6 +131,7 @@ pub struct Stream {
     /// `None` once it is finished or closed.
     stream: Mutex<Option<surefoot::Stream>>,
     cancel: Arc<AtomicBool>,
+    has_begun: AtomicBool,
 }
 
 impl Stream {
@@ -142,14 +143,11 @@ impl Stream {
 #[pymethods]
 impl Stream {
     fn next(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        interruptible(py, &self.cancel, || {
-            self.stream
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .as_mut()
-                .and_then(Iterator::next)
-                .transpose()
-        })
+        let next = || {
+            self.stream.lock().unwrap_or_else(PoisonError::into_inner).as_mut().and_then(Iterator::next).transpose()
+        };
+        // Only the first piece waits for a prompt. The others come too soon to be worth a thread each.
+        if self.has_begun.swap(true, Relaxed) { call(py, next) } else { interruptible(py, &self.cancel, next) }
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<Reply> {

@@ -1,8 +1,7 @@
 //! An open device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Poll, Waker};
+use std::sync::Arc;
 
 use surefoot_core::array::Arrays;
 use surefoot_core::{Backend, DeviceInfo, conformance};
@@ -39,12 +38,29 @@ impl Device {
     /// Opens `auto`, `gpu`, `cpu`, a route such as `cuda:1`, or any other request of
     /// [`ModelBuilder::device`](crate::ModelBuilder::device).
     pub fn open(request: &str) -> Result<Self> {
+        if cfg!(target_family = "wasm") && request != "cpu" {
+            let (what, fix) = (format!("cannot open {request:?}"), "Use Device::open_async.");
+            return Err(Error::new(ErrorKind::Usage, what, "a browser cannot block", fix));
+        }
         let options = LoadOptions { device: Some(request.to_owned()), ..LoadOptions::default() };
         options.open_device().map(|opened| Self::of(&opened))
     }
 
     /// As [`open`](Self::open), without blocking the caller. It works with any executor.
+    ///
+    /// In a browser it is the only way to `webgpu`, `gpu` and an `auto` that tries them.
     pub async fn open_async(request: &str) -> Result<Self> {
+        #[cfg(target_family = "wasm")]
+        return surefoot_devices::select_in_browser(request).await.map(|opened| Self::of(&opened));
+        #[cfg(not(target_family = "wasm"))]
+        Self::open_on_a_thread(request).await
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    async fn open_on_a_thread(request: &str) -> Result<Self> {
+        use std::sync::{Mutex, PoisonError};
+        use std::task::{Poll, Waker};
+
         let shared = Arc::new(Mutex::new((None, Waker::noop().clone())));
         let (theirs, request) = (Arc::clone(&shared), request.to_owned());
         let work = move || {
@@ -94,6 +110,10 @@ impl Device {
 
     /// Whether it still computes. This runs a small test, which a lost device fails.
     pub fn is_available(&self) -> bool {
+        if cfg!(target_family = "wasm") && self.id() == "webgpu" {
+            // No answer can be waited for, but a lost device refuses even this.
+            return self.synchronize().is_ok();
+        }
         conformance::known_answer(self.backend().as_ref()).is_ok()
     }
 

@@ -129,7 +129,8 @@ pub(crate) fn describe(adapter: &wgpu::Adapter) -> Adapter {
         device: info.device,
         driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
         pci: Some(info.device_pci_bus_id).filter(|address| !address.is_empty()),
-        name: info.name,
+        // Browsers withhold it.
+        name: if info.name.is_empty() { "WebGPU adapter".to_owned() } else { info.name },
         uuid: facts.uuid,
         luid: facts.luid,
         features: offered.map(|(_, name)| name).collect(),

@@ -77,15 +77,15 @@ impl WgpuBackend {
         Ok(Buffer::new(output))
     }
 
-    /// Starts to bring `bytes` of an array to the host.
-    fn request(&self, array: &Buffer, offset: usize, bytes: usize) -> Result<(Readback, u64)> {
+    /// Copies `bytes` of an array to where the host can read them.
+    fn stage(&self, array: &Buffer, offset: usize, bytes: usize) -> Result<(Readback, u64)> {
         let (gpu, array, bytes) =
             (&self.allocator.gpu, own(&self.allocator, array)?, bytes.next_multiple_of(4) as u64);
         let mut readback = Readback::new(&self.allocator, bytes)?;
         let submission = gpu.guard("read a tensor", || {
             let mut encoder = gpu.encoder();
             readback.copy(&mut encoder, &array.buffer, offset as u64, bytes);
-            gpu.submit(encoder).inspect(|_| readback.request())
+            gpu.submit(encoder)
         })?;
         Ok((readback, submission))
     }
@@ -110,12 +110,27 @@ impl Arrays for WgpuBackend {
     fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()> {
         let (gpu, mut taken) = (&self.allocator.gpu, vec![]);
         for (piece, offset) in bytes.chunks_mut(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
-            let (mut readback, submission) = self.request(array, offset, piece.len())?;
+            let (mut readback, submission) = self.stage(array, offset, piece.len())?;
+            readback.request();
             taken.clear();
             gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;
             piece.copy_from_slice(&taken[..piece.len()]);
         }
         Ok(())
+    }
+
+    #[cfg(target_family = "wasm")]
+    fn download_async<'a>(&'a self, array: &'a Buffer, bytes: &'a mut [u8]) -> surefoot_core::array::Download<'a> {
+        use std::future::poll_fn;
+        use std::task::Poll;
+        Box::pin(async move {
+            let (gpu, (mut readback, submission), mut taken) = (&self.allocator.gpu, self.stage(array, 0, bytes.len())?, vec![]);
+            readback.request_and_wake(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
+            poll_fn(|_| if readback.is_ready() { Poll::Ready(()) } else { Poll::Pending }).await;
+            gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;
+            bytes.copy_from_slice(&taken[..bytes.len()]);
+            Ok(())
+        })
     }
 
     fn walk(&self, walk: &Walk) -> Result<Buffer> {

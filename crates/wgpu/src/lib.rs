@@ -8,6 +8,8 @@
 mod adapters;
 mod arrays;
 mod backend;
+#[cfg(target_family = "wasm")]
+mod browser;
 mod disk_cache;
 mod gpu;
 mod layout;
@@ -31,6 +33,8 @@ use surefoot_core::{Backend, Error, ErrorKind, Result};
 
 pub use adapters::{Adapter, Api, adapters};
 pub use backend::WgpuBackend;
+#[cfg(target_family = "wasm")]
+pub use browser::open_webgpu;
 pub use native::Heap;
 pub use switches::Switches;
 

@@ -1,9 +1,10 @@
 //! Brings results to the host without blocking until they are asked for.
 
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 
 use bytemuck::Pod;
-use surefoot_core::{Error, Result};
+use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::gpu::{Gpu, Submission};
 use crate::memory::{Allocation, Allocator};
@@ -43,12 +44,20 @@ impl Readback {
 
     /// Call it once the copy has been submitted.
     pub fn request(&mut self) {
+        self.request_and_wake(Waker::noop().clone());
+    }
+
+    /// The same, for a task that waits until it [is ready](Self::is_ready).
+    pub fn request_and_wake(&mut self, waker: Waker) {
         if self.bytes > 0 {
             self.mapped = Arc::default();
             let mapped = Arc::clone(&self.mapped);
             self.allocation
                 .buffer
-                .map_async(wgpu::MapMode::Read, ..self.bytes, move |result| drop(mapped.set(result)));
+                .map_async(wgpu::MapMode::Read, ..self.bytes, move |result| {
+ drop(mapped.set(result));
+ waker.wake();
+});
         }
     }
 
@@ -61,10 +70,8 @@ impl Readback {
         // Another thread's poll may be the one that runs the callback, a moment later.
         while !self.is_ready() {
             if cfg!(target_family = "wasm") {
-                return Err(Error::internal(
-                    "cannot wait for a step",
-                    "a browser must poll until it is ready",
-                ));
+                let fix = "Read tensors with to_vec_async, and run models with the npm package.";
+                return Err(Error::new(ErrorKind::Usage, "cannot wait for webgpu", "a browser cannot block", fix));
             }
             gpu.poll(Some(submission))?;
             std::thread::yield_now();

@@ -83,6 +83,9 @@ impl fmt::Display for DType {
     }
 }
 
+/// The future of [`Arrays::download_async`].
+pub type Download<'a> = std::pin::Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+
 /// A device's arrays. Work runs in the order of the calls, which may return before it has.
 ///
 /// A [`Walk`] or a [`Product`] has been checked to stay inside its buffers, and has some values.
@@ -102,6 +105,11 @@ pub trait Arrays: Send + Sync {
 
     /// Fills `bytes` from the start of an array, after all earlier work.
     fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()>;
+
+    /// As [`download`](Self::download), for a device that cannot be waited for. By default it blocks.
+    fn download_async<'a>(&'a self, array: &'a Buffer, bytes: &'a mut [u8]) -> Download<'a> {
+        Box::pin(async move { self.download(array, bytes) })
+    }
 
     /// A new row-major array of the walk's results.
     fn walk(&self, walk: &Walk) -> Result<Buffer>;

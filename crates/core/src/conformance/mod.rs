@@ -15,6 +15,7 @@ mod sampling;
 
 use std::fmt;
 
+use crate::array::{Array, DType, Product};
 use crate::reference::Reference;
 use crate::{Backend, Error, ErrorKind, Result};
 use case::Case;
@@ -109,14 +110,27 @@ fn try_case(case: &Case, backends: &[&dyn Backend]) -> Result<Vec<String>> {
 /// A small computation that proves a device: an embedding, a norm and a matrix product.
 pub fn known_answer(backend: &dyn Backend) -> Result<()> {
     let case = matrices::smallest()?;
-    case.judge(&case.run(backend, backend.fusions())?, &case.run(&Reference, &[])?).map_err(|failure| {
-        Error::new(
-            ErrorKind::Device,
-            format!("{} computes wrongly", backend.describe().id),
-            format!("a small test with a known answer failed ({failure})"),
-            "Update or reinstall its driver, or choose another device with --device.",
-        )
-    })
+    let judged = case.judge(&case.run(backend, backend.fusions())?, &case.run(&Reference, &[])?);
+    judged.map_err(|failure| wrong_answer(backend, &failure))
+}
+
+/// The same for a device that cannot be waited for: the square of a small array.
+#[doc(hidden)]
+pub async fn known_answer_of_arrays(backend: &dyn Backend) -> Result<()> {
+    let arrays = backend.arrays().ok_or_else(|| wrong_answer(backend, "it has no arrays"))?;
+    let matrix = Array::new(arrays.upload(bytemuck::cast_slice(&[1.0_f32, 2.0, 3.0, 4.0]))?, DType::F32, &[2, 2])?;
+    let ((square, _), mut found) = (arrays.product(&Product::new(matrix.clone(), matrix)?)?, [0.0_f32; 4]);
+    arrays.download_async(&square, bytemuck::cast_slice_mut(&mut found)).await?;
+    if found == [7.0, 10.0, 15.0, 22.0] { Ok(()) } else { Err(wrong_answer(backend, &format!("{found:?}"))) }
+}
+
+fn wrong_answer(backend: &dyn Backend, failure: &str) -> Error {
+    Error::new(
+        ErrorKind::Device,
+        format!("{} computes wrongly", backend.describe().id),
+        format!("a small test with a known answer failed ({failure})"),
+        "Update or reinstall its driver, or choose another device with --device.",
+    )
 }
 
 #[cfg(test)]

@@ -264,6 +264,9 @@ pub fn available() -> Vec<Box<dyn Kernels>> {
         boxed(simd::neon::Neon::<true>::detect()),
         #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
         boxed(simd::neon::Neon::<false>::detect()),
+        #[cfg(target_feature = "simd128")]
+        boxed(Some(simd::simd128::Simd128)),
+        #[cfg(not(target_feature = "simd128"))]
         boxed(Some(simd::portable::Portable)),
     ];
     sets.into_iter().flatten().collect()

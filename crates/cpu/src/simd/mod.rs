@@ -4,7 +4,7 @@
 //! holding one makes every method safe to call.
 
 /// Implements methods whose bodies are intrinsics, or casts between arrays and vectors.
-#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little"), target_feature = "simd128"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]
@@ -23,7 +23,10 @@ pub mod avx2;
 pub mod avx512;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub mod neon;
+#[cfg(not(target_feature = "simd128"))]
 pub mod portable;
+#[cfg(target_feature = "simd128")]
+pub mod simd128;
 
 /// Lanes in a vector, and so rows in a panel of a matrix.
 pub const LANES: usize = 16;

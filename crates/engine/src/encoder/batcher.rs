@@ -114,6 +114,9 @@ impl Job<'_> {
         let mut state = self.batcher.lock();
         if state.failure.is_some() || state.jobs.get(&self.id).is_none_or(|work| work.pending == 0) {
             drop(state);
+        } else if cfg!(target_family = "wasm") && state.runner.as_mut().is_some_and(|runner| runner.is_busy()) {
+            // A browser cannot wait, so its caller comes back later.
+            drop(state);
         } else if let Some(mut runner) = state.runner.take() {
             state.pack(&mut runner.packer);
             drop(state);
@@ -186,6 +189,10 @@ impl Drop for Turn<'_> {
 }
 
 impl Runner {
+    fn is_busy(&mut self) -> bool {
+        !self.flights.is_empty() && self.program.is_ready() == Ok(false)
+    }
+
     /// Starts the packed step. Waits for the oldest one only if the device has enough to do or
     /// nothing more can be started, and then gives the owners of the rows in `output`.
     fn play(&mut self) -> Result<Vec<Owner>> {

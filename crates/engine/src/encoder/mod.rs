@@ -21,6 +21,7 @@ use surefoot_models::{Conventions, Pooling, Task, Tokenizer};
 use self::batcher::{Batcher, Status};
 use self::prepare::Preparer;
 pub use self::sizing::EncoderSizing;
+use crate::engine::without_pauses;
 
 /// Texts that one thread tokenizes at a time: about a millisecond of work.
 const PIECE: usize = 16;
@@ -166,12 +167,17 @@ impl Encoder {
 
     /// A vector for each input.
     pub fn embed(&self, inputs: &[Input<'_>], settings: &EncodeSettings) -> Result<Vectors> {
+        without_pauses(self.embed_with_pauses(inputs, settings, async || Ok(())))
+    }
+
+    /// The same, with a `pause` before each step. An error from that stops the work.
+    pub async fn embed_with_pauses(&self, inputs: &[Input<'_>], settings: &EncodeSettings, pause: impl AsyncFn() -> Result<()>) -> Result<Vectors> {
         let (whole, width) = (self.batcher.width(), settings.dimensions.unwrap_or(self.dimensions()));
         if !(1..=whole).contains(&width) {
             let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
             return Err(Error::new(ErrorKind::Usage, what, why, format!("Ask for 1 to {whole}.")));
         }
-        let (mut values, counts) = self.rows(None, inputs, settings)?;
+        let (mut values, counts) = self.rows(None, inputs, settings, pause).await?;
         if width < whole {
             values = values.chunks(whole).flat_map(|row| &row[..width]).copied().collect();
         }
@@ -188,7 +194,7 @@ impl Encoder {
             return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
         }
         let inputs: Vec<_> = texts.iter().copied().map(Input::Text).collect();
-        let (logits, counts) = self.rows(Some(query), &inputs, settings)?;
+        let (logits, counts) = without_pauses(self.rows(Some(query), &inputs, settings, async || Ok(())))?;
         let score = |logit: f32| if self.conventions.sigmoid { 1.0 / (1.0 + (-logit).exp()) } else { logit };
         let ranked = |(index, logit)| Ranked { index, score: score(logit), logit };
         let mut results: Vec<_> = logits.into_iter().enumerate().map(ranked).collect();
@@ -196,11 +202,12 @@ impl Encoder {
         Ok(Ranking { results, counts })
     }
 
-    fn rows(
+    async fn rows(
         &self,
         query: Option<&str>,
         inputs: &[Input<'_>],
         settings: &EncodeSettings,
+        pause: impl AsyncFn() -> Result<()>,
     ) -> Result<(Vec<f32>, Vec<Count>)> {
         let asked = if query.is_some() { Task::Rerank } else { Task::Embed };
         if asked != self.task {
@@ -216,9 +223,7 @@ impl Encoder {
         let width = self.batcher.width();
         let (job, mut counts) =
             (self.batcher.job(zeros(inputs.len(), width)?), Vec::with_capacity(inputs.len()));
-        thread::scope(|scope| {
-            let mut pieces =
-                ahead::ahead(scope, self.tokenizer_threads, inputs.len().div_ceil(PIECE), &prepare);
+        let mut drive = async |pieces: &mut dyn Iterator<Item = Result<(Vec<_>, Vec<_>)>>| {
             let mut status = Status::default();
             while counts.len() < inputs.len() || status.pending > 0 {
                 if settings.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
@@ -236,13 +241,20 @@ impl Encoder {
                     counts.extend(counted);
                     status = job.submit(texts.into_iter().flatten());
                 }
+                pause().await?;
                 status = job.advance()?;
                 if let Some(progress) = &settings.progress {
                     progress(counts.len() - status.pending, inputs.len());
                 }
             }
             Ok(())
-        })?;
+        };
+        let count = inputs.len().div_ceil(PIECE);
+        if cfg!(target_family = "wasm") {
+            drive(&mut (0..count).map(prepare)).await?;
+        } else {
+            thread::scope(|scope| without_pauses(drive(&mut ahead::ahead(scope, self.tokenizer_threads, count, &prepare))))?;
+        }
         let values = job.finish();
         // Without an early exit the compiler checks many values at once.
         let is_finite = |row: &[f32]| row.iter().fold(true, |all, value| all & value.is_finite());

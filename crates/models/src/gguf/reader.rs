@@ -35,7 +35,7 @@ impl Gguf {
         if parts.len() == 1 {
             return Self::new(metadata, tensors, parts);
         }
-        if let Some(missing) = parts.iter().find(|part| !part.exists()) {
+        if let Some(missing) = parts.iter().find(|part| crate::disk::metadata(part).is_err()) {
             return Err(Error::new(
                 ErrorKind::Model,
                 format!("cannot open {}", metadata.file()),

@@ -204,13 +204,18 @@ impl Tensor {
         &self.device
     }
 
-    /// Its values on the host, little-endian and in row-major order.
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+    /// Itself from the start of a buffer, and room for its bytes on the host.
+    fn for_download(&self) -> Result<(Self, Vec<u8>)> {
         let mut bytes = on_host(self.len(), self.dtype().bytes())?;
         bytes.resize(self.len() * self.dtype().bytes(), 0);
+        let is_dense = self.array.is_contiguous() && self.array.offset() == 0;
+        Ok((if is_dense { self.clone() } else { self.copied(self.dtype())? }, bytes))
+    }
+
+    /// Its values on the host, little-endian and in row-major order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let (dense, mut bytes) = self.for_download()?;
         if !self.is_empty() {
-            let is_dense = self.array.is_contiguous() && self.array.offset() == 0;
-            let dense = if is_dense { self.clone() } else { self.copied(self.dtype())? };
             self.device.arrays()?.download(dense.array.buffer(), &mut bytes)?;
         }
         Ok(bytes)
@@ -218,11 +223,24 @@ impl Tensor {
 
     /// Its values on the host, in row-major order and converted to `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        let (bytes, dtype, mut values) = (self.to_bytes()?, self.dtype(), on_host(self.len(), 1)?);
+        self.converted(&self.to_bytes()?)
+    }
+
+    /// As [`to_vec`](Self::to_vec), for WebGPU, which cannot be waited for. On other devices it blocks.
+    pub async fn to_vec_async<T: Element>(&self) -> Result<Vec<T>> {
+        let (dense, mut bytes) = self.for_download()?;
+        if !self.is_empty() {
+            self.device.arrays()?.download_async(dense.array.buffer(), &mut bytes).await?;
+        }
+        self.converted(&bytes)
+    }
+
+    fn converted<T: Element>(&self, bytes: &[u8]) -> Result<Vec<T>> {
+        let (dtype, mut values) = (self.dtype(), on_host(self.len(), 1)?);
         if dtype == T::DTYPE {
             values.extend(bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>));
         } else {
-            values.extend((0..self.len()).map(|index| T::of(dtype.load(&bytes, index))));
+            values.extend((0..self.len()).map(|index| T::of(dtype.load(bytes, index))));
         }
         Ok(values)
     }

@@ -1,0 +1,163 @@
+//! WebAssembly's SIMD: a vector is four registers. A module that was built with it loads nowhere else.
+
+use std::arch::wasm32::*;
+use std::mem::transmute;
+
+use super::{LANES, Line, Simd};
+
+type Vector = [v128; 4];
+
+/// Needs no proof, since the feature is chosen when the module is compiled.
+#[derive(Clone, Copy)]
+pub struct Simd128;
+
+/// Implements methods that are one instruction on each pair of registers.
+macro_rules! pairwise {
+    ($($name:ident = $instruction:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, a: Vector, b: Vector) -> Vector {
+            [$instruction(a[0], b[0]), $instruction(a[1], b[1]), $instruction(a[2], b[2]), $instruction(a[3], b[3])]
+        }
+    )*};
+}
+
+#[inline(always)]
+fn each(a: Vector, op: impl Fn(v128) -> v128) -> Vector {
+    [op(a[0]), op(a[1]), op(a[2]), op(a[3])]
+}
+
+/// Sixteen halves, each in the low bits of its lane.
+#[inline(always)]
+fn widened([low, high]: [v128; 2]) -> Vector {
+    [u32x4_extend_low_u16x8(low), u32x4_extend_high_u16x8(low), u32x4_extend_low_u16x8(high), u32x4_extend_high_u16x8(high)]
+}
+
+/// The product moves the exponent, and normalizes subnormal numbers.
+#[inline(always)]
+fn from_f16(bits: v128) -> v128 {
+    let size = v128_and(bits, u32x4_splat(0x7fff));
+    let magnitude = f32x4_mul(i32x4_shl(size, 13), u32x4_splat((127 + 112) << 23));
+    let not_finite = v128_and(i32x4_gt(size, u32x4_splat(0x7bff)), u32x4_splat(0x7f80_0000));
+    v128_or(v128_or(magnitude, not_finite), i32x4_shl(v128_xor(bits, size), 16))
+}
+
+/// Adds to 16-bit sums the products of their lanes' `even` and `odd` bytes with those of `inputs`.
+#[inline(always)]
+fn add_pairs(sums: Vector, even: Vector, odd: Vector, inputs: u32) -> Vector {
+    let inputs = u32x4_splat(inputs);
+    let (low, high) = (i16x8_shr(i16x8_shl(inputs, 8), 8), i16x8_shr(inputs, 8));
+    let sum = |i: usize| i16x8_add(sums[i], i16x8_add(i16x8_mul(even[i], low), i16x8_mul(odd[i], high)));
+    [sum(0), sum(1), sum(2), sum(3)]
+}
+
+impl Simd for Simd128 {
+    const ACCUMULATORS: usize = 2;
+    const SHORT_SUMS: bool = true;
+
+    type Floats = Vector;
+    type Words = Vector;
+
+    fn name(self) -> &'static str {
+        "simd128"
+    }
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    pairwise! {
+        add = f32x4_add;
+        sub = f32x4_sub;
+        mul = f32x4_mul;
+        div = f32x4_div;
+        // These two give their first operand when either is NaN.
+        max = |a, b| f32x4_pmax(b, a);
+        min = |a, b| f32x4_pmin(b, a);
+        greater = f32x4_gt;
+        and = v128_and;
+        or = v128_or;
+        xor = v128_xor;
+        add_words = i32x4_add;
+    }
+
+    intrinsics! {
+        fn load(values: &Line) -> Vector { transmute(*values) }
+        fn load_f16(bytes: &[u8; 32]) -> Vector { each(widened(transmute(*bytes)), from_f16) }
+        fn load_bf16(bytes: &[u8; 32]) -> Vector { each(widened(transmute(*bytes)), |bits| i32x4_shl(bits, 16)) }
+        fn load_words(bytes: &[u8; 64]) -> Vector { transmute(*bytes) }
+        fn to_line(a: Vector) -> Line { transmute(a) }
+        fn to_words(a: Vector) -> [u32; LANES] { transmute(a) }
+        fn look_up(table: [i8; 16], a: Vector) -> Vector { each(a, |indices| i8x16_swizzle(transmute(table), indices)) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        [f32x4_splat(value); 4]
+    }
+
+    #[inline(always)]
+    fn splat_word(self, word: u32) -> Vector {
+        [u32x4_splat(word); 4]
+    }
+
+    #[inline]
+    fn to_f16(self, a: Vector) -> [[u8; 2]; LANES] {
+        self.to_line(a).map(|value| half::f16::from_f32(value).to_le_bytes())
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        self.add(self.mul(a, b), c)
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Vector) -> f32 {
+        self.to_line([f32x4_add(f32x4_add(a[0], a[1]), f32x4_add(a[2], a[3])); 4])[..4].iter().sum()
+    }
+
+    #[inline]
+    fn largest(self, a: Vector) -> f32 {
+        self.to_line(a).into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn to_bits(self, a: Vector) -> Vector {
+        a
+    }
+
+    #[inline(always)]
+    fn with_bits(self, a: Vector) -> Vector {
+        a
+    }
+
+    #[inline(always)]
+    fn to_floats(self, a: Vector) -> Vector {
+        each(a, f32x4_convert_i32x4)
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Vector, bits: usize) -> Vector {
+        each(a, |words| i32x4_shl(words, bits as u32))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Vector, bits: usize) -> Vector {
+        each(a, |words| u32x4_shr(words, bits as u32))
+    }
+
+    #[inline(always)]
+    fn dot(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
+        add_pairs(sums, self.and(levels, self.splat_word(0x00ff_00ff)), each(levels, |it| u16x8_shr(it, 8)), inputs)
+    }
+
+    #[inline(always)]
+    fn dot_signed(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
+        add_pairs(sums, each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)), each(levels, |it| i16x8_shr(it, 8)), inputs)
+    }
+
+    #[inline(always)]
+    fn widen(self, sums: Vector) -> Vector {
+        each(sums, i32x4_extadd_pairwise_i16x8)
+    }
+}

@@ -1,0 +1,175 @@
+// The package and the demo, on tiny models.
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { copyFileSync, readdirSync, readFileSync, utimesSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { after, test } from "node:test";
+import { gzipSync } from "node:zlib";
+import { browse, CRATES, divergence, json, LIBRARY, MODELS, scratch, serve } from "./rig.js";
+
+/** A fixture with a token for each character, and none that ends a reply. */
+function withText(name, changes = {}) {
+  const folder = scratch();
+  copyFileSync(join(MODELS, name, "model.safetensors"), join(folder, "model.safetensors"));
+  for (const file of ["tokenizer.json", "tokenizer_config.json"]) copyFileSync(join(LIBRARY, file), join(folder, file));
+  const config = { ...json(join(MODELS, name, "config.json")), eos_token_id: null, ...changes };
+  writeFileSync(join(folder, "config.json"), JSON.stringify(config));
+  return folder;
+}
+
+const tiny = withText("llama_3", { max_position_embeddings: 32768 });
+const folders = { tiny, gpt2: withText("gpt2"), gemma3: withText("gemma3"), bert: join(LIBRARY, "embedding/bert_dense") };
+const server = await serve({ ...folders, blocks: join(MODELS, "blocks") });
+const { page, run, close } = await browse(server.url);
+after(close);
+
+test("the module is under 2 MB gzipped", (t) => {
+  const size = gzipSync(readFileSync(join(CRATES, "web/package/wasm/surefoot_web_bg.wasm"))).length;
+  t.diagnostic(`${size} bytes`);
+  assert.ok(size < 2e6);
+});
+
+for (const device of ["cpu", "webgpu"]) {
+  test(`logits on ${device} are those of transformers`, async (t) => {
+    const tokens = json(join(MODELS, "tokens.json"));
+    for (const [name, source, bound] of [["gpt2", "/gpt2/", 1e-4], ["gemma3", "/gemma3/", 1e-3], ["blocks", "/blocks/model.gguf", 7e-3]]) {
+      const results = await run(
+        async ({ load }, source, device, tokens) => {
+          const model = await load(source, { device });
+          const ways = [await model.logits(tokens), await model.logits(tokens.slice(0, 20), { step: 1 })];
+          model.free();
+          return ways.map((rows) => rows.map((row) => [...row]));
+        },
+        source,
+        device,
+        tokens,
+      );
+      const found = results.map((rows) => divergence(rows, readFileSync(join(MODELS, name, "logits.f32"))));
+      t.diagnostic(`${name}: ${found.map((it) => it.toExponential(1))}`);
+      assert.ok(found.every((it) => it < bound), `${name}: ${found}`);
+    }
+  });
+
+  test(`vectors on ${device} are those of sentence-transformers`, async () => {
+    const expected = json(join(LIBRARY, "embedding/expected.json"));
+    const [vectors, warnings, refusal] = await run(
+      async ({ load }, device, texts) => {
+        const model = await load("test/bert", { device, hub: location.origin, onWarning() {} });
+        const vectors = await model.embed(texts, { truncate: true });
+        return [vectors.map((it) => [...it]), model.warnings, await model.embed(texts).catch((error) => error.kind)];
+      },
+      device,
+      expected.texts,
+    );
+    assert.equal(vectors.length, expected.texts.length);
+    expected.bert_dense.vectors.forEach((wanted, row) => {
+      assert.ok(Math.hypot(...wanted.map((it, at) => it - vectors[row][at])) < 5e-3 * Math.hypot(...wanted));
+    });
+    assert.match(warnings.at(-1).what, /of the texts were cut/);
+    assert.equal(refusal, "ContextLength");
+  });
+
+  test(`a reply on ${device} streams, stops when it is aborted, and ends when the model is freed`, async () => {
+    const found = await run(async ({ load }, device) => {
+      const model = await load("/tiny/", { device });
+      const messages = [{ role: "user", content: "hi" }];
+      const [pieces, stopper] = [[], new AbortController()];
+      const generation = model.chat(messages, { maxTokens: 12, temperature: 0 });
+      for await (const piece of generation) pieces.push(piece);
+      const aborted = await (async () => {
+        for await (const _ of model.chat(messages, { signal: stopper.signal })) stopper.abort();
+      })().catch((error) => error.name);
+      const again = await model.generate("<s>u:hi\n<s>a:", { maxTokens: 12, temperature: 0 }).reply();
+      const mistakes = [{ max_tokens: 1 }, { topP: 2 }].map((it) => model.generate("a", it).reply().catch((error) => error.message));
+      const [refusals, endless] = [await Promise.all(mistakes), model.generate("a").reply()];
+      model.free();
+      const freed = await endless.catch((error) => error.why);
+      return { pieces, reply: await generation.reply(), rate: generation.tokensPerSecond, aborted, again, refusals, freed, device: model.device };
+    }, device);
+    assert.deepEqual([found.device.id, found.device.kernels], [device, device === "cpu" ? "simd128" : "baseline"]);
+    assert.ok(found.pieces.length > 3 && found.rate > 0);
+    assert.deepEqual([found.pieces.join(""), found.again.text, found.reply.finishReason], [found.reply.text, found.reply.text, "length"]);
+    assert.deepEqual([found.aborted, found.freed], ["AbortError", "it was freed"]);
+    assert.match(found.refusals.join(), /unknown field `max_tokens`.*top-p is out of range/);
+  });
+}
+
+const choices = async ({ listDevices, load }) => {
+  const auto = await load("/tiny/", { onWarning() {} });
+  const strict = ["webgpu", "gpu"].map((device) => load("/tiny/", { device }).then((it) => it.device.kind, (error) => ({ ...error })));
+  return [await listDevices(), auto.device.id, auto.warnings, ...(await Promise.all(strict))];
+};
+
+test("a software adapter is labelled, and runs only when it is named", async () => {
+  const [listed, auto, warnings, named, gpu] = await run(choices);
+  assert.deepEqual(listed.map((it) => [it.id, it.kind]), [["webgpu", "software"], ["cpu", "cpu"]]);
+  assert.deepEqual([auto, named, gpu.kind], ["cpu", "software", "Device"]);
+  assert.match(warnings[0].why, /software/);
+});
+
+test("with WebGPU off, webgpu rejects and auto warns", async (t) => {
+  const other = await browse(server.url, { webgpu: false });
+  t.after(other.close);
+  const [listed, auto, warnings, named] = await other.run(choices);
+  assert.deepEqual([listed[0].status, auto, named.kind, named.what], ["unavailable", "cpu", "Device", "cannot use webgpu"]);
+  assert.deepEqual(warnings, [{ what: named.what, why: named.why, fix: named.fix }]);
+});
+
+test("it works in a worker", async () => {
+  const reply = await run(async () => {
+    const code = `import { load } from "${location.origin}/package/index.js";
+      const model = await load("${location.origin}/tiny/", { device: "webgpu" });
+      postMessage(await model.generate("a", { maxTokens: 3 }).reply());`;
+    const worker = new Worker(URL.createObjectURL(new Blob([code], { type: "text/javascript" })), { type: "module" });
+    return new Promise((resolve, reject) => Object.assign(worker, { onmessage: (it) => resolve(it.data), onerror: reject }));
+  });
+  assert.equal(reply.tokens.length, 3);
+});
+
+test("downloads are kept only when whole, and fetched again when they change", async () => {
+  const attempt = async (source) => {
+    server.fetched.length = 0;
+    const outcome = await run(async ({ load }, source) => {
+      const stages = new Set();
+      const options = { device: "cpu", hub: location.origin, onProgress: (it) => stages.add(it.stage) };
+      return load(source, options).then((it) => it.free() ?? [...stages].join(), (error) => error.message);
+    }, source);
+    return [outcome, server.fetched.includes("model.safetensors")];
+  };
+  await run(({ clearCache }) => clearCache());
+  for (const source of ["/tiny/", "test/tiny"]) {
+    server.cut = "model.safetensors";
+    assert.match((await attempt(source))[0], /the connection ended after \d+ of \d+ bytes/);
+    server.cut = undefined;
+    assert.deepEqual(await attempt(source), ["download,upload", true]);
+    assert.equal((await attempt(source))[1], false);
+  }
+  utimesSync(join(tiny, "model.safetensors"), 1, 1);
+  assert.deepEqual(await attempt("/tiny/"), ["download,upload", true]);
+  assert.match((await attempt("test/nothing"))[0], /answered 404/);
+  assert.match((await attempt("/tiny/config.json"))[0], /cannot (open|use) model/);
+
+  await run(({ clearCache }) => clearCache());
+  const session = await page.context().newCDPSession(page);
+  await session.send("Storage.overrideQuotaForOrigin", { origin: server.url, quotaSize: 50_000 });
+  assert.match((await attempt("/tiny/"))[0], /cannot store .*quota.*clearCache/);
+  await session.send("Storage.overrideQuotaForOrigin", { origin: server.url });
+});
+
+test("the demo loads picked files, chats, stops, and shows text as text", async (t) => {
+  const xtask = spawn(process.env.XTASK, ["web-serve"]);
+  t.after(() => xtask.kill());
+  await page.goto(/http\S+/.exec(await once(xtask.stdout, "data"))[0]);
+  await page.setInputFiles("#files", readdirSync(tiny).map((file) => join(tiny, file)));
+  await page.fill("#text", "<img src=x onerror=alert(1)>");
+  assert.match(await page.textContent("#status"), /CPU \(simd128\)/);
+  assert.match(await page.textContent(".warning"), /software/);
+  await page.press("#text", "Enter");
+  await page.waitForFunction(() => document.getElementById("speed").textContent.endsWith("tokens/s"));
+  await page.click("text=Stop");
+  await page.waitForSelector("text=Send");
+  assert.equal(await page.textContent(".user"), "<img src=x onerror=alert(1)>");
+  assert.ok((await page.textContent(".assistant")).length > 1);
+  assert.equal(await page.locator("#turns p *").count(), 0);
+});
