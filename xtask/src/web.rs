@@ -24,18 +24,36 @@ fn succeed(command: &mut Command, fix: &str) -> Result<(), Failure> {
 fn bind(arguments: &[&str], name: &str, output: &Path) -> Result<(), Failure> {
     let built = env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), PathBuf::from);
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(root()).args(["build", "--target", TARGET]).args(arguments).arg("--target-dir").arg(&built);
+    cargo
+        .current_dir(root())
+        .args(["build", "--target", TARGET])
+        .args(arguments)
+        .arg("--target-dir")
+        .arg(&built);
     succeed(&mut cargo, &format!("If the target is missing, run `rustup target add {TARGET}`."))?;
     let module = built.join(format!("{TARGET}/web/{name}.wasm"));
     let mut bindings = wasm_bindgen_cli_support::Bindgen::new();
-    bindings.input_path(module).web(true)?.omit_default_module_path(false).remove_name_section(true).generate(output)?;
+    bindings
+        .input_path(module)
+        .web(true)?
+        .omit_default_module_path(false)
+        .remove_name_section(true)
+        .generate(output)?;
     Ok(())
 }
 
 fn build() -> Result<(), Failure> {
     let package = root().join("crates/web/package");
-    bind(&["--locked", "--profile", "web", "--package", "surefoot-web"], "surefoot_web", &package.join("wasm"))?;
-    for (from, to) in [("LICENSE-MIT", "LICENSE-MIT"), ("LICENSE-APACHE", "LICENSE-APACHE"), ("docs/browser.md", "README.md")] {
+    bind(
+        &["--locked", "--profile", "web", "--package", "surefoot-web"],
+        "surefoot_web",
+        &package.join("wasm"),
+    )?;
+    for (from, to) in [
+        ("LICENSE-MIT", "LICENSE-MIT"),
+        ("LICENSE-APACHE", "LICENSE-APACHE"),
+        ("docs/browser.md", "README.md"),
+    ] {
         fs::copy(root().join(from), package.join(to))?;
     }
     Ok(())
@@ -47,16 +65,29 @@ fn answer(mut stream: &TcpStream) -> io::Result<()> {
     let request = lines.next().unwrap_or_default();
     lines.take_while(|header| !header.is_empty()).for_each(drop);
     let path = request.split([' ', '?']).nth(1).unwrap_or_default().trim_start_matches('/');
-    let path = if path.is_empty() { "demo/index.html".into() } else if path.contains('/') { path.to_owned() } else { format!("demo/{path}") };
-    let is_plain = !path.contains("..") && path.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
-    let kind = match path.rsplit('.').next().filter(|_| is_plain && ["demo/", "package/"].iter().any(|it| path.starts_with(it))) {
+    let path = if path.is_empty() {
+        "demo/index.html".into()
+    } else if path.contains('/') {
+        path.to_owned()
+    } else {
+        format!("demo/{path}")
+    };
+    let is_plain =
+        !path.contains("..") && path.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
+    let kind = match path
+        .rsplit('.')
+        .next()
+        .filter(|_| is_plain && ["demo/", "package/"].iter().any(|it| path.starts_with(it)))
+    {
         Some("html") => Some("text/html; charset=utf-8"),
         Some("css") => Some("text/css"),
         Some("js") => Some("text/javascript"),
         Some("wasm") => Some("application/wasm"),
         _ => None,
     };
-    let Some((kind, body)) = kind.and_then(|kind| Some((kind, fs::read(root().join("crates/web").join(&path)).ok()?))) else {
+    let Some((kind, body)) =
+        kind.and_then(|kind| Some((kind, fs::read(root().join("crates/web").join(&path)).ok()?)))
+    else {
         return stream.write_all(b"HTTP/1.0 404 Not Found\r\n\r\n");
     };
     write!(stream, "HTTP/1.0 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\n\r\n", body.len())?;
@@ -64,7 +95,8 @@ fn answer(mut stream: &TcpStream) -> io::Result<()> {
 }
 
 fn serve(port: u16) -> Result<(), Failure> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|error| format!("port {port}: {error}"))?;
+    let listener =
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(|error| format!("port {port}: {error}"))?;
     println!("The demo is at http://localhost:{}/", listener.local_addr()?.port());
     for stream in listener.incoming().flatten() {
         thread::spawn(move || answer(&stream));
@@ -75,7 +107,10 @@ fn serve(port: u16) -> Result<(), Failure> {
 fn test(script: &str) -> Result<(), Failure> {
     let (folder, fix) = (root().join("crates/web"), "The tests need Node.js, npm and Chromium.");
     succeed(Command::new("npm").args(["ci", "--silent"]).current_dir(&folder), fix)?;
-    succeed(Command::new("npm").args(["run", script]).env("XTASK", env::current_exe()?).current_dir(folder), fix)
+    succeed(
+        Command::new("npm").args(["run", script]).env("XTASK", env::current_exe()?).current_dir(folder),
+        fix,
+    )
 }
 
 pub fn run(chore: &str, arguments: &[String]) -> Result<(), Failure> {
@@ -87,7 +122,9 @@ pub fn run(chore: &str, arguments: &[String]) -> Result<(), Failure> {
         ("web-test", ["--full"]) => build().and_then(|()| test("test-full")),
         // These two are for the tests.
         ("web-serve", []) => serve(0),
-        ("web-bind", [manifest, name, output]) => bind(&["--profile", "web", "--manifest-path", manifest], name, Path::new(output)),
+        ("web-bind", [manifest, name, output]) => {
+            bind(&["--profile", "web", "--manifest-path", manifest], name, Path::new(output))
+        }
         _ => Err(USAGE.into()),
     }
 }

@@ -54,6 +54,7 @@ fn fields(format: Format) -> (Range<usize>, Range<usize>) {
         Q4_1 | Q5_1 | Q4_K | Q5_K | IQ4_XS => (0..4, 4..end),
         Q3_K | Q6_K => (end - 2..end, 0..end - 2),
         Q2_K => (end - 4..end, 0..end - 4),
+        _ => unreachable!("the conformance suite runs every format"),
     }
 }
 

@@ -42,6 +42,7 @@ impl Tiles {
             Q3_K => (3, 224),
             Q6_K => (6, 288),
             IQ4_XS => (4, 160),
+            _ => unreachable!("the conformance suite runs every format"),
         };
         let (count, slabs) = (info.rows.div_ceil(TILE_ROWS), info.cols.div_ceil(SLAB_COLS));
         Self { source: info.format, count, slabs, slab_bytes: bits * TILE_ROWS * SLAB_COLS / 8, header_bytes }

@@ -26,7 +26,12 @@ async fn webgpu() -> Result<Arc<dyn Backend>> {
 
 #[cfg(not(feature = "wgpu"))]
 async fn webgpu() -> Result<Arc<dyn Backend>> {
-    Err(Error::new(ErrorKind::Device, "cannot use webgpu", "this build has no GPU back end", "Turn on the feature wgpu."))
+    Err(Error::new(
+        ErrorKind::Device,
+        "cannot use webgpu",
+        "this build has no GPU back end",
+        "Turn on the feature wgpu.",
+    ))
 }
 
 async fn hardware() -> Result<Arc<dyn Backend>> {
@@ -35,7 +40,12 @@ async fn hardware() -> Result<Arc<dyn Backend>> {
         return Ok(backend);
     }
     let fix = "Turn on the browser's hardware acceleration, or ask for \"webgpu\" to use it all the same.";
-    Err(Error::new(ErrorKind::Device, "cannot use webgpu as a GPU", "its adapter is software, which is slower than the CPU", fix))
+    Err(Error::new(
+        ErrorKind::Device,
+        "cannot use webgpu as a GPU",
+        "its adapter is software, which is slower than the CPU",
+        fix,
+    ))
 }
 
 /// Opens the first working device of `auto`, `gpu`, `webgpu`, `cpu`, or several with commas between them.
@@ -44,7 +54,12 @@ pub async fn select_in_browser(request: &str) -> Result<Opened> {
     let (links, mut failures) = (Vec::from_iter(request.split(',').map(str::trim)), vec![]);
     if let Some(unknown) = links.iter().find(|link| !["gpu", "webgpu", "cpu"].contains(link)) {
         let what = format!("cannot use the device {unknown:?}");
-        return Err(Error::new(ErrorKind::Usage, what, "a browser has none of that name", "Use auto, gpu, webgpu or cpu."));
+        return Err(Error::new(
+            ErrorKind::Usage,
+            what,
+            "a browser has none of that name",
+            "Use auto, gpu, webgpu or cpu.",
+        ));
     }
     for link in links {
         let backend = match link {

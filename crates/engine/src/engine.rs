@@ -134,7 +134,9 @@ impl Engine {
             match self.poll(id) {
                 Some(Event::Rows(rows)) => each(&rows)?,
                 Some(Event::End(end)) => return end.map(drop),
-                Some(Event::Token(_) | Event::Scored(_)) | None => pause().await.map(|()| self.advance(&[id]))?,
+                Some(Event::Token(_) | Event::Scored(_)) | None => {
+                    pause().await.map(|()| self.advance(&[id]))?
+                }
             }
         };
         let result = drain().await;

@@ -226,11 +226,21 @@ impl Model {
     }
 
     /// The logits after every token, for a caller that must `pause` between steps.
-    pub async fn logits_with_pauses(&self, tokens: &[u32], chunk: usize, pause: impl AsyncFn() -> Result<()>) -> Result<Vec<f32>> {
+    pub async fn logits_with_pauses(
+        &self,
+        tokens: &[u32],
+        chunk: usize,
+        pause: impl AsyncFn() -> Result<()>,
+    ) -> Result<Vec<f32>> {
         let mut logits = vec![];
         let keep = |rows: &[f32]| {
             logits.try_reserve(rows.len()).map(|()| logits.extend(rows)).map_err(|error| {
-                Error::new(ErrorKind::OutOfMemory, "cannot hold the logits", error.to_string(), "Give fewer tokens.")
+                Error::new(
+                    ErrorKind::OutOfMemory,
+                    "cannot hold the logits",
+                    error.to_string(),
+                    "Give fewer tokens.",
+                )
             })
         };
         self.engine.score_with_pauses(tokens, (0, chunk), keep, pause).await.map(|()| logits)

@@ -56,7 +56,9 @@ pub(crate) mod mounted {
     }
 
     pub(crate) fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-        FILES.with_borrow(|files| Ok(files.keys().filter(|file| file.parent() == Some(folder)).cloned().collect()))
+        FILES.with_borrow(|files| {
+            Ok(files.keys().filter(|file| file.parent() == Some(folder)).cloned().collect())
+        })
     }
 
     #[derive(Debug)]

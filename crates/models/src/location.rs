@@ -112,7 +112,9 @@ pub(crate) fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
 /// The files directly in a folder, sorted, less hidden ones (macOS leaves `._NAME` beside copies).
 pub(crate) fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = disk::entries(folder)?;
-    files.retain(|path| !file_name(path).starts_with('.') && disk::metadata(path).is_ok_and(|it| it.is_file()));
+    files.retain(|path| {
+        !file_name(path).starts_with('.') && disk::metadata(path).is_ok_and(|it| it.is_file())
+    });
     files.sort();
     Ok(files)
 }

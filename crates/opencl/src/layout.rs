@@ -31,6 +31,7 @@ fn pieces(format: Format) -> impl Iterator<Item = usize> {
         Format::Q2_K => (&[], &[4]),
         Format::Q3_K => (&[], &[8, 4, 2]),
         Format::Q6_K => (&[], &[2]),
+        _ => unreachable!("the conformance suite runs every format"),
     };
     let vectors = (block(format).1 - before.iter().chain(after).sum::<usize>()) / 16;
     before.iter().copied().chain(repeat_n(16, vectors)).chain(after.iter().copied())

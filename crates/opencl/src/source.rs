@@ -93,6 +93,7 @@ pub(crate) fn activation_code(activation: Activation) -> usize {
         Activation::GeluTanh => 2,
         Activation::GeluErf => 3,
         Activation::Tanh => 4,
+        _ => unreachable!("the conformance suite runs every activation"),
     }
 }
 

@@ -144,10 +144,19 @@ impl Stream {
 impl Stream {
     fn next(&self, py: Python<'_>) -> PyResult<Option<String>> {
         let next = || {
-            self.stream.lock().unwrap_or_else(PoisonError::into_inner).as_mut().and_then(Iterator::next).transpose()
+            self.stream
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .as_mut()
+                .and_then(Iterator::next)
+                .transpose()
         };
         // Only the first piece waits for a prompt. The others come too soon to be worth a thread each.
-        if self.has_begun.swap(true, Relaxed) { call(py, next) } else { interruptible(py, &self.cancel, next) }
+        if self.has_begun.swap(true, Relaxed) {
+            call(py, next)
+        } else {
+            interruptible(py, &self.cancel, next)
+        }
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<Reply> {

@@ -47,7 +47,9 @@ pub fn mount(name: &str, len: f64, read: Function) {
         let bytes = read.call2(&JsValue::NULL, &(offset as f64).into(), &buffer.len().into());
         let bytes = bytes.ok().and_then(|it| it.dyn_into::<Uint8Array>().ok());
         let whole = bytes.filter(|bytes| bytes.length() as usize == buffer.len());
-        whole.map(|bytes| bytes.copy_to(buffer)).ok_or_else(|| io::Error::other("the browser could not read it"))
+        whole
+            .map(|bytes| bytes.copy_to(buffer))
+            .ok_or_else(|| io::Error::other("the browser could not read it"))
     });
 }
 
@@ -62,11 +64,21 @@ pub async fn open(request: String) -> Result<Device, JsValue> {
 fn load(opened: Opened, Settings { context, quant }: Settings) -> Result<(Kind, Value)> {
     let report = |Progress { done, total, .. }: Progress<'_>| {
         let arguments = [done, total].map(|bytes| JsValue::from(bytes as f64));
-        ON_PROGRESS.with_borrow(|report| report.as_ref().map(|it| it.call2(&JsValue::NULL, &arguments[0], &arguments[1])));
+        ON_PROGRESS.with_borrow(|report| {
+            report.as_ref().map(|it| it.call2(&JsValue::NULL, &arguments[0], &arguments[1]))
+        });
     };
     let quant = quant.as_deref().map(str::parse).transpose()?;
-    let sizing = Sizing { quant, context, longest_context: DEFAULT_CONTEXT, sequences: BATCH, scored_rows: SCORED_ROWS, ..Sizing::default() };
-    let options = LoadOptions { sizing, threads: Some(1), progress: Some(Arc::new(report)), ..LoadOptions::default() };
+    let sizing = Sizing {
+        quant,
+        context,
+        longest_context: DEFAULT_CONTEXT,
+        sequences: BATCH,
+        scored_rows: SCORED_ROWS,
+        ..Sizing::default()
+    };
+    let options =
+        LoadOptions { sizing, threads: Some(1), progress: Some(Arc::new(report)), ..LoadOptions::default() };
     let (device, location) = (describe(&opened), Location::of_path(Path::new(FOLDER))?);
     let task = Task::of(&location)?;
     let (kind, context, warnings) = match task {
@@ -81,7 +93,12 @@ fn load(opened: Opened, Settings { context, quant }: Settings) -> Result<(Kind, 
         }
         Task::Rerank => {
             let why = "it is a cross-encoder, and the browser package does not rerank";
-            return Err(Error::new(ErrorKind::Model, "cannot load this model", why, "Use an embedding model."));
+            return Err(Error::new(
+                ErrorKind::Model,
+                "cannot load this model",
+                why,
+                "Use an embedding model.",
+            ));
         }
     };
     let warnings: Vec<_> = warnings.iter().map(problem).collect();

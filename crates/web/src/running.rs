@@ -49,7 +49,9 @@ struct GenerateOptions {
 
 impl From<GenerateOptions> for Settings {
     fn from(given: GenerateOptions) -> Self {
-        let GenerateOptions { max_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, think, .. } = given;
+        let GenerateOptions {
+            max_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, think, ..
+        } = given;
         let GenerateOptions { presence_penalty, frequency_penalty, stop, .. } = given;
         let sampling = Self { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Self::default() };
         Self { max_tokens, presence_penalty, frequency_penalty, stop, think, ..sampling }
@@ -69,7 +71,9 @@ async fn wait(pause: &Function) -> Result<()> {
     let promise = Promise::resolve(&pause.call0(&JsValue::NULL).unwrap_or_default());
     match JsFuture::from(promise).await {
         Ok(stops) if stops.is_falsy() => Ok(()),
-        _ => Err(Error::new(ErrorKind::Cancelled, "the work was stopped", "it was aborted", "Start it again.")),
+        _ => {
+            Err(Error::new(ErrorKind::Cancelled, "the work was stopped", "it was aborted", "Start it again."))
+        }
     }
 }
 
@@ -108,12 +112,19 @@ impl Model {
     }
 
     /// Tells `on_text` of each new piece, which may be empty, and of the tokens so far.
-    pub async fn generate(&self, prompt: String, options: String, pause: Function, on_text: Function) -> Result<String, JsValue> {
+    pub async fn generate(
+        &self,
+        prompt: String,
+        options: String,
+        pause: Function,
+        on_text: Function,
+    ) -> Result<String, JsValue> {
         let (model, settings) = (self.generator()?, parse::<GenerateOptions>(&options)?.into());
         let started = match parse(&prompt)? {
             Given::Text(text) => model.start(Prompt::Text(&text), &settings),
             Given::Chat(turns) => {
-                let messages: Vec<_> = turns.into_iter().map(|turn| Message::new(&turn.role, turn.content)).collect();
+                let messages: Vec<_> =
+                    turns.into_iter().map(|turn| Message::new(&turn.role, turn.content)).collect();
                 model.start(Prompt::Chat(&messages), &settings)
             }
         };
@@ -137,17 +148,23 @@ impl Model {
 
     pub async fn logits(&self, tokens: String, step: usize, pause: Function) -> Result<Matrix, JsValue> {
         let (model, tokens) = (self.generator()?, parse::<Vec<u32>>(&tokens)?);
-        let values = model.logits_with_pauses(&tokens, step, async || wait(&pause).await).await.map_err(thrown)?;
+        let values =
+            model.logits_with_pauses(&tokens, step, async || wait(&pause).await).await.map_err(thrown)?;
         Ok(Matrix { values, width: model.width(), truncated: 0 })
     }
 
     pub async fn embed(&self, texts: String, options: String, pause: Function) -> Result<Matrix, JsValue> {
         let Kind::Embedder(encoder) = &self.kind else { return Err(wrong_task("embed")) };
-        let (texts, EmbedOptions { prompt_name, dimensions, normalize, truncate }) = (parse::<Vec<String>>(&texts)?, parse(&options)?);
+        let (texts, EmbedOptions { prompt_name, dimensions, normalize, truncate }) =
+            (parse::<Vec<String>>(&texts)?, parse(&options)?);
         let prompt = prompt_name.map_or(Prefix::Default, Prefix::Named);
-        let settings = EncodeSettings { prompt, dimensions, normalize, truncate, ..EncodeSettings::default() };
+        let settings =
+            EncodeSettings { prompt, dimensions, normalize, truncate, ..EncodeSettings::default() };
         let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text)).collect();
-        let vectors = encoder.embed_with_pauses(&inputs, &settings, async || wait(&pause).await).await.map_err(thrown)?;
+        let vectors = encoder
+            .embed_with_pauses(&inputs, &settings, async || wait(&pause).await)
+            .await
+            .map_err(thrown)?;
         let truncated = vectors.counts.iter().filter(|count| count.dropped > 0).count();
         Ok(Matrix { values: vectors.values, width: vectors.width, truncated })
     }

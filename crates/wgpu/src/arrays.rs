@@ -120,11 +120,16 @@ impl Arrays for WgpuBackend {
     }
 
     #[cfg(target_family = "wasm")]
-    fn download_async<'a>(&'a self, array: &'a Buffer, bytes: &'a mut [u8]) -> surefoot_core::array::Download<'a> {
+    fn download_async<'a>(
+        &'a self,
+        array: &'a Buffer,
+        bytes: &'a mut [u8],
+    ) -> surefoot_core::array::Download<'a> {
         use std::future::poll_fn;
         use std::task::Poll;
         Box::pin(async move {
-            let (gpu, (mut readback, submission), mut taken) = (&self.allocator.gpu, self.stage(array, 0, bytes.len())?, vec![]);
+            let (gpu, (mut readback, submission), mut taken) =
+                (&self.allocator.gpu, self.stage(array, 0, bytes.len())?, vec![]);
             readback.request_and_wake(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
             poll_fn(|_| if readback.is_ready() { Poll::Ready(()) } else { Poll::Pending }).await;
             gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;

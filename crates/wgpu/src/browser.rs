@@ -16,7 +16,10 @@ pub async fn open_webgpu() -> Result<Arc<dyn Backend>> {
         return Err(refusal("this browser has no WebGPU, or offers this page no adapter".to_owned()));
     }
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle());
-    let options = wgpu::RequestAdapterOptions { power_preference: wgpu::PowerPreference::HighPerformance, ..Default::default() };
+    let options = wgpu::RequestAdapterOptions {
+        power_preference: wgpu::PowerPreference::HighPerformance,
+        ..Default::default()
+    };
     let adapter = instance.request_adapter(&options).await.map_err(|error| refusal(error.to_string()))?;
     Ok(Arc::new(WgpuBackend::open(adapter, "webgpu", &Switches::parse("none", "")?).await?))
 }

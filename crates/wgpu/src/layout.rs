@@ -83,6 +83,7 @@ impl Layout {
             Format::Q6_K => (4, 2, 32, Some(Scales::ByteASide)),
             Format::IQ4_NL => (4, 0, 0, Some(Scales::Half)),
             Format::IQ4_XS => (4, 0, 0, Some(Scales::ByteAChunk)),
+            _ => unreachable!("the conformance suite runs every format"),
         };
         let chunks = cols.div_ceil(CHUNK);
         let (_, scale_bytes, unit_bytes) = scales.map_or(("", 0, 0), Scales::facts);
@@ -237,6 +238,7 @@ fn levels(format: Format, block: &[u8], i: usize) -> [u32; 8] {
         }),
         Format::IQ4_XS => from_fn(|j| nibbles(8 + 16 * i, j)),
         Format::Q8_0 | Format::F32 | Format::F16 | Format::BF16 => from_fn(|j| word(block, 2 + 4 * j)),
+        _ => unreachable!("the conformance suite runs every format"),
     }
 }
 

@@ -52,12 +52,10 @@ impl Readback {
         if self.bytes > 0 {
             self.mapped = Arc::default();
             let mapped = Arc::clone(&self.mapped);
-            self.allocation
-                .buffer
-                .map_async(wgpu::MapMode::Read, ..self.bytes, move |result| {
- drop(mapped.set(result));
- waker.wake();
-});
+            self.allocation.buffer.map_async(wgpu::MapMode::Read, ..self.bytes, move |result| {
+                drop(mapped.set(result));
+                waker.wake();
+            });
         }
     }
 
@@ -71,7 +69,12 @@ impl Readback {
         while !self.is_ready() {
             if cfg!(target_family = "wasm") {
                 let fix = "Read tensors with to_vec_async, and run models with the npm package.";
-                return Err(Error::new(ErrorKind::Usage, "cannot wait for webgpu", "a browser cannot block", fix));
+                return Err(Error::new(
+                    ErrorKind::Usage,
+                    "cannot wait for webgpu",
+                    "a browser cannot block",
+                    fix,
+                ));
             }
             gpu.poll(Some(submission))?;
             std::thread::yield_now();

@@ -118,7 +118,8 @@ pub fn known_answer(backend: &dyn Backend) -> Result<()> {
 #[doc(hidden)]
 pub async fn known_answer_of_arrays(backend: &dyn Backend) -> Result<()> {
     let arrays = backend.arrays().ok_or_else(|| wrong_answer(backend, "it has no arrays"))?;
-    let matrix = Array::new(arrays.upload(bytemuck::cast_slice(&[1.0_f32, 2.0, 3.0, 4.0]))?, DType::F32, &[2, 2])?;
+    let matrix =
+        Array::new(arrays.upload(bytemuck::cast_slice(&[1.0_f32, 2.0, 3.0, 4.0]))?, DType::F32, &[2, 2])?;
     let ((square, _), mut found) = (arrays.product(&Product::new(matrix.clone(), matrix)?)?, [0.0_f32; 4]);
     arrays.download_async(&square, bytemuck::cast_slice_mut(&mut found)).await?;
     if found == [7.0, 10.0, 15.0, 22.0] { Ok(()) } else { Err(wrong_answer(backend, &format!("{found:?}"))) }

@@ -10,6 +10,7 @@ use crate::{Error, ErrorKind, Result};
 /// How a weight's numbers are stored. A block never spans two rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[allow(non_camel_case_types, reason = "these are the names that the field uses")]
+#[non_exhaustive]
 pub enum Format {
     /// IEEE single precision.
     F32,
@@ -44,7 +45,8 @@ pub enum Format {
 }
 
 impl Format {
-    /// Every format.
+    /// Every format. Its length grows, so it is not public API.
+    #[doc(hidden)]
     pub const ALL: [Self; 15] = [
         Self::F32,
         Self::F16,

@@ -59,6 +59,7 @@ pub struct Rope {
 
 /// A function of one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,

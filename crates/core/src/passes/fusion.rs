@@ -20,7 +20,8 @@ pub enum Fusion {
 }
 
 impl Fusion {
-    /// Every fusion, in the order in which they are applied.
+    /// Every fusion, in the order in which they are applied. Its length grows, so it is not public API.
+    #[doc(hidden)]
     pub const ALL: [Self; 5] =
         [Self::Gated, Self::SharedInput, Self::Residual, Self::NormLinear, Self::HeadTransform];
 }

@@ -144,6 +144,7 @@ impl<S: Simd> Multiplier<S> {
             Format::Q6_K => Self::blocks::<blocks::Q6_K>(),
             Format::IQ4_NL => Self::blocks::<blocks::IQ4_NL>(),
             Format::IQ4_XS => Self::blocks::<blocks::IQ4_XS>(),
+            _ => unreachable!("the conformance suite runs every format"),
         }
     }
 }

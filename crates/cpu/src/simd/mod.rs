@@ -4,7 +4,11 @@
 //! holding one makes every method safe to call.
 
 /// Implements methods whose bodies are intrinsics, or casts between arrays and vectors.
-#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little"), target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    all(target_arch = "aarch64", target_endian = "little"),
+    target_feature = "simd128"
+))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
         #[inline(always)]

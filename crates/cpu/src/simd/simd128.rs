@@ -29,7 +29,12 @@ fn each(a: Vector, op: impl Fn(v128) -> v128) -> Vector {
 /// Sixteen halves, each in the low bits of its lane.
 #[inline(always)]
 fn widened([low, high]: [v128; 2]) -> Vector {
-    [u32x4_extend_low_u16x8(low), u32x4_extend_high_u16x8(low), u32x4_extend_low_u16x8(high), u32x4_extend_high_u16x8(high)]
+    [
+        u32x4_extend_low_u16x8(low),
+        u32x4_extend_high_u16x8(low),
+        u32x4_extend_low_u16x8(high),
+        u32x4_extend_high_u16x8(high),
+    ]
 }
 
 /// The product moves the exponent, and normalizes subnormal numbers.
@@ -148,12 +153,22 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn dot(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
-        add_pairs(sums, self.and(levels, self.splat_word(0x00ff_00ff)), each(levels, |it| u16x8_shr(it, 8)), inputs)
+        add_pairs(
+            sums,
+            self.and(levels, self.splat_word(0x00ff_00ff)),
+            each(levels, |it| u16x8_shr(it, 8)),
+            inputs,
+        )
     }
 
     #[inline(always)]
     fn dot_signed(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
-        add_pairs(sums, each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)), each(levels, |it| i16x8_shr(it, 8)), inputs)
+        add_pairs(
+            sums,
+            each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)),
+            each(levels, |it| i16x8_shr(it, 8)),
+            inputs,
+        )
     }
 
     #[inline(always)]

@@ -132,8 +132,7 @@ impl Lowering<'_> {
         }
         if shape.has_single && attention.causal == 1 {
             let groups = kv_heads * (heads / kv_heads).div_ceil(BLOCK_HEADS);
-            let splits = (bound.hardware.multiprocessors / (shape.spans * groups))
-                .clamp(1, MOST_SPLITS);
+            let splits = (bound.hardware.multiprocessors / (shape.spans * groups)).clamp(1, MOST_SPLITS);
             self.push(launch(
                 "attend_token",
                 [shape.spans, groups, splits],

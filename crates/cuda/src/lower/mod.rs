@@ -138,5 +138,6 @@ fn activation_number(activation: Option<Activation>) -> u32 {
         Some(Activation::GeluTanh) => 2,
         Some(Activation::GeluErf) => 3,
         Some(Activation::Tanh) => 4,
+        _ => unreachable!("the conformance suite runs every activation"),
     }
 }

@@ -114,7 +114,8 @@ impl Job<'_> {
         let mut state = self.batcher.lock();
         if state.failure.is_some() || state.jobs.get(&self.id).is_none_or(|work| work.pending == 0) {
             drop(state);
-        } else if cfg!(target_family = "wasm") && state.runner.as_mut().is_some_and(|runner| runner.is_busy()) {
+        } else if cfg!(target_family = "wasm") && state.runner.as_mut().is_some_and(|runner| runner.is_busy())
+        {
             // A browser cannot wait, so its caller comes back later.
             drop(state);
         } else if let Some(mut runner) = state.runner.take() {

@@ -171,7 +171,12 @@ impl Encoder {
     }
 
     /// The same, with a `pause` before each step. An error from that stops the work.
-    pub async fn embed_with_pauses(&self, inputs: &[Input<'_>], settings: &EncodeSettings, pause: impl AsyncFn() -> Result<()>) -> Result<Vectors> {
+    pub async fn embed_with_pauses(
+        &self,
+        inputs: &[Input<'_>],
+        settings: &EncodeSettings,
+        pause: impl AsyncFn() -> Result<()>,
+    ) -> Result<Vectors> {
         let (whole, width) = (self.batcher.width(), settings.dimensions.unwrap_or(self.dimensions()));
         if !(1..=whole).contains(&width) {
             let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
@@ -253,7 +258,9 @@ impl Encoder {
         if cfg!(target_family = "wasm") {
             drive(&mut (0..count).map(prepare)).await?;
         } else {
-            thread::scope(|scope| without_pauses(drive(&mut ahead::ahead(scope, self.tokenizer_threads, count, &prepare))))?;
+            thread::scope(|scope| {
+                without_pauses(drive(&mut ahead::ahead(scope, self.tokenizer_threads, count, &prepare)))
+            })?;
         }
         let values = job.finish();
         // Without an early exit the compiler checks many values at once.

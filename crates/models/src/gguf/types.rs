@@ -20,6 +20,7 @@ pub fn type_code(format: Format) -> u32 {
         Format::IQ4_NL => 20,
         Format::IQ4_XS => 23,
         Format::BF16 => 30,
+        _ => unreachable!("reading any GGUF file asks for the code of every format"),
     }
 }
 

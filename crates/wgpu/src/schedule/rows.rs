@@ -18,6 +18,7 @@ pub(crate) fn activation_name(activation: Activation) -> &'static str {
         Activation::GeluTanh => "GELU_TANH",
         Activation::GeluErf => "GELU_ERF",
         Activation::Tanh => "TANH",
+        _ => unreachable!("the conformance suite runs every activation"),
     }
 }
 
