@@ -138,10 +138,9 @@ fn write(folder: &Path, key: u64, survey: &Survey) -> io::Result<()> {
 /// Runs `open`. If the process dies meanwhile, a locked file loses its lock and discredits the cache.
 pub(crate) fn while_opening<T>(machine: &Machine, open: impl FnOnce() -> T) -> T {
     let path = folder(machine).map(|folder| own_name(&file(&folder, key(machine)), "opening"));
-    let marker =
+    let _locked =
         path.as_ref().and_then(|path| File::create(path).ok()).filter(|file| file.try_lock().is_ok());
     let opened = open();
     let _ = path.map(fs::remove_file);
-    drop(marker);
     opened
 }

@@ -138,7 +138,7 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn to_floats(self, a: Vector) -> Vector {
-        each(a, f32x4_convert_i32x4)
+        each(a, |part| f32x4_convert_i32x4(part))
     }
 
     #[inline(always)]
@@ -173,6 +173,6 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn widen(self, sums: Vector) -> Vector {
-        each(sums, i32x4_extadd_pairwise_i16x8)
+        each(sums, |part| i32x4_extadd_pairwise_i16x8(part))
     }
 }
