@@ -1,6 +1,7 @@
 //! Arguments that several commands share. Take them in with `#[command(flatten)]`.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use surefoot_engine::Settings;
 use surefoot_models::Recipe;
@@ -34,6 +35,10 @@ pub struct ModelArgs {
     /// Quantize while loading: f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long, value_name = "FORMAT")]
     pub quant: Option<Recipe>,
+
+    /// Apply the LoRA adapter in this folder, as PEFT or `finetune` wrote it
+    #[arg(long, value_name = "DIR")]
+    pub lora: Option<PathBuf>,
 
     #[command(flatten)]
     pub device: DeviceArgs,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use surefoot_core::{Bytes, Result};
 use surefoot_devices::Opened;
-use surefoot_engine::{LoadOptions, Model, Progress, Sizing, Stage, Text};
+use surefoot_engine::{LoadOptions, Lora, Model, Progress, Sizing, Stage, Text};
 
 use crate::args::{DeviceArgs, ModelArgs};
 use crate::progress::Bar;
@@ -26,7 +26,7 @@ impl DeviceArgs {
             sizing,
             text,
             progress: Some(Arc::new(show)),
-            cancel: None,
+            ..LoadOptions::default()
         }
     }
 }
@@ -34,7 +34,8 @@ impl DeviceArgs {
 impl ModelArgs {
     /// See [`DeviceArgs::options`].
     pub fn options(&self, sizing: Sizing, text: Text) -> LoadOptions {
-        self.device.options(Sizing { quant: self.quant, ..sizing }, text)
+        let lora = self.lora.clone().map_or(Lora::None, Lora::Always);
+        LoadOptions { lora, ..self.device.options(Sizing { quant: self.quant, ..sizing }, text) }
     }
 
     pub fn load(&self, sizing: Sizing, text: Text) -> Result<Arc<Model>> {

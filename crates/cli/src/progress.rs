@@ -45,6 +45,17 @@ impl Bar {
         Self::new("{msg} {wide_bar} {human_pos} of {human_len}, {eta} left")
     }
 
+    /// A bar that counts, with a line that [`Bar::describe`] sets.
+    pub fn described() -> Self {
+        Self::new("{msg} {wide_bar} {human_pos} of {human_len}, {prefix}, {eta} left")
+    }
+
+    pub fn describe(&self, state: String) {
+        if let Some(bar) = &*self.shown.lock().unwrap_or_else(PoisonError::into_inner) {
+            bar.set_prefix(state);
+        }
+    }
+
     fn new(template: &'static str) -> Self {
         Self { template, started: Instant::now(), shown: Mutex::new(None) }
     }

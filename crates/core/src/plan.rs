@@ -162,7 +162,8 @@ impl Plan {
     fn check_sequence(&self, step: &Step, sequence: &Sequence) -> Result<()> {
         require(!sequence.rows.is_empty(), "a sequence has no tokens")?;
         require(sequence.end() <= self.limits.context, "a sequence runs past the context")?;
-        require(sequence.adapter.is_none(), "a sequence names an adapter that the graph does not have")?;
+        let is_known = sequence.adapter.is_none_or(|adapter| (adapter as usize) < self.graph.adapters());
+        require(is_known, "a sequence names an adapter that the graph does not have")?;
         require(sequence.has_tables(self.limits.pages.len()), "a page table is missing or too short")?;
         for (table, (window, &pages)) in self.graph.windows().iter().zip(&self.limits.pages).enumerate() {
             let first_seen = window.map_or(0, |window| (sequence.start + 1).saturating_sub(window));

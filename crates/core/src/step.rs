@@ -113,7 +113,7 @@ impl Step {
         let rows = append(&mut self.tokens, tokens);
         let end = start + tokens.len();
         self.positions.extend((start..end).map(|position| position as u32));
-        self.segments.resize(rows.end, 0);
+        self.segments.resize(rows.end, adapter.map_or(0, |adapter| adapter.saturating_add(1)));
         let first = self.pages.len();
         for table in tables {
             self.pages.extend(table.as_ref().iter().take(end.div_ceil(PAGE_TOKENS)));
@@ -152,7 +152,7 @@ impl Step {
         &self.positions
     }
 
-    /// The type of each row: 0 unless it was [set](Self::set_segments).
+    /// The type of each row: what was [set](Self::set_segments), or one more than its adapter, or 0.
     pub fn segments(&self) -> &[u32] {
         &self.segments
     }

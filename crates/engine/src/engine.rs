@@ -117,19 +117,19 @@ impl Engine {
         chunk: usize,
         each: impl FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
-        without_pauses(self.score_with_pauses(tokens, (from, chunk), each, async || Ok(())))
+        without_pauses(self.score_with_pauses((tokens, None), (from, chunk), each, async || Ok(())))
     }
 
-    /// The same, with a `pause` before each step. An error from that stops the work.
+    /// The same, with an adapter, and a `pause` before each step. An error from that stops the work.
     pub async fn score_with_pauses(
         &self,
-        tokens: &[u32],
+        (tokens, adapter): (&[u32], Option<u32>),
         (from, chunk): (usize, usize),
         mut each: impl FnMut(&[f32]) -> Result<()>,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<()> {
         let task = Task::Score { from, chunk: chunk.max(1) };
-        let id = self.submit(Request { tokens: tokens.to_vec(), adapter: None, task })?;
+        let id = self.submit(Request { tokens: tokens.to_vec(), adapter, task })?;
         let mut drain = async || loop {
             match self.poll(id) {
                 Some(Event::Rows(rows)) => each(&rows)?,

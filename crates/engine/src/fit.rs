@@ -59,11 +59,12 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
     let quant = options.sizing.quant;
     // The tables of positions grow with the context and are not weights to a user, so it is 1 here.
     let (graph, model_context, devices) = if Task::of(&location)? == Task::Generate {
-        let model = Checkpoint::open_headers(&location)?;
+        let model = options.lora.adapt(Checkpoint::open_headers(&location)?)?;
         options.sizing.wanted_context(model.spec())?;
         let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
         (model.build(1, quant)?.0, model.spec().context, devices)
     } else {
+        options.lora.require_none()?;
         let model = Embedding::open_headers(&location)?;
         let devices = on_devices(options, &|opened| of_encoder(&model, options, opened))?;
         (model.build(1, quant)?.0, model.context(), devices)

@@ -51,6 +51,8 @@ pub struct Settings {
     pub stop: Vec<String>,
     /// The switch of chat templates that have one.
     pub think: Option<bool>,
+    /// Which of the [choices](crate::Lora::Choices) that the model was loaded with applies.
+    pub adapter: Option<u32>,
     /// Ends the reply when it is set.
     pub cancel: Option<Arc<AtomicBool>>,
 }
@@ -226,7 +228,11 @@ impl Generation {
         let logprobs = settings.logprobs;
         let task =
             Task::Generate { sampling, max_tokens, end_tokens: end_tokens.clone(), steering, logprobs };
-        let id = model.engine.submit(Request { tokens: prompt_tokens.clone(), adapter: None, task })?;
+        let id = model.engine.submit(Request {
+            tokens: prompt_tokens.clone(),
+            adapter: settings.adapter,
+            task,
+        })?;
         let room = max_tokens.min(model.context());
         let reply = Reply {
             text: String::with_capacity(room * USUAL_TOKEN_BYTES),

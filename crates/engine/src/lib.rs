@@ -40,12 +40,12 @@ pub use fit::{DeviceFit, Fit, Sizes, fit};
 pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Thinking};
-pub use load::{LoadOptions, OnProgress, Progress, Stage, Text, load, load_onto};
+pub use load::{LoadOptions, Lora, OnProgress, Progress, Stage, Text, load, load_onto};
 pub use logprobs::Logprobs;
 pub use model::{Model, Prompt};
 pub use perplexity::{Perplexity, perplexity};
 pub use procedure::{Feed, Procedure};
 pub use profile::is_requested as is_profiled;
 pub use sizing::{CacheSize, Sizing};
-pub use upload::upload;
+pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

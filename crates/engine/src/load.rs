@@ -1,12 +1,15 @@
 //! From a model's name to a model that is ready on a device.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
 use surefoot_devices::{Opened, Request};
-use surefoot_models::{Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Task, Tokenizer};
+use surefoot_models::{
+    Adapter, Adapters, Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Task, Tokenizer,
+};
 
 use crate::clock::Stopwatch;
 use crate::engine::Engine;
@@ -47,7 +50,39 @@ pub enum Text {
     Tokenizer,
     /// Chat, with the template in this file or else with its own.
     #[cfg(feature = "templates")]
-    Chat(Option<std::path::PathBuf>),
+    Chat(Option<PathBuf>),
+}
+
+/// The folders of a model's LoRA adapters.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Lora {
+    /// It has none.
+    #[default]
+    None,
+    /// This one applies to all work.
+    Always(PathBuf),
+    /// Each reply names one of these by its index, or none.
+    Choices(Vec<PathBuf>),
+}
+
+impl Lora {
+    /// Reads the adapters, and joins them to the model.
+    pub(crate) fn adapt(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+        let open = |folder: &PathBuf| Adapter::open(folder, checkpoint.spec());
+        let adapters = match self {
+            Self::None => Adapters::None,
+            Self::Always(folder) => Adapters::Always(open(folder)?),
+            Self::Choices(folders) => Adapters::Choices(folders.iter().map(open).collect::<Result<_>>()?),
+        };
+        Ok(checkpoint.with_adapters(adapters))
+    }
+
+    /// For a model that embeds or reranks.
+    pub(crate) fn require_none(&self) -> Result<()> {
+        let (what, why) = ("cannot use an adapter with this model", "only models that generate take --lora");
+        let fix = "Merge it with PEFT's merge_and_unload, and run the model that this gives.";
+        if *self == Self::None { Ok(()) } else { Err(Error::new(ErrorKind::Model, what, why, fix)) }
+    }
 }
 
 /// How to load a model.
@@ -59,6 +94,8 @@ pub struct LoadOptions {
     pub threads: Option<usize>,
     /// What decides the memory that it takes.
     pub sizing: Sizing,
+    /// Its adapters.
+    pub lora: Lora,
     /// What it must be able to do with text.
     pub text: Text,
     /// Is told how the download and the upload go.
@@ -103,7 +140,7 @@ impl LoadOptions {
     }
 
     /// Tells of the upload's progress, and fails if the caller wants it to stop.
-    pub(crate) fn report_upload(&self, done: u64, total: u64) -> Result<()> {
+    pub fn report_upload(&self, done: u64, total: u64) -> Result<()> {
         self.report(Stage::Upload, done, total);
         if self.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
             return Err(Error::new(
@@ -116,7 +153,8 @@ impl LoadOptions {
         Ok(())
     }
 
-    pub(crate) fn upload_threads(&self) -> usize {
+    /// How many threads move weights.
+    pub fn upload_threads(&self) -> usize {
         self.threads.unwrap_or_else(surefoot_devices::default_threads)
     }
 
@@ -168,6 +206,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let (opened, layout, warnings, engine, weights) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
+        let checkpoint = options.lora.adapt(checkpoint)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");

@@ -9,7 +9,7 @@ use surefoot_core::{
 use surefoot_devices::Opened;
 use surefoot_models::{GenerationDefaults, Tokenizer};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, without_pauses};
 use crate::generation::{Generation, Reply, Settings};
 use crate::logprobs::Logprobs;
 use crate::scheduler::Activity;
@@ -243,21 +243,25 @@ impl Model {
                 )
             })
         };
-        self.engine.score_with_pauses(tokens, (0, chunk), keep, pause).await.map(|()| logits)
+        self.engine.score_with_pauses((tokens, None), (0, chunk), keep, pause).await.map(|()| logits)
     }
 
     /// Gives `each` the log probability of every token but the first, with the `top` likeliest in its place.
     pub fn logprobs(
         &self,
         tokens: &[u32],
+        adapter: Option<u32>,
         top: usize,
         mut each: impl FnMut(Logprobs) -> Result<()>,
     ) -> Result<()> {
         let mut next = tokens.iter().skip(1);
-        self.logits(tokens, 0, usize::MAX, |rows| {
+        let each = |rows: &[f32]| {
             rows.chunks(self.width)
                 .zip(&mut next)
                 .try_for_each(|(row, &token)| each(Logprobs::new(row, token, top)))
-        })
+        };
+        without_pauses(
+            self.engine.score_with_pauses((tokens, adapter), (0, usize::MAX), each, async || Ok(())),
+        )
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use surefoot_core::{Backend, Buffer, Graph, PIECE_ROWS, Result};
+use surefoot_core::{Backend, Buffer, Graph, PIECE_ROWS, Result, WeightInfo};
 use surefoot_models::Weights;
 
 /// Small enough to be repacked while it is still in the processor's cache.
@@ -24,11 +24,22 @@ pub fn upload(
     threads: usize,
     report: &(dyn Fn(u64, u64) -> Result<()> + Sync),
 ) -> Result<Vec<Buffer>> {
-    let total = graph.weights().iter().map(|weight| weight.bytes()).sum();
+    upload_some(backend, (graph, &Vec::from_iter(0..graph.weights().len())), weights, threads, report)
+}
+
+/// As [`upload`], for the weights of a graph that have these indices.
+pub fn upload_some(
+    backend: &dyn Backend,
+    (graph, indices): (&Graph, &[usize]),
+    weights: &Weights,
+    threads: usize,
+    report: &(dyn Fn(u64, u64) -> Result<()> + Sync),
+) -> Result<Vec<Buffer>> {
+    let infos: Vec<_> = indices.iter().map(|&index| &graph.weights()[index]).collect();
+    let total = infos.iter().map(|weight| weight.bytes()).sum();
     report(0, total)?;
-    let buffers: Vec<_> =
-        graph.weights().iter().map(|weight| backend.create_weight(weight)).collect::<Result<_>>()?;
-    let pieces = pieces(graph);
+    let buffers: Vec<_> = infos.iter().map(|weight| backend.create_weight(weight)).collect::<Result<_>>()?;
+    let pieces = pieces(&infos);
     let (next, done, failure) = (AtomicUsize::new(0), Mutex::new(0), OnceLock::new());
     let work = || {
         let mut bytes = vec![];
@@ -36,7 +47,7 @@ pub fn upload(
             pieces.get(next.fetch_add(1, Relaxed)).filter(|_| failure.get().is_none())
         {
             let moved = weights
-                .read(*index, rows.clone(), &mut bytes)
+                .read(indices[*index], rows.clone(), &mut bytes)
                 .and_then(|()| backend.upload(&buffers[*index], rows.start, &bytes))
                 .and_then(|()| {
                     let mut done = done.lock().unwrap_or_else(PoisonError::into_inner);
@@ -58,9 +69,9 @@ pub fn upload(
     failure.into_inner().map_or(Ok(buffers), Err)
 }
 
-fn pieces(graph: &Graph) -> Vec<(usize, Range<usize>)> {
+fn pieces(weights: &[&WeightInfo]) -> Vec<(usize, Range<usize>)> {
     let mut pieces = vec![];
-    for (index, weight) in graph.weights().iter().enumerate() {
+    for (index, weight) in weights.iter().enumerate() {
         let rows = (PIECE_BYTES / weight.row_bytes() / PIECE_ROWS).max(1) * PIECE_ROWS;
         pieces.extend(
             (0..weight.rows).step_by(rows).map(|first| (index, first..weight.rows.min(first + rows))),

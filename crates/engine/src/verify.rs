@@ -77,7 +77,7 @@ pub fn verify(
 ) -> Result<Verdict> {
     let opened = options.open_device()?;
     let location = options.locate(name, Need::Everything)?;
-    let checkpoint = Checkpoint::open(&location)?;
+    let checkpoint = options.lora.adapt(Checkpoint::open(&location)?)?;
     let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
     let (opened, layout, _) =
         LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;

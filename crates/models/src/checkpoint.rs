@@ -11,7 +11,7 @@ use crate::spec::unsupported;
 use crate::tensor::Extent;
 use crate::view::View;
 use crate::weights::bind;
-use crate::{Family, Location, Outline, Recipe, Spec, StoredTensor, Weights, config, safetensors};
+use crate::{Adapters, Family, Location, Outline, Recipe, Spec, StoredTensor, Weights, config, safetensors};
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Debug)]
@@ -29,6 +29,7 @@ pub struct Checkpoint {
     origin: Origin,
     tensors: BTreeMap<String, StoredTensor>,
     warnings: Vec<Problem>,
+    pub(crate) adapters: Adapters,
 }
 
 impl Checkpoint {
@@ -73,7 +74,14 @@ impl Checkpoint {
         let mut tensors = by_name(tensors);
         let spec = gguf::read_spec(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
-        let checkpoint = Self { name, spec, origin: Origin::Gguf(metadata), tensors, warnings: vec![] };
+        let checkpoint = Self {
+            name,
+            spec,
+            origin: Origin::Gguf(metadata),
+            tensors,
+            warnings: vec![],
+            adapters: Adapters::None,
+        };
         // In GGUF the tensors define the model, so one that is left over means other arithmetic.
         match checkpoint.unused()? {
             Some(why) => Err(unsupported(&checkpoint.name, why, Family::supported())),
@@ -93,7 +101,7 @@ impl Checkpoint {
             |&prefixes: &Prefixes| tensors.contains_key(&norm.transformers_name(spec.family, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
         let name = crate::text_file::printable(name);
-        let mut checkpoint = Self { name, spec, origin, tensors, warnings: vec![] };
+        let mut checkpoint = Self { name, spec, origin, tensors, warnings: vec![], adapters: Adapters::None };
         checkpoint.settle_tie(extent)?;
         if let Some(why) = checkpoint.unused()? {
             checkpoint.warn(why, "Check that config.json belongs to these weights.");
@@ -152,6 +160,21 @@ impl Checkpoint {
     pub fn with_spec(self, spec: Spec) -> Result<Self> {
         spec.check(&self.name)?;
         Ok(Self { spec, ..self })
+    }
+
+    /// The same model with these adapters, in its graphs and in what it exports.
+    pub fn with_adapters(self, adapters: Adapters) -> Self {
+        Self { adapters, ..self }
+    }
+
+    /// What the names of its modules start with, once transformers has loaded it.
+    pub(crate) fn module_prefixes(&self) -> Prefixes {
+        let [plain, gpt2, .., multimodal] = Prefixes::ALL;
+        match self.spec.family {
+            Family::Gpt2 => gpt2,
+            _ if self.stored_name(Parameter::of(Part::OutputNorm)).contains("language_model") => multimodal,
+            _ => plain,
+        }
     }
 
     /// What is odd about the files without making them wrong. [`Checkpoint::open`] also logs these.

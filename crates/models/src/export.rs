@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use surefoot_core::{Error, Format, Problem, Result};
 
+use crate::adapter::{Merged, halves_row};
 use crate::gguf::{self, Metadata};
 use crate::parameter::Part;
-use crate::view::View;
 use crate::weights::bind;
 use crate::{Checkpoint, Outline};
 
@@ -35,9 +35,9 @@ pub struct ExportedTensor {
 
 #[derive(Clone, Debug)]
 enum Numbers {
-    Stored(View),
+    Stored(Merged),
     /// Heads of this many rows, whose two halves are to be interleaved.
-    Interleaved(View, usize),
+    Interleaved(Merged, usize),
     Computed(Vec<f32>),
 }
 
@@ -45,7 +45,7 @@ impl ExportedTensor {
     /// The format that the source holds it in.
     pub fn stored_format(&self) -> Format {
         match &self.numbers {
-            Numbers::Stored(view) | Numbers::Interleaved(view, _) => view.format,
+            Numbers::Stored(merged) | Numbers::Interleaved(merged, _) => merged.view.format,
             Numbers::Computed(_) => Format::F32,
         }
     }
@@ -67,9 +67,7 @@ impl ExportedTensor {
                 let row_bytes = whole.len() / heads.len().max(1);
                 bytes.clear();
                 for row in rows.map(|row| row - heads.start) {
-                    let within = row % head_dim;
-                    let from = row - within + within / 2 + within % 2 * (head_dim / 2);
-                    bytes.extend_from_slice(&whole[from * row_bytes..][..row_bytes]);
+                    bytes.extend_from_slice(&whole[halves_row(row, head_dim) * row_bytes..][..row_bytes]);
                 }
                 Ok(())
             }
@@ -97,15 +95,15 @@ impl Checkpoint {
             shape: vec![values.len()],
             numbers: Numbers::Computed(values),
         });
-        let stored = bind(self, 1, None)?.tensors.into_iter().map(|(parameter, view)| ExportedTensor {
-            name: parameter.gguf_name(),
-            shape: parameter.shape(spec),
-            numbers: match parameter.part {
+        let stored = bind(self, 1, None)?.tensors.into_iter().map(|(parameter, view)| {
+            let view = self.adapters.merge(parameter, view, spec)?;
+            let numbers = match parameter.part {
                 Part::Query | Part::Key if spec.pairing != spec.family.gguf_pairing() => {
                     Numbers::Interleaved(view, spec.head_dim)
                 }
                 _ => Numbers::Stored(view),
-            },
+            };
+            Ok(ExportedTensor { name: parameter.gguf_name(), shape: parameter.shape(spec), numbers })
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(
@@ -114,7 +112,7 @@ impl Checkpoint {
                 "Surefoot does, and runs the file as it runs the original.",
             )
         });
-        let tensors = computed.chain(stored).collect();
+        let tensors = computed.map(Ok).chain(stored).collect::<Result<_>>()?;
         Ok(Export { metadata, tensors, outline: self.outline(), warnings: warnings.collect() })
     }
 }

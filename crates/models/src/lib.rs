@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub mod catalog;
 mod checkpoint;
@@ -36,6 +37,7 @@ pub mod tokenizer;
 mod view;
 mod weights;
 
+pub use adapter::{ADAPTER_FILES, Adapter, Adapters, MOST_RANK};
 pub use checkpoint::Checkpoint;
 #[cfg(target_family = "wasm")]
 pub use disk::mounted::mount;

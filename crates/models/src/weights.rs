@@ -1,6 +1,8 @@
 //! Where the numbers of each weight of a graph come from.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use surefoot_core::{Error, Format, Graph, GraphBuilder, Result, Value, WeightId};
 
@@ -19,6 +21,8 @@ pub(crate) enum Content {
     Rope(Rotary, usize),
     /// One row of this value, so many times.
     Constant(f32, usize),
+    /// An F32 matrix with rows of this length.
+    Values(Arc<[f32]>, usize),
 }
 
 /// Reads the weights of the graph that it was built with, in pieces and from any thread.
@@ -47,6 +51,10 @@ impl Weights {
                 *bytes = value.to_le_bytes().repeat(*len);
                 Ok(())
             }
+            Some(Content::Values(values, cols)) if rows.end * cols <= values.len() => {
+                *bytes = bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]).to_vec();
+                Ok(())
+            }
             _ => Err(Error::internal(
                 format!("cannot read weight {index}"),
                 format!("it has no rows {rows:?}"),
@@ -65,8 +73,10 @@ pub(crate) struct Bound {
 
 /// Builds the decoder over a checkpoint's tensors.
 pub(crate) fn bind(checkpoint: &Checkpoint, context: usize, quant: Option<Recipe>) -> Result<Bound> {
-    let mut binder = Binder { checkpoint, context, quant, contents: vec![], tensors: vec![] };
+    let mut binder = Binder::new(checkpoint, context, quant);
     let graph = decoder::build(checkpoint.spec(), context, &mut binder)?;
+    let graph =
+        checkpoint.adapters.attach(graph, checkpoint.spec(), &binder.matrices, &mut binder.contents)?;
     Ok(Bound { graph, weights: Weights { contents: binder.contents }, tensors: binder.tensors })
 }
 
@@ -76,7 +86,7 @@ pub(crate) fn bind_body(
     context: usize,
     quant: Option<Recipe>,
 ) -> Result<(GraphBuilder, Vec<Content>, Value)> {
-    let mut binder = Binder { checkpoint, context, quant, contents: vec![], tensors: vec![] };
+    let mut binder = Binder::new(checkpoint, context, quant);
     let (graph, hidden) = decoder::build_body(checkpoint.spec(), context, &mut binder)?;
     Ok((graph, binder.contents, hidden))
 }
@@ -84,7 +94,7 @@ pub(crate) fn bind_body(
 impl Checkpoint {
     /// The graph of one of its layers alone, whose weights have the names that they have in the whole.
     pub fn build_layer(&self, context: usize, layer: usize) -> Result<Graph> {
-        let mut binder = Binder { checkpoint: self, context, quant: None, contents: vec![], tensors: vec![] };
+        let mut binder = Binder::new(self, context, None);
         decoder::build_layer(self.spec(), context, layer, &mut binder)
     }
 }
@@ -95,6 +105,13 @@ struct Binder<'a> {
     quant: Option<Recipe>,
     contents: Vec<Content>,
     tensors: Vec<(Parameter, View)>,
+    matrices: HashMap<Parameter, WeightId>,
+}
+
+impl<'a> Binder<'a> {
+    fn new(checkpoint: &'a Checkpoint, context: usize, quant: Option<Recipe>) -> Self {
+        Self { checkpoint, context, quant, contents: vec![], tensors: vec![], matrices: HashMap::new() }
+    }
 }
 
 impl Declare for Binder<'_> {
@@ -115,7 +132,7 @@ impl Declare for Binder<'_> {
         let quantized = |recipe: Recipe| recipe.format(&holder.gguf_name(), cols, self.checkpoint.outline());
         let format = self.quant.map_or(view.format, quantized);
         self.contents.push(Content::Matrix(view, own, format));
-        graph.matrix(name, format, rows, cols)
+        graph.matrix(name, format, rows, cols).inspect(|&id| _ = self.matrices.insert(parameter, id))
     }
 
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {

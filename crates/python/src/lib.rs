@@ -8,6 +8,7 @@ mod encoders;
 mod generation;
 mod loading;
 mod tensor;
+mod training;
 
 use std::ffi::OsString;
 
@@ -47,6 +48,8 @@ mod _native {
     use crate::run_command;
     #[pymodule_export]
     use crate::tensor::Tensor;
+    #[pymodule_export]
+    use crate::training::finetune;
 
     #[pymodule_init]
     fn start(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -23,6 +23,7 @@ pub struct Settings {
     context: Option<usize>,
     batch: Option<usize>,
     chat_template: Option<PathBuf>,
+    lora: Option<PathBuf>,
     max_length: Option<usize>,
     batch_tokens: Option<usize>,
 }
@@ -67,6 +68,7 @@ impl Settings {
             ("context", self.context.is_some()),
             ("batch", self.batch.is_some()),
             ("chat_template", self.chat_template.is_some()),
+            ("lora", self.lora.is_some()),
         ];
         let of_encoders =
             [("max_length", self.max_length.is_some()), ("batch_tokens", self.batch_tokens.is_some())];
@@ -91,7 +93,8 @@ impl Settings {
             Task::Embed => self.encoder(surefoot::Embedder::builder(name), options).load().map(Loaded::Embedder),
             Task::Rerank => self.encoder(surefoot::Reranker::builder(name), options).load().map(Loaded::Reranker),
             Task::Generate => given!(Model::builder(name), device: self.device, threads: self.threads, quant: self.quant,
-                cancel_flag: options.cancel, context: self.context, batch_size: self.batch, chat_template: self.chat_template)
+                cancel_flag: options.cancel, context: self.context, batch_size: self.batch, chat_template: self.chat_template,
+                lora: self.lora)
                 .load()
                 .map(Loaded::Generator),
         }

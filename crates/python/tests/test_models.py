@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from conftest import ENCODERS, MODELS, command
+from conftest import ENCODERS, LIBRARY, MODELS, command
 
 import surefoot
 from surefoot import Tensor
@@ -108,3 +108,23 @@ def test_memory_is_counted_while_it_is_held():
     assert usage("cpu")[0] == before + (4 << 20)
     del tensor
     assert usage("cpu")[0] == before and usage("cpu")[1] >= before + (4 << 20)
+
+
+def test_an_adapter_is_trained_stopped_resumed_and_loaded(tiny, tmp_path):
+    def stop_at_five(step):
+        if step.done == 5:
+            raise KeyboardInterrupt
+
+    start, data = LIBRARY / "adapters/llama_3", LIBRARY / "adapters/texts.jsonl"
+    settings = dict(lora=start, steps=20, batch=3, learning_rate=0.01, warmup=3, weight_decay=0.1, clip=0.5)
+    with pytest.raises(KeyboardInterrupt):
+        surefoot.finetune(tiny, data, tmp_path, "cpu", on_step=stop_at_five, **settings)
+    steps = []
+    done = surefoot.finetune(tiny, data, tmp_path, "cpu", on_step=steps.append, resume=True, **settings)
+    assert (steps[0].done, done.device.id, done.rows) == (6, "cpu", 3)
+    assert done.losses == pytest.approx(json.loads((start / "losses.json").read_text()), rel=0.01)
+    texts = [
+        surefoot.load(tiny, "cpu", lora=lora).generate("the", raw=True, max_tokens=9).text
+        for lora in (None, tmp_path)
+    ]
+    assert texts[0] != texts[1]

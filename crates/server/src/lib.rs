@@ -44,6 +44,8 @@ const BACKLOG: u32 = 1024;
 pub struct Config {
     /// Models, which are loaded at once, and folders of models, which are loaded on demand.
     pub models: Vec<String>,
+    /// `NAME=DIR` or `DIR` for each adapter of the model, which must then be the only one.
+    pub adapters: Vec<String>,
     /// How each is loaded.
     pub load: LoadOptions,
     /// A name or an address of this machine.

@@ -112,7 +112,7 @@ pub fn text(app: &App) -> String {
         let (model, loaded) = (("model", offer.name.as_str()), offer.loaded());
         samples.add("model_loaded", &[model], u8::from(loaded.is_some()));
         samples.add_totals(model, &offer.totals);
-        let Some(loaded) = loaded else { continue };
+        let Some(loaded) = loaded.filter(|_| offer.adapter.is_none()) else { continue };
         let device = loaded.opened().backend().describe().id;
         samples.add("model_memory_bytes", &[model, ("device", &device)], loaded.footprint().total());
         let Some(activity) = loaded.activity() else { continue };

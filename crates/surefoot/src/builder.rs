@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_engine::{LoadOptions, Sizing, Stage, Text};
+use surefoot_engine::{LoadOptions, Lora, Sizing, Stage, Text};
 
 use crate::{Error, ErrorKind, Model, Result};
 
@@ -69,6 +69,12 @@ impl ModelBuilder {
     /// Quantizes while loading, to `f16`, `bf16`, `q8_0`, `q4_0`, `q4_k_m`, `q5_k_m` or `q6_k`.
     pub fn quant(mut self, format: impl Into<String>) -> Self {
         self.quant = Some(format.into());
+        self
+    }
+
+    /// Applies the LoRA adapter in this folder, as PEFT wrote it.
+    pub fn lora(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.options.lora = Lora::Always(folder.into());
         self
     }
 

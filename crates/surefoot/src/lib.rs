@@ -28,6 +28,7 @@
 //! | `opencl` | OpenCL, for FreeBSD, AMD Instinct and older cards |
 //! | `hub` | Downloads from Hugging Face |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
+//! | `training` | Fine-tuning with LoRA: `Finetune` |
 
 #![forbid(unsafe_code)]
 
@@ -44,6 +45,8 @@ mod quantized;
 mod reply;
 mod sampler;
 mod tensor;
+#[cfg(all(feature = "training", not(target_family = "wasm")))]
+mod training;
 mod transformer;
 
 pub use builder::{ModelBuilder, Progress};
@@ -65,4 +68,6 @@ pub use surefoot_engine::FinishReason;
 #[cfg(not(target_family = "wasm"))]
 pub use tensor::save_safetensors;
 pub use tensor::{Conv2d, Element, Operand, Tensor, load_safetensors};
+#[cfg(all(feature = "training", not(target_family = "wasm")))]
+pub use training::{Finetune, Finetuned, TrainingStep};
 pub use transformer::{Form, Transformer, TransformerConfig};

@@ -54,6 +54,8 @@ export interface LoadOptions {
   context?: number;
   /** Quantizes while loading, such as `q8_0`. */
   quant?: string;
+  /** False loads a model without one, for `logits` alone. */
+  tokenizer?: boolean;
   /** In place of https://huggingface.co. */
   hub?: string;
   /** Whether downloads are kept, and kept ones are used. True by default. */

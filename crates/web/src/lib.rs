@@ -3,7 +3,7 @@
 //! A worker can read a `Blob` without waiting, so files are mounted and load as they do from a disk.
 
 #![cfg(target_family = "wasm")]
-#![allow(missing_docs, reason = "package/wasm.d.ts describes the exports")]
+#![allow(missing_docs, reason = "only package/worker.js calls the exports")]
 
 mod loading;
 mod running;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_devices::Opened;
-use surefoot_engine::{Encoder, EncoderSizing, LoadOptions, Progress, Sizing};
+use surefoot_engine::{Encoder, EncoderSizing, LoadOptions, Progress, Sizing, Text};
 use surefoot_models::{Files, Location, Task};
 use wasm_bindgen::prelude::*;
 
@@ -34,6 +34,7 @@ thread_local! {
 struct Settings {
     context: Option<usize>,
     quant: Option<String>,
+    tokenizer: Option<bool>,
 }
 
 pub fn describe(opened: &Opened) -> Value {
@@ -61,7 +62,7 @@ pub async fn open(request: String) -> Result<Device, JsValue> {
     surefoot_devices::select_in_browser(&request).await.map(Device).map_err(thrown)
 }
 
-fn load(opened: Opened, Settings { context, quant }: Settings) -> Result<(Kind, Value)> {
+fn load(opened: Opened, Settings { context, quant, tokenizer }: Settings) -> Result<(Kind, Value)> {
     let report = |Progress { done, total, .. }: Progress<'_>| {
         let arguments = [done, total].map(|bytes| JsValue::from(bytes as f64));
         ON_PROGRESS.with_borrow(|report| {
@@ -77,14 +78,24 @@ fn load(opened: Opened, Settings { context, quant }: Settings) -> Result<(Kind, 
         scored_rows: SCORED_ROWS,
         ..Sizing::default()
     };
-    let options =
-        LoadOptions { sizing, threads: Some(1), progress: Some(Arc::new(report)), ..LoadOptions::default() };
+    let text = if tokenizer == Some(false) { Text::None } else { Text::Tokenizer };
+    let options = LoadOptions {
+        sizing,
+        text,
+        threads: Some(1),
+        progress: Some(Arc::new(report)),
+        ..LoadOptions::default()
+    };
     let (device, location) = (describe(&opened), Location::of_path(Path::new(FOLDER))?);
     let task = Task::of(&location)?;
     let (kind, context, warnings) = match task {
         Task::Generate => {
             let model = surefoot_engine::load_onto(opened, &location, &options)?;
             (Kind::Generator(Arc::clone(&model)), model.context(), model.warnings().to_vec())
+        }
+        Task::Embed if options.text == Text::None => {
+            let (what, why) = ("cannot leave out the tokenizer", "this model is made to embed texts");
+            return Err(Error::new(ErrorKind::Usage, what, why, "Leave out that option."));
         }
         Task::Embed => {
             let sizing = EncoderSizing { quant, max_tokens: context, batch_tokens: None };

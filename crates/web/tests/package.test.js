@@ -19,8 +19,8 @@ function withText(name, changes = {}) {
 }
 
 const tiny = withText("llama_3", { max_position_embeddings: 32768 });
-const folders = { tiny, gpt2: withText("gpt2"), gemma3: withText("gemma3"), bert: join(LIBRARY, "embedding/bert_dense") };
-const server = await serve({ ...folders, blocks: join(MODELS, "blocks") });
+const folders = Object.fromEntries(["gpt2", "gemma3", "blocks"].map((name) => [name, join(MODELS, name)]));
+const server = await serve({ ...folders, tiny, bert: join(LIBRARY, "embedding/bert_dense") });
 const { page, run, close } = await browse(server.url);
 after(close);
 
@@ -33,10 +33,13 @@ test("the module is under 2 MB gzipped", (t) => {
 for (const device of ["cpu", "webgpu"]) {
   test(`logits on ${device} are those of transformers`, async (t) => {
     const tokens = json(join(MODELS, "tokens.json"));
-    for (const [name, source, bound] of [["gpt2", "/gpt2/", 1e-4], ["gemma3", "/gemma3/", 1e-3], ["blocks", "/blocks/model.gguf", 7e-3]]) {
+    const models = [["gemma3", "/gemma3/", 1e-3], ["gpt2", "/gpt2/", 1e-4], ["blocks", "/blocks/model.gguf", 7e-3]];
+    // A software adapter takes seconds to compile each kernel, so the rest are left to the full tests.
+    const isBrief = device === "webgpu" && process.env.npm_lifecycle_event !== "test-full";
+    for (const [name, source, bound] of isBrief ? models.slice(0, 1) : models) {
       const results = await run(
         async ({ load }, source, device, tokens) => {
-          const model = await load(source, { device });
+          const model = await load(source, { device, tokenizer: false });
           const ways = [await model.logits(tokens), await model.logits(tokens.slice(0, 20), { step: 1 })];
           model.free();
           return ways.map((rows) => rows.map((row) => [...row]));

@@ -4,6 +4,7 @@ mod bench;
 mod devices;
 mod doctor;
 mod embed;
+mod finetune;
 mod fit;
 mod logits;
 mod models;
@@ -50,4 +51,5 @@ commands! {
     Logits(logits::Logits),
     Tokenize(tokenize::Tokenize),
     Quantize(quantize::Quantize),
+    Finetune(finetune::Finetune),
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use surefoot_core::{Bytes, Error, ErrorKind, Result};
 use surefoot_models::quantize::{Quantization, check_destination};
-use surefoot_models::{Download, Fetch, Need, Recipe, locate};
+use surefoot_models::{Download, Fetch, Location, Need, Recipe, locate};
 
 use crate::args::JsonArg;
 use crate::output_file::OutputFile;
@@ -26,6 +26,10 @@ pub struct Quantize {
     /// The file to write
     #[arg(long, value_name = "F.gguf")]
     output: PathBuf,
+
+    /// Merge the LoRA adapter in this folder into the weights
+    #[arg(long, value_name = "DIR")]
+    lora: Option<PathBuf>,
 
     /// auto or cpu: quantizing runs on the CPU alone
     #[arg(long, value_name = "D")]
@@ -51,7 +55,10 @@ impl Quantize {
             |Download { file, done, total }: Download| bar.set(&format!("downloading {file}"), done, total);
         let location = locate(&self.model, &Fetch { progress: Some(&show), ..Fetch::new(Need::Everything) })?;
         check_destination(&location, &self.output)?;
-        let quantization = Quantization::new(&location, self.to)?;
+        if let Some(folder) = &self.lora {
+            check_destination(&Location::Folder(folder.clone()), &self.output)?;
+        }
+        let quantization = Quantization::new(&location, self.to, self.lora.as_deref())?;
 
         let cores = NonZeroUsize::new(surefoot_devices::default_threads()).unwrap_or(NonZeroUsize::MIN);
         let (mut done, total) = (0, quantization.bytes());

@@ -72,6 +72,10 @@ pub struct Serve {
     #[arg(long, value_name = "FORMAT")]
     quant: Option<Recipe>,
 
+    /// Offer MODEL with this LoRA adapter too, under NAME or else the folder's name; may be given several times
+    #[arg(long, value_name = "[NAME=]DIR")]
+    lora: Vec<String>,
+
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -89,6 +93,7 @@ impl Serve {
         let text = self.chat_template.map_or(Text::Tokenizer, |file| Text::Chat(Some(file)));
         let server = Server::open(Config {
             models: self.models,
+            adapters: self.lora,
             load: self.device.options(sizing, text),
             host: self.host,
             port: self.port,

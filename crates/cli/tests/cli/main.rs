@@ -1,8 +1,10 @@
 //! The command line, as a user or a script meets it.
 
+mod adapters;
 mod bad_input;
 mod devices;
 mod embedding;
+mod finetune;
 mod measuring;
 mod models;
 mod quantize;

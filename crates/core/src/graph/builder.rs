@@ -257,6 +257,7 @@ impl GraphBuilder {
             vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),
             positions: self.positions.unwrap_or(LONGEST_SIDE),
             segments: self.segments.unwrap_or(LONGEST_SIDE),
+            adapters: 0,
         })
     }
 

@@ -1,8 +1,10 @@
 //! A model as a list of coarse ops over values, weights and KV caches.
 
+mod adapters;
 mod builder;
 mod op;
 
+pub use adapters::LowRank;
 pub use builder::GraphBuilder;
 pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
@@ -151,6 +153,7 @@ pub struct Graph {
     vocabulary: usize,
     positions: usize,
     segments: usize,
+    adapters: usize,
 }
 
 impl Graph {
@@ -212,6 +215,11 @@ impl Graph {
     /// Token types are below this.
     pub fn segments(&self) -> usize {
         self.segments
+    }
+
+    /// The adapters that a sequence may name are below this.
+    pub fn adapters(&self) -> usize {
+        self.adapters
     }
 
     /// Whether a row sees later rows, so that a sequence must be whole in one step.

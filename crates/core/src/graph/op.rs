@@ -9,7 +9,7 @@ pub enum Index {
     Token,
     /// The token's position in its sequence.
     Position,
-    /// The token's type: which text of a pair it belongs to. See [`Step::segments`](crate::Step::segments).
+    /// The token's type: which text of a pair it belongs to, or which adapter. See [`Step::segments`](crate::Step::segments).
     Segment,
 }
 

@@ -56,7 +56,10 @@ fn describe(cuda: &Library, ordinal: c_int, sighting: &mut Sighting) -> Result<(
         // The second version tells a MIG instance's own UUID, and the first its card's.
         let mut get_uuid = |name| call!(cuda, name, uuid.as_mut_ptr() => *mut u8, device => c_int);
         let _ = get_uuid("cuDeviceGetUuid_v2").or_else(|_| get_uuid("cuDeviceGetUuid"));
-        let _ = call!(cuda, "cuDeviceGetLuid", luid.as_mut_ptr() => *mut u8, &raw mut nodes => *mut c_uint, device => c_int);
+        // Elsewhere the call fails, which compute-sanitizer counts as an error.
+        if cfg!(windows) {
+            let _ = call!(cuda, "cuDeviceGetLuid", luid.as_mut_ptr() => *mut u8, &raw mut nodes => *mut c_uint, device => c_int);
+        }
         let _ =
             call!(cuda, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, length => c_int, device => c_int);
         let _ = call!(cuda, "cuDeviceTotalMem_v2", &raw mut total => *mut usize, device => c_int);

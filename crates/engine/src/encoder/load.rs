@@ -50,6 +50,7 @@ impl Encoder {
         options: &LoadOptions,
         sizing: EncoderSizing,
     ) -> Result<Self> {
+        options.lora.require_none()?;
         let model = Embedding::open(files)?;
         model.require(task)?;
         let (opened, (layout, warning)) = opened.settle(|opened| sizing.fit(&model, opened))?;

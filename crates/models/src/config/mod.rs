@@ -67,9 +67,10 @@ pub(crate) fn read(folder: &Path) -> Result<Spec> {
     let path = folder.join(FILE);
     if !present(&path) {
         let (why, fix) = match present(&folder.join("adapter_config.json")) {
-            true => {
-                ("it holds an adapter, not a whole model", "Name the model that the adapter was trained on.")
-            }
+            true => (
+                "it holds an adapter, not a whole model",
+                "Name the model that it was trained on, and give this folder to --lora.",
+            ),
             false => ("it has no config.json", "Put the model's config.json beside its weights."),
         };
         return Err(unsupported(&printable(&folder.to_string_lossy()), why, fix));

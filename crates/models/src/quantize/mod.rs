@@ -6,6 +6,7 @@ mod ordered;
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::path::Path;
 
 use surefoot_core::{Error, ErrorKind, Format, Problem, Result};
 
@@ -13,7 +14,7 @@ pub use self::destination::check_destination;
 use crate::gguf::writer::{self, Entry};
 use crate::gguf::{Metadata, Value};
 use crate::text_file::present;
-use crate::{Checkpoint, ExportedTensor, Location, Recipe, tokenizer};
+use crate::{Adapter, Adapters, Checkpoint, ExportedTensor, Location, Recipe, tokenizer};
 
 /// Values that a thread converts at a time: a few milliseconds of work, and at most 4 MB.
 const PIECE_VALUES: usize = 1 << 20;
@@ -43,9 +44,12 @@ pub struct Share {
 }
 
 impl Quantization {
-    /// Reads the model's headers and its tokenizer, and chooses each tensor's format.
-    pub fn new(location: &Location, recipe: Recipe) -> Result<Self> {
+    /// Reads the model's headers and its tokenizer, and chooses each tensor's format. The adapter in the
+    /// folder `lora` is merged in.
+    pub fn new(location: &Location, recipe: Recipe, lora: Option<&Path>) -> Result<Self> {
         let checkpoint = Checkpoint::open(location)?;
+        let adapter = lora.map(|folder| Adapter::open(folder, checkpoint.spec())).transpose()?;
+        let checkpoint = checkpoint.with_adapters(adapter.map_or(Adapters::None, Adapters::Always));
         let export = checkpoint.export()?;
         let (mut metadata, mut warnings) = (export.metadata, export.warnings);
         if !matches!(location, Location::Gguf(_)) {

@@ -14,6 +14,7 @@ from ._devices import (
 from ._info import Backend, Device, DeviceInfo, DeviceType
 from ._model import Model, Ranked, Reply, Settings, Stream, load
 from ._tensor import Tensor
+from ._training import Finetuned, TrainingSettings, TrainingStep, finetune
 from .errors import (
     ContextLengthError,
     DeviceError,
@@ -40,6 +41,7 @@ __all__ = [
     "DeviceInfo",
     "DeviceManager",
     "DeviceType",
+    "Finetuned",
     "InputError",
     "Model",
     "ModelError",
@@ -53,9 +55,12 @@ __all__ = [
     "Stream",
     "SurefootError",
     "Tensor",
+    "TrainingSettings",
+    "TrainingStep",
     "TransferError",
     "UsageError",
     "cuda_available",
+    "finetune",
     "get_accelerator",
     "load",
     "metal_available",

@@ -49,16 +49,21 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _complete(settings: Settings) -> dict[str, Any]:
-    known = Settings.__annotations__
+def _filled(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """Every keyword that `kind` has, with None for those that were left out."""
+    known = kind.__annotations__
     if unknown := sorted(set(settings) - set(known)):
         raise TypeError(f"there is no keyword {unknown[0]!r}; there are {', '.join(known)}")
+    return {**dict.fromkeys(known), **settings}
+
+
+def _complete(settings: Settings) -> dict[str, Any]:
     stop, schema = settings.get("stop"), settings.get("json_schema")
     plain = {
         "stop": [stop] if isinstance(stop, str) else list(stop or []),
         "json_schema": json.dumps(schema) if isinstance(schema, Mapping) else schema,
     }
-    return _checked({**dict.fromkeys(known), **settings, **plain})
+    return _checked(_filled(settings, Settings) | plain)
 
 
 def _texts(texts: Iterable[str]) -> list[str]:
@@ -257,6 +262,7 @@ def load(
     context: int | None = None,
     batch: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
 ) -> Model:
@@ -272,6 +278,7 @@ def load(
         "context": context,
         "batch": batch,
         "chat_template": chat_template,
+        "lora": lora,
         "max_length": max_length,
         "batch_tokens": batch_tokens,
     }

@@ -21,6 +21,7 @@ const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 pub async fn chat(app: &App, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Generate)?;
     let mut request = Request::read(fields)?;
+    request.parameters.settings.adapter = offer.adapter;
     let places = app.queue.enter(request.parameters.n)?;
     let lease = app.models.lease(offer).await?;
     let held = lease.clone();

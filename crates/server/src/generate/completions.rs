@@ -25,7 +25,7 @@ pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
     let inputs = fields.inputs("prompt", MOST_REPLIES)?;
     let mut parameters = Parameters::read(&mut fields)?;
     let (n, top) = (parameters.n, fields.count("logprobs", 0, MOST_TOP_LOGPROBS)?);
-    parameters.settings.logprobs = top;
+    (parameters.settings.logprobs, parameters.settings.adapter) = (top, offer.adapter);
     parameters.settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     parameters.settings.grammar = Format::read(&mut fields)?.grammar(None);
     let echoes = fields.flag("echo")?.unwrap_or(false);
@@ -58,7 +58,7 @@ pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
         for (tokens, text) in &prompts {
             let mut choice = Completion::new(model.tokenizer()?, top.is_some());
             if echoes {
-                choice.echo = Some((text.clone(), score(model, tokens, top, is_abandoned)?));
+                choice.echo = Some((text.clone(), score(model, tokens, &parameters.settings, is_abandoned)?));
             }
             choices.extend(std::iter::repeat_n(choice, n));
         }
@@ -73,12 +73,12 @@ pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
 fn score(
     model: &Model,
     tokens: &[u32],
-    top: Option<usize>,
+    settings: &surefoot_engine::Settings,
     is_abandoned: &AtomicBool,
 ) -> Result<Vec<Logprobs>> {
-    let Some((top, &token)) = top.zip(tokens.first()) else { return Ok(vec![]) };
+    let Some((top, &token)) = settings.logprobs.zip(tokens.first()) else { return Ok(vec![]) };
     let mut scored = vec![Logprobs { token, logprob: f32::NAN, top: vec![] }];
-    model.logprobs(tokens, top, |logprobs| {
+    model.logprobs(tokens, settings.adapter, top, |logprobs| {
         scored.push(logprobs);
         let abandoned =
             || Error::new(ErrorKind::Cancelled, "the prompt was not scored", "its client has gone", "");

@@ -10,7 +10,7 @@ use std::time::Duration;
 use hyper::StatusCode;
 use surefoot_core::{Error, ErrorKind};
 use surefoot_devices::{Inventory, inventory_json};
-use surefoot_engine::LoadOptions;
+use surefoot_engine::{LoadOptions, Lora};
 pub use surefoot_models::Task;
 
 use self::loaded::Loaded;
@@ -36,9 +36,12 @@ pub struct Models {
 impl Models {
     pub fn open(config: &Config) -> surefoot_core::Result<Self> {
         let sources = finding::sources(&config.models)?;
+        let (adapters, folders): (Vec<_>, Vec<_>) =
+            finding::adapters(&config.adapters, &sources)?.into_iter().unzip();
+        let lora = if folders.is_empty() { Lora::None } else { Lora::Choices(folders) };
         let mut models = Self {
             offers: vec![],
-            options: config.load.clone(),
+            options: LoadOptions { lora, ..config.load.clone() },
             best_device: None,
             idle: config.idle,
             loading: Arc::default(),
@@ -59,11 +62,13 @@ impl Models {
             let offer = match task {
                 Some(task) => Offer::new(name, path, task, None),
                 None => {
-                    let loaded = models.load(&name, &path, &config.load)?;
+                    let loaded = models.load(&name, &path, &models.options)?;
                     Offer::new(name, path, loaded.task(), Some(loaded))
                 }
             };
-            models.offers.push(Arc::new(offer));
+            let adapted = (0..).zip(&adapters).map(|(index, name)| offer.with_adapter(name, index));
+            let adapted: Vec<_> = adapted.collect();
+            models.offers.extend([offer].into_iter().chain(adapted).map(Arc::new));
         }
         Ok(models)
     }

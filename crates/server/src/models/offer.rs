@@ -23,6 +23,8 @@ pub struct Offer {
     pub path: String,
     pub task: Task,
     pub is_on_demand: bool,
+    /// If it is the model of another offer, with that adapter.
+    pub adapter: Option<u32>,
     pub totals: Totals,
     created: u64,
     state: Mutex<State>,
@@ -39,7 +41,23 @@ impl Offer {
     pub fn new(name: String, path: String, task: Task, loaded: Option<Loaded>) -> Self {
         let is_on_demand = loaded.is_none();
         let state = Mutex::new(State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now() });
-        Self { name, path, task, is_on_demand, totals: Totals::default(), created: now(), state }
+        Self {
+            name,
+            path,
+            task,
+            is_on_demand,
+            adapter: None,
+            totals: Totals::default(),
+            created: now(),
+            state,
+        }
+    }
+
+    /// The same loaded model under another name, with one of its adapters.
+    pub fn with_adapter(&self, name: &str, index: u32) -> Self {
+        let offer = Self::new(name.into(), self.path.clone(), self.task, None);
+        offer.state().loaded = self.loaded();
+        Self { is_on_demand: false, adapter: Some(index), ..offer }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -2,6 +2,7 @@
 //! The features themselves are driven by OpenAI's own client, in ../openai.
 
 mod access;
+mod adapters;
 mod client;
 mod load;
 mod refusals;
@@ -23,6 +24,7 @@ fn config(model: &Path) -> Config {
     let sizing = Sizing { sequences: 4, ..Sizing::default() };
     Config {
         models: vec![model.to_str().unwrap().into()],
+        adapters: vec![],
         load: LoadOptions { device: Some("cpu".into()), threads: Some(1), sizing, ..LoadOptions::default() },
         host: "127.0.0.1".into(),
         port: 0,

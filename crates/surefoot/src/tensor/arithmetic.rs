@@ -109,7 +109,7 @@ impl Tensor {
     }
 
     /// Combines the values along a dimension, which is left with length 1, in the wide type.
-    pub(super) fn folded(&self, function: Function, axis: usize) -> Result<Self> {
+    pub(crate) fn folded(&self, function: Function, axis: usize) -> Result<Self> {
         let (len, most) = (self.side(axis, "reduce")?, self.device.arrays()?.longest_fold().max(2));
         let mut shape = self.shape().to_vec();
         shape[axis] = 1;

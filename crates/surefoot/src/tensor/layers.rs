@@ -80,9 +80,14 @@ impl Tensor {
         weights.div(&weights.folded(Function::Add, axis)?)?.cast(self.dtype())
     }
 
-    fn row_means(&self) -> Result<Self> {
+    /// The sums along the last dimension, which is left with length 1.
+    pub(crate) fn totals(&self) -> Result<Self> {
+        self.folded(Function::Add, self.shape().len().saturating_sub(1))
+    }
+
+    pub(crate) fn row_means(&self) -> Result<Self> {
         let width = self.width("normalize")?;
-        self.folded(Function::Add, self.shape().len() - 1)?.div(width as f64)
+        self.totals()?.div(width as f64)
     }
 
     fn normalized(&self, gain: &Self, epsilon: f64) -> Result<Self> {

@@ -75,6 +75,17 @@ pub(crate) fn on_host<T>(len: usize, size: usize) -> Result<Vec<T>> {
     })
 }
 
+/// SplitMix64. A seed gives the same numbers in every release.
+pub(crate) fn split_mix(seed: u64) -> impl FnMut() -> u64 {
+    let mut state = seed.wrapping_mul(0xd134_2543_de82_ef95);
+    move || {
+        state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
+            .iter()
+            .fold(state, |bits, &(shift, factor)| (bits ^ bits >> shift).wrapping_mul(factor))
+    }
+}
+
 fn require_dtype(dtype: DType, device: &Device) -> Result<()> {
     if dtype == DType::F64 && !device.arrays()?.has_f64() {
         let (what, fix) =
@@ -140,15 +151,9 @@ impl Tensor {
 
     /// Normal values with mean 0 and spread 1. The host draws them, so a seed gives the same on any device.
     pub fn random(shape: &[usize], seed: u64, dtype: DType, device: &Device) -> Result<Self> {
-        let (count, mut state) = (Array::count(shape)?, seed.wrapping_mul(0xd134_2543_de82_ef95));
-        // SplitMix64, and then the method of Box and Muller.
-        let mut uniform = || {
-            state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let bits = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)]
-                .iter()
-                .fold(state, |bits, &(shift, factor)| (bits ^ bits >> shift).wrapping_mul(factor));
-            ((bits >> 11) + 1) as f64 / (1u64 << 53) as f64
-        };
+        let (count, mut draw) = (Array::count(shape)?, split_mix(seed));
+        // The method of Box and Muller.
+        let mut uniform = || ((draw() >> 11) + 1) as f64 / (1u64 << 53) as f64;
         let mut bytes = on_host(count + 1, dtype.bytes())?;
         for _ in 0..count.div_ceil(2) {
             let (radius, (sine, cosine)) =

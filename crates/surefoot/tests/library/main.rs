@@ -1,5 +1,6 @@
 //! The public API, as an application uses it.
 
+mod adapters;
 mod allocation;
 mod devices;
 mod embedding;

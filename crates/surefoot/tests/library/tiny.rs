@@ -84,3 +84,13 @@ pub fn assert_greedy(token: u32, logits: &[f32]) {
     let ahead = logits.iter().map(|logit| logit - logits[token as usize]).fold(0.0, f32::max);
     assert!(ahead < 0.1, "token {token} is {ahead} behind the likeliest");
 }
+
+/// An adapter that PEFT wrote, with the logits and the training losses that it gives. See `make_adapters.py`.
+pub fn adapter(name: &str) -> PathBuf {
+    Path::new(TOKENIZER).join("adapters").join(name)
+}
+
+/// What PEFT gives for the start of [`prompt`].
+pub fn adapted_logits(name: &str) -> Vec<Vec<f32>> {
+    rows(&fs::read(adapter(name).join("logits.f32")).unwrap())
+}

@@ -1,0 +1,75 @@
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{Finish, Outcome, surefoot, tiny};
+
+/// The logits for the start of the prompt, with these arguments.
+pub fn logits(model: &Path, arguments: &[&str]) -> Result<Vec<Vec<f32>>, Outcome> {
+    let (folder, tokens) =
+        (TempDir::new().unwrap(), Vec::from_iter(tiny::prompt()[..40].iter().map(u32::to_string)));
+    let file = folder.path().join("logits.npy");
+    let mut command = surefoot("logits", model, &["--tokens", &tokens.join(","), "--step", "1"]);
+    let outcome = command.args(arguments).arg("--output").arg(&file).finish();
+    fs::read(file)
+        .map(|bytes| tiny::rows(&bytes[bytes.len() - 40 * 4 * tiny::VOCABULARY..]))
+        .map_err(|_| outcome)
+}
+
+#[test]
+fn merging_gives_a_model_that_stands_alone() {
+    for (name, file) in
+        [("llama_3", ""), ("llama_3", "model.gguf"), ("phi3", ""), ("gpt2", ""), ("gemma3", "")]
+    {
+        let (folder, base, adapter) =
+            (TempDir::new().unwrap(), tiny::fixture(name).join(file), tiny::adapter(name));
+        let (merged, lora) = (folder.path().join("merged.gguf"), ["--lora", adapter.to_str().unwrap()]);
+        surefoot("quantize", &base, &lora).args(["--to", "f32", "--output"]).arg(&merged).finish().succeeds();
+        tiny::assert_close(&logits(&merged, &[]).unwrap(), &tiny::adapted_logits(name));
+        tiny::assert_close(&logits(&base, &lora).unwrap(), &tiny::adapted_logits(name));
+    }
+}
+
+#[test]
+fn an_adapter_that_cannot_be_run_is_refused_by_name() {
+    let [weights, config] = ["adapter_model.safetensors", "adapter_config.json"];
+    let original = |file| fs::read(tiny::adapter("llama_3").join(file)).unwrap();
+    let refused = |model: &str, file: &str, bytes: &[u8], words: &[&str]| {
+        let copy = TempDir::new().unwrap();
+        [weights, config]
+            .into_iter()
+            .for_each(|name| fs::write(copy.path().join(name), original(name)).unwrap());
+        fs::write(copy.path().join(file), bytes).unwrap();
+        logits(&tiny::fixture(model), &["--lora", copy.path().to_str().unwrap()])
+            .unwrap_err()
+            .fails(4, words);
+    };
+    for (key, value, words) in [
+        ("use_dora", json!(true), "DoRA"),
+        ("peft_type", json!("IA3"), "IA3"),
+        ("kasa_config", json!({ "beta": 1 }), "kasa_config"),
+        ("bias", json!("all"), "biases"),
+        ("modules_to_save", json!(["lm_head"]), "modules_to_save"),
+        ("init_lora_weights", json!("pissa_niter_4"), "pissa"),
+        ("r", json!(4), "is [3, "),
+        ("r", json!(1e30), "a rank of 1 to"),
+        ("rank_pattern", json!({ "(": 1 }), "rank_pattern"),
+    ] {
+        let mut changed: serde_json::Value = serde_json::from_slice(&original(config)).unwrap();
+        changed[key] = value;
+        refused("llama_3", config, changed.to_string().as_bytes(), &[words]);
+    }
+    let whole = original(weights);
+    for length in [0, 5, 100, whole.len() - 1] {
+        refused("llama_3", weights, &whole[..length], &["cut short", &format!("it has {length}")]);
+    }
+    refused("llama_3", weights, &[&whole[..whole.len() - 4], &f32::NAN.to_le_bytes()].concat(), &["NaN"]);
+    for other in ["qwen3", "gpt2", "phi3"] {
+        refused(other, weights, &whole, &["the model that it was trained on", "llama_3"]);
+    }
+    logits(&tiny::fixture("llama_3"), &["--lora", "nowhere"]).unwrap_err().fails(4, &["nowhere", config]);
+    let encoder = "../surefoot/tests/library/fixtures/embedding/bert_mean";
+    surefoot("embed", encoder, &["a", "--lora", "any"]).finish().fails(4, &["only models that generate"]);
+}

@@ -1,0 +1,133 @@
+//! adapter_config.json: what it asks for that is not implemented, and each module's rank and scale.
+
+use std::path::Path;
+
+use regex::{Regex, RegexBuilder};
+use serde_json::{Map, Value};
+use surefoot_core::Result;
+
+use super::MOST_RANK;
+use crate::source::quoted;
+use crate::spec::unsupported;
+use crate::text_file::{self, damaged, printable};
+
+/// Keys that change the arithmetic when they are set, and what people call that.
+const REFUSED: [(&str, &str); 8] = [
+    ("use_dora", "DoRA"),
+    ("alora_invocation_tokens", "activated LoRA"),
+    ("layer_replication", "repeated layers"),
+    ("lora_bias", "trained biases"),
+    ("bias", "trained biases"),
+    ("modules_to_save", "whole trained modules"),
+    ("trainable_token_indices", "trained embeddings"),
+    ("target_parameters", "targets that are not modules"),
+];
+
+/// PEFT names each of its variants `use_…` or `…_config`. Only these leave a plain adapter behind.
+const PLAIN_VARIANTS: [&str; 4] = ["use_rslora", "eva_config", "megatron_config", "velora_config"];
+
+/// Other ways to start an adapter, such as PiSSA, change the base model's weights too.
+const PLAIN_STARTS: [&str; 4] = ["", "gaussian", "eva", "orthogonal"];
+
+pub(super) const MERGE_FIX: &str =
+    "Merge it with PEFT's merge_and_unload, and run the model that this gives.";
+
+const MOST_PATTERNS: usize = 2048;
+const MOST_PATTERN_BYTES: usize = 1 << 16;
+
+/// A number for all modules but those whose names end in a pattern.
+struct Patterned {
+    usual: f64,
+    others: Vec<(Regex, f64)>,
+}
+
+impl Patterned {
+    fn read(keys: &Map<String, Value>, usual: &str, others: &str) -> Result<Self, String> {
+        let number = |key: &str, value: &Value| value.as_f64().ok_or(format!("{key} must hold numbers"));
+        let patterns = match keys.get(others) {
+            None | Some(Value::Null) => &Map::new(),
+            Some(Value::Object(patterns)) if patterns.len() <= MOST_PATTERNS => patterns,
+            _ => return Err(format!("{others} must be an object of at most {MOST_PATTERNS} keys")),
+        };
+        let compile = |(pattern, value): (&String, &Value)| {
+            let mut builder = RegexBuilder::new(&format!(r"^(.*\.)?({pattern})$"));
+            let regex = builder.size_limit(MOST_PATTERN_BYTES).build();
+            let regex =
+                regex.map_err(|_| format!("{others} has {}, which is no plain pattern", quoted(pattern)));
+            Ok::<_, String>((regex?, number(others, value)?))
+        };
+        // 8 is PEFT's default for both.
+        let usual = keys.get(usual).map_or(Ok(8.0), |value| number(usual, value))?;
+        Ok(Self { usual, others: patterns.iter().map(compile).collect::<Result<_, _>>()? })
+    }
+
+    fn of(&self, module: &str) -> f64 {
+        self.others.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.usual, |found| found.1)
+    }
+}
+
+pub(super) struct Config {
+    pub keys: Map<String, Value>,
+    ranks: Patterned,
+    alphas: Patterned,
+}
+
+fn is_set(value: Option<&Value>) -> bool {
+    match value {
+        None | Some(Value::Null | Value::Bool(false)) => false,
+        Some(Value::String(text)) => text != "none",
+        Some(Value::Array(items)) => !items.is_empty(),
+        Some(Value::Object(keys)) => !keys.is_empty(),
+        Some(_) => true,
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let keys = text_file::settings(path)?;
+        let refuse = |why: String| Err(unsupported(&printable(&path.to_string_lossy()), why, MERGE_FIX));
+        let text = |key: &str| keys.get(key).and_then(Value::as_str).unwrap_or_default();
+        if text("peft_type") != "LORA" {
+            return refuse(format!(
+                "its peft_type is {}, and only LORA is supported",
+                quoted(text("peft_type"))
+            ));
+        }
+        if let Some((key, name)) = REFUSED.iter().find(|(key, _)| is_set(keys.get(*key))) {
+            return refuse(format!("it sets {key}, and Surefoot does not support {name}"));
+        }
+        let is_variant = |key: &str| {
+            (key.starts_with("use_") || key.ends_with("_config")) && !PLAIN_VARIANTS.contains(&key)
+        };
+        if let Some(key) = keys.keys().find(|key| is_variant(key) && is_set(keys.get(*key))) {
+            return refuse(format!("it sets {}, a variant of LoRA that is not supported", quoted(key)));
+        }
+        let start = text("init_lora_weights").to_lowercase();
+        if !PLAIN_STARTS.contains(&start.as_str()) {
+            return refuse(format!(
+                "it was started by {}, which may change the base model too",
+                quoted(&start)
+            ));
+        }
+        let read = |usual, others| Patterned::read(&keys, usual, others).map_err(|why| damaged(path, why));
+        Ok(Self { ranks: read("r", "rank_pattern")?, alphas: read("lora_alpha", "alpha_pattern")?, keys })
+    }
+
+    /// A module's rank and what multiplies its update, unless they are out of range.
+    pub fn rank_and_scale(&self, module: &str) -> Option<(usize, f32)> {
+        let rank = self.ranks.of(module);
+        let divisor = if is_set(self.keys.get("use_rslora")) { rank.sqrt() } else { rank };
+        let scale = (self.alphas.of(module) / divisor) as f32;
+        let is_valid = (1.0..=MOST_RANK as f64).contains(&rank) && rank.fract() == 0.0 && scale.is_finite();
+        is_valid.then_some((rank as usize, scale))
+    }
+
+    /// Whether PEFT is sure to adapt a module of this name.
+    pub fn adapts(&self, module: &str) -> bool {
+        let is_narrowed =
+            ["layers_to_transform", "exclude_modules"].iter().any(|key| is_set(self.keys.get(*key)));
+        let targets = self.keys.get("target_modules").and_then(Value::as_array).into_iter().flatten();
+        let mut names = targets.filter_map(Value::as_str);
+        !is_narrowed && names.any(|name| module == name || module.ends_with(&format!(".{name}")))
+    }
+}

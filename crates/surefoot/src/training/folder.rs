@@ -1,0 +1,104 @@
+//! The output folder: the adapter, the loss curve, and the checkpoint.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use safetensors::SafeTensors;
+use safetensors::tensor::{Dtype, TensorView};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use surefoot_models::ADAPTER_FILES;
+
+use crate::tensor::{io_error, replace_file};
+use crate::{Error, ErrorKind, Result, Tensor};
+
+const CHECKPOINT: &str = "checkpoint.safetensors";
+const CURVE: &str = "loss.svg";
+
+/// The checkpoint's metadata has its version under the first key, and its [`History`] under the second.
+const KEYS: [&str; 2] = ["surefoot_checkpoint", "history"];
+const VERSION: &str = "1";
+const TENSORS: [&str; 3] = ["values", "first_moments", "second_moments"];
+
+/// What a run has done so far.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(super) struct History {
+    /// All that decides its course.
+    pub settings: Map<String, Value>,
+    /// Seconds since 1970.
+    pub started: i64,
+    pub losses: Vec<f32>,
+    /// Each after so many steps.
+    pub validation_losses: Vec<(usize, f32)>,
+}
+
+pub(super) struct Folder(PathBuf);
+
+impl Folder {
+    /// Refuses to replace anything unasked. Writes nothing.
+    pub fn new(path: &Path, resumes: bool, overwrites: bool) -> Result<Self> {
+        let has = |name: &str| path.join(name).symlink_metadata().is_ok();
+        let refuse = |why: &str, fix: &str| {
+            Err(Error::new(ErrorKind::Usage, format!("cannot train into {}", path.display()), why, fix))
+        };
+        match (has(CHECKPOINT), ADAPTER_FILES.into_iter().any(has)) {
+            _ if path.exists() && !path.is_dir() => refuse("it is a file", "Name a folder."),
+            _ if has("config.json") => refuse("it holds a model", "Name a new folder."),
+            (true, _) if resumes => Ok(Self(path.into())),
+            (_, true) if !overwrites => {
+                refuse("it holds an adapter", "Name another folder, or add --overwrite.")
+            }
+            (true, _) if !overwrites => refuse(
+                "it holds the checkpoint of an unfinished run",
+                "Add --resume, or --overwrite to start afresh.",
+            ),
+            _ => Ok(Self(path.into())),
+        }
+    }
+
+    pub fn damaged(&self, why: impl Into<String>) -> Error {
+        let what = format!("cannot resume from {}", self.0.join(CHECKPOINT).display());
+        Error::new(ErrorKind::Model, what, why, "Start afresh, with --overwrite in place of --resume.")
+    }
+
+    /// The history, and the bytes of the optimizer's three F32 vectors, if there is a checkpoint.
+    pub fn checkpoint(&self) -> Result<Option<(History, [Vec<u8>; 3])>> {
+        let path = self.0.join(CHECKPOINT);
+        if path.symlink_metadata().is_err() {
+            return Ok(None);
+        }
+        let bytes = fs::read(&path).map_err(|error| io_error("read", &path, &error))?;
+        let broken = || self.damaged(format!("its {} bytes are not a whole checkpoint", bytes.len()));
+        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|_| broken())?;
+        let [version, history] = KEYS.map(|key| header.metadata().as_ref().and_then(|notes| notes.get(key)));
+        if version.ok_or_else(broken)? != VERSION {
+            return Err(self.damaged("a later release of Surefoot wrote it"));
+        }
+        let history = history.and_then(|text| serde_json::from_str(text).ok()).ok_or_else(broken)?;
+        let file = SafeTensors::deserialize(&bytes).map_err(|_| broken())?;
+        let [a, b, c] =
+            TENSORS.map(|name| file.tensor(name).map(|view| view.data().to_vec()).map_err(|_| broken()));
+        Ok(Some((history, [a?, b?, c?])))
+    }
+
+    /// Replaces the checkpoint whole or not at all, and then the curve.
+    pub fn save(&self, history: &History, state: &[Tensor; 3]) -> Result<()> {
+        let failed = |why: String| Error::internal("cannot save a checkpoint", why);
+        let contents = state.iter().map(Tensor::to_bytes).collect::<Result<Vec<_>>>()?;
+        let views = contents.iter().map(|bytes| TensorView::new(Dtype::F32, vec![bytes.len() / 4], bytes));
+        let notes =
+            [VERSION.to_owned(), serde_json::to_string(history).map_err(|error| failed(error.to_string()))?];
+        let notes = HashMap::from_iter(KEYS.map(String::from).into_iter().zip(notes));
+        let file = views
+            .collect::<Result<Vec<_>, _>>()
+            .and_then(|views| safetensors::serialize(TENSORS.into_iter().zip(views), Some(notes)));
+        fs::create_dir_all(&self.0).map_err(|error| io_error("make", &self.0, &error))?;
+        replace_file(&self.0.join(CHECKPOINT), &file.map_err(|error| failed(error.to_string()))?)?;
+        replace_file(&self.0.join(CURVE), super::curve::draw(history).as_bytes())
+    }
+
+    pub fn finish(&self, files: [Vec<u8>; 2]) -> Result<()> {
+        ADAPTER_FILES.iter().zip(files).try_for_each(|(name, bytes)| replace_file(&self.0.join(name), &bytes))
+    }
+}

@@ -1,0 +1,348 @@
+//! A run from its settings to its adapter: the checks, and then the steps.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::{Map, Value, json};
+use surefoot_core::Graph;
+use surefoot_devices::Opened;
+use surefoot_engine::{Lora, Text};
+use surefoot_models::{
+    Adapter, Adapters, ChatTemplate, Checkpoint, GenerationDefaults, Location, MOST_RANK, Need, Tokenizer,
+    Weights,
+};
+
+use super::batches::{Batches, Pack, pack};
+use super::data::{Data, Reader};
+use super::folder::{Folder, History};
+use super::frozen::Frozen;
+use super::optimizer::AdamW;
+use super::pass::Network;
+use super::schedule::Schedule;
+use super::{Finetune, Finetuned, Settings, TrainingStep};
+use crate::tensor::split_mix;
+use crate::{DType, Device, Error, ErrorKind, Problem, Result, Tensor};
+
+const DEFAULT_CONTEXT: usize = 2048;
+const MOST_BATCH: usize = 1 << 16;
+const MOST_STEPS: usize = 1_000_000;
+const VALIDATIONS: usize = 5;
+
+/// Training goes on for this many times as long as a checkpoint took, before the next.
+const WORK_PER_CHECKPOINT: u32 = 50;
+
+fn usage<T>(why: impl Into<String>, fix: impl Into<String>) -> Result<T> {
+    Err(Error::new(ErrorKind::Usage, "cannot train", why, fix))
+}
+
+impl Settings {
+    fn check(&self, lora: &Lora) -> Result<()> {
+        for (name, count, most) in [
+            ("rank", self.rank, MOST_RANK),
+            ("batch", self.batch, MOST_BATCH),
+            ("steps", self.steps, MOST_STEPS),
+            ("epochs", self.epochs, MOST_STEPS),
+        ] {
+            if count.is_some_and(|count| !(1..=most).contains(&count)) {
+                return usage(format!("{name} is out of range"), format!("Give from 1 to {most}."));
+            }
+        }
+        let decay = Some(self.weight_decay).filter(|&decay| decay != 0.0);
+        for (name, number) in [
+            ("alpha", self.alpha),
+            ("learning rate", self.learning_rate),
+            ("clip", self.clip),
+            ("weight decay", decay),
+        ] {
+            if number.is_some_and(|number| !(number > 0.0 && (number as f32).is_finite())) {
+                return usage(format!("the {name} is out of range"), "Give a finite number above 0.");
+            }
+        }
+        if self.steps.is_some() && self.epochs.is_some() {
+            return usage("both steps and epochs are given", "Leave one out.");
+        }
+        if *lora != Lora::None && (self.rank.is_some() || self.alpha.is_some()) {
+            return usage("the adapter to start from has its own rank and alpha", "Leave those out.");
+        }
+        Ok(())
+    }
+
+    fn batch(&self) -> usize {
+        self.batch.unwrap_or(4)
+    }
+
+    fn optimizer(&self, rows: usize) -> Result<AdamW> {
+        let steps =
+            self.steps.unwrap_or(rows.saturating_mul(self.epochs.unwrap_or(3)).div_ceil(self.batch()));
+        let warmup = self.warmup.unwrap_or(steps / 20);
+        if steps > MOST_STEPS {
+            return usage(
+                format!("that is {steps} steps, and the limit is {MOST_STEPS}"),
+                "Give a larger batch.",
+            );
+        }
+        if warmup >= steps {
+            return usage(format!("the warm-up takes all {steps} steps"), "Give a shorter one.");
+        }
+        let (learning_rate, clip) = (self.learning_rate.unwrap_or(2e-4), self.clip.unwrap_or(1.0));
+        Ok(AdamW { learning_rate, weight_decay: self.weight_decay, clip, warmup, steps })
+    }
+}
+
+/// FNV-1a, which is the same in every release.
+fn digest(words: impl IntoIterator<Item = u32>) -> String {
+    let mix = |hash: u64, word| (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", words.into_iter().fold(0xcbf2_9ce4_8422_2325, mix))
+}
+
+fn data_digest(data: &Data) -> String {
+    let examples = data.rows.iter().flatten();
+    digest(
+        examples
+            .flat_map(|it| it.spans.iter().map(|span| span.start as u32).chain(it.tokens.iter().copied())),
+    )
+}
+
+/// The first row of each weight tells models apart, and takes no time to read.
+fn model_digest(graph: &Graph, weights: &Weights, count: usize) -> Result<String> {
+    let (mut all, mut row) = (vec![], vec![]);
+    for index in (0..count).filter(|&index| graph.weights()[index].role == surefoot_core::Role::Matrix) {
+        weights.read(index, 0..1, &mut row)?;
+        all.extend(row.iter().map(|&byte| u32::from(byte)));
+    }
+    Ok(digest(all))
+}
+
+impl Finetune {
+    fn go_on(&self) -> Result<()> {
+        if self.load.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
+            return Err(Error::new(
+                ErrorKind::Cancelled,
+                "training was stopped",
+                "it was cancelled",
+                "Resume it.",
+            ));
+        }
+        Ok(())
+    }
+
+    fn reader(&self, location: &Location, checkpoint: &Checkpoint, now: i64) -> Result<Reader> {
+        let (spec, tokenizer) = (checkpoint.spec(), Tokenizer::load(location)?);
+        let template = match &self.load.text {
+            Text::Chat(Some(file)) => Some(ChatTemplate::from_file(file, location)?),
+            _ => ChatTemplate::load(location)?,
+        };
+        Ok(Reader {
+            template: template.ok_or_else(|| ChatTemplate::missing(location)),
+            end_tokens: tokenizer.eos().into_iter().chain(GenerationDefaults::load(location)?.eos).collect(),
+            context: self.load.sizing.context.unwrap_or(spec.default_context().min(DEFAULT_CONTEXT)),
+            vocabulary: spec.vocabulary,
+            tokenizer,
+            now,
+        })
+    }
+
+    fn adapter(&self, checkpoint: &Checkpoint) -> Result<Adapter> {
+        if let Lora::Always(folder) = &self.load.lora {
+            return Adapter::open(folder, checkpoint.spec());
+        }
+        let (rank, mut draw) = (self.settings.rank.unwrap_or(16), split_mix(self.settings.seed));
+        let shape = (rank, self.settings.alpha.unwrap_or(2.0 * rank as f64));
+        Ok(Adapter::new(checkpoint, &self.model.to_string_lossy(), shape, || {
+            draw() as i32 as f32 / 2f32.powi(31)
+        }))
+    }
+}
+
+/// Refuses to resume a run that was started otherwise.
+fn require_same(before: &Map<String, Value>, now: &Map<String, Value>) -> Result<()> {
+    let Some(name) = now.keys().find(|&name| before.get(name) != now.get(name)) else { return Ok(()) };
+    let was =
+        before.get(name).and_then(Value::as_str).filter(|was| was.len() < 16 && was.parse::<f64>().is_ok());
+    let why = format!(
+        "the checkpoint's run differs in its {name}{}",
+        was.map_or(String::new(), |was| format!(" ({was})"))
+    );
+    usage(why, "Give what it was started with, or start a new run from its adapter with --lora.")
+}
+
+pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finetuned)> {
+    let (settings, go_on) = (&job.settings, || job.go_on());
+    settings.check(&job.load.lora)?;
+    let quant = settings.quant.as_deref().map(str::parse).transpose()?.or(job.load.sizing.quant);
+    let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
+    let saved = if settings.resumes { folder.checkpoint()? } else { None };
+    let opened = job.load.open_device()?;
+    let location = job.load.locate(crate::builder::unicode(&job.model)?, Need::Everything)?;
+    let checkpoint = Checkpoint::open(&location)?;
+
+    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64);
+    let reader = job.reader(&location, &checkpoint, saved.as_ref().map_or(now, |saved| saved.0.started))?;
+    let frozen_count = checkpoint.build(reader.context, quant)?.0.weights().len();
+    let data = reader.read(&job.data, &go_on)?;
+    let validation = settings.validation.as_ref().map(|file| reader.read(file, &go_on)).transpose()?;
+    let (optimizer, adapter) = (settings.optimizer(data.rows.len())?, job.adapter(&checkpoint)?);
+    let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
+    let (graph, weights) = checkpoint.build(reader.context, quant)?;
+    let (start, scales) = (adapter.values(), adapter.scales());
+    let described = [
+        ("model or quant", model_digest(&graph, &weights, frozen_count)?),
+        ("data or context", data_digest(&data)),
+        ("validation data", validation.as_ref().map(data_digest).unwrap_or_default()),
+        ("seed", settings.seed.to_string()),
+        ("rank, alpha or starting adapter", digest(start.iter().chain(&scales).map(|value| value.to_bits()))),
+        ("batch", settings.batch().to_string()),
+        ("steps", optimizer.steps.to_string()),
+        ("learning rate", optimizer.learning_rate.to_string()),
+        ("warm-up", optimizer.warmup.to_string()),
+        ("weight decay", optimizer.weight_decay.to_string()),
+        ("clip", optimizer.clip.to_string()),
+    ];
+    let described = described.into_iter().map(|(name, value)| (name.to_owned(), json!(value))).collect();
+    if let Some((history, state)) = &saved {
+        require_same(&history.settings, &described)?;
+        if history.losses.len() > optimizer.steps || state.iter().any(|bytes| bytes.len() != 4 * start.len())
+        {
+            return Err(folder.damaged("its contents do not fit its settings"));
+        }
+    }
+    let afresh = (settings.resumes && saved.is_none()).then(|| {
+        Problem::new(
+            "training starts from its first step",
+            "there is no checkpoint to resume",
+            "Check --output if there should be.",
+        )
+    });
+    let warnings =
+        [&data].into_iter().chain(&validation).filter_map(|data| data.warning.clone()).chain(afresh);
+    let warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
+
+    let schedule = Schedule::new(graph, frozen_count)?;
+    let examples = [&data].into_iter().chain(&validation).flat_map(|data| data.rows.iter().flatten());
+    let longest = examples.map(|example| example.tokens.len()).max().unwrap_or(0);
+    let (opened, sizes) = opened.settle(|opened| schedule.sizes(opened, longest))?;
+    let device = Device::of(&opened);
+    let frozen =
+        Frozen::upload(&device, (&schedule.graph, &weights), (frozen_count, schedule.head.0), &job.load)?;
+    let recomputing = if sizes.recomputes { ", recomputing activations" } else { "" };
+    let (values, rows, steps) = (start.len(), data.rows.len(), optimizer.steps);
+    announce(&opened, &format!(", training {values} values on {rows} rows for {steps} steps{recomputing}"));
+
+    let vector = |bytes: &[u8]| Tensor::from_bytes(bytes, &[values], DType::F32, &device);
+    let (history, state) = match saved {
+        Some((history, [a, b, c])) => (history, [vector(&a)?, vector(&b)?, vector(&c)?]),
+        None => {
+            let zeros = Tensor::zeros(&[values], DType::F32, &device)?;
+            let history = History { settings: described, started: now, ..History::default() };
+            (history, [vector(bytemuck::cast_slice(&start))?, zeros.clone(), zeros])
+        }
+    };
+    let mut trainer = Trainer {
+        validation: validation.map(|data| pack(data.rows.iter().flatten(), sizes.pack_tokens)),
+        scales: vector(bytemuck::cast_slice(&scales))?,
+        network: Network { schedule, sizes, frozen },
+        tokens_per_second: None,
+        job,
+        folder,
+        optimizer,
+        history,
+        state,
+    };
+    let outcome = trainer.train(Batches::new(&data.rows, settings.seed));
+    let Trainer { folder, history, state, tokens_per_second, .. } = trainer;
+    if outcome.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Cancelled) {
+        folder.save(&history, &state)?;
+    }
+    outcome?;
+    folder.finish(adapter.with_values(&state[0].to_vec()?).files(checkpoint.spec())?)?;
+    let passed_over = opened.passed_over().iter().map(|passed| passed.problem());
+    let warnings = passed_over.chain(checkpoint.warnings()).cloned().chain(warnings).collect();
+    Ok((opened, Finetuned { history, device, rows, skipped_rows: data.skipped, tokens_per_second, warnings }))
+}
+
+struct Trainer<'a> {
+    job: &'a Finetune,
+    folder: Folder,
+    network: Network,
+    optimizer: AdamW,
+    validation: Option<Vec<Pack>>,
+    /// What the graph multiplies each value by.
+    scales: Tensor,
+    history: History,
+    /// The adapter's values, and their two moments.
+    state: [Tensor; 3],
+    tokens_per_second: Option<f64>,
+}
+
+impl Trainer<'_> {
+    fn require_finite(&self, what: &str, number: f64) -> Result<f64> {
+        if (number as f32).is_finite() {
+            return Ok(number);
+        }
+        let stopped = format!("training stopped at step {}", self.history.losses.len() + 1);
+        let fix = "The last good checkpoint is kept. Start again with a lower --learning-rate.";
+        Err(Error::new(ErrorKind::NotFinite, stopped, format!("{what} is not finite"), fix))
+    }
+
+    fn evaluate(
+        &self,
+        values: &Tensor,
+        packs: &[Pack],
+        wants_gradient: bool,
+    ) -> Result<(f32, Option<Tensor>)> {
+        let (loss, gradient) =
+            self.network.evaluate(&values.mul(&self.scales)?, packs, wants_gradient, &|| self.job.go_on())?;
+        Ok((
+            self.require_finite("the loss", loss)? as f32,
+            gradient.map(|it| it.mul(&self.scales)).transpose()?,
+        ))
+    }
+
+    /// A step changes nothing until all its work is done, so the state can be saved after any cancellation.
+    fn train(&mut self, mut batches: Batches<'_>) -> Result<()> {
+        let total = self.optimizer.steps;
+        let (mut next_save, mut tokens, mut spent) = (Instant::now(), 0, Duration::ZERO);
+        for step in self.history.losses.len()..total {
+            let clock = Instant::now();
+            let packs =
+                pack(batches.of_step(step, self.job.settings.batch()), self.network.sizes.pack_tokens);
+            let (loss, gradient) = self.evaluate(&self.state[0], &packs, true)?;
+            let gradient = gradient.ok_or_else(|| Error::internal("cannot train", "there is no gradient"))?;
+            let norm = gradient.mul(&gradient)?.totals()?.to_vec::<f64>()?[0].sqrt();
+            let state = self.optimizer.update(
+                &self.state,
+                &gradient,
+                self.require_finite("the gradient", norm)?,
+                step,
+            )?;
+            tokens += packs.iter().map(|pack| pack.tokens.len()).sum::<usize>();
+            spent += clock.elapsed();
+
+            // The state that is saved is the one that has just given a finite loss.
+            let clock = Instant::now();
+            if clock >= next_save {
+                self.folder.save(&self.history, &self.state)?;
+                next_save = clock + WORK_PER_CHECKPOINT * clock.elapsed();
+            }
+            let done = step + 1;
+            let is_due = done == total || done.is_multiple_of(total.div_ceil(VALIDATIONS));
+            match &self.validation {
+                Some(packs) if is_due => {
+                    let (loss, _) = self.evaluate(&state[0], packs, false)?;
+                    self.history.validation_losses.push((done, loss));
+                }
+                // No later step tests the last update.
+                _ if done == total => drop(self.evaluate(&state[0], &packs[..1], false)?),
+                _ => {}
+            }
+            self.history.losses.push(loss);
+            self.state = state;
+            let tokens_per_second = *self.tokens_per_second.insert(tokens as f64 / spent.as_secs_f64());
+            self.job
+                .on_step
+                .iter()
+                .for_each(|report| report(TrainingStep { done, total, loss, tokens_per_second }));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! LoRA against PEFT: running its adapters, and training them further.
+
+use std::fs;
+
+use surefoot::{Finetune, Model};
+
+use crate::tiny;
+
+const FAMILIES: [&str; 7] = ["llama_3", "mistral", "qwen2", "qwen3", "gemma3", "phi3", "gpt2"];
+
+fn mean_kl(expected: &[Vec<f32>], found: &[Vec<f32>]) -> f32 {
+    let logs = |row: &Vec<f32>| {
+        let total = row.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        Vec::from_iter(row.iter().map(|logit| logit - total))
+    };
+    assert_eq!(expected.len(), found.len());
+    let pairs = expected.iter().flat_map(logs).zip(found.iter().flat_map(logs));
+    pairs.map(|(p, q)| p.exp() * (p - q)).sum::<f32>() / expected.len() as f32
+}
+
+#[track_caller]
+fn assert_runs(adapter: &str, base: &str, file: &str) {
+    let expected = tiny::adapted_logits(adapter);
+    assert!(mean_kl(&expected, &tiny::logits(base)[..expected.len()]) > 0.05, "{adapter} changes too little");
+    for device in tiny::devices() {
+        let builder = Model::builder(tiny::fixture(base).join(file)).without_tokenizer().device(&device);
+        let model = builder.lora(tiny::adapter(adapter)).load().unwrap();
+        let divergence = mean_kl(&expected, &model.logits(&tiny::prompt()[..expected.len()]).unwrap());
+        println!("{adapter}, {file}, {device}: mean KL {divergence:.1e}");
+        assert!(divergence < 1e-3, "{adapter} with {file} on {device}: {divergence}");
+    }
+}
+
+#[test]
+fn an_adapter_of_each_family_gives_pefts_logits() {
+    for name in FAMILIES {
+        assert_runs(name, name, "model.safetensors");
+        assert_runs(name, name, "model.gguf");
+    }
+}
+
+#[test]
+fn so_does_one_of_the_output_matrix() {
+    assert_runs("llama_3_head", "llama_3", "model.gguf");
+}
+
+#[track_caller]
+fn assert_trains(name: &str) {
+    let expected: Vec<f32> =
+        serde_json::from_slice(&fs::read(tiny::adapter(name).join("losses.json")).unwrap()).unwrap();
+    for device in tiny::devices() {
+        let (model, output) = (tiny::model(name), tempfile::tempdir().unwrap());
+        let job =
+            Finetune::new(&model, tiny::adapter("texts.jsonl"), output.path()).lora(tiny::adapter(name));
+        let job = job.steps(20).batch_size(3).learning_rate(0.01).warmup(3).weight_decay(0.1).clip(0.5);
+        let done = job.device(&device).run().unwrap();
+        assert_eq!(done.losses().len(), expected.len());
+        let error = done.losses().iter().zip(&expected).map(|(a, b)| (a / b - 1.0).abs()).fold(0.0, f32::max);
+        println!("{name}, {device}: losses within {error:.1e}");
+        assert!(error < 0.01, "{name} on {device}: {:?}", done.losses());
+    }
+}
+
+#[test]
+fn twenty_steps_give_pefts_losses() {
+    assert_trains(FAMILIES[0]);
+}
+
+#[test]
+fn and_do_so_in_the_other_families() {
+    FAMILIES[1..].iter().for_each(|name| assert_trains(name));
+}
