@@ -1,6 +1,7 @@
 //! Arrays in the host's memory. Any open processor can use any other's.
 
 mod product;
+mod spares;
 mod walk;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -11,25 +12,24 @@ use half::{bf16, f16};
 use surefoot_core::array::{Arrays, DType, Product, Walk};
 use surefoot_core::{Buffer, Result};
 
+use self::spares::Words;
 use crate::Processor;
-use crate::memory::{Held, out_of_memory};
+use crate::memory::Held;
 
 pub struct Stored {
-    /// Whole words, so that any type is aligned.
-    words: RwLock<Vec<u64>>,
+    words: RwLock<Words>,
     _held: Held,
 }
 
 impl Stored {
-    /// Zeros that `fill` has been given.
+    /// `fill` must write all the bytes.
     fn filled(bytes: u64, fill: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<Buffer> {
-        let words = usize::try_from(bytes.div_ceil(8)).map_err(drop).and_then(bytemuck::try_zeroed_vec);
-        let mut words = words.map_err(|()| out_of_memory("a tensor", bytes))?;
+        let mut words = Words::new(bytes)?;
         fill(&mut words)?;
         Ok(Buffer::new(Self { words: RwLock::new(words), _held: Held::new(bytes) }))
     }
 
-    pub fn read(&self) -> RwLockReadGuard<'_, Vec<u64>> {
+    pub fn read(&self) -> RwLockReadGuard<'_, Words> {
         self.words.read().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -10,17 +10,18 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use surefoot_core::array::{DType, Product};
 use surefoot_core::{Format, Result};
 
-use super::{Source, Stored};
+use super::{Source, Stored, Words};
 use crate::Processor;
 use crate::kernels::Inputs;
-use crate::memory::{Block, Disjoint, Pages, carve};
+use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line};
 
 /// The panels of a task, and the rows of a block, which together stay in a small L2.
 const PANELS: usize = 8;
 const BLOCK_ROWS: usize = 48;
-/// Smaller scratch memory is not worth the clearing of a huge page.
-const HUGE_SCRATCH: u64 = 256 << 10;
+const STRIP_BYTES: usize = 256 << 10;
+/// The values of each column that are turned into a panel at a time.
+const TILE: usize = 64;
 
 /// One matrix: its memory, and its offset and the strides of its rows and columns.
 type Matrix<'a> = (Source<'a>, [usize; 3]);
@@ -34,23 +35,53 @@ struct Task<'a> {
 }
 
 impl Task<'_> {
-    fn singles(&self, processor: &Processor, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
-        let (&Self { left: (left, a), right: (right, b), inner, .. }, width) = (self, self.cols.len());
-        let count = width.div_ceil(LANES);
-        let panels = carve::<f32>(&mut scratch, count * inner * LANES);
-        let mut line = [0.0; PANELS * LANES];
+    /// Fills the panels with its columns of the right operand, reading along whichever way that lies.
+    fn lay_out(&self, panels: &mut [f32]) {
+        let (&Self { right: (right, b), inner, .. }, width) = (self, self.cols.len());
+        if b[1] < b[2] {
+            let firsts = self.cols.clone().step_by(LANES);
+            for (panel, first) in panels.chunks_mut(inner * LANES).zip(firsts) {
+                let mut tile = [[0.0; TILE]; LANES];
+                for (at, lines) in (0..).step_by(TILE).zip(panel.as_chunks_mut::<LANES>().0.chunks_mut(TILE))
+                {
+                    for (col, run) in (first..self.cols.end).zip(&mut tile) {
+                        right.gather(b[0] + at * b[1] + col * b[2], b[1], &mut run[..lines.len()]);
+                    }
+                    for (at, line) in (0..TILE).zip(lines) {
+                        *line = std::array::from_fn(|lane| tile[lane][at]);
+                    }
+                }
+            }
+            return;
+        }
+        let mut line = [0.0_f32; PANELS * LANES];
         for at in 0..inner {
             right.gather(b[0] + at * b[1] + self.cols.start * b[2], b[2], &mut line[..width]);
-            for (panel, lanes) in line.chunks(LANES).take(count).enumerate() {
+            for (panel, lanes) in line.chunks(LANES).take(width.div_ceil(LANES)).enumerate() {
                 panels[(panel * inner + at) * LANES..][..LANES].copy_from_slice(lanes);
             }
         }
+    }
+
+    fn singles(&self, processor: &Processor, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
+        let (&Self { left: (left, a), inner, .. }, width) = (self, self.cols.len());
+        let count = width.div_ceil(LANES);
+        let panels = carve::<f32>(&mut scratch, count * inner * LANES);
+        self.lay_out(panels);
+        let mut line = [0.0_f32; PANELS * LANES];
         let sums = carve::<Line>(&mut scratch, PANELS * BLOCK_ROWS);
         let copied = carve::<f32>(&mut scratch, BLOCK_ROWS.min(self.rows.len()) * inner);
         for first in self.rows.clone().step_by(BLOCK_ROWS) {
             let (rows, start) = (BLOCK_ROWS.min(self.rows.end - first), a[0] + first * a[1]);
             let block: &[u32] = if left.1 == DType::F32 && a[1..] == [inner, 1] {
                 &cast_slice(left.0)[start..][..rows * inner]
+            } else if a[1] < a[2] {
+                let mut column = [0.0; BLOCK_ROWS];
+                for at in 0..inner {
+                    left.gather(start + at * a[2], a[1], &mut column[..rows]);
+                    (0..rows).for_each(|row| copied[row * inner + at] = column[row]);
+                }
+                cast_slice(copied)
             } else {
                 for (row, values) in copied.chunks_mut(inner).take(rows).enumerate() {
                     left.gather(start + row * a[1], a[2], values);
@@ -97,17 +128,23 @@ pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Resu
     let ([pairs, rows, inner, cols], [left, right]) = (product.size(), product.operands());
     let (dtype, stored) = (left.dtype(), [left.buffer().get::<Stored>()?, right.buffer().get()?]);
     let (memory, size) = (stored.each_ref().map(|stored| stored.read()), dtype.wide().bytes());
-    let width = cols.next_multiple_of(LANES).min(PANELS * LANES);
+    // Strips are alike, and every thread gets as many.
+    let (panels, most) = (cols.div_ceil(LANES), (STRIP_BYTES / size_of::<Line>() / inner).clamp(2, PANELS));
+    let least = panels.div_ceil(most);
+    let strips = if pairs == 1 && least > processor.threads {
+        least.next_multiple_of(processor.threads)
+    } else {
+        least
+    };
+    let width = panels.div_ceil(strips).next_multiple_of(2).min(panels) * LANES;
     let strips = cols.div_ceil(width);
     // Rows are shared out only as far as is needed to keep every thread busy.
     let height = rows.div_ceil((2 * processor.threads).div_ceil(pairs * strips)).next_multiple_of(BLOCK_ROWS);
     let (bands, lines) = (rows.div_ceil(height), width + BLOCK_ROWS.min(rows));
     let tasks = pairs * bands * strips;
     let bytes =
-        (inner as u64 * lines as u64 * size as u64) + (size_of::<Line>() * (PANELS * BLOCK_ROWS + 2)) as u64;
-    let pages = if bytes < HUGE_SCRATCH { Pages::Small } else { Pages::Huge };
-    let scratch =
-        (0..processor.threads).map(|_| Block::new("a product of tensors", bytes, pages).map(Mutex::new));
+        (inner as u64 * lines as u64 * size as u64) + (size_of::<Line>() * (PANELS * BLOCK_ROWS + 3)) as u64;
+    let scratch = (0..processor.threads).map(|_| Words::new(bytes).map(Mutex::new));
     let (scratch, output) =
         (scratch.collect::<Result<Vec<_>>>()?, Disjoint::new(cast_slice_mut::<_, u8>(output)));
     processor.pool.lock().unwrap_or_else(PoisonError::into_inner).run(tasks, &|task, thread| {
@@ -126,9 +163,11 @@ pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Resu
             unsafe { output.part(start..start + bytes.len()) }.copy_from_slice(bytes);
         };
         let mut scratch = scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
+        let skip = scratch.as_ptr().align_offset(size_of::<Line>());
+        let scratch = cast_slice_mut(&mut scratch[skip..]);
         match dtype {
-            DType::F64 => task.doubles(scratch.as_mut_slice(), write),
-            _ => task.singles(processor, scratch.as_mut_slice(), write),
+            DType::F64 => task.doubles(scratch, write),
+            _ => task.singles(processor, scratch, write),
         }
     })
 }

@@ -1,8 +1,9 @@
 //! Walks, a run of the last axis at a time: gather the operands, combine them, round and store.
 
+use std::ops::{Add, Div, Mul, Sub};
 use std::sync::PoisonError;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use surefoot_core::Result;
 use surefoot_core::array::{DType, Function, Line, Operand, Walk};
@@ -27,6 +28,22 @@ struct Walker<'a> {
     processor: &'a Processor,
     walk: &'a Walk,
     readers: [Reader<'a>; 2],
+}
+
+#[derive(Clone, Copy)]
+enum Run<'a> {
+    Each(&'a [f32]),
+    Same(f32),
+}
+
+fn pairwise(a: Run<'_>, b: Run<'_>, output: &mut [f32], function: impl Fn(f32, f32) -> f32) {
+    let output = output.iter_mut();
+    match (a, b) {
+        (Run::Each(a), Run::Each(b)) => output.zip(a).zip(b).for_each(|((to, &a), &b)| *to = function(a, b)),
+        (Run::Each(a), Run::Same(b)) => output.zip(a).for_each(|(to, &a)| *to = function(a, b)),
+        (Run::Same(a), Run::Each(b)) => output.zip(b).for_each(|(to, &b)| *to = function(a, b)),
+        (Run::Same(a), Run::Same(b)) => output.for_each(|to| *to = function(a, b)),
+    }
 }
 
 fn last_stride(line: &Line) -> i64 {
@@ -96,13 +113,53 @@ impl Walker<'_> {
         }
     }
 
+    /// An operand's values for `len` results from `index` on, if they lie in a row of F32 or are all the same.
+    fn lying(&self, which: usize, index: usize, len: usize) -> Option<Run<'_>> {
+        match self.readers[which] {
+            Reader::Stored(Source(words, DType::F32), line) => {
+                let values = &cast_slice(words)[line.at(self.walk.sides(), index) as usize..];
+                match last_stride(line) {
+                    0 => Some(Run::Same(values[0])),
+                    stride => (stride == 1).then(|| Run::Each(&values[..len])),
+                }
+            }
+            Reader::Stored(..) => None,
+            Reader::Constant(value) => Some(Run::Same(value as f32)),
+        }
+    }
+
+    /// The usual work, from where its operands lie to where its results go. `None` if this is other work.
+    fn directly(&self, index: usize, output: &mut [f32]) -> Option<()> {
+        let function = Some(self.walk.function()).filter(|&function| function != Function::Choose)?;
+        let (a, b) = (self.lying(0, index, output.len())?, self.lying(1, index, output.len())?);
+        match (function, a) {
+            (Function::Copy, _) => pairwise(a, b, output, |a, _| a),
+            (Function::Add, _) => pairwise(a, b, output, f32::add),
+            (Function::Subtract, _) => pairwise(a, b, output, f32::sub),
+            (Function::Multiply, _) => pairwise(a, b, output, f32::mul),
+            (Function::Divide, _) => pairwise(a, b, output, f32::div),
+            (Function::Maximum, _) => pairwise(a, b, output, |a, b| if (a > b) | a.is_nan() { a } else { b }),
+            (Function::Minimum, _) => pairwise(a, b, output, |a, b| if (a < b) | a.is_nan() { a } else { b }),
+            (Function::Exp, Run::Each(input)) => self.processor.kernels.exp(input, output),
+            (Function::Activate(it), Run::Each(input)) => self.processor.kernels.activate(it, input, output),
+            _ => return None,
+        }
+        Some(())
+    }
+
     /// Computes the results from `index` on that `bytes` has room for.
     fn fill<T: Real>(&self, mut index: usize, mut bytes: &mut [u8]) {
         let (walk, size) = (self.walk, self.walk.dtype().bytes());
         let (width, mut a, mut b) =
             (walk.sides()[walk.sides().len() - 1], [T::zeroed(); RUN], [T::zeroed(); RUN]);
         while !bytes.is_empty() {
-            let mut run = &mut a[..RUN.min(width - index % width).min(bytes.len() / size)];
+            let len = (width - index % width).min(bytes.len() / size);
+            let is_plain = walk.dtype() == DType::F32 && size_of::<T>() == size && walk.fold().is_none();
+            if is_plain && self.directly(index, cast_slice_mut(&mut bytes[..len * size])).is_some() {
+                (index, bytes) = (index + len, &mut bytes[len * size..]);
+                continue;
+            }
+            let mut run = &mut a[..RUN.min(len)];
             match (walk.function(), walk.fold()) {
                 (_, Some(fold)) => self.fold(fold, index, run, &mut b),
                 (Function::Choose, _) => {
@@ -144,7 +201,8 @@ pub fn run(processor: &Processor, walk: &Walk, output: &mut [u64]) -> Result<()>
     });
     let is_double = |reader: &Reader| matches!(reader, Reader::Stored(Source(_, DType::F64), _));
     // Long sums lose too much in single precision.
-    let doubles = walk.dtype() == DType::F64 || walk.fold().is_some() || readers.iter().any(is_double);
+    let is_sum = walk.fold().is_some() && walk.function() == Function::Add;
+    let doubles = walk.dtype() == DType::F64 || is_sum || readers.iter().any(is_double);
     let (walker, output) =
         (Walker { processor, walk, readers }, Disjoint::new(cast_slice_mut::<_, u8>(output)));
     let (each, size) =

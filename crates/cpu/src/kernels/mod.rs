@@ -165,6 +165,8 @@ pub trait Kernels: Send + Sync {
     fn normalize(&self, norm: &rows::Normalizer, input: &[f32], output: &mut [f32]);
     /// See [`rows::activate_all`].
     fn activate(&self, activation: Activation, input: &[f32], output: &mut [f32]);
+    /// See [`rows::exp_all`].
+    fn exp(&self, input: &[f32], output: &mut [f32]);
     /// See [`attention::store`].
     fn store(&self, entries: &attention::Entries, page: &mut [u8], scratch: &mut [u8]);
     /// See [`attention::attend`].
@@ -240,6 +242,7 @@ impl<S: Simd> Kernels for S {
         fn finish(epilogue: &rows::Epilogue, output: &mut [f32]) = rows::finish;
         fn normalize(norm: &rows::Normalizer, input: &[f32], output: &mut [f32]) = rows::normalize;
         fn activate(activation: Activation, input: &[f32], output: &mut [f32]) = rows::activate_all;
+        fn exp(input: &[f32], output: &mut [f32]) = rows::exp_all;
         fn store(entries: &attention::Entries, page: &mut [u8], scratch: &mut [u8]) = attention::store;
         fn attend(queries: &attention::Queries, segments: Range<usize>, states: &mut [Line], scratch: &mut [u8])
             = attention::attend;

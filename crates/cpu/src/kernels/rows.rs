@@ -99,6 +99,19 @@ pub fn activate_all<S: Simd>(s: S, activation: Activation, input: &[f32], output
     }
 }
 
+/// `e` to the power of every value, over the whole range of F32.
+#[inline(always)]
+pub fn exp_all<S: Simd>(s: S, input: &[f32], output: &mut [f32]) {
+    for (input, output) in input.chunks(LANES).zip(output.chunks_mut(LANES)) {
+        s.store_part(s.exp(s.load_part(input, 0.0)), output);
+    }
+    // The vector function is right within 87 of 0, and gives 0 below -88. The truth is 0 from -104 on.
+    let is_rare = |x: f32| !((x.abs() < 87.0) | (x < -104.0));
+    if input.iter().fold(false, |any, &x| any | is_rare(x)) {
+        input.iter().zip(output).filter(|(x, _)| is_rare(**x)).for_each(|(x, to)| *to = x.exp());
+    }
+}
+
 /// One token's sums for some panels of a projection.
 #[derive(Clone, Copy)]
 pub struct Projected<'a> {

@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Train one adapter in Surefoot and in PEFT, and compare their losses, speeds and results.
+
+Both start from the same adapter (rank 16, all linear layers), and each step has the same 4 texts of
+512 tokens. PEFT then opens Surefoot's adapter, and its logits are compared with Surefoot's own.
+Needs torch, transformers and peft. PEFT computes in float32 on the CPU, and in BF16 on CUDA.
+
+    finetune.py HuggingFaceTB/SmolLM2-135M-Instruct --device cpu
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import transformers
+from judge import HALF_BOUND, mean_kl
+
+ROWS, TOKENS, RANK, RATE = 4, 512, 16, 2e-4
+MOST_LOSS_ERROR = 0.01
+
+
+def texts(tokenizer: Any) -> tuple[list[str], Any]:
+    """Runs of Python's language reference, and their ids with the end token."""
+    ids = tokenizer("".join(topics.values()), add_special_tokens=False).input_ids
+    found = []
+    for first in range(0, len(ids), TOKENS):
+        text = tokenizer.decode(ids[first : first + TOKENS - 1 - tokenizer.num_special_tokens_to_add()])
+        row = [*tokenizer(text).input_ids, tokenizer.eos_token_id]
+        found += [(text, row)] * (len(row) == TOKENS)
+    return [text for text, _ in found[:ROWS]], torch.tensor([row for _, row in found[:ROWS]])
+
+
+def train(model: Any, ids: Any, steps: int) -> tuple[list[float], float]:
+    """PEFT's losses, and its tokens a second after the first step."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, losses, ends = torch.optim.AdamW(trained, weight_decay=0), [], []
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = RATE * (steps - step) / steps
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        ends.append(time.perf_counter())
+    return losses, ids.numel() * (steps - 1) / (ends[-1] - ends[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a folder or a Hugging Face id")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--steps", type=int, default=20, help="2 or more")
+    parser.add_argument("--surefoot", default="target/release/surefoot", help="the binary")
+    args = parser.parse_args()
+
+    def surefoot(command: str, flags: dict[str, object]) -> Any:
+        words = [args.surefoot, command, args.model, "--json", "--device", args.device]
+        words += [f"--{name}={value}" for name, value in flags.items()]
+        return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+
+    loader: Any = transformers.AutoModelForCausalLM
+    rows, ids = texts(transformers.AutoTokenizer.from_pretrained(args.model))
+    base = loader.from_pretrained(args.model, dtype=torch.float32 if args.device == "cpu" else torch.bfloat16)
+    model: Any = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear"))
+    with tempfile.TemporaryDirectory() as folder:
+        start, data, output, logits = (Path(folder, name) for name in ("start", "data", "output", "logits"))
+        model.save_pretrained(start)
+        data.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+        flags = {"data": data, "output": output, "lora": start, "steps": args.steps, "batch": ROWS}
+        ours = surefoot("finetune", flags | {"learning-rate": RATE, "warmup": 0})
+        losses, rate = train(model.to(args.device), ids.to(args.device), args.steps)
+        on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = on_host if args.device == "cpu" else torch.cuda.max_memory_allocated()
+
+        surefoot("logits", {"lora": output, "tokens": ",".join(map(str, ids[0].tolist())), "output": logits})
+        opened = peft.PeftModel.from_pretrained(loader.from_pretrained(args.model, dtype=torch.float32), output)
+        with torch.no_grad():
+            divergence = mean_kl(opened.eval()(ids[:1]).logits[0].numpy(), np.load(logits))
+
+    error = max(abs(a / b - 1) for a, b in zip(ours["losses"], losses, strict=True))
+    print(f"Surefoot: {ours['tokens_per_second']:,.0f} tokens/s, {ours['peak_memory'] / 1e9:.2f} GB")
+    print(f"PEFT: {rate:,.0f} tokens/s, {peak / 1e9:.2f} GB")
+    print(f"Losses from {losses[0]:.4f} to {losses[-1]:.4f}, within {error:.1e}; mean KL {divergence:.1e}")
+    if not (error < MOST_LOSS_ERROR and divergence < HALF_BOUND):
+        raise SystemExit(f"The bounds are {MOST_LOSS_ERROR} and {HALF_BOUND}.")
+
+
+if __name__ == "__main__":
+    main()
