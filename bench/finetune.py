@@ -71,7 +71,9 @@ def main() -> None:
     loader: Any = transformers.AutoModelForCausalLM
     rows, ids = texts(transformers.AutoTokenizer.from_pretrained(args.model))
     base = loader.from_pretrained(args.model, dtype=torch.float32 if args.device == "cpu" else torch.bfloat16)
-    model: Any = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear"))
+    model: Any = peft.get_peft_model(
+        base, peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
+    )
     with tempfile.TemporaryDirectory() as folder:
         start, data, output, logits = (Path(folder, name) for name in ("start", "data", "output", "logits"))
         model.save_pretrained(start)
@@ -83,7 +85,9 @@ def main() -> None:
         peak = on_host if args.device == "cpu" else torch.cuda.max_memory_allocated()
 
         surefoot("logits", {"lora": output, "tokens": ",".join(map(str, ids[0].tolist())), "output": logits})
-        opened = peft.PeftModel.from_pretrained(loader.from_pretrained(args.model, dtype=torch.float32), output)
+        opened = peft.PeftModel.from_pretrained(
+            loader.from_pretrained(args.model, dtype=torch.float32), output
+        )
         with torch.no_grad():
             divergence = mean_kl(opened.eval()(ids[:1]).logits[0].numpy(), np.load(logits))
 

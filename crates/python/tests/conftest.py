@@ -23,7 +23,9 @@ def tiny(tmp_path_factory):
     for file in [MODELS / "llama_3/model.safetensors", *LIBRARY.glob("tokenizer*.json")]:
         shutil.copy(file, folder)
     config = json.loads((MODELS / "llama_3/config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None, "max_position_embeddings": 32768}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"eos_token_id": None, "max_position_embeddings": 32768})
+    )
     return folder
 
 
@@ -46,4 +48,6 @@ def python(code, **variables):
 
 def command(*words, **variables):
     program = Path(sys.executable).with_name("surefoot")
-    return subprocess.run([program, *words], env=os.environ | variables, capture_output=True, text=True, input="")
+    return subprocess.run(
+        [program, *words], env=os.environ | variables, capture_output=True, text=True, input=""
+    )

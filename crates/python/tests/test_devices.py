@@ -47,9 +47,10 @@ def test_both_views_show_one_inventory_and_start_no_driver(driver):
         assert [it.id for it in manager.get_all_devices()][:3] == ["cuda:1", "cuda:0", "cpu"]
         assert [it.id for it in accelerator.devices][:3] == ["cuda:0", "cuda:1", "cpu"]
         assert [it.device_id for it in accelerator.devices] == list(range(accelerator.device_count))
-        assert best == accelerator.get_device(1) == accelerator.get_device("cuda:1") == accelerator.current_device
-        assert (best.device_type, best.backend, best.name) == (DeviceType.DISCRETE_GPU, Backend.CUDA, "Card 1")
-        assert (best.compute_capability, best.multiprocessor_count, best.total_memory) == ((8, 6), 84, 24 << 30)
+        assert best == accelerator.get_device(1) == accelerator.get_device("cuda:1")
+        assert best == accelerator.current_device and (best.name, best.total_memory) == ("Card 1", 24 << 30)
+        assert (best.device_type, best.backend) == (DeviceType.DISCRETE_GPU, Backend.CUDA)
+        assert (best.compute_capability, best.multiprocessor_count) == ((8, 6), 84)
         assert (best.score, best.available, best.error, best.utilization) == (125, True, None, None)
         assert surefoot.cuda_available() and accelerator.cuda_available and not surefoot.metal_available()
         assert manager.get_pytorch_device() == manager.get_pytorch_device("gpu") == "cuda:1"
@@ -77,7 +78,8 @@ def test_a_crashing_driver_is_a_broken_device(driver, tiny):
         f"""
         manager = surefoot.DeviceManager.get_instance()
         (broken,) = [it for it in manager.get_all_devices() if not it.available]
-        assert "SIGSEGV" in broken.error and broken.score == 0 and broken not in surefoot.get_accelerator().devices
+        assert "SIGSEGV" in broken.error and broken.score == 0
+        assert broken not in surefoot.get_accelerator().devices
         assert manager.get_pytorch_device() == "cpu"
         with pytest.raises(surefoot.DeviceError, match="SIGSEGV"):
             manager.get_pytorch_device("gpu")
@@ -102,7 +104,7 @@ def test_a_cpu_only_wheel_is_explained(torch):
         """
         manager = surefoot.DeviceManager.get_instance()
         assert manager.get_pytorch_device() == manager.get_pytorch_device("cuda:0,cpu") == "cpu"
-        with pytest.raises(surefoot.DeviceError, match="PyTorch 9.9 cannot use cuda:1.*the CPU only.*CUDA build"):
+        with pytest.raises(surefoot.DeviceError, match="9.9 cannot use cuda:1.*the CPU only.*CUDA build"):
             manager.get_pytorch_device("gpu")
         """,
         **torch,

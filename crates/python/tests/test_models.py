@@ -7,9 +7,8 @@ import time
 
 import numpy as np
 import pytest
-from conftest import ENCODERS, LIBRARY, MODELS, command
-
 import surefoot
+from conftest import ENCODERS, LIBRARY, MODELS, command
 from surefoot import Tensor
 
 
@@ -25,7 +24,10 @@ def test_replies_are_those_of_the_command(model, tiny):
     reply = model.generate("hi", system="be", **settings)
     assert (reply.text, reply.tokens, reply.finish_reason) == (expected["text"], expected["tokens"], "length")
     assert reply.device.id == expected["device"]["id"] == "cpu"
-    assert [it.text == reply.text for it in model.generate(["no", "hi"], system="be", **settings)] == [False, True]
+    assert [it.text == reply.text for it in model.generate(["no", "hi"], system="be", **settings)] == [
+        False,
+        True,
+    ]
     messages = [{"role": "system", "content": "be"}, {"role": "user", "content": "hi"}]
     assert model.chat(messages, **settings).text == reply.text
     stream = model.stream(messages, **settings)
@@ -76,14 +78,20 @@ def test_vectors_and_scores_are_those_of_the_command(caplog):
     embedder, reranker = (surefoot.load(ENCODERS / name, "cpu") for name in ("bert_mean", "bert_rerank"))
     vectors = embedder.embed(texts)
     expected = json.loads(command("embed", ENCODERS / "bert_mean", "--json", *texts).stdout)["embeddings"]
-    assert vectors.dtype == np.float32 and vectors.flags.writeable and "1 of the texts were cut" in caplog.text
+    assert (
+        vectors.dtype == np.float32 and vectors.flags.writeable and "1 of the texts were cut" in caplog.text
+    )
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
     np.testing.assert_allclose(embedder.embed(texts[0]), vectors[0], atol=1e-5)
     assert embedder.embed([]).shape == (0, vectors.shape[1])
     with pytest.raises(surefoot.ContextLengthError):
         embedder.embed(texts, truncate=False)
-    best = json.loads(command("rerank", ENCODERS / "bert_rerank", "cat", "--json", *texts).stdout)["results"][0]
-    assert reranker.rerank("cat", texts, top=1) == [pytest.approx((best["index"], best["score"], best["logit"]), abs=1e-5)]
+    best = json.loads(command("rerank", ENCODERS / "bert_rerank", "cat", "--json", *texts).stdout)["results"][
+        0
+    ]
+    assert reranker.rerank("cat", texts, top=1) == [
+        pytest.approx((best["index"], best["score"], best["logit"]), abs=1e-5)
+    ]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-2), ("<f4", 1e-5), (">f8", 1e-12)])

@@ -9,11 +9,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import ray
-from conftest import ENCODERS
-from ray.cluster_utils import Cluster
-
 import surefoot
 import surefoot.ray
+from conftest import ENCODERS
+from ray.cluster_utils import Cluster
 
 EMBEDDER = ENCODERS / "bert_mean"
 ROWS = 6000
@@ -70,8 +69,13 @@ def test_a_parquet_job_loses_and_doubles_no_row_when_a_worker_is_killed(tmp_path
 
 def test_replies_are_those_of_one_process(tiny):
     rows = ray.data.from_items([{"prompt": text} for text in "abc"])
-    replies = {it["prompt"]: it["reply"] for it in surefoot.ray.generate(rows, tiny, device="cpu", max_tokens=9).take_all()}
-    assert [replies[text] for text in "abc"] == [it.text for it in surefoot.load(tiny, "cpu").generate(list("abc"), max_tokens=9)]
+    replies = {
+        it["prompt"]: it["reply"]
+        for it in surefoot.ray.generate(rows, tiny, device="cpu", max_tokens=9).take_all()
+    }
+    assert [replies[text] for text in "abc"] == [
+        it.text for it in surefoot.load(tiny, "cpu").generate(list("abc"), max_tokens=9)
+    ]
 
 
 def test_a_worker_without_its_gpu_fails():

@@ -1,4 +1,4 @@
-"""Knows every compute device in the machine, runs transformer models on the best, and never falls back silently.
+"""Knows every device in the machine, runs transformer models on the best, and never falls back silently.
 
 Warnings go to the logger `surefoot`. Importing this starts no driver and imports neither NumPy nor PyTorch.
 """

@@ -39,7 +39,9 @@ class DeviceManager:
             memory = "" if device.memory_gb is None else f", {device.memory_gb:.1f} GB free"
             line = f"device {device.device_id}: {device.id} ({device.name}), score {device.score}{memory}"
             level = logging.WARNING if device.error else logging.INFO
-            logging.getLogger("surefoot").log(level, "%s", f"{line}; {device.error}" if device.error else line)
+            logging.getLogger("surefoot").log(
+                level, "%s", f"{line}; {device.error}" if device.error else line
+            )
 
     def refresh(self) -> None:
         """Probes every driver again, and forgets what PyTorch was found to do."""
@@ -93,7 +95,9 @@ class Accelerator:
 
     def get_memory_usage(self, device_id: int | str | None = None) -> tuple[int, int]:
         """The bytes that Surefoot holds on a device now, and the most that it has held at once."""
-        counts = [OPEN[route].held_and_peak() for route in self._or_current(device_id).routes if route in OPEN]
+        counts = [
+            OPEN[route].held_and_peak() for route in self._or_current(device_id).routes if route in OPEN
+        ]
         return sum(now for now, _ in counts), sum(peak for _, peak in counts)
 
 

@@ -110,7 +110,9 @@ class Inventory:
             if wanted in (device.id, device.device_id):
                 return device
         known = ", ".join(sorted(f"{device.device_id} ({device.id})" for device in self.devices))
-        raise DeviceError(f"cannot find device {device_id}", "no device has that number", f"Use one of {known}.")
+        raise DeviceError(
+            f"cannot find device {device_id}", "no device has that number", f"Use one of {known}."
+        )
 
 
 @dataclass(frozen=True)

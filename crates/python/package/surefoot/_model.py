@@ -71,21 +71,33 @@ def _texts(texts: Iterable[str]) -> list[str]:
     for index, text in enumerate(listed):
         if not isinstance(text, str):
             why = f"it is {type(text).__name__}, not str"
-            raise InputError(f"cannot use text {index}", why, "Drop or fill in what is missing, or convert it.")
+            raise InputError(
+                f"cannot use text {index}", why, "Drop or fill in what is missing, or convert it."
+            )
     return listed
 
 
-def _prompt(prompt: str | Messages, system: str | None, raw: bool) -> tuple[str | None, list[tuple[str, str]]]:
+def _prompt(
+    prompt: str | Messages, system: str | None, raw: bool
+) -> tuple[str | None, list[tuple[str, str]]]:
     if raw:
         if system is not None or not isinstance(prompt, str):
             raise UsageError("cannot use raw", "messages need the chat template", "Give one text alone.")
         return prompt, []
     turns = [] if system is None else [("system", system)]
-    for index, message in enumerate([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt):
-        keys = {key for key, value in message.items() if value is not None} if isinstance(message, Mapping) else None
+    for index, message in enumerate(
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    ):
+        keys = (
+            {key for key, value in message.items() if value is not None}
+            if isinstance(message, Mapping)
+            else None
+        )
         if keys != {"role", "content"} or not all(isinstance(message[key], str) for key in keys):
             fix = "Give a dict of those two strings. For tools, use `surefoot serve`."
-            raise InputError(f"cannot use message {index}", "it must have a role and a content, and no more", fix)
+            raise InputError(
+                f"cannot use message {index}", "it must have a role and a content, and no more", fix
+            )
         turns.append((message["role"], message["content"]))
     return None, turns
 
@@ -151,7 +163,13 @@ class Ranked(NamedTuple):
 def _encoding(prompt_name: str | None, prompt: str | None, truncate: bool) -> dict[str, Any]:
     if prompt_name is not None and prompt is not None:
         raise UsageError("cannot use both prompt_name and prompt", "a text has one prompt", "Leave one out.")
-    return {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate, "dimensions": None, "normalize": False}
+    return {
+        "prompt_name": prompt_name,
+        "prompt": prompt,
+        "truncate": truncate,
+        "dimensions": None,
+        "normalize": False,
+    }
 
 
 def _warn_of(cut: int) -> None:
@@ -170,7 +188,7 @@ class Model:
 
     def _as(self, kind: type[_Kind]) -> _Kind:
         if not isinstance(self._native, kind):
-            what, fix = f"cannot {_TASKS[kind]} with this model", f"Call {self.task}, or load another."  # type: ignore[index]
+            what, fix = f"cannot {_TASKS[kind]} with this model", f"Call {self.task}, or load another."
             raise UsageError(what, f"it was loaded to {self.task}", fix)
         return self._native
 
@@ -181,15 +199,30 @@ class Model:
 
     @overload
     def generate(
-        self, prompt: Iterable[str], *, system: str | None = None, raw: bool = False, **settings: Unpack[Settings]
+        self,
+        prompt: Iterable[str],
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        **settings: Unpack[Settings],
     ) -> list[Reply]: ...
 
     def generate(
-        self, prompt: Iterable[str], *, system: str | None = None, raw: bool = False, **settings: Unpack[Settings]
+        self,
+        prompt: Iterable[str],
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        **settings: Unpack[Settings],
     ) -> Reply | list[Reply]:
         """The reply to a prompt, or to each of many at once. With `raw` a text is continued as it is."""
-        prompts = [_prompt(text, system, raw) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))]
-        replies = [_reply(it, self.device) for it in self._as(_native.Generator).generate(prompts, _complete(settings))]
+        prompts = [
+            _prompt(text, system, raw) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
+        ]
+        replies = [
+            _reply(it, self.device)
+            for it in self._as(_native.Generator).generate(prompts, _complete(settings))
+        ]
         return replies[0] if isinstance(prompt, str) else replies
 
     def chat(self, messages: Messages, **settings: Unpack[Settings]) -> Reply:
@@ -197,10 +230,17 @@ class Model:
         return self.stream(messages, **settings).result()
 
     def stream(
-        self, prompt: str | Messages, *, system: str | None = None, raw: bool = False, **settings: Unpack[Settings]
+        self,
+        prompt: str | Messages,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        **settings: Unpack[Settings],
     ) -> Stream:
         """As `generate` or `chat`, but gives the text as it comes."""
-        return Stream(self._as(_native.Generator).stream(_prompt(prompt, system, raw), _complete(settings)), self.device)
+        return Stream(
+            self._as(_native.Generator).stream(_prompt(prompt, system, raw), _complete(settings)), self.device
+        )
 
     def tokenize(self, text: str) -> list[int]:
         return self._as(_native.Generator).tokenize(text)
@@ -222,10 +262,13 @@ class Model:
         normalize: bool = False,
         truncate: bool = True,
     ) -> NDArray[np.float32]:
-        """A vector for a text, or a row for each of many. A long text is cut with a warning, or else refused."""
+        """A vector for a text, or a row for each of many. A long text is cut with a warning, or refused."""
         import numpy as np
 
-        settings = _encoding(prompt_name, prompt, truncate) | {"dimensions": dimensions, "normalize": normalize}
+        settings = _encoding(prompt_name, prompt, truncate) | {
+            "dimensions": dimensions,
+            "normalize": normalize,
+        }
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         values, width, cut = self._as(_native.Embedder).embed(listed, _checked(settings))
         _warn_of(cut)
@@ -244,7 +287,9 @@ class Model:
         """Each text's index and score, best first."""
         _checked({"top": top})
         listed = [texts] if isinstance(texts, str) else _texts(texts)
-        results, cut = self._as(_native.Reranker).rerank(query, listed, _encoding(prompt_name, prompt, truncate))
+        results, cut = self._as(_native.Reranker).rerank(
+            query, listed, _encoding(prompt_name, prompt, truncate)
+        )
         _warn_of(cut)
         return [Ranked(*result) for result in results[:top]]
 

@@ -49,12 +49,18 @@ def _facts(program: str, name: str) -> dict[str, str | None]:
 
     command = [program, "-c", _CHILD, name, json.dumps([str(path) for path in sys.path])]
     try:
-        child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_DEADLINE_SECONDS)
+        child = subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=_DEADLINE_SECONDS
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         is_late = isinstance(error, subprocess.TimeoutExpired)
         return {"error": f"it gave no answer in {_DEADLINE_SECONDS} s" if is_late else str(error)}
     _, found, answer = child.stdout.decode(errors="replace").rpartition(_ANSWER)
-    return dict(json.loads(answer.splitlines()[0])) if found else {"error": f"it ended with status {child.returncode}"}
+    return (
+        dict(json.loads(answer.splitlines()[0]))
+        if found
+        else {"error": f"it ended with status {child.returncode}"}
+    )
 
 
 def _judge(facts: dict[str, str | None], name: str, device: DeviceInfo) -> Problem | None:
@@ -67,11 +73,16 @@ def _judge(facts: dict[str, str | None], name: str, device: DeviceInfo) -> Probl
         return Problem(what, f"it was built for {built}", f"Install a {needed} build of it: see {_WHEELS}.")
     if error and version and name.startswith("cuda"):
         capability = ".".join(map(str, device.compute_capability or "?"))
-        why = f"it was built for {built}, the card has capability {capability} and driver {device.driver_version}, and it says: {error}"
+        card = f"capability {capability} and driver {device.driver_version}"
+        why = f"it was built for {built}, the card has {card}, and it says: {error}"
         return Problem(what, why, f"Install a build that supports both, or update the driver: see {_WHEELS}.")
     if error:
         return Problem(what, error, f"Install it again: see {_WHEELS}.")
-    if (theirs := facts.get("uuid")) and (device.uuid or "").startswith("GPU-") and theirs not in str(device.uuid):
+    if (
+        (theirs := facts.get("uuid"))
+        and (device.uuid or "").startswith("GPU-")
+        and theirs not in str(device.uuid)
+    ):
         why = f"its {name} is the card {theirs}, not {device.uuid}"
         return Problem(what, why, "Name the card by its UUID in CUDA_VISIBLE_DEVICES.")
     return None
@@ -82,7 +93,9 @@ def _prove(name: str, device: DeviceInfo) -> Problem | None:
     if not _is_installed():
         return None
     if not (program := _probe.interpreter()):
-        logging.getLogger("surefoot").warning("PyTorch was not tested on %s: there is no interpreter.", device.id)
+        logging.getLogger("surefoot").warning(
+            "PyTorch was not tested on %s: there is no interpreter.", device.id
+        )
         return None
     key = name, device.uuid, repr([it for it in os.environ.items() if it[0].endswith(("_DEVICES", "_ORDER"))])
     with _lock:
@@ -97,7 +110,7 @@ def _gpus() -> list[str]:
 
 
 def choose(request: str) -> str:
-    """The library applies the policy. Here a card that PyTorch fails on is passed over, where that is allowed."""
+    """The library applies the policy. Here a card that PyTorch fails on is passed over, if allowed."""
     links = [link.strip().lower() for link in request.split(",")]
     candidates = [request]
     for link in links if len(links) > 1 or "auto" in links else []:

@@ -78,6 +78,6 @@ def finetune(
         "device": request_for(device),
         "on_step": on_step and (lambda *step: on_step(TrainingStep(*step))),
     }
-    model, data, output = map(os.fspath, (model, data, output))
+    model, data, output = os.fspath(model), os.fspath(data), os.fspath(output)
     losses, validation, rows, skipped, speed, native = _native.finetune(model, data, output, given)
     return Finetuned(losses, validation, rows, skipped, speed, opened(native))

@@ -80,6 +80,8 @@ _KINDS: dict[str, type[SurefootError]] = {
 }
 
 
-def _of_kind(kind: str, problem: tuple[str, str, str], expected: str | None, actual: str | None) -> SurefootError:
+def _of_kind(
+    kind: str, problem: tuple[str, str, str], expected: str | None, actual: str | None
+) -> SurefootError:
     """The native module calls this."""
     return _KINDS.get(kind, SurefootError)(*problem, expected, actual)

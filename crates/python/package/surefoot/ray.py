@@ -31,8 +31,11 @@ def _assigned_gpu() -> str:
 
 
 class _Worker:
-    def __init__(self, model: str, loading: dict[str, Any], columns: tuple[str, str], settings: dict[str, Any]):
-        self.model = load(model, **loading | {"device": loading["device"] or _assigned_gpu()})
+    def __init__(
+        self, model: str, loading: dict[str, Any], columns: tuple[str, str], settings: dict[str, Any]
+    ):
+        loading = loading | {"device": loading["device"] or _assigned_gpu()}
+        self.model = load(model, **loading)
         (self.column, self.output_column), self.settings = columns, settings
 
     def __call__(self, rows: pyarrow.Table) -> pyarrow.Table:
@@ -41,7 +44,9 @@ class _Worker:
             raise InputError(what, f"the columns are {rows.column_names}", "Set column or output_column.")
         texts = ["" if text is None else text for text in rows[self.column].to_pylist()]
         if self.model.task == "generate":
-            results = pyarrow.array([it.text for it in self.model.generate(texts, **self.settings)], pyarrow.string())
+            results = pyarrow.array(
+                [it.text for it in self.model.generate(texts, **self.settings)], pyarrow.string()
+            )
         else:
             vectors = self.model.embed(texts, **self.settings)
             results = pyarrow.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1])
@@ -92,7 +97,7 @@ def embed(
     """Adds a column of vectors. A null is embedded as the empty text.
 
     `options` are `device` (by default the GPU that Ray assigns), `actors` (1), `num_gpus` and `num_cpus` (1
-    each, for an actor), `batch_size` (256 rows), `load_options` for `surefoot.load`, and those of `Model.embed`.
+    each, for an actor), `batch_size` (256 rows), `load_options` for `load`, and those of `Model.embed`.
     """
     return _map("embed", dataset, model, (column, output_column), **options)
 

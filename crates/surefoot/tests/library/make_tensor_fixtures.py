@@ -9,7 +9,13 @@ from torch.nn import functional
 
 torch.manual_seed(0)
 shapes = {"x": (2, 5, 70), "gain": (70,), "bias": (70,), "long": (2, 4300, 1), "w": (2, 1, 70, 3)}
-shapes |= {"q": (2, 4, 3, 6), "k": (2, 2, 7, 6), "v": (2, 2, 7, 5), "image": (2, 4, 7, 9), "filters": (6, 2, 3, 2)}
+shapes |= {
+    "q": (2, 4, 3, 6),
+    "k": (2, 2, 7, 6),
+    "v": (2, 2, 7, 5),
+    "image": (2, 4, 7, 9),
+    "filters": (6, 2, 3, 2),
+}
 # Values that every type holds exactly.
 given = {name: (torch.randn(shape) * 16).round().div(16).double() for name, shape in shapes.items()}
 x, gain, bias, long, w, q, k, v, image, filters = given.values()
@@ -39,7 +45,10 @@ expected = {
     "kernel layer_norm": functional.layer_norm(x, (70,), eps=0.25),
     "kernel rms_norm": functional.rms_norm(x, (70,), eps=0.25),
 }
-tensors = {name: it.half() for name, it in given.items()} | {name: it.float() for name, it in expected.items()}
+tensors = {name: it.half() for name, it in given.items()} | {
+    name: it.float() for name, it in expected.items()
+}
 save_file(
-    {name: it.contiguous() for name, it in tensors.items()}, Path(__file__).parent / "fixtures/tensors.safetensors"
+    {name: it.contiguous() for name, it in tensors.items()},
+    Path(__file__).parent / "fixtures/tensors.safetensors",
 )
