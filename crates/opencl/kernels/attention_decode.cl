@@ -22,7 +22,9 @@ kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict
 
     float highest = -FLT_MAX, total = 0.0f;
     float8 sum = 0.0f;
-    for (uint base = begin; base < end; base += THREADS) {
+    // An empty share takes a turn too: PoCL 5 miscompiles this loop if it may be skipped.
+    uint base = begin;
+    do {
         // Threads past the end repeat the last position, so nothing unwritten is ever read.
         uint slot = slot_of(batch, table, row, token, min(base + t, end - 1));
         float8 products = 0.0f;
@@ -38,13 +40,13 @@ kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict
         SYNC();
         sum *= fade;
         total *= fade;
-        uint count = team < teams ? min(end - base, (uint)THREADS) : 0;
+        uint count = team < teams ? min(sub_sat(end, base), (uint)THREADS) : 0;
 #pragma unroll 4
         for (uint i = team; i < count; i += teams) {
             sum += weights[i] * vloada_half8(value_at(slots[i], kv_heads, kv_head, pieces, t % pieces), values);
             total += weights[i];
         }
-    }
+    } while ((base += THREADS) < end);
     sums[t] = sum;
     totals[t] = total;
     SYNC();

@@ -10,7 +10,7 @@ use super::frozen::Frozen;
 use crate::{DType, Result, Tensor};
 
 /// The most logits, and values of the matrix, in a slab.
-pub(super) const SLAB_VALUES: usize = 1 << 21;
+pub(super) const SLAB_VALUES: usize = 1 << 20;
 
 pub(super) struct Head<'a> {
     pub frozen: &'a Frozen,

@@ -92,8 +92,8 @@ impl Schedule {
         }
         backend.check(graph)?;
         let (pack_tokens, block_values, slab_values) = match device.kind {
-            DeviceKind::Cpu | DeviceKind::Software => (1024, 1 << 19, SLAB_VALUES),
-            _ => (2048, 1 << 24, 8 * SLAB_VALUES),
+            DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, SLAB_VALUES),
+            _ => (2048, 1 << 24, 16 * SLAB_VALUES),
         };
         let bytes = |values: &mut dyn Iterator<Item = &Value>| {
             4 * pack_tokens.max(longest) as u64
