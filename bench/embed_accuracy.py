@@ -5,6 +5,7 @@ embed_accuracy.py target/release/surefoot cpu vulkan:0
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 from typing import Any
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("binary")
     parser.add_argument("devices", nargs="+")
     parser.add_argument("--embedders", nargs="+", default=EMBEDDERS)
+    parser.add_argument("--rerankers", nargs="*", default=[RERANKER])
     args = parser.parse_args()
 
     passed = True
@@ -59,11 +61,11 @@ def main() -> None:
             passed &= all(cosine >= LEAST_COSINE for cosine in cosines)
 
     pairs = [(QUERY, text) for text in TEXTS]
-    logits = CrossEncoder(RERANKER, device="cpu").predict(pairs, activation_fn=lambda logit: logit)
-    for device in args.devices:
-        results = run(args.binary, device, "rerank", RERANKER, QUERY, *TEXTS)["results"]
+    for model, device in itertools.product(args.rerankers, args.devices):
+        logits = CrossEncoder(model, device="cpu").predict(pairs, activation_fn=lambda logit: logit)
+        results = run(args.binary, device, "rerank", model, QUERY, *TEXTS)["results"]
         error = np.max([abs(result["logit"] - logits[result["index"]]) for result in results])
-        print(f"{RERANKER} on {device}: largest error of a logit {error:.6f}")
+        print(f"{model} on {device}: largest error of a logit {error:.6f}")
         passed &= len(results) == len(TEXTS) and error <= MOST_LOGIT_ERROR
     if not passed:
         raise SystemExit(f"The bounds are {LEAST_COSINE} and {MOST_LOGIT_ERROR}.")

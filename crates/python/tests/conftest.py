@@ -15,6 +15,9 @@ MODELS = CRATES / "engine/tests/models/fixtures"
 LIBRARY = CRATES / "surefoot/tests/library/fixtures"
 ENCODERS = LIBRARY / "embedding"
 
+# Ray reads this when it is imported, and otherwise swaps loopback for the machine's own address.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

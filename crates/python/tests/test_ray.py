@@ -26,8 +26,8 @@ def cluster(tmp_path_factory):
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        node = {"num_cpus": 2, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
+        # A node has room for one actor, and for a task that reads.
+        node = {"num_cpus": 3, "node_ip_address": "127.0.0.1", "object_store_memory": 200 << 20}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node, num_gpus=1)
         ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
@@ -50,8 +50,8 @@ def test_a_parquet_job_loses_and_doubles_no_row_when_a_worker_is_killed(tmp_path
     table = pyarrow.table({"id": range(ROWS), "text": texts})
     for first in range(0, ROWS, 100):
         pyarrow.parquet.write_table(table.slice(first, 100), tmp_path / f"{first}.parquet")
-    rows = ray.data.read_parquet(str(tmp_path), override_num_blocks=60)
-    job = surefoot.ray.embed(rows, EMBEDDER, device="cpu", actors=2, num_cpus=1.5, batch_size=100)
+    rows = ray.data.read_parquet(str(tmp_path))
+    job = surefoot.ray.embed(rows, EMBEDDER, device="cpu", actors=2, num_cpus=2, batch_size=100)
 
     batches, killed = [], None
     for batch in job.iter_batches(batch_size=100, prefetch_batches=0):

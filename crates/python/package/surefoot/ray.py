@@ -22,6 +22,8 @@ except ImportError as error:
 
 __all__ = ["embed", "generate"]
 
+_BLOCK_BATCHES = 4
+
 
 def _assigned_gpu() -> str:
     """Ray masks all but an actor's own card. Naming its maker keeps an integrated GPU from standing in."""
@@ -76,6 +78,9 @@ def _map(
         raise UsageError("cannot use num_gpus=0", "Ray would assign no GPU", 'Give device="cpu" for the CPU.')
     loading = {"threads": max(1, math.floor(num_cpus)), **(load_options or {})}
     loading |= {"task": task, "device": None if name == "gpu" else name}
+    if actors > 1:
+        # A block goes to one actor, and Ray reads many small files as one block.
+        dataset = dataset.repartition(target_num_rows_per_block=_BLOCK_BATCHES * batch_size)
     return dataset.map_batches(
         _Worker,
         fn_constructor_args=(os.fspath(model), loading, columns, settings),
