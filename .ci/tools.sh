@@ -59,14 +59,15 @@ cross_cargo() {
     CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc cargo "$@"
 }
 
-# cross_clippy TARGET ARGUMENT...: lints for a target that there is no C compiler for. ring's build script
-# only compiles C, which a check does not need, so it is overridden by its `links` name.
+# cross_clippy TARGET ARGUMENT...: lints for a target that there is no C compiler for. The build scripts of
+# ring and zstd only compile C, which a check does not need, so they are overridden by their `links` names.
 cross_clippy() {
   local target=$1 ring
   shift
   ring=$(grep -A 1 -xF 'name = "ring"' Cargo.lock | tail -n 1 | cut -d '"' -f 2 | tr . _)
   cross_cargo clippy --locked --keep-going --target "$target" \
-    --config "target.$target.ring_core_${ring}_.rustc-link-lib=[]" "$@" -- -D warnings
+    --config "target.$target.ring_core_${ring}_.rustc-link-lib=[]" \
+    --config "target.$target.zstd.rustc-link-lib=[]" "$@" -- -D warnings
 }
 
 # run_stages STAGE...: runs the function stage_STAGE for each, even after a failure, then lists their times.

@@ -122,11 +122,13 @@ def main() -> None:
         make_random(Path(args.model))
 
     is_gguf = Path(args.model).is_file()
-    options = {"torch_dtype": torch.float32 if is_gguf else "auto", "attn_implementation": "eager"}
+    options = {"dtype": torch.float32 if is_gguf else "auto", "attn_implementation": "eager"}
+    if is_gguf and hasattr(transformers, "GgufConfig"):
+        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
     model = pretrained(transformers.AutoModelForCausalLM, args.model, **options)
     stored = "gguf" if is_gguf else str(model.dtype).removeprefix("torch.")
     bound = gguf_bound(Path(args.model)) if is_gguf else F32_BOUND if stored == "float32" else HALF_BOUND
-    model = model.float().eval()
+    model = (model if is_gguf else model.float()).eval()
     if args.quant:
         round_to_q8_0(model)
         bound = BLOCK_BOUND

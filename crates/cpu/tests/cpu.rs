@@ -18,12 +18,16 @@ const TINY: model::Shape = model::Shape { layers: 2, hidden: 64, ffn: 96, heads:
 const CONTEXT: usize = 300;
 const PAGES: [u32; 5] = [3, 0, 4, 1, 2];
 
+/// Every case, or those whose names contain a part of `SUREFOOT_TEST_CASES`.
 #[test]
 fn every_instruction_set_conforms() {
     let backends: Vec<_> = instruction_sets().iter().map(|set| open_with(3, set).unwrap()).collect();
-    let report = conformance::run_on_all(&backends.iter().map(|backend| &**backend).collect::<Vec<_>>(), "");
-    assert!(report.passed(), "{report}");
-    println!("{:?}: {report}", instruction_sets());
+    let backends: Vec<_> = backends.iter().map(|backend| &**backend).collect();
+    for filter in std::env::var("SUREFOOT_TEST_CASES").unwrap_or_default().split('|') {
+        let report = conformance::run_on_all(&backends, filter);
+        assert!(report.passed(), "{filter:?}: {report}");
+        println!("{:?}, {filter:?}: {report}", instruction_sets());
+    }
 }
 
 /// A job that emulates a processor names the kernels that it means to test.
