@@ -6,13 +6,14 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use surefoot_core::array::{DType, Product};
 use surefoot_core::{Format, Result};
 
 use super::{Source, Stored, Words};
 use crate::Processor;
 use crate::kernels::Inputs;
+use crate::kernels::rows::{Epilogue, Projected};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line};
 
@@ -22,6 +23,8 @@ const BLOCK_ROWS: usize = 48;
 const STRIP_BYTES: usize = 256 << 10;
 /// The values of each column that are turned into a panel at a time.
 const TILE: usize = 64;
+/// How many rows before it is written a run of the result is prefetched.
+const ROWS_AHEAD: usize = 8;
 
 /// One matrix: its memory, and its offset and the strides of its rows and columns.
 type Matrix<'a> = (Source<'a>, [usize; 3]);
@@ -32,9 +35,19 @@ struct Task<'a> {
     rows: Range<usize>,
     cols: Range<usize>,
     inner: usize,
+    output: &'a Disjoint<'a, u8>,
+    /// Where its result starts in `output`, and the length of a row there, in values.
+    place: (usize, usize),
 }
 
 impl Task<'_> {
+    fn write<T: Pod>(&self, row: usize, fill: impl FnOnce(&mut [T])) {
+        let first = self.place.0 + row * self.place.1;
+        let [start, end] = [self.cols.start, self.cols.end].map(|col| (first + col) * size_of::<T>());
+        // SAFETY: tasks differ in their matrix, their rows or their columns.
+        fill(cast_slice_mut(unsafe { self.output.part(start..end) }));
+    }
+
     /// Fills the panels with its columns of the right operand, reading along whichever way that lies.
     fn lay_out(&self, panels: &mut [f32]) {
         let (&Self { right: (right, b), inner, .. }, width) = (self, self.cols.len());
@@ -54,21 +67,21 @@ impl Task<'_> {
             }
             return;
         }
-        let mut line = [0.0_f32; PANELS * LANES];
+        let (mut lines, panels) = ([[0.0; LANES]; PANELS], panels.as_chunks_mut().0);
         for at in 0..inner {
-            right.gather(b[0] + at * b[1] + self.cols.start * b[2], b[2], &mut line[..width]);
-            for (panel, lanes) in line.chunks(LANES).take(width.div_ceil(LANES)).enumerate() {
-                panels[(panel * inner + at) * LANES..][..LANES].copy_from_slice(lanes);
+            let first = b[0] + at * b[1] + self.cols.start * b[2];
+            right.gather(first, b[2], &mut lines.as_flattened_mut()[..width]);
+            for (panel, line) in lines[..width.div_ceil(LANES)].iter().enumerate() {
+                panels[panel * inner + at] = *line;
             }
         }
     }
 
-    fn singles(&self, processor: &Processor, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
+    fn singles(&self, processor: &Processor, mut scratch: &mut [u8]) {
         let (&Self { left: (left, a), inner, .. }, width) = (self, self.cols.len());
         let count = width.div_ceil(LANES);
         let panels = carve::<f32>(&mut scratch, count * inner * LANES);
         self.lay_out(panels);
-        let mut line = [0.0_f32; PANELS * LANES];
         let sums = carve::<Line>(&mut scratch, PANELS * BLOCK_ROWS);
         let copied = carve::<f32>(&mut scratch, BLOCK_ROWS.min(self.rows.len()) * inner);
         for first in self.rows.clone().step_by(BLOCK_ROWS) {
@@ -97,16 +110,16 @@ impl Task<'_> {
                 &mut [],
             );
             for row in 0..rows {
-                for (panel, lanes) in line.chunks_mut(LANES).take(count).enumerate() {
-                    lanes.copy_from_slice(cast_slice(&sums[panel * rows + row..][..1]));
-                }
-                write(first + row, cast_slice(&line[..width]));
+                let value = Projected { sums: &sums[row..], stride: rows, bias: None };
+                let ahead = ROWS_AHEAD * self.place.1;
+                let epilogue = Epilogue { value, activation: None, gate: None, residual: None, ahead };
+                self.write(first + row, |run| processor.kernels.finish(&epilogue, run));
             }
         }
     }
 
     /// Plain loops, which the compiler makes vector code of.
-    fn doubles(&self, mut scratch: &mut [u8], write: impl Fn(usize, &[u8])) {
+    fn doubles(&self, mut scratch: &mut [u8]) {
         let (&Self { left: (left, a), right: (right, b), inner, .. }, width) = (self, self.cols.len());
         let (columns, values) =
             (carve::<f64>(&mut scratch, inner * width), carve::<f64>(&mut scratch, inner));
@@ -119,7 +132,7 @@ impl Task<'_> {
             for (value, line) in values.iter().zip(columns.chunks(width)) {
                 sums.iter_mut().zip(line).for_each(|(sum, factor)| *sum += value * factor);
             }
-            write(row, cast_slice(&sums[..width]));
+            self.write(row, |run| run.copy_from_slice(&sums[..width]));
         }
     }
 }
@@ -156,18 +169,15 @@ pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Resu
             rows: row..rows.min(row + height),
             cols: col..cols.min(col + width),
             inner,
-        };
-        let write = |row: usize, bytes: &[u8]| {
-            let start = ((pair * rows + row) * cols + col) * size;
-            // SAFETY: tasks differ in their matrix, their rows or their columns.
-            unsafe { output.part(start..start + bytes.len()) }.copy_from_slice(bytes);
+            output: &output,
+            place: (pair * rows * cols, cols),
         };
         let mut scratch = scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
         let skip = scratch.as_ptr().align_offset(size_of::<Line>());
         let scratch = cast_slice_mut(&mut scratch[skip..]);
         match dtype {
-            DType::F64 => task.doubles(scratch, write),
-            _ => task.singles(processor, scratch, write),
+            DType::F64 => task.doubles(scratch),
+            _ => task.singles(processor, scratch),
         }
     })
 }
