@@ -65,6 +65,8 @@ def test_errors_are_typed_and_say_what_to_do(model, tiny):
 
 
 def test_other_threads_run_and_ctrl_c_stops_the_work(model):
+    # A shell starts background jobs with the signal ignored, and Python then sets no handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
