@@ -109,7 +109,7 @@ fn test(script: &str) -> Result<(), Failure> {
     succeed(Command::new("npm").args(["ci", "--silent"]).current_dir(&folder), fix)?;
     succeed(
         Command::new("npm").args(["run", script]).env("XTASK", env::current_exe()?).current_dir(folder),
-        fix,
+        "The tests' report is above.",
     )
 }
 

@@ -95,18 +95,27 @@ async function ask(model, content) {
   text.value = "";
   refresh();
   const generation = model.chat([...earlier, { role: "user", content }], { signal });
+  // Once a frame: laying the page out for each token of a fast model would leave no time for clicks.
+  let [reply, frame] = ["", 0];
+  const paint = () => {
+    cancelAnimationFrame(frame);
+    frame = 0;
+    const isAtEnd = turns.scrollHeight - turns.scrollTop < turns.clientHeight + 120;
+    answer.append(reply.slice(answer.textContent?.length));
+    if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+    if (generation.tokensPerSecond && answer.isConnected) part("speed").textContent = `${generation.tokensPerSecond.toFixed(1)} tokens/s`;
+  };
   try {
     for await (const piece of generation) {
-      const isAtEnd = turns.scrollHeight - turns.scrollTop < turns.clientHeight + 120;
-      answer.append(piece);
-      if (isAtEnd) turns.scrollTop = turns.scrollHeight;
-      if (generation.tokensPerSecond) part("speed").textContent = `${generation.tokensPerSecond.toFixed(1)} tokens/s`;
+      reply += piece;
+      frame ||= requestAnimationFrame(paint);
     }
     if ((await generation.reply()).finishReason === "context") report("The context is full. Start a new chat.");
   } catch (error) {
     if (!signal.aborted) report(error);
   }
-  if (answer.textContent) earlier.push({ role: "user", content }, { role: "assistant", content: answer.textContent });
+  paint();
+  if (reply) earlier.push({ role: "user", content }, { role: "assistant", content: reply });
   else {
     question.remove();
     answer.remove();

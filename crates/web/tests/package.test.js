@@ -168,10 +168,19 @@ test("the demo loads picked files, chats, stops, and shows text as text", async 
   await page.fill("#text", "<img src=x onerror=alert(1)>");
   assert.match(await page.textContent("#status"), /CPU \(simd128\)/);
   assert.match(await page.textContent(".warning"), /software/);
+  // The tiny model fills its context within seconds, so the page itself presses the button when it first has a speed.
+  await page.evaluate(() => {
+    const [speed, button] = ["speed", "send"].map((id) => document.getElementById(id));
+    new MutationObserver((_, observer) => {
+      observer.disconnect();
+      globalThis.pressed = `${button.textContent} at ${speed.textContent}`;
+      button.click();
+    }).observe(speed, { childList: true });
+  });
   await page.press("#text", "Enter");
-  await page.waitForFunction(() => document.getElementById("speed").textContent.endsWith("tokens/s"));
-  await page.click("text=Stop");
+  assert.match(await (await page.waitForFunction(() => globalThis.pressed)).jsonValue(), /^Stop at [\d.]+ tokens\/s$/);
   await page.waitForSelector("text=Send");
+  assert.deepEqual(await page.locator(".error").allTextContents(), []);
   assert.equal(await page.textContent(".user"), "<img src=x onerror=alert(1)>");
   assert.ok((await page.textContent(".assistant")).length > 1);
   assert.equal(await page.locator("#turns p *").count(), 0);
