@@ -46,11 +46,16 @@ fn from_f16(bits: v128) -> v128 {
     v128_or(v128_or(magnitude, not_finite), i32x4_shl(v128_xor(bits, size), 16))
 }
 
-/// Adds to 16-bit sums the products of their lanes' `even` and `odd` bytes with those of `inputs`.
+/// The even and the odd bytes of `inputs` as 16-bit numbers, in every lane.
 #[inline(always)]
-fn add_pairs(sums: Vector, even: Vector, odd: Vector, inputs: u32) -> Vector {
+fn factors(inputs: u32) -> [v128; 2] {
     let inputs = u32x4_splat(inputs);
-    let (low, high) = (i16x8_shr(i16x8_shl(inputs, 8), 8), i16x8_shr(inputs, 8));
+    [i16x8_shr(i16x8_shl(inputs, 8), 8), i16x8_shr(inputs, 8)]
+}
+
+/// Adds `even * low + odd * high` to 16-bit sums, which wrap.
+#[inline(always)]
+fn add_pairs(sums: Vector, even: Vector, odd: Vector, [low, high]: [v128; 2]) -> Vector {
     let sum = |i: usize| i16x8_add(sums[i], i16x8_add(i16x8_mul(even[i], low), i16x8_mul(odd[i], high)));
     [sum(0), sum(1), sum(2), sum(3)]
 }
@@ -61,6 +66,11 @@ impl Simd for Simd128 {
 
     type Floats = Vector;
     type Words = Vector;
+
+    // Arithmetic is the limit here, not memory, so a second stream only takes registers.
+    fn streams(self) -> usize {
+        1
+    }
 
     fn name(self) -> &'static str {
         "simd128"
@@ -153,12 +163,10 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn dot(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
-        add_pairs(
-            sums,
-            self.and(levels, self.splat_word(0x00ff_00ff)),
-            each(levels, |it| u16x8_shr(it, 8)),
-            inputs,
-        )
+        // A pair of levels is `even + 256 * odd`. Taking the excess out of the odd factor saves masking each pair.
+        let [low, high] = factors(inputs);
+        let high = i16x8_sub(high, i16x8_shl(low, 8));
+        add_pairs(sums, levels, each(levels, |it| u16x8_shr(it, 8)), [low, high])
     }
 
     #[inline(always)]
@@ -167,7 +175,7 @@ impl Simd for Simd128 {
             sums,
             each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)),
             each(levels, |it| i16x8_shr(it, 8)),
-            inputs,
+            factors(inputs),
         )
     }
 
