@@ -44,11 +44,11 @@ fn bind(arguments: &[&str], name: &str, output: &Path) -> Result<(), Failure> {
 
 fn build() -> Result<(), Failure> {
     let package = root().join("crates/web/package");
-    bind(
-        &["--locked", "--profile", "web", "--package", "surefoot-web"],
-        "surefoot_web",
-        &package.join("wasm"),
-    )?;
+    // A browser refuses a whole module for one instruction that it lacks, so there are two.
+    for (folder, features) in [("wasm/plain", ""), ("wasm/relaxed", "relaxed-simd")] {
+        let arguments = ["--locked", "--profile", "web", "--package", "surefoot-web", "--features", features];
+        bind(&arguments, "surefoot_web", &package.join(folder))?;
+    }
     for (from, to) in [
         ("LICENSE-MIT", "LICENSE-MIT"),
         ("LICENSE-APACHE", "LICENSE-APACHE"),

@@ -1,10 +1,11 @@
 // The worker that holds one model. Ending it frees everything.
 /** @import { Device, Problem, Progress } from "./index.d.ts" */
-/** @import { Matrix, Model } from "./wasm/surefoot_web.js" */
+/** @import { Matrix, Model } from "./wasm/plain/surefoot_web.js" */
 import { Downloads } from "./download.js";
 import { failure, SurefootError } from "./errors.js";
 import { fromHub, fromUrl } from "./sources.js";
-import start, { mount, open } from "./wasm/surefoot_web.js";
+import * as plain from "./wasm/plain/surefoot_web.js";
+import * as relaxed from "./wasm/relaxed/surefoot_web.js";
 
 /** @typedef {{ tell: (event: object) => void, pause: () => Promise<boolean> }} Call */
 
@@ -12,6 +13,17 @@ const PROGRESS_MILLISECONDS = 50;
 /** Each read of a Blob is a trip to another process, so small ones are served from a piece of this size. */
 const READ_AHEAD = 1 << 20;
 
+/** A module whose one function is `v128 => i32x4.relaxed_trunc_f32x4_s(v128)`, section by section. */
+const RELAXED_PROBE = Uint8Array.from(
+  [
+    [0, 0x61, 0x73, 0x6d, 1, 0, 0, 0],
+    [1, 6, 1, 0x60, 1, 0x7b, 1, 0x7b],
+    [3, 2, 1, 0],
+    [10, 9, 1, 7, 0, 0x20, 0, 0xfd, 0x81, 2, 0x0b],
+  ].flat(),
+);
+
+const { default: start, mount, open } = WebAssembly.validate(RELAXED_PROBE) ? relaxed : plain;
 const started = start();
 // Each call reports it.
 started.catch(() => {});

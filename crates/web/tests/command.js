@@ -4,6 +4,8 @@
 //   command.js logits MODEL --device D --tokens 1,2,3 --output F.npy [--step N]
 //   command.js embed MODEL --device D --json TEXT...
 //   command.js bench MODEL --device D [--decode 128]
+//
+// SUREFOOT_CPU_KERNELS=simd128 takes the module for browsers without relaxed SIMD.
 import { writeFileSync } from "node:fs";
 import { basename, dirname, resolve } from "node:path";
 import { parseArgs } from "node:util";
@@ -14,7 +16,8 @@ const options = { json: { type: "boolean" }, ...Object.fromEntries(names.map((na
 const { values: flags, positionals } = parseArgs({ options, allowPositionals: true });
 const [command, path, ...texts] = positionals;
 const file = path.endsWith(".gguf") ? basename(path) : "";
-const { run, close } = await browse((await serve({ model: resolve(file ? dirname(path) : path) })).url);
+const relaxed = process.env.SUREFOOT_CPU_KERNELS !== "simd128";
+const { run, close } = await browse((await serve({ model: resolve(file ? dirname(path) : path) }, { relaxed })).url);
 
 const result = await run(
   async ({ load }, command, source, flags, texts) => {

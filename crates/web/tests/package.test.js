@@ -20,18 +20,33 @@ function withText(name, changes = {}) {
 
 const tiny = withText("llama_3", { max_position_embeddings: 32768 });
 const folders = Object.fromEntries(["gpt2", "gemma3", "blocks"].map((name) => [name, join(MODELS, name)]));
-const server = await serve({ ...folders, tiny, bert: join(LIBRARY, "embedding/bert_dense") });
-const { page, run, close } = await browse(server.url);
-after(close);
+Object.assign(folders, { tiny, bert: join(LIBRARY, "embedding/bert_dense") });
+const [server, plainServer] = [await serve(folders), await serve(folders, { relaxed: false })];
+const [modern, plain] = [await browse(server.url), await browse(plainServer.url)];
+const { page, run } = modern;
+after(modern.close);
+after(plain.close);
 
-test("the module is under 2 MB gzipped", (t) => {
-  const size = gzipSync(readFileSync(join(CRATES, "web/package/wasm/surefoot_web_bg.wasm"))).length;
-  t.diagnostic(`${size} bytes`);
-  assert.ok(size < 2e6);
+test("each module is under 2 MB gzipped, and only one needs relaxed SIMD", (t) => {
+  for (const name of ["plain", "relaxed"]) {
+    const bytes = readFileSync(join(CRATES, `web/package/wasm/${name}/surefoot_web_bg.wasm`));
+    const size = gzipSync(bytes).length;
+    t.diagnostic(`${name}: ${size} bytes`);
+    assert.ok(size < 2e6);
+    // The compiler lists what it was allowed to use, in the section target_features.
+    assert.equal(bytes.includes("+\x0crelaxed-simd"), name === "relaxed");
+  }
 });
 
-for (const device of ["cpu", "webgpu"]) {
-  test(`logits on ${device} are those of transformers`, async (t) => {
+test("a browser fetches only the module that it runs", async () => {
+  for (const [{ run }, { fetched }] of [[modern, server], [plain, plainServer]]) {
+    await run(async ({ load }) => (await load("/tiny/", { device: "cpu" })).free());
+    assert.equal(fetched.filter((name) => name.endsWith(".wasm")).length, 1);
+  }
+});
+
+for (const [device, kernels, { run }] of [["cpu", "relaxed_simd", modern], ["cpu", "simd128", plain], ["webgpu", "baseline", modern]]) {
+  test(`logits on ${device} (${kernels}) are those of transformers`, async (t) => {
     const tokens = json(join(MODELS, "tokens.json"));
     const models = [["gemma3", "/gemma3/", 1e-3], ["gpt2", "/gpt2/", 1e-4], ["blocks", "/blocks/model.gguf", 7e-3]];
     // A software adapter takes seconds to compile each kernel, so the rest are left to the full tests.
@@ -54,7 +69,7 @@ for (const device of ["cpu", "webgpu"]) {
     }
   });
 
-  test(`vectors on ${device} are those of sentence-transformers`, async () => {
+  test(`vectors on ${device} (${kernels}) are those of sentence-transformers`, async () => {
     const expected = json(join(LIBRARY, "embedding/expected.json"));
     const [vectors, warnings, refusal] = await run(
       async ({ load }, device, texts) => {
@@ -73,7 +88,7 @@ for (const device of ["cpu", "webgpu"]) {
     assert.equal(refusal, "ContextLength");
   });
 
-  test(`a reply on ${device} streams, stops when it is aborted, and ends when the model is freed`, async () => {
+  test(`a reply on ${device} (${kernels}) streams, stops when it is aborted, and ends when the model is freed`, async () => {
     const found = await run(async ({ load }, device) => {
       const model = await load("/tiny/", { device });
       const messages = [{ role: "user", content: "hi" }];
@@ -90,7 +105,7 @@ for (const device of ["cpu", "webgpu"]) {
       const freed = await endless.catch((error) => error.why);
       return { pieces, reply: await generation.reply(), rate: generation.tokensPerSecond, aborted, again, refusals, freed, device: model.device };
     }, device);
-    assert.deepEqual([found.device.id, found.device.kernels], [device, device === "cpu" ? "simd128" : "baseline"]);
+    assert.deepEqual([found.device.id, found.device.kernels], [device, kernels]);
     assert.ok(found.pieces.length > 3 && found.rate > 0);
     assert.deepEqual([found.pieces.join(""), found.again.text, found.reply.finishReason], [found.reply.text, found.reply.text, "length"]);
     assert.deepEqual([found.aborted, found.freed], ["AbortError", "it was freed"]);
@@ -166,7 +181,7 @@ test("the demo loads picked files, chats, stops, and shows text as text", async 
   await page.goto(/http\S+/.exec(await once(xtask.stdout, "data"))[0]);
   await page.setInputFiles("#files", readdirSync(tiny).map((file) => join(tiny, file)));
   await page.fill("#text", "<img src=x onerror=alert(1)>");
-  assert.match(await page.textContent("#status"), /CPU \(simd128\)/);
+  assert.match(await page.textContent("#status"), /CPU \(relaxed_simd\)/);
   assert.match(await page.textContent(".warning"), /software/);
   // The tiny model fills its context within seconds, so the page itself presses the button when it first has a speed.
   await page.evaluate(() => {

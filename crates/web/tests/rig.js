@@ -20,8 +20,11 @@ export function scratch() {
   return folder;
 }
 
-/** Each of `folders` is at /NAME/, and is the Hub's repository test/NAME. `server.cut` ends a file halfway. */
-export async function serve(folders) {
+/**
+ * Each of `folders` is at /NAME/, and is the Hub's repository test/NAME. `server.cut` ends a file halfway.
+ * Chromium has no switch for relaxed SIMD, so with `relaxed: false` the package's worker is told that there is none.
+ */
+export async function serve(folders, { relaxed = true } = {}) {
   const roots = { package: join(CRATES, "web/package"), ...folders };
   const server = createServer((request, response) => {
     const path = decodeURIComponent(new URL(request.url, "http://localhost").pathname);
@@ -34,6 +37,9 @@ export async function serve(folders) {
     const [, root, ...rest] = path.replace(/^\/test(\/\w+)\/resolve\/c0ffee/, "$1").split("/");
     const file = roots[root] && join(roots[root], ...rest);
     if (!file || !existsSync(file) || rest.includes("..")) return response.writeHead(404).end();
+    if (!relaxed && path === "/package/worker.js") {
+      return response.setHeader("content-type", TYPES[".js"]).end(`WebAssembly.validate = () => false;${readFileSync(file)}`);
+    }
     const { size, mtimeMs } = statSync(file);
     response.writeHead(200, { "content-length": size, etag: `"${mtimeMs}"`, "content-type": TYPES[extname(file)] ?? "application/octet-stream" });
     if (request.method === "HEAD") return response.end();

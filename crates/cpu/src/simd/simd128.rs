@@ -1,4 +1,6 @@
 //! WebAssembly's SIMD: a vector is four registers. A module that was built with it loads nowhere else.
+//!
+//! The same holds for the `relaxed-simd` feature, which adds products of bytes and fused multiply-adds.
 
 use std::arch::wasm32::*;
 use std::mem::transmute;
@@ -7,16 +9,31 @@ use super::{LANES, Line, Simd};
 
 type Vector = [v128; 4];
 
+const RELAXED: bool = cfg!(feature = "relaxed-simd");
+
 /// Needs no proof, since the feature is chosen when the module is compiled.
 #[derive(Clone, Copy)]
 pub struct Simd128;
+
+/// The same expression for each register `i` of a vector. A closure would lack the features of its caller.
+macro_rules! parts {
+    ($i:ident => $register:expr) => {
+        parts!($i, $register, 0 1 2 3)
+    };
+    ($i:ident, $register:expr, $($index:literal)*) => {
+        [$({
+            let $i = $index;
+            $register
+        }),*]
+    };
+}
 
 /// Implements methods that are one instruction on each pair of registers.
 macro_rules! pairwise {
     ($($name:ident = $instruction:expr;)*) => {$(
         #[inline(always)]
         fn $name(self, a: Vector, b: Vector) -> Vector {
-            [$instruction(a[0], b[0]), $instruction(a[1], b[1]), $instruction(a[2], b[2]), $instruction(a[3], b[3])]
+            parts!(i => $instruction(a[i], b[i]))
         }
     )*};
 }
@@ -56,8 +73,7 @@ fn factors(inputs: u32) -> [v128; 2] {
 /// Adds `even * low + odd * high` to 16-bit sums, which wrap.
 #[inline(always)]
 fn add_pairs(sums: Vector, even: Vector, odd: Vector, [low, high]: [v128; 2]) -> Vector {
-    let sum = |i: usize| i16x8_add(sums[i], i16x8_add(i16x8_mul(even[i], low), i16x8_mul(odd[i], high)));
-    [sum(0), sum(1), sum(2), sum(3)]
+    parts!(i => i16x8_add(sums[i], i16x8_add(i16x8_mul(even[i], low), i16x8_mul(odd[i], high))))
 }
 
 impl Simd for Simd128 {
@@ -73,12 +89,17 @@ impl Simd for Simd128 {
     }
 
     fn name(self) -> &'static str {
-        "simd128"
+        if RELAXED { "relaxed_simd" } else { "simd128" }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
+        #[cfg_attr(feature = "relaxed-simd", target_feature(enable = "relaxed-simd"))]
+        #[inline(never)]
+        fn call<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        call(kernel)
     }
 
     pairwise! {
@@ -123,6 +144,9 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        if RELAXED {
+            return parts!(i => f32x4_relaxed_madd(a[i], b[i], c[i]));
+        }
         self.add(self.mul(a, b), c)
     }
 
@@ -163,6 +187,10 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn dot(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
+        if RELAXED {
+            let inputs = u32x4_splat(inputs);
+            return parts!(i => i16x8_add(sums[i], i16x8_relaxed_dot_i8x16_i7x16(inputs, levels[i])));
+        }
         // A pair of levels is `even + 256 * odd`. Taking the excess out of the odd factor saves masking each pair.
         let [low, high] = factors(inputs);
         let high = i16x8_sub(high, i16x8_shl(low, 8));
@@ -171,6 +199,16 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn dot_signed(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
+        if RELAXED {
+            // Processors agree only while the second factor is not negative, so the inputs are split by sign.
+            let inputs = u32x4_splat(inputs);
+            let above = i8x16_max(inputs, u32x4_splat(0));
+            let below = i8x16_sub(above, inputs);
+            return parts!(i => i16x8_sub(
+                i16x8_add(sums[i], i16x8_relaxed_dot_i8x16_i7x16(levels[i], above)),
+                i16x8_relaxed_dot_i8x16_i7x16(levels[i], below),
+            ));
+        }
         add_pairs(
             sums,
             each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)),
