@@ -54,13 +54,33 @@ fn widened([low, high]: [v128; 2]) -> Vector {
     ]
 }
 
-/// The product moves the exponent, and normalizes subnormal numbers.
+/// Eight F16 numbers as floats. The product moves the exponent, and normalizes subnormal numbers.
 #[inline(always)]
-fn from_f16(bits: v128) -> v128 {
-    let size = v128_and(bits, u32x4_splat(0x7fff));
-    let magnitude = f32x4_mul(i32x4_shl(size, 13), u32x4_splat((127 + 112) << 23));
-    let not_finite = v128_and(i32x4_gt(size, u32x4_splat(0x7bff)), u32x4_splat(0x7f80_0000));
-    v128_or(v128_or(magnitude, not_finite), i32x4_shl(v128_xor(bits, size), 16))
+fn from_f16(bits: v128) -> [v128; 2] {
+    let exponent = u16x8_splat(0x7c00);
+    let not_finite = i16x8_eq(v128_and(bits, exponent), exponent);
+    let high =
+        v128_or(v128_and(i16x8_shr(bits, 3), u16x8_splat(0x8fff)), v128_and(not_finite, u16x8_splat(0x7000)));
+    let low = i16x8_shl(bits, 13);
+    [
+        i16x8_shuffle::<0, 8, 1, 9, 2, 10, 3, 11>(low, high),
+        i16x8_shuffle::<4, 12, 5, 13, 6, 14, 7, 15>(low, high),
+    ]
+    .map(|it| f32x4_mul(it, u32x4_splat((127 + 112) << 23)))
+}
+
+/// Has `sums` computed at this very place, by a branch that needs them and is never taken, since no input is -128.
+/// Without it the compiler loads all the levels of a group first, and the browser runs out of registers.
+#[inline(always)]
+fn pinned(sums: Vector, inputs: u32) -> Vector {
+    if inputs == 0x8080_8080 {
+        let mut slot = sums[0];
+        for part in sums {
+            // SAFETY: the place is a local variable.
+            unsafe { (&raw mut slot).write_volatile(part) };
+        }
+    }
+    sums
 }
 
 /// The even and the odd bytes of `inputs` as 16-bit numbers, in every lane.
@@ -119,7 +139,10 @@ impl Simd for Simd128 {
 
     intrinsics! {
         fn load(values: &Line) -> Vector { transmute(*values) }
-        fn load_f16(bytes: &[u8; 32]) -> Vector { each(widened(transmute(*bytes)), from_f16) }
+        fn load_f16(bytes: &[u8; 32]) -> Vector {
+            let [first, second]: [v128; 2] = transmute(*bytes);
+            transmute([from_f16(first), from_f16(second)])
+        }
         fn load_bf16(bytes: &[u8; 32]) -> Vector { each(widened(transmute(*bytes)), |bits| i32x4_shl(bits, 16)) }
         fn load_words(bytes: &[u8; 64]) -> Vector { transmute(*bytes) }
         fn to_line(a: Vector) -> Line { transmute(a) }
@@ -187,34 +210,32 @@ impl Simd for Simd128 {
 
     #[inline(always)]
     fn dot(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
-        if RELAXED {
-            let inputs = u32x4_splat(inputs);
-            return parts!(i => i16x8_add(sums[i], i16x8_relaxed_dot_i8x16_i7x16(inputs, levels[i])));
-        }
-        // A pair of levels is `even + 256 * odd`. Taking the excess out of the odd factor saves masking each pair.
-        let [low, high] = factors(inputs);
-        let high = i16x8_sub(high, i16x8_shl(low, 8));
-        add_pairs(sums, levels, each(levels, |it| u16x8_shr(it, 8)), [low, high])
+        let sums = if RELAXED {
+            parts!(i => i16x8_add(sums[i], i16x8_relaxed_dot_i8x16_i7x16(u32x4_splat(inputs), levels[i])))
+        } else {
+            // A pair of levels is `even + 256 * odd`. Taking the excess out of the odd factor saves masking each pair.
+            let [low, high] = factors(inputs);
+            let high = i16x8_sub(high, i16x8_shl(low, 8));
+            add_pairs(sums, levels, each(levels, |it| u16x8_shr(it, 8)), [low, high])
+        };
+        pinned(sums, inputs)
     }
 
     #[inline(always)]
     fn dot_signed(self, sums: Vector, levels: Vector, inputs: u32) -> Vector {
-        if RELAXED {
+        let sums = if RELAXED {
             // Processors agree only while the second factor is not negative, so the inputs are split by sign.
-            let inputs = u32x4_splat(inputs);
-            let above = i8x16_max(inputs, u32x4_splat(0));
-            let below = i8x16_sub(above, inputs);
-            return parts!(i => i16x8_sub(
+            let above = i8x16_max(u32x4_splat(inputs), u32x4_splat(0));
+            let below = i8x16_sub(above, u32x4_splat(inputs));
+            parts!(i => i16x8_sub(
                 i16x8_add(sums[i], i16x8_relaxed_dot_i8x16_i7x16(levels[i], above)),
                 i16x8_relaxed_dot_i8x16_i7x16(levels[i], below),
-            ));
-        }
-        add_pairs(
-            sums,
-            each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8)),
-            each(levels, |it| i16x8_shr(it, 8)),
-            factors(inputs),
-        )
+            ))
+        } else {
+            let even = each(levels, |it| i16x8_shr(i16x8_shl(it, 8), 8));
+            add_pairs(sums, even, each(levels, |it| i16x8_shr(it, 8)), factors(inputs))
+        };
+        pinned(sums, inputs)
     }
 
     #[inline(always)]
