@@ -22,7 +22,7 @@ export function scratch() {
 
 /**
  * Each of `folders` is at /NAME/, and is the Hub's repository test/NAME. `server.cut` ends a file halfway.
- * Chromium has no switch for relaxed SIMD, so with `relaxed: false` the package's worker is told that there is none.
+ * With `relaxed: false`, the package's worker is told that the browser has no relaxed SIMD.
  */
 export async function serve(folders, { relaxed = true } = {}) {
   const roots = { package: join(CRATES, "web/package"), ...folders };
