@@ -3,9 +3,11 @@
 
 Both start from the same adapter (rank 16, all linear layers), and each step has the same 4 texts of
 512 tokens. PEFT then opens Surefoot's adapter, and its logits are compared with Surefoot's own.
-Needs torch, transformers and peft. PEFT computes in float32 on the CPU, and in BF16 on CUDA.
+Needs torch, transformers, peft and gguf. PEFT computes in float32 on the CPU, and in BF16 on CUDA,
+where it also runs when Surefoot is on Vulkan.
 
     finetune.py HuggingFaceTB/SmolLM2-135M-Instruct --device cpu
+    finetune.py HuggingFaceTB/SmolLM2-135M-Instruct --device cuda --shape Llama-1B
 """
 
 import argparse
@@ -23,9 +25,23 @@ import peft
 import torch
 import transformers
 from judge import HALF_BOUND, mean_kl
+from models import MODELS, Dimensions
 
 ROWS, TOKENS, RANK, RATE = 4, 512, 16, 2e-4
 MOST_LOSS_ERROR = 0.01
+
+
+def save_random(shape: Dimensions, tokenizer: Any, folder: Path) -> None:
+    """A Llama with random BF16 weights."""
+    config: dict[str, Any] = {"vocab_size": shape.vocabulary, "hidden_size": shape.width}
+    config |= {"intermediate_size": shape.inner, "num_hidden_layers": shape.layers}
+    config |= {"num_attention_heads": shape.heads[0], "num_key_value_heads": shape.heads[1]}
+    config |= {"head_dim": shape.head_width, "tie_word_embeddings": not shape.own_output}
+    maker: Any = transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        maker.from_config(transformers.LlamaConfig(**config), dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def texts(tokenizer: Any) -> tuple[list[str], Any]:
@@ -55,41 +71,34 @@ def train(model: Any, ids: Any, steps: int) -> tuple[list[float], float]:
     return losses, ids.numel() * (steps - 1) / (ends[-1] - ends[0])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a folder or a Hugging Face id")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--steps", type=int, default=20, help="2 or more")
-    parser.add_argument("--surefoot", default="target/release/surefoot", help="the binary")
-    args = parser.parse_args()
-
+def compare(args: argparse.Namespace, folder: Path) -> None:
     def surefoot(command: str, flags: dict[str, object]) -> Any:
         words = [args.surefoot, command, args.model, "--json", "--device", args.device]
         words += [f"--{name}={value}" for name, value in flags.items()]
         return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
 
+    device = "cpu" if args.device == "cpu" else "cuda"
     loader: Any = transformers.AutoModelForCausalLM
     rows, ids = texts(transformers.AutoTokenizer.from_pretrained(args.model))
-    base = loader.from_pretrained(args.model, dtype=torch.float32 if args.device == "cpu" else torch.bfloat16)
+    base = loader.from_pretrained(args.model, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
     model: Any = peft.get_peft_model(
         base, peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear")
     )
-    with tempfile.TemporaryDirectory() as folder:
-        start, data, output, logits = (Path(folder, name) for name in ("start", "data", "output", "logits"))
-        model.save_pretrained(start)
-        data.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
-        flags = {"data": data, "output": output, "lora": start, "steps": args.steps, "batch": ROWS}
-        ours = surefoot("finetune", flags | {"learning-rate": RATE, "warmup": 0})
-        losses, rate = train(model.to(args.device), ids.to(args.device), args.steps)
-        on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak = on_host if args.device == "cpu" else torch.cuda.max_memory_allocated()
+    start, data, output, logits = (folder / name for name in ("start", "data", "output", "logits"))
+    model.save_pretrained(start)
+    data.write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    flags = {"data": data, "output": output, "lora": start, "steps": args.steps, "batch": ROWS}
+    ours = surefoot("finetune", flags | {"learning-rate": RATE, "warmup": 0})
+    losses, rate = train(model.to(device), ids.to(device), args.steps)
+    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = on_host if device == "cpu" else torch.cuda.max_memory_allocated()
 
-        surefoot("logits", {"lora": output, "tokens": ",".join(map(str, ids[0].tolist())), "output": logits})
-        opened = peft.PeftModel.from_pretrained(
-            loader.from_pretrained(args.model, dtype=torch.float32), output
-        )
-        with torch.no_grad():
-            divergence = mean_kl(opened.eval()(ids[:1]).logits[0].numpy(), np.load(logits))
+    surefoot("logits", {"lora": output, "tokens": ",".join(map(str, ids[0].tolist())), "output": logits})
+    opened = peft.PeftModel.from_pretrained(
+        loader.from_pretrained(args.model, dtype=torch.float32), output
+    )
+    with torch.no_grad():
+        divergence = mean_kl(opened.eval()(ids[:1]).logits[0].numpy(), np.load(logits))
 
     error = max(abs(a / b - 1) for a, b in zip(ours["losses"], losses, strict=True))
     print(f"Surefoot: {ours['tokens_per_second']:,.0f} tokens/s, {ours['peak_memory'] / 1e9:.2f} GB")
@@ -97,6 +106,21 @@ def main() -> None:
     print(f"Losses from {losses[0]:.4f} to {losses[-1]:.4f}, within {error:.1e}; mean KL {divergence:.1e}")
     if not (error < MOST_LOSS_ERROR and divergence < HALF_BOUND):
         raise SystemExit(f"The bounds are {MOST_LOSS_ERROR} and {HALF_BOUND}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", help="a folder or a Hugging Face id")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "vulkan"])
+    parser.add_argument("--shape", choices=MODELS, help="use random weights, and only the model's tokenizer")
+    parser.add_argument("--steps", type=int, default=20, help="2 or more")
+    parser.add_argument("--surefoot", default="target/release/surefoot", help="the binary")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if args.shape:
+            tokenizer, args.model = transformers.AutoTokenizer.from_pretrained(args.model), f"{folder}/model"
+            save_random(MODELS[args.shape], tokenizer, Path(args.model))
+        compare(args, Path(folder))
 
 
 if __name__ == "__main__":

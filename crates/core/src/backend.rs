@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::array::Arrays;
-use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
+use crate::training::Kernels;
+use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Problem, Result, Step, WeightInfo};
 
 /// A weight is uploaded in pieces that start at multiples of this many rows.
 pub const PIECE_ROWS: usize = 256;
@@ -142,6 +143,13 @@ pub trait Backend: Send + Sync {
 
     /// What tensors need. Without it the device runs models, and refuses tensors.
     fn arrays(&self) -> Option<&dyn Arrays> {
+        None
+    }
+
+    /// Its own kernels for fine-tuning `graph`, if it has any, or why those that it has cannot serve.
+    #[doc(hidden)]
+    fn training(&self, graph: &Graph) -> Option<Result<Box<dyn Kernels>, Problem>> {
+        let _ = graph;
         None
     }
 

@@ -18,6 +18,7 @@ mod plan;
 pub mod reference;
 pub mod sampling;
 mod step;
+pub mod training;
 
 pub use backend::{
     Backend, Bindings, Buffer, DeviceInfo, DeviceKind, Dispatch, InFlight, Memory, Output, PIECE_ROWS,

@@ -82,6 +82,13 @@ inline u32 pack_bf16(float low, float high) {
     add_warp_products(c, {{four(a[0], a[2]), four(a[1], a[3])}}, four(b0, b1));
 }
 
+inline u32 to_tf32(float value) { return isnan(value) ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & ~0x1fff; }
+
+[[gnu::noinline]] inline void mma_tf32(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    auto two = [](u32 x, u32 y) { return __m128{__uint_as_float(x & ~0x1fff), __uint_as_float(y & ~0x1fff)}; };
+    add_warp_products(c, {{two(a[0], a[2]), two(a[1], a[3])}}, two(b0, b1));
+}
+
 [[gnu::noinline]] inline uint4 load_matrices(const void* row) {
     const uint4* rows = from_all_lanes(*(const uint4*)row);
     auto of = [&](int m) { return ((const u32*)(rows + 8 * m))[lane_id()]; };

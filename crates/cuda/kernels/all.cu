@@ -8,3 +8,10 @@
 #include "repack.cu"
 #include "rows.cu"
 #include "sample.cu"
+
+#if __CUDA_ARCH__ >= 800
+#include "training_attention.cu"
+#include "training_loss.cu"
+#include "training_product.cu"
+#include "training_rows.cu"
+#endif

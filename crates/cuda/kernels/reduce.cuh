@@ -18,14 +18,14 @@ template <class Op, int FIRST = 1, int END = 32, class T> DEVICE T over_lanes(T 
     return value;
 }
 
-// Zero must be neutral for the values.
-template <class Op, class T> DEVICE T over_block(T value) {
+// `neutral` must change no result.
+template <class Op, class T> DEVICE T over_block(T value, T neutral = 0) {
     __shared__ T of_warp[32];
     value = over_lanes<Op>(value);
     __syncthreads();
     if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();
-    return over_lanes<Op>(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : T(0));
+    return over_lanes<Op>(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : neutral);
 }
 
 // Whether this block is the last of `blocks` to arrive, and so can read what all have written.

@@ -1,7 +1,7 @@
 //! Arrays on the card. All their work goes through one stream, so freed memory can be used again at once.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::array::{Array, Arrays, DType, Description, Operand, Product, Walk};
@@ -11,6 +11,7 @@ use crate::device::Device;
 use crate::images::Generation;
 use crate::launch::{Kernel, Launch};
 use crate::memory::{Address, Allocation, Pinned};
+use crate::pool::{Piece, Pool};
 use crate::stream::Stream;
 
 const THREADS: usize = 256;
@@ -34,23 +35,41 @@ struct Shared {
     stream: Stream,
     /// The oldest is first.
     spares: Mutex<VecDeque<Allocation>>,
+    /// While someone holds it, new arrays come from here.
+    pool: Mutex<Weak<Pool>>,
     staging: Mutex<Option<Pinned>>,
     device: Arc<Device>,
 }
 
+enum Held {
+    Own(Allocation),
+    Pooled(Piece),
+}
+
+impl Held {
+    /// Its start and its bytes.
+    fn extent(&self) -> (Address, u64) {
+        match self {
+            Self::Own(memory) => (memory.address, memory.bytes),
+            Self::Pooled(piece) => (piece.address, piece.bytes),
+        }
+    }
+}
+
 struct Stored {
-    memory: Option<Allocation>,
+    memory: Option<Held>,
     shared: Arc<Shared>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Stored {
     fn drop(&mut self) {
+        let Some(Held::Own(memory)) = self.memory.take() else { return };
         let mut spares = lock(&self.shared.spares);
-        spares.extend(self.memory.take());
+        spares.push_back(memory);
         while spares.len() > MOST_SPARES || spares.iter().map(|spare| spare.bytes).sum::<u64>() > SPARE_BYTES
         {
             let _ = self.shared.stream.finish();
@@ -64,10 +83,11 @@ pub struct CudaArrays(Arc<Shared>);
 
 impl CudaArrays {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (spares, staging) = Default::default();
+        let (spares, pool, staging) = Default::default();
         Ok(Self(Arc::new(Shared {
             stream: Stream::new(device)?,
             spares,
+            pool,
             staging,
             device: Arc::clone(device),
         })))
@@ -82,22 +102,40 @@ impl CudaArrays {
         }
     }
 
-    fn allocate(&self, bytes: usize) -> Result<(Buffer, Address)> {
+    /// Has new arrays cut from blocks of `block_bytes`, for as long as the result is kept.
+    pub fn pool(&self, block_bytes: u64) -> Arc<Pool> {
+        self.rest();
+        let arrays = self.clone();
+        let pool = Pool::new(&self.0.device, block_bytes, move || drop(arrays.synchronize()));
+        *lock(&self.0.pool) = Arc::downgrade(&pool);
+        pool
+    }
+
+    /// A new array, whose contents the next launch is to write.
+    pub fn allocate(&self, bytes: usize) -> Result<(Buffer, Address)> {
+        let pool = lock(&self.0.pool).upgrade();
+        let memory = match pool {
+            Some(pool) => Held::Pooled(pool.cut(bytes as u64)?),
+            None => Held::Own(self.spare_or_new(bytes)?),
+        };
+        let address = memory.extent().0;
+        Ok((Buffer::new(Stored { memory: Some(memory), shared: Arc::clone(&self.0) }), address))
+    }
+
+    fn spare_or_new(&self, bytes: usize) -> Result<Allocation> {
         // Sizes are rounded up by at most an eighth, so that similar ones share their spares.
         let bytes = (bytes as u64).next_multiple_of((bytes as u64).next_power_of_two().max(8192) / 16);
         let spare = {
             let mut spares = lock(&self.0.spares);
             spares.iter().rposition(|spare| spare.bytes == bytes).and_then(|at| spares.remove(at))
         };
-        let memory = match spare.map_or_else(|| Allocation::new(&self.0.device, bytes), Ok) {
+        match spare.map_or_else(|| Allocation::new(&self.0.device, bytes), Ok) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.rest();
-                Allocation::new(&self.0.device, bytes)?
+                Allocation::new(&self.0.device, bytes)
             }
-            other => other?,
-        };
-        let address = memory.address;
-        Ok((Buffer::new(Stored { memory: Some(memory), shared: Arc::clone(&self.0) }), address))
+            other => other,
+        }
     }
 
     /// Where an array starts, if it is this device's and has `bytes`.
@@ -106,8 +144,9 @@ impl CudaArrays {
         let own = stored
             .memory
             .as_ref()
-            .filter(|it| Arc::ptr_eq(&stored.shared, &self.0) && it.bytes >= bytes as u64);
-        own.map(|it| it.address)
+            .map(Held::extent)
+            .filter(|&(_, room)| Arc::ptr_eq(&stored.shared, &self.0) && room >= bytes as u64);
+        own.map(|(address, _)| address)
             .ok_or_else(|| Error::internal("cannot use an array", "it is another's, or too short"))
     }
 
@@ -119,6 +158,16 @@ impl CudaArrays {
     pub unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: by the caller's promise.
         unsafe { self.0.stream.copy(to, from, bytes) }.and(self.0.stream.finish())
+    }
+
+    /// Launches a kernel that waits for its inputs itself.
+    ///
+    /// # Safety
+    ///
+    /// It stays inside arrays of this device, and weights that outlive it.
+    pub unsafe fn launch_early(&self, launch: Launch) -> Result<()> {
+        // SAFETY: by the caller's promise, and arrays are freed only behind the stream.
+        unsafe { self.0.stream.launch_overlapping(&[launch], 0) }
     }
 
     fn staged(&self, transfer: impl FnOnce(&mut Pinned) -> Result<()>) -> Result<()> {

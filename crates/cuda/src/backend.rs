@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use surefoot_core::training::Kernels;
 use surefoot_core::{
     Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Error, ErrorKind, Footprint, Fusion, Graph, Memory,
-    Plan, Program, Result, WeightInfo,
+    Plan, Problem, Program, Result, WeightInfo,
 };
 
 use crate::arrays::CudaArrays;
@@ -14,6 +15,7 @@ use crate::lower::{self, Workspace, cache_bytes};
 use crate::matrix::{Weight, stored_bytes};
 use crate::memory::{Allocation, taken_by};
 use crate::program::Runner;
+use crate::training::Training;
 use crate::upload::Uploader;
 
 /// Long enough for every product of a 1B model to fill a large card.
@@ -54,6 +56,10 @@ impl Backend for Cuda {
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
         Some(&self.arrays)
+    }
+
+    fn training(&self, graph: &Graph) -> Option<Result<Box<dyn Kernels>, Problem>> {
+        Some(Training::new(&self.device, &self.arrays, graph).map(|training| Box::new(training) as _))
     }
 
     fn fusions(&self) -> &[Fusion] {

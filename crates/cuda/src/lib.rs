@@ -14,9 +14,11 @@ mod lower;
 mod matrix;
 mod memory;
 pub mod nvrtc;
+mod pool;
 mod program;
 mod step;
 mod stream;
+mod training;
 mod upload;
 
 use std::ffi::OsStr;

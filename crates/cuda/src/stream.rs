@@ -54,6 +54,16 @@ impl Stream {
     ///
     /// All that the kernels reach through their parameters is alive until they have run.
     pub unsafe fn launch(&self, launches: &[Launch]) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.launch_overlapping(launches, 1) }
+    }
+
+    /// As [`launch`](Self::launch), but from number `from` on each may start before earlier work has ended.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub unsafe fn launch_overlapping(&self, launches: &[Launch], from: usize) -> Result<()> {
         let _current = self.device.enter()?;
         let early = LaunchAttribute { id: MAY_START_EARLY, padding: 0, value: [1; 16] };
         for (index, launch) in launches.iter().enumerate() {
@@ -63,7 +73,7 @@ impl Stream {
                 shared_bytes: launch.shared_bytes,
                 stream: self.handle,
                 attributes: &early,
-                attribute_count: u32::from(self.device.overlaps && index > 0),
+                attribute_count: u32::from(self.device.overlaps && index >= from),
             };
             let (function, parameters) =
                 (self.device.function(launch.kernel)?, [launch.parameters.as_ptr().cast()]);

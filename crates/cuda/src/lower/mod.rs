@@ -131,7 +131,7 @@ impl Lowering<'_> {
     }
 }
 
-fn activation_number(activation: Option<Activation>) -> u32 {
+pub fn activation_number(activation: Option<Activation>) -> u32 {
     match activation {
         None => 0,
         Some(Activation::Silu) => 1,

@@ -1,8 +1,11 @@
-//! The base model's weights on the device, at the size that they have in their files.
+//! The base model's weights on the device, at no more than the size that they have in their files.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Buffer, Graph, GraphBuilder, Index, Op, WeightId, WeightInfo};
+use surefoot_core::array::Array;
+use surefoot_core::training::{Kernels, Matrix};
+use surefoot_core::{Buffer, Graph, GraphBuilder, Index, Op, Role, WeightId, WeightInfo};
 use surefoot_engine::{Feed, LoadOptions, Procedure};
 use surefoot_models::Weights;
 
@@ -11,14 +14,17 @@ use crate::{DType, Device, Error, Format, Result, Tensor};
 enum Stored {
     /// A table, or a matrix of floats that is multiplied.
     Plain(Tensor),
-    /// A block format, in the back end's own layout. Its embedding kernel unpacks it for each use.
+    /// Such a matrix, as the back end's kernels multiply it.
+    Halves(Matrix),
+    /// A block format, in the back end's own layout. It is unpacked for each use.
     Packed(Buffer),
     /// A matrix whose rows are looked up, and the program that does so.
-    Listed(Box<Procedure>),
+    Listed(Buffer, Box<Procedure>),
 }
 
 pub(super) struct Frozen {
     device: Device,
+    kernels: Option<Box<dyn Kernels>>,
     weights: Vec<(WeightInfo, Stored)>,
 }
 
@@ -33,7 +39,7 @@ fn look_up(device: &Device, info: &WeightInfo, buffer: Buffer) -> Result<Procedu
 impl Frozen {
     /// Moves the first `count` weights of `graph`. `head` is its output matrix.
     pub fn upload(
-        device: &Device,
+        (device, kernels): (&Device, Option<Box<dyn Kernels>>),
         (graph, weights): (&Graph, &Weights),
         (count, head): (usize, WeightId),
         options: &LoadOptions,
@@ -42,8 +48,9 @@ impl Frozen {
         let embedded = graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. }));
         let listed: Vec<_> =
             embedded.flat_map(|node| node.op.matrices()).chain([head]).map(WeightId::index).collect();
-        let packed: Vec<_> =
-            (0..count).filter(|at| listed.contains(at) || !infos[*at].format.is_float()).collect();
+        let is_packed =
+            |info: &WeightInfo| !info.format.is_float() || (kernels.is_some() && info.role == Role::Matrix);
+        let packed: Vec<_> = (0..count).filter(|at| listed.contains(at) || is_packed(&infos[*at])).collect();
         let total = infos.iter().map(WeightInfo::bytes).sum();
         let (backend, report) = (device.backend().as_ref(), |done, _| options.report_upload(done, total));
         let buffers = surefoot_engine::upload_some(
@@ -58,9 +65,15 @@ impl Frozen {
         let store = |(at, info): (usize, &WeightInfo)| {
             let stored = match buffers.next_if(|next| next.0 == at) {
                 Some((_, buffer)) if listed.contains(&at) => {
-                    Stored::Listed(Box::new(look_up(device, info, buffer)?))
+                    Stored::Listed(buffer.clone(), Box::new(look_up(device, info, buffer)?))
                 }
-                Some((_, buffer)) => Stored::Packed(buffer),
+                Some((_, buffer)) => match &kernels {
+                    Some(kernels) if info.format.is_float() => {
+                        let halves = kernels.unpack(&buffer, 0..info.rows)?;
+                        device.synchronize().map(|()| Stored::Halves(halves))?
+                    }
+                    _ => Stored::Packed(buffer),
+                },
                 None => {
                     weights.read(at, 0..info.rows, &mut bytes)?;
                     done += info.bytes();
@@ -75,17 +88,40 @@ impl Frozen {
             };
             Ok((info.clone(), stored))
         };
-        Ok(Self {
-            device: device.clone(),
-            weights: infos.iter().enumerate().map(store).collect::<Result<_>>()?,
-        })
+        let weights = infos.iter().enumerate().map(store).collect::<Result<_>>()?;
+        Ok(Self { device: device.clone(), kernels, weights })
     }
 
-    /// All of a weight, in F32.
-    pub fn whole(&self, id: WeightId) -> Result<Tensor> {
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Those that the weights were prepared for.
+    pub fn kernels(&self) -> Option<&dyn Kernels> {
+        self.kernels.as_deref()
+    }
+
+    /// In F32.
+    pub fn table(&self, id: WeightId) -> Result<Array> {
+        self.whole(id).map(|table| table.values)
+    }
+
+    /// All of a weight, as the rules multiply it.
+    pub fn whole(&self, id: WeightId) -> Result<Matrix> {
         match &self.weights[id.index()] {
-            (_, Stored::Plain(tensor)) => tensor.cast(DType::F32),
-            (info, _) => self.rows(id, &Vec::from_iter(0..info.rows as u32)),
+            (_, Stored::Plain(tensor)) => Ok(tensor.cast(DType::F32)?.array().clone().into()),
+            (_, Stored::Halves(matrix)) => Ok(matrix.clone()),
+            (info, _) => self.slab(id, 0..info.rows),
+        }
+    }
+
+    /// The same for some rows of the output matrix or a block format.
+    pub fn slab(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
+        match (&self.kernels, &self.weights[id.index()].1) {
+            (Some(kernels), Stored::Packed(buffer) | Stored::Listed(buffer, _)) => {
+                kernels.unpack(buffer, rows)
+            }
+            _ => Ok(self.rows(id, &Vec::from_iter(rows.map(|row| row as u32)))?.array().clone().into()),
         }
     }
 
@@ -93,14 +129,21 @@ impl Frozen {
     pub fn rows(&self, id: WeightId, rows: &[u32]) -> Result<Tensor> {
         let (info, stored) = &self.weights[id.index()];
         let array = match stored {
-            Stored::Listed(procedure) => procedure.run(Feed::Tokens(&[rows]))?,
+            Stored::Listed(_, procedure) => procedure.run(Feed::Tokens(&[rows]))?,
             Stored::Packed(buffer) => {
                 look_up(&self.device, info, buffer.clone())?.run(Feed::Tokens(&[rows]))?
             }
-            Stored::Plain(_) => {
+            Stored::Plain(_) | Stored::Halves(_) => {
                 return Err(Error::internal("cannot look up a weight", "it is only multiplied"));
             }
         };
         Tensor::new(array, &self.device).reshape(&[rows.len(), info.cols])
+    }
+}
+
+impl Drop for Frozen {
+    /// Kernels may still be reading the weights.
+    fn drop(&mut self) {
+        let _ = self.device.synchronize();
     }
 }

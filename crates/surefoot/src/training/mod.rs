@@ -2,6 +2,7 @@
 
 mod attention;
 mod batches;
+mod composed;
 mod curve;
 mod data;
 mod folder;
@@ -12,6 +13,7 @@ mod pass;
 mod rules;
 mod run;
 mod schedule;
+mod steps;
 #[cfg(test)]
 mod tests;
 

@@ -1,17 +1,19 @@
-//! Walks a decoder's graph on tensors: forward to the loss, and back to the trained weights.
+//! Walks a decoder's steps: forward to the loss, and back to the trained weights.
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::collections::hash_map::Entry;
 
-use surefoot_core::{Index, Node, Op, Rope, Value, WeightId};
+use surefoot_core::array::Array;
+use surefoot_core::training::{Attending, Form, Matrix, Normalization, Prediction, Projection, Rules};
+use surefoot_core::{Attention, Buffer, Index, Norm, Rope, Value, WeightId};
 
-use super::attention::{Attention, Masks};
 use super::batches::Pack;
+use super::composed::Composed;
 use super::frozen::Frozen;
-use super::loss::Head;
 use super::rules;
 use super::schedule::{Schedule, Sizes};
-use crate::{Error, Result, Tensor};
+use super::steps::{Step, Work};
+use crate::{DType, Result, Tensor};
 
 pub(super) fn accumulate(sum: &mut Option<Tensor>, part: Tensor) -> Result<()> {
     *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum.add(&part))?);
@@ -27,7 +29,7 @@ pub(super) struct Network {
 
 impl Network {
     /// The mean loss over `packs`, and its gradient if that is wanted. `values` holds the trained matrices
-    /// end to end, and so does the gradient. `go_on` is asked before each block, and may stop the work.
+    /// end to end, and so does the gradient. `go_on` is asked before each step, and may stop the work.
     pub fn evaluate(
         &self,
         values: &Tensor,
@@ -40,195 +42,295 @@ impl Network {
             trained.push(values.narrow(0, first, info.rows * info.cols)?.reshape(&[info.rows, info.cols])?);
             first += info.rows * info.cols;
         }
+        let composed = Composed { device: values.device(), block_values: self.sizes.block_values };
+        let rules = self.frozen.kernels().map_or(&composed as &dyn Rules, |kernels| kernels);
         let count = packs.iter().map(|pack| pack.targets.len()).sum::<usize>() as f64;
-        let (mut loss, mut sums, mut masks) = (0.0, vec![None; trained.len()], Masks::new());
+        let (mut losses, mut sums) = (vec![], vec![None; trained.len()]);
         for pack in packs {
-            let (values, slopes) = Default::default();
-            let mut pass = Pass {
-                network: self,
-                pack,
-                trained: &trained,
-                values,
-                slopes,
-                sums: &mut sums,
-                masks: &mut masks,
-            };
-            loss += pass.run(wants_gradient, go_on)?;
+            let (values, notes, slopes, angles) = Default::default();
+            let (sequences, trained, sums) = (rules.lay_out(&pack.sequences)?, &trained, &mut sums);
+            let mut pass =
+                Pass { network: self, rules, pack, sequences, trained, values, notes, slopes, angles, sums };
+            losses.push(pass.run(wants_gradient, go_on)?);
         }
         let flat = sums.iter().flatten().map(|sum| sum.reshape(&[sum.len()]));
         let gradient = wants_gradient.then(|| rules::stacked(&flat.collect::<Result<Vec<_>>>()?)?.div(count));
+        // Reading waits for the device, so it comes last.
+        let loss: f64 = rules::stacked(&losses)?.to_vec::<f64>()?.iter().sum();
         Ok((loss / count, gradient.transpose()?))
     }
 }
 
 struct Pass<'a> {
     network: &'a Network,
+    rules: &'a dyn Rules,
     pack: &'a Pack,
+    sequences: Buffer,
     trained: &'a [Tensor],
-    values: HashMap<Value, Tensor>,
-    slopes: HashMap<Value, Option<Tensor>>,
+    /// One that is missing is computed when it is asked for.
+    values: HashMap<Value, Matrix>,
+    /// By a step's output, what else it made for its derivative.
+    notes: HashMap<Value, Array>,
+    slopes: HashMap<Value, Matrix>,
+    /// Of each rotary table, the row for each token.
+    angles: HashMap<WeightId, Array>,
     /// The gradient of each trained matrix so far.
     sums: &'a mut [Option<Tensor>],
-    masks: &'a mut Masks,
 }
 
-fn no_rule(node: &Node) -> Error {
-    Error::internal(format!("cannot train through {}", node.op.name()), "it has no derivative")
+fn matrix(tensor: Tensor) -> Matrix {
+    tensor.array().clone().into()
 }
 
 impl Pass<'_> {
-    fn run(&mut self, wants_gradient: bool, go_on: &dyn Fn() -> Result<()>) -> Result<f64> {
+    /// The loss of each target.
+    fn run(&mut self, wants_gradient: bool, go_on: &dyn Fn() -> Result<()>) -> Result<Tensor> {
         let Network { schedule, sizes, frozen } = self.network;
-        for block in &schedule.blocks {
+        let kept = schedule.kept(sizes.recomputes, frozen.kernels().is_some());
+        // The look-up waits for the device, which is still idle here.
+        let wanted = frozen.rows(schedule.head.0, &self.pack.targets)?;
+        for (at, step) in schedule.steps.iter().enumerate() {
             go_on()?;
-            self.forward(block, wants_gradient && !sizes.recomputes)?;
-            if !wants_gradient {
-                self.values.retain(|value, _| schedule.lives[value].1 >= block.end);
-            }
-        }
-        let ((weight, hidden), graph) = (schedule.head, &schedule.graph);
-        let head =
-            Head { frozen, weight, vocabulary: graph.weight(weight).rows, slab_values: sizes.slab_values };
-        let (loss, slope) = head.loss(&self.values[&hidden], &self.pack.targets, wants_gradient)?;
-        self.slopes.insert(hidden, slope);
-        for block in schedule.blocks.iter().rev().filter(|_| wants_gradient) {
-            go_on()?;
-            if sizes.recomputes {
-                self.forward(block, true)?;
-            }
-            for node in graph.nodes()[block.clone()].iter().rev() {
-                if let Some(slope) = self.slopes.remove(&node.outputs[0]).flatten() {
-                    self.back(node, slope)?;
+            self.value(step.output)?;
+            for input in step.work.inputs().into_iter().filter(|input| schedule.lives[input].1 == at) {
+                match kept.get(&input).filter(|_| wants_gradient) {
+                    None => drop(self.values.remove(&input)),
+                    Some(Form::Wide) => {}
+                    Some(&form) => drop(self.operand(input, form)?),
                 }
-                self.values.remove(&node.outputs[0]);
+            }
+            if sizes.recomputes || !wants_gradient {
+                self.notes.clear();
             }
         }
-        Ok(loss)
+        let losses = self.predict(wanted, wants_gradient)?;
+        for step in schedule.steps.iter().rev().filter(|_| wants_gradient) {
+            go_on()?;
+            if let Some(slope) = self.slopes.remove(&step.output) {
+                self.back(step, slope)?;
+            }
+            self.values.remove(&step.output);
+            self.notes.remove(&step.output);
+        }
+        Ok(losses)
     }
 
-    /// Leaves the block's inputs and results, and if it `keeps` them, the values that derivatives read.
-    fn forward(&mut self, block: &Range<usize>, keeps: bool) -> Result<()> {
-        let Schedule { graph, lives, kept, .. } = &self.network.schedule;
-        for (at, node) in block.clone().zip(&graph.nodes()[block.clone()]) {
-            let output = self.compute(node)?;
-            self.values.insert(node.outputs[0], output);
-            for input in node.op.inputs() {
-                let (written, last_read) = lives[&input];
-                if last_read == at && written >= block.start && !(keeps && kept.contains(&input)) {
-                    self.values.remove(&input);
-                }
+    fn predict(&mut self, wanted: Tensor, wants_slope: bool) -> Result<Tensor> {
+        let Network { schedule: Schedule { graph, head: (weight, hidden), .. }, sizes, frozen } =
+            self.network;
+        let (info, targets) = (graph.weight(*weight), &self.pack.targets);
+        let rows = 1 << (sizes.slab_values / targets.len().max(info.cols)).max(16).ilog2();
+        let slabs: Vec<_> =
+            (0..info.rows).step_by(rows).map(|first| first..info.rows.min(first + rows)).collect();
+        let (input, slab) = (self.operand(*hidden, Form::Rough)?, |rows| frozen.slab(*weight, rows));
+        let prediction =
+            Prediction { hidden: &input, targets, wanted: wanted.array(), slabs: &slabs, slab: &slab };
+        let (losses, slope) = self.rules.loss(&prediction, wants_slope)?;
+        self.slopes.extend(slope.map(|slope| (*hidden, slope.into())));
+        Ok(self.tensor(losses))
+    }
+
+    fn tensor(&self, array: Array) -> Tensor {
+        Tensor::new(array, self.network.frozen.device())
+    }
+
+    /// In F32.
+    fn widened(&self, Matrix { values, scales, .. }: Matrix) -> Result<Tensor> {
+        let values = self.tensor(values).cast(DType::F32)?;
+        scales.map_or(Ok(values.clone()), |scales| values.mul(&self.tensor(scales)))
+    }
+
+    fn value(&mut self, value: Value) -> Result<Matrix> {
+        if !self.values.contains_key(&value) {
+            let schedule = &self.network.schedule;
+            let made = self.compute(&schedule.steps[schedule.lives[&value].0])?;
+            self.values.insert(value, made);
+        }
+        Ok(self.values[&value].clone())
+    }
+
+    fn wide(&mut self, value: Value) -> Result<Tensor> {
+        self.value(value).and_then(|value| self.widened(value))
+    }
+
+    /// Makes a value compact for good.
+    fn operand(&mut self, value: Value, form: Form) -> Result<Matrix> {
+        let compact = self.rules.compact(&self.value(value)?, form)?;
+        self.values.insert(value, compact.clone());
+        Ok(compact)
+    }
+
+    fn normalization(&self, Norm { kind, gain, bias, epsilon }: Norm) -> Result<Normalization> {
+        let table = |id| self.network.frozen.table(id);
+        Ok(Normalization { kind, gain: table(gain)?, bias: bias.map(table).transpose()?, epsilon })
+    }
+
+    fn rope(&mut self, x: &Matrix, rope: Rope, is_back: bool) -> Result<Matrix> {
+        let table = self.tensor(self.network.frozen.table(rope.table)?);
+        let angles = match self.angles.entry(rope.table) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let positions = self.pack.sequences.iter().map(|sequence| 0..sequence.len());
+                place.insert(rules::select(&table, positions)?.array().clone())
             }
+        };
+        self.rules.rope(x, rope, angles, is_back)
+    }
+
+    fn attending<T>(
+        &mut self,
+        op: Attention,
+        form: Form,
+        work: impl FnOnce(&Attending<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let inputs =
+            [self.operand(op.query, form)?, self.operand(op.key, form)?, self.operand(op.value, form)?];
+        let shape = *self.network.schedule.graph.cache(op.cache);
+        work(&Attending { shape, scale: op.scale, inputs: inputs.each_ref(), sequences: &self.sequences })
+    }
+
+    /// The input of the step that makes `output`, times its `A`.
+    fn narrowed(&mut self, input: &Matrix, a: usize, output: Value) -> Result<Array> {
+        if !self.notes.contains_key(&output) {
+            self.notes.insert(output, self.rules.narrow(input, self.trained[a].transpose(0, 1)?.array())?);
+        }
+        Ok(self.notes[&output].clone())
+    }
+
+    fn compute(&mut self, &Step { work, output }: &Step) -> Result<Matrix> {
+        let (Network { schedule, frozen: weights, .. }, rules, pack) = (self.network, self.rules, self.pack);
+        let form = |value| schedule.multiplied.get(&value).copied().unwrap_or(Form::Wide);
+        match work {
+            Work::Embed { weight, index, scale } => {
+                let ids = if index == Index::Token { &pack.tokens } else { &pack.positions };
+                weights.rows(weight, ids)?.mul(f64::from(scale)).map(matrix)
+            }
+            Work::Norm { input, norm } => {
+                rules.norm(&self.value(input)?, &self.normalization(norm)?, form(output))
+            }
+            Work::Project { input, frozen, update, addend } => {
+                let (input, addend) =
+                    (&self.operand(input, form(input))?, addend.map(|it| self.wide(it)).transpose()?);
+                let narrow = update.map(|[a, _]| self.narrowed(input, a, output)).transpose()?;
+                let projection = Projection {
+                    input,
+                    weight: &weights.whole(frozen.weight)?,
+                    is_back: false,
+                    update: narrow
+                        .as_ref()
+                        .zip(update)
+                        .map(|(narrow, [_, b])| [narrow, self.trained[b].array()]),
+                    bias: None,
+                    addend: addend.as_ref().map(Tensor::array),
+                };
+                let bias = frozen.bias.map(|bias| weights.table(bias)).transpose()?;
+                rules.project(&Projection { bias: bias.as_ref(), ..projection }).map(Matrix::from)
+            }
+            Work::Rope { input, rope } => self.value(input).and_then(|x| self.rope(&x, rope, false)),
+            Work::Attend(op) => {
+                let (attended, note) = self.attending(op, Form::Fine, |attending| rules.attend(attending))?;
+                self.notes.extend(note.map(|note| (output, note)));
+                Ok(attended.into())
+            }
+            Work::Gate { activation, gate, up } => rules.gate(
+                activation,
+                &self.value(gate)?,
+                up.map(|up| self.value(up)).transpose()?.as_ref(),
+                form(output),
+            ),
+            Work::Add(a, b) => self.wide(a)?.add(&self.wide(b)?).map(matrix),
+            Work::Select(input) => rules::select(&self.wide(input)?, pack.wanted.iter().cloned()).map(matrix),
+        }
+    }
+
+    /// Has `total` make the gradient of `value` from what it is so far, unless nothing trained comes before it.
+    fn extend(
+        &mut self,
+        value: Value,
+        total: impl FnOnce(&mut Self, Option<&Array>) -> Result<Matrix>,
+    ) -> Result<()> {
+        if self.network.schedule.varying.contains(&value) {
+            let known = self.slopes.remove(&value).map(|known| self.widened(known)).transpose()?;
+            let total = total(self, known.as_ref().map(Tensor::array))?;
+            self.slopes.insert(value, total);
         }
         Ok(())
     }
 
-    fn weight(&self, id: WeightId) -> Result<Tensor> {
-        match id.index().checked_sub(self.network.schedule.first_trained) {
-            Some(index) => Ok(self.trained[index].clone()),
-            None => self.network.frozen.whole(id),
-        }
+    fn pass_on(&mut self, value: Value, slope: Matrix) -> Result<()> {
+        self.extend(value, |it, known| match known {
+            Some(known) => it.widened(slope)?.add(&it.tensor(known.clone())).map(matrix),
+            None => Ok(slope),
+        })
     }
 
-    fn biased(&self, x: Tensor, bias: Option<WeightId>) -> Result<Tensor> {
-        bias.map_or(Ok(x.clone()), |bias| x.add(&self.weight(bias)?))
-    }
-
-    fn rope(&self, x: &Tensor, rope: Rope, is_back: bool) -> Result<Tensor> {
-        let positions = self.pack.sequences.iter().map(|sequence| 0..sequence.len());
-        rules::rope(x, rope, &rules::select(&self.weight(rope.table)?, positions)?, is_back)
-    }
-
-    fn attention<T>(
+    /// Adds to the gradients of `A` and `B`, and gives that of the values between them.
+    fn learn(
         &mut self,
-        op: &surefoot_core::Attention,
-        work: impl FnOnce(Attention<'_>, &mut Masks) -> Result<T>,
-    ) -> Result<T> {
-        let attention = Attention {
-            shape: *self.network.schedule.graph.cache(op.cache),
-            scale: op.scale,
-            inputs: [op.query, op.key, op.value].map(|value| &self.values[&value]),
-            sequences: &self.pack.sequences,
-            block_values: self.network.sizes.block_values,
-        };
-        work(attention, self.masks)
-    }
-
-    fn compute(&mut self, node: &Node) -> Result<Tensor> {
-        let values = &self.values;
-        match &node.op {
-            &Op::Embed { weight, index, scale } => {
-                let ids = if index == Index::Token { &self.pack.tokens } else { &self.pack.positions };
-                self.network.frozen.rows(weight, ids)?.mul(f64::from(scale))
-            }
-            Op::Norm { input, norm } => {
-                let normed = rules::norm(&values[input], *norm, &self.weight(norm.gain)?)?;
-                self.biased(normed, norm.bias)?.reshape(values[input].shape())
-            }
-            Op::Linear(linear) => {
-                let weight = self.weight(linear.projections[0].weight)?;
-                self.biased(
-                    values[&linear.input].matmul(&weight.transpose(0, 1)?)?,
-                    linear.projections[0].bias,
-                )
-            }
-            Op::Rope { input, rope } => self.rope(&values[input], *rope, false),
-            Op::Attention(op) => self.attention(op, |attention, masks| attention.forward(masks)),
-            Op::Activation { input, activation } => rules::activate(&values[input], *activation),
-            Op::Add(a, b) => values[a].add(&values[b]),
-            Op::Multiply(a, b) => values[a].mul(&values[b]),
-            Op::Select(input) => rules::select(&values[input], self.pack.wanted.iter().cloned()),
-            _ => Err(no_rule(node)),
+        [a, b]: [usize; 2],
+        (input, output): (Value, Value),
+        slope: &Matrix,
+    ) -> Result<Array> {
+        let (input, rules) = (self.operand(input, Form::Rough)?, self.rules);
+        let (narrow, of_narrow) =
+            (self.narrowed(&input, a, output)?, rules.narrow(slope, self.trained[b].array())?);
+        for (number, part) in
+            [(b, rules.outer(slope, &narrow, false)?), (a, rules.outer(&input, &of_narrow, true)?)]
+        {
+            let part = self.tensor(part);
+            accumulate(&mut self.sums[number], part)?;
         }
+        Ok(of_narrow)
     }
 
-    /// Adds to the gradient of `value`, unless nothing that is trained comes before it.
-    fn pass_on(&mut self, value: Value, slope: impl FnOnce(&Self) -> Result<Tensor>) -> Result<()> {
-        if !self.network.schedule.varying.contains(&value) {
-            return Ok(());
-        }
-        let slope = slope(self)?;
-        accumulate(self.slopes.entry(value).or_default(), slope)
-    }
-
-    fn back(&mut self, node: &Node, slope: Tensor) -> Result<()> {
-        match node.op {
-            Op::Norm { input, norm } => self.pass_on(input, |it| {
-                rules::norm_back(&it.values[&input], norm, &it.weight(norm.gain)?, &slope)
+    fn back(&mut self, &Step { work, output }: &Step, slope: Matrix) -> Result<()> {
+        let rules = self.rules;
+        match work {
+            Work::Embed { .. } => Ok(()),
+            Work::Norm { input, norm } => self.extend(input, |it, known| {
+                rules.norm_back(&it.value(input)?, &it.normalization(norm)?, &slope, known).map(Matrix::from)
             }),
-            Op::Linear(ref linear) => {
-                let weight = linear.projections[0].weight;
-                if let Some(index) = weight.index().checked_sub(self.network.schedule.first_trained) {
-                    let input = &self.values[&linear.input];
-                    // The narrower operand is the one that is read across its rows.
-                    let part = match slope.len() < input.len() {
-                        true => slope.transpose(0, 1)?.matmul(input)?,
-                        false => input.transpose(0, 1)?.matmul(&slope)?.transpose(0, 1)?,
-                    };
-                    accumulate(&mut self.sums[index], part)?;
-                }
-                self.pass_on(linear.input, |it| slope.matmul(&it.weight(weight)?))
+            Work::Project { input, frozen, update, addend } => {
+                addend.map_or(Ok(()), |addend| self.pass_on(addend, slope.clone()))?;
+                let slope = &rules.compact(&slope, Form::Rough)?;
+                let of_narrow =
+                    update.map(|update| self.learn(update, (input, output), slope)).transpose()?;
+                let factor = update.map(|[a, _]| self.trained[a].transpose(0, 1)).transpose()?;
+                let update = of_narrow.as_ref().zip(factor.as_ref().map(Tensor::array)).map(<[_; 2]>::from);
+                self.extend(input, |it, addend| {
+                    let weight = &it.network.frozen.whole(frozen.weight)?;
+                    let projection =
+                        Projection { input: slope, weight, is_back: true, update, bias: None, addend };
+                    rules.project(&projection).map(Matrix::from)
+                })
             }
-            Op::Rope { input, rope } => self.pass_on(input, |it| it.rope(&slope, rope, true)),
-            Op::Attention(op) => {
-                let output = self.values[&node.outputs[0]].clone();
-                let slopes =
-                    self.attention(&op, |attention, masks| attention.back(&output, &slope, masks))?;
-                let mut pairs = [op.query, op.key, op.value].into_iter().zip(slopes);
-                pairs.try_for_each(|(value, slope)| self.pass_on(value, |_| Ok(slope)))
+            Work::Rope { input, rope } => {
+                self.rope(&slope, rope, true).and_then(|slope| self.pass_on(input, slope))
             }
-            Op::Activation { input, activation } => {
-                self.pass_on(input, |it| rules::activate_back(&it.values[&input], activation, &slope))
+            Work::Attend(op) => {
+                let (attended, note) = (self.value(output)?, self.notes.remove(&output));
+                let slopes = self.attending(op, Form::Rough, |it| {
+                    rules.attend_back(it, (&attended, note.as_ref()), &slope)
+                })?;
+                work.inputs()
+                    .into_iter()
+                    .zip(slopes)
+                    .try_for_each(|(value, slope)| self.pass_on(value, slope.into()))
             }
-            Op::Add(a, b) => {
-                [a, b].into_iter().try_for_each(|value| self.pass_on(value, |_| Ok(slope.clone())))
+            Work::Gate { activation, gate, up } => {
+                let (gate, up) = (self.value(gate)?, up.map(|up| self.value(up)).transpose()?);
+                let slopes = rules.gate_back(activation, &gate, up.as_ref(), &slope)?;
+                work.inputs()
+                    .into_iter()
+                    .zip(slopes)
+                    .try_for_each(|(value, slope)| self.pass_on(value, slope))
             }
-            Op::Multiply(a, b) => [(a, b), (b, a)]
-                .into_iter()
-                .try_for_each(|(value, other)| self.pass_on(value, |it| slope.mul(&it.values[&other]))),
-            Op::Select(input) => {
-                self.pass_on(input, |it| rules::select_back(&slope, &it.pack.wanted, it.pack.tokens.len()))
+            Work::Add(a, b) => [a, b].into_iter().try_for_each(|value| self.pass_on(value, slope.clone())),
+            Work::Select(input) => {
+                let spread =
+                    rules::select_back(&self.widened(slope)?, &self.pack.wanted, self.pack.tokens.len())?;
+                self.pass_on(input, matrix(spread))
             }
-            _ => Err(no_rule(node)),
         }
     }
 }

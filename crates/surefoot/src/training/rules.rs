@@ -3,12 +3,13 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use std::ops::Range;
 
-use surefoot_core::{Activation, Norm, NormKind, Pairing, Rope};
+use surefoot_core::training::Normalization;
+use surefoot_core::{Activation, NormKind, Pairing, Rope};
 
 use crate::{DType, Error, Result, Tensor};
 
 /// Runs of `x` as long as `gain`, normalized, and what each was divided by.
-fn standardized(x: &Tensor, norm: Norm, gain: &Tensor) -> Result<[Tensor; 2]> {
+fn standardized(x: &Tensor, norm: &Normalization, gain: &Tensor) -> Result<[Tensor; 2]> {
     let mut runs = x.reshape(&[x.len() / gain.len(), gain.len()])?;
     if norm.kind == NormKind::Layer {
         runs = runs.sub(&runs.row_means()?)?;
@@ -18,11 +19,11 @@ fn standardized(x: &Tensor, norm: Norm, gain: &Tensor) -> Result<[Tensor; 2]> {
 }
 
 /// Without its bias.
-pub(super) fn norm(x: &Tensor, norm: Norm, gain: &Tensor) -> Result<Tensor> {
+pub(super) fn norm(x: &Tensor, norm: &Normalization, gain: &Tensor) -> Result<Tensor> {
     standardized(x, norm, gain)?[0].mul(gain)
 }
 
-pub(super) fn norm_back(x: &Tensor, norm: Norm, gain: &Tensor, slope: &Tensor) -> Result<Tensor> {
+pub(super) fn norm_back(x: &Tensor, norm: &Normalization, gain: &Tensor, slope: &Tensor) -> Result<Tensor> {
     let [unit, spread] = standardized(x, norm, gain)?;
     let mut slope = slope.reshape(unit.shape())?.mul(gain)?;
     if norm.kind == NormKind::Layer {

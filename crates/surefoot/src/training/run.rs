@@ -18,7 +18,7 @@ use super::folder::{Folder, History};
 use super::frozen::Frozen;
 use super::optimizer::AdamW;
 use super::pass::Network;
-use super::schedule::Schedule;
+use super::schedule::{Fit, Schedule};
 use super::{Finetune, Finetuned, Settings, TrainingStep};
 use crate::tensor::split_mix;
 use crate::{DType, Device, Error, ErrorKind, Problem, Result, Tensor};
@@ -215,18 +215,33 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
     });
     let warnings =
         [&data].into_iter().chain(&validation).filter_map(|data| data.warning.clone()).chain(afresh);
-    let warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
+    let mut warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
 
     let schedule = Schedule::new(graph, frozen_count)?;
     let examples = [&data].into_iter().chain(&validation).flat_map(|data| data.rows.iter().flatten());
     let longest = examples.map(|example| example.tokens.len()).max().unwrap_or(0);
-    let (opened, sizes) = opened.settle(|opened| schedule.sizes(opened, longest))?;
-    let device = Device::of(&opened);
-    let frozen =
-        Frozen::upload(&device, (&schedule.graph, &weights), (frozen_count, schedule.head.0), &job.load)?;
+    let (opened, Fit { sizes, kernels, largest_bytes }) =
+        opened.settle(|opened| schedule.fit(opened, longest))?;
+    let kernels = kernels.transpose().unwrap_or_else(|problem| {
+        tracing::warn!("{problem}");
+        warnings.push(problem);
+        None
+    });
+    let (device, precision) =
+        (Device::of(&opened), if kernels.is_some() { "F16 with F32 sums" } else { "F32" });
+    let frozen = Frozen::upload(
+        (&device, kernels),
+        (&schedule.graph, &weights),
+        (frozen_count, schedule.head.0),
+        &job.load,
+    )?;
+    frozen.kernels().inspect(|kernels| kernels.pool_memory(2 * largest_bytes));
     let recomputing = if sizes.recomputes { ", recomputing activations" } else { "" };
     let (values, rows, steps) = (start.len(), data.rows.len(), optimizer.steps);
-    announce(&opened, &format!(", training {values} values on {rows} rows for {steps} steps{recomputing}"));
+    announce(
+        &opened,
+        &format!(", training {values} values on {rows} rows for {steps} steps in {precision}{recomputing}"),
+    );
 
     let vector = |bytes: &[u8]| Tensor::from_bytes(bytes, &[values], DType::F32, &device);
     let (history, state) = match saved {

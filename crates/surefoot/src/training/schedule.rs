@@ -1,22 +1,33 @@
 //! What differentiating a graph takes: which values have gradients, which are kept, and the memory for it.
 
 use std::collections::{HashMap, HashSet};
-use std::ops::Range;
 
+use surefoot_core::training::{Form, Kernels};
 use surefoot_core::{Bytes, DeviceKind, Graph, Op, Role, Value, WeightId, WeightInfo};
 use surefoot_devices::Opened;
 
-use super::loss::SLAB_VALUES;
-use crate::{Error, ErrorKind, Result};
+use super::steps::{Step, Work, steps};
+use crate::{Error, ErrorKind, Problem, Result};
 
 /// How work is cut up. The host's pieces suit its caches, and a GPU's are worth a launch.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sizes {
     pub pack_tokens: usize,
+    /// The most attention scores at a time, where they are a tensor.
     pub block_values: usize,
+    /// The most logits, and values of the output matrix, at a time.
     pub slab_values: usize,
     /// Whether only the residual stream is kept, and the rest of each block computed again on the way back.
     pub recomputes: bool,
+}
+
+/// How a device is going to train.
+pub(super) struct Fit {
+    pub sizes: Sizes,
+    /// As `Backend::training` gives them.
+    pub kernels: Option<Result<Box<dyn Kernels>, Problem>>,
+    /// Of the largest array that a step makes.
+    pub largest_bytes: u64,
 }
 
 pub(super) struct Schedule {
@@ -25,13 +36,13 @@ pub(super) struct Schedule {
     pub first_trained: usize,
     /// The output matrix, and what it multiplies.
     pub head: (WeightId, Value),
-    /// The nodes before that product, cut wherever a block reads the residual stream.
-    pub blocks: Vec<Range<usize>>,
+    /// All that comes before that product.
+    pub steps: Vec<Step>,
     /// The values that depend on a trained weight.
     pub varying: HashSet<Value>,
-    /// The values that some derivative reads.
-    pub kept: HashSet<Value>,
-    /// The node that writes each value, and the last that reads it.
+    /// The values that a frozen matrix multiplies, and their form on the way forward.
+    pub multiplied: HashMap<Value, Form>,
+    /// The step that writes each value, and the last that reads it.
     pub lives: HashMap<Value, (usize, usize)>,
 }
 
@@ -49,36 +60,63 @@ impl Schedule {
                 "Start a new adapter, or train it with PEFT.",
             ));
         };
-        let head = (head.projections[0].weight, head.input);
-        let (mut varying, mut kept, mut lives) = (HashSet::new(), HashSet::new(), HashMap::new());
-        for (at, node) in nodes[..=end].iter().enumerate() {
-            let (inputs, output) = (node.op.inputs(), node.outputs[0]);
-            let is_trained = node.op.matrices().iter().any(|id| id.index() >= first_trained);
-            if is_trained || inputs.iter().any(|input| varying.contains(input)) {
+        let (head, steps) = ((head.projections[0].weight, head.input), steps(&nodes[..end], first_trained)?);
+        let (mut varying, mut multiplied, mut lives) =
+            (HashSet::new(), HashMap::from([(head.1, Form::Rough)]), HashMap::new());
+        for (at, &Step { work, output }) in steps.iter().enumerate() {
+            let is_trained = matches!(work, Work::Project { update: Some(_), .. });
+            if is_trained || work.inputs().iter().any(|input| varying.contains(input)) {
                 varying.insert(output);
-                match node.op {
-                    Op::Linear(_) if !is_trained => {}
-                    Op::Add(..) | Op::Rope { .. } | Op::Select(_) => {}
-                    Op::Attention(_) => kept.extend(inputs.iter().copied().chain([output])),
-                    _ => kept.extend(&inputs),
-                }
             }
-            inputs.iter().for_each(|&input| lives.entry(input).or_insert((at, at)).1 = at);
-            lives.insert(output, (at, at));
+            // What is rounded on the way forward shifts all that follows, which would double the gradient's error.
+            if let Work::Project { input, .. } = work {
+                multiplied.insert(input, Form::Fine);
+            }
+            work.inputs().iter().for_each(|&input| lives.entry(input).or_insert((at, at)).1 = at);
+            lives.insert(output, (at, steps.len()));
         }
-        let starts_block =
-            |&at: &usize| matches!(nodes[at].op, Op::Norm { input, .. } if lives[&input].1 > at);
-        let cuts: Vec<_> = [0].into_iter().chain((1..end).filter(starts_block)).chain([end]).collect();
-        let blocks = cuts.array_windows().map(|&[start, end]| start..end).collect();
-        Ok(Self { graph, first_trained, head, blocks, varying, kept, lives })
+        Ok(Self { graph, first_trained, head, steps, varying, multiplied, lives })
     }
 
     pub fn trained(&self) -> &[WeightInfo] {
         &self.graph.weights()[self.first_trained..]
     }
 
+    /// The residual stream, if a block starts by reading it at this step.
+    fn stream_at(&self, at: usize) -> Option<Value> {
+        match self.steps[at].work {
+            Work::Norm { input, .. } if self.lives[&input].1 > at => Some(input),
+            _ => None,
+        }
+    }
+
+    /// What stays from the way forward to the way back, and in what form.
+    ///
+    /// That is what derivatives read. Kernels make norms and gates again, since they take so little time.
+    pub fn kept(&self, recomputes: bool, has_kernels: bool) -> HashMap<Value, Form> {
+        let mut kept: HashMap<_, _> =
+            (0..self.steps.len()).filter_map(|at| Some((self.stream_at(at)?, Form::Wide))).collect();
+        let (compact, is_cheap) = (if has_kernels { Form::Rough } else { Form::Wide }, |value| {
+            has_kernels
+                && matches!(self.steps[self.lives[&value].0].work, Work::Norm { .. } | Work::Gate { .. })
+        });
+        for &Step { work, output } in
+            self.steps.iter().filter(|it| !recomputes && self.varying.contains(&it.output))
+        {
+            let (read, form) = match work {
+                Work::Norm { input, .. } => (vec![input], Form::Wide),
+                Work::Project { input, update: Some(_), .. } if !is_cheap(input) => (vec![input], compact),
+                Work::Attend(op) => (vec![op.query, op.key, op.value, output], compact),
+                Work::Gate { .. } => (work.inputs(), compact),
+                _ => continue,
+            };
+            kept.extend(read.into_iter().map(|value| (value, form)));
+        }
+        kept
+    }
+
     /// Refuses a device that cannot train on examples of up to `longest` tokens. Allocates nothing.
-    pub fn sizes(&self, opened: &Opened, longest: usize) -> Result<Sizes> {
+    pub fn fit(&self, opened: &Opened, longest: usize) -> Result<Fit> {
         let (backend, graph) = (opened.backend(), &self.graph);
         let device = backend.describe();
         if backend.arrays().is_none() {
@@ -91,25 +129,36 @@ impl Schedule {
             ));
         }
         backend.check(graph)?;
+        let kernels = backend.training(graph);
         let (pack_tokens, block_values, slab_values) = match device.kind {
-            DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, SLAB_VALUES),
-            _ => (2048, 1 << 24, 16 * SLAB_VALUES),
+            DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, 1 << 20),
+            _ => (2048, 1 << 24, 1 << 24),
         };
-        let bytes = |values: &mut dyn Iterator<Item = &Value>| {
-            4 * pack_tokens.max(longest) as u64
-                * values.map(|&value| graph.shape(value).width as u64).sum::<u64>()
+        let tokens = pack_tokens.max(longest) as u64;
+        let numbers = |value: Value| tokens * graph.shape(value).width as u64;
+        let kept = |recomputes| {
+            let kept = self.kept(recomputes, matches!(kernels, Some(Ok(_))));
+            kept.into_iter()
+                .map(|(value, form)| if form == Form::Wide { 4 } else { 2 } * numbers(value))
+                .sum::<u64>()
         };
-        let of_block =
-            |block: &Range<usize>| bytes(&mut graph.nodes()[block.clone()].iter().flat_map(|it| &it.outputs));
+        let (mut block, mut largest_block, mut largest_value) = (0, 0, 0);
+        for (at, step) in self.steps.iter().enumerate() {
+            let bytes = 4 * numbers(step.output);
+            block = bytes + if self.stream_at(at).is_some() { 0 } else { block };
+            (largest_block, largest_value) = (largest_block.max(block), largest_value.max(bytes));
+        }
         let multiplied =
             graph.weights().iter().filter(|it| it.role == Role::Matrix && it.rows != graph.vocabulary());
+        let matrix = multiplied.map(|it| it.rows as u64 * it.cols as u64).max().unwrap_or(0);
+        let adapter = self.trained().iter().map(WeightInfo::bytes).sum::<u64>();
         // The optimizer holds three copies of the adapter, and makes about five more in a step.
         let least = graph.weights().iter().map(WeightInfo::bytes).sum::<u64>()
-            + 7 * self.trained().iter().map(WeightInfo::bytes).sum::<u64>()
-            + 8 * multiplied.map(|it| it.rows as u64 * it.cols as u64).max().unwrap_or(0)
+            + 7 * adapter
+            + 8 * matrix
             + 24 * block_values.max(slab_values) as u64
-            + 2 * self.blocks.iter().map(of_block).max().unwrap_or(0)
-            + self.blocks.len() as u64 * bytes(&mut [self.head.1].iter());
+            + 4 * largest_block
+            + kept(true);
         let free = opened.memory().map(|memory| memory.free);
         if let Some(free) = free.filter(|&free| free < least) {
             let (what, why) = (
@@ -123,7 +172,13 @@ impl Schedule {
                 "Try --quant q4_k_m, or a lower --rank or --context.",
             ));
         }
-        let recomputes = free.is_none_or(|free| bytes(&mut self.kept.iter()) > (free - least) / 2);
-        Ok(Sizes { pack_tokens, block_values, slab_values, recomputes })
+        let recomputes = free.is_none_or(|free| kept(false) > (free - least) / 2);
+        let logits = 4 * (tokens * graph.vocabulary() as u64).min(slab_values as u64);
+        let largest_bytes = largest_value.max(logits).max(adapter).max(2 * matrix);
+        Ok(Fit {
+            sizes: Sizes { pack_tokens, block_values, slab_values, recomputes },
+            kernels,
+            largest_bytes,
+        })
     }
 }

@@ -13,14 +13,15 @@ use crate::{DType, Device, Tensor};
 
 const MODELS: &str = "../engine/tests/models/fixtures";
 
-fn network(checkpoint: &Checkpoint, device: &Device, sizes: Sizes) -> Network {
-    let count = checkpoint.build(64, None).unwrap().0.weights().len();
-    let adapter = Adapter::new(checkpoint, "", (2, 2.0), || 0.0);
+fn network(checkpoint: &Checkpoint, rank: usize, device: &Device, sizes: Sizes) -> Network {
+    let count = checkpoint.build(160, None).unwrap().0.weights().len();
+    let adapter = Adapter::new(checkpoint, "", (rank, rank as f64), || 0.0);
     let (graph, weights) =
-        checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(64, None).unwrap();
+        checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(160, None).unwrap();
     let schedule = Schedule::new(graph, count).unwrap();
+    let kernels = device.backend().training(&schedule.graph).and_then(Result::ok);
     let frozen = Frozen::upload(
-        device,
+        (device, kernels),
         (&schedule.graph, &weights),
         (count, schedule.head.0),
         &LoadOptions::default(),
@@ -28,8 +29,8 @@ fn network(checkpoint: &Checkpoint, device: &Device, sizes: Sizes) -> Network {
     Network { schedule, sizes, frozen: frozen.unwrap() }
 }
 
-/// On the reference against finite differences, and on each test device, cut up otherwise, against that.
-fn check_gradients(checkpoint: &Checkpoint, length: usize) {
+/// On the reference against finite differences, and on each test device, whole and cut up, against that.
+fn check_gradients(checkpoint: &Checkpoint, length: usize, rank: usize) {
     let tokens = |first: u32, len| Vec::from_iter((first..).map(|it| it * it % 67).take(len));
     let examples = [
         Example { tokens: tokens(1, length), spans: vec![2..4, 5..length] },
@@ -39,8 +40,8 @@ fn check_gradients(checkpoint: &Checkpoint, length: usize) {
         network.evaluate(values, &pack(&examples, network.sizes.pack_tokens), wants, &|| Ok(())).unwrap()
     };
     let reference = Device::new(Arc::new(Reference), vec![]);
-    let whole = Sizes { pack_tokens: 64, block_values: 1 << 20, slab_values: 1 << 20, recomputes: false };
-    let exact = network(checkpoint, &reference, whole);
+    let whole = Sizes { pack_tokens: 256, block_values: 1 << 20, slab_values: 1 << 20, recomputes: false };
+    let exact = network(checkpoint, rank, &reference, whole);
     let count = exact.schedule.trained().iter().map(|it| it.rows * it.cols).sum();
     let random = |seed| Tensor::random(&[count], seed, DType::F32, &reference).unwrap();
     let length = |it: &Tensor| it.to_vec::<f64>().unwrap().iter().map(|it| it * it).sum::<f64>().sqrt();
@@ -57,10 +58,14 @@ fn check_gradients(checkpoint: &Checkpoint, length: usize) {
     for backend in surefoot_devices::test_devices() {
         let device = Device::new(backend, vec![]);
         let pieces = Sizes { pack_tokens: 8, block_values: 1, slab_values: 1 << 11, recomputes: true };
-        let found =
-            evaluate(&network(checkpoint, &device, pieces), &values.to_device(&device).unwrap(), true).1;
-        let error = length(&found.unwrap().to_device(&reference).unwrap().sub(&gradient).unwrap());
-        assert!(error < 2e-3 * length(&gradient), "{device}: off by {error} of {}", length(&gradient));
+        for sizes in [whole, pieces] {
+            let network = network(checkpoint, rank, &device, sizes);
+            let found = evaluate(&network, &values.to_device(&device).unwrap(), true).1.unwrap();
+            let error =
+                length(&found.to_device(&reference).unwrap().sub(&gradient).unwrap()) / length(&gradient);
+            println!("{device}: within {error:.1e}");
+            assert!(error < 2e-3, "{device}, {sizes:?}: off by {error}");
+        }
     }
 }
 
@@ -70,12 +75,12 @@ fn open(path: &str) -> Checkpoint {
 
 #[test]
 fn gradients_through_windows_and_extra_norms() {
-    check_gradients(&open("gemma3"), 45);
+    check_gradients(&open("gemma3"), 45, 2);
 }
 
 #[test]
 fn gradients_through_block_formats_and_interleaved_rope() {
-    check_gradients(&open("blocks/model.gguf"), 7);
+    check_gradients(&open("blocks/model.gguf"), 7, 2);
 }
 
 #[test]
@@ -83,7 +88,57 @@ fn gradients_through_layer_norm_and_exact_gelu() {
     let checkpoint = open("gpt2");
     let spec =
         surefoot_models::Spec { activation: surefoot_core::Activation::GeluErf, ..checkpoint.spec().clone() };
-    check_gradients(&checkpoint.with_spec(spec).unwrap(), 9);
+    check_gradients(&checkpoint.with_spec(spec).unwrap(), 9, 2);
+}
+
+/// A Llama of two layers, whose residual stream has values of about `size`.
+fn random_llama(head_dim: usize, size: f64) -> Checkpoint {
+    let (device, width, inner) = (Device::new(Arc::new(Reference), vec![]), 16, 264);
+    let mut shapes = vec![
+        ("model.embed_tokens".into(), vec![67, width], 4.0 * size),
+        ("lm_head".into(), vec![67, width], 2.0),
+        ("model.norm".into(), vec![width], 4.0),
+    ];
+    for layer in 0..2 {
+        let parts = [
+            ("input_layernorm", vec![width], 4.0),
+            ("self_attn.q_proj", vec![2 * head_dim, width], 1.0),
+            ("self_attn.k_proj", vec![head_dim, width], 1.0),
+            ("self_attn.v_proj", vec![head_dim, width], 1.0),
+            ("self_attn.o_proj", vec![width, 2 * head_dim], size),
+            ("post_attention_layernorm", vec![width], 4.0),
+            ("mlp.gate_proj", vec![inner, width], 1.0),
+            ("mlp.up_proj", vec![inner, width], 1.0),
+            ("mlp.down_proj", vec![width, inner], size),
+        ];
+        shapes.extend(parts.map(|(name, shape, gain)| (format!("model.layers.{layer}.{name}"), shape, gain)));
+    }
+    let tensor = |(seed, (name, shape, gain)): (u64, (String, Vec<usize>, f64))| {
+        let spread = gain / (shape[shape.len() - 1] as f64).sqrt();
+        (
+            format!("{name}.weight"),
+            Tensor::random(&shape, seed, DType::F32, &device).unwrap().mul(spread).unwrap(),
+        )
+    };
+    let tensors = Vec::from_iter((10..).zip(shapes).map(tensor));
+    let config = serde_json::json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 67, "hidden_size": width,
+        "intermediate_size": inner, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1,
+        "head_dim": head_dim, "max_position_embeddings": 256, "rms_norm_eps": 1e-5, "tie_word_embeddings": false,
+    });
+    let weights = crate::tensor::serialize(tensors.iter().map(|(name, tensor)| (name, tensor))).unwrap();
+    Checkpoint::from_bytes(config.to_string().as_bytes(), weights).unwrap()
+}
+
+#[test]
+fn gradients_of_more_tokens_columns_and_ranks_than_a_tile_has() {
+    check_gradients(&random_llama(8, 1.0), 135, 17);
+}
+
+#[test]
+fn gradients_through_wide_heads_and_values_of_a_million() {
+    check_gradients(&random_llama(72, 1e6), 40, 1);
+    check_gradients(&random_llama(256, 1e6), 20, 3);
 }
 
 #[test]

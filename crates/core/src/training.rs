@@ -1,0 +1,159 @@
+//! What fine-tuning asks of a device: each step of a decoder, and its derivative.
+//!
+//! Any device with [arrays](crate::array) can train, by [`Rules`] that are composed of tensor ops. A back end
+//! may offer [`Kernels`] in their place. A `slope` is the loss's gradient at a step's output.
+
+use std::ops::Range;
+
+use crate::array::Array;
+use crate::{Activation, Buffer, CacheInfo, NormKind, Result, Rope};
+
+/// Contiguous rows, in any [`Form`].
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    /// F32, or else F16.
+    pub values: Array,
+    /// For F16, what multiplies the values: a column, or for a weight a single number.
+    pub scales: Option<Array>,
+    /// For [`Form::Fine`], what F16 left out of the values, again in F16.
+    pub remainders: Option<Array>,
+}
+
+/// How a [`Matrix`] is wanted. Rules that multiply in F32 give that for all three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// F32.
+    Wide,
+    /// Compact, and nearly as exact as F32. It takes twice as long to multiply.
+    Fine,
+    /// Compact.
+    Rough,
+}
+
+impl From<Array> for Matrix {
+    fn from(values: Array) -> Self {
+        Self { values, scales: None, remainders: None }
+    }
+}
+
+/// A [`Norm`](crate::Norm) with its tables.
+#[allow(missing_docs, reason = "they are the op's")]
+pub struct Normalization {
+    pub kind: NormKind,
+    pub gain: Array,
+    pub bias: Option<Array>,
+    pub epsilon: f32,
+}
+
+/// `input · weightᵀ + narrow · factorᵀ + bias + addend`.
+pub struct Projection<'a> {
+    /// Compact.
+    pub input: &'a Matrix,
+    /// Frozen, with a row for each output.
+    pub weight: &'a Matrix,
+    /// Whether the weight has a row for each input instead, as on the way back.
+    pub is_back: bool,
+    /// `narrow`, and a factor as [`Rules::narrow`] takes it.
+    pub update: Option<[&'a Array; 2]>,
+    /// One row.
+    pub bias: Option<&'a Array>,
+    /// In F32.
+    pub addend: Option<&'a Array>,
+}
+
+/// Causal attention within each of some sequences that lie end to end.
+pub struct Attending<'a> {
+    /// The heads and the window.
+    pub shape: CacheInfo,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Queries, keys and values: fine on the way forward, and compact on the way back.
+    pub inputs: [&'a Matrix; 3],
+    /// From [`Rules::lay_out`].
+    pub sequences: &'a Buffer,
+}
+
+/// The cross-entropy of `hidden · matrixᵀ`, which is taken a slab of the matrix at a time.
+pub struct Prediction<'a> {
+    /// Compact.
+    pub hidden: &'a Matrix,
+    /// The token that each row should predict.
+    pub targets: &'a [u32],
+    /// Their rows of the matrix, in F32.
+    pub wanted: &'a Array,
+    /// The rows of the matrix in each slab. Each starts at a multiple of 16.
+    pub slabs: &'a [Range<usize>],
+    /// Gives such rows as a weight.
+    pub slab: &'a dyn Fn(Range<usize>) -> Result<Matrix>,
+}
+
+/// Each call makes new arrays, and gives the same bits whenever it is repeated. Inputs may have any form
+/// unless it says otherwise, and so may a [`Matrix`] that it returns. A bare [`Array`] is F32.
+pub trait Rules {
+    /// `x` in a compact form, as products read it. One that is rough stays so.
+    fn compact(&self, x: &Matrix, form: Form) -> Result<Matrix>;
+
+    /// The result may be wide in place of `form`.
+    fn norm(&self, x: &Matrix, norm: &Normalization, form: Form) -> Result<Matrix>;
+
+    /// The gradient at `x`, plus `addend`.
+    fn norm_back(
+        &self,
+        x: &Matrix,
+        norm: &Normalization,
+        slope: &Matrix,
+        addend: Option<&Array>,
+    ) -> Result<Array>;
+
+    /// Turns each head by the `angles` of its row, or back by them, which is also the derivative.
+    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, is_back: bool) -> Result<Matrix>;
+
+    /// `activation(gate)`, times `up` if there is one.
+    fn gate(&self, activation: Activation, gate: &Matrix, up: Option<&Matrix>, form: Form) -> Result<Matrix>;
+
+    /// The gradients at `gate` and at any `up`.
+    fn gate_back(
+        &self,
+        activation: Activation,
+        gate: &Matrix,
+        up: Option<&Matrix>,
+        slope: &Matrix,
+    ) -> Result<Vec<Matrix>>;
+
+    /// The sum that `projection` describes.
+    fn project(&self, projection: &Projection<'_>) -> Result<Array>;
+
+    /// Compact `wide`, times `factor`: a matrix of an adapter, or its transpose, with a column for each rank.
+    fn narrow(&self, wide: &Matrix, factor: &Array) -> Result<Array>;
+
+    /// `wideᵀ · narrow` for compact `wide`, or the transpose of that: the gradient of such a matrix.
+    fn outer(&self, wide: &Matrix, narrow: &Array, is_transposed: bool) -> Result<Array>;
+
+    /// Prepares attention for sequences with these rows.
+    fn lay_out(&self, sequences: &[Range<usize>]) -> Result<Buffer>;
+
+    /// The result, and whatever else its derivative wants kept.
+    fn attend(&self, attending: &Attending<'_>) -> Result<(Array, Option<Array>)>;
+
+    /// The gradients at the three inputs, given what [`attend`](Self::attend) returned.
+    fn attend_back(
+        &self,
+        attending: &Attending<'_>,
+        attended: (&Matrix, Option<&Array>),
+        slope: &Matrix,
+    ) -> Result<[Array; 3]>;
+
+    /// The loss of each row, and if it is wanted, the gradient of their sum at `hidden`.
+    fn loss(&self, prediction: &Prediction<'_>, wants_slope: bool) -> Result<(Array, Option<Array>)>;
+}
+
+/// A back end's own rules, which multiply in F16 and sum in F32.
+pub trait Kernels: Rules {
+    /// Some rows of an uploaded matrix as a weight, from a multiple of 16. Zeros may follow them.
+    ///
+    /// Keep the matrix until the work is [done](crate::array::Arrays::synchronize).
+    fn unpack(&self, matrix: &Buffer, rows: Range<usize>) -> Result<Matrix>;
+
+    /// While this lives, arrays are cut from blocks of memory of so many `bytes`, which it keeps.
+    fn pool_memory(&self, bytes: u64);
+}
