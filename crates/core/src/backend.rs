@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::array::Arrays;
-use crate::training::Kernels;
-use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Problem, Result, Step, WeightInfo};
+use crate::training::Offer;
+use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
 
 /// A weight is uploaded in pieces that start at multiples of this many rows.
 pub const PIECE_ROWS: usize = 256;
@@ -146,9 +146,9 @@ pub trait Backend: Send + Sync {
         None
     }
 
-    /// Its own kernels for fine-tuning `graph`, if it has any, or why those that it has cannot serve.
+    /// Its own rules for fine-tuning `graph`, if it has any.
     #[doc(hidden)]
-    fn training(&self, graph: &Graph) -> Option<Result<Box<dyn Kernels>, Problem>> {
+    fn training(&self, graph: &Graph) -> Option<Offer> {
         let _ = graph;
         None
     }

@@ -1,12 +1,12 @@
 //! What fine-tuning asks of a device: each step of a decoder, and its derivative.
 //!
 //! Any device with [arrays](crate::array) can train, by [`Rules`] that are composed of tensor ops. A back end
-//! may offer [`Kernels`] in their place. A `slope` is the loss's gradient at a step's output.
+//! may offer its own in their place. A `slope` is the loss's gradient at a step's output.
 
 use std::ops::Range;
 
 use crate::array::Array;
-use crate::{Activation, Buffer, CacheInfo, NormKind, Result, Rope};
+use crate::{Activation, Buffer, CacheInfo, NormKind, Problem, Result, Rope};
 
 /// Contiguous rows, in any [`Form`].
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ pub struct Normalization {
 pub struct Projection<'a> {
     /// Compact.
     pub input: &'a Matrix,
-    /// Frozen, with a row for each output.
+    /// Frozen, with a row for each output. From [`Halves::unpack`], or else of any float type.
     pub weight: &'a Matrix,
     /// Whether the weight has a row for each input instead, as on the way back.
     pub is_back: bool,
@@ -87,9 +87,17 @@ pub struct Prediction<'a> {
     pub slab: &'a dyn Fn(Range<usize>) -> Result<Matrix>,
 }
 
+/// A back end's own rules, or why they cannot serve a graph.
+pub type Offer = Result<Box<dyn Rules>, Problem>;
+
 /// Each call makes new arrays, and gives the same bits whenever it is repeated. Inputs may have any form
 /// unless it says otherwise, and so may a [`Matrix`] that it returns. A bare [`Array`] is F32.
 pub trait Rules {
+    /// Rules that multiply in F16, and sum in F32, give this.
+    fn halves(&self) -> Option<&dyn Halves> {
+        None
+    }
+
     /// `x` in a compact form, as products read it. One that is rough stays so.
     fn compact(&self, x: &Matrix, form: Form) -> Result<Matrix>;
 
@@ -147,8 +155,8 @@ pub trait Rules {
     fn loss(&self, prediction: &Prediction<'_>, wants_slope: bool) -> Result<(Array, Option<Array>)>;
 }
 
-/// A back end's own rules, which multiply in F16 and sum in F32.
-pub trait Kernels: Rules {
+/// What [`Rules`] that multiply in F16 need beside their steps.
+pub trait Halves {
     /// Some rows of an uploaded matrix as a weight, from a multiple of 16. Zeros may follow them.
     ///
     /// Keep the matrix until the work is [done](crate::array::Arrays::synchronize).

@@ -11,6 +11,8 @@ mod ops;
 mod pool;
 mod program;
 mod simd;
+#[cfg(not(target_family = "wasm"))]
+mod training;
 mod weight;
 
 use std::sync::{Arc, Mutex};
@@ -110,6 +112,11 @@ impl Backend for Cpu {
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
         Some(&*self.processor)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn training(&self, _: &Graph) -> Option<surefoot_core::training::Offer> {
+        Some(Ok(Box::new(training::Training(Arc::clone(&self.processor)))))
     }
 
     fn fusions(&self) -> &[Fusion] {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use surefoot_core::training::Kernels;
+use surefoot_core::training::Offer;
 use surefoot_core::{
     Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Error, ErrorKind, Footprint, Fusion, Graph, Memory,
-    Plan, Problem, Program, Result, WeightInfo,
+    Plan, Program, Result, WeightInfo,
 };
 
 use crate::arrays::CudaArrays;
@@ -58,7 +58,7 @@ impl Backend for Cuda {
         Some(&self.arrays)
     }
 
-    fn training(&self, graph: &Graph) -> Option<Result<Box<dyn Kernels>, Problem>> {
+    fn training(&self, graph: &Graph) -> Option<Offer> {
         Some(Training::new(&self.device, &self.arrays, graph).map(|training| Box::new(training) as _))
     }
 

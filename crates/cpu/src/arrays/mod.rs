@@ -1,11 +1,11 @@
 //! Arrays in the host's memory. Any open processor can use any other's.
 
-mod product;
+pub mod product;
 mod spares;
 mod walk;
 
 use std::ops::{Add, Div, Mul, Sub};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
@@ -15,6 +15,7 @@ use surefoot_core::{Buffer, Result};
 use self::spares::Words;
 use crate::Processor;
 use crate::memory::Held;
+use crate::simd::Line;
 
 pub struct Stored {
     words: RwLock<Words>,
@@ -23,7 +24,7 @@ pub struct Stored {
 
 impl Stored {
     /// `fill` must write all the bytes.
-    fn filled(bytes: u64, fill: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<Buffer> {
+    pub fn filled(bytes: u64, fill: impl FnOnce(&mut [u64]) -> Result<()>) -> Result<Buffer> {
         let mut words = Words::new(bytes)?;
         fill(&mut words)?;
         Ok(Buffer::new(Self { words: RwLock::new(words), _held: Held::new(bytes) }))
@@ -36,6 +37,23 @@ impl Stored {
     pub fn overwrite(&self, first: usize, values: &[f32]) {
         let mut words = self.words.write().unwrap_or_else(PoisonError::into_inner);
         cast_slice_mut(&mut words)[first..][..values.len()].copy_from_slice(values);
+    }
+}
+
+/// Memory for each thread's own use.
+pub struct Scratch(Vec<Mutex<Words>>);
+
+impl Scratch {
+    pub fn new(processor: &Processor, bytes: u64) -> Result<Self> {
+        let each = |_| Words::new(bytes + size_of::<Line>() as u64).map(Mutex::new);
+        (0..processor.threads).map(each).collect::<Result<_>>().map(Self)
+    }
+
+    /// The memory starts at a cache line.
+    pub fn lend(&self, thread: usize, work: impl FnOnce(&mut [u8])) {
+        let mut words = self.0[thread].lock().unwrap_or_else(PoisonError::into_inner);
+        let skip = words.as_ptr().align_offset(size_of::<Line>());
+        work(cast_slice_mut(&mut words[skip..]));
     }
 }
 

@@ -4,13 +4,13 @@
 //! runs blocks of rows of the left one past them.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use surefoot_core::array::{DType, Product};
+use surefoot_core::array::{Array, DType, Product};
 use surefoot_core::{Format, Result};
 
-use super::{Source, Stored, Words};
+use super::{Scratch, Source, Stored};
 use crate::Processor;
 use crate::kernels::Inputs;
 use crate::kernels::rows::{Epilogue, Projected};
@@ -29,7 +29,19 @@ const ROWS_AHEAD: usize = 8;
 /// One matrix: its memory, and its offset and the strides of its rows and columns.
 type Matrix<'a> = (Source<'a>, [usize; 3]);
 
+/// What is added to a lone F32 product as it is written.
+#[derive(Default)]
+pub struct Additions<'a> {
+    /// A thin product: the rows of its left operand, and its right one.
+    pub update: Option<(&'a [f32], &'a Array)>,
+    pub bias: Option<&'a [f32]>,
+    pub addend: Option<&'a [f32]>,
+}
+
 struct Task<'a> {
+    additions: &'a Additions<'a>,
+    /// The update's right operand, and its rows.
+    factor: Option<(Matrix<'a>, usize)>,
     left: Matrix<'a>,
     right: Matrix<'a>,
     rows: Range<usize>,
@@ -48,9 +60,9 @@ impl Task<'_> {
         fill(cast_slice_mut(unsafe { self.output.part(start..end) }));
     }
 
-    /// Fills the panels with its columns of the right operand, reading along whichever way that lies.
-    fn lay_out(&self, panels: &mut [f32]) {
-        let (&Self { right: (right, b), inner, .. }, width) = (self, self.cols.len());
+    /// Fills the panels with its columns of a right operand, reading along whichever way that lies.
+    fn lay_out(&self, (right, b): Matrix, inner: usize, panels: &mut [f32]) {
+        let width = self.cols.len();
         if b[1] < b[2] {
             let firsts = self.cols.clone().step_by(LANES);
             for (panel, first) in panels.chunks_mut(inner * LANES).zip(firsts) {
@@ -81,8 +93,11 @@ impl Task<'_> {
         let (&Self { left: (left, a), inner, .. }, width) = (self, self.cols.len());
         let count = width.div_ceil(LANES);
         let panels = carve::<f32>(&mut scratch, count * inner * LANES);
-        self.lay_out(panels);
-        let sums = carve::<Line>(&mut scratch, PANELS * BLOCK_ROWS);
+        self.lay_out(self.right, inner, panels);
+        let ranks = self.factor.map_or(0, |(_, ranks)| ranks);
+        let factors = carve::<f32>(&mut scratch, count * ranks * LANES);
+        self.factor.inspect(|&(factor, _)| self.lay_out(factor, ranks, factors));
+        let [sums, updates] = [(); 2].map(|()| carve::<Line>(&mut scratch, PANELS * BLOCK_ROWS));
         let copied = carve::<f32>(&mut scratch, BLOCK_ROWS.min(self.rows.len()) * inner);
         for first in self.rows.clone().step_by(BLOCK_ROWS) {
             let (rows, start) = (BLOCK_ROWS.min(self.rows.end - first), a[0] + first * a[1]);
@@ -101,18 +116,29 @@ impl Task<'_> {
                 }
                 cast_slice(copied)
             };
-            let inputs = Inputs { rows, cols: inner, tokens: 0..rows, forms: [block; 4] };
-            processor.kernels.multiply(
-                Format::F32,
-                cast_slice(panels),
-                &inputs,
-                &mut sums[..count * rows],
-                &mut [],
-            );
+            let multiply = |block, cols, panels, sums: &mut [Line]| {
+                let inputs = Inputs { rows, cols, tokens: 0..rows, forms: [block; 4] };
+                processor.kernels.multiply(
+                    Format::F32,
+                    cast_slice(panels),
+                    &inputs,
+                    &mut sums[..count * rows],
+                    &mut [],
+                );
+            };
+            multiply(block, inner, &*panels, sums);
+            if let Some((narrow, _)) = self.additions.update {
+                multiply(cast_slice(&narrow[first * ranks..]), ranks, factors, updates);
+                let pairs = sums[..count * rows].as_flattened_mut().iter_mut().zip(updates.as_flattened());
+                pairs.for_each(|(sum, update)| *sum += update);
+            }
             for row in 0..rows {
-                let value = Projected { sums: &sums[row..], stride: rows, bias: None };
-                let ahead = ROWS_AHEAD * self.place.1;
-                let epilogue = Epilogue { value, activation: None, gate: None, residual: None, ahead };
+                let bias = self.additions.bias.map(|bias| &bias[self.cols.start..]);
+                let residual =
+                    self.additions.addend.map(|it| &it[(first + row) * self.place.1 + self.cols.start..]);
+                let (value, ahead) =
+                    (Projected { sums: &sums[row..], stride: rows, bias }, ROWS_AHEAD * self.place.1);
+                let epilogue = Epilogue { value, activation: None, gate: None, residual, ahead };
                 self.write(first + row, |run| processor.kernels.finish(&epilogue, run));
             }
         }
@@ -138,9 +164,45 @@ impl Task<'_> {
 }
 
 pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Result<()> {
-    let ([pairs, rows, inner, cols], [left, right]) = (product.size(), product.operands());
+    let (operands, matrices) = (product.operands().each_ref(), |pair| product.matrices(pair));
+    run_batch(processor, operands, (product.size(), &matrices), &Additions::default(), cast_slice_mut(output))
+}
+
+fn place_of(matrix: &Array) -> [usize; 3] {
+    [matrix.offset(), matrix.strides()[0], matrix.strides()[1]]
+}
+
+/// Two matrices, whose types may differ.
+#[cfg(not(target_family = "wasm"))]
+pub fn run_one(
+    processor: &Processor,
+    operands: [&Array; 2],
+    additions: &Additions,
+    output: &mut [f32],
+) -> Result<()> {
+    let [left, right] = operands.map(Array::sides);
+    let (size, matrices) = ([1, left[0], left[1], right[1]], operands.map(place_of));
+    run_batch(processor, operands, (size, &|_| matrices), additions, cast_slice_mut(output))
+}
+
+/// The pairs, rows, inner side and columns, and where each pair's matrices lie.
+type Batch<'a> = ([usize; 4], &'a (dyn Fn(usize) -> [[usize; 3]; 2] + Sync));
+
+fn run_batch(
+    processor: &Processor,
+    [left, right]: [&Array; 2],
+    ([pairs, rows, inner, cols], matrices): Batch,
+    additions: &Additions,
+    output: &mut [u8],
+) -> Result<()> {
     let (dtype, stored) = (left.dtype(), [left.buffer().get::<Stored>()?, right.buffer().get()?]);
     let (memory, size) = (stored.each_ref().map(|stored| stored.read()), dtype.wide().bytes());
+    let factor = additions.update.map(|(_, factor)| factor);
+    let of_factor = factor.map(|factor| factor.buffer().get::<Stored>()).transpose()?;
+    let of_factor = of_factor.as_deref().map(Stored::read);
+    let factor = factor
+        .zip(of_factor.as_deref())
+        .map(|(it, words)| ((Source(words, it.dtype()), place_of(it)), it.sides()[0]));
     // Strips are alike, and every thread gets as many.
     let (panels, most) = (cols.div_ceil(LANES), (STRIP_BYTES / size_of::<Line>() / inner).clamp(2, PANELS));
     let least = panels.div_ceil(most);
@@ -155,29 +217,26 @@ pub fn run(processor: &Processor, product: &Product, output: &mut [u64]) -> Resu
     let height = rows.div_ceil((2 * processor.threads).div_ceil(pairs * strips)).next_multiple_of(BLOCK_ROWS);
     let (bands, lines) = (rows.div_ceil(height), width + BLOCK_ROWS.min(rows));
     let tasks = pairs * bands * strips;
-    let bytes =
-        (inner as u64 * lines as u64 * size as u64) + (size_of::<Line>() * (PANELS * BLOCK_ROWS + 3)) as u64;
-    let scratch = (0..processor.threads).map(|_| Words::new(bytes).map(Mutex::new));
-    let (scratch, output) =
-        (scratch.collect::<Result<Vec<_>>>()?, Disjoint::new(cast_slice_mut::<_, u8>(output)));
+    let values = inner as u64 * lines as u64 + factor.map_or(0, |(_, ranks)| (ranks * width) as u64);
+    let bytes = values * size as u64 + (size_of::<Line>() * (2 * PANELS * BLOCK_ROWS + 2)) as u64;
+    let (scratch, output) = (Scratch::new(processor, bytes)?, Disjoint::new(output));
     processor.pool.lock().unwrap_or_else(PoisonError::into_inner).run(tasks, &|task, thread| {
         let (pair, row, col) = (task / strips / bands, task / strips % bands * height, task % strips * width);
-        let [a, b] = product.matrices(pair);
+        let [a, b] = matrices(pair);
         let task = Task {
+            additions,
+            factor,
             left: (Source(&memory[0], dtype), a),
-            right: (Source(&memory[1], dtype), b),
+            right: (Source(&memory[1], right.dtype()), b),
             rows: row..rows.min(row + height),
             cols: col..cols.min(col + width),
             inner,
             output: &output,
             place: (pair * rows * cols, cols),
         };
-        let mut scratch = scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-        let skip = scratch.as_ptr().align_offset(size_of::<Line>());
-        let scratch = cast_slice_mut(&mut scratch[skip..]);
-        match dtype {
+        scratch.lend(thread, |scratch| match dtype {
             DType::F64 => task.doubles(scratch),
             _ => task.singles(processor, scratch),
-        }
+        });
     })
 }

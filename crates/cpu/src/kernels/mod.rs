@@ -18,6 +18,16 @@ macro_rules! unrolled {
     )*};
 }
 
+/// Implements methods that are one call of a kernel, compiled for the instruction set.
+macro_rules! entered {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $kernel:path;)*) => {$(
+        fn $name(&self, $($argument: $type),*) $(-> $result)? {
+            let s = *self;
+            s.enter(#[inline(always)] move || $kernel(s, $($argument),*))
+        }
+    )*};
+}
+
 pub mod attention;
 mod blocks;
 mod float;
@@ -25,6 +35,10 @@ pub mod full_attention;
 mod integer;
 pub mod rows;
 pub mod sample;
+#[cfg(not(target_family = "wasm"))]
+mod training;
+#[cfg(not(target_family = "wasm"))]
+pub mod training_attention;
 
 use std::ops::Range;
 
@@ -191,16 +205,8 @@ pub trait Kernels: Send + Sync {
     fn merge(&self, state: &mut [Line], later: &[Line]);
     /// See [`sample::sample`].
     fn sample(&self, logits: &[f32], wanted: &Wanted, step: &Step, scratch: &mut [u8]) -> u32;
-}
-
-/// Implements methods that are one call of a kernel, compiled for the instruction set.
-macro_rules! entered {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $kernel:path;)*) => {$(
-        fn $name(&self, $($argument: $type),*) $(-> $result)? {
-            let s = *self;
-            s.enter(#[inline(always)] move || $kernel(s, $($argument),*))
-        }
-    )*};
+    #[cfg(not(target_family = "wasm"))]
+    fn training(&self) -> &dyn training::TrainingKernels;
 }
 
 impl<S: Simd> Kernels for S {
@@ -235,6 +241,11 @@ impl<S: Simd> Kernels for S {
             // SAFETY: the caller's guarantee.
             move || unsafe { full_attention::attend(s, head, output, scratch) },
         );
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn training(&self) -> &dyn training::TrainingKernels {
+        self
     }
 
     entered! {

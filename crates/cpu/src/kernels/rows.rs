@@ -62,7 +62,7 @@ pub fn rotate(head: &mut [f32], angles: &[f32], pairing: Pairing) {
 
 /// The normal distribution's mass beyond `|x|`, by formula 7.1.26 of Abramowitz and Stegun.
 #[inline(always)]
-fn normal_tail<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+pub fn normal_tail<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     let one = s.splat(1.0);
     let t = s.div(one, s.mul_add(s.abs(x), s.splat(0.327_591_1 * FRAC_1_SQRT_2), one));
     let mut series = s.splat(0.0);

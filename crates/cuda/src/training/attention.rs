@@ -54,7 +54,7 @@ impl Attend {
     fn new(on: &Training, attending: &Attending<'_>) -> Result<Self> {
         let (Attending { shape, scale, inputs, .. }, sequences) =
             (attending, attending.sequences.get::<Sequences>()?);
-        let [query, key, value] = [on.halves(inputs[0])?, on.halves(inputs[1])?, on.halves(inputs[2])?];
+        let [query, key, value] = [on.operand(inputs[0])?, on.operand(inputs[1])?, on.operand(inputs[2])?];
         let of_keys = [sequences.rows, shape.kv_heads * shape.head_dim];
         require(key.sides() == of_keys && value.sides() == of_keys)?;
         require(query.rows == key.rows && query.cols.is_multiple_of(key.cols))?;

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::array::{Array, DType};
 use surefoot_core::training::{
-    Attending, Form, Kernels, Matrix, Normalization, Prediction, Projection, Rules,
+    Attending, Form, Halves, Matrix, Normalization, Prediction, Projection, Rules,
 };
 use surefoot_core::{Activation, Buffer, Error, Graph, Op, Problem, Result, Rope};
 
@@ -105,7 +105,7 @@ impl Training {
         })
     }
 
-    fn halves(&self, matrix: &Matrix) -> Result<Placed> {
+    fn operand(&self, matrix: &Matrix) -> Result<Placed> {
         require(matrix.scales.is_some()).and_then(|()| self.place(matrix))
     }
 
@@ -153,6 +153,10 @@ impl Training {
 }
 
 impl Rules for Training {
+    fn halves(&self) -> Option<&dyn Halves> {
+        Some(self)
+    }
+
     fn compact(&self, x: &Matrix, form: Form) -> Result<Matrix> {
         rows::halve(self, x, form)
     }
@@ -223,7 +227,7 @@ impl Rules for Training {
     }
 }
 
-impl Kernels for Training {
+impl Halves for Training {
     fn unpack(&self, matrix: &Buffer, rows: Range<usize>) -> Result<Matrix> {
         product::unpack(self, &*matrix.get()?, rows)
     }

@@ -98,7 +98,7 @@ pub fn unpack(on: &Training, Weight { info, memory }: &Weight, rows: Range<usize
 /// `fades` multiplies each row of the addend.
 pub fn project(on: &Training, projection: &Projection<'_>, fades: Option<&Array>) -> Result<Array> {
     let &Projection { input, weight, is_back, update, bias, addend } = projection;
-    let (input, sides) = (on.halves(input)?, weight.values.sides());
+    let (input, sides) = (on.operand(input)?, weight.values.sides());
     let [rows, inner] = input.sides();
     require(sides.len() == 2 && sides[usize::from(!is_back)] == inner && weight.scales.is_some())?;
     let cols = sides[usize::from(is_back)];
@@ -124,7 +124,7 @@ pub fn project(on: &Training, projection: &Projection<'_>, fades: Option<&Array>
 }
 
 pub fn narrow(on: &Training, wide: &Matrix, narrowing: &Array) -> Result<Array> {
-    let (wide, ranks) = (on.halves(wide)?, narrowing.sides().last().copied().unwrap_or(0));
+    let (wide, ranks) = (on.operand(wide)?, narrowing.sides().last().copied().unwrap_or(0));
     let [rows, cols] = wide.sides();
     let (made, narrow) = on.matrix([rows, ranks], Form::Wide)?;
     let work = Thin { wide, narrow, factor: factor(on, narrowing, [cols, ranks])? };
@@ -133,7 +133,7 @@ pub fn narrow(on: &Training, wide: &Matrix, narrowing: &Array) -> Result<Array> 
 }
 
 pub fn outer(on: &Training, wide: &Matrix, narrow: &Array, is_transposed: bool) -> Result<Array> {
-    let (wide, narrow) = (on.halves(wide)?, on.floats(narrow)?);
+    let (wide, narrow) = (on.operand(wide)?, on.floats(narrow)?);
     require(wide.rows == narrow.rows)?;
     let [cols, ranks] = [wide.cols as usize, narrow.cols as usize];
     let (made, _) = on.array(DType::F32, if is_transposed { [ranks, cols] } else { [cols, ranks] })?;

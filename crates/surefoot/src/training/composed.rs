@@ -1,4 +1,4 @@
-//! The rules of training as F32 tensor ops, for every device that has no kernels for them.
+//! The rules of training as F32 tensor ops, for every device that has none of its own.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -9,7 +9,7 @@ use surefoot_core::{Activation, Buffer, Rope};
 
 use super::attention::{Attention, Masks};
 use super::{loss, rules};
-use crate::{Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 pub(super) struct Composed<'a> {
     pub device: &'a Device,
@@ -107,7 +107,8 @@ impl Rules for Composed<'_> {
         &self,
         &Projection { input, weight, is_back, update, bias, addend }: &Projection<'_>,
     ) -> Result<Array> {
-        let weight = if is_back { self.rows(weight) } else { self.rows(weight).transpose(0, 1)? };
+        let weight = self.rows(weight).cast(DType::F32)?;
+        let weight = if is_back { weight } else { weight.transpose(0, 1)? };
         let mut sum = self.plus(self.rows(input).matmul(&weight)?, bias)?;
         if let Some([narrow, factor]) = update {
             sum = sum.add(&self.tensor(narrow).matmul(&self.tensor(factor).transpose(0, 1)?)?)?;

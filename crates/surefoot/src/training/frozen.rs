@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::array::Array;
-use surefoot_core::training::{Kernels, Matrix};
+use surefoot_core::training::{Halves, Matrix, Rules};
 use surefoot_core::{Buffer, Graph, GraphBuilder, Index, Op, Role, WeightId, WeightInfo};
 use surefoot_engine::{Feed, LoadOptions, Procedure};
 use surefoot_models::Weights;
@@ -24,7 +24,7 @@ enum Stored {
 
 pub(super) struct Frozen {
     device: Device,
-    kernels: Option<Box<dyn Kernels>>,
+    rules: Option<Box<dyn Rules>>,
     weights: Vec<(WeightInfo, Stored)>,
 }
 
@@ -39,7 +39,7 @@ fn look_up(device: &Device, info: &WeightInfo, buffer: Buffer) -> Result<Procedu
 impl Frozen {
     /// Moves the first `count` weights of `graph`. `head` is its output matrix.
     pub fn upload(
-        (device, kernels): (&Device, Option<Box<dyn Kernels>>),
+        (device, rules): (&Device, Option<Box<dyn Rules>>),
         (graph, weights): (&Graph, &Weights),
         (count, head): (usize, WeightId),
         options: &LoadOptions,
@@ -48,8 +48,9 @@ impl Frozen {
         let embedded = graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. }));
         let listed: Vec<_> =
             embedded.flat_map(|node| node.op.matrices()).chain([head]).map(WeightId::index).collect();
+        let halves = rules.as_deref().and_then(Rules::halves);
         let is_packed =
-            |info: &WeightInfo| !info.format.is_float() || (kernels.is_some() && info.role == Role::Matrix);
+            |info: &WeightInfo| !info.format.is_float() || (halves.is_some() && info.role == Role::Matrix);
         let packed: Vec<_> = (0..count).filter(|at| listed.contains(at) || is_packed(&infos[*at])).collect();
         let total = infos.iter().map(WeightInfo::bytes).sum();
         let (backend, report) = (device.backend().as_ref(), |done, _| options.report_upload(done, total));
@@ -67,10 +68,10 @@ impl Frozen {
                 Some((_, buffer)) if listed.contains(&at) => {
                     Stored::Listed(buffer.clone(), Box::new(look_up(device, info, buffer)?))
                 }
-                Some((_, buffer)) => match &kernels {
-                    Some(kernels) if info.format.is_float() => {
-                        let halves = kernels.unpack(&buffer, 0..info.rows)?;
-                        device.synchronize().map(|()| Stored::Halves(halves))?
+                Some((_, buffer)) => match halves {
+                    Some(halves) if info.format.is_float() => {
+                        let matrix = halves.unpack(&buffer, 0..info.rows)?;
+                        device.synchronize().map(|()| Stored::Halves(matrix))?
                     }
                     _ => Stored::Packed(buffer),
                 },
@@ -89,16 +90,20 @@ impl Frozen {
             Ok((info.clone(), stored))
         };
         let weights = infos.iter().enumerate().map(store).collect::<Result<_>>()?;
-        Ok(Self { device: device.clone(), kernels, weights })
+        Ok(Self { device: device.clone(), rules, weights })
     }
 
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Those that the weights were prepared for.
-    pub fn kernels(&self) -> Option<&dyn Kernels> {
-        self.kernels.as_deref()
+    /// The back end's own, which the weights were prepared for.
+    pub fn rules(&self) -> Option<&dyn Rules> {
+        self.rules.as_deref()
+    }
+
+    pub fn halves(&self) -> Option<&dyn Halves> {
+        self.rules().and_then(Rules::halves)
     }
 
     /// In F32.
@@ -109,7 +114,7 @@ impl Frozen {
     /// All of a weight, as the rules multiply it.
     pub fn whole(&self, id: WeightId) -> Result<Matrix> {
         match &self.weights[id.index()] {
-            (_, Stored::Plain(tensor)) => Ok(tensor.cast(DType::F32)?.array().clone().into()),
+            (_, Stored::Plain(tensor)) => Ok(tensor.array().clone().into()),
             (_, Stored::Halves(matrix)) => Ok(matrix.clone()),
             (info, _) => self.slab(id, 0..info.rows),
         }
@@ -117,10 +122,8 @@ impl Frozen {
 
     /// The same for some rows of the output matrix or a block format.
     pub fn slab(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
-        match (&self.kernels, &self.weights[id.index()].1) {
-            (Some(kernels), Stored::Packed(buffer) | Stored::Listed(buffer, _)) => {
-                kernels.unpack(buffer, rows)
-            }
+        match (self.halves(), &self.weights[id.index()].1) {
+            (Some(halves), Stored::Packed(buffer) | Stored::Listed(buffer, _)) => halves.unpack(buffer, rows),
             _ => Ok(self.rows(id, &Vec::from_iter(rows.map(|row| row as u32)))?.array().clone().into()),
         }
     }

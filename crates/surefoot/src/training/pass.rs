@@ -43,7 +43,7 @@ impl Network {
             first += info.rows * info.cols;
         }
         let composed = Composed { device: values.device(), block_values: self.sizes.block_values };
-        let rules = self.frozen.kernels().map_or(&composed as &dyn Rules, |kernels| kernels);
+        let rules = self.frozen.rules().unwrap_or(&composed);
         let count = packs.iter().map(|pack| pack.targets.len()).sum::<usize>() as f64;
         let (mut losses, mut sums) = (vec![], vec![None; trained.len()]);
         for pack in packs {
@@ -86,7 +86,7 @@ impl Pass<'_> {
     /// The loss of each target.
     fn run(&mut self, wants_gradient: bool, go_on: &dyn Fn() -> Result<()>) -> Result<Tensor> {
         let Network { schedule, sizes, frozen } = self.network;
-        let kept = schedule.kept(sizes.recomputes, frozen.kernels().is_some());
+        let kept = schedule.kept(sizes.recomputes, frozen.halves().is_some());
         // The look-up waits for the device, which is still idle here.
         let wanted = frozen.rows(schedule.head.0, &self.pack.targets)?;
         for (at, step) in schedule.steps.iter().enumerate() {

@@ -220,22 +220,22 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
     let schedule = Schedule::new(graph, frozen_count)?;
     let examples = [&data].into_iter().chain(&validation).flat_map(|data| data.rows.iter().flatten());
     let longest = examples.map(|example| example.tokens.len()).max().unwrap_or(0);
-    let (opened, Fit { sizes, kernels, largest_bytes }) =
+    let (opened, Fit { sizes, offer, largest_bytes }) =
         opened.settle(|opened| schedule.fit(opened, longest))?;
-    let kernels = kernels.transpose().unwrap_or_else(|problem| {
+    let rules = offer.transpose().unwrap_or_else(|problem| {
         tracing::warn!("{problem}");
         warnings.push(problem);
         None
     });
-    let (device, precision) =
-        (Device::of(&opened), if kernels.is_some() { "F16 with F32 sums" } else { "F32" });
+    let device = Device::of(&opened);
     let frozen = Frozen::upload(
-        (&device, kernels),
+        (&device, rules),
         (&schedule.graph, &weights),
         (frozen_count, schedule.head.0),
         &job.load,
     )?;
-    frozen.kernels().inspect(|kernels| kernels.pool_memory(2 * largest_bytes));
+    frozen.halves().inspect(|halves| halves.pool_memory(2 * largest_bytes));
+    let precision = if frozen.halves().is_some() { "F16 with F32 sums" } else { "F32" };
     let recomputing = if sizes.recomputes { ", recomputing activations" } else { "" };
     let (values, rows, steps) = (start.len(), data.rows.len(), optimizer.steps);
     announce(

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use surefoot_core::training::{Form, Kernels};
+use surefoot_core::training::{Form, Offer};
 use surefoot_core::{Bytes, DeviceKind, Graph, Op, Role, Value, WeightId, WeightInfo};
 use surefoot_devices::Opened;
 
 use super::steps::{Step, Work, steps};
-use crate::{Error, ErrorKind, Problem, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How work is cut up. The host's pieces suit its caches, and a GPU's are worth a launch.
 #[derive(Clone, Copy, Debug)]
@@ -24,8 +24,8 @@ pub(super) struct Sizes {
 /// How a device is going to train.
 pub(super) struct Fit {
     pub sizes: Sizes,
-    /// As `Backend::training` gives them.
-    pub kernels: Option<Result<Box<dyn Kernels>, Problem>>,
+    /// As `Backend::training` gives it.
+    pub offer: Option<Offer>,
     /// Of the largest array that a step makes.
     pub largest_bytes: u64,
 }
@@ -92,12 +92,12 @@ impl Schedule {
 
     /// What stays from the way forward to the way back, and in what form.
     ///
-    /// That is what derivatives read. Kernels make norms and gates again, since they take so little time.
-    pub fn kept(&self, recomputes: bool, has_kernels: bool) -> HashMap<Value, Form> {
+    /// That is what derivatives read. Rules in F16 make norms and gates again, which takes them little time.
+    pub fn kept(&self, recomputes: bool, in_halves: bool) -> HashMap<Value, Form> {
         let mut kept: HashMap<_, _> =
             (0..self.steps.len()).filter_map(|at| Some((self.stream_at(at)?, Form::Wide))).collect();
-        let (compact, is_cheap) = (if has_kernels { Form::Rough } else { Form::Wide }, |value| {
-            has_kernels
+        let (compact, is_cheap) = (if in_halves { Form::Rough } else { Form::Wide }, |value| {
+            in_halves
                 && matches!(self.steps[self.lives[&value].0].work, Work::Norm { .. } | Work::Gate { .. })
         });
         for &Step { work, output } in
@@ -129,7 +129,8 @@ impl Schedule {
             ));
         }
         backend.check(graph)?;
-        let kernels = backend.training(graph);
+        let offer = backend.training(graph);
+        let in_halves = matches!(&offer, Some(Ok(rules)) if rules.halves().is_some());
         let (pack_tokens, block_values, slab_values) = match device.kind {
             DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, 1 << 20),
             _ => (2048, 1 << 24, 1 << 24),
@@ -137,7 +138,7 @@ impl Schedule {
         let tokens = pack_tokens.max(longest) as u64;
         let numbers = |value: Value| tokens * graph.shape(value).width as u64;
         let kept = |recomputes| {
-            let kept = self.kept(recomputes, matches!(kernels, Some(Ok(_))));
+            let kept = self.kept(recomputes, in_halves);
             kept.into_iter()
                 .map(|(value, form)| if form == Form::Wide { 4 } else { 2 } * numbers(value))
                 .sum::<u64>()
@@ -175,10 +176,6 @@ impl Schedule {
         let recomputes = free.is_none_or(|free| kept(false) > (free - least) / 2);
         let logits = 4 * (tokens * graph.vocabulary() as u64).min(slab_values as u64);
         let largest_bytes = largest_value.max(logits).max(adapter).max(2 * matrix);
-        Ok(Fit {
-            sizes: Sizes { pack_tokens, block_values, slab_values, recomputes },
-            kernels,
-            largest_bytes,
-        })
+        Ok(Fit { sizes: Sizes { pack_tokens, block_values, slab_values, recomputes }, offer, largest_bytes })
     }
 }

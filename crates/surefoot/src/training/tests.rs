@@ -19,9 +19,9 @@ fn network(checkpoint: &Checkpoint, rank: usize, device: &Device, sizes: Sizes) 
     let (graph, weights) =
         checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(160, None).unwrap();
     let schedule = Schedule::new(graph, count).unwrap();
-    let kernels = device.backend().training(&schedule.graph).and_then(Result::ok);
+    let rules = device.backend().training(&schedule.graph).and_then(Result::ok);
     let frozen = Frozen::upload(
-        (device, kernels),
+        (device, rules),
         (&schedule.graph, &weights),
         (count, schedule.head.0),
         &LoadOptions::default(),
