@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use surefoot_core::array::{Arrays, DType, Description, Function, Operand, Product, Walk};
+use surefoot_core::array::{Array, Arrays, DType, Description, Function, Operand, Product, Walk};
 use surefoot_core::{Activation, Buffer, Error, Result};
 
 use crate::backend::WgpuBackend;
@@ -14,12 +14,21 @@ use crate::shader::{Defines, Shader};
 
 const THREADS: usize = 128;
 
+/// Of the inner side of a product.
+const SHORTEST_PART: usize = 64;
+
 /// The most bytes that are staged at once.
 const PIECE_BYTES: usize = 16 << 20;
 
-pub(crate) fn shader(kernel: &'static str, activation: Activation) -> Shader {
+pub(crate) fn walk_shader(activation: Activation) -> Shader {
     let defines = Defines::default().with("THREADS", THREADS).with("WRAP", 0);
-    Shader { kernel, defines: defines.with(activation_name(activation), true) }
+    Shader { kernel: "array_walk", defines: defines.with(activation_name(activation), true) }
+}
+
+/// A tile has `quads` times 64 on each side.
+pub(crate) fn product_shader(quads: usize, has_halves: bool) -> Shader {
+    let defines = Defines::default().with("THREADS", 256).with("WRAP", 0);
+    Shader { kernel: "array_product", defines: defines.with("QUADS", quads).with("HALVES", has_halves) }
 }
 
 /// An array's memory, if it is this device's.
@@ -32,8 +41,7 @@ impl WgpuBackend {
     fn allocate(&self, bytes: u64) -> Result<Allocation> {
         let what = || format!("{} cannot hold a tensor", self.allocator.gpu.info.id);
         require_binding(&self.target, bytes, what, "it", "Work on it in parts.")?;
-        self.allocator.require("hold a tensor", bytes)?;
-        self.allocator.storage("hold a tensor", bytes)
+        self.allocator.reusable("hold a tensor", bytes)
     }
 
     /// Runs `groups` workgroups, `at_once` in each submission.
@@ -46,7 +54,7 @@ impl WgpuBackend {
     ) -> Result<Buffer> {
         let (gpu, doing) = (&self.allocator.gpu, "compute a tensor");
         let pipeline = self.pipelines.get(gpu, &[shader])?.remove(0);
-        let work = self.allocator.storage(doing, size_of::<Description>() as u64)?;
+        let work = self.allocator.reusable(doing, size_of::<Description>() as u64)?;
         let [a, b] = inputs.map(|input| input.map(|input| own(&self.allocator, input)).transpose());
         let (a, b) = (a?, b?);
         // A constant reads nothing, but something must be bound in its place.
@@ -146,19 +154,40 @@ impl Arrays for WgpuBackend {
             .map(|it| if let Operand::Stored(it, ..) = it { Some(it) } else { None });
         let bytes = walk.count() as u64 * walk.dtype().bytes() as u64;
         let work = (Description::of_walk(walk), bytes.div_ceil(4 * THREADS as u64) as usize, usize::MAX);
-        self.launch(&shader("array_walk", activation), work, inputs, self.allocate(bytes)?)
+        self.launch(&walk_shader(activation), work, inputs, self.allocate(bytes)?)
     }
 
     fn product(&self, product: &Product) -> Result<(Buffer, DType)> {
-        let ((description, tiles), [pairs, rows, inner, cols]) =
+        let ((mut description, _), [pairs, rows, inner, cols]) =
             (Description::of_product(product), product.size());
-        let megaflops = (2 * Description::TILE.pow(2) as u64 * inner as u64).div_ceil(1_000_000);
+        let (tuning, tiles) = (&self.target.tuning, |quads: usize| {
+            pairs * rows.div_ceil(64 * quads) * cols.div_ceil(64 * quads)
+        });
+        let quads = if rows.min(cols) > 64 && 2 * tiles(2) >= tuning.busy_groups { 2 } else { 1 };
+        // A few tiles would leave most of the device idle, unless they share out their inner side.
+        let parts =
+            if quads == 1 { (2 * tuning.busy_groups / tiles(1)).min(inner / SHORTEST_PART) } else { 1 };
+        let length = inner.div_ceil(parts.clamp(1, self.longest_fold())).next_multiple_of(16);
+        let (parts, count) = (inner.div_ceil(length), pairs * rows * cols);
+        (description.function, description.offsets[2]) = (length as u32, pairs as u32);
+        let megaflops = (2 * (64 * quads as u64).pow(2) * length as u64).div_ceil(1_000_000);
         // This kernel is several times slower than the ones that the budget was chosen for.
-        let work =
-            (description, tiles, (self.target.tuning.submission_megaflops as u64 / 4 / megaflops) as usize);
-        let output = self.allocate(4 * (pairs * rows * cols) as u64)?;
+        let work = (
+            description,
+            parts * tiles(quads),
+            (tuning.submission_megaflops as u64 / 4 / megaflops) as usize,
+        );
+        let shader = product_shader(quads, product.operands()[0].dtype() != DType::F32);
         let inputs = product.operands().each_ref().map(|array| Some(array.buffer()));
-        Ok((self.launch(&shader("array_product", Activation::Silu), work, inputs, output)?, DType::F32))
+        let mut sums = self.launch(&shader, work, inputs, self.allocate(4 * parts as u64 * count as u64)?)?;
+        if parts > 1 {
+            sums = self.walk(&Walk::folding(
+                Function::Add,
+                &Array::new(sums, DType::F32, &[parts, count])?,
+                0,
+            )?)?;
+        }
+        Ok((sums, DType::F32))
     }
 
     fn synchronize(&self) -> Result<()> {

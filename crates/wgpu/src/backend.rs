@@ -78,6 +78,7 @@ impl Backend for WgpuBackend {
     }
 
     fn memory(&self) -> Option<Memory> {
+        self.allocator.rest().ok()?;
         self.allocator.memory()
     }
 

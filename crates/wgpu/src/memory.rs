@@ -1,10 +1,11 @@
 //! Buffers on the device: weights, caches and scratch, counted as they come and go.
 
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use surefoot_core::{Bytes, CacheInfo, Error, Format, Memory, Result, Role, WeightInfo};
+use surefoot_core::{Bytes, CacheInfo, Error, ErrorKind, Format, Memory, Result, Role, WeightInfo};
 use wgpu::BufferUsages;
 
 use crate::gpu::{Gpu, Submission};
@@ -18,24 +19,42 @@ const STAGED_BYTES: u64 = 64 << 20;
 /// Asking the driver for its free memory is too slow to do for smaller allocations.
 const CHECKED_BYTES: u64 = 16 << 20;
 
+/// A driver takes longer to allocate and clear a buffer than most ops on arrays take, so dropped ones are kept: at
+/// most so many, of no more bytes than this or than are in use.
+const MOST_SPARES: usize = 256;
+const SPARE_BYTES: u64 = 1 << 30;
+
 #[derive(Debug)]
 pub(crate) struct Allocator {
     pub gpu: Gpu,
+    /// Without the spares, which the peak includes.
     held: AtomicU64,
     peak: AtomicU64,
     /// The bytes written since the last submission of uploads, and that submission.
     staged: Mutex<(u64, Option<Submission>)>,
+    /// The oldest is first.
+    spares: Mutex<VecDeque<wgpu::Buffer>>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Allocation {
     pub buffer: wgpu::Buffer,
     allocator: Arc<Allocator>,
+    is_reusable: bool,
+}
+
+fn bytes_of(buffers: &VecDeque<wgpu::Buffer>) -> u64 {
+    buffers.iter().map(wgpu::Buffer::size).sum()
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.allocator.held.fetch_sub(self.buffer.size(), Relaxed);
+        let mut spares = self.allocator.spares();
+        let held = self.allocator.held.fetch_sub(self.buffer.size(), Relaxed) - self.buffer.size();
+        spares.extend(self.is_reusable.then(|| self.buffer.clone()));
+        while spares.len() > MOST_SPARES || bytes_of(&spares) > held.min(SPARE_BYTES) {
+            spares.pop_front();
+        }
     }
 }
 
@@ -47,7 +66,22 @@ impl Allocation {
 
 impl Allocator {
     pub fn new(gpu: Gpu) -> Arc<Self> {
-        Arc::new(Self { gpu, held: AtomicU64::new(0), peak: AtomicU64::new(0), staged: Mutex::default() })
+        let (held, peak, staged, spares) = Default::default();
+        Arc::new(Self { gpu, held, peak, staged, spares })
+    }
+
+    fn spares(&self) -> MutexGuard<'_, VecDeque<wgpu::Buffer>> {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the spares back to the driver, and tells whether there were any.
+    pub fn rest(&self) -> Result<bool> {
+        if mem::take(&mut *self.spares()).is_empty() {
+            return Ok(false);
+        }
+        self.gpu
+            .guard("free memory", || self.gpu.poll(Some(self.gpu.submit(self.gpu.encoder())?)))
+            .map(|()| true)
     }
 
     pub fn held_bytes(&self) -> u64 {
@@ -79,6 +113,7 @@ impl Allocator {
         // Buffers that were dropped while in use are freed by a poll.
         self.gpu.poll(None)?;
         match self.memory().filter(|memory| memory.free < bytes) {
+            Some(_) if self.rest()? => self.require(doing, bytes),
             Some(Memory { free, .. }) => Err(self
                 .gpu
                 .out_of_memory(doing, format!("it needs {} and {} is free", Bytes(bytes), Bytes(free)))),
@@ -90,12 +125,32 @@ impl Allocator {
         self.allocate(doing, bytes, BufferUsages::STORAGE | BufferUsages::COPY_DST | BufferUsages::COPY_SRC)
     }
 
+    /// Storage that may hold anything, and is kept for another call when it is dropped.
+    pub fn reusable(self: &Arc<Self>, doing: &str, bytes: u64) -> Result<Allocation> {
+        let mut spares = self.spares();
+        let at = spares.iter().rposition(|spare| spare.size() == bytes.next_multiple_of(16));
+        if let Some(buffer) = at.and_then(|at| spares.remove(at)) {
+            self.held.fetch_add(buffer.size(), Relaxed);
+            return Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: true });
+        }
+        drop(spares);
+        self.require(doing, bytes)?;
+        let mut allocation = match self.storage(doing, bytes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.rest()? => {
+                self.storage(doing, bytes)?
+            }
+            other => other?,
+        };
+        allocation.is_reusable = true;
+        Ok(allocation)
+    }
+
     pub fn allocate(self: &Arc<Self>, doing: &str, bytes: u64, usage: BufferUsages) -> Result<Allocation> {
         let size = bytes.max(1).next_multiple_of(16);
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let buffer = self.gpu.guard(doing, || Ok(self.gpu.device.create_buffer(&descriptor)))?;
-        self.peak.fetch_max(self.held.fetch_add(size, Relaxed) + size, Relaxed);
-        Ok(Allocation { buffer, allocator: Arc::clone(self) })
+        self.peak.fetch_max(self.held.fetch_add(size, Relaxed) + size + bytes_of(&self.spares()), Relaxed);
+        Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: false })
     }
 
     fn parts(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Vec<Allocation>> {
@@ -161,7 +216,7 @@ impl Weight {
                     pairs.for_each(|(from, to)| layout.repack(from, to));
                     piece = &packed;
                 }
-                let Allocation { buffer, allocator } = allocation;
+                let Allocation { buffer, allocator, .. } = allocation;
                 allocator.gpu.guard(&format!("receive {}", info.name), || {
                     allocator.gpu.write(buffer, (first - part.start) as u64 * self.parts.item_bytes, piece);
                     allocator.staged(piece.len() as u64)

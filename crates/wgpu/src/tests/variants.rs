@@ -11,6 +11,7 @@ use wgpu::naga;
 
 use super::model::{Design, limits};
 use super::{offers, target};
+use crate::arrays::{product_shader, walk_shader};
 use crate::schedule::Schedule;
 use crate::shader::{KERNELS, PARTS, Source};
 use crate::target::Target;
@@ -34,8 +35,7 @@ fn designs() -> Vec<Design> {
 
 /// Each distinct shader that some design needs on `target`, with its kernel's name.
 fn sources(target: &Target) -> Vec<(&'static str, Source)> {
-    let mut shaders =
-        ["array_walk", "array_product"].map(|it| crate::arrays::shader(it, Activation::Silu)).to_vec();
+    let mut shaders = vec![walk_shader(Activation::Silu), product_shader(1, true), product_shader(2, false)];
     for design in designs() {
         let graph = design.graph().unwrap();
         for fusions in [&Fusion::ALL[..], &[]] {
