@@ -94,9 +94,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     peak = on_host if device == "cpu" else torch.cuda.max_memory_allocated()
 
     surefoot("logits", {"lora": output, "tokens": ",".join(map(str, ids[0].tolist())), "output": logits})
-    opened = peft.PeftModel.from_pretrained(
-        loader.from_pretrained(args.model, dtype=torch.float32), output
-    )
+    opened = peft.PeftModel.from_pretrained(loader.from_pretrained(args.model, dtype=torch.float32), output)
     with torch.no_grad():
         divergence = mean_kl(opened.eval()(ids[:1]).logits[0].numpy(), np.load(logits))
 

@@ -98,6 +98,11 @@ pub trait Rules {
         None
     }
 
+    /// How many tokens keep the device busy, if its kind does not tell.
+    fn pack_tokens(&self) -> Option<usize> {
+        None
+    }
+
     /// `x` in a compact form, as products read it. One that is rough stays so.
     fn compact(&self, x: &Matrix, form: Form) -> Result<Matrix>;
 

@@ -31,7 +31,10 @@ struct Eight {
         return result;
     }
 
-    DEVICE uint4 halves() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
+    DEVICE uint4 halves() const {
+        return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
+    }
+
     DEVICE float operator[](int i) const { return at[i]; }
 };
 

@@ -87,7 +87,8 @@ struct __align__(16) RowNotes {
 };
 
 template <int D, Outcome OUTCOME> DEVICE void attend(const Attend& p) {
-    constexpr bool OWNS_KEYS = OUTCOME == OF_KEY || OUTCOME == OF_VALUE, OF_SCORES = OUTCOME == OF_QUERY || OUTCOME == OF_KEY;
+    constexpr bool OWNS_KEYS = OUTCOME == OF_KEY || OUTCOME == OF_VALUE;
+    constexpr bool OF_SCORES = OUTCOME == OF_QUERY || OUTCOME == OF_KEY;
     constexpr bool FORWARD = OUTCOME == OF_ATTENTION;
     constexpr int ROWS = 4096 / D, SUMMED = OF_SCORES ? 0 : 1;
     struct Shared {
@@ -114,7 +115,7 @@ template <int D, Outcome OUTCOME> DEVICE void attend(const Attend& p) {
     u32 first_own = 64 * number, lowest = p.met_by(first_own, OWNS_KEYS).x;
     u32 tiles = div_ceil(p.met_by(min(first_own + 63, count - 1), OWNS_KEYS).y - lowest, ROWS);
     u32 steps = OWNS_KEYS ? tiles * group : tiles, t = lane_id() % 4;
-    // The way forward has keys in stage 0 and values in stage 1. The way back has both, or else queries and slopes, in each.
+    // The way forward has keys in stage 0 and values in stage 1. On the way back the stages take turns.
     auto fetch = [&](u32 step, u32 stage) {
         u32 first = lowest + step % tiles * ROWS, other = OWNS_KEYS ? head * group + step / tiles : head / group;
         UNROLL for (int i = 0; i < 2; i++)
@@ -146,7 +147,8 @@ template <int D, Outcome OUTCOME> DEVICE void attend(const Attend& p) {
         if (FORWARD) tile[0].dots(shared.own[1], weights), tile[1].dots(shared.own[0], weights);
         tile[0].dots(shared.own[0], weights);
         if (OF_SCORES) tile[1].dots(shared.own[1], slopes);
-        UNROLL for (int i = 0; i < ROWS / 2; i++) weights[i] *= own[i / 2 % 2].scales[0] * others[i / 4 * 8 + i % 2].scales[0];
+        UNROLL for (int i = 0; i < ROWS / 2; i++)
+            weights[i] *= own[i / 2 % 2].scales[0] * others[i / 4 * 8 + i % 2].scales[0];
         if (first < met[1].x || first + ROWS > met[0].y) {
             UNROLL for (int i = 0; i < ROWS / 2; i++) {
                 uint2 range = met[i / 2 % 2];
@@ -174,8 +176,10 @@ template <int D, Outcome OUTCOME> DEVICE void attend(const Attend& p) {
             Range before(largest[h]), now(largest[h] = fmaxf(largest[h] * fades[h], over_lanes<Most, 1, 4>(most[h])));
             float factor = fades[h] * before.from_half * now.to_half;
             UNROLL for (int i = 0; i < D / 4; i++) sums[i / 2 * 4 + 2 * h + i % 2] *= factor;
-            UNROLL for (int n = 0; n < ROWS / 8; n++)
-                halves[n / 2][n % 2 * 2 + h] = pack(weights[4 * n + 2 * h] * now.to_half, weights[4 * n + 2 * h + 1] * now.to_half);
+            UNROLL for (int n = 0; n < ROWS / 8; n++) {
+                const float* pair = weights + 4 * n + 2 * h;
+                halves[n / 2][n % 2 * 2 + h] = pack(pair[0] * now.to_half, pair[1] * now.to_half);
+            }
         }
         if (FORWARD) {
             await_copies<0>();

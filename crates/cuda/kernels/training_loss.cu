@@ -39,7 +39,8 @@ KERNEL __launch_bounds__(1024) train_soften(PARAMETERS Soften p) {
     total = over_block<Sum>(total);
     if (threadIdx.x == 0) {
         float fade = p.fades[row] = __expf(old.highest - highest);
-        p.after[row] = {highest, old.total * fade + total, target < p.count ? p.logits.one(row, target) : old.of_target, 0};
+        float of_target = target < p.count ? p.logits.one(row, target) : old.of_target;
+        p.after[row] = {highest, old.total * fade + total, of_target, 0};
     }
     if (p.weights.values) p.weights.write(row, weights);
 }

@@ -35,7 +35,8 @@ template <Format F> DEVICE void unpack_tile(const Unpack& p, float factor) {
             u32 levels[4], row = first_row + odd, col = index * SLAB_COLS + 16 * step + lane % 4 * 4;
             slab.template levels<false>(step, levels);
             float scale = p.row_scales && row < p.rows ? p.row_scales[row] * factor : scales.scale[odd][group];
-            auto value = [&](float level) { return scale * (level * slab.per_level(odd) - L.centre) - scales.offset[odd][group]; };
+            float offset = scales.offset[odd][group];
+            auto value = [&](float level) { return scale * (level * slab.per_level(odd) - L.centre) - offset; };
             auto pair = [&](u32 two) { return row < p.rows ? pack(value(unpack(two).x), value(unpack(two).y)) : 0; };
             if (col < p.cols) *(uint2*)(p.output + row * p.cols + col) = {pair(levels[odd]), pair(levels[2 + odd])};
         }
@@ -46,7 +47,8 @@ template <Format F> DEVICE void unpack_tile(const Unpack& p, float factor) {
 KERNEL __launch_bounds__(256) train_unpack(PARAMETERS Unpack p) {
     begin();
     float scale = p.row_scales ? 0x1p-60f : 1;
-    for (u32 row = threadIdx.x; p.row_scales && row < p.rows; row += blockDim.x) scale = fmaxf(scale, p.row_scales[row]);
+    for (u32 row = threadIdx.x; p.row_scales && row < p.rows; row += blockDim.x)
+        scale = fmaxf(scale, p.row_scales[row]);
     scale = over_block<Most>(scale);
     if (blockIdx.x == 0 && threadIdx.x == 0) *p.scale = scale;
     for_format(p.format, [&](auto is) { unpack_tile<decltype(is)::FORMAT>(p, 1 / scale); });
@@ -76,7 +78,8 @@ DEVICE void start_with_update(const Project& p, u32 first_col, const u32 (&rows)
         if (first) __syncthreads();
         UNROLL for (u32 i = 0; i < 16; i++) {
             bool ranks_together = p.factor.rank_stride == 1;
-            u32 col = ranks_together ? 16 * i + threadIdx.x / 16 : threadIdx.x, rank = ranks_together ? threadIdx.x % 16 : i;
+            u32 col = ranks_together ? 16 * i + threadIdx.x / 16 : threadIdx.x;
+            u32 rank = ranks_together ? threadIdx.x % 16 : i;
             bool inside = first_col + col < p.output.cols && first + rank < ranks;
             staged[col * STRIDE + rank] = to_tf32(inside ? p.factor.at(first_col + col, first + rank) : 0);
         }
@@ -156,7 +159,8 @@ KERNEL __launch_bounds__(32 * THIN_WARPS) train_narrow(PARAMETERS Thin p) {
         u32 col = min(first + 8 * t, cols - 8);
         Eight x[2], factors[2];
         UNROLL for (int h = 0; h < 2; h++) {
-            u32 row = min(16 * blockIdx.x + g + 8 * h, p.wide.rows - 1), rank = min(16 * blockIdx.y + g + 8 * h, ranks - 1);
+            u32 row = min(16 * blockIdx.x + g + 8 * h, p.wide.rows - 1);
+            u32 rank = min(16 * blockIdx.y + g + 8 * h, ranks - 1);
             uint4 halves = *(const uint4*)((const u16*)p.wide.values + row * cols + col);
             x[h] = Eight::of(first + 8 * t < cols ? halves : uint4{});
             factors[h] = p.factor.col_stride == 1 ? Eight::of(&p.factor.at(col, rank))
@@ -170,8 +174,10 @@ KERNEL __launch_bounds__(32 * THIN_WARPS) train_narrow(PARAMETERS Thin p) {
         }
     }
     float total = over_warps(sums);
-    u32 i = threadIdx.x / 32, row = 16 * blockIdx.x + g + i / 2 % 2 * 8, rank = 16 * blockIdx.y + i / 4 * 8 + 2 * t + i % 2;
-    if (i < 8 && row < p.wide.rows && rank < ranks) ((float*)p.narrow.values)[row * ranks + rank] = total * p.wide.scales[row];
+    u32 i = threadIdx.x / 32, row = 16 * blockIdx.x + g + i / 2 % 2 * 8;
+    u32 rank = 16 * blockIdx.y + i / 4 * 8 + 2 * t + i % 2;
+    if (i < 8 && row < p.wide.rows && rank < ranks)
+        ((float*)p.narrow.values)[row * ranks + rank] = total * p.wide.scales[row];
 }
 
 // A block for each 32 columns and 16 ranks. A lane reads 4 neighbouring columns, one for each of four products.
@@ -192,9 +198,11 @@ KERNEL __launch_bounds__(32 * THIN_WARPS) train_outer(PARAMETERS Thin p) {
                 a[2 * h + i] = to_tf32(((const float*)p.narrow.values)[row * ranks + rank] * scale);
             }
         }
-        UNROLL for (int i = 0; i < 4; i++) mma_tf32(sums + 4 * i, a, __float_as_uint(x[0][i]), __float_as_uint(x[1][i]));
+        UNROLL for (int i = 0; i < 4; i++)
+            mma_tf32(sums + 4 * i, a, __float_as_uint(x[0][i]), __float_as_uint(x[1][i]));
     }
     float total = over_warps(sums);
-    u32 i = threadIdx.x / 32, col = 32 * blockIdx.x + 4 * (2 * t + i % 2) + i / 4, rank = 16 * blockIdx.y + g + i / 2 % 2 * 8;
+    u32 i = threadIdx.x / 32, col = 32 * blockIdx.x + 4 * (2 * t + i % 2) + i / 4;
+    u32 rank = 16 * blockIdx.y + g + i / 2 % 2 * 8;
     if (col < cols && rank < ranks) p.factor.at(col, rank) = total;
 }

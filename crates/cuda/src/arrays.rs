@@ -106,7 +106,7 @@ impl CudaArrays {
     pub fn pool(&self, block_bytes: u64) -> Arc<Pool> {
         self.rest();
         let arrays = self.clone();
-        let pool = Pool::new(&self.0.device, block_bytes, move || drop(arrays.synchronize()));
+        let pool = Arc::new(Pool::new(&self.0.device, block_bytes, move || drop(arrays.synchronize())));
         *lock(&self.0.pool) = Arc::downgrade(&pool);
         pool
     }

@@ -36,65 +36,77 @@ impl Gaps {
     }
 }
 
-/// All work on its memory goes through one stream, so a piece can be used again as soon as it is dropped.
-pub struct Pool {
-    device: Arc<Device>,
-    block_bytes: u64,
-    blocks: Mutex<(Vec<Allocation>, Gaps)>,
+/// All work on their memory goes through one stream, so a piece can be used again as soon as it is dropped.
+struct Blocks {
+    held: Mutex<(Vec<Allocation>, Gaps)>,
     /// Waits for that stream.
     finish: Box<dyn Fn() + Send + Sync>,
 }
 
+impl Blocks {
+    fn free_unused(&self) {
+        let (blocks, gaps) = &mut *lock(&self.held);
+        (self.finish)();
+        blocks.retain(|it| gaps.0.get(&(it.address, it.address)) != Some(&it.bytes));
+        gaps.0.retain(|&(block, _), _| blocks.iter().any(|it| it.address == block));
+    }
+}
+
+impl Drop for Blocks {
+    fn drop(&mut self) {
+        (self.finish)();
+    }
+}
+
+/// Dropping it frees the blocks that no piece is in. The others go with the last piece.
+pub struct Pool {
+    device: Arc<Device>,
+    block_bytes: u64,
+    blocks: Arc<Blocks>,
+}
+
 pub struct Piece {
-    pool: Arc<Pool>,
+    blocks: Arc<Blocks>,
     block: Address,
     pub address: Address,
     pub bytes: u64,
 }
 
 impl Pool {
-    pub fn new(
-        device: &Arc<Device>,
-        block_bytes: u64,
-        finish: impl Fn() + Send + Sync + 'static,
-    ) -> Arc<Self> {
-        let (device, blocks, finish) = (Arc::clone(device), Mutex::default(), Box::new(finish));
-        Arc::new(Self { device, block_bytes: block_bytes.next_multiple_of(ALIGNMENT), blocks, finish })
+    pub fn new(device: &Arc<Device>, block_bytes: u64, finish: impl Fn() + Send + Sync + 'static) -> Self {
+        let blocks = Arc::new(Blocks { held: Mutex::default(), finish: Box::new(finish) });
+        Self { device: Arc::clone(device), block_bytes: block_bytes.next_multiple_of(ALIGNMENT), blocks }
     }
 
-    pub fn cut(self: Arc<Self>, bytes: u64) -> Result<Piece> {
+    pub fn cut(&self, bytes: u64) -> Result<Piece> {
         let bytes = bytes.max(1).next_multiple_of(ALIGNMENT);
-        let (block, address) = loop {
-            let (blocks, gaps) = &mut *lock(&self.blocks);
-            if let Some(place) = gaps.take(bytes) {
-                break place;
+        loop {
+            if let Some((block, address)) = lock(&self.blocks.held).1.take(bytes) {
+                return Ok(Piece { blocks: Arc::clone(&self.blocks), block, address, bytes });
             }
             let block = match Allocation::new(&self.device, bytes.max(self.block_bytes)) {
-                // Unused blocks make way for one that is no larger than it must be.
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                    (self.finish)();
-                    blocks.retain(|it| gaps.0.get(&(it.address, it.address)) != Some(&it.bytes));
-                    gaps.0.retain(|&(block, _), _| blocks.iter().any(|it| it.address == block));
+                    self.blocks.free_unused();
                     Allocation::new(&self.device, bytes)?
                 }
                 other => other?,
             };
+            let (blocks, gaps) = &mut *lock(&self.blocks.held);
             gaps.give((block.address, block.address), block.bytes);
             blocks.push(block);
-        };
-        Ok(Piece { pool: self, block, address, bytes })
+        }
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        (self.finish)();
+        self.blocks.free_unused();
     }
 }
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        lock(&self.pool.blocks).1.give((self.block, self.address), self.bytes);
+        lock(&self.blocks.held).1.give((self.block, self.address), self.bytes);
     }
 }
 

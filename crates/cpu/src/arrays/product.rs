@@ -21,6 +21,8 @@ use crate::simd::{LANES, Line};
 const PANELS: usize = 8;
 const BLOCK_ROWS: usize = 48;
 const STRIP_BYTES: usize = 256 << 10;
+/// Laying out a task's panels takes about as long as multiplying so many rows. Measured on Ice Lake.
+const LAY_OUT_ROWS: usize = 64;
 /// The values of each column that are turned into a panel at a time.
 const TILE: usize = 64;
 /// How many rows before it is written a run of the result is prefetched.
@@ -213,8 +215,13 @@ fn run_batch(
     };
     let width = panels.div_ceil(strips).next_multiple_of(2).min(panels) * LANES;
     let strips = cols.div_ceil(width);
-    // Rows are shared out only as far as is needed to keep every thread busy.
-    let height = rows.div_ceil((2 * processor.threads).div_ceil(pairs * strips)).next_multiple_of(BLOCK_ROWS);
+    // Rows are shared out in the bands with which the last thread finishes first.
+    let heights =
+        (1..=2 * processor.threads).map(|bands| rows.div_ceil(bands).next_multiple_of(BLOCK_ROWS / 2));
+    let time = |&height: &usize| {
+        (pairs * strips * rows.div_ceil(height)).div_ceil(processor.threads) * (height + LAY_OUT_ROWS)
+    };
+    let height = heights.min_by_key(time).unwrap_or(rows);
     let (bands, lines) = (rows.div_ceil(height), width + BLOCK_ROWS.min(rows));
     let tasks = pairs * bands * strips;
     let values = inner as u64 * lines as u64 + factor.map_or(0, |(_, ranks)| (ranks * width) as u64);

@@ -100,6 +100,11 @@ impl Training {
 }
 
 impl Rules for Training {
+    /// Few tokens stay in the caches, and many give each of many threads its heads and its rows of a product.
+    fn pack_tokens(&self) -> Option<usize> {
+        Some((256 * self.0.threads.next_power_of_two()).clamp(512, 2048))
+    }
+
     fn compact(&self, x: &Matrix, _: Form) -> Result<Matrix> {
         Ok(x.clone())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::time::Instant;
 
 use surefoot_core::array::Array;
 use surefoot_core::training::{Attending, Form, Matrix, Normalization, Prediction, Projection, Rules};
@@ -91,7 +92,7 @@ impl Pass<'_> {
         let wanted = frozen.rows(schedule.head.0, &self.pack.targets)?;
         for (at, step) in schedule.steps.iter().enumerate() {
             go_on()?;
-            self.value(step.output)?;
+            self.timed([step.work.name(), "forward"], step.output, |it| it.value(step.output))?;
             for input in step.work.inputs().into_iter().filter(|input| schedule.lives[input].1 == at) {
                 match kept.get(&input).filter(|_| wants_gradient) {
                     None => drop(self.values.remove(&input)),
@@ -103,16 +104,34 @@ impl Pass<'_> {
                 self.notes.clear();
             }
         }
-        let losses = self.predict(wanted, wants_gradient)?;
+        let losses = self.timed(["loss", "of"], schedule.head.1, |it| it.predict(wanted, wants_gradient))?;
         for step in schedule.steps.iter().rev().filter(|_| wants_gradient) {
             go_on()?;
             if let Some(slope) = self.slopes.remove(&step.output) {
-                self.back(step, slope)?;
+                self.timed([step.work.name(), "back"], step.output, |it| it.back(step, slope))?;
             }
             self.values.remove(&step.output);
             self.notes.remove(&step.output);
         }
         Ok(losses)
+    }
+
+    /// Under `PROFILE=1`, logs how long `work` took. That includes any tensor ops, which log themselves too.
+    fn timed<T>(
+        &mut self,
+        [name, way]: [&str; 2],
+        value: Value,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (schedule, device) = (&self.network.schedule, self.network.frozen.device());
+        let start = device.is_profiled().then(Instant::now);
+        let result = work(self)?;
+        if let Some(start) = start {
+            device.synchronize()?;
+            let (width, micros) = (schedule.graph.shape(value).width, start.elapsed().as_secs_f64() * 1e6);
+            tracing::info!(target: "surefoot::profile", "{name} {way} [{width}] on {}, {micros:.1} µs", device.id());
+        }
+        Ok(result)
     }
 
     fn predict(&mut self, wanted: Tensor, wants_slope: bool) -> Result<Tensor> {

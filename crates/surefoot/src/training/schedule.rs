@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use surefoot_core::training::{Form, Offer};
+use surefoot_core::training::{Form, Offer, Rules};
 use surefoot_core::{Bytes, DeviceKind, Graph, Op, Role, Value, WeightId, WeightInfo};
 use surefoot_devices::Opened;
 
@@ -130,11 +130,14 @@ impl Schedule {
         }
         backend.check(graph)?;
         let offer = backend.training(graph);
-        let in_halves = matches!(&offer, Some(Ok(rules)) if rules.halves().is_some());
-        let (pack_tokens, block_values, slab_values) = match device.kind {
-            DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, 1 << 20),
-            _ => (2048, 1 << 24, 1 << 24),
+        let rules = offer.as_ref().and_then(|offer| offer.as_deref().ok());
+        let in_halves = rules.and_then(Rules::halves).is_some();
+        let (usual, block_values, slab_rows) = match device.kind {
+            DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, 2048),
+            _ => (2048, 1 << 24, 8192),
         };
+        let pack_tokens = rules.and_then(Rules::pack_tokens).unwrap_or(usual);
+        let slab_values = pack_tokens * slab_rows;
         let tokens = pack_tokens.max(longest) as u64;
         let numbers = |value: Value| tokens * graph.shape(value).width as u64;
         let kept = |recomputes| {
@@ -153,12 +156,13 @@ impl Schedule {
             graph.weights().iter().filter(|it| it.role == Role::Matrix && it.rows != graph.vocabulary());
         let matrix = multiplied.map(|it| it.rows as u64 * it.cols as u64).max().unwrap_or(0);
         let adapter = self.trained().iter().map(WeightInfo::bytes).sum::<u64>();
+        // Tensor ops leave more arrays between a step's input and its output than a back end's own rules do.
+        let copies = if rules.is_some() { 2 } else { 4 };
         // The optimizer holds three copies of the adapter, and makes about five more in a step.
         let least = graph.weights().iter().map(WeightInfo::bytes).sum::<u64>()
             + 7 * adapter
             + 8 * matrix
-            + 24 * block_values.max(slab_values) as u64
-            + 4 * largest_block
+            + copies * (6 * block_values.max(slab_values) as u64 + largest_block)
             + kept(true);
         let free = opened.memory().map(|memory| memory.free);
         if let Some(free) = free.filter(|&free| free < least) {

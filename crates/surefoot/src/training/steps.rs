@@ -40,6 +40,19 @@ pub(super) enum Work {
 }
 
 impl Work {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed { .. } => "embed",
+            Self::Norm { .. } => "norm",
+            Self::Project { .. } => "project",
+            Self::Rope { .. } => "rope",
+            Self::Attend(_) => "attend",
+            Self::Gate { .. } => "gate",
+            Self::Add(..) => "add",
+            Self::Select(_) => "select",
+        }
+    }
+
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
             Self::Embed { .. } => vec![],

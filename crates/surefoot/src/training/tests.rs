@@ -19,7 +19,10 @@ fn network(checkpoint: &Checkpoint, rank: usize, device: &Device, sizes: Sizes) 
     let (graph, weights) =
         checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(160, None).unwrap();
     let schedule = Schedule::new(graph, count).unwrap();
-    let rules = device.backend().training(&schedule.graph).and_then(Result::ok);
+    let (offer, info) = (device.backend().training(&schedule.graph), device.backend().describe());
+    let suits_tensor_cores = !info.kernels.ends_with("75") && checkpoint.spec().head_dim.is_multiple_of(8);
+    assert_eq!(matches!(offer, Some(Err(_))), info.id.starts_with("cuda") && !suits_tensor_cores);
+    let rules = offer.and_then(Result::ok);
     let frozen = Frozen::upload(
         (device, rules),
         (&schedule.graph, &weights),
@@ -139,6 +142,11 @@ fn gradients_of_more_tokens_columns_and_ranks_than_a_tile_has() {
 fn gradients_through_wide_heads_and_values_of_a_million() {
     check_gradients(&random_llama(72, 1e6), 40, 1);
     check_gradients(&random_llama(256, 1e6), 20, 3);
+}
+
+#[test]
+fn gradients_through_heads_of_an_odd_size() {
+    check_gradients(&random_llama(6, 1.0), 9, 2);
 }
 
 #[test]

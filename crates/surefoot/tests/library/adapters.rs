@@ -54,6 +54,8 @@ fn assert_trains(name: &str) {
             Finetune::new(&model, tiny::adapter("texts.jsonl"), output.path()).lora(tiny::adapter(name));
         let job = job.steps(20).batch_size(3).learning_rate(0.01).warmup(3).weight_decay(0.1).clip(0.5);
         let done = job.device(&device).run().unwrap();
+        let is_warned = done.warnings().iter().any(|it| it.what().contains("without its tensor cores"));
+        assert_eq!(is_warned, done.device().kernels().ends_with("75"));
         assert_eq!(done.losses().len(), expected.len());
         let error = done.losses().iter().zip(&expected).map(|(a, b)| (a / b - 1.0).abs()).fold(0.0, f32::max);
         println!("{name}, {device}: losses within {error:.1e}");
