@@ -21,7 +21,7 @@ use crate::simd::{LANES, Line};
 const PANELS: usize = 8;
 const BLOCK_ROWS: usize = 48;
 const STRIP_BYTES: usize = 256 << 10;
-/// Laying out a task's panels takes about as long as multiplying so many rows. Measured on Ice Lake.
+/// Laying out a task's panels takes about as long as multiplying so many rows. An estimate from profiles.
 const LAY_OUT_ROWS: usize = 64;
 /// The values of each column that are turned into a panel at a time.
 const TILE: usize = 64;
