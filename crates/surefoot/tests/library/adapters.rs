@@ -72,3 +72,21 @@ fn twenty_steps_give_pefts_losses() {
 fn and_do_so_in_the_other_families() {
     FAMILIES[1..].iter().for_each(|name| assert_trains(name));
 }
+
+/// The fixture is a file as a release wrote it. Never make it again: a new version of the format gets another.
+#[test]
+fn a_checkpoint_of_version_1_resumes() {
+    let (model, [stopped, fresh]) = (tiny::model("qwen2"), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    fs::copy(tiny::adapter("checkpoint_1.safetensors"), stopped.path().join("checkpoint.safetensors"))
+        .unwrap();
+    let job = |output| {
+        let job = Finetune::new(&model, tiny::adapter("texts.jsonl"), output);
+        job.rank(1).steps(40).learning_rate(0.002).device("cpu")
+    };
+    let resumed = job(stopped.path()).resume(true).on_step(|step| assert!(step.done > 16)).run().unwrap();
+    let unbroken = job(fresh.path()).run().unwrap();
+    assert_eq!(resumed.losses().len(), 40);
+    for (a, b) in resumed.losses().iter().zip(unbroken.losses()) {
+        assert!((a / b - 1.0).abs() < 1e-4, "{a} against {b}");
+    }
+}
