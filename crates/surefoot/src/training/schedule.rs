@@ -177,7 +177,13 @@ impl Schedule {
                 "Try --quant q4_k_m, or a lower --rank or --context.",
             ));
         }
-        let recomputes = free.is_none_or(|free| kept(false) > (free - least) / 2);
+        // Each update also keeps the values between its two matrices, a row of its rank for each token.
+        let ranks = self.steps.iter().map(|step| match step.work {
+            Work::Project { update: Some([a, _]), .. } => self.trained()[a].rows as u64,
+            _ => 0,
+        });
+        let between = 4 * tokens * ranks.sum::<u64>();
+        let recomputes = free.is_none_or(|free| kept(false) + between > (free - least) / 2);
         let logits = 4 * (tokens * graph.vocabulary() as u64).min(slab_values as u64);
         let largest_bytes = largest_value.max(logits).max(adapter).max(2 * matrix);
         Ok(Fit { sizes: Sizes { pack_tokens, block_values, slab_values, recomputes }, offer, largest_bytes })
