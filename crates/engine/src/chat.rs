@@ -3,8 +3,8 @@
 use surefoot_core::Result;
 use surefoot_models::{ChatOptions, ChatTemplate, Location};
 
+use crate::language::Language;
 use crate::load::Text;
-use crate::model::Language;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,8 +9,9 @@ use surefoot_core::{Result, Sampling};
 use surefoot_models::{GenerationDefaults, TextDecoder};
 
 use crate::clock::Stopwatch;
+use crate::language::Language;
 use crate::logprobs::Logprobs;
-use crate::model::{Language, Model, Prompt};
+use crate::model::{Model, Prompt};
 use crate::scheduler::{End, Event, Request, RequestId, Steering, Task, check_sampling};
 use crate::stop::StopStrings;
 

@@ -16,6 +16,7 @@ mod generation;
 #[cfg(feature = "grammar")]
 mod grammar;
 pub mod json;
+mod language;
 mod load;
 mod logprobs;
 mod model;

@@ -7,13 +7,12 @@ use std::thread;
 
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
 use surefoot_devices::{Opened, Request};
-use surefoot_models::{
-    Adapter, Adapters, Checkpoint, Download, Fetch, GenerationDefaults, Location, Need, Task, Tokenizer,
-};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Download, Fetch, Location, Need, Task};
 
 use crate::clock::Stopwatch;
 use crate::engine::Engine;
-use crate::model::{Language, Model, Traffic};
+use crate::language::Language;
+use crate::model::{Model, Traffic};
 use crate::sizing::{Layout, Sizer, Sizing};
 use crate::upload::upload;
 
@@ -199,9 +198,8 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     // A tokenizer takes about as long to load as small weights do, so it loads beside them.
     let language = OnceLock::new();
     let load_language = || {
-        language.get_or_init(|| {
-            Language::load(location, &options.text).inspect(|_| done("the text files are read"))
-        })
+        language
+            .get_or_init(|| Language::load(location, options).inspect(|_| done("the text files are read")))
     };
     let (opened, layout, warnings, engine, weights) = thread::scope(|scope| {
         let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
@@ -222,7 +220,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
         Ok::<_, Error>((opened, layout, warnings, engine, weights))
     })?;
-    let language = language.into_inner().unwrap_or_else(|| Language::load(location, &options.text))?;
+    let language = language.into_inner().unwrap_or_else(|| Language::load(location, options))?;
 
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
     let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
@@ -250,31 +248,4 @@ fn other_kind(location: &Location) -> Option<Error> {
         format!("it is made to {task}"),
         format!("Use `surefoot {task}`."),
     ))
-}
-
-impl Language {
-    fn load(location: &Location, text: &Text) -> Result<Option<Self>> {
-        if *text == Text::None {
-            return Ok(None);
-        }
-        Ok(Some(Self {
-            #[cfg(feature = "templates")]
-            template: crate::chat::load_template(location, text)?,
-            #[cfg(feature = "grammar")]
-            vocabulary: OnceLock::new(),
-            defaults: GenerationDefaults::load(location)?,
-            tokenizer: Tokenizer::load(location)?,
-        }))
-    }
-
-    /// What reading the defaults has logged, as a value.
-    fn warning(&self) -> Option<Problem> {
-        let names = Some(self.defaults.not_applied.join(", ")).filter(|names| !names.is_empty())?;
-        let why = format!("it sets {names}, which Surefoot does not apply");
-        Some(Problem::new(
-            "the model's generation settings are used only in part",
-            why,
-            "Expect other text than its author's.",
-        ))
-    }
 }

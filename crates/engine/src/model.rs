@@ -11,24 +11,9 @@ use surefoot_models::{GenerationDefaults, Tokenizer};
 
 use crate::engine::{Engine, without_pauses};
 use crate::generation::{Generation, Reply, Settings};
+use crate::language::Language;
 use crate::logprobs::Logprobs;
 use crate::scheduler::Activity;
-
-/// What a model knows of text.
-pub(crate) struct Language {
-    pub tokenizer: Tokenizer,
-    pub defaults: GenerationDefaults,
-    #[cfg(feature = "templates")]
-    pub template: Result<surefoot_models::ChatTemplate>,
-    #[cfg(feature = "grammar")]
-    pub vocabulary: std::sync::OnceLock<Result<crate::grammar::Vocabulary>>,
-}
-
-impl Language {
-    pub fn end_tokens(&self) -> Vec<u32> {
-        self.defaults.eos.iter().copied().chain(self.tokenizer.eos()).collect()
-    }
-}
 
 /// What a decoding step must read from memory.
 pub(crate) struct Traffic {

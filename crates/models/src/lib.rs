@@ -29,7 +29,7 @@ pub mod safetensors;
 mod source;
 mod spec;
 #[cfg(feature = "templates")]
-mod template;
+pub mod template;
 mod template_source;
 mod tensor;
 pub mod text_file;

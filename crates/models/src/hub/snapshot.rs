@@ -132,7 +132,7 @@ impl Snapshot<'_> {
 
     /// False if there is no tokenizer.
     fn text_files(&mut self) -> Result<bool> {
-        if !self.get(tokenizer::FILE)? && !self.get(tokenizer::WORD_LIST)? {
+        if !self.get(tokenizer::from_json::FILE)? && !self.get(tokenizer::from_json::WORD_LIST)? {
             return Ok(false);
         }
         self.get_optional(names::CONFIG)?;

@@ -7,7 +7,7 @@ mod character_map;
 mod decoder;
 mod export;
 mod from_gguf;
-mod from_json;
+pub(crate) mod from_json;
 mod gguf_encoders;
 mod input;
 mod merger;
@@ -31,8 +31,6 @@ use self::decoder::Spelling;
 pub use self::decoder::TextDecoder;
 pub use self::export::gguf_metadata;
 pub(crate) use self::from_gguf::ends as gguf_ends;
-#[cfg(all(feature = "hub", not(target_family = "wasm")))]
-pub(crate) use self::from_json::{FILE, WORD_LIST};
 pub use self::input::{EncodeOptions, Encoded};
 use crate::Location;
 use crate::gguf::{Gguf, Metadata};
