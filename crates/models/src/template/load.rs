@@ -16,21 +16,21 @@ use crate::tokenizer::{gguf_ends, names};
 impl ChatTemplate {
     /// The model's own template, if it has one. No other ever stands in for it.
     pub fn load(location: &Location) -> Result<Option<Self>> {
-        let (sources, tokens) = match location {
-            Location::Gguf(path) => {
-                let metadata = Gguf::read_metadata(path)?;
-                let mut sources = Sources::default();
-                for (name, key) in [("default", GGUF_KEY), ("tool_use", &format!("{GGUF_KEY}.tool_use"))] {
-                    sources.0.extend(metadata.string(key)?.map(|text| (name.to_owned(), text.to_owned())));
-                }
-                (sources, gguf_tokens(&metadata)?)
-            }
-            _ => {
-                let config = names::config(location.folder())?;
-                (template_source::in_folder(location.folder(), &config)?, config_tokens(&config))
-            }
+        let (sources, tokens) = stored(location)?;
+        Self::choose(title_of(location.path()), sources, tokens)
+    }
+
+    /// The template that was saved with the adapter in a folder, or else that of its `base` model.
+    ///
+    /// Either is given the base's special tokens, with those that the adapter names in their place.
+    pub fn load_over(adapter: &Path, base: &Location) -> Result<Option<Self>> {
+        let (own, own_tokens) = stored(&Location::Folder(adapter.to_owned()))?;
+        let (path, (sources, mut tokens)) = match own.0.is_empty() {
+            true => (base.path(), stored(base)?),
+            false => (adapter, (own, tokens(base)?)),
         };
-        Self::choose(format!("the chat template of {}", location.path().display()), sources, tokens)
+        tokens.extend(own_tokens);
+        Self::choose(title_of(path), sources, tokens)
     }
 
     /// The error for chatting with a model for which [`Self::load`] finds nothing.
@@ -98,6 +98,24 @@ impl ChatTemplate {
             }
         }
     }
+}
+
+fn title_of(path: &Path) -> String {
+    format!("the chat template of {}", path.display())
+}
+
+/// The templates in a model's files, and their special tokens.
+fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
+    let Location::Gguf(path) = location else {
+        let config = names::config(location.folder())?;
+        return Ok((template_source::in_folder(location.folder(), &config)?, config_tokens(&config)));
+    };
+    let metadata = Gguf::read_metadata(path)?;
+    let mut sources = Sources::default();
+    for (name, key) in [("default", GGUF_KEY), ("tool_use", &format!("{GGUF_KEY}.tool_use"))] {
+        sources.0.extend(metadata.string(key)?.map(|text| (name.to_owned(), text.to_owned())));
+    }
+    Ok((sources, gguf_tokens(&metadata)?))
 }
 
 fn tokens(location: &Location) -> Result<BTreeMap<String, String>> {

@@ -50,6 +50,13 @@ struct File<M> {
     model: M,
 }
 
+impl super::Tokenizer {
+    /// Whether a folder has files from which a tokenizer loads.
+    pub fn is_in(folder: &Path) -> bool {
+        [FILE, WORD_LIST].iter().any(|name| present(&folder.join(name)))
+    }
+}
+
 pub(super) fn read(folder: &Path) -> Result<(Parts, Steps)> {
     let path = folder.join(FILE);
     let (config, list) = (names::config(folder)?, folder.join(WORD_LIST));
