@@ -1,14 +1,16 @@
 //! Against the text of transformers, which make_templates.py has recorded.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
+use crate::Location;
 use crate::template_source::SIZE_LIMIT;
+use crate::tokenizer::names;
 
 #[derive(Deserialize)]
 struct Row {
