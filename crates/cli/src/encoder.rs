@@ -5,11 +5,11 @@ use std::sync::Arc;
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
 use surefoot_engine::{Count, EncodeSettings, Encoder, EncoderSizing, Prefix, Sizing, Text};
 use surefoot_models::Task;
+use surefoot_tables::{Place, Row, Table};
 
 use crate::args::ModelArgs;
 use crate::loading;
 use crate::progress::Bar;
-use crate::table::{Row, Table};
 
 #[derive(clap::Args)]
 pub struct EncoderArgs {
@@ -73,7 +73,7 @@ pub struct Tally<'a> {
     tokens: u64,
     truncated: u64,
     /// The place and the length of the first text that was cut.
-    first_cut: Option<(u64, Count)>,
+    first_cut: Option<(Place, Count)>,
 }
 
 impl Tally<'_> {
@@ -121,6 +121,11 @@ impl Tally<'_> {
             );
             tracing::warn!("{}", Problem::new(what, why, "Split them if their ends matter."));
         }
-        serde_json::json!({ "rows": self.rows, "tokens": self.tokens, "truncated": self.truncated })
+        serde_json::json!({
+            "rows": self.rows,
+            "header_line": self.table.header_line(),
+            "tokens": self.tokens,
+            "truncated": self.truncated,
+        })
     }
 }

@@ -10,6 +10,7 @@ mod columns;
 mod commands;
 mod console;
 mod encoder;
+mod input;
 mod interrupt;
 mod json;
 mod loading;
@@ -19,7 +20,6 @@ mod output_file;
 mod piped;
 mod progress;
 mod reply;
-mod table;
 mod vectors;
 
 use std::ffi::OsString;

@@ -10,8 +10,8 @@ use surefoot_models::Task;
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::encoder::EncoderArgs;
+use crate::input::InputArgs;
 use crate::output_file::OutputFile;
-use crate::table::InputArgs;
 use crate::vectors::{Batch, Layout, Output};
 use crate::{console, json, loading};
 
@@ -51,7 +51,7 @@ impl Embed {
     pub fn run(self) -> Result<()> {
         let printed = if self.json.json { Output::Listed } else { Output::Printed };
         let output = self.output.as_deref().map_or(Ok(printed), Output::create)?;
-        let table = self.input.open()?;
+        let table = self.input.open(output.is_positional())?;
         let model = self.encoder.load(&self.model, Task::Embed)?;
         let (dimensions, normalize) = (self.dimensions, self.normalize);
         let mut tally = self.encoder.start(&table, "embedding");
@@ -71,8 +71,9 @@ impl Embed {
                 let vectors =
                     model.embed(&inputs, &EncodeSettings { dimensions, normalize, ..tally.settings() })?;
                 tally.add(&rows, &vectors.counts)?;
+                let records = rows.into_iter().map(|row| row.record).collect();
                 sender
-                    .send(Ok(Batch { rows, values: vectors.values }))
+                    .send(Ok(Batch { records, values: vectors.values }))
                     .map_err(|_| unwritten("the writer stopped"))
             });
             // The writer is told of a failure so that it closes nothing, and its own failure comes first.

@@ -9,7 +9,7 @@ use surefoot_models::Task;
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::encoder::EncoderArgs;
-use crate::table::InputArgs;
+use crate::input::InputArgs;
 use crate::{console, loading};
 
 /// So many characters of a text are shown beside its score.
@@ -40,7 +40,7 @@ pub struct Rerank {
 
 impl Rerank {
     pub fn run(self) -> Result<()> {
-        let table = self.input.open()?;
+        let table = self.input.open(true)?;
         let model = self.encoder.load(&self.model, Task::Rerank)?;
         let mut tally = self.encoder.start(&table, "ranking");
         let mut best: Vec<(Ranked, String)> = vec![];

@@ -3,18 +3,23 @@
 #[cfg(feature = "parquet")]
 mod parquet;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde::de::IgnoredAny;
+use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_tables::Table;
 
 use crate::output_file::OutputFile;
-use crate::table::{Row, Table};
 use crate::{console, json, npy};
 
-/// Some rows, and their vectors end to end.
+/// Lines are written in pieces of about this size, so that a long row is not copied whole.
+const PIECE_BYTES: usize = 1 << 16;
+
+/// Some rows as JSON objects, and their vectors end to end.
 pub struct Batch {
-    pub rows: Vec<Row>,
+    pub records: Vec<String>,
     pub values: Vec<f32>,
 }
 
@@ -57,7 +62,12 @@ impl Output {
         OutputFile::create(path).map(kind)
     }
 
-    /// Whether it needs each row's [`Row::record`].
+    /// Whether only its place tells which row a vector is of.
+    pub fn is_positional(&self) -> bool {
+        matches!(self, Self::Listed | Self::Npy(_))
+    }
+
+    /// Whether it needs each row's [record](surefoot_tables::Row::record).
     pub fn keeps_records(&self, #[cfg_attr(not(feature = "parquet"), expect(unused))] table: &Table) -> bool {
         match self {
             Self::Printed | Self::JsonLines(_) => true,
@@ -75,10 +85,8 @@ impl Output {
     ) -> Result<Option<OutputFile>> {
         match self {
             Self::Printed => {
-                let print = |line: String| console::print(&json::inert(&line));
-                batches
-                    .try_for_each(|batch| batch?.lines(layout).try_for_each(|line| print(line?)))
-                    .map(|()| None)
+                let mut print = |piece: &str| console::print(&json::inert(piece));
+                batches.try_for_each(|batch| batch?.write_lines(layout, &mut print)).map(|()| None)
             }
             Self::Listed => {
                 let mut before = "{\"embeddings\":[";
@@ -102,7 +110,7 @@ impl Output {
             }
             Self::JsonLines(mut file) => {
                 batches.try_for_each(|batch| {
-                    batch?.lines(layout).try_for_each(|line| file.append(line?.as_bytes()))
+                    batch?.write_lines(layout, &mut |piece| file.append(piece.as_bytes()))
                 })?;
                 Ok(Some(file))
             }
@@ -114,13 +122,21 @@ impl Output {
 
 impl Batch {
     /// Each row's object with its vector added.
-    fn lines(&self, layout: &Layout) -> impl Iterator<Item = Result<String>> {
+    fn write_lines(&self, layout: &Layout, write: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
         let key = Value::from(layout.column).to_string();
-        self.rows.iter().zip(self.values.chunks(layout.width)).map(move |(row, vector)| {
-            layout.check_free(cells(row).contains_key(layout.column))?;
-            let open = row.record.strip_suffix('}').unwrap_or(&row.record);
-            Ok(format!("{open},{key}:{}}}\n", list(vector)))
-        })
+        for (record, vector) in self.records.iter().zip(self.values.chunks(layout.width)) {
+            let keys: BTreeMap<String, IgnoredAny> = serde_json::from_str(record).unwrap_or_default();
+            layout.check_free(keys.contains_key(layout.column))?;
+            let mut open = record.strip_suffix('}').unwrap_or(record);
+            while open.len() > PIECE_BYTES {
+                let (piece, rest) = open.split_at(open.floor_char_boundary(PIECE_BYTES));
+                write(piece)?;
+                open = rest;
+            }
+            let comma = if keys.is_empty() { "" } else { "," };
+            write(&format!("{open}{comma}{key}:{}}}\n", list(vector)))?;
+        }
+        Ok(())
     }
 }
 
@@ -132,10 +148,6 @@ impl Layout<'_> {
         let why = format!("the input already has a column {:?}", self.column);
         Err(Error::new(ErrorKind::Usage, "cannot add the vectors", why, "Name another with --output-column."))
     }
-}
-
-fn cells(row: &Row) -> Map<String, Value> {
-    serde_json::from_str(&row.record).unwrap_or_default()
 }
 
 /// With the fewest digits that give each value back as a float32.

@@ -14,10 +14,10 @@ use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter, Serial
 use parquet::schema::types::{ColumnPath, Type, TypePtr};
 use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_tables::SharedFile;
 
-use super::{Batch, Layout, cells};
+use super::{Batch, Layout};
 use crate::output_file::OutputFile;
-use crate::table::SharedFile;
 
 /// A page of vectors ends after this many, so that a long row group is not held in memory.
 const PAGE_ROWS: usize = 256;
@@ -190,35 +190,37 @@ impl Kind {
         Type::primitive_type_builder(name, physical).with_logical_type(logical).build().map(Arc::new)
     }
 
-    fn write(self, column: &mut SerializedColumnWriter, cells: &[&Value]) -> Result<(), ParquetError> {
+    fn write(self, column: &mut SerializedColumnWriter, cells: Vec<Value>) -> Result<(), ParquetError> {
         fn typed<T: DataType>(
             column: &mut SerializedColumnWriter,
-            cells: &[&Value],
-            read: fn(&Value) -> Option<T::T>,
+            cells: Vec<Value>,
+            read: fn(Value) -> Option<T::T>,
         ) -> Result<(), ParquetError> {
             let defined: Vec<i16> = cells.iter().map(|cell| (!cell.is_null()).into()).collect();
-            let values: Vec<_> =
-                cells.iter().filter(|cell| !cell.is_null()).filter_map(|cell| read(cell)).collect();
+            let values: Vec<_> = cells.into_iter().filter(|cell| !cell.is_null()).filter_map(read).collect();
             column.typed::<T>().write_batch(&values, Some(&defined), None).map(drop)
         }
         match self {
-            Self::Boolean => typed::<BoolType>(column, cells, Value::as_bool),
-            Self::Integer | Self::Long => typed::<Int64Type>(column, cells, Value::as_i64),
-            Self::Double => typed::<DoubleType>(column, cells, Value::as_f64),
+            Self::Boolean => typed::<BoolType>(column, cells, |cell| cell.as_bool()),
+            Self::Integer | Self::Long => typed::<Int64Type>(column, cells, |cell| cell.as_i64()),
+            Self::Double => typed::<DoubleType>(column, cells, |cell| cell.as_f64()),
             Self::Unknown | Self::Text => typed::<ByteArrayType>(column, cells, |cell| {
-                Some(ByteArray::from(
-                    cell.as_str().map_or_else(|| cell.to_string(), str::to_owned).into_bytes(),
-                ))
+                let text = if let Value::String(text) = cell { text } else { cell.to_string() };
+                Some(ByteArray::from(text.into_bytes()))
             }),
         }
     }
+}
+
+fn cells(record: String) -> Map<String, Value> {
+    serde_json::from_str(&record).unwrap_or_default()
 }
 
 /// The columns of all the rows, in the order in which they first appear.
 fn columns(layout: &Layout) -> Result<Vec<(String, Kind)>> {
     let (mut columns, mut places) = (vec![], HashMap::new());
     layout.table.each_batch(true, |rows| {
-        for (name, value) in rows.iter().flat_map(cells) {
+        for (name, value) in rows.into_iter().map(|row| row.record).flat_map(cells) {
             let at = *places.entry(name).or_insert_with_key(|name| {
                 columns.push((name.clone(), Kind::Unknown));
                 columns.len() - 1
@@ -241,12 +243,13 @@ fn convert(
     let mut writer = start(out, layout, fields.collect::<Result<_, _>>()?)?;
     for batch in batches {
         let batch = batch?;
-        let rows: Vec<Map<String, Value>> = batch.rows.iter().map(cells).collect();
+        let mut rows: Vec<_> = batch.records.into_iter().map(cells).collect();
         let mut group = writer.next_row_group()?;
         for (name, kind) in &columns {
-            let cells: Vec<_> = rows.iter().map(|row| row.get(name).unwrap_or(&Value::Null)).collect();
+            let cells =
+                rows.iter_mut().map(|row| row.get_mut(name).map(Value::take).unwrap_or_default()).collect();
             let mut column = next_column(&mut group)?;
-            kind.write(&mut column, &cells)?;
+            kind.write(&mut column, cells)?;
             column.close()?;
         }
         let mut column = next_column(&mut group)?;

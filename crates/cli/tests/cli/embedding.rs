@@ -139,7 +139,7 @@ fn bad_input_names_its_line_or_its_columns_and_writes_nothing() {
         ("a.csv", b"Title\nid;body\n1;x\n2;y\n", &["no column \"text\"", "\"id\", \"body\""]),
         ("a.csv", b"id,kind,body\n1,text,x\n2,image,y\n", &["\"id\", \"kind\", \"body\""]),
         ("a.csv", b"Text,TEXT\na,b\n", &["2 of its columns", "\"Text\", \"TEXT\""]),
-        ("a.csv", b"a first text\nanother\n", &["--format lines"]),
+        ("a.csv", b"one, or two\nanother\n", &["--format lines", "--no-header"]),
         ("a.csv", b"id,text\n1,\"a\nb\"\n2,b,c\n", &["line 4 has 3 cells"]),
         ("a.csv", b"text,id\na,1\nb\n", &["line 3 has 1 cells"]),
         ("a.csv", b"id,text\n1,a\n2,\"b\n3,c\n4,\"d\"\n", &["quote that opens on line 3"]),

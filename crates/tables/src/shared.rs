@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// Bytes that a reader asks the system for at a time.
 pub const CHUNK: usize = 1 << 16;
 
-/// Clones read the same file, even if its name is given to another.
+/// An open file. Clones read the same one, even if its name is given to another.
 #[derive(Clone)]
 pub struct SharedFile {
     file: Arc<Mutex<File>>,
@@ -15,11 +15,16 @@ pub struct SharedFile {
 }
 
 impl SharedFile {
-    pub fn new(file: File) -> Self {
+    pub(crate) fn new(file: File) -> Self {
         Self { file: Arc::new(Mutex::new(file)), at: 0 }
     }
 
-    pub fn reader(&self, at: u64) -> BufReader<Self> {
+    #[cfg(feature = "parquet")]
+    pub(crate) fn size(&self) -> u64 {
+        self.file.lock().unwrap_or_else(PoisonError::into_inner).metadata().map_or(0, |found| found.len())
+    }
+
+    pub(crate) fn reader(&self, at: u64) -> BufReader<Self> {
         BufReader::with_capacity(CHUNK, Self { at, ..self.clone() })
     }
 }
@@ -35,7 +40,7 @@ impl Read for SharedFile {
 #[cfg(feature = "parquet")]
 impl parquet::file::reader::Length for SharedFile {
     fn len(&self) -> u64 {
-        self.file.lock().unwrap_or_else(PoisonError::into_inner).metadata().map_or(0, |found| found.len())
+        self.size()
     }
 }
 

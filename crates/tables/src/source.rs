@@ -1,0 +1,159 @@
+//! The column of texts, in each format.
+
+use serde_json::{Map, Value};
+
+use crate::columns::{DEFAULT_COLUMN, find_column, is_named};
+use crate::delimited::{Delimited, Spans};
+use crate::fault::{Fault, Place};
+use crate::json::{self, JsonRow};
+use crate::rows::{Row, Sink, lone_record};
+use crate::text::TextFile;
+
+pub enum Source {
+    Arguments(Vec<String>),
+    Lines(TextFile),
+    Delimited(Column<Delimited>),
+    /// With the key that the user has named.
+    Json(TextFile, Option<String>),
+    #[cfg(feature = "parquet")]
+    Parquet(Column<crate::parquet::Parquet>),
+}
+
+/// A table, and the place of its column of texts.
+pub struct Column<T>(pub T, pub usize);
+
+impl Source {
+    /// See [`TableOptions::is_positional`](crate::TableOptions::is_positional).
+    pub fn read(&self, is_positional: bool, sink: &mut Sink) -> Result<(), Fault> {
+        match self {
+            Self::Arguments(texts) => (1..)
+                .zip(texts)
+                .try_for_each(|(number, text)| sink.lone(Place::Row(number), DEFAULT_COLUMN, text.clone())),
+            Self::Lines(file) => {
+                let mut lines = file.lines();
+                while let Some(text) = lines.next()? {
+                    match text.is_empty() {
+                        true => sink.hold(lines.number, || lone_record(DEFAULT_COLUMN, "")),
+                        false => sink.lone(Place::Line(lines.number), DEFAULT_COLUMN, text)?,
+                    }
+                }
+                Ok(())
+            }
+            Self::Delimited(Column(table, column)) => {
+                delimited(table, *column, is_positional, sink).map(drop)
+            }
+            Self::Json(file, column) => {
+                let mut key = Key { name: column.clone(), is_guess: false };
+                json::read(file, &mut |row| key.take(row, sink))
+            }
+            #[cfg(feature = "parquet")]
+            Self::Parquet(Column(table, column)) => parquet(table, *column, sink),
+        }
+    }
+}
+
+pub fn delimited(
+    table: &Delimited,
+    column: usize,
+    is_positional: bool,
+    sink: &mut Sink,
+) -> Result<Spans, Fault> {
+    let record_of = |cells: &mut dyn Iterator<Item = &str>| {
+        let mut record = vec![];
+        for (name, cell) in table.names.iter().zip(cells) {
+            for (mark, string) in [(if record.is_empty() { b'{' } else { b',' }, name.as_str()), (b':', cell)]
+            {
+                record.push(mark);
+                // Writing a string to memory cannot fail.
+                let _ = serde_json::to_writer(&mut record, string);
+            }
+        }
+        String::from_utf8(record).unwrap_or_default() + "}"
+    };
+    table.read(&mut |mut row| {
+        if !row.is_blank {
+            let record = sink.keeps_records.then(|| record_of(&mut row.cells.iter().map(String::as_str)));
+            let text = row.cells.swap_remove(column);
+            return sink.row(Row { place: Place::Line(row.line), text, record: record.unwrap_or_default() });
+        }
+        // A blank line has no cells, unless there is only one column.
+        match table.names.len() == 1 || is_positional && row.cells.len() > 1 {
+            true => sink.hold(row.line, || record_of(&mut std::iter::repeat(""))),
+            false => sink.skip(),
+        }
+        Ok(())
+    })
+}
+
+/// The key of the texts in JSON. The first row settles it, if the user has not.
+struct Key {
+    name: Option<String>,
+    /// Whether it was taken for being the first row's only one.
+    is_guess: bool,
+}
+
+impl Key {
+    fn take(&mut self, JsonRow { place, value, source }: JsonRow, sink: &mut Sink) -> Result<(), Fault> {
+        let text = match value {
+            Value::String(text) => {
+                drop(source);
+                return sink.lone(place, DEFAULT_COLUMN, text);
+            }
+            Value::Object(object) if !object.is_empty() => {
+                self.text(object).map_err(|fault| fault.at(place))?
+            }
+            Value::Object(_) | Value::Null => {
+                return sink.row(Row { place, text: String::new(), record: "{}".to_owned() });
+            }
+            _ => return Err(json::not_an_object(place, "")),
+        };
+        let record = match sink.keeps_records {
+            // No string holds a line end, so this only removes layout.
+            true if source.contains('\n') => source.lines().map(str::trim).collect(),
+            true => source,
+            false => {
+                drop(source);
+                String::new()
+            }
+        };
+        sink.row(Row { place, text, record })
+    }
+
+    fn text(&mut self, mut object: Map<String, Value>) -> Result<String, Fault> {
+        let fix = "Name a column of texts with --column.";
+        let keys: Vec<_> = object.keys().cloned().collect();
+        // A lone key that holds no string is more likely a row that lacks its text than a column of texts.
+        let lacks_string = !object.values().any(Value::is_string);
+        let key = &keys[find_column(&keys, self.name.as_deref().or(lacks_string.then_some(DEFAULT_COLUMN)))?];
+        if self.name.is_none() {
+            (self.name, self.is_guess) = (Some(key.clone()), !is_named(key, DEFAULT_COLUMN));
+        }
+        if self.is_guess && keys.iter().any(|key| is_named(key, DEFAULT_COLUMN)) {
+            return Err(Fault::new(
+                format!("there is {DEFAULT_COLUMN:?}, but the first row has only {key:?}"),
+                fix,
+            ));
+        }
+        match object.remove(key).unwrap_or_default() {
+            Value::String(text) => Ok(text),
+            Value::Null => Ok(String::new()),
+            Value::Number(number) => Ok(number.to_string()),
+            _ => Err(Fault::new(format!("{key:?} is not a text"), fix)),
+        }
+    }
+}
+
+/// Reads the other columns only if the sink keeps records.
+#[cfg(feature = "parquet")]
+fn parquet(table: &crate::parquet::Parquet, column: usize, sink: &mut Sink) -> Result<(), Fault> {
+    let (only, at) = if sink.keeps_records { (None, column) } else { (Some(column), 0) };
+    table.read(only, &mut |place, row| {
+        let record = if sink.keeps_records { row.to_json_value().to_string() } else { String::new() };
+        let text = row.into_columns().into_iter().nth(at).and_then(|(_, field)| crate::parquet::text(field));
+        let text = text.ok_or_else(|| {
+            let why = format!("{place} of column {:?} is not a text", table.names()[column]);
+            Fault::new(why, "Name a column of texts with --column.")
+        })?;
+        sink.row(Row { place, text, record })
+    })
+}

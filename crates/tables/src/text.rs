@@ -1,0 +1,189 @@
+//! A text file in any of the usual encodings, a line at a time and with any line ends.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use surefoot_core::{Bytes, Problem};
+
+use crate::fault::Fault;
+use crate::shared::{CHUNK, SharedFile};
+
+/// Windows-1252 text is valid UTF-8 only by chance, in fewer than one of this many places.
+const CHANCE: u64 = 10;
+
+#[derive(Clone)]
+pub struct TextFile {
+    file: SharedFile,
+    encoding: &'static Encoding,
+    /// No row has more bytes, which bounds the memory that one takes.
+    pub longest_row: usize,
+}
+
+impl TextFile {
+    /// A byte-order mark wins over `stated`. The user is warned of a guess, and given the `remedy`.
+    pub fn new(
+        file: SharedFile,
+        head: &[u8],
+        stated: Option<&'static Encoding>,
+        longest_row: usize,
+        remedy: &str,
+    ) -> Result<Self, Fault> {
+        if matches!(head, [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..]) {
+            return Err(Fault::new("it is UTF-32", "Save it as UTF-8."));
+        }
+        if let Some(encoding) = Encoding::for_bom(head).map(|(encoding, _)| encoding).or(stated) {
+            return Ok(Self { file, encoding, longest_row });
+        }
+        let zeros = |first| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
+        let (encoding, why) = match (zeros(0), zeros(1)) {
+            (even, odd) if odd > 1 + 4 * even => (UTF_16LE, "every second byte of its plain letters is zero"),
+            (even, odd) if even > 1 + 4 * odd => (UTF_16BE, "every second byte of its plain letters is zero"),
+            _ if is_legacy(&file)? => (WINDOWS_1252, "it is not UTF-8"),
+            _ => return Ok(Self { file, encoding: UTF_8, longest_row }),
+        };
+        let what = format!("the input's encoding is guessed to be {}", encoding.name());
+        tracing::warn!("{}", Problem::new(what, why, remedy));
+        Ok(Self { file, encoding, longest_row })
+    }
+
+    /// Reads from the start.
+    pub fn lines(&self) -> Lines {
+        Lines {
+            reader: self.file.reader(0),
+            decoder: self.encoding.new_decoder_with_bom_removal(),
+            text: String::new(),
+            used: 0,
+            returns: 0,
+            stop: None,
+            number: 0,
+            longest_row: self.longest_row,
+        }
+    }
+}
+
+/// Whether a file has bytes that are not UTF-8, and next to none that are. A file with both is damaged.
+fn is_legacy(file: &SharedFile) -> io::Result<bool> {
+    let (mut reader, mut bytes, mut valid, mut invalid) = (file.reader(0), vec![], 0, 0);
+    while reader.by_ref().take(CHUNK as u64).read_to_end(&mut bytes)? > 0 {
+        // The rest of a character that the chunk cuts.
+        while let Some(&byte @ 0x80..=0xbf) = reader.fill_buf()?.first().filter(|_| bytes.len() < CHUNK + 3) {
+            bytes.push(byte);
+            reader.consume(1);
+        }
+        for chunk in (!bytes.is_ascii()).then(|| bytes.utf8_chunks()).into_iter().flatten() {
+            valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count() as u64;
+            invalid += chunk.invalid().len() as u64;
+        }
+        bytes.clear();
+    }
+    Ok(invalid > CHANCE * valid)
+}
+
+/// Why nothing follows the text that has been decoded.
+#[derive(Clone, Copy)]
+enum Stop {
+    End,
+    Malformed,
+    ZeroByte,
+}
+
+/// Decoded text with `\n` for every line end, by lines or in pieces.
+pub struct Lines {
+    reader: BufReader<SharedFile>,
+    decoder: Decoder,
+    /// Decoded text, of which `used` bytes have been given out.
+    text: String,
+    used: usize,
+    /// Carriage returns after `text`, which wait for what follows them.
+    returns: usize,
+    stop: Option<Stop>,
+    /// How many lines have ended: after [`Lines::next`], the number of that line.
+    pub number: u64,
+    pub longest_row: usize,
+}
+
+impl Lines {
+    /// The next line, without its end.
+    pub fn next(&mut self) -> Result<Option<String>, Fault> {
+        let mut line = String::new();
+        loop {
+            let rest = self.peek()?;
+            let (end, len) = (memchr::memchr(b'\n', rest.as_bytes()), rest.len());
+            line += &rest[..end.unwrap_or(len)];
+            self.used += end.map_or(len, |end| end + 1);
+            if line.len() > self.longest_row {
+                return Err(self.too_long(format!("line {}", self.number + 1)));
+            }
+            // DOS marks the end of a file with a character.
+            if len == 0 && (line.is_empty() || line == "\x1a") {
+                return Ok(None);
+            }
+            if len == 0 || end.is_some() {
+                break;
+            }
+        }
+        self.number += 1;
+        // Files that were joined end to end keep their marks.
+        if line.starts_with('\u{feff}') {
+            line.remove(0);
+        }
+        Ok(Some(line))
+    }
+
+    pub fn too_long(&self, row: impl std::fmt::Display) -> Fault {
+        let why = format!("{row} is longer than the limit of {}", Bytes(self.longest_row as u64));
+        Fault::new(why, "Split it into shorter texts.")
+    }
+
+    /// Some of the text that comes next, and none only at the end of the file.
+    pub fn peek(&mut self) -> Result<&str, Fault> {
+        while self.used == self.text.len() {
+            let line = self.number + 1;
+            match self.stop {
+                None => self.refill()?,
+                Some(Stop::End) => break,
+                Some(Stop::Malformed) => {
+                    let why = format!("line {line} is not valid {}", self.decoder.encoding().name());
+                    let flags = "If the whole file has another encoding, name that with --encoding.";
+                    return Err(Fault::with_flags(why, "Mend it, or save the file as UTF-8.", flags));
+                }
+                Some(Stop::ZeroByte) => {
+                    let fix = "Give a text file, not a compressed or other binary one.";
+                    return Err(Fault::new(format!("line {line} holds a zero byte"), fix));
+                }
+            }
+        }
+        Ok(&self.text[self.used..])
+    }
+
+    /// Moves past so many bytes of what [`Lines::peek`] gave.
+    pub fn consume(&mut self, count: usize) {
+        self.number += memchr::memchr_iter(b'\n', &self.text.as_bytes()[self.used..][..count]).count() as u64;
+        self.used += count;
+    }
+
+    fn refill(&mut self) -> io::Result<()> {
+        let text = &mut self.text;
+        text.clear();
+        text.reserve(CHUNK);
+        text.extend(std::iter::repeat_n('\r', self.returns));
+        let bytes = self.reader.fill_buf()?;
+        let is_last = bytes.is_empty();
+        let (result, read) = self.decoder.decode_to_string_without_replacement(bytes, text, is_last);
+        self.reader.consume(read);
+        let zero = memchr::memchr(0, text.as_bytes()).inspect(|&zero| text.truncate(zero));
+        self.stop = match (zero, result) {
+            (Some(_), _) => Some(Stop::ZeroByte),
+            (_, DecoderResult::Malformed(..)) => Some(Stop::Malformed),
+            _ => is_last.then_some(Stop::End),
+        };
+        let returns = text.bytes().rev().take(2).take_while(|&byte| byte == b'\r').count();
+        (self.used, self.returns) = (0, if self.stop.is_none() { returns } else { 0 });
+        text.truncate(text.len() - self.returns);
+        if text.contains('\r') {
+            // Python's csv module ends a line with two returns on Windows, unless it is told not to.
+            *text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
+        }
+        Ok(())
+    }
+}
