@@ -28,8 +28,8 @@ pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::Format;
 pub use graph::{
     Activation, Attention, CacheId, CacheInfo, FullAttention, Graph, GraphBuilder, HeadTransform, Index,
-    Linear, LowRank, Node, Norm, NormKind, Op, Pairing, Pooling, Projection, Role, Rope, Rows, Shape, Value,
-    WeightId, WeightInfo,
+    Linear, LowRank, Node, Norm, NormKind, Op, Pairing, Pooling, Projection, Replacement, Role, Rope, Rows,
+    Shape, Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Limits, Plan};

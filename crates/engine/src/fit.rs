@@ -59,13 +59,14 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
     let quant = options.sizing.quant;
     // The tables of positions grow with the context and are not weights to a user, so it is 1 here.
     let (graph, model_context, devices) = if Task::of(&location)? == Task::Generate {
-        let model = options.lora.adapt(Checkpoint::open_headers(&location)?)?;
+        let (location, options) = &options.resolve(&location, Need::Headers)?;
+        let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
         let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
-        (model.build(1, quant)?.0, model.spec().context, devices)
+        (model.build(1, quant)?.0, model.spec().longest_context(), devices)
     } else {
         options.lora.require_none()?;
-        let model = Embedding::open_headers(&location)?;
+        let model = Embedding::open_headers(&location, options.base_model(&location, Need::Headers)?)?;
         let devices = on_devices(options, &|opened| of_encoder(&model, options, opened))?;
         (model.build(1, quant)?.0, model.context(), devices)
     };
@@ -90,7 +91,7 @@ type Sized = Result<(Sizes, Option<Error>)>;
 fn of_decoder(model: &Checkpoint, options: &LoadOptions, opened: &Opened) -> Sized {
     let sizer = Sizer::new(model, &options.sizing, opened);
     let layout = sizer.choose()?;
-    let longest = sizer.longest_within(sizer.free.unwrap_or(u64::MAX), model.spec().context)?;
+    let longest = sizer.longest_within(sizer.free.unwrap_or(u64::MAX), model.spec().longest_context())?;
     Ok((Sizes::of(&layout, longest, sizer.free), sizer.check(&layout).err()))
 }
 

@@ -55,7 +55,7 @@ pub enum Text {
 /// The folders of a model's LoRA adapters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Lora {
-    /// It has none.
+    /// None but the one in its own folder, if there is one.
     #[default]
     None,
     /// This one applies to all work.
@@ -67,7 +67,7 @@ pub enum Lora {
 impl Lora {
     /// Reads the adapters, and joins them to the model.
     pub(crate) fn adapt(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
-        let open = |folder: &PathBuf| Adapter::open(folder, checkpoint.spec());
+        let open = |folder: &PathBuf| Adapter::open(folder, &checkpoint);
         let adapters = match self {
             Self::None => Adapters::None,
             Self::Always(folder) => Adapters::Always(open(folder)?),
@@ -79,7 +79,7 @@ impl Lora {
     /// For a model that embeds or reranks.
     pub(crate) fn require_none(&self) -> Result<()> {
         let (what, why) = ("cannot use an adapter with this model", "only models that generate take --lora");
-        let fix = "Merge it with PEFT's merge_and_unload, and run the model that this gives.";
+        let fix = "Name the adapter's folder as the model, which finds its base by itself.";
         if *self == Self::None { Ok(()) } else { Err(Error::new(ErrorKind::Model, what, why, fix)) }
     }
 }
@@ -124,12 +124,34 @@ impl LoadOptions {
 
     /// Finds or downloads what is needed of a model.
     pub fn locate(&self, name: &str, need: Need) -> Result<Location> {
+        self.fetching(need, |fetch| surefoot_models::locate(name, fetch))
+    }
+
+    /// If `location` holds an adapter alone, finds or downloads what is needed of its base model.
+    pub(crate) fn base_model(&self, location: &Location, need: Need) -> Result<Option<Location>> {
+        self.fetching(need, |fetch| surefoot_models::base_model(location, fetch))
+    }
+
+    /// The model at `location` and these options; or, for an adapter alone, its base model and options that
+    /// apply the adapter.
+    pub fn resolve(&self, location: &Location, need: Need) -> Result<(Location, Self)> {
+        let Some(base) = self.base_model(location, need)? else {
+            return Ok((location.clone(), self.clone()));
+        };
+        if self.lora != Lora::None {
+            return Err(surefoot_models::two_adapters(location));
+        }
+        Ok((base, Self { lora: Lora::Always(location.folder().to_owned()), ..self.clone() }))
+    }
+
+    fn need(&self) -> Need {
+        if self.text == Text::None { Need::Weights } else { Need::Everything }
+    }
+
+    fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
         let report =
             |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
-        surefoot_models::locate(
-            name,
-            &Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() },
-        )
+        work(&Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
     }
 
     fn report(&self, stage: Stage<'_>, done: u64, total: u64) {
@@ -185,12 +207,12 @@ pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
     let clock = Stopwatch::start();
     let opened = options.open_device()?;
     tracing::debug!("the device is open after {:.3} s", clock.elapsed().as_secs_f64());
-    let need = if options.text == Text::None { Need::Weights } else { Need::Everything };
-    load_onto(opened, &options.locate(name, need)?, options)
+    load_onto(opened, &options.locate(name, options.need())?, options)
 }
 
 /// As [`load`], with a device that is open and a model that has been found.
 pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> Result<Arc<Model>> {
+    let (location, options) = &options.resolve(location, options.need())?;
     let clock = Stopwatch::start();
     let done =
         |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());

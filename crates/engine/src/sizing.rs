@@ -89,7 +89,7 @@ impl Sizing {
         if context == Some(0) {
             return usage("the context is 0".into(), "Give a context of 1 or more.");
         }
-        let most = spec.context;
+        let most = spec.longest_context();
         let wanted = context.unwrap_or(spec.default_context().min(longest_context).max(reserve));
         let (needed, limit, whose) =
             if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };

@@ -76,8 +76,8 @@ pub fn verify(
     report: &dyn Fn(usize, usize),
 ) -> Result<Verdict> {
     let opened = options.open_device()?;
-    let location = options.locate(name, Need::Everything)?;
-    let checkpoint = options.lora.adapt(Checkpoint::open(&location)?)?;
+    let (location, options) = &options.resolve(&options.locate(name, Need::Everything)?, Need::Everything)?;
+    let checkpoint = options.lora.adapt(Checkpoint::open(location)?)?;
     let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
     let (opened, layout, _) =
         LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
@@ -85,7 +85,7 @@ pub fn verify(
 
     let reference = Reference;
     let free = surefoot_devices::host_memory().map(|memory| memory.free);
-    let prompt = match Tokenizer::load(&location) {
+    let prompt = match Tokenizer::load(location) {
         Ok(tokenizer) => tokenizer.encode(PROMPT, true)?.into_iter().cycle().take(limits.context).collect(),
         Err(error) => {
             tracing::warn!("comparing on arbitrary tokens, as there is no text to use: {error}");

@@ -4,14 +4,18 @@ use std::collections::{BTreeMap, HashSet};
 
 use surefoot_core::{Error, ErrorKind, Graph, Problem, Result};
 
+use crate::adapter::{Attached, Saved, has_adapter, require_model};
 use crate::gguf::{self, Gguf, Metadata};
 use crate::parameter::{Parameter, Part, Prefixes, is_spare};
 use crate::source::{Source, quoted};
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::view::View;
+use crate::view::{MISMATCH, View};
 use crate::weights::bind;
-use crate::{Adapters, Family, Location, Outline, Recipe, Spec, StoredTensor, Weights, config, safetensors};
+use crate::{
+    Adapter, Adapters, Family, Location, Outline, Recipe, Spec, StoredTensor, Weights, config, folder,
+    safetensors,
+};
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Debug)]
@@ -25,16 +29,24 @@ enum Origin {
 pub struct Checkpoint {
     /// For messages.
     name: String,
+    /// With its adapters, which may change the vocabulary and undo a tie.
     spec: Spec,
+    stored_spec: Spec,
+    extent: Extent,
     origin: Origin,
     tensors: BTreeMap<String, StoredTensor>,
     warnings: Vec<Problem>,
-    pub(crate) adapters: Adapters,
+    /// The adapter that lies beside its weights.
+    own_adapter: Option<Adapter>,
+    pub(crate) adapters: Attached,
 }
 
 impl Checkpoint {
     /// Reads the headers and checks that the files are whole. No tensor is read, except to compare
     /// an output matrix with the embedding that it is said to be tied to.
+    ///
+    /// An adapter beside the weights is merged into them as they are read, unless
+    /// [`Checkpoint::with_adapters`] is called.
     pub fn open(location: &Location) -> Result<Self> {
         let checkpoint = Self::read(location, Extent::Whole)?;
         checkpoint.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -47,17 +59,39 @@ impl Checkpoint {
     }
 
     fn read(location: &Location, extent: Extent) -> Result<Self> {
-        match location {
-            Location::Gguf(path) => Self::from_gguf(Gguf::read(path, extent)?),
-            Location::Folder(path) | Location::Safetensors(path) => {
-                let spec = config::read(location.folder())?;
-                Self::from_transformers(
-                    &path.to_string_lossy(),
-                    spec,
-                    safetensors::open(location, extent)?,
-                    extent,
-                )
-            }
+        if let Location::Gguf(path) = location {
+            return Ok(Self { extent, ..Self::from_gguf(Gguf::read(path, extent)?)? });
+        }
+        require_model(location)?;
+        let (name, spec) = (location.path().to_string_lossy(), config::read(location.folder())?);
+        let mut checkpoint =
+            Self::from_transformers(&name, spec, safetensors::open(location, extent)?, extent)?;
+        checkpoint.warnings.extend(folder::warnings(location)?);
+        if !has_adapter(location) {
+            return Ok(checkpoint);
+        }
+        checkpoint.warnings.push(folder::adapter_notice(&checkpoint.name));
+        checkpoint.with_own_adapter(Saved::open(location.folder())?)
+    }
+
+    fn new(
+        name: String,
+        spec: Spec,
+        extent: Extent,
+        origin: Origin,
+        tensors: BTreeMap<String, StoredTensor>,
+    ) -> Self {
+        let (stored_spec, adapters) = (spec.clone(), Attached::default());
+        Self {
+            name,
+            spec,
+            stored_spec,
+            extent,
+            origin,
+            tensors,
+            warnings: vec![],
+            own_adapter: None,
+            adapters,
         }
     }
 
@@ -74,14 +108,7 @@ impl Checkpoint {
         let mut tensors = by_name(tensors);
         let spec = gguf::read_spec(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
-        let checkpoint = Self {
-            name,
-            spec,
-            origin: Origin::Gguf(metadata),
-            tensors,
-            warnings: vec![],
-            adapters: Adapters::None,
-        };
+        let checkpoint = Self::new(name, spec, Extent::Whole, Origin::Gguf(metadata), tensors);
         // In GGUF the tensors define the model, so one that is left over means other arithmetic.
         match checkpoint.unused()? {
             Some(why) => Err(unsupported(&checkpoint.name, why, Family::supported())),
@@ -101,8 +128,8 @@ impl Checkpoint {
             |&prefixes: &Prefixes| tensors.contains_key(&norm.transformers_name(spec.family, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
         let name = crate::text_file::printable(name);
-        let mut checkpoint = Self { name, spec, origin, tensors, warnings: vec![], adapters: Adapters::None };
-        checkpoint.settle_tie(extent)?;
+        let mut checkpoint = Self::new(name, spec, extent, origin, tensors);
+        checkpoint.settle_tie()?;
         if let Some(why) = checkpoint.unused()? {
             checkpoint.warn(why, "Check that config.json belongs to these weights.");
         }
@@ -111,18 +138,18 @@ impl Checkpoint {
 
     /// As in transformers, tied matrices may be saved under either name or both, and are untied if
     /// they turn out to differ.
-    fn settle_tie(&mut self, extent: Extent) -> Result<()> {
+    fn settle_tie(&mut self) -> Result<()> {
         let [embedding, output] = [Part::TokenEmbedding, Part::Output].map(Parameter::of);
         if !self.spec.tied || !self.tensors.contains_key(&self.stored_name(output)) {
             return Ok(());
         }
-        let copy = self.view(output)?;
+        let copy = self.stored_view(output)?;
         self.tensors.entry(self.stored_name(embedding)).or_insert_with(|| copy.tensor.clone());
         let view = self.view(embedding)?;
-        if extent == Extent::Header || view.tensor.name() == copy.tensor.name() || view.equals(&copy)? {
+        if self.extent == Extent::Header || view.tensor.name() == copy.tensor.name() || view.equals(&copy)? {
             self.tensors.remove(copy.tensor.name());
         } else {
-            self.spec.tied = false;
+            (self.spec.tied, self.stored_spec.tied) = (false, false);
             let why =
                 "config.json ties the output matrix to the embedding, but they differ, so both are used";
             self.warn(why, "Set tie_word_embeddings to false.");
@@ -159,12 +186,62 @@ impl Checkpoint {
     /// The same tensors under another spec.
     pub fn with_spec(self, spec: Spec) -> Result<Self> {
         spec.check(&self.name)?;
-        Ok(Self { spec, ..self })
+        Ok(Self { stored_spec: spec.clone(), spec, ..self })
     }
 
     /// The same model with these adapters, in its graphs and in what it exports.
     pub fn with_adapters(self, adapters: Adapters) -> Self {
-        Self { adapters, ..self }
+        let (usual, choices) = match adapters {
+            Adapters::None => (self.own_adapter.clone(), vec![]),
+            Adapters::Always(adapter) => (Some(adapter), vec![]),
+            Adapters::Choices(choices) => (self.own_adapter.clone(), choices),
+        };
+        let mut checkpoint = self.with_attached(Attached { usual, choices });
+        for warning in checkpoint.adapters.warnings() {
+            if !checkpoint.warnings.contains(warning) {
+                tracing::warn!("{warning}");
+                checkpoint.warnings.push(warning.clone());
+            }
+        }
+        checkpoint
+    }
+
+    fn with_attached(self, adapters: Attached) -> Self {
+        Self { spec: adapters.spec(&self.stored_spec), adapters, ..self }
+    }
+
+    /// The same model with an adapter that belongs to it, merged.
+    pub(crate) fn with_own_adapter(mut self, saved: Saved) -> Result<Self> {
+        self.own_adapter = Some(Adapter::fit(saved, &self)?);
+        let adapters = Attached { usual: self.own_adapter.clone(), choices: vec![] };
+        self.warnings.extend(adapters.warnings().cloned());
+        self.with_attached(adapters).merged()
+    }
+
+    /// The adapter that lies beside its weights.
+    pub fn own_adapter(&self) -> Option<&Adapter> {
+        self.own_adapter.as_ref()
+    }
+
+    /// The model of the sequences that name no adapter, with no update beside any matrix.
+    pub(crate) fn merged(self) -> Result<Self> {
+        let usual = self.adapters.usual.clone().map(|adapter| adapter.merged(&self)).transpose()?;
+        Ok(self.with_attached(Attached { usual, choices: vec![] }))
+    }
+
+    /// The model as its weights' files hold it, with no adapter.
+    pub(crate) fn stored(&self) -> Self {
+        self.clone().with_attached(Attached::default())
+    }
+
+    pub(crate) fn stored_spec(&self) -> &Spec {
+        &self.stored_spec
+    }
+
+    /// Its tensors as transformers joins or parts them, whichever kind of file it came from.
+    pub(crate) fn transformers_parameters(&self) -> Result<Vec<Parameter>> {
+        let fused_qkv = self.spec.family.outline(self.spec.hidden, self.spec.head_dim).fused_qkv;
+        Spec { fused_qkv, ..self.spec.clone() }.holders()
     }
 
     /// What the names of its modules start with, once transformers has loaded it.
@@ -185,12 +262,13 @@ impl Checkpoint {
     /// The graph for sequences of up to `context` tokens, and the reader of its weights. With `quant`,
     /// matrices take the formats of that recipe as they are read. Reads no tensor.
     pub fn build(&self, context: usize, quant: Option<Recipe>) -> Result<(Graph, Weights)> {
-        if !(1..=self.spec.context).contains(&context) {
+        let most = self.spec.longest_context();
+        if !(1..=most).contains(&context) {
             return Err(Error::new(
                 ErrorKind::Usage,
                 format!("cannot use a context of {context} tokens"),
-                format!("{} was made for at most {}", self.name, self.spec.context),
-                format!("Choose a context of 1 to {}.", self.spec.context),
+                format!("{} was made for at most {most}", self.name),
+                format!("Choose a context of 1 to {most}."),
             ));
         }
         bind(self, context, quant).map(|bound| (bound.graph, bound.weights))
@@ -222,28 +300,40 @@ impl Checkpoint {
 
     /// The tensor that holds `parameter` and nothing else.
     pub(crate) fn view(&self, parameter: Parameter) -> Result<View> {
-        let (name, mut shape) = (self.stored_name(parameter), parameter.shape(&self.spec));
-        let mismatch = "Check that the weights and the configuration belong to the same model.";
+        self.view_with(self.adapters.usual.as_ref(), parameter)
+    }
+
+    /// The same for the sequences that have `adapter`.
+    pub(crate) fn view_with(&self, adapter: Option<&Adapter>, parameter: Parameter) -> Result<View> {
+        let view = match adapter.and_then(|adapter| adapter.replacement(parameter)) {
+            Some(view) => view.clone(),
+            None if parameter.part == Part::Output && self.stored_spec.tied => {
+                self.stored_view(Parameter::of(Part::TokenEmbedding))?
+            }
+            None => self.stored_view(parameter)?,
+        };
+        let has_tokens = matches!(parameter.part, Part::TokenEmbedding | Part::Output);
+        Ok(if has_tokens { view.resized(self.spec.vocabulary) } else { view })
+    }
+
+    /// Whether `parameter` is known to have the values of `view`.
+    pub(crate) fn has_values(&self, parameter: Parameter, view: &View) -> Result<bool> {
+        Ok(self.extent == Extent::Whole && self.view(parameter)?.equals(view)?)
+    }
+
+    fn stored_view(&self, parameter: Parameter) -> Result<View> {
+        let name = self.stored_name(parameter);
         let tensor = self.tensors.get(&name).ok_or_else(|| {
             let fix = match parameter.part {
                 Part::Output => "If the embedding is the output matrix, set tie_word_embeddings to true.",
-                _ => mismatch,
+                _ => MISMATCH,
             };
             unsupported(&self.name, format!("it has no tensor {name}"), fix)
         })?;
-        let (format, rows, cols) = (tensor.format()?, shape[0], shape.get(1).copied().unwrap_or(1));
-        let saved_by = |family| self.spec.family == family && self.metadata().is_none();
-        // GPT-2's layers are Conv1D modules, and Gemma's norms multiply by one plus their weight.
-        let transposed = saved_by(Family::Gpt2) && parameter.layer.is_some() && shape.len() == 2;
-        let less_one = saved_by(Family::Gemma3) && parameter.part.sides(&self.spec).1.is_none();
-        if transposed {
-            shape.reverse();
+        match self.origin {
+            Origin::Transformers(_) => View::of_transformers(tensor, parameter, &self.stored_spec),
+            Origin::Gguf(_) => View::new(tensor, &parameter.shape(&self.stored_spec)),
         }
-        if tensor.shape() != shape || format.bytes(cols).is_none() {
-            let why = format!("{name} is {:?} in {format}, where {shape:?} is expected", tensor.shape());
-            return Err(unsupported(tensor.file(), why, mismatch));
-        }
-        Ok(View { tensor: tensor.clone(), format, rows, cols, transposed, less_one })
     }
 }
 

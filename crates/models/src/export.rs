@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use surefoot_core::{Error, Format, Problem, Result};
 
-use crate::adapter::{Merged, halves_row};
+use crate::adapter::halves_row;
 use crate::gguf::{self, Metadata};
 use crate::parameter::Part;
+use crate::view::View;
 use crate::weights::bind;
 use crate::{Checkpoint, Outline};
 
@@ -35,9 +36,9 @@ pub struct ExportedTensor {
 
 #[derive(Clone, Debug)]
 enum Numbers {
-    Stored(Merged),
+    Stored(View),
     /// Heads of this many rows, whose two halves are to be interleaved.
-    Interleaved(Merged, usize),
+    Interleaved(View, usize),
     Computed(Vec<f32>),
 }
 
@@ -45,7 +46,7 @@ impl ExportedTensor {
     /// The format that the source holds it in.
     pub fn stored_format(&self) -> Format {
         match &self.numbers {
-            Numbers::Stored(merged) | Numbers::Interleaved(merged, _) => merged.view.format,
+            Numbers::Stored(view) | Numbers::Interleaved(view, _) => view.format,
             Numbers::Computed(_) => Format::F32,
         }
     }
@@ -80,9 +81,10 @@ impl ExportedTensor {
 }
 
 impl Checkpoint {
-    /// What a GGUF file of this model holds. Reads no matrix.
+    /// What a GGUF file of this model holds, with its adapter merged. Reads no matrix.
     pub fn export(&self) -> Result<Export> {
-        let spec = self.spec();
+        let merged = self.clone().merged()?;
+        let spec = merged.spec();
         let gguf::Stated { mut metadata, tensors, ours_alone, .. } = gguf::state_spec(spec, self.name())?;
         let replaced = [spec.family.architecture(), "split.", "general.alignment"];
         for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
@@ -95,15 +97,14 @@ impl Checkpoint {
             shape: vec![values.len()],
             numbers: Numbers::Computed(values),
         });
-        let stored = bind(self, 1, None)?.tensors.into_iter().map(|(parameter, view)| {
-            let view = self.adapters.merge(parameter, view, spec)?;
+        let stored = bind(&merged, 1, None)?.tensors.into_iter().map(|(parameter, view)| {
             let numbers = match parameter.part {
                 Part::Query | Part::Key if spec.pairing != spec.family.gguf_pairing() => {
                     Numbers::Interleaved(view, spec.head_dim)
                 }
                 _ => Numbers::Stored(view),
             };
-            Ok(ExportedTensor { name: parameter.gguf_name(), shape: parameter.shape(spec), numbers })
+            ExportedTensor { name: parameter.gguf_name(), shape: parameter.shape(spec), numbers }
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(
@@ -112,7 +113,7 @@ impl Checkpoint {
                 "Surefoot does, and runs the file as it runs the original.",
             )
         });
-        let tensors = computed.map(Ok).chain(stored).collect::<Result<_>>()?;
-        Ok(Export { metadata, tensors, outline: self.outline(), warnings: warnings.collect() })
+        let tensors = computed.chain(stored).collect();
+        Ok(Export { metadata, tensors, outline: merged.outline(), warnings: warnings.collect() })
     }
 }

@@ -7,7 +7,7 @@ use surefoot_core::{Result, Sampling};
 
 use crate::Location;
 use crate::gguf::{Gguf, Metadata, Value};
-use crate::text_file::{damaged, settings};
+use crate::text_file::{damaged, present, settings};
 
 /// GGUF has room for three stop tokens and most files name one, so these are also known by their text.
 const ENDS_OF_TURN: [&str; 7] = [
@@ -21,7 +21,8 @@ const ENDS_OF_TURN: [&str; 7] = [
 ];
 
 /// Settings of generation_config.json that change the text and are not applied, each with its neutral value.
-const NOT_APPLIED: [(&str, f64); 11] = [
+/// NaN is for those that have none.
+const NOT_APPLIED: [(&str, f64); 24] = [
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("epsilon_cutoff", 0.0),
@@ -33,6 +34,19 @@ const NOT_APPLIED: [(&str, f64); 11] = [
     ("bad_words_ids", 0.0),
     ("suppress_tokens", 0.0),
     ("stop_strings", 0.0),
+    ("max_new_tokens", f64::NAN),
+    ("top_h", f64::NAN),
+    ("begin_suppress_tokens", 0.0),
+    ("forced_bos_token_id", f64::NAN),
+    ("forced_eos_token_id", f64::NAN),
+    ("force_words_ids", 0.0),
+    ("sequence_bias", 0.0),
+    ("guidance_scale", 1.0),
+    ("dola_layers", 0.0),
+    ("token_healing", 0.0),
+    ("watermarking_config", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("exponential_decay_length_penalty", 0.0),
 ];
 
 /// The defaults that a model's author chose. `None` is a setting that the files leave open.
@@ -61,8 +75,11 @@ impl GenerationDefaults {
         let (defaults, path) = match location {
             Location::Gguf(path) => (Self::from_gguf(&Gguf::read_metadata(path)?)?, path.clone()),
             _ => {
-                let path = location.folder().join("generation_config.json");
-                (Self::from_json(&path, &location.folder().join("config.json"))?, path)
+                let [own, config] =
+                    ["generation_config.json", "config.json"].map(|it| location.folder().join(it));
+                // Older models have these settings among the others.
+                let path = if present(&own) { own } else { config.clone() };
+                (Self::from_json(&path, &config)?, path)
             }
         };
         if let Some((name, range)) = defaults.over(Sampling::GREEDY).out_of_range() {
@@ -95,7 +112,10 @@ impl GenerationDefaults {
         {
             eos.extend(json_eos(config_path, config)?);
         }
-        let set = |key: &str| generation.get(key).filter(|value| !value.is_null());
+        let set = |key: &str| {
+            let nested = generation.get("text_config").and_then(|text| text.get(key));
+            generation.get(key).into_iter().chain(nested).find(|value| !value.is_null())
+        };
         let number = |key: &str| {
             let number =
                 |value: &Json| value.as_f64().ok_or_else(|| damaged(path, format!("its {key} is no number")));
@@ -106,8 +126,9 @@ impl GenerationDefaults {
             Some(true) => number("temperature")?.or(Some(1.0)),
             None => number("temperature")?,
         };
-        let matters =
-            |value: &Json, neutral| value.as_f64() != Some(neutral) && *value != Json::Array(vec![]);
+        let matters = |value: &Json, neutral| {
+            value.as_f64() != Some(neutral) && *value != Json::Array(vec![]) && *value != false
+        };
         let not_applied = NOT_APPLIED
             .iter()
             .filter(|(key, neutral)| set(key).is_some_and(|value| matters(value, *neutral)));
@@ -228,6 +249,20 @@ mod tests {
         let (defaults, mut keys) = (load(all, "{}").unwrap(), Metadata::new("model.gguf"));
         assert_eq!(defaults.gguf_keys().map(|(key, value)| keys.insert(key, value)).count(), 5);
         assert_eq!(GenerationDefaults::from_gguf(&keys).unwrap(), defaults);
+    }
+
+    #[test]
+    fn config_json_stands_in_only_for_a_generation_config_that_is_absent() {
+        let config =
+            r#"{"do_sample": true, "temperature": 0.25, "num_beams": 2, "text_config": {"top_k": 7}}"#;
+        assert_eq!(load("{}", config).unwrap(), GenerationDefaults::default());
+        let model = tempfile::tempdir().unwrap();
+        std::fs::write(model.path().join("config.json"), config).unwrap();
+        let found = GenerationDefaults::load(&Location::Folder(model.path().to_owned())).unwrap();
+        assert_eq!(
+            (found.temperature, found.top_k, found.not_applied),
+            (Some(0.25), Some(7), vec!["num_beams"])
+        );
     }
 
     #[test]

@@ -12,6 +12,7 @@ mod disk;
 mod embedding;
 mod export;
 mod family;
+mod folder;
 mod generation;
 pub mod gguf;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
@@ -37,7 +38,7 @@ pub mod tokenizer;
 mod view;
 mod weights;
 
-pub use adapter::{ADAPTER_FILES, Adapter, Adapters, MOST_RANK};
+pub use adapter::{ADAPTER_FILES, Adapter, Adapters, MOST_RANK, base_model, two_adapters};
 pub use checkpoint::Checkpoint;
 #[cfg(target_family = "wasm")]
 pub use disk::mounted::mount;

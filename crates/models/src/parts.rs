@@ -22,6 +22,7 @@ pub struct Needed {
 struct Lister<'a> {
     spec: &'a Spec,
     needed: Vec<Needed>,
+    holders: Vec<Parameter>,
 }
 
 impl Declare for Lister<'_> {
@@ -35,6 +36,9 @@ impl Declare for Lister<'_> {
             (Parameter { part: parameter.part.holder(spec).0, ..parameter }, spec.family == Family::Gpt2);
         let stored_as = holder.transformers_name(spec.family, Prefixes::ALL[usize::from(is_gpt2)]);
         let transposed = is_gpt2 && parameter.layer.is_some() && shape.len() == 2;
+        if parameter.part.holder(spec).1 == 0 {
+            self.holders.push(holder);
+        }
         self.needed.push(Needed { name, shape, stored_as, transposed });
         id
     }
@@ -47,7 +51,16 @@ impl Declare for Lister<'_> {
 impl Spec {
     /// Every weight, in the order in which the decoder uses them.
     pub fn needed(&self) -> Result<Vec<Needed>> {
-        let mut lister = Lister { spec: self, needed: vec![] };
-        decoder::build(self, 1, &mut lister).map(|_| lister.needed)
+        self.list().map(|lister| lister.needed)
+    }
+
+    /// The tensors that hold them, in the same order.
+    pub(crate) fn holders(&self) -> Result<Vec<Parameter>> {
+        self.list().map(|lister| lister.holders)
+    }
+
+    fn list(&self) -> Result<Lister<'_>> {
+        let mut lister = Lister { spec: self, needed: vec![], holders: vec![] };
+        decoder::build(self, 1, &mut lister).map(|_| lister)
     }
 }

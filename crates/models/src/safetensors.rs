@@ -1,17 +1,18 @@
 //! Safetensors files: one, or the shards that an index names.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use safetensors::tensor::{Dtype, Metadata};
 use serde::Deserialize;
 use surefoot_core::{ErrorKind, Format, Result};
 
-use crate::location::{file_name, files_in};
+use crate::folder::{is_index, shown, weights_file};
+use crate::location::file_name;
 use crate::source::{Source, damaged, past_limit, quoted};
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::text_file::{self, present, printable};
+use crate::text_file::{self, printable};
 use crate::{Location, StoredTensor};
 
 /// What transformers calls the weights of a model that is not sharded.
@@ -84,84 +85,38 @@ pub fn shards(index: &str) -> Result<BTreeMap<String, Vec<String>>> {
     Ok(shards)
 }
 
-/// The tensors of a model. A folder's index decides, and one shard stands for all of them.
-pub(crate) fn open(location: &Location, extent: Extent) -> Result<Vec<StoredTensor>> {
-    let (folder, index) = (location.folder(), location.folder().join(INDEX_FILE));
-    let read_index = || shards(&text_file::read(&index, MOST_HEADER_BYTES, ErrorKind::Model)?);
-    let shards = present(&index).then(read_index).transpose()?;
-    let path = match (location, shards) {
-        (Location::Safetensors(path), Some(shards)) if !shards.contains_key(&*file_name(path)) => path,
-        (_, Some(shards)) => return open_shards(folder, shards, extent),
-        (Location::Safetensors(path), None) => path,
-        (_, None) => &only_file(folder)?,
-    };
-    parse(&Source::open(path)?, extent)
+pub(crate) fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
+    shards(&text_file::read(path, MOST_HEADER_BYTES, ErrorKind::Model)?)
 }
 
+/// The tensors of a model.
+pub(crate) fn open(location: &Location, extent: Extent) -> Result<Vec<StoredTensor>> {
+    let path = weights_file(location)?;
+    match is_index(&file_name(&path)) {
+        true => open_shards(location.folder(), read_index(&path)?, extent),
+        false => parse(&Source::open(&path)?, extent),
+    }
+}
+
+/// All that the shards hold, as in transformers. Where two have a tensor of one name, the index decides.
 fn open_shards(
     folder: &Path,
     shards: BTreeMap<String, Vec<String>>,
     extent: Extent,
 ) -> Result<Vec<StoredTensor>> {
-    let mut tensors = vec![];
-    for (shard, names) in shards {
+    let mut tensors = BTreeMap::new();
+    for (shard, listed) in shards {
         let path = folder.join(&shard);
         if crate::disk::metadata(&path).is_err() {
             let why = format!("its index names the shard {}, which is missing", quoted(&shard));
             return Err(unsupported(&shown(folder), why, "Download that shard into the same folder."));
         }
-        let source = Source::open(&path)?;
-        let mut found = parse(&source, extent)?;
-        found.retain(|tensor| names.binary_search_by(|name| name.as_str().cmp(tensor.name())).is_ok());
-        if found.len() < names.len() {
-            found.sort_by(|a, b| a.name().cmp(b.name()));
-            let at = found.iter().zip(&names).take_while(|(tensor, name)| tensor.name() == *name).count();
-            return Err(damaged(
-                source.name(),
-                format!("it lacks {}, which the index puts in it", quoted(&names[at])),
-            ));
+        for tensor in parse(&Source::open(&path)?, extent)? {
+            let name = tensor.name().to_owned();
+            if listed.binary_search(&name).is_ok() || !tensors.contains_key(&name) {
+                tensors.insert(name, tensor);
+            }
         }
-        tensors.extend(found);
     }
-    Ok(tensors)
-}
-
-/// The weights in a folder that has no index.
-fn only_file(folder: &Path) -> Result<PathBuf> {
-    if present(&folder.join(SINGLE_FILE)) {
-        return Ok(folder.join(SINGLE_FILE));
-    }
-    let refuse = |why: String, fix: &str| unsupported(&shown(folder), why, fix);
-    let files = files_in(folder).map_err(|error| refuse(error.to_string(), "Check its permissions."))?;
-    let with = |endings: &[&str]| -> Vec<_> {
-        files
-            .iter()
-            .map(|path| file_name(path))
-            .filter(|name| endings.iter().any(|end| name.ends_with(end)))
-            .collect()
-    };
-    Err(match (with(&[".safetensors"]).as_slice(), with(&[".bin", ".pt", ".pth", ".ckpt"]).first()) {
-        ([first, ..], _) if first.contains("-of-0") => {
-            refuse(format!("it has shards but no {INDEX_FILE}"), "Download that file into the same folder.")
-        }
-        ([only], _) => return Ok(folder.join(&**only)),
-        ([], Some(pickle)) => refuse(
-            format!(
-                "its weights are in {}, a PyTorch pickle, and Surefoot unpickles nothing",
-                quoted(pickle)
-            ),
-            "Convert them to safetensors: load the model with transformers and call save_pretrained.",
-        ),
-        ([], None) => {
-            refuse("it holds no weights".to_owned(), "Download the model's safetensors files into it.")
-        }
-        (several, _) => refuse(
-            format!("it holds several sets of weights ({})", printable(&several.join(", "))),
-            "Name one of them.",
-        ),
-    })
-}
-
-fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy())
+    Ok(tensors.into_values().collect())
 }

@@ -87,6 +87,25 @@ impl Spec {
         }
     }
 
+    /// The longest context that may be asked for. Linear scaling is meant to lengthen it by its factor, but
+    /// the files do not tell whether `context` has been raised already, as Gemma's always has.
+    pub fn longest_context(&self) -> usize {
+        match self.rope {
+            Some(Rotary { scaling: Scaling::Linear { factor }, .. }) if self.family != Family::Gemma3 => {
+                self.context.max(stretched(self.context, factor))
+            }
+            _ => self.context,
+        }
+    }
+
+    /// With the context that YaRN gives it, which people who turn YaRN on seldom write down.
+    pub(crate) fn with_yarn_context(mut self) -> Self {
+        if let Some(Rotary { scaling: Scaling::Yarn { factor, original, .. }, .. }) = self.rope {
+            self.context = self.context.max(stretched(original, factor));
+        }
+        self
+    }
+
     /// A window for each of `layers` layers, once that count is known to be within its limit.
     pub(crate) fn list_windows(
         file: &str,
@@ -124,6 +143,10 @@ impl Spec {
         check_positive(file, "the attention scale", self.attention_scale)?;
         self.rope.iter().chain(&self.window_rope).try_for_each(|rope| rope.check(file, self.head_dim))
     }
+}
+
+fn stretched(context: usize, factor: f32) -> usize {
+    ((context as f64 * f64::from(factor)).round() as usize).min(LONGEST_SIDE)
 }
 
 pub(crate) fn check_size(file: &str, what: &str, size: usize, limit: usize) -> Result<()> {

@@ -1,10 +1,15 @@
-//! A stored tensor seen as rows, in any format: where files' quirks are undone.
+//! A stored tensor seen as rows, in any format: where files' quirks are undone, and an adapter's changes
+//! are made.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use surefoot_core::{Error, Format, Result};
 
-use crate::StoredTensor;
+use crate::parameter::Parameter;
+use crate::spec::unsupported;
+use crate::{Family, Spec, StoredTensor};
 
 /// Values converted at a time, so that the floats stay in the processor's cache.
 const CHUNK_VALUES: usize = 1 << 16;
@@ -12,6 +17,43 @@ const CHUNK_VALUES: usize = 1 << 16;
 const BAND_ROWS: usize = 32;
 /// Reading across a gap of up to this many bytes costs less than another system call.
 const CHEAP_GAP: usize = 8 << 10;
+
+pub(crate) const MISMATCH: &str = "Check that the weights and the configuration belong to the same model.";
+
+/// A low-rank update of a matrix: `scale · b · a`.
+#[derive(Clone, Debug)]
+pub(crate) struct Factors {
+    pub rank: usize,
+    pub scale: f32,
+    /// `[rank, cols]`.
+    pub a: Arc<[f32]>,
+    /// `[rows, rank]`.
+    pub b: Arc<[f32]>,
+}
+
+/// Some rows of a matrix, by their indices.
+pub(crate) type Rows = Arc<BTreeMap<usize, Box<[f32]>>>;
+
+#[derive(Clone, Debug)]
+enum Edit {
+    /// Adds an update to the rows from this one on.
+    Add(usize, Factors),
+    Replace(Rows),
+}
+
+impl Edit {
+    fn apply(&self, row: usize, values: &mut [f32]) {
+        match self {
+            Self::Add(first, Factors { rank, scale, a, b }) => {
+                let factors = row.checked_sub(*first).and_then(|row| b.get(row * rank..(row + 1) * rank));
+                for (factor, a) in factors.unwrap_or_default().iter().zip(a.chunks(values.len())) {
+                    values.iter_mut().zip(a).for_each(|(sum, a)| *sum += scale * factor * a);
+                }
+            }
+            Self::Replace(rows) => rows.get(&row).into_iter().for_each(|new| values.copy_from_slice(new)),
+        }
+    }
+}
 
 /// A matrix, or a vector taken as a matrix of one column.
 #[derive(Clone, Debug)]
@@ -24,10 +66,81 @@ pub(crate) struct View {
     /// Whether the file holds it as `[cols, rows]`, in a float format.
     pub(crate) transposed: bool,
     /// Whether the file holds each value less one.
-    pub(crate) less_one: bool,
+    less_one: bool,
+    /// The rows from this one on are not read, and start as zeros.
+    stored_rows: usize,
+    /// Made in this order, in F32, as rows are read.
+    edits: Vec<Edit>,
 }
 
 impl View {
+    /// Refuses a tensor that does not have this shape. GGUF leaves out a leading side of 1.
+    pub(crate) fn new(tensor: &StoredTensor, shape: &[usize]) -> Result<Self> {
+        let (format, rows, cols) = (tensor.format()?, shape[0], shape.get(1).copied().unwrap_or(1));
+        let fits = tensor.shape() == shape || rows == 1 && tensor.shape() == &shape[1..];
+        if !fits || format.bytes(cols).is_none() {
+            let (name, found) = (crate::text_file::printable(tensor.name()), tensor.shape());
+            let why = format!("{name} is {found:?} in {format}, where {shape:?} is expected");
+            return Err(unsupported(tensor.file(), why, MISMATCH));
+        }
+        let tensor = tensor.clone();
+        Ok(Self {
+            tensor,
+            format,
+            rows,
+            cols,
+            transposed: false,
+            less_one: false,
+            stored_rows: rows,
+            edits: vec![],
+        })
+    }
+
+    /// A decoder's `parameter`, as transformers saves it.
+    pub(crate) fn of_transformers(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<Self> {
+        // GPT-2's layers are Conv1D modules, and Gemma's norms multiply by one plus their weight.
+        match parameter.shape(spec)[..] {
+            [rows, cols] if spec.family == Family::Gpt2 && parameter.layer.is_some() => Ok(Self {
+                rows,
+                cols,
+                stored_rows: rows,
+                transposed: true,
+                ..Self::new(tensor, &[cols, rows])?
+            }),
+            ref shape => {
+                let less_one = spec.family == Family::Gemma3 && parameter.part.sides(spec).1.is_none();
+                Ok(Self { less_one, ..Self::new(tensor, shape)? })
+            }
+        }
+    }
+
+    /// An embedding with its last rows cut off, or with rows of zeros after them.
+    pub(crate) fn resized(self, rows: usize) -> Self {
+        Self { rows, stored_rows: self.stored_rows.min(rows), ..self }
+    }
+
+    /// With an update added.
+    pub(crate) fn updated(self, factors: Factors) -> Self {
+        self.updated_from(0, factors)
+    }
+
+    /// With an update added to the rows from `first` on.
+    pub(crate) fn updated_from(mut self, first: usize, factors: Factors) -> Self {
+        self.edits.push(Edit::Add(first, factors));
+        self
+    }
+
+    /// With these rows in place of its own.
+    pub(crate) fn with_rows(mut self, rows: Rows) -> Self {
+        self.edits.push(Edit::Replace(rows));
+        self
+    }
+
+    /// The format to hold it in. BF16 and the block formats are too coarse to keep a small edit.
+    pub(crate) fn held_format(&self) -> Format {
+        if self.edits.is_empty() || self.format == Format::F32 { self.format } else { Format::F16 }
+    }
+
     /// Replaces `bytes` with `rows` in `format`.
     pub(crate) fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
         let valid = rows.start <= rows.end && rows.end <= self.rows;
@@ -38,7 +151,7 @@ impl View {
             ));
         };
         bytes.resize(rows.len() * row_bytes, 0);
-        if format == self.format && !self.less_one {
+        if format == self.format && !self.less_one && self.edits.is_empty() {
             return self.read_stored(rows, bytes);
         }
         let chunk_rows = if self.transposed { rows.len() } else { CHUNK_VALUES / self.cols }.max(1);
@@ -52,19 +165,26 @@ impl View {
             if self.less_one {
                 values.iter_mut().for_each(|value| *value += 1.0);
             }
+            for edit in &self.edits {
+                (first..).zip(values.chunks_mut(self.cols)).for_each(|(row, values)| edit.apply(row, values));
+            }
             format.encode(&values, chunk)?;
         }
         Ok(())
     }
 
-    /// Whether two matrices hold the same bytes. Stops at the first piece that differs.
+    /// Whether two matrices hold the same values. Stops at the first piece that differs.
     pub(crate) fn equals(&self, other: &Self) -> Result<bool> {
+        if self.rows != other.rows {
+            return Ok(false);
+        }
+        let format = if self.format == other.format { self.format } else { Format::F32 };
         let (mut ours, mut theirs) = (vec![], vec![]);
         let step = (4 * CHUNK_VALUES).div_ceil(self.cols);
         for rows in (0..self.rows).step_by(step).map(|first| first..self.rows.min(first + step)) {
-            self.read(rows.clone(), self.format, &mut ours)?;
-            other.read(rows, other.format, &mut theirs)?;
-            if self.format != other.format || ours != theirs {
+            self.read(rows.clone(), format, &mut ours)?;
+            other.read(rows, format, &mut theirs)?;
+            if ours != theirs {
                 return Ok(false);
             }
         }
@@ -77,7 +197,13 @@ impl View {
 
     fn read_stored(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         match self.format {
-            _ if !self.transposed => self.tensor.read(rows.start as u64 * self.row_bytes() as u64, bytes),
+            _ if !self.transposed => {
+                let [start, end] = [rows.start, rows.end].map(|row| row.min(self.stored_rows));
+                let (stored, added) = bytes.split_at_mut((end - start) * self.row_bytes());
+                // Zero bytes are zeros in every format.
+                added.fill(0);
+                self.tensor.read(start as u64 * self.row_bytes() as u64, stored)
+            }
             Format::F32 => self.read_columns::<4>(rows, bytes.as_chunks_mut().0),
             _ => self.read_columns::<2>(rows, bytes.as_chunks_mut().0),
         }

@@ -25,6 +25,25 @@ pub(crate) enum Content {
     Values(Arc<[f32]>, usize),
 }
 
+impl Content {
+    /// The share of `parameter` in the `view` of its holder, and the format that a graph gives it.
+    pub(crate) fn of(
+        parameter: Parameter,
+        view: View,
+        checkpoint: &Checkpoint,
+        quant: Option<Recipe>,
+    ) -> (Self, Format) {
+        let (part, first) = parameter.part.holder(checkpoint.spec());
+        let shape = parameter.shape(checkpoint.spec());
+        let own = first..first + shape[0];
+        let &[_, cols] = shape.as_slice() else { return (Self::Vector(view, own), Format::F32) };
+        let name = Parameter { part, ..parameter }.gguf_name();
+        let format =
+            quant.map_or(view.held_format(), |recipe| recipe.format(&name, cols, checkpoint.outline()));
+        (Self::Matrix(view, own, format), format)
+    }
+}
+
 /// Reads the weights of the graph that it was built with, in pieces and from any thread.
 #[derive(Clone, Debug)]
 pub struct Weights {
@@ -75,12 +94,12 @@ pub(crate) struct Bound {
 pub(crate) fn bind(checkpoint: &Checkpoint, context: usize, quant: Option<Recipe>) -> Result<Bound> {
     let mut binder = Binder::new(checkpoint, context, quant);
     let graph = decoder::build(checkpoint.spec(), context, &mut binder)?;
-    let graph =
-        checkpoint.adapters.attach(graph, checkpoint.spec(), &binder.matrices, &mut binder.contents)?;
+    let graph = checkpoint.adapters.attach(graph, (checkpoint, quant), binder.ids, &mut binder.contents)?;
     Ok(Bound { graph, weights: Weights { contents: binder.contents }, tensors: binder.tensors })
 }
 
-/// The decoder without its output matrix, as a graph that is still open, and its last hidden rows.
+/// The decoder without its output matrix, as a graph that is still open, and its last hidden rows. Any
+/// adapter must have been merged.
 pub(crate) fn bind_body(
     checkpoint: &Checkpoint,
     context: usize,
@@ -105,12 +124,12 @@ struct Binder<'a> {
     quant: Option<Recipe>,
     contents: Vec<Content>,
     tensors: Vec<(Parameter, View)>,
-    matrices: HashMap<Parameter, WeightId>,
+    ids: HashMap<Parameter, WeightId>,
 }
 
 impl<'a> Binder<'a> {
     fn new(checkpoint: &'a Checkpoint, context: usize, quant: Option<Recipe>) -> Self {
-        Self { checkpoint, context, quant, contents: vec![], tensors: vec![], matrices: HashMap::new() }
+        Self { checkpoint, context, quant, contents: vec![], tensors: vec![], ids: HashMap::new() }
     }
 }
 
@@ -123,16 +142,14 @@ impl Declare for Binder<'_> {
         if first == 0 {
             self.tensors.push((holder, view.clone()));
         }
-        let (name, shape) = (parameter.gguf_name(), parameter.shape(spec));
-        let (name, own) = (name.trim_end_matches(".weight"), first..first + shape[0]);
-        let &[rows, cols] = shape.as_slice() else {
-            self.contents.push(Content::Vector(view, own));
-            return graph.table(name, 1, shape[0]);
+        let (content, format) = Content::of(parameter, view, self.checkpoint, self.quant);
+        self.contents.push(content);
+        let name = parameter.gguf_name();
+        let id = match parameter.shape(spec)[..] {
+            [rows, cols] => graph.matrix(name.trim_end_matches(".weight"), format, rows, cols),
+            ref shape => graph.table(name.trim_end_matches(".weight"), 1, shape[0]),
         };
-        let quantized = |recipe: Recipe| recipe.format(&holder.gguf_name(), cols, self.checkpoint.outline());
-        let format = self.quant.map_or(view.format, quantized);
-        self.contents.push(Content::Matrix(view, own, format));
-        graph.matrix(name, format, rows, cols).inspect(|&id| _ = self.matrices.insert(parameter, id))
+        id.inspect(|&id| _ = self.ids.insert(parameter, id))
     }
 
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {

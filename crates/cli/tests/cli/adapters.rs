@@ -32,6 +32,68 @@ fn merging_gives_a_model_that_stands_alone() {
     }
 }
 
+/// A copy of an adapter that names `base` as its model.
+fn naming(adapter: &Path, base: &Path) -> TempDir {
+    let (copy, [weights, config]) = (TempDir::new().unwrap(), surefoot_models::ADAPTER_FILES);
+    let mut settings: serde_json::Value =
+        serde_json::from_slice(&fs::read(adapter.join(config)).unwrap()).unwrap();
+    settings["base_model_name_or_path"] = json!(base);
+    fs::write(copy.path().join(config), settings.to_string()).unwrap();
+    fs::copy(adapter.join(weights), copy.path().join(weights)).unwrap();
+    copy
+}
+
+#[test]
+fn an_adapters_folder_stands_for_its_base_model_with_it() {
+    let (base, name) = (tiny::model("llama_3"), "llama_3_head");
+    let (adapter, output) = (naming(&tiny::adapter(name), base.path()), TempDir::new().unwrap());
+    let (model, merged) = (adapter.path(), output.path().join("merged.gguf"));
+    tiny::assert_close(&logits(model, &[]).unwrap(), &tiny::adapted_logits(name));
+    let lora = ["--lora", model.to_str().unwrap()];
+    for (command, arguments, key) in [
+        ("run", &["abc", "--raw", "--temperature", "0", "--max-tokens", "9", "--json"][..], "text"),
+        ("fit", &["--json"], "weights"),
+    ] {
+        let expected = surefoot(command, base.path(), arguments).args(lora).finish().json()[key].take();
+        assert!(!expected.is_null());
+        assert_eq!(surefoot(command, model, arguments).finish().json()[key], expected);
+    }
+    surefoot("verify", model, &[]).finish().succeeds();
+    logits(model, &lora).unwrap_err().fails(2, &["an adapter itself"]);
+
+    // Its update of the output matrix undoes the model's tie.
+    let adapter = naming(&tiny::adapter(name), &tiny::fixture("llama_3"));
+    surefoot("quantize", adapter.path(), &["--to", "f32", "--output"]).arg(&merged).finish().succeeds();
+    tiny::assert_close(&logits(&merged, &[]).unwrap(), &tiny::adapted_logits(name));
+
+    for (base, words) in [(Path::new("nowhere"), "cannot find"), (model, "not a whole model")] {
+        let adapter = naming(&tiny::adapter(name), base);
+        logits(adapter.path(), &[]).unwrap_err().fails(4, &["base_model_name_or_path", words]);
+    }
+}
+
+#[test]
+fn a_merged_file_has_the_adapters_tokens_and_template() {
+    let (base, output) = (tiny::fixture("mistral"), TempDir::new().unwrap());
+    let (adapter, merged) =
+        (naming(&tiny::adapter("../adapter_forms/grown"), &base), output.path().join("a.gguf"));
+    let vocabulary: serde_json::Map<_, _> =
+        ('0'..).zip(0..69).map(|(name, id)| (name.into(), json!(id))).collect();
+    let step =
+        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true});
+    let added = json!({"id": 69, "content": "<new>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let model = json!({"type": "BPE", "vocab": vocabulary, "merges": []});
+    let tokenizer = json!({"version": "1.0", "added_tokens": [added], "pre_tokenizer": step, "decoder": step, "model": model});
+    fs::write(adapter.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    fs::write(adapter.path().join("chat_template.jinja"), "<new>{{ messages[0].content }}").unwrap();
+    for file in ["", "model.gguf"] {
+        let mut quantize = surefoot("quantize", base.join(file), &["--to", "f32", "--lora"]);
+        quantize.arg(adapter.path()).arg("--output").arg(&merged).finish().succeeds();
+        let reply = surefoot("run", &merged, &["12", "--max-tokens", "1", "--json"]).finish().json();
+        assert_eq!(reply["prompt_tokens"], json!([69, 1, 2]));
+    }
+}
+
 #[test]
 fn an_adapter_that_cannot_be_run_is_refused_by_name() {
     let [weights, config] = ["adapter_model.safetensors", "adapter_config.json"];
@@ -50,7 +112,7 @@ fn an_adapter_that_cannot_be_run_is_refused_by_name() {
         ("use_dora", json!(true), "DoRA"),
         ("peft_type", json!("IA3"), "IA3"),
         ("kasa_config", json!({ "beta": 1 }), "kasa_config"),
-        ("bias", json!("all"), "biases"),
+        ("lora_bias", json!(true), "biases"),
         ("modules_to_save", json!(["lm_head"]), "modules_to_save"),
         ("init_lora_weights", json!("pissa_niter_4"), "pissa"),
         ("r", json!(4), "is [3, "),

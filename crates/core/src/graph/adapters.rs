@@ -19,7 +19,7 @@ impl Graph {
     ///
     /// With `choices` above 0 each sequence names one of so many adapters, or none. The updates then have one
     /// rank, and hold those adapters side by side. One more matrix comes before theirs, whose row `n + 1`
-    /// has 1 at the ranks of adapter `n` and 0 elsewhere, and whose row 0 is zeros.
+    /// has 1 at the ranks of adapter `n` and 0 elsewhere, and whose row 0 is for sequences that name none.
     #[doc(hidden)]
     pub fn adapted(&self, updates: &[LowRank], choices: usize) -> Self {
         let mut graph = Self { nodes: vec![], adapters: choices, ..self.clone() };
@@ -66,19 +66,19 @@ impl Graph {
         graph
     }
 
-    fn declare(&mut self, name: String, rows: usize, cols: usize) -> WeightId {
+    pub(super) fn declare(&mut self, name: String, rows: usize, cols: usize) -> WeightId {
         self.weights.push(WeightInfo { name, role: Role::Matrix, format: Format::F32, rows, cols });
         WeightId(self.weights.len() - 1)
     }
 
-    fn push(&mut self, op: Op, shape: Shape) -> Value {
+    pub(super) fn push(&mut self, op: Op, shape: Shape) -> Value {
         let output = Value(self.shapes.len());
         self.shapes.push(shape);
         self.nodes.push(Node { op, outputs: vec![output] });
         output
     }
 
-    fn project(&mut self, input: Value, weight: WeightId) -> Value {
+    pub(super) fn project(&mut self, input: Value, weight: WeightId) -> Value {
         let projections = vec![Projection { weight, bias: None }];
         let shape = Shape { width: self.weight(weight).rows, ..self.shape(input) };
         self.push(Op::Linear(Linear { input, norm: None, projections, residual: None }), shape)

@@ -3,6 +3,7 @@
 mod adapters;
 mod builder;
 mod op;
+mod replacements;
 
 pub use adapters::LowRank;
 pub use builder::GraphBuilder;
@@ -10,6 +11,7 @@ pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
     Projection, Rope,
 };
+pub use replacements::Replacement;
 
 use crate::{Error, Format, PAGE_TOKENS, PIECE_ROWS, Result};
 

@@ -51,7 +51,11 @@ impl Encoder {
         sizing: EncoderSizing,
     ) -> Result<Self> {
         options.lora.require_none()?;
-        let model = Embedding::open(files)?;
+        let base = match &files {
+            Files::Disk(location) => options.base_model(location, Need::Embedding)?,
+            Files::Memory(_) => None,
+        };
+        let model = Embedding::open_on(files, base)?;
         model.require(task)?;
         let (opened, (layout, warning)) = opened.settle(|opened| sizing.fit(&model, opened))?;
         let warnings: Vec<_> = model.warnings().iter().cloned().chain(warning).collect();

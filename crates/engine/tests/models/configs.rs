@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use surefoot_core::ErrorKind;
 use surefoot_models::{Scaling, Spec};
 
+use crate::editable::GgufFile;
 use crate::fixture::{FOLDER, Fixture, assert_refused, open};
 use crate::logits::Model;
 
@@ -52,6 +53,12 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ),
         ("mistral", json!({"quantization_config": {"quant_method": "gptq"}}), &["gptq", "GGUF", "--quant"]),
         ("mistral", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "GGUF", "--quant"]),
+        ("mistral", json!({"configuration_files": ["config.4.0.0.json"]}), &["config.4.0.0.json"]),
+        (
+            "gemma3_multimodal",
+            json!({"text_config": {"quantization_config": {"quant_method": "fp8"}}}),
+            &["fp8"],
+        ),
         ("mistral", json!({"hidden_act": "relu2"}), &["hidden_act", "relu2", "silu"]),
         ("mistral", json!({"attention_bias": true}), &["attention_bias"]),
         ("mistral", json!({"is_causal": false}), &["is_causal"]),
@@ -116,6 +123,39 @@ fn the_first_names_of_longrope_are_understood() {
         let phi = spec(json!({"model_type": "phi3", "rope_scaling": rope})).unwrap();
         assert!(matches!(phi.rope.unwrap().scaling, Scaling::Long { original: 4096, .. }));
     }
+}
+
+#[test]
+fn yarn_lengthens_the_context_whether_or_not_the_files_say_so() {
+    let (fixture, left) = (Fixture("llama_yarn"), json!({"max_position_embeddings": 64}));
+    let mut newer = fixture.json("config");
+    newer["max_position_embeddings"] = 64.into();
+    let gguf = || GgufFile::read(&fixture.gguf_path()).set("llama.context_length", 64u32);
+    for checkpoint in [
+        fixture.with_settings(left),
+        fixture.with_settings(json!({"max_position_embeddings": 64, "sliding_window": 64})),
+        fixture.with_settings(
+            json!({"max_position_embeddings": 64, "rope_scaling": {"type": "yarn", "factor": 4}}),
+        ),
+        fixture.with_config(&newer),
+        gguf().open(),
+        gguf().without("llama.rope.scaling.original_context_length").open(),
+    ]
+    .map(Result::unwrap)
+    {
+        assert_eq!((checkpoint.spec().default_context(), checkpoint.spec().longest_context()), (256, 256));
+        Model::of(&checkpoint).assert_gives("YaRN", &fixture.expected("logits"));
+    }
+}
+
+#[test]
+fn linear_scaling_allows_a_longer_context_when_one_is_asked_for() {
+    let fixture = Fixture("llama_linear");
+    let factor = fixture.json("transformers4")["rope_scaling"]["factor"].as_f64().unwrap();
+    let checkpoint = fixture.with_settings(json!({"max_position_embeddings": 100})).unwrap();
+    let contexts = (checkpoint.spec().default_context(), checkpoint.spec().longest_context());
+    assert_eq!(contexts, (100, (100.0 * factor) as usize));
+    Model::of(&checkpoint).assert_gives("linear", &fixture.expected("logits"));
 }
 
 #[test]

@@ -95,11 +95,80 @@ fn headers_alone_size_a_model_and_cannot_run_it() {
 }
 
 #[test]
+fn model_safetensors_goes_before_the_index_and_shards_of_another_save() {
+    let copy = QWEN.copy();
+    for index in [LLAMA.bytes(INDEX_FILE), b"{".into()] {
+        fs::write(copy.path().join(INDEX_FILE), index).unwrap();
+        for name in ["", SINGLE_FILE] {
+            assert_same_model(open(&copy.path().join(name)), QWEN);
+        }
+    }
+    let copy = LLAMA.copy();
+    for file in ["config.json", SINGLE_FILE] {
+        fs::write(copy.path().join(file), QWEN.bytes(file)).unwrap();
+    }
+    let checkpoint = open(copy.path()).unwrap();
+    assert!(checkpoint.warnings()[0].what().contains("shards"));
+    Model::of(&checkpoint).assert_gives("beside shards", &QWEN.expected("logits"));
+    fs::write(copy.path().join("config.json"), LLAMA.bytes("config.json")).unwrap();
+    assert_same_model(open(&copy.path().join(SHARD)), LLAMA);
+}
+
+#[test]
+fn the_weights_that_the_configuration_names_go_before_all_others() {
+    let copy = LLAMA.copy();
+    let name = |fixture: Fixture, name: &str| {
+        let mut config = fixture.json("config");
+        config["transformers_weights"] = name.into();
+        fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
+        open(copy.path())
+    };
+    fs::write(copy.path().join(SINGLE_FILE), Fixture("mistral").bytes(SINGLE_FILE)).unwrap();
+    fs::create_dir(copy.path().join("best")).unwrap();
+    fs::write(copy.path().join("best/ema.safetensors"), QWEN.bytes(SINGLE_FILE)).unwrap();
+    assert_same_model(name(QWEN, "best/ema.safetensors"), QWEN);
+    assert_same_model(name(LLAMA, INDEX_FILE), LLAMA);
+    assert_refused(name(QWEN, "gone.safetensors"), &["gone.safetensors"]);
+    for wrong in ["../model.safetensors", "/model.safetensors", "weights.bin"] {
+        assert_refused(name(QWEN, wrong), &["transformers_weights", wrong]);
+    }
+}
+
+#[test]
+fn shards_load_under_a_variants_index_and_under_one_that_is_out_of_date() {
+    let (copy, mut index) = (LLAMA.copy(), LLAMA.json("model.safetensors.index"));
+    let places = index["weight_map"].as_object_mut().unwrap();
+    places.remove("model.norm.weight").unwrap();
+    places.extend(["model.embed_tokens.weight", "gone.weight"].map(|name| (name.into(), SHARD.into())));
+    fs::remove_file(copy.path().join(INDEX_FILE)).unwrap();
+    fs::write(copy.path().join("model.safetensors.index.fp32.json"), index.to_string()).unwrap();
+    for name in ["", SHARD] {
+        assert_same_model(open(&copy.path().join(name)), LLAMA);
+    }
+}
+
+#[test]
+fn weights_that_transformers_would_load_first_are_not_passed_over() {
+    let copy = QWEN.copy();
+    fs::rename(copy.path().join(SINGLE_FILE), copy.path().join("other.safetensors")).unwrap();
+    for file in ["pytorch_model.bin", "shard-00001-model-00001-of-00001.safetensors"] {
+        fs::write(copy.path().join(file), "").unwrap();
+        assert_refused(open(copy.path()), &[file, "save_pretrained"]);
+    }
+}
+
+#[test]
+fn code_that_a_folder_brings_is_said_not_to_run() {
+    let (copy, mut config) = (QWEN.copy(), QWEN.json("config"));
+    config["auto_map"] = json!({"AutoModelForCausalLM": "modeling_mine.Mine"});
+    fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
+    assert!(open(copy.path()).unwrap().warnings()[0].why().contains("auto_map"));
+}
+
+#[test]
 fn shards_load_as_the_index_says_whatever_lies_beside_them() {
     let copy = LLAMA.copy();
-    for stray in [SINGLE_FILE, "consolidated.safetensors"] {
-        fs::write(copy.path().join(stray), Fixture("mistral").bytes(SINGLE_FILE)).unwrap();
-    }
+    fs::write(copy.path().join("consolidated.safetensors"), Fixture("mistral").bytes(SINGLE_FILE)).unwrap();
     // A shard also holds, under a name that the index gives to another shard, the wrong numbers.
     let (first, index) = ("model-00001-of-00003.safetensors", LLAMA.json("model.safetensors.index"));
     assert_ne!(index["weight_map"]["model.norm.weight"], first);
@@ -116,7 +185,7 @@ fn a_missing_shard_tensor_or_index_is_named() {
     let shard = SafetensorsFile::parse(&LLAMA.bytes(SHARD));
     let tensor = shard.header.keys().nth(2).unwrap().clone();
     fs::write(copy.path().join(SHARD), shard.without(&tensor).bytes()).unwrap();
-    assert_refused(open(copy.path()), &[SHARD, &tensor]);
+    assert_refused(open(copy.path()), &[&tensor]);
     fs::remove_file(copy.path().join(SHARD)).unwrap();
     assert_refused(open(copy.path()), &[SHARD, "missing"]);
     fs::remove_file(copy.path().join(INDEX_FILE)).unwrap();

@@ -4,7 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, Format, Graph, Limits, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Result, Sampling, Step,
+    Backend, Bindings, Format, Graph, Limits, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Program, Result,
+    Sampling, Step,
 };
 use surefoot_models::{Checkpoint, Recipe, Weights};
 
@@ -30,18 +31,8 @@ impl Model {
         Self(graph, weights)
     }
 
-    /// The logits after each token of the prompt, fed `chunk` tokens at a time.
-    fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
-        let Self(graph, weights) = self;
-        let pages = TOKENS.len().div_ceil(PAGE_TOKENS);
-        let tables = vec![(0..pages as u32).rev().collect::<Vec<_>>(); graph.windows().len()];
-        let limits = Limits {
-            tokens: chunk,
-            sequences: 1,
-            outputs: chunk,
-            context: TOKENS.len(),
-            pages: vec![pages; tables.len()],
-        };
+    fn compile(&self, backend: &dyn Backend, limits: Limits) -> Result<Box<dyn Program>> {
+        let (Self(graph, weights), pages) = (self, limits.pages[0]);
         let plan = Plan::new(graph, backend.fusions(), limits)?;
         backend.check(plan.graph())?;
 
@@ -57,8 +48,47 @@ impl Model {
         for cache in graph.caches() {
             bindings.caches.push(backend.create_cache(cache, pages)?);
         }
+        backend.compile(plan, bindings)
+    }
 
-        let mut program = backend.compile(plan, bindings)?;
+    /// The reference's and each test device's logits for short prompts in one step, each with its adapter.
+    pub fn together(&self, prompts: &[(Option<u32>, &[u32])]) -> Vec<(String, Vec<f32>)> {
+        let (tables, mut step) = (self.0.windows().len(), Step::default());
+        for (page, &(adapter, tokens)) in (0..).zip(prompts) {
+            for row in step.push_sequence(tokens, 0, &vec![vec![page]; tables], adapter) {
+                step.want(row, Sampling::GREEDY, &[], &[]);
+            }
+        }
+        step.read_output();
+        let (tokens, sequences) = (prompts.iter().map(|(_, tokens)| tokens.len()).sum(), prompts.len());
+        let limits = Limits {
+            tokens,
+            sequences,
+            outputs: tokens,
+            context: PAGE_TOKENS,
+            pages: vec![sequences; tables],
+        };
+        let run = |backend: &dyn Backend| {
+            let (mut program, mut output) =
+                (self.compile(backend, limits.clone()).unwrap(), Output::default());
+            program.run(&step).and_then(|()| program.wait(&mut output)).unwrap();
+            (backend.describe().id, output.values)
+        };
+        [run(&Reference)].into_iter().chain(DEVICES.iter().map(|device| run(device.as_ref()))).collect()
+    }
+
+    /// The logits after each token of the prompt, fed `chunk` tokens at a time.
+    fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
+        let pages = TOKENS.len().div_ceil(PAGE_TOKENS);
+        let tables = vec![(0..pages as u32).rev().collect::<Vec<_>>(); self.0.windows().len()];
+        let limits = Limits {
+            tokens: chunk,
+            sequences: 1,
+            outputs: chunk,
+            context: TOKENS.len(),
+            pages: vec![pages; tables.len()],
+        };
+        let mut program = self.compile(backend, limits)?;
         let (mut step, mut output, mut logits) = (Step::default(), Output::default(), vec![]);
         for (number, tokens) in TOKENS.chunks(chunk).enumerate() {
             step.clear();

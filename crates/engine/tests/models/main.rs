@@ -1,6 +1,7 @@
 //! Whole models against transformers, on each device of `SUREFOOT_TEST_DEVICES`, and the files that
 //! they come in. `make_fixtures.py` makes the models and their logits; `--nocapture` shows each KL.
 
+mod adapters;
 mod configs;
 mod editable;
 mod export;

@@ -1,50 +1,140 @@
-//! Joins adapters to a model: beside its matrices in a graph, or summed into them in a new file.
+//! Joins adapters to a model: beside its matrices in a graph, or summed into them.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Format, Graph, LowRank, Result, WeightId};
+use surefoot_core::{Error, ErrorKind, Graph, LowRank, Problem, Replacement, Result, WeightId};
 
-use super::{Adapter, MOST_RANK, Module, layer_places, leaves};
-use crate::Spec;
+use super::{Adapter, MOST_RANK, layer_places, leaves};
 use crate::parameter::{Parameter, Part};
-use crate::view::View;
+use crate::view::{Factors, View};
 use crate::weights::Content;
+use crate::{Checkpoint, Recipe, Spec};
 
-/// The adapters of a model. Each must have been opened for its spec.
+/// The adapters of a model. Each must have been opened for it.
 #[derive(Clone, Debug, Default)]
 pub enum Adapters {
-    /// It has none.
+    /// None but the one in its own folder, if there is one.
     #[default]
     None,
-    /// This one applies to every sequence.
+    /// This one applies to every sequence, in place of the model's own.
     Always(Adapter),
-    /// Each sequence names one of these by its index, or none.
+    /// Each sequence names one of these by its index, or none and so has the model's own.
     Choices(Vec<Adapter>),
 }
 
-impl Adapters {
-    /// `graph` with their updates, whose matrices are added to `contents`. `ids` has the decoder's weights.
-    pub(crate) fn attach(
+/// The adapters that a checkpoint has been given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Attached {
+    /// For sequences that name none.
+    pub usual: Option<Adapter>,
+    pub choices: Vec<Adapter>,
+}
+
+impl Adapter {
+    /// What it has in place of one of the model's tensors.
+    pub(crate) fn replacement(&self, holder: Parameter) -> Option<&View> {
+        self.replaced.get(&holder)
+    }
+
+    /// The same adapter, which `base` has been given, with its updates summed into the matrices.
+    pub(crate) fn merged(mut self, base: &Checkpoint) -> Result<Self> {
+        for module in std::mem::take(&mut self.modules) {
+            self.tied &= module.place.part != Part::Output;
+            let rank = module.factors.rank;
+            for (leaf, rows) in leaves(module.place, base.spec()) {
+                let (part, first) = leaf.part.holder(base.spec());
+                let holder = Parameter { part, ..leaf };
+                let b = module.factors.b[rows.start * rank..rows.end * rank].into();
+                let view = base.view_with(Some(&self), holder)?;
+                self.replaced
+                    .insert(holder, view.updated_from(first, Factors { b, ..module.factors.clone() }));
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl Attached {
+    fn all(&self) -> impl Iterator<Item = &Adapter> {
+        self.usual.iter().chain(&self.choices)
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = &Problem> {
+        self.all().filter_map(|adapter| adapter.warning.as_deref())
+    }
+
+    /// The tokens of the model `stored` for a sequence that names no adapter, and for one that names each.
+    pub fn vocabularies(&self, stored: &Spec) -> Vec<usize> {
+        let usual = self.usual.as_ref().map_or(stored.vocabulary, |adapter| adapter.vocabulary);
+        [usual].into_iter().chain(self.choices.iter().map(|adapter| adapter.vocabulary)).collect()
+    }
+
+    /// The spec of the model `stored` with them.
+    pub fn spec(&self, stored: &Spec) -> Spec {
+        let vocabulary = self.vocabularies(stored).into_iter().fold(0, usize::max);
+        Spec {
+            vocabulary,
+            tied: self.usual.as_ref().map_or(stored.tied, |adapter| adapter.tied),
+            ..stored.clone()
+        }
+    }
+
+    /// `graph` with them, whose weights are added to `contents`. `ids` has the decoder's weights.
+    pub fn attach(
         &self,
         graph: Graph,
+        (checkpoint, quant): (&Checkpoint, Option<Recipe>),
+        mut ids: HashMap<Parameter, WeightId>,
+        contents: &mut Vec<Content>,
+    ) -> Result<Graph> {
+        if self.all().next().is_none() {
+            return Ok(graph);
+        }
+        let embedding = ids[&Parameter::of(Part::TokenEmbedding)];
+        ids.entry(Parameter::of(Part::Output)).or_insert(embedding);
+        let graph = self.add_updates(&graph, checkpoint.spec(), &ids, contents)?;
+        if self.choices.is_empty() {
+            return Ok(graph);
+        }
+        let mut ids = Vec::from_iter(ids);
+        ids.sort_by_key(|&(parameter, id)| (id, parameter.part == Part::Output));
+        let mut replacements = vec![];
+        for (index, adapter) in self.choices.iter().enumerate() {
+            for &(parameter, target) in &ids {
+                let holder = Parameter { part: parameter.part.holder(checkpoint.spec()).0, ..parameter };
+                if self.usual.iter().chain([adapter]).any(|it| it.replacement(holder).is_some()) {
+                    let view = checkpoint.view_with(Some(adapter), holder)?;
+                    let (content, format) = Content::of(parameter, view, checkpoint, quant);
+                    let is_embedding =
+                        matches!(parameter.part, Part::TokenEmbedding | Part::PositionEmbedding);
+                    replacements.push(Replacement { adapter: index, target, is_embedding, format });
+                    contents.push(content);
+                }
+            }
+        }
+        let (graph, columns) =
+            graph.with_replacements(&replacements, &self.vocabularies(checkpoint.stored_spec()));
+        contents.extend(columns.into_iter().map(|values| Content::Values(values.into(), 1)));
+        Ok(graph)
+    }
+
+    fn add_updates(
+        &self,
+        graph: &Graph,
         spec: &Spec,
         ids: &HashMap<Parameter, WeightId>,
         contents: &mut Vec<Content>,
     ) -> Result<Graph> {
-        let (adapters, choices) = match self {
-            Self::None => return Ok(graph),
-            Self::Always(adapter) => (std::slice::from_ref(adapter), 0),
-            Self::Choices(adapters) => (&adapters[..], adapters.len()),
-        };
+        let choices = self.choices.len();
         let mut total = 0;
         let mut take_ranks = |adapter: &Adapter| {
             let first = total;
-            total += adapter.modules.iter().map(|module| module.rank).max().unwrap_or(0);
+            total += adapter.factors().map(|factors| factors.rank).max().unwrap_or(0);
             first..total
         };
-        let shares: Vec<_> = adapters.iter().map(&mut take_ranks).collect();
+        let shares: Vec<_> = self.all().map(&mut take_ranks).collect();
         if total > MOST_RANK {
             let (what, fix) = ("cannot load so many adapters", "Load fewer.");
             return Err(Error::mismatch(
@@ -55,20 +145,22 @@ impl Adapters {
                 fix,
             ));
         }
-        if choices > 0 {
+        if choices > 0 && total > 0 {
             let row =
                 |share: Range<usize>| (0..total).map(move |rank| f32::from(u8::from(share.contains(&rank))));
-            let rows = std::iter::once(0..0).chain(shares.iter().cloned());
+            let rows = self.usual.is_none().then_some(0..0).into_iter().chain(shares.iter().cloned());
             contents.push(Content::Values(rows.flat_map(row).collect(), total));
         }
         let mut updates = vec![];
         for place in layer_places(spec).chain([Parameter::of(Part::Output)]) {
-            let found =
-                adapters.iter().zip(&shares).filter_map(|(it, share)| Some((it.module(place)?, share.start)));
+            let found = self
+                .all()
+                .zip(&shares)
+                .filter_map(|(it, share)| Some((&it.module(place)?.factors, share.start)));
             let found: Vec<_> = found.collect();
             let Some((first, _)) = found.first() else { continue };
             let rank = if choices > 0 { total } else { first.rank };
-            let (inputs, outputs) = (first.a.len() / first.rank, first.b.len() / first.rank);
+            let (inputs, outputs) = (first.a.len() / first.rank, place.part.sides(spec).0);
             let (mut a, mut b) = (vec![0.0; rank * inputs], vec![0.0; outputs * rank]);
             for (module, start) in found {
                 a[start * inputs..][..module.a.len()].copy_from_slice(&module.a);
@@ -80,61 +172,10 @@ impl Adapters {
             let mut targets = vec![];
             for (leaf, rows) in leaves(place, spec) {
                 contents.push(Content::Values(Arc::from(&b[rows.start * rank..rows.end * rank]), rank));
-                targets.push(
-                    ids.get(&leaf).copied().unwrap_or_else(|| ids[&Parameter::of(Part::TokenEmbedding)]),
-                );
+                targets.push(ids[&leaf]);
             }
             updates.push(LowRank { rank, targets });
         }
         Ok(graph.adapted(&updates, choices))
-    }
-
-    /// The tensor that holds `holder`, with the adapter that always applies.
-    pub(crate) fn merge(&self, holder: Parameter, view: View, spec: &Spec) -> Result<Merged> {
-        let Self::Always(adapter) = self else { return Ok(Merged { view, updates: vec![] }) };
-        if spec.tied && adapter.adapts_output() {
-            let why = "it changes the output matrix, which in this model is the embedding too";
-            return Err(Error::new(ErrorKind::Model, "cannot merge the adapter", why, "Run it with --lora."));
-        }
-        let mut updates = vec![];
-        for module in
-            adapter.modules.iter().filter(|module| module.place.layer == holder.layer && !holder.bias)
-        {
-            for (leaf, rows) in leaves(module.place, spec) {
-                let (part, first) = leaf.part.holder(spec);
-                updates.extend((part == holder.part).then(|| (first, module.clone(), rows)));
-            }
-        }
-        Ok(Merged { view, updates })
-    }
-}
-
-/// A stored tensor, plus updates: each from a first row on, by some rows of a module.
-#[derive(Clone, Debug)]
-pub(crate) struct Merged {
-    pub view: View,
-    updates: Vec<(usize, Module, Range<usize>)>,
-}
-
-impl Merged {
-    /// As [`View::read`]. The sum is rounded once.
-    pub fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
-        if self.updates.is_empty() {
-            return self.view.read(rows, format, bytes);
-        }
-        self.view.read(rows.clone(), Format::F32, bytes)?;
-        let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(bytes);
-        for (row, sums) in rows.zip(values.chunks_mut(self.view.cols)) {
-            for (first, module, own) in
-                self.updates.iter().filter(|(first, _, own)| (*first..first + own.len()).contains(&row))
-            {
-                let factors = &module.b[(own.start + row - first) * module.rank..][..module.rank];
-                for (factor, a) in factors.iter().zip(module.a.chunks(sums.len())) {
-                    sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += module.scale * factor * a);
-                }
-            }
-        }
-        bytes.resize(format.bytes(values.len()).unwrap_or(0), 0);
-        format.encode(&values, bytes)
     }
 }

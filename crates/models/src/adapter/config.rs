@@ -1,4 +1,4 @@
-//! adapter_config.json: what it asks for that is not implemented, and each module's rank and scale.
+//! adapter_config.json: what it asks for that is not implemented, and what it asks of each module.
 
 use std::path::Path;
 
@@ -9,25 +9,23 @@ use surefoot_core::Result;
 use super::MOST_RANK;
 use crate::source::quoted;
 use crate::spec::unsupported;
-use crate::text_file::{self, damaged, printable};
+use crate::text_file::{damaged, printable};
 
 /// Keys that change the arithmetic when they are set, and what people call that.
-const REFUSED: [(&str, &str); 8] = [
+const REFUSED: [(&str, &str); 5] = [
     ("use_dora", "DoRA"),
     ("alora_invocation_tokens", "activated LoRA"),
     ("layer_replication", "repeated layers"),
-    ("lora_bias", "trained biases"),
-    ("bias", "trained biases"),
-    ("modules_to_save", "whole trained modules"),
-    ("trainable_token_indices", "trained embeddings"),
+    ("lora_bias", "biases within the update"),
     ("target_parameters", "targets that are not modules"),
 ];
 
 /// PEFT names each of its variants `use_…` or `…_config`. Only these leave a plain adapter behind.
-const PLAIN_VARIANTS: [&str; 4] = ["use_rslora", "eva_config", "megatron_config", "velora_config"];
+const PLAIN_VARIANTS: [&str; 5] =
+    ["use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config"];
 
 /// Other ways to start an adapter, such as PiSSA, change the base model's weights too.
-const PLAIN_STARTS: [&str; 4] = ["", "gaussian", "eva", "orthogonal"];
+const PLAIN_STARTS: [&str; 6] = ["", "gaussian", "eva", "orthogonal", "mica", "nora"];
 
 pub(super) const MERGE_FIX: &str =
     "Merge it with PEFT's merge_and_unload, and run the model that this gives.";
@@ -66,7 +64,7 @@ impl Patterned {
     }
 }
 
-pub(super) struct Config {
+pub(crate) struct Config {
     pub keys: Map<String, Value>,
     ranks: Patterned,
     alphas: Patterned,
@@ -83,8 +81,8 @@ fn is_set(value: Option<&Value>) -> bool {
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        let keys = text_file::settings(path)?;
+    /// From the contents of the file at `path`.
+    pub fn new(path: &Path, keys: Map<String, Value>) -> Result<Self> {
         let refuse = |why: String| Err(unsupported(&printable(&path.to_string_lossy()), why, MERGE_FIX));
         let text = |key: &str| keys.get(key).and_then(Value::as_str).unwrap_or_default();
         if text("peft_type") != "LORA" {
@@ -122,12 +120,57 @@ impl Config {
         is_valid.then_some((rank as usize, scale))
     }
 
-    /// Whether PEFT is sure to adapt a module of this name.
-    pub fn adapts(&self, module: &str) -> bool {
-        let is_narrowed =
-            ["layers_to_transform", "exclude_modules"].iter().any(|key| is_set(self.keys.get(*key)));
-        let targets = self.keys.get("target_modules").and_then(Value::as_array).into_iter().flatten();
-        let mut names = targets.filter_map(Value::as_str);
-        !is_narrowed && names.any(|name| module == name || module.ends_with(&format!(".{name}")))
+    pub fn is_set(&self, key: &str) -> bool {
+        is_set(self.keys.get(key))
     }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.keys.get(key)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    fn names(&self, key: &str) -> Option<impl Iterator<Item = &str>> {
+        Some(self.keys.get(key)?.as_array()?.iter().filter_map(Value::as_str))
+    }
+
+    /// Whether `modules_to_save` has this module, or one that holds it.
+    pub fn saves(&self, module: &str) -> bool {
+        let module = format!(".{module}.");
+        self.names("modules_to_save")
+            .is_some_and(|mut names| names.any(|name| module.contains(&format!(".{name}."))))
+    }
+
+    /// Whether PEFT gives a layer's module an update. `None` where that rests on a pattern in Python's syntax.
+    pub fn adapts(&self, module: &str) -> Option<bool> {
+        let lists = |key| Some(self.names(key)?.any(|name| is_named(module, name)));
+        let is_in_layer = match self.keys.get("layers_to_transform") {
+            Some(Value::Array(layers)) if !layers.is_empty() => {
+                layers.iter().any(|it| it.as_u64() == layer_of(module))
+            }
+            Some(Value::Number(layer)) => layer.as_u64() == layer_of(module),
+            _ => true,
+        };
+        let is_target =
+            self.names("target_modules")?.any(|name| name == module || is_in_layer && is_named(module, name));
+        let is_excluded = self.saves(module) || self.is_set("exclude_modules") && lists("exclude_modules")?;
+        Some(is_target && !is_excluded)
+    }
+
+    /// The tokens whose rows of this module are trained.
+    pub fn trained_tokens(&self, module: &str) -> Option<Vec<usize>> {
+        let tokens = match self.keys.get("trainable_token_indices")? {
+            Value::Object(modules) => modules.iter().find(|(name, _)| is_named(module, name))?.1,
+            tokens => tokens,
+        };
+        tokens.as_array()?.iter().map(|token| token.as_u64()?.try_into().ok()).collect()
+    }
+}
+
+/// Whether `name` is a module's whole name, or its last parts.
+fn is_named(module: &str, name: &str) -> bool {
+    module.strip_suffix(name).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}
+
+/// The number of the layer that a module is in.
+pub(super) fn layer_of(module: &str) -> Option<u64> {
+    module.split('.').find_map(|part| part.parse().ok())
 }

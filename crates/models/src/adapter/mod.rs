@@ -1,36 +1,46 @@
 //! LoRA adapters, as PEFT stores them.
 
 mod attach;
+mod base;
 mod config;
 mod files;
+mod fit;
+mod saved;
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use surefoot_core::Pairing;
+use surefoot_core::{Pairing, Problem};
 
 pub use self::attach::Adapters;
-pub(crate) use self::attach::Merged;
-pub use self::files::ADAPTER_FILES;
-use crate::parameter::{Parameter, Part};
-use crate::{Family, Spec};
+pub(crate) use self::attach::Attached;
+pub use self::base::{base_model, two_adapters};
+pub(crate) use self::base::{has_adapter, require_model};
+pub(crate) use self::config::Config;
+pub(crate) use self::saved::{Saved, Whole};
+use crate::parameter::{Parameter, Part, Prefixes};
+use crate::view::{Factors, View};
+use crate::{Family, Spec, StoredTensor};
+
+/// The weights, and the configuration.
+pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
+
+/// What PEFT puts before a module's name.
+const WRAPPER: &str = "base_model.model.";
 
 /// The highest rank of an adapter, and of those that one model chooses among, together.
 pub const MOST_RANK: usize = 4096;
 
-/// The update of one of transformers' linear modules: `scale · b · a`.
+/// The update of one of transformers' linear modules.
 #[derive(Clone, Debug)]
 struct Module {
     /// As in transformers, such as `model.layers.0.self_attn.q_proj`.
     name: String,
     place: Parameter,
-    rank: usize,
-    scale: f32,
-    /// `[rank, inputs]`.
-    a: Arc<[f32]>,
-    /// `[outputs, rank]`, in the order of the model's own rows.
-    b: Arc<[f32]>,
+    /// Its rows are in the order of the model's own.
+    factors: Factors,
 }
 
 /// An adapter that fits one model.
@@ -38,6 +48,21 @@ struct Module {
 pub struct Adapter {
     config: Map<String, Value>,
     modules: Vec<Module>,
+    /// What takes the place of the model's own tensors.
+    replaced: HashMap<Parameter, View>,
+    /// The model's with this adapter.
+    vocabulary: usize,
+    /// Whether the embedding is still the output matrix.
+    tied: bool,
+    /// Its file's tensors beside those of `modules`, which training leaves as they are.
+    frozen: Arc<[StoredTensor]>,
+    warning: Option<Arc<Problem>>,
+}
+
+/// The name of the module that has a weight or a bias.
+fn module_name(place: Parameter, spec: &Spec, prefixes: Prefixes) -> String {
+    let weight = Parameter { bias: false, ..place };
+    weight.transformers_name(spec.family, prefixes).trim_end_matches(".weight").to_owned()
 }
 
 /// The linear modules that transformers gives a layer.
@@ -89,26 +114,37 @@ pub(crate) fn halves_row(row: usize, head_dim: usize) -> usize {
 impl Adapter {
     /// All its numbers, in the order of the matrices that it adds to a graph.
     pub fn values(&self) -> Vec<f32> {
-        self.modules.iter().flat_map(|module| module.a.iter().chain(&*module.b)).copied().collect()
+        self.factors().flat_map(|it| it.a.iter().chain(&*it.b)).copied().collect()
     }
 
     /// For each of [`Adapter::values`], what it is multiplied by in a graph.
     pub fn scales(&self) -> Vec<f32> {
-        let runs =
-            self.modules.iter().flat_map(|module| [(1.0, module.a.len()), (module.scale, module.b.len())]);
+        let runs = self.factors().flat_map(|it| [(1.0, it.a.len()), (it.scale, it.b.len())]);
         runs.flat_map(|(scale, len)| std::iter::repeat_n(scale, len)).collect()
     }
 
     /// The same adapter with as many other [values](Adapter::values).
     pub fn with_values(mut self, mut values: &[f32]) -> Self {
-        for matrix in self.modules.iter_mut().flat_map(|module| [&mut module.a, &mut module.b]) {
+        for matrix in
+            self.modules.iter_mut().flat_map(|module| [&mut module.factors.a, &mut module.factors.b])
+        {
             *matrix = values.split_off(..matrix.len()).unwrap_or_default().into();
         }
         self
     }
 
-    fn adapts_output(&self) -> bool {
-        self.modules.iter().any(|module| module.place.part == Part::Output)
+    /// How many matrices its updates add to the graph of a model with this `spec`.
+    pub fn matrices(&self, spec: &Spec) -> usize {
+        self.modules.iter().map(|module| 1 + leaves(module.place, spec).len()).sum()
+    }
+
+    /// Whether it changes the model in more than its [values](Adapter::values).
+    pub fn replaces_weights(&self) -> bool {
+        !self.replaced.is_empty()
+    }
+
+    fn factors(&self) -> impl Iterator<Item = &Factors> {
+        self.modules.iter().map(|module| &module.factors)
     }
 
     fn module(&self, place: Parameter) -> Option<&Module> {

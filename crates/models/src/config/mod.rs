@@ -66,13 +66,7 @@ const SIZES: [(&str, &str); 8] = [
 pub(crate) fn read(folder: &Path) -> Result<Spec> {
     let path = folder.join(FILE);
     if !present(&path) {
-        let (why, fix) = match present(&folder.join("adapter_config.json")) {
-            true => (
-                "it holds an adapter, not a whole model",
-                "Name the model that it was trained on, and give this folder to --lora.",
-            ),
-            false => ("it has no config.json", "Put the model's config.json beside its weights."),
-        };
+        let (why, fix) = ("it has no config.json", "Put the model's config.json beside its weights.");
         return Err(unsupported(&printable(&folder.to_string_lossy()), why, fix));
     }
     parse(&path, &text_file::read(&path, MOST_BYTES, ErrorKind::Model)?)
@@ -93,16 +87,21 @@ fn parse(path: &Path, text: &str) -> Result<Spec> {
     let file = printable(&path.to_string_lossy());
     let mut config = Settings { file: &file, values };
     let family = family(&config)?;
-    refuse_quantized(&config)?;
+    refuse_other_files(&config)?;
     if config.text("model_type")? == Some("gemma3") {
         let tied = config.flag("tie_word_embeddings")?.unwrap_or(true);
         config = config.object("text_config")?;
+        refuse_other_files(&config)?;
         config.values.insert("tie_word_embeddings".to_owned(), tied.into());
     }
     fill_in(&mut config, family);
-    let spec = spec(&config, family)?;
+    let mut spec = spec(&config, family)?;
     refuse_settings(&config, &spec)?;
-    spec.check(&file).and(Ok(spec))
+    if family == Family::Llama {
+        // It has no window in transformers, and one that passed above could still cut a lengthened context.
+        spec.windows.fill(None);
+    }
+    spec.check(&file).and(Ok(spec.with_yarn_context()))
 }
 
 fn family(config: &Settings) -> Result<Family> {
@@ -126,7 +125,20 @@ fn family(config: &Settings) -> Result<Family> {
     }
 }
 
-pub(crate) fn refuse_quantized(config: &Settings) -> Result<()> {
+/// Refuses a configuration that stands for another file, or for weights that another tool must unpack.
+pub(crate) fn refuse_other_files(config: &Settings) -> Result<()> {
+    if let Some(other) = config.texts("configuration_files")?.into_iter().flatten().find(|&name| name != FILE)
+    {
+        let why = format!(
+            "its configuration_files has {}, which transformers may read in its place",
+            quoted(other)
+        );
+        return Err(unsupported(
+            config.file,
+            why,
+            "Copy the newest of those files over it, without that key.",
+        ));
+    }
     let Some(scheme) = config.get("quantization_config").or(config.get("quantization")) else {
         return Ok(());
     };

@@ -82,7 +82,7 @@ impl Encoder {
                 // the error in MiniLM's vectors.
                 Some(Recipe::Q8_0) if name.ends_with("attn_v") && view.format.is_float() => Format::F16,
                 Some(recipe) => recipe.format(name, view.cols, outline),
-                None => view.format,
+                None => view.held_format(),
             }
         };
         let linear = |draft: &mut Draft, x, affine: &Affine| {
@@ -95,7 +95,7 @@ impl Encoder {
             ("token_types", &self.segments, 0, Index::Segment),
             ("position_embd", &self.positions, first_position, Index::Position),
         ] {
-            let table = draft.matrix(name, view, first_row, view.format)?;
+            let table = draft.matrix(name, view, first_row, view.held_format())?;
             let rows = draft.graph.embed(table, index, 1.0)?;
             x = draft.graph.add(x, rows)?;
         }
@@ -135,7 +135,7 @@ impl Stage {
     pub fn forward(&self, draft: &mut Draft, x: Value) -> Result<Value> {
         match self {
             Self::Dense(affine, activation) => {
-                let x = draft.linear(x, affine, affine.weight.format)?;
+                let x = draft.linear(x, affine, affine.weight.held_format())?;
                 Ok(activation.map_or(x, |activation| draft.graph.activation(x, activation)))
             }
             Self::Normalize => draft.normalize(x),

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use surefoot_core::{ErrorKind, Result};
 
+use crate::adapter::{ADAPTER_FILES, Config, Saved, has_adapter};
 use crate::config::Settings;
+use crate::folder::{WEIGHTS_KEY, named_weights};
 use crate::gguf::{Gguf, MAGIC};
 use crate::safetensors::{self, SINGLE_FILE};
 use crate::source::Source;
@@ -95,13 +97,39 @@ impl Files {
         match self {
             Self::Disk(location) if folder.is_empty() => safetensors::open(location, extent),
             Self::Disk(_) => safetensors::open(&Location::Folder(self.path(folder)), extent),
-            Self::Memory(files) => {
-                let file =
-                    if folder.is_empty() { SINGLE_FILE.into() } else { format!("{folder}/{SINGLE_FILE}") };
-                let bytes = files.remove(&file).ok_or_else(|| self.lacks(&file))?;
-                safetensors::parse(&Source::from_bytes(&printable(&file), bytes)?, extent)
+            Self::Memory(_) => {
+                let config = self.settings("config.json")?;
+                let file = match folder {
+                    "" => named_weights(Path::new(config.file), config.get(WEIGHTS_KEY))?
+                        .unwrap_or(SINGLE_FILE)
+                        .into(),
+                    _ => format!("{folder}/{SINGLE_FILE}"),
+                };
+                safetensors::parse(&self.take_source(&file)?, extent)
             }
         }
+    }
+
+    /// Moves a file of weights out of memory.
+    fn take_source(&mut self, file: &str) -> Result<Source> {
+        let bytes = if let Self::Memory(files) = self { files.remove(file) } else { None };
+        Source::from_bytes(&printable(file), bytes.ok_or_else(|| self.lacks(file))?)
+    }
+
+    /// The adapter among the files, if there is one.
+    pub(super) fn adapter(&mut self) -> Result<Option<Saved>> {
+        if let Self::Disk(location) = self {
+            return has_adapter(location).then(|| Saved::open(location.folder())).transpose();
+        }
+        let [weights, config] = ADAPTER_FILES;
+        let Some(keys) = self.json(config)? else { return Ok(None) };
+        Saved::new("in memory", Config::new(Path::new(config), keys)?, &self.take_source(weights)?).map(Some)
+    }
+
+    /// Whether the files include a tokenizer, which an adapter's need not.
+    pub(super) fn has_tokenizer(&self) -> bool {
+        let Self::Disk(location) = self else { return true };
+        Tokenizer::is_in(location.folder())
     }
 
     /// The tokenizer of a model that is not GGUF.

@@ -103,12 +103,17 @@ pub struct Embedding {
 impl Embedding {
     /// Reads the settings and the headers, and checks that the files are whole.
     pub fn open(files: Files) -> Result<Self> {
-        read::read(files, Extent::Whole)
+        Self::open_on(files, None)
+    }
+
+    /// The same, for files that hold an adapter alone if its [base model](crate::base_model) is given.
+    pub fn open_on(files: Files, base: Option<Location>) -> Result<Self> {
+        read::read(files, base, Extent::Whole)
     }
 
     /// Reads the headers alone, so the files may end after them. For listing and sizing models.
-    pub fn open_headers(location: &Location) -> Result<Self> {
-        read::read(Files::Disk(location.clone()), Extent::Header)
+    pub fn open_headers(location: &Location, base: Option<Location>) -> Result<Self> {
+        read::read(Files::Disk(location.clone()), base, Extent::Header)
     }
 
     /// [`Task::Embed`] or [`Task::Rerank`].

@@ -19,8 +19,26 @@ pub(super) const MODULES: &str = "modules.json";
 pub(super) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 
 /// The names under which the first module's settings have been saved.
-const TRANSFORMER_SETTINGS: [&str; 3] =
-    ["sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json"];
+const TRANSFORMER_SETTINGS: [&str; 7] = [
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_camembert_config.json",
+    "sentence_albert_config.json",
+    "sentence_xlm-roberta_config.json",
+    "sentence_xlnet_config.json",
+];
+
+/// Arguments for transformers that change how it loads or computes, and not what.
+const HARMLESS_ARGUMENTS: [&str; 7] = [
+    "trust_remote_code",
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+    "device_map",
+    "add_pooling_layer",
+    "use_safetensors",
+];
 
 /// Each pooling mode: its name, the flag that stood for it in older files, and what it is here.
 const POOLING_MODES: [(&str, &str, Option<Pooling>); 6] = [
@@ -168,8 +186,8 @@ fn dense(config: &Settings, mut tensors: Tensors) -> Result<Stage> {
     Ok(Stage::Dense(Box::new(affine), activation))
 }
 
-/// How texts are given to a model that has positions for `context` tokens.
-pub(super) fn conventions(files: &Files, context: usize) -> Result<Conventions> {
+/// How texts are given to a model that has positions for `context` tokens. `words` has its tokenizer.
+pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Result<Conventions> {
     let mut transformer = files.settings(TRANSFORMER_SETTINGS[0])?;
     for file in &TRANSFORMER_SETTINGS[1..] {
         if transformer.values.is_empty() {
@@ -178,11 +196,17 @@ pub(super) fn conventions(files: &Files, context: usize) -> Result<Conventions> 
     }
     refuse_other_inputs(&transformer)?;
     let stated = match transformer.size("max_seq_length")? {
-        None => files.settings("tokenizer_config.json")?.size("model_max_length")?,
+        None => words.settings("tokenizer_config.json")?.size("model_max_length")?,
         stated => stated,
     };
 
     let model = files.settings(MODEL_SETTINGS)?;
+    if let Some(kind) =
+        model.text("model_type")?.filter(|kind| !["SentenceTransformer", "CrossEncoder"].contains(kind))
+    {
+        let why = format!("its model_type is {}, which is not supported", quoted(kind));
+        return Err(unsupported(model.file, why, "Use a SentenceTransformer or a CrossEncoder."));
+    }
     let listed = model.object("prompts")?;
     let mut prompts = BTreeMap::new();
     for name in listed.values.keys() {
@@ -202,14 +226,35 @@ pub(super) fn conventions(files: &Files, context: usize) -> Result<Conventions> 
     })
 }
 
-/// Refuses settings that would give the transformer other tokens than the tokenizer's own.
+/// Refuses settings that would give the transformer other tokens or weights, or take another of its outputs.
 fn refuse_other_inputs(transformer: &Settings) -> Result<()> {
-    let is_set = |key: &&str| transformer.get(key).is_some_and(|value| *value != json!({}));
-    let passed_on =
-        ["config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"];
-    let mut keys = passed_on.into_iter().chain(["query_length", "document_length", "query_expansion"]);
-    if let Some(key) = keys.find(is_set) {
+    for key in [
+        "model_args",
+        "model_kwargs",
+        "config_args",
+        "config_kwargs",
+        "tokenizer_args",
+        "processor_kwargs",
+        "processing_kwargs",
+    ] {
+        if let Some(name) =
+            transformer.object(key)?.values.keys().find(|it| !HARMLESS_ARGUMENTS.contains(&it.as_str()))
+        {
+            return Err(unsupported_setting(transformer.file, &format!("{key}.{name}")));
+        }
+    }
+    let keys = ["query_length", "document_length", "query_expansion", "tokenizer_name_or_path"];
+    if let Some(key) = keys.into_iter().find(|key| transformer.get(key).is_some_and(|it| *it != json!({}))) {
         return Err(unsupported_setting(transformer.file, key));
+    }
+    let text = transformer.object("modality_config")?.object("text")?;
+    for (settings, key, known) in [
+        (transformer, "transformer_task", ["feature-extraction", "sequence-classification"]),
+        (&text, "method_output_name", ["last_hidden_state", "logits"]),
+    ] {
+        if settings.text(key)?.is_some_and(|value| !known.contains(&value)) {
+            return Err(unsupported_setting(transformer.file, key));
+        }
     }
     // With this entry every text goes through the chat template.
     match transformer.object("modality_config")?.get("message") {

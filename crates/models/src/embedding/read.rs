@@ -9,12 +9,13 @@ use super::spec::{ARCHITECTURE, EncoderSpec, MODEL_TYPES};
 use super::task::{architecture, pooling_type};
 use super::tensors::Tensors;
 use super::{Body, Conventions, Embedding, Lexicon, Pooling, Task};
+use crate::adapter::require_model;
 use crate::config::Settings;
 use crate::gguf::Gguf;
 use crate::source::quoted;
 use crate::spec::{unsupported, unsupported_setting};
 use crate::tensor::Extent;
-use crate::{Checkpoint, Family, Spec};
+use crate::{Checkpoint, Family, Location, Spec, folder};
 
 const CONFIG: &str = "config.json";
 
@@ -30,10 +31,10 @@ const SPARE: [&str; 7] = [
     "embeddings.token_type_ids",
 ];
 
-pub(super) fn read(mut files: Files, extent: Extent) -> Result<Embedding> {
+pub(super) fn read(mut files: Files, base: Option<Location>, extent: Extent) -> Result<Embedding> {
     let embedding = match files.gguf(extent)? {
         Some(gguf) => from_gguf(gguf)?,
-        None => from_transformers(files, extent)?,
+        None => from_transformers(files, base.map(Files::Disk), extent)?,
     };
     if matches!(embedding.body, Body::Decoder(_)) && embedding.pooling != Pooling::Last {
         let why = "it is a decoder that does not pool by its last token, which is not supported";
@@ -72,20 +73,32 @@ fn assume_pooling(name: &str, body: &Body, warnings: &mut Vec<Problem>) -> Pooli
     pooling
 }
 
-fn from_transformers(mut files: Files, extent: Extent) -> Result<Embedding> {
-    let (name, mut warnings) = (files.name(), vec![]);
-    let (modules, config) = (modules::after_transformer(&files)?, files.required(CONFIG)?);
+/// `base` has the configuration and the weights where `files` hold an adapter alone.
+fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) -> Result<Embedding> {
+    if let (Files::Disk(location), None) = (&files, &base) {
+        require_model(location)?;
+    }
+    let (name, adapter) = (files.name(), files.adapter()?);
+    let mut warnings =
+        Vec::from_iter((adapter.is_some() && base.is_none()).then(|| folder::adapter_notice(&name)));
+    let (modules, config) =
+        (modules::after_transformer(&files)?, base.as_ref().unwrap_or(&files).required(CONFIG)?);
     // A classifier's body may have been trained further to embed, and then Pooling follows it.
     let is_pooled = modules.as_ref().is_some_and(|modules| !modules.is_empty());
-    let task = match Task::of_config(&config, is_pooled)? {
+    let task = match Task::of_config(&config, &files, is_pooled)? {
         Task::Rerank if !is_pooled => Task::Rerank,
         _ => Task::Embed,
     };
     let kind = config.required("model_type", Settings::text)?;
     let mut stages = vec![];
+    let stored = base.as_mut().unwrap_or(&mut files);
     let body = if MODEL_TYPES.contains(&kind) {
-        let spec = EncoderSpec::from_config(&config)?;
-        let mut tensors = Tensors::new(&name, files.tensors("", extent)?);
+        let mut spec = EncoderSpec::from_config(&config)?;
+        let adapter = adapter.map(|adapter| adapter.with_spare(&SPARE));
+        let mut tensors = Tensors::new(&name, stored.tensors("", extent)?).with_adapter(adapter);
+        if let Some(&[rows @ (1..), _]) = tensors.replaced_shape("embeddings.word_embeddings") {
+            spec.vocabulary = rows;
+        }
         let encoder = Encoder::take(spec, &mut tensors, Naming::Transformers)?;
         if task == Task::Rerank {
             let stems = if kind == "bert" {
@@ -95,6 +108,7 @@ fn from_transformers(mut files: Files, extent: Extent) -> Result<Embedding> {
             };
             stages = classifier(&name, &mut tensors, stems, spec.hidden)?;
         }
+        warnings.extend(tensors.finish_adapter()?);
         if let Some(unused) = tensors.left().find(|name| !SPARE.iter().any(|start| name.starts_with(start))) {
             let why = format!("this {kind} model has no use for the tensor {}", quoted(unused));
             let fix = "Check that config.json belongs to these weights.";
@@ -108,20 +122,27 @@ fn from_transformers(mut files: Files, extent: Extent) -> Result<Embedding> {
         }
         // With no output matrix to find, it is as good as tied.
         let spec =
-            Spec { tied: true, ..Spec::from_config(files.text(CONFIG)?.unwrap_or_default().as_bytes())? };
-        let mut tensors = files.tensors("", extent)?;
+            Spec { tied: true, ..Spec::from_config(stored.text(CONFIG)?.unwrap_or_default().as_bytes())? };
+        let mut tensors = stored.tensors("", extent)?;
         if tensors
             .iter()
             .any(|tensor| tensor.name().contains("embed_tokens") || tensor.name().contains("wte"))
         {
             tensors.retain(|tensor| !tensor.name().ends_with("lm_head.weight"));
         }
-        let checkpoint = Checkpoint::from_transformers(&name, spec, tensors, extent)?;
+        let mut checkpoint = Checkpoint::from_transformers(&name, spec, tensors, extent)?;
+        if let Some(adapter) = adapter {
+            checkpoint = checkpoint.with_own_adapter(adapter.with_spare(&["lm_head."]))?;
+        }
         warnings.extend_from_slice(checkpoint.warnings());
         Body::Decoder(Box::new(checkpoint))
     };
+    if let Files::Disk(location) = stored {
+        warnings.extend(folder::warnings(location)?);
+    }
 
-    let mut conventions = modules::conventions(&files, body.context())?;
+    let words = base.filter(|_| !files.has_tokenizer());
+    let mut conventions = modules::conventions(&files, words.as_ref().unwrap_or(&files), body.context())?;
     let pooling = match modules {
         _ if task == Task::Rerank => {
             conventions.sigmoid = wants_sigmoid(&config, &files.settings(MODEL_SETTINGS)?)?;
@@ -134,7 +155,8 @@ fn from_transformers(mut files: Files, extent: Extent) -> Result<Embedding> {
         }
         None => assume_pooling(&name, &body, &mut warnings),
     };
-    Ok(Embedding { name, task, body, pooling, stages, conventions, lexicon: Lexicon::Files(files), warnings })
+    let lexicon = Lexicon::Files(words.unwrap_or(files));
+    Ok(Embedding { name, task, body, pooling, stages, conventions, lexicon, warnings })
 }
 
 /// A dense layer on the first token, and then one score.

@@ -3,7 +3,7 @@
 use surefoot_core::{Activation, Result};
 
 use super::tensors::Tensors;
-use crate::config::{Settings, refuse_quantized};
+use crate::config::{Settings, refuse_other_files};
 use crate::gguf::Metadata;
 use crate::source::damaged;
 use crate::spec::{LONGEST_SIDE, MOST_LAYERS, activation, check_size, unsupported_setting};
@@ -34,7 +34,7 @@ pub(super) struct EncoderSpec {
 impl EncoderSpec {
     /// What is left out has transformers' default.
     pub fn from_config(config: &Settings) -> Result<Self> {
-        refuse_quantized(config)?;
+        refuse_other_files(config)?;
         for key in ["is_decoder", "add_cross_attention"] {
             if config.flag(key)? == Some(true) {
                 return Err(unsupported_setting(config.file, key));

@@ -6,6 +6,7 @@ use super::files::Files;
 use super::modules::MODULES;
 use super::spec::{ARCHITECTURE, MODEL_TYPES};
 use crate::Location;
+use crate::adapter::ADAPTER_FILES;
 use crate::config::Settings;
 use crate::gguf::{Gguf, Metadata};
 use crate::tensor::Extent;
@@ -30,7 +31,7 @@ impl Task {
         let mut files = Files::Disk(location.clone());
         match files.gguf(Extent::Header)? {
             Some(gguf) => Self::of_gguf(&gguf),
-            None => Self::of_config(&files.settings("config.json")?, files.text(MODULES)?.is_some()),
+            None => Self::of_config(&files.settings("config.json")?, &files, files.text(MODULES)?.is_some()),
         }
     }
 
@@ -43,7 +44,13 @@ impl Task {
         }
     }
 
-    pub(super) fn of_config(config: &Settings, has_modules: bool) -> Result<Self> {
+    /// An adapter among `files` may bring the head that the model of `config` lacks.
+    pub(super) fn of_config(config: &Settings, files: &Files, has_modules: bool) -> Result<Self> {
+        match files.settings(ADAPTER_FILES[1])?.text("task_type")? {
+            Some("SEQ_CLS") => return Ok(Self::Rerank),
+            Some("FEATURE_EXTRACTION") => return Ok(Self::Embed),
+            _ => {}
+        }
         let classes = config.texts("architectures")?.unwrap_or_default();
         let is_encoder = config.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
         Ok(match classes.iter().any(|class| class.ends_with("ForSequenceClassification")) {

@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use surefoot_core::{Format, GraphBuilder, Norm, NormKind, Projection, Result, Value, WeightId};
+use surefoot_core::{Format, GraphBuilder, Norm, NormKind, Problem, Projection, Result, Value, WeightId};
 
 use crate::StoredTensor;
+use crate::adapter::{Saved, Whole};
 use crate::spec::unsupported;
-use crate::view::View;
+use crate::view::{MISMATCH, View};
 use crate::weights::Content;
 
-const MISMATCH: &str = "Check that the weights and the configuration belong to the same model.";
+/// What a name may start with: nothing, or the base model's within a model that has a head.
+const PREFIXES: [&str; 3] = ["", "bert.", "roberta."];
 
 /// The tensors of a model or of one of its modules that have not been taken yet.
 pub(super) struct Tensors {
     file: String,
     by_name: BTreeMap<String, StoredTensor>,
+    adapter: Option<Saved>,
 }
 
 /// The weight and the bias of a projection or a norm.
@@ -30,16 +33,32 @@ impl Tensors {
     /// Drops the name of the base model from each name, and renames TensorFlow's norm parameters.
     pub fn new(file: &str, tensors: Vec<StoredTensor>) -> Self {
         let plain = |name: &str| {
-            let name = name.strip_prefix("bert.").or(name.strip_prefix("roberta.")).unwrap_or(name);
+            let name = PREFIXES[1..].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         };
         let by_name = tensors.into_iter().map(|tensor| (plain(tensor.name()), tensor)).collect();
-        Self { file: file.to_owned(), by_name }
+        Self { file: file.to_owned(), by_name, adapter: None }
+    }
+
+    /// With an adapter, which is merged into each tensor that is taken.
+    pub fn with_adapter(self, adapter: Option<Saved>) -> Self {
+        Self { adapter, ..self }
+    }
+
+    /// Refuses an adapter that has more than was taken.
+    pub fn finish_adapter(&self) -> Result<Option<Problem>> {
+        self.adapter.as_ref().map_or(Ok(None), Saved::finish)
+    }
+
+    /// The sides of what the adapter has in place of `stem.weight`.
+    pub fn replaced_shape(&self, stem: &str) -> Option<&[usize]> {
+        self.adapter.as_ref().and_then(|adapter| adapter.shape(&module(adapter, stem)))
     }
 
     /// The sides of `stem.weight`, if it is there.
     pub fn shape(&self, stem: &str) -> Option<&[usize]> {
-        self.by_name.get(&format!("{stem}.weight")).map(StoredTensor::shape)
+        self.replaced_shape(stem)
+            .or_else(|| self.by_name.get(&format!("{stem}.weight")).map(StoredTensor::shape))
     }
 
     /// The names of those that are left.
@@ -47,17 +66,26 @@ impl Tensors {
         self.by_name.keys().map(String::as_str)
     }
 
-    /// A matrix, for a shape of two sides, or a vector. GGUF leaves out a leading side of 1.
+    /// A matrix, for a shape of two sides, or a vector.
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
         let missing = || unsupported(&self.file, format!("it has no tensor {name}"), MISMATCH);
-        let tensor = self.by_name.remove(name).ok_or_else(missing)?;
-        let (format, rows, cols) = (tensor.format()?, shape[0], shape.get(1).copied().unwrap_or(1));
-        let fits = tensor.shape() == shape || rows == 1 && tensor.shape() == &shape[1..];
-        if !fits || format.bytes(cols).is_none() {
-            let why = format!("{name} is {:?} in {format}, where {shape:?} is expected", tensor.shape());
-            return Err(unsupported(tensor.file(), why, MISMATCH));
+        let stored = self.by_name.remove(name);
+        let Some((adapter, (stem, kind))) = self.adapter.as_mut().zip(name.rsplit_once('.')) else {
+            return View::new(&stored.ok_or_else(missing)?, shape);
+        };
+        let module = module(adapter, stem);
+        let Whole { copy, base } = adapter.whole(&module, kind)?;
+        let mut view = View::new(&copy.or(base).or(stored).ok_or_else(missing)?, shape)?;
+        let &[rows, cols] = shape else { return Ok(view) };
+        let updates =
+            [adapter.factors(&module, [rows, cols])?, adapter.embedding_factors(&module, [rows, cols])?];
+        view = updates.into_iter().flatten().fold(view, View::updated);
+        match adapter.token_rows(&module, cols)? {
+            Some(trained) if trained.keys().any(|&token| token >= rows) => {
+                Err(adapter.misfit(format!("it has trained a token for which {module} has no row")))
+            }
+            trained => Ok(trained.into_iter().fold(view, View::with_rows)),
         }
-        Ok(View { tensor, format, rows, cols, transposed: false, less_one: false })
     }
 
     /// `stem.weight` and `stem.bias`, to be called `name`.
@@ -66,6 +94,11 @@ impl Tensors {
         let bias = biased.then(|| self.take(&format!("{stem}.bias"), &shape[..1])).transpose()?;
         Ok(Affine { name: name.to_owned(), weight, bias })
     }
+}
+
+/// What an adapter calls the module `stem`.
+fn module(adapter: &Saved, stem: &str) -> String {
+    adapter.module(PREFIXES.map(|prefix| format!("{prefix}{stem}")))
 }
 
 /// A graph under construction, and what its weights are read from.

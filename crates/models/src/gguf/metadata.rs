@@ -184,6 +184,12 @@ impl Metadata {
         &self.file
     }
 
+    /// Removes each key that `keeps` is false of.
+    pub fn retain(&mut self, keeps: impl Fn(&str) -> bool) {
+        self.entries.retain(|(key, _)| keeps(key));
+        self.places = self.entries.iter().enumerate().map(|(place, (key, _))| (key.clone(), place)).collect();
+    }
+
     /// Sets a key, and returns the value that it had.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<Value>) -> Option<Value> {
         let (key, value) = (key.into(), value.into());

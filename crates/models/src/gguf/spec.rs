@@ -292,7 +292,7 @@ pub(crate) fn read_spec(metadata: &Metadata, tensors: &mut BTreeMap<String, Stor
         spec.rope = Some(rope);
     }
     keys.refuse_settings(&spec)?;
-    spec.check(file).and(Ok(spec))
+    spec.check(file).and(Ok(spec.with_yarn_context()))
 }
 
 /// A spec as a GGUF file states it.

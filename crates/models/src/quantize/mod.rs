@@ -2,6 +2,7 @@
 
 mod destination;
 mod ordered;
+mod text_keys;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -11,19 +12,17 @@ use std::path::Path;
 use surefoot_core::{Error, ErrorKind, Format, Problem, Result};
 
 pub use self::destination::check_destination;
+use crate::gguf::Value;
 use crate::gguf::writer::{self, Entry};
-use crate::gguf::{Metadata, Value};
-use crate::text_file::present;
-use crate::{Adapter, Adapters, Checkpoint, ExportedTensor, Location, Recipe, tokenizer};
+use crate::{
+    Adapter, Adapters, Checkpoint, ExportedTensor, Fetch, Location, Need, Recipe, base_model, two_adapters,
+};
 
 /// Values that a thread converts at a time: a few milliseconds of work, and at most 4 MB.
 const PIECE_VALUES: usize = 1 << 20;
 
 /// The revision of GGML's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
-
-/// A folder with none of these has no tokenizer at all, rather than one that cannot be read.
-const TOKENIZER_FILES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"];
 
 /// A GGUF file that is laid out and checked, and yet to be written.
 #[derive(Debug)]
@@ -45,16 +44,20 @@ pub struct Share {
 
 impl Quantization {
     /// Reads the model's headers and its tokenizer, and chooses each tensor's format. The adapter in the
-    /// folder `lora` is merged in.
+    /// folder `lora` is merged in, or else the model's own.
     pub fn new(location: &Location, recipe: Recipe, lora: Option<&Path>) -> Result<Self> {
+        let base = base_model(location, &Fetch::new(Need::Everything))?;
+        let (location, lora) = match (&base, lora) {
+            (Some(_), Some(_)) => return Err(two_adapters(location)),
+            (Some(base), None) => (base, Some(location.folder())),
+            (None, _) => (location, lora),
+        };
         let checkpoint = Checkpoint::open(location)?;
-        let adapter = lora.map(|folder| Adapter::open(folder, checkpoint.spec())).transpose()?;
+        let adapter = lora.map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
         let checkpoint = checkpoint.with_adapters(adapter.map_or(Adapters::None, Adapters::Always));
         let export = checkpoint.export()?;
         let (mut metadata, mut warnings) = (export.metadata, export.warnings);
-        if !matches!(location, Location::Gguf(_)) {
-            warnings.extend(add_tokenizer(location, checkpoint.spec().vocabulary, &mut metadata)?);
-        }
+        warnings.extend(text_keys::add(&checkpoint, location, lora, &mut metadata)?);
         metadata.insert("general.file_type", recipe.file_type());
         metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
 
@@ -157,21 +160,6 @@ fn check_finite(format: Format, bytes: &[u8]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn add_tokenizer(location: &Location, rows: usize, metadata: &mut Metadata) -> Result<Option<Problem>> {
-    if !TOKENIZER_FILES.iter().any(|name| present(&location.folder().join(name))) {
-        metadata.insert("tokenizer.ggml.model", "none");
-        return Ok(Some(Problem::new(
-            "the GGUF file will take token ids but no text",
-            "the model's folder has no tokenizer",
-            "To include one, put its tokenizer.json beside the weights.",
-        )));
-    }
-    for (key, value) in tokenizer::gguf_metadata(location, rows)? {
-        metadata.insert(key, value);
-    }
-    Ok(None)
 }
 
 fn widened(recipe: Recipe, matrices: usize) -> Option<Problem> {

@@ -36,7 +36,7 @@ fn usage<T>(why: impl Into<String>, fix: impl Into<String>) -> Result<T> {
 }
 
 impl Settings {
-    fn check(&self, lora: &Lora) -> Result<()> {
+    fn check(&self) -> Result<()> {
         for (name, count, most) in [
             ("rank", self.rank, MOST_RANK),
             ("batch", self.batch, MOST_BATCH),
@@ -60,9 +60,6 @@ impl Settings {
         }
         if self.steps.is_some() && self.epochs.is_some() {
             return usage("both steps and epochs are given", "Leave one out.");
-        }
-        if *lora != Lora::None && (self.rank.is_some() || self.alpha.is_some()) {
-            return usage("the adapter to start from has its own rank and alpha", "Leave those out.");
         }
         Ok(())
     }
@@ -142,9 +139,21 @@ impl Finetune {
         })
     }
 
+    /// The adapter to start from: the one that is given, or the model's own, or else a new one.
     fn adapter(&self, checkpoint: &Checkpoint) -> Result<Adapter> {
-        if let Lora::Always(folder) = &self.load.lora {
-            return Adapter::open(folder, checkpoint.spec());
+        let old = match &self.load.lora {
+            Lora::Always(folder) => Some(Adapter::open(folder, checkpoint)?),
+            _ => checkpoint.own_adapter().cloned(),
+        };
+        match old {
+            Some(_) if self.settings.rank.is_some() || self.settings.alpha.is_some() => {
+                return usage("the adapter to start from has its own rank and alpha", "Leave those out.");
+            }
+            Some(old) if old.matrices(checkpoint.spec()) == 0 => {
+                return usage("the adapter to start from updates no linear layer", "Train it with PEFT.");
+            }
+            Some(old) => return Ok(old),
+            None => {}
         }
         let (rank, mut draw) = (self.settings.rank.unwrap_or(16), split_mix(self.settings.seed));
         let shape = (rank, self.settings.alpha.unwrap_or(2.0 * rank as f64));
@@ -168,22 +177,25 @@ fn require_same(before: &Map<String, Value>, now: &Map<String, Value>) -> Result
 
 pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finetuned)> {
     let (settings, go_on) = (&job.settings, || job.go_on());
-    settings.check(&job.load.lora)?;
+    settings.check()?;
     let quant = settings.quant.as_deref().map(str::parse).transpose()?.or(job.load.sizing.quant);
     let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
     let saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
     let location = job.load.locate(crate::builder::unicode(&job.model)?, Need::Everything)?;
+    let (location, load) = job.load.resolve(&location, Need::Everything)?;
+    let job = &Finetune { load, ..job.clone() };
     let checkpoint = Checkpoint::open(&location)?;
+    let adapter = job.adapter(&checkpoint)?;
+    let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
 
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64);
     let reader = job.reader(&location, &checkpoint, saved.as_ref().map_or(now, |saved| saved.0.started))?;
-    let frozen_count = checkpoint.build(reader.context, quant)?.0.weights().len();
+    let (graph, weights) = checkpoint.build(reader.context, quant)?;
+    let frozen_count = graph.weights().len() - adapter.matrices(checkpoint.spec());
     let data = reader.read(&job.data, &go_on)?;
     let validation = settings.validation.as_ref().map(|file| reader.read(file, &go_on)).transpose()?;
-    let (optimizer, adapter) = (settings.optimizer(data.rows.len())?, job.adapter(&checkpoint)?);
-    let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
-    let (graph, weights) = checkpoint.build(reader.context, quant)?;
+    let optimizer = settings.optimizer(data.rows.len())?;
     let (start, scales) = (adapter.values(), adapter.scales());
     let described = [
         ("model or quant", model_digest(&graph, &weights, frozen_count)?),
@@ -213,8 +225,15 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
             "Check --output if there should be.",
         )
     });
-    let warnings =
-        [&data].into_iter().chain(&validation).filter_map(|data| data.warning.clone()).chain(afresh);
+    let in_part = adapter.replaces_weights().then(|| {
+        Problem::new(
+            "only the low-rank updates of linear layers are trained",
+            "the adapter's whole matrices, biases and embeddings stay as they are, and are saved with them",
+            "Train it with PEFT to change those too.",
+        )
+    });
+    let warnings = [&data].into_iter().chain(&validation).filter_map(|data| data.warning.clone());
+    let warnings = warnings.chain(afresh).chain(in_part);
     let mut warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
 
     let schedule = Schedule::new(graph, frozen_count)?;

@@ -73,6 +73,22 @@ fn and_do_so_in_the_other_families() {
     FAMILIES[1..].iter().for_each(|name| assert_trains(name));
 }
 
+#[test]
+fn training_goes_on_from_the_adapter_in_a_models_folder_and_keeps_its_whole_matrices() {
+    let (model, output) = (tiny::model("qwen3"), tempfile::tempdir().unwrap());
+    let form = tiny::adapter("../adapter_forms/tied_head");
+    for file in surefoot_models::ADAPTER_FILES {
+        fs::copy(form.join(file), model.path().join(file)).unwrap();
+    }
+    let job = Finetune::new(&model, tiny::adapter("texts.jsonl"), output.path()).device("cpu");
+    let done = job.steps(1).learning_rate(1e-9).run().unwrap();
+    assert!(done.warnings().iter().any(|warning| warning.why().contains("whole matrices")));
+    let trained =
+        Model::builder(tiny::fixture("qwen3")).without_tokenizer().device("cpu").lora(output.path());
+    let expected = tiny::rows(&fs::read(form.join("logits.f32")).unwrap());
+    tiny::assert_close(&trained.load().unwrap().logits(&tiny::prompt()[..10]).unwrap(), &expected[..10]);
+}
+
 /// The fixture is a file as a release wrote it. Never make it again: a new version of the format gets another.
 #[test]
 fn a_checkpoint_of_version_1_resumes() {

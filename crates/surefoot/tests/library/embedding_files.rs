@@ -50,6 +50,78 @@ fn models_load_from_bytes() {
     assert_near(gguf.embed(&texts()[..1], &cutting()).unwrap().iter(), &wanted[..1], "GGUF");
 }
 
+/// A folder that holds `files`.
+fn folder(files: &Files) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
+    }
+    folder
+}
+
+/// A model with an adapter beside its weights; the adapter with the model's settings alone; and the rows that
+/// sentence-transformers gives. See `make_adapter_forms.py`.
+fn adapted(form: &str, pointer: &str) -> ([Files; 2], Vec<Vec<f32>>) {
+    let all: Value = serde_json::from_str(include_str!("fixtures/adapter_forms/expected.json")).unwrap();
+    let (known, adapter) = (all.pointer(pointer).unwrap(), format!("../adapter_forms/{form}"));
+    let base = known["base"].as_str().unwrap();
+    let mut beside = files(base);
+    beside.extend(edited(&adapter, "adapter_config.json", "base_model_name_or_path", json!(path(base))));
+    let mut alone = beside.clone();
+    alone.retain(|name, _| {
+        !["config.json", "model.safetensors"].contains(&&**name) && !name.starts_with("token")
+    });
+    ([beside, alone], serde_json::from_value(known["rows"].clone()).unwrap())
+}
+
+#[test]
+fn an_adapter_is_applied_beside_the_weights_or_alone() {
+    for form in ["bert", "bert_whole", "qwen3"] {
+        let ([beside, alone], wanted) = adapted(form, &format!("/embedders/{form}"));
+        let on_disk = |files| Embedder::builder(folder(files).path()).device("cpu").load();
+        for (model, notices) in [(on_disk(&beside), 1), (on_disk(&alone), 0), (load(beside.clone()), 1)] {
+            let model = model.unwrap();
+            assert_eq!(model.warnings().len(), notices);
+            assert_near(model.embed(&texts(), &cutting()).unwrap().iter(), &wanted, form);
+        }
+    }
+}
+
+#[test]
+fn an_adapter_brings_the_head_of_a_cross_encoder() {
+    let (layouts, wanted) = adapted("reranker", "/reranker");
+    for mut files in layouts {
+        files.retain(|name, _| !["modules.json", "sentence_bert_config.json"].contains(&&**name));
+        let model = Reranker::builder(folder(&files).path()).device("cpu").load().unwrap();
+        let ranked = model.rerank("Where is the cat?", &texts(), &cutting()).unwrap();
+        assert_eq!(ranked.len(), wanted.len());
+        for found in ranked.iter() {
+            assert!((found.logit() - wanted[found.index()][0]).abs() < 5e-3, "{found:?}");
+        }
+    }
+}
+
+#[test]
+fn another_models_adapter_is_refused() {
+    let mut mixed = files("bert_mean");
+    mixed.extend(files("../adapter_forms/qwen3"));
+    assert!(load(mixed).unwrap_err().to_string().contains("no place for"));
+}
+
+#[test]
+fn older_names_and_harmless_arguments_are_followed_beside_a_stale_index() {
+    let arguments = json!({"trust_remote_code": true});
+    let mut files = edited("bert_mean", "sentence_bert_config.json", "tokenizer_args", arguments);
+    let settings = files.remove("sentence_bert_config.json").unwrap();
+    files.insert("sentence_distilbert_config.json".into(), settings);
+    files
+        .insert("model.safetensors.index.json".into(), r#"{"weight_map": {"a": "gone.safetensors"}}"#.into());
+    let model = Embedder::builder(folder(&files).path()).device("cpu").load().unwrap();
+    let vectors = model.embed(&texts(), &cutting()).unwrap();
+    assert_near(vectors.iter(), &expected::<Vec<_>>("bert_mean", "vectors"), "older names");
+}
+
 #[test]
 fn the_length_limit_is_that_of_sentence_transformers_within_the_positions() {
     let limit = |value| load(edited("bert_mean", "sentence_bert_config.json", "max_seq_length", value));
@@ -111,6 +183,24 @@ fn what_cannot_be_followed_is_refused_by_name() {
             json!("x"),
             "default prompt",
         ),
+        (
+            "bert_dense",
+            "sentence_bert_config.json",
+            "model_args/variant",
+            json!("fp16"),
+            "model_args.variant",
+        ),
+        ("bert_dense", "sentence_bert_config.json", "tokenizer_name_or_path", json!("a"), "tokenizer_name"),
+        (
+            "bert_dense",
+            "sentence_bert_config.json",
+            "transformer_task",
+            json!("fill-mask"),
+            "transformer_task",
+        ),
+        ("bert_dense", "config_sentence_transformers.json", "model_type", json!("ColBERT"), "ColBERT"),
+        ("bert_mean", "config.json", "configuration_files", json!(["config.4.json"]), "config.4.json"),
+        ("bert_mean", "config.json", "transformers_weights", json!("a.safetensors"), "no a.safetensors"),
         ("qwen3_last", pooling, "pooling_mode", json!("mean"), "last token"),
         ("qwen3_last", "config.json", "is_causal", json!(false), "is_causal"),
     ] {
