@@ -74,7 +74,10 @@ impl Location {
             return Ok(Self::Folder(folder.to_owned()));
         }
         match gguf_models(files).as_slice() {
-            [] if ["config.json", "tokenizer.json"].iter().any(|name| present(&folder.join(name))) => {
+            [] if ["config.json", "tokenizer.json", "tokenizer_config.json"]
+                .iter()
+                .any(|name| present(&folder.join(name))) =>
+            {
                 Ok(Self::Folder(folder.to_owned()))
             }
             [] => Err(refusal(

@@ -12,7 +12,14 @@ use crate::tokenizer::names;
 /// The longest templates in use are under 20 kB.
 pub(crate) const SIZE_LIMIT: u64 = 256_000;
 
-pub(crate) const FILE: &str = "chat_template.jinja";
+/// The files of the templates that are ever chosen, by name. Of two for one name, the first counts.
+pub(crate) const FILES: [(&str, &str); 3] = [
+    ("default", "additional_chat_templates/default.jinja"),
+    ("default", "chat_template.jinja"),
+    ("tool_use", "additional_chat_templates/tool_use.jinja"),
+];
+/// Some multimodal checkpoints keep the template with their processor's settings.
+pub(crate) const PROCESSOR_FILE: &str = "chat_template.json";
 pub(crate) const GGUF_KEY: &str = "tokenizer.chat_template";
 
 /// A model's templates by name. Most have one, called `default`.
@@ -21,27 +28,29 @@ pub(crate) struct Sources(pub(crate) Vec<(String, String)>);
 
 /// As in transformers, a file of its own goes before the template in `config`.
 pub(crate) fn in_folder(folder: &Path, config: &Map<String, Json>) -> Result<Sources> {
-    let mut sources = Vec::new();
-    for (name, file) in [("default", FILE), ("tool_use", "additional_chat_templates/tool_use.jinja")] {
+    let mut sources = Sources::default();
+    for (name, file) in FILES {
         let path = folder.join(file);
-        if present(&path) {
+        if !sources.has(name) && present(&path) {
             let text = text_file::read(&path, SIZE_LIMIT, ErrorKind::Model)?;
             crate::source::refuse_impostor(&path.display().to_string(), text.as_bytes())?;
-            sources.push((name.to_owned(), text));
+            sources.0.push((name.to_owned(), text));
         }
     }
-    if !sources.is_empty() {
-        return Ok(Sources(sources));
+    if sources.has("default") {
+        return Ok(sources);
     }
-    if config.get("chat_template").is_some_and(|template| !template.is_null()) {
-        return in_config(config).map_err(|why| damaged(&folder.join(names::CONFIG), why));
-    }
-    // Some multimodal checkpoints keep it with their processor's settings.
-    let path = folder.join("chat_template.json");
-    in_config(&text_file::settings(&path)?).map_err(|why| damaged(&path, why))
+    let mut others = if config.get("chat_template").is_some_and(|template| !template.is_null()) {
+        in_config(config).map_err(|why| damaged(&folder.join(names::CONFIG), why))?
+    } else {
+        let path = folder.join(PROCESSOR_FILE);
+        in_config(&text_file::settings(&path)?).map_err(|why| damaged(&path, why))?
+    };
+    others.0.retain(|(name, _)| !sources.has(name));
+    Ok(Sources([others.0, sources.0].concat()))
 }
 
-/// The `chat_template` of a JSON file: a string, or a list of names with templates.
+/// The `chat_template` of a JSON file: a string, or templates with their names.
 pub(crate) fn in_config(config: &Map<String, Json>) -> Result<Sources, &'static str> {
     let named =
         |entry: &Json| Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()));
@@ -49,12 +58,19 @@ pub(crate) fn in_config(config: &Map<String, Json>) -> Result<Sources, &'static 
         None | Some(Json::Null) => Some(Vec::new()),
         Some(Json::String(text)) => Some(vec![("default".to_owned(), text.clone())]),
         Some(Json::Array(entries)) => entries.iter().map(named).collect(),
+        Some(Json::Object(entries)) => {
+            entries.iter().map(|(name, text)| Some((name.clone(), text.as_str()?.to_owned()))).collect()
+        }
         Some(_) => None,
     };
     sources.map(Sources).ok_or("its chat_template is neither a string nor a list of names and templates")
 }
 
 impl Sources {
+    fn has(&self, wanted: &str) -> bool {
+        self.0.iter().any(|(name, _)| name == wanted)
+    }
+
     pub(crate) fn gguf_keys(&self) -> Vec<(String, Value)> {
         let key =
             |name: &str| if name == "default" { GGUF_KEY.to_owned() } else { format!("{GGUF_KEY}.{name}") };

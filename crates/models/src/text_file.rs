@@ -14,6 +14,12 @@ pub(crate) const SETTINGS_LIMIT: u64 = 16_000_000;
 
 /// The text of a file of at most `limit` bytes, with `\n` for every line end. Faults are of `kind`.
 pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {
+    decode(read_bytes(path, limit, kind)?)
+        .map_err(|why| Error::new(kind, format!("cannot read {}", path.display()), why, "Save it as UTF-8."))
+}
+
+/// The contents of a file of at most `limit` bytes. Faults are of `kind`.
+pub(crate) fn read_bytes(path: &Path, limit: u64, kind: ErrorKind) -> Result<Vec<u8>> {
     let refuse = |why, fix: &str| Error::new(kind, format!("cannot read {}", path.display()), why, fix);
     let mut bytes = Vec::new();
     let size = File::open(path)
@@ -31,7 +37,7 @@ pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {
         let why = format!("it is larger than the limit of {}", Bytes(limit));
         return Err(refuse(why, "Check that it is the right file."));
     }
-    decode(bytes).map_err(|why| refuse(why, "Save it as UTF-8."))
+    Ok(bytes)
 }
 
 /// Turns the bytes of a text file into text with `\n` for every line end, or says why they are not text.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
 
 use super::cache::{Cached, is_commit, is_safe_name, names_below, unwritable, write_whole};
@@ -12,8 +12,8 @@ use super::download::Transfer;
 use super::remote::{Entry, Remote};
 use crate::locate::HubName;
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, shards};
-use crate::text_file::{self, printable, settings};
-use crate::tokenizer::{self, names};
+use crate::text_file::{self, printable};
+use crate::tokenizer::{from_json, names};
 use crate::{Fetch, Location, Need, Spec, Task, template_source};
 
 const CONFIG: &str = "config.json";
@@ -132,29 +132,42 @@ impl Snapshot<'_> {
 
     /// False if there is no tokenizer.
     fn text_files(&mut self) -> Result<bool> {
-        if !self.get(tokenizer::from_json::FILE)? && !self.get(tokenizer::from_json::WORD_LIST)? {
+        self.get_optional(names::CONFIG)?;
+        let config = from_json::config(&self.folder())?;
+        if !self.vocabulary_files(&config)? {
             return Ok(false);
         }
-        self.get_optional(names::CONFIG)?;
+        if !config.contains_key(names::ADDED_KEY) {
+            self.get_optional(names::SPECIAL_TOKENS)?;
+            self.get_optional(names::ADDED_TOKENS)?;
+        }
         if self.fetch.need == Need::Everything {
             self.get_optional("generation_config.json")?;
         }
         if self.fetch.need == Need::Embedding {
             return Ok(true);
         }
-        // A cache that another tool filled says nothing of files that add nothing, and is not made to wait for them.
-        let config = settings(&self.folder().join(names::CONFIG))?;
         let mut has_template = config.get("chat_template").is_some_and(|template| !template.is_null());
-        if !config.contains_key("eos_token") {
-            self.get_optional("special_tokens_map.json")?;
-        }
-        if !has_template || matches!(self.source, Source::Hub(_)) {
-            has_template |= self.get_optional(template_source::FILE)?;
+        for (name, file) in template_source::FILES {
+            has_template |= self.get_optional(file)? && name == "default";
         }
         if !has_template {
-            self.get_optional("chat_template.json")?;
+            self.get_optional(template_source::PROCESSOR_FILE)?;
         }
         Ok(true)
+    }
+
+    /// False if there are none.
+    fn vocabulary_files(&mut self, config: &Map<String, Value>) -> Result<bool> {
+        for name in from_json::candidates(config) {
+            if self.get_optional(name)? {
+                if name == from_json::VOCABULARY {
+                    self.get(from_json::MERGES)?;
+                }
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones.

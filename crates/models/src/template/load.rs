@@ -11,7 +11,7 @@ use crate::Location;
 use crate::gguf::{Gguf, Metadata};
 use crate::template_source::{self, GGUF_KEY, Sources};
 use crate::text_file;
-use crate::tokenizer::{gguf_ends, names};
+use crate::tokenizer::{from_json, gguf_ends, names};
 
 impl ChatTemplate {
     /// The model's own template, if it has one. No other ever stands in for it.
@@ -24,12 +24,13 @@ impl ChatTemplate {
     ///
     /// Either is given the base's special tokens, with those that the adapter names in their place.
     pub fn load_over(adapter: &Path, base: &Location) -> Result<Option<Self>> {
-        let (own, own_tokens) = stored(&Location::Folder(adapter.to_owned()))?;
+        let config = names::config(adapter)?;
+        let own = template_source::in_folder(adapter, &config)?;
         let (path, (sources, mut tokens)) = match own.0.is_empty() {
             true => (base.path(), stored(base)?),
             false => (adapter, (own, tokens(base)?)),
         };
-        tokens.extend(own_tokens);
+        tokens.extend(config_tokens(&config));
         Self::choose(title_of(path), sources, tokens)
     }
 
@@ -107,7 +108,7 @@ fn title_of(path: &Path) -> String {
 /// The templates in a model's files, and their special tokens.
 fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
     let Location::Gguf(path) = location else {
-        let config = names::config(location.folder())?;
+        let config = from_json::config(location.folder())?;
         return Ok((template_source::in_folder(location.folder(), &config)?, config_tokens(&config)));
     };
     let metadata = Gguf::read_metadata(path)?;
@@ -121,13 +122,13 @@ fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
 fn tokens(location: &Location) -> Result<BTreeMap<String, String>> {
     match location {
         Location::Gguf(path) => gguf_tokens(&Gguf::read_metadata(path)?),
-        _ => Ok(config_tokens(&names::config(location.folder())?)),
+        _ => Ok(config_tokens(&from_json::config(location.folder())?)),
     }
 }
 
 fn config_tokens(config: &Map<String, Json>) -> BTreeMap<String, String> {
-    let parts = config.keys().filter(|key| key.ends_with("_token"));
-    parts.filter_map(|part| Some((part.clone(), names::token(config, part)?.to_owned()))).collect()
+    let parts = names::parts(config);
+    parts.filter_map(|(part, token)| Some((part.clone(), names::text(token)?.to_owned()))).collect()
 }
 
 fn gguf_tokens(metadata: &Metadata) -> Result<BTreeMap<String, String>> {

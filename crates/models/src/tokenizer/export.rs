@@ -40,11 +40,12 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
     }
 
     let mut keys = scheme(&tokenizer, merger, &steps, rows).map_err(refuse)?;
-    let (texts, kinds): (Vec<_>, Vec<_>) = (0..rows as u32).map(|id| token(&tokenizer, merger, id)).unzip();
+    let (texts, kinds): (Vec<_>, Vec<_>) =
+        (0..rows as u32).map(|id| token(&tokenizer, merger, &steps, id)).unzip();
     keys.push(key("tokens", Value::array(texts.iter().map(String::as_str))));
     keys.push(key("token_type", Value::array(kinds)));
 
-    let config = names::config(folder)?;
+    let config = from_json::config(folder)?;
     let defaults = GenerationDefaults::load(location)?;
     let named = |part| names::token(&config, part).and_then(|text| merger.vocabulary.id(text));
     let [before, after] = surroundings(&tokenizer)?
@@ -92,7 +93,9 @@ fn scheme(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, rows: usize) ->
         if let Some(step) = normalizers.iter().find(|step| !marks_spaces(step)) {
             return Err(unknown("normalizer", step));
         }
-        if let Some(step) = cutters.iter().find(|step| !cuts_nothing(step)) {
+        // The types of the tokens say what the step for user-defined pieces does, which is the last.
+        let others = cutters.len() - usize::from(!steps.user_defined.is_empty());
+        if let Some(step) = cutters[..others].iter().find(|step| !cuts_nothing(step)) {
             return Err(unknown("pre-tokenizer", step));
         }
         if !merger.byte_fallback {
@@ -127,7 +130,7 @@ fn scheme(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, rows: usize) ->
 }
 
 /// The text and the type of one row of the embedding.
-fn token(tokenizer: &Tokenizer, merger: &Merger, id: u32) -> (String, i32) {
+fn token(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, id: u32) -> (String, i32) {
     let Some(text) = merger.vocabulary.text(id) else { return (format!("[PAD{id}]"), kind::UNUSED) };
     let pieces = matches!(tokenizer.0.spelling, Spelling::Pieces { .. });
     let kind = match tokenizer.0.added(id) {
@@ -136,6 +139,7 @@ fn token(tokenizer: &Tokenizer, merger: &Merger, id: u32) -> (String, i32) {
         Some(added) if added.special => kind::CONTROL,
         // Gemma adds runs of spaces as tokens, but reaches them by merges like any other.
         Some(_) if !(pieces && text.contains('▁')) => kind::USER_DEFINED,
+        None if steps.user_defined.binary_search(&id).is_ok() && !text.contains('▁') => kind::USER_DEFINED,
         _ => kind::NORMAL,
     };
     (text.to_owned(), kind)

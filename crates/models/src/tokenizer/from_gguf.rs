@@ -7,7 +7,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 use tokenizers::AddedToken;
 
 use super::decoder::Spelling;
-use super::from_json::Steps;
+use super::from_json::{Pair, Steps, surround};
 use super::merger::{Merger, Rule, halves};
 use super::model::Model;
 use super::splitting::Splitting;
@@ -77,7 +77,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     };
     let encoder = model == "t5" || metadata.string("general.architecture")? == Some("bert");
     let (before, after) = (around("bos", bos, adds_bos || encoder)?, around("eos", eos, encoder)?);
-    steps.post_processor = surround(before, after, model == "bert");
+    steps.post_processor = surround(before, after, if model == "bert" { Pair::Bert } else { Pair::Roberta });
 
     // Phi-3's tokens swallow the white space after them, which GGUF has no way to say.
     let phi_3 = model == "llama" && metadata.string("general.architecture")? == Some("phi3");
@@ -177,31 +177,6 @@ fn splitting(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<&'static Sp
     Splitting::named(name).ok_or_else(|| {
         let why = format!("its pre-tokenizer, {:?}, is not supported", printable(name));
         unsupported(metadata, why, format!("Supported: {}.", Splitting::supported()))
-    })
-}
-
-/// The post-processor that puts these ids before and after a text.
-///
-/// Where texts have types, as in BERT, one `after` parts a pair. Otherwise two do, as in RoBERTa.
-fn surround(before: Option<u32>, after: Option<u32>, typed: bool) -> Value {
-    let pieces = |names: &[(&str, bool)]| -> Vec<Value> {
-        let piece = |&(name, second): &(&str, bool)| {
-            let fields = json!({"id": name, "type_id": u8::from(second && typed)});
-            match name {
-                "bos" => before.map(|_| json!({"SpecialToken": fields})),
-                "eos" => after.map(|_| json!({"SpecialToken": fields})),
-                _ => Some(json!({"Sequence": fields})),
-            }
-        };
-        names.iter().filter_map(piece).collect()
-    };
-    let single = pieces(&[("bos", false), ("A", false), ("eos", false)]);
-    let second = pieces(&[("eos", true), ("B", true), ("eos", true)][usize::from(typed)..]);
-    let token = |name, id: Option<u32>| json!({"id": name, "ids": [id.unwrap_or(0)], "tokens": [name]});
-    let pair = [single.clone(), second].concat();
-    json!({
-        "type": "TemplateProcessing", "single": single, "pair": pair,
-        "special_tokens": {"bos": token("bos", before), "eos": token("eos", after)},
     })
 }
 

@@ -1,349 +1,172 @@
-//! Reads tokenizer.json. Its padding, truncation and dropout are training settings, and are not applied.
+//! Reads the tokenizer in a model's folder as transformers' `AutoTokenizer` does.
+//!
+//! One file holds the vocabulary, and each format's reader makes a [`Draft`] of it. The tokenizer's class then
+//! sets the steps around the model, and tokenizer_config.json adds its tokens.
 
-use std::borrow::Cow;
-use std::fmt;
-use std::marker::PhantomData;
+mod added;
+mod bpe;
+mod class;
+mod files;
+mod sentencepiece;
+mod steps;
+#[cfg(test)]
+mod tests;
+mod tiktoken;
+mod tokenizer_json;
+
 use std::path::Path;
 
-use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
-use tokenizers::{AddedToken, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
-use super::decoder::Spelling;
-use super::merger::{Merger, Rule, halves};
+use self::added::{Added, Listed};
+use self::class::Class;
+use self::files::{Format, TOKENIZER};
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub(crate) use self::files::{MERGES, VOCABULARY, candidates};
+pub(super) use self::steps::{Pair, Steps, flatten, surround};
 use super::model::Model;
-use super::vocabulary::Vocabulary;
 use super::word_piece::{self, WordPiece};
-use super::{Parts, Pipeline, character_map, contained, names};
-use crate::text_file::{self, bad_json, damaged, present};
+use super::{Parts, Tokenizer, names};
+use crate::source::refuse_impostor;
+use crate::text_file::{self, SETTINGS_LIMIT, bad_json, damaged, present, printable, settings};
 
-pub(crate) const FILE: &str = "tokenizer.json";
-/// What older BERT models have in its place: a token on each line.
-pub(crate) const WORD_LIST: &str = "vocab.txt";
-/// Gemma 3's, the largest in use, is 33 MB.
+/// Gemma 3's tokenizer.json, the largest in use, is 33 MB.
 const SIZE_LIMIT: u64 = 128_000_000;
 
-/// The steps around the model, as tokenizer.json writes them.
-#[derive(Default)]
-pub(super) struct Steps {
-    pub(super) normalizer: Value,
-    pub(super) pre_tokenizer: Value,
-    pub(super) post_processor: Value,
-    pub(super) decoder: Value,
+type Config = Map<String, Value>;
+
+/// A tokenizer as the file with its vocabulary has it.
+struct Draft {
+    model: Model,
+    steps: Steps,
+    added: Vec<Added>,
+    /// It is from tokenizer.json, whose word on BOS and EOS is the last.
+    is_whole: bool,
+    cuts_start: bool,
 }
 
-/// A file whose model is read as `M`.
-#[derive(Deserialize)]
-struct File<M> {
-    #[serde(default)]
-    added_tokens: Vec<Value>,
-    #[serde(default)]
-    normalizer: Value,
-    #[serde(default)]
-    pre_tokenizer: Value,
-    #[serde(default)]
-    post_processor: Value,
-    #[serde(default)]
-    decoder: Value,
-    model: M,
+impl Draft {
+    fn new(model: Model, steps: Steps) -> Self {
+        Self { model, steps, added: Vec::new(), is_whole: false, cuts_start: false }
+    }
 }
 
-impl super::Tokenizer {
+impl Tokenizer {
     /// Whether a folder has files from which a tokenizer loads.
     pub fn is_in(folder: &Path) -> bool {
-        [FILE, WORD_LIST].iter().any(|name| present(&folder.join(name)))
+        // Loading says what is wrong with a damaged config.
+        files::find(folder, &names::config(folder).unwrap_or_default()).is_some()
     }
+}
+
+/// What a folder says of its tokenizer, with the class that transformers takes and that class's special tokens.
+pub(crate) fn config(folder: &Path) -> Result<Config> {
+    let mut config = names::config(folder)?;
+    class::settle(&mut config, &settings(&folder.join("config.json"))?);
+    let class = Class::of(&config);
+    let lacks_a_part = ["bos_token", "eos_token", "unk_token"].iter().any(|&part| !config.contains_key(part));
+    let mut usual: Vec<_> =
+        class.usual_tokens().iter().map(|&(part, text)| (part, text.to_owned())).collect();
+    match (class, files::find(folder, &config).filter(|_| lacks_a_part)) {
+        // Many byte-level tokenizers name this class wrongly, and have none of its tokens.
+        (Class::Llama, Some((path, Format::TokenizerJson))) if text(&path)?.contains("\"ByteLevel\"") => {
+            usual.clear();
+        }
+        (Class::Unnamed | Class::Plain, Some((path, Format::Model))) => {
+            let bytes = model_bytes(&path)?;
+            if !tiktoken::is_list(&bytes) {
+                usual = sentencepiece::parse(&bytes).map_err(|why| damaged(&path, why))?.usual_tokens();
+            }
+        }
+        _ => {}
+    }
+    for (part, text) in usual {
+        config.entry(part).or_insert_with(|| added::usual(text));
+    }
+    Ok(config)
 }
 
 pub(super) fn read(folder: &Path) -> Result<(Parts, Steps)> {
-    let path = folder.join(FILE);
-    let (config, list) = (names::config(folder)?, folder.join(WORD_LIST));
-    if !present(&path) {
-        if !present(&list) {
-            return Err(missing(folder));
-        }
-        let text = text_file::read(&list, SIZE_LIMIT, ErrorKind::Model)?;
-        return from_word_list(&text, &config).map_err(|why| damaged(&list, why));
+    let refuse = |(why, fix): (String, &str)| {
+        let what = format!("cannot load the tokenizer in {}", folder.display());
+        Error::new(ErrorKind::Model, what, printable(&why), fix)
+    };
+    let mut config = config(folder)?;
+    let (path, format) = files::find(folder, &config).ok_or_else(|| {
+        let why = format!("it has no {}, and no other file with a vocabulary", files::json_name(&config));
+        refuse((why, "Put the model's tokenizer files beside its weights."))
+    })?;
+    if format == Format::WordList && Class::of(&config) == Class::Unnamed {
+        class::assume_bert(&mut config);
     }
-    parse(&path, &text_file::read(&path, SIZE_LIMIT, ErrorKind::Model)?, &config)
+    class::check(&config).and_then(|()| files::check(&path, format, &config)).map_err(refuse)?;
+    let listed = Listed::read(folder, &config)?;
+    let draft = match format {
+        Format::TokenizerJson => Ok(tokenizer_json::parse(&path, &text(&path)?)?),
+        Format::Vocabulary => {
+            let merges = folder.join(files::MERGES);
+            if !present(&merges) {
+                let why = format!("it has {} but no {}", files::VOCABULARY, files::MERGES);
+                return Err(refuse((why, "Put all of the model's tokenizer files beside its weights.")));
+            }
+            Ok(bpe::from_pair((&path, &text(&path)?), (&merges, &text(&merges)?))?)
+        }
+        Format::WordList => word_list(&text(&path)?, &config),
+        Format::Tekken => Ok(tiktoken::from_tekken(&path, &text(&path)?)?),
+        Format::Model | Format::FairseqModel | Format::OtherModel => match model_bytes(&path)? {
+            bytes if tiktoken::is_list(&bytes) => tiktoken::from_list(bytes, &config),
+            bytes => sentencepiece::parse(&bytes).and_then(|model| model.into_draft(&config, &listed)),
+        },
+    };
+    draft.and_then(|draft| finish(draft, &config, listed)).map_err(|why| damaged(&path, why))
 }
 
 pub(super) fn from_bytes(tokenizer: &[u8], config: Option<&[u8]>) -> Result<Parts> {
     let text = |path, bytes: &[u8]| text_file::decode(bytes.to_vec()).map_err(|why| damaged(path, why));
-    let (path, config_path) = (Path::new(FILE), Path::new(names::CONFIG));
+    let (path, config_path) = (Path::new(TOKENIZER), Path::new(names::CONFIG));
     let config = text(config_path, config.unwrap_or(b"{}"))?;
-    let config = serde_json::from_str(&config).map_err(|error| bad_json(config_path, &config, &error))?;
-    Ok(parse(path, &text(path, tokenizer)?, &config)?.0)
+    let mut config = serde_json::from_str(&config).map_err(|error| bad_json(config_path, &config, &error))?;
+    class::check(&config)
+        .map_err(|(why, fix)| Error::new(ErrorKind::Model, "cannot load the tokenizer", why, fix))?;
+    for &(part, text) in Class::of(&config).usual_tokens() {
+        config.entry(part).or_insert_with(|| added::usual(text.to_owned()));
+    }
+    let listed = Listed::in_config(&config).map_err(|why| damaged(config_path, why))?;
+    let draft = tokenizer_json::parse(path, &text(path, tokenizer)?)?;
+    Ok(finish(draft, &config, listed).map_err(|why| damaged(path, why))?.0)
 }
 
-fn parse(path: &Path, text: &str, config: &Map<String, Value>) -> Result<(Parts, Steps)> {
-    let built = match serde_json::from_str::<File<Bpe>>(text).ok().filter(|file| file.model.is_plain()) {
-        Some(file) => file.build(config, |bpe, added| bpe.into_model(added)),
-        None => {
-            let file =
-                serde_json::from_str::<File<Value>>(text).map_err(|error| bad_json(path, text, &error))?;
-            file.build(config, |model, _| match WordPiece::from_json(&model) {
-                Some(model) => Ok(Model::WordPiece(Box::new(model?))),
-                None => Ok(Model::Other(Box::new(step(&model, "model")?))),
-            })
-        }
-    };
-    built.map_err(|why| damaged(path, why))
+fn text(path: &Path) -> Result<String> {
+    let text = text_file::read(path, SIZE_LIMIT, ErrorKind::Model)?;
+    refuse_impostor(&path.display().to_string(), text.as_bytes()).map(|()| text)
 }
 
-fn from_word_list(text: &str, config: &Map<String, Value>) -> Result<(Parts, Steps), String> {
-    if let Some(class) = config.get("tokenizer_class").and_then(Value::as_str)
-        && !["BertTokenizer", "BertTokenizerFast"].contains(&class)
-    {
-        return Err(format!("it is for {class}, which needs a {FILE}"));
-    }
-    let name = |part: &str| {
-        let usual = || format!("[{}]", part.to_uppercase());
-        names::token(config, &format!("{part}_token")).map_or_else(usual, str::to_owned)
-    };
-    let model = WordPiece::new((0..).zip(text.lines()), &name("unk"))?;
-    let token = |part| Some((name(part), model.vocabulary.id(&name(part))?));
-    let (first, last) = token("cls").zip(token("sep")).ok_or("it has no [CLS] or no [SEP]")?;
-    let added_tokens = ["unk", "cls", "sep", "pad", "mask"].into_iter().filter_map(token);
-    let added_tokens =
-        added_tokens.map(|(name, id)| json!({"id": id, "content": name, "special": true})).collect();
-    let Steps { normalizer, pre_tokenizer, decoder, .. } = word_piece::steps(true, None);
-    let post_processor = json!({"type": "BertProcessing", "cls": first, "sep": last});
-    File { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model }
-        .build(config, |model, _| Ok(Model::WordPiece(Box::new(model))))
+/// Gemma 3's tokenizer.model, the largest in use, is under 5 MB.
+fn model_bytes(path: &Path) -> Result<Vec<u8>> {
+    let bytes = text_file::read_bytes(path, SETTINGS_LIMIT, ErrorKind::Model)?;
+    refuse_impostor(&path.display().to_string(), &bytes).map(|()| bytes)
 }
 
-fn missing(folder: &Path) -> Error {
-    let older = ["tokenizer.model", "vocab.json"].into_iter().find(|name| present(&folder.join(name)));
-    let (why, fix) = match older {
-        Some(name) => (
-            format!("it has {name} but no tokenizer.json"),
-            "Write one with transformers: AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR).",
-        ),
-        None => {
-            ("it has no tokenizer.json".to_owned(), "Put the model's tokenizer files beside its weights.")
-        }
-    };
-    Error::new(ErrorKind::Model, format!("cannot load the tokenizer in {}", folder.display()), why, fix)
+/// BERT's vocab.txt has a token on each line.
+fn word_list(text: &str, config: &Config) -> Result<Draft, String> {
+    let unknown = names::token(config, "unk_token").unwrap_or_default();
+    let model = WordPiece::new((0..).zip(text.lines().map(str::trim_end)), unknown)?;
+    Ok(Draft::new(Model::WordPiece(Box::new(model)), word_piece::steps(true, None)))
 }
 
-impl<M> File<M> {
-    fn build(
-        self,
-        config: &Map<String, Value>,
-        model: impl FnOnce(M, &[(u32, AddedToken)]) -> Result<Model, String>,
-    ) -> Result<(Parts, Steps), String> {
-        let Self { added_tokens, normalizer, pre_tokenizer, post_processor, decoder, .. } = self;
-        let mut steps = Steps { normalizer, pre_tokenizer, post_processor, decoder };
-        word_piece::configure(&mut steps.normalizer, config);
-        // Fine-tunes often list tokens in tokenizer_config.json alone, and transformers honours those too.
-        let more = config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
-        let mut added = (added_tokens.iter().map(|token| (token["id"].as_u64(), token)))
-            .chain(more.map(|(id, token)| (id.parse().ok(), token)))
-            .map(|(id, token)| added_token(id, token).ok_or_else(|| format!("{token} is no added token")))
-            .collect::<Result<Vec<_>, _>>()?;
-        added.sort_by_key(|&(id, _)| id);
-        added.dedup_by_key(|&mut (id, _)| id);
-
-        let model = model(self.model, &added)?;
-        let pipeline = steps.assemble(model, added.into_iter().map(|(_, token)| token))?;
-        let eos = names::token(config, "eos_token").and_then(|name| pipeline.token_to_id(name));
-        let cuts_start = config.get("truncation_side").is_some_and(|side| side == "left");
-        Ok((Parts { cuts_start, ..Parts::new(pipeline, &steps, steps.spelling(), eos) }, steps))
+fn finish(mut draft: Draft, config: &Config, listed: Listed) -> Result<(Parts, Steps), String> {
+    let class = Class::of(config).as_it_applies_to(&draft);
+    class.set_steps(&mut draft, config);
+    let tokens = added::gather(&mut draft, class, config, listed)?;
+    let Draft { model, mut steps, is_whole, cuts_start, .. } = draft;
+    let mut pipeline = steps.assemble(model, tokens)?;
+    let id = |part: &str| names::token(config, part).and_then(|name| pipeline.token_to_id(name));
+    let eos = id("eos_token");
+    if let Some(post_processor) = class.post_processor(config, is_whole, id)? {
+        steps.post_processor = post_processor;
+        steps.set_post_processor(&mut pipeline)?;
     }
-}
-
-fn added_token(id: Option<u64>, token: &Value) -> Option<(u32, AddedToken)> {
-    let special = token["special"] == true;
-    let added = AddedToken::from(token["content"].as_str()?, special)
-        .single_word(token["single_word"] == true)
-        .lstrip(token["lstrip"] == true)
-        .rstrip(token["rstrip"] == true)
-        .normalized(token["normalized"].as_bool().unwrap_or(!special));
-    Some((id?.try_into().ok()?, added))
-}
-
-fn step<T: DeserializeOwned>(json: &Value, name: &str) -> Result<T, String> {
-    let kind = json["type"].as_str().unwrap_or("no type");
-    contained(|| T::deserialize(json).map_err(|error| format!("its {name} ({kind}) is not usable: {error}")))
-}
-
-/// The steps of a part of the pipeline in their order, with any `Sequence` opened out.
-pub(super) fn flatten(part: &Value) -> Vec<&Value> {
-    match ["normalizers", "pretokenizers", "processors", "decoders"]
-        .iter()
-        .find_map(|key| part[key].as_array())
-    {
-        Some(steps) => steps.iter().flat_map(flatten).collect(),
-        None => Vec::from_iter((!part.is_null()).then_some(part)),
-    }
-}
-
-impl Steps {
-    pub(super) fn assemble(
-        &self,
-        model: Model,
-        added: impl IntoIterator<Item = AddedToken>,
-    ) -> Result<Pipeline, String> {
-        self.check_templates()?;
-        if flatten(&self.normalizer).into_iter().any(character_map::is_damaged) {
-            return Err("its character map is damaged".to_owned());
-        }
-        let mut pipeline = Pipeline::new(model);
-        pipeline
-            .with_pre_tokenizer(step::<Option<PreTokenizerWrapper>>(&self.pre_tokenizer, "pre-tokenizer")?)
-            .with_post_processor(step::<Option<PostProcessorWrapper>>(
-                &self.post_processor,
-                "post-processor",
-            )?)
-            .with_decoder(step::<Option<tokenizers::DecoderWrapper>>(&self.decoder, "decoder")?)
-            .with_normalizer(step::<Option<NormalizerWrapper>>(&self.normalizer, "normalizer")?)
-            .and_then(|pipeline| pipeline.add_tokens(added))
-            .map_err(|error| error.to_string())?;
-        Ok(pipeline)
-    }
-
-    /// The crate does not check that a template's pieces exist until it indexes them.
-    fn check_templates(&self) -> Result<(), String> {
-        for processor in flatten(&self.post_processor) {
-            let pieces =
-                |form| processor[form].as_array().into_iter().flatten().map(move |piece| (form, piece));
-            for (form, piece) in pieces("single").chain(pieces("pair")) {
-                let special = piece["SpecialToken"]["id"].as_str();
-                if special.map_or(form == "single" && piece["Sequence"]["id"] != "A", |name| {
-                    processor["special_tokens"][name].is_null()
-                }) {
-                    return Err(format!("its post-processor uses {piece}, which it does not define"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn spelling(&self) -> Spelling {
-        let decoders = flatten(&self.decoder);
-        let is_space_mark = |step: &&Value| step["replacement"] == "▁" || step["pattern"]["String"] == "▁";
-        let encoders = [flatten(&self.normalizer), flatten(&self.pre_tokenizer)].concat();
-        if decoders.iter().any(is_space_mark) {
-            let prepends = |step: &&Value| {
-                step["prepend"] == "▁"
-                    || (step["type"] == "Metaspace"
-                        && step["prepend_scheme"] != "never"
-                        && step["add_prefix_space"] != false)
-            };
-            Spelling::Pieces { dummy_space: encoders.iter().any(prepends) }
-        } else if decoders.iter().chain(&encoders).any(|step| step["type"] == "ByteLevel") {
-            Spelling::Bytes
-        } else {
-            Spelling::Other
-        }
-    }
-}
-
-/// A BPE model, whose strings stay in the file's text wherever they have no escapes.
-#[derive(Deserialize)]
-struct Bpe<'a> {
-    #[serde(borrow)]
-    vocab: Tokens<'a>,
-    #[serde(borrow)]
-    merges: Vec<Merge<'a>>,
-    unk_token: Option<String>,
-    continuing_subword_prefix: Option<String>,
-    end_of_word_suffix: Option<String>,
-    fuse_unk: Option<bool>,
-    byte_fallback: Option<bool>,
-    ignore_merges: Option<bool>,
-}
-
-impl Bpe<'_> {
-    fn is_plain(&self) -> bool {
-        [&self.continuing_subword_prefix, &self.end_of_word_suffix]
-            .into_iter()
-            .flatten()
-            .all(String::is_empty)
-    }
-
-    fn into_model(self, added: &[(u32, AddedToken)]) -> Result<Model, String> {
-        let mut vocabulary = Vocabulary::with_capacity(self.vocab.0.len() + added.len());
-        for (text, id) in self.vocab.0 {
-            vocabulary.insert(id, &text.0)?;
-        }
-        // The pipeline numbers added tokens itself, unless it finds them in the model.
-        for (id, token) in added {
-            if vocabulary.id(&token.content).is_none() {
-                let id = if vocabulary.text(*id).is_some() { vocabulary.len() as u32 } else { *id };
-                vocabulary.insert(id, &token.content)?;
-            }
-        }
-        let merges = self.merges.iter().map(|Merge(left, right)| match right {
-            Some(right) => Ok((&*left.0, &*right.0)),
-            None => halves(&left.0),
-        });
-        Ok(Model::Merger(Box::new(Merger {
-            rule: Rule::ranks(&vocabulary, merges)?,
-            whole_words: self.ignore_merges == Some(true),
-            byte_fallback: self.byte_fallback == Some(true),
-            unknown: self.unk_token.and_then(|text| vocabulary.id(&text)),
-            fuse_unknown: self.fuse_unk == Some(true),
-            vocabulary,
-        })))
-    }
-}
-
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-/// The entries of `vocab`, without the cost of a map.
-struct Tokens<'a>(Vec<(Text<'a>, u32)>);
-
-/// `["left", "right"]`, or `"left right"` in older files.
-struct Merge<'a>(Text<'a>, Option<Text<'a>>);
-
-struct Reader<T>(PhantomData<T>);
-
-impl<'de: 'a, 'a> Deserialize<'de> for Tokens<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Reader::<Self>(PhantomData))
-    }
-}
-
-impl<'de: 'a, 'a> Visitor<'de> for Reader<Tokens<'a>> {
-    type Value = Tokens<'a>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("tokens with their ids")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Tokens)
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Merge<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Reader::<Self>(PhantomData))
-    }
-}
-
-impl<'de: 'a, 'a> Visitor<'de> for Reader<Merge<'a>> {
-    type Value = Merge<'a>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a merge")
-    }
-
-    fn visit_borrowed_str<E>(self, text: &'de str) -> Result<Self::Value, E> {
-        Ok(Merge(Text(text.into()), None))
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(Merge(Text(text.to_owned().into()), None))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Self::Value, A::Error> {
-        let mut half = |index| pair.next_element()?.ok_or_else(|| de::Error::invalid_length(index, &self));
-        Ok(Merge(half(0)?, Some(half(1)?)))
-    }
+    let cuts_start = config.get("truncation_side").map_or(cuts_start, |side| side == "left");
+    Ok((Parts { cuts_start, ..Parts::new(pipeline, &steps, steps.spelling(), eos) }, steps))
 }

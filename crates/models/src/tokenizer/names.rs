@@ -8,26 +8,57 @@ use surefoot_core::Result;
 use crate::text_file::settings;
 
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
 
-/// The contents of a folder's tokenizer_config.json, with the tokens that it leaves to other files.
+/// The added tokens by id. A config that has this key takes the place of the two older files.
+pub(crate) const ADDED_KEY: &str = "added_tokens_decoder";
+const EXTRA_KEY: &str = "extra_special_tokens";
+const OLDER_EXTRA_KEY: &str = "additional_special_tokens";
+
+/// The parts that every tokenizer may have, in the order in which transformers adds their tokens.
+const USUAL_PARTS: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// The contents of a folder's tokenizer_config.json, under those of its special_tokens_map.json.
 pub(crate) fn config(folder: &Path) -> Result<Map<String, Value>> {
     let mut config = settings(&folder.join(CONFIG))?;
-    for (part, token) in settings(&folder.join("special_tokens_map.json"))? {
-        config.entry(part).or_insert(token);
+    if config.contains_key(ADDED_KEY) {
+        return Ok(config);
     }
-    // GPT-2's files name none: transformers has them in its code.
-    if !config.contains_key("eos_token")
-        && settings(&folder.join("config.json"))?.get("model_type").is_some_and(|kind| kind == "gpt2")
-    {
-        for part in ["bos_token", "eos_token", "unk_token"] {
-            config.entry(part).or_insert("<|endoftext|>".into());
+    for (key, mut value) in settings(&folder.join(SPECIAL_TOKENS))? {
+        if let (EXTRA_KEY, Some(tokens)) = (key.as_str(), value.as_array_mut()) {
+            tokens.splice(..0, extra(&config).iter().cloned());
+        }
+        if key != OLDER_EXTRA_KEY || !config.contains_key(&key) {
+            config.insert(key, value);
         }
     }
     Ok(config)
 }
 
+/// The text of a token, which is written alone or with its flags.
+pub(crate) fn text(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
 /// The text of the token that plays `part`, such as `bos_token`.
 pub(crate) fn token<'a>(config: &'a Map<String, Value>, part: &str) -> Option<&'a str> {
-    let token = config.get(part)?;
-    token.get("content").unwrap_or(token).as_str()
+    text(config.get(part)?)
+}
+
+/// Each part with its token: the usual ones, and then the model's own, such as `image_token`.
+pub(crate) fn parts(config: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
+    let usual = USUAL_PARTS.iter().filter_map(|&part| config.get_key_value(part));
+    let own =
+        config.iter().filter(|(key, _)| key.ends_with("_token") && !USUAL_PARTS.contains(&key.as_str()));
+    let tables = ["model_specific_special_tokens", EXTRA_KEY].into_iter();
+    let in_tables = tables.filter_map(|key| config.get(key)?.as_object()).flatten();
+    usual.chain(own).chain(in_tables).filter(|(_, token)| text(token).is_some())
+}
+
+/// The special tokens that play no part.
+pub(crate) fn extra(config: &Map<String, Value>) -> &[Value] {
+    let list = |key| config.get(key)?.as_array().filter(|tokens| !tokens.is_empty());
+    list(EXTRA_KEY).or(list(OLDER_EXTRA_KEY)).map_or(&[], Vec::as_slice)
 }
