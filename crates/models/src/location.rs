@@ -131,7 +131,7 @@ pub(crate) fn gguf_models(files: &[PathBuf]) -> Vec<PathBuf> {
     let is_gguf = |path: &&PathBuf| {
         let name = file_name(path);
         // A damaged file with the right name is kept, so that opening it says what is wrong with it.
-        !is_projector(&name)
+        !is_side_file(&name)
             && (has_gguf_extension(&name) || head(path).is_ok_and(|head| head.starts_with(b"GGUF")))
     };
     let mut models: Vec<_> = files.iter().filter(is_gguf).cloned().collect();
@@ -146,10 +146,15 @@ pub(crate) fn has_gguf_extension(name: &str) -> bool {
     Path::new(name).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }
 
-/// Vision projectors and importance matrices are GGUF files that lie beside models without being one.
-pub(crate) fn is_projector(name: &str) -> bool {
-    let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
-    name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with(".imatrix.gguf")
+/// Vision projectors, importance matrices and draft heads are GGUF files that lie beside models without being one.
+pub(crate) fn is_side_file(name: &str) -> bool {
+    const DRAFT_HEADS: [&str; 4] = ["mtp-", "dflash-", "dspark-", "eagle3-"];
+    let name = name.rsplit('/').next().unwrap_or(name);
+    let lower = name.to_ascii_lowercase();
+    lower.contains("mmproj")
+        || lower.starts_with("imatrix")
+        || lower.ends_with(".imatrix.gguf")
+        || DRAFT_HEADS.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// A name of the form `STEM-00002-of-00003.gguf`.

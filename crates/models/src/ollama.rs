@@ -1,11 +1,12 @@
 //! Reads Ollama's store, and never writes to it.
 //!
-//! `manifests/REGISTRY/NAMESPACE/NAME/TAG` is a JSON list of layers, one of which names the GGUF file in `blobs/`.
+//! `manifests-v2/REGISTRY/NAMESPACE/NAME/TAG` is a JSON list of layers, one of which names the GGUF file in `blobs/`.
+//! Or it is a list of such manifests, one for each of Ollama's runners. Before 0.40 the folder was `manifests`.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::Location;
@@ -13,8 +14,13 @@ use crate::location::file_name;
 use crate::text_file::{printable, settings};
 
 /// What a name leaves out, as in `llama3.2` for `registry.ollama.ai/library/llama3.2:latest`.
-const USUAL_PLACE: [&str; 2] = ["registry.ollama.ai", "library"];
+const USUAL_PLACE: [&[&str]; 2] = [&["registry.ollama.ai", "ollama.com"], &["library"]];
 const USUAL_TAG: &str = "latest";
+
+/// A name that is in both is taken from the first, as Ollama takes it.
+const MANIFEST_FOLDERS: [&str; 2] = ["manifests-v2", "manifests"];
+/// The runners that take GGUF files, in the order in which Ollama prefers them.
+const GGUF_RUNNERS: [&str; 2] = ["llamacpp", "ggml"];
 
 /// The folders in which Ollama may keep its models.
 pub(crate) struct Store {
@@ -42,7 +48,8 @@ impl Store {
     pub(crate) fn manifests(&self) -> Vec<(String, PathBuf)> {
         let within =
             |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let registries = self.roots.iter().flat_map(|root| within(root.join("manifests")));
+        let registries =
+            self.roots.iter().flat_map(|root| MANIFEST_FOLDERS.map(|name| root.join(name))).flat_map(within);
         let files = registries.flat_map(within).flat_map(within).flat_map(within);
         let mut manifests: Vec<_> = files
             .filter(|path| path.is_file() && !file_name(path).starts_with('.'))
@@ -78,8 +85,10 @@ impl Store {
         let roots: Vec<_> = self.roots.iter().map(|root| root.display().to_string()).collect();
         let names: Vec<_> = manifests.iter().map(|(name, _)| name.as_str()).collect();
         let denied = |root: &&PathBuf| {
-            fs::read_dir(root.join("manifests"))
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+            let mut listings = MANIFEST_FOLDERS.iter().map(|name| fs::read_dir(root.join(name)));
+            listings.any(|listing| {
+                listing.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+            })
         };
         let pull = format!(
             "Run `ollama pull {}`, or set OLLAMA_MODELS to the store that has it.",
@@ -99,7 +108,7 @@ impl Store {
 
 fn short_name(name: &str, tag: &str) -> String {
     let name = USUAL_PLACE.iter().fold(name, |name, usual| {
-        name.split_once('/').filter(|(first, _)| first == usual).map_or(name, |(_, rest)| rest)
+        name.split_once('/').filter(|(first, _)| usual.contains(first)).map_or(name, |(_, rest)| rest)
     });
     format!("{name}:{tag}")
 }
@@ -110,21 +119,6 @@ pub(crate) fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>
     let refuse =
         |why: &str, fix: &str| Error::new(ErrorKind::Model, format!("cannot open ollama:{name}"), why, fix);
     let again = format!("Run `ollama pull {name}` again.");
-    let contents = settings(manifest)?;
-    let layers = contents.get("layers").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-    let layer = |kind: &str| {
-        layers.iter().find(|layer| layer["mediaType"] == format!("application/vnd.ollama.image.{kind}"))
-    };
-    if layer("adapter").is_some() {
-        let fix = "Merge the adapter into the model, or name the model that it was made from.";
-        return Err(refuse("it has an adapter, without which it would give other answers", fix));
-    }
-    let model = layer("model").ok_or_else(|| {
-        refuse(
-            "its manifest names no GGUF file, as with models that run in Ollama's cloud",
-            "Pull a local model.",
-        )
-    })?;
     let blob = |layer: &Value| {
         let digest = layer["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));
         let digest =
@@ -137,6 +131,39 @@ pub(crate) fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>
         }
         Ok(blob)
     };
+    let mut contents = settings(manifest)?;
+    if let Some(Value::Array(children)) = contents.remove("manifests") {
+        let for_runner = |runner: &str| {
+            children
+                .iter()
+                .find(|child| child["runner"].as_str().is_some_and(|it| it.eq_ignore_ascii_case(runner)))
+        };
+        let children: Vec<_> = GGUF_RUNNERS.into_iter().filter_map(for_runner).collect();
+        let read = |child: &Value| match child.as_object().filter(|_| child["layers"].is_array()) {
+            Some(inline) => Ok(inline.clone()),
+            None => settings(&blob(child)?),
+        };
+        // Only the form for one runner is pulled.
+        let pulled: Option<Map<_, _>> = children.iter().find_map(|child| read(child).ok());
+        contents = pulled.ok_or_else(|| {
+            let why = "its GGUF form is not in the store, as when Ollama has pulled it for MLX";
+            refuse(why, "Pull a tag that has only GGUF files, or name the model on Hugging Face.")
+        })?;
+    }
+    let layers = contents.get("layers").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+    let layer = |kind: &str| {
+        layers.iter().find(|layer| layer["mediaType"] == format!("application/vnd.ollama.image.{kind}"))
+    };
+    if layer("adapter").is_some() {
+        let fix = "Merge the adapter into the model, or name the model that it was made from.";
+        return Err(refuse("it has an adapter, without which it would give other answers", fix));
+    }
+    let model = layer("model").ok_or_else(|| {
+        refuse(
+            "its manifest names no GGUF file, as with models that run in Ollama's cloud or on MLX",
+            "Pull a local model.",
+        )
+    })?;
     let location = Location::of_path(&blob(model)?)?;
     let texts = [("system", "SYSTEM"), ("messages", "MESSAGE")];
     let mut unapplied: Vec<_> = texts

@@ -6,18 +6,36 @@ import { failure } from "./errors.js";
 /** @typedef {(name: string, optional: boolean) => Promise<Blob | undefined>} Getter */
 
 const INDEX = "model.safetensors.index.json";
+const SINGLE = "model.safetensors";
 const SETTINGS = [
-  "tokenizer.json",
   "tokenizer_config.json",
   "special_tokens_map.json",
+  "added_tokens.json",
   "generation_config.json",
   "chat_template.jinja",
   "chat_template.json",
+  "additional_chat_templates/default.jinja",
+  "additional_chat_templates/tool_use.jinja",
+  "adapter_config.json",
   "modules.json",
   "sentence_bert_config.json",
   "config_sentence_transformers.json",
-  INDEX,
 ];
+/** Where there is no tokenizer.json, the tokenizer's class decides which of these is read. */
+const VOCABULARIES = [
+  "tekken.json",
+  "tokenizer.model",
+  "tiktoken.model",
+  "vocab.json",
+  "merges.txt",
+  "vocab.txt",
+  "sentencepiece.bpe.model",
+  "spiece.model",
+];
+/** Vision projectors, importance matrices and draft heads lie beside GGUF models without being one. */
+const SIDE_FILES = [/mmproj[^/]*$|(^|\/)imatrix[^/]*$|\.imatrix\.gguf$/i, /(^|\/)(mtp|dflash|dspark|eagle3)-[^/]*$/];
+/** A name with no tag means the first of these that the repository has. */
+const USUAL_TAGS = ["Q4_K_M", "Q8_0"];
 const PART = /-\d{5}-of-(\d{5})\.gguf$/;
 const MOST_FILES = 200;
 
@@ -32,7 +50,7 @@ async function parsed(blob) {
 
 /** Names from a model's own files must stay in its folder. @param {unknown[]} names */
 const inside = (names) =>
-  [...new Set(names)].map(String).filter((name) => /^[\w-][\w. -]*$/.test(name)).slice(0, MOST_FILES);
+  [...new Set(names)].map(String).filter((name) => name.split("/").every((part) => /^[\w-][\w. -]*$/.test(part))).slice(0, MOST_FILES);
 
 /** @param {Getter} get @returns {Promise<Files>} */
 async function folder(get) {
@@ -41,16 +59,25 @@ async function folder(get) {
   const add = async (/** @type {string} */ name, optional = true) => {
     const blob = await get(name, optional);
     if (blob) files.set(name, blob);
+    return blob;
   };
-  await add("config.json", false);
-  await Promise.all(SETTINGS.map((name) => add(name)));
-  const [modules, index] = [await parsed(files.get("modules.json")), await parsed(files.get(INDEX))];
+  const addAll = (/** @type {string[]} */ names) => Promise.all(names.map((name) => add(name)));
+  const config = await parsed(await add("config.json", false));
+  await addAll(SETTINGS);
+  const versions = (await parsed(files.get("tokenizer_config.json")))?.fast_tokenizer_files;
+  await addAll(["tokenizer.json", ...inside(Array.isArray(versions) ? versions : [])]);
+  if (!files.has("tokenizer.json")) await addAll(VOCABULARIES);
+  const modules = await parsed(files.get("modules.json"));
   for (const path of inside(Array.isArray(modules) ? modules.map((module) => module?.path ?? "") : [])) {
-    await Promise.all([add(`${path}/config.json`), add(`${path}/model.safetensors`)]);
+    await addAll([`${path}/config.json`, `${path}/${SINGLE}`]);
   }
-  for (const name of files.has(INDEX) ? inside(Object.values(index?.weight_map ?? {})) : ["model.safetensors"]) {
-    await add(name, false);
-  }
+  if (files.has("adapter_config.json")) await add("adapter_model.safetensors", false);
+  // As in transformers: what the config names, or else the one file, or else the shards.
+  const [named] = inside([config?.transformers_weights ?? ""]);
+  if (!named && (await add(SINGLE))) return files;
+  const first = named ? await add(named, false) : ((await add(INDEX)) ?? (await add(SINGLE, false)));
+  const index = (named ?? INDEX).endsWith(".json") && (await parsed(first));
+  for (const name of inside(Object.values(index?.weight_map ?? {}))) await add(name, false);
   return files;
 }
 
@@ -93,10 +120,18 @@ export async function fromHub(id, hub, downloads) {
     return downloads.get(`${base}/${repository}/resolve/${path}`, { isFixed: true });
   };
   if (!tag && names.some((name) => name.endsWith(".safetensors"))) return folder(get);
-  const models = names.filter((name) => /\.gguf$/i.test(name) && !/mmproj|imatrix\./i.test(name) && !/-(?!00001)\d{5}-of-/.test(name));
+  const models = names.filter((name) => /\.gguf$/i.test(name) && !SIDE_FILES.some((side) => side.test(name)) && !/-(?!00001)\d{5}-of-/.test(name));
   const stem = (/** @type {string} */ name) => `-${name.replace(PART, "").replace(/\.gguf$/i, "").replace(/[./]/g, "-")}`.toLowerCase();
-  const chosen = models.filter((name) => !tag || stem(name).endsWith(stem(tag)));
-  if (chosen.length === 1 && chosen[0]) return gguf(chosen[0], get);
+  const tagged = (/** @type {string} */ tag) => models.filter((name) => stem(name).endsWith(stem(tag)));
+  const chosen = tag ? tagged(tag) : (USUAL_TAGS.map(tagged).find((found) => found.length > 0) ?? models);
+  // Some repositories have a model both whole and in parts.
+  if (new Set(chosen.map(stem)).size === 1 && chosen[0]) {
+    if (!tag && models.length > 1) {
+      const fix = `Name another as ${repository}:CHOICE.`;
+      downloads.settings.warn({ what: `${chosen[0]} is taken`, why: `${id} names no quantization`, fix });
+    }
+    return gguf(chosen[0], get);
+  }
   if (models.length === 0) throw refuse("it has no safetensors and no GGUF file", "Use a repository that has either.");
   throw refuse(`${chosen.length} of its files match (${models.join(", ")})`, `Name one, as in ${repository}:Q4_K_M.`);
 }

@@ -1,4 +1,5 @@
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::process::Command;
 
@@ -25,15 +26,24 @@ impl Machine {
         fs::write(path, bytes).unwrap();
     }
 
-    /// Stores a model as `ollama pull` does.
-    fn pull(&self, manifest: &str, layers: &[(&str, &[u8])]) {
+    /// Stores a blob, and returns its digest.
+    fn blob(&self, bytes: &[u8]) -> String {
+        let digest = format!("{:064x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes));
+        self.write(&format!("ollama/blobs/sha256-{digest}"), bytes);
+        format!("sha256:{digest}")
+    }
+
+    /// Stores the layers of a model, and returns its manifest.
+    fn manifest(&self, layers: &[(&str, &[u8])]) -> String {
         let layers = layers.iter().map(|(kind, bytes)| {
-            let digest = format!("{:064x}", bytes.len());
-            self.write(&format!("ollama/blobs/sha256-{digest}"), bytes);
-            json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{digest}") })
+            json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": self.blob(bytes) })
         });
-        let layers: Vec<_> = layers.collect();
-        self.write(&format!("ollama/manifests/{manifest}"), json!({ "layers": layers }).to_string());
+        json!({ "layers": layers.collect::<Vec<_>>() }).to_string()
+    }
+
+    /// Stores a model as `ollama pull` did before 0.40.
+    fn pull(&self, manifest: &str, layers: &[(&str, &[u8])]) {
+        self.write(&format!("ollama/manifests/{manifest}"), self.manifest(layers));
     }
 
     fn surefoot(&self, command: &str, first: &str, arguments: &[&str]) -> Command {
@@ -61,6 +71,7 @@ fn every_model_is_listed_by_a_name_that_finds_it() {
     machine.write("mine/no extension", gguf("qwen3"));
     machine.write("mine/short.gguf", &gguf("qwen3")[..30_000]);
     machine.write("mine/mmproj-f16.gguf", gguf("qwen3"));
+    machine.write("mine/mtp-m-Q8_0.gguf", gguf("qwen3"));
     machine.write("mine/notes.txt", "not a model");
     for repository in ["whole", "begun", "files"] {
         machine.write(&format!("hub/models--a--{repository}/refs/main"), COMMIT);
@@ -153,4 +164,49 @@ fn ollamas_models_are_found_by_ollamas_names() {
     tokenize("ollama:me/odd:v1").fails(4, &["no SHA-256"]);
     fs::remove_dir_all(machine.0.path().join("ollama/blobs")).unwrap();
     tokenize("ollama:tiny").fails(4, &["is missing", "ollama pull"]);
+}
+
+#[test]
+fn ollamas_newer_store_goes_before_its_older() {
+    let machine = Machine::new();
+    let store = |name: &str, manifest: &str| {
+        let path = format!("ollama/manifests-v2/ollama.com/library/{name}/latest");
+        machine.write(&path, manifest);
+        // Ollama links to the manifest's blob where it can.
+        #[cfg(unix)]
+        {
+            let (blob, path) =
+                (machine.blob(manifest.as_bytes()).replace(':', "-"), machine.0.path().join(path));
+            fs::remove_file(&path).unwrap();
+            std::os::unix::fs::symlink(format!("../../../../blobs/{blob}"), path).unwrap();
+        }
+    };
+    let child = |runner: &str, manifest: String| json!({ "runner": runner, "digest": machine.blob(manifest.as_bytes()) });
+    let mlx = child("mlx", machine.manifest(&[("tensor", b"safetensors")]));
+    let absent = json!({ "runner": "llamacpp", "digest": format!("sha256:{:064x}", 0) });
+    let [ggml, llamacpp] = [("ggml", "qwen2"), ("llamacpp", "qwen3")]
+        .map(|(runner, model)| child(runner, machine.manifest(&[("model", &gguf(model))])));
+    store("both", &machine.manifest(&[("model", &gguf("qwen3"))]));
+    machine.pull("registry.ollama.ai/library/both/latest", &[("model", &gguf("qwen2"))]);
+    machine.pull("registry.ollama.ai/library/older/latest", &[("model", &gguf("gemma3"))]);
+    store("list", &json!({ "manifests": [mlx, ggml, llamacpp] }).to_string());
+    store("mac", &json!({ "manifests": [mlx, absent] }).to_string());
+    store("part", &json!({ "manifests": [absent, ggml] }).to_string());
+
+    let document = machine.surefoot("models", "--json", &[]).finish().json();
+    let listed =
+        document["models"].as_array().unwrap().iter().map(|model| json!([model["name"], model["family"]]));
+    let expected = json!([
+        ["ollama:both:latest", "qwen3"],
+        ["ollama:list:latest", "qwen3"],
+        ["ollama:mac:latest", null],
+        ["ollama:older:latest", "gemma3"],
+        ["ollama:part:latest", "qwen2"],
+    ]);
+    assert_eq!(listed.collect::<Value>(), expected);
+    let run = |name| machine.surefoot("logits", name, &["--tokens", "1", "--output", "out.npy"]).finish();
+    for name in ["ollama:list", "ollama:ollama.com/library/older", "ollama:registry.ollama.ai/library/both"] {
+        run(name).succeeds();
+    }
+    run("ollama:mac").fails(4, &["MLX"]);
 }

@@ -214,9 +214,17 @@ pub(super) fn private_draft(path: &Path) -> PathBuf {
 
 /// Writes a small file so that it appears whole or not at all.
 pub(super) fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    make_whole(path, |draft| fs::write(draft, bytes))
+}
+
+/// Copies a file so that the copy appears whole or not at all.
+pub(super) fn copy_whole(from: &Path, path: &Path) -> Result<()> {
+    make_whole(path, |draft| fs::copy(from, draft).map(drop))
+}
+
+fn make_whole(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
     let draft = private_draft(path);
-    let written =
-        make_parent(path).and_then(|()| fs::write(&draft, bytes)).and_then(|()| fs::rename(&draft, path));
+    let written = make_parent(path).and_then(|()| make(&draft)).and_then(|()| fs::rename(&draft, path));
     written.map_err(|error| {
         let _ = fs::remove_file(&draft);
         unwritable(path, &error)

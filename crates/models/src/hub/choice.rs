@@ -3,11 +3,14 @@
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::locate::HubName;
-use crate::location::{Part, has_gguf_extension, is_projector};
+use crate::location::{Part, has_gguf_extension, is_side_file};
 use crate::text_file::printable;
 
 /// No model comes in more parts.
 const MOST_PARTS: u32 = 1000;
+
+/// What a name with no tag means: the first of these that the repository has, as in llama.cpp.
+const USUAL_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
 /// One model, in one file or in parts.
 #[derive(Debug, PartialEq)]
@@ -19,7 +22,7 @@ pub(super) struct Choice {
 
 /// In the order of their names.
 pub(super) fn all(names: &[String]) -> Vec<Choice> {
-    let models = names.iter().filter(|name| has_gguf_extension(name) && !is_projector(name));
+    let models = names.iter().filter(|name| has_gguf_extension(name) && !is_side_file(name));
     let mut firsts: Vec<_> =
         models.map(|name| Part::of(name).map_or_else(|| name.clone(), |part| part.name(1))).collect();
     firsts.sort();
@@ -65,6 +68,11 @@ pub(super) fn label(choices: &[Choice], index: usize) -> String {
     enough.map_or_else(|| choices[index].parts[0].clone(), str::to_uppercase)
 }
 
+/// The tag that stands in where `model` has none.
+pub(super) fn usual_tag(choices: &[Choice], model: &HubName) -> Option<&'static str> {
+    USUAL_TAGS.into_iter().find(|tag| model.choice.is_none() && !matching(choices, tag).is_empty())
+}
+
 /// The files of the one model that `model` means.
 pub(super) fn pick(mut choices: Vec<Choice>, model: &HubName) -> Result<Vec<String>> {
     let every = || (0..choices.len()).collect();
@@ -77,7 +85,10 @@ pub(super) fn pick(mut choices: Vec<Choice>, model: &HubName) -> Result<Vec<Stri
             .collect::<Vec<_>>()
             .join(", ")
     };
-    let found: Vec<_> = model.choice.map_or_else(every, |tag| matching(&choices, tag));
+    let tag = model.choice.or(usual_tag(&choices, model));
+    let mut found: Vec<_> = tag.map_or_else(every, |tag| matching(&choices, tag));
+    // Some repositories have a model both whole and in parts.
+    found.dedup_by_key(|&mut index| &choices[index].stem);
     let choose = format!("Name one as {}:CHOICE.", model.repository);
     let (why, fix) = match found.as_slice() {
         &[only] => return Ok(choices.swap_remove(only).parts),
@@ -129,6 +140,34 @@ mod tests {
         assert_eq!(
             picked("Q8_0").unwrap(),
             ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+        );
+    }
+
+    #[test]
+    fn no_tag_means_the_usual_format_and_never_a_side_file() {
+        let side = [
+            "imatrix_unsloth.gguf",
+            "mmproj-Q8_0.gguf",
+            "MTP/mtp-m-Q4_K_M.gguf",
+            "dflash-m-Q8_0.gguf",
+            "eagle3-m.gguf",
+        ];
+        let picked = |names: &[&str]| {
+            let names: Vec<_> = names.iter().chain(&side).map(|&name| name.to_owned()).collect();
+            pick(all(&names), &HubName { repository: "o/m", revision: None, choice: None })
+        };
+        assert_eq!(
+            picked(&["m-F16.gguf", "m-MTP-q4_k_m.gguf", "m-Q8_0.gguf"]).unwrap(),
+            ["m-MTP-q4_k_m.gguf"]
+        );
+        assert_eq!(picked(&["m-F16.gguf", "m-Q8_0.gguf"]).unwrap(), ["m-Q8_0.gguf"]);
+        assert_eq!(picked(&["m-F16.gguf"]).unwrap(), ["m-F16.gguf"]);
+        assert_eq!(picked(&["m-Q4_K_M.gguf", "m-Q4_K_M-00001-of-00002.gguf"]).unwrap().len(), 2);
+        assert!(
+            picked(&["m-F16.gguf", "m-Q2_K.gguf"])
+                .unwrap_err()
+                .to_string()
+                .contains("2 GGUF models: F16, Q2_K")
         );
     }
 

@@ -3,6 +3,7 @@
 //! Redirects are followed here and not by ureq, so that the token goes to the endpoint's own origin alone.
 //! Each exchange runs on a thread of its own, so that a stalled one does not keep a caller from cancelling.
 
+use std::cell::Cell;
 use std::io::Read;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -14,12 +15,12 @@ use ureq::http::{HeaderMap, Method, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Proxy, ProxyProtocol};
 
-use super::settings::{Patience, Settings};
+use super::settings::{Patience, Settings, Token};
 use crate::text_file::printable;
 
 const MOST_REDIRECTS: usize = 10;
-/// A server that asks for a longer wait before the next try gets no next try.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A server that asks for a longer wait before the next try gets no next try. The Hub counts over five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
 /// How often a wait looks for cancellation.
 pub(super) const POLL: Duration = Duration::from_millis(25);
 const PIECE_BYTES: usize = 128 << 10;
@@ -98,6 +99,23 @@ impl Response {
         self.headers.get(name)?.to_str().ok()
     }
 
+    /// How long the server asks to be left alone.
+    fn pause(&self) -> Option<Duration> {
+        // As in `"api";r=0;t=55`: no requests remain, for 55 seconds and a part of one.
+        let until_reset = |limit: &str| {
+            let number = |name| {
+                let mut parameters = limit.split(';').filter_map(|parameter| parameter.split_once('='));
+                parameters.find(|(key, _)| key.trim() == name)?.1.trim().parse::<u32>().ok()
+            };
+            number("t").filter(|_| number("r").unwrap_or(0) == 0).map(|seconds| u64::from(seconds) + 1)
+        };
+        let limits = self.headers.get_all("ratelimit").iter().filter_map(|value| value.to_str().ok());
+        let reset = limits.flat_map(|limits| limits.split(',')).filter_map(until_reset).max();
+        let seconds =
+            reset.filter(|_| self.status == 429).or_else(|| self.header("retry-after")?.parse().ok());
+        seconds.map(Duration::from_secs)
+    }
+
     /// A header from the first answer on the way here that has it.
     pub(super) fn first_header(&self, name: &str) -> Option<&str> {
         self.earlier.iter().chain([&self.headers]).find_map(|headers| headers.get(name))?.to_str().ok()
@@ -108,7 +126,9 @@ pub(super) struct Client<'a> {
     pub(super) endpoint: String,
     pub(super) cancel: Cancel<'a>,
     origin: Origin,
-    token: Option<String>,
+    token: Option<Token>,
+    /// The endpoint has refused the token and answered without it, so it is sent no more.
+    is_anonymous: Cell<bool>,
     patience: Patience,
     direct: Agent,
     /// For http and for https. An unusable setting is an error only once it is needed.
@@ -193,11 +213,21 @@ impl<'a> Client<'a> {
         });
         let no_proxy = settings.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default();
         let (token, direct) = (settings.token()?, agent(None, patience));
-        Ok(Self { endpoint, cancel, origin, token, patience, direct, proxied, no_proxy })
+        Ok(Self {
+            endpoint,
+            cancel,
+            origin,
+            token,
+            is_anonymous: Cell::new(false),
+            patience,
+            direct,
+            proxied,
+            no_proxy,
+        })
     }
 
-    pub(super) fn has_token(&self) -> bool {
-        self.token.is_some()
+    pub(super) fn token(&self) -> Option<&Token> {
+        self.token.as_ref()
     }
 
     /// Tries until it works. A try that gets further than any before says so, and then costs no retry.
@@ -217,7 +247,11 @@ impl<'a> Client<'a> {
             failures = if further { 0 } else { failures };
             let pause = asked.unwrap_or(self.patience.pause * (1 << failures));
             if failures == self.patience.retries || pause > LONGEST_PAUSE {
-                let fix = "Check the connection, HF_ENDPOINT and HTTPS_PROXY, and try again: what has arrived is kept.";
+                let remedy = match asked {
+                    Some(pause) => format!("Wait for {} s, as the server asks,", pause.as_secs()),
+                    None => "Check the connection, HF_ENDPOINT and HTTPS_PROXY,".to_owned(),
+                };
+                let fix = format!("{remedy} and try again: what has arrived is kept.");
                 return Err(Error::new(
                     ErrorKind::Io,
                     format!("cannot download {what}"),
@@ -225,7 +259,13 @@ impl<'a> Client<'a> {
                     fix,
                 ));
             }
-            tracing::debug!("trying {what} again: {why}");
+            match asked.filter(|pause| !pause.is_zero()) {
+                Some(pause) => tracing::warn!(
+                    "waiting {} s, as asked, before trying {what} again: {why}",
+                    pause.as_secs()
+                ),
+                None => tracing::debug!("trying {what} again: {why}"),
+            }
             failures += 1;
             self.cancel.sleep(pause)?;
         }
@@ -241,19 +281,18 @@ impl<'a> Client<'a> {
     ) -> Result<Response, Fault> {
         let (mut url, mut earlier) = (format!("{}/{path}", self.endpoint), Vec::new());
         while earlier.len() <= MOST_REDIRECTS {
-            let response = Response { earlier, ..self.exchange(method, &url, range)? };
+            let response = Response { earlier, ..self.exchange_as_user(method, &url, range)? };
             match (response.status, response.header("location")) {
                 (301..=303 | 307 | 308, Some(location)) if !enough(&response) => url = join(&url, location),
                 (status @ (408 | 429 | 500..), _) => {
-                    let pause = response.header("retry-after").and_then(|seconds| seconds.parse().ok());
-                    let limited = if status == 429 {
-                        " (too many requests; a token in HF_TOKEN allows more)"
-                    } else {
-                        ""
+                    let limited = match (status, self.token.is_none() || self.is_anonymous.get()) {
+                        (429, true) => " (the rate limit is reached; a token in HF_TOKEN allows more)",
+                        (429, false) => " (the rate limit is reached)",
+                        _ => "",
                     };
                     return Err(Fault::Passing(
                         format!("the server answers {status}{limited}"),
-                        pause.map(Duration::from_secs),
+                        response.pause(),
                     ));
                 }
                 _ => return Ok(response),
@@ -280,7 +319,29 @@ impl<'a> Client<'a> {
         Error::new(ErrorKind::Io, what, printable(why.as_ref()), fix)
     }
 
-    fn exchange(&self, method: &Method, url: &str, range: Option<&str>) -> Result<Response, Fault> {
+    /// With the token, where it belongs. The Hub refuses an expired one even for a public model, which needs none.
+    fn exchange_as_user(&self, method: &Method, url: &str, range: Option<&str>) -> Result<Response, Fault> {
+        let is_sent = !self.is_anonymous.get() && Origin::of(url).as_ref() == Some(&self.origin);
+        let token = self.token.as_ref().filter(|_| is_sent);
+        let response = self.exchange(method, url, range, token)?;
+        let Some(token) = token.filter(|_| response.status == 401) else { return Ok(response) };
+        let anonymous = self.exchange(method, url, range, None)?;
+        if matches!(anonymous.status, 401 | 403) {
+            return Ok(response);
+        }
+        self.is_anonymous.set(true);
+        let (why, fix) = token.refused();
+        tracing::warn!("{why}, so only public models can be downloaded. {fix}");
+        Ok(anonymous)
+    }
+
+    fn exchange(
+        &self,
+        method: &Method,
+        url: &str,
+        range: Option<&str>,
+        token: Option<&Token>,
+    ) -> Result<Response, Fault> {
         let origin = Origin::of(url)
             .ok_or_else(|| self.nonsense("it redirects to something that is no web address"))?;
         let proxied =
@@ -288,8 +349,8 @@ impl<'a> Client<'a> {
         let route = if proxied.is_some() { " through the proxy" } else { "" };
         let agent = proxied.transpose()?.unwrap_or_else(|| self.direct.clone());
         let mut request = Request::builder().method(method).uri(url);
-        if let Some(token) = self.token.as_ref().filter(|_| origin == self.origin) {
-            request = request.header("authorization", format!("Bearer {token}"));
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {}", token.secret));
         }
         if let Some(range) = range {
             request = request.header("range", format!("bytes={range}"));

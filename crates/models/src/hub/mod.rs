@@ -70,8 +70,12 @@ impl Hub {
         }
         match (in_cache(Source::CacheAsItIs), self.settings.offline()) {
             (Some(location), true) => Ok(location),
-            (Some(location), false) => self.download(model, &cached, fetch, HURRIED).or_else(|error| {
+            (Some(_), false) => self.download(model, &cached, fetch, HURRIED).or_else(|error| {
                 Cancel(fetch.cancel).check()?;
+                // What has come may show that more is needed, as an adapter's config does.
+                let Some(location) = in_cache(Source::CacheAsItIs) else {
+                    return self.download(model, &cached, fetch, self.settings.patience);
+                };
                 let why = error.problem().why();
                 tracing::warn!(
                     "using {model} as it is cached, without checking for further settings files: {why}"

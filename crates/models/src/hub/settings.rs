@@ -21,6 +21,29 @@ pub(super) struct Patience {
     pub(super) pause: Duration,
 }
 
+const TOKEN_VARIABLE: &str = "HF_TOKEN";
+
+/// The access token.
+pub(super) struct Token {
+    /// No message ever shows it.
+    pub(super) secret: String,
+    /// Its variable or its file.
+    source: String,
+}
+
+impl Token {
+    /// What a refusal of the token means, and what to do.
+    pub(super) fn refused(&self) -> (String, &'static str) {
+        match self.source.as_str() {
+            TOKEN_VARIABLE => (
+                format!("the token in {TOKEN_VARIABLE} has expired or is not valid"),
+                "Set HF_TOKEN to a valid token, or unset it and run `hf auth login`.",
+            ),
+            file => (format!("the login in {file} has expired or is not valid"), "Run `hf auth login`."),
+        }
+    }
+}
+
 type Variables = dyn Fn(&str) -> Option<OsString> + Send + Sync;
 
 /// The environment, as a value.
@@ -92,18 +115,17 @@ impl Settings {
             .to_owned()
     }
 
-    /// The access token. No message ever shows it.
-    pub(super) fn token(&self) -> Result<Option<String>> {
+    pub(super) fn token(&self) -> Result<Option<Token>> {
         const LONGEST_FILE: u64 = 10_000;
         if self.flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
             return Ok(None);
         }
         let file = self.path(&["HF_TOKEN_PATH"]).or_else(|| Some(self.hf_home()?.join("token")));
         let (token, source) = match (
-            self.text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]),
+            self.text(&[TOKEN_VARIABLE, "HUGGING_FACE_HUB_TOKEN"]),
             file.filter(|file| Path::exists(file)),
         ) {
-            (Some(token), _) => (token, "HF_TOKEN".to_owned()),
+            (Some(token), _) => (token, TOKEN_VARIABLE.to_owned()),
             (None, Some(file)) => (
                 text_file::read(&file, LONGEST_FILE, ErrorKind::Io)?.trim().to_owned(),
                 file.display().to_string(),
@@ -115,6 +137,6 @@ impl Settings {
             let fix = "Copy it again from https://huggingface.co/settings/tokens.";
             return Err(Error::new(ErrorKind::Usage, format!("cannot use the token in {source}"), why, fix));
         }
-        Ok(Some(token).filter(|token| !token.is_empty()))
+        Ok((!token.is_empty()).then_some(Token { secret: token, source }))
     }
 }

@@ -3,20 +3,24 @@
 use std::fs;
 use std::path::PathBuf;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
 
-use super::cache::{Cached, is_commit, is_safe_name, names_below, unwritable, write_whole};
-use super::choice;
+use super::cache::{Cached, copy_whole, is_commit, is_safe_name, names_below, write_whole};
+use super::choice::{self, Choice};
 use super::download::Transfer;
 use super::remote::{Entry, Remote};
+use crate::gguf::Gguf;
 use crate::locate::HubName;
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, shards};
-use crate::text_file::{self, printable};
+use crate::text_file::{self, printable, settings};
 use crate::tokenizer::{from_json, names};
-use crate::{Fetch, Location, Need, Spec, Task, template_source};
+use crate::{
+    ADAPTER_FILES, Checkpoint, Embedding, Fetch, Location, Need, Spec, Task, Tokenizer, template_source,
+};
 
 const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = ADAPTER_FILES[1];
 const MODULES: &str = "modules.json";
 
 /// Where to turn for a file of which the cache knows nothing.
@@ -41,6 +45,14 @@ pub(super) struct Snapshot<'a> {
     pub(super) confirmed: bool,
 }
 
+/// The names of a model's safetensors files.
+#[derive(Default)]
+struct Weights {
+    files: Vec<String>,
+    /// The file that lists them, if they are shards.
+    index: Option<String>,
+}
+
 enum Found {
     Here,
     OnHub(Entry),
@@ -62,12 +74,34 @@ impl Snapshot<'_> {
                 .collect(),
         };
         let choices = choice::all(&names);
-        if choices.is_empty() && self.model.choice.is_none() {
-            return Err(self.nothing_usable(&names));
-        }
-        let location = self.gguf_model(&choice::pick(choices, self.model)?)?;
+        let location = match choices.is_empty() && self.model.choice.is_none() {
+            true if names.iter().any(|name| name == ADAPTER_CONFIG) => self.adapter_alone()?,
+            true => return Err(self.nothing_usable(&names)),
+            false => self.chosen_model(choices)?,
+        };
         if self.model.choice.is_none() && self.confirmed && !names.iter().any(|name| name == CONFIG) {
             self.cached.note_absence(&self.revision, CONFIG);
+        }
+        Ok(location)
+    }
+
+    fn chosen_model(&mut self, choices: Vec<Choice>) -> Result<Location> {
+        let is_usual = choice::usual_tag(&choices, self.model).is_some();
+        let parts = choice::pick(choices, self.model)?;
+        let announce = |model: &HubName| {
+            let file = printable(&parts[0]);
+            tracing::warn!(
+                "{model} names no quantization, so {file} is taken; name another as {model}:CHOICE"
+            );
+        };
+        // It is said before a download, but of the cache only once that has turned out to be enough.
+        let downloads = matches!(self.source, Source::Hub(_));
+        if is_usual && downloads {
+            announce(self.model);
+        }
+        let location = self.gguf_model(&parts)?;
+        if is_usual && !downloads {
+            announce(self.model);
         }
         Ok(location)
     }
@@ -75,13 +109,15 @@ impl Snapshot<'_> {
     /// `None` if the repository lacks the files that are needed, as one of GGUF files does.
     fn transformers_model(&mut self) -> Result<Option<Location>> {
         let need = self.fetch.need;
-        if !self.get(CONFIG)? {
+        // PEFT leaves no note that an adapter has no config.json.
+        let may_lack = self.folder().join(ADAPTER_CONFIG).exists();
+        if !if may_lack { self.get_optional(CONFIG)? } else { self.get(CONFIG)? } {
             return Ok(None);
         }
-        let mut weights = Vec::new();
+        let mut weights = Weights::default();
         if need != Need::Text {
             weights = self.weight_files()?;
-            if weights.is_empty() {
+            if weights.files.is_empty() {
                 return Ok(None);
             }
             if let Source::Hub(_) = self.source {
@@ -89,17 +125,36 @@ impl Snapshot<'_> {
                 self.check_config()?;
             }
         }
-        if matches!(need, Need::Text | Need::Everything | Need::Embedding) && !self.text_files()? {
-            return if need == Need::Text { Ok(None) } else { Err(self.lacks("tokenizer.json")) };
+        if matches!(need, Need::Text | Need::Everything | Need::Embedding) {
+            if !self.tokenizer_files()? {
+                return if need == Need::Text { Ok(None) } else { Err(self.lacks("tokenizer.json")) };
+            }
+            self.usage_files()?;
         }
-        if need == Need::Embedding || (need == Need::Everything && matches!(self.source, Source::Hub(_))) {
-            self.module_files()?;
+        let has_adapter = need != Need::Text && self.get_optional(ADAPTER_CONFIG)?;
+        let adapter = if has_adapter { &ADAPTER_FILES[..] } else { &[] };
+        self.get_all(adapter)?;
+        if need == Need::Headers && !weights.files.iter().all(|name| self.folder().join(name).exists()) {
+            let folder = self.headers(&weights.files)?;
+            for name in [CONFIG].into_iter().chain(weights.index.as_deref()).chain(adapter.iter().copied()) {
+                if !folder.join(name).exists() {
+                    copy_whole(&self.folder().join(name), &folder.join(name))?;
+                }
+            }
+            return Ok(Some(Location::Folder(folder)));
         }
-        if need == Need::Headers && !weights.iter().all(|name| self.folder().join(name).exists()) {
-            return self.headers(&weights).map(|folder| Some(Location::Folder(folder)));
-        }
-        self.get_all(&weights)?;
+        self.get_all(&weights.files)?;
         Ok(Some(Location::Folder(self.folder())))
+    }
+
+    /// An adapter whose base model is elsewhere, with whatever tokenizer and template it was saved with.
+    fn adapter_alone(&mut self) -> Result<Location> {
+        self.get_all(&ADAPTER_FILES)?;
+        if matches!(self.fetch.need, Need::Text | Need::Everything | Need::Embedding) {
+            self.tokenizer_files()?;
+            self.usage_files()?;
+        }
+        Ok(Location::Folder(self.folder()))
     }
 
     fn check_config(&self) -> Result<()> {
@@ -117,49 +172,49 @@ impl Snapshot<'_> {
         })
     }
 
-    fn weight_files(&mut self) -> Result<Vec<String>> {
+    /// What config.json names, or else model.safetensors, or else the shards of its index.
+    fn weight_files(&mut self) -> Result<Weights> {
         const LONGEST_INDEX: u64 = 4 << 20;
-        let index = self.folder().join(INDEX_FILE);
-        let has_header = self.cached.headers(&self.revision).join(SINGLE_FILE).exists();
-        if !index.exists() && (has_header || !matches!(self.find(SINGLE_FILE)?, Found::Nowhere)) {
-            return Ok(vec![SINGLE_FILE.to_owned()]);
+        let config = settings(&self.folder().join(CONFIG))?;
+        let named = config.get("transformers_weights").and_then(Value::as_str);
+        let name = match named {
+            Some(name) if is_safe_name(name) => name,
+            Some(name) => {
+                return Err(self.refusal(
+                    format!("{:?} is outside the model's folder", printable(name)),
+                    "Use another repository of this model.",
+                ));
+            }
+            None if self.has_single_file()? => SINGLE_FILE,
+            None => INDEX_FILE,
+        };
+        if !name.ends_with(".json") {
+            return Ok(Weights { files: vec![name.to_owned()], index: None });
         }
-        if !self.get(INDEX_FILE)? {
-            return Ok(Vec::new());
+        if !self.get(name)? {
+            return named.map_or(Ok(Weights::default()), |name| Err(self.lacks(name)));
         }
-        Ok(shards(&text_file::read(&index, LONGEST_INDEX, ErrorKind::Model)?)?.into_keys().collect())
+        let shards = shards(&text_file::read(&self.folder().join(name), LONGEST_INDEX, ErrorKind::Model)?)?;
+        Ok(Weights { files: shards.into_keys().collect(), index: Some(name.to_owned()) })
     }
 
-    /// False if there is no tokenizer.
-    fn text_files(&mut self) -> Result<bool> {
+    fn has_single_file(&mut self) -> Result<bool> {
+        match self.source {
+            _ if self.cached.headers(&self.revision).join(SINGLE_FILE).exists() => Ok(true),
+            Source::CacheAsItIs if self.folder().join(INDEX_FILE).exists() => self.get_optional(SINGLE_FILE),
+            _ => Ok(!matches!(self.find(SINGLE_FILE)?, Found::Nowhere)),
+        }
+    }
+
+    /// False if there is no vocabulary.
+    fn tokenizer_files(&mut self) -> Result<bool> {
         self.get_optional(names::CONFIG)?;
         let config = from_json::config(&self.folder())?;
-        if !self.vocabulary_files(&config)? {
-            return Ok(false);
-        }
         if !config.contains_key(names::ADDED_KEY) {
             self.get_optional(names::SPECIAL_TOKENS)?;
             self.get_optional(names::ADDED_TOKENS)?;
         }
-        if self.fetch.need == Need::Everything {
-            self.get_optional("generation_config.json")?;
-        }
-        if self.fetch.need == Need::Embedding {
-            return Ok(true);
-        }
-        let mut has_template = config.get("chat_template").is_some_and(|template| !template.is_null());
-        for (name, file) in template_source::FILES {
-            has_template |= self.get_optional(file)? && name == "default";
-        }
-        if !has_template {
-            self.get_optional(template_source::PROCESSOR_FILE)?;
-        }
-        Ok(true)
-    }
-
-    /// False if there are none.
-    fn vocabulary_files(&mut self, config: &Map<String, Value>) -> Result<bool> {
-        for name in from_json::candidates(config) {
+        for name in from_json::candidates(&config) {
             if self.get_optional(name)? {
                 if name == from_json::VOCABULARY {
                     self.get(from_json::MERGES)?;
@@ -168,6 +223,29 @@ impl Snapshot<'_> {
             }
         }
         Ok(false)
+    }
+
+    /// What says how the model is used: its chat templates, its defaults and its modules.
+    fn usage_files(&mut self) -> Result<()> {
+        let need = self.fetch.need;
+        if need == Need::Everything {
+            self.get_optional("generation_config.json")?;
+        }
+        if need == Need::Embedding || (need == Need::Everything && matches!(self.source, Source::Hub(_))) {
+            self.module_files()?;
+        }
+        if need == Need::Embedding {
+            return Ok(());
+        }
+        let mut has_template =
+            names::config(&self.folder())?.get("chat_template").is_some_and(|it| !it.is_null());
+        for (name, file) in template_source::FILES {
+            has_template |= self.get_optional(file)? && name == "default";
+        }
+        if !has_template {
+            self.get_optional(template_source::PROCESSOR_FILE)?;
+        }
+        Ok(())
     }
 
     /// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones.
@@ -201,14 +279,33 @@ impl Snapshot<'_> {
 
     fn gguf_model(&mut self, parts: &[String]) -> Result<Location> {
         let needed = if self.fetch.need == Need::Text { &parts[..1] } else { parts };
-        let whole = matches!(self.fetch.need, Need::Weights | Need::Everything | Need::Embedding)
-            || needed.iter().all(|name| self.folder().join(name).exists());
-        let folder =
-            if whole { self.get_all(needed).map(|()| self.folder())? } else { self.headers(needed)? };
-        Ok(Location::Gguf(folder.join(&parts[0])))
+        let is_cached = needed.iter().all(|name| self.folder().join(name).exists());
+        if !is_cached && matches!(self.fetch.need, Need::Text | Need::Headers) {
+            return Ok(Location::Gguf(self.headers(needed)?.join(&parts[0])));
+        }
+        if !is_cached && matches!(self.source, Source::Hub(_)) {
+            // A model that cannot be run is refused before its gigabytes come.
+            let headers = self.headers(needed)?.join(&parts[0]);
+            self.check_headers(headers)
+                .map_err(|error| self.refusal(error.problem().why().to_owned(), error.problem().fix()))?;
+        }
+        self.get_all(needed)?;
+        Ok(Location::Gguf(self.folder().join(&parts[0])))
     }
 
-    /// A folder with the headers of these files, and with the config and the index that go with them.
+    fn check_headers(&self, path: PathBuf) -> Result<()> {
+        let (metadata, location) = (Gguf::read_metadata(&path)?, Location::Gguf(path));
+        match Task::of(&location)? {
+            Task::Generate => drop(Checkpoint::open_headers(&location)?),
+            Task::Embed | Task::Rerank => drop(Embedding::open_headers(&location)?),
+        }
+        if self.fetch.need != Need::Weights && metadata.get("tokenizer.ggml.tokens").is_some() {
+            Tokenizer::from_gguf(&metadata)?;
+        }
+        Ok(())
+    }
+
+    /// A folder with the headers of these files.
     fn headers(&mut self, names: &[String]) -> Result<PathBuf> {
         for name in names {
             if self.cached.headers(&self.revision).join(name).exists() {
@@ -216,20 +313,8 @@ impl Snapshot<'_> {
             }
             let Source::Hub(remote) = self.source else { return Err(self.not_cached(name)) };
             let entry = self.ask(remote, name)?.ok_or_else(|| self.lacks(name))?;
-            let (header, folder) = (
-                Transfer { remote, entry: &entry, fetch: self.fetch }.header()?,
-                self.cached.headers(&self.revision),
-            );
-            for small in [CONFIG, INDEX_FILE] {
-                let path = self.folder().join(small);
-                if path.exists() && !folder.join(small).exists() {
-                    write_whole(
-                        &folder.join(small),
-                        &fs::read(&path).map_err(|error| unwritable(&path, &error))?,
-                    )?;
-                }
-            }
-            write_whole(&folder.join(name), &header)?;
+            let header = Transfer { remote, entry: &entry, fetch: self.fetch }.header()?;
+            write_whole(&self.cached.headers(&self.revision).join(name), &header)?;
         }
         Ok(self.cached.headers(&self.revision))
     }
@@ -294,9 +379,9 @@ impl Snapshot<'_> {
     }
 
     /// Downloads none of them unless all exist.
-    fn get_all(&mut self, names: &[String]) -> Result<()> {
+    fn get_all(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
         let mut all = Vec::new();
-        for name in names {
+        for name in names.iter().map(AsRef::as_ref) {
             match self.find(name)? {
                 Found::Nowhere => return Err(self.lacks(name)),
                 found => all.push(found),

@@ -1,3 +1,6 @@
+mod files;
+mod refusals;
+
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
@@ -97,6 +100,14 @@ impl User {
             !names_below(&self.folder()).iter().any(|name| name.ends_with(WEIGHTS) || name.ends_with(&blob))
         );
     }
+}
+
+/// The warnings that are given while `work` runs.
+fn warnings(work: impl FnOnce()) -> String {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    tracing::subscriber::with_default(subscriber.with_writer(log.reopen().unwrap()).finish(), work);
+    fs::read_to_string(log).unwrap()
 }
 
 #[track_caller]
@@ -379,13 +390,13 @@ fn a_tag_picks_a_gguf_model_with_all_its_parts() {
     files.insert("model-Q4_K_M.gguf".to_owned(), padded);
     let user = User::of(files);
 
-    fails(user.get(""), ErrorKind::Model, &["Q8_0, Q4_K_M", "owner/model:CHOICE"]);
-    fails(user.get(":Q5_0"), ErrorKind::Model, &["Q8_0, Q4_K_M"]);
+    fails(user.get(":Q5_0"), ErrorKind::Model, &["Q8_0, Q4_K_M", "owner/model:CHOICE"]);
     Checkpoint::open_headers(&user.fetch(":Q4_K_M", &Fetch::new(Need::Headers)).unwrap()).unwrap();
     assert_eq!((user.ranges(), user.listed()), (vec!["bytes=0-262143".to_owned()], vec![]));
     for (tag, family, parts) in [(":q4_k_m", "qwen3", 1), (":Q8_0", "llama", 3)] {
         assert_eq!(Checkpoint::open(&user.get(tag).unwrap()).unwrap().spec().family.name(), family);
-        assert_eq!(user.ranges().len(), parts);
+        // The first one's header is here already.
+        assert_eq!(user.ranges().len(), if parts == 1 { 1 } else { 2 * parts });
         user.get(tag).unwrap();
         assert!(user.hub.requests().is_empty());
     }

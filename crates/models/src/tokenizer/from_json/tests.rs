@@ -114,7 +114,9 @@ fn gguf_keys_give_the_same_ids_or_are_refused() {
         Tokenizer::from_gguf(&written)
     };
     let whole = ["pair gpt2, ends added", "pair qwen2", "pair, own parts", "bpe gemma", "tiktoken", "tekken"];
-    for row in whole.into_iter().chain(["bpe llama, no prefix space", "bpe phi3, renamed", "bpe mistral"]).map(row) {
+    for row in
+        whole.into_iter().chain(["bpe llama, no prefix space", "bpe phi3, renamed", "bpe mistral"]).map(row)
+    {
         let tokenizer = export(&row).unwrap();
         // GGUF puts SentencePiece's space after a user-defined piece too.
         for (text, theirs) in
