@@ -18,7 +18,6 @@ const SETTINGS = [
   "additional_chat_templates/tool_use.jinja",
   "adapter_config.json",
   "modules.json",
-  "sentence_bert_config.json",
   "config_sentence_transformers.json",
 ];
 /** Where there is no tokenizer.json, the tokenizer's class decides which of these is read. */
@@ -32,6 +31,8 @@ const VOCABULARIES = [
   "sentencepiece.bpe.model",
   "spiece.model",
 ];
+/** Older releases of sentence-transformers named the first module's settings after its family. */
+const FAMILIES = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"];
 /** Vision projectors, importance matrices and draft heads lie beside GGUF models without being one. */
 const SIDE_FILES = [/mmproj[^/]*$|(^|\/)imatrix[^/]*$|\.imatrix\.gguf$/i, /(^|\/)(mtp|dflash|dspark|eagle3)-[^/]*$/];
 /** A name with no tag means the first of these that the repository has. */
@@ -68,12 +69,15 @@ async function folder(get) {
   await addAll(["tokenizer.json", ...inside(Array.isArray(versions) ? versions : [])]);
   if (!files.has("tokenizer.json")) await addAll(VOCABULARIES);
   const modules = await parsed(files.get("modules.json"));
+  for (const family of modules ? FAMILIES : []) {
+    if (await add(`sentence_${family}_config.json`)) break;
+  }
   for (const path of inside(Array.isArray(modules) ? modules.map((module) => module?.path ?? "") : [])) {
     await addAll([`${path}/config.json`, `${path}/${SINGLE}`]);
   }
   if (files.has("adapter_config.json")) await add("adapter_model.safetensors", false);
   // As in transformers: what the config names, or else the one file, or else the shards.
-  const [named] = inside([config?.transformers_weights ?? ""]);
+  const [named] = inside([String(config?.transformers_weights ?? "").replace(/^\.\//, "")]);
   if (!named && (await add(SINGLE))) return files;
   const first = named ? await add(named, false) : ((await add(INDEX)) ?? (await add(SINGLE, false)));
   const index = (named ?? INDEX).endsWith(".json") && (await parsed(first));

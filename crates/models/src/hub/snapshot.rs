@@ -10,9 +10,10 @@ use super::cache::{Cached, copy_whole, is_commit, is_safe_name, names_below, wri
 use super::choice::{self, Choice};
 use super::download::Transfer;
 use super::remote::{Entry, Remote};
+use crate::folder::{WEIGHTS_KEY, is_index, named_weights};
 use crate::gguf::Gguf;
 use crate::locate::HubName;
-use crate::safetensors::{INDEX_FILE, SINGLE_FILE, shards};
+use crate::safetensors::{INDEX_FILE, SINGLE_FILE, read_index};
 use crate::text_file::{self, printable, settings};
 use crate::tokenizer::{from_json, names};
 use crate::{
@@ -174,28 +175,22 @@ impl Snapshot<'_> {
 
     /// What config.json names, or else model.safetensors, or else the shards of its index.
     fn weight_files(&mut self) -> Result<Weights> {
-        const LONGEST_INDEX: u64 = 4 << 20;
-        let config = settings(&self.folder().join(CONFIG))?;
-        let named = config.get("transformers_weights").and_then(Value::as_str);
+        let path = self.folder().join(CONFIG);
+        let config = settings(&path)?;
+        let named = named_weights(&path, config.get(WEIGHTS_KEY))?.map(|name| name.trim_start_matches("./"));
         let name = match named {
-            Some(name) if is_safe_name(name) => name,
-            Some(name) => {
-                return Err(self.refusal(
-                    format!("{:?} is outside the model's folder", printable(name)),
-                    "Use another repository of this model.",
-                ));
-            }
+            Some(name) => name,
             None if self.has_single_file()? => SINGLE_FILE,
             None => INDEX_FILE,
         };
-        if !name.ends_with(".json") {
+        if !is_index(name) {
             return Ok(Weights { files: vec![name.to_owned()], index: None });
         }
         if !self.get(name)? {
             return named.map_or(Ok(Weights::default()), |name| Err(self.lacks(name)));
         }
-        let shards = shards(&text_file::read(&self.folder().join(name), LONGEST_INDEX, ErrorKind::Model)?)?;
-        Ok(Weights { files: shards.into_keys().collect(), index: Some(name.to_owned()) })
+        let files = read_index(&self.folder().join(name))?.into_keys().collect();
+        Ok(Weights { files, index: Some(name.to_owned()) })
     }
 
     fn has_single_file(&mut self) -> Result<bool> {
@@ -255,7 +250,12 @@ impl Snapshot<'_> {
         if !self.get(MODULES)? {
             return Ok(());
         }
-        self.get_optional("sentence_bert_config.json")?;
+        // Older releases named this file after the family.
+        for family in ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"] {
+            if self.get_optional(&format!("sentence_{family}_config.json"))? {
+                break;
+            }
+        }
         self.get_optional("config_sentence_transformers.json")?;
         let path = self.folder().join(MODULES);
         let text = text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?;
@@ -265,7 +265,9 @@ impl Snapshot<'_> {
             return Err(text_file::damaged(&path, format!("it lists more than {MOST_MODULES} modules")));
         }
         for module in &modules {
-            let Some(folder) = module["path"].as_str().filter(|folder| !folder.is_empty()) else { continue };
+            let Some(folder) = module["path"].as_str().filter(|folder| !matches!(*folder, "" | ".")) else {
+                continue;
+            };
             if !is_safe_name(folder) {
                 return Err(text_file::damaged(&path, format!("{folder:?} is outside the model's folder")));
             }
@@ -297,7 +299,7 @@ impl Snapshot<'_> {
         let (metadata, location) = (Gguf::read_metadata(&path)?, Location::Gguf(path));
         match Task::of(&location)? {
             Task::Generate => drop(Checkpoint::open_headers(&location)?),
-            Task::Embed | Task::Rerank => drop(Embedding::open_headers(&location)?),
+            Task::Embed | Task::Rerank => drop(Embedding::open_headers(&location, None)?),
         }
         if self.fetch.need != Need::Weights && metadata.get("tokenizer.ggml.tokens").is_some() {
             Tokenizer::from_gguf(&metadata)?;

@@ -437,7 +437,7 @@ fn an_embedding_model_comes_with_its_modules() {
         "1_Pooling/config.json",
         "2_Dense/config.json",
         "2_Dense/model.safetensors",
-        "sentence_bert_config.json",
+        "sentence_roberta_config.json",
     ];
     let files =
         with(model("qwen3"), &[("modules.json", &modules.to_string()), ("onnx/model.onnx", "unwanted")]);

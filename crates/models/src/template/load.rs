@@ -145,3 +145,68 @@ fn gguf_tokens(metadata: &Metadata) -> Result<BTreeMap<String, String>> {
         .filter_map(|(part, id)| Some((part.to_owned(), (*texts.get(id? as usize)?).to_owned())))
         .collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use serde_json::json;
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::ChatOptions;
+
+    const TOOL_USE: &str = "additional_chat_templates/tool_use.jinja";
+
+    fn folder(files: &[(&str, &str)]) -> (TempDir, Location) {
+        let folder = TempDir::new().unwrap();
+        fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+        files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+        let location = Location::Folder(folder.path().to_owned());
+        (folder, location)
+    }
+
+    /// A template that writes `text` for a conversation of one message.
+    fn writing(text: &str) -> String {
+        format!("{{% for _ in messages %}}{text}{{% endfor %}}")
+    }
+
+    /// The text with no tools, and with some.
+    fn texts(template: Result<Option<ChatTemplate>>) -> [String; 2] {
+        let template = template.unwrap().unwrap();
+        [None, Some(vec![json!({})])].map(|tools| {
+            template.render(&[json!({})], &ChatOptions { tools, ..ChatOptions::default() }).unwrap()
+        })
+    }
+
+    #[test]
+    fn files_go_before_the_config_name_by_name() {
+        let config = json!({"chat_template": {"default": writing("config"), "tool_use": writing("calls")}})
+            .to_string();
+        let [tools, file, further] = ["tools", "file", "further"].map(writing);
+        let files = [
+            (names::CONFIG, config.as_str()),
+            (TOOL_USE, &tools),
+            ("chat_template.jinja", &file),
+            ("additional_chat_templates/default.jinja", &further),
+        ];
+        let expected = [["config", "calls"], ["config", "tools"], ["file", "tools"], ["further", "tools"]];
+        for (count, expected) in (1..).zip(expected) {
+            assert_eq!(texts(ChatTemplate::load(&folder(&files[..count]).1)), expected);
+        }
+    }
+
+    #[test]
+    fn an_adapters_template_and_tokens_go_before_the_bases() {
+        let tokens = "{{ bos_token }}{{ eos_token }}{{ turn }}";
+        let config = r#"{"tokenizer_class": "LlamaTokenizer", "extra_special_tokens": {"turn": "<t>"}}"#;
+        let (_kept, base) = folder(&[(names::CONFIG, config), ("chat_template.jinja", &writing(tokens))]);
+        let over = |files| texts(ChatTemplate::load_over(folder(files).0.path(), &base))[0].clone();
+        let own = writing(&format!("own{tokens}"));
+        let files = [(names::CONFIG, r#"{"eos_token": "<end>"}"#), ("chat_template.jinja", &own)];
+        assert_eq!(
+            [0, 1, 2].map(|count| over(&files[..count])),
+            ["<s></s><t>", "<s><end><t>", "own<s><end><t>"]
+        );
+    }
+}

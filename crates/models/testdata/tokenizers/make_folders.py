@@ -134,7 +134,9 @@ def folders() -> dict[str, Json]:
         "bpe, normalized": folder("llama", tidy),
         "unigram": folder("llama", unigram, add_eos_token=True),
         "unigram xlm-roberta": folder("xlm-roberta", fairseq),
-        "unigram xlm-roberta, as bert": folder("bert", fairseq, "XLMRobertaTokenizer", add_prefix_space=False),
+        "unigram xlm-roberta, as bert": folder(
+            "bert", fairseq, "XLMRobertaTokenizer", add_prefix_space=False
+        ),
         "tiktoken": folder(
             "llama",
             {"tokenizer.model": "folders/tiktoken.model"},
@@ -153,7 +155,9 @@ def folders() -> dict[str, Json]:
         "words, cased": folder("roberta", words, "DistilBertTokenizer", do_lower_case=False),
         "json llama": folder("llama", whole("llama"), "LlamaTokenizerFast", add_bos_token=False),
         "json llama, legacy": folder("llama", whole("llama"), "LlamaTokenizer", legacy=True),
-        "json llama, no prefix space": folder("llama", whole("llama"), "LlamaTokenizer", add_prefix_space=False),
+        "json llama, no prefix space": folder(
+            "llama", whole("llama"), "LlamaTokenizer", add_prefix_space=False
+        ),
         "json llama, byte-level": folder("llama", whole("llama-bpe"), "LlamaTokenizer"),
         "json mistral": folder("mistral", whole("llama"), "LlamaTokenizer", legacy=False, add_eos_token=True),
         "json gemma": folder("gemma3_text", whole("gemma3"), **gemma),
@@ -161,7 +165,9 @@ def folders() -> dict[str, Json]:
         "json qwen2": folder("qwen2", whole("gpt-2"), "LlamaTokenizer", **ends_in_json),
         "json roberta": folder("roberta", whole("gpt-2"), unk_token=None, pad_token=None, mask_token=None),
         "json bert": folder("bert", whole("bert-cased") | {"added_tokens.json": {"<new>": 300}}),
-        "json bert, as it is": folder("bert", whole("bert-cased"), "PreTrainedTokenizerFast", do_lower_case=True),
+        "json bert, as it is": folder(
+            "bert", whole("bert-cased"), "PreTrainedTokenizerFast", do_lower_case=True
+        ),
         "json, flags from the config": folder(
             "llama",
             whole("qwen2"),
@@ -179,7 +185,9 @@ def record(name: str, files: Json) -> Json:
                 Path(path, file).write_text(json.dumps(contents))
             elif contents.endswith("/tokenizer.json"):
                 # Its padding would name a token that it does not have.
-                Path(path, file).write_text(json.dumps(json.loads((FOLDER / contents).read_text()) | {"padding": None}))
+                Path(path, file).write_text(
+                    json.dumps(json.loads((FOLDER / contents).read_text()) | {"padding": None})
+                )
             else:
                 shutil.copy(FOLDER / contents, Path(path, file))
         oracle = AutoTokenizer.from_pretrained(path)
