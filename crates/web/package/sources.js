@@ -117,11 +117,19 @@ export async function fromHub(id, hub, downloads) {
   }
   /** @type {string[]} */
   const names = listing.siblings.map((/** @type {{ rfilename: unknown }} */ file) => String(file.rfilename));
+  const address = (/** @type {string} */ name) =>
+    `${base}/${repository}/resolve/${[listing.sha, ...name.split("/")].map(encodeURIComponent).join("/")}`;
+  const weights = names.filter((name) => /^model[^/]*\.safetensors$/.test(name));
+  const isKept = (await Promise.all(weights.map((name) => downloads.store?.match(address(name))))).some(Boolean);
   /** @type {Getter} */
   const get = async (name, optional) => {
     if (optional && !names.includes(name)) return undefined;
-    const path = [listing.sha, ...name.split("/")].map(encodeURIComponent).join("/");
-    return downloads.get(`${base}/${repository}/resolve/${path}`, { isFixed: true });
+    return downloads.get(address(name), { isFixed: true }).catch((error) => {
+      if (!optional || !isKept || !error.what?.startsWith("cannot download")) throw error;
+      const what = `${id} is used as it is kept, without ${name}`;
+      downloads.settings.warn({ what, why: error.why, fix: "Load it once more while the Hub can be reached." });
+      return undefined;
+    });
   };
   if (!tag && names.some((name) => name.endsWith(".safetensors"))) return folder(get);
   const models = names.filter((name) => /\.gguf$/i.test(name) && !SIDE_FILES.some((side) => side.test(name)) && !/-(?!00001)\d{5}-of-/.test(name));

@@ -1,9 +1,9 @@
-"""Writes the older kinds of vocabulary file, and what AutoTokenizer makes of folders with them and with settings.
+"""Writes each kind of vocabulary file, and what AutoTokenizer makes of folders that have them.
 
     pip install transformers sentencepiece protobuf gguf tiktoken
     python make_folders.py
 
-Each line of folders/expected.jsonl has a folder's files: JSON in place, or the path of a file below this folder.
+Each line of folders/expected.jsonl has a folder's files: JSON in place, or the path of a file here.
 """
 
 import base64
@@ -53,7 +53,7 @@ def write_vocabularies() -> None:
     (folder / "tekken.json").write_text(json.dumps(tekken, separators=(",", ":")))
 
     words = json.loads((FOLDER / "bert-cased/tokenizer.json").read_text())["model"]["vocab"]
-    (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in sorted(words, key=words.get)))
+    (folder / "vocab.txt").write_text("".join(f"{word}\n" for word in sorted(words, key=words.__getitem__)))
 
     marked = {"control_symbols": ["<turn>"], "user_defined_symbols": ["[user]"]}
     like_llama = {"model_type": "bpe", "vocab_size": 520, "byte_fallback": True}
