@@ -2,15 +2,16 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
-use surefoot_core::Result;
+use surefoot_core::{Backend, Result};
 use surefoot_models::{ADAPTER_FILES, Adapter, Adapters, Checkpoint};
 use tempfile::TempDir;
 
 use crate::editable::SafetensorsFile;
 use crate::fixture::{Fixture, TOKENS, assert_refused, open};
-use crate::logits::Model;
+use crate::logits::{DEVICES, Model};
 
 const FORMS: &str = "../surefoot/tests/library/fixtures/adapter_forms";
 const MISTRAL: Fixture = Fixture("mistral");
@@ -44,13 +45,24 @@ impl Expected {
     }
 }
 
-/// Runs all the sequences in one step, each with the adapter that it names.
 #[track_caller]
 fn assert_gives(label: &str, checkpoint: &Checkpoint, sequences: &[(Option<u32>, Expected)]) {
+    assert_gives_on(&[], label, checkpoint, sequences);
+}
+
+/// Runs all the sequences in one step, each with the adapter that it names, on the reference and `devices`.
+#[track_caller]
+fn assert_gives_on(
+    devices: &[Arc<dyn Backend>],
+    label: &str,
+    checkpoint: &Checkpoint,
+    sequences: &[(Option<u32>, Expected)],
+) {
     let prompts: Vec<_> = sequences.iter().map(|(adapter, it)| (*adapter, &it.0[..])).collect();
     // The reference comes first. Devices round activations, and these logits have a spread of about 3.
     let bounds = [0.05].into_iter().chain(std::iter::repeat(0.25));
-    for ((device, logits), bound) in Model::of(checkpoint).together(&prompts).into_iter().zip(bounds) {
+    for ((device, logits), bound) in Model::of(checkpoint).together(&prompts, devices).into_iter().zip(bounds)
+    {
         let mut rows = logits.chunks(checkpoint.spec().vocabulary);
         for (adapter, Expected(tokens, expected)) in sequences {
             for wanted in expected.chunks(expected.len() / tokens.len()) {
@@ -99,12 +111,14 @@ fn every_form_gives_pefts_logits_on_either_kind_of_file() {
 fn so_does_each_in_one_step_with_the_others_and_the_base_model() {
     for name in ["mistral", "qwen3", "gemma3", "gpt2", "phi3"] {
         let own: Vec<_> = forms().keys().filter(|form| base(form).0 == name).cloned().collect();
-        for checkpoint in [Fixture(name).safetensors(), Fixture(name).gguf()] {
+        // One graph goes to the devices, since a software driver takes half a minute to compile each.
+        let devices = if name == "qwen3" { &DEVICES[..] } else { &[] };
+        for (checkpoint, devices) in [(Fixture(name).safetensors(), devices), (Fixture(name).gguf(), &[])] {
             let choices = own.iter().map(|form| Adapter::open(&folder(form), &checkpoint).unwrap()).collect();
             let mut sequences: Vec<_> =
                 (0..).map(Some).zip(own.iter().map(|form| Expected::of(form))).collect();
             sequences.insert(1, (None, Expected::of_base(Fixture(name))));
-            assert_gives(name, &checkpoint.with_adapters(Adapters::Choices(choices)), &sequences);
+            assert_gives_on(devices, name, &checkpoint.with_adapters(Adapters::Choices(choices)), &sequences);
         }
     }
 }

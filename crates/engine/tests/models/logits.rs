@@ -51,8 +51,12 @@ impl Model {
         backend.compile(plan, bindings)
     }
 
-    /// The reference's and each test device's logits for short prompts in one step, each with its adapter.
-    pub fn together(&self, prompts: &[(Option<u32>, &[u32])]) -> Vec<(String, Vec<f32>)> {
+    /// The logits on the reference and then on `devices`, for short prompts in one step, each with its adapter.
+    pub fn together(
+        &self,
+        prompts: &[(Option<u32>, &[u32])],
+        devices: &[Arc<dyn Backend>],
+    ) -> Vec<(String, Vec<f32>)> {
         let (tables, mut step) = (self.0.windows().len(), Step::default());
         for (page, &(adapter, tokens)) in (0..).zip(prompts) {
             for row in step.push_sequence(tokens, 0, &vec![vec![page]; tables], adapter) {
@@ -74,7 +78,7 @@ impl Model {
             program.run(&step).and_then(|()| program.wait(&mut output)).unwrap();
             (backend.describe().id, output.values)
         };
-        [run(&Reference)].into_iter().chain(DEVICES.iter().map(|device| run(device.as_ref()))).collect()
+        [run(&Reference)].into_iter().chain(devices.iter().map(|device| run(device.as_ref()))).collect()
     }
 
     /// The logits after each token of the prompt, fed `chunk` tokens at a time.
