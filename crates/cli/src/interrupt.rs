@@ -1,31 +1,65 @@
-//! Ctrl-C. It ends the command at once and quietly, unless some work has asked to [`catch`] it.
+//! Ctrl-C, SIGTERM and SIGHUP. Each ends the command at once and quietly, and removes its unfinished files, unless
+//! some work has asked to [`catch`] it.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use surefoot_core::{Error, ErrorKind, Result};
 
-use crate::{output_file, progress};
+use crate::progress;
 
-/// What shells report for a process that SIGINT ended.
-pub const EXIT_CODE: u8 = 130;
+/// Shells report this plus its number for a process that a signal ended.
+const SIGNALLED: u8 = 128;
+const SIGINT: u8 = 2;
 
 static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static LAST_SIGNAL: AtomicU8 = AtomicU8::new(SIGINT);
 static CATCHERS: AtomicUsize = AtomicUsize::new(0);
+static ON_SIGTERM: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
-pub fn install() -> Result<()> {
-    ctrlc::set_handler(|| {
-        let again = REQUESTED.swap(true, SeqCst);
-        if again || CATCHERS.load(SeqCst) == 0 {
-            progress::clear();
-            output_file::abandon_all();
-            std::process::exit(EXIT_CODE.into());
-        }
-    })
-    .map_err(|error| Error::new(ErrorKind::Io, "cannot watch for Ctrl-C", error.to_string(), "Try again."))
+/// What a command does when the work that has [caught](catch) a signal has stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AfterCatch {
+    /// It goes on, so only Ctrl-C can be caught.
+    GoesOn,
+    /// It ends, so SIGTERM and SIGHUP can be caught too.
+    Ends,
 }
 
-/// Whether Ctrl-C was pressed since the last [`catch`].
+pub fn install(#[cfg_attr(not(unix), expect(unused))] after: AfterCatch) -> Result<()> {
+    let failed = |why: String| Error::new(ErrorKind::Io, "cannot watch for signals", why, "Try again.");
+    ctrlc::set_handler(|| receive(SIGINT, !requested())).map_err(|error| failed(error.to_string()))?;
+    #[cfg(unix)]
+    crate::signals::watch(move |signal| match ON_SIGTERM.get() {
+        Some(stop) if signal == libc::SIGTERM => stop(),
+        // Unlike Ctrl-C, a second one does not insist: a closing terminal and `timeout` both send two.
+        _ => receive(signal as u8, after == AfterCatch::Ends),
+    })
+    .map_err(|error| failed(error.to_string()))?;
+    Ok(())
+}
+
+fn receive(signal: u8, can_be_caught: bool) {
+    LAST_SIGNAL.store(signal, SeqCst);
+    if can_be_caught && CATCHERS.load(SeqCst) > 0 {
+        return REQUESTED.store(true, SeqCst);
+    }
+    surefoot_models::draft::abandon_all();
+    progress::clear();
+    std::process::exit(exit_code().into());
+}
+
+/// From now on SIGTERM only calls `stop`, which must make the command end. It is for one use in a process.
+pub fn on_sigterm(stop: impl Fn() + Send + Sync + 'static) {
+    ON_SIGTERM.get_or_init(|| Box::new(stop));
+}
+
+/// The exit code that tells of the last signal.
+pub fn exit_code() -> u8 {
+    SIGNALLED + LAST_SIGNAL.load(SeqCst)
+}
+
+/// Whether a signal was caught since the last [`catch`].
 pub fn requested() -> bool {
     REQUESTED.load(SeqCst)
 }
@@ -36,6 +70,7 @@ pub fn flag() -> Arc<AtomicBool> {
 }
 
 /// While the result lives, a first Ctrl-C only sets [`requested`], so that work can stop in good order.
+/// [`AfterCatch`] says whether the other signals do too.
 pub fn catch() -> Catch {
     REQUESTED.store(false, SeqCst);
     CATCHERS.fetch_add(1, SeqCst);

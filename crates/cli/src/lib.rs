@@ -2,7 +2,7 @@
 //!
 //! Internal to Surefoot. It is a library so that the Python package has the command too.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod chat;
@@ -20,6 +20,8 @@ mod output_file;
 mod piped;
 mod progress;
 mod reply;
+#[cfg(unix)]
+mod signals;
 mod vectors;
 
 use std::ffi::OsString;
@@ -27,6 +29,8 @@ use std::ffi::OsString;
 use clap::Parser;
 use surefoot_core::{Error, ErrorKind};
 use surefoot_devices::Check;
+
+use crate::interrupt::AfterCatch;
 
 /// Runs transformer models on the best device in this machine, and never falls back silently.
 #[derive(Parser)]
@@ -44,7 +48,7 @@ fn exit_code(error: &Error) -> u8 {
         ErrorKind::Usage => 2,
         ErrorKind::Device | ErrorKind::OutOfMemory => 3,
         ErrorKind::Model | ErrorKind::Input | ErrorKind::ContextLength => 4,
-        ErrorKind::Cancelled if interrupt::requested() => interrupt::EXIT_CODE,
+        ErrorKind::Cancelled if interrupt::requested() => interrupt::exit_code(),
         // Whoever reads the output has had enough of it.
         ErrorKind::Cancelled => 0,
         _ => 1,
@@ -57,7 +61,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, checks: Vec<Check>) ->
     if let commands::Command::Doctor(doctor) = &mut cli.command {
         doctor.more_checks = checks;
     }
-    match logging::start().and_then(|()| interrupt::install()).and_then(|()| cli.command.run()) {
+    let after = match cli.command {
+        commands::Command::Finetune(_) => AfterCatch::Ends,
+        _ => AfterCatch::GoesOn,
+    };
+    match logging::start().and_then(|()| interrupt::install(after)).and_then(|()| cli.command.run()) {
         Ok(()) => 0,
         Err(error) => {
             if error.kind() != ErrorKind::Cancelled {

@@ -1,80 +1,98 @@
-//! Output files that appear whole or not at all.
+//! Output files that appear whole or not at all, under a name that does not belie them.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use surefoot_core::{Error, ErrorKind, Result};
-use tempfile::TempPath;
+use surefoot_models::draft::Draft;
 
-/// The drafts that Ctrl-C must remove.
-static DRAFTS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// Extensions that promise a format. What follows the dot of `llama-3.2` or `model.q4` promises none.
+const FORMATS: &str = "arrow bin bz2 ckpt csv db doc docx engine feather ggml gguf gz h5 hdf5 htm html jinja joblib json \
+    jsonl keras llamafile mat md mlmodel model msgpack ndjson npy npz onnx parquet pb pdf pickle pkl pt pte pth py \
+    safetensor safetensors sqlite tab tar tflite tgz toml tsv txt xls xlsx xml xz yaml yml zip zst";
 
-fn drafts() -> MutexGuard<'static, Vec<PathBuf>> {
-    DRAFTS.lock().unwrap_or_else(PoisonError::into_inner)
+pub fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Removes every unfinished file, as the process is about to end.
-pub fn abandon_all() {
-    for draft in drafts().drain(..) {
-        let _ = fs::remove_file(draft);
+/// Refuses a name, or a link to one, that promises a format whose extension is not among `own`.
+fn check_name(path: &Path, own: &[&str]) -> Result<()> {
+    for name in [path.to_owned()].into_iter().chain(fs::canonicalize(path)) {
+        let promised = extension(&name);
+        if !own.contains(&promised.as_str()) && FORMATS.split(' ').any(|format| format == promised) {
+            let subject = if name == path {
+                "its name".to_owned()
+            } else {
+                format!("it leads to {}, which", name.display())
+            };
+            let loss = if name.exists() { ", and that would replace the file that is there" } else { "" };
+            let why = format!("{subject} says .{promised}, but a .{} file would be written{loss}", own[0]);
+            let (what, fix) =
+                (format!("cannot write {}", path.display()), format!("Name a .{} file.", own[0]));
+            return Err(Error::new(ErrorKind::Usage, what, why, fix));
+        }
+    }
+    Ok(())
+}
+
+enum Destination {
+    Draft(Draft),
+    /// A pipe or a device, which must not be replaced.
+    Direct(File),
+}
+
+impl Write for Destination {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Draft(draft) => draft.write(bytes),
+            Self::Direct(file) => file.write(bytes),
+        }
+    }
+
+    /// Neither has a buffer.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
-/// A draft beside the target, which takes its place on [`OutputFile::commit`] and is otherwise removed.
+/// A file that takes its place on [`OutputFile::commit`], and is otherwise removed.
 ///
 /// Create it before the work starts, so that a wrong path costs nothing.
 pub struct OutputFile {
-    target: PathBuf,
-    writer: BufWriter<File>,
-    /// `None` for a pipe or a device, which is written directly and must not be replaced.
-    draft: Option<TempPath>,
+    path: PathBuf,
+    writer: BufWriter<Destination>,
 }
 
 impl OutputFile {
-    pub fn create(path: &Path) -> Result<Self> {
-        Self::open(path).map_err(|error| cannot_write(path, &error))
-    }
-
-    fn open(path: &Path) -> io::Result<Self> {
-        if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-            return Ok(Self {
-                target: path.into(),
-                writer: BufWriter::new(File::create(path)?),
-                draft: None,
-            });
-        }
-        // Write through a link, not over it.
-        let target = if path.is_symlink() { fs::canonicalize(path)? } else { path.into() };
-        let folder =
-            target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut drafts = drafts();
-        let (file, draft) = tempfile::Builder::new()
-            .prefix(".surefoot-")
-            .suffix(".part")
-            .make_in(folder, |draft| File::create_new(draft))?
-            .into_parts();
-        drafts.push(draft.to_path_buf());
-        Ok(Self { target, writer: BufWriter::new(file), draft: Some(draft) })
+    /// `extensions` are those of the format that will be written, the usual one first.
+    pub fn create(path: &Path, extensions: &[&str]) -> Result<Self> {
+        check_name(path, extensions)?;
+        let destination = match fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+            true => File::create(path).map(Destination::Direct),
+            false => Draft::create(path).map(Destination::Draft),
+        };
+        let destination = destination.map_err(|error| cannot_write(path, &error))?;
+        Ok(Self { path: path.into(), writer: BufWriter::new(destination) })
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.writer.write_all(bytes).map_err(|error| cannot_write(&self.target, &error))
+        self.writer.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }
 
     #[cfg(feature = "parquet")]
-    pub fn writer(&mut self) -> &mut BufWriter<File> {
+    pub fn writer(&mut self) -> impl Write + Send {
         &mut self.writer
     }
 
     /// Puts the finished file in its place.
-    pub fn commit(mut self) -> Result<()> {
-        let finished = self.writer.flush().and_then(|()| match self.draft.take() {
-            Some(draft) => self.writer.get_ref().sync_all().and_then(|()| Ok(draft.persist(&self.target)?)),
-            None => Ok(()),
-        });
-        finished.map_err(|error| cannot_write(&self.target, &error))
+    pub fn commit(self) -> Result<()> {
+        let finished = match self.writer.into_inner() {
+            Ok(Destination::Draft(draft)) => draft.commit(),
+            Ok(Destination::Direct(_)) => Ok(()),
+            Err(failure) => Err(failure.into_error()),
+        };
+        finished.map_err(|error| cannot_write(&self.path, &error))
     }
 }
 
@@ -99,12 +117,12 @@ mod tests {
         let path = folder.path().join("out");
         fs::write(&path, "old").unwrap();
 
-        let mut dropped = OutputFile::create(&path).unwrap();
+        let mut dropped = OutputFile::create(&path, &["npy"]).unwrap();
         dropped.append(b"half").unwrap();
         drop(dropped);
         assert_eq!(fs::read(&path).unwrap(), b"old");
 
-        let mut whole = OutputFile::create(&path).unwrap();
+        let mut whole = OutputFile::create(&path, &["npy"]).unwrap();
         whole.append(b"new").unwrap();
         whole.commit().unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"new");

@@ -9,6 +9,8 @@ mod checkpoint;
 mod config;
 mod decoder;
 mod disk;
+#[cfg(not(target_family = "wasm"))]
+pub mod draft;
 mod embedding;
 mod export;
 mod family;

@@ -122,27 +122,9 @@ impl Server {
     }
 
     /// A function that makes [`Server::run`] take no more requests, finish those that it has, and return.
-    pub fn stopper(&self) -> impl Fn() + Send + 'static + use<> {
+    pub fn stopper(&self) -> impl Fn() + Send + Sync + 'static + use<> {
         let stop = Arc::clone(&self.stop);
         move || stop.notify_one()
-    }
-
-    /// Makes SIGTERM do what the [stopper](Server::stopper) does, on systems that have that signal.
-    pub fn stop_on_sigterm(&self) -> Result<()> {
-        #[cfg(unix)]
-        {
-            use tokio::signal::unix::{SignalKind, signal};
-            let _inside = self.runtime.enter();
-            let mut signals = signal(SignalKind::terminate()).map_err(|error| {
-                Error::new(ErrorKind::Io, "cannot watch for SIGTERM", error.to_string(), "Try again.")
-            })?;
-            let stop = self.stopper();
-            self.runtime.spawn(async move {
-                signals.recv().await;
-                stop();
-            });
-        }
-        Ok(())
     }
 
     /// Answers requests until it is stopped.

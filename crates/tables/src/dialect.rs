@@ -7,7 +7,7 @@ use crate::fault::Fault;
 use crate::text::Lines;
 
 /// No row has more, which bounds the memory that one takes. A spreadsheet has at most 16,384.
-const MOST_CELLS: usize = 100_000;
+pub const MOST_CELLS: usize = 100_000;
 
 /// What a quote at the start of a cell means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -33,6 +33,10 @@ fn filled(row: &Record) -> usize {
     row.cells.iter().filter(|cell| !is_empty(cell)).count()
 }
 
+fn has_integer(row: &Record) -> bool {
+    row.cells.iter().any(|cell| cell.trim().parse::<u64>().is_ok())
+}
+
 /// Whether each delimiter has a space after it, as in a sentence.
 fn is_prose(row: &Record) -> bool {
     row.cells.len() > 1 && row.cells[1..].iter().all(|cell| cell.starts_with(' '))
@@ -68,7 +72,10 @@ impl Sample {
         let place = |row: &Record| row.cells.iter().position(is_name);
         let is_title = |it: &Header| {
             filled(it.row()) == 1
-                && it.below().first().is_some_and(|next| filled(next) > 1 && place(next).is_some())
+                && it
+                    .below()
+                    .first()
+                    .is_some_and(|next| filled(next) > 1 && place(next).is_some() && !has_integer(next))
         };
         let names_it = |it: &Header| it.row().cells.len() > 1 && place(it.row()).is_some();
         let header = self.headers().filter(names_it).find(|it| !is_title(it))?;
@@ -78,13 +85,13 @@ impl Sample {
         };
 
         // Under another full row it may be data that happens to hold that word.
-        let has_number = row.cells.iter().any(|cell| cell.trim().parse::<u64>().is_ok());
         let recurs = header.below().iter().any(|below| below.cells.get(place).is_some_and(is_name));
         let stands_out = header.follows_gap()
             || is_prose(&self.rows[full]) && !is_prose(row)
             || (0..row.cells.len()).any(|at| !is_number(&row.cells[at]) && header.is_all(at, is_number))
             || row.cells.iter().filter(|cell| is_name(cell)).count() > 1;
-        (!has_number && !recurs && header.agreement() > 0 && (is_stated || stands_out)).then_some(header)
+        (!has_integer(row) && !recurs && header.agreement() > 0 && (is_stated || stands_out))
+            .then_some(header)
     }
 }
 
@@ -145,7 +152,7 @@ impl Samples {
         else {
             return Ok(table);
         };
-        let is_titled = lone.at == 1 && lone.above()[0].cells[0].trim().contains(' ');
+        let is_titled = lone.above().iter().all(|row| filled(row) == 0 || row.cells[0].trim().contains(' '));
         match lone.at {
             0 => Ok(Some(lone)),
             _ if is_stated => Ok(Some(lone)),

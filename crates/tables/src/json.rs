@@ -3,7 +3,7 @@
 //! A row's end is found by counting brackets, and `serde_json` then parses that row alone. So an array of any
 //! size takes the memory of a row, and each row has its line and its own spelling.
 
-use serde_json::Value;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::fault::{Fault, Place};
 use crate::text::{Lines, TextFile};
@@ -13,9 +13,10 @@ const OPENING: usize = 1024;
 
 const FIX: &str = "Mend it: give one whole object on each line, or one array of objects.";
 
-pub struct JsonRow {
+/// With [`IgnoredAny`] for `T`, a row is only checked.
+pub struct JsonRow<T> {
     pub place: Place,
-    pub value: Value,
+    pub value: T,
     /// As the file has it, since parsing may round its numbers.
     pub source: String,
 }
@@ -44,7 +45,7 @@ pub fn opening(file: &TextFile) -> String {
 pub fn is_json(file: &TextFile) -> bool {
     let opening = opening(file);
     if opening.starts_with("[\"") {
-        return read(file, &mut |_| Ok(())).is_ok();
+        return read::<IgnoredAny>(file, &mut |_| Ok(())).is_ok();
     }
     let rows = opening.strip_prefix('[').unwrap_or(&opening).trim_start_matches("{}").trim_start_matches(',');
     rows.starts_with("{\"") && rows.contains("\":")
@@ -68,7 +69,10 @@ fn advance(lines: &mut Lines) -> Result<Option<char>, Fault> {
     }
 }
 
-pub fn read(file: &TextFile, each: &mut dyn FnMut(JsonRow) -> Result<(), Fault>) -> Result<(), Fault> {
+pub fn read<T: DeserializeOwned>(
+    file: &TextFile,
+    each: &mut dyn FnMut(JsonRow<T>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
     let mut lines = file.lines();
     if advance(&mut lines)? == Some('[') {
         return array(&mut lines, each);
@@ -80,7 +84,10 @@ pub fn read(file: &TextFile, each: &mut dyn FnMut(JsonRow) -> Result<(), Fault>)
     Ok(())
 }
 
-fn array(lines: &mut Lines, each: &mut dyn FnMut(JsonRow) -> Result<(), Fault>) -> Result<(), Fault> {
+fn array<T: DeserializeOwned>(
+    lines: &mut Lines,
+    each: &mut dyn FnMut(JsonRow<T>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
     let (opened, mut count) = (lines.number + 1, 0);
     // Each turn starts at the bracket or at a comma.
     loop {
@@ -105,7 +112,7 @@ fn array(lines: &mut Lines, each: &mut dyn FnMut(JsonRow) -> Result<(), Fault>) 
     Err(not_an_object(Place::Line(opened), &detail))
 }
 
-fn row(lines: &mut Lines, place: Place) -> Result<JsonRow, Fault> {
+fn row<T: DeserializeOwned>(lines: &mut Lines, place: Place) -> Result<JsonRow<T>, Fault> {
     let (first, mut source, mut scan) = (lines.number + 1, String::new(), Scan::default());
     while source.len() <= lines.longest_row {
         let text = lines.peek()?;
@@ -136,6 +143,25 @@ fn row(lines: &mut Lines, place: Place) -> Result<JsonRow, Fault> {
     }
 }
 
+/// The keys of a valid JSON object, each with its value as it is spelled there.
+///
+/// A parsed list of small values would take forty times the memory of its text.
+pub fn members(object: &str) -> impl Iterator<Item = (String, &str)> {
+    let mut rest = object;
+    // Each key and each value follows one mark: the opening brace, a comma or a colon.
+    let mut next = move || {
+        let text = rest.trim_start().strip_prefix(['{', ',', ':'])?.trim_start();
+        let (item, after) = text.split_at_checked(Scan::default().end(text.as_bytes())?)?;
+        rest = after;
+        Some(item)
+    };
+    std::iter::from_fn(move || {
+        let (key, value) = (next()?, next()?);
+        // Half a surrogate pair is no character, and stays as it is spelled.
+        Some((serde_json::from_str(key).unwrap_or_else(|_| key.trim_matches('"').to_owned()), value))
+    })
+}
+
 /// Looks for the end of a value that comes in pieces.
 #[derive(Default)]
 struct Scan {
@@ -163,7 +189,7 @@ impl Scan {
             match byte {
                 b'\\' if self.in_string => self.is_escaped = true,
                 b'\n' if self.in_string => return Some(at),
-                b',' | b']' | b' ' | b'\t' | b'\n' if self.is_bare => return Some(at - 1),
+                b',' | b']' | b'}' | b' ' | b'\t' | b'\n' if self.is_bare => return Some(at - 1),
                 _ if self.is_bare => {}
                 b'"' => self.in_string = !self.in_string,
                 b'{' | b'[' => self.depth += 1,

@@ -65,7 +65,7 @@ fn read(path: &Path, known: &[&str], each: Each) -> Result<(), Fault> {
             return Err(Fault::new(why, "Give it a header with such names, or give JSON Lines."));
         }
     }
-    json::read(&file, &mut |row| {
+    json::read::<Value>(&file, &mut |row| {
         drop(row.source);
         let Value::Object(object) = row.value else { return Err(json::not_an_object(row.place, "")) };
         Ok(each(row.place, trimmed(object))?)

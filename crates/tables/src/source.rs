@@ -1,9 +1,11 @@
 //! The column of texts, in each format.
 
-use serde_json::{Map, Value};
+use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use crate::columns::{DEFAULT_COLUMN, find_column, is_named};
 use crate::delimited::{Delimited, Spans};
+use crate::dialect::MOST_CELLS;
 use crate::fault::{Fault, Place};
 use crate::json::{self, JsonRow};
 use crate::rows::{Row, Sink, lone_record};
@@ -73,7 +75,7 @@ pub fn delimited(
     table.read(&mut |mut row| {
         if !row.is_blank {
             let record = sink.keeps_records.then(|| record_of(&mut row.cells.iter().map(String::as_str)));
-            let text = row.cells.swap_remove(column);
+            let text = std::mem::take(&mut row.cells).swap_remove(column);
             return sink.row(Row { place: Place::Line(row.line), text, record: record.unwrap_or_default() });
         }
         // A blank line has no cells, unless there is only one column.
@@ -93,16 +95,21 @@ struct Key {
 }
 
 impl Key {
-    fn take(&mut self, JsonRow { place, value, source }: JsonRow, sink: &mut Sink) -> Result<(), Fault> {
-        let text = match value {
-            Value::String(text) => {
+    fn take(
+        &mut self,
+        JsonRow { place, source, .. }: JsonRow<IgnoredAny>,
+        sink: &mut Sink,
+    ) -> Result<(), Fault> {
+        let text = match source.as_bytes() {
+            [b'"', ..] => {
+                let text = scalar(&source).map_err(|fault| fault.at(place))?;
                 drop(source);
                 return sink.lone(place, DEFAULT_COLUMN, text);
             }
-            Value::Object(object) if !object.is_empty() => {
-                self.text(object).map_err(|fault| fault.at(place))?
+            [b'{', ..] if json::members(&source).next().is_some() => {
+                self.text(&source).map_err(|fault| fault.at(place))?
             }
-            Value::Object(_) | Value::Null => {
+            [b'{', ..] | b"null" => {
                 return sink.row(Row { place, text: String::new(), record: "{}".to_owned() });
             }
             _ => return Err(json::not_an_object(place, "")),
@@ -119,12 +126,19 @@ impl Key {
         sink.row(Row { place, text, record })
     }
 
-    fn text(&mut self, mut object: Map<String, Value>) -> Result<String, Fault> {
+    fn text(&mut self, object: &str) -> Result<String, Fault> {
         let fix = "Name a column of texts with --column.";
-        let keys: Vec<_> = object.keys().cloned().collect();
+        let (keys, values): (Vec<_>, Vec<_>) = json::members(object).take(MOST_CELLS + 1).unzip();
+        if keys.len() > MOST_CELLS {
+            return Err(Fault::new(
+                format!("there are more keys than the limit of {MOST_CELLS}"),
+                "Give one object for each text.",
+            ));
+        }
         // A lone key that holds no string is more likely a row that lacks its text than a column of texts.
-        let lacks_string = !object.values().any(Value::is_string);
-        let key = &keys[find_column(&keys, self.name.as_deref().or(lacks_string.then_some(DEFAULT_COLUMN)))?];
+        let lacks_string = !values.iter().any(|value| value.starts_with('"'));
+        let column = find_column(&keys, self.name.as_deref().or(lacks_string.then_some(DEFAULT_COLUMN)))?;
+        let key = &keys[column];
         if self.name.is_none() {
             (self.name, self.is_guess) = (Some(key.clone()), !is_named(key, DEFAULT_COLUMN));
         }
@@ -134,12 +148,20 @@ impl Key {
                 fix,
             ));
         }
-        match object.remove(key).unwrap_or_default() {
-            Value::String(text) => Ok(text),
-            Value::Null => Ok(String::new()),
-            Value::Number(number) => Ok(number.to_string()),
-            _ => Err(Fault::new(format!("{key:?} is not a text"), fix)),
+        if values[column].starts_with(['[', '{', 't', 'f']) {
+            return Err(Fault::new(format!("{key:?} is not a text"), fix));
         }
+        scalar(values[column])
+    }
+}
+
+/// The text of a string, a number or a null.
+fn scalar(spelled: &str) -> Result<String, Fault> {
+    match serde_json::from_str(spelled) {
+        Ok(Value::String(text)) => Ok(text),
+        Ok(Value::Null) => Ok(String::new()),
+        _ if !spelled.starts_with('"') => Ok(spelled.to_owned()),
+        _ => Err(Fault::new("the text has half a surrogate pair", "Mend its \\u escapes.")),
     }
 }
 

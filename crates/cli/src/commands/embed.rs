@@ -52,6 +52,16 @@ impl Embed {
         let printed = if self.json.json { Output::Listed } else { Output::Printed };
         let output = self.output.as_deref().map_or(Ok(printed), Output::create)?;
         let table = self.input.open(output.is_positional())?;
+        if let (Some(input), Some(path)) = (self.input.path(), &self.output)
+            && input.canonicalize().is_ok_and(|input| path.canonicalize().is_ok_and(|path| path == input))
+            && !output.can_replace(&table)
+        {
+            let (what, why) = (
+                format!("cannot write {}", path.display()),
+                "that would replace the input with another format",
+            );
+            return Err(Error::new(ErrorKind::Usage, what, why, "Choose another name for the output."));
+        }
         let model = self.encoder.load(&self.model, Task::Embed)?;
         let (dimensions, normalize) = (self.dimensions, self.normalize);
         let mut tally = self.encoder.start(&table, "embedding");

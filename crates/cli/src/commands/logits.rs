@@ -39,7 +39,7 @@ pub struct Logits {
 
 impl Logits {
     pub fn run(self) -> Result<()> {
-        let mut file = OutputFile::create(&self.output)?;
+        let mut file = OutputFile::create(&self.output, &["npy"])?;
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
         let sizing = Sizing { context: self.context.or(Some(rows)), scored_rows: step, ..Sizing::default() };
         let model = self.model.load(sizing, Text::None)?;

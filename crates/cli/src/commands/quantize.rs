@@ -49,7 +49,7 @@ impl Quantize {
             let what = format!("cannot quantize on {device:?}");
             return Err(Error::new(ErrorKind::Device, what, "only the CPU quantizes", "Leave out --device."));
         }
-        let mut file = OutputFile::create(&self.output)?;
+        let mut file = OutputFile::create(&self.output, &["gguf"])?;
         let bar = Bar::bytes();
         let show =
             |Download { file, done, total }: Download| bar.set(&format!("downloading {file}"), done, total);

@@ -11,7 +11,7 @@ use surefoot_models::Recipe;
 use surefoot_server::{Config, Server};
 
 use crate::args::DeviceArgs;
-use crate::console;
+use crate::{console, interrupt};
 
 /// Serve models to OpenAI clients, with a chat page
 #[derive(clap::Args)]
@@ -105,7 +105,7 @@ impl Serve {
             patience: Duration::from_secs(self.client_timeout),
             tell: Arc::new(|line| console::note(line)),
         })?;
-        server.stop_on_sigterm()?;
+        interrupt::on_sigterm(server.stopper());
         let address = server.address();
         console::eprintln(&format!("listening on http://{address} (OpenAI clients: http://{address}/v1)"));
         server.run();

@@ -3,15 +3,13 @@
 #[cfg(feature = "parquet")]
 mod parquet;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::de::IgnoredAny;
 use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_tables::Table;
+use surefoot_tables::{Format, Table, members};
 
-use crate::output_file::OutputFile;
+use crate::output_file::{OutputFile, extension};
 use crate::{console, json, npy};
 
 /// Lines are written in pieces of about this size, so that a long row is not copied whole.
@@ -46,20 +44,30 @@ pub struct Layout<'a> {
 impl Output {
     /// The format is that of the file's extension.
     pub fn create(path: &Path) -> Result<Self> {
-        let kind = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
-            "npy" => Self::Npy,
-            "jsonl" | "ndjson" => Self::JsonLines,
+        let create = |extensions| OutputFile::create(path, extensions);
+        match extension(path).as_str() {
+            "npy" => create(&["npy"]).map(Self::Npy),
+            "jsonl" | "ndjson" => create(&["jsonl", "ndjson"]).map(Self::JsonLines),
             #[cfg(feature = "parquet")]
-            "parquet" => Self::Parquet,
+            "parquet" => create(&["parquet"]).map(Self::Parquet),
             _ => {
                 let known =
                     if cfg!(feature = "parquet") { ".npy, .jsonl or .parquet" } else { ".npy or .jsonl" };
                 let (what, why) =
                     (format!("cannot write {}", path.display()), "its name gives no known format");
-                return Err(Error::new(ErrorKind::Usage, what, why, format!("End it with {known}.")));
+                Err(Error::new(ErrorKind::Usage, what, why, format!("End it with {known}.")))
             }
-        };
-        OutputFile::create(path).map(kind)
+        }
+    }
+
+    /// Whether it is in the format of `table`, and so holds all that the table does.
+    pub fn can_replace(&self, table: &Table) -> bool {
+        match self {
+            Self::JsonLines(_) => table.format() == Format::Json,
+            #[cfg(feature = "parquet")]
+            Self::Parquet(_) => table.format() == Format::Parquet,
+            _ => false,
+        }
     }
 
     /// Whether only its place tells which row a vector is of.
@@ -125,15 +133,14 @@ impl Batch {
     fn write_lines(&self, layout: &Layout, write: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
         let key = Value::from(layout.column).to_string();
         for (record, vector) in self.records.iter().zip(self.values.chunks(layout.width)) {
-            let keys: BTreeMap<String, IgnoredAny> = serde_json::from_str(record).unwrap_or_default();
-            layout.check_free(keys.contains_key(layout.column))?;
+            layout.check_free(members(record).any(|(key, _)| key == layout.column))?;
             let mut open = record.strip_suffix('}').unwrap_or(record);
             while open.len() > PIECE_BYTES {
                 let (piece, rest) = open.split_at(open.floor_char_boundary(PIECE_BYTES));
                 write(piece)?;
                 open = rest;
             }
-            let comma = if keys.is_empty() { "" } else { "," };
+            let comma = if record == "{}" { "" } else { "," };
             write(&format!("{open}{comma}{key}:{}}}\n", list(vector)))?;
         }
         Ok(())

@@ -14,7 +14,7 @@ use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter, Serial
 use parquet::schema::types::{ColumnPath, Type, TypePtr};
 use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_tables::SharedFile;
+use surefoot_tables::{SharedFile, members};
 
 use super::{Batch, Layout};
 use crate::output_file::OutputFile;
@@ -212,8 +212,16 @@ impl Kind {
     }
 }
 
+/// A list, an object, or whatever else no column can hold, becomes its JSON as the input spells it.
 fn cells(record: String) -> Map<String, Value> {
-    serde_json::from_str(&record).unwrap_or_default()
+    let cell = |spelled: &str| {
+        let scalar = Some(spelled).filter(|it| !it.starts_with(['[', '{']));
+        let is_rounded =
+            |value: &Value| value.is_f64() && !spelled.contains(['.', 'e', 'E']) && spelled != "-0";
+        let scalar = scalar.and_then(|it| serde_json::from_str(it).ok()).filter(|value| !is_rounded(value));
+        scalar.unwrap_or_else(|| spelled.into())
+    };
+    members(&record).map(|(name, spelled)| (name, cell(spelled))).collect()
 }
 
 /// The columns of all the rows, in the order in which they first appear.

@@ -21,7 +21,7 @@ fn texts(expected: &Value) -> Vec<&str> {
     expected["texts"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect()
 }
 
-fn embed(arguments: &[&str]) -> Command {
+pub fn embed(arguments: &[&str]) -> Command {
     surefoot("embed", fixture("bert_mean"), arguments)
 }
 
@@ -208,6 +208,52 @@ fn rerank_gives_the_best_first() {
     surefoot("rerank", fixture("bert_mean"), &["a", "b"]).finish().fails(4, &["cross-encoder"]);
 }
 
+#[test]
+fn where_only_its_place_names_a_row_an_empty_one_keeps_it() {
+    let table = b"id,text\n1,a\n,\n3,b\n";
+    let outcome = embed(&["--json"]).fed(table);
+    assert!(
+        outcome.err.contains("header on line 1, rows: 3, blank rows kept in their places: 1"),
+        "{outcome:?}"
+    );
+    let (document, wanted) = (outcome.json(), embed(&["--json", "a", "", "b"]).finish().json());
+    assert_eq!((&document["embeddings"], &document["header_line"]), (&wanted["embeddings"], &json!(1)));
+    assert_eq!(embed(&["--json", "--no-header"]).fed(table).json()["rows"], 4);
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(embed_file(folder.path(), "a.csv", table, &["--json", "--output", "a.npy"]).json()["rows"], 3);
+
+    let rerank = |arguments| surefoot("rerank", fixture("bert_rerank"), arguments);
+    let wanted = rerank(&["--json", "c", "a", "", "b"]).finish().json();
+    assert_eq!(rerank(&["--json", "c"]).fed(table).json()["results"], wanted["results"]);
+}
+
+#[test]
+fn long_and_empty_objects_are_printed_whole() {
+    let rows = json!([{ "text": "a", "note": "é\u{9b}".repeat(50_000) }, {}]);
+    let mut printed = objects(&embed(&[]).fed(rows.to_string().as_bytes()).succeeds().out);
+    printed.iter_mut().for_each(|row| assert!(row.as_object_mut().unwrap().remove("embedding").is_some()));
+    assert!(json!(printed) == rows);
+}
+
+#[test]
+fn the_name_of_a_file_is_not_embedded_in_place_of_its_texts() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, content) in [("docs.csv", "text\na"), ("notes.md", "a"), ("word", "a"), ("photo.png", "\0")] {
+        fs::write(folder.path().join(name), content).unwrap();
+    }
+    let run = |arguments| embed(arguments).current_dir(&folder).finish();
+    for arguments in [&["docs.csv"][..], &["notes.md"], &["./word"], &["docs.csv", "--column", "text"]] {
+        run(arguments).fails(2, &["name of a file", "--input"]);
+    }
+    let mut rerank = surefoot("rerank", fixture("bert_rerank"), &["a", "docs.csv"]);
+    rerank.current_dir(&folder).finish().fails(2, &["name of a file", "--input"]);
+    for arguments in [&["word"][..], &["photo.png"], &["other.csv"], &["docs.csv", "a"]] {
+        assert_eq!(objects(&run(arguments).succeeds().out)[0]["text"], arguments[0]);
+    }
+    assert!(run(&["docs.csv", "notes.md"]).succeeds().err.contains("--input"));
+    run(&["a", "--no-header"]).fails(2, &["--no-header is for a file"]);
+}
+
 #[cfg(feature = "parquet")]
 mod parquet {
     use ::parquet::file::reader::{FileReader, SerializedFileReader};
@@ -242,13 +288,14 @@ mod parquet {
     #[test]
     fn json_columns_get_a_type_that_loses_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let input = "{\"text\":\"a\",\"n\":1,\"x\":1,\"long\":9007199254740993,\"any\":[1]}\n\
+        let input = "{\"text\":\"a\",\"n\":1,\"x\":1,\"long\":9007199254740993,\"any\":[1],\"id\":123456789012345678901}\n\
             {\"text\":\"\",\"n\":null,\"x\":0.5,\"long\":0.5,\"any\":\"b\",\"late\":true}";
         embed_file(folder.path(), "a.jsonl", input.as_bytes(), &["--output", "a.parquet"]).succeeds();
         let (rows, vectors) = read(&folder.path().join("a.parquet"));
         let wanted = json!([
-            { "text": "a", "n": 1, "x": 1.0, "long": "9007199254740993", "any": "[1]", "late": null },
-            { "text": "", "n": null, "x": 0.5, "long": "0.5", "any": "b", "late": true },
+            { "text": "a", "n": 1, "x": 1.0, "long": "9007199254740993", "any": "[1]", "late": null,
+              "id": "123456789012345678901" },
+            { "text": "", "n": null, "x": 0.5, "long": "0.5", "any": "b", "late": true, "id": null },
         ]);
         assert_eq!(json!(rows), wanted);
         let all = &expected()["bert_mean"]["vectors"];

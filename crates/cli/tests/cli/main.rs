@@ -5,6 +5,8 @@ mod bad_input;
 mod devices;
 mod embedding;
 mod finetune;
+#[cfg(unix)]
+mod leftovers;
 mod measuring;
 mod models;
 mod quantize;

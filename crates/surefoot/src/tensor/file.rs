@@ -70,17 +70,9 @@ pub(crate) fn serialize<'a>(
 #[cfg(not(target_family = "wasm"))]
 pub(crate) fn replace_file(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        // Through a link, not over it.
-        let target = if path.exists() { fs::canonicalize(path)? } else { std::path::absolute(path)? };
-        if target.exists() && !target.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let folder = target.parent().unwrap_or(&target);
-        let mut draft =
-            tempfile::Builder::new().prefix(".surefoot-").make_in(folder, |it| fs::File::create_new(it))?;
+        let mut draft = surefoot_models::draft::Draft::create(path)?;
         io::Write::write_all(&mut draft, bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(&target).map(drop).map_err(|failure| failure.error)
+        draft.commit()
     };
     write().map_err(|error| io_error("write", path, &error))
 }

@@ -9,6 +9,7 @@ use safetensors::tensor::{Dtype, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use surefoot_models::ADAPTER_FILES;
+use surefoot_models::draft::FolderLock;
 
 use crate::tensor::{io_error, replace_file};
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -33,19 +34,32 @@ pub(super) struct History {
     pub validation_losses: Vec<(usize, f32)>,
 }
 
-pub(super) struct Folder(PathBuf);
+pub(super) struct Folder {
+    path: PathBuf,
+    _lock: FolderLock,
+}
 
 impl Folder {
-    /// Refuses to replace anything unasked. Writes nothing.
+    /// Refuses to replace anything unasked, and keeps other runs out until it is dropped.
     pub fn new(path: &Path, resumes: bool, overwrites: bool) -> Result<Self> {
         let has = |name: &str| path.join(name).symlink_metadata().is_ok();
         let refuse = |why: &str, fix: &str| {
             Err(Error::new(ErrorKind::Usage, format!("cannot train into {}", path.display()), why, fix))
         };
+        if path.exists() && !path.is_dir() {
+            return refuse("it is a file", "Name a folder.");
+        }
+        if has("config.json") {
+            return refuse("it holds a model", "Name a new folder.");
+        }
+        // An empty path is the current folder.
+        let lock = FolderLock::take(&Path::new(".").join(path));
+        let Some(lock) = lock.map_err(|error| io_error("train into", path, &error))? else {
+            return refuse("another run is using it", "Wait for that run to end, or name another folder.");
+        };
+        let folder = Self { path: path.into(), _lock: lock };
         match (has(CHECKPOINT), ADAPTER_FILES.into_iter().any(has)) {
-            _ if path.exists() && !path.is_dir() => refuse("it is a file", "Name a folder."),
-            _ if has("config.json") => refuse("it holds a model", "Name a new folder."),
-            (true, _) if resumes => Ok(Self(path.into())),
+            (true, _) if resumes => Ok(folder),
             (_, true) if !overwrites => {
                 refuse("it holds an adapter", "Name another folder, or add --overwrite.")
             }
@@ -53,18 +67,18 @@ impl Folder {
                 "it holds the checkpoint of an unfinished run",
                 "Add --resume, or --overwrite to start afresh.",
             ),
-            _ => Ok(Self(path.into())),
+            _ => Ok(folder),
         }
     }
 
     pub fn damaged(&self, why: impl Into<String>) -> Error {
-        let what = format!("cannot resume from {}", self.0.join(CHECKPOINT).display());
+        let what = format!("cannot resume from {}", self.path.join(CHECKPOINT).display());
         Error::new(ErrorKind::Model, what, why, "Start afresh, with --overwrite in place of --resume.")
     }
 
     /// The history, and the bytes of the optimizer's three F32 vectors, if there is a checkpoint.
     pub fn checkpoint(&self) -> Result<Option<(History, [Vec<u8>; 3])>> {
-        let path = self.0.join(CHECKPOINT);
+        let path = self.path.join(CHECKPOINT);
         if path.symlink_metadata().is_err() {
             return Ok(None);
         }
@@ -93,12 +107,15 @@ impl Folder {
         let file = views
             .collect::<Result<Vec<_>, _>>()
             .and_then(|views| safetensors::serialize(TENSORS.into_iter().zip(views), Some(notes)));
-        fs::create_dir_all(&self.0).map_err(|error| io_error("make", &self.0, &error))?;
-        replace_file(&self.0.join(CHECKPOINT), &file.map_err(|error| failed(error.to_string()))?)?;
-        replace_file(&self.0.join(CURVE), super::curve::draw(history).as_bytes())
+        fs::create_dir_all(&self.path).map_err(|error| io_error("make", &self.path, &error))?;
+        replace_file(&self.path.join(CHECKPOINT), &file.map_err(|error| failed(error.to_string()))?)?;
+        replace_file(&self.path.join(CURVE), super::curve::draw(history).as_bytes())
     }
 
     pub fn finish(&self, files: [Vec<u8>; 2]) -> Result<()> {
-        ADAPTER_FILES.iter().zip(files).try_for_each(|(name, bytes)| replace_file(&self.0.join(name), &bytes))
+        ADAPTER_FILES
+            .iter()
+            .zip(files)
+            .try_for_each(|(name, bytes)| replace_file(&self.path.join(name), &bytes))
     }
 }

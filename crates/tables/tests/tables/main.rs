@@ -1,6 +1,7 @@
 //! Files as people save them, read as whole rows and as a column of texts.
 
 mod records;
+mod texts;
 
 use std::path::{Path, PathBuf};
 
