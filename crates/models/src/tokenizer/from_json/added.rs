@@ -38,8 +38,9 @@ pub(super) fn parse(token: &Value, special: bool) -> Option<AddedToken> {
 }
 
 pub(super) fn with_id(id: Option<u64>, token: &Value) -> Result<(u32, AddedToken), String> {
+    let token = parse(token, false).ok_or_else(|| format!("{token} is no added token"))?;
     let id = id.and_then(|id| id.try_into().ok());
-    id.zip(parse(token, false)).ok_or_else(|| format!("{token} is no added token with an id"))
+    Ok((id.ok_or_else(|| format!("the id of {:?} is not a whole number below 2^32", token.content))?, token))
 }
 
 /// The tokens that tokenizer_config.json lists by id, or else added_tokens.json.
