@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value as Json};
 use surefoot_core::{Error, ErrorKind, Result};
 
-use super::{ChatTemplate, unusable};
+use super::{ChatTemplate, compile, unusable};
 use crate::Location;
 use crate::gguf::{Gguf, Metadata};
 use crate::template_source::{self, GGUF_KEY, Sources};
@@ -48,21 +48,14 @@ impl ChatTemplate {
     pub fn from_file(path: &Path, location: &Location) -> Result<Self> {
         let title = format!("the chat template {}", path.display());
         let text = text_file::read(path, text_file::SETTINGS_LIMIT, ErrorKind::Input)?;
-        let template = match serde_json::from_str(&text) {
+        match serde_json::from_str(&text) {
             Ok(config) => {
                 let sources = template_source::in_config(&config).map_err(|why| unusable(&title, why))?;
                 Self::choose(title.clone(), sources, tokens(location)?)?
-                    .ok_or_else(|| unusable(&title, "it is JSON with no chat_template"))?
+                    .ok_or_else(|| unusable(&title, "it is JSON with no chat_template"))
             }
-            Err(_) => Self::new(title, &text, None, tokens(location)?)?,
-        };
-        if !template.reads("messages") {
-            return Err(unusable(
-                &template.title,
-                "it never uses `messages`, so the model would not see the prompt",
-            ));
+            Err(_) => Self::for_chat(title, &text, None, tokens(location)?),
         }
-        Ok(template)
     }
 
     /// A Jinja template, with the special tokens of the model at `location`.
@@ -87,11 +80,35 @@ impl ChatTemplate {
             .ok_or_else(|| unusable(title, "there is none"))
     }
 
+    /// Refuses a text that is no chat template at all, such as the name of one.
+    fn for_chat(
+        title: String,
+        default: &str,
+        tool_use: Option<&str>,
+        tokens: BTreeMap<String, String>,
+    ) -> Result<Self> {
+        const LONGEST_QUOTE: usize = 60;
+        let template = Self::new(title, default, tool_use, tokens)?;
+        let prepared = [Some(&template.default), template.tool_use.as_ref()].into_iter().flatten();
+        for ((name, source), prepared) in
+            [("it", Some(default)), ("its tool_use form", tool_use)].iter().zip(prepared)
+        {
+            if !compile::instructions(prepared).is_ok_and(|code| compile::reads(&code, "messages")) {
+                let short = source.filter(|source| source.len() <= LONGEST_QUOTE);
+                let quote = short.map(|source| format!(" is just {source:?} and")).unwrap_or_default();
+                let why =
+                    format!("{name}{quote} never uses `messages`, so the model would not see the prompt");
+                return Err(unusable(&template.title, why));
+            }
+        }
+        Ok(template)
+    }
+
     fn choose(title: String, sources: Sources, tokens: BTreeMap<String, String>) -> Result<Option<Self>> {
         let named = |wanted| sources.0.iter().find(|(name, _)| name == wanted).map(|(_, text)| text.as_str());
         match named("default") {
             Some("") => Ok(None),
-            Some(default) => Self::new(title, default, named("tool_use"), tokens).map(Some),
+            Some(default) => Self::for_chat(title, default, named("tool_use"), tokens).map(Some),
             None if sources.0.is_empty() => Ok(None),
             None => {
                 let names: Vec<_> = sources.0.iter().map(|(name, _)| name.as_str()).collect();
@@ -193,6 +210,27 @@ mod tests {
         let expected = [["config", "calls"], ["config", "tools"], ["file", "tools"], ["further", "tools"]];
         for (count, expected) in (1..).zip(expected) {
             assert_eq!(texts(ChatTemplate::load(&folder(&files[..count]).1)), expected);
+        }
+    }
+
+    #[test]
+    fn a_text_that_never_uses_the_messages_is_refused_wherever_it_is() {
+        let (config, fine) = (r#"{"chat_template": "chatml"}"#, writing("fine"));
+        let sources: [&[_]; 4] = [
+            &[(names::CONFIG, config)],
+            &[("chat_template.json", config)],
+            &[("chat_template.jinja", "chatml")],
+            &[("chat_template.jinja", &fine), (TOOL_USE, "chatml")],
+        ];
+        for files in sources {
+            let ((model, location), (_kept, base)) = (folder(files), folder(&[]));
+            for loaded in [ChatTemplate::load(&location), ChatTemplate::load_over(model.path(), &base)] {
+                let error = loaded.unwrap_err().to_string();
+                assert!(
+                    ["chat template", "\"chatml\"", "`messages`"].iter().all(|it| error.contains(it)),
+                    "{error}"
+                );
+            }
         }
     }
 

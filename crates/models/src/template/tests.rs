@@ -79,14 +79,17 @@ fn the_template_is_found_where_transformers_finds_it() {
     assert!(ChatTemplate::load(&gguf()).unwrap().is_none());
     assert!(ChatTemplate::missing(&gguf()).to_string().contains("--chat-template"));
 
-    save("chat_template.json", r#"{"chat_template": "processor"}"#);
+    save("chat_template.json", r#"{"chat_template": "{{ messages and 'processor' }}"}"#);
     assert_eq!(text(None).unwrap(), "processor");
-    save(names::CONFIG, r#"{"chat_template": "{{ bos_token }}string", "bos_token": {"content": "<b>"}}"#);
+    save(
+        names::CONFIG,
+        r#"{"chat_template": "{{ messages and bos_token }}string", "bos_token": {"content": "<b>"}}"#,
+    );
     assert_eq!(text(None).unwrap(), "<b>string");
-    let list = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "list"}]);
+    let list = json!([{"name": "tool_use", "template": "{{ messages and 'tools' }}"}, {"name": "default", "template": "{{ messages and 'list' }}"}]);
     save(names::CONFIG, &json!({"chat_template": list}).to_string());
     assert_eq!([text(None).unwrap(), text(Some(vec![json!({})])).unwrap()], ["list", "tools"]);
-    save("chat_template.jinja", "{% if true %}\r\nfile\r\n{% endif %}\r\n");
+    save("chat_template.jinja", "{% if messages %}\r\nfile\r\n{% endif %}\r\n");
     assert_eq!(text(None).unwrap(), "file\n");
     save("chat_template.jinja", "<!DOCTYPE html>");
     assert!(ChatTemplate::load(&location).unwrap_err().to_string().contains("HTML"));
