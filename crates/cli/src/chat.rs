@@ -13,6 +13,30 @@ use crate::{console, interrupt, reply};
 
 const HELP: &str = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.";
 
+const UNKNOWN: &str =
+    "That is no command, and was not sent. To send a line that starts with a slash, put a space first.";
+
+#[derive(Debug, PartialEq, Eq)]
+enum Line<'a> {
+    /// A slash and a word, and what follows them.
+    Command(&'a str, &'a str),
+    Message(&'a str),
+}
+
+impl<'a> Line<'a> {
+    /// A path and a comment in code start with a slash too, and are messages.
+    fn of(line: &'a str) -> Self {
+        let Some(rest) = line.trim_end().strip_prefix('/') else {
+            return Self::Message(
+                line.strip_prefix(' ').filter(|rest| rest.starts_with('/')).unwrap_or(line),
+            );
+        };
+        let (word, more) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+        let is_word = word.chars().all(|character| character.is_alphanumeric() || "_-?".contains(character));
+        if is_word { Self::Command(word, more) } else { Self::Message(line) }
+    }
+}
+
 pub struct Chat {
     model: Arc<Model>,
     settings: Settings,
@@ -56,16 +80,16 @@ impl Chat {
             };
             was_interrupted = false;
             self.history.add(&line).map_err(cannot_read)?;
-            let is_command = |word: &str| word.chars().all(char::is_alphabetic) || word == "?";
-            match line.trim().strip_prefix('/').filter(|word| is_command(word)) {
-                Some("exit" | "quit" | "bye") => return Ok(()),
-                Some("clear") => {
+            match Line::of(&line) {
+                Line::Command("exit" | "quit" | "bye", "") => return Ok(()),
+                Line::Command("clear", "") => {
                     self.messages.truncate(self.first_turn);
                     console::note("The conversation is cleared.");
                 }
-                Some(_) => console::note(HELP),
-                None if line.trim().is_empty() => {}
-                None => self.answer(&line)?,
+                Line::Command("help" | "?" | "", "") => console::note(HELP),
+                Line::Command(..) => console::note(format!("{UNKNOWN}\n{HELP}")),
+                Line::Message(text) if text.trim().is_empty() => {}
+                Line::Message(text) => self.answer(text)?,
             }
         }
     }
@@ -99,9 +123,9 @@ impl Chat {
                     if reply.finish_reason == FinishReason::Context && self.offer_room(line)? {
                         continue;
                     }
-                    if !reply.text.is_empty() {
-                        self.messages
-                            .extend([Message::new("user", line), Message::new("assistant", reply.text)]);
+                    if !reply.reading.text.is_empty() {
+                        let answer = Message::new("assistant", reply.reading.answer);
+                        self.messages.extend([Message::new("user", line), answer]);
                     }
                 }
                 // These leave the model usable, so the conversation is not lost over them.
@@ -156,4 +180,19 @@ fn cannot_read(error: ReadlineError) -> Error {
         error.to_string(),
         "Give the prompt as an argument.",
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_looks_like_a_command_never_goes_to_the_model() {
+        assert_eq!(Line::of("/set temperature 0 "), Line::Command("set", "temperature 0"));
+        assert_eq!(Line::of("/load-model2"), Line::Command("load-model2", ""));
+        for text in ["/etc/hosts is empty", "// why?", "/* a */", "a /b", "  indented"] {
+            assert_eq!(Line::of(text), Line::Message(text));
+        }
+        assert_eq!(Line::of(" /no_think Why?"), Line::Message("/no_think Why?"));
+    }
 }

@@ -100,10 +100,10 @@ impl Tally<'_> {
         }
         match self.first_cut.filter(|_| !self.truncates) {
             None => Ok(()),
-            Some((place, Count { tokens, dropped })) => Err(Error::new(
+            Some((place, count)) => Err(Error::new(
                 ErrorKind::ContextLength,
                 format!("cannot take {}", self.table.locate(place)),
-                format!("it has {} tokens, and the limit is {tokens}", tokens + dropped),
+                format!("it has {}, and the limit is {}", count.whole(), count.tokens),
                 "Split it into shorter texts, or leave out --no-truncate.",
             )),
         }
@@ -112,12 +112,12 @@ impl Tally<'_> {
     /// Warns of the texts that were cut, and gives the counts for `--json`.
     pub fn finish(self) -> serde_json::Value {
         self.bar.hide();
-        if let Some((place, Count { tokens, dropped })) = self.first_cut {
+        if let Some((place, count @ Count { tokens, .. })) = self.first_cut {
             let what = format!("{} of {} texts were truncated to {tokens} tokens", self.truncated, self.rows);
             let why = format!(
                 "they are too long, the first being {} with {}",
                 self.table.locate(place),
-                tokens + dropped
+                count.whole()
             );
             tracing::warn!("{}", Problem::new(what, why, "Split them if their ends matter."));
         }

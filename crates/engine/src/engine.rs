@@ -79,6 +79,11 @@ impl Engine {
         self.lock().scheduler.release(id);
     }
 
+    /// Ends a request as if it had got no further than `len` tokens.
+    pub fn shorten(&self, id: RequestId, len: usize) {
+        self.lock().scheduler.shorten(id, len);
+    }
+
     /// How many of the request's prompt tokens were found in the cache.
     pub fn reused(&self, id: RequestId) -> usize {
         self.lock().scheduler.reused(id)

@@ -12,8 +12,8 @@ use crate::clock::Stopwatch;
 use crate::language::Language;
 use crate::logprobs::Logprobs;
 use crate::model::{Model, Prompt};
-use crate::scheduler::{End, Event, Request, RequestId, Steering, Task, check_sampling};
-use crate::stop::StopStrings;
+use crate::reading::{Callable, Reader, Reading, StopStrings};
+use crate::scheduler::{CacheSalt, End, Event, Request, RequestId, Steering, Task, check_sampling};
 
 /// Room for this much text a token is made at the start, so that decoding seldom needs more.
 const USUAL_TOKEN_BYTES: usize = 8;
@@ -48,8 +48,12 @@ pub struct Settings {
     pub ignore_eos: bool,
     /// By default a new one for each reply.
     pub seed: Option<u64>,
-    /// Each ends the reply, and is left out of its text.
+    /// Each ends the reply where the answer has it, and is left out of its text.
     pub stop: Vec<String>,
+    /// The tools whose calls are read out of the reply.
+    pub callable: Option<Callable>,
+    /// Replies share the cache only with those that have the same salt.
+    pub cache_salt: CacheSalt,
     /// The switch of chat templates that have one.
     pub think: Option<bool>,
     /// Which of the [choices](crate::Lora::Choices) that the model was loaded with applies.
@@ -63,7 +67,7 @@ impl Settings {
     pub fn check(&self) -> Result<()> {
         StopStrings::new(&self.stop)?;
         #[cfg(feature = "grammar")]
-        self.grammar.as_ref().map(crate::Grammar::lark).transpose()?;
+        self.grammar.as_ref().map(crate::Grammar::check).transpose()?;
         self.steering().check(usize::MAX)?;
         check_sampling(&self.sampling(&GenerationDefaults::default()))
     }
@@ -76,11 +80,16 @@ impl Settings {
     #[cfg(feature = "grammar")]
     fn guided(&self, model: &Model, end_tokens: &[u32]) -> Result<Steering> {
         let Some(grammar) = &self.grammar else { return Ok(self.steering()) };
-        let language = model.language()?;
-        let index =
-            || crate::grammar::Vocabulary::new(&language.tokenizer, model.width, &language.end_tokens());
-        let vocabulary = language.vocabulary.get_or_init(index).as_ref().map_err(Clone::clone)?;
+        let vocabulary = model.language(self.adapter)?.vocabulary(model.width)?;
         Ok(Steering { guide: Some(vocabulary.guide(grammar, end_tokens)?), ..self.steering() })
+    }
+
+    /// Whether the whole text is one JSON value, which leaves no room for thinking.
+    fn is_json_alone(&self) -> bool {
+        #[cfg(feature = "grammar")]
+        return self.grammar.as_ref().is_some_and(crate::Grammar::is_json_alone);
+        #[cfg(not(feature = "grammar"))]
+        false
     }
 
     fn sampling(&self, defaults: &GenerationDefaults) -> Sampling {
@@ -162,7 +171,7 @@ fn rate(tokens: usize, time: Duration) -> Option<f64> {
 #[derive(Clone, Debug)]
 pub struct Reply {
     /// Without the end token or the stop string. Empty if the model has no tokenizer.
-    pub text: String,
+    pub reading: Reading,
     /// Every token that was drawn, the one that ended the reply included.
     pub tokens: Vec<u32>,
     /// What the model was given.
@@ -184,7 +193,9 @@ pub struct Generation {
     /// The text of the latest token.
     piece: String,
     logprobs: Vec<Logprobs>,
-    stop: StopStrings,
+    reader: Reader,
+    /// The bytes of text that the tokens have given.
+    decoded: usize,
     cancel: Option<Arc<AtomicBool>>,
     clock: Stopwatch,
     /// Bytes of the text that [`Generation::take_text`] has given.
@@ -206,20 +217,19 @@ impl Drop for Ticket {
 
 impl Generation {
     pub(crate) fn start(model: Arc<Model>, prompt: Prompt<'_>, settings: &Settings) -> Result<Self> {
-        let stop = StopStrings::new(&settings.stop)?;
-        if !settings.stop.is_empty() {
-            model.language()?;
-        }
-        let prompt_tokens = model.encode(prompt, settings.think)?;
-        let language = model.language.as_ref();
+        let (prompt_tokens, thinking) = model.prepare(prompt, settings, model.context())?;
+        let thinking = thinking.filter(|_| !settings.is_json_alone());
+        let reader = Reader::new(thinking, settings.callable.clone(), &settings.stop)?;
+        let language = match model.language(settings.adapter) {
+            Err(error) if !settings.stop.is_empty() => return Err(error),
+            language => language.ok(),
+        };
         let defaults = language.map(|language| language.defaults.clone()).unwrap_or_default();
         let sampling = settings.sampling(&defaults);
         let end_tokens =
             language.filter(|_| !settings.ignore_eos).map(Language::end_tokens).unwrap_or_default();
-        let decoder = language.map(|language| match prompt {
-            Prompt::Tokens(_) | Prompt::Text(_) => language.tokenizer.continuation(),
-            _ => language.tokenizer.decoder(),
-        });
+        let continues = matches!(prompt, Prompt::Tokens(_) | Prompt::Text(_));
+        let decoder = language.map(|language| language.decoder(continues, &settings.stop));
 
         let max_tokens = settings.max_tokens.unwrap_or(usize::MAX);
         #[cfg(feature = "grammar")]
@@ -227,16 +237,17 @@ impl Generation {
         #[cfg(not(feature = "grammar"))]
         let steering = settings.steering();
         let logprobs = settings.logprobs;
-        let task =
-            Task::Generate { sampling, max_tokens, end_tokens: end_tokens.clone(), steering, logprobs };
+        let (ends, salt) = (end_tokens.clone(), settings.cache_salt);
+        let task = Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt };
         let id = model.engine.submit(Request {
             tokens: prompt_tokens.clone(),
             adapter: settings.adapter,
             task,
         })?;
         let room = max_tokens.min(model.context());
+        let [text, answer] = [(); 2].map(|()| String::with_capacity(room * USUAL_TOKEN_BYTES));
         let reply = Reply {
-            text: String::with_capacity(room * USUAL_TOKEN_BYTES),
+            reading: Reading { text, answer, ..Reading::default() },
             tokens: Vec::with_capacity(room),
             prompt_tokens,
             finish_reason: FinishReason::Cancelled,
@@ -250,7 +261,8 @@ impl Generation {
             decoder,
             piece: String::new(),
             logprobs: vec![],
-            stop,
+            reader,
+            decoded: 0,
             cancel: settings.cancel.clone(),
             clock: Stopwatch::start(),
             given: 0,
@@ -285,7 +297,7 @@ impl Generation {
     }
 
     fn accept(&mut self, token: u32) {
-        let Reply { text, tokens, prompt_tokens, timings, .. } = &mut self.reply;
+        let Reply { reading, tokens, prompt_tokens, timings, .. } = &mut self.reply;
         if tokens.is_empty() {
             timings.prefill = self.clock.elapsed();
             timings.cached_tokens = self.ticket.model.engine.reused(self.ticket.id);
@@ -300,8 +312,15 @@ impl Generation {
         };
         self.piece.clear();
         decoder.push_to(token, &mut self.piece);
-        if self.stop.push(&self.piece, text) {
-            self.decoder = None;
+        self.decoded += self.piece.len();
+        if self.reader.push(&self.piece, false, reading) {
+            // The next turn repeats the reply without its stop string, so that is where the cache must end it.
+            let (mut kept, mut len) = (tokens.len(), self.decoded);
+            while kept > 0 && len > reading.text.len() {
+                kept -= 1;
+                len = len.saturating_sub(decoder.push(tokens[kept]).len());
+            }
+            self.ticket.model.engine.shorten(self.ticket.id, prompt_tokens.len() + kept);
             self.end(FinishReason::Stop);
         }
     }
@@ -309,15 +328,14 @@ impl Generation {
     fn end(&mut self, reason: FinishReason) {
         self.ticket.model.engine.release(self.ticket.id);
         let rest = self.decoder.take().map(|mut decoder| decoder.finish()).unwrap_or_default();
-        let stopped = self.stop.push(&rest, &mut self.reply.text);
-        self.stop.finish(&mut self.reply.text);
+        let stopped = self.reader.push(&rest, true, &mut self.reply.reading);
         self.reply.finish_reason = if stopped { FinishReason::Stop } else { reason };
         self.ended = Some(Ok(()));
     }
 
     /// Waits for more text. `None` when the reply has ended; [`Generation::finish`] then says how.
     pub fn next_text(&mut self) -> Option<&str> {
-        while !self.catch_up() && self.given == self.reply.text.len() {
+        while !self.catch_up() && self.given == self.reply.reading.text.len() {
             self.ticket.model.engine.advance(&[self.ticket.id]);
         }
         Some(self.take_text()).filter(|text| !text.is_empty())
@@ -325,8 +343,8 @@ impl Generation {
 
     /// The text that has come since the last call.
     pub fn take_text(&mut self) -> &str {
-        let from = std::mem::replace(&mut self.given, self.reply.text.len());
-        &self.reply.text[from..]
+        let from = std::mem::replace(&mut self.given, self.reply.reading.text.len());
+        &self.reply.reading.text[from..]
     }
 
     /// The log probabilities of the tokens that have come since the last call, if they were asked for.
@@ -348,7 +366,8 @@ impl Generation {
     pub fn finish(mut self) -> Result<Reply> {
         while self.next_text().is_some() {}
         self.ended.transpose()?;
-        self.reply.text.shrink_to_fit();
+        self.reply.reading.text.shrink_to_fit();
+        self.reply.reading.answer.shrink_to_fit();
         self.reply.tokens.shrink_to_fit();
         Ok(self.reply)
     }

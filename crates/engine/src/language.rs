@@ -1,42 +1,137 @@
-//! A model's tokenizer, chat template and generation defaults.
+//! A model's tokenizer, chat template and generation defaults, and those that were saved with its adapters.
+
+use std::path::Path;
+#[cfg(any(feature = "grammar", feature = "templates"))]
+use std::sync::OnceLock;
 
 use surefoot_core::{Problem, Result};
-use surefoot_models::{GenerationDefaults, Location, Tokenizer};
+use surefoot_models::dialect::reply_marks;
+#[cfg(feature = "templates")]
+use surefoot_models::{ChatTemplate, chat::ChatFormat};
+use surefoot_models::{GenerationDefaults, Location, TextDecoder, Tokenizer};
 
-use crate::load::{LoadOptions, Text};
+use crate::load::{LoadOptions, Lora, Text};
 
 /// What a model knows of text.
-pub(crate) struct Language {
+pub struct Language {
+    /// Its tokenizer.
     pub tokenizer: Tokenizer,
+    /// What its files say about generating.
     pub defaults: GenerationDefaults,
+    /// The special tokens that mark thinking or calls, which a reply's text keeps.
+    reply_marks: Vec<u32>,
     #[cfg(feature = "templates")]
-    pub template: Result<surefoot_models::ChatTemplate>,
+    template: Result<Option<ChatTemplate>>,
+    /// For the error that there is no template.
+    #[cfg(feature = "templates")]
+    location: Location,
+    #[cfg(feature = "templates")]
+    chat: OnceLock<Result<ChatFormat>>,
     #[cfg(feature = "grammar")]
-    pub vocabulary: std::sync::OnceLock<Result<crate::grammar::Vocabulary>>,
+    vocabulary: OnceLock<Result<crate::grammar::Vocabulary>>,
+    /// One for each of [`Lora::Choices`].
+    adapted: Vec<Self>,
 }
 
 impl Language {
-    pub fn end_tokens(&self) -> Vec<u32> {
-        self.defaults.eos.iter().copied().chain(self.tokenizer.eos()).collect()
+    pub(crate) fn load(location: &Location, options: &LoadOptions) -> Result<Option<Self>> {
+        let (always, choices) = match &options.lora {
+            _ if options.text == Text::None => return Ok(None),
+            Lora::None => (None, &[][..]),
+            Lora::Always(folder) => (Some(folder.as_path()), &[][..]),
+            Lora::Choices(folders) => (None, &folders[..]),
+        };
+        let base = Self::read(location, always, &options.text, None)?;
+        let adapted =
+            choices.iter().map(|folder| Self::read(location, Some(folder), &options.text, Some(&base)));
+        Ok(Some(Self { adapted: adapted.collect::<Result<_>>()?, ..base }))
     }
 
-    pub fn load(location: &Location, options: &LoadOptions) -> Result<Option<Self>> {
-        let text = &options.text;
-        if *text == Text::None {
-            return Ok(None);
+    /// As in transformers, the files that were saved with an adapter go before the model's own.
+    fn read(location: &Location, adapter: Option<&Path>, text: &Text, base: Option<&Self>) -> Result<Self> {
+        let tokenizer = match (adapter.filter(|folder| Tokenizer::is_in(folder)), base) {
+            (Some(folder), _) => Tokenizer::load(&Location::Folder(folder.into()))?,
+            (None, Some(base)) => base.tokenizer.clone(),
+            (None, None) => Tokenizer::load(location)?,
+        };
+        let mut defaults =
+            base.map_or_else(|| GenerationDefaults::load(location), |it| Ok(it.defaults.clone()))?;
+        if let Some(folder) = adapter.filter(|folder| folder.join("generation_config.json").exists()) {
+            let ends =
+                std::mem::replace(&mut defaults, GenerationDefaults::load(&Location::Folder(folder.into()))?)
+                    .eos;
+            defaults.eos.extend(ends);
         }
-        Ok(Some(Self {
+        #[cfg(not(feature = "templates"))]
+        let _ = text;
+        let special = |name| tokenizer.id(name).filter(|&id| tokenizer.is_special(id));
+        Ok(Self {
             #[cfg(feature = "templates")]
-            template: crate::chat::load_template(location, text)?,
+            template: load_template(location, adapter, text)?,
+            #[cfg(feature = "templates")]
+            location: location.clone(),
+            #[cfg(feature = "templates")]
+            chat: OnceLock::new(),
             #[cfg(feature = "grammar")]
-            vocabulary: std::sync::OnceLock::new(),
-            defaults: GenerationDefaults::load(location)?,
-            tokenizer: Tokenizer::load(location)?,
-        }))
+            vocabulary: OnceLock::new(),
+            reply_marks: reply_marks().filter_map(special).collect(),
+            adapted: vec![],
+            defaults,
+            tokenizer,
+        })
+    }
+
+    /// The files of the model at `location` with its one adapter, if `options` have any.
+    pub fn of(location: &Location, options: &LoadOptions) -> Result<Self> {
+        let adapter = if let Lora::Always(folder) = &options.lora { Some(folder.as_path()) } else { None };
+        Self::read(location, adapter, &options.text, None)
+    }
+
+    pub(crate) fn with(&self, adapter: Option<u32>) -> &Self {
+        adapter.and_then(|index| self.adapted.get(index as usize)).unwrap_or(self)
+    }
+
+    /// The tokens that end a reply.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        self.tokenizer.eos().into_iter().chain(self.defaults.eos.iter().copied()).collect()
+    }
+
+    /// The ids of a text to continue. One that is far longer than `context` is refused before it is tokenized.
+    pub fn encode(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.tokenizer.check_length(text, context)?;
+        self.tokenizer.encode(text, true)
+    }
+
+    /// Whether it has a chat template, be that usable or not.
+    #[cfg(feature = "templates")]
+    pub fn has_template(&self) -> bool {
+        !matches!(self.template, Ok(None))
+    }
+
+    /// How it writes conversations, or why it cannot.
+    #[cfg(feature = "templates")]
+    pub fn chat(&self) -> Result<&ChatFormat> {
+        let template = || self.template.clone()?.ok_or_else(|| ChatTemplate::missing(&self.location));
+        let format = || ChatFormat::new(template()?, self.tokenizer.clone());
+        self.chat.get_or_init(format).as_ref().map_err(Clone::clone)
+    }
+
+    #[cfg(feature = "grammar")]
+    pub(crate) fn vocabulary(&self, width: usize) -> Result<&crate::grammar::Vocabulary> {
+        let index =
+            || crate::grammar::Vocabulary::new(&self.tokenizer, width, &self.end_tokens(), &self.reply_marks);
+        self.vocabulary.get_or_init(index).as_ref().map_err(Clone::clone)
+    }
+
+    /// For a reply, which `continues` a text or is a new one. It writes the special tokens that `stops` name too.
+    pub(crate) fn decoder(&self, continues: bool, stops: &[String]) -> TextDecoder {
+        let named = stops.iter().flat_map(|stop| self.tokenizer.special_tokens_in(stop));
+        let decoder = if continues { self.tokenizer.continuation() } else { self.tokenizer.decoder() };
+        decoder.showing(named.chain(self.reply_marks.iter().copied()).collect())
     }
 
     /// What reading the defaults has logged, as a value.
-    pub fn warning(&self) -> Option<Problem> {
+    pub(crate) fn warning(&self) -> Option<Problem> {
         let names = Some(self.defaults.not_applied.join(", ")).filter(|names| !names.is_empty())?;
         let why = format!("it sets {names}, which Surefoot does not apply");
         Some(Problem::new(
@@ -44,5 +139,23 @@ impl Language {
             why,
             "Expect other text than its author's.",
         ))
+    }
+}
+
+/// The outer error ends the load. The inner one waits until somebody chats.
+#[cfg(feature = "templates")]
+fn load_template(
+    location: &Location,
+    adapter: Option<&Path>,
+    text: &Text,
+) -> Result<Result<Option<ChatTemplate>>> {
+    let template = match (text, adapter) {
+        (Text::Chat(Some(path)), _) => ChatTemplate::from_file(path, location).map(Some),
+        (_, Some(folder)) => ChatTemplate::load_over(folder, location),
+        (_, None) => ChatTemplate::load(location),
+    };
+    match text {
+        Text::Chat(_) => Ok(Ok(Some(template?.ok_or_else(|| ChatTemplate::missing(location))?))),
+        _ => Ok(template),
     }
 }

@@ -6,8 +6,6 @@
 #![forbid(unsafe_code)]
 
 mod bench;
-#[cfg(feature = "templates")]
-mod chat;
 mod clock;
 mod encoder;
 mod engine;
@@ -23,30 +21,32 @@ mod model;
 mod perplexity;
 mod procedure;
 mod profile;
+mod reading;
 pub mod scheduler;
 mod sizing;
-mod stop;
 #[cfg(test)]
 mod toy;
 mod upload;
 mod verify;
 
 pub use bench::{Bench, Speeds};
-#[cfg(feature = "templates")]
-pub use chat::Message;
 pub use encoder::{
     Count, EncodeSettings, Encoder, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
 };
 pub use fit::{DeviceFit, Fit, Sizes, fit};
 pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
 #[cfg(feature = "grammar")]
-pub use grammar::{Grammar, Thinking};
+pub use grammar::{Grammar, Shape, ToolShape};
+pub use language::Language;
 pub use load::{LoadOptions, Lora, OnProgress, Progress, Stage, Text, load, load_onto};
 pub use logprobs::Logprobs;
 pub use model::{Model, Prompt};
 pub use perplexity::{Perplexity, perplexity};
 pub use procedure::{Feed, Procedure};
 pub use profile::is_requested as is_profiled;
+pub use reading::{Bookmark, Callable, Nesting, Reading, ToolCall};
 pub use sizing::{CacheSize, Sizing};
+#[cfg(feature = "templates")]
+pub use surefoot_models::chat::Message;
 pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

@@ -7,7 +7,8 @@ use surefoot_core::{
     CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result,
 };
 use surefoot_devices::Opened;
-use surefoot_models::{GenerationDefaults, Tokenizer};
+use surefoot_models::Tokenizer;
+use surefoot_models::dialect::Thinking;
 
 use crate::engine::{Engine, without_pauses};
 use crate::generation::{Generation, Reply, Settings};
@@ -42,8 +43,9 @@ impl Traffic {
 pub enum Prompt<'a> {
     /// Ids, as they are.
     Tokens(&'a [u32]),
-    /// The ids of a rendered conversation. The reply is a new text, and not the rest of theirs.
-    Rendered(&'a [u32]),
+    /// A conversation that has been through the chat template.
+    #[cfg(feature = "templates")]
+    Rendered(&'a surefoot_models::chat::ChatPrompt),
     /// Text to continue, with whatever special tokens the tokenizer adds.
     Text(&'a str),
     /// A conversation, through the chat template.
@@ -113,8 +115,9 @@ impl Model {
         self.engine.forget_prefixes();
     }
 
-    pub(crate) fn language(&self) -> Result<&Language> {
-        self.language.as_ref().ok_or_else(|| {
+    /// What it knows of text with one of the [choices](crate::Lora::Choices) of adapter, or with none.
+    pub fn language(&self, adapter: Option<u32>) -> Result<&Language> {
+        self.language.as_ref().map(|language| language.with(adapter)).ok_or_else(|| {
             let why = "the model was loaded without its tokenizer";
             Error::new(
                 ErrorKind::Usage,
@@ -127,27 +130,33 @@ impl Model {
 
     /// Its tokenizer, if that was loaded.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        Ok(&self.language()?.tokenizer)
+        Ok(&self.language(None)?.tokenizer)
     }
 
-    /// What its files say about generating, if its tokenizer was loaded.
-    pub fn defaults(&self) -> Result<&GenerationDefaults> {
-        Ok(&self.language()?.defaults)
-    }
-
-    /// Its chat template, or why it has none.
-    #[cfg(feature = "templates")]
-    pub fn template(&self) -> Result<&surefoot_models::ChatTemplate> {
-        self.language()?.template.as_ref().map_err(Clone::clone)
-    }
-
-    /// The ids that the model is given for `prompt`. `think` is a switch of some chat templates.
+    /// The ids that the model is given for `prompt`, however many. `think` is a switch of some chat templates.
     pub fn encode(&self, prompt: Prompt<'_>, think: Option<bool>) -> Result<Vec<u32>> {
-        match (prompt, think) {
+        Ok(self.prepare(prompt, &Settings { think, ..Settings::default() }, usize::MAX)?.0)
+    }
+
+    /// The ids of `prompt`, unless it is far longer than `context`, and the thinking that may follow it.
+    pub(crate) fn prepare(
+        &self,
+        prompt: Prompt<'_>,
+        settings: &Settings,
+        context: usize,
+    ) -> Result<(Vec<u32>, Option<Thinking>)> {
+        match (prompt, settings.think) {
             #[cfg(feature = "templates")]
-            (Prompt::Chat(messages), _) => self.language()?.encode_chat(messages, think),
-            (Prompt::Tokens(tokens) | Prompt::Rendered(tokens), None) => Ok(tokens.to_vec()),
-            (Prompt::Text(text), None) => self.tokenizer()?.encode(text, true),
+            (Prompt::Chat(messages), think) => {
+                let options = surefoot_models::ChatOptions { think, ..Default::default() };
+                let prompt =
+                    self.language(settings.adapter)?.chat()?.prompt(messages.to_vec(), &options, context)?;
+                Ok((prompt.tokens, prompt.thinking))
+            }
+            #[cfg(feature = "templates")]
+            (Prompt::Rendered(prompt), None) => Ok((prompt.tokens.clone(), prompt.thinking)),
+            (Prompt::Tokens(tokens), None) => Ok((tokens.to_vec(), None)),
+            (Prompt::Text(text), None) => Ok((self.language(settings.adapter)?.encode(text, context)?, None)),
             (_, Some(_)) => Err(Error::new(
                 ErrorKind::Usage,
                 "cannot turn thinking on or off",
@@ -169,6 +178,12 @@ impl Model {
         settings: &Settings,
     ) -> Vec<Result<Reply>> {
         let mut prompts = prompts.into_iter().enumerate();
+        #[cfg(feature = "grammar")]
+        let settings =
+            &match settings.grammar.as_ref().map(|it| self.compile(it, settings.adapter)).transpose() {
+                Ok(grammar) => Settings { grammar, ..settings.clone() },
+                Err(error) => return prompts.map(|_| Err(error.clone())).collect(),
+            };
         let (mut active, mut ids, mut replies) = (VecDeque::new(), vec![], vec![]);
         loop {
             // Some wait in the scheduler's queue, so that a place in the step never stays empty.

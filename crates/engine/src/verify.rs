@@ -272,7 +272,14 @@ impl Comparison<'_> {
         const NEAR_TIE: f32 = 0.5;
         let engine = self.device.compile(self.graph, self.limits)?;
         let (sampling, steering) = (Sampling::GREEDY, Default::default());
-        let task = Task::Generate { sampling, max_tokens: 1, end_tokens: vec![], steering, logprobs: None };
+        let task = Task::Generate {
+            sampling,
+            max_tokens: 1,
+            end_tokens: vec![],
+            steering,
+            logprobs: None,
+            salt: [0; 32],
+        };
         let id = engine.submit(Request { tokens: self.prompt.to_vec(), adapter: None, task })?;
         let drawn = loop {
             match engine.poll(id) {

@@ -5,9 +5,12 @@
 mod adapter;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub mod catalog;
+#[cfg(feature = "templates")]
+pub mod chat;
 mod checkpoint;
 mod config;
 mod decoder;
+pub mod dialect;
 mod disk;
 #[cfg(not(target_family = "wasm"))]
 pub mod draft;
@@ -32,7 +35,7 @@ pub mod safetensors;
 mod source;
 mod spec;
 #[cfg(feature = "templates")]
-pub mod template;
+mod template;
 mod template_source;
 mod tensor;
 pub mod text_file;
@@ -40,7 +43,7 @@ pub mod tokenizer;
 mod view;
 mod weights;
 
-pub use adapter::{ADAPTER_FILES, Adapter, Adapters, MOST_RANK, base_model, two_adapters};
+pub use adapter::{ADAPTER_FILES, Adapter, Adapters, MOST_RANK, TextFiles, base_model, two_adapters};
 pub use checkpoint::Checkpoint;
 #[cfg(target_family = "wasm")]
 pub use disk::mounted::mount;

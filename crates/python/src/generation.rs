@@ -55,6 +55,8 @@ fn prompt<'a>((text, _): &'a Given, messages: &'a [Message]) -> Prompt<'a> {
 #[pyclass(frozen, get_all, module = "surefoot._native")]
 pub struct Reply {
     text: String,
+    reasoning: Option<String>,
+    answer: String,
     tokens: Vec<u32>,
     prompt_tokens: Vec<u32>,
     finish_reason: &'static str,
@@ -67,6 +69,8 @@ impl From<surefoot::Reply> for Reply {
     fn from(reply: surefoot::Reply) -> Self {
         Self {
             text: reply.text().to_owned(),
+            reasoning: reply.reasoning().map(str::to_owned),
+            answer: reply.answer().to_owned(),
             tokens: reply.tokens().to_vec(),
             prompt_tokens: reply.prompt_tokens().to_vec(),
             finish_reason: reply.finish_reason().name(),

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use surefoot_engine::{Count, EncodeSettings, Prefix};
 
 use crate::App;
-use crate::error::Result;
+use crate::error::{ApiError, Result};
 use crate::fields::{Fields, Input, check_count};
+use crate::generate::OWNERS;
 use crate::http::body::{self, Response};
 use crate::models::{Lease, Task};
 use crate::queue::blocking;
@@ -20,7 +21,7 @@ const MOST_INPUTS: usize = 2_048;
 const PLACES: usize = 2;
 
 fn settings(fields: &mut Fields) -> Result<EncodeSettings> {
-    fields.pass(&["user"]);
+    fields.pass(&OWNERS);
     let prompt = fields.take("prompt_name", "a string")?.map_or(Prefix::Default, Prefix::Named);
     Ok(EncodeSettings {
         prompt,
@@ -45,13 +46,20 @@ pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
     let places = app.queue.enter(PLACES)?;
     let lease = app.models.lease(offer).await?;
     blocking(move |is_abandoned| {
-        let _places = places;
+        let (_places, encoder) = (places, lease.encoder()?);
         settings.cancel = Some(Arc::clone(is_abandoned));
+        let is_foreign = |input: &Input| matches!(input, Input::Tokens(ids) if !encoder.is_framed(ids));
+        if let Some(index) = inputs.iter().position(is_foreign) {
+            let why = "has token ids without the special tokens that this model's tokenizer puts around a text, so \
+                       they are probably another's, such as tiktoken's. Send the text (in LangChain, set \
+                       check_embedding_ctx_length=False)";
+            return Err(ApiError::invalid(&format!("input[{index}]"), why));
+        }
         let inputs = inputs.iter().map(|input| match input {
             Input::Text(text) => surefoot_engine::Input::Text(text),
             Input::Tokens(tokens) => surefoot_engine::Input::Tokens(tokens),
         });
-        let vectors = lease.encoder()?.embed(&inputs.collect::<Vec<_>>(), &settings)?;
+        let vectors = encoder.embed(&inputs.collect::<Vec<_>>(), &settings)?;
         // Written by hand, since a tree of values would take 25 times the memory of the numbers.
         let entry = |(index, vector): (usize, &[f32])| {
             let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();

@@ -96,7 +96,7 @@ impl Fields {
     }
 
     /// The objects of the list at `path`.
-    pub fn each(path: &str, items: Vec<Value>, most: usize) -> Result<Vec<Self>> {
+    fn each(path: &str, items: Vec<Value>, most: usize) -> Result<Vec<Self>> {
         check_count(path, items.len(), most)?;
         items
             .into_iter()

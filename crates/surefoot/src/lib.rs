@@ -29,6 +29,7 @@
 //! | `hub` | Downloads from Hugging Face |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
 //! | `training` | Fine-tuning with LoRA: `Finetune` |
+//! | `parquet` | Its data as Parquet |
 
 #![forbid(unsafe_code)]
 

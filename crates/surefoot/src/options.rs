@@ -82,7 +82,7 @@ impl Options {
         self
     }
 
-    /// Ends the reply before `text`. Call it again to add another.
+    /// Ends the reply before `text`, unless that comes in its thinking. Call it again to add another.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.0.stop.push(text.into());
         self

@@ -13,9 +13,19 @@ use crate::{FinishReason, Result};
 pub struct Reply(pub(crate) surefoot_engine::Reply);
 
 impl Reply {
-    /// The text, without the end token or the stop string.
+    /// The whole text, thinking included, without the end token or the stop string.
     pub fn text(&self) -> &str {
-        &self.0.text
+        &self.0.reading.text
+    }
+
+    /// What the model thought before it answered a chat, if it did.
+    pub fn reasoning(&self) -> Option<&str> {
+        self.0.reading.reasoning.as_deref()
+    }
+
+    /// The text after any thinking.
+    pub fn answer(&self) -> &str {
+        &self.0.reading.answer
     }
 
     /// Every token that was drawn, the one that ended the reply included.

@@ -91,7 +91,12 @@ export interface GenerateOptions {
 }
 
 export interface Reply {
+  /** All of it, thinking included. */
   text: string;
+  /** What the model thought first, if it did. */
+  reasoning: string | null;
+  /** The text after any thinking. */
+  answer: string;
   tokens: number[];
   promptTokens: number[];
   finishReason: "stop" | "length" | "context";

@@ -6,7 +6,7 @@ use js_sys::{Function, Promise};
 use serde::Deserialize;
 use serde_json::json;
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{EncodeSettings, Encoder, Input, Message, Prefix, Prompt, Settings};
+use surefoot_engine::{EncodeSettings, Encoder, Input, Message, Prefix, Prompt, Reading, Settings};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
@@ -143,7 +143,8 @@ impl Model {
         }
         let reply = generation.finish().map_err(thrown)?;
         let (reason, seed) = (reply.finish_reason.name(), reply.sampling.seed);
-        Ok(json!({ "text": reply.text, "tokens": reply.tokens, "promptTokens": reply.prompt_tokens, "finishReason": reason, "seed": seed }).to_string())
+        let Reading { text, reasoning, answer, .. } = reply.reading;
+        Ok(json!({ "text": text, "reasoning": reasoning, "answer": answer, "tokens": reply.tokens, "promptTokens": reply.prompt_tokens, "finishReason": reason, "seed": seed }).to_string())
     }
 
     pub async fn logits(&self, tokens: String, step: usize, pause: Function) -> Result<Matrix, JsValue> {

@@ -14,15 +14,15 @@ use crate::{console, interrupt, loading};
 /// Away from a terminal, so many lines tell of the progress.
 const LOGGED_STEPS: usize = 20;
 
-/// Teach a model from a JSON Lines file, and write a LoRA adapter that PEFT opens too
+/// Teach a model from a JSON, CSV or Parquet file, and write a LoRA adapter that PEFT opens too
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, mut_arg("lora", |it| it.help("Start from the adapter in this folder")))]
 pub struct Finetune {
     #[command(flatten)]
     model: ModelArgs,
 
-    /// Rows with "messages", or "prompt" and "completion", or "text"
-    #[arg(long, value_name = "F.jsonl")]
+    /// Rows with "messages", "prompt" and "completion", or "text"; also ShareGPT's and Alpaca's
+    #[arg(long, value_name = "FILE")]
     data: PathBuf,
 
     /// The folder for the adapter, its checkpoint and its loss curve
@@ -30,7 +30,7 @@ pub struct Finetune {
     output: PathBuf,
 
     /// Rows to measure the loss on, five times along the way
-    #[arg(long, value_name = "F.jsonl")]
+    #[arg(long, value_name = "FILE")]
     validation: Option<PathBuf>,
 
     /// The adapter's rank [default: 16]

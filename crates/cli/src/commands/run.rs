@@ -146,7 +146,9 @@ fn print_json(model: &Model, settings: &Settings, reply: &Reply, load_time: Dura
     // By way of its text, so that 0.9 does not print as 0.8999999761581421.
     let short = |value: f32| value.to_string().parse::<f64>().ok();
     let document = json!({
-        "text": reply.text,
+        "text": reply.reading.text,
+        "reasoning": reply.reading.reasoning,
+        "answer": reply.reading.answer,
         "tokens": reply.tokens,
         "prompt_tokens": reply.prompt_tokens,
         "finish_reason": reply.finish_reason.name(),

@@ -59,6 +59,20 @@ fn a_model_learns_and_its_adapter_is_not_replaced_unasked() {
     assert_ne!(job.read("out/adapter_model.safetensors"), adapter);
 }
 
+#[test]
+fn an_adapter_keeps_the_template_that_it_was_trained_with() {
+    let job = Job::new(ROWS);
+    let template = "{% for turn in messages %}{{ turn.content }}!{% endfor %}";
+    fs::write(job.folder.path().join("own.jinja"), template).unwrap();
+    job.command("first", "--steps 1 --chat-template own.jinja").finish().succeeds();
+    job.command("second", "--steps 1 --lora first").finish().succeeds();
+    let mut run =
+        surefoot("run", job.model.path(), &["who", "--lora", "second", "--max-tokens", "1", "--json"]);
+    let prompt = run.current_dir(&job.folder).finish().json()["prompt_tokens"].take();
+    assert_eq!(tiny::spell(&serde_json::from_value::<Vec<_>>(prompt).unwrap()), "who!");
+    job.command("first", "--steps 1 --overwrite").finish().fails(2, &["chat_template.jinja"]);
+}
+
 #[cfg(unix)]
 #[test]
 fn after_ctrl_c_or_a_kill_it_resumes_as_if_nothing_had_happened() {
@@ -116,7 +130,7 @@ fn data_is_read_as_people_save_it_and_checked_first() {
         (r#"{"messages": [{"from": "human"}]}"#, "message 1"),
     ] {
         let job = Job::new(format!("{ROWS}\n{row}"));
-        job.command("out", "").finish().fails(4, &["line 5 of data.jsonl", words]);
+        job.command("out", "").finish().fails(4, &["line 5", "data.jsonl", words]);
         assert!(!job.folder.path().join("out").exists());
     }
     Job::new("\n").command("out", "").finish().fails(4, &["it has none"]);

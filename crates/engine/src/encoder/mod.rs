@@ -74,6 +74,15 @@ pub struct Count {
     pub tokens: usize,
     /// Tokens that were cut.
     pub dropped: usize,
+    /// The text was too long to be read to its end, so `dropped` is worked out from the part that was.
+    pub is_estimate: bool,
+}
+
+impl Count {
+    /// How many tokens the whole text has, in words.
+    pub fn whole(self) -> String {
+        format!("{}{} tokens", if self.is_estimate { "about " } else { "" }, self.tokens + self.dropped)
+    }
 }
 
 /// A vector for each input, in order.

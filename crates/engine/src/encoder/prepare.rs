@@ -17,11 +17,17 @@ pub(super) struct Preparer<'a> {
     /// Tokens at the start that are left out of the pooling.
     unpooled: usize,
     /// Comes before each text, as the first of a pair.
-    query: Option<&'a str>,
+    query: Option<Encoded>,
+    options: EncodeOptions,
     truncate: bool,
 }
 
 impl Encoder {
+    /// Whether `ids` have the special tokens around them that the model's tokenizer gives every text.
+    pub fn is_framed(&self, ids: &[u32]) -> bool {
+        self.tokenizer.is_framed(ids)
+    }
+
     fn prompt<'a>(&'a self, prefix: &'a Prefix) -> Result<&'a str> {
         let prompts = &self.conventions.prompts;
         match prefix {
@@ -58,7 +64,7 @@ fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
 }
 
 impl<'a> Preparer<'a> {
-    pub fn new(encoder: &'a Encoder, query: Option<&'a str>, settings: &'a EncodeSettings) -> Result<Self> {
+    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EncodeSettings) -> Result<Self> {
         let (prompt, tokenizer) = (encoder.prompt(&settings.prompt)?, &encoder.tokenizer);
         let mut unpooled = 0;
         if !encoder.conventions.pools_prompt && !prompt.is_empty() {
@@ -66,26 +72,30 @@ impl<'a> Preparer<'a> {
             let ids = tokenizer.encode_input(prompt, None, EncodeOptions::default())?.ids;
             unpooled = ids.len() - usize::from(ids.last().is_some_and(|&last| tokenizer.is_special(last)));
         }
-        Ok(Self { encoder, prompt, unpooled, query, truncate: settings.truncate })
+        let options = EncodeOptions { limit: Some(encoder.max_tokens()), offsets: false };
+        let query = query.map(|query| tokenizer.encode_part(&joined(prompt, query), options)).transpose()?;
+        Ok(Self { encoder, prompt, unpooled, query, options, truncate: settings.truncate })
     }
 
     /// The text is `None` if it leaves nothing to pool.
     pub fn prepare(&self, index: usize, input: Input<'_>) -> Result<(Count, Option<Text>)> {
-        let encoder = self.encoder;
-        let options = EncodeOptions { limit: Some(encoder.max_tokens()), offsets: false };
-        let encode =
-            |first, second| encoder.tokenizer.encode_input(&joined(self.prompt, first), second, options);
-        let (encoded, unpooled) = match (input, self.query) {
-            (Input::Text(text), None) => (encode(text, None)?, self.unpooled),
-            (Input::Text(text), Some(query)) => (encode(query, Some(text))?, 0),
+        let (encoder, tokenizer, options) = (self.encoder, &self.encoder.tokenizer, self.options);
+        let (encoded, unpooled) = match (input, &self.query) {
+            (Input::Text(text), None) => {
+                (tokenizer.encode_input(&joined(self.prompt, text), None, options)?, self.unpooled)
+            }
+            (Input::Text(text), Some(query)) => {
+                (tokenizer.frame(query, Some(&tokenizer.encode_part(text, options)?), options)?, 0)
+            }
             (Input::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
         };
-        let Encoded { ids, type_ids: mut segments, dropped, .. } = encoded;
+        let Encoded { ids, type_ids: mut segments, dropped, is_estimate, .. } = encoded;
+        let count = Count { tokens: ids.len(), dropped, is_estimate };
         if ids.len() > encoder.max_tokens() || dropped > 0 && !self.truncate {
             return Err(Error::new(
                 ErrorKind::ContextLength,
                 format!("cannot take the text at index {index}"),
-                format!("it has {} tokens, and the limit is {}", ids.len() + dropped, encoder.max_tokens()),
+                format!("it has {}, and the limit is {}", count.whole(), encoder.max_tokens()),
                 "Split it into shorter texts, or allow truncation.",
             ));
         }
@@ -100,7 +110,6 @@ impl<'a> Preparer<'a> {
             segments.clear();
         }
         let wanted = if encoder.pooling == Pooling::Last { ids.len().saturating_sub(1) } else { unpooled };
-        let count = Count { tokens: ids.len(), dropped };
         Ok((count, (unpooled < ids.len()).then_some(Text { index, ids, segments, wanted })))
     }
 }

@@ -3,10 +3,15 @@
 //! Each window size has a pool of pages, and each sequence a table into each pool. A sequence that
 //! ends leaves its pages behind as a prefix, which later sequences share for as long as nobody needs
 //! the room. Steps run in order, so a page may change hands while a step that uses it is still queued.
+//!
+//! A client sees how much of its prompt was found, in its usage and in the time. So a match ends only at a whole
+//! page, or where a message, a prompt or a reply ended: another's text cannot be guessed a token at a time.
 
 use std::collections::VecDeque;
 
 use surefoot_core::{NO_PAGE, PAGE_TOKENS};
+
+use super::CacheSalt;
 
 /// Every prefix is compared with each new prompt, so their number is bounded.
 const MOST_PREFIXES: usize = 256;
@@ -69,17 +74,31 @@ impl Pool {
 /// A page table for each pool. All have the same length.
 pub type Tables = Vec<Vec<u32>>;
 
+/// Sequences share pages only within one scope.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    pub adapter: Option<u32>,
+    pub salt: CacheSalt,
+}
+
 /// Tokens whose keys and values are in the cache.
 #[derive(Clone, Copy)]
 pub struct Cached<'a> {
     pub tokens: &'a [u32],
-    pub adapter: Option<u32>,
     pub tables: &'a [Vec<u32>],
 }
 
+/// What a sequence leaves behind.
+#[derive(Default)]
+pub struct Kept {
+    pub tokens: Vec<u32>,
+    pub scope: Scope,
+    /// The lengths, within its last page, at which a match may end.
+    pub boundaries: Vec<usize>,
+}
+
 struct Prefix {
-    tokens: Vec<u32>,
-    adapter: Option<u32>,
+    kept: Kept,
     tables: Tables,
 }
 
@@ -117,21 +136,24 @@ impl KvCache {
         })
     }
 
-    /// The longest start of `tokens` that a prefix or one of the `running` sequences holds.
+    /// The longest start of `tokens` that a prefix or one of the `running` sequences of its scope holds.
+    /// The last token is never part of it, since its output is needed.
     pub fn find<'a>(
         &'a self,
         tokens: &[u32],
-        adapter: Option<u32>,
+        scope: Scope,
         running: impl Iterator<Item = Cached<'a>>,
     ) -> Match {
-        let prefixes = self.prefixes.iter().enumerate().map(|(index, prefix)| {
-            (Some(index), Cached { tokens: &prefix.tokens, adapter: prefix.adapter, tables: &prefix.tables })
+        let prefixes = self.prefixes.iter().enumerate().filter(|(_, prefix)| prefix.kept.scope == scope);
+        let prefixes = prefixes.map(|(index, Prefix { kept, tables })| {
+            (Some(index), Cached { tokens: &kept.tokens, tables }, &kept.boundaries[..])
         });
         let best = running
-            .map(|cached| (None, cached))
+            .map(|cached| (None, cached, &[][..]))
             .chain(prefixes)
-            .filter(|(_, cached)| cached.adapter == adapter)
-            .map(|(prefix, cached)| (self.reusable(tokens, cached, prefix.is_some()), prefix, cached.tables))
+            .map(|(prefix, cached, boundaries)| {
+                (self.reusable(tokens, cached, boundaries), prefix, cached.tables)
+            })
             .max_by_key(|&(len, ..)| len);
         let Some((len @ 1.., prefix, tables)) = best else { return Match::default() };
         let share = |(pool, table): (&Pool, &Vec<u32>)| {
@@ -142,18 +164,19 @@ impl KvCache {
         Match { len, tables: self.pools.iter().zip(tables).map(share).collect(), prefix }
     }
 
-    /// Whole pages are shared. A page that the new sequence would write to can only be taken over,
-    /// which is done when it is the last of a prefix and nobody else holds it.
-    fn reusable(&self, tokens: &[u32], cached: Cached<'_>, is_prefix: bool) -> usize {
+    /// Whole pages are shared. A page that the new sequence would write to can only be taken over, which is
+    /// done up to one of the `boundaries`, when it is the last of a prefix and nobody else holds it.
+    fn reusable(&self, tokens: &[u32], cached: Cached<'_>, boundaries: &[usize]) -> usize {
         let same = tokens.iter().zip(cached.tokens).take_while(|(a, b)| a == b).count();
-        let page = same / PAGE_TOKENS;
+        let most = same.min(tokens.len().saturating_sub(1));
+        let page = most / PAGE_TOKENS;
         let mut tables = self.pools.iter().zip(cached.tables);
-        let takes_over = is_prefix
-            && tables.clone().all(|(pool, table)| {
-                let holders = table.get(page).and_then(|&page| pool.holders.get(page as usize));
-                table.len() == page + 1 && holders.is_some_and(|held| held.sequences + held.prefixes == 1)
-            });
-        let len = if takes_over { same } else { page * PAGE_TOKENS };
+        let may_take_over = tables.clone().all(|(pool, table)| {
+            let holders = table.get(page).and_then(|&page| pool.holders.get(page as usize));
+            table.len() == page + 1 && holders.is_some_and(|held| held.sequences + held.prefixes == 1)
+        });
+        let boundary = boundaries.iter().copied().filter(|&at| may_take_over && at <= same).max();
+        let len = boundary.unwrap_or(0).clamp(page * PAGE_TOKENS, most);
         let sees_all = |(pool, table): (&Pool, &Vec<u32>)| {
             !table[pool.first_page(len)..len.div_ceil(PAGE_TOKENS)].contains(&NO_PAGE)
         };
@@ -186,7 +209,7 @@ impl KvCache {
             table.reserve(capacity.div_ceil(PAGE_TOKENS).saturating_sub(table.len()));
         }
         if let Some(mut prefix) = found.prefix.and_then(|index| self.prefixes.remove(index)) {
-            if prefix.tokens.len().div_ceil(PAGE_TOKENS) > found.len.div_ceil(PAGE_TOKENS) {
+            if prefix.kept.tokens.len().div_ceil(PAGE_TOKENS) > found.len.div_ceil(PAGE_TOKENS) {
                 self.prefixes.push_back(prefix);
             } else {
                 // The sequence holds all that the prefix did.
@@ -223,17 +246,17 @@ impl KvCache {
         end
     }
 
-    /// Ends a sequence. The pages of `tokens`, whose keys and values they hold, stay as a prefix.
-    pub fn close(&mut self, mut tables: Tables, tokens: &[u32], adapter: Option<u32>) {
-        let kept = tokens.len().div_ceil(PAGE_TOKENS);
+    /// Ends a sequence. The pages that hold the keys and values of what is `kept` stay as a prefix.
+    pub fn close(&mut self, mut tables: Tables, kept: Kept) {
+        let pages = kept.tokens.len().div_ceil(PAGE_TOKENS);
         for (pool, table) in self.pools.iter_mut().zip(&mut tables) {
             for (index, &page) in table.iter().enumerate().rev() {
-                pool.change(page, -1, i32::from(index < kept));
+                pool.change(page, -1, i32::from(index < pages));
             }
-            table.truncate(kept);
+            table.truncate(pages);
         }
-        if kept > 0 {
-            self.prefixes.push_back(Prefix { tokens: tokens.to_vec(), adapter, tables });
+        if pages > 0 {
+            self.prefixes.push_back(Prefix { kept, tables });
         }
         while self.prefixes.len() > MOST_PREFIXES && self.evict() {}
     }
@@ -258,6 +281,8 @@ fn drop_last_page(pools: &mut [Pool], prefix: &mut Prefix) -> bool {
     for (pool, table) in pools.iter_mut().zip(&mut prefix.tables) {
         pool.change(table.pop().unwrap_or(NO_PAGE), 0, -1);
     }
-    prefix.tokens.truncate(prefix.tokens.len().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS);
-    !prefix.tokens.is_empty()
+    let Kept { tokens, boundaries, .. } = &mut prefix.kept;
+    tokens.truncate(tokens.len().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS);
+    boundaries.clear();
+    !tokens.is_empty()
 }

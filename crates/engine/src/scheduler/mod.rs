@@ -19,7 +19,7 @@ use surefoot_core::{
 
 use kv_cache::{Cached, KvCache, Match};
 pub use kv_cache::{PageCounts, window_pages};
-pub use request::{End, Event, Request, Task, check_sampling};
+pub use request::{CacheSalt, End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
 pub use steering::{Guide, Steering};
 
@@ -118,6 +118,14 @@ impl Scheduler {
         self.sequences.remove(&id);
     }
 
+    /// Releases a request, of whose tokens only the first `len` stay as a prefix.
+    pub fn shorten(&mut self, id: RequestId, len: usize) {
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.request.tokens.truncate(len);
+        }
+        self.release(id);
+    }
+
     /// Ends every request, and refuses all later ones, because the device cannot be trusted again.
     pub fn fail(&mut self, error: &Error) {
         while let Some(&id) = self.running.last().or(self.waiting.front()) {
@@ -170,33 +178,29 @@ impl Scheduler {
     fn admit(&mut self, step: &Step) -> bool {
         let Some(&id) = self.waiting.front() else { return false };
         let sequence = &self.sequences[&id];
-        let Request { tokens, adapter, task } = &sequence.request;
+        let tokens = &sequence.request.tokens;
         if self.running.len() == self.limits.sequences
             || step.tokens().len() == self.limits.tokens
             || sequence.pending > 0
         {
             return false;
         }
-        let running = self.running.iter().map(|id| &self.sequences[id]).map(|other| Cached {
-            tokens: &other.request.tokens[..other.settled],
-            adapter: other.request.adapter,
-            tables: &other.tables,
-        });
-        let found = match task {
-            // The last token is always fed, since its output is needed.
-            Task::Generate { .. } => self.cache.find(&tokens[..tokens.len() - 1], *adapter, running),
-            Task::Score { .. } => Match::default(),
+        let scope = sequence.request.scope();
+        let alike = || {
+            let running = self.running.iter().map(|id| &self.sequences[id]);
+            running.filter(|other| scope.is_some() && other.request.scope() == scope)
         };
+        let running = alike()
+            .map(|other| Cached { tokens: &other.request.tokens[..other.settled], tables: &other.tables });
+        let found = scope.map_or_else(Match::default, |scope| self.cache.find(tokens, scope, running));
         // A page that another sequence writes in this step can be shared in the next.
         let is_writing_more = |other: &Sequence| {
             let end = (found.len.max(other.settled) / PAGE_TOKENS + 1) * PAGE_TOKENS;
             end <= other.planned
                 && end < tokens.len()
-                && other.request.adapter == *adapter
                 && other.request.tokens.get(..end) == Some(&tokens[..end])
         };
-        let may_share = matches!(task, Task::Generate { .. }) && !step.tokens().is_empty();
-        if may_share && self.running.iter().any(|id| is_writing_more(&self.sequences[id])) {
+        if !step.tokens().is_empty() && alike().any(is_writing_more) {
             return false;
         }
         // Leave each running sequence a page to grow into, or it would soon take this one's.

@@ -1,9 +1,14 @@
 //! What goes into the scheduler, and what comes out.
 
 use surefoot_core::{Error, ErrorKind, Result, Sampling};
+use surefoot_models::tokenizer::too_long;
 
 use super::Steering;
+use super::kv_cache::Scope;
 use crate::Logprobs;
+
+/// Keeps the prefixes of different clients apart.
+pub type CacheSalt = [u8; 32];
 
 /// Tokens, and what to do with them.
 pub struct Request {
@@ -29,6 +34,8 @@ pub enum Task {
         steering: Steering,
         /// Asks for [`Event::Scored`], with this many of the likeliest tokens.
         logprobs: Option<usize>,
+        /// It shares prefixes only with requests that have the same.
+        salt: CacheSalt,
     },
     /// The graph's output for each token, computed afresh.
     Score {
@@ -64,6 +71,12 @@ pub enum Event {
 }
 
 impl Request {
+    /// `None` if it neither takes prefixes from the cache nor leaves any.
+    pub(super) fn scope(&self) -> Option<Scope> {
+        let Task::Generate { salt, .. } = self.task else { return None };
+        Some(Scope { adapter: self.adapter, salt })
+    }
+
     pub(crate) fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
         if let Task::Generate { sampling, steering, .. } = &self.task {
             check_sampling(sampling)?;
@@ -83,9 +96,7 @@ impl Request {
             ));
         }
         if self.tokens.len() > context {
-            let why = format!("it has {} tokens, and the context holds {context}", self.tokens.len());
-            let fix = "Shorten it, or raise --context if the model allows.";
-            return Err(Error::new(ErrorKind::ContextLength, what, why, fix));
+            return Err(too_long(format_args!("{} tokens", self.tokens.len()), context));
         }
         Ok(())
     }

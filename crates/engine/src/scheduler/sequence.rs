@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use surefoot_core::{Error, ErrorKind, NOT_FINITE, Result};
+use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 
-use super::kv_cache::{KvCache, Tables};
+use super::kv_cache::{Kept, KvCache, Tables};
 use super::steering::Penalties;
 use super::{End, Event, Guide, Request, Task};
 use crate::Logprobs;
@@ -13,6 +13,7 @@ use crate::Logprobs;
 pub struct Sequence {
     /// Its tokens are the prompt, then all that has been drawn.
     pub request: Request,
+    prompt_len: usize,
     /// It ends when it has this many tokens.
     pub final_len: usize,
     /// How it ends at that length.
@@ -55,6 +56,7 @@ impl Sequence {
         };
         Self {
             request,
+            prompt_len: len,
             final_len,
             final_end: if final_len < wanted_len { End::ContextFull } else { End::Complete },
             planned: 0,
@@ -100,10 +102,24 @@ impl Sequence {
 
     /// Hands its pages back. If they are `sound`, later prompts that start alike may use them.
     pub fn give_up_pages(&mut self, cache: &mut KvCache, sound: bool) {
-        let is_kept = sound && matches!(self.request.task, Task::Generate { .. });
-        let kept = if is_kept { self.planned.min(self.request.tokens.len()) } else { 0 };
-        cache.close(mem::take(&mut self.tables), &self.request.tokens[..kept], self.request.adapter);
+        cache.close(mem::take(&mut self.tables), self.kept().filter(|_| sound).unwrap_or_default());
         (self.planned, self.settled) = (0, 0);
+    }
+
+    fn kept(&self) -> Option<Kept> {
+        let Task::Generate { end_tokens, .. } = &self.request.task else { return None };
+        let tokens = &self.request.tokens[..self.planned.min(self.request.tokens.len())];
+        let (len, prompt_len) = (tokens.len(), self.prompt_len.min(tokens.len()));
+        let page_start = len.saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS;
+        let ends_message = |&at: &usize| end_tokens.contains(&tokens[at - 1]);
+        let mut messages = (page_start + 1..=prompt_len).rev().filter(ends_message);
+        let last_message = messages.next();
+        // A match at an earlier message is another conversation's. It gets the page only if this one loses less.
+        let worth_it = messages.filter(|&at| at - page_start >= len - at);
+        // A device with a queue has been fed the reply's end token, which a template may write otherwise.
+        let before_end = Some(len).filter(|&len| len > prompt_len && ends_message(&len)).map(|len| len - 1);
+        let boundaries = worth_it.chain(last_message).chain(before_end).chain([prompt_len, len]).collect();
+        Some(Kept { tokens: tokens.to_vec(), scope: self.request.scope()?, boundaries })
     }
 
     /// Takes in one output. Returns how the sequence ends, if this ends it.

@@ -2,6 +2,7 @@
 
 use surefoot_core::{ErrorKind, Limits, Result, SAMPLED, Sampling};
 
+use super::kv_cache::{Kept, Scope};
 use super::{End, Event, Request, RequestId, Steering, Task, window_pages};
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
@@ -25,6 +26,7 @@ fn request(tokens: &[u32], max_tokens: usize, end_tokens: &[u32], is_penalized: 
         end_tokens: end_tokens.to_vec(),
         steering: Steering::default(),
         logprobs: None,
+        salt: [0; 32],
     };
     Request { tokens: tokens.to_vec(), adapter: None, task }
 }
@@ -127,12 +129,51 @@ fn prompts_that_start_alike_share_whole_pages() {
 
 #[test]
 fn a_prefix_belongs_to_its_adapter() {
-    let mut cache = super::KvCache::new(FULL, &[4]);
+    let (mut cache, scope) =
+        (super::KvCache::new(FULL, &[4]), |adapter| Scope { adapter, ..Scope::default() });
     let mut tables = cache.open(super::Match::default(), 128);
     cache.grow(&mut tables, 128);
-    cache.close(tables, &prompt(0, 128), Some(1));
-    let found = |adapter| cache.find(&prompt(0, 128), adapter, std::iter::empty()).len;
+    cache.close(tables, Kept { tokens: prompt(0, 128), scope: scope(Some(1)), boundaries: vec![] });
+    let found = |adapter| cache.find(&prompt(0, 129), scope(adapter), std::iter::empty()).len;
     assert_eq!([None, Some(1), Some(2)].map(found), [0, 128, 0]);
+}
+
+#[test]
+fn requests_with_different_salts_share_nothing_whether_running_or_ended() {
+    let (engine, _) = toy::engine(FULL, limits(4, &[40]), false);
+    let submit = |byte: u8| {
+        let mut request = request(&prompt(0, 200), 9, &[], false);
+        let Task::Generate { salt, .. } = &mut request.task else { unreachable!() };
+        salt[31] = byte;
+        engine.submit(request).unwrap()
+    };
+    assert_eq!([1, 2, 1].map(submit).map(|id| drain(&engine, id).reused), [0, 0, 192]);
+    assert_eq!([3, 2].map(|byte| drain(&engine, submit(byte)).reused), [0, 199]);
+}
+
+#[test]
+fn a_match_ends_at_a_page_or_a_boundary_and_never_between() {
+    const END: u32 = VOCABULARY as u32 - 3;
+    let text = |seed, len| prompt(seed, len).into_iter().map(|token| token % END).collect::<Vec<_>>();
+    let secret = [text(0, 89), vec![END], text(1, 9), vec![END], text(2, 3)].concat();
+    let earlier = |engine: &Engine| drain(engine, engine.submit(request(&secret, 6, &[END], false)).unwrap());
+    let whole = [&secret[..], &earlier(&toy::engine(FULL, limits(1, &[10]), false).0).tokens].concat();
+    let reused = |same: usize| {
+        let (engine, _) = toy::engine(FULL, limits(1, &[10]), false);
+        earlier(&engine);
+        generate(&engine, &[&whole[..same], &[(whole[same] + 1) % END]].concat(), 1).reused
+    };
+    let mut found: Vec<_> = (1..whole.len()).map(reused).collect();
+    found.dedup();
+    assert_eq!(found, [0, 64, 90, 100, secret.len(), whole.len() - 1]);
+}
+
+#[test]
+fn a_short_match_does_not_take_another_conversations_page() {
+    let (engine, _) = toy::engine(FULL, limits(1, &[10]), false);
+    let ask = |tokens: &[u32]| drain(&engine, engine.submit(request(tokens, 1, &[0], false)).unwrap()).reused;
+    let [first, second] = [1, 2].map(|token| [&[5, 0][..], &[token; 20], &[0, 7]].concat());
+    assert_eq!([ask(&first), ask(&second), ask(&[&first[..], &[9]].concat())], [0, 0, first.len()]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod config;
 mod files;
 mod fit;
 mod saved;
+mod text;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -20,6 +21,7 @@ pub use self::base::{base_model, two_adapters};
 pub(crate) use self::base::{has_adapter, require_model};
 pub(crate) use self::config::Config;
 pub(crate) use self::saved::{Saved, Whole};
+pub use self::text::TextFiles;
 use crate::parameter::{Parameter, Part, Prefixes};
 use crate::view::{Factors, View};
 use crate::{Family, Spec, StoredTensor};

@@ -100,6 +100,15 @@ pub(super) fn reads(code: &Instructions, variable: &str) -> bool {
     all.any(|instruction| matches!(instruction, Instruction::Lookup(name) if *name == variable))
 }
 
+/// Every string that the template has in its text.
+pub(super) fn literals<'a>(code: &'a Instructions) -> impl Iterator<Item = String> + 'a {
+    (0..).map_while(|index| code.get(index)).filter_map(|instruction| match instruction {
+        Instruction::LoadConst(value) => Some(value.to_string()),
+        Instruction::GetAttr(name) => Some((*name).to_owned()),
+        _ => None,
+    })
+}
+
 /// An instruction, after those that gather its operands, hand them to the meter and put them back.
 fn expand<'a>(instruction: &Instruction<'a>) -> Result<Vec<Instruction<'a>>, Error> {
     use Instruction::*;

@@ -73,8 +73,21 @@ impl ChatTemplate {
         self.reads(THINKING_SWITCH)
     }
 
-    fn reads(&self, variable: &str) -> bool {
+    /// Whether it ever looks at this variable.
+    pub fn reads(&self, variable: &str) -> bool {
         compile::instructions(&self.default).is_ok_and(|code| compile::reads(&code, variable))
+    }
+
+    /// Each string and field's name that it has, after a line feed and before one.
+    pub fn literals(&self) -> String {
+        let codes =
+            self.tool_use.iter().chain([&self.default]).filter_map(|it| compile::instructions(it).ok());
+        codes
+            .fold("\n".into(), |all, code| compile::literals(&code).fold(all, |all, text| all + &text + "\n"))
+    }
+
+    pub(crate) fn title(&self) -> &str {
+        &self.title
     }
 
     /// The prompt for `messages`, each of which has a `role` and, as a rule, a `content`.

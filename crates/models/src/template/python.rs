@@ -284,6 +284,7 @@ impl Notation {
                 '\x0c' if self.json => text.push_str("\\f"),
                 _ if character == mark || character == '\\' => text.extend(['\\', character]),
                 ' '..='~' => text.push(character),
+                _ if crate::chat::marks::is_tag(character) => text.push(character),
                 _ if self.json && (code < 0x20 || self.ascii) => {
                     text.extend(
                         character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")),

@@ -29,11 +29,19 @@ pub struct TextDecoder {
     pending: Vec<u8>,
     at_start: bool,
     previous: Option<u32>,
+    /// Special tokens that are written by their names.
+    shown: Vec<u32>,
 }
 
 impl TextDecoder {
     pub(super) fn new(tokenizer: Tokenizer, at_start: bool) -> Self {
-        Self { tokenizer, pending: Vec::with_capacity(LONG_TOKEN_BYTES), at_start, previous: None }
+        let pending = Vec::with_capacity(LONG_TOKEN_BYTES);
+        Self { tokenizer, pending, at_start, previous: None, shown: vec![] }
+    }
+
+    /// Writes these special tokens by their names, as if they were ordinary ones.
+    pub fn showing(self, shown: Vec<u32>) -> Self {
+        Self { shown, ..self }
     }
 
     /// The text that `token` completes. Special tokens, and ids past the vocabulary, have none.
@@ -71,6 +79,9 @@ impl TextDecoder {
 
     fn spell(&mut self, token: u32) {
         let parts = &*self.tokenizer.0;
+        if let Some(added) = parts.added(token).filter(|_| self.shown.contains(&token)) {
+            return self.pending.extend(added.content.bytes());
+        }
         let before = self.pending.len();
         parts.spell(token, &mut self.pending);
         if parts.spelling != Spelling::Other || self.pending.len() == before {

@@ -21,9 +21,10 @@ use surefoot_core::{Error, ErrorKind, Result};
 
 use self::added::{Added, Listed};
 use self::class::Class;
-use self::files::{Format, TOKENIZER};
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
-pub(crate) use self::files::{MERGES, VOCABULARY, candidates};
+pub(crate) use self::files::VOCABULARY;
+use self::files::{Format, TOKENIZER};
+pub(crate) use self::files::{MERGES, candidates};
 pub(super) use self::steps::{Pair, Steps, flatten, surround};
 use super::model::Model;
 use super::word_piece::{self, WordPiece};

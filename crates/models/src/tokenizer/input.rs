@@ -5,6 +5,7 @@ use std::ops::Range;
 use surefoot_core::{Error, ErrorKind, Result};
 use tokenizers::{Encoding, Token};
 
+use super::length::estimate;
 use super::model::Model;
 use super::{Pipeline, Tokenizer, cannot_tokenize, contained};
 
@@ -28,6 +29,8 @@ pub struct Encoded {
     pub offsets: Vec<Range<usize>>,
     /// How many tokens were cut to keep within the limit.
     pub dropped: usize,
+    /// The text was too long to be read to its end, so `dropped` is worked out from the part that was.
+    pub is_estimate: bool,
 }
 
 /// One place in what the post-processor makes of a text or a pair.
@@ -72,21 +75,48 @@ pub(super) fn frame(pipeline: &Pipeline, pair: bool) -> Result<Vec<Slot>, String
 impl Tokenizer {
     /// What transformers gives for `tokenizer(text, pair, truncation=True, max_length=limit)`.
     pub fn encode_input(&self, text: &str, pair: Option<&str>, options: EncodeOptions) -> Result<Encoded> {
+        let second = pair.map(|pair| self.encode_part(pair, options)).transpose()?;
+        self.frame(&self.encode_part(text, options)?, second.as_ref(), options)
+    }
+
+    /// One text of an input, for [`Self::frame`]. Of a very long text only as much is read as the limit can keep.
+    pub fn encode_part(&self, text: &str, options: EncodeOptions) -> Result<Encoded> {
+        let needed = self.needed(text, options.limit.unwrap_or(usize::MAX), self.0.cuts_start)?;
+        let (mut encoded, unread) = (self.bare(needed, options.offsets)?, text.len() - needed.len());
+        if unread > 0 {
+            (encoded.dropped, encoded.is_estimate) =
+                (estimate(encoded.ids.len(), needed.len(), unread), true);
+            let start = if self.0.cuts_start { unread } else { 0 };
+            encoded.offsets.iter_mut().for_each(|range| *range = start + range.start..start + range.end);
+        }
+        Ok(encoded)
+    }
+
+    /// Puts the special tokens around a text or a pair, and cuts it to the limit.
+    pub fn frame(
+        &self,
+        first: &Encoded,
+        second: Option<&Encoded>,
+        options: EncodeOptions,
+    ) -> Result<Encoded> {
         let frame =
-            self.0.frames[usize::from(pair.is_some())].as_ref().map_err(|why| cannot_tokenize(why))?;
-        let second = pair.map(|pair| self.bare(pair, options.offsets)).transpose()?;
-        let texts = [self.bare(text, options.offsets)?, second.unwrap_or_default()];
+            self.0.frames[usize::from(second.is_some())].as_ref().map_err(|why| cannot_tokenize(why))?;
+        let nothing = Encoded::default();
+        let texts = [first, second.unwrap_or(&nothing)];
         let added = frame.iter().filter(|slot| slot.is_special()).count();
         let limit = options.limit.unwrap_or(usize::MAX);
         let room = limit.checked_sub(added).ok_or_else(|| {
             let why = format!("the limit is {limit} tokens, and the model adds {added} of its own");
             Error::new(ErrorKind::Usage, "cannot tokenize the text", why, "Raise the limit.")
         })?;
-        let lengths = texts.each_ref().map(|text| text.ids.len());
-        let kept = share(lengths, room);
+        let (lengths, whole) =
+            (texts.map(|text| text.ids.len()), texts.map(|text| text.ids.len() + text.dropped));
+        let shares = share(whole, room);
+        let kept = [0, 1].map(|index| shares[index].min(lengths[index]));
 
-        let mut encoded =
-            Encoded { dropped: lengths[0] - kept[0] + lengths[1] - kept[1], ..Encoded::default() };
+        let (dropped, is_estimate) =
+            (whole[0] - kept[0] + whole[1] - kept[1], texts.iter().any(|it| it.is_estimate));
+        let mut encoded = Encoded { dropped, is_estimate, ..Encoded::default() };
         for slot in frame {
             if let Some(index) = PLACEHOLDERS.iter().position(|&id| id == slot.id) {
                 let first = if self.0.cuts_start { lengths[index] - kept[index] } else { 0 };
@@ -114,18 +144,31 @@ impl Tokenizer {
         if let (Some(short_cut), Model::WordPiece(model)) = (&self.0.short_cut, self.0.pipeline.get_model()) {
             return Ok(Encoded { ids: short_cut.encode(model, text, append)?, ..Encoded::default() });
         }
-        let (mut ids, mut rest) = (Vec::new(), text);
-        while !rest.is_empty() {
-            let gap = |bytes: &[u8]| {
-                bytes[1] == b' ' && bytes[0].is_ascii_alphabetic() && bytes[2].is_ascii_alphabetic()
-            };
+        let mut ids = Vec::new();
+        self.portions(text).try_for_each(|portion| append(portion, &mut ids))?;
+        Ok(Encoded { ids, ..Encoded::default() })
+    }
+
+    /// Parts of `text` whose tokens, joined, are its own.
+    pub(super) fn portions<'a>(&self, mut rest: &'a str) -> impl Iterator<Item = &'a str> {
+        let gap = |bytes: &[u8]| {
+            bytes[1] == b' ' && bytes[0].is_ascii_alphabetic() && bytes[2].is_ascii_alphabetic()
+        };
+        std::iter::from_fn(move || {
             let later = rest.as_bytes().get(PORTION_BYTES..).filter(|_| self.0.has_words).unwrap_or_default();
             let portion;
             (portion, rest) =
                 rest.split_at(later.windows(3).position(gap).map_or(rest.len(), |at| PORTION_BYTES + at + 1));
-            append(portion, &mut ids)?;
-        }
-        Ok(Encoded { ids, ..Encoded::default() })
+            Some(portion).filter(|portion| !portion.is_empty())
+        })
+    }
+
+    /// Whether `ids` start and end with the special tokens that this tokenizer puts around every text.
+    pub fn is_framed(&self, ids: &[u32]) -> bool {
+        let frame = self.0.frames[0].as_deref().unwrap_or_default();
+        let mut sides = frame.split(|slot| !slot.is_special()).map(|side| side.iter().map(|slot| slot.id));
+        let [before, after] = [(); 2].map(|()| Vec::from_iter(sides.next().into_iter().flatten()));
+        ids.strip_prefix(&before[..]).is_some_and(|rest| rest.ends_with(&after))
     }
 }
 

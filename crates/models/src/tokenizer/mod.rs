@@ -10,9 +10,12 @@ mod from_gguf;
 pub(crate) mod from_json;
 mod gguf_encoders;
 mod input;
+mod length;
 mod merger;
 mod model;
 pub(crate) mod names;
+#[cfg(feature = "templates")]
+mod plain;
 mod splitting;
 #[cfg(test)]
 mod tests;
@@ -32,6 +35,9 @@ pub use self::decoder::TextDecoder;
 pub use self::export::gguf_metadata;
 pub(crate) use self::from_gguf::ends as gguf_ends;
 pub use self::input::{EncodeOptions, Encoded};
+#[cfg(feature = "templates")]
+pub(crate) use self::length::check_bytes;
+pub use self::length::too_long;
 use crate::Location;
 use crate::gguf::{Gguf, Metadata};
 use crate::text_file::printable;
@@ -150,6 +156,12 @@ impl Tokenizer {
     /// Whether a token only marks something, such as the end of a turn, and is left out of decoded text.
     pub fn is_special(&self, token: u32) -> bool {
         self.0.added(token).is_some_and(|added| added.special)
+    }
+
+    /// The special tokens whose names occur in `text`.
+    pub fn special_tokens_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = u32> + 'a {
+        let added = self.0.pipeline.get_added_vocabulary().get_added_tokens_decoder().iter();
+        added.filter(|(_, token)| token.special && text.contains(&token.content)).map(|(&id, _)| id)
     }
 
     /// The bytes that a token adds to a text, which may be part of a character. A special one adds none.

@@ -115,6 +115,10 @@ class Reply:
     prefill_seconds: float
     decode_seconds: float
     device: Device
+    reasoning: str | None = field(repr=False)
+    """What the model thought first, if it did."""
+    answer: str = field(repr=False)
+    """The text after any thinking."""
 
     def __str__(self) -> str:
         return self.text
@@ -122,7 +126,8 @@ class Reply:
 
 def _reply(it: _native.Reply, device: Device) -> Reply:
     times = it.prefill_seconds, it.decode_seconds
-    return Reply(it.text, it.tokens, it.prompt_tokens, it.finish_reason, it.seed, *times, device)
+    parts = it.reasoning, it.answer
+    return Reply(it.text, it.tokens, it.prompt_tokens, it.finish_reason, it.seed, *times, device, *parts)
 
 
 class Stream(Iterator[str]):

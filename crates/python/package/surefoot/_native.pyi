@@ -45,6 +45,8 @@ class Tensor:
 
 class Reply:
     text: str
+    reasoning: str | None
+    answer: str
     tokens: list[int]
     prompt_tokens: list[int]
     finish_reason: str

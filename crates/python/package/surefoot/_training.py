@@ -70,7 +70,7 @@ def finetune(
     on_step: Callable[[TrainingStep], object] | None = None,
     **settings: Unpack[TrainingSettings],
 ) -> Finetuned:
-    """Teaches a model from a JSON Lines file, and writes a PEFT adapter in the folder `output`.
+    """Teaches a model from a JSON, CSV or Parquet file, and writes a PEFT adapter in the folder `output`.
 
     Ctrl-C, or an exception from `on_step`, saves a checkpoint for `resume=True`.
     """

@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Map, Value, json};
 use surefoot_core::{Error, ErrorKind};
-use surefoot_engine::{Logprobs, Model, Prompt, Reply};
+use surefoot_engine::{Logprobs, Model, Prompt, Reading, Reply, Shape};
 use surefoot_models::Tokenizer;
 
 use super::output::{Choice, finish_reason, respond, spelling};
 use super::parameters::{MOST_REPLIES, MOST_TOP_LOGPROBS, Parameters};
-use super::tools::Format;
+use super::tools::answer_schema;
 use crate::App;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, Input};
@@ -20,6 +20,9 @@ use crate::queue::blocking;
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
+/// Each choice echoes its prompt's, which takes memory and no computing.
+const MOST_REPEATED_LOGPROBS: usize = 500_000;
+
 pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Generate)?;
     let inputs = fields.inputs("prompt", MOST_REPLIES)?;
@@ -27,7 +30,7 @@ pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
     let (n, top) = (parameters.n, fields.count("logprobs", 0, MOST_TOP_LOGPROBS)?);
     (parameters.settings.logprobs, parameters.settings.adapter) = (top, offer.adapter);
     parameters.settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    parameters.settings.grammar = Format::read(&mut fields)?.grammar(None);
+    let schema = answer_schema(&mut fields)?;
     let echoes = fields.flag("echo")?.unwrap_or(false);
     if fields.count("best_of", 1, usize::MAX)?.is_some_and(|best_of| best_of != n && best_of != 1) {
         return Err(ApiError::unsupported("best_of", "is supported only when it equals 'n'"));
@@ -42,21 +45,33 @@ pub async fn completions(app: &App, mut fields: Fields) -> Result<Response> {
     let places = app.queue.enter(inputs.len() * n)?;
     let lease = app.models.lease(offer).await?;
     let held = lease.clone();
+    let adapter = parameters.settings.adapter;
     let tokenize = move || {
-        let tokenizer = held.generator()?.model.tokenizer()?;
+        let shape = Shape { schema: schema.as_ref(), ..Shape::default() };
+        let grammar = shape.grammar().map_err(|error| ApiError::from(error).about("response_format"))?;
+        let model = &held.generator()?.model;
+        let language = model.language(adapter)?;
         let both = |input| match input {
-            Input::Text(text) => Ok((tokenizer.encode(&text, true)?, text)),
-            Input::Tokens(tokens) if echoes => Ok((tokens.clone(), tokenizer.decode(&tokens))),
+            Input::Text(text) => Ok((language.encode(&text, model.context())?, text)),
+            Input::Tokens(tokens) if echoes && tokens.len() <= model.context() => {
+                Ok((tokens.clone(), language.tokenizer.decode(&tokens)))
+            }
             Input::Tokens(tokens) => Ok((tokens, String::new())),
         };
-        inputs.into_iter().map(both).collect::<Result<Vec<_>>>()
+        Ok((inputs.into_iter().map(both).collect::<Result<Vec<_>>>()?, grammar))
     };
-    let prompts = app.queue.prepare(tokenize).await?;
+    let prompts;
+    (prompts, parameters.settings.grammar) = app.queue.prepare(tokenize).await?;
+    let scored = prompts.iter().map(|(tokens, _)| tokens.len()).sum::<usize>() * top.map_or(0, |top| top + 1);
+    if echoes && scored * (n - 1) > MOST_REPEATED_LOGPROBS {
+        let why = format!("would repeat {} log probabilities of prompts", scored * (n - 1));
+        return Err(ApiError::invalid("n", format!("{why}, and the limit is {MOST_REPEATED_LOGPROBS}")));
+    }
     let held = lease.clone();
     let (parameters, replies, choices) = blocking(move |is_abandoned| {
         let (model, mut choices) = (&held.generator()?.model, vec![]);
         for (tokens, text) in &prompts {
-            let mut choice = Completion::new(model.tokenizer()?, top.is_some());
+            let mut choice = Completion::new(&model.language(adapter)?.tokenizer, top.is_some());
             if echoes {
                 choice.echo = Some((text.clone(), score(model, tokens, &parameters.settings, is_abandoned)?));
             }
@@ -137,13 +152,13 @@ impl Choice for Completion {
         self.echo.take().map(|(text, logprobs)| self.write(&text, &logprobs, None))
     }
 
-    fn chunk(&mut self, text: &str, logprobs: &[Logprobs], end: Option<&Reply>) -> Option<Value> {
-        Some(self.write(text, logprobs, end))
+    fn chunk(&mut self, news: &Reading, logprobs: &[Logprobs], end: Option<&Reply>) -> Option<Value> {
+        Some(self.write(&news.text, logprobs, end))
     }
 
     fn whole(&mut self, reply: &Reply, logprobs: &[Logprobs]) -> Value {
         let (text, mut scored) = self.echo.take().unwrap_or_default();
         scored.extend_from_slice(logprobs);
-        self.write(&(text + &reply.text), &scored, Some(reply))
+        self.write(&(text + &reply.reading.text), &scored, Some(reply))
     }
 }

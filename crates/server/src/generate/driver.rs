@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{Generation, Logprobs, Model, Reply};
+use surefoot_engine::{Bookmark, Generation, Logprobs, Model, Reading, Reply};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::models::Lease;
@@ -16,15 +16,15 @@ use crate::queue::Places;
 /// What is new in one of a request's replies.
 pub struct Update {
     pub choice: usize,
-    pub text: String,
+    pub news: Reading,
     pub logprobs: Vec<Logprobs>,
     pub end: Option<Result<Box<Reply>>>,
 }
 
 /// One request's replies. The fields drop in this order, so that a model is idle only when none is left.
 pub struct Job {
-    /// Those that have not ended, each with its index.
-    pub replies: Vec<(usize, Generation)>,
+    /// Those that have not ended, each with its index and with how much its client has been sent.
+    pub replies: Vec<(usize, Generation, Bookmark)>,
     pub model: Arc<Model>,
     pub lease: Lease,
     pub _places: Places,
@@ -79,7 +79,7 @@ impl Job {
             return false;
         }
         let mut index = 0;
-        while let Some((choice, generation)) = self.replies.get_mut(index) {
+        while let Some((choice, generation, sent)) = self.replies.get_mut(index) {
             let before = generation.so_far().tokens.len();
             let has_ended = generation.catch_up();
             let Reply { tokens, prompt_tokens, timings, .. } = generation.so_far();
@@ -90,12 +90,12 @@ impl Job {
                 totals.first_token_after(timings.prefill);
             }
             if has_ended || self.streams {
-                let (text, logprobs) = (generation.take_text().to_owned(), generation.take_logprobs());
-                let mut update = Update { choice: *choice, text, logprobs, end: None };
+                let (news, logprobs) = (generation.so_far().reading.since(sent), generation.take_logprobs());
+                let mut update = Update { choice: *choice, news, logprobs, end: None };
                 if has_ended {
                     update.end = Some(self.replies.remove(index).1.finish().map(Box::new));
                 }
-                if has_ended || !update.text.is_empty() || !update.logprobs.is_empty() {
+                if has_ended || !update.news.text.is_empty() || !update.logprobs.is_empty() {
                     // A client that has just gone is noticed after the next step.
                     let _ = self.updates.send(update);
                 }

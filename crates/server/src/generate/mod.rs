@@ -2,12 +2,9 @@
 
 mod chat;
 mod completions;
-mod dialect;
 mod driver;
-mod messages;
 mod output;
 mod parameters;
-mod parts;
 mod tools;
 
 use std::hash::{BuildHasher, RandomState};
@@ -18,19 +15,18 @@ use surefoot_engine::Model;
 
 pub use self::chat::chat;
 pub use self::completions::completions;
-use self::dialect::Dialect;
 use self::driver::Driver;
+pub use self::parameters::OWNERS;
 
 /// A model that generates, with what serving it takes.
 pub struct Generator {
     pub model: Arc<Model>,
-    dialect: Dialect,
     driver: Driver,
 }
 
 impl Generator {
     pub fn new(model: Arc<Model>) -> Result<Self> {
-        Ok(Self { dialect: Dialect::of(&model)?, driver: Driver::start()?, model })
+        Ok(Self { driver: Driver::start()?, model })
     }
 }
 

@@ -9,7 +9,7 @@ use hyper::body::{Body, Bytes, Frame};
 use hyper::header::HeaderValue;
 use serde_json::{Map, Value, json};
 use surefoot_core::Error;
-use surefoot_engine::{FinishReason, Generation, Logprobs, Reply};
+use surefoot_engine::{Bookmark, FinishReason, Generation, Logprobs, Reading, Reply};
 use surefoot_models::Tokenizer;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
@@ -33,7 +33,7 @@ pub trait Choice: Send + Unpin + 'static {
     fn opening(&mut self) -> Option<Value>;
 
     /// The chunk for more of the reply, if that has anything to show. At the `end` it always has.
-    fn chunk(&mut self, text: &str, logprobs: &[Logprobs], end: Option<&Reply>) -> Option<Value>;
+    fn chunk(&mut self, news: &Reading, logprobs: &[Logprobs], end: Option<&Reply>) -> Option<Value>;
 
     /// The whole choice, in place of an opening and chunks.
     fn whole(&mut self, reply: &Reply, logprobs: &[Logprobs]) -> Value;
@@ -64,7 +64,8 @@ pub async fn respond<C: Choice>(
     let output =
         Output { head, provenance: lease.provenance(), choices, n, updates, usage: Usage::default() };
 
-    let (generator, replies) = (lease.generator()?, replies.into_iter().enumerate().collect());
+    let generator = lease.generator()?;
+    let replies = (0..).zip(replies).map(|(index, reply)| (index, reply, Bookmark::default())).collect();
     let model = Arc::clone(&generator.model);
     generator.driver.run(Job {
         replies,
@@ -202,14 +203,14 @@ impl<C: Choice> Events<C> {
     }
 
     fn take_in(&mut self, update: Option<Update>) -> Result<()> {
-        let Update { choice: index, text, logprobs, end } = update.ok_or_else(lost)?;
+        let Update { choice: index, news, logprobs, end } = update.ok_or_else(lost)?;
         let (end, mut more) = (end.transpose()?, Map::new());
         if let Some(reply) = &end {
             self.output.usage.add(reply, index % self.output.n == 0);
             more.clone_from(&self.output.provenance);
             more.insert("timings".into(), timings(reply));
         }
-        if let Some(chunk) = self.output.choices[index].chunk(&text, &logprobs, end.as_deref()) {
+        if let Some(chunk) = self.output.choices[index].chunk(&news, &logprobs, end.as_deref()) {
             self.write(Some((index, chunk)), more);
         }
         if self.output.usage.replies == self.output.choices.len() {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
 use surefoot_engine::{Generation, Model, Prompt, Settings};
 
 use crate::error::{ApiError, Result};
@@ -15,11 +17,13 @@ const MOST_STOPS: usize = 32;
 const LONGEST_STOP: usize = 1_000;
 const MOST_BIASES: usize = 4_096;
 
-/// These say who asks, or how to bill or speed up a request. None can change a result.
-const WITHOUT_EFFECT: [&str; 8] = [
-    "user",
+/// Requests that differ in any of these share nothing in the cache.
+pub const OWNERS: [&str; 3] = ["cache_salt", "user", "safety_identifier"];
+
+/// These say how to bill, keep or speed up a request. None can change a result.
+const WITHOUT_EFFECT: [&str; 7] = [
     "metadata",
-    "safety_identifier",
+    "store",
     "service_tier",
     "prediction",
     "prompt_cache_key",
@@ -57,6 +61,8 @@ impl Parameters {
             seed: fields.integer("seed", i64::MIN..=i64::MAX)?.map(i64::cast_unsigned),
             stop: stop(fields)?,
             ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
+            cache_salt: Sha256::digest(Value::from_iter(OWNERS.map(|name| fields.value(name))).to_string())
+                .into(),
             ..Settings::default()
         };
         let mut streams_usage = false;
@@ -76,7 +82,10 @@ impl Parameters {
         prompts: impl IntoIterator<Item = Prompt<'a>>,
     ) -> Result<Vec<Generation>> {
         let mut settings = self.settings.clone();
-        settings.temperature = settings.temperature.or(model.defaults()?.temperature).or(Some(1.0));
+        let defaults = &model.language(settings.adapter)?.defaults;
+        settings.temperature = settings.temperature.or(defaults.temperature).or(Some(1.0));
+        settings.grammar =
+            settings.grammar.map(|grammar| model.compile(&grammar, settings.adapter)).transpose()?;
         let mut replies = vec![];
         for prompt in prompts {
             for index in 0..self.n as u64 {

@@ -1,48 +1,31 @@
-//! `tools`, `tool_choice` and `response_format`, and the grammar that holds a reply to them.
-//!
-//! A reply that may call a tool always has a grammar, so every call names a tool that exists and has
-//! an object for its arguments, and can be streamed before it is complete.
+//! `tools`, `tool_choice` and `response_format`.
 
 use serde_json::{Value, json};
-use surefoot_engine::{Grammar, Thinking};
+use surefoot_engine::{Callable, ToolShape};
+use surefoot_models::dialect::CallStyle;
 
-use super::dialect::{CALL_OPEN, CallStyle};
 use crate::error::{ApiError, Result, quoted};
 use crate::fields::Fields;
 
 const MOST_TOOLS: usize = 128;
 const LONGEST_NAME: usize = 128;
 
-/// What a model writes between its thinking and its answer.
-const BLANKS: &str = r"BLANKS: /[ \n]{1,4}/";
-
-/// The Lark expression for a reply's content, if that is not free text.
-pub struct Format(Option<String>);
-
-impl Format {
-    pub fn read(fields: &mut Fields) -> Result<Self> {
-        let Some(mut format) = fields.object("response_format")? else { return Ok(Self(None)) };
-        let kinds = "text, json_object or json_schema";
-        let schema = match format.require::<String>("type", kinds)?.as_str() {
-            "text" => None,
-            "json_object" => Some(json!({ "type": "object" })),
-            "json_schema" => {
-                let mut described = format.require_object("json_schema")?;
-                let schema = described.require("schema", "a JSON Schema")?;
-                described.pass(&["name", "description", "strict"]);
-                described.finish().map(|()| Some(schema))?
-            }
-            _ => return Err(format.invalid("type", format!("must be {kinds}"))),
-        };
-        format.finish()?;
-        let rule = schema.map(|schema| Grammar::json_rule(&schema, true)).transpose();
-        rule.map(Self).map_err(|error| ApiError::from(error).about("response_format"))
-    }
-
-    pub fn grammar(&self, thinking: Option<Thinking>) -> Option<Grammar> {
-        let rules = self.0.as_ref().map(|value| format!("start: BLANKS? value\n{BLANKS}\nvalue: {value}"));
-        rules.map(|rules| Grammar::Lark(rules, thinking))
-    }
+/// The JSON Schema of a reply's content, if that is not free text.
+pub fn answer_schema(fields: &mut Fields) -> Result<Option<Value>> {
+    let Some(mut format) = fields.object("response_format")? else { return Ok(None) };
+    let kinds = "text, json_object or json_schema";
+    let schema = match format.require::<String>("type", kinds)?.as_str() {
+        "text" => None,
+        "json_object" => Some(json!({ "type": "object" })),
+        "json_schema" => {
+            let mut described = format.require_object("json_schema")?;
+            let schema = described.require("schema", "a JSON Schema")?;
+            described.pass(&["name", "description", "strict"]);
+            described.finish().map(|()| Some(schema))?
+        }
+        _ => return Err(format.invalid("type", format!("must be {kinds}"))),
+    };
+    format.finish().map(|()| schema)
 }
 
 struct Tool {
@@ -103,7 +86,7 @@ impl Tools {
             Some(Value::String(mode)) => tools.set_mode(&mode, "tool_choice")?,
             Some(choice) => tools.choose(Fields::new("tool_choice", choice)?)?,
         }
-        let has_any = tools.names().next().is_some();
+        let has_any = tools.allowed().next().is_some();
         if tools.must_call && !has_any {
             return Err(fields.invalid("tool_choice", "demands a call, and there is no tool to call"));
         }
@@ -148,47 +131,19 @@ impl Tools {
         self.all.iter().map(|tool| tool.definition.clone()).collect()
     }
 
-    /// Of those that may be called.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.all.iter().filter(|tool| tool.may_be_called).map(|tool| tool.name.as_str())
+    fn allowed(&self) -> impl Iterator<Item = &Tool> {
+        self.all.iter().filter(|tool| tool.may_be_called)
     }
 
-    pub fn grammar(&self, style: CallStyle, format: &Format, thinking: Option<Thinking>) -> Result<Grammar> {
-        let mut rules = vec![BLANKS.to_owned(), "ANY: /(?s:.*)/".into(), "text: ANY".into()];
-        rules.push(format!("object: {}", Grammar::json_rule(&json!({ "type": "object" }), true)?));
-        let mut calls = vec![];
-        for (index, tool) in self.all.iter().enumerate().filter(|(_, tool)| tool.may_be_called) {
-            // A schema also fixes the order of the arguments, so a model that calls freely is spared it.
-            let arguments =
-                if tool.is_strict || self.must_call { format!("arguments_{index}") } else { "object".into() };
-            if arguments != "object" {
-                rules.push(format!("{arguments}: {}", Grammar::json_rule(&tool.parameters, tool.is_strict)?));
-            }
-            let head = style.head(&tool.name);
-            calls.push(format!("{} {arguments}", json!(head.trim_start_matches(CALL_OPEN))));
-        }
-        rules.push(format!("call: ({}) {}", calls.join(" | "), json!(style.tail())));
+    pub fn callable(&self, style: CallStyle) -> Callable {
+        Callable { style, names: self.allowed().map(|tool| tool.name.clone()).collect() }
+    }
 
-        let open = json!(CALL_OPEN);
-        let only_calls = match style {
-            CallStyle::Tagged if self.may_call_many => format!("{open} call (BLANKS {open} call)*"),
-            CallStyle::Tagged => format!("{open} call"),
-            CallStyle::Bare(Some(tag)) => format!("<[{tag}]>? call"),
-            CallStyle::Bare(None) => "call".into(),
-        };
-        rules.push(format!("calls: {only_calls}"));
-        let start = match (&format.0, style) {
-            _ if self.must_call => "BLANKS? calls",
-            (Some(value), _) => {
-                rules.push(format!("value: {value}"));
-                "BLANKS? (calls | value)"
-            }
-            (None, CallStyle::Tagged) => {
-                rules.push(format!("lead[lazy]: ANY {open}"));
-                if self.may_call_many { "(lead call)* text" } else { "lead call | text" }
-            }
-            (None, CallStyle::Bare(_)) => r"(BLANKS? calls | /\s*[^\s{](?s:.*)/)?",
-        };
-        Ok(Grammar::Lark(format!("start: {start}\n{}", rules.join("\n")), thinking))
+    pub fn shape<'a>(&'a self, callable: &'a Callable) -> ToolShape<'a> {
+        let Self { must_call, may_call_many, .. } = *self;
+        // A schema also fixes the order of the arguments, so a model that calls freely is spared it.
+        let schema =
+            |tool: &'a Tool| (tool.is_strict || must_call).then_some((&tool.parameters, tool.is_strict));
+        ToolShape { callable, arguments: self.allowed().map(schema).collect(), must_call, may_call_many }
     }
 }

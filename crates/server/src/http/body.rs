@@ -9,6 +9,7 @@ use hyper::StatusCode;
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use serde_json::Value;
+use surefoot_engine::Nesting;
 use tokio::time::{Instant, timeout_at};
 
 use crate::App;
@@ -57,6 +58,7 @@ fn malformed(message: String) -> ApiError {
 /// The parameters in a request's body.
 pub async fn read(app: &App, body: Incoming) -> Result<Fields> {
     let (mut body, mut bytes, started) = (pin!(body), vec![], Instant::now());
+    bytes.reserve_exact(body.size_hint().lower().min(LARGEST_BODY as u64) as usize);
     loop {
         if body.size_hint().lower().saturating_add(bytes.len() as u64) > LARGEST_BODY as u64 {
             let message = format!("The body is larger than the limit of {LARGEST_BODY} bytes.");
@@ -67,7 +69,7 @@ pub async fn read(app: &App, body: Incoming) -> Result<Fields> {
         match timeout_at(deadline, body.frame()).await {
             Ok(Some(Ok(frame))) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| &data[..])),
             Ok(Some(Err(error))) => return Err(malformed(format!("The body cannot be read: {error}."))),
-            Ok(None) => return app.queue.prepare(move || parse(&bytes)).await,
+            Ok(None) => return app.queue.prepare(move || parse(bytes)).await,
             Err(_) => {
                 let message = "The body took too long to arrive.";
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));
@@ -77,8 +79,8 @@ pub async fn read(app: &App, body: Incoming) -> Result<Fields> {
 }
 
 /// Files that Windows saves, and that `curl -d @FILE` then sends, may be UTF-16 or start with a mark.
-fn parse(bytes: &[u8]) -> Result<Fields> {
-    let text = surefoot_models::text_file::decode(bytes.to_vec())
+fn parse(bytes: Vec<u8>) -> Result<Fields> {
+    let text = surefoot_models::text_file::decode(bytes)
         .map_err(|why| malformed(format!("The body is not text: {why}.")))?;
     match parse_json(&text).map_err(|why| malformed(format!("The body {why}.")))? {
         object @ Value::Object(_) => Fields::new("", object),
@@ -87,7 +89,7 @@ fn parse(bytes: &[u8]) -> Result<Fields> {
 }
 
 /// Parses JSON that is within the limits. The error continues a sentence about it.
-pub fn parse_json(text: &str) -> Result<Value, String> {
+fn parse_json(text: &str) -> Result<Value, String> {
     let (mut nesting, mut values) = (Nesting::default(), 0);
     for byte in text.bytes() {
         values += usize::from(nesting.pass(byte) && matches!(byte, b',' | b'[' | b'{'));
@@ -99,27 +101,4 @@ pub fn parse_json(text: &str) -> Result<Value, String> {
         return Err(format!("has more than the limit of {MOST_VALUES} values"));
     }
     serde_json::from_str(text).map_err(|error| format!("is not valid JSON: {error}"))
-}
-
-/// Follows the brackets of JSON text, a byte at a time.
-#[derive(Default)]
-pub struct Nesting {
-    pub depth: usize,
-    in_string: bool,
-    is_escaped: bool,
-}
-
-impl Nesting {
-    /// Moves past `byte`, and returns whether that leaves it outside a string.
-    pub fn pass(&mut self, byte: u8) -> bool {
-        match byte {
-            _ if self.is_escaped => self.is_escaped = false,
-            b'"' => self.in_string = !self.in_string,
-            _ if self.in_string => self.is_escaped = byte == b'\\',
-            b'[' | b'{' => self.depth += 1,
-            b']' | b'}' => self.depth = self.depth.saturating_sub(1),
-            _ => {}
-        }
-        !self.in_string
-    }
 }

@@ -69,7 +69,8 @@ fn is_model(folder: &Path) -> bool {
         let mut files = folder.read_dir().into_iter().flatten().flatten();
         files.any(|file| file.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)))
     };
-    folder.join("config.json").exists() && (has("safetensors") || !has("gguf"))
+    let is_adapter = folder.join(surefoot_models::ADAPTER_FILES[1]).exists();
+    is_adapter || folder.join("config.json").exists() && (has("safetensors") || !has("gguf"))
 }
 
 /// Each is named by its path within the folder, a file without its extension.

@@ -46,15 +46,14 @@ fn a_parameter_is_honoured_or_refused_by_name() {
         (said(json!({ "role": "tool", "content": "This template would drop the call." })), "tools"),
         (
             said(
-                json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": "{" } }] }),
+                json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": 1 } }] }),
             ),
             "messages[0].tool_calls[0].function.arguments",
         ),
         (json!({ "max_completion_tokens": 2 }), "max_completion_tokens"),
         (json!({ "top_logprobs": 2 }), "top_logprobs"),
         (json!({ "modalities": ["audio"] }), "modalities"),
-        (json!({ "store": true }), "store"),
-        (json!({ "reasoning_effort": "high" }), "reasoning_effort"),
+        (json!({ "reasoning_effort": "ludicrous" }), "reasoning_effort"),
         (json!({ "functions": [] }), "functions"),
         (json!({ "chat_template_kwargs": { "messages": [] } }), "chat_template_kwargs"),
         (json!({ "tool_choice": "required" }), "tool_choice"),
@@ -82,7 +81,7 @@ fn a_parameter_is_honoured_or_refused_by_name() {
             assert_eq!(answer.json()["error"]["param"], *param);
         }
         let (neutral, unknown) =
-            (json!({ "audio": null, "top_k": -1 }), json!({ "logit_bias": { "67": 1 } }));
+            (json!({ "audio": null, "top_k": -1, "store": true }), json!({ "logit_bias": { "67": 1 } }));
         assert_eq!(answer(&neutral).status, 200);
         answer(&unknown).is_refusal(400, "below 67");
     }
@@ -110,6 +109,41 @@ fn a_body_past_a_limit_is_refused_without_being_read_or_parsed() {
     assert_eq!(post(&[], format!("\u{feff}{quoted}").as_bytes()).status, 200);
     server.ask("GET /v1/completions", &[]).is_refusal(405, "takes POST");
     server.ask("POST /chat/completions", &[]).is_refusal(404, "start with /v1");
+}
+
+#[test]
+fn work_that_is_far_too_large_is_refused_and_the_server_lives() {
+    let (server, word) = (Running::tiny(|_| ()), "a".repeat(7_800_000));
+    let chat = |more: Value| {
+        let request =
+            with(json!({ "messages": [{ "role": "user", "content": "a" }], "max_tokens": 1 }), &more);
+        Answer::read(server.send("POST /v1/chat/completions", &[], &request))
+    };
+    server.complete(json!({ "prompt": word })).is_refusal(400, "8 MB of text");
+    server.complete(json!({ "prompt": word[..200_000] })).is_refusal(400, "about 200000 tokens");
+    chat(json!({ "messages": [{ "role": "user", "content": word }] })).is_refusal(400, "8 MB of text");
+    let properties: Value = (0..10_000).map(|at| (format!("p{at}"), json!({}))).collect();
+    let format = json!({ "type": "json_schema", "json_schema": { "schema": { "properties": properties } } });
+    chat(json!({ "response_format": format })).is_refusal(400, "10000 properties");
+    let echoes = json!({ "prompt": word[..8000], "n": 128, "echo": true, "logprobs": 20 });
+    server.complete(echoes).is_refusal(400, "log probabilities");
+    assert_eq!(chat(json!({ "reasoning_effort": "high" })).status, 200);
+}
+
+#[test]
+fn requests_of_different_owners_share_no_prefix() {
+    let server = Running::tiny(|_| ());
+    let cached = |owner: &Value| {
+        let request = with(json!({ "prompt": "a".repeat(70), "max_tokens": 1 }), owner);
+        let reply = Answer::read(server.send("POST /v1/completions", &[], &request)).json();
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    };
+    let named = ["cache_salt", "user", "safety_identifier"].map(|name| json!({ name: "a" }));
+    for owner in
+        named.iter().chain(&[json!({}), json!({ "user": "b" }), json!({ "user": "a", "cache_salt": "a" })])
+    {
+        assert_eq!([cached(owner), cached(owner)], [0, 69], "{owner}");
+    }
 }
 
 #[test]

@@ -64,7 +64,7 @@ impl TokenCount {
         self.0.tokens
     }
 
-    /// Tokens that were cut off.
+    /// Tokens that were cut off. A text of over 64 KiB is not read to its end, and this is then an estimate.
     pub fn dropped(self) -> usize {
         self.0.dropped
     }

@@ -1,16 +1,19 @@
-//! JSON Lines of conversations or texts, as tokens with those marked that the loss covers.
+//! A file of conversations or texts, as tokens with those marked that the loss covers.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use serde_json::{Map, Value, json};
-use surefoot_models::{ChatOptions, ChatTemplate, Tokenizer, text_file};
+use surefoot_engine::Language;
+use surefoot_models::ChatOptions;
+use surefoot_models::text_file::printable;
 
+use super::shapes::{FORMS, Lesson, Record, columns, wrong};
+use super::turns::{Turns, continuation};
 use crate::{Error, ErrorKind, Problem, Result};
 
-const MOST_BYTES: u64 = 1 << 30;
-
-const FORMS: &str = r#"Give one object a line, with "messages", or "prompt" and "completion", or "text"."#;
+/// Of the keys that go unused, so many are named.
+const MOST_NAMED_KEYS: usize = 20;
 
 /// One sequence.
 #[derive(Clone, Debug, Default)]
@@ -26,92 +29,77 @@ impl Example {
     }
 }
 
-/// A line of the file. It is several examples where a template rewrites earlier turns.
+/// A row of the file. It is several examples where a template rewrites earlier turns.
 pub(super) type Row = Vec<Example>;
 
 pub(super) struct Data {
     pub rows: Vec<Row>,
-    /// How many were too long, and a warning of them.
+    /// How many were too long.
     pub skipped: usize,
-    pub warning: Option<Problem>,
+    /// Of those, and of keys that go unused.
+    pub warnings: Vec<Problem>,
 }
 
 pub(super) struct Reader {
-    pub tokenizer: Tokenizer,
-    /// Or why there is none.
-    pub template: Result<ChatTemplate>,
-    /// The first is put after a text.
-    pub end_tokens: Vec<u32>,
+    pub language: Language,
     /// For templates that state the date.
     pub now: i64,
     pub context: usize,
     pub vocabulary: usize,
 }
 
-fn wrong<T>(why: impl Into<String>) -> Result<T> {
-    Err(Error::new(ErrorKind::Input, "", why, FORMS))
-}
-
-fn string<'a>(row: &'a Map<String, Value>, key: &str) -> Result<&'a str> {
-    row.get(key).and_then(Value::as_str).map_or_else(|| wrong(format!("its {key:?} must be a string")), Ok)
-}
-
-/// The loss covers `whole` from where it parts from `prompt`.
-fn continuation(prompt: &[u32], whole: &[u32]) -> Range<usize> {
-    prompt.iter().zip(whole).take_while(|(a, b)| a == b).count().max(1)..whole.len()
-}
-
 impl Reader {
     /// Checks every row. `go_on` may stop the work.
     pub fn read(&self, path: &Path, go_on: &dyn Fn() -> Result<()>) -> Result<Data> {
-        let text = text_file::read(path, MOST_BYTES, ErrorKind::Input)?;
-        let (mut rows, mut long) = (vec![], vec![]);
-        for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty()) {
-            go_on()?;
-            let row = self.row(line).map_err(|error| {
-                let what = format!("cannot train on line {number} of {}", path.display());
-                Error::new(ErrorKind::Input, what, error.problem().why(), error.problem().fix())
-            })?;
-            if self.fits(&row) { rows.push(row) } else { long.push(number) }
-        }
         let (shown, context) = (path.display(), self.context);
+        let (mut rows, mut long, mut unused) = (vec![], vec![], BTreeSet::new());
+        let literals = self.language.chat().map(|format| format.template().literals()).unwrap_or_default();
+        surefoot_tables::read_records(path, &columns(), &mut |place, fields| {
+            go_on()?;
+            let mut record = Record::new(fields);
+            let row = record.lesson(self.language.has_template()).and_then(|lesson| {
+                let messages = if let Lesson::Chat { messages, .. } = &lesson { &messages[..] } else { &[] };
+                let others = messages.iter().flat_map(|message| message.other_keys());
+                // Templates that have no ids put each result after its call.
+                let is_unread =
+                    |key: &&str| *key != "tool_call_id" && !literals.lines().any(|line| line == *key);
+                let others = others.filter(is_unread).map(|key| format!("a message's {key:?}"));
+                let names = record.unused().map(|key| format!("{key:?}")).chain(others);
+                unused.extend(names);
+                self.row(lesson)
+            });
+            match row {
+                Ok(row) if row.iter().all(|example| example.tokens.len() <= context) => rows.push(row),
+                Err(error) if error.kind() != ErrorKind::ContextLength => {
+                    let (what, problem) = (format!("cannot train on {place} of {shown}"), error.problem());
+                    return Err(Error::new(ErrorKind::Input, what, printable(problem.why()), problem.fix()));
+                }
+                _ => long.push(place),
+            }
+            Ok(())
+        })?;
         let fix = "Shorten them, or raise --context if the model allows.";
-        let why = long
-            .first()
-            .map(|first| format!("they have more than {context} tokens, the first at line {first}"));
+        let why =
+            long.first().map(|first| format!("they have more than {context} tokens, the first at {first}"));
         if rows.is_empty() {
             let (why, fix) = why.map_or(("it has none".into(), FORMS), |why| (why, fix));
             return Err(Error::new(ErrorKind::Input, format!("cannot use the rows of {shown}"), why, fix));
         }
         let what = format!("{} of the {} rows of {shown} are left out", long.len(), long.len() + rows.len());
-        Ok(Data { rows, skipped: long.len(), warning: why.map(|why| Problem::new(what, why, fix)) })
+        let warnings =
+            why.map(|why| Problem::new(what, why, fix)).into_iter().chain(unused_keys(path, &unused));
+        Ok(Data { rows, skipped: long.len(), warnings: warnings.collect() })
     }
 
-    fn fits(&self, row: &Row) -> bool {
-        row.iter().all(|example| example.tokens.len() <= self.context)
-    }
-
-    fn row(&self, line: &str) -> Result<Row> {
-        let row = match serde_json::from_str(line) {
-            Ok(Value::Object(row)) => row,
-            Ok(_) => return wrong("it is not a JSON object"),
-            Err(error) => return wrong(format!("it is not valid JSON, at column {}", error.column())),
-        };
-        let has = |key: &str| row.get(key).is_some_and(|value| !value.is_null());
-        let examples = match (has("messages"), has("prompt") || has("completion"), has("text")) {
-            (true, false, false) => match &row["messages"] {
-                Value::Array(messages) => self.conversation(messages, row.get("tools"))?,
-                _ => return wrong(r#"its "messages" must be a list"#),
-            },
-            (false, true, false) => match (row.get("prompt"), row.get("completion")) {
-                (Some(Value::Array(prompt)), Some(Value::Array(completion))) => {
-                    self.turns(&[&prompt[..], completion].concat(), prompt.len(), row.get("tools"))?
-                }
-                _ => self.pair(string(&row, "prompt")?, string(&row, "completion")?)?,
-            },
-            (false, false, true) => self.plain("", string(&row, "text")?)?,
-            (false, false, false) => return wrong("it has none of the keys that hold examples"),
-            _ => return wrong("it has the keys of more than one form"),
+    fn row(&self, lesson: Lesson) -> Result<Row> {
+        let end_tokens = &self.language.end_tokens();
+        let examples = match lesson {
+            Lesson::Plain(prompt, completion) => vec![self.plain(&prompt, &completion, end_tokens)?],
+            Lesson::Chat { messages, tools, variables } => {
+                let options = ChatOptions { tools, variables, now: Some(self.now), ..ChatOptions::default() };
+                Turns { format: self.language.chat()?, options, end_tokens, context: self.context }
+                    .examples(messages)?
+            }
         };
         if let Some(token) =
             examples.iter().flat_map(|it| &it.tokens).find(|&&it| it as usize >= self.vocabulary)
@@ -127,79 +115,22 @@ impl Reader {
         Ok(examples)
     }
 
-    /// As `run` would put the prompt: through the template, if there is one.
-    fn pair(&self, prompt: &str, completion: &str) -> Result<Row> {
-        let turns = [("user", prompt), ("assistant", completion)]
-            .map(|(role, it)| json!({ "role": role, "content": it }));
-        if self.template.is_ok() { self.conversation(&turns, None) } else { self.plain(prompt, completion) }
-    }
-
-    fn plain(&self, prompt: &str, completion: &str) -> Result<Row> {
-        let mut tokens = self.tokenizer.encode(&format!("{prompt}{completion}"), true)?;
-        if tokens.last().is_some_and(|last| !self.end_tokens.contains(last)) && !completion.is_empty() {
-            tokens.extend(self.end_tokens.first());
+    /// The first of `end_tokens` is put after it.
+    fn plain(&self, prompt: &str, completion: &str, end_tokens: &[u32]) -> Result<Example> {
+        let mut tokens = self.language.encode(&format!("{prompt}{completion}"), self.context)?;
+        if tokens.last().is_some_and(|last| !end_tokens.contains(last)) && !completion.is_empty() {
+            tokens.extend(end_tokens.first());
         }
-        let spans = vec![continuation(&self.tokenizer.encode(prompt, true)?, &tokens)];
-        Ok(vec![Example { tokens, spans }])
+        let spans = vec![continuation(&self.language.encode(prompt, self.context)?, &tokens)];
+        Ok(Example { tokens, spans })
     }
+}
 
-    fn conversation(&self, messages: &[Value], tools: Option<&Value>) -> Result<Row> {
-        self.turns(messages, 0, tools)
-    }
-
-    /// Each turn of the assistant from message `first` on follows the very tokens that a chat would give it.
-    fn turns(&self, messages: &[Value], first: usize, tools: Option<&Value>) -> Result<Row> {
-        let is_turn = |it: &Value| {
-            let roles = ["system", "developer", "user", "assistant", "tool"];
-            roles.iter().any(|role| it["role"] == *role)
-                && (it["content"].is_string() || it["tool_calls"].is_array())
-        };
-        if let Some(at) = messages.iter().position(|message| !is_turn(message)) {
-            let number = at + 1;
-            return wrong(format!(
-                "message {number} needs a role (system, user, assistant or tool) and a text as its content"
-            ));
-        }
-        let tools = match tools {
-            None | Some(Value::Null) => None,
-            Some(Value::Array(tools)) => Some(tools),
-            _ => return wrong(r#"its "tools" must be a list"#),
-        };
-        let template = self.template.as_ref().map_err(Clone::clone)?;
-        let encode = |count: usize, generation_prompt: bool| {
-            let options = ChatOptions {
-                generation_prompt,
-                tools: tools.cloned(),
-                now: Some(self.now),
-                ..ChatOptions::default()
-            };
-            self.tokenizer.encode(&template.render(&messages[..count], &options)?, false)
-        };
-        let mut row = Row::new();
-        for at in (first..messages.len()).filter(|&at| messages[at]["role"] == "assistant") {
-            // With nothing before it, a turn is a greeting and not a reply.
-            if at == 0 {
-                continue;
-            }
-            let mut tokens = encode(at + 1, false)?;
-            let mut span = continuation(&encode(at, true)?, &tokens);
-            // What a template writes after the end token is never generated.
-            if let Some(end) = span.clone().rfind(|&at| self.end_tokens.contains(&tokens[at])) {
-                span.end = end + 1;
-            }
-            tokens.truncate(span.end);
-            match row.last_mut() {
-                _ if span.is_empty() => {}
-                Some(last) if tokens[..span.start].starts_with(&last.tokens) => {
-                    last.tokens = tokens;
-                    last.spans.push(span);
-                }
-                _ => row.push(Example { tokens, spans: vec![span] }),
-            }
-            if !self.fits(&row) {
-                break;
-            }
-        }
-        Ok(row)
-    }
+fn unused_keys(path: &Path, names: &BTreeSet<String>) -> Option<Problem> {
+    let named: Vec<_> = names.iter().take(MOST_NAMED_KEYS).map(|name| printable(name)).collect();
+    let more = if names.len() > named.len() { " and others" } else { "" };
+    let why = format!("nothing reads {}{more}", named.join(", "));
+    let what = format!("some keys of {} are not used", path.display());
+    (!named.is_empty())
+        .then(|| Problem::new(what, why, "If the model should see what they hold, put it in a message."))
 }

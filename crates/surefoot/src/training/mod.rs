@@ -5,6 +5,8 @@ mod batches;
 mod composed;
 mod curve;
 mod data;
+#[cfg(test)]
+mod data_tests;
 mod folder;
 mod frozen;
 mod loss;
@@ -13,9 +15,12 @@ mod pass;
 mod rules;
 mod run;
 mod schedule;
+mod shapes;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod text_files;
+mod turns;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -45,7 +50,7 @@ struct Settings {
     overwrites: bool,
 }
 
-/// Teaches a model from a JSON Lines file, and writes a PEFT adapter.
+/// Teaches a model from a JSON, CSV or Parquet file, and writes a PEFT adapter.
 ///
 /// ```no_run
 /// use surefoot::{Finetune, Model};

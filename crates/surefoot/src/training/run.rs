@@ -6,11 +6,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::{Map, Value, json};
 use surefoot_core::Graph;
 use surefoot_devices::Opened;
-use surefoot_engine::{Lora, Text};
-use surefoot_models::{
-    Adapter, Adapters, ChatTemplate, Checkpoint, GenerationDefaults, Location, MOST_RANK, Need, Tokenizer,
-    Weights,
-};
+use surefoot_engine::{Language, Lora};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Location, MOST_RANK, Need, Weights};
 
 use super::batches::{Batches, Pack, pack};
 use super::data::{Data, Reader};
@@ -19,7 +16,7 @@ use super::frozen::Frozen;
 use super::optimizer::AdamW;
 use super::pass::Network;
 use super::schedule::{Fit, Schedule};
-use super::{Finetune, Finetuned, Settings, TrainingStep};
+use super::{Finetune, Finetuned, Settings, TrainingStep, text_files};
 use crate::tensor::split_mix;
 use crate::{DType, Device, Error, ErrorKind, Problem, Result, Tensor};
 
@@ -124,17 +121,11 @@ impl Finetune {
     }
 
     fn reader(&self, location: &Location, checkpoint: &Checkpoint, now: i64) -> Result<Reader> {
-        let (spec, tokenizer) = (checkpoint.spec(), Tokenizer::load(location)?);
-        let template = match &self.load.text {
-            Text::Chat(Some(file)) => Some(ChatTemplate::from_file(file, location)?),
-            _ => ChatTemplate::load(location)?,
-        };
+        let spec = checkpoint.spec();
         Ok(Reader {
-            template: template.ok_or_else(|| ChatTemplate::missing(location)),
-            end_tokens: tokenizer.eos().into_iter().chain(GenerationDefaults::load(location)?.eos).collect(),
+            language: Language::of(location, &self.load)?,
             context: self.load.sizing.context.unwrap_or(spec.default_context().min(DEFAULT_CONTEXT)),
             vocabulary: spec.vocabulary,
-            tokenizer,
             now,
         })
     }
@@ -193,6 +184,7 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
     let reader = job.reader(&location, &checkpoint, saved.as_ref().map_or(now, |saved| saved.0.started))?;
     let (graph, weights) = checkpoint.build(reader.context, quant)?;
     let frozen_count = graph.weights().len() - adapter.matrices(checkpoint.spec());
+    let text_files = text_files::plan(&job.output, settings.overwrites, &location, &job.load)?;
     let data = reader.read(&job.data, &go_on)?;
     let validation = settings.validation.as_ref().map(|file| reader.read(file, &go_on)).transpose()?;
     let optimizer = settings.optimizer(data.rows.len())?;
@@ -232,7 +224,7 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
             "Train it with PEFT to change those too.",
         )
     });
-    let warnings = [&data].into_iter().chain(&validation).filter_map(|data| data.warning.clone());
+    let warnings = [&data].into_iter().chain(&validation).flat_map(|data| data.warnings.clone());
     let warnings = warnings.chain(afresh).chain(in_part);
     let mut warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
 
@@ -288,6 +280,7 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
         folder.save(&history, &state)?;
     }
     outcome?;
+    text_files::write(&job.output, &text_files)?;
     folder.finish(adapter.with_values(&state[0].to_vec()?).files(checkpoint.spec())?)?;
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem());
     let warnings = passed_over.chain(checkpoint.warnings()).cloned().chain(warnings).collect();

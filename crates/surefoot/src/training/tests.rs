@@ -2,10 +2,10 @@ use std::sync::Arc;
 
 use surefoot_core::reference::Reference;
 use surefoot_engine::LoadOptions;
-use surefoot_models::{Adapter, Adapters, ChatTemplate, Checkpoint, Location, Tokenizer};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Location};
 
 use super::batches::pack;
-use super::data::{Example, Reader};
+use super::data::Example;
 use super::frozen::Frozen;
 use super::pass::Network;
 use super::schedule::{Schedule, Sizes};
@@ -147,38 +147,4 @@ fn gradients_through_wide_heads_and_values_of_a_million() {
 #[test]
 fn gradients_through_heads_of_an_odd_size() {
     check_gradients(&random_llama(6, 1.0), 9, 2);
-}
-
-#[test]
-fn the_loss_covers_the_assistants_tokens_alone() {
-    let location = Location::Folder("tests/library/fixtures".into());
-    let learnt = |turn: &str, line: &str| {
-        let source = format!(
-            "{{% for m in messages %}}{{{{ m.role[0] }}}}:{turn}</s>x{{% endfor %}}{{{{ 'a:' if add_generation_prompt }}}}"
-        );
-        let (tokenizer, template) =
-            (Tokenizer::load(&location).unwrap(), ChatTemplate::from_source(&source, &location));
-        let reader = Reader { tokenizer, template, end_tokens: vec![2], now: 0, context: 64, vocabulary: 67 };
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, line).unwrap();
-        let spell = |Example { tokens, spans }: &Example| {
-            let mark = |(at, &token): (usize, &u32)| match reader.tokenizer.name(token).unwrap() {
-                name if spans.iter().any(|span| span.contains(&at)) => name.to_uppercase(),
-                name => name,
-            };
-            tokens.iter().enumerate().map(mark).collect::<String>()
-        };
-        reader.read(file.path(), &|| Ok(())).unwrap().rows[0].iter().map(spell).collect::<Vec<_>>()
-    };
-    let turns = [("user", "b"), ("assistant", "cd"), ("user", "e"), ("assistant", "f"), ("user", "g")];
-    let chat = serde_json::json!({ "messages": turns.map(|(role, it)| serde_json::json!({ "role": role, "content": it })) });
-    let (plain, rewriting) =
-        ("{{ m.content }}", "{{ 't' if loop.last and m.role == 'assistant' }}{{ m.content }}");
-    assert_eq!(learnt(plain, &chat.to_string()), ["u:b</s>xa:CD</S>xu:e</s>xa:F</S>"]);
-    assert_eq!(
-        learnt(rewriting, &chat.to_string()),
-        ["u:b</s>xa:TCD</S>", "u:b</s>xa:cd</s>xu:e</s>xa:TF</S>"]
-    );
-    assert_eq!(learnt(plain, r#"{"prompt": "b", "completion": "c"}"#), ["u:b</s>xa:C</S>"]);
-    assert_eq!(learnt(plain, r#"{"text": "bcd"}"#), ["bCD</S>"]);
 }

@@ -79,6 +79,17 @@ fn a_chat_takes_earlier_turns_from_the_cache() {
 }
 
 #[test]
+fn a_reply_that_a_stop_string_ended_is_found_in_the_cache_too() {
+    let options = Options::new().max_tokens(30).seed(1).temperature(5.0);
+    let whole = load("llama_3", "cpu").generate("Once", &options).unwrap();
+    let (model, stop) = (load("llama_3", "cpu"), whole.text().chars().skip(20).take(4).collect::<String>());
+    let first = model.generate("Once", &options.clone().stop(stop)).unwrap();
+    let said = (0..).find(|&len| model.detokenize(&first.tokens()[..len]).unwrap() == first.text()).unwrap();
+    let next = [first.prompt_tokens(), &first.tokens()[..said], &[1, 1]].concat();
+    assert_eq!(model.generate(&next, &options).unwrap().cached_tokens(), next.len() - 2);
+}
+
+#[test]
 fn a_stream_adds_up_to_the_reply_and_holds_back_a_stop_string() {
     let (model, options) = (load("llama_3", "cpu"), Options::new().max_tokens(60).seed(1).temperature(5.0));
     let whole = model.generate("Once", &options).unwrap();

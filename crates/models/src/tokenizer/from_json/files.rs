@@ -71,7 +71,6 @@ fn in_order(config: &Config) -> impl Iterator<Item = (&str, Format)> {
 }
 
 /// The names to look for. The first that a model has holds its vocabulary.
-#[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub(crate) fn candidates(config: &Config) -> impl Iterator<Item = &str> {
     in_order(config).map(|(name, _)| name)
 }

@@ -18,10 +18,17 @@ impl StopStrings {
         Ok(Self { stops: stops.to_vec(), held: String::new() })
     }
 
+    /// Whether one of them is this mark, give or take blanks.
+    pub fn has_mark(&self, mark: &str) -> bool {
+        !mark.is_empty() && self.stops.iter().any(|stop| stop.trim() == mark)
+    }
+
     /// Adds to `shown` the text that is now known to precede any stop string. True if one was found.
     pub fn push(&mut self, text: &str, shown: &mut String) -> bool {
         self.held += text;
-        if let Some(at) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
+        // The one that ends first wins, as it would if the text came a character at a time.
+        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
+        if let Some((_, at)) = found.min() {
             *shown += &self.held[..at];
             self.held.clear();
             return true;
@@ -73,5 +80,6 @@ mod tests {
     #[test]
     fn the_earliest_stop_string_wins() {
         assert_eq!(run(&["three", "two"], &["one two three"]), (vec!["one ".into()], true));
+        assert_eq!(run(&["abc", "b"], &["abc"]), (vec!["a".into()], true));
     }
 }

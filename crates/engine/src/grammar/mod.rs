@@ -1,0 +1,203 @@
+//! Holds a reply to a grammar, by llguidance.
+
+mod limits;
+mod shape;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_models::Tokenizer;
+
+pub use self::shape::{Shape, ToolShape};
+use crate::Model;
+use crate::scheduler::Guide;
+
+/// Room for the rules around a reply's schemas.
+const OWN_RULES_BYTES: usize = 200_000;
+
+/// llguidance compiles by recursion, through references too, and gives up after so many schemas.
+const MOST_LEVELS: usize = 50_000;
+/// The stack that it needs besides, and for each level. Pages that are not reached cost nothing.
+const STACK_BYTES: usize = 16 << 20;
+const LEVEL_BYTES: usize = 12 << 10;
+
+/// What a reply must match.
+#[derive(Clone, Debug)]
+pub enum Grammar {
+    /// Nothing but a value that this JSON Schema accepts.
+    Json(String),
+    /// The rules of a [`Shape`].
+    Lark(String),
+    /// What [`Model::compile`] has made of either.
+    Compiled(Arc<Compiled>),
+}
+
+/// A grammar for one model's tokens.
+pub struct Compiled {
+    matcher: Mutex<Matcher>,
+    is_json_alone: bool,
+}
+
+impl fmt::Debug for Compiled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compiled").finish_non_exhaustive()
+    }
+}
+
+impl Grammar {
+    /// Finds the faults that need no model to be found.
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Self::Json(schema) = self { json_alone(schema).map(drop) } else { Ok(()) }
+    }
+
+    pub(crate) fn is_json_alone(&self) -> bool {
+        matches!(self, Self::Json(_)) || matches!(self, Self::Compiled(compiled) if compiled.is_json_alone)
+    }
+}
+
+fn json_alone(text: &str) -> Result<Grammar> {
+    if text.len() > limits::MOST_BYTES {
+        return Err(limits::too_large());
+    }
+    let schema = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| unusable(format!("it is not JSON ({error})")))?;
+    let grammar = Shape { schema: Some(&schema), ..Shape::default() }.grammar()?;
+    grammar.ok_or_else(|| unusable("it has no rules"))
+}
+
+impl Model {
+    /// The same grammar, ready for any number of this model's replies with `adapter`.
+    pub fn compile(&self, grammar: &Grammar, adapter: Option<u32>) -> Result<Grammar> {
+        let matcher = Mutex::new(self.language(adapter)?.vocabulary(self.width)?.matcher(grammar)?);
+        Ok(Grammar::Compiled(Arc::new(Compiled { matcher, is_json_alone: grammar.is_json_alone() })))
+    }
+}
+
+fn unusable(why: impl Display) -> Error {
+    let text = why.to_string();
+    // Of llguidance's later lines, only the verdict on a regular expression is of use to a schema's author.
+    let first = text.lines().next().unwrap_or_default();
+    let first =
+        first.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(first, |(_, why)| why);
+    let why = match text.lines().find_map(|line| line.trim().strip_prefix("error: ")) {
+        Some(fault) => format!("a pattern cannot be used: {fault}"),
+        None if first.starts_with("NoExtension") => "no token of this model's leads to a value of it".into(),
+        None => first.into(),
+    };
+    Error::new(ErrorKind::Input, "cannot enforce the JSON Schema", why, "Correct the schema, or simplify it.")
+}
+
+/// A vocabulary, indexed for matching. It takes a moment to make, so a model makes it on first use.
+pub(crate) struct Vocabulary {
+    factory: ParserFactory,
+    width: usize,
+}
+
+impl Vocabulary {
+    /// The special tokens that are `shown` match as their names, so a grammar need not know how a mark is written.
+    pub fn new(tokenizer: &Tokenizer, width: usize, end_tokens: &[u32], shown: &[u32]) -> Result<Self> {
+        if cfg!(target_family = "wasm") {
+            let (what, why) = ("cannot enforce a grammar", "that needs a clock, and WebAssembly has none");
+            return Err(Error::new(ErrorKind::Usage, what, why, "Leave the setting out."));
+        }
+        let special =
+            |token: u32| [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<[{token}]>").as_bytes()].concat();
+        // One more token stands for every way to end, since a model may have several end tokens or none.
+        let spell = |token: u32| match token {
+            _ if token as usize == width || end_tokens.contains(&token) => special(token),
+            _ if shown.contains(&token) => tokenizer.name(token).unwrap_or_default().into_bytes(),
+            _ if tokenizer.is_special(token) => special(token),
+            _ => tokenizer.bytes(token),
+        };
+        let words: Vec<_> = (0..=width as u32).map(spell).collect();
+        let factory = std::panic::catch_unwind(|| {
+            let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, width as u32), &words);
+            let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+            ParserFactory::new_simple(&environment).ok()
+        });
+        let mut factory = factory.ok().flatten().ok_or_else(|| {
+            let (what, why) = ("cannot enforce a grammar", "this model's vocabulary cannot be indexed");
+            Error::new(ErrorKind::Model, what, why, "Use another model.")
+        })?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory, width })
+    }
+
+    fn matcher(&self, grammar: &Grammar) -> Result<Matcher> {
+        let rules = match grammar {
+            Grammar::Json(schema) => return self.matcher(&json_alone(schema)?),
+            Grammar::Lark(rules) if rules.len() > limits::MOST_BYTES + OWN_RULES_BYTES => {
+                return Err(limits::too_large());
+            }
+            Grammar::Lark(rules) => rules,
+            Grammar::Compiled(it) => {
+                return Ok(it.matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone());
+            }
+        };
+        let levels = (rules.matches("\"$ref\"").count() * limits::DEEPEST_NESTING).min(MOST_LEVELS);
+        let builder = std::thread::Builder::new().stack_size(STACK_BYTES + levels * LEVEL_BYTES);
+        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(rules.clone())));
+        let matcher = std::thread::scope(|scope| {
+            let thread = builder.name("surefoot-grammar".into()).spawn_scoped(scope, compile);
+            let thread =
+                thread.map_err(|error| unusable(format!("no thread can start to compile it ({error})")))?;
+            thread.join().map_err(|_| unusable("it cannot be compiled"))
+        })?;
+        matcher.get_error().map_or(Ok(matcher), |why| Err(unusable(why)))
+    }
+
+    /// A guide for one reply, which `end_tokens` may end wherever the grammar is satisfied.
+    pub fn guide(&self, grammar: &Grammar, end_tokens: &[u32]) -> Result<Box<dyn Guide>> {
+        let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < self.width).collect();
+        let mask = vec![0; self.width.div_ceil(32)];
+        let mut guide = Matching { matcher: self.matcher(grammar)?, mask, width: self.width, end_tokens };
+        if guide.constrain()? {
+            return Err(unusable("this model's tokens cannot begin a match"));
+        }
+        Ok(Box::new(guide))
+    }
+}
+
+struct Matching {
+    matcher: Matcher,
+    mask: Vec<u32>,
+    width: usize,
+    end_tokens: Vec<u32>,
+}
+
+/// Does nothing for a token that the mask has no bit for.
+fn set(mask: &mut [u32], token: u32, is_allowed: bool) {
+    if let Some(word) = mask.get_mut(token as usize / 32) {
+        *word = *word & !(1 << (token % 32)) | u32::from(is_allowed) << (token % 32);
+    }
+}
+
+impl Matching {
+    /// Allows what the grammar does. Returns whether that is nothing but an end.
+    fn constrain(&mut self) -> Result<bool> {
+        let allowed = self.matcher.compute_mask_or_eos().map_err(unusable)?;
+        self.mask.iter_mut().zip(allowed.as_slice()).for_each(|(word, allowed)| *word = *allowed);
+        set(&mut self.mask, self.width as u32, false);
+        let is_complete = self.mask.iter().all(|&word| word == 0);
+        let may_end = allowed.is_allowed(self.width as u32);
+        self.end_tokens.iter().for_each(|&token| set(&mut self.mask, token, may_end));
+        Ok(is_complete)
+    }
+}
+
+impl Guide for Matching {
+    fn mask(&self) -> &[u32] {
+        &self.mask
+    }
+
+    fn accept(&mut self, token: u32) -> Result<bool> {
+        self.matcher.consume_token(token).map_err(unusable)?;
+        self.constrain()
+    }
+}

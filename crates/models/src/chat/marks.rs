@@ -1,0 +1,147 @@
+//! Keeps a client's text from becoming the tokens that mark turns.
+//!
+//! A template's output is one string, in which nobody can tell who wrote what. So a client's strings go in with a
+//! tag after each character that could start a mark, and a mark that comes out with a tag in it is only text.
+//! Tags are Unicode's noncharacters, and none reaches the tokenizer.
+
+use std::collections::BTreeSet;
+
+use aho_corasick::AhoCorasick;
+use serde_json::Value;
+use surefoot_core::{Error, Result};
+
+use crate::Tokenizer;
+
+/// The character before this is a client's.
+const TAG: char = '\u{fdd0}';
+/// The character after this is text, though it is one of these three.
+const ESCAPE: char = '\u{fdd1}';
+/// Stands for nothing. It hides a true mark from a template that would cut at it.
+const JOINER: char = '\u{fdd2}';
+
+/// Templates must pass these on as they are.
+pub(crate) fn is_tag(character: char) -> bool {
+    matches!(character, TAG | ESCAPE | JOINER)
+}
+
+/// Which characters get a tag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// The first of each whole name. Other text looks the same to a template as it does under transformers.
+    Names,
+    /// Any that could start a mark, since a template may join strings or take parts out of them.
+    Starts,
+}
+
+/// The special tokens, and the other added ones that a template writes.
+pub(super) struct Marks {
+    ids: BTreeSet<u32>,
+    names: AhoCorasick,
+    starts: BTreeSet<char>,
+}
+
+/// Vocabularies also gain ordinary words and runs of blanks, which a template has by chance.
+fn looks_like_mark(name: &str) -> bool {
+    let is_word = name.chars().all(|it| it.is_alphanumeric() || it.is_whitespace() || "_-'▁".contains(it));
+    !is_word || name.chars().filter(|it| it.is_uppercase()).count() > 1 && !name.contains(char::is_lowercase)
+}
+
+impl Marks {
+    /// `written` has all that the template is known to write.
+    pub fn new(tokenizer: &Tokenizer, written: &str) -> Result<Self> {
+        let is_mark = |&(id, name): &(u32, &str)| {
+            !name.trim().is_empty()
+                && (tokenizer.is_special(id) || looks_like_mark(name) && written.contains(name))
+        };
+        let (ids, names): (_, Vec<_>) =
+            tokenizer.added_tokens().filter(is_mark).map(|(id, name)| (id, name.trim())).unzip();
+        let starts = names.iter().filter_map(|name| name.chars().next()).collect();
+        let names = AhoCorasick::new(names)
+            .map_err(|error| Error::internal("cannot index the special tokens", error.to_string()))?;
+        Ok(Self { ids, names, starts })
+    }
+
+    pub fn tag(&self, text: &str, reach: Reach) -> String {
+        let names = (reach == Reach::Names).then(|| self.names.find_overlapping_iter(text));
+        let names: BTreeSet<_> = names.into_iter().flatten().map(|found| found.start()).collect();
+        let mut tagged = String::with_capacity(text.len());
+        for (at, character) in text.char_indices() {
+            let is_tagged =
+                self.starts.contains(&character) && (reach == Reach::Starts || names.contains(&at));
+            tagged.extend(is_tag(character).then_some(ESCAPE));
+            tagged.push(character);
+            tagged.extend(is_tagged.then_some(TAG));
+        }
+        tagged
+    }
+
+    /// For a role or a key, which templates put between brackets of their own: `<|user|>` is meant to be a mark.
+    pub fn tag_name(&self, name: &str, reach: Reach) -> String {
+        let mut tagged = self.tag(name, reach);
+        let is_usual = name.chars().all(|it| it.is_alphanumeric() || "_-$".contains(it));
+        if let Some(first) =
+            tagged.chars().next().filter(|&it| reach == Reach::Starts && !is_usual && !is_tag(it))
+        {
+            tagged.insert(first.len_utf8(), TAG);
+        }
+        tagged
+    }
+
+    pub fn tag_json(&self, value: &Value, reach: Reach) -> Value {
+        let field = |(key, value): (&String, _)| (self.tag_name(key, reach), self.tag_json(value, reach));
+        match value {
+            Value::String(text) => self.tag(text, reach).into(),
+            Value::Array(items) => items.iter().map(|item| self.tag_json(item, reach)).collect(),
+            Value::Object(fields) => fields.iter().map(field).collect(),
+            other => other.clone(),
+        }
+    }
+
+    pub fn encode(&self, tokenizer: &Tokenizer, rendered: &Rendered) -> Result<Vec<u32>> {
+        let tagged_in = |found: aho_corasick::Match| {
+            let next = rendered.tagged.get(rendered.tagged.partition_point(|&at| at < found.start()));
+            next.copied().filter(|&at| at < found.end())
+        };
+        let mut plain: Vec<_> =
+            self.names.find_overlapping_iter(&rendered.text).filter_map(tagged_in).collect();
+        plain.sort_unstable();
+        tokenizer.encode_with_plain(&rendered.text, &plain, &|id| self.ids.contains(&id))
+    }
+}
+
+/// A mark that a template does not recognize, and the tokenizer does.
+pub(super) fn disguised(mark: &str) -> String {
+    mark.chars().flat_map(|character| [character, JOINER]).collect()
+}
+
+/// A template's output without its tags.
+pub(super) struct Rendered {
+    pub text: String,
+    /// The offsets of the characters that had one, in order.
+    tagged: Vec<usize>,
+}
+
+impl Rendered {
+    pub fn new(output: String) -> Self {
+        if !output.contains(is_tag) {
+            return Self { text: output, tagged: vec![] };
+        }
+        let (mut text, mut tagged) = (String::with_capacity(output.len()), vec![]);
+        let mut characters = output.chars();
+        while let Some(character) = characters.next() {
+            match character {
+                TAG => tagged.extend(text.char_indices().next_back().map(|(at, _)| at)),
+                ESCAPE => text.extend(characters.next()),
+                JOINER => {}
+                _ => text.push(character),
+            }
+        }
+        Self { text, tagged }
+    }
+
+    /// Whether the template itself wrote `mark` last, but for blanks.
+    pub fn ends_with(&self, mark: &str) -> bool {
+        let before = self.text.trim_end().strip_suffix(mark);
+        before.is_some_and(|before| self.tagged.last().is_none_or(|&at| at < before.len()))
+    }
+}

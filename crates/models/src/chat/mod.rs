@@ -1,0 +1,185 @@
+//! From a conversation to tokens, so that no message is lost and no text can pass for a turn.
+
+mod arrange;
+pub(crate) mod marks;
+mod message;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Once;
+
+use serde_json::Value;
+use surefoot_core::Result;
+
+use self::marks::{Marks, Reach, Rendered};
+use self::message::THINKING_KEYS;
+pub use self::message::{Call, Fault, MOST_ITEMS, Message};
+use self::sample::Samples;
+use crate::dialect::{CallStyle, Thinking, ThinkingMarks};
+use crate::tokenizer::check_bytes;
+use crate::{ChatOptions, ChatTemplate, Tokenizer};
+
+/// Templates drop most earlier thinking, so this many of its bytes count as one towards the limit on a prompt.
+const THINKING_DISCOUNT: usize = 8;
+
+/// A conversation as a model is given it.
+#[derive(Clone, Debug)]
+pub struct ChatPrompt {
+    /// Its ids.
+    pub tokens: Vec<u32>,
+    /// The thinking that the reply may start with. `None` if the template has closed it already.
+    pub thinking: Option<Thinking>,
+}
+
+/// A template and a tokenizer, and what the two show of how their model writes.
+pub struct ChatFormat {
+    template: ChatTemplate,
+    tokenizer: Tokenizer,
+    marks: Marks,
+    /// If the tokenizer or the template has any.
+    thinking_marks: Option<ThinkingMarks>,
+    opens_thinking: bool,
+    writes_thinking: bool,
+    call_style: Option<CallStyle>,
+    has_warned: Once,
+}
+
+/// The bytes of all the text in a value.
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + text_bytes(value)).sum(),
+        _ => 1,
+    }
+}
+
+impl ChatFormat {
+    /// Renders a few short conversations, which takes some milliseconds.
+    pub fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Result<Self> {
+        let samples = Samples::of(&template);
+        let mut written = template.literals() + &samples.joined();
+        let are_written = |marks: &ThinkingMarks| written.contains(marks.close);
+        let are_tokens =
+            |marks: &ThinkingMarks| tokenizer.id(marks.open).and(tokenizer.id(marks.close)).is_some();
+        let all = || ThinkingMarks::ALL.into_iter();
+        let thinking_marks = all().find(are_written).or_else(|| all().find(are_tokens));
+        written.extend(thinking_marks.iter().flat_map(|marks| [marks.open, marks.close]));
+        Ok(Self {
+            marks: Marks::new(&tokenizer, &written)?,
+            opens_thinking: thinking_marks.is_some_and(|marks| samples.opens_thinking(marks)),
+            writes_thinking: samples.writes_thinking(),
+            call_style: samples.call_style(),
+            has_warned: Once::new(),
+            thinking_marks,
+            template,
+            tokenizer,
+        })
+    }
+
+    /// Its template.
+    pub fn template(&self) -> &ChatTemplate {
+        &self.template
+    }
+
+    /// Whether the model has marks for thinking.
+    pub fn can_think(&self) -> bool {
+        self.thinking_marks.is_some()
+    }
+
+    /// How the template writes calls, if it has tools and that way is known.
+    pub fn call_style(&self) -> Option<CallStyle> {
+        self.call_style
+    }
+
+    /// The prompt for `messages`. One that is far longer than `context` is refused before it is tokenized.
+    pub fn prompt(
+        &self,
+        messages: Vec<Message>,
+        options: &ChatOptions,
+        context: usize,
+    ) -> Result<ChatPrompt> {
+        self.encode(&self.arrange(messages, options, context)?, options, context)
+    }
+
+    /// Sets earlier thinking apart, and finds a form of the conversation that the template writes whole.
+    pub fn arrange(
+        &self,
+        mut messages: Vec<Message>,
+        options: &ChatOptions,
+        context: usize,
+    ) -> Result<Vec<Message>> {
+        let mut bytes =
+            options.tools.iter().flatten().chain(options.variables.values()).map(text_bytes).sum();
+        for message in &mut messages {
+            self.thinking_marks.inspect(|&marks| message.take_out_thinking(marks, self.opens_thinking));
+            let calls = message.calls.iter().map(|call| call.name.len() + call.arguments.len());
+            let other = message.other_keys().map(|key| text_bytes(&message.other[key]));
+            let thought = message.thought.iter().map(|thought| thought.text.len() / THINKING_DISCOUNT);
+            bytes += message.content.len() + calls.chain(other).chain(thought).sum::<usize>();
+        }
+        check_bytes(bytes, context)?;
+        self.without_loss(messages, options)
+    }
+
+    /// The tokens of messages that were [arranged](Self::arrange).
+    pub fn encode(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<ChatPrompt> {
+        let narrow = self.tagged(messages, options, Reach::Names);
+        let mut rendered = self.render(&narrow)?;
+        self.tokenizer.check_length(&rendered.text, context)?;
+        // The wider tags are safer, and serve unless the template looks for such text and so writes otherwise.
+        let wide = Some(self.tagged(messages, options, Reach::Starts)).filter(|wide| *wide != narrow);
+        if let Some(Ok(wider)) = wide.map(|wide| self.render(&wide))
+            && wider.text == rendered.text
+        {
+            rendered = wider;
+        }
+        let marks = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
+        let is_native = self.can_think();
+        let has_begun = is_native && rendered.ends_with(marks.open);
+        let thinking = (!rendered.ends_with(marks.close)).then_some(Thinking { marks, has_begun, is_native });
+        Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, &rendered)?, thinking })
+    }
+
+    fn render(&self, (messages, options): &(Vec<Value>, ChatOptions)) -> Result<Rendered> {
+        self.template.render(messages, options).map(Rendered::new)
+    }
+
+    /// What the template is given.
+    fn tagged(&self, messages: &[Message], options: &ChatOptions, reach: Reach) -> (Vec<Value>, ChatOptions) {
+        let tag = |text: &str| self.marks.tag(text, reach);
+        let tag_json = |value: &Value| self.marks.tag_json(value, reach);
+        let tag_field = |(key, value): (&String, &Value)| (tag(key), tag_json(value));
+        let turn = |(index, message): (usize, &Message)| {
+            let mut fields = vec![("role".to_owned(), self.marks.tag_name(&message.role, reach).into())];
+            let mut content = tag(&message.content);
+            // A reply that is to be learnt keeps its thinking, even where the template has no place for it.
+            let is_learnt = !options.generation_prompt && index + 1 == messages.len();
+            match &message.thought {
+                Some(thought) if is_learnt && !self.writes_thinking => {
+                    let ThinkingMarks { open, close } = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
+                    let [open, close] = [open, close].map(marks::disguised);
+                    content = format!("{open}{}{close}{}{content}", tag(&thought.text), thought.gap);
+                }
+                Some(thought) => {
+                    fields.push((THINKING_KEYS[0].into(), tag(thought.text.trim_matches('\n')).into()))
+                }
+                None => {}
+            }
+            fields.insert(1, ("content".into(), content.into()));
+            if !message.calls.is_empty() {
+                let calls = message.calls.iter().map(|call| tag_json(&call.to_json()));
+                fields.push(("tool_calls".into(), calls.collect()));
+            }
+            fields.extend(message.other.iter().map(tag_field));
+            Value::from_iter(fields)
+        };
+        let options = ChatOptions {
+            tools: options.tools.as_ref().map(|tools| tools.iter().map(tag_json).collect()),
+            variables: options.variables.iter().map(tag_field).collect(),
+            ..*options
+        };
+        (messages.iter().enumerate().map(turn).collect(), options)
+    }
+}
