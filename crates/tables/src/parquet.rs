@@ -17,8 +17,9 @@ use crate::shared::SharedFile;
 /// Groups in a schema, of which a list takes two. Rows are built by recursion.
 const MOST_DEPTH: usize = 100;
 
-/// The crate parses a schema by recursion, with no limit. A level takes at least seven bytes of the footer.
-const STACK_PER_FOOTER_BYTE: usize = 256;
+/// Columns and groups in a schema. The crate parses it by recursion, with no limit, and each may be a level.
+const MOST_NODES: u64 = 200_000;
+const STACK_PER_NODE: usize = 2048;
 
 pub struct Parquet {
     reader: SerializedFileReader<SharedFile>,
@@ -72,13 +73,33 @@ pub fn text(field: Field) -> Option<String> {
     }
 }
 
+/// How many nodes the schema has at most. A file that is too short has none, and the crate says so.
+fn schema_nodes(file: &SharedFile) -> u64 {
+    // The file ends with the footer, its length and a mark.
+    let (mut length, mut start) = ([0; 4], [0; 8]);
+    let _ = file.reader(file.size().saturating_sub(8)).read_exact(&mut length);
+    let footer = file.size().min(u32::from_le_bytes(length).into());
+    let _ = file.reader(file.size().saturating_sub(8 + footer)).read_exact(&mut start);
+    // In Thrift's compact form a footer opens with the version and the list of nodes, of seven bytes or more each.
+    let listed = match start {
+        [0x15, ..0x80, 0x19, short @ ..0xf0, ..] => Some(u64::from(short >> 4)),
+        [0x15, ..0x80, 0x19, _, ref digits @ ..] => digits
+            .iter()
+            .position(|&digit| digit < 0x80)
+            .map(|last| digits[..=last].iter().rfold(0, |count, digit| count << 7 | u64::from(digit & 0x7f))),
+        _ => None,
+    };
+    listed.unwrap_or(u64::MAX).min(footer / 7)
+}
+
 impl Parquet {
     pub fn open(file: SharedFile) -> Result<Self, Fault> {
-        // The file ends with the footer's length and a mark. If it is shorter, the crate says so.
-        let mut length = [0; 4];
-        let _ = file.reader(file.size().saturating_sub(8)).read_exact(&mut length);
-        let footer = file.size().min(u32::from_le_bytes(length).into()) as usize;
-        let stack = footer.saturating_mul(STACK_PER_FOOTER_BYTE).clamp(1 << 20, 1 << 30);
+        let nodes = schema_nodes(&file);
+        if nodes > MOST_NODES {
+            let why = format!("it is damaged, or has more columns than the limit of {MOST_NODES}");
+            return Err(Fault::new(why, "Write it again with fewer."));
+        }
+        let stack = (1 << 20) + nodes as usize * STACK_PER_NODE;
         let parse = || {
             let reader = SerializedFileReader::new(file.clone())?;
             if is_deeper(reader.metadata().file_metadata().schema(), MOST_DEPTH) {

@@ -113,14 +113,15 @@ fn parquet_gives_what_pyarrow_reads_back() {
 #[cfg(feature = "parquet")]
 #[test]
 fn a_deep_schema_is_refused_and_overflows_no_stack() {
-    // Thrift's compact form: a version, 100,000 groups with one child each, a number, and no rows.
-    let group = [0x35, 0, 0x18, 0, 0x15, 2, 0].repeat(100_000);
-    let footer = [
-        &[0x15, 2, 0x19, 0xfc, 0xa1, 0x8d, 0x06][..],
-        &group,
-        &[0x15, 2, 0x25, 0, 0x18, 0, 0, 0x16, 0, 0x19, 0x0c, 0],
-    ]
-    .concat();
-    let file = [b"PAR1", &footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat();
-    assert_refused(read("a.parquet", file), &["nested deeper"]);
+    // Thrift's compact form: a version, groups with one child each, a number, and no rows.
+    for (groups, opening, words) in [
+        (199_999, &[0x15, 2, 0x19, 0xfc, 0xc0, 0x9a, 0x0c][..], "nested deeper"),
+        (2_000_000, &[0x15, 2, 0x19, 0xfc, 0x81, 0x89, 0x7a], "more columns"),
+        (2_000_000, &[0x29, 0xfc, 0x81, 0x89, 0x7a], "more columns"),
+    ] {
+        let groups = [0x35, 0, 0x18, 0, 0x15, 2, 0].repeat(groups);
+        let footer = [opening, &groups, &[0x15, 2, 0x25, 0, 0x18, 0, 0, 0x16, 0, 0x19, 0x0c, 0]].concat();
+        let file = [b"PAR1", &footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat();
+        assert_refused(read("a.parquet", file), &[words]);
+    }
 }
