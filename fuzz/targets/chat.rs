@@ -28,7 +28,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Err(_) => text.split('|').map(|content| Message::new("assistant", content)).collect(),
     };
     match FORMAT.prompt(messages, &ChatOptions::default(), usize::MAX) {
-        Ok(prompt) => assert_eq!(prompt.tokens.iter().filter(|&&token| TOKENIZER.is_special(token)).count(), 2),
+        Ok(prompt) => {
+            assert_eq!(prompt.tokens.iter().filter(|&&token| TOKENIZER.is_special(token)).count(), 2)
+        }
         Err(error) => assert!(matches!(error.kind(), ErrorKind::Model | ErrorKind::Input), "{error}"),
     }
 });

@@ -125,7 +125,7 @@ fn data_is_read_as_people_save_it_and_checked_first() {
         (r#"{"text": 3}"#, "must be a string"),
         (r#"{"text": ""}"#, "nothing to learn"),
         (r#"{"prompt": "a"}"#, "completion"),
-        (r#"{"question": "a"}"#, "none of the keys"),
+        (r#"{"title": "a"}"#, "none of the keys"),
         (r#"{"messages": [{"role": "user", "content": "a"}]}"#, "no turn by the assistant"),
         (r#"{"messages": [{"from": "human"}]}"#, "message 1"),
     ] {

@@ -27,7 +27,8 @@ impl Case<'_> {
         for (piece, is_last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
             has_stopped = reader.push(piece, is_last, &mut reading);
             let news = reading.since(&mut bookmark);
-            (streamed.text += &news.text, streamed.answer += &news.answer);
+            streamed.text += &news.text;
+            streamed.answer += &news.answer;
             news.reasoning.inspect(|more| *streamed.reasoning.get_or_insert_default() += more);
             for call in news.calls {
                 match streamed.calls.last_mut().filter(|_| call.name.is_empty()) {
