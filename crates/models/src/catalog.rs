@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Problem, Result};
 
+use crate::adapter::find_base;
 use crate::gguf::Gguf;
 use crate::hub::Hub;
+use crate::locate::locate_offline;
 use crate::location::{Part, file_name, files_in, gguf_models, has_safetensors};
 use crate::tensor::Extent;
 use crate::text_file::{present, printable, settings};
-use crate::{Checkpoint, Embedding, Files, Location, Task, Tokenizer, ollama, safetensors};
+use crate::{Adapter, Checkpoint, Embedding, Files, Location, Task, Tokenizer, ollama, safetensors};
 
 /// Where a model was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,10 +151,15 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
     Entry { name, place, path, size, support: support(location).map_err(|error| error.problem().clone()) }
 }
 
-/// Checks all that can be checked without reading a tensor.
+/// Checks all that can be checked without reading a tensor of the model.
 fn support(location: &Location) -> Result<Support> {
-    let task = Task::of(location)?;
-    let family = match (task, location) {
+    let (task, base) = (Task::of(location)?, find_base(location, &locate_offline)?);
+    let model = base.as_ref().unwrap_or(location);
+    let family = match (task, model) {
+        (Task::Generate, _) if base.is_some() => {
+            Adapter::open(location.folder(), &Checkpoint::open_headers(model)?)?;
+            support(model)?.family
+        }
         (Task::Generate, Location::Gguf(path)) => {
             let file = Gguf::open(path)?;
             let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
@@ -165,12 +172,12 @@ fn support(location: &Location) -> Result<Support> {
             safetensors::open(location, Extent::Whole).map(|_| family.to_string())?
         }
         _ => {
-            Embedding::open(Files::Disk(location.clone()))?;
-            let name = match location {
+            Embedding::open_on(Files::Disk(location.clone()), base.clone())?;
+            let name = match model {
                 Location::Gguf(path) => {
                     Gguf::read_metadata(path)?.string("general.architecture")?.map(printable)
                 }
-                _ => settings(&location.folder().join("config.json"))?
+                _ => settings(&model.folder().join("config.json"))?
                     .get("model_type")
                     .and_then(Value::as_str)
                     .map(printable),

@@ -54,7 +54,26 @@ impl Fetch<'_> {
 
 /// Finds a path, `owner/name[@REVISION][:QUANT]` or `ollama:NAME:TAG`. A path that exists always wins.
 pub fn locate(name: impl AsRef<Path>, fetch: &Fetch) -> Result<Location> {
-    let path = name.as_ref();
+    locate_with(name.as_ref(), |model| from_hub(model, fetch))
+}
+
+/// The same, but a model of the Hub must be in the cache.
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub(crate) fn locate_offline(name: &str) -> Result<Location> {
+    locate_with(Path::new(name), |model| {
+        let location = crate::hub::Hub::from_environment()?.in_cache(model, Need::Everything);
+        location.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Model,
+                format!("cannot find {model}"),
+                "it is not downloaded",
+                "Run it once.",
+            )
+        })
+    })
+}
+
+fn locate_with(path: &Path, from_hub: impl FnOnce(&HubName) -> Result<Location>) -> Result<Location> {
     let name = path.to_string_lossy();
     if path.exists() || path.is_symlink() {
         return Location::of_path(path);
@@ -63,7 +82,7 @@ pub fn locate(name: impl AsRef<Path>, fetch: &Fetch) -> Result<Location> {
         return ollama::Store::from_environment().find(model);
     }
     match HubName::parse(&name) {
-        Some(model) => from_hub(&model, fetch),
+        Some(model) => from_hub(&model),
         None => Err(not_found(&name)),
     }
 }

@@ -31,8 +31,11 @@ impl Tokenize {
         let show = |Download { file, done, total }: Download<'_>| {
             bar.set(&format!("downloading {file}"), done, total)
         };
-        let location =
-            surefoot_models::locate(&self.model, &Fetch { progress: Some(&show), ..Fetch::new(Need::Text) })?;
+        let fetch = Fetch { progress: Some(&show), ..Fetch::new(Need::Text) };
+        let mut location = surefoot_models::locate(&self.model, &fetch)?;
+        if !Tokenizer::is_in(location.folder()) {
+            location = surefoot_models::base_model(&location, &fetch)?.unwrap_or(location);
+        }
         bar.hide();
         let tokenizer = Tokenizer::load(&location)?;
         let tokens = tokenizer.encode(&self.text.map_or_else(exact_input, Ok)?, !self.no_special)?;

@@ -59,6 +59,12 @@ fn an_adapters_folder_stands_for_its_base_model_with_it() {
         assert_eq!(surefoot(command, model, arguments).finish().json()[key], expected);
     }
     surefoot("verify", model, &[]).finish().succeeds();
+    let ids = |model| surefoot("tokenize", model, &["abc"]).finish().succeeds().out;
+    assert_eq!(ids(model), ids(base.path()));
+    let listed = |model| surefoot("models", model, &["--json"]).finish().json()["models"][0].take();
+    assert_eq!((&listed(model)["family"], &listed(model)["task"]), (&json!("llama"), &json!("generate")));
+    let orphan = naming(&tiny::adapter(name), Path::new("nobody/no-model"));
+    assert!(listed(orphan.path())["problem"]["why"].as_str().unwrap().contains("not downloaded"));
     logits(model, &lora).unwrap_err().fails(2, &["an adapter itself"]);
 
     // Its update of the output matrix undoes the model's tie.

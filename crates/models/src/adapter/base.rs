@@ -40,6 +40,14 @@ pub fn two_adapters(location: &Location) -> Error {
 
 /// If `location` holds an adapter alone, finds or downloads the model that it names.
 pub fn base_model(location: &Location, fetch: &Fetch) -> Result<Option<Location>> {
+    find_base(location, &|name| locate(name, fetch))
+}
+
+/// The same, with another way from a model's name to its files.
+pub(crate) fn find_base(
+    location: &Location,
+    find: &dyn Fn(&str) -> Result<Location>,
+) -> Result<Option<Location>> {
     if !is_alone(location)? {
         return Ok(None);
     }
@@ -49,8 +57,8 @@ pub fn base_model(location: &Location, fetch: &Fetch) -> Result<Option<Location>
         .text("base_model_name_or_path")
         .ok_or_else(|| refusal(folder, "it holds an adapter that names no base model".into()))?;
     let base = match config.text("revision").filter(|_| !present(Path::new(name))) {
-        Some(revision) => locate(format!("{name}@{revision}"), fetch),
-        None => locate(name, fetch),
+        Some(revision) => find(&format!("{name}@{revision}")),
+        None => find(name),
     };
     let base = base.and_then(|base| require_model(&base).map(|()| base));
     base.map(Some).map_err(|error| {

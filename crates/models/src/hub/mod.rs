@@ -25,7 +25,7 @@ use self::remote::Remote;
 use self::settings::{Patience, Settings};
 use self::snapshot::{Snapshot, Source};
 use crate::locate::HubName;
-use crate::{Fetch, Location};
+use crate::{Fetch, Location, Need};
 
 /// For asking whether a model that already runs has a further small file, such as generation_config.json.
 const HURRIED: Patience = Patience {
@@ -58,13 +58,24 @@ impl Hub {
         Ok(Self { settings, root })
     }
 
+    /// The model as it is cached, without asking the Hub.
+    pub(crate) fn in_cache(&self, model: &HubName, need: Need) -> Option<Location> {
+        self.gather_cached(model, &Fetch::new(need), Source::CacheAsItIs)
+    }
+
+    fn cached(&self, model: &HubName) -> Cached {
+        Cached::new(&self.root, model.repository, model.revision.unwrap_or(MAIN))
+    }
+
+    fn gather_cached(&self, model: &HubName, fetch: &Fetch, source: Source) -> Option<Location> {
+        let cached = &self.cached(model);
+        cached.commits().into_iter().find_map(|revision| {
+            Snapshot { model, cached, fetch, source, revision, confirmed: false }.gather().ok()
+        })
+    }
+
     pub(crate) fn fetch(&self, model: &HubName, fetch: &Fetch) -> Result<Location> {
-        let cached = Cached::new(&self.root, model.repository, model.revision.unwrap_or(MAIN));
-        let in_cache = |source| {
-            cached.commits().into_iter().find_map(|revision| {
-                Snapshot { model, cached: &cached, fetch, source, revision, confirmed: false }.gather().ok()
-            })
-        };
+        let (cached, in_cache) = (self.cached(model), |source| self.gather_cached(model, fetch, source));
         if let Some(location) = in_cache(Source::Cache) {
             return Ok(location);
         }
