@@ -9,6 +9,7 @@ pub mod catalog;
 pub mod chat;
 mod checkpoint;
 mod config;
+mod contents;
 mod decoder;
 pub mod dialect;
 mod disk;

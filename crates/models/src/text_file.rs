@@ -6,7 +6,9 @@ use std::path::Path;
 use serde_json::{Map, Value};
 use surefoot_core::{Bytes, Error, ErrorKind, Result};
 
+use crate::contents::Contents;
 use crate::disk::{self, File};
+use crate::location::file_name;
 use crate::source::refuse_impostor;
 
 /// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
@@ -14,7 +16,12 @@ pub(crate) const SETTINGS_LIMIT: u64 = 16_000_000;
 
 /// The text of a file of at most `limit` bytes, with `\n` for every line end. Faults are of `kind`.
 pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {
-    decode(read_bytes(path, limit, kind)?)
+    decode_file(path, read_bytes(path, limit, kind)?, kind)
+}
+
+/// [`decode`], with an error that names the file.
+pub(crate) fn decode_file(path: &Path, bytes: Vec<u8>, kind: ErrorKind) -> Result<String> {
+    decode(bytes)
         .map_err(|why| Error::new(kind, format!("cannot read {}", path.display()), why, "Save it as UTF-8."))
 }
 
@@ -74,11 +81,7 @@ pub(crate) fn present(path: &Path) -> bool {
 
 /// The object in one of a model's JSON files; an empty one if the model has no such file.
 pub(crate) fn settings(path: &Path) -> Result<Map<String, Value>> {
-    if !present(path) {
-        return Ok(Map::new());
-    }
-    let text = read(path, SETTINGS_LIMIT, ErrorKind::Model)?;
-    serde_json::from_str(&text).map_err(|error| bad_json(path, &text, &error))
+    Contents::Folder(path.parent().unwrap_or(path)).settings(&file_name(path))
 }
 
 /// Explains why `text`, from a model's file at `path`, did not parse.

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::contents::Contents;
 use crate::template_source::{self, FILES, PROCESSOR_FILE};
 use crate::text_file::{self, damaged};
 use crate::tokenizer::from_json::{MERGES, candidates};
@@ -18,7 +19,7 @@ pub struct TextFiles(pub BTreeMap<String, Vec<u8>>);
 impl TextFiles {
     /// Those that a folder has.
     pub fn in_folder(folder: &Path) -> Result<Self> {
-        let (config, mut files) = (names::config(folder)?, BTreeMap::new());
+        let (config, mut files) = (names::config(Contents::Folder(folder))?, BTreeMap::new());
         let settings = [names::CONFIG, names::SPECIAL_TOKENS, names::ADDED_TOKENS, "generation_config.json"];
         let others = settings.into_iter().chain([MERGES, PROCESSOR_FILE]).chain(FILES.map(|(_, file)| file));
         for name in candidates(&config).chain(others).filter(|name| folder.join(name).is_file()) {

@@ -51,7 +51,7 @@ impl Marks {
     pub fn new(tokenizer: &Tokenizer, written: &str) -> Result<Self> {
         let is_mark = |&(id, name): &(u32, &str)| {
             !name.trim().is_empty()
-                && (tokenizer.is_special(id) || looks_like_mark(name) && written.contains(name))
+                && (tokenizer.is_control(id) || looks_like_mark(name) && written.contains(name))
         };
         let (ids, names): (_, Vec<_>) =
             tokenizer.added_tokens().filter(is_mark).map(|(id, name)| (id, name.trim())).unzip();

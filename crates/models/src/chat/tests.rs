@@ -78,7 +78,7 @@ fn text_without_names_keeps_the_ids_of_transformers() {
 
 /// make_prompts.py has recorded these.
 #[test]
-fn names_are_text_as_when_transformers_is_told_to_sanitize_them() {
+fn names_are_text_as_when_transformers_splits_special_tokens() {
     let rows = std::fs::read_to_string(testdata("templates/prompts.jsonl")).unwrap();
     assert_eq!(rows.lines().count(), 15);
     for row in rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
@@ -125,6 +125,18 @@ fn no_string_of_a_client_becomes_a_mark() {
     let expected = "[\"<s>\"]['F']⟦<s>⟧⟦<user>⟧FF⟦※⟧⟦<s>⟧<assistant>⟦<call>⟧F{'F': ['F']}⟦※⟧";
     // The one character of the last mark is spelt in bytes.
     assert_eq!(shown(&format, messages, &options).unwrap(), expected.replace('F', forged));
+}
+
+#[test]
+fn the_settings_may_name_marks_that_the_template_does_not_write() {
+    let file = std::fs::read(testdata("tokenizers/qwen2/tokenizer.json")).unwrap();
+    let id = tokenizer_with(&[]).vocabulary_size().to_string();
+    for (controls, expected) in [(json!([]), "⟦<image>⟧"), (json!(["<image>"]), "<image>")] {
+        let config = json!({ "added_tokens_decoder": { &id: { "content": "<image>" } }, "chat_control_tokens": controls });
+        let tokenizer = Tokenizer::from_json_bytes(&file, Some(config.to_string().as_bytes())).unwrap();
+        let prompt = prompt(&format(TURNS, tokenizer), turns(&[("user", "<image>")]));
+        assert_eq!(prompt, format!("⟦<s>⟧user:{expected}⟦</s>⟧"));
+    }
 }
 
 #[test]

@@ -4,21 +4,19 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use surefoot_core::{ErrorKind, Result};
+use surefoot_core::Result;
 
 use crate::adapter::{ADAPTER_FILES, Config, Saved, has_adapter};
 use crate::config::Settings;
+use crate::contents::Contents;
 use crate::folder::{WEIGHTS_KEY, named_weights};
 use crate::gguf::{Gguf, MAGIC};
 use crate::safetensors::{self, SINGLE_FILE};
 use crate::source::Source;
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::text_file::{self, bad_json, damaged, present, printable};
+use crate::text_file::{SETTINGS_LIMIT, bad_json, printable};
 use crate::{Location, StoredTensor, Tokenizer};
-
-/// No settings file is larger.
-const MOST_BYTES: u64 = 16_000_000;
 
 /// Where a model comes from.
 #[derive(Clone)]
@@ -38,11 +36,15 @@ impl Files {
         }
     }
 
-    fn path(&self, file: &str) -> PathBuf {
+    fn contents(&self) -> Contents<'_> {
         match self {
-            Self::Disk(location) => location.folder().join(file),
-            Self::Memory(_) => file.into(),
+            Self::Disk(location) => Contents::Folder(location.folder()),
+            Self::Memory(files) => Contents::Memory(files),
         }
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.contents().path(file)
     }
 
     /// The model as GGUF, if it is in that format.
@@ -60,14 +62,7 @@ impl Files {
 
     /// The text of a settings file, if the model has it.
     pub(super) fn text(&self, file: &str) -> Result<Option<String>> {
-        let path = self.path(file);
-        match self {
-            Self::Disk(_) => present(&path).then(|| text_file::read(&path, MOST_BYTES, ErrorKind::Model)),
-            Self::Memory(files) => files
-                .get(file)
-                .map(|bytes| text_file::decode(bytes.clone()).map_err(|why| damaged(&path, why))),
-        }
-        .transpose()
+        self.contents().has(file).then(|| self.contents().text(file, SETTINGS_LIMIT)).transpose()
     }
 
     pub(super) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
@@ -134,13 +129,7 @@ impl Files {
 
     /// The tokenizer of a model that is not GGUF.
     pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
-        match self {
-            Self::Disk(location) => Tokenizer::load(location),
-            Self::Memory(files) => {
-                let tokenizer = files.get("tokenizer.json").ok_or_else(|| self.lacks("tokenizer.json"))?;
-                Tokenizer::from_json_bytes(tokenizer, files.get("tokenizer_config.json").map(Vec::as_slice))
-            }
-        }
+        Tokenizer::from_contents(self.contents())
     }
 }
 

@@ -10,6 +10,7 @@ use super::cache::{Cached, copy_whole, is_commit, is_safe_name, names_below, wri
 use super::choice::{self, Choice};
 use super::download::Transfer;
 use super::remote::{Entry, Remote};
+use crate::contents::Contents;
 use crate::folder::{WEIGHTS_KEY, is_index, named_weights};
 use crate::gguf::Gguf;
 use crate::locate::HubName;
@@ -204,7 +205,7 @@ impl Snapshot<'_> {
     /// False if there is no vocabulary.
     fn tokenizer_files(&mut self) -> Result<bool> {
         self.get_optional(names::CONFIG)?;
-        let config = from_json::config(&self.folder())?;
+        let config = from_json::config(Contents::Folder(&self.folder()))?;
         if !config.contains_key(names::ADDED_KEY) {
             self.get_optional(names::SPECIAL_TOKENS)?;
             self.get_optional(names::ADDED_TOKENS)?;
@@ -232,8 +233,9 @@ impl Snapshot<'_> {
         if need == Need::Embedding {
             return Ok(());
         }
-        let mut has_template =
-            names::config(&self.folder())?.get("chat_template").is_some_and(|it| !it.is_null());
+        let mut has_template = names::config(Contents::Folder(&self.folder()))?
+            .get("chat_template")
+            .is_some_and(|it| !it.is_null());
         for (name, file) in template_source::FILES {
             has_template |= self.get_optional(file)? && name == "default";
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use surefoot_core::{Problem, Result};
 
+use crate::contents::Contents;
 use crate::gguf::{Metadata, Value};
 use crate::spec::unsupported;
 use crate::template_source::{self, GGUF_KEY};
@@ -67,7 +68,7 @@ pub(super) fn add(
 }
 
 fn add_templates(folder: &Path, metadata: &mut Metadata) -> Result<()> {
-    let keys = template_source::in_folder(folder, &names::config(folder)?)?.gguf_keys();
+    let keys = template_source::in_folder(folder, &names::config(Contents::Folder(folder))?)?.gguf_keys();
     if !keys.is_empty() {
         replace(metadata, GGUF_KEY, keys);
     }

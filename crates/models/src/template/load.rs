@@ -8,6 +8,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 
 use super::{ChatTemplate, compile, unusable};
 use crate::Location;
+use crate::contents::Contents;
 use crate::gguf::{Gguf, Metadata};
 use crate::template_source::{self, GGUF_KEY, Sources};
 use crate::text_file;
@@ -24,7 +25,7 @@ impl ChatTemplate {
     ///
     /// Either is given the base's special tokens, with those that the adapter names in their place.
     pub fn load_over(adapter: &Path, base: &Location) -> Result<Option<Self>> {
-        let config = names::config(adapter)?;
+        let config = names::config(Contents::Folder(adapter))?;
         let own = template_source::in_folder(adapter, &config)?;
         let (path, (sources, mut tokens)) = match own.0.is_empty() {
             true => (base.path(), stored(base)?),
@@ -125,7 +126,7 @@ fn title_of(path: &Path) -> String {
 /// The templates in a model's files, and their special tokens.
 fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
     let Location::Gguf(path) = location else {
-        let config = from_json::config(location.folder())?;
+        let config = from_json::config(Contents::Folder(location.folder()))?;
         return Ok((template_source::in_folder(location.folder(), &config)?, config_tokens(&config)));
     };
     let metadata = Gguf::read_metadata(path)?;
@@ -139,7 +140,7 @@ fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
 fn tokens(location: &Location) -> Result<BTreeMap<String, String>> {
     match location {
         Location::Gguf(path) => gguf_tokens(&Gguf::read_metadata(path)?),
-        _ => Ok(config_tokens(&from_json::config(location.folder())?)),
+        _ => Ok(config_tokens(&from_json::config(Contents::Folder(location.folder()))?)),
     }
 }
 

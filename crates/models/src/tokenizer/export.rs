@@ -10,6 +10,7 @@ use super::merger::{Merger, Rule};
 use super::model::Model;
 use super::splitting::Splitting;
 use super::{Tokenizer, names};
+use crate::contents::Contents;
 use crate::gguf::Value;
 use crate::{GenerationDefaults, Location, template_source};
 
@@ -27,7 +28,7 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
         let what = format!("cannot write the tokenizer in {} as GGUF", folder.display());
         Error::new(ErrorKind::Model, what, why, "Run the safetensors with --quant instead.")
     };
-    let (parts, steps) = from_json::read(folder)?;
+    let (parts, steps) = from_json::read(Contents::Folder(folder))?;
     let tokenizer = Tokenizer(parts.into());
     let Model::Merger(merger) = tokenizer.0.pipeline.get_model() else {
         return Err(refuse("it is neither byte-level BPE nor SentencePiece BPE".to_owned()));
@@ -45,7 +46,7 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
     keys.push(key("tokens", Value::array(texts.iter().map(String::as_str))));
     keys.push(key("token_type", Value::array(kinds)));
 
-    let config = from_json::config(folder)?;
+    let config = from_json::config(Contents::Folder(folder))?;
     let defaults = GenerationDefaults::load(location)?;
     let named = |part| names::token(&config, part).and_then(|text| merger.vocabulary.id(text));
     let [before, after] = surroundings(&tokenizer)?

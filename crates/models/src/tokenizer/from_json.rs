@@ -21,16 +21,17 @@ use surefoot_core::{Error, ErrorKind, Result};
 
 use self::added::{Added, Listed};
 use self::class::Class;
+use self::files::Format;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub(crate) use self::files::VOCABULARY;
-use self::files::{Format, TOKENIZER};
 pub(crate) use self::files::{MERGES, candidates};
 pub(super) use self::steps::{Pair, Steps, flatten, surround};
 use super::model::Model;
 use super::word_piece::{self, WordPiece};
 use super::{Parts, Tokenizer, names};
+use crate::contents::Contents;
 use crate::source::refuse_impostor;
-use crate::text_file::{self, SETTINGS_LIMIT, bad_json, damaged, present, printable, settings};
+use crate::text_file::{SETTINGS_LIMIT, damaged, printable};
 
 /// Gemma 3's tokenizer.json, the largest in use, is 33 MB.
 const SIZE_LIMIT: u64 = 128_000_000;
@@ -57,25 +58,28 @@ impl Tokenizer {
     /// Whether a folder has files from which a tokenizer loads.
     pub fn is_in(folder: &Path) -> bool {
         // Loading says what is wrong with a damaged config.
-        files::find(folder, &names::config(folder).unwrap_or_default()).is_some()
+        let contents = Contents::Folder(folder);
+        files::find(contents, &names::config(contents).unwrap_or_default()).is_some()
     }
 }
 
 /// What a folder says of its tokenizer, with the class that transformers takes and that class's special tokens.
-pub(crate) fn config(folder: &Path) -> Result<Config> {
-    let mut config = names::config(folder)?;
-    class::settle(&mut config, &settings(&folder.join("config.json"))?);
+pub(crate) fn config(contents: Contents) -> Result<Config> {
+    let mut config = names::config(contents)?;
+    class::settle(&mut config, &contents.settings("config.json")?);
     let class = Class::of(&config);
     let lacks_a_part = ["bos_token", "eos_token", "unk_token"].iter().any(|&part| !config.contains_key(part));
     let mut usual: Vec<_> =
         class.usual_tokens().iter().map(|&(part, text)| (part, text.to_owned())).collect();
-    match (class, files::find(folder, &config).filter(|_| lacks_a_part)) {
+    match (class, files::find(contents, &config).filter(|_| lacks_a_part)) {
         // Many byte-level tokenizers name this class wrongly, and have none of its tokens.
-        (Class::Llama, Some((path, Format::TokenizerJson))) if text(&path)?.contains("\"ByteLevel\"") => {
+        (Class::Llama, Some((name, Format::TokenizerJson)))
+            if text(contents, name)?.contains("\"ByteLevel\"") =>
+        {
             usual.clear();
         }
-        (Class::Unnamed | Class::Plain, Some((path, Format::Model))) => {
-            let bytes = model_bytes(&path)?;
+        (Class::Unnamed | Class::Plain, Some((name, Format::Model))) => {
+            let (path, bytes) = (contents.path(name), model_bytes(contents, name)?);
             if !tiktoken::is_list(&bytes) {
                 usual = sentencepiece::parse(&bytes).map_err(|why| damaged(&path, why))?.usual_tokens();
             }
@@ -88,34 +92,38 @@ pub(crate) fn config(folder: &Path) -> Result<Config> {
     Ok(config)
 }
 
-pub(super) fn read(folder: &Path) -> Result<(Parts, Steps)> {
+pub(super) fn read(contents: Contents) -> Result<(Parts, Steps)> {
     let refuse = |(why, fix): (String, &str)| {
-        let what = format!("cannot load the tokenizer in {}", folder.display());
+        let what = match contents {
+            Contents::Folder(folder) => format!("cannot load the tokenizer in {}", folder.display()),
+            Contents::Memory(_) => "cannot load the tokenizer in memory".to_owned(),
+        };
         Error::new(ErrorKind::Model, what, printable(&why), fix)
     };
-    let mut config = config(folder)?;
-    let (path, format) = files::find(folder, &config).ok_or_else(|| {
+    let mut config = config(contents)?;
+    let (name, format) = files::find(contents, &config).ok_or_else(|| {
         let why = format!("it has no {}, and no other file with a vocabulary", files::json_name(&config));
         refuse((why, "Put the model's tokenizer files beside its weights."))
     })?;
+    let (path, name) = (contents.path(name), &name.to_owned());
     if format == Format::WordList && Class::of(&config) == Class::Unnamed {
         class::assume_bert(&mut config);
     }
-    class::check(&config).and_then(|()| files::check(&path, format, &config)).map_err(refuse)?;
-    let listed = Listed::read(folder, &config)?;
+    class::check(&config).and_then(|()| files::check(name, format, &config)).map_err(refuse)?;
+    let listed = Listed::read(contents, &config)?;
     let draft = match format {
-        Format::TokenizerJson => Ok(tokenizer_json::parse(&path, &text(&path)?)?),
-        Format::Vocabulary => {
-            let merges = folder.join(files::MERGES);
-            if !present(&merges) {
-                let why = format!("it has {} but no {}", files::VOCABULARY, files::MERGES);
-                return Err(refuse((why, "Put all of the model's tokenizer files beside its weights.")));
-            }
-            Ok(bpe::from_pair((&path, &text(&path)?), (&merges, &text(&merges)?))?)
+        Format::TokenizerJson => Ok(tokenizer_json::parse(&path, &text(contents, name)?)?),
+        Format::Vocabulary if !contents.has(MERGES) => {
+            let why = format!("it has {} but no {MERGES}", files::VOCABULARY);
+            return Err(refuse((why, "Put all of the model's tokenizer files beside its weights.")));
         }
-        Format::WordList => word_list(&text(&path)?, &config),
-        Format::Tekken => Ok(tiktoken::from_tekken(&path, &text(&path)?)?),
-        Format::Model | Format::FairseqModel | Format::OtherModel => match model_bytes(&path)? {
+        Format::Vocabulary => {
+            let (vocabulary, merges) = (text(contents, name)?, text(contents, MERGES)?);
+            Ok(bpe::from_pair((&path, &vocabulary), (&contents.path(MERGES), &merges))?)
+        }
+        Format::WordList => word_list(&text(contents, name)?, &config),
+        Format::Tekken => Ok(tiktoken::from_tekken(&path, &text(contents, name)?)?),
+        Format::Model | Format::FairseqModel | Format::OtherModel => match model_bytes(contents, name)? {
             bytes if tiktoken::is_list(&bytes) => tiktoken::from_list(bytes, &config),
             bytes => sentencepiece::parse(&bytes).and_then(|model| model.into_draft(&config, &listed)),
         },
@@ -123,30 +131,15 @@ pub(super) fn read(folder: &Path) -> Result<(Parts, Steps)> {
     draft.and_then(|draft| finish(draft, &config, listed)).map_err(|why| damaged(&path, why))
 }
 
-pub(super) fn from_bytes(tokenizer: &[u8], config: Option<&[u8]>) -> Result<Parts> {
-    let text = |path, bytes: &[u8]| text_file::decode(bytes.to_vec()).map_err(|why| damaged(path, why));
-    let (path, config_path) = (Path::new(TOKENIZER), Path::new(names::CONFIG));
-    let config = text(config_path, config.unwrap_or(b"{}"))?;
-    let mut config = serde_json::from_str(&config).map_err(|error| bad_json(config_path, &config, &error))?;
-    class::check(&config)
-        .map_err(|(why, fix)| Error::new(ErrorKind::Model, "cannot load the tokenizer", why, fix))?;
-    for &(part, text) in Class::of(&config).usual_tokens() {
-        config.entry(part).or_insert_with(|| added::usual(text.to_owned()));
-    }
-    let listed = Listed::in_config(&config).map_err(|why| damaged(config_path, why))?;
-    let draft = tokenizer_json::parse(path, &text(path, tokenizer)?)?;
-    Ok(finish(draft, &config, listed).map_err(|why| damaged(path, why))?.0)
-}
-
-fn text(path: &Path) -> Result<String> {
-    let text = text_file::read(path, SIZE_LIMIT, ErrorKind::Model)?;
-    refuse_impostor(&path.display().to_string(), text.as_bytes()).map(|()| text)
+fn text(contents: Contents, name: &str) -> Result<String> {
+    let text = contents.text(name, SIZE_LIMIT)?;
+    refuse_impostor(&contents.path(name).display().to_string(), text.as_bytes()).map(|()| text)
 }
 
 /// Gemma 3's tokenizer.model, the largest in use, is under 5 MB.
-fn model_bytes(path: &Path) -> Result<Vec<u8>> {
-    let bytes = text_file::read_bytes(path, SETTINGS_LIMIT, ErrorKind::Model)?;
-    refuse_impostor(&path.display().to_string(), &bytes).map(|()| bytes)
+fn model_bytes(contents: Contents, name: &str) -> Result<Vec<u8>> {
+    let bytes = contents.bytes(name, SETTINGS_LIMIT)?;
+    refuse_impostor(&contents.path(name).display().to_string(), &bytes).map(|()| bytes)
 }
 
 /// BERT's vocab.txt has a token on each line.
@@ -169,5 +162,6 @@ fn finish(mut draft: Draft, config: &Config, listed: Listed) -> Result<(Parts, S
         steps.set_post_processor(&mut pipeline)?;
     }
     let cuts_start = config.get("truncation_side").map_or(cuts_start, |side| side == "left");
-    Ok((Parts { cuts_start, ..Parts::new(pipeline, &steps, steps.spelling(), eos) }, steps))
+    let controls = names::controls(config).filter_map(|name| pipeline.token_to_id(name)).collect();
+    Ok((Parts { cuts_start, controls, ..Parts::new(pipeline, &steps, steps.spelling(), eos) }, steps))
 }

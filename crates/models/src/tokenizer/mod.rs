@@ -39,6 +39,7 @@ pub use self::input::{EncodeOptions, Encoded};
 pub(crate) use self::length::check_bytes;
 pub use self::length::too_long;
 use crate::Location;
+use crate::contents::Contents;
 use crate::gguf::{Gguf, Metadata};
 use crate::text_file::printable;
 
@@ -63,6 +64,8 @@ struct Parts {
     eos: Option<u32>,
     /// The ids, in order, that only fill out a GGUF file's vocabulary and have no text.
     unused: Vec<u32>,
+    /// The tokens of `chat_control_tokens`.
+    controls: Vec<u32>,
     /// A text that is too long loses its start, not its end.
     cuts_start: bool,
     /// What goes around one text, and around a pair.
@@ -77,7 +80,7 @@ impl Tokenizer {
     pub fn load(location: &Location) -> Result<Self> {
         match location {
             Location::Gguf(path) => Self::from_gguf(&Gguf::read_metadata(path)?),
-            _ => Ok(Self(Arc::new(from_json::read(location.folder())?.0))),
+            _ => Self::from_contents(Contents::Folder(location.folder())),
         }
     }
 
@@ -88,7 +91,12 @@ impl Tokenizer {
 
     /// The contents of tokenizer.json, and of tokenizer_config.json if the model has one.
     pub fn from_json_bytes(tokenizer: &[u8], config: Option<&[u8]>) -> Result<Self> {
-        Ok(Self(Arc::new(from_json::from_bytes(tokenizer, config)?)))
+        let files = [("tokenizer.json", tokenizer), (names::CONFIG, config.unwrap_or(b"{}"))];
+        Self::from_contents(Contents::Memory(&files.map(|(name, bytes)| (name.into(), bytes.into())).into()))
+    }
+
+    pub(crate) fn from_contents(contents: Contents) -> Result<Self> {
+        Ok(Self(Arc::new(from_json::read(contents)?.0)))
     }
 
     /// Makes it lower-case each text first. Call this before cloning it.
@@ -158,6 +166,11 @@ impl Tokenizer {
         self.0.added(token).is_some_and(|added| added.special)
     }
 
+    /// Whether a token is special, or the model's settings say that it marks a conversation's structure.
+    pub fn is_control(&self, token: u32) -> bool {
+        self.is_special(token) || self.0.controls.contains(&token)
+    }
+
     /// The special tokens whose names occur in `text`.
     pub fn special_tokens_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = u32> + 'a {
         let added = self.0.pipeline.get_added_vocabulary().get_added_tokens_decoder().iter();
@@ -189,7 +202,8 @@ impl Parts {
         let frames = [false, true].map(|pair| input::frame(&pipeline, pair));
         let has_words = splitting::has_words(&pipeline, steps);
         let short_cut = word_piece::ShortCut::of(&pipeline, steps);
-        Self { pipeline, spelling, eos, unused: Vec::new(), cuts_start: false, frames, short_cut, has_words }
+        let (unused, controls) = (Vec::new(), Vec::new());
+        Self { pipeline, spelling, eos, unused, controls, cuts_start: false, frames, short_cut, has_words }
     }
 
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {

@@ -1,11 +1,9 @@
 //! What tokenizer_config.json and special_tokens_map.json say: above all, which token plays which part.
 
-use std::path::Path;
-
 use serde_json::{Map, Value};
 use surefoot_core::Result;
 
-use crate::text_file::settings;
+use crate::contents::Contents;
 
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -21,12 +19,12 @@ const USUAL_PARTS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// The contents of a folder's tokenizer_config.json, under those of its special_tokens_map.json.
-pub(crate) fn config(folder: &Path) -> Result<Map<String, Value>> {
-    let mut config = settings(&folder.join(CONFIG))?;
+pub(crate) fn config(contents: Contents) -> Result<Map<String, Value>> {
+    let mut config = contents.settings(CONFIG)?;
     if config.contains_key(ADDED_KEY) {
         return Ok(config);
     }
-    for (key, mut value) in settings(&folder.join(SPECIAL_TOKENS))? {
+    for (key, mut value) in contents.settings(SPECIAL_TOKENS)? {
         if let (EXTRA_KEY, Some(tokens)) = (key.as_str(), value.as_array_mut()) {
             tokens.splice(..0, extra(&config).iter().cloned());
         }
@@ -61,4 +59,9 @@ pub(crate) fn parts(config: &Map<String, Value>) -> impl Iterator<Item = (&Strin
 pub(crate) fn extra(config: &Map<String, Value>) -> &[Value] {
     let list = |key| config.get(key)?.as_array().filter(|tokens| !tokens.is_empty());
     list(EXTRA_KEY).or(list(OLDER_EXTRA_KEY)).map_or(&[], Vec::as_slice)
+}
+
+/// The added tokens that mark a conversation's structure although they are not special.
+pub(crate) fn controls(config: &Map<String, Value>) -> impl Iterator<Item = &str> {
+    config.get("chat_control_tokens").and_then(Value::as_array).into_iter().flatten().filter_map(text)
 }

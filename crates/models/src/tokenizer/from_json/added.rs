@@ -1,7 +1,6 @@
 //! The added tokens, which are found in a text before anything else is done to it. Four files may list them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::Path;
 
 use serde_json::{Value, json};
 use surefoot_core::Result;
@@ -9,7 +8,8 @@ use tokenizers::{AddedToken, Model as _};
 
 use super::class::Class;
 use super::{Config, Draft};
-use crate::text_file::{damaged, settings};
+use crate::contents::Contents;
+use crate::text_file::damaged;
 use crate::tokenizer::model::Model;
 use crate::tokenizer::names;
 
@@ -47,21 +47,21 @@ pub(super) fn with_id(id: Option<u64>, token: &Value) -> Result<(u32, AddedToken
 pub(super) struct Listed(pub(super) BTreeMap<u32, AddedToken>);
 
 impl Listed {
-    pub(super) fn in_config(config: &Config) -> Result<Self, String> {
+    fn in_config(config: &Config) -> Result<Self, String> {
         let tokens = config.get(names::ADDED_KEY).and_then(Value::as_object).into_iter().flatten();
         tokens.map(|(id, token)| with_id(id.parse().ok(), token)).collect::<Result<_, _>>().map(Self)
     }
 
-    pub(super) fn read(folder: &Path, config: &Config) -> Result<Self> {
+    pub(super) fn read(contents: Contents, config: &Config) -> Result<Self> {
         if config.contains_key(names::ADDED_KEY) {
-            return Self::in_config(config).map_err(|why| damaged(&folder.join(names::CONFIG), why));
+            return Self::in_config(config).map_err(|why| damaged(&contents.path(names::CONFIG), why));
         }
         let special: HashSet<_> = special(config).filter_map(names::text).collect();
         let token = |(text, id): (String, Value)| {
             with_id(id.as_u64(), &json!({"special": special.contains(text.as_str()), "content": text}))
         };
-        let path = folder.join(names::ADDED_TOKENS);
-        let tokens = settings(&path)?.into_iter().map(token).collect::<Result<_, _>>();
+        let path = contents.path(names::ADDED_TOKENS);
+        let tokens = contents.settings(names::ADDED_TOKENS)?.into_iter().map(token).collect::<Result<_, _>>();
         tokens.map(Self).map_err(|why| damaged(&path, why))
     }
 }

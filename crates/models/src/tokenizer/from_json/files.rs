@@ -1,13 +1,10 @@
 //! The files that may hold a tokenizer's vocabulary, and which of them counts.
 
-use std::path::{Path, PathBuf};
-
 use serde_json::Value;
 
 use super::Config;
 use super::class::{self, Class, Refusal};
-use crate::location::file_name;
-use crate::text_file::present;
+use crate::contents::Contents;
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const VOCABULARY: &str = "vocab.json";
@@ -75,13 +72,13 @@ pub(crate) fn candidates(config: &Config) -> impl Iterator<Item = &str> {
     in_order(config).map(|(name, _)| name)
 }
 
-pub(super) fn find(folder: &Path, config: &Config) -> Option<(PathBuf, Format)> {
-    in_order(config).map(|(name, format)| (folder.join(name), format)).find(|(path, _)| present(path))
+pub(super) fn find<'a>(contents: Contents, config: &'a Config) -> Option<(&'a str, Format)> {
+    in_order(config).find(|(name, _)| contents.has(name))
 }
 
 /// Refuses a file that gives ids only by rules that are not known here.
-pub(super) fn check(path: &Path, format: Format, config: &Config) -> Result<(), Refusal> {
-    let (class, file) = (Class::of(config), file_name(path));
+pub(super) fn check(file: &str, format: Format, config: &Config) -> Result<(), Refusal> {
+    let class = Class::of(config);
     let is_enough = match format {
         Format::TokenizerJson => true,
         Format::Tekken | Format::Model => class != Class::Other,

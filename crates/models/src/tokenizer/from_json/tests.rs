@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tempfile::TempDir;
 
+use super::files::TOKENIZER;
 use super::*;
 use crate::gguf::Metadata;
 use crate::tokenizer::gguf_metadata;
@@ -83,7 +84,7 @@ fn every_folder_gives_the_tokenizer_of_transformers() {
         compare("pair", json!([pair.ids, pair.type_ids]), json!(row.pair));
         let special = (0..tokenizer.vocabulary_size() as u32).filter(|&id| tokenizer.is_special(id));
         compare("special", special.collect(), json!(row.special));
-        let config = config(folder.0.path()).unwrap();
+        let config = config(Contents::Folder(folder.0.path())).unwrap();
         let parts = names::parts(&config).map(|(part, token)| (part.as_str(), names::text(token)));
         compare("parts", parts.collect(), json!(row.parts));
         compare(
@@ -93,6 +94,19 @@ fn every_folder_gives_the_tokenizer_of_transformers() {
         );
     }
     assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+}
+
+#[test]
+fn so_do_the_same_files_in_memory() {
+    for row in rows() {
+        let folder = Folder::of(&row.files);
+        let file = |name: &String| (name.clone(), fs::read(folder.0.path().join(name)).unwrap());
+        let files = row.files.as_object().unwrap().keys().map(file).collect();
+        let tokenizer = Tokenizer::from_contents(Contents::Memory(&files)).unwrap();
+        for (text, theirs) in &row.ids {
+            assert_eq!(&ids(&tokenizer, text), theirs, "{}, {text:?}", row.name);
+        }
+    }
 }
 
 #[test]
