@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+mod allocator;
 mod args;
 mod chat;
 mod columns;

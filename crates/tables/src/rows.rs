@@ -1,7 +1,6 @@
 //! The rows of a table of texts, and what becomes of blank ones.
 
-use std::collections::BTreeMap;
-
+use serde::Serializer;
 use surefoot_core::Result;
 
 use crate::fault::{Fault, Place};
@@ -16,9 +15,18 @@ pub struct Row {
     pub record: String,
 }
 
+/// The record of a row of strings, with no more memory than it is likely to need.
+pub fn record<'a>(cells: impl Iterator<Item = (&'a str, &'a str)> + Clone) -> String {
+    let bytes: usize = cells.clone().map(|(name, cell)| name.len() + cell.len() + r#""":"","#.len()).sum();
+    let mut record = Vec::with_capacity(bytes + bytes / 8);
+    // Writing strings to memory cannot fail.
+    let _ = serde_json::Serializer::new(&mut record).collect_map(cells);
+    String::from_utf8(record).unwrap_or_default()
+}
+
 /// The record of a row that has one column.
 pub fn lone_record(name: &str, text: &str) -> String {
-    serde_json::to_string(&BTreeMap::from([(name, text)])).unwrap_or_default()
+    record(std::iter::once((name, text)))
 }
 
 /// What a reading of the whole input found.

@@ -8,7 +8,7 @@ use crate::delimited::{Delimited, Spans};
 use crate::dialect::MOST_CELLS;
 use crate::fault::{Fault, Place};
 use crate::json::{self, JsonRow};
-use crate::rows::{Row, Sink, lone_record};
+use crate::rows::{Row, Sink, lone_record, record};
 use crate::text::TextFile;
 
 pub enum Source {
@@ -60,27 +60,17 @@ pub fn delimited(
     is_positional: bool,
     sink: &mut Sink,
 ) -> Result<Spans, Fault> {
-    let record_of = |cells: &mut dyn Iterator<Item = &str>| {
-        let mut record = vec![];
-        for (name, cell) in table.names.iter().zip(cells) {
-            for (mark, string) in [(if record.is_empty() { b'{' } else { b',' }, name.as_str()), (b':', cell)]
-            {
-                record.push(mark);
-                // Writing a string to memory cannot fail.
-                let _ = serde_json::to_writer(&mut record, string);
-            }
-        }
-        String::from_utf8(record).unwrap_or_default() + "}"
-    };
+    let names = table.names.iter().map(String::as_str);
     table.read(&mut |mut row| {
         if !row.is_blank {
-            let record = sink.keeps_records.then(|| record_of(&mut row.cells.iter().map(String::as_str)));
+            let record =
+                sink.keeps_records.then(|| record(names.clone().zip(row.cells.iter().map(String::as_str))));
             let text = std::mem::take(&mut row.cells).swap_remove(column);
             return sink.row(Row { place: Place::Line(row.line), text, record: record.unwrap_or_default() });
         }
         // A blank line has no cells, unless there is only one column.
         match table.names.len() == 1 || is_positional && row.cells.len() > 1 {
-            true => sink.hold(row.line, || record_of(&mut std::iter::repeat(""))),
+            true => sink.hold(row.line, || record(names.clone().map(|name| (name, "")))),
             false => sink.skip(),
         }
         Ok(())

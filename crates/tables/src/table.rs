@@ -34,11 +34,13 @@ struct Survey {
     counts: Counts,
     /// How many texts are empty, and where the first is.
     empty: Option<(u64, Place)>,
+    longest: usize,
 }
 
 fn survey<T>(read: impl FnOnce(&mut Sink) -> Result<T, Fault>) -> Result<(Survey, T), Fault> {
-    let mut empty = None;
+    let (mut empty, mut longest) = (None, 0);
     let mut note = |row: Row| {
+        longest = row.text.len().max(longest);
         if row.text.trim().is_empty() {
             empty.get_or_insert((0, row.place)).0 += 1;
         }
@@ -46,13 +48,15 @@ fn survey<T>(read: impl FnOnce(&mut Sink) -> Result<T, Fault>) -> Result<(Survey
     };
     let mut sink = Sink::new(false, &mut note);
     let (found, counts) = (read(&mut sink)?, sink.finish());
-    Ok((Survey { counts, empty }, found))
+    Ok((Survey { counts, empty, longest }, found))
 }
 
 impl Table {
     /// Texts that stand in no file.
     pub fn of_texts(texts: Vec<String>) -> Self {
-        let survey = Survey { counts: Counts { rows: texts.len() as u64, ..Counts::default() }, empty: None };
+        let counts = Counts { rows: texts.len() as u64, ..Counts::default() };
+        let survey =
+            Survey { counts, empty: None, longest: texts.iter().map(String::len).max().unwrap_or(0) };
         let (name, source) = ("the arguments".to_owned(), Source::Arguments(texts));
         Self { name, source, is_positional: true, survey, spans: Spans::default() }
     }
@@ -84,6 +88,11 @@ impl Table {
     /// How many texts there are.
     pub fn rows(&self) -> u64 {
         self.survey.counts.rows
+    }
+
+    /// The bytes of the longest text.
+    pub fn longest_text(&self) -> usize {
+        self.survey.longest
     }
 
     /// The format that it is read in.

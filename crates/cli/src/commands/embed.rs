@@ -13,7 +13,7 @@ use crate::encoder::EncoderArgs;
 use crate::input::InputArgs;
 use crate::output_file::OutputFile;
 use crate::vectors::{Batch, Layout, Output};
-use crate::{console, json, loading};
+use crate::{allocator, console, json, loading};
 
 /// Give a vector for each text
 #[derive(clap::Args)]
@@ -61,6 +61,9 @@ impl Embed {
                 "that would replace the input with another format",
             );
             return Err(Error::new(ErrorKind::Usage, what, why, "Choose another name for the output."));
+        }
+        if table.longest_text() >= allocator::LARGE_BYTES {
+            allocator::return_large_blocks();
         }
         let model = self.encoder.load(&self.model, Task::Embed)?;
         let (dimensions, normalize) = (self.dimensions, self.normalize);
