@@ -83,7 +83,7 @@ impl Delimited {
         });
         Self {
             file: file.clone(),
-            dialect: header.sample.dialect,
+            dialect: header.dialect(),
             header_line: Some(row.line),
             skipped_lines: row.line,
             names: names.collect(),

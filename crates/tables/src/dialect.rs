@@ -24,6 +24,8 @@ pub struct Dialect {
     /// An ASCII character, or `None` in a file of one column, where nobody quotes a comma.
     pub delimiter: Option<char>,
     pub quotes: Quotes,
+    /// Whether the spaces after a delimiter belong to it, as in `id, text`.
+    pub is_spaced: bool,
 }
 
 #[derive(Debug, Default)]
@@ -67,7 +69,12 @@ impl Dialect {
             let (cell, end) = quoted.unwrap_or_else(|| {
                 let rest = &text[start..];
                 let len = self.delimiter.and_then(|delimiter| rest.find(delimiter)).unwrap_or(rest.len());
-                (rest[..len].to_owned(), start + len)
+                let cell = if self.is_spaced && start > 0 {
+                    rest[..len].trim_start_matches(' ')
+                } else {
+                    &rest[..len]
+                };
+                (cell.to_owned(), start + len)
             });
             record.cells.push(cell);
             start = end + 1;

@@ -100,6 +100,11 @@ impl<'a> Header<'a> {
         &self.sample.rows[self.at]
     }
 
+    /// That of the rows below it.
+    pub fn dialect(self) -> Dialect {
+        Dialect { is_spaced: is_prose(self.row()), ..self.sample.dialect }
+    }
+
     pub fn above(self) -> &'a [Record] {
         &self.sample.rows[..self.at]
     }
@@ -138,7 +143,7 @@ pub struct Samples {
 
 impl Samples {
     pub fn read(file: &TextFile, quotes: Quotes) -> Self {
-        let read = |delimiter| Sample::read(file, Dialect { delimiter, quotes });
+        let read = |delimiter| Sample::read(file, Dialect { delimiter, quotes, is_spaced: false });
         Self { split: DELIMITERS.map(Some).map(read), lone: read(None) }
     }
 

@@ -46,6 +46,14 @@ fn a_row_of_empty_cells_is_left_out_at_the_end_or_where_columns_name_the_rows() 
 }
 
 #[test]
+fn a_space_after_the_delimiter_is_text_unless_the_header_has_one_too() {
+    let rows = "1, one\n2,  two\n3, \" three\"\n";
+    let read = |header| texts("a.csv", &format!("{header}\n{rows}"), positional()).unwrap();
+    assert_eq!(read("id, text"), ["one", "two", " three"]);
+    assert_eq!(read("id,text"), [" one", "  two", " three"]);
+}
+
+#[test]
 fn two_stray_quotes_swallow_no_rows() {
     for table in [
         "id\ttext\n1\t\"Great phone\n2\tok\n3\tscreen is 5\"\n4\tfine\n",
