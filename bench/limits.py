@@ -141,12 +141,11 @@ def commands(folder: Path) -> Iterator[tuple[str, list[str | Path]]]:
             yield f"`embed` of {name}, to .{suffix}", arguments
     pair = [{"role": "user", "content": "Who is there?"}, {"role": "assistant", "content": "The keeper."}]
     path = folder / "chats.jsonl"
-    for turns in [2, 400, 4000]:
-        rows = [pair * (turns // 2)] * 20 + [pair]
-        path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
-        settings = ["--steps", "1", "--batch", "1", "--context", "64", "--overwrite"]
-        arguments = ["finetune", CHAT, "--data", path, "--output", folder / "adapter", *settings]
-        yield f"`finetune` of 20 rows with {turns} turns each, for one step", arguments
+    for turns in [8, 80, 800]:
+        # The bad last row ends the command when it has read the others, all of which fit the context.
+        path.write_text((json.dumps({"messages": pair * (turns // 2)}) + "\n") * 100 + '{"text": 1}')
+        arguments = ["finetune", CHAT, "--data", path, "--output", folder / "adapter", "--context", "8192"]
+        yield f"`finetune` reading 100 rows of {turns} turns", arguments
 
 
 def main() -> None:

@@ -17,8 +17,10 @@ use surefoot_core::{Pairing, Problem};
 
 pub use self::attach::Adapters;
 pub(crate) use self::attach::Attached;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub(crate) use self::base::find_base;
 pub use self::base::{base_model, two_adapters};
-pub(crate) use self::base::{find_base, has_adapter, require_model};
+pub(crate) use self::base::{has_adapter, require_model};
 pub(crate) use self::config::Config;
 pub(crate) use self::saved::{Saved, Whole};
 pub use self::text::TextFiles;
