@@ -104,9 +104,12 @@ impl Reader {
         if let Some(token) =
             examples.iter().flat_map(|it| &it.tokens).find(|&&it| it as usize >= self.vocabulary)
         {
-            return wrong(format!(
-                "it has token {token}, and this model's ids are below {}",
-                self.vocabulary
+            let why = format!("it has token {token}, and this model's ids are below {}", self.vocabulary);
+            return Err(Error::new(
+                ErrorKind::Input,
+                "",
+                why,
+                "Use the tokenizer that belongs to the model.",
             ));
         }
         if examples.iter().all(|example| example.targets() == 0) {

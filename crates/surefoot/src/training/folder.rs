@@ -19,7 +19,7 @@ const CURVE: &str = "loss.svg";
 
 /// The checkpoint's metadata has its version under the first key, and its [`History`] under the second.
 const KEYS: [&str; 2] = ["surefoot_checkpoint", "history"];
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 const TENSORS: [&str; 3] = ["values", "first_moments", "second_moments"];
 
 /// What a run has done so far.
@@ -32,6 +32,9 @@ pub(super) struct History {
     pub losses: Vec<f32>,
     /// Each after so many steps.
     pub validation_losses: Vec<(usize, f32)>,
+    /// It was read from a checkpoint that has the same layout, and needs [migrating](super::resume::migrate).
+    #[serde(skip)]
+    pub is_version_1: bool,
 }
 
 pub(super) struct Folder {
@@ -86,14 +89,16 @@ impl Folder {
         let broken = || self.damaged(format!("its {} bytes are not a whole checkpoint", bytes.len()));
         let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|_| broken())?;
         let [version, history] = KEYS.map(|key| header.metadata().as_ref().and_then(|notes| notes.get(key)));
-        if version.ok_or_else(broken)? != VERSION {
-            return Err(self.damaged("a later release of Surefoot wrote it"));
-        }
+        let is_version_1 = match version.ok_or_else(broken)?.as_str() {
+            "1" => true,
+            VERSION => false,
+            _ => return Err(self.damaged("a later release of Surefoot wrote it")),
+        };
         let history = history.and_then(|text| serde_json::from_str(text).ok()).ok_or_else(broken)?;
         let file = SafeTensors::deserialize(&bytes).map_err(|_| broken())?;
         let [a, b, c] =
             TENSORS.map(|name| file.tensor(name).map(|view| view.data().to_vec()).map_err(|_| broken()));
-        Ok(Some((history, [a?, b?, c?])))
+        Ok(Some((History { is_version_1, ..history }, [a?, b?, c?])))
     }
 
     /// Replaces the checkpoint whole or not at all, and then the curve.

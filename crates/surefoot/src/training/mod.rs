@@ -12,6 +12,7 @@ mod frozen;
 mod loss;
 mod optimizer;
 mod pass;
+mod resume;
 mod rules;
 mod run;
 mod schedule;

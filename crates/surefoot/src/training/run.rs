@@ -3,18 +3,18 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
-use serde_json::{Map, Value, json};
-use surefoot_core::Graph;
+use serde_json::json;
 use surefoot_devices::Opened;
 use surefoot_engine::{Language, Lora};
-use surefoot_models::{Adapter, Adapters, Checkpoint, Location, MOST_RANK, Need, Weights};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Location, MOST_RANK, Need};
 
 use super::batches::{Batches, Pack, pack};
-use super::data::{Data, Reader};
+use super::data::Reader;
 use super::folder::{Folder, History};
 use super::frozen::Frozen;
 use super::optimizer::AdamW;
 use super::pass::Network;
+use super::resume::{DATA, data_digest, digest, migrate, model_digest, require_same};
 use super::schedule::{Fit, Schedule};
 use super::{Finetune, Finetuned, Settings, TrainingStep, text_files};
 use crate::tensor::split_mix;
@@ -83,30 +83,6 @@ impl Settings {
     }
 }
 
-/// FNV-1a, which is the same in every release.
-fn digest(words: impl IntoIterator<Item = u32>) -> String {
-    let mix = |hash: u64, word| (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3);
-    format!("{:016x}", words.into_iter().fold(0xcbf2_9ce4_8422_2325, mix))
-}
-
-fn data_digest(data: &Data) -> String {
-    let examples = data.rows.iter().flatten();
-    digest(
-        examples
-            .flat_map(|it| it.spans.iter().map(|span| span.start as u32).chain(it.tokens.iter().copied())),
-    )
-}
-
-/// The first row of each weight tells models apart, and takes no time to read.
-fn model_digest(graph: &Graph, weights: &Weights, count: usize) -> Result<String> {
-    let (mut all, mut row) = (vec![], vec![]);
-    for index in (0..count).filter(|&index| graph.weights()[index].role == surefoot_core::Role::Matrix) {
-        weights.read(index, 0..1, &mut row)?;
-        all.extend(row.iter().map(|&byte| u32::from(byte)));
-    }
-    Ok(digest(all))
-}
-
 impl Finetune {
     fn go_on(&self) -> Result<()> {
         if self.load.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
@@ -154,24 +130,12 @@ impl Finetune {
     }
 }
 
-/// Refuses to resume a run that was started otherwise.
-fn require_same(before: &Map<String, Value>, now: &Map<String, Value>) -> Result<()> {
-    let Some(name) = now.keys().find(|&name| before.get(name) != now.get(name)) else { return Ok(()) };
-    let was =
-        before.get(name).and_then(Value::as_str).filter(|was| was.len() < 16 && was.parse::<f64>().is_ok());
-    let why = format!(
-        "the checkpoint's run differs in its {name}{}",
-        was.map_or(String::new(), |was| format!(" ({was})"))
-    );
-    usage(why, "Give what it was started with, or start a new run from its adapter with --lora.")
-}
-
 pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finetuned)> {
     let (settings, go_on) = (&job.settings, || job.go_on());
     settings.check()?;
     let quant = settings.quant.as_deref().map(str::parse).transpose()?.or(job.load.sizing.quant);
     let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
-    let saved = if settings.resumes { folder.checkpoint()? } else { None };
+    let mut saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
     let location = job.load.locate(crate::builder::unicode(&job.model)?, Need::Everything)?;
     let (location, load) = job.load.resolve(&location, Need::Everything)?;
@@ -191,8 +155,8 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
     let (start, scales) = (adapter.values(), adapter.scales());
     let described = [
         ("model or quant", model_digest(&graph, &weights, frozen_count)?),
-        ("data or context", data_digest(&data)),
-        ("validation data", validation.as_ref().map(data_digest).unwrap_or_default()),
+        (DATA[0], data_digest(&data)),
+        (DATA[1], validation.as_ref().map(data_digest).unwrap_or_default()),
         ("seed", settings.seed.to_string()),
         ("rank, alpha or starting adapter", digest(start.iter().chain(&scales).map(|value| value.to_bits()))),
         ("batch", settings.batch().to_string()),
@@ -203,6 +167,7 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
         ("clip", optimizer.clip.to_string()),
     ];
     let described = described.into_iter().map(|(name, value)| (name.to_owned(), json!(value))).collect();
+    let migrated = saved.as_mut().and_then(|(history, _)| migrate(history, &described));
     if let Some((history, state)) = &saved {
         require_same(&history.settings, &described)?;
         if history.losses.len() > optimizer.steps || state.iter().any(|bytes| bytes.len() != 4 * start.len())
@@ -225,7 +190,7 @@ pub(super) fn run(job: &Finetune, announce: &dyn Fn(&Opened, &str)) -> Result<(O
         )
     });
     let warnings = [&data].into_iter().chain(&validation).flat_map(|data| data.warnings.clone());
-    let warnings = warnings.chain(afresh).chain(in_part);
+    let warnings = warnings.chain(migrated).chain(afresh).chain(in_part);
     let mut warnings: Vec<_> = warnings.inspect(|warning| tracing::warn!("{warning}")).collect();
 
     let schedule = Schedule::new(graph, frozen_count)?;

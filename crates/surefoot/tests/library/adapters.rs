@@ -106,3 +106,24 @@ fn a_checkpoint_of_version_1_resumes() {
         assert!((a / b - 1.0).abs() < 1e-4, "{a} against {b}");
     }
 }
+
+#[test]
+fn it_does_so_with_a_warning_on_rows_that_its_release_read_otherwise() {
+    let (model, folder) = (tiny::model("qwen2"), tempfile::tempdir().unwrap());
+    let (data, texts) = (folder.path().join("data.jsonl"), tiny::adapter("texts.jsonl"));
+    fs::copy(tiny::adapter("checkpoint_1.safetensors"), folder.path().join("checkpoint.safetensors"))
+        .unwrap();
+    // That release passed over these keys, so the fixture is also what it wrote for this data.
+    let pair = r#"{"instruction": "who", "output": "a goat", "#;
+    fs::write(&data, fs::read_to_string(&texts).unwrap().replacen('{', pair, 1)).unwrap();
+    let job = |data, rate| {
+        let job = Finetune::new(&model, data, folder.path()).resume(true).device("cpu");
+        job.rank(1).steps(40).learning_rate(rate).on_step(|step| assert!(step.done > 16)).run()
+    };
+    assert!(job(&data, 0.001).unwrap_err().to_string().contains("learning rate"));
+    let resumed = job(&data, 0.002).unwrap();
+    assert_eq!(resumed.losses().len(), 40);
+    assert!(resumed.warnings().iter().any(|warning| warning.why().contains("an earlier release")));
+    // What it has saved is of today's version, whose digests are exact.
+    assert!(job(&texts, 0.002).unwrap_err().to_string().contains("data or context"));
+}
