@@ -6,15 +6,12 @@ use std::path::{Path, PathBuf};
 
 use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_models::draft::Draft;
+use surefoot_tables::extension;
 
 /// Extensions that promise a format. What follows the dot of `llama-3.2` or `model.q4` promises none.
 const FORMATS: &str = "arrow bin bz2 ckpt csv db doc docx engine feather ggml gguf gz h5 hdf5 htm html jinja joblib json \
     jsonl keras llamafile mat md mlmodel model msgpack ndjson npy npz onnx parquet pb pdf pickle pkl pt pte pth py \
     safetensor safetensors sqlite tab tar tflite tgz toml tsv txt xls xlsx xml xz yaml yml zip zst";
-
-pub fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
-}
 
 /// Refuses a name, or a link to one, that promises a format whose extension is not among `own`.
 fn check_name(path: &Path, own: &[&str]) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::location::{file_name, files_in};
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, read_index};
 use crate::source::quoted;
 use crate::spec::unsupported;
-use crate::text_file::{damaged, present, printable, settings};
+use crate::text_file::{damaged, present, printable, settings, shown};
 use crate::{Family, Location};
 
 const CONFIG: &str = "config.json";
@@ -152,8 +152,4 @@ pub(crate) fn adapter_notice(name: &str) -> Problem {
         "it is applied, as in transformers, unless another is given in its place",
         format!("If the weights already include it, move {} elsewhere.", ADAPTER_FILES[1]),
     )
-}
-
-pub(crate) fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy())
 }

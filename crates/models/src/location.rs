@@ -7,7 +7,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::disk::{self, File};
 use crate::source::refuse_impostor;
-use crate::text_file::{present, printable};
+use crate::text_file::{present, printable, shown};
 
 /// A model on the local disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Location {
                 Err(refusal(path, why, "Download or copy it again."))
             }
             _ => {
-                refuse_impostor(&printable(&path.to_string_lossy()), &head)?;
+                refuse_impostor(&shown(path), &head)?;
                 let fix = "Name a model's folder, or one of those files.";
                 Err(refusal(path, "it is neither GGUF nor safetensors", fix))
             }
@@ -105,7 +105,7 @@ fn head(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn refusal(path: &Path, why: impl Into<String>, fix: &str) -> Error {
-    Error::new(ErrorKind::Model, format!("cannot open {}", printable(&path.to_string_lossy())), why, fix)
+    Error::new(ErrorKind::Model, format!("cannot open {}", shown(path)), why, fix)
 }
 
 pub(crate) fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {

@@ -7,12 +7,12 @@ use safetensors::tensor::{Dtype, Metadata};
 use serde::Deserialize;
 use surefoot_core::{ErrorKind, Format, Result};
 
-use crate::folder::{is_index, shown, weights_file};
+use crate::folder::{is_index, weights_file};
 use crate::location::file_name;
 use crate::source::{Source, damaged, past_limit, quoted};
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::text_file::{self, printable};
+use crate::text_file::{self, printable, shown};
 use crate::{Location, StoredTensor};
 
 /// What transformers calls the weights of a model that is not sharded.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::disk::{self, File};
-use crate::text_file::printable;
+use crate::text_file::shown;
 
 /// How much of a name from a file is shown in a message.
 const SHOWN_CHARS: usize = 100;
@@ -93,7 +93,7 @@ pub(crate) struct Source {
 impl Source {
     /// Opens a regular file, and refuses one that [`refuse_impostor`] knows.
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let name = printable(&path.to_string_lossy());
+        let name = shown(path);
         let refuse = |why: String| {
             let fix = "Check that the file is there and that you may read it.";
             Error::new(ErrorKind::Model, format!("cannot open {name}"), why, fix)

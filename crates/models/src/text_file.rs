@@ -96,6 +96,11 @@ pub(crate) fn damaged(path: &Path, why: impl AsRef<str>) -> Error {
     Error::new(ErrorKind::Model, what, printable(why.as_ref()), "Correct the file, or download it again.")
 }
 
+/// A path as a message has it.
+pub fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}
+
 /// Text from a file or a server, made safe for a terminal and short enough for a message.
 pub fn printable(text: &str) -> String {
     const LONGEST: usize = 400;

@@ -68,7 +68,8 @@ impl Input {
     }
 }
 
-fn extension(path: &Path) -> String {
+/// In lower case, and empty if there is none.
+pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 

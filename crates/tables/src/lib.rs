@@ -26,7 +26,7 @@ pub use encoding_rs::Encoding;
 
 pub use crate::dialect::Quotes;
 pub use crate::fault::Place;
-pub use crate::format::{Format, names_a_file};
+pub use crate::format::{Format, extension, names_a_file};
 pub use crate::json::members;
 pub use crate::options::TableOptions;
 pub use crate::records::read_records;

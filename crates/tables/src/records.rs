@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 use surefoot_core::Result;
-use surefoot_models::text_file::printable;
+use surefoot_models::text_file::shown;
 
 use crate::columns::{find_column, is_named, listed};
 use crate::delimited::Delimited;
@@ -29,8 +29,7 @@ pub fn read_records(
     known: &[&str],
     each: &mut dyn FnMut(Place, Map<String, Value>) -> Result<()>,
 ) -> Result<()> {
-    read(path, known, each)
-        .map_err(|fault| fault.without_flags().in_file(&printable(&path.to_string_lossy())))
+    read(path, known, each).map_err(|fault| fault.without_flags().in_file(&shown(path)))
 }
 
 fn read(path: &Path, known: &[&str], each: Each) -> Result<(), Fault> {

@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use surefoot_core::{Problem, Result};
-use surefoot_models::text_file::printable;
+use surefoot_models::text_file::{printable, shown};
 
 use crate::delimited::Spans;
 use crate::fault::{Fault, Place};
@@ -63,7 +63,7 @@ impl Table {
 
     /// Reads all of a file once, or of standard input if there is no `path`.
     pub fn open(path: Option<&Path>, options: &TableOptions) -> Result<Self> {
-        let name = path.map_or("standard input".to_owned(), |path| printable(&path.to_string_lossy()));
+        let name = path.map_or("standard input".to_owned(), shown);
         let (in_file, is_positional) = (|fault: Fault| fault.in_file(&name), options.is_positional);
         let mut source = options.source(path).map_err(in_file)?;
         let (survey, spans) = match &mut source {

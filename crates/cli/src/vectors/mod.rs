@@ -7,9 +7,9 @@ use std::path::Path;
 
 use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_tables::{Format, Table, members};
+use surefoot_tables::{Format, Table, extension, members};
 
-use crate::output_file::{OutputFile, extension};
+use crate::output_file::OutputFile;
 use crate::{console, json, npy};
 
 /// Lines are written in pieces of about this size, so that a long row is not copied whole.

@@ -5,10 +5,10 @@ use std::path::Path;
 use surefoot_core::{Error, ErrorKind, Result};
 
 use super::{ADAPTER_FILES, Saved};
-use crate::folder::{has_model, shown};
+use crate::folder::has_model;
 use crate::source::quoted;
 use crate::spec::unsupported;
-use crate::text_file::present;
+use crate::text_file::{present, shown};
 use crate::{Fetch, Location, locate};
 
 /// Whether there is an adapter in the folder of a model that is not GGUF.

@@ -9,7 +9,7 @@ use surefoot_core::Result;
 use super::MOST_RANK;
 use crate::source::quoted;
 use crate::spec::unsupported;
-use crate::text_file::{damaged, printable};
+use crate::text_file::{damaged, shown};
 
 /// Keys that change the arithmetic when they are set, and what people call that.
 const REFUSED: [(&str, &str); 5] = [
@@ -83,7 +83,7 @@ fn is_set(value: Option<&Value>) -> bool {
 impl Config {
     /// From the contents of the file at `path`.
     pub fn new(path: &Path, keys: Map<String, Value>) -> Result<Self> {
-        let refuse = |why: String| Err(unsupported(&printable(&path.to_string_lossy()), why, MERGE_FIX));
+        let refuse = |why: String| Err(unsupported(&shown(path), why, MERGE_FIX));
         let text = |key: &str| keys.get(key).and_then(Value::as_str).unwrap_or_default();
         if text("peft_type") != "LORA" {
             return refuse(format!(

@@ -8,12 +8,11 @@ use surefoot_core::{Error, Problem, Result};
 use super::config::{Config, MERGE_FIX, layer_of};
 use super::{ADAPTER_FILES, MOST_RANK, WRAPPER};
 use crate::StoredTensor;
-use crate::folder::shown;
 use crate::parameter::is_spare;
 use crate::source::{Source, damaged, quoted};
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::text_file::{present, settings};
+use crate::text_file::{present, settings, shown};
 use crate::view::{Factors, Rows};
 
 /// What PEFT puts between a module's name and `weight` or `bias`, for the adapter's own copy of the module.

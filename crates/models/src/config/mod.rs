@@ -12,7 +12,7 @@ pub(crate) use self::settings::Settings;
 use crate::family::inverse_root;
 use crate::source::{damaged, past_limit, quoted};
 use crate::spec::{activation, unsupported, unsupported_setting};
-use crate::text_file::{self, present, printable};
+use crate::text_file::{self, present, shown};
 use crate::{Biases, Family, Spec};
 
 const FILE: &str = "config.json";
@@ -67,7 +67,7 @@ pub(crate) fn read(folder: &Path) -> Result<Spec> {
     let path = folder.join(FILE);
     if !present(&path) {
         let (why, fix) = ("it has no config.json", "Put the model's config.json beside its weights.");
-        return Err(unsupported(&printable(&folder.to_string_lossy()), why, fix));
+        return Err(unsupported(&shown(folder), why, fix));
     }
     parse(&path, &text_file::read(&path, MOST_BYTES, ErrorKind::Model)?)
 }
@@ -84,7 +84,7 @@ impl Spec {
 
 fn parse(path: &Path, text: &str) -> Result<Spec> {
     let values = serde_json::from_str(text).map_err(|error| text_file::bad_json(path, text, &error))?;
-    let file = printable(&path.to_string_lossy());
+    let file = shown(path);
     let mut config = Settings { file: &file, values };
     let family = family(&config)?;
     refuse_other_files(&config)?;

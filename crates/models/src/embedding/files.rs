@@ -15,7 +15,7 @@ use crate::safetensors::{self, SINGLE_FILE};
 use crate::source::Source;
 use crate::spec::unsupported;
 use crate::tensor::Extent;
-use crate::text_file::{SETTINGS_LIMIT, bad_json, printable};
+use crate::text_file::{SETTINGS_LIMIT, bad_json, printable, shown};
 use crate::{Location, StoredTensor, Tokenizer};
 
 /// Where a model comes from.
@@ -31,7 +31,7 @@ impl Files {
     /// For messages.
     pub(super) fn name(&self) -> String {
         match self {
-            Self::Disk(location) => printable(&location.path().to_string_lossy()),
+            Self::Disk(location) => shown(location.path()),
             Self::Memory(_) => "the model in memory".to_owned(),
         }
     }

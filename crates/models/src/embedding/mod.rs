@@ -4,7 +4,7 @@
 
 mod encoder;
 mod files;
-mod modules;
+pub(crate) mod modules;
 mod read;
 mod spec;
 mod task;

@@ -15,11 +15,11 @@ use crate::source::quoted;
 use crate::spec::{unsupported, unsupported_setting};
 use crate::tensor::Extent;
 
-pub(super) const MODULES: &str = "modules.json";
-pub(super) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
+pub(crate) const MODULES: &str = "modules.json";
+pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
 
 /// The names under which the first module's settings have been saved.
-const TRANSFORMER_SETTINGS: [&str; 7] = [
+pub(crate) const TRANSFORMER_SETTINGS: [&str; 7] = [
     "sentence_bert_config.json",
     "sentence_roberta_config.json",
     "sentence_distilbert_config.json",

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::location::file_name;
-use crate::text_file::{printable, settings};
+use crate::text_file::{settings, shown};
 
 pub(super) const MAIN: &str = "main";
 const PREFIX: &str = "models--";
@@ -241,6 +241,6 @@ pub(super) fn unwritable(path: &Path, error: &io::Error) -> Error {
         true => "Free some space, or set HF_HOME to a folder on a larger disk.",
         false => "Set HF_HOME to a folder that you may write to.",
     };
-    let what = format!("cannot write {}", printable(&path.to_string_lossy()));
+    let what = format!("cannot write {}", shown(path));
     Error::new(ErrorKind::Io, what, error.to_string(), fix)
 }

@@ -11,6 +11,7 @@ use super::choice::{self, Choice};
 use super::download::Transfer;
 use super::remote::{Entry, Remote};
 use crate::contents::Contents;
+use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use crate::folder::{WEIGHTS_KEY, is_index, named_weights};
 use crate::gguf::Gguf;
 use crate::locate::HubName;
@@ -23,7 +24,6 @@ use crate::{
 
 const CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = ADAPTER_FILES[1];
-const MODULES: &str = "modules.json";
 
 /// Where to turn for a file of which the cache knows nothing.
 #[derive(Clone, Copy)]
@@ -252,13 +252,12 @@ impl Snapshot<'_> {
         if !self.get(MODULES)? {
             return Ok(());
         }
-        // Older releases named this file after the family.
-        for family in ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"] {
-            if self.get_optional(&format!("sentence_{family}_config.json"))? {
+        for name in TRANSFORMER_SETTINGS {
+            if self.get_optional(name)? {
                 break;
             }
         }
-        self.get_optional("config_sentence_transformers.json")?;
+        self.get_optional(MODEL_SETTINGS)?;
         let path = self.folder().join(MODULES);
         let text = text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?;
         let modules: Vec<Value> =

@@ -8,7 +8,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 use crate::Location;
 use crate::gguf::Gguf;
 use crate::location::files_in;
-use crate::text_file::printable;
+use crate::text_file::shown;
 
 /// Refuses an `output` that is, by any name or link, one of the files of the model at `source`.
 ///
@@ -24,8 +24,8 @@ pub fn check_destination(source: &Location, output: &Path) -> Result<()> {
         None => Ok(()),
         Some(file) => Err(Error::new(
             ErrorKind::Usage,
-            format!("cannot write {}", printable(&output.to_string_lossy())),
-            format!("that would replace {}, a file of the model", printable(&file.to_string_lossy())),
+            format!("cannot write {}", shown(output)),
+            format!("that would replace {}, a file of the model", shown(file)),
             "Choose another name for the output.",
         )),
     }

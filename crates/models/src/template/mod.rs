@@ -73,8 +73,7 @@ impl ChatTemplate {
         self.reads(THINKING_SWITCH)
     }
 
-    /// Whether it ever looks at this variable.
-    pub fn reads(&self, variable: &str) -> bool {
+    fn reads(&self, variable: &str) -> bool {
         compile::instructions(&self.default).is_ok_and(|code| compile::reads(&code, variable))
     }
 

@@ -165,10 +165,10 @@ impl Class {
         if applies { self } else { Self::Plain }
     }
 
-    /// Sets all but the post-processor.
-    pub(super) fn set_steps(self, draft: &mut Draft, config: &Config) {
+    /// What it has in place of the `stored` steps, but for the post-processor.
+    fn own_steps(self, stored: &Steps, config: &Config) -> Option<Steps> {
         let adds_space = flag(config, "add_prefix_space");
-        let own = match self {
+        Some(match self {
             Self::Gpt2 | Self::Roberta => steps::byte_level(None, adds_space == Some(true)),
             Self::Qwen2 => Steps {
                 normalizer: json!({"type": "NFC"}),
@@ -185,19 +185,21 @@ impl Class {
             Self::Gemma => Steps { normalizer: steps::mark_spaces(), ..steps::pieces() },
             Self::Bert => word_piece::steps(true, None),
             Self::XlmRoberta => {
-                let normalizers = flatten(&draft.steps.normalizer);
+                let normalizers = flatten(&stored.normalizer);
                 let map = normalizers.into_iter().find(|step| step["type"] == "Precompiled");
                 let scheme = if adds_space == Some(false) { "never" } else { "always" };
                 let cutters = [json!({"type": "WhitespaceSplit"}), steps::metaspace(scheme, true)];
                 let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": cutters});
                 Steps { normalizer: map.cloned().into(), pre_tokenizer, ..steps::pieces() }
             }
-            Self::Unnamed | Self::Plain | Self::Other => std::mem::take(&mut draft.steps),
-        };
-        if self.rebuilds() {
+            Self::Unnamed | Self::Plain | Self::Other => return None,
+        })
+    }
+
+    /// Sets all but the post-processor.
+    pub(super) fn set_steps(self, draft: &mut Draft, config: &Config) {
+        if let Some(own) = self.own_steps(&draft.steps, config) {
             draft.steps = Steps { post_processor: draft.steps.post_processor.take(), ..own };
-        } else {
-            draft.steps = own;
         }
         if self != Self::Plain {
             word_piece::configure(&mut draft.steps.normalizer, config);
