@@ -114,6 +114,33 @@ fn the_file_is_the_same_on_any_threads_and_chats_as_the_original_does() {
 }
 
 #[test]
+fn a_vocabulary_under_any_name_that_loads_goes_into_the_file() {
+    for (name, source, config) in [
+        ("tiktoken.model", "folders/tiktoken.model", json!({})),
+        (
+            "tokenizer.4.0.0.json",
+            "qwen2/tokenizer.json",
+            json!({"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}),
+        ),
+    ] {
+        let model = model();
+        let (folder, file) = (model.path(), model.path().join("out.gguf"));
+        fs::remove_file(folder.join("tokenizer.json")).unwrap();
+        fs::copy(Path::new("../models/testdata/tokenizers").join(source), folder.join(name)).unwrap();
+        fs::write(folder.join("tokenizer_config.json"), config.to_string()).unwrap();
+        assert_eq!(
+            quantize(folder, "f16", &file).arg("--json").finish().json()["warnings"],
+            json!([]),
+            "{name}"
+        );
+        // What transformers gives for both, as folders/expected.jsonl has it.
+        let reply =
+            surefoot("run", &file, &["Hello world", "--raw", "--max-tokens", "1", "--json"]).finish().json();
+        assert_eq!(reply["prompt_tokens"], json!([295, 437]), "{name}");
+    }
+}
+
+#[test]
 fn whatever_makes_the_file_worse_than_its_name_is_told() {
     let folder = tempfile::tempdir().unwrap();
     for (model, words) in [

@@ -8,12 +8,8 @@ use crate::contents::Contents;
 use crate::gguf::{Metadata, Value};
 use crate::spec::unsupported;
 use crate::template_source::{self, GGUF_KEY};
-use crate::text_file::present;
 use crate::tokenizer::{self, names};
 use crate::{Checkpoint, GenerationDefaults, Location, Tokenizer};
-
-/// A folder with none of these has no tokenizer at all, rather than one that cannot be read.
-const TOKENIZER_FILES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"];
 
 const TOKENIZER: &str = "tokenizer.ggml.";
 const STOPS: &str = "tokenizer.ggml.eos_token_ids";
@@ -52,7 +48,7 @@ pub(super) fn add(
                 ));
             }
         }
-        None if TOKENIZER_FILES.iter().any(|name| present(&location.folder().join(name))) => {
+        None if Tokenizer::is_in(location.folder()) => {
             replace(metadata, TOKENIZER, tokenizer::gguf_metadata(location, rows)?);
         }
         None => {
