@@ -16,7 +16,7 @@ pub fn compile(names: &[String]) -> Result<(), Failure> {
         let known: Vec<_> = IMAGES.iter().map(|image| image.name).collect();
         return Err(format!("there is no image {unknown:?}; there are {}", known.join(", ")).into());
     }
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/cuda");
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/backends/cuda");
     let (sources, record) = (root.join("kernels"), root.join("compiled/fingerprints"));
     let now = fingerprint(&sources)?;
     let mut lines: Vec<String> = fs::read_to_string(&record)?.lines().map(str::to_owned).collect();

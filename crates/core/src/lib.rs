@@ -17,6 +17,7 @@ mod passes;
 mod plan;
 pub mod reference;
 pub mod sampling;
+mod setting;
 mod step;
 pub mod training;
 
@@ -34,4 +35,5 @@ pub use graph::{
 pub use passes::Fusion;
 pub use plan::{Footprint, Limits, Plan};
 pub use sampling::{NOT_FINITE, Penalty, Sampling};
+pub use setting::{Setting, Spelling, setting};
 pub use step::{NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, Step, Wanted};

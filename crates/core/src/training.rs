@@ -1,33 +1,33 @@
 //! What fine-tuning asks of a device: each step of a decoder, and its derivative.
 //!
 //! Any device with [arrays](crate::array) can train, by [`Rules`] that are composed of tensor ops. A back end
-//! may offer its own in their place. A `slope` is the loss's gradient at a step's output.
+//! may offer its own in their place. A `gradient` is that of the loss at a step's output.
 
 use std::ops::Range;
 
 use crate::array::Array;
 use crate::{Activation, Buffer, CacheInfo, NormKind, Problem, Result, Rope};
 
-/// Contiguous rows, in any [`Form`].
+/// Contiguous rows, in any [`Precision`].
 #[derive(Clone, Debug)]
 pub struct Matrix {
     /// F32, or else F16.
     pub values: Array,
     /// For F16, what multiplies the values: a column, or for a weight a single number.
     pub scales: Option<Array>,
-    /// For [`Form::Fine`], what F16 left out of the values, again in F16.
+    /// For [`Precision::Compensated`], what F16 left out of the values, again in F16.
     pub remainders: Option<Array>,
 }
 
 /// How a [`Matrix`] is wanted. Rules that multiply in F32 give that for all three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum Precision {
     /// F32.
-    Wide,
+    Full,
     /// Compact, and nearly as exact as F32. It takes twice as long to multiply.
-    Fine,
+    Compensated,
     /// Compact.
-    Rough,
+    Half,
 }
 
 impl From<Array> for Matrix {
@@ -67,7 +67,7 @@ pub struct Attending<'a> {
     pub shape: CacheInfo,
     /// Multiplies the scores.
     pub scale: f32,
-    /// Queries, keys and values: fine on the way forward, and compact on the way back.
+    /// Queries, keys and values: compensated on the way forward, and compact on the way back.
     pub inputs: [&'a Matrix; 3],
     /// From [`Rules::lay_out`].
     pub sequences: &'a Buffer,
@@ -103,18 +103,18 @@ pub trait Rules {
         None
     }
 
-    /// `x` in a compact form, as products read it. One that is rough stays so.
-    fn compact(&self, x: &Matrix, form: Form) -> Result<Matrix>;
+    /// `x` made compact, as products read it. One of half precision stays so.
+    fn compact(&self, x: &Matrix, precision: Precision) -> Result<Matrix>;
 
-    /// The result may be wide in place of `form`.
-    fn norm(&self, x: &Matrix, norm: &Normalization, form: Form) -> Result<Matrix>;
+    /// The result may be F32 in place of `precision`.
+    fn norm(&self, x: &Matrix, norm: &Normalization, precision: Precision) -> Result<Matrix>;
 
     /// The gradient at `x`, plus `addend`.
     fn norm_back(
         &self,
         x: &Matrix,
         norm: &Normalization,
-        slope: &Matrix,
+        gradient: &Matrix,
         addend: Option<&Array>,
     ) -> Result<Array>;
 
@@ -122,7 +122,13 @@ pub trait Rules {
     fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, is_back: bool) -> Result<Matrix>;
 
     /// `activation(gate)`, times `up` if there is one.
-    fn gate(&self, activation: Activation, gate: &Matrix, up: Option<&Matrix>, form: Form) -> Result<Matrix>;
+    fn gate(
+        &self,
+        activation: Activation,
+        gate: &Matrix,
+        up: Option<&Matrix>,
+        precision: Precision,
+    ) -> Result<Matrix>;
 
     /// The gradients at `gate` and at any `up`.
     fn gate_back(
@@ -130,7 +136,7 @@ pub trait Rules {
         activation: Activation,
         gate: &Matrix,
         up: Option<&Matrix>,
-        slope: &Matrix,
+        gradient: &Matrix,
     ) -> Result<Vec<Matrix>>;
 
     /// The sum that `projection` describes.
@@ -153,11 +159,11 @@ pub trait Rules {
         &self,
         attending: &Attending<'_>,
         attended: (&Matrix, Option<&Array>),
-        slope: &Matrix,
+        gradient: &Matrix,
     ) -> Result<[Array; 3]>;
 
     /// The loss of each row, and if it is wanted, the gradient of their sum at `hidden`.
-    fn loss(&self, prediction: &Prediction<'_>, wants_slope: bool) -> Result<(Array, Option<Array>)>;
+    fn loss(&self, prediction: &Prediction<'_>, wants_gradient: bool) -> Result<(Array, Option<Array>)>;
 }
 
 /// What [`Rules`] that multiply in F16 need beside their steps.

@@ -19,11 +19,11 @@ mod load;
 mod logprobs;
 mod model;
 mod perplexity;
-mod procedure;
 mod profile;
 mod reading;
 pub mod scheduler;
 mod sizing;
+mod tensor_program;
 #[cfg(test)]
 mod toy;
 mod upload;
@@ -38,15 +38,15 @@ pub use generation::{FinishReason, Generation, Reply, Settings, Timings};
 #[cfg(feature = "grammar")]
 pub use grammar::{Grammar, Shape, ToolShape};
 pub use language::Language;
-pub use load::{LoadOptions, Lora, OnProgress, Progress, Stage, Text, load, load_onto};
+pub use load::{LoadOptions, Lora, OnProgress, Progress, Stage, Text, load, load_onto, unicode};
 pub use logprobs::Logprobs;
 pub use model::{Model, Prompt};
 pub use perplexity::{Perplexity, perplexity};
-pub use procedure::{Feed, Procedure};
 pub use profile::is_requested as is_profiled;
 pub use reading::{Bookmark, Callable, Nesting, Reading, ToolCall};
 pub use sizing::{CacheSize, Sizing};
 #[cfg(feature = "templates")]
 pub use surefoot_models::chat::Message;
+pub use tensor_program::{Feed, TensorProgram};
 pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

@@ -1,6 +1,6 @@
 //! From a model's name to a model that is ready on a device.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -248,7 +248,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
     Ok(Arc::new(Model {
         engine,
-        forward: crate::Procedure::new(Arc::clone(opened.backend()), layout.graph.clone(), weights),
+        forward: crate::TensorProgram::new(Arc::clone(opened.backend()), layout.graph.clone(), weights),
         language,
         limits: layout.plan.limits().clone(),
         vocabulary: layout.graph.vocabulary(),
@@ -270,4 +270,12 @@ fn other_kind(location: &Location) -> Option<Error> {
         format!("it is made to {task}"),
         format!("Use `surefoot {task}`."),
     ))
+}
+
+/// A model's name as text.
+pub fn unicode(name: &Path) -> Result<&str> {
+    name.to_str().ok_or_else(|| {
+        let what = format!("cannot open {}", name.display());
+        Error::new(ErrorKind::Model, what, "its name is not Unicode", "Rename it, or link to it.")
+    })
 }

@@ -57,7 +57,7 @@ pub enum Prompt<'a> {
 /// once, and their sequences are then computed in the same steps.
 pub struct Model {
     pub(crate) engine: Engine,
-    pub(crate) forward: crate::Procedure,
+    pub(crate) forward: crate::TensorProgram,
     pub(crate) language: Option<Language>,
     pub(crate) limits: Limits,
     pub(crate) vocabulary: usize,
@@ -80,7 +80,7 @@ impl Model {
     }
 
     /// The same graph and weights, for logits that stay on the device. It has a cache of its own.
-    pub fn forward(&self) -> &crate::Procedure {
+    pub fn forward(&self) -> &crate::TensorProgram {
         &self.forward
     }
 

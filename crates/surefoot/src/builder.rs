@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_engine::{LoadOptions, Lora, Sizing, Stage, Text};
+use surefoot_engine::{LoadOptions, Lora, Sizing, Stage, Text, unicode};
 
 use crate::{Error, ErrorKind, Model, Result};
 
@@ -115,13 +115,6 @@ impl ModelBuilder {
         self.options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
         surefoot_engine::load(unicode(&self.name)?, &self.options).map(Model::new)
     }
-}
-
-pub(crate) fn unicode(name: &Path) -> Result<&str> {
-    name.to_str().ok_or_else(|| {
-        let what = format!("cannot open {}", name.display());
-        Error::new(ErrorKind::Model, what, "its name is not Unicode", "Rename it, or link to it.")
-    })
 }
 
 impl fmt::Debug for ModelBuilder {

@@ -35,40 +35,36 @@
 
 pub mod backend;
 mod builder;
-mod device;
 pub mod devices;
 mod encoders;
-mod kernel;
+#[cfg(all(feature = "training", not(target_family = "wasm")))]
+mod finetune;
 mod model;
 mod options;
 mod prompt;
-mod quantized;
 mod reply;
-mod sampler;
-mod tensor;
-#[cfg(all(feature = "training", not(target_family = "wasm")))]
-mod training;
 mod transformer;
 
 pub use builder::{ModelBuilder, Progress};
-pub use device::Device;
 pub use encoders::{EmbedOptions, Embedder, Embeddings, EncoderBuilder, Ranked, Reranker, Token, TokenCount};
-pub use kernel::Kernel;
+#[cfg(all(feature = "training", not(target_family = "wasm")))]
+pub use finetune::Finetune;
 pub use model::Model;
 pub use options::Options;
 #[cfg(feature = "templates")]
 pub use prompt::Message;
 pub use prompt::Prompt;
-pub use quantized::{Quantized, QuantizedMatrix, Scheme};
 pub use reply::{Reply, Stream};
-pub use sampler::{Strategy, sample};
 pub use surefoot_core::array::DType;
-pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result};
+pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result, Spelling, setting};
 pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
 pub use surefoot_engine::FinishReason;
 #[cfg(not(target_family = "wasm"))]
-pub use tensor::save_safetensors;
-pub use tensor::{Conv2d, Element, Operand, Tensor, load_safetensors};
+pub use surefoot_tensor::save_safetensors;
+pub use surefoot_tensor::{
+    Conv2d, Device, Element, Kernel, Operand, Quantized, QuantizedMatrix, Scheme, Strategy, Tensor,
+    load_safetensors, sample,
+};
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
-pub use training::{Finetune, Finetuned, TrainingStep};
+pub use surefoot_train::{Finetuned, TrainingStep};
 pub use transformer::{Form, Transformer, TransformerConfig};

@@ -4,12 +4,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_engine::{Feed, Procedure};
+use surefoot_tensor::forward;
 
-use crate::{
-    Device, Error, ErrorKind, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, Result, Stream,
-    Tensor,
-};
+use crate::{Device, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, Result, Stream, Tensor};
 
 /// A language model on a device.
 ///
@@ -126,22 +123,4 @@ impl fmt::Debug for Model {
             .field("context", &self.context())
             .finish_non_exhaustive()
     }
-}
-
-pub(crate) fn forward(
-    procedure: &Procedure,
-    device: &Device,
-    sequences: &[impl AsRef<[u32]>],
-) -> Result<Tensor> {
-    let sequences: Vec<_> = sequences.iter().map(AsRef::as_ref).collect();
-    if sequences.is_empty() || sequences.iter().any(|tokens| tokens.is_empty()) {
-        return Err(Error::mismatch(
-            ErrorKind::Input,
-            "cannot run a sequence",
-            "1 or more tokens",
-            0,
-            "Give some.",
-        ));
-    }
-    procedure.run(Feed::Tokens(&sequences)).map(|logits| Tensor::new(logits, device))
 }

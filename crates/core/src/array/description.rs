@@ -2,13 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{DType, Function, Line, MOST_AXES, Operand, Product, Walk};
+use super::{DType, Elementwise, Function, Line, MOST_AXES, Operand, Product};
 use crate::Activation;
 
 /// The type of an operand whose offset holds the bits of an F32.
 const CONSTANT: u32 = 3;
 
-/// A [`Walk`] or a [`Product`] in 32-bit words. Offsets and strides wrap, so kernels add them as unsigned.
+/// An [`Elementwise`] or a [`Product`] in 32-bit words. Offsets and strides wrap, so kernels add them as unsigned.
 ///
 /// The types are 0 for F32, 1 for F16, 2 for BF16 and 3 for a constant. The functions are numbered
 /// from 0 in the order of [`Function`], and from 11 come SiLU, GELU by tanh, GELU by erf, and tanh.
@@ -25,9 +25,9 @@ pub struct Description {
     pub axis_count: u32,
     /// Those of `a`, `b` and the result.
     pub types: [u32; 3],
-    /// What a walk computes.
+    /// What an elementwise op computes.
     pub function: u32,
-    /// The values that a walk makes, or the rows of a product.
+    /// The values that an elementwise op makes, or the rows of a product.
     pub count: u32,
     /// The length of a fold (0 for none), or the inner side of a product.
     pub inner: u32,
@@ -54,10 +54,10 @@ impl Description {
         self.axes.iter_mut().zip(strides.iter().rev()).for_each(|(axis, &by)| axis[1 + which] = by as u32);
     }
 
-    /// A walk that has no F64 in it.
-    pub fn of_walk(walk: &Walk) -> Self {
-        let mut own = Self::over(walk.sides());
-        for (which, operand) in walk.operands().iter().enumerate() {
+    /// An elementwise op that has no F64 in it.
+    pub fn of_elementwise(elementwise: &Elementwise) -> Self {
+        let mut own = Self::over(elementwise.sides());
+        for (which, operand) in elementwise.operands().iter().enumerate() {
             match operand {
                 Operand::Stored(_, dtype, line) => {
                     own.set(which, line);
@@ -68,10 +68,11 @@ impl Description {
                 }
             }
         }
-        own.set(2, walk.test());
-        let (inner, stride) = walk.fold().unwrap_or_default();
-        (own.types[2], own.count) = (walk.dtype() as u32, walk.count() as u32);
-        (own.function, own.inner, own.strides[0]) = (number(walk.function()), inner as u32, stride as u32);
+        own.set(2, elementwise.test());
+        let (inner, stride) = elementwise.fold().unwrap_or_default();
+        (own.types[2], own.count) = (elementwise.dtype() as u32, elementwise.count() as u32);
+        (own.function, own.inner, own.strides[0]) =
+            (number(elementwise.function()), inner as u32, stride as u32);
         own
     }
 

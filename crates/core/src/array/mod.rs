@@ -1,6 +1,6 @@
 //! Plain strided arrays on a device: what tensors are made of.
 //!
-//! A back end that offers [`Arrays`] needs two kernels. A [`Walk`] makes each value of a new array from
+//! A back end that offers [`Arrays`] needs two kernels. An [`Elementwise`] makes each value of a new array from
 //! values of one or two others, and a [`Product`] multiplies batches of matrices. Every other tensor op
 //! is a view, or is composed of these. An array is written once, by the call that makes it.
 
@@ -14,7 +14,7 @@ use half::{bf16, f16};
 
 pub use description::Description;
 pub use view::Array;
-pub use work::{Function, Line, Operand, Product, Walk};
+pub use work::{Elementwise, Function, Line, Operand, Product};
 
 use crate::{Buffer, Result};
 
@@ -88,14 +88,14 @@ pub type Download<'a> = std::pin::Pin<Box<dyn Future<Output = Result<()>> + Send
 
 /// A device's arrays. Work runs in the order of the calls, which may return before it has.
 ///
-/// A [`Walk`] or a [`Product`] has been checked to stay inside its buffers, and has some values.
+/// An [`Elementwise`] or a [`Product`] has been checked to stay inside its buffers, and has some values.
 pub trait Arrays: Send + Sync {
     /// Whether it computes in [`DType::F64`]. If not, it is never given that type.
     fn has_f64(&self) -> bool {
         false
     }
 
-    /// The longest [`Walk::fold`] that suits it. Longer ones are cut into several walks.
+    /// The longest [`Elementwise::fold`] that suits it. Longer ones are cut into several elementwise ops.
     fn longest_fold(&self) -> usize {
         64
     }
@@ -111,8 +111,8 @@ pub trait Arrays: Send + Sync {
         Box::pin(async move { self.download(array, bytes) })
     }
 
-    /// A new row-major array of the walk's results.
-    fn walk(&self, walk: &Walk) -> Result<Buffer>;
+    /// A new row-major array of the elementwise op's results.
+    fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer>;
 
     /// A new row-major array of the products, and its type: the operands', or their [wide](DType::wide) one.
     fn product(&self, product: &Product) -> Result<(Buffer, DType)>;

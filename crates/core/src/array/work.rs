@@ -3,7 +3,7 @@
 use super::{Array, DType};
 use crate::{Activation, Buffer, Error, Result};
 
-/// What a [`Walk`] computes from its operands `a` and `b`. A back end refuses those that it does not know.
+/// What an [`Elementwise`] computes from its operands `a` and `b`. A back end refuses those that it does not know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Function {
@@ -27,7 +27,7 @@ pub enum Function {
     Log,
     /// The square root of `a`.
     Sqrt,
-    /// `a` where [`Walk::test`] is negative, and `b` elsewhere. The other one must not be read.
+    /// `a` where [`Elementwise::test`] is negative, and `b` elsewhere. The other one must not be read.
     Choose,
     /// An activation of `a`.
     Activate(Activation),
@@ -79,7 +79,7 @@ impl Line {
     }
 }
 
-/// Where a [`Walk`] gets `a` or `b`.
+/// Where an [`Elementwise`] gets `a` or `b`.
 #[derive(Clone, Debug)]
 pub enum Operand {
     /// From this buffer of this type, at the index that the line gives.
@@ -97,7 +97,7 @@ impl From<&Array> for Operand {
 /// A function of two operands, for each value of a result. It is computed in F32, or in F64 if an
 /// operand or the result is, and then rounded to the nearest.
 #[derive(Clone, Debug)]
-pub struct Walk {
+pub struct Elementwise {
     function: Function,
     dtype: DType,
     sides: Vec<usize>,
@@ -106,7 +106,7 @@ pub struct Walk {
     fold: Option<(usize, usize)>,
 }
 
-impl Walk {
+impl Elementwise {
     /// Stored operands come from arrays that have these `sides`.
     #[doc(hidden)]
     pub fn new(function: Function, dtype: DType, sides: &[usize], operands: [Operand; 2]) -> Self {
@@ -132,22 +132,22 @@ impl Walk {
         let mut later = Line::of(b);
         later.offset -= split * later.strides[axis];
         let operands = [a.into(), Operand::Stored(b.buffer().clone(), b.dtype(), later)];
-        let mut walk = Self::new(Function::Choose, a.dtype(), &sides, operands);
-        (walk.test.offset, walk.test.strides[axis]) = (-split, 1);
-        Ok(walk)
+        let mut elementwise = Self::new(Function::Choose, a.dtype(), &sides, operands);
+        (elementwise.test.offset, elementwise.test.strides[axis]) = (-split, 1);
+        Ok(elementwise)
     }
 
     /// A batch of matrices with `fill` wherever the column is more than `lead` past the row.
     #[doc(hidden)]
     pub fn masking(array: &Array, lead: usize, fill: f64) -> Self {
         let operands = [array.into(), Operand::Constant(fill)];
-        let mut walk = Self::new(Function::Choose, array.dtype(), array.sides(), operands);
-        walk.test.offset = -1 - lead as i64;
-        walk.test.strides.iter_mut().rev().zip([1, -1]).for_each(|(stride, step)| *stride = step);
-        walk
+        let mut elementwise = Self::new(Function::Choose, array.dtype(), array.sides(), operands);
+        elementwise.test.offset = -1 - lead as i64;
+        elementwise.test.strides.iter_mut().rev().zip([1, -1]).for_each(|(stride, step)| *stride = step);
+        elementwise
     }
 
-    /// The same walk over as few axes as possible, and at least one.
+    /// The same elementwise op over as few axes as possible, and at least one.
     #[doc(hidden)]
     pub fn simplified(mut self) -> Self {
         let mut lines: Vec<_> = (self.operands.iter_mut())

@@ -1,7 +1,7 @@
 //! Cases for [`Arrays`], and for the passage of values between arrays and programs.
 
 use super::random::Random;
-use crate::array::{Array, Arrays, DType, Function, Operand, Product, Walk};
+use crate::array::{Array, Arrays, DType, Elementwise, Function, Operand, Product};
 use crate::reference::Reference;
 use crate::{Activation, Backend, Bindings, GraphBuilder, Limits, Output, Plan, Result, Sampling, Step};
 
@@ -36,9 +36,9 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn walk(&mut self, walk: Walk) -> Result<()> {
-        let walk = walk.simplified();
-        self.keep(&self.arrays.walk(&walk)?, walk.dtype(), walk.count())
+    fn elementwise(&mut self, elementwise: Elementwise) -> Result<()> {
+        let elementwise = elementwise.simplified();
+        self.keep(&self.arrays.elementwise(&elementwise)?, elementwise.dtype(), elementwise.count())
     }
 
     fn product(&mut self, left: Array, right: Array) -> Result<()> {
@@ -62,10 +62,15 @@ fn functions(bench: &mut Bench) -> Result<()> {
     let activations = [Activation::Silu, Activation::GeluTanh, Activation::GeluErf, Activation::Tanh];
     let all = [Copy, Add, Subtract, Multiply, Divide, Maximum, Minimum, Exp];
     for function in all.into_iter().chain(activations.map(Activate)) {
-        bench.walk(Walk::new(function, bench.dtype, &sides, [(&signed).into(), (&positive).into()]))?;
+        bench.elementwise(Elementwise::new(
+            function,
+            bench.dtype,
+            &sides,
+            [(&signed).into(), (&positive).into()],
+        ))?;
     }
     for function in [Log, Sqrt, Divide] {
-        bench.walk(Walk::new(
+        bench.elementwise(Elementwise::new(
             function,
             bench.dtype,
             &sides,
@@ -81,18 +86,23 @@ fn extremes(bench: &mut Bench) -> Result<()> {
     let array = bench.holding(&values, &[9])?;
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         for function in [Function::Copy, Function::Maximum, Function::Minimum] {
-            bench.walk(Walk::new(function, dtype, &[9], [(&array).into(), Operand::Constant(-2.0)]))?;
+            bench.elementwise(Elementwise::new(
+                function,
+                dtype,
+                &[9],
+                [(&array).into(), Operand::Constant(-2.0)],
+            ))?;
         }
     }
-    bench.walk(Walk::folding(Function::Maximum, &array, 0)?)
+    bench.elementwise(Elementwise::folding(Function::Maximum, &array, 0)?)
 }
 
 fn rearranging(bench: &mut Bench) -> Result<()> {
     let (a, b) = (bench.array(&[2, 7, 33], 0.0)?, transposed(&bench.array(&[2, 33, 4], 0.0)?)?);
-    bench.walk(Walk::joining(&a, &b, 1)?)?;
-    bench.walk(Walk::masking(&a, 26, f64::NEG_INFINITY))?;
+    bench.elementwise(Elementwise::joining(&a, &b, 1)?)?;
+    bench.elementwise(Elementwise::masking(&a, 26, f64::NEG_INFINITY))?;
     for (function, axis) in [(Function::Add, 2), (Function::Add, 0), (Function::Minimum, 1)] {
-        bench.walk(Walk::folding(function, &a, axis)?)?;
+        bench.elementwise(Elementwise::folding(function, &a, axis)?)?;
     }
     Ok(())
 }

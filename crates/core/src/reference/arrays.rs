@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use super::{Reference, filled, lock};
-use crate::array::{Arrays, DType, Function, Operand, Product, Walk};
+use crate::array::{Arrays, DType, Elementwise, Function, Operand, Product};
 use crate::{Buffer, Result};
 
 pub(super) struct Stored(pub Mutex<Vec<u8>>);
@@ -39,16 +39,18 @@ impl Arrays for Reference {
         Ok(())
     }
 
-    fn walk(&self, walk: &Walk) -> Result<Buffer> {
-        collect(walk.dtype(), walk.count(), |index| {
-            let read = |which: usize, skip: usize| match &walk.operands()[which] {
+    fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer> {
+        collect(elementwise.dtype(), elementwise.count(), |index| {
+            let read = |which: usize, skip: usize| match &elementwise.operands()[which] {
                 Operand::Stored(buffer, dtype, line) => {
-                    load(buffer, *dtype, line.at(walk.sides(), index) as usize + skip)
+                    load(buffer, *dtype, line.at(elementwise.sides(), index) as usize + skip)
                 }
                 Operand::Constant(value) => Ok(*value),
             };
-            match (walk.function(), walk.fold()) {
-                (Function::Choose, _) => read(usize::from(walk.test().at(walk.sides(), index) >= 0), 0),
+            match (elementwise.function(), elementwise.fold()) {
+                (Function::Choose, _) => {
+                    read(usize::from(elementwise.test().at(elementwise.sides(), index) >= 0), 0)
+                }
                 (function, None) => Ok(function.of(read(0, 0)?, read(1, 0)?)),
                 (function, Some((len, stride))) => {
                     (1..len).try_fold(read(0, 0)?, |all, at| Ok(function.of(all, read(0, at * stride)?)))

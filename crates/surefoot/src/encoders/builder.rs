@@ -10,8 +10,8 @@ use std::sync::atomic::AtomicBool;
 use surefoot_engine::{Encoder, EncoderSizing, LoadOptions};
 use surefoot_models::Task;
 
-use crate::builder::unicode;
 use crate::{Progress, Result};
+use surefoot_engine::unicode;
 
 #[derive(Clone)]
 enum Source {

@@ -8,13 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use surefoot_core::{Format, Graph, WeightInfo};
-use surefoot_engine::Procedure;
+use surefoot_engine::TensorProgram;
 use surefoot_models::{Checkpoint, Location, Weights};
 
 pub use self::config::{Form, TransformerConfig};
-use crate::model::forward;
-use crate::tensor::serialize;
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
+use surefoot_tensor::{forward, serialize};
 
 /// A decoder built from a [`TransformerConfig`] and tensors. Clones share it.
 ///
@@ -28,8 +27,8 @@ struct Inner {
     device: Device,
     graph: Graph,
     stored: Weights,
-    whole: Procedure,
-    layers: Vec<Procedure>,
+    whole: TensorProgram,
+    layers: Vec<TensorProgram>,
 }
 
 /// The contents of a transformers checkpoint's weights, and the type of its embedding.
@@ -124,10 +123,10 @@ impl Transformer {
         let layer = |layer| {
             let graph = checkpoint.build_layer(config.context, layer)?;
             let weights = graph.weights().iter().map(|info| by_name[&info.name].clone()).collect();
-            Ok(Procedure::new(Arc::clone(backend), graph, weights))
+            Ok(TensorProgram::new(Arc::clone(backend), graph, weights))
         };
         let layers = (0..config.layers).map(layer).collect::<Result<_>>()?;
-        let whole = Procedure::new(Arc::clone(backend), graph.clone(), buffers);
+        let whole = TensorProgram::new(Arc::clone(backend), graph.clone(), buffers);
         Ok(Self(Arc::new(Inner { config, device: device.clone(), graph, stored, whole, layers })))
     }
 
@@ -167,7 +166,7 @@ impl Transformer {
     /// `input` is `[positions, hidden]` or a batch of those, and its positions count from 0.
     pub fn forward_layer(&self, layer: usize, input: &Tensor) -> Result<Tensor> {
         let (what, TransformerConfig { hidden, layers, .. }) = ("cannot run a layer", self.config());
-        let procedure = self.0.layers.get(layer).ok_or_else(|| {
+        let program = self.0.layers.get(layer).ok_or_else(|| {
             Error::mismatch(
                 ErrorKind::Model,
                 what,
@@ -182,7 +181,7 @@ impl Transformer {
             let fix = "Give rows of the residual stream.";
             return Err(Error::mismatch(ErrorKind::Shape, what, format!("rows of {hidden}"), width, fix));
         }
-        input.through(procedure, input.len() / width / positions.max(1), width)
+        input.through(program, input.len() / width / positions.max(1), width)
     }
 
     /// Writes config.json and model.safetensors, which transformers and every Surefoot command open.
@@ -193,7 +192,7 @@ impl Transformer {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         use surefoot_models::safetensors::{INDEX_FILE, SINGLE_FILE};
 
-        use crate::tensor::{io_error, replace_file};
+        use surefoot_tensor::{io_error, replace_file};
         let (folder, (bytes, dtype)) = (folder.as_ref(), checkpoint(self.config(), self.weights()?)?);
         let (config, json) = (folder.join("config.json"), self.config().json(dtype));
         let index = folder.join(INDEX_FILE);

@@ -1,0 +1,110 @@
+//! Every variant of every kernel is valid WGSL within its adapter's limits.
+//!
+//! Shapes are constants in the shaders, so a variant is a way through a kernel's `#if`s. If
+//! `SUREFOOT_WGPU_SHADERS` names a folder, the variants are also written there for `translate/`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use surefoot_core::{Activation, Format, Fusion, NormKind, Pairing, Plan, Pooling};
+use wgpu::naga;
+
+use super::model::{Design, limits};
+use super::{offers, target};
+use crate::arrays::{elementwise_shader, product_shader};
+use crate::schedule::Schedule;
+use crate::shader::{KERNELS, PARTS, Source};
+use crate::target::Target;
+
+fn designs() -> Vec<Design> {
+    let small = Design::SMALL;
+    let gpt = Design { norm: NormKind::Layer, activation: Activation::GeluTanh, rope: None, ..small };
+    let encoder = Design { kv_heads: small.heads, pooling: Some(Pooling::Mean), ..gpt };
+    let mut designs = vec![
+        gpt,
+        Design { rope: Some(Pairing::Halves), normed_heads: true, head_dim: 128, ..small },
+        Design { head_dim: 256, hidden: 14336, ..small },
+        Design { heads: 1, kv_heads: 1, head_dim: 512, ..small },
+        Design { heads: 3, kv_heads: 3, head_dim: 26, hidden: 99, vocabulary: 37, ..small },
+        Design { activation: Activation::GeluErf, ..encoder },
+        Design { activation: Activation::Tanh, pooling: Some(Pooling::Max), ..encoder },
+    ];
+    designs.extend(Format::ALL.map(|format| Design { format, ..small }));
+    designs
+}
+
+/// Each distinct shader that some design needs on `target`, with its kernel's name.
+fn sources(target: &Target) -> Vec<(&'static str, Source)> {
+    let mut shaders =
+        vec![elementwise_shader(Activation::Silu), product_shader(1, true), product_shader(2, false)];
+    for design in designs() {
+        let graph = design.graph().unwrap();
+        for fusions in [&Fusion::ALL[..], &[]] {
+            let plan = Plan::new(&graph, fusions, limits(&graph, 512, 16, 1024)).unwrap();
+            for launch in Schedule::new(target, &plan, &|_| true).unwrap().launches {
+                if !shaders.contains(&launch.shader) {
+                    shaders.push(launch.shader);
+                }
+            }
+        }
+    }
+    shaders.iter().map(|shader| (shader.kernel, shader.source().unwrap())).collect()
+}
+
+fn validate(kernel: &str, source: &Source, target: &Target) {
+    let wgsl = &source.wgsl;
+    let module = naga::front::wgsl::parse_str(wgsl)
+        .unwrap_or_else(|error| panic!("{kernel}: {}", error.emit_to_string(wgsl)));
+    let mut capabilities = naga::valid::Capabilities::empty();
+    capabilities.set(naga::valid::Capabilities::SUBGROUP, target.subgroups.is_some());
+    let matrices = naga::valid::Capabilities::COOPERATIVE_MATRIX | naga::valid::Capabilities::SHADER_FLOAT16;
+    capabilities.set(matrices, target.matrix_side.is_some());
+    let info = naga::valid::Validator::new(naga::valid::ValidationFlags::all(), capabilities)
+        .subgroup_stages(naga::valid::ShaderStages::COMPUTE)
+        .subgroup_operations(naga::valid::SubgroupOperationSet::all())
+        .validate(&module)
+        .unwrap_or_else(|error| panic!("{kernel}: {}", error.emit_to_string(wgsl)));
+
+    let shared = module.global_variables.iter().filter(|&(handle, variable)| {
+        variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[handle].is_empty()
+    });
+    let size = |ty: naga::Handle<naga::Type>| module.types[ty].inner.size(module.to_ctx()) as usize;
+    let sizes: Vec<_> = shared.map(|(_, variable)| size(variable.ty)).collect();
+    let aligned = sizes.iter().all(|size| size.is_multiple_of(16));
+    assert!(aligned || !wgsl.contains("coopLoad"), "{kernel} would load matrices from odd addresses");
+    let shared_bytes: usize = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
+    assert!(shared_bytes <= target.shared_bytes, "{kernel} takes {shared_bytes} bytes on {target:?}");
+    assert!(module.entry_points[0].workgroup_size[0] as usize <= target.most_threads(), "{kernel}");
+    assert!(source.buffers.len() <= target.buffers, "{kernel} binds {:?}", source.buffers);
+}
+
+#[test]
+fn every_line_of_every_kernel_is_valid_and_within_its_limits() {
+    let (mut reached, mut variants) = (BTreeSet::new(), BTreeMap::new());
+    for (offer, languages) in offers() {
+        let (target, mut validated) = (target(&offer), BTreeSet::new());
+        for (kernel, source) in sources(&target) {
+            // A format changes nothing but the unpacking, which need not be validated in every setting.
+            let sizes = source.wgsl.lines().filter(|line| line.starts_with("const ")).collect::<String>();
+            let lines = source.lines.iter().map(|&line| (kernel, line, String::new()));
+            let news = lines.chain([(kernel, std::ptr::null(), sizes)]);
+            if news.filter(|new| validated.insert(new.clone())).count() > 0 {
+                validate(kernel, &source, &target);
+            }
+            reached.extend(source.lines.iter().copied());
+            for &language in languages {
+                variants.entry((language, kernel, source.lines.clone())).or_insert(source.wgsl.clone());
+            }
+        }
+    }
+    for (name, text) in KERNELS.iter().chain(PARTS) {
+        for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| !line.starts_with('#')) {
+            assert!(reached.contains(&line.as_ptr()), "no design here reaches line {number} of {name}");
+        }
+    }
+    if let Some(folder) = std::env::var_os("SUREFOOT_WGPU_SHADERS").map(PathBuf::from) {
+        for (number, ((language, kernel, _), wgsl)) in variants.iter().enumerate() {
+            std::fs::write(folder.join(format!("{kernel}-{number}.{language}.wgsl")), wgsl).unwrap();
+        }
+    }
+}
