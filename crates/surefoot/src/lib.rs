@@ -34,6 +34,9 @@
 #![forbid(unsafe_code)]
 
 pub mod backend;
+#[cfg(target_family = "wasm")]
+#[doc(hidden)]
+pub mod browser;
 mod builder;
 pub mod devices;
 mod encoders;
@@ -43,6 +46,12 @@ mod model;
 mod options;
 mod prompt;
 mod reply;
+#[cfg(all(feature = "grammar", feature = "hub", feature = "templates", not(target_family = "wasm")))]
+#[doc(hidden)]
+pub mod serving;
+#[cfg(all(feature = "grammar", feature = "hub", feature = "training", not(target_family = "wasm")))]
+#[doc(hidden)]
+pub mod tools;
 mod transformer;
 
 pub use builder::{ModelBuilder, Progress};

@@ -1,0 +1,1 @@
+//! What only the browser package needs of the library. No promise covers it.

@@ -1,0 +1,1 @@
+//! What only the server needs of the library. No promise covers it.

@@ -1,0 +1,1 @@
+//! What only the command line needs of the library. No promise covers it.
