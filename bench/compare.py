@@ -35,10 +35,7 @@ def output_of(command: list[str]) -> dict[str, Any]:
 
 def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, report.Row]:
     """The back end that ran, and the result."""
-    path = args.files / f"{name}-{recipe}.gguf"
-    if not path.exists():
-        args.files.mkdir(parents=True, exist_ok=True)
-        models.make(name, recipe, path)
+    path = models.stored(name, recipe, args.files)
     flags = [str(path), "--device", args.device, "--threads", str(args.threads)]
     engines = [
         [str(args.surefoot), "bench", "--json", "--runs", "1"],

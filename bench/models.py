@@ -138,6 +138,15 @@ def make(name: str, recipe: str, path: Path) -> None:
     partial.replace(path)
 
 
+def stored(name: str, recipe: str, folder: Path) -> Path:
+    """The model's file in `folder`, which is made on first use."""
+    path = folder / f"{name}-{recipe}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make(name, recipe, path)
+    return path
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=MODELS)
