@@ -58,6 +58,7 @@ fn exit_code(error: &Error) -> u8 {
 
 /// Runs a command line, once in a process, and gives its exit code. `doctor` adds `checks` to its own.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, checks: Vec<Check>) -> u8 {
+    surefoot::Spelling::Flags.adopt();
     let mut cli = Cli::parse_from(arguments);
     if let commands::Command::Doctor(doctor) = &mut cli.command {
         doctor.more_checks = checks;

@@ -10,8 +10,13 @@ mod running;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use surefoot_core::{Error, ErrorKind, Problem};
-use wasm_bindgen::JsValue;
+use surefoot_core::{Error, ErrorKind, Problem, Spelling};
+use wasm_bindgen::prelude::*;
+
+#[wasm_bindgen(start)]
+fn start() {
+    Spelling::JavaScript.adopt();
+}
 
 fn problem(problem: &Problem) -> Value {
     json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
