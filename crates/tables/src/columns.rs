@@ -1,6 +1,11 @@
 //! Finds a column by its name.
 
+use surefoot_core::{Setting, setting};
+
 use crate::fault::Fault;
+
+pub const COLUMN: Setting = setting("column");
+pub const NO_HEADER: Setting = setting("no_header");
 
 /// The column that is used when none is named, and the name of a text that stands in none.
 pub const DEFAULT_COLUMN: &str = "text";
@@ -19,11 +24,13 @@ pub fn find_column(names: &[String], column: Option<&str>) -> Result<usize, Faul
     match (alike.as_slice(), exact.as_slice()) {
         ([only], _) | (_, [only]) => Ok(*only),
         ([], _) if column.is_none() && names.len() == 1 => Ok(0),
-        ([], _) => Err(Fault::new(missing(names, column), "Name the column of texts with --column.")),
+        ([], _) => {
+            Err(Fault::new(missing(names, column), format!("Name the column of texts with {COLUMN}.")))
+        }
         _ => {
             let why =
                 format!("{} of its columns are called {wanted:?}: it has {}", alike.len(), listed(names));
-            Err(Fault::with_flags(why, "Rename one.", "Or give --column in its exact spelling."))
+            Err(Fault::new(why, "Rename one.").or(format!("Or give {COLUMN} in its exact spelling.")))
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use surefoot_core::Problem;
 
-use crate::dialect::{Dialect, Quotes, Record, is_empty};
+use crate::dialect::{Dialect, QUOTES, Quotes, Record, is_empty};
 use crate::fault::Fault;
 use crate::header::Header;
 use crate::text::TextFile;
@@ -53,11 +53,8 @@ impl Spans {
         let why = format!("quotes make one row of lines {first} to {last}, which look like several rows");
         let fix = "If a quote is part of a text, put that cell in quotes and write the quote twice.";
         if !self.is_trusted {
-            return Err(Fault::with_flags(
-                why,
-                fix,
-                "Or say what quotes are, with --quotes text or --quotes enclose.",
-            ));
+            let [text, enclose] = ["text", "enclose"].map(|value| QUOTES.to(value));
+            return Err(Fault::new(why, fix).or(format!("Or say what quotes are, with {text} or {enclose}.")));
         }
         tracing::warn!("{}", Problem::new("rows may be missing", why, fix));
         Ok(())
@@ -142,7 +139,7 @@ impl Delimited {
                     self.names.len()
                 );
                 let fix = "Mend that row. A cell that holds the delimiter or a line break must be in quotes.";
-                return Err(Fault::with_flags(why, fix, "If each line is a text, give --format lines."));
+                return Err(Fault::new(why, fix).or_as_lines());
             }
             spans.add(&record);
             each(record)?;

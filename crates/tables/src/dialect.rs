@@ -3,8 +3,12 @@
 //! The `csv` crate is not used because it accepts a quote that is never closed, which swallows the
 //! rows after it, and because it hides blank lines, which are the empty cells of a lone column.
 
+use surefoot_core::{Setting, setting};
+
 use crate::fault::Fault;
 use crate::text::Lines;
+
+pub const QUOTES: Setting = setting("quotes");
 
 /// No row has more, which bounds the memory that one takes. A spreadsheet has at most 16,384.
 pub const MOST_CELLS: usize = 100_000;
@@ -96,7 +100,7 @@ impl Dialect {
         let unclosed = |within: String| {
             let why = format!("the quote that opens on line {opened} is not closed{within}");
             let fix = "Close it, and write each quote inside a cell twice.";
-            Fault::with_flags(why, fix, "If no cell is in quotes, give --quotes text.")
+            Fault::new(why, fix).or(format!("If no cell is in quotes, give {}.", QUOTES.to("text")))
         };
         let first = start + text[start..].find('"').unwrap_or(0) + 1;
         let mut at = first;

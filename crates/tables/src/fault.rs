@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use surefoot_core::{Error, ErrorKind};
+use surefoot_core::{Error, ErrorKind, setting};
 use surefoot_models::text_file::printable;
 
 /// Where a row is in its file, counted from 1.
@@ -25,39 +25,44 @@ impl fmt::Display for Place {
 
 /// Something in the input, or an error of whoever takes the rows.
 pub enum Fault {
-    /// `flags` is a further remedy, for the commands that have them.
+    /// `by_option` is a further remedy, for a reader that has [options](crate::TableOptions).
     Input {
         why: String,
-        fix: &'static str,
-        flags: &'static str,
+        fix: String,
+        by_option: String,
     },
     Other(Error),
 }
 
 impl Fault {
-    pub fn new(why: impl Into<String>, fix: &'static str) -> Self {
-        Self::with_flags(why, fix, "")
+    pub fn new(why: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::Input { why: why.into(), fix: fix.into(), by_option: String::new() }
     }
 
-    pub fn with_flags(why: impl Into<String>, fix: &'static str, flags: &'static str) -> Self {
-        Self::Input { why: why.into(), fix, flags }
+    /// Sets the remedy that needs an option.
+    pub fn or(self, by_option: String) -> Self {
+        if let Self::Input { why, fix, .. } = self { Self::Input { why, fix, by_option } } else { self }
     }
 
-    pub fn at(self, place: Place) -> Self {
-        match self {
-            Self::Input { why, fix, flags } => Self::with_flags(format!("in {place}, {why}"), fix, flags),
-            other => other,
+    pub fn or_as_lines(self) -> Self {
+        self.or(format!("If each line is a text, give {}.", setting("format").to("lines")))
+    }
+
+    pub fn without_options(self) -> Self {
+        self.or(String::new())
+    }
+
+    pub fn at(mut self, place: Place) -> Self {
+        if let Self::Input { why, .. } = &mut self {
+            *why = format!("in {place}, {why}");
         }
-    }
-
-    pub fn without_flags(self) -> Self {
-        if let Self::Input { why, fix, .. } = self { Self::new(why, fix) } else { self }
+        self
     }
 
     pub fn in_file(self, name: &str) -> Error {
         match self {
-            Self::Input { why, fix, flags } => {
-                let fix = format!("{fix} {flags}");
+            Self::Input { why, fix, by_option } => {
+                let fix = format!("{fix} {by_option}");
                 Error::new(ErrorKind::Input, format!("cannot read {name}"), printable(&why), fix.trim())
             }
             Self::Other(error) => error,

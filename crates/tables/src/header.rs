@@ -1,6 +1,6 @@
 //! Finds the delimiter and the header of a CSV file, from its first rows.
 
-use crate::columns::{DEFAULT_COLUMN, is_named};
+use crate::columns::{COLUMN, DEFAULT_COLUMN, NO_HEADER, is_named};
 use crate::dialect::{Dialect, Quotes, Record, is_empty, is_number};
 use crate::fault::Fault;
 use crate::text::TextFile;
@@ -166,8 +166,8 @@ impl Samples {
                 let (first, line) = (lone.above()[0].line, lone.row().line);
                 let why =
                     format!("its header may be line {first}, or {:?} on line {line}", lone.row().cells[0]);
-                let flags = "Or name the header with --column, or give --no-header.";
-                Err(Fault::with_flags(why, "Remove any titles above the header.", flags))
+                let by_option = format!("Or name the header with {COLUMN}, or give {NO_HEADER}.");
+                Err(Fault::new(why, "Remove any titles above the header.").or(by_option))
             }
             _ => Ok(table),
         }

@@ -22,8 +22,7 @@ pub struct JsonRow<T> {
 }
 
 pub fn not_an_object(place: Place, detail: &str) -> Fault {
-    let flags = "If each line is a text, give --format lines.";
-    Fault::with_flags(format!("{place} is not a JSON object{detail}"), FIX, flags)
+    Fault::new(format!("{place} is not a JSON object{detail}"), FIX).or_as_lines()
 }
 
 /// The first characters of the file that are not white space.

@@ -3,18 +3,18 @@
 use std::path::Path;
 
 use encoding_rs::Encoding;
-use surefoot_core::{Error, ErrorKind, Problem};
+use surefoot_core::{Error, ErrorKind, Problem, Setting, setting};
 use surefoot_models::text_file::printable;
 
-use crate::columns::{DEFAULT_COLUMN, find_column, missing};
+use crate::columns::{COLUMN, DEFAULT_COLUMN, NO_HEADER, find_column, missing};
 use crate::delimited::Delimited;
-use crate::dialect::Quotes;
+use crate::dialect::{QUOTES, Quotes};
 use crate::fault::Fault;
 use crate::format::{Format, Input};
 use crate::header::{Header, Samples};
 use crate::json;
 use crate::source::{Column, Source};
-use crate::text::TextFile;
+use crate::text::{ENCODING, TextFile};
 
 /// No row is longer, which bounds the memory that one takes.
 const LONGEST_ROW: usize = 16_000_000;
@@ -36,8 +36,9 @@ pub struct TableOptions<'a> {
     pub is_positional: bool,
 }
 
-fn unused(is_given: bool, why: &str, flag: &str) -> Result<(), Fault> {
-    let refuse = || Error::new(ErrorKind::Usage, "cannot read the texts", why, format!("Leave out {flag}."));
+fn unused(is_given: bool, why: &str, option: Setting) -> Result<(), Fault> {
+    let refuse =
+        || Error::new(ErrorKind::Usage, "cannot read the texts", why, format!("Leave out {option}."));
     if is_given { Err(refuse().into()) } else { Ok(()) }
 }
 
@@ -45,8 +46,8 @@ impl TableOptions<'_> {
     pub(crate) fn source(&self, path: Option<&Path>) -> Result<Source, Fault> {
         let input = Input::open(path, u64::MAX)?;
         if self.format.map_or(input.is_parquet(), |format| format == Format::Parquet) {
-            unused(self.encoding.is_some(), "Parquet is always UTF-8", "--encoding")?;
-            self.refuse_csv_flags("Parquet")?;
+            unused(self.encoding.is_some(), "Parquet is always UTF-8", ENCODING)?;
+            self.refuse_csv_options("Parquet")?;
             #[cfg(feature = "parquet")]
             return crate::parquet::Parquet::open(input.file).and_then(|table| {
                 let column = find_column(&table.names(), self.column)?;
@@ -55,17 +56,17 @@ impl TableOptions<'_> {
             #[cfg(not(feature = "parquet"))]
             return Err(crate::format::lacks_parquet());
         }
-        let remedy = "If it has another, give --encoding.";
-        let file = TextFile::new(input.file, &input.head, self.encoding, LONGEST_ROW, remedy)?;
+        let remedy = format!("If it has another, give {ENCODING}.");
+        let file = TextFile::new(input.file, &input.head, self.encoding, LONGEST_ROW, &remedy)?;
         let samples = || Samples::read(&file, self.quotes.unwrap_or(Quotes::Enclose));
         match self.format.or_else(|| json::is_json(&file).then_some(Format::Json)).or(input.named) {
             Some(Format::Lines) => {
-                unused(self.column.is_some(), "lines of text have no columns", "--column")?;
-                unused(self.quotes == Some(Quotes::Enclose), "lines of text have no cells", "--quotes")?;
+                unused(self.column.is_some(), "lines of text have no columns", COLUMN)?;
+                unused(self.quotes == Some(Quotes::Enclose), "lines of text have no cells", QUOTES)?;
                 Ok(Source::Lines(file))
             }
             Some(Format::Json | Format::Parquet) => {
-                self.refuse_csv_flags("JSON")?;
+                self.refuse_csv_options("JSON")?;
                 Ok(Source::Json(file, self.column.map(str::to_owned)))
             }
             None if self.column.is_none() && self.quotes != Some(Quotes::Enclose) => {
@@ -79,9 +80,9 @@ impl TableOptions<'_> {
         }
     }
 
-    fn refuse_csv_flags(&self, format: &str) -> Result<(), Fault> {
+    fn refuse_csv_options(&self, format: &str) -> Result<(), Fault> {
         let why = format!("the input is {format}, and not CSV");
-        unused(self.no_header, &why, "--no-header").and(unused(self.quotes.is_some(), &why, "--quotes"))
+        unused(self.no_header, &why, NO_HEADER).and(unused(self.quotes.is_some(), &why, QUOTES))
     }
 
     fn under(&self, file: &TextFile, header: Header) -> Result<Source, Fault> {
@@ -98,7 +99,8 @@ impl TableOptions<'_> {
         if let Some((header, column)) = samples.only_column().filter(|_| self.column.is_none()) {
             let (name, line) = (printable(header.row().cells[column].trim()), header.row().line);
             let what = format!("line {line}, {name:?}, is taken as the header and not as a text");
-            let fix = "If it is a text, give --no-header. If it is not, --column with that name says so.";
+            let fix =
+                format!("If it is a text, give {NO_HEADER}. If it is not, {COLUMN} with that name says so.");
             tracing::warn!("{}", Problem::new(what, "a CSV file starts with the names of its columns", fix));
             return Ok(Source::Delimited(Column(Delimited::under(file, header), column)));
         }
@@ -108,15 +110,21 @@ impl TableOptions<'_> {
                 is_empty &= record.is_blank || record.line == samples.lone.hint_line;
             }
             let why = if is_empty { "it is empty" } else { "its first row is too long for a header" };
-            return Err(Fault::new(why, "Give a file with a header and some rows, or give --no-header."));
+            return Err(Fault::new(
+                why,
+                format!("Give a file with a header and some rows, or give {NO_HEADER}."),
+            ));
         };
         let header = likely.unwrap_or(first).row();
         let mut why = format!("{} on line {}", missing(&header.cells, self.column), header.line);
         if first.row().line < header.line && first.row().cells.len() == 1 {
             why += &format!(", or {:?} alone on line {}", first.row().cells[0].trim(), first.row().line);
         }
-        let fix = "Name the column of texts with --column. If there is no header, give --no-header and the \
-            column's number, or --format lines if each line is a text.";
+        let fix = format!(
+            "Name the column of texts with {COLUMN}. If there is no header, give {NO_HEADER} and the column's \
+             number, or {} if each line is a text.",
+            setting("format").to("lines")
+        );
         Err(Fault::new(why, fix))
     }
 
@@ -130,7 +138,10 @@ impl TableOptions<'_> {
             Some(Ok(number)) if (1..=width).contains(&number) => number - 1,
             _ => {
                 let why = format!("it has no header, so its columns have only numbers, from 1 to {width}");
-                let fix = "Give the number of the texts' column with --column, or --format lines if each line is a text.";
+                let fix = format!(
+                    "Give the number of the texts' column with {COLUMN}, or {} if each line is a text.",
+                    setting("format").to("lines")
+                );
                 return Err(Fault::new(why, fix));
             }
         };

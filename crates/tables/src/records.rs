@@ -29,7 +29,7 @@ pub fn read_records(
     known: &[&str],
     each: &mut dyn FnMut(Place, Map<String, Value>) -> Result<()>,
 ) -> Result<()> {
-    read(path, known, each).map_err(|fault| fault.without_flags().in_file(&shown(path)))
+    read(path, known, each).map_err(|fault| fault.without_options().in_file(&shown(path)))
 }
 
 fn read(path: &Path, known: &[&str], each: Each) -> Result<(), Fault> {

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::columns::{DEFAULT_COLUMN, find_column, is_named};
+use crate::columns::{COLUMN, DEFAULT_COLUMN, find_column, is_named};
 use crate::delimited::{Delimited, Spans};
 use crate::dialect::MOST_CELLS;
 use crate::fault::{Fault, Place};
@@ -117,7 +117,6 @@ impl Key {
     }
 
     fn text(&mut self, object: &str) -> Result<String, Fault> {
-        let fix = "Name a column of texts with --column.";
         let (keys, values): (Vec<_>, Vec<_>) = json::members(object).take(MOST_CELLS + 1).unzip();
         if keys.len() > MOST_CELLS {
             return Err(Fault::new(
@@ -133,16 +132,19 @@ impl Key {
             (self.name, self.is_guess) = (Some(key.clone()), !is_named(key, DEFAULT_COLUMN));
         }
         if self.is_guess && keys.iter().any(|key| is_named(key, DEFAULT_COLUMN)) {
-            return Err(Fault::new(
-                format!("there is {DEFAULT_COLUMN:?}, but the first row has only {key:?}"),
-                fix,
-            ));
+            return Err(wrong_column(format!(
+                "there is {DEFAULT_COLUMN:?}, but the first row has only {key:?}"
+            )));
         }
         if values[column].starts_with(['[', '{', 't', 'f']) {
-            return Err(Fault::new(format!("{key:?} is not a text"), fix));
+            return Err(wrong_column(format!("{key:?} is not a text")));
         }
         scalar(values[column])
     }
+}
+
+fn wrong_column(why: String) -> Fault {
+    Fault::new(why, format!("Name a column of texts with {COLUMN}."))
 }
 
 /// The text of a string, a number or a null.
@@ -163,8 +165,7 @@ fn parquet(table: &crate::parquet::Parquet, column: usize, sink: &mut Sink) -> R
         let record = if sink.keeps_records { row.to_json_value().to_string() } else { String::new() };
         let text = row.into_columns().into_iter().nth(at).and_then(|(_, field)| crate::parquet::text(field));
         let text = text.ok_or_else(|| {
-            let why = format!("{place} of column {:?} is not a text", table.names()[column]);
-            Fault::new(why, "Name a column of texts with --column.")
+            wrong_column(format!("{place} of column {:?} is not a text", table.names()[column]))
         })?;
         sink.row(Row { place, text, record })
     })

@@ -8,6 +8,7 @@ use std::path::Path;
 use surefoot_core::{Problem, Result};
 use surefoot_models::text_file::{printable, shown};
 
+use crate::columns::NO_HEADER;
 use crate::delimited::Spans;
 use crate::fault::{Fault, Place};
 use crate::format::Format;
@@ -79,7 +80,7 @@ impl Table {
             (_, None) => Fault::new("it holds no texts", "Give at least one."),
             (_, Some(line)) => Fault::new(
                 format!("it holds no texts under the header on line {line}"),
-                "Give at least one, or give --no-header if that line is a text.",
+                format!("Give at least one, or give {NO_HEADER} if that line is a text."),
             ),
         };
         Err(fault.in_file(&table.name))

@@ -3,10 +3,12 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use surefoot_core::{Bytes, Problem};
+use surefoot_core::{Bytes, Problem, Setting, setting};
 
 use crate::fault::Fault;
 use crate::shared::{CHUNK, SharedFile};
+
+pub const ENCODING: Setting = setting("encoding");
 
 /// Windows-1252 text is valid UTF-8 only by chance, in fewer than one of this many places.
 const CHANCE: u64 = 10;
@@ -144,8 +146,9 @@ impl Lines {
                 Some(Stop::End) => break,
                 Some(Stop::Malformed) => {
                     let why = format!("line {line} is not valid {}", self.decoder.encoding().name());
-                    let flags = "If the whole file has another encoding, name that with --encoding.";
-                    return Err(Fault::with_flags(why, "Mend it, or save the file as UTF-8.", flags));
+                    let by_option =
+                        format!("If the whole file has another encoding, name that with {ENCODING}.");
+                    return Err(Fault::new(why, "Mend it, or save the file as UTF-8.").or(by_option));
                 }
                 Some(Stop::ZeroByte) => {
                     let fix = "Give a text file, not a compressed or other binary one.";

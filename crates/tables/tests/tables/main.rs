@@ -13,6 +13,7 @@ fn fixture(name: &str) -> PathBuf {
 
 /// Gives `read` the path of a file with that name and content.
 fn with_file<T>(name: &str, content: impl AsRef<[u8]>, read: impl FnOnce(&Path) -> T) -> T {
+    surefoot_core::Spelling::Flags.adopt();
     let folder = TempDir::new().unwrap();
     std::fs::write(folder.path().join(name), content).unwrap();
     read(&folder.path().join(name))
