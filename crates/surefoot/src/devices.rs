@@ -19,7 +19,8 @@
 //! Asking a driver runs its code. Call [`isolate_probes`](crate::isolate_probes) first in `main`, so
 //! that this happens in child processes and a driver that crashes is only reported.
 
-use surefoot_devices::Request;
+#[doc(hidden)]
+pub use surefoot_devices::Request;
 pub use surefoot_devices::{
     Api, DeviceInfo, Inventory, Status, TorchDevice, default_api, set_probe_command, set_probe_deadline,
 };
@@ -50,4 +51,30 @@ pub fn set_current(request: &str) -> Result<DeviceInfo> {
     let device = Inventory::shared()?.choose(request)?.clone();
     request.parse::<Request>()?.make_current();
     Ok(device)
+}
+
+/// The objects by which every front tells of devices, and of where a result was computed.
+#[doc(hidden)]
+pub mod json {
+    use serde_json::{Map, Value, json};
+    pub use surefoot_devices::inventory_json as inventory;
+
+    use crate::{Device, Problem};
+
+    /// A `device` object.
+    pub fn device(device: &Device) -> Value {
+        json!({ "id": device.id(), "name": device.name(), "kind": device.kind().name(), "kernels": device.kernels() })
+    }
+
+    /// A `problem` object.
+    pub fn problem(problem: &Problem) -> Value {
+        json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
+    }
+
+    /// The fields `device` and `passed_over`.
+    pub fn provenance(used: &Device) -> Map<String, Value> {
+        let passed_over = used.passed_over().iter();
+        let passed_over = passed_over.map(|it| json!({ "id": it.id(), "problem": problem(it.problem()) }));
+        Map::from_iter([("device".into(), device(used)), ("passed_over".into(), passed_over.collect())])
+    }
 }
