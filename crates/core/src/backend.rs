@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use crate::array::Arrays;
 use crate::training::Offer;
-use crate::{CacheInfo, Error, ErrorKind, Footprint, Fusion, Graph, Plan, Result, Step, WeightInfo};
+use crate::{
+    Ability, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, Step, WeightInfo,
+};
 
 /// A weight is uploaded in pieces that start at multiples of this many rows.
 pub const PIECE_ROWS: usize = 256;
@@ -153,6 +155,16 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// The ops that it runs. Any other is rewritten into these, or the graph is refused by name.
+    fn abilities(&self) -> &[Ability] {
+        Ability::BASIC
+    }
+
+    /// The formats of the matrices that it runs. A graph with any other is refused by name.
+    fn formats(&self) -> &[Format] {
+        Format::BASIC
+    }
+
     /// The fusions that it accepts. It must also run the graph without them.
     fn fusions(&self) -> &[Fusion] {
         &[]
@@ -163,7 +175,7 @@ pub trait Backend: Send + Sync {
         512
     }
 
-    /// Refuses, by name, an op, a format or a size that it cannot run. Allocates nothing.
+    /// Refuses, by name, a size that it cannot run. The graph holds only what it has declared. Allocates nothing.
     fn check(&self, graph: &Graph) -> Result<()>;
 
     /// The memory that a plan would take here, padding and kernels' workspace included.

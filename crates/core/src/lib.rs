@@ -1,6 +1,6 @@
 //! Formats, graphs and the back-end trait. Internal to Surefoot: use the `surefoot` crate.
 //!
-//! A model is a [`Graph`]. [`Plan::new`] fuses it and lays out its memory, a [`Backend`] compiles
+//! A model is a [`Graph`]. [`Plan::for_backend`] rewrites and fuses it and lays out its memory, a [`Backend`] compiles
 //! the plan into a [`Program`], and the program runs one [`Step`] after another. The
 //! [`reference`](mod@reference) back end defines what every op computes. Nothing here does I/O.
 
@@ -26,11 +26,11 @@ pub use backend::{
     Program, STEPS_IN_FLIGHT,
 };
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
-pub use format::Format;
+pub use format::{Format, block};
 pub use graph::{
-    Activation, Attention, CacheId, CacheInfo, FullAttention, Graph, GraphBuilder, HeadTransform, Index,
-    Linear, LowRank, Node, Norm, NormKind, Op, Pairing, Pooling, Projection, Replacement, Role, Rope, Rows,
-    Shape, Value, WeightId, WeightInfo,
+    Ability, Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, GraphBuilder,
+    HeadTransform, Index, Linear, LowRank, Node, Norm, NormKind, Op, Pairing, Pooling, Projection,
+    Replacement, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Limits, Plan};

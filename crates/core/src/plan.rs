@@ -2,8 +2,8 @@
 
 use crate::passes::{self, Slots};
 use crate::{
-    Error, ErrorKind, Fusion, Graph, NO_PAGE, PAGE_TOKENS, Result, Rows, SAMPLED, Sequence, Step, Value,
-    Wanted,
+    Backend, Bindings, Error, ErrorKind, Fusion, Graph, NO_PAGE, PAGE_TOKENS, Program, Result, Rows, SAMPLED,
+    Sequence, Step, Value, Wanted,
 };
 
 /// The largest step that a program must take.
@@ -45,6 +45,9 @@ pub struct Plan {
     graph: Graph,
     limits: Limits,
     slots: Slots,
+    /// What fills each of the last tables of the graph, which rewriting added.
+    constants: Vec<f32>,
+    rewritten: Vec<String>,
     profiled: bool,
 }
 
@@ -52,8 +55,54 @@ fn require(holds: bool, why: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::internal("cannot run a step", why)) }
 }
 
+impl Graph {
+    /// Refuses it, by name, if `backend` cannot run it.
+    pub fn check_on(&self, backend: &dyn Backend) -> Result<()> {
+        backend.check(&passes::rewrite(self, backend).map_err(|lack| passes::refusal(backend, lack))?.graph)
+    }
+}
+
 impl Plan {
-    /// Runs the passes: `fusions`, then the memory plan.
+    /// Rewrites or refuses what `backend` does not declare, applies its fusions, and lays out the memory.
+    pub fn for_backend(graph: &Graph, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        Self::rewriting(graph, backend, backend.fusions(), limits)
+    }
+
+    pub(crate) fn rewriting(
+        graph: &Graph,
+        backend: &dyn Backend,
+        fusions: &[Fusion],
+        limits: Limits,
+    ) -> Result<Self> {
+        let done = passes::rewrite(graph, backend).map_err(|lack| passes::refusal(backend, lack))?;
+        Ok(Self {
+            constants: done.constants,
+            rewritten: done.replaced,
+            ..Self::new(&done.graph, fusions, limits)?
+        })
+    }
+
+    /// Compiles it on the back end that it was made for. `bindings` has the weights of the graph that it was
+    /// made from; the tables that rewriting added are made here.
+    pub fn compile(self, backend: &dyn Backend, mut bindings: Bindings) -> Result<Box<dyn Program>> {
+        let (given, added) = self.graph.weights().split_at(self.graph.weights().len() - self.constants.len());
+        if bindings.weights.len() != given.len() {
+            return Err(Error::internal("cannot compile a plan", "its buffers do not match its graph"));
+        }
+        for (info, &constant) in added.iter().zip(&self.constants) {
+            let table = backend.create_weight(info)?;
+            backend.upload(&table, 0, bytemuck::cast_slice(&vec![constant; info.cols]))?;
+            bindings.weights.push(table);
+        }
+        backend.compile(self, bindings)
+    }
+
+    /// The ops that were rewritten into simpler ones, in words.
+    pub fn rewritten(&self) -> &[String] {
+        &self.rewritten
+    }
+
+    /// Applies `fusions` and lays out the memory, with no rewriting.
     pub fn new(graph: &Graph, fusions: &[Fusion], limits: Limits) -> Result<Self> {
         let counts = [limits.tokens, limits.sequences, limits.outputs, limits.context];
         if counts.iter().chain(&limits.pages).any(|&count| count == 0 || count >= SAMPLED as usize)
@@ -64,7 +113,7 @@ impl Plan {
         }
         let graph = passes::fuse(graph, fusions);
         let slots = passes::assign_slots(&graph, &limits);
-        Ok(Self { graph, limits, slots, profiled: false })
+        Ok(Self { graph, limits, slots, constants: vec![], rewritten: vec![], profiled: false })
     }
 
     /// Asks for each launch to be timed, which may slow the step down.

@@ -261,7 +261,7 @@ impl Quantized {
         let product = graph.linear(input, Projection { weight, bias: None })?;
         let output = graph.select(product)?;
         let graph = graph.finish(output)?;
-        backend.check(&graph)?;
+        graph.check_on(backend.as_ref())?;
         let (buffer, mut piece) = (backend.create_weight(graph.weight(weight))?, vec![]);
         for first in (0..rows).step_by(PIECE_ROWS) {
             piece.clear();

@@ -128,7 +128,7 @@ impl Schedule {
                 "Use another device.",
             ));
         }
-        backend.check(graph)?;
+        graph.check_on(backend.as_ref())?;
         let offer = backend.training(graph);
         let rules = offer.as_ref().and_then(|offer| offer.as_deref().ok());
         let in_halves = rules.and_then(Rules::halves).is_some();

@@ -130,9 +130,9 @@ fn passage(bench: &mut Bench) -> Result<()> {
     let doubled = graph.add(input, input)?;
     let output = graph.select(doubled)?;
     let limits = Limits { tokens: 5, sequences: 1, outputs: 5, context: 5, pages: vec![] };
-    let plan = Plan::new(&graph.finish(output)?, bench.backend.fusions(), limits)?;
+    let plan = Plan::for_backend(&graph.finish(output)?, bench.backend, limits)?;
     bench.backend.check(plan.graph())?;
-    let mut program = bench.backend.compile(plan, Bindings::default())?;
+    let mut program = plan.compile(bench.backend, Bindings::default())?;
     let mut step = Step::default();
     for row in step.push_sequence::<&[u32]>(&[0; 3], 0, &[], None) {
         step.want(row, Sampling::GREEDY, &[], &[]);

@@ -211,7 +211,7 @@ impl Case {
     }
 
     pub fn run(&self, backend: &dyn Backend, fusions: &[Fusion]) -> Result<Vec<Output>> {
-        let plan = Plan::new(&self.graph, fusions, self.limits())?;
+        let plan = Plan::rewriting(&self.graph, backend, fusions, self.limits())?;
         backend.check(plan.graph())?;
         let mut bindings = Bindings::default();
         for (info, bytes) in self.graph.weights().iter().zip(&self.weights) {
@@ -226,7 +226,7 @@ impl Case {
         for cache in self.graph.caches() {
             bindings.caches.push(backend.create_cache(cache, plan.limits().pages[cache.table])?);
         }
-        let mut program = backend.compile(plan, bindings)?;
+        let mut program = plan.compile(backend, bindings)?;
         let mut outputs = vec![Output::default(); self.steps.len()];
         for at in 0..self.steps.len() + STEPS_IN_FLIGHT {
             if let Some(oldest) = at.checked_sub(STEPS_IN_FLIGHT) {

@@ -17,7 +17,7 @@ use std::fmt;
 
 use crate::array::{Array, DType, Product};
 use crate::reference::Reference;
-use crate::{Backend, Error, ErrorKind, Result};
+use crate::{Backend, Error, ErrorKind, Result, passes, setting};
 use case::Case;
 
 /// Makes a case only when it is wanted, since its weights take time to draw.
@@ -40,6 +40,8 @@ pub struct Report {
     pub cases: usize,
     /// A line for each way in which a case failed.
     pub failures: Vec<String>,
+    /// A line for each case that a back end was not given, since it does not declare what that needs.
+    pub undeclared: Vec<String>,
 }
 
 impl Report {
@@ -52,6 +54,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
+        self.undeclared.iter().try_for_each(|case| writeln!(f, "not run: {case}"))?;
         write!(f, "{} cases, {} failures", self.cases, self.failures.len())
     }
 }
@@ -74,8 +77,17 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
     }
     let mut report = Report::default();
     for (name, make) in suite.0.iter().filter(|(name, _)| name.contains(filter)) {
-        report.cases += 1;
-        let failures = make().and_then(|case| try_case(&case, backends));
+        let failures = make().and_then(|case| {
+            let mut able = vec![];
+            for &backend in backends {
+                match passes::rewrite(&case.graph, backend) {
+                    Ok(_) => able.push(backend),
+                    Err(lack) => report.undeclared.push(format!("{name}: {}: {lack}", backend.describe().id)),
+                }
+            }
+            report.cases += usize::from(!able.is_empty());
+            try_case(&case, &able)
+        });
         let failures = failures.unwrap_or_else(|error| vec![error.to_string()]);
         report.failures.extend(failures.iter().map(|failure| format!("{name}: {failure}")));
     }
@@ -130,23 +142,39 @@ fn wrong_answer(backend: &dyn Backend, failure: &str) -> Error {
         ErrorKind::Device,
         format!("{} computes wrongly", backend.describe().id),
         format!("a small test with a known answer failed ({failure})"),
-        "Update or reinstall its driver, or choose another device with --device.",
+        format!("Update or reinstall its driver, or choose another device with {}.", setting("device")),
     )
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bindings, Buffer, CacheInfo, DeviceInfo, Graph, Plan, Program, WeightInfo};
+    use crate::{
+        Ability, Bindings, Buffer, CacheInfo, DeviceInfo, Format, Graph, Op, Plan, Program, WeightInfo,
+    };
 
-    /// The reference, but for one wrong bit in each upload.
-    struct Faulty;
+    /// The reference with less to offer, or with one wrong bit in each upload.
+    struct Lesser {
+        abilities: &'static [Ability],
+        formats: &'static [Format],
+        flipped: u8,
+    }
 
-    impl Backend for Faulty {
+    const BASIC: Lesser = Lesser { abilities: Ability::BASIC, formats: Format::BASIC, flipped: 0 };
+    const FAULTY: Lesser = Lesser { flipped: 0x80, ..BASIC };
+
+    impl Backend for Lesser {
+        fn abilities(&self) -> &[Ability] {
+            self.abilities
+        }
+        fn formats(&self) -> &[Format] {
+            self.formats
+        }
         fn describe(&self) -> DeviceInfo {
             Reference.describe()
         }
         fn check(&self, graph: &Graph) -> Result<()> {
+            assert!(graph.nodes().iter().all(|node| !matches!(node.op, Op::Map(_))));
             Reference.check(graph)
         }
         fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
@@ -154,7 +182,7 @@ mod tests {
         }
         fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
             let mut bytes = bytes.to_vec();
-            bytes[3] ^= 0x80;
+            bytes[3] ^= self.flipped;
             Reference.upload(weight, first_row, &bytes)
         }
         fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
@@ -169,14 +197,38 @@ mod tests {
     #[test]
     fn the_reference_passes() {
         let report = run(&Reference);
-        assert!(report.passed(), "{report}");
+        assert!(report.passed() && report.undeclared.is_empty(), "{report}");
         known_answer(&Reference).unwrap();
     }
 
     #[test]
+    fn an_undeclared_op_is_rewritten() {
+        let report = run_matching(&BASIC, "map ");
+        assert!(report.passed() && report.undeclared.is_empty(), "{report}");
+    }
+
+    #[test]
+    fn what_cannot_be_rewritten_is_refused_by_name() {
+        let no_norms = Lesser { abilities: &[Ability::Embed, Ability::Linear, Ability::Select], ..BASIC };
+        let error = known_answer(&no_norms).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Device);
+        assert!(error.to_string().contains("no kernel for the op norm"), "{error}");
+
+        let report = run_matching(&Lesser { formats: &[Format::F16], ..BASIC }, "embed q4_k");
+        assert!(!report.passed() && report.failures.is_empty(), "{report}");
+        assert!(report.undeclared[0].contains("no kernel for the format q4_k"), "{report}");
+    }
+
+    #[test]
+    fn what_a_back_end_has_by_default_never_grows() {
+        assert_eq!((Ability::BASIC.len(), Ability::BASIC.last()), (13, Some(&Ability::Sample)));
+        assert_eq!((Format::BASIC.len(), Format::BASIC.last()), (15, Some(&Format::IQ4_XS)));
+    }
+
+    #[test]
     fn one_wrong_bit_fails() {
-        assert_eq!(known_answer(&Faulty).unwrap_err().kind(), ErrorKind::Device);
-        assert!(!run_matching(&Faulty, "linear q4_0 [37").passed());
+        assert_eq!(known_answer(&FAULTY).unwrap_err().kind(), ErrorKind::Device);
+        assert!(!run_matching(&FAULTY, "linear q4_0 [37").passed());
         assert!(!run_matching(&Reference, "no such case").passed());
     }
 }

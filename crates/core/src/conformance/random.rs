@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use crate::block::{Block, Scales};
 use crate::{Format, Result};
 
 /// Knuth's MMIX congruential generator, of which only the upper half is used.
@@ -30,7 +31,6 @@ impl Random {
     /// `len` values with about this spread. Blocks get random bytes, which reaches every bit of
     /// their layout, and then F16 scales of either sign that bring them to size.
     pub fn encoded(&mut self, format: Format, len: usize, spread: f32) -> Result<Vec<u8>> {
-        // Where a block's F16 fields lie, and their sizes: an offset is what centres the levels.
         let fields: &[(usize, f32)] = match format {
             Format::F32 => return Ok(bytemuck::pod_collect_to_vec(&self.values(len, 0.0, spread))),
             Format::F16 => {
@@ -43,14 +43,7 @@ impl Random {
                     .flat_map(|_| bf16::from_f32(spread * self.normal()).to_le_bytes())
                     .collect());
             }
-            Format::Q8_0 | Format::Q4_0 | Format::Q5_0 | Format::IQ4_NL | Format::IQ4_XS => &[(0, 1.0)],
-            Format::Q4_1 => &[(0, 1.0), (2, -7.5)],
-            Format::Q5_1 => &[(0, 1.0), (2, -15.5)],
-            Format::Q2_K => &[(80, 1.0), (82, 1.5)],
-            Format::Q3_K => &[(108, 1.0)],
-            Format::Q4_K => &[(0, 1.0), (2, 7.5)],
-            Format::Q5_K => &[(0, 1.0), (2, 15.5)],
-            Format::Q6_K => &[(208, 1.0)],
+            _ => &format.block().map_or(vec![], units),
         };
         let mut block = |unit: f32| {
             let mut block: Vec<u8> = (0..format.block_bytes()).map(|_| (self.bits() >> 24) as u8).collect();
@@ -66,6 +59,13 @@ impl Random {
         let unit = spread / root_mean_square(&trial) as f32;
         Ok((0..len / format.block_len()).flat_map(|_| block(unit)).collect())
     }
+}
+
+/// Where a block's F16 fields lie, and their sizes: an offset is what centres the levels.
+fn units(block: &Block) -> Vec<(usize, f32)> {
+    let middle = ((1 << block.levels.width()) - 1) as f32 / 2.0;
+    let offset = if block.scales == Scales::None { -middle } else { middle };
+    [(block.unit, 1.0)].into_iter().chain(block.offset_unit.map(|at| (at, offset))).collect()
 }
 
 pub(super) fn root_mean_square(values: &[f32]) -> f64 {

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Draft, EXACT};
-use crate::{Activation, Format, Index, NormKind, Pairing};
+use crate::{Activation, Expression, Format, Index, NormKind, Pairing};
 
 const COUNTS: [usize; 3] = [1, 7, 70];
 
@@ -54,6 +54,16 @@ pub(super) fn add(suite: &mut Suite) {
             });
         }
     }
+    suite.add("map a gate, a scale and a soft cap", || {
+        let mut draft = Draft::default();
+        let (gate, input) = (draft.input(259, 2.0)?, draft.input(259, 1e6)?);
+        let sigmoid = (Expression::from(gate) * 0.5).through(Activation::Tanh) * 0.5 + 0.5;
+        let gated = draft.graph.map(Expression::from(input) * sigmoid * 1e-5)?;
+        let selected = draft.graph.select(gated)?;
+        let capped = draft.graph.map((Expression::from(selected) * 0.1).through(Activation::Tanh) * 10.0)?;
+        let output = draft.graph.map(capped.into())?;
+        draft.with_wanted(output, EXACT, &[[(0, 2)], [(0, 70)], [(0, 1)]], |row| row % 7 == 2)
+    });
     suite.add("select some rows, or none", || {
         let mut draft = Draft::default();
         let input = draft.input(37, 1.0)?;

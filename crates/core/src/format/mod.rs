@@ -1,10 +1,13 @@
-//! The storage formats of weights. Block layouts are GGML's, byte for byte.
+//! The storage formats of weights.
 
+pub mod block;
 mod decode;
 mod encode;
+mod layouts;
 
 use std::fmt;
 
+use self::block::Block;
 use crate::{Error, ErrorKind, Result};
 
 /// How a weight's numbers are stored. A block never spans two rows.
@@ -69,24 +72,27 @@ impl Format {
     pub const IQ4_LEVELS: [i8; 16] =
         [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-    /// Name, values in a block, bytes in a block.
-    const fn facts(self) -> (&'static str, usize, usize) {
+    /// What a back end runs unless it says otherwise. This list never grows.
+    pub const BASIC: &[Self] = Self::ALL.split_at(15).0;
+
+    /// Its name, its number in GGUF files, and its block.
+    const fn facts(self) -> (&'static str, u32, Option<&'static Block>) {
         match self {
-            Self::F32 => ("f32", 1, 4),
-            Self::F16 => ("f16", 1, 2),
-            Self::BF16 => ("bf16", 1, 2),
-            Self::Q8_0 => ("q8_0", 32, 34),
-            Self::Q4_0 => ("q4_0", 32, 18),
-            Self::Q4_1 => ("q4_1", 32, 20),
-            Self::Q5_0 => ("q5_0", 32, 22),
-            Self::Q5_1 => ("q5_1", 32, 24),
-            Self::Q2_K => ("q2_k", 256, 84),
-            Self::Q3_K => ("q3_k", 256, 110),
-            Self::Q4_K => ("q4_k", 256, 144),
-            Self::Q5_K => ("q5_k", 256, 176),
-            Self::Q6_K => ("q6_k", 256, 210),
-            Self::IQ4_NL => ("iq4_nl", 32, 18),
-            Self::IQ4_XS => ("iq4_xs", 256, 136),
+            Self::F32 => ("f32", 0, None),
+            Self::F16 => ("f16", 1, None),
+            Self::BF16 => ("bf16", 30, None),
+            Self::Q8_0 => ("q8_0", 8, Some(&layouts::Q8_0)),
+            Self::Q4_0 => ("q4_0", 2, Some(&layouts::Q4_0)),
+            Self::Q4_1 => ("q4_1", 3, Some(&layouts::Q4_1)),
+            Self::Q5_0 => ("q5_0", 6, Some(&layouts::Q5_0)),
+            Self::Q5_1 => ("q5_1", 7, Some(&layouts::Q5_1)),
+            Self::Q2_K => ("q2_k", 10, Some(&layouts::Q2_K)),
+            Self::Q3_K => ("q3_k", 11, Some(&layouts::Q3_K)),
+            Self::Q4_K => ("q4_k", 12, Some(&layouts::Q4_K)),
+            Self::Q5_K => ("q5_k", 13, Some(&layouts::Q5_K)),
+            Self::Q6_K => ("q6_k", 14, Some(&layouts::Q6_K)),
+            Self::IQ4_NL => ("iq4_nl", 20, Some(&layouts::IQ4_NL)),
+            Self::IQ4_XS => ("iq4_xs", 23, Some(&layouts::IQ4_XS)),
         }
     }
 
@@ -95,14 +101,28 @@ impl Format {
         self.facts().0
     }
 
+    /// The number that GGUF files give it.
+    pub const fn ggml_type(self) -> u32 {
+        self.facts().1
+    }
+
+    /// Where a block has its fields; `None` for the float formats.
+    pub const fn block(self) -> Option<&'static Block> {
+        self.facts().2
+    }
+
     /// Values in one block; 1 for the float formats.
     pub const fn block_len(self) -> usize {
-        self.facts().1
+        if let Some(block) = self.block() { block.len } else { 1 }
     }
 
     /// Bytes in one block.
     pub const fn block_bytes(self) -> usize {
-        self.facts().2
+        match self.block() {
+            Some(block) => block.bytes,
+            None if matches!(self, Self::F32) => 4,
+            None => 2,
+        }
     }
 
     /// Whether this is F32, F16 or BF16.

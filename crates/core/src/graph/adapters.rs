@@ -71,7 +71,7 @@ impl Graph {
         WeightId(self.weights.len() - 1)
     }
 
-    pub(super) fn push(&mut self, op: Op, shape: Shape) -> Value {
+    pub(crate) fn push(&mut self, op: Op, shape: Shape) -> Value {
         let output = Value(self.shapes.len());
         self.shapes.push(shape);
         self.nodes.push(Node { op, outputs: vec![output] });

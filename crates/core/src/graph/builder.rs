@@ -1,8 +1,8 @@
 //! Builds unfused graphs, checking every shape once.
 
 use super::{
-    Activation, Attention, CacheId, CacheInfo, FullAttention, Graph, HeadTransform, Index, Linear, Node,
-    Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Index,
+    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -222,6 +222,14 @@ impl GraphBuilder {
     /// See [`Op::Multiply`].
     pub fn multiply(&mut self, a: Value, b: Value) -> Result<Value> {
         self.pairwise(Op::Multiply(a, b), a, b)
+    }
+
+    /// See [`Op::Map`].
+    pub fn map(&mut self, expression: Expression) -> Result<Value> {
+        let mut shapes: Vec<_> = expression.inputs().into_iter().map(|input| self.shape(input)).collect();
+        shapes.dedup();
+        require(shapes.len() == 1, "map", || format!("its inputs are {shapes:?}"))?;
+        Ok(self.push(Op::Map(expression), shapes[0]))
     }
 
     fn pairwise(&mut self, op: Op, a: Value, b: Value) -> Result<Value> {

@@ -1,12 +1,16 @@
 //! A model as a list of coarse ops over values, weights and KV caches.
 
+mod ability;
 mod adapters;
 mod builder;
+mod expression;
 mod op;
 mod replacements;
 
+pub use ability::Ability;
 pub use adapters::LowRank;
 pub use builder::GraphBuilder;
+pub use expression::Expression;
 pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
     Projection, Rope,
@@ -86,6 +90,11 @@ pub struct WeightInfo {
 }
 
 impl WeightInfo {
+    /// A weight of `[rows, cols]`.
+    pub fn new(name: impl Into<String>, role: Role, format: Format, [rows, cols]: [usize; 2]) -> Self {
+        Self { name: name.into(), role, format, rows, cols }
+    }
+
     /// Bytes in one row, as files store it.
     pub fn row_bytes(&self) -> usize {
         self.cols / self.format.block_len() * self.format.block_bytes()
@@ -148,7 +157,7 @@ pub struct Node {
 pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) shapes: Vec<Shape>,
-    weights: Vec<WeightInfo>,
+    pub(crate) weights: Vec<WeightInfo>,
     caches: Vec<CacheInfo>,
     windows: Vec<Option<usize>>,
     output: Value,

@@ -1,6 +1,6 @@
 //! The ops. Every activation is a row-major F32 matrix.
 
-use super::{CacheId, Value, WeightId};
+use super::{CacheId, Expression, Value, WeightId};
 
 /// What an embedding is looked up by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,6 @@ pub struct Rope {
 
 /// A function of one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Activation {
     /// `x / (1 + exp(-x))`.
     Silu,
@@ -157,7 +156,7 @@ pub enum Pooling {
     Max,
 }
 
-/// One operation. A back end refuses those that it does not know.
+/// One operation. A back end meets only those that it [declares](crate::Backend::abilities).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's line describes its fields")]
@@ -193,6 +192,8 @@ pub enum Op {
     Pool { input: Value, pooling: Pooling },
     /// A token for each row of logits, as [`sampling`](crate::sampling) defines it. Has no output value.
     Sample(Value),
+    /// See [`Expression`]. It reads at least one value.
+    Map(Expression),
 }
 
 impl Op {
@@ -213,6 +214,7 @@ impl Op {
             Self::Select(_) => "select",
             Self::Pool { .. } => "pool",
             Self::Sample(_) => "sample",
+            Self::Map(_) => "map",
         }
     }
 
@@ -231,6 +233,7 @@ impl Op {
             Self::Attention(Attention { query, key, value, .. })
             | Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
             Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
+            Self::Map(ref expression) => expression.inputs(),
         }
     }
 

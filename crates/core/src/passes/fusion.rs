@@ -32,17 +32,17 @@ const MOST_PROJECTIONS: usize = 3;
 pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
     let mut nodes = graph.nodes.clone();
     for fusion in Fusion::ALL.into_iter().filter(|fusion| accepted.contains(fusion)) {
-        let mut rewrite = Rewrite::new(graph, nodes);
-        for at in 0..rewrite.nodes.len() {
+        let mut fuser = Fuser::new(graph, nodes);
+        for at in 0..fuser.nodes.len() {
             match fusion {
-                Fusion::Gated => rewrite.gated(at),
-                Fusion::SharedInput => rewrite.shared_input(at),
-                Fusion::Residual => rewrite.residual(at),
-                Fusion::NormLinear => rewrite.norm_linear(at),
-                Fusion::HeadTransform => rewrite.head_transform(at),
+                Fusion::Gated => fuser.gated(at),
+                Fusion::SharedInput => fuser.shared_input(at),
+                Fusion::Residual => fuser.residual(at),
+                Fusion::NormLinear => fuser.norm_linear(at),
+                Fusion::HeadTransform => fuser.head_transform(at),
             };
         }
-        nodes = rewrite.nodes.into_iter().flatten().collect();
+        nodes = fuser.nodes.into_iter().flatten().collect();
     }
     let mut fused = graph.clone();
     fused.nodes = nodes;
@@ -50,7 +50,7 @@ pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
 }
 
 /// One fusion's walk over the nodes. Each rule returns `None` where it does not apply.
-struct Rewrite<'a> {
+struct Fuser<'a> {
     graph: &'a Graph,
     /// `None` once a node has been folded into another.
     nodes: Vec<Option<Node>>,
@@ -58,7 +58,7 @@ struct Rewrite<'a> {
     readers: Vec<Vec<usize>>,
 }
 
-impl<'a> Rewrite<'a> {
+impl<'a> Fuser<'a> {
     fn new(graph: &'a Graph, nodes: Vec<Node>) -> Self {
         let (mut writer, mut readers) = (vec![0; graph.shapes.len()], vec![vec![]; graph.shapes.len()]);
         for (at, node) in nodes.iter().enumerate() {

@@ -9,9 +9,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Graph, InFlight, Index,
-    Linear, Node, Op, Output, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step, Value, WeightId,
-    WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Expression,
+    Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED,
+    STEPS_IN_FLIGHT, Step, Value, WeightId, WeightInfo,
 };
 use arrays::Stored;
 use attention::Cache;
@@ -62,6 +62,14 @@ impl Backend for Reference {
 
     fn arrays(&self) -> Option<&dyn crate::array::Arrays> {
         Some(self)
+    }
+
+    fn abilities(&self) -> &[Ability] {
+        Ability::ALL
+    }
+
+    fn formats(&self) -> &[Format] {
+        &Format::ALL
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
@@ -149,6 +157,18 @@ impl Interpreter {
         Ok(output)
     }
 
+    /// Value number `at` of a map.
+    fn evaluate(&self, expression: &Expression, at: usize) -> f32 {
+        let of = |operand| self.evaluate(operand, at);
+        match expression {
+            Expression::Value(value) => self.values(*value)[at],
+            Expression::Constant(constant) => *constant,
+            Expression::Add(operands) => of(&operands[0]) + of(&operands[1]),
+            Expression::Multiply(operands) => of(&operands[0]) * of(&operands[1]),
+            Expression::Activation(activation, operand) => activate(*activation, of(operand).into()) as f32,
+        }
+    }
+
     fn compute(&self, op: &Op, step: &Step) -> Result<Vec<f32>> {
         let pairwise = |a, b, f: fn(f32, f32) -> f32| {
             self.values(a).iter().zip(self.values(b)).map(|(&a, &b)| f(a, b)).collect::<Vec<_>>()
@@ -194,6 +214,9 @@ impl Interpreter {
             }
             Op::Add(a, b) => output = pairwise(a, b, |a, b| a + b),
             Op::Multiply(a, b) => output = pairwise(a, b, |a, b| a * b),
+            Op::Map(ref expression) => {
+                output.extend((0..self.values(op.inputs()[0]).len()).map(|at| self.evaluate(expression, at)));
+            }
             Op::Select(input) => {
                 let rows: Vec<_> = self.rows(input).collect();
                 output.extend(step.wanted().iter().flat_map(|wanted| rows[wanted.row]));

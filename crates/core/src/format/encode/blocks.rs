@@ -1,4 +1,4 @@
-//! One encoder for each block format. The decoders state the layouts.
+//! One encoder for each block format. `layouts` describes what they write.
 
 use half::f16;
 
@@ -22,7 +22,7 @@ fn unit(x: f32, steps: f32) -> f16 {
 }
 
 /// Stores bits `shift..shift + BITS` of each level, in runs of `RUN` bytes that fill from their lowest
-/// bits: the inverse of the decoders' `field`.
+/// bits: see [`Bits`](crate::block::Bits).
 fn pack<const RUN: usize, const BITS: usize>(levels: &[u8], shift: usize, bytes: &mut [u8]) {
     let runs = levels.as_chunks::<RUN>().0.chunks_exact(8 / BITS);
     for (to, from) in bytes.as_chunks_mut::<RUN>().0.iter_mut().zip(runs) {

@@ -1,0 +1,102 @@
+//! What a back end declares that it can do, and what each op needs of it.
+
+use super::{Attention, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Op, Rope, WeightInfo};
+
+/// An op, or an extension of one, that a back end meets only if it [lists](crate::Backend::abilities) it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each is the `Op` of its name")]
+pub enum Ability {
+    Input,
+    Embed,
+    Norm,
+    Linear,
+    Rope,
+    Attention,
+    FullAttention,
+    Activation,
+    Add,
+    Multiply,
+    Select,
+    Pool,
+    Sample,
+    Map,
+}
+
+impl Ability {
+    /// What a back end has unless it says otherwise. This list never grows.
+    pub const BASIC: &[Self] = Self::ALL.split_at(13).0;
+
+    pub(crate) const ALL: &[Self] = {
+        use Ability::*;
+        &[
+            Input,
+            Embed,
+            Norm,
+            Linear,
+            Rope,
+            Attention,
+            FullAttention,
+            Activation,
+            Add,
+            Multiply,
+            Select,
+            Pool,
+            Sample,
+            Map,
+        ]
+    };
+}
+
+// These patterns name every field and variant, with no `..` and no `_` arm. So a new one does not compile until
+// someone has decided here which ability it needs.
+#[allow(clippy::unneeded_field_pattern, clippy::unneeded_wildcard_pattern)]
+impl Graph {
+    /// The abilities that it takes to run `op`, apart from the fusions that made it.
+    pub(crate) fn needs(&self, op: &Op) -> Vec<Ability> {
+        for weight in op.matrices() {
+            let WeightInfo { name: _, role: _, format: _, rows: _, cols: _ } = self.weight(weight);
+        }
+        vec![match op {
+            Op::Input => Ability::Input,
+            Op::Embed { weight: _, index: _, scale: _ } => Ability::Embed,
+            Op::Norm { input: _, norm: _ } => Ability::Norm,
+            Op::Linear(_) | Op::Gated { input: _, norm: _, gate: _, up: _, activation: _ } => Ability::Linear,
+            Op::Rope { input: _, rope: Rope { table: _, head_dim: _, pairing: _ } } => Ability::Rope,
+            Op::Attention(Attention {
+                query: _,
+                key: _,
+                value: _,
+                cache,
+                heads: _,
+                scale: _,
+                query_transform: HeadTransform { norm: _, rope: _ },
+                key_transform: _,
+            }) => {
+                let CacheInfo { kv_heads: _, head_dim: _, window: _, table: _ } = self.cache(*cache);
+                Ability::Attention
+            }
+            Op::FullAttention(FullAttention {
+                query: _,
+                key: _,
+                value: _,
+                heads: _,
+                head_dim: _,
+                scale: _,
+            }) => Ability::FullAttention,
+            Op::Activation { input: _, activation: _ } => Ability::Activation,
+            Op::Add(_, _) => Ability::Add,
+            Op::Multiply(_, _) => Ability::Multiply,
+            Op::Select(_) => Ability::Select,
+            Op::Pool { input: _, pooling: _ } => Ability::Pool,
+            Op::Sample(_) => Ability::Sample,
+            Op::Map(
+                Expression::Value(_)
+                | Expression::Constant(_)
+                | Expression::Add(_)
+                | Expression::Multiply(_)
+                | Expression::Activation(_, _),
+            ) => Ability::Map,
+        }]
+    }
+}
