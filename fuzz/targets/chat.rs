@@ -6,15 +6,15 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 use surefoot_core::ErrorKind;
-use surefoot_models::chat::{ChatFormat, Message};
-use surefoot_models::{ChatOptions, ChatTemplate, Tokenizer};
+use surefoot_text::chat::{ChatFormat, Message};
+use surefoot_text::{ChatOptions, ChatTemplate, Tokenizer};
 
 /// All its marks come last, and before them it joins, trims and prints whatever it is given.
 const TEMPLATE: &str = "{% for m in messages %}{{ m.content | trim }}{{ m.name }}{{ m.reasoning_content }}\
     {{ m.tool_calls }}{% endfor %}{{ '</think>' if false }}|<s></s>";
 
 static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| {
-    let file = include_bytes!("../../crates/models/testdata/tokenizers/llama/tokenizer.json");
+    let file = include_bytes!("../../crates/text/testdata/tokenizers/llama/tokenizer.json");
     Tokenizer::from_json_bytes(file, None).unwrap()
 });
 

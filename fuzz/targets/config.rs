@@ -7,7 +7,8 @@ mod soundness;
 
 use std::path::{Component, Path};
 
-use surefoot_models::{Checkpoint, Family, Spec, safetensors};
+use surefoot_models::{Checkpoint, Family, Spec};
+use surefoot_files::safetensors;
 
 fn weights(family: Family) -> &'static [u8] {
     macro_rules! fixture {

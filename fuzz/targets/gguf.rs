@@ -5,8 +5,9 @@
 #[path = "../../crates/engine/tests/models/soundness.rs"]
 mod soundness;
 
-use surefoot_models::gguf::Gguf;
-use surefoot_models::{Checkpoint, Tokenizer};
+use surefoot_files::gguf::Gguf;
+use surefoot_models::Checkpoint;
+use surefoot_text::Tokenizer;
 
 /// Stands in for the tensors, so that inputs are short and every mutation lands in the header.
 const DATA: &[u8] = &[0x3c; 256 << 10];

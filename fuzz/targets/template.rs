@@ -4,7 +4,7 @@
 
 use serde_json::json;
 use surefoot_core::ErrorKind;
-use surefoot_models::{ChatOptions, ChatTemplate};
+use surefoot_text::{ChatOptions, ChatTemplate};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let call = json!({"function": {"name": "weather", "arguments": {"city": "Zürich"}}});

@@ -6,7 +6,8 @@ use std::fs;
 
 use serde_json::json;
 use surefoot_core::ErrorKind;
-use surefoot_models::{Location, Tokenizer};
+use surefoot_files::Location;
+use surefoot_text::Tokenizer;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let folder = tempfile::TempDir::new().unwrap();

@@ -6,15 +6,19 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use surefoot_core::{Error, ErrorKind, Problem, Result};
+use surefoot_files::contents::settings;
+use surefoot_files::gguf::Gguf;
+use surefoot_files::hub::Hub;
+use surefoot_files::location::{Part, file_name, files_in, gguf_models, has_safetensors};
+use surefoot_files::message::printable;
+use surefoot_files::tensor::Extent;
+use surefoot_files::text_file::present;
+use surefoot_files::{Location, folder, ollama};
+use surefoot_text::Tokenizer;
 
 use crate::adapter::find_base;
-use crate::gguf::Gguf;
-use crate::hub::Hub;
 use crate::locate::locate_offline;
-use crate::location::{Part, file_name, files_in, gguf_models, has_safetensors};
-use crate::tensor::Extent;
-use crate::text_file::{present, printable, settings};
-use crate::{Adapter, Checkpoint, Embedding, Files, Location, Task, Tokenizer, ollama, safetensors};
+use crate::{Adapter, Checkpoint, Embedding, Files, Task};
 
 /// Where a model was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +70,7 @@ pub struct Entry {
 pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
     let mut entries = folder.map(in_folder).transpose()?.unwrap_or_default();
     // With no home folder there is no cache, and so no model in one.
-    for (name, location) in Hub::from_environment().iter().flat_map(Hub::cached_models) {
+    for (name, location) in crate::download::hub().iter().flat_map(Hub::cached_models) {
         let mut entry = describe(name, Place::Hub, &location);
         if matches!(location, Location::Folder(_))
             && !files_in(&entry.path).is_ok_and(|files| has_weights(&files))
@@ -143,7 +147,10 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
         }
         (Location::Folder(_), _) => {
             let files = files_in(&path).unwrap_or_default();
-            files.into_iter().filter(|file| !crate::location::has_gguf_extension(&file_name(file))).collect()
+            files
+                .into_iter()
+                .filter(|file| !surefoot_files::location::has_gguf_extension(&file_name(file)))
+                .collect()
         }
         _ => vec![path.clone()],
     };
@@ -169,7 +176,7 @@ fn support(location: &Location) -> Result<Support> {
         }
         (Task::Generate, _) => {
             let family = Checkpoint::open_headers(location)?.spec().family;
-            safetensors::open(location, Extent::Whole).map(|_| family.to_string())?
+            folder::tensors(location, Extent::Whole).map(|_| family.to_string())?
         }
         _ => {
             Embedding::open_on(Files::Disk(location.clone()), base.clone())?;

@@ -3,19 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 
 use surefoot_core::{Error, ErrorKind, Graph, Problem, Result};
+use surefoot_files::gguf::{Gguf, Metadata};
+use surefoot_files::message::{quoted, unsupported};
+use surefoot_files::source::Source;
+use surefoot_files::tensor::Extent;
+use surefoot_files::{Location, StoredTensor, folder, safetensors};
 
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
-use crate::gguf::{self, Gguf, Metadata};
 use crate::parameter::{Parameter, Part, Prefixes, is_spare};
-use crate::source::{Source, quoted};
-use crate::spec::unsupported;
-use crate::tensor::Extent;
 use crate::view::{MISMATCH, View};
 use crate::weights::bind;
-use crate::{
-    Adapter, Adapters, Family, Location, Outline, Recipe, Spec, StoredTensor, Weights, config, folder,
-    safetensors,
-};
+use crate::{Adapter, Adapters, Family, Outline, Recipe, Spec, Weights, config, folder_warnings, gguf_spec};
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Debug)]
@@ -65,12 +63,12 @@ impl Checkpoint {
         require_model(location)?;
         let (name, spec) = (location.path().to_string_lossy(), config::read(location.folder())?);
         let mut checkpoint =
-            Self::from_transformers(&name, spec, safetensors::open(location, extent)?, extent)?;
-        checkpoint.warnings.extend(folder::warnings(location)?);
+            Self::from_transformers(&name, spec, folder::tensors(location, extent)?, extent)?;
+        checkpoint.warnings.extend(folder_warnings::warnings(location)?);
         if !has_adapter(location) {
             return Ok(checkpoint);
         }
-        checkpoint.warnings.push(folder::adapter_notice(&checkpoint.name));
+        checkpoint.warnings.push(folder_warnings::adapter_notice(&checkpoint.name));
         checkpoint.with_own_adapter(Saved::open(location.folder())?)
     }
 
@@ -106,7 +104,7 @@ impl Checkpoint {
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let (metadata, tensors) = file.into_contents();
         let mut tensors = by_name(tensors);
-        let spec = gguf::read_spec(&metadata, &mut tensors)?;
+        let spec = gguf_spec::read_spec(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
         let checkpoint = Self::new(name, spec, Extent::Whole, Origin::Gguf(metadata), tensors);
         // In GGUF the tensors define the model, so one that is left over means other arithmetic.
@@ -127,7 +125,7 @@ impl Checkpoint {
         let fits =
             |&prefixes: &Prefixes| tensors.contains_key(&norm.transformers_name(spec.family, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
-        let name = crate::text_file::printable(name);
+        let name = surefoot_files::message::printable(name);
         let mut checkpoint = Self::new(name, spec, extent, origin, tensors);
         checkpoint.settle_tie()?;
         if let Some(why) = checkpoint.unused()? {

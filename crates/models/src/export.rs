@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use surefoot_core::{Error, Format, Problem, Result};
+use surefoot_files::gguf::Metadata;
 
 use crate::adapter::halves_row;
-use crate::gguf::{self, Metadata};
 use crate::parameter::Part;
 use crate::view::View;
 use crate::weights::bind;
-use crate::{Checkpoint, Outline};
+use crate::{Checkpoint, Outline, gguf_spec};
 
 /// All of a GGUF file but its tokenizer and its formats.
 #[derive(Clone, Debug)]
@@ -85,7 +85,8 @@ impl Checkpoint {
     pub fn export(&self) -> Result<Export> {
         let merged = self.clone().merged()?;
         let spec = merged.spec();
-        let gguf::Stated { mut metadata, tensors, ours_alone, .. } = gguf::state_spec(spec, self.name())?;
+        let gguf_spec::Stated { mut metadata, tensors, ours_alone, .. } =
+            gguf_spec::state_spec(spec, self.name())?;
         let replaced = [spec.family.architecture(), "split.", "general.alignment"];
         for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
             if !replaced.iter().any(|start| key.starts_with(start)) {

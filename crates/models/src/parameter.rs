@@ -1,5 +1,7 @@
 //! A decoder's learnt tensors: their shapes, and what each kind of file calls them.
 
+use Part::*;
+
 use crate::{Family, Spec};
 
 /// A place in the decoder that has a weight, and perhaps a bias.
@@ -27,8 +29,6 @@ pub(crate) enum Part {
     OutputNorm,
     Output,
 }
-
-use Part::*;
 
 impl Part {
     /// Its name in GGUF, and in transformers' Llama, from which other families differ in [`Self::module`].

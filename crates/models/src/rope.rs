@@ -5,9 +5,9 @@ use std::f64::consts::TAU;
 use std::ops::Range;
 
 use surefoot_core::Result;
+use surefoot_files::StoredTensor;
+use surefoot_files::message::damaged;
 
-use crate::StoredTensor;
-use crate::source::damaged;
 use crate::spec::check_positive;
 
 /// The rotary positions of some layers.

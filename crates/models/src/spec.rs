@@ -1,8 +1,8 @@
 //! All that the decoder needs to know of a model, whichever files it came from.
 
-use surefoot_core::{Activation, Error, ErrorKind, NormKind, Pairing, Result};
+use surefoot_core::{Activation, Error, NormKind, Pairing, Result};
+use surefoot_files::message::{damaged, past_limit, quoted, unsupported};
 
-use crate::source::{damaged, past_limit, quoted};
 use crate::{Family, Rotary, Scaling};
 
 pub(crate) const MOST_LAYERS: usize = 1024;
@@ -163,11 +163,6 @@ pub(crate) fn check_positive(file: &str, what: &str, number: f32) -> Result<()> 
     } else {
         Err(damaged(file, format!("{what} is {number}")))
     }
-}
-
-/// The error for a model that is sound, but that Surefoot does not compute.
-pub(crate) fn unsupported(file: &str, why: impl Into<String>, fix: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Model, format!("cannot use {file}"), why, fix)
 }
 
 /// The error for a setting that changes the arithmetic in a way that is not implemented.

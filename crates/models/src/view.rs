@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::{Error, Format, Result};
+use surefoot_files::StoredTensor;
+use surefoot_files::message::unsupported;
 
 use crate::parameter::Parameter;
-use crate::spec::unsupported;
-use crate::{Family, Spec, StoredTensor};
+use crate::{Family, Spec};
 
 /// Values converted at a time, so that the floats stay in the processor's cache.
 const CHUNK_VALUES: usize = 1 << 16;
@@ -79,7 +80,7 @@ impl View {
         let (format, rows, cols) = (tensor.format()?, shape[0], shape.get(1).copied().unwrap_or(1));
         let fits = tensor.shape() == shape || rows == 1 && tensor.shape() == &shape[1..];
         if !fits || format.bytes(cols).is_none() {
-            let (name, found) = (crate::text_file::printable(tensor.name()), tensor.shape());
+            let (name, found) = (surefoot_files::message::printable(tensor.name()), tensor.shape());
             let why = format!("{name} is {found:?} in {format}, where {shape:?} is expected");
             return Err(unsupported(tensor.file(), why, MISMATCH));
         }

@@ -51,8 +51,8 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
             json!({"architectures": ["MistralForSequenceClassification"]}),
             &["SequenceClassification"],
         ),
-        ("mistral", json!({"quantization_config": {"quant_method": "gptq"}}), &["gptq", "GGUF", "--quant"]),
-        ("mistral", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "GGUF", "--quant"]),
+        ("mistral", json!({"quantization_config": {"quant_method": "gptq"}}), &["gptq", "GGUF", ".quant("]),
+        ("mistral", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "GGUF", ".quant("]),
         ("mistral", json!({"configuration_files": ["config.4.0.0.json"]}), &["config.4.0.0.json"]),
         (
             "gemma3_multimodal",

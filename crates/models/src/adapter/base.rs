@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, Result, setting};
+use surefoot_files::folder::has_model;
+use surefoot_files::message::{quoted, shown, unsupported};
+use surefoot_files::text_file::present;
+use surefoot_files::{ADAPTER_FILES, Fetch, Location};
 
-use super::{ADAPTER_FILES, Saved};
-use crate::folder::has_model;
-use crate::source::quoted;
-use crate::spec::unsupported;
-use crate::text_file::{present, shown};
-use crate::{Fetch, Location, locate};
+use super::Saved;
+use crate::locate;
 
 /// Whether there is an adapter in the folder of a model that is not GGUF.
 pub(crate) fn has_adapter(location: &Location) -> bool {
@@ -21,7 +21,11 @@ fn is_alone(location: &Location) -> Result<bool> {
 }
 
 fn refusal(folder: &Path, why: String) -> Error {
-    unsupported(&shown(folder), why, "Name the model that it was trained on, and give this folder to --lora.")
+    unsupported(
+        &shown(folder),
+        why,
+        format!("Name the model that it was trained on, and give this folder to {}.", setting("lora")),
+    )
 }
 
 /// Refuses a folder that holds an adapter alone.
@@ -64,8 +68,11 @@ pub(crate) fn find_base(
     base.map(Some).map_err(|error| {
         let (what, problem) = (format!("cannot use the adapter {}", shown(folder)), error.problem());
         let why = format!("its base model is {} ({}: {})", quoted(name), problem.what(), problem.why());
-        let fix =
-            format!("Correct base_model_name_or_path in its {}, or give it to --lora.", ADAPTER_FILES[1]);
+        let fix = format!(
+            "Correct base_model_name_or_path in its {}, or give it to {}.",
+            ADAPTER_FILES[1],
+            setting("lora")
+        );
         Error::new(error.kind(), what, why, fix)
     })
 }

@@ -5,11 +5,10 @@ use std::path::Path;
 use regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 use surefoot_core::Result;
+use surefoot_files::message::{quoted, shown, unsupported};
+use surefoot_files::text_file::damaged;
 
 use super::MOST_RANK;
-use crate::source::quoted;
-use crate::spec::unsupported;
-use crate::text_file::{damaged, shown};
 
 /// Keys that change the arithmetic when they are set, and what people call that.
 const REFUSED: [(&str, &str); 5] = [

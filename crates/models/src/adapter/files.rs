@@ -55,7 +55,7 @@ impl Adapter {
         }
     }
 
-    /// The contents of [`ADAPTER_FILES`](super::ADAPTER_FILES). `spec` is the one that it fits.
+    /// The contents of [`ADAPTER_FILES`](surefoot_files::ADAPTER_FILES). `spec` is the one that it fits.
     pub fn files(&self, spec: &Spec) -> Result<[Vec<u8>; 2]> {
         let mut matrices = vec![];
         for Module { name, place, factors: Factors { rank, a, b, .. } } in &self.modules {

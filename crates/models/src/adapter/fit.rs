@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use surefoot_core::Result;
+use surefoot_files::StoredTensor;
 
 use super::saved::{Saved, Whole};
 use super::{Adapter, Module, layer_parts, leaves, module_name, row_order};
 use crate::parameter::{Parameter, Part, Prefixes};
 use crate::spec::{LONGEST_SIDE, check_size};
 use crate::view::{Factors, Rows, View};
-use crate::{Checkpoint, Spec, StoredTensor};
+use crate::{Checkpoint, Spec};
 
 impl Adapter {
     /// Reads the adapter in `folder`, and refuses one that does not fit the stored model of `checkpoint`.

@@ -6,7 +6,6 @@ mod config;
 mod files;
 mod fit;
 mod saved;
-mod text;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,6 +13,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use surefoot_core::{Pairing, Problem};
+use surefoot_files::StoredTensor;
 
 pub use self::attach::Adapters;
 pub(crate) use self::attach::Attached;
@@ -23,13 +23,9 @@ pub use self::base::{base_model, two_adapters};
 pub(crate) use self::base::{has_adapter, require_model};
 pub(crate) use self::config::Config;
 pub(crate) use self::saved::{Saved, Whole};
-pub use self::text::TextFiles;
 use crate::parameter::{Parameter, Part, Prefixes};
 use crate::view::{Factors, View};
-use crate::{Family, Spec, StoredTensor};
-
-/// The weights, and the configuration.
-pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_config.json"];
+use crate::{Family, Spec};
 
 /// What PEFT puts before a module's name.
 const WRAPPER: &str = "base_model.model.";

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use surefoot_core::{Error, Problem, Result};
+use surefoot_files::contents::settings;
+use surefoot_files::message::{damaged, on_command_line, quoted, shown, unsupported};
+use surefoot_files::source::Source;
+use surefoot_files::tensor::Extent;
+use surefoot_files::text_file::present;
+use surefoot_files::{ADAPTER_FILES, StoredTensor};
 
 use super::config::{Config, MERGE_FIX, layer_of};
-use super::{ADAPTER_FILES, MOST_RANK, WRAPPER};
-use crate::StoredTensor;
+use super::{MOST_RANK, WRAPPER};
 use crate::parameter::is_spare;
-use crate::source::{Source, damaged, quoted};
-use crate::spec::unsupported;
-use crate::tensor::Extent;
-use crate::text_file::{present, settings, shown};
 use crate::view::{Factors, Rows};
 
 /// What PEFT puts between a module's name and `weight` or `bias`, for the adapter's own copy of the module.
@@ -52,7 +53,10 @@ impl Saved {
                 ),
                 false => (
                     format!("there is no {missing} there"),
-                    "Use the folder as PEFT's save_pretrained or `surefoot finetune` wrote it.",
+                    &*format!(
+                        "Use the folder as PEFT's save_pretrained{} wrote it.",
+                        on_command_line(" or `surefoot finetune`")
+                    ),
                 ),
             };
             return Err(unsupported(&format!("the adapter {}", shown(folder)), why, fix));
@@ -61,7 +65,7 @@ impl Saved {
     }
 
     pub fn new(name: &str, config: Config, weights: &Source) -> Result<Self> {
-        let tensors = crate::safetensors::parse(weights, Extent::Whole)?;
+        let tensors = surefoot_files::safetensors::parse(weights, Extent::Whole)?;
         let tensors = tensors.into_iter().filter(|it| !is_spare(it.name().trim_start_matches(WRAPPER)));
         let tensors = tensors.map(|it| (it.name().trim_start_matches(WRAPPER).to_owned(), it)).collect();
         Ok(Self { name: format!("the adapter {name}"), config, tensors, spare: &[], passed_over: None })

@@ -6,13 +6,13 @@ mod settings;
 use std::path::Path;
 
 use serde_json::Value;
-use surefoot_core::{ErrorKind, Result};
+use surefoot_core::{ErrorKind, Result, setting};
+use surefoot_files::message::{damaged, on_command_line, past_limit, quoted, shown, unsupported};
+use surefoot_files::text_file::{self, present};
 
 pub(crate) use self::settings::Settings;
 use crate::family::inverse_root;
-use crate::source::{damaged, past_limit, quoted};
-use crate::spec::{activation, unsupported, unsupported_setting};
-use crate::text_file::{self, present, shown};
+use crate::spec::{activation, unsupported_setting};
 use crate::{Biases, Family, Spec};
 
 const FILE: &str = "config.json";
@@ -148,7 +148,11 @@ pub(crate) fn refuse_other_files(config: &Settings) -> Result<()> {
         format!(
             "its quantization_config says that the weights were quantized by {method}, which is not supported"
         ),
-        "Use a GGUF file of this model, or its original weights with --quant q4_k_m or `surefoot quantize`.",
+        format!(
+            "Use a GGUF file of this model, or its original weights with {}{}.",
+            setting("quant").to("q4_k_m"),
+            on_command_line(" or `surefoot quantize`")
+        ),
     ))
 }
 

@@ -1,11 +1,11 @@
 //! Rope's settings: `rope_theta` and `rope_scaling` in transformers 4, `rope_parameters` in 5.
 
 use surefoot_core::Result;
+use surefoot_files::message::{quoted, unsupported};
 
 use super::settings::Settings;
 use crate::rope::{YARN_BETAS, longrope_magnitude, yarn_magnitude};
-use crate::source::quoted;
-use crate::spec::{unsupported, unsupported_setting};
+use crate::spec::unsupported_setting;
 use crate::{Divisors, Family, Rotary, Scaling, Spec};
 
 const ORIGINAL: &str = "original_max_position_embeddings";

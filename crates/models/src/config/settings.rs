@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result};
-
-use crate::text_file::printable;
+use surefoot_files::message::printable;
 
 /// Each getter gives `None` for a key that is absent or null, and an error for one of another type.
 #[derive(Clone, Debug)]

@@ -5,18 +5,19 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use surefoot_core::Result;
+use surefoot_files::contents::Contents;
+use surefoot_files::folder::{self, WEIGHTS_KEY, named_weights};
+use surefoot_files::gguf::{Gguf, MAGIC};
+use surefoot_files::message::{printable, shown, unsupported};
+use surefoot_files::safetensors::{self, SINGLE_FILE};
+use surefoot_files::source::Source;
+use surefoot_files::tensor::Extent;
+use surefoot_files::text_file::{SETTINGS_LIMIT, bad_json};
+use surefoot_files::{ADAPTER_FILES, Location, StoredTensor};
+use surefoot_text::Tokenizer;
 
-use crate::adapter::{ADAPTER_FILES, Config, Saved, has_adapter};
+use crate::adapter::{Config, Saved, has_adapter};
 use crate::config::Settings;
-use crate::contents::Contents;
-use crate::folder::{WEIGHTS_KEY, named_weights};
-use crate::gguf::{Gguf, MAGIC};
-use crate::safetensors::{self, SINGLE_FILE};
-use crate::source::Source;
-use crate::spec::unsupported;
-use crate::tensor::Extent;
-use crate::text_file::{SETTINGS_LIMIT, bad_json, printable, shown};
-use crate::{Location, StoredTensor, Tokenizer};
 
 /// Where a model comes from.
 #[derive(Clone)]
@@ -90,8 +91,8 @@ impl Files {
     /// The tensors in a subfolder; those of the model itself for "".
     pub(super) fn tensors(&mut self, folder: &str, extent: Extent) -> Result<Vec<StoredTensor>> {
         match self {
-            Self::Disk(location) if folder.is_empty() => safetensors::open(location, extent),
-            Self::Disk(_) => safetensors::open(&Location::Folder(self.path(folder)), extent),
+            Self::Disk(location) if folder.is_empty() => folder::tensors(location, extent),
+            Self::Disk(_) => folder::tensors(&Location::Folder(self.path(folder)), extent),
             Self::Memory(_) => {
                 let config = self.settings("config.json")?;
                 let file = match folder {

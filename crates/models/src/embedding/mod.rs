@@ -13,14 +13,16 @@ mod tensors;
 use std::collections::BTreeMap;
 
 use surefoot_core::{Error, ErrorKind, Graph, Problem, Result};
+use surefoot_files::Location;
+use surefoot_files::gguf::Metadata;
+use surefoot_files::tensor::Extent;
+use surefoot_text::Tokenizer;
 
 use self::encoder::{Encoder, Stage};
 pub use self::files::Files;
 pub use self::task::Task;
 use self::tensors::Draft;
-use crate::gguf::Metadata;
-use crate::tensor::Extent;
-use crate::{Checkpoint, Location, Recipe, Tokenizer, Weights, weights};
+use crate::{Checkpoint, Recipe, Weights, weights};
 
 /// How the rows of a text become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

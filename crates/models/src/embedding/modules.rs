@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use surefoot_core::{Activation, Result};
+use surefoot_files::message::{quoted, unsupported};
+use surefoot_files::tensor::Extent;
 
 use super::encoder::Stage;
 use super::files::{Files, is_subfolder};
 use super::tensors::Tensors;
 use super::{Conventions, Pooling};
 use crate::config::Settings;
-use crate::source::quoted;
-use crate::spec::{unsupported, unsupported_setting};
-use crate::tensor::Extent;
+use crate::spec::unsupported_setting;
 
 pub(crate) const MODULES: &str = "modules.json";
 pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";

@@ -1,6 +1,10 @@
 //! From a model's files to an [`Embedding`].
 
 use surefoot_core::{Activation, Problem, Result};
+use surefoot_files::Location;
+use surefoot_files::gguf::Gguf;
+use surefoot_files::message::{quoted, unsupported};
+use surefoot_files::tensor::Extent;
 
 use super::encoder::{Encoder, Naming, Stage};
 use super::files::Files;
@@ -11,11 +15,8 @@ use super::tensors::Tensors;
 use super::{Body, Conventions, Embedding, Lexicon, Pooling, Task};
 use crate::adapter::require_model;
 use crate::config::Settings;
-use crate::gguf::Gguf;
-use crate::source::quoted;
-use crate::spec::{unsupported, unsupported_setting};
-use crate::tensor::Extent;
-use crate::{Checkpoint, Family, Location, Spec, folder};
+use crate::spec::unsupported_setting;
+use crate::{Checkpoint, Family, Spec, folder_warnings};
 
 const CONFIG: &str = "config.json";
 
@@ -80,7 +81,7 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
     }
     let (name, adapter) = (files.name(), files.adapter()?);
     let mut warnings =
-        Vec::from_iter((adapter.is_some() && base.is_none()).then(|| folder::adapter_notice(&name)));
+        Vec::from_iter((adapter.is_some() && base.is_none()).then(|| folder_warnings::adapter_notice(&name)));
     let (modules, config) =
         (modules::after_transformer(&files)?, base.as_ref().unwrap_or(&files).required(CONFIG)?);
     // A classifier's body may have been trained further to embed, and then Pooling follows it.
@@ -138,7 +139,7 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
         Body::Decoder(Box::new(checkpoint))
     };
     if let Files::Disk(location) = stored {
-        warnings.extend(folder::warnings(location)?);
+        warnings.extend(folder_warnings::warnings(location)?);
     }
 
     let words = base.filter(|_| !files.has_tokenizer());

@@ -1,11 +1,11 @@
 //! The shape and the arithmetic of an encoder, from config.json or from GGUF's keys.
 
 use surefoot_core::{Activation, Result};
+use surefoot_files::gguf::Metadata;
+use surefoot_files::message::damaged;
 
 use super::tensors::Tensors;
 use crate::config::{Settings, refuse_other_files};
-use crate::gguf::Metadata;
-use crate::source::damaged;
 use crate::spec::{LONGEST_SIDE, MOST_LAYERS, activation, check_size, unsupported_setting};
 
 /// The values of `model_type` that the encoder computes.

@@ -1,15 +1,14 @@
 //! What a model's files are meant for.
 
 use surefoot_core::Result;
+use surefoot_files::gguf::{Gguf, Metadata};
+use surefoot_files::tensor::Extent;
+use surefoot_files::{ADAPTER_FILES, Location};
 
 use super::files::Files;
 use super::modules::MODULES;
 use super::spec::{ARCHITECTURE, MODEL_TYPES};
-use crate::Location;
-use crate::adapter::ADAPTER_FILES;
 use crate::config::Settings;
-use crate::gguf::{Gguf, Metadata};
-use crate::tensor::Extent;
 
 /// What a model gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use surefoot_core::{Format, GraphBuilder, Norm, NormKind, Problem, Projection, Result, Value, WeightId};
+use surefoot_files::StoredTensor;
+use surefoot_files::message::unsupported;
 
-use crate::StoredTensor;
 use crate::adapter::{Saved, Whole};
-use crate::spec::unsupported;
 use crate::view::{MISMATCH, View};
 use crate::weights::Content;
 

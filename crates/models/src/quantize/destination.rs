@@ -4,11 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use surefoot_core::{Error, ErrorKind, Result};
-
-use crate::Location;
-use crate::gguf::Gguf;
-use crate::location::files_in;
-use crate::text_file::shown;
+use surefoot_files::Location;
+use surefoot_files::gguf::Gguf;
+use surefoot_files::location::files_in;
+use surefoot_files::message::shown;
 
 /// Refuses an `output` that is, by any name or link, one of the files of the model at `source`.
 ///
@@ -33,7 +32,7 @@ pub fn check_destination(source: &Location, output: &Path) -> Result<()> {
 
 fn of_checkpoint(source: &Location) -> Vec<PathBuf> {
     let mut files = files_in(source.folder()).unwrap_or_default();
-    files.retain(|file| !crate::location::has_gguf_extension(&file.to_string_lossy()));
+    files.retain(|file| !surefoot_files::location::has_gguf_extension(&file.to_string_lossy()));
     files.push(source.path().to_owned());
     files
 }

@@ -10,13 +10,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use surefoot_core::{Error, ErrorKind, Format, Problem, Result};
+use surefoot_files::gguf::Value;
+use surefoot_files::gguf::writer::{self, Entry};
+use surefoot_files::{Fetch, Location, Need};
 
 pub use self::destination::check_destination;
-use crate::gguf::Value;
-use crate::gguf::writer::{self, Entry};
-use crate::{
-    Adapter, Adapters, Checkpoint, ExportedTensor, Fetch, Location, Need, Recipe, base_model, two_adapters,
-};
+use crate::{Adapter, Adapters, Checkpoint, ExportedTensor, Recipe, base_model, two_adapters};
 
 /// Values that a thread converts at a time: a few milliseconds of work, and at most 4 MB.
 const PIECE_VALUES: usize = 1 << 20;

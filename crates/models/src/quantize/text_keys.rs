@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use surefoot_core::{Problem, Result};
+use surefoot_files::Location;
+use surefoot_files::contents::Contents;
+use surefoot_files::gguf::{Metadata, Value};
+use surefoot_files::message::unsupported;
+use surefoot_text::template_source::{self, GGUF_KEY};
+use surefoot_text::tokenizer::{self, names};
+use surefoot_text::{GenerationDefaults, Tokenizer};
 
-use crate::contents::Contents;
-use crate::gguf::{Metadata, Value};
-use crate::spec::unsupported;
-use crate::template_source::{self, GGUF_KEY};
-use crate::tokenizer::{self, names};
-use crate::{Checkpoint, GenerationDefaults, Location, Tokenizer};
+use crate::Checkpoint;
 
 const TOKENIZER: &str = "tokenizer.ggml.";
 const STOPS: &str = "tokenizer.ggml.eos_token_ids";

@@ -1,0 +1,65 @@
+//! A model's small files by name, so that one reader serves a folder and files that are held in memory.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+use surefoot_core::{ErrorKind, Result};
+
+use crate::location::file_name;
+use crate::text_file::{self, SETTINGS_LIMIT, bad_json, damaged, present};
+
+/// Where the files are.
+#[derive(Clone, Copy)]
+pub enum Contents<'a> {
+    /// In this folder.
+    Folder(&'a Path),
+    /// In memory, by their paths within a folder.
+    Memory(&'a BTreeMap<String, Vec<u8>>),
+}
+
+impl Contents<'_> {
+    /// For messages.
+    pub fn path(self, name: &str) -> PathBuf {
+        match self {
+            Self::Folder(folder) => folder.join(name),
+            Self::Memory(_) => name.into(),
+        }
+    }
+
+    /// Whether there is such a file.
+    pub fn has(self, name: &str) -> bool {
+        match self {
+            Self::Folder(folder) => present(&folder.join(name)),
+            Self::Memory(files) => files.contains_key(name),
+        }
+    }
+
+    /// `limit` bounds what is read from a disk.
+    pub fn bytes(self, name: &str, limit: u64) -> Result<Vec<u8>> {
+        let path = self.path(name);
+        match self {
+            Self::Folder(_) => text_file::read_bytes(&path, limit, ErrorKind::Model),
+            Self::Memory(files) => files.get(name).cloned().ok_or_else(|| damaged(&path, "it is missing")),
+        }
+    }
+
+    /// The same, as text.
+    pub fn text(self, name: &str, limit: u64) -> Result<String> {
+        text_file::decode_file(&self.path(name), self.bytes(name, limit)?, ErrorKind::Model)
+    }
+
+    /// The object in a JSON file; an empty one if there is no such file.
+    pub fn settings(self, name: &str) -> Result<Map<String, Value>> {
+        if !self.has(name) {
+            return Ok(Map::new());
+        }
+        let text = self.text(name, SETTINGS_LIMIT)?;
+        serde_json::from_str(&text).map_err(|error| bad_json(&self.path(name), &text, &error))
+    }
+}
+
+/// The object in one of a model's JSON files; an empty one if the model has no such file.
+pub fn settings(path: &Path) -> Result<Map<String, Value>> {
+    Contents::Folder(path.parent().unwrap_or(path)).settings(&file_name(path))
+}

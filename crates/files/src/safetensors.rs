@@ -1,0 +1,116 @@
+//! Safetensors files: one, or the shards that an index names.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use safetensors::tensor::{Dtype, Metadata};
+use serde::Deserialize;
+use surefoot_core::{ErrorKind, Format, Result};
+
+use crate::message::{damaged, past_limit, printable, quoted, shown, unsupported};
+use crate::source::Source;
+use crate::tensor::Extent;
+use crate::{StoredTensor, text_file};
+
+/// What transformers calls the weights of a model that is not sharded.
+pub const SINGLE_FILE: &str = "model.safetensors";
+/// What transformers calls the list of shards.
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// Bytes in a header or in an index: room for about 30,000 tensors.
+const MOST_HEADER_BYTES: u64 = 4 << 20;
+/// Each shard stays open, so this is below the usual limit on open files.
+const MOST_SHARDS: usize = 200;
+
+/// Whether a file lists shards. A variant's name comes before the last ending: `….index.fp16.json`.
+pub fn is_index(name: &str) -> bool {
+    name.contains(".safetensors.index.") && name.ends_with(".json")
+}
+
+/// The tensors of one file.
+pub fn parse(source: &Source, extent: Extent) -> Result<Vec<StoredTensor>> {
+    let mut prefix = [0; 8];
+    source.read_at(0, &mut prefix)?;
+    let len = u64::from_le_bytes(prefix);
+    if len > MOST_HEADER_BYTES {
+        return Err(past_limit(source.name(), "the header's size in bytes", len, MOST_HEADER_BYTES));
+    }
+    let mut header = vec![0; len as usize];
+    source.read_at(8, &mut header)?;
+    // The crate checks that the tensors follow each other and that each has the size of its shape.
+    let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
+        damaged(
+            source.name(),
+            format!("its safetensors header is not valid ({})", printable(&error.to_string())),
+        )
+    })?;
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let format = match info.dtype {
+            Dtype::F32 => Ok(Format::F32),
+            Dtype::F16 => Ok(Format::F16),
+            Dtype::BF16 => Ok(Format::BF16),
+            other => Err(other.to_string()),
+        };
+        let offset = (8 + len).saturating_add(info.data_offsets.0 as u64);
+        StoredTensor::new(name, info.shape.clone(), format, source.clone(), offset)
+    });
+    if extent == Extent::Whole {
+        source.require_len((8 + len).saturating_add(header.data_len() as u64))?;
+    }
+    tensors.collect()
+}
+
+/// The shards that an index names, each with its tensors.
+///
+/// Every name is that of a file in the index's own folder, on any system.
+pub fn shards(index: &str) -> Result<BTreeMap<String, Vec<String>>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let Index { weight_map } = serde_json::from_str(index)
+        .map_err(|error| text_file::bad_json(Path::new(INDEX_FILE), index, &error))?;
+    let mut shards = BTreeMap::<String, Vec<String>>::new();
+    for (tensor, shard) in weight_map {
+        let odd = |character: char| character.is_control() || "/\\:".contains(character);
+        if shard.contains(odd) || shard.trim_matches(['.', ' ']).is_empty() {
+            let why =
+                format!("it names the shard {}, which is not a file in the model's folder", quoted(&shard));
+            return Err(damaged(INDEX_FILE, why));
+        }
+        shards.entry(shard).or_default().push(tensor);
+    }
+    if shards.len() > MOST_SHARDS {
+        return Err(past_limit(INDEX_FILE, "the number of shards", shards.len() as u64, MOST_SHARDS as u64));
+    }
+    Ok(shards)
+}
+
+/// The [`shards`] of the index at `path`.
+pub fn read_index(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
+    shards(&text_file::read(path, MOST_HEADER_BYTES, ErrorKind::Model)?)
+}
+
+/// All that the shards hold, as in transformers. Where two have a tensor of one name, the index decides.
+pub(crate) fn open_shards(
+    folder: &Path,
+    shards: BTreeMap<String, Vec<String>>,
+    extent: Extent,
+) -> Result<Vec<StoredTensor>> {
+    let mut tensors = BTreeMap::new();
+    for (shard, listed) in shards {
+        let path = folder.join(&shard);
+        if crate::disk::metadata(&path).is_err() {
+            let why = format!("its index names the shard {}, which is missing", quoted(&shard));
+            return Err(unsupported(&shown(folder), why, "Download that shard into the same folder."));
+        }
+        for tensor in parse(&Source::open(&path)?, extent)? {
+            let name = tensor.name().to_owned();
+            if listed.binary_search(&name).is_ok() || !tensors.contains_key(&name) {
+                tensors.insert(name, tensor);
+            }
+        }
+    }
+    Ok(tensors.into_values().collect())
+}

@@ -1,0 +1,112 @@
+//! Reads text and JSON as people save them: with a byte-order mark, as UTF-16, with any line ends.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8};
+use surefoot_core::{Bytes, Error, ErrorKind, Result};
+
+use crate::disk::{self, File};
+use crate::message::{printable, refuse_impostor};
+
+/// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
+pub const SETTINGS_LIMIT: u64 = 16_000_000;
+
+/// The text of a file of at most `limit` bytes, with `\n` for every line end. Faults are of `kind`.
+pub fn read(path: &Path, limit: u64, kind: ErrorKind) -> Result<String> {
+    decode_file(path, read_bytes(path, limit, kind)?, kind)
+}
+
+/// [`decode`], with an error that names the file.
+pub(crate) fn decode_file(path: &Path, bytes: Vec<u8>, kind: ErrorKind) -> Result<String> {
+    decode(bytes)
+        .map_err(|why| Error::new(kind, format!("cannot read {}", path.display()), why, "Save it as UTF-8."))
+}
+
+/// The contents of a file of at most `limit` bytes. Faults are of `kind`.
+pub fn read_bytes(path: &Path, limit: u64, kind: ErrorKind) -> Result<Vec<u8>> {
+    let refuse = |why, fix: &str| Error::new(kind, format!("cannot read {}", path.display()), why, fix);
+    let mut bytes = Vec::new();
+    let size = File::open(path)
+        .and_then(|file| {
+            let size = file.metadata()?.len();
+            if size > limit {
+                return Ok(size);
+            }
+            // A pipe reports no size, so the limit also bounds the read itself.
+            bytes.reserve_exact(size as usize);
+            Ok(file.take(limit.saturating_add(1)).read_to_end(&mut bytes)? as u64)
+        })
+        .map_err(|error| refuse(error.to_string(), "Check the path and its permissions."))?;
+    if size > limit {
+        let why = format!("it is larger than the limit of {}", Bytes(limit));
+        return Err(refuse(why, "Check that it is the right file."));
+    }
+    Ok(bytes)
+}
+
+/// Turns the bytes of a text file into text with `\n` for every line end, or says why they are not text.
+pub fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    if let [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] = bytes[..] {
+        return Err("it is UTF-32".to_owned());
+    }
+    let text = match UTF_8.decode(&bytes) {
+        (text, _, false) => text,
+        (_, encoding, true) if encoding != UTF_8 => return Err("it is damaged UTF-16".to_owned()),
+        _ => {
+            let lines = bytes[..Encoding::utf8_valid_up_to(&bytes)].split(|&byte| byte == b'\n');
+            return Err(format!("line {} is not UTF-8", lines.count()));
+        }
+    };
+    if text.contains('\0') {
+        return Err("it holds zero bytes, as binary files and UTF-16 with no byte-order mark do".to_owned());
+    }
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
+}
+
+/// Whether there is anything at `path`. A dangling link counts, so that it is reported and not skipped.
+pub fn present(path: &Path) -> bool {
+    !matches!(disk::symlink_metadata(path), Err(error) if error.kind() == io::ErrorKind::NotFound)
+}
+
+/// Explains why `text`, from a model's file at `path`, did not parse.
+pub fn bad_json(path: &Path, text: &str, error: &serde_json::Error) -> Error {
+    let impostor = refuse_impostor(&path.display().to_string(), text.as_bytes()).err();
+    impostor.unwrap_or_else(|| damaged(path, format!("its JSON is not valid ({error})")))
+}
+
+/// One of a model's files holds something that it should not.
+pub fn damaged(path: &Path, why: impl AsRef<str>) -> Error {
+    let what = format!("cannot read {}", path.display());
+    Error::new(ErrorKind::Model, what, printable(why.as_ref()), "Correct the file, or download it again.")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_encodings_and_line_ends_read_the_same() {
+        let windows = "\u{feff}naïve\r\n🦀\r\n";
+        let little = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big = windows.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [windows.into(), little, big, "naïve\r🦀\r".into(), "naïve\n🦀\n".into()] {
+            assert_eq!(decode(bytes).unwrap(), "naïve\n🦀\n");
+        }
+    }
+
+    #[test]
+    fn other_bytes_are_refused_with_the_cause() {
+        assert_eq!(decode(b"fine\nna\xefve".to_vec()).unwrap_err(), "line 2 is not UTF-8");
+        assert!(decode(b"h\0i\0".to_vec()).unwrap_err().contains("zero bytes"));
+        assert!(decode(b"\xff\xfeh\0i".to_vec()).unwrap_err().contains("damaged UTF-16"));
+    }
+
+    #[test]
+    fn the_limit_is_exact() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "12345").unwrap();
+        assert_eq!(read(file.path(), 5, ErrorKind::Input).unwrap(), "12345");
+        assert!(read(file.path(), 4, ErrorKind::Input).unwrap_err().to_string().contains("limit of 4 B"));
+    }
+}

@@ -1,0 +1,212 @@
+//! Which of a repository's files a command needs. A model that cannot be run is refused before its weights come.
+
+#[cfg(test)]
+mod mock;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_files::contents::Contents;
+use surefoot_files::folder::CONFIG;
+use surefoot_files::gguf::Gguf;
+use surefoot_files::hub::cache::is_safe_name;
+use surefoot_files::hub::{Hub, HubConfig, Snapshot, WeightFiles};
+use surefoot_files::message::printable;
+use surefoot_files::safetensors::SINGLE_FILE;
+use surefoot_files::{ADAPTER_FILES, Location, Need, text_file};
+use surefoot_text::tokenizer::{from_json, names};
+use surefoot_text::{Tokenizer, template_source};
+
+use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
+use crate::{Checkpoint, Embedding, Spec, Task};
+
+const ADAPTER_CONFIG: &str = ADAPTER_FILES[1];
+
+/// The Hub that the environment names.
+pub(crate) fn hub() -> Result<Hub> {
+    Hub::new(HubConfig::from_environment(), gather)
+}
+
+fn gather(snapshot: &mut Snapshot) -> Result<Location> {
+    if !snapshot.has_choice()
+        && let Some(location) = transformers_model(snapshot)?
+    {
+        return Ok(location);
+    }
+    let (names, need) = (snapshot.names()?, snapshot.need());
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    let location = match snapshot.gguf(&names, |path| check_headers(need, path))? {
+        Some(location) => location,
+        None if has(ADAPTER_CONFIG) => adapter_alone(snapshot)?,
+        None => return Err(nothing_usable(snapshot, &names)),
+    };
+    if !snapshot.has_choice() && !has(CONFIG) {
+        snapshot.note_absence(CONFIG);
+    }
+    Ok(location)
+}
+
+/// `None` if the repository lacks the files that are needed, as one of GGUF files does.
+fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
+    let need = snapshot.need();
+    // PEFT leaves no note that an adapter has no config.json.
+    let may_lack = snapshot.folder().join(ADAPTER_CONFIG).exists();
+    if !if may_lack { snapshot.get_optional(CONFIG)? } else { snapshot.get(CONFIG)? } {
+        return Ok(None);
+    }
+    let mut weights = WeightFiles::default();
+    if need != Need::Text {
+        weights = snapshot.weight_files()?;
+        if weights.files.is_empty() {
+            return Ok(None);
+        }
+        if snapshot.is_online() {
+            // A model that cannot be run is refused before its gigabytes come.
+            check_config(snapshot)?;
+        }
+    }
+    if matches!(need, Need::Text | Need::Everything | Need::Embedding) {
+        if !tokenizer_files(snapshot)? {
+            return if need == Need::Text { Ok(None) } else { Err(snapshot.lacks("tokenizer.json")) };
+        }
+        usage_files(snapshot)?;
+    }
+    let has_adapter = need != Need::Text && snapshot.get_optional(ADAPTER_CONFIG)?;
+    let adapter = if has_adapter { &ADAPTER_FILES[..] } else { &[] };
+    snapshot.get_all(adapter)?;
+    snapshot.safetensors(&weights, &[&[CONFIG], adapter].concat()).map(Some)
+}
+
+/// An adapter whose base model is elsewhere, with whatever tokenizer and template it was saved with.
+fn adapter_alone(snapshot: &mut Snapshot) -> Result<Location> {
+    snapshot.get_all(&ADAPTER_FILES)?;
+    if matches!(snapshot.need(), Need::Text | Need::Everything | Need::Embedding) {
+        tokenizer_files(snapshot)?;
+        usage_files(snapshot)?;
+    }
+    Ok(Location::Folder(snapshot.folder()))
+}
+
+fn check_config(snapshot: &Snapshot) -> Result<()> {
+    if Task::of(&Location::Folder(snapshot.folder()))? != Task::Generate {
+        return Ok(());
+    }
+    let path = snapshot.folder().join(CONFIG);
+    let config = fs::read(&path).map_err(|error| text_file::damaged(&path, error.to_string()))?;
+    Spec::from_config(&config).map(drop).map_err(|error| match snapshot.need() {
+        Need::Embedding => snapshot.refusal(
+            error.problem().why().to_owned(),
+            "Use a BERT, RoBERTa or XLM-RoBERTa model, or a decoder such as Qwen3-Embedding.",
+        ),
+        _ => error,
+    })
+}
+
+/// False if there is no vocabulary.
+fn tokenizer_files(snapshot: &mut Snapshot) -> Result<bool> {
+    snapshot.get_optional(names::CONFIG)?;
+    let config = from_json::config(Contents::Folder(&snapshot.folder()))?;
+    if !config.contains_key(names::ADDED_KEY) {
+        snapshot.get_optional(names::SPECIAL_TOKENS)?;
+        snapshot.get_optional(names::ADDED_TOKENS)?;
+    }
+    for name in from_json::candidates(&config) {
+        if snapshot.get_optional(name)? {
+            if name == from_json::VOCABULARY {
+                snapshot.get(from_json::MERGES)?;
+            }
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// What says how the model is used: its chat templates, its defaults and its modules.
+fn usage_files(snapshot: &mut Snapshot) -> Result<()> {
+    let need = snapshot.need();
+    if need == Need::Everything {
+        snapshot.get_optional("generation_config.json")?;
+    }
+    if need == Need::Embedding || (need == Need::Everything && snapshot.is_online()) {
+        module_files(snapshot)?;
+    }
+    if need == Need::Embedding {
+        return Ok(());
+    }
+    let mut has_template = names::config(Contents::Folder(&snapshot.folder()))?
+        .get("chat_template")
+        .is_some_and(|it| !it.is_null());
+    for (name, file) in template_source::FILES {
+        has_template |= snapshot.get_optional(file)? && name == "default";
+    }
+    if !has_template {
+        snapshot.get_optional(template_source::PROCESSOR_FILE)?;
+    }
+    Ok(())
+}
+
+/// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones.
+fn module_files(snapshot: &mut Snapshot) -> Result<()> {
+    const LONGEST_LIST: u64 = 100_000;
+    const MOST_MODULES: usize = 32;
+    if !snapshot.get(MODULES)? {
+        return Ok(());
+    }
+    for name in TRANSFORMER_SETTINGS {
+        if snapshot.get_optional(name)? {
+            break;
+        }
+    }
+    snapshot.get_optional(MODEL_SETTINGS)?;
+    let path = snapshot.folder().join(MODULES);
+    let text = text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?;
+    let modules: Vec<Value> =
+        serde_json::from_str(&text).map_err(|error| text_file::bad_json(&path, &text, &error))?;
+    if modules.len() > MOST_MODULES {
+        return Err(text_file::damaged(&path, format!("it lists more than {MOST_MODULES} modules")));
+    }
+    for module in &modules {
+        let Some(folder) = module["path"].as_str().filter(|folder| !matches!(*folder, "" | ".")) else {
+            continue;
+        };
+        if !is_safe_name(folder) {
+            return Err(text_file::damaged(&path, format!("{folder:?} is outside the model's folder")));
+        }
+        snapshot.get_optional(&format!("{folder}/{CONFIG}"))?;
+        if module["type"].as_str().is_some_and(|kind| kind.ends_with(".Dense")) {
+            snapshot.get(&format!("{folder}/{SINGLE_FILE}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn check_headers(need: Need, path: PathBuf) -> Result<()> {
+    let (metadata, location) = (Gguf::read_metadata(&path)?, Location::Gguf(path));
+    match Task::of(&location)? {
+        Task::Generate => drop(Checkpoint::open_headers(&location)?),
+        Task::Embed | Task::Rerank => drop(Embedding::open_headers(&location, None)?),
+    }
+    if need != Need::Weights && metadata.get("tokenizer.ggml.tokens").is_some() {
+        Tokenizer::from_gguf(&metadata)?;
+    }
+    Ok(())
+}
+
+fn nothing_usable(snapshot: &Snapshot, names: &[String]) -> Error {
+    let pickle = names.iter().find(|name| name.starts_with("pytorch_model") || name.ends_with(".pth"));
+    match pickle {
+        _ if snapshot.need() == Need::Text => snapshot.lacks("tokenizer.json"),
+        Some(name) => snapshot.refusal(
+            format!(
+                "its weights are only in {}, a PyTorch pickle, and Surefoot unpickles nothing",
+                printable(name)
+            ),
+            "Convert them to safetensors: load the model with transformers and call save_pretrained.",
+        ),
+        None => snapshot.lacks(&format!("GGUF file, and no {CONFIG} with {SINGLE_FILE}")),
+    }
+}

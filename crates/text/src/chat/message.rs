@@ -1,0 +1,223 @@
+//! One turn of a conversation, and how it is read from OpenAI's form, for the server and for training alike.
+
+use serde_json::{Map, Value, json};
+use surefoot_files::message::quoted;
+
+use crate::dialect::{BLANKS, ThinkingMarks};
+
+/// Of messages in a request, and of parts or calls in a message.
+pub const MOST_ITEMS: usize = 4_096;
+
+/// Where clients and data sets put an assistant's thinking. Templates read the first.
+pub(super) const THINKING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+
+/// Holds arguments that are no JSON object, as those of a call that was cut off, since templates need one.
+const UNREAD_ARGUMENTS: &str = "raw_arguments";
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    /// As a rule `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// What was said.
+    pub content: String,
+    /// The tools that the assistant called.
+    pub calls: Vec<Call>,
+    /// Fields that only a template could know the use of, such as `name`.
+    pub other: Map<String, Value>,
+    pub(super) thought: Option<Thought>,
+    pub(super) is_context_only: bool,
+}
+
+/// An assistant's thinking, with the layout that it has between and after its marks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Thought {
+    pub text: String,
+    pub gap: String,
+}
+
+/// A call of a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub(super) id: Option<Value>,
+    pub(super) name: String,
+    /// JSON text. It is parsed only when the conversation is known not to be far too long.
+    pub(super) arguments: String,
+}
+
+/// What is wrong with a message.
+#[derive(Debug)]
+pub struct Fault {
+    /// The field, such as `content[0].type`. Empty for the message itself.
+    pub field: String,
+    /// Continues a sentence that starts with the field.
+    pub why: String,
+    /// It is well formed, and asks for what Surefoot cannot do.
+    pub is_unsupported: bool,
+}
+
+fn invalid<T>(field: &str, why: impl Into<String>) -> Result<T, Fault> {
+    Err(Fault { field: field.into(), why: why.into(), is_unsupported: false })
+}
+
+fn unsupported<T>(field: &str, why: impl Into<String>) -> Result<T, Fault> {
+    Err(Fault { field: field.into(), why: why.into(), is_unsupported: true })
+}
+
+impl Fault {
+    /// The same, as seen from what holds the object as `name`.
+    pub fn within(self, name: &str) -> Self {
+        let dot = if self.field.is_empty() { "" } else { "." };
+        Self { field: format!("{name}{dot}{}", self.field), ..self }
+    }
+}
+
+/// A null counts as left out.
+fn object(value: Value) -> Result<Map<String, Value>, Fault> {
+    let Value::Object(mut fields) = value else { return invalid("", "must be an object") };
+    fields.retain(|_, value| !value.is_null());
+    Ok(fields)
+}
+
+fn string(fields: &mut Map<String, Value>, name: &str) -> Result<String, Fault> {
+    match fields.shift_remove(name) {
+        Some(Value::String(text)) => Ok(text),
+        _ => invalid(name, "must be a string"),
+    }
+}
+
+fn each<T>(name: &str, items: Vec<Value>, read: fn(Value) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
+    if items.len() > MOST_ITEMS {
+        return invalid(name, format!("has {} items, and the limit is {MOST_ITEMS}", items.len()));
+    }
+    let item = |(index, item)| read(item).map_err(|fault| fault.within(&format!("{name}[{index}]")));
+    items.into_iter().enumerate().map(item).collect()
+}
+
+fn part(value: Value) -> Result<String, Fault> {
+    let mut fields = object(value)?;
+    match string(&mut fields, "type")?.as_str() {
+        kind @ ("text" | "refusal") => string(&mut fields, kind),
+        kind => unsupported("type", format!("is {}, and only text is supported", quoted(kind))),
+    }
+}
+
+impl Call {
+    /// OpenAI has the name and a string of arguments under `function`. Data sets also have them bare, or an object.
+    fn from_json(value: Value) -> Result<Self, Fault> {
+        let mut fields = object(value)?;
+        if fields.get("type").is_some_and(|kind| kind != "function") {
+            return unsupported("type", "is supported only as \"function\"");
+        }
+        let id = fields.shift_remove("id");
+        let read = |mut function: Map<String, Value>| {
+            let name = string(&mut function, "name")?;
+            let arguments = match function.shift_remove("arguments").or(function.shift_remove("parameters")) {
+                Some(Value::String(text)) if !text.trim().is_empty() => text,
+                Some(object @ Value::Object(_)) => object.to_string(),
+                Some(Value::String(_)) | None => "{}".to_owned(),
+                Some(_) => return invalid("arguments", "must be a string of JSON"),
+            };
+            Ok(Self { id, name, arguments })
+        };
+        match fields.shift_remove("function") {
+            Some(function) => object(function).and_then(read).map_err(|fault| fault.within("function")),
+            None => read(fields),
+        }
+    }
+
+    /// The arguments, if they are a JSON object.
+    pub fn arguments(&self) -> Option<Map<String, Value>> {
+        serde_json::from_str(&self.arguments).ok()
+    }
+
+    /// As templates want it.
+    pub(super) fn to_json(&self) -> Value {
+        let arguments =
+            self.arguments().map_or_else(|| json!({ UNREAD_ARGUMENTS: self.arguments }), Value::from);
+        let function = Value::from_iter([("name", self.name.as_str().into()), ("arguments", arguments)]);
+        let id = self.id.clone().map(|id| ("id", id));
+        id.into_iter().chain([("type", "function".into()), ("function", function)]).collect()
+    }
+}
+
+impl Message {
+    /// A turn by `role`.
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    /// Reads a message of OpenAI's form.
+    pub fn from_json(value: Value) -> Result<Self, Fault> {
+        let mut fields = object(value)?;
+        let role = match fields.shift_remove("role").as_ref().and_then(Value::as_str) {
+            Some("developer") => "system".to_owned(),
+            Some(role @ ("system" | "user" | "assistant" | "tool")) => role.to_owned(),
+            _ => return invalid("role", "must be system, developer, user, assistant or tool"),
+        };
+        let mut texts = match fields.shift_remove("content") {
+            Some(Value::String(text)) => vec![text],
+            Some(Value::Array(parts)) => each("content", parts, part)?,
+            None if role == "assistant" => vec![],
+            _ => return invalid("content", "must be a string or a list of parts"),
+        };
+        if fields.contains_key("refusal") {
+            texts.push(string(&mut fields, "refusal")?);
+            texts.retain(|text| !text.is_empty());
+        }
+        let is_given = |name: &&str| fields.get(*name).is_some_and(|value| *value != json!([]));
+        if let Some(name) = ["audio", "images", "function_call"].into_iter().find(is_given) {
+            return unsupported(name, "is not supported");
+        }
+        let calls = match fields.shift_remove("tool_calls") {
+            Some(Value::Array(calls)) => each("tool_calls", calls, Call::from_json)?,
+            None => vec![],
+            Some(_) => return invalid("tool_calls", "must be a list of objects"),
+        };
+        let thought =
+            THINKING_KEYS.iter().find_map(|&key| fields.get(key)?.as_str().filter(|it| !it.is_empty()));
+        let thought = thought.map(|text| Thought { text: format!("\n{text}\n"), gap: "\n\n".into() });
+        if thought.is_some() {
+            fields.shift_remove(THINKING_KEYS[0]);
+        }
+        let content = texts.into_iter().reduce(|all, text| all + "\n" + &text).unwrap_or_default();
+        Ok(Self { role, content, calls, other: fields, thought, is_context_only: false })
+    }
+
+    /// The same, as a turn that training reads and does not learn.
+    pub fn context_only(self) -> Self {
+        Self { is_context_only: true, ..self }
+    }
+
+    /// Whether training learns it.
+    pub fn is_learnt(&self) -> bool {
+        self.role == "assistant" && !self.is_context_only
+    }
+
+    /// The names of its [`other`](Self::other) fields, less those that hold its thinking.
+    pub fn other_keys(&self) -> impl Iterator<Item = &str> {
+        self.other.keys().map(String::as_str).filter(|key| !THINKING_KEYS.contains(key))
+    }
+
+    /// Takes thinking out of an assistant's content: what stands at its start, as in a reply. If the model's
+    /// prompts have the opening mark, its replies have only the closing one.
+    pub(super) fn take_out_thinking(&mut self, marks: ThinkingMarks, prompts_open: bool) {
+        let has_only_close = |text: &str| {
+            prompts_open
+                && text.split_once(marks.close).is_some_and(|(before, _)| !before.contains(marks.open))
+        };
+        let rest = match self.content.trim_start_matches(BLANKS).strip_prefix(marks.open) {
+            _ if self.role != "assistant" || self.thought.is_some() && !self.content.contains(marks.open) => {
+                return;
+            }
+            Some(rest) => rest,
+            None if has_only_close(&self.content) => &self.content,
+            None => return,
+        };
+        let (text, after) = rest.split_once(marks.close).unwrap_or((rest, ""));
+        let (gap, answer) = after.split_at(after.len() - after.trim_start_matches(['\r', '\n']).len());
+        let (thought, answer) = (Thought { text: text.into(), gap: gap.into() }, answer.to_owned());
+        self.thought.get_or_insert(thought);
+        self.content = answer;
+    }
+}
