@@ -5,12 +5,12 @@ use std::sync::Arc;
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::clock::Stopwatch;
-use crate::generation::Settings;
-use crate::model::{Model, Prompt};
+use crate::generation::{Options, Prompt};
+use crate::model::Model;
 
 /// What to measure.
 #[derive(Clone, Debug)]
-pub struct Bench {
+pub struct Bench<S = Options> {
     /// Tokens in the one prompt that is timed; 0 leaves that out.
     pub prefill: usize,
     /// Tokens that each sequence decodes; 0 leaves that out.
@@ -22,7 +22,7 @@ pub struct Bench {
     /// Timed runs, after one that is not.
     pub runs: usize,
     /// How tokens are drawn.
-    pub settings: Settings,
+    pub settings: S,
 }
 
 /// The rate of each timed run, in tokens a second.
@@ -36,7 +36,8 @@ pub struct Speeds {
     pub bytes_per_token: f64,
 }
 
-impl Bench {
+// OLD: S is always Options
+impl<S: Clone + Into<Options>> Bench<S> {
     /// The most tokens that a sequence will hold.
     pub fn longest(&self) -> usize {
         self.depth.saturating_add(self.prefill.max(self.decode))
@@ -66,7 +67,7 @@ impl Bench {
         let prompts: Vec<_> =
             (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
         let reply_to = |len: usize, max_tokens| {
-            let settings = Settings { max_tokens: Some(max_tokens), ..self.settings.clone() };
+            let settings = self.settings.clone().into().max_tokens(max_tokens);
             let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
             replies.into_iter().collect::<Result<Vec<_>>>()
         };
@@ -77,7 +78,7 @@ impl Bench {
         let clock = Stopwatch::start();
         let replies = reply_to(self.depth + fed, drawn)?;
         let seconds = clock.elapsed().as_secs_f64();
-        if replies.iter().any(|reply| reply.timings.prefill_tokens != fed || reply.tokens.len() != drawn) {
+        if replies.iter().any(|reply| reply.cached_tokens() != self.depth || reply.tokens().len() != drawn) {
             let why = "the cache did not keep every sequence at its depth";
             return Err(Error::new(ErrorKind::Usage, "cannot time this batch", why, "Use a smaller batch."));
         }

@@ -4,10 +4,11 @@ use std::thread;
 
 use surefoot_core::{DeviceKind, Error, ErrorKind, Footprint, PAGE_TOKENS, Problem, Result};
 use surefoot_devices::{DeviceInfo, Inventory, Opened, Status};
-use surefoot_models::{Checkpoint, Embedding, Need, Task};
+use surefoot_files::Need;
+use surefoot_models::{Checkpoint, Embedding, Task};
 
 use crate::encoder::EncoderSizing;
-use crate::load::LoadOptions;
+use crate::load_options::LoadOptions;
 use crate::sizing::{Layout, Sizer};
 
 /// The sizes of a model, and how it would lie on each device.

@@ -5,12 +5,13 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use surefoot_core::{Problem, Result};
-use surefoot_models::dialect::reply_marks;
+use surefoot_files::Location;
+use surefoot_text::dialect::reply_marks;
 #[cfg(feature = "templates")]
-use surefoot_models::{ChatTemplate, chat::ChatFormat};
-use surefoot_models::{GenerationDefaults, Location, TextDecoder, Tokenizer};
+use surefoot_text::{ChatTemplate, chat::ChatFormat};
+use surefoot_text::{GenerationDefaults, TextDecoder, Tokenizer};
 
-use crate::load::{LoadOptions, Lora, Text};
+use crate::load_options::{LoadOptions, Lora, Text};
 
 /// What a model knows of text.
 pub struct Language {

@@ -1,184 +1,23 @@
 //! From a model's name to a model that is ready on a device.
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
-use surefoot_devices::{Opened, Request};
-use surefoot_models::{Adapter, Adapters, Checkpoint, Download, Fetch, Location, Need, Task};
+use surefoot_devices::Opened;
+use surefoot_files::Location;
+use surefoot_models::{Checkpoint, Task};
 
 use crate::clock::Stopwatch;
 use crate::engine::Engine;
 use crate::language::Language;
+use crate::load_options::LoadOptions;
 use crate::model::{Model, Traffic};
-use crate::sizing::{Layout, Sizer, Sizing};
+use crate::sizing::{Layout, Sizer};
 use crate::upload::upload;
 
-/// What is being done to a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage<'a> {
-    /// This file is being downloaded.
-    Download(&'a str),
-    /// The weights are moving to the device.
-    Upload,
-}
-
-/// How far a stage has come, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Progress<'a> {
-    /// What is being done.
-    pub stage: Stage<'a>,
-    /// Bytes so far.
-    pub done: u64,
-    /// Bytes in all.
-    pub total: u64,
-}
-
-/// Is told of progress, from any thread.
-pub type OnProgress = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
-
-/// What a model must be able to do with text. Loading fails early if it cannot.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Text {
-    /// Nothing: no tokenizer is read.
-    None,
-    /// Tokenize. A chat template that is missing or damaged is an error only when it is used.
-    #[default]
-    Tokenizer,
-    /// Chat, with the template in this file or else with its own.
-    #[cfg(feature = "templates")]
-    Chat(Option<PathBuf>),
-}
-
-/// The folders of a model's LoRA adapters.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Lora {
-    /// None but the one in its own folder, if there is one.
-    #[default]
-    None,
-    /// This one applies to all work.
-    Always(PathBuf),
-    /// Each reply names one of these by its index, or none.
-    Choices(Vec<PathBuf>),
-}
-
-impl Lora {
-    /// Reads the adapters, and joins them to the model.
-    pub(crate) fn adapt(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
-        let open = |folder: &PathBuf| Adapter::open(folder, &checkpoint);
-        let adapters = match self {
-            Self::None => Adapters::None,
-            Self::Always(folder) => Adapters::Always(open(folder)?),
-            Self::Choices(folders) => Adapters::Choices(folders.iter().map(open).collect::<Result<_>>()?),
-        };
-        Ok(checkpoint.with_adapters(adapters))
-    }
-
-    /// For a model that embeds or reranks.
-    pub(crate) fn require_none(&self) -> Result<()> {
-        let (what, why) = ("cannot use an adapter with this model", "only models that generate take --lora");
-        let fix = "Name the adapter's folder as the model, which finds its base by itself.";
-        if *self == Self::None { Ok(()) } else { Err(Error::new(ErrorKind::Model, what, why, fix)) }
-    }
-}
-
-/// How to load a model.
-#[derive(Clone, Default)]
-pub struct LoadOptions {
-    /// A device request; by default the current one.
-    pub device: Option<String>,
-    /// CPU threads; by default the cores that this process may use.
-    pub threads: Option<usize>,
-    /// What decides the memory that it takes.
-    pub sizing: Sizing,
-    /// Its adapters.
-    pub lora: Lora,
-    /// What it must be able to do with text.
-    pub text: Text,
-    /// Is told how the download and the upload go.
-    pub progress: Option<OnProgress>,
-    /// Stops the work when it is set.
-    pub cancel: Option<Arc<AtomicBool>>,
-}
-
 impl LoadOptions {
-    /// The device request, or the current one.
-    pub fn request(&self) -> Result<Request> {
-        self.device.as_deref().map_or_else(Request::current, str::parse)
-    }
-
-    /// Opens the first working device of the request.
-    pub fn open_device(&self) -> Result<Opened> {
-        if self.threads == Some(0) {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "cannot compute",
-                "the thread count is 0",
-                "Give 1 or more.",
-            ));
-        }
-        surefoot_devices::select(&self.request()?, self.threads)
-    }
-
-    /// Finds or downloads what is needed of a model.
-    pub fn locate(&self, name: &str, need: Need) -> Result<Location> {
-        self.fetching(need, |fetch| surefoot_models::locate(name, fetch))
-    }
-
-    /// If `location` holds an adapter alone, finds or downloads what is needed of its base model.
-    pub(crate) fn base_model(&self, location: &Location, need: Need) -> Result<Option<Location>> {
-        self.fetching(need, |fetch| surefoot_models::base_model(location, fetch))
-    }
-
-    /// The model at `location` and these options; or, for an adapter alone, its base model and options that
-    /// apply the adapter.
-    pub fn resolve(&self, location: &Location, need: Need) -> Result<(Location, Self)> {
-        let Some(base) = self.base_model(location, need)? else {
-            return Ok((location.clone(), self.clone()));
-        };
-        if self.lora != Lora::None {
-            return Err(surefoot_models::two_adapters(location));
-        }
-        Ok((base, Self { lora: Lora::Always(location.folder().to_owned()), ..self.clone() }))
-    }
-
-    fn need(&self) -> Need {
-        if self.text == Text::None { Need::Weights } else { Need::Everything }
-    }
-
-    fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
-        let report =
-            |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
-        work(&Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
-    }
-
-    fn report(&self, stage: Stage<'_>, done: u64, total: u64) {
-        if let Some(progress) = &self.progress {
-            progress(Progress { stage, done, total });
-        }
-    }
-
-    /// Tells of the upload's progress, and fails if the caller wants it to stop.
-    pub fn report_upload(&self, done: u64, total: u64) -> Result<()> {
-        self.report(Stage::Upload, done, total);
-        if self.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-            return Err(Error::new(
-                ErrorKind::Cancelled,
-                "the model was not loaded",
-                "loading was cancelled",
-                "Load it again.",
-            ));
-        }
-        Ok(())
-    }
-
-    /// How many threads move weights.
-    pub fn upload_threads(&self) -> usize {
-        self.threads.unwrap_or_else(surefoot_devices::default_threads)
-    }
-
     /// Settles on the first device, from `opened` on, that takes the whole model. No weight moves.
     pub(crate) fn place(
         &self,

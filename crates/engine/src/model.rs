@@ -1,17 +1,12 @@
 //! A model that is ready on a device.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-
 use surefoot_core::{
     CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result,
 };
 use surefoot_devices::Opened;
-use surefoot_models::Tokenizer;
-use surefoot_models::dialect::Thinking;
+use surefoot_text::Tokenizer;
 
 use crate::engine::{Engine, without_pauses};
-use crate::generation::{Generation, Reply, Settings};
 use crate::language::Language;
 use crate::logprobs::Logprobs;
 use crate::scheduler::Activity;
@@ -36,21 +31,6 @@ impl Traffic {
         };
         self.matrices + sequences as u64 * self.caches.iter().map(seen).sum::<u64>()
     }
-}
-
-/// What a reply follows.
-#[derive(Clone, Copy, Debug)]
-pub enum Prompt<'a> {
-    /// Ids, as they are.
-    Tokens(&'a [u32]),
-    /// A conversation that has been through the chat template.
-    #[cfg(feature = "templates")]
-    Rendered(&'a surefoot_models::chat::ChatPrompt),
-    /// Text to continue, with whatever special tokens the tokenizer adds.
-    Text(&'a str),
-    /// A conversation, through the chat template.
-    #[cfg(feature = "templates")]
-    Chat(&'a [crate::Message]),
 }
 
 /// Weights, a KV cache and a compiled program on one device. Any number of threads may use it at
@@ -105,7 +85,7 @@ impl Model {
     }
 
     /// Returns when one more step is complete, which gives every running reply its next token. This is
-    /// for a caller that [catches up](Generation::catch_up) with many replies in turn.
+    /// for a caller that polls many streams in turn.
     pub fn advance(&self) {
         self.engine.advance(&[]);
     }
@@ -131,86 +111,6 @@ impl Model {
     /// Its tokenizer, if that was loaded.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         Ok(&self.language(None)?.tokenizer)
-    }
-
-    /// The ids that the model is given for `prompt`, however many. `think` is a switch of some chat templates.
-    pub fn encode(&self, prompt: Prompt<'_>, think: Option<bool>) -> Result<Vec<u32>> {
-        Ok(self.prepare(prompt, &Settings { think, ..Settings::default() }, usize::MAX)?.0)
-    }
-
-    /// The ids of `prompt`, unless it is far longer than `context`, and the thinking that may follow it.
-    pub(crate) fn prepare(
-        &self,
-        prompt: Prompt<'_>,
-        settings: &Settings,
-        context: usize,
-    ) -> Result<(Vec<u32>, Option<Thinking>)> {
-        match (prompt, settings.think) {
-            #[cfg(feature = "templates")]
-            (Prompt::Chat(messages), think) => {
-                let options = surefoot_models::ChatOptions { think, ..Default::default() };
-                let prompt =
-                    self.language(settings.adapter)?.chat()?.prompt(messages.to_vec(), &options, context)?;
-                Ok((prompt.tokens, prompt.thinking))
-            }
-            #[cfg(feature = "templates")]
-            (Prompt::Rendered(prompt), None) => Ok((prompt.tokens.clone(), prompt.thinking)),
-            (Prompt::Tokens(tokens), None) => Ok((tokens.to_vec(), None)),
-            (Prompt::Text(text), None) => Ok((self.language(settings.adapter)?.encode(text, context)?, None)),
-            (_, Some(_)) => Err(Error::new(
-                ErrorKind::Usage,
-                "cannot turn thinking on or off",
-                "that is a switch of the chat template, and this prompt does not use it",
-                "Chat, or leave the setting out.",
-            )),
-        }
-    }
-
-    /// Queues a reply. Nothing is computed until it, or another one, is asked for its result.
-    pub fn start(self: &Arc<Self>, prompt: Prompt<'_>, settings: &Settings) -> Result<Generation> {
-        Generation::start(Arc::clone(self), prompt, settings)
-    }
-
-    /// Replies to all `prompts`, as many at a time as a step takes. The results are in their order.
-    pub fn batch<'a>(
-        self: &Arc<Self>,
-        prompts: impl IntoIterator<Item = Prompt<'a>>,
-        settings: &Settings,
-    ) -> Vec<Result<Reply>> {
-        let mut prompts = prompts.into_iter().enumerate();
-        #[cfg(feature = "grammar")]
-        let settings =
-            &match settings.grammar.as_ref().map(|it| self.compile(it, settings.adapter)).transpose() {
-                Ok(grammar) => Settings { grammar, ..settings.clone() },
-                Err(error) => return prompts.map(|_| Err(error.clone())).collect(),
-            };
-        let (mut active, mut ids, mut replies) = (VecDeque::new(), vec![], vec![]);
-        loop {
-            // Some wait in the scheduler's queue, so that a place in the step never stays empty.
-            for (index, prompt) in prompts.by_ref().take(2 * self.limits.sequences - active.len()) {
-                active.push_back((index, self.start(prompt, settings)));
-            }
-            if active.is_empty() {
-                break;
-            }
-            ids.clear();
-            for _ in 0..active.len() {
-                let Some((index, mut started)) = active.pop_front() else { break };
-                if let Ok(generation) = &mut started
-                    && !generation.catch_up()
-                {
-                    ids.push(generation.id());
-                    active.push_back((index, started));
-                } else {
-                    replies.push((index, started.and_then(Generation::finish)));
-                }
-            }
-            if !ids.is_empty() {
-                self.engine.advance(&ids);
-            }
-        }
-        replies.sort_by_key(|&(index, _)| index);
-        replies.into_iter().map(|(_, reply)| reply).collect()
     }
 
     /// Gives `each` the logits that follow every token from `from` on, some rows at a time. At most

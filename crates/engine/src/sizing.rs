@@ -253,7 +253,7 @@ pub(crate) fn process_bytes(graph: &Graph) -> u64 {
 #[cfg(test)]
 mod tests {
     use surefoot_core::reference::Reference;
-    use surefoot_models::Location;
+    use surefoot_files::Location;
 
     use super::*;
 

@@ -7,11 +7,13 @@ use surefoot_core::{
     Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Plan, Problem, Result, Role, Sampling, Value,
 };
 use surefoot_devices::Opened;
-use surefoot_models::{Checkpoint, Need, Tokenizer, Weights};
+use surefoot_files::Need;
+use surefoot_models::{Checkpoint, Weights};
+use surefoot_text::Tokenizer;
 
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
-use crate::load::LoadOptions;
+use crate::load_options::LoadOptions;
 use crate::perplexity::log_sum_exp;
 use crate::scheduler::{Event, Request, Task};
 use crate::sizing::{Sizer, Sizing};
@@ -319,7 +321,7 @@ fn relative_error(expected: &[f32], found: &[f32]) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use surefoot_models::Location;
+    use surefoot_files::Location;
 
     use super::*;
 

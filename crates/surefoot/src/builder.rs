@@ -1,46 +1,79 @@
 //! How a model is loaded.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_engine::{LoadOptions, Lora, Sizing, Stage, Text, unicode};
+use surefoot_devices::Opened;
+use surefoot_engine::{CacheSize, Encoder, EncoderSizing, LoadOptions, Lora, Sizing, Stage, Text, names};
+use surefoot_models::{Files, Task};
 
-use crate::{Error, ErrorKind, Model, Result};
+use crate::{Error, ErrorKind, Result, setting};
 
 /// Enough to gain from batching, and little memory for those who do not.
 const DEFAULT_BATCH: usize = 16;
 
-/// Rows that [`Model::logits`] gets from a step.
+/// Rows that `Model::logits` gets from a step.
 const SCORED_ROWS: usize = 64;
 
-/// Settings for loading a [`Model`]. Made by [`Model::builder`]; [`load`](Self::load) checks them.
+/// Settings for loading a model of the type `M`, whose `builder` makes them. `load` checks them, and refuses
+/// one that is of no use to that kind of model.
 #[derive(Clone)]
 #[must_use]
-pub struct ModelBuilder {
-    name: PathBuf,
+pub struct ModelBuilder<M = crate::Model> {
+    pub(crate) name: PathBuf,
+    /// The contents of the model's files, in place of its name.
+    pub(crate) files: Option<BTreeMap<String, Vec<u8>>>,
+    pub(crate) task: Option<Task>,
+    pub(crate) options: LoadOptions,
     quant: Option<String>,
-    options: LoadOptions,
+    encoder: EncoderSizing,
+    /// A setting that was given and serves only a model that generates; and one that serves only the others.
+    for_generators: Option<&'static str>,
+    for_encoders: Option<&'static str>,
+    is_for_any_task: bool,
+    model: PhantomData<M>,
 }
 
-impl ModelBuilder {
+/// Settings for loading an [`Embedder`](crate::Embedder) or a [`Reranker`](crate::Reranker).
+pub type EncoderBuilder<M> = ModelBuilder<M>;
+
+impl<M> ModelBuilder<M> {
     pub(crate) fn new(name: &Path) -> Self {
         let sizing = Sizing { sequences: DEFAULT_BATCH, scored_rows: SCORED_ROWS, ..Sizing::default() };
-        Self { name: name.into(), quant: None, options: LoadOptions { sizing, ..LoadOptions::default() } }
+        Self {
+            name: name.into(),
+            files: None,
+            task: None,
+            options: LoadOptions { sizing, ..LoadOptions::default() },
+            quant: None,
+            encoder: EncoderSizing::default(),
+            for_generators: None,
+            for_encoders: None,
+            is_for_any_task: false,
+            model: PhantomData,
+        }
+    }
+
+    fn for_generators(self, setting: &'static str) -> Self {
+        Self { for_generators: Some(setting), ..self }
     }
 
     /// Where to run: `auto`, `gpu`, `cpu`, a route such as `cuda:1` or `vulkan:0`, a UUID, a PCI
     /// address, or a chain such as `cuda,cpu`.
     ///
-    /// Only `auto` and chains ever pass a device over, and [`Model::passed_over`] then says why. The
+    /// Only `auto` and chains ever pass a device over, and [`Model::passed_over`](crate::Model::passed_over) then says why. The
     /// default is the current device, or else `SUREFOOT_DEVICE`, or else `auto`.
     pub fn device(mut self, request: impl Into<String>) -> Self {
         self.options.device = Some(request.into());
         self
     }
 
-    /// How many CPU threads to use. By default, the cores that this process may use.
+    /// How many CPU threads compute, or beside a GPU, tokenize texts to embed. By default, the cores that this
+    /// process may use.
     pub fn threads(mut self, threads: usize) -> Self {
         self.options.threads = Some(threads);
         self
@@ -50,15 +83,42 @@ impl ModelBuilder {
     /// limit, 32,768 and what fits the device.
     pub fn context(mut self, tokens: usize) -> Self {
         self.options.sizing.context = Some(tokens);
-        self
+        self.for_generators("context")
     }
 
     /// The most replies that are computed together; further ones wait their turn. The default is 16.
     ///
-    /// They share one cache, which is as long as the context.
+    /// They share one cache, which by default is as long as the context.
     pub fn batch_size(mut self, sequences: usize) -> Self {
         self.options.sizing.sequences = sequences;
-        self
+        self.for_generators(names::batch_size())
+    }
+
+    /// The tokens that the cache holds, for all replies together. It is never shorter than the context.
+    pub fn cache_tokens(mut self, tokens: usize) -> Self {
+        self.options.sizing.cache = CacheSize::Tokens(tokens);
+        self.for_generators("cache_tokens")
+    }
+
+    /// Makes the cache hold up to 4,096 tokens for each reply of a [batch](Self::batch_size), in half of a card's
+    /// spare memory or an eighth of the host's.
+    pub fn roomy_cache(mut self) -> Self {
+        self.options.sizing.cache = CacheSize::Roomy;
+        self.for_generators("roomy_cache")
+    }
+
+    /// For embedding and ranking: the most tokens of one input, up to the positions that the model has. By
+    /// default, the limit that sentence-transformers would use.
+    pub fn max_tokens(mut self, tokens: usize) -> Self {
+        self.encoder.max_tokens = Some(tokens);
+        Self { for_encoders: Some(names::max_tokens()), ..self }
+    }
+
+    /// For embedding and ranking: the most tokens that are computed at once, which decides how much memory the
+    /// work takes. By default, what suits the device.
+    pub fn batch_tokens(mut self, tokens: usize) -> Self {
+        self.encoder.batch_tokens = Some(tokens);
+        Self { for_encoders: Some("batch_tokens"), ..self }
     }
 
     /// Converts the matrices to F32, F16 or BF16 while loading. This and [`quant`](Self::quant) replace each other.
@@ -78,12 +138,20 @@ impl ModelBuilder {
         self
     }
 
+    /// Loads these LoRA adapters beside one copy of the model. Each reply then names one with
+    /// [`Options::adapter`](crate::Options::adapter), or none. This and [`lora`](Self::lora) replace each other.
+    pub fn adapters(mut self, folders: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        let folders: Vec<_> = folders.into_iter().map(Into::into).collect();
+        self.options.lora = if folders.is_empty() { Lora::None } else { Lora::Choices(folders) };
+        self
+    }
+
     /// Chats with the Jinja template in this file, and not with the model's own. This undoes
     /// [`without_tokenizer`](Self::without_tokenizer).
     #[cfg(feature = "templates")]
     pub fn chat_template(mut self, file: impl Into<PathBuf>) -> Self {
         self.options.text = Text::Chat(Some(file.into()));
-        self
+        self.for_generators("chat_template")
     }
 
     /// Reads no tokenizer, template or generation settings. Prompts must then be token ids, replies
@@ -106,21 +174,113 @@ impl ModelBuilder {
         self
     }
 
-    /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
-    pub fn load(mut self) -> Result<Model> {
+    /// Passes over the settings that are of no use to the model, for a caller that gives the same to all kinds.
+    #[doc(hidden)]
+    pub fn for_any_task(self) -> Self {
+        Self { is_for_any_task: true, ..self }
+    }
+
+    /// Makes loading fail if there is no chat template.
+    #[cfg(feature = "templates")]
+    #[doc(hidden)]
+    pub fn require_chat(mut self) -> Self {
+        if !matches!(self.options.text, Text::Chat(_)) {
+            self.options.text = Text::Chat(None);
+        }
+        self
+    }
+
+    /// The rows of logits that a step should be able to give, if that is more than one a sequence.
+    #[doc(hidden)]
+    pub fn scored_rows(mut self, rows: usize) -> Self {
+        self.options.sizing.scored_rows = rows;
+        self
+    }
+
+    /// The tokens that every reply of a batch must be able to hold at the same time.
+    #[doc(hidden)]
+    pub fn reserve(mut self, tokens: usize) -> Self {
+        self.options.sizing.reserve = tokens;
+        self
+    }
+
+    /// Bounds the default context.
+    #[doc(hidden)]
+    pub fn longest_default_context(mut self, tokens: usize) -> Self {
+        self.options.sizing.longest_context = tokens;
+        self
+    }
+
+    pub(crate) fn load_options(&self) -> Result<LoadOptions> {
         if self.quant.as_deref() == Some("f64") {
             let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");
             return Err(Error::mismatch(ErrorKind::DType, what, "f32, f16 or bf16", "f64", fix));
         }
-        self.options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
-        surefoot_engine::load(unicode(&self.name)?, &self.options).map(Model::new)
+        let mut options = self.options.clone();
+        options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
+        Ok(options)
+    }
+
+    /// The options, unless one is of no use for `task`.
+    pub(crate) fn options_for(&self, task: Task) -> Result<LoadOptions> {
+        let generates = task == Task::Generate;
+        let unused = if generates { self.for_encoders } else { self.for_generators };
+        if let Some(name) = unused.filter(|_| !self.is_for_any_task) {
+            let why = format!("it has no effect on a model that is made to {}", task.name());
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("cannot use {}", setting(name)),
+                why,
+                "Leave it out.",
+            ));
+        }
+        if !generates && self.options.text == Text::None {
+            let (what, why) =
+                ("cannot leave out the tokenizer", format!("this model is made to {} texts", task.name()));
+            return Err(Error::new(ErrorKind::Usage, what, why, "Leave out that option."));
+        }
+        self.load_options()
+    }
+
+    pub(crate) fn load_encoder(
+        &self,
+        opened: Opened,
+        files: Files,
+        task: Task,
+        options: &LoadOptions,
+    ) -> Result<Encoder> {
+        Encoder::place(
+            opened,
+            files,
+            task,
+            options,
+            EncoderSizing { quant: options.sizing.quant, ..self.encoder },
+        )
     }
 }
 
-impl fmt::Debug for ModelBuilder {
+impl<M> fmt::Debug for ModelBuilder<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ModelBuilder").field("name", &self.name).finish_non_exhaustive()
+        let mut builder = f.debug_struct("ModelBuilder");
+        match &self.files {
+            None => builder.field("name", &self.name),
+            Some(files) => builder.field("files", &files.keys()),
+        }
+        .finish_non_exhaustive()
     }
+}
+
+/// Calls the setter of each name on `builder`, if its value is `Some`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! given {
+    ($builder:expr, $($method:ident: $value:expr),* $(,)?) => {{
+        let mut builder = $builder;
+        $(if let Some(value) = $value {
+            builder = builder.$method(value);
+        })*
+        builder
+    }};
 }
 
 /// How far a download, or the move of weights to the device, has come.

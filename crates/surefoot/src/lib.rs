@@ -24,7 +24,7 @@
 //! |---|---|
 //! | `cuda` | NVIDIA cards, through the driver alone |
 //! | `wgpu` | Vulkan, Metal and DX12 |
-//! | `grammar` | Replies that follow a JSON Schema: `Options::json_schema` |
+//! | `grammar` | Replies that follow a JSON Schema (`Options::json_schema`), and with `templates`, tools |
 //! | `opencl` | OpenCL, for FreeBSD, AMD Instinct and older cards |
 //! | `hub` | Downloads from Hugging Face |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
@@ -33,6 +33,7 @@
 
 #![forbid(unsafe_code)]
 
+mod any_model;
 pub mod backend;
 #[cfg(target_family = "wasm")]
 #[doc(hidden)]
@@ -43,9 +44,6 @@ mod encoders;
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
 mod finetune;
 mod model;
-mod options;
-mod prompt;
-mod reply;
 #[cfg(all(feature = "grammar", feature = "hub", feature = "templates", not(target_family = "wasm")))]
 #[doc(hidden)]
 pub mod serving;
@@ -54,20 +52,27 @@ pub mod serving;
 pub mod tools;
 mod transformer;
 
-pub use builder::{ModelBuilder, Progress};
-pub use encoders::{EmbedOptions, Embedder, Embeddings, EncoderBuilder, Ranked, Reranker, Token, TokenCount};
+pub use any_model::AnyModel;
+pub use builder::{EncoderBuilder, ModelBuilder, Progress};
+pub use encoders::{EmbedOptions, Embedder, Embeddings, Ranked, Reranker, Token, TokenCount};
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
 pub use finetune::Finetune;
 pub use model::Model;
-pub use options::Options;
-#[cfg(feature = "templates")]
-pub use prompt::Message;
-pub use prompt::Prompt;
-pub use reply::{Reply, Stream};
+pub use serde_json::{Value, json};
 pub use surefoot_core::array::DType;
 pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result, Spelling, setting};
 pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
-pub use surefoot_engine::FinishReason;
+#[cfg(feature = "templates")]
+#[doc(hidden)]
+pub use surefoot_engine::generation::Fault;
+#[doc(hidden)]
+pub use surefoot_engine::generation::Refusal;
+pub use surefoot_engine::generation::{
+    Event, FinishReason, Logprob, Options, Prompt, Reply, Stream, ToolCall,
+};
+#[cfg(feature = "templates")]
+pub use surefoot_engine::generation::{Message, Tool, ToolChoice};
+pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]
 pub use surefoot_tensor::save_safetensors;
 pub use surefoot_tensor::{

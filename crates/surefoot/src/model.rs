@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use surefoot_tensor::forward;
 
-use crate::{Device, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, Result, Stream, Tensor};
+use crate::builder::ModelBuilder;
+use crate::{
+    Device, Logprob, Options, PassedOver, Problem, Prompt, Refusal, Reply, Result, Stream, Task, Tensor,
+};
 
 /// A language model on a device.
 ///
@@ -14,8 +17,16 @@ use crate::{Device, ModelBuilder, Options, PassedOver, Problem, Prompt, Reply, R
 /// the model. Its memory is freed when the last clone and the last [`Stream`] are dropped.
 #[derive(Clone)]
 pub struct Model {
-    inner: Arc<surefoot_engine::Model>,
+    pub(crate) inner: Arc<surefoot_engine::Model>,
     device: Device,
+}
+
+impl ModelBuilder<Model> {
+    /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+    pub fn load(self) -> Result<Model> {
+        let options = self.options_for(Task::Generate)?;
+        surefoot_engine::load(surefoot_engine::unicode(&self.name)?, &options).map(Model::new)
+    }
 }
 
 impl Model {
@@ -54,6 +65,16 @@ impl Model {
         self.inner.context()
     }
 
+    /// The bytes that its weights take on the device.
+    pub fn weight_bytes(&self) -> u64 {
+        self.inner.footprint().weights
+    }
+
+    /// The bytes that its cache takes on the device.
+    pub fn cache_bytes(&self) -> u64 {
+        self.inner.footprint().cache
+    }
+
     /// Gives the whole reply to a [`Prompt`]. Text is continued as it is, with no chat template.
     ///
     /// A prompt that is longer than the context is an error, and is never cut. What it shares with
@@ -72,7 +93,35 @@ impl Model {
 
     /// As [`Model::generate`], but gives the text as it comes.
     pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Stream> {
-        self.inner.start(prompt.into().for_engine(), &options.0).map(Stream::new)
+        self.inner.stream(prompt.into(), options)
+    }
+
+    /// Starts `n` replies to each prompt, in that order. All are computed together, whichever of them is read.
+    ///
+    /// Those to one prompt have seeds that count up from the one in `options`.
+    pub fn streams<'a>(
+        &self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt<'a>>>,
+        n: usize,
+        options: &Options,
+    ) -> Result<Vec<Stream>> {
+        Ok(self.try_streams(prompts, n, options)?)
+    }
+
+    /// As [`Model::streams`], with the field that is at fault.
+    #[doc(hidden)]
+    pub fn try_streams<'a>(
+        &self,
+        prompts: impl IntoIterator<Item = impl Into<Prompt<'a>>>,
+        n: usize,
+        options: &Options,
+    ) -> Result<Vec<Stream>, Refusal> {
+        self.inner.streams(prompts.into_iter().map(Into::into), n, options)
+    }
+
+    /// Computes one more step of all the streams that are running, for a caller that [polls](Stream::poll_event) them.
+    pub fn advance(&self) {
+        self.inner.advance();
     }
 
     /// Replies to many prompts, which is faster than one after another. The results are in the order
@@ -82,19 +131,39 @@ impl Model {
         prompts: impl IntoIterator<Item = impl Into<Prompt<'a>>>,
         options: &Options,
     ) -> Vec<Result<Reply>> {
-        let prompts: Vec<Prompt<'a>> = prompts.into_iter().map(Into::into).collect();
-        let replies = self.inner.batch(prompts.iter().map(Prompt::for_engine), &options.0);
-        replies.into_iter().map(|reply| reply.map(Reply)).collect()
+        self.inner.batch(prompts.into_iter().map(Into::into), options)
+    }
+
+    /// How likely the model finds each of `tokens` after those before it. The first has NaN.
+    ///
+    /// Of `options`, only [`logprobs`](Options::logprobs), the adapter and the cancel flag apply.
+    pub fn logprobs(&self, tokens: &[u32], options: &Options) -> Result<Vec<Logprob>> {
+        self.inner.score(tokens, options)
     }
 
     /// For each of `tokens`, the logits of the token that follows it.
     pub fn logits(&self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
         let mut rows = Vec::with_capacity(tokens.len());
-        self.inner.logits(tokens, 0, usize::MAX, |logits| {
-            rows.extend(logits.chunks(self.inner.width()).map(<[f32]>::to_vec));
+        self.stream_logits(tokens, usize::MAX, |logits| {
+            rows.extend(logits.chunks(self.logits_width()).map(<[f32]>::to_vec));
             Ok(())
         })?;
         Ok(rows)
+    }
+
+    /// As [`Model::logits`], but gives `each` some rows at a time, end to end, and feeds at most `step` tokens at once.
+    pub fn stream_logits(
+        &self,
+        tokens: &[u32],
+        step: usize,
+        each: impl FnMut(&[f32]) -> Result<()>,
+    ) -> Result<()> {
+        self.inner.logits(tokens, 0, step, each)
+    }
+
+    /// The logits in a row.
+    pub fn logits_width(&self) -> usize {
+        self.inner.width()
     }
 
     /// The logits after each token of one or many sequences, as F32 on the model's device.
@@ -107,12 +176,28 @@ impl Model {
 
     /// The ids that the model is given for a prompt, special tokens included.
     pub fn tokenize<'a>(&self, prompt: impl Into<Prompt<'a>>) -> Result<Vec<u32>> {
-        self.inner.encode(prompt.into().for_engine(), None)
+        self.tokenize_with(prompt, &Options::new())
+    }
+
+    /// The same, with the tools, the thinking and the adapter of `options`.
+    pub fn tokenize_with<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Vec<u32>> {
+        self.inner.tokenize(prompt.into(), options, usize::MAX)
+    }
+
+    /// The same, but a prompt that is far longer than the context is refused before it is tokenized.
+    #[doc(hidden)]
+    pub fn tokenize_to_fit<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Vec<u32>> {
+        self.inner.tokenize(prompt.into(), options, self.context())
     }
 
     /// The text of `tokens`.
     pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
-        Ok(self.inner.tokenizer()?.decode(tokens))
+        self.detokenize_with(tokens, &Options::new())
+    }
+
+    /// The same, by the tokenizer of the adapter in `options`.
+    pub fn detokenize_with(&self, tokens: &[u32], options: &Options) -> Result<String> {
+        self.inner.detokenize(tokens, options)
     }
 }
 

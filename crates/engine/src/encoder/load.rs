@@ -6,7 +6,8 @@ use std::thread;
 
 use surefoot_core::{Error, Result};
 use surefoot_devices::Opened;
-use surefoot_models::{Embedding, Files, Need, Task};
+use surefoot_files::Need;
+use surefoot_models::{Embedding, Files, Task};
 
 use super::batcher::Batcher;
 use super::sizing::is_host;

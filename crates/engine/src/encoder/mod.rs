@@ -16,7 +16,8 @@ use std::thread;
 
 use surefoot_core::{Error, ErrorKind, Footprint, Limits, Problem, Result};
 use surefoot_devices::Opened;
-use surefoot_models::{Conventions, Pooling, Task, Tokenizer};
+use surefoot_models::{Conventions, Pooling, Task};
+use surefoot_text::Tokenizer;
 
 use self::batcher::{Batcher, Status};
 use self::prepare::Preparer;
@@ -52,7 +53,7 @@ pub type OnTexts = Arc<dyn Fn(usize, usize) + Send + Sync>;
 
 /// How one call works.
 #[derive(Clone, Default)]
-pub struct EncodeSettings {
+pub struct EncoderOptions {
     /// What is put before each text, or before a query.
     pub prompt: Prefix,
     /// Cuts a text that is past the limit, which is otherwise an error.
@@ -175,7 +176,7 @@ impl Encoder {
     }
 
     /// A vector for each input.
-    pub fn embed(&self, inputs: &[Input<'_>], settings: &EncodeSettings) -> Result<Vectors> {
+    pub fn embed(&self, inputs: &[Input<'_>], settings: &EncoderOptions) -> Result<Vectors> {
         without_pauses(self.embed_with_pauses(inputs, settings, async || Ok(())))
     }
 
@@ -183,7 +184,7 @@ impl Encoder {
     pub async fn embed_with_pauses(
         &self,
         inputs: &[Input<'_>],
-        settings: &EncodeSettings,
+        settings: &EncoderOptions,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<Vectors> {
         let (whole, width) = (self.batcher.width(), settings.dimensions.unwrap_or(self.dimensions()));
@@ -202,7 +203,7 @@ impl Encoder {
     }
 
     /// Scores each text as an answer to `query`.
-    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncodeSettings) -> Result<Ranking> {
+    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncoderOptions) -> Result<Ranking> {
         if settings.normalize || settings.dimensions.is_some() {
             let why = "a score has no dimensions to cut or to normalize";
             return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
@@ -220,7 +221,7 @@ impl Encoder {
         &self,
         query: Option<&str>,
         inputs: &[Input<'_>],
-        settings: &EncodeSettings,
+        settings: &EncoderOptions,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<(Vec<f32>, Vec<Count>)> {
         let asked = if query.is_some() { Task::Rerank } else { Task::Embed };

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_files::message::printable;
 use surefoot_models::Pooling;
-use surefoot_models::text_file::printable;
-use surefoot_models::tokenizer::{EncodeOptions, Encoded};
+use surefoot_text::tokenizer::{EncodeOptions, Encoded};
 
 use super::pack::Text;
-use super::{Count, EncodeSettings, Encoder, Input, Prefix};
+use super::{Count, Encoder, EncoderOptions, Input, Prefix};
 
 /// What holds for every input of one call.
 pub(super) struct Preparer<'a> {
@@ -64,7 +64,7 @@ fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
 }
 
 impl<'a> Preparer<'a> {
-    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EncodeSettings) -> Result<Self> {
+    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EncoderOptions) -> Result<Self> {
         let (prompt, tokenizer) = (encoder.prompt(&settings.prompt)?, &encoder.tokenizer);
         let mut unpooled = 0;
         if !encoder.conventions.pools_prompt && !prompt.is_empty() {

@@ -12,11 +12,9 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_models::Tokenizer;
+use surefoot_text::Tokenizer;
 
 pub use self::shape::{Shape, ToolShape};
-use crate::Model;
-use crate::scheduler::Guide;
 
 /// Room for the rules around a reply's schemas.
 const OWN_RULES_BYTES: usize = 200_000;
@@ -34,7 +32,7 @@ pub enum Grammar {
     Json(String),
     /// The rules of a [`Shape`].
     Lark(String),
-    /// What [`Model::compile`] has made of either.
+    /// What a vocabulary has made of either.
     Compiled(Arc<Compiled>),
 }
 
@@ -61,22 +59,19 @@ impl Grammar {
     }
 }
 
-fn json_alone(text: &str) -> Result<Grammar> {
+/// Reads the text of a JSON Schema.
+pub(crate) fn parse_schema(text: &str) -> Result<serde_json::Value> {
     if text.len() > limits::MOST_BYTES {
         return Err(limits::too_large());
     }
-    let schema = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| unusable(format!("it is not JSON ({error})")))?;
-    let grammar = Shape { schema: Some(&schema), ..Shape::default() }.grammar()?;
-    grammar.ok_or_else(|| unusable("it has no rules"))
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| unusable(format!("it is not JSON ({error})")))
 }
 
-impl Model {
-    /// The same grammar, ready for any number of this model's replies with `adapter`.
-    pub fn compile(&self, grammar: &Grammar, adapter: Option<u32>) -> Result<Grammar> {
-        let matcher = Mutex::new(self.language(adapter)?.vocabulary(self.width)?.matcher(grammar)?);
-        Ok(Grammar::Compiled(Arc::new(Compiled { matcher, is_json_alone: grammar.is_json_alone() })))
-    }
+fn json_alone(text: &str) -> Result<Grammar> {
+    let schema = parse_schema(text)?;
+    let grammar = Shape { schema: Some(&schema), ..Shape::default() }.grammar()?;
+    grammar.ok_or_else(|| unusable("it has no rules"))
 }
 
 fn unusable(why: impl Display) -> Error {
@@ -152,19 +147,26 @@ impl Vocabulary {
         matcher.get_error().map_or(Ok(matcher), |why| Err(unusable(why)))
     }
 
+    /// The same grammar, ready for any number of replies.
+    pub fn compile(&self, grammar: &Grammar) -> Result<Grammar> {
+        let matcher = Mutex::new(self.matcher(grammar)?);
+        Ok(Grammar::Compiled(Arc::new(Compiled { matcher, is_json_alone: grammar.is_json_alone() })))
+    }
+
     /// A guide for one reply, which `end_tokens` may end wherever the grammar is satisfied.
-    pub fn guide(&self, grammar: &Grammar, end_tokens: &[u32]) -> Result<Box<dyn Guide>> {
+    pub fn guide(&self, grammar: &Grammar, end_tokens: &[u32]) -> Result<Matching> {
         let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < self.width).collect();
         let mask = vec![0; self.width.div_ceil(32)];
         let mut guide = Matching { matcher: self.matcher(grammar)?, mask, width: self.width, end_tokens };
         if guide.constrain()? {
             return Err(unusable("this model's tokens cannot begin a match"));
         }
-        Ok(Box::new(guide))
+        Ok(guide)
     }
 }
 
-struct Matching {
+/// One reply's way through a grammar.
+pub(crate) struct Matching {
     matcher: Matcher,
     mask: Vec<u32>,
     width: usize,
@@ -189,14 +191,14 @@ impl Matching {
         self.end_tokens.iter().for_each(|&token| set(&mut self.mask, token, may_end));
         Ok(is_complete)
     }
-}
 
-impl Guide for Matching {
-    fn mask(&self) -> &[u32] {
+    /// A bit for each token that may come next.
+    pub fn mask(&self) -> &[u32] {
         &self.mask
     }
 
-    fn accept(&mut self, token: u32) -> Result<bool> {
+    /// Moves past `token`, and returns whether nothing may follow it.
+    pub fn accept(&mut self, token: u32) -> Result<bool> {
         self.matcher.consume_token(token).map_err(unusable)?;
         self.constrain()
     }

@@ -5,10 +5,10 @@
 
 use serde_json::{Value, json};
 use surefoot_core::Result;
-use surefoot_models::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
+use surefoot_text::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
 
 use super::{Grammar, limits, unusable};
-use crate::Callable;
+use crate::reading::Callable;
 
 /// JSON goes on one line, with at most a space after a comma or a colon. Given any more freedom, small models
 /// spend most of their tokens on blanks.

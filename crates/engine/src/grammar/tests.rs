@@ -1,8 +1,8 @@
 use serde_json::{Map, Value, json};
-use surefoot_models::dialect::{CallStyle, Thinking, ThinkingMarks, reply_marks};
+use surefoot_text::dialect::{CallStyle, Thinking, ThinkingMarks, reply_marks};
 
 use super::*;
-use crate::Callable;
+use crate::reading::Callable;
 
 /// How a model has its marks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,7 +20,7 @@ struct Rig {
 
 impl Rig {
     fn new(marks: Marks) -> Self {
-        let file = std::fs::read("../models/testdata/tokenizers/gpt-2/tokenizer.json").unwrap();
+        let file = std::fs::read("../text/testdata/tokenizers/gpt-2/tokenizer.json").unwrap();
         let first = Tokenizer::from_json_bytes(&file, None).unwrap().vocabulary_size();
         let names =
             reply_marks().filter(|_| marks != Marks::Spelt).map(|name| (name, marks == Marks::Special));
@@ -38,10 +38,10 @@ impl Rig {
     fn allows(&self, shape: &Shape, text: &str) -> bool {
         let mut guide = self.vocabulary.guide(&shape.grammar().unwrap().unwrap(), &[self.end]).unwrap();
         let is_allowed =
-            |guide: &dyn Guide, token: u32| guide.mask()[token as usize / 32] >> (token % 32) & 1 == 1;
+            |guide: &Matching, token: u32| guide.mask()[token as usize / 32] >> (token % 32) & 1 == 1;
         let tokens = self.tokenizer.encode(text, false).unwrap();
-        tokens.into_iter().all(|token| is_allowed(&*guide, token) && guide.accept(token).is_ok())
-            && is_allowed(&*guide, self.end)
+        tokens.into_iter().all(|token| is_allowed(&guide, token) && guide.accept(token).is_ok())
+            && is_allowed(&guide, self.end)
     }
 
     fn compile(&self, schema: &Value) -> Result<()> {

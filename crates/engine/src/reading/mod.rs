@@ -9,7 +9,7 @@ mod stop;
 mod tests;
 
 use surefoot_core::Result;
-use surefoot_models::dialect::{BLANKS, CallStyle, MOST_BLANKS, Piece, Thinking};
+use surefoot_text::dialect::{BLANKS, CallStyle, MOST_BLANKS, Piece, Thinking};
 
 use self::frame::{Found, follow, follow_mark};
 pub use self::nesting::Nesting;
@@ -24,14 +24,17 @@ pub struct Callable {
     pub names: Vec<String>,
 }
 
-/// A call that a reply makes.
+/// A call of a tool that a reply makes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ToolCall {
-    /// The tool.
+    /// A name for this call that no other has, by which its result refers to it.
+    pub id: String,
+    /// The tool's name.
     pub name: String,
-    /// JSON text.
+    /// The arguments, as the text of a JSON object.
     pub arguments: String,
-    /// The arguments have come to their end.
+    /// Whether the arguments came to their end. They do not if the reply was cut short within them.
     pub is_whole: bool,
 }
 
@@ -65,9 +68,9 @@ impl Reading {
     pub fn since(&self, bookmark: &mut Bookmark) -> Self {
         let mut calls = self.calls[bookmark.calls.saturating_sub(1)..].iter();
         let begun = (bookmark.calls > 0).then(|| calls.next()).flatten().map(|call| ToolCall {
-            name: String::new(),
             arguments: call.arguments[bookmark.arguments..].into(),
             is_whole: call.is_whole,
+            ..ToolCall::default()
         });
         let news = Self {
             text: self.text[bookmark.text..].into(),

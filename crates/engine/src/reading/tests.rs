@@ -1,5 +1,5 @@
 use proptest::prelude::*;
-use surefoot_models::dialect::ThinkingMarks;
+use surefoot_text::dialect::ThinkingMarks;
 
 use super::*;
 

@@ -1,7 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
 use surefoot_core::{Error, ErrorKind, Result, Sampling};
-use surefoot_models::tokenizer::too_long;
+use surefoot_text::tokenizer::too_long;
 
 use super::Steering;
 use super::kv_cache::Scope;

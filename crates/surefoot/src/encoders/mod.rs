@@ -1,6 +1,5 @@
 //! Models that read a text as a whole: embedding models and cross-encoders.
 
-mod builder;
 mod options;
 mod results;
 
@@ -8,12 +7,26 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_engine::{Encoder, Input};
+use surefoot_engine::{Encoder, Input, unicode};
+use surefoot_files::Need;
+use surefoot_models::{Files, Task};
 
-pub use self::builder::EncoderBuilder;
 pub use self::options::EmbedOptions;
 pub use self::results::{Embeddings, Ranked, Token, TokenCount};
-use crate::{Device, PassedOver, Problem, Result};
+use crate::builder::EncoderBuilder;
+use crate::{Device, Error, ErrorKind, PassedOver, Problem, Prompt, Result};
+
+impl<M> EncoderBuilder<M> {
+    fn load_for(mut self, task: Task) -> Result<Encoder> {
+        let options = self.options_for(task)?;
+        let opened = options.open_device()?;
+        let files = match self.files.take() {
+            Some(files) => Files::Memory(files),
+            None => Files::Disk(options.locate(unicode(&self.name)?, Need::Embedding)?),
+        };
+        self.load_encoder(opened, files, task, &options)
+    }
+}
 
 macro_rules! encoder {
     ($(#[$doc:meta])* $name:ident, $task:ident) => {
@@ -23,19 +36,22 @@ macro_rules! encoder {
         /// share the model, whose memory is freed when the last of them is dropped.
         #[derive(Clone)]
         pub struct $name {
-            inner: Arc<Encoder>,
+            pub(crate) inner: Arc<Encoder>,
             device: Device,
         }
 
         impl EncoderBuilder<$name> {
             /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
             pub fn load(self) -> Result<$name> {
-                let inner = Arc::new(self.load_for(surefoot_models::Task::$task)?);
-                Ok($name { device: Device::of(inner.device()), inner })
+                self.load_for(Task::$task).map($name::new)
             }
         }
 
         impl $name {
+            pub(crate) fn new(inner: Encoder) -> Self {
+                Self { device: Device::of(inner.device()), inner: Arc::new(inner) }
+            }
+
             /// Loads a model with the default settings. See [`builder`](Self::builder).
             pub fn load(name: impl AsRef<Path>) -> Result<Self> {
                 Self::builder(name).load()
@@ -44,7 +60,7 @@ macro_rules! encoder {
             /// Starts to load a Hugging Face id (`owner/name`, or `owner/name@REVISION` to pin it), a
             /// folder, a GGUF file, or `ollama:NAME:TAG`.
             pub fn builder(name: impl AsRef<Path>) -> EncoderBuilder<Self> {
-                EncoderBuilder::named(name.as_ref())
+                EncoderBuilder::new(name.as_ref())
             }
 
             /// Starts to load a model from the contents of its files, each with its path in the
@@ -52,7 +68,11 @@ macro_rules! encoder {
             pub fn from_files(
                 files: impl IntoIterator<Item = (impl Into<String>, impl Into<Vec<u8>>)>,
             ) -> EncoderBuilder<Self> {
-                EncoderBuilder::of_files(files.into_iter().map(|(path, bytes)| (path.into(), bytes.into())))
+                // A listing of the folder may have Windows' separator, or start at ".".
+                let plain = |path: String| path.replace('\\', "/").trim_start_matches("./").to_owned();
+                let mut builder = Self::builder("");
+                builder.files = Some(files.into_iter().map(|(path, bytes)| (plain(path.into()), bytes.into())).collect());
+                builder
             }
 
             /// The device that computes all of it.
@@ -73,6 +93,11 @@ macro_rules! encoder {
             /// The most tokens of one input, with its prompt and the special tokens.
             pub fn max_tokens(&self) -> usize {
                 self.inner.max_tokens()
+            }
+
+            /// The bytes that its weights take on the device.
+            pub fn weight_bytes(&self) -> u64 {
+                self.inner.footprint().weights
             }
 
             /// The name and the text of each of the model's prompts.
@@ -122,6 +147,22 @@ impl Embedder {
     /// A vector for each text, in their order. Many texts in one call are faster than one at a time.
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Embeddings> {
         let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text.as_ref())).collect();
+        self.inner.embed(&inputs, &options.0).map(Embeddings)
+    }
+
+    /// The same for texts and token ids alike. Ids get no prompt and no special tokens, and are never truncated.
+    pub fn embed_inputs(&self, inputs: &[Prompt<'_>], options: &EmbedOptions) -> Result<Embeddings> {
+        let input = |prompt| match prompt {
+            Prompt::Text(text) => Ok(Input::Text(text)),
+            Prompt::Tokens(tokens) => Ok(Input::Tokens(tokens)),
+            _ => Err(Error::new(
+                ErrorKind::Usage,
+                "cannot embed",
+                "an input is a conversation",
+                "Give its text.",
+            )),
+        };
+        let inputs = inputs.iter().copied().map(input).collect::<Result<Vec<_>>>()?;
         self.inner.embed(&inputs, &options.0).map(Embeddings)
     }
 

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_engine::{EncodeSettings, Prefix};
+use surefoot_engine::{EncoderOptions, Prefix};
 
 /// Settings for one call of [`Embedder::embed`](crate::Embedder::embed) or
 /// [`Reranker::rerank`](crate::Reranker::rerank).
 #[derive(Clone, Default)]
 #[must_use]
-pub struct EmbedOptions(pub(super) EncodeSettings);
+pub struct EmbedOptions(pub(crate) EncoderOptions);
 
 impl EmbedOptions {
     /// The model's default prompt if it has one, and an error for a text that is too long.

@@ -1,12 +1,13 @@
 //! What embedding, ranking and tokenizing give.
 
+use std::fmt;
 use std::ops::{Index, Range};
 
 use surefoot_engine::{Count, Vectors};
 
 /// A vector for each text, in their order. Index it to get one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Embeddings(pub(super) Vectors);
+pub struct Embeddings(pub(crate) Vectors);
 
 impl Embeddings {
     /// How many vectors there are.
@@ -56,7 +57,7 @@ impl Index<usize> for Embeddings {
 
 /// The length of one input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TokenCount(pub(super) Count);
+pub struct TokenCount(pub(crate) Count);
 
 impl TokenCount {
     /// Tokens that the model read, with the prompt and the special ones.
@@ -70,9 +71,16 @@ impl TokenCount {
     }
 }
 
+/// How many tokens the whole text has, in words.
+impl fmt::Display for TokenCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.whole())
+    }
+}
+
 /// How well one text answers a query.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Ranked(pub(super) surefoot_engine::Ranked, pub(super) TokenCount);
+pub struct Ranked(pub(crate) surefoot_engine::Ranked, pub(crate) TokenCount);
 
 impl Ranked {
     /// The text's place in the input.

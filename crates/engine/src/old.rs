@@ -1,4 +1,4 @@
-//! One reply: its settings, and the tokens as they turn into text.
+// OLD: use `generation`
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use surefoot_core::{Result, Sampling};
-use surefoot_models::{GenerationDefaults, TextDecoder};
+use surefoot_text::{GenerationDefaults, TextDecoder};
 
 use crate::clock::Stopwatch;
+use crate::generation::FinishReason;
 use crate::language::Language;
 use crate::logprobs::Logprobs;
-use crate::model::{Model, Prompt};
+use crate::model::Model;
 use crate::reading::{Callable, Reader, Reading, StopStrings};
 use crate::scheduler::{CacheSalt, End, Event, Request, RequestId, Steering, Task, check_sampling};
+use surefoot_core::{Error, ErrorKind};
+use surefoot_text::dialect::Thinking;
 
 /// Room for this much text a token is made at the start, so that decoding seldom needs more.
 const USUAL_TOKEN_BYTES: usize = 8;
@@ -81,7 +84,7 @@ impl Settings {
     fn guided(&self, model: &Model, end_tokens: &[u32]) -> Result<Steering> {
         let Some(grammar) = &self.grammar else { return Ok(self.steering()) };
         let vocabulary = model.language(self.adapter)?.vocabulary(model.width)?;
-        Ok(Steering { guide: Some(vocabulary.guide(grammar, end_tokens)?), ..self.steering() })
+        Ok(Steering { guide: Some(Box::new(vocabulary.guide(grammar, end_tokens)?)), ..self.steering() })
     }
 
     /// Whether the whole text is one JSON value, which leaves no room for thinking.
@@ -106,32 +109,6 @@ impl Settings {
             repeat_penalty: self.repeat_penalty.unwrap_or(model.repeat_penalty),
             // 32 bits, so that it survives JSON readers whose numbers are doubles.
             seed: self.seed.unwrap_or_else(|| RandomState::new().hash_one(0) >> 32),
-        }
-    }
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum FinishReason {
-    /// The model ended it, or wrote a stop string.
-    Stop,
-    /// It reached the most tokens that were asked for.
-    Length,
-    /// The context is full.
-    Context,
-    /// The caller cancelled it.
-    Cancelled,
-}
-
-impl FinishReason {
-    /// The name in lower case.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Stop => "stop",
-            Self::Length => "length",
-            Self::Context => "context",
-            Self::Cancelled => "cancelled",
         }
     }
 }
@@ -270,10 +247,6 @@ impl Generation {
         })
     }
 
-    pub(crate) fn id(&self) -> RequestId {
-        self.ticket.id
-    }
-
     /// Takes in the tokens that are ready, without waiting for any. Returns whether the reply has ended.
     pub fn catch_up(&mut self) -> bool {
         while self.ended.is_none() {
@@ -370,5 +343,73 @@ impl Generation {
         self.reply.reading.answer.shrink_to_fit();
         self.reply.tokens.shrink_to_fit();
         Ok(self.reply)
+    }
+}
+
+/// What a reply follows.
+#[derive(Clone, Copy, Debug)]
+pub enum Prompt<'a> {
+    /// Ids, as they are.
+    Tokens(&'a [u32]),
+    /// A conversation that has been through the chat template.
+    #[cfg(feature = "templates")]
+    Rendered(&'a surefoot_text::chat::ChatPrompt),
+    /// Text to continue, with whatever special tokens the tokenizer adds.
+    Text(&'a str),
+    /// A conversation, through the chat template.
+    #[cfg(feature = "templates")]
+    Chat(&'a [crate::Message]),
+}
+
+impl Model {
+    /// The ids that the model is given for `prompt`, however many. `think` is a switch of some chat templates.
+    pub fn encode(&self, prompt: Prompt<'_>, think: Option<bool>) -> Result<Vec<u32>> {
+        Ok(self.prepare(prompt, &Settings { think, ..Settings::default() }, usize::MAX)?.0)
+    }
+
+    /// The ids of `prompt`, unless it is far longer than `context`, and the thinking that may follow it.
+    pub(crate) fn prepare(
+        &self,
+        prompt: Prompt<'_>,
+        settings: &Settings,
+        context: usize,
+    ) -> Result<(Vec<u32>, Option<Thinking>)> {
+        match (prompt, settings.think) {
+            #[cfg(feature = "templates")]
+            (Prompt::Chat(messages), think) => {
+                let options = surefoot_text::ChatOptions { think, ..Default::default() };
+                let prompt =
+                    self.language(settings.adapter)?.chat()?.prompt(messages.to_vec(), &options, context)?;
+                Ok((prompt.tokens, prompt.thinking))
+            }
+            #[cfg(feature = "templates")]
+            (Prompt::Rendered(prompt), None) => Ok((prompt.tokens.clone(), prompt.thinking)),
+            (Prompt::Tokens(tokens), None) => Ok((tokens.to_vec(), None)),
+            (Prompt::Text(text), None) => Ok((self.language(settings.adapter)?.encode(text, context)?, None)),
+            (_, Some(_)) => Err(Error::new(
+                ErrorKind::Usage,
+                "cannot turn thinking on or off",
+                "that is a switch of the chat template, and this prompt does not use it",
+                "Chat, or leave the setting out.",
+            )),
+        }
+    }
+
+    /// Queues a reply. Nothing is computed until it, or another one, is asked for its result.
+    pub fn start(self: &Arc<Self>, prompt: Prompt<'_>, settings: &Settings) -> Result<Generation> {
+        Generation::start(Arc::clone(self), prompt, settings)
+    }
+
+    /// The same grammar, ready for any number of this model's replies with `adapter`.
+    #[cfg(feature = "grammar")]
+    pub fn compile(&self, grammar: &crate::Grammar, adapter: Option<u32>) -> Result<crate::Grammar> {
+        self.language(adapter)?.vocabulary(self.width)?.compile(grammar)
+    }
+}
+
+impl From<Settings> for crate::Options {
+    fn from(it: Settings) -> Self {
+        let Settings { temperature, top_k, top_p, min_p, repeat_penalty, seed, .. } = it;
+        Self { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Self::default() }
     }
 }

@@ -1,0 +1,84 @@
+//! One turn of a conversation.
+
+use serde_json::{Value, json};
+use surefoot_core::Result;
+use surefoot_text::chat::{self, Fault};
+
+use super::refusal::Refusal;
+use super::reply::Reply;
+
+/// One turn of a conversation. `Message::from(&reply)` is the model's own, with its thinking and its calls.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub(super) turn: chat::Message,
+    /// It has calls or a call's result, and so needs a template whose way of writing calls is known.
+    pub(super) uses_tools: bool,
+}
+
+impl Message {
+    /// Of messages in a request, and of parts or calls in a message.
+    #[doc(hidden)]
+    pub const MOST_ITEMS: usize = chat::MOST_ITEMS;
+
+    /// A turn by any role that the model's template knows.
+    pub fn new(role: &str, content: impl Into<String>) -> Self {
+        Self { turn: chat::Message::new(role, content), uses_tools: false }
+    }
+
+    /// Instructions, which come first.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new("system", content)
+    }
+
+    /// What the user said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new("user", content)
+    }
+
+    /// What the model said earlier.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new("assistant", content)
+    }
+
+    /// The result of the call that has this [id](super::ToolCall::id).
+    pub fn tool(call_id: &str, content: impl Into<String>) -> Self {
+        let mut turn = chat::Message::new("tool", content);
+        turn.other.insert("tool_call_id".into(), call_id.into());
+        Self { turn, uses_tools: true }
+    }
+
+    /// Reads a message as OpenAI's chat API has it, with any `tool_calls` and `reasoning_content`.
+    pub fn from_json(message: Value) -> Result<Self> {
+        Self::read(message).map_err(|fault| Refusal::from(fault.within("message")).into())
+    }
+
+    /// As [`from_json`](Self::from_json), with the field that is at fault.
+    #[doc(hidden)]
+    pub fn read(message: Value) -> Result<Self, Fault> {
+        let turn = chat::Message::from_json(message)?;
+        Ok(Self { uses_tools: turn.role == "tool" || !turn.calls.is_empty(), turn })
+    }
+
+    /// Whose turn it is.
+    pub fn role(&self) -> &str {
+        &self.turn.role
+    }
+
+    /// Its text.
+    pub fn content(&self) -> &str {
+        &self.turn.content
+    }
+}
+
+impl From<&Reply> for Message {
+    fn from(reply: &Reply) -> Self {
+        let read = |key: &str, value| chat::Message::from_json(json!({ "role": "assistant", key: value }));
+        let mut turn = read("reasoning_content", json!(reply.reasoning())).unwrap_or_default();
+        turn.content = reply.answer().into();
+        for call in reply.tool_calls() {
+            let call = json!([{ "id": call.id, "name": call.name, "arguments": call.arguments }]);
+            turn.calls.extend(read("tool_calls", call).unwrap_or_default().calls);
+        }
+        Self { uses_tools: !turn.calls.is_empty(), turn }
+    }
+}

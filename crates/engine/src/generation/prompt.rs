@@ -1,0 +1,108 @@
+//! What a reply follows.
+
+use surefoot_text::dialect::Thinking;
+
+#[cfg(feature = "templates")]
+use super::message::Message;
+use super::options::Options;
+use super::refusal::Refusal;
+use crate::model::Model;
+use crate::reading::Callable;
+
+/// Text to continue, token ids, or a conversation. Made with `into()` from a reference to any of them.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Prompt<'a> {
+    /// Text to continue, with whatever special tokens the tokenizer adds.
+    Text(&'a str),
+    /// Ids, as they are.
+    Tokens(&'a [u32]),
+    /// A conversation, through the chat template.
+    #[cfg(feature = "templates")]
+    Chat(&'a [Message]),
+}
+
+impl<'a> From<&'a str> for Prompt<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl<'a> From<&'a String> for Prompt<'a> {
+    fn from(text: &'a String) -> Self {
+        Self::Text(text)
+    }
+}
+
+impl<'a> From<&'a [u32]> for Prompt<'a> {
+    fn from(tokens: &'a [u32]) -> Self {
+        Self::Tokens(tokens)
+    }
+}
+
+#[cfg(feature = "templates")]
+impl<'a> From<&'a [Message]> for Prompt<'a> {
+    fn from(messages: &'a [Message]) -> Self {
+        Self::Chat(messages)
+    }
+}
+
+impl<'a, T: 'a, const N: usize> From<&'a [T; N]> for Prompt<'a>
+where
+    Self: From<&'a [T]>,
+{
+    fn from(items: &'a [T; N]) -> Self {
+        items.as_slice().into()
+    }
+}
+
+impl<'a, T: 'a> From<&'a Vec<T>> for Prompt<'a>
+where
+    Self: From<&'a [T]>,
+{
+    fn from(items: &'a Vec<T>) -> Self {
+        items.as_slice().into()
+    }
+}
+
+/// A prompt's tokens, and how the reply to them is read.
+#[derive(Default)]
+pub(super) struct Prepared {
+    pub tokens: Vec<u32>,
+    /// The reply goes on with the prompt's text, and is not a new one.
+    pub continues: bool,
+    pub thinking: Option<Thinking>,
+    pub callable: Option<Callable>,
+    /// What the reply must match.
+    #[cfg(feature = "grammar")]
+    pub grammar: Option<crate::grammar::Grammar>,
+}
+
+impl Prompt<'_> {
+    /// One that is far longer than `context` is refused before it is tokenized.
+    pub(super) fn prepare(
+        self,
+        model: &Model,
+        options: &Options,
+        context: usize,
+    ) -> Result<Prepared, Refusal> {
+        let language = || model.language(options.adapter);
+        let tokens = match self {
+            #[cfg(feature = "templates")]
+            Self::Chat(messages) => {
+                let (prompt, callable) = options.chat.render(messages, language()?.chat()?, context)?;
+                return Ok(Prepared {
+                    tokens: prompt.tokens,
+                    thinking: prompt.thinking,
+                    callable,
+                    ..Prepared::default()
+                });
+            }
+            Self::Text(text) => language()?.encode(text, context)?,
+            Self::Tokens(tokens) => tokens.to_vec(),
+        };
+        #[cfg(feature = "templates")]
+        options.chat.require_none()?;
+        Ok(Prepared { tokens, continues: true, ..Prepared::default() })
+    }
+}

@@ -1,0 +1,170 @@
+//! The ways to ask a model for replies.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use surefoot_core::{Error, ErrorKind, Result};
+
+use super::options::Options;
+use super::prompt::{Prepared, Prompt};
+use super::refusal::Refusal;
+use super::reply::{Logprob, Reply};
+use super::stream::Stream;
+use crate::engine::without_pauses;
+#[cfg(feature = "grammar")]
+use crate::grammar::{Grammar, Shape, parse_schema};
+use crate::logprobs::Logprobs;
+use crate::model::Model;
+
+/// Starts replies that have the same options.
+struct Starter<'a> {
+    model: &'a Arc<Model>,
+    options: &'a Options,
+    /// The latest rules, and what they compiled to. The next prompt's are as a rule the same.
+    #[cfg(feature = "grammar")]
+    compiled: Option<(Grammar, Result<Grammar>)>,
+}
+
+impl<'a> Starter<'a> {
+    fn new(model: &'a Arc<Model>, options: &'a Options) -> Self {
+        Self {
+            model,
+            options,
+            #[cfg(feature = "grammar")]
+            compiled: None,
+        }
+    }
+
+    /// Queues `n` replies to `prompt`.
+    fn start(&mut self, prompt: Prompt<'_>, n: usize) -> Result<Vec<Stream>, Refusal> {
+        let prepared = prompt.prepare(self.model, self.options, self.model.context())?;
+        #[cfg(feature = "grammar")]
+        let prepared = self.constrain(prepared)?;
+        Ok((0..n)
+            .map(|index| Stream::start(self.model, &prepared, self.options, index))
+            .collect::<Result<_>>()?)
+    }
+
+    /// Adds the grammar that the schema and the tools ask for.
+    #[cfg(feature = "grammar")]
+    fn constrain(&mut self, mut prepared: Prepared) -> Result<Prepared, Refusal> {
+        use super::options::Schema;
+        let parsed;
+        let schema = match &self.options.schema {
+            Some(Schema::Alone(text)) => {
+                (parsed, prepared.thinking) = (parse_schema(text).map_err(Refusal::Schema)?, None);
+                Some(&parsed)
+            }
+            Some(Schema::Answer(schema)) => Some(schema),
+            None => None,
+        };
+        let shape = Shape { thinking: prepared.thinking, schema, tools: None };
+        #[cfg(feature = "templates")]
+        let shape =
+            Shape { tools: prepared.callable.as_ref().map(|it| self.options.chat.tools.shape(it)), ..shape };
+        let Some(rules) = shape.grammar().map_err(Refusal::Schema)? else { return Ok(prepared) };
+        self.compiled.take_if(
+            |(latest, _)| !matches!((latest, &rules), (Grammar::Lark(a), Grammar::Lark(b)) if a == b),
+        );
+        let vocabulary = self.model.language(self.options.adapter)?.vocabulary(self.model.width)?;
+        let (_, grammar) = self.compiled.get_or_insert_with(|| (rules.clone(), vocabulary.compile(&rules)));
+        Ok(Prepared { grammar: Some(grammar.clone()?), ..prepared })
+    }
+}
+
+impl Model {
+    /// The ids that the model is given for `prompt`. One that is far longer than `context` is refused.
+    pub fn tokenize(&self, prompt: Prompt<'_>, options: &Options, context: usize) -> Result<Vec<u32>> {
+        let Prepared { tokens, .. } = prompt.prepare(self, options, context)?;
+        Ok(tokens)
+    }
+
+    /// The text of `tokens`.
+    pub fn detokenize(&self, tokens: &[u32], options: &Options) -> Result<String> {
+        Ok(self.language(options.adapter)?.tokenizer.decode(tokens))
+    }
+
+    /// Queues a reply. Nothing is computed until it, or another one, is asked for its result.
+    pub fn stream(self: &Arc<Self>, prompt: Prompt<'_>, options: &Options) -> Result<Stream> {
+        Ok(Starter::new(self, options).start(prompt, 1)?.remove(0))
+    }
+
+    /// Queues `n` replies to each prompt. Those to one prompt have seeds that count up from the given one.
+    pub fn streams<'a>(
+        self: &Arc<Self>,
+        prompts: impl IntoIterator<Item = Prompt<'a>>,
+        n: usize,
+        options: &Options,
+    ) -> Result<Vec<Stream>, Refusal> {
+        let (mut starter, mut streams) = (Starter::new(self, options), vec![]);
+        for prompt in prompts {
+            streams.extend(starter.start(prompt, n)?);
+        }
+        Ok(streams)
+    }
+
+    /// Replies to all `prompts`, as many at a time as a step takes. The results are in their order.
+    pub fn batch<'a>(
+        self: &Arc<Self>,
+        prompts: impl IntoIterator<Item = Prompt<'a>>,
+        options: &Options,
+    ) -> Vec<Result<Reply>> {
+        let (mut prompts, mut starter) = (prompts.into_iter().enumerate(), Starter::new(self, options));
+        let (mut active, mut ids, mut replies) = (VecDeque::new(), vec![], vec![]);
+        loop {
+            // Some wait in the scheduler's queue, so that a place in the step never stays empty.
+            for (index, prompt) in prompts.by_ref().take(2 * self.limits.sequences - active.len()) {
+                active.push_back((index, starter.start(prompt, 1).map(|mut one| one.remove(0))));
+            }
+            if active.is_empty() {
+                break;
+            }
+            ids.clear();
+            for _ in 0..active.len() {
+                let Some((index, mut started)) = active.pop_front() else { break };
+                if let Ok(stream) = &mut started
+                    && !stream.catch_up()
+                {
+                    ids.push(stream.id());
+                    active.push_back((index, started));
+                } else {
+                    replies.push((index, started.map_err(Error::from).and_then(Stream::finish)));
+                }
+            }
+            if !ids.is_empty() {
+                self.engine.advance(&ids);
+            }
+        }
+        replies.sort_by_key(|&(index, _)| index);
+        replies.into_iter().map(|(_, reply)| reply).collect()
+    }
+
+    /// The log probability of each token after those before it. That of the first is NaN.
+    pub fn score(&self, tokens: &[u32], options: &Options) -> Result<Vec<Logprob>> {
+        let Some((&token, rest)) = tokens.split_first() else { return Ok(vec![]) };
+        let tokenizer = self.language(options.adapter).ok().map(|language| &language.tokenizer);
+        let mut scored = vec![Logprob::new(Logprobs { token, logprob: f32::NAN, top: vec![] }, tokenizer)];
+        let (mut next, top) = (rest.iter(), options.logprobs.unwrap_or(0));
+        let each = |rows: &[f32]| {
+            let rows = rows.chunks(self.width).zip(&mut next);
+            scored.extend(rows.map(|(row, &token)| Logprob::new(Logprobs::new(row, token, top), tokenizer)));
+            Ok(())
+        };
+        let cancelled = || {
+            Error::new(
+                ErrorKind::Cancelled,
+                "the tokens were not scored",
+                "the call was cancelled",
+                "Call again.",
+            )
+        };
+        let pause = async || if options.is_cancelled() { Err(cancelled()) } else { Ok(()) };
+        without_pauses(self.engine.score_with_pauses(
+            (tokens, options.adapter),
+            (0, usize::MAX),
+            each,
+            pause,
+        ))?;
+        Ok(scored)
+    }
+}

@@ -1,0 +1,131 @@
+//! A model that is loaded as whatever its files say that it is.
+
+use std::path::Path;
+
+use surefoot_core::Footprint;
+use surefoot_devices::Opened;
+use surefoot_engine::unicode;
+use surefoot_files::{Location, Need};
+use surefoot_models::{Files, Task};
+
+use crate::builder::ModelBuilder;
+use crate::encoders::{Embedder, Reranker};
+use crate::model::Model;
+use crate::{Device, PassedOver, Problem, Result};
+
+/// A model of any kind, for a program that learns only from the model's files what it is made for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum AnyModel {
+    /// It generates text.
+    Generator(Model),
+    /// It gives a vector for a text.
+    Embedder(Embedder),
+    /// It scores how well texts answer a query.
+    Reranker(Reranker),
+}
+
+/// The same expression for whichever model it holds.
+macro_rules! each_kind {
+    ($any:expr, $model:ident => $value:expr) => {
+        match $any {
+            AnyModel::Generator($model) => $value,
+            AnyModel::Embedder($model) => $value,
+            AnyModel::Reranker($model) => $value,
+        }
+    };
+}
+
+impl AnyModel {
+    /// Loads a model with the default settings. See [`Model::builder`] for its names.
+    pub fn load(name: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(name).load()
+    }
+
+    /// Starts to load a model.
+    pub fn builder(name: impl AsRef<Path>) -> ModelBuilder<Self> {
+        ModelBuilder::new(name.as_ref())
+    }
+
+    /// What it is made for.
+    pub fn task(&self) -> Task {
+        match self {
+            Self::Generator(_) => Task::Generate,
+            Self::Embedder(_) => Task::Embed,
+            Self::Reranker(_) => Task::Rerank,
+        }
+    }
+
+    /// The device that computes all of it.
+    pub fn device(&self) -> &Device {
+        each_kind!(self, model => model.device())
+    }
+
+    /// The devices that would have been preferred, each with the reason that it is not used.
+    pub fn passed_over(&self) -> &[PassedOver] {
+        self.opened().passed_over()
+    }
+
+    /// All that loading warned of, the devices that were passed over included.
+    pub fn warnings(&self) -> &[Problem] {
+        each_kind!(self, model => model.warnings())
+    }
+
+    /// The most tokens of a prompt and its reply together, or of one input to embed or to rank.
+    pub fn context(&self) -> usize {
+        match self {
+            Self::Generator(model) => model.context(),
+            Self::Embedder(model) => model.max_tokens(),
+            Self::Reranker(model) => model.max_tokens(),
+        }
+    }
+
+    /// The memory that it takes on its device.
+    #[doc(hidden)]
+    pub fn footprint(&self) -> Footprint {
+        each_kind!(self, model => model.inner.footprint())
+    }
+
+    pub(crate) fn opened(&self) -> &Opened {
+        each_kind!(self, model => model.inner.device())
+    }
+}
+
+impl ModelBuilder<AnyModel> {
+    /// Loads the model for this task, whatever its files say.
+    pub fn task(mut self, task: Task) -> Self {
+        self.task = Some(task);
+        self
+    }
+
+    /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+    pub fn load(self) -> Result<AnyModel> {
+        // A device that is missing is an error before any download.
+        let options = self.load_options()?;
+        let opened = options.open_device()?;
+        self.load_from(opened, |need| options.locate(unicode(&self.name)?, need))
+    }
+
+    /// The same, with a device that is open and a model that has been found.
+    #[cfg(target_family = "wasm")]
+    pub(crate) fn load_onto(self, opened: Opened, location: Location) -> Result<AnyModel> {
+        self.load_from(opened, |_| Ok(location.clone()))
+    }
+
+    fn load_from(&self, opened: Opened, locate: impl Fn(Need) -> Result<Location>) -> Result<AnyModel> {
+        let need = self.options.need();
+        let found = self.task.is_none().then(|| locate(need)).transpose()?;
+        let task = found.as_ref().map(Task::of).transpose()?.or(self.task).unwrap_or(Task::Generate);
+        let options = self.options_for(task)?;
+        let encoder =
+            |opened| self.load_encoder(opened, Files::Disk(locate(Need::Embedding)?), task, &options);
+        Ok(match task {
+            Task::Generate => {
+                let location = found.map_or_else(|| locate(need), Ok)?;
+                AnyModel::Generator(Model::new(surefoot_engine::load_onto(opened, &location, &options)?))
+            }
+            Task::Embed => AnyModel::Embedder(Embedder::new(encoder(opened)?)),
+            Task::Rerank => AnyModel::Reranker(Reranker::new(encoder(opened)?)),
+        })
+    }
+}
