@@ -15,6 +15,20 @@ defaults:
     shell: bash
 
 jobs:
+  lint:
+    strategy:
+      fail-fast: false
+      matrix:
+        # Each system has code that the others do not compile.
+        os: [ubuntu-latest, macos-latest, windows-latest]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install stable --profile minimal --component clippy,rustfmt --no-self-update && rustup default stable
+      - uses: Swatinem/rust-cache@v2
+      - run: cargo fmt --all --check
+      - run: cargo clippy --workspace --all-targets --locked -- -D warnings
+
   test:
     strategy:
       fail-fast: false
