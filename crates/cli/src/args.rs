@@ -3,8 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use surefoot_engine::Settings;
-use surefoot_models::Recipe;
+use surefoot::tools::Recipe;
+use surefoot::{Options, given};
 
 /// Where to compute.
 #[derive(clap::Args, Clone, Debug)]
@@ -69,8 +69,9 @@ pub struct SamplingArgs {
 }
 
 impl SamplingArgs {
-    pub fn settings(&self, temperature: Option<f32>) -> Settings {
+    pub fn options(&self, temperature: Option<f32>) -> Options {
         let Self { top_k, top_p, min_p, repeat_penalty, seed } = *self;
-        Settings { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Settings::default() }
+        given!(Options::new(), temperature: temperature, top_k: top_k, top_p: top_p, min_p: min_p,
+            repeat_penalty: repeat_penalty, seed: seed)
     }
 }

@@ -1,13 +1,11 @@
 //! Chat on a terminal. Each turn sends the whole conversation, and the engine finds its start in the cache.
 
 use std::io;
-use std::sync::Arc;
 
 use rustyline::error::ReadlineError;
 use rustyline::history::{DefaultHistory, History};
 use rustyline::{Behavior, Config, DefaultEditor};
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{FinishReason, Message, Model, Prompt, Settings};
+use surefoot::{Error, ErrorKind, FinishReason, Message, Model, Options, Result};
 
 use crate::{console, interrupt, reply};
 
@@ -38,8 +36,8 @@ impl<'a> Line<'a> {
 }
 
 pub struct Chat {
-    model: Arc<Model>,
-    settings: Settings,
+    model: Model,
+    options: Options,
     history: DefaultHistory,
     /// The system message if there is one, and then pairs of a user's turn and its reply.
     messages: Vec<Message>,
@@ -47,11 +45,11 @@ pub struct Chat {
 }
 
 impl Chat {
-    pub fn new(model: Arc<Model>, settings: Settings, system: Vec<Message>) -> Result<Self> {
-        let settings = Settings { cancel: Some(interrupt::flag()), ..settings };
+    pub fn new(model: Model, options: Options, system: Vec<Message>) -> Result<Self> {
+        let options = options.cancel_flag(interrupt::flag());
         let chat = Self {
             model,
-            settings,
+            options,
             history: DefaultHistory::new(),
             first_turn: system.len(),
             messages: system,
@@ -104,28 +102,27 @@ impl Chat {
     }
 
     fn with(&self, line: &str) -> Vec<Message> {
-        self.messages.iter().cloned().chain([Message::new("user", line)]).collect()
+        self.messages.iter().cloned().chain([Message::user(line)]).collect()
     }
 
     fn prompt_len(&self, line: &str) -> Result<usize> {
-        Ok(self.model.encode(Prompt::Chat(&self.with(line)), self.settings.think)?.len())
+        Ok(self.model.tokenize_with(&self.with(line), &self.options)?.len())
     }
 
     fn answer(&mut self, line: &str) -> Result<()> {
         loop {
             let catch = interrupt::catch();
-            let outcome =
-                self.model.start(Prompt::Chat(&self.with(line)), &self.settings).and_then(reply::stream);
+            let outcome = self.model.stream(&self.with(line), &self.options).and_then(reply::stream);
             drop(catch);
             match outcome {
                 Ok(reply) => {
                     reply::report(&reply, self.model.context());
-                    if reply.finish_reason == FinishReason::Context && self.offer_room(line)? {
+                    if reply.finish_reason() == FinishReason::Context && self.offer_room(line)? {
                         continue;
                     }
-                    if !reply.reading.text.is_empty() {
-                        let answer = Message::new("assistant", reply.reading.answer);
-                        self.messages.extend([Message::new("user", line), answer]);
+                    if !reply.text().is_empty() {
+                        let answer = Message::assistant(reply.answer());
+                        self.messages.extend([Message::user(line), answer]);
                     }
                 }
                 // These leave the model usable, so the conversation is not lost over them.

@@ -1,6 +1,6 @@
 //! Columns of text that line up, for the commands that list devices.
 
-use surefoot_core::Problem;
+use surefoot::Problem;
 
 use crate::console::{Stream, Style, inert};
 

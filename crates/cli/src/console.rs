@@ -3,10 +3,13 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use indicatif::MultiProgress;
+use surefoot::{Device, Error, ErrorKind, Result};
 
-use crate::progress;
+/// The progress bars on standard error.
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// One of the two output streams.
 #[derive(Clone, Copy, Debug)]
@@ -78,12 +81,26 @@ pub fn println(line: impl Display) -> Result<()> {
 /// Writes a line that is already [`inert`] to standard error, above any progress bar.
 pub fn eprintln(line: &str) {
     // With standard error closed there is nobody left to tell.
-    progress::suspend(|| drop(writeln!(io::stderr().lock(), "{line}")));
+    BARS.suspend(|| drop(writeln!(io::stderr().lock(), "{line}")));
 }
 
 /// Tells the user something that is not the result, such as the device or the speed.
 pub fn note(text: impl Display) {
     eprintln(&Stream::Err.paint(Style::Dim, &text.to_string()));
+}
+
+/// Tells the user where the work runs, with `more` at the end of the line.
+pub fn announce(device: &Device, more: &str) {
+    device.note().into_iter().for_each(note);
+    note(format!("device: {device}{more}"));
+}
+
+/// Wipes every progress bar from the screen.
+pub fn clear_bars() {
+    // Without a terminal there is no bar, and a writer to a full pipe may hold their lock for ever.
+    if Stream::Err.is_terminal() {
+        let _ = BARS.clear();
+    }
 }
 
 /// Tells the user why the command failed.

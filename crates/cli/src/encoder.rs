@@ -1,14 +1,10 @@
-//! What `embed` and `rerank` share: their model, and what becomes of a text that is too long.
+//! What `embed` and `rerank` share: their arguments, and what becomes of a text that is too long.
 
 use std::sync::Arc;
 
-use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
-use surefoot_engine::{Count, EncodeSettings, Encoder, EncoderSizing, Prefix, Sizing, Text};
-use surefoot_models::Task;
-use surefoot_tables::{Place, Row, Table};
+use surefoot::tools::tables::{Place, Row, Table};
+use surefoot::{EmbedOptions, Error, ErrorKind, ModelBuilder, Problem, Result, TokenCount, given};
 
-use crate::args::ModelArgs;
-use crate::loading;
 use crate::progress::Bar;
 
 #[derive(clap::Args)]
@@ -35,36 +31,23 @@ pub struct EncoderArgs {
 }
 
 impl EncoderArgs {
-    /// Loads the model, and says where it runs.
-    pub fn load(&self, model: &ModelArgs, task: Task) -> Result<Encoder> {
-        let sizing = EncoderSizing {
-            quant: model.quant,
-            max_tokens: self.max_length,
-            batch_tokens: self.batch_tokens,
-        };
-        let encoder = Encoder::load_sized(
-            &model.model,
-            task,
-            &model.options(Sizing::default(), Text::Tokenizer),
-            sizing,
-        )?;
-        let (weights, limit) = (Bytes(encoder.footprint().weights), encoder.max_tokens());
-        loading::announce(encoder.device(), &format!(", weights {weights}, texts of up to {limit} tokens"));
-        Ok(encoder)
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(builder, max_tokens: self.max_length, batch_tokens: self.batch_tokens)
     }
 
     pub fn start<'a>(&self, table: &'a Table, label: &'static str) -> Tally<'a> {
-        let named = self.prompt_name.clone().map(Prefix::Named);
-        let prompt = named.or(self.prompt.clone().map(Prefix::Text)).unwrap_or_default();
+        // The library always truncates, so that `Tally::add` can name the line.
+        let options =
+            given!(EmbedOptions::new(), prompt_name: &self.prompt_name, prompt: &self.prompt).truncate(true);
         let (bar, truncates) = (Arc::new(Bar::count()), !self.no_truncate);
-        Tally { table, prompt, truncates, bar, label, rows: 0, tokens: 0, truncated: 0, first_cut: None }
+        Tally { table, options, truncates, bar, label, rows: 0, tokens: 0, truncated: 0, first_cut: None }
     }
 }
 
 /// Follows a table through the model.
 pub struct Tally<'a> {
     table: &'a Table,
-    prompt: Prefix,
+    options: EmbedOptions,
     truncates: bool,
     bar: Arc<Bar>,
     label: &'static str,
@@ -73,27 +56,21 @@ pub struct Tally<'a> {
     tokens: u64,
     truncated: u64,
     /// The place and the length of the first text that was cut.
-    first_cut: Option<(Place, Count)>,
+    first_cut: Option<(Place, TokenCount)>,
 }
 
 impl Tally<'_> {
-    /// Settings for the next batch. They always truncate, so that [`Tally::add`] can name the line.
-    pub fn settings(&self) -> EncodeSettings {
+    /// The options for the next batch.
+    pub fn options(&self) -> EmbedOptions {
         let (bar, label, before, total) = (Arc::clone(&self.bar), self.label, self.rows, self.table.rows());
-        let progress = Arc::new(move |done: usize, _| bar.set(label, before + done as u64, total));
-        EncodeSettings {
-            prompt: self.prompt.clone(),
-            truncate: true,
-            progress: Some(progress),
-            ..Default::default()
-        }
+        self.options.clone().on_progress(move |done, _| bar.set(label, before + done as u64, total))
     }
 
-    pub fn add(&mut self, rows: &[Row], counts: &[Count]) -> Result<()> {
-        for (row, &count) in rows.iter().zip(counts) {
+    pub fn add(&mut self, rows: &[Row], counts: impl Iterator<Item = TokenCount>) -> Result<()> {
+        for (row, count) in rows.iter().zip(counts) {
             self.rows += 1;
-            self.tokens += count.tokens as u64;
-            if count.dropped > 0 {
+            self.tokens += count.used() as u64;
+            if count.dropped() > 0 {
                 self.truncated += 1;
                 self.first_cut.get_or_insert((row.place, count));
             }
@@ -103,7 +80,7 @@ impl Tally<'_> {
             Some((place, count)) => Err(Error::new(
                 ErrorKind::ContextLength,
                 format!("cannot take {}", self.table.locate(place)),
-                format!("it has {}, and the limit is {}", count.whole(), count.tokens),
+                format!("it has {count}, and the limit is {}", count.used()),
                 "Split it into shorter texts, or leave out --no-truncate.",
             )),
         }
@@ -112,13 +89,14 @@ impl Tally<'_> {
     /// Warns of the texts that were cut, and gives the counts for `--json`.
     pub fn finish(self) -> serde_json::Value {
         self.bar.hide();
-        if let Some((place, count @ Count { tokens, .. })) = self.first_cut {
-            let what = format!("{} of {} texts were truncated to {tokens} tokens", self.truncated, self.rows);
-            let why = format!(
-                "they are too long, the first being {} with {}",
-                self.table.locate(place),
-                count.whole()
+        if let Some((place, count)) = self.first_cut {
+            let what = format!(
+                "{} of {} texts were truncated to {} tokens",
+                self.truncated,
+                self.rows,
+                count.used()
             );
+            let why = format!("they are too long, the first being {} with {count}", self.table.locate(place));
             tracing::warn!("{}", Problem::new(what, why, "Split them if their ends matter."));
         }
         serde_json::json!({

@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use surefoot_core::{Error, ErrorKind, Problem, Result};
-use surefoot_tables::{Encoding, Format, Quotes, Table, TableOptions, names_a_file};
+use surefoot::tools::tables::{Encoding, Format, Quotes, Table, TableOptions, names_a_file};
+use surefoot::{Error, ErrorKind, Problem, Result};
 
 use crate::console;
 

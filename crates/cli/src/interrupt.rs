@@ -4,9 +4,9 @@
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot::{Error, ErrorKind, Result};
 
-use crate::progress;
+use crate::console;
 
 /// Shells report this plus its number for a process that a signal ended.
 const SIGNALLED: u8 = 128;
@@ -44,8 +44,8 @@ fn receive(signal: u8, can_be_caught: bool) {
     if can_be_caught && CATCHERS.load(SeqCst) > 0 {
         return REQUESTED.store(true, SeqCst);
     }
-    surefoot_models::draft::abandon_all();
-    progress::clear();
+    surefoot::tools::abandon_drafts();
+    console::clear_bars();
     std::process::exit(exit_code().into());
 }
 

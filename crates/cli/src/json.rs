@@ -1,14 +1,25 @@
 //! The `--json` document, and the objects that several commands put in theirs.
 
 use serde_json::Value;
-use surefoot_core::Result;
-pub use surefoot_engine::json::problem;
+pub use surefoot::devices::json::{inventory, problem};
+use surefoot::{Device, Result};
 
 use crate::console;
 
 /// Prints the command's one document.
 pub fn print(document: &Value) -> Result<()> {
     console::println(inert(&document.to_string()))
+}
+
+/// Prints `document` [`with_device`].
+pub fn print_from(device: &Device, document: Value) -> Result<()> {
+    print(&with_device(device, document))
+}
+
+/// `document` with the device that made it, and those that were passed over.
+pub fn with_device(device: &Device, mut document: Value) -> Value {
+    surefoot::devices::json::provenance(device).into_iter().for_each(|(name, value)| document[name] = value);
+    document
 }
 
 /// The same JSON with DEL and the C1 controls escaped. JSON lets them stand, but a terminal acts on them.

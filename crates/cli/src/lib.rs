@@ -28,8 +28,8 @@ mod vectors;
 use std::ffi::OsString;
 
 use clap::Parser;
-use surefoot_core::{Error, ErrorKind};
-use surefoot_devices::Check;
+use surefoot::tools::Check;
+use surefoot::{Error, ErrorKind};
 
 use crate::interrupt::AfterCatch;
 

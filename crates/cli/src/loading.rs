@@ -1,72 +1,56 @@
 //! Loads the model that a command names, and says where it runs.
 
-use std::sync::Arc;
-
-use serde_json::Value;
-use surefoot_core::{Bytes, Result};
-use surefoot_devices::Opened;
-use surefoot_engine::{LoadOptions, Lora, Model, Progress, Sizing, Stage, Text};
+use surefoot::tools::{Bytes, Recipe};
+use surefoot::{Device, Model, ModelBuilder, Result, given};
 
 use crate::args::{DeviceArgs, ModelArgs};
-use crate::progress::Bar;
-use crate::{console, json};
+use crate::{console, progress};
 
 impl DeviceArgs {
-    /// Options that show a progress bar for as long as they live.
-    pub fn options(&self, sizing: Sizing, text: Text) -> LoadOptions {
-        let bar = Bar::bytes();
-        let show = move |Progress { stage, done, total }: Progress<'_>| match stage {
-            _ if done == total => bar.hide(),
-            Stage::Download(file) => bar.set(&format!("downloading {file}"), done, total),
-            Stage::Upload => bar.set("loading", done, total),
-        };
-        LoadOptions {
-            device: self.device.clone(),
-            threads: self.threads.map(usize::from),
-            sizing,
-            text,
-            progress: Some(Arc::new(show)),
-            ..LoadOptions::default()
-        }
+    /// `builder` with these arguments, and with a progress bar for as long as it lives.
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(builder, device: &self.device, threads: self.threads.map(usize::from))
+            .on_progress(progress::loading())
     }
 }
 
 impl ModelArgs {
-    /// See [`DeviceArgs::options`].
-    pub fn options(&self, sizing: Sizing, text: Text) -> LoadOptions {
-        let lora = self.lora.clone().map_or(Lora::None, Lora::Always);
-        LoadOptions { lora, ..self.device.options(Sizing { quant: self.quant, ..sizing }, text) }
+    /// See [`DeviceArgs::configure`].
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(self.device.configure(builder), quant: self.quant.map(Recipe::name), lora: &self.lora)
     }
 
-    pub fn load(&self, sizing: Sizing, text: Text) -> Result<Arc<Model>> {
-        let model = surefoot_engine::load(&self.model, &self.options(sizing, text))?;
-        let memory = model.footprint();
-        announce(
-            model.device(),
-            &format!(
-                ", weights {}, context {} (cache {})",
-                Bytes(memory.weights),
-                model.context(),
-                Bytes(memory.cache)
-            ),
-        );
-        Ok(model)
+    /// A builder of the model, with the memory for one reply and no more.
+    pub fn generator(&self, context: Option<usize>) -> ModelBuilder {
+        given!(self.configure(Model::builder(&self.model)), context: context).batch_size(1).scored_rows(0)
     }
 }
 
-/// Prints the device line, with `more` at its end.
-pub fn announce(opened: &Opened, more: &str) {
-    opened.note().into_iter().for_each(console::note);
-    let device = opened.backend().describe();
-    console::note(format!("device: {} ({}, {}){more}", device.id, device.name, device.kernels));
+/// Loads a model that generates, and says where it runs.
+pub fn load(builder: ModelBuilder) -> Result<Model> {
+    let model = builder.load()?;
+    let (weights, context, cache) =
+        (Bytes(model.weight_bytes()), model.context(), Bytes(model.cache_bytes()));
+    console::announce(model.device(), &format!(", weights {weights}, context {context} (cache {cache})"));
+    Ok(model)
 }
 
-/// Prints `document` with the device that made it, and those that were passed over.
-pub fn print_json(opened: &Opened, document: Value) -> Result<()> {
-    json::print(&with_device(opened, document))
+/// Says where a model that embeds or reranks runs.
+pub fn announce_encoder(device: &Device, weight_bytes: u64, max_tokens: usize) {
+    console::announce(
+        device,
+        &format!(", weights {}, texts of up to {max_tokens} tokens", Bytes(weight_bytes)),
+    );
 }
 
-pub fn with_device(opened: &Opened, mut document: Value) -> Value {
-    surefoot_engine::json::provenance(opened).into_iter().for_each(|(name, value)| document[name] = value);
-    document
+// OLD: use DeviceArgs::configure
+impl DeviceArgs {
+    pub fn options(
+        &self,
+        sizing: surefoot_engine::Sizing,
+        text: surefoot_engine::Text,
+    ) -> surefoot_engine::LoadOptions {
+        let (device, threads) = (self.device.clone(), self.threads.map(usize::from));
+        surefoot_engine::LoadOptions { device, threads, sizing, text, ..Default::default() }
+    }
 }

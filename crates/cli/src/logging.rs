@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot::{Error, ErrorKind, Result};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{EnvFilter, LevelFilter};

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_models::draft::Draft;
-use surefoot_tables::extension;
+use surefoot::tools::Draft;
+use surefoot::tools::tables::extension;
+use surefoot::{Error, ErrorKind, Result};
 
 /// Extensions that promise a format. What follows the dot of `llama-3.2` or `model.q4` promises none.
 const FORMATS: &str = "arrow bin bz2 ckpt csv db doc docx engine feather ggml gguf gz h5 hdf5 htm html jinja joblib json \

@@ -4,8 +4,8 @@ use std::io::{self, Read};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use surefoot_core::{Bytes, Error, ErrorKind, Result};
-use surefoot_models::text_file;
+use surefoot::tools::{Bytes, decode_text};
+use surefoot::{Error, ErrorKind, Result};
 
 use crate::console;
 
@@ -41,6 +41,6 @@ pub fn read(advice: &'static str) -> Result<Vec<u8>> {
 /// Standard input as a prompt: in any of the usual encodings, and without the line end that closes it.
 pub fn prompt() -> Result<String> {
     let bytes = read("if it has no text for the prompt, add < /dev/null")?;
-    let text = text_file::decode(bytes).map_err(|why| refusal(why, "Pipe in UTF-8 text."))?;
+    let text = decode_text(bytes).map_err(|why| refusal(why, "Pipe in UTF-8 text."))?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).into())
 }

@@ -1,29 +1,16 @@
 //! Progress bars on standard error. They show only on a terminal, and only once work proves slow.
 
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
+use surefoot::Progress;
+use surefoot::tools::Download;
 
-use crate::console;
+use crate::console::{self, BARS};
 
 /// Work that ends sooner than this needs no bar.
 const PATIENCE: Duration = Duration::from_millis(400);
-
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
-
-/// Runs `write` with the bars out of its way.
-pub fn suspend(write: impl FnOnce()) {
-    BARS.suspend(write);
-}
-
-/// Wipes every bar from the screen.
-pub fn clear() {
-    // Without a terminal there is no bar, and a writer to a full pipe may hold their lock for ever.
-    if console::Stream::Err.is_terminal() {
-        let _ = BARS.clear();
-    }
-}
 
 /// One bar, which any thread may move. It leaves the screen when it is dropped.
 pub struct Bar {
@@ -81,12 +68,26 @@ impl Bar {
         }
     }
 
+    pub fn download(&self, Download { file, done, total }: Download<'_>) {
+        self.set(&format!("downloading {file}"), done, total);
+    }
+
     /// Takes the bar off the screen until it is next set.
     pub fn hide(&self) {
         if let Some(bar) = self.shown.lock().unwrap_or_else(PoisonError::into_inner).take() {
             bar.finish_and_clear();
             BARS.remove(&bar);
         }
+    }
+}
+
+/// Shows how the loading of a model goes, for as long as the result lives.
+pub fn loading() -> impl Fn(Progress<'_>) + Send + Sync {
+    let bar = Bar::bytes();
+    move |progress| match (progress.download(), progress.done(), progress.total()) {
+        (_, done, total) if done == total => bar.hide(),
+        (Some(file), done, total) => bar.download(Download { file, done, total }),
+        (None, done, total) => bar.set("loading", done, total),
     }
 }
 

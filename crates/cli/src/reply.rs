@@ -1,45 +1,44 @@
 //! Shows a reply as it comes, and then how it went.
 
-use surefoot_core::Result;
-use surefoot_engine::{FinishReason, Generation, Reply};
+use surefoot::{FinishReason, Reply, Result};
 
 use crate::console::{self, Stream};
 
 /// Prints the text to its end, and ends its last line. A pipe or a file gets it exactly.
-pub fn stream(mut generation: Generation) -> Result<Reply> {
+pub fn stream(mut pieces: surefoot::Stream) -> Result<Reply> {
     let (is_terminal, mut line_is_open) = (Stream::Out.is_terminal(), false);
-    while let Some(text) = generation.next_text() {
-        console::print(&if is_terminal { console::inert(text) } else { text.into() })?;
+    // An error ends the pieces, and `finish` gives it again.
+    while let Some(Ok(text)) = pieces.next() {
+        console::print(&if is_terminal { console::inert(&text) } else { text.as_str().into() })?;
         line_is_open = !text.ends_with('\n');
     }
     if line_is_open {
         console::print("\n")?;
     }
-    generation.finish()
+    pieces.finish()
 }
 
 /// Tells the speed, and whether the reply was cut short.
 pub fn report(reply: &Reply, context: usize) {
-    let timings = &reply.timings;
     let speed = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
-    let cached = if timings.cached_tokens > 0 {
-        format!(" ({} cached)", timings.cached_tokens)
+    let cached = if reply.cached_tokens() > 0 {
+        format!(" ({} cached)", reply.cached_tokens())
     } else {
         String::new()
     };
-    let ending = match reply.finish_reason {
+    let ending = match reply.finish_reason() {
         FinishReason::Length => ", cut at --max-tokens",
         FinishReason::Cancelled => ", stopped",
         _ => "",
     };
     console::note(format!(
         "tokens: prompt {}{cached}{}, reply {}{}{ending}",
-        reply.prompt_tokens.len(),
-        speed(timings.prefill_rate()),
-        reply.tokens.len(),
-        speed(timings.decode_rate()),
+        reply.prompt_tokens().len(),
+        speed(reply.prefill_rate()),
+        reply.tokens().len(),
+        speed(reply.decode_rate()),
     ));
-    if reply.finish_reason == FinishReason::Context {
+    if reply.finish_reason() == FinishReason::Context {
         tracing::warn!("the reply was cut short: the context of {context} tokens is full.");
     }
 }

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_devices::Opened;
-use surefoot_engine::{LoadOptions, Lora, Text};
+use surefoot_engine::{Lora, Text};
 use surefoot_train::{Finetuned, Job, TrainingStep};
 
-use crate::{Progress, Result};
+use crate::{Device, Progress, Result};
 
 /// Teaches a model from a JSON, CSV or Parquet file, and writes a PEFT adapter.
 ///
@@ -82,6 +81,9 @@ impl Finetune {
         resume(resumes: bool) => settings.resumes = resumes;
         /// Replaces an adapter or a checkpoint in the output folder.
         overwrite(overwrites: bool) => settings.overwrites = overwrites;
+        /// Is called once the data is checked and the model is on its device, with that device and a line for
+        /// people about the work. From then on a run that is cancelled saves a checkpoint.
+        on_start(report: impl Fn(&Device, &str) + Send + Sync + 'static) => on_start = Some(Arc::new(report));
         /// Is called after each step.
         on_step(report: impl Fn(TrainingStep) + Send + Sync + 'static) => on_step = Some(Arc::new(report));
         /// Is called, from any thread, as files download and as weights move to the device.
@@ -94,17 +96,7 @@ impl Finetune {
 
     /// Checks the settings, the device and all the data, and then trains.
     pub fn run(self) -> Result<Finetuned> {
-        surefoot_train::run(&self.0, &|_, _| ()).map(|(_, done)| done)
-    }
-
-    /// For the command line, which has its own `load` options. `announce` gets a line about the work.
-    #[doc(hidden)]
-    pub fn run_with(
-        self,
-        load: LoadOptions,
-        announce: &dyn Fn(&Opened, &str),
-    ) -> Result<(Opened, Finetuned)> {
-        surefoot_train::run(&Job { load, ..self.0 }, announce)
+        surefoot_train::run(&self.0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use surefoot_core::{Error, ErrorKind, setting};
-use surefoot_models::text_file::printable;
+use surefoot_files::message::printable;
 
 /// Where a row is in its file, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use encoding_rs::Encoding;
 use surefoot_core::{Error, ErrorKind, Problem, Setting, setting};
-use surefoot_models::text_file::printable;
+use surefoot_files::message::printable;
 
 use crate::columns::{COLUMN, DEFAULT_COLUMN, NO_HEADER, find_column, missing};
 use crate::delimited::Delimited;

@@ -10,7 +10,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
-use surefoot_core::Spelling;
+use surefoot_files::message::on_command_line;
 
 use crate::fault::{Fault, Place};
 use crate::shared::SharedFile;
@@ -36,14 +36,10 @@ impl From<ParquetError> for Fault {
 
 /// The crate panics on some damaged files, and on types that it has no row form for.
 fn panicked<T>(_: T) -> Fault {
-    let fault =
-        Fault::new("it is damaged Parquet, or has a column of an unsupported type", "Write it again.");
-    match Spelling::current() {
-        Spelling::Flags => {
-            fault.or("Or use --output with .npy or .parquet, which leave other columns unread.".into())
-        }
-        _ => fault,
-    }
+    let by_option =
+        on_command_line("Or use --output with .npy or .parquet, which leave other columns unread.");
+    Fault::new("it is damaged Parquet, or has a column of an unsupported type", "Write it again.")
+        .or(by_option.into())
 }
 
 fn contained<T>(work: impl FnOnce() -> Result<T, ParquetError>) -> Result<T, Fault> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 use surefoot_core::Result;
-use surefoot_models::text_file::shown;
+use surefoot_files::message::shown;
 
 use crate::columns::{find_column, is_named, listed};
 use crate::delimited::Delimited;

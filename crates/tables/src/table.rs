@@ -6,7 +6,7 @@
 use std::path::Path;
 
 use surefoot_core::{Problem, Result};
-use surefoot_models::text_file::{printable, shown};
+use surefoot_files::message::{printable, shown};
 
 use crate::columns::NO_HEADER;
 use crate::delimited::Spans;

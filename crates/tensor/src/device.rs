@@ -21,6 +21,7 @@ struct Inner {
     backend: Arc<dyn Backend>,
     info: DeviceInfo,
     passed_over: Vec<PassedOver>,
+    note: Option<String>,
     programs: ProgramCache,
     is_profiled: bool,
 }
@@ -28,13 +29,18 @@ struct Inner {
 impl Device {
     #[doc(hidden)]
     pub fn of(opened: &Opened) -> Self {
-        Self::new(Arc::clone(opened.backend()), opened.passed_over().to_vec())
+        Self::with_note(Arc::clone(opened.backend()), opened.passed_over().to_vec(), opened.note())
     }
 
     #[doc(hidden)]
     pub fn new(backend: Arc<dyn Backend>, passed_over: Vec<PassedOver>) -> Self {
+        Self::with_note(backend, passed_over, None)
+    }
+
+    fn with_note(backend: Arc<dyn Backend>, passed_over: Vec<PassedOver>, note: Option<&str>) -> Self {
+        let (note, programs) = (note.map(str::to_owned), ProgramCache::default());
         let (info, is_profiled) = (backend.describe(), surefoot_engine::is_profiled());
-        Self(Arc::new(Inner { backend, info, passed_over, programs: ProgramCache::default(), is_profiled }))
+        Self(Arc::new(Inner { backend, info, passed_over, note, programs, is_profiled }))
     }
 
     /// Opens `auto`, `gpu`, `cpu`, a route such as `cuda:1`, or any other request of
@@ -108,6 +114,12 @@ impl Device {
     /// The devices that would have been preferred, each with the reason that it is not used.
     pub fn passed_over(&self) -> &[PassedOver] {
         &self.0.passed_over
+    }
+
+    /// One calm line, when `auto` found no GPU or the device is software.
+    #[doc(hidden)]
+    pub fn note(&self) -> Option<&str> {
+        self.0.note.as_deref()
     }
 
     /// Whether it still computes. This runs a small test, which a lost device fails.

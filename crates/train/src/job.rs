@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use surefoot_engine::LoadOptions;
 
-use crate::TrainingStep;
+use crate::{Device, TrainingStep};
+
+type OnStart = Arc<dyn Fn(&Device, &str) + Send + Sync>;
 
 /// How to train. `None` is the default.
 #[derive(Clone, Default)]
@@ -40,6 +42,8 @@ pub struct Job {
     pub load: LoadOptions,
     /// How it is trained.
     pub settings: Hyperparameters,
+    /// Is called before the first step, with a line about the work.
+    pub on_start: Option<OnStart>,
     /// Is called after each step.
     pub on_step: Option<Arc<dyn Fn(TrainingStep) + Send + Sync>>,
 }

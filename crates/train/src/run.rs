@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::json;
-use surefoot_devices::Opened;
+use surefoot_core::{Spelling, setting};
 use surefoot_engine::{Language, Lora};
 use surefoot_models::{Adapter, Adapters, Checkpoint, Location, MOST_RANK, Need};
 
@@ -130,11 +130,11 @@ impl Job {
     }
 }
 
-/// Checks the settings, the device and all the data, and then trains. `announce` gets a line about the work.
-pub fn run(job: &Job, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finetuned)> {
+/// Checks the settings, the device and all the data, and then trains.
+pub fn run(job: &Job) -> Result<Finetuned> {
     let (settings, go_on) = (&job.settings, || job.go_on());
     settings.check()?;
-    let quant = settings.quant.as_deref().map(str::parse).transpose()?.or(job.load.sizing.quant);
+    let quant = settings.quant.as_deref().map(str::parse).transpose()?;
     let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
     let mut saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
@@ -180,7 +180,10 @@ pub fn run(job: &Job, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finet
         Problem::new(
             "training starts from its first step",
             "there is no checkpoint to resume",
-            "Check --output if there should be.",
+            format!(
+                "Check {} if there should be.",
+                if Spelling::current() == Spelling::Flags { "--output" } else { "the output folder" }
+            ),
         )
     });
     let in_part = adapter.replaces_weights().then(|| {
@@ -215,10 +218,9 @@ pub fn run(job: &Job, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finet
     let precision = if frozen.halves().is_some() { "F16 with F32 sums" } else { "F32" };
     let recomputing = if sizes.recomputes { ", recomputing activations" } else { "" };
     let (values, rows, steps) = (start.len(), data.rows.len(), optimizer.steps);
-    announce(
-        &opened,
-        &format!(", training {values} values on {rows} rows for {steps} steps in {precision}{recomputing}"),
-    );
+    let work =
+        format!("training {values} values on {rows} rows for {steps} steps in {precision}{recomputing}");
+    job.on_start.iter().for_each(|report| report(&device, &work));
 
     let vector = |bytes: &[u8]| Tensor::from_bytes(bytes, &[values], DType::F32, &device);
     let (history, state) = match saved {
@@ -250,7 +252,7 @@ pub fn run(job: &Job, announce: &dyn Fn(&Opened, &str)) -> Result<(Opened, Finet
     folder.finish(adapter.with_values(&state[0].to_vec()?).files(checkpoint.spec())?)?;
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem());
     let warnings = passed_over.chain(checkpoint.warnings()).cloned().chain(warnings).collect();
-    Ok((opened, Finetuned { history, device, rows, skipped_rows: data.skipped, tokens_per_second, warnings }))
+    Ok(Finetuned { history, device, rows, skipped_rows: data.skipped, tokens_per_second, warnings })
 }
 
 struct Trainer<'a> {
@@ -273,7 +275,10 @@ impl Trainer<'_> {
             return Ok(number);
         }
         let stopped = format!("training stopped at step {}", self.history.losses.len() + 1);
-        let fix = "The last good checkpoint is kept. Start again with a lower --learning-rate.";
+        let fix = format!(
+            "The last good checkpoint is kept. Start again with a lower {}.",
+            setting("learning_rate")
+        );
         Err(Error::new(ErrorKind::NotFinite, stopped, format!("{what} is not finite"), fix))
     }
 

@@ -1,21 +1,14 @@
 //! Work on a loaded model. Between steps it awaits the worker's `pause`, which says whether to stop.
 
-use std::sync::Arc;
-
 use js_sys::{Function, Promise};
 use serde::Deserialize;
 use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{EncodeSettings, Encoder, Input, Message, Prefix, Prompt, Reading, Settings};
+use surefoot::devices::json::problem;
+use surefoot::{AnyModel, EmbedOptions, Error, ErrorKind, Message, Options, Result, browser, given};
 use wasm_bindgen::prelude::*;
 use wasm_bindgen_futures::JsFuture;
 
-use crate::{parse, thrown};
-
-pub enum Kind {
-    Generator(Arc<surefoot_engine::Model>),
-    Embedder(Arc<Encoder>),
-}
+use crate::json::{parse, thrown};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +26,7 @@ enum Given {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct GenerateOptions {
+struct GenerateArguments {
     max_tokens: Option<usize>,
     temperature: Option<f32>,
     top_k: Option<u32>,
@@ -47,20 +40,19 @@ struct GenerateOptions {
     think: Option<bool>,
 }
 
-impl From<GenerateOptions> for Settings {
-    fn from(given: GenerateOptions) -> Self {
-        let GenerateOptions {
-            max_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, think, ..
-        } = given;
-        let GenerateOptions { presence_penalty, frequency_penalty, stop, .. } = given;
-        let sampling = Self { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Self::default() };
-        Self { max_tokens, presence_penalty, frequency_penalty, stop, think, ..sampling }
+impl From<GenerateArguments> for Options {
+    fn from(it: GenerateArguments) -> Self {
+        let options =
+            Self::new().presence_penalty(it.presence_penalty).frequency_penalty(it.frequency_penalty);
+        given!(it.stop.into_iter().fold(options, Self::stop), max_tokens: it.max_tokens,
+            temperature: it.temperature, top_k: it.top_k, top_p: it.top_p, min_p: it.min_p,
+            repeat_penalty: it.repeat_penalty, seed: it.seed, think: it.think)
     }
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct EmbedOptions {
+struct EmbedArguments {
     prompt_name: Option<String>,
     dimensions: Option<usize>,
     normalize: bool,
@@ -83,10 +75,7 @@ fn wrong_task(asked: &str) -> JsValue {
 }
 
 #[wasm_bindgen]
-pub struct Model {
-    kind: Kind,
-    facts: String,
-}
+pub struct Model(AnyModel);
 
 #[wasm_bindgen(getter_with_clone)]
 pub struct Matrix {
@@ -96,19 +85,20 @@ pub struct Matrix {
 }
 
 impl Model {
-    pub fn new(kind: Kind, facts: String) -> Self {
-        Self { kind, facts }
+    pub fn new(model: AnyModel) -> Self {
+        Self(model)
     }
 
-    fn generator(&self) -> Result<&Arc<surefoot_engine::Model>, JsValue> {
-        if let Kind::Generator(model) = &self.kind { Ok(model) } else { Err(wrong_task("generate")) }
+    fn generator(&self) -> Result<&surefoot::Model, JsValue> {
+        if let AnyModel::Generator(model) = &self.0 { Ok(model) } else { Err(wrong_task("generate")) }
     }
 }
 
 #[wasm_bindgen]
 impl Model {
     pub fn describe(&self) -> String {
-        self.facts.clone()
+        let warnings: Vec<_> = self.0.warnings().iter().map(problem).collect();
+        json!({ "task": self.0.task().name(), "context": self.0.context(), "warnings": warnings }).to_string()
     }
 
     /// Tells `on_text` of each new piece, which may be empty, and of the tokens so far.
@@ -119,19 +109,19 @@ impl Model {
         pause: Function,
         on_text: Function,
     ) -> Result<String, JsValue> {
-        let (model, settings) = (self.generator()?, parse::<GenerateOptions>(&options)?.into());
+        let (model, options) = (self.generator()?, parse::<GenerateArguments>(&options)?.into());
         let started = match parse(&prompt)? {
-            Given::Text(text) => model.start(Prompt::Text(&text), &settings),
+            Given::Text(text) => model.stream(&text, &options),
             Given::Chat(turns) => {
                 let messages: Vec<_> =
                     turns.into_iter().map(|turn| Message::new(&turn.role, turn.content)).collect();
-                model.start(Prompt::Chat(&messages), &settings)
+                model.stream(&messages, &options)
             }
         };
-        let (mut generation, mut told) = (started.map_err(thrown)?, 0);
+        let (mut stream, mut told) = (started.map_err(thrown)?, 0);
         loop {
-            let (has_ended, tokens) = (generation.catch_up(), generation.so_far().tokens.len());
-            let text = generation.take_text();
+            let (has_ended, tokens) = (stream.catch_up(), stream.so_far().tokens().len());
+            let text = stream.take_text();
             if std::mem::replace(&mut told, tokens) < tokens || !text.is_empty() {
                 on_text.call2(&JsValue::NULL, &text.into(), &tokens.into())?;
             }
@@ -141,32 +131,35 @@ impl Model {
             wait(&pause).await.map_err(thrown)?;
             model.advance();
         }
-        let reply = generation.finish().map_err(thrown)?;
-        let (reason, seed) = (reply.finish_reason.name(), reply.sampling.seed);
-        let Reading { text, reasoning, answer, .. } = reply.reading;
-        Ok(json!({ "text": text, "reasoning": reasoning, "answer": answer, "tokens": reply.tokens, "promptTokens": reply.prompt_tokens, "finishReason": reason, "seed": seed }).to_string())
+        let reply = stream.finish().map_err(thrown)?;
+        let reply = json!({
+            "text": reply.text(),
+            "reasoning": reply.reasoning(),
+            "answer": reply.answer(),
+            "tokens": reply.tokens(),
+            "promptTokens": reply.prompt_tokens(),
+            "finishReason": reply.finish_reason().name(),
+            "seed": reply.seed(),
+        });
+        Ok(reply.to_string())
     }
 
     pub async fn logits(&self, tokens: String, step: usize, pause: Function) -> Result<Matrix, JsValue> {
         let (model, tokens) = (self.generator()?, parse::<Vec<u32>>(&tokens)?);
         let values =
-            model.logits_with_pauses(&tokens, step, async || wait(&pause).await).await.map_err(thrown)?;
-        Ok(Matrix { values, width: model.width(), truncated: 0 })
+            browser::logits(model, &tokens, step, async || wait(&pause).await).await.map_err(thrown)?;
+        Ok(Matrix { values, width: model.logits_width(), truncated: 0 })
     }
 
     pub async fn embed(&self, texts: String, options: String, pause: Function) -> Result<Matrix, JsValue> {
-        let Kind::Embedder(encoder) = &self.kind else { return Err(wrong_task("embed")) };
-        let (texts, EmbedOptions { prompt_name, dimensions, normalize, truncate }) =
+        let AnyModel::Embedder(model) = &self.0 else { return Err(wrong_task("embed")) };
+        let (texts, EmbedArguments { prompt_name, dimensions, normalize, truncate }) =
             (parse::<Vec<String>>(&texts)?, parse(&options)?);
-        let prompt = prompt_name.map_or(Prefix::Default, Prefix::Named);
-        let settings =
-            EncodeSettings { prompt, dimensions, normalize, truncate, ..EncodeSettings::default() };
-        let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text)).collect();
-        let vectors = encoder
-            .embed_with_pauses(&inputs, &settings, async || wait(&pause).await)
-            .await
-            .map_err(thrown)?;
-        let truncated = vectors.counts.iter().filter(|count| count.dropped > 0).count();
-        Ok(Matrix { values: vectors.values, width: vectors.width, truncated })
+        let options = EmbedOptions::new().normalize(normalize).truncate(truncate);
+        let options = given!(options, prompt_name: prompt_name, dimensions: dimensions);
+        let vectors =
+            browser::embed(model, &texts, &options, async || wait(&pause).await).await.map_err(thrown)?;
+        let truncated = vectors.token_counts().filter(|count| count.dropped() > 0).count();
+        Ok(Matrix { width: vectors.dimensions(), values: vectors.into_flat(), truncated })
     }
 }

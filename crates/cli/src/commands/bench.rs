@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 
 use serde_json::json;
-use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
-use surefoot_engine::{Model, Sizing, Text};
+use surefoot::tools::{self, Bytes};
+use surefoot::{Device, DeviceKind, Error, ErrorKind, Result};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::progress::Bar;
-use crate::{console, loading};
+use crate::{console, json, loading};
 
 /// Measure prefill and decode speed
 #[derive(clap::Args)]
@@ -64,18 +64,18 @@ impl Bench {
             ));
         }
         let (batch, runs) = (self.batch.get(), self.runs.get());
-        let settings = self.sampling.settings(Some(self.temperature));
+        let settings = self.sampling.options(Some(self.temperature));
         settings.check()?;
-        let bench = surefoot_engine::Bench { prefill, decode, depth, batch, runs, settings };
-        let sizing = Sizing { context, sequences: batch, reserve: bench.longest(), ..Sizing::default() };
-        let model = self.model.load(sizing, Text::None)?;
+        let bench = tools::Bench { prefill, decode, depth, batch, runs, settings };
+        let model = loading::load(tools::for_bench(self.model.generator(context), &bench))?;
         let bar = Bar::count();
-        let speeds = bench.run(&model, |done, total| bar.set("measuring", done as u64, total as u64))?;
+        let speeds =
+            tools::bench(&model, &bench, |done, total| bar.set("measuring", done as u64, total as u64))?;
         drop(bar);
 
         let (prefill_rate, decode_rate) = (median(&speeds.prefill), median(&speeds.decode));
         let gb_per_s = decode_rate.map(|rate| rate * speeds.bytes_per_token / 1e9);
-        let peak = peak_memory(&model);
+        let peak = peak_memory(model.device());
         if self.json.json {
             let document = json!({
                 "prefill": prefill_rate,
@@ -85,7 +85,7 @@ impl Bench {
                 "prefill_runs": speeds.prefill,
                 "decode_runs": speeds.decode,
             });
-            return loading::print_json(model.device(), document);
+            return json::print_from(model.device(), document);
         }
         let at_depth = if depth > 0 { format!(" at depth {depth}") } else { String::new() };
         if let Some(rate) = prefill_rate {
@@ -108,12 +108,11 @@ fn median(rates: &[f64]) -> Option<f64> {
 }
 
 /// On the CPU, the whole process's resident memory where the system tells. Otherwise the device's buffers.
-fn peak_memory(model: &Model) -> Option<u64> {
-    let backend = model.device().backend();
+fn peak_memory(device: &Device) -> Option<u64> {
     let resident = || {
         let status = std::fs::read_to_string("/proc/self/status").ok()?;
         let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
         Some(1024 * kibibytes.trim().parse::<u64>().ok()?)
     };
-    (backend.describe().kind == DeviceKind::Cpu).then(resident).flatten().or_else(|| backend.peak_bytes())
+    (device.kind() == DeviceKind::Cpu).then(resident).flatten().or_else(|| device.peak_bytes())
 }

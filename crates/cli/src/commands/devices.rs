@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
-use surefoot_devices::{DeviceInfo, Inventory, Rates, Request, Status};
+use surefoot::devices::{DeviceInfo, Inventory, Request, Status};
+use surefoot::tools::{self, Bytes, Rates};
+use surefoot::{DeviceKind, Error, ErrorKind, Result};
 
 use crate::args::{DeviceArgs, JsonArg};
 use crate::columns::{self, Cell};
@@ -85,15 +86,14 @@ impl Devices {
     fn measure(&self, inventory: &Inventory, request: &Request) -> Result<Vec<Measured>> {
         let threads = self.device.threads.map(usize::from);
         if *request != Request::default() {
-            let opened = surefoot_devices::select(request, threads)?;
-            return Ok(vec![(opened.backend().describe().id, Ok(surefoot_devices::measure(&opened)?))]);
+            return tools::measure(request, threads).map(|(route, rates)| vec![(route, Ok(rates))]);
         }
         let usable = inventory.devices().iter().filter(|device| device.score() > 0);
         let (routes, bar) = (usable.flat_map(DeviceInfo::routes).collect::<Vec<_>>(), Bar::count());
         let measure = |(done, route): (usize, &&str)| {
             bar.set(&format!("measuring {route}"), done as u64, routes.len() as u64);
-            let opened = route.parse().and_then(|request| surefoot_devices::select(&request, threads));
-            ((*route).to_owned(), opened.and_then(|opened| surefoot_devices::measure(&opened)))
+            let measured = route.parse().and_then(|request| tools::measure(&request, threads));
+            ((*route).to_owned(), measured.map(|(_, rates)| rates))
         };
         Ok(routes.iter().enumerate().map(measure).collect())
     }
@@ -107,7 +107,7 @@ fn pause(seconds: f64) -> Result<Duration> {
 }
 
 fn document(inventory: &Inventory, request: &Request, measured: &[Measured]) -> Value {
-    let mut document = surefoot_devices::inventory_json(inventory, request);
+    let mut document = json::inventory(inventory, request);
     let describe = |(route, rates): &Measured| {
         let (problem, rates) =
             (rates.as_ref().err().map(|error| json::problem(error.problem())), rates.as_ref().ok());
@@ -134,7 +134,7 @@ fn style(status: Status) -> Style {
 
 /// The table of devices, with a star at the one that `request` selects.
 pub(super) fn list(inventory: &Inventory, request: &Request) -> Vec<String> {
-    let selected = surefoot_devices::selected(inventory, request).ok();
+    let selected = tools::selected(inventory, request).ok();
     let row = |device: &DeviceInfo| {
         let is_selected = device.routes().any(|route| Some(route) == selected.as_deref());
         // Software has the CPU's memory, which is shown once.
@@ -230,7 +230,7 @@ fn verdict(inventory: &Inventory, request: &Request) -> String {
         _ if inventory.devices().iter().any(is_gpu) => "",
         _ => " No GPU was found.",
     };
-    columns::one_line(&match surefoot_devices::selected(inventory, request) {
+    columns::one_line(&match tools::selected(inventory, request) {
         Ok(route) => format!("--device {request} selects {route}.{remark}"),
         Err(error) => format!("--device {request} selects nothing: {error}"),
     })

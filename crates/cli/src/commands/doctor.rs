@@ -1,8 +1,9 @@
 //! `surefoot doctor`.
 
 use serde_json::{Map, Value, json};
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_devices::{Check, Diagnosis, DriverState, Request};
+use surefoot::devices::Request;
+use surefoot::tools::{Check, Diagnosis, DriverState, diagnose};
+use surefoot::{Error, ErrorKind, Result};
 
 use super::devices;
 use crate::args::JsonArg;
@@ -28,7 +29,7 @@ impl Doctor {
     pub fn run(self) -> Result<()> {
         let named = self.device.as_deref().map(str::parse::<Request>).transpose()?;
         let request = named.clone().map_or_else(Request::current, Ok)?;
-        let mut diagnosis = surefoot_devices::diagnose(named.as_ref())?;
+        let mut diagnosis = diagnose(named.as_ref())?;
         let verdict = diagnosis.verdict(&request);
         diagnosis.checks.extend(self.more_checks);
         if self.json.json {
@@ -49,7 +50,7 @@ fn document(diagnosis: &Diagnosis, request: &Request, verdict: &Result<String>) 
         "system": diagnosis.system,
         "variables": variables.collect::<Map<_, _>>(),
         "drivers": diagnosis.drivers.iter().map(driver).collect::<Vec<_>>(),
-        "devices": surefoot_devices::inventory_json(&diagnosis.inventory, request)["devices"],
+        "devices": json::inventory(&diagnosis.inventory, request)["devices"],
         "checks": diagnosis.checks.iter().map(check).collect::<Vec<_>>(),
         "selected": verdict.as_ref().ok(),
     })

@@ -4,9 +4,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::sync_channel;
 use std::thread;
 
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{EncodeSettings, Input};
-use surefoot_models::Task;
+use surefoot::{EmbedOptions, Embedder, Error, ErrorKind, Result, given};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::encoder::EncoderArgs;
@@ -65,11 +63,15 @@ impl Embed {
         if table.longest_text() >= allocator::LARGE_BYTES {
             allocator::return_large_blocks();
         }
-        let model = self.encoder.load(&self.model, Task::Embed)?;
-        let (dimensions, normalize) = (self.dimensions, self.normalize);
+        let model =
+            self.encoder.configure(self.model.configure(Embedder::builder(&self.model.model))).load()?;
+        loading::announce_encoder(model.device(), model.weight_bytes(), model.max_tokens());
+        let embed = |texts: &[&str], options: EmbedOptions| {
+            model.embed(texts, &given!(options, dimensions: self.dimensions).normalize(self.normalize))
+        };
         let mut tally = self.encoder.start(&table, "embedding");
         // With no texts this only checks the settings, and tells the vectors' length.
-        let width = model.embed(&[], &EncodeSettings { dimensions, normalize, ..tally.settings() })?.width;
+        let width = embed(&[], tally.options())?.dimensions();
         let layout = Layout { table: &table, column: &self.output_column, width };
 
         // One batch is written while the next is computed.
@@ -80,13 +82,12 @@ impl Embed {
                 thread::Builder::new().spawn_scoped(scope, || output.write(&layout, batches.into_iter()));
             let writer = writer.map_err(|error| unwritten(&error.to_string()))?;
             let computed = table.each_batch(keeps_records, |rows| {
-                let inputs: Vec<_> = rows.iter().map(|row| Input::Text(&row.text)).collect();
-                let vectors =
-                    model.embed(&inputs, &EncodeSettings { dimensions, normalize, ..tally.settings() })?;
-                tally.add(&rows, &vectors.counts)?;
+                let texts: Vec<_> = rows.iter().map(|row| row.text.as_str()).collect();
+                let vectors = embed(&texts, tally.options())?;
+                tally.add(&rows, vectors.token_counts())?;
                 let records = rows.into_iter().map(|row| row.record).collect();
                 sender
-                    .send(Ok(Batch { records, values: vectors.values }))
+                    .send(Ok(Batch { records, values: vectors.into_flat() }))
                     .map_err(|_| unwritten("the writer stopped"))
             });
             // The writer is told of a failure so that it closes nothing, and its own failure comes first.
@@ -102,7 +103,7 @@ impl Embed {
         match &self.output {
             Some(path) if self.json.json => {
                 (document["embeddings"], document["output"]) = (().into(), path.to_string_lossy().into());
-                loading::print_json(model.device(), document)
+                json::print_from(model.device(), document)
             }
             Some(path) => {
                 console::note(format!(
@@ -113,9 +114,9 @@ impl Embed {
                 Ok(())
             }
             // The vectors have opened the document.
-            None if self.json.json => console::println(json::inert(
-                &loading::with_device(model.device(), document).to_string()[1..],
-            )),
+            None if self.json.json => {
+                console::println(json::inert(&json::with_device(model.device(), document).to_string()[1..]))
+            }
             None => Ok(()),
         }
     }

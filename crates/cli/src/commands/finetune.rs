@@ -1,15 +1,15 @@
 //! `surefoot finetune`.
 
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::json;
-use surefoot::{Finetuned, TrainingStep};
-use surefoot_core::{ErrorKind, Result};
-use surefoot_engine::{LoadOptions, Sizing, Text};
+use surefoot::tools::Recipe;
+use surefoot::{ErrorKind, Finetuned, Result, TrainingStep, given};
 
 use crate::args::{JsonArg, ModelArgs};
-use crate::progress::Bar;
-use crate::{console, interrupt, loading};
+use crate::progress::{self, Bar};
+use crate::{console, interrupt, json};
 
 /// Away from a terminal, so many lines tell of the progress.
 const LOGGED_STEPS: usize = 20;
@@ -105,31 +105,33 @@ fn show(bar: &Bar, TrainingStep { done, total, loss, tokens_per_second, .. }: Tr
 
 impl Finetune {
     fn job(&self) -> surefoot::Finetune {
-        let mut job = surefoot::Finetune::new(&self.model.model, &self.data, &self.output);
-        macro_rules! given {
-            ($($method:ident: $value:expr),*) => { $(if let Some(value) = $value { job = job.$method(value) })* };
-        }
-        given!(validation: &self.validation, rank: self.rank, alpha: self.alpha, learning_rate: self.learning_rate,
+        let ModelArgs { model, quant, lora, device } = &self.model;
+        let job = surefoot::Finetune::new(model, &self.data, &self.output).on_progress(progress::loading());
+        let job = given!(job, device: &device.device, threads: device.threads.map(usize::from), lora: lora,
+            quant: quant.map(Recipe::name), context: self.context, chat_template: &self.chat_template,
+            validation: &self.validation, rank: self.rank, alpha: self.alpha, learning_rate: self.learning_rate,
             steps: self.steps, epochs: self.epochs, batch_size: self.batch, warmup: self.warmup, clip: self.clip);
         job.weight_decay(self.weight_decay).seed(self.seed).resume(self.resume).overwrite(self.overwrite)
     }
 
     pub fn run(self) -> Result<()> {
-        let text = self.chat_template.clone().map_or(Text::Tokenizer, |file| Text::Chat(Some(file)));
-        let options = self.model.options(Sizing { context: self.context, ..Sizing::default() }, text);
-        let (options, bar) = (LoadOptions { cancel: Some(interrupt::flag()), ..options }, Bar::described());
         // Until training starts there is nothing to save, and Ctrl-C ends the command at once.
-        let catch = std::cell::OnceCell::new();
-        let announce = |opened: &_, more: &_| {
-            catch.get_or_init(interrupt::catch);
-            loading::announce(opened, more);
-        };
-        let outcome = self.job().on_step(move |step| show(&bar, step)).run_with(options, &announce);
+        let (catch, bar) = (Arc::new(OnceLock::new()), Bar::described());
+        let from_start = Arc::clone(&catch);
+        let job = self.job().on_start(move |device, work| {
+            from_start.get_or_init(interrupt::catch);
+            console::announce(device, &format!(", {work}"));
+        });
+        let outcome = job.on_step(move |step| show(&bar, step)).cancel_flag(interrupt::flag()).run();
         if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             console::note("The checkpoint is saved. To go on, give the same command with --resume.");
         }
-        let (opened, done) = outcome?;
-        if self.json.json { loading::print_json(&opened, self.document(&done)) } else { self.summary(&done) }
+        let done = outcome?;
+        if self.json.json {
+            json::print_from(done.device(), self.document(&done))
+        } else {
+            self.summary(&done)
+        }
     }
 
     fn document(&self, done: &Finetuned) -> serde_json::Value {

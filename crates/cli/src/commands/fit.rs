@@ -1,8 +1,8 @@
 //! `surefoot fit`.
 
 use serde_json::{Value, json};
-use surefoot_core::{Bytes, Result};
-use surefoot_engine::{DeviceFit, Sizing, Text};
+use surefoot::Result;
+use surefoot::tools::{self, Bytes, DeviceFit};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::columns::{self, Cell};
@@ -25,9 +25,7 @@ pub struct Fit {
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let options = self.model.options(Sizing { context: self.context, ..Sizing::default() }, Text::None);
-        let fit = surefoot_engine::fit(&self.model.model, &options)?;
-        drop(options);
+        let fit = tools::fit(self.model.generator(self.context))?;
         if self.json.json {
             return json::print(&json!({
                 "weights": fit.weights,

@@ -4,12 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde_json::json;
-use surefoot_core::Result;
-use surefoot_engine::{Sizing, Text};
+use surefoot::Result;
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::output_file::OutputFile;
-use crate::{loading, npy};
+use crate::{json, loading, npy};
 
 /// Write the float32 logits that follow each token, as a NumPy file
 #[derive(clap::Args)]
@@ -41,17 +40,18 @@ impl Logits {
     pub fn run(self) -> Result<()> {
         let mut file = OutputFile::create(&self.output, &["npy"])?;
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
-        let sizing = Sizing { context: self.context.or(Some(rows)), scored_rows: step, ..Sizing::default() };
-        let model = self.model.load(sizing, Text::None)?;
-        file.append(&npy::header(rows, model.width()))?;
-        model.logits(&self.tokens, 0, step, |logits| {
+        let builder = self.model.generator(self.context.or(Some(rows)));
+        let model = loading::load(builder.without_tokenizer().scored_rows(step))?;
+        file.append(&npy::header(rows, model.logits_width()))?;
+        model.stream_logits(&self.tokens, step, |logits| {
             logits.iter().try_for_each(|logit| file.append(&logit.to_le_bytes()))
         })?;
         file.commit()?;
         if !self.json.json {
             return Ok(());
         }
-        let document = json!({ "output": self.output.to_string_lossy(), "shape": [rows, model.width()] });
-        loading::print_json(model.device(), document)
+        let document =
+            json!({ "output": self.output.to_string_lossy(), "shape": [rows, model.logits_width()] });
+        json::print_from(model.device(), document)
     }
 }

@@ -16,7 +16,7 @@ mod serve;
 mod tokenize;
 mod verify;
 
-use surefoot_core::Result;
+use surefoot::Result;
 
 macro_rules! commands {
     ($($variant:ident($arguments:ty),)*) => {

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use surefoot_core::{Bytes, Result};
-use surefoot_models::catalog::{self, Entry, Support};
-use surefoot_models::text_file::printable;
+use surefoot::Result;
+use surefoot::tools::{Bytes, Entry, Support, list_models, printable};
 
 use crate::args::JsonArg;
 use crate::console::{self, Stream, Style};
@@ -23,7 +22,7 @@ pub struct Models {
 
 impl Models {
     pub fn run(self) -> Result<()> {
-        let entries = catalog::list(self.dir.as_deref())?;
+        let entries = list_models(self.dir.as_deref())?;
         if self.json.json {
             return json::print(&json!({ "models": entries.iter().map(describe).collect::<Vec<_>>() }));
         }

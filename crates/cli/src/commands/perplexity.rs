@@ -4,16 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde_json::json;
-use surefoot_core::{ErrorKind, Result};
-use surefoot_engine::{Sizing, Text};
-use surefoot_models::text_file;
+use surefoot::{ErrorKind, Result, tools};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::progress::Bar;
-use crate::{console, loading};
-
-/// What llama-perplexity uses unless it is told otherwise.
-const DEFAULT_CHUNK: usize = 512;
+use crate::{console, json, loading};
 
 /// Tokenizing takes about a hundred times the text's size in memory.
 const LARGEST_TEXT: u64 = 16 << 20;
@@ -41,19 +36,11 @@ pub struct Perplexity {
 
 impl Perplexity {
     pub fn run(self) -> Result<()> {
-        let text = text_file::read(&self.file, LARGEST_TEXT, ErrorKind::Input)?;
-        let scored_rows = self.context.unwrap_or(DEFAULT_CHUNK) / 2;
-        let sizing = Sizing {
-            context: self.context,
-            longest_context: DEFAULT_CHUNK,
-            scored_rows,
-            ..Sizing::default()
-        };
-        let model = self.model.load(sizing, Text::Tokenizer)?;
+        let text = tools::read_text(&self.file, LARGEST_TEXT, ErrorKind::Input)?;
+        let model = loading::load(tools::for_perplexity(self.model.generator(self.context)))?;
         let bar = Bar::count();
         let report = |done, total| bar.set("scoring chunks", done as u64, total as u64);
-        let found =
-            surefoot_engine::perplexity(&model, &text, self.chunks.map_or(usize::MAX, usize::from), report)?;
+        let found = tools::perplexity(&model, &text, self.chunks.map_or(usize::MAX, usize::from), report)?;
         drop(bar);
 
         if found.chunk < model.context() {
@@ -73,7 +60,7 @@ impl Perplexity {
                 "context": found.chunk,
                 "chunks": found.chunks,
             });
-            return loading::print_json(model.device(), document);
+            return json::print_from(model.device(), document);
         }
         let error = found.standard_error.map(|error| format!(" ± {error:.4}")).unwrap_or_default();
         console::println(format!(

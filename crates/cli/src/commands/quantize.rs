@@ -4,9 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use serde_json::json;
-use surefoot_core::{Bytes, Error, ErrorKind, Result};
-use surefoot_models::quantize::{Quantization, check_destination};
-use surefoot_models::{Download, Fetch, Location, Need, Recipe, locate};
+use surefoot::tools::{self, Bytes, Quantization, Recipe};
+use surefoot::{Error, ErrorKind, Result};
 
 use crate::args::JsonArg;
 use crate::output_file::OutputFile;
@@ -51,16 +50,11 @@ impl Quantize {
         }
         let mut file = OutputFile::create(&self.output, &["gguf"])?;
         let bar = Bar::bytes();
-        let show =
-            |Download { file, done, total }: Download| bar.set(&format!("downloading {file}"), done, total);
-        let location = locate(&self.model, &Fetch { progress: Some(&show), ..Fetch::new(Need::Everything) })?;
-        check_destination(&location, &self.output)?;
-        if let Some(folder) = &self.lora {
-            check_destination(&Location::Folder(folder.clone()), &self.output)?;
-        }
-        let quantization = Quantization::new(&location, self.to, self.lora.as_deref())?;
+        let lora = self.lora.as_deref();
+        let quantization =
+            tools::quantization(&self.model, lora, self.to, &self.output, &|it| bar.download(it))?;
 
-        let cores = NonZeroUsize::new(surefoot_devices::default_threads()).unwrap_or(NonZeroUsize::MIN);
+        let cores = NonZeroUsize::new(tools::default_threads()).unwrap_or(NonZeroUsize::MIN);
         let (mut done, total) = (0, quantization.bytes());
         quantization.write(self.threads.unwrap_or(cores), |bytes| {
             done += bytes.len() as u64;

@@ -3,14 +3,12 @@
 use std::num::NonZeroUsize;
 
 use serde_json::json;
-use surefoot_core::Result;
-use surefoot_engine::Ranked;
-use surefoot_models::Task;
+use surefoot::{Ranked, Reranker, Result};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::encoder::EncoderArgs;
 use crate::input::InputArgs;
-use crate::{console, loading};
+use crate::{console, json, loading};
 
 /// So many characters of a text are shown beside its score.
 const SHOWN: usize = 100;
@@ -41,32 +39,36 @@ pub struct Rerank {
 impl Rerank {
     pub fn run(self) -> Result<()> {
         let table = self.input.open(true)?;
-        let model = self.encoder.load(&self.model, Task::Rerank)?;
+        let model =
+            self.encoder.configure(self.model.configure(Reranker::builder(&self.model.model))).load()?;
+        loading::announce_encoder(model.device(), model.weight_bytes(), model.max_tokens());
         let mut tally = self.encoder.start(&table, "ranking");
-        let mut best: Vec<(Ranked, String)> = vec![];
+        // Each with its index in the whole input, and the text to show.
+        let mut best: Vec<(Ranked, usize, String)> = vec![];
         table.each_batch(false, |rows| {
             let texts: Vec<_> = rows.iter().map(|row| row.text.as_str()).collect();
-            let ranking = model.rerank(&self.query, &texts, &tally.settings())?;
-            for ranked in ranking.results {
-                let shown = if self.json.json { String::new() } else { start_of(texts[ranked.index]) };
-                best.push((Ranked { index: tally.rows as usize + ranked.index, ..ranked }, shown));
+            let mut ranking = model.rerank(&self.query, &texts, &tally.options())?;
+            for &ranked in &ranking {
+                let shown = if self.json.json { String::new() } else { start_of(texts[ranked.index()]) };
+                best.push((ranked, tally.rows as usize + ranked.index(), shown));
             }
             // Two sorted runs, which this sort merges.
-            best.sort_by(|(a, _), (b, _)| b.logit.total_cmp(&a.logit));
+            best.sort_by(|(a, ..), (b, ..)| b.logit().total_cmp(&a.logit()));
             best.truncate(self.top.map_or(usize::MAX, usize::from));
-            tally.add(&rows, &ranking.counts)
+            ranking.sort_by_key(Ranked::index);
+            tally.add(&rows, ranking.iter().map(Ranked::token_count))
         })?;
         let mut document = tally.finish();
         if !self.json.json {
-            let line = |(ranked, shown): &(Ranked, String)| {
-                format!("{:.4}\t{}\t{shown}", ranked.score, ranked.index)
-            };
-            return best.iter().map(line).try_for_each(console::println);
+            let mut lines =
+                best.iter().map(|(ranked, index, shown)| format!("{:.4}\t{index}\t{shown}", ranked.score()));
+            return lines.try_for_each(console::println);
         }
-        let result =
-            |(Ranked { index, score, logit }, _)| json!({ "index": index, "score": score, "logit": logit });
-        document["results"] = best.into_iter().map(result).collect();
-        loading::print_json(model.device(), document)
+        let results = best
+            .iter()
+            .map(|(it, index, _)| json!({ "index": index, "score": it.score(), "logit": it.logit() }));
+        document["results"] = results.collect();
+        json::print_from(model.device(), document)
     }
 }
 

@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{Grammar, Message, Model, Prompt, Reply, Settings, Sizing, Text};
-use surefoot_models::text_file;
+use surefoot::tools::read_text;
+use surefoot::{Error, ErrorKind, Message, Model, Options, Prompt, Reply, Result, given};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::chat::Chat;
-use crate::{loading, piped, reply};
+use crate::{json, loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
 #[derive(clap::Args)]
@@ -78,34 +77,34 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let settings = Settings {
-            max_tokens: self.max_tokens,
-            stop: self.stop.clone(),
-            think: self.think.as_ref().map(|switch| switch == "on"),
-            grammar: self.json_schema.as_deref().map(schema).transpose()?,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            ..self.sampling.settings(self.temperature)
-        };
-        settings.check()?;
+        let options = self.options()?;
+        options.check()?;
         let prompt = self.read_prompt()?;
 
         let started = Instant::now();
-        let text = if self.raw { Text::Tokenizer } else { Text::Chat(self.chat_template.clone()) };
-        let model = self.model.load(Sizing { context: self.context, ..Sizing::default() }, text)?;
+        let builder = given!(self.model.generator(self.context), chat_template: &self.chat_template);
+        let model = loading::load(if self.raw { builder } else { builder.require_chat() })?;
         let load_time = started.elapsed();
 
-        let mut messages = Vec::from_iter(self.system.as_ref().map(|system| Message::new("system", system)));
-        let Some(prompt) = prompt else { return Chat::new(model, settings, messages)?.run() };
-        messages.push(Message::new("user", &prompt));
-        let generation =
-            model.start(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &settings)?;
-        let reply = if self.json.json { generation.finish()? } else { reply::stream(generation)? };
+        let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
+        let Some(prompt) = prompt else { return Chat::new(model, options, messages)?.run() };
+        messages.push(Message::user(&prompt));
+        let stream =
+            model.stream(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &options)?;
+        let reply = if self.json.json { stream.finish()? } else { reply::stream(stream)? };
         if self.json.json {
-            print_json(&model, &settings, &reply, load_time)?;
+            json::print_from(model.device(), self.document(&model, &reply, load_time))?;
         }
         reply::report(&reply, model.context());
         Ok(())
+    }
+
+    fn options(&self) -> Result<Options> {
+        let options = self.stop.iter().fold(self.sampling.options(self.temperature), Options::stop);
+        let think = self.think.as_ref().map(|switch| switch == "on");
+        let schema = self.json_schema.as_deref().map(schema).transpose()?;
+        let options = given!(options, max_tokens: self.max_tokens, think: think, json_schema: schema);
+        Ok(options.presence_penalty(self.presence_penalty).frequency_penalty(self.frequency_penalty))
     }
 
     /// `None` is a chat.
@@ -130,46 +129,45 @@ impl Run {
             (Some(prompt), _) => Ok(Some(format!("{prompt}\n\n{piped}"))),
         }
     }
+
+    fn document(&self, model: &Model, reply: &Reply, load_time: Duration) -> serde_json::Value {
+        let sampling = reply.sampling();
+        // By way of its text, so that 0.9 does not print as 0.8999999761581421.
+        let short = |value: f32| value.to_string().parse::<f64>().ok();
+        json!({
+            "text": reply.text(),
+            "reasoning": reply.reasoning(),
+            "answer": reply.answer(),
+            "tokens": reply.tokens(),
+            "prompt_tokens": reply.prompt_tokens(),
+            "finish_reason": reply.finish_reason().name(),
+            "context": model.context(),
+            "sampling": {
+                "temperature": short(sampling.temperature),
+                "top_k": sampling.top_k,
+                "top_p": short(sampling.top_p),
+                "min_p": short(sampling.min_p),
+                "repeat_penalty": short(sampling.repeat_penalty),
+                "presence_penalty": short(self.presence_penalty),
+                "frequency_penalty": short(self.frequency_penalty),
+                "seed": sampling.seed,
+            },
+            "timings": {
+                "load_seconds": load_time.as_secs_f64(),
+                "prefill_seconds": reply.prefill_time().as_secs_f64(),
+                "decode_seconds": reply.decode_time().as_secs_f64(),
+                "prefill": reply.prefill_rate(),
+                "decode": reply.decode_rate(),
+            },
+        })
+    }
 }
 
-fn schema(argument: &str) -> Result<Grammar> {
+fn schema(argument: &str) -> Result<String> {
     /// Above the engine's limit, which is the one to report.
     const LARGEST_FILE: u64 = 8_000_000;
     if argument.trim_start().starts_with('{') {
-        return Ok(Grammar::Json(argument.into()));
+        return Ok(argument.into());
     }
-    text_file::read(argument.as_ref(), LARGEST_FILE, ErrorKind::Input).map(Grammar::Json)
-}
-
-fn print_json(model: &Model, settings: &Settings, reply: &Reply, load_time: Duration) -> Result<()> {
-    let (timings, sampling) = (&reply.timings, &reply.sampling);
-    // By way of its text, so that 0.9 does not print as 0.8999999761581421.
-    let short = |value: f32| value.to_string().parse::<f64>().ok();
-    let document = json!({
-        "text": reply.reading.text,
-        "reasoning": reply.reading.reasoning,
-        "answer": reply.reading.answer,
-        "tokens": reply.tokens,
-        "prompt_tokens": reply.prompt_tokens,
-        "finish_reason": reply.finish_reason.name(),
-        "context": model.context(),
-        "sampling": {
-            "temperature": short(sampling.temperature),
-            "top_k": sampling.top_k,
-            "top_p": short(sampling.top_p),
-            "min_p": short(sampling.min_p),
-            "repeat_penalty": short(sampling.repeat_penalty),
-            "presence_penalty": short(settings.presence_penalty),
-            "frequency_penalty": short(settings.frequency_penalty),
-            "seed": sampling.seed,
-        },
-        "timings": {
-            "load_seconds": load_time.as_secs_f64(),
-            "prefill_seconds": timings.prefill.as_secs_f64(),
-            "decode_seconds": timings.decode.as_secs_f64(),
-            "prefill": timings.prefill_rate(),
-            "decode": timings.decode_rate(),
-        },
-    });
-    loading::print_json(model.device(), document)
+    read_text(argument.as_ref(), LARGEST_FILE, ErrorKind::Input)
 }

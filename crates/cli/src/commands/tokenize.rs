@@ -1,8 +1,7 @@
 //! `surefoot tokenize`.
 
 use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_models::{Download, Fetch, Need, Tokenizer};
+use surefoot::{Error, ErrorKind, Result, tools};
 
 use crate::args::JsonArg;
 use crate::progress::Bar;
@@ -28,16 +27,8 @@ pub struct Tokenize {
 impl Tokenize {
     pub fn run(self) -> Result<()> {
         let bar = Bar::bytes();
-        let show = |Download { file, done, total }: Download<'_>| {
-            bar.set(&format!("downloading {file}"), done, total)
-        };
-        let fetch = Fetch { progress: Some(&show), ..Fetch::new(Need::Text) };
-        let mut location = surefoot_models::locate(&self.model, &fetch)?;
-        if !Tokenizer::is_in(location.folder()) {
-            location = surefoot_models::base_model(&location, &fetch)?.unwrap_or(location);
-        }
+        let tokenizer = tools::tokenizer(self.model.as_ref(), &|it| bar.download(it))?;
         bar.hide();
-        let tokenizer = Tokenizer::load(&location)?;
         let tokens = tokenizer.encode(&self.text.map_or_else(exact_input, Ok)?, !self.no_special)?;
         if self.json.json {
             let pieces: Vec<_> = tokens.iter().map(|&token| tokenizer.name(token)).collect();

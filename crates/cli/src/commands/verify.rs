@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 
 use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_engine::{Sizing, Text, Verdict};
+use surefoot::tools::{self, Verdict};
+use surefoot::{Device, Error, ErrorKind, Result};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::console::{self, Stream, Style};
+use crate::json;
 use crate::progress::Bar;
-use crate::{json, loading};
 
 /// Compare a device with the reference on a model, and name the first op that differs
 #[derive(clap::Args)]
@@ -29,11 +29,10 @@ impl Verify {
     pub fn run(self) -> Result<()> {
         let bar = Bar::count();
         let report = |done, total| bar.set("computing the reference", done as u64, total as u64);
-        let options = self.model.options(Sizing::default(), Text::None);
-        let verdict = surefoot_engine::verify(&self.model.model, &options, self.length.get(), &report)?;
+        let (device, verdict) = tools::verify(self.model.generator(None), self.length.get(), &report)?;
         drop(bar);
-        loading::announce(&verdict.opened, "");
-        if self.json.json { print_json(&verdict) } else { print_text(&verdict) }?;
+        console::announce(&device, "");
+        if self.json.json { print_json(&device, &verdict) } else { print_text(&verdict) }?;
         verdict.problem().map_or(Ok(()), |problem| Err(Error::from_problem(ErrorKind::Device, problem)))
     }
 }
@@ -52,7 +51,7 @@ fn print_text(verdict: &Verdict) -> Result<()> {
     Ok(())
 }
 
-fn print_json(verdict: &Verdict) -> Result<()> {
+fn print_json(device: &Device, verdict: &Verdict) -> Result<()> {
     let difference = verdict.difference.as_ref().map(|found| {
         json!({ "node": found.node, "op": found.op, "phase": found.phase, "relative_error": found.relative_error })
     });
@@ -64,5 +63,5 @@ fn print_json(verdict: &Verdict) -> Result<()> {
         "difference": difference,
         "problem": verdict.problem().as_ref().map(json::problem),
     });
-    loading::print_json(&verdict.opened, document)
+    json::print_from(device, document)
 }

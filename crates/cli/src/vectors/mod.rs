@@ -6,8 +6,8 @@ mod parquet;
 use std::path::Path;
 
 use serde_json::Value;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_tables::{Format, Table, extension, members};
+use surefoot::tools::tables::{Format, Table, extension, members};
+use surefoot::{Error, ErrorKind, Result};
 
 use crate::output_file::OutputFile;
 use crate::{console, json, npy};
@@ -75,7 +75,7 @@ impl Output {
         matches!(self, Self::Listed | Self::Npy(_))
     }
 
-    /// Whether it needs each row's [record](surefoot_tables::Row::record).
+    /// Whether it needs each row's [record](surefoot::tools::tables::Row::record).
     pub fn keeps_records(&self, #[cfg_attr(not(feature = "parquet"), expect(unused))] table: &Table) -> bool {
         match self {
             Self::Printed | Self::JsonLines(_) => true,

@@ -13,8 +13,8 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::types::{ColumnPath, Type, TypePtr};
 use serde_json::{Map, Value};
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_tables::{SharedFile, members};
+use surefoot::tools::tables::{SharedFile, members};
+use surefoot::{Error, ErrorKind, Result};
 
 use super::{Batch, Layout};
 use crate::output_file::OutputFile;

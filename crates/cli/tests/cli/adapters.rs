@@ -34,7 +34,8 @@ fn merging_gives_a_model_that_stands_alone() {
 
 /// A copy of an adapter that names `base` as its model.
 fn naming(adapter: &Path, base: &Path) -> TempDir {
-    let (copy, [weights, config]) = (TempDir::new().unwrap(), surefoot_models::ADAPTER_FILES);
+    let (copy, [weights, config]) =
+        (TempDir::new().unwrap(), ["adapter_model.safetensors", "adapter_config.json"]);
     let mut settings: serde_json::Value =
         serde_json::from_slice(&fs::read(adapter.join(config)).unwrap()).unwrap();
     settings["base_model_name_or_path"] = json!(base);

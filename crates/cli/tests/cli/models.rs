@@ -58,7 +58,7 @@ fn gguf(model: &str) -> Vec<u8> {
 }
 
 fn vocabulary() -> Vec<u8> {
-    fs::read("../models/testdata/tokenizers/llama/vocabulary.gguf").unwrap()
+    fs::read("../text/testdata/tokenizers/llama/vocabulary.gguf").unwrap()
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn model() -> TempDir {
         ("model.safetensors", [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()),
         ("config.json", config.to_string().into()),
         ("tokenizer_config.json", template.to_string().into()),
-        ("tokenizer.json", fs::read("../models/testdata/tokenizers/smollm/tokenizer.json").unwrap()),
+        ("tokenizer.json", fs::read("../text/testdata/tokenizers/smollm/tokenizer.json").unwrap()),
     ] {
         fs::write(folder.path().join(name), bytes).unwrap();
     }
@@ -126,7 +126,7 @@ fn a_vocabulary_under_any_name_that_loads_goes_into_the_file() {
         let model = model();
         let (folder, file) = (model.path(), model.path().join("out.gguf"));
         fs::remove_file(folder.join("tokenizer.json")).unwrap();
-        fs::copy(Path::new("../models/testdata/tokenizers").join(source), folder.join(name)).unwrap();
+        fs::copy(Path::new("../text/testdata/tokenizers").join(source), folder.join(name)).unwrap();
         fs::write(folder.join("tokenizer_config.json"), config.to_string()).unwrap();
         assert_eq!(
             quantize(folder, "f16", &file).arg("--json").finish().json()["warnings"],

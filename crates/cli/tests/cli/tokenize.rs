@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{Finish, surefoot};
 
 /// A tokenizer with no weights, and the ids that transformers gives.
-const MODEL: &str = "../models/testdata/tokenizers/llama-bpe";
+const MODEL: &str = "../text/testdata/tokenizers/llama-bpe";
 
 #[test]
 fn the_ids_are_those_of_transformers() {

@@ -1,0 +1,58 @@
+//! Measurements of a device, and of a model's size, speed and accuracy on one.
+
+use surefoot_devices::{Rates, Request};
+use surefoot_engine::{Bench, Fit, Perplexity, Speeds, Verdict, unicode};
+
+use crate::{Device, Model, ModelBuilder, Result};
+
+/// What llama-perplexity uses unless it is told otherwise.
+const DEFAULT_CHUNK: usize = 512;
+
+/// The route that `request` opens, and the speed of its memory and its matrix products.
+pub fn measure(request: &Request, threads: Option<usize>) -> Result<(String, Rates)> {
+    let opened = surefoot_devices::select(request, threads)?;
+    Ok((opened.backend().describe().id, surefoot_devices::measure(&opened)?))
+}
+
+/// What the model of `builder` needs, from its headers alone, on the device that is named or else on each.
+pub fn fit(builder: ModelBuilder) -> Result<Fit> {
+    surefoot_engine::fit(unicode(&builder.name)?, &builder.load_options()?)
+}
+
+/// Compares the device of `builder` with the reference on so many tokens. `report` is told how many are done,
+/// of how many.
+pub fn verify(
+    builder: ModelBuilder,
+    tokens: usize,
+    report: &dyn Fn(usize, usize),
+) -> Result<(Device, Verdict)> {
+    let builder = builder.without_tokenizer();
+    let verdict = surefoot_engine::verify(unicode(&builder.name)?, &builder.load_options()?, tokens, report)?;
+    Ok((Device::of(&verdict.opened), verdict))
+}
+
+/// `builder`, for a model that holds all the sequences of `work` and that no token stops.
+pub fn for_bench(builder: ModelBuilder, work: &Bench) -> ModelBuilder {
+    builder.without_tokenizer().batch_size(work.batch).reserve(work.longest())
+}
+
+/// Times `work` on a model that was loaded [for it](for_bench). `report` is told how many runs are done, of how many.
+pub fn bench(model: &Model, work: &Bench, report: impl Fn(usize, usize)) -> Result<Speeds> {
+    work.run(&model.inner, report)
+}
+
+/// `builder`, for a model whose context is one chunk of a text, and which scores half of that in a step.
+pub fn for_perplexity(builder: ModelBuilder) -> ModelBuilder {
+    let chunk = builder.options.sizing.context.unwrap_or(DEFAULT_CHUNK);
+    builder.longest_default_context(DEFAULT_CHUNK).scored_rows(chunk / 2)
+}
+
+/// Scores at most so many chunks of `text`, with a model that was loaded [for that](for_perplexity).
+pub fn perplexity(
+    model: &Model,
+    text: &str,
+    chunks: usize,
+    report: impl Fn(usize, usize),
+) -> Result<Perplexity> {
+    surefoot_engine::perplexity(&model.inner, text, chunks, report)
+}
