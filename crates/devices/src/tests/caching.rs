@@ -3,9 +3,11 @@
 use std::fs;
 use std::time::Duration;
 
+use surefoot_core::{Problem, Spelling};
+
 use super::rig::*;
-use crate::cache;
-use crate::machine::entries;
+use crate::inventory::cache;
+use crate::probes::files::entries;
 
 const ALL: [&str; 3] = ["cuda", "nvml", "vulkan"];
 const NONE: [&str; 0] = [];
@@ -57,6 +59,22 @@ fn whatever_could_change_the_answer_changes_the_key() {
         change(&mut rig);
         rig.select("auto").unwrap();
         assert_eq!(rig.starts(), ALL, "change {at}");
+    }
+}
+
+#[test]
+fn neither_a_child_nor_the_cache_gives_another_fronts_spelling() {
+    let mut rig = Rig::with_nvidia(&[nvidia(1, "")]);
+    rig.on_open("fail");
+    for (spelling, words) in [
+        (Spelling::Flags, "use --device cpu"),
+        (Spelling::Python, "use device=\"cpu\""),
+        (Spelling::Rust, "use .device(\"cpu\")"),
+    ] {
+        rig.machine.spelling = spelling;
+        assert_eq!(cache::load(&rig.machine), Default::default());
+        says(&rig.refusal("cuda"), &[words]);
+        says(&Problem::from(cache::load(&rig.machine).self_tests["cuda:0"].as_ref().unwrap_err()), &[words]);
     }
 }
 
@@ -131,7 +149,7 @@ fn a_cache_that_is_damaged_forged_or_unwritable_does_no_harm() {
         assert!(rig.starts().contains(&"cuda".into()));
     }
     for folder in ["", file.to_str().unwrap()] {
-        rig.machine.remembered = Default::default();
+        rig.machine.memory_cache = Default::default();
         rig.set("SUREFOOT_CACHE_DIR", folder);
         assert_eq!(
             (rig.outcome("auto"), rig.outcome("auto")),

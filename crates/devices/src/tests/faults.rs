@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::rig::*;
-use crate::doctor::diagnose_on;
+use crate::doctor::diagnosis::diagnose_on;
 use crate::{Status, inventory_json};
 
 /// A card whose only route is CUDA, which starts as `cuda` says, and NVML as `nvml`.
@@ -49,6 +49,24 @@ fn each_of_cudas_codes_has_its_own_remedy() {
 }
 
 #[test]
+fn nvmls_failures_keep_their_call_and_their_code() {
+    let rig = Rig::new();
+    rig.write(&format!("{LIBRARIES}/libnvidia-ml.so.1"), "not a library");
+    says(rig.inventory().get("nvml").unwrap().problem(), &["does not load", "libnvidia-ml.so.1"]);
+    rig.uninstall("libnvidia-ml.so.1");
+    for (start, card, remark) in [
+        ("17", "", "nvmlInit_v2 gave error 17"),
+        ("12345", "", "nvmlInit_v2 gave error 12345"),
+        ("4", "", "nvmlInit_v2 answered \"insufficient permissions\""),
+        ("0", "error=15", "nvmlDeviceGetHandleByIndex_v2 gave error 15"),
+    ] {
+        rig.driver("nvml", start, &[nvidia(1, card)]);
+        let drivers = diagnose_on(rig.machine.clone(), None).unwrap().drivers;
+        assert_eq!(drivers.iter().find(|driver| driver.id == "nvml").unwrap().remarks, [remark]);
+    }
+}
+
+#[test]
 fn nvidia_uvm_is_not_loaded() {
     let rig = failing("999", "0");
     rig.remove("dev/nvidia-uvm");
@@ -90,7 +108,7 @@ fn a_card_with_no_driver_is_still_seen() {
 fn device_nodes_that_are_missing_or_forbidden() {
     let rig = Rig::new();
     let card = rig.amd(1, 24 * GB, GB).1;
-    let group = crate::process::group_of(&rig.path("dev/kfd")).unwrap();
+    let group = crate::probes::process::group_of(&rig.path("dev/kfd")).unwrap();
     rig.write("etc/group", format!("video:x:65001:\nrender:x:{group}:\n"));
     rig.forbid("dev/dri/renderD128");
     is_broken(&rig, &["/dev/dri/renderD128", "usermod -aG render"]);

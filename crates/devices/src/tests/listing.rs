@@ -4,7 +4,8 @@ use serde_json::json;
 use surefoot_core::{DeviceKind, Memory};
 
 use super::rig::*;
-use crate::{Api, Request, cgroup, inventory_json};
+use crate::probes::cgroup;
+use crate::{Api, Request, inventory_json};
 
 #[test]
 fn a_machine_without_a_gpu_is_calm() {
@@ -45,6 +46,19 @@ fn one_card_through_three_drivers_is_one_device() {
         assert_eq!(inventory.get(id).unwrap().id(), "cuda:0", "{id}");
     }
     assert!(inventory.is_available(Api::Cuda) && !inventory.is_available(Api::Metal));
+}
+
+#[test]
+fn nvml_alone_describes_a_card_with_an_old_driver_too() {
+    for more in ["minor=6", "minor=6;before_510=1"] {
+        let rig = Rig::new();
+        rig.driver("nvml", "0", &[nvidia(1, more)]);
+        let inventory = rig.inventory();
+        let card = inventory.get("01:00.0").unwrap();
+        assert_eq!((card.name(), card.uuid()), ("NVIDIA Stand-in", Some(&*uuid(1))));
+        assert_eq!((card.total_memory(), card.free_memory()), (Some(16 * GB), Some(15 * GB)));
+        assert_eq!(card.compute_capability(), Some((9, 6)));
+    }
 }
 
 #[test]

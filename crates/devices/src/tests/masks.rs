@@ -131,7 +131,7 @@ fn a_container_with_one_of_the_hosts_cards_is_not_warned_of_the_others() {
         ["cuda:0 ready", "cpu ready", "0000:01:00.0 hidden", "0000:03:00.0 hidden"]
     );
     says(inventory.devices()[3].problem(), &["vfio-pci"]);
-    let checks = crate::doctor::diagnose_on(rig.machine.clone(), None).unwrap().checks;
+    let checks = crate::doctor::diagnosis::diagnose_on(rig.machine.clone(), None).unwrap().checks;
     let outcomes: Vec<_> = checks.iter().map(|check| (check.problem.is_none(), check.is_hidden)).collect();
     assert_eq!(outcomes, [(true, false), (true, false), (false, true), (false, true)]);
     assert_eq!(rig.outcome("auto"), ["cuda:0"]);

@@ -3,37 +3,41 @@
 use surefoot_core::{DeviceKind, Problem};
 
 use super::rig::*;
-use crate::driver::Driver::{self, *};
-use crate::machine::Os;
-use crate::report::{AMD, APPLE, Failure, INTEL, Kind, NVIDIA, Pool, Report, Sighting, Survey};
+use crate::probes::Driver::{self, *};
+use crate::probes::ids::{AMD, APPLE, INTEL, NVIDIA};
+use crate::probes::report::{DeviceRecord, Failure, Kind, Pool};
+use crate::probes::{Machine, Os, ProbeResults, Report};
 use crate::{Api, Inventory, Status};
 
-fn inventory(os: Os, drivers: &[(Driver, &[Sighting])]) -> Inventory {
-    let report = |sightings: &[Sighting]| Report {
+fn inventory(os: Os, drivers: &[(Driver, &[DeviceRecord])]) -> Inventory {
+    let report = |records: &[DeviceRecord]| Report {
         is_installed: true,
-        sightings: sightings.into(),
+        records: records.into(),
         ..Report::default()
     };
-    let reports = drivers.iter().map(|&(driver, sightings)| (driver, report(sightings))).collect();
-    Inventory::of(
-        crate::machine::Machine { os, ..Rig::new().machine },
-        Survey { reports, ..Survey::default() },
-    )
+    let reports = drivers.iter().map(|&(driver, records)| (driver, report(records))).collect();
+    Inventory::of(Machine { os, ..Rig::new().machine }, ProbeResults { reports, ..ProbeResults::default() })
 }
 
-fn card(name: &str, vendor: u32, kind: Kind) -> Sighting {
-    Sighting { name: Some(name.into()), vendor: Some(vendor), kind: Some(kind), ..Sighting::default() }
+fn card(name: &str, vendor: u32, kind: Kind) -> DeviceRecord {
+    DeviceRecord {
+        name: Some(name.into()),
+        vendor: Some(vendor),
+        kind: Some(kind),
+        ..DeviceRecord::default()
+    }
 }
 
 #[test]
 fn windows_pairs_identical_cards_by_luid_and_tries_dx12_before_vulkan() {
-    let twin = |luid, bus: &str| Sighting {
+    let twin = |luid, bus: &str| DeviceRecord {
         luid: Some(luid),
         pci: Some(format!("0000:{bus}:00.0")),
         ..card("RTX", NVIDIA, Kind::Discrete)
     };
-    let warp = Sighting { luid: Some(9), ..card("Microsoft Basic Render Driver", 0x1414, Kind::Software) };
-    let nowhere = |luid| Sighting { pci: None, ..twin(luid, "00") };
+    let warp =
+        DeviceRecord { luid: Some(9), ..card("Microsoft Basic Render Driver", 0x1414, Kind::Software) };
+    let nowhere = |luid| DeviceRecord { pci: None, ..twin(luid, "00") };
     let inventory = inventory(
         Os::Windows,
         &[
@@ -52,8 +56,10 @@ fn windows_pairs_identical_cards_by_luid_and_tries_dx12_before_vulkan() {
 #[test]
 fn windows_tells_why_it_stopped_a_card() {
     let problem = Problem::new("Windows has stopped this card", "code 43", "Restart Windows.");
-    let stopped =
-        Sighting { failure: Some(Failure::Told((&problem).into())), ..card("RTX", NVIDIA, Kind::Discrete) };
+    let stopped = DeviceRecord {
+        failure: Some(Failure::Explained((&problem).into())),
+        ..card("RTX", NVIDIA, Kind::Discrete)
+    };
     let inventory = inventory(Os::Windows, &[(Cuda, &[]), (Pci, &[stopped])]);
     assert_eq!(
         (inventory.devices()[1].status(), inventory.devices()[1].problem()),
@@ -63,7 +69,7 @@ fn windows_tells_why_it_stopped_a_card() {
 
 #[test]
 fn apple_silicon_uses_metal_from_macos_12_on() {
-    let gpu = [Sighting {
+    let gpu = [DeviceRecord {
         shared_memory: Pool::new(48 * GB, Some(48 * GB)),
         ..card("Apple M3", APPLE, Kind::Integrated)
     }];
@@ -85,7 +91,7 @@ fn apple_silicon_uses_metal_from_macos_12_on() {
 #[test]
 fn an_intel_mac_uses_metal_only_when_it_is_named() {
     let cards = [card("Intel UHD 630", INTEL, Kind::Integrated), card("AMD Radeon Pro", AMD, Kind::Discrete)];
-    let on_bus = cards.clone().map(|card| Sighting { name: None, ..card });
+    let on_bus = cards.clone().map(|card| DeviceRecord { name: None, ..card });
     let inventory = inventory(Os::Mac { intel: true, version: Some(14) }, &[(Metal, &cards), (Pci, &on_bus)]);
     assert_eq!(statuses(&inventory), ["metal:1 ready", "metal:0 ready", "cpu ready"]);
     assert_eq!((inventory.best().id(), inventory.choose("auto").unwrap().id()), ("cpu", "cpu"));

@@ -10,15 +10,14 @@ use std::time::Duration;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceKind, Error, ErrorKind, Graph, Memory, Plan, Problem,
-    Program, Result, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceKind, Error, ErrorKind, Format, Graph, Memory, Plan,
+    Problem, Program, Result, Spelling, WeightInfo, setting,
 };
 use tempfile::TempDir;
 
-use crate::machine::{Machine, Os};
-use crate::open::Target;
-use crate::select::select_on;
-use crate::{DeviceInfo, Inventory, Opened, isolate};
+use crate::probes::{Machine, Os, Target, isolate};
+use crate::selection::opened::select_on;
+use crate::{DeviceInfo, Inventory, Opened};
 
 pub const GB: u64 = 1_000_000_000;
 pub const HOST: Memory = Memory { total: 64 * GB, free: 40 * GB };
@@ -52,6 +51,12 @@ impl Backend for Card {
     fn describe(&self) -> surefoot_core::DeviceInfo {
         self.info.clone()
     }
+    fn abilities(&self) -> &[Ability] {
+        Reference.abilities()
+    }
+    fn formats(&self) -> &[Format] {
+        Reference.formats()
+    }
     fn check(&self, graph: &Graph) -> Result<()> {
         Reference.check(graph)
     }
@@ -75,7 +80,8 @@ impl Backend for Card {
 fn open(target: &Target) -> Result<Arc<dyn Backend>> {
     let scene = target.library.parent().and_then(|folder| fs::read_to_string(folder.join("open.scene")).ok());
     let (id, name) = (target.id.clone(), target.name.clone().unwrap());
-    let refuse = |kind, why| Err(Error::new(kind, format!("cannot open {id}"), why, "Try again."));
+    let fix = format!("Try again, or use {}.", setting("device").to("cpu"));
+    let refuse = |kind, why| Err(Error::new(kind, format!("cannot open {id}"), why, fix));
     match scene.as_deref() {
         Some("abort") => std::process::abort(),
         Some("hang") => loop {
@@ -113,6 +119,7 @@ pub fn uuid(bus: u8) -> String {
 impl Rig {
     /// A Linux machine with nothing but its CPU.
     pub fn new() -> Self {
+        Spelling::Flags.adopt();
         let root = tempfile::tempdir().unwrap();
         let path = |path: &str| root.path().join(path).into_os_string();
         let test = "tests::rig::a_process_that_is_no_probe_goes_on";
@@ -133,7 +140,8 @@ impl Rig {
             deadline: Duration::from_secs(60),
             opener: open,
             registered: vec![],
-            remembered: Arc::default(),
+            memory_cache: Arc::default(),
+            spelling: Spelling::Flags,
         };
         let rig = Self { root, machine };
         rig.write("proc/sys/kernel/random/boot_id", "first");

@@ -158,7 +158,14 @@ exports! {
     nvmlDeviceGetMemoryInfo_v2(at: usize, to: Out) {
         if to.cast::<u32>().read() != 0x0200_0028 { return 25 }
         if nvml(at).number("mig") == 1 { return 4 }
+        if nvml(at).number("before_510") == 1 { return 13 }
         put(to, 8, [nvml(at).number("total"), 0, nvml(at).number("free"), 0])
+    }
+    nvmlDeviceGetMemoryInfo(at: usize, to: Out) {
+        if nvml(at).number("before_510") == 1 { put(to, 0, [nvml(at).number("total"), nvml(at).number("free"), 0]) } else { 4 }
+    }
+    nvmlDeviceGetCudaComputeCapability(at: usize, major: Out, minor: Out) {
+        put(major, 0, nvml(at).number("major") as i32) + put(minor, 0, nvml(at).number("minor") as i32)
     }
     nvmlDeviceGetUtilizationRates(at: usize, to: Out) { put(to, 0, [nvml(at).number("busy") as u32, 99]) }
     nvmlDeviceGetTemperature(_: usize, _: i32, to: Out) { put(to, 0, 41) }

@@ -1,0 +1,166 @@
+//! What the user asked to run on.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Mutex, PoisonError};
+
+use surefoot_core::{Error, ErrorKind, Result, Spelling};
+
+use crate::probes::ids::{names, pci_address, uuid_digits};
+use crate::probes::{Api, registry};
+
+/// Names a device, or a class of them. Each link of a [`Request`] is one selector.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Selector {
+    Auto,
+    Gpu,
+    Cpu,
+    Route(Api, Option<usize>),
+    /// A UUID or its start, as typed.
+    Uuid(String),
+    /// In the form of [`pci_address`].
+    Pci(String),
+    /// A registered back end's id, with or without its number.
+    Registered(String),
+}
+
+/// The devices to try, in order: `auto`, `gpu`, `cpu`, a route such as `cuda` or `vulkan:1`, a UUID,
+/// a PCI address, or several of these with commas between them. The default is `auto`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request(Vec<Selector>);
+
+static CURRENT: Mutex<Option<Request>> = Mutex::new(None);
+
+impl Request {
+    /// What was last given to [`Request::make_current`], else `SUREFOOT_DEVICE`, else `auto`.
+    pub fn current() -> Result<Self> {
+        if let Some(request) = CURRENT.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+            return Ok(request);
+        }
+        match std::env::var_os("SUREFOOT_DEVICE").filter(|text| !text.is_empty()) {
+            Some(text) => parse(&text.to_string_lossy(), " in SUREFOOT_DEVICE"),
+            None => Ok(Self::default()),
+        }
+    }
+
+    /// Makes this the process's default request.
+    pub fn make_current(self) {
+        *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Some(self);
+    }
+
+    /// Whether `name` has a meaning without any registered back end.
+    pub(crate) fn is_built_in(name: &str) -> bool {
+        selector(name).is_some()
+    }
+
+    pub(crate) fn selectors(&self) -> &[Selector] {
+        &self.0
+    }
+}
+
+impl Default for Request {
+    fn default() -> Self {
+        Self(vec![Selector::Auto])
+    }
+}
+
+impl FromStr for Request {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse(text, "")
+    }
+}
+
+fn parse(text: &str, source: &str) -> Result<Request> {
+    let selectors = text.split(',').map(str::trim).map(|name| {
+        let (lower, ids) = (name.to_ascii_lowercase(), registry::ids());
+        let registered = ids.iter().any(|id| names(&lower, id)).then_some(Selector::Registered(lower));
+        selector(name).or(registered).ok_or_else(|| {
+            let apis = Api::OF_GPUS.map(Api::name).into_iter().chain(ids.iter().map(String::as_str));
+            let apis = apis.collect::<Vec<_>>().join(", ");
+            let is_command = Spelling::current() == Spelling::Flags;
+            let hint = if is_command { " `surefoot devices` lists this machine's." } else { "" };
+            Error::new(
+                ErrorKind::Usage,
+                format!("cannot use the device {name:?}{source}"),
+                "that is not the name of a device",
+                format!(
+                    "Use auto, gpu, cpu, one of {apis} (alone or with a number, as in cuda:1), a UUID, a PCI \
+                     address, or several with commas between them.{hint}"
+                ),
+            )
+        })
+    });
+    selectors.collect::<Result<_>>().map(Request)
+}
+
+fn selector(name: &str) -> Option<Selector> {
+    let lower = name.to_ascii_lowercase();
+    match lower.as_str() {
+        "auto" => return Some(Selector::Auto),
+        "gpu" => return Some(Selector::Gpu),
+        "cpu" => return Some(Selector::Cpu),
+        _ => {}
+    }
+    let (head, number) = lower.split_once(':').map_or((&*lower, None), |(head, number)| (head, Some(number)));
+    if let Some(api) = Api::OF_GPUS.into_iter().find(|api| api.name() == head) {
+        return match number {
+            None => Some(Selector::Route(api, None)),
+            Some(number) if number.starts_with('+') => None,
+            Some(number) => Some(Selector::Route(api, Some(number.parse().ok()?))),
+        };
+    }
+    let digits = uuid_digits(name);
+    let is_uuid = (8..=32).contains(&digits.len()) && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    pci_address(name).map(Selector::Pci).or_else(|| is_uuid.then(|| Selector::Uuid(name.to_owned())))
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Gpu => f.write_str("gpu"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Route(api, None) => write!(f, "{api}"),
+            Self::Route(api, Some(number)) => write!(f, "{api}:{number}"),
+            Self::Uuid(text) | Self::Pci(text) | Self::Registered(text) => f.write_str(text),
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.iter().map(Selector::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_is_read() {
+        for (typed, read) in [
+            ("auto", "auto"),
+            (" CUDA:1 , vulkan,cpu", "cuda:1,vulkan,cpu"),
+            ("00000000:3B:00.0", "0000:3b:00.0"),
+            ("3b:00.0", "0000:3b:00.0"),
+            ("GPU-8932f937", "GPU-8932f937"),
+            ("rocm:0,directml", "rocm:0,directml"),
+        ] {
+            assert_eq!(typed.parse::<Request>().unwrap().to_string(), read);
+        }
+    }
+
+    #[test]
+    fn an_unknown_name_lists_the_valid_ones() {
+        for typed in
+            ["", "tpu", "cuda:", "cuda:-1", "cuda:+1", "cuda:x", "cuda,,cpu", "cpu:0", "0", "01:20.0"]
+        {
+            let error = typed.parse::<Request>().unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Usage, "{typed}");
+            assert!(error.problem().fix().contains("auto, gpu, cpu, one of cuda, vulkan"), "{error}");
+        }
+    }
+}
