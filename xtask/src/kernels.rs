@@ -27,7 +27,7 @@ pub fn compile(names: &[String]) -> Result<(), Failure> {
             continue;
         }
         let path = root.join(format!("compiled/{}.zst", image.name));
-        compress(&nvrtc::compile(&sources, image)?, &path)?;
+        compress(&nvrtc::compile(&sources, image.name)?, &path)?;
         println!("{}: {} bytes", image.name, fs::metadata(path)?.len());
         lines.retain(|old| old.split(' ').next() != Some(image.name));
         lines.push(line);

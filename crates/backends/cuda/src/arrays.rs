@@ -1,18 +1,19 @@
-//! Arrays on the card. All their work goes through one stream, so freed memory can be used again at once.
+//! Arrays on the card. All their work goes through one queue, so freed memory can be used again at once.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::array::{Array, Arrays, DType, Description, Elementwise, Operand, Product};
+use surefoot_core::array::{Array, Arrays, DType, Description, Elementwise, Product};
 use surefoot_core::{Buffer, Error, ErrorKind, Result};
+use surefoot_gpu::{array_inputs, lock};
 
 use crate::device::Device;
-use crate::images::Generation;
-use crate::launch::{Kernel, Launch};
+use crate::kernels::{Kernel, Launch};
 use crate::memory::{Address, Allocation, Pinned};
 use crate::pool::{Piece, Pool};
-use crate::stream::Stream;
+use crate::queue::Queue;
+use crate::target::Generation;
 
 const THREADS: usize = 256;
 
@@ -32,7 +33,7 @@ struct Work {
 }
 
 struct Shared {
-    stream: Stream,
+    queue: Queue,
     /// The oldest is first.
     spares: Mutex<VecDeque<Allocation>>,
     /// While someone holds it, new arrays come from here.
@@ -61,10 +62,6 @@ struct Stored {
     shared: Arc<Shared>,
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Drop for Stored {
     fn drop(&mut self) {
         let Some(Held::Own(memory)) = self.memory.take() else { return };
@@ -72,7 +69,7 @@ impl Drop for Stored {
         spares.push_back(memory);
         while spares.len() > MOST_SPARES || spares.iter().map(|spare| spare.bytes).sum::<u64>() > SPARE_BYTES
         {
-            let _ = self.shared.stream.finish();
+            let _ = self.shared.queue.finish();
             spares.pop_front();
         }
     }
@@ -85,7 +82,7 @@ impl CudaArrays {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
         let (spares, pool, staging) = Default::default();
         Ok(Self(Arc::new(Shared {
-            stream: Stream::new(device)?,
+            queue: Queue::new(device)?,
             spares,
             pool,
             staging,
@@ -97,7 +94,7 @@ impl CudaArrays {
     pub fn rest(&self) {
         let mut spares = lock(&self.0.spares);
         if !spares.is_empty() {
-            let _ = self.0.stream.finish();
+            let _ = self.0.queue.finish();
             spares.clear();
         }
     }
@@ -157,7 +154,7 @@ impl CudaArrays {
     /// Both ranges lie in memory that lives until it returns.
     pub unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
         // SAFETY: by the caller's promise.
-        unsafe { self.0.stream.copy(to, from, bytes) }.and(self.0.stream.finish())
+        unsafe { self.0.queue.copy(to, from, bytes) }.and(self.0.queue.finish())
     }
 
     /// Launches a kernel that waits for its inputs itself.
@@ -166,8 +163,8 @@ impl CudaArrays {
     ///
     /// It stays inside arrays of this device, and weights that outlive it.
     pub unsafe fn launch_early(&self, launch: Launch) -> Result<()> {
-        // SAFETY: by the caller's promise, and arrays are freed only behind the stream.
-        unsafe { self.0.stream.launch_overlapping(&[launch], 0) }
+        // SAFETY: by the caller's promise, and arrays are freed only behind the queue.
+        unsafe { self.0.queue.launch_overlapping(&[launch], 0) }
     }
 
     fn staged(&self, transfer: impl FnOnce(&mut Pinned) -> Result<()>) -> Result<()> {
@@ -186,9 +183,9 @@ impl CudaArrays {
     ) -> Result<Buffer> {
         let (buffer, output) = self.allocate(bytes)?;
         let launch = Launch::new(kernel, [blocks, 1, 1], THREADS, &Work { inputs, output, description });
-        let launch = launch.with_shared_bytes(kernel.most_shared_bytes(self.0.device.hardware.generation));
-        // SAFETY: core has checked that the work stays inside its arrays, which are freed only behind the stream.
-        unsafe { self.0.stream.launch(&[launch]) }.map(|()| buffer)
+        let launch = launch.with_shared_bytes(kernel.most_shared_bytes(self.0.device.target.generation));
+        // SAFETY: core has checked that the work stays inside its arrays, which are freed only behind the queue.
+        unsafe { self.0.queue.launch(&[launch]) }.map(|()| buffer)
     }
 
     /// The tensor cores' kernel for a product, if its operands lie in whole pieces of 16 bytes.
@@ -202,7 +199,7 @@ impl CudaArrays {
         };
         let suits = inner.is_multiple_of(8) && cols.is_multiple_of(8) && lies_along(left, 0);
         let names = match left.dtype() {
-            _ if !suits || self.0.device.hardware.generation == Generation::Turing => return None,
+            _ if !suits || self.0.device.target.generation == Generation::Turing => return None,
             DType::F16 => ["array_f16_rows", "array_f16_columns"],
             DType::BF16 => ["array_bf16_rows", "array_bf16_columns"],
             _ => return None,
@@ -239,10 +236,7 @@ impl Arrays for CudaArrays {
     }
 
     fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer> {
-        let [a, b] = elementwise.operands().each_ref().map(|operand| match operand {
-            Operand::Stored(buffer, ..) => self.address(buffer, 0),
-            Operand::Constant(_) => Ok(0),
-        });
+        let [a, b] = array_inputs(elementwise).map(|input| input.map_or(Ok(0), |it| self.address(it, 0)));
         let (blocks, bytes) =
             (elementwise.count().div_ceil(THREADS), elementwise.count() * elementwise.dtype().bytes());
         self.launch(
@@ -270,6 +264,6 @@ impl Arrays for CudaArrays {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.0.stream.finish()
+        self.0.queue.finish()
     }
 }

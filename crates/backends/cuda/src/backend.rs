@@ -1,22 +1,21 @@
-//! The back end as the engine sees it.
+//! The [`Backend`] trait.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use surefoot_core::training::Offer;
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Error, ErrorKind, Footprint, Fusion, Graph, Memory,
-    Plan, Program, Result, WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
+    Program, Result, WeightInfo,
 };
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
-use crate::lower::{self, Workspace, cache_bytes};
-use crate::matrix::{Weight, stored_bytes};
+use crate::layout::{FORMATS, cache_bytes, stored_bytes};
+use crate::lower::{self, Workspace};
 use crate::memory::{Allocation, taken_by};
-use crate::program::Runner;
+use crate::program::CudaProgram;
 use crate::training::Training;
-use crate::upload::Uploader;
+use crate::weights::{Uploader, Weight};
 
 /// Long enough for every product of a 1B model to fill a large card.
 const STEP_TOKENS: usize = 2048;
@@ -24,19 +23,21 @@ const STEP_TOKENS: usize = 2048;
 const FUSIONS: [Fusion; 5] =
     [Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform];
 
-pub struct Cuda {
+pub struct CudaBackend {
+    formats: [Format; FORMATS.len()],
     uploader: Uploader,
     arrays: CudaArrays,
     device: Arc<Device>,
 }
 
-impl Cuda {
+impl CudaBackend {
     pub fn new(device: Arc<Device>) -> Result<Self> {
-        Ok(Self { uploader: Uploader::default(), arrays: CudaArrays::new(&device)?, device })
+        let formats = FORMATS.map(|row| row.0);
+        Ok(Self { formats, uploader: Uploader::default(), arrays: CudaArrays::new(&device)?, device })
     }
 }
 
-impl Backend for Cuda {
+impl Backend for CudaBackend {
     fn describe(&self) -> DeviceInfo {
         self.device.info.clone()
     }
@@ -47,11 +48,11 @@ impl Backend for Cuda {
     }
 
     fn peak_bytes(&self) -> Option<u64> {
-        Some(self.device.peak_bytes.load(Relaxed))
+        Some(self.device.usage.peak())
     }
 
     fn held_bytes(&self) -> Option<u64> {
-        Some(self.device.held_bytes.load(Relaxed))
+        Some(self.device.usage.held())
     }
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
@@ -60,6 +61,10 @@ impl Backend for Cuda {
 
     fn training(&self, graph: &Graph) -> Option<Offer> {
         Some(Training::new(&self.device, &self.arrays, graph).map(|training| Box::new(training) as _))
+    }
+
+    fn formats(&self) -> &[Format] {
+        &self.formats
     }
 
     fn fusions(&self) -> &[Fusion] {
@@ -71,30 +76,21 @@ impl Backend for Cuda {
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        graph.nodes().iter().try_for_each(|node| match lower::objection(graph, &node.op) {
-            None => Ok(()),
-            Some(why) => {
-                let what = format!("{} cannot run {}", self.device.info.id, graph.describe(node));
-                Err(Error::new(ErrorKind::Device, what, why, "Use --device cpu."))
-            }
-        })
+        lower::check(&self.device.info.id, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
-        let (graph, pages) = (plan.graph(), &plan.limits().pages);
-        let caches = graph.caches().iter().map(|cache| cache_bytes(cache, pages[cache.table]));
-        Footprint {
-            weights: graph.weights().iter().map(stored_bytes).map(taken_by).fold(0, u64::saturating_add),
-            cache: caches.map(taken_by).fold(0, u64::saturating_add),
-            scratch: taken_by(Workspace::new(plan, self.device.hardware, 0).end),
-        }
+        surefoot_gpu::footprint(
+            plan,
+            |info| stored_bytes(info).map(taken_by),
+            |info, pages| Ok(taken_by(cache_bytes(info, pages))),
+            Ok(taken_by(Workspace::new(plan, self.device.target, 0).end)),
+        )
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        Ok(Buffer::new(Weight {
-            info: info.clone(),
-            memory: Allocation::new(&self.device, stored_bytes(info))?,
-        }))
+        let memory = Allocation::new(&self.device, stored_bytes(info)?)?;
+        Ok(Buffer::new(Weight { info: info.clone(), memory }))
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
@@ -109,6 +105,6 @@ impl Backend for Cuda {
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
         self.check(plan.graph())?;
         self.uploader.rest();
-        Ok(Box::new(Runner::new(&self.device, &self.arrays, plan, &bindings)?))
+        Ok(Box::new(CudaProgram::new(&self.device, &self.arrays, plan, &bindings)?))
     }
 }

@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, c_int};
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Memory, Result};
+use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Memory, Result, setting};
+use surefoot_gpu::{Usage, lock};
 
 use crate::OLDEST_DRIVER;
 use crate::driver::{Driver, Handle, Status};
-use crate::images::{Generation, Image};
-use crate::launch::Kernel;
+use crate::images::Image;
+use crate::kernels::Kernel;
+use crate::target::Target;
 
 /// `CUdevice_attribute`.
 const MULTIPROCESSORS: c_int = 16;
@@ -25,21 +26,13 @@ const SHARED_CARVEOUT: c_int = 9;
 /// From CUDA 12.3, graphs keep dependent launches.
 const OVERLAPPING_DRIVER: c_int = 12030;
 
-/// What decides how work is cut into blocks.
-#[derive(Clone, Copy, Debug)]
-pub struct Hardware {
-    pub multiprocessors: usize,
-    pub generation: Generation,
-}
-
 pub struct Device {
     pub driver: Driver,
     pub info: DeviceInfo,
-    pub hardware: Hardware,
+    pub target: Target,
     /// Whether a kernel may start before the one ahead of it has ended.
     pub overlaps: bool,
-    pub held_bytes: AtomicU64,
-    pub peak_bytes: AtomicU64,
+    pub usage: Usage,
     card: c_int,
     context: Handle,
     module: Option<Handle>,
@@ -74,7 +67,10 @@ impl Device {
                 version / 1000,
                 version % 1000 / 10
             );
-            let fix = "Update the driver to version 525 or later, or use --device vulkan.";
+            let fix = format!(
+                "Update the driver to version 525 or later, or use {}.",
+                setting("device").to("vulkan")
+            );
             return Err(Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix));
         }
         let attribute = |which| {
@@ -90,18 +86,17 @@ impl Device {
             kind: if attribute(INTEGRATED)? == 0 { DeviceKind::Discrete } else { DeviceKind::Integrated },
             kernels: image.label().to_owned(),
         };
-        let hardware =
-            Hardware { multiprocessors: attribute(MULTIPROCESSORS)?.max(1), generation: image.generation };
+        let target =
+            Target { multiprocessors: attribute(MULTIPROCESSORS)?.max(1), generation: image.generation };
         let mut context = Handle::NULL;
         // SAFETY: the call writes one handle, which `drop` releases.
         check(unsafe { (driver.retain_context)(&mut context, card) })?;
         let mut device = Self {
             driver,
             info,
-            hardware,
+            target,
             overlaps: image.awaits_inputs() && version >= OVERLAPPING_DRIVER,
-            held_bytes: AtomicU64::new(0),
-            peak_bytes: AtomicU64::new(0),
+            usage: Usage::default(),
             card,
             context,
             module: None,
@@ -151,7 +146,7 @@ impl Device {
 
     /// Loads a kernel when it is first used.
     pub fn function(&self, kernel: Kernel) -> Result<Handle> {
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut functions = lock(&self.functions);
         if let Some(&function) = functions.get(&kernel) {
             return Ok(function);
         }
@@ -163,7 +158,7 @@ impl Device {
             .create(action, |function| unsafe { (self.driver.function)(function, module, name.as_ptr()) })?;
         // Kernels share a multiprocessor only if they divide its cache and shared memory alike.
         let carveout = if self.overlaps { 100 } else { -1 };
-        let most_shared = kernel.most_shared_bytes(self.hardware.generation) as c_int;
+        let most_shared = kernel.most_shared_bytes(self.target.generation) as c_int;
         for (attribute, value) in [(SHARED_CARVEOUT, carveout), (MOST_DYNAMIC_SHARED, most_shared)] {
             // SAFETY: the function belongs to the loaded module.
             self.call(action, |driver| unsafe {
@@ -178,7 +173,7 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         if let Some(module) = self.module {
-            // SAFETY: every stream holds the device, so no kernel is running.
+            // SAFETY: every queue holds the device, so no kernel is running.
             self.release(|driver| unsafe { (driver.unload_module)(module) });
         }
         // SAFETY: `open` retained the context once.

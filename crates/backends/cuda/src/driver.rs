@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use libloading::Library;
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, Result, setting};
 
 /// A context, module, function, stream, event or graph.
 #[derive(Clone, Copy, Debug)]
@@ -114,8 +114,10 @@ impl Driver {
         // SAFETY: loading the driver runs its initializers, as any CUDA program does.
         let library = unsafe { Library::new(path) };
         library.and_then(|library| Self::find(Box::leak(Box::new(library)))).map_err(|error| {
-            let fix =
-                "Install NVIDIA's driver, version 525 or later, or choose another device with --device.";
+            let device = setting("device");
+            let fix = format!(
+                "Install NVIDIA's driver, version 525 or later, or choose another device with {device}."
+            );
             Error::new(ErrorKind::Device, format!("cannot open {id}"), error.to_string(), fix)
         })
     }
@@ -131,16 +133,15 @@ impl Driver {
             let known = (self.error_text)(status, &mut text) == Status::SUCCESS && !text.is_null();
             if known { CStr::from_ptr(text).to_string_lossy() } else { "unknown error".into() }
         };
+        let [device, quant, context] = ["device", "quant", "context"].map(setting);
         let (kind, fix) = if status == Status::OUT_OF_MEMORY {
-            (
-                ErrorKind::OutOfMemory,
-                "Close other programs that use the card, or try --quant or a smaller --context.",
-            )
+            let fix =
+                format!("Close other programs that use the card, or try {quant} or a smaller {context}.");
+            (ErrorKind::OutOfMemory, fix)
         } else {
-            (
-                ErrorKind::Device,
-                "Run `surefoot doctor` to test the driver, or choose another device with --device.",
-            )
+            let fix =
+                format!("Run `surefoot doctor` to test the driver, or choose another device with {device}.");
+            (ErrorKind::Device, fix)
         };
         Err(Error::new(
             kind,

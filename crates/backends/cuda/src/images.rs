@@ -5,26 +5,16 @@ use std::path::Path;
 use std::{env, fs};
 
 use ruzstd::decoding::StreamingDecoder;
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, Result, setting};
 
-use crate::nvrtc;
+use crate::nvrtc::{self, is_ptx};
+use crate::target::Generation;
 
 /// Names an image to run in place of the card's own, so that a new card can test an old one's kernels.
 const IMAGE_VARIABLE: &str = "SUREFOOT_CUDA_IMAGE";
 
 /// Names a folder of kernel sources to compile when the device is opened, for tuning.
 const SOURCES_VARIABLE: &str = "SUREFOOT_CUDA_SOURCES";
-
-/// The instructions and the shared memory that an image's kernels count on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Generation {
-    /// No asynchronous copies, and 64 KB.
-    Turing,
-    /// Asynchronous copies, and the 99 KB that every later card has.
-    Ampere,
-    /// Warpgroup products, bulk copies, and 227 KB.
-    Hopper,
-}
 
 /// The kernels for one kind of card.
 #[derive(Debug)]
@@ -59,13 +49,9 @@ pub static IMAGES: [Image; 7] = [
 ];
 
 impl Image {
-    pub(crate) fn is_ptx(&self) -> bool {
-        self.name.starts_with("compute_")
-    }
-
     /// Machine code runs within its major version; the driver compiles PTX for any later card.
     fn runs_on(&self, capability: [usize; 2]) -> bool {
-        self.capability <= capability && (self.is_ptx() || self.capability[0] == capability[0])
+        self.capability <= capability && (is_ptx(self.name) || self.capability[0] == capability[0])
     }
 
     fn best(capability: [usize; 2], named: Option<&str>, id: &str) -> Result<&'static Self> {
@@ -82,7 +68,7 @@ impl Image {
                         "it has compute capability {}.{}, and the kernels need 7.5",
                         capability[0], capability[1]
                     ),
-                    "Use --device vulkan.".to_owned(),
+                    format!("Use {}.", setting("device").to("vulkan")),
                 ),
             };
             Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix)
@@ -117,7 +103,7 @@ impl Image {
     /// A cubin, or PTX that ends in a zero.
     pub(crate) fn code(&self) -> Result<Vec<u8>> {
         match env::var_os(SOURCES_VARIABLE) {
-            Some(sources) => nvrtc::compile(sources.as_ref(), self),
+            Some(sources) => nvrtc::compile(sources.as_ref(), self.name),
             None => self.embedded(),
         }
     }
@@ -152,7 +138,7 @@ mod tests {
                 image.name
             );
             let code = image.embedded().unwrap();
-            assert!(if image.is_ptx() { code.ends_with(b"\0") } else { code.starts_with(b"\x7fELF") });
+            assert!(if is_ptx(image.name) { code.ends_with(b"\0") } else { code.starts_with(b"\x7fELF") });
         }
         assert!(IMAGES.iter().map(|image| image.compressed.len()).sum::<usize>() < 15_000_000);
     }

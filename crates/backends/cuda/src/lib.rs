@@ -9,17 +9,17 @@ mod backend;
 mod device;
 mod driver;
 pub mod images;
-mod launch;
+mod kernels;
+mod layout;
 mod lower;
-mod matrix;
 mod memory;
 pub mod nvrtc;
 mod pool;
 mod program;
-mod step;
-mod stream;
+mod queue;
+mod target;
 mod training;
-mod upload;
+mod weights;
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -31,5 +31,5 @@ pub const OLDEST_DRIVER: i32 = 12000;
 
 /// Opens card number `ordinal` of the driver in `library`. `id` is its name in messages.
 pub fn open(library: &OsStr, ordinal: usize, id: &str) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(backend::Cuda::new(device::Device::open(library, ordinal, id)?)?))
+    Ok(Arc::new(backend::CudaBackend::new(device::Device::open(library, ordinal, id)?)?))
 }

@@ -1,7 +1,6 @@
 //! Memory on the card, and pinned memory on the host that kernels can reach.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use surefoot_core::{Bytes, Result};
@@ -33,9 +32,12 @@ impl Allocation {
         device.call(&format!("allocate {}", Bytes(bytes)), |driver| unsafe {
             (driver.allocate)(&mut address, size)
         })?;
-        let held = device.held_bytes.fetch_add(taken_by(bytes), Relaxed) + taken_by(bytes);
-        device.peak_bytes.fetch_max(held, Relaxed);
+        device.usage.reach(device.usage.add(taken_by(bytes)));
         Ok(Self { device: Arc::clone(device), address, bytes })
+    }
+
+    pub fn is_on(&self, device: &Arc<Device>) -> bool {
+        Arc::ptr_eq(&self.device, device)
     }
 }
 
@@ -43,7 +45,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the address is ours, and whoever launched work on it has waited for that work.
         self.device.release(|driver| unsafe { (driver.free)(self.address) });
-        self.device.held_bytes.fetch_sub(taken_by(self.bytes), Relaxed);
+        self.device.usage.remove(taken_by(self.bytes));
     }
 }
 

@@ -8,7 +8,6 @@ use libloading::Library;
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::driver::Handle;
-use crate::images::Image;
 
 pub(crate) const OPTIONS: [&str; 2] = ["-std=c++20", "-default-device"];
 
@@ -18,11 +17,16 @@ const LIBRARY: &str = if cfg!(windows) { "nvrtc64_120_0.dll" } else { "libnvrtc.
 type Failure = Box<dyn std::error::Error>;
 type Strings = *const *const c_char;
 
-/// Compiles `all.cu` in the folder `sources` for an image's target.
-pub fn compile(sources: &Path, image: &Image) -> Result<Vec<u8>> {
+/// Whether the compiler makes PTX for `target`, and not machine code.
+pub(crate) fn is_ptx(target: &str) -> bool {
+    target.starts_with("compute_")
+}
+
+/// Compiles `all.cu` in the folder `sources` for a target such as `sm_80`.
+pub fn compile(sources: &Path, target: &str) -> Result<Vec<u8>> {
     let library = env::var_os(LIBRARY_VARIABLE).unwrap_or_else(|| LIBRARY.into());
-    run(library, sources, image).map_err(|error| {
-        let what = format!("cannot compile the kernels in {} for {}", sources.display(), image.name);
+    run(library, sources, target).map_err(|error| {
+        let what = format!("cannot compile the kernels in {} for {}", sources.display(), target);
         let fix = format!("Mend the source, or set {LIBRARY_VARIABLE} to the library of NVRTC 12.9.");
         Error::new(ErrorKind::Device, what, error.to_string(), fix)
     })
@@ -52,9 +56,9 @@ unsafe fn read(library: &Library, program: Handle, what: &str) -> Result<Vec<u8>
     }
 }
 
-fn run(library: OsString, sources: &Path, image: &Image) -> Result<Vec<u8>, Failure> {
+fn run(library: OsString, sources: &Path, target: &str) -> Result<Vec<u8>, Failure> {
     let source = CString::new(fs::read(sources.join("all.cu"))?)?;
-    let own = [format!("-arch={}", image.name), format!("-I{}", sources.display())];
+    let own = [format!("-arch={}", target), format!("-I{}", sources.display())];
     let options =
         OPTIONS.into_iter().map(str::to_owned).chain(own).map(CString::new).collect::<Result<Vec<_>, _>>()?;
     let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
@@ -72,7 +76,7 @@ fn run(library: OsString, sources: &Path, image: &Image) -> Result<Vec<u8>, Fail
             return Err("NVRTC refused the source".into());
         }
         let result = match compile(program, pointers.len() as c_int, pointers.as_ptr()) {
-            0 => read(&library, program, if image.is_ptx() { "PTX" } else { "CUBIN" }),
+            0 => read(&library, program, if is_ptx(target) { "PTX" } else { "CUBIN" }),
             _ => read(&library, program, "ProgramLog")
                 .and_then(|log| Err(String::from_utf8_lossy(&log).trim_end_matches('\0').into())),
         };

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{ErrorKind, Result};
+use surefoot_gpu::lock;
 
-use crate::arrays::lock;
 use crate::device::Device;
 use crate::memory::{Address, Allocation};
 
@@ -36,10 +36,10 @@ impl Gaps {
     }
 }
 
-/// All work on their memory goes through one stream, so a piece can be used again as soon as it is dropped.
+/// All work on their memory goes through one queue, so a piece can be used again as soon as it is dropped.
 struct Blocks {
     held: Mutex<(Vec<Allocation>, Gaps)>,
-    /// Waits for that stream.
+    /// Waits for that queue.
     finish: Box<dyn Fn() + Send + Sync>,
 }
 

@@ -4,41 +4,44 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use surefoot_core::array::{Arrays, DType, Description, Elementwise, Operand, Product};
+use surefoot_core::array::{Arrays, DType, Description, Elementwise, Product};
 use surefoot_core::{Buffer, Error, Result};
+use surefoot_gpu::array_inputs;
 
-use crate::backend::OpenCl;
+use crate::device::Device;
 use crate::driver::Memory;
-use crate::gpu::Gpu;
+use crate::kernels::Source;
 use crate::memory::Allocation;
-use crate::source::{Source, THREADS};
+use crate::target::THREADS;
+
+pub(crate) struct OpenClArrays(pub Arc<Device>);
 
 /// An array's memory, if it is this device's.
-pub(crate) fn own(gpu: &Arc<Gpu>, array: &Buffer) -> Result<Arc<Memory>> {
-    let allocation = Some(array.get::<Allocation>()?).filter(|it| it.is_on(gpu));
+pub(crate) fn own(device: &Arc<Device>, array: &Buffer) -> Result<Arc<Memory>> {
+    let allocation = Some(array.get::<Allocation>()?).filter(|it| it.is_on(device));
     let foreign = || Error::internal("cannot use an array", "it is another device's");
     allocation.map(|it| Arc::clone(&it.memory)).ok_or_else(foreign)
 }
 
 /// The driver keeps the buffers of a queued launch alive.
 fn launch(
-    gpu: &Gpu,
+    device: &Device,
     name: &str,
     groups: usize,
     buffers: &[Option<&Arc<Memory>>],
     last: &impl Pod,
 ) -> Result<()> {
-    let mut kernel = gpu.kernel(Source::Arrays, name)?;
+    let mut kernel = device.kernel(Source::Arrays, name)?;
     (buffers.iter().enumerate().try_for_each(|(index, &memory)| kernel.set_memory(index, memory)))
         .and_then(|()| kernel.set_plain(buffers.len(), last))
-        .and_then(|()| gpu.queue.launch(&kernel, groups, THREADS, false))
-        .and_then(|_| gpu.queue.flush())
-        .map_err(gpu.failed("compute a tensor"))
+        .and_then(|()| device.queue.launch(&kernel, groups, THREADS, false))
+        .and_then(|_| device.queue.flush())
+        .map_err(device.failed("compute a tensor"))
 }
 
 /// Copies F32 `values` to another buffer, from its value `first` on, and waits.
 pub(crate) fn copy(
-    gpu: &Gpu,
+    device: &Device,
     from: &Arc<Memory>,
     values: Range<usize>,
     to: &Arc<Memory>,
@@ -48,11 +51,11 @@ pub(crate) fn copy(
         return Err(Error::internal("cannot copy values", "they are past the end of a buffer"));
     }
     let range = [values.start, first, values.len(), 0].map(|word| word as u32);
-    launch(gpu, "array_copy", values.len().div_ceil(THREADS), &[Some(from), Some(to)], &range)?;
-    gpu.queue.finish().map_err(gpu.failed("copy a tensor"))
+    launch(device, "array_copy", values.len().div_ceil(THREADS), &[Some(from), Some(to)], &range)?;
+    device.queue.finish().map_err(device.failed("copy a tensor"))
 }
 
-impl OpenCl {
+impl OpenClArrays {
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
         Allocation::new(&self.0, "a tensor", bytes.next_multiple_of(4) as u64)
     }
@@ -71,7 +74,7 @@ impl OpenCl {
     }
 }
 
-impl Arrays for OpenCl {
+impl Arrays for OpenClArrays {
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
         let array = self.allocate(bytes.len())?;
         self.0.queue.write(&array.memory, 0, bytes).map_err(self.0.failed("take a tensor"))?;
@@ -83,10 +86,7 @@ impl Arrays for OpenCl {
     }
 
     fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer> {
-        let inputs = elementwise
-            .operands()
-            .each_ref()
-            .map(|it| if let Operand::Stored(it, ..) = it { Some(it) } else { None });
+        let inputs = array_inputs(elementwise);
         let work = (Description::of_elementwise(elementwise), elementwise.count().div_ceil(THREADS));
         self.compute("array_elementwise", work, inputs, elementwise.count() * elementwise.dtype().bytes())
     }

@@ -1,42 +1,54 @@
 //! The [`Backend`] trait.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Fusion, Graph, Memory, Plan, Program,
-    Result, WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
+    Program, Result, WeightInfo,
 };
 
-use crate::gpu::Gpu;
-use crate::memory::{Cache, Weight};
+use crate::arrays::OpenClArrays;
+use crate::device::Device;
+use crate::lower::{self, Schedule};
 use crate::program::OpenClProgram;
-use crate::schedule::{self, Schedule};
-use crate::{devices, layout};
+use crate::weights::{Cache, Weight};
+use crate::{enumerate, layout};
 
-/// An open device.
-pub(crate) struct OpenCl(pub Arc<Gpu>);
+pub(crate) struct OpenClBackend {
+    arrays: OpenClArrays,
+    device: Arc<Device>,
+}
 
-impl Backend for OpenCl {
+impl OpenClBackend {
+    pub fn new(device: Arc<Device>) -> Self {
+        Self { arrays: OpenClArrays(Arc::clone(&device)), device }
+    }
+}
+
+impl Backend for OpenClBackend {
     fn describe(&self) -> DeviceInfo {
-        self.0.info.clone()
+        self.device.info.clone()
     }
 
     fn memory(&self) -> Option<Memory> {
-        let total = self.0.device.free.map(|_| self.0.device.total)?;
-        Some(Memory { total, free: devices::free_bytes(self.0.context.device(), total)? })
+        let total = self.device.adapter.free.map(|_| self.device.adapter.total)?;
+        Some(Memory { total, free: enumerate::free_bytes(self.device.context.device(), total)? })
     }
 
     fn peak_bytes(&self) -> Option<u64> {
-        Some(self.0.peak.load(Relaxed))
+        Some(self.device.usage.peak())
     }
 
     fn held_bytes(&self) -> Option<u64> {
-        Some(self.0.held.load(Relaxed))
+        Some(self.device.usage.held())
     }
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
-        Some(self)
+        Some(&self.arrays)
+    }
+
+    fn formats(&self) -> &[Format] {
+        &layout::FORMATS
     }
 
     fn fusions(&self) -> &[Fusion] {
@@ -44,28 +56,25 @@ impl Backend for OpenCl {
     }
 
     fn step_tokens(&self) -> usize {
-        self.0.tuning.step_tokens
+        self.device.target.step_tokens
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        schedule::check(&self.0.info.id, graph)
+        lower::check(&self.device.info.id, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
-        let graph = plan.graph();
-        let weights = graph.weights().iter().map(|info| layout::stored_bytes(info, info.rows));
-        let caches =
-            graph.caches().iter().map(|info| layout::cache_bytes(info, plan.limits().pages[info.table]));
-        let scratch = Schedule::new(&self.0.tuning, plan).scratch;
-        Footprint {
-            weights: weights.fold(0, u64::saturating_add),
-            cache: caches.fold(0, u64::saturating_add).saturating_mul(2),
-            scratch: scratch.into_values().fold(0, u64::saturating_add),
-        }
+        let target = &self.device.target;
+        surefoot_gpu::footprint(
+            plan,
+            |info| Ok(layout::weight_parts(info, target.buffer_bytes)?.bytes()),
+            |info, pages| Ok(layout::cache_bytes(info, pages).saturating_mul(2)),
+            Schedule::new(target, plan).map(|it| it.scratch.into_values().fold(0, u64::saturating_add)),
+        )
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        Weight::new(&self.0, info).map(Buffer::new)
+        Weight::new(&self.device, info).map(Buffer::new)
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
@@ -73,11 +82,11 @@ impl Backend for OpenCl {
     }
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
-        Cache::new(&self.0, info, pages).map(Buffer::new)
+        Cache::new(&self.device, info, pages).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
         self.check(plan.graph())?;
-        Ok(Box::new(OpenClProgram::new(&self.0, plan, &bindings)?))
+        Ok(Box::new(OpenClProgram::new(&self.device, plan, &bindings)?))
     }
 }

@@ -1,8 +1,15 @@
-//! How weights and caches lie in a device's memory. `kernels/parts/weights.cl` and `cache.cl` read them.
+//! How weights and caches lie in a device's memory. `kernels/parts/formats.cl` and `cache.cl` read them.
 
 use std::iter::repeat_n;
 
-use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, PIECE_ROWS, Role, WeightInfo};
+use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, WeightInfo};
+use surefoot_gpu::{Parts, undeclared};
+
+/// The formats that it runs.
+pub(crate) const FORMATS: [Format; 15] = {
+    use Format::*;
+    [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+};
 
 /// Rows of a matrix that are interleaved. Eight vectors of 16 bytes fill a GPU's cache line.
 pub(crate) const TILE_ROWS: usize = 8;
@@ -19,56 +26,37 @@ pub(crate) fn block(format: Format) -> (usize, usize) {
     (len, len / format.block_len() * format.block_bytes())
 }
 
-/// The lengths of the pieces that a block is cut into: vectors of 16 bytes, and its scales around them.
+/// The lengths of the pieces that a block is cut into: vectors of 16 bytes that line up with its levels. The bytes
+/// before those are cut into rising powers of two, and the bytes after them into falling ones.
 fn pieces(format: Format) -> impl Iterator<Item = usize> {
-    let (before, after): (&[usize], &[usize]) = match format {
-        Format::F32 | Format::F16 | Format::BF16 | Format::Q4_K | Format::Q5_K => (&[], &[]),
-        Format::Q8_0 | Format::Q4_0 | Format::IQ4_NL => (&[2], &[]),
-        Format::Q4_1 => (&[4], &[]),
-        Format::Q5_0 => (&[2, 4], &[]),
-        Format::Q5_1 => (&[4, 4], &[]),
-        Format::IQ4_XS => (&[8], &[]),
-        Format::Q2_K => (&[], &[4]),
-        Format::Q3_K => (&[], &[8, 4, 2]),
-        Format::Q6_K => (&[], &[2]),
-        _ => unreachable!("the conformance suite runs every format"),
-    };
-    let vectors = (block(format).1 - before.iter().chain(after).sum::<usize>()) / 16;
-    before.iter().copied().chain(repeat_n(16, vectors)).chain(after.iter().copied())
+    let before = format.block().map_or(0, |block| block.levels.low.at % 16);
+    let rest = block(format).1 - before;
+    let powers = |bytes: usize| [1, 2, 4, 8].into_iter().filter(move |power| bytes & power != 0);
+    powers(before).chain(repeat_n(16, rest / 16)).chain(powers(rest).rev())
 }
 
-/// The bytes that `rows` rows of a weight take.
-pub(crate) fn stored_bytes(info: &WeightInfo, rows: usize) -> u64 {
-    if info.role == Role::Table {
-        return rows as u64 * info.row_bytes() as u64;
-    }
+/// The bytes that each row of a matrix takes.
+fn stored_row_bytes(info: &WeightInfo) -> usize {
     let (len, bytes) = block(info.format);
-    rows.next_multiple_of(TILE_ROWS) as u64 * (info.cols.div_ceil(len) * bytes) as u64
+    info.cols.div_ceil(len) * bytes
 }
 
-/// The rows in each buffer of a weight but its last. Only a matrix can have several, and they part
-/// where its uploads do.
-pub(crate) fn part_rows(info: &WeightInfo, buffer_bytes: usize) -> usize {
-    if info.role == Role::Table || stored_bytes(info, info.rows) <= buffer_bytes as u64 {
-        return info.rows;
+/// How a weight is dealt out over buffers of `buffer_bytes`.
+pub(crate) fn weight_parts(info: &WeightInfo, buffer_bytes: usize) -> Result<Parts> {
+    match info.role {
+        Role::Table => Ok(Parts::of_table(info)),
+        _ if !FORMATS.contains(&info.format) => Err(undeclared(info.format)),
+        _ => Ok(Parts::of_matrix(info.rows, TILE_ROWS, stored_row_bytes(info) as u64, buffer_bytes)),
     }
-    let pieces = buffer_bytes as u64 / stored_bytes(info, PIECE_ROWS);
-    (pieces.max(1) as usize * PIECE_ROWS).min(info.rows)
-}
-
-/// The first row and the number of rows in each buffer of a weight.
-pub(crate) fn parts(info: &WeightInfo, buffer_bytes: usize) -> impl Iterator<Item = (usize, usize)> {
-    let (all, each) = (info.rows, part_rows(info, buffer_bytes));
-    (0..all).step_by(each).map(move |first| (first, each.min(all - first)))
 }
 
 /// Whole rows of a matrix, as files hold them, in tiles. What the rows do not fill is zero.
 pub(crate) fn repack(info: &WeightInfo, rows: &[u8]) -> Vec<u8> {
     let (row_bytes, (_, block_bytes)) = (info.row_bytes(), block(info.format));
     let pieces: Vec<usize> = pieces(info.format).collect();
-    let mut packed = vec![0; stored_bytes(info, rows.len() / row_bytes) as usize];
-    let tiles = packed.chunks_mut(stored_bytes(info, TILE_ROWS) as usize);
-    for (tile, rows) in tiles.zip(rows.chunks(TILE_ROWS * row_bytes)) {
+    let tile_bytes = TILE_ROWS * stored_row_bytes(info);
+    let mut packed = vec![0; rows.len().div_ceil(TILE_ROWS * row_bytes) * tile_bytes];
+    for (tile, rows) in packed.chunks_mut(tile_bytes).zip(rows.chunks(TILE_ROWS * row_bytes)) {
         for (lane, row) in rows.chunks(row_bytes).enumerate() {
             for (mut to, mut from) in tile.chunks_mut(TILE_ROWS * block_bytes).zip(row.chunks(block_bytes)) {
                 for &len in &pieces {

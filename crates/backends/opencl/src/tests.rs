@@ -1,19 +1,18 @@
 //! What happens when a driver misbehaves. `.ci/opencl` tests the kernels, on a real one.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use surefoot_core::{
     Backend, Bindings, DeviceKind, ErrorKind, Format, GraphBuilder, Index, Limits, Norm, NormKind, Output,
     Plan, Program, Projection, Result, Role, Sampling, Step, WeightInfo,
 };
 
-use crate::backend::OpenCl;
-use crate::devices::{self, key};
+use crate::backend::OpenClBackend;
+use crate::device::Device;
 use crate::driver::fake::{API, STATE, State};
-use crate::gpu::Gpu;
+use crate::driver::key;
+use crate::enumerate;
 
-fn open(settings: &str) -> Result<OpenCl> {
-    Gpu::open(Some(&API), 0, "opencl:0", settings).map(OpenCl)
+fn open(settings: &str) -> Result<OpenClBackend> {
+    Device::open(Some(&API), 0, "opencl:0", settings).map(OpenClBackend::new)
 }
 
 /// A Llama layer's first half, on top of a tied embedding.
@@ -29,7 +28,7 @@ fn plan() -> Result<Plan> {
     Ok(Plan::new(&g.finish_sampling(logits)?, &surefoot_core::Fusion::ALL, limits)?.with_profile(true))
 }
 
-fn bindings(backend: &OpenCl, plan: &Plan) -> Result<Bindings> {
+fn bindings(backend: &OpenClBackend, plan: &Plan) -> Result<Bindings> {
     let mut bindings = Bindings::default();
     for info in plan.graph().weights() {
         let weight = backend.create_weight(info)?;
@@ -40,7 +39,7 @@ fn bindings(backend: &OpenCl, plan: &Plan) -> Result<Bindings> {
     Ok(bindings)
 }
 
-fn load(backend: &OpenCl) -> Result<Box<dyn Program>> {
+fn load(backend: &OpenClBackend) -> Result<Box<dyn Program>> {
     backend.compile(plan()?, bindings(backend, &plan()?)?)
 }
 
@@ -116,7 +115,7 @@ fn the_footprint_is_what_is_held_until_it_is_dropped() {
     let program = load(&backend).unwrap();
     assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan().unwrap()).total()));
     drop(program);
-    assert_eq!(backend.0.held.load(Relaxed), 0);
+    assert_eq!(backend.held_bytes(), Some(0));
 }
 
 #[test]
@@ -166,20 +165,20 @@ fn a_device_that_falls_short_is_listed_and_refused() {
     ];
     for (key, bytes, why) in cases {
         answer(&[(key, bytes)]);
-        let problem = devices::list(&API).unwrap().remove(0).0.problem.unwrap();
+        let problem = enumerate::list(&API).unwrap().remove(0).0.problem.unwrap();
         assert!(problem.why().contains(why), "{problem}");
         assert_eq!(open("").err().unwrap().problem(), &problem);
     }
     answer(&[]);
     for (api, why) in [(None, "no OpenCL library"), (Some(&API), "are 0 to 0")] {
-        let error = Gpu::open(api, 1, "opencl:1", "").err().unwrap();
+        let error = Device::open(api, 1, "opencl:1", "").err().unwrap();
         assert!(error.kind() == ErrorKind::Device && error.to_string().contains(why), "{error}");
     }
 }
 
 #[test]
 fn extensions_give_the_address_and_the_free_memory() {
-    let device = || devices::list(&API).unwrap().remove(0).0;
+    let device = || enumerate::list(&API).unwrap().remove(0).0;
     let plain = device();
     assert_eq!(
         (plain.name.as_str(), plain.kind, plain.pci, plain.free),

@@ -1,8 +1,8 @@
 // A thread for each word of the result: one F32, or two halves. Rounding is done on bits, since drivers differ in it.
 
-#include entry
+#include base
 #include arrays
-#include activation
+#include activations
 #write output: array<u32>
 
 const CHOOSE = 10u;

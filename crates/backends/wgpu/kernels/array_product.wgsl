@@ -5,7 +5,7 @@
 // The inner side may be cut into parts, each with a result of its own. In place of a function and the test's offset,
 // the description has a part's length and the number of pairs.
 
-#include entry
+#include base
 #include arrays
 #write output: array<f32>
 

@@ -8,8 +8,8 @@
 enable f16;
 enable wgpu_cooperative_matrix;
 
-#include entry
-#include batch
+#include base
+#include step
 #include heads
 #include cache
 #include tile

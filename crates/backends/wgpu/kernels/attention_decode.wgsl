@@ -5,8 +5,8 @@
 // from its inputs instead of the cache. With SPLIT it leaves partial results for `attention_merge`.
 // Waiting for memory is the whole cost, so each thread starts LOADS loads before it uses one.
 
-#include entry
-#include batch
+#include base
+#include step
 #include reduce
 #include heads
 #include cache

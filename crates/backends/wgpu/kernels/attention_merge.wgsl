@@ -1,8 +1,8 @@
 // Joins the splits of `attention_decode`, four values a thread. Each split has its weighted values,
 // then its largest score and its total weight.
 
-#include entry
-#include batch
+#include base
+#include step
 #include heads
 #read partials: array<vec4<f32>>
 

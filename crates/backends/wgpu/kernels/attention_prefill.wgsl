@@ -5,8 +5,8 @@
 // of the page's positions and then sums a sixteenth of the head's values, so each F16 that it unpacks
 // is used four times.
 
-#include entry
-#include batch
+#include base
+#include step
 #include heads
 #include cache
 

@@ -1,7 +1,7 @@
 // Writes the step's keys, after their norm and rope, and its values to the cache, a quad a thread.
 
-#include entry
-#include batch
+#include base
+#include step
 #include heads
 #include cache
 

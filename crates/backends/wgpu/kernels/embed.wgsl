@@ -1,9 +1,9 @@
 // A row of a matrix for each token, 16 values a thread. A matrix that is split over several buffers
 // takes a launch for each, and each writes the rows that it holds.
 
-#include entry
-#include batch
-#include weights
+#include base
+#include step
+#include formats
 #read sampled: array<u32>
 #write output: array<f32>
 

@@ -1,12 +1,12 @@
 // The ops that need one thread for each value: activation, add, multiply and select.
 
-#include entry
-#include batch
+#include base
+#include step
 #read input: array<f32>
 #if OPERATOR
 #read other: array<f32>
 #elif !SELECT
-#include activation
+#include activations
 #end
 #write output: array<f32>
 

@@ -3,11 +3,11 @@
 // A workgroup of 128 threads takes 64 tokens by 64 rows (32 of each matrix, if gated), one chunk at a
 // time. Each weight is unpacked once for 64 tokens, and each thread keeps 8 by 4 sums in registers.
 
-#include entry
-#include batch
+#include base
+#include step
 #include input
-#include weights
-#include finish
+#include formats
+#include product
 
 const TILE = 64u;
 const GROUP_ROWS = TILE / $MATRICES;

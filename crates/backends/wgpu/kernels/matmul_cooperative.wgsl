@@ -7,10 +7,10 @@
 enable f16;
 enable wgpu_cooperative_matrix;
 
-#include entry
-#include batch
-#include weights
-#include finish
+#include base
+#include step
+#include formats
+#include product
 #include tile
 #read input: array<vec4<u32>>
 #read factors: array<f32>

@@ -5,14 +5,14 @@
 // other. With DOT the input is staged as 8-bit levels, 16 to a scale, for packed dot products. An RMS
 // norm costs no pass of its own: the gain goes in while staging, and the divisor comes out at the end.
 
-#include entry
+#include base
 #if !ONE_TOKEN
-#include batch
+#include step
 #end
 #include reduce
 #include input
-#include weights
-#include finish
+#include formats
+#include product
 
 const LANES = $LANES;
 const TOKENS = $TOKENS;

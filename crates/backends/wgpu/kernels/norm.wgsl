@@ -1,8 +1,8 @@
 // A workgroup for each run of COLS values. NORM normalizes the run. HALVES writes it as F16 for
 // `matmul_cooperative`, scaled so that its largest value fits, and writes the factor that undoes that.
 
-#include entry
-#include batch
+#include base
+#include step
 #include reduce
 #include input
 #if HALVES

@@ -1,7 +1,7 @@
 // The mean or the largest of each column, from each wanted row to the end of its sequence.
 
-#include entry
-#include batch
+#include base
+#include step
 #read input: array<f32>
 #write output: array<f32>
 

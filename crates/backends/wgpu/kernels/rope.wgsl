@@ -1,7 +1,7 @@
 // Rotary positions on their own, four values a thread.
 
-#include entry
-#include batch
+#include base
+#include step
 #include heads
 
 fn run(t: u32, group: u32) {

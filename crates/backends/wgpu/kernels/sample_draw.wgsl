@@ -4,8 +4,8 @@
 // tokens, and weigh those above the winner; if the winner is cut off, so is every token below it, and
 // the draw is repeated among those above. That takes about 1 / p rounds.
 
-#include entry
-#include batch
+#include base
+#include step
 #include reduce
 #include ranks
 #read ranks: array<vec4<u32>>

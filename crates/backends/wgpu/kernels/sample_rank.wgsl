@@ -1,8 +1,8 @@
 // The part of sampling that many workgroups share: penalties and the mask turn logits into ranks, and
 // each workgroup reports the best of its slice, or NOT_FINITE as its rank.
 
-#include entry
-#include batch
+#include base
+#include step
 #include reduce
 #include input
 #include ranks

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use surefoot_core::array::{Array, Arrays, DType, Description, Elementwise, Function, Operand, Product};
+use surefoot_core::array::{Array, Arrays, DType, Description, Elementwise, Function, Product};
 use surefoot_core::{Activation, Buffer, Error, Result};
+use surefoot_gpu::{activation_name, array_inputs};
 
-use crate::backend::WgpuBackend;
+use crate::kernels::{Defines, Kernel};
 use crate::memory::{Allocation, Allocator};
-use crate::placement::require_binding;
+use crate::pipelines::Pipelines;
 use crate::readback::Readback;
-use crate::schedule::activation_name;
-use crate::shader::{Defines, Shader};
+use crate::target::Target;
 
 const THREADS: usize = 128;
 
@@ -20,40 +20,47 @@ const SHORTEST_PART: usize = 64;
 /// The most bytes that are staged at once.
 const PIECE_BYTES: usize = 16 << 20;
 
-pub(crate) fn elementwise_shader(activation: Activation) -> Shader {
+pub(crate) fn elementwise_kernel(activation: Activation) -> Kernel {
     let defines = Defines::default().with("THREADS", THREADS).with("WRAP", 0);
-    Shader { kernel: "array_elementwise", defines: defines.with(activation_name(activation), true) }
+    Kernel { name: "array_elementwise", defines: defines.with(activation_name(activation), true) }
 }
 
 /// A tile has `quads` times 64 on each side.
-pub(crate) fn product_shader(quads: usize, has_halves: bool) -> Shader {
+pub(crate) fn product_kernel(quads: usize, has_halves: bool) -> Kernel {
     let defines = Defines::default().with("THREADS", 256).with("WRAP", 0);
-    Shader { kernel: "array_product", defines: defines.with("QUADS", quads).with("HALVES", has_halves) }
+    Kernel { name: "array_product", defines: defines.with("QUADS", quads).with("HALVES", has_halves) }
 }
 
 /// An array's memory, if it is this device's.
 pub(crate) fn own(allocator: &Arc<Allocator>, array: &Buffer) -> Result<Arc<Allocation>> {
-    let allocation = Some(array.get::<Allocation>()?).filter(|it| it.belongs_to(allocator));
+    let allocation = Some(array.get::<Allocation>()?).filter(|it| it.is_on(allocator));
     allocation.ok_or_else(|| Error::internal("cannot use an array", "it is another device's"))
 }
 
-impl WgpuBackend {
+#[derive(Debug)]
+pub(crate) struct WgpuArrays {
+    pub allocator: Arc<Allocator>,
+    pub pipelines: Arc<Pipelines>,
+    pub target: Target,
+}
+
+impl WgpuArrays {
     fn allocate(&self, bytes: u64) -> Result<Allocation> {
-        let what = || format!("{} cannot hold a tensor", self.allocator.gpu.info.id);
-        require_binding(&self.target, bytes, what, "it", "Work on it in parts.")?;
+        let what = || format!("{} cannot hold a tensor", self.allocator.device.info.id);
+        self.target.require_binding(bytes, what, "it", "Work on it in parts.")?;
         self.allocator.reusable("hold a tensor", bytes)
     }
 
     /// Runs `groups` workgroups, `at_once` in each submission.
     fn launch(
         &self,
-        shader: &Shader,
+        kernel: &Kernel,
         (mut description, groups, at_once): (Description, usize, usize),
         inputs: [Option<&Buffer>; 2],
         output: Allocation,
     ) -> Result<Buffer> {
-        let (gpu, doing) = (&self.allocator.gpu, "compute a tensor");
-        let pipeline = self.pipelines.get(gpu, &[shader])?.remove(0);
+        let (device, doing) = (&self.allocator.device, "compute a tensor");
+        let pipeline = self.pipelines.get(device, &[kernel])?.remove(0);
         let work = self.allocator.reusable(doing, size_of::<Description>() as u64)?;
         let [a, b] = inputs.map(|input| input.map(|input| own(&self.allocator, input)).transpose());
         let (a, b) = (a?, b?);
@@ -64,20 +71,20 @@ impl WgpuBackend {
             .map(|(binding, it)| wgpu::BindGroupEntry { binding, resource: it.buffer.as_entire_binding() })
             .collect();
         let at_once = at_once.clamp(1, self.target.grid);
-        gpu.guard(doing, || {
+        device.guard(doing, || {
             let descriptor =
                 wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-            let bound = gpu.device.create_bind_group(&descriptor);
+            let bound = device.raw.create_bind_group(&descriptor);
             for first in (0..groups).step_by(at_once) {
                 description.first_group = first as u32;
-                gpu.write(&work.buffer, 0, bytemuck::bytes_of(&description));
-                let mut encoder = gpu.encoder();
+                device.write(&work.buffer, 0, bytemuck::bytes_of(&description));
+                let mut encoder = device.encoder();
                 let mut pass = encoder.begin_compute_pass(&Default::default());
                 pass.set_pipeline(&pipeline.compute);
                 pass.set_bind_group(0, &bound, &[]);
                 pass.dispatch_workgroups(at_once.min(groups - first) as u32, 1, 1);
                 drop(pass);
-                gpu.submit(encoder)?;
+                device.submit(encoder)?;
             }
             // Dropped arrays keep their memory until their work has run, so the queue must not grow for ever.
             self.allocator.staged(output.buffer.size().max(1 << 16))
@@ -87,27 +94,27 @@ impl WgpuBackend {
 
     /// Copies `bytes` of an array to where the host can read them.
     fn stage(&self, array: &Buffer, offset: usize, bytes: usize) -> Result<(Readback, u64)> {
-        let (gpu, array, bytes) =
-            (&self.allocator.gpu, own(&self.allocator, array)?, bytes.next_multiple_of(4) as u64);
+        let (device, array, bytes) =
+            (&self.allocator.device, own(&self.allocator, array)?, bytes.next_multiple_of(4) as u64);
         let mut readback = Readback::new(&self.allocator, bytes)?;
-        let submission = gpu.guard("read a tensor", || {
-            let mut encoder = gpu.encoder();
+        let submission = device.guard("read a tensor", || {
+            let mut encoder = device.encoder();
             readback.copy(&mut encoder, &array.buffer, offset as u64, bytes);
-            gpu.submit(encoder)
+            device.submit(encoder)
         })?;
         Ok((readback, submission))
     }
 }
 
-impl Arrays for WgpuBackend {
+impl Arrays for WgpuArrays {
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
-        let (gpu, array) = (&self.allocator.gpu, self.allocate(bytes.len() as u64)?);
+        let (device, array) = (&self.allocator.device, self.allocate(bytes.len() as u64)?);
         for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
             let (words, rest) = piece.split_at(piece.len() / 4 * 4);
-            gpu.guard("receive a tensor", || {
-                gpu.write(&array.buffer, offset, words);
+            device.guard("receive a tensor", || {
+                device.write(&array.buffer, offset, words);
                 if !rest.is_empty() {
-                    gpu.write(&array.buffer, offset + words.len() as u64, &[rest, &[0; 4]].concat()[..4]);
+                    device.write(&array.buffer, offset + words.len() as u64, &[rest, &[0; 4]].concat()[..4]);
                 }
                 self.allocator.staged(piece.len() as u64)
             })?;
@@ -116,12 +123,12 @@ impl Arrays for WgpuBackend {
     }
 
     fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()> {
-        let (gpu, mut taken) = (&self.allocator.gpu, vec![]);
+        let (device, mut taken) = (&self.allocator.device, vec![]);
         for (piece, offset) in bytes.chunks_mut(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
             let (mut readback, submission) = self.stage(array, offset, piece.len())?;
             readback.request();
             taken.clear();
-            gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;
+            device.guard("read a tensor", || readback.take(device, submission, &mut taken))?;
             piece.copy_from_slice(&taken[..piece.len()]);
         }
         Ok(())
@@ -136,11 +143,11 @@ impl Arrays for WgpuBackend {
         use std::future::poll_fn;
         use std::task::Poll;
         Box::pin(async move {
-            let (gpu, (mut readback, submission), mut taken) =
-                (&self.allocator.gpu, self.stage(array, 0, bytes.len())?, vec![]);
+            let (device, (mut readback, submission), mut taken) =
+                (&self.allocator.device, self.stage(array, 0, bytes.len())?, vec![]);
             readback.request_and_wake(poll_fn(|context| Poll::Ready(context.waker().clone())).await);
             poll_fn(|_| if readback.is_ready() { Poll::Ready(()) } else { Poll::Pending }).await;
-            gpu.guard("read a tensor", || readback.take(gpu, submission, &mut taken))?;
+            device.guard("read a tensor", || readback.take(device, submission, &mut taken))?;
             bytes.copy_from_slice(&taken[..bytes.len()]);
             Ok(())
         })
@@ -149,17 +156,13 @@ impl Arrays for WgpuBackend {
     fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer> {
         let activation =
             if let Function::Activate(it) = elementwise.function() { it } else { Activation::Silu };
-        let inputs = elementwise
-            .operands()
-            .each_ref()
-            .map(|it| if let Operand::Stored(it, ..) = it { Some(it) } else { None });
         let bytes = elementwise.count() as u64 * elementwise.dtype().bytes() as u64;
         let work = (
             Description::of_elementwise(elementwise),
             bytes.div_ceil(4 * THREADS as u64) as usize,
             usize::MAX,
         );
-        self.launch(&elementwise_shader(activation), work, inputs, self.allocate(bytes)?)
+        self.launch(&elementwise_kernel(activation), work, array_inputs(elementwise), self.allocate(bytes)?)
     }
 
     fn product(&self, product: &Product) -> Result<(Buffer, DType)> {
@@ -182,9 +185,9 @@ impl Arrays for WgpuBackend {
             parts * tiles(quads),
             (tuning.submission_megaflops as u64 / 4 / megaflops) as usize,
         );
-        let shader = product_shader(quads, product.operands()[0].dtype() != DType::F32);
+        let kernel = product_kernel(quads, product.operands()[0].dtype() != DType::F32);
         let inputs = product.operands().each_ref().map(|array| Some(array.buffer()));
-        let mut sums = self.launch(&shader, work, inputs, self.allocate(4 * parts as u64 * count as u64)?)?;
+        let mut sums = self.launch(&kernel, work, inputs, self.allocate(4 * parts as u64 * count as u64)?)?;
         if parts > 1 {
             sums = self.elementwise(&Elementwise::folding(
                 Function::Add,
@@ -196,7 +199,7 @@ impl Arrays for WgpuBackend {
     }
 
     fn synchronize(&self) -> Result<()> {
-        let gpu = &self.allocator.gpu;
-        gpu.guard("finish its work", || gpu.poll(Some(gpu.submit(gpu.encoder())?)))
+        let device = &self.allocator.device;
+        device.guard("finish its work", || device.poll(Some(device.submit(device.encoder())?)))
     }
 }

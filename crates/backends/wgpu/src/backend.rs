@@ -3,54 +3,49 @@
 use std::sync::Arc;
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Fusion, Graph, Memory, Plan, Program,
-    Result, WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
+    Program, Result, WeightInfo,
 };
 
-use crate::gpu::Gpu;
-use crate::memory::{Allocator, Cache, Weight};
+use crate::arrays::WgpuArrays;
+use crate::device::Device;
+use crate::layout::{FORMATS, cache_parts, weight_parts};
+use crate::lower::{self, Schedule};
+use crate::memory::Allocator;
 use crate::pipelines::Pipelines;
-use crate::placement::Parts;
 use crate::program::{WgpuProgram, scratch_bytes};
-use crate::schedule::{self, Schedule};
 use crate::switches::Switches;
 use crate::target::Target;
+use crate::weights::{Cache, Weight};
 
 /// An open adapter.
 #[derive(Debug)]
 pub struct WgpuBackend {
-    pub(crate) allocator: Arc<Allocator>,
-    pub(crate) pipelines: Arc<Pipelines>,
-    pub(crate) target: Target,
+    formats: [Format; FORMATS.len()],
+    arrays: WgpuArrays,
+    allocator: Arc<Allocator>,
+    pipelines: Arc<Pipelines>,
+    target: Target,
 }
 
 impl WgpuBackend {
+    fn new(allocator: &Arc<Allocator>, pipelines: &Arc<Pipelines>, target: Target) -> Self {
+        let arrays =
+            WgpuArrays { allocator: allocator.clone(), pipelines: pipelines.clone(), target: target.clone() };
+        let formats = FORMATS.map(|row| row.0);
+        Self { formats, arrays, allocator: Arc::clone(allocator), pipelines: Arc::clone(pipelines), target }
+    }
+
     pub(crate) async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
-        let gpu = Gpu::open(adapter, id, switches).await?;
-        let (pipelines, target) = (Arc::new(Pipelines::new(&gpu)), gpu.target.clone());
-        Ok(Self { pipelines, target, allocator: Allocator::new(gpu) })
+        let device = Device::open(adapter, id, switches).await?;
+        let (pipelines, target) = (Arc::new(Pipelines::new(&device)), device.target.clone());
+        Ok(Self::new(&Allocator::new(device), &pipelines, target))
     }
 
     /// The same device, with its buffers and pipelines, under other tile sizes such as `splits=8`.
     pub fn retuned(&self, tuning: &str) -> Result<Self> {
         let target = self.target.clone().adjusted(&Switches::parse("all", tuning)?)?;
-        Ok(Self { allocator: Arc::clone(&self.allocator), pipelines: Arc::clone(&self.pipelines), target })
-    }
-
-    /// Fails for a plan that has a buffer too large to bind.
-    fn exact_footprint(&self, plan: &Plan) -> Result<Footprint> {
-        let (target, graph) = (&self.target, plan.graph());
-        let mut footprint = Footprint {
-            scratch: scratch_bytes(plan, &Schedule::new(target, plan, &|_| true)?),
-            ..Footprint::default()
-        };
-        for weight in graph.weights() {
-            footprint.weights += Parts::of_weight(target, weight)?.bytes();
-        }
-        for cache in graph.caches() {
-            footprint.cache += Parts::of_cache(target, cache, plan.limits().pages[cache.table])?.bytes();
-        }
-        Ok(footprint)
+        Ok(Self::new(&self.allocator, &self.pipelines, target))
     }
 }
 
@@ -59,22 +54,22 @@ impl WgpuBackend {
 impl WgpuBackend {
     /// Makes calls to the device in the way that the back end makes its own.
     pub fn guarded(&self, calls: impl FnOnce(&wgpu::Device)) -> Result<()> {
-        let gpu = &self.allocator.gpu;
-        gpu.guard("take a test", || {
-            calls(&gpu.device);
+        let device = &self.allocator.device;
+        device.guard("take a test", || {
+            calls(&device.raw);
             Ok(())
         })
     }
 
     /// The kernel of each pipeline that has been compiled.
     pub fn compiled_kernels(&self) -> Vec<&'static str> {
-        self.pipelines.compiled().keys().map(|shader| shader.kernel).collect()
+        self.pipelines.compiled().keys().map(|kernel| kernel.name).collect()
     }
 }
 
 impl Backend for WgpuBackend {
     fn describe(&self) -> DeviceInfo {
-        self.allocator.gpu.info.clone()
+        self.allocator.device.info.clone()
     }
 
     fn memory(&self) -> Option<Memory> {
@@ -83,15 +78,19 @@ impl Backend for WgpuBackend {
     }
 
     fn peak_bytes(&self) -> Option<u64> {
-        Some(self.allocator.peak_bytes())
+        Some(self.allocator.usage.peak())
     }
 
     fn held_bytes(&self) -> Option<u64> {
-        Some(self.allocator.held_bytes())
+        Some(self.allocator.usage.held())
     }
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
-        Some(self)
+        Some(&self.arrays)
+    }
+
+    fn formats(&self) -> &[Format] {
+        &self.formats
     }
 
     fn fusions(&self) -> &[Fusion] {
@@ -103,12 +102,16 @@ impl Backend for WgpuBackend {
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        schedule::check(&self.target, graph)
+        lower::check(&self.target, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
-        // Whatever cannot be bound is refused, with its reason, when it is created or compiled.
-        self.exact_footprint(plan).unwrap_or_else(|_| plan.footprint())
+        surefoot_gpu::footprint(
+            plan,
+            |info| Ok(weight_parts(&self.target, info)?.bytes()),
+            |info, pages| Ok(cache_parts(&self.target, info, pages)?.bytes()),
+            Schedule::new(&self.target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
+        )
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {

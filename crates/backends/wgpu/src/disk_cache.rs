@@ -5,11 +5,13 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::{env, fs, io};
 
-use crate::gpu::Gpu;
-use crate::native;
+use surefoot_gpu::lock;
+
+use crate::device::Device;
+use crate::driver;
 
 const VERSION_LINE: &[u8] = b"surefoot pipelines 1\n";
 
@@ -56,12 +58,12 @@ fn write(path: &Path, data: &[u8]) -> io::Result<()> {
 }
 
 impl DiskCache {
-    pub fn open(gpu: &Gpu) -> Option<Self> {
-        gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE).then_some(())?;
-        let path = folder()?.join(wgpu::util::pipeline_cache_key(&gpu.adapter.get_info())?);
+    pub fn open(device: &Device) -> Option<Self> {
+        device.raw.features().contains(wgpu::Features::PIPELINE_CACHE).then_some(())?;
+        let path = folder()?.join(wgpu::util::pipeline_cache_key(&device.adapter.get_info())?);
         let data = read(&path);
-        let cache =
-            gpu.guard("read its pipeline cache", || Ok(native::pipeline_cache(&gpu.device, data.as_deref())));
+        let cache = device
+            .guard("read its pipeline cache", || Ok(driver::pipeline_cache(&device.raw, data.as_deref())));
         let cache = cache.inspect_err(|error| tracing::debug!("{error}")).ok()?;
         Some(Self { cache, path, saved: Mutex::new(data.map_or(0, |data| data.len())) })
     }
@@ -71,7 +73,7 @@ impl DiskCache {
     }
 
     pub fn save(&self) {
-        let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut saved = lock(&self.saved);
         let Some(data) = self.cache.get_data().filter(|data| data.len() != *saved) else { return };
         *saved = data.len();
         if let Err(error) = write(&self.path, &data) {

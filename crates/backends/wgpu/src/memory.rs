@@ -1,17 +1,15 @@
-//! Buffers on the device: weights, caches and scratch, counted as they come and go.
+//! Buffers on the device, counted as they come and go.
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use surefoot_core::{Bytes, CacheInfo, Error, ErrorKind, Format, Memory, Result, Role, WeightInfo};
+use surefoot_core::{Bytes, ErrorKind, Memory, Result};
+use surefoot_gpu::{Parts, Usage, lock};
 use wgpu::BufferUsages;
 
-use crate::gpu::{Gpu, Submission};
-use crate::layout::Layout;
-use crate::native;
-use crate::placement::Parts;
+use crate::device::{Device, Submission};
+use crate::driver;
 
 /// Uploads wait in host memory until they are submitted. At most twice this much waits.
 const STAGED_BYTES: u64 = 64 << 20;
@@ -26,10 +24,9 @@ const SPARE_BYTES: u64 = 1 << 30;
 
 #[derive(Debug)]
 pub(crate) struct Allocator {
-    pub gpu: Gpu,
-    /// Without the spares, which the peak includes.
-    held: AtomicU64,
-    peak: AtomicU64,
+    pub device: Device,
+    /// The spares count towards the peak, but not as held.
+    pub usage: Usage,
     /// The bytes written since the last submission of uploads, and that submission.
     staged: Mutex<(u64, Option<Submission>)>,
     /// The oldest is first.
@@ -49,8 +46,8 @@ fn bytes_of(buffers: &VecDeque<wgpu::Buffer>) -> u64 {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let mut spares = self.allocator.spares();
-        let held = self.allocator.held.fetch_sub(self.buffer.size(), Relaxed) - self.buffer.size();
+        let mut spares = lock(&self.allocator.spares);
+        let held = self.allocator.usage.remove(self.buffer.size());
         spares.extend(self.is_reusable.then(|| self.buffer.clone()));
         while spares.len() > MOST_SPARES || bytes_of(&spares) > held.min(SPARE_BYTES) {
             spares.pop_front();
@@ -59,46 +56,34 @@ impl Drop for Allocation {
 }
 
 impl Allocation {
-    pub fn belongs_to(&self, allocator: &Arc<Allocator>) -> bool {
+    pub fn is_on(&self, allocator: &Arc<Allocator>) -> bool {
         Arc::ptr_eq(&self.allocator, allocator)
     }
 }
 
 impl Allocator {
-    pub fn new(gpu: Gpu) -> Arc<Self> {
-        let (held, peak, staged, spares) = Default::default();
-        Arc::new(Self { gpu, held, peak, staged, spares })
-    }
-
-    fn spares(&self) -> MutexGuard<'_, VecDeque<wgpu::Buffer>> {
-        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn new(device: Device) -> Arc<Self> {
+        let (usage, staged, spares) = Default::default();
+        Arc::new(Self { device, usage, staged, spares })
     }
 
     /// Gives the spares back to the driver, and tells whether there were any.
     pub fn rest(&self) -> Result<bool> {
-        if mem::take(&mut *self.spares()).is_empty() {
+        if mem::take(&mut *lock(&self.spares)).is_empty() {
             return Ok(false);
         }
-        self.gpu
-            .guard("free memory", || self.gpu.poll(Some(self.gpu.submit(self.gpu.encoder())?)))
+        self.device
+            .guard("free memory", || self.device.poll(Some(self.device.submit(self.device.encoder())?)))
             .map(|()| true)
-    }
-
-    pub fn held_bytes(&self) -> u64 {
-        self.held.load(Relaxed)
-    }
-
-    pub fn peak_bytes(&self) -> u64 {
-        self.peak.load(Relaxed)
     }
 
     /// A discrete card's largest heap of its own; every heap of a GPU that shares the host's memory.
     pub fn memory(&self) -> Option<Memory> {
-        if let total @ 1.. = self.gpu.target.memory_bytes as u64 {
-            return Some(Memory { total, free: total.saturating_sub(self.held.load(Relaxed)) });
+        if let total @ 1.. = self.device.target.memory_bytes as u64 {
+            return Some(Memory { total, free: total.saturating_sub(self.usage.held()) });
         }
-        let mut heaps = native::facts(&self.gpu.adapter).heaps;
-        if self.gpu.info.kind == surefoot_core::DeviceKind::Discrete {
+        let mut heaps = driver::facts(&self.device.adapter).heaps;
+        if self.device.info.kind == surefoot_core::DeviceKind::Discrete {
             heaps = Vec::from_iter(heaps.into_iter().max_by_key(|heap| (heap.device_local, heap.size)));
         }
         let free = heaps.iter().map(|heap| heap.free).sum::<Option<u64>>()?;
@@ -107,15 +92,15 @@ impl Allocator {
 
     /// Drivers that page to host memory would grant too much and then run slowly, without a word.
     pub fn require(&self, doing: &str, bytes: u64) -> Result<()> {
-        if bytes < CHECKED_BYTES && self.gpu.target.memory_bytes == 0 {
+        if bytes < CHECKED_BYTES && self.device.target.memory_bytes == 0 {
             return Ok(());
         }
         // Buffers that were dropped while in use are freed by a poll.
-        self.gpu.poll(None)?;
+        self.device.poll(None)?;
         match self.memory().filter(|memory| memory.free < bytes) {
             Some(_) if self.rest()? => self.require(doing, bytes),
             Some(Memory { free, .. }) => Err(self
-                .gpu
+                .device
                 .out_of_memory(doing, format!("it needs {} and {} is free", Bytes(bytes), Bytes(free)))),
             None => Ok(()),
         }
@@ -127,10 +112,10 @@ impl Allocator {
 
     /// Storage that may hold anything, and is kept for another call when it is dropped.
     pub fn reusable(self: &Arc<Self>, doing: &str, bytes: u64) -> Result<Allocation> {
-        let mut spares = self.spares();
+        let mut spares = lock(&self.spares);
         let at = spares.iter().rposition(|spare| spare.size() == bytes.next_multiple_of(16));
         if let Some(buffer) = at.and_then(|at| spares.remove(at)) {
-            self.held.fetch_add(buffer.size(), Relaxed);
+            self.usage.add(buffer.size());
             return Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: true });
         }
         drop(spares);
@@ -148,107 +133,24 @@ impl Allocator {
     pub fn allocate(self: &Arc<Self>, doing: &str, bytes: u64, usage: BufferUsages) -> Result<Allocation> {
         let size = bytes.max(1).next_multiple_of(16);
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        let buffer = self.gpu.guard(doing, || Ok(self.gpu.device.create_buffer(&descriptor)))?;
-        self.peak.fetch_max(self.held.fetch_add(size, Relaxed) + size + bytes_of(&self.spares()), Relaxed);
+        let buffer = self.device.guard(doing, || Ok(self.device.raw.create_buffer(&descriptor)))?;
+        self.usage.reach(self.usage.add(size) + bytes_of(&lock(&self.spares)));
         Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: false })
     }
 
-    fn parts(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Vec<Allocation>> {
+    pub fn parts(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Vec<Allocation>> {
         self.require(doing, parts.bytes())?;
-        parts.iter().map(|items| self.storage(doing, items.len() as u64 * parts.item_bytes)).collect()
+        parts.sizes().map(|bytes| self.storage(doing, bytes)).collect()
     }
 
     /// Counts staged bytes, and keeps their total bounded by waiting for the batch before the last.
     pub fn staged(&self, bytes: u64) -> Result<()> {
-        let mut staged = self.staged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut staged = lock(&self.staged);
         staged.0 += bytes;
         if staged.0 < STAGED_BYTES {
             return Ok(());
         }
-        let (_, earlier) = mem::replace(&mut *staged, (0, Some(self.gpu.submit(self.gpu.encoder())?)));
-        self.gpu.poll(earlier)
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Weight {
-    pub info: WeightInfo,
-    pub buffers: Vec<Allocation>,
-    pub parts: Parts,
-    /// The bits of its largest magnitude, if it is a matrix of F32 or BF16.
-    largest: AtomicU32,
-}
-
-impl Weight {
-    pub fn new(allocator: &Arc<Allocator>, info: &WeightInfo) -> Result<Self> {
-        let parts = Parts::of_weight(&allocator.gpu.target, info)?;
-        let buffers = allocator.parts(&format!("hold {}", info.name), parts)?;
-        Ok(Self { info: info.clone(), buffers, parts, largest: AtomicU32::new(0) })
-    }
-
-    /// Whether F16 has the range for its values: none overflows, and the typical one keeps its digits.
-    pub fn fits_f16(&self) -> bool {
-        let largest = f32::from_bits(self.largest.load(Relaxed));
-        largest == 0.0 || (1.0 / 1024.0..=65504.0).contains(&largest)
-    }
-
-    pub fn upload(&self, first_row: usize, bytes: &[u8]) -> Result<()> {
-        let (info, row_bytes) = (&self.info, self.info.row_bytes());
-        let rows = first_row..first_row.saturating_add(bytes.len() / row_bytes);
-        if !bytes.len().is_multiple_of(row_bytes) || rows.end > info.rows {
-            return Err(Error::internal(
-                format!("cannot upload {}", info.name),
-                "the piece is not whole rows of it",
-            ));
-        }
-        let (layout, mut packed) = (Layout::new(info.format, info.cols), vec![]);
-        for (part, allocation) in self.parts.iter().zip(&self.buffers) {
-            // Small enough to stay in the processor's cache between repacking and staging.
-            let step = ((4 << 20) / row_bytes).max(1);
-            for first in (part.start.max(rows.start)..part.end.min(rows.end)).step_by(step) {
-                let count = step.min(part.end.min(rows.end) - first);
-                let mut piece = &bytes[(first - rows.start) * row_bytes..][..count * row_bytes];
-                if info.role == Role::Matrix {
-                    self.largest.fetch_max(largest_magnitude(info.format, piece), Relaxed);
-                    packed.clear();
-                    packed.resize(count * layout.row_bytes, 0);
-                    let pairs = piece.chunks_exact(row_bytes).zip(packed.chunks_exact_mut(layout.row_bytes));
-                    pairs.for_each(|(from, to)| layout.repack(from, to));
-                    piece = &packed;
-                }
-                let Allocation { buffer, allocator, .. } = allocation;
-                allocator.gpu.guard(&format!("receive {}", info.name), || {
-                    allocator.gpu.write(buffer, (first - part.start) as u64 * self.parts.item_bytes, piece);
-                    allocator.staged(piece.len() as u64)
-                })?;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn largest_magnitude(format: Format, bytes: &[u8]) -> u32 {
-    match format {
-        Format::F32 => {
-            bytes.as_chunks().0.iter().fold(0, |most, &b| most.max(u32::from_le_bytes(b) & 0x7fff_ffff))
-        }
-        Format::BF16 => {
-            u32::from(bytes.as_chunks().0.iter().fold(0, |most, &b| most.max(u16::from_le_bytes(b) & 0x7fff)))
-                << 16
-        }
-        _ => 0,
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Cache {
-    pub buffers: Vec<Allocation>,
-    pub parts: Parts,
-}
-
-impl Cache {
-    pub fn new(allocator: &Arc<Allocator>, info: &CacheInfo, pages: usize) -> Result<Self> {
-        let parts = Parts::of_cache(&allocator.gpu.target, info, pages)?;
-        Ok(Self { buffers: allocator.parts("hold the KV cache", parts)?, parts })
+        let (_, earlier) = mem::replace(&mut *staged, (0, Some(self.device.submit(self.device.encoder())?)));
+        self.device.poll(earlier)
     }
 }

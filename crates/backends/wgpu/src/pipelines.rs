@@ -1,14 +1,15 @@
-//! Compiles shaders when they are first needed, and keeps the results.
+//! Compiles kernels when they are first needed, and keeps the results.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use surefoot_core::{Error, Result};
+use surefoot_core::{Error, Result, setting};
+use surefoot_gpu::lock;
 
+use crate::device::Device;
 use crate::disk_cache::DiskCache;
-use crate::gpu::Gpu;
-use crate::native;
-use crate::shader::{Declared, Shader};
+use crate::driver;
+use crate::kernels::{Declared, Kernel};
 
 #[derive(Debug)]
 pub(crate) struct Pipeline {
@@ -19,35 +20,41 @@ pub(crate) struct Pipeline {
 
 #[derive(Debug)]
 pub(crate) struct Pipelines {
-    compiled: Mutex<HashMap<Shader, Arc<Pipeline>>>,
+    compiled: Mutex<HashMap<Kernel, Arc<Pipeline>>>,
     disk: Option<DiskCache>,
 }
 
 impl Pipelines {
-    pub fn new(gpu: &Gpu) -> Self {
-        Self { compiled: Mutex::default(), disk: DiskCache::open(gpu) }
+    pub fn new(device: &Device) -> Self {
+        Self { compiled: Mutex::default(), disk: DiskCache::open(device) }
     }
 
-    pub fn compiled(&self) -> MutexGuard<'_, HashMap<Shader, Arc<Pipeline>>> {
-        self.compiled.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn compiled(&self) -> MutexGuard<'_, HashMap<Kernel, Arc<Pipeline>>> {
+        lock(&self.compiled)
     }
 
-    /// A pipeline for each shader. Those that are new are compiled side by side.
-    pub fn get(&self, gpu: &Gpu, shaders: &[&Shader]) -> Result<Vec<Arc<Pipeline>>> {
-        let mut missing: Vec<&Shader> = vec![];
-        for shader in shaders {
-            if !missing.contains(shader) && !self.compiled().contains_key(shader) {
-                missing.push(shader);
+    /// A pipeline for each kernel. Those that are new are compiled side by side.
+    pub fn get(&self, device: &Device, kernels: &[&Kernel]) -> Result<Vec<Arc<Pipeline>>> {
+        let mut missing: Vec<&Kernel> = vec![];
+        for kernel in kernels {
+            if !missing.contains(kernel) && !self.compiled().contains_key(kernel) {
+                missing.push(kernel);
             }
         }
-        let compile = |shader: &Shader| {
-            let doing = format!("compile its {} kernel", shader.kernel);
-            let pipeline = gpu.guard(&doing, || self.compile(gpu, shader)).map_err(|error| {
+        let compile = |kernel: &Kernel| {
+            let doing = format!("compile its {} kernel", kernel.name);
+            let pipeline = device.guard(&doing, || self.compile(device, kernel)).map_err(|error| {
                 // wgpu reports a fault of the driver's compiler as the loss of the device.
-                let fix = "Update its driver, choose another --device, or set SUREFOOT_WGPU_FEATURES=none to use plainer kernels.";
-                Error::new(error.kind(), format!("{} cannot {doing}", gpu.info.id), error.problem().why(), fix)
+                let plainer = "set SUREFOOT_WGPU_FEATURES=none to use plainer kernels";
+                let fix = format!("Update its driver, choose another {}, or {plainer}.", setting("device"));
+                Error::new(
+                    error.kind(),
+                    format!("{} cannot {doing}", device.info.id),
+                    error.problem().why(),
+                    fix,
+                )
             })?;
-            self.compiled().insert(shader.clone(), Arc::new(pipeline));
+            self.compiled().insert(kernel.clone(), Arc::new(pipeline));
             Ok(())
         };
         side_by_side(&missing, compile)?;
@@ -55,11 +62,11 @@ impl Pipelines {
             disk.save();
         }
         let compiled = self.compiled();
-        Ok(shaders.iter().map(|&shader| Arc::clone(&compiled[shader])).collect())
+        Ok(kernels.iter().map(|&kernel| Arc::clone(&compiled[kernel])).collect())
     }
 
-    fn compile(&self, gpu: &Gpu, shader: &Shader) -> Result<Pipeline> {
-        let (source, label) = (shader.source()?, Some(shader.kernel));
+    fn compile(&self, device: &Device, kernel: &Kernel) -> Result<Pipeline> {
+        let (source, label) = (kernel.source()?, Some(kernel.name));
         let entry = |(binding, declared): (u32, &Declared)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
@@ -71,17 +78,17 @@ impl Pipelines {
             count: None,
         };
         let entries: Vec<_> = (0..).zip(&source.buffers).map(entry).collect();
-        let layout = gpu
-            .device
+        let layout = device
+            .raw
             .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-        let compute = gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        let compute = device.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
-            layout: Some(&gpu.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            layout: Some(&device.raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
                 label,
                 bind_group_layouts: &[Some(&layout)],
                 immediate_size: 0,
             })),
-            module: &native::unchecked_module(&gpu.device, shader.kernel, &source.wgsl),
+            module: &driver::unchecked_module(&device.raw, kernel.name, &source.wgsl),
             entry_point: Some("main"),
             // Every kernel writes its workgroup memory before it reads it.
             compilation_options: wgpu::PipelineCompilationOptions {
@@ -95,11 +102,11 @@ impl Pipelines {
 }
 
 /// Where no thread can be started, as in a browser, the calling thread does all the work.
-fn side_by_side(shaders: &[&Shader], compile: impl Fn(&Shader) -> Result<()> + Sync) -> Result<()> {
-    let queue = Mutex::new(shaders.iter());
-    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let work = || std::iter::from_fn(next).try_for_each(|shader| compile(shader));
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(shaders.len());
+fn side_by_side(kernels: &[&Kernel], compile: impl Fn(&Kernel) -> Result<()> + Sync) -> Result<()> {
+    let queue = Mutex::new(kernels.iter());
+    let next = || lock(&queue).next();
+    let work = || std::iter::from_fn(next).try_for_each(|kernel| compile(kernel));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
     if threads <= 1 {
         return work();
     }

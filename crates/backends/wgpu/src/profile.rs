@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
-use crate::gpu::Gpu;
+use crate::device::Device;
 use crate::memory::{Allocation, Allocator};
 use crate::readback::Readback;
 
@@ -19,9 +19,9 @@ pub(crate) struct Stopwatch {
 
 impl Stopwatch {
     pub fn new(allocator: &Arc<Allocator>) -> Result<Self> {
-        let (gpu, doing, bytes) = (&allocator.gpu, "time its kernels", 16 * LAUNCHES as u64);
-        if !gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
-            let what = format!("{} cannot {doing}", gpu.info.id);
+        let (device, doing, bytes) = (&allocator.device, "time its kernels", 16 * LAUNCHES as u64);
+        if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            let what = format!("{} cannot {doing}", device.info.id);
             return Err(Error::new(
                 ErrorKind::Device,
                 what,
@@ -35,7 +35,7 @@ impl Stopwatch {
             count: 2 * LAUNCHES as u32,
         };
         Ok(Self {
-            queries: gpu.guard(doing, || Ok(gpu.device.create_query_set(&descriptor)))?,
+            queries: device.guard(doing, || Ok(device.raw.create_query_set(&descriptor)))?,
             resolved: allocator.allocate(
                 doing,
                 bytes,
@@ -48,13 +48,13 @@ impl Stopwatch {
     /// Runs `count` launches, each in a pass of its own, and waits for their times in seconds.
     pub fn time(
         &mut self,
-        gpu: &Gpu,
+        device: &Device,
         count: usize,
         launch: impl Fn(&mut wgpu::ComputePass, usize),
     ) -> Result<Vec<f64>> {
         let mut ticks: Vec<[u64; 2]> = vec![];
         for first in (0..count).step_by(LAUNCHES) {
-            let (mut encoder, launches) = (gpu.encoder(), LAUNCHES.min(count - first) as u32);
+            let (mut encoder, launches) = (device.encoder(), LAUNCHES.min(count - first) as u32);
             for i in 0..launches {
                 let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
                     query_set: &self.queries,
@@ -66,13 +66,13 @@ impl Stopwatch {
             }
             encoder.resolve_query_set(&self.queries, 0..2 * launches, &self.resolved.buffer, 0);
             self.readback.copy(&mut encoder, &self.resolved.buffer, 0, 16 * u64::from(launches));
-            let submission = gpu.submit(encoder)?;
+            let submission = device.submit(encoder)?;
             self.readback.request();
-            self.readback.take(gpu, submission, &mut ticks)?;
+            self.readback.take(device, submission, &mut ticks)?;
         }
         Ok(ticks
             .into_iter()
-            .map(|[start, end]| end.saturating_sub(start) as f64 * gpu.seconds_a_tick())
+            .map(|[start, end]| end.saturating_sub(start) as f64 * device.seconds_a_tick())
             .collect())
     }
 }

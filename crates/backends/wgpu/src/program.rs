@@ -8,16 +8,18 @@ use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
     Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
+use surefoot_gpu::{Buffers, output_counts};
 
 use crate::arrays;
-use crate::gpu::{Gpu, Submission};
-use crate::memory::{Allocation, Allocator, Cache, Weight};
+use crate::device::{Device, Submission};
+use crate::layout::{cache_parts, weight_parts};
+use crate::lower::{Launch, Resource, Schedule, Span, TILE_TOKENS};
+use crate::memory::{Allocation, Allocator};
 use crate::pipelines::{Pipeline, Pipelines};
-use crate::placement::{Parts, require_binding};
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
-use crate::schedule::{Launch, Resource, Schedule, Span, TILE_TOKENS};
 use crate::target::Target;
+use crate::weights::{Cache, Weight};
 
 /// A launch that some step has needed.
 struct Prepared {
@@ -42,8 +44,7 @@ pub(crate) struct WgpuProgram {
     target: Target,
     plan: Plan,
     schedule: Schedule,
-    weights: Vec<Arc<Weight>>,
-    caches: Vec<Arc<Cache>>,
+    buffers: Buffers<Weight, Cache>,
     scratch: BTreeMap<Resource, Allocation>,
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
@@ -68,37 +69,22 @@ impl WgpuProgram {
         plan: Plan,
         bindings: &Bindings,
     ) -> Result<Self> {
-        let graph = plan.graph();
-        let weights: Vec<Arc<Weight>> =
-            bindings.weights.iter().map(|weight| weight.get()).collect::<Result<_>>()?;
-        let caches: Vec<Arc<Cache>> =
-            bindings.caches.iter().map(|cache| cache.get()).collect::<Result<_>>()?;
-        // Kernels do not check their indices, so each buffer must be what the plan takes it for.
-        let shape = |info: &surefoot_core::WeightInfo| (info.role, info.format, info.rows, info.cols);
-        let planned = graph
-            .caches()
-            .iter()
-            .map(|info| Parts::of_cache(target, info, plan.limits().pages[info.table]).ok());
-        let mut buffers = weights
-            .iter()
-            .flat_map(|weight| &weight.buffers)
-            .chain(caches.iter().flat_map(|cache| &cache.buffers));
-        if !weights.iter().map(|weight| shape(&weight.info)).eq(graph.weights().iter().map(shape))
-            || !weights.iter().all(|it| Parts::of_weight(target, &it.info).ok() == Some(it.parts))
-            || !caches.iter().map(|cache| Some(cache.parts)).eq(planned)
-            || !buffers.all(|buffer| buffer.belongs_to(allocator))
-        {
-            return Err(Error::internal(
-                "cannot compile a plan",
-                "its buffers were made for another plan or device",
-            ));
-        }
-
-        let schedule = Schedule::new(target, &plan, &|id| weights[id.index()].fits_f16())?;
+        let are_own = |buffers: &[Allocation]| buffers.iter().all(|buffer| buffer.is_on(allocator));
+        let buffers = Buffers::checked(
+            &plan,
+            bindings,
+            |it: &Weight| {
+                (are_own(&it.buffers) && weight_parts(target, &it.info) == Ok(it.parts)).then_some(&it.info)
+            },
+            |it: &Cache, info, pages| {
+                are_own(&it.buffers) && cache_parts(target, info, pages) == Ok(it.parts)
+            },
+        )?;
+        let schedule = Schedule::new(target, &plan, &|id| buffers.weights[id.index()].fits_f16())?;
         let doing = "hold a step's activations";
         allocator.require(doing, scratch_bytes(&plan, &schedule))?;
         let batch =
-            (Resource::Batch, batch::usual_bytes(plan.limits()).min(target.binding_bytes / 16 * 16) as u64);
+            (Resource::Step, batch::usual_bytes(plan.limits()).min(target.binding_bytes / 16 * 16) as u64);
         let sizes = schedule.scratch.iter().map(|(&resource, &bytes)| (resource, bytes)).chain([batch]);
         let flight = |_| {
             let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64)?;
@@ -119,19 +105,18 @@ impl WgpuProgram {
             target: target.clone(),
             plan,
             schedule,
-            weights,
-            caches,
+            buffers,
         })
     }
 
-    fn gpu(&self) -> &Gpu {
-        &self.allocator.gpu
+    fn device(&self) -> &Device {
+        &self.allocator.device
     }
 
     fn buffer(&self, resource: Resource) -> &wgpu::Buffer {
         match resource {
-            Resource::Weight { index, part } => &self.weights[index].buffers[part].buffer,
-            Resource::Cache { index, part } => &self.caches[index].buffers[part].buffer,
+            Resource::Weight { index, part } => &self.buffers.weights[index].buffers[part].buffer,
+            Resource::Cache { index, part } => &self.buffers.caches[index].buffers[part].buffer,
             _ => &self.scratch[&resource].buffer,
         }
     }
@@ -140,10 +125,9 @@ impl WgpuProgram {
     fn prepare(&mut self, step: &Step, counts: Counts, flight: &mut Flight) -> Result<()> {
         batch::encode(step, counts, &mut self.words);
         let bytes = 4 * self.words.len() as u64;
-        if bytes > self.buffer(Resource::Batch).size() {
+        if bytes > self.buffer(Resource::Step).size() {
             let (target, what) = (&self.target, || "cannot run a step".to_owned());
-            require_binding(
-                target,
+            target.require_binding(
                 bytes,
                 what,
                 "its list of pages, penalties and masks",
@@ -152,7 +136,7 @@ impl WgpuProgram {
             let larger = self
                 .allocator
                 .storage("hold a step", (2 * bytes).min(target.binding_bytes as u64 / 16 * 16))?;
-            self.scratch.insert(Resource::Batch, larger);
+            self.scratch.insert(Resource::Step, larger);
             self.prepared.fill_with(|| None);
         }
         for (band, &(_, span)) in self.schedule.output.iter().enumerate().filter(|_| step.reads_output()) {
@@ -168,11 +152,11 @@ impl WgpuProgram {
         let new: Vec<_> =
             self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
         if !new.is_empty() {
-            let shaders: Vec<_> = new.iter().map(|&at| &self.schedule.launches[at].shader).collect();
-            for (at, pipeline) in new.iter().copied().zip(self.pipelines.get(self.gpu(), &shaders)?) {
+            let kernels: Vec<_> = new.iter().map(|&at| &self.schedule.launches[at].kernel).collect();
+            for (at, pipeline) in new.iter().copied().zip(self.pipelines.get(self.device(), &kernels)?) {
                 let bind = || self.bind(&self.schedule.launches[at], &pipeline);
                 self.prepared[at] =
-                    Some(Prepared { buffers: self.gpu().guard("bind its buffers", bind)?, pipeline });
+                    Some(Prepared { buffers: self.device().guard("bind its buffers", bind)?, pipeline });
             }
         }
         Ok(())
@@ -186,10 +170,10 @@ impl WgpuProgram {
     /// Copies F32 `values` from one buffer to another, from its value `first` on.
     fn copy(&self, from: &wgpu::Buffer, values: Range<usize>, to: &wgpu::Buffer, first: usize) -> Result<()> {
         let [start, first, len] = [values.start, first, values.len()].map(|count| 4 * count as u64);
-        self.gpu().guard("copy a tensor", || {
-            let mut encoder = self.gpu().encoder();
+        self.device().guard("copy a tensor", || {
+            let mut encoder = self.device().encoder();
             encoder.copy_buffer_to_buffer(from, start, to, first, len);
-            self.gpu().submit(encoder).map(drop)
+            self.device().submit(encoder).map(drop)
         })
     }
 
@@ -197,7 +181,7 @@ impl WgpuProgram {
         let mut entries = vec![];
         for (binding, declared) in (0..).zip(&pipeline.buffers) {
             let unbound =
-                || Error::internal(format!("cannot launch {}", launch.shader.kernel), "a buffer is missing");
+                || Error::internal(format!("cannot launch {}", launch.kernel.name), "a buffer is missing");
             let (_, resource) =
                 launch.buffers.iter().find(|(name, _)| *name == declared.name).ok_or_else(unbound)?;
             entries
@@ -205,7 +189,7 @@ impl WgpuProgram {
         }
         let descriptor =
             wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-        Ok(self.gpu().device.create_bind_group(&descriptor))
+        Ok(self.device().raw.create_bind_group(&descriptor))
     }
 
     fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
@@ -220,10 +204,11 @@ impl WgpuProgram {
     /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
     fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
         let budget = (self.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
-        let mut encoder = self.gpu().encoder();
+        let mut encoder = self.device().encoder();
         for (number, launches) in self.schedule.submissions(&self.due, counts, budget).enumerate() {
             if number > 0 {
-                submissions.push(self.gpu().submit(std::mem::replace(&mut encoder, self.gpu().encoder()))?);
+                submissions
+                    .push(self.device().submit(std::mem::replace(&mut encoder, self.device().encoder()))?);
             }
             let mut pass = encoder.begin_compute_pass(&Default::default());
             launches.iter().for_each(|&launch| self.dispatch(&mut pass, launch));
@@ -238,18 +223,18 @@ impl WgpuProgram {
         flight: &mut Flight,
         stopwatch: Option<&mut Stopwatch>,
     ) -> Result<()> {
-        let gpu = self.gpu();
-        gpu.write(self.buffer(Resource::Batch), 0, bytemuck::cast_slice(&self.words));
+        let device = self.device();
+        device.write(self.buffer(Resource::Step), 0, bytemuck::cast_slice(&self.words));
         flight.submissions.clear();
         let mut encoder = if let Some(stopwatch) = stopwatch {
-            let times = stopwatch.time(gpu, self.due.len(), |pass, i| self.dispatch(pass, self.due[i]))?;
+            let times = stopwatch.time(device, self.due.len(), |pass, i| self.dispatch(pass, self.due[i]))?;
             let launches = self.due.iter().map(|&(at, _)| &self.schedule.launches[at]);
             flight.dispatches.extend(launches.zip(times).map(|(launch, seconds)| Dispatch {
                 node: launch.node,
-                kernel: launch.shader.kernel.to_owned(),
+                kernel: launch.kernel.name.to_owned(),
                 seconds,
             }));
-            gpu.encoder()
+            device.encoder()
         } else {
             self.record(counts, &mut flight.submissions)?
         };
@@ -258,14 +243,14 @@ impl WgpuProgram {
                 readback.copy(&mut encoder, self.buffer(resource), 0, self.output_bytes(span.rows(counts)));
             }
         }
-        flight.token_count = if self.plan.graph().samples() { counts.outputs } else { 0 };
+        [flight.token_count, _] = output_counts(&self.plan, step);
         flight.tokens.copy(
             &mut encoder,
             self.buffer(Resource::Sampled),
             0,
             4 * flight.token_count.max(1) as u64,
         );
-        flight.submissions.push(gpu.submit(encoder)?);
+        flight.submissions.push(device.submit(encoder)?);
         flight.values.iter_mut().chain([&mut flight.tokens]).for_each(Readback::request);
         Ok(())
     }
@@ -278,7 +263,7 @@ fn nothing_running() -> Error {
 impl Program for WgpuProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.plan.check(step)?;
-        self.gpu().healthy()?;
+        self.device().healthy()?;
         let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
         let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step, TILE_TOKENS));
         if let Err(error) = self.prepare(step, counts, &mut flight) {
@@ -287,10 +272,10 @@ impl Program for WgpuProgram {
         }
         let mut stopwatch = self.stopwatch.take();
         let started =
-            self.gpu().guard("run a step", || self.start(step, counts, &mut flight, stopwatch.as_mut()));
+            self.device().guard("run a step", || self.start(step, counts, &mut flight, stopwatch.as_mut()));
         self.stopwatch = stopwatch;
         // Part of the step may have run, so no later one could be trusted.
-        started.inspect_err(|error| drop(self.gpu().fail(error.problem().why().to_owned())))?;
+        started.inspect_err(|error| drop(self.device().fail(error.problem().why().to_owned())))?;
         self.running.push_back(flight);
         Ok(())
     }
@@ -321,22 +306,22 @@ impl Program for WgpuProgram {
 
     fn is_ready(&mut self) -> Result<bool> {
         let flight = self.running.front().ok_or_else(nothing_running)?;
-        self.gpu().guard("finish a step", || self.gpu().poll(None))?;
+        self.device().guard("finish a step", || self.device().poll(None))?;
         Ok(flight.tokens.is_ready() && flight.values.iter().all(Readback::is_ready))
     }
 
     fn wait(&mut self, output: &mut Output) -> Result<()> {
-        self.gpu().healthy()?;
-        let (mut flight, gpu) = (self.running.pop_front().ok_or_else(nothing_running)?, self.gpu());
+        self.device().healthy()?;
+        let (mut flight, device) = (self.running.pop_front().ok_or_else(nothing_running)?, self.device());
         output.tokens.clear();
         output.values.clear();
         output.dispatches = std::mem::take(&mut flight.dispatches);
-        gpu.guard("finish a step", || {
+        device.guard("finish a step", || {
             // One at a time, so that the deadline for a hung device applies to each.
             let (&last, earlier) = flight.submissions.split_last().ok_or_else(nothing_running)?;
-            earlier.iter().try_for_each(|&submission| gpu.poll(Some(submission)))?;
-            flight.tokens.take(gpu, last, &mut output.tokens)?;
-            flight.values.iter_mut().try_for_each(|band| band.take(gpu, last, &mut output.values))
+            earlier.iter().try_for_each(|&submission| device.poll(Some(submission)))?;
+            flight.tokens.take(device, last, &mut output.tokens)?;
+            flight.values.iter_mut().try_for_each(|band| band.take(device, last, &mut output.values))
         })?;
         output.tokens.truncate(flight.token_count);
         self.idle.push(flight);

@@ -6,7 +6,7 @@ use std::task::Waker;
 use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Result};
 
-use crate::gpu::{Gpu, Submission};
+use crate::device::{Device, Submission};
 use crate::memory::{Allocation, Allocator};
 
 #[derive(Debug)]
@@ -64,7 +64,12 @@ impl Readback {
     }
 
     /// Appends the copy that `submission` made to `values`.
-    pub fn take<T: Pod>(&mut self, gpu: &Gpu, submission: Submission, values: &mut Vec<T>) -> Result<()> {
+    pub fn take<T: Pod>(
+        &mut self,
+        device: &Device,
+        submission: Submission,
+        values: &mut Vec<T>,
+    ) -> Result<()> {
         // Another thread's poll may be the one that runs the callback, a moment later.
         while !self.is_ready() {
             if cfg!(target_family = "wasm") {
@@ -76,7 +81,7 @@ impl Readback {
                     fix,
                 ));
             }
-            gpu.poll(Some(submission))?;
+            device.poll(Some(submission))?;
             std::thread::yield_now();
         }
         let (buffer, bytes) = (&self.allocation.buffer, std::mem::take(&mut self.bytes));
@@ -84,7 +89,7 @@ impl Readback {
             return Ok(());
         }
         let unreadable =
-            |error: &dyn std::error::Error| gpu.fail(format!("its results cannot be read ({error})"));
+            |error: &dyn std::error::Error| device.fail(format!("its results cannot be read ({error})"));
         if let Some(Err(error)) = self.mapped.get() {
             return Err(unreadable(error));
         }

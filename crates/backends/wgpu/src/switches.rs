@@ -2,10 +2,11 @@
 
 use std::env::{self, VarError};
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::Result;
+use surefoot_gpu::tuning::{items, refusal};
 
 const FEATURES: &str = "SUREFOOT_WGPU_FEATURES";
-const TUNING: &str = "SUREFOOT_WGPU_TUNING";
+pub(crate) const TUNING: &str = "SUREFOOT_WGPU_TUNING";
 
 /// What the fast kernels can use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,15 +23,14 @@ pub(crate) struct Features {
 pub struct Switches {
     /// The features that may be used; `None` is all of them.
     pub(crate) features: Option<Features>,
-    pub(crate) tuning: Vec<(String, usize)>,
+    pub(crate) tuning: String,
 }
 
 impl Switches {
     /// `features` is `all`, `none` (which also lowers the limits to WebGPU's defaults), or some of
     /// `subgroups,dot,matrix`. `tuning` is a list such as `binding_bytes=1048576,grid=100`.
     pub fn parse(features: &str, tuning: &str) -> Result<Self> {
-        let items = |list| str::split(list, ',').map(str::trim).filter(|item| !item.is_empty());
-        let mut switches = Self::default();
+        let mut switches = Self { features: None, tuning: tuning.to_owned() };
         for name in items(features).filter(|&name| name != "all") {
             let features = switches.features.get_or_insert_default();
             match name {
@@ -43,12 +43,6 @@ impl Switches {
                     return Err(refusal(FEATURES, format!("{name:?} is not a feature"), fix));
                 }
             }
-        }
-        for item in items(tuning) {
-            let parsed =
-                item.split_once('=').and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
-            let why = || format!("{item:?} is not a name and a number");
-            switches.tuning.push(parsed.ok_or_else(|| tuning_refusal(why(), "Write it as NAME=NUMBER."))?);
         }
         Ok(switches)
     }
@@ -65,12 +59,4 @@ impl Switches {
     pub(crate) fn is_baseline(&self) -> bool {
         self.features == Some(Features::default())
     }
-}
-
-fn refusal(variable: &str, why: String, fix: &str) -> Error {
-    Error::new(ErrorKind::Usage, format!("cannot use {variable}"), why, fix)
-}
-
-pub(crate) fn tuning_refusal(why: String, fix: &str) -> Error {
-    refusal(TUNING, why, fix)
 }

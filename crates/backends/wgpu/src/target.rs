@@ -2,9 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use surefoot_core::{DeviceKind, Result};
+use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
+use surefoot_gpu::tuning;
 
-use crate::switches::{Features, Switches, tuning_refusal};
+use crate::switches::{Features, Switches, TUNING};
 
 pub(crate) const AMD: u32 = 0x1002;
 pub(crate) const APPLE: u32 = 0x106b;
@@ -196,7 +197,7 @@ impl Target {
 
     /// With the limits and sizes that `switches` names.
     pub fn adjusted(mut self, switches: &Switches) -> Result<Self> {
-        switches.tuning.iter().try_for_each(|(name, value)| self.adjust(name, *value))?;
+        self.adjust(&switches.tuning)?;
         let most = 1 << self.most_threads().max(1).ilog2();
         let Tuning { threads, matvec_threads, draw_threads, .. } = &mut self.tuning;
         [threads, matvec_threads, draw_threads].into_iter().for_each(|threads| *threads = most.min(*threads));
@@ -206,6 +207,25 @@ impl Target {
     pub fn most_threads(&self) -> usize {
         self.limits.max_compute_invocations_per_workgroup.min(self.limits.max_compute_workgroup_size_x)
             as usize
+    }
+
+    /// Refuses something that cannot be cut and is larger than a binding. As with too little memory, a
+    /// smaller context or another device may do.
+    pub fn require_binding(
+        &self,
+        bytes: u64,
+        what: impl FnOnce() -> String,
+        piece: &str,
+        fix: &str,
+    ) -> Result<()> {
+        let limit = self.binding_bytes as u64;
+        if bytes <= limit {
+            return Ok(());
+        }
+        let why =
+            format!("{piece} takes {}, and this device's buffers end at {}", Bytes(bytes), Bytes(limit));
+        let fix = format!("{fix} Another device may have higher limits: see `surefoot devices`.");
+        Err(Error::new(ErrorKind::OutOfMemory, what(), why, fix.trim_start()))
     }
 
     /// The features in use, such as `subgroup32+dot+matrix16`.
@@ -221,14 +241,14 @@ impl Target {
     }
 
     /// Limits can only be lowered, and sizes only set to ones that the kernels are right for.
-    fn adjust(&mut self, name: &str, value: usize) -> Result<()> {
+    fn adjust(&mut self, list: &str) -> Result<()> {
         let mut packed_tiles = usize::from(self.packed_tiles);
         let tuning = &mut self.tuning;
         let Tile { teams: [large_a, large_b], fragments: [large_c, large_d], depth: large_depth } =
             &mut tuning.large_tile;
         let Tile { teams: [small_a, small_b], fragments: [small_c, small_d], depth: small_depth } =
             &mut tuning.small_tile;
-        let numbers = [
+        let mut numbers = [
             ("binding_bytes", 4096..=self.binding_bytes, &mut self.binding_bytes),
             ("buffers", 8..=self.buffers, &mut self.buffers),
             ("grid", 16..=self.grid, &mut self.grid),
@@ -243,7 +263,7 @@ impl Target {
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
         ];
-        let powers_of_two = [
+        let mut powers_of_two = [
             ("threads", 64..=512, &mut tuning.threads),
             ("matvec_threads", 64..=1024, &mut tuning.matvec_threads),
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
@@ -264,23 +284,7 @@ impl Target {
             ("small_row_fragments", 2..=8, small_d),
             ("small_depth", 32..=128, small_depth),
         ];
-        let numbers = numbers.map(|setting| (false, setting));
-        let mut settings: Vec<_> =
-            numbers.into_iter().chain(powers_of_two.map(|setting| (true, setting))).collect();
-        let Some((power, (_, range, setting))) = settings.iter_mut().find(|(_, setting)| setting.0 == name)
-        else {
-            let names: Vec<_> = settings.iter().map(|(_, setting)| setting.0).collect();
-            return Err(tuning_refusal(
-                format!("{name:?} is not a setting"),
-                &format!("Use {}.", names.join(", ")),
-            ));
-        };
-        if !range.contains(&value) || *power && !value.is_power_of_two() {
-            let kind = if *power { "a power of two" } else { "a number" };
-            let fix = format!("Give it {kind} from {} to {}.", range.start(), range.end());
-            return Err(tuning_refusal(format!("{name} cannot be {value}"), &fix));
-        }
-        **setting = value;
+        tuning::apply(TUNING, list, &mut numbers, &mut powers_of_two)?;
         self.packed_tiles = packed_tiles == 1;
         Ok(())
     }

@@ -1,14 +1,13 @@
 //! Launches of the attention kernels.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{CacheInfo, FullAttention, HeadTransform, PAGE_TOKENS, Pairing, Value};
+use surefoot_core::{HeadTransform, Pairing, Value};
+use surefoot_gpu::AttentionOp;
 
 use super::Lowering;
-use crate::launch::{Kernel, Launch};
+use crate::kernels::{Kernel, Launch};
+use crate::layout::padded_head;
 use crate::memory::Address;
-
-/// The head sizes that have kernels. Others are padded to the next.
-const HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
 
 /// Query heads that one block of `attend_token` takes.
 const BLOCK_HEADS: usize = 8;
@@ -48,24 +47,6 @@ struct Attention {
     padding: u32,
 }
 
-fn padded(head_dim: usize) -> usize {
-    HEAD_SIZES.into_iter().find(|&size| size >= head_dim).unwrap_or(head_dim)
-}
-
-pub fn objection(head_dim: usize) -> Option<String> {
-    (!HEAD_SIZES.contains(&padded(head_dim)))
-        .then(|| format!("its kernels take heads of up to 256 values, not {head_dim}"))
-}
-
-/// Bytes in one position's heads, as F16.
-pub fn row_bytes(heads: usize, head_dim: usize) -> usize {
-    2 * heads * padded(head_dim)
-}
-
-pub fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
-    (pages as u64).saturating_mul((2 * PAGE_TOKENS * row_bytes(info.kv_heads, info.head_dim)) as u64)
-}
-
 impl Lowering<'_> {
     pub(super) fn transform(&self, HeadTransform { norm, rope }: &HeadTransform) -> Transform {
         Transform {
@@ -78,52 +59,33 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn attention(&mut self, op: &surefoot_core::Attention, output: Value) {
-        let cache = self.graph.cache(op.cache);
-        let attention = Attention {
-            cache: self.bound.caches[op.cache.index()],
-            transforms: [
-                self.transform(&op.query_transform),
-                self.transform(&op.key_transform),
-                Transform::default(),
-            ],
-            heads: op.heads as u32,
-            kv_heads: cache.kv_heads as u32,
-            head_dim: cache.head_dim as u32,
-            window: cache.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX),
-            table: cache.table as u32,
-            causal: 1,
-            scale: op.scale,
-            ..Attention::default()
-        };
-        self.attend(attention, [op.query, op.key, op.value], output);
-    }
-
-    pub(super) fn full_attention(&mut self, op: &FullAttention, output: Value) {
-        let attention = Attention {
-            cache: self.bound.workspace.scratch_cache,
-            heads: op.heads as u32,
-            kv_heads: op.heads as u32,
-            head_dim: op.head_dim as u32,
-            scale: op.scale,
-            ..Attention::default()
-        };
-        self.attend(attention, [op.query, op.key, op.value], output);
-    }
-
-    fn attend(&mut self, attention: Attention, inputs: [Value; 3], output: Value) {
-        let (bound, shape) = (self.bound, self.shape);
-        let attention = Attention {
+    pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) {
+        let (bound, shape, &AttentionOp { heads, kv_heads, head_dim, .. }) = (self.bound, self.shape, op);
+        let mut attention = Attention {
             step: bound.workspace.step,
-            inputs: inputs.map(|input| bound.value(input)),
+            inputs: op.inputs.map(|input| bound.value(input)),
             output: bound.value(output),
+            cache: bound.workspace.scratch_cache,
             queries: bound.workspace.halves,
             partial_sums: bound.workspace.partial_sums,
             counters: bound.workspace.counters,
-            ..attention
+            transforms: [
+                self.transform(&op.transforms[0]),
+                self.transform(&op.transforms[1]),
+                Transform::default(),
+            ],
+            heads: heads as u32,
+            kv_heads: kv_heads as u32,
+            head_dim: head_dim as u32,
+            scale: op.scale,
+            ..Attention::default()
         };
-        let (heads, kv_heads, size) =
-            (attention.heads as usize, attention.kv_heads as usize, padded(attention.head_dim as usize));
+        if let Some((id, cache)) = op.cache {
+            (attention.cache, attention.table, attention.causal) =
+                (bound.caches[id.index()], cache.table as u32, 1);
+            attention.window = cache.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX);
+        }
+        let size = padded_head(head_dim);
         let launch =
             |name, grid, threads| Launch::new(Kernel::ForHeads(name, size), grid, threads, &attention);
         if shape.has_longer || attention.causal == 0 {
@@ -132,7 +94,7 @@ impl Lowering<'_> {
         }
         if shape.has_single && attention.causal == 1 {
             let groups = kv_heads * (heads / kv_heads).div_ceil(BLOCK_HEADS);
-            let splits = (bound.hardware.multiprocessors / (shape.spans * groups)).clamp(1, MOST_SPLITS);
+            let splits = (bound.target.multiprocessors / (shape.spans * groups)).clamp(1, MOST_SPLITS);
             self.push(launch(
                 "attend_token",
                 [shape.spans, groups, splits],

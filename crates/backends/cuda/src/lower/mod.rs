@@ -3,21 +3,23 @@
 //! Each `#[repr(C)]` struct in this folder is the twin of the one with its name in `kernels/`.
 
 mod attention;
-mod product;
+mod linear;
 mod rows;
 mod sample;
+pub mod shape;
 mod tiling;
 mod workspace;
 
-pub use attention::cache_bytes;
 pub use workspace::Workspace;
 
-use surefoot_core::{Activation, Graph, Node, Op, Plan, Value, WeightId};
+use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
+use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
-use crate::device::Hardware;
-use crate::launch::{Kernel, Launch};
+use self::shape::StepShape;
+use crate::kernels::{Kernel, Launch};
+use crate::layout::HEAD_SIZES;
 use crate::memory::Address;
-use crate::step::Shape;
+use crate::target::Target;
 
 const FETCH_THREADS: usize = 256;
 
@@ -32,27 +34,26 @@ pub struct Ports {
 }
 
 /// A plan with the addresses of all that it works on.
-pub struct Bound {
+pub struct BoundPlan {
     pub plan: Plan,
-    pub hardware: Hardware,
+    pub target: Target,
     pub workspace: Workspace,
     pub weights: Vec<Address>,
     pub caches: Vec<Address>,
 }
 
-/// Why there is no kernel for an op, if there is none.
-pub fn objection(graph: &Graph, op: &Op) -> Option<String> {
-    match op {
-        Op::Attention(attention) => attention::objection(graph.cache(attention.cache).head_dim),
-        Op::FullAttention(attention) => attention::objection(attention.head_dim),
-        Op::Embed { .. } | Op::Norm { .. } | Op::Linear(_) | Op::Gated { .. } | Op::Rope { .. } => None,
-        Op::Input | Op::Activation { .. } | Op::Add(..) | Op::Multiply(..) => None,
-        Op::Select(_) | Op::Pool { .. } | Op::Sample(_) => None,
-        _ => Some("it has no kernel for this op".to_owned()),
-    }
+/// Refuses a size that the kernels of the device `id` do not take.
+pub fn check(id: &str, graph: &Graph) -> Result<()> {
+    let [.., widest] = HEAD_SIZES;
+    let Some((node, op)) = AttentionOp::all(graph).find(|(_, op)| op.head_dim > widest) else {
+        return Ok(());
+    };
+    let why = format!("its kernels take heads of up to {widest} values, not {}", op.head_dim);
+    let fix = format!("Use {}.", setting("device").to("cpu"));
+    Err(Error::new(ErrorKind::Device, format!("{id} cannot run {}", graph.describe(node)), why, fix))
 }
 
-impl Bound {
+impl BoundPlan {
     pub fn value(&self, value: Value) -> Address {
         self.workspace.slots[self.plan.slot(value)]
     }
@@ -62,7 +63,7 @@ impl Bound {
     }
 
     /// The launch that brings the step to the card.
-    pub fn fetch(&self, shape: &Shape, ports: Ports) -> Launch {
+    pub fn fetch(&self, shape: &StepShape, ports: Ports) -> Launch {
         let blocks = (shape.outputs + shape.tokens / 128).clamp(1, 32);
         Launch::new(
             Kernel::Plain("fetch_step"),
@@ -73,21 +74,21 @@ impl Bound {
     }
 
     /// The launches that follow it.
-    pub fn lower(&self, shape: &Shape, ports: Ports) -> Vec<Launch> {
+    pub fn lower(&self, shape: &StepShape, ports: Ports) -> Result<Vec<Launch>> {
         let mut lowering =
             Lowering { bound: self, graph: self.plan.graph(), shape, node: 0, launches: vec![] };
         for (index, node) in self.plan.graph().nodes().iter().enumerate() {
             lowering.node = index;
-            lowering.add(node, ports);
+            lowering.lower(node, ports)?;
         }
-        lowering.launches
+        Ok(lowering.launches)
     }
 }
 
 struct Lowering<'a> {
-    bound: &'a Bound,
+    bound: &'a BoundPlan,
     graph: &'a Graph,
-    shape: &'a Shape,
+    shape: &'a StepShape,
     node: usize,
     launches: Vec<Launch>,
 }
@@ -106,38 +107,25 @@ impl Lowering<'_> {
         (self.shape.rows(shape.rows), shape.width)
     }
 
-    fn add(&mut self, Node { op, outputs }: &Node, ports: Ports) {
-        match *op {
-            Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0]),
-            Op::Norm { input, ref norm } => self.normalize(input, norm, self.bound.value(outputs[0])),
-            Op::Linear(ref linear) => self.product(linear, None, outputs),
-            Op::Gated { input, norm, gate, up, activation } => {
-                let linear =
-                    surefoot_core::Linear { input, norm, projections: vec![gate, up], residual: None };
-                self.product(&linear, Some(activation), outputs);
-            }
-            Op::Rope { input, rope } => self.rotate(input, rope, outputs[0]),
-            Op::Attention(ref attention) => self.attention(attention, outputs[0]),
-            Op::FullAttention(ref attention) => self.full_attention(attention, outputs[0]),
-            Op::Activation { input, activation } => self.activate(input, activation, outputs[0]),
-            Op::Add(a, b) => self.combine([a, b], false, outputs[0]),
-            Op::Multiply(a, b) => self.combine([a, b], true, outputs[0]),
+    fn lower(&mut self, node: &Node, ports: Ports) -> Result<()> {
+        let outputs = &node.outputs;
+        match node.op {
+            Op::Input => {}
+            Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
+            Op::Norm { input, ref norm } => self.norm(input, norm, self.bound.value(outputs[0])),
+            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
+            Op::Activation { input, activation } => self.activation(input, activation, outputs[0]),
+            Op::Add(a, b) => self.pairwise([a, b], false, outputs[0]),
+            Op::Multiply(a, b) => self.pairwise([a, b], true, outputs[0]),
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Sample(logits) => self.sample(logits, ports.tokens),
-            // An input is there already, and `objection` has refused any other op.
-            _ => {}
+            _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
+                (Some(op), _) => self.linear(&op)?,
+                (_, Some(op)) => self.attention(&op, outputs[0]),
+                _ => return Err(undeclared(node.op.name())),
+            },
         }
-    }
-}
-
-pub fn activation_number(activation: Option<Activation>) -> u32 {
-    match activation {
-        None => 0,
-        Some(Activation::Silu) => 1,
-        Some(Activation::GeluTanh) => 2,
-        Some(Activation::GeluErf) => 3,
-        Some(Activation::Tanh) => 4,
-        _ => unreachable!("the conformance suite runs every activation"),
+        Ok(())
     }
 }

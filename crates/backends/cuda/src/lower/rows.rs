@@ -1,12 +1,15 @@
 //! Launches of `kernels/rows.cu`.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Activation, HeadTransform, Index, Norm, NormKind, Pooling, Rope, Value, WeightId};
+use surefoot_core::{
+    Activation, HeadTransform, Index, Norm, NormKind, Pooling, Result, Rope, Value, WeightId,
+};
+use surefoot_gpu::{activation_code, index_code, pooling_code};
 
+use super::Lowering;
 use super::attention::Transform;
-use super::{Lowering, activation_number};
-use crate::launch::{Kernel, Launch, threads_for};
-use crate::matrix::{Sections, Tiles};
+use crate::kernels::{Kernel, Launch, threads_for};
+use crate::layout::{Layout, Sections};
 use crate::memory::Address;
 
 const THREADS: usize = 256;
@@ -73,10 +76,10 @@ struct Pool {
 }
 
 impl Lowering<'_> {
-    pub(super) fn embed(&mut self, weight: WeightId, index: Index, scale: f32, output: Value) {
-        let (bound, tiles, (rows, cols)) =
-            (self.bound, Tiles::of(self.graph.weight(weight)), self.size(output));
-        let sections = Sections::of(&tiles, bound.table(weight), 0);
+    pub(super) fn embed(&mut self, weight: WeightId, index: Index, scale: f32, output: Value) -> Result<()> {
+        let (bound, layout, (rows, cols)) =
+            (self.bound, Layout::of(self.graph.weight(weight))?, self.size(output));
+        let sections = Sections::of(&layout, bound.table(weight), 0);
         let embed = Embed {
             step: bound.workspace.step,
             sampled: bound.workspace.sampled,
@@ -84,26 +87,23 @@ impl Lowering<'_> {
             row_scales: sections.row_scales,
             remainders: sections.remainders,
             output: bound.value(output),
-            format: tiles.stored_format(),
-            tile_bytes: tiles.tile_bytes() as u32,
+            format: layout.stored_format(),
+            tile_bytes: layout.tile_bytes() as u32,
             cols: cols as u32,
             vocabulary: self.graph.vocabulary() as u32,
-            index: match index {
-                Index::Token => 0,
-                Index::Position => 1,
-                Index::Segment => 2,
-            },
+            index: index_code(index),
             scale,
         };
         self.push(Launch::new(
             Kernel::Plain("embed"),
             [rows, 1, 1],
-            threads_for(4 * tiles.slabs).min(THREADS),
+            threads_for(4 * layout.slabs).min(THREADS),
             &embed,
         ));
+        Ok(())
     }
 
-    pub(super) fn normalize(&mut self, input: Value, norm: &Norm, output: Address) {
+    pub(super) fn norm(&mut self, input: Value, norm: &Norm, output: Address) {
         let (bound, length, (rows, width)) =
             (self.bound, self.graph.weight(norm.gain).cols, self.size(input));
         let normalize = Normalize {
@@ -118,11 +118,11 @@ impl Lowering<'_> {
         };
         // With few runs, the time is that of one thread's loads.
         let runs = rows * width / length;
-        let threads = threads_for(if runs < bound.hardware.multiprocessors { length } else { length / 4 });
+        let threads = threads_for(if runs < bound.target.multiprocessors { length } else { length / 4 });
         self.push(Launch::new(Kernel::Plain("normalize"), [runs, 1, 1], threads, &normalize));
     }
 
-    pub(super) fn rotate(&mut self, input: Value, rope: Rope, output: Value) {
+    pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
         let (bound, (rows, width)) = (self.bound, self.size(input));
         let rotate = Rotate {
             step: bound.workspace.step,
@@ -146,12 +146,12 @@ impl Lowering<'_> {
         ));
     }
 
-    pub(super) fn activate(&mut self, input: Value, activation: Activation, output: Value) {
-        let (inputs, activation) = ([self.bound.value(input), 0], activation_number(Some(activation)));
+    pub(super) fn activation(&mut self, input: Value, activation: Activation, output: Value) {
+        let (inputs, activation) = ([self.bound.value(input), 0], activation_code(Some(activation)));
         self.map(Map { inputs, activation, ..Map::default() }, output);
     }
 
-    pub(super) fn combine(&mut self, inputs: [Value; 2], multiplies: bool, output: Value) {
+    pub(super) fn pairwise(&mut self, inputs: [Value; 2], multiplies: bool, output: Value) {
         let inputs = inputs.map(|input| self.bound.value(input));
         self.map(Map { inputs, multiplies: multiplies.into(), ..Map::default() }, output);
     }
@@ -164,11 +164,7 @@ impl Lowering<'_> {
             input: bound.value(input),
             output: bound.value(output),
             width: width as u32,
-            pooling: match pooling {
-                None => 0,
-                Some(Pooling::Mean) => 1,
-                Some(Pooling::Max) => 2,
-            },
+            pooling: pooling_code(pooling),
         };
         self.push(Launch::new(
             Kernel::Plain("pool"),

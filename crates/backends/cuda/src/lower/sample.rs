@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use surefoot_core::Value;
 
 use super::Lowering;
-use crate::launch::{Kernel, Launch};
+use crate::kernels::{Kernel, Launch};
 use crate::memory::Address;
 
 const THREADS: usize = 512;

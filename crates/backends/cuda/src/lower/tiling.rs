@@ -1,9 +1,8 @@
 //! How a product is cut into blocks.
 
-use crate::device::Hardware;
-use crate::images::Generation;
-use crate::launch::Kernel;
-use crate::matrix::{CHUNK_SLABS, TILE_ROWS, Tiles};
+use crate::kernels::Kernel;
+use crate::layout::{CHUNK_SLABS, Layout, TILE_ROWS};
+use crate::target::{Generation, Target};
 
 /// The token counts that matmul has kernels for.
 const RUNS: [usize; 4] = [16, 32, 64, 128];
@@ -15,7 +14,7 @@ pub fn most_padded(tokens: usize) -> usize {
 
 /// One to three matrices of one width, times some tokens.
 pub struct Work {
-    pub matrices: Vec<Tiles>,
+    pub matrices: Vec<Layout>,
     /// The second matrix goes wherever the first does.
     pub gated: bool,
     pub tokens: usize,
@@ -23,7 +22,7 @@ pub struct Work {
 
 impl Work {
     /// The matrices that have blocks of their own.
-    pub fn dealt(&self) -> &[Tiles] {
+    pub fn dealt(&self) -> &[Layout] {
         if self.gated { &self.matrices[..1] } else { &self.matrices }
     }
 
@@ -32,10 +31,10 @@ impl Work {
     }
 
     fn blocks(&self, block_tiles: usize) -> usize {
-        self.dealt().iter().map(|tiles| tiles.count.div_ceil(block_tiles)).sum()
+        self.dealt().iter().map(|layout| layout.count.div_ceil(block_tiles)).sum()
     }
 
-    fn most(&self, of: impl Fn(&Tiles) -> usize) -> usize {
+    fn most(&self, of: impl Fn(&Layout) -> usize) -> usize {
         self.matrices.iter().map(of).fold(1, usize::max)
     }
 }
@@ -61,14 +60,14 @@ enum Sharing {
 
 impl Sharing {
     /// Tuned on an H100 with the shapes of Qwen3-0.6B and of Llama-1B and 8B.
-    fn choose(work: &Work, hardware: Hardware) -> Self {
-        let lines: usize = work.matrices.iter().map(|tiles| tiles.count).sum();
-        let bytes: usize = work.matrices.iter().map(|tiles| tiles.count * tiles.tile_bytes()).sum();
-        let (is_float, kilobytes) = (work.matrices[0].is_float(), bytes / hardware.multiprocessors / 1000);
+    fn choose(work: &Work, target: Target) -> Self {
+        let lines: usize = work.matrices.iter().map(|layout| layout.count).sum();
+        let bytes: usize = work.matrices.iter().map(|layout| layout.count * layout.tile_bytes()).sum();
+        let (is_float, kilobytes) = (work.matrices[0].is_float(), bytes / target.multiprocessors / 1000);
         match kilobytes {
-            _ if hardware.generation != Generation::Hopper => Self::Alone,
+            _ if target.generation != Generation::Hopper => Self::Alone,
             90.. if is_float => Self::Alone,
-            _ if is_float || lines >= 6 * hardware.multiprocessors => Self::Pairs,
+            _ if is_float || lines >= 6 * target.multiprocessors => Self::Pairs,
             220.. => Self::Alone,
             60.. => Self::Spread,
             _ => Self::Pairs,
@@ -87,21 +86,21 @@ impl Matvec {
     const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
 
     /// `None` for several tokens, or for one that is too wide for shared memory.
-    pub fn choose(work: &Work, hardware: Hardware) -> Option<Self> {
+    pub fn choose(work: &Work, target: Target) -> Option<Self> {
         if work.tokens > 1 {
             return None;
         }
-        let sharing = Sharing::choose(work, hardware);
+        let sharing = Sharing::choose(work, target);
         let (warps, depth) =
             if sharing == Sharing::Alone { (Self::MOST_WARPS, 4) } else { (Self::MOST_WARPS / 2, 2) };
-        let at_once = hardware.multiprocessors * if sharing == Sharing::Pairs { 2 } else { 1 };
+        let at_once = target.multiprocessors * if sharing == Sharing::Pairs { 2 } else { 1 };
         let most_tiles = Self::MOST_LINES >> usize::from(work.gated);
         let rounds = work.blocks(most_tiles).div_ceil(at_once);
         let block_tiles = (1..=most_tiles).find(|&tiles| work.blocks(tiles) <= rounds * at_once)?;
         let lines = block_tiles << usize::from(work.gated);
-        let pieces = lines * work.most(|tiles| tiles.pieces().0);
+        let pieces = lines * work.most(|layout| layout.pieces().0);
         let piece_bytes =
-            if hardware.generation == Generation::Turing { 0 } else { work.most(|tiles| tiles.pieces().1) };
+            if target.generation == Generation::Turing { 0 } else { work.most(|layout| layout.pieces().1) };
         let token_bytes = Self::SLAB_BYTES * work.slabs().next_multiple_of(CHUNK_SLABS);
         let least = if sharing == Sharing::Spread { Self::OVER_HALF_OF_HOPPER } else { 0 };
         let choices = [warps, warps / 2].into_iter().flat_map(|warps| {
@@ -111,14 +110,13 @@ impl Matvec {
                 Self { block_tiles, warps, depth, shared_bytes: own.max(least) }
             })
         });
-        { choices }
-            .find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(hardware.generation))
+        { choices }.find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(target.generation))
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matmul {
-    /// Tiles for each warp, and tokens and slabs for each block.
+    /// Layout for each warp, and tokens and slabs for each block.
     pub tiles: usize,
     pub tokens: usize,
     pub split_slabs: usize,
@@ -132,29 +130,27 @@ impl Matmul {
     }
 
     /// An estimate in clock cycles, fitted on an H100, or `None` if the workspace is too small.
-    fn cost(&self, work: &Work, hardware: Hardware) -> Option<usize> {
+    fn cost(&self, work: &Work, target: Target) -> Option<usize> {
         let (runs, splits) = (work.tokens.div_ceil(self.tokens), work.slabs().div_ceil(self.split_slabs));
         let blocks = runs * work.blocks(self.block_tiles(work));
         let sum_bytes = 4 * Self::WARPS * TILE_ROWS * self.tiles * self.tokens;
-        if splits > 1
-            && (blocks > hardware.counters() || blocks * splits * sum_bytes > hardware.partial_bytes())
+        if splits > 1 && (blocks > target.counters() || blocks * splits * sum_bytes > target.partial_bytes())
         {
             return None;
         }
-        let weight_bytes = Self::WARPS * self.tiles * work.most(|tiles| tiles.slab_bytes);
-        let multiply =
-            self.tiles * self.tokens * if hardware.generation == Generation::Hopper { 4 } else { 8 };
+        let weight_bytes = Self::WARPS * self.tiles * work.most(|layout| layout.slab_bytes);
+        let multiply = self.tiles * self.tokens * if target.generation == Generation::Hopper { 4 } else { 8 };
         let unpack = 120 + self.tiles * if work.matrices[0].is_float() { 40 } else { 150 };
         let load = ((weight_bytes + 128 * self.tokens) / 44).max(weight_bytes / runs / 16);
         let slab = (multiply / 2 + unpack).max(multiply).max(load);
         let edges = 1500 + sum_bytes / 32 + if splits > 1 { 2000 + splits * sum_bytes / 48 } else { 0 };
         Some(
-            (blocks * splits).div_ceil(hardware.multiprocessors)
+            (blocks * splits).div_ceil(target.multiprocessors)
                 * (self.split_slabs.min(work.slabs()) * slab + edges),
         )
     }
 
-    pub fn choose(work: &Work, hardware: Hardware) -> Self {
+    pub fn choose(work: &Work, target: Target) -> Self {
         let chunks = work.slabs().div_ceil(CHUNK_SLABS);
         let mut best = (usize::MAX, Self { tiles: 2, tokens: RUNS[0], split_slabs: chunks * CHUNK_SLABS });
         for tiles in if work.gated { 2..=2 } else { 1..=2 } {
@@ -162,7 +158,7 @@ impl Matmul {
                 for splits in [1, 2, 3, 4, 6, 8, 12, 16] {
                     let candidate =
                         Self { tiles, tokens, split_slabs: chunks.div_ceil(splits) * CHUNK_SLABS };
-                    if let Some(cost) = candidate.cost(work, hardware).filter(|&cost| cost < best.0) {
+                    if let Some(cost) = candidate.cost(work, target).filter(|&cost| cost < best.0) {
                         best = (cost, candidate);
                     }
                 }

@@ -9,7 +9,7 @@ use surefoot_core::training::{Attending, Matrix, Precision};
 use surefoot_core::{Buffer, Result};
 
 use super::{Placed, Training, require, rows};
-use crate::launch::Kernel;
+use crate::kernels::Kernel;
 use crate::memory::Address;
 
 const THREADS: usize = 128;

@@ -17,10 +17,10 @@ use surefoot_core::{Activation, Buffer, Error, Graph, Op, Problem, Result, Rope}
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
-use crate::images::Generation;
-use crate::launch::{Kernel, Launch, threads_for};
+use crate::kernels::{Kernel, Launch, threads_for};
 use crate::memory::Address;
 use crate::pool::Pool;
+use crate::target::Generation;
 
 /// `Matrix` of `kernels/training.cuh`. The default is none.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -53,7 +53,7 @@ pub struct Training {
 
 impl Training {
     pub fn new(device: &Device, arrays: &CudaArrays, graph: &Graph) -> Result<Self, Problem> {
-        let generation = device.hardware.generation;
+        let generation = device.target.generation;
         let refuse = |why: String, fix| {
             Err(Problem::new(format!("{} trains in F32, without its tensor cores", device.info.id), why, fix))
         };

@@ -8,9 +8,10 @@ use surefoot_core::array::{Array, DType};
 use surefoot_core::training::{Matrix, Precision, Projection};
 
 use super::{Placed, Training, require};
-use crate::launch::Kernel;
-use crate::matrix::{Sections, TILE_ROWS, Tiles, Weight};
+use crate::kernels::Kernel;
+use crate::layout::{Layout, Sections, TILE_ROWS};
 use crate::memory::Address;
+use crate::weights::Weight;
 
 const THREADS: usize = 256;
 const THIN_THREADS: usize = 512;
@@ -77,7 +78,7 @@ fn factor(on: &Training, array: &Array, [cols, ranks]: [usize; 2]) -> Result<Fac
 
 pub fn unpack(on: &Training, Weight { info, memory }: &Weight, rows: Range<usize>) -> Result<Matrix> {
     require(rows.start.is_multiple_of(TILE_ROWS) && rows.end <= info.rows && info.cols.is_multiple_of(8))?;
-    let layout = Tiles::of(info);
+    let layout = Layout::of(info)?;
     let Sections { tiles, row_scales, .. } = Sections::of(&layout, memory.address, rows.start);
     let (values, output) = on.array(DType::F16, [rows.len().next_multiple_of(8), info.cols])?;
     let (scales, scale) = on.array(DType::F32, [1, 1])?;

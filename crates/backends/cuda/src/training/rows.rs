@@ -4,9 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use surefoot_core::array::Array;
 use surefoot_core::training::{Matrix, Normalization, Precision};
 use surefoot_core::{Activation, NormKind, Pairing, Result, Rope};
+use surefoot_gpu::activation_code;
 
 use super::{Placed, Training, require};
-use crate::lower::activation_number;
 use crate::memory::Address;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -123,7 +123,7 @@ pub fn gate(
         gate,
         up: on.like(up, gate.sides())?,
         gradient: on.like(gradient, gate.sides())?,
-        activation: activation_number(Some(activation)),
+        activation: activation_code(Some(activation)),
         ..TrainGate::default()
     };
     let mut made = vec![];

@@ -4,8 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ptr::null_mut;
 
-use super::{Api, Raw};
-use crate::devices::key;
+use super::{Api, Raw, key};
 
 const COMPILER_LOG: &[u8] = b"note: first\nkernel.cl:3: error: no such type\n";
 

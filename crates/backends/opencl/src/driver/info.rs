@@ -6,6 +6,35 @@ use bytemuck::Pod;
 
 use super::{Api, Called, Fault, Raw, check};
 
+/// What a device is asked by, without the `CL_DEVICE_` of the standard's names.
+pub mod key {
+    pub const TYPE: u32 = 0x1000;
+    pub const VENDOR_ID: u32 = 0x1001;
+    pub const MAX_COMPUTE_UNITS: u32 = 0x1002;
+    pub const MAX_WORK_GROUP_SIZE: u32 = 0x1004;
+    pub const MAX_MEM_ALLOC_SIZE: u32 = 0x1010;
+    pub const SINGLE_FP_CONFIG: u32 = 0x101b;
+    pub const GLOBAL_MEM_SIZE: u32 = 0x101f;
+    pub const LOCAL_MEM_SIZE: u32 = 0x1023;
+    pub const ENDIAN_LITTLE: u32 = 0x1026;
+    pub const AVAILABLE: u32 = 0x1027;
+    pub const COMPILER_AVAILABLE: u32 = 0x1028;
+    pub const NAME: u32 = 0x102b;
+    pub const DRIVER_VERSION: u32 = 0x102d;
+    pub const EXTENSIONS: u32 = 0x1030;
+    pub const HOST_UNIFIED_MEMORY: u32 = 0x1035;
+    pub const OPENCL_C_VERSION: u32 = 0x103d;
+    pub const UUID_KHR: u32 = 0x106a;
+    pub const LUID_VALID_KHR: u32 = 0x106c;
+    pub const LUID_KHR: u32 = 0x106d;
+    pub const PCI_BUS_ID_NV: u32 = 0x4008;
+    pub const PCI_SLOT_ID_NV: u32 = 0x4009;
+    pub const PCI_DOMAIN_ID_NV: u32 = 0x400a;
+    pub const TOPOLOGY_AMD: u32 = 0x4037;
+    pub const GLOBAL_FREE_MEMORY_AMD: u32 = 0x4039;
+    pub const PCI_BUS_INFO_KHR: u32 = 0x410f;
+}
+
 const DEVICE_TYPE_ALL: u64 = 0xffff_ffff;
 const DEVICE_NOT_FOUND: i32 = -1;
 const PLATFORM_NOT_FOUND: i32 = -1001;

@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 pub use api::Api;
 use api::Raw;
-pub use info::{DeviceId, PlatformId};
-pub use queue::{Event, Queue, Staging};
+pub use info::{DeviceId, PlatformId, key};
+pub use queue::{Event, Pinned, Queue};
 
 const CONTEXT_PLATFORM: isize = 0x1084;
 const PROGRAM_BUILD_LOG: u32 = 0x1183;

@@ -152,7 +152,7 @@ impl Event {
 /// Host memory that the driver owns and has pinned, for transfers that do not block.
 ///
 /// It is unmapped through the queue, behind the transfers, so dropping it early is harmless.
-pub struct Staging {
+pub struct Pinned {
     queue: Arc<Queue>,
     memory: Memory,
     start: *mut u8,
@@ -161,9 +161,9 @@ pub struct Staging {
 }
 
 // SAFETY: the mapping is valid on every thread, and is only touched through `&mut self`.
-unsafe impl Send for Staging {}
+unsafe impl Send for Pinned {}
 
-impl Staging {
+impl Pinned {
     pub fn new(context: &Context, queue: &Arc<Queue>, bytes: usize) -> Called<Self> {
         let (call, mut status) = ("clEnqueueMapBuffer", 0);
         let memory = context.memory_with(MEM_READ_WRITE | MEM_ALLOC_HOST_PTR, bytes)?;
@@ -222,7 +222,7 @@ impl Staging {
     }
 }
 
-impl Drop for Staging {
+impl Drop for Pinned {
     fn drop(&mut self) {
         let (queue, buffer) = (self.queue.owned.raw, self.memory.owned.raw);
         // SAFETY: this is the buffer's mapping, and is not used again.

@@ -1,13 +1,13 @@
 //! What is launched for models of real size under the lowest limits. No device is needed.
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{ErrorKind, Format, Fusion, Plan, Result};
+use surefoot_core::{ErrorKind, Format, Fusion, Plan, Result, setting};
 
 use super::model::{Design, limits, step};
 use super::{baseline, offers, target};
 use crate::Switches;
-use crate::placement::Parts;
-use crate::schedule::{Schedule, TILE_TOKENS};
+use crate::layout::{cache_parts, weight_parts};
+use crate::lower::{Schedule, TILE_TOKENS};
 use crate::target::Target;
 
 const LLAMA_8B: Design = Design {
@@ -33,12 +33,12 @@ fn no_buffer_of_a_large_model_passes_the_binding_limit() {
     let target = target(&baseline());
     let (plan, schedule) = schedule(&target, LLAMA_8B, 512).unwrap();
     let (graph, limit) = (plan.graph(), 128 << 20);
-    let weights = graph.weights().iter().map(|info| Parts::of_weight(&target, info).unwrap());
-    let cache = Parts::of_cache(&target, &graph.caches()[0], plan.limits().pages[0]).unwrap();
-    assert_eq!(weights.clone().map(|parts| parts.len()).max(), Some(3));
-    assert_eq!((cache.len(), schedule.output.len()), (4, 2));
+    let weights = graph.weights().iter().map(|info| weight_parts(&target, info).unwrap());
+    let cache = cache_parts(&target, &graph.caches()[0], plan.limits().pages[0]).unwrap();
+    assert_eq!(weights.clone().map(|parts| parts.iter().count()).max(), Some(3));
+    assert_eq!((cache.iter().count(), schedule.output.len()), (4, 2));
     for parts in weights.chain([cache]) {
-        assert!(parts.iter().all(|items| items.len() as u64 * parts.item_bytes <= limit));
+        assert!(parts.sizes().all(|bytes| bytes <= limit));
     }
     assert!(schedule.scratch.values().all(|&bytes| bytes <= limit));
 }
@@ -48,7 +48,10 @@ fn what_cannot_be_split_is_refused_with_a_remedy() {
     let target = target(&baseline());
     let error = schedule(&target, Design { positions: 1 << 19, rope: None, ..LLAMA_8B }, 1).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
-    assert!(error.to_string().contains("KV cache") && error.to_string().contains("--context"), "{error}");
+    assert!(
+        error.to_string().contains("KV cache") && error.to_string().contains(&setting("context").to_string()),
+        "{error}"
+    );
     let error = schedule(&target, Design { head_dim: 1024, ..Design::SMALL }, 1).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Device);
     assert!(error.to_string().contains("its heads have 1024 values"), "{error}");

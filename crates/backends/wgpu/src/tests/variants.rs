@@ -11,9 +11,9 @@ use wgpu::naga;
 
 use super::model::{Design, limits};
 use super::{offers, target};
-use crate::arrays::{elementwise_shader, product_shader};
-use crate::schedule::Schedule;
-use crate::shader::{KERNELS, PARTS, Source};
+use crate::arrays::{elementwise_kernel, product_kernel};
+use crate::kernels::{KERNELS, PARTS, Source};
+use crate::lower::Schedule;
 use crate::target::Target;
 
 fn designs() -> Vec<Design> {
@@ -36,19 +36,19 @@ fn designs() -> Vec<Design> {
 /// Each distinct shader that some design needs on `target`, with its kernel's name.
 fn sources(target: &Target) -> Vec<(&'static str, Source)> {
     let mut shaders =
-        vec![elementwise_shader(Activation::Silu), product_shader(1, true), product_shader(2, false)];
+        vec![elementwise_kernel(Activation::Silu), product_kernel(1, true), product_kernel(2, false)];
     for design in designs() {
         let graph = design.graph().unwrap();
         for fusions in [&Fusion::ALL[..], &[]] {
             let plan = Plan::new(&graph, fusions, limits(&graph, 512, 16, 1024)).unwrap();
             for launch in Schedule::new(target, &plan, &|_| true).unwrap().launches {
-                if !shaders.contains(&launch.shader) {
-                    shaders.push(launch.shader);
+                if !shaders.contains(&launch.kernel) {
+                    shaders.push(launch.kernel);
                 }
             }
         }
     }
-    shaders.iter().map(|shader| (shader.kernel, shader.source().unwrap())).collect()
+    shaders.iter().map(|shader| (shader.name, shader.source().unwrap())).collect()
 }
 
 fn validate(kernel: &str, source: &Source, target: &Target) {

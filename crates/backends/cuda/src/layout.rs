@@ -1,0 +1,145 @@
+//! How weights and caches lie on the card. `kernels/formats.cuh` describes the tiles themselves.
+
+use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, WeightInfo};
+use surefoot_gpu::undeclared;
+
+use crate::memory::Address;
+
+pub const TILE_ROWS: usize = 16;
+pub const SLAB_COLS: usize = 64;
+pub const CHUNK_SLABS: usize = 4;
+
+/// The formats that it runs, in the order of their numbers in the kernels, with the bytes in a chunk's header.
+pub const FORMATS: [(Format, usize); 15] = [
+    (Format::F16, 0),
+    (Format::Q8_0, 256),
+    (Format::Q4_0, 256),
+    (Format::Q4_1, 512),
+    (Format::Q5_0, 256),
+    (Format::Q5_1, 512),
+    (Format::Q2_K, 320),
+    (Format::Q3_K, 224),
+    (Format::Q4_K, 256),
+    (Format::Q5_K, 256),
+    (Format::Q6_K, 288),
+    (Format::IQ4_NL, 256),
+    (Format::IQ4_XS, 160),
+    (Format::F32, 0),
+    (Format::BF16, 0),
+];
+
+/// The head sizes that have kernels. Others are padded to the next.
+pub const HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
+
+/// The sizes of a matrix as tiles.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    source: Format,
+    /// The number of that format in the kernels.
+    pub source_number: u32,
+    pub count: usize,
+    pub slabs: usize,
+    pub slab_bytes: usize,
+    header_bytes: usize,
+}
+
+impl Layout {
+    pub fn of(&WeightInfo { format, rows, cols, .. }: &WeightInfo) -> Result<Self> {
+        let number = FORMATS.iter().position(|row| row.0 == format).ok_or_else(|| undeclared(format))?;
+        Ok(Self {
+            source: format,
+            source_number: number as u32,
+            count: rows.div_ceil(TILE_ROWS),
+            slabs: cols.div_ceil(SLAB_COLS),
+            slab_bytes: format.block().map_or(16, |block| block.levels.width()) * TILE_ROWS * SLAB_COLS / 8,
+            header_bytes: FORMATS[number].1,
+        })
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.source.is_float()
+    }
+
+    /// The number of the format that products and embeddings read. Floats are all stored as F16.
+    pub fn stored_format(&self) -> u32 {
+        if self.is_float() { 0 } else { self.source_number }
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.slabs.div_ceil(CHUNK_SLABS)
+    }
+
+    /// How many pieces matvec takes a tile in, and the bytes in one.
+    pub fn pieces(&self) -> (usize, usize) {
+        let slabs = if self.is_float() { 1 } else { CHUNK_SLABS };
+        (self.slabs.div_ceil(slabs), self.header_bytes + slabs * self.slab_bytes)
+    }
+
+    pub fn tile_bytes(&self) -> usize {
+        self.chunks() * self.header_bytes + self.slabs * self.slab_bytes
+    }
+
+    /// The bytes of the tiles, of the rows' scales, and of F32's remainders.
+    fn sections(&self) -> [u64; 3] {
+        let tiles = self.count as u64 * self.tile_bytes() as u64;
+        // Matvec reads the last piece whole, even when it is short.
+        let overrun = (self.pieces().0 * self.pieces().1 - self.tile_bytes()) as u64;
+        let scaled = matches!(self.source, Format::F32 | Format::BF16);
+        let scales = if scaled { 4 * (self.count * TILE_ROWS) as u64 } else { 0 };
+        [tiles + overrun, scales, if self.source == Format::F32 { tiles } else { 0 }]
+    }
+}
+
+/// The bytes that a weight asks for.
+pub fn stored_bytes(info: &WeightInfo) -> Result<u64> {
+    Ok(if info.role == Role::Table { info.bytes() } else { Layout::of(info)?.sections().iter().sum() })
+}
+
+pub fn padded_head(head_dim: usize) -> usize {
+    HEAD_SIZES.into_iter().find(|&size| size >= head_dim).unwrap_or(head_dim)
+}
+
+/// Bytes in one position's heads, as F16.
+pub fn heads_bytes(heads: usize, head_dim: usize) -> usize {
+    2 * heads * padded_head(head_dim)
+}
+
+pub fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
+    (pages as u64).saturating_mul((2 * PAGE_TOKENS * heads_bytes(info.kv_heads, info.head_dim)) as u64)
+}
+
+/// A matrix's sections, from some row on. Those that its format lacks are 0.
+#[derive(Clone, Copy, Debug)]
+pub struct Sections {
+    pub tiles: Address,
+    pub row_scales: Address,
+    pub remainders: Address,
+}
+
+impl Sections {
+    /// `row` starts a tile of the matrix at `address`.
+    pub fn of(layout: &Layout, address: Address, row: usize) -> Self {
+        let [tile_bytes, scale_bytes, remainder_bytes] = layout.sections();
+        let skipped = (row / TILE_ROWS) as u64 * layout.tile_bytes() as u64;
+        Self {
+            tiles: address + skipped,
+            row_scales: if scale_bytes > 0 { address + tile_bytes + 4 * row as u64 } else { 0 },
+            remainders: if remainder_bytes > 0 { address + tile_bytes + scale_bytes + skipped } else { 0 },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_format_is_expanded() {
+        for (format, _) in FORMATS {
+            let info = WeightInfo { name: String::new(), role: Role::Matrix, format, rows: 4096, cols: 4096 };
+            assert_eq!(FORMATS[Layout::of(&info).unwrap().source_number as usize].0, format);
+            let growth = stored_bytes(&info).unwrap() as f64 / info.bytes() as f64;
+            assert!((1.0..1.016).contains(&growth), "{format} grows {growth} times");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The shape of a step, which decides its launches, and the step as words for the kernels.
+
+use surefoot_core::batch::{self, Counts};
+use surefoot_core::{Plan, Rows, Step};
+
+/// Queries that one block of `attend_spans` takes.
+const SPAN_ROWS: usize = 64;
+
+/// The header's word that `fetch_step` reads the length from.
+const LENGTH_AT: usize = 6;
+
+/// All that the launches of a step depend on. Counts include padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StepShape {
+    pub tokens: usize,
+    pub outputs: usize,
+    /// Runs of rows of one sequence.
+    pub spans: usize,
+    /// Whether some sequence has one token, and whether some has more.
+    pub has_single: bool,
+    pub has_longer: bool,
+    /// Whether some output has a temperature, and with it each cut-off.
+    pub draws: bool,
+    pub top_k: bool,
+    pub top_p: bool,
+}
+
+impl StepShape {
+    pub fn of(plan: &Plan, step: &Step) -> Self {
+        let counts = Counts::of(step, SPAN_ROWS);
+        let draws =
+            step.wanted().iter().map(|wanted| wanted.sampling).filter(|sampling| sampling.temperature > 0.0);
+        let shape = Self {
+            tokens: counts.tokens,
+            outputs: counts.outputs,
+            spans: counts.tiles,
+            has_single: step.sequences().iter().any(|sequence| sequence.rows.len() == 1),
+            has_longer: counts.tokens > counts.sequences,
+            draws: draws.clone().next().is_some(),
+            top_k: draws.clone().any(|sampling| sampling.top_k > 0),
+            top_p: draws.clone().any(|sampling| sampling.top_p < 1.0),
+        };
+        if !shape.is_decode() || plan.graph().looks_ahead() {
+            return shape;
+        }
+        // Batches of many sizes share a graph.
+        let bucket = if shape.tokens <= 16 {
+            shape.tokens.next_power_of_two()
+        } else {
+            shape.tokens.next_multiple_of(16)
+        };
+        let limits = plan.limits();
+        let padded = bucket.min(limits.tokens).min(limits.sequences).min(limits.outputs);
+        Self { tokens: padded, outputs: padded, spans: padded, ..shape }
+    }
+
+    /// Whether each sequence adds one token and wants its output. Such steps recur, and are replayed.
+    pub fn is_decode(&self) -> bool {
+        !self.has_longer && self.outputs == self.tokens
+    }
+
+    pub fn rows(&self, rows: Rows) -> usize {
+        if rows == Rows::Tokens { self.tokens } else { self.outputs }
+    }
+}
+
+/// The most bytes that a step of this plan takes: each sequence may have a mask, and a penalty for each token.
+pub fn most_bytes(plan: &Plan) -> usize {
+    let (graph, limits) = (plan.graph(), plan.limits());
+    let width = if graph.samples() { graph.shape(graph.output()).width } else { 0 };
+    batch::usual_bytes(limits)
+        .saturating_add(limits.sequences.saturating_mul(8 * width + 4 * width.div_ceil(32)))
+}
+
+/// Replaces `words` with the step.
+pub fn encode(step: &Step, words: &mut Vec<u32>) {
+    batch::encode(step, Counts::of(step, SPAN_ROWS), words);
+    words[LENGTH_AT] = words.len() as u32;
+}

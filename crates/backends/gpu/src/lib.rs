@@ -1,0 +1,22 @@
+//! Host code that the CUDA, wgpu and OpenCL back ends share. Internal to Surefoot: use the `surefoot` crate.
+
+#![forbid(unsafe_code)]
+
+mod memory;
+mod ops;
+mod parts;
+pub mod tuning;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use memory::{Buffers, Usage, footprint};
+pub use ops::{
+    AttentionOp, LinearOp, Segment, activation_code, activation_name, array_inputs, index_code,
+    output_counts, pooling_code, undeclared,
+};
+pub use parts::Parts;
+
+/// Locks `mutex` even if a thread has panicked while holding it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,181 @@
+//! Ops as kernels take them. Ops that one kernel serves have one description, and choices are numbers.
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use surefoot_core::array::{Elementwise, Operand};
+use surefoot_core::{
+    Activation, Buffer, CacheId, CacheInfo, Error, ErrorKind, FullAttention, Graph, HeadTransform, Index,
+    Node, Norm, NormKind, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo, setting,
+};
+
+use crate::parts::Parts;
+
+/// The error for an op or a format that the back end did not declare, in a plan that was not made for it.
+pub fn undeclared(name: impl Display) -> Error {
+    let fix = format!("Choose another device with {}.", setting("device"));
+    Error::new(ErrorKind::Device, format!("cannot run {name}"), "this back end has no kernel for it", fix)
+}
+
+/// An [`Op::Linear`] or an [`Op::Gated`].
+pub struct LinearOp {
+    /// What is projected.
+    pub input: Value,
+    /// Applied to the input first.
+    pub norm: Option<Norm>,
+    /// With one, the projections are the gate and its partner, and make one output.
+    pub activation: Option<Activation>,
+    /// Added to the output.
+    pub residual: Option<Value>,
+    /// One to three.
+    pub projections: Vec<Projection>,
+    /// One for each projection, or one for a gated pair.
+    pub outputs: Vec<Value>,
+}
+
+/// The rows of a projection, or of a gated pair, that lie in one buffer.
+pub struct Segment<'a> {
+    /// One, or the pair.
+    pub projections: &'a [Projection],
+    /// The shape and the format of each of their matrices.
+    pub info: &'a WeightInfo,
+    /// Which buffer of each matrix has the rows.
+    pub part: usize,
+    /// Among the matrix's rows, and so among the output's columns.
+    pub rows: Range<usize>,
+    /// Where the products go.
+    pub output: Value,
+}
+
+impl LinearOp {
+    /// `None` for any other op.
+    pub fn of(Node { op, outputs }: &Node) -> Option<Self> {
+        let (input, norm, activation, residual, projections) = match *op {
+            Op::Linear(ref op) => (op.input, op.norm, None, op.residual, op.projections.clone()),
+            Op::Gated { input, norm, gate, up, activation } => {
+                (input, norm, Some(activation), None, vec![gate, up])
+            }
+            _ => return None,
+        };
+        Some(Self { input, norm, activation, residual, projections, outputs: outputs.clone() })
+    }
+
+    /// The matrices that make one output.
+    pub fn matrices(&self) -> usize {
+        1 + usize::from(self.activation.is_some())
+    }
+
+    /// Its norm, if that is the kind that a product's own kernel can apply.
+    pub fn folded_norm(&self) -> Option<Norm> {
+        self.norm.filter(|norm| norm.kind == NormKind::Rms && norm.bias.is_none())
+    }
+
+    /// Its segments, where `parts` cuts each matrix.
+    pub fn segments<'a>(
+        &'a self,
+        graph: &'a Graph,
+        parts: impl Fn(&WeightInfo) -> Result<Parts>,
+    ) -> Result<Vec<Segment<'a>>> {
+        let mut segments = vec![];
+        for (projections, &output) in self.projections.chunks(self.matrices()).zip(&self.outputs) {
+            let info = graph.weight(projections[0].weight);
+            let segment = |(part, rows)| Segment { projections, info, part, rows, output };
+            segments.extend(parts(info)?.iter().enumerate().map(segment));
+        }
+        Ok(segments)
+    }
+}
+
+/// An [`Op::Attention`] or an [`Op::FullAttention`].
+#[derive(Clone, Copy)]
+pub struct AttentionOp {
+    /// The queries, the keys and the values.
+    pub inputs: [Value; 3],
+    /// Those of the queries and the keys.
+    pub transforms: [HeadTransform; 2],
+    /// Query heads.
+    pub heads: usize,
+    /// Key heads.
+    pub kv_heads: usize,
+    /// Values in a head.
+    pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// With none, each row sees its whole sequence.
+    pub cache: Option<(CacheId, CacheInfo)>,
+}
+
+impl AttentionOp {
+    /// `None` for any other op.
+    pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
+        match node.op {
+            Op::Attention(op) => {
+                let info @ CacheInfo { kv_heads, head_dim, .. } = *graph.cache(op.cache);
+                let (inputs, transforms) =
+                    ([op.query, op.key, op.value], [op.query_transform, op.key_transform]);
+                let cache = Some((op.cache, info));
+                Some(Self { inputs, transforms, heads: op.heads, kv_heads, head_dim, scale: op.scale, cache })
+            }
+            Op::FullAttention(FullAttention { query, key, value, heads, head_dim, scale, .. }) => {
+                let (inputs, transforms) = ([query, key, value], Default::default());
+                Some(Self { inputs, transforms, heads, kv_heads: heads, head_dim, scale, cache: None })
+            }
+            _ => None,
+        }
+    }
+
+    /// Each of a graph's, with its node.
+    pub fn all(graph: &Graph) -> impl Iterator<Item = (&Node, Self)> {
+        graph.nodes().iter().filter_map(|node| Some((node, Self::of(graph, node)?)))
+    }
+}
+
+/// How many tokens and how many values a step gives back.
+pub fn output_counts(plan: &Plan, step: &Step) -> [usize; 2] {
+    let (graph, rows) = (plan.graph(), step.wanted().len());
+    let width = if step.reads_output() { graph.shape(graph.output()).width } else { 0 };
+    [if graph.samples() { rows } else { 0 }, rows * width]
+}
+
+/// The buffer of each operand that is not a constant.
+pub fn array_inputs(elementwise: &Elementwise) -> [Option<&Buffer>; 2] {
+    elementwise.operands().each_ref().map(|it| if let Operand::Stored(it, ..) = it { Some(it) } else { None })
+}
+
+/// The number and the name by which kernels know an activation.
+fn known_as(activation: Activation) -> (u32, &'static str) {
+    match activation {
+        Activation::Silu => (1, "SILU"),
+        Activation::GeluTanh => (2, "GELU_TANH"),
+        Activation::GeluErf => (3, "GELU_ERF"),
+        Activation::Tanh => (4, "TANH"),
+    }
+}
+
+/// Its number in the kernels; 0 for none.
+pub fn activation_code(activation: Option<Activation>) -> u32 {
+    activation.map_or(0, |activation| known_as(activation).0)
+}
+
+/// Its name in the kernels.
+pub fn activation_name(activation: Activation) -> &'static str {
+    known_as(activation).1
+}
+
+/// Its number in the kernels.
+pub fn index_code(index: Index) -> u32 {
+    match index {
+        Index::Token => 0,
+        Index::Position => 1,
+        Index::Segment => 2,
+    }
+}
+
+/// Its number in the kernels. `None` takes the first row alone.
+pub fn pooling_code(pooling: Option<Pooling>) -> u32 {
+    match pooling {
+        None => 0,
+        Some(Pooling::Mean) => 1,
+        Some(Pooling::Max) => 2,
+    }
+}

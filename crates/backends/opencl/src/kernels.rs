@@ -1,0 +1,159 @@
+//! Puts the files of `kernels/` together into programs.
+//!
+//! Sizes are arguments, not constants, so a model needs only three programs and one for each of its
+//! formats, and the driver's own cache of them serves every model.
+
+use std::ffi::CStr;
+
+use surefoot_core::sampling::LARGEST_NOISE;
+use surefoot_core::{Activation, Format, Index, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED, WeightInfo};
+use surefoot_gpu::{activation_code, activation_name, index_code, pooling_code};
+
+use crate::layout::{self, FORMATS, TILE_ROWS, UNIT};
+use crate::target::{THREADS, Target};
+
+/// A group of `matmul` takes twice this many rows, and this many tokens.
+pub(crate) const MATMUL_SPAN: usize = 64;
+pub(crate) const MATMUL_TOKENS: usize = 64;
+
+/// Queries in a tile of `attention_prefill`.
+pub(crate) const TILE_TOKENS: usize = 64;
+
+/// Stands for the page table of attention that has no cache.
+pub(crate) const NO_TABLE: usize = u32::MAX as usize;
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../kernels/", $name))),*)
+    };
+}
+
+/// What is compiled as one program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    /// Every kernel that reads matrices of one format. Ragged rows are not whole units long.
+    Matrix {
+        format: Format,
+        ragged: bool,
+    },
+    Rows,
+    Attention,
+    Sample,
+    Arrays,
+}
+
+/// An instance of `matvec.cl`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Matvec {
+    pub name: &'static str,
+    pub tokens: usize,
+    pub slices: usize,
+    normed: bool,
+}
+
+impl Matvec {
+    /// For one token. A `wide` one has more threads for each row, for matrices too short to fill the device.
+    pub fn single(target: &Target, normed: bool, wide: bool) -> Self {
+        let (name, slices) = match (normed, wide && target.wide_slices > target.slices) {
+            (false, false) => ("matvec", target.slices),
+            (true, false) => ("matvec_normed", target.slices),
+            (false, true) => ("matvec_wide", target.wide_slices),
+            // The norm takes too many registers for a larger group.
+            (true, true) => ("matvec_normed_wide", target.wide_slices.min(THREADS / TILE_ROWS)),
+        };
+        Self { name, tokens: 1, slices, normed }
+    }
+
+    /// For a few tokens.
+    pub const BATCHED: Self =
+        Self { name: "matvec_batched", tokens: 4, slices: THREADS / TILE_ROWS, normed: false };
+
+    fn text(self) -> String {
+        let Self { name, tokens, slices, normed } = self;
+        let settings = [
+            ("NAME", name.to_owned()),
+            ("TOKENS", tokens.to_string()),
+            ("SLICES", slices.to_string()),
+            ("NORMED", u8::from(normed).to_string()),
+        ];
+        let define = |(name, value)| format!("#undef {name}\n#define {name} {value}\n");
+        settings.map(define).concat() + files!("matvec.cl")
+    }
+}
+
+fn defines(numbers: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> String {
+    numbers.into_iter().map(|(name, number)| format!("#define {} {number}u\n", name.as_ref())).collect()
+}
+
+fn matrix_text(format: Format, ragged: bool, target: &Target) -> String {
+    let (block_len, block_bytes) = layout::block(format);
+    let levels = Format::IQ4_LEVELS.map(|level| level.cast_unsigned() ^ 0x80);
+    let levels: Vec<_> =
+        levels.as_chunks().0.iter().map(|&four| format!("{}u", u32::from_le_bytes(four))).collect();
+    let mut text = defines(FORMATS.map(|format| (format.name().to_uppercase(), format as usize)));
+    text += &defines([
+        ("FORMAT", format as usize),
+        ("BLOCK_LEN", block_len),
+        ("BLOCK_BYTES", block_bytes),
+        ("RAGGED", ragged.into()),
+        ("TILE_ROWS", TILE_ROWS),
+        ("MATMUL_SPAN", MATMUL_SPAN),
+        ("MATMUL_TOKENS", MATMUL_TOKENS),
+        ("CONVERT_BY_BITS", target.convert_by_bits),
+        ("BY_POSITION", index_code(Index::Position) as usize),
+        ("BY_SEGMENT", index_code(Index::Segment) as usize),
+    ]);
+    text += &format!("#define IQ4_LEVELS {}\n", levels.join(", "));
+    text += files!("parts/formats.cl", "parts/product.cl", "embed.cl", "matmul.cl");
+    for normed in [false, true] {
+        let mut instances = vec![Matvec::single(target, normed, false), Matvec::single(target, normed, true)];
+        instances.dedup_by_key(|instance| instance.name);
+        text.extend(instances.into_iter().map(Matvec::text));
+    }
+    text += &Matvec::BATCHED.text();
+    text
+}
+
+impl Source {
+    pub fn of_matrix(info: &WeightInfo) -> Self {
+        Self::Matrix { format: info.format, ragged: !info.cols.is_multiple_of(UNIT) }
+    }
+
+    pub fn text(self, target: &Target) -> String {
+        let mut text = defines([
+            ("UNROLLS", target.unroll),
+            ("THREADS", THREADS),
+            ("PAGE_TOKENS", PAGE_TOKENS),
+            ("NO_TABLE", NO_TABLE),
+            ("SAMPLED", SAMPLED as usize),
+            ("NOT_FINITE", NOT_FINITE as usize),
+            ("POOL_FIRST", pooling_code(None) as usize),
+            ("POOL_MEAN", pooling_code(Some(Pooling::Mean)) as usize),
+            ("POOL_MAX", pooling_code(Some(Pooling::Max)) as usize),
+        ]);
+        let activations = [Activation::Silu, Activation::GeluTanh, Activation::GeluErf];
+        text += &defines(activations.map(|it| (activation_name(it), activation_code(Some(it)) as usize)));
+        text += &format!("#define LARGEST_NOISE {LARGEST_NOISE:?}f\n");
+        text += files!("parts/base.cl");
+        match self {
+            Self::Matrix { format, ragged } => text + &matrix_text(format, ragged, target),
+            Self::Rows => text + files!("parts/heads.cl", "rows.cl"),
+            Self::Attention => {
+                text += files!("parts/heads.cl", "parts/cache.cl", "cache_write.cl");
+                text + files!("attention_decode.cl", "attention_prefill.cl")
+            }
+            Self::Sample => text + files!("sample.cl"),
+            Self::Arrays => text + files!("arrays.cl"),
+        }
+    }
+
+    /// Warnings are off because some compilers print them to standard error.
+    pub fn options(self, target: &Target) -> &'static CStr {
+        // A penalty must make the same ties as on any other device.
+        if self == Self::Sample && target.divides_exactly {
+            c"-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt"
+        } else {
+            c"-cl-std=CL1.2 -w"
+        }
+    }
+}

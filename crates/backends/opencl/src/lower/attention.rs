@@ -1,0 +1,119 @@
+//! Attention: one launch stores the step's keys and values, and one or two more attend.
+
+use surefoot_core::batch::Counts;
+use surefoot_core::{HeadTransform, PAGE_TOKENS, Value};
+use surefoot_gpu::AttentionOp;
+
+use super::{Argument, Grid, Lowering, Resource, arguments};
+use crate::kernels::{NO_TABLE, Source};
+use crate::layout::HEAD_PIECE;
+
+/// Stands for no window. It is past every position.
+const NO_WINDOW: usize = 1 << 31;
+
+/// A step is decode if its tiles have no more tokens than this on average.
+const DECODE_TOKENS: usize = 4;
+
+/// Decode cuts a head's cache into at most this many shares, and a step's into at most this many in all.
+const MOST_SPLITS: usize = 64;
+const MOST_SHARES: usize = 2048;
+
+/// The pieces of a head that one group of `attention_prefill` writes.
+const BAND: usize = 16;
+
+/// What the kernels are told of one layer.
+#[derive(Clone, Copy)]
+struct Layer {
+    keys: Argument,
+    values: Argument,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    table: usize,
+    window: usize,
+}
+
+impl Layer {
+    fn pieces(self) -> usize {
+        self.head_dim.div_ceil(HEAD_PIECE)
+    }
+
+    fn is_decode(self, counts: Counts) -> bool {
+        self.table != NO_TABLE && counts.tokens <= DECODE_TOKENS * counts.tiles
+    }
+
+    /// The arguments that the kernels start with, and then `rest`.
+    fn arguments(self, rest: Vec<Argument>) -> Vec<Argument> {
+        let Self { keys, values, heads, kv_heads, head_dim, table, window } = self;
+        let buffers = arguments![Resource::Step, Resource::Workspace(0), keys, values];
+        [buffers, arguments![heads, kv_heads, head_dim, table, window], rest].concat()
+    }
+}
+
+impl Lowering<'_> {
+    pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) {
+        let &AttentionOp { heads, kv_heads, head_dim, .. } = op;
+        let ([keys, values], table, window) = match op.cache {
+            Some((id, cache)) => {
+                let window = cache.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW));
+                ([Argument::Keys(id), Argument::Values(id)], cache.table, window)
+            }
+            None => {
+                let slots = self.plan.limits().tokens.next_multiple_of(PAGE_TOKENS);
+                let words = [slots, heads, head_dim.next_multiple_of(HEAD_PIECE) / 2];
+                ([1, 2].map(|at| self.reserve(Resource::Workspace(at), words).into()), NO_TABLE, NO_WINDOW)
+            }
+        };
+        let layer = Layer { keys, values, heads, kv_heads, head_dim, table, window };
+        self.cache_write(layer, op);
+        if op.cache.is_some() {
+            self.decode(layer, output);
+        }
+        self.prefill(layer, output);
+    }
+
+    fn cache_write(&mut self, layer: Layer, &AttentionOp { inputs, transforms, scale, .. }: &AttentionOp) {
+        self.reserve(
+            Resource::Workspace(0),
+            [self.plan.limits().tokens, layer.heads, layer.pieces(), HEAD_PIECE],
+        );
+        let [query, key, value] = inputs.map(|input| self.slot(input));
+        let mut arguments = layer.arguments(arguments![query, key, value, scale]);
+        for HeadTransform { norm, rope } in transforms {
+            arguments.extend(arguments![norm.map(|norm| norm.gain), norm.map_or(0.0, |norm| norm.epsilon)]);
+            arguments.extend(self.rope_arguments(rope));
+        }
+        let pieces = (layer.heads + 2 * layer.kv_heads) * layer.pieces();
+        self.launch(Source::Attention, "cache_write", arguments, move |counts| {
+            Grid::threads(counts.tokens * pieces).with_count(counts.tokens)
+        });
+    }
+
+    fn decode(&mut self, layer: Layer, output: Value) {
+        let (Layer { heads, head_dim, .. }, positions) = (layer, self.target.split_positions);
+        let shares = self.reserve(Resource::Workspace(1), [MOST_SHARES, head_dim + 2]);
+        // 0 in a step that is not decode.
+        let splits = move |counts: Counts| {
+            let wanted = counts.longest.min(layer.window).div_ceil(positions);
+            let splits = wanted.min(MOST_SHARES / (counts.tokens * heads)).clamp(1, MOST_SPLITS);
+            if layer.is_decode(counts) { splits } else { 0 }
+        };
+        let arguments = layer.arguments(arguments![self.slot(output), shares]);
+        self.launch(Source::Attention, "attention_decode", arguments, move |counts| {
+            Grid::groups(counts.tokens * heads * splits(counts)).with_count(splits(counts))
+        });
+        let arguments = arguments![Resource::Step, shares, self.slot(output), heads, head_dim];
+        self.launch(Source::Attention, "attention_merge", arguments, move |counts| match splits(counts) {
+            0 | 1 => Grid::SKIPPED,
+            splits => Grid::threads(counts.tokens * heads * head_dim).with_count(splits),
+        });
+    }
+
+    fn prefill(&mut self, layer: Layer, output: Value) {
+        let groups = layer.heads * layer.pieces().div_ceil(BAND);
+        let arguments = layer.arguments(arguments![self.slot(output)]);
+        self.launch(Source::Attention, "attention_prefill", arguments, move |counts| {
+            if layer.is_decode(counts) { Grid::SKIPPED } else { Grid::groups(counts.tiles * groups) }
+        });
+    }
+}

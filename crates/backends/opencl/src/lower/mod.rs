@@ -1,0 +1,230 @@
+//! Lowers a plan to a list of launches, without touching a device.
+//!
+//! An op may have several launches, of which a step's [`Counts`] choose some: a launch of no groups is
+//! skipped. All arguments are bound once, but for at most one count.
+
+mod attention;
+mod linear;
+mod rows;
+mod sample;
+
+use std::collections::BTreeMap;
+
+use surefoot_core::batch::{self, Counts};
+use surefoot_core::{
+    CacheId, Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId, setting,
+};
+use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
+
+use crate::kernels::Source;
+use crate::layout::HEAD_PIECE;
+use crate::target::{THREADS, Target};
+
+/// Decode gives each piece of a head a thread.
+const LONGEST_HEAD: usize = THREADS * HEAD_PIECE;
+
+/// A buffer that belongs to one program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Resource {
+    /// One of the plan's slots.
+    Slot(usize),
+    /// The step.
+    Step,
+    /// The tokens that were last sampled.
+    Sampled,
+    /// What one launch of an op leaves for the next. Every op uses the same few.
+    Workspace(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Argument {
+    Word(u32),
+    Null,
+    Scratch(Resource),
+    /// One buffer of a weight.
+    Weight(WeightId, usize),
+    Keys(CacheId),
+    Values(CacheId),
+}
+
+impl From<usize> for Argument {
+    fn from(number: usize) -> Self {
+        Self::Word(number as u32)
+    }
+}
+
+impl From<u32> for Argument {
+    fn from(word: u32) -> Self {
+        Self::Word(word)
+    }
+}
+
+impl From<bool> for Argument {
+    fn from(flag: bool) -> Self {
+        Self::Word(flag.into())
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(number: f32) -> Self {
+        Self::Word(number.to_bits())
+    }
+}
+
+impl From<Resource> for Argument {
+    fn from(scratch: Resource) -> Self {
+        Self::Scratch(scratch)
+    }
+}
+
+/// A table, which is always one buffer.
+impl From<Option<WeightId>> for Argument {
+    fn from(table: Option<WeightId>) -> Self {
+        table.map_or(Self::Null, |table| Self::Weight(table, 0))
+    }
+}
+
+/// A list of anything that makes an [`Argument`].
+macro_rules! arguments {
+    ($($argument:expr),* $(,)?) => { vec![$($crate::lower::Argument::from($argument)),*] };
+}
+use arguments;
+
+/// The size of a launch in one step.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub groups: usize,
+    /// The last argument, of a kernel that has one which follows the step.
+    pub count: Option<usize>,
+}
+
+impl Grid {
+    const SKIPPED: Self = Self::groups(0);
+
+    const fn groups(groups: usize) -> Self {
+        Self { groups, count: None }
+    }
+
+    /// At least this many threads.
+    fn threads(threads: usize) -> Self {
+        Self::groups(threads.div_ceil(THREADS))
+    }
+
+    fn with_count(self, count: usize) -> Self {
+        Self { count: Some(count), ..self }
+    }
+}
+
+pub(crate) struct Launch {
+    pub node: usize,
+    pub source: Source,
+    pub kernel: &'static str,
+    pub threads: usize,
+    pub arguments: Vec<Argument>,
+    pub grid: Box<dyn Fn(Counts) -> Grid + Send>,
+}
+
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub launches: Vec<Launch>,
+    /// The bytes in each buffer.
+    pub scratch: BTreeMap<Resource, u64>,
+}
+
+struct Lowering<'a> {
+    target: &'a Target,
+    plan: &'a Plan,
+    graph: &'a Graph,
+    /// The node that is being lowered.
+    node: usize,
+    schedule: Schedule,
+}
+
+/// The height of a value with these `rows`.
+fn height(rows: Rows, counts: Counts) -> usize {
+    match rows {
+        Rows::Tokens => counts.tokens,
+        Rows::Outputs => counts.outputs,
+    }
+}
+
+/// Refuses a size that the kernels of the device `id` do not take.
+pub(crate) fn check(id: &str, graph: &Graph) -> Result<()> {
+    let is_wide = |(_, op): &(_, AttentionOp)| op.cache.is_some() && op.head_dim > LONGEST_HEAD;
+    let Some((node, _)) = AttentionOp::all(graph).find(is_wide) else { return Ok(()) };
+    let why = format!("its kernels take heads of up to {LONGEST_HEAD}");
+    let fix = format!("Choose another device with {}.", setting("device"));
+    Err(Error::new(ErrorKind::Device, format!("{id} cannot run {}", graph.describe(node)), why, fix))
+}
+
+impl Schedule {
+    pub fn new(target: &Target, plan: &Plan) -> Result<Self> {
+        let (graph, limits) = (plan.graph(), plan.limits());
+        let mut lowering = Lowering { target, plan, graph, node: 0, schedule: Self::default() };
+        for (slot, &len) in plan.slots().iter().enumerate() {
+            lowering.reserve(Resource::Slot(slot), [len]);
+        }
+        lowering.reserve(Resource::Step, [batch::usual_bytes(limits) / 4]);
+        lowering.reserve(Resource::Sampled, [limits.outputs]);
+        for (at, node) in graph.nodes().iter().enumerate() {
+            lowering.node = at;
+            lowering.lower(node)?;
+        }
+        Ok(lowering.schedule)
+    }
+}
+
+impl Lowering<'_> {
+    fn lower(&mut self, node: &Node) -> Result<()> {
+        let outputs = &node.outputs;
+        match node.op {
+            Op::Input => {}
+            Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
+            Op::Norm { input, norm } => self.norm(input, norm, self.slot(outputs[0]), 1),
+            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
+            Op::Activation { input, activation } => self.activation(input, activation, outputs[0]),
+            Op::Add(a, b) => self.pairwise([a, b], false, outputs[0]),
+            Op::Multiply(a, b) => self.pairwise([a, b], true, outputs[0]),
+            Op::Select(input) => self.pool(input, None, outputs[0]),
+            Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
+            Op::Sample(logits) => self.sample(logits),
+            _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
+                (Some(op), _) => self.linear(&op)?,
+                (_, Some(op)) => self.attention(&op, outputs[0]),
+                _ => return Err(undeclared(node.op.name())),
+            },
+        }
+        Ok(())
+    }
+
+    fn slot(&self, value: Value) -> Resource {
+        Resource::Slot(self.plan.slot(value))
+    }
+
+    /// The most rows that `value` can have.
+    fn most_rows(&self, value: Value) -> usize {
+        match self.graph.shape(value).rows {
+            Rows::Tokens => self.plan.limits().tokens,
+            Rows::Outputs => self.plan.limits().outputs,
+        }
+    }
+
+    /// Makes `scratch` large enough for an array of 32-bit words with these sides.
+    fn reserve(&mut self, scratch: Resource, sides: impl IntoIterator<Item = usize>) -> Resource {
+        let bytes = sides.into_iter().fold(4, |bytes: u64, side| bytes.saturating_mul(side as u64));
+        let reserved = self.schedule.scratch.entry(scratch).or_default();
+        *reserved = bytes.max(*reserved);
+        scratch
+    }
+
+    fn launch(
+        &mut self,
+        source: Source,
+        kernel: &'static str,
+        arguments: Vec<Argument>,
+        grid: impl Fn(Counts) -> Grid + Send + 'static,
+    ) {
+        let (node, grid) = (self.node, Box::new(grid));
+        self.schedule.launches.push(Launch { node, source, kernel, threads: THREADS, arguments, grid });
+    }
+}

@@ -1,0 +1,88 @@
+//! The ops that work row by row.
+
+use surefoot_core::{
+    Activation, Index, Norm, NormKind, Pairing, Pooling, Result, Rope, Shape, Value, WeightId,
+};
+use surefoot_gpu::{activation_code, index_code, pooling_code};
+
+use super::{Argument, Grid, Lowering, Resource, arguments, height};
+use crate::kernels::Source;
+use crate::layout::{self, UNIT};
+
+impl Lowering<'_> {
+    /// A launch with a thread for each value of `output`.
+    fn for_each_value(&mut self, kernel: &'static str, arguments: Vec<Argument>, output: Value) {
+        let Shape { rows, width } = self.graph.shape(output);
+        self.launch(Source::Rows, kernel, arguments, move |counts| {
+            let values = height(rows, counts) * width;
+            Grid::threads(values).with_count(values)
+        });
+    }
+
+    pub(super) fn embed(&mut self, weight: WeightId, index: Index, scale: f32, output: Value) -> Result<()> {
+        let (info, vocabulary) = (self.graph.weight(weight), self.graph.vocabulary());
+        let runs = 2 * info.cols.div_ceil(UNIT);
+        for (part, rows) in layout::weight_parts(info, self.target.buffer_bytes)?.iter().enumerate() {
+            let mut arguments = arguments![Resource::Step, Resource::Sampled, Argument::Weight(weight, part)];
+            arguments.extend(arguments![
+                self.slot(output),
+                index_code(index),
+                vocabulary,
+                rows.start,
+                rows.len(),
+                info.cols,
+                scale
+            ]);
+            self.launch(Source::of_matrix(info), "embed", arguments, move |counts| {
+                Grid::threads(counts.tokens * runs).with_count(counts.tokens)
+            });
+        }
+        Ok(())
+    }
+
+    /// Runs only in steps where `input` has `least_rows` rows or more.
+    pub(super) fn norm(&mut self, input: Value, norm: Norm, output: Resource, least_rows: usize) {
+        let (Shape { rows, width }, len) = (self.graph.shape(input), self.graph.weight(norm.gain).cols);
+        let centred = norm.kind == NormKind::Layer;
+        let arguments =
+            arguments![self.slot(input), output, Some(norm.gain), norm.bias, len, centred, norm.epsilon];
+        self.launch(Source::Rows, "norm", arguments, move |counts| match height(rows, counts) {
+            rows if rows < least_rows => Grid::SKIPPED,
+            rows => Grid::groups(rows * (width / len)),
+        });
+    }
+
+    /// A rope's table, how many values it turns, and whether it pairs neighbours.
+    pub(super) fn rope_arguments(&self, rope: Option<Rope>) -> Vec<Argument> {
+        let rotary = rope.map_or(0, |rope| self.graph.weight(rope.table).cols);
+        arguments![
+            rope.map(|rope| rope.table),
+            rotary,
+            rope.is_some_and(|rope| rope.pairing == Pairing::Adjacent)
+        ]
+    }
+
+    pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
+        let width = self.graph.shape(input).width;
+        let mut arguments =
+            arguments![Resource::Step, self.slot(input), self.slot(output), width, rope.head_dim];
+        arguments.extend(self.rope_arguments(Some(rope)));
+        self.for_each_value("rope", arguments, output);
+    }
+
+    pub(super) fn activation(&mut self, input: Value, activation: Activation, output: Value) {
+        let arguments = arguments![self.slot(input), self.slot(output), activation_code(Some(activation))];
+        self.for_each_value("activation", arguments, output);
+    }
+
+    pub(super) fn pairwise(&mut self, [a, b]: [Value; 2], multiplies: bool, output: Value) {
+        let arguments = arguments![self.slot(a), self.slot(b), self.slot(output), multiplies];
+        self.for_each_value("pairwise", arguments, output);
+    }
+
+    pub(super) fn pool(&mut self, input: Value, pooling: Option<Pooling>, output: Value) {
+        let (width, pooling) = (self.graph.shape(input).width, pooling_code(pooling));
+        let arguments = arguments![Resource::Step, self.slot(input), self.slot(output), width, pooling];
+        self.for_each_value("pool", arguments, output);
+    }
+}

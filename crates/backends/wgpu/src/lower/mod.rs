@@ -1,0 +1,366 @@
+//! Lowers a plan to kernel launches. Nothing here touches a device.
+//!
+//! A node gets launches for each kind of step (one token, a few, many), and a step runs those whose
+//! [`When`] it meets. Shapes are constants in the shaders, so equal layers share their pipelines.
+
+mod attention;
+mod linear;
+mod rows;
+mod sample;
+
+use std::ops::RangeInclusive;
+
+use surefoot_core::batch::Counts;
+use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId, setting};
+use surefoot_gpu::{AttentionOp, LinearOp, activation_name, undeclared};
+
+use crate::kernels::{Defines, Kernel};
+use crate::layout::weight_parts;
+use crate::target::Target;
+
+/// A tile of the batch is up to this many neighbouring tokens of one sequence.
+pub(crate) const TILE_TOKENS: usize = 32;
+
+/// The widest head, for which a workgroup still has a thread for each quad within WebGPU's limits.
+const WIDEST_HEAD: usize = 512;
+
+/// A buffer that a launch binds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Resource {
+    /// The step.
+    Step,
+    /// The token of each output.
+    Sampled,
+    /// One of the plan's slots. Outputs that are too large for one binding continue in further bands.
+    Slot {
+        slot: usize,
+        band: usize,
+    },
+    /// Passes something from one launch of a node to the next.
+    Workspace(usize),
+    Weight {
+        index: usize,
+        part: usize,
+    },
+    Cache {
+        index: usize,
+        part: usize,
+    },
+}
+
+/// The rows that a launch works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Span {
+    Tokens,
+    Tiles,
+    Outputs { band: usize, band_rows: usize },
+}
+
+impl Span {
+    pub fn rows(self, counts: Counts) -> usize {
+        match self {
+            Self::Tokens => counts.tokens,
+            Self::Tiles => counts.tiles,
+            Self::Outputs { band, band_rows } => {
+                counts.outputs.saturating_sub(band * band_rows).min(band_rows)
+            }
+        }
+    }
+
+    fn band(self) -> usize {
+        if let Self::Outputs { band, .. } = self { band } else { 0 }
+    }
+}
+
+/// The steps that a launch is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum When {
+    /// Those that give its span this many rows.
+    Rows(RangeInclusive<usize>),
+    /// Those in which some sequence has several tokens.
+    Prefill,
+    /// Those with one token a sequence. They are split if they have at most `rows` sequences and one
+    /// is longer than `positions`.
+    Decode { split: bool, rows: usize, positions: usize },
+}
+
+/// The arithmetic of a launch, for each token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cost {
+    pub flops: u64,
+    pub flops_a_position: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    pub node: usize,
+    pub kernel: Kernel,
+    /// By the names that the shader declares.
+    pub buffers: Vec<(String, Resource)>,
+    span: Span,
+    when: When,
+    /// It takes `groups` workgroups for every `block_rows` rows.
+    groups: usize,
+    block_rows: usize,
+    cost: Cost,
+}
+
+impl Launch {
+    /// Its workgroups in a step; 0 if it is not for that step.
+    pub fn groups(&self, counts: Counts) -> usize {
+        let (count, decodes) = (self.span.rows(counts), counts.tokens == counts.sequences);
+        let runs = match self.when {
+            When::Rows(ref range) => range.contains(&count),
+            When::Prefill => !decodes,
+            When::Decode { split, rows, positions } => {
+                decodes && split == (count <= rows && counts.longest > positions)
+            }
+        };
+        if runs { self.groups.saturating_mul(count.div_ceil(self.block_rows)) } else { 0 }
+    }
+
+    pub fn flops(&self, counts: Counts) -> u64 {
+        let rows = if self.span == Span::Tiles { counts.tokens } else { self.span.rows(counts) };
+        let each = self.cost.flops + self.cost.flops_a_position.saturating_mul(counts.longest as u64);
+        each.saturating_mul(rows as u64)
+    }
+
+    fn set(&mut self, name: &'static str, value: impl Into<crate::kernels::Definition>) -> &mut Self {
+        self.kernel.defines.set(name, value);
+        self
+    }
+
+    fn bind(&mut self, name: impl Into<String>, resource: Resource) -> &mut Self {
+        self.buffers.push((name.into(), resource));
+        self
+    }
+
+    /// Gives each row enough workgroups for `threads` threads in all.
+    fn spread(&mut self, threads: usize, group_threads: usize) -> &mut Self {
+        self.groups_a_row(threads.div_ceil(group_threads))
+    }
+
+    fn groups_a_row(&mut self, groups: usize) -> &mut Self {
+        self.groups = groups;
+        self.set("GROUPS", groups)
+    }
+
+    /// Binds buffers whose rows of `cols` the kernel reads through `input.wgsl`.
+    fn inputs(&mut self, cols: usize, inputs: &[(&'static str, Resource)]) -> &mut Self {
+        for &(name, resource) in inputs {
+            self.bind(name, resource);
+        }
+        let names: Vec<_> = inputs.iter().map(|&(name, _)| Defines::default().with("NAME", name)).collect();
+        self.set("INPUTS", names).set("COLS", cols).set("WHOLE_QUADS", cols.is_multiple_of(4))
+    }
+
+    /// What `tile.wgsl` needs.
+    fn fragments(&mut self, target: &Target, side: usize) -> &mut Self {
+        if let Some(widths) = target.subgroups.as_ref().filter(|widths| widths.start() == widths.end()) {
+            self.set("SUBGROUPS", false).set("FIXED_WIDTH", *widths.end());
+        }
+        self.set("FRAGMENT", if side == 8 { "coop_mat8x8" } else { "coop_mat16x16" })
+            .set("SIDE", side)
+            .set("PACKED_TILES", target.packed_tiles)
+    }
+
+    /// Names the functions of `reduce.wgsl` that the kernel calls.
+    fn reductions(&mut self, names: &[&'static str]) -> &mut Self {
+        let define = |&name: &&'static str| {
+            let (kind, combine, subgroup, identity) = match name {
+                "sum_all" => ("f32", "a + b", "subgroupAdd", "0.0"),
+                "max_all" => ("f32", "max(a, b)", "subgroupMax", "LOWEST"),
+                _ => ("u32", "max(a, b)", "subgroupMax", "0u"),
+            };
+            let defines = Defines::default().with("NAME", name).with("TYPE", kind).with("COMBINE", combine);
+            defines.with("SUBGROUP", subgroup).with("IDENTITY", identity)
+        };
+        self.set("REDUCTIONS", names.iter().map(define).collect::<Vec<_>>())
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Schedule {
+    pub launches: Vec<Launch>,
+    /// The buffers that a program owns, but for the batch, with their bytes.
+    pub scratch: std::collections::BTreeMap<Resource, u64>,
+    /// The buffer and the span of each band of the graph's output.
+    pub output: Vec<(Resource, Span)>,
+}
+
+/// Refuses a size that no limits would let `target` run.
+pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
+    let widest = WIDEST_HEAD.min(4 * target.most_threads());
+    if let Some(head_dim) = AttentionOp::all(graph).map(|(_, op)| op.head_dim).find(|&it| it > widest) {
+        let why = format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
+        let fix = format!("Choose another device with {}.", setting("device"));
+        return Err(Error::new(ErrorKind::Device, "cannot run attention", why, fix));
+    }
+    graph.weights().iter().try_for_each(|weight| weight_parts(target, weight).map(drop))
+}
+
+impl Schedule {
+    /// `fits_f16` says whether a matrix's values survive being rounded to F16.
+    pub fn new(target: &Target, plan: &Plan, fits_f16: &dyn Fn(WeightId) -> bool) -> Result<Self> {
+        let graph = plan.graph();
+        check(target, graph)?;
+        let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
+        let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
+        // Workspaces pad their rows, but to no more than this.
+        let row_bytes = 4 * widest.unwrap_or(1).next_multiple_of(128);
+        let band_rows = (target.binding_bytes / row_bytes).clamp(1, plan.limits().outputs);
+        let mut lowering = Lowering { target, plan, fits_f16, band_rows, node: 0, schedule: Self::default() };
+        lowering.reserve(Resource::Sampled, 4 * plan.limits().outputs as u64);
+        for (at, node) in graph.nodes().iter().enumerate() {
+            lowering.node = at;
+            let first = node.outputs.first().copied().unwrap_or(graph.output());
+            lowering.spans(first).into_iter().try_for_each(|span| lowering.lower(node, span))?;
+        }
+        let output = lowering.spans(graph.output()).into_iter();
+        lowering.schedule.output = output.map(|span| (lowering.value(graph.output(), span), span)).collect();
+        let largest = lowering.schedule.scratch.values().copied().max().unwrap_or(0);
+        let what = || format!("cannot run steps of {} tokens", plan.limits().tokens);
+        target.require_binding(largest, what, "one activation", "")?;
+        Ok(lowering.schedule)
+    }
+
+    /// The launches of a step, each with its workgroups.
+    pub fn due(&self, counts: Counts) -> impl Iterator<Item = (usize, usize)> {
+        let groups = self.launches.iter().map(move |launch| launch.groups(counts));
+        groups.enumerate().filter(|&(_, groups)| groups > 0)
+    }
+
+    /// Cuts the launches that are [due](Self::due) into runs of at most `budget` flops, or of one launch.
+    pub fn submissions<'a>(
+        &self,
+        due: &'a [(usize, usize)],
+        counts: Counts,
+        budget: u64,
+    ) -> impl Iterator<Item = &'a [(usize, usize)]> {
+        let flops = move |&(at, _): &(usize, usize)| self.launches[at].flops(counts);
+        let mut spent = 0;
+        due.chunk_by(move |last, next| {
+            spent = flops(last).saturating_add(spent);
+            let joins = flops(next).saturating_add(spent) <= budget;
+            spent *= u64::from(joins);
+            joins
+        })
+    }
+}
+
+struct Lowering<'a> {
+    target: &'a Target,
+    plan: &'a Plan,
+    fits_f16: &'a dyn Fn(WeightId) -> bool,
+    band_rows: usize,
+    /// The node that is being lowered.
+    node: usize,
+    schedule: Schedule,
+}
+
+impl<'a> Lowering<'a> {
+    fn lower(&mut self, node: &Node, span: Span) -> Result<()> {
+        let outputs = &node.outputs;
+        match node.op {
+            Op::Input => _ = self.value(outputs[0], span),
+            Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
+            Op::Norm { input, norm } => self.norm(input, norm, outputs[0], span),
+            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
+            Op::Activation { input, activation } => {
+                self.map(&[input], outputs[0], span, (activation_name(activation), true.into()));
+            }
+            Op::Add(a, b) => self.map(&[a, b], outputs[0], span, ("OPERATOR", "+".into())),
+            Op::Multiply(a, b) => self.map(&[a, b], outputs[0], span, ("OPERATOR", "*".into())),
+            Op::Select(input) => self.map(&[input], outputs[0], span, ("SELECT", true.into())),
+            Op::Pool { input, pooling } => self.pool(input, pooling, outputs[0], span),
+            Op::Sample(logits) => self.sample(logits, span),
+            _ => match (LinearOp::of(node), AttentionOp::of(self.graph(), node)) {
+                (Some(op), _) => self.linear(&op, span)?,
+                (_, Some(op)) => self.attention(&op, outputs[0])?,
+                _ => return Err(undeclared(node.op.name())),
+            },
+        }
+        Ok(())
+    }
+
+    fn graph(&self) -> &'a Graph {
+        self.plan.graph()
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.graph().shape(value).width
+    }
+
+    fn spans(&self, value: Value) -> Vec<Span> {
+        let band_rows = self.band_rows;
+        let bands = 0..self.plan.limits().outputs.div_ceil(band_rows);
+        match self.graph().shape(value).rows {
+            Rows::Tokens => vec![Span::Tokens],
+            Rows::Outputs => bands.map(|band| Span::Outputs { band, band_rows }).collect(),
+        }
+    }
+
+    /// The most rows that any step gives `span`.
+    fn most_rows(&self, span: Span) -> usize {
+        let limits = self.plan.limits();
+        let (tokens, sequences) = (limits.tokens, limits.sequences);
+        span.rows(Counts {
+            tokens,
+            outputs: limits.outputs,
+            sequences,
+            tiles: tokens,
+            tile_tokens: TILE_TOKENS,
+            longest: limits.context,
+        })
+    }
+
+    fn reserve(&mut self, resource: Resource, bytes: u64) -> Resource {
+        let size = self.schedule.scratch.entry(resource).or_default();
+        *size = bytes.next_multiple_of(16).max(*size);
+        resource
+    }
+
+    /// Room for `words` 32-bit words for each of `rows`.
+    fn workspace(&mut self, index: usize, rows: usize, words: usize) -> Resource {
+        self.reserve(Resource::Workspace(index), 4 * rows as u64 * words as u64)
+    }
+
+    fn value(&mut self, value: Value, span: Span) -> Resource {
+        let shape = self.graph().shape(value);
+        let span = if shape.rows == Rows::Tokens { Span::Tokens } else { span };
+        let slot = Resource::Slot { slot: self.plan.slot(value), band: span.band() };
+        self.reserve(slot, 4 * self.most_rows(span) as u64 * shape.width as u64)
+    }
+
+    /// A launch for every step, with one workgroup a row and the batch bound.
+    fn launch(&self, kernel: &'static str, threads: usize, span: Span) -> Launch {
+        let mut launch = Launch {
+            node: self.node,
+            kernel: Kernel { name: kernel, defines: Defines::default() },
+            buffers: vec![],
+            span,
+            when: When::Rows(1..=usize::MAX),
+            groups: 1,
+            block_rows: 1,
+            cost: Cost::default(),
+        };
+        launch.bind("batch", Resource::Step).set("THREADS", threads).set("WRAP", self.target.grid);
+        launch.set("SUBGROUPS", self.target.subgroups.is_some());
+        if let Span::Outputs { band, band_rows } = span {
+            // With one band its height never matters, and leaving it out lets plans share pipelines.
+            let banded = band_rows < self.plan.limits().outputs;
+            launch
+                .set("FIRST_OUTPUT", band * band_rows)
+                .set("BAND_ROWS", if banded { band_rows } else { u32::MAX as usize });
+        }
+        launch
+    }
+
+    fn push(&mut self, launch: Launch) {
+        self.schedule.launches.push(launch);
+    }
+}
+
+fn table(id: WeightId) -> Resource {
+    Resource::Weight { index: id.index(), part: 0 }
+}
