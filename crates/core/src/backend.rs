@@ -1,18 +1,13 @@
 //! The seam between the engine and a device.
 
-use std::any::Any;
-use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
 use crate::array::Arrays;
 use crate::training::Offer;
 use crate::{
-    Ability, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, Step, WeightInfo,
+    Ability, Buffer, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, Step,
+    WeightInfo,
 };
-
-/// A weight is uploaded in pieces that start at multiples of this many rows.
-pub const PIECE_ROWS: usize = 256;
 
 /// How many steps may have been started and not yet waited for.
 pub const STEPS_IN_FLIGHT: usize = 2;
@@ -63,29 +58,6 @@ pub struct Memory {
     pub total: u64,
     /// What could be allocated now.
     pub free: u64,
-}
-
-/// A weight, a cache or an array on a device. Clones share it, and the last one to drop frees it.
-#[derive(Clone)]
-pub struct Buffer(Arc<dyn Any + Send + Sync>);
-
-impl Buffer {
-    /// Wraps a back end's own type.
-    pub fn new(inner: impl Any + Send + Sync) -> Self {
-        Self(Arc::new(inner))
-    }
-
-    /// The back end's own type again.
-    pub fn get<T: Any + Send + Sync>(&self) -> Result<Arc<T>> {
-        let why = "it belongs to another back end or has another role";
-        Arc::clone(&self.0).downcast().map_err(|_| Error::internal("cannot use a buffer", why))
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Buffer")
-    }
 }
 
 /// The buffers that a program works on. Several programs may share them.
@@ -188,7 +160,7 @@ pub trait Backend: Send + Sync {
 
     /// Stores whole rows, given as files hold them and at any alignment, in their final layout.
     ///
-    /// `first_row` is a multiple of [`PIECE_ROWS`], and so is the row count unless the piece is the
+    /// `first_row` is a multiple of [`PIECE_ROWS`](crate::PIECE_ROWS), and so is the row count unless the piece is the
     /// last. Each row is uploaded once, before any program is compiled with the weight. Pieces come
     /// in any order and from several threads at once.
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()>;

@@ -9,12 +9,14 @@
 pub mod array;
 mod backend;
 pub mod batch;
+mod buffer;
 pub mod conformance;
 mod error;
 mod format;
 mod graph;
 mod passes;
 mod plan;
+mod prepare;
 pub mod reference;
 pub mod sampling;
 mod setting;
@@ -22,18 +24,18 @@ mod step;
 pub mod training;
 
 pub use backend::{
-    Backend, Bindings, Buffer, DeviceInfo, DeviceKind, Dispatch, InFlight, Memory, Output, PIECE_ROWS,
-    Program, STEPS_IN_FLIGHT,
+    Backend, Bindings, DeviceInfo, DeviceKind, Dispatch, InFlight, Memory, Output, Program, STEPS_IN_FLIGHT,
 };
+pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::{Format, block};
 pub use graph::{
     Ability, Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, GraphBuilder,
-    HeadTransform, Index, Linear, LowRank, Node, Norm, NormKind, Op, Pairing, Pooling, Projection,
-    Replacement, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    HeadTransform, Index, Linear, LowRank, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling,
+    Projection, Replacement, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
-pub use plan::{Footprint, Limits, Plan};
+pub use plan::{Footprint, Plan};
 pub use sampling::{NOT_FINITE, Penalty, Sampling};
 pub use setting::{Setting, Spelling, setting};
-pub use step::{NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, Step, Wanted};
+pub use step::{Limits, NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, Step, Wanted};

@@ -2,24 +2,9 @@
 
 use crate::passes::{self, Slots};
 use crate::{
-    Backend, Bindings, Error, ErrorKind, Fusion, Graph, NO_PAGE, PAGE_TOKENS, Program, Result, Rows, SAMPLED,
-    Sequence, Step, Value, Wanted,
+    Error, ErrorKind, Fusion, Graph, Limits, NO_PAGE, PAGE_TOKENS, Result, Rows, SAMPLED, Sequence, Step,
+    Value, Wanted,
 };
-
-/// The largest step that a program must take.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// Tokens in a step.
-    pub tokens: usize,
-    /// Sequences in a step.
-    pub sequences: usize,
-    /// Wanted rows in a step.
-    pub outputs: usize,
-    /// Positions in a sequence.
-    pub context: usize,
-    /// Pages in each cache, for each of [`Graph::windows`].
-    pub pages: Vec<usize>,
-}
 
 /// Bytes of device memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,8 +31,8 @@ pub struct Plan {
     limits: Limits,
     slots: Slots,
     /// What fills each of the last tables of the graph, which rewriting added.
-    constants: Vec<f32>,
-    rewritten: Vec<String>,
+    pub(crate) constants: Vec<f32>,
+    pub(crate) rewritten: Vec<String>,
     profiled: bool,
 }
 
@@ -55,48 +40,7 @@ fn require(holds: bool, why: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::internal("cannot run a step", why)) }
 }
 
-impl Graph {
-    /// Refuses it, by name, if `backend` cannot run it.
-    pub fn check_on(&self, backend: &dyn Backend) -> Result<()> {
-        backend.check(&passes::rewrite(self, backend).map_err(|lack| passes::refusal(backend, lack))?.graph)
-    }
-}
-
 impl Plan {
-    /// Rewrites or refuses what `backend` does not declare, applies its fusions, and lays out the memory.
-    pub fn for_backend(graph: &Graph, backend: &dyn Backend, limits: Limits) -> Result<Self> {
-        Self::rewriting(graph, backend, backend.fusions(), limits)
-    }
-
-    pub(crate) fn rewriting(
-        graph: &Graph,
-        backend: &dyn Backend,
-        fusions: &[Fusion],
-        limits: Limits,
-    ) -> Result<Self> {
-        let done = passes::rewrite(graph, backend).map_err(|lack| passes::refusal(backend, lack))?;
-        Ok(Self {
-            constants: done.constants,
-            rewritten: done.replaced,
-            ..Self::new(&done.graph, fusions, limits)?
-        })
-    }
-
-    /// Compiles it on the back end that it was made for. `bindings` has the weights of the graph that it was
-    /// made from; the tables that rewriting added are made here.
-    pub fn compile(self, backend: &dyn Backend, mut bindings: Bindings) -> Result<Box<dyn Program>> {
-        let (given, added) = self.graph.weights().split_at(self.graph.weights().len() - self.constants.len());
-        if bindings.weights.len() != given.len() {
-            return Err(Error::internal("cannot compile a plan", "its buffers do not match its graph"));
-        }
-        for (info, &constant) in added.iter().zip(&self.constants) {
-            let table = backend.create_weight(info)?;
-            backend.upload(&table, 0, bytemuck::cast_slice(&vec![constant; info.cols]))?;
-            bindings.weights.push(table);
-        }
-        backend.compile(self, bindings)
-    }
-
     /// The ops that were rewritten into simpler ones, in words.
     pub fn rewritten(&self) -> &[String] {
         &self.rewritten

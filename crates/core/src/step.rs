@@ -14,6 +14,21 @@ pub const NO_PAGE: u32 = u32::MAX;
 /// the device. If that was not a valid id (see [`NOT_FINITE`](crate::NOT_FINITE)), it reads as 0.
 pub const SAMPLED: u32 = 1 << 31;
 
+/// The largest step that a program must take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Tokens in a step.
+    pub tokens: usize,
+    /// Sequences in a step.
+    pub sequences: usize,
+    /// Wanted rows in a step.
+    pub outputs: usize,
+    /// Positions in a sequence.
+    pub context: usize,
+    /// Pages in each cache, for each of [`Graph::windows`](crate::Graph::windows).
+    pub pages: Vec<usize>,
+}
+
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

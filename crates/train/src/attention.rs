@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use surefoot_core::CacheInfo;
 
-use crate::rules::stacked;
+use crate::rules::{accumulate, stacked};
 use crate::{Result, Tensor};
 
 /// Added to the scores of keys that a query does not see. Shaders need not keep infinities.
@@ -107,7 +107,7 @@ impl Attention<'_> {
                     let part = self
                         .by_token(&part, &keys)?
                         .padded(0, [keys.start - sequence.start, sequence.end - keys.end])?;
-                    super::pass::accumulate(sum, part)?;
+                    accumulate(sum, part)?;
                 }
             }
             parts[1..].iter_mut().zip(sums).for_each(|(parts, sum)| parts.extend(sum));

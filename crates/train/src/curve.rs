@@ -1,7 +1,5 @@
 //! The loss of each step, as an SVG picture.
 
-use crate::folder::History;
-
 /// The plot's left, top, width and height.
 const PLOT: [f32; 4] = [60.0, 40.0, 640.0, 300.0];
 /// More steps than this are averaged in runs.
@@ -13,7 +11,7 @@ fn tick(range: f32) -> f32 {
     [1.0, 2.0, 5.0].into_iter().map(|it| it * power).find(|it| range / it <= 6.0).unwrap_or(10.0 * power)
 }
 
-pub(crate) fn draw(History { losses, validation_losses, .. }: &History) -> String {
+pub(crate) fn draw(losses: &[f32], validation_losses: &[(usize, f32)]) -> String {
     let run = losses.len().div_ceil(MOST_POINTS).max(1);
     let mean = |(at, run_of): (usize, &[f32])| {
         ((at * run + run_of.len()) as f32, run_of.iter().sum::<f32>() / run_of.len() as f32)

@@ -1,7 +1,6 @@
 //! A file of conversations or texts, as tokens with those marked that the loss covers.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::path::Path;
 
 use surefoot_engine::Language;
@@ -9,28 +8,13 @@ use surefoot_models::ChatOptions;
 use surefoot_models::text_file::printable;
 
 use crate::shapes::{FORMS, Lesson, Record, columns, wrong};
+pub(crate) use crate::turns::{Example, Row};
 use crate::turns::{Turns, continuation};
 use crate::{Error, ErrorKind, Problem, Result};
+use surefoot_core::setting;
 
 /// Of the keys that go unused, so many are named.
 const MOST_NAMED_KEYS: usize = 20;
-
-/// One sequence.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Example {
-    pub tokens: Vec<u32>,
-    /// The tokens that are to be predicted, in rising order. The first never is, and the last always.
-    pub spans: Vec<Range<usize>>,
-}
-
-impl Example {
-    pub fn targets(&self) -> usize {
-        self.spans.iter().map(Range::len).sum()
-    }
-}
-
-/// A row of the file. It is several examples where a template rewrites earlier turns.
-pub(crate) type Row = Vec<Example>;
 
 pub(crate) struct Data {
     pub rows: Vec<Row>,
@@ -78,7 +62,7 @@ impl Reader {
             }
             Ok(())
         })?;
-        let fix = "Shorten them, or raise --context if the model allows.";
+        let fix = &format!("Shorten them, or raise {} if the model allows.", setting("context"));
         let why =
             long.first().map(|first| format!("they have more than {context} tokens, the first at {first}"));
         if rows.is_empty() {

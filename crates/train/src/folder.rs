@@ -12,6 +12,7 @@ use surefoot_models::ADAPTER_FILES;
 use surefoot_models::draft::FolderLock;
 
 use crate::{Error, ErrorKind, Result, Tensor};
+use surefoot_core::setting;
 use surefoot_tensor::{io_error, replace_file};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
@@ -45,6 +46,7 @@ pub(crate) struct Folder {
 impl Folder {
     /// Refuses to replace anything unasked, and keeps other runs out until it is dropped.
     pub fn new(path: &Path, resumes: bool, overwrites: bool) -> Result<Self> {
+        let overwrite = setting("overwrite");
         let has = |name: &str| path.join(name).symlink_metadata().is_ok();
         let refuse = |why: &str, fix: &str| {
             Err(Error::new(ErrorKind::Usage, format!("cannot train into {}", path.display()), why, fix))
@@ -64,11 +66,11 @@ impl Folder {
         match (has(CHECKPOINT), ADAPTER_FILES.into_iter().any(has)) {
             (true, _) if resumes => Ok(folder),
             (_, true) if !overwrites => {
-                refuse("it holds an adapter", "Name another folder, or add --overwrite.")
+                refuse("it holds an adapter", &format!("Name another folder, or add {overwrite}."))
             }
             (true, _) if !overwrites => refuse(
                 "it holds the checkpoint of an unfinished run",
-                "Add --resume, or --overwrite to start afresh.",
+                &format!("Add {}, or {overwrite} to start afresh.", setting("resume")),
             ),
             _ => Ok(folder),
         }
@@ -76,7 +78,12 @@ impl Folder {
 
     pub fn damaged(&self, why: impl Into<String>) -> Error {
         let what = format!("cannot resume from {}", self.path.join(CHECKPOINT).display());
-        Error::new(ErrorKind::Model, what, why, "Start afresh, with --overwrite in place of --resume.")
+        Error::new(
+            ErrorKind::Model,
+            what,
+            why,
+            format!("Start afresh, with {} in place of {}.", setting("overwrite"), setting("resume")),
+        )
     }
 
     /// The history, and the bytes of the optimizer's three F32 vectors, if there is a checkpoint.
@@ -114,7 +121,10 @@ impl Folder {
             .and_then(|views| safetensors::serialize(TENSORS.into_iter().zip(views), Some(notes)));
         fs::create_dir_all(&self.path).map_err(|error| io_error("make", &self.path, &error))?;
         replace_file(&self.path.join(CHECKPOINT), &file.map_err(|error| failed(error.to_string()))?)?;
-        replace_file(&self.path.join(CURVE), super::curve::draw(history).as_bytes())
+        replace_file(
+            &self.path.join(CURVE),
+            crate::curve::draw(&history.losses, &history.validation_losses).as_bytes(),
+        )
     }
 
     pub fn finish(&self, files: [Vec<u8>; 2]) -> Result<()> {

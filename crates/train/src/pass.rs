@@ -16,11 +16,6 @@ use crate::schedule::{Schedule, Sizes};
 use crate::steps::{Step, Work};
 use crate::{DType, Result, Tensor};
 
-pub(crate) fn accumulate(sum: &mut Option<Tensor>, part: Tensor) -> Result<()> {
-    *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum.add(&part))?);
-    Ok(())
-}
-
 /// A frozen model with places for trained weights.
 pub(crate) struct Network {
     pub schedule: Schedule,
@@ -313,7 +308,7 @@ impl Pass<'_> {
             [(b, rules.outer(gradient, &narrow, false)?), (a, rules.outer(&input, &of_narrow, true)?)]
         {
             let part = self.tensor(part);
-            accumulate(&mut self.sums[number], part)?;
+            rules::accumulate(&mut self.sums[number], part)?;
         }
         Ok(of_narrow)
     }

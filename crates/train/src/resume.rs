@@ -7,6 +7,7 @@ use surefoot_models::Weights;
 use crate::data::Data;
 use crate::folder::History;
 use crate::{Error, ErrorKind, Problem, Result};
+use surefoot_core::setting;
 
 /// The settings that hold a [`data_digest`], or the empty string where there is no such file.
 pub(crate) const DATA: [&str; 2] = ["data or context", "validation data"];
@@ -65,6 +66,9 @@ pub(crate) fn require_same(before: &Map<String, Value>, now: &Map<String, Value>
         "the checkpoint's run differs in its {name}{}",
         was.map_or(String::new(), |was| format!(" ({was})"))
     );
-    let fix = "Give what it was started with, or start a new run from its adapter with --lora.";
+    let fix = format!(
+        "Give what it was started with, or start a new run from its adapter with {}.",
+        setting("lora")
+    );
     Err(Error::new(ErrorKind::Usage, "cannot train", why, fix))
 }

@@ -111,3 +111,8 @@ pub(crate) fn select_back(gradient: &Tensor, runs: &[Range<usize>], rows: usize)
     parts.push(zeros.narrow(0, 0, rows - end)?);
     stacked(&parts)
 }
+
+pub(crate) fn accumulate(sum: &mut Option<Tensor>, part: Tensor) -> Result<()> {
+    *sum = Some(sum.take().map_or(Ok(part.clone()), |sum| sum.add(&part))?);
+    Ok(())
+}

@@ -8,6 +8,7 @@ use surefoot_devices::Opened;
 
 use crate::steps::{Step, Work, steps};
 use crate::{Error, ErrorKind, Result};
+use surefoot_core::setting;
 
 /// How work is cut up. The host's pieces suit its caches, and a GPU's are worth a launch.
 #[derive(Clone, Copy, Debug)]
@@ -174,7 +175,12 @@ impl Schedule {
                 ErrorKind::OutOfMemory,
                 what,
                 why,
-                "Try --quant q4_k_m, or a lower --rank or --context.",
+                format!(
+                    "Try {}, or a lower {} or {}.",
+                    setting("quant").to("q4_k_m"),
+                    setting("rank"),
+                    setting("context")
+                ),
             ));
         }
         // Each update also keeps the values between its two matrices, a row of its rank for each token.

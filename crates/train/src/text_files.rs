@@ -7,6 +7,7 @@ use surefoot_engine::{LoadOptions, Lora, Text};
 use surefoot_models::{Location, TextFiles};
 
 use crate::{Error, ErrorKind, Result};
+use surefoot_core::setting;
 use surefoot_tensor::{io_error, replace_file};
 
 /// The files to write into `output`. Any other that is there would be used with the adapter, and is refused.
@@ -27,7 +28,7 @@ pub(crate) fn plan(
     for (name, found) in TextFiles::in_folder(output)?.0 {
         let fix = match files.0.get(&name) {
             Some(ours) if may_replace || *ours == found => continue,
-            Some(_) => "Name another folder, or add --overwrite.",
+            Some(_) => &format!("Name another folder, or add {}.", setting("overwrite")),
             None if fs::read(model.folder().join(&name)).is_ok_and(|models| models == found) => continue,
             None => "Remove it, or name another folder.",
         };

@@ -6,8 +6,24 @@ use surefoot_models::ChatOptions;
 use surefoot_models::chat::{ChatFormat, Message};
 
 use crate::Result;
-use crate::data::{Example, Row};
 use crate::shapes::wrong;
+
+/// One sequence.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Example {
+    pub tokens: Vec<u32>,
+    /// The tokens that are to be predicted, in rising order. The first never is, and the last always.
+    pub spans: Vec<Range<usize>>,
+}
+
+impl Example {
+    pub fn targets(&self) -> usize {
+        self.spans.iter().map(Range::len).sum()
+    }
+}
+
+/// A row of the file. It is several examples where a template rewrites earlier turns.
+pub(crate) type Row = Vec<Example>;
 
 /// Up to so many turns, rendering the whole conversation for each is the quicker way.
 const FEW_TURNS: usize = 4;

@@ -6,37 +6,21 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use surefoot_core::{
-    Activation, Bindings, Buffer, Dispatch, Error, ErrorKind, InFlight, Linear, Node, Op, Output, Plan,
-    Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value,
+    Activation, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output, Plan, Program, Result,
+    Rows, STEPS_IN_FLIGHT, Step, Value,
 };
 
-use crate::Processor;
 use crate::arrays::Stored;
 use crate::kernels::{full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
 use crate::ops::{Context, Scratch, Team, rows};
-use crate::weight::Filled;
+use crate::processor::Processor;
+use crate::weights::Filled;
 
-/// The most values that one op writes.
+/// The most values that one op writes: see [`Linear`].
 const MOST_OUTPUTS: usize = 3;
-
-/// Refuses a node that has no kernel here.
-pub fn check(node: &Node) -> Result<()> {
-    use Op::*;
-    match node.op {
-        Linear(_) if node.outputs.len() <= MOST_OUTPUTS => Ok(()),
-        Embed { .. } | Norm { .. } | Gated { .. } | Rope { .. } | Attention(_) | Activation { .. } => Ok(()),
-        Input | FullAttention(_) | Pool { .. } | Add(..) | Multiply(..) | Select(_) | Sample(_) => Ok(()),
-        _ => Err(unknown(&node.op)),
-    }
-}
-
-fn unknown(op: &Op) -> Error {
-    let why = format!("it has no kernel for the op {}", op.name());
-    Error::new(ErrorKind::Device, "cpu cannot run this model", why, "Choose another device with --device.")
-}
 
 /// The memory that a plan's ops work in, besides their values.
 pub struct Workspace {
@@ -104,7 +88,7 @@ fn launches(plan: &Plan) -> Vec<Launch> {
     launches
 }
 
-pub struct Compiled {
+pub struct CpuProgram {
     processor: Arc<Processor>,
     plan: Plan,
     launches: Vec<Launch>,
@@ -139,10 +123,9 @@ fn stopwatch(profiled: bool) -> Option<impl FnOnce() -> f64> {
     profiled.then_some(|| f64::NAN)
 }
 
-impl Compiled {
+impl CpuProgram {
     pub fn new(processor: Arc<Processor>, plan: Plan, bindings: &Bindings) -> Result<Self> {
         let (graph, limits) = (plan.graph(), plan.limits());
-        graph.nodes().iter().try_for_each(check)?;
         let weights = bindings.weights.iter().zip(graph.weights());
         let weights: Vec<_> =
             weights.map(|(buffer, info)| Filled::new(buffer.get()?, info)).collect::<Result<_>>()?;
@@ -249,12 +232,12 @@ fn run(
         Op::Multiply(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a * b, output),
         Op::Select(input) => rows::select(cx, team, input, output),
         Op::Sample(logits) => rows::sample(cx, team, logits, &mut sampled[..cx.step.wanted().len()]),
-        _ => Err(unknown(op)),
+        _ => Err(Error::internal(format!("cpu cannot run the op {}", op.name()), "it does not declare it")),
     }?;
     Ok(op.name())
 }
 
-impl Program for Compiled {
+impl Program for CpuProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.plan.check(step)?;
         let place = self.in_flight.vacant()?;

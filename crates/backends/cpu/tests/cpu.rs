@@ -46,7 +46,7 @@ fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
         context: CONTEXT,
         pages: vec![PAGES.len()],
     };
-    Plan::new(&TINY.decoder(format, CONTEXT).unwrap(), backend.fusions(), limits).unwrap()
+    Plan::for_backend(&TINY.decoder(format, CONTEXT).unwrap(), backend, limits).unwrap()
 }
 
 fn compile(backend: &dyn Backend, plan: Plan) -> Box<dyn Program> {
@@ -125,7 +125,7 @@ fn load(
     let limits = Limits { tokens, sequences: 1, outputs: tokens, context: tokens, pages: vec![] };
     let bindings =
         Bindings { weights: graph.weights().iter().zip(data).map(upload).collect(), caches: vec![] };
-    backend.compile(Plan::new(graph, backend.fusions(), limits).unwrap(), bindings).unwrap()
+    backend.compile(Plan::for_backend(graph, backend, limits).unwrap(), bindings).unwrap()
 }
 
 /// Blocks whose levels are all at one end of their range, times inputs that are too, give the

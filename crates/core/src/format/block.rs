@@ -51,7 +51,6 @@ impl Bits {
 
 /// What a stored field stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Coding {
     /// Itself, less this.
     Centred(u8),
@@ -98,7 +97,6 @@ impl Integers {
 
 /// Where the groups' integer scales and offsets are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Scales {
     /// The block is one group, whose scale and offset are 1.
     None,
@@ -113,7 +111,6 @@ pub enum Scales {
 
 /// A block of a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Block {
     /// Its values.
     pub len: usize,

@@ -107,6 +107,7 @@ impl Format {
     }
 
     /// Where a block has its fields; `None` for the float formats.
+    #[doc(hidden)]
     pub const fn block(self) -> Option<&'static Block> {
         self.facts().2
     }

@@ -4,6 +4,7 @@ mod ability;
 mod adapters;
 mod builder;
 mod expression;
+mod id;
 mod op;
 mod replacements;
 
@@ -11,41 +12,17 @@ pub use ability::Ability;
 pub use adapters::LowRank;
 pub use builder::GraphBuilder;
 pub use expression::Expression;
+pub use id::{CacheId, Value, WeightId};
 pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
     Projection, Rope,
 };
 pub use replacements::Replacement;
 
-use crate::{Error, Format, PAGE_TOKENS, PIECE_ROWS, Result};
+use crate::{Error, Format, PAGE_TOKENS, Result};
 
-macro_rules! id {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub struct $name(pub(crate) usize);
-
-        impl $name {
-            /// Its place in the graph's list of its kind.
-            pub fn index(self) -> usize {
-                self.0
-            }
-        }
-    };
-}
-
-id!(
-    /// An activation: written by one op, read by later ones.
-    Value
-);
-id!(
-    /// One of [`Graph::weights`].
-    WeightId
-);
-id!(
-    /// One of [`Graph::caches`].
-    CacheId
-);
+/// A weight is uploaded in pieces that start at multiples of this many rows.
+pub const PIECE_ROWS: usize = 256;
 
 /// The run-time count that gives a value its height.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,7 +2,8 @@
 
 use std::sync::Mutex;
 
-use super::{Reference, filled, lock};
+use super::Reference;
+use super::host::{filled, lock};
 use crate::array::{Arrays, DType, Elementwise, Function, Operand, Product};
 use crate::{Buffer, Result};
 

@@ -2,7 +2,8 @@
 
 use half::f16;
 
-use super::{filled, math};
+use super::host::filled;
+use super::math;
 use crate::{Attention, CacheInfo, FullAttention, PAGE_TOKENS, Result, Step};
 
 /// Keys and values as `[page][position in page][kv head][value]`. They start as NaN, so reading an

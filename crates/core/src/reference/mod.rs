@@ -2,19 +2,21 @@
 
 mod arrays;
 mod attention;
+mod host;
 mod math;
 mod sample;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::{
-    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Expression,
-    Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED,
-    STEPS_IN_FLIGHT, Step, Value, WeightId, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, Expression, Format, Graph,
+    InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step, Value,
+    WeightId, WeightInfo,
 };
 use arrays::Stored;
 use attention::Cache;
+use host::{filled, lock};
 pub(crate) use math::activate;
 
 /// The reference back end.
@@ -32,22 +34,6 @@ impl Weight {
         self.info.format.decode(&lock(&self.bytes)[row * size..][..size], &mut values)?;
         Ok(values)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn filled<T: Clone>(len: u64, value: T) -> Result<Vec<T>> {
-    let mut items = vec![];
-    let len =
-        usize::try_from(len).ok().filter(|&len| items.try_reserve_exact(len).is_ok()).ok_or_else(|| {
-            let (what, fix) =
-                ("the reference back end cannot hold this model", "Try a smaller model or context.");
-            Error::new(ErrorKind::OutOfMemory, what, "the host refused the memory", fix)
-        })?;
-    items.resize(len, value);
-    Ok(items)
 }
 
 fn fused(op: &Op) -> Error {

@@ -132,7 +132,7 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
     let tables = graph.windows().len();
     let limits =
         Limits { tokens, sequences, outputs: sequences, context, pages: vec![sequences * pages; tables] };
-    let plan = Plan::new(&graph, backend.fusions(), limits)?.with_profile(true);
+    let plan = Plan::for_backend(&graph, backend, limits)?.with_profile(true);
     let mut program = backend.compile(plan.clone(), model::bind(backend, &plan)?)?;
     let mut output = Output::default();
     for (size, name) in sizes.into_iter().zip(steps.split(',')) {

@@ -8,9 +8,9 @@ use half::{bf16, f16};
 use surefoot_core::Result;
 use surefoot_core::array::{DType, Elementwise, Function, Line, Operand};
 
-use super::{Real, Source, Stored};
-use crate::Processor;
+use super::stored::{Real, Source, Stored};
 use crate::memory::Disjoint;
+use crate::processor::Processor;
 
 /// The most values in a run, so that its operands stay in L1.
 const RUN: usize = 512;

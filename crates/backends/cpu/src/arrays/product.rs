@@ -7,14 +7,14 @@ use std::ops::Range;
 use std::sync::PoisonError;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use surefoot_core::Result;
 use surefoot_core::array::{Array, DType, Product};
-use surefoot_core::{Format, Result};
 
-use super::{Scratch, Source, Stored};
-use crate::Processor;
-use crate::kernels::Inputs;
+use super::stored::{Scratch, Source, Stored};
 use crate::kernels::rows::{Epilogue, Projected};
+use crate::kernels::{Inputs, KernelFormat};
 use crate::memory::{Disjoint, carve};
+use crate::processor::Processor;
 use crate::simd::{LANES, Line};
 
 /// The panels of a task, and the rows of a block, which together stay in a small L2.
@@ -121,7 +121,7 @@ impl Task<'_> {
             let multiply = |block, cols, panels, sums: &mut [Line]| {
                 let inputs = Inputs { rows, cols, tokens: 0..rows, forms: [block; 4] };
                 processor.kernels.multiply(
-                    Format::F32,
+                    KernelFormat::F32,
                     cast_slice(panels),
                     &inputs,
                     &mut sums[..count * rows],

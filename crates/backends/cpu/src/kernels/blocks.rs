@@ -4,6 +4,7 @@
 //! and a value is `scale * level + offset`. Byte positions are those of a block in a file.
 
 use surefoot_core::Format;
+use surefoot_core::block::{Bits, Block, Coding, Integers, Scales};
 
 use crate::simd::{LANES, Simd};
 
@@ -45,7 +46,7 @@ impl<'a, S: Simd> Lanes<'a, S> {
 
     /// From byte `index` of the words that start at `at`, the `count` bits from bit `from`.
     #[inline(always)]
-    fn field(self, at: usize, index: usize, from: usize, count: usize) -> S::Words {
+    fn field(self, (at, index): (usize, usize), from: usize, count: usize) -> S::Words {
         let Self { s, .. } = self;
         s.and(
             s.shift_right(self.word(at + index / 4 * 4), index % 4 * 8 + from),
@@ -59,39 +60,79 @@ impl<'a, S: Simd> Lanes<'a, S> {
         self.s.to_floats(self.s.or(low, self.s.shift_left(high, 4)))
     }
 
-    /// A quad from 16 bytes that hold a group's first half in their low nibbles.
+    /// One part of the levels of four columns, moved to bit `to`.
     #[inline(always)]
-    fn nibbles(self, at: usize, quad: usize) -> S::Words {
-        self.bits(at + quad % 4 * 4, quad / 4 * 4, 4, 0)
-    }
-
-    /// The scaling of levels that stand for `level - zero`.
-    #[inline(always)]
-    fn centred(self, scale: S::Floats, zero: f32) -> Scaling<S> {
-        (scale, self.s.mul(scale, self.s.splat(-zero)))
-    }
-
-    /// The scaling of Q2_K, Q4_K and Q5_K, whose two units are at `at`.
-    #[inline(always)]
-    fn in_units(self, at: usize, scale: S::Floats, offset: S::Floats) -> Scaling<S> {
-        let Self { s, .. } = self;
-        (s.mul(self.f16(at), scale), s.mul(s.sub(s.splat(0.0), self.f16(at + 2)), offset))
-    }
-
-    /// The scaling of Q4_K and Q5_K.
-    #[inline(always)]
-    fn six_bit_scaling(self, group: usize) -> Scaling<S> {
-        let Self { s, .. } = self;
-        let i = group % 4;
-        if group < 4 {
-            return self.in_units(
-                0,
-                s.to_floats(self.field(4, i, 0, 6)),
-                s.to_floats(self.field(8, i, 0, 6)),
-            );
+    fn quad(self, Bits { at, run, width }: Bits, group: usize, quad: usize, to: usize) -> S::Words {
+        let (groups, per_byte) = (run.div_ceil(GROUP), 8 / width);
+        let (byte, field) = match run {
+            // A word of single bits, which the panel holds transposed.
+            1 => (0, quad),
+            16 => (16 * group + quad % 4 * 4, quad / 4),
+            _ => (
+                group / (groups * per_byte) * run + group % groups * GROUP + 4 * quad,
+                group / groups % per_byte,
+            ),
+        };
+        match width {
+            8 => self.word(at + byte),
+            _ => self.bits(at + byte, field * width, width, to),
         }
-        let scale = self.join(self.field(12, i, 0, 4), self.field(4, i, 6, 2));
-        self.in_units(0, scale, self.join(self.field(12, i, 4, 4), self.field(8, i, 6, 2)))
+    }
+
+    /// One part of integer scale number `index`, of `count`.
+    #[inline(always)]
+    fn scale_bits(self, bits: Bits, index: usize, count: usize) -> S::Words {
+        let (Self { s, .. }, (byte, from)) = (self, bits.locate(index % count));
+        if bits.width * count > 16 {
+            return self.field((bits.at, byte - bits.at), from, bits.width);
+        }
+        // They are one two-byte field, which a load as BF16 puts at the top of a word.
+        let fields = s.shift_right(s.to_bits(s.load_bf16(self.half(bits.at))), 16 + bits.width * index);
+        s.and(fields, s.splat_word((1 << bits.width) - 1))
+    }
+
+    /// The scale and the negated offset of a group, from [`Scales::SixBitPairs`].
+    #[inline(always)]
+    fn six_bit_pair(self, at: usize, group: usize) -> Scaling<S> {
+        let (Self { s, .. }, [scales, depths, rest]) = (self, [0, 4, 8].map(|part| (at + part, group % 4)));
+        if group < 4 {
+            return (s.to_floats(self.field(scales, 0, 6)), s.to_floats(self.field(depths, 0, 6)));
+        }
+        let scale = self.join(self.field(rest, 0, 4), self.field(scales, 6, 2));
+        (scale, self.join(self.field(rest, 4, 4), self.field(depths, 6, 2)))
+    }
+
+    /// The scaling of the values that share scale number `index`.
+    #[inline(always)]
+    fn scaling(self, layout: &Block, index: usize) -> Scaling<S> {
+        let (Self { s, .. }, unit, count) = (self, self.f16(layout.unit), layout.len / layout.group);
+        let zero = if let Coding::Centred(zero) = layout.levels.coding { f32::from(zero) } else { 0.0 };
+        let (scale, depth) = match layout.scales {
+            Scales::None => (unit, None),
+            Scales::Integers(Integers { low, high: Some(high), coding: Coding::Centred(zero) }) => {
+                let scale =
+                    self.join(self.scale_bits(low, index, count), self.scale_bits(high, index, count));
+                (s.mul(unit, s.sub(scale, s.splat(zero.into()))), None)
+            }
+            Scales::Integers(Integers { low, .. }) => {
+                // At the top of a word, a signed byte is 2²⁴ times its value.
+                let scale = s.to_floats(s.shift_left(self.scale_bits(low, index, count), 24));
+                (s.mul(s.mul(unit, s.splat(1.0 / 16_777_216.0)), scale), None)
+            }
+            Scales::NibblePairs(at) => {
+                let (scale, depth) = (self.field((at, index), 0, 4), self.field((at, index), 4, 4));
+                (s.mul(unit, s.to_floats(scale)), Some(s.to_floats(depth)))
+            }
+            Scales::SixBitPairs(at) => {
+                let (scale, depth) = self.six_bit_pair(at, index);
+                (s.mul(unit, scale), Some(depth))
+            }
+        };
+        match (layout.offset_unit, depth) {
+            (Some(at), Some(depth)) => (scale, s.mul(s.sub(s.splat(0.0), self.f16(at)), depth)),
+            (Some(at), None) => (scale, self.f16(at)),
+            (None, _) => (scale, s.mul(scale, s.splat(-zero))),
+        }
     }
 }
 
@@ -147,71 +188,39 @@ pub trait Blocks {
     fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S>;
 }
 
-macro_rules! formats {
-    ($($name:ident: $class:ident, |$b:ident, $group:pat_param, $quad:ident| $levels:expr,
-        |$scaled:pat_param, $half:pat_param| $scaling:expr;)*) => {$(
-        #[allow(non_camel_case_types, reason = "named as the format is")]
-        pub struct $name;
+/// The block format `Format::ALL[INDEX]`, unpacked as core describes it. All of that folds at compile time.
+pub struct Packed<const INDEX: usize>;
 
-        impl Blocks for $name {
-            const CLASS: Class = Class::$class;
-            const GROUPS: usize = Format::$name.block_len() / GROUP;
-            const BYTES: usize = LANES * Format::$name.block_bytes();
-
-            #[inline(always)]
-            fn levels<S: Simd>($b: Lanes<S>, $group: usize, $quad: usize) -> S::Words {
-                $levels
-            }
-
-            #[inline(always)]
-            fn scaling<S: Simd>($b: Lanes<S>, $scaled: usize, $half: usize) -> Scaling<S> {
-                $scaling
-            }
-        }
-    )*};
+impl<const INDEX: usize> Packed<INDEX> {
+    const LAYOUT: Block = *Format::ALL[INDEX].block().expect("it is a block format");
 }
 
-formats! {
-    Q8_0: Signed, |b, _, q| b.word(2 + 4 * q), |_, _| b.centred(b.f16(0), 0.0);
-    Q4_0: FourBits, |b, _, q| b.nibbles(2, q), |_, _| b.centred(b.f16(0), 8.0);
-    Q4_1: FourBits, |b, _, q| b.nibbles(4, q), |_, _| (b.f16(0), b.f16(2));
-    Q5_0: FiveBits, |b, _, q| b.s.or(b.nibbles(6, q), b.bits(2, q, 1, 4)), |_, _| b.centred(b.f16(0), 16.0);
-    Q5_1: FiveBits, |b, _, q| b.s.or(b.nibbles(8, q), b.bits(4, q, 1, 4)), |_, _| (b.f16(0), b.f16(2));
-    IQ4_NL: Signed,
-        |b, _, q| b.s.look_up(Format::IQ4_LEVELS, b.nibbles(2, q)),
-        |_, _| b.centred(b.f16(0), 0.0);
-    Q2_K: Halves,
-        |b, g, q| b.bits(16 + g / 4 * 32 + 4 * q, g % 4 * 2, 2, 0),
-        |g, h| b.in_units(80, b.s.to_floats(b.field(0, 2 * g + h, 0, 4)), b.s.to_floats(b.field(0, 2 * g + h, 4, 4)));
-    Q3_K: Halves,
-        |b, g, q| b.s.or(b.bits(32 + g / 4 * 32 + 4 * q, g % 4 * 2, 2, 0), b.bits(4 * q, g, 1, 2)),
-        |g, h| {
-            let i = 2 * g + h;
-            let scale = b.join(b.field(96, i % 8, i / 8 * 4, 4), b.field(104, i % 4, i / 4 * 2, 2));
-            b.centred(b.s.mul(b.f16(108), b.s.sub(scale, b.s.splat(32.0))), 4.0)
-        };
-    Q4_K: FourBits, |b, g, q| b.bits(16 + g / 2 * 32 + 4 * q, g % 2 * 4, 4, 0), |g, _| b.six_bit_scaling(g);
-    Q5_K: FiveBits,
-        |b, g, q| b.s.or(b.bits(48 + g / 2 * 32 + 4 * q, g % 2 * 4, 4, 0), b.bits(16 + 4 * q, g, 1, 4)),
-        |g, _| b.six_bit_scaling(g);
-    Q6_K: Halves,
-        |b, g, q| {
-            let low = b.bits(g / 4 * 64 + g % 2 * 32 + 4 * q, g / 2 % 2 * 4, 4, 0);
-            b.s.or(low, b.bits(128 + g / 4 * 32 + 4 * q, g % 4 * 2, 2, 4))
-        },
-        |g, h| {
-            // At the top of a word, a signed byte is 2²⁴ times its value.
-            let scale = b.s.to_floats(b.s.shift_left(b.field(192, 2 * g + h, 0, 8), 24));
-            b.centred(b.s.mul(b.s.mul(b.f16(208), b.s.splat(1.0 / 16_777_216.0)), scale), 32.0)
-        };
-    IQ4_XS: Signed,
-        |b, g, q| b.s.look_up(Format::IQ4_LEVELS, b.nibbles(8 + 16 * g, q)),
-        |g, _| {
-            // Loading two bytes as BF16 puts them at the top of a word.
-            let high = b.s.shift_right(b.s.to_bits(b.s.load_bf16(b.half(2))), 16 + 2 * g);
-            let scale = b.join(b.field(4, g / 2, g % 2 * 4, 4), b.s.and(high, b.s.splat_word(3)));
-            b.centred(b.s.mul(b.f16(0), b.s.sub(scale, b.s.splat(32.0))), 0.0)
-        };
+impl<const INDEX: usize> Blocks for Packed<INDEX> {
+    const CLASS: Class = match (Self::LAYOUT.levels.coding, Self::LAYOUT.levels.width()) {
+        (Coding::Signed | Coding::Table(_), _) => Class::Signed,
+        _ if Self::LAYOUT.group < GROUP => Class::Halves,
+        (_, ..=4) => Class::FourBits,
+        (_, 5) => Class::FiveBits,
+        _ => panic!("no class holds these levels"),
+    };
+    const GROUPS: usize = Self::LAYOUT.len / GROUP;
+    const BYTES: usize = LANES * Self::LAYOUT.bytes;
+
+    #[inline(always)]
+    fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words {
+        let (Integers { low, high, coding }, group) = (const { Self::LAYOUT.levels }, group % Self::GROUPS);
+        let levels = block.quad(low, group, quad, 0);
+        match (high, coding) {
+            (Some(high), _) => block.s.or(levels, block.quad(high, group, quad, low.width)),
+            (None, Coding::Table(grid)) => block.s.look_up(*grid, levels),
+            (None, _) => levels,
+        }
+    }
+
+    #[inline(always)]
+    fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S> {
+        block.scaling(&const { Self::LAYOUT }, group * (GROUP / Self::LAYOUT.group) + half)
+    }
 }
 
 /// Where an unpacked group has its operands: after a scale and an offset for each half.

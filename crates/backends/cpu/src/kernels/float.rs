@@ -4,7 +4,7 @@
 //! one load a panel and one broadcast a row. Weights are read in place, from L2 after the first tile,
 //! while the next ones are fetched. Every sum runs over the columns in order, whatever the tile.
 
-use super::{Form, Inputs, PREFETCH_BYTES};
+use super::inputs::{Form, Inputs, PREFETCH_BYTES};
 use crate::simd::{LANES, Line, Simd};
 
 /// The most words of a row that many tokens take at once, so that their inputs and some panels stay in L2.

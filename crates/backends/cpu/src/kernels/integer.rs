@@ -5,22 +5,10 @@
 //! a panel once, into L1, and run a GEMM that all formats of a [`Class`] share. Both add the same
 //! numbers in the same order.
 
-use super::blocks::{Blocks, Class, GROUP, Lanes, QUADS, UNPACKED_BYTES, Unpacked, unpack};
-use super::{Form, Inputs, PREFETCH_BYTES};
+use super::blocks::{Blocks, Class, GROUP, Lanes, UNPACKED_BYTES, Unpacked, unpack};
+use super::inputs::{CHUNK_GROUPS, FIRST_INPUT, Form, Inputs, PREFETCH_BYTES, group_words};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
-
-/// Groups in a chunk of columns. Unpacked, a panel's chunk takes 10 to 17 kB of L1.
-pub const CHUNK_GROUPS: usize = 16;
-
-/// A group of rounded inputs is its scale, which is NaN if any input was not finite; the sum of all
-/// its levels, of the first half and of the second; and from here, a word for each dot product.
-const FIRST_INPUT: usize = 4;
-
-/// Words in a group of rounded inputs.
-pub const fn group_words(form: Form) -> usize {
-    FIRST_INPUT + if matches!(form, Form::Shorts) { 2 * QUADS } else { QUADS }
-}
 
 /// The form in which a block format takes its inputs.
 pub const fn form<S: Simd, B: Blocks>() -> Form {

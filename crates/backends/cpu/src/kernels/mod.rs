@@ -32,6 +32,7 @@ pub mod attention;
 mod blocks;
 mod float;
 pub mod full_attention;
+mod inputs;
 mod integer;
 pub mod rows;
 pub mod sample;
@@ -44,71 +45,12 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
+pub use self::inputs::{Form, Inputs};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
-/// How many bytes of weights have been asked for ahead of their use, in all streams together: enough to
-/// span the latency of memory. Tuned on Zen 5 and Sapphire Rapids.
-const PREFETCH_BYTES: usize = 6144;
-/// Up to this many tokens, a product waits for memory as much as for arithmetic.
-const FEW_TOKENS: usize = 24;
-
 /// The scratch memory that [`Kernels::multiply`] needs, in bytes.
 pub const MULTIPLY_SCRATCH: usize = integer::SCRATCH_BYTES;
-
-/// How the input of a product is laid out for a weight format: by chunk of columns, then by row.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Form {
-    /// As it is, in one chunk.
-    Floats,
-    /// Rounded to BF16, in one chunk.
-    Pairs,
-    /// Rounded to 8 bits.
-    Bytes,
-    /// Rounded to 12 bits, and held in 16.
-    Shorts,
-}
-
-impl Form {
-    pub const ALL: [Self; 4] = [Self::Floats, Self::Pairs, Self::Bytes, Self::Shorts];
-
-    /// The columns in a chunk of rows that have `cols`, and the words that one row takes in it.
-    pub const fn chunk(self, cols: usize) -> (usize, usize) {
-        match self {
-            Self::Floats => (cols, cols),
-            Self::Pairs => (cols, cols.div_ceil(2)),
-            _ => (integer::CHUNK_GROUPS * blocks::GROUP, integer::CHUNK_GROUPS * integer::group_words(self)),
-        }
-    }
-
-    /// Words that one row takes in all chunks.
-    pub const fn row_words(self, cols: usize) -> usize {
-        let (chunk_cols, words) = self.chunk(cols);
-        cols.div_ceil(chunk_cols) * words
-    }
-}
-
-/// The input of a product.
-pub struct Inputs<'a> {
-    pub rows: usize,
-    pub cols: usize,
-    /// The rows to multiply.
-    pub tokens: Range<usize>,
-    /// In each of [`Form::ALL`] that is needed.
-    pub forms: [&'a [u32]; 4],
-}
-
-impl Inputs<'_> {
-    /// The input from the first token's place in a chunk onwards.
-    #[inline]
-    fn chunk(&self, form: Form, chunk: usize) -> &[u32] {
-        &self.forms[form as usize][(chunk * self.rows + self.tokens.start) * form.chunk(self.cols).1..]
-    }
-
-    fn are_many(&self) -> bool {
-        self.rows > FEW_TOKENS
-    }
-}
 
 /// Writes one chunk of one row in a form.
 #[inline(always)]
@@ -138,39 +80,60 @@ impl<S: Simd> Multiplier<S> {
         Self { form: integer::form::<S, B>(), kernel: integer::multiply::<S, B> }
     }
 
-    fn of(s: S, format: Format) -> Self {
-        if const { S::MAY_DOT_BF16 } && format == Format::BF16 && s.dots_bf16() {
+    fn of(s: S, format: KernelFormat) -> Self {
+        if const { S::MAY_DOT_BF16 } && format == KernelFormat::BF16 && s.dots_bf16() {
             return Self::floats::<float::Bf16Pairs>();
         }
-        match format {
-            Format::F32 => Self::floats::<float::F32>(),
-            Format::F16 => Self::floats::<float::F16>(),
-            Format::BF16 => Self::floats::<float::Bf16>(),
-            Format::Q8_0 => Self::blocks::<blocks::Q8_0>(),
-            Format::Q4_0 => Self::blocks::<blocks::Q4_0>(),
-            Format::Q4_1 => Self::blocks::<blocks::Q4_1>(),
-            Format::Q5_0 => Self::blocks::<blocks::Q5_0>(),
-            Format::Q5_1 => Self::blocks::<blocks::Q5_1>(),
-            Format::Q2_K => Self::blocks::<blocks::Q2_K>(),
-            Format::Q3_K => Self::blocks::<blocks::Q3_K>(),
-            Format::Q4_K => Self::blocks::<blocks::Q4_K>(),
-            Format::Q5_K => Self::blocks::<blocks::Q5_K>(),
-            Format::Q6_K => Self::blocks::<blocks::Q6_K>(),
-            Format::IQ4_NL => Self::blocks::<blocks::IQ4_NL>(),
-            Format::IQ4_XS => Self::blocks::<blocks::IQ4_XS>(),
-            _ => unreachable!("the conformance suite runs every format"),
-        }
+        format.multiplier()
     }
 }
+
+/// Lists the formats that have a kernel here.
+macro_rules! formats {
+    ($($float:ident: $element:ident),*; $($block:ident),*) => {
+        /// A format that has a kernel here.
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[allow(non_camel_case_types, reason = "named as the format is")]
+        pub enum KernelFormat {
+            $($float,)*
+            $($block,)*
+        }
+
+        impl KernelFormat {
+            pub const DECLARED: &[Format] = &[$(Format::$float,)* $(Format::$block,)*];
+
+            pub fn of(format: Format) -> Option<Self> {
+                let mut pairs = Self::DECLARED.iter().zip([$(Self::$float,)* $(Self::$block,)*]);
+                pairs.find(|pair| *pair.0 == format).map(|pair| pair.1)
+            }
+
+            fn multiplier<S: Simd>(self) -> Multiplier<S> {
+                match self {
+                    $(Self::$float => Multiplier::floats::<float::$element>(),)*
+                    $(Self::$block => Multiplier::blocks::<blocks::Packed<{ Format::$block as usize }>>(),)*
+                }
+            }
+        }
+    };
+}
+
+formats!(F32: F32, F16: F16, BF16: Bf16; Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS);
 
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
 
     /// Sets `sums`, indexed by panel and token, to the products of whole `panels` with the inputs.
-    fn multiply(&self, format: Format, panels: &[u8], inputs: &Inputs, sums: &mut [Line], scratch: &mut [u8]);
+    fn multiply(
+        &self,
+        format: KernelFormat,
+        panels: &[u8],
+        inputs: &Inputs,
+        sums: &mut [Line],
+        scratch: &mut [u8],
+    );
     /// The form of input that a format is multiplied by.
-    fn form(&self, format: Format) -> Form;
+    fn form(&self, format: KernelFormat) -> Form;
     /// See [`convert`].
     fn convert(&self, form: Form, values: &[f32], words: &mut [u32]);
     /// See [`rows::finish`].
@@ -216,7 +179,7 @@ impl<S: Simd> Kernels for S {
 
     fn multiply(
         &self,
-        format: Format,
+        format: KernelFormat,
         panels: &[u8],
         inputs: &Inputs,
         sums: &mut [Line],
@@ -225,7 +188,7 @@ impl<S: Simd> Kernels for S {
         (Multiplier::of(*self, format).kernel)(*self, panels, inputs, sums, scratch);
     }
 
-    fn form(&self, format: Format) -> Form {
+    fn form(&self, format: KernelFormat) -> Form {
         Multiplier::of(*self, format).form
     }
 

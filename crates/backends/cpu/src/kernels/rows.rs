@@ -86,7 +86,6 @@ fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
             let logistic = s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp(s.mul(x, s.splat(-2.0)))));
             return s.mul_add(logistic, s.splat(2.0), s.splat(-1.0));
         }
-        _ => unreachable!("the conformance suite runs every activation"),
     };
     s.div(x, s.add(s.splat(1.0), s.exp(s.mul(x, slope))))
 }

@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use surefoot_core::{Activation, NormKind};
 
 use super::rows::{Normalizer, normal_tail};
-use super::training_attention::{self, Head};
+use super::training_attention::{self, Head, dot, soften};
 use crate::simd::{LANES, Simd};
 
 /// Those of one instruction set. Each is the function of its name.
@@ -32,15 +32,6 @@ impl<S: Simd> TrainingKernels for S {
         fn back(head: &Head, given: [&[f32]; 2], write: &mut dyn FnMut(usize, usize, &[f32]), scratch: &mut [u8])
             = training_attention::back;
     }
-}
-
-#[inline(always)]
-pub fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
-    let mut total = s.splat(0.0);
-    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
-        total = s.mul_add(s.load_part(a, 0.0), s.load_part(b, 0.0), total);
-    }
-    s.sum(total)
 }
 
 /// The gradient at the input of [`normalize`](super::rows::normalize).
@@ -88,20 +79,4 @@ fn activate_back<S: Simd>(s: S, activation: Activation, input: &[f32], gradient:
         };
         s.store_part(s.mul(derivative, s.load_part(gradient, 0.0)), output);
     }
-}
-
-/// Turns each score into `exp(score - highest)`, where that is at least `least`. Returns it, and their total.
-#[inline(always)]
-pub fn soften<S: Simd>(s: S, scores: &mut [f32], least: f32) -> [f32; 2] {
-    let (mut highest, mut total) = (s.splat(least), s.splat(0.0));
-    for part in scores.chunks(LANES) {
-        highest = s.max(highest, s.load_part(part, least));
-    }
-    let highest = s.largest(highest);
-    for part in scores.chunks_mut(LANES) {
-        let weights = s.exp(s.sub(s.load_part(part, f32::NEG_INFINITY), s.splat(highest)));
-        total = s.add(total, weights);
-        s.store_part(weights, part);
-    }
-    [highest, s.sum(total)]
 }

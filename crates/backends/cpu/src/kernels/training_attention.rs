@@ -9,7 +9,6 @@ use bytemuck::cast_slice;
 use surefoot_core::CacheInfo;
 
 use super::float::{F32, Product};
-use super::training::{dot, soften};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
@@ -236,4 +235,29 @@ pub fn back<S: Simd>(
             write(input, key, row);
         }
     }
+}
+
+#[inline(always)]
+pub fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut total = s.splat(0.0);
+    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
+        total = s.mul_add(s.load_part(a, 0.0), s.load_part(b, 0.0), total);
+    }
+    s.sum(total)
+}
+
+/// Turns each score into `exp(score - highest)`, where that is at least `least`. Returns it, and their total.
+#[inline(always)]
+pub fn soften<S: Simd>(s: S, scores: &mut [f32], least: f32) -> [f32; 2] {
+    let (mut highest, mut total) = (s.splat(least), s.splat(0.0));
+    for part in scores.chunks(LANES) {
+        highest = s.max(highest, s.load_part(part, least));
+    }
+    let highest = s.largest(highest);
+    for part in scores.chunks_mut(LANES) {
+        let weights = s.exp(s.sub(s.load_part(part, f32::NEG_INFINITY), s.splat(highest)));
+        total = s.add(total, weights);
+        s.store_part(weights, part);
+    }
+    [highest, s.sum(total)]
 }

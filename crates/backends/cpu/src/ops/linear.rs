@@ -60,9 +60,8 @@ impl Products<'_> {
     fn prepare<'a>(&self, cx: Context<'a>, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
         let (input, cols) = (cx.values(self.input), cx.width(self.input));
         let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
-        let needs = |form| {
-            self.projections.iter().any(|p| cx.kernels.form(cx.weight(p.weight).info().format) == form)
-        };
+        let needs =
+            |form| self.projections.iter().any(|p| cx.kernels.form(cx.weight(p.weight).format()) == form);
         // Floats that are not normalized are multiplied where they lie.
         let needed = Form::ALL.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
         let mut forms = Form::ALL.map(|form| {
@@ -122,7 +121,7 @@ impl Products<'_> {
         let (sums, gate_sums) = carve::<Line>(&mut scratch, 2 * SUM_LINES).split_at_mut(SUM_LINES);
         let mut project = |Projection { weight, bias }, sums: &mut [Line]| {
             let (weight, sums) = (cx.weight(weight), &mut sums[..panels.len() * stride]);
-            cx.kernels.multiply(weight.info().format, weight.panels(panels.clone()), inputs, sums, scratch);
+            cx.kernels.multiply(weight.format(), weight.panels(panels.clone()), inputs, sums, scratch);
             bias.map(|bias| &cx.table(bias)[columns.clone()])
         };
         let gate = self.gate.map(|gate| project(gate, gate_sums));

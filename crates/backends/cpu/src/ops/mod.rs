@@ -12,7 +12,7 @@ use crate::kernels::Kernels;
 use crate::kernels::rows::Normalizer;
 use crate::memory::{Block, Disjoint};
 use crate::pool::Pool;
-use crate::weight::Filled;
+use crate::weights::Filled;
 
 /// One thread's scratch memory, on cache lines of its own.
 #[repr(align(128))]

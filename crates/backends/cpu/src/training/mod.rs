@@ -11,11 +11,11 @@ use surefoot_core::array::{Array, DType};
 use surefoot_core::training::{Attending, Matrix, Normalization, Precision, Prediction, Projection, Rules};
 use surefoot_core::{Activation, Buffer, Error, Result, Rope};
 
-use crate::Processor;
 use crate::arrays::Stored;
 use crate::arrays::product::{self, Additions};
 use crate::kernels::rows::{Normalizer, rotate};
 use crate::memory::Disjoint;
+use crate::processor::Processor;
 
 /// Values in a task of work on rows.
 const TASK_VALUES: usize = 16 << 10;

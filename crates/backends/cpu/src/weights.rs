@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use surefoot_core::{Error, Format, PIECE_ROWS, Result, Role, WeightInfo};
 
+use crate::kernels::KernelFormat;
 use crate::memory::{Arena, Block};
 use crate::simd::LANES;
 
@@ -26,6 +27,7 @@ const RUN_BYTES: usize = 512;
 /// A matrix or a table, which is filled piece by piece and then only read.
 pub struct Weight {
     info: WeightInfo,
+    format: KernelFormat,
     memory: Block,
     pieces: Vec<AtomicU8>,
 }
@@ -46,22 +48,23 @@ fn stored_rows(role: Role, rows: usize) -> usize {
 
 /// The bytes of a block that are two-byte fields, and those that are four-byte fields.
 fn fields(format: Format) -> (Range<usize>, Range<usize>) {
-    use Format::*;
     let end = format.block_bytes();
-    match format {
-        F32 | BF16 => (0..0, 0..end),
-        F16 | Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (0..2, 2..end),
-        Q4_1 | Q5_1 | Q4_K | Q5_K | IQ4_XS => (0..4, 4..end),
-        Q3_K | Q6_K => (end - 2..end, 0..end - 2),
-        Q2_K => (end - 4..end, 0..end - 4),
-        _ => unreachable!("the conformance suite runs every format"),
+    match format.block() {
+        None if format == Format::F16 => (0..end, end..end),
+        None => (0..0, 0..end),
+        // The units, and any two bytes after them that would leave the rest short of whole words.
+        Some(block) if block.unit == 0 => {
+            let split = if end.is_multiple_of(4) { 4 } else { 2 };
+            (0..split, split..end)
+        }
+        Some(block) => (block.unit..end, 0..block.unit),
     }
 }
 
 /// Where a block has a word with the fifth bit of each value. In a panel its bit `4 * i + j` moves
 /// to `8 * j + i`, so that one shift and one mask give four values their bits, a byte each.
 fn fifth_bits(format: Format) -> Option<usize> {
-    matches!(format, Format::Q5_0 | Format::Q5_1).then(|| fields(format).1.start)
+    format.block()?.levels.high.filter(|high| high.run == 1).map(|high| high.at)
 }
 
 /// Moving bit `4 * i + j` to `8 * j + i` turns the five bits of its index; these swaps of (mask,
@@ -130,9 +133,12 @@ fn pack_panel(format: Format, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
 
 impl Weight {
     pub fn new(arena: &Arena, info: &WeightInfo) -> Result<Self> {
+        let undeclared =
+            || Error::internal(format!("cannot store {}", info.name), "its format has no kernel");
+        let format = KernelFormat::of(info.format).ok_or_else(undeclared)?;
         let memory = arena.allocate(&info.name, stored_bytes(info))?;
         let pieces = (0..info.rows.div_ceil(PIECE_ROWS)).map(|_| AtomicU8::new(EMPTY)).collect();
-        Ok(Self { info: info.clone(), memory, pieces })
+        Ok(Self { info: info.clone(), format, memory, pieces })
     }
 
     /// See [`Backend::upload`](surefoot_core::Backend::upload).
@@ -178,6 +184,10 @@ impl Filled {
 
     pub fn info(&self) -> &WeightInfo {
         &self.0.info
+    }
+
+    pub fn format(&self) -> KernelFormat {
+        self.0.format
     }
 
     /// The values of a table.
