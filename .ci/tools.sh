@@ -70,6 +70,19 @@ cross_clippy() {
     --config "target.$target.zstd.rustc-link-lib=[]" "$@" -- -D warnings
 }
 
+# named_tests TARGET... -- FILTER...: the workspace's tests whose names contain a FILTER. One that matches none is an
+# error, where cargo would pass, so that a test cannot drop out by being renamed or moved.
+named_tests() {
+  local command=(cargo test --quiet --workspace) names filter
+  while [[ $1 != -- ]]; do command+=("$1") && shift; done
+  shift
+  names=$("${command[@]}" -- --list)
+  for filter in "$@"; do
+    grep -qF -- "$filter" <<<"$names" || { echo "No test has $filter in its name." >&2 && return 1; }
+  done
+  "${command[@]}" -- "$@"
+}
+
 # run_stages STAGE...: runs the function stage_STAGE for each, even after a failure, then lists their times.
 run_stages() {
   local stage start verdict lines=() status=0
