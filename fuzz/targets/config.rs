@@ -7,29 +7,20 @@ mod soundness;
 
 use std::path::{Component, Path};
 
-use surefoot_models::{Checkpoint, Family, Spec};
 use surefoot_files::safetensors;
+use surefoot_models::families::parse_config;
+use surefoot_models::{Checkpoint, Family};
 
-fn weights(family: Family) -> &'static [u8] {
-    macro_rules! fixture {
-        ($name:literal) => {
-            include_bytes!(concat!("../../crates/engine/tests/models/fixtures/", $name, "/model.safetensors"))
-        };
-    }
-    match family {
-        Family::Llama => fixture!("llama_yarn"),
-        Family::Mistral => fixture!("mistral"),
-        Family::Qwen2 => fixture!("qwen2"),
-        Family::Qwen3 => fixture!("qwen3"),
-        Family::Gemma3 => fixture!("gemma3_multimodal"),
-        Family::Phi3 => fixture!("phi3_longrope"),
-        Family::Gpt2 => fixture!("gpt2"),
-    }
+/// The weights of the model tests' model of this family, which has its name unless that one is sharded.
+fn weights(family: &Family) -> Vec<u8> {
+    let name = if family.name == "llama" { "llama_yarn" } else { family.name };
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/engine/tests/models/fixtures");
+    std::fs::read(fixtures.join(name).join("model.safetensors")).unwrap()
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let open = |spec: Spec| Checkpoint::from_bytes(bytes, weights(spec.family).to_vec());
-    soundness::assert_sound(Spec::from_config(bytes).and_then(open));
+    let open = |(family, spec)| Checkpoint::from_spec(family, spec, weights(family));
+    soundness::assert_sound(parse_config(bytes).and_then(open));
 
     match safetensors::shards(&String::from_utf8_lossy(bytes)) {
         Ok(shards) => shards.keys().for_each(|shard| {

@@ -171,12 +171,12 @@ fn support(location: &Location) -> Result<Support> {
             let file = Gguf::open(path)?;
             let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
             let tokenizer = has_tokenizer.then(|| Tokenizer::from_gguf(file.metadata())).transpose();
-            let family = Checkpoint::from_gguf(file)?.spec().family;
-            tokenizer.map(|_| family.to_string())?
+            let family = Checkpoint::from_gguf(file)?.family().name;
+            tokenizer.map(|_| family.to_owned())?
         }
         (Task::Generate, _) => {
-            let family = Checkpoint::open_headers(location)?.spec().family;
-            folder::tensors(location, Extent::Whole).map(|_| family.to_string())?
+            let family = Checkpoint::open_headers(location)?.family().name;
+            folder::tensors(location, Extent::Whole).map(|_| family.to_owned())?
         }
         _ => {
             Embedding::open_on(Files::Disk(location.clone()), base.clone())?;

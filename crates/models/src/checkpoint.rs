@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use surefoot_core::{Error, ErrorKind, Graph, Problem, Result};
+use surefoot_core::{Problem, Result};
 use surefoot_files::gguf::{Gguf, Metadata};
 use surefoot_files::message::{quoted, unsupported};
 use surefoot_files::source::Source;
@@ -10,10 +10,11 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::{Location, StoredTensor, folder, safetensors};
 
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
-use crate::parameter::{Parameter, Part, Prefixes, is_spare};
+use crate::layout::{Prefixes, is_spare};
+use crate::parameter::{Parameter, Part};
+use crate::parts::for_each_parameter;
 use crate::view::{MISMATCH, View};
-use crate::weights::bind;
-use crate::{Adapter, Adapters, Family, Outline, Recipe, Spec, Weights, config, folder_warnings, gguf_spec};
+use crate::{Adapter, Adapters, Family, Outline, Spec, families, folder_warnings};
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Debug)]
@@ -27,12 +28,15 @@ enum Origin {
 pub struct Checkpoint {
     /// For messages.
     name: String,
+    family: &'static Family,
     /// With its adapters, which may change the vocabulary and undo a tie.
     spec: Spec,
     stored_spec: Spec,
     extent: Extent,
     origin: Origin,
     tensors: BTreeMap<String, StoredTensor>,
+    /// The parts that hold several of the decoder's matrices in one of `tensors`.
+    fused: Vec<Part>,
     warnings: Vec<Problem>,
     /// The adapter that lies beside its weights.
     own_adapter: Option<Adapter>,
@@ -61,9 +65,9 @@ impl Checkpoint {
             return Ok(Self { extent, ..Self::from_gguf(Gguf::read(path, extent)?)? });
         }
         require_model(location)?;
-        let (name, spec) = (location.path().to_string_lossy(), config::read(location.folder())?);
+        let (name, model) = (location.path().to_string_lossy(), families::read_config(location.folder())?);
         let mut checkpoint =
-            Self::from_transformers(&name, spec, folder::tensors(location, extent)?, extent)?;
+            Self::from_transformers(&name, model, folder::tensors(location, extent)?, extent)?;
         checkpoint.warnings.extend(folder_warnings::warnings(location)?);
         if !has_adapter(location) {
             return Ok(checkpoint);
@@ -74,14 +78,23 @@ impl Checkpoint {
 
     fn new(
         name: String,
-        spec: Spec,
+        (family, spec): (&'static Family, Spec),
         extent: Extent,
         origin: Origin,
         tensors: BTreeMap<String, StoredTensor>,
     ) -> Self {
         let (stored_spec, adapters) = (spec.clone(), Attached::default());
+        let mut fused = family.layout.fused.to_vec();
+        if let Origin::Gguf(_) = origin {
+            // The converter joins these or not, as it is asked, whatever the family.
+            let qkv = Parameter { part: Part::Qkv, layer: Some(0), bias: false };
+            fused.retain(|&part| part != Part::Qkv);
+            fused.extend(tensors.contains_key(&qkv.gguf_name()).then_some(Part::Qkv));
+        }
         Self {
             name,
+            family,
+            fused,
             spec,
             stored_spec,
             extent,
@@ -95,18 +108,25 @@ impl Checkpoint {
 
     /// A model from the contents of its config.json and of its one safetensors file.
     pub fn from_bytes(config: &[u8], weights: Vec<u8>) -> Result<Self> {
+        let (family, spec) = families::parse_config(config)?;
+        Self::from_spec(family, spec, weights)
+    }
+
+    /// A model from the contents of a safetensors file whose tensors are named as `family` names them.
+    pub fn from_spec(family: &'static Family, spec: Spec, weights: Vec<u8>) -> Result<Self> {
         let source = Source::from_bytes(safetensors::SINGLE_FILE, weights)?;
+        spec.check(source.name())?;
         let tensors = safetensors::parse(&source, Extent::Whole)?;
-        Self::from_transformers(source.name(), Spec::from_config(config)?, tensors, Extent::Whole)
+        Self::from_transformers(source.name(), (family, spec), tensors, Extent::Whole)
     }
 
     /// The model in a GGUF file.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let (metadata, tensors) = file.into_contents();
         let mut tensors = by_name(tensors);
-        let spec = gguf_spec::read_spec(&metadata, &mut tensors)?;
+        let model = families::read_gguf(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
-        let checkpoint = Self::new(name, spec, Extent::Whole, Origin::Gguf(metadata), tensors);
+        let checkpoint = Self::new(name, model, Extent::Whole, Origin::Gguf(metadata), tensors);
         // In GGUF the tensors define the model, so one that is left over means other arithmetic.
         match checkpoint.unused()? {
             Some(why) => Err(unsupported(&checkpoint.name, why, Family::supported())),
@@ -116,17 +136,16 @@ impl Checkpoint {
 
     pub(crate) fn from_transformers(
         name: &str,
-        spec: Spec,
+        (family, spec): (&'static Family, Spec),
         tensors: Vec<StoredTensor>,
         extent: Extent,
     ) -> Result<Self> {
         let tensors = by_name(tensors);
         let norm = Parameter::of(Part::OutputNorm);
-        let fits =
-            |&prefixes: &Prefixes| tensors.contains_key(&norm.transformers_name(spec.family, prefixes));
+        let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(norm, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
         let name = surefoot_files::message::printable(name);
-        let mut checkpoint = Self::new(name, spec, extent, origin, tensors);
+        let mut checkpoint = Self::new(name, (family, spec), extent, origin, tensors);
         checkpoint.settle_tie()?;
         if let Some(why) = checkpoint.unused()? {
             checkpoint.warn(why, "Check that config.json belongs to these weights.");
@@ -161,19 +180,41 @@ impl Checkpoint {
 
     /// Checks every tensor that the decoder needs, and describes those that it does not.
     fn unused(&self) -> Result<Option<String>> {
-        let used = bind(self, 1, None)?.tensors;
+        let used = self.tensors()?;
         let used: HashSet<_> = used.iter().map(|(_, view)| view.tensor.name()).collect();
         let names = self.tensors.values().map(StoredTensor::name);
         let mut unused = names.filter(|name| !used.contains(name) && !is_spare(name));
         Ok(unused.next().map(|first| {
             let more = Some(unused.count()).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
-            let family = self.spec.family;
+            let family = self.family.name;
             format!(
                 "this {family} model has no use for the tensor {}{}",
                 quoted(first),
                 more.unwrap_or_default()
             )
         }))
+    }
+
+    /// Each tensor that the decoder reads, in the order in which it does.
+    pub(crate) fn tensors(&self) -> Result<Vec<(Parameter, View)>> {
+        let mut tensors = vec![];
+        for_each_parameter(&self.spec, |parameter| {
+            if let (holder, 0) = self.holder(parameter) {
+                tensors.push((holder, self.view(holder)?));
+            }
+            Ok(())
+        })?;
+        Ok(tensors)
+    }
+
+    /// The tensor that holds `parameter`, and the row at which it starts there.
+    pub(crate) fn holder(&self, parameter: Parameter) -> (Parameter, usize) {
+        parameter.holder(&self.spec, &self.fused)
+    }
+
+    /// Which family it is of.
+    pub fn family(&self) -> &'static Family {
+        self.family
     }
 
     /// What it computes.
@@ -238,17 +279,21 @@ impl Checkpoint {
 
     /// Its tensors as transformers joins or parts them, whichever kind of file it came from.
     pub(crate) fn transformers_parameters(&self) -> Result<Vec<Parameter>> {
-        let fused_qkv = self.spec.family.outline(self.spec.hidden, self.spec.head_dim).fused_qkv;
-        Spec { fused_qkv, ..self.spec.clone() }.holders()
+        let mut holders = vec![];
+        for_each_parameter(&self.spec, |parameter| {
+            if let (holder, 0) = parameter.holder(&self.spec, self.family.layout.fused) {
+                holders.push(holder);
+            }
+            Ok(())
+        })?;
+        Ok(holders)
     }
 
     /// What the names of its modules start with, once transformers has loaded it.
     pub(crate) fn module_prefixes(&self) -> Prefixes {
-        let [plain, gpt2, .., multimodal] = Prefixes::ALL;
-        match self.spec.family {
-            Family::Gpt2 => gpt2,
-            _ if self.stored_name(Parameter::of(Part::OutputNorm)).contains("language_model") => multimodal,
-            _ => plain,
+        match self.stored_name(Parameter::of(Part::OutputNorm)).contains("language_model") {
+            true => Prefixes::MULTIMODAL,
+            false => self.family.layout.prefixes(),
         }
     }
 
@@ -257,30 +302,15 @@ impl Checkpoint {
         &self.warnings
     }
 
-    /// The graph for sequences of up to `context` tokens, and the reader of its weights. With `quant`,
-    /// matrices take the formats of that recipe as they are read. Reads no tensor.
-    pub fn build(&self, context: usize, quant: Option<Recipe>) -> Result<(Graph, Weights)> {
-        let most = self.spec.longest_context();
-        if !(1..=most).contains(&context) {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                format!("cannot use a context of {context} tokens"),
-                format!("{} was made for at most {most}", self.name),
-                format!("Choose a context of 1 to {most}."),
-            ));
-        }
-        bind(self, context, quant).map(|bound| (bound.graph, bound.weights))
-    }
-
     pub(crate) fn name(&self) -> &str {
         &self.name
     }
 
     pub(crate) fn outline(&self) -> Outline {
         Outline {
-            layers: self.spec.layers(),
+            layers: self.spec.layers.len(),
             tied: self.spec.tied,
-            grouped: self.spec.kv_heads < self.spec.heads,
+            grouped: self.spec.attention().any(|attention| attention.kv_heads < attention.heads),
         }
     }
 
@@ -291,7 +321,7 @@ impl Checkpoint {
 
     fn stored_name(&self, parameter: Parameter) -> String {
         match self.origin {
-            Origin::Transformers(prefixes) => parameter.transformers_name(self.spec.family, prefixes),
+            Origin::Transformers(prefixes) => self.family.layout.name(parameter, prefixes),
             Origin::Gguf(_) => parameter.gguf_name(),
         }
     }
@@ -329,7 +359,7 @@ impl Checkpoint {
             unsupported(&self.name, format!("it has no tensor {name}"), fix)
         })?;
         match self.origin {
-            Origin::Transformers(_) => View::of_transformers(tensor, parameter, &self.stored_spec),
+            Origin::Transformers(_) => self.family.layout.view(tensor, parameter, &self.stored_spec),
             Origin::Gguf(_) => View::new(tensor, &parameter.shape(&self.stored_spec)),
         }
     }

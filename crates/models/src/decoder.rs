@@ -1,11 +1,13 @@
 //! The one decoder: a [`Spec`] becomes an unfused graph.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use surefoot_core::{Graph, GraphBuilder, Index, Norm, NormKind, Projection, Result, Rope, Value, WeightId};
+use surefoot_core::{Graph, GraphBuilder, Index, NormKind, Projection, Result, Rope, Value, WeightId};
 
 use crate::parameter::{Parameter, Part};
-use crate::{Rotary, Spec};
+use crate::rope::Rotary;
+use crate::spec::{Attention, Dense, FeedForward, Mixer, Norm, Spec};
 
 /// Declares weights in a graph, and remembers where their numbers will come from.
 pub(crate) trait Declare {
@@ -14,114 +16,124 @@ pub(crate) trait Declare {
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId>;
 }
 
-/// The graph from tokens to logits and sampled tokens, for sequences of up to `context` positions.
-pub(crate) fn build(spec: &Spec, context: usize, weights: &mut dyn Declare) -> Result<Graph> {
-    let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
-    let embedding = decoder.weight(Part::TokenEmbedding)?;
-    let hidden = decoder.forward(embedding)?;
-    let weight = if spec.tied { embedding } else { decoder.weight(Part::Output)? };
-    let logits = decoder.graph.linear(hidden, Projection { weight, bias: None })?;
-    decoder.graph.finish_sampling(logits)
-}
-
-/// The same graph as far as the normed hidden state of the wanted rows, and still open.
-pub(crate) fn build_body(
-    spec: &Spec,
-    context: usize,
-    weights: &mut dyn Declare,
-) -> Result<(GraphBuilder, Value)> {
-    let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
-    let embedding = decoder.weight(Part::TokenEmbedding)?;
-    let hidden = decoder.forward(embedding)?;
-    Ok((decoder.graph, hidden))
-}
-
-/// The graph of one layer alone, from rows of the residual stream to rows of it.
-pub(crate) fn build_layer(
-    spec: &Spec,
-    context: usize,
-    layer: usize,
-    weights: &mut dyn Declare,
-) -> Result<Graph> {
-    let mut decoder = Decoder { spec, context, weights, graph: GraphBuilder::new(), layer: None };
-    let input = decoder.graph.input(spec.hidden)?;
-    let output = decoder.layers(input, layer..layer + 1)?;
-    decoder.graph.finish(output)
-}
-
-struct Decoder<'a> {
+/// Builds one graph, for sequences of up to `context` positions.
+pub(crate) struct Decoder<'a> {
     spec: &'a Spec,
     context: usize,
     weights: &'a mut dyn Declare,
     graph: GraphBuilder,
+    rope_tables: Vec<(&'a Arc<Rotary>, WeightId)>,
     /// The layer being built, whose weights a [`Part`] stands for.
     layer: Option<usize>,
+    /// The layer from which on only the wanted rows are computed.
+    last_layer: Option<usize>,
 }
 
-impl Decoder<'_> {
+impl<'a> Decoder<'a> {
+    pub fn new(spec: &'a Spec, context: usize, weights: &'a mut dyn Declare) -> Self {
+        let graph = GraphBuilder::new();
+        Self { spec, context, weights, graph, rope_tables: vec![], layer: None, last_layer: None }
+    }
+
+    /// From tokens to logits and sampled tokens.
+    pub fn whole(mut self) -> Result<Graph> {
+        let embedding = self.weight(Part::TokenEmbedding)?;
+        let hidden = self.forward(embedding)?;
+        let weight = if self.spec.tied { embedding } else { self.weight(Part::Output)? };
+        let logits = self.graph.linear(hidden, Projection { weight, bias: None })?;
+        self.graph.finish_sampling(logits)
+    }
+
+    /// The same as far as the normed hidden state of the wanted rows, and still open.
+    pub fn body(mut self) -> Result<(GraphBuilder, Value)> {
+        let embedding = self.weight(Part::TokenEmbedding)?;
+        let hidden = self.forward(embedding)?;
+        Ok((self.graph, hidden))
+    }
+
+    /// One layer alone, from rows of the residual stream to rows of it.
+    pub fn one_layer(mut self, layer: usize) -> Result<Graph> {
+        let input = self.graph.input(self.spec.hidden)?;
+        let output = self.layers(input, layer..layer + 1)?;
+        self.graph.finish(output)
+    }
+
     fn forward(&mut self, embedding: WeightId) -> Result<Value> {
         let spec = self.spec;
         let mut x = self.graph.embed(embedding, Index::Token, spec.embedding_scale)?;
-        if spec.rope.is_none() {
+        if spec.learnt_positions {
             let table = self.weight(Part::PositionEmbedding)?;
             let positions = self.graph.embed(table, Index::Position, 1.0)?;
             x = self.graph.add(x, positions)?;
         }
-        x = self.layers(x, 0..spec.layers())?;
-        self.norm(x, Part::OutputNorm)
+        x = self.layers(x, 0..spec.layers.len())?;
+        self.norm(x, spec.output_norm, Part::OutputNorm)
     }
 
     fn layers(&mut self, mut x: Value, layers: Range<usize>) -> Result<Value> {
-        let (spec, last) = (self.spec, layers.end - 1);
-        let rope = self.rope(spec.rope.as_ref(), |window| window.is_none() || spec.window_rope.is_none())?;
-        let window_rope = self.rope(spec.window_rope.as_ref(), |window| window.is_some())?;
-        for (layer, window) in layers.map(|layer| (layer, spec.windows[layer])) {
-            self.layer = Some(layer);
-            let mut attended = self.attention(x, window, window.and(window_rope).or(rope))?;
-            if layer == last {
-                // From here on no row reads another, so only the wanted ones are computed.
-                (x, attended) = (self.graph.select(x)?, self.graph.select(attended)?);
-            }
-            let update = self.linear(attended, Part::AttentionOutput, spec.biases.attention_output)?;
-            x = self.residual(x, update, Part::PostAttentionNorm)?;
-            let update = self.feed_forward(x)?;
-            x = self.residual(x, update, Part::PostFeedForwardNorm)?;
+        for rotary in self.spec.ropes() {
+            self.rope_tables.push((rotary, self.weights.rope_table(&mut self.graph, rotary)?));
+        }
+        self.last_layer = layers.clone().last();
+        for (index, layer) in layers.map(|index| (index, &self.spec.layers[index])) {
+            self.layer = Some(index);
+            let input = self.norm(x, layer.mixer_norms.before, Part::AttentionNorm)?;
+            let update = match &layer.mixer {
+                Mixer::Attention(attention) => self.attention(input, attention, &mut x)?,
+            };
+            x = self.residual(x, update, layer.mixer_norms.after, Part::PostAttentionNorm)?;
+
+            let input = self.norm(x, layer.feed_forward_norms.before, Part::FeedForwardNorm)?;
+            let update = match &layer.feed_forward {
+                FeedForward::Dense(dense) => self.dense(input, dense)?,
+            };
+            x = self.residual(x, update, layer.feed_forward_norms.after, Part::PostFeedForwardNorm)?;
         }
         self.layer = None;
         Ok(x)
     }
 
-    fn attention(&mut self, x: Value, window: Option<usize>, rope: Option<Rope>) -> Result<Value> {
-        let spec = self.spec;
-        let x = self.norm(x, Part::AttentionNorm)?;
-        let mut query = self.linear(x, Part::Query, spec.biases.qkv)?;
-        let mut key = self.linear(x, Part::Key, spec.biases.qkv)?;
-        let value = self.linear(x, Part::Value, spec.biases.qkv)?;
-        if spec.head_norms {
-            (query, key) = (self.norm(query, Part::QueryNorm)?, self.norm(key, Part::KeyNorm)?);
+    fn attention(&mut self, x: Value, attention: &Attention, stream: &mut Value) -> Result<Value> {
+        let Attention { head_dim, pairing, qkv_bias, .. } = *attention;
+        let mut query = self.linear(x, Part::Query, qkv_bias)?;
+        let mut key = self.linear(x, Part::Key, qkv_bias)?;
+        let value = self.linear(x, Part::Value, qkv_bias)?;
+        if let Some(norm) = attention.head_norm {
+            (query, key) = (self.norm(query, norm, Part::QueryNorm)?, self.norm(key, norm, Part::KeyNorm)?);
         }
-        if let Some(rope) = rope {
+        let is_own = |rotary| attention.rope.as_ref().is_some_and(|own| Arc::ptr_eq(own, rotary));
+        if let Some(&(_, table)) = self.rope_tables.iter().find(|(rotary, _)| is_own(rotary)) {
+            let rope = Rope { table, head_dim, pairing };
             (query, key) = (self.graph.rope(query, rope)?, self.graph.rope(key, rope)?);
         }
         // A window that the context never fills would only cost a second page table.
-        let window = window.filter(|&window| window < self.context);
-        self.graph.attention([query, key, value], spec.head_dim, window, spec.attention_scale)
+        let window = attention.window.filter(|&window| window < self.context);
+        let mixed = self.graph.attention([query, key, value], head_dim, window, attention.scale)?;
+        let mixed = self.keep_wanted(mixed, stream)?;
+        self.linear(mixed, Part::AttentionOutput, attention.output_bias)
     }
 
-    fn feed_forward(&mut self, x: Value) -> Result<Value> {
-        let (activation, biased) = (self.spec.activation, self.spec.biases.feed_forward);
-        let x = self.norm(x, Part::FeedForwardNorm)?;
-        let first = self.linear(x, if self.spec.gated { Part::Gate } else { Part::Up }, biased)?;
-        let mut inner = self.graph.activation(first, activation);
-        if self.spec.gated {
-            let up = self.linear(x, Part::Up, biased)?;
+    /// Once the last layer has mixed its positions no row reads another, so only the wanted ones go on.
+    fn keep_wanted(&mut self, mixed: Value, stream: &mut Value) -> Result<Value> {
+        if self.layer != self.last_layer {
+            return Ok(mixed);
+        }
+        *stream = self.graph.select(*stream)?;
+        self.graph.select(mixed)
+    }
+
+    fn dense(&mut self, x: Value, dense: &Dense) -> Result<Value> {
+        let first = self.linear(x, if dense.gated { Part::Gate } else { Part::Up }, dense.bias)?;
+        let mut inner = self.graph.activation(first, dense.activation);
+        if dense.gated {
+            let up = self.linear(x, Part::Up, dense.bias)?;
             inner = self.graph.multiply(inner, up)?;
         }
-        self.linear(inner, Part::Down, biased)
+        self.linear(inner, Part::Down, dense.bias)
     }
 
-    fn residual(&mut self, x: Value, update: Value, post_norm: Part) -> Result<Value> {
-        let update = if self.spec.post_norms { self.norm(update, post_norm)? } else { update };
+    fn residual(&mut self, x: Value, update: Value, norm: Option<Norm>, part: Part) -> Result<Value> {
+        let update = norm.map_or(Ok(update), |norm| self.norm(update, norm, part))?;
         self.graph.add(x, update)
     }
 
@@ -130,21 +142,9 @@ impl Decoder<'_> {
         self.graph.linear(x, projection)
     }
 
-    fn norm(&mut self, x: Value, part: Part) -> Result<Value> {
-        let (kind, epsilon) = (self.spec.norm, self.spec.epsilon);
+    fn norm(&mut self, x: Value, Norm { kind, epsilon }: Norm, part: Part) -> Result<Value> {
         let (gain, bias) = (self.weight(part)?, self.bias(part, kind == NormKind::Layer)?);
-        self.graph.norm(x, Norm { kind, gain, bias, epsilon })
-    }
-
-    /// Declares the table of `rotary`, if it `serves` the window of any layer.
-    fn rope(
-        &mut self,
-        rotary: Option<&Rotary>,
-        serves: impl Fn(&Option<usize>) -> bool,
-    ) -> Result<Option<Rope>> {
-        let Some(rotary) = rotary.filter(|_| self.spec.windows.iter().any(serves)) else { return Ok(None) };
-        let table = self.weights.rope_table(&mut self.graph, rotary)?;
-        Ok(Some(Rope { table, head_dim: self.spec.head_dim, pairing: self.spec.pairing }))
+        self.graph.norm(x, surefoot_core::Norm { kind, gain, bias, epsilon })
     }
 
     fn weight(&mut self, part: Part) -> Result<WeightId> {

@@ -22,7 +22,8 @@ use surefoot_text::tokenizer::{from_json, names};
 use surefoot_text::{Tokenizer, template_source};
 
 use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
-use crate::{Checkpoint, Embedding, Spec, Task};
+use crate::families::parse_config;
+use crate::{Checkpoint, Embedding, Task};
 
 const ADAPTER_CONFIG: &str = ADAPTER_FILES[1];
 
@@ -97,7 +98,7 @@ fn check_config(snapshot: &Snapshot) -> Result<()> {
     }
     let path = snapshot.folder().join(CONFIG);
     let config = fs::read(&path).map_err(|error| text_file::damaged(&path, error.to_string()))?;
-    Spec::from_config(&config).map(drop).map_err(|error| match snapshot.need() {
+    parse_config(&config).map(drop).map_err(|error| match snapshot.need() {
         Need::Embedding => snapshot.refusal(
             error.problem().why().to_owned(),
             "Use a BERT, RoBERTa or XLM-RoBERTa model, or a decoder such as Qwen3-Embedding.",

@@ -5,11 +5,10 @@ use std::ops::Range;
 use surefoot_core::{Error, Format, Problem, Result};
 use surefoot_files::gguf::Metadata;
 
-use crate::adapter::halves_row;
-use crate::parameter::Part;
+use crate::gguf_keys::write::Stated;
+use crate::parameter::halves_row;
 use crate::view::View;
-use crate::weights::bind;
-use crate::{Checkpoint, Outline, gguf_spec};
+use crate::{Checkpoint, Outline};
 
 /// All of a GGUF file but its tokenizer and its formats.
 #[derive(Clone, Debug)]
@@ -84,10 +83,9 @@ impl Checkpoint {
     /// What a GGUF file of this model holds, with its adapter merged. Reads no matrix.
     pub fn export(&self) -> Result<Export> {
         let merged = self.clone().merged()?;
-        let spec = merged.spec();
-        let gguf_spec::Stated { mut metadata, tensors, ours_alone, .. } =
-            gguf_spec::state_spec(spec, self.name())?;
-        let replaced = [spec.family.architecture(), "split.", "general.alignment"];
+        let (family, spec) = (self.family(), merged.spec());
+        let Stated { mut metadata, tensors, ours_alone, .. } = family.state(spec, self.name())?;
+        let replaced = [family.architecture, "split.", "general.alignment"];
         for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
             if !replaced.iter().any(|start| key.starts_with(start)) {
                 metadata.insert(key, value.clone());
@@ -98,19 +96,17 @@ impl Checkpoint {
             shape: vec![values.len()],
             numbers: Numbers::Computed(values),
         });
-        let stored = bind(&merged, 1, None)?.tensors.into_iter().map(|(parameter, view)| {
-            let numbers = match parameter.part {
-                Part::Query | Part::Key if spec.pairing != spec.family.gguf_pairing() => {
-                    Numbers::Interleaved(view, spec.head_dim)
-                }
-                _ => Numbers::Stored(view),
+        let stored = merged.tensors()?.into_iter().map(|(parameter, view)| {
+            let numbers = match parameter.turned_in(spec).filter(|it| it.pairing != family.gguf_pairing) {
+                Some(attention) => Numbers::Interleaved(view, attention.head_dim),
+                None => Numbers::Stored(view),
             };
             ExportedTensor { name: parameter.gguf_name(), shape: parameter.shape(spec), numbers }
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(
                 "llama.cpp will not compute this model exactly",
-                format!("it does not read {}.{key}", spec.family.architecture()),
+                format!("it does not read {}.{key}", family.architecture),
                 "Surefoot does, and runs the file as it runs the original.",
             )
         });

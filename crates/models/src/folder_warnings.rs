@@ -24,8 +24,8 @@ pub(crate) fn warnings(location: &Location) -> Result<Vec<Problem>> {
             "Remove whichever is the older.",
         ));
     }
-    // Phi-3's repositories still hold the code that has since become transformers' own.
-    let is_known = config.get("model_type").is_some_and(|kind| kind == Family::Phi3.name());
+    let family = config.get("model_type").and_then(Value::as_str).and_then(Family::named);
+    let is_known = family.is_some_and(|family| family.code_is_standard);
     let classes = config.get("auto_map").and_then(Value::as_object);
     if !is_known && classes.is_some_and(|classes| classes.keys().any(|class| class.starts_with("AutoModel")))
     {

@@ -7,15 +7,17 @@ mod adapter;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub mod catalog;
 mod checkpoint;
+mod checks;
 mod config;
 mod decoder;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 mod download;
 mod embedding;
 mod export;
-mod family;
+pub mod families;
 mod folder_warnings;
-mod gguf_spec;
+mod gguf_keys;
+mod layout;
 mod locate;
 mod parameter;
 mod parts;
@@ -27,16 +29,16 @@ mod spec;
 mod view;
 mod weights;
 
-pub use adapter::{Adapter, Adapters, MOST_RANK, base_model, two_adapters};
+pub use adapter::{Adapter, Adapters, MOST_RANK, two_adapters};
 pub use checkpoint::Checkpoint;
 pub use embedding::{Conventions, Embedding, Files, Pooling, Task};
 pub use export::{Export, ExportedTensor};
-pub use family::Family;
-pub use locate::locate;
+pub use families::Family;
+pub use locate::{base_model, locate};
 pub use parts::Needed;
 pub use recipe::{Outline, Recipe};
 pub use rope::{Divisors, Rotary, Scaling};
-pub use spec::{Biases, Spec};
+pub use spec::{Attention, Dense, FeedForward, Layer, Mixer, Norm, Norms, Spec};
 pub use weights::Weights;
 
 // OLD: use surefoot_files and surefoot_text. All from here on goes.

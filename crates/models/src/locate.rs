@@ -6,12 +6,19 @@ use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_files::locate::{HubName, locate_with};
 use surefoot_files::{Fetch, Location};
 
+use crate::adapter::find_base;
+
 /// Finds a path, `owner/name[@REVISION][:QUANT]` or `ollama:NAME:TAG`. A path that exists always wins.
 pub fn locate(name: impl AsRef<Path>, fetch: &Fetch) -> Result<Location> {
     locate_with(name.as_ref(), |model| from_hub(model, fetch))
 }
 
-/// The same, but a model of the Hub must be in the cache.
+/// If `location` holds an adapter alone, finds or downloads the model that it names.
+pub fn base_model(location: &Location, fetch: &Fetch) -> Result<Option<Location>> {
+    find_base(location, &|name| locate(name, fetch))
+}
+
+/// [`locate`], but a model of the Hub must be in the cache.
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub(crate) fn locate_offline(name: &str) -> Result<Location> {
     locate_with(Path::new(name), |model| {

@@ -1,8 +1,10 @@
-//! A decoder's learnt tensors: their shapes, and what each kind of file calls them.
+//! A decoder's learnt tensors: their shapes, and their usual names.
+
+use std::ops::Range;
 
 use Part::*;
 
-use crate::{Family, Spec};
+use crate::spec::{Attention, Dense, FeedForward, Mixer, Spec};
 
 /// A place in the decoder that has a weight, and perhaps a bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,11 +33,11 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    /// Its name in GGUF, and in transformers' Llama, from which other families differ in [`Self::module`].
-    fn names(self) -> (&'static str, &'static str) {
+    /// Its name in GGUF, and in transformers' Llama, from which a family's may differ.
+    pub(crate) fn names(self) -> (&'static str, &'static str) {
         match self {
             TokenEmbedding => ("token_embd", "embed_tokens"),
-            PositionEmbedding => ("position_embd", "wpe"),
+            PositionEmbedding => ("position_embd", "embed_positions"),
             AttentionNorm => ("attn_norm", "input_layernorm"),
             Query => ("attn_q", "self_attn.q_proj"),
             Key => ("attn_k", "self_attn.k_proj"),
@@ -56,55 +58,39 @@ impl Part {
         }
     }
 
-    /// Its name in transformers.
-    fn module(self, family: Family) -> &'static str {
-        match (family, self) {
-            (Family::Gemma3, FeedForwardNorm) => "pre_feedforward_layernorm",
-            (Family::Gpt2, TokenEmbedding) => "wte",
-            (Family::Gpt2, AttentionNorm) => "ln_1",
-            (Family::Gpt2, Qkv) => "attn.c_attn",
-            (Family::Gpt2, AttentionOutput) => "attn.c_proj",
-            (Family::Gpt2, FeedForwardNorm) => "ln_2",
-            (Family::Gpt2, Up) => "mlp.c_fc",
-            (Family::Gpt2, Down) => "mlp.c_proj",
-            (Family::Gpt2, OutputNorm) => "ln_f",
-            _ => self.names().1,
-        }
-    }
-
-    /// Its outputs, and its inputs unless it is a norm.
-    pub(crate) fn sides(self, spec: &Spec) -> (usize, Option<usize>) {
-        let (queries, keys) = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim);
+    /// The parts whose rows it holds, in order.
+    pub(crate) fn leaves(&self) -> &[Self] {
         match self {
-            TokenEmbedding | Output => (spec.vocabulary, Some(spec.hidden)),
-            PositionEmbedding => (spec.context, Some(spec.hidden)),
-            Query => (queries, Some(spec.hidden)),
-            Key | Value => (keys, Some(spec.hidden)),
-            Qkv => (queries + 2 * keys, Some(spec.hidden)),
-            AttentionOutput => (spec.hidden, Some(queries)),
-            Gate | Up => (spec.feed_forward, Some(spec.hidden)),
-            GateUp => (2 * spec.feed_forward, Some(spec.hidden)),
-            Down => (spec.hidden, Some(spec.feed_forward)),
-            QueryNorm | KeyNorm => (spec.head_dim, None),
-            AttentionNorm | PostAttentionNorm | FeedForwardNorm | PostFeedForwardNorm | OutputNorm => {
-                (spec.hidden, None)
-            }
+            Qkv => &[Query, Key, Value],
+            GateUp => &[Gate, Up],
+            _ => std::slice::from_ref(self),
         }
     }
 
-    /// The part whose tensor holds it, in either kind of file, and the row at which it starts there.
-    pub(crate) fn holder(self, spec: &Spec) -> (Self, usize) {
-        let rows = |part: Self| part.sides(spec).0;
-        match (spec.family, self) {
-            (_, Query) if spec.fused_qkv => (Qkv, 0),
-            (_, Key) if spec.fused_qkv => (Qkv, rows(Query)),
-            (_, Value) if spec.fused_qkv => (Qkv, rows(Query) + rows(Key)),
-            (Family::Phi3, Gate) => (GateUp, 0),
-            (Family::Phi3, Up) => (GateUp, rows(Gate)),
-            _ => (self, 0),
-        }
+    fn in_attention(self, attention: &Attention, hidden: usize) -> Option<Sides> {
+        let [queries, keys] = [attention.heads, attention.kv_heads].map(|heads| heads * attention.head_dim);
+        Some(match self {
+            Query => (queries, Some(hidden)),
+            Key | Value => (keys, Some(hidden)),
+            Qkv => (queries + 2 * keys, Some(hidden)),
+            AttentionOutput => (hidden, Some(queries)),
+            QueryNorm | KeyNorm => (attention.head_dim, None),
+            _ => return None,
+        })
+    }
+
+    fn in_dense(self, dense: &Dense, hidden: usize) -> Option<Sides> {
+        Some(match self {
+            Gate | Up => (dense.width, Some(hidden)),
+            GateUp => (2 * dense.width, Some(hidden)),
+            Down => (hidden, Some(dense.width)),
+            _ => return None,
+        })
     }
 }
+
+/// A part's outputs, and its inputs unless it is a norm.
+type Sides = (usize, Option<usize>);
 
 /// One learnt tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,13 +108,66 @@ impl Parameter {
         Self { part, layer: None, bias: false }
     }
 
+    pub(crate) fn sides(self, spec: &Spec) -> Sides {
+        let (part, hidden) = (self.part, spec.hidden);
+        let in_block = self.layer.map(|layer| &spec.layers[layer]).and_then(|layer| {
+            let in_mixer = match &layer.mixer {
+                Mixer::Attention(attention) => part.in_attention(attention, hidden),
+            };
+            in_mixer.or(match &layer.feed_forward {
+                FeedForward::Dense(dense) => part.in_dense(dense, hidden),
+            })
+        });
+        in_block.unwrap_or(match part {
+            TokenEmbedding | Output => (spec.vocabulary, Some(hidden)),
+            PositionEmbedding => (spec.context, Some(hidden)),
+            // The norms on the residual stream, and on what joins it.
+            _ => (hidden, None),
+        })
+    }
+
     /// `[rows, cols]` for a matrix, `[len]` for a gain or a bias.
     pub(crate) fn shape(self, spec: &Spec) -> Vec<usize> {
-        let (rows, cols) = self.part.sides(spec);
+        let (rows, cols) = self.sides(spec);
         [rows].into_iter().chain(cols.filter(|_| !self.bias)).collect()
     }
 
-    fn name(self, prefix: &str, layers: &str, part: &str) -> String {
+    /// Whether it is a matrix within a layer.
+    pub(crate) fn is_linear(self, spec: &Spec) -> bool {
+        self.layer.is_some() && self.shape(spec).len() == 2
+    }
+
+    /// The decoder's tensors that make it up, each with its rows.
+    pub(crate) fn leaves(self, spec: &Spec) -> Vec<(Self, Range<usize>)> {
+        let mut end = 0;
+        let leaf = |&part: &Part| {
+            let (leaf, start) = (Self { part, ..self }, end);
+            end += leaf.sides(spec).0;
+            (leaf, start..end)
+        };
+        self.part.leaves().iter().map(leaf).collect()
+    }
+
+    /// The tensor that holds it in files with these `fused` parts, and the row at which it starts there.
+    pub(crate) fn holder(self, spec: &Spec, fused: &[Part]) -> (Self, usize) {
+        let within = |&part: &Part| {
+            let holder = Self { part, ..self };
+            holder
+                .leaves(spec)
+                .into_iter()
+                .find(|(leaf, _)| *leaf == self)
+                .map(|(_, rows)| (holder, rows.start))
+        };
+        fused.iter().find_map(within).unwrap_or((self, 0))
+    }
+
+    /// Its layer's attention, if rope turns its rows.
+    pub(crate) fn turned_in(self, spec: &Spec) -> Option<&Attention> {
+        spec.layers[self.layer.filter(|_| matches!(self.part, Query | Key))?].attention()
+    }
+
+    /// `PREFIX` and then `LAYERS.3.PART.weight`.
+    pub(crate) fn name(self, prefix: &str, layers: &str, part: &str) -> String {
         let layer = self.layer.map(|layer| format!("{layers}.{layer}.")).unwrap_or_default();
         format!("{prefix}{layer}{part}.{}", if self.bias { "bias" } else { "weight" })
     }
@@ -137,37 +176,10 @@ impl Parameter {
     pub(crate) fn gguf_name(self) -> String {
         self.name("", "blk", self.part.names().0)
     }
-
-    /// Such as `model.layers.3.self_attn.q_proj.weight`.
-    pub(crate) fn transformers_name(self, family: Family, prefixes: Prefixes) -> String {
-        let prefix = if self.part == Output { prefixes.head } else { prefixes.body };
-        self.name(prefix, if family == Family::Gpt2 { "h" } else { "layers" }, self.part.module(family))
-    }
 }
 
-/// What the names in a transformers checkpoint start with.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Prefixes {
-    /// For the output matrix.
-    head: &'static str,
-    /// For all the rest.
-    body: &'static str,
-}
-
-impl Prefixes {
-    /// Language models, GPT-2, bare models, and the two layouts of multimodal checkpoints.
-    pub(crate) const ALL: [Self; 5] = [
-        Self { head: "", body: "model." },
-        Self { head: "", body: "transformer." },
-        Self { head: "", body: "" },
-        Self { head: "language_model.", body: "language_model.model." },
-        Self { head: "", body: "model.language_model." },
-    ];
-}
-
-/// Whether a tensor is known to play no part in a text model: a vision tower, or a saved constant.
-pub(crate) fn is_spare(name: &str) -> bool {
-    let name = name.strip_prefix("model.").unwrap_or(name);
-    ["v.", "mm.", "vision_tower.", "multi_modal_projector."].iter().any(|start| name.starts_with(start))
-        || [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
+/// The row that comes to be `row` when the two halves of each head are interleaved.
+pub(crate) fn halves_row(row: usize, head_dim: usize) -> usize {
+    let within = row % head_dim;
+    row - within + within / 2 + within % 2 * (head_dim / 2)
 }

@@ -1,10 +1,12 @@
-//! A decoder taken apart, for those who build one by hand: its weights by name.
+//! A decoder taken apart: its weights in the order in which it uses them, and the tensors that hold them.
 
 use surefoot_core::{Format, GraphBuilder, Result, WeightId};
 
-use crate::decoder::{self, Declare};
-use crate::parameter::{Parameter, Prefixes};
-use crate::{Family, Rotary, Spec};
+use crate::decoder::{Declare, Decoder};
+use crate::families::Family;
+use crate::parameter::Parameter;
+use crate::rope::Rotary;
+use crate::spec::Spec;
 
 /// One weight of a decoder, and its place in a transformers checkpoint.
 #[derive(Clone, Debug)]
@@ -19,28 +21,15 @@ pub struct Needed {
     pub transposed: bool,
 }
 
-struct Lister<'a> {
-    spec: &'a Spec,
-    needed: Vec<Needed>,
-    holders: Vec<Parameter>,
-}
+struct Visitor<'a, F>(&'a Spec, F);
 
-impl Declare for Lister<'_> {
+impl<F: FnMut(Parameter) -> Result<()>> Declare for Visitor<'_, F> {
     fn parameter(&mut self, graph: &mut GraphBuilder, parameter: Parameter) -> Result<WeightId> {
-        let (spec, name, shape) = (self.spec, parameter.gguf_name(), parameter.shape(self.spec));
-        let id = match shape[..] {
-            [rows, cols] => graph.matrix(&name, Format::F32, rows, cols),
-            _ => graph.table(&name, 1, shape[0]),
-        };
-        let (holder, is_gpt2) =
-            (Parameter { part: parameter.part.holder(spec).0, ..parameter }, spec.family == Family::Gpt2);
-        let stored_as = holder.transformers_name(spec.family, Prefixes::ALL[usize::from(is_gpt2)]);
-        let transposed = is_gpt2 && parameter.layer.is_some() && shape.len() == 2;
-        if parameter.part.holder(spec).1 == 0 {
-            self.holders.push(holder);
+        self.1(parameter)?;
+        match parameter.shape(self.0)[..] {
+            [rows, cols] => graph.matrix(&parameter.gguf_name(), Format::F32, rows, cols),
+            ref shape => graph.table(&parameter.gguf_name(), 1, shape[0]),
         }
-        self.needed.push(Needed { name, shape, stored_as, transposed });
-        id
     }
 
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {
@@ -48,19 +37,24 @@ impl Declare for Lister<'_> {
     }
 }
 
-impl Spec {
-    /// Every weight, in the order in which the decoder uses them.
-    pub fn needed(&self) -> Result<Vec<Needed>> {
-        self.list().map(|lister| lister.needed)
-    }
+/// Shows `visit` each of the decoder's weights before that is declared, and stops at its first error.
+pub(crate) fn for_each_parameter(spec: &Spec, visit: impl FnMut(Parameter) -> Result<()>) -> Result<()> {
+    Decoder::new(spec, 1, &mut Visitor(spec, visit)).whole().map(drop)
+}
 
-    /// The tensors that hold them, in the same order.
-    pub(crate) fn holders(&self) -> Result<Vec<Parameter>> {
-        self.list().map(|lister| lister.holders)
-    }
-
-    fn list(&self) -> Result<Lister<'_>> {
-        let mut lister = Lister { spec: self, needed: vec![], holders: vec![] };
-        decoder::build(self, 1, &mut lister).map(|_| lister)
+impl Family {
+    /// Every weight of a model of this family, for those who build one by hand.
+    pub fn needed(&self, spec: &Spec) -> Result<Vec<Needed>> {
+        let (layout, mut needed) = (&self.layout, vec![]);
+        for_each_parameter(spec, |parameter| {
+            needed.push(Needed {
+                name: parameter.gguf_name(),
+                shape: parameter.shape(spec),
+                stored_as: layout.name(parameter.holder(spec, layout.fused).0, layout.prefixes()),
+                transposed: layout.transposed && parameter.is_linear(spec),
+            });
+            Ok(())
+        })?;
+        Ok(needed)
     }
 }

@@ -8,7 +8,7 @@ use surefoot_core::Result;
 use surefoot_files::StoredTensor;
 use surefoot_files::message::damaged;
 
-use crate::spec::check_positive;
+use crate::checks::check_positive;
 
 /// The rotary positions of some layers.
 #[derive(Clone, Debug)]

@@ -1,97 +1,190 @@
-//! All that the decoder needs to know of a model, whichever files it came from.
+//! All that the decoder needs to know of a model, whichever family and files it came from.
 
-use surefoot_core::{Activation, Error, NormKind, Pairing, Result};
-use surefoot_files::message::{damaged, past_limit, quoted, unsupported};
+use std::sync::Arc;
 
-use crate::{Family, Rotary, Scaling};
+use surefoot_core::{Activation, NormKind, Pairing, Result};
+use surefoot_files::message::damaged;
 
-pub(crate) const MOST_LAYERS: usize = 1024;
-const MOST_HEAD_DIM: usize = 1024;
-/// The most tokens in a vocabulary, positions in a context, or values in a row.
-pub(crate) const LONGEST_SIDE: usize = 1 << 24;
-
-/// Which projections add a bias.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Biases {
-    /// Queries, keys and values.
-    pub qkv: bool,
-    /// The projection after attention.
-    pub attention_output: bool,
-    /// Every projection of the feed-forward block.
-    pub feed_forward: bool,
-}
+use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_positive, check_size};
+use crate::rope::{Rotary, Scaling};
 
 /// The shape and the arithmetic of a decoder.
 #[derive(Clone, Debug)]
 pub struct Spec {
-    /// Decides the names of its tensors, and nothing that the decoder does.
-    pub family: Family,
     /// Rows of the token embedding.
     pub vocabulary: usize,
     /// The most positions that it was made for.
     pub context: usize,
+    /// Whether `context` is known to include the factor of a linearly scaled rope.
+    pub context_is_scaled: bool,
     /// Width of the residual stream.
     pub hidden: usize,
-    /// Width inside the feed-forward block.
-    pub feed_forward: usize,
+    /// Multiplies the token embedding.
+    pub embedding_scale: f32,
+    /// Whether a learnt embedding of the position is added to the token's.
+    pub learnt_positions: bool,
+    /// In the order in which they run.
+    pub layers: Vec<Layer>,
+    /// After the last layer.
+    pub output_norm: Norm,
+    /// Whether the token embedding is also the output matrix.
+    pub tied: bool,
+}
+
+/// Two blocks, each of which reads the residual stream and adds to it.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    /// The first block, which mixes positions.
+    pub mixer: Mixer,
+    /// The norms around it.
+    pub mixer_norms: Norms,
+    /// The second block, which takes each position alone.
+    pub feed_forward: FeedForward,
+    /// The norms around it.
+    pub feed_forward_norms: Norms,
+}
+
+/// The norms around one block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norms {
+    /// On its input.
+    pub before: Norm,
+    /// On its output, before that joins the residual stream.
+    pub after: Option<Norm>,
+}
+
+/// One norm.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// A LayerNorm has a bias, and an RMS norm has none.
+    pub kind: NormKind,
+    /// Added under the square root.
+    pub epsilon: f32,
+}
+
+/// The kinds of block that mix positions.
+#[derive(Clone, Debug)]
+pub enum Mixer {
+    /// Causal attention.
+    Attention(Attention),
+}
+
+/// The kinds of block that take each position alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FeedForward {
+    /// The same matrices for every token.
+    Dense(Dense),
+}
+
+/// One layer's attention.
+#[derive(Clone, Debug)]
+pub struct Attention {
     /// Query heads.
     pub heads: usize,
     /// Key heads, and as many value heads.
     pub kv_heads: usize,
     /// Values in a head.
     pub head_dim: usize,
-    /// For each layer, how many positions a query sees; `None` is all of them.
-    pub windows: Vec<Option<usize>>,
-    /// Multiplies the token embedding.
-    pub embedding_scale: f32,
-    /// Multiplies the attention scores.
-    pub attention_scale: f32,
-    /// The kind of every norm. LayerNorms have a bias.
-    pub norm: NormKind,
-    /// Added under the square root of every norm.
-    pub epsilon: f32,
-    /// Whether each query and key head is normalized before rope.
-    pub head_norms: bool,
-    /// Whether a block's output is normalized before it joins the residual stream.
-    pub post_norms: bool,
-    /// Which projections add a bias.
-    pub biases: Biases,
-    /// The feed-forward block's function.
+    /// How many positions a query sees; `None` is all of them.
+    pub window: Option<usize>,
+    /// Rotary positions. Layers that hold the same `Arc` share one table.
+    pub rope: Option<Arc<Rotary>>,
+    /// Which values of a head turn together, given how the files order their rows.
+    pub pairing: Pairing,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// On each query and key head, before rope.
+    pub head_norm: Option<Norm>,
+    /// Whether queries, keys and values add a bias.
+    pub qkv_bias: bool,
+    /// Whether the projection after attention adds a bias.
+    pub output_bias: bool,
+}
+
+/// One layer's dense feed-forward block.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dense {
+    /// Values between its projections.
+    pub width: usize,
+    /// Its function.
     pub activation: Activation,
     /// Whether that function's result multiplies a second projection.
     pub gated: bool,
-    /// Rotary positions; `None` means a learnt position embedding.
-    pub rope: Option<Rotary>,
-    /// Takes the place of `rope` in layers that have a window.
-    pub window_rope: Option<Rotary>,
-    /// Which values of a head turn together, given how the files order their rows.
-    pub pairing: Pairing,
-    /// Whether the files hold a layer's queries, keys and values in one tensor.
-    pub fused_qkv: bool,
-    /// Whether the token embedding is also the output matrix.
-    pub tied: bool,
+    /// Whether each projection adds a bias.
+    pub bias: bool,
 }
 
 impl Spec {
-    /// How many layers it has.
-    pub fn layers(&self) -> usize {
-        self.windows.len()
+    /// A decoder of `count` layers that are alike, with the same norm after them. Errors name `file`.
+    pub fn repeating(
+        file: &str,
+        (layer, count): (Layer, usize),
+        [vocabulary, context, hidden]: [usize; 3],
+    ) -> Result<Self> {
+        check_size(file, "the number of layers", count, MOST_LAYERS)?;
+        Ok(Self {
+            vocabulary,
+            context,
+            context_is_scaled: false,
+            hidden,
+            embedding_scale: 1.0,
+            learnt_positions: false,
+            output_norm: layer.mixer_norms.before,
+            layers: vec![layer; count],
+            tied: false,
+        })
+    }
+
+    /// The attention of each layer that has some.
+    pub fn attention(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().filter_map(Layer::attention)
+    }
+
+    /// The same, to be changed.
+    pub fn attention_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
+        self.layers.iter_mut().filter_map(Layer::attention_mut)
+    }
+
+    /// Each of its ropes once. Those of the layers that see every position come first.
+    pub fn ropes(&self) -> Vec<&Arc<Rotary>> {
+        let mut blocks = Vec::from_iter(self.attention());
+        blocks.sort_by_key(|attention| attention.window.is_some());
+        let mut ropes: Vec<&Arc<Rotary>> = vec![];
+        for rope in blocks.into_iter().flat_map(|attention| &attention.rope) {
+            if !ropes.iter().any(|known| Arc::ptr_eq(known, rope)) {
+                ropes.push(rope);
+            }
+        }
+        ropes
+    }
+
+    /// Gives the layers that have a window a rope of their own.
+    pub(crate) fn set_window_rope(&mut self, rope: Rotary) {
+        let rope = Arc::new(rope);
+        for attention in self.attention_mut().filter(|attention| attention.window.is_some()) {
+            attention.rope = Some(rope.clone());
+        }
+    }
+
+    /// That of the rope that reaches furthest.
+    fn scaling(&self) -> &Scaling {
+        self.ropes().first().map_or(&Scaling::None, |rope| &rope.scaling)
     }
 
     /// The longest context to choose when the user names none. A longrope model turns positions
     /// differently once the context is longer than it was first trained for, so it stays within that.
     pub fn default_context(&self) -> usize {
-        match self.rope {
-            Some(Rotary { scaling: Scaling::Long { original, .. }, .. }) => original.min(self.context),
+        match *self.scaling() {
+            Scaling::Long { original, .. } => original.min(self.context),
             _ => self.context,
         }
     }
 
     /// The longest context that may be asked for. Linear scaling is meant to lengthen it by its factor, but
-    /// the files do not tell whether `context` has been raised already, as Gemma's always has.
+    /// most files do not tell whether `context` has been raised already.
     pub fn longest_context(&self) -> usize {
-        match self.rope {
-            Some(Rotary { scaling: Scaling::Linear { factor }, .. }) if self.family != Family::Gemma3 => {
+        match *self.scaling() {
+            Scaling::Linear { factor } if !self.context_is_scaled => {
                 self.context.max(stretched(self.context, factor))
             }
             _ => self.context,
@@ -100,48 +193,20 @@ impl Spec {
 
     /// With the context that YaRN gives it, which people who turn YaRN on seldom write down.
     pub(crate) fn with_yarn_context(mut self) -> Self {
-        if let Some(Rotary { scaling: Scaling::Yarn { factor, original, .. }, .. }) = self.rope {
+        if let Scaling::Yarn { factor, original, .. } = *self.scaling() {
             self.context = self.context.max(stretched(original, factor));
         }
         self
     }
 
-    /// A window for each of `layers` layers, once that count is known to be within its limit.
-    pub(crate) fn list_windows(
-        file: &str,
-        layers: usize,
-        window: impl FnMut(usize) -> Result<Option<usize>>,
-    ) -> Result<Vec<Option<usize>>> {
-        check_size(file, "the number of layers", layers, MOST_LAYERS)?;
-        (0..layers).map(window).collect()
-    }
-
     /// Refuses sizes and numbers that no model can have. After this no product of two sides overflows.
-    pub(crate) fn check(&self, file: &str) -> Result<()> {
-        for (what, size, limit) in [
-            ("the number of layers", self.layers(), MOST_LAYERS),
-            ("the size of the vocabulary", self.vocabulary, LONGEST_SIDE),
-            ("the context length", self.context, LONGEST_SIDE),
-            ("the hidden size", self.hidden, LONGEST_SIDE),
-            ("the feed-forward size", self.feed_forward, LONGEST_SIDE),
-            ("the size of a head", self.head_dim, MOST_HEAD_DIM),
-            ("the width of the query heads", self.heads.saturating_mul(self.head_dim), LONGEST_SIDE),
-            ("the number of key heads", self.kv_heads, LONGEST_SIDE),
-        ] {
-            check_size(file, what, size, limit)?;
-        }
-        if !self.heads.is_multiple_of(self.kv_heads) {
-            let why = format!("{} query heads cannot share {} key heads evenly", self.heads, self.kv_heads);
-            return Err(damaged(file, why));
-        }
-        if self.windows.contains(&Some(0)) {
-            return Err(damaged(file, "the sliding window is 0"));
-        }
-        if !(0.0..1.0).contains(&self.epsilon) {
-            return Err(damaged(file, format!("the norms' epsilon is {}", self.epsilon)));
-        }
-        check_positive(file, "the attention scale", self.attention_scale)?;
-        self.rope.iter().chain(&self.window_rope).try_for_each(|rope| rope.check(file, self.head_dim))
+    pub fn check(&self, file: &str) -> Result<()> {
+        check_size(file, "the number of layers", self.layers.len(), MOST_LAYERS)?;
+        check_size(file, "the size of the vocabulary", self.vocabulary, LONGEST_SIDE)?;
+        check_size(file, "the context length", self.context, LONGEST_SIDE)?;
+        check_size(file, "the hidden size", self.hidden, LONGEST_SIDE)?;
+        self.layers.iter().try_for_each(|layer| layer.check(file))?;
+        self.output_norm.check(file)
     }
 }
 
@@ -149,44 +214,116 @@ fn stretched(context: usize, factor: f32) -> usize {
     ((context as f64 * f64::from(factor)).round() as usize).min(LONGEST_SIDE)
 }
 
-pub(crate) fn check_size(file: &str, what: &str, size: usize, limit: usize) -> Result<()> {
-    match size {
-        0 => Err(damaged(file, format!("{what} is 0"))),
-        _ if size > limit => Err(past_limit(file, what, size as u64, limit as u64)),
-        _ => Ok(()),
+impl Layer {
+    /// Attention and a dense block, with `norm` before each.
+    pub fn new(attention: Attention, dense: Dense, norm: Norm) -> Self {
+        let norms = Norms { before: norm, after: None };
+        Self {
+            mixer: Mixer::Attention(attention),
+            mixer_norms: norms,
+            feed_forward: FeedForward::Dense(dense),
+            feed_forward_norms: norms,
+        }
+    }
+
+    /// Its mixer, if that is attention.
+    pub fn attention(&self) -> Option<&Attention> {
+        match &self.mixer {
+            Mixer::Attention(attention) => Some(attention),
+        }
+    }
+
+    pub(crate) fn attention_mut(&mut self) -> Option<&mut Attention> {
+        match &mut self.mixer {
+            Mixer::Attention(attention) => Some(attention),
+        }
+    }
+
+    /// Its feed-forward block, if that is dense.
+    pub fn dense(&self) -> Option<&Dense> {
+        match &self.feed_forward {
+            FeedForward::Dense(dense) => Some(dense),
+        }
+    }
+
+    fn check(&self, file: &str) -> Result<()> {
+        match self.feed_forward {
+            FeedForward::Dense(dense) => {
+                check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE)?
+            }
+        }
+        match &self.mixer {
+            Mixer::Attention(attention) => attention.check(file)?,
+        }
+        let norms = [self.mixer_norms, self.feed_forward_norms].map(|it| [Some(it.before), it.after]);
+        norms.as_flattened().iter().flatten().try_for_each(|norm| norm.check(file))
     }
 }
 
-pub(crate) fn check_positive(file: &str, what: &str, number: f32) -> Result<()> {
-    if number.is_normal() && number > 0.0 {
-        Ok(())
-    } else {
-        Err(damaged(file, format!("{what} is {number}")))
+impl Norm {
+    pub(crate) fn check(&self, file: &str) -> Result<()> {
+        match (0.0..1.0).contains(&self.epsilon) {
+            true => Ok(()),
+            false => Err(damaged(file, format!("the norms' epsilon is {}", self.epsilon))),
+        }
     }
 }
 
-/// The error for a setting that changes the arithmetic in a way that is not implemented.
-pub(crate) fn unsupported_setting(file: &str, key: &str) -> Error {
-    let why = format!("it sets {}, which changes the arithmetic and is not implemented", quoted(key));
-    unsupported(file, why, "Use a model without that setting: ignoring it would give wrong answers.")
+/// The usual attention scale for a head of `size` values.
+pub(crate) fn inverse_root(size: f64) -> f32 {
+    size.sqrt().recip() as f32
 }
 
-/// transformers' names for activations. The first of each is the one that is written.
-pub(crate) const ACTIVATIONS: [(&str, Activation); 7] = [
-    ("silu", Activation::Silu),
-    ("swish", Activation::Silu),
-    ("gelu", Activation::GeluErf),
-    ("gelu_python", Activation::GeluErf),
-    ("gelu_pytorch_tanh", Activation::GeluTanh),
-    ("gelu_new", Activation::GeluTanh),
-    ("gelu_fast", Activation::GeluTanh),
-];
+impl Attention {
+    /// Over every earlier position, with the usual scale and no rope, norm or bias.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            window: None,
+            rope: None,
+            pairing: Pairing::Halves,
+            scale: inverse_root(head_dim as f64),
+            head_norm: None,
+            qkv_bias: false,
+            output_bias: false,
+        }
+    }
 
-/// The activation that `key` names.
-pub(crate) fn activation(file: &str, key: &str, name: &str) -> Result<Activation> {
-    let found = ACTIVATIONS.iter().find(|(known, _)| *known == name);
-    found.map(|&(_, activation)| activation).ok_or_else(|| {
-        let fix = format!("Use a model with one of {}.", ACTIVATIONS.map(|(name, _)| name).join(", "));
-        unsupported(file, format!("its {key} is {}, which is not supported", quoted(name)), fix)
-    })
+    /// The same with rotary positions.
+    pub fn with_rope(self, rope: Rotary) -> Self {
+        Self { rope: Some(Arc::new(rope)), ..self }
+    }
+
+    /// The same with a bias on every projection, or on none.
+    pub(crate) fn with_biases(self, biased: bool) -> Self {
+        Self { qkv_bias: biased, output_bias: biased, ..self }
+    }
+
+    fn check(&self, file: &str) -> Result<()> {
+        let Self { heads, kv_heads, head_dim, .. } = *self;
+        check_size(file, "the size of a head", head_dim, MOST_HEAD_DIM)?;
+        check_size(file, "the width of the query heads", heads.saturating_mul(head_dim), LONGEST_SIDE)?;
+        check_size(file, "the number of key heads", kv_heads, LONGEST_SIDE)?;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(damaged(
+                file,
+                format!("{heads} query heads cannot share {kv_heads} key heads evenly"),
+            ));
+        }
+        if self.window == Some(0) {
+            return Err(damaged(file, "the sliding window is 0"));
+        }
+        check_positive(file, "the attention scale", self.scale)?;
+        self.head_norm.iter().try_for_each(|norm| norm.check(file))?;
+        self.rope.iter().try_for_each(|rope| rope.check(file, head_dim))
+    }
+}
+
+impl Dense {
+    /// Llama's, which is gated by SiLU and has no biases.
+    pub fn new(width: usize) -> Self {
+        Self { width, activation: Activation::Silu, gated: true, bias: false }
+    }
 }

@@ -9,9 +9,6 @@ use surefoot_core::{Error, Format, Result};
 use surefoot_files::StoredTensor;
 use surefoot_files::message::unsupported;
 
-use crate::parameter::Parameter;
-use crate::{Family, Spec};
-
 /// Values converted at a time, so that the floats stay in the processor's cache.
 const CHUNK_VALUES: usize = 1 << 16;
 /// Stored rows transposed at a time: a cache line or two of each row that is written.
@@ -97,22 +94,14 @@ impl View {
         })
     }
 
-    /// A decoder's `parameter`, as transformers saves it.
-    pub(crate) fn of_transformers(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<Self> {
-        // GPT-2's layers are Conv1D modules, and Gemma's norms multiply by one plus their weight.
-        match parameter.shape(spec)[..] {
-            [rows, cols] if spec.family == Family::Gpt2 && parameter.layer.is_some() => Ok(Self {
-                rows,
-                cols,
-                stored_rows: rows,
-                transposed: true,
-                ..Self::new(tensor, &[cols, rows])?
-            }),
-            ref shape => {
-                let less_one = spec.family == Family::Gemma3 && parameter.part.sides(spec).1.is_none();
-                Ok(Self { less_one, ..Self::new(tensor, shape)? })
-            }
-        }
+    /// A matrix that the file holds as `[cols, rows]`.
+    pub(crate) fn transposed(tensor: &StoredTensor, rows: usize, cols: usize) -> Result<Self> {
+        Ok(Self { rows, cols, stored_rows: rows, transposed: true, ..Self::new(tensor, &[cols, rows])? })
+    }
+
+    /// With one added to each value.
+    pub(crate) fn plus_one(self) -> Self {
+        Self { less_one: true, ..self }
     }
 
     /// An embedding with its last rows cut off, or with rows of zeros after them.

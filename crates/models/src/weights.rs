@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Error, Format, Graph, GraphBuilder, Result, Value, WeightId};
+use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value, WeightId};
 
-use crate::decoder::{self, Declare};
+use crate::decoder::{Declare, Decoder};
 use crate::parameter::Parameter;
 use crate::view::View;
 use crate::{Checkpoint, Recipe, Rotary};
@@ -33,11 +33,11 @@ impl Content {
         checkpoint: &Checkpoint,
         quant: Option<Recipe>,
     ) -> (Self, Format) {
-        let (part, first) = parameter.part.holder(checkpoint.spec());
+        let (holder, first) = checkpoint.holder(parameter);
         let shape = parameter.shape(checkpoint.spec());
         let own = first..first + shape[0];
         let &[_, cols] = shape.as_slice() else { return (Self::Vector(view, own), Format::F32) };
-        let name = Parameter { part, ..parameter }.gguf_name();
+        let name = holder.gguf_name();
         let format =
             quant.map_or(view.held_format(), |recipe| recipe.format(&name, cols, checkpoint.outline()));
         (Self::Matrix(view, own, format), format)
@@ -82,39 +82,40 @@ impl Weights {
     }
 }
 
-/// A graph, with what it reads.
-pub(crate) struct Bound {
-    pub(crate) graph: Graph,
-    pub(crate) weights: Weights,
-    /// Each tensor of the checkpoint that is read, once, in the graph's order.
-    pub(crate) tensors: Vec<(Parameter, View)>,
-}
-
-/// Builds the decoder over a checkpoint's tensors.
-pub(crate) fn bind(checkpoint: &Checkpoint, context: usize, quant: Option<Recipe>) -> Result<Bound> {
-    let mut binder = Binder::new(checkpoint, context, quant);
-    let graph = decoder::build(checkpoint.spec(), context, &mut binder)?;
-    let graph = checkpoint.adapters.attach(graph, (checkpoint, quant), binder.ids, &mut binder.contents)?;
-    Ok(Bound { graph, weights: Weights { contents: binder.contents }, tensors: binder.tensors })
-}
-
-/// The decoder without its output matrix, as a graph that is still open, and its last hidden rows. Any
-/// adapter must have been merged.
-pub(crate) fn bind_body(
-    checkpoint: &Checkpoint,
-    context: usize,
-    quant: Option<Recipe>,
-) -> Result<(GraphBuilder, Vec<Content>, Value)> {
-    let mut binder = Binder::new(checkpoint, context, quant);
-    let (graph, hidden) = decoder::build_body(checkpoint.spec(), context, &mut binder)?;
-    Ok((graph, binder.contents, hidden))
-}
-
 impl Checkpoint {
+    /// The graph for sequences of up to `context` tokens, and the reader of its weights. With `quant`,
+    /// matrices take the formats of that recipe as they are read. Reads no tensor.
+    pub fn build(&self, context: usize, quant: Option<Recipe>) -> Result<(Graph, Weights)> {
+        let most = self.spec().longest_context();
+        if !(1..=most).contains(&context) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("cannot use a context of {context} tokens"),
+                format!("{} was made for at most {most}", self.name()),
+                format!("Choose a context of 1 to {most}."),
+            ));
+        }
+        let mut binder = Binder::new(self, context, quant);
+        let graph = Decoder::new(self.spec(), context, &mut binder).whole()?;
+        let graph = self.adapters.attach(graph, (self, quant), binder.ids, &mut binder.contents)?;
+        Ok((graph, Weights { contents: binder.contents }))
+    }
+
+    /// The decoder without its output matrix, as a graph that is still open, and its last hidden rows. Any
+    /// adapter must have been merged.
+    pub(crate) fn build_body(
+        &self,
+        context: usize,
+        quant: Option<Recipe>,
+    ) -> Result<(GraphBuilder, Vec<Content>, Value)> {
+        let mut binder = Binder::new(self, context, quant);
+        let (graph, hidden) = Decoder::new(self.spec(), context, &mut binder).body()?;
+        Ok((graph, binder.contents, hidden))
+    }
+
     /// The graph of one of its layers alone, whose weights have the names that they have in the whole.
     pub fn build_layer(&self, context: usize, layer: usize) -> Result<Graph> {
-        let mut binder = Binder::new(self, context, None);
-        decoder::build_layer(self.spec(), context, layer, &mut binder)
+        Decoder::new(self.spec(), context, &mut Binder::new(self, context, None)).one_layer(layer)
     }
 }
 
@@ -123,25 +124,19 @@ struct Binder<'a> {
     context: usize,
     quant: Option<Recipe>,
     contents: Vec<Content>,
-    tensors: Vec<(Parameter, View)>,
     ids: HashMap<Parameter, WeightId>,
 }
 
 impl<'a> Binder<'a> {
     fn new(checkpoint: &'a Checkpoint, context: usize, quant: Option<Recipe>) -> Self {
-        Self { checkpoint, context, quant, contents: vec![], tensors: vec![], ids: HashMap::new() }
+        Self { checkpoint, context, quant, contents: vec![], ids: HashMap::new() }
     }
 }
 
 impl Declare for Binder<'_> {
     fn parameter(&mut self, graph: &mut GraphBuilder, parameter: Parameter) -> Result<WeightId> {
         let spec = self.checkpoint.spec();
-        let (part, first) = parameter.part.holder(spec);
-        let holder = Parameter { part, ..parameter };
-        let view = self.checkpoint.view(holder)?;
-        if first == 0 {
-            self.tensors.push((holder, view.clone()));
-        }
+        let view = self.checkpoint.view(self.checkpoint.holder(parameter).0)?;
         let (content, format) = Content::of(parameter, view, self.checkpoint, self.quant);
         self.contents.push(content);
         let name = parameter.gguf_name();

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use surefoot_core::reference::Reference;
 use surefoot_engine::LoadOptions;
-use surefoot_models::{Adapter, Adapters, Checkpoint, Location};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Dense, FeedForward, Location};
 
 use crate::batches::pack;
 use crate::data::Example;
@@ -20,7 +20,8 @@ fn network(checkpoint: &Checkpoint, rank: usize, device: &Device, sizes: Sizes) 
         checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(160, None).unwrap();
     let schedule = Schedule::new(graph, count).unwrap();
     let (offer, info) = (device.backend().training(&schedule.graph), device.backend().describe());
-    let suits_tensor_cores = !info.kernels.ends_with("75") && checkpoint.spec().head_dim.is_multiple_of(8);
+    let suits_tensor_cores = !info.kernels.ends_with("75")
+        && checkpoint.spec().attention().all(|it| it.head_dim.is_multiple_of(8));
     assert_eq!(matches!(offer, Some(Err(_))), info.id.starts_with("cuda") && !suits_tensor_cores);
     let rules = offer.and_then(Result::ok);
     let frozen = Frozen::upload(
@@ -89,8 +90,11 @@ fn gradients_through_block_formats_and_interleaved_rope() {
 #[test]
 fn gradients_through_layer_norm_and_exact_gelu() {
     let checkpoint = open("gpt2");
-    let spec =
-        surefoot_models::Spec { activation: surefoot_core::Activation::GeluErf, ..checkpoint.spec().clone() };
+    let mut spec = checkpoint.spec().clone();
+    for layer in &mut spec.layers {
+        let dense = Dense { activation: surefoot_core::Activation::GeluErf, ..*layer.dense().unwrap() };
+        layer.feed_forward = FeedForward::Dense(dense);
+    }
     check_gradients(&checkpoint.with_spec(spec).unwrap(), 9, 2);
 }
 

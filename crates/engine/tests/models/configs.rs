@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use surefoot_core::ErrorKind;
+use surefoot_models::families::parse_config;
 use surefoot_models::{Scaling, Spec};
 
 use crate::editable::GgufFile;
@@ -11,7 +12,7 @@ use crate::fixture::{FOLDER, Fixture, assert_refused, open};
 use crate::logits::Model;
 
 fn spec(config: Value) -> surefoot_core::Result<Spec> {
-    Spec::from_config(config.to_string().as_bytes())
+    parse_config(config.to_string().as_bytes()).map(|(_, spec)| spec)
 }
 
 #[test]
@@ -107,13 +108,17 @@ fn a_value_that_no_model_can_have_is_named() {
 fn absent_keys_take_the_defaults_of_transformers() {
     let text = json!({"hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024});
     let gemma = spec(json!({"model_type": "gemma3", "text_config": text})).unwrap();
-    assert_eq!((gemma.heads, gemma.kv_heads, gemma.head_dim, gemma.vocabulary), (8, 4, 256, 262_208));
-    assert_eq!((gemma.context, gemma.attention_scale, gemma.tied), (131_072, 0.0625, true));
-    assert_eq!(gemma.windows[4..7], [Some(1024), None, Some(1024)]);
-    assert_eq!((gemma.rope.unwrap().base, gemma.window_rope.unwrap().base), (1e6, 1e4));
+    let (first, windows) = (gemma.attention().next().unwrap(), |spec: &Spec| {
+        Vec::from_iter(spec.attention().map(|it| it.window))
+    });
+    assert_eq!((first.heads, first.kv_heads, first.head_dim, gemma.vocabulary), (8, 4, 256, 262_208));
+    assert_eq!((gemma.context, first.scale, gemma.tied), (131_072, 0.0625, true));
+    assert_eq!(windows(&gemma)[4..7], [Some(1024), None, Some(1024)]);
+    assert_eq!(Vec::from_iter(gemma.ropes().iter().map(|rope| rope.base)), [1e6, 1e4]);
 
-    assert_eq!(spec(json!({"model_type": "mistral"})).unwrap().windows, [Some(4096); 32]);
-    assert_eq!(spec(json!({"model_type": "gpt2", "n_embd": 1200.0})).unwrap().feed_forward, 4800);
+    assert_eq!(windows(&spec(json!({"model_type": "mistral"})).unwrap()), [Some(4096); 32]);
+    let gpt2 = spec(json!({"model_type": "gpt2", "n_embd": 1200.0})).unwrap();
+    assert_eq!(gpt2.layers[0].dense().unwrap().width, 4800);
 }
 
 #[test]
@@ -121,7 +126,7 @@ fn the_first_names_of_longrope_are_understood() {
     for name in ["su", "yarn"] {
         let rope = json!({"type": name, "short_factor": vec![1; 48], "long_factor": vec![2; 48]});
         let phi = spec(json!({"model_type": "phi3", "rope_scaling": rope})).unwrap();
-        assert!(matches!(phi.rope.unwrap().scaling, Scaling::Long { original: 4096, .. }));
+        assert!(matches!(phi.ropes()[0].scaling, Scaling::Long { original: 4096, .. }));
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Map, json};
 use surefoot_core::{Format, Result};
 use surefoot_models::Checkpoint;
-use surefoot_models::gguf::{Gguf, Metadata, Scalar, Value, type_code};
+use surefoot_models::gguf::{Gguf, Metadata, Scalar, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {
@@ -19,11 +19,11 @@ pub struct Tensor {
 impl Tensor {
     pub fn of(shape: &[usize], values: &[f32]) -> Self {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        Self { shape: shape.to_vec(), code: type_code(Format::F32), bytes }
+        Self { shape: shape.to_vec(), code: Format::F32.ggml_type(), bytes }
     }
 
     pub fn values(&self) -> Vec<f32> {
-        let format = Format::ALL.into_iter().find(|&format| type_code(format) == self.code).unwrap();
+        let format = Format::ALL.into_iter().find(|&format| format.ggml_type() == self.code).unwrap();
         let mut values = vec![0.0; self.shape.iter().product()];
         format.decode(&self.bytes, &mut values).unwrap();
         values
@@ -51,7 +51,7 @@ impl GgufFile {
         for tensor in file.tensors() {
             let mut bytes = vec![0; tensor.bytes() as usize];
             tensor.read(0, &mut bytes).unwrap();
-            let (shape, code) = (tensor.shape().to_vec(), type_code(tensor.format().unwrap()));
+            let (shape, code) = (tensor.shape().to_vec(), tensor.format().unwrap().ggml_type());
             copy.tensors.insert(tensor.name().to_owned(), Tensor { shape, code, bytes });
         }
         copy

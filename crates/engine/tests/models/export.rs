@@ -2,7 +2,6 @@
 
 use surefoot_core::Format;
 use surefoot_models::Checkpoint;
-use surefoot_models::gguf::type_code;
 
 use crate::editable::{GgufFile, Tensor};
 use crate::fixture::Fixture;
@@ -18,7 +17,7 @@ fn exported(checkpoint: &Checkpoint) -> GgufFile {
             tensor.read(first..tensor.shape[0].min(first + 21), Format::F32, &mut piece).unwrap();
             bytes.extend(&piece);
         }
-        file.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: type_code(Format::F32), bytes })
+        file.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: Format::F32.ggml_type(), bytes })
     })
 }
 

@@ -1,11 +1,12 @@
 //! Every family and kind of rope against transformers, and proof that each test can fail.
 
 use std::fs;
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use surefoot_core::{NormKind, Pairing};
 use surefoot_models::gguf::Gguf;
-use surefoot_models::{Biases, Checkpoint, Scaling, Spec};
+use surefoot_models::{Attention, Checkpoint, Dense, FeedForward, Norm, Rotary, Scaling, Spec};
 
 use crate::editable::GgufFile;
 use crate::fixture::{FOLDER, Fixture, TOKENS};
@@ -14,27 +15,58 @@ use crate::logits::{BLOCK_BOUND, Model, mean_kl};
 /// Takes one thing out of a model.
 type Removal = (&'static str, fn(&mut Spec));
 
+fn attention(spec: &mut Spec, edit: fn(&mut Attention)) {
+    spec.attention_mut().for_each(edit);
+}
+
+/// Edits the rope of the layers that see furthest.
+fn rope(spec: &mut Spec, edit: fn(&mut Rotary)) {
+    let old = spec.ropes()[0].clone();
+    let mut new = old.clone();
+    edit(Arc::make_mut(&mut new));
+    let ropes = spec.attention_mut().flat_map(|attention| &mut attention.rope);
+    ropes.filter(|rope| Arc::ptr_eq(rope, &old)).for_each(|rope| *rope = new.clone());
+}
+
+fn norms(spec: &mut Spec, edit: fn(&mut Norm)) {
+    for norms in spec.layers.iter_mut().flat_map(|it| [&mut it.mixer_norms, &mut it.feed_forward_norms]) {
+        edit(&mut norms.before);
+    }
+    edit(&mut spec.output_norm);
+}
+
 const PAIRING: Removal = ("the order of Q and K rows", |spec| {
-    spec.pairing = if spec.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves };
+    attention(spec, |it| {
+        it.pairing = if it.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves }
+    });
 });
-const ROPE_BASE: Removal = ("rope's base", |spec| spec.rope.as_mut().unwrap().base = 1e4);
-const SCALING: Removal = ("rope scaling", |spec| spec.rope.as_mut().unwrap().scaling = Scaling::None);
-const MAGNITUDE: Removal = ("rope's attention factor", |spec| spec.rope.as_mut().unwrap().magnitude = 1.0);
-const WINDOW_ROPE: Removal = ("the windowed layers' rope", |spec| spec.window_rope = None);
-const WINDOW: Removal =
-    ("the window", |spec| spec.windows.iter_mut().flatten().for_each(|window| *window = usize::MAX));
-const WINDOW_EDGE: Removal =
-    ("the window's last position", |spec| spec.windows.iter_mut().flatten().for_each(|window| *window -= 1));
-const QKV_BIAS: Removal = ("the QKV bias", |spec| spec.biases.qkv = false);
-const OTHER_BIASES: Removal =
-    ("the other biases", |spec| spec.biases = Biases { qkv: true, ..Biases::default() });
-const HEAD_NORMS: Removal = ("the head norms", |spec| spec.head_norms = false);
-const POST_NORMS: Removal = ("the post norms", |spec| spec.post_norms = false);
+const ROPE_BASE: Removal = ("rope's base", |spec| rope(spec, |it| it.base = 1e4));
+const SCALING: Removal = ("rope scaling", |spec| rope(spec, |it| it.scaling = Scaling::None));
+const MAGNITUDE: Removal = ("rope's attention factor", |spec| rope(spec, |it| it.magnitude = 1.0));
+const WINDOW_ROPE: Removal = ("the windowed layers' rope", |spec| {
+    let rope = spec.ropes()[0].clone();
+    spec.attention_mut().for_each(|it| it.rope = Some(rope.clone()));
+});
+const WINDOW: Removal = ("the window", |spec| attention(spec, |it| it.window = None));
+const WINDOW_EDGE: Removal = ("the window's last position", |spec| {
+    attention(spec, |it| it.window = it.window.map(|window| window - 1))
+});
+const QKV_BIAS: Removal = ("the QKV bias", |spec| attention(spec, |it| it.qkv_bias = false));
+const OTHER_BIASES: Removal = ("the other biases", |spec| {
+    attention(spec, |it| it.output_bias = false);
+    for layer in &mut spec.layers {
+        layer.feed_forward = FeedForward::Dense(Dense { bias: false, ..*layer.dense().unwrap() });
+    }
+});
+const HEAD_NORMS: Removal = ("the head norms", |spec| attention(spec, |it| it.head_norm = None));
+const POST_NORMS: Removal = ("the post norms", |spec| {
+    spec.layers.iter_mut().for_each(|it| (it.mixer_norms.after, it.feed_forward_norms.after) = (None, None));
+});
 const EMBEDDING_SCALE: Removal = ("the embedding's scale", |spec| spec.embedding_scale = 1.0);
 const QUERY_SCALE: Removal =
-    ("query_pre_attn_scalar", |spec| spec.attention_scale = (spec.head_dim as f32).powf(-0.5));
-const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| spec.norm = NormKind::Rms);
-const EPSILON: Removal = ("epsilon", |spec| spec.epsilon = 0.0);
+    ("the attention's own scale", |spec| attention(spec, |it| it.scale = (it.head_dim as f32).powf(-0.5)));
+const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
+const EPSILON: Removal = ("epsilon", |spec| norms(spec, |it| it.epsilon = 0.0));
 
 /// The model passes everywhere, and after any one removal it would fail even the loosest bound.
 fn check(label: &str, checkpoint: &Checkpoint, expected: &[f32], removals: &[Removal]) {
@@ -160,7 +192,8 @@ fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
 fn activations_past_the_range_of_f16_change_nothing() {
     let reopened = |file: &GgufFile, embedding_scale| {
         let checkpoint = file.open().unwrap();
-        let spec = Spec { embedding_scale, epsilon: 0.0, ..checkpoint.spec().clone() };
+        let mut spec = Spec { embedding_scale, ..checkpoint.spec().clone() };
+        EPSILON.1(&mut spec);
         Model::of(&checkpoint.with_spec(spec).unwrap())
     };
     let file = GgufFile::read(&Fixture("llama_yarn").gguf_path());

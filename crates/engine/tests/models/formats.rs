@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use surefoot_core::Format;
 use surefoot_models::Recipe;
-use surefoot_models::gguf::type_code;
 
 use crate::editable::{GgufFile, Tensor};
 use crate::fixture::Fixture;
@@ -28,7 +27,7 @@ fn random_blocks_decode_to_the_values_that_gguf_gives() {
     let tensors = GgufFile::read(&Fixture("").gguf_path()).tensors;
     for format in Format::ALL {
         let (blocks, expected) = (&tensors[format.name()], &tensors[&format!("{format}.values")]);
-        assert_eq!(blocks.code, type_code(format));
+        assert_eq!(blocks.code, format.ggml_type());
         assert_eq!(blocks.values(), expected.values(), "{format}");
     }
 }
@@ -47,7 +46,7 @@ fn a_model_that_mixes_every_block_format() {
 fn a_model_wholly_in_each_block_format() {
     let mixed = GgufFile::read(&Fixture("blocks").gguf_path());
     for format in block_formats() {
-        let candidates = mixed.tensors.values().filter(|tensor| tensor.code == type_code(format));
+        let candidates = mixed.tensors.values().filter(|tensor| tensor.code == format.ggml_type());
         let source = candidates.max_by_key(|tensor| tensor.bytes.len()).unwrap();
         let blocks: Vec<_> = source.bytes.chunks(format.block_bytes()).collect();
         let mut file = mixed.clone();

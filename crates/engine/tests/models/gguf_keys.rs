@@ -52,10 +52,10 @@ fn what_ollama_leaves_out_of_gemma_3_follows_from_its_depth() {
         [(26, 30.0, false, 32.0), (34, 0.0, true, 32.0), (62, 0.0, true, 16.0)]
     {
         let spec = ollamas_gemma(layers, softcap).unwrap();
-        let rope = spec.rope.unwrap();
-        assert_eq!((spec.epsilon, rope.base), (1e-6, 1e6));
+        let rope = spec.ropes()[0];
+        assert_eq!((spec.output_norm.epsilon, rope.base), (1e-6, 1e6));
         assert_eq!(matches!(rope.scaling, Scaling::Linear { factor: 8.0 }), scaled);
-        assert!((spec.attention_scale.powi(-2) - scaled_by).abs() < 1e-4);
+        assert!(spec.attention().all(|it| (it.scale.powi(-2) - scaled_by).abs() < 1e-4));
     }
     assert_refused(ollamas_gemma(32, 30.0), &["gemma3.final_logit_softcapping"]);
 }

@@ -3,8 +3,9 @@
 use std::fs;
 use std::io::Write;
 
+use surefoot_models::Checkpoint;
+use surefoot_models::families::parse_config;
 use surefoot_models::gguf::{Gguf, Scalar, Value, ValueType};
-use surefoot_models::{Checkpoint, Spec};
 
 use crate::editable::{GgufFile, Tensor, start};
 use crate::fixture::{Fixture, assert_refused, open};
@@ -81,8 +82,8 @@ fn safetensors_and_json_past_a_limit_are_refused() {
     assert_refused(with_header(u64::MAX, "{}"), &["header's size", "4194304"]);
     let deep = format!("{{\"a\":{}", "[".repeat(100_000));
     assert_refused(with_header(deep.len() as u64, &deep), &["not valid"]);
-    assert_refused(Spec::from_config(deep.as_bytes()), &["recursion limit"]);
-    assert_refused(Spec::from_config(&vec![b' '; 2 << 20]), &["limit is 1048576"]);
+    assert_refused(parse_config(deep.as_bytes()), &["recursion limit"]);
+    assert_refused(parse_config(&vec![b' '; 2 << 20]), &["limit is 1048576"]);
 
     let shards: Vec<_> = (0..201).map(|number| format!("\"t{number}\": \"s{number}\"")).collect();
     let index = copy.path().join("model.safetensors.index.json");

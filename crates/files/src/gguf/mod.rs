@@ -9,7 +9,6 @@ pub mod writer;
 
 pub use metadata::{Metadata, Scalar, Value, ValueType};
 pub use reader::Gguf;
-pub use types::type_code;
 
 /// The first bytes of every GGUF file.
 pub const MAGIC: [u8; 4] = *b"GGUF";

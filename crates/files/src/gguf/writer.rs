@@ -2,7 +2,7 @@
 
 use surefoot_core::Format;
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, Scalar, Value, type_code};
+use super::{DEFAULT_ALIGNMENT, MAGIC, Scalar, Value};
 
 const VERSION: u32 = 3;
 
@@ -46,7 +46,7 @@ pub fn header(keys: &[(&str, &Value)], tensors: &[Entry]) -> Vec<u8> {
         tensor.name.as_str().encode(&mut bytes);
         (tensor.shape.len() as u32).encode(&mut bytes);
         tensor.shape.iter().rev().for_each(|&side| (side as u64).encode(&mut bytes));
-        type_code(tensor.format).encode(&mut bytes);
+        tensor.format.ggml_type().encode(&mut bytes);
         offset.encode(&mut bytes);
         offset += tensor.bytes() + tensor.padding();
     }

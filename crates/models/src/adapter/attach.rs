@@ -6,31 +6,11 @@ use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Graph, LowRank, Problem, Replacement, Result, WeightId};
 
-use super::{Adapter, MOST_RANK, layer_places, leaves};
+use super::{Adapter, Attached, MOST_RANK};
 use crate::parameter::{Parameter, Part};
 use crate::view::{Factors, View};
 use crate::weights::Content;
 use crate::{Checkpoint, Recipe, Spec};
-
-/// The adapters of a model. Each must have been opened for it.
-#[derive(Clone, Debug, Default)]
-pub enum Adapters {
-    /// None but the one in its own folder, if there is one.
-    #[default]
-    None,
-    /// This one applies to every sequence, in place of the model's own.
-    Always(Adapter),
-    /// Each sequence names one of these by its index, or none and so has the model's own.
-    Choices(Vec<Adapter>),
-}
-
-/// The adapters that a checkpoint has been given.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Attached {
-    /// For sequences that name none.
-    pub usual: Option<Adapter>,
-    pub choices: Vec<Adapter>,
-}
 
 impl Adapter {
     /// What it has in place of one of the model's tensors.
@@ -43,9 +23,8 @@ impl Adapter {
         for module in std::mem::take(&mut self.modules) {
             self.tied &= module.place.part != Part::Output;
             let rank = module.factors.rank;
-            for (leaf, rows) in leaves(module.place, base.spec()) {
-                let (part, first) = leaf.part.holder(base.spec());
-                let holder = Parameter { part, ..leaf };
+            for (leaf, rows) in module.place.leaves(base.spec()) {
+                let (holder, first) = base.holder(leaf);
                 let b = module.factors.b[rows.start * rank..rows.end * rank].into();
                 let view = base.view_with(Some(&self), holder)?;
                 self.replaced
@@ -94,7 +73,7 @@ impl Attached {
         }
         let embedding = ids[&Parameter::of(Part::TokenEmbedding)];
         ids.entry(Parameter::of(Part::Output)).or_insert(embedding);
-        let graph = self.add_updates(&graph, checkpoint.spec(), &ids, contents)?;
+        let graph = self.add_updates(&graph, checkpoint, &ids, contents)?;
         if self.choices.is_empty() {
             return Ok(graph);
         }
@@ -103,7 +82,7 @@ impl Attached {
         let mut replacements = vec![];
         for (index, adapter) in self.choices.iter().enumerate() {
             for &(parameter, target) in &ids {
-                let holder = Parameter { part: parameter.part.holder(checkpoint.spec()).0, ..parameter };
+                let holder = checkpoint.holder(parameter).0;
                 if self.usual.iter().chain([adapter]).any(|it| it.replacement(holder).is_some()) {
                     let view = checkpoint.view_with(Some(adapter), holder)?;
                     let (content, format) = Content::of(parameter, view, checkpoint, quant);
@@ -123,11 +102,11 @@ impl Attached {
     fn add_updates(
         &self,
         graph: &Graph,
-        spec: &Spec,
+        checkpoint: &Checkpoint,
         ids: &HashMap<Parameter, WeightId>,
         contents: &mut Vec<Content>,
     ) -> Result<Graph> {
-        let choices = self.choices.len();
+        let (spec, choices) = (checkpoint.spec(), self.choices.len());
         let mut total = 0;
         let mut take_ranks = |adapter: &Adapter| {
             let first = total;
@@ -152,7 +131,9 @@ impl Attached {
             contents.push(Content::Values(rows.flat_map(row).collect(), total));
         }
         let mut updates = vec![];
-        for place in layer_places(spec).chain([Parameter::of(Part::Output)]) {
+        for place in
+            checkpoint.family().layout.linear_modules(spec).into_iter().chain([Parameter::of(Part::Output)])
+        {
             let found = self
                 .all()
                 .zip(&shares)
@@ -160,7 +141,7 @@ impl Attached {
             let found: Vec<_> = found.collect();
             let Some((first, _)) = found.first() else { continue };
             let rank = if choices > 0 { total } else { first.rank };
-            let (inputs, outputs) = (first.a.len() / first.rank, place.part.sides(spec).0);
+            let (inputs, outputs) = (first.a.len() / first.rank, place.sides(spec).0);
             let (mut a, mut b) = (vec![0.0; rank * inputs], vec![0.0; outputs * rank]);
             for (module, start) in found {
                 a[start * inputs..][..module.a.len()].copy_from_slice(&module.a);
@@ -170,7 +151,7 @@ impl Attached {
             }
             contents.push(Content::Values(a.into(), inputs));
             let mut targets = vec![];
-            for (leaf, rows) in leaves(place, spec) {
+            for (leaf, rows) in place.leaves(spec) {
                 contents.push(Content::Values(Arc::from(&b[rows.start * rank..rows.end * rank]), rank));
                 targets.push(ids[&leaf]);
             }

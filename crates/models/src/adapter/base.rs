@@ -6,10 +6,9 @@ use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_files::folder::has_model;
 use surefoot_files::message::{quoted, shown, unsupported};
 use surefoot_files::text_file::present;
-use surefoot_files::{ADAPTER_FILES, Fetch, Location};
+use surefoot_files::{ADAPTER_FILES, Location};
 
 use super::Saved;
-use crate::locate;
 
 /// Whether there is an adapter in the folder of a model that is not GGUF.
 pub(crate) fn has_adapter(location: &Location) -> bool {
@@ -42,12 +41,7 @@ pub fn two_adapters(location: &Location) -> Error {
     Error::new(ErrorKind::Usage, what, "it is an adapter itself", "Name its base model instead.")
 }
 
-/// If `location` holds an adapter alone, finds or downloads the model that it names.
-pub fn base_model(location: &Location, fetch: &Fetch) -> Result<Option<Location>> {
-    find_base(location, &|name| locate(name, fetch))
-}
-
-/// The same, with another way from a model's name to its files.
+/// If `location` holds an adapter alone, the model that it names, as `find` finds it.
 pub(crate) fn find_base(
     location: &Location,
     find: &dyn Fn(&str) -> Result<Location>,

@@ -63,7 +63,7 @@ impl Patterned {
     }
 }
 
-pub(crate) struct Config {
+pub(crate) struct AdapterConfig {
     pub keys: Map<String, Value>,
     ranks: Patterned,
     alphas: Patterned,
@@ -79,7 +79,7 @@ fn is_set(value: Option<&Value>) -> bool {
     }
 }
 
-impl Config {
+impl AdapterConfig {
     /// From the contents of the file at `path`.
     pub fn new(path: &Path, keys: Map<String, Value>) -> Result<Self> {
         let refuse = |why: String| Err(unsupported(&shown(path), why, MERGE_FIX));

@@ -7,10 +7,10 @@ use safetensors::tensor::{Dtype, TensorView};
 use serde_json::json;
 use surefoot_core::{Error, Format, Result};
 
-use super::{Adapter, Module, WRAPPER, layer_places, module_name, row_order};
+use super::{Adapter, Module, WRAPPER, module_name, row_order};
 use crate::parameter::Parameter;
 use crate::view::Factors;
-use crate::{Checkpoint, Family, Spec};
+use crate::{Checkpoint, Spec};
 
 impl Adapter {
     /// An adapter of every linear module in the layers of `base`, which changes nothing yet. It starts as
@@ -21,18 +21,18 @@ impl Adapter {
         (rank, alpha): (usize, f64),
         mut uniform: impl FnMut() -> f32,
     ) -> Self {
-        let spec = checkpoint.spec();
+        let (layout, spec) = (&checkpoint.family().layout, checkpoint.spec());
         let module = |place: Parameter| {
-            let (outputs, inputs) = place.part.sides(spec);
+            let (outputs, inputs) = place.sides(spec);
             let inputs = inputs.unwrap_or(0);
             let a = (0..rank * inputs).map(|_| uniform() / (inputs as f32).sqrt()).collect();
             let (name, b) = (
-                module_name(place, spec, checkpoint.module_prefixes()),
+                module_name(place, layout, checkpoint.module_prefixes()),
                 Arc::from(vec![0.0; outputs * rank]),
             );
             Module { name, place, factors: Factors { rank, scale: (alpha / rank as f64) as f32, a, b } }
         };
-        let modules: Vec<_> = layer_places(spec).map(module).collect();
+        let modules: Vec<_> = layout.linear_modules(spec).into_iter().map(module).collect();
         let targets: BTreeSet<_> =
             modules.iter().filter_map(|module| module.name.rsplit('.').next()).collect();
         let config = [
@@ -42,7 +42,7 @@ impl Adapter {
             ("r", json!(rank)),
             ("lora_alpha", if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) }),
             ("target_modules", json!(targets)),
-            ("fan_in_fan_out", json!(spec.family == Family::Gpt2)),
+            ("fan_in_fan_out", json!(layout.transposed)),
         ];
         Self {
             config: config.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),

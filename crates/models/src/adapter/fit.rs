@@ -7,9 +7,10 @@ use surefoot_core::Result;
 use surefoot_files::StoredTensor;
 
 use super::saved::{Saved, Whole};
-use super::{Adapter, Module, layer_parts, leaves, module_name, row_order};
-use crate::parameter::{Parameter, Part, Prefixes};
-use crate::spec::{LONGEST_SIDE, check_size};
+use super::{Adapter, Module, module_name, row_order};
+use crate::checks::{LONGEST_SIDE, check_size};
+use crate::layout::Prefixes;
+use crate::parameter::{Parameter, Part};
 use crate::view::{Factors, Rows, View};
 use crate::{Checkpoint, Spec};
 
@@ -46,22 +47,23 @@ struct Fitter<'a> {
 
 impl Fitter<'_> {
     fn name(&self, place: Parameter) -> String {
-        self.saved.module(Prefixes::ALL.map(|prefixes| module_name(place, &self.spec, prefixes)))
+        self.saved
+            .module(&Prefixes::ALL.map(|prefixes| module_name(place, &self.base.family().layout, prefixes)))
     }
 
-    fn sides(&self, part: Part) -> [usize; 2] {
-        let (rows, cols) = part.sides(&self.spec);
+    fn sides(&self, place: Parameter) -> [usize; 2] {
+        let (rows, cols) = place.sides(&self.spec);
         [rows, cols.unwrap_or(1)]
     }
 
     fn view(&self, place: Parameter, tensor: &StoredTensor) -> Result<View> {
-        View::of_transformers(tensor, place, &self.spec)
-            .map_err(|error| self.saved.misfit(error.problem().why().to_owned()))
+        let view = self.base.family().layout.view(tensor, place, &self.spec);
+        view.map_err(|error| self.saved.misfit(error.problem().why().to_owned()))
     }
 
     /// Takes the update of a linear module, and says whether there is one.
     fn linear(&mut self, place: Parameter, name: String) -> Result<bool> {
-        let Some(factors) = self.saved.factors(&name, self.sides(place.part))? else { return Ok(false) };
+        let Some(factors) = self.saved.factors(&name, self.sides(place))? else { return Ok(false) };
         let rank = factors.rank;
         let b =
             row_order(place, &self.spec).flat_map(|row| &factors.b[row * rank..][..rank]).copied().collect();
@@ -71,7 +73,7 @@ impl Fitter<'_> {
 
     /// All but the token embedding and the output matrix.
     fn layers(&mut self) -> Result<()> {
-        let linear = layer_parts(&self.spec);
+        // Training numbers the modules in this order, which is that of the graph.
         for place in self.base.transformers_parameters()? {
             if matches!(place.part, Part::TokenEmbedding | Part::Output) {
                 continue;
@@ -81,17 +83,14 @@ impl Fitter<'_> {
             if let Some(tensor) = copy.or(base) {
                 self.replace(place, &tensor)?;
             }
-            if linear.contains(&place.part) && !place.bias {
+            if place.is_linear(&self.spec) {
                 self.linear(place, name)?;
             } else if place.part == Part::PositionEmbedding
-                && let Some(factors) = self.saved.embedding_factors(&name, self.sides(place.part))?
+                && let Some(factors) = self.saved.embedding_factors(&name, self.sides(place))?
             {
                 self.edit(place, |view| view.updated(factors))?;
             }
         }
-        // Training numbers the modules in this order.
-        let order = |part| linear.iter().position(|&other| other == part);
-        self.modules.sort_by_key(|module| (module.place.layer, order(module.place.part)));
         Ok(())
     }
 
@@ -103,9 +102,9 @@ impl Fitter<'_> {
 
     /// A GGUF file may join or part transformers' tensors, and have their rows in another order.
     fn replace(&mut self, place: Parameter, tensor: &StoredTensor) -> Result<()> {
-        let (view, leaves) = (self.view(place, tensor)?, leaves(place, &self.spec));
+        let (view, leaves) = (self.view(place, tensor)?, place.leaves(&self.spec));
         let order: Vec<_> = row_order(place, &self.spec).collect();
-        if order.is_sorted() && leaves.iter().all(|(leaf, _)| leaf.part.holder(&self.spec).0 == place.part) {
+        if order.is_sorted() && leaves.iter().all(|(leaf, _)| self.base.holder(*leaf).0 == place) {
             self.replaced.insert(place, view);
             return Ok(());
         }
@@ -117,9 +116,9 @@ impl Fitter<'_> {
             false => values.chunks(view.cols).map(Box::<[f32]>::from).collect(),
         };
         for (leaf, own) in leaves {
-            let (part, first) = leaf.part.holder(&self.spec);
+            let (holder, first) = self.base.holder(leaf);
             let rows = Rows::new((first..).zip(order[own].iter().map(|&row| rows[row].clone())).collect());
-            self.edit(Parameter { part, ..leaf }, |view| view.with_rows(rows))?;
+            self.edit(holder, |view| view.with_rows(rows))?;
         }
         Ok(())
     }
@@ -162,7 +161,7 @@ impl Fitter<'_> {
                 [a, b] => a.is_none() && b.is_none(),
             };
 
-        let update = self.saved.embedding_factors(&names[0], self.sides(Part::TokenEmbedding))?;
+        let update = self.saved.embedding_factors(&names[0], self.sides(places[0]))?;
         let has_own_update = has_output && self.linear(places[1], names[1].clone())?;
         let updates = [update.clone(), update.filter(|_| stays_tied && !has_own_update)];
         let [embedding_rows, output_rows] = own_rows;

@@ -8,24 +8,20 @@ mod fit;
 mod saved;
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 use surefoot_core::{Pairing, Problem};
 use surefoot_files::StoredTensor;
 
-pub use self::attach::Adapters;
-pub(crate) use self::attach::Attached;
-#[cfg(all(feature = "hub", not(target_family = "wasm")))]
-pub(crate) use self::base::find_base;
-pub use self::base::{base_model, two_adapters};
-pub(crate) use self::base::{has_adapter, require_model};
-pub(crate) use self::config::Config;
+pub use self::base::two_adapters;
+pub(crate) use self::base::{find_base, has_adapter, require_model};
+pub(crate) use self::config::AdapterConfig;
 pub(crate) use self::saved::{Saved, Whole};
-use crate::parameter::{Parameter, Part, Prefixes};
+use crate::Spec;
+use crate::layout::{Layout, Prefixes};
+use crate::parameter::{Parameter, halves_row};
 use crate::view::{Factors, View};
-use crate::{Family, Spec};
 
 /// What PEFT puts before a module's name.
 const WRAPPER: &str = "base_model.model.";
@@ -59,56 +55,35 @@ pub struct Adapter {
     warning: Option<Arc<Problem>>,
 }
 
+/// The adapters of a model. Each must have been opened for it.
+#[derive(Clone, Debug, Default)]
+pub enum Adapters {
+    /// None but the one in its own folder, if there is one.
+    #[default]
+    None,
+    /// This one applies to every sequence, in place of the model's own.
+    Always(Adapter),
+    /// Each sequence names one of these by its index, or none and so has the model's own.
+    Choices(Vec<Adapter>),
+}
+
+/// The adapters that a checkpoint has been given.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Attached {
+    /// For sequences that name none.
+    pub usual: Option<Adapter>,
+    pub choices: Vec<Adapter>,
+}
+
 /// The name of the module that has a weight or a bias.
-fn module_name(place: Parameter, spec: &Spec, prefixes: Prefixes) -> String {
-    let weight = Parameter { bias: false, ..place };
-    weight.transformers_name(spec.family, prefixes).trim_end_matches(".weight").to_owned()
-}
-
-/// The linear modules that transformers gives a layer.
-fn layer_parts(spec: &Spec) -> &'static [Part] {
-    use Part::*;
-    match spec.family {
-        Family::Gpt2 => &[Qkv, AttentionOutput, Up, Down],
-        Family::Phi3 => &[Qkv, AttentionOutput, GateUp, Down],
-        _ => &[Query, Key, Value, AttentionOutput, Gate, Up, Down],
-    }
-}
-
-fn layer_places(spec: &Spec) -> impl Iterator<Item = Parameter> {
-    let layer = |layer| {
-        layer_parts(spec).iter().map(move |&part| Parameter { part, layer: Some(layer), bias: false })
-    };
-    (0..spec.layers()).flat_map(layer)
-}
-
-/// The decoder's matrices that make up a module, each with its rows of the module's.
-fn leaves(place: Parameter, spec: &Spec) -> Vec<(Parameter, Range<usize>)> {
-    let parts = match place.part {
-        Part::Qkv => &[Part::Query, Part::Key, Part::Value][..],
-        Part::GateUp => &[Part::Gate, Part::Up],
-        _ => &[place.part],
-    };
-    let mut end = 0;
-    let leaf = |&part: &Part| {
-        let start = end;
-        end += part.sides(spec).0;
-        (Parameter { part, ..place }, start..end)
-    };
-    parts.iter().map(leaf).collect()
+fn module_name(place: Parameter, layout: &Layout, prefixes: Prefixes) -> String {
+    layout.name(Parameter { bias: false, ..place }, prefixes).trim_end_matches(".weight").to_owned()
 }
 
 /// For each of a module's rows in this model's files, which row that is in transformers.
 fn row_order(place: Parameter, spec: &Spec) -> impl Iterator<Item = usize> {
-    let is_interleaved = spec.pairing == Pairing::Adjacent && matches!(place.part, Part::Query | Part::Key);
-    let head_dim = spec.head_dim;
-    (0..place.part.sides(spec).0).map(move |row| if is_interleaved { halves_row(row, head_dim) } else { row })
-}
-
-/// The row that comes to be `row` when the two halves of each head are interleaved.
-pub(crate) fn halves_row(row: usize, head_dim: usize) -> usize {
-    let within = row % head_dim;
-    row - within + within / 2 + within % 2 * (head_dim / 2)
+    let interleaved = place.turned_in(spec).filter(|attention| attention.pairing == Pairing::Adjacent);
+    (0..place.sides(spec).0).map(move |row| interleaved.map_or(row, |it| halves_row(row, it.head_dim)))
 }
 
 impl Adapter {
@@ -135,7 +110,7 @@ impl Adapter {
 
     /// How many matrices its updates add to the graph of a model with this `spec`.
     pub fn matrices(&self, spec: &Spec) -> usize {
-        self.modules.iter().map(|module| 1 + leaves(module.place, spec).len()).sum()
+        self.modules.iter().map(|module| 1 + module.place.leaves(spec).len()).sum()
     }
 
     /// Whether it changes the model in more than its [values](Adapter::values).

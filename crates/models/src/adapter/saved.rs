@@ -11,9 +11,9 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::text_file::present;
 use surefoot_files::{ADAPTER_FILES, StoredTensor};
 
-use super::config::{Config, MERGE_FIX, layer_of};
+use super::config::{AdapterConfig, MERGE_FIX, layer_of};
 use super::{MOST_RANK, WRAPPER};
-use crate::parameter::is_spare;
+use crate::layout::is_spare;
 use crate::view::{Factors, Rows};
 
 /// What PEFT puts between a module's name and `weight` or `bias`, for the adapter's own copy of the module.
@@ -34,7 +34,7 @@ pub(crate) struct Whole {
 pub(crate) struct Saved {
     /// For messages.
     name: String,
-    pub(super) config: Config,
+    pub(super) config: AdapterConfig,
     tensors: BTreeMap<String, StoredTensor>,
     /// How the names start of modules that the model does not use.
     spare: &'static [&'static str],
@@ -61,10 +61,10 @@ impl Saved {
             };
             return Err(unsupported(&format!("the adapter {}", shown(folder)), why, fix));
         }
-        Self::new(&shown(folder), Config::new(&config, settings(&config)?)?, &Source::open(&weights)?)
+        Self::new(&shown(folder), AdapterConfig::new(&config, settings(&config)?)?, &Source::open(&weights)?)
     }
 
-    pub fn new(name: &str, config: Config, weights: &Source) -> Result<Self> {
+    pub fn new(name: &str, config: AdapterConfig, weights: &Source) -> Result<Self> {
         let tensors = surefoot_files::safetensors::parse(weights, Extent::Whole)?;
         let tensors = tensors.into_iter().filter(|it| !is_spare(it.name().trim_start_matches(WRAPPER)));
         let tensors = tensors.map(|it| (it.name().trim_start_matches(WRAPPER).to_owned(), it)).collect();
@@ -96,7 +96,7 @@ impl Saved {
     }
 
     /// The one of a module's `names` under which it has tensors, or else the first.
-    pub fn module<const N: usize>(&self, names: [String; N]) -> String {
+    pub fn module(&self, names: &[String]) -> String {
         let is_used = |name: &&String| {
             let start = format!("{name}.");
             self.tensors.range(start.clone()..).next().is_some_and(|(key, _)| key.starts_with(&start))

@@ -3,10 +3,9 @@
 use surefoot_core::Result;
 use surefoot_files::message::{quoted, unsupported};
 
-use super::settings::Settings;
-use crate::rope::{YARN_BETAS, longrope_magnitude, yarn_magnitude};
-use crate::spec::unsupported_setting;
-use crate::{Divisors, Family, Rotary, Scaling, Spec};
+use super::object::Config;
+use crate::checks::unsupported_setting;
+use crate::rope::{Divisors, Rotary, Scaling, YARN_BETAS, longrope_magnitude, yarn_magnitude};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
 const PARTIAL: &str = "partial_rotary_factor";
@@ -32,54 +31,53 @@ const KNOWN: [&str; 17] = [
     "finetuned",
 ];
 
-/// The model's rope, and the one that its windowed layers have instead.
-pub(super) fn read(config: &Settings, spec: &Spec) -> Result<(Option<Rotary>, Option<Rotary>)> {
-    let (old, new) = (config.object("rope_scaling")?, config.object("rope_parameters")?);
-    let rotary = |parameters, base_key| rotary(config, parameters, base_key, spec).map(Some);
-    match spec.family {
-        Family::Gpt2 => Ok((None, None)),
-        Family::Gemma3 => {
-            if let Some(key) = new.values.keys().find(|key| !super::LAYER_TYPES.contains(&key.as_str())) {
-                return Err(unsupported_setting(config.file, &format!("rope_parameters.{key}")));
-            }
-            let mut full = new.object("full_attention")?;
-            if old.get("type").is_some() {
-                full.values.remove("rope_type");
-            }
-            full.values.extend(old.values);
-            Ok((
-                rotary(full, "rope_theta")?,
-                rotary(new.object("sliding_attention")?, "rope_local_base_freq")?,
-            ))
+impl Config<'_> {
+    /// The object with rope's settings, under either name.
+    pub fn rope_parameters(&self) -> Result<Self> {
+        let (old, new) = (self.object("rope_scaling")?, self.object("rope_parameters")?);
+        Ok(if old.values.is_empty() { new } else { old })
+    }
+
+    /// Rope on the whole of a head. Where `parameters` give no base, it is under `base_key`.
+    pub fn rope(&self, parameters: &Self, base_key: &str, head_dim: usize) -> Result<Rotary> {
+        match self.rope_share(parameters)? {
+            1.0 => self.partial_rope(parameters, base_key, head_dim),
+            _ => Err(unsupported_setting(self.file, PARTIAL)),
         }
-        _ => Ok((rotary(if old.values.is_empty() { new } else { old }, "rope_theta")?, None)),
+    }
+
+    /// The same for a family that follows `partial_rotary_factor`.
+    pub fn partial_rope(&self, parameters: &Self, base_key: &str, head_dim: usize) -> Result<Rotary> {
+        let unknown = |key: &&String| parameters.get(key).is_some() && !KNOWN.contains(&key.as_str());
+        if let Some(key) = parameters.values.keys().find(unknown) {
+            return Err(unsupported_setting(self.file, key));
+        }
+        let base = match parameters.float("rope_theta")? {
+            Some(base) => base,
+            None => self.required(base_key, Self::float)?,
+        };
+        let context = self.required("max_position_embeddings", Self::size)?;
+        let original = self.size(ORIGINAL)?.or(parameters.size(ORIGINAL)?).unwrap_or(context);
+        let (scaling, magnitude) = scaling(parameters, original, context)?;
+        Ok(Rotary {
+            base,
+            dims: (head_dim as f64 * self.rope_share(parameters)?) as usize,
+            scaling,
+            magnitude,
+        })
+    }
+
+    fn rope_share(&self, parameters: &Self) -> Result<f64> {
+        Ok(parameters.number(PARTIAL)?.or(self.number(PARTIAL)?).unwrap_or(1.0))
     }
 }
 
-fn rotary(config: &Settings, parameters: Settings, base_key: &str, spec: &Spec) -> Result<Rotary> {
-    let unknown = |key: &&String| parameters.get(key).is_some() && !KNOWN.contains(&key.as_str());
-    if let Some(key) = parameters.values.keys().find(unknown) {
-        return Err(unsupported_setting(config.file, key));
-    }
-    let base =
-        parameters.float("rope_theta")?.map_or_else(|| config.required(base_key, Settings::float), Ok)?;
-    let share = parameters.number(PARTIAL)?.or(config.number(PARTIAL)?).unwrap_or(1.0);
-    if share != 1.0 && spec.family != Family::Phi3 {
-        return Err(unsupported_setting(config.file, PARTIAL));
-    }
-    let original = config.size(ORIGINAL)?.or(parameters.size(ORIGINAL)?).unwrap_or(spec.context);
-    let (scaling, magnitude) = scaling(&parameters, original, spec)?;
-    Ok(Rotary { base, dims: (spec.head_dim as f64 * share) as usize, scaling, magnitude })
-}
-
-fn scaling(parameters: &Settings, original: usize, spec: &Spec) -> Result<(Scaling, f32)> {
-    let required = |key| parameters.required(key, Settings::float);
+fn scaling(parameters: &Config, original: usize, context: usize) -> Result<(Scaling, f32)> {
+    let required = |key| parameters.required(key, Config::float);
     let unless_zero = |key| parameters.float(key).map(|number| number.filter(|&number| number != 0.0));
-    let stretch = parameters.float("factor")?.unwrap_or(spec.context as f32 / original as f32);
+    let stretch = parameters.float("factor")?.unwrap_or(context as f32 / original as f32);
     let magnitude = parameters.float("attention_factor")?;
     let kind = parameters.text("rope_type")?.or(parameters.text("type")?).unwrap_or("default");
-    // The first Phi-3 checkpoints had two other names for longrope.
-    let kind = if spec.family == Family::Phi3 && matches!(kind, "su" | "yarn") { "longrope" } else { kind };
     Ok(match kind {
         "default" => (Scaling::None, 1.0),
         "linear" => (Scaling::Linear { factor: required("factor")? }, 1.0),
@@ -101,7 +99,7 @@ fn scaling(parameters: &Settings, original: usize, spec: &Spec) -> Result<(Scali
             )
         }
         "longrope" => {
-            let listed = |key| parameters.required(key, Settings::floats).map(Divisors::Listed);
+            let listed = |key| parameters.required(key, Config::floats).map(Divisors::Listed);
             let scaling =
                 Scaling::Long { short: listed("short_factor")?, long: listed("long_factor")?, original };
             (scaling, magnitude.unwrap_or(longrope_magnitude(stretch, original)))

@@ -401,7 +401,7 @@ fn a_tag_picks_a_gguf_model_with_all_its_parts() {
     Checkpoint::open_headers(&user.fetch(":Q4_K_M", &Fetch::new(Need::Headers)).unwrap()).unwrap();
     assert_eq!((user.ranges(), user.listed()), (vec!["bytes=0-262143".to_owned()], vec![]));
     for (tag, family, parts) in [(":q4_k_m", "qwen3", 1), (":Q8_0", "llama", 3)] {
-        assert_eq!(Checkpoint::open(&user.get(tag).unwrap()).unwrap().spec().family.name(), family);
+        assert_eq!(Checkpoint::open(&user.get(tag).unwrap()).unwrap().family().name, family);
         // The first one's header is here already.
         assert_eq!(user.ranges().len(), if parts == 1 { 1 } else { 2 * parts });
         user.get(tag).unwrap();

@@ -1,4 +1,4 @@
-//! The one encoder: BERT, and the RoBERTas, which differ from it in where their positions start.
+//! The one encoder, whose layers are BERT's.
 
 use surefoot_core::{Activation, Format, Index, Result, Value};
 

@@ -16,8 +16,8 @@ use surefoot_files::text_file::{SETTINGS_LIMIT, bad_json};
 use surefoot_files::{ADAPTER_FILES, Location, StoredTensor};
 use surefoot_text::Tokenizer;
 
-use crate::adapter::{Config, Saved, has_adapter};
-use crate::config::Settings;
+use crate::adapter::{AdapterConfig, Saved, has_adapter};
+use crate::config::Config;
 
 /// Where a model comes from.
 #[derive(Clone)]
@@ -74,13 +74,13 @@ impl Files {
     }
 
     /// The object in a file; an empty one if the model has no such file.
-    pub(super) fn settings<'a>(&self, file: &'a str) -> Result<Settings<'a>> {
-        Ok(Settings { file, values: self.json(file)?.unwrap_or_default() })
+    pub(super) fn settings<'a>(&self, file: &'a str) -> Result<Config<'a>> {
+        Ok(Config { file, values: self.json(file)?.unwrap_or_default() })
     }
 
     /// The object in a file that must be there.
-    pub(super) fn required<'a>(&self, file: &'a str) -> Result<Settings<'a>> {
-        Ok(Settings { file, values: self.json(file)?.ok_or_else(|| self.lacks(file))? })
+    pub(super) fn required<'a>(&self, file: &'a str) -> Result<Config<'a>> {
+        Ok(Config { file, values: self.json(file)?.ok_or_else(|| self.lacks(file))? })
     }
 
     fn lacks(&self, file: &str) -> surefoot_core::Error {
@@ -119,7 +119,8 @@ impl Files {
         }
         let [weights, config] = ADAPTER_FILES;
         let Some(keys) = self.json(config)? else { return Ok(None) };
-        Saved::new("in memory", Config::new(Path::new(config), keys)?, &self.take_source(weights)?).map(Some)
+        Saved::new("in memory", AdapterConfig::new(Path::new(config), keys)?, &self.take_source(weights)?)
+            .map(Some)
     }
 
     /// Whether the files include a tokenizer, which an adapter's need not.

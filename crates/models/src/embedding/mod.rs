@@ -2,6 +2,7 @@
 //!
 //! Each is a body (the encoder or the decoder), a way to pool its rows, and some stages after that.
 
+mod conventions;
 mod encoder;
 mod files;
 pub(crate) mod modules;
@@ -10,64 +11,18 @@ mod spec;
 mod task;
 mod tensors;
 
-use std::collections::BTreeMap;
-
 use surefoot_core::{Error, ErrorKind, Graph, Problem, Result};
 use surefoot_files::Location;
 use surefoot_files::gguf::Metadata;
 use surefoot_files::tensor::Extent;
 use surefoot_text::Tokenizer;
 
+pub use self::conventions::{Conventions, Pooling};
 use self::encoder::{Encoder, Stage};
 pub use self::files::Files;
 pub use self::task::Task;
 use self::tensors::Draft;
-use crate::{Checkpoint, Recipe, Weights, weights};
-
-/// How the rows of a text become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    /// The mean of each column.
-    Mean,
-    /// The largest value of each column.
-    Max,
-    /// The first row, which is that of BERT's `[CLS]`.
-    First,
-    /// The last row.
-    Last,
-}
-
-/// What a model's author says of its input and its output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Conventions {
-    /// The most tokens of a text, the special ones included.
-    pub max_tokens: usize,
-    /// Texts to put before the input, by name.
-    pub prompts: BTreeMap<String, String>,
-    /// The one to use when none is named; it may be empty.
-    pub default_prompt: String,
-    /// Whether a prompt's tokens are pooled with those of the text.
-    pub pools_prompt: bool,
-    /// Keep only this many values of each vector.
-    pub dimensions: Option<usize>,
-    /// Whether a score passes through the logistic function.
-    pub sigmoid: bool,
-    lower_case: bool,
-}
-
-impl Conventions {
-    fn plain(max_tokens: usize) -> Self {
-        Self {
-            max_tokens,
-            prompts: BTreeMap::new(),
-            default_prompt: String::new(),
-            pools_prompt: true,
-            dimensions: None,
-            sigmoid: false,
-            lower_case: false,
-        }
-    }
-}
+use crate::{Checkpoint, Recipe, Weights};
 
 enum Body {
     Encoder(Box<Encoder>),
@@ -178,7 +133,7 @@ impl Embedding {
             Body::Encoder(encoder) => encoder.forward(&mut draft, quant, pooling.is_none())?,
             Body::Decoder(checkpoint) => {
                 let hidden;
-                (draft.graph, draft.contents, hidden) = weights::bind_body(checkpoint, context, quant)?;
+                (draft.graph, draft.contents, hidden) = checkpoint.build_body(context, quant)?;
                 hidden
             }
         };

@@ -8,12 +8,12 @@ use surefoot_core::{Activation, Result};
 use surefoot_files::message::{quoted, unsupported};
 use surefoot_files::tensor::Extent;
 
+use super::conventions::{Conventions, Pooling};
 use super::encoder::Stage;
 use super::files::{Files, is_subfolder};
 use super::tensors::Tensors;
-use super::{Conventions, Pooling};
-use crate::config::Settings;
-use crate::spec::unsupported_setting;
+use crate::checks::unsupported_setting;
+use crate::config::Config;
 
 pub(crate) const MODULES: &str = "modules.json";
 pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
@@ -127,11 +127,11 @@ pub(super) fn head(
     Ok((pooling.ok_or_else(none)?, stages))
 }
 
-fn pooling_mode(config: &Settings) -> Result<Pooling> {
+fn pooling_mode(config: &Config) -> Result<Pooling> {
     let mut modes = vec![];
     match config.get("pooling_mode") {
         Some(Value::String(mode)) => modes.push(mode.as_str()),
-        Some(_) => modes = config.required("pooling_mode", Settings::texts)?,
+        Some(_) => modes = config.required("pooling_mode", Config::texts)?,
         None => {
             for (mode, flag, _) in POOLING_MODES {
                 modes.extend(config.flag(flag)?.filter(|&set| set).map(|_| mode));
@@ -150,7 +150,7 @@ fn pooling_mode(config: &Settings) -> Result<Pooling> {
 }
 
 /// Refuses a module that works on anything but the pooled vector.
-fn check_routing(config: &Settings) -> Result<()> {
+fn check_routing(config: &Config) -> Result<()> {
     for key in ["module_input_name", "module_output_name"] {
         if config.text(key)?.is_some_and(|name| name != "sentence_embedding") {
             return Err(unsupported_setting(config.file, key));
@@ -164,7 +164,7 @@ pub(super) fn torch_class(path: &str) -> Option<&str> {
     path.strip_prefix("torch.nn.")?.rsplit('.').next()
 }
 
-fn dense(config: &Settings, mut tensors: Tensors) -> Result<Stage> {
+fn dense(config: &Config, mut tensors: Tensors) -> Result<Stage> {
     check_routing(config)?;
     if config.flag("use_residual")? == Some(true) {
         return Err(unsupported_setting(config.file, "use_residual"));
@@ -181,7 +181,7 @@ fn dense(config: &Settings, mut tensors: Tensors) -> Result<Stage> {
         }
     };
     let shape =
-        [config.required("out_features", Settings::size)?, config.required("in_features", Settings::size)?];
+        [config.required("out_features", Config::size)?, config.required("in_features", Config::size)?];
     let affine = tensors.affine("dense", "linear", &shape, config.flag("bias")?.unwrap_or(true))?;
     Ok(Stage::Dense(Box::new(affine), activation))
 }
@@ -227,7 +227,7 @@ pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Resul
 }
 
 /// Refuses settings that would give the transformer other tokens or weights, or take another of its outputs.
-fn refuse_other_inputs(transformer: &Settings) -> Result<()> {
+fn refuse_other_inputs(transformer: &Config) -> Result<()> {
     for key in [
         "model_args",
         "model_kwargs",

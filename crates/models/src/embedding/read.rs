@@ -2,23 +2,25 @@
 
 use surefoot_core::{Activation, Problem, Result};
 use surefoot_files::Location;
+use surefoot_files::folder::CONFIG;
 use surefoot_files::gguf::Gguf;
 use surefoot_files::message::{quoted, unsupported};
 use surefoot_files::tensor::Extent;
 
+use super::conventions::{Conventions, Pooling};
 use super::encoder::{Encoder, Naming, Stage};
 use super::files::Files;
 use super::modules::{self, MODEL_SETTINGS, torch_class};
-use super::spec::{ARCHITECTURE, EncoderSpec, MODEL_TYPES};
+use super::spec::{ARCHITECTURE, EncoderSpec};
 use super::task::{architecture, pooling_type};
 use super::tensors::Tensors;
-use super::{Body, Conventions, Embedding, Lexicon, Pooling, Task};
+use super::{Body, Embedding, Lexicon, Task};
 use crate::adapter::require_model;
-use crate::config::Settings;
-use crate::spec::unsupported_setting;
+use crate::checks::unsupported_setting;
+use crate::config::Config;
+use crate::families::{ENCODERS, EncoderFamily, parse_config};
+use crate::parameter::Part;
 use crate::{Checkpoint, Family, Spec, folder_warnings};
-
-const CONFIG: &str = "config.json";
 
 /// How the names start of tensors that play no part in a text's vector: heads for other tasks, and
 /// saved constants.
@@ -45,16 +47,17 @@ pub(super) fn read(mut files: Files, base: Option<Location>, extent: Extent) -> 
 }
 
 fn supported() -> String {
-    format!("Use a {} model, or to embed, a decoder such as Qwen3-Embedding.", MODEL_TYPES.join(", "))
+    let names = Vec::from_iter(ENCODERS.iter().map(|family| family.name));
+    format!("Use a {} model, or to embed, a decoder such as Qwen3-Embedding.", names.join(", "))
 }
 
 /// Refuses a type of model that is not an encoder, unless it is a decoder that is to embed.
 fn check_decoder(file: &str, kind: &str, task: Task) -> Result<()> {
     let is_known =
-        |family: Family| [family.name(), family.architecture()].iter().any(|name| kind.starts_with(name));
+        |family: &Family| [family.name, family.architecture].iter().any(|name| kind.starts_with(name));
     let why = match task {
         Task::Rerank => format!("it scores with a {} model, which is not supported", quoted(kind)),
-        _ if Family::ALL.into_iter().any(is_known) => return Ok(()),
+        _ if Family::all().any(is_known) => return Ok(()),
         _ => format!("it is a {} model, which is not supported", quoted(kind)),
     };
     Err(unsupported(file, why, supported()))
@@ -90,11 +93,11 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
         Task::Rerank if !is_pooled => Task::Rerank,
         _ => Task::Embed,
     };
-    let kind = config.required("model_type", Settings::text)?;
+    let kind = config.required("model_type", Config::text)?;
     let mut stages = vec![];
     let stored = base.as_mut().unwrap_or(&mut files);
-    let body = if MODEL_TYPES.contains(&kind) {
-        let mut spec = EncoderSpec::from_config(&config)?;
+    let body = if let Some(family) = EncoderFamily::named(kind) {
+        let mut spec = EncoderSpec::from_config(family, &config)?;
         let adapter = adapter.map(|adapter| adapter.with_spare(&SPARE));
         let mut tensors = Tensors::new(&name, stored.tensors("", extent)?).with_adapter(adapter);
         if let Some(&[rows @ (1..), _]) = tensors.replaced_shape("embeddings.word_embeddings") {
@@ -102,12 +105,7 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
         }
         let encoder = Encoder::take(spec, &mut tensors, Naming::Transformers)?;
         if task == Task::Rerank {
-            let stems = if kind == "bert" {
-                ["pooler.dense", "classifier"]
-            } else {
-                ["classifier.dense", "classifier.out_proj"]
-            };
-            stages = classifier(&name, &mut tensors, stems, spec.hidden)?;
+            stages = classifier(&name, &mut tensors, family.classifier, spec.hidden)?;
         }
         warnings.extend(tensors.finish_adapter()?);
         if let Some(unused) = tensors.left().find(|name| !SPARE.iter().any(|start| name.starts_with(start))) {
@@ -121,17 +119,13 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
         if config.flag("is_causal")? == Some(false) {
             return Err(unsupported_setting(CONFIG, "is_causal"));
         }
+        let (family, spec) = parse_config(stored.text(CONFIG)?.unwrap_or_default().as_bytes())?;
         // With no output matrix to find, it is as good as tied.
-        let spec =
-            Spec { tied: true, ..Spec::from_config(stored.text(CONFIG)?.unwrap_or_default().as_bytes())? };
-        let mut tensors = stored.tensors("", extent)?;
-        if tensors
-            .iter()
-            .any(|tensor| tensor.name().contains("embed_tokens") || tensor.name().contains("wte"))
-        {
+        let (spec, mut tensors) = (Spec { tied: true, ..spec }, stored.tensors("", extent)?);
+        if tensors.iter().any(|tensor| tensor.name().contains(family.layout.module(Part::TokenEmbedding))) {
             tensors.retain(|tensor| !tensor.name().ends_with("lm_head.weight"));
         }
-        let mut checkpoint = Checkpoint::from_transformers(&name, spec, tensors, extent)?;
+        let mut checkpoint = Checkpoint::from_transformers(&name, (family, spec), tensors, extent)?;
         if let Some(adapter) = adapter {
             checkpoint = checkpoint.with_own_adapter(adapter.with_spare(&["lm_head."]))?;
         }
@@ -181,7 +175,7 @@ fn classifier(
 }
 
 /// The function has been saved in three places, of which the newest wins.
-fn wants_sigmoid(config: &Settings, model: &Settings) -> Result<bool> {
+fn wants_sigmoid(config: &Config, model: &Config) -> Result<bool> {
     let nested = config.object("sentence_transformers")?;
     let older = nested.text("activation_fn")?.or(config.text("sbert_ce_default_activation_function")?);
     let path = model.text("activation_fn")?.or(older).unwrap_or("torch.nn.Sigmoid");

@@ -5,13 +5,11 @@ use surefoot_files::gguf::Metadata;
 use surefoot_files::message::damaged;
 
 use super::tensors::Tensors;
-use crate::config::{Settings, refuse_other_files};
-use crate::spec::{LONGEST_SIDE, MOST_LAYERS, activation, check_size, unsupported_setting};
+use crate::checks::{LONGEST_SIDE, MOST_LAYERS, activation, check_size, unsupported_setting};
+use crate::config::Config;
+use crate::families::EncoderFamily;
 
-/// The values of `model_type` that the encoder computes.
-pub(super) const MODEL_TYPES: [&str; 3] = ["bert", "roberta", "xlm-roberta"];
-
-/// GGUF's name for all of them.
+/// GGUF's name for every family of encoders.
 pub(super) const ARCHITECTURE: &str = "bert";
 
 #[derive(Clone, Copy, Debug)]
@@ -19,7 +17,7 @@ pub(super) struct EncoderSpec {
     pub vocabulary: usize,
     /// Rows of the position embedding.
     pub positions: usize,
-    /// The row of a text's first token. RoBERTa's come after that of its padding token.
+    /// The row of a text's first token.
     pub first_position: usize,
     /// Rows of the token type embedding.
     pub segments: usize,
@@ -33,8 +31,8 @@ pub(super) struct EncoderSpec {
 
 impl EncoderSpec {
     /// What is left out has transformers' default.
-    pub fn from_config(config: &Settings) -> Result<Self> {
-        refuse_other_files(config)?;
+    pub fn from_config(family: &EncoderFamily, config: &Config) -> Result<Self> {
+        config.refuse_other_files()?;
         for key in ["is_decoder", "add_cross_attention"] {
             if config.flag(key)? == Some(true) {
                 return Err(unsupported_setting(config.file, key));
@@ -44,12 +42,13 @@ impl EncoderSpec {
             return Err(unsupported_setting(config.file, "position_embedding_type"));
         }
         let size = |key, default| config.size(key).map(|size| size.unwrap_or(default));
-        let model_type = config.text("model_type")?;
-        let is_bert = model_type == Some("bert");
         Self {
-            vocabulary: size("vocab_size", if model_type == Some("roberta") { 50_265 } else { 30_522 })?,
+            vocabulary: size("vocab_size", family.vocabulary)?,
             positions: size("max_position_embeddings", 512)?,
-            first_position: if is_bert { 0 } else { size("pad_token_id", 1)?.saturating_add(1) },
+            first_position: match family.positions_follow_padding {
+                true => size("pad_token_id", 1)?.saturating_add(1),
+                false => 0,
+            },
             segments: size("type_vocab_size", 2)?,
             hidden: size("hidden_size", 768)?,
             feed_forward: size("intermediate_size", 3072)?,

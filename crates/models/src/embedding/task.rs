@@ -7,8 +7,9 @@ use surefoot_files::{ADAPTER_FILES, Location};
 
 use super::files::Files;
 use super::modules::MODULES;
-use super::spec::{ARCHITECTURE, MODEL_TYPES};
-use crate::config::Settings;
+use super::spec::ARCHITECTURE;
+use crate::config::Config;
+use crate::families::EncoderFamily;
 
 /// What a model gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,14 +45,14 @@ impl Task {
     }
 
     /// An adapter among `files` may bring the head that the model of `config` lacks.
-    pub(super) fn of_config(config: &Settings, files: &Files, has_modules: bool) -> Result<Self> {
+    pub(super) fn of_config(config: &Config, files: &Files, has_modules: bool) -> Result<Self> {
         match files.settings(ADAPTER_FILES[1])?.text("task_type")? {
             Some("SEQ_CLS") => return Ok(Self::Rerank),
             Some("FEATURE_EXTRACTION") => return Ok(Self::Embed),
             _ => {}
         }
         let classes = config.texts("architectures")?.unwrap_or_default();
-        let is_encoder = config.text("model_type")?.is_some_and(|name| MODEL_TYPES.contains(&name));
+        let is_encoder = config.text("model_type")?.and_then(EncoderFamily::named).is_some();
         Ok(match classes.iter().any(|class| class.ends_with("ForSequenceClassification")) {
             true => Self::Rerank,
             false if is_encoder || has_modules => Self::Embed,

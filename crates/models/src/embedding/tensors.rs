@@ -7,11 +7,9 @@ use surefoot_files::StoredTensor;
 use surefoot_files::message::unsupported;
 
 use crate::adapter::{Saved, Whole};
+use crate::families::ENCODERS;
 use crate::view::{MISMATCH, View};
 use crate::weights::Content;
-
-/// What a name may start with: nothing, or the base model's within a model that has a head.
-const PREFIXES: [&str; 3] = ["", "bert.", "roberta."];
 
 /// The tensors of a model or of one of its modules that have not been taken yet.
 pub(super) struct Tensors {
@@ -33,7 +31,7 @@ impl Tensors {
     /// Drops the name of the base model from each name, and renames TensorFlow's norm parameters.
     pub fn new(file: &str, tensors: Vec<StoredTensor>) -> Self {
         let plain = |name: &str| {
-            let name = PREFIXES[1..].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+            let name = ENCODERS.iter().find_map(|family| name.strip_prefix(family.prefix)).unwrap_or(name);
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         };
         let by_name = tensors.into_iter().map(|tensor| (plain(tensor.name()), tensor)).collect();
@@ -98,7 +96,8 @@ impl Tensors {
 
 /// What an adapter calls the module `stem`.
 fn module(adapter: &Saved, stem: &str) -> String {
-    adapter.module(PREFIXES.map(|prefix| format!("{prefix}{stem}")))
+    let prefixes = [""].into_iter().chain(ENCODERS.iter().map(|family| family.prefix));
+    adapter.module(&Vec::from_iter(prefixes.map(|prefix| format!("{prefix}{stem}"))))
 }
 
 /// A graph under construction, and what its weights are read from.

@@ -1,9 +1,10 @@
-//! The shape of a hand-built transformer, and the config.json that says it.
+//! The shape of a hand-built transformer, as a spec and as the config.json that transformers reads.
 
-use serde_json::json;
-use surefoot_models::{Family, Spec};
+use surefoot_core::NormKind;
+use surefoot_models::families::{gpt2, llama};
+use surefoot_models::{Attention, Dense, Family, Layer, Norm, Rotary, Spec};
 
-use crate::{DType, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The two kinds of decoder that can be built by hand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,6 +16,17 @@ pub enum Form {
     /// tanh form. Every norm and every matrix in a layer has a bias. It is saved as GPT-2.
     Classic,
 }
+
+impl Form {
+    pub(super) fn family(self) -> &'static Family {
+        match self {
+            Self::Llama => &llama::FAMILY,
+            Self::Classic => &gpt2::FAMILY,
+        }
+    }
+}
+
+const ROPE_BASE: f32 = 1e4;
 
 /// The sizes of a [`Transformer`](crate::Transformer). Start from [`tiny`](Self::tiny) and change the fields.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,10 +76,15 @@ impl TransformerConfig {
 
     /// The name and the shape of each weight, such as `blk.0.attn_q.weight`. A matrix is `[outputs, inputs]`.
     pub fn weights(&self) -> Result<Vec<(String, Vec<usize>)>> {
-        Ok(self.spec()?.needed()?.into_iter().map(|weight| (weight.name, weight.shape)).collect())
+        let needed = self.form.family().needed(&self.spec()?)?;
+        Ok(needed.into_iter().map(|weight| (weight.name, weight.shape)).collect())
     }
 
-    pub(super) fn json(&self, dtype: DType) -> String {
+    #[cfg(not(target_family = "wasm"))]
+    pub(super) fn json(&self, dtype: crate::DType) -> String {
+        use serde_json::json;
+
+        use crate::DType;
         // Through its shortest text, so that 1e-5 is not written with seventeen digits.
         let plain = |number: f32| number.to_string().parse::<f64>().ok();
         let mut config = match self.form {
@@ -81,7 +98,7 @@ impl TransformerConfig {
                 "num_attention_heads": self.heads,
                 "num_key_value_heads": self.kv_heads.unwrap_or(self.heads),
                 "rms_norm_eps": plain(self.epsilon),
-                "rope_theta": plain(self.rope_base.unwrap_or(1e4)),
+                "rope_theta": plain(self.rope_base.unwrap_or(ROPE_BASE)),
             }),
             Form::Classic => json!({
                 "architectures": ["GPT2LMHeadModel"],
@@ -126,22 +143,37 @@ impl TransformerConfig {
                 self.heads, self.hidden
             )));
         }
-        Spec::from_config(self.json(DType::F32).as_bytes()).map_err(|error| wrong(error.problem().why()))
+        let head_dim = self.hidden / self.heads.max(1);
+        let attention = Attention::new(self.heads, self.kv_heads.unwrap_or(self.heads), head_dim);
+        let (dense, norm) = (Dense::new(self.feed_forward), |kind| Norm { kind, epsilon: self.epsilon });
+        let layer = match self.form {
+            Form::Llama => {
+                let rope = Rotary::plain(self.rope_base.unwrap_or(ROPE_BASE), head_dim);
+                Layer::new(attention.with_rope(rope), dense, norm(NormKind::Rms))
+            }
+            Form::Classic => {
+                gpt2::layer(attention, Dense { activation: gpt2::GELU, ..dense }, norm(NormKind::Layer))
+            }
+        };
+        let spec = Spec::repeating("", (layer, self.layers), [self.vocabulary, self.context, self.hidden]);
+        let spec = spec.map(|spec| Spec { learnt_positions: is_classic, tied: self.tied, ..spec });
+        spec.and_then(|spec| spec.check("").and(Ok(spec))).map_err(|error| wrong(error.problem().why()))
     }
 
     /// The config that says all of `spec`, if there is one.
-    pub(super) fn of(spec: &Spec) -> Option<Self> {
+    pub(super) fn of(family: &Family, spec: &Spec) -> Option<Self> {
+        let (attention, dense) = (spec.attention().next()?, spec.layers.first()?.dense()?);
         let config = Self {
-            form: if spec.family == Family::Gpt2 { Form::Classic } else { Form::Llama },
+            form: [Form::Llama, Form::Classic].into_iter().find(|form| form.family().name == family.name)?,
             vocabulary: spec.vocabulary,
             context: spec.context,
             hidden: spec.hidden,
-            feed_forward: spec.feed_forward,
-            layers: spec.layers(),
-            heads: spec.heads,
-            kv_heads: Some(spec.kv_heads).filter(|&heads| heads != spec.heads),
-            epsilon: spec.epsilon,
-            rope_base: spec.rope.as_ref().map(|rope| rope.base).filter(|&base| base != 1e4),
+            feed_forward: dense.width,
+            layers: spec.layers.len(),
+            heads: attention.heads,
+            kv_heads: Some(attention.kv_heads).filter(|&heads| heads != attention.heads),
+            epsilon: spec.output_norm.epsilon,
+            rope_base: attention.rope.as_ref().map(|rope| rope.base).filter(|&base| base != ROPE_BASE),
             tied: spec.tied,
         };
         config.spec().is_ok_and(|own| format!("{own:?}") == format!("{spec:?}")).then_some(config)

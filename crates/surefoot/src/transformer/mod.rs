@@ -33,7 +33,7 @@ struct Inner {
 
 /// The contents of a transformers checkpoint's weights, and the type of its embedding.
 fn checkpoint(config: &TransformerConfig, mut weights: BTreeMap<String, Tensor>) -> Result<(Vec<u8>, DType)> {
-    let (needed, mut stored) = (config.spec()?.needed()?, vec![]);
+    let (needed, mut stored) = (config.form.family().needed(&config.spec()?)?, vec![]);
     let refuse = |kind, name: &str, expected: String, actual: String| {
         let fix = "TransformerConfig::weights lists the name and the shape of each.";
         Error::mismatch(kind, format!("cannot use the weight {name:?}"), expected, actual, fix)
@@ -86,8 +86,8 @@ impl Transformer {
         weights
             .values()
             .try_for_each(|tensor| device.require_same(tensor.device(), "build a transformer"))?;
-        let (bytes, dtype) = checkpoint(config, weights)?;
-        Self::of(config.clone(), &Checkpoint::from_bytes(config.json(dtype).as_bytes(), bytes)?, device)
+        let (bytes, _) = checkpoint(config, weights)?;
+        Self::of(config.clone(), &Checkpoint::from_spec(config.form.family(), config.spec()?, bytes)?, device)
     }
 
     /// One with random F32 weights, of a size that keeps activations near 1.
@@ -106,7 +106,7 @@ impl Transformer {
     /// Opens a folder with config.json and safetensors, of a model that a [`TransformerConfig`] can describe.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let checkpoint = Checkpoint::open(&Location::Folder(folder.as_ref().to_owned()))?;
-        let config = TransformerConfig::of(checkpoint.spec()).ok_or_else(|| {
+        let config = TransformerConfig::of(checkpoint.family(), checkpoint.spec()).ok_or_else(|| {
             let what = format!("cannot load {} as a Transformer", folder.as_ref().display());
             let why = "it has settings beyond the Llama form and the classic one";
             Error::new(ErrorKind::Model, what, why, "Load it as a Model, whose forward gives logits too.")

@@ -6,19 +6,21 @@ use surefoot_files::message::printable;
 
 /// Each getter gives `None` for a key that is absent or null, and an error for one of another type.
 #[derive(Clone, Debug)]
-pub(crate) struct Settings<'a> {
+pub(crate) struct Config<'a> {
     pub(crate) file: &'a str,
     pub(crate) values: Map<String, Value>,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> Config<'a> {
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    /// Gives `key` a value if it is absent. A null stays.
-    pub(crate) fn assume(&mut self, key: &str, value: impl Into<Value>) {
-        self.values.entry(key).or_insert(value.into());
+    /// Gives each key of the object `defaults` its value there, if it is absent. A null stays.
+    pub(crate) fn assume(&mut self, defaults: Value) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.values.entry(key).or_insert(value.clone());
+        }
     }
 
     pub(crate) fn wrong(&self, why: String) -> Error {
@@ -66,6 +68,11 @@ impl<'a> Settings<'a> {
 
     pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", Value::as_bool)
+    }
+
+    /// A flag that is false unless it is set.
+    pub(crate) fn is_true(&self, key: &str) -> Result<bool> {
+        Ok(self.flag(key)? == Some(true))
     }
 
     pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {

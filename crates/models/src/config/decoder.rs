@@ -1,0 +1,162 @@
+//! The keys that most decoders share, block by block.
+
+use serde_json::Value;
+use surefoot_core::{Activation, NormKind, Result, setting};
+use surefoot_files::folder::CONFIG;
+use surefoot_files::message::{on_command_line, quoted, unsupported};
+
+use super::object::Config;
+use crate::checks::{activation, unsupported_setting};
+use crate::spec::{Attention, Dense, Layer, Norm, Spec};
+
+pub(crate) const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
+
+/// Settings that are refused unless they are null, false or 0. A family that follows one removes it.
+const NOT_IMPLEMENTED: [&str; 14] = [
+    "add_cross_attention",
+    "alibi",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "final_logit_softcapping",
+    "is_encoder_decoder",
+    "lm_head_bias",
+    "no_rope_layers",
+    "num_local_experts",
+    "per_layer_config",
+    "rope_interleaved",
+    "scale_attn_by_inverse_layer_idx",
+    "use_bidirectional_attention",
+];
+
+impl Config<'_> {
+    /// A norm whose epsilon is under `key`.
+    pub fn norm(&self, kind: NormKind, key: &str) -> Result<Norm> {
+        Ok(Norm { kind, epsilon: self.required(key, Self::float)? })
+    }
+
+    pub fn rms_norm(&self) -> Result<Norm> {
+        self.norm(NormKind::Rms, "rms_norm_eps")
+    }
+
+    /// The heads and their size.
+    pub fn attention_without_rope(&self) -> Result<Attention> {
+        let hidden = self.required("hidden_size", Self::size)?;
+        let heads = self.required("num_attention_heads", Self::size)?;
+        let head_dim = self.size("head_dim")?.unwrap_or(hidden / heads.max(1));
+        Ok(Attention::new(heads, self.size("num_key_value_heads")?.unwrap_or(heads), head_dim))
+    }
+
+    /// The same, with rope on the whole of each head.
+    pub fn attention(&self) -> Result<Attention> {
+        let attention = self.attention_without_rope()?;
+        let rope = self.rope(&self.rope_parameters()?, "rope_theta", attention.head_dim)?;
+        Ok(attention.with_rope(rope))
+    }
+
+    /// Llama's feed-forward block.
+    pub fn dense(&self) -> Result<Dense> {
+        self.dense_with("hidden_act", Activation::Silu)
+    }
+
+    /// The same with the function that `key` names, or else the `usual` one.
+    pub fn dense_with(&self, key: &str, usual: Activation) -> Result<Dense> {
+        let hidden = self.required("hidden_size", Self::size)?;
+        let width = self.size("intermediate_size")?.unwrap_or(hidden.saturating_mul(4));
+        let activation = self.text(key)?.map_or(Ok(usual), |name| activation(self.file, key, name))?;
+        Ok(Dense { activation, ..Dense::new(width) })
+    }
+
+    /// A decoder whose layers are all like `layer`. A window that would hide a position is refused.
+    pub fn decoder(&self, layer: Layer) -> Result<Spec> {
+        let mut spec = self.windowed_decoder(layer, |_| Ok(true))?;
+        let context = spec.context;
+        for attention in spec.attention_mut() {
+            // It is dropped, since one that passes here could still cut a lengthened context.
+            if attention.window.take().is_some_and(|window| (1..context).contains(&window)) {
+                return Err(unsupported_setting(self.file, "sliding_window"));
+            }
+        }
+        Ok(spec)
+    }
+
+    /// The same with `sliding_window` in the layers that `layer_types` names, or without that key, in those
+    /// of whose index `slides` is true.
+    pub fn windowed_decoder(&self, layer: Layer, slides: impl Fn(usize) -> Result<bool>) -> Result<Spec> {
+        let size = |key| self.required(key, Self::size);
+        let sizes = [size("vocab_size")?, size("max_position_embeddings")?, size("hidden_size")?];
+        let count = size("num_hidden_layers")?;
+        let (window, types) = (self.size("sliding_window")?, self.texts("layer_types")?);
+        if let Some(types) = types.as_ref().filter(|types| types.len() != count) {
+            return Err(self.wrong(format!("layer_types lists {} layers of {count}", types.len())));
+        }
+        let mut spec = Spec::repeating(self.file, (layer, count), sizes)?;
+        for (index, attention) in spec.attention_mut().enumerate() {
+            attention.window = match types.as_ref().map(|types| types[index]) {
+                None if window.is_some() && slides(index)? => window,
+                None | Some("full_attention") => None,
+                Some("sliding_attention") => Some(window.ok_or_else(|| {
+                    self.wrong("layer_types has sliding_attention, but no sliding_window is in use".into())
+                })?),
+                Some(kind) => {
+                    let why = format!("its layer_types has {}, which is not implemented", quoted(kind));
+                    let fix = format!("Use a model with {}.", LAYER_TYPES.join(" or "));
+                    return Err(unsupported(self.file, why, fix));
+                }
+            };
+        }
+        Ok(Spec { tied: self.is_true("tie_word_embeddings")?, ..spec })
+    }
+
+    /// Refuses each setting that `spec` does not follow.
+    pub fn refuse_settings(&self, spec: &Spec) -> Result<()> {
+        let is_on = |key: &&str| {
+            self.get(key).is_some_and(|value| match value {
+                Value::Object(entries) => !entries.is_empty(),
+                _ => *value != false && *value != 0.0,
+            })
+        };
+        let biases = [
+            ("attention_bias", spec.attention().all(|attention| attention.qkv_bias)),
+            ("mlp_bias", spec.layers.iter().filter_map(Layer::dense).all(|dense| dense.bias)),
+        ];
+        let lacking = biases.into_iter().filter_map(|(key, present)| (!present).then_some(key));
+        let bidirectional = (self.flag("is_causal")? == Some(false)).then_some("is_causal");
+        match NOT_IMPLEMENTED.into_iter().chain(lacking).find(is_on).or(bidirectional) {
+            Some(key) => Err(unsupported_setting(self.file, key)),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses a configuration that stands for another file, or for weights that another tool must unpack.
+    pub fn refuse_other_files(&self) -> Result<()> {
+        if let Some(other) =
+            self.texts("configuration_files")?.into_iter().flatten().find(|&name| name != CONFIG)
+        {
+            let why = format!(
+                "its configuration_files has {}, which transformers may read in its place",
+                quoted(other)
+            );
+            return Err(unsupported(
+                self.file,
+                why,
+                "Copy the newest of those files over it, without that key.",
+            ));
+        }
+        let Some(scheme) = self.get("quantization_config").or(self.get("quantization")) else {
+            return Ok(());
+        };
+        let method = scheme["quant_method"].as_str().map_or("another tool".to_owned(), quoted);
+        Err(unsupported(
+            self.file,
+            format!(
+                "its quantization_config says that the weights were quantized by {method}, which is not supported"
+            ),
+            format!(
+                "Use a GGUF file of this model, or its original weights with {}{}.",
+                setting("quant").to("q4_k_m"),
+                on_command_line(" or `surefoot quantize`")
+            ),
+        ))
+    }
+}

@@ -1,0 +1,191 @@
+//! The model families. Each has one file here, with all that is particular to it; see docs/families.md.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use surefoot_core::{ErrorKind, Pairing, Result};
+use surefoot_files::folder::CONFIG;
+use surefoot_files::gguf::Metadata;
+use surefoot_files::message::{damaged, past_limit, quoted, shown, unsupported};
+use surefoot_files::{StoredTensor, text_file};
+
+use crate::config::Config;
+use crate::gguf_keys::ARCHITECTURE;
+use crate::gguf_keys::read::Keys;
+use crate::gguf_keys::write::{Assumed, Stated};
+use crate::layout::Layout;
+use crate::spec::Spec;
+
+mod bert;
+mod gemma3;
+pub mod gpt2;
+pub mod llama;
+mod mistral;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod roberta;
+
+/// The families that generate text. Of two with one GGUF architecture, the first reads the file.
+const DECODERS: &[&Family] = &[
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &gemma3::FAMILY,
+    &phi3::FAMILY,
+    &gpt2::FAMILY,
+];
+
+/// The families of encoders.
+pub(crate) const ENCODERS: &[&EncoderFamily] = &[&bert::FAMILY, &roberta::FAMILY, &roberta::XLM];
+
+const MOST_CONFIG_BYTES: u64 = 1 << 20;
+
+/// A family of decoders: how its files become a [`Spec`], and what its tensors are called.
+pub struct Family {
+    /// Its `model_type` in config.json.
+    pub name: &'static str,
+    /// Other values of `model_type`.
+    aliases: &'static [&'static str],
+    /// Whether the Python code in its repositories has become transformers' own, and so changes nothing.
+    pub(crate) code_is_standard: bool,
+    pub(crate) layout: Layout,
+    from_config: fn(&mut Config) -> Result<Spec>,
+    /// Its `general.architecture` in GGUF.
+    pub(crate) architecture: &'static str,
+    /// How its GGUF files order the rows of queries and keys.
+    pub(crate) gguf_pairing: Pairing,
+    from_gguf: fn(&mut Keys) -> Result<Spec>,
+    to_gguf: fn(&Spec, &mut Stated) -> Result<()>,
+}
+
+impl Family {
+    /// One whose GGUF architecture has the same `name`, and whose tensors are named as Llama's are.
+    const fn new(
+        name: &'static str,
+        from_config: fn(&mut Config) -> Result<Spec>,
+        from_gguf: fn(&mut Keys) -> Result<Spec>,
+    ) -> Self {
+        Self {
+            name,
+            aliases: &[],
+            code_is_standard: false,
+            layout: Layout::LLAMA,
+            from_config,
+            architecture: name,
+            gguf_pairing: Pairing::Halves,
+            from_gguf,
+            to_gguf: |spec, stated| stated.decoder(spec, Assumed::LLAMA),
+        }
+    }
+
+    pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
+        DECODERS.iter().copied()
+    }
+
+    /// The one with this `model_type`.
+    pub(crate) fn named(name: &str) -> Option<&'static Self> {
+        Self::all().find(|family| family.name == name || family.aliases.contains(&name))
+    }
+
+    /// The fix in a message that refuses some other kind of model.
+    pub(crate) fn supported() -> String {
+        let names = Vec::from_iter(Self::all().map(|family| family.name));
+        format!("Use a model of a supported family: {}.", names.join(", "))
+    }
+
+    /// The keys of a GGUF file of one of its models. Errors name `file`.
+    pub(crate) fn state(&self, spec: &Spec, file: &str) -> Result<Stated> {
+        let mut stated = Stated::new(file, self.architecture);
+        (self.to_gguf)(spec, &mut stated).and(Ok(stated))
+    }
+}
+
+impl fmt::Debug for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}
+
+/// What sets one family of encoders apart. All have BERT's layers, and GGUF calls them all `bert`.
+pub(crate) struct EncoderFamily {
+    /// Its `model_type` in config.json.
+    pub name: &'static str,
+    /// The `vocab_size` that transformers assumes.
+    pub vocabulary: usize,
+    /// Whether a text's positions start after the row of the padding token.
+    pub positions_follow_padding: bool,
+    /// What its tensors' names start with, within a model that has a head.
+    pub prefix: &'static str,
+    /// The two linear modules of the head that scores a pair of texts.
+    pub classifier: [&'static str; 2],
+}
+
+impl EncoderFamily {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        ENCODERS.iter().copied().find(|family| family.name == name)
+    }
+}
+
+/// The family and the spec in a folder's config.json.
+pub(crate) fn read_config(folder: &Path) -> Result<(&'static Family, Spec)> {
+    let path = folder.join(CONFIG);
+    if !text_file::present(&path) {
+        let (why, fix) = ("it has no config.json", "Put the model's config.json beside its weights.");
+        return Err(unsupported(&shown(folder), why, fix));
+    }
+    from_config_text(&path, &text_file::read(&path, MOST_CONFIG_BYTES, ErrorKind::Model)?)
+}
+
+/// The family and the spec in the contents of a config.json.
+pub fn parse_config(bytes: &[u8]) -> Result<(&'static Family, Spec)> {
+    if bytes.len() as u64 > MOST_CONFIG_BYTES {
+        return Err(past_limit(CONFIG, "its size in bytes", bytes.len() as u64, MOST_CONFIG_BYTES));
+    }
+    let text = text_file::decode(bytes.to_vec()).map_err(|why| damaged(CONFIG, why))?;
+    from_config_text(Path::new(CONFIG), &text)
+}
+
+fn from_config_text(path: &Path, text: &str) -> Result<(&'static Family, Spec)> {
+    let values = serde_json::from_str(text).map_err(|error| text_file::bad_json(path, text, &error))?;
+    let file = &shown(path);
+    let mut config = Config { file, values };
+    let name = config.required("model_type", Config::text)?;
+    let family = Family::named(name).ok_or_else(|| unknown(file, "model_type", name))?;
+    let generates =
+        |class: &&str| ["CausalLM", "Model", "ConditionalGeneration"].iter().any(|end| class.ends_with(end));
+    let classes = config.texts("architectures")?.unwrap_or_default();
+    if let Some(first) = classes.first().filter(|_| !classes.iter().any(generates)) {
+        return Err(unknown(file, "architecture", first));
+    }
+    config.refuse_other_files()?;
+    let spec = (family.from_config)(&mut config)?;
+    config.refuse_settings(&spec)?;
+    spec.check(file).and(Ok((family, spec.with_yarn_context())))
+}
+
+/// The family and the spec of a GGUF file. Takes the tensors that belong to rope out of `tensors`.
+pub(crate) fn read_gguf(
+    metadata: &Metadata,
+    tensors: &mut BTreeMap<String, StoredTensor>,
+) -> Result<(&'static Family, Spec)> {
+    let file = metadata.file();
+    if let Some(kind) = metadata.string("general.type")?.filter(|&kind| kind != "model") {
+        let why = format!("its general.type is {}, so it is not a language model", quoted(kind));
+        return Err(unsupported(file, why, "Name the model's own GGUF file."));
+    }
+    let name = metadata.string(ARCHITECTURE)?;
+    let name = name.ok_or_else(|| damaged(file, format!("it has no key {ARCHITECTURE}")))?;
+    let family = Family::all().find(|family| family.architecture == name);
+    let family = family.ok_or_else(|| unknown(file, "architecture", name))?;
+    let mut keys = Keys::new(metadata, tensors, family.architecture, family.gguf_pairing);
+    let spec = (family.from_gguf)(&mut keys)?;
+    keys.refuse_settings()?;
+    spec.check(file).and(Ok((family, spec.with_yarn_context())))
+}
+
+fn unknown(file: &str, key: &str, name: &str) -> surefoot_core::Error {
+    unsupported(file, format!("its {key} is {}, which is not supported", quoted(name)), Family::supported())
+}

@@ -1,0 +1,255 @@
+//! The keys that most architectures share, read block by block.
+
+use std::collections::BTreeMap;
+
+use surefoot_core::{Activation, Error, NormKind, Pairing, Result};
+use surefoot_files::StoredTensor;
+use surefoot_files::gguf::{Metadata, ValueType};
+use surefoot_files::message::{damaged, quoted, unsupported};
+
+use super::*;
+use crate::checks::{activation, unsupported_setting};
+use crate::parameter::{Parameter, Part};
+use crate::rope::{Divisors, Rotary, Scaling, YARN_BETAS, longrope_magnitude, yarn_magnitude};
+use crate::spec::{Attention, Dense, Layer, Norm, Spec};
+
+/// Other names of a key, from older converters and from Ollama's.
+const ALIASES: [(&str, &str); 5] = [
+    (FACTOR, "rope.scale_linear"),
+    (ROPE_BASE, "rope.global.freq_base"),
+    (WINDOW_ROPE_BASE, "rope.local.freq_base"),
+    (BETA_FAST, "rope.scaling.beta_fast"),
+    (BETA_SLOW, "rope.scaling.beta_slow"),
+];
+
+/// Keys that are refused unless they have the value that changes nothing, or the family [takes](Keys::take) them.
+const NOT_IMPLEMENTED: [(&str, f32); 16] = [
+    ("expert_count", 0.0),
+    ("attn_logit_softcapping", 0.0),
+    (SOFTCAP, 0.0),
+    ("logit_scale", 1.0),
+    ("embedding_scale", 1.0),
+    ("residual_scale", 1.0),
+    ("attention.max_alibi_bias", 0.0),
+    ("attention.clamp_kqv", 0.0),
+    ("attention.temperature_scale", 0.0),
+    ("attention.rope_pattern", 0.0),
+    ("rope.dimension_count_swa", 0.0),
+    ("rope.dimension_sections", 0.0),
+    ("rope.scaling.alpha", 0.0),
+    ("rope.scaling.yarn_log_multiplier", 0.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+    ("rope.scaling.extrapolation_factor", 1.0),
+];
+
+/// Present when the matrices are stored rotated, and their inputs must be rotated to match.
+const ROTATED_WEIGHTS: &str = "prism.hadamard.version";
+
+/// The keys of one file, each named without its architecture.
+pub(crate) struct Keys<'a> {
+    metadata: &'a Metadata,
+    tensors: &'a mut BTreeMap<String, StoredTensor>,
+    architecture: &'static str,
+    pairing: Pairing,
+    assumed: BTreeMap<&'static str, f32>,
+    taken: Vec<&'static str>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(
+        metadata: &'a Metadata,
+        tensors: &'a mut BTreeMap<String, StoredTensor>,
+        architecture: &'static str,
+        pairing: Pairing,
+    ) -> Self {
+        Self { metadata, tensors, architecture, pairing, assumed: BTreeMap::new(), taken: vec![] }
+    }
+
+    /// The whole name that a key has in this file.
+    pub fn name(&self, key: &str) -> String {
+        let full = |key| format!("{}.{key}", self.architecture);
+        let aliases = ALIASES.iter().filter(|(of, _)| *of == key).map(|(_, alias)| *alias);
+        let mut names = [key].into_iter().chain(aliases).map(full);
+        names.find(|name| self.metadata.get(name).is_some()).unwrap_or_else(|| full(key))
+    }
+
+    fn is_array(&self, key: &str) -> bool {
+        self.metadata.get(&self.name(key)).is_some_and(|value| value.kind() == ValueType::Array)
+    }
+
+    /// Gives numbers to keys that the file lacks.
+    pub fn assume<const N: usize>(&mut self, defaults: [(&'static str, f32); N]) {
+        self.assumed.extend(defaults);
+    }
+
+    /// A size, which may be listed for each layer as long as they all agree.
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        let mut sizes = match self.is_array(key) {
+            true => self.metadata.integers(&self.name(key))?.unwrap_or_default(),
+            false => Vec::from_iter(self.metadata.integer(&self.name(key))?),
+        };
+        sizes.dedup();
+        let assumed = self.assumed.get(key).map(|&size| size as usize);
+        if sizes.len() > 1 { Err(self.refuse(key)) } else { Ok(sizes.pop().or(assumed)) }
+    }
+
+    pub fn float(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.metadata.float(&self.name(key))?.or(self.assumed.get(key).copied()))
+    }
+
+    /// A number for which llama.cpp writes 0 to say that there is none.
+    fn nonzero(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.float(key)?.filter(|&number| number != 0.0).or(self.assumed.get(key).copied()))
+    }
+
+    /// The same for a key that is refused unless the family answers for it.
+    pub fn take(&mut self, key: &'static str) -> Result<Option<f32>> {
+        self.taken.push(key);
+        self.nonzero(key)
+    }
+
+    pub fn string(&self, key: &str) -> Result<Option<&'a str>> {
+        self.metadata.string(&self.name(key))
+    }
+
+    /// The value that `getter` finds, which must be there.
+    pub fn required<T>(&self, key: &str, getter: impl Fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
+        getter(self, key)?
+            .ok_or_else(|| damaged(self.metadata.file(), format!("it has no key {}", self.name(key))))
+    }
+
+    pub fn refuse(&self, key: &str) -> Error {
+        unsupported_setting(self.metadata.file(), &self.name(key))
+    }
+
+    fn has_bias(&self, part: Part) -> bool {
+        self.tensors.contains_key(&Parameter { part, layer: Some(0), bias: true }.gguf_name())
+    }
+
+    pub fn norm(&self, kind: NormKind) -> Result<Norm> {
+        Ok(Norm { kind, epsilon: self.required(epsilon_key(kind), Self::float)? })
+    }
+
+    /// The heads, their size and their scale, with the biases that the file has.
+    pub fn attention_without_rope(&self) -> Result<Attention> {
+        let (hidden, heads) = (self.required(HIDDEN, Self::size)?, self.required(HEADS, Self::size)?);
+        let head_dim = self.size(KEY_LENGTH)?.unwrap_or(hidden / heads.max(1));
+        if self.size(VALUE_LENGTH)?.is_some_and(|length| length != head_dim) {
+            return Err(self.refuse(VALUE_LENGTH));
+        }
+        let usual = Attention::new(heads, self.size(KV_HEADS)?.unwrap_or(heads), head_dim);
+        Ok(Attention {
+            pairing: self.pairing,
+            scale: self.nonzero(ATTENTION_SCALE)?.unwrap_or(usual.scale),
+            qkv_bias: self.has_bias(Part::Query) || self.has_bias(Part::Qkv),
+            output_bias: self.has_bias(Part::AttentionOutput),
+            ..usual
+        })
+    }
+
+    /// The same with rope.
+    pub fn attention(&mut self) -> Result<Attention> {
+        let attention = self.attention_without_rope()?;
+        let rope = self.rope(attention.head_dim)?;
+        Ok(attention.with_rope(rope))
+    }
+
+    /// A gated block with the biases that the file has, and the `usual` function unless it names another.
+    pub fn dense(&self, usual: Activation) -> Result<Dense> {
+        let named = self.string(ACTIVATION)?.map(|name| activation(self.metadata.file(), ACTIVATION, name));
+        let dense = Dense::new(self.required(FEED_FORWARD, Self::size)?);
+        Ok(Dense { activation: named.unwrap_or(Ok(usual))?, bias: self.has_bias(Part::Down), ..dense })
+    }
+
+    /// A decoder whose layers are all like `layer`, but for the windows and the windowed layers' rope.
+    pub fn decoder(&self, layer: Layer) -> Result<Spec> {
+        let (file, size) = (self.metadata.file(), |key| self.required(key, Self::size));
+        let tensor = |part| self.tensors.get(&Parameter::of(part).gguf_name());
+        let vocabulary = tensor(Part::TokenEmbedding).and_then(|tensor| tensor.shape().first());
+        let vocabulary = *vocabulary.ok_or_else(|| damaged(file, "it has no tensor token_embd.weight"))?;
+        let mut spec =
+            Spec::repeating(file, (layer, size(LAYERS)?), [vocabulary, size(CONTEXT)?, size(HIDDEN)?])?;
+        let window = self.size(WINDOW)?.filter(|&window| window > 0);
+        let slides = self.window_pattern(spec.layers.len())?;
+        for (attention, slides) in spec.attention_mut().zip(slides) {
+            attention.window = window.filter(|_| slides);
+        }
+        if let Some(dims) = spec.ropes().first().map(|rope| rope.dims)
+            && let Some(base) = self.float(WINDOW_ROPE_BASE)?
+        {
+            spec.set_window_rope(Rotary::plain(base, dims));
+        }
+        Ok(Spec { tied: tensor(Part::Output).is_none(), ..spec })
+    }
+
+    /// Whether each layer has the window: as listed, or all but the last of each period.
+    fn window_pattern(&self, layers: usize) -> Result<Vec<bool>> {
+        if !self.is_array(WINDOW_PATTERN) {
+            let period = self.size(WINDOW_PATTERN)?.unwrap_or(0);
+            return Ok((1..=layers).map(|number| !number.is_multiple_of(period)).collect());
+        }
+        let slides = self.metadata.booleans(&self.name(WINDOW_PATTERN))?.unwrap_or_default();
+        let why = format!("{WINDOW_PATTERN} lists {} layers of {layers}", slides.len());
+        if slides.len() == layers { Ok(slides) } else { Err(damaged(self.metadata.file(), why)) }
+    }
+
+    /// Takes the tensors that belong to rope.
+    fn rope(&mut self, head_dim: usize) -> Result<Rotary> {
+        let (file, context) = (self.metadata.file(), self.required(CONTEXT, Self::size)?);
+        let kind = self.string(SCALING)?;
+        let factor = self.nonzero(FACTOR)?.filter(|_| kind != Some("none")).unwrap_or(1.0);
+        let original = self.size(ORIGINAL)?.unwrap_or(context);
+        let stored = [DIVISORS, SHORT_DIVISORS, LONG_DIVISORS]
+            .map(|name| self.tensors.remove(name).map(Divisors::Stored));
+        let mut magnitude = self.float(MAGNITUDE)?;
+        let scaling = match (kind.unwrap_or("linear"), stored) {
+            ("none" | "linear", [None, None, None]) if factor == 1.0 => Scaling::None,
+            ("linear", [None, None, None]) => Scaling::Linear { factor },
+            ("none" | "linear", [Some(divisors), None, None]) if factor == 1.0 => Scaling::Divided(divisors),
+            ("none" | "linear" | "longrope", [None, Some(short), Some(long)]) if factor == 1.0 => {
+                magnitude.get_or_insert(longrope_magnitude(context as f32 / original as f32, original));
+                Scaling::Long { short, long, original }
+            }
+            ("yarn", [None, None, None]) => {
+                let own = self.float(YARN_MAGNITUDE)?.unwrap_or(yarn_magnitude(factor, 1.0));
+                magnitude = Some(own * magnitude.unwrap_or(1.0));
+                let beta_fast = self.float(BETA_FAST)?.unwrap_or(YARN_BETAS.0);
+                let beta_slow = self.float(BETA_SLOW)?.unwrap_or(YARN_BETAS.1);
+                let truncate = self.metadata.boolean(&self.name(TRUNCATE))?.unwrap_or(true);
+                Scaling::Yarn { factor, original, beta_fast, beta_slow, truncate }
+            }
+            (kind, stored) => {
+                let tensors = stored.iter().flatten().count();
+                let why = format!(
+                    "rope scaling {} by {factor} with {tensors} factor tensors is not implemented",
+                    quoted(kind)
+                );
+                let fix =
+                    "Use a model with one kind of scaling: linear, yarn, longrope or rope_freqs.weight.";
+                return Err(unsupported(file, why, fix));
+            }
+        };
+        Ok(Rotary {
+            base: self.float(ROPE_BASE)?.unwrap_or(1e4),
+            dims: self.size(ROPE_DIMS)?.unwrap_or(head_dim),
+            scaling,
+            magnitude: magnitude.unwrap_or(1.0),
+        })
+    }
+
+    /// Refuses each key that changes the arithmetic and has not been followed.
+    pub fn refuse_settings(&self) -> Result<()> {
+        for (key, neutral) in NOT_IMPLEMENTED.into_iter().filter(|(key, _)| !self.taken.contains(key)) {
+            if self.is_array(key) || self.float(key)?.is_some_and(|value| value != neutral) {
+                return Err(self.refuse(key));
+            }
+        }
+        if self.metadata.get(ROTATED_WEIGHTS).is_some() {
+            return Err(unsupported_setting(self.metadata.file(), ROTATED_WEIGHTS));
+        }
+        match self.metadata.boolean(&self.name(CAUSAL))? {
+            Some(false) => Err(self.refuse(CAUSAL)),
+            _ => Ok(()),
+        }
+    }
+}

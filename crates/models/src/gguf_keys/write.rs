@@ -1,0 +1,159 @@
+//! The keys that most architectures share, written so that [`read`](super::read) gives the same spec back.
+
+use std::sync::Arc;
+
+use surefoot_core::{Activation, Result, setting};
+use surefoot_files::gguf::{Metadata, Value};
+use surefoot_files::message::unsupported;
+
+use super::*;
+use crate::checks::ACTIVATIONS;
+use crate::rope::{Rotary, Scaling, YARN_BETAS, yarn_magnitude};
+use crate::spec::{Layer, Spec, inverse_root};
+
+/// What llama.cpp takes for granted of an architecture. A model that differs is written with a warning.
+pub(crate) struct Assumed {
+    /// Where that is not one over the root of a head's size.
+    pub attention_scale: Option<f32>,
+    pub activation: Activation,
+    /// Whether it reads the windows, and the windowed layers' rope.
+    pub windows: bool,
+}
+
+impl Assumed {
+    pub const LLAMA: Self = Self { attention_scale: None, activation: Activation::Silu, windows: false };
+}
+
+/// A spec as a GGUF file states it.
+pub(crate) struct Stated {
+    architecture: &'static str,
+    pub(crate) metadata: Metadata,
+    /// The F32 vectors that belong to rope.
+    pub(crate) tensors: Vec<(&'static str, Vec<f32>)>,
+    /// The keys that matter to this model, and that llama.cpp does not read for its architecture.
+    pub(crate) ours_alone: Vec<&'static str>,
+}
+
+impl Stated {
+    /// Nothing but the architecture. Errors name `file`.
+    pub fn new(file: &str, architecture: &'static str) -> Self {
+        let mut metadata = Metadata::new(file);
+        metadata.insert(ARCHITECTURE, architecture);
+        Self { architecture, metadata, tensors: vec![], ours_alone: vec![] }
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.metadata.insert(format!("{}.{key}", self.architecture), value);
+    }
+
+    fn set_size(&mut self, key: &str, size: usize) {
+        self.set(key, u32::try_from(size).unwrap_or(u32::MAX));
+    }
+
+    /// Sets a key that llama.cpp does not read, unless `value` is what it assumes.
+    fn set_unusual<T: PartialEq + Into<Value>>(&mut self, key: &'static str, value: T, assumed: T) {
+        if value != assumed {
+            self.set(key, value);
+            self.ours_alone.push(key);
+        }
+    }
+
+    fn refuse(&self, why: &str) -> Result<()> {
+        let fix = format!("Run it from safetensors, with {} if it is too large.", setting("quant"));
+        Err(unsupported(self.metadata.file(), format!("{why}, which GGUF has no keys for"), fix))
+    }
+
+    /// States a decoder whose layers differ in nothing but their windows and the windowed layers' rope.
+    pub fn decoder(&mut self, spec: &Spec, assumed: Assumed) -> Result<()> {
+        let sizes = |layer: &Layer| {
+            let attention = layer.attention()?;
+            Some((
+                [attention.heads, attention.kv_heads, attention.head_dim],
+                attention.scale,
+                *layer.dense()?,
+            ))
+        };
+        let mut layers = Vec::from_iter(spec.layers.iter().map(sizes));
+        layers.dedup();
+        let [Some(([heads, kv_heads, head_dim], scale, dense))] = layers[..] else {
+            return self.refuse("its layers differ from each other");
+        };
+        for (key, size) in [
+            (CONTEXT, spec.context),
+            (LAYERS, spec.layers.len()),
+            (HIDDEN, spec.hidden),
+            (FEED_FORWARD, dense.width),
+            (VOCABULARY, spec.vocabulary),
+            (HEADS, heads),
+            (KV_HEADS, kv_heads),
+            (KEY_LENGTH, head_dim),
+            (VALUE_LENGTH, head_dim),
+        ] {
+            self.set_size(key, size);
+        }
+        self.set(epsilon_key(spec.output_norm.kind), spec.output_norm.epsilon);
+        self.set_unusual(
+            ATTENTION_SCALE,
+            scale,
+            assumed.attention_scale.unwrap_or(inverse_root(head_dim as f64)),
+        );
+        let name =
+            |wanted| ACTIVATIONS.iter().find(|(_, known)| *known == wanted).map_or("", |(name, _)| name);
+        self.set_unusual(ACTIVATION, name(dense.activation), name(assumed.activation));
+        self.set_windows(spec, assumed.windows);
+        let Some(&rope) = spec.ropes().first() else { return Ok(()) };
+        self.set_rope(rope, spec)?;
+        let windowed = spec.attention().find_map(|attention| attention.window.and(attention.rope.as_ref()));
+        match windowed.filter(|own| assumed.windows || !Arc::ptr_eq(own, rope)).map(Arc::as_ref) {
+            Some(&Rotary { base, scaling: Scaling::None, .. }) => self.set(WINDOW_ROPE_BASE, base),
+            Some(_) => return self.refuse("its windowed layers have a scaled rope"),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn set_windows(&mut self, spec: &Spec, are_read: bool) {
+        let windows = Vec::from_iter(spec.attention().map(|attention| attention.window));
+        let Some(&window) = windows.iter().flatten().next() else { return };
+        self.set_size(WINDOW, window);
+        if are_read || windows.contains(&None) {
+            self.set(WINDOW_PATTERN, Value::array(windows.iter().map(Option::is_some)));
+        }
+        if !are_read && window < spec.context {
+            self.ours_alone.push(WINDOW);
+        }
+    }
+
+    fn set_rope(&mut self, rope: &Rotary, spec: &Spec) -> Result<()> {
+        self.set_size(ROPE_DIMS, rope.dims);
+        self.set(ROPE_BASE, rope.base);
+        let mut magnitude = rope.magnitude;
+        match rope.scaling {
+            Scaling::None => self.set(SCALING, "none"),
+            Scaling::Linear { factor } => {
+                self.set(SCALING, "linear");
+                self.set(FACTOR, factor);
+            }
+            Scaling::Llama3 { .. } | Scaling::Divided(_) => {
+                self.set(SCALING, "none");
+                self.tensors.push((DIVISORS, rope.divisors(spec.context)?));
+            }
+            Scaling::Yarn { factor, original, beta_fast, beta_slow, truncate } => {
+                self.set(SCALING, "yarn");
+                self.set(FACTOR, factor);
+                self.set_size(ORIGINAL, original);
+                self.set_unusual(BETA_FAST, beta_fast, YARN_BETAS.0);
+                self.set_unusual(BETA_SLOW, beta_slow, YARN_BETAS.1);
+                self.set_unusual(TRUNCATE, truncate, true);
+                magnitude /= yarn_magnitude(factor, 1.0);
+            }
+            Scaling::Long { ref short, ref long, original } => {
+                self.set(SCALING, "longrope");
+                self.set_size(ORIGINAL, original);
+                self.tensors.extend([(LONG_DIVISORS, long.values()?), (SHORT_DIVISORS, short.values()?)]);
+            }
+        }
+        self.set(MAGNITUDE, magnitude);
+        Ok(())
+    }
+}
