@@ -102,7 +102,20 @@ fn part(value: Value) -> Result<String, Fault> {
     }
 }
 
+impl Thought {
+    /// Thinking that came apart from its marks, laid out as models write it; `None` if there is none.
+    fn of(text: &str) -> Option<Self> {
+        (!text.is_empty()).then(|| Self { text: format!("\n{text}\n"), gap: "\n\n".into() })
+    }
+}
+
 impl Call {
+    /// A call with these `arguments`, a string of JSON. A blank one stands for an empty object.
+    pub fn new(id: &str, name: &str, arguments: &str) -> Self {
+        let arguments = if arguments.trim().is_empty() { "{}" } else { arguments };
+        Self { id: Some(id.into()), name: name.to_owned(), arguments: arguments.to_owned() }
+    }
+
     /// OpenAI has the name and a string of arguments under `function`. Data sets also have them bare, or an object.
     fn from_json(value: Value) -> Result<Self, Fault> {
         let mut fields = object(value)?;
@@ -174,14 +187,17 @@ impl Message {
             None => vec![],
             Some(_) => return invalid("tool_calls", "must be a list of objects"),
         };
-        let thought =
-            THINKING_KEYS.iter().find_map(|&key| fields.get(key)?.as_str().filter(|it| !it.is_empty()));
-        let thought = thought.map(|text| Thought { text: format!("\n{text}\n"), gap: "\n\n".into() });
+        let thought = THINKING_KEYS.iter().find_map(|&key| Thought::of(fields.get(key)?.as_str()?));
         if thought.is_some() {
             fields.shift_remove(THINKING_KEYS[0]);
         }
         let content = texts.into_iter().reduce(|all, text| all + "\n" + &text).unwrap_or_default();
         Ok(Self { role, content, calls, other: fields, thought, is_context_only: false })
+    }
+
+    /// The same, with `text` as the assistant's thinking unless that is empty.
+    pub fn with_reasoning(self, text: &str) -> Self {
+        Self { thought: Thought::of(text), ..self }
     }
 
     /// The same, as a turn that training reads and does not learn.
