@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use surefoot_core::{Backend, Result};
-use surefoot_models::{ADAPTER_FILES, Adapter, Adapters, Checkpoint};
+use surefoot_files::ADAPTER_FILES;
+use surefoot_models::{Adapter, Adapters, Checkpoint};
 use tempfile::TempDir;
 
 use crate::editable::SafetensorsFile;

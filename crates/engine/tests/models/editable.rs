@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Map, json};
 use surefoot_core::{Format, Result};
+use surefoot_files::gguf::{Gguf, Metadata, Scalar, Value};
 use surefoot_models::Checkpoint;
-use surefoot_models::gguf::{Gguf, Metadata, Scalar, Value};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 use surefoot_core::{NormKind, Pairing};
-use surefoot_models::gguf::Gguf;
+use surefoot_files::gguf::Gguf;
 use surefoot_models::{Attention, Checkpoint, Dense, FeedForward, Norm, Rotary, Scaling, Spec};
 
 use crate::editable::GgufFile;

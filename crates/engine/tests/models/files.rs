@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde_json::json;
 use surefoot_core::{ErrorKind, Role};
-use surefoot_models::gguf::Gguf;
-use surefoot_models::safetensors::{INDEX_FILE, SINGLE_FILE};
-use surefoot_models::{Checkpoint, Location};
+use surefoot_files::Location;
+use surefoot_files::gguf::Gguf;
+use surefoot_files::safetensors::{INDEX_FILE, SINGLE_FILE};
+use surefoot_models::Checkpoint;
 
 use crate::editable::{GgufFile, SafetensorsFile};
 use crate::fixture::{Fixture, assert_refused, open};

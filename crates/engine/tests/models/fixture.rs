@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 use surefoot_core::{ErrorKind, Result};
-use surefoot_models::{Checkpoint, Location};
+use surefoot_files::Location;
+use surefoot_models::Checkpoint;
 use tempfile::TempDir;
 
 pub const FOLDER: &str = "tests/models/fixtures";

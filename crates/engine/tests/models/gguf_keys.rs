@@ -1,6 +1,6 @@
 //! GGUF files from other converters than llama.cpp's, and those that are refused.
 
-use surefoot_models::gguf::Value;
+use surefoot_files::gguf::Value;
 use surefoot_models::{Scaling, Spec};
 
 use crate::editable::{GgufFile, Tensor};

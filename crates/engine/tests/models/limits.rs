@@ -3,9 +3,9 @@
 use std::fs;
 use std::io::Write;
 
+use surefoot_files::gguf::{Gguf, Scalar, Value, ValueType};
 use surefoot_models::Checkpoint;
 use surefoot_models::families::parse_config;
-use surefoot_models::gguf::{Gguf, Scalar, Value, ValueType};
 
 use crate::editable::{GgufFile, Tensor, start};
 use crate::fixture::{Fixture, assert_refused, open};

@@ -8,8 +8,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
+use surefoot_files::gguf::{Gguf, Value};
 use surefoot_models::Checkpoint;
-use surefoot_models::gguf::{Gguf, Value};
 
 use crate::editable::GgufFile;
 use crate::fixture::Fixture;
