@@ -46,7 +46,8 @@ const GPT_2: Splitting = Splitting {
 
 static ALL: [Splitting; 7] = [
     GPT_2,
-    Splitting { names: &["smollm"], lone_digits: true, ..GPT_2 },
+    // SmolLM and Granite 3.
+    Splitting { names: &["smollm", "refact"], lone_digits: true, ..GPT_2 },
     Splitting {
         names: &["llama-bpe", "llama3", "llama-v3"],
         pattern: Some(LLAMA_3),

@@ -93,6 +93,13 @@ fn both_kinds_of_file_give_the_ids_of_transformers() {
 }
 
 #[test]
+fn refact_cuts_words_as_smollm_does() {
+    let mut renamed = keys("smollm");
+    renamed.insert("tokenizer.ggml.pre", "refact");
+    agrees(&Tokenizer::from_gguf(&renamed).unwrap(), "smollm");
+}
+
+#[test]
 fn the_texts_tell_every_two_tokenizers_apart() {
     let ids = |name| {
         let tokenizer = Tokenizer::from_gguf(&keys(name)).unwrap();
