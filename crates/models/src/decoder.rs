@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Graph, GraphBuilder, Index, NormKind, Projection, Result, Rope, Value, WeightId};
+use surefoot_core::{
+    Error, ErrorKind, Graph, GraphBuilder, Index, NormKind, Projection, Result, Rope, Value, WeightId,
+};
 
 use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
@@ -35,7 +37,7 @@ impl<'a> Decoder<'a> {
         Self { spec, context, weights, graph, rope_tables: vec![], layer: None, last_layer: None }
     }
 
-    /// From tokens to logits and sampled tokens.
+    /// From tokens to logits and sampled tokens. The logits' scale is left to the output norm's weights.
     pub fn whole(mut self) -> Result<Graph> {
         let embedding = self.weight(Part::TokenEmbedding)?;
         let hidden = self.forward(embedding)?;
@@ -53,6 +55,11 @@ impl<'a> Decoder<'a> {
 
     /// One layer alone, from rows of the residual stream to rows of it.
     pub fn one_layer(mut self, layer: usize) -> Result<Graph> {
+        if self.spec.residual_scale != 1.0 {
+            let (why, fix) =
+                ("the model scales what its blocks add to the residual stream", "Run all of it.");
+            return Err(Error::new(ErrorKind::Model, "cannot run one layer alone", why, fix));
+        }
         let input = self.graph.input(self.spec.hidden)?;
         let output = self.layers(input, layer..layer + 1)?;
         self.graph.finish(output)
@@ -60,14 +67,14 @@ impl<'a> Decoder<'a> {
 
     fn forward(&mut self, embedding: WeightId) -> Result<Value> {
         let spec = self.spec;
-        let mut x = self.graph.embed(embedding, Index::Token, spec.embedding_scale)?;
+        let mut x = self.graph.embed(embedding, Index::Token, spec.on_stream(spec.embedding_scale))?;
         if spec.learnt_positions {
             let table = self.weight(Part::PositionEmbedding)?;
-            let positions = self.graph.embed(table, Index::Position, 1.0)?;
+            let positions = self.graph.embed(table, Index::Position, spec.on_stream(1.0))?;
             x = self.graph.add(x, positions)?;
         }
         x = self.layers(x, 0..spec.layers.len())?;
-        self.norm(x, spec.output_norm, Part::OutputNorm)
+        self.norm(x, spec.stream_norm(spec.output_norm), Part::OutputNorm)
     }
 
     fn layers(&mut self, mut x: Value, layers: Range<usize>) -> Result<Value> {
@@ -77,13 +84,14 @@ impl<'a> Decoder<'a> {
         self.last_layer = layers.clone().last();
         for (index, layer) in layers.map(|index| (index, &self.spec.layers[index])) {
             self.layer = Some(index);
-            let input = self.norm(x, layer.mixer_norms.before, Part::AttentionNorm)?;
+            let input = self.norm(x, self.spec.stream_norm(layer.mixer_norms.before), Part::AttentionNorm)?;
             let update = match &layer.mixer {
                 Mixer::Attention(attention) => self.attention(input, attention, &mut x)?,
             };
             x = self.residual(x, update, layer.mixer_norms.after, Part::PostAttentionNorm)?;
 
-            let input = self.norm(x, layer.feed_forward_norms.before, Part::FeedForwardNorm)?;
+            let input =
+                self.norm(x, self.spec.stream_norm(layer.feed_forward_norms.before), Part::FeedForwardNorm)?;
             let update = match &layer.feed_forward {
                 FeedForward::Dense(dense) => self.dense(input, dense)?,
             };

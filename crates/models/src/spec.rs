@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use surefoot_core::{Activation, NormKind, Pairing, Result};
-use surefoot_files::message::damaged;
+use surefoot_files::message::{damaged, unsupported};
 
 use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_positive, check_size};
 use crate::rope::{Rotary, Scaling};
@@ -21,6 +21,10 @@ pub struct Spec {
     pub hidden: usize,
     /// Multiplies the token embedding.
     pub embedding_scale: f32,
+    /// Multiplies what each block adds to the residual stream.
+    pub residual_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
     /// Whether a learnt embedding of the position is added to the token's.
     pub learnt_positions: bool,
     /// In the order in which they run.
@@ -128,6 +132,8 @@ impl Spec {
             context_is_scaled: false,
             hidden,
             embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
             learnt_positions: false,
             output_norm: layer.mixer_norms.before,
             layers: vec![layer; count],
@@ -206,7 +212,35 @@ impl Spec {
         check_size(file, "the context length", self.context, LONGEST_SIDE)?;
         check_size(file, "the hidden size", self.hidden, LONGEST_SIDE)?;
         self.layers.iter().try_for_each(|layer| layer.check(file))?;
-        self.output_norm.check(file)
+        self.output_norm.check(file)?;
+        check_positive(file, "the embedding's scale", self.embedding_scale)?;
+        check_positive(file, "the logits' scale", self.logit_scale)?;
+        check_positive(file, "the residual scale", self.residual_scale)?;
+        let norms = self.layers.iter().flat_map(|it| [it.mixer_norms.before, it.feed_forward_norms.before]);
+        let mut norms = norms.chain([self.output_norm]).filter(|norm| norm.epsilon > 0.0);
+        if self.on_stream(self.embedding_scale).is_normal()
+            && norms.all(|norm| self.stream_norm(norm).epsilon.is_normal())
+        {
+            return Ok(());
+        }
+        let why = format!(
+            "its residual scale, {:e}, is too far from 1 to be computed exactly",
+            self.residual_scale
+        );
+        Err(unsupported(file, why, "Check that number in the model's files."))
+    }
+
+    /// The scale with which an embedding of this `scale` joins a graph's residual stream.
+    ///
+    /// A graph holds the stream divided by [`residual_scale`](Self::residual_scale), so that blocks add to it
+    /// unscaled. That is exact because only norms read the stream: see [`Self::stream_norm`].
+    pub(crate) fn on_stream(&self, scale: f32) -> f32 {
+        scale / self.residual_scale
+    }
+
+    /// The norm that gives from a graph's stream what `norm` gives from the model's.
+    pub(crate) fn stream_norm(&self, norm: Norm) -> Norm {
+        Norm { epsilon: self.on_stream(self.on_stream(norm.epsilon)), ..norm }
     }
 }
 
@@ -261,7 +295,7 @@ impl Layer {
 }
 
 impl Norm {
-    pub(crate) fn check(&self, file: &str) -> Result<()> {
+    fn check(&self, file: &str) -> Result<()> {
         match (0.0..1.0).contains(&self.epsilon) {
             true => Ok(()),
             false => Err(damaged(file, format!("the norms' epsilon is {}", self.epsilon))),

@@ -37,6 +37,7 @@ enum Edit {
     /// Adds an update to the rows from this one on.
     Add(usize, Factors),
     Replace(Rows),
+    Scale(f32),
 }
 
 impl Edit {
@@ -48,6 +49,7 @@ impl Edit {
                     values.iter_mut().zip(a).for_each(|(sum, a)| *sum += scale * factor * a);
                 }
             }
+            Self::Scale(factor) => values.iter_mut().for_each(|value| *value *= factor),
             Self::Replace(rows) => rows.get(&row).into_iter().for_each(|new| values.copy_from_slice(new)),
         }
     }
@@ -117,6 +119,12 @@ impl View {
     /// With an update added to the rows from `first` on.
     pub(crate) fn updated_from(mut self, first: usize, factors: Factors) -> Self {
         self.edits.push(Edit::Add(first, factors));
+        self
+    }
+
+    /// With every value multiplied by `factor`.
+    pub(crate) fn scaled(mut self, factor: f32) -> Self {
+        self.edits.push(Edit::Scale(factor));
         self
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value, WeightId};
 
 use crate::decoder::{Declare, Decoder};
-use crate::parameter::Parameter;
+use crate::parameter::{Parameter, Part};
 use crate::view::View;
 use crate::{Checkpoint, Recipe, Rotary};
 
@@ -41,6 +41,17 @@ impl Content {
         let format =
             quant.map_or(view.held_format(), |recipe| recipe.format(&name, cols, checkpoint.outline()));
         (Self::Matrix(view, own, format), format)
+    }
+
+    /// The same for a graph whose logits are multiplied by `scale`. The output matrix has no bias, so it is
+    /// exact to scale the norm before it, and that costs no op. Only graphs see it, not exports or adapters.
+    pub(crate) fn with_logit_scale(self, parameter: Parameter, scale: f32) -> Self {
+        match self {
+            Self::Vector(view, own) if parameter.part == Part::OutputNorm => {
+                Self::Vector(view.scaled(scale), own)
+            }
+            other => other,
+        }
     }
 }
 
@@ -95,7 +106,7 @@ impl Checkpoint {
                 format!("Choose a context of 1 to {most}."),
             ));
         }
-        let mut binder = Binder::new(self, context, quant);
+        let mut binder = Binder { logit_scale: self.spec().logit_scale, ..Binder::new(self, context, quant) };
         let graph = Decoder::new(self.spec(), context, &mut binder).whole()?;
         let graph = self.adapters.attach(graph, (self, quant), binder.ids, &mut binder.contents)?;
         Ok((graph, Weights { contents: binder.contents }))
@@ -123,13 +134,14 @@ struct Binder<'a> {
     checkpoint: &'a Checkpoint,
     context: usize,
     quant: Option<Recipe>,
+    logit_scale: f32,
     contents: Vec<Content>,
     ids: HashMap<Parameter, WeightId>,
 }
 
 impl<'a> Binder<'a> {
     fn new(checkpoint: &'a Checkpoint, context: usize, quant: Option<Recipe>) -> Self {
-        Self { checkpoint, context, quant, contents: vec![], ids: HashMap::new() }
+        Self { checkpoint, context, quant, logit_scale: 1.0, contents: vec![], ids: HashMap::new() }
     }
 }
 
@@ -138,7 +150,7 @@ impl Declare for Binder<'_> {
         let spec = self.checkpoint.spec();
         let view = self.checkpoint.view(self.checkpoint.holder(parameter).0)?;
         let (content, format) = Content::of(parameter, view, self.checkpoint, self.quant);
-        self.contents.push(content);
+        self.contents.push(content.with_logit_scale(parameter, self.logit_scale));
         let name = parameter.gguf_name();
         let id = match parameter.shape(spec)[..] {
             [rows, cols] => graph.matrix(name.trim_end_matches(".weight"), format, rows, cols),

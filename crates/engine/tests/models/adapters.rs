@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use surefoot_core::{Backend, Result};
 use surefoot_files::ADAPTER_FILES;
-use surefoot_models::{Adapter, Adapters, Checkpoint};
+use surefoot_models::{Adapter, Adapters, Checkpoint, Spec};
 use tempfile::TempDir;
 
 use crate::editable::SafetensorsFile;
@@ -147,6 +147,25 @@ fn another_adapter_takes_the_place_of_the_models_own() {
     let choices = Adapters::Choices(vec![Adapter::open(&folder("grown"), &model).unwrap()]);
     let sequences = [(None, Expected::of("both")), (Some(0), Expected::of("grown"))];
     assert_gives("choices", &model.with_adapters(choices), &sequences);
+}
+
+/// The adapter `layers` has an output norm of its own, into which that scale must be folded too.
+#[test]
+fn the_logit_scale_applies_with_every_adapter() {
+    let halved =
+        |Expected(tokens, logits)| Expected(tokens, logits.iter().map(|logit| logit / 2.0).collect());
+    let model = MISTRAL.safetensors();
+    let model = model.clone().with_spec(Spec { logit_scale: 0.5, ..model.spec().clone() }).unwrap();
+    for form in ["layers", "both"] {
+        assert_gives(
+            form,
+            &adapted(model.clone(), &folder(form)).unwrap(),
+            &[(None, halved(Expected::of(form)))],
+        );
+        let choices = Adapters::Choices(vec![Adapter::open(&folder(form), &model).unwrap()]);
+        let sequences = [(None, halved(Expected::of_base(MISTRAL))), (Some(0), halved(Expected::of(form)))];
+        assert_gives(form, &model.clone().with_adapters(choices), &sequences);
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod gguf_keys;
 mod limits;
 mod logits;
 mod properties;
+mod scales;
 mod soundness;
 
 /// Every case, or with `SUREFOOT_TEST_CASES='gated|linear q4_k'` those whose names contain one of these.

@@ -89,7 +89,7 @@ impl Attached {
                     let is_embedding =
                         matches!(parameter.part, Part::TokenEmbedding | Part::PositionEmbedding);
                     replacements.push(Replacement { adapter: index, target, is_embedding, format });
-                    contents.push(content);
+                    contents.push(content.with_logit_scale(parameter, checkpoint.spec().logit_scale));
                 }
             }
         }
