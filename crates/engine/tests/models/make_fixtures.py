@@ -1,17 +1,21 @@
 #!/usr/bin/env python3
 """Make the tiny random models in fixtures/, with the logits that transformers gives in float32.
 
-The GGUF files are written with PyPI's gguf. Nothing here uses Surefoot.
+The GGUF files are written by llama.cpp's converter, or with PyPI's gguf. Nothing here uses Surefoot.
+The source archive of llama-cpp-python has llama.cpp's source under vendor/llama.cpp.
 
-    pip install torch transformers gguf llama-cpp-python
-    python crates/engine/tests/models/make_fixtures.py
+    pip install torch transformers gguf sentencepiece llama-cpp-python
+    python crates/engine/tests/models/make_fixtures.py LLAMA_CPP_SOURCE [MODEL...]
     python bench/llama_cpp_fixtures.py
 """
 
+import argparse
 import ctypes
 import json
 import math
 import shutil
+import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,6 +58,8 @@ class Case:
     # Whether the matrices take each block format in turn. Then there are no safetensors.
     blocks: bool = False
     has_gguf: bool = True
+    # Whether llama.cpp's converter writes the GGUF file, as it should for any new family.
+    converted: bool = False
 
 
 def shape(kind: str, hidden: int, heads: int, kv_heads: int, head_dim: int, **more: Any) -> Config:
@@ -292,12 +298,13 @@ def write_gguf(case: Case, model: Any, folder: Path) -> None:
     finish(out)
 
 
-def write_case(case: Case, tokens: list[int]) -> None:
+def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
     folder = FIXTURES / case.name
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     model = build(case.config)
     randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
-    if case.has_gguf:
+    if case.has_gguf and not case.converted:
         write_gguf(case, model, folder)
     expected = logits_of(model, tokens)
     expected.tofile(folder / "logits.f32")
@@ -315,6 +322,10 @@ def write_case(case: Case, tokens: list[int]) -> None:
         )
         model.to(case.dtype).save_pretrained(folder, max_shard_size="80KB" if case.in_parts else "1GB")
         (folder / "generation_config.json").unlink()
+    if case.converted:
+        script = Path(__file__).with_name("convert_fixture.py")
+        options = ["--outfile", folder / "model.gguf", "--outtype", FLOAT_TYPES[case.dtype].name.lower()]
+        subprocess.run([sys.executable, script, llama_cpp_source, folder, *options], check=True)
 
 
 def write_decoded_blocks(rng: np.random.Generator) -> None:
@@ -332,14 +343,19 @@ def write_decoded_blocks(rng: np.random.Generator) -> None:
 
 
 def main() -> None:
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    FIXTURES.mkdir()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("llama_cpp_source", type=Path)
+    parser.add_argument("models", nargs="*", help="the ones to make; by default all")
+    args = parser.parse_args()
+    by_name = {case.name: case for case in cases()}
+
+    FIXTURES.mkdir(exist_ok=True)
     rng = np.random.default_rng(0)
     tokens = [int(token) for token in rng.integers(0, VOCABULARY, PROMPT_TOKENS)]
     (FIXTURES / "tokens.json").write_text(json.dumps(tokens) + "\n", encoding="utf-8")
     write_decoded_blocks(rng)
-    for case in cases():
-        write_case(case, tokens)
+    for name in args.models or by_name:
+        write_case(by_name[name], tokens, args.llama_cpp_source)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+#!/usr/bin/env python3
+"""Run llama.cpp's own converter on a test model, which has no tokenizer.
+
+python convert_fixture.py LLAMA_CPP_SOURCE FOLDER --outfile FILE
+"""
+
+import importlib
+import json
+import runpy
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    source, folder = map(Path, sys.argv[1:3])
+    # The converter needs its own copy of gguf, which is newer than PyPI's.
+    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    [architecture] = json.loads((folder / "config.json").read_bytes())["architectures"]
+    model = importlib.import_module("conversion").get_model_class(architecture)
+    model.set_vocab = model._set_vocab_none
+    del sys.argv[1]
+    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()
