@@ -8,6 +8,7 @@
 mod columns;
 mod delimited;
 mod dialect;
+mod encoding;
 mod fault;
 mod format;
 mod header;

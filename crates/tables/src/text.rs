@@ -1,17 +1,15 @@
 //! A text file in any of the usual encodings, a line at a time and with any line ends.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader};
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use surefoot_core::{Bytes, Problem, Setting, setting};
 
+use crate::encoding::guess;
 use crate::fault::Fault;
 use crate::shared::{CHUNK, SharedFile};
 
 pub const ENCODING: Setting = setting("encoding");
-
-/// Windows-1252 text is valid UTF-8 only by chance, in fewer than one of this many places.
-const CHANCE: u64 = 10;
 
 #[derive(Clone)]
 pub struct TextFile {
@@ -33,19 +31,15 @@ impl TextFile {
         if matches!(head, [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..]) {
             return Err(Fault::new("it is UTF-32", "Save it as UTF-8."));
         }
-        if let Some(encoding) = Encoding::for_bom(head).map(|(encoding, _)| encoding).or(stated) {
-            return Ok(Self { file, encoding, longest_row });
+        let mut encoding = Encoding::for_bom(head).map(|(encoding, _)| encoding).or(stated);
+        if encoding.is_none()
+            && let Some((guessed, why)) = guess(&file, head)?
+        {
+            let what = format!("the input's encoding is guessed to be {}", guessed.name());
+            tracing::warn!("{}", Problem::new(what, why, remedy));
+            encoding = Some(guessed);
         }
-        let zeros = |first| head.iter().skip(first).step_by(2).filter(|&&byte| byte == 0).count();
-        let (encoding, why) = match (zeros(0), zeros(1)) {
-            (even, odd) if odd > 1 + 4 * even => (UTF_16LE, "every second byte of its plain letters is zero"),
-            (even, odd) if even > 1 + 4 * odd => (UTF_16BE, "every second byte of its plain letters is zero"),
-            _ if is_legacy(&file)? => (WINDOWS_1252, "it is not UTF-8"),
-            _ => return Ok(Self { file, encoding: UTF_8, longest_row }),
-        };
-        let what = format!("the input's encoding is guessed to be {}", encoding.name());
-        tracing::warn!("{}", Problem::new(what, why, remedy));
-        Ok(Self { file, encoding, longest_row })
+        Ok(Self { file, encoding: encoding.unwrap_or(UTF_8), longest_row })
     }
 
     /// Reads from the start.
@@ -63,24 +57,6 @@ impl TextFile {
     }
 }
 
-/// Whether a file has bytes that are not UTF-8, and next to none that are. A file with both is damaged.
-fn is_legacy(file: &SharedFile) -> io::Result<bool> {
-    let (mut reader, mut bytes, mut valid, mut invalid) = (file.reader(0), vec![], 0, 0);
-    while reader.by_ref().take(CHUNK as u64).read_to_end(&mut bytes)? > 0 {
-        // The rest of a character that the chunk cuts.
-        while let Some(&byte @ 0x80..=0xbf) = reader.fill_buf()?.first().filter(|_| bytes.len() < CHUNK + 3) {
-            bytes.push(byte);
-            reader.consume(1);
-        }
-        for chunk in (!bytes.is_ascii()).then(|| bytes.utf8_chunks()).into_iter().flatten() {
-            valid += chunk.valid().bytes().filter(|&byte| byte >= 0xc0).count() as u64;
-            invalid += chunk.invalid().len() as u64;
-        }
-        bytes.clear();
-    }
-    Ok(invalid > CHANCE * valid)
-}
-
 /// Why nothing follows the text that has been decoded.
 #[derive(Clone, Copy)]
 enum Stop {
@@ -92,6 +68,7 @@ enum Stop {
 /// Decoded text with `\n` for every line end, by lines or in pieces.
 pub struct Lines {
     reader: BufReader<SharedFile>,
+    /// It stops at bad bytes. The reader of encoding_rs_io would put U+FFFD for them, which a sound file may hold.
     decoder: Decoder,
     /// Decoded text, of which `used` bytes have been given out.
     text: String,

@@ -53,6 +53,24 @@ fn every_layout_gives_the_same_rows_and_their_places() {
 }
 
 #[test]
+fn bad_bytes_are_told_from_another_encoding_and_from_a_replacement_character() {
+    let utf16 = |units: &[u16]| -> Vec<u8> {
+        "\u{feff}text\na\n".encode_utf16().chain(units.iter().copied()).flat_map(u16::to_le_bytes).collect()
+    };
+    let last = |content: &[u8]| {
+        read("a.csv", content).unwrap().0.as_array().unwrap().last().unwrap()["text"].clone()
+    };
+    assert_eq!(last(&utf16(&[0xfffd])), "\u{fffd}");
+    assert_refused(read("a.csv", utf16(&[0xd83e, 0x61])), &["line 3 is not valid UTF-16LE"]);
+    assert_eq!(last(b"text\nna\xefve \xa35"), "naïve £5");
+    assert_eq!(last(b"text\ncaf\xe9"), "café");
+    assert_refused(read("a.csv", b"text\ncaf\xc3\xa9\ncaf\xe9\n"), &["line 3 is not valid UTF-8"]);
+    // The reader's first piece ends within the file's only letter that is not ASCII.
+    let cut = "a".repeat(65_530) + "é";
+    assert_eq!(last(format!("text\n{cut}").as_bytes()), cut);
+}
+
+#[test]
 fn a_fault_names_the_file_and_the_place_and_no_flag() {
     let deep = format!("{{\"text\":{}", "[".repeat(200_000));
     let cases: [(&str, &str, &[&str]); 12] = [
