@@ -42,15 +42,3 @@ pub fn announce_encoder(device: &Device, weight_bytes: u64, max_tokens: usize) {
         &format!(", weights {}, texts of up to {max_tokens} tokens", Bytes(weight_bytes)),
     );
 }
-
-// OLD: use DeviceArgs::configure
-impl DeviceArgs {
-    pub fn options(
-        &self,
-        sizing: surefoot_engine::Sizing,
-        text: surefoot_engine::Text,
-    ) -> surefoot_engine::LoadOptions {
-        let (device, threads) = (self.device.clone(), self.threads.map(usize::from));
-        surefoot_engine::LoadOptions { device, threads, sizing, text, ..Default::default() }
-    }
-}

@@ -1,13 +1,14 @@
-//! Refusals and failures, in OpenAI's shape.
+//! Refusals and failures. They are written in OpenAI's shape, which the server's own routes share.
 
 use std::fmt::Display;
 
-use hyper::StatusCode;
-use hyper::header::{HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::StatusCode;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use surefoot_core::{Error, ErrorKind};
+use surefoot::{Error, ErrorKind, Fault};
 
-use crate::http::body::{self, Response};
+use crate::http::response;
 
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -56,17 +57,23 @@ impl ApiError {
         };
         json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
     }
+}
 
-    pub fn response(&self) -> Response {
-        let mut response = body::json(&self.json());
-        *response.status_mut() = self.status;
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
         let header = match self.status {
-            StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer")),
-            StatusCode::TOO_MANY_REQUESTS => Some((RETRY_AFTER, "1")),
+            StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::TOO_MANY_REQUESTS => Some([(RETRY_AFTER, "1")]),
             _ => None,
         };
-        response.headers_mut().extend(header.map(|(name, value)| (name, HeaderValue::from_static(value))));
-        response
+        (self.status, header, response::json(self.json())).into_response()
+    }
+}
+
+impl From<Fault> for ApiError {
+    fn from(fault: Fault) -> Self {
+        let refuse = if fault.is_unsupported { Self::unsupported } else { Self::invalid };
+        refuse(&fault.field, fault.why)
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use surefoot::{Fault, Prompt};
 
 use crate::error::{ApiError, Result};
 
@@ -86,23 +87,32 @@ impl Fields {
         self.object(name)?.ok_or_else(|| self.invalid(name, "is missing, and must be an object"))
     }
 
-    /// A list of at most `most` objects. One that is left out is empty.
-    pub fn objects(&mut self, name: &str, most: usize) -> Result<Vec<Self>> {
-        match self.value(name) {
-            None => Ok(vec![]),
-            Some(Value::Array(items)) => Self::each(&self.path(name), items, most),
-            Some(_) => Err(self.invalid(name, "must be a list of objects")),
-        }
+    /// A list of at most `most` objects, each read by the library. One that is left out is empty.
+    pub fn list<T>(
+        &mut self,
+        name: &str,
+        most: usize,
+        read: fn(Value) -> Result<T, Fault>,
+    ) -> Result<Vec<T>> {
+        self.items(name, most)?
+            .map(|(path, item)| read(item).map_err(|fault| fault.within(&path).into()))
+            .collect()
     }
 
-    /// The objects of the list at `path`.
-    fn each(path: &str, items: Vec<Value>, most: usize) -> Result<Vec<Self>> {
-        check_count(path, items.len(), most)?;
-        items
-            .into_iter()
-            .enumerate()
-            .map(|(index, item)| Self::new(format!("{path}[{index}]"), item))
-            .collect()
+    /// A list of at most `most` objects. One that is left out is empty.
+    pub fn objects(&mut self, name: &str, most: usize) -> Result<Vec<Self>> {
+        self.items(name, most)?.map(|(path, item)| Self::new(path, item)).collect()
+    }
+
+    /// The items of a list, each with its path.
+    fn items(&mut self, name: &str, most: usize) -> Result<impl Iterator<Item = (String, Value)> + use<>> {
+        let (path, items) = match self.value(name) {
+            None => (String::new(), vec![]),
+            Some(Value::Array(items)) => (self.path(name), items),
+            Some(_) => return Err(self.invalid(name, "must be a list of objects")),
+        };
+        check_count(&path, items.len(), most)?;
+        Ok(items.into_iter().enumerate().map(move |(index, item)| (format!("{path}[{index}]"), item)))
     }
 
     /// Accepts parameters that cannot change the result.
@@ -118,11 +128,6 @@ impl Fields {
             }
             _ => Ok(()),
         }
-    }
-
-    /// All that has not been read.
-    pub fn rest(self) -> Map<String, Value> {
-        self.left
     }
 
     /// Refuses whatever has not been read.
@@ -151,6 +156,15 @@ impl Fields {
 pub enum Input {
     Text(String),
     Tokens(Vec<u32>),
+}
+
+impl Input {
+    pub fn as_prompt(&self) -> Prompt<'_> {
+        match self {
+            Self::Text(text) => Prompt::Text(text),
+            Self::Tokens(tokens) => Prompt::Tokens(tokens),
+        }
+    }
 }
 
 pub fn check_count(path: &str, count: usize, most: usize) -> Result<()> {

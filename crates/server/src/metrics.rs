@@ -4,23 +4,21 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use hyper::StatusCode;
-
-use crate::App;
+use axum::http::StatusCode;
+use surefoot::Reply;
 
 /// The upper bounds of the buckets of the time to a first token, in seconds.
 const FIRST_TOKEN_BOUNDS: [f64; 10] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, f64::INFINITY];
 
 /// Requests that were answered, by route and status.
 #[derive(Default)]
-pub struct Requests(Mutex<BTreeMap<(&'static str, u16), u64>>);
+pub struct Requests(Mutex<BTreeMap<(String, u16), u64>>);
 
 impl Requests {
-    pub fn count(&self, route: &'static str, status: StatusCode) {
+    pub fn count(&self, route: &str, status: StatusCode) {
         let mut counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *counts.entry((route, status.as_u16())).or_default() += 1;
+        *counts.entry((route.into(), status.as_u16())).or_default() += 1;
     }
 }
 
@@ -41,15 +39,23 @@ impl Counter {
 #[derive(Default)]
 pub struct Totals {
     pub prompt_tokens: Counter,
-    pub cached_tokens: Counter,
-    pub generated_tokens: Counter,
+    cached_tokens: Counter,
+    generated_tokens: Counter,
     pub abandoned: Counter,
     first_tokens: [Counter; FIRST_TOKEN_BOUNDS.len()],
     first_token_micros: AtomicU64,
 }
 
 impl Totals {
-    pub fn first_token_after(&self, time: Duration) {
+    /// Counts what a reply has gained since it had `before` tokens.
+    pub fn count(&self, reply: &Reply, before: usize) {
+        self.generated_tokens.add(reply.tokens().len() - before);
+        if before > 0 || reply.tokens().is_empty() {
+            return;
+        }
+        self.prompt_tokens.add(reply.prompt_tokens().len());
+        self.cached_tokens.add(reply.cached_tokens());
+        let time = reply.prefill_time();
         let within = FIRST_TOKEN_BOUNDS.iter().zip(&self.first_tokens);
         within.filter(|(bound, _)| time.as_secs_f64() <= **bound).for_each(|(_, bucket)| bucket.add(1));
         self.first_token_micros.fetch_add(time.as_micros() as u64, Relaxed);
@@ -73,11 +79,11 @@ const FAMILIES: &[(&str, &str, &str)] = &[
 
 /// The lines of each family.
 #[derive(Default)]
-struct Samples(BTreeMap<&'static str, String>);
+pub struct Samples(BTreeMap<&'static str, String>);
 
 impl Samples {
     /// `name` is that of a family, and for a histogram then a dot and the part.
-    fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: impl Display) {
+    pub fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: impl Display) {
         let escape = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let labels: Vec<_> =
             labels.iter().map(|(label, text)| format!("{label}=\"{}\"", escape(text))).collect();
@@ -87,7 +93,13 @@ impl Samples {
             &format!("surefoot_{}{labels} {value}\n", name.replace('.', "_"));
     }
 
-    fn add_totals(&mut self, model: (&str, &str), totals: &Totals) {
+    pub fn add_requests(&mut self, requests: &Requests) {
+        for ((route, status), count) in requests.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+            self.add("requests_total", &[("route", route), ("status", &status.to_string())], count);
+        }
+    }
+
+    pub fn add_totals(&mut self, model: (&str, &str), totals: &Totals) {
         self.add("prompt_tokens_total", &[model], totals.prompt_tokens.get());
         self.add("cached_tokens_total", &[model], totals.cached_tokens.get());
         self.add("generated_tokens_total", &[model], totals.generated_tokens.get());
@@ -100,36 +112,12 @@ impl Samples {
         self.add("first_token_seconds.sum", &[model], totals.first_token_micros.load(Relaxed) as f64 / 1e6);
         self.add("first_token_seconds.count", &[model], counts[counts.len() - 1]);
     }
-}
 
-pub fn text(app: &App) -> String {
-    let mut samples = Samples::default();
-    for ((route, status), count) in app.requests.0.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-        samples.add("requests_total", &[("route", route), ("status", &status.to_string())], count);
+    pub fn text(&self) -> String {
+        let family = |(name, kind, help): &(&str, &str, &str)| {
+            let lines = self.0.get(name).map_or("", String::as_str);
+            format!("# HELP surefoot_{name} {help}\n# TYPE surefoot_{name} {kind}\n{lines}")
+        };
+        FAMILIES.iter().map(family).collect()
     }
-    samples.add("queue_places", &[], app.queue.taken());
-    for offer in app.models.offers() {
-        let (model, loaded) = (("model", offer.name.as_str()), offer.loaded());
-        samples.add("model_loaded", &[model], u8::from(loaded.is_some()));
-        samples.add_totals(model, &offer.totals);
-        let Some(loaded) = loaded.filter(|_| offer.adapter.is_none()) else { continue };
-        let device = loaded.opened().backend().describe().id;
-        samples.add("model_memory_bytes", &[model, ("device", &device)], loaded.footprint().total());
-        let Some(activity) = loaded.activity() else { continue };
-        samples.add("evictions_total", &[model], activity.evictions);
-        for (name, state, count) in [
-            ("sequences", "running", activity.running),
-            ("sequences", "waiting", activity.waiting),
-            ("cache_pages", "in_use", activity.pages.in_use),
-            ("cache_pages", "cached", activity.pages.cached),
-            ("cache_pages", "free", activity.pages.free),
-        ] {
-            samples.add(name, &[model, ("state", state)], count);
-        }
-    }
-    let family = |(name, kind, help): &(&str, &str, &str)| {
-        let lines = samples.0.get(name).map_or("", String::as_str);
-        format!("# HELP surefoot_{name} {help}\n# TYPE surefoot_{name} {kind}\n{lines}")
-    };
-    FAMILIES.iter().map(family).collect()
 }

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use hyper::StatusCode;
-use surefoot_core::Error;
+use axum::http::StatusCode;
+use surefoot::{Error, setting};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{ApiError, Result};
+
+/// For every thread that works on a request, since templates and schemas are walked by recursion.
+pub const STACK_BYTES: usize = 16 << 20;
 
 /// Requests that are parsed or tokenized at once, which takes memory many times their size.
 const PREPARING: usize = 8;
@@ -33,8 +36,8 @@ impl Queue {
     pub fn enter(&self, replies: usize) -> Result<Places> {
         let places = replies.min(self.length as usize) as u32;
         Arc::clone(&self.places).try_acquire_many_owned(places).map_err(|_| {
-            let message =
-                format!("The queue of {} replies is full. Try again, or raise --queue.", self.length);
+            let (length, queue) = (self.length, setting("queue"));
+            let message = format!("The queue of {length} replies is full. Try again, or raise {queue}.");
             ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })
     }

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use surefoot_core::Result;
-use surefoot_engine::{CacheSize, Sizing, Text};
-use surefoot_models::Recipe;
+use surefoot::tools::Recipe;
+use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
 use crate::args::DeviceArgs;
@@ -82,28 +81,26 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let cache = self.cache.map_or(CacheSize::Roomy, CacheSize::Tokens);
-        let sizing = Sizing {
-            quant: self.quant,
+        let load = given!(
+            self.device.configure(AnyModel::builder("")).batch_size(self.batch).roomy_cache(),
+            cache_tokens: self.cache,
             context: self.context,
-            sequences: self.batch,
-            cache,
-            ..Sizing::default()
-        };
-        let text = self.chat_template.map_or(Text::Tokenizer, |file| Text::Chat(Some(file)));
+            quant: self.quant.map(Recipe::name),
+            chat_template: self.chat_template,
+        );
         let server = Server::open(Config {
             models: self.models,
             adapters: self.lora,
-            load: self.device.options(sizing, text),
+            load,
             host: self.host,
             port: self.port,
             api_key: self.api_key,
-            origins: self.allow_origin,
-            hosts: self.allow_host,
+            allow_origin: self.allow_origin,
+            allow_host: self.allow_host,
             queue: self.queue.get(),
             idle: Duration::from_secs(self.idle),
-            patience: Duration::from_secs(self.client_timeout),
-            tell: Arc::new(|line| console::note(line)),
+            client_timeout: Duration::from_secs(self.client_timeout),
+            on_note: Arc::new(|line| console::note(line)),
         })?;
         interrupt::on_sigterm(server.stopper());
         let address = server.address();

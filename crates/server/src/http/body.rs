@@ -1,22 +1,23 @@
-//! Reads a request's JSON within stated limits, and makes responses.
+//! Reads a request's JSON within stated limits.
 
-use std::convert::Infallible;
-use std::pin::pin;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
 
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
-use hyper::StatusCode;
-use hyper::body::{Body, Bytes, Incoming};
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use http_body_util::LengthLimitError;
 use serde_json::Value;
-use surefoot_engine::Nesting;
+use surefoot::serving::{Nesting, decode_text};
 use tokio::time::{Instant, timeout_at};
 
-use crate::App;
+use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
 
-const LARGEST_BODY: usize = 8_000_000;
+/// The router enforces this.
+pub const LARGEST_BODY: usize = 8_000_000;
 const DEEPEST_NESTING: usize = 64;
 
 /// Each takes about 100 bytes once it is parsed, however short it was.
@@ -25,54 +26,36 @@ const MOST_VALUES: usize = 1_000_000;
 /// A body gets a second more to arrive for each so many bytes, so that a slow line is not a stall.
 const SLOWEST_BYTES_PER_SECOND: u64 = 20_000;
 
-pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
-
-pub fn response(
-    content_type: &'static str,
-    body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
-) -> Response {
-    let mut response = Response::new(body.boxed_unsync());
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response
-}
-
-pub fn text(content_type: &'static str, text: impl Into<Bytes>) -> Response {
-    response(content_type, Full::new(text.into()))
-}
-
-pub fn json(document: &Value) -> Response {
-    text("application/json", document.to_string())
-}
-
-/// The object `document`, which is not empty, and a list by `name` of `items` that are JSON already.
-pub fn json_with_list(document: &Value, name: &str, items: &[String]) -> Response {
-    let mut start = document.to_string();
-    start.pop();
-    text("application/json", format!("{start},\"{name}\":[{}]}}", items.join(",")))
+pub fn too_large() -> ApiError {
+    let message = format!("The body is larger than the limit of {LARGEST_BODY} bytes.");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
 }
 
 fn malformed(message: String) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", message)
 }
 
-/// The parameters in a request's body.
-pub async fn read(app: &App, body: Incoming) -> Result<Fields> {
-    let (mut body, mut bytes, started) = (pin!(body), vec![], Instant::now());
-    bytes.reserve_exact(body.size_hint().lower().min(LARGEST_BODY as u64) as usize);
-    loop {
-        if body.size_hint().lower().saturating_add(bytes.len() as u64) > LARGEST_BODY as u64 {
-            let message = format!("The body is larger than the limit of {LARGEST_BODY} bytes.");
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
-        }
-        let earned = std::time::Duration::from_secs(bytes.len() as u64 / SLOWEST_BYTES_PER_SECOND);
-        let deadline = (started + earned).min(Instant::now()) + app.patience;
-        match timeout_at(deadline, body.frame()).await {
-            Ok(Some(Ok(frame))) => bytes.extend_from_slice(frame.data_ref().map_or(&[], |data| &data[..])),
-            Ok(Some(Err(error))) => return Err(malformed(format!("The body cannot be read: {error}."))),
-            Ok(None) => return app.queue.prepare(move || parse(bytes)).await,
-            Err(_) => {
-                let message = "The body took too long to arrive.";
-                return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));
+/// The parameters in a request's body, whatever type it claims to have.
+impl FromRequest<Arc<App>> for Fields {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (mut chunks, mut bytes, started) =
+            (request.into_body().into_data_stream(), vec![], Instant::now());
+        loop {
+            let earned = Duration::from_secs(bytes.len() as u64 / SLOWEST_BYTES_PER_SECOND);
+            let deadline = (started + earned).min(Instant::now()) + app.client_timeout;
+            match timeout_at(deadline, chunks.next()).await {
+                Ok(Some(Ok(chunk))) => bytes.extend_from_slice(&chunk),
+                Ok(Some(Err(error))) if error.source().is_some_and(<dyn Error>::is::<LengthLimitError>) => {
+                    return Err(too_large());
+                }
+                Ok(Some(Err(error))) => return Err(malformed(format!("The body cannot be read: {error}."))),
+                Ok(None) => return app.queue.prepare(move || parse(bytes)).await,
+                Err(_) => {
+                    let message = "The body took too long to arrive.";
+                    return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));
+                }
             }
         }
     }
@@ -80,8 +63,7 @@ pub async fn read(app: &App, body: Incoming) -> Result<Fields> {
 
 /// Files that Windows saves, and that `curl -d @FILE` then sends, may be UTF-16 or start with a mark.
 fn parse(bytes: Vec<u8>) -> Result<Fields> {
-    let text = surefoot_models::text_file::decode(bytes)
-        .map_err(|why| malformed(format!("The body is not text: {why}.")))?;
+    let text = decode_text(bytes).map_err(|why| malformed(format!("The body is not text: {why}.")))?;
     match parse_json(&text).map_err(|why| malformed(format!("The body {why}.")))? {
         object @ Value::Object(_) => Fields::new("", object),
         _ => Err(malformed("The body must be a JSON object.".into())),

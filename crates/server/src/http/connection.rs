@@ -1,21 +1,20 @@
 //! Accepts connections, drops those that stall, and lets the rest finish when the server stops.
+//!
+//! `axum::serve` would set no time limit on a request's head or on a write.
 
-use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use axum::Router;
 use hyper::server::conn::http1;
-use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{Sleep, sleep, timeout};
-
-use crate::{App, routes};
 
 /// The most bytes of a request's line and headers.
 const LARGEST_HEAD: usize = 64 << 10;
@@ -28,7 +27,12 @@ const LINGER: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// Serves until `stop`, and then until every request that has begun is answered.
-pub async fn accept(listener: TcpListener, app: Arc<App>, stop: impl Future<Output = ()>) {
+pub async fn accept(
+    listener: TcpListener,
+    router: Router,
+    client_timeout: Duration,
+    stop: impl Future<Output = ()>,
+) {
     let (draining, mut stop) = (watch::Sender::new(()), pin!(stop));
     loop {
         let accepted = tokio::select! {
@@ -36,7 +40,9 @@ pub async fn accept(listener: TcpListener, app: Arc<App>, stop: impl Future<Outp
             () = &mut stop => break,
         };
         match accepted {
-            Ok((stream, _)) => drop(tokio::spawn(serve(stream, Arc::clone(&app), draining.subscribe()))),
+            Ok((stream, _)) => {
+                drop(tokio::spawn(serve(stream, router.clone(), client_timeout, draining.subscribe())))
+            }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 sleep(ACCEPT_PAUSE).await;
@@ -48,17 +54,19 @@ pub async fn accept(listener: TcpListener, app: Arc<App>, stop: impl Future<Outp
     draining.closed().await;
 }
 
-async fn serve(mut stream: TcpStream, app: Arc<App>, mut draining: watch::Receiver<()>) {
+async fn serve(
+    mut stream: TcpStream,
+    router: Router,
+    client_timeout: Duration,
+    mut draining: watch::Receiver<()>,
+) {
     // Without this, a token would wait for the last one to be acknowledged. Failing costs only that.
     let _ = stream.set_nodelay(true);
-    let app = &app;
-    let service =
-        service_fn(|request| async move { Ok::<_, Infallible>(routes::answer(app, request).await) });
     let ended = {
-        let io = TokioIo::new(Impatient { stream: &mut stream, patience: app.patience, deadline: None });
+        let io = TokioIo::new(WriteTimeout { stream: &mut stream, limit: client_timeout, deadline: None });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(app.patience).max_buf_size(LARGEST_HEAD);
-        let mut connection = pin!(builder.serve_connection(io, service));
+        builder.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(LARGEST_HEAD);
+        let mut connection = pin!(builder.serve_connection(io, TowerToHyperService::new(router)));
         tokio::select! {
             ended = &mut connection => ended,
             _ = draining.changed() => {
@@ -75,13 +83,13 @@ async fn serve(mut stream: TcpStream, app: Arc<App>, mut draining: watch::Receiv
 }
 
 /// A stream whose writes fail when the client has taken nothing for too long.
-struct Impatient<'a> {
+struct WriteTimeout<'a> {
     stream: &'a mut TcpStream,
-    patience: Duration,
+    limit: Duration,
     deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for Impatient<'_> {
+impl AsyncRead for WriteTimeout<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -91,7 +99,7 @@ impl AsyncRead for Impatient<'_> {
     }
 }
 
-impl AsyncWrite for Impatient<'_> {
+impl AsyncWrite for WriteTimeout<'_> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
@@ -106,8 +114,8 @@ impl AsyncWrite for Impatient<'_> {
             self.deadline = None;
             return written;
         }
-        let patience = self.patience;
-        ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
+        let limit = self.limit;
+        ready!(self.deadline.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 

@@ -1,22 +1,21 @@
 //! The models on offer: which there are, which are loaded, and who is using them.
 
-mod finding;
-mod loaded;
+mod driver;
+mod names;
 mod offer;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::StatusCode;
-use surefoot_core::{Error, ErrorKind};
-use surefoot_devices::{Inventory, inventory_json};
-use surefoot_engine::{LoadOptions, Lora};
-pub use surefoot_models::Task;
+use axum::http::StatusCode;
+use surefoot::devices::{Inventory, json};
+use surefoot::serving::{self, Bytes};
+use surefoot::{AnyModel, Error, ErrorKind, ModelBuilder, Task, given};
 
-use self::loaded::Loaded;
-use self::offer::Offer;
-pub use self::offer::{Lease, now};
-use crate::Config;
+pub use self::driver::{Update, Updates};
+use self::offer::Loaded;
+pub use self::offer::{Lease, Offer, now};
+use crate::config::Config;
 use crate::error::{ApiError, Result, quoted};
 use crate::fields::Fields;
 use crate::queue::blocking;
@@ -24,45 +23,40 @@ use crate::queue::blocking;
 /// The list is fixed at the start, so no request can make the server open a path or download anything.
 pub struct Models {
     offers: Vec<Arc<Offer>>,
-    options: LoadOptions,
+    builder: ModelBuilder<AnyModel>,
     /// The id of the device that the request gave at the start, if any model is loaded on demand.
     best_device: Option<String>,
     idle: Duration,
     /// Models load one at a time, so that each is sized for the memory that the last has left.
     loading: Arc<tokio::sync::Mutex<()>>,
-    tell: Arc<dyn Fn(&str) + Send + Sync>,
+    on_note: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
 impl Models {
-    pub fn open(config: &Config) -> surefoot_core::Result<Self> {
-        let sources = finding::sources(&config.models)?;
+    pub fn open(config: &Config) -> surefoot::Result<Self> {
+        let sources = names::sources(&config.models)?;
         let (adapters, folders): (Vec<_>, Vec<_>) =
-            finding::adapters(&config.adapters, &sources)?.into_iter().unzip();
-        let lora = if folders.is_empty() { Lora::None } else { Lora::Choices(folders) };
+            names::adapters(&config.adapters, &sources)?.into_iter().unzip();
         let mut models = Self {
             offers: vec![],
-            options: LoadOptions { lora, ..config.load.clone() },
+            builder: config.load.clone().for_any_task().scored_rows(0).adapters(folders),
             best_device: None,
             idle: config.idle,
             loading: Arc::default(),
-            tell: Arc::clone(&config.tell),
+            on_note: Arc::clone(&config.on_note),
         };
         let on_demand: Vec<_> = sources.iter().filter(|it| it.task.is_some()).map(|it| &*it.name).collect();
         if !on_demand.is_empty() {
-            let opened = config.load.open_device()?;
-            opened.note().into_iter().for_each(&*models.tell);
-            let (device, names) = (opened.backend().describe(), on_demand.join(", "));
-            (models.tell)(&format!(
-                "device: {} ({}, {}), on demand: {names}",
-                device.id, device.name, device.kernels
-            ));
-            models.best_device = Some(device.id);
+            let device = serving::open_device(&config.load)?;
+            device.note().into_iter().for_each(&*models.on_note);
+            (models.on_note)(&format!("device: {device}, on demand: {}", on_demand.join(", ")));
+            models.best_device = Some(device.id().into());
         }
-        for finding::Source { name, path, task } in sources {
+        for names::Source { name, path, task } in sources {
             let offer = match task {
                 Some(task) => Offer::new(name, path, task, None),
                 None => {
-                    let loaded = models.load(&name, &path, &models.options)?;
+                    let loaded = models.load(&name, &path, &models.builder)?;
                     Offer::new(name, path, loaded.task(), Some(loaded))
                 }
             };
@@ -105,12 +99,12 @@ impl Models {
 
     /// The document of `surefoot devices --json`, with the memory that is free now.
     pub fn inventory(&self) -> Result<serde_json::Value> {
-        Ok(inventory_json(&Inventory::shared()?.remeasured(), &self.options.request()?))
+        Ok(json::inventory(&Inventory::shared()?.remeasured(), &serving::device_request(&self.builder)?))
     }
 
     /// Fails once a device has.
     pub fn check_health(&self) -> Result<()> {
-        let failure = self.offers.iter().find_map(|offer| offer.loaded()?.failure());
+        let failure = self.offers.iter().find_map(|offer| serving::failure(&offer.loaded()?));
         failure.map_or(Ok(()), |error| {
             Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "device_failed", error))
         })
@@ -137,8 +131,8 @@ impl Models {
 
     /// Idle models make room on the best device. A lesser one is tried only when none is left there, so
     /// that where a model runs does not depend on what else was in use.
-    fn load_on_demand(&self, offer: &Offer) -> surefoot_core::Result<Loaded> {
-        let on_best = LoadOptions { device: self.best_device.clone(), ..self.options.clone() };
+    fn load_on_demand(&self, offer: &Offer) -> surefoot::Result<Loaded> {
+        let on_best = given!(self.builder.clone(), device: self.best_device.clone());
         loop {
             let others = self.offers.iter().filter(|other| other.is_on_demand && other.loaded().is_some());
             let mut others: Vec<_> = others.collect();
@@ -146,7 +140,7 @@ impl Models {
             match self.load(
                 &offer.name,
                 &offer.path,
-                if others.is_empty() { &self.options } else { &on_best },
+                if others.is_empty() { &self.builder } else { &on_best },
             ) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !others.is_empty() => {
                     if !others.iter().any(|other| self.unload(other, Duration::ZERO)) {
@@ -164,19 +158,25 @@ impl Models {
         }
     }
 
-    fn load(&self, name: &str, path: &str, options: &LoadOptions) -> surefoot_core::Result<Loaded> {
-        let loaded = Loaded::new(path, options)?;
+    fn load(&self, name: &str, path: &str, builder: &ModelBuilder<AnyModel>) -> surefoot::Result<Loaded> {
+        let model = serving::renamed(builder, path).load()?;
         if self.best_device.is_none() && self.offers.is_empty() {
-            loaded.opened().note().into_iter().for_each(&*self.tell);
+            model.device().note().into_iter().for_each(&*self.on_note);
         }
-        (self.tell)(&format!("{name}: {loaded}"));
-        Ok(loaded)
+        let (device, footprint, context) = (model.device(), model.footprint(), model.context());
+        let cache =
+            if footprint.cache > 0 { format!(" (cache {})", Bytes(footprint.cache)) } else { String::new() };
+        (self.on_note)(&format!(
+            "{name}: device: {device}, weights {}, context {context}{cache}",
+            Bytes(footprint.weights)
+        ));
+        Loaded::new(model)
     }
 
     fn unload(&self, offer: &Offer, idle: Duration) -> bool {
         let is_unloaded = offer.unload_if_idle(idle);
         if is_unloaded {
-            (self.tell)(&format!("{}: unloaded", offer.name));
+            (self.on_note)(&format!("{}: unloaded", offer.name));
         }
         is_unloaded
     }

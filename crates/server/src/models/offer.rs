@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use serde_json::{Map, Value, json};
-use surefoot_core::Error;
-use surefoot_engine::Encoder;
+use serde_json::{Map, Value};
+use surefoot::devices::json::provenance;
+use surefoot::{AnyModel, Embedder, Error, ErrorKind, Model, Reranker, Stream, Task, serving};
 
-use super::{Loaded, Task};
+use super::driver::{Driver, Job, Updates};
 use crate::error::{ApiError, Result};
-use crate::generate::Generator;
 use crate::metrics::Totals;
+use crate::queue::Places;
 
 /// Seconds since 1970.
 pub fn now() -> u64 {
@@ -19,15 +19,31 @@ pub fn now() -> u64 {
 
 pub struct Offer {
     pub name: String,
-    /// What the engine takes to find it.
+    /// What the library takes to find it.
     pub path: String,
     pub task: Task,
     pub is_on_demand: bool,
     /// If it is the model of another offer, with that adapter.
     pub adapter: Option<u32>,
-    pub totals: Totals,
-    created: u64,
+    pub totals: Arc<Totals>,
+    pub created: u64,
     state: Mutex<State>,
+}
+
+pub struct Loaded {
+    model: AnyModel,
+    /// Only for a model that generates.
+    driver: Option<Driver>,
+}
+
+impl Loaded {
+    pub fn new(model: AnyModel) -> surefoot::Result<Self> {
+        Ok(Self { driver: (model.task() == Task::Generate).then(Driver::start).transpose()?, model })
+    }
+
+    pub fn task(&self) -> Task {
+        self.model.task()
+    }
 }
 
 struct State {
@@ -41,22 +57,13 @@ impl Offer {
     pub fn new(name: String, path: String, task: Task, loaded: Option<Loaded>) -> Self {
         let is_on_demand = loaded.is_none();
         let state = Mutex::new(State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now() });
-        Self {
-            name,
-            path,
-            task,
-            is_on_demand,
-            adapter: None,
-            totals: Totals::default(),
-            created: now(),
-            state,
-        }
+        Self { name, path, task, is_on_demand, adapter: None, totals: Arc::default(), created: now(), state }
     }
 
     /// The same loaded model under another name, with one of its adapters.
     pub fn with_adapter(&self, name: &str, index: u32) -> Self {
         let offer = Self::new(name.into(), self.path.clone(), self.task, None);
-        offer.state().loaded = self.loaded();
+        offer.state().loaded = self.state().loaded.clone();
         Self { is_on_demand: false, adapter: Some(index), ..offer }
     }
 
@@ -65,8 +72,8 @@ impl Offer {
     }
 
     /// For a look at the model, which does not count as a use.
-    pub fn loaded(&self) -> Option<Arc<Loaded>> {
-        self.state().loaded.clone()
+    pub fn loaded(&self) -> Option<AnyModel> {
+        self.state().loaded.as_ref().map(|loaded| loaded.model.clone())
     }
 
     pub fn last_used(&self) -> Instant {
@@ -82,7 +89,7 @@ impl Offer {
     pub fn unload_if_idle(&self, idle: Duration) -> bool {
         let mut state = self.state();
         let is_idle = self.is_on_demand && state.leases == 0 && state.last_used.elapsed() >= idle;
-        let loaded = state.loaded.take_if(|loaded| is_idle && loaded.failure().is_none());
+        let loaded = state.loaded.take_if(|loaded| is_idle && serving::failure(&loaded.model).is_none());
         drop(state);
         loaded.is_some()
     }
@@ -92,21 +99,6 @@ impl Offer {
         let loaded = state.loaded.clone()?;
         state.leases += 1;
         Some(Lease(Arc::new(Held { loaded, offer: Arc::clone(self) })))
-    }
-
-    /// Its entry in the list of models.
-    pub fn json(&self) -> Value {
-        let loaded = self.loaded();
-        let mut entry = json!({
-            "id": self.name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "surefoot",
-            "task": self.task.name(),
-            "loaded": loaded.is_some(),
-        });
-        loaded.iter().flat_map(|loaded| loaded.facts()).for_each(|(name, value)| entry[name] = value);
-        entry
     }
 }
 
@@ -137,26 +129,31 @@ impl Lease {
 
     /// The fields that say which device computes.
     pub fn provenance(&self) -> Map<String, Value> {
-        surefoot_engine::json::provenance(self.0.loaded.opened())
+        provenance(self.0.loaded.model.device())
     }
 
-    pub fn generator(&self) -> Result<&Generator> {
-        let Loaded::Generator(generator) = &*self.0.loaded else { return Err(replaced()) };
-        Ok(generator)
+    pub fn generator(&self) -> Result<&Model> {
+        if let AnyModel::Generator(model) = &self.0.loaded.model { Ok(model) } else { Err(replaced()) }
     }
 
-    pub fn encoder(&self) -> Result<&Encoder> {
-        let Loaded::Encoder(encoder) = &*self.0.loaded else { return Err(replaced()) };
-        Ok(encoder)
+    pub fn embedder(&self) -> Result<&Embedder> {
+        if let AnyModel::Embedder(model) = &self.0.loaded.model { Ok(model) } else { Err(replaced()) }
+    }
+
+    pub fn reranker(&self) -> Result<&Reranker> {
+        if let AnyModel::Reranker(model) = &self.0.loaded.model { Ok(model) } else { Err(replaced()) }
+    }
+
+    /// Computes `replies` beside all others of the model. The lease and the places are held until they end.
+    pub fn run(self, replies: Vec<Stream>, places: Places, is_streamed: bool) -> Result<Updates> {
+        let driver = self.0.loaded.driver.as_ref().ok_or_else(replaced)?;
+        let (model, totals) = (self.generator()?.clone(), Arc::clone(&self.0.offer.totals));
+        let replies = replies.into_iter().enumerate().collect();
+        Ok(driver.run(Job { replies, model, totals, _held: Box::new((self.clone(), places)), is_streamed }))
     }
 }
 
 fn replaced() -> ApiError {
     let why = "a model of another kind has taken the place of its files";
-    ApiError::failure(Error::new(
-        surefoot_core::ErrorKind::Model,
-        "cannot use the model",
-        why,
-        "Restart the server.",
-    ))
+    ApiError::failure(Error::new(ErrorKind::Model, "cannot use the model", why, "Restart the server."))
 }

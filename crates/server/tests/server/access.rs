@@ -1,4 +1,4 @@
-use surefoot_core::ErrorKind;
+use surefoot::ErrorKind;
 use surefoot_server::{Config, Server};
 
 use crate::{Running, config, tiny};
@@ -22,7 +22,7 @@ fn a_key_guards_all_but_the_page_and_health() {
 
 #[test]
 fn on_loopback_only_its_own_names_are_answered() {
-    let server = Running::tiny(|config| config.hosts = vec!["llm.example:443".into()]);
+    let server = Running::tiny(|config| config.allow_host = vec!["llm.example:443".into()]);
     let status = |host: &str| server.ask("GET /health", &[&format!("Host: {host}")]).status;
     assert_eq!(["localhost:1", "LOCALHOST", "[::1]:8080", "127.0.0.1", "llm.example"].map(status), [200; 5]);
     assert_eq!(["other.example", "localhost.example", "127.0.0.1.example:80", ""].map(status), [403; 4]);
@@ -31,7 +31,7 @@ fn on_loopback_only_its_own_names_are_answered() {
 
 #[test]
 fn another_sites_page_is_refused_unless_it_is_allowed() {
-    let server = Running::tiny(|config| config.origins = vec!["http://app.example:3000/".into()]);
+    let server = Running::tiny(|config| config.allow_origin = vec!["http://app.example:3000/".into()]);
     let ask = |line, origin: &str| {
         server.ask(line, &[&format!("Origin: {origin}"), "Access-Control-Request-Headers: authorization"])
     };
@@ -65,10 +65,10 @@ fn a_request_cannot_name_a_model_that_is_not_offered() {
 fn settings_that_cannot_work_stop_the_start() {
     let (model, taken) = (tiny::model("llama_3"), Running::tiny(|_| ()));
     let (empty, usual) = (tempfile::tempdir().unwrap(), || config(model.path()));
-    let no_device = surefoot_engine::LoadOptions { device: Some("absent:0".into()), ..usual().load };
+    let no_device = usual().load.device("absent:0");
     for (config, kind, words) in [
         (Config { api_key: Some(" ".into()), ..usual() }, ErrorKind::Usage, "API key"),
-        (Config { origins: vec!["app.example".into()], ..usual() }, ErrorKind::Usage, "not an origin"),
+        (Config { allow_origin: vec!["app.example".into()], ..usual() }, ErrorKind::Usage, "not an origin"),
         (Config { port: taken.address.port(), ..usual() }, ErrorKind::Io, "--port"),
         (Config { models: [usual().models, usual().models].concat(), ..usual() }, ErrorKind::Usage, "both"),
         (Config { load: no_device, ..usual() }, ErrorKind::Usage, "absent"),
@@ -76,5 +76,43 @@ fn settings_that_cannot_work_stop_the_start() {
     ] {
         let error = Server::open(config).err().unwrap();
         assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
+    }
+}
+
+#[test]
+fn every_kind_of_refusal_is_json_that_an_allowed_page_can_read() {
+    let server =
+        Running::tiny(|config| (config.allow_origin, config.api_key) = (vec!["*".into()], Some("a".into())));
+    let (origin, key, huge) =
+        ("Origin: http://app.example", "Authorization: Bearer a", "Content-Length: 8000001");
+    for (line, headers, status, words) in [
+        ("GET /nowhere", &[origin][..], 404, "no '/nowhere'"),
+        ("PUT /v1/rerank", &[origin], 405, "takes POST"),
+        ("POST /health", &[origin], 405, "takes GET"),
+        ("POST /v1/rerank", &[origin, huge], 401, "API key"),
+        ("POST /v1/rerank", &[origin, huge, key], 413, "8000000 bytes"),
+        ("GET /v1/models/%ff", &[origin, key], 404, "no model"),
+    ] {
+        let answer = server.ask(line, headers);
+        answer.is_refusal(status, words);
+        let allowed = "access-control-allow-origin: http://app.example";
+        let headers = [allowed, "content-type: application/json", "cache-control: no-store", "nosniff"];
+        assert!(headers.iter().all(|header| answer.head.contains(header)), "{answer:?}");
+        assert_eq!(answer.head.contains("\nallow: "), status == 405);
+    }
+    server.ask("OPTIONS /v1/rerank", &[]).is_refusal(405, "takes POST");
+    let metrics = server.ask("GET /metrics", &[key]).body;
+    for labels in [r#"route="other",status="404"} 1"#, r#"route="/v1/models/",status="404"} 1"#] {
+        assert!(metrics.contains(labels), "{metrics}");
+    }
+}
+
+#[test]
+fn a_model_is_found_by_a_name_with_slashes_at_its_ends() {
+    let model = tiny::model("llama_3");
+    let name = format!("{}/", model.path().to_str().unwrap().replace('\\', "/"));
+    let server = Running::new(config(name.as_ref()));
+    for path in [name.clone(), name.replace('/', "%2F")] {
+        assert_eq!(server.ask(&format!("GET /v1/models/{path}"), &[]).json()["id"], name);
     }
 }

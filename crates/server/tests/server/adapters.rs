@@ -9,7 +9,8 @@ fn each_request_gets_the_adapter_that_it_names() {
         let [all, head] =
             ["llama_3", "llama_3_head"].map(|name| tiny::adapter(name).to_str().unwrap().to_owned());
         let server = Running::tiny(|config| {
-            (config.adapters, config.load.device) = (vec![all, format!("head={head}")], Some(device));
+            (config.adapters, config.load) =
+                (vec![all, format!("head={head}")], config.load.clone().device(device));
         });
         let listed = server.ask("GET /v1/models", &[]).json();
         let names = [0, 1, 2].map(|at| listed["data"][at]["id"].clone());

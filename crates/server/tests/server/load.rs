@@ -14,7 +14,7 @@ fn endless(streams: bool) -> Value {
 }
 
 fn rigged(id: &str, sequences: usize) -> Running {
-    Running::tiny(|config| (config.load.device, config.load.sizing.sequences) = (Some(id.into()), sequences))
+    Running::loading(|load| load.device(id).batch_size(sequences))
 }
 
 #[test]
@@ -47,7 +47,8 @@ fn a_client_that_hangs_up_stops_its_work_wherever_that_is() {
 #[test]
 fn a_full_queue_refuses_at_once_and_recovers() {
     rig::register("queue:0");
-    let server = Running::tiny(|config| (config.load.device, config.queue) = (Some("queue:0".into()), 3));
+    let server =
+        Running::tiny(|config| (config.load, config.queue) = (config.load.clone().device("queue:0"), 3));
     let first = server.start(json!({ "prompt": ["a", "b"], "max_tokens": 8000 }));
     eventually(|| server.metric("queue_places", "") == 2);
     let short = |n: usize| server.complete(json!({ "prompt": "a", "max_tokens": 1, "n": n }));
@@ -74,7 +75,7 @@ fn a_lost_device_fails_health_and_every_request() {
 
 #[test]
 fn stalled_clients_hold_up_nobody_and_are_dropped() {
-    let server = Running::tiny(|config| (config.patience, config.queue) = (Duration::from_secs(2), 8));
+    let server = Running::tiny(|config| (config.client_timeout, config.queue) = (Duration::from_secs(2), 8));
     let mut half_a_head = server.connect(b"POST /v1/comp");
     let half_a_body = server.send("POST /v1/completions", &["Content-Length: 9"], b"{");
     // Some 20 MB, which is more than a socket holds.
@@ -111,7 +112,7 @@ fn stopping_finishes_what_has_begun_and_takes_no_more() {
 
 #[test]
 fn replies_that_evict_each_other_are_those_of_each_alone() {
-    let server = Running::tiny(|config| config.load.sizing.context = Some(512));
+    let server = Running::loading(|load| load.context(512));
     let prompts: Vec<_> = (0..6).map(|index| tiny::prompt()[index..40 + index].to_vec()).collect();
     let texts = |prompts: &[Vec<u32>]| {
         let reply = server.complete(json!({ "prompt": prompts, "max_tokens": 400, "seed": 1 })).json();
@@ -142,7 +143,7 @@ fn loaded(server: &Running) -> Value {
 fn a_folders_models_load_on_demand_and_unload_when_idle() {
     let (rig, folder) = (rig::register("idle:0"), folder());
     let mut config = config(folder.path());
-    (config.load.device, config.idle) = (Some("idle:0".into()), Duration::ZERO);
+    (config.load, config.idle) = (config.load.device("idle:0"), Duration::ZERO);
     let server = Running::new(config);
     tiny::install("llama_3", &folder.path().join("late"));
     assert_eq!(loaded(&server), json!({ "more/two": false, "one": false }));
@@ -163,7 +164,7 @@ fn a_folders_models_load_on_demand_and_unload_when_idle() {
 fn an_idle_model_makes_room_and_a_busy_one_sends_nobody_to_a_lesser_device() {
     let (_, folder) = (rig::register("room:0"), folder());
     let mut config = config(folder.path());
-    config.load.device = Some("room:0,cpu".into());
+    config.load = config.load.device("room:0,cpu");
     let server = Running::new(config);
     let two = || server.complete(json!({ "prompt": "a", "model": "more/two", "max_tokens": 1 }));
     let busy = server.start(json!({ "prompt": "a", "model": "one", "max_tokens": 8000 }));

@@ -17,24 +17,24 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use surefoot_engine::{LoadOptions, Sizing};
+use surefoot::{AnyModel, ModelBuilder, Spelling};
 use surefoot_server::{Config, Server};
 
 fn config(model: &Path) -> Config {
-    let sizing = Sizing { sequences: 4, ..Sizing::default() };
+    Spelling::Flags.adopt();
     Config {
         models: vec![model.to_str().unwrap().into()],
         adapters: vec![],
-        load: LoadOptions { device: Some("cpu".into()), threads: Some(1), sizing, ..LoadOptions::default() },
+        load: AnyModel::builder("").device("cpu").threads(1).batch_size(4),
         host: "127.0.0.1".into(),
         port: 0,
         api_key: None,
-        origins: vec![],
-        hosts: vec![],
+        allow_origin: vec![],
+        allow_host: vec![],
         queue: 64,
         idle: Duration::from_secs(600),
-        patience: Duration::from_secs(600),
-        tell: Arc::new(|_| ()),
+        client_timeout: Duration::from_secs(600),
+        on_note: Arc::new(|_| ()),
     }
 }
 
@@ -59,6 +59,11 @@ impl Running {
         let mut config = config(model.path());
         change(&mut config);
         Self::new(config)
+    }
+
+    /// The same, after `change` to how it is loaded.
+    fn loading(change: impl FnOnce(ModelBuilder<AnyModel>) -> ModelBuilder<AnyModel>) -> Self {
+        Self::tiny(|config| config.load = change(config.load.clone()))
     }
 }
 

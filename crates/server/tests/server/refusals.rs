@@ -148,7 +148,7 @@ fn requests_of_different_owners_share_no_prefix() {
 
 #[test]
 fn a_prompt_is_never_cut_and_a_reply_ends_with_the_context() {
-    let server = Running::tiny(|config| config.load.sizing.context = Some(32));
+    let server = Running::loading(|load| load.context(32));
     let refusal = server.complete(json!({ "prompt": "a".repeat(33), "stream": true }));
     refusal.is_refusal(400, "33 tokens, and the context holds 32");
     assert_eq!(refusal.json()["error"]["code"], "context_length_exceeded");

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use surefoot_core::reference::Reference;
-use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Footprint, Graph, Memory,
-    Output, Plan, Program, Result, Step, WeightInfo,
+use surefoot::backend::{
+    self, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Graph, Memory, Output, Plan, Program,
+    Reference, Step, WeightInfo,
 };
+use surefoot::{DeviceKind, Error, ErrorKind, Result};
 
 const MODEL_BYTES: u64 = 1 << 30;
 
@@ -22,7 +22,7 @@ pub struct Rig {
 /// Adds a device by the name `id`.
 pub fn register(id: &'static str) -> Arc<Rig> {
     let rig = Arc::<Rig>::default();
-    surefoot_devices::register(Arc::new(Rigged(id, Arc::clone(&rig)))).unwrap();
+    backend::register(Arc::new(Rigged(id, Arc::clone(&rig)))).unwrap();
     rig
 }
 

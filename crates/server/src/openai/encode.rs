@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use axum::extract::State;
+use axum::response::Response;
 use base64::Engine;
 use serde_json::{Value, json};
-use surefoot_engine::{Count, EncodeSettings, Prefix};
+use surefoot::{EmbedOptions, Task, TokenCount, given, serving};
 
-use crate::App;
+use super::parameters::OWNERS;
+use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, Input, check_count};
-use crate::generate::OWNERS;
-use crate::http::body::{self, Response};
-use crate::models::{Lease, Task};
+use crate::http::response::{self, with_list};
+use crate::models::Lease;
 use crate::queue::blocking;
 
 /// As at OpenAI.
@@ -20,22 +22,17 @@ const MOST_INPUTS: usize = 2_048;
 /// A request holds a thread while it waits, so it counts as this many replies in the queue.
 const PLACES: usize = 2;
 
-fn settings(fields: &mut Fields) -> Result<EncodeSettings> {
+fn options(fields: &mut Fields) -> Result<EmbedOptions> {
     fields.pass(&OWNERS);
-    let prompt = fields.take("prompt_name", "a string")?.map_or(Prefix::Default, Prefix::Named);
-    Ok(EncodeSettings {
-        prompt,
-        truncate: fields.flag("truncate")?.unwrap_or(false),
-        ..EncodeSettings::default()
-    })
+    let prompt_name: Option<String> = fields.take("prompt_name", "a string")?;
+    Ok(given!(EmbedOptions::new(), prompt_name: prompt_name, truncate: fields.flag("truncate")?))
 }
 
-pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
+pub async fn embeddings(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Embed)?;
     let inputs = fields.inputs("input", MOST_INPUTS)?;
-    let mut settings = settings(&mut fields)?;
-    settings.dimensions = fields.count("dimensions", 1, usize::MAX)?;
-    settings.normalize = fields.flag("normalize")?.unwrap_or(true);
+    let options = given!(options(&mut fields)?, dimensions: fields.count("dimensions", 1, usize::MAX)?)
+        .normalize(fields.flag("normalize")?.unwrap_or(true));
     let is_base64 = match fields.take::<String>("encoding_format", "float or base64")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
@@ -46,20 +43,16 @@ pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
     let places = app.queue.enter(PLACES)?;
     let lease = app.models.lease(offer).await?;
     blocking(move |is_abandoned| {
-        let (_places, encoder) = (places, lease.encoder()?);
-        settings.cancel = Some(Arc::clone(is_abandoned));
-        let is_foreign = |input: &Input| matches!(input, Input::Tokens(ids) if !encoder.is_framed(ids));
+        let (_places, model) = (places, lease.embedder()?);
+        let is_foreign = |input: &Input| matches!(input, Input::Tokens(ids) if !serving::is_framed(model, ids));
         if let Some(index) = inputs.iter().position(is_foreign) {
             let why = "has token ids without the special tokens that this model's tokenizer puts around a text, so \
                        they are probably another's, such as tiktoken's. Send the text (in LangChain, set \
                        check_embedding_ctx_length=False)";
             return Err(ApiError::invalid(&format!("input[{index}]"), why));
         }
-        let inputs = inputs.iter().map(|input| match input {
-            Input::Text(text) => surefoot_engine::Input::Text(text),
-            Input::Tokens(tokens) => surefoot_engine::Input::Tokens(tokens),
-        });
-        let vectors = encoder.embed(&inputs.collect::<Vec<_>>(), &settings)?;
+        let inputs: Vec<_> = inputs.iter().map(Input::as_prompt).collect();
+        let vectors = model.embed_inputs(&inputs, &options.cancel_flag(Arc::clone(is_abandoned)))?;
         // Written by hand, since a tree of values would take 25 times the memory of the numbers.
         let entry = |(index, vector): (usize, &[f32])| {
             let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
@@ -69,14 +62,14 @@ pub async fn embeddings(app: &App, mut fields: Fields) -> Result<Response> {
             };
             format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)
         };
-        let data: Vec<_> = vectors.values.chunks(vectors.width).enumerate().map(entry).collect();
-        Ok(body::json_with_list(&document(&lease, &vectors.counts), "data", &data))
+        let data: Vec<_> = vectors.iter().enumerate().map(entry).collect();
+        Ok(response::json_text(with_list(&document(&lease, vectors.token_counts()), "data", &data)))
     })
     .await
 }
 
 /// The request and the reply have the shape that Cohere's and Jina's share.
-pub async fn rerank(app: &App, mut fields: Fields) -> Result<Response> {
+pub async fn rerank(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Rerank)?;
     let query: String = fields.require("query", "a string")?;
     let shape = "a list of strings, or of objects with a 'text'";
@@ -87,36 +80,35 @@ pub async fn rerank(app: &App, mut fields: Fields) -> Result<Response> {
     let texts = texts.ok_or_else(|| fields.invalid("documents", format!("must be {shape}")))?;
     let top = fields.count("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
     let returns_documents = fields.flag("return_documents")?.unwrap_or(false);
-    let mut settings = settings(&mut fields)?;
+    let options = options(&mut fields)?;
     fields.finish()?;
 
     let places = app.queue.enter(PLACES)?;
     let lease = app.models.lease(offer).await?;
     blocking(move |is_abandoned| {
         let _places = places;
-        settings.cancel = Some(Arc::clone(is_abandoned));
-        let texts: Vec<_> = texts.iter().map(String::as_str).collect();
-        let ranking = lease.encoder()?.rerank(&query, &texts, &settings)?;
-        let results = ranking.results.iter().take(top).map(|ranked| {
-            let relevance = 1.0 / (1.0 + f64::from(-ranked.logit).exp());
+        let ranking =
+            lease.reranker()?.rerank(&query, &texts, &options.cancel_flag(Arc::clone(is_abandoned)))?;
+        let results = ranking.iter().take(top).map(|ranked| {
+            let relevance = 1.0 / (1.0 + f64::from(-ranked.logit()).exp());
             let mut result =
-                json!({ "index": ranked.index, "relevance_score": relevance, "logit": ranked.logit });
+                json!({ "index": ranked.index(), "relevance_score": relevance, "logit": ranked.logit() });
             if returns_documents {
-                result["document"] = json!({ "text": texts[ranked.index] });
+                result["document"] = json!({ "text": texts[ranked.index()] });
             }
             result
         });
-        let mut document = document(&lease, &ranking.counts);
+        let mut document = document(&lease, ranking.iter().map(|ranked| ranked.token_count()));
         document["results"] = results.collect();
-        Ok(body::json(&document))
+        Ok(response::json(document))
     })
     .await
 }
 
 /// The fields that both replies have. The tokens also go into the metrics.
-fn document(lease: &Lease, counts: &[Count]) -> Value {
-    let tokens: usize = counts.iter().map(|count| count.tokens).sum();
-    let dropped: usize = counts.iter().map(|count| count.dropped).sum();
+fn document(lease: &Lease, counts: impl Iterator<Item = TokenCount>) -> Value {
+    let (tokens, dropped) =
+        counts.fold((0, 0), |sums, count| (sums.0 + count.used(), sums.1 + count.dropped()));
     lease.totals().prompt_tokens.add(tokens);
     let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": dropped });
     let mut document = json!({ "object": "list", "model": lease.name(), "usage": usage });

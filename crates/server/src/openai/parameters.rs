@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use surefoot_engine::{Generation, Model, Prompt, Settings};
+use surefoot::{Model, Options, Prompt, Refusal, Stream, given};
 
+use super::tools::answer_schema;
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, check_count};
+use crate::models::Offer;
 
 /// Replies to one request: its prompts times `n`.
 pub const MOST_REPLIES: usize = 128;
@@ -31,69 +33,81 @@ const WITHOUT_EFFECT: [&str; 7] = [
     "prompt_cache_retention",
 ];
 
-pub struct Parameters {
-    pub settings: Settings,
-    /// Replies to each prompt.
+/// How many replies each prompt gets, and how they are sent.
+#[derive(Clone, Copy)]
+pub struct Delivery {
     pub n: usize,
-    pub streams: bool,
-    pub streams_usage: bool,
+    pub is_streamed: bool,
+    pub has_usage_chunk: bool,
+}
+
+pub struct Parameters {
+    /// All but the limit on tokens, which each route reads in its own way.
+    pub options: Options,
+    pub delivery: Delivery,
+    has_schema: bool,
 }
 
 impl Parameters {
-    pub fn read(fields: &mut Fields) -> Result<Self> {
+    pub fn read(fields: &mut Fields, offer: &Offer) -> Result<Self> {
         fields.pass(&WITHOUT_EFFECT);
-        let penalty = 0.01..=100.0;
-        let repeat = (
-            fields.number("repetition_penalty", penalty.clone())?,
-            fields.number("repeat_penalty", penalty)?,
-        );
-        let settings = Settings {
-            max_tokens: fields.count("max_tokens", 0, usize::MAX)?,
+        let [repetition, repeat] = ["repetition_penalty", "repeat_penalty"]
+            .map(|name| Ok::<_, ApiError>((name, fields.number(name, 0.01..=100.0)?)));
+        let schema = answer_schema(fields)?;
+        let has_schema = schema.is_some();
+        let owners = Value::from_iter(OWNERS.map(|name| fields.value(name)));
+        let options = given!(
+            Options::new().default_temperature(1.0).cache_salt(Sha256::digest(owners.to_string()).into()),
+            adapter: offer.adapter,
             temperature: fields.number("temperature", 0.0..=2.0)?,
             // Clients of vLLM send -1 for "all".
             top_k: fields.integer("top_k", -1..=u32::MAX.into())?.map(|k| k.max(0) as u32),
             top_p: fields.number("top_p", 0.0..=1.0)?,
             min_p: fields.number("min_p", 0.0..=1.0)?,
-            repeat_penalty: agreed(("repetition_penalty", repeat.0), ("repeat_penalty", repeat.1))?,
-            presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-            frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-            logit_bias: logit_bias(fields)?,
+            repeat_penalty: agreed(repetition?, repeat?)?,
+            presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?,
+            frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?,
             seed: fields.integer("seed", i64::MIN..=i64::MAX)?.map(i64::cast_unsigned),
-            stop: stop(fields)?,
-            ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
-            cache_salt: Sha256::digest(Value::from_iter(OWNERS.map(|name| fields.value(name))).to_string())
-                .into(),
-            ..Settings::default()
-        };
-        let mut streams_usage = false;
-        if let Some(mut options) = fields.object("stream_options")? {
-            streams_usage = options.flag("include_usage")?.unwrap_or(false);
-            options.pass(&["include_obfuscation"]);
-            options.finish()?;
+            ignore_eos: fields.flag("ignore_eos")?,
+            answer_schema: schema,
+        );
+        let options =
+            logit_bias(fields)?.into_iter().fold(options, |all, (id, bias)| all.logit_bias(id, bias));
+        let options = stop(fields)?.into_iter().fold(options, Options::stop);
+
+        let mut has_usage_chunk = false;
+        if let Some(mut stream) = fields.object("stream_options")? {
+            has_usage_chunk = stream.flag("include_usage")?.unwrap_or(false);
+            stream.pass(&["include_obfuscation"]);
+            stream.finish()?;
         }
         let n = fields.count("n", 1, MOST_REPLIES)?.unwrap_or(1);
-        Ok(Self { settings, n, streams: fields.flag("stream")?.unwrap_or(false), streams_usage })
+        let delivery = Delivery { n, is_streamed: fields.flag("stream")?.unwrap_or(false), has_usage_chunk };
+        Ok(Self { options, delivery, has_schema })
     }
 
-    /// Queues `n` replies to each prompt. Those to one prompt have seeds that count up from the given one.
+    /// Refuses what no model could accept.
+    pub fn check(&self) -> Result<()> {
+        self.options.refusal().map_err(|refusal| self.blame(refusal))
+    }
+
+    /// Queues `n` replies to each prompt.
     pub fn start<'a>(
         &self,
-        model: &std::sync::Arc<Model>,
+        model: &Model,
         prompts: impl IntoIterator<Item = Prompt<'a>>,
-    ) -> Result<Vec<Generation>> {
-        let mut settings = self.settings.clone();
-        let defaults = &model.language(settings.adapter)?.defaults;
-        settings.temperature = settings.temperature.or(defaults.temperature).or(Some(1.0));
-        settings.grammar =
-            settings.grammar.map(|grammar| model.compile(&grammar, settings.adapter)).transpose()?;
-        let mut replies = vec![];
-        for prompt in prompts {
-            for index in 0..self.n as u64 {
-                settings.seed = self.settings.seed.map(|seed| seed.wrapping_add(index));
-                replies.push(model.start(prompt, &settings)?);
+    ) -> Result<Vec<Stream>> {
+        model.try_streams(prompts, self.delivery.n, &self.options).map_err(|refusal| self.blame(refusal))
+    }
+
+    fn blame(&self, refusal: Refusal) -> ApiError {
+        match refusal {
+            Refusal::Field(fault) => fault.into(),
+            Refusal::Schema(error) => {
+                ApiError::from(error).about(if self.has_schema { "response_format" } else { "tools" })
             }
+            Refusal::Other(error) => error.into(),
         }
-        Ok(replies)
     }
 }
 
@@ -126,12 +140,12 @@ fn stop(fields: &mut Fields) -> Result<Vec<String>> {
     Ok(stops)
 }
 
-fn logit_bias(fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
+fn logit_bias(fields: &mut Fields) -> Result<BTreeMap<u32, f32>> {
     let shape = "an object that maps token ids to numbers from -100 to 100";
     let biases: BTreeMap<u32, f32> = fields.take("logit_bias", shape)?.unwrap_or_default();
     check_count("logit_bias", biases.len(), MOST_BIASES)?;
     if biases.values().any(|bias| bias.abs() > 100.0) {
         return Err(fields.invalid("logit_bias", format!("must be {shape}")));
     }
-    Ok(biases.into_iter().collect())
+    Ok(biases)
 }

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_models::{Task, catalog};
+use surefoot::serving::catalog;
+use surefoot::{Error, ErrorKind, Result, Task};
 
 pub struct Source {
     pub name: String,
-    /// What the engine takes to find it.
+    /// What the library takes to find it.
     pub path: String,
     /// Known for a model in a folder, which is loaded on demand.
     pub task: Option<Task>,
@@ -17,7 +17,7 @@ pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
     let mut sources = vec![];
     for argument in arguments {
         let path = Path::new(argument);
-        if path.is_dir() && !is_model(path) {
+        if catalog::is_folder_of_models(path) {
             sources.extend(in_folder(path)?);
         } else {
             let stem = path.file_stem().filter(|_| path.is_file()).and_then(|stem| stem.to_str());
@@ -63,16 +63,6 @@ pub fn adapters(arguments: &[String], sources: &[Source]) -> Result<Vec<(String,
     Ok(adapters)
 }
 
-/// A GGUF repository may have a config too, beside its several models.
-fn is_model(folder: &Path) -> bool {
-    let has = |extension| {
-        let mut files = folder.read_dir().into_iter().flatten().flatten();
-        files.any(|file| file.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)))
-    };
-    let is_adapter = folder.join(surefoot_models::ADAPTER_FILES[1]).exists();
-    is_adapter || folder.join("config.json").exists() && (has("safetensors") || !has("gguf"))
-}
-
 /// Each is named by its path within the folder, a file without its extension.
 fn in_folder(folder: &Path) -> Result<Vec<Source>> {
     let unusable = |why: String, fix| {
@@ -82,16 +72,16 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
     let top =
         std::path::absolute(folder).map_err(|error| unusable(error.to_string(), "Give its full path."))?;
     let mut sources = vec![];
-    for catalog::Entry { path, support, .. } in catalog::in_folder(&top)? {
+    for (path, task) in catalog::models_in(&top)? {
         let mut name = path.strip_prefix(&top).unwrap_or(&path).to_owned();
         if !path.is_dir() && name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
         {
             name.set_extension("");
         }
-        match (support, name.to_str().zip(path.to_str())) {
-            (Ok(support), Some((name, path))) => {
+        match (task, name.to_str().zip(path.to_str())) {
+            (Ok(task), Some((name, path))) => {
                 let name = name.replace(std::path::MAIN_SEPARATOR, "/");
-                sources.push(Source { name, path: path.into(), task: Some(support.task) });
+                sources.push(Source { name, path: path.into(), task: Some(task) });
             }
             (Ok(_), None) => tracing::warn!("{} is not offered: its name is not Unicode.", path.display()),
             (Err(problem), _) => tracing::warn!("{} is not offered: {problem}", path.display()),

@@ -1,0 +1,145 @@
+//! `/v1/chat/completions`: the assistant's next turn, with its thinking and its tool calls.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde_json::{Map, Value, json};
+use surefoot::{Event, Logprob, Message, Prompt, Reply, Task, given};
+
+use super::output::{Choice, finish_reason, respond};
+use super::parameters::{MOST_TOP_LOGPROBS, Parameters, agreed};
+use super::tools::add_tools;
+use crate::app::App;
+use crate::error::Result;
+use crate::fields::Fields;
+use crate::models::Offer;
+
+pub async fn chat(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
+    let offer = app.models.requested(&mut fields, Task::Generate)?;
+    let named = Arc::clone(&offer);
+    let (messages, parameters, turn) = app.queue.prepare(move || read(fields, &named)).await?;
+    let delivery = parameters.delivery;
+    let places = app.queue.enter(delivery.n)?;
+    let lease = app.models.lease(offer).await?;
+    let held = lease.clone();
+    let replies =
+        app.queue.prepare(move || parameters.start(held.generator()?, [Prompt::Chat(&messages)])).await?;
+    respond(lease, places, delivery, replies, vec![turn; delivery.n]).await
+}
+
+fn read(mut fields: Fields, offer: &Offer) -> Result<(Vec<Message>, Parameters, Turn)> {
+    let messages = fields.list("messages", Message::MOST_ITEMS, Message::read)?;
+    if messages.is_empty() {
+        return Err(fields.invalid("messages", "must be a list of one message or more"));
+    }
+    let mut parameters = Parameters::read(&mut fields, offer)?;
+    let [newer, older] =
+        ["max_completion_tokens", "max_tokens"].map(|name| (name, fields.count(name, 0, usize::MAX)));
+    let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0, MOST_TOP_LOGPROBS)?) {
+        (Some(true), top) => Some(top.unwrap_or(0)),
+        (_, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
+        _ => None,
+    };
+    let options = given!(
+        add_tools(&mut fields, parameters.options)?,
+        max_tokens: agreed((newer.0, newer.1?), (older.0, older.1?))?,
+        logprobs: logprobs,
+        reasoning_effort: fields.take::<String>("reasoning_effort", "a string")?,
+    );
+    let arguments: Map<_, _> = fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
+    parameters.options =
+        arguments.into_iter().fold(options, |all, (name, value)| all.template_argument(name, value));
+    parameters.check()?;
+    fields.only("modalities", json!(["text"]))?;
+    fields.only("verbosity", json!("medium"))?;
+    fields.finish()?;
+    Ok((messages, parameters, Turn { has_logprobs: logprobs.is_some() }))
+}
+
+/// One choice: a turn of the assistant's.
+#[derive(Clone)]
+struct Turn {
+    has_logprobs: bool,
+}
+
+fn call(id: &str, name: &str, arguments: &str) -> Value {
+    json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
+}
+
+/// The fields of a message or of a delta, without those that are empty.
+fn parts(reasoning: &str, answer: &str, calls: Vec<Value>) -> Value {
+    let texts = [("reasoning_content", reasoning), ("content", answer)];
+    let texts =
+        texts.into_iter().filter(|(_, text)| !text.is_empty()).map(|(name, text)| (name, json!(text)));
+    texts.chain((!calls.is_empty()).then(|| ("tool_calls", calls.into()))).collect()
+}
+
+impl Turn {
+    fn choice(&self, field: &str, content: Value, logprobs: &[Logprob], end: Option<&Reply>) -> Value {
+        let reason = end.map(|reply| match finish_reason(reply) {
+            "stop" if reply.tool_calls().last().is_some_and(|call| call.is_whole) => "tool_calls",
+            reason => reason,
+        });
+        let logprobs = self.has_logprobs.then(|| {
+            let entry =
+                |it: &Logprob| json!({ "token": it.text(), "logprob": it.logprob, "bytes": it.bytes });
+            let content = logprobs.iter().map(|scored| {
+                let mut drawn = entry(scored);
+                drawn["top_logprobs"] = scored.top.iter().map(entry).collect();
+                drawn
+            });
+            json!({ "content": content.collect::<Value>(), "refusal": null })
+        });
+        let fields = [(field, content), ("logprobs", logprobs.into()), ("finish_reason", reason.into())];
+        Value::from_iter(fields)
+    }
+}
+
+impl Choice for Turn {
+    const ID_PREFIX: &str = "chatcmpl-";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn opening(&mut self) -> Option<Value> {
+        Some(
+            json!({ "delta": { "role": "assistant", "content": "" }, "logprobs": null, "finish_reason": null }),
+        )
+    }
+
+    fn chunk(&mut self, events: Vec<Event>, end: Option<&Reply>) -> Value {
+        let (mut reasoning, mut answer, mut calls, mut logprobs) =
+            (String::new(), String::new(), vec![], vec![]);
+        for event in events {
+            match event {
+                Event::Reasoning(text) => reasoning += &text,
+                Event::Answer(text) => answer += &text,
+                Event::ToolCall { index, id, name, .. } => {
+                    calls.push((index, call(&id, &name, ""), String::new()))
+                }
+                Event::ToolArguments { index, text, .. } => match calls.last_mut() {
+                    Some((last, _, arguments)) if *last == index => *arguments += &text,
+                    _ => calls.push((index, json!({}), text)),
+                },
+                Event::Logprob(scored) => logprobs.push(scored),
+                _ => {}
+            }
+        }
+        let calls = calls.into_iter().map(|(index, mut call, arguments)| {
+            call["function"]["arguments"] = arguments.into();
+            call["index"] = index.into();
+            call
+        });
+        self.choice("delta", parts(&reasoning, &answer, calls.collect()), &logprobs, end)
+    }
+
+    fn whole(&mut self, reply: &Reply) -> Value {
+        let calls = reply.tool_calls().iter().map(|it| call(&it.id, &it.name, &it.arguments));
+        let mut message = parts(reply.reasoning().unwrap_or_default(), reply.answer(), calls.collect());
+        message["role"] = json!("assistant");
+        message["refusal"] = Value::Null;
+        if message["content"].is_null() {
+            message["content"] = json!(reply.tool_calls().is_empty().then_some(""));
+        }
+        self.choice("message", message, reply.logprobs(), Some(reply))
+    }
+}

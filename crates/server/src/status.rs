@@ -1,0 +1,57 @@
+//! The routes by which the server tells of itself.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+use surefoot::serving;
+
+use crate::app::App;
+use crate::error::Result;
+use crate::http::response;
+use crate::metrics::Samples;
+
+pub async fn health(State(app): State<Arc<App>>) -> Result<Response> {
+    app.inspect(|app| app.models.check_health()).await?;
+    Ok(response::json(json!({ "status": "ok" })))
+}
+
+pub async fn devices(State(app): State<Arc<App>>) -> Result<Response> {
+    app.inspect(|app| app.models.inventory()).await.map(response::json)
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse> {
+    let text = app.inspect(|app| Ok(samples(app).text())).await?;
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], text))
+}
+
+fn samples(app: &App) -> Samples {
+    let mut samples = Samples::default();
+    samples.add_requests(&app.requests);
+    samples.add("queue_places", &[], app.queue.taken());
+    for offer in app.models.offers() {
+        let (label, loaded) = (("model", offer.name.as_str()), offer.loaded());
+        samples.add("model_loaded", &[label], u8::from(loaded.is_some()));
+        samples.add_totals(label, &offer.totals);
+        let Some(model) = loaded.filter(|_| offer.adapter.is_none()) else { continue };
+        samples.add(
+            "model_memory_bytes",
+            &[label, ("device", model.device().id())],
+            model.footprint().total(),
+        );
+        let Some(activity) = serving::activity(&model) else { continue };
+        samples.add("evictions_total", &[label], activity.evictions);
+        for (name, state, count) in [
+            ("sequences", "running", activity.running),
+            ("sequences", "waiting", activity.waiting),
+            ("cache_pages", "in_use", activity.pages.in_use),
+            ("cache_pages", "cached", activity.pages.cached),
+            ("cache_pages", "free", activity.pages.free),
+        ] {
+            samples.add(name, &[label, ("state", state)], count);
+        }
+    }
+    samples
+}
