@@ -2,17 +2,26 @@
 //!
 //! Implement [`Backend`] and [`Program`], and for tensors [`array::Arrays`]. Check them with
 //! [`conformance::run`], and [`register`] the result: it is then listed, scored and selected like any other.
-//! [`Reference`] defines what each op computes. The OpenCL back end uses nothing but what is here.
+//! [`Reference`] defines what each op computes.
 //!
-//! The seam grows without breaking what is written against it: new methods have defaults, and new work
-//! comes as new variants of the `non_exhaustive` enums, which [`Backend::check`] must refuse.
+//! # How this module grows
+//!
+//! A back end never meets what it did not ask for, so one that is right today stays right.
+//!
+//! - It declares its [abilities](Backend::abilities), [formats](Backend::formats) and [fusions](Backend::fusions).
+//!   The defaults of those methods never grow. Surefoot rewrites any other op into declared ones, on the same device,
+//!   or refuses the model by name before a weight moves.
+//! - New work is a new [`Op`], or a new field of a `non_exhaustive` struct or method of a [`Step`]. Each comes with
+//!   an [`Ability`]. For a back end that does not declare it, the op never appears and the field changes nothing.
+//! - Every other struct and enum here is complete, and gains no field or variant.
+//! - A new method of a trait has a default, and is called only for an ability that needs it.
 
 pub use surefoot_core::reference::Reference;
 pub use surefoot_core::{
-    Activation, Attention, Backend, Bindings, Buffer, CacheId, CacheInfo, DeviceInfo, Dispatch, Footprint,
-    FullAttention, Fusion, Graph, HeadTransform, InFlight, Index, Limits, Linear, Memory, NO_PAGE,
-    NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS, Pairing, Penalty, Plan, Pooling,
-    Program, Projection, Role, Rope, Rows, SAMPLED, STEPS_IN_FLIGHT, Sampling, Sequence, Shape, Step, Value,
-    Wanted, WeightId, WeightInfo, array, batch, conformance, sampling,
+    Ability, Activation, Attention, Backend, Bindings, Buffer, CacheId, CacheInfo, DeviceInfo, Dispatch,
+    Expression, Footprint, FullAttention, Fusion, Graph, HeadTransform, InFlight, Index, Limits, Linear,
+    Memory, NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS, Pairing, Penalty,
+    Plan, Pooling, Program, Projection, Role, Rope, Rows, SAMPLED, STEPS_IN_FLIGHT, Sampling, Sequence,
+    Shape, Step, Value, Wanted, WeightId, WeightInfo, array, batch, conformance, sampling,
 };
 pub use surefoot_devices::register;
