@@ -3,45 +3,39 @@
 #include "formats.cuh"
 #include "reduce.cuh"
 
+// Fields of `width` bits from byte `at` of a block, where each run of `run` bytes holds its lowest fields first.
+// A width of 0 is no field.
+struct Bits {
+    u32 at, run, width;
+};
+
+// Where a block has its fields comes from the host, which has the one description of each format.
 struct Repack {
     const u8* rows;
     u8* tiles;
     float* row_scales;  // For F32 and BF16.
     u8* remainders;     // For F32: tiles of 16-bit counts.
     Format format;
-    u32 row_count, cols, row_bytes, tile_bytes, block_bytes;
+    u32 row_count, cols, row_bytes, tile_bytes, block_bytes, block_len, unit, offset_unit;
+    Bits low, high, scales_low, scales_high;
 };
 
-// Field `i` of `bits` bits, where each run of `run` bytes holds its lowest fields first.
-DEVICE u32 field(const u8* bytes, u32 run, u32 bits, u32 i) {
-    u32 per_byte = 8 / bits;
-    return bytes[i / (run * per_byte) * run + i % run] >> (i / run % per_byte * bits) & ((1 << bits) - 1);
+DEVICE u32 field(const u8* block, Bits bits, u32 i) {
+    if (!bits.width) return 0;
+    u32 bit = i / bits.run * bits.width;
+    return block[bits.at + bit / 8 * bits.run + (i & (bits.run - 1))] >> bit % 8 & ((1 << bits.width) - 1);
+}
+
+DEVICE u32 integer(const u8* block, Bits low, Bits high, u32 i) {
+    return field(block, low, i) | field(block, high, i) << low.width;
 }
 
 DEVICE u32 half_at(const u8* block, u32 at) { return *(const u16*)(block + at); }
 
-DEVICE u32 block_length(Format format) { return format >= Q2_K && format != IQ4_NL ? 256 : 32; }
-
 // The block with this weight, or nothing past the matrix's edge.
 DEVICE const u8* block_of(const Repack& p, u32 row, u32 col) {
     if (row >= p.row_count || col >= p.cols) return nullptr;
-    return p.rows + u64(row) * p.row_bytes + col / block_length(p.format) * p.block_bytes;
-}
-
-DEVICE u32 stored_level(Format format, const u8* b, u32 i) {
-    switch (format) {
-    case Q8_0: return b[2 + i] ^ 128;
-    case Q4_1: return field(b + 4, 16, 4, i);
-    case Q5_0: return field(b + 6, 16, 4, i) | field(b + 2, 1, 1, i) << 4;
-    case Q5_1: return field(b + 8, 16, 4, i) | field(b + 4, 1, 1, i) << 4;
-    case Q2_K: return field(b + 16, 32, 2, i);
-    case Q3_K: return field(b + 32, 32, 2, i) | field(b, 32, 1, i) << 2;
-    case Q4_K: return field(b + 16, 32, 4, i);
-    case Q5_K: return field(b + 48, 32, 4, i) | field(b + 16, 32, 1, i) << 4;
-    case Q6_K: return field(b, 64, 4, i) | field(b + 128, 32, 2, i) << 4;
-    case IQ4_XS: return field(b + 8, 16, 4, i);
-    default: return field(b + 2, 16, 4, i);
-    }
+    return p.rows + u64(row) * p.row_bytes + col / p.block_len * p.block_bytes;
 }
 
 DEVICE float float_at(const Repack& p, u32 row, u32 col) {
@@ -54,8 +48,9 @@ DEVICE float float_at(const Repack& p, u32 row, u32 col) {
 // A float's F16 with its remainder above it, or a block's level.
 DEVICE u32 level_at(const Repack& p, u32 row, u32 col) {
     if (row >= p.row_count || col >= p.cols) return 0;
-    if (layout_of(p.format).low_bits < 16)
-        return stored_level(p.format, block_of(p, row, col), col % block_length(p.format));
+    // Signed bytes are stored with a bias.
+    if (p.block_len)
+        return integer(block_of(p, row, col), p.low, p.high, col & (p.block_len - 1)) ^ (p.low.width == 8) << 7;
     float value = float_at(p, row, col) * (p.row_scales ? __frcp_rn(p.row_scales[row]) : 1);
     u32 half = pack(value, 0);
     float rest = isfinite(value) ? (value - unpack(half).x) / remainder_unit(half) : 0;
@@ -91,36 +86,28 @@ DEVICE void write_header(const Repack& p, u8* header, u32 row, u32 col) {
             const u8* b = block_of(p, row + odd, col + i * SLAB_COLS / groups);
             if (!b) continue;
             u32 j = lane % 4 * groups + i;
-            if (format == Q4_K || format == Q5_K) {
-                const u8* s = b + 4;
-                units[odd] = half_at(b, 0) | half_at(b, 2) << 16;
+            u32 unit = half_at(b, p.unit), offset_unit = p.offset_unit ? half_at(b, p.offset_unit) : 0;
+            units[odd] = unit | offset_unit << 16;
+            if (p.block_len == 32) {
+                first[odd] |= unit << 16 * i;
+                second[odd] |= offset_unit << 16 * i;
+            } else if (format == Q4_K || format == Q5_K) {
+                const u8* s = b + p.scales_low.at;
                 first[0] |= (j < 4 ? s[j] & 63 : (s[j + 4] & 15) | s[j - 4] >> 6 << 4) << 8 * (2 * odd + i);
                 first[1] |= (j < 4 ? s[j + 4] & 63 : s[j + 4] >> 4 | s[j] >> 6 << 4) << 8 * (2 * odd + i);
-            } else if (format == Q2_K) {
-                units[odd] = half_at(b, 80) | half_at(b, 82) << 16;
-                first[odd] |= b[j] << 8 * i;
-            } else if (format == Q3_K) {
-                units[odd] = half_at(b, 108);
-                first[odd] |= (field(b + 96, 8, 4, j) | field(b + 104, 4, 2, j) << 4) << 8 * i;
-            } else if (format == Q6_K) {
-                units[odd] = half_at(b, 208);
-                first[odd] |= b[192 + j] << 8 * i;
-            } else if (format == IQ4_XS) {
-                units[odd] = half_at(b, 0);
-                first[0] |= (field(b + 4, 1, 4, j) | field(b + 2, 1, 2, j) << 4) << 8 * (2 * odd + i);
             } else {
-                first[odd] |= half_at(b, 0) << 16 * i;
-                second[odd] |= half_at(b, 2) << 16 * i;
+                u32 byte = odd * groups + i;
+                first[byte / 4] |= integer(b, p.scales_low, p.scales_high, j) << 8 * (byte % 4);
             }
         }
     }
     uint2 numbers = {first[0], first[1]};
-    if (block_length(format) == 32) {
+    if (p.block_len == 32) {
         ((uint2*)header)[lane] = numbers;
-        if (format == Q4_1 || format == Q5_1) ((uint2*)header)[32 + lane] = {second[0], second[1]};
+        if (p.offset_unit) ((uint2*)header)[32 + lane] = {second[0], second[1]};
         return;
     }
-    bool has_offsets = format == Q2_K || format == Q4_K || format == Q5_K;
+    bool has_offsets = p.offset_unit;
     if (lane % 4 == 0 && has_offsets) ((uint2*)header)[lane / 4] = {units[0], units[1]};
     if (lane % 4 == 0 && !has_offsets) ((u32*)header)[lane / 4] = units[0] | units[1] << 16;
     header += has_offsets ? 64 : 32;
