@@ -9,7 +9,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use surefoot_core::array::{Arrays, DType, Elementwise, Product};
 use surefoot_core::{Buffer, Result};
 
-pub use self::stored::{Scratch, Stored};
+#[cfg(not(target_family = "wasm"))]
+pub use self::stored::Scratch;
+pub use self::stored::Stored;
 use crate::processor::Processor;
 
 impl Arrays for Processor {
