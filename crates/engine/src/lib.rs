@@ -7,6 +7,7 @@
 
 mod bench;
 mod clock;
+mod driver;
 mod encoder;
 mod engine;
 mod fit;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
-use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result};
+use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result, Spelling, setting};
 use surefoot_devices::Opened;
 use surefoot_files::Location;
 use surefoot_models::{Checkpoint, Task};
@@ -32,7 +32,7 @@ impl LoadOptions {
                 Problem::new(
                     format!("the context is {context} tokens, not {wanted}"),
                     format!("{} has only {} free", sizer.backend.describe().id, Bytes(free)),
-                    "Free some memory or use --quant for a longer one.",
+                    format!("Free some memory or use {} for a longer one.", setting("quant")),
                 )
             });
             Ok((layout, warning))
@@ -103,12 +103,11 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
 fn other_kind(location: &Location) -> Option<Error> {
     let task = Task::of(location).ok().filter(|&task| task != Task::Generate)?.name();
     let what = format!("cannot generate with {}", location.path().display());
-    Some(Error::new(
-        ErrorKind::Model,
-        what,
-        format!("it is made to {task}"),
-        format!("Use `surefoot {task}`."),
-    ))
+    let fix = match Spelling::current() {
+        Spelling::Flags => format!("Use `surefoot {task}`."),
+        _ => format!("Load it as a model to {task} with."),
+    };
+    Some(Error::new(ErrorKind::Model, what, format!("it is made to {task}"), fix))
 }
 
 /// A model's name as text.

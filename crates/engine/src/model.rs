@@ -6,7 +6,8 @@ use surefoot_core::{
 use surefoot_devices::Opened;
 use surefoot_text::Tokenizer;
 
-use crate::engine::{Engine, without_pauses};
+use crate::driver::without_pauses;
+use crate::engine::Engine;
 use crate::language::Language;
 use crate::logprobs::Logprobs;
 use crate::scheduler::Activity;

@@ -15,3 +15,8 @@ pub fn max_tokens() -> &'static str {
 pub fn batch_size() -> &'static str {
     if Spelling::current() == Spelling::Rust { "batch_size" } else { "batch" }
 }
+
+/// The tokens that the cache holds.
+pub fn cache_tokens() -> &'static str {
+    if Spelling::current() == Spelling::Rust { "cache_tokens" } else { "cache" }
+}

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use surefoot_core::{Dispatch, Graph, Step};
+use surefoot_core::{Dispatch, Graph, Plan, Step};
 
 const TARGET: &str = "surefoot::profile";
 
@@ -23,6 +23,7 @@ struct Total {
 /// Logs its summary when it is dropped.
 pub struct Profile {
     device: String,
+    /// The plan's, whose nodes the dispatches name.
     graph: Graph,
     steps: u64,
     /// By phase, then by op with its shapes, and kernel.
@@ -30,9 +31,12 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// `graph` is the plan's, whose nodes the dispatches name.
-    pub fn new(device: String, graph: Graph) -> Self {
-        Self { device, graph, steps: 0, totals: BTreeMap::new() }
+    /// Logs the ops that were rewritten for the device.
+    pub fn new(device: String, plan: &Plan) -> Self {
+        for op in plan.rewritten() {
+            tracing::info!(target: TARGET, "rewritten into simpler ops for {device}: {op}");
+        }
+        Self { device, graph: plan.graph().clone(), steps: 0, totals: BTreeMap::new() }
     }
 
     pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {

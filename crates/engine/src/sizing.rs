@@ -2,10 +2,12 @@
 
 use surefoot_core::{
     Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result,
+    setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
 
+use crate::names;
 use crate::scheduler::window_pages;
 
 /// The default context is no longer than this, however long the model's is.
@@ -187,7 +189,7 @@ impl<'a> Sizer<'a> {
 
     fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
         let (graph, weights) = self.checkpoint.build(context, quant)?;
-        let plan = Plan::new(&graph, self.backend.fusions(), self.limits(&graph, context))?;
+        let plan = Plan::for_backend(&graph, self.backend, self.limits(&graph, context))?;
         let footprint = self.backend.footprint(&plan);
         let is_host = matches!(self.backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software);
         let needed = footprint.total().saturating_add(if is_host { process_bytes(&graph) } else { 0 });
@@ -219,18 +221,18 @@ impl<'a> Sizer<'a> {
         for recipe in SMALLER_RECIPES.iter().filter_map(|name| name.parse::<Recipe>().ok()) {
             // A file that cannot be quantized this way simply gets no such advice.
             if let Some(smaller) = self.lay_out(context, Some(recipe)).ok().filter(|it| it.needed <= free) {
-                remedies.push(format!("--quant {recipe} ({})", Bytes(smaller.needed)));
+                remedies.push(format!("{} ({})", setting("quant").to(recipe), Bytes(smaller.needed)));
                 break;
             }
         }
         let shorter = self.longest_within(free, context)?;
         if shorter >= self.sizing.reserve.max(1) {
-            remedies.push(format!("--context {shorter}"));
+            remedies.push(setting("context").to(shorter));
         }
         if matches!(self.sizing.cache, CacheSize::Tokens(tokens) if tokens > context) {
-            remedies.push("a smaller --cache".into());
+            remedies.push(format!("a smaller {}", setting(names::cache_tokens())));
         }
-        remedies.push(if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" }.into());
+        remedies.push(last_remedy(device.kind));
         Ok(Error::new(
             ErrorKind::OutOfMemory,
             format!("{} cannot hold this model", device.id),
@@ -242,6 +244,11 @@ impl<'a> Sizer<'a> {
             format!("Try {}.", remedies.join(", or ")),
         ))
     }
+}
+
+/// What helps any model that does not fit a device of this kind.
+pub(crate) fn last_remedy(kind: DeviceKind) -> String {
+    if kind == DeviceKind::Cpu { "a smaller model".into() } else { setting("device").to("cpu") }
 }
 
 /// What a run holds in the host's memory beside the device's buffers: the program itself, pieces of
@@ -299,8 +306,8 @@ mod tests {
         );
         assert_eq!(error.problem().why(), why);
         assert!(
-            error.problem().fix().contains("--quant q8_0")
-                && error.problem().fix().contains("--context 8128")
+            error.problem().fix().contains(".quant(\"q8_0\")")
+                && error.problem().fix().contains(".context(8128)")
         );
         assert!(needed(8128, None) <= free);
     }

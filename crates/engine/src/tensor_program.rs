@@ -4,12 +4,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use surefoot_core::array::{Array, DType, Elementwise, Function, Operand};
 use surefoot_core::{
-    Backend, Bindings, Buffer, Error, ErrorKind, Graph, Limits, Output, PAGE_TOKENS, Plan, Program, Result,
-    Sampling, Step,
+    Backend, Buffer, Error, ErrorKind, Graph, Limits, Output, PAGE_TOKENS, Plan, Program, Result, Sampling,
 };
 
-use crate::engine::create_caches;
-use crate::profile::{self, Profile};
+use crate::driver::Driver;
 
 /// The most bytes of one activation in a step, which every device can bind.
 const STEP_BYTES: usize = 64 << 20;
@@ -39,18 +37,12 @@ struct Piece {
     len: usize,
 }
 
-struct Compiled {
-    limits: Limits,
-    program: Box<dyn Program>,
-    profile: Option<Profile>,
-}
-
 /// A graph whose weights are on a device. It is compiled when it is first run, and again for more work.
 pub struct TensorProgram {
     backend: Arc<dyn Backend>,
     graph: Graph,
     weights: Vec<Buffer>,
-    compiled: Mutex<Option<Compiled>>,
+    compiled: Mutex<Option<(Limits, Driver)>>,
 }
 
 impl TensorProgram {
@@ -74,13 +66,11 @@ impl TensorProgram {
         Limits { tokens, sequences, outputs: tokens, context, pages: vec![pages; self.graph.windows().len()] }
     }
 
-    fn compile(&self, limits: Limits) -> Result<Compiled> {
-        let (backend, profiled) = (self.backend.as_ref(), profile::is_requested());
-        let plan = Plan::new(&self.graph, backend.fusions(), limits.clone())?.with_profile(profiled);
+    fn compile(&self, limits: &Limits) -> Result<Driver> {
+        let backend = self.backend.as_ref();
+        let plan = Plan::for_backend(&self.graph, backend, limits.clone())?;
         backend.check(plan.graph())?;
-        let bindings = Bindings { weights: self.weights.clone(), caches: create_caches(backend, &plan)? };
-        let profile = profiled.then(|| Profile::new(backend.describe().id, plan.graph().clone()));
-        Ok(Compiled { limits, profile, program: backend.compile(plan, bindings)? })
+        Driver::compile(backend, plan, self.weights.clone())
     }
 
     /// Gives `each` the pieces of every step, when that step has run.
@@ -92,12 +82,13 @@ impl TensorProgram {
     ) -> Result<()> {
         let lengths = feed.lengths();
         let mut place = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
-        let limits = self.limits(&lengths, place.as_ref().map(|compiled| &compiled.limits));
+        let limits = self.limits(&lengths, place.as_ref().map(|(limits, _)| limits));
         // It is put back only if all goes well, since a failed step may still be in flight.
-        let known = place.take().filter(|compiled| compiled.limits == limits);
-        let mut compiled = known.map_or_else(|| self.compile(limits.clone()), Ok)?;
-        let (mut step, mut output, blank) = (Step::default(), Output::default(), vec![0; limits.tokens]);
+        let known = place.take().filter(|(known, _)| *known == limits);
+        let mut driver = known.map_or_else(|| self.compile(&limits), |(_, driver)| Ok(driver))?;
+        let blank = vec![0; limits.tokens];
         for pieces in pack(&lengths, &limits) {
+            let step = &mut driver.step;
             step.clear();
             let mut first_page = 0;
             for &Piece { sequence, start, len } in &pieces {
@@ -114,14 +105,13 @@ impl TensorProgram {
             if let Feed::Rows(array, [_, length]) = feed {
                 let width = array.len() / length / lengths.len();
                 let first = array.offset() + (pieces[0].sequence * length + pieces[0].start) * width;
-                compiled.program.set_input(array.buffer(), first..first + step.tokens().len() * width)?;
+                driver.program.set_input(array.buffer(), first..first + step.tokens().len() * width)?;
             }
-            compiled.program.run(&step)?;
-            compiled.program.wait(&mut output)?;
-            compiled.profile.iter_mut().for_each(|profile| profile.record(&step, &output.dispatches));
-            each(compiled.program.as_mut(), &pieces, &output)?;
+            driver.start()?;
+            driver.wait()?;
+            each(driver.program.as_mut(), &pieces, &driver.output)?;
         }
-        *place = Some(compiled);
+        *place = Some((limits, driver));
         Ok(())
     }
 

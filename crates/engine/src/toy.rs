@@ -63,7 +63,7 @@ pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engin
         builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
     let plan = Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap();
     let toy = Toy { queues, log: Log::default() };
-    (Engine::compile(&toy, plan, vec![]).unwrap(), toy.log)
+    (Engine::compile(&toy, plan, vec![Buffer::new(())]).unwrap(), toy.log)
 }
 
 struct Toy {

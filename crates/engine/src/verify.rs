@@ -146,7 +146,7 @@ impl<'a> Side<'a> {
     fn compile(&self, graph: &Graph, limits: &Limits) -> Result<Engine> {
         Engine::compile(
             self.backend,
-            Plan::new(graph, self.backend.fusions(), limits.clone())?,
+            Plan::for_backend(graph, self.backend, limits.clone())?,
             self.weights.clone(),
         )
     }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use surefoot_core::{Error, ErrorKind, Footprint, Limits, Problem, Result};
+use surefoot_core::{Error, ErrorKind, Footprint, Limits, Problem, Result, setting};
 use surefoot_devices::Opened;
 use surefoot_models::{Conventions, Pooling, Task};
 use surefoot_text::Tokenizer;
@@ -22,7 +22,7 @@ use surefoot_text::Tokenizer;
 use self::batcher::{Batcher, Status};
 use self::prepare::Preparer;
 pub use self::sizing::EncoderSizing;
-use crate::engine::without_pauses;
+use crate::driver::without_pauses;
 
 /// Texts that one thread tokenizes at a time: about a millisecond of work.
 const PIECE: usize = 16;
@@ -281,7 +281,7 @@ impl Encoder {
                 ErrorKind::NotFinite,
                 format!("cannot {} the text at index {index}", asked.name()),
                 format!("{} gave a value that is not finite", self.opened.backend().describe().id),
-                "Check the model's files, or compare with --device cpu.",
+                format!("Check the model's files, or compare with {}.", setting("device").to("cpu")),
             )),
         }
     }

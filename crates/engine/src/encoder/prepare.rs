@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_files::message::printable;
 use surefoot_models::Pooling;
 use surefoot_text::tokenizer::{EncodeOptions, Encoded};
@@ -39,8 +39,10 @@ impl Encoder {
                     true => "this model names no prompts".to_owned(),
                     false => format!("this model's prompts are {}", printable(&names.join(", "))),
                 };
-                let fix =
-                    "If its documentation asks for a prefix such as \"query: \", give that as --prompt.";
+                let fix = format!(
+                    "If its documentation asks for a prefix such as \"query: \", give that as {}.",
+                    setting("prompt")
+                );
                 Error::new(ErrorKind::Usage, format!("cannot use the prompt {name:?}"), why, fix)
             }),
         }

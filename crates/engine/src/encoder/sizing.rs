@@ -2,11 +2,13 @@
 
 use surefoot_core::{
     Backend, Bytes, DeviceKind, Error, ErrorKind, Graph, Limits, Op, PAGE_TOKENS, Plan, Problem, Result,
+    setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Embedding, Recipe};
 
-use crate::sizing::{Layout, process_bytes};
+use crate::names;
+use crate::sizing::{Layout, last_remedy, process_bytes};
 
 /// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
 /// step that is as much longer, or the launches would outlast the arithmetic.
@@ -69,7 +71,7 @@ impl EncoderSizing {
             (layout.plan.limits().context, self.max_tokens.unwrap_or(model.conventions().max_tokens));
         let device = backend.describe();
         if layout.needed > free {
-            let elsewhere = if device.kind == DeviceKind::Cpu { "a smaller model" } else { "--device cpu" };
+            let (quant, length) = (setting("quant"), setting(names::max_tokens()));
             return Err(Error::new(
                 ErrorKind::OutOfMemory,
                 format!("{} cannot hold this model", device.id),
@@ -78,14 +80,14 @@ impl EncoderSizing {
                     Bytes(layout.needed),
                     Bytes(free)
                 ),
-                format!("Try --quant, a lower --max-length, or {elsewhere}."),
+                format!("Try {quant}, a lower {length}, or {}.", last_remedy(device.kind)),
             ));
         }
         let warning = (context < wanted).then(|| {
             Problem::new(
                 format!("texts are limited to {context} tokens, not {wanted}"),
                 format!("{} has only {} free", device.id, Bytes(free)),
-                "Free some memory or use --quant for longer ones.",
+                format!("Free some memory or use {} for longer ones.", setting("quant")),
             )
         });
         Ok((layout, warning))
@@ -124,7 +126,7 @@ impl EncoderSizing {
         let sequences = tokens.div_ceil(SHORT_TEXT);
         let pages = vec![context.max(2 * tokens).div_ceil(PAGE_TOKENS); graph.windows().len()];
         let limits = Limits { tokens, sequences, outputs: sequences, context, pages };
-        let plan = Plan::new(&graph, backend.fusions(), limits)?;
+        let plan = Plan::for_backend(&graph, backend, limits)?;
         backend.check(plan.graph())?;
         let footprint = backend.footprint(&plan);
         let needed =

@@ -10,7 +10,7 @@ use super::prompt::{Prepared, Prompt};
 use super::refusal::Refusal;
 use super::reply::{Logprob, Reply};
 use super::stream::Stream;
-use crate::engine::without_pauses;
+use crate::driver::without_pauses;
 #[cfg(feature = "grammar")]
 use crate::grammar::{Grammar, Shape, parse_schema};
 use crate::logprobs::Logprobs;

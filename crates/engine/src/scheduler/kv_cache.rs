@@ -11,7 +11,8 @@ use std::collections::VecDeque;
 
 use surefoot_core::{NO_PAGE, PAGE_TOKENS};
 
-use super::CacheSalt;
+/// Keeps the prefixes of different clients apart.
+pub type CacheSalt = [u8; 32];
 
 /// Every prefix is compared with each new prompt, so their number is bounded.
 const MOST_PREFIXES: usize = 256;

@@ -17,9 +17,9 @@ use surefoot_core::{
     Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
 };
 
+pub use kv_cache::{CacheSalt, PageCounts, window_pages};
 use kv_cache::{Cached, KvCache, Match};
-pub use kv_cache::{PageCounts, window_pages};
-pub use request::{CacheSalt, End, Event, Request, Task, check_sampling};
+pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
 pub use steering::{Guide, Steering};
 
@@ -58,7 +58,6 @@ pub struct Scheduler {
     steps_planned: usize,
     steps_complete: usize,
     evictions: u64,
-    failure: Option<Error>,
 }
 
 // `SAMPLED` reaches back one step, so a step is planned with at most one other outstanding.
@@ -80,13 +79,11 @@ impl Scheduler {
             steps_planned: 0,
             steps_complete: 0,
             evictions: 0,
-            failure: None,
         }
     }
 
     /// Queues a request, or says why it can never run.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        self.failure.clone().map_or(Ok(()), Err)?;
         request.check(self.vocabulary, self.limits.context)?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
@@ -126,13 +123,12 @@ impl Scheduler {
         self.release(id);
     }
 
-    /// Ends every request, and refuses all later ones, because the device cannot be trusted again.
+    /// Ends every request, because the device cannot be trusted again.
     pub fn fail(&mut self, error: &Error) {
         while let Some(&id) = self.running.last().or(self.waiting.front()) {
             self.finish(id, Err(error.clone()));
         }
         self.steps_complete = self.steps_planned;
-        self.failure = Some(error.clone());
     }
 
     /// What it is doing.
@@ -142,7 +138,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             evictions: self.evictions,
             pages: self.cache.counts(),
-            failure: self.failure.clone(),
+            failure: None,
         }
     }
 

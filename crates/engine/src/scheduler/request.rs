@@ -4,11 +4,8 @@ use surefoot_core::{Error, ErrorKind, Result, Sampling};
 use surefoot_text::tokenizer::too_long;
 
 use super::Steering;
-use super::kv_cache::Scope;
-use crate::Logprobs;
-
-/// Keeps the prefixes of different clients apart.
-pub type CacheSalt = [u8; 32];
+use super::kv_cache::{CacheSalt, Scope};
+use crate::logprobs::Logprobs;
 
 /// Tokens, and what to do with them.
 pub struct Request {

@@ -8,7 +8,7 @@ use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 use super::kv_cache::{Kept, KvCache, Tables};
 use super::steering::Penalties;
 use super::{End, Event, Guide, Request, Task};
-use crate::Logprobs;
+use crate::logprobs::Logprobs;
 
 pub struct Sequence {
     /// Its tokens are the prompt, then all that has been drawn.

@@ -1,0 +1,168 @@
+//! Runs compiled programs: a [`Driver`] for one caller, and a [`SharedDriver`] for any number of threads.
+//!
+//! There is no thread of its own. Whoever needs a result takes the program for a turn, which serves everyone's
+//! work; the others sleep until that turn is over. The work is not locked while the device computes, so
+//! submitting and cancelling never wait for a step.
+
+use std::pin::pin;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use surefoot_core::{Backend, Bindings, Buffer, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
+
+use crate::profile::{self, Profile};
+
+/// Runs work that was written for a browser too, whose pauses here end at once.
+pub fn without_pauses<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    match pin!(work).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(result) => result,
+        Poll::Pending => Err(Error::internal("cannot run a step", "it paused")),
+    }
+}
+
+/// A compiled program with its caches, and the steps that it has in flight.
+pub struct Driver {
+    pub program: Box<dyn Program>,
+    /// What [`Driver::start`] runs.
+    pub step: Step,
+    /// That of the step that [`Driver::wait`] last waited for.
+    pub output: Output,
+    in_flight: usize,
+    profile: Option<Profile>,
+}
+
+impl Driver {
+    /// Makes the caches and compiles `plan` for weights that are already on the device.
+    pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
+        let plan = plan.with_profile(profile::is_requested());
+        let caches = plan.graph().caches().iter();
+        let caches = caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table]));
+        let bindings = Bindings { weights, caches: caches.collect::<Result<_>>()? };
+        let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, &plan));
+        let program = plan.compile(backend, bindings)?;
+        Ok(Self { program, step: Step::default(), output: Output::default(), in_flight: 0, profile })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        self.program.run(&self.step).map(|()| self.in_flight += 1)
+    }
+
+    /// Waits for the oldest step in flight.
+    pub fn wait(&mut self) -> Result<()> {
+        self.program.wait(&mut self.output)?;
+        self.in_flight -= 1;
+        if let Some(profile) = &mut self.profile {
+            profile.record(&self.step, &self.output.dispatches);
+        }
+        Ok(())
+    }
+
+    /// Keeps the device's queue full with what `plan` gives, and then waits for the oldest step. False if there is
+    /// no new output.
+    fn turn<W: Work>(&mut self, mut plan: impl FnMut(&mut Step) -> bool) -> Result<bool> {
+        // A profile pairs each output with its step, so it has one at a time.
+        let depth = if self.profile.is_some() { 1 } else { STEPS_IN_FLIGHT };
+        // A result that is ready is handed over first. So a back end that computes within `run`
+        // never has a step queued ahead, which would delay each token and be wasted at the end.
+        while self.in_flight < depth
+            && (W::IS_FED_BETWEEN_TURNS || self.in_flight == 0 || !self.program.is_ready()?)
+            && plan(&mut self.step)
+        {
+            self.start()?;
+            if W::IS_FED_BETWEEN_TURNS && self.in_flight < depth {
+                return Ok(false);
+            }
+        }
+        // A browser cannot wait, so its caller comes back later.
+        if self.in_flight == 0 || cfg!(target_family = "wasm") && !self.program.is_ready()? {
+            return Ok(false);
+        }
+        self.wait().map(|()| true)
+    }
+}
+
+/// What decides the steps of a [`SharedDriver`], and takes their outputs.
+pub trait Work {
+    /// Its callers add about a step's worth before each turn. A turn then starts one step, however far the device
+    /// has come, so that steps are full and a lone caller's depend on its input alone.
+    const IS_FED_BETWEEN_TURNS: bool;
+
+    /// Fills `step`. False if there is nothing to do, or nothing until a step completes.
+    fn plan(&mut self, step: &mut Step) -> bool;
+
+    /// Takes in the output of the oldest step that is not complete.
+    fn complete(&mut self, output: &Output);
+
+    /// No step will complete any more.
+    fn fail(&mut self, _: &Error) {}
+}
+
+/// What the threads share.
+pub struct State<W> {
+    pub work: W,
+    /// The error that put the device out of use, if any did.
+    pub failure: Option<Error>,
+    /// `None` during a turn.
+    driver: Option<Box<Driver>>,
+    sleepers: usize,
+}
+
+/// A [`Driver`] with its work. See the module's description.
+pub struct SharedDriver<W> {
+    state: Mutex<State<W>>,
+    turn_over: Condvar,
+}
+
+impl<W: Work> SharedDriver<W> {
+    pub fn new(driver: Driver, work: W) -> Self {
+        let state = State { work, failure: None, driver: Some(Box::new(driver)), sleepers: 0 };
+        Self { state: Mutex::new(state), turn_over: Condvar::new() }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State<W>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes a turn or sleeps through another caller's, unless this one `is_served` or the device has failed.
+    pub fn take_turn(&self, is_served: impl FnOnce(&W) -> bool) {
+        let mut state = self.lock();
+        if state.failure.is_some() || is_served(&state.work) {
+            return;
+        }
+        if let Some(driver) = state.driver.take() {
+            drop(state);
+            let mut turn = Turn { shared: self, driver: Some(driver), result: None };
+            turn.result = turn.driver.as_mut().map(|it| it.turn::<W>(|step| self.lock().work.plan(step)));
+        } else {
+            state.sleepers += 1;
+            self.turn_over.wait(state).unwrap_or_else(PoisonError::into_inner).sleepers -= 1;
+        }
+    }
+}
+
+/// One thread's turn with the program. Dropping it hands the program back, even after a panic.
+struct Turn<'a, W: Work> {
+    shared: &'a SharedDriver<W>,
+    driver: Option<Box<Driver>>,
+    /// Whether a step was completed.
+    result: Option<Result<bool>>,
+}
+
+impl<W: Work> Drop for Turn<'_, W> {
+    fn drop(&mut self) {
+        let mut state = self.shared.lock();
+        let panicked = || Err(Error::internal("cannot run a step", "it panicked"));
+        match (self.result.take().unwrap_or_else(panicked), &self.driver) {
+            (Ok(true), Some(driver)) => state.work.complete(&driver.output),
+            (Ok(_), _) => {}
+            (Err(error), _) => {
+                state.work.fail(&error);
+                state.failure = Some(error);
+            }
+        }
+        state.driver = self.driver.take();
+        if state.sleepers > 0 {
+            self.shared.turn_over.notify_all();
+        }
+    }
+}
