@@ -10,7 +10,7 @@ use crate::model::Model;
 
 /// What to measure.
 #[derive(Clone, Debug)]
-pub struct Bench<S = Options> {
+pub struct Bench {
     /// Tokens in the one prompt that is timed; 0 leaves that out.
     pub prefill: usize,
     /// Tokens that each sequence decodes; 0 leaves that out.
@@ -22,7 +22,7 @@ pub struct Bench<S = Options> {
     /// Timed runs, after one that is not.
     pub runs: usize,
     /// How tokens are drawn.
-    pub settings: S,
+    pub settings: Options,
 }
 
 /// The rate of each timed run, in tokens a second.
@@ -36,8 +36,7 @@ pub struct Speeds {
     pub bytes_per_token: f64,
 }
 
-// OLD: S is always Options
-impl<S: Clone + Into<Options>> Bench<S> {
+impl Bench {
     /// The most tokens that a sequence will hold.
     pub fn longest(&self) -> usize {
         self.depth.saturating_add(self.prefill.max(self.decode))
@@ -67,7 +66,7 @@ impl<S: Clone + Into<Options>> Bench<S> {
         let prompts: Vec<_> =
             (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
         let reply_to = |len: usize, max_tokens| {
-            let settings = self.settings.clone().into().max_tokens(max_tokens);
+            let settings = self.settings.clone().max_tokens(max_tokens);
             let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
             replies.into_iter().collect::<Result<Vec<_>>>()
         };

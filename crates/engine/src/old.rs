@@ -406,10 +406,3 @@ impl Model {
         self.language(adapter)?.vocabulary(self.width)?.compile(grammar)
     }
 }
-
-impl From<Settings> for crate::Options {
-    fn from(it: Settings) -> Self {
-        let Settings { temperature, top_k, top_p, min_p, repeat_penalty, seed, .. } = it;
-        Self { temperature, top_k, top_p, min_p, repeat_penalty, seed, ..Self::default() }
-    }
-}

@@ -25,11 +25,7 @@ impl log::Log for Logs {
     fn log(&self, record: &log::Record<'_>) {
         if self.enabled(record.metadata()) {
             let line = (record.level(), record.args().to_string());
-            let mut lines = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            // Loading chooses its device twice: before the download, and for the model's size.
-            if line.0 > log::Level::Warn || !lines.contains(&line) {
-                lines.push(line);
-            }
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).push(line);
         }
     }
 

@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use surefoot::devices::{self, Inventory};
-use surefoot_devices::Request;
+use surefoot::devices::{self, Inventory, Request};
 
 use crate::calls::{Parts, call, parts};
 
@@ -24,10 +23,7 @@ pub fn set_probe_command(program: OsString, arguments: Vec<OsString>) {
 pub fn inventory(py: Python<'_>, refresh: bool) -> PyResult<(String, String)> {
     call(py, || {
         let inventory = if refresh { Inventory::refresh() } else { Inventory::shared() }?;
-        Ok((
-            surefoot_devices::inventory_json(&inventory, &"auto".parse()?).to_string(),
-            inventory.best().id().into(),
-        ))
+        Ok((devices::json::inventory(&inventory, &"auto".parse()?).to_string(), inventory.best().id().into()))
     })
 }
 

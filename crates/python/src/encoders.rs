@@ -5,15 +5,14 @@ use std::sync::atomic::AtomicBool;
 
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use surefoot::{EmbedOptions, TokenCount};
+use surefoot::{EmbedOptions, TokenCount, given};
 
 use crate::calls::interruptible;
 use crate::devices::Device;
-use crate::loading::given;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Settings {
+pub struct Keywords {
     prompt_name: Option<String>,
     prompt: Option<String>,
     dimensions: Option<usize>,
@@ -21,7 +20,7 @@ pub struct Settings {
     normalize: bool,
 }
 
-impl Settings {
+impl Keywords {
     fn options(self) -> (EmbedOptions, Arc<AtomicBool>) {
         let cancel = Arc::default();
         let options = EmbedOptions::new()
@@ -53,9 +52,9 @@ impl Embedder {
         &self,
         py: Python<'py>,
         texts: Vec<String>,
-        settings: Settings,
+        keywords: Keywords,
     ) -> PyResult<(Bound<'py, PyByteArray>, usize, usize)> {
-        let (options, cancel) = settings.options();
+        let (options, cancel) = keywords.options();
         let vectors = interruptible(py, &cancel, || self.0.embed(&texts, &options))?;
         let bytes = PyByteArray::new_with(py, 4 * vectors.as_flat().len(), |bytes| {
             bytes
@@ -88,9 +87,9 @@ impl Reranker {
         py: Python<'_>,
         query: &str,
         texts: Vec<String>,
-        settings: Settings,
+        keywords: Keywords,
     ) -> PyResult<(Vec<Ranked>, usize)> {
-        let (options, cancel) = settings.options();
+        let (options, cancel) = keywords.options();
         let ranked = interruptible(py, &cancel, || self.0.rerank(query, &texts, &options))?;
         let results = ranked.iter().map(|it| (it.index(), it.score(), it.logit())).collect();
         Ok((results, cut(ranked.iter().map(surefoot::Ranked::token_count))))

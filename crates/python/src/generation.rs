@@ -1,19 +1,19 @@
 //! Models that write text.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
-use surefoot::{Error, ErrorKind, Message, Options, Prompt};
+use surefoot::{Error, ErrorKind, Event, Message, Options, Prompt, Result, Tool, ToolChoice, Value, given};
 
 use crate::calls::{call, interruptible};
 use crate::devices::Device;
-use crate::loading::given;
 use crate::tensor::Tensor;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Settings {
+pub struct Keywords {
     max_tokens: Option<usize>,
     temperature: Option<f32>,
     top_k: Option<u32>,
@@ -26,30 +26,134 @@ pub struct Settings {
     think: Option<bool>,
     json_schema: Option<String>,
     stop: Vec<String>,
+    logprobs: Option<usize>,
+    logit_bias: BTreeMap<u32, f32>,
+    ignore_eos: Option<bool>,
+    adapter: Option<u32>,
+    cache_salt: Option<[u8; 32]>,
+    reasoning_effort: Option<String>,
+    /// A mode, or else a tool's name.
+    tool_choice: Option<(String, bool)>,
+    allowed_tools: Option<Vec<String>>,
+    parallel_tool_calls: Option<bool>,
+    // These have JSON text.
+    tools: Vec<String>,
+    answer_schema: Option<String>,
+    template_arguments: BTreeMap<String, String>,
 }
 
-impl Settings {
-    fn options(self) -> (Options, Arc<AtomicBool>) {
-        let cancel = Arc::default();
-        let options =
-            self.stop.into_iter().fold(Options::new().cancel_flag(Arc::clone(&cancel)), Options::stop);
-        let options = given!(options, max_tokens: self.max_tokens, temperature: self.temperature, top_k: self.top_k,
-            top_p: self.top_p, min_p: self.min_p, repeat_penalty: self.repeat_penalty, seed: self.seed,
-            presence_penalty: self.presence_penalty, frequency_penalty: self.frequency_penalty,
-            think: self.think, json_schema: self.json_schema);
-        (options, cancel)
+fn parse(json: &str) -> Result<Value> {
+    let fix = "Give finite numbers, and fewer than 128 levels.";
+    json.parse::<Value>()
+        .map_err(|error| Error::new(ErrorKind::Input, "cannot read JSON", error.to_string(), fix))
+}
+
+fn tool_choice((word, is_name): (String, bool)) -> Result<ToolChoice> {
+    match word.as_str() {
+        _ if is_name => Ok(ToolChoice::Named(word)),
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" => Ok(ToolChoice::Required),
+        _ => {
+            let (what, fix) = ("cannot use that tool_choice", r#"To name a tool, give {"name": NAME}."#);
+            Err(Error::mismatch(ErrorKind::Usage, what, "auto, none or required", word, fix))
+        }
     }
 }
 
-/// Text to continue, or else roles and contents.
-type Given = (Option<String>, Vec<(String, String)>);
+impl Keywords {
+    fn options(self, cancel: &Arc<AtomicBool>) -> Result<Options> {
+        let tools =
+            self.tools.iter().map(|tool| Tool::from_json(parse(tool)?)).collect::<Result<Vec<_>>>()?;
+        let mut options = Options::new().cancel_flag(Arc::clone(cancel)).tools(tools);
+        options = self.stop.into_iter().fold(options, Options::stop);
+        options = self
+            .logit_bias
+            .into_iter()
+            .fold(options, |options, (token, bias)| options.logit_bias(token, bias));
+        for (name, value) in self.template_arguments {
+            options = options.template_argument(name, parse(&value)?);
+        }
+        Ok(given!(options, max_tokens: self.max_tokens, temperature: self.temperature, top_k: self.top_k,
+            top_p: self.top_p, min_p: self.min_p, repeat_penalty: self.repeat_penalty, seed: self.seed,
+            presence_penalty: self.presence_penalty, frequency_penalty: self.frequency_penalty,
+            think: self.think, json_schema: self.json_schema, logprobs: self.logprobs,
+            ignore_eos: self.ignore_eos, adapter: self.adapter, cache_salt: self.cache_salt,
+            reasoning_effort: self.reasoning_effort, allowed_tools: self.allowed_tools,
+            parallel_tool_calls: self.parallel_tool_calls,
+            tool_choice: self.tool_choice.map(tool_choice).transpose()?,
+            answer_schema: self.answer_schema.as_deref().map(parse).transpose()?))
+    }
+}
 
-fn messages((_, turns): &Given) -> Vec<Message> {
-    turns.iter().map(|(role, content)| Message::new(role, content)).collect()
+/// Text to continue, or else messages as JSON.
+type Given = (Option<String>, Vec<String>);
+
+/// One that has only a role and a content may have any role that the template knows.
+fn message(json: &str) -> Result<Message> {
+    let value = parse(json)?;
+    match (value.as_object().map(|fields| fields.len()), value["role"].as_str(), value["content"].as_str()) {
+        (Some(2), Some(role), Some(content)) => Ok(Message::new(role, content)),
+        _ => Message::from_json(value),
+    }
+}
+
+fn messages((_, turns): &Given) -> Result<Vec<Message>> {
+    let named = |index, error: Error| {
+        let problem = error.problem();
+        Error::new(ErrorKind::Input, format!("cannot use message {index}"), problem.why(), problem.fix())
+    };
+    turns.iter().enumerate().map(|(index, turn)| message(turn).map_err(|error| named(index, error))).collect()
 }
 
 fn prompt<'a>((text, _): &'a Given, messages: &'a [Message]) -> Prompt<'a> {
     text.as_ref().map_or_else(|| messages.into(), Prompt::from)
+}
+
+/// The token, its bytes, its log probability, and the likeliest in its place.
+#[derive(Clone, IntoPyObject)]
+struct Logprob(u32, Vec<u8>, f32, Vec<(u32, Vec<u8>, f32)>);
+
+impl From<surefoot::Logprob> for Logprob {
+    fn from(it: surefoot::Logprob) -> Self {
+        Self(
+            it.token,
+            it.bytes,
+            it.logprob,
+            it.top.into_iter().map(|it| (it.token, it.bytes, it.logprob)).collect(),
+        )
+    }
+}
+
+/// The fields of the package's `Event`.
+#[derive(Default, IntoPyObject)]
+struct EventFields {
+    kind: &'static str,
+    text: String,
+    index: Option<usize>,
+    id: Option<String>,
+    name: Option<String>,
+    logprob: Option<Logprob>,
+    finish_reason: Option<&'static str>,
+}
+
+impl From<Event> for EventFields {
+    fn from(event: Event) -> Self {
+        let of = |kind| Self { kind, ..Self::default() };
+        match event {
+            Event::Reasoning(text) => Self { text, ..of("reasoning") },
+            Event::Answer(text) => Self { text, ..of("answer") },
+            Event::ToolCall { index, id, name, .. } => {
+                Self { index: Some(index), id: Some(id), name: Some(name), ..of("tool_call") }
+            }
+            Event::ToolArguments { index, text, .. } => {
+                Self { index: Some(index), text, ..of("tool_arguments") }
+            }
+            Event::Logprob(logprob) => Self { logprob: Some(logprob.into()), ..of("logprob") },
+            Event::End(reason) => Self { finish_reason: Some(reason.name()), ..of("end") },
+            other => Self { text: format!("{other:?}"), ..of("other") },
+        }
+    }
 }
 
 #[pyclass(frozen, get_all, module = "surefoot._native")]
@@ -63,6 +167,10 @@ pub struct Reply {
     seed: u64,
     prefill_seconds: f64,
     decode_seconds: f64,
+    cached_tokens: usize,
+    /// Each one's id, name and arguments, and whether those are whole.
+    tool_calls: Vec<(String, String, String, bool)>,
+    logprobs: Vec<Logprob>,
 }
 
 impl From<surefoot::Reply> for Reply {
@@ -77,6 +185,14 @@ impl From<surefoot::Reply> for Reply {
             seed: reply.seed(),
             prefill_seconds: reply.prefill_time().as_secs_f64(),
             decode_seconds: reply.decode_time().as_secs_f64(),
+            cached_tokens: reply.cached_tokens(),
+            tool_calls: reply
+                .tool_calls()
+                .iter()
+                .cloned()
+                .map(|it| (it.id, it.name, it.arguments, it.is_whole))
+                .collect(),
+            logprobs: reply.logprobs().iter().cloned().map(Logprob::from).collect(),
         }
     }
 }
@@ -90,9 +206,11 @@ impl Generator {
         Device(self.0.device().clone())
     }
 
-    fn generate(&self, py: Python<'_>, prompts: Vec<Given>, settings: Settings) -> PyResult<Vec<Reply>> {
-        let ((options, cancel), chats) = (settings.options(), Vec::from_iter(prompts.iter().map(messages)));
+    fn generate(&self, py: Python<'_>, prompts: Vec<Given>, keywords: Keywords) -> PyResult<Vec<Reply>> {
+        let cancel = Arc::default();
         interruptible(py, &cancel, || {
+            let options = keywords.options(&cancel)?;
+            let chats = prompts.iter().map(messages).collect::<Result<Vec<_>>>()?;
             let replies =
                 self.0.batch(prompts.iter().zip(&chats).map(|(it, chat)| prompt(it, chat)), &options);
             let named = |index, error: Error| {
@@ -111,10 +229,24 @@ impl Generator {
         })
     }
 
-    fn stream(&self, py: Python<'_>, given: Given, settings: Settings) -> PyResult<Stream> {
-        let (options, cancel) = settings.options();
-        let stream = call(py, || self.0.stream(prompt(&given, &messages(&given)), &options))?;
+    fn stream(&self, py: Python<'_>, given: Given, keywords: Keywords) -> PyResult<Stream> {
+        let cancel = Arc::default();
+        let stream =
+            call(py, || self.0.stream(prompt(&given, &messages(&given)?), &keywords.options(&cancel)?))?;
         Ok(Stream { stream: Mutex::new(Some(stream)), cancel, has_begun: false.into() })
+    }
+
+    fn logprobs(
+        &self,
+        py: Python<'_>,
+        tokens: Vec<u32>,
+        top: usize,
+        adapter: Option<u32>,
+    ) -> PyResult<Vec<Logprob>> {
+        let cancel = Arc::default();
+        let options = given!(Options::new().logprobs(top).cancel_flag(Arc::clone(&cancel)), adapter: adapter);
+        let scored = interruptible(py, &cancel, || self.0.logprobs(&tokens, &options))?;
+        Ok(scored.into_iter().map(Logprob::from).collect())
     }
 
     fn tokenize(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {
@@ -142,25 +274,31 @@ impl Stream {
     fn take(&self) -> Option<surefoot::Stream> {
         self.stream.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
-}
 
-#[pymethods]
-impl Stream {
-    fn next(&self, py: Python<'_>) -> PyResult<Option<String>> {
-        let next = || {
-            self.stream
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .as_mut()
-                .and_then(Iterator::next)
-                .transpose()
-        };
+    fn read<T: Send>(
+        &self,
+        py: Python<'_>,
+        read: fn(&mut surefoot::Stream) -> Option<Result<T>>,
+    ) -> PyResult<Option<T>> {
+        let next =
+            || self.stream.lock().unwrap_or_else(PoisonError::into_inner).as_mut().and_then(read).transpose();
         // Only the first piece waits for a prompt. The others come too soon to be worth a thread each.
         if self.has_begun.swap(true, Relaxed) {
             call(py, next)
         } else {
             interruptible(py, &self.cancel, next)
         }
+    }
+}
+
+#[pymethods]
+impl Stream {
+    fn next(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.read(py, Iterator::next)
+    }
+
+    fn next_event(&self, py: Python<'_>) -> PyResult<Option<EventFields>> {
+        Ok(self.read(py, surefoot::Stream::next_event)?.map(EventFields::from))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<Reply> {

@@ -13,8 +13,8 @@ mod training;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use surefoot::Problem;
-use surefoot_devices::Check;
+use surefoot::tools::Check;
+use surefoot::{Problem, Spelling};
 
 /// A route, its device's name, and what failed, why and what to do.
 type Finding = (String, String, Option<(String, String, String)>);
@@ -26,7 +26,9 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>, checks: Vec<Finding>) -
         let problem = problem.map(|(what, why, fix)| Problem::new(what, why, fix));
         Check { route, device, is_hidden: false, problem }
     };
-    py.detach(|| surefoot_cli::run(arguments, checks.into_iter().map(check).collect()))
+    let status = py.detach(|| surefoot_cli::run(arguments, checks.into_iter().map(check).collect()));
+    Spelling::Python.adopt();
+    status
 }
 
 #[pymodule]
@@ -53,6 +55,7 @@ mod _native {
 
     #[pymodule_init]
     fn start(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        surefoot::Spelling::Python.adopt();
         crate::calls::keep_logs();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }

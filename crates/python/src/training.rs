@@ -4,15 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use surefoot::Finetune;
+use surefoot::{Finetune, given};
 
 use crate::calls::{exception, interruptible};
 use crate::devices::Device;
-use crate::loading::given;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
-pub struct Settings {
+pub struct Keywords {
     device: Option<String>,
     threads: Option<usize>,
     quant: Option<String>,
@@ -44,7 +43,7 @@ pub fn finetune(
     model: PathBuf,
     data: PathBuf,
     output: PathBuf,
-    it: Settings,
+    it: Keywords,
 ) -> PyResult<Outcome> {
     let (cancel, raised) =
         (Arc::<std::sync::atomic::AtomicBool>::default(), Arc::new(std::sync::OnceLock::new()));

@@ -1,6 +1,5 @@
-//! From an embedding model's name or bytes to an [`Encoder`].
+//! From an embedding model's files to an [`Encoder`].
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::thread;
 
@@ -19,31 +18,7 @@ use crate::upload::upload;
 const CORES_PER_TOKENIZER: usize = 8;
 
 impl Encoder {
-    /// As [`Encoder::load_sized`], with the format and the context of `options`.
-    pub fn load(name: &str, task: Task, options: &LoadOptions) -> Result<Self> {
-        let (quant, max_tokens) = (options.sizing.quant, options.sizing.context);
-        Self::load_sized(name, task, options, EncoderSizing { quant, max_tokens, batch_tokens: None })
-    }
-
-    /// Opens the device, finds or downloads the model, checks that it fits, and only then moves its
-    /// weights. `sizing` takes the place of that in `options`.
-    pub fn load_sized(name: &str, task: Task, options: &LoadOptions, sizing: EncoderSizing) -> Result<Self> {
-        let opened = options.open_device()?;
-        let files = Files::Disk(options.locate(name, Need::Embedding)?);
-        Self::place(opened, files, task, options, sizing)
-    }
-
-    /// As [`Encoder::load_sized`], from the contents of the model's files.
-    pub fn from_files(
-        files: BTreeMap<String, Vec<u8>>,
-        task: Task,
-        options: &LoadOptions,
-        sizing: EncoderSizing,
-    ) -> Result<Self> {
-        Self::place(options.open_device()?, Files::Memory(files), task, options, sizing)
-    }
-
-    /// As [`Encoder::load_sized`], with a device that is open and files that have been found.
+    /// Checks that the model fits, and only then moves its weights. `sizing` takes the place of that in `options`.
     pub fn place(
         opened: Opened,
         files: Files,

@@ -8,24 +8,19 @@ mod batcher;
 mod load;
 mod pack;
 mod prepare;
+mod run;
 mod sizing;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
+use std::sync::atomic::AtomicBool;
 
-use surefoot_core::{Error, ErrorKind, Footprint, Limits, Problem, Result, setting};
+use surefoot_core::{Error, Footprint, Limits, Problem};
 use surefoot_devices::Opened;
 use surefoot_models::{Conventions, Pooling, Task};
 use surefoot_text::Tokenizer;
 
-use self::batcher::{Batcher, Status};
-use self::prepare::Preparer;
+use self::batcher::Batcher;
 pub use self::sizing::EncoderSizing;
-use crate::driver::without_pauses;
-
-/// Texts that one thread tokenizes at a time: about a millisecond of work.
-const PIECE: usize = 16;
 
 /// What is embedded.
 #[derive(Clone, Copy, Debug)]
@@ -174,130 +169,4 @@ impl Encoder {
     pub fn conventions(&self) -> &Conventions {
         &self.conventions
     }
-
-    /// A vector for each input.
-    pub fn embed(&self, inputs: &[Input<'_>], settings: &EncoderOptions) -> Result<Vectors> {
-        without_pauses(self.embed_with_pauses(inputs, settings, async || Ok(())))
-    }
-
-    /// The same, with a `pause` before each step. An error from that stops the work.
-    pub async fn embed_with_pauses(
-        &self,
-        inputs: &[Input<'_>],
-        settings: &EncoderOptions,
-        pause: impl AsyncFn() -> Result<()>,
-    ) -> Result<Vectors> {
-        let (whole, width) = (self.batcher.width(), settings.dimensions.unwrap_or(self.dimensions()));
-        if !(1..=whole).contains(&width) {
-            let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
-            return Err(Error::new(ErrorKind::Usage, what, why, format!("Ask for 1 to {whole}.")));
-        }
-        let (mut values, counts) = self.rows(None, inputs, settings, pause).await?;
-        if width < whole {
-            values = values.chunks(whole).flat_map(|row| &row[..width]).copied().collect();
-        }
-        if settings.normalize {
-            values.chunks_mut(width).for_each(normalize);
-        }
-        Ok(Vectors { values, width, counts })
-    }
-
-    /// Scores each text as an answer to `query`.
-    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncoderOptions) -> Result<Ranking> {
-        if settings.normalize || settings.dimensions.is_some() {
-            let why = "a score has no dimensions to cut or to normalize";
-            return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
-        }
-        let inputs: Vec<_> = texts.iter().copied().map(Input::Text).collect();
-        let (logits, counts) = without_pauses(self.rows(Some(query), &inputs, settings, async || Ok(())))?;
-        let score = |logit: f32| if self.conventions.sigmoid { 1.0 / (1.0 + (-logit).exp()) } else { logit };
-        let ranked = |(index, logit)| Ranked { index, score: score(logit), logit };
-        let mut results: Vec<_> = logits.into_iter().enumerate().map(ranked).collect();
-        results.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-        Ok(Ranking { results, counts })
-    }
-
-    async fn rows(
-        &self,
-        query: Option<&str>,
-        inputs: &[Input<'_>],
-        settings: &EncoderOptions,
-        pause: impl AsyncFn() -> Result<()>,
-    ) -> Result<(Vec<f32>, Vec<Count>)> {
-        let asked = if query.is_some() { Task::Rerank } else { Task::Embed };
-        if asked != self.task {
-            let (what, why) =
-                (format!("cannot {}", asked.name()), format!("this model is made to {}", self.task.name()));
-            return Err(Error::new(ErrorKind::Usage, what, why, "Use a model of the other kind."));
-        }
-        let preparer = Preparer::new(self, query, settings)?;
-        let prepare = |piece: usize| -> Result<(Vec<_>, Vec<_>)> {
-            let indices = piece * PIECE..inputs.len().min((piece + 1) * PIECE);
-            indices.map(|index| preparer.prepare(index, inputs[index])).collect()
-        };
-        let width = self.batcher.width();
-        let (job, mut counts) =
-            (self.batcher.job(zeros(inputs.len(), width)?), Vec::with_capacity(inputs.len()));
-        let mut drive = async |pieces: &mut dyn Iterator<Item = Result<(Vec<_>, Vec<_>)>>| {
-            let mut status = Status::default();
-            while counts.len() < inputs.len() || status.pending > 0 {
-                if settings.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-                    let what = format!("cannot {}", asked.name());
-                    return Err(Error::new(
-                        ErrorKind::Cancelled,
-                        what,
-                        "the call was cancelled",
-                        "Call again.",
-                    ));
-                }
-                while status.queued_tokens < self.limits.tokens
-                    && let Some((counted, texts)) = pieces.next().transpose()?
-                {
-                    counts.extend(counted);
-                    status = job.submit(texts.into_iter().flatten());
-                }
-                pause().await?;
-                status = job.advance()?;
-                if let Some(progress) = &settings.progress {
-                    progress(counts.len() - status.pending, inputs.len());
-                }
-            }
-            Ok(())
-        };
-        let count = inputs.len().div_ceil(PIECE);
-        if cfg!(target_family = "wasm") {
-            drive(&mut (0..count).map(prepare)).await?;
-        } else {
-            thread::scope(|scope| {
-                without_pauses(drive(&mut ahead::ahead(scope, self.tokenizer_threads, count, &prepare)))
-            })?;
-        }
-        let values = job.finish();
-        // Without an early exit the compiler checks many values at once.
-        let is_finite = |row: &[f32]| row.iter().fold(true, |all, value| all & value.is_finite());
-        match values.chunks(width).position(|row| !is_finite(row)) {
-            None => Ok((values, counts)),
-            Some(index) => Err(Error::new(
-                ErrorKind::NotFinite,
-                format!("cannot {} the text at index {index}", asked.name()),
-                format!("{} gave a value that is not finite", self.opened.backend().describe().id),
-                format!("Check the model's files, or compare with {}.", setting("device").to("cpu")),
-            )),
-        }
-    }
-}
-
-fn zeros(rows: usize, width: usize) -> Result<Vec<f32>> {
-    // The trial lets a refusal be an error. The zeros themselves then cost nothing until they are used.
-    Vec::<f32>::new().try_reserve_exact(rows.saturating_mul(width)).map_err(|error| {
-        let what = format!("cannot hold {rows} vectors");
-        Error::new(ErrorKind::OutOfMemory, what, error.to_string(), "Give fewer texts at a time.")
-    })?;
-    Ok(vec![0.0; rows * width])
-}
-
-/// As in PyTorch, a vector of zeros stays as it is.
-fn normalize(vector: &mut [f32]) {
-    let length = vector.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(1e-12);
-    vector.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
 }

@@ -19,15 +19,15 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 
 /// The options that only a conversation can have.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct TemplateOptions {
-    pub(super) think: Option<bool>,
-    pub(super) effort: Option<String>,
-    pub(super) arguments: Map<String, Value>,
-    pub(super) tools: ToolOptions,
+pub(super) struct TemplateOptions {
+    pub think: Option<bool>,
+    pub effort: Option<String>,
+    pub arguments: Map<String, Value>,
+    pub tools: ToolOptions,
 }
 
 impl TemplateOptions {
-    pub(super) fn check(&self) -> Result<(), Fault> {
+    pub fn check(&self) -> Result<(), Fault> {
         if let Some(name) = OWN_VARIABLES.iter().find(|name| self.arguments.contains_key(**name)) {
             return invalid("chat_template_kwargs", format!("cannot set '{name}'"));
         }
@@ -38,7 +38,7 @@ impl TemplateOptions {
     }
 
     /// For a prompt that is no conversation.
-    pub(super) fn require_none(&self) -> Result<()> {
+    pub fn require_none(&self) -> Result<()> {
         let (what, kind) = match self {
             Self { think: Some(_), .. } => ("cannot turn thinking on or off", "a switch"),
             _ if *self == Self::default() => return Ok(()),
@@ -68,7 +68,7 @@ impl TemplateOptions {
 
     /// The prompt, and the tools whose calls are read out of the reply. If no call may be made, the model is not
     /// told of any tool.
-    pub(super) fn render(
+    pub fn render(
         &self,
         messages: &[Message],
         format: &ChatFormat,

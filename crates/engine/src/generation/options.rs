@@ -18,7 +18,7 @@ use crate::scheduler::{CacheSalt, Steering, check_sampling};
 /// The JSON Schema that a reply is held to.
 #[cfg(feature = "grammar")]
 #[derive(Clone, Debug)]
-pub(crate) enum Schema {
+pub(super) enum Schema {
     /// Its text, for the whole reply, which leaves no room for thinking.
     Alone(String),
     /// For what follows any thinking.
@@ -32,27 +32,27 @@ pub(crate) enum Schema {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    pub(crate) max_tokens: Option<usize>,
-    pub(crate) temperature: Option<f32>,
-    pub(crate) default_temperature: Option<f32>,
-    pub(crate) top_k: Option<u32>,
-    pub(crate) top_p: Option<f32>,
-    pub(crate) min_p: Option<f32>,
-    pub(crate) repeat_penalty: Option<f32>,
-    pub(crate) presence_penalty: f32,
-    pub(crate) frequency_penalty: f32,
-    pub(crate) logit_bias: Vec<(u32, f32)>,
-    pub(crate) logprobs: Option<usize>,
-    pub(crate) ignore_eos: bool,
-    pub(crate) seed: Option<u64>,
-    pub(crate) stop: Vec<String>,
-    pub(crate) cache_salt: CacheSalt,
-    pub(crate) adapter: Option<u32>,
-    pub(crate) cancel: Option<Arc<AtomicBool>>,
+    pub(super) max_tokens: Option<usize>,
+    pub(super) temperature: Option<f32>,
+    pub(super) default_temperature: Option<f32>,
+    pub(super) top_k: Option<u32>,
+    pub(super) top_p: Option<f32>,
+    pub(super) min_p: Option<f32>,
+    pub(super) repeat_penalty: Option<f32>,
+    pub(super) presence_penalty: f32,
+    pub(super) frequency_penalty: f32,
+    pub(super) logit_bias: Vec<(u32, f32)>,
+    pub(super) logprobs: Option<usize>,
+    pub(super) ignore_eos: bool,
+    pub(super) seed: Option<u64>,
+    pub(super) stop: Vec<String>,
+    pub(super) cache_salt: CacheSalt,
+    pub(super) adapter: Option<u32>,
+    pub(super) cancel: Option<Arc<AtomicBool>>,
     #[cfg(feature = "grammar")]
-    pub(crate) schema: Option<Schema>,
+    pub(super) schema: Option<Schema>,
     #[cfg(feature = "templates")]
-    pub(crate) chat: TemplateOptions,
+    pub(super) chat: TemplateOptions,
 }
 
 impl Options {

@@ -12,7 +12,8 @@ from ._devices import (
     metal_available,
 )
 from ._info import Backend, Device, DeviceInfo, DeviceType
-from ._model import Model, Ranked, Reply, Settings, Stream, load
+from ._model import Model, Ranked, Settings, load
+from ._reply import Event, Logprob, Reply, Stream, ToolCall
 from ._tensor import Tensor
 from ._training import Finetuned, TrainingSettings, TrainingStep, finetune
 from .errors import (
@@ -41,8 +42,10 @@ __all__ = [
     "DeviceInfo",
     "DeviceManager",
     "DeviceType",
+    "Event",
     "Finetuned",
     "InputError",
+    "Logprob",
     "Model",
     "ModelError",
     "NotFiniteError",
@@ -55,6 +58,7 @@ __all__ = [
     "Stream",
     "SurefootError",
     "Tensor",
+    "ToolCall",
     "TrainingSettings",
     "TrainingStep",
     "TransferError",

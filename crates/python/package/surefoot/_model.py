@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, overload
 
 from . import _native
 from ._info import Device, DeviceInfo, opened, request_for
+from ._reply import Logprob, Reply, Stream, logprob_of, reply_of
 from ._tensor import Tensor
 from .errors import InputError, UsageError
 
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Unpack
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 _Kind = TypeVar("_Kind")
 _TASKS = {_native.Generator: "generate", _native.Embedder: "embed", _native.Reranker: "rerank"}
 
 
 class Settings(TypedDict, total=False):
-    """The keywords of `generate`, `chat` and `stream`: the flags of `surefoot run`. None is the default."""
+    """The keywords of `generate`, `chat` and `stream`. None is the default."""
 
     max_tokens: int | None
     temperature: float | None
@@ -38,7 +39,19 @@ class Settings(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     think: bool | None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    template_arguments: Mapping[str, Any] | None
     json_schema: str | Mapping[str, Any] | None
+    answer_schema: str | Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    logprobs: int | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+    adapter: int | None
+    cache_salt: str | None
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:
@@ -57,11 +70,45 @@ def _filled(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return {**dict.fromkeys(known), **settings}
 
 
+def _json(value: object) -> str:
+    def plain(other: object) -> dict[Any, Any]:
+        if isinstance(other, Mapping):
+            return dict(other)
+        raise TypeError(f"a value of type {type(other).__name__} cannot be written as JSON")
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def _one_of(**settings: object) -> None:
+    if None not in settings.values():
+        raise UsageError(
+            f"cannot use both {' and '.join(settings)}", "each replaces the other", "Leave one out."
+        )
+
+
+def _tool_choice(choice: str | Mapping[str, Any]) -> tuple[str, bool]:
+    """A mode, or else the name in `{"name": …}` or in OpenAI's form of that."""
+    if isinstance(choice, str):
+        return choice, False
+    if not isinstance(name := choice.get("function", choice).get("name"), str):
+        raise UsageError("cannot use that tool_choice", "it names no tool", 'Give {"name": NAME}.')
+    return name, True
+
+
 def _complete(settings: Settings) -> dict[str, Any]:
-    stop, schema = settings.get("stop"), settings.get("json_schema")
+    stop, choice, salt = settings.get("stop"), settings.get("tool_choice"), settings.get("cache_salt")
+    schemas = {name: settings.get(name) for name in ("json_schema", "answer_schema")}
+    _one_of(**schemas)
     plain = {
         "stop": [stop] if isinstance(stop, str) else list(stop or []),
-        "json_schema": json.dumps(schema) if isinstance(schema, Mapping) else schema,
+        "tools": [_json(tool) for tool in settings.get("tools") or []],
+        "tool_choice": None if choice is None else _tool_choice(choice),
+        "template_arguments": {
+            key: _json(it) for key, it in (settings.get("template_arguments") or {}).items()
+        },
+        "logit_bias": dict(settings.get("logit_bias") or {}),
+        "cache_salt": None if salt is None else hashlib.sha256(str.encode(salt)).digest(),
+        **{name: _json(it) if isinstance(it, Mapping) else it for name, it in schemas.items()},
     }
     return _checked(_filled(settings, Settings) | plain)
 
@@ -77,84 +124,21 @@ def _texts(texts: Iterable[str]) -> list[str]:
     return listed
 
 
-def _prompt(
-    prompt: str | Messages, system: str | None, raw: bool
-) -> tuple[str | None, list[tuple[str, str]]]:
+def _prompt(prompt: str | Messages, system: str | None, raw: bool) -> tuple[str | None, list[str]]:
     if raw:
         if system is not None or not isinstance(prompt, str):
             raise UsageError("cannot use raw", "messages need the chat template", "Give one text alone.")
         return prompt, []
-    turns = [] if system is None else [("system", system)]
-    for index, message in enumerate(
+    turns = [] if system is None else [_json({"role": "system", "content": system})]
+    for index, turn in enumerate(
         [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     ):
-        keys = (
-            {key for key, value in message.items() if value is not None}
-            if isinstance(message, Mapping)
-            else None
-        )
-        if keys != {"role", "content"} or not all(isinstance(message[key], str) for key in keys):
-            fix = "Give a dict of those two strings. For tools, use `surefoot serve`."
-            raise InputError(
-                f"cannot use message {index}", "it must have a role and a content, and no more", fix
-            )
-        turns.append((message["role"], message["content"]))
+        try:
+            turns.append(_json({key: value for key, value in turn.items() if value is not None}))
+        except (AttributeError, TypeError) as error:
+            fix = "Give a dict with a role and a content."
+            raise InputError(f"cannot use message {index}", str(error), fix) from None
     return None, turns
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a model wrote. Its string is its text."""
-
-    text: str
-    tokens: list[int] = field(repr=False)
-    prompt_tokens: list[int] = field(repr=False)
-    finish_reason: str
-    """`stop`, `length` or `context`."""
-    seed: int
-    prefill_seconds: float
-    decode_seconds: float
-    device: Device
-    reasoning: str | None = field(repr=False)
-    """What the model thought first, if it did."""
-    answer: str = field(repr=False)
-    """The text after any thinking."""
-
-    def __str__(self) -> str:
-        return self.text
-
-
-def _reply(it: _native.Reply, device: Device) -> Reply:
-    times = it.prefill_seconds, it.decode_seconds
-    parts = it.reasoning, it.answer
-    return Reply(it.text, it.tokens, it.prompt_tokens, it.finish_reason, it.seed, *times, device, *parts)
-
-
-class Stream(Iterator[str]):
-    """The text of a reply, in pieces of whole characters. Closing or dropping it stops the work."""
-
-    def __init__(self, native: _native.Stream, device: Device) -> None:
-        self._native, self.device = native, device
-        self._reply: Reply | None = None
-
-    def __next__(self) -> str:
-        if (piece := self._native.next()) is None:
-            raise StopIteration
-        return piece
-
-    def result(self) -> Reply:
-        """Waits for the end, and gives the whole reply."""
-        self._reply = self._reply or _reply(self._native.finish(), self.device)
-        return self._reply
-
-    def close(self) -> None:
-        self._native.close()
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class Ranked(NamedTuple):
@@ -225,7 +209,7 @@ class Model:
             _prompt(text, system, raw) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
         ]
         replies = [
-            _reply(it, self.device)
+            reply_of(it, self.device)
             for it in self._as(_native.Generator).generate(prompts, _complete(settings))
         ]
         return replies[0] if isinstance(prompt, str) else replies
@@ -246,6 +230,11 @@ class Model:
         return Stream(
             self._as(_native.Generator).stream(_prompt(prompt, system, raw), _complete(settings)), self.device
         )
+
+    def logprobs(self, tokens: Sequence[int], *, top: int = 0, adapter: int | None = None) -> list[Logprob]:
+        """How likely each token is after those before it, with the `top` likeliest. The first has NaN."""
+        _checked({"top": top, "adapter": adapter})
+        return [logprob_of(*it) for it in self._as(_native.Generator).logprobs(list(tokens), top, adapter)]
 
     def tokenize(self, text: str) -> list[int]:
         return self._as(_native.Generator).tokenize(text)
@@ -313,13 +302,17 @@ def load(
     batch: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
+    adapters: Sequence[str | os.PathLike[str]] | None = None,
+    cache: int | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
 ) -> Model:
     """Loads a Hugging Face id, a folder, a GGUF file or `ollama:NAME:TAG`, for the task that its files say.
 
-    `device` is `auto`, `gpu`, `cpu`, an id or a chain. The keywords are the command line's flags.
+    `device` is `auto`, `gpu`, `cpu`, an id or a chain. The keywords are the command line's flags, but
+    for `adapters`: folders, of which each reply may name one by its index.
     """
+    _one_of(lora=lora, adapters=adapters)
     settings = {
         "device": request_for(device),
         "task": task,
@@ -329,6 +322,8 @@ def load(
         "batch": batch,
         "chat_template": chat_template,
         "lora": lora,
+        "adapters": adapters,
+        "cache": cache,
         "max_length": max_length,
         "batch_tokens": batch_tokens,
     }

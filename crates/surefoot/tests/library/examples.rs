@@ -20,6 +20,8 @@ mod quantized;
 mod sampling;
 #[path = "../../examples/tensors.rs"]
 mod tensors;
+#[path = "../../examples/tools.rs"]
+mod tools;
 
 /// Runs itself again in a folder where the examples' model name is a path to a tiny model.
 #[test]
@@ -30,11 +32,19 @@ fn the_examples_run() {
         ask::main().unwrap();
         println!("]]");
         let others = [by_hand::main, forward::main, kernel::main, own_backend::main, quantized::main];
-        return others.into_iter().chain([sampling::main, tensors::main]).for_each(|main| main().unwrap());
+        return others
+            .into_iter()
+            .chain([sampling::main, tensors::main, tools::main])
+            .for_each(|main| main().unwrap());
     }
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("HuggingFaceTB/SmolLM2-135M-Instruct");
     tiny::install("llama_3", &path);
+    let scripted = folder.path().join("Qwen/Qwen3-0.6B");
+    std::fs::create_dir_all(&scripted).unwrap();
+    for file in std::fs::read_dir(crate::conversations::SCRIPTED).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), scripted.join(file.file_name())).unwrap();
+    }
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["--exact", "examples::the_examples_run", "--nocapture"])
         .envs([(INSIDE, "1"), ("HF_HUB_OFFLINE", "1"), ("SUREFOOT_DEVICE", "cpu")])
@@ -54,6 +64,8 @@ fn the_examples_run() {
         " cases, 0 failures\nThe inventory has plain:0 (Plain loops)\nTensor([2], f32, plain:0)",
         "Int4Packed: 8192 bytes",
         "[1, 1, 1, 1, 1, 1, 1, 1]",
+        "The model calls weather with {\"city\": \"Oslo\"}",
+        "It is warm.",
         "rows that sum to [1.0, 1.0, 1.0, 1.0]",
     ] {
         assert!(String::from_utf8_lossy(&output.stdout).contains(expected), "{expected}: {output:?}");

@@ -105,3 +105,39 @@ fn a_missing_template_matters_only_to_a_chat() {
     std::fs::write(&template, "{{ messages[0].content }}?").unwrap();
     assert_eq!(tiny::spell(&builder.chat_template(template).load().unwrap().tokenize(&chat).unwrap()), "hi?");
 }
+
+#[test]
+fn a_model_is_loaded_as_what_its_files_say_and_refuses_the_settings_of_other_kinds() {
+    use surefoot::{AnyModel, Task};
+    let (generator, encoders) =
+        (tiny::model("llama_3"), std::path::Path::new("tests/library/fixtures/embedding"));
+    for (path, task) in [
+        (generator.path().to_owned(), Task::Generate),
+        (encoders.join("bert_mean"), Task::Embed),
+        (encoders.join("xlm_rerank.gguf"), Task::Rerank),
+    ] {
+        let builder = AnyModel::builder(path).device("cpu");
+        let (context, length) = (builder.clone().context(20), builder.max_tokens(20));
+        let (own, foreign) = if task == Task::Generate { (context, length) } else { (length, context) };
+        let model = own.load().unwrap();
+        assert_eq!((model.task(), model.context(), model.device().id()), (task, 20, "cpu"));
+        assert!(foreign.load().unwrap_err().problem().why().ends_with(task.name()));
+    }
+    let told = AnyModel::builder(encoders.join("bert_mean")).device("cpu").task(Task::Generate).load();
+    assert_eq!(told.unwrap_err().problem().why(), "it is made to embed");
+}
+
+#[test]
+fn each_reply_chooses_among_the_adapters() {
+    let (folder, prompt) = (tiny::model("llama_3"), tiny::prompt());
+    let model =
+        Model::builder(folder.path()).device("cpu").adapters([tiny::adapter("llama_3")]).load().unwrap();
+    let options = surefoot::Options::new().max_tokens(1);
+    for (options, logits) in
+        [(options.clone().adapter(0), tiny::adapted_logits("llama_3")), (options, tiny::logits("llama_3"))]
+    {
+        for (len, row) in (1..=8).zip(&logits) {
+            tiny::assert_greedy(model.generate(&prompt[..len], &options).unwrap().tokens()[0], row);
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod allocation;
+mod conversations;
 mod devices;
 mod embedding;
 mod embedding_files;
