@@ -1,6 +1,6 @@
 //! One turn of a conversation.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use surefoot_core::Result;
 use surefoot_text::chat::{self, Fault};
 
@@ -72,13 +72,10 @@ impl Message {
 
 impl From<&Reply> for Message {
     fn from(reply: &Reply) -> Self {
-        let read = |key: &str, value| chat::Message::from_json(json!({ "role": "assistant", key: value }));
-        let mut turn = read("reasoning_content", json!(reply.reasoning())).unwrap_or_default();
-        turn.content = reply.answer().into();
-        for call in reply.tool_calls() {
-            let call = json!([{ "id": call.id, "name": call.name, "arguments": call.arguments }]);
-            turn.calls.extend(read("tool_calls", call).unwrap_or_default().calls);
-        }
+        let mut turn = chat::Message::new("assistant", reply.answer())
+            .with_reasoning(reply.reasoning().unwrap_or_default());
+        turn.calls
+            .extend(reply.tool_calls().iter().map(|it| chat::Call::new(&it.id, &it.name, &it.arguments)));
         Self { uses_tools: !turn.calls.is_empty(), turn }
     }
 }

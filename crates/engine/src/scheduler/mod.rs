@@ -46,6 +46,7 @@ pub struct Activity {
 pub struct Scheduler {
     limits: Limits,
     vocabulary: usize,
+    adapters: usize,
     width: usize,
     cache: KvCache,
     sequences: BTreeMap<RequestId, Sequence>,
@@ -69,6 +70,7 @@ impl Scheduler {
         Self {
             limits: limits.clone(),
             vocabulary: graph.vocabulary(),
+            adapters: graph.adapters(),
             width: graph.shape(graph.output()).width,
             cache: KvCache::new(graph.windows(), &limits.pages),
             sequences: BTreeMap::new(),
@@ -84,7 +86,7 @@ impl Scheduler {
 
     /// Queues a request, or says why it can never run.
     pub fn submit(&mut self, request: Request) -> Result<RequestId> {
-        request.check(self.vocabulary, self.limits.context)?;
+        request.check(self.vocabulary, self.adapters, self.limits.context)?;
         let id = RequestId(self.next_id);
         self.next_id += 1;
         let sequence = Sequence::new(request, self.limits.context);

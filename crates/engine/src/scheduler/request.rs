@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use surefoot_core::{Error, ErrorKind, Result, Sampling};
+use surefoot_core::{Error, ErrorKind, Result, Sampling, setting};
 use surefoot_text::tokenizer::too_long;
 
 use super::Steering;
@@ -74,7 +74,13 @@ impl Request {
         Some(Scope { adapter: self.adapter, salt })
     }
 
-    pub(crate) fn check(&self, vocabulary: usize, context: usize) -> Result<()> {
+    pub(crate) fn check(&self, vocabulary: usize, adapters: usize, context: usize) -> Result<()> {
+        if let Some(index) = self.adapter.filter(|&index| index as usize >= adapters) {
+            let (what, why) =
+                (format!("cannot use adapter {index}"), format!("the model has {adapters} to choose from"));
+            let fix = format!("Give a place, counted from 0, in the list of {}.", setting("adapters"));
+            return Err(Error::new(ErrorKind::Usage, what, why, fix));
+        }
         if let Task::Generate { sampling, steering, .. } = &self.task {
             check_sampling(sampling)?;
             steering.check(vocabulary)?;

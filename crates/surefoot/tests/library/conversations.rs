@@ -111,7 +111,7 @@ fn the_caller_can_overrule_the_models_choice_of_tools() {
     assert!(only_clock.answer().is_empty() && calls(&only_clock)[0] == ("clock", "{}"));
     let dice = with_tools().tools([tool("dice", json!({ "sides": { "enum": [20] } }))]);
     let named = ask(&model, &dice.tool_choice(ToolChoice::Named("dice".into())));
-    assert_eq!((named.reasoning(), calls(&named)), (Some(THOUGHT), vec![("dice", r#"{"sides":20}"#)]));
+    assert_eq!((named.reasoning(), calls(&named)), (Some(THOUGHT), vec![("dice", r#"{"sides": 20}"#)]));
     let none = ask(&model, &with_tools().tool_choice(ToolChoice::None));
     assert_eq!((calls(&none), none.prompt_tokens()), (vec![], &*model.tokenize(&question()).unwrap()));
 }
