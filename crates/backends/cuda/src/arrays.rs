@@ -237,15 +237,9 @@ impl Arrays for CudaArrays {
 
     fn elementwise(&self, elementwise: &Elementwise) -> Result<Buffer> {
         let [a, b] = array_inputs(elementwise).map(|input| input.map_or(Ok(0), |it| self.address(it, 0)));
-        let (blocks, bytes) =
-            (elementwise.count().div_ceil(THREADS), elementwise.count() * elementwise.dtype().bytes());
-        self.launch(
-            Kernel::Plain("array_elementwise"),
-            blocks,
-            [a?, b?],
-            Description::of_elementwise(elementwise),
-            bytes,
-        )
+        let (count, description) = (elementwise.count(), Description::of_elementwise(elementwise));
+        let (kernel, bytes) = (Kernel::Plain("array_elementwise"), count * elementwise.dtype().bytes());
+        self.launch(kernel, count.div_ceil(THREADS), [a?, b?], description, bytes)
     }
 
     fn product(&self, product: &Product) -> Result<(Buffer, DType)> {

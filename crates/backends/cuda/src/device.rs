@@ -5,8 +5,8 @@ use std::ffi::{CStr, CString, OsStr, c_int};
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
-use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Memory, Result, setting};
-use surefoot_gpu::{Usage, lock};
+use surefoot_core::{DeviceInfo, DeviceKind, Memory, Result, setting};
+use surefoot_gpu::{Usage, cannot_open, lock};
 
 use crate::OLDEST_DRIVER;
 use crate::driver::{Driver, Handle, Status};
@@ -62,16 +62,11 @@ impl Device {
             check((driver.device_name)(name.as_mut_ptr().cast(), 255, card))?;
         }
         if version < OLDEST_DRIVER {
-            let why = format!(
-                "its driver has CUDA {}.{}, and the kernels need 12.0",
-                version / 1000,
-                version % 1000 / 10
-            );
-            let fix = format!(
-                "Update the driver to version 525 or later, or use {}.",
-                setting("device").to("vulkan")
-            );
-            return Err(Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix));
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let why = format!("its driver has CUDA {major}.{minor}, and the kernels need 12.0");
+            let vulkan = setting("device").to("vulkan");
+            let fix = format!("Update the driver to version 525 or later, or use {vulkan}.");
+            return Err(cannot_open(id, why, fix));
         }
         let attribute = |which| {
             let mut value = 0;

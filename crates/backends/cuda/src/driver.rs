@@ -5,6 +5,7 @@ use std::ptr;
 
 use libloading::Library;
 use surefoot_core::{Error, ErrorKind, Result, setting};
+use surefoot_gpu::{cannot_open, or_another_device};
 
 /// A context, module, function, stream, event or graph.
 #[derive(Clone, Copy, Debug)]
@@ -113,13 +114,9 @@ impl Driver {
     pub fn load(path: &OsStr, id: &str) -> Result<Self> {
         // SAFETY: loading the driver runs its initializers, as any CUDA program does.
         let library = unsafe { Library::new(path) };
-        library.and_then(|library| Self::find(Box::leak(Box::new(library)))).map_err(|error| {
-            let device = setting("device");
-            let fix = format!(
-                "Install NVIDIA's driver, version 525 or later, or choose another device with {device}."
-            );
-            Error::new(ErrorKind::Device, format!("cannot open {id}"), error.to_string(), fix)
-        })
+        let fix = || or_another_device("Install NVIDIA's driver, version 525 or later");
+        let driver = library.and_then(|library| Self::find(Box::leak(Box::new(library))));
+        driver.map_err(|error| cannot_open(id, error.to_string(), fix()))
     }
 
     /// An error that says that device `id` could not do `action`, unless `status` is success.
@@ -133,22 +130,14 @@ impl Driver {
             let known = (self.error_text)(status, &mut text) == Status::SUCCESS && !text.is_null();
             if known { CStr::from_ptr(text).to_string_lossy() } else { "unknown error".into() }
         };
-        let [device, quant, context] = ["device", "quant", "context"].map(setting);
         let (kind, fix) = if status == Status::OUT_OF_MEMORY {
-            let fix =
-                format!("Close other programs that use the card, or try {quant} or a smaller {context}.");
-            (ErrorKind::OutOfMemory, fix)
+            let less = format!("{} or a smaller {}", setting("quant"), setting("context"));
+            (ErrorKind::OutOfMemory, format!("Close other programs that use the card, or try {less}."))
         } else {
-            let fix =
-                format!("Run `surefoot doctor` to test the driver, or choose another device with {device}.");
-            (ErrorKind::Device, fix)
+            (ErrorKind::Device, or_another_device("Run `surefoot doctor` to test the driver"))
         };
-        Err(Error::new(
-            kind,
-            format!("{id} cannot {action}"),
-            format!("{text} (CUDA error {})", status.0),
-            fix,
-        ))
+        let why = format!("{text} (CUDA error {})", status.0);
+        Err(Error::new(kind, format!("{id} cannot {action}"), why, fix))
     }
 }
 

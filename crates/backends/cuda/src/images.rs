@@ -5,7 +5,8 @@ use std::path::Path;
 use std::{env, fs};
 
 use ruzstd::decoding::StreamingDecoder;
-use surefoot_core::{Error, ErrorKind, Result, setting};
+use surefoot_core::{Error, Result, setting};
+use surefoot_gpu::cannot_open;
 
 use crate::nvrtc::{self, is_ptx};
 use crate::target::Generation;
@@ -58,20 +59,13 @@ impl Image {
         let mut usable = IMAGES.iter().filter(|image| image.runs_on(capability));
         let names: Vec<_> = usable.clone().map(|image| image.name).collect();
         usable.find(|image| named.is_none_or(|name| name == image.name)).ok_or_else(|| {
-            let (why, fix) = match named.filter(|_| !names.is_empty()) {
-                Some(name) => (
-                    format!("{IMAGE_VARIABLE} is {name:?}"),
-                    format!("Unset it, or name one of {}.", names.join(", ")),
-                ),
-                None => (
-                    format!(
-                        "it has compute capability {}.{}, and the kernels need 7.5",
-                        capability[0], capability[1]
-                    ),
-                    format!("Use {}.", setting("device").to("vulkan")),
-                ),
-            };
-            Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix)
+            if let Some(name) = named.filter(|_| !names.is_empty()) {
+                let fix = format!("Unset it, or name one of {}.", names.join(", "));
+                return cannot_open(id, format!("{IMAGE_VARIABLE} is {name:?}"), fix);
+            }
+            let [major, minor] = capability;
+            let why = format!("it has compute capability {major}.{minor}, and the kernels need 7.5");
+            cannot_open(id, why, format!("Use {}.", setting("device").to("vulkan")))
         })
     }
 

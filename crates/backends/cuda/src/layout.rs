@@ -9,7 +9,7 @@ pub const TILE_ROWS: usize = 16;
 pub const SLAB_COLS: usize = 64;
 pub const CHUNK_SLABS: usize = 4;
 
-/// The formats that it runs, in the order of their numbers in the kernels, with the bytes in a chunk's header.
+/// The formats that it runs, in the order of their numbers in the kernels, each with its header's bytes.
 pub const FORMATS: [(Format, usize); 15] = [
     (Format::F16, 0),
     (Format::Q8_0, 256),

@@ -26,7 +26,7 @@ pub(crate) fn is_ptx(target: &str) -> bool {
 pub fn compile(sources: &Path, target: &str) -> Result<Vec<u8>> {
     let library = env::var_os(LIBRARY_VARIABLE).unwrap_or_else(|| LIBRARY.into());
     run(library, sources, target).map_err(|error| {
-        let what = format!("cannot compile the kernels in {} for {}", sources.display(), target);
+        let what = format!("cannot compile the kernels in {} for {target}", sources.display());
         let fix = format!("Mend the source, or set {LIBRARY_VARIABLE} to the library of NVRTC 12.9.");
         Error::new(ErrorKind::Device, what, error.to_string(), fix)
     })
@@ -58,7 +58,7 @@ unsafe fn read(library: &Library, program: Handle, what: &str) -> Result<Vec<u8>
 
 fn run(library: OsString, sources: &Path, target: &str) -> Result<Vec<u8>, Failure> {
     let source = CString::new(fs::read(sources.join("all.cu"))?)?;
-    let own = [format!("-arch={}", target), format!("-I{}", sources.display())];
+    let own = [format!("-arch={target}"), format!("-I{}", sources.display())];
     let options =
         OPTIONS.into_iter().map(str::to_owned).chain(own).map(CString::new).collect::<Result<Vec<_>, _>>()?;
     let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();

@@ -92,10 +92,8 @@ impl CudaProgram {
         let (words, flight) = (&mut self.words, &mut self.flights[place]);
         shape::encode(step, words);
         if 4 * words.len() > shape::most_bytes(&self.bound.plan) {
-            return Err(Error::internal(
-                "cannot run a step",
-                "it has penalties for more rows than sequences",
-            ));
+            let why = "it has penalties for more rows than sequences";
+            return Err(Error::internal("cannot run a step", why));
         }
         if 4 * words.len() > flight.step.bytes {
             flight.replays.clear();

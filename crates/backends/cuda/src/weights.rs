@@ -56,7 +56,7 @@ impl Fields {
         let (low, high) = match block.scales {
             Scales::Integers(scales) => (Some(scales.low), scales.high),
             Scales::NibblePairs(at) | Scales::SixBitPairs(at) => (Some(Bits { at, run: 16, width: 8 }), None),
-            _ => (None, None),
+            Scales::None => (None, None),
         };
         let words = |Bits { at, run, width }| [at, run, width].map(|word| word as u32);
         Self {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod errors;
 mod memory;
 mod ops;
 mod parts;
@@ -9,10 +10,11 @@ pub mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use errors::{cannot_open, or_another_device, refusal, undeclared};
 pub use memory::{Buffers, Usage, footprint};
 pub use ops::{
     AttentionOp, LinearOp, Segment, activation_code, activation_name, array_inputs, index_code,
-    output_counts, pooling_code, undeclared,
+    output_counts, pooling_code,
 };
 pub use parts::Parts;
 

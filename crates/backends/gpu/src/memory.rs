@@ -67,7 +67,7 @@ pub struct Buffers<W, C> {
 
 impl<W: Send + Sync + 'static, C: Send + Sync + 'static> Buffers<W, C> {
     /// Kernels do not check their indices, so this refuses a buffer that is not what the plan takes it for.
-    /// `own` describes a weight, if it is this device's. `holds` says whether a cache is, with room for so many pages.
+    /// `own` describes a weight, if it is this device's. `holds` tells whether a cache is, and has the pages.
     pub fn checked(
         plan: &Plan,
         bindings: &Bindings,

@@ -1,35 +1,23 @@
 //! Ops as kernels take them. Ops that one kernel serves have one description, and choices are numbers.
 
-use std::fmt::Display;
 use std::ops::Range;
 
 use surefoot_core::array::{Elementwise, Operand};
 use surefoot_core::{
-    Activation, Buffer, CacheId, CacheInfo, Error, ErrorKind, FullAttention, Graph, HeadTransform, Index,
-    Node, Norm, NormKind, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo, setting,
+    Activation, Attention, Buffer, CacheId, CacheInfo, FullAttention, Graph, HeadTransform, Index, Node,
+    Norm, NormKind, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo,
 };
 
 use crate::parts::Parts;
 
-/// The error for an op or a format that the back end did not declare, in a plan that was not made for it.
-pub fn undeclared(name: impl Display) -> Error {
-    let fix = format!("Choose another device with {}.", setting("device"));
-    Error::new(ErrorKind::Device, format!("cannot run {name}"), "this back end has no kernel for it", fix)
-}
-
-/// An [`Op::Linear`] or an [`Op::Gated`].
+/// An [`Op::Linear`], or with an `activation` an [`Op::Gated`], whose two projections make one output.
+#[allow(missing_docs, reason = "the ops describe these fields")]
 pub struct LinearOp {
-    /// What is projected.
     pub input: Value,
-    /// Applied to the input first.
     pub norm: Option<Norm>,
-    /// With one, the projections are the gate and its partner, and make one output.
     pub activation: Option<Activation>,
-    /// Added to the output.
     pub residual: Option<Value>,
-    /// One to three.
     pub projections: Vec<Projection>,
-    /// One for each projection, or one for a gated pair.
     pub outputs: Vec<Value>,
 }
 
@@ -86,39 +74,32 @@ impl LinearOp {
     }
 }
 
-/// An [`Op::Attention`] or an [`Op::FullAttention`].
+/// An [`Op::Attention`], or without a `cache` an [`Op::FullAttention`].
 #[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the ops describe these fields")]
 pub struct AttentionOp {
-    /// The queries, the keys and the values.
-    pub inputs: [Value; 3],
-    /// Those of the queries and the keys.
-    pub transforms: [HeadTransform; 2],
-    /// Query heads.
+    /// The queries, the keys and the values, each with what is done to its heads.
+    pub inputs: [(Value, HeadTransform); 3],
     pub heads: usize,
-    /// Key heads.
     pub kv_heads: usize,
-    /// Values in a head.
     pub head_dim: usize,
-    /// Multiplies the scores.
     pub scale: f32,
-    /// With none, each row sees its whole sequence.
     pub cache: Option<(CacheId, CacheInfo)>,
 }
 
 impl AttentionOp {
     /// `None` for any other op.
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
+        let plain = |value| (value, HeadTransform::default());
         match node.op {
-            Op::Attention(op) => {
-                let info @ CacheInfo { kv_heads, head_dim, .. } = *graph.cache(op.cache);
-                let (inputs, transforms) =
-                    ([op.query, op.key, op.value], [op.query_transform, op.key_transform]);
-                let cache = Some((op.cache, info));
-                Some(Self { inputs, transforms, heads: op.heads, kv_heads, head_dim, scale: op.scale, cache })
+            Op::Attention(op @ Attention { heads, scale, cache, .. }) => {
+                let info @ CacheInfo { kv_heads, head_dim, .. } = *graph.cache(cache);
+                let inputs = [(op.query, op.query_transform), (op.key, op.key_transform), plain(op.value)];
+                Some(Self { inputs, heads, kv_heads, head_dim, scale, cache: Some((cache, info)) })
             }
-            Op::FullAttention(FullAttention { query, key, value, heads, head_dim, scale, .. }) => {
-                let (inputs, transforms) = ([query, key, value], Default::default());
-                Some(Self { inputs, transforms, heads, kv_heads: heads, head_dim, scale, cache: None })
+            Op::FullAttention(op @ FullAttention { heads, head_dim, scale, .. }) => {
+                let inputs = [op.query, op.key, op.value].map(plain);
+                Some(Self { inputs, heads, kv_heads: heads, head_dim, scale, cache: None })
             }
             _ => None,
         }

@@ -26,7 +26,7 @@ impl Parts {
         Self { items: info.rows, per_part: info.rows.max(1), tile: 1, item_bytes: info.row_bytes() as u64 }
     }
 
-    /// A matrix's rows, in tiles of `tile`. Its parts end where uploads do, if the buffers have room for that.
+    /// A matrix's rows, in tiles of `tile`. Its parts end where uploads do, if they are that long.
     pub fn of_matrix(rows: usize, tile: usize, row_bytes: u64, buffer_bytes: usize) -> Self {
         let fitting = tile * Self::new(rows.div_ceil(tile), tile as u64 * row_bytes, buffer_bytes).per_part;
         let spare = if (PIECE_ROWS..rows).contains(&fitting) { fitting % PIECE_ROWS } else { 0 };
@@ -49,7 +49,7 @@ impl Parts {
         self.sizes().fold(0, u64::saturating_add)
     }
 
-    /// Cuts an uploaded piece of the weight `info` into runs of at most `most_rows` that each lie in one part.
+    /// Cuts an uploaded piece of a weight into runs of at most `most_rows` that each lie in one part.
     /// `store` gets each run after its part's number and its offset there, in bytes.
     pub fn deal(
         self,

@@ -32,7 +32,7 @@ impl Backend for OpenClBackend {
 
     fn memory(&self) -> Option<Memory> {
         let total = self.device.adapter.free.map(|_| self.device.adapter.total)?;
-        Some(Memory { total, free: enumerate::free_bytes(self.device.context.device(), total)? })
+        Some(Memory { total, free: enumerate::free_bytes(self.device.context.device, total)? })
     }
 
     fn peak_bytes(&self) -> Option<u64> {

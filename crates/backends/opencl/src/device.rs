@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use surefoot_core::{DeviceInfo, Error, ErrorKind, Result, setting};
-use surefoot_gpu::{Usage, lock};
+use surefoot_gpu::{Usage, cannot_open, lock};
 
 use crate::driver::{Api, Binary, Context, Fault, Kernel, Queue};
 use crate::enumerate::{self, Adapter, update_the_driver};
@@ -28,33 +28,34 @@ pub(crate) fn need_less() -> String {
     format!("Try a shorter {context}, a smaller {quant}, or another {device}.")
 }
 
-fn error(id: &str, doing: &str, fault: Fault) -> Error {
+fn error(id: &str, doing: &str, fault: Fault, detail: &str) -> Error {
     let (kind, fix) = if fault.is_out_of_memory() {
         (ErrorKind::OutOfMemory, need_less())
     } else {
         (ErrorKind::Device, update_the_driver())
     };
-    Error::new(kind, format!("{id} cannot {doing}"), fault.to_string(), fix)
+    Error::new(kind, format!("{id} cannot {doing}"), format!("{fault}{detail}"), fix)
 }
 
 impl Device {
     /// `api` is `None` on a system with no OpenCL library. `tuning` adjusts the target.
     pub fn open(api: Option<&'static Api>, index: usize, id: &str, tuning: &str) -> Result<Arc<Self>> {
-        let missing = |why: &str, fix| Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix);
         let install = "Install an OpenCL loader (ocl-icd) and your GPU's OpenCL driver.";
-        let listed = enumerate::list(api.ok_or_else(|| missing("there is no OpenCL library", install))?)?;
+        let listed =
+            enumerate::list(api.ok_or_else(|| cannot_open(id, "there is no OpenCL library", install))?)?;
         let (adapter, raw) = match listed.get(index) {
             Some((Adapter { problem: Some(problem), .. }, _)) => {
                 return Err(Error::from_problem(ErrorKind::Device, problem.clone()));
             }
             Some((adapter, Some(raw))) => (adapter.clone(), *raw),
-            _ if listed.is_empty() => return Err(missing("no OpenCL driver has a device", install)),
+            _ if listed.is_empty() => return Err(cannot_open(id, "no OpenCL driver has a device", install)),
             _ => {
                 let fix = "Run `surefoot devices` to see the routes that this machine has.";
-                return Err(missing(&format!("OpenCL's devices here are 0 to {}", listed.len() - 1), fix));
+                let why = format!("OpenCL's devices here are 0 to {}", listed.len() - 1);
+                return Err(cannot_open(id, why, fix));
             }
         };
-        let failed = |fault| error(id, "be opened", fault);
+        let failed = |fault| error(id, "be opened", fault, "");
         let target = Target::of(adapter.kind, adapter.vendor, raw).map_err(failed)?.adjusted(tuning)?;
         let context = Context::new(raw).map_err(failed)?;
         let (name, kernels) = (adapter.name.clone(), "opencl-c-1.2".to_owned());
@@ -71,7 +72,7 @@ impl Device {
 
     /// The error for a fault while `doing` something, such as "run a step".
     pub fn failed(&self, doing: &str) -> impl Fn(Fault) -> Error {
-        move |fault| error(&self.info.id, doing, fault)
+        move |fault| error(&self.info.id, doing, fault, "")
     }
 
     /// A new instance of the kernel `name`. Its source is compiled the first time.
@@ -90,17 +91,9 @@ impl Device {
         tracing::debug!("{}: compiling {source:?} took {:.0?}", self.info.id, start.elapsed());
         built.map_err(|(fault, log)| {
             tracing::debug!("{log}");
-            let error = self.failed("compile its kernels")(fault);
-            let Some(line) = log.lines().find(|line| line.to_lowercase().contains("error")) else {
-                return error;
-            };
-            let problem = error.problem();
-            Error::new(
-                error.kind(),
-                problem.what(),
-                format!("{fault}, saying {:?}", line.trim()),
-                problem.fix(),
-            )
+            let line = log.lines().find(|line| line.to_lowercase().contains("error"));
+            let quoted = line.map(|line| format!(", saying {:?}", line.trim()));
+            error(&self.info.id, "compile its kernels", fault, &quoted.unwrap_or_default())
         })
     }
 }

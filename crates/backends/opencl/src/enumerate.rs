@@ -3,13 +3,13 @@
 use std::sync::Mutex;
 
 use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Problem, Result, setting};
-use surefoot_gpu::lock;
+use surefoot_gpu::{lock, or_another_device};
 
 use crate::driver::{Api, Called, DeviceId, Fault, PlatformId, key};
 use crate::target::{LOCAL_BYTES, THREADS};
 
 pub(crate) fn update_the_driver() -> String {
-    format!("Update or reinstall its OpenCL driver, or choose another device with {}.", setting("device"))
+    or_another_device("Update or reinstall its OpenCL driver")
 }
 
 const PLATFORM_NAME: u32 = 0x0902;
@@ -138,10 +138,8 @@ pub(crate) fn list(api: &'static Api) -> Result<Vec<(Adapter, Option<DeviceId>)>
     static LISTING: Mutex<()> = Mutex::new(());
     let _listing = lock(&LISTING);
     let platforms = PlatformId::all(api).map_err(|fault| {
-        let fix = format!(
-            "Reinstall the OpenCL loader and drivers, or choose another route with {}.",
-            setting("device")
-        );
+        let device = setting("device");
+        let fix = format!("Reinstall the OpenCL loader and drivers, or choose another route with {device}.");
         Error::new(ErrorKind::Device, "cannot list OpenCL's drivers", fault.to_string(), fix)
     })?;
     let (mut listed, mut failed) = (vec![], vec![]);

@@ -26,8 +26,8 @@ pub(crate) fn block(format: Format) -> (usize, usize) {
     (len, len / format.block_len() * format.block_bytes())
 }
 
-/// The lengths of the pieces that a block is cut into: vectors of 16 bytes that line up with its levels. The bytes
-/// before those are cut into rising powers of two, and the bytes after them into falling ones.
+/// The lengths of the pieces that a block is cut into: vectors of 16 bytes that line up with its levels. The
+/// bytes before those are cut into rising powers of two, and the bytes after them into falling ones.
 fn pieces(format: Format) -> impl Iterator<Item = usize> {
     let before = format.block().map_or(0, |block| block.levels.low.at % 16);
     let rest = block(format).1 - before;

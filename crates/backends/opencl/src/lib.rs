@@ -1,7 +1,7 @@
 //! The OpenCL back end. Internal to Surefoot: use the `surefoot` crate.
 //!
-//! `lower` turns a plan into launches of the OpenCL C 1.2 kernels in `kernels/`, and `program` runs them step by
-//! step through `driver`, which loads the system's OpenCL library when it is first needed.
+//! `lower` turns a plan into launches of the OpenCL C 1.2 kernels in `kernels/`, and `program` runs them
+//! step by step through `driver`, which loads the system's OpenCL library when it is first needed.
 
 #![deny(unsafe_code)]
 

@@ -34,11 +34,8 @@ impl Allocation {
         };
         let (largest, total) = (device.target.buffer_bytes as u64, device.adapter.total);
         if bytes > largest {
-            return Err(refuse(format!(
-                "it needs one buffer of {}, and the limit is {}",
-                Bytes(bytes),
-                Bytes(largest)
-            )));
+            let (needed, limit) = (Bytes(bytes), Bytes(largest));
+            return Err(refuse(format!("it needs one buffer of {needed}, and the limit is {limit}")));
         }
         // Drivers hand out more than the device has, and then page it to the host without a word.
         let before = device.usage.add(bytes) - bytes;

@@ -38,8 +38,8 @@ struct Flight {
     tokens: Pinned,
     /// Made when a step first reads its output.
     values: Option<Pinned>,
-    token_count: usize,
-    value_count: usize,
+    /// How many tokens and values the step gives.
+    counts: [usize; 2],
     /// By launch, in a profiled plan.
     timed: Vec<(usize, Event)>,
     done: Option<Event>,
@@ -64,31 +64,6 @@ pub(crate) struct OpenClProgram {
 }
 
 impl Resources {
-    fn new(
-        device: &Arc<Device>,
-        plan: &Plan,
-        bindings: &Bindings,
-        sizes: BTreeMap<Resource, u64>,
-    ) -> Result<Self> {
-        let buffers = Buffers::checked(
-            plan,
-            bindings,
-            |weight: &Weight| weight.buffers.iter().all(|it| it.is_on(device)).then_some(&weight.info),
-            |cache: &Cache, info, pages| {
-                cache.keys.is_on(device) && cache.info == *info && cache.pages >= pages
-            },
-        )?;
-        let allocate = |(scratch, bytes)| {
-            if bytes <= LARGEST_SCRATCH {
-                return Ok((scratch, Allocation::new(device, "a step's activations", bytes)?));
-            }
-            let what = format!("{} cannot hold a step's activations", device.info.id);
-            let why = format!("one takes {}, and the limit is {}", Bytes(bytes), Bytes(LARGEST_SCRATCH));
-            Err(Error::new(ErrorKind::OutOfMemory, what, why, need_less()))
-        };
-        Ok(Self { buffers, scratch: sizes.into_iter().map(allocate).collect::<Result<_>>()? })
-    }
-
     fn scratch(&self, scratch: Resource) -> &Arc<Memory> {
         &self.scratch[&scratch].memory
     }
@@ -97,7 +72,7 @@ impl Resources {
         for (index, &argument) in prepared.launch.arguments.iter().enumerate() {
             let memory = match argument {
                 Argument::Word(word) => {
-                    prepared.kernel.set_word(index, word)?;
+                    prepared.kernel.set_plain(index, &word)?;
                     continue;
                 }
                 Argument::Null => None,
@@ -115,7 +90,24 @@ impl Resources {
 impl OpenClProgram {
     pub fn new(device: &Arc<Device>, plan: Plan, bindings: &Bindings) -> Result<Self> {
         let Schedule { launches, scratch } = Schedule::new(&device.target, &plan)?;
-        let resources = Resources::new(device, &plan, bindings, scratch)?;
+        let buffers = Buffers::checked(
+            &plan,
+            bindings,
+            |weight: &Weight| weight.buffers.iter().all(|it| it.is_on(device)).then_some(&weight.info),
+            |cache: &Cache, info, pages| {
+                cache.keys.is_on(device) && cache.info == *info && cache.pages >= pages
+            },
+        )?;
+        let allocate = |(scratch, bytes)| {
+            if bytes <= LARGEST_SCRATCH {
+                return Ok((scratch, Allocation::new(device, "a step's activations", bytes)?));
+            }
+            let what = format!("{} cannot hold a step's activations", device.info.id);
+            let why = format!("one takes {}, and the limit is {}", Bytes(bytes), Bytes(LARGEST_SCRATCH));
+            Err(Error::new(ErrorKind::OutOfMemory, what, why, need_less()))
+        };
+        let resources =
+            Resources { buffers, scratch: scratch.into_iter().map(allocate).collect::<Result<_>>()? };
         let failed = device.failed("prepare a model");
         // A write that has returned may still be on its way, and this program's queue would not wait for it.
         device.queue.finish().map_err(&failed)?;
@@ -129,15 +121,7 @@ impl OpenClProgram {
         let pinned = |scratch| Pinned::new(&device.context, &queue, resources.scratch(scratch).bytes());
         let flight = |_| {
             let (step, tokens) = (pinned(Resource::Step)?, pinned(Resource::Sampled)?);
-            Ok(Flight {
-                step,
-                tokens,
-                values: None,
-                token_count: 0,
-                value_count: 0,
-                timed: vec![],
-                done: None,
-            })
+            Ok(Flight { step, tokens, values: None, counts: [0; 2], timed: vec![], done: None })
         };
         Ok(Self {
             plan,
@@ -166,8 +150,8 @@ impl OpenClProgram {
         if bytes > self.resources.scratch(Resource::Step).bytes() {
             let larger = Allocation::new(&self.device, "a step", 2 * bytes as u64)?;
             self.resources.scratch.insert(Resource::Step, larger);
-            let prepared = self.launches.iter_mut().try_for_each(|prepared| self.resources.bind(prepared));
-            prepared.map_err(|fault| self.fail(fault))?;
+            let bound = self.launches.iter_mut().try_for_each(|prepared| self.resources.bind(prepared));
+            bound.map_err(|fault| self.fail(fault))?;
         }
         let pinned = |bytes| {
             Pinned::new(&self.device.context, &self.queue, bytes).map_err(self.device.failed("hold a step"))
@@ -176,8 +160,8 @@ impl OpenClProgram {
         if bytes > flight.step.bytes() {
             flight.step = pinned(self.resources.scratch(Resource::Step).bytes())?;
         }
-        if 4 * flight.value_count > flight.values.as_ref().map_or(0, Pinned::bytes) {
-            flight.values = Some(pinned(4 * flight.value_count)?);
+        if 4 * flight.counts[1] > flight.values.as_ref().map_or(0, Pinned::bytes) {
+            flight.values = Some(pinned(4 * flight.counts[1])?);
         }
         Ok(())
     }
@@ -192,7 +176,7 @@ impl OpenClProgram {
                 continue;
             }
             if let Some(changed) = grid.count.filter(|_| grid.count != *count) {
-                kernel.set_word(launch.arguments.len(), changed as u32)?;
+                kernel.set_plain(launch.arguments.len(), &(changed as u32))?;
                 *count = grid.count;
             }
             let event = queue.launch(kernel, grid.groups, launch.threads, plan.is_profiled())?;
@@ -202,12 +186,12 @@ impl OpenClProgram {
                 queue.flush()?;
             }
         }
-        if flight.token_count > 0 {
-            flight.tokens.fetch(resources.scratch(Resource::Sampled), 4 * flight.token_count)?;
+        if flight.counts[0] > 0 {
+            flight.tokens.fetch(resources.scratch(Resource::Sampled), 4 * flight.counts[0])?;
         }
-        if let Some(values) = flight.values.as_mut().filter(|_| flight.value_count > 0) {
+        if let Some(values) = flight.values.as_mut().filter(|_| flight.counts[1] > 0) {
             let output = Resource::Slot(plan.slot(plan.graph().output()));
-            values.fetch(resources.scratch(output), 4 * flight.value_count)?;
+            values.fetch(resources.scratch(output), 4 * flight.counts[1])?;
         }
         flight.done = Some(queue.mark()?);
         queue.flush()
@@ -216,9 +200,9 @@ impl OpenClProgram {
     fn collect(&mut self, place: usize, output: &mut Output) -> Called<()> {
         let flight = &mut self.flights[place];
         flight.done.take().map_or(Ok(()), |done| done.wait())?;
-        output.tokens.resize(flight.token_count, 0);
+        output.tokens.resize(flight.counts[0], 0);
         flight.tokens.take(&mut output.tokens)?;
-        output.values.resize(flight.value_count, 0.0);
+        output.values.resize(flight.counts[1], 0.0);
         flight.values.as_mut().map_or(Ok(()), |values| values.take(&mut output.values))?;
         output.dispatches.clear();
         for (at, event) in flight.timed.drain(..) {
@@ -235,8 +219,7 @@ impl Program for OpenClProgram {
         self.plan.check(step)?;
         let (place, counts) = (self.in_flight.vacant()?, Counts::of(step, TILE_TOKENS));
         batch::encode(step, counts, &mut self.words);
-        let flight = &mut self.flights[place];
-        [flight.token_count, flight.value_count] = output_counts(&self.plan, step);
+        self.flights[place].counts = output_counts(&self.plan, step);
         self.make_room(place)?;
         self.enqueue(place, counts).map_err(|fault| self.fail(fault))?;
         self.in_flight.start();

@@ -6,11 +6,10 @@ use surefoot_core::array::{Array, Arrays, DType, Description, Elementwise, Funct
 use surefoot_core::{Activation, Buffer, Error, Result};
 use surefoot_gpu::{activation_name, array_inputs};
 
+use crate::context::Context;
 use crate::kernels::{Defines, Kernel};
 use crate::memory::{Allocation, Allocator};
-use crate::pipelines::Pipelines;
 use crate::readback::Readback;
-use crate::target::Target;
 
 const THREADS: usize = 128;
 
@@ -37,14 +36,7 @@ pub(crate) fn own(allocator: &Arc<Allocator>, array: &Buffer) -> Result<Arc<Allo
     allocation.ok_or_else(|| Error::internal("cannot use an array", "it is another device's"))
 }
 
-#[derive(Debug)]
-pub(crate) struct WgpuArrays {
-    pub allocator: Arc<Allocator>,
-    pub pipelines: Arc<Pipelines>,
-    pub target: Target,
-}
-
-impl WgpuArrays {
+impl Context {
     fn allocate(&self, bytes: u64) -> Result<Allocation> {
         let what = || format!("{} cannot hold a tensor", self.allocator.device.info.id);
         self.target.require_binding(bytes, what, "it", "Work on it in parts.")?;
@@ -66,15 +58,9 @@ impl WgpuArrays {
         let (a, b) = (a?, b?);
         // A constant reads nothing, but something must be bound in its place.
         let buffers = [&work, a.as_deref().unwrap_or(&work), b.as_deref().unwrap_or(&work), &output];
-        let entries: Vec<_> = (0..)
-            .zip(buffers)
-            .map(|(binding, it)| wgpu::BindGroupEntry { binding, resource: it.buffer.as_entire_binding() })
-            .collect();
         let at_once = at_once.clamp(1, self.target.grid);
         device.guard(doing, || {
-            let descriptor =
-                wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-            let bound = device.raw.create_bind_group(&descriptor);
+            let bound = pipeline.bind(device, buffers.map(|it| &it.buffer));
             for first in (0..groups).step_by(at_once) {
                 description.first_group = first as u32;
                 device.write(&work.buffer, 0, bytemuck::bytes_of(&description));
@@ -106,7 +92,7 @@ impl WgpuArrays {
     }
 }
 
-impl Arrays for WgpuArrays {
+impl Arrays for Context {
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
         let (device, array) = (&self.allocator.device, self.allocate(bytes.len() as u64)?);
         for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
@@ -189,17 +175,13 @@ impl Arrays for WgpuArrays {
         let inputs = product.operands().each_ref().map(|array| Some(array.buffer()));
         let mut sums = self.launch(&kernel, work, inputs, self.allocate(4 * parts as u64 * count as u64)?)?;
         if parts > 1 {
-            sums = self.elementwise(&Elementwise::folding(
-                Function::Add,
-                &Array::new(sums, DType::F32, &[parts, count])?,
-                0,
-            )?)?;
+            let shares = Array::new(sums, DType::F32, &[parts, count])?;
+            sums = self.elementwise(&Elementwise::folding(Function::Add, &shares, 0)?)?;
         }
         Ok((sums, DType::F32))
     }
 
     fn synchronize(&self) -> Result<()> {
-        let device = &self.allocator.device;
-        device.guard("finish its work", || device.poll(Some(device.submit(device.encoder())?)))
+        self.allocator.device.finish("finish its work")
     }
 }

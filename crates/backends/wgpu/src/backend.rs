@@ -7,7 +7,7 @@ use surefoot_core::{
     Program, Result, WeightInfo,
 };
 
-use crate::arrays::WgpuArrays;
+use crate::context::Context;
 use crate::device::Device;
 use crate::layout::{FORMATS, cache_parts, weight_parts};
 use crate::lower::{self, Schedule};
@@ -15,37 +15,27 @@ use crate::memory::Allocator;
 use crate::pipelines::Pipelines;
 use crate::program::{WgpuProgram, scratch_bytes};
 use crate::switches::Switches;
-use crate::target::Target;
 use crate::weights::{Cache, Weight};
 
 /// An open adapter.
 #[derive(Debug)]
 pub struct WgpuBackend {
     formats: [Format; FORMATS.len()],
-    arrays: WgpuArrays,
-    allocator: Arc<Allocator>,
-    pipelines: Arc<Pipelines>,
-    target: Target,
+    context: Context,
 }
 
 impl WgpuBackend {
-    fn new(allocator: &Arc<Allocator>, pipelines: &Arc<Pipelines>, target: Target) -> Self {
-        let arrays =
-            WgpuArrays { allocator: allocator.clone(), pipelines: pipelines.clone(), target: target.clone() };
-        let formats = FORMATS.map(|row| row.0);
-        Self { formats, arrays, allocator: Arc::clone(allocator), pipelines: Arc::clone(pipelines), target }
-    }
-
     pub(crate) async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
         let device = Device::open(adapter, id, switches).await?;
         let (pipelines, target) = (Arc::new(Pipelines::new(&device)), device.target.clone());
-        Ok(Self::new(&Allocator::new(device), &pipelines, target))
+        let context = Context { allocator: Allocator::new(device), pipelines, target };
+        Ok(Self { formats: FORMATS.map(|row| row.0), context })
     }
 
     /// The same device, with its buffers and pipelines, under other tile sizes such as `splits=8`.
     pub fn retuned(&self, tuning: &str) -> Result<Self> {
-        let target = self.target.clone().adjusted(&Switches::parse("all", tuning)?)?;
-        Ok(Self::new(&self.allocator, &self.pipelines, target))
+        let target = self.context.target.clone().adjusted(&Switches::parse("all", tuning)?)?;
+        Ok(Self { context: Context { target, ..self.context.clone() }, ..*self })
     }
 }
 
@@ -54,7 +44,7 @@ impl WgpuBackend {
 impl WgpuBackend {
     /// Makes calls to the device in the way that the back end makes its own.
     pub fn guarded(&self, calls: impl FnOnce(&wgpu::Device)) -> Result<()> {
-        let device = &self.allocator.device;
+        let device = &self.context.allocator.device;
         device.guard("take a test", || {
             calls(&device.raw);
             Ok(())
@@ -63,30 +53,30 @@ impl WgpuBackend {
 
     /// The kernel of each pipeline that has been compiled.
     pub fn compiled_kernels(&self) -> Vec<&'static str> {
-        self.pipelines.compiled().keys().map(|kernel| kernel.name).collect()
+        self.context.pipelines.compiled().keys().map(|kernel| kernel.name).collect()
     }
 }
 
 impl Backend for WgpuBackend {
     fn describe(&self) -> DeviceInfo {
-        self.allocator.device.info.clone()
+        self.context.allocator.device.info.clone()
     }
 
     fn memory(&self) -> Option<Memory> {
-        self.allocator.rest().ok()?;
-        self.allocator.memory()
+        self.context.allocator.rest().ok()?;
+        self.context.allocator.memory()
     }
 
     fn peak_bytes(&self) -> Option<u64> {
-        Some(self.allocator.usage.peak())
+        Some(self.context.allocator.usage.peak())
     }
 
     fn held_bytes(&self) -> Option<u64> {
-        Some(self.allocator.usage.held())
+        Some(self.context.allocator.usage.held())
     }
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
-        Some(&self.arrays)
+        Some(&self.context)
     }
 
     fn formats(&self) -> &[Format] {
@@ -98,24 +88,25 @@ impl Backend for WgpuBackend {
     }
 
     fn step_tokens(&self) -> usize {
-        self.target.tuning.step_tokens
+        self.context.target.tuning.step_tokens
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        lower::check(&self.target, graph)
+        lower::check(&self.context.target, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
+        let target = &self.context.target;
         surefoot_gpu::footprint(
             plan,
-            |info| Ok(weight_parts(&self.target, info)?.bytes()),
-            |info, pages| Ok(cache_parts(&self.target, info, pages)?.bytes()),
-            Schedule::new(&self.target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
+            |info| Ok(weight_parts(target, info)?.bytes()),
+            |info, pages| Ok(cache_parts(target, info, pages)?.bytes()),
+            Schedule::new(target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
         )
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        Weight::new(&self.allocator, info).map(Buffer::new)
+        Weight::new(&self.context.allocator, info).map(Buffer::new)
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
@@ -123,10 +114,10 @@ impl Backend for WgpuBackend {
     }
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
-        Cache::new(&self.allocator, info, pages).map(Buffer::new)
+        Cache::new(&self.context.allocator, info, pages).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
-        Ok(Box::new(WgpuProgram::new(&self.allocator, &self.pipelines, &self.target, plan, &bindings)?))
+        Ok(Box::new(WgpuProgram::new(&self.context, plan, &bindings)?))
     }
 }

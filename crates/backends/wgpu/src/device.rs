@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Result, setting};
+use surefoot_gpu::{cannot_open, or_another_device};
 
 use crate::driver::{self, without_panic};
 use crate::switches::Switches;
@@ -59,10 +60,6 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
     }
 }
 
-fn update_the_driver() -> String {
-    format!("Update its driver, or choose another device with {}.", setting("device"))
-}
-
 /// The whole chain of causes, on one line.
 fn explain(error: &dyn std::error::Error) -> String {
     error.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
@@ -71,9 +68,7 @@ fn explain(error: &dyn std::error::Error) -> String {
 impl Device {
     pub async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
         let described = crate::enumerate::describe(&adapter);
-        let refusal = |why: String| {
-            Error::new(ErrorKind::Device, format!("cannot open {id}"), why, update_the_driver())
-        };
+        let refusal = |why: String| cannot_open(id, why, or_another_device("Update its driver"));
         let target = Target::new(&offer(&adapter, described.kind), switches)?;
         if target.most_threads() < 128 || target.shared_bytes < 16 << 10 || target.buffers < 8 {
             return Err(refusal(format!(
@@ -130,11 +125,16 @@ impl Device {
         self.fault.get().map_or(Ok(()), |why| Err(self.fail(why.clone())))
     }
 
-    pub fn out_of_memory(&self, doing: &str, why: String) -> Error {
+    /// Says that it cannot do `doing`.
+    pub fn error(&self, kind: ErrorKind, doing: &str, why: &str, fix: &str) -> Error {
+        Error::new(kind, format!("{} cannot {doing}", self.info.id), why, fix)
+    }
+
+    pub fn out_of_memory(&self, doing: &str, why: &str) -> Error {
         let (quant, [context, device]) = (setting("quant").to("q4_k_m"), ["context", "device"].map(setting));
         let fix =
             format!("Free some of its memory, or try {quant}, a smaller {context} or another {device}.");
-        Error::new(ErrorKind::OutOfMemory, format!("{} cannot {doing}", self.info.id), why, fix)
+        self.error(ErrorKind::OutOfMemory, doing, why, &fix)
     }
 
     /// Runs calls to wgpu, which reports errors on the side, and panics on a few of a driver's.
@@ -143,12 +143,17 @@ impl Device {
         let mut reported = None;
         let result = without_panic(|| self.capture(&mut reported, calls)).map_err(|why| self.fail(why))?;
         if let Some(wgpu::Error::OutOfMemory { .. }) = reported {
-            return Err(self.out_of_memory(doing, "its driver ran out of memory".to_owned()));
+            return Err(self.out_of_memory(doing, "its driver ran out of memory"));
         }
         self.healthy()?;
         let Some(error) = reported else { return result };
-        let fix = update_the_driver() + " If that does not help, please report it.";
-        Err(Error::new(ErrorKind::Device, format!("{} cannot {doing}", self.info.id), explain(&error), fix))
+        let fix = or_another_device("Update its driver") + " If that does not help, please report it.";
+        Err(self.error(ErrorKind::Device, doing, &explain(&error), &fix))
+    }
+
+    /// Waits for all that has been queued.
+    pub fn finish(&self, doing: &str) -> Result<()> {
+        self.guard(doing, || self.poll(Some(self.submit(self.encoder())?)))
     }
 
     pub fn write(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) {

@@ -20,7 +20,7 @@ const LARGEST_BYTES: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub(crate) struct DiskCache {
-    cache: wgpu::PipelineCache,
+    pub cache: wgpu::PipelineCache,
     path: PathBuf,
     /// The length of the data that the file already has.
     saved: Mutex<usize>,
@@ -66,10 +66,6 @@ impl DiskCache {
             .guard("read its pipeline cache", || Ok(driver::pipeline_cache(&device.raw, data.as_deref())));
         let cache = cache.inspect_err(|error| tracing::debug!("{error}")).ok()?;
         Some(Self { cache, path, saved: Mutex::new(data.map_or(0, |data| data.len())) })
-    }
-
-    pub fn cache(&self) -> &wgpu::PipelineCache {
-        &self.cache
     }
 
     pub fn save(&self) {

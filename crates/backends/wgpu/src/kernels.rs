@@ -28,7 +28,8 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "sample_draw", "sample_rank");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
-    "activations", "arrays", "base", "cache", "formats", "heads", "input", "product", "ranks", "reduce", "step", "tile");
+    "activations", "arrays", "base", "cache", "formats", "heads", "input", "product", "ranks", "reduce",
+    "step", "tile");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

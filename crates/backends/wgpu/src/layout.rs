@@ -1,4 +1,4 @@
-//! How weights and caches lie on the device. Matrices are still quantized, but repacked for wide, contiguous loads.
+//! How weights and caches lie on the device. Matrices stay quantized, but are repacked for wide loads.
 //!
 //! A row is chunks of 32 values, stored as planes that each hold one kind of field for every chunk:
 //! low bits, high bits, scales, and the units of the scales. Threads that take neighbouring chunks
@@ -27,7 +27,7 @@ type Repack = fn(&Layout, &[u8], &mut [u8]);
 /// Gives each format a repacker of its own, in which its block's offsets are constants.
 macro_rules! formats {
     ($($format:ident: $scales:expr),*) => {
-        [$((Format::$format, $scales, |layout, from, to| layout.put_row(const { Format::$format.block() }, from, to))),*]
+        [$((Format::$format, $scales, |it, from, to| it.put_row(const { Format::$format.block() }, from, to))),*]
     };
 }
 

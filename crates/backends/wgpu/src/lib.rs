@@ -9,6 +9,7 @@ mod arrays;
 mod backend;
 #[cfg(target_family = "wasm")]
 mod browser;
+mod context;
 mod device;
 mod disk_cache;
 mod driver;
@@ -29,7 +30,8 @@ mod weights;
 
 use std::sync::Arc;
 
-use surefoot_core::{Backend, Error, ErrorKind, Result};
+use surefoot_core::{Backend, Result};
+use surefoot_gpu::cannot_open;
 
 pub use backend::WgpuBackend;
 #[cfg(target_family = "wasm")]
@@ -48,7 +50,6 @@ pub fn open_with(api: Api, index: usize, id: &str, switches: &Switches) -> Resul
     let adapters = enumerate::enumerate(api)?;
     let why = format!("{api} has {} adapters here", adapters.len());
     let fix = "Run `surefoot devices` to see the routes that this machine has.";
-    let missing = || Error::new(ErrorKind::Device, format!("cannot open {id}"), why, fix);
-    let adapter = adapters.into_iter().nth(index).ok_or_else(missing)?;
+    let adapter = adapters.into_iter().nth(index).ok_or_else(|| cannot_open(id, why, fix))?;
     driver::immediately(WgpuBackend::open(adapter, id, switches))?
 }

@@ -72,9 +72,7 @@ impl Allocator {
         if mem::take(&mut *lock(&self.spares)).is_empty() {
             return Ok(false);
         }
-        self.device
-            .guard("free memory", || self.device.poll(Some(self.device.submit(self.device.encoder())?)))
-            .map(|()| true)
+        self.device.finish("free memory").map(|()| true)
     }
 
     /// A discrete card's largest heap of its own; every heap of a GPU that shares the host's memory.
@@ -101,7 +99,7 @@ impl Allocator {
             Some(_) if self.rest()? => self.require(doing, bytes),
             Some(Memory { free, .. }) => Err(self
                 .device
-                .out_of_memory(doing, format!("it needs {} and {} is free", Bytes(bytes), Bytes(free)))),
+                .out_of_memory(doing, &format!("it needs {} and {} is free", Bytes(bytes), Bytes(free)))),
             None => Ok(()),
         }
     }

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use surefoot_core::{Error, Result, setting};
+use surefoot_core::{Result, setting};
 use surefoot_gpu::lock;
+use wgpu::{BindGroupEntry, Buffer};
 
 use crate::device::Device;
 use crate::disk_cache::DiskCache;
@@ -14,8 +15,26 @@ use crate::kernels::{Declared, Kernel};
 #[derive(Debug)]
 pub(crate) struct Pipeline {
     pub compute: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
+    layout: wgpu::BindGroupLayout,
     pub buffers: Vec<Declared>,
+}
+
+impl Pipeline {
+    /// `buffers` are in the order in which the kernel declares them.
+    pub fn bind<'a>(
+        &self,
+        device: &Device,
+        buffers: impl IntoIterator<Item = &'a Buffer>,
+    ) -> wgpu::BindGroup {
+        let entry =
+            |(binding, it): (_, &'a Buffer)| BindGroupEntry { binding, resource: it.as_entire_binding() };
+        let entries = &Vec::from_iter((0..).zip(buffers).map(entry));
+        device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries,
+        })
+    }
 }
 
 #[derive(Debug)]
@@ -47,12 +66,7 @@ impl Pipelines {
                 // wgpu reports a fault of the driver's compiler as the loss of the device.
                 let plainer = "set SUREFOOT_WGPU_FEATURES=none to use plainer kernels";
                 let fix = format!("Update its driver, choose another {}, or {plainer}.", setting("device"));
-                Error::new(
-                    error.kind(),
-                    format!("{} cannot {doing}", device.info.id),
-                    error.problem().why(),
-                    fix,
-                )
+                device.error(error.kind(), &doing, error.problem().why(), &fix)
             })?;
             self.compiled().insert(kernel.clone(), Arc::new(pipeline));
             Ok(())
@@ -95,7 +109,7 @@ impl Pipelines {
                 zero_initialize_workgroup_memory: false,
                 ..Default::default()
             },
-            cache: self.disk.as_ref().map(DiskCache::cache),
+            cache: self.disk.as_ref().map(|disk| &disk.cache),
         });
         Ok(Pipeline { compute, layout, buffers: source.buffers })
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{ErrorKind, Result};
 
 use crate::device::Device;
 use crate::memory::{Allocation, Allocator};
@@ -21,10 +21,9 @@ impl Stopwatch {
     pub fn new(allocator: &Arc<Allocator>) -> Result<Self> {
         let (device, doing, bytes) = (&allocator.device, "time its kernels", 16 * LAUNCHES as u64);
         if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
-            let what = format!("{} cannot {doing}", device.info.id);
-            return Err(Error::new(
+            return Err(device.error(
                 ErrorKind::Device,
-                what,
+                doing,
                 "its driver has no timestamps",
                 "Unset PROFILE.",
             ));

@@ -11,14 +11,14 @@ use surefoot_core::{
 use surefoot_gpu::{Buffers, output_counts};
 
 use crate::arrays;
+use crate::context::Context;
 use crate::device::{Device, Submission};
 use crate::layout::{cache_parts, weight_parts};
 use crate::lower::{Launch, Resource, Schedule, Span, TILE_TOKENS};
-use crate::memory::{Allocation, Allocator};
-use crate::pipelines::{Pipeline, Pipelines};
+use crate::memory::Allocation;
+use crate::pipelines::Pipeline;
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
-use crate::target::Target;
 use crate::weights::{Cache, Weight};
 
 /// A launch that some step has needed.
@@ -39,9 +39,7 @@ struct Flight {
 }
 
 pub(crate) struct WgpuProgram {
-    allocator: Arc<Allocator>,
-    pipelines: Arc<Pipelines>,
-    target: Target,
+    context: Context,
     plan: Plan,
     schedule: Schedule,
     buffers: Buffers<Weight, Cache>,
@@ -62,13 +60,8 @@ pub(crate) fn scratch_bytes(plan: &Plan, schedule: &Schedule) -> u64 {
 }
 
 impl WgpuProgram {
-    pub fn new(
-        allocator: &Arc<Allocator>,
-        pipelines: &Arc<Pipelines>,
-        target: &Target,
-        plan: Plan,
-        bindings: &Bindings,
-    ) -> Result<Self> {
+    pub fn new(context: &Context, plan: Plan, bindings: &Bindings) -> Result<Self> {
+        let Context { allocator, target, .. } = context;
         let are_own = |buffers: &[Allocation]| buffers.iter().all(|buffer| buffer.is_on(allocator));
         let buffers = Buffers::checked(
             &plan,
@@ -100,9 +93,7 @@ impl WgpuProgram {
             running: VecDeque::new(),
             words: vec![],
             due: vec![],
-            allocator: Arc::clone(allocator),
-            pipelines: Arc::clone(pipelines),
-            target: target.clone(),
+            context: context.clone(),
             plan,
             schedule,
             buffers,
@@ -110,7 +101,7 @@ impl WgpuProgram {
     }
 
     fn device(&self) -> &Device {
-        &self.allocator.device
+        &self.context.allocator.device
     }
 
     fn buffer(&self, resource: Resource) -> &wgpu::Buffer {
@@ -126,16 +117,16 @@ impl WgpuProgram {
         batch::encode(step, counts, &mut self.words);
         let bytes = 4 * self.words.len() as u64;
         if bytes > self.buffer(Resource::Step).size() {
-            let (target, what) = (&self.target, || "cannot run a step".to_owned());
+            let (Context { allocator, target, .. }, piece) =
+                (&self.context, "its list of pages, penalties and masks");
             target.require_binding(
                 bytes,
-                what,
-                "its list of pages, penalties and masks",
+                || "cannot run a step".to_owned(),
+                piece,
                 "Use fewer sequences.",
             )?;
-            let larger = self
-                .allocator
-                .storage("hold a step", (2 * bytes).min(target.binding_bytes as u64 / 16 * 16))?;
+            let larger =
+                allocator.storage("hold a step", (2 * bytes).min(target.binding_bytes as u64 / 16 * 16))?;
             self.scratch.insert(Resource::Step, larger);
             self.prepared.fill_with(|| None);
         }
@@ -143,7 +134,7 @@ impl WgpuProgram {
             let bytes = self.output_bytes(span.rows(counts));
             if bytes > flight.values.get(band).map_or(0, Readback::capacity) {
                 flight.values.truncate(band);
-                flight.values.push(Readback::new(&self.allocator, bytes)?);
+                flight.values.push(Readback::new(&self.context.allocator, bytes)?);
             }
         }
 
@@ -153,7 +144,9 @@ impl WgpuProgram {
             self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
         if !new.is_empty() {
             let kernels: Vec<_> = new.iter().map(|&at| &self.schedule.launches[at].kernel).collect();
-            for (at, pipeline) in new.iter().copied().zip(self.pipelines.get(self.device(), &kernels)?) {
+            for (at, pipeline) in
+                new.iter().copied().zip(self.context.pipelines.get(self.device(), &kernels)?)
+            {
                 let bind = || self.bind(&self.schedule.launches[at], &pipeline);
                 self.prepared[at] =
                     Some(Prepared { buffers: self.device().guard("bind its buffers", bind)?, pipeline });
@@ -178,22 +171,15 @@ impl WgpuProgram {
     }
 
     fn bind(&self, launch: &Launch, pipeline: &Pipeline) -> Result<wgpu::BindGroup> {
-        let mut entries = vec![];
-        for (binding, declared) in (0..).zip(&pipeline.buffers) {
-            let unbound =
-                || Error::internal(format!("cannot launch {}", launch.kernel.name), "a buffer is missing");
-            let (_, resource) =
-                launch.buffers.iter().find(|(name, _)| *name == declared.name).ok_or_else(unbound)?;
-            entries
-                .push(wgpu::BindGroupEntry { binding, resource: self.buffer(*resource).as_entire_binding() });
-        }
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-        Ok(self.device().raw.create_bind_group(&descriptor))
+        let unbound =
+            || Error::internal(format!("cannot launch {}", launch.kernel.name), "a buffer is missing");
+        let named = |name: &str| launch.buffers.iter().find(|it| it.0 == name).map(|it| self.buffer(it.1));
+        let buffers: Option<Vec<_>> = pipeline.buffers.iter().map(|declared| named(&declared.name)).collect();
+        Ok(pipeline.bind(self.device(), buffers.ok_or_else(unbound)?))
     }
 
     fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
-        let grid = self.target.grid;
+        let grid = self.context.target.grid;
         if let Some(Prepared { pipeline, buffers }) = &self.prepared[at] {
             pass.set_pipeline(&pipeline.compute);
             pass.set_bind_group(0, buffers, &[]);
@@ -203,7 +189,7 @@ impl WgpuProgram {
 
     /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
     fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
-        let budget = (self.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
+        let budget = (self.context.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
         let mut encoder = self.device().encoder();
         for (number, launches) in self.schedule.submissions(&self.due, counts, budget).enumerate() {
             if number > 0 {
@@ -244,12 +230,8 @@ impl WgpuProgram {
             }
         }
         [flight.token_count, _] = output_counts(&self.plan, step);
-        flight.tokens.copy(
-            &mut encoder,
-            self.buffer(Resource::Sampled),
-            0,
-            4 * flight.token_count.max(1) as u64,
-        );
+        let token_bytes = 4 * flight.token_count.max(1) as u64;
+        flight.tokens.copy(&mut encoder, self.buffer(Resource::Sampled), 0, token_bytes);
         flight.submissions.push(device.submit(encoder)?);
         flight.values.iter_mut().chain([&mut flight.tokens]).for_each(Readback::request);
         Ok(())
@@ -282,22 +264,18 @@ impl Program for WgpuProgram {
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {
         let input = self.buffer(Resource::Slot { slot: self.plan.slot(self.plan.input()?), band: 0 });
-        self.copy(&arrays::own(&self.allocator, array)?.buffer, values, input, 0)
+        self.copy(&arrays::own(&self.context.allocator, array)?.buffer, values, input, 0)
     }
 
     fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
-        let (array, mut start) = (arrays::own(&self.allocator, array)?, 0);
+        let (array, mut start) = (arrays::own(&self.context.allocator, array)?, 0);
         for &(band, span) in &self.schedule.output {
             let Span::Outputs { band_rows, .. } = span else { continue };
             let end = start + self.output_bytes(band_rows) as usize / 4;
             let (from, to) = (values.start.max(start), values.end.min(end));
             if from < to {
-                self.copy(
-                    self.buffer(band),
-                    from - start..to - start,
-                    &array.buffer,
-                    first + from - values.start,
-                )?;
+                let at = first + from - values.start;
+                self.copy(self.buffer(band), from - start..to - start, &array.buffer, at)?;
             }
             start = end;
         }

@@ -63,17 +63,13 @@ impl Lowering<'_> {
         let (bound, shape, &AttentionOp { heads, kv_heads, head_dim, .. }) = (self.bound, self.shape, op);
         let mut attention = Attention {
             step: bound.workspace.step,
-            inputs: op.inputs.map(|input| bound.value(input)),
+            inputs: op.inputs.map(|(input, _)| bound.value(input)),
             output: bound.value(output),
             cache: bound.workspace.scratch_cache,
             queries: bound.workspace.halves,
             partial_sums: bound.workspace.partial_sums,
             counters: bound.workspace.counters,
-            transforms: [
-                self.transform(&op.transforms[0]),
-                self.transform(&op.transforms[1]),
-                Transform::default(),
-            ],
+            transforms: op.inputs.map(|(_, transform)| self.transform(&transform)),
             heads: heads as u32,
             kv_heads: kv_heads as u32,
             head_dim: head_dim as u32,
@@ -95,11 +91,8 @@ impl Lowering<'_> {
         if shape.has_single && attention.causal == 1 {
             let groups = kv_heads * (heads / kv_heads).div_ceil(BLOCK_HEADS);
             let splits = (bound.target.multiprocessors / (shape.spans * groups)).clamp(1, MOST_SPLITS);
-            self.push(launch(
-                "attend_token",
-                [shape.spans, groups, splits],
-                if size > 128 { 128 } else { 256 },
-            ));
+            let threads = if size > 128 { 128 } else { 256 };
+            self.push(launch("attend_token", [shape.spans, groups, splits], threads));
         }
     }
 }

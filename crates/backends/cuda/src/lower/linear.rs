@@ -117,19 +117,10 @@ impl Lowering<'_> {
         (product.padded_tokens, product.split_slabs) =
             ((runs * matmul.tokens) as u32, matmul.split_slabs as u32);
         let blocks = runs * product.deal(work, matmul.block_tiles(work));
-        self.push(Launch::new(
-            Kernel::Plain("prepare_tokens"),
-            [work.tokens, 1, 1],
-            threads_for(4 * slabs).min(512),
-            &product,
-        ));
+        self.launch("prepare_tokens", [work.tokens, 1, 1], threads_for(4 * slabs).min(512), &product);
         let kernel = Kernel::Matmul { tiles: matmul.tiles, tokens: matmul.tokens };
-        let launch = Launch::new(
-            kernel,
-            [blocks, slabs.div_ceil(matmul.split_slabs), 1],
-            32 * Matmul::WARPS,
-            &product,
-        );
+        let grid = [blocks, slabs.div_ceil(matmul.split_slabs), 1];
+        let launch = Launch::new(kernel, grid, 32 * Matmul::WARPS, &product);
         self.push(launch.with_shared_bytes(kernel.most_shared_bytes(self.bound.target.generation)));
     }
 }

@@ -12,6 +12,7 @@ mod workspace;
 
 pub use workspace::Workspace;
 
+use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
 use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
@@ -65,12 +66,8 @@ impl BoundPlan {
     /// The launch that brings the step to the card.
     pub fn fetch(&self, shape: &StepShape, ports: Ports) -> Launch {
         let blocks = (shape.outputs + shape.tokens / 128).clamp(1, 32);
-        Launch::new(
-            Kernel::Plain("fetch_step"),
-            [blocks, 1, 1],
-            FETCH_THREADS,
-            &[ports.step, self.workspace.step],
-        )
+        let addresses = [ports.step, self.workspace.step];
+        Launch::new(Kernel::Plain("fetch_step"), [blocks, 1, 1], FETCH_THREADS, &addresses)
     }
 
     /// The launches that follow it.
@@ -99,6 +96,11 @@ impl Lowering<'_> {
         if !launch.grid.contains(&0) {
             self.launches.push(Launch { node: self.node, ..launch });
         }
+    }
+
+    /// Pushes a kernel that has no variants.
+    fn launch(&mut self, name: &'static str, grid: [usize; 3], threads: usize, parameters: &impl Pod) {
+        self.push(Launch::new(Kernel::Plain(name), grid, threads, parameters));
     }
 
     /// The rows and the width of a value in this step.

@@ -8,7 +8,7 @@ use surefoot_gpu::{activation_code, index_code, pooling_code};
 
 use super::Lowering;
 use super::attention::Transform;
-use crate::kernels::{Kernel, Launch, threads_for};
+use crate::kernels::threads_for;
 use crate::layout::{Layout, Sections};
 use crate::memory::Address;
 
@@ -94,12 +94,7 @@ impl Lowering<'_> {
             index: index_code(index),
             scale,
         };
-        self.push(Launch::new(
-            Kernel::Plain("embed"),
-            [rows, 1, 1],
-            threads_for(4 * layout.slabs).min(THREADS),
-            &embed,
-        ));
+        self.launch("embed", [rows, 1, 1], threads_for(4 * layout.slabs).min(THREADS), &embed);
         Ok(())
     }
 
@@ -119,7 +114,7 @@ impl Lowering<'_> {
         // With few runs, the time is that of one thread's loads.
         let runs = rows * width / length;
         let threads = threads_for(if runs < bound.target.multiprocessors { length } else { length / 4 });
-        self.push(Launch::new(Kernel::Plain("normalize"), [runs, 1, 1], threads, &normalize));
+        self.launch("normalize", [runs, 1, 1], threads, &normalize);
     }
 
     pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
@@ -132,18 +127,13 @@ impl Lowering<'_> {
             width: width as u32,
             head_dim: rope.head_dim as u32,
         };
-        self.push(Launch::new(Kernel::Plain("rotate"), [rows, 1, 1], threads_for(width), &rotate));
+        self.launch("rotate", [rows, 1, 1], threads_for(width), &rotate);
     }
 
     fn map(&mut self, map: Map, output: Value) {
         let (rows, width) = self.size(output);
         let map = Map { output: self.bound.value(output), count: (rows * width) as u64, ..map };
-        self.push(Launch::new(
-            Kernel::Plain("map"),
-            [(rows * width).div_ceil(4 * THREADS), 1, 1],
-            THREADS,
-            &map,
-        ));
+        self.launch("map", [(rows * width).div_ceil(4 * THREADS), 1, 1], THREADS, &map);
     }
 
     pub(super) fn activation(&mut self, input: Value, activation: Activation, output: Value) {
@@ -166,11 +156,6 @@ impl Lowering<'_> {
             width: width as u32,
             pooling: pooling_code(pooling),
         };
-        self.push(Launch::new(
-            Kernel::Plain("pool"),
-            [rows, width.div_ceil(THREADS).min(64), 1],
-            THREADS,
-            &pool,
-        ));
+        self.launch("pool", [rows, width.div_ceil(THREADS).min(64), 1], THREADS, &pool);
     }
 }

@@ -4,7 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use surefoot_core::Value;
 
 use super::Lowering;
-use crate::kernels::{Kernel, Launch};
 use crate::memory::Address;
 
 const THREADS: usize = 512;
@@ -42,21 +41,14 @@ impl Lowering<'_> {
             stage: 0,
             padding: 0,
         };
-        let over_slices = |name, stage| {
-            Launch::new(
-                Kernel::Plain(name),
-                [rows, width.div_ceil(SLICE), 1],
-                THREADS,
-                &Sampler { stage, ..sampler },
-            )
-        };
-        self.push(over_slices("find_largest", 0));
+        let slices = [rows, width.div_ceil(SLICE), 1];
+        self.launch("find_largest", slices, THREADS, &sampler);
         for stage in (0..2 * ROUNDS).filter(|&stage| if stage < ROUNDS { shape.top_k } else { shape.top_p }) {
-            self.push(over_slices("narrow", stage));
+            self.launch("narrow", slices, THREADS, &Sampler { stage, ..sampler });
         }
         if shape.draws {
-            self.push(over_slices("draw", 0));
+            self.launch("draw", slices, THREADS, &sampler);
         }
-        self.push(Launch::new(Kernel::Plain("deliver"), [rows.div_ceil(64), 1, 1], 64, &sampler));
+        self.launch("deliver", [rows.div_ceil(64), 1, 1], 64, &sampler);
     }
 }

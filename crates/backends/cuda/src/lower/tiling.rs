@@ -116,7 +116,7 @@ impl Matvec {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Matmul {
-    /// Layout for each warp, and tokens and slabs for each block.
+    /// Tiles for each warp, and tokens and slabs for each block.
     pub tiles: usize,
     pub tokens: usize,
     pub split_slabs: usize,

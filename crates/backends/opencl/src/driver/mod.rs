@@ -102,7 +102,7 @@ impl Drop for Owned {
 /// A context of one device.
 pub struct Context {
     api: &'static Api,
-    device: DeviceId,
+    pub device: DeviceId,
     owned: Owned,
 }
 
@@ -123,10 +123,6 @@ impl Context {
             (api.create_context)(properties.as_ptr(), 1, &device.raw, null(), null(), status)
         };
         Ok(Self { api, device, owned: Owned::new("clCreateContext", api.release_context, create)? })
-    }
-
-    pub fn device(&self) -> DeviceId {
-        self.device
     }
 
     /// A buffer on the device. Many drivers find its memory only when it is first used.
@@ -188,12 +184,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Sets a `uint` or the bits of a `float`.
-    pub fn set_word(&mut self, index: usize, word: u32) -> Called<()> {
-        self.set(index, &word)
-    }
-
-    /// Sets a vector or a struct.
+    /// Sets a number, a vector or a struct.
     pub fn set_plain(&mut self, index: usize, value: &impl bytemuck::Pod) -> Called<()> {
         self.set(index, value)
     }

@@ -72,14 +72,14 @@ impl Lowering<'_> {
         self.prefill(layer, output);
     }
 
-    fn cache_write(&mut self, layer: Layer, &AttentionOp { inputs, transforms, scale, .. }: &AttentionOp) {
+    fn cache_write(&mut self, layer: Layer, &AttentionOp { inputs, scale, .. }: &AttentionOp) {
         self.reserve(
             Resource::Workspace(0),
             [self.plan.limits().tokens, layer.heads, layer.pieces(), HEAD_PIECE],
         );
-        let [query, key, value] = inputs.map(|input| self.slot(input));
+        let [query, key, value] = inputs.map(|(input, _)| self.slot(input));
         let mut arguments = layer.arguments(arguments![query, key, value, scale]);
-        for HeadTransform { norm, rope } in transforms {
+        for &(_, HeadTransform { norm, rope }) in &inputs[..2] {
             arguments.extend(arguments![norm.map(|norm| norm.gain), norm.map_or(0.0, |norm| norm.epsilon)]);
             arguments.extend(self.rope_arguments(rope));
         }

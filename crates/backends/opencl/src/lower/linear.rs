@@ -21,15 +21,8 @@ struct Tile {
     tokens: usize,
 }
 
-impl From<Matvec> for Tile {
-    fn from(matvec: Matvec) -> Self {
-        Self {
-            kernel: matvec.name,
-            threads: TILE_ROWS * matvec.slices,
-            span: TILE_ROWS,
-            tokens: matvec.tokens,
-        }
-    }
+fn matvec(Matvec { name, tokens, slices, .. }: Matvec) -> Tile {
+    Tile { kernel: name, threads: TILE_ROWS * slices, span: TILE_ROWS, tokens }
 }
 
 const MATMUL: Tile = Tile { kernel: "matmul", threads: THREADS, span: MATMUL_SPAN, tokens: MATMUL_TOKENS };
@@ -56,8 +49,8 @@ impl Lowering<'_> {
             let is_short = groups(segments, TILE_ROWS) < target.busy_groups;
             let single = Matvec::single(target, folded.is_some(), is_short && cols > target.slices * UNIT);
             let regimes = [
-                (1..=1, single.into(), if folded.is_some() { raw } else { normed }),
-                (2..=target.few_tokens, Matvec::BATCHED.into(), normed),
+                (1..=1, matvec(single), if folded.is_some() { raw } else { normed }),
+                (2..=target.few_tokens, matvec(Matvec::BATCHED), normed),
                 (target.few_tokens + 1..=most, MATMUL, normed),
             ];
             for (heights, tile, input) in regimes.into_iter().filter(|(heights, ..)| *heights.start() <= most)

@@ -11,10 +11,8 @@ mod sample;
 use std::collections::BTreeMap;
 
 use surefoot_core::batch::{self, Counts};
-use surefoot_core::{
-    CacheId, Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId, setting,
-};
-use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
+use surefoot_core::{CacheId, Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
+use surefoot_gpu::{AttentionOp, LinearOp, refusal, undeclared};
 
 use crate::kernels::Source;
 use crate::layout::HEAD_PIECE;
@@ -142,10 +140,7 @@ struct Lowering<'a> {
 
 /// The height of a value with these `rows`.
 fn height(rows: Rows, counts: Counts) -> usize {
-    match rows {
-        Rows::Tokens => counts.tokens,
-        Rows::Outputs => counts.outputs,
-    }
+    if rows == Rows::Tokens { counts.tokens } else { counts.outputs }
 }
 
 /// Refuses a size that the kernels of the device `id` do not take.
@@ -153,8 +148,7 @@ pub(crate) fn check(id: &str, graph: &Graph) -> Result<()> {
     let is_wide = |(_, op): &(_, AttentionOp)| op.cache.is_some() && op.head_dim > LONGEST_HEAD;
     let Some((node, _)) = AttentionOp::all(graph).find(is_wide) else { return Ok(()) };
     let why = format!("its kernels take heads of up to {LONGEST_HEAD}");
-    let fix = format!("Choose another device with {}.", setting("device"));
-    Err(Error::new(ErrorKind::Device, format!("{id} cannot run {}", graph.describe(node)), why, fix))
+    Err(refusal(format!("{id} cannot run {}", graph.describe(node)), why))
 }
 
 impl Schedule {
@@ -203,10 +197,8 @@ impl Lowering<'_> {
 
     /// The most rows that `value` can have.
     fn most_rows(&self, value: Value) -> usize {
-        match self.graph.shape(value).rows {
-            Rows::Tokens => self.plan.limits().tokens,
-            Rows::Outputs => self.plan.limits().outputs,
-        }
+        let limits = self.plan.limits();
+        if self.graph.shape(value).rows == Rows::Tokens { limits.tokens } else { limits.outputs }
     }
 
     /// Makes `scratch` large enough for an array of 32-bit words with these sides.

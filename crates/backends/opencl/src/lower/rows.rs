@@ -24,15 +24,8 @@ impl Lowering<'_> {
         let runs = 2 * info.cols.div_ceil(UNIT);
         for (part, rows) in layout::weight_parts(info, self.target.buffer_bytes)?.iter().enumerate() {
             let mut arguments = arguments![Resource::Step, Resource::Sampled, Argument::Weight(weight, part)];
-            arguments.extend(arguments![
-                self.slot(output),
-                index_code(index),
-                vocabulary,
-                rows.start,
-                rows.len(),
-                info.cols,
-                scale
-            ]);
+            arguments.extend(arguments![self.slot(output), index_code(index), vocabulary]);
+            arguments.extend(arguments![rows.start, rows.len(), info.cols, scale]);
             self.launch(Source::of_matrix(info), "embed", arguments, move |counts| {
                 Grid::threads(counts.tokens * runs).with_count(counts.tokens)
             });

@@ -13,13 +13,12 @@ use crate::layout::cache_parts;
 const MOST_SPLIT_SEQUENCES: usize = 8;
 
 /// A value that is read head by head: its name in the shader, and what is done to each head.
-type Source = (&'static str, Value, HeadTransform);
+type Source = (&'static str, (Value, HeadTransform));
 
 /// The heads of an attention op whose keys and values lie in one buffer.
 struct Heads {
-    queries: Source,
-    keys: Source,
-    values: Source,
+    /// The queries, the keys and the values.
+    sources: [Source; 3],
     output: Value,
     head_dim: usize,
     scale: f32,
@@ -51,13 +50,13 @@ impl Heads {
     fn attend(&self, launch: &mut Launch) {
         self.bind_cache(launch);
         launch.set("SHARING", self.sharing).set("SCALE", self.scale);
-        launch.cost.flops_a_position = 4 * (self.query_heads() * self.head_dim) as u64;
+        launch.flops_a_position = 4 * (self.query_heads() * self.head_dim) as u64;
     }
 }
 
 impl Lowering<'_> {
     pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
-        let sources = [("input", input, HeadTransform { norm: None, rope: Some(rope) })];
+        let sources = [("input", (input, HeadTransform { norm: None, rope: Some(rope) }))];
         let mut launch = self.quad_launch("rope", self.width(input) / rope.head_dim, rope.head_dim);
         self.read_heads(&mut launch, rope.head_dim, &sources);
         self.write_heads(&mut launch, rope.head_dim, output);
@@ -67,9 +66,7 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) -> Result<()> {
         let (limits, tuning) = (self.plan.limits(), &self.target.tuning);
         let heads = |kv_heads, buffer, paging| Heads {
-            queries: ("queries", op.inputs[0], op.transforms[0]),
-            keys: ("keys", op.inputs[1], op.transforms[1]),
-            values: ("values", op.inputs[2], HeadTransform::default()),
+            sources: [("queries", op.inputs[0]), ("keys", op.inputs[1]), ("values", op.inputs[2])],
             output,
             head_dim: op.head_dim,
             scale: op.scale,
@@ -133,17 +130,13 @@ impl Lowering<'_> {
 
         // It writes the cache itself if it has bindings to spare, and one rope table serves both.
         let mut fused = launch.clone();
-        self.read_heads(
-            fused.set("WRITES_CACHE", true),
-            head_dim,
-            &[heads.queries, heads.keys, heads.values],
-        );
-        let tables = [heads.queries, heads.keys].map(|(.., head)| head.rope.map(|rope| rope.table));
+        self.read_heads(fused.set("WRITES_CACHE", true), head_dim, &heads.sources);
+        let tables = heads.sources.map(|(_, (_, head))| head.rope.map(|rope| rope.table));
         if fused.buffers.len() <= self.target.buffers && tables[0] == tables[1] {
             return self.push(fused);
         }
         self.cache_write(heads, when);
-        self.read_heads(&mut launch, head_dim, &[heads.queries]);
+        self.read_heads(&mut launch, head_dim, &heads.sources[..1]);
         self.push(launch);
     }
 
@@ -152,7 +145,7 @@ impl Lowering<'_> {
         let mut launch = self.cooperative_flash(heads).unwrap_or_else(|| self.plain_flash(heads));
         launch.when = when;
         heads.attend(&mut launch);
-        self.read_heads(&mut launch, heads.head_dim, &[heads.queries]);
+        self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
         self.write_heads(&mut launch, heads.head_dim, heads.output);
         self.push(launch);
     }
@@ -208,7 +201,7 @@ impl Lowering<'_> {
         let mut launch = self.quad_launch("cache_write", heads.kv_heads.len(), heads.head_dim);
         launch.set("WRITES_CACHE", true).when = when;
         heads.bind_cache(&mut launch);
-        self.read_heads(&mut launch, heads.head_dim, &[heads.keys, heads.values]);
+        self.read_heads(&mut launch, heads.head_dim, &heads.sources[1..]);
         self.push(launch);
     }
 
@@ -222,11 +215,11 @@ impl Lowering<'_> {
 
     /// The sources that turn must share their rope table.
     fn read_heads(&mut self, launch: &mut Launch, head_dim: usize, sources: &[Source]) {
-        if let Some(rope) = sources.iter().find_map(|(.., transform)| transform.rope) {
+        if let Some(rope) = sources.iter().find_map(|(_, (_, transform))| transform.rope) {
             launch.bind("rope", table(rope.table)).set("ROTARY_DIM", self.graph().weight(rope.table).cols);
         }
         let mut list = vec![];
-        for (h, &(name, value, HeadTransform { norm, rope })) in sources.iter().enumerate() {
+        for (h, &(name, (value, HeadTransform { norm, rope }))) in sources.iter().enumerate() {
             let mut defines =
                 Defines::default().with("NAME", name).with("HEADS", self.width(value) / head_dim);
             launch.bind(name, self.value(value, Span::Tokens));

@@ -214,7 +214,7 @@ impl Lowering<'_> {
             for (m, projection) in segment.projections.iter().enumerate() {
                 let weight = Resource::Weight { index: projection.weight.index(), part: segment.part };
                 launch.bind(format!("weight{s}{m}"), weight);
-                launch.cost.flops += 2 * segment.rows.len() as u64 * self.width(product.op.input) as u64;
+                launch.flops += 2 * segment.rows.len() as u64 * self.width(product.op.input) as u64;
                 if let Some(bias) = projection.bias {
                     launch.bind(format!("bias{s}{}", biases.len()), table(bias));
                     biases.push(Defines::default().with("MATRIX", m));

@@ -11,8 +11,8 @@ mod sample;
 use std::ops::RangeInclusive;
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Rows, Value, WeightId, setting};
-use surefoot_gpu::{AttentionOp, LinearOp, activation_name, undeclared};
+use surefoot_core::{Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
+use surefoot_gpu::{AttentionOp, LinearOp, activation_name, refusal, undeclared};
 
 use crate::kernels::{Defines, Kernel};
 use crate::layout::weight_parts;
@@ -84,13 +84,6 @@ pub(crate) enum When {
     Decode { split: bool, rows: usize, positions: usize },
 }
 
-/// The arithmetic of a launch, for each token.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cost {
-    pub flops: u64,
-    pub flops_a_position: u64,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Launch {
     pub node: usize,
@@ -102,7 +95,9 @@ pub(crate) struct Launch {
     /// It takes `groups` workgroups for every `block_rows` rows.
     groups: usize,
     block_rows: usize,
-    cost: Cost,
+    /// Its arithmetic for each token, and for each position that a token sees.
+    flops: u64,
+    flops_a_position: u64,
 }
 
 impl Launch {
@@ -121,7 +116,7 @@ impl Launch {
 
     pub fn flops(&self, counts: Counts) -> u64 {
         let rows = if self.span == Span::Tiles { counts.tokens } else { self.span.rows(counts) };
-        let each = self.cost.flops + self.cost.flops_a_position.saturating_mul(counts.longest as u64);
+        let each = self.flops + self.flops_a_position.saturating_mul(counts.longest as u64);
         each.saturating_mul(rows as u64)
     }
 
@@ -193,8 +188,7 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
     let widest = WIDEST_HEAD.min(4 * target.most_threads());
     if let Some(head_dim) = AttentionOp::all(graph).map(|(_, op)| op.head_dim).find(|&it| it > widest) {
         let why = format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
-        let fix = format!("Choose another device with {}.", setting("device"));
-        return Err(Error::new(ErrorKind::Device, "cannot run attention", why, fix));
+        return Err(refusal("cannot run attention", why));
     }
     graph.weights().iter().try_for_each(|weight| weight_parts(target, weight).map(drop))
 }
@@ -342,7 +336,8 @@ impl<'a> Lowering<'a> {
             when: When::Rows(1..=usize::MAX),
             groups: 1,
             block_rows: 1,
-            cost: Cost::default(),
+            flops: 0,
+            flops_a_position: 0,
         };
         launch.bind("batch", Resource::Step).set("THREADS", threads).set("WRAP", self.target.grid);
         launch.set("SUBGROUPS", self.target.subgroups.is_some());
