@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::data::{Example, Row};
 use surefoot_tensor::split_mix;
+
+use crate::data::{Example, Row};
 
 /// The rows of every epoch in turn, each epoch in an order that only its number and the seed decide.
 pub(crate) struct Batches<'a> {

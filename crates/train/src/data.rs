@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use surefoot_core::setting;
 use surefoot_engine::Language;
-use surefoot_models::ChatOptions;
-use surefoot_models::text_file::printable;
+use surefoot_files::message::printable;
+use surefoot_text::ChatOptions;
 
 use crate::shapes::{FORMS, Lesson, Record, columns, wrong};
 pub(crate) use crate::turns::{Example, Row};
 use crate::turns::{Turns, continuation};
 use crate::{Error, ErrorKind, Problem, Result};
-use surefoot_core::setting;
 
 /// Of the keys that go unused, so many are named.
 const MOST_NAMED_KEYS: usize = 20;

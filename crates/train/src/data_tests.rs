@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 use surefoot_engine::{Language, LoadOptions};
-use surefoot_models::Location;
+use surefoot_files::Location;
 
 use crate::Result;
 use crate::data::{Data, Example, Reader};

@@ -8,12 +8,12 @@ use safetensors::SafeTensors;
 use safetensors::tensor::{Dtype, TensorView};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use surefoot_models::ADAPTER_FILES;
-use surefoot_models::draft::FolderLock;
+use surefoot_core::setting;
+use surefoot_files::ADAPTER_FILES;
+use surefoot_files::draft::FolderLock;
+use surefoot_tensor::{io_error, replace_file};
 
 use crate::{Error, ErrorKind, Result, Tensor};
-use surefoot_core::setting;
-use surefoot_tensor::{io_error, replace_file};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const CURVE: &str = "loss.svg";

@@ -2,12 +2,12 @@
 
 use serde_json::{Map, Value};
 use surefoot_core::Graph;
+use surefoot_core::setting;
 use surefoot_models::Weights;
 
 use crate::data::Data;
 use crate::folder::History;
 use crate::{Error, ErrorKind, Problem, Result};
-use surefoot_core::setting;
 
 /// The settings that hold a [`data_digest`], or the empty string where there is no such file.
 pub(crate) const DATA: [&str; 2] = ["data or context", "validation data"];

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::json;
 use surefoot_core::{Spelling, setting};
 use surefoot_engine::{Language, Lora};
-use surefoot_models::{Adapter, Adapters, Checkpoint, Location, MOST_RANK, Need};
+use surefoot_files::{Location, Need};
+use surefoot_models::{Adapter, Adapters, Checkpoint, MOST_RANK};
+use surefoot_tensor::split_mix;
 
 use crate::batches::{Batches, Pack, pack};
 use crate::data::Reader;
@@ -18,7 +20,6 @@ use crate::resume::{DATA, data_digest, digest, migrate, model_digest, require_sa
 use crate::schedule::{Fit, Schedule};
 use crate::{DType, Device, Error, ErrorKind, Problem, Result, Tensor};
 use crate::{Finetuned, Hyperparameters, Job, TrainingStep, text_files};
-use surefoot_tensor::split_mix;
 
 const DEFAULT_CONTEXT: usize = 2048;
 const MOST_BATCH: usize = 1 << 16;

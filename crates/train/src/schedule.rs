@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use surefoot_core::setting;
 use surefoot_core::training::{Offer, Precision, Rules};
 use surefoot_core::{Bytes, DeviceKind, Graph, Op, Role, Value, WeightId, WeightInfo};
 use surefoot_devices::Opened;
 
 use crate::steps::{Step, Work, steps};
 use crate::{Error, ErrorKind, Result};
-use surefoot_core::setting;
 
 /// How work is cut up. The host's pieces suit its caches, and a GPU's are worth a launch.
 #[derive(Clone, Copy, Debug)]

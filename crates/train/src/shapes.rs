@@ -1,7 +1,7 @@
 //! The shapes in which data sets are published, each read as a conversation or as plain text.
 
 use serde_json::{Map, Value, json};
-use surefoot_models::chat::Message;
+use surefoot_text::chat::Message;
 
 use crate::{Error, ErrorKind, Result};
 

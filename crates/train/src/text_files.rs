@@ -3,12 +3,13 @@
 use std::fs;
 use std::path::Path;
 
+use surefoot_core::setting;
 use surefoot_engine::{LoadOptions, Lora, Text};
-use surefoot_models::{Location, TextFiles};
+use surefoot_files::Location;
+use surefoot_tensor::{io_error, replace_file};
+use surefoot_text::TextFiles;
 
 use crate::{Error, ErrorKind, Result};
-use surefoot_core::setting;
-use surefoot_tensor::{io_error, replace_file};
 
 /// The files to write into `output`. Any other that is there would be used with the adapter, and is refused.
 pub(crate) fn plan(

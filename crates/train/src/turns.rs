@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use surefoot_models::ChatOptions;
-use surefoot_models::chat::{ChatFormat, Message};
+use surefoot_text::ChatOptions;
+use surefoot_text::chat::{ChatFormat, Message};
 
 use crate::Result;
 use crate::shapes::wrong;

@@ -70,7 +70,7 @@ pub fn serialize<'a>(tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Ten
 #[cfg(not(target_family = "wasm"))]
 pub fn replace_file(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let mut draft = surefoot_models::draft::Draft::create(path)?;
+        let mut draft = surefoot_files::draft::Draft::create(path)?;
         io::Write::write_all(&mut draft, bytes)?;
         draft.commit()
     };
