@@ -108,6 +108,10 @@ impl<'a> Keys<'a> {
         self.nonzero(key)
     }
 
+    pub fn boolean(&self, key: &str) -> Result<Option<bool>> {
+        self.metadata.boolean(&self.name(key))
+    }
+
     pub fn string(&self, key: &str) -> Result<Option<&'a str>> {
         self.metadata.string(&self.name(key))
     }
@@ -215,7 +219,7 @@ impl<'a> Keys<'a> {
                 magnitude = Some(own * magnitude.unwrap_or(1.0));
                 let beta_fast = self.float(BETA_FAST)?.unwrap_or(YARN_BETAS.0);
                 let beta_slow = self.float(BETA_SLOW)?.unwrap_or(YARN_BETAS.1);
-                let truncate = self.metadata.boolean(&self.name(TRUNCATE))?.unwrap_or(true);
+                let truncate = self.boolean(TRUNCATE)?.unwrap_or(true);
                 Scaling::Yarn { factor, original, beta_fast, beta_slow, truncate }
             }
             (kind, stored) => {
@@ -247,7 +251,7 @@ impl<'a> Keys<'a> {
         if self.metadata.get(ROTATED_WEIGHTS).is_some() {
             return Err(unsupported_setting(self.metadata.file(), ROTATED_WEIGHTS));
         }
-        match self.metadata.boolean(&self.name(CAUSAL))? {
+        match self.boolean(CAUSAL)? {
             Some(false) => Err(self.refuse(CAUSAL)),
             _ => Ok(()),
         }
