@@ -98,6 +98,11 @@ fn gradients_through_layer_norm_and_exact_gelu() {
     check_gradients(&checkpoint.with_spec(spec).unwrap(), 9, 2);
 }
 
+#[test]
+fn gradients_through_scaled_residuals_and_logits() {
+    check_gradients(&open("granite"), 9, 2);
+}
+
 /// A Llama of two layers, whose residual stream has values of about `size`.
 fn random_llama(head_dim: usize, size: f64) -> Checkpoint {
     let (device, width, inner) = (Device::new(Arc::new(Reference), vec![]), 16, 264);

@@ -19,7 +19,7 @@ fn spec(config: Value) -> surefoot_core::Result<Spec> {
 fn transformers_4_and_5_give_equal_logits() {
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().path());
     let folders: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
-    assert_eq!(folders.len(), 12);
+    assert_eq!(folders.len(), 13);
     for folder in folders {
         let fixture = Fixture(folder.file_name().unwrap().to_str().unwrap().to_owned().leak());
         let (old, new, copy) = (fixture.json("transformers4"), fixture.json("config"), fixture.copy());

@@ -34,6 +34,7 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
         "gemma3",
         "phi3_longrope",
         "gpt2",
+        "granite",
     ];
     for fixture in names.map(Fixture) {
         let theirs = GgufFile::read(&fixture.gguf_path());

@@ -63,6 +63,8 @@ const POST_NORMS: Removal = ("the post norms", |spec| {
     spec.layers.iter_mut().for_each(|it| (it.mixer_norms.after, it.feed_forward_norms.after) = (None, None));
 });
 const EMBEDDING_SCALE: Removal = ("the embedding's scale", |spec| spec.embedding_scale = 1.0);
+const RESIDUAL_SCALE: Removal = ("the residual scale", |spec| spec.residual_scale = 1.0);
+const LOGIT_SCALE: Removal = ("the logits' scale", |spec| spec.logit_scale = 1.0);
 const QUERY_SCALE: Removal =
     ("the attention's own scale", |spec| attention(spec, |it| it.scale = (it.head_dim as f32).powf(-0.5)));
 const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
@@ -170,6 +172,11 @@ fn phi3_with_longrope() {
 fn gpt2() {
     check_both("gpt2", &[QKV_BIAS, OTHER_BIASES, LAYER_NORM]);
     check_variant("gpt2", "erf", &[]);
+}
+
+#[test]
+fn granite() {
+    check_both("granite", &[EMBEDDING_SCALE, QUERY_SCALE, RESIDUAL_SCALE, LOGIT_SCALE, PAIRING, EPSILON]);
 }
 
 /// A file that only Surefoot had read would prove nothing about other people's.

@@ -110,6 +110,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         (llama().set("general.architecture", "\x1b[2J"), &[r"\u{1b}[2J"]),
         (llama().set("general.type", "adapter"), &["adapter"]),
         (llama().set("llama.expert_count", 8u32), &["llama.expert_count"]),
+        (llama().set("llama.residual_scale", 0.22f32), &["llama.residual_scale"]),
+        (gguf("granite").set("granite.rope.scaling.finetuned", false), &["granite.rope.scaling.finetuned"]),
         (llama().set("prism.hadamard.version", 1u32), &["prism.hadamard.version"]),
         (llama().set("llama.attention.causal", false), &["llama.attention.causal"]),
         (llama().set("llama.attention.value_length", 32u32), &["value_length"]),

@@ -108,6 +108,8 @@ def cases() -> list[Case]:
     gpt2 = {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": 160, "n_embd": 64, "n_head": 2}
     gpt2 |= {"n_layer": 2, "n_inner": 40, "layer_norm_epsilon": 1e-2, "bos_token_id": 1, "eos_token_id": 2}
     qwen_window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+    granite = {"embedding_multiplier": 2.0, "attention_multiplier": 0.4, "residual_multiplier": 0.22}
+    granite["logits_scaling"] = 6.0
     return [
         Case("llama", bf16, shape("llama", 64, 4, 2, 32), in_parts=True),
         Case(
@@ -156,6 +158,7 @@ def cases() -> list[Case]:
             has_gguf=False,
         ),
         Case("gpt2", f32, gpt2, {"erf": {"activation_function": "gelu", "scale_attn_weights": False}}),
+        Case("granite", f16, shape("granite", 64, 2, 1, 32, **granite), converted=True),
         Case("blocks", f32, shape("llama", 256, 4, 2, 64, intermediate_size=256), blocks=True),
     ]
 
@@ -172,13 +175,14 @@ def build(config: Config) -> Any:
 def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
     """Gives every parameter values that matter, and that `dtype` holds exactly."""
     gemma, gpt2 = model.config.model_type.startswith("gemma"), model.config.model_type == "gpt2"
+    last_gain = LOGIT_SPREAD * getattr(model.config, "logits_scaling", 1)
     for name, parameter in model.named_parameters():
         values = rng.standard_normal(tuple(parameter.shape))
         if name.endswith("bias"):
             values *= BIAS_SPREAD
         elif parameter.dim() == 1:
             last = name.endswith(("model.norm.weight", "ln_f.weight"))
-            values = (1 + GAIN_SPREAD * values) * (LOGIT_SPREAD if last else 1) - gemma
+            values = (1 + GAIN_SPREAD * values) * (last_gain if last else 1) - gemma
         else:
             inputs = parameter.shape[0 if gpt2 and ".h." in name else -1]
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))

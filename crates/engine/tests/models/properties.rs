@@ -15,7 +15,7 @@ use crate::editable::GgufFile;
 use crate::fixture::Fixture;
 use crate::soundness::assert_sound;
 
-const MODELS: [&str; 6] = ["llama_3", "llama_yarn", "qwen2", "gemma3", "phi3_longrope", "gpt2"];
+const MODELS: [&str; 7] = ["llama_3", "llama_yarn", "qwen2", "gemma3", "phi3_longrope", "gpt2", "granite"];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;
 

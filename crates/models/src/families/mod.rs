@@ -20,6 +20,7 @@ use crate::spec::Spec;
 mod bert;
 mod gemma3;
 pub mod gpt2;
+mod granite;
 pub mod llama;
 mod mistral;
 mod phi3;
@@ -36,6 +37,7 @@ const DECODERS: &[&Family] = &[
     &gemma3::FAMILY,
     &phi3::FAMILY,
     &gpt2::FAMILY,
+    &granite::FAMILY,
 ];
 
 /// The families of encoders.
