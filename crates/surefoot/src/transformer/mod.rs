@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use surefoot_core::{Format, Graph, WeightInfo};
 use surefoot_engine::TensorProgram;
-use surefoot_models::{Checkpoint, Location, Weights};
+use surefoot_files::Location;
+use surefoot_models::{Checkpoint, Weights};
 
 pub use self::config::{Form, TransformerConfig};
 use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
@@ -190,7 +191,7 @@ impl Transformer {
     /// config.json is the very same. Any other model is left alone, with an error.
     #[cfg(not(target_family = "wasm"))]
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        use surefoot_models::safetensors::{INDEX_FILE, SINGLE_FILE};
+        use surefoot_files::safetensors::{INDEX_FILE, SINGLE_FILE};
 
         use surefoot_tensor::{io_error, replace_file};
         let (folder, (bytes, dtype)) = (folder.as_ref(), checkpoint(self.config(), self.weights()?)?);
