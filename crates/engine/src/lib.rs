@@ -14,14 +14,12 @@ mod fit;
 pub mod generation;
 #[cfg(feature = "grammar")]
 mod grammar;
-pub mod json;
 mod language;
 mod load;
 mod load_options;
 mod logprobs;
 mod model;
 pub mod names;
-mod old; // OLD: use generation
 mod perplexity;
 mod profile;
 mod reading;
@@ -34,26 +32,18 @@ mod upload;
 mod verify;
 
 pub use bench::{Bench, Speeds};
-pub use encoder::EncoderOptions as EncodeSettings; // OLD: use EncoderOptions
 pub use encoder::{
     Count, Encoder, EncoderOptions, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
 };
 pub use fit::{DeviceFit, Fit, Sizes, fit};
-pub use generation::{FinishReason, Options};
-#[cfg(feature = "grammar")]
-pub use grammar::{Grammar, Shape, ToolShape};
 pub use language::Language;
 pub use load::{load, load_onto, unicode};
 pub use load_options::{LoadOptions, Lora, OnProgress, Progress, Stage, Text};
-pub use logprobs::Logprobs;
 pub use model::Model;
-pub use old::{Generation, Prompt, Reply, Settings, Timings}; // OLD: use generation
 pub use perplexity::{Perplexity, perplexity};
 pub use profile::is_requested as is_profiled;
-pub use reading::{Bookmark, Callable, Nesting, Reading, ToolCall};
+pub use reading::Nesting;
 pub use sizing::{CacheSize, Sizing};
-#[cfg(feature = "templates")]
-pub use surefoot_text::chat::Message; // OLD: use generation::Message
 pub use tensor_program::{Feed, TensorProgram};
 pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

@@ -4,12 +4,9 @@ use surefoot_core::{
     CacheInfo, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Problem, Result,
 };
 use surefoot_devices::Opened;
-use surefoot_text::Tokenizer;
 
-use crate::driver::without_pauses;
 use crate::engine::Engine;
 use crate::language::Language;
-use crate::logprobs::Logprobs;
 use crate::scheduler::Activity;
 
 /// What a decoding step must read from memory.
@@ -109,11 +106,6 @@ impl Model {
         })
     }
 
-    /// Its tokenizer, if that was loaded.
-    pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        Ok(&self.language(None)?.tokenizer)
-    }
-
     /// Gives `each` the logits that follow every token from `from` on, some rows at a time. At most
     /// `chunk` tokens are fed in a step.
     pub fn logits(
@@ -145,24 +137,5 @@ impl Model {
             })
         };
         self.engine.score_with_pauses((tokens, None), (0, chunk), keep, pause).await.map(|()| logits)
-    }
-
-    /// Gives `each` the log probability of every token but the first, with the `top` likeliest in its place.
-    pub fn logprobs(
-        &self,
-        tokens: &[u32],
-        adapter: Option<u32>,
-        top: usize,
-        mut each: impl FnMut(Logprobs) -> Result<()>,
-    ) -> Result<()> {
-        let mut next = tokens.iter().skip(1);
-        let each = |rows: &[f32]| {
-            rows.chunks(self.width)
-                .zip(&mut next)
-                .try_for_each(|(row, &token)| each(Logprobs::new(row, token, top)))
-        };
-        without_pauses(
-            self.engine.score_with_pauses((tokens, adapter), (0, usize::MAX), each, async || Ok(())),
-        )
     }
 }

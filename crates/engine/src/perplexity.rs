@@ -35,7 +35,7 @@ pub fn perplexity(
     most_chunks: usize,
     report: impl Fn(usize, usize),
 ) -> Result<Perplexity> {
-    let tokenizer = model.tokenizer()?;
+    let tokenizer = &model.language(None)?.tokenizer;
     let tokens = tokenizer.encode(text, true)?;
     let bos = tokenizer.encode("", true)?.first().copied().filter(|first| tokens.first() == Some(first));
     let len = model.context().min(tokens.len());

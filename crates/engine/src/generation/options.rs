@@ -198,7 +198,7 @@ impl Options {
         self.chat.check()?;
         #[cfg(feature = "grammar")]
         if let Some(Schema::Alone(text)) = &self.schema {
-            crate::grammar::Grammar::Json(text.clone()).check().map_err(Refusal::Schema)?;
+            crate::grammar::json_alone(text).map_err(Refusal::Schema)?;
         }
         self.steering().check(usize::MAX)?;
         Ok(check_sampling(&self.sampling(&GenerationDefaults::default()))?)

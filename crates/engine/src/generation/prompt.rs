@@ -75,7 +75,7 @@ pub(super) struct Prepared {
     pub callable: Option<Callable>,
     /// What the reply must match.
     #[cfg(feature = "grammar")]
-    pub grammar: Option<crate::grammar::Grammar>,
+    pub grammar: Option<std::rc::Rc<crate::grammar::Grammar>>,
 }
 
 impl Prompt<'_> {

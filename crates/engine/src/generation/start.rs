@@ -1,6 +1,8 @@
 //! The ways to ask a model for replies.
 
 use std::collections::VecDeque;
+#[cfg(feature = "grammar")]
+use std::rc::Rc;
 use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
@@ -22,7 +24,7 @@ struct Starter<'a> {
     options: &'a Options,
     /// The latest rules, and what they compiled to. The next prompt's are as a rule the same.
     #[cfg(feature = "grammar")]
-    compiled: Option<(Grammar, Result<Grammar>)>,
+    compiled: Option<(String, Result<Rc<Grammar>>)>,
 }
 
 impl<'a> Starter<'a> {
@@ -62,12 +64,11 @@ impl<'a> Starter<'a> {
         #[cfg(feature = "templates")]
         let shape =
             Shape { tools: prepared.callable.as_ref().map(|it| self.options.chat.tools.shape(it)), ..shape };
-        let Some(rules) = shape.grammar().map_err(Refusal::Schema)? else { return Ok(prepared) };
-        self.compiled.take_if(
-            |(latest, _)| !matches!((latest, &rules), (Grammar::Lark(a), Grammar::Lark(b)) if a == b),
-        );
+        let Some(rules) = shape.rules().map_err(Refusal::Schema)? else { return Ok(prepared) };
+        self.compiled.take_if(|(latest, _)| *latest != rules);
         let vocabulary = self.model.language(self.options.adapter)?.vocabulary(self.model.width)?;
-        let (_, grammar) = self.compiled.get_or_insert_with(|| (rules.clone(), vocabulary.compile(&rules)));
+        let (_, grammar) =
+            self.compiled.get_or_insert_with(|| (rules.clone(), vocabulary.compile(&rules).map(Rc::new)));
         Ok(Prepared { grammar: Some(grammar.clone()?), ..prepared })
     }
 }

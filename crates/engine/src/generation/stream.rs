@@ -136,10 +136,9 @@ impl Stream {
             language.filter(|_| !options.ignore_eos).map(Language::end_tokens).unwrap_or_default();
         let steering = options.steering();
         #[cfg(feature = "grammar")]
-        let steering = match prompt.grammar.as_ref().zip(language) {
-            Some((grammar, language)) => {
-                let guide = language.vocabulary(model.width)?.guide(grammar, &end_tokens)?;
-                scheduler::Steering { guide: Some(Box::new(guide)), ..steering }
+        let steering = match &prompt.grammar {
+            Some(grammar) => {
+                scheduler::Steering { guide: Some(Box::new(grammar.guide(&end_tokens)?)), ..steering }
             }
             None => steering,
         };

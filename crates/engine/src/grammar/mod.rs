@@ -5,8 +5,8 @@ mod shape;
 #[cfg(test)]
 mod tests;
 
-use std::fmt::{self, Display};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::fmt::Display;
+use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -14,7 +14,9 @@ use llguidance::{Matcher, ParserFactory};
 use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_text::Tokenizer;
 
-pub use self::shape::{Shape, ToolShape};
+pub use self::shape::Shape;
+#[cfg(any(test, feature = "templates"))]
+pub use self::shape::ToolShape;
 
 /// Room for the rules around a reply's schemas.
 const OWN_RULES_BYTES: usize = 200_000;
@@ -25,40 +27,6 @@ const MOST_LEVELS: usize = 50_000;
 const STACK_BYTES: usize = 16 << 20;
 const LEVEL_BYTES: usize = 12 << 10;
 
-/// What a reply must match.
-#[derive(Clone, Debug)]
-pub enum Grammar {
-    /// Nothing but a value that this JSON Schema accepts.
-    Json(String),
-    /// The rules of a [`Shape`].
-    Lark(String),
-    /// What a vocabulary has made of either.
-    Compiled(Arc<Compiled>),
-}
-
-/// A grammar for one model's tokens.
-pub struct Compiled {
-    matcher: Mutex<Matcher>,
-    is_json_alone: bool,
-}
-
-impl fmt::Debug for Compiled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Compiled").finish_non_exhaustive()
-    }
-}
-
-impl Grammar {
-    /// Finds the faults that need no model to be found.
-    pub(crate) fn check(&self) -> Result<()> {
-        if let Self::Json(schema) = self { json_alone(schema).map(drop) } else { Ok(()) }
-    }
-
-    pub(crate) fn is_json_alone(&self) -> bool {
-        matches!(self, Self::Json(_)) || matches!(self, Self::Compiled(compiled) if compiled.is_json_alone)
-    }
-}
-
 /// Reads the text of a JSON Schema.
 pub(crate) fn parse_schema(text: &str) -> Result<serde_json::Value> {
     if text.len() > limits::MOST_BYTES {
@@ -68,10 +36,10 @@ pub(crate) fn parse_schema(text: &str) -> Result<serde_json::Value> {
         .map_err(|error| unusable(format!("it is not JSON ({error})")))
 }
 
-fn json_alone(text: &str) -> Result<Grammar> {
-    let schema = parse_schema(text)?;
-    let grammar = Shape { schema: Some(&schema), ..Shape::default() }.grammar()?;
-    grammar.ok_or_else(|| unusable("it has no rules"))
+/// The rules for nothing but a value of the JSON Schema in `text`.
+pub(crate) fn json_alone(text: &str) -> Result<String> {
+    let rules = Shape { schema: Some(&parse_schema(text)?), ..Shape::default() }.rules()?;
+    rules.ok_or_else(|| unusable("it has no rules"))
 }
 
 fn unusable(why: impl Display) -> Error {
@@ -124,40 +92,36 @@ impl Vocabulary {
         Ok(Self { factory, width })
     }
 
-    fn matcher(&self, grammar: &Grammar) -> Result<Matcher> {
-        let rules = match grammar {
-            Grammar::Json(schema) => return self.matcher(&json_alone(schema)?),
-            Grammar::Lark(rules) if rules.len() > limits::MOST_BYTES + OWN_RULES_BYTES => {
-                return Err(limits::too_large());
-            }
-            Grammar::Lark(rules) => rules,
-            Grammar::Compiled(it) => {
-                return Ok(it.matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone());
-            }
-        };
+    /// Compiles the rules of a [`Shape`].
+    pub fn compile(&self, rules: &str) -> Result<Grammar> {
+        if rules.len() > limits::MOST_BYTES + OWN_RULES_BYTES {
+            return Err(limits::too_large());
+        }
         let levels = (rules.matches("\"$ref\"").count() * limits::DEEPEST_NESTING).min(MOST_LEVELS);
         let builder = std::thread::Builder::new().stack_size(STACK_BYTES + levels * LEVEL_BYTES);
-        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(rules.clone())));
+        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(rules.into())));
         let matcher = std::thread::scope(|scope| {
             let thread = builder.name("surefoot-grammar".into()).spawn_scoped(scope, compile);
             let thread =
                 thread.map_err(|error| unusable(format!("no thread can start to compile it ({error})")))?;
             thread.join().map_err(|_| unusable("it cannot be compiled"))
         })?;
-        matcher.get_error().map_or(Ok(matcher), |why| Err(unusable(why)))
+        matcher.get_error().map_or(Ok(Grammar { matcher, width: self.width }), |why| Err(unusable(why)))
     }
+}
 
-    /// The same grammar, ready for any number of replies.
-    pub fn compile(&self, grammar: &Grammar) -> Result<Grammar> {
-        let matcher = Mutex::new(self.matcher(grammar)?);
-        Ok(Grammar::Compiled(Arc::new(Compiled { matcher, is_json_alone: grammar.is_json_alone() })))
-    }
+/// What a reply must match, ready for any number of one model's replies.
+pub(crate) struct Grammar {
+    matcher: Matcher,
+    width: usize,
+}
 
+impl Grammar {
     /// A guide for one reply, which `end_tokens` may end wherever the grammar is satisfied.
-    pub fn guide(&self, grammar: &Grammar, end_tokens: &[u32]) -> Result<Matching> {
+    pub fn guide(&self, end_tokens: &[u32]) -> Result<Matching> {
         let end_tokens = end_tokens.iter().copied().filter(|&token| (token as usize) < self.width).collect();
         let mask = vec![0; self.width.div_ceil(32)];
-        let mut guide = Matching { matcher: self.matcher(grammar)?, mask, width: self.width, end_tokens };
+        let mut guide = Matching { matcher: self.matcher.deep_clone(), mask, width: self.width, end_tokens };
         if guide.constrain()? {
             return Err(unusable("this model's tokens cannot begin a match"));
         }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use surefoot_core::Result;
 use surefoot_text::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
 
-use super::{Grammar, limits, unusable};
+use super::{limits, unusable};
 use crate::reading::Callable;
 
 /// JSON goes on one line, with at most a space after a comma or a colon. Given any more freedom, small models
@@ -121,7 +121,7 @@ impl ToolShape<'_> {
 
 impl Shape<'_> {
     /// `None` if any text will do. Schemas are checked against the limits first.
-    pub fn grammar(&self) -> Result<Option<Grammar>> {
+    pub fn rules(&self) -> Result<Option<String>> {
         let arguments = self.tools.iter().flat_map(|tools| tools.arguments.iter().flatten());
         limits::check(&Vec::from_iter(arguments.map(|&(arguments, _)| arguments).chain(self.schema)))?;
         let mut rules = vec![format!(
@@ -136,7 +136,7 @@ impl Shape<'_> {
             (Some(_), Some(_)) => self.held("(calls | value)", &mut rules),
             (Some(tools), None) => self.free(tools, &mut rules),
         };
-        Ok(Some(Grammar::Lark(format!("start: {start}\n{}", rules.join("\n")))))
+        Ok(Some(format!("start: {start}\n{}", rules.join("\n"))))
     }
 
     /// Adds `thought`, which starts with `lead` if the reply has to open it.

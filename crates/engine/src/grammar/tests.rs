@@ -36,7 +36,8 @@ impl Rig {
     }
 
     fn allows(&self, shape: &Shape, text: &str) -> bool {
-        let mut guide = self.vocabulary.guide(&shape.grammar().unwrap().unwrap(), &[self.end]).unwrap();
+        let mut guide =
+            self.vocabulary.compile(&shape.rules().unwrap().unwrap()).unwrap().guide(&[self.end]).unwrap();
         let is_allowed =
             |guide: &Matching, token: u32| guide.mask()[token as usize / 32] >> (token % 32) & 1 == 1;
         let tokens = self.tokenizer.encode(text, false).unwrap();
@@ -45,7 +46,7 @@ impl Rig {
     }
 
     fn compile(&self, schema: &Value) -> Result<()> {
-        self.vocabulary.guide(&Grammar::Json(schema.to_string()), &[self.end]).map(drop)
+        self.vocabulary.compile(&json_alone(&schema.to_string())?)?.guide(&[self.end]).map(drop)
     }
 }
 
@@ -153,7 +154,7 @@ fn a_schema_past_a_limit_is_refused_before_it_is_compiled() {
         (json!({ "const": vec![0; 20_000] }), "JSON values"),
         ((0..65).fold(json!({}), |inner, _| json!({ "items": inner })), "levels of nesting"),
     ] {
-        let refusal = Grammar::Json(schema.to_string()).check().unwrap_err();
+        let refusal = json_alone(&schema.to_string()).unwrap_err();
         assert!(refusal.to_string().contains(words), "{refusal}");
     }
 }
