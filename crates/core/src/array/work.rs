@@ -3,7 +3,7 @@
 use super::{Array, DType};
 use crate::{Activation, Buffer, Error, Result};
 
-/// What an [`Elementwise`] computes from its operands `a` and `b`. A back end refuses those that it does not know.
+/// What an [`Elementwise`] computes from its operands `a` and `b`. A new one comes with an [`Ability`](crate::Ability).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Function {
