@@ -23,8 +23,8 @@ pub async fn chat(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Res
     let places = app.queue.enter(delivery.n)?;
     let lease = app.models.lease(offer).await?;
     let held = lease.clone();
-    let replies =
-        app.queue.prepare(move || parameters.start(held.generator()?, [Prompt::Chat(&messages)])).await?;
+    let start = move || parameters.start(held.generator()?, [Prompt::Chat(&messages)], delivery.n);
+    let replies = app.queue.prepare(start).await?;
     respond(lease, places, delivery, replies, vec![turn; delivery.n]).await
 }
 
@@ -101,9 +101,8 @@ impl Choice for Turn {
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
 
     fn opening(&mut self) -> Option<Value> {
-        Some(
-            json!({ "delta": { "role": "assistant", "content": "" }, "logprobs": null, "finish_reason": null }),
-        )
+        let delta = json!({ "role": "assistant", "content": "" });
+        Some(json!({ "delta": delta, "logprobs": null, "finish_reason": null }))
     }
 
     fn chunk(&mut self, events: Vec<Event>, end: Option<&Reply>) -> Value {

@@ -66,12 +66,16 @@ pub async fn completions(State(app): State<Arc<App>>, mut fields: Fields) -> Res
         let (model, has_logprobs, mut choices) = (held.generator()?, top.is_some(), vec![]);
         let scoring = (echoes && has_logprobs)
             .then(|| parameters.options.clone().cancel_flag(Arc::clone(is_abandoned)));
+        if scoring.is_some() {
+            // Scoring takes long, so a bad schema is refused first.
+            parameters.start(model, prompts.iter().map(Prompt::from), 0)?;
+        }
         for (tokens, text) in prompts.iter().zip(texts) {
             let scored = scoring.as_ref().map_or(Ok(vec![]), |options| model.logprobs(tokens, options))?;
             let echo = echoes.then(|| Arc::new((text, scored)));
             choices.extend(std::iter::repeat_n(Completion { has_logprobs, echo, offset: 0 }, n));
         }
-        Ok((parameters.start(model, prompts.iter().map(Prompt::from))?, choices))
+        Ok((parameters.start(model, prompts.iter().map(Prompt::from), n)?, choices))
     })
     .await?;
     respond(lease, places, delivery, replies, choices).await

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use surefoot::{Model, Options, Prompt, Refusal, Stream, given};
@@ -91,13 +90,14 @@ impl Parameters {
         self.options.refusal().map_err(|refusal| self.blame(refusal))
     }
 
-    /// Queues `n` replies to each prompt.
+    /// Queues `n` replies to each prompt. With 0 it only refuses what it would not queue.
     pub fn start<'a>(
         &self,
         model: &Model,
         prompts: impl IntoIterator<Item = Prompt<'a>>,
+        n: usize,
     ) -> Result<Vec<Stream>> {
-        model.try_streams(prompts, self.delivery.n, &self.options).map_err(|refusal| self.blame(refusal))
+        model.try_streams(prompts, n, &self.options).map_err(|refusal| self.blame(refusal))
     }
 
     fn blame(&self, refusal: Refusal) -> ApiError {
@@ -122,16 +122,11 @@ pub fn agreed<T: PartialEq>(first: (&str, Option<T>), second: (&str, Option<T>))
 }
 
 fn stop(fields: &mut Fields) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Stop {
-        One(String),
-        Many(Vec<String>),
-    }
-    let stops = match fields.take("stop", "a string or a list of strings")? {
-        Some(Stop::One(stop)) => vec![stop],
-        Some(Stop::Many(stops)) => stops,
+    let stops: Vec<String> = match fields.value("stop") {
         None => vec![],
+        Some(Value::String(stop)) => vec![stop],
+        Some(list) => serde_json::from_value(list)
+            .map_err(|_| fields.invalid("stop", "must be a string or a list of strings"))?,
     };
     check_count("stop", stops.len(), MOST_STOPS)?;
     if stops.iter().any(|stop| stop.is_empty() || stop.len() > LONGEST_STOP) {

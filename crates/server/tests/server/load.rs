@@ -45,6 +45,16 @@ fn a_client_that_hangs_up_stops_its_work_wherever_that_is() {
 }
 
 #[test]
+fn a_bad_schema_is_refused_before_the_prompt_is_scored() {
+    let (rig, server) = (rig::register("schema:0"), rigged("schema:0", 1));
+    let steps = rig.steps.load(SeqCst);
+    let format = json!({ "type": "json_schema", "json_schema": { "schema": { "type": "colour" } } });
+    let request = json!({ "prompt": "abc", "echo": true, "logprobs": 1, "response_format": format });
+    server.complete(request).is_refusal(400, "colour");
+    assert_eq!(rig.steps.load(SeqCst), steps);
+}
+
+#[test]
 fn a_full_queue_refuses_at_once_and_recovers() {
     rig::register("queue:0");
     let server =
