@@ -14,6 +14,9 @@ const HELP: &str = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C sto
 const UNKNOWN: &str =
     "That is no command, and was not sent. To send a line that starts with a slash, put a space first.";
 
+/// These leave the model usable, so the conversation is not lost over them.
+const RECOVERABLE: [ErrorKind; 3] = [ErrorKind::ContextLength, ErrorKind::Input, ErrorKind::NotFinite];
+
 #[derive(Debug, PartialEq, Eq)]
 enum Line<'a> {
     /// A slash and a word, and what follows them.
@@ -35,7 +38,7 @@ impl<'a> Line<'a> {
     }
 }
 
-pub struct Chat {
+struct Chat {
     model: Model,
     options: Options,
     history: DefaultHistory,
@@ -44,22 +47,16 @@ pub struct Chat {
     first_turn: usize,
 }
 
-impl Chat {
-    pub fn new(model: Model, options: Options, system: Vec<Message>) -> Result<Self> {
-        let options = options.cancel_flag(interrupt::flag());
-        let chat = Self {
-            model,
-            options,
-            history: DefaultHistory::new(),
-            first_turn: system.len(),
-            messages: system,
-        };
-        // A template that refuses the system message or --think should say so before anyone types.
-        chat.prompt_len("Hello")?;
-        Ok(chat)
-    }
+pub fn run(model: Model, options: Options, system: Vec<Message>) -> Result<()> {
+    let (options, history) = (options.cancel_flag(interrupt::flag()), DefaultHistory::new());
+    let chat = Chat { model, options, history, first_turn: system.len(), messages: system };
+    // A template that refuses the system message or --think should say so before anyone types.
+    chat.prompt_len("Hello")?;
+    chat.run()
+}
 
-    pub fn run(mut self) -> Result<()> {
+impl Chat {
+    fn run(mut self) -> Result<()> {
         console::note(HELP);
         let mut was_interrupted = false;
         loop {
@@ -125,13 +122,7 @@ impl Chat {
                         self.messages.extend([Message::user(line), answer]);
                     }
                 }
-                // These leave the model usable, so the conversation is not lost over them.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::ContextLength | ErrorKind::Input | ErrorKind::NotFinite
-                    ) =>
-                {
+                Err(error) if RECOVERABLE.contains(&error.kind()) => {
                     console::error(&error);
                     if error.kind() == ErrorKind::ContextLength && self.offer_room(line)? {
                         continue;
@@ -171,12 +162,8 @@ impl Chat {
 }
 
 fn cannot_read(error: ReadlineError) -> Error {
-    Error::new(
-        ErrorKind::Io,
-        "cannot read the terminal",
-        error.to_string(),
-        "Give the prompt as an argument.",
-    )
+    let fix = "Give the prompt as an argument.";
+    Error::new(ErrorKind::Io, "cannot read the terminal", error.to_string(), fix)
 }
 
 #[cfg(test)]

@@ -22,11 +22,12 @@ pub fn one_line(text: &str) -> String {
 }
 
 /// The lines of a table. A title that starts with `>` stands over numbers, which go to the right. A
-/// column in which nothing is known is left out.
-pub fn lines(titles: &[&str], rows: &[Vec<Cell>]) -> Vec<String> {
+/// column in which nothing is known is left out, and a table with no rows has no lines.
+pub fn lines(titles: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> Vec<String> {
+    let rows: Vec<_> = rows.collect();
     let head = titles.iter().map(|title| Cell(title.trim_start_matches('>').into(), Some(Style::Bold)));
     let head: Vec<_> = head.collect();
-    let all = || [&head].into_iter().chain(rows);
+    let all = || (!rows.is_empty()).then_some(&head).into_iter().chain(&rows);
     let width = |column: usize| all().map(|row| one_line(&row[column].0).chars().count()).max().unwrap_or(0);
     let is_known = |column: &usize| rows.iter().any(|row| row[*column].0 != UNKNOWN);
     let columns: Vec<_> = (0..titles.len()).filter(is_known).map(|column| (column, width(column))).collect();
@@ -40,6 +41,12 @@ pub fn lines(titles: &[&str], rows: &[Vec<Cell>]) -> Vec<String> {
         columns.iter().map(cell).collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     all().map(line).collect()
+}
+
+/// The sections that have any lines, with a blank line between each two.
+pub fn sections(sections: &[Vec<String>]) -> String {
+    let filled = sections.iter().filter(|lines| !lines.is_empty());
+    filled.map(|lines| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
 }
 
 /// Each problem once, in three lines, under the ids of all that have it.

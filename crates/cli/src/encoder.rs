@@ -90,12 +90,8 @@ impl Tally<'_> {
     pub fn finish(self) -> serde_json::Value {
         self.bar.hide();
         if let Some((place, count)) = self.first_cut {
-            let what = format!(
-                "{} of {} texts were truncated to {} tokens",
-                self.truncated,
-                self.rows,
-                count.used()
-            );
+            let Self { truncated, rows, .. } = self;
+            let what = format!("{truncated} of {rows} texts were truncated to {} tokens", count.used());
             let why = format!("they are too long, the first being {} with {count}", self.table.locate(place));
             tracing::warn!("{}", Problem::new(what, why, "Split them if their ends matter."));
         }

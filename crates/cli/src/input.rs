@@ -80,14 +80,8 @@ impl InputArgs {
             return usage("none were given", "Give them as arguments, through a pipe, or with --input FILE.");
         }
         let Self { format, encoding, quotes, no_header, .. } = *self;
-        let options = TableOptions {
-            column: self.column.as_deref(),
-            format,
-            encoding,
-            quotes,
-            no_header,
-            is_positional,
-        };
+        let column = self.column.as_deref();
+        let options = TableOptions { column, format, encoding, quotes, no_header, is_positional };
         let table = Table::open(self.path(), &options)?;
         console::note(format!("input: {}", table.describe()));
         table.warning().inspect(|warning| tracing::warn!("{warning}"));

@@ -17,23 +17,16 @@ static LAST_SIGNAL: AtomicU8 = AtomicU8::new(SIGINT);
 static CATCHERS: AtomicUsize = AtomicUsize::new(0);
 static ON_SIGTERM: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
-/// What a command does when the work that has [caught](catch) a signal has stopped.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum AfterCatch {
-    /// It goes on, so only Ctrl-C can be caught.
-    GoesOn,
-    /// It ends, so SIGTERM and SIGHUP can be caught too.
-    Ends,
-}
-
-pub fn install(#[cfg_attr(not(unix), expect(unused))] after: AfterCatch) -> Result<()> {
+/// A command that goes on when the work that has [caught](catch) a signal has stopped can catch only Ctrl-C.
+/// One that `ends` then can catch SIGTERM and SIGHUP too.
+pub fn install(#[cfg_attr(not(unix), expect(unused))] ends: bool) -> Result<()> {
     let failed = |why: String| Error::new(ErrorKind::Io, "cannot watch for signals", why, "Try again.");
     ctrlc::set_handler(|| receive(SIGINT, !requested())).map_err(|error| failed(error.to_string()))?;
     #[cfg(unix)]
     crate::signals::watch(move |signal| match ON_SIGTERM.get() {
         Some(stop) if signal == libc::SIGTERM => stop(),
         // Unlike Ctrl-C, a second one does not insist: a closing terminal and `timeout` both send two.
-        _ => receive(signal as u8, after == AfterCatch::Ends),
+        _ => receive(signal as u8, ends),
     })
     .map_err(|error| failed(error.to_string()))?;
     Ok(())
@@ -70,7 +63,7 @@ pub fn flag() -> Arc<AtomicBool> {
 }
 
 /// While the result lives, a first Ctrl-C only sets [`requested`], so that work can stop in good order.
-/// [`AfterCatch`] says whether the other signals do too.
+/// [`install`] says whether the other signals do too.
 pub fn catch() -> Catch {
     REQUESTED.store(false, SeqCst);
     CATCHERS.fetch_add(1, SeqCst);

@@ -1,7 +1,7 @@
 //! The `--json` document, and the objects that several commands put in theirs.
 
 use serde_json::Value;
-pub use surefoot::devices::json::{inventory, problem};
+pub use surefoot::devices::json::{inventory, merged, problem, provenance, timings};
 use surefoot::{Device, Result};
 
 use crate::console;
@@ -11,15 +11,9 @@ pub fn print(document: &Value) -> Result<()> {
     console::println(inert(&document.to_string()))
 }
 
-/// Prints `document` [`with_device`].
+/// Prints `document` with the device that made it, and those that were passed over.
 pub fn print_from(device: &Device, document: Value) -> Result<()> {
-    print(&with_device(device, document))
-}
-
-/// `document` with the device that made it, and those that were passed over.
-pub fn with_device(device: &Device, mut document: Value) -> Value {
-    surefoot::devices::json::provenance(device).into_iter().for_each(|(name, value)| document[name] = value);
-    document
+    print(&merged(document, provenance(device)))
 }
 
 /// The same JSON with DEL and the C1 controls escaped. JSON lets them stand, but a terminal acts on them.

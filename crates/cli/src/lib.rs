@@ -16,7 +16,6 @@ mod interrupt;
 mod json;
 mod loading;
 mod logging;
-mod npy;
 mod output_file;
 mod piped;
 mod progress;
@@ -30,8 +29,6 @@ use std::ffi::OsString;
 use clap::Parser;
 use surefoot::tools::Check;
 use surefoot::{Error, ErrorKind};
-
-use crate::interrupt::AfterCatch;
 
 /// Runs transformer models on the best device in this machine, and never falls back silently.
 #[derive(Parser)]
@@ -63,11 +60,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, checks: Vec<Check>) ->
     if let commands::Command::Doctor(doctor) = &mut cli.command {
         doctor.more_checks = checks;
     }
-    let after = match cli.command {
-        commands::Command::Finetune(_) => AfterCatch::Ends,
-        _ => AfterCatch::GoesOn,
-    };
-    match logging::start().and_then(|()| interrupt::install(after)).and_then(|()| cli.command.run()) {
+    let ends = matches!(cli.command, commands::Command::Finetune(_));
+    match logging::start().and_then(|()| interrupt::install(ends)).and_then(|()| cli.command.run()) {
         Ok(()) => 0,
         Err(error) => {
             if error.kind() != ErrorKind::Cancelled {

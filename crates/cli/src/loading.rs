@@ -37,8 +37,6 @@ pub fn load(builder: ModelBuilder) -> Result<Model> {
 
 /// Says where a model that embeds or reranks runs.
 pub fn announce_encoder(device: &Device, weight_bytes: u64, max_tokens: usize) {
-    console::announce(
-        device,
-        &format!(", weights {}, texts of up to {max_tokens} tokens", Bytes(weight_bytes)),
-    );
+    let weights = Bytes(weight_bytes);
+    console::announce(device, &format!(", weights {weights}, texts of up to {max_tokens} tokens"));
 }

@@ -1,9 +1,9 @@
 //! Shows what the library logs: warnings by default, more by `LOG_LEVEL`, `RUST_LOG` and `PROFILE`.
 
-use std::fmt::{self, Write};
+use std::fmt::Debug;
 
 use surefoot::{Error, ErrorKind, Result};
-use tracing::field::{Field, Visit};
+use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{EnvFilter, LevelFilter};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -42,8 +42,11 @@ struct Lines;
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut text = Fields(String::new());
-        event.record(&mut text);
+        let mut text = String::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {
+            "message" => text += &format!(" {value:?}"),
+            name => text += &format!(" {name}={value:?}"),
+        });
         let (style, label) = match *event.metadata().level() {
             _ if event.metadata().target() == PROFILE_TARGET => (Style::Dim, "profile:"),
             Level::ERROR => (Style::Red, "error:"),
@@ -52,18 +55,6 @@ impl<S: Subscriber> Layer<S> for Lines {
             Level::DEBUG => (Style::Dim, "debug:"),
             Level::TRACE => (Style::Dim, "trace:"),
         };
-        console::eprintln(&format!("{}{}", Stream::Err.paint(style, label), console::inert(&text.0)));
-    }
-}
-
-struct Fields(String);
-
-impl Visit for Fields {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        // Writing to a string cannot fail.
-        let _ = match field.name() {
-            "message" => write!(self.0, " {value:?}"),
-            name => write!(self.0, " {name}={value:?}"),
-        };
+        console::eprintln(&format!("{}{}", Stream::Err.paint(style, label), console::inert(&text)));
     }
 }

@@ -77,6 +77,10 @@ impl OutputFile {
         self.writer.write_all(bytes).map_err(|error| cannot_write(&self.path, &error))
     }
 
+    pub fn append_floats(&mut self, values: &[f32]) -> Result<()> {
+        values.iter().try_for_each(|value| self.append(&value.to_le_bytes()))
+    }
+
     #[cfg(feature = "parquet")]
     pub fn writer(&mut self) -> impl Write + Send {
         &mut self.writer
@@ -102,6 +106,15 @@ fn cannot_write(path: &Path, error: &io::Error) -> Error {
         _ => (ErrorKind::Io, "Name a file in a folder that exists and that you may write to."),
     };
     Error::new(kind, format!("cannot write {}", path.display()), error.to_string(), fix)
+}
+
+/// The start of a NumPy file of a matrix of float32, in version 1.0 of that format:
+/// a magic string, a length, and a dictionary padded to 64 bytes.
+pub fn npy_header(rows: usize, columns: usize) -> Vec<u8> {
+    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
+    let fields = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
+    let len = (MAGIC.len() + 2 + fields.len() + 1).next_multiple_of(64) - MAGIC.len() - 2;
+    [MAGIC, &(len as u16).to_le_bytes(), format!("{fields:width$}\n", width = len - 1).as_bytes()].concat()
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ fn refusal(why: String, fix: &str) -> Error {
 }
 
 /// All of standard input. `advice` is for a user who has been waiting for a while.
-pub fn read(advice: &'static str) -> Result<Vec<u8>> {
+fn read(advice: &'static str) -> Result<Vec<u8>> {
     let (reading, ended) = mpsc::channel::<()>();
     let hint = move || {
         if ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
@@ -43,4 +43,12 @@ pub fn prompt() -> Result<String> {
     let bytes = read("if it has no text for the prompt, add < /dev/null")?;
     let text = decode_text(bytes).map_err(|why| refusal(why, "Pipe in UTF-8 text."))?;
     Ok(text.strip_suffix('\n').unwrap_or(&text).into())
+}
+
+/// Standard input, with any byte-order mark and its line ends as they are.
+pub fn exact() -> Result<String> {
+    String::from_utf8(read("end it with Ctrl-D, or give the text after MODEL")?).map_err(|error| {
+        let why = format!("it is not UTF-8 from byte {} on", error.utf8_error().valid_up_to());
+        refusal(why, "Pipe in UTF-8 text.")
+    })
 }

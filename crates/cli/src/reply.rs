@@ -21,11 +21,8 @@ pub fn stream(mut pieces: surefoot::Stream) -> Result<Reply> {
 /// Tells the speed, and whether the reply was cut short.
 pub fn report(reply: &Reply, context: usize) {
     let speed = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1}/s")).unwrap_or_default();
-    let cached = if reply.cached_tokens() > 0 {
-        format!(" ({} cached)", reply.cached_tokens())
-    } else {
-        String::new()
-    };
+    let cached = reply.cached_tokens();
+    let cached = if cached > 0 { format!(" ({cached} cached)") } else { String::new() };
     let ending = match reply.finish_reason() {
         FinishReason::Length => ", cut at --max-tokens",
         FinishReason::Cancelled => ", stopped",

@@ -18,7 +18,7 @@ mod selection;
 mod tests;
 
 pub use doctor::diagnosis::{Check, Diagnosis, DriverState, diagnose};
-pub use doctor::json::inventory_json;
+pub use doctor::json::{inventory_json, problem_json};
 pub use doctor::measure::{Rates, measure};
 pub use inventory::{DeviceInfo, Inventory, Status, default_api};
 pub use probes::host::{default_threads, host_memory};

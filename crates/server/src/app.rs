@@ -3,10 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::Result;
 use crate::metrics::Requests;
 use crate::models::Models;
-use crate::queue::{Queue, blocking};
+use crate::queue::Queue;
 
 pub type Router = axum::Router<Arc<App>>;
 
@@ -15,14 +14,4 @@ pub struct App {
     pub queue: Queue,
     pub requests: Requests,
     pub client_timeout: Duration,
-}
-
-impl App {
-    /// Runs `work` where it may wait for a driver or a lock.
-    pub async fn inspect<T: Send + 'static>(
-        self: Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        blocking(move |_| work(&self)).await
-    }
 }

@@ -1,4 +1,4 @@
-//! The routes by which the server tells of itself.
+//! The routes by which the server tells of itself. Each may wait for a driver or a lock.
 
 use std::sync::Arc;
 
@@ -12,18 +12,19 @@ use crate::app::App;
 use crate::error::Result;
 use crate::http::response;
 use crate::metrics::Samples;
+use crate::queue::blocking;
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Response> {
-    app.inspect(|app| app.models.check_health()).await?;
+    blocking(move |_| app.models.check_health()).await?;
     Ok(response::json(json!({ "status": "ok" })))
 }
 
 pub async fn devices(State(app): State<Arc<App>>) -> Result<Response> {
-    app.inspect(|app| app.models.inventory()).await.map(response::json)
+    blocking(move |_| app.models.inventory()).await.map(response::json)
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse> {
-    let text = app.inspect(|app| Ok(samples(app).text())).await?;
+    let text = blocking(move |_| Ok(samples(&app).text())).await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], text))
 }
 
@@ -36,11 +37,8 @@ fn samples(app: &App) -> Samples {
         samples.add("model_loaded", &[label], u8::from(loaded.is_some()));
         samples.add_totals(label, &offer.totals);
         let Some(model) = loaded.filter(|_| offer.adapter.is_none()) else { continue };
-        samples.add(
-            "model_memory_bytes",
-            &[label, ("device", model.device().id())],
-            model.footprint().total(),
-        );
+        let device = ("device", model.device().id());
+        samples.add("model_memory_bytes", &[label, device], model.footprint().total());
         let Some(activity) = serving::activity(&model) else { continue };
         samples.add("evictions_total", &[label], activity.evictions);
         for (name, state, count) in [

@@ -53,22 +53,17 @@ pub fn set_current(request: &str) -> Result<DeviceInfo> {
     Ok(device)
 }
 
-/// The objects by which every front tells of devices, and of where a result was computed.
+/// The objects by which every front tells of devices, and of where and how fast a result was computed.
 #[doc(hidden)]
 pub mod json {
     use serde_json::{Map, Value, json};
-    pub use surefoot_devices::inventory_json as inventory;
+    pub use surefoot_devices::{inventory_json as inventory, problem_json as problem};
 
-    use crate::{Device, Problem};
+    use crate::{Device, Reply};
 
     /// A `device` object.
     pub fn device(device: &Device) -> Value {
         json!({ "id": device.id(), "name": device.name(), "kind": device.kind().name(), "kernels": device.kernels() })
-    }
-
-    /// A `problem` object.
-    pub fn problem(problem: &Problem) -> Value {
-        json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
     }
 
     /// The fields `device` and `passed_over`.
@@ -76,5 +71,21 @@ pub mod json {
         let passed_over = used.passed_over().iter();
         let passed_over = passed_over.map(|it| json!({ "id": it.id(), "problem": problem(it.problem()) }));
         Map::from_iter([("device".into(), device(used)), ("passed_over".into(), passed_over.collect())])
+    }
+
+    /// The fields of a `timings` object.
+    pub fn timings(reply: &Reply) -> Map<String, Value> {
+        Map::from_iter([
+            ("prefill_seconds".into(), reply.prefill_time().as_secs_f64().into()),
+            ("decode_seconds".into(), reply.decode_time().as_secs_f64().into()),
+            ("prefill".into(), reply.prefill_rate().into()),
+            ("decode".into(), reply.decode_rate().into()),
+        ])
+    }
+
+    /// The object `document` with `fields` after its own.
+    pub fn merged(mut document: Value, fields: Map<String, Value>) -> Value {
+        fields.into_iter().for_each(|(name, value)| document[name] = value);
+        document
     }
 }

@@ -13,7 +13,7 @@ use crate::fault::Fault;
 use crate::format::{Format, Input};
 use crate::header::{Header, Samples};
 use crate::json;
-use crate::source::{Column, Source};
+use crate::source::Source;
 use crate::text::{ENCODING, TextFile};
 
 /// No row is longer, which bounds the memory that one takes.
@@ -51,7 +51,7 @@ impl TableOptions<'_> {
             #[cfg(feature = "parquet")]
             return crate::parquet::Parquet::open(input.file).and_then(|table| {
                 let column = find_column(&table.names(), self.column)?;
-                Ok(Source::Parquet(Column(table, column)))
+                Ok(Source::Parquet(table, column))
             });
             #[cfg(not(feature = "parquet"))]
             return Err(crate::format::lacks_parquet());
@@ -87,7 +87,7 @@ impl TableOptions<'_> {
 
     fn under(&self, file: &TextFile, header: Header) -> Result<Source, Fault> {
         let column = find_column(&header.row().cells, self.column)?;
-        Ok(Source::Delimited(Column(Delimited::under(file, header), column)))
+        Ok(Source::Delimited(Delimited::under(file, header), column))
     }
 
     fn headed(&self, file: &TextFile, samples: &Samples) -> Result<Source, Fault> {
@@ -102,7 +102,7 @@ impl TableOptions<'_> {
             let fix =
                 format!("If it is a text, give {NO_HEADER}. If it is not, {COLUMN} with that name says so.");
             tracing::warn!("{}", Problem::new(what, "a CSV file starts with the names of its columns", fix));
-            return Ok(Source::Delimited(Column(Delimited::under(file, header), column)));
+            return Ok(Source::Delimited(Delimited::under(file, header), column));
         }
         let (Some(first), likely) = (samples.first_row(), samples.likely_header()) else {
             let (mut lines, mut is_empty) = (file.lines(), true);
@@ -110,10 +110,8 @@ impl TableOptions<'_> {
                 is_empty &= record.is_blank || record.line == samples.lone.hint_line;
             }
             let why = if is_empty { "it is empty" } else { "its first row is too long for a header" };
-            return Err(Fault::new(
-                why,
-                format!("Give a file with a header and some rows, or give {NO_HEADER}."),
-            ));
+            let fix = format!("Give a file with a header and some rows, or give {NO_HEADER}.");
+            return Err(Fault::new(why, fix));
         };
         let header = likely.unwrap_or(first).row();
         let mut why = format!("{} on line {}", missing(&header.cells, self.column), header.line);
@@ -148,6 +146,6 @@ impl TableOptions<'_> {
         let name = |at| if at == column { DEFAULT_COLUMN.to_owned() } else { format!("column {}", at + 1) };
         let table =
             Delimited::headerless(file, sample.dialect, sample.hint_line, (0..width).map(name).collect());
-        Ok(Source::Delimited(Column(table, column)))
+        Ok(Source::Delimited(table, column))
     }
 }

@@ -37,6 +37,10 @@ pub struct Counts {
     pub skipped: u64,
     /// Blank rows that kept their place.
     pub blank: u64,
+    /// How many texts are empty, and where the first is.
+    pub empty: Option<(u64, Place)>,
+    /// The bytes of the longest text.
+    pub longest: usize,
 }
 
 /// Takes a reader's rows.
@@ -67,8 +71,15 @@ impl<'a> Sink<'a> {
         let (first, count, record) = self.held.take().unwrap_or_default();
         self.counts.blank += count;
         self.counts.rows += count + 1;
+        self.counts.longest = self.counts.longest.max(row.text.len());
         let blank = |line| Row { place: Place::Line(line), text: String::new(), record: record.clone() };
-        Ok((first..first + count).map(blank).chain([row]).try_for_each(&mut *self.each)?)
+        for row in (first..first + count).map(blank).chain([row]) {
+            if row.text.trim().is_empty() {
+                self.counts.empty.get_or_insert((0, row.place)).0 += 1;
+            }
+            (self.each)(row)?;
+        }
+        Ok(())
     }
 
     /// A text that stands alone, in a column of that name.

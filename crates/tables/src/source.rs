@@ -14,15 +14,13 @@ use crate::text::TextFile;
 pub enum Source {
     Arguments(Vec<String>),
     Lines(TextFile),
-    Delimited(Column<Delimited>),
+    /// A table, and the place of its column of texts.
+    Delimited(Delimited, usize),
     /// With the key that the user has named.
     Json(TextFile, Option<String>),
     #[cfg(feature = "parquet")]
-    Parquet(Column<crate::parquet::Parquet>),
+    Parquet(crate::parquet::Parquet, usize),
 }
-
-/// A table, and the place of its column of texts.
-pub struct Column<T>(pub T, pub usize);
 
 impl Source {
     /// See [`TableOptions::is_positional`](crate::TableOptions::is_positional).
@@ -41,15 +39,13 @@ impl Source {
                 }
                 Ok(())
             }
-            Self::Delimited(Column(table, column)) => {
-                delimited(table, *column, is_positional, sink).map(drop)
-            }
+            Self::Delimited(table, column) => delimited(table, *column, is_positional, sink).map(drop),
             Self::Json(file, column) => {
                 let mut key = Key { name: column.clone(), is_guess: false };
                 json::read(file, &mut |row| key.take(row, sink))
             }
             #[cfg(feature = "parquet")]
-            Self::Parquet(Column(table, column)) => parquet(table, *column, sink),
+            Self::Parquet(table, column) => parquet(table, *column, sink),
         }
     }
 }
@@ -119,10 +115,8 @@ impl Key {
     fn text(&mut self, object: &str) -> Result<String, Fault> {
         let (keys, values): (Vec<_>, Vec<_>) = json::members(object).take(MOST_CELLS + 1).unzip();
         if keys.len() > MOST_CELLS {
-            return Err(Fault::new(
-                format!("there are more keys than the limit of {MOST_CELLS}"),
-                "Give one object for each text.",
-            ));
+            let why = format!("there are more keys than the limit of {MOST_CELLS}");
+            return Err(Fault::new(why, "Give one object for each text."));
         }
         // A lone key that holds no string is more likely a row that lacks its text than a column of texts.
         let lacks_string = !values.iter().any(|value| value.starts_with('"'));
@@ -132,9 +126,8 @@ impl Key {
             (self.name, self.is_guess) = (Some(key.clone()), !is_named(key, DEFAULT_COLUMN));
         }
         if self.is_guess && keys.iter().any(|key| is_named(key, DEFAULT_COLUMN)) {
-            return Err(wrong_column(format!(
-                "there is {DEFAULT_COLUMN:?}, but the first row has only {key:?}"
-            )));
+            let why = format!("there is {DEFAULT_COLUMN:?}, but the first row has only {key:?}");
+            return Err(wrong_column(why));
         }
         if values[column].starts_with(['[', '{', 't', 'f']) {
             return Err(wrong_column(format!("{key:?} is not a text")));

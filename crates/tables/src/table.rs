@@ -14,7 +14,7 @@ use crate::fault::{Fault, Place};
 use crate::format::Format;
 use crate::options::TableOptions;
 use crate::rows::{Counts, Row, Sink};
-use crate::source::{self, Column, Source};
+use crate::source::{self, Source};
 
 /// A batch ends at this many rows or bytes. It is long enough to keep a GPU busy.
 const BATCH_ROWS: usize = 4096;
@@ -26,40 +26,24 @@ pub struct Table {
     name: String,
     source: Source,
     is_positional: bool,
-    survey: Survey,
+    counts: Counts,
     spans: Spans,
 }
 
-#[derive(Default)]
-struct Survey {
-    counts: Counts,
-    /// How many texts are empty, and where the first is.
-    empty: Option<(u64, Place)>,
-    longest: usize,
-}
-
-fn survey<T>(read: impl FnOnce(&mut Sink) -> Result<T, Fault>) -> Result<(Survey, T), Fault> {
-    let (mut empty, mut longest) = (None, 0);
-    let mut note = |row: Row| {
-        longest = row.text.len().max(longest);
-        if row.text.trim().is_empty() {
-            empty.get_or_insert((0, row.place)).0 += 1;
-        }
-        Ok(())
-    };
-    let mut sink = Sink::new(false, &mut note);
-    let (found, counts) = (read(&mut sink)?, sink.finish());
-    Ok((Survey { counts, empty, longest }, found))
+/// Counts the rows that `read` gives, and keeps none.
+fn survey(read: impl FnOnce(&mut Sink) -> Result<Spans, Fault>) -> Result<(Counts, Spans), Fault> {
+    let mut discard = |_| Ok(());
+    let mut sink = Sink::new(false, &mut discard);
+    read(&mut sink).map(|spans| (sink.finish(), spans))
 }
 
 impl Table {
     /// Texts that stand in no file.
     pub fn of_texts(texts: Vec<String>) -> Self {
-        let counts = Counts { rows: texts.len() as u64, ..Counts::default() };
-        let survey =
-            Survey { counts, empty: None, longest: texts.iter().map(String::len).max().unwrap_or(0) };
+        let longest = texts.iter().map(String::len).max().unwrap_or(0);
+        let counts = Counts { rows: texts.len() as u64, longest, ..Counts::default() };
         let (name, source) = ("the arguments".to_owned(), Source::Arguments(texts));
-        Self { name, source, is_positional: true, survey, spans: Spans::default() }
+        Self { name, source, is_positional: true, counts, spans: Spans::default() }
     }
 
     /// Reads all of a file once, or of standard input if there is no `path`.
@@ -67,14 +51,14 @@ impl Table {
         let name = path.map_or("standard input".to_owned(), shown);
         let (in_file, is_positional) = (|fault: Fault| fault.in_file(&name), options.is_positional);
         let mut source = options.source(path).map_err(in_file)?;
-        let (survey, spans) = match &mut source {
-            Source::Delimited(Column(table, column)) => table.check(options.quotes.is_some(), |table| {
+        let (counts, spans) = match &mut source {
+            Source::Delimited(table, column) => table.check(options.quotes.is_some(), |table| {
                 survey(|sink| source::delimited(table, *column, is_positional, sink))
             }),
             other => survey(|sink| other.read(is_positional, sink).map(|()| Spans::default())),
         }
         .map_err(in_file)?;
-        let table = Self { name, source, is_positional, survey, spans };
+        let table = Self { name, source, is_positional, counts, spans };
         let fault = match (table.rows(), table.header_line()) {
             (1.., _) => return Ok(table),
             (_, None) => Fault::new("it holds no texts", "Give at least one."),
@@ -88,43 +72,43 @@ impl Table {
 
     /// How many texts there are.
     pub fn rows(&self) -> u64 {
-        self.survey.counts.rows
+        self.counts.rows
     }
 
     /// The bytes of the longest text.
     pub fn longest_text(&self) -> usize {
-        self.survey.longest
+        self.counts.longest
     }
 
     /// The format that it is read in.
     pub fn format(&self) -> Format {
         match self.source {
             Source::Arguments(_) | Source::Lines(_) => Format::Lines,
-            Source::Delimited(_) => Format::Csv,
+            Source::Delimited(..) => Format::Csv,
             Source::Json(..) => Format::Json,
             #[cfg(feature = "parquet")]
-            Source::Parquet(_) => Format::Parquet,
+            Source::Parquet(..) => Format::Parquet,
         }
     }
 
     /// The line that was taken as the header, if any was.
     pub fn header_line(&self) -> Option<u64> {
-        if let Source::Delimited(Column(table, _)) = &self.source { table.header_line } else { None }
+        if let Source::Delimited(table, _) = &self.source { table.header_line } else { None }
     }
 
     /// One line on how the input is read and what it holds.
     pub fn describe(&self) -> String {
         let form = match &self.source {
             Source::Arguments(_) | Source::Lines(_) => "a text on each line".to_owned(),
-            Source::Delimited(Column(table, column)) => match table.header_line {
+            Source::Delimited(table, column) => match table.header_line {
                 Some(line) => format!("column {:?} under the header on line {line}", table.names[*column]),
                 None => format!("column {} with no header", column + 1),
             },
             Source::Json(..) => "JSON".to_owned(),
             #[cfg(feature = "parquet")]
-            Source::Parquet(Column(table, column)) => format!("column {:?}", table.names()[*column]),
+            Source::Parquet(table, column) => format!("column {:?}", table.names()[*column]),
         };
-        let Counts { rows, skipped, blank } = self.survey.counts;
+        let Counts { rows, skipped, blank, .. } = self.counts;
         let counts = [("blank rows kept in their places", blank), ("blank rows left out", skipped)];
         let counts =
             counts.into_iter().filter(|it| it.1 > 0).map(|(what, count)| format!(", {what}: {count}"));
@@ -132,17 +116,13 @@ impl Table {
             let (count, first, last) = (self.spans.count, lines.start(), lines.end());
             format!(", rows with line breaks in quotes: {count} (first on lines {first} to {last})")
         });
-        format!(
-            "{}, {}, rows: {rows}{}",
-            self.name,
-            printable(&form),
-            counts.chain(spans).collect::<String>()
-        )
+        let more: String = counts.chain(spans).collect();
+        format!("{}, {}, rows: {rows}{more}", self.name, printable(&form))
     }
 
     /// Tells of the texts that are empty, if any are.
     pub fn warning(&self) -> Option<Problem> {
-        let (count, first) = self.survey.empty?;
+        let (count, first) = self.counts.empty?;
         let what = format!("the text is empty in {count} of {} rows, first in {first}", self.rows());
         let why = "each keeps its place, so that row N of the result is row N of the input";
         Some(Problem::new(what, why, "Remove those rows if they should not count."))
@@ -159,7 +139,7 @@ impl Table {
     /// The footer and the file, if the input is Parquet.
     #[cfg(feature = "parquet")]
     pub fn parquet(&self) -> Option<(&parquet::file::metadata::ParquetMetaData, &crate::SharedFile)> {
-        let Source::Parquet(Column(table, _)) = &self.source else { return None };
+        let Source::Parquet(table, _) = &self.source else { return None };
         Some((table.metadata(), &table.file))
     }
 

@@ -67,6 +67,6 @@ impl Device {
         let LoadArguments { context, quant, tokenizer } = parse(settings)?;
         let builder = given!(AnyModel::builder(FOLDER), context: context, max_tokens: context, quant: quant);
         let builder = if tokenizer == Some(false) { builder.without_tokenizer() } else { builder };
-        self.0.load(builder.on_progress(report)).map(Model::new).map_err(thrown)
+        self.0.load(builder.on_progress(report)).map(Model).map_err(thrown)
     }
 }

@@ -75,7 +75,7 @@ fn wrong_task(asked: &str) -> JsValue {
 }
 
 #[wasm_bindgen]
-pub struct Model(AnyModel);
+pub struct Model(pub(crate) AnyModel);
 
 #[wasm_bindgen(getter_with_clone)]
 pub struct Matrix {
@@ -85,10 +85,6 @@ pub struct Matrix {
 }
 
 impl Model {
-    pub fn new(model: AnyModel) -> Self {
-        Self(model)
-    }
-
     fn generator(&self) -> Result<&surefoot::Model, JsValue> {
         if let AnyModel::Generator(model) = &self.0 { Ok(model) } else { Err(wrong_task("generate")) }
     }

@@ -55,13 +55,8 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let Self { prefill, decode, depth, context, .. } = self;
         if prefill == 0 && decode == 0 {
-            let why = "--prefill and --decode are both 0";
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "there is nothing to measure",
-                why,
-                "Raise one of them.",
-            ));
+            let (why, fix) = ("--prefill and --decode are both 0", "Raise one of them.");
+            return Err(Error::new(ErrorKind::Usage, "there is nothing to measure", why, fix));
         }
         let (batch, runs) = (self.batch.get(), self.runs.get());
         let settings = self.sampling.options(Some(self.temperature));

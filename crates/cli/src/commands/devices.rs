@@ -49,12 +49,9 @@ impl Devices {
         if self.json.json {
             return json::print(&document(&inventory, &request, &measured));
         }
-        let sections =
-            [list(&inventory, &request), details(&inventory), rates(&measured), problems(&inventory)];
-        let sections = sections.into_iter().chain([vec![verdict(&inventory, &request)]]);
-        let sections: Vec<_> =
-            sections.filter(|lines| !lines.is_empty()).map(|lines| lines.join("\n")).collect();
-        console::println(sections.join("\n\n"))
+        let (list, verdict) = (list(&inventory, &request), vec![verdict(&inventory, &request)]);
+        let sections = [list, details(&inventory), rates(&measured), problems(&inventory), verdict];
+        console::println(columns::sections(&sections))
     }
 
     fn keep_showing(&self, mut inventory: Inventory, request: &Request, pause: Duration) -> Result<()> {
@@ -65,10 +62,8 @@ impl Devices {
                 json::print(&document(&inventory, request, &[]))?;
             } else if redraws {
                 // Each line is written over the last, since clearing the screen would flicker.
-                console::print(&format!(
-                    "{clear}{}\x1b[K\n\x1b[J",
-                    list(&inventory, request).join("\x1b[K\n")
-                ))?;
+                let lines = list(&inventory, request).join("\x1b[K\n");
+                console::print(&format!("{clear}{lines}\x1b[K\n\x1b[J"))?;
                 clear = "\x1b[H";
             } else {
                 console::println(list(&inventory, request).join("\n") + "\n")?;
@@ -144,11 +139,9 @@ pub(super) fn list(inventory: &Inventory, request: &Request) -> Vec<String> {
             let used = ((total - free) as f64 / total as f64 * BAR_WIDTH as f64).round() as u64;
             (0..BAR_WIDTH).map(|at| if at < used { '█' } else { '░' }).collect::<String>()
         });
+        let star = if is_selected { '*' } else { ' ' };
         vec![
-            Cell(
-                format!("{} {}", if is_selected { '*' } else { ' ' }, device.id()),
-                is_selected.then_some(Style::Bold),
-            ),
+            Cell(format!("{star} {}", device.id()), is_selected.then_some(Style::Bold)),
             Some(device.name()).into(),
             device.kind().map(DeviceKind::name).into(),
             Cell(device.status().name().into(), Some(style(device.status()))),
@@ -164,7 +157,7 @@ pub(super) fn list(inventory: &Inventory, request: &Request) -> Vec<String> {
     let titles = [
         "  DEVICE", "NAME", "KIND", "STATUS", ">SCORE", ">FREE", ">TOTAL", "USED", ">LOAD", ">TEMP", ">POWER",
     ];
-    columns::lines(&titles, &inventory.devices().iter().map(row).collect::<Vec<_>>())
+    columns::lines(&titles, inventory.devices().iter().map(row))
 }
 
 /// A line of fixed facts for each device.
@@ -179,17 +172,13 @@ pub(super) fn details(inventory: &Inventory) -> Vec<String> {
             device.cores().map(|cores| format!("{cores} core{}", if cores == 1 { "" } else { "s" })),
             list(device.instruction_sets().collect()).or_else(|| list(device.number_formats().collect())),
             device.driver_version().map(|version| format!("driver {version}")),
-            device
-                .pci_address()
-                .filter(|&address| address != device.id())
-                .map(|address| format!("PCI {address}")),
+            device.pci_address().filter(|&pci| pci != device.id()).map(|pci| format!("PCI {pci}")),
         ];
         let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
         (!facts.is_empty())
             .then(|| vec![Some(format!("  {}", device.id())).into(), Cell(facts, Some(Style::Dim))])
     };
-    let rows: Vec<_> = inventory.devices().iter().filter_map(row).collect();
-    columns::lines(&["", ""], &rows).into_iter().skip(1).collect()
+    columns::lines(&["", ""], inventory.devices().iter().filter_map(row)).into_iter().skip(1).collect()
 }
 
 fn rates(measured: &[Measured]) -> Vec<String> {
@@ -206,12 +195,7 @@ fn rates(measured: &[Measured]) -> Vec<String> {
             error.into(),
         ]
     };
-    let rows: Vec<_> = measured.iter().map(row).collect();
-    if rows.is_empty() {
-        vec![]
-    } else {
-        columns::lines(&["  ROUTE", ">BANDWIDTH", ">F16 MATRIX RATE", "PROBLEM"], &rows)
-    }
+    columns::lines(&["  ROUTE", ">BANDWIDTH", ">F16 MATRIX RATE", "PROBLEM"], measured.iter().map(row))
 }
 
 fn problems(inventory: &Inventory) -> Vec<String> {

@@ -68,7 +68,7 @@ fn report(diagnosis: &Diagnosis, request: &Request, verdict: &Result<String>) ->
     };
     let outcome =
         verdict.as_ref().map_or("does not compute".to_owned(), |route| format!("computes on {route}"));
-    let sections = [
+    columns::sections(&[
         [head].into_iter().chain(variables).collect(),
         drivers(&diagnosis.drivers),
         devices::list(&diagnosis.inventory, request),
@@ -76,13 +76,7 @@ fn report(diagnosis: &Diagnosis, request: &Request, verdict: &Result<String>) ->
         checks(&diagnosis.checks),
         problems(&diagnosis.checks),
         vec![format!("{count} --device {request} {}.", columns::one_line(&outcome))],
-    ];
-    sections
-        .iter()
-        .filter(|lines| !lines.is_empty())
-        .map(|lines| lines.join("\n"))
-        .collect::<Vec<_>>()
-        .join("\n\n")
+    ])
 }
 
 fn drivers(drivers: &[DriverState]) -> Vec<String> {
@@ -100,16 +94,13 @@ fn drivers(drivers: &[DriverState]) -> Vec<String> {
             driver.library.as_ref().into(),
         ]
     };
-    let rows: Vec<_> = drivers.iter().map(row).collect();
-    let mut lines = columns::lines(&["  DRIVER", "STATE", ">DEVICES", "VERSION", "LIBRARY"], &rows);
+    let mut lines =
+        columns::lines(&["  DRIVER", "STATE", ">DEVICES", "VERSION", "LIBRARY"], drivers.iter().map(row));
     for DriverState { id, remarks, .. } in drivers {
-        lines.extend(
-            remarks.iter().map(|remark| {
-                Stream::Out.paint(Style::Dim, &columns::one_line(&format!("  {id}: {remark}")))
-            }),
-        );
+        let remarks = remarks.iter().map(|remark| columns::one_line(&format!("  {id}: {remark}")));
+        lines.extend(remarks.map(|remark| Stream::Out.paint(Style::Dim, &remark)));
     }
-    if drivers.is_empty() { vec![] } else { lines }
+    lines
 }
 
 fn outcome(check: &Check) -> (&'static str, Style) {
@@ -125,7 +116,7 @@ fn checks(checks: &[Check]) -> Vec<String> {
         let ((word, style), name) = (outcome(check), Some(&check.device).filter(|name| !name.is_empty()));
         vec![Some(format!("  {}", check.route)).into(), Cell(word.into(), Some(style)), name.into()]
     };
-    columns::lines(&["  ROUTE", "TEST", "DEVICE"], &checks.iter().map(row).collect::<Vec<_>>())
+    columns::lines(&["  ROUTE", "TEST", "DEVICE"], checks.iter().map(row))
 }
 
 fn problems(checks: &[Check]) -> Vec<String> {

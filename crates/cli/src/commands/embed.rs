@@ -54,10 +54,8 @@ impl Embed {
             && input.canonicalize().is_ok_and(|input| path.canonicalize().is_ok_and(|path| path == input))
             && !output.can_replace(&table)
         {
-            let (what, why) = (
-                format!("cannot write {}", path.display()),
-                "that would replace the input with another format",
-            );
+            let what = format!("cannot write {}", path.display());
+            let why = "that would replace the input with another format";
             return Err(Error::new(ErrorKind::Usage, what, why, "Choose another name for the output."));
         }
         if table.longest_text() >= allocator::LARGE_BYTES {
@@ -106,16 +104,14 @@ impl Embed {
                 json::print_from(model.device(), document)
             }
             Some(path) => {
-                console::note(format!(
-                    "wrote {} vectors of {width} values to {}",
-                    table.rows(),
-                    path.display()
-                ));
+                let (rows, path) = (table.rows(), path.display());
+                console::note(format!("wrote {rows} vectors of {width} values to {path}"));
                 Ok(())
             }
             // The vectors have opened the document.
             None if self.json.json => {
-                console::println(json::inert(&json::with_device(model.device(), document).to_string()[1..]))
+                let document = json::merged(document, json::provenance(model.device()));
+                console::println(json::inert(&document.to_string()[1..]))
             }
             None => Ok(()),
         }

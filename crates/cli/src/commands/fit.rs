@@ -35,19 +35,12 @@ impl Fit {
             }));
         }
         let cache = (fit.kv_per_token > 0).then(|| format!(", cache {} a token", Bytes(fit.kv_per_token)));
-        let head = format!(
-            "weights {}{}, context up to {}\n",
-            Bytes(fit.weights),
-            cache.unwrap_or_default(),
-            fit.model_context
-        );
+        let (weights, cache) = (Bytes(fit.weights), cache.unwrap_or_default());
+        let head = format!("weights {weights}{cache}, context up to {}", fit.model_context);
         let titles = ["DEVICE", "NAME", "FITS", ">CONTEXT", ">NEEDS", ">DRIVER", ">FREE", ">LONGEST CONTEXT"];
-        let mut lines = vec![head];
-        lines.extend(columns::lines(&titles, &fit.devices.iter().map(row).collect::<Vec<_>>()));
+        let table = columns::lines(&titles, fit.devices.iter().map(row));
         let problems = fit.devices.iter().filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));
-        let problems = columns::problems(problems);
-        lines.extend((!problems.is_empty()).then(String::new).into_iter().chain(problems));
-        console::println(lines.join("\n"))
+        console::println(columns::sections(&[vec![head], table, columns::problems(problems)]))
     }
 }
 

@@ -7,8 +7,8 @@ use serde_json::json;
 use surefoot::Result;
 
 use crate::args::{JsonArg, ModelArgs};
-use crate::output_file::OutputFile;
-use crate::{json, loading, npy};
+use crate::output_file::{OutputFile, npy_header};
+use crate::{json, loading};
 
 /// Write the float32 logits that follow each token, as a NumPy file
 #[derive(clap::Args)]
@@ -42,10 +42,8 @@ impl Logits {
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
         let builder = self.model.generator(self.context.or(Some(rows)));
         let model = loading::load(builder.without_tokenizer().scored_rows(step))?;
-        file.append(&npy::header(rows, model.logits_width()))?;
-        model.stream_logits(&self.tokens, step, |logits| {
-            logits.iter().try_for_each(|logit| file.append(&logit.to_le_bytes()))
-        })?;
+        file.append(&npy_header(rows, model.logits_width()))?;
+        model.stream_logits(&self.tokens, step, |logits| file.append_floats(logits))?;
         file.commit()?;
         if !self.json.json {
             return Ok(());

@@ -9,8 +9,7 @@ use surefoot::tools::read_text;
 use surefoot::{Error, ErrorKind, Message, Model, Options, Prompt, Reply, Result, given};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
-use crate::chat::Chat;
-use crate::{json, loading, piped, reply};
+use crate::{chat, json, loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
 #[derive(clap::Args)]
@@ -87,7 +86,7 @@ impl Run {
         let load_time = started.elapsed();
 
         let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
-        let Some(prompt) = prompt else { return Chat::new(model, options, messages)?.run() };
+        let Some(prompt) = prompt else { return chat::run(model, options, messages) };
         messages.push(Message::user(&prompt));
         let stream =
             model.stream(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &options)?;
@@ -111,14 +110,8 @@ impl Run {
     fn read_prompt(&self) -> Result<Option<String>> {
         let is_terminal = io::stdin().is_terminal();
         let piped = if is_terminal { String::new() } else { piped::prompt()? };
-        let missing = |why| {
-            Err(Error::new(
-                ErrorKind::Usage,
-                "there is no prompt",
-                why,
-                "Give one after MODEL, or pipe it in.",
-            ))
-        };
+        let fix = "Give one after MODEL, or pipe it in.";
+        let missing = |why| Err(Error::new(ErrorKind::Usage, "there is no prompt", why, fix));
         match (self.prompt.as_deref(), piped.as_str()) {
             (None, "") if !is_terminal => missing("standard input is empty and is not a terminal"),
             (None, "") if self.raw || self.json.json => missing("a chat cannot be --raw or --json"),
@@ -152,13 +145,7 @@ impl Run {
                 "frequency_penalty": short(self.frequency_penalty),
                 "seed": sampling.seed,
             },
-            "timings": {
-                "load_seconds": load_time.as_secs_f64(),
-                "prefill_seconds": reply.prefill_time().as_secs_f64(),
-                "decode_seconds": reply.decode_time().as_secs_f64(),
-                "prefill": reply.prefill_rate(),
-                "decode": reply.decode_rate(),
-            },
+            "timings": json::merged(json!({ "load_seconds": load_time.as_secs_f64() }), json::timings(reply)),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! `surefoot tokenize`.
 
 use serde_json::json;
-use surefoot::{Error, ErrorKind, Result, tools};
+use surefoot::{Result, tools};
 
 use crate::args::JsonArg;
 use crate::progress::Bar;
@@ -29,7 +29,7 @@ impl Tokenize {
         let bar = Bar::bytes();
         let tokenizer = tools::tokenizer(self.model.as_ref(), &|it| bar.download(it))?;
         bar.hide();
-        let tokens = tokenizer.encode(&self.text.map_or_else(exact_input, Ok)?, !self.no_special)?;
+        let tokens = tokenizer.encode(&self.text.map_or_else(piped::exact, Ok)?, !self.no_special)?;
         if self.json.json {
             let pieces: Vec<_> = tokens.iter().map(|&token| tokenizer.name(token)).collect();
             return json::print(&json!({ "tokens": tokens, "pieces": pieces }));
@@ -37,12 +37,4 @@ impl Tokenize {
         // With commas, as `logits --tokens` takes them.
         console::println(tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
     }
-}
-
-/// Standard input, with any byte-order mark and its line ends as they are.
-fn exact_input() -> Result<String> {
-    String::from_utf8(piped::read("end it with Ctrl-D, or give the text after MODEL")?).map_err(|error| {
-        let why = format!("it is not UTF-8 from byte {} on", error.utf8_error().valid_up_to());
-        Error::new(ErrorKind::Input, "cannot read the piped text", why, "Pipe in UTF-8 text.")
-    })
 }

@@ -9,8 +9,8 @@ use serde_json::Value;
 use surefoot::tools::tables::{Format, Table, extension, members};
 use surefoot::{Error, ErrorKind, Result};
 
-use crate::output_file::OutputFile;
-use crate::{console, json, npy};
+use crate::output_file::{OutputFile, npy_header};
+use crate::{console, json};
 
 /// Lines are written in pieces of about this size, so that a long row is not copied whole.
 const PIECE_BYTES: usize = 1 << 16;
@@ -106,13 +106,9 @@ impl Output {
                 console::print("],").map(|()| None)
             }
             Self::Npy(mut file) => {
-                file.append(&npy::header(layout.table.rows() as usize, layout.width))?;
+                file.append(&npy_header(layout.table.rows() as usize, layout.width))?;
                 for batch in batches {
-                    for vector in batch?.values.chunks(layout.width) {
-                        file.append(
-                            &vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>(),
-                        )?;
-                    }
+                    file.append_floats(&batch?.values)?;
                 }
                 Ok(Some(file))
             }

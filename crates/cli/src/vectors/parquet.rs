@@ -22,22 +22,8 @@ use crate::output_file::OutputFile;
 /// A page of vectors ends after this many, so that a long row group is not held in memory.
 const PAGE_ROWS: usize = 256;
 
-enum Failure {
-    Parquet(ParquetError),
-    Other(Error),
-}
-
-impl From<ParquetError> for Failure {
-    fn from(error: ParquetError) -> Self {
-        Self::Parquet(error)
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
-}
+/// An [`Error`], or else the Parquet writer's own.
+type Failure = Box<dyn std::error::Error>;
 
 pub fn write(
     file: &mut OutputFile,
@@ -48,14 +34,12 @@ pub fn write(
         Some((metadata, input)) => extend(file.writer(), layout, metadata, input, batches),
         None => convert(file.writer(), layout, batches),
     };
-    written.map_err(|failure| match failure {
-        Failure::Other(error) => error,
-        Failure::Parquet(error) => Error::new(
-            ErrorKind::Io,
-            "cannot write the Parquet file",
-            error.to_string(),
-            "Check the disk's free space.",
-        ),
+    written.map_err(|failure| match failure.downcast::<Error>() {
+        Ok(error) => *error,
+        Err(other) => {
+            let fix = "Check the disk's free space.";
+            Error::new(ErrorKind::Io, "cannot write the Parquet file", other.to_string(), fix)
+        }
     })
 }
 
@@ -71,11 +55,8 @@ fn start<W: Write + Send>(
     let element =
         Type::primitive_type_builder("element", Physical::FLOAT).with_repetition(Repetition::REQUIRED);
     let list = group("list", Repetition::REPEATED, element.build()?).build()?;
-    fields.push(Arc::new(
-        group(layout.column, Repetition::REQUIRED, list)
-            .with_logical_type(Some(LogicalType::List))
-            .build()?,
-    ));
+    let column = group(layout.column, Repetition::REQUIRED, list).with_logical_type(Some(LogicalType::List));
+    fields.push(Arc::new(column.build()?));
     // Vectors neither repeat nor compress.
     let vectors = ColumnPath::new([layout.column, "list", "element"].map(str::to_owned).into());
     let properties = WriterProperties::builder()
@@ -97,11 +78,8 @@ fn write_vectors(column: &mut SerializedColumnWriter, values: &[f32], width: usi
     let defined = vec![1; PAGE_ROWS * width];
     let repeated: Vec<i16> = (0..defined.len()).map(|at| (at % width > 0).into()).collect();
     for page in values.chunks(defined.len()) {
-        column.typed::<FloatType>().write_batch(
-            page,
-            Some(&defined[..page.len()]),
-            Some(&repeated[..page.len()]),
-        )?;
+        let (defined, repeated) = (&defined[..page.len()], &repeated[..page.len()]);
+        column.typed::<FloatType>().write_batch(page, Some(defined), Some(repeated))?;
     }
     Ok(())
 }
@@ -119,15 +97,13 @@ fn extend(
     for source in metadata.row_groups() {
         let (mut group, rows_written) = (writer.next_row_group()?, source.num_rows() as u64);
         for chunk in source.columns() {
-            let (bytes_written, metadata) = (chunk.compressed_size() as u64, chunk.clone());
-            let (bloom_filter, column_index, offset_index) = (None, None, None);
             let close = ColumnCloseResult {
-                bytes_written,
+                bytes_written: chunk.compressed_size() as u64,
                 rows_written,
-                metadata,
-                bloom_filter,
-                column_index,
-                offset_index,
+                metadata: chunk.clone(),
+                bloom_filter: None,
+                column_index: None,
+                offset_index: None,
             };
             group.append_column(input, close)?;
         }

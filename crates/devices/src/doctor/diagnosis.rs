@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use surefoot_core::{Error, Problem, Result, conformance};
+use surefoot_core::{Error, ErrorKind, Problem, Result, conformance};
 
 use crate::inventory::remedy::{self, nvidia};
 use crate::inventory::{Access, DeviceInfo, Inventory, Route, Status, cache, forget_shared};
 use crate::probes::{Driver, Machine, ProbeResults, Report, cgroup, host, isolate, parallel_map, scan};
 use crate::selection::policy::{self, Candidate, refusal};
-use crate::selection::{Request, open};
+use crate::selection::{Request, open_cpu};
 
 /// The test of one route, or the fault of a device that has none.
 #[derive(Clone, Debug)]
@@ -58,27 +58,18 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// The route on which `request` has been seen to compute, or why there is none.
     pub fn verdict(&self, request: &Request) -> Result<String> {
-        let passed = |candidate: &Candidate| {
-            self.checks.iter().any(|it| it.route == candidate.route.id && it.problem.is_none())
-        };
         policy::is_cpu_only(self.inventory.machine(), request)?;
-        let candidates = policy::candidates_by_link(&self.inventory, request);
-        if let Some(candidate) = candidates
-            .iter()
-            .flatten()
-            .find(|candidate| candidate.route.problem().is_none() && passed(candidate))
-        {
-            return Ok(candidate.route.id.clone());
+        let links = policy::candidates_by_link(&self.inventory, request);
+        let checks = |id| self.checks.iter().filter(move |check| check.route == id);
+        let mut open = links.iter().flatten().map(|it| &it.route).filter(|route| route.problem().is_none());
+        if let Some(route) = open.find(|route| checks(&*route.id).any(|check| check.problem.is_none())) {
+            return Ok(route.id.clone());
         }
-        let route =
-            candidates.last().and_then(|candidates| candidates.first()).map(|candidate| &candidate.route);
-        let failed = |route: &Route| self.checks.iter().find(|it| it.route == route.id)?.problem.clone();
-        let problem =
-            route.and_then(|route| Some((&route.id, route.problem().cloned().or_else(|| failed(route))?)));
-        Err(problem.map_or_else(
-            || Error::internal("cannot judge a device", "it was not tested"),
-            |(id, it)| refusal(id, &it),
-        ))
+        let refused = links.last().and_then(|link| link.first()).and_then(|Candidate { route, .. }| {
+            let problem = route.problem().or_else(|| checks(&*route.id).next()?.problem.as_ref())?;
+            Some(refusal(&route.id, problem))
+        });
+        Err(refused.unwrap_or_else(|| Error::internal("cannot judge a device", "it was not tested")))
     }
 }
 
@@ -106,9 +97,7 @@ pub(crate) fn diagnose_on(machine: Machine, only: Option<&Request>) -> Result<Di
         None => inventory.devices().iter().map(|device| (device, routes_to_test(device))).collect(),
         Some(candidates) => candidates
             .chunk_by(|a, b| a.device.id == b.device.id)
-            .map(|candidates| {
-                (&candidates[0].device, candidates.iter().map(|candidate| candidate.route.clone()).collect())
-            })
+            .map(|same| (&same[0].device, same.iter().map(|it| it.route.clone()).collect()))
             .collect(),
     };
     // One card's routes take turns, since it may allow only one process at a time.
@@ -148,35 +137,26 @@ pub(crate) fn diagnose_on(machine: Machine, only: Option<&Request>) -> Result<Di
 
 /// A ready device's routes. Any other has one closed route, which tells what is wrong with it.
 fn routes_to_test(device: &DeviceInfo) -> Vec<Route> {
-    match (device.status, &device.problem) {
-        (Status::Ready, problem) => {
-            // Every card has a closed route for a failing driver, which has an entry of its own.
-            let is_own = |route: &&Route| {
-                route.id.contains(':') || route.problem().is_none() || route.problem() == problem.as_ref()
-            };
-            let mut routes: Vec<_> = device.routes.iter().filter(is_own).cloned().collect();
-            let untold = problem
-                .as_ref()
-                .filter(|problem| routes.iter().all(|route| route.problem() != Some(problem)));
-            routes.extend(untold.map(|problem| {
-                Route::closed(device.aliases().next().unwrap_or(&device.id), problem.clone())
-            }));
-            routes
-        }
-        (_, problem) => {
-            Vec::from_iter(problem.as_ref().map(|problem| Route::closed(&device.id, problem.clone())))
-        }
+    let problem = device.problem();
+    let closed = |id| problem.map(|problem| Route::closed(id, problem.clone()));
+    if device.status != Status::Ready {
+        return Vec::from_iter(closed(&device.id));
     }
+    // Every card has a closed route for a failing driver, which has an entry of its own.
+    let is_own = |route: &&Route| route.id.contains(':') || [None, problem].contains(&route.problem());
+    let mut routes: Vec<_> = device.routes.iter().filter(is_own).cloned().collect();
+    if routes.iter().all(|route| route.problem() != problem) {
+        routes.extend(closed(device.aliases().next().unwrap_or(&device.id)));
+    }
+    routes
 }
 
 fn test(machine: &Machine, route: &Route) -> Result<()> {
     match &route.access {
-        Access::Cpu => open::cpu(None).map(drop),
+        Access::Cpu => open_cpu(None).map(drop),
         Access::Gpu(target) => isolate::self_test(machine, target),
         Access::Registered(backend) => conformance::known_answer(backend.as_ref()),
-        Access::Closed(problem) => {
-            Err(Error::from_problem(surefoot_core::ErrorKind::Device, problem.clone()))
-        }
+        Access::Closed(problem) => Err(Error::from_problem(ErrorKind::Device, problem.clone())),
     }
 }
 
@@ -192,6 +172,7 @@ fn driver_state(driver: Driver, report: &Report) -> DriverState {
         _ => nvidia::release_name(release),
     });
     let library = report.file.as_deref().unwrap_or(&report.library);
+    let failure = report.failure.iter().map(ToString::to_string);
     DriverState {
         id: driver.id(),
         state,
@@ -199,12 +180,7 @@ fn driver_state(driver: Driver, report: &Report) -> DriverState {
             .or_else(|| report.records.first().filter(|_| driver == Driver::Nvml)?.driver_version.clone()),
         library: (report.is_installed && library != Path::new("")).then(|| library.display().to_string()),
         devices: report.records.len(),
-        remarks: report
-            .failure
-            .iter()
-            .map(ToString::to_string)
-            .chain(report.remarks.iter().cloned())
-            .collect(),
+        remarks: failure.chain(report.remarks.iter().cloned()).collect(),
     }
 }
 
@@ -216,7 +192,6 @@ fn system(machine: &Machine) -> String {
     parts.extend(machine.is_wsl().then(|| "WSL".into()));
     parts.extend(machine.is_container().then(|| "in a container".into()));
     parts.extend(cgroup::cpu_quota(&machine.root).map(|quota| format!("CPU quota {quota:.1}")));
-    parts
-        .extend(machine.read("/sys/module/nvidia/version").map(|version| format!("nvidia module {version}")));
+    parts.extend(nvidia::module_version(machine).map(|version| format!("nvidia module {version}")));
     parts.join(", ")
 }

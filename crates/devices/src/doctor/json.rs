@@ -6,7 +6,8 @@ use surefoot_core::Problem;
 use crate::inventory::{DeviceInfo, Inventory};
 use crate::selection::{Request, selected};
 
-fn problem(problem: &Problem) -> Value {
+/// A `problem` object.
+pub fn problem_json(problem: &Problem) -> Value {
     json!({ "what": problem.what(), "why": problem.why(), "fix": problem.fix() })
 }
 
@@ -21,7 +22,7 @@ fn device(device: &DeviceInfo) -> Value {
         "memory": { "total": device.total, "free": device.free },
         "routes": device.routes().collect::<Vec<_>>(),
         "aliases": device.aliases,
-        "problem": device.problem.as_ref().map(problem),
+        "problem": device.problem.as_ref().map(problem_json),
         "vendor": device.vendor,
         "driver_version": device.driver_version,
         "pci_address": device.pci,

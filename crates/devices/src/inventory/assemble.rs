@@ -101,11 +101,10 @@ impl Context<'_> {
             None => pool,
         });
         let pools = || own.iter().chain(&shared);
-        let unnamed = || match card.vendor().zip(card.first_of(|it| it.product)) {
-            Some((maker, product)) => {
-                format!("{} GPU {maker:04x}:{product:04x}", vendor.unwrap_or("unknown"))
-            }
-            None => format!("{} GPU", vendor.unwrap_or("unknown")),
+        let unnamed = || {
+            let ids = card.vendor().zip(card.first_of(|it| it.product));
+            let ids = ids.map(|(maker, product)| format!(" {maker:04x}:{product:04x}"));
+            format!("{} GPU{}", vendor.unwrap_or("unknown"), ids.unwrap_or_default())
         };
         let mut formats: Vec<String> = vec![];
         for format in card.0.iter().flat_map(|entry| &entry.record.formats) {
@@ -113,8 +112,7 @@ impl Context<'_> {
         }
         let of_library =
             || card.by(Driver::Cuda).and_then(|_| nvidia::library_version(self.results.report(Driver::Cuda)));
-        let of_module =
-            || self.machine.read("/sys/module/nvidia/version").filter(|_| card.vendor() == Some(NVIDIA));
+        let of_module = || nvidia::module_version(self.machine).filter(|_| card.vendor() == Some(NVIDIA));
         DeviceInfo {
             name: card.first_of(|it| it.name.clone()).unwrap_or_else(unnamed),
             kind: card.first_of(|it| it.kind).or(card.vendor().map(|_| card.kind())).map(Into::into),
@@ -207,14 +205,11 @@ impl Context<'_> {
             _ => broken.any(|device| device.problem.as_ref() == Some(&problem)),
         };
         let (id, name) = (driver.id(), driver.name());
+        let is_kernel = matches!(driver, Driver::Sysfs | Driver::Pci);
         let route = |api| Route { api, ..Route::closed(id, problem.clone()) };
         (!is_told).then(|| DeviceInfo {
             id: id.to_owned(),
-            name: if matches!(driver, Driver::Sysfs | Driver::Pci) {
-                name.to_owned()
-            } else {
-                format!("{name} driver")
-            },
+            name: if is_kernel { name.to_owned() } else { format!("{name} driver") },
             status: Status::Broken,
             routes: Vec::from_iter(driver.route().map(route)),
             problem: Some(problem.clone()),

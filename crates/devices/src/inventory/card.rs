@@ -58,6 +58,14 @@ impl Card {
         self.first_of(|it| it.pci.clone())
     }
 
+    pub fn kernel_driver(&self) -> Option<String> {
+        self.first_of(|it| it.kernel_driver.clone())
+    }
+
+    pub fn render_node(&self) -> Option<String> {
+        self.first_of(|it| it.render_node.clone())
+    }
+
     pub fn uuid(&self) -> Option<String> {
         // KFD's is the one that ROCm's masks take.
         let of_kfd = self.by(Driver::Sysfs).and_then(|entry| entry.record.uuid.clone());

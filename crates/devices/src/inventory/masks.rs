@@ -56,11 +56,8 @@ fn read(mask: &str, repeat: Repeat, order: &[usize], cards: &[Card]) -> Option<V
 }
 
 fn hidden_by(name: &str, mask: &str) -> Problem {
-    Problem::new(
-        "the card is hidden",
-        format!("{name} is {mask:?}, which leaves it out"),
-        format!("Unset {name}, or add the card to it."),
-    )
+    let why = format!("{name} is {mask:?}, which leaves it out");
+    Problem::new("the card is hidden", why, format!("Unset {name}, or add the card to it."))
 }
 
 /// A vendor's cards in the order of the bus, narrowed to those that pass the first test that any passes.
@@ -109,10 +106,7 @@ fn nvidia(machine: &Machine, cards: &[Card], masked: &mut [Masked]) {
 fn amd(machine: &Machine, cards: &[Card], masked: &mut [Masked]) {
     let in_kfd = |card: &Card| card.first_of(|it| it.kfd_order).is_some();
     let is_given = |card: &Card| {
-        in_kfd(card)
-            && card
-                .first_of(|it| it.render_node.clone())
-                .is_some_and(|node| (machine.may_use)(&machine.path(&node)))
+        in_kfd(card) && card.render_node().is_some_and(|node| (machine.may_use)(&machine.path(&node)))
     };
     let mut visible = order(cards, AMD, &[&is_given, &in_kfd]);
     let is_listed = cards.iter().any(|card| card.by(Driver::Hip).is_some());

@@ -106,24 +106,19 @@ pub(crate) fn serve_with(opener: Opener) {
 
 /// Opens and tests a route in a child, where there is a probe command.
 pub(crate) fn self_test(machine: &Machine, target: &Target) -> surefoot_core::Result<()> {
-    let outcome = run(machine, Job::SelfTest(target.clone()), &[], target.opening_deadline());
-    let tested: SelfTest = outcome.answer.map_err(|failure| open::failed(target, &failure))?;
+    let (answer, _) = run(machine, Job::SelfTest(target.clone()), &[], target.opening_deadline());
+    let tested: SelfTest = answer.map_err(|failure| open::failed(target, &failure))?;
     tested.map_err(|(at, text)| Error::from_problem(*KINDS.get(at).unwrap_or(&KINDS[0]), (&text).into()))
 }
 
-/// A job's answer, and the last lines that the driver printed.
-pub(super) struct Outcome<T> {
-    pub answer: Result<T, Failure>,
-    pub remarks: Vec<String>,
-}
-
 /// Does a job in a child that has `variables` too, or in this process if there is no probe command.
+/// Beside its answer come the last lines that the driver printed.
 pub(super) fn run<T: DeserializeOwned>(
     machine: &Machine,
     job: Job,
     variables: &[(&str, OsString)],
     deadline: Duration,
-) -> Outcome<T> {
+) -> (Result<T, Failure>, Vec<String>) {
     let mut remarks = vec![];
     let answer = match machine.probe_command.as_deref() {
         Some([program, arguments @ ..]) => {
@@ -137,7 +132,7 @@ pub(super) fn run<T: DeserializeOwned>(
         }
     };
     let garbled = |error| Failure::Crashed(format!("an answer that cannot be read, {error}"));
-    Outcome { answer: answer.and_then(|text| serde_json::from_str(&text).map_err(garbled)), remarks }
+    (answer.and_then(|text| serde_json::from_str(&text).map_err(garbled)), remarks)
 }
 
 fn in_child(
@@ -160,11 +155,8 @@ fn in_child(
     let answer = with_timeout(deadline, move || listen(output, &heard));
     let is_self_test = matches!(job, Job::SelfTest(_));
     // A self-test's memory must be free before the device is opened again, and a crash must be named.
-    let status = if matches!(answer, Ok(None)) || (is_self_test && answer.is_ok()) {
-        end_of(&mut child)
-    } else {
-        None
-    };
+    let must_end = matches!(answer, Ok(None)) || (is_self_test && answer.is_ok());
+    let status = if must_end { end_of(&mut child) } else { None };
     let _ = child.kill();
     // A process that is stuck in the kernel's driver cannot be ended, so nobody waits for it.
     let _ = thread::Builder::new().spawn(move || child.wait());

@@ -11,7 +11,7 @@ use surefoot_core::{Backend, Error, ErrorKind, Memory, Result, Spelling};
 use super::files::read;
 use super::open::{self, Opener};
 use super::os::Os;
-use super::results::ProbeResults;
+use super::report::ProbeResults;
 use super::{host, process, registry};
 
 /// Holds the job of a process that was started as a probe.
@@ -24,13 +24,9 @@ const DRIVER_VARIABLES: &str = "CUDA_ NVIDIA_VISIBLE NVIDIA_DRIVER __NV_ __VK_ H
     GPU_DEVICE_ORDINAL VK_ MESA_ DRI_PRIME RADV_ LP_ WGPU_ OCL_ OPENCL_ RUSTICL_ POCL_ LD_LIBRARY_PATH \
     LD_PRELOAD DYLD_ DEVICE_SELECTION_MODE SUREFOOT_WGPU";
 
-/// What the program has asked for in code.
-struct ProbeConfig {
-    probe_command: Option<Vec<OsString>>,
-    deadline: Option<Duration>,
-}
-
-static CONFIG: Mutex<ProbeConfig> = Mutex::new(ProbeConfig { probe_command: None, deadline: None });
+// What the program has asked for in code.
+static PROBE_COMMAND: Mutex<Option<Vec<OsString>>> = Mutex::new(None);
+static DEADLINE: Mutex<Option<Duration>> = Mutex::new(None);
 
 /// Probes drivers in child processes that are started as `program` with `arguments`.
 ///
@@ -41,14 +37,14 @@ pub fn set_probe_command(
     arguments: impl IntoIterator<Item = impl Into<OsString>>,
 ) {
     let command = [program.into()].into_iter().chain(arguments.into_iter().map(Into::into)).collect();
-    CONFIG.lock().unwrap_or_else(PoisonError::into_inner).probe_command = Some(command);
+    *PROBE_COMMAND.lock().unwrap_or_else(PoisonError::into_inner) = Some(command);
 }
 
 /// How long a driver may take to list its devices, in place of `SUREFOOT_PROBE_TIMEOUT` or 10 seconds.
 ///
 /// Opening a device, which may compile kernels, is given six times as long.
 pub fn set_probe_deadline(deadline: Duration) {
-    CONFIG.lock().unwrap_or_else(PoisonError::into_inner).deadline = Some(deadline);
+    *DEADLINE.lock().unwrap_or_else(PoisonError::into_inner) = Some(deadline);
 }
 
 /// The last results and their key, for a process that has no cache folder to write to.
@@ -79,7 +75,7 @@ impl Machine {
         static OS: LazyLock<Os> = LazyLock::new(Os::host);
         static MEMORY_CACHE: LazyLock<MemoryCache> = LazyLock::new(Arc::default);
 
-        let config = CONFIG.lock().unwrap_or_else(PoisonError::into_inner);
+        let deadline = *DEADLINE.lock().unwrap_or_else(PoisonError::into_inner);
         let variables = (!cfg!(target_family = "wasm")).then(std::env::vars_os).into_iter().flatten();
         let upper = |name: OsString| if cfg!(windows) { name.to_ascii_uppercase() } else { name };
         let mut machine = Self {
@@ -88,7 +84,7 @@ impl Machine {
             environment: variables.map(|(name, value)| (upper(name), value)).collect(),
             may_use: process::may_use,
             memory: host::host_memory,
-            probe_command: config.probe_command.clone(),
+            probe_command: PROBE_COMMAND.lock().unwrap_or_else(PoisonError::into_inner).clone(),
             deadline: DEFAULT_DEADLINE,
             opener: open::native,
             registered: registry::backends(),
@@ -104,7 +100,7 @@ impl Machine {
                 "Call surefoot::isolate_probes() first in the main function of the probe command.",
             ));
         }
-        machine.deadline = config.deadline.map_or_else(|| machine.deadline_by_variable(), Ok)?;
+        machine.deadline = deadline.map_or_else(|| machine.deadline_by_variable(), Ok)?;
         Ok(machine)
     }
 

@@ -18,7 +18,6 @@ mod os;
 pub mod process;
 pub mod registry;
 pub mod report;
-mod results;
 mod scan;
 mod threads;
 
@@ -28,7 +27,6 @@ pub(crate) use machine::Machine;
 pub use machine::{set_probe_command, set_probe_deadline};
 pub(crate) use open::Target;
 pub(crate) use os::Os;
-pub(crate) use report::Report;
-pub(crate) use results::ProbeResults;
+pub(crate) use report::{ProbeResults, Report};
 pub(crate) use scan::scan;
 pub(crate) use threads::parallel_map;

@@ -7,12 +7,8 @@ use surefoot_core::Backend;
 static BACKENDS: RwLock<Vec<(String, Arc<dyn Backend>)>> = RwLock::new(Vec::new());
 
 pub(crate) fn backends() -> Vec<Arc<dyn Backend>> {
-    BACKENDS
-        .read()
-        .unwrap_or_else(PoisonError::into_inner)
-        .iter()
-        .map(|(_, backend)| Arc::clone(backend))
-        .collect()
+    let backends = BACKENDS.read().unwrap_or_else(PoisonError::into_inner);
+    backends.iter().map(|(_, backend)| Arc::clone(backend)).collect()
 }
 
 pub(crate) fn ids() -> Vec<String> {

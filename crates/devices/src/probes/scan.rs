@@ -8,8 +8,7 @@ use super::driver::Driver;
 use super::isolate::{self, Job};
 use super::libraries;
 use super::machine::Machine;
-use super::report::{CUDA_STUB, Failure, Report};
-use super::results::ProbeResults;
+use super::report::{CUDA_STUB, Failure, ProbeResults, Report};
 use super::threads::parallel_map;
 
 /// After a hang, further attempts share this fraction of a deadline.
@@ -55,15 +54,10 @@ fn attempt(
     let job = Job::List { driver, library: library.into(), root: machine.root.clone() };
     // Vulkan's loader skips a driver that does not load, and says so only when it is asked to.
     let variables = [variables, &[("VK_LOADER_DEBUG", "error".into())]].concat();
-    let outcome = isolate::run(machine, job, &variables, deadline);
-    let failed = |failure| Report {
-        library: library.into(),
-        is_installed: true,
-        failure: Some(failure),
-        ..Report::default()
-    };
-    let mut report = outcome.answer.unwrap_or_else(failed);
-    report.remarks.extend(outcome.remarks);
+    let (answer, remarks) = isolate::run(machine, job, &variables, deadline);
+    let failed = |failure| Report { failure: Some(failure), ..Report::of_library(library) };
+    let mut report = answer.unwrap_or_else(failed);
+    report.remarks.extend(remarks);
     report
 }
 
@@ -117,7 +111,6 @@ fn faulty_manifests(machine: &Machine, driver: Driver, deadline: Duration) -> Ve
     manifests
         .into_iter()
         .zip(fails_alone)
-        .filter(|&(_, fails)| fails && !is_general)
-        .map(|(it, _)| it)
+        .filter_map(|(it, fails)| (fails && !is_general).then_some(it))
         .collect()
 }

@@ -1,23 +1,12 @@
 //! Runs work that may hang on other threads.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use super::report::Failure;
 
 const TICK: Duration = Duration::from_millis(20);
-
-/// The next message. Time is counted in ticks, so that a sleeping laptop or a stopped job is not a hang.
-fn receive<T>(messages: &Receiver<T>, deadline: Duration) -> Result<T, RecvTimeoutError> {
-    for _ in 0..deadline.as_millis().div_ceil(TICK.as_millis()) {
-        match messages.recv_timeout(TICK) {
-            Err(RecvTimeoutError::Timeout) => {}
-            other => return other,
-        }
-    }
-    Err(RecvTimeoutError::Timeout)
-}
 
 /// Does `work` on a thread of its own, which is left behind if it hangs.
 pub(crate) fn with_timeout<T: Send + 'static>(
@@ -28,10 +17,14 @@ pub(crate) fn with_timeout<T: Send + 'static>(
     let thread = thread::Builder::new().name("surefoot-driver".into()).stack_size(8 << 20);
     let (sender, result) = mpsc::channel();
     thread.spawn(move || drop(sender.send(work()))).map_err(Failure::not_run)?;
-    receive(&result, deadline).map_err(|error| match error {
-        RecvTimeoutError::Timeout => Failure::Hung(deadline.as_secs_f64()),
-        RecvTimeoutError::Disconnected => Failure::Crashed("a panic".into()),
-    })
+    // Time is counted in ticks, so that a sleeping laptop or a stopped job is not a hang.
+    for _ in 0..deadline.as_millis().div_ceil(TICK.as_millis()) {
+        match result.recv_timeout(TICK) {
+            Err(RecvTimeoutError::Timeout) => {}
+            ended => return ended.map_err(|_| Failure::Crashed("a panic".into())),
+        }
+    }
+    Err(Failure::Hung(deadline.as_secs_f64()))
 }
 
 /// `work` for each item, each on a thread of its own.

@@ -1,6 +1,6 @@
-//! Finds what a request would try first, and opens nothing.
+//! Finds what a request would try first, in Surefoot or in PyTorch, which has fewer routes. Nothing is opened.
 
-use surefoot_core::{Error, Result};
+use surefoot_core::{Error, ErrorKind, Problem, Result};
 
 use super::policy;
 use super::request::{Request, Selector};
@@ -30,6 +30,67 @@ impl Inventory {
     pub fn choose(&self, request: &str) -> Result<&DeviceInfo> {
         route_for(self, &request.parse()?).map(|(device, _)| device)
     }
+
+    /// The device that PyTorch should be given for a request such as `auto`, `gpu` or `cuda:1`.
+    ///
+    /// `auto` ends at the CPU, with a warning for each better device that PyTorch cannot use. Whether
+    /// the installed PyTorch was built for the device is not known here.
+    pub fn torch_device(&self, request: &str) -> Result<TorchDevice> {
+        let request: Request = request.parse()?;
+        policy::is_cpu_only(self.machine(), &request)?;
+        let mut warnings = vec![];
+        for selector in request.selectors() {
+            let devices = policy::ranked(self.devices(), selector);
+            if devices.is_empty() {
+                warnings.push(policy::missing(self, selector));
+            }
+            for device in devices {
+                if let Some(name) = device.torch.clone() {
+                    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    return Ok(TorchDevice { name, device: device.clone(), warnings });
+                }
+                let what = format!("PyTorch cannot use {device}");
+                let (why, fix) = match &device.problem {
+                    Some(problem) => (problem.why(), problem.fix()),
+                    None if device.vendor() == Some("AMD") => {
+                        ("ROCm does not list the card", "Install ROCm, if it supports this card.")
+                    }
+                    None => (
+                        "it is not reached by CUDA, ROCm or Apple Silicon's Metal",
+                        "Run the model with Surefoot to use it.",
+                    ),
+                };
+                warnings.push(Problem::new(what, why, fix));
+            }
+        }
+        let problem = warnings.into_iter().next().unwrap_or_else(|| policy::missing(self, &Selector::Gpu));
+        Err(Error::from_problem(ErrorKind::Device, problem))
+    }
+}
+
+/// The answer of [`Inventory::torch_device`].
+#[derive(Clone, Debug)]
+pub struct TorchDevice {
+    name: String,
+    device: DeviceInfo,
+    warnings: Vec<Problem>,
+}
+
+impl TorchDevice {
+    /// What to give to `torch.device`: `cuda:1`, `mps` or `cpu`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The device that it stands for.
+    pub fn device(&self) -> &DeviceInfo {
+        &self.device
+    }
+
+    /// Why each better device was not given. They have been logged too.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
+    }
 }
 
 /// The route that `request` would try first, or why there is none.
@@ -41,15 +102,12 @@ fn route_for<'a>(inventory: &'a Inventory, request: &Request) -> Result<(&'a Dev
     policy::is_cpu_only(inventory.machine(), request)?;
     let mut refusal = None;
     for candidates in policy::candidates_by_link(inventory, request) {
-        let candidate = candidates.iter().find(|candidate| candidate.route.problem().is_none());
-        if let Some((candidate, device)) = candidate.and_then(|candidate| {
-            Some((candidate, inventory.devices().iter().find(|it| it.id == candidate.device.id)?))
-        }) {
-            return Ok((device, candidate.route.id.clone()));
+        if let Some(open) = candidates.iter().find(|candidate| candidate.route.problem().is_none())
+            && let Some(device) = inventory.devices().iter().find(|it| it.id == open.device.id)
+        {
+            return Ok((device, open.route.id.clone()));
         }
-        refusal = candidates
-            .first()
-            .and_then(|candidate| Some(policy::refusal(&candidate.route.id, candidate.route.problem()?)));
+        refusal = candidates.first().and_then(|it| Some(policy::refusal(&it.route.id, it.route.problem()?)));
     }
     Err(refusal.unwrap_or_else(|| Error::internal("cannot choose a device", "the request is empty")))
 }

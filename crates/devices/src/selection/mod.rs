@@ -1,27 +1,23 @@
 //! Chooses a device once, and says what was passed over.
 //!
 //! A [`Request`] is a list of links, which are tried in turn. `policy` gives the candidates of a link's
-//! selector, from as much of the inventory as `discovery` has found to be needed. The `search` has `open`
-//! try each, and what fails on the way is `passed_over`.
+//! selector, from as much of the inventory as `discovery` has found to be needed. The `search`
+//! tries to open each, and what fails on the way is `passed_over`.
 
 #[cfg(target_family = "wasm")]
 mod browser;
 mod discovery;
 mod lookup;
-pub mod open;
 pub mod opened;
 mod passed_over;
 pub mod policy;
-mod register;
 mod request;
 mod search;
-mod torch;
 
 #[cfg(target_family = "wasm")]
 pub use browser::select_in_browser;
-pub use lookup::selected;
+pub use lookup::{TorchDevice, selected};
 pub use opened::{Opened, select, test_devices};
 pub use passed_over::PassedOver;
-pub use register::register;
-pub use request::Request;
-pub use torch::TorchDevice;
+pub use request::{Request, register};
+pub(crate) use search::open_cpu;

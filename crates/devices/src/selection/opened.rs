@@ -112,12 +112,9 @@ pub fn select(request: &Request, threads: Option<usize>) -> Result<Opened> {
 pub(crate) fn select_on(machine: Machine, request: &Request, threads: Option<usize>) -> Result<Opened> {
     let start = (!cfg!(target_family = "wasm")).then(Instant::now);
     Opened::next_of(Search::new(machine, request, threads)?).inspect(|opened| {
-        let (all, opening) =
-            (start.map(|start| start.elapsed()).unwrap_or_default(), opened.rest.attempts.time);
-        tracing::debug!(
-            "selection took {:.1?}, and opening the driver {opening:.1?} more",
-            all.saturating_sub(opening)
-        );
+        let opening = opened.rest.opening_time;
+        let own = start.map(|start| start.elapsed()).unwrap_or_default().saturating_sub(opening);
+        tracing::debug!("selection took {own:.1?}, and opening the driver {opening:.1?} more");
     })
 }
 

@@ -34,11 +34,8 @@ pub(crate) fn refusal(id: &str, problem: &Problem) -> Error {
 /// Refuses a request for a GPU where GPUs are forbidden, and says whether they are.
 pub(crate) fn is_cpu_only(machine: &Machine, request: &Request) -> Result<bool> {
     let is_cpu_only = machine.is_cpu_only()?;
-    match request
-        .selectors()
-        .iter()
-        .find(|selector| is_cpu_only && !matches!(selector, Selector::Auto | Selector::Cpu))
-    {
+    let mut gpus = request.selectors().iter().filter(|it| !matches!(it, Selector::Auto | Selector::Cpu));
+    match gpus.next().filter(|_| is_cpu_only) {
         Some(selector) => Err(Error::new(
             ErrorKind::Usage,
             format!("cannot use {selector}"),
@@ -112,11 +109,8 @@ pub(crate) fn covers(selector: &Selector, device: &DeviceInfo) -> bool {
 /// hidden on purpose, so it is of interest only if nothing as good is left.
 pub(crate) fn ranked<'a>(devices: &'a [DeviceInfo], selector: &Selector) -> Vec<&'a DeviceInfo> {
     let mut covered: Vec<_> = devices.iter().filter(|device| covers(selector, device)).collect();
-    let best = covered
-        .iter()
-        .filter(|it| it.status != Status::Hidden && it.kind.is_some())
-        .map(|it| class(it))
-        .max();
+    let shown = covered.iter().filter(|it| it.status != Status::Hidden && it.kind.is_some());
+    let best = shown.map(|it| class(it)).max();
     covered.retain(|device| device.status != Status::Hidden || Some(class(device)) > best);
     covered.sort_by_key(|device| {
         let is_ready = device.status == Status::Ready;
@@ -139,6 +133,7 @@ pub(crate) fn candidates(inventory: &Inventory, selector: &Selector, is_last: bo
     let is_wanted = |route: &&Route| {
         api.is_none_or(|api| route.api == api) && id.as_ref().is_none_or(|id| route.id == *id)
     };
+    let refused = |problem| vec![Candidate::closed(&DeviceInfo::default(), &selector.to_string(), problem)];
     // An API's name alone names a software driver only where it can mean nothing else.
     if is_last
         && matches!(*selector, Selector::Route(named, None) if Some(named) == api)
@@ -151,12 +146,8 @@ pub(crate) fn candidates(inventory: &Inventory, selector: &Selector, is_last: bo
     }
     if matches!(selector, Selector::Uuid(_) | Selector::Pci(_)) && devices.len() > 1 {
         let ids = devices.iter().map(|device| device.id()).collect::<Vec<_>>().join(", ");
-        let problem = Problem::new(
-            format!("cannot use {selector}"),
-            "it names several devices",
-            format!("Name one of {ids}."),
-        );
-        return vec![Candidate::closed(&DeviceInfo::default(), &selector.to_string(), problem)];
+        let (what, fix) = (format!("cannot use {selector}"), format!("Name one of {ids}."));
+        return refused(Problem::new(what, "it names several devices", fix));
     }
     let mut candidates: Vec<Candidate> = vec![];
     for device in devices {
@@ -181,14 +172,7 @@ pub(crate) fn candidates(inventory: &Inventory, selector: &Selector, is_last: bo
             ),
         }
     }
-    if candidates.is_empty() {
-        candidates.push(Candidate::closed(
-            &DeviceInfo::default(),
-            &selector.to_string(),
-            missing(inventory, selector),
-        ));
-    }
-    candidates
+    if candidates.is_empty() { refused(missing(inventory, selector)) } else { candidates }
 }
 
 /// The candidates of each link of a request.

@@ -1,10 +1,10 @@
-//! What the user asked to run on.
+//! What the user asked to run on, and the names that a program may add to those.
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use surefoot_core::{Error, ErrorKind, Result, Spelling};
+use surefoot_core::{Backend, Error, ErrorKind, Result, Spelling};
 
 use crate::probes::ids::{names, pci_address, uuid_digits};
 use crate::probes::{Api, registry};
@@ -46,11 +46,6 @@ impl Request {
     /// Makes this the process's default request.
     pub fn make_current(self) {
         *CURRENT.lock().unwrap_or_else(PoisonError::into_inner) = Some(self);
-    }
-
-    /// Whether `name` has a meaning without any registered back end.
-    pub(crate) fn is_built_in(name: &str) -> bool {
-        selector(name).is_some()
     }
 
     pub(crate) fn selectors(&self) -> &[Selector] {
@@ -133,6 +128,31 @@ impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0.iter().map(Selector::to_string).collect::<Vec<_>>().join(","))
     }
+}
+
+/// Adds an open back end to the inventory for as long as the process lives.
+///
+/// Its id has the form `npu:0`, and both that and `npu` then select it. It is scored by its kind and its
+/// memory like any other device, so `auto` may choose it, and it takes the same known-answer test.
+pub fn register(backend: Arc<dyn Backend>) -> Result<()> {
+    let id = backend.describe().id;
+    let refuse = |why: &str| {
+        let fix = "Give it an id of its own, in lower case and with a number, such as npu:0.";
+        Err(Error::new(ErrorKind::Usage, format!("cannot register {id:?}"), why, fix))
+    };
+    let is_word = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_lowercase())
+            && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "_-".contains(c))
+    };
+    let is_number = |number: &str| number.parse::<u32>().is_ok_and(|value| value.to_string() == number);
+    let Some((name, _)) = id.split_once(':').filter(|&(name, number)| is_word(name) && is_number(number))
+    else {
+        return refuse("that is not the form of an id");
+    };
+    if selector(name).is_some() {
+        return refuse("that name is Surefoot's own");
+    }
+    if registry::add(id.clone(), backend) { Ok(()) } else { refuse("another back end has that id") }
 }
 
 #[cfg(test)]

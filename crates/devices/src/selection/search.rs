@@ -1,21 +1,30 @@
-//! Walks through a request's links, and each link's candidates, until one opens.
+//! Walks through a request's links, and each link's candidates, until one opens and passes the known-answer test.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use surefoot_core::{Backend, Error, ErrorKind, Result};
+use surefoot_core::{Backend, Bytes, Error, ErrorKind, Result, conformance, setting};
 
 use super::discovery::Discovery;
-use super::open::Attempts;
 use super::passed_over::Failures;
-use super::policy::{self, Candidate};
+use super::policy::{self, Candidate, refusal};
 use super::request::{Request, Selector};
-use crate::inventory::DeviceInfo;
-use crate::probes::Machine;
+use crate::inventory::{Access, DeviceInfo, cache};
+use crate::probes::{Machine, Target, host, isolate, open};
+
+/// The CPU's back end, tested.
+pub(crate) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
+    let backend = surefoot_cpu::open(threads.unwrap_or_else(host::default_threads))?;
+    conformance::known_answer(backend.as_ref()).map(|()| backend)
+}
 
 pub(super) struct Search {
     pub discovery: Discovery,
-    pub attempts: Attempts,
+    /// The routes that did not open, so that none is tried twice.
+    failed: Vec<(Target, Error)>,
+    /// How long drivers took to open.
+    pub opening_time: Duration,
     pub failures: Failures,
     /// For the CPU.
     threads: Option<usize>,
@@ -30,7 +39,8 @@ impl Search {
         let is_cpu_only = policy::is_cpu_only(&machine, request)?;
         Ok(Self {
             discovery: Discovery::new(machine, is_cpu_only),
-            attempts: Attempts::default(),
+            failed: vec![],
+            opening_time: Duration::ZERO,
             failures: Failures::default(),
             threads,
             link: Selector::Auto,
@@ -48,7 +58,7 @@ impl Search {
                 self.find_candidates(false);
                 continue;
             };
-            match self.attempts.open(&mut self.discovery, &candidate, self.threads) {
+            match self.open(&candidate) {
                 Ok(backend) => {
                     self.failures.warn();
                     return Ok((backend, candidate.device));
@@ -62,6 +72,44 @@ impl Search {
                 Err(error) => self.pass_over(&candidate.device, candidate.route.id, error),
             }
         }
+    }
+
+    fn open(&mut self, Candidate { device, route }: &Candidate) -> Result<Arc<dyn Backend>> {
+        match &route.access {
+            Access::Cpu => open_cpu(self.threads),
+            Access::Gpu(target) => self.open_gpu(target).map_err(|error| self.with_memory(error, device)),
+            Access::Registered(it) => conformance::known_answer(it.as_ref()).map(|()| Arc::clone(it)),
+            Access::Closed(problem) => Err(refusal(&route.id, problem)),
+        }
+    }
+
+    fn open_gpu(&mut self, target: &Target) -> Result<Arc<dyn Backend>> {
+        if let Some((_, error)) = self.failed.iter().find(|(other, _)| other == target) {
+            return Err(error.clone());
+        }
+        let machine = &self.discovery.machine;
+        // A driver is let into this process only after it has been seen to behave in another.
+        let is_trusted = machine.probe_command.is_none() || self.discovery.has_passed_test(target);
+        let opened = if is_trusted { Ok(()) } else { isolate::self_test(machine, target) }.and_then(|()| {
+            cache::while_opening(machine, || {
+                let start = Instant::now();
+                let opened = open::in_process(machine.opener, target);
+                self.opening_time += start.elapsed();
+                opened
+            })
+        });
+        self.discovery.note(target, opened.as_ref().err());
+        opened.inspect_err(|error| self.failed.push((target.clone(), error.clone())))
+    }
+
+    /// Adds the figures to the error of a card that is too full even to be opened.
+    fn with_memory(&self, error: Error, device: &DeviceInfo) -> Error {
+        let memory = (error.kind() == ErrorKind::OutOfMemory).then(|| self.discovery.memory_now(device));
+        let Some((free, total)) = memory.flatten() else { return error };
+        let (free, total, cause) = (Bytes(free), Bytes(total), error.problem().why());
+        let why = format!("its driver alone needs more than the {free} that is free of {total} ({cause})");
+        let fix = format!("Stop a program that holds its memory, or choose another {}.", setting("device"));
+        Error::new(error.kind(), error.problem().what(), why, fix)
     }
 
     fn find_candidates(&mut self, distrust_cache: bool) {

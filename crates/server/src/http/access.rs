@@ -1,5 +1,6 @@
 //! Who may use the server: by its name, by the page that they come from, and by their key.
 
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,8 +47,14 @@ pub async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    access.check_key(request.headers())?;
-    Ok(next.run(request).await)
+    let header = request.headers().get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.split_once(' '));
+    let bearer = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let token = bearer.map_or("", |(_, token)| token.trim());
+    if access.key.is_none_or(|key| Sha256::digest(token)[..].ct_eq(&key).into()) {
+        return Ok(next.run(request).await);
+    }
+    let message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.";
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 
 pub struct Access {
@@ -60,13 +67,13 @@ pub struct Access {
 
 impl Access {
     pub fn new(config: &Config, is_loopback: bool) -> surefoot::Result<Self> {
-        let usage = |what: String, why: String, fix| {
+        let usage = |what: &dyn Display, why: &str, fix| {
             Err(Error::new(ErrorKind::Usage, format!("cannot use {what}"), why, fix))
         };
         let key = config.api_key.as_deref().map(str::trim);
         if key.is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
-            let why = "it is empty, or has a space or a character that is not ASCII".into();
-            return usage("the API key".into(), why, "Give one of letters, digits and punctuation.");
+            let why = "it is empty, or has a space or a character that is not ASCII";
+            return usage(&"the API key", why, "Give one of letters, digits and punctuation.");
         }
         let origins: Vec<_> =
             config.allow_origin.iter().map(|origin| origin.trim_end_matches('/').to_owned()).collect();
@@ -75,17 +82,13 @@ impl Access {
         };
         if let Some(other) = origins.iter().find(|origin| !is_origin(origin)) {
             let why = format!("{} is not an origin", quoted(other));
-            return usage(
-                setting("allow_origin").to_string(),
-                why,
-                "Give one such as http://localhost:3000, or *.",
-            );
+            return usage(&setting("allow_origin"), &why, "Give one such as http://localhost:3000, or *.");
         }
         let mut hosts = vec![config.host.clone()];
         for host in &config.allow_host {
             let Ok(authority) = host.parse::<Authority>() else {
                 let why = format!("{} is not a host's name", quoted(host));
-                return usage(setting("allow_host").to_string(), why, "Give one such as llm.example.com.");
+                return usage(&setting("allow_host"), &why, "Give one such as llm.example.com.");
             };
             hosts.push(authority.host().into());
         }
@@ -118,26 +121,12 @@ impl Access {
             return Ok(true);
         }
         let site = text.strip_prefix("http://").or(text.strip_prefix("https://"));
-        if site
-            .zip(headers.get(HOST))
-            .is_some_and(|(site, host)| host.as_bytes().eq_ignore_ascii_case(site.as_bytes()))
-        {
+        let host = headers.get(HOST).and_then(|host| host.to_str().ok());
+        if site.zip(host).is_some_and(|(site, host)| host.eq_ignore_ascii_case(site)) {
             return Ok(false);
         }
         let (origin, allow) = (quoted(text), setting("allow_origin"));
         let message = format!("Pages from {origin} may not use this server. Allow that with {allow}.");
         Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))
-    }
-
-    fn check_key(&self, headers: &HeaderMap) -> Result<()> {
-        let Some(key) = &self.key else { return Ok(()) };
-        let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
-        let token =
-            header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-        if bool::from(Sha256::digest(token.unwrap_or_default())[..].ct_eq(key)) {
-            return Ok(());
-        }
-        let message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.";
-        Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
     }
 }

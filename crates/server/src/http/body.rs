@@ -64,23 +64,19 @@ impl FromRequest<Arc<App>> for Fields {
 /// Files that Windows saves, and that `curl -d @FILE` then sends, may be UTF-16 or start with a mark.
 fn parse(bytes: Vec<u8>) -> Result<Fields> {
     let text = decode_text(bytes).map_err(|why| malformed(format!("The body is not text: {why}.")))?;
-    match parse_json(&text).map_err(|why| malformed(format!("The body {why}.")))? {
-        object @ Value::Object(_) => Fields::new("", object),
-        _ => Err(malformed("The body must be a JSON object.".into())),
-    }
-}
-
-/// Parses JSON that is within the limits. The error continues a sentence about it.
-fn parse_json(text: &str) -> Result<Value, String> {
     let (mut nesting, mut values) = (Nesting::default(), 0);
     for byte in text.bytes() {
         values += usize::from(nesting.pass(byte) && matches!(byte, b',' | b'[' | b'{'));
         if nesting.depth > DEEPEST_NESTING {
-            return Err(format!("is nested deeper than the limit of {DEEPEST_NESTING}"));
+            return Err(malformed(format!("The body is nested deeper than the limit of {DEEPEST_NESTING}.")));
         }
     }
     if values > MOST_VALUES {
-        return Err(format!("has more than the limit of {MOST_VALUES} values"));
+        return Err(malformed(format!("The body has more than the limit of {MOST_VALUES} values.")));
     }
-    serde_json::from_str(text).map_err(|error| format!("is not valid JSON: {error}"))
+    match serde_json::from_str(&text) {
+        Ok(object @ Value::Object(_)) => Fields::new("", object),
+        Ok(_) => Err(malformed("The body must be a JSON object.".into())),
+        Err(error) => Err(malformed(format!("The body is not valid JSON: {error}."))),
+    }
 }

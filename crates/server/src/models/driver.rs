@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
-use std::thread;
+use std::{io, thread};
 
 use surefoot::{Error, ErrorKind, Event, Model, Reply, Result, Stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -62,14 +62,10 @@ impl Driver {
     pub fn start() -> Result<Self> {
         let (sender, receiver) = mpsc::channel();
         let builder = thread::Builder::new().name("surefoot-driver".into()).stack_size(STACK_BYTES);
-        builder.spawn(move || drive(&receiver)).map_err(|error| {
-            Error::new(
-                ErrorKind::Io,
-                "cannot start a thread",
-                error.to_string(),
-                "Raise the limit on threads.",
-            )
-        })?;
+        let fix = "Raise the limit on threads.";
+        let failed =
+            |error: io::Error| Error::new(ErrorKind::Io, "cannot start a thread", error.to_string(), fix);
+        builder.spawn(move || drive(&receiver)).map_err(failed)?;
         Ok(Self(sender))
     }
 

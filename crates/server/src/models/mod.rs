@@ -57,7 +57,7 @@ impl Models {
                 Some(task) => Offer::new(name, path, task, None),
                 None => {
                     let loaded = models.load(&name, &path, &models.builder)?;
-                    Offer::new(name, path, loaded.task(), Some(loaded))
+                    Offer::new(name, path, loaded.model.task(), Some(loaded))
                 }
             };
             let adapted = (0..).zip(&adapters).map(|(index, name)| offer.with_adapter(name, index));
@@ -90,9 +90,8 @@ impl Models {
         };
         if offer.task != task {
             let (name, own, asked) = (quoted(&offer.name), offer.task.name(), task.name());
-            return Err(
-                fields.invalid("model", format!("is {name}, which is made to {own} and cannot {asked}"))
-            );
+            let why = format!("is {name}, which is made to {own} and cannot {asked}");
+            return Err(fields.invalid("model", why));
         }
         Ok(Arc::clone(offer))
     }
@@ -137,20 +136,13 @@ impl Models {
             let others = self.offers.iter().filter(|other| other.is_on_demand && other.loaded().is_some());
             let mut others: Vec<_> = others.collect();
             others.sort_by_cached_key(|other| other.last_used());
-            match self.load(
-                &offer.name,
-                &offer.path,
-                if others.is_empty() { &self.builder } else { &on_best },
-            ) {
+            let builder = if others.is_empty() { &self.builder } else { &on_best };
+            match self.load(&offer.name, &offer.path, builder) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !others.is_empty() => {
                     if !others.iter().any(|other| self.unload(other, Duration::ZERO)) {
-                        let (what, fix) = (error.problem().what(), "Try again when they are done.");
-                        return Err(Error::new(
-                            error.kind(),
-                            what,
-                            "models that are in use hold its memory",
-                            fix,
-                        ));
+                        let (why, fix) =
+                            ("models that are in use hold its memory", "Try again when they are done.");
+                        return Err(Error::new(error.kind(), error.problem().what(), why, fix));
                     }
                 }
                 loaded => return loaded,
@@ -166,10 +158,8 @@ impl Models {
         let (device, footprint, context) = (model.device(), model.footprint(), model.context());
         let cache =
             if footprint.cache > 0 { format!(" (cache {})", Bytes(footprint.cache)) } else { String::new() };
-        (self.on_note)(&format!(
-            "{name}: device: {device}, weights {}, context {context}{cache}",
-            Bytes(footprint.weights)
-        ));
+        let weights = Bytes(footprint.weights);
+        (self.on_note)(&format!("{name}: device: {device}, weights {weights}, context {context}{cache}"));
         Loaded::new(model)
     }
 

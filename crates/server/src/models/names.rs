@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use surefoot::serving::catalog;
+use surefoot::serving::{Entry, is_folder_of_models, models_in};
 use surefoot::{Error, ErrorKind, Result, Task};
 
 pub struct Source {
@@ -17,26 +17,19 @@ pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
     let mut sources = vec![];
     for argument in arguments {
         let path = Path::new(argument);
-        if catalog::is_folder_of_models(path) {
+        if is_folder_of_models(path) {
             sources.extend(in_folder(path)?);
         } else {
             let stem = path.file_stem().filter(|_| path.is_file()).and_then(|stem| stem.to_str());
-            sources.push(Source {
-                name: stem.unwrap_or(argument).into(),
-                path: argument.clone(),
-                task: None,
-            });
+            let name = stem.unwrap_or(argument).into();
+            sources.push(Source { name, path: argument.clone(), task: None });
         }
     }
     for (index, source) in sources.iter().enumerate() {
         if let Some(other) = sources[..index].iter().find(|other| other.name == source.name) {
             let why = format!("{} and {} would both be called {}", other.path, source.path, source.name);
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "cannot name the models",
-                why,
-                "Rename one, or leave it out.",
-            ));
+            let fix = "Rename one, or leave it out.";
+            return Err(Error::new(ErrorKind::Usage, "cannot name the models", why, fix));
         }
     }
     Ok(sources)
@@ -72,26 +65,24 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
     let top =
         std::path::absolute(folder).map_err(|error| unusable(error.to_string(), "Give its full path."))?;
     let mut sources = vec![];
-    for (path, task) in catalog::models_in(&top)? {
+    for Entry { path, support, .. } in models_in(&top)? {
         let mut name = path.strip_prefix(&top).unwrap_or(&path).to_owned();
         if !path.is_dir() && name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
         {
             name.set_extension("");
         }
-        match (task, name.to_str().zip(path.to_str())) {
-            (Ok(task), Some((name, path))) => {
+        match (support, name.to_str().zip(path.to_str())) {
+            (Ok(support), Some((name, path))) => {
                 let name = name.replace(std::path::MAIN_SEPARATOR, "/");
-                sources.push(Source { name, path: path.into(), task: Some(task) });
+                sources.push(Source { name, path: path.into(), task: Some(support.task) });
             }
             (Ok(_), None) => tracing::warn!("{} is not offered: its name is not Unicode.", path.display()),
             (Err(problem), _) => tracing::warn!("{} is not offered: {problem}", path.display()),
         }
     }
     if sources.is_empty() {
-        return Err(unusable(
-            "it has no model that can be run".into(),
-            "`surefoot models DIR` lists what is there.",
-        ));
+        let fix = "`surefoot models DIR` lists what is there.";
+        return Err(unusable("it has no model that can be run".into(), fix));
     }
     Ok(sources)
 }

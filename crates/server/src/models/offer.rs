@@ -31,7 +31,7 @@ pub struct Offer {
 }
 
 pub struct Loaded {
-    model: AnyModel,
+    pub model: AnyModel,
     /// Only for a model that generates.
     driver: Option<Driver>,
 }
@@ -39,10 +39,6 @@ pub struct Loaded {
 impl Loaded {
     pub fn new(model: AnyModel) -> surefoot::Result<Self> {
         Ok(Self { driver: (model.task() == Task::Generate).then(Driver::start).transpose()?, model })
-    }
-
-    pub fn task(&self) -> Task {
-        self.model.task()
     }
 }
 

@@ -6,6 +6,7 @@ use axum::extract::State;
 use axum::response::Response;
 use base64::Engine;
 use serde_json::{Value, json};
+use surefoot::devices::json::merged;
 use surefoot::{EmbedOptions, Task, TokenCount, given, serving};
 
 use super::parameters::OWNERS;
@@ -111,7 +112,5 @@ fn document(lease: &Lease, counts: impl Iterator<Item = TokenCount>) -> Value {
         counts.fold((0, 0), |sums, count| (sums.0 + count.used(), sums.1 + count.dropped()));
     lease.totals().prompt_tokens.add(tokens);
     let usage = json!({ "prompt_tokens": tokens, "total_tokens": tokens, "truncated_tokens": dropped });
-    let mut document = json!({ "object": "list", "model": lease.name(), "usage": usage });
-    lease.provenance().into_iter().for_each(|(name, value)| document[name] = value);
-    document
+    merged(json!({ "object": "list", "model": lease.name(), "usage": usage }), lease.provenance())
 }

@@ -6,23 +6,24 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::response::Response;
 use serde_json::{Value, json};
-use surefoot::devices::json::provenance;
+use surefoot::devices::json::{merged, provenance};
 use surefoot::serving;
 
 use crate::app::App;
 use crate::error::Result;
 use crate::http::response;
 use crate::models::Offer;
+use crate::queue::blocking;
 
 pub async fn all(State(app): State<Arc<App>>) -> Result<Response> {
-    let data: Value = app.inspect(|app| Ok(app.models.offers().iter().map(|it| entry(it)).collect())).await?;
+    let data: Value = blocking(move |_| Ok(app.models.offers().iter().map(|it| entry(it)).collect())).await?;
     Ok(response::json(json!({ "object": "list", "data": data })))
 }
 
 pub async fn one(State(app): State<Arc<App>>, name: Result<Path<String>, PathRejection>) -> Result<Response> {
     // No model has a name that is not Unicode.
     let name = name.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(name)| name);
-    app.inspect(move |app| {
+    blocking(move |_| {
         // The router has trimmed the slash with which a folder's name may end.
         let offer =
             app.models.named(&name).or_else(|error| app.models.named(&format!("{name}/")).or(Err(error)));
@@ -44,7 +45,7 @@ fn entry(offer: &Offer) -> Value {
     if let Some(model) = loaded {
         let footprint = model.footprint();
         let (total, free) = serving::memory(&model).map(|memory| (memory.total, memory.free)).unzip();
-        provenance(model.device()).into_iter().for_each(|(name, value)| entry[name] = value);
+        entry = merged(entry, provenance(model.device()));
         entry["context"] = json!(model.context());
         entry["memory"] =
             json!({ "weights": footprint.weights, "cache": footprint.cache, "total": total, "free": free });

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use axum::response::{Response, sse};
 use futures_util::{StreamExt, stream};
 use serde_json::{Map, Value, json};
+use surefoot::devices::json::{merged, timings};
 use surefoot::{Event, FinishReason, Reply, Stream};
 
 use super::parameters::Delivery;
@@ -76,15 +77,6 @@ impl Usage {
     }
 }
 
-fn timings(reply: &Reply) -> Value {
-    json!({
-        "prefill_seconds": reply.prefill_time().as_secs_f64(),
-        "decode_seconds": reply.decode_time().as_secs_f64(),
-        "prefill": reply.prefill_rate(),
-        "decode": reply.decode_rate(),
-    })
-}
-
 fn numbered(mut choice: Value, index: usize) -> String {
     choice["index"] = json!(index);
     choice.to_string()
@@ -107,9 +99,7 @@ impl<C: Choice> Output<C> {
         if more.is_empty() {
             return with_list(&self.head, "choices", choices);
         }
-        let mut document = self.head.clone();
-        more.into_iter().for_each(|(name, value)| document[name] = value);
-        with_list(&document, "choices", choices)
+        with_list(&merged(self.head.clone(), more), "choices", choices)
     }
 
     async fn whole(mut self) -> Result<Response> {
@@ -120,16 +110,15 @@ impl<C: Choice> Output<C> {
         ended.sort_by_key(|&(index, _)| index);
         // With log probabilities a choice may be many megabytes, and ten times that as a tree of values.
         blocking(move |_| {
-            let timings = ended.first().map(|(_, reply)| timings(reply));
+            let timings = ended.first().map(|(_, reply)| Value::from(timings(reply)));
             let choices = ended.into_iter().map(|(index, reply)| {
                 self.usage.add(&reply, index % self.delivery.n == 0);
                 numbered(self.choices[index].whole(&reply), index)
             });
             let choices: Vec<_> = choices.collect();
             let more = [("usage".into(), self.usage.json()), ("timings".into(), timings.into())];
-            Ok(response::json_text(
-                self.document(&choices, more.into_iter().chain(self.provenance.clone()).collect()),
-            ))
+            let more = more.into_iter().chain(self.provenance.clone()).collect();
+            Ok(response::json_text(self.document(&choices, more)))
         })
         .await
     }
@@ -159,7 +148,7 @@ impl<C: Choice> Output<C> {
         if let Some(reply) = &end {
             self.usage.add(reply, index % self.delivery.n == 0);
             more.clone_from(&self.provenance);
-            more.insert("timings".into(), timings(reply));
+            more.insert("timings".into(), timings(reply).into());
         }
         let choice = numbered(self.choices[index].chunk(events, end.as_deref()), index);
         self.document(&[choice], more)

@@ -21,17 +21,12 @@ pub(crate) fn of_report(machine: &Machine, results: &ProbeResults, driver: Drive
     }
     let problem = failure.problem(driver, "listing its devices");
     let Some(first) = report.faulty_manifests.first() else { return Some(problem) };
-    let names = report
-        .faulty_manifests
-        .iter()
-        .map(|path| path.display().to_string())
-        .collect::<Vec<_>>()
-        .join(" and ");
+    let names: Vec<_> = report.faulty_manifests.iter().map(|path| path.to_string_lossy()).collect();
     let remove = match driver {
         Driver::Vulkan => format!("or set VK_LOADER_DRIVERS_DISABLE={} to use the others", file_name(first)),
         _ => "or move that file away to use the others".to_owned(),
     };
-    let why = format!("{}, in the driver of {names}", problem.why());
+    let why = format!("{}, in the driver of {}", problem.why(), names.join(" and "));
     Some(Problem::new(problem.what(), why, format!("Update or reinstall that driver, {remove}.")))
 }
 
@@ -61,32 +56,26 @@ pub(crate) fn of_withheld(
     if card.is_reached() {
         return None;
     }
-    let kernel_driver = card.first_of(|it| it.kernel_driver.clone())?;
+    let kernel_driver = card.kernel_driver()?;
     if ["vfio-pci", "pci-stub", "ppt"].contains(&&*kernel_driver) {
         let why = format!("it is bound to {kernel_driver}, for a virtual machine");
         return Some(Problem::new("the card is set aside", why, "Bind it to its own driver to use it here."));
     }
-    let is_sibling = |other: &Card| {
-        other.is_reached() && other.first_of(|it| it.kernel_driver.clone()).as_ref() == Some(&kernel_driver)
-    };
-    let is_denied = match card.first_of(|it| it.render_node.clone()).filter(|_| card.vendor() != Some(NVIDIA))
-    {
+    let is_sibling =
+        |other: &Card| other.is_reached() && other.kernel_driver().as_ref() == Some(&kernel_driver);
+    let is_denied = match card.render_node().filter(|_| card.vendor() != Some(NVIDIA)) {
         Some(node) => !(machine.may_use)(&machine.path(&node)),
         None => {
-            let mut nodes = entries(&machine.path("/dev"))
-                .into_iter()
-                .filter(|node| file_name(node).starts_with("nvidia"));
+            let nodes = entries(&machine.path("/dev"));
+            let mut nodes = nodes.into_iter().filter(|node| file_name(node).starts_with("nvidia"));
             !nvidia::has_lost_card(results)
                 && (machine.is_container() || nodes.any(|node| !node.is_dir() && !(machine.may_use)(&node)))
         }
     };
     (is_denied && cards.iter().any(is_sibling)).then(|| {
         let fix = "Ask the container runtime or the job scheduler for more GPUs.";
-        Problem::new(
-            "the card is hidden",
-            "this container or job was given other cards, and not this one",
-            fix,
-        )
+        let why = "this container or job was given other cards, and not this one";
+        Problem::new("the card is hidden", why, fix)
     })
 }
 
@@ -100,7 +89,7 @@ pub(crate) fn of_kernel(machine: &Machine, card: &Card) -> Option<Problem> {
     if card.vendor() == Some(NVIDIA) && machine.os == Os::Linux {
         return None;
     }
-    if card.first_of(|it| it.kernel_driver.clone()).is_some_and(|name| name.is_empty()) {
+    if card.kernel_driver().is_some_and(|name| name.is_empty()) {
         let fix = match (machine.os, card.vendor()) {
             (Os::Linux, Some(AMD)) => {
                 "Load amdgpu and install its firmware; remove `nomodeset` from the kernel's options."
@@ -108,15 +97,12 @@ pub(crate) fn of_kernel(machine: &Machine, card: &Card) -> Option<Problem> {
             (Os::Linux, _) => "Load i915 or xe and install its firmware; a new card may need a newer kernel.",
             _ => "Install the driver from its maker's site.",
         };
-        return Some(Problem::new(
-            "the card has no driver",
-            "it is on the PCI bus, and no kernel driver has claimed it",
-            fix,
-        ));
+        let why = "it is on the PCI bus, and no kernel driver has claimed it";
+        return Some(Problem::new("the card has no driver", why, fix));
     }
     let flags =
         if card.vendor() == Some(AMD) { "--device /dev/kfd --device /dev/dri" } else { "--device /dev/dri" };
-    of_nodes(machine, &Vec::from_iter(card.first_of(|it| it.render_node.clone())), flags)
+    of_nodes(machine, &Vec::from_iter(card.render_node()), flags)
 }
 
 /// For a card that no installed driver offers a route to.
@@ -167,9 +153,6 @@ pub(crate) fn of_absence(
 
 pub(crate) fn of_old_macos(version: u32) -> Problem {
     let why = format!("this is macOS {version}, and Surefoot's Metal kernels need macOS 12 or later");
-    Problem::new(
-        "Metal cannot be used",
-        why,
-        format!("Update macOS, or use {}.", setting("device").to("cpu")),
-    )
+    let fix = format!("Update macOS, or use {}.", setting("device").to("cpu"));
+    Problem::new("Metal cannot be used", why, fix)
 }

@@ -38,6 +38,10 @@ pub(crate) fn release_name(release: i32) -> String {
     format!("{}.{}", release / 1000, release % 1000 / 10)
 }
 
+pub(crate) fn module_version(machine: &Machine) -> Option<String> {
+    machine.read("/sys/module/nvidia/version")
+}
+
 /// The driver's version in the name of its library, such as `libcuda.so.580.95.05`.
 pub(crate) fn library_version(report: &Report) -> Option<String> {
     let name = file_name(report.file.as_ref()?);
@@ -51,18 +55,12 @@ pub(crate) fn too_old(report: &Report, entry: &Entry) -> Option<Problem> {
     if let Some((major, minor)) = entry.record.capability.filter(|&capability| capability < OLDEST_CAPABILITY)
     {
         let why = format!("the card is sm_{major}{minor}, and they need sm_75 or later");
-        return Some(Problem::new(
-            what,
-            why,
-            "Use it through Vulkan or OpenCL, which NVIDIA's driver includes.",
-        ));
+        let fix = "Use it through Vulkan or OpenCL, which NVIDIA's driver includes.";
+        return Some(Problem::new(what, why, fix));
     }
     let release = report.release.filter(|&release| release < OLDEST_RELEASE)?;
-    let why = format!(
-        "its driver is for CUDA {}, and they need {}",
-        release_name(release),
-        release_name(OLDEST_RELEASE)
-    );
+    let [found, needed] = [release, OLDEST_RELEASE].map(release_name);
+    let why = format!("its driver is for CUDA {found}, and they need {needed}");
     Some(Problem::new(what, why, "Update NVIDIA's driver to 525 or later."))
 }
 
@@ -107,18 +105,18 @@ fn cause(
     let found = |cause: &str, fix: &str| Some((cause.to_owned(), fix.to_owned()));
     let (cuda, nvml) = (results.report(Driver::Cuda).code(), results.report(Driver::Nvml).code());
     let file = report.file.as_ref().unwrap_or(&report.library).display();
-    let module = machine.read("/sys/module/nvidia/version");
+    let module = module_version(machine);
     let versions =
         module.as_ref().zip(library_version(report)).filter(|(module, library)| *module != library);
     let is_linux = machine.os == Os::Linux && !machine.is_wsl();
 
     if cuda == Some(CUDA_STUB) {
-        let container = if machine.is_container() {
-            ", and start the container with --gpus all"
+        let then = if machine.is_container() {
+            "start the container with --gpus all"
         } else {
-            ", and install NVIDIA's driver"
+            "install NVIDIA's driver"
         };
-        let fix = format!("Take the toolkit's `stubs` folder out of LD_LIBRARY_PATH{container}.");
+        let fix = format!("Take the toolkit's `stubs` folder out of LD_LIBRARY_PATH, and {then}.");
         return found(&format!("{file} is the CUDA toolkit's stub, which is only for linking"), &fix);
     }
     if cuda == Some(NO_FORWARD_COMPATIBILITY) {
@@ -147,7 +145,7 @@ fn cause(
             "Create one with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off.",
         );
     }
-    match card.and_then(|card| card.first_of(|it| it.kernel_driver.clone())).as_deref() {
+    match card.and_then(Card::kernel_driver).as_deref() {
         Some("") if module.is_none() => {
             let fix = "Install NVIDIA's driver. If it is installed, run `sudo modprobe nvidia`: after a kernel update the module must be rebuilt, and under Secure Boot signed.";
             return found("the card is on the PCI bus, and no kernel driver has claimed it", fix);

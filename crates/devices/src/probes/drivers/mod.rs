@@ -25,7 +25,7 @@ use super::report::Report;
 
 /// Loads `library`, or reads the files below `root`.
 pub(super) fn list(driver: Driver, library: &Path, root: &Path) -> Report {
-    let mut report = Report { is_installed: true, library: library.into(), ..Report::default() };
+    let mut report = Report::of_library(library);
     let outcome = match driver {
         #[cfg(not(target_family = "wasm"))]
         Driver::Cuda => ffi::with_library(&mut report, cuda::list),

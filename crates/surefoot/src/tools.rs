@@ -1,8 +1,23 @@
-//! Measurements of a device, and of a model's size, speed and accuracy on one.
+//! What only the command line needs of the library. No promise covers it.
 
-use surefoot_devices::{Rates, Request};
-use surefoot_engine::{Bench, Fit, Perplexity, Speeds, Verdict, unicode};
+use std::path::Path;
 
+pub use surefoot_core::Bytes;
+pub use surefoot_devices::{Check, Diagnosis, DriverState, Rates, default_threads, diagnose, selected};
+pub use surefoot_engine::{Bench, DeviceFit, Verdict};
+use surefoot_engine::{Fit, Perplexity, Speeds, unicode};
+pub use surefoot_files::draft::{Draft, abandon_all as abandon_drafts};
+pub use surefoot_files::text_file::{decode as decode_text, read as read_text};
+pub use surefoot_files::{Download, message::printable};
+use surefoot_files::{Fetch, Location, Need};
+pub use surefoot_models::Recipe;
+pub use surefoot_models::catalog::{Entry, Support, list as list_models};
+pub use surefoot_models::quantize::Quantization;
+use surefoot_models::{base_model, locate, quantize::check_destination};
+pub use surefoot_tables as tables;
+use surefoot_text::Tokenizer;
+
+use crate::devices::Request;
 use crate::{Device, Model, ModelBuilder, Result};
 
 /// What llama-perplexity uses unless it is told otherwise.
@@ -55,4 +70,30 @@ pub fn perplexity(
     report: impl Fn(usize, usize),
 ) -> Result<Perplexity> {
     surefoot_engine::perplexity(&model.inner, text, chunks, report)
+}
+
+/// A model's tokenizer, without its weights. An adapter that brings none has its base model's.
+pub fn tokenizer(model: &Path, on_download: &(dyn Fn(Download<'_>) + Sync)) -> Result<Tokenizer> {
+    let fetch = Fetch { progress: Some(on_download), ..Fetch::new(Need::Text) };
+    let mut location = locate(model, &fetch)?;
+    if !Tokenizer::is_in(location.folder()) {
+        location = base_model(&location, &fetch)?.unwrap_or(location);
+    }
+    Tokenizer::load(&location)
+}
+
+/// The plan of a GGUF file of `model`, with the adapter in `lora` merged. `output` must be no file of either.
+pub fn quantization(
+    model: &Path,
+    lora: Option<&Path>,
+    recipe: Recipe,
+    output: &Path,
+    on_download: &(dyn Fn(Download<'_>) + Sync),
+) -> Result<Quantization> {
+    let location = locate(model, &Fetch { progress: Some(on_download), ..Fetch::new(Need::Everything) })?;
+    check_destination(&location, output)?;
+    if let Some(folder) = lora {
+        check_destination(&Location::Folder(folder.into()), output)?;
+    }
+    Quantization::new(&location, recipe, lora)
 }

@@ -1,12 +1,13 @@
 //! What only the server needs of the library. No promise covers it.
 
-pub mod catalog;
+use std::path::Path;
 
 pub use surefoot_core::Bytes;
 use surefoot_core::Memory;
 pub use surefoot_engine::Nesting;
 use surefoot_engine::scheduler::Activity;
 pub use surefoot_files::text_file::decode as decode_text;
+pub use surefoot_models::catalog::{Entry, in_folder as models_in};
 
 use crate::devices::Request;
 use crate::{AnyModel, Device, Embedder, Error, ModelBuilder, Result};
@@ -51,4 +52,15 @@ pub fn memory(model: &AnyModel) -> Option<Memory> {
 /// Whether `tokens` have the special tokens that the model's tokenizer puts around a text.
 pub fn is_framed(model: &Embedder, tokens: &[u32]) -> bool {
     model.inner.is_framed(tokens)
+}
+
+/// Whether `path` is a folder that holds models, and is not itself a model or an adapter.
+pub fn is_folder_of_models(path: &Path) -> bool {
+    let has = |extension| {
+        let mut files = path.read_dir().into_iter().flatten().flatten();
+        files.any(|file| file.path().extension().is_some_and(|found| found.eq_ignore_ascii_case(extension)))
+    };
+    // A GGUF repository may have a config too, beside its several models.
+    let is_model = path.join("config.json").exists() && (has("safetensors") || !has("gguf"));
+    path.is_dir() && !is_model && !path.join(surefoot_files::ADAPTER_FILES[1]).exists()
 }
