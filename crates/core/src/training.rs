@@ -36,23 +36,38 @@ impl From<Array> for Matrix {
     }
 }
 
-/// A [`Norm`](crate::Norm) with its tables.
+/// A view of a matrix with its rows as columns.
+pub fn transposed(array: &Array) -> Result<Array> {
+    array.view(0, array.axes().into_iter().rev())
+}
+
+/// A [`Norm`](crate::Norm) with its input and its tables.
 #[allow(missing_docs, reason = "they are the op's")]
 pub struct Normalization {
+    pub input: Matrix,
     pub kind: NormKind,
     pub gain: Array,
     pub bias: Option<Array>,
     pub epsilon: f32,
 }
 
+/// `activation(gate)`, times `up` if there is one.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the formula has them")]
+pub struct Gate<'a> {
+    pub activation: Activation,
+    pub gate: &'a Matrix,
+    pub up: Option<&'a Matrix>,
+}
+
 /// `input · weightᵀ + narrow · factorᵀ + bias + addend`.
 pub struct Projection<'a> {
     /// Compact.
     pub input: &'a Matrix,
-    /// Frozen, with a row for each output. From [`Halves::unpack`], or else of any float type.
+    /// Frozen, with a row for each output. From [`MixedPrecision::unpack`], or else of any float type.
     pub weight: &'a Matrix,
     /// Whether the weight has a row for each input instead, as on the way back.
-    pub is_back: bool,
+    pub backward: bool,
     /// `narrow`, and a factor as [`Rules::narrow`] takes it.
     pub update: Option<[&'a Array; 2]>,
     /// One row.
@@ -62,7 +77,7 @@ pub struct Projection<'a> {
 }
 
 /// Causal attention within each of some sequences that lie end to end.
-pub struct Attending<'a> {
+pub struct SelfAttention<'a> {
     /// The heads and the window.
     pub shape: CacheInfo,
     /// Multiplies the scores.
@@ -71,6 +86,14 @@ pub struct Attending<'a> {
     pub inputs: [&'a Matrix; 3],
     /// From [`Rules::lay_out`].
     pub sequences: &'a Buffer,
+}
+
+/// What attention gives on the way forward.
+pub struct Attended {
+    /// The result.
+    pub output: Matrix,
+    /// Whatever else its derivative wants kept.
+    pub saved: Option<Array>,
 }
 
 /// The cross-entropy of `hidden · matrixᵀ`, which is taken a slab of the matrix at a time.
@@ -94,7 +117,7 @@ pub type Offer = Result<Box<dyn Rules>, Problem>;
 /// unless it says otherwise, and so may a [`Matrix`] that it returns. A bare [`Array`] is F32.
 pub trait Rules {
     /// Rules that multiply in F16, and sum in F32, give this.
-    fn halves(&self) -> Option<&dyn Halves> {
+    fn mixed_precision(&self) -> Option<&dyn MixedPrecision> {
         None
     }
 
@@ -103,41 +126,25 @@ pub trait Rules {
         None
     }
 
-    /// `x` made compact, as products read it. One of half precision stays so.
-    fn compact(&self, x: &Matrix, precision: Precision) -> Result<Matrix>;
+    /// `x` made compact, as products read it. One of half precision stays so. Rules in F32 leave it as it is.
+    fn compact(&self, x: &Matrix, _: Precision) -> Result<Matrix> {
+        Ok(x.clone())
+    }
 
     /// The result may be F32 in place of `precision`.
-    fn norm(&self, x: &Matrix, norm: &Normalization, precision: Precision) -> Result<Matrix>;
+    fn norm(&self, norm: &Normalization, precision: Precision) -> Result<Matrix>;
 
-    /// The gradient at `x`, plus `addend`.
-    fn norm_back(
-        &self,
-        x: &Matrix,
-        norm: &Normalization,
-        gradient: &Matrix,
-        addend: Option<&Array>,
-    ) -> Result<Array>;
+    /// The gradient at its input, plus `addend`.
+    fn norm_back(&self, norm: &Normalization, gradient: &Matrix, addend: Option<&Array>) -> Result<Array>;
 
     /// Turns each head by the `angles` of its row, or back by them, which is also the derivative.
-    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, is_back: bool) -> Result<Matrix>;
+    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, backward: bool) -> Result<Matrix>;
 
-    /// `activation(gate)`, times `up` if there is one.
-    fn gate(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        precision: Precision,
-    ) -> Result<Matrix>;
+    /// What `op` describes.
+    fn gate(&self, op: Gate, precision: Precision) -> Result<Matrix>;
 
     /// The gradients at `gate` and at any `up`.
-    fn gate_back(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        gradient: &Matrix,
-    ) -> Result<Vec<Matrix>>;
+    fn gate_back(&self, op: Gate, gradient: &Matrix) -> Result<Vec<Matrix>>;
 
     /// The sum that `projection` describes.
     fn project(&self, projection: &Projection<'_>) -> Result<Array>;
@@ -151,23 +158,18 @@ pub trait Rules {
     /// Prepares attention for sequences with these rows.
     fn lay_out(&self, sequences: &[Range<usize>]) -> Result<Buffer>;
 
-    /// The result, and whatever else its derivative wants kept.
-    fn attend(&self, attending: &Attending<'_>) -> Result<(Array, Option<Array>)>;
+    /// What `op` describes.
+    fn attend(&self, op: &SelfAttention) -> Result<Attended>;
 
     /// The gradients at the three inputs, given what [`attend`](Self::attend) returned.
-    fn attend_back(
-        &self,
-        attending: &Attending<'_>,
-        attended: (&Matrix, Option<&Array>),
-        gradient: &Matrix,
-    ) -> Result<[Array; 3]>;
+    fn attend_back(&self, op: &SelfAttention, attended: &Attended, gradient: &Matrix) -> Result<[Array; 3]>;
 
     /// The loss of each row, and if it is wanted, the gradient of their sum at `hidden`.
     fn loss(&self, prediction: &Prediction<'_>, wants_gradient: bool) -> Result<(Array, Option<Array>)>;
 }
 
 /// What [`Rules`] that multiply in F16 need beside their steps.
-pub trait Halves {
+pub trait MixedPrecision {
     /// Some rows of an uploaded matrix as a weight, from a multiple of 16. Zeros may follow them.
     ///
     /// Keep the matrix until the work is [done](crate::array::Arrays::synchronize).

@@ -3,24 +3,30 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use surefoot_core::CacheInfo;
 
-use crate::rules::{accumulate, stacked};
+use crate::rows::{accumulate, stacked};
 use crate::{Result, Tensor};
 
 /// Added to the scores of keys that a query does not see. Shaders need not keep infinities.
 const UNSEEN: f32 = -1e30;
 
 /// By how far the queries start after the keys, how many they are, and the window.
-pub(crate) type Masks = HashMap<(usize, usize, Option<usize>), Tensor>;
+type Masks = HashMap<(usize, usize, Option<usize>), Tensor>;
 
-pub(crate) struct Attention<'a> {
+pub(crate) struct Sequences {
+    pub rows: Vec<Range<usize>>,
+    pub masks: Mutex<Masks>,
+}
+
+pub(crate) struct Attention {
     pub shape: CacheInfo,
     pub scale: f32,
     /// Queries, keys and values, with a row for each token.
-    pub inputs: [&'a Tensor; 3],
-    pub sequences: &'a [Range<usize>],
+    pub inputs: [Tensor; 3],
+    pub sequences: Arc<Sequences>,
     /// The most scores in a block.
     pub block_values: usize,
 }
@@ -33,7 +39,7 @@ struct Block {
     weights: Tensor,
 }
 
-impl Attention<'_> {
+impl Attention {
     fn by_head(&self, x: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
         let CacheInfo { kv_heads, head_dim, .. } = self.shape;
         let heads = x.shape()[1] / head_dim;
@@ -55,9 +61,10 @@ impl Attention<'_> {
         sequence.clone().step_by(rows).map(move |first| first..end.min(first + rows))
     }
 
-    fn block(&self, sequence: &Range<usize>, queries: Range<usize>, masks: &mut Masks) -> Result<Block> {
+    fn block(&self, sequence: &Range<usize>, queries: Range<usize>) -> Result<Block> {
         let keys = sequence.start + self.shape.first_visible(queries.start - sequence.start)..queries.end;
-        let (lead, [query, key, value]) = (queries.start - keys.start, self.inputs);
+        let (lead, [query, key, value]) = (queries.start - keys.start, &self.inputs);
+        let mut masks = self.sequences.masks.lock().unwrap_or_else(PoisonError::into_inner);
         let mask = match masks.entry((lead, queries.len(), self.shape.window)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
@@ -77,12 +84,11 @@ impl Attention<'_> {
         Ok(Block { queries, keys, operands: [query, key, value], weights })
     }
 
-    pub fn forward(&self, masks: &mut Masks) -> Result<Tensor> {
+    pub fn forward(&self) -> Result<Tensor> {
         let mut parts = vec![];
-        for sequence in self.sequences {
+        for sequence in &self.sequences.rows {
             for queries in self.blocks(sequence) {
-                let Block { queries, operands: [.., value], weights, .. } =
-                    self.block(sequence, queries, masks)?;
+                let Block { queries, operands: [.., value], weights, .. } = self.block(sequence, queries)?;
                 parts.push(self.by_token(&weights.matmul(&value)?, &queries)?);
             }
         }
@@ -90,13 +96,13 @@ impl Attention<'_> {
     }
 
     /// The gradients of the three inputs, given the `output` and its gradient.
-    pub fn back(&self, output: &Tensor, gradient: &Tensor, masks: &mut Masks) -> Result<[Tensor; 3]> {
+    pub fn back(&self, output: &Tensor, gradient: &Tensor) -> Result<[Tensor; 3]> {
         let (mut parts, products): ([Vec<Tensor>; 3], _) = (Default::default(), output.mul(gradient)?);
-        for sequence in self.sequences {
+        for sequence in &self.sequences.rows {
             let mut sums: [Option<Tensor>; 2] = [None, None];
             for queries in self.blocks(sequence) {
                 let Block { queries, keys, operands: [query, key, value], weights } =
-                    self.block(sequence, queries, masks)?;
+                    self.block(sequence, queries)?;
                 let gradient = self.by_head(gradient, &queries)?;
                 let mean = self.by_head(&products, &queries)?.totals()?;
                 let of_scores = gradient.matmul(&value.transpose(1, 2)?)?.sub(&mean)?.mul(&weights)?;

@@ -8,7 +8,7 @@ use surefoot_engine::Language;
 use surefoot_files::message::printable;
 use surefoot_text::ChatOptions;
 
-use crate::shapes::{FORMS, Lesson, Record, columns, wrong};
+use crate::shapes::{FORMS, Record, Sample, columns, wrong};
 pub(crate) use crate::turns::{Example, Row};
 use crate::turns::{Turns, continuation};
 use crate::{Error, ErrorKind, Problem, Result};
@@ -40,9 +40,9 @@ impl Reader {
         let literals = self.language.chat().map(|format| format.template().literals()).unwrap_or_default();
         surefoot_tables::read_records(path, &columns(), &mut |place, fields| {
             go_on()?;
-            let mut record = Record::new(fields);
-            let row = record.lesson(self.language.has_template()).and_then(|lesson| {
-                let messages = if let Lesson::Chat { messages, .. } = &lesson { &messages[..] } else { &[] };
+            let mut record = Record(fields);
+            let row = record.sample(self.language.has_template()).and_then(|sample| {
+                let messages = if let Sample::Chat { messages, .. } = &sample { &messages[..] } else { &[] };
                 let others = messages.iter().flat_map(|message| message.other_keys());
                 // Templates that have no ids put each result after its call.
                 let is_unread =
@@ -50,7 +50,7 @@ impl Reader {
                 let others = others.filter(is_unread).map(|key| format!("a message's {key:?}"));
                 let names = record.unused().map(|key| format!("{key:?}")).chain(others);
                 unused.extend(names);
-                self.row(lesson)
+                self.row(sample)
             });
             match row {
                 Ok(row) if row.iter().all(|example| example.tokens.len() <= context) => rows.push(row),
@@ -75,11 +75,11 @@ impl Reader {
         Ok(Data { rows, skipped: long.len(), warnings: warnings.collect() })
     }
 
-    fn row(&self, lesson: Lesson) -> Result<Row> {
+    fn row(&self, sample: Sample) -> Result<Row> {
         let end_tokens = &self.language.end_tokens();
-        let examples = match lesson {
-            Lesson::Plain(prompt, completion) => vec![self.plain(&prompt, &completion, end_tokens)?],
-            Lesson::Chat { messages, tools, variables } => {
+        let examples = match sample {
+            Sample::Plain(prompt, completion) => vec![self.plain(&prompt, &completion, end_tokens)?],
+            Sample::Chat { messages, tools, variables } => {
                 let options = ChatOptions { tools, variables, now: Some(self.now), ..ChatOptions::default() };
                 Turns { format: self.language.chat()?, options, end_tokens, context: self.context }
                     .examples(messages)?
@@ -89,12 +89,8 @@ impl Reader {
             examples.iter().flat_map(|it| &it.tokens).find(|&&it| it as usize >= self.vocabulary)
         {
             let why = format!("it has token {token}, and this model's ids are below {}", self.vocabulary);
-            return Err(Error::new(
-                ErrorKind::Input,
-                "",
-                why,
-                "Use the tokenizer that belongs to the model.",
-            ));
+            let fix = "Use the tokenizer that belongs to the model.";
+            return Err(Error::new(ErrorKind::Input, "", why, fix));
         }
         if examples.iter().all(|example| example.targets() == 0) {
             return wrong("it has nothing to learn: no turn by the assistant, or no text");

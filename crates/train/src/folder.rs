@@ -38,6 +38,11 @@ pub(crate) struct History {
     pub is_version_1: bool,
 }
 
+/// The error for an output folder that cannot be used.
+pub(crate) fn refusal(path: &Path, why: &str, fix: &str) -> Error {
+    Error::new(ErrorKind::Usage, format!("cannot train into {}", path.display()), why, fix)
+}
+
 pub(crate) struct Folder {
     path: PathBuf,
     _lock: FolderLock,
@@ -48,9 +53,7 @@ impl Folder {
     pub fn new(path: &Path, resumes: bool, overwrites: bool) -> Result<Self> {
         let overwrite = setting("overwrite");
         let has = |name: &str| path.join(name).symlink_metadata().is_ok();
-        let refuse = |why: &str, fix: &str| {
-            Err(Error::new(ErrorKind::Usage, format!("cannot train into {}", path.display()), why, fix))
-        };
+        let refuse = |why: &str, fix: &str| Err(refusal(path, why, fix));
         if path.exists() && !path.is_dir() {
             return refuse("it is a file", "Name a folder.");
         }
@@ -78,12 +81,8 @@ impl Folder {
 
     pub fn damaged(&self, why: impl Into<String>) -> Error {
         let what = format!("cannot resume from {}", self.path.join(CHECKPOINT).display());
-        Error::new(
-            ErrorKind::Model,
-            what,
-            why,
-            format!("Start afresh, with {} in place of {}.", setting("overwrite"), setting("resume")),
-        )
+        let fix = format!("Start afresh, with {} in place of {}.", setting("overwrite"), setting("resume"));
+        Error::new(ErrorKind::Model, what, why, fix)
     }
 
     /// The history, and the bytes of the optimizer's three F32 vectors, if there is a checkpoint.
@@ -121,16 +120,12 @@ impl Folder {
             .and_then(|views| safetensors::serialize(TENSORS.into_iter().zip(views), Some(notes)));
         fs::create_dir_all(&self.path).map_err(|error| io_error("make", &self.path, &error))?;
         replace_file(&self.path.join(CHECKPOINT), &file.map_err(|error| failed(error.to_string()))?)?;
-        replace_file(
-            &self.path.join(CURVE),
-            crate::curve::draw(&history.losses, &history.validation_losses).as_bytes(),
-        )
+        let curve = crate::curve::draw(&history.losses, &history.validation_losses);
+        replace_file(&self.path.join(CURVE), curve.as_bytes())
     }
 
     pub fn finish(&self, files: [Vec<u8>; 2]) -> Result<()> {
-        ADAPTER_FILES
-            .iter()
-            .zip(files)
-            .try_for_each(|(name, bytes)| replace_file(&self.path.join(name), &bytes))
+        let mut named = ADAPTER_FILES.iter().zip(files);
+        named.try_for_each(|(name, bytes)| replace_file(&self.path.join(name), &bytes))
     }
 }

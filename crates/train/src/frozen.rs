@@ -4,18 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::array::Array;
-use surefoot_core::training::{Halves, Matrix, Rules};
+use surefoot_core::training::{Matrix, MixedPrecision, Rules};
 use surefoot_core::{Buffer, Graph, GraphBuilder, Index, Op, Role, WeightId, WeightInfo};
 use surefoot_engine::{Feed, LoadOptions, TensorProgram};
 use surefoot_models::Weights;
 
+use crate::rows::matrix;
 use crate::{DType, Device, Error, Format, Result, Tensor};
 
 enum Stored {
     /// A table, or a matrix of floats that is multiplied.
     Plain(Tensor),
     /// Such a matrix, as the back end's kernels multiply it.
-    Halves(Matrix),
+    Unpacked(Matrix),
     /// A block format, in the back end's own layout. It is unpacked for each use.
     Packed(Buffer),
     /// A matrix whose rows are looked up, and the program that does so.
@@ -48,19 +49,14 @@ impl Frozen {
         let embedded = graph.nodes().iter().filter(|node| matches!(node.op, Op::Embed { .. }));
         let listed: Vec<_> =
             embedded.flat_map(|node| node.op.matrices()).chain([head]).map(WeightId::index).collect();
-        let halves = rules.as_deref().and_then(Rules::halves);
+        let mixed = rules.as_deref().and_then(Rules::mixed_precision);
         let is_packed =
-            |info: &WeightInfo| !info.format.is_float() || (halves.is_some() && info.role == Role::Matrix);
+            |info: &WeightInfo| !info.format.is_float() || (mixed.is_some() && info.role == Role::Matrix);
         let packed: Vec<_> = (0..count).filter(|at| listed.contains(at) || is_packed(&infos[*at])).collect();
         let total = infos.iter().map(WeightInfo::bytes).sum();
         let (backend, report) = (device.backend().as_ref(), |done, _| options.report_upload(done, total));
-        let buffers = surefoot_engine::upload_some(
-            backend,
-            (graph, &packed),
-            weights,
-            options.upload_threads(),
-            &report,
-        )?;
+        let threads = options.upload_threads();
+        let buffers = surefoot_engine::upload_some(backend, (graph, &packed), weights, threads, &report)?;
         let mut done: u64 = packed.iter().map(|&at| infos[at].bytes()).sum();
         let (mut buffers, mut bytes) = (packed.into_iter().zip(buffers).peekable(), vec![]);
         let store = |(at, info): (usize, &WeightInfo)| {
@@ -68,10 +64,10 @@ impl Frozen {
                 Some((_, buffer)) if listed.contains(&at) => {
                     Stored::Listed(buffer.clone(), Box::new(look_up(device, info, buffer)?))
                 }
-                Some((_, buffer)) => match halves {
-                    Some(halves) if info.format.is_float() => {
-                        let matrix = halves.unpack(&buffer, 0..info.rows)?;
-                        device.synchronize().map(|()| Stored::Halves(matrix))?
+                Some((_, buffer)) => match mixed {
+                    Some(mixed) if info.format.is_float() => {
+                        let matrix = mixed.unpack(&buffer, 0..info.rows)?;
+                        device.synchronize().map(|()| Stored::Unpacked(matrix))?
                     }
                     _ => Stored::Packed(buffer),
                 },
@@ -102,8 +98,8 @@ impl Frozen {
         self.rules.as_deref()
     }
 
-    pub fn halves(&self) -> Option<&dyn Halves> {
-        self.rules().and_then(Rules::halves)
+    pub fn mixed_precision(&self) -> Option<&dyn MixedPrecision> {
+        self.rules().and_then(Rules::mixed_precision)
     }
 
     /// In F32.
@@ -115,16 +111,16 @@ impl Frozen {
     pub fn whole(&self, id: WeightId) -> Result<Matrix> {
         match &self.weights[id.index()] {
             (_, Stored::Plain(tensor)) => Ok(tensor.array().clone().into()),
-            (_, Stored::Halves(matrix)) => Ok(matrix.clone()),
+            (_, Stored::Unpacked(matrix)) => Ok(matrix.clone()),
             (info, _) => self.slab(id, 0..info.rows),
         }
     }
 
     /// The same for some rows of the output matrix or a block format.
     pub fn slab(&self, id: WeightId, rows: Range<usize>) -> Result<Matrix> {
-        match (self.halves(), &self.weights[id.index()].1) {
-            (Some(halves), Stored::Packed(buffer) | Stored::Listed(buffer, _)) => halves.unpack(buffer, rows),
-            _ => Ok(self.rows(id, &Vec::from_iter(rows.map(|row| row as u32)))?.array().clone().into()),
+        match (self.mixed_precision(), &self.weights[id.index()].1) {
+            (Some(mixed), Stored::Packed(buffer) | Stored::Listed(buffer, _)) => mixed.unpack(buffer, rows),
+            _ => self.rows(id, &Vec::from_iter(rows.map(|row| row as u32))).map(matrix),
         }
     }
 
@@ -136,7 +132,7 @@ impl Frozen {
             Stored::Packed(buffer) => {
                 look_up(&self.device, info, buffer.clone())?.run(Feed::Tokens(&[rows]))?
             }
-            Stored::Plain(_) | Stored::Halves(_) => {
+            Stored::Plain(_) | Stored::Unpacked(_) => {
                 return Err(Error::internal("cannot look up a weight", "it is only multiplied"));
             }
         };

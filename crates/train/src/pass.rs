@@ -5,13 +5,15 @@ use std::collections::hash_map::Entry;
 use std::time::Instant;
 
 use surefoot_core::array::Array;
-use surefoot_core::training::{Attending, Matrix, Normalization, Precision, Prediction, Projection, Rules};
+use surefoot_core::training::{
+    Attended, Gate, Matrix, Normalization, Precision, Prediction, Projection, Rules, SelfAttention,
+};
 use surefoot_core::{Attention, Buffer, Index, Norm, Rope, Value, WeightId};
 
 use crate::batches::Pack;
 use crate::composed::Composed;
 use crate::frozen::Frozen;
-use crate::rules;
+use crate::rows::{self, matrix};
 use crate::schedule::{Schedule, Sizes};
 use crate::steps::{Step, Work};
 use crate::{DType, Result, Tensor};
@@ -60,9 +62,9 @@ impl Network {
             losses.push(pass.run(wants_gradient, go_on)?);
         }
         let flat = sums.iter().flatten().map(|sum| sum.reshape(&[sum.len()]));
-        let gradient = wants_gradient.then(|| rules::stacked(&flat.collect::<Result<Vec<_>>>()?)?.div(count));
+        let gradient = wants_gradient.then(|| rows::stacked(&flat.collect::<Result<Vec<_>>>()?)?.div(count));
         // Reading waits for the device, so it comes last.
-        let loss: f64 = rules::stacked(&losses)?.to_vec::<f64>()?.iter().sum();
+        let loss: f64 = rows::stacked(&losses)?.to_vec::<f64>()?.iter().sum();
         Ok((loss / count, gradient.transpose()?))
     }
 }
@@ -84,15 +86,11 @@ struct Pass<'a> {
     sums: &'a mut [Option<Tensor>],
 }
 
-fn matrix(tensor: Tensor) -> Matrix {
-    tensor.array().clone().into()
-}
-
 impl Pass<'_> {
     /// The loss of each target.
     fn run(&mut self, wants_gradient: bool, go_on: &dyn Fn() -> Result<()>) -> Result<Tensor> {
         let Network { schedule, sizes, frozen } = self.network;
-        let kept = schedule.kept(sizes.recomputes, frozen.halves().is_some());
+        let kept = schedule.kept(sizes.recomputes, frozen.mixed_precision().is_some());
         // The look-up waits for the device, which is still idle here.
         let wanted = frozen.rows(schedule.head.0, &self.pack.targets)?;
         for (at, step) in schedule.steps.iter().enumerate() {
@@ -184,28 +182,29 @@ impl Pass<'_> {
         Ok(compact)
     }
 
-    fn normalization(&self, Norm { kind, gain, bias, epsilon }: Norm) -> Result<Normalization> {
+    fn normalization(&mut self, input: Value, norm: Norm) -> Result<Normalization> {
+        let (input, Norm { kind, gain, bias, epsilon }) = (self.value(input)?, norm);
         let table = |id| self.network.frozen.table(id);
-        Ok(Normalization { kind, gain: table(gain)?, bias: bias.map(table).transpose()?, epsilon })
+        Ok(Normalization { input, kind, gain: table(gain)?, bias: bias.map(table).transpose()?, epsilon })
     }
 
-    fn rope(&mut self, x: &Matrix, rope: Rope, is_back: bool) -> Result<Matrix> {
+    fn rope(&mut self, x: &Matrix, rope: Rope, backward: bool) -> Result<Matrix> {
         let table = self.tensor(self.network.frozen.table(rope.table)?);
         let angles = match self.angles.entry(rope.table) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let positions = self.pack.sequences.iter().map(|sequence| 0..sequence.len());
-                place.insert(rules::select(&table, positions)?.array().clone())
+                place.insert(rows::select(&table, positions)?.array().clone())
             }
         };
-        self.rules.rope(x, rope, angles, is_back)
+        self.rules.rope(x, rope, angles, backward)
     }
 
-    fn attending<T>(
+    fn attention<T>(
         &mut self,
         op: Attention,
         precision: Precision,
-        work: impl FnOnce(&Attending<'_>) -> Result<T>,
+        work: impl FnOnce(&SelfAttention<'_>) -> Result<T>,
     ) -> Result<T> {
         let inputs = [
             self.operand(op.query, precision)?,
@@ -213,7 +212,7 @@ impl Pass<'_> {
             self.operand(op.value, precision)?,
         ];
         let shape = *self.network.schedule.graph.cache(op.cache);
-        work(&Attending { shape, scale: op.scale, inputs: inputs.each_ref(), sequences: &self.sequences })
+        work(&SelfAttention { shape, scale: op.scale, inputs: inputs.each_ref(), sequences: &self.sequences })
     }
 
     /// The input of the step that makes `output`, times its `A`.
@@ -232,43 +231,31 @@ impl Pass<'_> {
                 let ids = if index == Index::Token { &pack.tokens } else { &pack.positions };
                 weights.rows(weight, ids)?.mul(f64::from(scale)).map(matrix)
             }
-            Work::Norm { input, norm } => {
-                rules.norm(&self.value(input)?, &self.normalization(norm)?, precision(output))
-            }
+            Work::Norm { input, norm } => rules.norm(&self.normalization(input, norm)?, precision(output)),
             Work::Project { input, frozen, update, addend } => {
                 let (input, addend) =
                     (&self.operand(input, precision(input))?, addend.map(|it| self.in_f32(it)).transpose()?);
                 let narrow = update.map(|[a, _]| self.narrowed(input, a, output)).transpose()?;
-                let projection = Projection {
-                    input,
-                    weight: &weights.whole(frozen.weight)?,
-                    is_back: false,
-                    update: narrow
-                        .as_ref()
-                        .zip(update)
-                        .map(|(narrow, [_, b])| [narrow, self.trained[b].array()]),
-                    bias: None,
-                    addend: addend.as_ref().map(Tensor::array),
-                };
+                let update = narrow.as_ref().zip(update).map(|(it, [_, b])| [it, self.trained[b].array()]);
+                let weight = &weights.whole(frozen.weight)?;
                 let bias = frozen.bias.map(|bias| weights.table(bias)).transpose()?;
-                rules.project(&Projection { bias: bias.as_ref(), ..projection }).map(Matrix::from)
+                let (bias, addend) = (bias.as_ref(), addend.as_ref().map(Tensor::array));
+                let projection = Projection { input, weight, backward: false, update, bias, addend };
+                rules.project(&projection).map(Matrix::from)
             }
             Work::Rope { input, rope } => self.value(input).and_then(|x| self.rope(&x, rope, false)),
             Work::Attend(op) => {
-                let (attended, note) =
-                    self.attending(op, Precision::Compensated, |attending| rules.attend(attending))?;
-                self.notes.extend(note.map(|note| (output, note)));
-                Ok(attended.into())
+                let attended = self.attention(op, Precision::Compensated, |op| rules.attend(op))?;
+                self.notes.extend(attended.saved.map(|saved| (output, saved)));
+                Ok(attended.output)
             }
-            Work::Gate { activation, gate, up } => rules.gate(
-                activation,
-                &self.value(gate)?,
-                up.map(|up| self.value(up)).transpose()?.as_ref(),
-                precision(output),
-            ),
+            Work::Gate { activation, gate, up } => {
+                let (gate, up) = (&self.value(gate)?, up.map(|up| self.value(up)).transpose()?);
+                rules.gate(Gate { activation, gate, up: up.as_ref() }, precision(output))
+            }
             Work::Add(a, b) => self.in_f32(a)?.add(&self.in_f32(b)?).map(matrix),
             Work::Select(input) => {
-                rules::select(&self.in_f32(input)?, pack.wanted.iter().cloned()).map(matrix)
+                rows::select(&self.in_f32(input)?, pack.wanted.iter().cloned()).map(matrix)
             }
         }
     }
@@ -294,13 +281,16 @@ impl Pass<'_> {
         })
     }
 
+    /// Gives each input of `work` its gradient.
+    fn pass_on_each(&mut self, work: Work, gradients: impl IntoIterator<Item = Matrix>) -> Result<()> {
+        work.inputs()
+            .into_iter()
+            .zip(gradients)
+            .try_for_each(|(value, gradient)| self.pass_on(value, gradient))
+    }
+
     /// Adds to the gradients of `A` and `B`, and gives that of the values between them.
-    fn learn(
-        &mut self,
-        [a, b]: [usize; 2],
-        (input, output): (Value, Value),
-        gradient: &Matrix,
-    ) -> Result<Array> {
+    fn learn(&mut self, [a, b]: [usize; 2], input: Value, output: Value, gradient: &Matrix) -> Result<Array> {
         let (input, rules) = (self.operand(input, Precision::Half)?, self.rules);
         let (narrow, of_narrow) =
             (self.narrowed(&input, a, output)?, rules.narrow(gradient, self.trained[b].array())?);
@@ -308,7 +298,7 @@ impl Pass<'_> {
             [(b, rules.outer(gradient, &narrow, false)?), (a, rules.outer(&input, &of_narrow, true)?)]
         {
             let part = self.tensor(part);
-            rules::accumulate(&mut self.sums[number], part)?;
+            rows::accumulate(&mut self.sums[number], part)?;
         }
         Ok(of_narrow)
     }
@@ -318,21 +308,19 @@ impl Pass<'_> {
         match work {
             Work::Embed { .. } => Ok(()),
             Work::Norm { input, norm } => self.extend(input, |it, known| {
-                rules
-                    .norm_back(&it.value(input)?, &it.normalization(norm)?, &gradient, known)
-                    .map(Matrix::from)
+                rules.norm_back(&it.normalization(input, norm)?, &gradient, known).map(Matrix::from)
             }),
             Work::Project { input, frozen, update, addend } => {
                 addend.map_or(Ok(()), |addend| self.pass_on(addend, gradient.clone()))?;
                 let gradient = &rules.compact(&gradient, Precision::Half)?;
                 let of_narrow =
-                    update.map(|update| self.learn(update, (input, output), gradient)).transpose()?;
+                    update.map(|update| self.learn(update, input, output, gradient)).transpose()?;
                 let factor = update.map(|[a, _]| self.trained[a].transpose(0, 1)).transpose()?;
                 let update = of_narrow.as_ref().zip(factor.as_ref().map(Tensor::array)).map(<[_; 2]>::from);
                 self.extend(input, |it, addend| {
                     let weight = &it.network.frozen.whole(frozen.weight)?;
                     let projection =
-                        Projection { input: gradient, weight, is_back: true, update, bias: None, addend };
+                        Projection { input: gradient, weight, backward: true, update, bias: None, addend };
                     rules.project(&projection).map(Matrix::from)
                 })
             }
@@ -340,27 +328,20 @@ impl Pass<'_> {
                 self.rope(&gradient, rope, true).and_then(|gradient| self.pass_on(input, gradient))
             }
             Work::Attend(op) => {
-                let (attended, note) = (self.value(output)?, self.notes.remove(&output));
-                let gradients = self.attending(op, Precision::Half, |it| {
-                    rules.attend_back(it, (&attended, note.as_ref()), &gradient)
-                })?;
-                work.inputs()
-                    .into_iter()
-                    .zip(gradients)
-                    .try_for_each(|(value, gradient)| self.pass_on(value, gradient.into()))
+                let attended = &Attended { output: self.value(output)?, saved: self.notes.remove(&output) };
+                let gradients =
+                    self.attention(op, Precision::Half, |op| rules.attend_back(op, attended, &gradient))?;
+                self.pass_on_each(work, gradients.map(Matrix::from))
             }
             Work::Gate { activation, gate, up } => {
-                let (gate, up) = (self.value(gate)?, up.map(|up| self.value(up)).transpose()?);
-                let gradients = rules.gate_back(activation, &gate, up.as_ref(), &gradient)?;
-                work.inputs()
-                    .into_iter()
-                    .zip(gradients)
-                    .try_for_each(|(value, gradient)| self.pass_on(value, gradient))
+                let (gate, up) = (&self.value(gate)?, up.map(|up| self.value(up)).transpose()?);
+                let gradients = rules.gate_back(Gate { activation, gate, up: up.as_ref() }, &gradient)?;
+                self.pass_on_each(work, gradients)
             }
-            Work::Add(a, b) => [a, b].into_iter().try_for_each(|value| self.pass_on(value, gradient.clone())),
+            Work::Add(..) => self.pass_on_each(work, [gradient.clone(), gradient]),
             Work::Select(input) => {
                 let spread =
-                    rules::select_back(&self.widened(gradient)?, &self.pack.wanted, self.pack.tokens.len())?;
+                    rows::select_back(&self.widened(gradient)?, &self.pack.wanted, self.pack.tokens.len())?;
                 self.pass_on(input, matrix(spread))
             }
         }

@@ -62,13 +62,8 @@ pub(crate) fn require_same(before: &Map<String, Value>, now: &Map<String, Value>
     let Some(name) = now.keys().find(|&name| before.get(name) != now.get(name)) else { return Ok(()) };
     let was =
         before.get(name).and_then(Value::as_str).filter(|was| was.len() < 16 && was.parse::<f64>().is_ok());
-    let why = format!(
-        "the checkpoint's run differs in its {name}{}",
-        was.map_or(String::new(), |was| format!(" ({was})"))
-    );
-    let fix = format!(
-        "Give what it was started with, or start a new run from its adapter with {}.",
-        setting("lora")
-    );
+    let (was, lora) = (was.map(|was| format!(" ({was})")).unwrap_or_default(), setting("lora"));
+    let why = format!("the checkpoint's run differs in its {name}{was}");
+    let fix = format!("Give what it was started with, or start a new run from its adapter with {lora}.");
     Err(Error::new(ErrorKind::Usage, "cannot train", why, fix))
 }

@@ -71,10 +71,8 @@ impl Hyperparameters {
             self.steps.unwrap_or(rows.saturating_mul(self.epochs.unwrap_or(3)).div_ceil(self.batch()));
         let warmup = self.warmup.unwrap_or(steps / 20);
         if steps > MOST_STEPS {
-            return usage(
-                format!("that is {steps} steps, and the limit is {MOST_STEPS}"),
-                "Give a larger batch.",
-            );
+            let why = format!("that is {steps} steps, and the limit is {MOST_STEPS}");
+            return usage(why, "Give a larger batch.");
         }
         if warmup >= steps {
             return usage(format!("the warm-up takes all {steps} steps"), "Give a shorter one.");
@@ -87,12 +85,8 @@ impl Hyperparameters {
 impl Job {
     fn go_on(&self) -> Result<()> {
         if self.load.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-            return Err(Error::new(
-                ErrorKind::Cancelled,
-                "training was stopped",
-                "it was cancelled",
-                "Resume it.",
-            ));
+            let what = "training was stopped";
+            return Err(Error::new(ErrorKind::Cancelled, what, "it was cancelled", "Resume it."));
         }
         Ok(())
     }
@@ -178,14 +172,9 @@ pub fn run(job: &Job) -> Result<Finetuned> {
         }
     }
     let afresh = (settings.resumes && saved.is_none()).then(|| {
-        Problem::new(
-            "training starts from its first step",
-            "there is no checkpoint to resume",
-            format!(
-                "Check {} if there should be.",
-                if Spelling::current() == Spelling::Flags { "--output" } else { "the output folder" }
-            ),
-        )
+        let output = if Spelling::current() == Spelling::Flags { "--output" } else { "the output folder" };
+        let fix = format!("Check {output} if there should be.");
+        Problem::new("training starts from its first step", "there is no checkpoint to resume", fix)
     });
     let in_part = adapter.replaces_weights().then(|| {
         Problem::new(
@@ -215,8 +204,8 @@ pub fn run(job: &Job) -> Result<Finetuned> {
         (frozen_count, schedule.head.0),
         &job.load,
     )?;
-    frozen.halves().inspect(|halves| halves.pool_memory(2 * largest_bytes));
-    let precision = if frozen.halves().is_some() { "F16 with F32 sums" } else { "F32" };
+    frozen.mixed_precision().inspect(|mixed| mixed.pool_memory(2 * largest_bytes));
+    let precision = if frozen.mixed_precision().is_some() { "F16 with F32 sums" } else { "F32" };
     let recomputing = if sizes.recomputes { ", recomputing activations" } else { "" };
     let (values, rows, steps) = (start.len(), data.rows.len(), optimizer.steps);
     let work =
@@ -276,10 +265,8 @@ impl Trainer<'_> {
             return Ok(number);
         }
         let stopped = format!("training stopped at step {}", self.history.losses.len() + 1);
-        let fix = format!(
-            "The last good checkpoint is kept. Start again with a lower {}.",
-            setting("learning_rate")
-        );
+        let rate = setting("learning_rate");
+        let fix = format!("The last good checkpoint is kept. Start again with a lower {rate}.");
         Err(Error::new(ErrorKind::NotFinite, stopped, format!("{what} is not finite"), fix))
     }
 
@@ -291,10 +278,8 @@ impl Trainer<'_> {
     ) -> Result<(f32, Option<Tensor>)> {
         let (loss, gradient) =
             self.network.evaluate(&values.mul(&self.scales)?, packs, wants_gradient, &|| self.job.go_on())?;
-        Ok((
-            self.require_finite("the loss", loss)? as f32,
-            gradient.map(|it| it.mul(&self.scales)).transpose()?,
-        ))
+        let loss = self.require_finite("the loss", loss)? as f32;
+        Ok((loss, gradient.map(|it| it.mul(&self.scales)).transpose()?))
     }
 
     /// A step changes nothing until all its work is done, so the state can be saved after any cancellation.
@@ -308,12 +293,8 @@ impl Trainer<'_> {
             let (loss, gradient) = self.evaluate(&self.state[0], &packs, true)?;
             let gradient = gradient.ok_or_else(|| Error::internal("cannot train", "there is no gradient"))?;
             let norm = gradient.mul(&gradient)?.totals()?.to_vec::<f64>()?[0].sqrt();
-            let state = self.optimizer.update(
-                &self.state,
-                &gradient,
-                self.require_finite("the gradient", norm)?,
-                step,
-            )?;
+            let norm = self.require_finite("the gradient", norm)?;
+            let state = self.optimizer.update(&self.state, &gradient, norm, step)?;
             tokens += packs.iter().map(|pack| pack.tokens.len()).sum::<usize>();
             spent += clock.elapsed();
 
@@ -337,10 +318,8 @@ impl Trainer<'_> {
             self.history.losses.push(loss);
             self.state = state;
             let tokens_per_second = *self.tokens_per_second.insert(tokens as f64 / spent.as_secs_f64());
-            self.job
-                .on_step
-                .iter()
-                .for_each(|report| report(TrainingStep { done, total, loss, tokens_per_second }));
+            let progress = TrainingStep { done, total, loss, tokens_per_second };
+            self.job.on_step.iter().for_each(|report| report(progress));
         }
         Ok(())
     }

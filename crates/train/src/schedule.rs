@@ -54,12 +54,8 @@ impl Schedule {
         let end = nodes.iter().position(|node| node.outputs == [graph.output()]);
         let Some((end, Op::Linear(head))) = end.map(|end| (end, &nodes[end].op)) else {
             let (what, why) = ("cannot train this adapter further", "it changes the output matrix");
-            return Err(Error::new(
-                ErrorKind::Model,
-                what,
-                why,
-                "Start a new adapter, or train it with PEFT.",
-            ));
+            let fix = "Start a new adapter, or train it with PEFT.";
+            return Err(Error::new(ErrorKind::Model, what, why, fix));
         };
         let (head, steps) = ((head.projections[0].weight, head.input), steps(&nodes[..end], first_trained)?);
         let (mut varying, mut multiplied, mut lives) =
@@ -94,12 +90,11 @@ impl Schedule {
     /// What stays from the way forward to the way back, and in what form.
     ///
     /// That is what derivatives read. Rules in F16 make norms and gates again, which takes them little time.
-    pub fn kept(&self, recomputes: bool, in_halves: bool) -> HashMap<Value, Precision> {
+    pub fn kept(&self, recomputes: bool, in_f16: bool) -> HashMap<Value, Precision> {
         let mut kept: HashMap<_, _> =
             (0..self.steps.len()).filter_map(|at| Some((self.stream_at(at)?, Precision::Full))).collect();
-        let (compact, is_cheap) = (if in_halves { Precision::Half } else { Precision::Full }, |value| {
-            in_halves
-                && matches!(self.steps[self.lives[&value].0].work, Work::Norm { .. } | Work::Gate { .. })
+        let (compact, is_cheap) = (if in_f16 { Precision::Half } else { Precision::Full }, |value| {
+            in_f16 && matches!(self.steps[self.lives[&value].0].work, Work::Norm { .. } | Work::Gate { .. })
         });
         for &Step { work, output } in
             self.steps.iter().filter(|it| !recomputes && self.varying.contains(&it.output))
@@ -121,18 +116,13 @@ impl Schedule {
         let (backend, graph) = (opened.backend(), &self.graph);
         let device = backend.describe();
         if backend.arrays().is_none() {
-            let what = format!("{} cannot train", device.id);
-            return Err(Error::new(
-                ErrorKind::Device,
-                what,
-                "its back end has no arrays",
-                "Use another device.",
-            ));
+            let (what, why) = (format!("{} cannot train", device.id), "its back end has no arrays");
+            return Err(Error::new(ErrorKind::Device, what, why, "Use another device."));
         }
         graph.check_on(backend.as_ref())?;
         let offer = backend.training(graph);
         let rules = offer.as_ref().and_then(|offer| offer.as_deref().ok());
-        let in_halves = rules.and_then(Rules::halves).is_some();
+        let in_f16 = rules.and_then(Rules::mixed_precision).is_some();
         let (usual, block_values, slab_rows) = match device.kind {
             DeviceKind::Cpu | DeviceKind::Software => (512, 1 << 19, 2048),
             _ => (2048, 1 << 24, 8192),
@@ -142,7 +132,7 @@ impl Schedule {
         let tokens = pack_tokens.max(longest) as u64;
         let numbers = |value: Value| tokens * graph.shape(value).width as u64;
         let kept = |recomputes| {
-            let kept = self.kept(recomputes, in_halves);
+            let kept = self.kept(recomputes, in_f16);
             kept.into_iter()
                 .map(|(value, precision)| if precision == Precision::Full { 4 } else { 2 } * numbers(value))
                 .sum::<u64>()
@@ -167,21 +157,11 @@ impl Schedule {
             + kept(true);
         let free = opened.memory().map(|memory| memory.free);
         if let Some(free) = free.filter(|&free| free < least) {
-            let (what, why) = (
-                format!("{} cannot train this model", device.id),
-                format!("it needs {}, and {} is free", Bytes(least), Bytes(free)),
-            );
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                what,
-                why,
-                format!(
-                    "Try {}, or a lower {} or {}.",
-                    setting("quant").to("q4_k_m"),
-                    setting("rank"),
-                    setting("context")
-                ),
-            ));
+            let what = format!("{} cannot train this model", device.id);
+            let why = format!("it needs {}, and {} is free", Bytes(least), Bytes(free));
+            let (quant, [rank, context]) = (setting("quant").to("q4_k_m"), ["rank", "context"].map(setting));
+            let fix = format!("Try {quant}, or a lower {rank} or {context}.");
+            return Err(Error::new(ErrorKind::OutOfMemory, what, why, fix));
         }
         // Each update also keeps the values between its two matrices, a row of its rank for each token.
         let ranks = self.steps.iter().map(|step| match step.work {

@@ -24,8 +24,8 @@ pub(crate) fn wrong<T>(why: impl Into<String>) -> Result<T> {
     Err(Error::new(ErrorKind::Input, "", why, FORMS))
 }
 
-/// What one row teaches.
-pub(crate) enum Lesson {
+/// What one row holds.
+pub(crate) enum Sample {
     Chat {
         messages: Vec<Message>,
         tools: Option<Vec<Value>>,
@@ -36,7 +36,7 @@ pub(crate) enum Lesson {
 }
 
 /// A row's keys that have not been read yet. Their case does not matter, and a null counts as left out.
-pub(crate) struct Record(Map<String, Value>);
+pub(crate) struct Record(pub Map<String, Value>);
 
 /// An empty cell is how a table leaves a key out.
 fn is_empty(value: &Value) -> bool {
@@ -44,10 +44,6 @@ fn is_empty(value: &Value) -> bool {
 }
 
 impl Record {
-    pub fn new(fields: Map<String, Value>) -> Self {
-        Self(fields)
-    }
-
     /// The keys that hold something and were not read.
     pub fn unused(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter(|(_, value)| !is_empty(value)).map(|(key, _)| key.as_str())
@@ -69,7 +65,7 @@ impl Record {
     }
 
     /// `has_template` says whether a prompt and its completion are turns, as `run` would make them.
-    pub fn lesson(&mut self, has_template: bool) -> Result<Lesson> {
+    pub fn sample(&mut self, has_template: bool) -> Result<Sample> {
         let is_filled = |names| self.find(names).is_some_and(|key| !is_empty(&self.0[&key]));
         let has_pair = self.find(&QUESTIONS).is_some() && self.find(&ANSWERS).is_some();
         let is_pair = has_pair && (is_filled(&ANSWERS) || !is_filled(&["text"]));
@@ -81,10 +77,10 @@ impl Record {
             messages = self.pair()?;
             if !has_template && messages.iter().map(|it| &it.role).eq(["user", "assistant"]) {
                 let system = self.system()?.map(|system| system + "\n\n").unwrap_or_default();
-                return Ok(Lesson::Plain(system + &messages[0].content, messages.remove(1).content));
+                return Ok(Sample::Plain(system + &messages[0].content, messages.remove(1).content));
             }
         } else if let Some((key, value)) = self.take(&["text"]) {
-            return Ok(Lesson::Plain(String::new(), text(&key, value)?));
+            return Ok(Sample::Plain(String::new(), text(&key, value)?));
         }
         if messages.is_empty() {
             let keys: Vec<_> = self.0.keys().map(|key| format!("{key:?}")).collect();
@@ -110,7 +106,7 @@ impl Record {
             None => Map::new(),
             Some(_) => return wrong(r#"its "chat_template_kwargs" must be an object"#),
         };
-        Ok(Lesson::Chat { messages, tools, variables })
+        Ok(Sample::Chat { messages, tools, variables })
     }
 
     fn system(&mut self) -> Result<Option<String>> {
@@ -181,11 +177,8 @@ fn read_turns(key: &str, turns: Value) -> Result<Vec<Message>> {
         }
         // OpenAI's key, and Axolotl's.
         for key in ["weight", "train"] {
-            match message
-                .other
-                .shift_remove(key)
-                .map(|value| value.as_bool().map(f64::from).or(value.as_f64()))
-            {
+            let value = message.other.shift_remove(key);
+            match value.map(|value| value.as_bool().map(f64::from).or(value.as_f64())) {
                 None | Some(Some(1.0)) => {}
                 Some(Some(0.0)) => message = message.context_only(),
                 Some(_) => return wrong(format!("the {key} of message {number} must be 0 or 1")),

@@ -9,7 +9,8 @@ use surefoot_files::Location;
 use surefoot_tensor::{io_error, replace_file};
 use surefoot_text::TextFiles;
 
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
+use crate::folder::refusal;
 
 /// The files to write into `output`. Any other that is there would be used with the adapter, and is refused.
 pub(crate) fn plan(
@@ -18,10 +19,9 @@ pub(crate) fn plan(
     model: &Location,
     load: &LoadOptions,
 ) -> Result<TextFiles> {
-    let mut files = if let Lora::Always(start) = &load.lora {
-        TextFiles::in_folder(start)?
-    } else {
-        TextFiles::default()
+    let mut files = match &load.lora {
+        Lora::Always(start) => TextFiles::in_folder(start)?,
+        _ => TextFiles::default(),
     };
     if let Text::Chat(Some(template)) = &load.text {
         files.set_template(template)?;
@@ -34,12 +34,7 @@ pub(crate) fn plan(
             None => "Remove it, or name another folder.",
         };
         let why = format!("its {name} would be used with the adapter, and this run does not train with it");
-        return Err(Error::new(
-            ErrorKind::Usage,
-            format!("cannot train into {}", output.display()),
-            why,
-            fix,
-        ));
+        return Err(refusal(output, &why, fix));
     }
     Ok(files)
 }

@@ -61,7 +61,7 @@ impl Backend for CpuBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
+        &Fusion::ALL
     }
 
     fn formats(&self) -> &[Format] {

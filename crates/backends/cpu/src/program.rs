@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem::take;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
     Activation, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output, Plan, Program, Result,
@@ -15,7 +15,7 @@ use crate::kernels::{full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
-use crate::ops::{Context, Scratch, Team, rows};
+use crate::ops::{Context, Scratch, Workers, rows};
 use crate::processor::Processor;
 use crate::weights::Filled;
 
@@ -139,13 +139,10 @@ impl CpuProgram {
         let workspace = Workspace::of(&plan, processor.threads);
         let arena = Arena::default();
         let allocate = |bytes: u64| arena.allocate("the activations", bytes);
+        let slots = plan.slots().iter().map(|&len| allocate((len as u64).saturating_mul(4)));
         let scratch = (0..processor.threads).map(|_| Ok(Scratch(Mutex::new(allocate(workspace.scratch)?))));
         Ok(Self {
-            slots: plan
-                .slots()
-                .iter()
-                .map(|&len| allocate((len as u64).saturating_mul(4)))
-                .collect::<Result<_>>()?,
+            slots: slots.collect::<Result<_>>()?,
             shared: allocate(workspace.shared)?,
             scratch: scratch.collect::<Result<_>>()?,
             sampled: bytemuck::try_zeroed_vec(limits.outputs)
@@ -163,8 +160,8 @@ impl CpuProgram {
     /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
     fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
         let Self { processor, plan, launches, weights, caches, slots, shared, scratch, sampled, .. } = self;
-        let pool = &mut *processor.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
+
+        let (workers, kernels) = (&mut Workers { pool: processor.pool(), scratch }, &*processor.kernels);
         for launch in launches.iter() {
             if plan.rows(*launch.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
                 continue;
@@ -179,15 +176,12 @@ impl CpuProgram {
                     &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
             }
             let cx = Context { kernels, plan, step, weights, slots };
-            let kernel = run(cx, team, launch, (caches, shared.as_mut_slice(), sampled), outputs);
+            let kernel = run(cx, workers, launch, (caches, shared.as_mut_slice(), sampled), outputs);
             launch.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
             let kernel = kernel?;
             if let Some(seconds) = stopwatch.map(|read| read()) {
-                dispatches.push(Dispatch {
-                    node: launch.node,
-                    kernel: format!("{kernel}_{}", kernels.name()),
-                    seconds,
-                });
+                let kernel = format!("{kernel}_{}", kernels.name());
+                dispatches.push(Dispatch { node: launch.node, kernel, seconds });
             }
         }
         Ok(())
@@ -197,7 +191,7 @@ impl CpuProgram {
 /// Runs one op, and returns the name of its kernel.
 fn run(
     cx: Context,
-    team: &mut Team,
+    workers: &mut Workers,
     &Launch { node, activation, .. }: &Launch,
     (caches, shared, sampled): (&[Arc<Cache>], &mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
@@ -206,32 +200,28 @@ fn run(
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
             let products = Products { input, norm, projections, activation, gate: None, residual };
-            return products.run(cx, team, shared, &outputs.map(Disjoint::new));
+            return products.run(cx, workers, shared, &outputs.map(Disjoint::new));
         }
         Op::Gated { input, norm, gate, up, activation } => {
-            let products = Products {
-                input,
-                norm,
-                projections: &[up],
-                activation: Some(activation),
-                gate: Some(gate),
-                residual: None,
-            };
-            return products.run(cx, team, shared, &[Disjoint::new(output)]);
+            let (projections, activation, gate) = (&[up], Some(activation), Some(gate));
+            let products = Products { input, norm, projections, activation, gate, residual: None };
+            return products.run(cx, workers, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {
-            return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
+            return attention::run(cx, workers, (op, &caches[op.cache.index()]), shared, output);
         }
-        Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
-        Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
-        Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
-        Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),
-        Op::Rope { input, rope } => rows::rope(cx, team, input, rope, output),
-        Op::Activation { input, activation } => rows::activate(cx, team, input, activation, output),
-        Op::Add(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a + b, output),
-        Op::Multiply(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a * b, output),
-        Op::Select(input) => rows::select(cx, team, input, output),
-        Op::Sample(logits) => rows::sample(cx, team, logits, &mut sampled[..cx.step.wanted().len()]),
+        Op::FullAttention(ref op) => attention::run_full(cx, workers, op, output),
+        Op::Pool { input, pooling } => rows::pool(cx, workers, input, pooling, output),
+        Op::Embed { weight, index, scale } => {
+            rows::embed(cx, workers, (weight, index, scale), sampled, output)
+        }
+        Op::Norm { input, norm } => rows::norm(cx, workers, input, norm, output),
+        Op::Rope { input, rope } => rows::rope(cx, workers, input, rope, output),
+        Op::Activation { input, activation } => rows::activate(cx, workers, input, activation, output),
+        Op::Add(a, b) => rows::pairwise(cx, workers, [a, b], |a, b| a + b, output),
+        Op::Multiply(a, b) => rows::pairwise(cx, workers, [a, b], |a, b| a * b, output),
+        Op::Select(input) => rows::select(cx, workers, input, output),
+        Op::Sample(logits) => rows::sample(cx, workers, logits, &mut sampled[..cx.step.wanted().len()]),
         _ => Err(Error::internal(format!("cpu cannot run the op {}", op.name()), "it does not declare it")),
     }?;
     Ok(op.name())

@@ -42,29 +42,18 @@ struct Shared {
     device: Arc<Device>,
 }
 
-enum Held {
-    Own(Allocation),
-    Pooled(Piece),
-}
-
-impl Held {
-    /// Its start and its bytes.
-    fn extent(&self) -> (Address, u64) {
-        match self {
-            Self::Own(memory) => (memory.address, memory.bytes),
-            Self::Pooled(piece) => (piece.address, piece.bytes),
-        }
-    }
-}
-
+/// An array's memory is its `own`, or else a piece of a pool.
 struct Stored {
-    memory: Option<Held>,
+    address: Address,
+    bytes: u64,
+    own: Option<Allocation>,
+    _piece: Option<Piece>,
     shared: Arc<Shared>,
 }
 
 impl Drop for Stored {
     fn drop(&mut self) {
-        let Some(Held::Own(memory)) = self.memory.take() else { return };
+        let Some(memory) = self.own.take() else { return };
         let mut spares = lock(&self.shared.spares);
         spares.push_back(memory);
         while spares.len() > MOST_SPARES || spares.iter().map(|spare| spare.bytes).sum::<u64>() > SPARE_BYTES
@@ -81,13 +70,8 @@ pub struct CudaArrays(Arc<Shared>);
 impl CudaArrays {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
         let (spares, pool, staging) = Default::default();
-        Ok(Self(Arc::new(Shared {
-            queue: Queue::new(device)?,
-            spares,
-            pool,
-            staging,
-            device: Arc::clone(device),
-        })))
+        let queue = Queue::new(device)?;
+        Ok(Self(Arc::new(Shared { queue, spares, pool, staging, device: Arc::clone(device) })))
     }
 
     /// Gives the spare memory back to the driver.
@@ -102,6 +86,7 @@ impl CudaArrays {
     /// Has new arrays cut from blocks of `block_bytes`, for as long as the result is kept.
     pub fn pool(&self, block_bytes: u64) -> Arc<Pool> {
         self.rest();
+
         let arrays = self.clone();
         let pool = Arc::new(Pool::new(&self.0.device, block_bytes, move || drop(arrays.synchronize())));
         *lock(&self.0.pool) = Arc::downgrade(&pool);
@@ -110,13 +95,12 @@ impl CudaArrays {
 
     /// A new array, whose contents the next launch is to write.
     pub fn allocate(&self, bytes: usize) -> Result<(Buffer, Address)> {
-        let pool = lock(&self.0.pool).upgrade();
-        let memory = match pool {
-            Some(pool) => Held::Pooled(pool.cut(bytes as u64)?),
-            None => Held::Own(self.spare_or_new(bytes)?),
+        let (pool, shared) = (lock(&self.0.pool).upgrade(), Arc::clone(&self.0));
+        let (address, bytes, own, _piece) = match pool {
+            Some(pool) => pool.cut(bytes as u64).map(|it| (it.address, it.bytes, None, Some(it)))?,
+            None => self.spare_or_new(bytes).map(|it| (it.address, it.bytes, Some(it), None))?,
         };
-        let address = memory.extent().0;
-        Ok((Buffer::new(Stored { memory: Some(memory), shared: Arc::clone(&self.0) }), address))
+        Ok((Buffer::new(Stored { address, bytes, own, _piece, shared }), address))
     }
 
     fn spare_or_new(&self, bytes: usize) -> Result<Allocation> {
@@ -138,13 +122,10 @@ impl CudaArrays {
     /// Where an array starts, if it is this device's and has `bytes`.
     pub fn address(&self, array: &Buffer, bytes: usize) -> Result<Address> {
         let stored = array.get::<Stored>()?;
-        let own = stored
-            .memory
-            .as_ref()
-            .map(Held::extent)
-            .filter(|&(_, room)| Arc::ptr_eq(&stored.shared, &self.0) && room >= bytes as u64);
-        own.map(|(address, _)| address)
-            .ok_or_else(|| Error::internal("cannot use an array", "it is another's, or too short"))
+        if Arc::ptr_eq(&stored.shared, &self.0) && stored.bytes >= bytes as u64 {
+            return Ok(stored.address);
+        }
+        Err(Error::internal("cannot use an array", "it is another's, or too short"))
     }
 
     /// Copies within the card after all earlier work on arrays, and waits.
@@ -183,7 +164,7 @@ impl CudaArrays {
     ) -> Result<Buffer> {
         let (buffer, output) = self.allocate(bytes)?;
         let launch = Launch::new(kernel, [blocks, 1, 1], THREADS, &Work { inputs, output, description });
-        let launch = launch.with_shared_bytes(kernel.most_shared_bytes(self.0.device.target.generation));
+        let launch = launch.with_most_shared(self.0.device.target.generation);
         // SAFETY: core has checked that the work stays inside its arrays, which are freed only behind the queue.
         unsafe { self.0.queue.launch(&[launch]) }.map(|()| buffer)
     }
@@ -224,14 +205,12 @@ impl Arrays for CudaArrays {
     fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()> {
         let start = self.address(array, bytes.len())?;
         self.staged(|pinned| {
-            bytes.chunks_mut(STAGING_BYTES).zip((start..).step_by(STAGING_BYTES)).try_for_each(
-                |(piece, from)| {
-                    // SAFETY: the array and the staging memory both have room for the piece.
-                    unsafe { self.copy(pinned.address, from, piece.len())? };
-                    piece.copy_from_slice(&pinned.contents()[..piece.len()]);
-                    Ok(())
-                },
-            )
+            for (piece, from) in bytes.chunks_mut(STAGING_BYTES).zip((start..).step_by(STAGING_BYTES)) {
+                // SAFETY: the array and the staging memory both have room for the piece.
+                unsafe { self.copy(pinned.address, from, piece.len())? };
+                piece.copy_from_slice(&pinned.contents()[..piece.len()]);
+            }
+            Ok(())
         })
     }
 
@@ -247,11 +226,10 @@ impl Arrays for CudaArrays {
         let ((description, tiles), [pairs, rows, _, cols]) =
             (Description::of_product(product), product.size());
         let (kernel, blocks, dtype) = match self.half_kernel(product) {
-            Some(name) => (
-                Kernel::HalfProduct(name),
-                pairs * rows.div_ceil(128) * cols.div_ceil(256),
-                product.operands()[0].dtype(),
-            ),
+            Some(name) => {
+                let blocks = pairs * rows.div_ceil(128) * cols.div_ceil(256);
+                (Kernel::HalfProduct(name), blocks, product.operands()[0].dtype())
+            }
             None => (Kernel::Plain("array_product"), tiles, DType::F32),
         };
         Ok((self.launch(kernel, blocks, [a?, b?], description, pairs * rows * cols * dtype.bytes())?, dtype))

@@ -20,9 +20,6 @@ use crate::weights::{Uploader, Weight};
 /// Long enough for every product of a 1B model to fill a large card.
 const STEP_TOKENS: usize = 2048;
 
-const FUSIONS: [Fusion; 5] =
-    [Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform];
-
 pub struct CudaBackend {
     formats: [Format; FORMATS.len()],
     uploader: Uploader,
@@ -68,7 +65,7 @@ impl Backend for CudaBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &FUSIONS
+        &Fusion::ALL
     }
 
     fn step_tokens(&self) -> usize {

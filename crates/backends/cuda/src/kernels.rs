@@ -80,6 +80,11 @@ impl Launch {
     pub fn with_shared_bytes(self, bytes: usize) -> Self {
         Self { shared_bytes: bytes as u32, ..self }
     }
+
+    /// With all the shared memory that its kernel may ask for.
+    pub fn with_most_shared(self, generation: Generation) -> Self {
+        Self { shared_bytes: self.kernel.most_shared_bytes(generation) as u32, ..self }
+    }
 }
 
 /// Whole warps for `count` threads, within a block's limit.

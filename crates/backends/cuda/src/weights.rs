@@ -104,12 +104,8 @@ impl Lane {
         started.and(self.queue.finish())
     }
 
-    fn repacking(
-        &self,
-        Weight { info, memory }: &Weight,
-        first_row: usize,
-        rows: usize,
-    ) -> Result<Vec<Launch>> {
+    fn repacking(&self, weight: &Weight, first_row: usize, rows: usize) -> Result<Vec<Launch>> {
+        let Weight { info, memory } = weight;
         let layout = Layout::of(info)?;
         let to = Sections::of(&layout, memory.address, first_row);
         let repack = Repack {

@@ -1,7 +1,6 @@
 //! Elementwise ops, a run of the last axis at a time: gather the operands, combine them, round and store.
 
 use std::ops::{Add, Div, Mul, Sub};
-use std::sync::PoisonError;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
@@ -83,11 +82,8 @@ impl ElementwiseLoop<'_> {
     fn read<T: Real>(&self, which: usize, index: usize, run: &mut [T]) {
         match self.readers[which] {
             Reader::Stored(source, line) => {
-                source.gather(
-                    line.at(self.elementwise.sides(), index) as usize,
-                    last_stride(line) as usize,
-                    run,
-                );
+                let first = line.at(self.elementwise.sides(), index) as usize;
+                source.gather(first, last_stride(line) as usize, run);
             }
             Reader::Constant(value) => run.fill(T::of(value)),
         }
@@ -215,8 +211,7 @@ pub fn run(processor: &Processor, elementwise: &Elementwise, output: &mut [u64])
         (TASK_VALUES / elementwise.fold().map_or(1, |(len, _)| len)).max(FOLD_LANES),
         elementwise.dtype().bytes(),
     );
-    let mut pool = processor.pool.lock().unwrap_or_else(PoisonError::into_inner);
-    pool.run(elementwise.count().div_ceil(each), &|task, _| {
+    processor.pool().run(elementwise.count().div_ceil(each), &|task, _| {
         let first = task * each;
         // SAFETY: each task runs once, and takes its own range.
         let bytes = unsafe { output.part(first * size..elementwise.count().min(first + each) * size) };

@@ -4,7 +4,6 @@
 //! runs blocks of rows of the left one past them.
 
 use std::ops::Range;
-use std::sync::PoisonError;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use surefoot_core::Result;
@@ -120,13 +119,8 @@ impl Task<'_> {
             };
             let multiply = |block, cols, panels, sums: &mut [Line]| {
                 let inputs = Inputs { rows, cols, tokens: 0..rows, forms: [block; 4] };
-                processor.kernels.multiply(
-                    KernelFormat::F32,
-                    cast_slice(panels),
-                    &inputs,
-                    &mut sums[..count * rows],
-                    &mut [],
-                );
+                let sums = &mut sums[..count * rows];
+                processor.kernels.multiply(KernelFormat::F32, cast_slice(panels), &inputs, sums, &mut []);
             };
             multiply(block, inner, &*panels, sums);
             if let Some((narrow, _)) = self.additions.update {
@@ -227,7 +221,7 @@ fn run_batch(
     let values = inner as u64 * lines as u64 + factor.map_or(0, |(_, ranks)| (ranks * width) as u64);
     let bytes = values * size as u64 + (size_of::<Line>() * (2 * PANELS * BLOCK_ROWS + 2)) as u64;
     let (scratch, output) = (Scratch::new(processor, bytes)?, Disjoint::new(output));
-    processor.pool.lock().unwrap_or_else(PoisonError::into_inner).run(tasks, &|task, thread| {
+    processor.pool().run(tasks, &|task, thread| {
         let (pair, row, col) = (task / strips / bands, task / strips % bands * height, task % strips * width);
         let [a, b] = matrices(pair);
         let task = Task {

@@ -4,19 +4,14 @@
 
 use surefoot_core::Result;
 use surefoot_core::array::Array;
-use surefoot_core::training::Prediction;
+use surefoot_core::training::{Prediction, transposed};
 
-use super::{Training, made, reading, transposed};
+use super::{Training, made, reading};
 use crate::arrays::product::{Additions, run_one};
 use crate::memory::Disjoint;
 
-pub fn loss(
-    on: &Training,
-    prediction: &Prediction<'_>,
-    wants_gradient: bool,
-) -> Result<(Array, Option<Array>)> {
-    let (&Prediction { hidden, targets, wanted, slabs, slab }, width) =
-        (prediction, prediction.wanted.sides()[1]);
+pub fn loss(on: &Training, op: &Prediction, wants_gradient: bool) -> Result<(Array, Option<Array>)> {
+    let (&Prediction { hidden, targets, wanted, slabs, slab }, width) = (op, op.wanted.sides()[1]);
     // For each row: the highest logit, the total in units of its exponential, and the target's logit.
     let mut running = vec![[f32::MIN, 0.0, 0.0]; targets.len()];
     let [mut sums, mut next] = [(); 2].map(|()| vec![0.0; if wants_gradient { wanted.len() } else { 0 }]);
@@ -40,12 +35,8 @@ pub fn loss(
             })
         })?;
         if wants_gradient {
-            run_one(
-                &on.0,
-                [&weights, &matrix],
-                &Additions { addend: Some(&sums), ..Additions::default() },
-                &mut next,
-            )?;
+            let additions = Additions { addend: Some(&sums), ..Additions::default() };
+            run_one(&on.0, [&weights, &matrix], &additions, &mut next)?;
             std::mem::swap(&mut sums, &mut next);
         }
     }

@@ -4,12 +4,15 @@ mod attention;
 mod loss;
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use surefoot_core::array::{Array, DType};
-use surefoot_core::training::{Attending, Matrix, Normalization, Precision, Prediction, Projection, Rules};
-use surefoot_core::{Activation, Buffer, Error, Result, Rope};
+use surefoot_core::training::{
+    Attended, Gate, Matrix, Normalization, Precision, Prediction, Projection, Rules, SelfAttention,
+    transposed,
+};
+use surefoot_core::{Buffer, Error, Result, Rope};
 
 use crate::arrays::Stored;
 use crate::arrays::product::{self, Additions};
@@ -42,15 +45,8 @@ fn reading<const N: usize, T>(
 /// A new F32 array, all of which `fill` writes.
 fn made(sides: &[usize], fill: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<Array> {
     let len = Array::count(sides)?;
-    Array::new(
-        Stored::filled(4 * len as u64, |words| fill(&mut cast_slice_mut(words)[..len]))?,
-        DType::F32,
-        sides,
-    )
-}
-
-fn transposed(array: &Array) -> Result<Array> {
-    array.view(0, array.axes().into_iter().rev())
+    let buffer = Stored::filled(4 * len as u64, |words| fill(&mut cast_slice_mut(words)[..len]))?;
+    Array::new(buffer, DType::F32, sides)
 }
 
 fn combine(run: &mut [f32], other: &[f32], function: impl Fn(f32, f32) -> f32) {
@@ -70,7 +66,7 @@ impl Training {
         work: impl Fn(usize, &mut [f32]) + Sync,
     ) -> Result<()> {
         let (rows, each, values) = (values.len() / cols, TASK_VALUES.div_ceil(cols), Disjoint::new(values));
-        self.0.pool.lock().unwrap_or_else(PoisonError::into_inner).run(rows.div_ceil(each), &|task, _| {
+        self.0.pool().run(rows.div_ceil(each), &|task, _| {
             for row in task * each..rows.min((task + 1) * each) {
                 // SAFETY: each task runs once, and takes its own rows.
                 work(row, unsafe { values.part(row * cols..(row + 1) * cols) });
@@ -105,47 +101,31 @@ impl Rules for Training {
         Some((256 * self.0.threads.next_power_of_two()).clamp(512, 2048))
     }
 
-    fn compact(&self, x: &Matrix, _: Precision) -> Result<Matrix> {
-        Ok(x.clone())
-    }
-
-    fn norm(&self, x: &Matrix, norm: &Normalization, _: Precision) -> Result<Matrix> {
+    fn norm(&self, norm: &Normalization, _: Precision) -> Result<Matrix> {
         reading([Some(&norm.gain), norm.bias.as_ref()], |[gain, bias]| {
-            let norm = normalizer(norm, gain, bias);
-            self.by_rows([Some(&x.values)], |[x], output| self.0.kernels.normalize(&norm, x, output))
+            let (input, norm) = (&norm.input.values, normalizer(norm, gain, bias));
+            self.by_rows([Some(input)], |[x], output| self.0.kernels.normalize(&norm, x, output))
                 .map(Matrix::from)
         })
     }
 
-    fn norm_back(
-        &self,
-        x: &Matrix,
-        norm: &Normalization,
-        gradient: &Matrix,
-        addend: Option<&Array>,
-    ) -> Result<Array> {
+    fn norm_back(&self, norm: &Normalization, gradient: &Matrix, addend: Option<&Array>) -> Result<Array> {
+        let inputs = [Some(&norm.input.values), Some(&gradient.values), addend];
         reading([Some(&norm.gain)], |[gain]| {
-            self.by_rows(
-                [Some(&x.values), Some(&gradient.values), addend],
-                |[x, gradient, addend], output| {
-                    self.0.kernels.training().normalize_back(
-                        &normalizer(norm, gain, &[]),
-                        x,
-                        gradient,
-                        output,
-                    );
-                    combine(output, addend, |a, b| a + b);
-                },
-            )
+            let norm = normalizer(norm, gain, &[]);
+            self.by_rows(inputs, |[x, gradient, addend], output| {
+                self.0.kernels.training().normalize_back(&norm, x, gradient, output);
+                combine(output, addend, |a, b| a + b);
+            })
         })
     }
 
-    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, is_back: bool) -> Result<Matrix> {
+    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, backward: bool) -> Result<Matrix> {
         let reversed = |[angles]: [&[f32]; 1], output: &mut [f32]| {
             output.copy_from_slice(angles);
             output[angles.len() / 2..].iter_mut().for_each(|sine| *sine = -*sine);
         };
-        let angles = if is_back { &self.by_rows([Some(angles)], reversed)? } else { angles };
+        let angles = if backward { &self.by_rows([Some(angles)], reversed)? } else { angles };
         let turned = self.by_rows([Some(&x.values), Some(angles)], |[x, angles], output| {
             output.copy_from_slice(x);
             output.chunks_mut(rope.head_dim).for_each(|head| rotate(head, angles, rope.pairing));
@@ -153,13 +133,7 @@ impl Rules for Training {
         turned.map(Matrix::from)
     }
 
-    fn gate(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        _: Precision,
-    ) -> Result<Matrix> {
+    fn gate(&self, Gate { activation, gate, up }: Gate, _: Precision) -> Result<Matrix> {
         let gated = self.by_rows([Some(&gate.values), up.map(|up| &up.values)], |[gate, up], output| {
             self.0.kernels.activate(activation, gate, output);
             combine(output, up, |a, b| a * b);
@@ -167,36 +141,25 @@ impl Rules for Training {
         gated.map(Matrix::from)
     }
 
-    fn gate_back(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        gradient: &Matrix,
-    ) -> Result<Vec<Matrix>> {
-        let inputs = [Some(gate), up, Some(gradient)].map(|it| it.map(|it| &it.values));
+    fn gate_back(&self, op: Gate, gradient: &Matrix) -> Result<Vec<Matrix>> {
+        let inputs = [Some(op.gate), op.up, Some(gradient)].map(|it| it.map(|it| &it.values));
         let of_gate = self.by_rows(inputs, |[gate, up, gradient], output| {
-            self.0.kernels.training().activate_back(activation, gate, gradient, output);
+            self.0.kernels.training().activate_back(op.activation, gate, gradient, output);
             combine(output, up, |a, b| a * b);
         });
-        let of_up = up.map(|_| self.gate(activation, gate, Some(gradient), Precision::Full));
+        let of_up = op.up.map(|_| self.gate(Gate { up: Some(gradient), ..op }, Precision::Full));
         [of_gate.map(Matrix::from)].into_iter().chain(of_up).collect()
     }
 
-    fn project(
-        &self,
-        &Projection { input, weight, is_back, update, bias, addend }: &Projection<'_>,
-    ) -> Result<Array> {
-        let weight = if is_back { &weight.values } else { &transposed(&weight.values)? };
+    fn project(&self, projection: &Projection) -> Result<Array> {
+        let &Projection { input, weight, backward, update, bias, addend } = projection;
+        let weight = if backward { &weight.values } else { &transposed(&weight.values)? };
         let factor = update.map(|[_, factor]| transposed(factor)).transpose()?;
         reading([update.map(|[narrow, _]| narrow), bias, addend], |[narrow, bias, addend]| {
             let [bias, addend] =
                 [bias, addend].map(|values| Some(values).filter(|values| !values.is_empty()));
-            self.multiply(
-                &input.values,
-                weight,
-                &Additions { update: factor.as_ref().map(|it| (narrow, it)), bias, addend },
-            )
+            let update = factor.as_ref().map(|factor| (narrow, factor));
+            self.multiply(&input.values, weight, &Additions { update, bias, addend })
         })
     }
 
@@ -213,17 +176,12 @@ impl Rules for Training {
         Ok(Buffer::new(sequences.to_vec()))
     }
 
-    fn attend(&self, attending: &Attending<'_>) -> Result<(Array, Option<Array>)> {
-        attention::forward(self, attending).map(|attended| (attended, None))
+    fn attend(&self, op: &SelfAttention) -> Result<Attended> {
+        Ok(Attended { output: attention::forward(self, op)?.into(), saved: None })
     }
 
-    fn attend_back(
-        &self,
-        attending: &Attending<'_>,
-        (attended, _): (&Matrix, Option<&Array>),
-        gradient: &Matrix,
-    ) -> Result<[Array; 3]> {
-        attention::back(self, attending, [&attended.values, &gradient.values])
+    fn attend_back(&self, op: &SelfAttention, attended: &Attended, gradient: &Matrix) -> Result<[Array; 3]> {
+        attention::back(self, op, [&attended.output.values, &gradient.values])
     }
 
     fn loss(&self, prediction: &Prediction<'_>, wants_gradient: bool) -> Result<(Array, Option<Array>)> {

@@ -121,6 +121,6 @@ impl Lowering<'_> {
         let kernel = Kernel::Matmul { tiles: matmul.tiles, tokens: matmul.tokens };
         let grid = [blocks, slabs.div_ceil(matmul.split_slabs), 1];
         let launch = Launch::new(kernel, grid, 32 * Matmul::WARPS, &product);
-        self.push(launch.with_shared_bytes(kernel.most_shared_bytes(self.bound.target.generation)));
+        self.push(launch.with_most_shared(self.bound.target.generation));
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::array::{Array, Arrays, DType};
-use surefoot_core::training::{Attending, Matrix, Precision};
+use surefoot_core::training::{Attended, Matrix, Precision, SelfAttention};
 use surefoot_core::{Buffer, Result};
 
 use super::{Placed, Training, require, rows};
@@ -44,16 +44,13 @@ pub fn lay_out(on: &Training, sequences: &[Range<usize>]) -> Result<Buffer> {
         require(sequence.start == bounds.len())?;
         bounds.extend(repeat_n([sequence.start as u32, sequence.end as u32], sequence.len()));
     }
-    Ok(Buffer::new(Sequences {
-        bounds: on.arrays.upload(bytemuck::cast_slice(&bounds))?,
-        rows: bounds.len(),
-    }))
+    let (rows, bounds) = (bounds.len(), on.arrays.upload(bytemuck::cast_slice(&bounds))?);
+    Ok(Buffer::new(Sequences { bounds, rows }))
 }
 
 impl Attend {
-    fn new(on: &Training, attending: &Attending<'_>) -> Result<Self> {
-        let (Attending { shape, scale, inputs, .. }, sequences) =
-            (attending, attending.sequences.get::<Sequences>()?);
+    fn new(on: &Training, op: &SelfAttention) -> Result<Self> {
+        let (SelfAttention { shape, scale, inputs, .. }, sequences) = (op, op.sequences.get::<Sequences>()?);
         let [query, key, value] = [on.operand(inputs[0])?, on.operand(inputs[1])?, on.operand(inputs[2])?];
         let of_keys = [sequences.rows, shape.kv_heads * shape.head_dim];
         require(key.sides() == of_keys && value.sides() == of_keys)?;
@@ -84,24 +81,21 @@ impl Attend {
     }
 }
 
-pub fn forward(on: &Training, attending: &Attending<'_>) -> Result<(Array, Option<Array>)> {
-    let work = Attend::new(on, attending)?;
+pub fn forward(on: &Training, op: &SelfAttention) -> Result<Attended> {
+    let work = Attend::new(on, op)?;
     require(work.inputs.iter().all(|input| input.remainders != 0))?;
     let (kept, totals) = on.array(DType::F32, work.heads(0))?;
-    Ok((Attend { totals, ..work }.run(on, "train_attend", 0)?, Some(kept)))
+    let output = Attend { totals, ..work }.run(on, "train_attend", 0)?.into();
+    Ok(Attended { output, saved: Some(kept) })
 }
 
-pub fn back(
-    on: &Training,
-    attending: &Attending<'_>,
-    (attended, totals): (&Matrix, Option<&Array>),
-    gradient: &Matrix,
-) -> Result<[Array; 3]> {
-    let (mut work, gradient) = (Attend::new(on, attending)?, rows::halve(on, gradient, Precision::Half)?);
+pub fn back(on: &Training, op: &SelfAttention, attended: &Attended, gradient: &Matrix) -> Result<[Array; 3]> {
+    let (mut work, gradient) = (Attend::new(on, op)?, rows::halve(on, gradient, Precision::Half)?);
     let ([heads, rows], sides) = (work.heads(0), work.inputs[0].sides());
-    let means = on.array(DType::F32, [heads, rows])?;
+    let (means, totals) = (on.array(DType::F32, [heads, rows])?, attended.saved.as_ref());
     require(totals.is_some())?;
-    (work.attended, work.gradient) = (on.like(Some(attended), sides)?, on.like(Some(&gradient), sides)?);
+    work.attended = on.like(Some(&attended.output), sides)?;
+    work.gradient = on.like(Some(&gradient), sides)?;
     (work.totals, work.means) = (on.table(totals, heads * rows)?, means.1);
     on.launch(Kernel::Plain("train_means"), [(heads * rows).div_ceil(256), 1], 256, &work)?;
     Ok([

@@ -35,12 +35,8 @@ struct Conclude {
     losses: Address,
 }
 
-pub fn loss(
-    on: &Training,
-    prediction: &Prediction<'_>,
-    wants_gradient: bool,
-) -> Result<(Array, Option<Array>)> {
-    let &Prediction { hidden, targets, wanted, slabs, slab } = prediction;
+pub fn loss(on: &Training, op: &Prediction, wants_gradient: bool) -> Result<(Array, Option<Array>)> {
+    let &Prediction { hidden, targets, wanted, slabs, slab } = op;
     let (rows, wanted) = (targets.len(), on.floats(wanted)?);
     require(hidden.values.sides() == wanted.sides() && wanted.rows as usize == rows && !slabs.is_empty())?;
     let targets = on.arrays.upload(bytemuck::cast_slice(targets))?;
@@ -52,7 +48,7 @@ pub fn loss(
     for ids in slabs {
         let weight = &slab(ids.clone())?;
         let forward =
-            Projection { input: hidden, weight, is_back: false, update: None, bias: None, addend: None };
+            Projection { input: hidden, weight, backward: false, update: None, bias: None, addend: None };
         let scores = project(on, &forward, None)?;
         let logits = on.floats(&scores)?;
         require(ids.len() <= logits.cols as usize)?;
@@ -71,7 +67,7 @@ pub fn loss(
         on.by_rows("train_soften", logits, &work)?;
         running = Some(after.0);
         if let Some(input) = &softened {
-            let back = Projection { input, is_back: true, addend: sums.as_ref(), ..forward };
+            let back = Projection { input, backward: true, addend: sums.as_ref(), ..forward };
             sums = Some(project(on, &back, Some(&fades.0))?);
         }
     }

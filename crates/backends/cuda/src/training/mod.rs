@@ -11,9 +11,10 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::array::{Array, DType};
 use surefoot_core::training::{
-    Attending, Halves, Matrix, Normalization, Precision, Prediction, Projection, Rules,
+    Attended, Gate, Matrix, MixedPrecision, Normalization, Precision, Prediction, Projection, Rules,
+    SelfAttention,
 };
-use surefoot_core::{Activation, Buffer, Error, Graph, Op, Problem, Result, Rope};
+use surefoot_core::{Buffer, Error, Graph, Op, Problem, Result, Rope};
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
@@ -132,18 +133,11 @@ impl Training {
         self.place(&matrix).map(|placed| (matrix, placed))
     }
 
-    fn launch(
-        &self,
-        kernel: Kernel,
-        [across, down]: [usize; 2],
-        threads: usize,
-        work: &impl Pod,
-    ) -> Result<()> {
-        let launch = Launch::new(kernel, [across, down, 1], threads, work);
+    fn launch(&self, kernel: Kernel, grid: [usize; 2], threads: usize, work: &impl Pod) -> Result<()> {
+        let launch =
+            Launch::new(kernel, [grid[0], grid[1], 1], threads, work).with_most_shared(self.generation);
         // SAFETY: the callers check the sides of all arrays against each other, and `unpack`'s keeps its weight.
-        unsafe {
-            self.arrays.launch_early(launch.with_shared_bytes(kernel.most_shared_bytes(self.generation)))
-        }
+        unsafe { self.arrays.launch_early(launch) }
     }
 
     /// A block for each row of `over`, and if it can be, a thread for each eight values.
@@ -155,7 +149,7 @@ impl Training {
 }
 
 impl Rules for Training {
-    fn halves(&self) -> Option<&dyn Halves> {
+    fn mixed_precision(&self) -> Option<&dyn MixedPrecision> {
         Some(self)
     }
 
@@ -163,42 +157,24 @@ impl Rules for Training {
         rows::halve(self, x, precision)
     }
 
-    fn norm(&self, x: &Matrix, norm: &Normalization, precision: Precision) -> Result<Matrix> {
-        rows::norm(self, x, norm, precision)
+    fn norm(&self, norm: &Normalization, precision: Precision) -> Result<Matrix> {
+        rows::norm(self, norm, precision)
     }
 
-    fn norm_back(
-        &self,
-        x: &Matrix,
-        norm: &Normalization,
-        gradient: &Matrix,
-        addend: Option<&Array>,
-    ) -> Result<Array> {
-        rows::norm_back(self, x, norm, gradient, addend)
+    fn norm_back(&self, norm: &Normalization, gradient: &Matrix, addend: Option<&Array>) -> Result<Array> {
+        rows::norm_back(self, norm, gradient, addend)
     }
 
-    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, is_back: bool) -> Result<Matrix> {
-        rows::rope(self, x, rope, angles, is_back)
+    fn rope(&self, x: &Matrix, rope: Rope, angles: &Array, backward: bool) -> Result<Matrix> {
+        rows::rope(self, x, rope, angles, backward)
     }
 
-    fn gate(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        precision: Precision,
-    ) -> Result<Matrix> {
-        rows::gate(self, activation, (gate, up), None, precision).map(|mut made| made.swap_remove(0))
+    fn gate(&self, op: Gate, precision: Precision) -> Result<Matrix> {
+        rows::gate(self, op, None, precision).map(|mut made| made.swap_remove(0))
     }
 
-    fn gate_back(
-        &self,
-        activation: Activation,
-        gate: &Matrix,
-        up: Option<&Matrix>,
-        gradient: &Matrix,
-    ) -> Result<Vec<Matrix>> {
-        rows::gate(self, activation, (gate, up), Some(gradient), Precision::Half)
+    fn gate_back(&self, op: Gate, gradient: &Matrix) -> Result<Vec<Matrix>> {
+        rows::gate(self, op, Some(gradient), Precision::Half)
     }
 
     fn project(&self, projection: &Projection<'_>) -> Result<Array> {
@@ -217,17 +193,12 @@ impl Rules for Training {
         attention::lay_out(self, sequences)
     }
 
-    fn attend(&self, attending: &Attending<'_>) -> Result<(Array, Option<Array>)> {
-        attention::forward(self, attending)
+    fn attend(&self, op: &SelfAttention) -> Result<Attended> {
+        attention::forward(self, op)
     }
 
-    fn attend_back(
-        &self,
-        attending: &Attending<'_>,
-        attended: (&Matrix, Option<&Array>),
-        gradient: &Matrix,
-    ) -> Result<[Array; 3]> {
-        attention::back(self, attending, attended, gradient)
+    fn attend_back(&self, op: &SelfAttention, attended: &Attended, gradient: &Matrix) -> Result<[Array; 3]> {
+        attention::back(self, op, attended, gradient)
     }
 
     fn loss(&self, prediction: &Prediction<'_>, wants_gradient: bool) -> Result<(Array, Option<Array>)> {
@@ -235,7 +206,7 @@ impl Rules for Training {
     }
 }
 
-impl Halves for Training {
+impl MixedPrecision for Training {
     fn unpack(&self, matrix: &Buffer, rows: Range<usize>) -> Result<Matrix> {
         product::unpack(self, &*matrix.get()?, rows)
     }

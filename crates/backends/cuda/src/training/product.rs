@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::Result;
 use surefoot_core::array::{Array, DType};
-use surefoot_core::training::{Matrix, Precision, Projection};
+use surefoot_core::training::{Matrix, Precision, Projection, transposed};
 
 use super::{Placed, Training, require};
 use crate::kernels::Kernel;
@@ -59,21 +59,12 @@ struct Thin {
     factor: Factor,
 }
 
-fn transposed(array: &Array) -> Result<Array> {
-    array.view(0, array.axes().into_iter().rev())
-}
-
 /// `array` has a row for each of `cols`, and a column for each rank. It or its transpose is contiguous.
 fn factor(on: &Training, array: &Array, [cols, ranks]: [usize; 2]) -> Result<Factor> {
     require(array.sides() == [cols, ranks] && array.offset().is_multiple_of(4))?;
-    Ok(match array.is_contiguous() {
-        true => Factor { values: on.start(array, DType::F32)?, col_stride: ranks as u32, rank_stride: 1 },
-        false => Factor {
-            values: on.start(&transposed(array)?, DType::F32)?,
-            col_stride: 1,
-            rank_stride: cols as u32,
-        },
-    })
+    let (stored, col_stride, rank_stride) =
+        if array.is_contiguous() { (array, ranks as u32, 1) } else { (&transposed(array)?, 1, cols as u32) };
+    Ok(Factor { values: on.start(stored, DType::F32)?, col_stride, rank_stride })
 }
 
 pub fn unpack(on: &Training, Weight { info, memory }: &Weight, rows: Range<usize>) -> Result<Matrix> {
@@ -98,11 +89,11 @@ pub fn unpack(on: &Training, Weight { info, memory }: &Weight, rows: Range<usize
 
 /// `fades` multiplies each row of the addend.
 pub fn project(on: &Training, projection: &Projection<'_>, fades: Option<&Array>) -> Result<Array> {
-    let &Projection { input, weight, is_back, update, bias, addend } = projection;
+    let &Projection { input, weight, backward, update, bias, addend } = projection;
     let (input, sides) = (on.operand(input)?, weight.values.sides());
     let [rows, inner] = input.sides();
-    require(sides.len() == 2 && sides[usize::from(!is_back)] == inner && weight.scales.is_some())?;
-    let cols = sides[usize::from(is_back)];
+    require(sides.len() == 2 && sides[usize::from(!backward)] == inner && weight.scales.is_some())?;
+    let cols = sides[usize::from(backward)];
     require(inner.is_multiple_of(8) && cols.is_multiple_of(8))?;
     let (made, output) = on.matrix([rows, cols], Precision::Full)?;
     let mut work = Project {
@@ -120,7 +111,7 @@ pub fn project(on: &Training, projection: &Projection<'_>, fades: Option<&Array>
         work.factor = factor(on, widening, [cols, work.narrow.cols as usize])?;
         require(work.narrow.rows == input.rows)?;
     }
-    let kernel = Kernel::HalfProduct(if is_back { "train_project_back" } else { "train_project" });
+    let kernel = Kernel::HalfProduct(if backward { "train_project_back" } else { "train_project" });
     on.launch(kernel, [rows.div_ceil(128) * cols.div_ceil(256), 1], THREADS, &work).map(|()| made.values)
 }
 
