@@ -176,13 +176,8 @@ impl Device {
         }
         let fix =
             format!("Move one to the other's device, as with to_device(&Device::open({:?})?).", self.id());
-        Err(Error::mismatch(
-            ErrorKind::Device,
-            format!("cannot {op} across devices"),
-            self.id(),
-            other.id(),
-            fix,
-        ))
+        let what = format!("cannot {op} across devices");
+        Err(Error::mismatch(ErrorKind::Device, what, self.id(), other.id(), fix))
     }
 }
 

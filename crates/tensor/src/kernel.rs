@@ -127,13 +127,8 @@ impl Tensor {
 pub fn forward(program: &TensorProgram, device: &Device, sequences: &[impl AsRef<[u32]>]) -> Result<Tensor> {
     let sequences: Vec<_> = sequences.iter().map(AsRef::as_ref).collect();
     if sequences.is_empty() || sequences.iter().any(|tokens| tokens.is_empty()) {
-        return Err(Error::mismatch(
-            ErrorKind::Input,
-            "cannot run a sequence",
-            "1 or more tokens",
-            0,
-            "Give some.",
-        ));
+        let what = "cannot run a sequence";
+        return Err(Error::mismatch(ErrorKind::Input, what, "1 or more tokens", 0, "Give some."));
     }
     program.run(Feed::Tokens(&sequences)).map(|logits| Tensor::new(logits, device))
 }

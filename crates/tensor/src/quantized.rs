@@ -55,11 +55,8 @@ pub struct Quantized {
 fn block_bytes(format: Format, shape: &[usize]) -> Result<usize> {
     let (count, width) = (Array::count(shape)?, shape.last().copied().unwrap_or(1));
     format.bytes(width).and(format.bytes(count)).ok_or_else(|| {
-        refusal(
-            format!("rows of whole {format} blocks of {}", format.block_len()),
-            width,
-            "Pad them, or use int8.",
-        )
+        let expected = format!("rows of whole {format} blocks of {}", format.block_len());
+        refusal(expected, width, "Pad them, or use int8.")
     })
 }
 
@@ -98,21 +95,15 @@ impl Tensor {
     pub fn quantize_with(&self, scheme: Scheme, scale: f32, zero_point: i32) -> Result<Quantized> {
         let zero_points = if scheme == Scheme::Int8Symmetric { 0..=0 } else { scheme.levels() };
         if let Scheme::Blocks(format) = scheme {
-            return Err(refusal(
-                "an integer scheme",
-                format,
-                "Blocks have scales of their own: use quantize.",
-            ));
+            let fix = "Blocks have scales of their own: use quantize.";
+            return Err(refusal("an integer scheme", format, fix));
         }
         if !(scale.is_normal() && scale > 0.0) {
             return Err(refusal("a scale above 0", scale, "Give the step between two levels."));
         }
         if !zero_points.contains(&zero_point) {
-            return Err(refusal(
-                format!("a zero point in {zero_points:?}"),
-                zero_point,
-                "Give the level of 0.",
-            ));
+            let expected = format!("a zero point in {zero_points:?}");
+            return Err(refusal(expected, zero_point, "Give the level of 0."));
         }
         Quantized::of_levels(&self.finite_values()?, self.shape(), scheme, (scale, zero_point))
     }
@@ -154,11 +145,8 @@ impl Quantized {
         };
         let mut bytes = on_host(values.len(), 1)?;
         if scheme == Scheme::Int4Packed {
-            bytes.extend(
-                values
-                    .chunks(2)
-                    .map(|pair| level(pair[0]) & 15 | pair.get(1).map_or(0, |&it| level(it) << 4)),
-            );
+            let packed = |pair: &[f32]| level(pair[0]) & 15 | pair.get(1).map_or(0, |&it| level(it) << 4);
+            bytes.extend(values.chunks(2).map(packed));
         } else {
             bytes.extend(values.iter().copied().map(level));
         }
@@ -169,11 +157,8 @@ impl Quantized {
     pub fn from_blocks(bytes: Vec<u8>, shape: &[usize], format: Format) -> Result<Self> {
         let expected = block_bytes(format, shape)?;
         if bytes.len() != expected {
-            return Err(refusal(
-                format!("{expected} bytes of {format}"),
-                bytes.len(),
-                "Check the shape and the format.",
-            ));
+            let fix = "Check the shape and the format.";
+            return Err(refusal(format!("{expected} bytes of {format}"), bytes.len(), fix));
         }
         Ok(Self { scheme: Scheme::Blocks(format), shape: shape.to_vec(), parameters: None, bytes })
     }
@@ -234,10 +219,8 @@ impl Quantized {
         for first in (0..cols).step_by(32) {
             blocks.extend(ONE);
             if self.scheme == Scheme::Int4Packed {
-                blocks.extend(
-                    (first..first + 16)
-                        .map(|col| (level(col) + 8) as u8 | ((level(col + 16) + 8) as u8) << 4),
-                );
+                let packed = |col| (level(col) + 8) as u8 | ((level(col + 16) + 8) as u8) << 4;
+                blocks.extend((first..first + 16).map(packed));
             } else {
                 blocks.extend((first..first + 32).map(|col| level(col) as u8));
             }

@@ -15,7 +15,7 @@ use crate::kernels::{full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
-use crate::ops::{Context, Scratch, Workers, rows};
+use crate::ops::{Context, Scratch, Team, rows};
 use crate::processor::Processor;
 use crate::weights::Filled;
 
@@ -160,8 +160,8 @@ impl CpuProgram {
     /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
     fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
         let Self { processor, plan, launches, weights, caches, slots, shared, scratch, sampled, .. } = self;
-
-        let (workers, kernels) = (&mut Workers { pool: processor.pool(), scratch }, &*processor.kernels);
+        let pool = &mut *processor.pool();
+        let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
         for launch in launches.iter() {
             if plan.rows(*launch.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
                 continue;
@@ -176,7 +176,7 @@ impl CpuProgram {
                     &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
             }
             let cx = Context { kernels, plan, step, weights, slots };
-            let kernel = run(cx, workers, launch, (caches, shared.as_mut_slice(), sampled), outputs);
+            let kernel = run(cx, team, launch, (caches, shared.as_mut_slice(), sampled), outputs);
             launch.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
             let kernel = kernel?;
             if let Some(seconds) = stopwatch.map(|read| read()) {
@@ -191,7 +191,7 @@ impl CpuProgram {
 /// Runs one op, and returns the name of its kernel.
 fn run(
     cx: Context,
-    workers: &mut Workers,
+    team: &mut Team,
     &Launch { node, activation, .. }: &Launch,
     (caches, shared, sampled): (&[Arc<Cache>], &mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
@@ -200,28 +200,26 @@ fn run(
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
             let products = Products { input, norm, projections, activation, gate: None, residual };
-            return products.run(cx, workers, shared, &outputs.map(Disjoint::new));
+            return products.run(cx, team, shared, &outputs.map(Disjoint::new));
         }
         Op::Gated { input, norm, gate, up, activation } => {
             let (projections, activation, gate) = (&[up], Some(activation), Some(gate));
             let products = Products { input, norm, projections, activation, gate, residual: None };
-            return products.run(cx, workers, shared, &[Disjoint::new(output)]);
+            return products.run(cx, team, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {
-            return attention::run(cx, workers, (op, &caches[op.cache.index()]), shared, output);
+            return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
         }
-        Op::FullAttention(ref op) => attention::run_full(cx, workers, op, output),
-        Op::Pool { input, pooling } => rows::pool(cx, workers, input, pooling, output),
-        Op::Embed { weight, index, scale } => {
-            rows::embed(cx, workers, (weight, index, scale), sampled, output)
-        }
-        Op::Norm { input, norm } => rows::norm(cx, workers, input, norm, output),
-        Op::Rope { input, rope } => rows::rope(cx, workers, input, rope, output),
-        Op::Activation { input, activation } => rows::activate(cx, workers, input, activation, output),
-        Op::Add(a, b) => rows::pairwise(cx, workers, [a, b], |a, b| a + b, output),
-        Op::Multiply(a, b) => rows::pairwise(cx, workers, [a, b], |a, b| a * b, output),
-        Op::Select(input) => rows::select(cx, workers, input, output),
-        Op::Sample(logits) => rows::sample(cx, workers, logits, &mut sampled[..cx.step.wanted().len()]),
+        Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
+        Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
+        Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
+        Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),
+        Op::Rope { input, rope } => rows::rope(cx, team, input, rope, output),
+        Op::Activation { input, activation } => rows::activate(cx, team, input, activation, output),
+        Op::Add(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a + b, output),
+        Op::Multiply(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a * b, output),
+        Op::Select(input) => rows::select(cx, team, input, output),
+        Op::Sample(logits) => rows::sample(cx, team, logits, &mut sampled[..cx.step.wanted().len()]),
         _ => Err(Error::internal(format!("cpu cannot run the op {}", op.name()), "it does not declare it")),
     }?;
     Ok(op.name())

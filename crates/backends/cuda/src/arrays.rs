@@ -86,7 +86,6 @@ impl CudaArrays {
     /// Has new arrays cut from blocks of `block_bytes`, for as long as the result is kept.
     pub fn pool(&self, block_bytes: u64) -> Arc<Pool> {
         self.rest();
-
         let arrays = self.clone();
         let pool = Arc::new(Pool::new(&self.0.device, block_bytes, move || drop(arrays.synchronize())));
         *lock(&self.0.pool) = Arc::downgrade(&pool);

@@ -4,6 +4,9 @@ use std::fmt::Display;
 
 use surefoot_core::{Error, ErrorKind, setting};
 
+/// The remedy for a route that is not there.
+pub const SEE_ROUTES: &str = "Run `surefoot devices` to see the routes that this machine has.";
+
 /// A remedy: `first`, or else another device.
 pub fn or_another_device(first: &str) -> String {
     format!("{first}, or choose another device with {}.", setting("device"))

@@ -10,7 +10,7 @@ pub mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use errors::{cannot_open, or_another_device, refusal, undeclared};
+pub use errors::{SEE_ROUTES, cannot_open, or_another_device, refusal, undeclared};
 pub use memory::{Buffers, Usage, footprint};
 pub use ops::{
     AttentionOp, LinearOp, Segment, activation_code, activation_name, array_inputs, index_code,

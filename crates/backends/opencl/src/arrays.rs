@@ -8,13 +8,11 @@ use surefoot_core::array::{Arrays, DType, Description, Elementwise, Product};
 use surefoot_core::{Buffer, Error, Result};
 use surefoot_gpu::array_inputs;
 
-use crate::device::Device;
+use crate::device::{Device, OpenClBackend};
 use crate::driver::Memory;
 use crate::kernels::Source;
 use crate::memory::Allocation;
 use crate::target::THREADS;
-
-pub(crate) struct OpenClArrays(pub Arc<Device>);
 
 /// An array's memory, if it is this device's.
 pub(crate) fn own(device: &Arc<Device>, array: &Buffer) -> Result<Arc<Memory>> {
@@ -55,7 +53,7 @@ pub(crate) fn copy(
     device.queue.finish().map_err(device.failed("copy a tensor"))
 }
 
-impl OpenClArrays {
+impl OpenClBackend {
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
         Allocation::new(&self.0, "a tensor", bytes.next_multiple_of(4) as u64)
     }
@@ -74,7 +72,7 @@ impl OpenClArrays {
     }
 }
 
-impl Arrays for OpenClArrays {
+impl Arrays for OpenClBackend {
     fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
         let array = self.allocate(bytes.len())?;
         self.0.queue.write(&array.memory, 0, bytes).map_err(self.0.failed("take a tensor"))?;

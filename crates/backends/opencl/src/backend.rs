@@ -1,50 +1,36 @@
 //! The [`Backend`] trait.
 
-use std::sync::Arc;
-
 use surefoot_core::{
     Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
     Program, Result, WeightInfo,
 };
 
-use crate::arrays::OpenClArrays;
-use crate::device::Device;
+use crate::device::OpenClBackend;
 use crate::lower::{self, Schedule};
 use crate::program::OpenClProgram;
 use crate::weights::{Cache, Weight};
 use crate::{enumerate, layout};
 
-pub(crate) struct OpenClBackend {
-    arrays: OpenClArrays,
-    device: Arc<Device>,
-}
-
-impl OpenClBackend {
-    pub fn new(device: Arc<Device>) -> Self {
-        Self { arrays: OpenClArrays(Arc::clone(&device)), device }
-    }
-}
-
 impl Backend for OpenClBackend {
     fn describe(&self) -> DeviceInfo {
-        self.device.info.clone()
+        self.0.info.clone()
     }
 
     fn memory(&self) -> Option<Memory> {
-        let total = self.device.adapter.free.map(|_| self.device.adapter.total)?;
-        Some(Memory { total, free: enumerate::free_bytes(self.device.context.device, total)? })
+        let total = self.0.adapter.free.map(|_| self.0.adapter.total)?;
+        Some(Memory { total, free: enumerate::free_bytes(self.0.context.device, total)? })
     }
 
     fn peak_bytes(&self) -> Option<u64> {
-        Some(self.device.usage.peak())
+        Some(self.0.usage.peak())
     }
 
     fn held_bytes(&self) -> Option<u64> {
-        Some(self.device.usage.held())
+        Some(self.0.usage.held())
     }
 
     fn arrays(&self) -> Option<&dyn surefoot_core::array::Arrays> {
-        Some(&self.arrays)
+        Some(self)
     }
 
     fn formats(&self) -> &[Format] {
@@ -56,15 +42,15 @@ impl Backend for OpenClBackend {
     }
 
     fn step_tokens(&self) -> usize {
-        self.device.target.step_tokens
+        self.0.target.step_tokens
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
-        lower::check(&self.device.info.id, graph)
+        lower::check(&self.0.info.id, graph)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {
-        let target = &self.device.target;
+        let target = &self.0.target;
         surefoot_gpu::footprint(
             plan,
             |info| Ok(layout::weight_parts(info, target.buffer_bytes)?.bytes()),
@@ -74,7 +60,7 @@ impl Backend for OpenClBackend {
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        Weight::new(&self.device, info).map(Buffer::new)
+        Weight::new(&self.0, info).map(Buffer::new)
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
@@ -82,11 +68,11 @@ impl Backend for OpenClBackend {
     }
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
-        Cache::new(&self.device, info, pages).map(Buffer::new)
+        Cache::new(&self.0, info, pages).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
         self.check(plan.graph())?;
-        Ok(Box::new(OpenClProgram::new(&self.device, plan, &bindings)?))
+        Ok(Box::new(OpenClProgram::new(&self.0, plan, &bindings)?))
     }
 }

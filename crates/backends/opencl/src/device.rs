@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use surefoot_core::{DeviceInfo, Error, ErrorKind, Result, setting};
-use surefoot_gpu::{Usage, cannot_open, lock};
+use surefoot_gpu::{SEE_ROUTES, Usage, cannot_open, lock};
 
 use crate::driver::{Api, Binary, Context, Fault, Kernel, Queue};
 use crate::enumerate::{self, Adapter, update_the_driver};
@@ -23,7 +23,10 @@ pub(crate) struct Device {
     pub context: Context,
 }
 
-pub(crate) fn need_less() -> String {
+/// The device as the engine holds it: a `Backend`, and its `Arrays`.
+pub(crate) struct OpenClBackend(pub Arc<Device>);
+
+fn need_less() -> String {
     let [context, quant, device] = ["context", "quant", "device"].map(setting);
     format!("Try a shorter {context}, a smaller {quant}, or another {device}.")
 }
@@ -50,9 +53,8 @@ impl Device {
             Some((adapter, Some(raw))) => (adapter.clone(), *raw),
             _ if listed.is_empty() => return Err(cannot_open(id, "no OpenCL driver has a device", install)),
             _ => {
-                let fix = "Run `surefoot devices` to see the routes that this machine has.";
                 let why = format!("OpenCL's devices here are 0 to {}", listed.len() - 1);
-                return Err(cannot_open(id, why, fix));
+                return Err(cannot_open(id, why, SEE_ROUTES));
             }
         };
         let failed = |fault| error(id, "be opened", fault, "");
@@ -73,6 +75,11 @@ impl Device {
     /// The error for a fault while `doing` something, such as "run a step".
     pub fn failed(&self, doing: &str) -> impl Fn(Fault) -> Error {
         move |fault| error(&self.info.id, doing, fault, "")
+    }
+
+    /// The error for memory that cannot hold `what`.
+    pub fn cannot_hold(&self, what: &str, why: String) -> Error {
+        Error::new(ErrorKind::OutOfMemory, format!("{} cannot hold {what}", self.info.id), why, need_less())
     }
 
     /// A new instance of the kernel `name`. Its source is compiled the first time.

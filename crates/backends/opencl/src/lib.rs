@@ -41,5 +41,5 @@ pub fn devices() -> Result<Vec<Adapter>> {
 pub fn open(index: usize, id: &str) -> Result<Arc<dyn Backend>> {
     let tuning = std::env::var_os(target::VARIABLE).unwrap_or_default();
     let device = device::Device::open(driver::Api::system()?, index, id, &tuning.to_string_lossy())?;
-    Ok(Arc::new(backend::OpenClBackend::new(device)))
+    Ok(Arc::new(device::OpenClBackend(device)))
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use surefoot_core::{Bytes, Error, ErrorKind, Result};
+use surefoot_core::{Bytes, Result};
 
-use crate::device::{Device, need_less};
+use crate::device::Device;
 use crate::driver::Memory;
 
 /// Bytes that count as held until this is dropped.
@@ -28,10 +28,7 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// `what` is for messages: "cannot hold `what`". `bytes` are whole words.
     pub fn new(device: &Arc<Device>, what: &str, bytes: u64) -> Result<Self> {
-        let doing = format!("hold {what}");
-        let refuse = |why| {
-            Error::new(ErrorKind::OutOfMemory, format!("{} cannot {doing}", device.info.id), why, need_less())
-        };
+        let refuse = |why| device.cannot_hold(what, why);
         let (largest, total) = (device.target.buffer_bytes as u64, device.adapter.total);
         if bytes > largest {
             let (needed, limit) = (Bytes(bytes), Bytes(largest));
@@ -49,7 +46,7 @@ impl Allocation {
             device.queue.zero(&memory)?;
             device.queue.finish().map(|()| memory)
         });
-        let memory = Arc::new(memory.map_err(device.failed(&doing))?);
+        let memory = Arc::new(memory.map_err(device.failed(&format!("hold {what}")))?);
         device.usage.reach(before + bytes);
         Ok(Self { memory, claim })
     }

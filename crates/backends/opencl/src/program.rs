@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
-    Bindings, Buffer, Bytes, Dispatch, Error, ErrorKind, InFlight, Output, Plan, Program, Result,
-    STEPS_IN_FLIGHT, Step,
+    Bindings, Buffer, Bytes, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
 use surefoot_gpu::{Buffers, output_counts};
 
 use crate::arrays;
-use crate::device::{Device, need_less};
+use crate::device::Device;
 use crate::driver::{Called, Event, Fault, Kernel, Memory, Pinned, Queue};
 use crate::kernels::TILE_TOKENS;
 use crate::lower::{Argument, Launch, Resource, Schedule};
@@ -102,9 +101,8 @@ impl OpenClProgram {
             if bytes <= LARGEST_SCRATCH {
                 return Ok((scratch, Allocation::new(device, "a step's activations", bytes)?));
             }
-            let what = format!("{} cannot hold a step's activations", device.info.id);
             let why = format!("one takes {}, and the limit is {}", Bytes(bytes), Bytes(LARGEST_SCRATCH));
-            Err(Error::new(ErrorKind::OutOfMemory, what, why, need_less()))
+            Err(device.cannot_hold("a step's activations", why))
         };
         let resources =
             Resources { buffers, scratch: scratch.into_iter().map(allocate).collect::<Result<_>>()? };

@@ -5,14 +5,13 @@ use surefoot_core::{
     Plan, Program, Projection, Result, Role, Sampling, Step, WeightInfo,
 };
 
-use crate::backend::OpenClBackend;
-use crate::device::Device;
+use crate::device::{Device, OpenClBackend};
 use crate::driver::fake::{API, STATE, State};
 use crate::driver::key;
 use crate::enumerate;
 
 fn open(settings: &str) -> Result<OpenClBackend> {
-    Device::open(Some(&API), 0, "opencl:0", settings).map(OpenClBackend::new)
+    Device::open(Some(&API), 0, "opencl:0", settings).map(OpenClBackend)
 }
 
 /// A Llama layer's first half, on top of a tied embedding.

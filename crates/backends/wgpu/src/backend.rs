@@ -15,7 +15,7 @@ use crate::memory::Allocator;
 use crate::pipelines::Pipelines;
 use crate::program::{WgpuProgram, scratch_bytes};
 use crate::switches::Switches;
-use crate::weights::{Cache, Weight};
+use crate::weights::Weight;
 
 /// An open adapter.
 #[derive(Debug)]
@@ -114,7 +114,10 @@ impl Backend for WgpuBackend {
     }
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
-        Cache::new(&self.context.allocator, info, pages).map(Buffer::new)
+        let allocator = &self.context.allocator;
+        allocator
+            .split("hold the KV cache", cache_parts(&allocator.device.target, info, pages)?)
+            .map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {

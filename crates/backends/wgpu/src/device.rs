@@ -6,6 +6,7 @@ use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Result, setting};
 use surefoot_gpu::{cannot_open, or_another_device};
 
 use crate::driver::{self, without_panic};
+use crate::enumerate::{Adapter, describe};
 use crate::switches::Switches;
 use crate::target::{AMD, APPLE, INTEL, NVIDIA, Offer, Target};
 
@@ -67,15 +68,13 @@ fn explain(error: &dyn std::error::Error) -> String {
 
 impl Device {
     pub async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
-        let described = crate::enumerate::describe(&adapter);
+        let Adapter { name, kind, .. } = describe(&adapter);
         let refusal = |why: String| cannot_open(id, why, or_another_device("Update its driver"));
-        let target = Target::new(&offer(&adapter, described.kind), switches)?;
-        if target.most_threads() < 128 || target.shared_bytes < 16 << 10 || target.buffers < 8 {
+        let target = Target::new(&offer(&adapter, kind), switches)?;
+        let (threads, Target { shared_bytes, buffers, .. }) = (target.most_threads(), &target);
+        if threads < 128 || *shared_bytes < 16 << 10 || *buffers < 8 {
             return Err(refusal(format!(
-                "it has {} threads and {} bytes a workgroup and {} buffers a kernel, where 128, 16384 and 8 are needed",
-                target.most_threads(),
-                target.shared_bytes,
-                target.buffers
+                "it has {threads} threads and {shared_bytes} bytes a workgroup and {buffers} buffers a kernel, where 128, 16384 and 8 are needed"
             )));
         }
         let mut features =
@@ -102,12 +101,7 @@ impl Device {
         device.on_uncaptured_error(Arc::new(move |error| {
             uncaught.get_or_init(|| explain(&error));
         }));
-        let info = DeviceInfo {
-            id: id.to_owned(),
-            name: described.name,
-            kind: described.kind,
-            kernels: target.kernels(),
-        };
+        let info = DeviceInfo { id: id.to_owned(), name, kind, kernels: target.kernels() };
         Ok(Self { info, target, adapter, raw: device, queue, fault })
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Mutex;
 
 use surefoot_core::{DeviceKind, Error, ErrorKind, Result};
-use surefoot_gpu::lock;
+use surefoot_gpu::{SEE_ROUTES, lock};
 
 use crate::driver::{self, Heap, immediately, without_panic};
 
@@ -86,8 +86,8 @@ pub(crate) fn enumerate(api: Api) -> Result<Vec<wgpu::Adapter>> {
 
     if !api.is_compiled() {
         let why = format!("{} does not have that API", std::env::consts::OS);
-        let fix = "Run `surefoot devices` to see the routes that this machine has.";
-        return Err(Error::new(ErrorKind::Device, format!("cannot use {api}"), why, fix));
+
+        return Err(Error::new(ErrorKind::Device, format!("cannot use {api}"), why, SEE_ROUTES));
     }
     let _alone = lock(&CREATING);
     let descriptor = wgpu::InstanceDescriptor {

@@ -31,7 +31,7 @@ mod weights;
 use std::sync::Arc;
 
 use surefoot_core::{Backend, Result};
-use surefoot_gpu::cannot_open;
+use surefoot_gpu::{SEE_ROUTES, cannot_open};
 
 pub use backend::WgpuBackend;
 #[cfg(target_family = "wasm")]
@@ -49,7 +49,7 @@ pub fn open(api: Api, index: usize, id: &str) -> Result<Arc<dyn Backend>> {
 pub fn open_with(api: Api, index: usize, id: &str, switches: &Switches) -> Result<WgpuBackend> {
     let adapters = enumerate::enumerate(api)?;
     let why = format!("{api} has {} adapters here", adapters.len());
-    let fix = "Run `surefoot devices` to see the routes that this machine has.";
-    let adapter = adapters.into_iter().nth(index).ok_or_else(|| cannot_open(id, why, fix))?;
+
+    let adapter = adapters.into_iter().nth(index).ok_or_else(|| cannot_open(id, why, SEE_ROUTES))?;
     driver::immediately(WgpuBackend::open(adapter, id, switches))?
 }

@@ -40,6 +40,20 @@ pub(crate) struct Allocation {
     is_reusable: bool,
 }
 
+/// A weight or a cache, with a buffer for each of its parts.
+#[derive(Debug)]
+pub(crate) struct Split {
+    pub buffers: Vec<Allocation>,
+    pub parts: Parts,
+}
+
+impl Split {
+    /// Whether it is this device's, and is cut into `parts`.
+    pub fn is(&self, allocator: &Arc<Allocator>, parts: Result<Parts>) -> bool {
+        self.buffers.iter().all(|buffer| buffer.is_on(allocator)) && parts == Ok(self.parts)
+    }
+}
+
 fn bytes_of(buffers: &VecDeque<wgpu::Buffer>) -> u64 {
     buffers.iter().map(wgpu::Buffer::size).sum()
 }
@@ -136,9 +150,10 @@ impl Allocator {
         Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: false })
     }
 
-    pub fn parts(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Vec<Allocation>> {
+    pub fn split(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Split> {
         self.require(doing, parts.bytes())?;
-        parts.sizes().map(|bytes| self.storage(doing, bytes)).collect()
+        let buffers = parts.sizes().map(|bytes| self.storage(doing, bytes)).collect::<Result<_>>()?;
+        Ok(Split { buffers, parts })
     }
 
     /// Counts staged bytes, and keeps their total bounded by waiting for the batch before the last.

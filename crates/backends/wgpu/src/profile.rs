@@ -21,25 +21,18 @@ impl Stopwatch {
     pub fn new(allocator: &Arc<Allocator>) -> Result<Self> {
         let (device, doing, bytes) = (&allocator.device, "time its kernels", 16 * LAUNCHES as u64);
         if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
-            return Err(device.error(
-                ErrorKind::Device,
-                doing,
-                "its driver has no timestamps",
-                "Unset PROFILE.",
-            ));
+            let why = "its driver has no timestamps";
+            return Err(device.error(ErrorKind::Device, doing, why, "Unset PROFILE."));
         }
         let descriptor = wgpu::QuerySetDescriptor {
             label: None,
             ty: wgpu::QueryType::Timestamp,
             count: 2 * LAUNCHES as u32,
         };
+        let usage = wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC;
         Ok(Self {
             queries: device.guard(doing, || Ok(device.raw.create_query_set(&descriptor)))?,
-            resolved: allocator.allocate(
-                doing,
-                bytes,
-                wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
-            )?,
+            resolved: allocator.allocate(doing, bytes, usage)?,
             readback: Readback::new(allocator, bytes)?,
         })
     }
@@ -69,9 +62,7 @@ impl Stopwatch {
             self.readback.request();
             self.readback.take(device, submission, &mut ticks)?;
         }
-        Ok(ticks
-            .into_iter()
-            .map(|[start, end]| end.saturating_sub(start) as f64 * device.seconds_a_tick())
-            .collect())
+        let tick = device.seconds_a_tick();
+        Ok(ticks.into_iter().map(|[start, end]| end.saturating_sub(start) as f64 * tick).collect())
     }
 }

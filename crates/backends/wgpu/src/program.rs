@@ -15,11 +15,11 @@ use crate::context::Context;
 use crate::device::{Device, Submission};
 use crate::layout::{cache_parts, weight_parts};
 use crate::lower::{Launch, Resource, Schedule, Span, TILE_TOKENS};
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Split};
 use crate::pipelines::Pipeline;
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
-use crate::weights::{Cache, Weight};
+use crate::weights::Weight;
 
 /// A launch that some step has needed.
 struct Prepared {
@@ -42,7 +42,7 @@ pub(crate) struct WgpuProgram {
     context: Context,
     plan: Plan,
     schedule: Schedule,
-    buffers: Buffers<Weight, Cache>,
+    buffers: Buffers<Weight, Split>,
     scratch: BTreeMap<Resource, Allocation>,
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
@@ -62,16 +62,11 @@ pub(crate) fn scratch_bytes(plan: &Plan, schedule: &Schedule) -> u64 {
 impl WgpuProgram {
     pub fn new(context: &Context, plan: Plan, bindings: &Bindings) -> Result<Self> {
         let Context { allocator, target, .. } = context;
-        let are_own = |buffers: &[Allocation]| buffers.iter().all(|buffer| buffer.is_on(allocator));
         let buffers = Buffers::checked(
             &plan,
             bindings,
-            |it: &Weight| {
-                (are_own(&it.buffers) && weight_parts(target, &it.info) == Ok(it.parts)).then_some(&it.info)
-            },
-            |it: &Cache, info, pages| {
-                are_own(&it.buffers) && cache_parts(target, info, pages) == Ok(it.parts)
-            },
+            |it: &Weight| it.memory.is(allocator, weight_parts(target, &it.info)).then_some(&it.info),
+            |it: &Split, info, pages| it.is(allocator, cache_parts(target, info, pages)),
         )?;
         let schedule = Schedule::new(target, &plan, &|id| buffers.weights[id.index()].fits_f16())?;
         let doing = "hold a step's activations";
@@ -106,7 +101,7 @@ impl WgpuProgram {
 
     fn buffer(&self, resource: Resource) -> &wgpu::Buffer {
         match resource {
-            Resource::Weight { index, part } => &self.buffers.weights[index].buffers[part].buffer,
+            Resource::Weight { index, part } => &self.buffers.weights[index].memory.buffers[part].buffer,
             Resource::Cache { index, part } => &self.buffers.caches[index].buffers[part].buffer,
             _ => &self.scratch[&resource].buffer,
         }
@@ -117,14 +112,9 @@ impl WgpuProgram {
         batch::encode(step, counts, &mut self.words);
         let bytes = 4 * self.words.len() as u64;
         if bytes > self.buffer(Resource::Step).size() {
-            let (Context { allocator, target, .. }, piece) =
-                (&self.context, "its list of pages, penalties and masks");
-            target.require_binding(
-                bytes,
-                || "cannot run a step".to_owned(),
-                piece,
-                "Use fewer sequences.",
-            )?;
+            let Context { allocator, target, .. } = &self.context;
+            let (what, piece) = (|| "cannot run a step".to_owned(), "its list of pages, penalties and masks");
+            target.require_binding(bytes, what, piece, "Use fewer sequences.")?;
             let larger =
                 allocator.storage("hold a step", (2 * bytes).min(target.binding_bytes as u64 / 16 * 16))?;
             self.scratch.insert(Resource::Step, larger);

@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Result};
+use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use crate::device::{Device, Submission};
 use crate::memory::{Allocation, Allocator};
@@ -19,25 +20,16 @@ pub(crate) struct Readback {
 
 impl Readback {
     pub fn new(allocator: &Arc<Allocator>, bytes: u64) -> Result<Self> {
-        let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-        Ok(Self {
-            allocation: allocator.allocate("hold its results", bytes, usage)?,
-            bytes: 0,
-            mapped: Arc::default(),
-        })
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        let allocation = allocator.allocate("hold its results", bytes, usage)?;
+        Ok(Self { allocation, bytes: 0, mapped: Arc::default() })
     }
 
     pub fn capacity(&self) -> u64 {
         self.allocation.buffer.size()
     }
 
-    pub fn copy(
-        &mut self,
-        encoder: &mut wgpu::CommandEncoder,
-        source: &wgpu::Buffer,
-        offset: u64,
-        bytes: u64,
-    ) {
+    pub fn copy(&mut self, encoder: &mut CommandEncoder, source: &Buffer, offset: u64, bytes: u64) {
         self.bytes = bytes;
         encoder.copy_buffer_to_buffer(source, offset, &self.allocation.buffer, 0, bytes);
     }
@@ -74,12 +66,8 @@ impl Readback {
         while !self.is_ready() {
             if cfg!(target_family = "wasm") {
                 let fix = "Read tensors with to_vec_async, and run models with the npm package.";
-                return Err(Error::new(
-                    ErrorKind::Usage,
-                    "cannot wait for webgpu",
-                    "a browser cannot block",
-                    fix,
-                ));
+                let why = "a browser cannot block";
+                return Err(Error::new(ErrorKind::Usage, "cannot wait for webgpu", why, fix));
             }
             device.poll(Some(submission))?;
             std::thread::yield_now();

@@ -1,19 +1,17 @@
-//! Weights and caches on the device.
+//! Weights on the device.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use surefoot_core::{CacheInfo, Format, Result, Role, WeightInfo};
-use surefoot_gpu::Parts;
+use surefoot_core::{Format, Result, Role, WeightInfo};
 
-use crate::layout::{Layout, cache_parts, weight_parts};
-use crate::memory::{Allocation, Allocator};
+use crate::layout::{Layout, weight_parts};
+use crate::memory::{Allocator, Split};
 
 #[derive(Debug)]
 pub(crate) struct Weight {
     pub info: WeightInfo,
-    pub buffers: Vec<Allocation>,
-    pub parts: Parts,
+    pub memory: Split,
     /// The bits of its largest magnitude, if it is a matrix of F32 or BF16.
     largest: AtomicU32,
     allocator: Arc<Allocator>,
@@ -22,14 +20,8 @@ pub(crate) struct Weight {
 impl Weight {
     pub fn new(allocator: &Arc<Allocator>, info: &WeightInfo) -> Result<Self> {
         let parts = weight_parts(&allocator.device.target, info)?;
-        let buffers = allocator.parts(&format!("hold {}", info.name), parts)?;
-        Ok(Self {
-            info: info.clone(),
-            buffers,
-            parts,
-            largest: AtomicU32::new(0),
-            allocator: Arc::clone(allocator),
-        })
+        let memory = allocator.split(&format!("hold {}", info.name), parts)?;
+        Ok(Self { info: info.clone(), memory, largest: AtomicU32::new(0), allocator: Arc::clone(allocator) })
     }
 
     /// Whether F16 has the range for its values: none overflows, and the typical one keeps its digits.
@@ -43,7 +35,7 @@ impl Weight {
         let (layout, mut packed) = (Layout::of(info)?, vec![]);
         // Small enough to stay in the processor's cache between repacking and staging.
         let most_rows = ((4 << 20) / info.row_bytes()).max(1);
-        self.parts.deal(info, (first_row, bytes), most_rows, |part, offset, rows| {
+        self.memory.parts.deal(info, (first_row, bytes), most_rows, |part, offset, rows| {
             if info.role == Role::Matrix {
                 self.largest.fetch_max(largest_magnitude(info.format, rows), Relaxed);
                 packed.clear();
@@ -54,7 +46,7 @@ impl Weight {
             }
             let rows = if info.role == Role::Matrix { &packed } else { rows };
             allocator.device.guard(&format!("receive {}", info.name), || {
-                allocator.device.write(&self.buffers[part].buffer, offset, rows);
+                allocator.device.write(&self.memory.buffers[part].buffer, offset, rows);
                 allocator.staged(rows.len() as u64)
             })
         })
@@ -71,18 +63,5 @@ fn largest_magnitude(format: Format, bytes: &[u8]) -> u32 {
                 << 16
         }
         _ => 0,
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Cache {
-    pub buffers: Vec<Allocation>,
-    pub parts: Parts,
-}
-
-impl Cache {
-    pub fn new(allocator: &Arc<Allocator>, info: &CacheInfo, pages: usize) -> Result<Self> {
-        let parts = cache_parts(&allocator.device.target, info, pages)?;
-        Ok(Self { buffers: allocator.parts("hold the KV cache", parts)?, parts })
     }
 }

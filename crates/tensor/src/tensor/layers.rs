@@ -141,10 +141,8 @@ impl Tensor {
         let mut scores =
             scaled.matmul(&keys.wide()?.reshape(&[groups, 1, positions, size])?.transpose(2, 3)?)?;
         if causal {
-            scores = Self::elementwise(
-                &self.device,
-                Elementwise::masking(&scores.array, positions - queries, f64::NEG_INFINITY),
-            )?;
+            let masked = Elementwise::masking(&scores.array, positions - queries, f64::NEG_INFINITY);
+            scores = Self::elementwise(&self.device, masked)?;
         }
         let mixed =
             scores.softmax(3)?.matmul(&values.wide()?.reshape(&[groups, 1, positions, value_size])?)?;
@@ -167,11 +165,8 @@ impl Tensor {
         }
         if seen.checked_mul(groups) != Some(channels) || !outputs.is_multiple_of(groups) || filters.is_empty()
         {
-            return Err(misfit(
-                OP,
-                format!("filters for {groups} equal groups of {channels} channels"),
-                filters.shape(),
-            ));
+            let expected = format!("filters for {groups} equal groups of {channels} channels");
+            return Err(misfit(OP, expected, filters.shape()));
         }
         let bias = bias.map(|bias| self.vector(bias, outputs, OP)?.reshape(&[outputs, 1, 1])).transpose()?;
         let input = self.wide()?.padded(2, [padding[0]; 2])?.padded(3, [padding[1]; 2])?;

@@ -11,12 +11,9 @@ use surefoot_core::Buffer;
 use surefoot_core::array::{self, Array, Elementwise, Function};
 
 pub use self::arithmetic::Operand;
-pub use self::file::load_safetensors;
 #[cfg(not(target_family = "wasm"))]
-pub use self::file::save_safetensors;
-pub use self::file::serialize;
-#[cfg(not(target_family = "wasm"))]
-pub use self::file::{io_error, replace_file};
+pub use self::file::{io_error, replace_file, save_safetensors};
+pub use self::file::{load_safetensors, serialize};
 pub use self::layers::Conv2d;
 pub(crate) use self::layers::require_epsilon;
 use crate::{DType, Device, Error, ErrorKind, Result};
@@ -137,10 +134,8 @@ impl Tensor {
 
     /// The same value everywhere.
     pub fn full(shape: &[usize], value: f64, dtype: DType, device: &Device) -> Result<Self> {
-        Self::elementwise(
-            device,
-            Elementwise::new(Function::Copy, dtype, shape, [value; 2].map(array::Operand::Constant)),
-        )
+        let operands = [value; 2].map(array::Operand::Constant);
+        Self::elementwise(device, Elementwise::new(Function::Copy, dtype, shape, operands))
     }
 
     /// All zeros.
@@ -290,14 +285,8 @@ impl Tensor {
         if self.dtype() == other.dtype() {
             return Ok(());
         }
-        let what = format!("cannot {op} tensors of two types");
-        Err(Error::mismatch(
-            ErrorKind::DType,
-            what,
-            self.dtype(),
-            other.dtype(),
-            "Cast one to the other's type.",
-        ))
+        let (what, fix) = (format!("cannot {op} tensors of two types"), "Cast one to the other's type.");
+        Err(Error::mismatch(ErrorKind::DType, what, self.dtype(), other.dtype(), fix))
     }
 }
 

@@ -71,13 +71,8 @@ impl Tensor {
         if end > side as u128 {
             let what = format!("cannot narrow dimension {axis} of {:?}", self.shape());
             let (expected, actual) = (format!("a range within 0..{side}"), format!("{start}..{end}"));
-            return Err(Error::mismatch(
-                ErrorKind::Shape,
-                what,
-                expected,
-                actual,
-                "Take a part that it has.",
-            ));
+            let fix = "Take a part that it has.";
+            return Err(Error::mismatch(ErrorKind::Shape, what, expected, actual, fix));
         }
         self.seen_as(self.array.narrowed(axis, start, len))
     }
@@ -111,11 +106,8 @@ impl Tensor {
             first.require_like(other, "concatenate")?;
             let (ours, theirs) = (first.shape(), other.shape());
             if ours.len() != theirs.len() {
-                return refuse(
-                    ErrorKind::Dimension,
-                    format!("{} dimensions", ours.len()),
-                    theirs.len().to_string(),
-                );
+                let expected = format!("{} dimensions", ours.len());
+                return refuse(ErrorKind::Dimension, expected, theirs.len().to_string());
             }
             if (0..ours.len()).any(|at| at != axis && ours[at] != theirs[at]) {
                 return refuse(ErrorKind::Shape, format!("{ours:?}"), format!("{theirs:?}"));

@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::{Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result};
 
-use super::{Context, Workers};
+use super::{Context, Team};
 use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
 use crate::kernels::full_attention::Head;
 use crate::memory::{Block, Disjoint, Pages, carve};
@@ -84,17 +84,11 @@ fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -
 }
 
 /// A task writes one head's entries to the pages whose numbers leave the same remainder.
-fn store(
-    cx: Context,
-    workers: &mut Workers,
-    op: &Attention,
-    info: &CacheInfo,
-    memory: &mut [u8],
-) -> Result<()> {
+fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory: &mut [u8]) -> Result<()> {
     let (head_bytes, page_bytes) = (memory.len() / info.kv_heads, attention::page_bytes(info.head_dim));
     let pages = cx.step.sequences().len().max(cx.step.tokens().len() / PAGE_TOKENS);
-    let (parts, memory) = (pages.min(workers.threads()), Disjoint::new(memory));
-    workers.run(info.kv_heads * parts, &|task, scratch| {
+    let (parts, memory) = (pages.min(team.threads()), Disjoint::new(memory));
+    team.run(info.kv_heads * parts, &|task, scratch| {
         for sequence in cx.step.sequences() {
             let table = cx.step.page_table(sequence, info.table).iter().enumerate();
             let written =
@@ -134,13 +128,13 @@ fn list_units<'a>(cx: Context, group: usize, shared: &mut &'a mut [u8]) -> &'a [
 /// Returns the name of the regime that ran.
 pub fn run(
     cx: Context,
-    workers: &mut Workers,
+    team: &mut Team,
     (op, cache): (&Attention, &Cache),
     mut shared: &mut [u8],
     output: &mut [f32],
 ) -> Result<&'static str> {
     let (info, mut memory) = (&cache.info, cache.memory.lock().unwrap_or_else(PoisonError::into_inner));
-    store(cx, workers, op, info, memory.as_mut_slice())?;
+    store(cx, team, op, info, memory.as_mut_slice())?;
 
     let (memory, group, lines) =
         (memory.as_slice::<u8>(), op.heads / info.kv_heads, state_lines(info.head_dim));
@@ -173,9 +167,8 @@ pub fn run(
     };
 
     let most = units.iter().map(|unit| unit.segments(info).len()).max().unwrap_or(0);
-    if most == 1 || tasks >= TASKS_PER_THREAD * workers.threads() || units.iter().any(|unit| unit.tokens > 1)
-    {
-        workers.run(tasks, &|task, mut scratch| {
+    if most == 1 || tasks >= TASKS_PER_THREAD * team.threads() || units.iter().any(|unit| unit.tokens > 1) {
+        team.run(tasks, &|task, mut scratch| {
             let (unit, _) = describe(task);
             let states = carve(&mut scratch, unit.tokens * group * lines);
             attend(task, unit.segments(info), states, scratch);
@@ -185,13 +178,13 @@ pub fn run(
     }
     let len = group * lines;
     let states = carve::<Line>(&mut shared, tasks * most * len);
-    workers.split(states, len, |first, states, scratch| {
+    team.split(states, len, |first, states, scratch| {
         let (task, index) = (first / len / most, first / len % most);
         if let Some(segment) = describe(task).0.segments(info).nth(index) {
             attend(task, segment..segment + 1, states, scratch);
         }
     })?;
-    workers.split(states, most * len, |first, states, _| {
+    team.split(states, most * len, |first, states, _| {
         let (task, (merged, rest)) = (first / len / most, states.split_at_mut(len));
         for later in rest.chunks(len).take(describe(task).0.segments(info).len() - 1) {
             merged.chunks_mut(lines).zip(later.chunks(lines)).for_each(|(a, b)| cx.kernels.merge(a, b));
@@ -202,10 +195,10 @@ pub fn run(
 }
 
 /// Attention without a cache: a task is one head of one sequence.
-pub fn run_full(cx: Context, workers: &mut Workers, op: &FullAttention, output: &mut [f32]) -> Result<()> {
+pub fn run_full(cx: Context, team: &mut Team, op: &FullAttention, output: &mut [f32]) -> Result<()> {
     let FullAttention { heads, head_dim, scale, .. } = *op;
     let (sequences, stride, output) = (cx.step.sequences(), heads * head_dim, Disjoint::new(output));
-    workers.run(sequences.len() * heads, &|task, scratch| {
+    team.run(sequences.len() * heads, &|task, scratch| {
         let rows = &sequences[task / heads].rows;
         let at = rows.start * stride + task % heads * head_dim;
         let [queries, keys, values] = [op.query, op.key, op.value].map(|value| &cx.values(value)[at..]);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Norm, Projection, Result, Value};
 
-use super::{Context, Workers, task_rows};
+use super::{Context, Team, task_rows};
 use crate::kernels::rows::{Epilogue, Projected};
 use crate::kernels::{Form, Inputs, MULTIPLY_SCRATCH};
 use crate::memory::{Disjoint, carve};
@@ -57,12 +57,7 @@ pub fn scratch_bytes(cols: usize) -> usize {
 
 impl Products<'_> {
     /// Normalizes the input and lays it out as [`Inputs`] says, in the forms that are needed.
-    fn prepare<'a>(
-        &self,
-        cx: Context<'a>,
-        workers: &mut Workers,
-        mut shared: &'a mut [u8],
-    ) -> Result<Inputs<'a>> {
+    fn prepare<'a>(&self, cx: Context<'a>, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
         let (input, cols) = (cx.values(self.input), cx.width(self.input));
         let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
         let needs =
@@ -74,37 +69,34 @@ impl Products<'_> {
         });
         let targets = forms.each_mut().map(|words| Disjoint::new(words));
         let together = task_rows(cols);
-        workers.run(
-            if needed.contains(&true) { rows.div_ceil(together) } else { 0 },
-            &|task, mut scratch| {
-                let normed = carve::<f32>(&mut scratch, cols);
-                for row in task * together..rows.min((task + 1) * together) {
-                    let mut values = &input[row * cols..][..cols];
-                    if let Some(norm) = &norm {
-                        let mut normed = &mut *normed;
-                        if needed[Form::Floats as usize] {
-                            // SAFETY: each row has its own place, and belongs to one task.
-                            let words =
-                                unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
-                            normed = bytemuck::cast_slice_mut(words);
-                        }
-                        cx.kernels.normalize(norm, values, normed);
-                        values = normed;
+        team.run(if needed.contains(&true) { rows.div_ceil(together) } else { 0 }, &|task, mut scratch| {
+            let normed = carve::<f32>(&mut scratch, cols);
+            for row in task * together..rows.min((task + 1) * together) {
+                let mut values = &input[row * cols..][..cols];
+                if let Some(norm) = &norm {
+                    let mut normed = &mut *normed;
+                    if needed[Form::Floats as usize] {
+                        // SAFETY: each row has its own place, and belongs to one task.
+                        let words =
+                            unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
+                        normed = bytemuck::cast_slice_mut(words);
                     }
-                    for form in
-                        Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats)
-                    {
-                        let (chunk_cols, chunk_words) = form.chunk(cols);
-                        for (chunk, values) in values.chunks(chunk_cols).enumerate() {
-                            let at = (chunk * rows + row) * chunk_words;
-                            // SAFETY: each row has its own place in each chunk, and belongs to one task.
-                            let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
-                            cx.kernels.convert(form, values, words);
-                        }
+                    cx.kernels.normalize(norm, values, normed);
+                    values = normed;
+                }
+                for form in
+                    Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats)
+                {
+                    let (chunk_cols, chunk_words) = form.chunk(cols);
+                    for (chunk, values) in values.chunks(chunk_cols).enumerate() {
+                        let at = (chunk * rows + row) * chunk_words;
+                        // SAFETY: each row has its own place in each chunk, and belongs to one task.
+                        let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
+                        cx.kernels.convert(form, values, words);
                     }
                 }
-            },
-        )?;
+            }
+        })?;
         let mut forms = forms.map(|words| &*words);
         if norm.is_none() {
             forms[Form::Floats as usize] = bytemuck::cast_slice(input);
@@ -153,11 +145,11 @@ impl Products<'_> {
     pub fn run(
         &self,
         cx: Context,
-        workers: &mut Workers,
+        team: &mut Team,
         shared: &mut [u8],
         outputs: &[Disjoint<f32>],
     ) -> Result<&'static str> {
-        let inputs = self.prepare(cx, workers, shared)?;
+        let inputs = self.prepare(cx, team, shared)?;
         let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
         // Panels are dealt out in bundles. Several tokens need whole tiles of them.
         let bundle = match inputs.rows {
@@ -168,7 +160,7 @@ impl Products<'_> {
         let bundles: usize = infos().map(|info| info.rows.div_ceil(bundle * LANES)).sum();
         let bytes: usize = infos().map(|info| info.rows * info.row_bytes()).sum();
         // Small matrices on many threads need short blocks to give every thread several tasks.
-        let threads = workers.threads();
+        let threads = team.threads();
         let blocks =
             inputs.rows.div_ceil(BLOCK_TOKENS).max((4 * threads / bundles).min(inputs.rows / SHORTEST_BLOCK));
         let block = inputs.rows.div_ceil(blocks).next_multiple_of(TILE_TOKENS);
@@ -176,7 +168,7 @@ impl Products<'_> {
         let work = bytes.saturating_mul(inputs.rows * (1 + usize::from(self.gate.is_some())));
         let tasks = threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD);
         let parts = tasks.div_ceil(blocks).min(bundles);
-        workers.run(blocks * parts, &|task, scratch| {
+        team.run(blocks * parts, &|task, scratch| {
             let (first_token, part) = (task / parts * block, task % parts);
             let inputs = Inputs { tokens: first_token..inputs.rows.min(first_token + block), ..inputs };
             let bound = |part: usize| (part as u64 * bundles as u64 / parts as u64) as usize;

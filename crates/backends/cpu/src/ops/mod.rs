@@ -4,7 +4,7 @@ pub mod attention;
 pub mod linear;
 pub mod rows;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use surefoot_core::{Norm, Plan, Result, Step, Value, WeightId};
 
@@ -19,12 +19,12 @@ use crate::weights::Filled;
 pub struct Scratch(pub Mutex<Block>);
 
 /// The threads, each with its scratch memory.
-pub struct Workers<'a> {
-    pub pool: MutexGuard<'a, Pool>,
+pub struct Team<'a> {
+    pub pool: &'a mut Pool,
     pub scratch: &'a [Scratch],
 }
 
-impl Workers<'_> {
+impl Team<'_> {
     fn threads(&self) -> usize {
         self.scratch.len()
     }

@@ -4,17 +4,17 @@ use std::sync::OnceLock;
 
 use surefoot_core::{Activation, Index, Norm, Pooling, Result, Rope, SAMPLED, Value, WeightId};
 
-use super::{Context, TASK_VALUES, Workers, task_rows};
+use super::{Context, TASK_VALUES, Team, task_rows};
 use crate::kernels::rows::rotate;
 
 /// Runs `work` on each row of `output`, with its index.
 fn each_row(
-    workers: &mut Workers,
+    team: &mut Team,
     output: &mut [f32],
     width: usize,
     work: impl Fn(usize, &mut [f32], &mut [u8]) + Sync,
 ) -> Result<()> {
-    workers.split(output, task_rows(width) * width, |first, rows, scratch| {
+    team.split(output, task_rows(width) * width, |first, rows, scratch| {
         (first / width..).zip(rows.chunks_mut(width)).for_each(|(index, row)| work(index, row, scratch));
     })
 }
@@ -22,7 +22,7 @@ fn each_row(
 /// `sampled` has the tokens of the step before.
 pub fn embed(
     cx: Context,
-    workers: &mut Workers,
+    team: &mut Team,
     (weight, index, scale): (WeightId, Index, f32),
     sampled: &[u32],
     output: &mut [f32],
@@ -34,7 +34,7 @@ pub fn embed(
             .filter(|&id| (id as usize) < cx.plan.graph().vocabulary())
             .unwrap_or(0),
     };
-    each_row(workers, output, weight.info().cols, |row, values, scratch| {
+    each_row(team, output, weight.info().cols, |row, values, scratch| {
         let id = match index {
             Index::Token => token(cx.step.tokens()[row]),
             Index::Position => cx.step.positions()[row],
@@ -50,16 +50,16 @@ pub fn embed(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-pub fn norm(cx: Context, workers: &mut Workers, input: Value, norm: Norm, output: &mut [f32]) -> Result<()> {
+pub fn norm(cx: Context, team: &mut Team, input: Value, norm: Norm, output: &mut [f32]) -> Result<()> {
     let (width, input, norm) = (cx.width(input), cx.values(input), cx.normalizer(norm));
-    each_row(workers, output, width, |row, values, _| {
+    each_row(team, output, width, |row, values, _| {
         cx.kernels.normalize(&norm, &input[row * width..][..width], values);
     })
 }
 
-pub fn rope(cx: Context, workers: &mut Workers, input: Value, rope: Rope, output: &mut [f32]) -> Result<()> {
+pub fn rope(cx: Context, team: &mut Team, input: Value, rope: Rope, output: &mut [f32]) -> Result<()> {
     let (width, input, table) = (cx.width(input), cx.values(input), cx.weight(rope.table));
-    each_row(workers, output, width, |row, values, _| {
+    each_row(team, output, width, |row, values, _| {
         let angles =
             &table.table()[cx.step.positions()[row] as usize * table.info().cols..][..table.info().cols];
         values.copy_from_slice(&input[row * width..][..width]);
@@ -69,45 +69,39 @@ pub fn rope(cx: Context, workers: &mut Workers, input: Value, rope: Rope, output
 
 pub fn activate(
     cx: Context,
-    workers: &mut Workers,
+    team: &mut Team,
     input: Value,
     activation: Activation,
     output: &mut [f32],
 ) -> Result<()> {
-    workers.split(output, TASK_VALUES, |first, values, _| {
+    team.split(output, TASK_VALUES, |first, values, _| {
         cx.kernels.activate(activation, &cx.values(input)[first..][..values.len()], values);
     })
 }
 
 pub fn pairwise(
     cx: Context,
-    workers: &mut Workers,
+    team: &mut Team,
     [a, b]: [Value; 2],
     combine: impl Fn(f32, f32) -> f32 + Sync,
     output: &mut [f32],
 ) -> Result<()> {
-    workers.split(output, TASK_VALUES, |first, values, _| {
+    team.split(output, TASK_VALUES, |first, values, _| {
         let pairs = cx.values(a)[first..].iter().zip(&cx.values(b)[first..]);
         values.iter_mut().zip(pairs).for_each(|(value, (&a, &b))| *value = combine(a, b));
     })
 }
 
-pub fn select(cx: Context, workers: &mut Workers, input: Value, output: &mut [f32]) -> Result<()> {
+pub fn select(cx: Context, team: &mut Team, input: Value, output: &mut [f32]) -> Result<()> {
     let (width, input) = (cx.width(input), cx.values(input));
-    each_row(workers, output, width, |row, values, _| {
+    each_row(team, output, width, |row, values, _| {
         values.copy_from_slice(&input[cx.step.wanted()[row].row * width..][..width]);
     })
 }
 
-pub fn pool(
-    cx: Context,
-    workers: &mut Workers,
-    input: Value,
-    pooling: Pooling,
-    output: &mut [f32],
-) -> Result<()> {
+pub fn pool(cx: Context, team: &mut Team, input: Value, pooling: Pooling, output: &mut [f32]) -> Result<()> {
     let (width, input) = (cx.width(input), cx.values(input));
-    workers.split(output, width, |first, pooled, _| {
+    team.split(output, width, |first, pooled, _| {
         let rows = cx.step.pooled_rows(&cx.step.wanted()[first / width]);
         let share = (rows.len() as f32).recip();
         pooled.fill(if pooling == Pooling::Mean { 0.0 } else { f32::NEG_INFINITY });
@@ -124,9 +118,9 @@ pub fn pool(
     })
 }
 
-pub fn sample(cx: Context, workers: &mut Workers, logits: Value, tokens: &mut [u32]) -> Result<()> {
+pub fn sample(cx: Context, team: &mut Team, logits: Value, tokens: &mut [u32]) -> Result<()> {
     let (width, logits) = (cx.width(logits), cx.values(logits));
-    workers.split(tokens, 1, |row, token, scratch| {
+    team.split(tokens, 1, |row, token, scratch| {
         token[0] =
             cx.kernels.sample(&logits[row * width..][..width], &cx.step.wanted()[row], cx.step, scratch);
     })

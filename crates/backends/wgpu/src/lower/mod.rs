@@ -11,7 +11,7 @@ mod sample;
 use std::ops::RangeInclusive;
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
+use surefoot_core::{Graph, Limits, Node, Op, Plan, Result, Rows, Value, WeightId};
 use surefoot_gpu::{AttentionOp, LinearOp, activation_name, refusal, undeclared};
 
 use crate::kernels::{Defines, Kernel};
@@ -296,16 +296,8 @@ impl<'a> Lowering<'a> {
 
     /// The most rows that any step gives `span`.
     fn most_rows(&self, span: Span) -> usize {
-        let limits = self.plan.limits();
-        let (tokens, sequences) = (limits.tokens, limits.sequences);
-        span.rows(Counts {
-            tokens,
-            outputs: limits.outputs,
-            sequences,
-            tiles: tokens,
-            tile_tokens: TILE_TOKENS,
-            longest: limits.context,
-        })
+        let &Limits { tokens, outputs, sequences, context: longest, .. } = self.plan.limits();
+        span.rows(Counts { tokens, outputs, sequences, tiles: tokens, tile_tokens: TILE_TOKENS, longest })
     }
 
     fn reserve(&mut self, resource: Resource, bytes: u64) -> Resource {
