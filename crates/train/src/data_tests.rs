@@ -12,7 +12,8 @@ const CALLING: &str = "{{ m.content }}{% for call in m.tool_calls %}!{{ call.fun
 /// For a template that writes each message as `turn`, and a tokenizer that has a token for each character.
 fn reader(turn: &str) -> Reader {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::copy("tests/library/fixtures/tokenizer.json", folder.path().join("tokenizer.json")).unwrap();
+    let tokenizer = "../surefoot/tests/library/fixtures/tokenizer.json";
+    std::fs::copy(tokenizer, folder.path().join("tokenizer.json")).unwrap();
     let source = format!(
         "{{% for m in messages %}}{{{{ m.role[0] }}}}:{turn}</s>x{{% endfor %}}{{{{ 'a:' if add_generation_prompt }}}}"
     );
