@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|header: &[u8]| {
         let round_trip = |tokenizer: Tokenizer| {
             tokenizer.encode("<s> Hello,  wörld 123 🦀\n", true).map(|tokens| tokenizer.decode(&tokens))
         };
-        if let Err(error) = Tokenizer::from_gguf(file.metadata()).and_then(round_trip) {
+        if let Err(error) = Tokenizer::from_gguf(&file.metadata).and_then(round_trip) {
             soundness::assert_blames_the_model(&error);
         }
     }

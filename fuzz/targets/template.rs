@@ -4,6 +4,7 @@
 
 use serde_json::json;
 use surefoot_core::ErrorKind;
+use surefoot_files::Location;
 use surefoot_text::{ChatOptions, ChatTemplate};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -19,9 +20,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let think = template.has_thinking_switch().then_some(false);
         template.render(&messages, &ChatOptions { tools, think, now: Some(0), ..ChatOptions::default() })
     };
-    let read =
-        if bytes.starts_with(b"{\"") { ChatTemplate::from_config_bytes } else { ChatTemplate::from_bytes };
-    if let Err(error) = read(bytes).and_then(render) {
+    let template = if bytes.starts_with(b"{\"") {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("tokenizer_config.json"), bytes).unwrap();
+        ChatTemplate::load(&Location::Folder(folder.path().to_owned()))
+    } else {
+        ChatTemplate::from_bytes(bytes).map(Some)
+    };
+    if let Err(error) = template.and_then(|template| template.map(render).transpose()) {
         assert!(matches!(error.kind(), ErrorKind::Model | ErrorKind::Input), "{error}");
         assert!(!error.to_string().contains(char::is_control), "{error:?}");
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use surefoot_core::{ErrorKind, Result};
 
 use crate::location::file_name;
-use crate::text_file::{self, SETTINGS_LIMIT, bad_json, damaged, present};
+use crate::text_file::{self, SETTINGS_LIMIT, damaged, parse_json, present};
 
 /// Where the files are.
 #[derive(Clone, Copy)]
@@ -49,13 +50,14 @@ impl Contents<'_> {
         text_file::decode_file(&self.path(name), self.bytes(name, limit)?, ErrorKind::Model)
     }
 
+    /// What a JSON file holds, if there is such a file.
+    pub fn json<T: DeserializeOwned>(self, name: &str) -> Result<Option<T>> {
+        self.has(name).then(|| parse_json(&self.path(name), &self.text(name, SETTINGS_LIMIT)?)).transpose()
+    }
+
     /// The object in a JSON file; an empty one if there is no such file.
     pub fn settings(self, name: &str) -> Result<Map<String, Value>> {
-        if !self.has(name) {
-            return Ok(Map::new());
-        }
-        let text = self.text(name, SETTINGS_LIMIT)?;
-        serde_json::from_str(&text).map_err(|error| bad_json(&self.path(name), &text, &error))
+        Ok(self.json(name)?.unwrap_or_default())
     }
 }
 

@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, Result};
 
-use crate::message::{on_command_line, printable};
+use crate::message::{cannot_find, on_command_line, printable};
 use crate::{Location, ollama};
 
 /// The files that a command is going to read. No others are downloaded.
@@ -59,7 +59,7 @@ pub fn locate_with(path: &Path, from_hub: impl FnOnce(&HubName) -> Result<Locati
         return Location::of_path(path);
     }
     if let Some(model) = name.strip_prefix("ollama:") {
-        return ollama::Store::from_environment().find(model);
+        return ollama::find(model);
     }
     match HubName::parse(&name) {
         Some(model) => from_hub(&model),
@@ -79,12 +79,7 @@ fn not_found(name: &str) -> Error {
             on_command_line(" `surefoot models` lists those on this machine.")
         ),
     };
-    Error::new(
-        ErrorKind::Model,
-        format!("cannot find \"{}\"", printable(name)),
-        "there is no such file or folder",
-        fix,
-    )
+    cannot_find(format!("\"{}\"", printable(name)), "there is no such file or folder", fix)
 }
 
 /// `owner/name`, with or without `@REVISION` and `:QUANT`. Its parts are safe in a path and in a URL.

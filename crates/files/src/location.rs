@@ -3,10 +3,10 @@
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, Result};
 
 use crate::disk::{self, File};
-use crate::message::{on_command_line, printable, refuse_impostor, shown};
+use crate::message::{cannot_open, on_command_line, printable, refuse_impostor, shown};
 use crate::text_file::present;
 
 /// A model on the local disk.
@@ -108,12 +108,26 @@ fn head(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn refusal(path: &Path, why: impl Into<String>, fix: &str) -> Error {
-    Error::new(ErrorKind::Model, format!("cannot open {}", shown(path)), why, fix)
+    cannot_open(&shown(path), why, fix)
 }
 
 /// A path's last part, as text.
 pub fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+/// Whether `name` is that of something directly in a folder, on any system.
+pub fn is_plain_name(name: &str) -> bool {
+    !name.trim_matches(['.', ' ']).is_empty()
+        && !name.contains(|c: char| c.is_control() || "/\\:".contains(c))
+}
+
+/// What is directly in a folder, sorted; nothing if it cannot be read.
+pub(crate) fn within(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut paths: Vec<_> =
+        std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
 }
 
 /// The files directly in a folder, sorted, less hidden ones (macOS leaves `._NAME` beside copies).

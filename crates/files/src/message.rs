@@ -1,5 +1,6 @@
 //! Errors about a model's files, and text from them that is safe to show.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use surefoot_core::{Error, ErrorKind, Result, Spelling};
@@ -36,30 +37,40 @@ pub fn quoted(text: &str) -> String {
     format!("{shown:?}{}", if chars.next().is_some() { "…" } else { "" })
 }
 
-/// The error for a file whose contents contradict its format.
-pub fn damaged(file: &str, why: impl Into<String>) -> Error {
-    let fix = "The file is damaged: download or convert it again.";
+/// The error for a model that is nowhere to be had.
+pub fn cannot_find(name: impl Display, why: impl Into<String>, fix: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Model, format!("cannot find {name}"), why, fix)
+}
+
+/// The error for a model's file or folder that is missing, or is not what it must be.
+pub(crate) fn cannot_open(name: &str, why: impl Into<String>, fix: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Model, format!("cannot open {name}"), why, fix)
+}
+
+/// The error for a fault within one of a model's files.
+pub fn cannot_read(file: impl Display, why: impl Into<String>, fix: &str) -> Error {
     Error::new(ErrorKind::Model, format!("cannot read {file}"), why, fix)
 }
 
-/// The error for a file that goes past one of the stated limits.
-pub fn past_limit(file: &str, what: &str, found: u64, limit: u64) -> Error {
-    Error::new(
-        ErrorKind::Model,
-        format!("cannot read {file}"),
-        format!("{what} is {found}, and the limit is {limit}"),
-        "No model is known to need this much, so the file is probably damaged: download or convert it again.",
-    )
+/// The error for a file whose contents contradict its format.
+pub fn damaged(file: &str, why: impl Into<String>) -> Error {
+    cannot_read(file, why, "The file is damaged: download or convert it again.")
+}
+
+/// Refuses a file that goes past one of the stated limits.
+pub fn check_limit(file: &str, what: &str, found: u64, limit: u64) -> Result<u64> {
+    let fix =
+        "No model is known to need this much, so the file is probably damaged: download or convert it again.";
+    match found <= limit {
+        true => Ok(found),
+        false => Err(cannot_read(file, format!("{what} is {found}, and the limit is {limit}"), fix)),
+    }
 }
 
 /// The error for a file of `actual` bytes that should have `expected`.
-pub fn cut_short(file: &str, expected: u64, actual: u64) -> Error {
-    Error::new(
-        ErrorKind::Model,
-        format!("cannot read {file}"),
-        format!("it is cut short: at least {expected} bytes are expected, and it has {actual}"),
-        "Download or copy it again.",
-    )
+pub(crate) fn cut_short(file: &str, expected: u64, actual: u64) -> Error {
+    let why = format!("it is cut short: at least {expected} bytes are expected, and it has {actual}");
+    cannot_read(file, why, "Download or copy it again.")
 }
 
 /// Says what a file is, if its first bytes are those of something often found in a model's place.
@@ -87,7 +98,7 @@ pub fn refuse_impostor(file: &str, head: &[u8]) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::new(ErrorKind::Model, format!("cannot read {file}"), why, fix))
+    Err(cannot_read(file, why, fix))
 }
 
 /// The error for a model that is sound, but that Surefoot does not compute.

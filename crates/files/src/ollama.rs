@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use serde_json::{Map, Value};
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::Result;
 
 use crate::Location;
 use crate::contents::settings;
-use crate::location::file_name;
-use crate::message::printable;
+use crate::location::{file_name, within};
+use crate::message::{cannot_find, cannot_open, printable};
 
 /// What a name leaves out, as in `llama3.2` for `registry.ollama.ai/library/llama3.2:latest`.
 const USUAL_PLACE: [&[&str]; 2] = [&["registry.ollama.ai", "ollama.com"], &["library"]];
@@ -24,87 +24,69 @@ const MANIFEST_FOLDERS: [&str; 2] = ["manifests-v2", "manifests"];
 const GGUF_RUNNERS: [&str; 2] = ["llamacpp", "ggml"];
 
 /// The folders in which Ollama may keep its models.
-pub struct Store {
-    roots: Vec<PathBuf>,
+/// That is OLLAMA_MODELS if it is set, and otherwise the user's own store and that of Ollama's Linux service.
+fn roots() -> Vec<PathBuf> {
+    if let Some(root) = env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
+        return vec![root.into()];
+    }
+    let service = cfg!(target_os = "linux").then(|| PathBuf::from("/usr/share/ollama"));
+    env::home_dir().into_iter().chain(service).map(|home| home.join(".ollama").join("models")).collect()
 }
 
-impl Store {
-    /// OLLAMA_MODELS if it is set. Otherwise the user's own store, and that of Ollama's Linux service.
-    pub fn from_environment() -> Self {
-        let roots = match env::var_os("OLLAMA_MODELS").filter(|root| !root.is_empty()) {
-            Some(root) => vec![root.into()],
-            None => {
-                let service = cfg!(target_os = "linux").then(|| PathBuf::from("/usr/share/ollama"));
-                env::home_dir()
-                    .into_iter()
-                    .chain(service)
-                    .map(|home| home.join(".ollama").join("models"))
-                    .collect()
-            }
-        };
-        Self { roots }
-    }
+/// Each model's shortest full name, such as `llama3.2:1b`, with its manifest.
+pub fn manifests() -> Vec<(String, PathBuf)> {
+    let registries =
+        roots().into_iter().flat_map(|root| MANIFEST_FOLDERS.map(|name| root.join(name))).flat_map(within);
+    let files = registries.flat_map(within).flat_map(within).flat_map(within);
+    let mut manifests: Vec<_> = files
+        .filter(|path| path.is_file() && !file_name(path).starts_with('.'))
+        .map(|path| {
+            let mut parts: Vec<_> = path.ancestors().skip(1).take(3).map(file_name).collect();
+            parts.reverse();
+            (short_name(&parts.join("/"), &file_name(&path)), path.clone())
+        })
+        .collect();
+    manifests.sort_by(|a, b| a.0.cmp(&b.0));
+    manifests.dedup_by(|a, b| a.0 == b.0);
+    manifests
+}
 
-    /// Each model's shortest full name, such as `llama3.2:1b`, with its manifest.
-    pub fn manifests(&self) -> Vec<(String, PathBuf)> {
-        let within =
-            |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-        let registries =
-            self.roots.iter().flat_map(|root| MANIFEST_FOLDERS.map(|name| root.join(name))).flat_map(within);
-        let files = registries.flat_map(within).flat_map(within).flat_map(within);
-        let mut manifests: Vec<_> = files
-            .filter(|path| path.is_file() && !file_name(path).starts_with('.'))
-            .map(|path| {
-                let mut parts: Vec<_> = path.ancestors().skip(1).take(3).map(file_name).collect();
-                parts.reverse();
-                (short_name(&parts.join("/"), &file_name(&path)), path.clone())
-            })
-            .collect();
-        manifests.sort_by(|a, b| a.0.cmp(&b.0));
-        manifests.dedup_by(|a, b| a.0 == b.0);
-        manifests
-    }
-
-    /// The GGUF file of `NAME` or `NAME:TAG`. The name is only compared with those in the store, never opened.
-    pub fn find(&self, model: &str) -> Result<Location> {
-        let (name, tag) =
-            model.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((model, USUAL_TAG));
-        let wanted = short_name(name, tag);
-        let manifests = self.manifests();
-        if let Some((name, manifest)) = manifests.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted))
-        {
-            let (location, unapplied) = open(name, manifest)?;
-            if !unapplied.is_empty() {
-                tracing::warn!(
-                    "the Modelfile of ollama:{} sets {}, which Surefoot does not apply; see `ollama show`",
-                    printable(name),
-                    printable(&unapplied.join(", "))
-                );
-            }
-            return Ok(location);
+/// The GGUF file of `NAME` or `NAME:TAG`. The name is only compared with those in the store, never opened.
+pub fn find(model: &str) -> Result<Location> {
+    let (name, tag) =
+        model.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((model, USUAL_TAG));
+    let wanted = short_name(name, tag);
+    let manifests = manifests();
+    if let Some((name, manifest)) = manifests.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted)) {
+        let (location, unapplied) = open(name, manifest)?;
+        if !unapplied.is_empty() {
+            tracing::warn!(
+                "the Modelfile of ollama:{} sets {}, which Surefoot does not apply; see `ollama show`",
+                printable(name),
+                printable(&unapplied.join(", "))
+            );
         }
-        let roots: Vec<_> = self.roots.iter().map(|root| root.display().to_string()).collect();
-        let names: Vec<_> = manifests.iter().map(|(name, _)| name.as_str()).collect();
-        let denied = |root: &&PathBuf| {
-            let mut listings = MANIFEST_FOLDERS.iter().map(|name| fs::read_dir(root.join(name)));
-            listings.any(|listing| {
-                listing.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
-            })
-        };
-        let pull = format!(
-            "Run `ollama pull {}`, or set OLLAMA_MODELS to the store that has it.",
-            printable(&wanted)
-        );
-        let (why, fix) = match self.roots.iter().find(denied) {
-            Some(root) => (
-                format!("you may not read {}", root.display()),
-                "Join the group that owns it (usually ollama), and log in again.".to_owned(),
-            ),
-            None if names.is_empty() => (format!("there are no models in {}", roots.join(" or ")), pull),
-            None => (format!("Ollama's store has only {}", printable(&names.join(", "))), pull),
-        };
-        Err(Error::new(ErrorKind::Model, format!("cannot find ollama:{}", printable(model)), why, fix))
+        return Ok(location);
     }
+    let roots = roots();
+    let shown: Vec<_> = roots.iter().map(|root| root.display().to_string()).collect();
+    let names: Vec<_> = manifests.iter().map(|(name, _)| name.as_str()).collect();
+    let denied = |root: &&PathBuf| {
+        let mut listings = MANIFEST_FOLDERS.iter().map(|name| fs::read_dir(root.join(name)));
+        listings
+            .any(|listing| listing.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied))
+    };
+    let pull =
+        format!("Run `ollama pull {}`, or set OLLAMA_MODELS to the store that has it.", printable(&wanted));
+    let (why, fix) = match roots.iter().find(denied) {
+        Some(root) => (
+            format!("you may not read {}", root.display()),
+            "Join the group that owns it (usually ollama), and log in again.".to_owned(),
+        ),
+        None if names.is_empty() => (format!("there are no models in {}", shown.join(" or ")), pull),
+        None => (format!("Ollama's store has only {}", printable(&names.join(", "))), pull),
+    };
+    Err(cannot_find(format!("ollama:{}", printable(model)), why, fix))
 }
 
 fn short_name(name: &str, tag: &str) -> String {
@@ -117,8 +99,7 @@ fn short_name(name: &str, tag: &str) -> String {
 /// The GGUF file that a manifest names, and the names of its other settings that would change replies.
 pub fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
     let name = printable(name);
-    let refuse =
-        |why: &str, fix: &str| Error::new(ErrorKind::Model, format!("cannot open ollama:{name}"), why, fix);
+    let refuse = |why: &str, fix: &str| cannot_open(&format!("ollama:{name}"), why, fix);
     let again = format!("Run `ollama pull {name}` again.");
     let blob = |layer: &Value| {
         let digest = layer["digest"].as_str().and_then(|digest| digest.strip_prefix("sha256:"));

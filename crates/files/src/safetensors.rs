@@ -7,7 +7,8 @@ use safetensors::tensor::{Dtype, Metadata};
 use serde::Deserialize;
 use surefoot_core::{ErrorKind, Format, Result};
 
-use crate::message::{damaged, past_limit, printable, quoted, shown, unsupported};
+use crate::location::is_plain_name;
+use crate::message::{check_limit, damaged, printable, quoted, shown, unsupported};
 use crate::source::Source;
 use crate::tensor::Extent;
 use crate::{StoredTensor, text_file};
@@ -20,7 +21,7 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// Bytes in a header or in an index: room for about 30,000 tensors.
 const MOST_HEADER_BYTES: u64 = 4 << 20;
 /// Each shard stays open, so this is below the usual limit on open files.
-const MOST_SHARDS: usize = 200;
+const MOST_SHARDS: u64 = 200;
 
 /// Whether a file lists shards. A variant's name comes before the last ending: `….index.fp16.json`.
 pub fn is_index(name: &str) -> bool {
@@ -32,17 +33,13 @@ pub fn parse(source: &Source, extent: Extent) -> Result<Vec<StoredTensor>> {
     let mut prefix = [0; 8];
     source.read_at(0, &mut prefix)?;
     let len = u64::from_le_bytes(prefix);
-    if len > MOST_HEADER_BYTES {
-        return Err(past_limit(source.name(), "the header's size in bytes", len, MOST_HEADER_BYTES));
-    }
+    check_limit(source.name(), "the header's size in bytes", len, MOST_HEADER_BYTES)?;
     let mut header = vec![0; len as usize];
     source.read_at(8, &mut header)?;
     // The crate checks that the tensors follow each other and that each has the size of its shape.
     let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
-        damaged(
-            source.name(),
-            format!("its safetensors header is not valid ({})", printable(&error.to_string())),
-        )
+        let why = format!("its safetensors header is not valid ({})", printable(&error.to_string()));
+        damaged(source.name(), why)
     })?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let format = match info.dtype {
@@ -69,21 +66,17 @@ pub fn shards(index: &str) -> Result<BTreeMap<String, Vec<String>>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    let Index { weight_map } = serde_json::from_str(index)
-        .map_err(|error| text_file::bad_json(Path::new(INDEX_FILE), index, &error))?;
+    let Index { weight_map } = text_file::parse_json(Path::new(INDEX_FILE), index)?;
     let mut shards = BTreeMap::<String, Vec<String>>::new();
     for (tensor, shard) in weight_map {
-        let odd = |character: char| character.is_control() || "/\\:".contains(character);
-        if shard.contains(odd) || shard.trim_matches(['.', ' ']).is_empty() {
+        if !is_plain_name(&shard) {
             let why =
                 format!("it names the shard {}, which is not a file in the model's folder", quoted(&shard));
             return Err(damaged(INDEX_FILE, why));
         }
         shards.entry(shard).or_default().push(tensor);
     }
-    if shards.len() > MOST_SHARDS {
-        return Err(past_limit(INDEX_FILE, "the number of shards", shards.len() as u64, MOST_SHARDS as u64));
-    }
+    check_limit(INDEX_FILE, "the number of shards", shards.len() as u64, MOST_SHARDS)?;
     Ok(shards)
 }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::disk::{self, File};
-use crate::message::{cut_short, refuse_impostor, shown};
+use crate::message::{cannot_open, cut_short, refuse_impostor, shown};
 
 #[derive(Debug)]
 enum Store {
@@ -30,10 +30,8 @@ impl Source {
     /// Opens a regular file, and refuses one that [`refuse_impostor`] knows.
     pub fn open(path: &Path) -> Result<Self> {
         let name = shown(path);
-        let refuse = |why: String| {
-            let fix = "Check that the file is there and that you may read it.";
-            Error::new(ErrorKind::Model, format!("cannot open {name}"), why, fix)
-        };
+        let refuse =
+            |why: String| cannot_open(&name, why, "Check that the file is there and that you may read it.");
         // Asked before opening, since opening a named pipe blocks.
         if !disk::metadata(path).map_err(|error| refuse(error.to_string()))?.is_file() {
             return Err(refuse("it is not a regular file".to_owned()));
@@ -82,13 +80,9 @@ impl Source {
                 read_exact_at(file, offset, buffer).map_err(|error| match file.metadata() {
                     Ok(now) if now.len() < end => cut_short(&self.name, self.len, now.len()),
                     _ => {
+                        let what = format!("cannot read {}", self.name);
                         let fix = "Check the disk or the network share that holds it.";
-                        Error::new(
-                            ErrorKind::Io,
-                            format!("cannot read {}", self.name),
-                            error.to_string(),
-                            fix,
-                        )
+                        Error::new(ErrorKind::Io, what, error.to_string(), fix)
                     }
                 })?
             }

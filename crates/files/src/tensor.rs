@@ -1,8 +1,8 @@
 //! A tensor as a file stores it, whichever kind of file that is.
 
-use surefoot_core::{Error, ErrorKind, Format, Result};
+use surefoot_core::{Error, Format, Result};
 
-use crate::message::{damaged, quoted};
+use crate::message::{damaged, quoted, unsupported};
 use crate::source::Source;
 
 /// How much of a file must be there.
@@ -43,10 +43,8 @@ impl StoredTensor {
         };
         let bytes = match format {
             Ok(format) => size(format).ok_or_else(|| {
-                damaged(
-                    source.name(),
-                    format!("{} cannot have the shape {shape:?} in {format}", quoted(&name)),
-                )
+                let why = format!("{} cannot have the shape {shape:?} in {format}", quoted(&name));
+                damaged(source.name(), why)
             })?,
             Err(_) => 0,
         };
@@ -67,12 +65,9 @@ impl StoredTensor {
     /// tensors that are needed.
     pub fn format(&self) -> Result<Format> {
         self.format.clone().map_err(|found| {
-            Error::new(
-                ErrorKind::Model,
-                format!("cannot use {}", self.source.name()),
-                format!("{} is stored as {found}, which is not supported", quoted(&self.name)),
-                format!("Use a file whose weights are in {}.", Format::ALL.map(Format::name).join(", ")),
-            )
+            let why = format!("{} is stored as {found}, which is not supported", quoted(&self.name));
+            let formats = Format::ALL.map(Format::name).join(", ");
+            unsupported(self.file(), why, format!("Use a file whose weights are in {formats}."))
         })
     }
 
@@ -90,6 +85,14 @@ impl StoredTensor {
             ));
         }
         self.source.read_at(self.offset + start, buffer)
+    }
+
+    /// All of its values.
+    pub fn values(&self) -> Result<Vec<f32>> {
+        let (format, mut bytes) = (self.format()?, vec![0; self.bytes as usize]);
+        let mut values = vec![0.0; self.shape.iter().product()];
+        self.read(0, &mut bytes)?;
+        format.decode(&bytes, &mut values).and(Ok(values))
     }
 
     /// The name of its file, for messages.

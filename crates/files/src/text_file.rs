@@ -4,10 +4,11 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8};
+use serde::Deserialize;
 use surefoot_core::{Bytes, Error, ErrorKind, Result};
 
 use crate::disk::{self, File};
-use crate::message::{printable, refuse_impostor};
+use crate::message::{cannot_read, printable, refuse_impostor};
 
 /// No settings file is larger. Gemma 3's tokenizer_config.json, with 6,400 added tokens, is 1.2 MB.
 pub const SETTINGS_LIMIT: u64 = 16_000_000;
@@ -69,16 +70,17 @@ pub fn present(path: &Path) -> bool {
     !matches!(disk::symlink_metadata(path), Err(error) if error.kind() == io::ErrorKind::NotFound)
 }
 
-/// Explains why `text`, from a model's file at `path`, did not parse.
-pub fn bad_json(path: &Path, text: &str, error: &serde_json::Error) -> Error {
-    let impostor = refuse_impostor(&path.display().to_string(), text.as_bytes()).err();
-    impostor.unwrap_or_else(|| damaged(path, format!("its JSON is not valid ({error})")))
+/// Parses `text`, from a model's file at `path`.
+pub fn parse_json<'a, T: Deserialize<'a>>(path: &Path, text: &'a str) -> Result<T> {
+    serde_json::from_str(text).or_else(|error| {
+        refuse_impostor(&path.display().to_string(), text.as_bytes())?;
+        Err(damaged(path, format!("its JSON is not valid ({error})")))
+    })
 }
 
 /// One of a model's files holds something that it should not.
 pub fn damaged(path: &Path, why: impl AsRef<str>) -> Error {
-    let what = format!("cannot read {}", path.display());
-    Error::new(ErrorKind::Model, what, printable(why.as_ref()), "Correct the file, or download it again.")
+    cannot_read(path.display(), printable(why.as_ref()), "Correct the file, or download it again.")
 }
 
 #[cfg(test)]

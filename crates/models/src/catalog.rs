@@ -9,7 +9,7 @@ use surefoot_core::{Error, ErrorKind, Problem, Result};
 use surefoot_files::contents::settings;
 use surefoot_files::gguf::Gguf;
 use surefoot_files::hub::Hub;
-use surefoot_files::location::{Part, file_name, files_in, gguf_models, has_safetensors};
+use surefoot_files::location::{Part, file_name, files_in, gguf_models, has_gguf_extension, has_safetensors};
 use surefoot_files::message::printable;
 use surefoot_files::tensor::Extent;
 use surefoot_files::text_file::present;
@@ -81,7 +81,7 @@ pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
         }
         entries.push(entry);
     }
-    for (name, manifest) in ollama::Store::from_environment().manifests() {
+    for (name, manifest) in ollama::manifests() {
         let (location, name) = (ollama::open(&name, &manifest), format!("ollama:{name}"));
         entries.push(match location {
             Ok((location, _)) => describe(name, Place::Ollama, &location),
@@ -107,13 +107,9 @@ pub fn in_folder(top: &Path) -> Result<Vec<Entry>> {
             Ok((real, files, everything)) if seen.insert(real.clone()) => (files, everything),
             Ok(_) => continue,
             Err(error) if folder == top => {
-                let what = format!("cannot list {}", top.display());
-                return Err(Error::new(
-                    ErrorKind::Input,
-                    what,
-                    error.to_string(),
-                    "Name a folder that you may read.",
-                ));
+                let (what, fix) =
+                    (format!("cannot list {}", top.display()), "Name a folder that you may read.");
+                return Err(Error::new(ErrorKind::Input, what, error.to_string(), fix));
             }
             Err(error) => {
                 tracing::warn!("cannot look for models in {}: {error}", folder.display());
@@ -146,11 +142,9 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
             (1..=part.count).map(|number| path.with_file_name(part.name(number))).collect()
         }
         (Location::Folder(_), _) => {
-            let files = files_in(&path).unwrap_or_default();
+            let mut files = files_in(&path).unwrap_or_default();
+            files.retain(|file| !has_gguf_extension(&file_name(file)));
             files
-                .into_iter()
-                .filter(|file| !surefoot_files::location::has_gguf_extension(&file_name(file)))
-                .collect()
         }
         _ => vec![path.clone()],
     };
@@ -169,8 +163,8 @@ fn support(location: &Location) -> Result<Support> {
         }
         (Task::Generate, Location::Gguf(path)) => {
             let file = Gguf::open(path)?;
-            let has_tokenizer = file.metadata().get("tokenizer.ggml.tokens").is_some();
-            let tokenizer = has_tokenizer.then(|| Tokenizer::from_gguf(file.metadata())).transpose();
+            let has_tokenizer = file.metadata.get("tokenizer.ggml.tokens").is_some();
+            let tokenizer = has_tokenizer.then(|| Tokenizer::from_gguf(&file.metadata)).transpose();
             let family = Checkpoint::from_gguf(file)?.family().name;
             tokenizer.map(|_| family.to_owned())?
         }

@@ -12,7 +12,7 @@ use surefoot_files::{Location, StoredTensor, folder, safetensors};
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
 use crate::layout::{Prefixes, is_spare};
 use crate::parameter::{Parameter, Part};
-use crate::parts::for_each_parameter;
+use crate::parts::map_holders;
 use crate::view::{MISMATCH, View};
 use crate::{Adapter, Adapters, Family, Outline, Spec, families, folder_warnings};
 
@@ -122,7 +122,7 @@ impl Checkpoint {
 
     /// The model in a GGUF file.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
-        let (metadata, tensors) = file.into_contents();
+        let Gguf { metadata, tensors, .. } = file;
         let mut tensors = by_name(tensors);
         let model = families::read_gguf(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
@@ -185,26 +185,17 @@ impl Checkpoint {
         let names = self.tensors.values().map(StoredTensor::name);
         let mut unused = names.filter(|name| !used.contains(name) && !is_spare(name));
         Ok(unused.next().map(|first| {
-            let more = Some(unused.count()).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
-            let family = self.family.name;
-            format!(
-                "this {family} model has no use for the tensor {}{}",
-                quoted(first),
-                more.unwrap_or_default()
-            )
+            let more = match unused.count() {
+                0 => String::new(),
+                more => format!(" and {more} more"),
+            };
+            format!("this {} model has no use for the tensor {}{more}", self.family.name, quoted(first))
         }))
     }
 
     /// Each tensor that the decoder reads, in the order in which it does.
     pub(crate) fn tensors(&self) -> Result<Vec<(Parameter, View)>> {
-        let mut tensors = vec![];
-        for_each_parameter(&self.spec, |parameter| {
-            if let (holder, 0) = self.holder(parameter) {
-                tensors.push((holder, self.view(holder)?));
-            }
-            Ok(())
-        })?;
-        Ok(tensors)
+        map_holders(&self.spec, &self.fused, |holder| Ok((holder, self.view(holder)?)))
     }
 
     /// The tensor that holds `parameter`, and the row at which it starts there.
@@ -279,14 +270,7 @@ impl Checkpoint {
 
     /// Its tensors as transformers joins or parts them, whichever kind of file it came from.
     pub(crate) fn transformers_parameters(&self) -> Result<Vec<Parameter>> {
-        let mut holders = vec![];
-        for_each_parameter(&self.spec, |parameter| {
-            if let (holder, 0) = parameter.holder(&self.spec, self.family.layout.fused) {
-                holders.push(holder);
-            }
-            Ok(())
-        })?;
-        Ok(holders)
+        map_holders(&self.spec, self.family.layout.fused, Ok)
     }
 
     /// What the names of its modules start with, once transformers has loaded it.

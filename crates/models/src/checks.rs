@@ -1,7 +1,7 @@
 //! The limits on a model's numbers, and the refusals that every reader of them shares.
 
 use surefoot_core::{Activation, Error, Result};
-use surefoot_files::message::{damaged, past_limit, quoted, unsupported};
+use surefoot_files::message::{check_limit, damaged, quoted, unsupported};
 
 pub(crate) const MOST_LAYERS: usize = 1024;
 pub(crate) const MOST_HEAD_DIM: usize = 1024;
@@ -11,8 +11,7 @@ pub(crate) const LONGEST_SIDE: usize = 1 << 24;
 pub(crate) fn check_size(file: &str, what: &str, size: usize, limit: usize) -> Result<()> {
     match size {
         0 => Err(damaged(file, format!("{what} is 0"))),
-        _ if size > limit => Err(past_limit(file, what, size as u64, limit as u64)),
-        _ => Ok(()),
+        _ => check_limit(file, what, size as u64, limit as u64).map(drop),
     }
 }
 
@@ -22,6 +21,18 @@ pub(crate) fn check_positive(file: &str, what: &str, number: f32) -> Result<()> 
     } else {
         Err(damaged(file, format!("{what} is {number}")))
     }
+}
+
+pub(crate) fn check_epsilon(file: &str, epsilon: f32) -> Result<()> {
+    match (0.0..1.0).contains(&epsilon) {
+        true => Ok(()),
+        false => Err(damaged(file, format!("the norms' epsilon is {epsilon}"))),
+    }
+}
+
+/// The error for a key that names something other than what is supported.
+pub(crate) fn unsupported_value(file: &str, key: &str, name: &str, fix: &str) -> Error {
+    unsupported(file, format!("its {key} is {}, which is not supported", quoted(name)), fix)
 }
 
 /// The error for a setting that changes the arithmetic in a way that is not implemented.
@@ -46,6 +57,6 @@ pub(crate) fn activation(file: &str, key: &str, name: &str) -> Result<Activation
     let found = ACTIVATIONS.iter().find(|(known, _)| *known == name);
     found.map(|&(_, activation)| activation).ok_or_else(|| {
         let fix = format!("Use a model with one of {}.", ACTIVATIONS.map(|(name, _)| name).join(", "));
-        unsupported(file, format!("its {key} is {}, which is not supported", quoted(name)), fix)
+        unsupported_value(file, key, name, &fix)
     })
 }

@@ -164,9 +164,8 @@ fn module_files(snapshot: &mut Snapshot) -> Result<()> {
     }
     snapshot.get_optional(MODEL_SETTINGS)?;
     let path = snapshot.folder().join(MODULES);
-    let text = text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?;
     let modules: Vec<Value> =
-        serde_json::from_str(&text).map_err(|error| text_file::bad_json(&path, &text, &error))?;
+        text_file::parse_json(&path, &text_file::read(&path, LONGEST_LIST, ErrorKind::Model)?)?;
     if modules.len() > MOST_MODULES {
         return Err(text_file::damaged(&path, format!("it lists more than {MOST_MODULES} modules")));
     }

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::Result;
 use surefoot_files::locate::{HubName, locate_with};
+use surefoot_files::message::cannot_find;
 use surefoot_files::{Fetch, Location};
 
 use crate::adapter::find_base;
@@ -23,14 +24,7 @@ pub fn base_model(location: &Location, fetch: &Fetch) -> Result<Option<Location>
 pub(crate) fn locate_offline(name: &str) -> Result<Location> {
     locate_with(Path::new(name), |model| {
         let location = crate::download::hub()?.in_cache(model, surefoot_files::Need::Everything);
-        location.ok_or_else(|| {
-            Error::new(
-                ErrorKind::Model,
-                format!("cannot find {model}"),
-                "it is not downloaded",
-                "Run it once.",
-            )
-        })
+        location.ok_or_else(|| cannot_find(model, "it is not downloaded", "Run it once."))
     })
 }
 
@@ -41,10 +35,6 @@ fn from_hub(model: &HubName, fetch: &Fetch) -> Result<Location> {
 
 #[cfg(not(all(feature = "hub", not(target_family = "wasm"))))]
 fn from_hub(model: &HubName, _: &Fetch) -> Result<Location> {
-    Err(Error::new(
-        ErrorKind::Model,
-        format!("cannot find {model}"),
-        "there is no such file or folder, and this build cannot download models",
-        "Give a path, or build with the `hub` feature.",
-    ))
+    let why = "there is no such file or folder, and this build cannot download models";
+    Err(cannot_find(model, why, "Give a path, or build with the `hub` feature."))
 }

@@ -4,7 +4,7 @@ use surefoot_core::{Format, GraphBuilder, Result, WeightId};
 
 use crate::decoder::{Declare, Decoder};
 use crate::families::Family;
-use crate::parameter::Parameter;
+use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
 use crate::spec::Spec;
 
@@ -38,8 +38,24 @@ impl<F: FnMut(Parameter) -> Result<()>> Declare for Visitor<'_, F> {
 }
 
 /// Shows `visit` each of the decoder's weights before that is declared, and stops at its first error.
-pub(crate) fn for_each_parameter(spec: &Spec, visit: impl FnMut(Parameter) -> Result<()>) -> Result<()> {
+fn for_each_parameter(spec: &Spec, visit: impl FnMut(Parameter) -> Result<()>) -> Result<()> {
     Decoder::new(spec, 1, &mut Visitor(spec, visit)).whole().map(drop)
+}
+
+/// What `map` makes of each tensor of a file with these `fused` parts, in the order in which the decoder reads them.
+pub(crate) fn map_holders<T>(
+    spec: &Spec,
+    fused: &[Part],
+    map: impl Fn(Parameter) -> Result<T>,
+) -> Result<Vec<T>> {
+    let mut mapped = vec![];
+    for_each_parameter(spec, |parameter| {
+        if let (holder, 0) = parameter.holder(spec, fused) {
+            mapped.push(map(holder)?);
+        }
+        Ok(())
+    })?;
+    Ok(mapped)
 }
 
 impl Family {

@@ -69,10 +69,7 @@ impl Divisors {
         match self {
             Self::Listed(values) => Ok(values.clone()),
             Self::Stored(tensor) => {
-                let mut bytes = vec![0; tensor.bytes() as usize];
-                let mut values = vec![0.0; tensor.shape().iter().product()];
-                tensor.read(0, &mut bytes)?;
-                tensor.format()?.decode(&bytes, &mut values)?;
+                let values = tensor.values()?;
                 check_divisors(tensor.file(), &values).and(Ok(values))
             }
         }
@@ -104,10 +101,8 @@ impl Rotary {
 
     pub(crate) fn check(&self, file: &str, head_dim: usize) -> Result<()> {
         if !(2..=head_dim).contains(&self.dims) || !self.dims.is_multiple_of(2) {
-            return Err(damaged(
-                file,
-                format!("rope cannot turn {} values of a head of {head_dim}", self.dims),
-            ));
+            let why = format!("rope cannot turn {} values of a head of {head_dim}", self.dims);
+            return Err(damaged(file, why));
         }
         let positive = |what, number| check_positive(file, what, number);
         positive("the logarithm of rope's base", self.base.ln())?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use surefoot_core::{Activation, NormKind, Pairing, Result};
 use surefoot_files::message::{damaged, unsupported};
 
-use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_positive, check_size};
+use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_epsilon, check_positive, check_size};
 use crate::rope::{Rotary, Scaling};
 
 /// The shape and the arithmetic of a decoder.
@@ -212,7 +212,7 @@ impl Spec {
         check_size(file, "the context length", self.context, LONGEST_SIDE)?;
         check_size(file, "the hidden size", self.hidden, LONGEST_SIDE)?;
         self.layers.iter().try_for_each(|layer| layer.check(file))?;
-        self.output_norm.check(file)?;
+        check_epsilon(file, self.output_norm.epsilon)?;
         check_positive(file, "the embedding's scale", self.embedding_scale)?;
         check_positive(file, "the logits' scale", self.logit_scale)?;
         check_positive(file, "the residual scale", self.residual_scale)?;
@@ -290,16 +290,7 @@ impl Layer {
             Mixer::Attention(attention) => attention.check(file)?,
         }
         let norms = [self.mixer_norms, self.feed_forward_norms].map(|it| [Some(it.before), it.after]);
-        norms.as_flattened().iter().flatten().try_for_each(|norm| norm.check(file))
-    }
-}
-
-impl Norm {
-    fn check(&self, file: &str) -> Result<()> {
-        match (0.0..1.0).contains(&self.epsilon) {
-            true => Ok(()),
-            false => Err(damaged(file, format!("the norms' epsilon is {}", self.epsilon))),
-        }
+        norms.as_flattened().iter().flatten().try_for_each(|norm| check_epsilon(file, norm.epsilon))
     }
 }
 
@@ -341,16 +332,14 @@ impl Attention {
         check_size(file, "the width of the query heads", heads.saturating_mul(head_dim), LONGEST_SIDE)?;
         check_size(file, "the number of key heads", kv_heads, LONGEST_SIDE)?;
         if !heads.is_multiple_of(kv_heads) {
-            return Err(damaged(
-                file,
-                format!("{heads} query heads cannot share {kv_heads} key heads evenly"),
-            ));
+            let why = format!("{heads} query heads cannot share {kv_heads} key heads evenly");
+            return Err(damaged(file, why));
         }
         if self.window == Some(0) {
             return Err(damaged(file, "the sliding window is 0"));
         }
         check_positive(file, "the attention scale", self.scale)?;
-        self.head_norm.iter().try_for_each(|norm| norm.check(file))?;
+        self.head_norm.iter().try_for_each(|norm| check_epsilon(file, norm.epsilon))?;
         self.rope.iter().try_for_each(|rope| rope.check(file, head_dim))
     }
 }

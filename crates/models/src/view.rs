@@ -32,11 +32,14 @@ pub(crate) struct Factors {
 /// Some rows of a matrix, by their indices.
 pub(crate) type Rows = Arc<BTreeMap<usize, Box<[f32]>>>;
 
+/// A change to a matrix.
 #[derive(Clone, Debug)]
-enum Edit {
+pub(crate) enum Edit {
     /// Adds an update to the rows from this one on.
     Add(usize, Factors),
+    /// Puts these rows in place of its own.
     Replace(Rows),
+    /// Multiplies every value.
     Scale(f32),
 }
 
@@ -83,9 +86,8 @@ impl View {
             let why = format!("{name} is {found:?} in {format}, where {shape:?} is expected");
             return Err(unsupported(tensor.file(), why, MISMATCH));
         }
-        let tensor = tensor.clone();
         Ok(Self {
-            tensor,
+            tensor: tensor.clone(),
             format,
             rows,
             cols,
@@ -111,26 +113,9 @@ impl View {
         Self { rows, stored_rows: self.stored_rows.min(rows), ..self }
     }
 
-    /// With an update added.
-    pub(crate) fn updated(self, factors: Factors) -> Self {
-        self.updated_from(0, factors)
-    }
-
-    /// With an update added to the rows from `first` on.
-    pub(crate) fn updated_from(mut self, first: usize, factors: Factors) -> Self {
-        self.edits.push(Edit::Add(first, factors));
-        self
-    }
-
-    /// With every value multiplied by `factor`.
-    pub(crate) fn scaled(mut self, factor: f32) -> Self {
-        self.edits.push(Edit::Scale(factor));
-        self
-    }
-
-    /// With these rows in place of its own.
-    pub(crate) fn with_rows(mut self, rows: Rows) -> Self {
-        self.edits.push(Edit::Replace(rows));
+    /// With one more change.
+    pub(crate) fn edited(mut self, edit: Edit) -> Self {
+        self.edits.push(edit);
         self
     }
 

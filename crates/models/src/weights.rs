@@ -8,7 +8,7 @@ use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value
 
 use crate::decoder::{Declare, Decoder};
 use crate::parameter::{Parameter, Part};
-use crate::view::View;
+use crate::view::{Edit, View};
 use crate::{Checkpoint, Recipe, Rotary};
 
 #[derive(Clone, Debug)]
@@ -19,8 +19,7 @@ pub(crate) enum Content {
     Vector(View, Range<usize>),
     /// The table for a context of this length.
     Rope(Rotary, usize),
-    /// One row of this value, so many times.
-    Constant(f32, usize),
+
     /// An F32 matrix with rows of this length.
     Values(Arc<[f32]>, usize),
 }
@@ -48,7 +47,7 @@ impl Content {
     pub(crate) fn with_logit_scale(self, parameter: Parameter, scale: f32) -> Self {
         match self {
             Self::Vector(view, own) if parameter.part == Part::OutputNorm => {
-                Self::Vector(view.scaled(scale), own)
+                Self::Vector(view.edited(Edit::Scale(scale)), own)
             }
             other => other,
         }
@@ -77,10 +76,7 @@ impl Weights {
             Some(Content::Rope(rotary, context)) if rows.end <= *context => {
                 rotary.table(*context, rows, bytes)
             }
-            Some(Content::Constant(value, len)) if rows == (0..1) => {
-                *bytes = value.to_le_bytes().repeat(*len);
-                Ok(())
-            }
+
             Some(Content::Values(values, cols)) if rows.end * cols <= values.len() => {
                 *bytes = bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]).to_vec();
                 Ok(())

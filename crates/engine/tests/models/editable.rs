@@ -47,8 +47,8 @@ impl GgufFile {
     /// A file, or all the parts of one, merged.
     pub fn read(path: &Path) -> Self {
         let file = Gguf::open(path).unwrap();
-        let mut copy = Self::with_keys(file.metadata());
-        for tensor in file.tensors() {
+        let mut copy = Self::with_keys(&file.metadata);
+        for tensor in &file.tensors {
             let mut bytes = vec![0; tensor.bytes() as usize];
             tensor.read(0, &mut bytes).unwrap();
             let (shape, code) = (tensor.shape().to_vec(), tensor.format().unwrap().ggml_type());

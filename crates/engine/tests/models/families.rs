@@ -187,7 +187,7 @@ fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
     for folder in folders.filter(|entry| entry.path().is_dir() && entry.file_name() != "gemma3_multimodal") {
         let name = &*folder.file_name().into_string().unwrap().leak();
         let file = Gguf::open(&Fixture(name).gguf_path()).unwrap();
-        let bytes: Vec<_> = file.parts().iter().flat_map(|part| fs::read(part).unwrap()).collect();
+        let bytes: Vec<_> = file.parts.iter().flat_map(|part| fs::read(part).unwrap()).collect();
         let digest = format!("{:x}", Sha256::digest(bytes));
         let recorded = |line: &str| line.starts_with(&format!("{name}\t")) && line.ends_with(&digest);
         assert!(table.lines().any(recorded), "{name} changed: run bench/llama_cpp_fixtures.py");

@@ -213,7 +213,7 @@ fn a_split_gguf_gives_the_logits_of_the_merged_file_from_any_part() {
     // llama-gguf-split leaves these keys in a file that it has merged.
     let merged = GgufFile::read(&LLAMA.gguf_path()).set("split.count", 0u16).set("split.no", 0u16);
     let expected = Model::of(&merged.open().unwrap()).reference();
-    let parts = Gguf::open(&LLAMA.gguf_path()).unwrap().parts().to_vec();
+    let parts = Gguf::open(&LLAMA.gguf_path()).unwrap().parts;
     assert_eq!(parts.len(), 3);
     for part in parts {
         assert_eq!(Model::of(&open(&part).unwrap()).reference(), expected);

@@ -67,7 +67,7 @@ fn values_that_cross_the_read_ahead_are_whole() {
         .set("tokens", Value::array(words.iter().map(String::as_str)))
         .add("t", Tensor::of(&[1], &[1.0]));
     let file = Gguf::from_bytes("large.gguf", file.bytes()).unwrap();
-    assert_eq!(file.metadata().strings("tokens").unwrap().unwrap(), words);
+    assert_eq!(file.metadata.strings("tokens").unwrap().unwrap(), words);
 }
 
 #[test]

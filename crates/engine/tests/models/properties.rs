@@ -77,9 +77,9 @@ proptest! {
             .set("texts", Value::array(texts.iter().map(String::as_str)))
             .set("numbers", Value::array(numbers.clone()));
         let (keys, file) = (&file.keys, Gguf::from_bytes("edited.gguf", file.bytes()).unwrap());
-        prop_assert_eq!(&GgufFile::with_keys(file.metadata()).keys, keys);
-        prop_assert_eq!(file.metadata().strings("texts").unwrap().unwrap(), texts);
-        prop_assert_eq!(file.metadata().integers::<i32>("numbers").unwrap().unwrap(), numbers);
+        prop_assert_eq!(&GgufFile::with_keys(&file.metadata).keys, keys);
+        prop_assert_eq!(file.metadata.strings("texts").unwrap().unwrap(), texts);
+        prop_assert_eq!(file.metadata.integers::<i32>("numbers").unwrap().unwrap(), numbers);
     }
 
     #[test]

@@ -1,11 +1,11 @@
 //! Parses the header of one GGUF file. Every length is checked against its limit and against the
 //! file's size before anything is allocated for it.
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::Result;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, Metadata, Value, ValueType, types};
 use crate::StoredTensor;
-use crate::message::{damaged, past_limit, quoted};
+use crate::message::{cannot_read, check_limit, damaged, quoted};
 use crate::source::Source;
 
 /// Bytes before the tensors' data. Vocabularies of 260,000 tokens take about a quarter of this.
@@ -37,7 +37,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn within(&self, what: &str, found: u64, limit: u64) -> Result<u64> {
-        if found <= limit { Ok(found) } else { Err(past_limit(self.source.name(), what, found, limit)) }
+        check_limit(self.source.name(), what, found, limit)
     }
 
     /// Refuses a header that has no room for `len` more bytes.
@@ -48,37 +48,33 @@ impl<'a> Cursor<'a> {
         self.source.require_len(end)
     }
 
-    /// The next 1 to `most` bytes, which [`Self::expect`] has found to be there.
-    fn advance(&mut self, most: usize) -> Result<&[u8]> {
-        if self.used == self.buffer.len() {
-            self.buffer.resize(READ_AHEAD.min(self.source.len() - self.position) as usize, 0);
-            self.source.read_at(self.position, &mut self.buffer)?;
-            self.used = 0;
-        }
-        let len = most.min(self.buffer.len() - self.used);
-        (self.used, self.position) = (self.used + len, self.position + len as u64);
-        Ok(&self.buffer[self.used - len..self.used])
-    }
-
-    fn append(&mut self, len: u64, bytes: &mut Vec<u8>) -> Result<()> {
-        self.expect(len)?;
-        bytes.reserve(len as usize);
-        let end = bytes.len() + len as usize;
-        while bytes.len() < end {
-            bytes.extend_from_slice(self.advance(end - bytes.len())?);
+    /// Fills `bytes` with the next ones, which [`Self::expect`] has found to be there.
+    fn fill(&mut self, mut bytes: &mut [u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            if self.used == self.buffer.len() {
+                self.buffer.resize(READ_AHEAD.min(self.source.len() - self.position) as usize, 0);
+                self.source.read_at(self.position, &mut self.buffer)?;
+                self.used = 0;
+            }
+            let len = bytes.len().min(self.buffer.len() - self.used);
+            bytes[..len].copy_from_slice(&self.buffer[self.used..][..len]);
+            bytes = &mut bytes[len..];
+            (self.used, self.position) = (self.used + len, self.position + len as u64);
         }
         Ok(())
     }
 
+    fn append(&mut self, len: u64, bytes: &mut Vec<u8>) -> Result<()> {
+        self.expect(len)?;
+        let start = bytes.len();
+        bytes.resize(start + len as usize, 0);
+        self.fill(&mut bytes[start..])
+    }
+
     fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
         self.expect(N as u64)?;
-        let (mut bytes, mut filled) = ([0; N], 0);
-        while filled < N {
-            let piece = self.advance(N - filled)?;
-            bytes[filled..][..piece.len()].copy_from_slice(piece);
-            filled += piece.len();
-        }
-        Ok(bytes)
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).and(Ok(bytes))
     }
 
     fn u32(&mut self) -> Result<u32> {
@@ -129,21 +125,17 @@ impl<'a> Cursor<'a> {
     }
 
     fn check_version(&mut self) -> Result<()> {
-        let what = format!("cannot read {}", self.source.name());
-        let refuse = |why: String, fix| Err(Error::new(ErrorKind::Model, &what, why, fix));
+        let refuse = |why: &str, fix| Err(cannot_read(self.source.name(), why, fix));
         let convert = "Convert the model again with a current llama.cpp, or use its safetensors.";
-        match (&self.take()?, self.u32()) {
-            (magic, _) if *magic != MAGIC => {
-                refuse("it does not start with \"GGUF\"".into(), "Check that it is the file that you meant.")
+        if self.take()? != MAGIC {
+            return refuse("it does not start with \"GGUF\"", "Check that it is the file that you meant.");
+        }
+        match self.u32()? {
+            2 | 3 => Ok(()),
+            version if matches!(version.swap_bytes(), 1..=3) => {
+                refuse("it is big-endian, and only little-endian GGUF is supported", convert)
             }
-            (_, Err(error)) => Err(error),
-            (_, Ok(2 | 3)) => Ok(()),
-            (_, Ok(version)) if matches!(version.swap_bytes(), 1..=3) => {
-                refuse("it is big-endian, and only little-endian GGUF is supported".into(), convert)
-            }
-            (_, Ok(version)) => {
-                refuse(format!("it is GGUF version {version}; 2 and 3 are supported"), convert)
-            }
+            version => refuse(&format!("it is GGUF version {version}; 2 and 3 are supported"), convert),
         }
     }
 

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::Result;
 
 use super::Metadata;
 use super::header::{self, MOST_TENSORS};
 use crate::StoredTensor;
-use crate::message::{damaged, past_limit, quoted};
+use crate::message::{cannot_open, check_limit, damaged, quoted};
 use crate::source::Source;
 use crate::tensor::Extent;
 
@@ -18,9 +18,12 @@ const MOST_PARTS: u64 = 200;
 /// The headers of a GGUF model.
 #[derive(Clone, Debug)]
 pub struct Gguf {
-    metadata: Metadata,
-    tensors: Vec<StoredTensor>,
-    parts: Vec<PathBuf>,
+    /// The keys and values; for a split model, those of the first part.
+    pub metadata: Metadata,
+    /// The tensors of every part, in the files' order.
+    pub tensors: Vec<StoredTensor>,
+    /// Its files, in order; none if it was read from memory.
+    pub parts: Vec<PathBuf>,
 }
 
 impl Gguf {
@@ -38,16 +41,12 @@ impl Gguf {
             return Self::new(metadata, tensors, parts);
         }
         if let Some(missing) = parts.iter().find(|part| crate::disk::metadata(part).is_err()) {
-            return Err(Error::new(
-                ErrorKind::Model,
-                format!("cannot open {}", metadata.file()),
-                format!(
-                    "the model is split into {} parts, and {} is missing",
-                    parts.len(),
-                    missing.display()
-                ),
-                "Download that part into the same folder.",
-            ));
+            let why = format!(
+                "the model is split into {} parts, and {} is missing",
+                parts.len(),
+                missing.display()
+            );
+            return Err(cannot_open(metadata.file(), why, "Download that part into the same folder."));
         }
         let (mut first, mut tensors) = (None, vec![]);
         for (number, part) in parts.iter().enumerate() {
@@ -56,14 +55,7 @@ impl Gguf {
                 return Err(damaged(metadata.file(), "its name and its header give different part numbers"));
             }
             tensors.extend(more);
-            if tensors.len() as u64 > MOST_TENSORS {
-                return Err(past_limit(
-                    metadata.file(),
-                    "the number of tensors",
-                    tensors.len() as u64,
-                    MOST_TENSORS,
-                ));
-            }
+            check_limit(metadata.file(), "the number of tensors", tensors.len() as u64, MOST_TENSORS)?;
             first.get_or_insert(metadata);
         }
         Self::new(first.unwrap_or(metadata), tensors, parts)
@@ -92,10 +84,8 @@ impl Gguf {
     fn new(metadata: Metadata, tensors: Vec<StoredTensor>, parts: Vec<PathBuf>) -> Result<Self> {
         let mut names = HashSet::new();
         if let Some(twice) = tensors.iter().find(|tensor| !names.insert(tensor.name())) {
-            return Err(damaged(
-                twice.file(),
-                format!("the model has the tensor {} twice", quoted(twice.name())),
-            ));
+            let why = format!("the model has the tensor {} twice", quoted(twice.name()));
+            return Err(damaged(twice.file(), why));
         }
         match metadata.integer::<usize>("split.tensors.count")? {
             Some(count) if count != tensors.len() && place(&metadata)?.1 > 1 => Err(damaged(
@@ -104,26 +94,6 @@ impl Gguf {
             )),
             _ => Ok(Self { metadata, tensors, parts }),
         }
-    }
-
-    /// The keys and values; for a split model, those of the first part.
-    pub fn metadata(&self) -> &Metadata {
-        &self.metadata
-    }
-
-    /// The tensors of every part, in the files' order.
-    pub fn tensors(&self) -> &[StoredTensor] {
-        &self.tensors
-    }
-
-    /// Its keys and its tensors.
-    pub fn into_contents(self) -> (Metadata, Vec<StoredTensor>) {
-        (self.metadata, self.tensors)
-    }
-
-    /// Its files, in order; none if it was read from memory.
-    pub fn parts(&self) -> &[PathBuf] {
-        &self.parts
     }
 }
 
@@ -140,9 +110,7 @@ fn place(metadata: &Metadata) -> Result<(u64, u64)> {
     // A file that was merged from parts keeps the keys, with a count of 0.
     let count = metadata.integer("split.count")?.unwrap_or(1).max(1);
     let number = metadata.integer("split.no")?.unwrap_or(0);
-    if count > MOST_PARTS {
-        return Err(past_limit(metadata.file(), "the number of its parts", count, MOST_PARTS));
-    }
+    check_limit(metadata.file(), "the number of its parts", count, MOST_PARTS)?;
     if number >= count {
         return Err(damaged(metadata.file(), format!("it says that it is part {} of {count}", number + 1)));
     }
@@ -158,9 +126,8 @@ fn part_paths(path: &Path, metadata: &Metadata) -> Result<Vec<PathBuf>> {
     let ending = |number: u64| format!("-{:05}-of-{count:05}.gguf", number + 1);
     let stem =
         path.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(number))).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Model,
-                format!("cannot open {}", metadata.file()),
+            cannot_open(
+                metadata.file(),
                 format!("it is part {} of {count}, and its name does not lead to the others", number + 1),
                 format!("Keep the parts in one folder, named NAME{} and so on.", ending(0)),
             )

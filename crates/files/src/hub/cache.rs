@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::contents::settings;
-use crate::location::file_name;
+use crate::location::{file_name, is_plain_name, within};
 use crate::message::shown;
 
 pub(super) const MAIN: &str = "main";
@@ -36,11 +36,7 @@ pub(super) fn is_commit(text: &str) -> bool {
 
 /// Whether `name` is a path below a folder, on any system.
 pub fn is_safe_name(name: &str) -> bool {
-    let safe = |part: &str| {
-        !part.trim_matches(['.', ' ']).is_empty()
-            && !part.contains(|c: char| c.is_control() || "\\:".contains(c))
-    };
-    name.split('/').count() <= MOST_DEPTH && name.split('/').all(safe)
+    name.split('/').count() <= MOST_DEPTH && name.split('/').all(is_plain_name)
 }
 
 /// A repository, as seen from one of its references.
@@ -73,7 +69,7 @@ impl Cached {
                 continue;
             };
             let commits =
-                within(&path.join("snapshots")).into_iter().map(|path| file_name(&path).into_owned());
+                within(path.join("snapshots")).into_iter().map(|path| file_name(&path).into_owned());
             let mut reached = HashSet::new();
             for reference in
                 [MAIN.to_owned()].into_iter().chain(names_below(&path.join("refs"))).chain(commits)
@@ -118,7 +114,7 @@ impl Cached {
         if self.reference == MAIN && !commits.is_empty() {
             let references = names_below(&self.folder.join("refs"));
             let named: Vec<_> = references.iter().filter_map(|name| self.target(name)).collect();
-            let mut snapshots = within(&self.folder.join("snapshots"));
+            let mut snapshots = within(self.folder.join("snapshots"));
             snapshots
                 .sort_by_cached_key(|path| Reverse(path.metadata().and_then(|about| about.modified()).ok()));
             let others = snapshots.iter().map(|path| file_name(path).into_owned());
@@ -183,14 +179,6 @@ impl Cached {
         };
         link().map_err(|error| unwritable(&path, &error))
     }
-}
-
-/// What is directly in a folder, sorted; nothing if it cannot be read.
-fn within(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    paths
 }
 
 /// The files below a folder, named as the Hub names them.

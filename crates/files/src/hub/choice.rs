@@ -1,10 +1,10 @@
 //! The GGUF models among a repository's files, and the one that `owner/name:Q4_K_M` means.
 
-use surefoot_core::{Error, ErrorKind, Result, setting};
+use surefoot_core::{Result, setting};
 
 use crate::locate::HubName;
 use crate::location::{Part, has_gguf_extension, is_side_file};
-use crate::message::printable;
+use crate::message::{cannot_find, printable};
 
 /// No model comes in more parts.
 const MOST_PARTS: u32 = 1000;
@@ -103,7 +103,7 @@ pub(super) fn pick(mut choices: Vec<Choice>, model: &HubName) -> Result<Vec<Stri
         [] => (format!("no GGUF file has that name, and the choices are {}", labels(every())), choose),
         _ => (format!("it may mean any of {} GGUF models: {}", found.len(), labels(found)), choose),
     };
-    Err(Error::new(ErrorKind::Model, format!("cannot find {model}"), why, fix))
+    Err(cannot_find(model, why, fix))
 }
 
 #[cfg(test)]

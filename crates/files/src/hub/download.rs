@@ -5,10 +5,10 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use sha2::digest::DynDigest;
-use surefoot_core::{Bytes, Error, ErrorKind, Result};
+use surefoot_core::{Bytes, Result};
 
 use super::cache::{Cached, is_full, make_parent, private_draft, unwritable};
-use super::http::POLL;
+use super::http::{POLL, cannot_download};
 use super::remote::{Entry, Remote};
 use crate::gguf::{self, Gguf};
 use crate::message::printable;
@@ -45,9 +45,8 @@ impl Transfer<'_> {
             let draft = if lock.is_some() { shared_draft } else { private_draft(&blob) };
             // What an earlier try left may be what is wrong, so a bad checksum earns one fresh start.
             if !self.fill(&draft)? && !self.fill(&draft)? {
-                return Err(Error::new(
-                    ErrorKind::Io,
-                    format!("cannot download {}", self.remote.title(name)),
+                return Err(cannot_download(
+                    &self.remote.title(name),
                     "it arrived twice with the wrong checksum, and was thrown away",
                     "Try again later, or without the proxy or mirror that may be changing it.",
                 ));
@@ -91,14 +90,9 @@ impl Transfer<'_> {
             }
             // Half a file is of no use, and would keep the disk full.
             let _ = fs::remove_file(draft);
-            let what = format!("cannot download {}", self.remote.title(&self.entry.name));
             let disk = draft.parent().unwrap_or(draft).display();
-            Error::new(
-                ErrorKind::Io,
-                what,
-                format!("it needs {}, and the disk of {disk} is full", Bytes(size)),
-                failure.problem().fix(),
-            )
+            let why = format!("it needs {}, and the disk of {disk} is full", Bytes(size));
+            cannot_download(&self.remote.title(&self.entry.name), why, failure.problem().fix())
         };
         let open = || File::options().read(true).append(true).create(true).open(draft);
         let mut file = make_parent(draft).and_then(|()| open()).map_err(failed)?;

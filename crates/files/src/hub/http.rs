@@ -45,6 +45,11 @@ impl From<Error> for Fault {
     }
 }
 
+/// The error for a download that may work another time.
+pub(super) fn cannot_download(what: &str, why: impl Into<String>, fix: &str) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot download {what}"), why, fix)
+}
+
 /// The caller's wish to stop.
 #[derive(Clone, Copy)]
 pub(super) struct Cancel<'a>(pub(super) Option<&'a AtomicBool>);
@@ -125,8 +130,8 @@ impl Response {
 pub(super) struct Client<'a> {
     pub(super) endpoint: String,
     pub(super) cancel: Cancel<'a>,
+    pub(super) token: Option<Token>,
     origin: Origin,
-    token: Option<Token>,
     /// The endpoint has refused the token and answered without it, so it is sent no more.
     is_anonymous: Cell<bool>,
     patience: Patience,
@@ -211,23 +216,17 @@ impl<'a> Client<'a> {
                 Error::new(ErrorKind::Usage, what, why, format!("Set {upper} to http://HOST:PORT."))
             }))
         });
-        let no_proxy = config.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default();
-        let (token, direct) = (config.token()?, agent(None, patience));
         Ok(Self {
             endpoint,
             cancel,
             origin,
-            token,
+            token: config.token()?,
             is_anonymous: Cell::new(false),
             patience,
-            direct,
+            direct: agent(None, patience),
             proxied,
-            no_proxy,
+            no_proxy: config.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
         })
-    }
-
-    pub(super) fn token(&self) -> Option<&Token> {
-        self.token.as_ref()
     }
 
     /// Tries until it works. A try that gets further than any before says so, and then costs no retry.
@@ -252,12 +251,7 @@ impl<'a> Client<'a> {
                     None => "Check the connection, HF_ENDPOINT and HTTPS_PROXY,".to_owned(),
                 };
                 let fix = format!("{remedy} and try again: what has arrived is kept.");
-                return Err(Error::new(
-                    ErrorKind::Io,
-                    format!("cannot download {what}"),
-                    printable(&why),
-                    fix,
-                ));
+                return Err(cannot_download(what, printable(&why), &fix));
             }
             match asked.filter(|pause| !pause.is_zero()) {
                 Some(pause) => tracing::warn!(
@@ -388,8 +382,8 @@ impl<'a> Client<'a> {
             Err(why) if why.contains("ertificate") => {
                 let fix =
                     "Check the clock, and add your network's certificate authority to the system's store.";
-                Err(Error::new(ErrorKind::Io, "cannot download securely", printable(&unreachable(why)), fix)
-                    .into())
+                let why = printable(&unreachable(why));
+                Err(Error::new(ErrorKind::Io, "cannot download securely", why, fix).into())
             }
             Err(why) => Err(Fault::passing(unreachable(why))),
         }

@@ -22,6 +22,7 @@ use self::remote::Remote;
 use self::snapshot::Source;
 pub use self::snapshot::{Snapshot, WeightFiles};
 use crate::locate::HubName;
+use crate::message::cannot_find;
 use crate::{Fetch, Location, Need};
 
 /// For asking whether a model that already runs has a further small file, such as generation_config.json.
@@ -46,13 +47,8 @@ impl Hub {
     /// `gather` decides which files make up a model.
     pub fn new(config: HubConfig, gather: Gather) -> Result<Self> {
         let root = config.cache().ok_or_else(|| {
-            let why = "this user has no home folder";
-            Error::new(
-                ErrorKind::Io,
-                "cannot find the Hugging Face cache",
-                why,
-                "Set HF_HOME to a folder for it.",
-            )
+            let (why, fix) = ("this user has no home folder", "Set HF_HOME to a folder for it.");
+            Error::new(ErrorKind::Io, "cannot find the Hugging Face cache", why, fix)
         })?;
         Ok(Self { config, root, gather })
     }
@@ -93,15 +89,12 @@ impl Hub {
                 );
                 Ok(location)
             }),
-            (None, true) => Err(Error::new(
-                ErrorKind::Model,
-                format!("cannot find {model}"),
-                format!(
-                    "it is not, or not wholly, in {}, and HF_HUB_OFFLINE forbids downloading",
-                    self.root.display()
-                ),
-                "Check the spelling, or unset HF_HUB_OFFLINE.",
-            )),
+            (None, true) => {
+                let root = self.root.display();
+                let why =
+                    format!("it is not, or not wholly, in {root}, and HF_HUB_OFFLINE forbids downloading");
+                Err(cannot_find(model, why, "Check the spelling, or unset HF_HUB_OFFLINE."))
+            }
             (None, false) => self.download(model, &cached, fetch, self.config.patience),
         }
     }
@@ -127,11 +120,9 @@ impl Hub {
         };
         let may_move = patience.retries > 0 && !cache::is_commit(&cached.reference);
         match cached.current().map(at) {
-            Some(Err::<_, Error>(error)) if error.kind() == ErrorKind::Model && may_move => {
-                at(cached.reference.clone())
-            }
-            Some(result) => result,
-            None => at(cached.reference.clone()),
+            Some(Ok(location)) => Ok(location),
+            Some(Err::<_, Error>(error)) if error.kind() != ErrorKind::Model || !may_move => Err(error),
+            _ => at(cached.reference.clone()),
         }
     }
 

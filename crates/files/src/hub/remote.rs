@@ -154,49 +154,50 @@ impl Remote<'_> {
 
     /// Explains an answer of 400 or above.
     fn refusal(&self, response: &Response) -> Error {
-        let (page, token) = (format!("{}/{}", self.client.endpoint, self.repository), self.client.token());
+        let (page, token) = (format!("{}/{}", self.client.endpoint, self.repository), &self.client.token);
         let said = response.header("x-error-message").unwrap_or_default();
-        let (kind, why, fix) = match (response.status, response.header("x-error-code"), token) {
+        let mut kind = ErrorKind::Model;
+        let (why, fix) = match (response.status, response.header("x-error-code"), token) {
             // To a token that it accepts, the Hub answers 403 or 404. A mirror may not tell the cases apart.
-            (401, code, Some(token)) => {
-                match (token.refused(), code == Some("RepoNotFound") && said.is_empty()) {
-                    ((why, fix), false) => (ErrorKind::Model, why, fix.to_owned()),
-                    ((why, fix), true) => (
-                        ErrorKind::Model,
-                        format!("{why}, or the Hub has no such model"),
-                        format!("{fix} If that does not help, check the spelling."),
-                    ),
-                }
+            (401, Some("RepoNotFound"), Some(token)) if said.is_empty() => {
+                let (why, fix) = token.refused();
+                (
+                    format!("{why}, or the Hub has no such model"),
+                    format!("{fix} If that does not help, check the spelling."),
+                )
+            }
+            (401, _, Some(token)) => {
+                let (why, fix) = token.refused();
+                (why, fix.to_owned())
             }
             (_, Some("GatedRepo"), Some(_)) => (
-                ErrorKind::Model,
                 "it is gated, and the token's account has not been given access".to_owned(),
                 format!("Ask for access at {page}, and check that the token may read gated repositories."),
             ),
             (_, Some("GatedRepo"), _) => (
-                ErrorKind::Model,
                 "it is gated: its owner wants you to accept terms first".to_owned(),
                 format!(
                     "Accept them at {page}, then set HF_TOKEN to a token of that account, or run `hf auth login`."
                 ),
             ),
             (_, Some("RevisionNotFound"), _) => (
-                ErrorKind::Model,
                 "it has no such branch, tag or commit".to_owned(),
                 format!("Check what follows the @ against {page}/commits."),
             ),
             // To keep private names secret, the Hub answers a misspelt name as it answers a private one.
             (401 | 404, ..) => (
-                ErrorKind::Model,
                 "there is no such file or folder here, and the Hub has no such model, or it is private"
                     .to_owned(),
                 "Check the spelling. A private model needs a token that may read it, in HF_TOKEN.".to_owned(),
             ),
-            (status, ..) => (
-                if status == 403 { ErrorKind::Model } else { ErrorKind::Io },
-                format!("the server refuses with status {status} {}", printable(said)).trim_end().to_owned(),
-                format!("Check the spelling, and that {page} opens for you from this network."),
-            ),
+            (status, ..) => {
+                kind = if status == 403 { kind } else { ErrorKind::Io };
+                let why = format!("the server refuses with status {status} {}", printable(said));
+                (
+                    why.trim_end().to_owned(),
+                    format!("Check the spelling, and that {page} opens for you from this network."),
+                )
+            }
         };
         Error::new(kind, format!("cannot download {}", self.repository), why, fix)
     }

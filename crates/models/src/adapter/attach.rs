@@ -8,7 +8,7 @@ use surefoot_core::{Error, ErrorKind, Graph, LowRank, Problem, Replacement, Resu
 
 use super::{Adapter, Attached, MOST_RANK};
 use crate::parameter::{Parameter, Part};
-use crate::view::{Factors, View};
+use crate::view::{Edit, Factors, View};
 use crate::weights::Content;
 use crate::{Checkpoint, Recipe, Spec};
 
@@ -27,8 +27,8 @@ impl Adapter {
                 let (holder, first) = base.holder(leaf);
                 let b = module.factors.b[rows.start * rank..rows.end * rank].into();
                 let view = base.view_with(Some(&self), holder)?;
-                self.replaced
-                    .insert(holder, view.updated_from(first, Factors { b, ..module.factors.clone() }));
+                let update = Edit::Add(first, Factors { b, ..module.factors.clone() });
+                self.replaced.insert(holder, view.edited(update));
             }
         }
         Ok(self)
@@ -115,14 +115,8 @@ impl Attached {
         };
         let shares: Vec<_> = self.all().map(&mut take_ranks).collect();
         if total > MOST_RANK {
-            let (what, fix) = ("cannot load so many adapters", "Load fewer.");
-            return Err(Error::mismatch(
-                ErrorKind::Usage,
-                what,
-                format!("ranks of {MOST_RANK} in all"),
-                total,
-                fix,
-            ));
+            let (what, most) = ("cannot load so many adapters", format!("ranks of {MOST_RANK} in all"));
+            return Err(Error::mismatch(ErrorKind::Usage, what, most, total, "Load fewer."));
         }
         if choices > 0 && total > 0 {
             let row =

@@ -20,11 +20,8 @@ fn is_alone(location: &Location) -> Result<bool> {
 }
 
 fn refusal(folder: &Path, why: String) -> Error {
-    unsupported(
-        &shown(folder),
-        why,
-        format!("Name the model that it was trained on, and give this folder to {}.", setting("lora")),
-    )
+    let fix = format!("Name the model that it was trained on, and give this folder to {}.", setting("lora"));
+    unsupported(&shown(folder), why, fix)
 }
 
 /// Refuses a folder that holds an adapter alone.

@@ -26,10 +26,8 @@ impl Adapter {
             let (outputs, inputs) = place.sides(spec);
             let inputs = inputs.unwrap_or(0);
             let a = (0..rank * inputs).map(|_| uniform() / (inputs as f32).sqrt()).collect();
-            let (name, b) = (
-                module_name(place, layout, checkpoint.module_prefixes()),
-                Arc::from(vec![0.0; outputs * rank]),
-            );
+            let name = module_name(place, layout, checkpoint.module_prefixes());
+            let b = Arc::from(vec![0.0; outputs * rank]);
             Module { name, place, factors: Factors { rank, scale: (alpha / rank as f64) as f32, a, b } }
         };
         let modules: Vec<_> = layout.linear_modules(spec).into_iter().map(module).collect();
@@ -67,12 +65,8 @@ impl Adapter {
                 [('A', [*rank, a.len() / rank], &a[..]), ('B', [b.len() / rank, *rank], &ordered)]
             {
                 let bytes = bytemuck::cast_slice::<_, u8>(values).to_vec();
-                matrices.push((
-                    format!("{WRAPPER}{name}.lora_{factor}.weight"),
-                    Dtype::F32,
-                    shape.to_vec(),
-                    bytes,
-                ));
+                let name = format!("{WRAPPER}{name}.lora_{factor}.weight");
+                matrices.push((name, Dtype::F32, shape.to_vec(), bytes));
             }
         }
         for tensor in &*self.frozen {

@@ -11,7 +11,7 @@ use super::{Adapter, Module, module_name, row_order};
 use crate::checks::{LONGEST_SIDE, check_size};
 use crate::layout::Prefixes;
 use crate::parameter::{Parameter, Part};
-use crate::view::{Factors, Rows, View};
+use crate::view::{Edit, Factors, Rows, View};
 use crate::{Checkpoint, Spec};
 
 impl Adapter {
@@ -88,15 +88,17 @@ impl Fitter<'_> {
             } else if place.part == Part::PositionEmbedding
                 && let Some(factors) = self.saved.embedding_factors(&name, self.sides(place))?
             {
-                self.edit(place, |view| view.updated(factors))?;
+                self.edit(place, Edit::Add(0, factors))?;
             }
         }
         Ok(())
     }
 
-    fn edit(&mut self, holder: Parameter, edit: impl FnOnce(View) -> View) -> Result<()> {
+    fn edit(&mut self, holder: Parameter, edit: Edit) -> Result<()> {
         let view = self.replaced.remove(&holder).map_or_else(|| self.base.view(holder), Ok)?;
-        self.replaced.insert(holder, edit(view));
+        let has_tokens = matches!(holder.part, Part::TokenEmbedding | Part::Output);
+        let view = if has_tokens { view.resized(self.spec.vocabulary) } else { view };
+        self.replaced.insert(holder, view.edited(edit));
         Ok(())
     }
 
@@ -118,7 +120,7 @@ impl Fitter<'_> {
         for (leaf, own) in leaves {
             let (holder, first) = self.base.holder(leaf);
             let rows = Rows::new((first..).zip(order[own].iter().map(|&row| rows[row].clone())).collect());
-            self.edit(holder, |view| view.with_rows(rows))?;
+            self.edit(holder, Edit::Replace(rows))?;
         }
         Ok(())
     }
@@ -178,12 +180,9 @@ impl Fitter<'_> {
                     .misfit(format!("it adds token {token}, but has no row of {name} for it")));
             }
             self.replaced.extend(view.map(|view| (place, view)));
-            let vocabulary = self.spec.vocabulary;
-            if let Some(factors) = update {
-                self.edit(place, |view| view.resized(vocabulary).updated(factors))?;
-            }
-            if let Some(rows) = rows {
-                self.edit(place, |view| view.resized(vocabulary).with_rows(rows))?;
+            for edit in update.map(|factors| Edit::Add(0, factors)).into_iter().chain(rows.map(Edit::Replace))
+            {
+                self.edit(place, edit)?;
             }
         }
         Ok(())

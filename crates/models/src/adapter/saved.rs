@@ -135,13 +135,12 @@ impl Saved {
 
     /// Reads one of its tensors, which must have this shape and be finite.
     pub(super) fn values(&self, tensor: &StoredTensor, shape: &[usize]) -> Result<Vec<f32>> {
-        let (name, format) = (quoted(tensor.name()), tensor.format()?);
+        let name = quoted(tensor.name());
+        tensor.format()?;
         if tensor.shape() != shape {
             return Err(self.misfit(format!("{name} is {:?}, where {shape:?} is expected", tensor.shape())));
         }
-        let (mut bytes, mut values) = (vec![0; tensor.bytes() as usize], vec![0.0; shape.iter().product()]);
-        tensor.read(0, &mut bytes)?;
-        format.decode(&bytes, &mut values)?;
+        let values = tensor.values()?;
         match values.iter().find(|value| !value.is_finite()) {
             Some(value) => Err(damaged(tensor.file(), format!("{name} holds {value}"))),
             None => Ok(values),

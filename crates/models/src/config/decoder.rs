@@ -5,8 +5,8 @@ use surefoot_core::{Activation, NormKind, Result, setting};
 use surefoot_files::folder::CONFIG;
 use surefoot_files::message::{on_command_line, quoted, unsupported};
 
-use super::object::Config;
-use crate::checks::{activation, unsupported_setting};
+use super::Config;
+use crate::checks::activation;
 use crate::spec::{Attention, Dense, Layer, Norm, Spec};
 
 pub(crate) const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
@@ -74,7 +74,7 @@ impl Config<'_> {
         for attention in spec.attention_mut() {
             // It is dropped, since one that passes here could still cut a lengthened context.
             if attention.window.take().is_some_and(|window| (1..context).contains(&window)) {
-                return Err(unsupported_setting(self.file, "sliding_window"));
+                return Err(self.refuse("sliding_window"));
             }
         }
         Ok(spec)
@@ -123,7 +123,7 @@ impl Config<'_> {
         let lacking = biases.into_iter().filter_map(|(key, present)| (!present).then_some(key));
         let bidirectional = (self.flag("is_causal")? == Some(false)).then_some("is_causal");
         match NOT_IMPLEMENTED.into_iter().chain(lacking).find(is_on).or(bidirectional) {
-            Some(key) => Err(unsupported_setting(self.file, key)),
+            Some(key) => Err(self.refuse(key)),
             None => Ok(()),
         }
     }
@@ -137,11 +137,8 @@ impl Config<'_> {
                 "its configuration_files has {}, which transformers may read in its place",
                 quoted(other)
             );
-            return Err(unsupported(
-                self.file,
-                why,
-                "Copy the newest of those files over it, without that key.",
-            ));
+            let fix = "Copy the newest of those files over it, without that key.";
+            return Err(unsupported(self.file, why, fix));
         }
         let Some(scheme) = self.get("quantization_config").or(self.get("quantization")) else {
             return Ok(());

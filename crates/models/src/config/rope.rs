@@ -3,8 +3,7 @@
 use surefoot_core::Result;
 use surefoot_files::message::{quoted, unsupported};
 
-use super::object::Config;
-use crate::checks::unsupported_setting;
+use super::Config;
 use crate::rope::{Divisors, Rotary, Scaling, YARN_BETAS, longrope_magnitude, yarn_magnitude};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
@@ -42,7 +41,7 @@ impl Config<'_> {
     pub fn rope(&self, parameters: &Self, base_key: &str, head_dim: usize) -> Result<Rotary> {
         match self.rope_share(parameters)? {
             1.0 => self.partial_rope(parameters, base_key, head_dim),
-            _ => Err(unsupported_setting(self.file, PARTIAL)),
+            _ => Err(self.refuse(PARTIAL)),
         }
     }
 
@@ -50,7 +49,7 @@ impl Config<'_> {
     pub fn partial_rope(&self, parameters: &Self, base_key: &str, head_dim: usize) -> Result<Rotary> {
         let unknown = |key: &&String| parameters.get(key).is_some() && !KNOWN.contains(&key.as_str());
         if let Some(key) = parameters.values.keys().find(unknown) {
-            return Err(unsupported_setting(self.file, key));
+            return Err(self.refuse(key));
         }
         let base = match parameters.float("rope_theta")? {
             Some(base) => base,
@@ -59,12 +58,8 @@ impl Config<'_> {
         let context = self.required("max_position_embeddings", Self::size)?;
         let original = self.size(ORIGINAL)?.or(parameters.size(ORIGINAL)?).unwrap_or(context);
         let (scaling, magnitude) = scaling(parameters, original, context)?;
-        Ok(Rotary {
-            base,
-            dims: (head_dim as f64 * self.rope_share(parameters)?) as usize,
-            scaling,
-            magnitude,
-        })
+        let dims = (head_dim as f64 * self.rope_share(parameters)?) as usize;
+        Ok(Rotary { base, dims, scaling, magnitude })
     }
 
     fn rope_share(&self, parameters: &Self) -> Result<f64> {

@@ -16,7 +16,7 @@ pub enum Pooling {
 }
 
 /// What a model's author says of its input and its output.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Conventions {
     /// The most tokens of a text, the special ones included.
     pub max_tokens: usize,
@@ -35,14 +35,6 @@ pub struct Conventions {
 
 impl Conventions {
     pub(super) fn plain(max_tokens: usize) -> Self {
-        Self {
-            max_tokens,
-            prompts: BTreeMap::new(),
-            default_prompt: String::new(),
-            pools_prompt: true,
-            dimensions: None,
-            sigmoid: false,
-            lower_case: false,
-        }
+        Self { max_tokens, pools_prompt: true, ..Self::default() }
     }
 }

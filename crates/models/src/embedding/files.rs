@@ -1,9 +1,8 @@
 //! The files of an embedding model, on disk or in memory.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use serde::de::DeserializeOwned;
 use surefoot_core::Result;
 use surefoot_files::contents::Contents;
 use surefoot_files::folder::{self, WEIGHTS_KEY, named_weights};
@@ -12,7 +11,7 @@ use surefoot_files::message::{printable, shown, unsupported};
 use surefoot_files::safetensors::{self, SINGLE_FILE};
 use surefoot_files::source::Source;
 use surefoot_files::tensor::Extent;
-use surefoot_files::text_file::{SETTINGS_LIMIT, bad_json};
+use surefoot_files::text_file::SETTINGS_LIMIT;
 use surefoot_files::{ADAPTER_FILES, Location, StoredTensor};
 use surefoot_text::Tokenizer;
 
@@ -37,15 +36,11 @@ impl Files {
         }
     }
 
-    fn contents(&self) -> Contents<'_> {
+    pub(super) fn contents(&self) -> Contents<'_> {
         match self {
             Self::Disk(location) => Contents::Folder(location.folder()),
             Self::Memory(files) => Contents::Memory(files),
         }
-    }
-
-    fn path(&self, file: &str) -> PathBuf {
-        self.contents().path(file)
     }
 
     /// The model as GGUF, if it is in that format.
@@ -66,21 +61,14 @@ impl Files {
         self.contents().has(file).then(|| self.contents().text(file, SETTINGS_LIMIT)).transpose()
     }
 
-    pub(super) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
-        let parse = |text: String| {
-            serde_json::from_str(&text).map_err(|error| bad_json(&self.path(file), &text, &error))
-        };
-        self.text(file)?.map(parse).transpose()
-    }
-
     /// The object in a file; an empty one if the model has no such file.
     pub(super) fn settings<'a>(&self, file: &'a str) -> Result<Config<'a>> {
-        Ok(Config { file, values: self.json(file)?.unwrap_or_default() })
+        Ok(Config { file, values: self.contents().json(file)?.unwrap_or_default() })
     }
 
     /// The object in a file that must be there.
     pub(super) fn required<'a>(&self, file: &'a str) -> Result<Config<'a>> {
-        Ok(Config { file, values: self.json(file)?.ok_or_else(|| self.lacks(file))? })
+        Ok(Config { file, values: self.contents().json(file)?.ok_or_else(|| self.lacks(file))? })
     }
 
     fn lacks(&self, file: &str) -> surefoot_core::Error {
@@ -92,7 +80,7 @@ impl Files {
     pub(super) fn tensors(&mut self, folder: &str, extent: Extent) -> Result<Vec<StoredTensor>> {
         match self {
             Self::Disk(location) if folder.is_empty() => folder::tensors(location, extent),
-            Self::Disk(_) => folder::tensors(&Location::Folder(self.path(folder)), extent),
+            Self::Disk(_) => folder::tensors(&Location::Folder(self.contents().path(folder)), extent),
             Self::Memory(_) => {
                 let config = self.settings("config.json")?;
                 let file = match folder {
@@ -118,7 +106,7 @@ impl Files {
             return has_adapter(location).then(|| Saved::open(location.folder())).transpose();
         }
         let [weights, config] = ADAPTER_FILES;
-        let Some(keys) = self.json(config)? else { return Ok(None) };
+        let Some(keys) = self.contents().json(config)? else { return Ok(None) };
         Saved::new("in memory", AdapterConfig::new(Path::new(config), keys)?, &self.take_source(weights)?)
             .map(Some)
     }
@@ -133,10 +121,4 @@ impl Files {
     pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
         Tokenizer::from_contents(self.contents())
     }
-}
-
-/// Whether a module's path names a folder directly inside the model's own, on any system.
-pub(super) fn is_subfolder(path: &str) -> bool {
-    let odd = |character: char| character.is_control() || "/\\:".contains(character);
-    !path.contains(odd) && Path::new(path.trim_matches(['.', ' '])).file_name().is_some()
 }

@@ -58,12 +58,8 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    /// Reads the settings and the headers, and checks that the files are whole.
-    pub fn open(files: Files) -> Result<Self> {
-        Self::open_on(files, None)
-    }
-
-    /// The same, for files that hold an adapter alone if its [base model](crate::base_model) is given.
+    /// Reads the settings and the headers, and checks that the files are whole. They hold an adapter alone
+    /// if its [base model](crate::base_model) is given.
     pub fn open_on(files: Files, base: Option<Location>) -> Result<Self> {
         read::read(files, base, Extent::Whole)
     }

@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use surefoot_core::{Activation, Result};
+use surefoot_files::location::is_plain_name;
 use surefoot_files::message::{quoted, unsupported};
 use surefoot_files::tensor::Extent;
 
 use super::conventions::{Conventions, Pooling};
 use super::encoder::Stage;
-use super::files::{Files, is_subfolder};
+use super::files::Files;
 use super::tensors::Tensors;
-use crate::checks::unsupported_setting;
+use crate::checks::unsupported_value;
 use crate::config::Config;
 
 pub(crate) const MODULES: &str = "modules.json";
@@ -79,14 +80,15 @@ impl Module {
 
 /// The modules after the transformer, which must come first.
 pub(super) fn after_transformer(files: &Files) -> Result<Option<Vec<Module>>> {
-    let Some(mut modules) = files.json::<Vec<Module>>(MODULES)?.filter(|modules| !modules.is_empty()) else {
+    let listed: Option<Vec<Module>> = files.contents().json(MODULES)?;
+    let Some(mut modules) = listed.filter(|modules| !modules.is_empty()) else {
         return Ok(None);
     };
     let first = modules.remove(0);
     if first.kind() != Some("Transformer") || !matches!(first.path.as_str(), "" | ".") {
         return Err(first.refusal());
     }
-    match modules.iter().find(|module| !is_subfolder(&module.path)) {
+    match modules.iter().find(|module| !is_plain_name(&module.path)) {
         Some(module) => Err(module.refusal()),
         None => Ok(Some(modules)),
     }
@@ -151,12 +153,8 @@ fn pooling_mode(config: &Config) -> Result<Pooling> {
 
 /// Refuses a module that works on anything but the pooled vector.
 fn check_routing(config: &Config) -> Result<()> {
-    for key in ["module_input_name", "module_output_name"] {
-        if config.text(key)?.is_some_and(|name| name != "sentence_embedding") {
-            return Err(unsupported_setting(config.file, key));
-        }
-    }
-    Ok(())
+    let keys = ["module_input_name", "module_output_name"];
+    keys.iter().try_for_each(|key| config.refuse_other_than(key, &["sentence_embedding"]))
 }
 
 /// The name of a class in `torch.nn`, such as `Tanh`.
@@ -166,9 +164,7 @@ pub(super) fn torch_class(path: &str) -> Option<&str> {
 
 fn dense(config: &Config, mut tensors: Tensors) -> Result<Stage> {
     check_routing(config)?;
-    if config.flag("use_residual")? == Some(true) {
-        return Err(unsupported_setting(config.file, "use_residual"));
-    }
+    config.refuse_flags(&["use_residual"])?;
     let path = config.text("activation_function")?.unwrap_or("torch.nn.Tanh");
     let activation = match torch_class(path) {
         Some("Identity") => None,
@@ -176,8 +172,8 @@ fn dense(config: &Config, mut tensors: Tensors) -> Result<Stage> {
         Some("GELU") => Some(Activation::GeluErf),
         Some("SiLU") => Some(Activation::Silu),
         _ => {
-            let why = format!("its activation_function is {}, which is not supported", quoted(path));
-            return Err(unsupported(config.file, why, "Use a model with Identity, Tanh, GELU or SiLU."));
+            let fix = "Use a model with Identity, Tanh, GELU or SiLU.";
+            return Err(unsupported_value(config.file, "activation_function", path, fix));
         }
     };
     let shape =
@@ -204,8 +200,8 @@ pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Resul
     if let Some(kind) =
         model.text("model_type")?.filter(|kind| !["SentenceTransformer", "CrossEncoder"].contains(kind))
     {
-        let why = format!("its model_type is {}, which is not supported", quoted(kind));
-        return Err(unsupported(model.file, why, "Use a SentenceTransformer or a CrossEncoder."));
+        let fix = "Use a SentenceTransformer or a CrossEncoder.";
+        return Err(unsupported_value(model.file, "model_type", kind, fix));
     }
     let listed = model.object("prompts")?;
     let mut prompts = BTreeMap::new();
@@ -218,7 +214,7 @@ pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Resul
     });
     Ok(Conventions {
         max_tokens: stated.filter(|&stated| stated > 0).map_or(context, |stated| stated.min(context)),
-        lower_case: transformer.flag("do_lower_case")?.unwrap_or(false),
+        lower_case: transformer.is_true("do_lower_case")?,
         default_prompt: default_prompt.transpose()?.unwrap_or_default(),
         prompts,
         dimensions: model.size("truncate_dim")?.filter(|&dimensions| dimensions > 0),
@@ -240,25 +236,17 @@ fn refuse_other_inputs(transformer: &Config) -> Result<()> {
         if let Some(name) =
             transformer.object(key)?.values.keys().find(|it| !HARMLESS_ARGUMENTS.contains(&it.as_str()))
         {
-            return Err(unsupported_setting(transformer.file, &format!("{key}.{name}")));
+            return Err(transformer.refuse(&format!("{key}.{name}")));
         }
     }
     let keys = ["query_length", "document_length", "query_expansion", "tokenizer_name_or_path"];
     if let Some(key) = keys.into_iter().find(|key| transformer.get(key).is_some_and(|it| *it != json!({}))) {
-        return Err(unsupported_setting(transformer.file, key));
+        return Err(transformer.refuse(key));
     }
-    let text = transformer.object("modality_config")?.object("text")?;
-    for (settings, key, known) in [
-        (transformer, "transformer_task", ["feature-extraction", "sequence-classification"]),
-        (&text, "method_output_name", ["last_hidden_state", "logits"]),
-    ] {
-        if settings.text(key)?.is_some_and(|value| !known.contains(&value)) {
-            return Err(unsupported_setting(transformer.file, key));
-        }
-    }
+    let modalities = transformer.object("modality_config")?;
+    let text = modalities.object("text")?;
+    transformer.refuse_other_than("transformer_task", &["feature-extraction", "sequence-classification"])?;
+    text.refuse_other_than("method_output_name", &["last_hidden_state", "logits"])?;
     // With this entry every text goes through the chat template.
-    match transformer.object("modality_config")?.get("message") {
-        Some(_) => Err(unsupported_setting(transformer.file, "modality_config.message")),
-        None => Ok(()),
-    }
+    modalities.get("message").map_or(Ok(()), |_| Err(transformer.refuse("modality_config.message")))
 }

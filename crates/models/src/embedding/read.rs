@@ -16,7 +16,6 @@ use super::task::{architecture, pooling_type};
 use super::tensors::Tensors;
 use super::{Body, Embedding, Lexicon, Task};
 use crate::adapter::require_model;
-use crate::checks::unsupported_setting;
 use crate::config::Config;
 use crate::families::{ENCODERS, EncoderFamily, parse_config};
 use crate::parameter::Part;
@@ -117,7 +116,7 @@ fn from_transformers(mut files: Files, mut base: Option<Files>, extent: Extent) 
     } else {
         check_decoder(&name, kind, task)?;
         if config.flag("is_causal")? == Some(false) {
-            return Err(unsupported_setting(CONFIG, "is_causal"));
+            return Err(config.refuse("is_causal"));
         }
         let (family, spec) = parse_config(stored.text(CONFIG)?.unwrap_or_default().as_bytes())?;
         // With no output matrix to find, it is as good as tied.
@@ -165,13 +164,9 @@ fn classifier(
         let why = format!("it is a classifier with {labels} labels, and ranking needs one score");
         return Err(unsupported(file, why, "Use a cross-encoder that was trained to rank."));
     }
-    Ok(vec![
-        Stage::Dense(
-            Box::new(tensors.affine("cls", dense, &[hidden, hidden], true)?),
-            Some(Activation::Tanh),
-        ),
-        Stage::Dense(Box::new(tensors.affine("cls.output", output, &[1, hidden], true)?), None),
-    ])
+    let dense = tensors.affine("cls", dense, &[hidden, hidden], true)?;
+    let output = tensors.affine("cls.output", output, &[1, hidden], true)?;
+    Ok(vec![Stage::Dense(dense.into(), Some(Activation::Tanh)), Stage::Dense(output.into(), None)])
 }
 
 /// The function has been saved in three places, of which the newest wins.
@@ -192,12 +187,12 @@ fn wants_sigmoid(config: &Config, model: &Config) -> Result<bool> {
 /// GGUF keeps the pooling and nothing else of sentence-transformers' files. Vectors are normalized
 /// and scores are not squashed, as in llama.cpp.
 fn from_gguf(gguf: Gguf) -> Result<Embedding> {
-    let metadata = gguf.metadata().clone();
+    let metadata = gguf.metadata.clone();
     let (name, mut warnings) = (metadata.file().to_owned(), vec![]);
     let task = if Task::of_gguf(&gguf)? == Task::Rerank { Task::Rerank } else { Task::Embed };
     let mut stages = vec![Stage::Normalize];
     let body = if architecture(&metadata)? == ARCHITECTURE {
-        let mut tensors = Tensors::new(&name, gguf.into_contents().1);
+        let mut tensors = Tensors::new(&name, gguf.tensors);
         let spec = EncoderSpec::from_gguf(&metadata, &tensors)?;
         let encoder = Encoder::take(spec, &mut tensors, Naming::Gguf)?;
         if task == Task::Rerank {
@@ -225,15 +220,6 @@ fn from_gguf(gguf: Gguf) -> Result<Embedding> {
         3 => Pooling::Last,
         code => return Err(unsupported(&name, format!("its pooling_type, {code}, is unknown"), supported())),
     };
-    let conventions = Conventions::plain(body.context());
-    Ok(Embedding {
-        name,
-        task,
-        body,
-        pooling,
-        stages,
-        conventions,
-        lexicon: Lexicon::Gguf(metadata),
-        warnings,
-    })
+    let (conventions, lexicon) = (Conventions::plain(body.context()), Lexicon::Gguf(metadata));
+    Ok(Embedding { name, task, body, pooling, stages, conventions, lexicon, warnings })
 }

@@ -5,7 +5,7 @@ use surefoot_files::gguf::Metadata;
 use surefoot_files::message::damaged;
 
 use super::tensors::Tensors;
-use crate::checks::{LONGEST_SIDE, MOST_LAYERS, activation, check_size, unsupported_setting};
+use crate::checks::{LONGEST_SIDE, MOST_LAYERS, activation, check_epsilon, check_size, unsupported_setting};
 use crate::config::Config;
 use crate::families::EncoderFamily;
 
@@ -33,14 +33,8 @@ impl EncoderSpec {
     /// What is left out has transformers' default.
     pub fn from_config(family: &EncoderFamily, config: &Config) -> Result<Self> {
         config.refuse_other_files()?;
-        for key in ["is_decoder", "add_cross_attention"] {
-            if config.flag(key)? == Some(true) {
-                return Err(unsupported_setting(config.file, key));
-            }
-        }
-        if config.text("position_embedding_type")?.is_some_and(|kind| kind != "absolute") {
-            return Err(unsupported_setting(config.file, "position_embedding_type"));
-        }
+        config.refuse_flags(&["is_decoder", "add_cross_attention"])?;
+        config.refuse_other_than("position_embedding_type", &["absolute"])?;
         let size = |key, default| config.size(key).map(|size| size.unwrap_or(default));
         Self {
             vocabulary: size("vocab_size", family.vocabulary)?,
@@ -106,9 +100,6 @@ impl EncoderSpec {
         if !self.hidden.is_multiple_of(self.heads) {
             return Err(damaged(file, format!("{} values do not make {} heads", self.hidden, self.heads)));
         }
-        if !(0.0..1.0).contains(&self.epsilon) {
-            return Err(damaged(file, format!("the norms' epsilon is {}", self.epsilon)));
-        }
-        Ok(self)
+        check_epsilon(file, self.epsilon).and(Ok(self))
     }
 }

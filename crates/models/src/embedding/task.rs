@@ -61,10 +61,10 @@ impl Task {
     }
 
     pub(super) fn of_gguf(gguf: &Gguf) -> Result<Self> {
-        let scores = gguf.tensors().iter().any(|tensor| tensor.name().starts_with("cls."));
-        Ok(match pooling_type(gguf.metadata())? {
+        let scores = gguf.tensors.iter().any(|tensor| tensor.name().starts_with("cls."));
+        Ok(match pooling_type(&gguf.metadata)? {
             code if scores || code == RANK => Self::Rerank,
-            0 if architecture(gguf.metadata())? != ARCHITECTURE => Self::Generate,
+            0 if architecture(&gguf.metadata)? != ARCHITECTURE => Self::Generate,
             _ => Self::Embed,
         })
     }

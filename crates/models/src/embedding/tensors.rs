@@ -8,7 +8,7 @@ use surefoot_files::message::unsupported;
 
 use crate::adapter::{Saved, Whole};
 use crate::families::ENCODERS;
-use crate::view::{MISMATCH, View};
+use crate::view::{Edit, MISMATCH, View};
 use crate::weights::Content;
 
 /// The tensors of a model or of one of its modules that have not been taken yet.
@@ -77,12 +77,12 @@ impl Tensors {
         let &[rows, cols] = shape else { return Ok(view) };
         let updates =
             [adapter.factors(&module, [rows, cols])?, adapter.embedding_factors(&module, [rows, cols])?];
-        view = updates.into_iter().flatten().fold(view, View::updated);
+        view = updates.into_iter().flatten().map(|update| Edit::Add(0, update)).fold(view, View::edited);
         match adapter.token_rows(&module, cols)? {
             Some(trained) if trained.keys().any(|&token| token >= rows) => {
                 Err(adapter.misfit(format!("it has trained a token for which {module} has no row")))
             }
-            trained => Ok(trained.into_iter().fold(view, View::with_rows)),
+            trained => Ok(trained.into_iter().map(Edit::Replace).fold(view, View::edited)),
         }
     }
 
@@ -137,7 +137,7 @@ impl Draft {
     /// Scales each row to length 1. That is an RMS norm whose gain undoes the mean.
     pub fn normalize(&mut self, x: Value) -> Result<Value> {
         let width = self.graph.shape(x).width;
-        self.contents.push(Content::Constant((width as f32).sqrt().recip(), width));
+        self.contents.push(Content::Values(vec![(width as f32).sqrt().recip(); width].into(), width));
         let gain = self.graph.table("normalize", 1, width)?;
         // PyTorch divides by no less than 1e-12.
         self.graph.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-24 / width as f32 })

@@ -4,8 +4,8 @@ use serde_json::json;
 use surefoot_core::{Activation, NormKind, Result};
 
 use super::Family;
-use crate::checks::unsupported_setting;
-use crate::config::{Config, LAYER_TYPES};
+use crate::config::Config;
+use crate::config::decoder::LAYER_TYPES;
 use crate::gguf_keys::read::Keys;
 use crate::gguf_keys::write::{Assumed, Stated};
 use crate::gguf_keys::{self as key, epsilon_key};
@@ -74,7 +74,7 @@ fn from_config(config: &mut Config) -> Result<Spec> {
 fn rope_parameters<'a>(config: &Config<'a>) -> Result<[Config<'a>; 2]> {
     let (old, new) = (config.object("rope_scaling")?, config.object("rope_parameters")?);
     if let Some(key) = new.values.keys().find(|key| !LAYER_TYPES.contains(&key.as_str())) {
-        return Err(unsupported_setting(config.file, &format!("rope_parameters.{key}")));
+        return Err(config.refuse(&format!("rope_parameters.{key}")));
     }
     let mut full = new.object("full_attention")?;
     if old.get("type").is_some() {

@@ -7,9 +7,10 @@ use std::path::Path;
 use surefoot_core::{ErrorKind, Pairing, Result};
 use surefoot_files::folder::CONFIG;
 use surefoot_files::gguf::Metadata;
-use surefoot_files::message::{damaged, past_limit, quoted, shown, unsupported};
+use surefoot_files::message::{check_limit, damaged, quoted, shown, unsupported};
 use surefoot_files::{StoredTensor, text_file};
 
+use crate::checks::unsupported_value;
 use crate::config::Config;
 use crate::gguf_keys::ARCHITECTURE;
 use crate::gguf_keys::read::Keys;
@@ -143,17 +144,14 @@ pub(crate) fn read_config(folder: &Path) -> Result<(&'static Family, Spec)> {
 
 /// The family and the spec in the contents of a config.json.
 pub fn parse_config(bytes: &[u8]) -> Result<(&'static Family, Spec)> {
-    if bytes.len() as u64 > MOST_CONFIG_BYTES {
-        return Err(past_limit(CONFIG, "its size in bytes", bytes.len() as u64, MOST_CONFIG_BYTES));
-    }
+    check_limit(CONFIG, "its size in bytes", bytes.len() as u64, MOST_CONFIG_BYTES)?;
     let text = text_file::decode(bytes.to_vec()).map_err(|why| damaged(CONFIG, why))?;
     from_config_text(Path::new(CONFIG), &text)
 }
 
 fn from_config_text(path: &Path, text: &str) -> Result<(&'static Family, Spec)> {
-    let values = serde_json::from_str(text).map_err(|error| text_file::bad_json(path, text, &error))?;
     let file = &shown(path);
-    let mut config = Config { file, values };
+    let mut config = Config { file, values: text_file::parse_json(path, text)? };
     let name = config.required("model_type", Config::text)?;
     let family = Family::named(name).ok_or_else(|| unknown(file, "model_type", name))?;
     let generates =
@@ -189,5 +187,5 @@ pub(crate) fn read_gguf(
 }
 
 fn unknown(file: &str, key: &str, name: &str) -> surefoot_core::Error {
-    unsupported(file, format!("its {key} is {}, which is not supported", quoted(name)), Family::supported())
+    unsupported_value(file, key, name, &Family::supported())
 }

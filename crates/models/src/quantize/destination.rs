@@ -15,7 +15,7 @@ use surefoot_files::message::shown;
 pub fn check_destination(source: &Location, output: &Path) -> Result<()> {
     let Ok(target) = identity(output) else { return Ok(()) };
     let files = match source {
-        Location::Gguf(path) => Gguf::open(path)?.parts().to_vec(),
+        Location::Gguf(path) => Gguf::open(path)?.parts,
         _ if matches!(Location::of_path(output), Ok(Location::Gguf(_))) => vec![],
         _ => of_checkpoint(source),
     };

@@ -114,14 +114,11 @@ impl TransformerConfig {
         config["vocab_size"] = self.vocabulary.into();
         config["tie_word_embeddings"] = self.tied.into();
         (config["bos_token_id"], config["eos_token_id"]) = Default::default();
-        config["torch_dtype"] = if dtype == DType::F16 {
-            "float16"
-        } else if dtype == DType::BF16 {
-            "bfloat16"
-        } else {
-            "float32"
-        }
-        .into();
+        config["torch_dtype"] = json!(match dtype {
+            DType::F16 => "float16",
+            DType::BF16 => "bfloat16",
+            _ => "float32",
+        });
         format!("{config:#}\n")
     }
 

@@ -35,7 +35,7 @@ struct Inner {
 /// The contents of a transformers checkpoint's weights, and the type of its embedding.
 fn checkpoint(config: &TransformerConfig, mut weights: BTreeMap<String, Tensor>) -> Result<(Vec<u8>, DType)> {
     let (needed, mut stored) = (config.form.family().needed(&config.spec()?)?, vec![]);
-    let refuse = |kind, name: &str, expected: String, actual: String| {
+    let refuse = |kind, name: &str, expected: &str, actual: &str| {
         let fix = "TransformerConfig::weights lists the name and the shape of each.";
         Error::mismatch(kind, format!("cannot use the weight {name:?}"), expected, actual, fix)
     };
@@ -43,14 +43,13 @@ fn checkpoint(config: &TransformerConfig, mut weights: BTreeMap<String, Tensor>)
         let mut joined = BTreeMap::<&str, (bool, Vec<Tensor>)>::new();
         for weight in group {
             let (name, shape) = (&weight.name, format!("{:?}", weight.shape));
-            let tensor = weights
-                .remove(name)
-                .ok_or_else(|| refuse(ErrorKind::Model, name, shape.clone(), "none".into()))?;
+            let tensor =
+                weights.remove(name).ok_or_else(|| refuse(ErrorKind::Model, name, &shape, "none"))?;
             if tensor.shape() != weight.shape {
-                return Err(refuse(ErrorKind::Shape, name, shape, format!("{:?}", tensor.shape())));
+                return Err(refuse(ErrorKind::Shape, name, &shape, &format!("{:?}", tensor.shape())));
             }
             if tensor.dtype() == DType::F64 {
-                return Err(refuse(ErrorKind::DType, name, "f32, f16 or bf16".into(), "f64".into()));
+                return Err(refuse(ErrorKind::DType, name, "f32, f16 or bf16", "f64"));
             }
             joined.entry(&weight.stored_as).or_insert((weight.transposed, vec![])).1.push(tensor);
         }
@@ -60,12 +59,7 @@ fn checkpoint(config: &TransformerConfig, mut weights: BTreeMap<String, Tensor>)
         }
     }
     if let Some((name, tensor)) = weights.pop_first() {
-        return Err(refuse(
-            ErrorKind::Model,
-            &name,
-            "no such weight".into(),
-            format!("{:?}", tensor.shape()),
-        ));
+        return Err(refuse(ErrorKind::Model, &name, "no such weight", &format!("{:?}", tensor.shape())));
     }
     let embedding = stored.iter().find(|(name, _)| *name == needed[0].stored_as);
     Ok((
@@ -168,13 +162,8 @@ impl Transformer {
     pub fn forward_layer(&self, layer: usize, input: &Tensor) -> Result<Tensor> {
         let (what, TransformerConfig { hidden, layers, .. }) = ("cannot run a layer", self.config());
         let program = self.0.layers.get(layer).ok_or_else(|| {
-            Error::mismatch(
-                ErrorKind::Model,
-                what,
-                format!("a layer below {layers}"),
-                layer,
-                "Layers count from 0.",
-            )
+            let expected = format!("a layer below {layers}");
+            Error::mismatch(ErrorKind::Model, what, expected, layer, "Layers count from 0.")
         })?;
         self.device().require_same(input.device(), "run a layer")?;
         let [positions, width] = input.last_sides("run a layer")?;
@@ -201,10 +190,8 @@ impl Transformer {
         if let Some(other) =
             [&config, &folder.join(SINGLE_FILE), &index].into_iter().find(|it| !is_ours && it.exists())
         {
-            let (what, why) = (
-                format!("cannot save to {}", folder.display()),
-                format!("{} is another model's", other.display()),
-            );
+            let what = format!("cannot save to {}", folder.display());
+            let why = format!("{} is another model's", other.display());
             return Err(Error::new(ErrorKind::Io, what, why, "Choose another folder, or remove that model."));
         }
         std::fs::create_dir_all(folder).map_err(|error| io_error("make", folder, &error))?;

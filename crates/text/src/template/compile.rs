@@ -6,7 +6,8 @@
 use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Token, WhitespaceConfig};
 use minijinja::{Error, ErrorKind, Value};
 
-use super::meter::{self, refusal};
+use super::meter;
+use super::python::refusal;
 use crate::template_source::SIZE_LIMIT;
 
 /// The parser and the compiler recurse once for each of these, so they are bounded to protect the stack.

@@ -63,26 +63,11 @@ impl ChatTemplate {
         }
     }
 
-    /// A Jinja template, with the special tokens of the model at `location`.
-    pub fn from_source(source: &str, location: &Location) -> Result<Self> {
-        Self::new("the chat template".to_owned(), source, None, tokens(location)?)
-    }
-
     /// The contents of a template file, with no special tokens.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let title = "the chat template";
         let source = text_file::decode(bytes.to_vec()).map_err(|why| unusable(title, why))?;
         Self::new(title.to_owned(), &source, None, BTreeMap::new())
-    }
-
-    /// The contents of a tokenizer_config.json that has a template.
-    pub fn from_config_bytes(bytes: &[u8]) -> Result<Self> {
-        let title = "the chat template in tokenizer_config.json";
-        let text = text_file::decode(bytes.to_vec()).map_err(|why| unusable(title, why))?;
-        let config = serde_json::from_str(&text).map_err(|error| unusable(title, error.to_string()))?;
-        let sources = template_source::in_config(&config).map_err(|why| unusable(title, why))?;
-        Self::choose(title.to_owned(), sources, config_tokens(&config))?
-            .ok_or_else(|| unusable(title, "there is none"))
     }
 
     /// Refuses a text that is no chat template at all, such as the name of one.
@@ -141,7 +126,7 @@ fn stored(location: &Location) -> Result<(Sources, BTreeMap<String, String>)> {
     Ok((sources, gguf_tokens(&metadata)?))
 }
 
-fn tokens(location: &Location) -> Result<BTreeMap<String, String>> {
+pub(super) fn tokens(location: &Location) -> Result<BTreeMap<String, String>> {
     match location {
         Location::Gguf(path) => gguf_tokens(&Gguf::read_metadata(path)?),
         _ => Ok(config_tokens(&from_json::config(Contents::Folder(location.folder()))?)),
@@ -162,10 +147,8 @@ fn gguf_tokens(metadata: &Metadata) -> Result<BTreeMap<String, String>> {
         ("unk_token", metadata.integer("tokenizer.ggml.unknown_token_id")?),
         ("pad_token", metadata.integer("tokenizer.ggml.padding_token_id")?),
     ];
-    Ok(ids
-        .into_iter()
-        .filter_map(|(part, id)| Some((part.to_owned(), (*texts.get(id? as usize)?).to_owned())))
-        .collect())
+    let text = |(part, id): (&str, Option<u32>)| Some((part.into(), texts.get(id? as usize)?.to_string()));
+    Ok(ids.into_iter().filter_map(text).collect())
 }
 
 #[cfg(test)]

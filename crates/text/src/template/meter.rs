@@ -5,9 +5,9 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use minijinja::value::ValueKind;
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, Value};
 
-use super::python;
+use super::python::{self, refusal};
 
 /// The names of the meter's own filters.
 pub(super) const CHARGE: &str = "_charge";
@@ -31,10 +31,6 @@ const SCANNED_BYTES: u64 = 16;
 const MOST_NESTING: u64 = 64;
 /// In MiniJinja's units, of which a macro takes about five.
 const MOST_RECURSION: usize = 200;
-
-pub(super) fn refusal(why: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, why.into())
-}
 
 fn exhausted() -> Error {
     refusal("it goes past the limit on a template's memory and work")

@@ -3,9 +3,11 @@
 use std::fmt::{self, Write};
 
 use minijinja::value::{Kwargs, Rest, ValueKind, from_args};
-use minijinja::{Environment, Error, State, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::meter::refusal;
+pub(super) fn refusal(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, why.into())
+}
 
 /// An environment in which templates behave as under transformers. `now` is [`super::ChatOptions::now`].
 pub(super) fn environment(now: Option<i64>) -> Environment<'static> {

@@ -50,7 +50,12 @@ fn the_text_is_that_of_transformers_byte_for_byte() {
             serde_json::from_str(line).unwrap();
         let template = match &file {
             Some(file) => ChatTemplate::from_file(&testdata("templates").join(file), &gguf()),
-            None => ChatTemplate::from_source(source.as_ref().unwrap(), &gguf()),
+            None => ChatTemplate::new(
+                "the chat template".into(),
+                source.as_ref().unwrap(),
+                None,
+                super::load::tokens(&gguf()).unwrap(),
+            ),
         };
         let generation_prompt = generation_prompt.unwrap_or(true);
         let options = ChatOptions { tools, variables, generation_prompt, ..ChatOptions::default() };

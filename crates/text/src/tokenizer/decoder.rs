@@ -2,24 +2,12 @@
 
 use std::borrow::Cow;
 
+use super::model::contained;
+use super::steps::Spelling;
 use super::{Parts, Tokenizer};
 
 /// Hardly any token is longer.
 const LONG_TOKEN_BYTES: usize = 512;
-
-/// How a vocabulary writes the bytes of its tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Spelling {
-    /// GPT-2's way: one printable character for each byte.
-    Bytes,
-    /// SentencePiece's way: `▁` for a space, and `<0x0A>` for a lone byte.
-    Pieces {
-        /// A space is put before each text when it is encoded.
-        dummy_space: bool,
-    },
-    /// Known only to the tokenizer's own decoder, as with WordPiece.
-    Other,
-}
 
 /// Streams text from tokens. Everything that it returns, joined, is the text of all the tokens.
 #[derive(Clone, Debug)]
@@ -88,9 +76,7 @@ impl TextDecoder {
             return;
         }
         // What such a token adds depends on whether one came before, so it is decoded after that one.
-        let decode = |tokens: &[u32]| {
-            super::contained(|| parts.pipeline.decode(tokens, true).map_err(|error| error.to_string())).ok()
-        };
+        let decode = |tokens: &[u32]| contained(|| parts.pipeline.decode(tokens, true)).ok();
         let previous = self.previous.replace(token).unwrap_or(token);
         let after_previous =
             || Some(decode(&[previous, token])?.strip_prefix(&decode(&[previous])?)?.to_owned());

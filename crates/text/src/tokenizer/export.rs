@@ -6,13 +6,13 @@ use surefoot_files::Location;
 use surefoot_files::contents::Contents;
 use surefoot_files::gguf::Value;
 
-use super::decoder::{Spelling, lone_byte};
+use super::decoder::lone_byte;
 use super::from_gguf::kind;
-use super::from_json::{self, Steps, flatten};
 use super::merger::{Merger, Rule};
 use super::model::Model;
 use super::splitting::Splitting;
-use super::{Tokenizer, names};
+use super::steps::{Spelling, Steps, flatten};
+use super::{Tokenizer, from_json, names};
 use crate::{GenerationDefaults, template_source};
 
 type Keys = Vec<(String, Value)>;
@@ -27,12 +27,8 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
     let folder = location.folder();
     let refuse = |why: String| {
         let what = format!("cannot write the tokenizer in {} as GGUF", folder.display());
-        Error::new(
-            ErrorKind::Model,
-            what,
-            why,
-            format!("Run the safetensors with {} instead.", setting("quant")),
-        )
+        let fix = format!("Run the safetensors with {} instead.", setting("quant"));
+        Error::new(ErrorKind::Model, what, why, fix)
     };
     let (parts, steps) = from_json::read(Contents::Folder(folder))?;
     let tokenizer = Tokenizer(parts.into());

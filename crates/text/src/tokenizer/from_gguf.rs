@@ -6,16 +6,16 @@ use serde_json::{Value, json};
 use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_files::gguf::Metadata;
 use surefoot_files::message::printable;
-use surefoot_files::text_file::damaged;
+use surefoot_files::text_file;
 use tokenizers::AddedToken;
 
-use super::decoder::Spelling;
-use super::from_json::{Pair, Steps, surround};
 use super::merger::{Merger, Rule, halves};
 use super::model::Model;
 use super::splitting::Splitting;
+use super::steps::{self, Pair, Spelling, Steps, surround};
 use super::vocabulary::Vocabulary;
-use super::{Parts, gguf_encoders};
+use super::word_piece::{CONTINUES, WordPiece};
+use super::{Parts, character_map};
 
 /// The numbers in `tokenizer.ggml.token_type`.
 pub(super) mod kind {
@@ -28,15 +28,14 @@ pub(super) mod kind {
 }
 
 /// What differs between the kinds of tokenizer.
-pub(super) struct Scheme {
-    pub(super) model: Model,
-    pub(super) steps: Steps,
-    pub(super) spelling: Spelling,
-    pub(super) adds_bos: bool,
+struct Scheme {
+    model: Model,
+    steps: Steps,
+    spelling: Spelling,
+    adds_bos: bool,
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
-    let bad = |why: String| damaged(Path::new(metadata.file()), why);
     let (Some(model), Some(tokens)) =
         (metadata.string("tokenizer.ggml.model")?, metadata.strings("tokenizer.ggml.tokens")?)
     else {
@@ -44,16 +43,12 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     };
     let kinds = metadata.integers("tokenizer.ggml.token_type")?;
     let kinds = one_each(metadata, "types", kinds, tokens.len(), kind::NORMAL)?;
-    let vocabulary = || {
-        let mut vocabulary = Vocabulary::with_capacity(tokens.len());
-        (0..).zip(&tokens).try_for_each(|(id, text)| vocabulary.insert(id, text)).map_err(bad)?;
-        Ok::<_, Error>(vocabulary)
-    };
+    let vocabulary = || Vocabulary::of((0..).zip(&tokens)).map_err(|why| damaged(metadata, why));
     let Scheme { model: inner, mut steps, spelling, adds_bos } = match model {
         "llama" => sentencepiece(metadata, vocabulary()?, &kinds)?,
         "gpt2" => byte_level(metadata, vocabulary()?)?,
-        "bert" => gguf_encoders::word_piece(metadata, &tokens, &kinds)?,
-        "t5" => gguf_encoders::unigram(metadata, &tokens, &kinds)?,
+        "bert" => word_piece(metadata, &tokens, &kinds)?,
+        "t5" => unigram(metadata, &tokens, &kinds)?,
         other => {
             let why = format!("its kind, {:?}, is not supported", printable(other));
             return Err(unsupported(
@@ -71,7 +66,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
             || metadata.boolean(&format!("tokenizer.ggml.add_{part}_token"))?.unwrap_or(usual);
         match id.filter(|_| wanted) {
             Some(id) if id as usize >= tokens.len() => {
-                Err(bad(format!("its {part} token, {id}, does not exist")))
+                Err(damaged(metadata, format!("its {part} token, {id}, does not exist")))
             }
             id => Ok(id),
         }
@@ -91,7 +86,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         (special || kind == kind::USER_DEFINED)
             .then(|| AddedToken::from(text, special).normalized(false).rstrip(strips))
     });
-    let pipeline = steps.assemble(inner, added).map_err(bad)?;
+    let pipeline = steps.assemble(inner, added).map_err(|why| damaged(metadata, why))?;
     let unused = (0..).zip(&kinds).filter(|&(_, &kind)| kind == kind::UNUSED).map(|(id, _)| id).collect();
     Ok(Parts { unused, ..Parts::new(pipeline, &steps, spelling, eos) })
 }
@@ -110,53 +105,38 @@ pub(crate) fn ends(metadata: &Metadata) -> Result<[Option<u32>; 2]> {
 }
 
 fn sentencepiece(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> Result<Scheme> {
-    let scores = one_each(metadata, "scores", metadata.floats("tokenizer.ggml.scores")?, kinds.len(), 0.0)?;
+    let rule = Rule::Scores(scores(metadata, kinds.len())?);
     // Gemma has no dummy space, and Ollama's files of it need not say so.
     let gemma = metadata.string("general.architecture")?.is_some_and(|name| name.starts_with("gemma"));
     let dummy_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(!gemma);
-    let normalizers = [
-        json!({"type": "Prepend", "prepend": "▁"}),
-        json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"}),
-    ];
+    let normalizers = [steps::prepend_space(), steps::mark_spaces()];
     let normalizer = json!({"type": "Sequence", "normalizers": normalizers[usize::from(!dummy_space)..]});
     let merger = Merger {
         vocabulary,
-        rule: Rule::Scores(scores),
+        rule,
         whole_words: false,
         byte_fallback: true,
         unknown: kinds.iter().position(|&kind| kind == kind::UNKNOWN).map(|id| id as u32),
         fuse_unknown: true,
     };
-    let steps = Steps { normalizer, ..Steps::default() };
     Ok(Scheme {
         model: Model::Merger(Box::new(merger)),
-        steps,
+        steps: Steps { normalizer, ..Steps::default() },
         spelling: Spelling::Pieces { dummy_space },
         adds_bos: true,
     })
 }
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocabulary) -> Result<Scheme> {
-    let bad = |why: String| damaged(Path::new(metadata.file()), why);
     let splitting = splitting(metadata, &vocabulary)?;
     let merges =
-        metadata.strings("tokenizer.ggml.merges")?.ok_or_else(|| bad("it has no merges".to_owned()))?;
-    let merger = Merger {
-        rule: Rule::ranks(&vocabulary, merges.into_iter().map(halves)).map_err(bad)?,
-        vocabulary,
-        whole_words: splitting.whole_words,
-        byte_fallback: false,
-        unknown: None,
-        fuse_unknown: false,
-    };
+        metadata.strings("tokenizer.ggml.merges")?.ok_or_else(|| damaged(metadata, "it has no merges"))?;
+    let rule = Rule::ranks(&vocabulary, merges.into_iter().map(halves));
+    let rule = rule.map_err(|why| damaged(metadata, why))?;
+    let model = Model::byte_level(vocabulary, rule, splitting.whole_words);
     let normalizer = if splitting.composes { json!({"type": "NFC"}) } else { Value::Null };
     let steps = Steps { normalizer, pre_tokenizer: splitting.to_json(), ..Steps::default() };
-    Ok(Scheme {
-        model: Model::Merger(Box::new(merger)),
-        steps,
-        spelling: Spelling::Bytes,
-        adds_bos: splitting.adds_bos,
-    })
+    Ok(Scheme { model, steps, spelling: Spelling::Bytes, adds_bos: splitting.adds_bos })
 }
 
 /// The pre-tokenizer that the file names. Where it names none, only a family that has just one will do.
@@ -181,8 +161,56 @@ fn splitting(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<&'static Sp
     })
 }
 
+/// Where BERT's vocabulary has `[UNK]`.
+const BERT_UNKNOWN: usize = 100;
+
+fn word_piece(metadata: &Metadata, tokens: &[&str], kinds: &[i32]) -> Result<Scheme> {
+    // GGUF marks the pieces that start a word, where BERT marks those that do not.
+    let original = |text: &str, kind| match text.strip_prefix('▁') {
+        Some(start) => start.to_owned(),
+        None if kind != kind::NORMAL || (text.starts_with('[') && text.ends_with(']')) => text.to_owned(),
+        None => format!("{CONTINUES}{text}"),
+    };
+    let texts: Vec<_> = tokens.iter().zip(kinds).map(|(text, &kind)| original(text, kind)).collect();
+    let unknown = metadata.integer("tokenizer.ggml.unknown_token_id")?.unwrap_or(BERT_UNKNOWN);
+    let unknown = texts.get(unknown).ok_or_else(|| damaged(metadata, "it has no token for unknown words"))?;
+    // A vocabulary that was made from lower-cased text has no capital letter.
+    let lowercase = metadata.boolean("tokenizer.ggml.normalizer.lowercase")?;
+    let lowercase = lowercase.unwrap_or_else(|| !tokens.contains(&"▁A"));
+    let model = WordPiece::new((0..).zip(texts.iter().map(String::as_str)), unknown)
+        .map_err(|why| damaged(metadata, why))?;
+    Ok(Scheme {
+        model: Model::WordPiece(Box::new(model)),
+        steps: steps::bert(lowercase, metadata.boolean("tokenizer.ggml.normalizer.strip_accents")?),
+        spelling: Spelling::Other,
+        adds_bos: true,
+    })
+}
+
+fn unigram(metadata: &Metadata, tokens: &[&str], kinds: &[i32]) -> Result<Scheme> {
+    let pieces = tokens.iter().copied().zip(scores(metadata, kinds.len())?);
+    let unknown = kinds.iter().position(|&kind| kind == kind::UNKNOWN);
+    let unknown = metadata.integer("tokenizer.ggml.unknown_token_id")?.or(unknown);
+    let model = Model::unigram(pieces, unknown, false);
+    let dummy_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+    let collapses = metadata.boolean("tokenizer.ggml.remove_extra_whitespaces")? == Some(true);
+    // Some converters write signed bytes.
+    let table = metadata.integers::<i16>("tokenizer.ggml.precompiled_charsmap")?;
+    let table = table.map(|table| table.into_iter().map(|byte| byte as u8).collect::<Vec<_>>());
+    let normalizer = table.map(|table| character_map::to_json(&table)).into();
+    let scheme = if dummy_space { "always" } else { "never" };
+    let cutters = [json!({"type": "WhitespaceSplit"}), steps::metaspace(scheme, true)];
+    let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": cutters[usize::from(!collapses)..]});
+    Ok(Scheme {
+        model: model.map_err(|why| damaged(metadata, why))?,
+        steps: Steps { normalizer, pre_tokenizer, ..Steps::default() },
+        spelling: Spelling::Pieces { dummy_space },
+        adds_bos: false,
+    })
+}
+
 /// A list with an item for each token; `usual` for all if the file has none.
-pub(super) fn one_each<T: Clone>(
+fn one_each<T: Clone>(
     metadata: &Metadata,
     what: &str,
     items: Option<Vec<T>>,
@@ -191,12 +219,17 @@ pub(super) fn one_each<T: Clone>(
 ) -> Result<Vec<T>> {
     let items = items.unwrap_or_else(|| vec![usual; tokens]);
     if items.len() != tokens {
-        return Err(damaged(
-            Path::new(metadata.file()),
-            format!("it has {tokens} tokens but {} {what}", items.len()),
-        ));
+        return Err(damaged(metadata, format!("it has {tokens} tokens but {} {what}", items.len())));
     }
     Ok(items)
+}
+
+fn scores(metadata: &Metadata, tokens: usize) -> Result<Vec<f32>> {
+    one_each(metadata, "scores", metadata.floats("tokenizer.ggml.scores")?, tokens, 0.0)
+}
+
+fn damaged(metadata: &Metadata, why: impl AsRef<str>) -> Error {
+    text_file::damaged(Path::new(metadata.file()), why)
 }
 
 fn unsupported(metadata: &Metadata, why: impl Into<String>, fix: impl Into<String>) -> Error {

@@ -8,7 +8,6 @@ mod bpe;
 mod class;
 mod files;
 mod sentencepiece;
-mod steps;
 #[cfg(test)]
 mod tests;
 mod tiktoken;
@@ -26,9 +25,9 @@ use self::added::{Added, Listed};
 use self::class::Class;
 use self::files::Format;
 pub use self::files::{MERGES, VOCABULARY, candidates};
-pub(super) use self::steps::{Pair, Steps, flatten, surround};
 use super::model::Model;
-use super::word_piece::{self, WordPiece};
+use super::steps::{self, Steps};
+use super::word_piece::WordPiece;
 use super::{Parts, Tokenizer, names};
 
 /// Gemma 3's tokenizer.json, the largest in use, is 33 MB.
@@ -67,25 +66,18 @@ pub fn config(contents: Contents) -> Result<Config> {
     class::settle(&mut config, &contents.settings("config.json")?);
     let class = Class::of(&config);
     let lacks_a_part = ["bos_token", "eos_token", "unk_token"].iter().any(|&part| !config.contains_key(part));
-    let mut usual: Vec<_> =
-        class.usual_tokens().iter().map(|&(part, text)| (part, text.to_owned())).collect();
     match (class, files::find(contents, &config).filter(|_| lacks_a_part)) {
         // Many byte-level tokenizers name this class wrongly, and have none of its tokens.
         (Class::Llama, Some((name, Format::TokenizerJson)))
-            if text(contents, name)?.contains("\"ByteLevel\"") =>
-        {
-            usual.clear();
-        }
+            if text(contents, name)?.contains("\"ByteLevel\"") => {}
         (Class::Unnamed | Class::Plain, Some((name, Format::Model))) => {
             let (path, bytes) = (contents.path(name), model_bytes(contents, name)?);
             if !tiktoken::is_list(&bytes) {
-                usual = sentencepiece::parse(&bytes).map_err(|why| damaged(&path, why))?.usual_tokens();
+                let model = sentencepiece::parse(&bytes).map_err(|why| damaged(&path, why))?;
+                class::assume_tokens(&mut config, &model.usual_tokens());
             }
         }
-        _ => {}
-    }
-    for (part, text) in usual {
-        config.entry(part).or_insert_with(|| added::usual(text));
+        _ => class::assume_tokens(&mut config, class.usual_tokens()),
     }
     Ok(config)
 }
@@ -144,7 +136,7 @@ fn model_bytes(contents: Contents, name: &str) -> Result<Vec<u8>> {
 fn word_list(text: &str, config: &Config) -> Result<Draft, String> {
     let unknown = names::token(config, "unk_token").unwrap_or_default();
     let model = WordPiece::new((0..).zip(text.lines().map(str::trim_end)), unknown)?;
-    Ok(Draft::new(Model::WordPiece(Box::new(model)), word_piece::steps(true, None)))
+    Ok(Draft::new(Model::WordPiece(Box::new(model)), steps::bert(true, None)))
 }
 
 fn finish(mut draft: Draft, config: &Config, listed: Listed) -> Result<(Parts, Steps), String> {

@@ -6,8 +6,11 @@ use surefoot_core::{Error, ErrorKind, Result};
 use tokenizers::{Encoding, Token};
 
 use super::length::estimate;
-use super::model::Model;
-use super::{Pipeline, Tokenizer, cannot_tokenize, contained};
+use super::model::{Model, contained};
+use super::splitting::Splitting;
+use super::steps::{Pipeline, Steps, flatten};
+use super::word_piece::WordPiece;
+use super::{Tokenizer, cannot_tokenize};
 
 /// How [`Tokenizer::encode_input`] works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,18 +61,12 @@ pub(super) fn frame(pipeline: &Pipeline, pair: bool) -> Result<Vec<Slot>, String
     let text = |index: usize| {
         Encoding::from_tokens(vec![Token::new(PLACEHOLDERS[index], "a".to_owned(), (0, 1))], index as u32)
     };
-    let framed = contained(|| {
-        pipeline.post_process(text(0), pair.then(|| text(1)), true).map_err(|error| error.to_string())
-    })?;
+    let framed = contained(|| pipeline.post_process(text(0), pair.then(|| text(1)), true))?;
     if PLACEHOLDERS[..=usize::from(pair)].iter().any(|id| !framed.get_ids().contains(id)) {
         return Err("its post-processor leaves a text out".to_owned());
     }
-    Ok(framed
-        .get_ids()
-        .iter()
-        .zip(framed.get_type_ids())
-        .map(|(&id, &type_id)| Slot { id, type_id })
-        .collect())
+    let slots = framed.get_ids().iter().zip(framed.get_type_ids());
+    Ok(slots.map(|(&id, &type_id)| Slot { id, type_id }).collect())
 }
 
 impl Tokenizer {
@@ -178,4 +175,72 @@ fn share(lengths: [usize; 2], room: usize) -> [usize; 2] {
     let mut kept = [lengths[shorter].min(room / 2); 2];
     kept[1 - shorter] = lengths[1 - shorter].min(room - kept[shorter]);
     kept
+}
+
+/// What is needed to tokenize printable ASCII exactly as a BERT pipeline does. The pipeline tracks
+/// the origin of every byte and makes a string of every word, which takes longer than a GPU takes to embed the text.
+pub(super) struct ShortCut {
+    pub(super) lowercase: bool,
+    /// The first byte of each added token.
+    openers: Vec<u8>,
+}
+
+impl ShortCut {
+    /// `None` unless the pipeline treats each stretch between spaces by itself, in BERT's way.
+    pub(super) fn of(pipeline: &Pipeline, steps: &Steps) -> Option<Self> {
+        let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
+        let is_bert = steps.normalizer["type"] == "BertNormalizer"
+            && steps.pre_tokenizer["type"] == "BertPreTokenizer"
+            && added.values().all(|token| !token.normalized && !token.content.contains(char::is_whitespace));
+        let mut openers: Vec<_> = added.values().filter_map(|token| token.content.bytes().next()).collect();
+        openers.sort_unstable();
+        openers.dedup();
+        (is_bert && matches!(pipeline.get_model(), Model::WordPiece(_)))
+            .then(|| Self { lowercase: steps.normalizer["lowercase"] == true, openers })
+    }
+
+    /// The ids of `text`. Each stretch that is not plain goes through `pipeline`.
+    pub(super) fn encode<E>(
+        &self,
+        model: &WordPiece,
+        text: &str,
+        pipeline: impl Fn(&str, &mut Vec<u32>) -> Result<(), E>,
+    ) -> Result<Vec<u32>, E> {
+        let (mut ids, mut plain, mut scratch) =
+            (Vec::with_capacity(text.len() / 4), String::new(), String::new());
+        for stretch in text.split([' ', '\n', '\r', '\t']) {
+            if !stretch.bytes().all(|byte| byte.is_ascii_graphic() && !self.openers.contains(&byte)) {
+                pipeline(stretch, &mut ids)?;
+                continue;
+            }
+            stretch.clone_into(&mut plain);
+            if self.lowercase {
+                plain.make_ascii_lowercase();
+            }
+            // Each punctuation mark is a word.
+            let mut rest = plain.as_str();
+            while !rest.is_empty() {
+                let len = rest.bytes().position(|byte| byte.is_ascii_punctuation()).unwrap_or(rest.len());
+                let (word, after) = rest.split_at(len.max(1));
+                model.spell(word, &mut scratch, &mut ids);
+                rest = after;
+            }
+        }
+        Ok(ids)
+    }
+}
+
+/// Whether a text can be cut before any space between two letters, and its parts tokenized alone.
+pub(super) fn has_words(pipeline: &Pipeline, steps: &Steps) -> bool {
+    let cutters = flatten(&steps.pre_tokenizer);
+    let bridges = |token: &tokenizers::AddedToken| {
+        let is_letter = |character: char| character.is_ascii_alphabetic();
+        let text = &token.content;
+        (text.contains(' ') && text.contains(is_letter))
+            || (token.rstrip && text.ends_with(is_letter))
+            || (token.single_word && text.starts_with(' '))
+    };
+    [false, true].into_iter().any(|whole_words| Splitting::of_steps(&cutters, whole_words).is_some())
+        && flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
+        && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges)
 }

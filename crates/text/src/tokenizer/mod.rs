@@ -8,7 +8,6 @@ mod decoder;
 mod export;
 mod from_gguf;
 pub mod from_json;
-mod gguf_encoders;
 mod input;
 mod length;
 mod merger;
@@ -17,13 +16,13 @@ pub mod names;
 #[cfg(feature = "templates")]
 mod plain;
 mod splitting;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
 mod word_piece;
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
@@ -31,10 +30,9 @@ use surefoot_files::Location;
 use surefoot_files::contents::Contents;
 use surefoot_files::gguf::{Gguf, Metadata};
 use surefoot_files::message::printable;
+use tokenizers::Encoding;
 use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{DecoderWrapper, Encoding, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
-use self::decoder::Spelling;
 pub use self::decoder::TextDecoder;
 pub use self::export::gguf_metadata;
 pub(crate) use self::from_gguf::ends as gguf_ends;
@@ -42,17 +40,8 @@ pub use self::input::{EncodeOptions, Encoded};
 #[cfg(feature = "templates")]
 pub(crate) use self::length::check_bytes;
 pub use self::length::too_long;
-
-/// No model has more tokens. Gemma 3 has 262,208.
-const MOST_TOKENS: usize = 1 << 21;
-
-type Pipeline = tokenizers::TokenizerImpl<
-    model::Model,
-    NormalizerWrapper,
-    PreTokenizerWrapper,
-    PostProcessorWrapper,
-    DecoderWrapper,
->;
+use self::model::contained;
+use self::steps::{Pipeline, Spelling, Steps};
 
 /// A model's tokenizer. Clones share their tables.
 #[derive(Clone)]
@@ -70,7 +59,7 @@ struct Parts {
     cuts_start: bool,
     /// What goes around one text, and around a pair.
     frames: [Result<Vec<input::Slot>, String>; 2],
-    short_cut: Option<word_piece::ShortCut>,
+    short_cut: Option<input::ShortCut>,
     /// A space between two letters always starts a token, whatever comes before and after.
     has_words: bool,
 }
@@ -129,8 +118,7 @@ impl Tokenizer {
 
     fn run(&self, text: &str, offsets: bool) -> Result<Encoding> {
         let encode = if offsets { Pipeline::encode } else { Pipeline::encode_fast };
-        contained(|| encode(&self.0.pipeline, text, false).map_err(|error| error.to_string()))
-            .map_err(|why| cannot_tokenize(&why))
+        contained(|| encode(&self.0.pipeline, text, false)).map_err(|why| cannot_tokenize(&why))
     }
 
     /// The text of `tokens`, less the special ones.
@@ -199,10 +187,10 @@ impl Tokenizer {
 }
 
 impl Parts {
-    fn new(pipeline: Pipeline, steps: &from_json::Steps, spelling: Spelling, eos: Option<u32>) -> Self {
+    fn new(pipeline: Pipeline, steps: &Steps, spelling: Spelling, eos: Option<u32>) -> Self {
         let frames = [false, true].map(|pair| input::frame(&pipeline, pair));
-        let has_words = splitting::has_words(&pipeline, steps);
-        let short_cut = word_piece::ShortCut::of(&pipeline, steps);
+        let has_words = input::has_words(&pipeline, steps);
+        let short_cut = input::ShortCut::of(&pipeline, steps);
         let (unused, controls) = (Vec::new(), Vec::new());
         Self { pipeline, spelling, eos, unused, controls, cuts_start: false, frames, short_cut, has_words }
     }
@@ -220,10 +208,4 @@ impl fmt::Debug for Tokenizer {
 
 fn cannot_tokenize(why: &str) -> Error {
     Error::new(ErrorKind::Model, "cannot tokenize the text", printable(why), "Check the model's tokenizer.")
-}
-
-/// The `tokenizers` crate trusts its files, and panics on some whose parts contradict each other.
-fn contained<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err("the tokenizer's parts contradict each other".to_owned()))
 }

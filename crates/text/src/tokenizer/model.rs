@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use tokenizers::models::TrainerWrapper;
+use tokenizers::models::unigram::Unigram;
 use tokenizers::{Model as _, ModelWrapper, Token};
 
-use super::merger::Merger;
+use super::merger::{Merger, Rule};
 use super::vocabulary::Vocabulary;
 use super::word_piece::WordPiece;
 
@@ -19,6 +22,29 @@ pub(super) enum Model {
 }
 
 impl Model {
+    /// Byte-level BPE, which can spell any text.
+    pub(super) fn byte_level(vocabulary: Vocabulary, rule: Rule, whole_words: bool) -> Self {
+        let merger = Merger {
+            vocabulary,
+            rule,
+            whole_words,
+            byte_fallback: false,
+            unknown: None,
+            fuse_unknown: false,
+        };
+        Self::Merger(Box::new(merger))
+    }
+
+    /// Unigram, from each piece with its score.
+    pub(super) fn unigram<'a>(
+        pieces: impl Iterator<Item = (&'a str, f32)>,
+        unknown: Option<usize>,
+        byte_fallback: bool,
+    ) -> Result<Self, String> {
+        let pieces = pieces.map(|(text, score)| (text.to_owned(), f64::from(score))).collect();
+        Ok(Self::Other(Box::new(contained(|| Unigram::from(pieces, unknown, byte_fallback))?.into())))
+    }
+
     fn vocabulary(&self) -> Result<&Vocabulary, &ModelWrapper> {
         match self {
             Self::Merger(model) => Ok(&model.vocabulary),
@@ -67,4 +93,11 @@ impl tokenizers::Model for Model {
     fn get_trainer(&self) -> TrainerWrapper {
         tokenizers::models::bpe::BpeTrainer::default().into()
     }
+}
+
+/// The `tokenizers` crate trusts its files, and panics on some whose parts contradict each other.
+pub(super) fn contained<T, E: Display>(work: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
+    let result =
+        catch_unwind(AssertUnwindSafe(work)).or(Err("the tokenizer's parts contradict each other"))?;
+    result.map_err(|error| error.to_string())
 }

@@ -2,9 +2,6 @@
 
 use serde_json::{Value, json};
 
-use super::Pipeline;
-use super::from_json::{Steps, flatten};
-
 /// How one family cuts text into words before merging.
 #[derive(Debug)]
 pub(super) struct Splitting {
@@ -64,19 +61,14 @@ static ALL: [Splitting; 7] = [
     Splitting { names: &["gpt-4o"], pattern: Some(GPT_4O), ..GPT_2 },
 ];
 
-/// Whether a text can be cut before any space between two letters, and its parts tokenized alone.
-pub(super) fn has_words(pipeline: &Pipeline, steps: &Steps) -> bool {
-    let cutters = flatten(&steps.pre_tokenizer);
-    let bridges = |token: &tokenizers::AddedToken| {
-        let is_letter = |character: char| character.is_ascii_alphabetic();
-        let text = &token.content;
-        (text.contains(' ') && text.contains(is_letter))
-            || (token.rstrip && text.ends_with(is_letter))
-            || (token.single_word && text.starts_with(' '))
-    };
-    [false, true].into_iter().any(|whole_words| Splitting::of_steps(&cutters, whole_words).is_some())
-        && flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
-        && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges)
+/// Makes a word of each match.
+pub(super) fn split(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+}
+
+/// The [`split`] of the family that has this name in GGUF.
+pub(super) fn split_of(name: &str) -> Option<Value> {
+    Splitting::named(name)?.pattern.map(split)
 }
 
 impl Splitting {
@@ -92,9 +84,7 @@ impl Splitting {
     /// Its `pre_tokenizer`, as tokenizer.json would have it.
     pub(super) fn to_json(&self) -> Value {
         let digits = self.lone_digits.then(|| json!({"type": "Digits", "individual_digits": true}));
-        let split = self.pattern.map(|pattern| {
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-        });
+        let split = self.pattern.map(split);
         let bytes = json!({
             "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": split.is_none(),
         });

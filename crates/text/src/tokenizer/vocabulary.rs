@@ -5,7 +5,8 @@ use std::ops::Range;
 use ahash::RandomState;
 use hashbrown::HashTable;
 
-use super::MOST_TOKENS;
+/// No model has more tokens. Gemma 3 has 262,208.
+pub(super) const MOST_TOKENS: usize = 1 << 21;
 
 #[derive(Default)]
 pub(super) struct Vocabulary {
@@ -20,6 +21,12 @@ impl Vocabulary {
     pub(super) fn with_capacity(tokens: usize) -> Self {
         let tokens = tokens.min(MOST_TOKENS);
         Self { spans: Vec::with_capacity(tokens), ids: HashTable::with_capacity(tokens), ..Self::default() }
+    }
+
+    /// Of tokens with their ids.
+    pub(super) fn of<T: AsRef<str>>(mut tokens: impl Iterator<Item = (u32, T)>) -> Result<Self, String> {
+        let mut vocabulary = Self::with_capacity(tokens.size_hint().0);
+        tokens.try_for_each(|(id, text)| vocabulary.insert(id, text.as_ref())).and(Ok(vocabulary))
     }
 
     /// Of two tokens with one text, the later is the one that [`Self::id`] finds.

@@ -1,14 +1,8 @@
-//! BERT's WordPiece, with a short cut for plain ASCII.
-//!
-//! The `tokenizers` pipeline tracks the origin of every byte and makes a string of every word, which takes
-//! longer than a GPU takes to embed the text.
+//! BERT's WordPiece.
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 use tokenizers::Token;
 
-use super::Pipeline;
-use super::from_json::Steps;
-use super::model::Model;
 use super::vocabulary::Vocabulary;
 
 /// Marks a piece that does not start its word.
@@ -37,10 +31,7 @@ impl WordPiece {
         tokens: impl Iterator<Item = (u32, &'a str)>,
         unknown: &str,
     ) -> Result<Self, String> {
-        let mut vocabulary = Vocabulary::with_capacity(tokens.size_hint().0);
-        for (id, text) in tokens {
-            vocabulary.insert(id, text)?;
-        }
+        let vocabulary = Vocabulary::of(tokens)?;
         let unknown = vocabulary.id(unknown).ok_or("it has no token for unknown words")?;
         Ok(Self { vocabulary, unknown })
     }
@@ -62,7 +53,7 @@ impl WordPiece {
     }
 
     /// Appends the longest piece that fits, again and again. Returns false if the word is unknown.
-    fn spell(&self, word: &str, scratch: &mut String, ids: &mut Vec<u32>) -> bool {
+    pub(super) fn spell(&self, word: &str, scratch: &mut String, ids: &mut Vec<u32>) -> bool {
         let (before, mut done) = (ids.len(), 0);
         let too_long = word.len() > LONGEST_WORD && word.chars().count() > LONGEST_WORD;
         while done < word.len() {
@@ -80,86 +71,5 @@ impl WordPiece {
             done += end - mark.len();
         }
         true
-    }
-}
-
-/// BERT's steps around the model, without a post-processor.
-pub(super) fn steps(lowercase: bool, strip_accents: Option<bool>) -> Steps {
-    Steps {
-        normalizer: json!({
-            "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
-            "lowercase": lowercase, "strip_accents": strip_accents,
-        }),
-        pre_tokenizer: json!({"type": "BertPreTokenizer"}),
-        decoder: json!({"type": "WordPiece", "prefix": CONTINUES, "cleanup": true}),
-        ..Steps::default()
-    }
-}
-
-/// As in transformers, tokenizer_config.json has the last word on BERT's normalizer.
-pub(super) fn configure(normalizer: &mut Value, config: &Map<String, Value>) {
-    if normalizer["type"] != "BertNormalizer" {
-        return;
-    }
-    for (key, field) in [
-        ("do_lower_case", "lowercase"),
-        ("strip_accents", "strip_accents"),
-        ("tokenize_chinese_chars", "handle_chinese_chars"),
-    ] {
-        if let Some(wanted) = config.get(key).and_then(Value::as_bool) {
-            normalizer[field] = wanted.into();
-        }
-    }
-}
-
-/// What is needed to tokenize printable ASCII exactly as a BERT pipeline does.
-pub(super) struct ShortCut {
-    pub(super) lowercase: bool,
-    /// The first byte of each added token.
-    openers: Vec<u8>,
-}
-
-impl ShortCut {
-    /// `None` unless the pipeline treats each stretch between spaces by itself, in BERT's way.
-    pub(super) fn of(pipeline: &Pipeline, steps: &Steps) -> Option<Self> {
-        let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
-        let is_bert = steps.normalizer["type"] == "BertNormalizer"
-            && steps.pre_tokenizer["type"] == "BertPreTokenizer"
-            && added.values().all(|token| !token.normalized && !token.content.contains(char::is_whitespace));
-        let mut openers: Vec<_> = added.values().filter_map(|token| token.content.bytes().next()).collect();
-        openers.sort_unstable();
-        openers.dedup();
-        (is_bert && matches!(pipeline.get_model(), Model::WordPiece(_)))
-            .then(|| Self { lowercase: steps.normalizer["lowercase"] == true, openers })
-    }
-
-    /// The ids of `text`. Each stretch that is not plain goes through `pipeline`.
-    pub(super) fn encode<E>(
-        &self,
-        model: &WordPiece,
-        text: &str,
-        pipeline: impl Fn(&str, &mut Vec<u32>) -> Result<(), E>,
-    ) -> Result<Vec<u32>, E> {
-        let (mut ids, mut plain, mut scratch) =
-            (Vec::with_capacity(text.len() / 4), String::new(), String::new());
-        for stretch in text.split([' ', '\n', '\r', '\t']) {
-            if !stretch.bytes().all(|byte| byte.is_ascii_graphic() && !self.openers.contains(&byte)) {
-                pipeline(stretch, &mut ids)?;
-                continue;
-            }
-            stretch.clone_into(&mut plain);
-            if self.lowercase {
-                plain.make_ascii_lowercase();
-            }
-            // Each punctuation mark is a word.
-            let mut rest = plain.as_str();
-            while !rest.is_empty() {
-                let len = rest.bytes().position(|byte| byte.is_ascii_punctuation()).unwrap_or(rest.len());
-                let (word, after) = rest.split_at(len.max(1));
-                model.spell(word, &mut scratch, &mut ids);
-                rest = after;
-            }
-        }
-        Ok(ids)
     }
 }

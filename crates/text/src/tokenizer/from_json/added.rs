@@ -8,23 +8,15 @@ use surefoot_files::contents::Contents;
 use surefoot_files::text_file::damaged;
 use tokenizers::{AddedToken, Model as _};
 
-use super::class::Class;
+use super::class::{Class, USUAL};
 use super::{Config, Draft};
 use crate::tokenizer::model::Model;
 use crate::tokenizer::names;
-
-/// Marks a token that a class names and the files do not.
-const USUAL: &str = "is_usual";
 
 pub(super) struct Added {
     /// `None` for one that takes the next id that is free.
     pub(super) id: Option<u32>,
     pub(super) token: AddedToken,
-}
-
-/// A class's own token for a part, as a config would have it.
-pub(super) fn usual(text: String) -> Value {
-    json!({"content": text, USUAL: true})
 }
 
 /// A token that is written as its text alone, or with its flags.

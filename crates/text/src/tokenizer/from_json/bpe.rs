@@ -9,7 +9,7 @@ use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use surefoot_core::Result;
 use surefoot_files::location::file_name;
-use surefoot_files::text_file::{bad_json, damaged};
+use surefoot_files::text_file::{damaged, parse_json};
 
 use super::{Draft, steps};
 use crate::tokenizer::merger::{Merger, Rule, halves};
@@ -40,10 +40,7 @@ impl Bpe<'_> {
     }
 
     pub(super) fn into_model(self) -> Result<Model, String> {
-        let mut vocabulary = Vocabulary::with_capacity(self.vocab.0.len());
-        for (text, id) in self.vocab.0 {
-            vocabulary.insert(id, &text.0)?;
-        }
+        let vocabulary = Vocabulary::of(self.vocab.0.into_iter().map(|(text, id)| (id, text.0)))?;
         let merges = self.merges.iter().map(|Merge(left, right)| match right {
             Some(right) => Ok((&*left.0, &*right.0)),
             None => halves(&left.0),
@@ -64,7 +61,7 @@ pub(super) fn from_pair((path, vocab): (&Path, &str), (merges_path, merges): (&P
     if merges.is_empty() {
         return Err(damaged(merges_path, "it is empty"));
     }
-    let vocab = serde_json::from_str(vocab).map_err(|error| bad_json(path, vocab, &error))?;
+    let vocab = parse_json(path, vocab)?;
     let lines =
         merges.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("#version"));
     let merges: Vec<_> = lines.map(|line| Merge(Text(line.into()), None)).collect();

@@ -2,13 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::{Config, Draft, Pair, Steps, flatten, steps, surround};
-use crate::tokenizer::decoder::Spelling;
+use super::{Config, Draft};
 use crate::tokenizer::model::Model;
-use crate::tokenizer::splitting::Splitting;
-use crate::tokenizer::{names, word_piece};
+use crate::tokenizer::names;
+use crate::tokenizer::splitting::{Splitting, split_of};
+use crate::tokenizer::steps::{self, Pair, Spelling, Steps, flatten, surround};
 
 const KEY: &str = "tokenizer_class";
+/// Marks a token that a class names and the files do not.
+pub(super) const USUAL: &str = "is_usual";
 const MISTRAL_FIX: &str = "fix_mistral_regex";
 /// transformers tells Mistral's byte-level tokenizers from its earlier ones by their size.
 const MISTRAL_FIX_ABOVE: usize = 100_000;
@@ -68,8 +70,13 @@ pub(super) fn settle(config: &mut Config, model: &Config) {
 /// For vocab.txt with no class, since no other has such a file.
 pub(super) fn assume_bert(config: &mut Config) {
     config.insert(KEY.to_owned(), "BertTokenizer".into());
-    for &(part, text) in Class::Bert.usual_tokens() {
-        config.entry(part).or_insert_with(|| super::added::usual(text.to_owned()));
+    assume_tokens(config, Class::Bert.usual_tokens());
+}
+
+/// Gives each of these parts its token, unless the files have done so.
+pub(super) fn assume_tokens(config: &mut Config, tokens: &[(&str, &str)]) {
+    for &(part, text) in tokens {
+        config.entry(part).or_insert_with(|| json!({"content": text, USUAL: true}));
     }
 }
 
@@ -172,7 +179,7 @@ impl Class {
             Self::Gpt2 | Self::Roberta => steps::byte_level(None, adds_space == Some(true)),
             Self::Qwen2 => Steps {
                 normalizer: json!({"type": "NFC"}),
-                ..steps::byte_level(steps::split_of("qwen2"), adds_space == Some(true))
+                ..steps::byte_level(split_of("qwen2"), adds_space == Some(true))
             },
             Self::Llama => {
                 let scheme = match (adds_space, flag(config, "legacy")) {
@@ -183,7 +190,7 @@ impl Class {
                 Steps { pre_tokenizer: steps::metaspace(scheme, false), ..steps::pieces() }
             }
             Self::Gemma => Steps { normalizer: steps::mark_spaces(), ..steps::pieces() },
-            Self::Bert => word_piece::steps(true, None),
+            Self::Bert => steps::bert(true, None),
             Self::XlmRoberta => {
                 let normalizers = flatten(&stored.normalizer);
                 let map = normalizers.into_iter().find(|step| step["type"] == "Precompiled");
@@ -202,7 +209,7 @@ impl Class {
             draft.steps = Steps { post_processor: draft.steps.post_processor.take(), ..own };
         }
         if self != Self::Plain {
-            word_piece::configure(&mut draft.steps.normalizer, config);
+            configure_bert(&mut draft.steps.normalizer, config);
         }
         let Model::Merger(merger) = &mut draft.model else { return };
         merger.whole_words &= !self.rebuilds();
@@ -211,7 +218,7 @@ impl Class {
             && merger.vocabulary.len() > MISTRAL_FIX_ABOVE
             && let Some(first) = draft.steps.pre_tokenizer.pointer_mut("/pretokenizers/0")
         {
-            *first = steps::split_of("tekken").into();
+            *first = split_of("tekken").into();
         }
     }
 
@@ -246,5 +253,21 @@ impl Class {
             _ if has_tokenizer_json => return Ok(None),
             _ => surround(asked("bos_token")?, asked("eos_token")?, Pair::Twice),
         }))
+    }
+}
+
+/// As in transformers, tokenizer_config.json has the last word on BERT's normalizer.
+fn configure_bert(normalizer: &mut Value, config: &Config) {
+    if normalizer["type"] != "BertNormalizer" {
+        return;
+    }
+    for (key, field) in [
+        ("do_lower_case", "lowercase"),
+        ("strip_accents", "strip_accents"),
+        ("tokenize_chinese_chars", "handle_chinese_chars"),
+    ] {
+        if let Some(wanted) = flag(config, key) {
+            normalizer[field] = wanted.into();
+        }
     }
 }

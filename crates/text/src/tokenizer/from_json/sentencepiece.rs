@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use prost::Message;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
-use tokenizers::models::unigram::Unigram;
 
 use super::added::{Added, Listed};
 use super::bpe::{self, Tie};
@@ -14,8 +13,8 @@ use super::{Config, Draft, Steps, steps};
 use crate::tokenizer::from_gguf::kind;
 use crate::tokenizer::merger::Merger;
 use crate::tokenizer::model::Model;
-use crate::tokenizer::vocabulary::Vocabulary;
-use crate::tokenizer::{MOST_TOKENS, character_map, contained, names};
+use crate::tokenizer::vocabulary::{MOST_TOKENS, Vocabulary};
+use crate::tokenizer::{character_map, names, splitting};
 
 const UNIGRAM: i32 = 1;
 const BPE: i32 = 2;
@@ -101,14 +100,14 @@ pub(super) fn parse(bytes: &[u8]) -> Result<ModelProto, String> {
 
 impl ModelProto {
     /// The tokens for the parts that the other files leave open.
-    pub(super) fn usual_tokens(&self) -> Vec<(&'static str, String)> {
+    pub(super) fn usual_tokens(&self) -> Vec<(&str, &str)> {
         let trainer = &self.trainer;
         let parts = [
             ("bos_token", trainer.bos_piece(), trainer.bos_id() >= 0),
             ("eos_token", trainer.eos_piece(), trainer.eos_id() >= 0),
             ("unk_token", trainer.unk_piece(), true),
         ];
-        parts.into_iter().filter(|part| part.2).map(|(part, text, _)| (part, text.to_owned())).collect()
+        parts.into_iter().filter(|part| part.2).map(|(part, text, _)| (part, text)).collect()
     }
 
     pub(super) fn into_draft(mut self, config: &Config, listed: &Listed) -> Result<Draft, String> {
@@ -133,8 +132,7 @@ impl ModelProto {
         steps.user_defined = user_pieces().map(|(id, _)| id).collect();
 
         let model = if is_bpe && class != Class::XlmRoberta {
-            let mut vocabulary = Vocabulary::with_capacity(self.pieces.len());
-            (0..).zip(&self.pieces).try_for_each(|(id, piece)| vocabulary.insert(id, &piece.text))?;
+            let vocabulary = Vocabulary::of((0..).zip(self.pieces.iter().map(|piece| &piece.text)))?;
             let piece = |id: u32| &self.pieces[id as usize];
             let merges = |id| {
                 piece(id).kind() == kind::NORMAL
@@ -152,12 +150,9 @@ impl ModelProto {
                 fuse_unknown: true,
             }))
         } else {
-            let pieces =
-                self.pieces.iter().map(|piece| (piece.text.clone(), f64::from(piece.score))).collect();
+            let pieces = self.pieces.iter().map(|piece| (piece.text.as_str(), piece.score));
             let falls_back = self.trainer.byte_fallback && class != Class::XlmRoberta;
-            let model =
-                || Unigram::from(pieces, Some(unknown as usize), falls_back).map_err(|it| it.to_string());
-            Model::Other(Box::new(contained(model)?.into()))
+            Model::unigram(pieces, Some(unknown as usize), falls_back)?
         };
         Ok(Draft { added: added.collect(), ..Draft::new(model, steps) })
     }
@@ -181,10 +176,9 @@ impl ModelProto {
         let renamed: Vec<_> =
             listed.iter().filter(|(_, token)| !kept.contains(token.content.as_str())).collect();
         for (&id, token) in renamed {
-            self.pieces
-                .get_mut(id as usize)
-                .into_iter()
-                .for_each(|piece| piece.text.clone_from(&token.content));
+            if let Some(piece) = self.pieces.get_mut(id as usize) {
+                piece.text.clone_from(&token.content);
+            }
         }
     }
 
@@ -202,17 +196,16 @@ impl ModelProto {
         }
         normalizers.push(steps::mark_spaces());
         // The older way puts a space after each special token too.
-        match (
-            spec.add_dummy_prefix(),
-            !config.contains_key("legacy") || flag(config, "legacy") == Some(true),
-        ) {
-            (true, true) => normalizers.push(json!({"type": "Prepend", "prepend": "▁"})),
+        let is_legacy = !config.contains_key("legacy") || flag(config, "legacy") == Some(true);
+        match (spec.add_dummy_prefix(), is_legacy) {
+            (true, true) => normalizers.push(steps::prepend_space()),
             (true, false) => cutters.push(steps::metaspace("first", false)),
             (false, _) => {}
         }
         if !whole.is_empty() {
             whole.sort_by_key(|piece| std::cmp::Reverse(piece.len()));
-            cutters.push(steps::split(&whole.into_iter().map(regex::escape).collect::<Vec<_>>().join("|")));
+            cutters
+                .push(splitting::split(&whole.into_iter().map(regex::escape).collect::<Vec<_>>().join("|")));
         }
         Steps {
             normalizer: json!({"type": "Sequence", "normalizers": normalizers}),

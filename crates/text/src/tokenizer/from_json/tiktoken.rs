@@ -6,16 +6,17 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::Value;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_files::text_file::{self, bad_json, damaged};
+use surefoot_core::Result;
+use surefoot_files::message::cannot_read;
+use surefoot_files::text_file::{self, damaged, parse_json};
 use tokenizers::AddedToken;
 
 use super::added::{self, Added};
 use super::bpe::{self, Tie};
 use super::{Config, Draft, steps};
-use crate::tokenizer::merger::Merger;
 use crate::tokenizer::model::Model;
 use crate::tokenizer::names;
+use crate::tokenizer::splitting::{split, split_of};
 use crate::tokenizer::vocabulary::Vocabulary;
 
 /// Mistral's models have 1,000.
@@ -43,7 +44,7 @@ pub(super) fn from_list(bytes: Vec<u8>, config: &Config) -> Result<Draft, String
     }
     let added = names::extra(config).iter().filter_map(|token| added::parse(token, true));
     let added = added.map(|token| Added { id: None, token }).collect();
-    draft(vocabulary, steps::split_of("llama-bpe"), added)
+    draft(vocabulary, split_of("llama-bpe"), added)
 }
 
 #[derive(Deserialize)]
@@ -72,12 +73,10 @@ struct TekkenSpecial {
 }
 
 pub(super) fn from_tekken(path: &Path, text: &str) -> Result<Draft> {
-    let Tekken { config, vocab, special_tokens } =
-        serde_json::from_str(text).map_err(|error| bad_json(path, text, &error))?;
+    let Tekken { config, vocab, special_tokens } = parse_json(path, text)?;
     let special = special_tokens.ok_or_else(|| {
-        let what = format!("cannot read {}", path.display());
         let why = "it lists no special_tokens, whose names only the mistral-common package then knows";
-        Error::new(ErrorKind::Model, what, why, "Put the model's tokenizer.json beside it.")
+        cannot_read(path.display(), why, "Put the model's tokenizer.json beside it.")
     })?;
     tekken(&config, &vocab, special).map_err(|why| damaged(path, why))
 }
@@ -106,22 +105,18 @@ fn tekken(
             special.get(id as usize).map_or_else(|| format!("<SPECIAL_{id}>"), |it| it.token_str.clone());
         Added { id: Some(id), token: AddedToken::from(name, true) }
     });
-    draft(vocabulary, Some(steps::split(&config.pattern)), added.collect())
+    draft(vocabulary, Some(split(&config.pattern)), added.collect())
 }
 
 fn draft(vocabulary: Vocabulary, split: Option<Value>, added: Vec<Added>) -> Result<Draft, String> {
     if let Some(byte) = (0..=u8::MAX).find(|&byte| vocabulary.id(&character(byte).to_string()).is_none()) {
         return Err(format!("it has no token for the byte {byte:#04x}"));
     }
-    let merger = Merger {
-        rule: bpe::merges_by_rank(&vocabulary, 0..vocabulary.len() as u32, |_| true, Tie::EarlierHalves)?,
-        vocabulary,
-        whole_words: true,
-        byte_fallback: false,
-        unknown: None,
-        fuse_unknown: false,
-    };
-    Ok(Draft { added, ..Draft::new(Model::Merger(Box::new(merger)), steps::byte_level(split, false)) })
+    let rule = bpe::merges_by_rank(&vocabulary, 0..vocabulary.len() as u32, |_| true, Tie::EarlierHalves)?;
+    Ok(Draft {
+        added,
+        ..Draft::new(Model::byte_level(vocabulary, rule, true), steps::byte_level(split, false))
+    })
 }
 
 /// Bytes in base64, as a byte-level vocabulary writes them.

@@ -6,13 +6,13 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 use surefoot_core::Result;
-use surefoot_files::text_file::{bad_json, damaged};
+use surefoot_files::text_file::{damaged, parse_json};
 
+use super::Draft;
 use super::added::{self, Added};
 use super::bpe::Bpe;
-use super::steps::step;
-use super::{Draft, Steps};
 use crate::tokenizer::model::Model;
+use crate::tokenizer::steps::{Steps, step};
 use crate::tokenizer::word_piece::WordPiece;
 
 /// A file whose model is read as `M`.
@@ -37,9 +37,7 @@ pub(super) fn parse(path: &Path, text: &str) -> Result<Draft> {
     let draft = match serde_json::from_str::<File<Bpe>>(text).ok().filter(|file| file.model.is_plain()) {
         Some(file) => file.into_draft(Bpe::into_model),
         None => {
-            let file =
-                serde_json::from_str::<File<Value>>(text).map_err(|error| bad_json(path, text, &error))?;
-            file.into_draft(|model| match WordPiece::from_json(&model) {
+            parse_json::<File<Value>>(path, text)?.into_draft(|model| match WordPiece::from_json(&model) {
                 Some(model) => Ok(Model::WordPiece(Box::new(model?))),
                 None => Ok(Model::Other(Box::new(step(&model, "model")?))),
             })

@@ -2,22 +2,44 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use tokenizers::{AddedToken, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
-use crate::tokenizer::decoder::Spelling;
-use crate::tokenizer::model::Model;
-use crate::tokenizer::splitting::Splitting;
-use crate::tokenizer::{Pipeline, character_map, contained};
+use super::character_map;
+use super::model::{Model, contained};
+use super::word_piece::CONTINUES;
+
+/// A model with all of its steps.
+pub(super) type Pipeline = tokenizers::TokenizerImpl<
+    Model,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
+
+/// How a vocabulary writes the bytes of its tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spelling {
+    /// GPT-2's way: one printable character for each byte.
+    Bytes,
+    /// SentencePiece's way: `▁` for a space, and `<0x0A>` for a lone byte.
+    Pieces {
+        /// A space is put before each text when it is encoded.
+        dummy_space: bool,
+    },
+    /// Known only to the tokenizer's own decoder, as with WordPiece.
+    Other,
+}
 
 /// The steps around the model, as tokenizer.json writes them.
 #[derive(Default)]
-pub(in crate::tokenizer) struct Steps {
-    pub(in crate::tokenizer) normalizer: Value,
-    pub(in crate::tokenizer) pre_tokenizer: Value,
-    pub(in crate::tokenizer) post_processor: Value,
-    pub(in crate::tokenizer) decoder: Value,
+pub(super) struct Steps {
+    pub(super) normalizer: Value,
+    pub(super) pre_tokenizer: Value,
+    pub(super) post_processor: Value,
+    pub(super) decoder: Value,
     /// The ids, in order, of SentencePiece's user-defined pieces, if the pre-tokenizer is what keeps them whole.
-    pub(in crate::tokenizer) user_defined: Vec<u32>,
+    pub(super) user_defined: Vec<u32>,
 }
 
 pub(super) fn step<T: DeserializeOwned>(json: &Value, name: &str) -> Result<T, String> {
@@ -26,18 +48,16 @@ pub(super) fn step<T: DeserializeOwned>(json: &Value, name: &str) -> Result<T, S
 }
 
 /// The steps of a part of the pipeline in their order, with any `Sequence` opened out.
-pub(in crate::tokenizer) fn flatten(part: &Value) -> Vec<&Value> {
-    match ["normalizers", "pretokenizers", "processors", "decoders"]
-        .iter()
-        .find_map(|key| part[key].as_array())
-    {
+pub(super) fn flatten(part: &Value) -> Vec<&Value> {
+    let lists = ["normalizers", "pretokenizers", "processors", "decoders"];
+    match lists.iter().find_map(|key| part[key].as_array()) {
         Some(steps) => steps.iter().flat_map(flatten).collect(),
         None => Vec::from_iter((!part.is_null()).then_some(part)),
     }
 }
 
 impl Steps {
-    pub(in crate::tokenizer) fn assemble(
+    pub(super) fn assemble(
         &self,
         model: Model,
         added: impl IntoIterator<Item = AddedToken>,
@@ -49,7 +69,7 @@ impl Steps {
         self.set_post_processor(&mut pipeline)?;
         pipeline
             .with_pre_tokenizer(step::<Option<PreTokenizerWrapper>>(&self.pre_tokenizer, "pre-tokenizer")?)
-            .with_decoder(step::<Option<tokenizers::DecoderWrapper>>(&self.decoder, "decoder")?)
+            .with_decoder(step::<Option<DecoderWrapper>>(&self.decoder, "decoder")?)
             .with_normalizer(step::<Option<NormalizerWrapper>>(&self.normalizer, "normalizer")?)
             .and_then(|pipeline| pipeline.add_tokens(added))
             .map_err(|error| error.to_string())?;
@@ -58,10 +78,8 @@ impl Steps {
 
     pub(super) fn set_post_processor(&self, pipeline: &mut Pipeline) -> Result<(), String> {
         self.check_templates()?;
-        pipeline.with_post_processor(step::<Option<PostProcessorWrapper>>(
-            &self.post_processor,
-            "post-processor",
-        )?);
+        let processor: Option<PostProcessorWrapper> = step(&self.post_processor, "post-processor")?;
+        pipeline.with_post_processor(processor);
         Ok(())
     }
 
@@ -106,16 +124,6 @@ impl Steps {
     }
 }
 
-/// Makes a word of each match.
-pub(super) fn split(pattern: &str) -> Value {
-    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-}
-
-/// The [`split`] of the family that has this name in GGUF.
-pub(super) fn split_of(name: &str) -> Option<Value> {
-    Some(Splitting::named(name)?.to_json()["pretokenizers"][0].take())
-}
-
 /// Byte-level BPE's steps. With no `split`, words are as in GPT-2.
 pub(super) fn byte_level(split: Option<Value>, adds_space: bool) -> Steps {
     let bytes = json!({
@@ -125,6 +133,19 @@ pub(super) fn byte_level(split: Option<Value>, adds_space: bool) -> Steps {
     Steps {
         pre_tokenizer: json!({"type": "Sequence", "pretokenizers": cutters}),
         decoder: bytes,
+        ..Steps::default()
+    }
+}
+
+/// BERT's steps around the model, without a post-processor.
+pub(super) fn bert(lowercase: bool, strip_accents: Option<bool>) -> Steps {
+    Steps {
+        normalizer: json!({
+            "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
+            "lowercase": lowercase, "strip_accents": strip_accents,
+        }),
+        pre_tokenizer: json!({"type": "BertPreTokenizer"}),
+        decoder: json!({"type": "WordPiece", "prefix": CONTINUES, "cleanup": true}),
         ..Steps::default()
     }
 }
@@ -142,14 +163,19 @@ pub(super) fn mark_spaces() -> Value {
     json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"})
 }
 
-/// The pre-tokenizer that does so, and puts one before a text as `prepend_scheme` says.
+/// The normalizer that puts such a space before a text.
+pub(super) fn prepend_space() -> Value {
+    json!({"type": "Prepend", "prepend": "▁"})
+}
+
+/// The pre-tokenizer that does both, the second as `prepend_scheme` says.
 pub(super) fn metaspace(prepend_scheme: &str, split: bool) -> Value {
     json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme, "split": split})
 }
 
 /// How the second text of a pair follows the first.
 #[derive(Clone, Copy, PartialEq)]
-pub(in crate::tokenizer) enum Pair {
+pub(super) enum Pair {
     /// Directly, and with a type of its own.
     Bert,
     /// After one more closing token.
@@ -159,7 +185,7 @@ pub(in crate::tokenizer) enum Pair {
 }
 
 /// The post-processor that puts these ids before and after a text.
-pub(in crate::tokenizer) fn surround(before: Option<u32>, after: Option<u32>, pair: Pair) -> Value {
+pub(super) fn surround(before: Option<u32>, after: Option<u32>, pair: Pair) -> Value {
     let pieces = |names: &[(&str, bool)]| -> Vec<Value> {
         let piece = |&(name, second): &(&str, bool)| {
             let fields = json!({"id": name, "type_id": u8::from(second && pair != Pair::Roberta)});
