@@ -39,6 +39,10 @@ impl Fields {
         self.left.shift_remove(name)
     }
 
+    pub fn has_items(&self, name: &str) -> bool {
+        self.left.get(name).and_then(Value::as_array).is_some_and(|items| !items.is_empty())
+    }
+
     /// `shape` says what a `T` is, as in "must be a string".
     pub fn take<T: DeserializeOwned>(&mut self, name: &str, shape: &str) -> Result<Option<T>> {
         let parsed = self.value(name).map(serde_json::from_value).transpose();

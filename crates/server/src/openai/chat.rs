@@ -29,10 +29,10 @@ pub async fn chat(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Res
 }
 
 fn read(mut fields: Fields, offer: &Offer) -> Result<(Vec<Message>, Parameters, Turn)> {
-    let messages = fields.list("messages", Message::MOST_ITEMS, Message::read)?;
-    if messages.is_empty() {
+    if !fields.has_items("messages") {
         return Err(fields.invalid("messages", "must be a list of one message or more"));
     }
+    let messages = fields.list("messages", Message::MOST_ITEMS, Message::read)?;
     let mut parameters = Parameters::read(&mut fields, offer)?;
     let [newer, older] =
         ["max_completion_tokens", "max_tokens"].map(|name| (name, fields.count(name, 0, usize::MAX)));
@@ -41,11 +41,13 @@ fn read(mut fields: Fields, offer: &Offer) -> Result<(Vec<Message>, Parameters, 
         (_, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
         _ => None,
     };
+    // What is no string is no effort either, and the library's refusal lists those that are.
+    let effort = fields.value("reasoning_effort").map(|it| it.as_str().unwrap_or_default().to_owned());
     let options = given!(
         add_tools(&mut fields, parameters.options)?,
         max_tokens: agreed((newer.0, newer.1?), (older.0, older.1?))?,
         logprobs: logprobs,
-        reasoning_effort: fields.take::<String>("reasoning_effort", "a string")?,
+        reasoning_effort: effort,
     );
     let arguments: Map<_, _> = fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
     parameters.options =

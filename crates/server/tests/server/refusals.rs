@@ -127,6 +127,8 @@ fn work_that_is_far_too_large_is_refused_and_the_server_lives() {
     chat(json!({ "response_format": format })).is_refusal(400, "10000 properties");
     let echoes = json!({ "prompt": word[..8000], "n": 128, "echo": true, "logprobs": 20 });
     server.complete(echoes).is_refusal(400, "log probabilities");
+    chat(json!({ "messages": "Hello" })).is_refusal(400, "a list of one message or more");
+    chat(json!({ "reasoning_effort": 3 })).is_refusal(400, "must be one of");
     assert_eq!(chat(json!({ "reasoning_effort": "high" })).status, 200);
 }
 
