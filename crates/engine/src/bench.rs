@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{CacheInfo, Error, ErrorKind, Graph, PAGE_TOKENS, Result};
 
 use crate::clock::Stopwatch;
 use crate::generation::{Options, Prompt};
 use crate::model::Model;
+use crate::sizing::multiplied;
 
 /// What to measure.
 #[derive(Clone, Debug)]
@@ -45,7 +46,7 @@ impl Bench {
     /// Runs it on a model that was loaded without a tokenizer, so that no token ends a reply.
     /// `report` is told how many runs are done, of how many.
     pub fn run(&self, model: &Arc<Model>, report: impl Fn(usize, usize)) -> Result<Speeds> {
-        let bytes = model.traffic.step_bytes(self.batch, self.depth + self.decode / 2);
+        let bytes = step_bytes(&model.forward.graph, self.batch, self.depth + self.decode / 2);
         let mut speeds = Speeds { bytes_per_token: bytes as f64 / self.batch as f64, ..Speeds::default() };
         let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
         let kinds =
@@ -63,14 +64,15 @@ impl Bench {
 
     /// Seconds for `sequences` to be `fed` tokens beyond the depth and to draw `drawn` each.
     fn time(&self, model: &Arc<Model>, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
-        let prompts: Vec<_> =
-            (0..sequences).map(|index| arbitrary_tokens(index, self.depth + fed, model.vocabulary)).collect();
+        let prompts: Vec<_> = (0..sequences)
+            .map(|index| arbitrary_tokens(index, self.depth + fed, model.placement.vocabulary))
+            .collect();
         let reply_to = |len: usize, max_tokens| {
             let settings = self.settings.clone().max_tokens(max_tokens);
             let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
             replies.into_iter().collect::<Result<Vec<_>>>()
         };
-        model.forget_prefixes();
+        model.engine.forget_prefixes();
         if self.depth > 0 {
             reply_to(self.depth, 1)?;
         }
@@ -83,6 +85,15 @@ impl Bench {
         }
         Ok(seconds)
     }
+}
+
+/// What a step must read from memory if it has a token at `position` for each of `sequences`.
+fn step_bytes(graph: &Graph, sequences: usize, position: usize) -> u64 {
+    let seen = |cache: &CacheInfo| {
+        (position + 1 - cache.first_visible(position)) as u64 * (cache.page_bytes() / PAGE_TOKENS as u64)
+    };
+    let matrices: u64 = multiplied(graph).map(|matrix| matrix.bytes()).sum();
+    matrices + sequences as u64 * graph.caches().iter().map(seen).sum::<u64>()
 }
 
 /// Ids that are spread over the vocabulary. Those of different `seed`s differ from the first on.

@@ -8,7 +8,9 @@ use std::pin::pin;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use surefoot_core::{Backend, Bindings, Buffer, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step};
+use surefoot_core::{
+    Backend, Bindings, Buffer, Error, ErrorKind, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+};
 
 use crate::profile::{self, Profile};
 
@@ -18,6 +20,21 @@ pub fn without_pauses<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
         Poll::Ready(result) => result,
         Poll::Pending => Err(Error::internal("cannot run a step", "it paused")),
     }
+}
+
+/// The error of a call that stopped between two steps, because its flag was set.
+pub fn cancelled(what: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Cancelled, what, "the call was cancelled", "Call again.")
+}
+
+/// The error for a step whose output cannot be what was asked for.
+pub fn bad_output() -> Error {
+    Error::new(
+        ErrorKind::Device,
+        "cannot use a step's result",
+        "the device left out an output, or drew a token that does not exist",
+        "Run `surefoot doctor` to test the device.",
+    )
 }
 
 /// A compiled program with its caches, and the steps that it has in flight.
@@ -90,8 +107,8 @@ pub trait Work {
     /// Fills `step`. False if there is nothing to do, or nothing until a step completes.
     fn plan(&mut self, step: &mut Step) -> bool;
 
-    /// Takes in the output of the oldest step that is not complete.
-    fn complete(&mut self, output: &Output);
+    /// Takes in the output of the oldest step that is not complete. An error puts the device out of use.
+    fn complete(&mut self, output: &Output) -> Result<()>;
 
     /// No step will complete any more.
     fn fail(&mut self, _: &Error) {}
@@ -100,7 +117,6 @@ pub trait Work {
 /// What the threads share.
 pub struct State<W> {
     pub work: W,
-    /// The error that put the device out of use, if any did.
     pub failure: Option<Error>,
     /// `None` during a turn.
     driver: Option<Box<Driver>>,
@@ -121,6 +137,11 @@ impl<W: Work> SharedDriver<W> {
 
     pub fn lock(&self) -> MutexGuard<'_, State<W>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The error that put the device out of use, if any did.
+    pub fn failure(&self) -> Option<Error> {
+        self.lock().failure.clone()
     }
 
     /// Takes a turn or sleeps through another caller's, unless this one `is_served` or the device has failed.
@@ -152,13 +173,13 @@ impl<W: Work> Drop for Turn<'_, W> {
     fn drop(&mut self) {
         let mut state = self.shared.lock();
         let panicked = || Err(Error::internal("cannot run a step", "it panicked"));
-        match (self.result.take().unwrap_or_else(panicked), &self.driver) {
+        let result = match (self.result.take().unwrap_or_else(panicked), &self.driver) {
             (Ok(true), Some(driver)) => state.work.complete(&driver.output),
-            (Ok(_), _) => {}
-            (Err(error), _) => {
-                state.work.fail(&error);
-                state.failure = Some(error);
-            }
+            (result, _) => result.map(drop),
+        };
+        if let Err(error) = result {
+            state.work.fail(&error);
+            state.failure = Some(error);
         }
         state.driver = self.driver.take();
         if state.sleepers > 0 {

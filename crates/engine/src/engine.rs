@@ -1,28 +1,12 @@
 //! A program that runs the scheduler's steps, for any number of threads.
 
-use surefoot_core::{Backend, Buffer, Error, Output, Plan, Result, Step};
+use surefoot_core::{Backend, Buffer, Plan, Result};
 
-use crate::driver::{Driver, SharedDriver, Work, without_pauses};
+use crate::driver::{Driver, SharedDriver, without_pauses};
 use crate::scheduler::{Activity, Event, Request, RequestId, Scheduler, Task};
 
 /// A program with its scheduler.
 pub type Engine = SharedDriver<Scheduler>;
-
-impl Work for Scheduler {
-    const IS_FED_BETWEEN_TURNS: bool = false;
-
-    fn plan(&mut self, step: &mut Step) -> bool {
-        self.plan(step)
-    }
-
-    fn complete(&mut self, output: &Output) {
-        self.complete(output);
-    }
-
-    fn fail(&mut self, error: &Error) {
-        self.fail(error);
-    }
-}
 
 impl Engine {
     /// See [`Driver::compile`].
@@ -47,11 +31,6 @@ impl Engine {
         self.lock().work.release(id);
     }
 
-    /// Ends a request as if it had got no further than `len` tokens.
-    pub fn shorten(&self, id: RequestId, len: usize) {
-        self.lock().work.shorten(id, len);
-    }
-
     /// How many of the request's prompt tokens were found in the cache.
     pub fn reused(&self, id: RequestId) -> usize {
         self.lock().work.reused(id)
@@ -73,7 +52,8 @@ impl Engine {
         self.take_turn(|scheduler| ids.iter().any(|&id| scheduler.has_event(id)));
     }
 
-    /// Gives `each` the graph's output for every token from `from`, some rows at a time.
+    /// Gives `each` the graph's output for every token from `from`, some rows at a time. At most `chunk` tokens
+    /// are fed in a step.
     pub fn score(
         &self,
         tokens: &[u32],

@@ -9,7 +9,7 @@ use surefoot_models::{Checkpoint, Embedding, Task};
 
 use crate::encoder::EncoderSizing;
 use crate::load_options::LoadOptions;
-use crate::sizing::{Layout, Sizer};
+use crate::sizing::{Layout, Sizer, largest};
 
 /// The sizes of a model, and how it would lie on each device.
 #[derive(Clone, Debug)]
@@ -102,11 +102,7 @@ fn of_encoder(model: &Embedding, options: &LoadOptions, opened: &Opened) -> Size
     let room = free.unwrap_or(u64::MAX);
     let lay_out = |max_tokens| sizing(max_tokens).choose(model, opened.backend().as_ref(), room);
     let layout = lay_out(options.sizing.context)?;
-    let (mut fits, mut too_long) = (0, model.context() + 1);
-    while too_long - fits > 1 {
-        let tokens = fits.midpoint(too_long);
-        *(if lay_out(Some(tokens))?.needed <= room { &mut fits } else { &mut too_long }) = tokens;
-    }
+    let fits = largest(model.context(), |tokens| Ok(lay_out(Some(tokens))?.needed <= room))?;
     Ok((Sizes::of(&layout, fits, free), sizing(options.sizing.context).fit(model, opened).err()))
 }
 

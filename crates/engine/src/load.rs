@@ -1,8 +1,7 @@
 //! From a model's name to a model that is ready on a device.
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
-use std::thread;
+use std::sync::Arc;
 
 use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result, Spelling, setting};
 use surefoot_devices::Opened;
@@ -13,8 +12,10 @@ use crate::clock::Stopwatch;
 use crate::engine::Engine;
 use crate::language::Language;
 use crate::load_options::LoadOptions;
-use crate::model::{Model, Traffic};
+use crate::model::Model;
+use crate::placement::Placement;
 use crate::sizing::{Layout, Sizer};
+use crate::tensor_program::TensorProgram;
 use crate::upload::upload;
 
 impl LoadOptions {
@@ -56,47 +57,24 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let done =
         |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());
 
-    // A tokenizer takes about as long to load as small weights do, so it loads beside them.
-    let language = OnceLock::new();
-    let load_language = || {
-        language
-            .get_or_init(|| Language::load(location, options).inspect(|_| done("the text files are read")))
-    };
-    let (opened, layout, warnings, engine, weights) = thread::scope(|scope| {
-        let _ = thread::Builder::new().name("surefoot-tokenizer".into()).spawn_scoped(scope, load_language);
+    let read = || Language::load(location, options).inspect(|_| done("the text files are read"));
+    let (language, (mut placement, engine, forward)) = options.beside_tokenizer(read, |report| {
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
-        let report = |done, total| match language.get() {
-            Some(Err(error)) => Err(error.clone()),
-            _ => options.report_upload(done, total),
-        };
-        let backend = opened.backend().as_ref();
-        let weights = upload(backend, &layout.graph, &layout.weights, options.upload_threads(), &report)?;
+        let backend = Arc::clone(opened.backend());
+        let weights = upload(&*backend, &layout.graph, &layout.weights, options.upload_threads(), report)?;
         done("the weights are on the device");
-        let engine = Engine::compile(backend, layout.plan.clone(), weights.clone())?;
+        let engine = Engine::compile(&*backend, layout.plan.clone(), weights.clone())?;
         done("the program is compiled");
-        let warnings: Vec<_> = checkpoint.warnings().iter().cloned().chain(warning).collect();
-        Ok::<_, Error>((opened, layout, warnings, engine, weights))
+        let warnings = checkpoint.warnings().iter().cloned().chain(warning).collect();
+        let placement = Placement::new(opened, &layout, warnings);
+        Ok((placement, engine, TensorProgram::new(backend, layout.graph, weights)))
     })?;
-    let language = language.into_inner().unwrap_or_else(|| Language::load(location, options))?;
-
-    let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
-    let warnings = passed_over.chain(warnings).chain(language.as_ref().and_then(Language::warning)).collect();
-    Ok(Arc::new(Model {
-        engine,
-        forward: crate::TensorProgram::new(Arc::clone(opened.backend()), layout.graph.clone(), weights),
-        language,
-        limits: layout.plan.limits().clone(),
-        vocabulary: layout.graph.vocabulary(),
-        width: layout.graph.shape(layout.graph.output()).width,
-        footprint: layout.footprint,
-        traffic: Traffic::of(&layout.graph),
-        warnings,
-        opened,
-    }))
+    placement.warnings.extend(language.as_ref().and_then(Language::warning));
+    Ok(Arc::new(Model { placement, engine, forward, language }))
 }
 
 /// The error for a model that is not made to generate.

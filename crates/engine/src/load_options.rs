@@ -1,8 +1,9 @@
 //! How a model is loaded, and how its files are found.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_devices::{Opened, Request};
@@ -10,25 +11,31 @@ use surefoot_files::{Download, Fetch, Location, Need};
 use surefoot_models::{Adapter, Adapters, Checkpoint};
 
 use crate::sizing::Sizing;
+use crate::upload::Report;
 
-/// What is being done to a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage<'a> {
-    /// This file is being downloaded.
-    Download(&'a str),
-    /// The weights are moving to the device.
-    Upload,
-}
-
-/// How far a stage has come, in bytes.
+/// How far a download, or the move of weights to the device, has come.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress<'a> {
-    /// What is being done.
-    pub stage: Stage<'a>,
+    download: Option<&'a str>,
+    done: u64,
+    total: u64,
+}
+
+impl Progress<'_> {
+    /// The file that is being downloaded. `None` while weights move to the device.
+    pub fn download(&self) -> Option<&str> {
+        self.download
+    }
+
     /// Bytes so far.
-    pub done: u64,
+    pub fn done(&self) -> u64 {
+        self.done
+    }
+
     /// Bytes in all.
-    pub total: u64,
+    pub fn total(&self) -> u64 {
+        self.total
+    }
 }
 
 /// Is told of progress, from any thread.
@@ -108,12 +115,8 @@ impl LoadOptions {
     /// Opens the first working device of the request.
     pub fn open_device(&self) -> Result<Opened> {
         if self.threads == Some(0) {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "cannot compute",
-                "the thread count is 0",
-                "Give 1 or more.",
-            ));
+            let why = "the thread count is 0";
+            return Err(Error::new(ErrorKind::Usage, "cannot compute", why, "Give 1 or more."));
         }
         surefoot_devices::select(&self.request()?, self.threads)
     }
@@ -146,29 +149,43 @@ impl LoadOptions {
     }
 
     fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
-        let report =
-            |Download { file, done, total }: Download<'_>| self.report(Stage::Download(file), done, total);
+        let report = |Download { file, done, total }: Download<'_>| self.report(Some(file), done, total);
         work(&Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
     }
 
-    fn report(&self, stage: Stage<'_>, done: u64, total: u64) {
+    fn report(&self, download: Option<&str>, done: u64, total: u64) {
         if let Some(progress) = &self.progress {
-            progress(Progress { stage, done, total });
+            progress(Progress { download, done, total });
         }
     }
 
     /// Tells of the upload's progress, and fails if the caller wants it to stop.
     pub fn report_upload(&self, done: u64, total: u64) -> Result<()> {
-        self.report(Stage::Upload, done, total);
+        self.report(None, done, total);
         if self.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-            return Err(Error::new(
-                ErrorKind::Cancelled,
-                "the model was not loaded",
-                "loading was cancelled",
-                "Load it again.",
-            ));
+            let (what, why) = ("the model was not loaded", "loading was cancelled");
+            return Err(Error::new(ErrorKind::Cancelled, what, why, "Load it again."));
         }
         Ok(())
+    }
+
+    /// A tokenizer takes about as long to load as small weights do, so another thread `read`s it meanwhile.
+    /// `work` is given what to report its upload to, which fails once the reading has.
+    pub(crate) fn beside_tokenizer<T: Send + Sync, U>(
+        &self,
+        read: impl Fn() -> Result<T> + Sync,
+        work: impl FnOnce(Report<'_>) -> Result<U>,
+    ) -> Result<(T, U)> {
+        let tokenizer = OnceLock::new();
+        let result = thread::scope(|scope| {
+            let builder = thread::Builder::new().name("surefoot-tokenizer".into());
+            let _ = builder.spawn_scoped(scope, || tokenizer.get_or_init(&read));
+            work(&|done, total| match tokenizer.get() {
+                Some(Err(error)) => Err(error.clone()),
+                _ => self.report_upload(done, total),
+            })
+        })?;
+        Ok((tokenizer.into_inner().unwrap_or_else(read)?, result))
     }
 
     /// How many threads move weights.

@@ -41,12 +41,8 @@ pub fn perplexity(
     let len = model.context().min(tokens.len());
     if len < SHORTEST_CHUNK {
         let why = format!("a chunk would have {len} tokens, and it takes {SHORTEST_CHUNK} to score one");
-        return Err(Error::new(
-            ErrorKind::Input,
-            "cannot measure perplexity",
-            why,
-            "Give a longer text or context.",
-        ));
+        let fix = "Give a longer text or context.";
+        return Err(Error::new(ErrorKind::Input, "cannot measure perplexity", why, fix));
     }
 
     let chunks = most_chunks.min(tokens.len() / len);
@@ -56,16 +52,12 @@ pub fn perplexity(
         let mut fed = chunk[..len - 1].to_vec();
         fed[0] = bos.unwrap_or(fed[0]);
         let mut targets = chunk[len / 2 + 1..].iter();
-        model.logits(&fed, len / 2, usize::MAX, |rows| {
-            for (row, &target) in rows.chunks_exact(model.width()).zip(targets.by_ref()) {
+        model.engine.score(&fed, len / 2, usize::MAX, |rows| {
+            for (row, &target) in rows.chunks_exact(model.placement.width).zip(targets.by_ref()) {
                 let logit = row.get(target as usize).ok_or_else(|| {
                     let why = format!("the tokenizer gives token {target}, for which the model has no logit");
-                    Error::new(
-                        ErrorKind::Model,
-                        "cannot score the text",
-                        why,
-                        "Use the model's own tokenizer.",
-                    )
+                    let fix = "Use the model's own tokenizer.";
+                    Error::new(ErrorKind::Model, "cannot score the text", why, fix)
                 })?;
                 let surprise = log_sum_exp(row) - f64::from(*logit);
                 (scored, sum, sum_of_squares) =

@@ -1,8 +1,8 @@
 //! Chooses the context and the limits of a program, and says whether they fit a device.
 
 use surefoot_core::{
-    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, PAGE_TOKENS, Plan, Result,
-    setting,
+    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Plan, Result,
+    WeightInfo, setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
@@ -17,7 +17,7 @@ const LONGEST_DEFAULT_CONTEXT: usize = 32_768;
 const SHORTEST_DEFAULT_CONTEXT: usize = 4_096;
 
 /// A default context leaves this much memory to the driver and to other programs.
-const HEADROOM: u64 = 256 << 20;
+pub(crate) const HEADROOM: u64 = 256 << 20;
 
 /// Fewer rows are scored in a step if their logits would take more than this.
 const MOST_LOGIT_BYTES: usize = 320 << 20;
@@ -97,12 +97,8 @@ impl Sizing {
             if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
         if needed > limit {
             let (what, why) = (format!("cannot hold {needed} tokens"), format!("{whose} context is {limit}"));
-            return Err(Error::new(
-                ErrorKind::ContextLength,
-                what,
-                why,
-                format!("Use {limit} tokens or fewer."),
-            ));
+            let fix = format!("Use {limit} tokens or fewer.");
+            return Err(Error::new(ErrorKind::ContextLength, what, why, fix));
         }
         Ok(wanted)
     }
@@ -117,6 +113,22 @@ pub struct Layout {
     pub footprint: Footprint,
     /// The footprint, and what else a run takes from the same memory.
     pub needed: u64,
+}
+
+impl Layout {
+    pub fn new(graph: Graph, weights: Weights, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        let plan = Plan::for_backend(&graph, backend, limits)?;
+        let footprint = backend.footprint(&plan);
+        let needed =
+            footprint.total().saturating_add(if is_host(backend) { process_bytes(&graph) } else { 0 });
+        Ok(Self { graph, weights, plan, footprint, needed })
+    }
+
+    /// The error for a device that has only `free`. `size` says in words what this layout is for.
+    pub fn too_large(&self, device: &str, size: &str, free: u64, fix: String) -> Error {
+        let why = format!("it needs {} {size}, and {} is free", Bytes(self.needed), Bytes(free));
+        Error::new(ErrorKind::OutOfMemory, format!("{device} cannot hold this model"), why, fix)
+    }
 }
 
 /// Sizes one model for one device.
@@ -178,22 +190,14 @@ impl<'a> Sizer<'a> {
     /// The longest context up to `most` that needs no more than `budget`; 0 if there is none.
     pub fn longest_within(&self, budget: u64, most: usize) -> Result<usize> {
         let context = |pages: usize| most.min(pages * PAGE_TOKENS);
-        let (mut fits, mut too_many) = (0, most.div_ceil(PAGE_TOKENS) + 1);
-        while too_many - fits > 1 {
-            let pages = fits.midpoint(too_many);
-            let needed = self.lay_out(context(pages), self.sizing.quant)?.needed;
-            *(if needed <= budget { &mut fits } else { &mut too_many }) = pages;
-        }
-        Ok(context(fits))
+        let fits = |pages| Ok(self.lay_out(context(pages), self.sizing.quant)?.needed <= budget);
+        largest(most.div_ceil(PAGE_TOKENS), fits).map(context)
     }
 
     fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
         let (graph, weights) = self.checkpoint.build(context, quant)?;
-        let plan = Plan::for_backend(&graph, self.backend, self.limits(&graph, context))?;
-        let footprint = self.backend.footprint(&plan);
-        let is_host = matches!(self.backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software);
-        let needed = footprint.total().saturating_add(if is_host { process_bytes(&graph) } else { 0 });
-        Ok(Layout { graph, weights, plan, footprint, needed })
+        let limits = self.limits(&graph, context);
+        Layout::new(graph, weights, self.backend, limits)
     }
 
     fn limits(&self, graph: &Graph, context: usize) -> Limits {
@@ -233,17 +237,30 @@ impl<'a> Sizer<'a> {
             remedies.push(format!("a smaller {}", setting(names::cache_tokens())));
         }
         remedies.push(last_remedy(device.kind));
-        Ok(Error::new(
-            ErrorKind::OutOfMemory,
-            format!("{} cannot hold this model", device.id),
-            format!(
-                "it needs {} with a context of {context}, and {} is free",
-                Bytes(layout.needed),
-                Bytes(free)
-            ),
-            format!("Try {}.", remedies.join(", or ")),
-        ))
+        let fix = format!("Try {}.", remedies.join(", or "));
+        Ok(layout.too_large(&device.id, &format!("with a context of {context}"), free, fix))
     }
+}
+
+/// The largest number up to `most` that `fits`, where all below one that fits do too; 0 if none does.
+pub(crate) fn largest(most: usize, fits: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    let (mut low, mut high) = (0, most + 1);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if fits(middle)? { &mut low } else { &mut high }) = middle;
+    }
+    Ok(low)
+}
+
+/// The matrices that every step reads whole, as it does not a table of embeddings.
+pub(crate) fn multiplied(graph: &Graph) -> impl Iterator<Item = &WeightInfo> {
+    let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
+    products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id))
+}
+
+/// Whether the device computes with the host's own cores and memory.
+pub(crate) fn is_host(backend: &dyn Backend) -> bool {
+    matches!(backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software)
 }
 
 /// What helps any model that does not fit a device of this kind.
@@ -253,7 +270,7 @@ pub(crate) fn last_remedy(kind: DeviceKind) -> String {
 
 /// What a run holds in the host's memory beside the device's buffers: the program itself, pieces of
 /// weights on their way, and the tokenizer. Fitted to SmolLM2, Qwen2 and Llama 3 on Linux.
-pub(crate) fn process_bytes(graph: &Graph) -> u64 {
+fn process_bytes(graph: &Graph) -> u64 {
     (10 << 20) + 220 * graph.vocabulary() as u64
 }
 

@@ -40,7 +40,7 @@ struct Piece {
 /// A graph whose weights are on a device. It is compiled when it is first run, and again for more work.
 pub struct TensorProgram {
     backend: Arc<dyn Backend>,
-    graph: Graph,
+    pub(crate) graph: Graph,
     weights: Vec<Buffer>,
     compiled: Mutex<Option<(Limits, Driver)>>,
 }
@@ -121,13 +121,8 @@ impl TensorProgram {
         let (longest, width) = (lengths.iter().copied().max().unwrap_or(0), shape.width);
         if longest > self.graph.positions() {
             let (expected, fix) = (format!("at most {}", self.graph.positions()), "Give a shorter sequence.");
-            return Err(Error::mismatch(
-                ErrorKind::ContextLength,
-                "cannot run so many tokens",
-                expected,
-                longest,
-                fix,
-            ));
+            let what = "cannot run so many tokens";
+            return Err(Error::mismatch(ErrorKind::ContextLength, what, expected, longest, fix));
         }
         let vocabulary = self.graph.vocabulary();
         if let Feed::Tokens(all) = feed

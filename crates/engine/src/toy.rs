@@ -52,6 +52,11 @@ pub type Log = Arc<Mutex<Vec<(Step, usize)>>>;
 
 /// An engine on the toy. If it `queues`, its steps are never ready until they are waited for.
 pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engine, Log) {
+    let toy = Toy { queues, log: Log::default() };
+    (Engine::compile(&toy, plan(windows, limits), vec![Buffer::new(())]).unwrap(), toy.log)
+}
+
+pub fn plan(windows: &[Option<usize>], limits: Limits) -> Plan {
     let mut builder = GraphBuilder::new();
     let embedding = builder.matrix("embedding", Format::F32, VOCABULARY, 1).unwrap();
     let mut value = builder.embed(embedding, Index::Token, 1.0).unwrap();
@@ -61,12 +66,11 @@ pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engin
     let selected = builder.select(value).unwrap();
     let logits =
         builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
-    let plan = Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap();
-    let toy = Toy { queues, log: Log::default() };
-    (Engine::compile(&toy, plan, vec![Buffer::new(())]).unwrap(), toy.log)
+    Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap()
 }
 
-struct Toy {
+#[derive(Default)]
+pub struct Toy {
     queues: bool,
     log: Log,
 }

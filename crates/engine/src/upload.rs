@@ -1,9 +1,8 @@
 //! Moves weights from their files to a device, in bounded pieces and on several threads.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use surefoot_core::{Backend, Buffer, Graph, PIECE_ROWS, Result, WeightInfo};
@@ -15,14 +14,16 @@ const PIECE_BYTES: usize = 1 << 20;
 /// Bounds the memory that pieces take on a host with very many cores.
 const MOST_THREADS: usize = 32;
 
-/// Returns a buffer for each of the graph's weights. `report` is told how many bytes are done, of how
-/// many, by one thread at a time; an error from it stops the work.
+/// Is told how many bytes are done, of how many, by one thread at a time. An error from it stops the work.
+pub type Report<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
+
+/// Returns a buffer for each of the graph's weights.
 pub fn upload(
     backend: &dyn Backend,
     graph: &Graph,
     weights: &Weights,
     threads: usize,
-    report: &(dyn Fn(u64, u64) -> Result<()> + Sync),
+    report: Report<'_>,
 ) -> Result<Vec<Buffer>> {
     upload_some(backend, (graph, &Vec::from_iter(0..graph.weights().len())), weights, threads, report)
 }
@@ -33,7 +34,7 @@ pub fn upload_some(
     (graph, indices): (&Graph, &[usize]),
     weights: &Weights,
     threads: usize,
-    report: &(dyn Fn(u64, u64) -> Result<()> + Sync),
+    report: Report<'_>,
 ) -> Result<Vec<Buffer>> {
     let infos: Vec<_> = indices.iter().map(|&index| &graph.weights()[index]).collect();
     let total = infos.iter().map(|weight| weight.bytes()).sum();

@@ -144,11 +144,8 @@ impl<'a> Side<'a> {
     }
 
     fn compile(&self, graph: &Graph, limits: &Limits) -> Result<Engine> {
-        Engine::compile(
-            self.backend,
-            Plan::for_backend(graph, self.backend, limits.clone())?,
-            self.weights.clone(),
-        )
+        let plan = Plan::for_backend(graph, self.backend, limits.clone())?;
+        Engine::compile(self.backend, plan, self.weights.clone())
     }
 }
 
@@ -175,12 +172,8 @@ impl Comparison<'_> {
         if !expected.iter().all(|logit| logit.is_finite()) {
             let why =
                 "its logits are infinite or not numbers on the reference too, so the device is not at fault";
-            return Err(Error::new(
-                ErrorKind::Model,
-                "the model is damaged",
-                why,
-                "Download or convert it again.",
-            ));
+            let fix = "Download or convert it again.";
+            return Err(Error::new(ErrorKind::Model, "the model is damaged", why, fix));
         }
         let width = expected.len() / self.prompt.len();
         let (mut divergences, mut difference) = ([0.0; 2], None);
@@ -242,12 +235,8 @@ impl Comparison<'_> {
         let mut differs = |node: usize| {
             if let std::collections::hash_map::Entry::Vacant(entry) = errors.entry(node) {
                 let (expected, found) = (self.expected(node)?, self.found(node, chunk)?);
-                entry.insert(mean_over_rows(
-                    &expected,
-                    &found,
-                    expected.len() / self.prompt.len(),
-                    relative_error,
-                ));
+                let width = expected.len() / self.prompt.len();
+                entry.insert(mean_over_rows(&expected, &found, width, relative_error));
             }
             Ok::<_, Error>(errors[&node] > tolerance)
         };

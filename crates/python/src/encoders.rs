@@ -22,15 +22,11 @@ pub struct Keywords {
 
 impl Keywords {
     fn options(self) -> (EmbedOptions, Arc<AtomicBool>) {
+        let Self { prompt_name, prompt, dimensions, truncate, normalize } = self;
         let cancel = Arc::default();
-        let options = EmbedOptions::new()
-            .truncate(self.truncate)
-            .normalize(self.normalize)
-            .cancel_flag(Arc::clone(&cancel));
-        (
-            given!(options, prompt_name: self.prompt_name, prompt: self.prompt, dimensions: self.dimensions),
-            cancel,
-        )
+        let options =
+            EmbedOptions::new().truncate(truncate).normalize(normalize).cancel_flag(Arc::clone(&cancel));
+        (given!(options, prompt_name: prompt_name, prompt: prompt, dimensions: dimensions), cancel)
     }
 }
 
@@ -57,12 +53,9 @@ impl Embedder {
         let (options, cancel) = keywords.options();
         let vectors = interruptible(py, &cancel, || self.0.embed(&texts, &options))?;
         let bytes = PyByteArray::new_with(py, 4 * vectors.as_flat().len(), |bytes| {
-            bytes
-                .as_chunks_mut()
-                .0
-                .iter_mut()
-                .zip(vectors.as_flat())
-                .for_each(|(to, value)| *to = value.to_ne_bytes());
+            for (to, value) in bytes.as_chunks_mut().0.iter_mut().zip(vectors.as_flat()) {
+                *to = value.to_ne_bytes();
+            }
             Ok(())
         })?;
         Ok((bytes, vectors.dimensions(), cut(vectors.token_counts())))

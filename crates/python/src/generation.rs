@@ -67,10 +67,9 @@ impl Keywords {
             self.tools.iter().map(|tool| Tool::from_json(parse(tool)?)).collect::<Result<Vec<_>>>()?;
         let mut options = Options::new().cancel_flag(Arc::clone(cancel)).tools(tools);
         options = self.stop.into_iter().fold(options, Options::stop);
-        options = self
-            .logit_bias
-            .into_iter()
-            .fold(options, |options, (token, bias)| options.logit_bias(token, bias));
+        for (token, bias) in self.logit_bias {
+            options = options.logit_bias(token, bias);
+        }
         for (name, value) in self.template_arguments {
             options = options.template_argument(name, parse(&value)?);
         }
@@ -98,11 +97,13 @@ fn message(json: &str) -> Result<Message> {
     }
 }
 
+/// `error` with another kind, and other words for what failed.
+fn retitled(error: &Error, kind: ErrorKind, what: String) -> Error {
+    Error::new(kind, what, error.problem().why(), error.problem().fix())
+}
+
 fn messages((_, turns): &Given) -> Result<Vec<Message>> {
-    let named = |index, error: Error| {
-        let problem = error.problem();
-        Error::new(ErrorKind::Input, format!("cannot use message {index}"), problem.why(), problem.fix())
-    };
+    let named = |index, error| retitled(&error, ErrorKind::Input, format!("cannot use message {index}"));
     turns.iter().enumerate().map(|(index, turn)| message(turn).map_err(|error| named(index, error))).collect()
 }
 
@@ -111,17 +112,12 @@ fn prompt<'a>((text, _): &'a Given, messages: &'a [Message]) -> Prompt<'a> {
 }
 
 /// The token, its bytes, its log probability, and the likeliest in its place.
-#[derive(Clone, IntoPyObject)]
-struct Logprob(u32, Vec<u8>, f32, Vec<(u32, Vec<u8>, f32)>);
+#[derive(IntoPyObject)]
+struct Logprob(u32, Vec<u8>, f32, Vec<Logprob>);
 
 impl From<surefoot::Logprob> for Logprob {
     fn from(it: surefoot::Logprob) -> Self {
-        Self(
-            it.token,
-            it.bytes,
-            it.logprob,
-            it.top.into_iter().map(|it| (it.token, it.bytes, it.logprob)).collect(),
-        )
+        Self(it.token, it.bytes, it.logprob, it.top.into_iter().map(Self::from).collect())
     }
 }
 
@@ -156,8 +152,9 @@ impl From<Event> for EventFields {
     }
 }
 
-#[pyclass(frozen, get_all, module = "surefoot._native")]
-pub struct Reply {
+/// The fields of the package's `Reply`, but for its device.
+#[derive(IntoPyObject)]
+struct Reply {
     text: String,
     reasoning: Option<String>,
     answer: String,
@@ -175,6 +172,7 @@ pub struct Reply {
 
 impl From<surefoot::Reply> for Reply {
     fn from(reply: surefoot::Reply) -> Self {
+        let calls = reply.tool_calls().iter().cloned();
         Self {
             text: reply.text().to_owned(),
             reasoning: reply.reasoning().map(str::to_owned),
@@ -186,12 +184,7 @@ impl From<surefoot::Reply> for Reply {
             prefill_seconds: reply.prefill_time().as_secs_f64(),
             decode_seconds: reply.decode_time().as_secs_f64(),
             cached_tokens: reply.cached_tokens(),
-            tool_calls: reply
-                .tool_calls()
-                .iter()
-                .cloned()
-                .map(|it| (it.id, it.name, it.arguments, it.is_whole))
-                .collect(),
+            tool_calls: calls.map(|it| (it.id, it.name, it.arguments, it.is_whole)).collect(),
             logprobs: reply.logprobs().iter().cloned().map(Logprob::from).collect(),
         }
     }
@@ -213,19 +206,13 @@ impl Generator {
             let chats = prompts.iter().map(messages).collect::<Result<Vec<_>>>()?;
             let replies =
                 self.0.batch(prompts.iter().zip(&chats).map(|(it, chat)| prompt(it, chat)), &options);
-            let named = |index, error: Error| {
-                let (problem, place) =
-                    (error.problem(), format!("prompt {index}: {}", error.problem().what()));
-                if prompts.len() > 1 {
-                    Error::new(error.kind(), place, problem.why(), problem.fix())
-                } else {
-                    error
+            let named = |(index, reply): (usize, Result<surefoot::Reply>)| match reply {
+                Err(error) if prompts.len() > 1 => {
+                    Err(retitled(&error, error.kind(), format!("prompt {index}: {}", error.problem().what())))
                 }
+                reply => reply.map(Reply::from),
             };
-            (0..)
-                .zip(replies)
-                .map(|(index, it): (usize, _)| it.map(Reply::from).map_err(|it| named(index, it)))
-                .collect()
+            replies.into_iter().enumerate().map(named).collect()
         })
     }
 

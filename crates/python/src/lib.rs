@@ -43,7 +43,7 @@ mod _native {
     #[pymodule_export]
     use crate::encoders::{Embedder, Reranker};
     #[pymodule_export]
-    use crate::generation::{Generator, Reply, Stream};
+    use crate::generation::{Generator, Stream};
     #[pymodule_export]
     use crate::loading::load;
     #[pymodule_export]

@@ -68,12 +68,6 @@ pub fn finetune(
     }
     let done = outcome.map_err(|error| exception(py, &error))?;
     let (losses, validation) = (done.losses().to_vec(), done.validation_losses().to_vec());
-    Ok((
-        losses,
-        validation,
-        done.rows(),
-        done.skipped_rows(),
-        done.tokens_per_second(),
-        Device(done.device().clone()),
-    ))
+    let device = Device(done.device().clone());
+    Ok((losses, validation, done.rows(), done.skipped_rows(), done.tokens_per_second(), device))
 }

@@ -64,6 +64,14 @@ def test_errors_are_typed_and_say_what_to_do(model, tiny):
     assert command("run", "nothing.gguf", "hi").returncode == 4
 
 
+def test_an_encoder_refuses_the_keywords_of_a_generator_by_name():
+    adapter = LIBRARY / "adapter_forms/bert"
+    for keywords in [{"lora": adapter}, {"adapters": [adapter]}, {"cache": 64}, {"context": 8, "batch": 2}]:
+        with pytest.raises(surefoot.UsageError, match=f"cannot use {next(iter(keywords))}=.*no effect"):
+            surefoot.load(ENCODERS / "bert_mean", "cpu", **keywords)
+    assert command("embed", ENCODERS / "bert_mean", "--lora", adapter, "a").returncode == 4
+
+
 def test_other_threads_run_and_ctrl_c_stops_the_work(model):
     # A shell starts background jobs with the signal ignored, and Python then sets no handler.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use surefoot_core::Footprint;
 use surefoot_devices::Opened;
-use surefoot_engine::unicode;
+use surefoot_engine::{Encoder, Lora, Placement, unicode};
 use surefoot_files::{Location, Need};
 use surefoot_models::{Files, Task};
 
@@ -23,17 +23,6 @@ pub enum AnyModel {
     Embedder(Embedder),
     /// It scores how well texts answer a query.
     Reranker(Reranker),
-}
-
-/// The same expression for whichever model it holds.
-macro_rules! each_kind {
-    ($any:expr, $model:ident => $value:expr) => {
-        match $any {
-            AnyModel::Generator($model) => $value,
-            AnyModel::Embedder($model) => $value,
-            AnyModel::Reranker($model) => $value,
-        }
-    };
 }
 
 impl AnyModel {
@@ -58,7 +47,11 @@ impl AnyModel {
 
     /// The device that computes all of it.
     pub fn device(&self) -> &Device {
-        each_kind!(self, model => model.device())
+        match self {
+            Self::Generator(model) => model.device(),
+            Self::Embedder(model) => model.device(),
+            Self::Reranker(model) => model.device(),
+        }
     }
 
     /// The devices that would have been preferred, each with the reason that it is not used.
@@ -68,26 +61,30 @@ impl AnyModel {
 
     /// All that loading warned of, the devices that were passed over included.
     pub fn warnings(&self) -> &[Problem] {
-        each_kind!(self, model => model.warnings())
+        &self.placement().warnings
     }
 
     /// The most tokens of a prompt and its reply together, or of one input to embed or to rank.
     pub fn context(&self) -> usize {
-        match self {
-            Self::Generator(model) => model.context(),
-            Self::Embedder(model) => model.max_tokens(),
-            Self::Reranker(model) => model.max_tokens(),
-        }
+        self.placement().limits.context
     }
 
     /// The memory that it takes on its device.
     #[doc(hidden)]
     pub fn footprint(&self) -> Footprint {
-        each_kind!(self, model => model.inner.footprint())
+        self.placement().footprint
     }
 
     pub(crate) fn opened(&self) -> &Opened {
-        each_kind!(self, model => model.inner.device())
+        &self.placement().opened
+    }
+
+    fn placement(&self) -> &Placement {
+        match self {
+            Self::Generator(model) => &model.inner.placement,
+            Self::Embedder(model) => &model.inner.placement,
+            Self::Reranker(model) => &model.inner.placement,
+        }
     }
 }
 
@@ -116,9 +113,16 @@ impl ModelBuilder<AnyModel> {
         let need = self.options.need();
         let found = self.task.is_none().then(|| locate(need)).transpose()?;
         let task = found.as_ref().map(Task::of).transpose()?.or(self.task).unwrap_or(Task::Generate);
-        let options = self.options_for(task)?;
-        let encoder =
-            |opened| self.load_encoder(opened, Files::Disk(locate(Need::Embedding)?), task, &options);
+        // Here an adapter is one more setting that an encoder has no use for, and no fault of the model's.
+        let builder = match self.options.lora {
+            Lora::None => self.clone(),
+            Lora::Always(_) => self.clone().for_generators("lora"),
+            Lora::Choices(_) => self.clone().for_generators("adapters"),
+        };
+        let options = builder.options_for(task)?;
+        let encoder = |opened| {
+            Encoder::place(opened, Files::Disk(locate(Need::Embedding)?), task, &options, self.encoder)
+        };
         Ok(match task {
             Task::Generate => {
                 let location = found.map_or_else(|| locate(need), Ok)?;

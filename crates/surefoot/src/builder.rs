@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_devices::Opened;
-use surefoot_engine::{CacheSize, Encoder, EncoderSizing, LoadOptions, Lora, Sizing, Stage, Text, names};
-use surefoot_models::{Files, Task};
+use surefoot_engine::{CacheSize, EncoderSizing, LoadOptions, Lora, Progress, Sizing, Text, names};
+use surefoot_models::Task;
 
 use crate::{Error, ErrorKind, Result, setting};
 
@@ -30,8 +29,8 @@ pub struct ModelBuilder<M = crate::Model> {
     pub(crate) task: Option<Task>,
     pub(crate) options: LoadOptions,
     quant: Option<String>,
-    encoder: EncoderSizing,
-    /// A setting that was given and serves only a model that generates; and one that serves only the others.
+    pub(crate) encoder: EncoderSizing,
+    /// The first setting given that serves only a model that generates; and the first that serves only the others.
     for_generators: Option<&'static str>,
     for_encoders: Option<&'static str>,
     is_for_any_task: bool,
@@ -58,8 +57,12 @@ impl<M> ModelBuilder<M> {
         }
     }
 
-    fn for_generators(self, setting: &'static str) -> Self {
-        Self { for_generators: Some(setting), ..self }
+    pub(crate) fn for_generators(self, setting: &'static str) -> Self {
+        Self { for_generators: self.for_generators.or(Some(setting)), ..self }
+    }
+
+    fn for_encoders(self, setting: &'static str) -> Self {
+        Self { for_encoders: self.for_encoders.or(Some(setting)), ..self }
     }
 
     /// Where to run: `auto`, `gpu`, `cpu`, a route such as `cuda:1` or `vulkan:0`, a UUID, a PCI
@@ -97,7 +100,7 @@ impl<M> ModelBuilder<M> {
     /// The tokens that the cache holds, for all replies together. It is never shorter than the context.
     pub fn cache_tokens(mut self, tokens: usize) -> Self {
         self.options.sizing.cache = CacheSize::Tokens(tokens);
-        self.for_generators("cache_tokens")
+        self.for_generators(names::cache_tokens())
     }
 
     /// Makes the cache hold up to 4,096 tokens for each reply of a [batch](Self::batch_size), in half of a card's
@@ -111,14 +114,14 @@ impl<M> ModelBuilder<M> {
     /// default, the limit that sentence-transformers would use.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
         self.encoder.max_tokens = Some(tokens);
-        Self { for_encoders: Some(names::max_tokens()), ..self }
+        self.for_encoders(names::max_tokens())
     }
 
     /// For embedding and ranking: the most tokens that are computed at once, which decides how much memory the
     /// work takes. By default, what suits the device.
     pub fn batch_tokens(mut self, tokens: usize) -> Self {
         self.encoder.batch_tokens = Some(tokens);
-        Self { for_encoders: Some("batch_tokens"), ..self }
+        self.for_encoders("batch_tokens")
     }
 
     /// Converts the matrices to F32, F16 or BF16 while loading. This and [`quant`](Self::quant) replace each other.
@@ -163,7 +166,7 @@ impl<M> ModelBuilder<M> {
 
     /// Calls `report`, from any thread, as files download and as weights move to the device.
     pub fn on_progress(mut self, report: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
-        self.options.progress = Some(Arc::new(move |progress| report(Progress(progress))));
+        self.options.progress = Some(Arc::new(report));
         self
     }
 
@@ -227,12 +230,8 @@ impl<M> ModelBuilder<M> {
         let unused = if generates { self.for_encoders } else { self.for_generators };
         if let Some(name) = unused.filter(|_| !self.is_for_any_task) {
             let why = format!("it has no effect on a model that is made to {}", task.name());
-            return Err(Error::new(
-                ErrorKind::Usage,
-                format!("cannot use {}", setting(name)),
-                why,
-                "Leave it out.",
-            ));
+            let what = format!("cannot use {}", setting(name));
+            return Err(Error::new(ErrorKind::Usage, what, why, "Leave it out."));
         }
         if !generates && self.options.text == Text::None {
             let (what, why) =
@@ -240,22 +239,6 @@ impl<M> ModelBuilder<M> {
             return Err(Error::new(ErrorKind::Usage, what, why, "Leave out that option."));
         }
         self.load_options()
-    }
-
-    pub(crate) fn load_encoder(
-        &self,
-        opened: Opened,
-        files: Files,
-        task: Task,
-        options: &LoadOptions,
-    ) -> Result<Encoder> {
-        Encoder::place(
-            opened,
-            files,
-            task,
-            options,
-            EncoderSizing { quant: options.sizing.quant, ..self.encoder },
-        )
     }
 }
 
@@ -281,28 +264,4 @@ macro_rules! given {
         })*
         builder
     }};
-}
-
-/// How far a download, or the move of weights to the device, has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Progress<'a>(pub(crate) surefoot_engine::Progress<'a>);
-
-impl Progress<'_> {
-    /// The file that is being downloaded. `None` while weights move to the device.
-    pub fn download(&self) -> Option<&str> {
-        match self.0.stage {
-            Stage::Download(file) => Some(file),
-            Stage::Upload => None,
-        }
-    }
-
-    /// Bytes so far.
-    pub fn done(&self) -> u64 {
-        self.0.done
-    }
-
-    /// Bytes in all.
-    pub fn total(&self) -> u64 {
-        self.0.total
-    }
 }

@@ -87,8 +87,7 @@ impl Finetune {
         /// Is called after each step.
         on_step(report: impl Fn(TrainingStep) + Send + Sync + 'static) => on_step = Some(Arc::new(report));
         /// Is called, from any thread, as files download and as weights move to the device.
-        on_progress(report: impl Fn(Progress<'_>) + Send + Sync + 'static) =>
-            load.progress = Some(Arc::new(move |progress| report(Progress(progress))));
+        on_progress(report: impl Fn(Progress<'_>) + Send + Sync + 'static) => load.progress = Some(Arc::new(report));
         /// Soon after `flag` is set, a checkpoint is saved and the run fails as
         /// [`Cancelled`](crate::ErrorKind::Cancelled).
         cancel_flag(flag: Arc<AtomicBool>) => load.cancel = Some(flag);

@@ -53,15 +53,18 @@ pub mod tools;
 mod transformer;
 
 pub use any_model::AnyModel;
-pub use builder::{EncoderBuilder, ModelBuilder, Progress};
+pub use builder::{EncoderBuilder, ModelBuilder};
 pub use encoders::{EmbedOptions, Embedder, Embeddings, Ranked, Reranker, Token, TokenCount};
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
 pub use finetune::Finetune;
 pub use model::Model;
 pub use serde_json::{Value, json};
 pub use surefoot_core::array::DType;
-pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result, Spelling, setting};
+pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result};
+#[doc(hidden)]
+pub use surefoot_core::{Spelling, setting};
 pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
+pub use surefoot_engine::Progress;
 #[cfg(feature = "templates")]
 #[doc(hidden)]
 pub use surefoot_engine::generation::Fault;

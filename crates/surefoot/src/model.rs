@@ -31,7 +31,7 @@ impl ModelBuilder<Model> {
 
 impl Model {
     pub(crate) fn new(inner: Arc<surefoot_engine::Model>) -> Self {
-        Self { device: Device::of(inner.device()), inner }
+        Self { device: Device::of(&inner.placement.opened), inner }
     }
 
     /// Loads a model with the default settings. See [`Model::builder`].
@@ -52,12 +52,12 @@ impl Model {
 
     /// The devices that would have been preferred, each with the reason that it is not used.
     pub fn passed_over(&self) -> &[PassedOver] {
-        self.inner.device().passed_over()
+        self.inner.placement.opened.passed_over()
     }
 
     /// All that loading warned of, the devices that were passed over included.
     pub fn warnings(&self) -> &[Problem] {
-        self.inner.warnings()
+        &self.inner.placement.warnings
     }
 
     /// The most tokens of a prompt and its reply together.
@@ -67,12 +67,12 @@ impl Model {
 
     /// The bytes that its weights take on the device.
     pub fn weight_bytes(&self) -> u64 {
-        self.inner.footprint().weights
+        self.inner.placement.footprint.weights
     }
 
     /// The bytes that its cache takes on the device.
     pub fn cache_bytes(&self) -> u64 {
-        self.inner.footprint().cache
+        self.inner.placement.footprint.cache
     }
 
     /// Gives the whole reply to a [`Prompt`]. Text is continued as it is, with no chat template.
@@ -93,7 +93,7 @@ impl Model {
 
     /// As [`Model::generate`], but gives the text as it comes.
     pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Stream> {
-        self.inner.stream(prompt.into(), options)
+        Ok(self.streams([prompt], 1, options)?.remove(0))
     }
 
     /// Starts `n` replies to each prompt, in that order. All are computed together, whichever of them is read.
@@ -121,7 +121,7 @@ impl Model {
 
     /// Computes one more step of all the streams that are running, for a caller that [polls](Stream::poll_event) them.
     pub fn advance(&self) {
-        self.inner.advance();
+        self.inner.engine.advance(&[]);
     }
 
     /// Replies to many prompts, which is faster than one after another. The results are in the order
@@ -158,12 +158,12 @@ impl Model {
         step: usize,
         each: impl FnMut(&[f32]) -> Result<()>,
     ) -> Result<()> {
-        self.inner.logits(tokens, 0, step, each)
+        self.inner.engine.score(tokens, 0, step, each)
     }
 
     /// The logits in a row.
     pub fn logits_width(&self) -> usize {
-        self.inner.width()
+        self.inner.placement.width
     }
 
     /// The logits after each token of one or many sequences, as F32 on the model's device.
@@ -171,7 +171,7 @@ impl Model {
     /// The shape is `[sequences, longest, vocabulary]`, with zeros after the end of a shorter sequence. The
     /// first call takes memory for a cache and a step of its own, and keeps it for later ones.
     pub fn forward(&self, sequences: &[impl AsRef<[u32]>]) -> Result<Tensor> {
-        forward(self.inner.forward(), &self.device, sequences)
+        forward(&self.inner.forward, &self.device, sequences)
     }
 
     /// The ids that the model is given for a prompt, special tokens included.

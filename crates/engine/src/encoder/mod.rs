@@ -14,13 +14,13 @@ mod sizing;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_core::{Error, Footprint, Limits, Problem};
-use surefoot_devices::Opened;
+use surefoot_core::Error;
 use surefoot_models::{Conventions, Pooling, Task};
 use surefoot_text::Tokenizer;
 
 use self::batcher::Batcher;
 pub use self::sizing::EncoderSizing;
+use crate::placement::Placement;
 
 /// What is embedded.
 #[derive(Clone, Copy, Debug)]
@@ -115,58 +115,31 @@ pub struct Ranking {
 /// An embedding model or a cross-encoder on one device. Any number of threads may use it at once,
 /// and their texts are then computed in the same steps.
 pub struct Encoder {
+    /// What the model's author says of its input and its output.
+    pub conventions: Conventions,
     batcher: Batcher,
     tokenizer: Tokenizer,
     tokenizer_threads: usize,
     task: Task,
     pooling: Pooling,
-    conventions: Conventions,
-    limits: Limits,
-    vocabulary: usize,
     segments: usize,
-    footprint: Footprint,
-    warnings: Vec<Problem>,
-    opened: Opened,
+    /// Its device, and its sizes there.
+    pub placement: Placement,
 }
 
 impl Encoder {
-    /// The device, and those that were passed over.
-    pub fn device(&self) -> &Opened {
-        &self.opened
-    }
-
-    /// All that loading warned of.
-    pub fn warnings(&self) -> &[Problem] {
-        &self.warnings
-    }
-
-    /// The memory that it takes on its device.
-    pub fn footprint(&self) -> Footprint {
-        self.footprint
-    }
-
     /// The error that put the device out of use, if any did.
     pub fn failure(&self) -> Option<Error> {
         self.batcher.failure()
     }
 
-    /// What it was loaded for.
-    pub fn task(&self) -> Task {
-        self.task
-    }
-
     /// The most tokens of a text or a pair, the prompt and the special ones included.
     pub fn max_tokens(&self) -> usize {
-        self.limits.context
+        self.placement.limits.context
     }
 
     /// Values in a vector.
     pub fn dimensions(&self) -> usize {
-        self.conventions.dimensions.unwrap_or(usize::MAX).min(self.batcher.width())
-    }
-
-    /// What the model's author says of its input and its output.
-    pub fn conventions(&self) -> &Conventions {
-        &self.conventions
+        self.conventions.dimensions.unwrap_or(usize::MAX).min(self.placement.width)
     }
 }

@@ -102,8 +102,9 @@ impl<'a> Preparer<'a> {
             ));
         }
         // Checked here, since a step that is refused would fail the other callers' texts too.
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= encoder.vocabulary) {
-            let why = format!("it has the token {id}, and this model's are below {}", encoder.vocabulary);
+        let vocabulary = encoder.placement.vocabulary;
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+            let why = format!("it has the token {id}, and this model's are below {vocabulary}");
             let what = format!("cannot take the text at index {index}");
             return Err(Error::new(ErrorKind::Input, what, why, "Use this model's own tokenizer."));
         }

@@ -9,7 +9,7 @@ use surefoot_models::Task;
 use super::batcher::Status;
 use super::prepare::Preparer;
 use super::{Count, Encoder, EncoderOptions, Input, Ranked, Ranking, Vectors, ahead};
-use crate::driver::without_pauses;
+use crate::driver::{cancelled, without_pauses};
 
 /// Texts that one thread tokenizes at a time: about a millisecond of work.
 const PIECE: usize = 16;
@@ -27,7 +27,7 @@ impl Encoder {
         settings: &EncoderOptions,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<Vectors> {
-        let (whole, width) = (self.batcher.width(), settings.dimensions.unwrap_or(self.dimensions()));
+        let (whole, width) = (self.placement.width, settings.dimensions.unwrap_or(self.dimensions()));
         if !(1..=whole).contains(&width) {
             let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
             return Err(Error::new(ErrorKind::Usage, what, why, format!("Ask for 1 to {whole}.")));
@@ -75,22 +75,16 @@ impl Encoder {
             let indices = piece * PIECE..inputs.len().min((piece + 1) * PIECE);
             indices.map(|index| preparer.prepare(index, inputs[index])).collect()
         };
-        let width = self.batcher.width();
+        let width = self.placement.width;
         let (job, mut counts) =
             (self.batcher.job(zeros(inputs.len(), width)?), Vec::with_capacity(inputs.len()));
         let mut drive = async |pieces: &mut dyn Iterator<Item = Result<(Vec<_>, Vec<_>)>>| {
             let mut status = Status::default();
             while counts.len() < inputs.len() || status.pending > 0 {
                 if settings.cancel.as_ref().is_some_and(|cancel| cancel.load(Relaxed)) {
-                    let what = format!("cannot {}", asked.name());
-                    return Err(Error::new(
-                        ErrorKind::Cancelled,
-                        what,
-                        "the call was cancelled",
-                        "Call again.",
-                    ));
+                    return Err(cancelled(format!("cannot {}", asked.name())));
                 }
-                while status.queued_tokens < self.limits.tokens
+                while status.queued_tokens < self.placement.limits.tokens
                     && let Some((counted, texts)) = pieces.next().transpose()?
                 {
                     counts.extend(counted);
@@ -120,7 +114,7 @@ impl Encoder {
             Some(index) => Err(Error::new(
                 ErrorKind::NotFinite,
                 format!("cannot {} the text at index {index}", asked.name()),
-                format!("{} gave a value that is not finite", self.opened.backend().describe().id),
+                format!("{} gave a value that is not finite", self.placement.opened.backend().describe().id),
                 format!("Check the model's files, or compare with {}.", setting("device").to("cpu")),
             )),
         }

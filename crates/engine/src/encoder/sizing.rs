@@ -1,14 +1,11 @@
 //! Chooses the length limit and the size of a step, and says whether they fit a device.
 
-use surefoot_core::{
-    Backend, Bytes, DeviceKind, Error, ErrorKind, Graph, Limits, Op, PAGE_TOKENS, Plan, Problem, Result,
-    setting,
-};
+use surefoot_core::{Backend, Bytes, Error, ErrorKind, Graph, Limits, PAGE_TOKENS, Problem, Result, setting};
 use surefoot_devices::Opened;
 use surefoot_models::{Embedding, Recipe};
 
 use crate::names;
-use crate::sizing::{Layout, last_remedy, process_bytes};
+use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, multiplied};
 
 /// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
 /// step that is as much longer, or the launches would outlast the arithmetic.
@@ -22,9 +19,6 @@ const SHORT_TEXT: usize = 8;
 
 /// A default length limit is not made shorter than this to fit a device.
 const SHORTEST_DEFAULT: usize = 2_048;
-
-/// Defaults leave this much memory to the driver and to other programs.
-const HEADROOM: u64 = 256 << 20;
 
 /// The settings that decide how much memory an encoder takes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -72,16 +66,8 @@ impl EncoderSizing {
         let device = backend.describe();
         if layout.needed > free {
             let (quant, length) = (setting("quant"), setting(names::max_tokens()));
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!("{} cannot hold this model", device.id),
-                format!(
-                    "it needs {} for texts of {context} tokens, and {} is free",
-                    Bytes(layout.needed),
-                    Bytes(free)
-                ),
-                format!("Try {quant}, a lower {length}, or {}.", last_remedy(device.kind)),
-            ));
+            let fix = format!("Try {quant}, a lower {length}, or {}.", last_remedy(device.kind));
+            return Err(layout.too_large(&device.id, &format!("for texts of {context} tokens"), free, fix));
         }
         let warning = (context < wanted).then(|| {
             Problem::new(
@@ -106,10 +92,8 @@ impl EncoderSizing {
         if is_host(backend) {
             return Ok(backend.step_tokens());
         }
-        let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
-        let matrices = products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id));
-        let weights =
-            matrices.map(|matrix| matrix.rows.saturating_mul(matrix.cols)).fold(1, usize::saturating_add);
+        let sizes = multiplied(graph).map(|matrix| matrix.rows.saturating_mul(matrix.cols));
+        let weights = sizes.fold(1, usize::saturating_add);
         Ok(backend.step_tokens().saturating_mul((USUAL_WEIGHTS / weights).max(1)).min(LONGEST_STEP))
     }
 
@@ -126,16 +110,8 @@ impl EncoderSizing {
         let sequences = tokens.div_ceil(SHORT_TEXT);
         let pages = vec![context.max(2 * tokens).div_ceil(PAGE_TOKENS); graph.windows().len()];
         let limits = Limits { tokens, sequences, outputs: sequences, context, pages };
-        let plan = Plan::for_backend(&graph, backend, limits)?;
-        backend.check(plan.graph())?;
-        let footprint = backend.footprint(&plan);
-        let needed =
-            footprint.total().saturating_add(if is_host(backend) { process_bytes(&graph) } else { 0 });
-        Ok(Layout { graph, weights, plan, footprint, needed })
+        let layout = Layout::new(graph, weights, backend, limits)?;
+        backend.check(layout.plan.graph())?;
+        Ok(layout)
     }
-}
-
-/// Whether the device computes with the host's own cores and memory.
-pub(super) fn is_host(backend: &dyn Backend) -> bool {
-    matches!(backend.describe().kind, DeviceKind::Cpu | DeviceKind::Software)
 }

@@ -91,12 +91,8 @@ impl Prompt<'_> {
             #[cfg(feature = "templates")]
             Self::Chat(messages) => {
                 let (prompt, callable) = options.chat.render(messages, language()?.chat()?, context)?;
-                return Ok(Prepared {
-                    tokens: prompt.tokens,
-                    thinking: prompt.thinking,
-                    callable,
-                    ..Prepared::default()
-                });
+                let (tokens, thinking) = (prompt.tokens, prompt.thinking);
+                return Ok(Prepared { tokens, thinking, callable, ..Prepared::default() });
             }
             Self::Text(text) => language()?.encode(text, context)?,
             Self::Tokens(tokens) => tokens.to_vec(),

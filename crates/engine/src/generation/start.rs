@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, Result};
 
 use super::options::Options;
 use super::prompt::{Prepared, Prompt};
 use super::refusal::Refusal;
 use super::reply::{Logprob, Reply};
 use super::stream::Stream;
-use crate::driver::without_pauses;
+use crate::driver::{cancelled, without_pauses};
 #[cfg(feature = "grammar")]
 use crate::grammar::{Grammar, Shape, parse_schema};
 use crate::logprobs::Logprobs;
@@ -42,9 +42,7 @@ impl<'a> Starter<'a> {
         let prepared = prompt.prepare(self.model, self.options, self.model.context())?;
         #[cfg(feature = "grammar")]
         let prepared = self.constrain(prepared)?;
-        Ok((0..n)
-            .map(|index| Stream::start(self.model, &prepared, self.options, index))
-            .collect::<Result<_>>()?)
+        (0..n).map(|index| Ok(Stream::start(self.model, &prepared, self.options, index)?)).collect()
     }
 
     /// Adds the grammar that the schema and the tools ask for.
@@ -66,7 +64,7 @@ impl<'a> Starter<'a> {
             Shape { tools: prepared.callable.as_ref().map(|it| self.options.chat.tools.shape(it)), ..shape };
         let Some(rules) = shape.rules().map_err(Refusal::Schema)? else { return Ok(prepared) };
         self.compiled.take_if(|(latest, _)| *latest != rules);
-        let vocabulary = self.model.language(self.options.adapter)?.vocabulary(self.model.width)?;
+        let vocabulary = self.model.language(self.options.adapter)?.vocabulary(self.model.placement.width)?;
         let (_, grammar) =
             self.compiled.get_or_insert_with(|| (rules.clone(), vocabulary.compile(&rules).map(Rc::new)));
         Ok(Prepared { grammar: Some(grammar.clone()?), ..prepared })
@@ -76,8 +74,7 @@ impl<'a> Starter<'a> {
 impl Model {
     /// The ids that the model is given for `prompt`. One that is far longer than `context` is refused.
     pub fn tokenize(&self, prompt: Prompt<'_>, options: &Options, context: usize) -> Result<Vec<u32>> {
-        let Prepared { tokens, .. } = prompt.prepare(self, options, context)?;
-        Ok(tokens)
+        Ok(prompt.prepare(self, options, context)?.tokens)
     }
 
     /// The text of `tokens`.
@@ -85,12 +82,8 @@ impl Model {
         Ok(self.language(options.adapter)?.tokenizer.decode(tokens))
     }
 
-    /// Queues a reply. Nothing is computed until it, or another one, is asked for its result.
-    pub fn stream(self: &Arc<Self>, prompt: Prompt<'_>, options: &Options) -> Result<Stream> {
-        Ok(Starter::new(self, options).start(prompt, 1)?.remove(0))
-    }
-
     /// Queues `n` replies to each prompt. Those to one prompt have seeds that count up from the given one.
+    /// Nothing is computed until some reply is asked for its result.
     pub fn streams<'a>(
         self: &Arc<Self>,
         prompts: impl IntoIterator<Item = Prompt<'a>>,
@@ -114,7 +107,7 @@ impl Model {
         let (mut active, mut ids, mut replies) = (VecDeque::new(), vec![], vec![]);
         loop {
             // Some wait in the scheduler's queue, so that a place in the step never stays empty.
-            for (index, prompt) in prompts.by_ref().take(2 * self.limits.sequences - active.len()) {
+            for (index, prompt) in prompts.by_ref().take(2 * self.placement.limits.sequences - active.len()) {
                 active.push_back((index, starter.start(prompt, 1).map(|mut one| one.remove(0))));
             }
             if active.is_empty() {
@@ -147,25 +140,16 @@ impl Model {
         let mut scored = vec![Logprob::new(Logprobs { token, logprob: f32::NAN, top: vec![] }, tokenizer)];
         let (mut next, top) = (rest.iter(), options.logprobs.unwrap_or(0));
         let each = |rows: &[f32]| {
-            let rows = rows.chunks(self.width).zip(&mut next);
+            let rows = rows.chunks(self.placement.width).zip(&mut next);
             scored.extend(rows.map(|(row, &token)| Logprob::new(Logprobs::new(row, token, top), tokenizer)));
             Ok(())
         };
-        let cancelled = || {
-            Error::new(
-                ErrorKind::Cancelled,
-                "the tokens were not scored",
-                "the call was cancelled",
-                "Call again.",
-            )
+        let pause = async || match options.is_cancelled() {
+            true => Err(cancelled("the tokens were not scored")),
+            false => Ok(()),
         };
-        let pause = async || if options.is_cancelled() { Err(cancelled()) } else { Ok(()) };
-        without_pauses(self.engine.score_with_pauses(
-            (tokens, options.adapter),
-            (0, usize::MAX),
-            each,
-            pause,
-        ))?;
+        let input = (tokens, options.adapter);
+        without_pauses(self.engine.score_with_pauses(input, (0, usize::MAX), each, pause))?;
         Ok(scored)
     }
 }

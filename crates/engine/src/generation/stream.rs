@@ -228,7 +228,7 @@ impl Stream {
                 kept -= 1;
                 len = len.saturating_sub(decoder.push(tokens[kept]).len());
             }
-            self.ticket.model.engine.shorten(self.ticket.id, prompt_tokens.len() + kept);
+            self.ticket.model.engine.lock().work.shorten(self.ticket.id, prompt_tokens.len() + kept);
             self.end(FinishReason::Stop);
         }
     }

@@ -23,6 +23,8 @@ pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
 pub use steering::{Guide, Steering};
 
+use crate::driver::Work;
+
 /// Names a request. A later request has a larger id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(u64);
@@ -125,14 +127,6 @@ impl Scheduler {
         self.release(id);
     }
 
-    /// Ends every request, because the device cannot be trusted again.
-    pub fn fail(&mut self, error: &Error) {
-        while let Some(&id) = self.running.last().or(self.waiting.front()) {
-            self.finish(id, Err(error.clone()));
-        }
-        self.steps_complete = self.steps_planned;
-    }
-
     /// What it is doing.
     pub fn activity(&self) -> Activity {
         Activity {
@@ -147,29 +141,6 @@ impl Scheduler {
     /// Empties the cache of all that ended requests left there.
     pub fn forget_prefixes(&mut self) {
         self.cache.forget_prefixes();
-    }
-
-    /// Steps that were planned and are not complete.
-    pub fn in_flight(&self) -> usize {
-        self.steps_planned - self.steps_complete
-    }
-
-    /// Fills `step` with the next work. False if there is none, or none until a step completes.
-    pub fn plan(&mut self, step: &mut Step) -> bool {
-        // Going ahead without a sequence that needs its draw on the host would halve its speed.
-        let needs_draw = |id| self.sequences.get(id).is_some_and(Sequence::awaits_draw);
-        if self.in_flight() == STEPS_IN_FLIGHT || self.running.iter().any(needs_draw) {
-            return false;
-        }
-        step.clear();
-        self.owners[self.steps_planned % STEPS_IN_FLIGHT].clear();
-        let mut index = 0;
-        while (index < self.running.len() || self.admit(step)) && self.feed(index, step) {
-            index += 1;
-        }
-        let has_work = !step.tokens().is_empty();
-        self.steps_planned += usize::from(has_work);
-        has_work
     }
 
     /// Moves the oldest waiting sequence to the running ones, if the step and the cache have room.
@@ -266,8 +237,39 @@ impl Scheduler {
         true
     }
 
-    /// Takes in the output of the oldest step that is not complete.
-    pub fn complete(&mut self, output: &Output) {
+    fn finish(&mut self, id: RequestId, end: Result<End>) {
+        let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { return };
+        sequence.give_up_pages(&mut self.cache, end.is_ok());
+        sequence.end = Some(end);
+        self.running.retain(|&other| other != id);
+        if let Ok(index) = self.waiting.binary_search(&id) {
+            self.waiting.remove(index);
+        }
+    }
+}
+
+impl Work for Scheduler {
+    const IS_FED_BETWEEN_TURNS: bool = false;
+
+    fn plan(&mut self, step: &mut Step) -> bool {
+        // Going ahead without a sequence that needs its draw on the host would halve its speed.
+        let needs_draw = |id| self.sequences.get(id).is_some_and(Sequence::awaits_draw);
+        let in_flight = self.steps_planned - self.steps_complete;
+        if in_flight == STEPS_IN_FLIGHT || self.running.iter().any(needs_draw) {
+            return false;
+        }
+        step.clear();
+        self.owners[self.steps_planned % STEPS_IN_FLIGHT].clear();
+        let mut index = 0;
+        while (index < self.running.len() || self.admit(step)) && self.feed(index, step) {
+            index += 1;
+        }
+        let has_work = !step.tokens().is_empty();
+        self.steps_planned += usize::from(has_work);
+        has_work
+    }
+
+    fn complete(&mut self, output: &Output) -> Result<()> {
         let ring = self.steps_complete % STEPS_IN_FLIGHT;
         self.steps_complete += 1;
         for slot in 0..self.owners[ring].len() {
@@ -279,15 +281,14 @@ impl Scheduler {
                 self.finish(id, end);
             }
         }
+        Ok(())
     }
 
-    fn finish(&mut self, id: RequestId, end: Result<End>) {
-        let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { return };
-        sequence.give_up_pages(&mut self.cache, end.is_ok());
-        sequence.end = Some(end);
-        self.running.retain(|&other| other != id);
-        if let Ok(index) = self.waiting.binary_search(&id) {
-            self.waiting.remove(index);
+    /// Ends every request, because the device cannot be trusted again.
+    fn fail(&mut self, error: &Error) {
+        while let Some(&id) = self.running.last().or(self.waiting.front()) {
+            self.finish(id, Err(error.clone()));
         }
+        self.steps_complete = self.steps_planned;
     }
 }

@@ -91,12 +91,8 @@ impl Request {
         }
         if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
             let why = format!("it has token {token}, and this model's ids are below {vocabulary}");
-            return Err(Error::new(
-                ErrorKind::Input,
-                what,
-                why,
-                "Use the ids of this model's own tokenizer.",
-            ));
+            let fix = "Use the ids of this model's own tokenizer.";
+            return Err(Error::new(ErrorKind::Input, what, why, fix));
         }
         if self.tokens.len() > context {
             return Err(too_long(format_args!("{} tokens", self.tokens.len()), context));

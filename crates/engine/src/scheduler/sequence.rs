@@ -8,6 +8,7 @@ use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 use super::kv_cache::{Kept, KvCache, Tables};
 use super::steering::Penalties;
 use super::{End, Event, Guide, Request, Task};
+use crate::driver::bad_output;
 use crate::logprobs::Logprobs;
 
 pub struct Sequence {
@@ -153,12 +154,7 @@ impl Sequence {
                 self.scored += 1;
                 (self.scored == known).then_some(Ok(End::Complete))
             }
-            _ => Some(Err(Error::new(
-                ErrorKind::Device,
-                "cannot use a step's result",
-                "the device left out an output, or drew a token that does not exist",
-                "Run `surefoot doctor` to test the device.",
-            ))),
+            _ => Some(Err(bad_output())),
         }
     }
 

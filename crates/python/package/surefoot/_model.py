@@ -149,16 +149,10 @@ class Ranked(NamedTuple):
     logit: float
 
 
-def _encoding(prompt_name: str | None, prompt: str | None, truncate: bool) -> dict[str, Any]:
+def _encoding(prompt_name: str | None, prompt: str | None, **others: object) -> dict[str, Any]:
     if prompt_name is not None and prompt is not None:
         raise UsageError("cannot use both prompt_name and prompt", "a text has one prompt", "Leave one out.")
-    return {
-        "prompt_name": prompt_name,
-        "prompt": prompt,
-        "truncate": truncate,
-        "dimensions": None,
-        "normalize": False,
-    }
+    return {"prompt_name": prompt_name, "prompt": prompt, "dimensions": None, "normalize": False, **others}
 
 
 def _warn_of(cut: int) -> None:
@@ -259,10 +253,7 @@ class Model:
         """A vector for a text, or a row for each of many. A long text is cut with a warning, or refused."""
         import numpy as np
 
-        settings = _encoding(prompt_name, prompt, truncate) | {
-            "dimensions": dimensions,
-            "normalize": normalize,
-        }
+        settings = _encoding(prompt_name, prompt, truncate=truncate, dimensions=dimensions, normalize=normalize)
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         values, width, cut = self._as(_native.Embedder).embed(listed, _checked(settings))
         _warn_of(cut)
@@ -282,7 +273,7 @@ class Model:
         _checked({"top": top})
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         results, cut = self._as(_native.Reranker).rerank(
-            query, listed, _encoding(prompt_name, prompt, truncate)
+            query, listed, _encoding(prompt_name, prompt, truncate=truncate)
         )
         _warn_of(cut)
         return [Ranked(*result) for result in results[:top]]

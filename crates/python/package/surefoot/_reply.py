@@ -39,9 +39,7 @@ class Logprob:
         return self.bytes.decode(errors="replace")
 
 
-def logprob_of(
-    token: int, spelling: bytes, logprob: float, top: Sequence[tuple[int, bytes, float]] = ()
-) -> Logprob:
+def logprob_of(token: int, spelling: bytes, logprob: float, top: Sequence[Any]) -> Logprob:
     return Logprob(token, spelling, logprob, [logprob_of(*other) for other in top])
 
 
@@ -96,22 +94,10 @@ class Reply:
         return self.text
 
 
-def reply_of(it: _native.Reply, device: Device) -> Reply:
-    return Reply(
-        text=it.text,
-        tokens=it.tokens,
-        prompt_tokens=it.prompt_tokens,
-        finish_reason=it.finish_reason,
-        seed=it.seed,
-        prefill_seconds=it.prefill_seconds,
-        decode_seconds=it.decode_seconds,
-        device=device,
-        reasoning=it.reasoning,
-        answer=it.answer,
-        tool_calls=[ToolCall(*call) for call in it.tool_calls],
-        logprobs=[logprob_of(*one) for one in it.logprobs],
-        cached_tokens=it.cached_tokens,
-    )
+def reply_of(fields: dict[str, Any], device: Device) -> Reply:
+    calls = [ToolCall(*call) for call in fields.pop("tool_calls")]
+    logprobs = [logprob_of(*scored) for scored in fields.pop("logprobs")]
+    return Reply(**fields, device=device, tool_calls=calls, logprobs=logprobs)
 
 
 class Stream(Iterator[str]):

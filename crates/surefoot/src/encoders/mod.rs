@@ -24,7 +24,7 @@ impl<M> EncoderBuilder<M> {
             Some(files) => Files::Memory(files),
             None => Files::Disk(options.locate(unicode(&self.name)?, Need::Embedding)?),
         };
-        self.load_encoder(opened, files, task, &options)
+        Encoder::place(opened, files, task, &options, self.encoder)
     }
 }
 
@@ -49,7 +49,7 @@ macro_rules! encoder {
 
         impl $name {
             pub(crate) fn new(inner: Encoder) -> Self {
-                Self { device: Device::of(inner.device()), inner: Arc::new(inner) }
+                Self { device: Device::of(&inner.placement.opened), inner: Arc::new(inner) }
             }
 
             /// Loads a model with the default settings. See [`builder`](Self::builder).
@@ -82,12 +82,12 @@ macro_rules! encoder {
 
             /// The devices that would have been preferred, each with the reason that it is not used.
             pub fn passed_over(&self) -> &[PassedOver] {
-                self.inner.device().passed_over()
+                self.inner.placement.opened.passed_over()
             }
 
             /// All that loading warned of, the devices that were passed over included.
             pub fn warnings(&self) -> &[Problem] {
-                self.inner.warnings()
+                &self.inner.placement.warnings
             }
 
             /// The most tokens of one input, with its prompt and the special tokens.
@@ -97,12 +97,12 @@ macro_rules! encoder {
 
             /// The bytes that its weights take on the device.
             pub fn weight_bytes(&self) -> u64 {
-                self.inner.footprint().weights
+                self.inner.placement.footprint.weights
             }
 
             /// The name and the text of each of the model's prompts.
             pub fn prompts(&self) -> impl Iterator<Item = (&str, &str)> {
-                self.inner.conventions().prompts.iter().map(|(name, text)| (name.as_str(), text.as_str()))
+                self.inner.conventions.prompts.iter().map(|(name, text)| (name.as_str(), text.as_str()))
             }
         }
 
