@@ -34,7 +34,7 @@ mod verify;
 
 pub use bench::{Bench, Speeds};
 pub use encoder::{
-    Count, Encoder, EncoderOptions, EncoderSizing, Input, OnTexts, Prefix, Ranked, Ranking, Vectors,
+    Encoder, EncoderOptions, EncoderSizing, Input, OnTexts, Prefix, Ranked, TokenCount, Vectors,
 };
 pub use fit::{DeviceFit, Fit, Sizes, fit};
 pub use language::Language;

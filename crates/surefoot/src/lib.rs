@@ -54,7 +54,7 @@ mod transformer;
 
 pub use any_model::AnyModel;
 pub use builder::{EncoderBuilder, ModelBuilder};
-pub use encoders::{EmbedOptions, Embedder, Embeddings, Ranked, Reranker, Token, TokenCount};
+pub use encoders::{EmbedOptions, Embedder, Embeddings, Reranker, Token};
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
 pub use finetune::Finetune;
 pub use model::Model;
@@ -64,7 +64,6 @@ pub use surefoot_core::{DeviceKind, Error, ErrorKind, Format, Problem, Result};
 #[doc(hidden)]
 pub use surefoot_core::{Spelling, setting};
 pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
-pub use surefoot_engine::Progress;
 #[cfg(feature = "templates")]
 #[doc(hidden)]
 pub use surefoot_engine::generation::Fault;
@@ -75,6 +74,7 @@ pub use surefoot_engine::generation::{
 };
 #[cfg(feature = "templates")]
 pub use surefoot_engine::generation::{Message, Tool, ToolChoice};
+pub use surefoot_engine::{Progress, Ranked, TokenCount};
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]
 pub use surefoot_tensor::save_safetensors;

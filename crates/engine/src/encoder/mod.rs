@@ -8,6 +8,7 @@ mod batcher;
 mod load;
 mod pack;
 mod prepare;
+mod results;
 mod run;
 mod sizing;
 
@@ -19,6 +20,7 @@ use surefoot_models::{Conventions, Pooling, Task};
 use surefoot_text::Tokenizer;
 
 use self::batcher::Batcher;
+pub use self::results::{Ranked, TokenCount, Vectors};
 pub use self::sizing::EncoderSizing;
 use crate::placement::Placement;
 
@@ -61,55 +63,6 @@ pub struct EncoderOptions {
     pub cancel: Option<Arc<AtomicBool>>,
     /// Called on the caller's thread after each step.
     pub progress: Option<OnTexts>,
-}
-
-/// The length of one input.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Count {
-    /// Tokens that the model read.
-    pub tokens: usize,
-    /// Tokens that were cut.
-    pub dropped: usize,
-    /// The text was too long to be read to its end, so `dropped` is worked out from the part that was.
-    pub is_estimate: bool,
-}
-
-impl Count {
-    /// How many tokens the whole text has, in words.
-    pub fn whole(self) -> String {
-        format!("{}{} tokens", if self.is_estimate { "about " } else { "" }, self.tokens + self.dropped)
-    }
-}
-
-/// A vector for each input, in order.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Vectors {
-    /// The vectors, end to end. An input that has no tokens gets zeros.
-    pub values: Vec<f32>,
-    /// Values in a vector.
-    pub width: usize,
-    /// The length of each input.
-    pub counts: Vec<Count>,
-}
-
-/// How well one text answers a query.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Ranked {
-    /// Its place in the input.
-    pub index: usize,
-    /// The logit after the model's own last function, which is the logistic one or none.
-    pub score: f32,
-    /// What the model gave.
-    pub logit: f32,
-}
-
-/// The result of [`Encoder::rerank`].
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Ranking {
-    /// Best first. Equal ones keep the input's order.
-    pub results: Vec<Ranked>,
-    /// The length of each pair, in the input's order.
-    pub counts: Vec<Count>,
 }
 
 /// An embedding model or a cross-encoder on one device. Any number of threads may use it at once,

@@ -8,7 +8,7 @@ use surefoot_models::Pooling;
 use surefoot_text::tokenizer::{EncodeOptions, Encoded};
 
 use super::pack::Text;
-use super::{Count, Encoder, EncoderOptions, Input, Prefix};
+use super::{Encoder, EncoderOptions, Input, Prefix, TokenCount};
 
 /// What holds for every input of one call.
 pub(super) struct Preparer<'a> {
@@ -80,7 +80,7 @@ impl<'a> Preparer<'a> {
     }
 
     /// The text is `None` if it leaves nothing to pool.
-    pub fn prepare(&self, index: usize, input: Input<'_>) -> Result<(Count, Option<Text>)> {
+    pub fn prepare(&self, index: usize, input: Input<'_>) -> Result<(TokenCount, Option<Text>)> {
         let (encoder, tokenizer, options) = (self.encoder, &self.encoder.tokenizer, self.options);
         let (encoded, unpooled) = match (input, &self.query) {
             (Input::Text(text), None) => {
@@ -92,12 +92,12 @@ impl<'a> Preparer<'a> {
             (Input::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
         };
         let Encoded { ids, type_ids: mut segments, dropped, is_estimate, .. } = encoded;
-        let count = Count { tokens: ids.len(), dropped, is_estimate };
+        let count = TokenCount { used: ids.len(), dropped, is_estimate };
         if ids.len() > encoder.max_tokens() || dropped > 0 && !self.truncate {
             return Err(Error::new(
                 ErrorKind::ContextLength,
                 format!("cannot take the text at index {index}"),
-                format!("it has {}, and the limit is {}", count.whole(), encoder.max_tokens()),
+                format!("it has {count}, and the limit is {}", encoder.max_tokens()),
                 "Split it into shorter texts, or allow truncation.",
             ));
         }

@@ -8,7 +8,7 @@ use surefoot_models::Task;
 
 use super::batcher::Status;
 use super::prepare::Preparer;
-use super::{Count, Encoder, EncoderOptions, Input, Ranked, Ranking, Vectors, ahead};
+use super::{Encoder, EncoderOptions, Input, Ranked, TokenCount, Vectors, ahead};
 use crate::driver::{cancelled, without_pauses};
 
 /// Texts that one thread tokenizes at a time: about a millisecond of work.
@@ -42,8 +42,8 @@ impl Encoder {
         Ok(Vectors { values, width, counts })
     }
 
-    /// Scores each text as an answer to `query`.
-    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncoderOptions) -> Result<Ranking> {
+    /// Scores each text as an answer to `query`. The best come first, and equal ones keep their order.
+    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncoderOptions) -> Result<Vec<Ranked>> {
         if settings.normalize || settings.dimensions.is_some() {
             let why = "a score has no dimensions to cut or to normalize";
             return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
@@ -51,10 +51,11 @@ impl Encoder {
         let inputs: Vec<_> = texts.iter().copied().map(Input::Text).collect();
         let (logits, counts) = without_pauses(self.rows(Some(query), &inputs, settings, async || Ok(())))?;
         let score = |logit: f32| if self.conventions.sigmoid { 1.0 / (1.0 + (-logit).exp()) } else { logit };
-        let ranked = |(index, logit)| Ranked { index, score: score(logit), logit };
+        let ranked =
+            |(index, logit)| Ranked { index, score: score(logit), logit, token_count: counts[index] };
         let mut results: Vec<_> = logits.into_iter().enumerate().map(ranked).collect();
         results.sort_by(|a, b| b.logit.total_cmp(&a.logit));
-        Ok(Ranking { results, counts })
+        Ok(results)
     }
 
     async fn rows(
@@ -63,7 +64,7 @@ impl Encoder {
         inputs: &[Input<'_>],
         settings: &EncoderOptions,
         pause: impl AsyncFn() -> Result<()>,
-    ) -> Result<(Vec<f32>, Vec<Count>)> {
+    ) -> Result<(Vec<f32>, Vec<TokenCount>)> {
         let asked = if query.is_some() { Task::Rerank } else { Task::Embed };
         if asked != self.task {
             let (what, why) =

@@ -149,10 +149,12 @@ class Ranked(NamedTuple):
     logit: float
 
 
-def _encoding(prompt_name: str | None, prompt: str | None, **others: object) -> dict[str, Any]:
+def _encoding(
+    prompt_name: str | None, prompt: str | None, truncate: bool, **others: object
+) -> dict[str, Any]:
     if prompt_name is not None and prompt is not None:
         raise UsageError("cannot use both prompt_name and prompt", "a text has one prompt", "Leave one out.")
-    return {"prompt_name": prompt_name, "prompt": prompt, "dimensions": None, "normalize": False, **others}
+    return {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate, **others}
 
 
 def _warn_of(cut: int) -> None:
@@ -253,7 +255,7 @@ class Model:
         """A vector for a text, or a row for each of many. A long text is cut with a warning, or refused."""
         import numpy as np
 
-        settings = _encoding(prompt_name, prompt, truncate=truncate, dimensions=dimensions, normalize=normalize)
+        settings = _encoding(prompt_name, prompt, truncate, dimensions=dimensions, normalize=normalize)
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         values, width, cut = self._as(_native.Embedder).embed(listed, _checked(settings))
         _warn_of(cut)
@@ -273,7 +275,7 @@ class Model:
         _checked({"top": top})
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         results, cut = self._as(_native.Reranker).rerank(
-            query, listed, _encoding(prompt_name, prompt, truncate=truncate)
+            query, listed, _encoding(prompt_name, prompt, truncate, dimensions=None, normalize=False)
         )
         _warn_of(cut)
         return [Ranked(*result) for result in results[:top]]

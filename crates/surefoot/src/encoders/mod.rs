@@ -7,12 +7,12 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_engine::{Encoder, Input, unicode};
+use surefoot_engine::{Encoder, Input, Ranked, unicode};
 use surefoot_files::Need;
 use surefoot_models::{Files, Task};
 
 pub use self::options::EmbedOptions;
-pub use self::results::{Embeddings, Ranked, Token, TokenCount};
+pub use self::results::{Embeddings, Token};
 use crate::builder::EncoderBuilder;
 use crate::{Device, Error, ErrorKind, PassedOver, Problem, Prompt, Result};
 
@@ -152,15 +152,11 @@ impl Embedder {
 
     /// The same for texts and token ids alike. Ids get no prompt and no special tokens, and are never truncated.
     pub fn embed_inputs(&self, inputs: &[Prompt<'_>], options: &EmbedOptions) -> Result<Embeddings> {
+        let why = "an input is a conversation";
         let input = |prompt| match prompt {
             Prompt::Text(text) => Ok(Input::Text(text)),
             Prompt::Tokens(tokens) => Ok(Input::Tokens(tokens)),
-            _ => Err(Error::new(
-                ErrorKind::Usage,
-                "cannot embed",
-                "an input is a conversation",
-                "Give its text.",
-            )),
+            _ => Err(Error::new(ErrorKind::Usage, "cannot embed", why, "Give its text.")),
         };
         let inputs = inputs.iter().copied().map(input).collect::<Result<Vec<_>>>()?;
         self.inner.embed(&inputs, &options.0).map(Embeddings)
@@ -183,9 +179,6 @@ impl Reranker {
         options: &EmbedOptions,
     ) -> Result<Vec<Ranked>> {
         let texts: Vec<_> = texts.iter().map(AsRef::as_ref).collect();
-        let ranking = self.inner.rerank(query, &texts, &options.0)?;
-        let with_count =
-            |ranked: &surefoot_engine::Ranked| Ranked(*ranked, TokenCount(ranking.counts[ranked.index]));
-        Ok(ranking.results.iter().map(with_count).collect())
+        self.inner.rerank(query, &texts, &options.0)
     }
 }

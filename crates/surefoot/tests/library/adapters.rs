@@ -77,7 +77,7 @@ fn and_do_so_in_the_other_families() {
 fn training_goes_on_from_the_adapter_in_a_models_folder_and_keeps_its_whole_matrices() {
     let (model, output) = (tiny::model("qwen3"), tempfile::tempdir().unwrap());
     let form = tiny::adapter("../adapter_forms/tied_head");
-    for file in surefoot_models::ADAPTER_FILES {
+    for file in surefoot_files::ADAPTER_FILES {
         fs::copy(form.join(file), model.path().join(file)).unwrap();
     }
     let job = Finetune::new(&model, tiny::adapter("texts.jsonl"), output.path()).device("cpu");
