@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, processors
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE / "fixtures" / "embedding"
-TOKENIZERS = HERE.parents[2] / "models" / "testdata" / "tokenizers"
+TOKENIZERS = HERE.parents[2] / "text" / "testdata" / "tokenizers"
 
 WIDTH = 32
 QUERY = "Where is the cat?"
