@@ -33,9 +33,7 @@ mod upload;
 mod verify;
 
 pub use bench::{Bench, Speeds};
-pub use encoder::{
-    Encoder, EncoderOptions, EncoderSizing, Input, OnTexts, Prefix, Ranked, TokenCount, Vectors,
-};
+pub use encoder::{EmbedOptions, Embeddings, Encoder, EncoderSizing, Ranked, Token, TokenCount};
 pub use fit::{DeviceFit, Fit, Sizes, fit};
 pub use language::Language;
 pub use load::{load, load_onto, unicode};

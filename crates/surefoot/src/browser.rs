@@ -3,12 +3,12 @@
 //! A browser cannot block, so work that takes several steps awaits a `pause` between them.
 
 use surefoot_devices::Opened;
-use surefoot_engine::Input;
 use surefoot_files::Location;
 pub use surefoot_files::mount;
 
 use crate::{
-    AnyModel, Device, EmbedOptions, Embedder, Embeddings, Error, ErrorKind, Model, ModelBuilder, Result, Task,
+    AnyModel, Device, EmbedOptions, Embedder, Embeddings, Error, ErrorKind, Model, ModelBuilder, Prompt,
+    Result, Task,
 };
 
 /// A browser does not tell how much memory is free, so the default is modest.
@@ -44,8 +44,8 @@ impl Selection {
                 "Use an embedding model.",
             ));
         }
-        let builder =
-            builder.batch_size(BATCH).scored_rows(SCORED_ROWS).longest_default_context(DEFAULT_CONTEXT);
+        let mut builder = builder.batch_size(BATCH).scored_rows(SCORED_ROWS);
+        builder.options.sizing.longest_context = DEFAULT_CONTEXT;
         builder.threads(1).task(task).for_any_task().load_onto(self.0, location)
     }
 }
@@ -67,6 +67,6 @@ pub async fn embed(
     options: &EmbedOptions,
     pause: impl AsyncFn() -> Result<()>,
 ) -> Result<Embeddings> {
-    let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text)).collect();
-    model.inner.embed_with_pauses(&inputs, &options.0, pause).await.map(Embeddings)
+    let inputs: Vec<_> = texts.iter().map(Prompt::from).collect();
+    model.inner.embed_with_pauses(&inputs, options, pause).await
 }

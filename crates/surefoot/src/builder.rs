@@ -200,20 +200,6 @@ impl<M> ModelBuilder<M> {
         self
     }
 
-    /// The tokens that every reply of a batch must be able to hold at the same time.
-    #[doc(hidden)]
-    pub fn reserve(mut self, tokens: usize) -> Self {
-        self.options.sizing.reserve = tokens;
-        self
-    }
-
-    /// Bounds the default context.
-    #[doc(hidden)]
-    pub fn longest_default_context(mut self, tokens: usize) -> Self {
-        self.options.sizing.longest_context = tokens;
-        self
-    }
-
     pub(crate) fn load_options(&self) -> Result<LoadOptions> {
         if self.quant.as_deref() == Some("f64") {
             let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");

@@ -54,7 +54,7 @@ mod transformer;
 
 pub use any_model::AnyModel;
 pub use builder::{EncoderBuilder, ModelBuilder};
-pub use encoders::{EmbedOptions, Embedder, Embeddings, Reranker, Token};
+pub use encoders::{Embedder, Reranker};
 #[cfg(all(feature = "training", not(target_family = "wasm")))]
 pub use finetune::Finetune;
 pub use model::Model;
@@ -74,7 +74,7 @@ pub use surefoot_engine::generation::{
 };
 #[cfg(feature = "templates")]
 pub use surefoot_engine::generation::{Message, Tool, ToolChoice};
-pub use surefoot_engine::{Progress, Ranked, TokenCount};
+pub use surefoot_engine::{EmbedOptions, Embeddings, Progress, Ranked, Token, TokenCount};
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]
 pub use surefoot_tensor::save_safetensors;

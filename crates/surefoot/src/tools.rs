@@ -47,8 +47,9 @@ pub fn verify(
 }
 
 /// `builder`, for a model that holds all the sequences of `work` and that no token stops.
-pub fn for_bench(builder: ModelBuilder, work: &Bench) -> ModelBuilder {
-    builder.without_tokenizer().batch_size(work.batch).reserve(work.longest())
+pub fn for_bench(mut builder: ModelBuilder, work: &Bench) -> ModelBuilder {
+    builder.options.sizing.reserve = work.longest();
+    builder.without_tokenizer().batch_size(work.batch)
 }
 
 /// Times `work` on a model that was loaded [for it](for_bench). `report` is told how many runs are done, of how many.
@@ -57,9 +58,10 @@ pub fn bench(model: &Model, work: &Bench, report: impl Fn(usize, usize)) -> Resu
 }
 
 /// `builder`, for a model whose context is one chunk of a text, and which scores half of that in a step.
-pub fn for_perplexity(builder: ModelBuilder) -> ModelBuilder {
+pub fn for_perplexity(mut builder: ModelBuilder) -> ModelBuilder {
     let chunk = builder.options.sizing.context.unwrap_or(DEFAULT_CHUNK);
-    builder.longest_default_context(DEFAULT_CHUNK).scored_rows(chunk / 2)
+    builder.options.sizing.longest_context = DEFAULT_CHUNK;
+    builder.scored_rows(chunk / 2)
 }
 
 /// Scores at most so many chunks of `text`, with a model that was loaded [for that](for_perplexity).

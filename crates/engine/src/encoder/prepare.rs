@@ -7,8 +7,10 @@ use surefoot_files::message::printable;
 use surefoot_models::Pooling;
 use surefoot_text::tokenizer::{EncodeOptions, Encoded};
 
+use super::options::Prefix;
 use super::pack::Text;
-use super::{Encoder, EncoderOptions, Input, Prefix, TokenCount};
+use super::{EmbedOptions, Encoder, Token, TokenCount};
+use crate::generation::Prompt;
 
 /// What holds for every input of one call.
 pub(super) struct Preparer<'a> {
@@ -50,14 +52,14 @@ impl Encoder {
 
     /// All the tokens of a text after its prompt, with their offsets in `text` itself. Those of the
     /// prompt, and special ones, have empty ranges.
-    pub fn tokenize(&self, text: &str, prefix: &Prefix) -> Result<Encoded> {
-        let prompt = self.prompt(prefix)?;
+    pub fn tokenize(&self, text: &str, settings: &EmbedOptions) -> Result<Vec<Token>> {
+        let prompt = self.prompt(&settings.prompt)?;
         let options = EncodeOptions { limit: None, offsets: true };
-        let mut encoded = self.tokenizer.encode_input(&joined(prompt, text), None, options)?;
-        for range in &mut encoded.offsets {
-            *range = range.start.saturating_sub(prompt.len())..range.end.saturating_sub(prompt.len());
-        }
-        Ok(encoded)
+        let Encoded { ids, offsets, .. } =
+            self.tokenizer.encode_input(&joined(prompt, text), None, options)?;
+        let in_text = |at: usize| at.saturating_sub(prompt.len());
+        let ranges = offsets.iter().map(|range| in_text(range.start)..in_text(range.end));
+        Ok(ids.into_iter().zip(ranges).map(|(id, range)| Token { id, range }).collect())
     }
 }
 
@@ -66,7 +68,7 @@ fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
 }
 
 impl<'a> Preparer<'a> {
-    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EncoderOptions) -> Result<Self> {
+    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EmbedOptions) -> Result<Self> {
         let (prompt, tokenizer) = (encoder.prompt(&settings.prompt)?, &encoder.tokenizer);
         let mut unpooled = 0;
         if !encoder.conventions.pools_prompt && !prompt.is_empty() {
@@ -80,16 +82,21 @@ impl<'a> Preparer<'a> {
     }
 
     /// The text is `None` if it leaves nothing to pool.
-    pub fn prepare(&self, index: usize, input: Input<'_>) -> Result<(TokenCount, Option<Text>)> {
+    pub fn prepare(&self, index: usize, input: Prompt<'_>) -> Result<(TokenCount, Option<Text>)> {
         let (encoder, tokenizer, options) = (self.encoder, &self.encoder.tokenizer, self.options);
         let (encoded, unpooled) = match (input, &self.query) {
-            (Input::Text(text), None) => {
+            (Prompt::Text(text), None) => {
                 (tokenizer.encode_input(&joined(self.prompt, text), None, options)?, self.unpooled)
             }
-            (Input::Text(text), Some(query)) => {
+            (Prompt::Text(text), Some(query)) => {
                 (tokenizer.frame(query, Some(&tokenizer.encode_part(text, options)?), options)?, 0)
             }
-            (Input::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
+            (Prompt::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
+            #[cfg(feature = "templates")]
+            (Prompt::Chat(_), _) => {
+                let why = "an input is a conversation";
+                return Err(Error::new(ErrorKind::Usage, "cannot embed", why, "Give its text."));
+            }
         };
         let Encoded { ids, type_ids: mut segments, dropped, is_estimate, .. } = encoded;
         let count = TokenCount { used: ids.len(), dropped, is_estimate };

@@ -1,16 +1,61 @@
-//! What embedding and ranking give.
+//! What embedding, ranking and tokenizing give.
 
 use std::fmt;
+use std::ops::{Index, Range};
 
-/// A vector for each input, in order.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Vectors {
-    /// The vectors, end to end. An input that has no tokens gets zeros.
-    pub values: Vec<f32>,
+/// A vector for each text, in their order. Index it to get one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Embeddings {
+    /// An input that has no tokens gets zeros.
+    pub(super) values: Vec<f32>,
+    pub(super) width: usize,
+    pub(super) counts: Vec<TokenCount>,
+}
+
+impl Embeddings {
+    /// How many vectors there are.
+    pub fn len(&self) -> usize {
+        self.counts.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.counts.is_empty()
+    }
+
     /// Values in a vector.
-    pub width: usize,
-    /// The length of each input.
-    pub counts: Vec<TokenCount>,
+    pub fn dimensions(&self) -> usize {
+        self.width
+    }
+
+    /// Each vector in turn.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> {
+        self.values.chunks(self.width)
+    }
+
+    /// The length of each text in turn.
+    pub fn token_counts(&self) -> impl ExactSizeIterator<Item = TokenCount> {
+        self.counts.iter().copied()
+    }
+
+    /// All the vectors, end to end.
+    pub fn as_flat(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// All the vectors, end to end, without a copy.
+    pub fn into_flat(self) -> Vec<f32> {
+        self.values
+    }
+}
+
+impl Index<usize> for Embeddings {
+    type Output = [f32];
+
+    fn index(&self, text: usize) -> &[f32] {
+        assert!(text < self.len(), "there are {} vectors, and the index is {text}", self.len());
+        &self.values[text * self.width..][..self.width]
+    }
 }
 
 /// The length of one input.
@@ -69,5 +114,24 @@ impl Ranked {
     /// The length of the query and the text together.
     pub fn token_count(&self) -> TokenCount {
         self.token_count
+    }
+}
+
+/// One token of a text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Token {
+    pub(super) id: u32,
+    pub(super) range: Range<usize>,
+}
+
+impl Token {
+    /// Its place in the vocabulary.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Its bytes in the text. Empty for a token of the prompt and for one that the model adds.
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
     }
 }

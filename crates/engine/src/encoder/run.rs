@@ -8,25 +8,26 @@ use surefoot_models::Task;
 
 use super::batcher::Status;
 use super::prepare::Preparer;
-use super::{Encoder, EncoderOptions, Input, Ranked, TokenCount, Vectors, ahead};
+use super::{EmbedOptions, Embeddings, Encoder, Ranked, TokenCount, ahead};
 use crate::driver::{cancelled, without_pauses};
+use crate::generation::Prompt;
 
 /// Texts that one thread tokenizes at a time: about a millisecond of work.
 const PIECE: usize = 16;
 
 impl Encoder {
     /// A vector for each input.
-    pub fn embed(&self, inputs: &[Input<'_>], settings: &EncoderOptions) -> Result<Vectors> {
+    pub fn embed(&self, inputs: &[Prompt<'_>], settings: &EmbedOptions) -> Result<Embeddings> {
         without_pauses(self.embed_with_pauses(inputs, settings, async || Ok(())))
     }
 
     /// The same, with a `pause` before each step. An error from that stops the work.
     pub async fn embed_with_pauses(
         &self,
-        inputs: &[Input<'_>],
-        settings: &EncoderOptions,
+        inputs: &[Prompt<'_>],
+        settings: &EmbedOptions,
         pause: impl AsyncFn() -> Result<()>,
-    ) -> Result<Vectors> {
+    ) -> Result<Embeddings> {
         let (whole, width) = (self.placement.width, settings.dimensions.unwrap_or(self.dimensions()));
         if !(1..=whole).contains(&width) {
             let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
@@ -39,16 +40,21 @@ impl Encoder {
         if settings.normalize {
             values.chunks_mut(width).for_each(normalize);
         }
-        Ok(Vectors { values, width, counts })
+        Ok(Embeddings { values, width, counts })
     }
 
     /// Scores each text as an answer to `query`. The best come first, and equal ones keep their order.
-    pub fn rerank(&self, query: &str, texts: &[&str], settings: &EncoderOptions) -> Result<Vec<Ranked>> {
+    pub fn rerank(
+        &self,
+        query: &str,
+        texts: &[impl AsRef<str>],
+        settings: &EmbedOptions,
+    ) -> Result<Vec<Ranked>> {
         if settings.normalize || settings.dimensions.is_some() {
             let why = "a score has no dimensions to cut or to normalize";
             return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
         }
-        let inputs: Vec<_> = texts.iter().copied().map(Input::Text).collect();
+        let inputs: Vec<_> = texts.iter().map(|text| Prompt::Text(text.as_ref())).collect();
         let (logits, counts) = without_pauses(self.rows(Some(query), &inputs, settings, async || Ok(())))?;
         let score = |logit: f32| if self.conventions.sigmoid { 1.0 / (1.0 + (-logit).exp()) } else { logit };
         let ranked =
@@ -61,8 +67,8 @@ impl Encoder {
     async fn rows(
         &self,
         query: Option<&str>,
-        inputs: &[Input<'_>],
-        settings: &EncoderOptions,
+        inputs: &[Prompt<'_>],
+        settings: &EmbedOptions,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<(Vec<f32>, Vec<TokenCount>)> {
         let asked = if query.is_some() { Task::Rerank } else { Task::Embed };

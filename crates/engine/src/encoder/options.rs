@@ -4,13 +4,33 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use surefoot_engine::{EncoderOptions, Prefix};
+/// What is put before each text.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) enum Prefix {
+    /// The model's default prompt, if it has one.
+    #[default]
+    Default,
+    /// One of the model's prompts.
+    Named(String),
+    /// This text.
+    Text(String),
+}
 
-/// Settings for one call of [`Embedder::embed`](crate::Embedder::embed) or
-/// [`Reranker::rerank`](crate::Reranker::rerank).
+/// Is told how many texts are done, of how many.
+type OnTexts = Arc<dyn Fn(usize, usize) + Send + Sync>;
+
+/// Settings for one call of `Embedder::embed` or `Reranker::rerank`.
 #[derive(Clone, Default)]
 #[must_use]
-pub struct EmbedOptions(pub(crate) EncoderOptions);
+pub struct EmbedOptions {
+    pub(super) prompt: Prefix,
+    pub(super) truncate: bool,
+    pub(super) dimensions: Option<usize>,
+    pub(super) normalize: bool,
+    pub(super) cancel: Option<Arc<AtomicBool>>,
+    /// Called on the caller's thread after each step.
+    pub(super) progress: Option<OnTexts>,
+}
 
 impl EmbedOptions {
     /// The model's default prompt if it has one, and an error for a text that is too long.
@@ -21,46 +41,46 @@ impl EmbedOptions {
     /// Puts the model's prompt of this name, such as `query`, before each text. When ranking, it goes
     /// before the query. A name that the model does not have is an error.
     pub fn prompt_name(mut self, name: impl Into<String>) -> Self {
-        self.0.prompt = Prefix::Named(name.into());
+        self.prompt = Prefix::Named(name.into());
         self
     }
 
     /// Uses this text as the prompt. An empty one turns off the model's default prompt.
     pub fn prompt(mut self, text: impl Into<String>) -> Self {
-        self.0.prompt = Prefix::Text(text.into());
+        self.prompt = Prefix::Text(text.into());
         self
     }
 
     /// Cuts an input that is past the model's limit, as sentence-transformers does, and counts what
     /// was [dropped](crate::TokenCount::dropped). Without this the call fails with
-    /// [`ErrorKind::ContextLength`](crate::ErrorKind).
+    /// [`ErrorKind::ContextLength`](surefoot_core::ErrorKind).
     pub fn truncate(mut self, truncate: bool) -> Self {
-        self.0.truncate = truncate;
+        self.truncate = truncate;
         self
     }
 
     /// Keeps only the first values of each vector, for models that were trained for that. Not for ranking.
     pub fn dimensions(mut self, dimensions: usize) -> Self {
-        self.0.dimensions = Some(dimensions);
+        self.dimensions = Some(dimensions);
         self
     }
 
     /// Scales each vector to length 1, after any values were dropped. A model whose last module
     /// normalizes does so either way. Not for ranking.
     pub fn normalize(mut self, normalize: bool) -> Self {
-        self.0.normalize = normalize;
+        self.normalize = normalize;
         self
     }
 
     /// Calls `report` after each batch, with how many texts are done and how many there are.
     pub fn on_progress(mut self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        self.0.progress = Some(Arc::new(report));
+        self.progress = Some(Arc::new(report));
         self
     }
 
-    /// Makes the call fail with [`ErrorKind::Cancelled`](crate::ErrorKind) soon after `flag` is set.
+    /// Makes the call fail with [`ErrorKind::Cancelled`](surefoot_core::ErrorKind) soon after `flag` is set.
     pub fn cancel_flag(mut self, flag: Arc<AtomicBool>) -> Self {
-        self.0.cancel = Some(flag);
+        self.cancel = Some(flag);
         self
     }
 }
@@ -68,10 +88,10 @@ impl EmbedOptions {
 impl fmt::Debug for EmbedOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EmbedOptions")
-            .field("prompt", &self.0.prompt)
-            .field("truncate", &self.0.truncate)
-            .field("dimensions", &self.0.dimensions)
-            .field("normalize", &self.0.normalize)
+            .field("prompt", &self.prompt)
+            .field("truncate", &self.truncate)
+            .field("dimensions", &self.dimensions)
+            .field("normalize", &self.normalize)
             .finish_non_exhaustive()
     }
 }

@@ -1,20 +1,15 @@
 //! Models that read a text as a whole: embedding models and cross-encoders.
 
-mod options;
-mod results;
-
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_engine::{Encoder, Input, Ranked, unicode};
+use surefoot_engine::{EmbedOptions, Embeddings, Encoder, Ranked, Token, unicode};
 use surefoot_files::Need;
 use surefoot_models::{Files, Task};
 
-pub use self::options::EmbedOptions;
-pub use self::results::{Embeddings, Token};
 use crate::builder::EncoderBuilder;
-use crate::{Device, Error, ErrorKind, PassedOver, Problem, Prompt, Result};
+use crate::{Device, PassedOver, Problem, Prompt, Result};
 
 impl<M> EncoderBuilder<M> {
     fn load_for(mut self, task: Task) -> Result<Encoder> {
@@ -146,27 +141,19 @@ impl Embedder {
 
     /// A vector for each text, in their order. Many texts in one call are faster than one at a time.
     pub fn embed(&self, texts: &[impl AsRef<str>], options: &EmbedOptions) -> Result<Embeddings> {
-        let inputs: Vec<_> = texts.iter().map(|text| Input::Text(text.as_ref())).collect();
-        self.inner.embed(&inputs, &options.0).map(Embeddings)
+        let inputs: Vec<_> = texts.iter().map(|text| Prompt::Text(text.as_ref())).collect();
+        self.inner.embed(&inputs, options)
     }
 
     /// The same for texts and token ids alike. Ids get no prompt and no special tokens, and are never truncated.
     pub fn embed_inputs(&self, inputs: &[Prompt<'_>], options: &EmbedOptions) -> Result<Embeddings> {
-        let why = "an input is a conversation";
-        let input = |prompt| match prompt {
-            Prompt::Text(text) => Ok(Input::Text(text)),
-            Prompt::Tokens(tokens) => Ok(Input::Tokens(tokens)),
-            _ => Err(Error::new(ErrorKind::Usage, "cannot embed", why, "Give its text.")),
-        };
-        let inputs = inputs.iter().copied().map(input).collect::<Result<Vec<_>>>()?;
-        self.inner.embed(&inputs, &options.0).map(Embeddings)
+        self.inner.embed(inputs, options)
     }
 
     /// Every token of `text` with the prompt of `options` and the special tokens, however many there
     /// are. Use it to count tokens, or to find where to split a text.
     pub fn tokenize(&self, text: &str, options: &EmbedOptions) -> Result<Vec<Token>> {
-        let encoded = self.inner.tokenize(text, &options.0.prompt)?;
-        Ok(encoded.ids.into_iter().zip(encoded.offsets).map(|(id, range)| Token { id, range }).collect())
+        self.inner.tokenize(text, options)
     }
 }
 
@@ -178,7 +165,6 @@ impl Reranker {
         texts: &[impl AsRef<str>],
         options: &EmbedOptions,
     ) -> Result<Vec<Ranked>> {
-        let texts: Vec<_> = texts.iter().map(AsRef::as_ref).collect();
-        self.inner.rerank(query, &texts, &options.0)
+        self.inner.rerank(query, texts, options)
     }
 }
