@@ -41,19 +41,5 @@ pub use rope::{Divisors, Rotary, Scaling};
 pub use spec::{Attention, Dense, FeedForward, Layer, Mixer, Norm, Norms, Spec};
 pub use weights::Weights;
 
-// OLD: use surefoot_files and surefoot_text. All from here on goes.
-#[cfg(not(target_family = "wasm"))]
-pub use surefoot_files::draft;
-#[cfg(target_family = "wasm")]
-pub use surefoot_files::mount;
-pub use surefoot_files::{ADAPTER_FILES, Download, Fetch, Location, Need, StoredTensor, gguf, safetensors};
-#[cfg(feature = "templates")]
-pub use surefoot_text::{ChatOptions, ChatTemplate, chat};
-pub use surefoot_text::{
-    EncodeOptions, Encoded, GenerationDefaults, TextDecoder, TextFiles, Tokenizer, dialect, tokenizer,
-};
-#[doc(hidden)]
-pub mod text_file {
-    pub use surefoot_files::message::{printable, shown};
-    pub use surefoot_files::text_file::{decode, read};
-}
+// OLD: use surefoot_files::Location
+pub use surefoot_files::Location;
