@@ -61,7 +61,7 @@ impl Backend for CpuBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &Fusion::ALL
+        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
     }
 
     fn formats(&self) -> &[Format] {

@@ -65,7 +65,7 @@ impl Backend for CudaBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &Fusion::ALL
+        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
     }
 
     fn step_tokens(&self) -> usize {

@@ -38,7 +38,7 @@ impl Backend for OpenClBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &Fusion::ALL
+        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
     }
 
     fn step_tokens(&self) -> usize {

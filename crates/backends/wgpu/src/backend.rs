@@ -84,7 +84,7 @@ impl Backend for WgpuBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &Fusion::ALL
+        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
     }
 
     fn step_tokens(&self) -> usize {

@@ -82,13 +82,19 @@ impl<'a, S: Simd> Lanes<'a, S> {
     /// One part of integer scale number `index`, of `count`.
     #[inline(always)]
     fn scale_bits(self, bits: Bits, index: usize, count: usize) -> S::Words {
-        let (Self { s, .. }, (byte, from)) = (self, bits.locate(index % count));
-        if bits.width * count > 16 {
-            return self.field((bits.at, byte - bits.at), from, bits.width);
+        let (Self { s, .. }, Bits { at, run, width }) = (self, bits);
+        if width * count > 16 {
+            // The first two are what `locate` gives, in a form that compiles to fewer instructions.
+            let (byte, from) = match width {
+                8 => (index, 0),
+                _ if width * count == 8 * run => (index % run, index / run * width),
+                _ => Bits { at: 0, ..bits }.locate(index),
+            };
+            return self.field((at, byte), from, width);
         }
         // They are one two-byte field, which a load as BF16 puts at the top of a word.
-        let fields = s.shift_right(s.to_bits(s.load_bf16(self.half(bits.at))), 16 + bits.width * index);
-        s.and(fields, s.splat_word((1 << bits.width) - 1))
+        let fields = s.shift_right(s.to_bits(s.load_bf16(self.half(at))), 16 + width * index);
+        s.and(fields, s.splat_word((1 << width) - 1))
     }
 
     /// The scale and the negated offset of a group, from [`Scales::SixBitPairs`].
@@ -208,7 +214,8 @@ impl<const INDEX: usize> Blocks for Packed<INDEX> {
 
     #[inline(always)]
     fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words {
-        let (Integers { low, high, coding }, group) = (const { Self::LAYOUT.levels }, group % Self::GROUPS);
+        let Integers { low, high, coding } = const { Self::LAYOUT.levels };
+        let group = if Self::GROUPS == 1 { 0 } else { group };
         let levels = block.quad(low, group, quad, 0);
         match (high, coding) {
             (Some(high), _) => block.s.or(levels, block.quad(high, group, quad, low.width)),
