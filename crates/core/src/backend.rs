@@ -62,11 +62,19 @@ pub struct Memory {
 
 /// The buffers that a program works on. Several programs may share them.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Bindings {
     /// One for each of [`Graph::weights`], wholly uploaded.
     pub weights: Vec<Buffer>,
     /// One for each of [`Graph::caches`], with the pages that the plan's limits give its table.
     pub caches: Vec<Buffer>,
+}
+
+impl Bindings {
+    /// Those that have these fields.
+    pub fn new(weights: Vec<Buffer>, caches: Vec<Buffer>) -> Self {
+        Self { weights, caches }
+    }
 }
 
 /// One kernel launch of a profiled step.

@@ -16,6 +16,7 @@ pub const SAMPLED: u32 = 1 << 31;
 
 /// The largest step that a program must take.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Limits {
     /// Tokens in a step.
     pub tokens: usize,
@@ -27,6 +28,13 @@ pub struct Limits {
     pub context: usize,
     /// Pages in each cache, for each of [`Graph::windows`](crate::Graph::windows).
     pub pages: Vec<usize>,
+}
+
+impl Limits {
+    /// Those that have these fields.
+    pub fn new(tokens: usize, sequences: usize, outputs: usize, context: usize, pages: Vec<usize>) -> Self {
+        Self { tokens, sequences, outputs, context, pages }
+    }
 }
 
 /// Consecutive tokens of one sequence.

@@ -54,7 +54,7 @@ impl Driver {
         let plan = plan.with_profile(profile::is_requested());
         let caches = plan.graph().caches().iter();
         let caches = caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table]));
-        let bindings = Bindings { weights, caches: caches.collect::<Result<_>>()? };
+        let bindings = Bindings::new(weights, caches.collect::<Result<_>>()?);
         let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, &plan));
         let program = plan.compile(backend, bindings)?;
         Ok(Self { program, step: Step::default(), output: Output::default(), in_flight: 0, profile })

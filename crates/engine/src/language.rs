@@ -29,7 +29,7 @@ pub struct Language {
     #[cfg(feature = "templates")]
     chat: OnceLock<Result<ChatFormat>>,
     #[cfg(feature = "grammar")]
-    vocabulary: OnceLock<Result<crate::grammar::Vocabulary>>,
+    vocabulary: OnceLock<Result<surefoot_text::grammar::Vocabulary>>,
     /// One for each of [`Lora::Choices`].
     adapted: Vec<Self>,
 }
@@ -118,9 +118,15 @@ impl Language {
     }
 
     #[cfg(feature = "grammar")]
-    pub(crate) fn vocabulary(&self, width: usize) -> Result<&crate::grammar::Vocabulary> {
-        let index =
-            || crate::grammar::Vocabulary::new(&self.tokenizer, width, &self.end_tokens(), &self.reply_marks);
+    pub(crate) fn vocabulary(&self, width: usize) -> Result<&surefoot_text::grammar::Vocabulary> {
+        let index = || {
+            surefoot_text::grammar::Vocabulary::new(
+                &self.tokenizer,
+                width,
+                &self.end_tokens(),
+                &self.reply_marks,
+            )
+        };
         self.vocabulary.get_or_init(index).as_ref().map_err(Clone::clone)
     }
 

@@ -209,13 +209,13 @@ impl<'a> Sizer<'a> {
         let cached = if let CacheSize::Tokens(tokens) = cache { tokens.min(MOST_CACHE_TOKENS) } else { 0 };
         let whole = context.max(cached).div_ceil(PAGE_TOKENS).max(reserved);
         let windowed = |window| sequences * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
-        Limits {
+        Limits::new(
             tokens,
             sequences,
-            outputs: scored_rows.clamp(sequences, tokens),
+            scored_rows.clamp(sequences, tokens),
             context,
-            pages: graph.windows().iter().map(|window| window.map_or(whole, windowed).min(whole)).collect(),
-        }
+            graph.windows().iter().map(|window| window.map_or(whole, windowed).min(whole)).collect(),
+        )
     }
 
     fn too_small(&self, layout: &Layout, free: u64) -> Result<Error> {

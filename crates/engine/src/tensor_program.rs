@@ -63,7 +63,7 @@ impl TensorProgram {
         let context = least(longest, |old| old.context).min(self.graph.positions());
         let sequences = least(lengths.len(), |old| old.sequences).min(tokens);
         let pages = (context.div_ceil(PAGE_TOKENS)).max(tokens / PAGE_TOKENS + sequences);
-        Limits { tokens, sequences, outputs: tokens, context, pages: vec![pages; self.graph.windows().len()] }
+        Limits::new(tokens, sequences, tokens, context, vec![pages; self.graph.windows().len()])
     }
 
     fn compile(&self, limits: &Limits) -> Result<Driver> {

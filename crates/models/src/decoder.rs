@@ -111,7 +111,7 @@ impl<'a> Decoder<'a> {
         }
         let is_own = |rotary| attention.rope.as_ref().is_some_and(|own| Arc::ptr_eq(own, rotary));
         if let Some(&(_, table)) = self.rope_tables.iter().find(|(rotary, _)| is_own(rotary)) {
-            let rope = Rope { table, head_dim, pairing };
+            let rope = Rope::new(table, head_dim, pairing);
             (query, key) = (self.graph.rope(query, rope)?, self.graph.rope(key, rope)?);
         }
         // A window that the context never fills would only cost a second page table.

@@ -40,6 +40,3 @@ pub use recipe::{Outline, Recipe};
 pub use rope::{Divisors, Rotary, Scaling};
 pub use spec::{Attention, Dense, FeedForward, Layer, Mixer, Norm, Norms, Spec};
 pub use weights::Weights;
-
-// OLD: use surefoot_files::Location
-pub use surefoot_files::Location;

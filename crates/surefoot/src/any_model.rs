@@ -130,6 +130,7 @@ impl ModelBuilder<AnyModel> {
             }
             Task::Embed => AnyModel::Embedder(Embedder::new(encoder(opened)?)),
             Task::Rerank => AnyModel::Reranker(Reranker::new(encoder(opened)?)),
+            _ => return Err(crate::Error::internal("cannot load a model", "no type does its task")),
         })
     }
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 
 pub use surefoot_core::Bytes;
 use surefoot_core::Memory;
-pub use surefoot_engine::Nesting;
 use surefoot_engine::scheduler::Activity;
 pub use surefoot_files::text_file::decode as decode_text;
 pub use surefoot_models::catalog::{Entry, in_folder as models_in};
+pub use surefoot_text::reading::Nesting;
 
 use crate::devices::Request;
 use crate::{AnyModel, Device, Embedder, Error, ModelBuilder, Result};

@@ -1,4 +1,4 @@
-//! Tokenizers, chat templates, and the ways in which models write replies. Internal to Surefoot: use the
+//! Tokenizers, chat templates, grammars, and the reading of replies. Internal to Surefoot: use the
 //! surefoot crate.
 
 #![forbid(unsafe_code)]
@@ -7,6 +7,9 @@
 pub mod chat;
 pub mod dialect;
 mod generation;
+#[cfg(feature = "grammar")]
+pub mod grammar;
+pub mod reading;
 #[cfg(feature = "templates")]
 mod template;
 pub mod template_source;

@@ -2,7 +2,8 @@ use std::sync::Arc;
 
 use surefoot_core::reference::Reference;
 use surefoot_engine::LoadOptions;
-use surefoot_models::{Adapter, Adapters, Checkpoint, Dense, FeedForward, Location};
+use surefoot_files::Location;
+use surefoot_models::{Adapter, Adapters, Checkpoint, Dense, FeedForward};
 
 use crate::batches::pack;
 use crate::data::Example;

@@ -25,7 +25,7 @@ fn every_instruction_set_conforms() {
     let backends: Vec<_> = backends.iter().map(|backend| &**backend).collect();
     for filter in std::env::var("SUREFOOT_TEST_CASES").unwrap_or_default().split('|') {
         let report = conformance::run_on_all(&backends, filter);
-        assert!(report.passed(), "{filter:?}: {report}");
+        assert!(report.passed() && report.undeclared.is_empty(), "{filter:?}: {report}");
         println!("{:?}, {filter:?}: {report}", instruction_sets());
     }
 }
@@ -39,13 +39,7 @@ fn the_best_kernels_are_chosen() {
 }
 
 fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
-    let limits = Limits {
-        tokens: CONTEXT,
-        sequences: 1,
-        outputs: CONTEXT,
-        context: CONTEXT,
-        pages: vec![PAGES.len()],
-    };
+    let limits = Limits::new(CONTEXT, 1, CONTEXT, CONTEXT, vec![PAGES.len()]);
     Plan::for_backend(&TINY.decoder(format, CONTEXT).unwrap(), backend, limits).unwrap()
 }
 
@@ -122,9 +116,8 @@ fn load(
         backend.upload(&weight, 0, bytes).unwrap();
         weight
     };
-    let limits = Limits { tokens, sequences: 1, outputs: tokens, context: tokens, pages: vec![] };
-    let bindings =
-        Bindings { weights: graph.weights().iter().zip(data).map(upload).collect(), caches: vec![] };
+    let limits = Limits::new(tokens, 1, tokens, tokens, vec![]);
+    let bindings = Bindings::new(graph.weights().iter().zip(data).map(upload).collect(), vec![]);
     backend.compile(Plan::for_backend(graph, backend, limits).unwrap(), bindings).unwrap()
 }
 
@@ -254,7 +247,7 @@ fn a_profile_lists_every_node() {
 
 #[test]
 fn an_activation_runs_with_the_product_before_it() {
-    let limits = Limits { tokens: 9, sequences: 1, outputs: 1, context: 9, pages: vec![] };
+    let limits = Limits::new(9, 1, 1, 9, vec![]);
     let graph = model::Shape { heads: [4, 4, 16], ..TINY }.encoder(Format::F32, 9).unwrap();
     let mut step = Step::default();
     step.push_sequence::<[u32; 0]>(&[3, 1, 4, 1, 5, 9, 2, 6, 5], 0, &[], None);
@@ -274,9 +267,9 @@ fn what_cannot_be_done_is_an_error() {
     assert_eq!(open(0).err().unwrap().kind(), ErrorKind::Usage);
     assert!(open_with(1, "mmx").err().unwrap().to_string().contains("portable"));
     let backend = open(1).unwrap();
-    let cache = CacheInfo { kv_heads: 1 << 12, head_dim: 1 << 12, window: None, table: 0 };
+    let cache = CacheInfo::new(1 << 12, 1 << 12, None, 0);
     assert_eq!(backend.create_cache(&cache, 1 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
-    let info = WeightInfo { name: "w".to_owned(), role: Role::Matrix, format: Format::F32, rows: 1, cols: 1 };
+    let info = WeightInfo::new("w", Role::Matrix, Format::F32, [1, 1]);
     let weight = backend.create_weight(&info).unwrap();
     backend.upload(&weight, 0, &[0; 4]).unwrap();
     assert_eq!(backend.upload(&weight, 0, &[0; 4]).unwrap_err().kind(), ErrorKind::Internal);

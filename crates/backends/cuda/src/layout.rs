@@ -136,7 +136,7 @@ mod tests {
     #[test]
     fn no_format_is_expanded() {
         for (format, _) in FORMATS {
-            let info = WeightInfo { name: String::new(), role: Role::Matrix, format, rows: 4096, cols: 4096 };
+            let info = WeightInfo::new("", Role::Matrix, format, [4096, 4096]);
             assert_eq!(FORMATS[Layout::of(&info).unwrap().source_number as usize].0, format);
             let growth = stored_bytes(&info).unwrap() as f64 / info.bytes() as f64;
             assert!((1.0..1.016).contains(&growth), "{format} grows {growth} times");

@@ -23,7 +23,7 @@ fn plan() -> Result<Plan> {
     let x = g.linear(x, Projection { weight, bias: None })?;
     let x = g.attention([x; 3], 32, None, 1.0)?;
     let logits = g.select(x)?;
-    let limits = Limits { tokens: 4, sequences: 1, outputs: 4, context: 64, pages: vec![1] };
+    let limits = Limits::new(4, 1, 4, 64, vec![1]);
     Ok(Plan::new(&g.finish_sampling(logits)?, &surefoot_core::Fusion::ALL, limits)?.with_profile(true))
 }
 
@@ -121,8 +121,7 @@ fn the_footprint_is_what_is_held_until_it_is_dropped() {
 fn memory_is_never_overcommitted() {
     let backend = open("").unwrap();
     let weight = |role, mebibytes: usize| {
-        let info =
-            WeightInfo { name: "w".into(), role, format: Format::F32, rows: 256 * mebibytes, cols: 1024 };
+        let info = WeightInfo::new("w", role, Format::F32, [256 * mebibytes, 1024]);
         backend.create_weight(&info)
     };
     // The device has 16 MiB, in buffers of up to 4.

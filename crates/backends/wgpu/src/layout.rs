@@ -297,7 +297,7 @@ mod tests {
     #[test]
     fn repacking_grows_no_format_by_more_than_four_percent() {
         for (format, ..) in FORMATS {
-            let info = WeightInfo { name: String::new(), role: Role::Matrix, format, rows: 1, cols: 4096 };
+            let info = WeightInfo::new("", Role::Matrix, format, [1, 4096]);
             let (stored, packed) = (info.row_bytes(), Layout::of(&info).unwrap().row_bytes);
             assert!((stored..=stored * 104 / 100).contains(&packed), "{format}: {stored} became {packed}");
         }

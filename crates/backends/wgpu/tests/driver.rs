@@ -117,8 +117,7 @@ fn a_lost_device_fails_every_call_and_the_health_check() {
 #[test]
 fn running_out_of_memory_is_an_error_that_the_device_outlives() {
     let backend = open("memory_bytes=3000000");
-    let info =
-        WeightInfo { name: "large".into(), role: Role::Matrix, format: Format::F16, rows: 1000, cols: 1024 };
+    let info = WeightInfo::new("large", Role::Matrix, Format::F16, [1000, 1024]);
     let first = backend.create_weight(&info).unwrap();
     let error = backend.create_weight(&info).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);

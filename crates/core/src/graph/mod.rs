@@ -53,6 +53,7 @@ pub enum Role {
 
 /// A weight, without its numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct WeightInfo {
     /// For messages.
     pub name: String,
@@ -97,6 +98,7 @@ impl WeightInfo {
 
 /// One layer's keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct CacheInfo {
     /// Key heads, and as many value heads.
     pub kv_heads: usize,
@@ -109,6 +111,11 @@ pub struct CacheInfo {
 }
 
 impl CacheInfo {
+    /// One that has these fields.
+    pub fn new(kv_heads: usize, head_dim: usize, window: Option<usize>, table: usize) -> Self {
+        Self { kv_heads, head_dim, window, table }
+    }
+
     /// Bytes in one page: F16 keys and values for [`PAGE_TOKENS`] positions.
     pub fn page_bytes(&self) -> u64 {
         (2 * 2 * PAGE_TOKENS) as u64 * self.kv_heads as u64 * self.head_dim as u64

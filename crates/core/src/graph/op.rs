@@ -47,6 +47,7 @@ pub enum Pairing {
 
 /// Rotary positions: pair `i` of each head, `(a, b)`, becomes `(a cos - b sin, b cos + a sin)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Rope {
     /// A table with a row for each position: `rotary_dim / 2` cosines, then as many sines, with any
     /// scaling multiplied in. Its width is `rotary_dim`; the rest of a head passes unchanged.
@@ -55,6 +56,13 @@ pub struct Rope {
     pub head_dim: usize,
     /// How values are paired.
     pub pairing: Pairing,
+}
+
+impl Rope {
+    /// One that has these fields.
+    pub fn new(table: WeightId, head_dim: usize, pairing: Pairing) -> Self {
+        Self { table, head_dim, pairing }
+    }
 }
 
 /// A function of one value.
@@ -108,6 +116,7 @@ pub struct HeadTransform {
 /// Query head `h` reads key head `h / (heads / kv_heads)`. Cache entries outside that range may
 /// hold anything, NaN included, and must not reach the result.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Attention {
     /// `heads × head_dim` wide.
     pub query: Value,
@@ -132,6 +141,7 @@ pub struct Attention {
 ///
 /// A back end may round the inputs and the softmax weights to F16.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct FullAttention {
     /// The queries.
     pub query: Value,

@@ -55,7 +55,7 @@ fn seconds(backend: &dyn Backend, layers: usize, tokens: usize) -> Result<f64> {
     }
     let output = graph.select(value)?;
     let graph = graph.finish(output)?;
-    let limits = Limits { tokens, sequences: 1, outputs: 1, context: tokens, pages: vec![] };
+    let limits = Limits::new(tokens, 1, 1, tokens, vec![]);
     let plan = Plan::for_backend(&graph, backend, limits)?;
     backend.check(plan.graph())?;
 

@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_row_that_the_device_leaves_out_is_an_error_and_is_not_waited_for() {
-        let limits = Limits { tokens: 8, sequences: 1, outputs: 1, context: 8, pages: vec![1] };
+        let limits = Limits::new(8, 1, 1, 8, vec![1]);
         let plan = toy::plan(&[None], limits);
         let batcher = Batcher::compile(&toy::Toy::default(), plan, vec![Buffer::new(())]).unwrap();
         batcher.lock().work.width += 1;

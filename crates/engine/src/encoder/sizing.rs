@@ -109,7 +109,7 @@ impl EncoderSizing {
         let tokens = if graph.looks_ahead() { tokens.max(context) } else { tokens };
         let sequences = tokens.div_ceil(SHORT_TEXT);
         let pages = vec![context.max(2 * tokens).div_ceil(PAGE_TOKENS); graph.windows().len()];
-        let limits = Limits { tokens, sequences, outputs: sequences, context, pages };
+        let limits = Limits::new(tokens, sequences, sequences, context, pages);
         let layout = Layout::new(graph, weights, backend, limits)?;
         backend.check(layout.plan.graph())?;
         Ok(layout)

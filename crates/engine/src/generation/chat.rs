@@ -8,7 +8,7 @@ use surefoot_text::chat::{ChatFormat, ChatPrompt, Fault};
 use super::message::Message;
 use super::refusal::{Refusal, invalid, unsupported};
 use super::tools::ToolOptions;
-use crate::reading::Callable;
+use surefoot_text::reading::Callable;
 
 /// The variables that every template is given anyway.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];

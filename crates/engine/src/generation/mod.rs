@@ -25,4 +25,4 @@ pub use self::reply::{FinishReason, Logprob, Reply};
 pub use self::stream::{Event, Stream};
 #[cfg(feature = "templates")]
 pub use self::tools::{Tool, ToolChoice};
-pub use crate::reading::ToolCall;
+pub use surefoot_text::reading::ToolCall;

@@ -12,8 +12,8 @@ use super::chat::TemplateOptions;
 use super::refusal::Refusal;
 #[cfg(feature = "templates")]
 use super::tools::{Tool, ToolChoice};
-use crate::reading::StopStrings;
 use crate::scheduler::{CacheSalt, Steering, check_sampling};
+use surefoot_text::reading::StopStrings;
 
 /// The JSON Schema that a reply is held to.
 #[cfg(feature = "grammar")]
@@ -198,7 +198,7 @@ impl Options {
         self.chat.check()?;
         #[cfg(feature = "grammar")]
         if let Some(Schema::Alone(text)) = &self.schema {
-            crate::grammar::json_alone(text).map_err(Refusal::Schema)?;
+            surefoot_text::grammar::json_alone(text).map_err(Refusal::Schema)?;
         }
         self.steering().check(usize::MAX)?;
         Ok(check_sampling(&self.sampling(&GenerationDefaults::default()))?)

@@ -7,7 +7,7 @@ use super::message::Message;
 use super::options::Options;
 use super::refusal::Refusal;
 use crate::model::Model;
-use crate::reading::Callable;
+use surefoot_text::reading::Callable;
 
 /// Text to continue, token ids, or a conversation. Made with `into()` from a reference to any of them.
 #[derive(Clone, Copy, Debug)]
@@ -75,7 +75,7 @@ pub(super) struct Prepared {
     pub callable: Option<Callable>,
     /// What the reply must match.
     #[cfg(feature = "grammar")]
-    pub grammar: Option<std::rc::Rc<crate::grammar::Grammar>>,
+    pub grammar: Option<std::rc::Rc<surefoot_text::grammar::Grammar>>,
 }
 
 impl Prompt<'_> {

@@ -7,7 +7,7 @@ use surefoot_core::Sampling;
 use surefoot_text::Tokenizer;
 
 use crate::logprobs::Logprobs;
-use crate::reading::{Reading, ToolCall};
+use surefoot_text::reading::{Reading, ToolCall};
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

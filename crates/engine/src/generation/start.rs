@@ -13,10 +13,10 @@ use super::refusal::Refusal;
 use super::reply::{Logprob, Reply};
 use super::stream::Stream;
 use crate::driver::{cancelled, without_pauses};
-#[cfg(feature = "grammar")]
-use crate::grammar::{Grammar, Shape, parse_schema};
 use crate::logprobs::Logprobs;
 use crate::model::Model;
+#[cfg(feature = "grammar")]
+use surefoot_text::grammar::{Grammar, Shape, parse_schema};
 
 /// Starts replies that have the same options.
 struct Starter<'a> {

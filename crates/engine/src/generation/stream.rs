@@ -18,8 +18,8 @@ use super::reply::{FinishReason, Logprob, Reply};
 use crate::clock::Stopwatch;
 use crate::language::Language;
 use crate::model::Model;
-use crate::reading::{Bookmark, Reader, Reading, ToolCall};
 use crate::scheduler::{self, End, Request, RequestId, Task};
+use surefoot_text::reading::{Bookmark, Reader, Reading, ToolCall};
 
 /// Room for this much text a token is made at the start, so that decoding seldom needs more.
 const USUAL_TOKEN_BYTES: usize = 8;
@@ -106,7 +106,7 @@ impl Drop for Ticket {
 }
 
 #[cfg(feature = "grammar")]
-impl scheduler::Guide for crate::grammar::Matching {
+impl scheduler::Guide for surefoot_text::grammar::Matching {
     fn mask(&self) -> &[u32] {
         self.mask()
     }

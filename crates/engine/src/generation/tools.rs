@@ -146,12 +146,15 @@ impl ToolOptions {
     }
 
     #[cfg(feature = "grammar")]
-    pub fn shape<'a>(&'a self, callable: &'a crate::reading::Callable) -> crate::grammar::ToolShape<'a> {
+    pub fn shape<'a>(
+        &'a self,
+        callable: &'a surefoot_text::reading::Callable,
+    ) -> surefoot_text::grammar::ToolShape<'a> {
         let (must_call, may_call_many) = (self.must_call(), !self.one_call && self.named().is_none());
         // A schema also fixes the order of the arguments, so a model that calls freely is spared it.
         let schema =
             |tool: &'a Tool| (tool.is_strict || must_call).then_some((&tool.parameters, tool.is_strict));
         let arguments = self.callable().map(schema).collect();
-        crate::grammar::ToolShape { callable, arguments, must_call, may_call_many }
+        surefoot_text::grammar::ToolShape { callable, arguments, must_call, may_call_many }
     }
 }

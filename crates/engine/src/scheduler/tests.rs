@@ -11,7 +11,7 @@ use crate::toy::{self, BREAKS, SPOILS, VOCABULARY};
 const FULL: &[Option<usize>] = &[None];
 
 fn limits(sequences: usize, pages: &[usize]) -> Limits {
-    Limits { tokens: 100, sequences, outputs: sequences + 3, context: 640, pages: pages.to_vec() }
+    Limits::new(100, sequences, sequences + 3, 640, pages.to_vec())
 }
 
 fn prompt(seed: usize, len: usize) -> Vec<u32> {

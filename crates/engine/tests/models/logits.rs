@@ -65,13 +65,7 @@ impl Model {
         }
         step.read_output();
         let (tokens, sequences) = (prompts.iter().map(|(_, tokens)| tokens.len()).sum(), prompts.len());
-        let limits = Limits {
-            tokens,
-            sequences,
-            outputs: tokens,
-            context: PAGE_TOKENS,
-            pages: vec![sequences; tables],
-        };
+        let limits = Limits::new(tokens, sequences, tokens, PAGE_TOKENS, vec![sequences; tables]);
         let run = |backend: &dyn Backend| {
             let (mut program, mut output) =
                 (self.compile(backend, limits.clone()).unwrap(), Output::default());
@@ -85,13 +79,7 @@ impl Model {
     fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
         let pages = TOKENS.len().div_ceil(PAGE_TOKENS);
         let tables = vec![(0..pages as u32).rev().collect::<Vec<_>>(); self.0.windows().len()];
-        let limits = Limits {
-            tokens: chunk,
-            sequences: 1,
-            outputs: chunk,
-            context: TOKENS.len(),
-            pages: vec![pages; tables.len()],
-        };
+        let limits = Limits::new(chunk, 1, chunk, TOKENS.len(), vec![pages; tables.len()]);
         let mut program = self.compile(backend, limits)?;
         let (mut step, mut output, mut logits) = (Step::default(), Output::default(), vec![]);
         for (number, tokens) in TOKENS.chunks(chunk).enumerate() {

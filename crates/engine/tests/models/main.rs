@@ -23,6 +23,6 @@ fn conformance() {
     for filter in std::env::var("SUREFOOT_TEST_CASES").unwrap_or_default().split('|') {
         let report = surefoot_core::conformance::run_on_all(&devices, filter);
         println!("{filter:?}: {report}");
-        assert!(report.passed(), "{filter:?}: {report}");
+        assert!(report.passed() && report.undeclared.is_empty(), "{filter:?}: {report}");
     }
 }

@@ -13,6 +13,7 @@ use crate::families::EncoderFamily;
 
 /// What a model gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Task {
     /// More text.
     Generate,

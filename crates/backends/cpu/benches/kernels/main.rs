@@ -130,8 +130,7 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
     let (tokens, pages) = (most(|size| size.sequences * size.tokens).max(256), context.div_ceil(PAGE_TOKENS));
     let graph = build(shape, format, context)?;
     let tables = graph.windows().len();
-    let limits =
-        Limits { tokens, sequences, outputs: sequences, context, pages: vec![sequences * pages; tables] };
+    let limits = Limits::new(tokens, sequences, sequences, context, vec![sequences * pages; tables]);
     let plan = Plan::for_backend(&graph, backend, limits)?.with_profile(true);
     let mut program = backend.compile(plan.clone(), model::bind(backend, &plan)?)?;
     let mut output = Output::default();

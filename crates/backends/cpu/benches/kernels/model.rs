@@ -51,7 +51,7 @@ impl Shape {
         let (mut graph, [heads, kv_heads, head_dim]) = (GraphBuilder::new(), self.heads);
         let g = &mut graph;
         let embedding = g.matrix("output", format, self.vocabulary, self.hidden)?;
-        let rope = Rope { table: g.table("rope", context, head_dim)?, head_dim, pairing: Pairing::Halves };
+        let rope = Rope::new(g.table("rope", context, head_dim)?, head_dim, Pairing::Halves);
         let mut x = g.embed(embedding, Index::Token, 1.0)?;
         for _ in 0..self.layers {
             let normed = norm(g, x)?;

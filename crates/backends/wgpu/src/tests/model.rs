@@ -54,7 +54,7 @@ impl Design {
         };
         let mut x = embed(Index::Token, self.vocabulary)?;
         let rope = if let Some(pairing) = self.rope {
-            Some(Rope { table: graph.table("rope", self.positions, head_dim)?, head_dim, pairing })
+            Some(Rope::new(graph.table("rope", self.positions, head_dim)?, head_dim, pairing))
         } else {
             for learnt in [embed(Index::Position, self.positions)?, embed(Index::Segment, 2)?] {
                 x = graph.add(x, learnt)?;
@@ -122,7 +122,7 @@ fn norm(graph: &mut GraphBuilder, input: Value, kind: NormKind, len: usize) -> R
 /// For one sequence of `context` positions, with `outputs` of a step's `tokens` wanted.
 pub fn limits(graph: &Graph, tokens: usize, outputs: usize, context: usize) -> Limits {
     let pages = vec![context.div_ceil(PAGE_TOKENS); graph.windows().len()];
-    Limits { tokens, sequences: 1, outputs, context, pages }
+    Limits::new(tokens, 1, outputs, context, pages)
 }
 
 /// That sequence's `tokens` from position `start`, of which the last `outputs` are wanted.
@@ -163,5 +163,5 @@ pub fn load(backend: &dyn Backend, graph: &Graph, limits: &Limits) -> Result<Bin
         threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<_>>()
     })?;
     let caches = graph.caches().iter().map(|info| backend.create_cache(info, limits.pages[info.table]));
-    Ok(Bindings { weights, caches: caches.collect::<Result<_>>()? })
+    Ok(Bindings::new(weights, caches.collect::<Result<_>>()?))
 }

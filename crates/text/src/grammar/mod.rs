@@ -8,11 +8,11 @@ mod tests;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use crate::Tokenizer;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_text::Tokenizer;
 
 pub use self::shape::Shape;
 #[cfg(any(test, feature = "templates"))]
@@ -28,7 +28,7 @@ const STACK_BYTES: usize = 16 << 20;
 const LEVEL_BYTES: usize = 12 << 10;
 
 /// Reads the text of a JSON Schema.
-pub(crate) fn parse_schema(text: &str) -> Result<serde_json::Value> {
+pub fn parse_schema(text: &str) -> Result<serde_json::Value> {
     if text.len() > limits::MOST_BYTES {
         return Err(limits::too_large());
     }
@@ -37,7 +37,7 @@ pub(crate) fn parse_schema(text: &str) -> Result<serde_json::Value> {
 }
 
 /// The rules for nothing but a value of the JSON Schema in `text`.
-pub(crate) fn json_alone(text: &str) -> Result<String> {
+pub fn json_alone(text: &str) -> Result<String> {
     let rules = Shape { schema: Some(&parse_schema(text)?), ..Shape::default() }.rules()?;
     rules.ok_or_else(|| unusable("it has no rules"))
 }
@@ -57,7 +57,7 @@ fn unusable(why: impl Display) -> Error {
 }
 
 /// A vocabulary, indexed for matching. It takes a moment to make, so a model makes it on first use.
-pub(crate) struct Vocabulary {
+pub struct Vocabulary {
     factory: ParserFactory,
     width: usize,
 }
@@ -111,7 +111,7 @@ impl Vocabulary {
 }
 
 /// What a reply must match, ready for any number of one model's replies.
-pub(crate) struct Grammar {
+pub struct Grammar {
     matcher: Matcher,
     width: usize,
 }
@@ -130,7 +130,7 @@ impl Grammar {
 }
 
 /// One reply's way through a grammar.
-pub(crate) struct Matching {
+pub struct Matching {
     matcher: Matcher,
     mask: Vec<u32>,
     width: usize,

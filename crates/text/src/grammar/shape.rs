@@ -3,9 +3,9 @@
 //! It agrees with the [reader](crate::reading): whatever that takes for a call names a tool that exists and has
 //! an object for its arguments, and so can be streamed before it is complete.
 
+use crate::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
 use serde_json::{Value, json};
 use surefoot_core::Result;
-use surefoot_text::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
 
 use super::{limits, unusable};
 use crate::reading::Callable;

@@ -8,12 +8,12 @@ mod stop;
 #[cfg(test)]
 mod tests;
 
+use crate::dialect::{BLANKS, CallStyle, MOST_BLANKS, Piece, Thinking};
 use surefoot_core::Result;
-use surefoot_text::dialect::{BLANKS, CallStyle, MOST_BLANKS, Piece, Thinking};
 
 use self::frame::{Found, follow, follow_mark};
 pub use self::nesting::Nesting;
-pub(crate) use self::stop::StopStrings;
+pub use self::stop::StopStrings;
 
 /// The tools that a reply may call.
 #[derive(Clone, Debug)]
@@ -108,7 +108,8 @@ struct Frame {
     tail: Vec<Piece>,
 }
 
-pub(crate) struct Reader {
+/// Reads one reply, as its text comes.
+pub struct Reader {
     state: State,
     /// Text that may yet turn out to be a mark, or the blanks before one.
     held: String,

@@ -9,6 +9,7 @@ pub struct StopStrings {
 }
 
 impl StopStrings {
+    /// Refuses an empty one.
     pub fn new(stops: &[String]) -> Result<Self> {
         if stops.iter().any(String::is_empty) {
             let (what, why) =

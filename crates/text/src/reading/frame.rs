@@ -1,6 +1,6 @@
 //! Matches the start of a text, which may not all have come, against marks with blanks between them.
 
-use surefoot_text::dialect::{BLANKS, MOST_BLANKS, Piece};
+use crate::dialect::{BLANKS, MOST_BLANKS, Piece};
 
 pub(super) enum Found {
     /// They take `len` bytes. `choices` has the spelling of each.

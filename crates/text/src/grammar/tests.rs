@@ -1,5 +1,5 @@
+use crate::dialect::{CallStyle, Thinking, ThinkingMarks, reply_marks};
 use serde_json::{Map, Value, json};
-use surefoot_text::dialect::{CallStyle, Thinking, ThinkingMarks, reply_marks};
 
 use super::*;
 use crate::reading::Callable;
@@ -20,7 +20,7 @@ struct Rig {
 
 impl Rig {
     fn new(marks: Marks) -> Self {
-        let file = std::fs::read("../text/testdata/tokenizers/gpt-2/tokenizer.json").unwrap();
+        let file = std::fs::read("testdata/tokenizers/gpt-2/tokenizer.json").unwrap();
         let first = Tokenizer::from_json_bytes(&file, None).unwrap().vocabulary_size();
         let names =
             reply_marks().filter(|_| marks != Marks::Spelt).map(|name| (name, marks == Marks::Special));

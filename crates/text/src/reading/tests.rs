@@ -1,5 +1,5 @@
+use crate::dialect::ThinkingMarks;
 use proptest::prelude::*;
-use surefoot_text::dialect::ThinkingMarks;
 
 use super::*;
 
