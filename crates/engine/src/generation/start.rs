@@ -8,7 +8,9 @@ use std::sync::Arc;
 use surefoot_core::{Error, Result};
 
 use super::options::Options;
-use super::prompt::{Prepared, Prompt};
+#[cfg(feature = "grammar")]
+use super::prompt::Prepared;
+use super::prompt::Prompt;
 use super::refusal::Refusal;
 use super::reply::{Logprob, Reply};
 use super::stream::Stream;

@@ -1,6 +1,6 @@
 //! Reads the tokenizer in a model's folder as transformers' `AutoTokenizer` does.
 //!
-//! One file holds the vocabulary, and each format's reader makes a [`Draft`] of it. The tokenizer's class then
+//! One file holds the vocabulary, and each format's reader makes a `Draft` of it. The tokenizer's class then
 //! sets the steps around the model, and tokenizer_config.json adds its tokens.
 
 mod added;
