@@ -111,7 +111,7 @@ impl Transformer {
 
     fn of(config: TransformerConfig, checkpoint: &Checkpoint, device: &Device) -> Result<Self> {
         let (backend, (graph, stored)) = (device.backend(), checkpoint.build(config.context, None)?);
-        backend.check(&graph)?;
+        graph.check_on(backend.as_ref())?;
         let threads = surefoot_devices::default_threads();
         let buffers = surefoot_engine::upload(backend.as_ref(), &graph, &stored, threads, &|_, _| Ok(()))?;
         let by_name: BTreeMap<_, _> = graph.weights().iter().map(|info| &info.name).zip(&buffers).collect();
