@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::array::Arrays;
 use crate::training::Offer;
 use crate::{
-    Ability, Buffer, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, Step,
-    WeightInfo,
+    Ability, Buffer, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, StateInfo,
+    Step, WeightInfo,
 };
 
 /// How many steps may have been started and not yet waited for.
@@ -68,12 +68,22 @@ pub struct Bindings {
     pub weights: Vec<Buffer>,
     /// One for each of [`Graph::caches`], with the pages that the plan's limits give its table.
     pub caches: Vec<Buffer>,
+    /// One for each of [`Graph::states`], with the slots of the plan's limits.
+    pub states: Vec<Buffer>,
 }
 
 impl Bindings {
-    /// Those that have these fields.
+    /// Those that have these fields, and no states.
     pub fn new(weights: Vec<Buffer>, caches: Vec<Buffer>) -> Self {
-        Self { weights, caches }
+        Self { weights, caches, states: vec![] }
+    }
+
+    /// `weights`, with new caches and states for `plan`.
+    pub fn for_plan(weights: Vec<Buffer>, plan: &Plan, backend: &dyn Backend) -> Result<Self> {
+        let (graph, limits) = (plan.graph(), plan.limits());
+        let caches = graph.caches().iter().map(|info| backend.create_cache(info, limits.pages[info.table]));
+        let states = graph.states().iter().map(|info| backend.create_state(info, limits.state_slots));
+        Ok(Self { weights, caches: caches.collect::<Result<_>>()?, states: states.collect::<Result<_>>()? })
     }
 }
 
@@ -175,6 +185,12 @@ pub trait Backend: Send + Sync {
 
     /// Makes room for `pages` pages of one layer's keys and values.
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer>;
+
+    /// Makes room for `slots` slots of one layer's recurrent state. Called only with [`Ability::DeltaNet`].
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        let _ = (info, slots);
+        Err(Error::internal("cannot make room for a recurrent state", "the back end has no `create_state`"))
+    }
 
     /// Prepares a plan, and allocates all that running it needs.
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>>;

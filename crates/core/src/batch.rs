@@ -3,17 +3,25 @@
 //! | Entries | Words |
 //! |---|---|
 //! | 0 | tokens, outputs, the first output's entry, the first tile's entry |
-//! | 1 | tiles, the word where the segments start |
+//! | 1 | tiles, the word where the segments start, a word for the back end, the entry of the slots or 0 |
 //! | one for each token | id, position, the word where its page tables start, their length |
 //! | three for each output | row, top-k, noise key; temperature, top-p, min-p, repeat penalty; the penalties' word, their count, the mask's word or 0, the end of the pooled rows |
 //! | one for each tile | its first row, its rows, its sequence's first row, the end of that sequence's rows |
-//! | the rest | page tables, penalties, masks, segments |
+//! | then | page tables, penalties, masks, segments |
+//! | if sequences have slots, one | the number of sequences |
+//! | and one for each sequence | its first row, its rows, the slot that it reads or [`NO_STATE`], the slot that it writes |
 //!
 //! A tile is a run of neighbouring tokens of one sequence, as long as the back end likes them.
 
 use crate::{Limits, PAGE_TOKENS, Sequence, Step};
 
 const HEADER_ENTRIES: usize = 2;
+
+/// The header's word that says where the slots are.
+const SLOTS_WORD: usize = 7;
+
+/// Stands for the slot that a sequence reads, if it starts from zeros.
+pub const NO_STATE: u32 = u32::MAX;
 
 /// The sizes of a step that decide what is launched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +59,7 @@ impl Counts {
 pub fn usual_bytes(limits: &Limits) -> usize {
     const PENALTY_BYTES: usize = 64 << 10;
     let entries = HEADER_ENTRIES + 2 * limits.tokens + 3 * limits.outputs + limits.tokens.div_ceil(4);
+    let entries = entries + if limits.state_slots > 0 { 2 + limits.sequences } else { 0 };
     let pages = limits.sequences.saturating_mul(limits.pages.len() * limits.context.div_ceil(PAGE_TOKENS));
     (16 * entries + PENALTY_BYTES).saturating_add(pages.saturating_mul(4))
 }
@@ -94,4 +103,13 @@ pub fn encode(step: &Step, counts: Counts, words: &mut Vec<u32>) {
     words.extend(bytemuck::cast_slice::<_, u32>(step.penalties()));
     words.extend(step.masks());
     words.extend(step.segments());
+    if step.sequences().iter().any(|sequence| sequence.slots.is_some()) {
+        words.resize(words.len().next_multiple_of(4), 0);
+        words[SLOTS_WORD] = words.len() as u32 / 4;
+        words.extend(narrow([counts.sequences, 0, 0, 0]));
+        for (sequence, slots) in step.sequences().iter().filter_map(|it| Some((it, it.slots?))) {
+            let read = if sequence.start == 0 { NO_STATE } else { slots.read };
+            words.extend([sequence.rows.start as u32, sequence.rows.len() as u32, read, slots.write]);
+        }
+    }
 }

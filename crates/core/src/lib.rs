@@ -30,12 +30,14 @@ pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::{Format, block};
 pub use graph::{
-    Ability, Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, GraphBuilder,
-    HeadTransform, Index, Linear, LowRank, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling,
-    Projection, Replacement, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    Ability, Activation, Attention, CacheId, CacheInfo, DeltaNet, DeltaTables, EXPERT_ROWS, ExpertStack,
+    Experts, Expression, FullAttention, Graph, GraphBuilder, HeadOrder, HeadTransform, Index, LENGTH_EPSILON,
+    Linear, LowRank, Mixture, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling, Projection,
+    Replacement, Role, Rope, Routing, Rows, Shape, SharedExpert, StateId, StateInfo, Value, WeightId,
+    WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Plan};
 pub use sampling::{NOT_FINITE, Penalty, Sampling};
 pub use setting::{Setting, Spelling, setting};
-pub use step::{Limits, NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, Step, Wanted};
+pub use step::{Limits, NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, StateSlots, Step, Wanted};

@@ -11,7 +11,7 @@ use crate::{
 pub struct Footprint {
     /// Matrices and tables.
     pub weights: u64,
-    /// Every page of every cache.
+    /// Every page of every cache, and every slot of every recurrent state.
     pub cache: u64,
     /// Activations, and the kernels' workspace.
     pub scratch: u64,
@@ -51,6 +51,7 @@ impl Plan {
         let counts = [limits.tokens, limits.sequences, limits.outputs, limits.context];
         if counts.iter().chain(&limits.pages).any(|&count| count == 0 || count >= SAMPLED as usize)
             || limits.pages.len() != graph.windows().len()
+            || !graph.states().is_empty() && !(1..SAMPLED as usize).contains(&limits.state_slots)
             || limits.context > graph.positions()
         {
             return Err(Error::internal("cannot plan a graph", format!("{limits:?} does not suit it")));
@@ -109,11 +110,12 @@ impl Plan {
 
     /// The memory that it takes with no padding and no workspace.
     pub fn footprint(&self) -> Footprint {
-        let caches = self.graph.caches().iter();
+        let (caches, states) = (self.graph.caches().iter(), self.graph.states().iter());
         Footprint {
             weights: self.graph.weights().iter().map(|weight| weight.bytes()).fold(0, u64::saturating_add),
             cache: caches
                 .map(|cache| cache.page_bytes().saturating_mul(self.limits.pages[cache.table] as u64))
+                .chain(states.map(|state| state.slot_bytes().saturating_mul(self.limits.state_slots as u64)))
                 .fold(0, u64::saturating_add),
             scratch: self.slots().iter().map(|&length| 4 * length as u64).sum(),
         }
@@ -132,7 +134,24 @@ impl Plan {
         require(whole || !self.graph.looks_ahead(), "an encoder's sequence is not whole")?;
         step.tokens().iter().try_for_each(|&token| self.check_token(token))?;
         step.sequences().iter().try_for_each(|sequence| self.check_sequence(step, sequence))?;
+        step.sequences().iter().try_for_each(|sequence| self.check_slots(step, sequence))?;
         step.wanted().iter().try_for_each(|wanted| self.check_wanted(step, wanted))
+    }
+
+    fn check_slots(&self, step: &Step, sequence: &Sequence) -> Result<()> {
+        require(
+            sequence.slots.is_none() == self.graph.states().is_empty(),
+            "its slots do not suit the graph",
+        )?;
+        let Some(own) = sequence.slots else { return Ok(()) };
+        require((own.read.max(own.write) as usize) < self.limits.state_slots, "a slot does not exist")?;
+        let uses = |other: &&Sequence| {
+            other.slots.is_some_and(|it| it.write == own.write || it.read == own.write && other.start > 0)
+        };
+        require(
+            step.sequences().iter().filter(uses).count() == 1,
+            "a sequence writes a slot that another uses",
+        )
     }
 
     fn check_token(&self, token: u32) -> Result<()> {

@@ -28,13 +28,32 @@ pub struct Limits {
     pub context: usize,
     /// Pages in each cache, for each of [`Graph::windows`](crate::Graph::windows).
     pub pages: Vec<usize>,
+    /// Slots in each of [`Graph::states`](crate::Graph::states).
+    pub state_slots: usize,
 }
 
 impl Limits {
-    /// Those that have these fields.
+    /// Those that have these fields, and no slots.
     pub fn new(tokens: usize, sequences: usize, outputs: usize, context: usize, pages: Vec<usize>) -> Self {
-        Self { tokens, sequences, outputs, context, pages }
+        Self { tokens, sequences, outputs, context, pages, state_slots: 0 }
     }
+
+    /// These with so many [`state_slots`](Self::state_slots).
+    pub fn with_state_slots(self, state_slots: usize) -> Self {
+        Self { state_slots, ..self }
+    }
+}
+
+/// Where a sequence finds its recurrent state and where it leaves it, in every layer that has one.
+///
+/// The two may be the same. If they differ, the first is left as it was, and other sequences may read it too. A slot
+/// that one sequence writes is not read or written by another in the same step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateSlots {
+    /// Holds the state before the sequence's first row. At position 0 it is not read, and may hold anything.
+    pub read: u32,
+    /// Gets the state after its last row.
+    pub write: u32,
 }
 
 /// Consecutive tokens of one sequence.
@@ -47,6 +66,8 @@ pub struct Sequence {
     pub start: usize,
     /// The adapter that applies to it. A graph refuses one that it does not have.
     pub adapter: Option<u32>,
+    /// It has these if, and only if, the graph has recurrent layers.
+    pub slots: Option<StateSlots>,
     pages: Range<usize>,
 }
 
@@ -141,8 +162,21 @@ impl Step {
         for table in tables {
             self.pages.extend(table.as_ref().iter().take(end.div_ceil(PAGE_TOKENS)));
         }
-        self.sequences.push(Sequence { rows: rows.clone(), start, adapter, pages: first..self.pages.len() });
+        self.sequences.push(Sequence {
+            rows: rows.clone(),
+            start,
+            adapter,
+            slots: None,
+            pages: first..self.pages.len(),
+        });
         rows
+    }
+
+    /// Gives the sequence that was pushed last its slots.
+    pub fn set_slots(&mut self, slots: StateSlots) {
+        if let Some(sequence) = self.sequences.last_mut() {
+            sequence.slots = Some(slots);
+        }
     }
 
     /// Gives the rows from `first_row` these types, as far as the step has rows.

@@ -81,6 +81,7 @@ impl Backend for CudaBackend {
             plan,
             |info| stored_bytes(info).map(taken_by),
             |info, pages| Ok(taken_by(cache_bytes(info, pages))),
+            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
             Ok(taken_by(Workspace::new(plan, self.device.target, 0).end)),
         )
     }

@@ -11,7 +11,7 @@ pub mod tuning;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use errors::{SEE_ROUTES, cannot_open, or_another_device, refusal, undeclared};
-pub use memory::{Buffers, Usage, footprint};
+pub use memory::{Buffers, Usage, checked_states, footprint};
 pub use ops::{
     AttentionOp, LinearOp, Segment, activation_code, activation_name, array_inputs, index_code,
     output_counts, pooling_code,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use surefoot_core::{Bindings, Buffer, CacheInfo, Error, Footprint, Plan, Result, WeightInfo};
+use surefoot_core::{Bindings, Buffer, CacheInfo, Error, Footprint, Plan, Result, StateInfo, WeightInfo};
 
 /// Counts the bytes that a back end holds.
 #[derive(Debug, Default)]
@@ -45,12 +45,15 @@ pub fn footprint(
     plan: &Plan,
     weight: impl Fn(&WeightInfo) -> Result<u64>,
     cache: impl Fn(&CacheInfo, usize) -> Result<u64>,
+    state: impl Fn(&StateInfo, usize) -> Result<u64>,
     scratch: Result<u64>,
 ) -> Footprint {
     let (graph, pages) = (plan.graph(), &plan.limits().pages);
     let add = |sum: u64, bytes: Result<u64>| Some(sum.saturating_add(bytes.ok()?));
     let weights = graph.weights().iter().map(weight).try_fold(0, add);
-    let cache = graph.caches().iter().map(|info| cache(info, pages[info.table])).try_fold(0, add);
+    let states = graph.states().iter().map(|info| state(info, plan.limits().state_slots));
+    let cache =
+        graph.caches().iter().map(|info| cache(info, pages[info.table])).chain(states).try_fold(0, add);
     match (weights, cache, scratch) {
         (Some(weights), Some(cache), Ok(scratch)) => Footprint { weights, cache, scratch },
         _ => plan.footprint(),
@@ -84,6 +87,23 @@ impl<W: Send + Sync + 'static, C: Send + Sync + 'static> Buffers<W, C> {
         {
             return Ok(Self { weights, caches });
         }
-        Err(Error::internal("cannot compile a plan", "its buffers were made for another plan or device"))
+        Err(foreign())
     }
+}
+
+/// The same for a plan's recurrent states. `holds` tells whether one is this device's, and has the slots.
+pub fn checked_states<S: Send + Sync + 'static>(
+    plan: &Plan,
+    bindings: &Bindings,
+    holds: impl Fn(&S, &StateInfo, usize) -> bool,
+) -> Result<Vec<Arc<S>>> {
+    let states: Vec<Arc<S>> = bindings.states.iter().map(Buffer::get).collect::<Result<_>>()?;
+    let (infos, slots) = (plan.graph().states(), plan.limits().state_slots);
+    let suit = states.len() == infos.len()
+        && states.iter().zip(infos).all(|(state, info)| holds(state, info, slots));
+    if suit { Ok(states) } else { Err(foreign()) }
+}
+
+fn foreign() -> Error {
+    Error::internal("cannot compile a plan", "its buffers were made for another plan or device")
 }

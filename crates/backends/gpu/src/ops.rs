@@ -85,6 +85,7 @@ pub struct AttentionOp {
     pub head_dim: usize,
     pub scale: f32,
     pub cache: Option<(CacheId, CacheInfo)>,
+    pub gate: Option<Value>,
 }
 
 impl AttentionOp {
@@ -95,11 +96,19 @@ impl AttentionOp {
             Op::Attention(op @ Attention { heads, scale, cache, .. }) => {
                 let info @ CacheInfo { kv_heads, head_dim, .. } = *graph.cache(cache);
                 let inputs = [(op.query, op.query_transform), (op.key, op.key_transform), plain(op.value)];
-                Some(Self { inputs, heads, kv_heads, head_dim, scale, cache: Some((cache, info)) })
+                Some(Self {
+                    inputs,
+                    heads,
+                    kv_heads,
+                    head_dim,
+                    scale,
+                    cache: Some((cache, info)),
+                    gate: op.gate,
+                })
             }
             Op::FullAttention(op @ FullAttention { heads, head_dim, scale, .. }) => {
                 let inputs = [op.query, op.key, op.value].map(plain);
-                Some(Self { inputs, heads, kv_heads: heads, head_dim, scale, cache: None })
+                Some(Self { inputs, heads, kv_heads: heads, head_dim, scale, cache: None, gate: None })
             }
             _ => None,
         }

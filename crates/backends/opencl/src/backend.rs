@@ -55,6 +55,7 @@ impl Backend for OpenClBackend {
             plan,
             |info| Ok(layout::weight_parts(info, target.buffer_bytes)?.bytes()),
             |info, pages| Ok(layout::cache_bytes(info, pages).saturating_mul(2)),
+            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
             Schedule::new(target, plan).map(|it| it.scratch.into_values().fold(0, u64::saturating_add)),
         )
     }

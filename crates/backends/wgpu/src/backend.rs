@@ -101,6 +101,7 @@ impl Backend for WgpuBackend {
             plan,
             |info| Ok(weight_parts(target, info)?.bytes()),
             |info, pages| Ok(cache_parts(target, info, pages)?.bytes()),
+            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
             Schedule::new(target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
         )
     }

@@ -129,7 +129,7 @@ fn passage(bench: &mut Bench) -> Result<()> {
     let input = graph.input(7)?;
     let doubled = graph.add(input, input)?;
     let output = graph.select(doubled)?;
-    let limits = Limits { tokens: 5, sequences: 1, outputs: 5, context: 5, pages: vec![] };
+    let limits = Limits::new(5, 1, 5, 5, vec![]);
     let plan = Plan::for_backend(&graph.finish(output)?, bench.backend, limits)?;
     bench.backend.check(plan.graph())?;
     let mut program = plan.compile(bench.backend, Bindings::default())?;

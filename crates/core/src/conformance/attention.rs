@@ -41,6 +41,10 @@ impl Layer {
 
     /// With a window, a second layer without one follows, so that there are two page tables.
     fn case<T: AsRef<[Turn]>>(self, turns: &[T]) -> Result<Case> {
+        self.gated_case(false, turns)
+    }
+
+    fn gated_case<T: AsRef<[Turn]>>(self, is_gated: bool, turns: &[T]) -> Result<Case> {
         let mut draft = Draft::default();
         let mut input = |heads: usize| {
             // Token 0 overflows the cache's F16.
@@ -62,7 +66,8 @@ impl Layer {
             }
         }
         let scale = 1.5 / (self.head_dim as f32).sqrt();
-        let mut output = draft.graph.attention(inputs, self.head_dim, self.window, scale)?;
+        let gate = is_gated.then(|| draft.input(self.heads * self.head_dim, 3.0)).transpose()?;
+        let mut output = draft.graph.gated_attention(inputs, gate, self.head_dim, self.window, scale)?;
         if self.window.is_some() {
             let unlimited = draft.graph.attention(plain, self.head_dim, None, scale)?;
             output = draft.graph.add(output, unlimited)?;
@@ -109,6 +114,13 @@ pub(super) fn add(suite: &mut Suite) {
     ];
     for layer in long {
         suite.add(format!("attention long {layer:?}"), move || layer.case(LONG));
+    }
+    for (layer, turns) in [
+        (Layer { rope: Some((halves, 64)), normed: true, ..Layer::new(8, 1, 256) }, MIXED),
+        (Layer { rope: Some((halves, 20)), ..Layer::new(6, 2, 40) }, MIXED),
+        (Layer::new(2, 1, 32), LONG),
+    ] {
+        suite.add(format!("attention with a gate {layer:?}"), move || layer.gated_case(true, turns));
     }
     suite.add("attention of many sequences", move || {
         let turns = |count: fn(usize) -> usize| {

@@ -3,8 +3,8 @@
 use super::random::{Random, root_mean_square};
 use crate::{
     Backend, Bindings, Format, Fusion, Graph, GraphBuilder, Index, Limits, NO_PAGE, Norm, NormKind, Output,
-    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Projection, Result, Rope, STEPS_IN_FLIGHT, Sampling, Step, Value,
-    WeightId, passes,
+    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Projection, Result, Rope, STEPS_IN_FLIGHT, Sampling, StateSlots,
+    Step, Value, WeightId, passes,
 };
 
 /// For ops that only round in F32.
@@ -54,12 +54,12 @@ impl Draft {
         self.matrix_of(format, rows, cols, bytes)
     }
 
-    fn table(&mut self, cols: usize, values: &[f32]) -> Result<WeightId> {
+    pub fn table(&mut self, cols: usize, values: &[f32]) -> Result<WeightId> {
         self.weights.push(bytemuck::pod_collect_to_vec(values));
         self.graph.table("table", values.len() / cols, cols)
     }
 
-    fn vector(&mut self, len: usize, mean: f32) -> Result<WeightId> {
+    pub fn vector(&mut self, len: usize, mean: f32) -> Result<WeightId> {
         let values = self.random.values(len, mean, 0.3);
         self.table(len, &values)
     }
@@ -127,7 +127,8 @@ impl Draft {
     }
 
     /// Ends the graph at the selected rows `output`. Token 0 is never used. Pages are handed out
-    /// from the last to the first, so that sequences interleave, and are freed behind the window.
+    /// from the last to the first, so that sequences interleave, and are freed behind the window. Each sequence has two
+    /// slots, and moves from one to the other in every third step.
     pub fn with_wanted<T: AsRef<[Turn]>>(
         mut self,
         output: Value,
@@ -140,7 +141,7 @@ impl Draft {
         let sequences = all().map(|&(sequence, _)| sequence + 1).max().unwrap_or(0);
         let mut free = all().map(|&(_, count)| count).sum::<usize>() / PAGE_TOKENS + sequences;
         let mut states = vec![(0, vec![]); sequences];
-        let mut steps = vec![];
+        let (mut steps, mut slots) = (vec![], (0..sequences as u32).map(|it| 2 * it).collect::<Vec<_>>());
         for turns in turns {
             let mut step = Step::default();
             for &(sequence, count) in turns.as_ref() {
@@ -159,6 +160,11 @@ impl Draft {
                 let tokens: Vec<_> =
                     (0..count).map(|_| 1 + self.random.below(graph.vocabulary() - 1) as u32).collect();
                 let rows = step.push_sequence(&tokens, *length, &tables, None);
+                if !graph.states().is_empty() {
+                    let read = slots[sequence];
+                    slots[sequence] ^= u32::from((steps.len() + sequence) % 3 == 1);
+                    step.set_slots(StateSlots { read, write: slots[sequence] });
+                }
                 let segments: Vec<_> = tokens.iter().map(|token| token % graph.segments() as u32).collect();
                 step.set_segments(rows.start, &segments);
                 for row in rows.filter(|&row| wants(row)) {
@@ -207,13 +213,20 @@ impl Case {
             outputs: most(&|step| Some(step.wanted().len())),
             context: most(&|step| step.sequences().iter().map(|sequence| sequence.end()).max()),
             pages: vec![pages; self.graph.windows().len()],
+            state_slots: most(&|step| {
+                step.sequences()
+                    .iter()
+                    .filter_map(|it| it.slots)
+                    .map(|it| it.read.max(it.write) as usize + 1)
+                    .max()
+            }),
         }
     }
 
     pub fn run(&self, backend: &dyn Backend, fusions: &[Fusion]) -> Result<Vec<Output>> {
         let plan = Plan::rewriting(&self.graph, backend, fusions, self.limits())?;
         backend.check(plan.graph())?;
-        let mut bindings = Bindings::default();
+        let mut weights = vec![];
         for (info, bytes) in self.graph.weights().iter().zip(&self.weights) {
             let weight = backend.create_weight(info)?;
             let rows = info.rows.div_ceil(3).next_multiple_of(PIECE_ROWS);
@@ -221,11 +234,9 @@ impl Case {
                 // A leading byte puts the piece at an odd address.
                 backend.upload(&weight, piece * rows, &[&[0], bytes].concat()[1..])?;
             }
-            bindings.weights.push(weight);
+            weights.push(weight);
         }
-        for cache in self.graph.caches() {
-            bindings.caches.push(backend.create_cache(cache, plan.limits().pages[cache.table])?);
-        }
+        let bindings = Bindings::for_plan(weights, &plan, backend)?;
         let mut program = plan.compile(backend, bindings)?;
         let mut outputs = vec![Output::default(); self.steps.len()];
         for at in 0..self.steps.len() + STEPS_IN_FLIGHT {

@@ -96,6 +96,17 @@ pub(super) fn add(suite: &mut Suite) {
             draft.with_counts(output, 2.0 * tolerance(format), &FEW_COUNTS)
         });
     }
+    let four = [(Format::Q6_K, 136), (Format::Q4_K, 72), (Format::Q4_K, 6), (Format::F32, 48)];
+    for read in 0..four.len() {
+        suite.add(format!("shared input of four {read}"), move || {
+            let mut draft = Draft::default();
+            let input = draft.input(512, 1.0)?;
+            let normed = draft.norm(input, NormKind::Rms, 512)?;
+            let parts = four.iter().map(|&(format, rows)| draft.linear(normed, format, rows, false));
+            let output = parts.collect::<Result<Vec<_>>>()?[read];
+            draft.with_counts(output, 2.0 * tolerance(four[read].0), &FEW_COUNTS)
+        });
+    }
     let mixes = [
         [Format::Q4_K, Format::Q4_K, Format::Q6_K],
         [Format::Q5_0, Format::Q8_0, Format::Q5_K],

@@ -8,8 +8,10 @@ mod arrays;
 mod attention;
 mod case;
 mod encoders;
+mod experts;
 mod matrices;
 mod random;
+mod recurrent;
 mod rows;
 mod sampling;
 
@@ -72,7 +74,9 @@ pub fn run_matching(backend: &dyn Backend, filter: &str) -> Report {
 /// Like [`run_matching`] for several back ends, computing each reference only once.
 pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
     let mut suite = Suite::default();
-    for add in [rows::add, matrices::add, attention::add, encoders::add, sampling::add] {
+    for add in
+        [rows::add, matrices::add, attention::add, recurrent::add, experts::add, encoders::add, sampling::add]
+    {
         add(&mut suite);
     }
     let mut report = Report::default();
@@ -203,8 +207,24 @@ mod tests {
 
     #[test]
     fn an_undeclared_op_is_rewritten() {
-        let report = run_matching(&BASIC, "map ");
-        assert!(report.passed() && report.undeclared.is_empty(), "{report}");
+        for name in ["map ", "attention with a gate"] {
+            let report = run_matching(&BASIC, name);
+            assert!(report.passed() && report.undeclared.is_empty(), "{report}");
+        }
+    }
+
+    #[test]
+    fn each_mixture_becomes_one_op() {
+        let mut suite = Suite::default();
+        experts::add(&mut suite);
+        let mixtures: Vec<_> = suite.0.iter().filter(|(name, _)| name.starts_with("mixture")).collect();
+        assert!(!mixtures.is_empty());
+        for (name, make) in mixtures {
+            let fused = passes::fuse(&make().unwrap().graph, &crate::Fusion::ALL);
+            let ops: Vec<_> =
+                fused.nodes().iter().map(|node| node.op.name()).filter(|&op| op != "select").collect();
+            assert_eq!(ops, ["embed", "mixture"], "{name}");
+        }
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! What a back end declares that it can do, and what each op needs of it.
 
-use super::{Attention, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Op, Rope, WeightInfo};
+use super::{
+    Attention, CacheInfo, DeltaNet, DeltaTables, ExpertStack, Experts, Expression, FullAttention, Graph,
+    HeadTransform, Op, Rope, Routing, StateInfo, WeightInfo,
+};
 
 /// An op, or an extension of one, that a back end meets only if it [lists](crate::Backend::abilities) it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,11 +24,22 @@ pub enum Ability {
     Pool,
     Sample,
     Map,
+    /// [`Attention::gate`].
+    GatedAttention,
+    Route,
+    Experts,
+    /// The op, with [`Backend::create_state`](crate::Backend::create_state) and a sequence's slots.
+    DeltaNet,
 }
 
 impl Ability {
     /// What a back end has unless it says otherwise. This list never grows.
     pub const BASIC: &[Self] = Self::ALL.split_at(13).0;
+
+    /// The [basic](Self::BASIC) ones and `more`, for a back end to declare.
+    pub fn basic_and(more: &[Self]) -> Vec<Self> {
+        [Self::BASIC, more].concat()
+    }
 
     pub(crate) const ALL: &[Self] = {
         use Ability::*;
@@ -44,6 +58,10 @@ impl Ability {
             Pool,
             Sample,
             Map,
+            GatedAttention,
+            Route,
+            Experts,
+            DeltaNet,
         ]
     };
 }
@@ -72,9 +90,10 @@ impl Graph {
                 scale: _,
                 query_transform: HeadTransform { norm: _, rope: _ },
                 key_transform: _,
+                gate,
             }) => {
                 let CacheInfo { kv_heads: _, head_dim: _, window: _, table: _ } = self.cache(*cache);
-                Ability::Attention
+                if gate.is_some() { Ability::GatedAttention } else { Ability::Attention }
             }
             Op::FullAttention(FullAttention {
                 query: _,
@@ -97,6 +116,27 @@ impl Graph {
                 | Expression::Multiply(_)
                 | Expression::Activation(_, _),
             ) => Ability::Map,
+            Op::Route { scores: _, routing: Routing { chosen: _, normalized: _ } } => Ability::Route,
+            Op::Experts(Experts {
+                input: _,
+                choices: _,
+                stack: ExpertStack { count: _, gate: _, up: _, down: _, activation: _ },
+                shared: _,
+            })
+            | Op::Mixture(_) => Ability::Experts,
+            Op::DeltaNet(DeltaNet {
+                input: _,
+                gate: _,
+                decay: _,
+                strength: _,
+                state,
+                tables: DeltaTables { convolution: _, decay_bias: _, decay_scale: _, norm: _ },
+                order: _,
+            }) => {
+                let StateInfo { key_heads: _, key_dim: _, value_heads: _, value_dim: _, taps: _ } =
+                    self.state(*state);
+                Ability::DeltaNet
+            }
         }]
     }
 }

@@ -27,3 +27,7 @@ id!(
     /// One of [`Graph::caches`](crate::Graph::caches).
     CacheId
 );
+id!(
+    /// One of [`Graph::states`](crate::Graph::states).
+    StateId
+);

@@ -1,22 +1,26 @@
-//! A model as a list of coarse ops over values, weights and KV caches.
+//! A model as a list of coarse ops over values, weights, KV caches and recurrent states.
 
 mod ability;
 mod adapters;
 mod builder;
+mod experts;
 mod expression;
 mod id;
 mod op;
+mod recurrent;
 mod replacements;
 
 pub use ability::Ability;
 pub use adapters::LowRank;
 pub use builder::GraphBuilder;
+pub use experts::{EXPERT_ROWS, ExpertStack, Experts, Mixture, Routing, SharedExpert};
 pub use expression::Expression;
-pub use id::{CacheId, Value, WeightId};
+pub use id::{CacheId, StateId, Value, WeightId};
 pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
     Projection, Rope,
 };
+pub use recurrent::{DeltaNet, DeltaTables, HeadOrder, LENGTH_EPSILON, StateInfo};
 pub use replacements::Replacement;
 
 use crate::{Error, Format, PAGE_TOKENS, Result};
@@ -143,6 +147,7 @@ pub struct Graph {
     pub(crate) shapes: Vec<Shape>,
     pub(crate) weights: Vec<WeightInfo>,
     caches: Vec<CacheInfo>,
+    states: Vec<StateInfo>,
     windows: Vec<Option<usize>>,
     output: Value,
     vocabulary: usize,
@@ -180,6 +185,16 @@ impl Graph {
     /// One cache.
     pub fn cache(&self, id: CacheId) -> &CacheInfo {
         &self.caches[id.0]
+    }
+
+    /// Every recurrent layer's state, in the order of [`StateId::index`].
+    pub fn states(&self) -> &[StateInfo] {
+        &self.states
+    }
+
+    /// One state.
+    pub fn state(&self, id: StateId) -> &StateInfo {
+        &self.states[id.0]
     }
 
     /// The distinct windows of the caches. A sequence has a page table for each.
@@ -223,7 +238,7 @@ impl Graph {
     }
 
     /// The graph cut off after node `last`, with `value` as its output, for finding where two
-    /// devices part. It has the same weights and caches. `None` unless that node writes `value`.
+    /// devices part. It has the same weights, caches and states. `None` unless that node writes `value`.
     pub fn cut_after(&self, last: usize, value: Value) -> Option<Self> {
         self.nodes.get(last).filter(|node| node.outputs.contains(&value))?;
         let mut cut = Self { nodes: self.nodes[..=last].to_vec(), output: value, ..self.clone() };
@@ -248,6 +263,9 @@ impl Graph {
             text += &format!(" [{}:{} heads of {}]", attention.heads, cache.kv_heads, cache.head_dim);
         } else if let Op::FullAttention(attention) = node.op {
             text += &format!(" [{} heads of {}]", attention.heads, attention.head_dim);
+        } else if let Op::DeltaNet(op) = node.op {
+            let StateInfo { key_heads, key_dim, value_heads, value_dim, .. } = self.state(op.state);
+            text += &format!(" [{value_heads}:{key_heads} heads of {key_dim}×{value_dim}]");
         } else if matrices.is_empty() {
             text.extend(node.op.inputs().first().map(|&input| format!(" [{}]", self.shape(input).width)));
         }

@@ -1,6 +1,6 @@
 //! The ops. Every activation is a row-major F32 matrix.
 
-use super::{CacheId, Expression, Value, WeightId};
+use super::{CacheId, DeltaNet, ExpertStack, Experts, Expression, Mixture, Routing, Value, WeightId};
 
 /// What an embedding is looked up by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +87,8 @@ pub struct Projection {
     pub bias: Option<WeightId>,
 }
 
-/// One to three projections of one input, with an output each.
+/// One to three projections of one input, with an output each. [`Fusion::FourProjections`](crate::Fusion) allows
+/// one more.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Linear {
     /// What is projected.
@@ -134,6 +135,9 @@ pub struct Attention {
     pub query_transform: HeadTransform,
     /// Applied to the keys before they are cached.
     pub key_transform: HeadTransform,
+    /// The result is multiplied by the sigmoid of this, value by value. Only with
+    /// [`Ability::GatedAttention`](crate::Ability).
+    pub gate: Option<Value>,
 }
 
 /// Attention with no cache and no mask: each row sees every row of its own sequence, which is whole
@@ -204,6 +208,14 @@ pub enum Op {
     Sample(Value),
     /// See [`Expression`]. It reads at least one value.
     Map(Expression),
+    /// See [`Routing`].
+    Route { scores: Value, routing: Routing },
+    /// See [`Experts`].
+    Experts(Experts),
+    /// See [`Mixture`].
+    Mixture(Mixture),
+    /// See [`DeltaNet`].
+    DeltaNet(DeltaNet),
 }
 
 impl Op {
@@ -225,6 +237,10 @@ impl Op {
             Self::Pool { .. } => "pool",
             Self::Sample(_) => "sample",
             Self::Map(_) => "map",
+            Self::Route { .. } => "route",
+            Self::Experts(_) => "experts",
+            Self::Mixture(_) => "mixture",
+            Self::DeltaNet(_) => "delta net",
         }
     }
 
@@ -238,10 +254,18 @@ impl Op {
             | Self::Activation { input, .. }
             | Self::Select(input)
             | Self::Pool { input, .. }
+            | Self::Route { scores: input, .. }
+            | Self::Mixture(Mixture { input, .. })
             | Self::Sample(input) => vec![input],
             Self::Linear(ref linear) => [linear.input].into_iter().chain(linear.residual).collect(),
-            Self::Attention(Attention { query, key, value, .. })
-            | Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
+            Self::Attention(Attention { query, key, value, gate, .. }) => {
+                [query, key, value].into_iter().chain(gate).collect()
+            }
+            Self::Experts(Experts { input, choices, shared, .. }) => {
+                [input, choices].into_iter().chain(shared.into_iter().flatten()).collect()
+            }
+            Self::DeltaNet(op) => vec![op.input, op.gate, op.decay, op.strength],
+            Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
             Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
             Self::Map(ref expression) => expression.inputs(),
         }
@@ -253,7 +277,20 @@ impl Op {
             Self::Embed { weight, .. } => vec![*weight],
             Self::Linear(linear) => linear.projections.iter().map(|p| p.weight).collect(),
             Self::Gated { gate, up, .. } => vec![gate.weight, up.weight],
+            Self::Experts(Experts { stack, .. }) => vec![stack.gate, stack.up, stack.down],
+            Self::Mixture(Mixture { router, stack, shared, .. }) => {
+                let shared = shared.iter().flat_map(|it| [it.gate, it.up, it.down, it.score]);
+                [stack.gate, stack.up, stack.down, *router].into_iter().chain(shared).collect()
+            }
             _ => vec![],
+        }
+    }
+
+    /// The experts that it chooses among.
+    pub fn stack(&self) -> Option<ExpertStack> {
+        match *self {
+            Self::Experts(Experts { stack, .. }) | Self::Mixture(Mixture { stack, .. }) => Some(stack),
+            _ => None,
         }
     }
 }

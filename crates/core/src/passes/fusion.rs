@@ -17,26 +17,37 @@ pub enum Fusion {
     NormLinear,
     /// The norms and rope of queries and keys move into attention, as [`HeadTransform`].
     HeadTransform,
+    /// [`Fusion::SharedInput`] goes up to four projections.
+    FourProjections,
+    /// A norm, a router, its experts, a shared expert and the residual become [`Op::Mixture`].
+    Mixture,
 }
 
 impl Fusion {
     /// Every fusion, in the order in which they are applied. Its length grows, so it is not public API.
     #[doc(hidden)]
-    pub const ALL: [Self; 5] =
-        [Self::Gated, Self::SharedInput, Self::Residual, Self::NormLinear, Self::HeadTransform];
+    pub const ALL: [Self; 7] = [
+        Self::Mixture,
+        Self::Gated,
+        Self::SharedInput,
+        Self::FourProjections,
+        Self::Residual,
+        Self::NormLinear,
+        Self::HeadTransform,
+    ];
 }
-
-/// The most projections in one op.
-const MOST_PROJECTIONS: usize = 3;
 
 pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
     let mut nodes = graph.nodes.clone();
+    let most_projections = if accepted.contains(&Fusion::FourProjections) { 4 } else { 3 };
     for fusion in Fusion::ALL.into_iter().filter(|fusion| accepted.contains(fusion)) {
         let mut fuser = Fuser::new(graph, nodes);
         for at in 0..fuser.nodes.len() {
             match fusion {
                 Fusion::Gated => fuser.gated(at),
-                Fusion::SharedInput => fuser.shared_input(at),
+                Fusion::SharedInput => fuser.shared_input(at, most_projections),
+                Fusion::FourProjections => None,
+                Fusion::Mixture => fuser.mixture(at),
                 Fusion::Residual => fuser.residual(at),
                 Fusion::NormLinear => fuser.norm_linear(at),
                 Fusion::HeadTransform => fuser.head_transform(at),
@@ -50,12 +61,12 @@ pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
 }
 
 /// One fusion's walk over the nodes. Each rule returns `None` where it does not apply.
-struct Fuser<'a> {
-    graph: &'a Graph,
+pub(super) struct Fuser<'a> {
+    pub graph: &'a Graph,
     /// `None` once a node has been folded into another.
     nodes: Vec<Option<Node>>,
-    writer: Vec<usize>,
-    readers: Vec<Vec<usize>>,
+    pub writer: Vec<usize>,
+    pub readers: Vec<Vec<usize>>,
 }
 
 impl<'a> Fuser<'a> {
@@ -68,18 +79,18 @@ impl<'a> Fuser<'a> {
         Self { graph, nodes: nodes.into_iter().map(Some).collect(), writer, readers }
     }
 
-    fn op(&self, at: usize) -> Option<&Op> {
+    pub fn op(&self, at: usize) -> Option<&Op> {
         self.nodes[at].as_ref().map(|node| &node.op)
     }
 
     /// The op that writes `value`, if nothing but one reader needs the value to exist.
-    fn foldable(&self, value: Value) -> Option<&Op> {
+    pub fn foldable(&self, value: Value) -> Option<&Op> {
         (self.readers[value.0].len() == 1 && value != self.graph.output())
             .then(|| self.op(self.writer[value.0]))?
     }
 
     /// The input and projection of a foldable linear op that has had nothing folded into it.
-    fn bare_projection(&self, value: Value) -> Option<(Value, Projection)> {
+    pub fn bare_projection(&self, value: Value) -> Option<(Value, Projection)> {
         match self.foldable(value)? {
             Op::Linear(Linear { input, norm: None, projections, residual: None })
                 if projections.len() == 1 =>
@@ -91,7 +102,7 @@ impl<'a> Fuser<'a> {
     }
 
     /// Puts `op` at `at`, and removes the nodes that wrote `folded`.
-    fn replace(&mut self, at: usize, op: Op, folded: &[Value]) -> Option<()> {
+    pub fn replace(&mut self, at: usize, op: Op, folded: &[Value]) -> Option<()> {
         self.nodes[at].as_mut()?.op = op;
         folded.iter().for_each(|value| self.nodes[self.writer[value.0]] = None);
         Some(())
@@ -107,11 +118,10 @@ impl<'a> Fuser<'a> {
         self.replace(at, Op::Gated { input, norm: None, gate, up, activation }, &[activated, gating, raised])
     }
 
-    fn shared_input(&mut self, at: usize) -> Option<()> {
+    fn shared_input(&mut self, at: usize, most: usize) -> Option<()> {
         let Op::Linear(Linear { input, .. }) = self.op(at)? else { return None };
         let has_room = |&earlier: &usize| {
-            earlier < at
-                && matches!(self.op(earlier), Some(Op::Linear(l)) if l.projections.len() < MOST_PROJECTIONS)
+            earlier < at && matches!(self.op(earlier), Some(Op::Linear(l)) if l.projections.len() < most)
         };
         let earlier = self.readers[input.0].iter().copied().find(has_room)?;
         let Node { op: Op::Linear(linear), outputs } = self.nodes[at].take()? else { return None };

@@ -2,6 +2,7 @@
 
 mod fusion;
 mod memory;
+mod mixture;
 mod rewrite;
 
 pub use fusion::Fusion;

@@ -1,8 +1,8 @@
 //! Rewrites the ops that a back end does not declare into simpler ones, or refuses the graph by name.
 
 use crate::{
-    Backend, Error, ErrorKind, Expression, Format, Graph, Node, Norm, NormKind, Op, Result, Role, Shape,
-    Value, WeightId, WeightInfo, setting,
+    Activation, Attention, Backend, Error, ErrorKind, Expression, Format, Graph, Node, Norm, NormKind, Op,
+    Result, Role, Shape, Value, WeightId, WeightInfo, setting,
 };
 
 /// A graph that holds nothing but what its back end declares.
@@ -29,6 +29,13 @@ pub(crate) fn rewrite(graph: &Graph, backend: &dyn Backend) -> Result<Rewritten,
             Op::Map(expression) if lacks(graph, &node.op) => {
                 done.spell_out(expression, node.outputs[0]);
                 done.replaced.push(graph.describe(&node));
+            }
+            &Op::Attention(attention @ Attention { gate: Some(gate), .. }) if lacks(graph, &node.op) => {
+                let plain = Op::Attention(Attention { gate: None, ..attention });
+                let mixed = done.graph.push(plain, graph.shape(gate));
+                let sigmoid = (Expression::from(gate) * 0.5).through(Activation::Tanh) * 0.5 + 0.5;
+                done.spell_out(&(sigmoid * mixed), node.outputs[0]);
+                done.replaced.push(format!("the gate of {}", graph.describe(&node)));
             }
             _ => done.graph.nodes.push(node),
         }

@@ -28,9 +28,13 @@ pub(super) fn rope(head: &mut [f32], angles: &[f32], pairing: Pairing) {
     }
 }
 
+pub(super) fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
     let gate = match activation {
-        Activation::Silu => 1.0 / (1.0 + (-x).exp()),
+        Activation::Silu => sigmoid(x),
         Activation::GeluTanh => {
             0.5 + 0.5 * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x.powi(3))).tanh()
         }

@@ -2,22 +2,25 @@
 
 mod arrays;
 mod attention;
+mod experts;
 mod host;
 mod math;
+mod recurrent;
 mod sample;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, Expression, Format, Graph,
-    InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED, STEPS_IN_FLIGHT, Step, Value,
-    WeightId, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeltaNet, DeviceInfo, DeviceKind, Error, Experts,
+    Expression, Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED,
+    STEPS_IN_FLIGHT, StateInfo, Step, Value, WeightId, WeightInfo,
 };
 use arrays::Stored;
 use attention::Cache;
 use host::{filled, lock};
 pub(crate) use math::activate;
+use recurrent::{Operands, State};
 
 /// The reference back end.
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,7 +63,7 @@ impl Backend for Reference {
 
     fn check(&self, graph: &Graph) -> Result<()> {
         let is_fused = |op: &&Op| match op {
-            Op::Gated { .. } => true,
+            Op::Gated { .. } | Op::Mixture(_) => true,
             Op::Linear(l) => l.norm.is_some() || l.residual.is_some() || l.projections.len() > 1,
             Op::Attention(a) => [a.query_transform, a.key_transform] != [Default::default(); 2],
             _ => false,
@@ -83,11 +86,16 @@ impl Backend for Reference {
         Ok(Buffer::new(Mutex::new(Cache::new(*info, pages)?)))
     }
 
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        Ok(Buffer::new(Mutex::new(State::new(*info, slots)?)))
+    }
+
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
         self.check(plan.graph())?;
         Ok(Box::new(Interpreter {
             weights: bindings.weights.iter().map(Buffer::get).collect::<Result<_>>()?,
             caches: bindings.caches.iter().map(Buffer::get).collect::<Result<_>>()?,
+            states: bindings.states.iter().map(Buffer::get).collect::<Result<_>>()?,
             slots: vec![vec![]; plan.slots().len()],
             sampled: vec![0; plan.limits().outputs],
             outputs: Default::default(),
@@ -101,6 +109,7 @@ struct Interpreter {
     plan: Plan,
     weights: Vec<Arc<Weight>>,
     caches: Vec<Arc<Mutex<Cache>>>,
+    states: Vec<Arc<Mutex<State>>>,
     slots: Vec<Vec<f32>>,
     sampled: Vec<u32>,
     outputs: [Output; STEPS_IN_FLIGHT],
@@ -141,6 +150,31 @@ impl Interpreter {
             }
         }
         Ok(output)
+    }
+
+    fn experts(&self, op: &Experts) -> Result<Vec<f32>> {
+        let widths = [op.stack.gate, op.stack.down].map(|matrix| self.plan.graph().weight(matrix).cols);
+        let rows: Vec<_> = self.rows(op.input).zip(self.rows(op.choices)).collect();
+        let mut sums = experts::mix(&op.stack, widths, &rows, |matrix, row| self.row(matrix, row))?;
+        if let Some([results, scores]) = op.shared {
+            experts::add_shared(&mut sums, self.values(results), self.values(scores));
+        }
+        Ok(sums)
+    }
+
+    fn delta_net(&self, op: &DeltaNet, step: &Step) -> Result<Vec<f32>> {
+        let (tables, taps) = (op.tables, self.plan.graph().state(op.state).taps);
+        let operands = Operands {
+            input: self.values(op.input),
+            gate: self.values(op.gate),
+            decay: self.values(op.decay),
+            strength: self.values(op.strength),
+            convolution: (0..taps).map(|tap| self.row(tables.convolution, tap)).collect::<Result<_>>()?,
+            decay_bias: self.row(tables.decay_bias, 0)?,
+            decay_scale: self.row(tables.decay_scale, 0)?,
+            gain: self.row(tables.norm.gain, 0)?,
+        };
+        Ok(lock(&self.states[op.state.index()]).run(step, op, &operands))
     }
 
     /// Value number `at` of a map.
@@ -190,6 +224,8 @@ impl Interpreter {
                 let mut cache = lock(&self.caches[attention.cache.index()]);
                 cache.write(step, self.values(attention.key), self.values(attention.value));
                 output = cache.attend(step, self.values(attention.query), attention);
+                let gates = attention.gate.map_or(&[][..], |gate| self.values(gate));
+                output.iter_mut().zip(gates).for_each(|(x, &gate)| *x *= math::sigmoid(gate.into()) as f32);
             }
             Op::FullAttention(ref op) => {
                 output =
@@ -214,7 +250,12 @@ impl Interpreter {
                     output.extend((0..self.plan.graph().shape(input).width).map(column));
                 }
             }
-            Op::Input | Op::Gated { .. } | Op::Sample(_) => return Err(fused(op)),
+            Op::Route { scores, routing } => {
+                output.extend(self.rows(scores).flat_map(|scores| experts::route(scores, routing)));
+            }
+            Op::Experts(ref op) => output = self.experts(op)?,
+            Op::DeltaNet(ref op) => output = self.delta_net(op, step)?,
+            Op::Input | Op::Gated { .. } | Op::Mixture(_) | Op::Sample(_) => return Err(fused(op)),
         }
         Ok(output)
     }

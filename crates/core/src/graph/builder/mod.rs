@@ -1,8 +1,12 @@
 //! Builds unfused graphs, checking every shape once.
 
+mod experts;
+mod recurrent;
+
 use super::{
     Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Index,
-    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, Value, WeightId, WeightInfo,
+    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, StateInfo, Value, WeightId,
+    WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -16,6 +20,7 @@ pub struct GraphBuilder {
     shapes: Vec<Shape>,
     weights: Vec<WeightInfo>,
     caches: Vec<CacheInfo>,
+    states: Vec<StateInfo>,
     windows: Vec<Option<usize>>,
     vocabulary: Option<usize>,
     positions: Option<usize>,
@@ -155,7 +160,19 @@ impl GraphBuilder {
     /// See [`Attention`]. Declares the cache that it uses.
     pub fn attention(
         &mut self,
+        inputs: [Value; 3],
+        head_dim: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Value> {
+        self.gated_attention(inputs, None, head_dim, window, scale)
+    }
+
+    /// The same with an [`Attention::gate`].
+    pub fn gated_attention(
+        &mut self,
         [query, key, value]: [Value; 3],
+        gate: Option<Value>,
         head_dim: usize,
         window: Option<usize>,
         scale: f32,
@@ -167,6 +184,8 @@ impl GraphBuilder {
         require(agree, "attention", || {
             format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
         })?;
+        let fits = gate.is_none_or(|gate| self.shape(gate) == self.shape(query));
+        require(fits, "attention", || "its gate has not the shape of its queries".to_owned())?;
         require(window != Some(0), "attention", || "its window is empty".to_owned())?;
         let table = self.windows.iter().position(|&known| known == window).unwrap_or_else(|| {
             self.windows.push(window);
@@ -182,6 +201,7 @@ impl GraphBuilder {
             scale,
             query_transform: HeadTransform::default(),
             key_transform: HeadTransform::default(),
+            gate,
         };
         Ok(self.push(Op::Attention(attention), self.shape(query)))
     }
@@ -260,6 +280,7 @@ impl GraphBuilder {
             shapes: self.shapes,
             weights: self.weights,
             caches: self.caches,
+            states: self.states,
             windows: self.windows,
             output,
             vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),

@@ -1,0 +1,164 @@
+//! Cases for routing, for experts, and for a layer's whole mixture.
+
+use super::Suite;
+use super::case::{Case, Draft, EXACT, tolerance};
+use crate::{Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Value, WeightId};
+
+/// One token, a few, and enough that most experts get several.
+const COUNTS: &[usize] = &[1, 2, 1, 3, 8, 37];
+
+/// Enough that one expert's rows fill several tiles.
+const MANY: &[usize] = &[1, 32, 300];
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    width: usize,
+    inner: usize,
+    count: usize,
+    chosen: usize,
+    /// Those of gate and up, and of down.
+    formats: [Format; 2],
+    /// The shared expert's inner width.
+    shared: Option<usize>,
+    activation: Activation,
+}
+
+impl Block {
+    fn new(width: usize, inner: usize, count: usize, chosen: usize, format: Format) -> Self {
+        let activation = Activation::Silu;
+        Self { width, inner, count, chosen, formats: [format; 2], shared: None, activation }
+    }
+
+    fn name(&self) -> String {
+        let Self { width, inner, count, chosen, formats: [first, second], .. } = self;
+        let shared = self.shared.map_or(String::new(), |inner| format!(", shared {inner}"));
+        format!("{first} {second} [{chosen} of {count}, {width}×{inner}{shared}]")
+    }
+
+    /// Errors of two products in a row, the first of which is used twice.
+    fn tolerance(&self) -> f64 {
+        1.5 * tolerance(self.formats[0]).max(tolerance(self.formats[1]))
+    }
+
+    fn stacked(&self, draft: &mut Draft, format: Format, rows: usize, cols: usize) -> Result<WeightId> {
+        let (stride, mut bytes) = (ExpertStack::stride(rows), vec![]);
+        for expert in 1..=self.count {
+            let own = draft.random.encoded(format, rows * cols, (cols as f32).sqrt().recip())?;
+            bytes.extend(&own);
+            bytes.resize(expert * stride * own.len() / rows, 0);
+        }
+        draft.matrix_of(format, self.count * stride, cols, bytes)
+    }
+
+    fn mix(&self, draft: &mut Draft, x: Value, scores: Value) -> Result<Value> {
+        let Self { width, inner, formats: [first, second], .. } = *self;
+        let choices = draft.graph.route(scores, Routing::new(self.chosen, self.count != 5))?;
+        let matrices = [
+            self.stacked(draft, first, inner, width)?,
+            self.stacked(draft, first, inner, width)?,
+            self.stacked(draft, second, width, inner)?,
+        ];
+        let mut shared = None;
+        if let Some(inner) = self.shared {
+            let gate = draft.linear(x, first, inner, false)?;
+            let (gate, up) =
+                (draft.graph.activation(gate, self.activation), draft.linear(x, first, inner, false)?);
+            let between = draft.graph.multiply(gate, up)?;
+            shared =
+                Some([draft.linear(between, second, width, false)?, draft.linear(x, Format::F32, 1, false)?]);
+        }
+        draft.graph.experts(x, choices, ExpertStack::new(self.count, matrices, self.activation), shared)
+    }
+
+    /// The scores are looked up, so every back end makes the same choices.
+    fn alone(self, spread: f32, counts: &[usize]) -> Result<Case> {
+        let mut draft = Draft::default();
+        let (x, scores) = (draft.input(self.width, spread)?, draft.input(self.count, 1.0)?);
+        let output = self.mix(&mut draft, x, scores)?;
+        draft.with_counts(output, self.tolerance(), counts)
+    }
+
+    /// A norm, a router, the experts and the residual. Each expert's score is one column of the input, where the
+    /// chosen ones stand well above the rest, so that rounding cannot change the choice.
+    fn layer(self, wanted_only: bool, counts: &[usize]) -> Result<Case> {
+        let (mut draft, Self { width, count, chosen, .. }) = (Draft::default(), self);
+        let mut rows = draft.input_rows(width, 0.05);
+        for row in rows.chunks_mut(width) {
+            let mut experts: Vec<usize> = (0..count).collect();
+            row[..count].iter_mut().for_each(|x| *x = -x.abs());
+            for _ in 0..chosen {
+                let x = &mut row[experts.swap_remove(draft.random.below(experts.len()))];
+                *x = 0.04 - *x;
+            }
+        }
+        let mut input = draft.input_of(width, &rows)?;
+        if wanted_only {
+            input = draft.graph.select(input)?;
+        }
+        let x = draft.norm(input, NormKind::Rms, width)?;
+        let picks: Vec<f32> = (0..count * width).map(|at| f32::from(at / width == at % width)).collect();
+        let weight = draft.matrix_of(Format::F32, count, width, bytemuck::pod_collect_to_vec(&picks))?;
+        let scores = draft.graph.linear(x, Projection { weight, bias: None })?;
+        let update = self.mix(&mut draft, x, scores)?;
+        let output = draft.graph.add(input, update)?;
+        if !wanted_only {
+            return draft.with_counts(output, self.tolerance(), counts);
+        }
+        let turns: Vec<_> = counts.iter().copied().enumerate().map(|turn| [turn]).collect();
+        draft.with_wanted(output, self.tolerance(), &turns, |row| row % 3 == 1)
+    }
+}
+
+/// Some rows have ties, large scores or an expert that is ruled out.
+fn routing(count: usize, routing: Routing) -> Result<Case> {
+    let mut draft = Draft::default();
+    let mut rows = draft.input_rows(count, 2.0);
+    for (at, row) in rows.chunks_mut(count).enumerate() {
+        match at % 4 {
+            1 => row.iter_mut().for_each(|score| *score = score.round()),
+            2 => row.iter_mut().for_each(|score| *score = (*score * 256.0).round() / 256.0 + 128.0),
+            3 => row[0] = -1000.0,
+            _ => {}
+        }
+    }
+    let weight =
+        draft.matrix_of(Format::F32, rows.len() / count, count, bytemuck::pod_collect_to_vec(&rows))?;
+    let scores = draft.graph.embed(weight, Index::Token, 1.0)?;
+    let choices = draft.graph.route(scores, routing)?;
+    draft.with_counts(choices, EXACT, COUNTS)
+}
+
+pub(super) fn add(suite: &mut Suite) {
+    use Format::{BF16, F16, F32, Q4_K, Q6_K, Q8_0};
+    for (count, chosen, normalized) in [
+        (1, 1, true),
+        (8, 2, true),
+        (37, 5, false),
+        (40, 8, true),
+        (128, 8, false),
+        (256, 8, true),
+        (512, 10, true),
+    ] {
+        suite.add(format!("route [{chosen} of {count}]"), move || {
+            routing(count, Routing::new(chosen, normalized))
+        });
+    }
+    for format in Format::ALL {
+        let block = Block::new(256, 256, 4, 2, format);
+        suite.add(format!("experts {}", block.name()), move || block.alone(1.0, &[1, 3, 21]));
+    }
+    let awkward =
+        Block { activation: Activation::GeluTanh, shared: Some(24), ..Block::new(72, 40, 5, 3, F32) };
+    let published = Block { formats: [Q4_K, Q6_K], shared: Some(512), ..Block::new(512, 512, 12, 8, Q4_K) };
+    let numerous = Block::new(320, 32, 256, 8, Q8_0);
+    let narrow = Block { shared: Some(160), ..Block::new(96, 64, 3, 2, BF16) };
+    let long = Block::new(1024, 768, 3, 1, Q4_K);
+    for (block, counts) in
+        [(awkward, COUNTS), (published, COUNTS), (numerous, MANY), (narrow, MANY), (long, COUNTS)]
+    {
+        suite.add(format!("experts {}", block.name()), move || block.alone(1.0, counts));
+        suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
+    }
+    suite.add("mixture of the wanted rows", move || awkward.layer(true, COUNTS));
+    suite.add("experts with large values", || Block::new(64, 64, 4, 2, F16).alone(1e4, COUNTS));
+}
