@@ -14,7 +14,7 @@ use crate::target::Generation;
 /// Names an image to run in place of the card's own, so that a new card can test an old one's kernels.
 const IMAGE_VARIABLE: &str = "SUREFOOT_CUDA_IMAGE";
 
-/// Names a folder of kernel sources to compile when the device is opened, for tuning.
+/// Names a folder of kernel sources to compile when the device is opened, or a cubin made of them, for tuning.
 const SOURCES_VARIABLE: &str = "SUREFOOT_CUDA_SOURCES";
 
 /// The kernels for one kind of card.
@@ -97,6 +97,9 @@ impl Image {
     /// A cubin, or PTX that ends in a zero.
     pub(crate) fn code(&self) -> Result<Vec<u8>> {
         match env::var_os(SOURCES_VARIABLE) {
+            Some(cubin) if Path::new(&cubin).is_file() => fs::read(&cubin).map_err(|error| {
+                cannot_open("cuda", format!("{SOURCES_VARIABLE} cannot be read: {error}"), "Unset it.")
+            }),
             Some(sources) => nvrtc::compile(sources.as_ref(), self.name),
             None => self.embedded(),
         }

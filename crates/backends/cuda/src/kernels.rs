@@ -14,6 +14,8 @@ pub enum Kernel {
     ForHeads(&'static str, usize),
     /// Fine-tuning's attention or a derivative of it, for a padded head size.
     Attend(&'static str, usize),
+    /// One that has no variants, and takes up to so many KiB of dynamic shared memory.
+    Dynamic(&'static str, usize),
     Matvec,
     /// A product of F16 or BF16 arrays.
     HalfProduct(&'static str),
@@ -29,6 +31,7 @@ impl Kernel {
     pub fn most_shared_bytes(self, generation: Generation) -> usize {
         1024 * match (self, generation) {
             (Self::Plain(_) | Self::ForHeads(..), _) => 0,
+            (Self::Dynamic(_, kibibytes), _) => kibibytes,
             (Self::Attend(_, size), _) => 34 + size / 4,
             (Self::HalfProduct(_), Generation::Hopper) => 192,
             (Self::HalfProduct(_), _) => 96,
@@ -44,7 +47,7 @@ impl Kernel {
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Plain(name) | Self::HalfProduct(name) => f.write_str(name),
+            Self::Plain(name) | Self::Dynamic(name, _) | Self::HalfProduct(name) => f.write_str(name),
             Self::ForHeads(name, size) | Self::Attend(name, size) => write!(f, "{name}_{size}"),
             Self::Matvec => f.write_str("matvec"),
             Self::Matmul { tiles, tokens } => write!(f, "matmul_{tiles}x{tokens}"),
