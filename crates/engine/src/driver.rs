@@ -9,7 +9,8 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, Error, ErrorKind, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+    Backend, Bindings, Buffer, Error, ErrorKind, Limits, Output, Plan, Program, Result, STEPS_IN_FLIGHT,
+    StateSlots, Step,
 };
 
 use crate::profile::{self, Profile};
@@ -37,6 +38,15 @@ pub fn bad_output() -> Error {
     )
 }
 
+/// Gives the sequence that was pushed last the slot of its place in the step, if the program has slots. That suits
+/// work in which only a step's first sequence can go on from an earlier step, where it was first too.
+pub fn use_own_slot(step: &mut Step, limits: &Limits) {
+    if limits.state_slots > 0 {
+        let slot = step.sequences().len().saturating_sub(1) as u32;
+        step.set_slots(StateSlots { read: slot, write: slot });
+    }
+}
+
 /// A compiled program with its caches, and the steps that it has in flight.
 pub struct Driver {
     pub program: Box<dyn Program>,
@@ -49,12 +59,10 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Makes the caches and compiles `plan` for weights that are already on the device.
+    /// Makes the caches and states, and compiles `plan` for weights that are already on the device.
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
         let plan = plan.with_profile(profile::is_requested());
-        let caches = plan.graph().caches().iter();
-        let caches = caches.map(|cache| backend.create_cache(cache, plan.limits().pages[cache.table]));
-        let bindings = Bindings::new(weights, caches.collect::<Result<_>>()?);
+        let bindings = Bindings::for_plan(weights, &plan, backend)?;
         let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, &plan));
         let program = plan.compile(backend, bindings)?;
         Ok(Self { program, step: Step::default(), output: Output::default(), in_flight: 0, profile })

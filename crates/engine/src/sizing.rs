@@ -2,7 +2,7 @@
 
 use surefoot_core::{
     Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Plan, Result,
-    WeightInfo, setting,
+    StateInfo, WeightInfo, setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
@@ -33,6 +33,9 @@ const SMALLER_RECIPES: [&str; 6] = ["f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "
 
 /// A roomy cache has no more than this many tokens for each sequence.
 const ROOMY_TOKENS: usize = 4_096;
+
+/// The texts of one step of embeddings or of `forward` have at most this much recurrent state, or are one.
+const PASSING_SLOT_BYTES: u64 = 512 << 20;
 
 /// How many tokens the cache holds, for all sequences together. It always holds one whole context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -216,6 +219,7 @@ impl<'a> Sizer<'a> {
             context,
             graph.windows().iter().map(|window| window.map_or(whole, windowed).min(whole)).collect(),
         )
+        .with_state_slots(if graph.states().is_empty() { 0 } else { sequences })
     }
 
     fn too_small(&self, layout: &Layout, free: u64) -> Result<Error> {
@@ -256,6 +260,20 @@ pub(crate) fn largest(most: usize, fits: impl Fn(usize) -> Result<bool>) -> Resu
 pub(crate) fn multiplied(graph: &Graph) -> impl Iterator<Item = &WeightInfo> {
     let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
     products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id))
+}
+
+/// The bytes of one sequence's recurrent state, over all layers.
+pub(crate) fn slot_bytes(graph: &Graph) -> u64 {
+    graph.states().iter().map(StateInfo::slot_bytes).fold(0, u64::saturating_add)
+}
+
+/// `limits` for work that keeps no state beyond a call: a slot for each sequence of a step, and fewer sequences if
+/// their slots would be large.
+pub(crate) fn with_passing_slots(mut limits: Limits, graph: &Graph) -> Limits {
+    let Some(most) = PASSING_SLOT_BYTES.checked_div(slot_bytes(graph)) else { return limits };
+    limits.sequences = limits.sequences.min(most.max(1) as usize);
+    limits.state_slots = limits.sequences;
+    limits
 }
 
 /// Whether the device computes with the host's own cores and memory.

@@ -7,7 +7,8 @@ use surefoot_core::{
     Backend, Buffer, Error, ErrorKind, Graph, Limits, Output, PAGE_TOKENS, Plan, Program, Result, Sampling,
 };
 
-use crate::driver::Driver;
+use crate::driver::{Driver, use_own_slot};
+use crate::sizing::with_passing_slots;
 
 /// The most bytes of one activation in a step, which every device can bind.
 const STEP_BYTES: usize = 64 << 20;
@@ -39,9 +40,9 @@ struct Piece {
 
 /// A graph whose weights are on a device. It is compiled when it is first run, and again for more work.
 pub struct TensorProgram {
-    backend: Arc<dyn Backend>,
+    pub(crate) backend: Arc<dyn Backend>,
     pub(crate) graph: Graph,
-    weights: Vec<Buffer>,
+    pub(crate) weights: Vec<Buffer>,
     compiled: Mutex<Option<(Limits, Driver)>>,
 }
 
@@ -63,7 +64,8 @@ impl TensorProgram {
         let context = least(longest, |old| old.context).min(self.graph.positions());
         let sequences = least(lengths.len(), |old| old.sequences).min(tokens);
         let pages = (context.div_ceil(PAGE_TOKENS)).max(tokens / PAGE_TOKENS + sequences);
-        Limits::new(tokens, sequences, tokens, context, vec![pages; self.graph.windows().len()])
+        let limits = Limits::new(tokens, sequences, tokens, context, vec![pages; self.graph.windows().len()]);
+        with_passing_slots(limits, &self.graph)
     }
 
     fn compile(&self, limits: &Limits) -> Result<Driver> {
@@ -101,6 +103,7 @@ impl TensorProgram {
                 {
                     step.want(row, sampling, &[], &[]);
                 }
+                use_own_slot(step, &limits);
             }
             if let Feed::Rows(array, [_, length]) = feed {
                 let width = array.len() / length / lengths.len();

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 
 use surefoot_core::{Limits, PAGE_TOKENS, Sampling, Step};
 
+use crate::driver::use_own_slot;
+
 /// The tokens of one input.
 #[derive(Debug)]
 pub struct Text {
@@ -70,6 +72,7 @@ impl Packer {
         let table = self.pages.get(self.used_pages..).unwrap_or_default();
         let rows =
             self.step.push_sequence(&text.ids[done..end], done, &vec![table; self.limits.pages.len()], None);
+        use_own_slot(&mut self.step, &self.limits);
         self.used_pages += end.div_ceil(PAGE_TOKENS);
         self.step.set_segments(rows.start, &text.segments);
         if (done..end).contains(&text.wanted) {

@@ -5,7 +5,7 @@ use surefoot_devices::Opened;
 use surefoot_models::{Embedding, Recipe};
 
 use crate::names;
-use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, multiplied};
+use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, multiplied, with_passing_slots};
 
 /// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
 /// step that is as much longer, or the launches would outlast the arithmetic.
@@ -109,7 +109,7 @@ impl EncoderSizing {
         let tokens = if graph.looks_ahead() { tokens.max(context) } else { tokens };
         let sequences = tokens.div_ceil(SHORT_TEXT);
         let pages = vec![context.max(2 * tokens).div_ceil(PAGE_TOKENS); graph.windows().len()];
-        let limits = Limits::new(tokens, sequences, sequences, context, pages);
+        let limits = with_passing_slots(Limits::new(tokens, sequences, sequences, context, pages), &graph);
         let layout = Layout::new(graph, weights, backend, limits)?;
         backend.check(layout.plan.graph())?;
         Ok(layout)

@@ -14,7 +14,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 
 use surefoot_core::{
-    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
+    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, StateSlots, Step,
 };
 
 pub use kv_cache::{CacheSalt, PageCounts, window_pages};
@@ -51,6 +51,9 @@ pub struct Scheduler {
     adapters: usize,
     width: usize,
     cache: KvCache,
+    free_slots: Vec<u32>,
+    /// No token is fed from this position on.
+    hold: Option<usize>,
     sequences: BTreeMap<RequestId, Sequence>,
     next_id: u64,
     /// Both oldest first, and all that run are older than all that wait.
@@ -75,6 +78,8 @@ impl Scheduler {
             adapters: graph.adapters(),
             width: graph.shape(graph.output()).width,
             cache: KvCache::new(graph.windows(), &limits.pages),
+            free_slots: (0..limits.state_slots as u32).rev().collect(),
+            hold: None,
             sequences: BTreeMap::new(),
             next_id: 0,
             running: Vec::with_capacity(limits.sequences),
@@ -143,6 +148,18 @@ impl Scheduler {
         self.cache.forget_prefixes();
     }
 
+    /// Feeds no sequence a token at or past `position`, until this is called with `None`. A benchmark fills the
+    /// cache in this way before it starts its clock.
+    pub fn hold_at(&mut self, position: Option<usize>) {
+        self.hold = position;
+    }
+
+    /// Whether no step is under way, and all that run have come as far as [`Scheduler::hold_at`] lets them.
+    pub fn is_held(&self) -> bool {
+        let has_arrived = |id| self.hold.is_some_and(|hold| self.sequences[id].planned >= hold);
+        self.steps_complete == self.steps_planned && self.running.iter().all(has_arrived)
+    }
+
     /// Moves the oldest waiting sequence to the running ones, if the step and the cache have room.
     fn admit(&mut self, step: &Step) -> bool {
         let Some(&id) = self.waiting.front() else { return false };
@@ -151,10 +168,11 @@ impl Scheduler {
         if self.running.len() == self.limits.sequences
             || step.tokens().len() == self.limits.tokens
             || sequence.pending > 0
+            || self.limits.state_slots > 0 && self.free_slots.is_empty()
         {
             return false;
         }
-        let scope = sequence.request.scope();
+        let scope = sequence.request.scope().filter(|_| self.limits.state_slots == 0);
         let alike = || {
             let running = self.running.iter().map(|id| &self.sequences[id]);
             running.filter(|other| scope.is_some() && other.request.scope() == scope)
@@ -180,6 +198,7 @@ impl Scheduler {
         (sequence.planned, sequence.settled) = (found.len, found.len);
         sequence.reused.get_or_insert(found.len);
         sequence.tables = self.cache.open(found, sequence.final_len);
+        sequence.state = self.free_slots.pop();
         sequence.reserve();
         self.running.extend(self.waiting.pop_front());
         true
@@ -191,7 +210,9 @@ impl Scheduler {
         let (room, outputs) =
             (self.limits.tokens - step.tokens().len(), self.limits.outputs - step.wanted().len());
         let Some(sequence) = self.sequences.get_mut(&id) else { return false };
-        let (start, feedable) = (sequence.planned, sequence.feedable());
+        let start = sequence.planned;
+        let feedable =
+            sequence.feedable().min(self.hold.map_or(usize::MAX, |hold| hold.saturating_sub(start)));
         let (most, first_wanted) = match sequence.request.task {
             Task::Generate { .. } => (room, sequence.request.tokens.len() + sequence.pending - 1),
             Task::Score { chunk, .. } => (room.min(chunk), sequence.scored + sequence.pending),
@@ -209,6 +230,9 @@ impl Scheduler {
         let on_device = [SAMPLED | sequence.slot as u32];
         let tokens = sequence.request.tokens.get(start..end).unwrap_or(&on_device);
         let rows = step.push_sequence(tokens, start, &sequence.tables, sequence.request.adapter);
+        if let Some(slot) = sequence.state {
+            step.set_slots(StateSlots { read: slot, write: slot });
+        }
         for position in first_wanted..end {
             let (sampling, needs_logits) = match sequence.request.task {
                 Task::Generate { sampling, logprobs, .. } => (sampling, logprobs.is_some()),
@@ -231,6 +255,7 @@ impl Scheduler {
         let Some(id) = self.running.pop() else { return false };
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.give_up_pages(&mut self.cache, true);
+            self.free_slots.extend(sequence.state.take());
         }
         self.waiting.push_front(id);
         self.evictions += 1;
@@ -240,6 +265,7 @@ impl Scheduler {
     fn finish(&mut self, id: RequestId, end: Result<End>) {
         let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { return };
         sequence.give_up_pages(&mut self.cache, end.is_ok());
+        self.free_slots.extend(sequence.state.take());
         sequence.end = Some(end);
         self.running.retain(|&other| other != id);
         if let Ok(index) = self.waiting.binary_search(&id) {

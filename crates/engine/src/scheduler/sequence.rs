@@ -28,6 +28,8 @@ pub struct Sequence {
     /// Which output of the latest step is its draw.
     pub slot: usize,
     pub tables: Tables,
+    /// The slot of its recurrent state.
+    pub state: Option<u32>,
     pub penalties: Penalties,
     /// Prompt tokens that came from the cache when it was first admitted.
     pub reused: Option<usize>,
@@ -65,6 +67,7 @@ impl Sequence {
             pending: 0,
             slot: 0,
             tables: vec![],
+            state: None,
             penalties,
             reused: None,
             scored,
