@@ -18,8 +18,8 @@ pub const SINGLE_FILE: &str = "model.safetensors";
 /// What transformers calls the list of shards.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
-/// Bytes in a header or in an index: room for about 30,000 tensors.
-const MOST_HEADER_BYTES: u64 = 4 << 20;
+/// Bytes in a header or in an index: room for about 100,000 tensors, as when each expert has its own.
+const MOST_HEADER_BYTES: u64 = 16 << 20;
 /// Each shard stays open, so this is below the usual limit on open files.
 const MOST_SHARDS: u64 = 200;
 

@@ -10,17 +10,35 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::{Location, StoredTensor, folder, safetensors};
 
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
-use crate::layout::{Prefixes, is_spare};
+use crate::layout::{Layout, Prefixes, is_spare};
 use crate::parameter::{Parameter, Part};
 use crate::parts::map_holders;
+use crate::runs::Runs;
 use crate::view::{MISMATCH, View};
-use crate::{Adapter, Adapters, Family, Outline, Spec, families, folder_warnings};
+use crate::{Adapter, Adapters, Family, Layer, Outline, Spec, families, folder_warnings};
 
 /// Whose conventions the tensors follow.
 #[derive(Clone, Debug)]
 enum Origin {
     Transformers(Prefixes),
     Gguf(Metadata),
+}
+
+impl Origin {
+    fn name(&self, layout: &Layout, parameter: Parameter) -> String {
+        match *self {
+            Self::Transformers(prefixes) => layout.name(parameter, prefixes),
+            Self::Gguf(_) => layout.gguf_name(parameter),
+        }
+    }
+
+    /// The name of one `expert` of the `stack`, in files that hold each in a tensor of its own.
+    fn expert_name(&self, stack: &str, expert: usize) -> String {
+        match self {
+            Self::Transformers(_) => stack.replace(".experts.", &format!(".experts.{expert}.")) + ".weight",
+            Self::Gguf(_) => stack.replace("_exps.", &format!(".{expert}.")),
+        }
+    }
 }
 
 /// A supported model with every tensor that it needs, in the right shape and a supported format.
@@ -84,13 +102,7 @@ impl Checkpoint {
         tensors: BTreeMap<String, StoredTensor>,
     ) -> Self {
         let (stored_spec, adapters) = (spec.clone(), Attached::default());
-        let mut fused = family.layout.fused.to_vec();
-        if let Origin::Gguf(_) = origin {
-            // The converter joins these or not, as it is asked, whatever the family.
-            let qkv = Parameter { part: Part::Qkv, layer: Some(0), bias: false };
-            fused.retain(|&part| part != Part::Qkv);
-            fused.extend(tensors.contains_key(&qkv.gguf_name()).then_some(Part::Qkv));
-        }
+        let fused = fused_parts(&spec, &family.layout, &origin, &tensors);
         Self {
             name,
             family,
@@ -123,7 +135,7 @@ impl Checkpoint {
     /// The model in a GGUF file.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let Gguf { metadata, tensors, .. } = file;
-        let mut tensors = by_name(tensors);
+        let mut tensors = by_name(tensors, str::to_owned);
         let model = families::read_gguf(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
         let checkpoint = Self::new(name, model, Extent::Whole, Origin::Gguf(metadata), tensors);
@@ -140,7 +152,7 @@ impl Checkpoint {
         tensors: Vec<StoredTensor>,
         extent: Extent,
     ) -> Result<Self> {
-        let tensors = by_name(tensors);
+        let tensors = by_name(tensors, |name| family.layout.loaded_name(name));
         let norm = Parameter::of(Part::OutputNorm);
         let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(norm, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
@@ -161,10 +173,10 @@ impl Checkpoint {
             return Ok(());
         }
         let copy = self.stored_view(output)?;
-        self.tensors.entry(self.stored_name(embedding)).or_insert_with(|| copy.tensor.clone());
+        self.tensors.entry(self.stored_name(embedding)).or_insert_with(|| copy.tensors[0].clone());
         let view = self.view(embedding)?;
-        if self.extent == Extent::Header || view.tensor.name() == copy.tensor.name() || view.equals(&copy)? {
-            self.tensors.remove(copy.tensor.name());
+        if self.extent == Extent::Header || view.name() == copy.name() || view.equals(&copy)? {
+            self.tensors.remove(copy.name());
         } else {
             (self.spec.tied, self.stored_spec.tied) = (false, false);
             let why =
@@ -181,7 +193,8 @@ impl Checkpoint {
     /// Checks every tensor that the decoder needs, and describes those that it does not.
     fn unused(&self) -> Result<Option<String>> {
         let used = self.tensors()?;
-        let used: HashSet<_> = used.iter().map(|(_, view)| view.tensor.name()).collect();
+        let used: HashSet<_> =
+            used.iter().flat_map(|(_, view)| &*view.tensors).map(StoredTensor::name).collect();
         let names = self.tensors.values().map(StoredTensor::name);
         let mut unused = names.filter(|name| !used.contains(name) && !is_spare(name));
         Ok(unused.next().map(|first| {
@@ -194,12 +207,21 @@ impl Checkpoint {
     }
 
     /// Each tensor that the decoder reads, in the order in which it does.
-    pub(crate) fn tensors(&self) -> Result<Vec<(Parameter, View)>> {
+    fn tensors(&self) -> Result<Vec<(Parameter, View)>> {
         map_holders(&self.spec, &self.fused, |holder| Ok((holder, self.view(holder)?)))
     }
 
-    /// The tensor that holds `parameter`, and the row at which it starts there.
-    pub(crate) fn holder(&self, parameter: Parameter) -> (Parameter, usize) {
+    /// The same with those parted that only some files merge, each with its rows in the view.
+    pub(crate) fn parted_tensors(&self) -> Result<Vec<(Parameter, View, Runs)>> {
+        let kept = Vec::from_iter(self.fused.iter().copied().filter(|part| !Part::MERGED.contains(part)));
+        map_holders(&self.spec, &kept, |parameter| {
+            let (holder, runs) = self.holder(parameter);
+            Ok((parameter, self.view(holder)?, runs))
+        })
+    }
+
+    /// The tensor that holds `parameter`, and its rows there.
+    pub(crate) fn holder(&self, parameter: Parameter) -> (Parameter, Runs) {
         parameter.holder(&self.spec, &self.fused)
     }
 
@@ -295,6 +317,7 @@ impl Checkpoint {
             layers: self.spec.layers.len(),
             tied: self.spec.tied,
             grouped: self.spec.attention().any(|attention| attention.kv_heads < attention.heads),
+            experts: self.spec.layers.iter().find_map(Layer::experts).map_or(0, |experts| experts.count),
         }
     }
 
@@ -304,10 +327,7 @@ impl Checkpoint {
     }
 
     fn stored_name(&self, parameter: Parameter) -> String {
-        match self.origin {
-            Origin::Transformers(prefixes) => self.family.layout.name(parameter, prefixes),
-            Origin::Gguf(_) => parameter.gguf_name(),
-        }
+        self.origin.name(&self.family.layout, parameter)
     }
 
     /// The tensor that holds `parameter` and nothing else.
@@ -334,21 +354,47 @@ impl Checkpoint {
     }
 
     fn stored_view(&self, parameter: Parameter) -> Result<View> {
-        let name = self.stored_name(parameter);
-        let tensor = self.tensors.get(&name).ok_or_else(|| {
-            let fix = match parameter.part {
-                Part::Output => "If the embedding is the output matrix, set tie_word_embeddings to true.",
-                _ => MISMATCH,
-            };
-            unsupported(&self.name, format!("it has no tensor {name}"), fix)
-        })?;
+        let (name, shape) = (self.stored_name(parameter), parameter.shape(&self.stored_spec));
+        let find = |name: &str| {
+            self.tensors.get(name).ok_or_else(|| {
+                let fix = match parameter.part {
+                    Part::Output => "If the embedding is the output matrix, set tie_word_embeddings to true.",
+                    _ => MISMATCH,
+                };
+                unsupported(&self.name, format!("it has no tensor {name}"), fix)
+            })
+        };
+        let expert = |number| find(&self.origin.expert_name(&name, number));
+        if parameter.part.is_stack() && expert(0).is_ok() {
+            return View::stacked(&(0..shape[0]).map(expert).collect::<Result<Vec<_>>>()?, &shape[1..]);
+        }
         match self.origin {
-            Origin::Transformers(_) => self.family.layout.view(tensor, parameter, &self.stored_spec),
-            Origin::Gguf(_) => View::new(tensor, &parameter.shape(&self.stored_spec)),
+            Origin::Transformers(_) => self.family.layout.view(find(&name)?, parameter, &self.stored_spec),
+            Origin::Gguf(_) => View::new(find(&name)?, &shape),
         }
     }
 }
 
-fn by_name(tensors: Vec<StoredTensor>) -> BTreeMap<String, StoredTensor> {
-    tensors.into_iter().map(|tensor| (tensor.name().to_owned(), tensor)).collect()
+/// The parts that hold several of the decoder's matrices in one of `tensors`. Those that a converter joins or
+/// not, as it is asked, are looked for in the first layer that could have them.
+fn fused_parts(
+    spec: &Spec,
+    layout: &Layout,
+    origin: &Origin,
+    tensors: &BTreeMap<String, StoredTensor>,
+) -> Vec<Part> {
+    let optional = match origin {
+        Origin::Transformers(_) => vec![Part::ExpertGateUp],
+        Origin::Gguf(_) => [&[Part::Qkv][..], &Part::MERGED].concat(),
+    };
+    let is_present = |&&part: &&Part| {
+        let layer = spec.layers.iter().position(|layer| part.in_layer(layer, spec.hidden).is_some());
+        layer.is_some() && tensors.contains_key(&origin.name(layout, Parameter { part, layer, bias: false }))
+    };
+    let always = layout.fused.iter().filter(|part| !optional.contains(part));
+    optional.iter().filter(is_present).chain(always).copied().collect()
+}
+
+fn by_name(tensors: Vec<StoredTensor>, key: impl Fn(&str) -> String) -> BTreeMap<String, StoredTensor> {
+    tensors.into_iter().map(|tensor| (key(tensor.name()), tensor)).collect()
 }

@@ -5,6 +5,9 @@ use surefoot_files::message::{check_limit, damaged, quoted, unsupported};
 
 pub(crate) const MOST_LAYERS: usize = 1024;
 pub(crate) const MOST_HEAD_DIM: usize = 1024;
+pub(crate) const MOST_EXPERTS: usize = 4096;
+/// The most positions that a convolution sees.
+pub(crate) const MOST_TAPS: usize = 32;
 /// The most tokens in a vocabulary, positions in a context, or values in a row.
 pub(crate) const LONGEST_SIDE: usize = 1 << 24;
 

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::{
-    Error, ErrorKind, Graph, GraphBuilder, Index, NormKind, Projection, Result, Rope, Value, WeightId,
+    DeltaTables, Error, ErrorKind, ExpertStack, Graph, GraphBuilder, Index, NormKind, Projection, Result,
+    Rope, Value, WeightId,
 };
 
 use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
-use crate::spec::{Attention, Dense, FeedForward, Mixer, Norm, Spec};
+use crate::spec::{Attention, DeltaNet, Dense, Experts, FeedForward, Mixer, Norm, Spec};
 
 /// Declares weights in a graph, and remembers where their numbers will come from.
 pub(crate) trait Declare {
@@ -87,13 +88,15 @@ impl<'a> Decoder<'a> {
             let input = self.norm(x, self.spec.stream_norm(layer.mixer_norms.before), Part::AttentionNorm)?;
             let update = match &layer.mixer {
                 Mixer::Attention(attention) => self.attention(input, attention, &mut x)?,
+                Mixer::DeltaNet(net) => self.delta_net(input, net, &mut x)?,
             };
             x = self.residual(x, update, layer.mixer_norms.after, Part::PostAttentionNorm)?;
 
             let input =
                 self.norm(x, self.spec.stream_norm(layer.feed_forward_norms.before), Part::FeedForwardNorm)?;
             let update = match &layer.feed_forward {
-                FeedForward::Dense(dense) => self.dense(input, dense)?,
+                FeedForward::Dense(dense) => self.dense(input, dense, [Part::Gate, Part::Up, Part::Down])?,
+                FeedForward::Experts(experts) => self.experts(input, experts)?,
             };
             x = self.residual(x, update, layer.feed_forward_norms.after, Part::PostFeedForwardNorm)?;
         }
@@ -106,6 +109,7 @@ impl<'a> Decoder<'a> {
         let mut query = self.linear(x, Part::Query, qkv_bias)?;
         let mut key = self.linear(x, Part::Key, qkv_bias)?;
         let value = self.linear(x, Part::Value, qkv_bias)?;
+        let gate = attention.gated.then(|| self.linear(x, Part::QueryGate, qkv_bias)).transpose()?;
         if let Some(norm) = attention.head_norm {
             (query, key) = (self.norm(query, norm, Part::QueryNorm)?, self.norm(key, norm, Part::KeyNorm)?);
         }
@@ -116,9 +120,28 @@ impl<'a> Decoder<'a> {
         }
         // A window that the context never fills would only cost a second page table.
         let window = attention.window.filter(|&window| window < self.context);
-        let mixed = self.graph.attention([query, key, value], head_dim, window, attention.scale)?;
+        let mixed =
+            self.graph.gated_attention([query, key, value], gate, head_dim, window, attention.scale)?;
         let mixed = self.keep_wanted(mixed, stream)?;
         self.linear(mixed, Part::AttentionOutput, attention.output_bias)
+    }
+
+    fn delta_net(&mut self, x: Value, net: &DeltaNet, stream: &mut Value) -> Result<Value> {
+        let mut inputs = [x; 4];
+        for (input, part) in
+            inputs.iter_mut().zip([Part::DeltaInput, Part::DeltaGate, Part::Decay, Part::Strength])
+        {
+            *input = self.linear(x, part, false)?;
+        }
+        let tables = DeltaTables::new(
+            self.weight(Part::Convolution)?,
+            self.weight(Part::DecayBias)?,
+            self.weight(Part::DecayScale)?,
+            self.norm_weights(net.norm, Part::DeltaNorm)?,
+        );
+        let mixed = self.graph.delta_net(inputs, net.state, tables, net.order)?;
+        let mixed = self.keep_wanted(mixed, stream)?;
+        self.linear(mixed, Part::DeltaOutput, false)
     }
 
     /// Once the last layer has mixed its positions no row reads another, so only the wanted ones go on.
@@ -130,14 +153,29 @@ impl<'a> Decoder<'a> {
         self.graph.select(mixed)
     }
 
-    fn dense(&mut self, x: Value, dense: &Dense) -> Result<Value> {
-        let first = self.linear(x, if dense.gated { Part::Gate } else { Part::Up }, dense.bias)?;
+    fn dense(&mut self, x: Value, dense: &Dense, [gate, up, down]: [Part; 3]) -> Result<Value> {
+        let first = self.linear(x, if dense.gated { gate } else { up }, dense.bias)?;
         let mut inner = self.graph.activation(first, dense.activation);
         if dense.gated {
-            let up = self.linear(x, Part::Up, dense.bias)?;
+            let up = self.linear(x, up, dense.bias)?;
             inner = self.graph.multiply(inner, up)?;
         }
-        self.linear(inner, Part::Down, dense.bias)
+        self.linear(inner, down, dense.bias)
+    }
+
+    fn experts(&mut self, x: Value, experts: &Experts) -> Result<Value> {
+        let scores = self.linear(x, Part::Router, false)?;
+        let choices = self.graph.route(scores, experts.routing)?;
+        let matrices =
+            [self.weight(Part::ExpertGate)?, self.weight(Part::ExpertUp)?, self.weight(Part::ExpertDown)?];
+        let shared = match experts.shared() {
+            Some(dense) => Some([
+                self.dense(x, &dense, [Part::SharedGate, Part::SharedUp, Part::SharedDown])?,
+                self.linear(x, Part::SharedScore, false)?,
+            ]),
+            None => None,
+        };
+        self.graph.experts(x, choices, ExpertStack::new(experts.count, matrices, experts.activation), shared)
     }
 
     fn residual(&mut self, x: Value, update: Value, norm: Option<Norm>, part: Part) -> Result<Value> {
@@ -150,9 +188,14 @@ impl<'a> Decoder<'a> {
         self.graph.linear(x, projection)
     }
 
-    fn norm(&mut self, x: Value, Norm { kind, epsilon }: Norm, part: Part) -> Result<Value> {
+    fn norm(&mut self, x: Value, norm: Norm, part: Part) -> Result<Value> {
+        let norm = self.norm_weights(norm, part)?;
+        self.graph.norm(x, norm)
+    }
+
+    fn norm_weights(&mut self, Norm { kind, epsilon }: Norm, part: Part) -> Result<surefoot_core::Norm> {
         let (gain, bias) = (self.weight(part)?, self.bias(part, kind == NormKind::Layer)?);
-        self.graph.norm(x, surefoot_core::Norm { kind, gain, bias, epsilon })
+        Ok(surefoot_core::Norm { kind, gain, bias, epsilon })
     }
 
     fn weight(&mut self, part: Part) -> Result<WeightId> {

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use surefoot_core::{Error, Format, Problem, Result};
+use surefoot_core::{Error, Format, HeadOrder, Problem, Result};
 use surefoot_files::gguf::Metadata;
 
 use crate::gguf_keys::write::Stated;
-use crate::parameter::halves_row;
+use crate::order::{ValueHeads, halves_row};
+use crate::runs::Runs;
 use crate::view::View;
 use crate::{Checkpoint, Outline};
 
@@ -28,14 +29,18 @@ pub struct Export {
 pub struct ExportedTensor {
     /// Such as `blk.3.attn_q.weight`.
     pub name: String,
-    /// `[rows, cols]`, or `[len]` for a vector, which belongs in F32.
+    /// `[rows, cols]`, `[experts, rows, cols]`, or `[len]` for a vector, which belongs in F32.
     pub shape: Vec<usize>,
     numbers: Numbers,
 }
 
 #[derive(Clone, Debug)]
 enum Numbers {
-    Stored(View),
+    Stored(View, Runs),
+    /// With grouped value heads among its rows, which are to be tiled.
+    TiledRows(View, Runs, ValueHeads),
+    /// The same among its columns.
+    TiledColumns(View, ValueHeads),
     /// Heads of this many rows, whose two halves are to be interleaved.
     Interleaved(View, usize),
     Computed(Vec<f32>),
@@ -45,21 +50,49 @@ impl ExportedTensor {
     /// The format that the source holds it in.
     pub fn stored_format(&self) -> Format {
         match &self.numbers {
-            Numbers::Stored(view) | Numbers::Interleaved(view, _) => view.format,
+            Numbers::Stored(view, _)
+            | Numbers::TiledRows(view, ..)
+            | Numbers::TiledColumns(view, _)
+            | Numbers::Interleaved(view, _) => view.format,
             Numbers::Computed(_) => Format::F32,
         }
     }
 
-    /// Replaces `bytes` with `rows` in `format`. The rows of a vector are its values.
+    /// The values in one of its rows, unless it is a vector.
+    pub fn cols(&self) -> Option<usize> {
+        self.shape[1..].last().copied()
+    }
+
+    /// How many rows it has. Those of a vector are its values, and those of experts follow each other.
+    pub fn rows(&self) -> usize {
+        self.shape[..(self.shape.len() - 1).max(1)].iter().product()
+    }
+
+    /// Replaces `bytes` with `rows` in `format`.
     pub fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
-        if rows.start > rows.end || rows.end > self.shape[0] {
+        if rows.start > rows.end || rows.end > self.rows() {
             return Err(Error::internal(
                 format!("cannot read {}", self.name),
                 format!("it has no rows {rows:?}"),
             ));
         }
         match &self.numbers {
-            Numbers::Stored(view) => view.read(rows, format, bytes),
+            Numbers::Stored(view, runs) => runs.read(view, rows, format, bytes),
+            Numbers::TiledRows(view, runs, heads) => {
+                let (sources, mut piece) = (Vec::from_iter(rows.map(|row| heads.grouped(row))), vec![]);
+                bytes.clear();
+                for run in sources.chunk_by(|row, next| row + 1 == *next) {
+                    runs.read(view, run[0]..run[0] + run.len(), format, &mut piece)?;
+                    bytes.extend_from_slice(&piece);
+                }
+                Ok(())
+            }
+            Numbers::TiledColumns(view, heads) => {
+                let mut values = vec![0.0; rows.len() * view.cols];
+                view.read_into(rows, Format::F32, bytemuck::cast_slice_mut(&mut values))?;
+                bytes.resize(format.bytes(values.len()).unwrap_or(0), 0);
+                format.encode(&heads.tile_columns::<Vec<_>>(&values), bytes)
+            }
             &Numbers::Interleaved(ref view, head_dim) => {
                 let heads = rows.start / head_dim * head_dim..rows.end.next_multiple_of(head_dim);
                 let mut whole = vec![];
@@ -96,12 +129,15 @@ impl Checkpoint {
             shape: vec![values.len()],
             numbers: Numbers::Computed(values),
         });
-        let stored = merged.tensors()?.into_iter().map(|(parameter, view)| {
-            let numbers = match parameter.turned_in(spec).filter(|it| it.pairing != family.gguf_pairing) {
-                Some(attention) => Numbers::Interleaved(view, attention.head_dim),
-                None => Numbers::Stored(view),
+        let stored = merged.parted_tensors()?.into_iter().map(|(parameter, view, runs)| {
+            let turned = parameter.turned_in(spec).filter(|it| it.pairing != family.gguf_pairing);
+            let numbers = match (turned, ValueHeads::of(parameter, spec, HeadOrder::Grouped)) {
+                (Some(attention), _) => Numbers::Interleaved(view, attention.head_dim),
+                (_, [Some(heads), _]) => Numbers::TiledRows(view, runs, heads),
+                (_, [_, Some(heads)]) => Numbers::TiledColumns(view, heads),
+                _ => Numbers::Stored(view, runs),
             };
-            ExportedTensor { name: parameter.gguf_name(), shape: parameter.shape(spec), numbers }
+            ExportedTensor { name: family.layout.gguf_name(parameter), shape: parameter.shape(spec), numbers }
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(

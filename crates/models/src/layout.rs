@@ -4,7 +4,7 @@ use surefoot_core::Result;
 use surefoot_files::StoredTensor;
 
 use crate::parameter::{Parameter, Part};
-use crate::spec::{FeedForward, Mixer, Spec};
+use crate::spec::{Experts, FeedForward, Mixer, Spec};
 use crate::view::View;
 
 /// The names and the quirks of one family's tensors.
@@ -16,11 +16,15 @@ pub(crate) struct Layout {
     pub layers: &'static str,
     /// The modules whose names are not Llama's.
     pub renamed: &'static [(Part, &'static str)],
+    /// The same in GGUF.
+    pub gguf_renamed: &'static [(Part, &'static str)],
+    /// Pieces of the names in some checkpoints, each with what transformers puts in its place as it loads them.
+    pub older_names: &'static [(&'static str, &'static str)],
     /// The parts that hold several of the decoder's matrices in one tensor.
     pub fused: &'static [Part],
     /// Whether the layers' matrices are `[inputs, outputs]`.
     pub transposed: bool,
-    /// Whether a norm multiplies by one plus its weight.
+    /// Whether a norm multiplies by one plus its weight. DeltaNet's never does.
     pub gains_less_one: bool,
 }
 
@@ -29,6 +33,8 @@ impl Layout {
         prefix: "model.",
         layers: "layers",
         renamed: &[],
+        gguf_renamed: &[],
+        older_names: &[],
         fused: &[],
         transposed: false,
         gains_less_one: false,
@@ -47,7 +53,19 @@ impl Layout {
     /// Such as `model.layers.3.self_attn.q_proj.weight`.
     pub fn name(&self, parameter: Parameter, prefixes: Prefixes) -> String {
         let prefix = if parameter.part == Part::Output { prefixes.head } else { prefixes.body };
-        parameter.name(prefix, self.layers, self.module(parameter.part))
+        let name = parameter.name(prefix, self.layers, self.module(parameter.part));
+        if parameter.part.is_stack() { name.trim_end_matches(".weight").to_owned() } else { name }
+    }
+
+    /// The name that transformers gives the tensor that is saved as `name`.
+    pub fn loaded_name(&self, name: &str) -> String {
+        self.older_names.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+    }
+
+    /// Such as `blk.3.attn_q.weight`.
+    pub fn gguf_name(&self, parameter: Parameter) -> String {
+        let renamed = self.gguf_renamed.iter().find(|(renamed, _)| *renamed == parameter.part);
+        renamed.map_or_else(|| parameter.gguf_name(), |(_, name)| parameter.name("", "blk", name))
     }
 
     /// The linear modules of the layers, which an adapter may update.
@@ -56,10 +74,13 @@ impl Layout {
         let mut modules = vec![];
         for (index, layer) in spec.layers.iter().enumerate() {
             let mixer = match layer.mixer {
-                Mixer::Attention(_) => [Query, Key, Value, AttentionOutput],
+                Mixer::Attention(_) => &[Query, Key, Value, AttentionOutput][..],
+                Mixer::DeltaNet(_) => &[DeltaInput, DeltaGate, Decay, Strength, DeltaOutput],
             };
             let feed_forward = match layer.feed_forward {
                 FeedForward::Dense(dense) => &[Gate, Up, Down][usize::from(!dense.gated)..],
+                FeedForward::Experts(Experts { shared_width: None, .. }) => &[],
+                FeedForward::Experts(_) => &[SharedGate, SharedUp, SharedDown, SharedScore],
             };
             let parameter = |&part| Parameter { part, layer: Some(index), bias: false };
             modules.extend(
@@ -76,8 +97,14 @@ impl Layout {
             [rows, cols] if self.transposed && parameter.is_linear(spec) => {
                 View::transposed(tensor, rows, cols)
             }
+            ref shape if parameter.part == Part::DecayScale => {
+                Ok(View::new(tensor, shape)?.restored(|log| -log.exp()))
+            }
+            ref shape if matches!(parameter.part, Part::DecayBias | Part::DeltaNorm) => {
+                View::new(tensor, shape)
+            }
             ref shape if self.gains_less_one && parameter.sides(spec).1.is_none() => {
-                View::new(tensor, shape).map(View::plus_one)
+                Ok(View::new(tensor, shape)?.restored(|gain| gain + 1.0))
             }
             ref shape => View::new(tensor, shape),
         }
@@ -107,9 +134,12 @@ impl Prefixes {
     ];
 }
 
-/// Whether a tensor is known to play no part in a text model: a vision tower, or a saved constant.
+/// Whether a tensor is known to play no part in a text model: a vision tower, a head that predicts further
+/// tokens, or a saved constant.
 pub(crate) fn is_spare(name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
-    ["v.", "mm.", "vision_tower.", "multi_modal_projector."].iter().any(|start| name.starts_with(start))
+    ["v.", "mm.", "vision_tower.", "multi_modal_projector.", "visual.", "mtp."]
+        .iter()
+        .any(|start| name.starts_with(start))
         || [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
 }

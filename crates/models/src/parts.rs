@@ -6,6 +6,7 @@ use crate::decoder::{Declare, Decoder};
 use crate::families::Family;
 use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
+use crate::runs::Runs;
 use crate::spec::Spec;
 
 /// One weight of a decoder, and its place in a transformers checkpoint.
@@ -26,10 +27,7 @@ struct Visitor<'a, F>(&'a Spec, F);
 impl<F: FnMut(Parameter) -> Result<()>> Declare for Visitor<'_, F> {
     fn parameter(&mut self, graph: &mut GraphBuilder, parameter: Parameter) -> Result<WeightId> {
         self.1(parameter)?;
-        match parameter.shape(self.0)[..] {
-            [rows, cols] => graph.matrix(&parameter.gguf_name(), Format::F32, rows, cols),
-            ref shape => graph.table(&parameter.gguf_name(), 1, shape[0]),
-        }
+        parameter.declare(self.0, graph, Format::F32)
     }
 
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {
@@ -50,7 +48,7 @@ pub(crate) fn map_holders<T>(
 ) -> Result<Vec<T>> {
     let mut mapped = vec![];
     for_each_parameter(spec, |parameter| {
-        if let (holder, 0) = parameter.holder(spec, fused) {
+        if let (holder, Runs { first: 0, .. }) = parameter.holder(spec, fused) {
             mapped.push(map(holder)?);
         }
         Ok(())

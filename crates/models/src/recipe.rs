@@ -37,10 +37,16 @@ pub struct Outline {
     pub tied: bool,
     /// Whether it has fewer key heads than query heads.
     pub grouped: bool,
+    /// How many experts a layer has, or 0.
+    pub experts: usize,
 }
 
 /// The depth of the 70B models, whose value projections are so small that a fifth bit is nearly free.
 const LAYERS_OF_70B: usize = 80;
+/// Beside Mixtral's few large experts, attention is so small that more bits are nearly free there.
+const EXPERTS_OF_MIXTRAL: usize = 8;
+/// Small matrices that rounding would harm: the positions, the routers and the convolutions.
+const ALWAYS_F32: [&str; 4] = ["position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d"];
 
 impl Recipe {
     /// Every recipe.
@@ -88,7 +94,7 @@ impl Recipe {
 
     fn wanted(self, name: &str, model: Outline) -> Format {
         let main = self.facts().1;
-        if name == "position_embd" {
+        if name.rsplit('.').next().is_some_and(|part| ALWAYS_F32.contains(&part)) {
             return Format::F32;
         }
         if matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::Q8_0) {
@@ -102,11 +108,12 @@ impl Recipe {
             return main;
         };
         match (self, part) {
-            (Self::Q4_K_M | Self::Q5_K_M, "attn_v" | "attn_qkv" | "ffn_down")
-                if is_favoured(layer, model.layers) =>
-            {
-                Format::Q6_K
-            }
+            (_, "attn_k" | "attn_v" | "attn_qkv") if model.experts == EXPERTS_OF_MIXTRAL => Format::Q8_0,
+            (Self::Q4_K_M, "attn_output") if model.experts == EXPERTS_OF_MIXTRAL => Format::Q5_K,
+            (
+                Self::Q4_K_M | Self::Q5_K_M,
+                "attn_v" | "attn_qkv" | "ffn_down" | "ffn_down_exps" | "ffn_down_shexp",
+            ) if is_favoured(layer, model.layers) => Format::Q6_K,
             (Self::Q4_K_M, "attn_v") if model.layers == LAYERS_OF_70B && model.grouped => Format::Q5_K,
             _ => main,
         }
@@ -145,7 +152,7 @@ impl FromStr for Recipe {
 mod tests {
     use super::*;
 
-    const SMOL: Outline = Outline { layers: 30, tied: true, grouped: true };
+    const SMOL: Outline = Outline { layers: 30, tied: true, grouped: true, experts: 0 };
 
     #[test]
     fn names_parse_in_either_case_and_others_are_refused() {
@@ -165,7 +172,7 @@ mod tests {
 
     #[test]
     fn formats_follow_the_role_and_the_row_length() {
-        let large = Outline { layers: 80, tied: false, grouped: true };
+        let large = Outline { layers: 80, tied: false, grouped: true, experts: 0 };
         for (recipe, name, cols, model, format) in [
             (Recipe::Q4_K_M, "token_embd.weight", 576, SMOL, Format::Q8_0),
             (Recipe::Q4_K_M, "blk.0.attn_q.weight", 576, SMOL, Format::Q5_0),

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use surefoot_core::{Error, Format, Result};
 use surefoot_files::StoredTensor;
-use surefoot_files::message::unsupported;
+use surefoot_files::message::{printable, unsupported};
+
+use crate::runs::Runs;
 
 /// Values converted at a time, so that the floats stay in the processor's cache.
 const CHUNK_VALUES: usize = 1 << 16;
@@ -29,14 +31,21 @@ pub(crate) struct Factors {
     pub b: Arc<[f32]>,
 }
 
+impl Factors {
+    /// As a change to every row of a matrix.
+    pub(crate) fn into_edit(self) -> Edit {
+        Edit::Add(Runs::from(0..self.b.len() / self.rank), self)
+    }
+}
+
 /// Some rows of a matrix, by their indices.
 pub(crate) type Rows = Arc<BTreeMap<usize, Box<[f32]>>>;
 
 /// A change to a matrix.
 #[derive(Clone, Debug)]
 pub(crate) enum Edit {
-    /// Adds an update to the rows from this one on.
-    Add(usize, Factors),
+    /// Adds an update to these rows.
+    Add(Runs, Factors),
     /// Puts these rows in place of its own.
     Replace(Rows),
     /// Multiplies every value.
@@ -46,8 +55,8 @@ pub(crate) enum Edit {
 impl Edit {
     fn apply(&self, row: usize, values: &mut [f32]) {
         match self {
-            Self::Add(first, Factors { rank, scale, a, b }) => {
-                let factors = row.checked_sub(*first).and_then(|row| b.get(row * rank..(row + 1) * rank));
+            Self::Add(runs, Factors { rank, scale, a, b }) => {
+                let factors = runs.position(row).and_then(|row| b.get(row * rank..(row + 1) * rank));
                 for (factor, a) in factors.unwrap_or_default().iter().zip(a.chunks(values.len())) {
                     values.iter_mut().zip(a).for_each(|(sum, a)| *sum += scale * factor * a);
                 }
@@ -58,18 +67,19 @@ impl Edit {
     }
 }
 
-/// A matrix, or a vector taken as a matrix of one column.
+/// A matrix, a stack of them taken as one, or a vector taken as a matrix of one column.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
-    pub(crate) tensor: StoredTensor,
+    /// One, or one for each expert, whose rows follow each other.
+    pub(crate) tensors: Arc<[StoredTensor]>,
     /// The tensor's own format, whose blocks divide `cols`.
     pub(crate) format: Format,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     /// Whether the file holds it as `[cols, rows]`, in a float format.
     pub(crate) transposed: bool,
-    /// Whether the file holds each value less one.
-    less_one: bool,
+    /// What gives each value from the one that the file holds.
+    restore: Option<fn(f32) -> f32>,
     /// The rows from this one on are not read, and start as zeros.
     stored_rows: usize,
     /// Made in this order, in F32, as rows are read.
@@ -77,25 +87,47 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// Refuses a tensor that does not have this shape. GGUF leaves out a leading side of 1.
+    /// Refuses a tensor that does not have this shape. Files differ in which sides of 1 they leave out.
     pub(crate) fn new(tensor: &StoredTensor, shape: &[usize]) -> Result<Self> {
-        let (format, rows, cols) = (tensor.format()?, shape[0], shape.get(1).copied().unwrap_or(1));
-        let fits = tensor.shape() == shape || rows == 1 && tensor.shape() == &shape[1..];
+        let (format, cols) = (tensor.format()?, shape[1..].last().copied().unwrap_or(1));
+        let rows = shape[..(shape.len() - 1).max(1)].iter().product();
+        let is_long = |side: &&usize| **side != 1;
+        let fits = tensor.shape().iter().filter(is_long).eq(shape.iter().filter(is_long));
         if !fits || format.bytes(cols).is_none() {
-            let (name, found) = (surefoot_files::message::printable(tensor.name()), tensor.shape());
+            let (name, found) = (printable(tensor.name()), tensor.shape());
             let why = format!("{name} is {found:?} in {format}, where {shape:?} is expected");
             return Err(unsupported(tensor.file(), why, MISMATCH));
         }
         Ok(Self {
-            tensor: tensor.clone(),
+            tensors: [tensor.clone()].into(),
             format,
             rows,
             cols,
             transposed: false,
-            less_one: false,
+            restore: None,
             stored_rows: rows,
             edits: vec![],
         })
+    }
+
+    /// One or more `experts`, each of this shape, one below the other.
+    pub(crate) fn stacked(experts: &[&StoredTensor], shape: &[usize]) -> Result<Self> {
+        let first = Self::new(experts[0], shape)?;
+        for expert in experts {
+            let Self { format, .. } = Self::new(expert, shape)?;
+            if format != first.format {
+                let [name, other] = [expert.name(), first.name()].map(printable);
+                let why = format!("{name} is {format} and {other} is {}", first.format);
+                return Err(unsupported(expert.file(), why, "Save a layer's experts in one format."));
+            }
+        }
+        let rows = experts.len() * first.rows;
+        Ok(Self { tensors: experts.iter().copied().cloned().collect(), rows, stored_rows: rows, ..first })
+    }
+
+    /// That of its first tensor.
+    pub(crate) fn name(&self) -> &str {
+        self.tensors[0].name()
     }
 
     /// A matrix that the file holds as `[cols, rows]`.
@@ -103,9 +135,9 @@ impl View {
         Ok(Self { rows, cols, stored_rows: rows, transposed: true, ..Self::new(tensor, &[cols, rows])? })
     }
 
-    /// With one added to each value.
-    pub(crate) fn plus_one(self) -> Self {
-        Self { less_one: true, ..self }
+    /// With each stored value put through `restore`.
+    pub(crate) fn restored(self, restore: fn(f32) -> f32) -> Self {
+        Self { restore: Some(restore), ..self }
     }
 
     /// An embedding with its last rows cut off, or with rows of zeros after them.
@@ -126,15 +158,25 @@ impl View {
 
     /// Replaces `bytes` with `rows` in `format`.
     pub(crate) fn read(&self, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
-        let valid = rows.start <= rows.end && rows.end <= self.rows;
-        let Some(row_bytes) = format.bytes(self.cols).filter(|_| valid) else {
+        Runs::from(0..self.rows).read(self, rows, format, bytes)
+    }
+
+    /// All of its values.
+    pub(crate) fn values(&self) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; self.rows * self.cols];
+        self.read_into(0..self.rows, Format::F32, bytemuck::cast_slice_mut(&mut values)).and(Ok(values))
+    }
+
+    /// Fills `bytes` with `rows` in `format`.
+    pub(crate) fn read_into(&self, rows: Range<usize>, format: Format, bytes: &mut [u8]) -> Result<()> {
+        let fits = |row_bytes: &usize| rows.end <= self.rows && bytes.len() == rows.len() * row_bytes;
+        let Some(row_bytes) = format.bytes(self.cols).filter(fits) else {
             return Err(Error::internal(
                 "cannot read a weight",
                 format!("it has no rows {rows:?} in {format}"),
             ));
         };
-        bytes.resize(rows.len() * row_bytes, 0);
-        if format == self.format && !self.less_one && self.edits.is_empty() {
+        if format == self.format && self.restore.is_none() && self.edits.is_empty() {
             return self.read_stored(rows, bytes);
         }
         let chunk_rows = if self.transposed { rows.len() } else { CHUNK_VALUES / self.cols }.max(1);
@@ -145,8 +187,8 @@ impl View {
             values.resize(count * self.cols, 0.0);
             self.read_stored(first..first + count, &mut stored)?;
             self.format.decode(&stored, &mut values)?;
-            if self.less_one {
-                values.iter_mut().for_each(|value| *value += 1.0);
+            if let Some(restore) = self.restore {
+                values.iter_mut().for_each(|value| *value = restore(*value));
             }
             for edit in &self.edits {
                 (first..).zip(values.chunks_mut(self.cols)).for_each(|(row, values)| edit.apply(row, values));
@@ -185,11 +227,23 @@ impl View {
                 let (stored, added) = bytes.split_at_mut((end - start) * self.row_bytes());
                 // Zero bytes are zeros in every format.
                 added.fill(0);
-                self.tensor.read(start as u64 * self.row_bytes() as u64, stored)
+                self.read_rows(start, stored)
             }
             Format::F32 => self.read_columns::<4>(rows, bytes.as_chunks_mut().0),
             _ => self.read_columns::<2>(rows, bytes.as_chunks_mut().0),
         }
+    }
+
+    /// Fills `bytes` with the stored rows from `row` on, which may lie in several tensors.
+    fn read_rows(&self, mut row: usize, mut bytes: &mut [u8]) -> Result<()> {
+        let (each, row_bytes) = (self.stored_rows / self.tensors.len(), self.row_bytes());
+        while !bytes.is_empty() {
+            let count = (each - row % each).min(bytes.len() / row_bytes);
+            let (piece, rest) = bytes.split_at_mut(count * row_bytes);
+            self.tensors[row / each].read((row % each) as u64 * row_bytes as u64, piece)?;
+            (row, bytes) = (row + count, rest);
+        }
+        Ok(())
     }
 
     /// Reads columns of the stored matrix, whose values have `N` bytes, as rows.
@@ -203,7 +257,7 @@ impl View {
             let run = if one_read { band.len() } else { pitch };
             for (row, piece) in (first as u64..).zip(band.chunks_mut(run)) {
                 let start = (row * self.rows as u64 + wanted.start as u64) * N as u64;
-                self.tensor.read(start, piece.as_flattened_mut())?;
+                self.tensors[0].read(start, piece.as_flattened_mut())?;
             }
             for (column, row) in values.chunks_exact_mut(self.cols).enumerate() {
                 for (i, value) in row[first..first + count].iter_mut().enumerate() {

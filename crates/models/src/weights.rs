@@ -8,15 +8,18 @@ use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value
 
 use crate::decoder::{Declare, Decoder};
 use crate::parameter::{Parameter, Part};
+use crate::runs::Runs;
 use crate::view::{Edit, View};
 use crate::{Checkpoint, Recipe, Rotary};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     /// These rows of a stored matrix, in this format.
-    Matrix(View, Range<usize>, Format),
+    Matrix(View, Runs, Format),
     /// These values of a stored vector, as one row of F32.
-    Vector(View, Range<usize>),
+    Vector(View, Runs),
+    /// A small stored matrix, transposed and in F32.
+    Transposed(View),
     /// The table for a context of this length.
     Rope(Rotary, usize),
 
@@ -32,14 +35,20 @@ impl Content {
         checkpoint: &Checkpoint,
         quant: Option<Recipe>,
     ) -> (Self, Format) {
-        let (holder, first) = checkpoint.holder(parameter);
-        let shape = parameter.shape(checkpoint.spec());
-        let own = first..first + shape[0];
-        let &[_, cols] = shape.as_slice() else { return (Self::Vector(view, own), Format::F32) };
-        let name = holder.gguf_name();
-        let format =
-            quant.map_or(view.held_format(), |recipe| recipe.format(&name, cols, checkpoint.outline()));
-        (Self::Matrix(view, own, format), format)
+        let (holder, own) = checkpoint.holder(parameter);
+        let cols = match parameter.shape(checkpoint.spec())[..] {
+            _ if parameter.part == Part::Convolution => return (Self::Transposed(view), Format::F32),
+            [.., _, cols] => cols,
+            _ => return (Self::Vector(view, own), Format::F32),
+        };
+        let name = if Part::MERGED.contains(&holder.part) { parameter } else { holder }.gguf_name();
+        let format = match quant {
+            // A coarser format would round the scores, and change which experts are chosen.
+            _ if matches!(parameter.part, Part::Router | Part::SharedScore) => Format::F32,
+            Some(recipe) => recipe.format(&name, cols, checkpoint.outline()),
+            None => view.held_format(),
+        };
+        (Self::Matrix(view, if parameter.part.is_stack() { own.padded() } else { own }, format), format)
     }
 
     /// The same for a graph whose logits are multiplied by `scale`. The output matrix has no bias, so it is
@@ -69,10 +78,16 @@ impl Weights {
     /// the graph gives it.
     pub fn read(&self, index: usize, rows: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
         match self.contents.get(index) {
-            Some(Content::Matrix(view, own, format)) if rows.end <= own.len() => {
-                view.read(own.start + rows.start..own.start + rows.end, *format, bytes)
+            Some(Content::Matrix(view, own, format)) => own.read(view, rows, *format, bytes),
+            Some(Content::Vector(view, own)) if rows == (0..1) => {
+                own.read(view, 0..own.height(), Format::F32, bytes)
             }
-            Some(Content::Vector(view, own)) if rows == (0..1) => view.read(own.clone(), Format::F32, bytes),
+            Some(Content::Transposed(view)) if rows.end <= view.cols => {
+                let values = view.values()?;
+                let columns = rows.flat_map(|col| values[col..].iter().step_by(view.cols));
+                *bytes = columns.flat_map(|value| value.to_le_bytes()).collect();
+                Ok(())
+            }
             Some(Content::Rope(rotary, context)) if rows.end <= *context => {
                 rotary.table(*context, rows, bytes)
             }
@@ -147,12 +162,7 @@ impl Declare for Binder<'_> {
         let view = self.checkpoint.view(self.checkpoint.holder(parameter).0)?;
         let (content, format) = Content::of(parameter, view, self.checkpoint, self.quant);
         self.contents.push(content.with_logit_scale(parameter, self.logit_scale));
-        let name = parameter.gguf_name();
-        let id = match parameter.shape(spec)[..] {
-            [rows, cols] => graph.matrix(name.trim_end_matches(".weight"), format, rows, cols),
-            ref shape => graph.table(name.trim_end_matches(".weight"), 1, shape[0]),
-        };
-        id.inspect(|&id| _ = self.ids.insert(parameter, id))
+        parameter.declare(spec, graph, format).inspect(|&id| _ = self.ids.insert(parameter, id))
     }
 
     fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {

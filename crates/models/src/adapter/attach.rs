@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Graph, LowRank, Problem, Replacement, Result, WeightId};
 
@@ -24,10 +23,10 @@ impl Adapter {
             self.tied &= module.place.part != Part::Output;
             let rank = module.factors.rank;
             for (leaf, rows) in module.place.leaves(base.spec()) {
-                let (holder, first) = base.holder(leaf);
-                let b = module.factors.b[rows.start * rank..rows.end * rank].into();
+                let (holder, own) = base.holder(leaf);
+                let b = rows.pick(&module.factors.b, rank);
                 let view = base.view_with(Some(&self), holder)?;
-                let update = Edit::Add(first, Factors { b, ..module.factors.clone() });
+                let update = Edit::Add(own, Factors { b, ..module.factors.clone() });
                 self.replaced.insert(holder, view.edited(update));
             }
         }
@@ -84,6 +83,16 @@ impl Attached {
             for &(parameter, target) in &ids {
                 let holder = checkpoint.holder(parameter).0;
                 if self.usual.iter().chain([adapter]).any(|it| it.replacement(holder).is_some()) {
+                    if parameter.part == Part::DeltaNorm {
+                        let why = "one replaces the norm within a DeltaNet layer, which all sequences share";
+                        let fix = "Load that adapter alone.";
+                        return Err(Error::new(
+                            ErrorKind::Usage,
+                            "cannot choose among these adapters",
+                            why,
+                            fix,
+                        ));
+                    }
                     let view = checkpoint.view_with(Some(adapter), holder)?;
                     let (content, format) = Content::of(parameter, view, checkpoint, quant);
                     let is_embedding =
@@ -146,7 +155,7 @@ impl Attached {
             contents.push(Content::Values(a.into(), inputs));
             let mut targets = vec![];
             for (leaf, rows) in place.leaves(spec) {
-                contents.push(Content::Values(Arc::from(&b[rows.start * rank..rows.end * rank]), rank));
+                contents.push(Content::Values(rows.pick(&b, rank), rank));
                 targets.push(ids[&leaf]);
             }
             updates.push(LowRank { rank, targets });

@@ -7,7 +7,8 @@ use safetensors::tensor::{Dtype, TensorView};
 use serde_json::json;
 use surefoot_core::{Error, Format, Result};
 
-use super::{Adapter, Module, WRAPPER, module_name, row_order};
+use super::{Adapter, Module, WRAPPER, module_name};
+use crate::order::row_order;
 use crate::parameter::Parameter;
 use crate::view::Factors;
 use crate::{Checkpoint, Spec};

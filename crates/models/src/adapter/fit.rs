@@ -7,9 +7,10 @@ use surefoot_core::Result;
 use surefoot_files::StoredTensor;
 
 use super::saved::{Saved, Whole};
-use super::{Adapter, Module, module_name, row_order};
+use super::{Adapter, Module, module_name};
 use crate::checks::{LONGEST_SIDE, check_size};
 use crate::layout::Prefixes;
+use crate::order::{order_columns, row_order};
 use crate::parameter::{Parameter, Part};
 use crate::view::{Edit, Factors, Rows, View};
 use crate::{Checkpoint, Spec};
@@ -67,7 +68,8 @@ impl Fitter<'_> {
         let rank = factors.rank;
         let b =
             row_order(place, &self.spec).flat_map(|row| &factors.b[row * rank..][..rank]).copied().collect();
-        self.modules.push(Module { name, place, factors: Factors { b, ..factors } });
+        let a = order_columns(place, &self.spec, &factors.a).into();
+        self.modules.push(Module { name, place, factors: Factors { a, b, ..factors } });
         Ok(true)
     }
 
@@ -75,7 +77,13 @@ impl Fitter<'_> {
     fn layers(&mut self) -> Result<()> {
         // Training numbers the modules in this order, which is that of the graph.
         for place in self.base.transformers_parameters()? {
-            if matches!(place.part, Part::TokenEmbedding | Part::Output) {
+            // What an adapter has for one of these is left over, and so refused.
+            let is_fixed = place.part.is_stack()
+                || matches!(
+                    place.part,
+                    Part::Router | Part::Convolution | Part::DecayBias | Part::DecayScale
+                );
+            if is_fixed || matches!(place.part, Part::TokenEmbedding | Part::Output) {
                 continue;
             }
             let name = self.name(place);
@@ -88,7 +96,7 @@ impl Fitter<'_> {
             } else if place.part == Part::PositionEmbedding
                 && let Some(factors) = self.saved.embedding_factors(&name, self.sides(place))?
             {
-                self.edit(place, Edit::Add(0, factors))?;
+                self.edit(place, factors.into_edit())?;
             }
         }
         Ok(())
@@ -102,24 +110,22 @@ impl Fitter<'_> {
         Ok(())
     }
 
-    /// A GGUF file may join or part transformers' tensors, and have their rows in another order.
+    /// A GGUF file may join or part transformers' tensors, and have their rows or columns in another order.
     fn replace(&mut self, place: Parameter, tensor: &StoredTensor) -> Result<()> {
         let (view, leaves) = (self.view(place, tensor)?, place.leaves(&self.spec));
         let order: Vec<_> = row_order(place, &self.spec).collect();
-        if order.is_sorted() && leaves.iter().all(|(leaf, _)| self.base.holder(*leaf).0 == place) {
+        let is_alike = order.is_sorted() && place.part != Part::DeltaOutput;
+        if is_alike && leaves.iter().all(|(leaf, _)| self.base.holder(*leaf).0 == place) {
             self.replaced.insert(place, view);
             return Ok(());
         }
-        let values = self.saved.values(tensor, tensor.shape())?;
-        let rows: Vec<_> = match view.transposed {
-            true => {
-                (0..view.rows).map(|row| values[row..].iter().step_by(view.rows).copied().collect()).collect()
-            }
-            false => values.chunks(view.cols).map(Box::<[f32]>::from).collect(),
-        };
+        // This refuses values that are not finite.
+        self.saved.values(tensor, tensor.shape())?;
+        let values = order_columns(place, &self.spec, &view.values()?);
         for (leaf, own) in leaves {
-            let (holder, first) = self.base.holder(leaf);
-            let rows = Rows::new((first..).zip(order[own].iter().map(|&row| rows[row].clone())).collect());
+            let (holder, held) = self.base.holder(leaf);
+            let rows = own.rows().map(|row| Box::from(&values[order[row] * view.cols..][..view.cols]));
+            let rows = Rows::new(held.rows().zip(rows).collect());
             self.edit(holder, Edit::Replace(rows))?;
         }
         Ok(())
@@ -159,7 +165,7 @@ impl Fitter<'_> {
         }
         self.spec.tied = was_tied
             && match &views {
-                [Some(a), Some(b)] => a.tensor.name() == b.tensor.name() || a.equals(b)?,
+                [Some(a), Some(b)] => a.name() == b.name() || a.equals(b)?,
                 [a, b] => a.is_none() && b.is_none(),
             };
 
@@ -180,8 +186,7 @@ impl Fitter<'_> {
                     .misfit(format!("it adds token {token}, but has no row of {name} for it")));
             }
             self.replaced.extend(view.map(|view| (place, view)));
-            for edit in update.map(|factors| Edit::Add(0, factors)).into_iter().chain(rows.map(Edit::Replace))
-            {
+            for edit in update.map(Factors::into_edit).into_iter().chain(rows.map(Edit::Replace)) {
                 self.edit(place, edit)?;
             }
         }

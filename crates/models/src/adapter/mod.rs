@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use surefoot_core::{Pairing, Problem};
+use surefoot_core::Problem;
 use surefoot_files::StoredTensor;
 
 pub use self::base::two_adapters;
@@ -20,7 +20,7 @@ pub(crate) use self::config::AdapterConfig;
 pub(crate) use self::saved::{Saved, Whole};
 use crate::Spec;
 use crate::layout::{Layout, Prefixes};
-use crate::parameter::{Parameter, halves_row};
+use crate::parameter::Parameter;
 use crate::view::{Factors, View};
 
 /// What PEFT puts before a module's name.
@@ -35,7 +35,7 @@ struct Module {
     /// As in transformers, such as `model.layers.0.self_attn.q_proj`.
     name: String,
     place: Parameter,
-    /// Its rows are in the order of the model's own.
+    /// Its rows and columns are in the order of the model's own.
     factors: Factors,
 }
 
@@ -78,12 +78,6 @@ pub(crate) struct Attached {
 /// The name of the module that has a weight or a bias.
 fn module_name(place: Parameter, layout: &Layout, prefixes: Prefixes) -> String {
     layout.name(Parameter { bias: false, ..place }, prefixes).trim_end_matches(".weight").to_owned()
-}
-
-/// For each of a module's rows in this model's files, which row that is in transformers.
-fn row_order(place: Parameter, spec: &Spec) -> impl Iterator<Item = usize> {
-    let interleaved = place.turned_in(spec).filter(|attention| attention.pairing == Pairing::Adjacent);
-    (0..place.sides(spec).0).map(move |row| interleaved.map_or(row, |it| halves_row(row, it.head_dim)))
 }
 
 impl Adapter {

@@ -21,6 +21,9 @@ const COPY: [&str; 2] = ["modules_to_save.", "modules_to_save.default."];
 /// The same for the base model's module, where the adapter has wrapped it.
 const WRAPPED: [&str; 3] = ["base_layer.", "original_module.", "token_adapter.base_layer."];
 
+/// Pieces of the names of experts, of routers and of DeltaNet's tables.
+const FIXED: [&str; 6] = [".experts.", ".block_sparse_moe.", ".mlp.gate.", ".conv1d.", ".A_log", ".dt_bias"];
+
 /// What an adapter has in place of one of the base model's tensors.
 #[derive(Default)]
 pub(crate) struct Whole {
@@ -203,6 +206,13 @@ impl Saved {
     /// Refuses any tensor that is left, and tells of those that were passed over.
     pub fn finish(&self) -> Result<Option<Problem>> {
         match self.tensors.keys().find(|name| !self.is_spare(name)) {
+            Some(name) if FIXED.iter().any(|piece| name.contains(piece)) => {
+                let why = format!(
+                    "it has {}, and adapters of experts, of routers and of DeltaNet's tables are not supported",
+                    quoted(name)
+                );
+                Err(unsupported(&self.name, why, MERGE_FIX))
+            }
             Some(name) if name.contains(".lora_") && !name.ends_with("lora_A.weight") => {
                 let why = format!("it has {}, which is no part of a plain LoRA adapter", quoted(name));
                 Err(unsupported(&self.name, why, MERGE_FIX))

@@ -7,7 +7,7 @@ use surefoot_files::message::{on_command_line, quoted, unsupported};
 
 use super::Config;
 use crate::checks::activation;
-use crate::spec::{Attention, Dense, Layer, Norm, Spec};
+use crate::spec::{Attention, Dense, Experts, Layer, Norm, Spec};
 
 pub(crate) const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 
@@ -67,6 +67,27 @@ impl Config<'_> {
         Ok(Dense { activation, ..Dense::new(width) })
     }
 
+    /// Experts that are each like the dense block, and are the `usual` number unless another is given.
+    pub fn experts(&mut self, usual: usize) -> Result<Experts> {
+        let count = self.size("num_local_experts")?.or(self.size("num_experts")?).unwrap_or(usual);
+        self.values.remove("num_local_experts");
+        Ok(Experts::new(self.dense()?, count, self.required("num_experts_per_tok", Self::size)?))
+    }
+
+    /// For each layer, whether `layer_types` gives it the second of the two `kinds` that a family has.
+    pub fn layer_types(&self, kinds: [&str; 2]) -> Result<Option<Vec<bool>>> {
+        let Some(types) = self.texts("layer_types")? else { return Ok(None) };
+        let count = self.required("num_hidden_layers", Self::size)?;
+        if types.len() != count {
+            return Err(self.wrong(format!("layer_types lists {} layers of {count}", types.len())));
+        }
+        if let Some(kind) = types.iter().find(|kind| !kinds.contains(kind)) {
+            let why = format!("its layer_types has {}, which is not implemented", quoted(kind));
+            return Err(unsupported(self.file, why, format!("Use a model with {}.", kinds.join(" or "))));
+        }
+        Ok(Some(types.iter().map(|&kind| kind == kinds[1]).collect()))
+    }
+
     /// A decoder whose layers are all like `layer`. A window that would hide a position is refused.
     pub fn decoder(&self, layer: Layer) -> Result<Spec> {
         let mut spec = self.windowed_decoder(layer, |_| Ok(true))?;
@@ -86,23 +107,15 @@ impl Config<'_> {
         let size = |key| self.required(key, Self::size);
         let sizes = [size("vocab_size")?, size("max_position_embeddings")?, size("hidden_size")?];
         let count = size("num_hidden_layers")?;
-        let (window, types) = (self.size("sliding_window")?, self.texts("layer_types")?);
-        if let Some(types) = types.as_ref().filter(|types| types.len() != count) {
-            return Err(self.wrong(format!("layer_types lists {} layers of {count}", types.len())));
-        }
+        let (window, types) = (self.size("sliding_window")?, self.layer_types(LAYER_TYPES)?);
         let mut spec = Spec::repeating(self.file, (layer, count), sizes)?;
         for (index, attention) in spec.attention_mut().enumerate() {
             attention.window = match types.as_ref().map(|types| types[index]) {
                 None if window.is_some() && slides(index)? => window,
-                None | Some("full_attention") => None,
-                Some("sliding_attention") => Some(window.ok_or_else(|| {
+                None | Some(false) => None,
+                Some(true) => Some(window.ok_or_else(|| {
                     self.wrong("layer_types has sliding_attention, but no sliding_window is in use".into())
                 })?),
-                Some(kind) => {
-                    let why = format!("its layer_types has {}, which is not implemented", quoted(kind));
-                    let fix = format!("Use a model with {}.", LAYER_TYPES.join(" or "));
-                    return Err(unsupported(self.file, why, fix));
-                }
             };
         }
         Ok(Spec { tied: self.is_true("tie_word_embeddings")?, ..spec })
@@ -118,7 +131,7 @@ impl Config<'_> {
         };
         let biases = [
             ("attention_bias", spec.attention().all(|attention| attention.qkv_bias)),
-            ("mlp_bias", spec.layers.iter().filter_map(Layer::dense).all(|dense| dense.bias)),
+            ("mlp_bias", spec.layers.iter().all(|layer| layer.dense().is_some_and(|dense| dense.bias))),
         ];
         let lacking = biases.into_iter().filter_map(|(key, present)| (!present).then_some(key));
         let bidirectional = (self.flag("is_causal")? == Some(false)).then_some("is_causal");

@@ -55,8 +55,11 @@ impl<'a> Config<'a> {
 
     /// A whole number, which may be written as `4096.0`.
     pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
-        let whole = |number: &f64| number.fract() == 0.0 && *number >= 0.0;
-        self.typed(key, "a whole number of 0 or more", |value| Some(value.as_f64().filter(whole)? as usize))
+        self.typed(key, "a whole number of 0 or more", as_size)
+    }
+
+    pub(crate) fn sizes(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.typed(key, "a list of whole numbers", |value| value.as_array()?.iter().map(as_size).collect())
     }
 
     pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
@@ -108,4 +111,8 @@ impl<'a> Config<'a> {
         let values = self.typed(key, "an object", Value::as_object)?.cloned().unwrap_or_default();
         Ok(Self { file: self.file, values })
     }
+}
+
+fn as_size(value: &Value) -> Option<usize> {
+    Some(value.as_f64().filter(|number| number.fract() == 0.0 && *number >= 0.0)? as usize)
 }

@@ -75,7 +75,7 @@ impl Encoder {
     /// The last layer's output: for every token, or with `selects` for the wanted ones alone.
     pub fn forward(&self, draft: &mut Draft, quant: Option<Recipe>, selects: bool) -> Result<Value> {
         let EncoderSpec { hidden, heads, epsilon, activation, first_position, .. } = self.spec;
-        let outline = Outline { layers: self.layers.len(), tied: false, grouped: false };
+        let outline = Outline { layers: self.layers.len(), tied: false, grouped: false, experts: 0 };
         let format = |name: &str, view: &View| -> Format {
             match quant {
                 // Their inputs have a few huge channels, and rounding those to 8 bits is half of all

@@ -8,7 +8,7 @@ use surefoot_files::message::unsupported;
 
 use crate::adapter::{Saved, Whole};
 use crate::families::ENCODERS;
-use crate::view::{Edit, MISMATCH, View};
+use crate::view::{Edit, Factors, MISMATCH, View};
 use crate::weights::Content;
 
 /// The tensors of a model or of one of its modules that have not been taken yet.
@@ -77,7 +77,7 @@ impl Tensors {
         let &[rows, cols] = shape else { return Ok(view) };
         let updates =
             [adapter.factors(&module, [rows, cols])?, adapter.embedding_factors(&module, [rows, cols])?];
-        view = updates.into_iter().flatten().map(|update| Edit::Add(0, update)).fold(view, View::edited);
+        view = updates.into_iter().flatten().map(Factors::into_edit).fold(view, View::edited);
         match adapter.token_rows(&module, cols)? {
             Some(trained) if trained.keys().any(|&token| token >= rows) => {
                 Err(adapter.misfit(format!("it has trained a token for which {module} has no row")))
@@ -110,12 +110,12 @@ pub(super) struct Draft {
 impl Draft {
     /// The rows of `view` from `first_row` on.
     pub fn matrix(&mut self, name: &str, view: &View, first_row: usize, format: Format) -> Result<WeightId> {
-        self.contents.push(Content::Matrix(view.clone(), first_row..view.rows, format));
+        self.contents.push(Content::Matrix(view.clone(), (first_row..view.rows).into(), format));
         self.graph.matrix(name, format, view.rows - first_row, view.cols)
     }
 
     fn vector(&mut self, name: &str, view: &View) -> Result<WeightId> {
-        self.contents.push(Content::Vector(view.clone(), 0..view.rows));
+        self.contents.push(Content::Vector(view.clone(), (0..view.rows).into()));
         self.graph.table(name, 1, view.rows)
     }
 

@@ -33,7 +33,7 @@ pub const FAMILY: Family = Family {
         fused: &[Part::Qkv],
         // Its linear modules are transformers' Conv1D.
         transposed: true,
-        gains_less_one: false,
+        ..Layout::LLAMA
     },
     to_gguf: |spec, stated| stated.decoder(spec, Assumed { activation: GELU, ..Assumed::LLAMA }),
     ..Family::new("gpt2", from_config, from_gguf)

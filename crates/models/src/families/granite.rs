@@ -24,7 +24,7 @@ const LOGIT_SCALE: &str = "logit_scale";
 /// llama.cpp runs a file in which this is false without rope.
 const HAS_ROPE: &str = "rope.scaling.finetuned";
 
-fn from_config(config: &mut Config) -> Result<Spec> {
+pub(super) fn from_config(config: &mut Config) -> Result<Spec> {
     config.assume(json!({
         "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1,
     }));
@@ -42,6 +42,11 @@ fn from_config(config: &mut Config) -> Result<Spec> {
 }
 
 fn from_gguf(keys: &mut Keys) -> Result<Spec> {
+    let spec = llama::from_gguf(keys)?;
+    with_multipliers(keys, spec)
+}
+
+pub(super) fn with_multipliers(keys: &mut Keys, spec: Spec) -> Result<Spec> {
     if keys.boolean(HAS_ROPE)? == Some(false) {
         return Err(keys.refuse(HAS_ROPE));
     }
@@ -49,7 +54,7 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
         embedding_scale: keys.take(EMBEDDING_SCALE)?.unwrap_or(1.0),
         residual_scale: keys.take(RESIDUAL_SCALE)?.unwrap_or(1.0),
         logit_scale: keys.take(LOGIT_SCALE)?.unwrap_or(1.0).recip(),
-        ..llama::from_gguf(keys)?
+        ..spec
     })
 }
 

@@ -12,9 +12,9 @@ use surefoot_files::{StoredTensor, text_file};
 
 use crate::checks::unsupported_value;
 use crate::config::Config;
-use crate::gguf_keys::ARCHITECTURE;
 use crate::gguf_keys::read::Keys;
 use crate::gguf_keys::write::{Assumed, Stated};
+use crate::gguf_keys::{ARCHITECTURE, EXPERTS};
 use crate::layout::Layout;
 use crate::spec::Spec;
 
@@ -22,14 +22,20 @@ mod bert;
 mod gemma3;
 pub mod gpt2;
 mod granite;
+mod granite_moe;
 pub mod llama;
 mod mistral;
+mod mixtral;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
+mod qwen3_moe;
 mod roberta;
 
-/// The families that generate text. Of two with one GGUF architecture, the first reads the file.
+/// The families that generate text. Of those with one GGUF architecture, the first reads the file, unless only a
+/// later one has experts as the file does.
 const DECODERS: &[&Family] = &[
     &llama::FAMILY,
     &mistral::FAMILY,
@@ -39,6 +45,11 @@ const DECODERS: &[&Family] = &[
     &phi3::FAMILY,
     &gpt2::FAMILY,
     &granite::FAMILY,
+    &mixtral::FAMILY,
+    &qwen3_moe::FAMILY,
+    &granite_moe::FAMILY,
+    &qwen3_5::FAMILY,
+    &qwen3_5_moe::FAMILY,
 ];
 
 /// The families of encoders.
@@ -58,6 +69,8 @@ pub struct Family {
     from_config: fn(&mut Config) -> Result<Spec>,
     /// Its `general.architecture` in GGUF.
     pub(crate) architecture: &'static str,
+    /// Whether its models have experts.
+    has_experts: bool,
     /// How its GGUF files order the rows of queries and keys.
     pub(crate) gguf_pairing: Pairing,
     from_gguf: fn(&mut Keys) -> Result<Spec>,
@@ -78,6 +91,7 @@ impl Family {
             layout: Layout::LLAMA,
             from_config,
             architecture: name,
+            has_experts: false,
             gguf_pairing: Pairing::Halves,
             from_gguf,
             to_gguf: |spec, stated| stated.decoder(spec, Assumed::LLAMA),
@@ -178,7 +192,10 @@ pub(crate) fn read_gguf(
     }
     let name = metadata.string(ARCHITECTURE)?;
     let name = name.ok_or_else(|| damaged(file, format!("it has no key {ARCHITECTURE}")))?;
-    let family = Family::all().find(|family| family.architecture == name);
+    let has_experts =
+        metadata.integer::<u64>(&format!("{name}.{EXPERTS}")).is_ok_and(|count| count > Some(0));
+    let families = Family::all().filter(|family| family.architecture == name);
+    let family = families.min_by_key(|family| family.has_experts != has_experts);
     let family = family.ok_or_else(|| unknown(file, "architecture", name))?;
     let mut keys = Keys::new(metadata, tensors, family.architecture, family.gguf_pairing);
     let spec = (family.from_gguf)(&mut keys)?;

@@ -13,9 +13,13 @@ pub const FAMILY: Family = Family::new("qwen3", from_config, from_gguf);
 fn from_config(config: &mut Config) -> Result<Spec> {
     config.assume(json!({"head_dim": 128}));
     config.assume(qwen2::defaults());
-    let attention = config.attention()?.with_biases(config.is_true("attention_bias")?);
-    let attention = Attention { head_norm: Some(config.rms_norm()?), ..attention };
+    let attention = attention(config)?;
     qwen2::decoder(config, attention)
+}
+
+pub(super) fn attention(config: &Config) -> Result<Attention> {
+    let attention = config.attention()?.with_biases(config.is_true("attention_bias")?);
+    Ok(Attention { head_norm: Some(config.rms_norm()?), ..attention })
 }
 
 fn from_gguf(keys: &mut Keys) -> Result<Spec> {

@@ -1,6 +1,7 @@
 //! The keys that most architectures share, read block by block.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use surefoot_core::{Activation, Error, NormKind, Pairing, Result};
 use surefoot_files::StoredTensor;
@@ -8,13 +9,14 @@ use surefoot_files::gguf::{Metadata, ValueType};
 use surefoot_files::message::{damaged, quoted, unsupported};
 
 use super::*;
-use crate::checks::{activation, unsupported_setting};
+use crate::checks::{MOST_LAYERS, activation, check_size, unsupported_setting};
 use crate::parameter::{Parameter, Part};
 use crate::rope::{Divisors, Rotary, Scaling, YARN_BETAS, longrope_magnitude, yarn_magnitude};
-use crate::spec::{Attention, Dense, Layer, Norm, Spec};
+use crate::spec::{Attention, Dense, Experts, Layer, Norm, Spec};
 
 /// Other names of a key, from older converters and from Ollama's.
-const ALIASES: [(&str, &str); 5] = [
+const ALIASES: [(&str, &str); 6] = [
+    (NORMALIZED, "norm_top_k_prob"),
     (FACTOR, "rope.scale_linear"),
     (ROPE_BASE, "rope.global.freq_base"),
     (WINDOW_ROPE_BASE, "rope.local.freq_base"),
@@ -24,7 +26,7 @@ const ALIASES: [(&str, &str); 5] = [
 
 /// Keys that are refused unless they have the value that changes nothing, or the family [takes](Keys::take) them.
 const NOT_IMPLEMENTED: [(&str, f32); 16] = [
-    ("expert_count", 0.0),
+    (EXPERTS, 0.0),
     ("attn_logit_softcapping", 0.0),
     (SOFTCAP, 0.0),
     ("logit_scale", 1.0),
@@ -35,12 +37,15 @@ const NOT_IMPLEMENTED: [(&str, f32); 16] = [
     ("attention.temperature_scale", 0.0),
     ("attention.rope_pattern", 0.0),
     ("rope.dimension_count_swa", 0.0),
-    ("rope.dimension_sections", 0.0),
+    (ROPE_SECTIONS, 0.0),
     ("rope.scaling.alpha", 0.0),
     ("rope.scaling.yarn_log_multiplier", 0.0),
     ("rope.scaling.yarn_ext_factor", 1.0),
     ("rope.scaling.extrapolation_factor", 1.0),
 ];
+
+/// Keys of other kinds of router, which change nothing at 0 or 1.
+const OTHER_ROUTING: [&str; 3] = ["expert_weights_scale", "expert_gating_func", "expert_group_count"];
 
 /// Present when the matrices are stored rotated, and their inputs must be rotated to match.
 const ROTATED_WEIGHTS: &str = "prism.hadamard.version";
@@ -53,6 +58,8 @@ pub(crate) struct Keys<'a> {
     pairing: Pairing,
     assumed: BTreeMap<&'static str, f32>,
     taken: Vec<&'static str>,
+    /// Whether each layer is recurrent, and so has no attention. Empty if none is.
+    recurrent: Vec<bool>,
 }
 
 impl<'a> Keys<'a> {
@@ -62,7 +69,15 @@ impl<'a> Keys<'a> {
         architecture: &'static str,
         pairing: Pairing,
     ) -> Self {
-        Self { metadata, tensors, architecture, pairing, assumed: BTreeMap::new(), taken: vec![] }
+        Self {
+            metadata,
+            tensors,
+            architecture,
+            pairing,
+            assumed: BTreeMap::new(),
+            taken: vec![],
+            recurrent: vec![],
+        }
     }
 
     /// The whole name that a key has in this file.
@@ -88,9 +103,65 @@ impl<'a> Keys<'a> {
             true => self.metadata.integers(&self.name(key))?.unwrap_or_default(),
             false => Vec::from_iter(self.metadata.integer(&self.name(key))?),
         };
+        if key == KV_HEADS && sizes.len() > 1 {
+            let mut recurrent = self.recurrent.iter();
+            sizes.retain(|_| recurrent.next() != Some(&true));
+        }
         sizes.dedup();
         let assumed = self.assumed.get(key).map(|&size| size as usize);
         if sizes.len() > 1 { Err(self.refuse(key)) } else { Ok(sizes.pop().or(assumed)) }
+    }
+
+    /// How many layers the file holds.
+    pub fn layers(&self) -> Result<usize> {
+        let layers = self.required(LAYERS, Self::size)?;
+        check_size(self.metadata.file(), "the number of layers", layers, MOST_LAYERS).and(Ok(layers))
+    }
+
+    /// A size for each layer, if the key is a list.
+    pub fn sizes_by_layer(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.by_layer(key, Metadata::integers)
+    }
+
+    /// The same for flags.
+    pub fn flags_by_layer(&self, key: &str) -> Result<Option<Vec<bool>>> {
+        self.by_layer(key, Metadata::booleans)
+    }
+
+    fn by_layer<T>(
+        &self,
+        key: &str,
+        getter: impl Fn(&Metadata, &str) -> Result<Option<Vec<T>>>,
+    ) -> Result<Option<Vec<T>>> {
+        if !self.is_array(key) {
+            return Ok(None);
+        }
+        let (items, layers) = (getter(self.metadata, &self.name(key))?.unwrap_or_default(), self.layers()?);
+        let why = format!("{key} lists {} layers of {layers}", items.len());
+        if items.len() == layers { Ok(Some(items)) } else { Err(self.damaged(why)) }
+    }
+
+    /// Says which layers have no attention, so that the keys of attention are read for the others.
+    pub fn set_recurrent(&mut self, recurrent: &[bool]) {
+        self.recurrent = recurrent.to_vec();
+    }
+
+    /// Leaves out the tensors of these layers.
+    pub fn drop_layers(&mut self, layers: Range<usize>) {
+        let layer_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok();
+        self.tensors.retain(|name, _| !layer_of(name).is_some_and(|layer| layers.contains(&layer)));
+    }
+
+    /// Takes the tensors whose names end in `other` for those that end in `usual`, where there are none.
+    pub fn rename_tensors(&mut self, other: &str, usual: &str) {
+        let starts = self.tensors.keys().filter_map(|name| name.strip_suffix(other)).map(str::to_owned);
+        for start in Vec::from_iter(starts) {
+            if !self.tensors.contains_key(&format!("{start}{usual}"))
+                && let Some(tensor) = self.tensors.remove(&format!("{start}{other}"))
+            {
+                self.tensors.insert(format!("{start}{usual}"), tensor);
+            }
+        }
     }
 
     pub fn float(&self, key: &str) -> Result<Option<f32>> {
@@ -104,8 +175,13 @@ impl<'a> Keys<'a> {
 
     /// The same for a key that is refused unless the family answers for it.
     pub fn take(&mut self, key: &'static str) -> Result<Option<f32>> {
-        self.taken.push(key);
+        self.pass_over(key);
         self.nonzero(key)
+    }
+
+    /// Answers for such a key without reading it.
+    pub fn pass_over(&mut self, key: &'static str) {
+        self.taken.push(key);
     }
 
     pub fn boolean(&self, key: &str) -> Result<Option<bool>> {
@@ -126,8 +202,14 @@ impl<'a> Keys<'a> {
         unsupported_setting(self.metadata.file(), &self.name(key))
     }
 
+    pub fn damaged(&self, why: String) -> Error {
+        damaged(self.metadata.file(), why)
+    }
+
+    /// In the first layer that has attention.
     fn has_bias(&self, part: Part) -> bool {
-        self.tensors.contains_key(&Parameter { part, layer: Some(0), bias: true }.gguf_name())
+        let layer = self.recurrent.iter().take_while(|&&recurrent| recurrent).count();
+        self.tensors.contains_key(&Parameter { part, layer: Some(layer), bias: true }.gguf_name())
     }
 
     pub fn norm(&self, kind: NormKind) -> Result<Norm> {
@@ -160,9 +242,33 @@ impl<'a> Keys<'a> {
 
     /// A gated block with the biases that the file has, and the `usual` function unless it names another.
     pub fn dense(&self, usual: Activation) -> Result<Dense> {
-        let named = self.string(ACTIVATION)?.map(|name| activation(self.metadata.file(), ACTIVATION, name));
         let dense = Dense::new(self.required(FEED_FORWARD, Self::size)?);
-        Ok(Dense { activation: named.unwrap_or(Ok(usual))?, bias: self.has_bias(Part::Down), ..dense })
+        Ok(Dense { activation: self.activation(usual)?, bias: self.has_bias(Part::Down), ..dense })
+    }
+
+    fn activation(&self, usual: Activation) -> Result<Activation> {
+        self.string(ACTIVATION)?.map_or(Ok(usual), |name| activation(self.metadata.file(), ACTIVATION, name))
+    }
+
+    /// Experts with no shared one. Where no key gives their width, as in Ollama's files, their tensors do.
+    pub fn experts(&mut self) -> Result<Experts> {
+        self.pass_over(EXPERTS);
+        for key in OTHER_ROUTING {
+            if self.nonzero(key)?.is_some_and(|value| value != 1.0) {
+                return Err(self.refuse(key));
+            }
+        }
+        let down = Parameter { part: Part::ExpertDown, layer: Some(0), bias: false }.gguf_name();
+        let stored = self.tensors.get(&down).and_then(|tensor| tensor.shape().last().copied());
+        let width = self
+            .size(EXPERT_WIDTH)?
+            .or(stored)
+            .map_or_else(|| self.required(FEED_FORWARD, Self::size), Ok)?;
+        let dense = Dense { activation: self.activation(Activation::Silu)?, ..Dense::new(width) };
+        let mut experts =
+            Experts::new(dense, self.required(EXPERTS, Self::size)?, self.required(CHOSEN, Self::size)?);
+        experts.routing.normalized = self.boolean(NORMALIZED)?.unwrap_or(true);
+        Ok(experts)
     }
 
     /// A decoder whose layers are all like `layer`, but for the windows and the windowed layers' rope.
@@ -188,13 +294,11 @@ impl<'a> Keys<'a> {
 
     /// Whether each layer has the window: as listed, or all but the last of each period.
     fn window_pattern(&self, layers: usize) -> Result<Vec<bool>> {
-        if !self.is_array(WINDOW_PATTERN) {
-            let period = self.size(WINDOW_PATTERN)?.unwrap_or(0);
-            return Ok((1..=layers).map(|number| !number.is_multiple_of(period)).collect());
+        if let Some(listed) = self.flags_by_layer(WINDOW_PATTERN)? {
+            return Ok(listed);
         }
-        let slides = self.metadata.booleans(&self.name(WINDOW_PATTERN))?.unwrap_or_default();
-        let why = format!("{WINDOW_PATTERN} lists {} layers of {layers}", slides.len());
-        if slides.len() == layers { Ok(slides) } else { Err(damaged(self.metadata.file(), why)) }
+        let period = self.size(WINDOW_PATTERN)?.unwrap_or(0);
+        Ok((1..=layers).map(|number| !number.is_multiple_of(period)).collect())
     }
 
     /// Takes the tensors that belong to rope.

@@ -9,7 +9,7 @@ use surefoot_files::message::unsupported;
 use super::*;
 use crate::checks::ACTIVATIONS;
 use crate::rope::{Rotary, Scaling, YARN_BETAS, yarn_magnitude};
-use crate::spec::{Layer, Spec, inverse_root};
+use crate::spec::{Experts, FeedForward, Spec, inverse_root};
 
 /// What llama.cpp takes for granted of an architecture. A model that differs is written with a warning.
 pub(crate) struct Assumed {
@@ -46,7 +46,7 @@ impl Stated {
         self.metadata.insert(format!("{}.{key}", self.architecture), value);
     }
 
-    fn set_size(&mut self, key: &str, size: usize) {
+    pub fn set_size(&mut self, key: &str, size: usize) {
         self.set(key, u32::try_from(size).unwrap_or(u32::MAX));
     }
 
@@ -59,30 +59,42 @@ impl Stated {
     }
 
     fn refuse(&self, why: &str) -> Result<()> {
-        let fix = format!("Run it from safetensors, with {} if it is too large.", setting("quant"));
-        Err(unsupported(self.metadata.file(), format!("{why}, which GGUF has no keys for"), fix))
+        self.refusal(format!("{why}, which GGUF has no keys for"))
     }
 
-    /// States a decoder whose layers differ in nothing but their windows and the windowed layers' rope.
+    /// Refuses a model of which a file could be written, but not run.
+    pub fn refuse_for_llama_cpp(&self, why: &str) -> Result<()> {
+        self.refusal(format!("{why}, which llama.cpp cannot run"))
+    }
+
+    fn refusal(&self, why: String) -> Result<()> {
+        let fix = format!("Run it from safetensors, with {} if it is too large.", setting("quant"));
+        Err(unsupported(self.metadata.file(), why, fix))
+    }
+
+    /// States a decoder whose feed-forward blocks are alike, and whose attention differs in nothing but its
+    /// windows and the windowed layers' rope. Any other mixer is for the family to state.
     pub fn decoder(&mut self, spec: &Spec, assumed: Assumed) -> Result<()> {
-        let sizes = |layer: &Layer| {
-            let attention = layer.attention()?;
-            Some((
-                [attention.heads, attention.kv_heads, attention.head_dim],
-                attention.scale,
-                *layer.dense()?,
-            ))
-        };
-        let mut layers = Vec::from_iter(spec.layers.iter().map(sizes));
-        layers.dedup();
-        let [Some(([heads, kv_heads, head_dim], scale, dense))] = layers[..] else {
+        let mut mixers =
+            Vec::from_iter(spec.attention().map(|it| ([it.heads, it.kv_heads, it.head_dim], it.scale)));
+        let mut blocks = Vec::from_iter(spec.layers.iter().map(|layer| layer.feed_forward));
+        mixers.dedup();
+        blocks.dedup();
+        let (&[([heads, kv_heads, head_dim], scale)], &[block]) = (&mixers[..], &blocks[..]) else {
             return self.refuse("its layers differ from each other");
+        };
+        let (width, activation) = match block {
+            FeedForward::Dense(dense) => (dense.width, dense.activation),
+            FeedForward::Experts(experts) => {
+                self.set_experts(experts);
+                (experts.width, experts.activation)
+            }
         };
         for (key, size) in [
             (CONTEXT, spec.context),
             (LAYERS, spec.layers.len()),
             (HIDDEN, spec.hidden),
-            (FEED_FORWARD, dense.width),
+            (FEED_FORWARD, width),
             (VOCABULARY, spec.vocabulary),
             (HEADS, heads),
             (KV_HEADS, kv_heads),
@@ -99,7 +111,7 @@ impl Stated {
         );
         let name =
             |wanted| ACTIVATIONS.iter().find(|(_, known)| *known == wanted).map_or("", |(name, _)| name);
-        self.set_unusual(ACTIVATION, name(dense.activation), name(assumed.activation));
+        self.set_unusual(ACTIVATION, name(activation), name(assumed.activation));
         self.set_windows(spec, assumed.windows);
         let Some(&rope) = spec.ropes().first() else { return Ok(()) };
         self.set_rope(rope, spec)?;
@@ -110,6 +122,14 @@ impl Stated {
             None => {}
         }
         Ok(())
+    }
+
+    fn set_experts(&mut self, experts: Experts) {
+        self.set_size(EXPERTS, experts.count);
+        self.set_size(CHOSEN, experts.routing.chosen);
+        self.set_size(EXPERT_WIDTH, experts.width);
+        experts.shared_width.into_iter().for_each(|width| self.set_size(SHARED_WIDTH, width));
+        self.set_unusual(NORMALIZED, experts.routing.normalized, true);
     }
 
     fn set_windows(&mut self, spec: &Spec, are_read: bool) {

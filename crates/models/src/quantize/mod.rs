@@ -63,15 +63,14 @@ impl Quantization {
         let entry = |tensor: &ExportedTensor| Entry {
             name: tensor.name.clone(),
             shape: tensor.shape.clone(),
-            format: match tensor.shape[..] {
-                [_, cols] => recipe.format(&tensor.name, cols, export.outline),
-                _ => Format::F32,
-            },
+            format: tensor
+                .cols()
+                .map_or(Format::F32, |cols| recipe.format(&tensor.name, cols, export.outline)),
         };
         let entries: Vec<_> = export.tensors.iter().map(entry).collect();
         let pairs = || entries.iter().zip(&export.tensors);
         let narrow = |entry: &&Entry| {
-            entry.shape.len() == 2 && entry.format != recipe.format(&entry.name, 256, export.outline)
+            entry.shape.len() > 1 && entry.format != recipe.format(&entry.name, 256, export.outline)
         };
         warnings.extend(widened(recipe, entries.iter().filter(narrow).count()));
         let again = pairs()
@@ -114,7 +113,8 @@ impl Quantization {
         sink(&self.header)?;
         let pieces = self.entries.iter().zip(&self.sources).flat_map(|(entry, source)| {
             // A power of two, so that pieces hold whole heads where rows are reordered within heads.
-            let (rows, step) = (entry.shape[0], 1 << (PIECE_VALUES / row_len(entry)).max(1).ilog2());
+            let (rows, step) =
+                (source.rows(), 1 << (PIECE_VALUES / source.cols().unwrap_or(1)).max(1).ilog2());
             (0..rows).step_by(step).map(move |first| (entry, source, first..rows.min(first + step)))
         });
         ordered::map(
@@ -124,11 +124,6 @@ impl Quantization {
             |bytes| sink(&bytes),
         )
     }
-}
-
-/// Values in what [`ExportedTensor::read`] counts as a row.
-fn row_len(entry: &Entry) -> usize {
-    entry.shape.get(1).copied().unwrap_or(1)
 }
 
 fn piece(entry: &Entry, source: &ExportedTensor, rows: Range<usize>) -> Result<Vec<u8>> {
@@ -142,7 +137,7 @@ fn piece(entry: &Entry, source: &ExportedTensor, rows: Range<usize>) -> Result<V
         let why = format!("{} ({})", problem.what(), problem.why());
         Error::new(error.kind(), format!("cannot convert {}", entry.name), why, problem.fix())
     })?;
-    if rows.end == entry.shape[0] {
+    if rows.end == source.rows() {
         bytes.resize(bytes.len() + entry.padding() as usize, 0);
     }
     Ok(bytes)

@@ -1,10 +1,15 @@
 //! All that the decoder needs to know of a model, whichever family and files it came from.
 
+mod delta_net;
+mod experts;
+
 use std::sync::Arc;
 
 use surefoot_core::{Activation, NormKind, Pairing, Result};
 use surefoot_files::message::{damaged, unsupported};
 
+pub use self::delta_net::DeltaNet;
+pub use self::experts::Experts;
 use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_epsilon, check_positive, check_size};
 use crate::rope::{Rotary, Scaling};
 
@@ -71,6 +76,8 @@ pub struct Norm {
 pub enum Mixer {
     /// Causal attention.
     Attention(Attention),
+    /// A recurrence.
+    DeltaNet(DeltaNet),
 }
 
 /// The kinds of block that take each position alone.
@@ -78,6 +85,20 @@ pub enum Mixer {
 pub enum FeedForward {
     /// The same matrices for every token.
     Dense(Dense),
+    /// A few of many, chosen for each token.
+    Experts(Experts),
+}
+
+impl From<Dense> for FeedForward {
+    fn from(dense: Dense) -> Self {
+        Self::Dense(dense)
+    }
+}
+
+impl From<Experts> for FeedForward {
+    fn from(experts: Experts) -> Self {
+        Self::Experts(experts)
+    }
 }
 
 /// One layer's attention.
@@ -103,6 +124,8 @@ pub struct Attention {
     pub qkv_bias: bool,
     /// Whether the projection after attention adds a bias.
     pub output_bias: bool,
+    /// Whether its result is multiplied by the sigmoid of a fourth projection.
+    pub gated: bool,
 }
 
 /// One layer's dense feed-forward block.
@@ -211,7 +234,11 @@ impl Spec {
         check_size(file, "the size of the vocabulary", self.vocabulary, LONGEST_SIDE)?;
         check_size(file, "the context length", self.context, LONGEST_SIDE)?;
         check_size(file, "the hidden size", self.hidden, LONGEST_SIDE)?;
-        self.layers.iter().try_for_each(|layer| layer.check(file))?;
+        self.layers.iter().try_for_each(|layer| layer.check(file, self.hidden))?;
+        if self.attention().next().is_none() {
+            let fix = "Use a model in which at least one has.";
+            return Err(unsupported(file, "none of its layers has attention", fix));
+        }
         check_epsilon(file, self.output_norm.epsilon)?;
         check_positive(file, "the embedding's scale", self.embedding_scale)?;
         check_positive(file, "the logits' scale", self.logit_scale)?;
@@ -249,13 +276,13 @@ fn stretched(context: usize, factor: f32) -> usize {
 }
 
 impl Layer {
-    /// Attention and a dense block, with `norm` before each.
-    pub fn new(attention: Attention, dense: Dense, norm: Norm) -> Self {
+    /// Attention and a feed-forward block, with `norm` before each.
+    pub fn new(attention: Attention, feed_forward: impl Into<FeedForward>, norm: Norm) -> Self {
         let norms = Norms { before: norm, after: None };
         Self {
             mixer: Mixer::Attention(attention),
             mixer_norms: norms,
-            feed_forward: FeedForward::Dense(dense),
+            feed_forward: feed_forward.into(),
             feed_forward_norms: norms,
         }
     }
@@ -264,30 +291,42 @@ impl Layer {
     pub fn attention(&self) -> Option<&Attention> {
         match &self.mixer {
             Mixer::Attention(attention) => Some(attention),
+            _ => None,
         }
     }
 
     pub(crate) fn attention_mut(&mut self) -> Option<&mut Attention> {
         match &mut self.mixer {
             Mixer::Attention(attention) => Some(attention),
+            _ => None,
         }
+    }
+
+    /// Its mixer, if that is DeltaNet.
+    pub fn delta_net(&self) -> Option<&DeltaNet> {
+        if let Mixer::DeltaNet(net) = &self.mixer { Some(net) } else { None }
     }
 
     /// Its feed-forward block, if that is dense.
     pub fn dense(&self) -> Option<&Dense> {
-        match &self.feed_forward {
-            FeedForward::Dense(dense) => Some(dense),
-        }
+        if let FeedForward::Dense(dense) = &self.feed_forward { Some(dense) } else { None }
     }
 
-    fn check(&self, file: &str) -> Result<()> {
+    /// Its feed-forward block, if that is a mixture of experts.
+    pub fn experts(&self) -> Option<&Experts> {
+        if let FeedForward::Experts(experts) = &self.feed_forward { Some(experts) } else { None }
+    }
+
+    fn check(&self, file: &str, hidden: usize) -> Result<()> {
         match self.feed_forward {
             FeedForward::Dense(dense) => {
                 check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE)?
             }
+            FeedForward::Experts(experts) => experts.check(file, hidden)?,
         }
         match &self.mixer {
             Mixer::Attention(attention) => attention.check(file)?,
+            Mixer::DeltaNet(net) => net.check(file)?,
         }
         let norms = [self.mixer_norms, self.feed_forward_norms].map(|it| [Some(it.before), it.after]);
         norms.as_flattened().iter().flatten().try_for_each(|norm| check_epsilon(file, norm.epsilon))
@@ -313,6 +352,7 @@ impl Attention {
             head_norm: None,
             qkv_bias: false,
             output_bias: false,
+            gated: false,
         }
     }
 
