@@ -1,15 +1,16 @@
 //! The `Backend` trait for the processor.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Footprint, Format, Fusion, Graph, Plan,
-    Program, Result, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Footprint, Format, Fusion, Graph,
+    Plan, Program, Result, StateInfo, WeightInfo,
 };
 
 use crate::kernels::KernelFormat;
 use crate::memory::{self, Arena};
 use crate::ops::attention::Cache;
+use crate::ops::recurrent::State;
 use crate::processor::Processor;
 use crate::program::{CpuProgram, Workspace};
 use crate::weights::{self, Weight};
@@ -60,8 +61,16 @@ impl Backend for CpuBackend {
         Some(Ok(Box::new(crate::training::Training(Arc::clone(&self.processor)))))
     }
 
+    fn abilities(&self) -> &[Ability] {
+        use Ability::{DeltaNet, Experts, GatedAttention, Route};
+        static ALL: LazyLock<Vec<Ability>> =
+            LazyLock::new(|| Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet]));
+        &ALL
+    }
+
     fn fusions(&self) -> &[Fusion] {
-        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
+        use Fusion::{FourProjections, Gated, HeadTransform, NormLinear, Residual, SharedInput};
+        &[Gated, SharedInput, FourProjections, Residual, NormLinear, HeadTransform]
     }
 
     fn formats(&self) -> &[Format] {
@@ -76,9 +85,10 @@ impl Backend for CpuBackend {
         let (graph, threads) = (plan.graph(), self.processor.threads);
         let workspace = Workspace::of(plan, threads);
         let caches = graph.caches().iter().map(|info| Cache::bytes(info, plan.limits().pages[info.table]));
+        let states = graph.states().iter().map(|info| State::bytes(info, plan.limits().state_slots));
         Footprint {
             weights: graph.weights().iter().map(weights::stored_bytes).fold(0, u64::saturating_add),
-            cache: caches.fold(0, u64::saturating_add),
+            cache: caches.chain(states).fold(0, u64::saturating_add),
             scratch: plan.footprint().scratch + workspace.shared + threads as u64 * workspace.scratch,
         }
     }
@@ -93,6 +103,10 @@ impl Backend for CpuBackend {
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
         Cache::new(info, pages).map(Buffer::new)
+    }
+
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        State::new(info, slots).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {

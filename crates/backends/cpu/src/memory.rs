@@ -202,6 +202,19 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range is in bounds, and the caller guarantees that nothing else refers to it.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// A part to read, which other threads may read too.
+    ///
+    /// # Safety
+    /// No [`part`](Self::part) that exists at the same time may overlap it.
+    pub unsafe fn view(&self, range: Range<usize>) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is in bounds, and the caller guarantees that nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
 }
 
 /// Takes `count` values off the front of `scratch`, and leaves the rest starting on a cache line.

@@ -11,16 +11,17 @@ use surefoot_core::{
 };
 
 use crate::arrays::Stored;
-use crate::kernels::{full_attention, sample};
+use crate::kernels::{self, full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
-use crate::ops::{Context, Scratch, Team, rows};
+use crate::ops::recurrent::{self, State};
+use crate::ops::{Context, Scratch, Team, experts, rows};
 use crate::processor::Processor;
 use crate::weights::Filled;
 
 /// The most values that one op writes: see [`Linear`].
-const MOST_OUTPUTS: usize = 3;
+const MOST_OUTPUTS: usize = 4;
 
 /// The memory that a plan's ops work in, besides their values.
 pub struct Workspace {
@@ -33,13 +34,17 @@ pub struct Workspace {
 impl Workspace {
     pub fn of(plan: &Plan, threads: usize) -> Self {
         let (graph, limits) = (plan.graph(), plan.limits());
+        let most_rows =
+            |value| if graph.shape(value).rows == Rows::Tokens { limits.tokens } else { limits.outputs };
         let needs = graph.nodes().iter().map(|node| match node.op {
             Op::Embed { weight, .. } => (0, graph.weight(weight).row_bytes()),
             Op::Linear(Linear { input, .. }) | Op::Gated { input, .. } => {
-                let shape = graph.shape(input);
-                let rows = if shape.rows == Rows::Tokens { limits.tokens } else { limits.outputs };
-                (linear::shared_bytes(rows, shape.width), linear::scratch_bytes(shape.width))
+                let width = graph.shape(input).width;
+                (linear::shared_bytes(most_rows(input), width), linear::scratch_bytes(width))
             }
+            Op::Route { scores, .. } => (0, experts::route_scratch_bytes(graph.shape(scores).width)),
+            Op::Experts(ref op) => experts::workspace_bytes(graph, op, most_rows(op.input)),
+            Op::DeltaNet(op) => (0, kernels::recurrent::scratch_bytes(graph.state(op.state))),
             Op::Attention(ref op) => {
                 let info = graph.cache(op.cache);
                 (attention::shared_bytes(op, info, limits, threads), attention::scratch_bytes(op, info))
@@ -94,6 +99,7 @@ pub struct CpuProgram {
     launches: Vec<Launch>,
     weights: Vec<Filled>,
     caches: Vec<Arc<Cache>>,
+    states: Vec<Arc<State>>,
     slots: Vec<Block>,
     shared: Block,
     scratch: Vec<Scratch>,
@@ -131,8 +137,12 @@ impl CpuProgram {
             weights.map(|(buffer, info)| Filled::new(buffer.get()?, info)).collect::<Result<_>>()?;
         let caches: Vec<Arc<Cache>> =
             bindings.caches.iter().map(|cache| cache.get()).collect::<Result<_>>()?;
+        let states: Vec<Arc<State>> =
+            bindings.states.iter().map(|state| state.get()).collect::<Result<_>>()?;
         let fits = caches.iter().map(|cache| &cache.info).eq(graph.caches())
-            && caches.iter().all(|cache| cache.pages >= limits.pages[cache.info.table]);
+            && caches.iter().all(|cache| cache.pages >= limits.pages[cache.info.table])
+            && states.iter().map(|state| &state.info).eq(graph.states())
+            && states.iter().all(|state| state.slots >= limits.state_slots);
         if !fits || bindings.weights.len() != graph.weights().len() {
             return Err(Error::internal("cannot compile a plan", "its buffers do not match its graph"));
         }
@@ -154,12 +164,15 @@ impl CpuProgram {
             plan,
             weights,
             caches,
+            states,
         })
     }
 
     /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
     fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
-        let Self { processor, plan, launches, weights, caches, slots, shared, scratch, sampled, .. } = self;
+        let Self {
+            processor, plan, launches, weights, caches, states, slots, shared, scratch, sampled, ..
+        } = self;
         let pool = &mut *processor.pool();
         let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
         for launch in launches.iter() {
@@ -176,11 +189,11 @@ impl CpuProgram {
                     &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
             }
             let cx = Context { kernels, plan, step, weights, slots };
-            let kernel = run(cx, team, launch, (caches, shared.as_mut_slice(), sampled), outputs);
+            let kernel = run(cx, team, launch, (caches, states), (shared.as_mut_slice(), sampled), outputs);
             launch.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
             let kernel = kernel?;
             if let Some(seconds) = stopwatch.map(|read| read()) {
-                let kernel = format!("{kernel}_{}", kernels.name());
+                let kernel = format!("{}_{}", kernel.replace(' ', "_"), kernels.name());
                 dispatches.push(Dispatch { node: launch.node, kernel, seconds });
             }
         }
@@ -193,7 +206,8 @@ fn run(
     cx: Context,
     team: &mut Team,
     &Launch { node, activation, .. }: &Launch,
-    (caches, shared, sampled): (&[Arc<Cache>], &mut [u8], &mut [u32]),
+    (caches, states): (&[Arc<Cache>], &[Arc<State>]),
+    (shared, sampled): (&mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
 ) -> Result<&'static str> {
     let (op, output) = (&cx.plan.graph().nodes()[node].op, &mut *outputs[0]);
@@ -211,6 +225,9 @@ fn run(
             return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
         }
         Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
+        Op::DeltaNet(ref op) => recurrent::run(cx, team, op, &states[op.state.index()], output),
+        Op::Route { scores, routing } => experts::route(cx, team, scores, routing, output),
+        Op::Experts(ref op) => experts::run(cx, team, op, shared, output),
         Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
         Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
         Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),

@@ -9,11 +9,14 @@ use std::cell::Cell;
 use surefoot_core::reference::Reference;
 use surefoot_core::{
     Backend, Bindings, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output, Penalty, Plan,
-    Program, Projection, Role, Sampling, Step, WeightInfo, conformance,
+    Program, Projection, Role, Sampling, StateSlots, Step, WeightInfo, conformance,
 };
 use surefoot_cpu::{instruction_sets, open, open_with};
 
-const TINY: model::Shape = model::Shape { layers: 2, hidden: 64, ffn: 96, heads: [4, 2, 24], vocabulary: 90 };
+const TINY: model::Shape = model::Shape::dense(2, [64, 96], [4, 2, 24], 90);
+/// Its experts get more rows of a whole context than fit in one group.
+const HYBRID: model::Shape =
+    model::Shape { layers: 4, delta: Some([2, 4, 24]), experts: Some([6, 3]), ..TINY };
 /// Past the first segment of attention.
 const CONTEXT: usize = 300;
 const PAGES: [u32; 5] = [3, 0, 4, 1, 2];
@@ -38,9 +41,9 @@ fn the_best_kernels_are_chosen() {
     assert_eq!((open(1).unwrap().describe().kernels, sets.last()), (best, Some(&"portable")));
 }
 
-fn tiny_plan(backend: &dyn Backend, format: Format) -> Plan {
-    let limits = Limits::new(CONTEXT, 1, CONTEXT, CONTEXT, vec![PAGES.len()]);
-    Plan::for_backend(&TINY.decoder(format, CONTEXT).unwrap(), backend, limits).unwrap()
+fn tiny_plan(backend: &dyn Backend, shape: &model::Shape, format: Format) -> Plan {
+    let limits = Limits::new(CONTEXT, 1, CONTEXT, CONTEXT, vec![PAGES.len()]).with_state_slots(1);
+    Plan::for_backend(&shape.decoder(format, CONTEXT).unwrap(), backend, limits).unwrap()
 }
 
 fn compile(backend: &dyn Backend, plan: Plan) -> Box<dyn Program> {
@@ -56,7 +59,7 @@ fn run(program: &mut dyn Program, step: &Step) -> Output {
 }
 
 /// A step that samples from each of the positions, and reads their logits.
-fn feed(positions: std::ops::Range<usize>) -> Step {
+fn feed(shape: &model::Shape, positions: std::ops::Range<usize>) -> Step {
     let mut step = Step::default();
     let tokens: Vec<_> =
         positions.clone().map(|position| (position * position % TINY.vocabulary) as u32).collect();
@@ -64,21 +67,25 @@ fn feed(positions: std::ops::Range<usize>) -> Step {
     for row in step.push_sequence(&tokens, positions.start, &[PAGES], None) {
         step.want(row, sampling, &[Penalty { token: 1, subtract: 0.5 }], &[]);
     }
+    if shape.delta.is_some() {
+        step.set_slots(StateSlots { read: 0, write: 0 });
+    }
     step.read_output();
     step
 }
 
 #[test]
 fn logits_do_not_depend_on_threads_or_on_the_size_of_steps() {
-    for (set, format) in instruction_sets()
-        .into_iter()
-        .flat_map(|set| [Format::BF16, Format::Q8_0, Format::Q5_1].map(|format| (set, format)))
+    use Format::{BF16, Q5_1, Q8_0};
+    let models = [(&TINY, BF16), (&TINY, Q8_0), (&TINY, Q5_1), (&HYBRID, BF16), (&HYBRID, Q5_1)];
+    for (set, (shape, format)) in
+        instruction_sets().into_iter().flat_map(|set| models.map(|model| (set, model)))
     {
         let logits = |threads: usize, ends: &[usize]| {
             let backend = open_with(threads, set).unwrap();
-            let mut program = compile(&*backend, tiny_plan(&*backend, format));
+            let mut program = compile(&*backend, tiny_plan(&*backend, shape, format));
             ends.windows(2)
-                .flat_map(|ends| run(&mut *program, &feed(ends[0]..ends[1])).values)
+                .flat_map(|ends| run(&mut *program, &feed(shape, ends[0]..ends[1])).values)
                 .collect::<Vec<_>>()
         };
         let whole = logits(1, &[0, CONTEXT]);
@@ -224,9 +231,9 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn decoding_allocates_nothing() {
     let (backend, mut output) = (open(1).unwrap(), Output::default());
-    let mut program = compile(&*backend, tiny_plan(&*backend, Format::Q4_0));
+    let mut program = compile(&*backend, tiny_plan(&*backend, &HYBRID, Format::Q4_0));
     let counts = (0..CONTEXT).map(|position| {
-        let (step, before) = (feed(position..position + 1), ALLOCATIONS.get());
+        let (step, before) = (feed(&HYBRID, position..position + 1), ALLOCATIONS.get());
         program.run(&step).unwrap();
         program.wait(&mut output).unwrap();
         ALLOCATIONS.get() - before
@@ -238,9 +245,9 @@ fn decoding_allocates_nothing() {
 #[test]
 fn a_profile_lists_every_node() {
     let backend = open(2).unwrap();
-    let plan = tiny_plan(&*backend, Format::F16).with_profile(true);
+    let plan = tiny_plan(&*backend, &TINY, Format::F16).with_profile(true);
     let nodes = plan.graph().nodes().len();
-    let dispatches = run(&mut *compile(&*backend, plan), &feed(0..1)).dispatches;
+    let dispatches = run(&mut *compile(&*backend, plan), &feed(&TINY, 0..1)).dispatches;
     assert!(dispatches.iter().map(|dispatch| dispatch.node).eq(0..nodes));
     assert_eq!(dispatches[1].kernel, format!("gemv_{}", backend.describe().kernels));
 }
@@ -273,7 +280,7 @@ fn what_cannot_be_done_is_an_error() {
     let weight = backend.create_weight(&info).unwrap();
     backend.upload(&weight, 0, &[0; 4]).unwrap();
     assert_eq!(backend.upload(&weight, 0, &[0; 4]).unwrap_err().kind(), ErrorKind::Internal);
-    let plan = tiny_plan(&*backend, Format::F16);
+    let plan = tiny_plan(&*backend, &TINY, Format::F16);
     let mut bindings = model::bind(&*backend, &plan).unwrap();
     bindings.weights[0] = backend.create_weight(&plan.graph().weights()[0]).unwrap();
     assert!(backend.compile(plan, bindings).err().unwrap().to_string().contains("not wholly uploaded"));

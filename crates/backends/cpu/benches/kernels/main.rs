@@ -20,21 +20,27 @@ use std::time::Instant;
 
 use floors::Floors;
 use model::Shape;
-use surefoot_core::{Backend, Format, Graph, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, Step};
+use surefoot_core::{
+    Backend, Format, Graph, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, StateSlots, Step,
+};
 
 type Build = fn(&Shape, Format, usize) -> surefoot_core::Result<Graph>;
 
 #[rustfmt::skip]
-const MODELS: [(&str, Build, Shape); 4] = [
-    ("smollm2-135m", Shape::decoder, Shape { layers: 30, hidden: 576, ffn: 1536, heads: [9, 3, 64], vocabulary: 49_152 }),
-    ("qwen3-0.6b", Shape::decoder, Shape { layers: 28, hidden: 1024, ffn: 3072, heads: [16, 8, 128], vocabulary: 151_936 }),
-    ("llama-1b", Shape::decoder, Shape { layers: 16, hidden: 2048, ffn: 8192, heads: [32, 8, 64], vocabulary: 128_256 }),
-    ("minilm", Shape::encoder, Shape { layers: 6, hidden: 384, ffn: 1536, heads: [12, 12, 32], vocabulary: 30_522 }),
+const MODELS: [(&str, Build, Shape); 6] = [
+    ("smollm2-135m", Shape::decoder, Shape::dense(30, [576, 1536], [9, 3, 64], 49_152)),
+    ("qwen3-0.6b", Shape::decoder, Shape::dense(28, [1024, 3072], [16, 8, 128], 151_936)),
+    ("llama-1b", Shape::decoder, Shape::dense(16, [2048, 8192], [32, 8, 64], 128_256)),
+    ("qwen3.5-0.8b", Shape::decoder, Shape { delta: Some([16, 16, 128]), ..Shape::dense(24, [1024, 3584], [8, 2, 256], 248_320) }),
+    // Four of its forty layers.
+    ("qwen3.5-35b-a3b", Shape::decoder, Shape { delta: Some([16, 32, 128]), experts: Some([256, 8]), ..Shape::dense(4, [2048, 512], [16, 2, 256], 248_320) }),
+    ("minilm", Shape::encoder, Shape::dense(6, [384, 1536], [12, 12, 32], 30_522)),
 ];
-const DEFAULT_CASES: [&str; 4] = [
+const DEFAULT_CASES: [&str; 5] = [
     "smollm2-135m:bf16:1x1@64,8x1@64,1x512@0",
     "smollm2-135m:q8_0:1x1@64,1x512@0",
     "qwen3-0.6b:q4_k:1x1@64,1x512@0",
+    "qwen3.5-35b-a3b:q4_k:1x1@64,1x512@0",
     "minilm:f32:8x64@0",
 ];
 /// A step is repeated for this long.
@@ -57,12 +63,15 @@ impl Size {
         }
     }
 
-    /// Each sequence has `pages` pages of its own, and samples from a nearly flat distribution.
-    fn step(self, tables: usize, pages: usize) -> Step {
+    /// Each sequence has a slot and `pages` pages of its own, and samples from a nearly flat distribution.
+    fn step(self, graph: &Graph, pages: usize) -> Step {
         let (mut step, tokens) = (Step::default(), (0..self.tokens as u32).collect::<Vec<_>>());
         for sequence in 0..self.sequences {
             let table: Vec<_> = (sequence * pages..(sequence + 1) * pages).map(|page| page as u32).collect();
-            let rows = step.push_sequence(&tokens, self.depth, &vec![table; tables], None);
+            let rows = step.push_sequence(&tokens, self.depth, &vec![table; graph.windows().len()], None);
+            if !graph.states().is_empty() {
+                step.set_slots(StateSlots { read: sequence as u32, write: sequence as u32 });
+            }
             step.want(rows.end - 1, Sampling { temperature: 1.0, top_p: 0.9, ..Sampling::GREEDY }, &[], &[]);
         }
         step
@@ -73,7 +82,7 @@ impl Size {
 fn cost(plan: &Plan, node: &Node, step: &Step, size: Size, floors: Floors) -> (String, f64) {
     let graph = plan.graph();
     match node.op {
-        Op::Linear(_) | Op::Gated { .. } => {
+        Op::Linear(_) | Op::Gated { .. } | Op::Experts(_) => {
             let matrices: Vec<_> = node.op.matrices().into_iter().map(|id| graph.weight(id)).collect();
             let bytes: u64 = matrices.iter().map(|info| info.bytes()).sum();
             let products = matrices.iter().map(|info| info.rows * info.cols).sum::<usize>() as f64;
@@ -83,7 +92,20 @@ fn cost(plan: &Plan, node: &Node, step: &Step, size: Size, floors: Floors) -> (S
                 _ => floors.integer_operations,
             };
             let rows = plan.rows(node.outputs[0], step) as f64;
-            (matrices[0].name.clone(), (bytes as f64 / floors.bytes).max(2.0 * products * rows / rate))
+            // The share of the weights that a row uses, and that which any row does if routing is even.
+            let used = match node.op {
+                Op::Experts(op) => (graph.shape(op.choices).width / 2) as f64 / op.stack.count as f64,
+                _ => 1.0,
+            };
+            let read = (1.0 - (1.0 - used).powf(rows)) * bytes as f64;
+            (matrices[0].name.clone(), (read / floors.bytes).max(2.0 * used * products * rows / rate))
+        }
+        Op::DeltaNet(op) => {
+            let info = graph.state(op.state);
+            let bytes = (size.sequences as u64 * info.slot_bytes()) as f64;
+            // An entry is decayed, added to, and read for a key and for a query.
+            let operations = 7 * step.tokens().len() * info.value_heads * info.key_dim * info.value_dim;
+            ("delta net".to_owned(), (bytes / floors.bytes).max(operations as f64 / floors.float_operations))
         }
         Op::Attention(op) => {
             let (cache, end) = (graph.cache(op.cache), size.depth + size.tokens);
@@ -131,7 +153,7 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
     let graph = build(shape, format, context)?;
     let tables = graph.windows().len();
     let limits = Limits::new(tokens, sequences, sequences, context, vec![sequences * pages; tables]);
-    let plan = Plan::for_backend(&graph, backend, limits)?.with_profile(true);
+    let plan = Plan::for_backend(&graph, backend, limits.with_state_slots(sequences))?.with_profile(true);
     let mut program = backend.compile(plan.clone(), model::bind(backend, &plan)?)?;
     let mut output = Output::default();
     for (size, name) in sizes.into_iter().zip(steps.split(',')) {
@@ -139,10 +161,10 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
         let stride = (tokens / size.sequences).min(size.depth).max(1);
         for depth in (0..size.depth).step_by(stride) {
             program
-                .run(&Size { tokens: stride.min(size.depth - depth), depth, ..size }.step(tables, pages))?;
+                .run(&Size { tokens: stride.min(size.depth - depth), depth, ..size }.step(&graph, pages))?;
             program.wait(&mut output)?;
         }
-        let (step, start) = (size.step(tables, pages), Instant::now());
+        let (step, start) = (size.step(&graph, pages), Instant::now());
         let mut kernels: Vec<Kernel> = vec![];
         let mut steps = vec![];
         while steps.len() < 2 || start.elapsed().as_secs_f64() < SECONDS {

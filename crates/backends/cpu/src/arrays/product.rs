@@ -118,7 +118,7 @@ impl Task<'_> {
                 cast_slice(copied)
             };
             let multiply = |block, cols, panels, sums: &mut [Line]| {
-                let inputs = Inputs { rows, cols, tokens: 0..rows, forms: [block; 4] };
+                let inputs = Inputs::in_one_form(rows, cols, block);
                 let sums = &mut sums[..count * rows];
                 processor.kernels.multiply(KernelFormat::F32, cast_slice(panels), &inputs, sums, &mut []);
             };

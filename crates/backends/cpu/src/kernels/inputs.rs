@@ -12,6 +12,7 @@ const FEW_TOKENS: usize = 24;
 
 /// Groups in a chunk of columns. Unpacked, a panel's chunk takes 10 to 17 kB of L1.
 pub const CHUNK_GROUPS: usize = 16;
+pub const CHUNK_COLUMNS: usize = CHUNK_GROUPS * GROUP;
 
 /// A group of rounded inputs is its scale, which is NaN if any input was not finite; the sum of all
 /// its levels, of the first half and of the second; and from here, a word for each dot product.
@@ -43,7 +44,7 @@ impl Form {
         match self {
             Self::Floats => (cols, cols),
             Self::Pairs => (cols, cols.div_ceil(2)),
-            _ => (CHUNK_GROUPS * GROUP, CHUNK_GROUPS * group_words(self)),
+            _ => (CHUNK_COLUMNS, CHUNK_GROUPS * group_words(self)),
         }
     }
 
@@ -51,6 +52,18 @@ impl Form {
     pub const fn row_words(self, cols: usize) -> usize {
         let (chunk_cols, words) = self.chunk(cols);
         cols.div_ceil(chunk_cols) * words
+    }
+
+    /// The words that hold some `columns` of one row. They start a group, and lie in one chunk.
+    pub fn place(self, [rows, cols]: [usize; 2], row: usize, columns: Range<usize>) -> Range<usize> {
+        let words = |columns: usize| match self {
+            Self::Floats | Self::Pairs => self.chunk(columns).1,
+            _ => columns / GROUP * group_words(self),
+        };
+        let (chunk_cols, chunk_words) = self.chunk(cols);
+        let start =
+            (columns.start / chunk_cols * rows + row) * chunk_words + words(columns.start % chunk_cols);
+        start..start + words(columns.len())
     }
 }
 
@@ -64,7 +77,12 @@ pub struct Inputs<'a> {
     pub forms: [&'a [u32]; 4],
 }
 
-impl Inputs<'_> {
+impl<'a> Inputs<'a> {
+    /// All of some rows, for matrices that take the form that `words` are in.
+    pub fn in_one_form(rows: usize, cols: usize, words: &'a [u32]) -> Self {
+        Self { rows, cols, tokens: 0..rows, forms: [words; 4] }
+    }
+
     /// The input from the first token's place in a chunk onwards.
     #[inline]
     pub fn chunk(&self, form: Form, chunk: usize) -> &[u32] {

@@ -34,6 +34,7 @@ mod float;
 pub mod full_attention;
 mod inputs;
 mod integer;
+pub mod recurrent;
 pub mod rows;
 pub mod sample;
 #[cfg(not(target_family = "wasm"))]
@@ -45,7 +46,7 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
-pub use self::inputs::{Form, Inputs};
+pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
@@ -138,6 +139,10 @@ pub trait Kernels: Send + Sync {
     fn convert(&self, form: Form, values: &[f32], words: &mut [u32]);
     /// See [`rows::finish`].
     fn finish(&self, epilogue: &rows::Epilogue, output: &mut [f32]);
+    /// See [`rows::add_weighted`].
+    fn add_weighted(&self, sums: &rows::Projected, weight: f32, output: &mut [f32]);
+    /// See [`rows::gate_all`].
+    fn gate(&self, gates: &[f32], values: &mut [f32]);
     /// See [`rows::normalize`].
     fn normalize(&self, norm: &rows::Normalizer, input: &[f32], output: &mut [f32]);
     /// See [`rows::activate_all`].
@@ -166,6 +171,17 @@ pub trait Kernels: Send + Sync {
     );
     /// See [`attention::merge`].
     fn merge(&self, state: &mut [Line], later: &[Line]);
+    /// See [`recurrent::advance`].
+    ///
+    /// # Safety
+    /// As there.
+    unsafe fn advance(
+        &self,
+        layer: &recurrent::Layer,
+        part: (Range<usize>, usize),
+        state: &mut [Line],
+        scratch: &mut [u8],
+    );
     /// See [`sample::sample`].
     fn sample(&self, logits: &[f32], wanted: &Wanted, step: &Step, scratch: &mut [u8]) -> u32;
     #[cfg(not(target_family = "wasm"))]
@@ -206,6 +222,21 @@ impl<S: Simd> Kernels for S {
         );
     }
 
+    unsafe fn advance(
+        &self,
+        layer: &recurrent::Layer,
+        part: (Range<usize>, usize),
+        state: &mut [Line],
+        scratch: &mut [u8],
+    ) {
+        let s = *self;
+        s.enter(
+            #[inline(always)]
+            // SAFETY: the caller's guarantee.
+            move || unsafe { recurrent::advance(s, layer, part, state, scratch) },
+        );
+    }
+
     #[cfg(not(target_family = "wasm"))]
     fn training(&self) -> &dyn training::TrainingKernels {
         self
@@ -214,6 +245,8 @@ impl<S: Simd> Kernels for S {
     entered! {
         fn convert(form: Form, values: &[f32], words: &mut [u32]) = convert;
         fn finish(epilogue: &rows::Epilogue, output: &mut [f32]) = rows::finish;
+        fn add_weighted(sums: &rows::Projected, weight: f32, output: &mut [f32]) = rows::add_weighted;
+        fn gate(gates: &[f32], values: &mut [f32]) = rows::gate_all;
         fn normalize(norm: &rows::Normalizer, input: &[f32], output: &mut [f32]) = rows::normalize;
         fn activate(activation: Activation, input: &[f32], output: &mut [f32]) = rows::activate_all;
         fn exp(input: &[f32], output: &mut [f32]) = rows::exp_all;

@@ -73,7 +73,7 @@ pub fn normal_tail<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 }
 
 #[inline(always)]
-fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
+pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
     let slope = match activation {
         Activation::Silu => s.splat(-1.0),
         Activation::GeluTanh => {
@@ -95,6 +95,15 @@ fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
 pub fn activate_all<S: Simd>(s: S, activation: Activation, input: &[f32], output: &mut [f32]) {
     for (input, output) in input.chunks(LANES).zip(output.chunks_mut(LANES)) {
         s.store_part(activate(s, activation, s.load_part(input, 0.0)), output);
+    }
+}
+
+/// Multiplies every value by the sigmoid of its gate.
+#[inline(always)]
+pub fn gate_all<S: Simd>(s: S, gates: &[f32], values: &mut [f32]) {
+    for (gates, values) in gates.chunks(LANES).zip(values.chunks_mut(LANES)) {
+        let divisor = s.add(s.splat(1.0), s.exp(s.mul(s.load_part(gates, 0.0), s.splat(-1.0))));
+        s.store_part(s.div(s.load_part(values, 0.0), divisor), values);
     }
 }
 
@@ -161,5 +170,13 @@ pub fn finish<S: Simd>(s: S, epilogue: &Epilogue, output: &mut [f32]) {
             value = s.add(value, s.load_part(&residual[panel * LANES..], 0.0));
         }
         s.store_part(value, output);
+    }
+}
+
+/// Adds one token's sums, times `weight`, to a run of its output row.
+#[inline(always)]
+pub fn add_weighted<S: Simd>(s: S, sums: &Projected, weight: f32, output: &mut [f32]) {
+    for (panel, output) in output.chunks_mut(LANES).enumerate() {
+        s.store_part(s.mul_add(sums.panel(s, panel), s.splat(weight), s.load_part(output, 0.0)), output);
     }
 }

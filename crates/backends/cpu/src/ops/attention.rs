@@ -162,7 +162,11 @@ pub fn run(
         for (index, state) in states.chunks(lines).enumerate() {
             let at = place(unit.row + index / group, head) + index % group * info.head_dim;
             // SAFETY: each task is written once, and has its own heads of its own rows.
-            conclude(state, unsafe { output.part(at..at + info.head_dim) });
+            let output = unsafe { output.part(at..at + info.head_dim) };
+            conclude(state, output);
+            if let Some(gate) = op.gate {
+                cx.kernels.gate(&cx.values(gate)[at..][..info.head_dim], output);
+            }
         }
     };
 

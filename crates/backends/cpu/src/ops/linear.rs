@@ -20,9 +20,9 @@ const SHORTEST_BLOCK: usize = 64;
 /// Blocks of tokens are a multiple of this, which every tile divides.
 const TILE_TOKENS: usize = 24;
 /// A number of panels that every tile divides.
-const TILE_PANELS: usize = 4;
+pub const TILE_PANELS: usize = 4;
 /// The most sums that a thread holds for one matrix.
-const SUM_LINES: usize = TILE_PANELS * BLOCK_TOKENS;
+pub const SUM_LINES: usize = TILE_PANELS * BLOCK_TOKENS;
 /// Bytes of weights, times tokens, that make a task long enough for its start not to matter.
 const TASK_BYTES: usize = 512 << 10;
 /// The most tasks for each thread. More even out a slow thread better, but shorten the streams.
@@ -55,55 +55,61 @@ pub fn scratch_bytes(cols: usize) -> usize {
         .max(cols.next_multiple_of(LANES) * size_of::<f32>())
 }
 
-impl Products<'_> {
-    /// Normalizes the input and lays it out as [`Inputs`] says, in the forms that are needed.
-    fn prepare<'a>(&self, cx: Context<'a>, team: &mut Team, mut shared: &'a mut [u8]) -> Result<Inputs<'a>> {
-        let (input, cols) = (cx.values(self.input), cx.width(self.input));
-        let (rows, norm) = (input.len() / cols, self.norm.map(|norm| cx.normalizer(norm)));
-        let needs =
-            |form| self.projections.iter().any(|p| cx.kernels.form(cx.weight(p.weight).format()) == form);
-        // Floats that are not normalized are multiplied where they lie.
-        let needed = Form::ALL.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
-        let mut forms = Form::ALL.map(|form| {
-            carve::<u32>(&mut shared, usize::from(needed[form as usize]) * rows * form.row_words(cols))
-        });
-        let targets = forms.each_mut().map(|words| Disjoint::new(words));
-        let together = task_rows(cols);
-        team.run(if needed.contains(&true) { rows.div_ceil(together) } else { 0 }, &|task, mut scratch| {
-            let normed = carve::<f32>(&mut scratch, cols);
-            for row in task * together..rows.min((task + 1) * together) {
-                let mut values = &input[row * cols..][..cols];
-                if let Some(norm) = &norm {
-                    let mut normed = &mut *normed;
-                    if needed[Form::Floats as usize] {
-                        // SAFETY: each row has its own place, and belongs to one task.
-                        let words =
-                            unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
-                        normed = bytemuck::cast_slice_mut(words);
-                    }
-                    cx.kernels.normalize(norm, values, normed);
-                    values = normed;
+/// How many tasks suit a product. Its `work` is bytes of weights times tokens.
+pub fn task_count(threads: usize, work: usize) -> usize {
+    threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD)
+}
+
+/// Normalizes the input and lays it out as [`Inputs`] says, in the forms that are needed.
+pub fn prepare<'a>(
+    cx: Context<'a>,
+    team: &mut Team,
+    (input, norm): (Value, Option<Norm>),
+    needs: &dyn Fn(Form) -> bool,
+    mut shared: &'a mut [u8],
+) -> Result<Inputs<'a>> {
+    let (input, cols) = (cx.values(input), cx.width(input));
+    let (rows, norm) = (input.len() / cols, norm.map(|norm| cx.normalizer(norm)));
+    // Floats that are not normalized are multiplied where they lie.
+    let needed = Form::ALL.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
+    let mut forms = Form::ALL.map(|form| {
+        carve::<u32>(&mut shared, usize::from(needed[form as usize]) * rows * form.row_words(cols))
+    });
+    let targets = forms.each_mut().map(|words| Disjoint::new(words));
+    let together = task_rows(cols);
+    team.run(if needed.contains(&true) { rows.div_ceil(together) } else { 0 }, &|task, mut scratch| {
+        let normed = carve::<f32>(&mut scratch, cols);
+        for row in task * together..rows.min((task + 1) * together) {
+            let mut values = &input[row * cols..][..cols];
+            if let Some(norm) = &norm {
+                let mut normed = &mut *normed;
+                if needed[Form::Floats as usize] {
+                    // SAFETY: each row has its own place, and belongs to one task.
+                    let words = unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
+                    normed = bytemuck::cast_slice_mut(words);
                 }
-                for form in
-                    Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats)
-                {
-                    let (chunk_cols, chunk_words) = form.chunk(cols);
-                    for (chunk, values) in values.chunks(chunk_cols).enumerate() {
-                        let at = (chunk * rows + row) * chunk_words;
-                        // SAFETY: each row has its own place in each chunk, and belongs to one task.
-                        let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
-                        cx.kernels.convert(form, values, words);
-                    }
+                cx.kernels.normalize(norm, values, normed);
+                values = normed;
+            }
+            for form in Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats) {
+                let (chunk_cols, chunk_words) = form.chunk(cols);
+                for (chunk, values) in values.chunks(chunk_cols).enumerate() {
+                    let at = (chunk * rows + row) * chunk_words;
+                    // SAFETY: each row has its own place in each chunk, and belongs to one task.
+                    let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
+                    cx.kernels.convert(form, values, words);
                 }
             }
-        })?;
-        let mut forms = forms.map(|words| &*words);
-        if norm.is_none() {
-            forms[Form::Floats as usize] = bytemuck::cast_slice(input);
         }
-        Ok(Inputs { rows, cols, tokens: 0..rows, forms })
+    })?;
+    let mut forms = forms.map(|words| &*words);
+    if norm.is_none() {
+        forms[Form::Floats as usize] = bytemuck::cast_slice(input);
     }
+    Ok(Inputs { rows, cols, tokens: 0..rows, forms })
+}
 
+impl Products<'_> {
     /// Computes some `panels` of one projection for the tokens of `inputs`.
     ///
     /// # Safety
@@ -149,7 +155,8 @@ impl Products<'_> {
         shared: &mut [u8],
         outputs: &[Disjoint<f32>],
     ) -> Result<&'static str> {
-        let inputs = self.prepare(cx, team, shared)?;
+        let needs = |form| self.projections.iter().any(|projection| cx.form(projection.weight) == form);
+        let inputs = prepare(cx, team, (self.input, self.norm), &needs, shared)?;
         let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
         // Panels are dealt out in bundles. Several tokens need whole tiles of them.
         let bundle = match inputs.rows {
@@ -166,8 +173,7 @@ impl Products<'_> {
         let block = inputs.rows.div_ceil(blocks).next_multiple_of(TILE_TOKENS);
         let blocks = inputs.rows.div_ceil(block);
         let work = bytes.saturating_mul(inputs.rows * (1 + usize::from(self.gate.is_some())));
-        let tasks = threads * (work / threads / TASK_BYTES).clamp(1, TASKS_PER_THREAD);
-        let parts = tasks.div_ceil(blocks).min(bundles);
+        let parts = task_count(threads, work).div_ceil(blocks).min(bundles);
         team.run(blocks * parts, &|task, scratch| {
             let (first_token, part) = (task / parts * block, task % parts);
             let inputs = Inputs { tokens: first_token..inputs.rows.min(first_token + block), ..inputs };

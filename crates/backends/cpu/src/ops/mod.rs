@@ -1,15 +1,17 @@
 //! Each op, cut into tasks for the pool.
 
 pub mod attention;
+pub mod experts;
 pub mod linear;
+pub mod recurrent;
 pub mod rows;
 
 use std::sync::{Mutex, PoisonError};
 
 use surefoot_core::{Norm, Plan, Result, Step, Value, WeightId};
 
-use crate::kernels::Kernels;
 use crate::kernels::rows::Normalizer;
+use crate::kernels::{Form, Kernels};
 use crate::memory::{Block, Disjoint};
 use crate::pool::Pool;
 use crate::weights::Filled;
@@ -73,6 +75,11 @@ impl<'a> Context<'a> {
 
     fn weight(&self, id: WeightId) -> &'a Filled {
         &self.weights[id.index()]
+    }
+
+    /// The form of input that a matrix is multiplied by.
+    fn form(&self, id: WeightId) -> Form {
+        self.kernels.form(self.weight(id).format())
     }
 
     fn table(&self, id: WeightId) -> &'a [f32] {

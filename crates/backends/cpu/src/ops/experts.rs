@@ -1,0 +1,301 @@
+//! Routing, and a stack of experts as grouped products.
+//!
+//! The input is prepared once, and the rows are sorted by expert into groups. One job computes gate and up for all
+//! groups, and leaves their product in the form that down takes. A second computes down. Its task is some columns of
+//! the output for every group in turn, so each row's experts are added in the order of their numbers, by one thread.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use surefoot_core::{EXPERT_ROWS, ExpertStack, Experts, Graph, Result, Routing, Value, WeightId};
+
+use super::linear::{self, SUM_LINES};
+use super::{Context, Team, task_rows};
+use crate::kernels::rows::{Epilogue, Projected};
+use crate::kernels::{CHUNK_COLUMNS, Form, Inputs, MULTIPLY_SCRATCH};
+use crate::memory::{Disjoint, carve};
+use crate::simd::{LANES, Line};
+
+/// The most rows in a group. An expert that has more is several groups.
+const GROUP_ROWS: usize = 132;
+/// Panels are dealt out in bundles, which are whole groups of rounded inputs for the product that follows.
+const BUNDLE: usize = EXPERT_ROWS / LANES;
+const CHUNK_PANELS: usize = CHUNK_COLUMNS / LANES;
+
+/// Writes one row's choices. `shares` is as long as `scores`.
+fn choose(cx: Context, scores: &[f32], routing: Routing, shares: [&mut [f32]; 2], choices: &mut [f32]) {
+    let (numbers, weights) = choices.split_at_mut(routing.chosen);
+    // Until the end, the weights are the best scores so far, from the highest down.
+    for (expert, &score) in scores.iter().enumerate() {
+        let mut rank = expert.min(routing.chosen);
+        while rank > 0 && score > weights[rank - 1] {
+            if rank < routing.chosen {
+                (numbers[rank], weights[rank]) = (numbers[rank - 1], weights[rank - 1]);
+            }
+            rank -= 1;
+        }
+        if rank < routing.chosen {
+            (numbers[rank], weights[rank]) = (expert as f32, score);
+        }
+    }
+    let ([shifted, shares], largest) = (shares, weights[0]);
+    shifted.iter_mut().zip(scores).for_each(|(shifted, score)| *shifted = score - largest);
+    cx.kernels.exp(shifted, shares);
+    weights.iter_mut().zip(&*numbers).for_each(|(weight, &expert)| *weight = shares[expert as usize]);
+    let all: f32 = shares.iter().sum();
+    let total = if routing.normalized && !all.is_nan() { weights.iter().sum() } else { all };
+    weights.iter_mut().for_each(|weight| *weight /= total);
+}
+
+/// The memory that each thread needs to route among `count` experts, in bytes.
+pub fn route_scratch_bytes(count: usize) -> usize {
+    2 * count.div_ceil(LANES) * size_of::<Line>()
+}
+
+pub fn route(
+    cx: Context,
+    team: &mut Team,
+    scores: Value,
+    routing: Routing,
+    output: &mut [f32],
+) -> Result<()> {
+    let (count, scores) = (cx.width(scores), cx.values(scores));
+    let width = 2 * routing.chosen;
+    team.split(output, task_rows(count) * width, |first, rows, mut scratch| {
+        let [shifted, shares] = [(); 2].map(|()| carve(&mut scratch, count));
+        for (scores, choices) in scores.chunks_exact(count).skip(first / width).zip(rows.chunks_mut(width)) {
+            choose(cx, scores, routing, [shifted, shares], choices);
+        }
+    })
+}
+
+/// A row, and the weight that it gives one of its experts.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Member {
+    row: u32,
+    weight: f32,
+}
+
+/// Consecutive members that chose one expert.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Group {
+    expert: usize,
+    first: usize,
+    len: usize,
+}
+
+/// The most words that a row of input to `weight` takes, on any instruction set.
+fn most_row_words(graph: &Graph, weight: WeightId) -> usize {
+    let info = graph.weight(weight);
+    if info.format.is_float() { info.cols } else { Form::Shorts.row_words(info.cols) }
+}
+
+/// The memory that all threads share for so many `rows`, and that which each needs, in bytes.
+pub fn workspace_bytes(graph: &Graph, op: &Experts, rows: usize) -> (u64, usize) {
+    let members = rows as u64 * graph.shape(op.choices).width as u64 / 2;
+    let for_each = size_of::<Member>() + size_of::<Group>() + 4 * most_row_words(graph, op.stack.down);
+    let lists = members * for_each as u64 + (op.stack.count * size_of::<usize>()) as u64;
+    let (width, padding) = (graph.shape(op.input).width, 4 * size_of::<Line>());
+    let gathered = 4 * rows.min(GROUP_ROWS) * most_row_words(graph, op.stack.gate);
+    let sums = (2 * SUM_LINES + CHUNK_PANELS) * size_of::<Line>();
+    let scratch = (gathered + padding + sums + MULTIPLY_SCRATCH).max(linear::scratch_bytes(width));
+    (linear::shared_bytes(rows, width) + lists + padding as u64, scratch)
+}
+
+/// Sorts the choices of all rows by expert, and cuts them into groups.
+fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Member], &'a [Group]) {
+    let (choices, chosen) = (cx.values(op.choices), cx.width(op.choices) / 2);
+    let (members, groups) =
+        (carve::<Member>(shared, choices.len() / 2), carve::<Group>(shared, choices.len() / 2));
+    // First each expert's number of members, and then where its next one goes.
+    let places = carve::<usize>(shared, op.stack.count);
+    places.fill(0);
+    for row in choices.chunks_exact(2 * chosen) {
+        row[..chosen].iter().for_each(|&expert| places[expert as usize] += 1);
+    }
+    let (mut first, mut count) = (0, 0);
+    for (expert, place) in places.iter_mut().enumerate() {
+        let mut left = std::mem::replace(place, first);
+        while left > 0 {
+            let len = left.div_ceil(left.div_ceil(GROUP_ROWS));
+            groups[count] = Group { expert, first, len };
+            (count, first, left) = (count + 1, first + len, left - len);
+        }
+    }
+    for (row, choices) in (0..).zip(choices.chunks_exact(2 * chosen)) {
+        for (&expert, &weight) in choices.iter().zip(&choices[chosen..]) {
+            members[places[expert as usize]] = Member { row, weight };
+            places[expert as usize] += 1;
+        }
+    }
+    (members, &groups[..count])
+}
+
+/// One step's work on a stack.
+#[derive(Clone, Copy)]
+struct Grouped<'a> {
+    cx: Context<'a>,
+    stack: ExpertStack,
+    members: &'a [Member],
+    groups: &'a [Group],
+    /// Of the input and the output.
+    width: usize,
+    inner: usize,
+}
+
+impl Grouped<'_> {
+    /// Sets `sums` to the products of `inputs` with some of one expert's panels.
+    fn multiply(
+        &self,
+        (weight, expert, panels): (WeightId, usize, &Range<usize>),
+        inputs: &Inputs,
+        sums: &mut [Line],
+        scratch: &mut [u8],
+    ) {
+        let weight = self.cx.weight(weight);
+        let first = expert * (weight.info().rows / self.stack.count / LANES);
+        let bytes = weight.panels(first + panels.start..first + panels.end);
+        let sums = &mut sums[..panels.len() * inputs.rows];
+        self.cx.kernels.multiply(weight.format(), bytes, inputs, sums, scratch);
+    }
+
+    /// Computes some `panels` of a group's inner values, and writes them to its part of `between`.
+    ///
+    /// # Safety
+    /// No other thread may be using those panels of that group in `between`.
+    unsafe fn raise(
+        &self,
+        (group, panels): (Group, Range<usize>),
+        all: &Inputs,
+        between: &Disjoint<u32>,
+        mut scratch: &mut [u8],
+    ) {
+        let (Self { cx, stack, width, inner, .. }, Group { expert, first, len }) = (*self, group);
+        let (form, inner_form) = (cx.form(stack.gate), cx.form(stack.down));
+        let (gathered, words) =
+            (carve::<u32>(&mut scratch, len * form.row_words(width)), form.chunk(width).1);
+        for (chunk, rows) in gathered.chunks_exact_mut(len * words).enumerate() {
+            for (row, member) in rows.chunks_exact_mut(words).zip(&self.members[first..]) {
+                row.copy_from_slice(&all.chunk(form, chunk)[member.row as usize * words..][..words]);
+            }
+        }
+        let inputs = Inputs::in_one_form(len, width, gathered);
+        let (sums, gate_sums) = carve::<Line>(&mut scratch, 2 * SUM_LINES).split_at_mut(SUM_LINES);
+        let values = carve::<f32>(&mut scratch, CHUNK_COLUMNS);
+        for panels in batches(panels, len, CHUNK_PANELS) {
+            self.multiply((stack.gate, expert, &panels), &inputs, gate_sums, scratch);
+            self.multiply((stack.up, expert, &panels), &inputs, sums, scratch);
+            let columns = panels.start * LANES..inner.min(panels.end * LANES);
+            let (values, start) = (&mut values[..columns.len()], first * inner_form.row_words(inner));
+            for row in 0..len {
+                let [value, gate] = [&*sums, &*gate_sums].map(|sums| Projected {
+                    sums: &sums[row..],
+                    stride: len,
+                    bias: None,
+                });
+                let (activation, gate) = (Some(stack.activation), Some(gate));
+                cx.kernels.finish(&Epilogue { value, activation, gate, residual: None, ahead: 0 }, values);
+                let place = inner_form.place([len, inner], row, columns.clone());
+                // SAFETY: the caller's guarantee.
+                let words = unsafe { between.part(start + place.start..start + place.end) };
+                cx.kernels.convert(inner_form, values, words);
+            }
+        }
+    }
+
+    /// Computes some `panels` of every row of the output.
+    ///
+    /// # Safety
+    /// No other thread may be using those panels' columns of `output`.
+    unsafe fn lower(
+        &self,
+        panels: Range<usize>,
+        (between, shared): (&[u32], Option<[Value; 2]>),
+        (output, rows): (&Disjoint<f32>, usize),
+        mut scratch: &mut [u8],
+    ) {
+        let Self { cx, stack, width, inner, .. } = *self;
+        let place = |row: usize, panels: &Range<usize>| {
+            row * width + panels.start * LANES..row * width + width.min(panels.end * LANES)
+        };
+        for row in 0..rows {
+            // SAFETY: the caller's guarantee.
+            let output = unsafe { output.part(place(row, &panels)) };
+            let Some([results, scores]) = shared else {
+                output.fill(0.0);
+                continue;
+            };
+            let weight = (1.0 + (-cx.values(scores)[row]).exp()).recip();
+            let results = &cx.values(results)[place(row, &panels)];
+            output.iter_mut().zip(results).for_each(|(output, result)| *output = weight * result);
+        }
+        let (sums, words) = (carve::<Line>(&mut scratch, SUM_LINES), cx.form(stack.down).row_words(inner));
+        for &Group { expert, first, len } in self.groups {
+            let inputs = Inputs::in_one_form(len, inner, &between[first * words..][..len * words]);
+            for panels in batches(panels.clone(), len, usize::MAX) {
+                self.multiply((stack.down, expert, &panels), &inputs, sums, scratch);
+                for (index, member) in self.members[first..][..len].iter().enumerate() {
+                    // SAFETY: the caller's guarantee.
+                    let output = unsafe { output.part(place(member.row as usize, &panels)) };
+                    let sums = Projected { sums: &sums[index..], stride: len, bias: None };
+                    cx.kernels.add_weighted(&sums, member.weight, output);
+                }
+            }
+        }
+    }
+}
+
+/// Cuts `panels` into runs whose sums for so many `rows` a thread can hold, and that cross no multiple of `edge`.
+fn batches(mut panels: Range<usize>, rows: usize, edge: usize) -> impl Iterator<Item = Range<usize>> {
+    let most = SUM_LINES / rows / linear::TILE_PANELS * linear::TILE_PANELS;
+    std::iter::from_fn(move || {
+        let (start, len) = (panels.start, panels.len().min(most).min(edge - panels.start % edge));
+        panels.start += len;
+        (len > 0).then_some(start..start + len)
+    })
+}
+
+/// The panels of one of the `parts` of an expert with so many `outputs`.
+fn share(outputs: usize, part: usize, parts: usize) -> Range<usize> {
+    let bound = |part: usize| (part as u64 * outputs.div_ceil(EXPERT_ROWS) as u64 / parts as u64) as usize;
+    BUNDLE * bound(part)..outputs.div_ceil(LANES).min(BUNDLE * bound(part + 1))
+}
+
+pub fn run(
+    cx: Context,
+    team: &mut Team,
+    op: &Experts,
+    mut shared: &mut [u8],
+    output: &mut [f32],
+) -> Result<()> {
+    let (stack, (members, groups)) = (op.stack, sort(cx, op, &mut shared));
+    let (width, inner) = (cx.width(op.input), cx.weight(stack.down).info().cols);
+    let between = carve::<u32>(&mut shared, members.len() * cx.form(stack.down).row_words(inner));
+    let inputs = linear::prepare(cx, team, (op.input, None), &|form| form == cx.form(stack.gate), shared)?;
+    let grouped = Grouped { cx, stack, members, groups, width, inner };
+    let threads = team.threads();
+    let tasks = |weight: WeightId, rows: usize| {
+        linear::task_count(
+            threads,
+            (rows * cx.weight(weight).info().row_bytes()).saturating_mul(members.len()),
+        )
+    };
+
+    let parts = tasks(stack.gate, 2 * inner).div_ceil(groups.len()).min(inner.div_ceil(EXPERT_ROWS));
+    let targets = Disjoint::new(between);
+    team.run(groups.len() * parts, &|task, scratch| {
+        let piece = (groups[task / parts], share(inner, task % parts, parts));
+        // SAFETY: tasks differ in their group or in their panels.
+        unsafe { grouped.raise(piece, &inputs, &targets, scratch) };
+    })?;
+
+    let (parts, output) = (tasks(stack.down, width).min(width.div_ceil(EXPERT_ROWS)), Disjoint::new(output));
+    team.run(parts, &|part, scratch| {
+        // SAFETY: tasks differ in their panels.
+        unsafe {
+            grouped.lower(share(width, part, parts), (between, op.shared), (&output, inputs.rows), scratch)
+        };
+    })
+}
