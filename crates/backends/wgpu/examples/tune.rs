@@ -1,4 +1,4 @@
-//! Times Llama-shaped layers on a Vulkan adapter, for choosing the rows of the tuning table.
+//! Times layers of published shapes on a Vulkan adapter, for choosing the rows of the tuning table.
 //!
 //! `tune SIZE FORMAT TOKENS DEPTH [TUNING…]`, as in `tune 1b q4_k 1 64 "" matvec_lanes=32`, prints
 //! for each tuning the microseconds that a layer takes, and those of each of its kernels alone.
@@ -9,14 +9,38 @@ mod model;
 use std::error::Error;
 use std::time::Instant;
 
-use model::Design;
-use surefoot_core::{Backend, Bindings, Format, Output, Plan, Program, Result, Step};
+use model::{Design, Experts};
+use surefoot_core::{Backend, Bindings, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step};
 use surefoot_wgpu::{Api, Switches};
 
 const LAYERS: usize = 16;
 
 /// These layers' weights are more than a GPU's cache holds.
 const DISTINCT_LAYERS: usize = 4;
+
+/// Llama's layers, Qwen 3.5's two kinds of layer, and those of Qwen3 MoE and Mixtral.
+fn designs() -> [(&'static str, Design); 9] {
+    let llama = |hidden, head_dim| Design { hidden, head_dim, heads: 32, kv_heads: 8, ..Design::SMALL };
+    let qwen = Design { heads: 16, head_dim: 256, normed_heads: true, is_gated: true, ..Design::SMALL };
+    let recurrent = Some((StateInfo::new([16, 128], [32, 128], 4), HeadOrder::Tiled));
+    let experts = |count, chosen, has_shared| Some(Experts { count, chosen, has_shared });
+    let dense = Design { width: Some(2560), hidden: 9216, kv_heads: 4, ..qwen };
+    let sparse = Design { width: Some(2048), hidden: 512, experts: experts(256, 8, true), ..qwen };
+    [
+        ("tiny", llama(512, 8)),
+        ("1b", llama(8192, 64)),
+        ("8b", llama(14336, 128)),
+        ("4b-attention", dense),
+        ("4b-delta", Design { recurrent, ..dense }),
+        ("35b-attention", sparse),
+        ("35b-delta", Design { recurrent, ..sparse }),
+        (
+            "30b",
+            Design { width: Some(2048), kv_heads: 4, experts: experts(128, 8, false), ..llama(768, 128) },
+        ),
+        ("8x7b", Design { experts: experts(8, 2, false), ..llama(14336, 128) }),
+    ]
+}
 
 fn median(mut seconds: Vec<f64>) -> f64 {
     seconds.sort_by(f64::total_cmp);
@@ -57,7 +81,7 @@ fn measure([mut plain, mut profiled]: [Box<dyn Program>; 2], step: &Step) -> Res
     let layers = &output.dispatches[1..output.dispatches.len() - 4];
     for (i, dispatch) in layers.iter().enumerate().take(layers.len() / LAYERS) {
         let times = layers[i..].iter().step_by(layers.len() / LAYERS).map(|dispatch| dispatch.seconds);
-        line += &format!(" {:.6} {:.1}", dispatch.kernel, median(times.collect()));
+        line += &format!(" {} {:.1}", dispatch.kernel, median(times.collect()));
     }
     Ok(line)
 }
@@ -67,19 +91,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [size, format, tokens, depth, tunings @ ..] = &args[..] else {
         return Err("usage: tune SIZE FORMAT TOKENS DEPTH [TUNING…]".into());
     };
-    let sizes = [("tiny", [512, 8]), ("1b", [8192, 64]), ("8b", [14336, 128])];
-    let (_, [hidden, head_dim]) =
-        sizes.into_iter().find(|known| known.0 == size).ok_or("the sizes are tiny, 1b and 8b")?;
+    let unknown = || format!("the sizes are {}", designs().map(|known| known.0).join(", "));
+    let (_, design) = designs().into_iter().find(|known| known.0 == size).ok_or_else(unknown)?;
     let format =
         Format::ALL.into_iter().find(|known| known.name() == format).ok_or("that is not a format")?;
     let (tokens, depth) = (tokens.parse::<std::num::NonZero<usize>>()?.get(), depth.parse()?);
     let (layers, distinct_layers, positions) = (LAYERS, DISTINCT_LAYERS, depth + tokens);
-    let llama = Design { layers, distinct_layers, positions, heads: 32, kv_heads: 8, ..Design::SMALL };
-    let graph = Design { format, hidden, head_dim, ..llama }.graph()?;
+    let graph = Design { format, layers, distinct_layers, positions, ..design }.graph()?;
     let backend = surefoot_wgpu::open_with(Api::Vulkan, 0, "vulkan:0", &Switches::from_env()?)?;
     let plan = Plan::new(&graph, backend.fusions(), model::limits(&graph, tokens, 1, positions))?;
-    let (bindings, step) =
-        (model::load(&backend, &graph, plan.limits())?, model::step(&graph, depth, tokens, 1));
+    let (bindings, step) = (model::load(&backend, &plan)?, model::step(&graph, depth, tokens, 1));
 
     // Compiling takes far longer than timing, so all the tunings compile at once.
     let prepared: Vec<_> = std::thread::scope(|scope| {

@@ -8,8 +8,10 @@
 #include input
 #include formats
 #include product
+#include tiling
 
 const TILE = 64u;
+const GROUP_TOKENS = TILE;
 const GROUP_ROWS = TILE / $MATRICES;
 
 // Quad q of the chunk, for token or row i, is at q * TILE + i.
@@ -20,6 +22,7 @@ var<workgroup> weights: array<vec4<f32>, 8u * TILE>;
 fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
     let line = t % TILE;
     let side = t / TILE;
+    let source = input_row(min(first_token + line, tokens - 1u));
 #for i 8
     var sums$i = vec4(0.0);
 #end
@@ -31,7 +34,7 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         }
 #end
 #for q 4
-        let x$q = quad_of_input(min(first_token + line, tokens - 1u), 8u * chunk + 4u * side + $q);
+        let x$q = quad_of_input(source, 8u * chunk + 4u * side + $q);
 #end
         let values = values$s(raw, chunk, side);
         workgroupBarrier();
@@ -65,15 +68,3 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
     }
 }
 #end
-
-fn run(t: u32, group: u32) {
-    let tokens = row_count();
-    let blocks = (tokens + TILE - 1u) / TILE;
-    let tile = group / blocks;
-#each s SEGMENTS
-    if tile < $END_GROUP {
-        segment$s(t, (tile - $FIRST_GROUP) * GROUP_ROWS, group % blocks * TILE, tokens);
-        return;
-    }
-#end
-}

@@ -11,6 +11,7 @@ enable wgpu_cooperative_matrix;
 #include step
 #include formats
 #include product
+#include tiling
 #include tile
 #read input: array<vec4<u32>>
 #read factors: array<f32>
@@ -30,9 +31,9 @@ fn put(line: u32, octet: u32, halves: vec4<u32>) {
 }
 
 // Piece i of the input tile is eight values of one token.
-fn fetch_input(i: u32, first_token: u32, tokens: u32, col: u32) -> vec4<u32> {
+fn input_start(i: u32, first_token: u32, tokens: u32) -> u32 {
     let token = min(first_token + i / (DEPTH / 8u), tokens - 1u);
-    return input[token * ($PADDED_COLS / 8u) + col / 8u + i % (DEPTH / 8u)];
+    return input_row(token) * ($PADDED_COLS / 8u) + i % (DEPTH / 8u);
 }
 
 // Piece i of a matrix's tile is one side of one chunk.
@@ -70,7 +71,8 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
 #end
 #end
 #for l INPUT_LOADS
-    var x$l = fetch_input(t + $l * THREADS, first_token, tokens, 0u);
+    let start$l = input_start(t + $l * THREADS, first_token, tokens);
+    var x$l = input[start$l];
 #end
 
     for (var col = 0u; col < $PADDED_COLS; col += DEPTH) {
@@ -87,7 +89,7 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
 #end
         workgroupBarrier();
 #for l INPUT_LOADS
-        x$l = fetch_input(t + $l * THREADS, first_token, tokens, next);
+        x$l = input[start$l + next / 8u];
 #end
 #for m MATRICES
 #for l WEIGHT_LOADS
@@ -131,21 +133,9 @@ fn drain$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         let token = first_token + team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE + i / SIDE % SIDE;
         if token < tokens {
             let sums = vec2(results[i], results[($MATRICES - 1u) * TEAMS * SIDE * SIDE + i]);
-            finish$s(token, first_row + team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE + i % SIDE, sums * factors[token]);
+            finish$s(token, first_row + team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE + i % SIDE, sums * factors[input_row(token)]);
         }
     }
     workgroupBarrier();
 }
 #end
-
-fn run(t: u32, group: u32) {
-    let tokens = row_count();
-    let blocks = (tokens + GROUP_TOKENS - 1u) / GROUP_TOKENS;
-    let tile = group / blocks;
-#each s SEGMENTS
-    if tile < $END_GROUP {
-        segment$s(t, (tile - $FIRST_GROUP) * GROUP_ROWS, group % blocks * GROUP_TOKENS, tokens);
-        return;
-    }
-#end
-}

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
-    Program, Result, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory,
+    Plan, Program, Result, StateInfo, WeightInfo,
 };
 
 use crate::context::Context;
 use crate::device::Device;
-use crate::layout::{FORMATS, cache_parts, weight_parts};
+use crate::layout::{FORMATS, cache_parts, state_parts, weight_parts};
 use crate::lower::{self, Schedule};
 use crate::memory::Allocator;
 use crate::pipelines::Pipelines;
@@ -20,6 +20,7 @@ use crate::weights::Weight;
 /// An open adapter.
 #[derive(Debug)]
 pub struct WgpuBackend {
+    abilities: Vec<Ability>,
     formats: [Format; FORMATS.len()],
     context: Context,
 }
@@ -29,13 +30,20 @@ impl WgpuBackend {
         let device = Device::open(adapter, id, switches).await?;
         let (pipelines, target) = (Arc::new(Pipelines::new(&device)), device.target.clone());
         let context = Context { allocator: Allocator::new(device), pipelines, target };
-        Ok(Self { formats: FORMATS.map(|row| row.0), context })
+        let abilities = Ability::basic_and(&[
+            Ability::GatedAttention,
+            Ability::Route,
+            Ability::Experts,
+            Ability::DeltaNet,
+        ]);
+        Ok(Self { abilities, formats: FORMATS.map(|row| row.0), context })
     }
 
     /// The same device, with its buffers and pipelines, under other tile sizes such as `splits=8`.
     pub fn retuned(&self, tuning: &str) -> Result<Self> {
         let target = self.context.target.clone().adjusted(&Switches::parse("all", tuning)?)?;
-        Ok(Self { context: Context { target, ..self.context.clone() }, ..*self })
+        let context = Context { target, ..self.context.clone() };
+        Ok(Self { abilities: self.abilities.clone(), context, ..*self })
     }
 }
 
@@ -79,12 +87,24 @@ impl Backend for WgpuBackend {
         Some(&self.context)
     }
 
+    fn abilities(&self) -> &[Ability] {
+        &self.abilities
+    }
+
     fn formats(&self) -> &[Format] {
         &self.formats
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
+        &[
+            Fusion::Gated,
+            Fusion::SharedInput,
+            Fusion::Residual,
+            Fusion::NormLinear,
+            Fusion::HeadTransform,
+            Fusion::FourProjections,
+            Fusion::Mixture,
+        ]
     }
 
     fn step_tokens(&self) -> usize {
@@ -101,7 +121,7 @@ impl Backend for WgpuBackend {
             plan,
             |info| Ok(weight_parts(target, info)?.bytes()),
             |info, pages| Ok(cache_parts(target, info, pages)?.bytes()),
-            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
+            |info, slots| Ok(state_parts(target, info, slots)?.bytes()),
             Schedule::new(target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
         )
     }
@@ -119,6 +139,12 @@ impl Backend for WgpuBackend {
         allocator
             .split("hold the KV cache", cache_parts(&allocator.device.target, info, pages)?)
             .map(Buffer::new)
+    }
+
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        let allocator = &self.context.allocator;
+        let parts = state_parts(&allocator.device.target, info, slots)?;
+        allocator.split("hold the recurrent state", parts).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {

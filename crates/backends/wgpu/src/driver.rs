@@ -63,8 +63,9 @@ pub(crate) fn unchecked_module(device: &wgpu::Device, name: &str, wgsl: &str) ->
     let descriptor =
         wgpu::ShaderModuleDescriptor { label: Some(name), source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
     // SAFETY: every index comes from a shape that sized the buffer (checked when a plan is compiled),
-    // from a step that passed `Plan::check`, or from a sampled token that the kernel checks. No loop's
-    // end and no divisor depends on an activation, but for sampling's, which drops a token each round.
+    // from a step that passed `Plan::check`, from a sampled token that the kernel checks, or from a router's
+    // choices, which name experts whatever the scores are. No loop's end and no divisor depends on an activation,
+    // but for sampling's, which drops a token each round, and those over an expert's share of the step's rows.
     unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
 }
 

@@ -24,12 +24,13 @@ macro_rules! sources {
 
 pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "array_product", "array_elementwise", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
-    "cache_write", "embed", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope",
+    "cache_write", "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort",
+    "experts_sum", "experts_up", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "route",
     "sample_draw", "sample_rank");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
-    "activations", "arrays", "base", "cache", "formats", "heads", "input", "product", "ranks", "reduce",
-    "step", "tile");
+    "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
+    "reduce", "staging", "state", "step", "team", "tile", "tiling");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {
@@ -81,6 +82,11 @@ impl Defines {
 
     pub fn with(mut self, name: &'static str, value: impl Into<Definition>) -> Self {
         self.set(name, value);
+        self
+    }
+
+    pub fn and(mut self, more: Self) -> Self {
+        self.0.extend(more.0);
         self
     }
 }

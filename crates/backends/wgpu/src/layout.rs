@@ -1,4 +1,4 @@
-//! How weights and caches lie on the device. Matrices stay quantized, but are repacked for wide loads.
+//! How weights, caches and states lie on the device. Matrices stay quantized, but are repacked for wide loads.
 //!
 //! A row is chunks of 32 values, stored as planes that each hold one kind of field for every chunk:
 //! low bits, high bits, scales, and the units of the scales. Threads that take neighbouring chunks
@@ -10,7 +10,7 @@
 use std::array::from_fn;
 
 use surefoot_core::block::{Bits, Block, Coding, Integers};
-use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, WeightInfo, setting};
+use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, WeightInfo, setting};
 use surefoot_gpu::{Parts, undeclared};
 
 use crate::kernels::Defines;
@@ -288,6 +288,21 @@ pub(crate) fn cache_parts(target: &Target, info: &CacheInfo, pages: usize) -> Re
     let what = || "cannot hold the KV cache".to_owned();
     target.require_binding(head_bytes, what, "one head", &shorter_context())?;
     Ok(Parts::new(info.kv_heads, head_bytes, target.binding_bytes))
+}
+
+/// The channels of one value head of a state: its query, its key and its value, each padded to quads.
+pub(crate) fn head_channels(info: &StateInfo) -> usize {
+    2 * info.key_dim.next_multiple_of(4) + info.value_dim.next_multiple_of(4)
+}
+
+/// How a state's value heads are dealt out over bindings. Each has every slot, so that a sequence finds the one
+/// that it reads beside the one that it writes. `kernels/parts/state.wgsl` has a head's layout.
+pub(crate) fn state_parts(target: &Target, info: &StateInfo, slots: usize) -> Result<Parts> {
+    let vectors = info.key_dim.div_ceil(4) as u64 * info.value_dim as u64 + head_channels(info) as u64;
+    let head_bytes = (16 * vectors).saturating_mul(slots as u64);
+    let what = || format!("cannot hold {slots} recurrent states");
+    target.require_binding(head_bytes, what, "one head", "Use fewer sequences.")?;
+    Ok(Parts::new(info.value_heads, head_bytes, target.binding_bytes))
 }
 
 #[cfg(test)]

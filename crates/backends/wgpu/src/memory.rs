@@ -40,7 +40,7 @@ pub(crate) struct Allocation {
     is_reusable: bool,
 }
 
-/// A weight or a cache, with a buffer for each of its parts.
+/// A weight, a cache or a state, with a buffer for each of its parts.
 #[derive(Debug)]
 pub(crate) struct Split {
     pub buffers: Vec<Allocation>,

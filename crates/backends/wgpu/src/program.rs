@@ -8,12 +8,12 @@ use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
     Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
-use surefoot_gpu::{Buffers, output_counts};
+use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays;
 use crate::context::Context;
 use crate::device::{Device, Submission};
-use crate::layout::{cache_parts, weight_parts};
+use crate::layout::{cache_parts, state_parts, weight_parts};
 use crate::lower::{Launch, Resource, Schedule, Span, TILE_TOKENS};
 use crate::memory::{Allocation, Split};
 use crate::pipelines::Pipeline;
@@ -43,6 +43,7 @@ pub(crate) struct WgpuProgram {
     plan: Plan,
     schedule: Schedule,
     buffers: Buffers<Weight, Split>,
+    states: Vec<Arc<Split>>,
     scratch: BTreeMap<Resource, Allocation>,
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
@@ -68,6 +69,9 @@ impl WgpuProgram {
             |it: &Weight| it.memory.is(allocator, weight_parts(target, &it.info)).then_some(&it.info),
             |it: &Split, info, pages| it.is(allocator, cache_parts(target, info, pages)),
         )?;
+        let states = checked_states(&plan, bindings, |it: &Split, info, slots| {
+            it.is(allocator, state_parts(target, info, slots))
+        })?;
         let schedule = Schedule::new(target, &plan, &|id| buffers.weights[id.index()].fits_f16())?;
         let doing = "hold a step's activations";
         allocator.require(doing, scratch_bytes(&plan, &schedule))?;
@@ -92,6 +96,7 @@ impl WgpuProgram {
             plan,
             schedule,
             buffers,
+            states,
         })
     }
 
@@ -103,6 +108,7 @@ impl WgpuProgram {
         match resource {
             Resource::Weight { index, part } => &self.buffers.weights[index].memory.buffers[part].buffer,
             Resource::Cache { index, part } => &self.buffers.caches[index].buffers[part].buffer,
+            Resource::State { index, part } => &self.states[index].buffers[part].buffer,
             _ => &self.scratch[&resource].buffer,
         }
     }

@@ -57,6 +57,17 @@ pub(crate) struct Tuning {
     /// For products that it gives enough workgroups.
     pub large_tile: Tile,
     pub small_tile: Tile,
+    /// For experts that get too few rows to fill the large tile.
+    pub expert_tile: Tile,
+    /// The most rows that an expert gets on average in a step that is not sorted for the matrix units.
+    pub expert_rows: usize,
+    /// The most threads that share a row in `experts_down`.
+    pub expert_lanes: usize,
+    /// The most threads that share a column of DeltaNet's matrix, in decode and in prefill.
+    pub delta_lanes: [usize; 2],
+    /// Threads in a workgroup of DeltaNet's prefill, and the most tokens that it stages at a time.
+    pub delta_threads: usize,
+    pub delta_tokens: usize,
     /// The most fragments of a tile's depth that are unrolled.
     pub unrolled: usize,
     /// The longest context that one workgroup attends to alone, and the splits of a longer one.
@@ -91,6 +102,12 @@ impl Tuning {
             matvec_tokens: 8,
             large_tile: tile([2, 2], [2, 2], 32),
             small_tile: tile([2, 2], [1, 2], 32),
+            expert_tile: tile([1, 4], [2, 2], 32),
+            expert_rows: 2,
+            expert_lanes: 32,
+            delta_lanes: [2, 8],
+            delta_threads: 128,
+            delta_tokens: 8,
             unrolled: 4,
             unsplit_positions: 512,
             splits: 4,
@@ -109,6 +126,11 @@ impl Tuning {
             matvec_threads: 256,
             matvec_lanes: 64,
             large_tile: tile([2, 2], [4, 2], 32),
+            expert_tile: tile([1, 4], [2, 2], 64),
+            expert_lanes: 128,
+            delta_lanes: [4, 8],
+            delta_threads: 256,
+            delta_tokens: 16,
             splits: 8,
             cache_loads: 16,
             queries: 32,
@@ -126,6 +148,9 @@ impl Tuning {
                 matvec_threads: 64,
                 matvec_lanes: 16,
                 matvec_vectors: 4,
+                expert_lanes: 16,
+                delta_lanes: [4, 4],
+                delta_threads: 64,
                 unrolled: 1,
                 cache_loads: 2,
                 matrix_head_dim: 16,
@@ -199,8 +224,10 @@ impl Target {
     pub fn adjusted(mut self, switches: &Switches) -> Result<Self> {
         self.adjust(&switches.tuning)?;
         let most = 1 << self.most_threads().max(1).ilog2();
-        let Tuning { threads, matvec_threads, draw_threads, .. } = &mut self.tuning;
-        [threads, matvec_threads, draw_threads].into_iter().for_each(|threads| *threads = most.min(*threads));
+        let Tuning { threads, matvec_threads, draw_threads, delta_threads, .. } = &mut self.tuning;
+        [threads, matvec_threads, draw_threads, delta_threads]
+            .into_iter()
+            .for_each(|threads| *threads = most.min(*threads));
         Ok(self)
     }
 
@@ -248,6 +275,9 @@ impl Target {
             &mut tuning.large_tile;
         let Tile { teams: [small_a, small_b], fragments: [small_c, small_d], depth: small_depth } =
             &mut tuning.small_tile;
+        let Tile { teams: [expert_a, expert_b], fragments: [expert_c, expert_d], depth: expert_depth } =
+            &mut tuning.expert_tile;
+        let [decode_lanes, prefill_lanes] = &mut tuning.delta_lanes;
         let mut numbers = [
             ("binding_bytes", 4096..=self.binding_bytes, &mut self.binding_bytes),
             ("buffers", 8..=self.buffers, &mut self.buffers),
@@ -256,6 +286,7 @@ impl Target {
             ("packed_tiles", 0..=packed_tiles, &mut packed_tiles),
             ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
             ("matvec_tokens", 1..=64, &mut tuning.matvec_tokens),
+            ("expert_rows", 0..=64, &mut tuning.expert_rows),
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
             ("matrix_head_dim", 0..=256, &mut tuning.matrix_head_dim),
             ("group_heads", 1..=4, &mut tuning.group_heads),
@@ -283,6 +314,16 @@ impl Target {
             ("small_token_fragments", 1..=8, small_c),
             ("small_row_fragments", 2..=8, small_d),
             ("small_depth", 32..=128, small_depth),
+            ("expert_token_teams", 1..=8, expert_a),
+            ("expert_row_teams", 2..=8, expert_b),
+            ("expert_token_fragments", 1..=8, expert_c),
+            ("expert_row_fragments", 2..=8, expert_d),
+            ("expert_depth", 32..=128, expert_depth),
+            ("expert_lanes", 8..=1024, &mut tuning.expert_lanes),
+            ("delta_decode_lanes", 1..=32, decode_lanes),
+            ("delta_prefill_lanes", 1..=32, prefill_lanes),
+            ("delta_threads", 64..=1024, &mut tuning.delta_threads),
+            ("delta_tokens", 1..=32, &mut tuning.delta_tokens),
         ];
         tuning::apply(TUNING, list, &mut numbers, &mut powers_of_two)?;
         self.packed_tiles = packed_tiles == 1;

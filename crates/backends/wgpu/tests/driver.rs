@@ -19,8 +19,9 @@ fn open(tuning: &str) -> WgpuBackend {
 }
 
 fn compile(backend: &dyn Backend, graph: &Graph, limits: Limits) -> Result<Box<dyn Program>> {
-    let bindings = load(backend, graph, &limits)?;
-    backend.compile(Plan::new(graph, backend.fusions(), limits)?, bindings)
+    let plan = Plan::new(graph, backend.fusions(), limits)?;
+    let bindings = load(backend, &plan)?;
+    backend.compile(plan, bindings)
 }
 
 /// The outputs of one sequence that is fed in steps of `counts` tokens, for the last `wanted` of each.
@@ -62,6 +63,19 @@ fn weights_caches_and_logits_are_split_at_the_binding_limit() {
     // The head takes 8 buffers, the gate 2, the cache 2 and the logits 2.
     let design = Design { vocabulary: 1000, hidden: 256, positions: 256, ..Design::SMALL };
     assert_as_reference(&open("binding_bytes=65536"), &design.graph().unwrap(), &[60, 60, 20, 1, 3], 20);
+}
+
+#[test]
+fn stacks_and_states_are_split_at_the_binding_limit() {
+    // Each stack takes two buffers, cut within an expert, and with eight bindings each has launches of its own.
+    // The state takes two, and two heads that share a key lie apart.
+    for (tuning, case) in [
+        ("binding_bytes=33000,buffers=8,grid=17", "mixture f32 f32 [3 of 5"),
+        ("binding_bytes=80000,grid=17", "delta net with checkpoints [16]"),
+    ] {
+        let report = conformance::run_matching(&open(tuning), case);
+        assert!(report.passed(), "{report}");
+    }
 }
 
 #[test]
@@ -166,9 +180,9 @@ fn buffers_of_another_plan_or_device_are_refused() {
     let plan = Plan::new(&graph, &[], limits(&graph, 1, 1, 128)).unwrap();
     let narrower = Design { hidden: 256, ..Design::SMALL }.graph().unwrap();
     let wrong = [
-        load(&backend, &narrower, plan.limits()),
-        load(&backend, &graph, &limits(&graph, 1, 1, 64)),
-        load(&open(""), &graph, plan.limits()),
+        load(&backend, &Plan::new(&narrower, &[], plan.limits().clone()).unwrap()),
+        load(&backend, &Plan::new(&graph, &[], limits(&graph, 1, 1, 64)).unwrap()),
+        load(&open(""), &plan),
     ];
     for bindings in wrong {
         let error = backend.compile(plan.clone(), bindings.unwrap()).err().unwrap();

@@ -24,3 +24,7 @@ const THREADS = $THREADS;
 
 // Stands for minus infinity, which WGSL cannot name.
 const LOWEST = -3.4028234e38f;
+
+fn sigmoid(x: f32) -> f32 {
+    return 1.0 / (1.0 + exp(select(-x, 80.0, x < -80.0)));
+}

@@ -74,11 +74,19 @@ fn quad_of_$NAME(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
 
 #if OUTPUT_HEADS
 #write output: array<f32>
+#if GATE
+#read gate: array<f32>
+#end
 
 fn put_quad(row: u32, head: u32, quad: u32, values: vec4<f32>) {
 #for i 4
     if 4u * quad + $i < HEAD_DIM {
-        output[(row * $OUTPUT_HEADS + head) * HEAD_DIM + 4u * quad + $i] = values[$i];
+        let at = (row * $OUTPUT_HEADS + head) * HEAD_DIM + 4u * quad + $i;
+#if GATE
+        output[at] = values[$i] * sigmoid(gate[at]);
+#else
+        output[at] = values[$i];
+#end
     }
 #end
 }

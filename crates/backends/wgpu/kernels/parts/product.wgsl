@@ -14,11 +14,20 @@
 #read bias$s$b: array<f32>
 #end
 
-fn finish$s(token: u32, row: u32, sums: vec2<f32>) {
+fn finish$s(line: u32, row: u32, sums: vec2<f32>) {
+#if GROUPED
+    let token = pair_at(line);
+    let col = $FIRST_ROW + row - expert_row;
+    if row >= $ROWS || col >= $WIDTH {
+        return;
+    }
+#else
+    let token = line;
+    let col = $FIRST_ROW + row;
     if row >= $ROWS {
         return;
     }
-    let col = $FIRST_ROW + row;
+#end
     var results = sums;
 #each b BIASES
     results[$MATRIX] += bias$s$b[col];

@@ -20,6 +20,7 @@ struct Heads {
     /// The queries, the keys and the values.
     sources: [Source; 3],
     output: Value,
+    gate: Option<Value>,
     head_dim: usize,
     scale: f32,
     /// Query heads for each key head.
@@ -59,7 +60,7 @@ impl Lowering<'_> {
         let sources = [("input", (input, HeadTransform { norm: None, rope: Some(rope) }))];
         let mut launch = self.quad_launch("rope", self.width(input) / rope.head_dim, rope.head_dim);
         self.read_heads(&mut launch, rope.head_dim, &sources);
-        self.write_heads(&mut launch, rope.head_dim, output);
+        self.write_heads(&mut launch, rope.head_dim, output, None);
         self.push(launch);
     }
 
@@ -68,6 +69,7 @@ impl Lowering<'_> {
         let heads = |kv_heads, buffer, paging| Heads {
             sources: [("queries", op.inputs[0]), ("keys", op.inputs[1]), ("values", op.inputs[2])],
             output,
+            gate: op.gate,
             head_dim: op.head_dim,
             scale: op.scale,
             sharing: op.heads / op.kv_heads,
@@ -102,7 +104,7 @@ impl Lowering<'_> {
         if let Some(partials) = partials {
             let mut launch = self.quad_launch("attention_merge", op.heads, info.head_dim);
             self.read_heads(&mut launch, info.head_dim, &[]);
-            self.write_heads(&mut launch, info.head_dim, output);
+            self.write_heads(&mut launch, info.head_dim, output, op.gate);
             launch.bind("partials", partials).set("SPLITS", tuning.splits).when = decode(true);
             self.push(launch);
         }
@@ -125,7 +127,7 @@ impl Lowering<'_> {
             let all_heads = self.width(heads.output) / head_dim;
             launch.set("SPLIT", true).set("ALL_HEADS", all_heads).bind("partials", partials);
         } else {
-            self.write_heads(&mut launch, head_dim, heads.output);
+            self.write_heads(&mut launch, head_dim, heads.output, heads.gate);
         }
 
         // It writes the cache itself if it has bindings to spare, and one rope table serves both.
@@ -146,7 +148,7 @@ impl Lowering<'_> {
         launch.when = when;
         heads.attend(&mut launch);
         self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
-        self.write_heads(&mut launch, heads.head_dim, heads.output);
+        self.write_heads(&mut launch, heads.head_dim, heads.output, heads.gate);
         self.push(launch);
     }
 
@@ -235,7 +237,10 @@ impl Lowering<'_> {
         launch.set("HEAD_DIM", head_dim).set("SOURCES", list);
     }
 
-    fn write_heads(&mut self, launch: &mut Launch, head_dim: usize, output: Value) {
+    fn write_heads(&mut self, launch: &mut Launch, head_dim: usize, output: Value, gate: Option<Value>) {
+        if let Some(gate) = gate {
+            launch.set("GATE", true).bind("gate", self.value(gate, Span::Tokens));
+        }
         launch
             .set("OUTPUT_HEADS", self.width(output) / head_dim)
             .bind("output", self.value(output, Span::Tokens));

@@ -4,7 +4,10 @@
 //! [`When`] it meets. Shapes are constants in the shaders, so equal layers share their pipelines.
 
 mod attention;
+mod experts;
 mod linear;
+mod matvec;
+mod recurrent;
 mod rows;
 mod sample;
 
@@ -46,6 +49,10 @@ pub(crate) enum Resource {
         index: usize,
         part: usize,
     },
+    State {
+        index: usize,
+        part: usize,
+    },
 }
 
 /// The rows that a launch works on.
@@ -53,6 +60,7 @@ pub(crate) enum Resource {
 pub(crate) enum Span {
     Tokens,
     Tiles,
+    Sequences,
     Outputs { band: usize, band_rows: usize },
 }
 
@@ -61,6 +69,7 @@ impl Span {
         match self {
             Self::Tokens => counts.tokens,
             Self::Tiles => counts.tiles,
+            Self::Sequences => counts.sequences,
             Self::Outputs { band, band_rows } => {
                 counts.outputs.saturating_sub(band * band_rows).min(band_rows)
             }
@@ -84,6 +93,21 @@ pub(crate) enum When {
     Decode { split: bool, rows: usize, positions: usize },
 }
 
+/// How many experts there are, and how many each row chooses. A *pair* is a row with one of its experts.
+#[derive(Clone, Copy, Debug)]
+struct Choice {
+    experts: usize,
+    chosen: usize,
+}
+
+impl Choice {
+    /// The most tiles of `lines` that the pairs of `rows` can take, when each tile has one expert.
+    fn most_tiles(self, rows: usize, lines: usize) -> usize {
+        let pairs = rows.saturating_mul(self.chosen);
+        pairs.min(pairs.saturating_add(self.experts * (lines - 1)) / lines)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Launch {
     pub node: usize,
@@ -92,9 +116,10 @@ pub(crate) struct Launch {
     pub buffers: Vec<(String, Resource)>,
     span: Span,
     when: When,
-    /// It takes `groups` workgroups for every `block_rows` rows.
+    /// It takes `groups` workgroups for every `block_rows` rows, or with a `choice` for every tile of so many pairs.
     groups: usize,
     block_rows: usize,
+    choice: Option<Choice>,
     /// Its arithmetic for each token, and for each position that a token sees.
     flops: u64,
     flops_a_position: u64,
@@ -111,11 +136,15 @@ impl Launch {
                 decodes && split == (count <= rows && counts.longest > positions)
             }
         };
-        if runs { self.groups.saturating_mul(count.div_ceil(self.block_rows)) } else { 0 }
+        match self.choice {
+            _ if !runs => 0,
+            Some(choice) => self.groups.saturating_mul(choice.most_tiles(count, self.block_rows)),
+            None => self.groups.saturating_mul(count.div_ceil(self.block_rows)),
+        }
     }
 
     pub fn flops(&self, counts: Counts) -> u64 {
-        let rows = if self.span == Span::Tiles { counts.tokens } else { self.span.rows(counts) };
+        let rows = if let Span::Outputs { .. } = self.span { self.span.rows(counts) } else { counts.tokens };
         let each = self.flops + self.flops_a_position.saturating_mul(counts.longest as u64);
         each.saturating_mul(rows as u64)
     }
@@ -190,6 +219,8 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
         let why = format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
         return Err(refusal("cannot run attention", why));
     }
+    experts::check(graph)?;
+    recurrent::check(graph)?;
     graph.weights().iter().try_for_each(|weight| weight_parts(target, weight).map(drop))
 }
 
@@ -268,6 +299,13 @@ impl<'a> Lowering<'a> {
             Op::Select(input) => self.map(&[input], outputs[0], span, ("SELECT", true.into())),
             Op::Pool { input, pooling } => self.pool(input, pooling, outputs[0], span),
             Op::Sample(logits) => self.sample(logits, span),
+            Op::Route { scores, routing } => {
+                let buffers = [scores, outputs[0]].map(|value| self.value(value, span));
+                self.route(buffers, self.width(scores), routing, span);
+            }
+            Op::Experts(ref op) => self.experts(op, outputs[0], span)?,
+            Op::Mixture(ref op) => self.mixture(op, outputs[0], span)?,
+            Op::DeltaNet(ref op) => self.delta_net(op, outputs[0])?,
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph(), node)) {
                 (Some(op), _) => self.linear(&op, span)?,
                 (_, Some(op)) => self.attention(&op, outputs[0])?,
@@ -328,6 +366,7 @@ impl<'a> Lowering<'a> {
             when: When::Rows(1..=usize::MAX),
             groups: 1,
             block_rows: 1,
+            choice: None,
             flops: 0,
             flops_a_position: 0,
         };

@@ -64,25 +64,30 @@ impl Lowering<'_> {
     }
 
     pub(super) fn norm(&mut self, input: Value, norm: Norm, output: Value, span: Span) {
-        let mut launch = self.norm_launch(input, Some(norm), span);
+        let (runs, cols) = (self.value(input, span), self.graph().weight(norm.gain).cols);
+        let mut launch = self.norm_launch(runs, [self.width(input) / cols, cols], Some(norm), span);
         launch.bind("output", self.value(output, span));
         self.push(launch);
     }
 
-    /// The `norm` kernel, with its output still to be bound.
-    pub(super) fn norm_launch(&mut self, input: Value, norm: Option<Norm>, span: Span) -> Launch {
-        let width = self.width(input);
-        let cols = norm.map_or(width, |norm| self.graph().weight(norm.gain).cols);
+    /// The `norm` kernel for rows of `runs` times `cols` values, with its output still to be bound.
+    pub(super) fn norm_launch(
+        &self,
+        input: Resource,
+        [runs, cols]: [usize; 2],
+        norm: Option<Norm>,
+        span: Span,
+    ) -> Launch {
         let threads = (cols / 4).next_power_of_two().max(64).min(self.target.tuning.threads);
         let mut launch = self.launch("norm", threads, span);
-        let mut inputs = vec![("input", self.value(input, span))];
+        let mut inputs = vec![("input", input)];
         if let Some(Norm { kind, gain, bias, epsilon }) = norm {
             inputs.push(("gain", table(gain)));
             inputs.extend(bias.map(|bias| ("bias", table(bias))));
             launch.set("NORM", true).set("CENTRE", kind == NormKind::Layer).set("BIAS", bias.is_some());
             launch.set("EPSILON", epsilon);
         }
-        launch.groups_a_row(width / cols).inputs(cols, &inputs).reductions(&["sum_all", "max_all"]);
+        launch.groups_a_row(runs).inputs(cols, &inputs).reductions(&["sum_all", "max_all"]);
         launch
     }
 }

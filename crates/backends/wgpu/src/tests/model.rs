@@ -1,9 +1,23 @@
 //! Transformers of any shape with made-up weights, for the tests and for `examples/tune.rs`.
 
 use surefoot_core::{
-    Activation, Backend, Bindings, Format, Graph, GraphBuilder, Index, Limits, Norm, NormKind, PAGE_TOKENS,
-    PIECE_ROWS, Pairing, Pooling, Projection, Result, Role, Rope, Sampling, Step, Value, WeightInfo,
+    Activation, Backend, Bindings, DeltaTables, ExpertStack, Format, Graph, GraphBuilder, HeadOrder, Index,
+    Limits, Norm, NormKind, PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Pooling, Projection, Result, Role, Rope,
+    Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightId, WeightInfo,
 };
+
+/// The names of weights whose rows all differ, and of those whose values are not above zero.
+const VARIED: &str = "varied";
+const NEGATIVE: &str = "negative";
+
+/// What takes the place of a layer's feed-forward block.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts {
+    pub count: usize,
+    pub chosen: usize,
+    /// With a shared expert, the weights of the chosen ones are also normalized.
+    pub has_shared: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Design {
@@ -13,6 +27,8 @@ pub struct Design {
     pub distinct_layers: usize,
     pub vocabulary: usize,
     pub positions: usize,
+    /// That of the residual stream, if it is not that of all the heads.
+    pub width: Option<usize>,
     pub hidden: usize,
     pub heads: usize,
     pub kv_heads: usize,
@@ -23,6 +39,10 @@ pub struct Design {
     /// With none, positions and segments are embedded.
     pub rope: Option<Pairing>,
     pub normed_heads: bool,
+    pub is_gated: bool,
+    /// Gated DeltaNet in place of attention.
+    pub recurrent: Option<(StateInfo, HeadOrder)>,
+    pub experts: Option<Experts>,
     /// Makes it an encoder.
     pub pooling: Option<Pooling>,
 }
@@ -34,6 +54,7 @@ impl Design {
         distinct_layers: 1,
         vocabulary: 1000,
         positions: 1024,
+        width: None,
         hidden: 512,
         heads: 4,
         kv_heads: 2,
@@ -42,74 +63,144 @@ impl Design {
         activation: Activation::Silu,
         rope: Some(Pairing::Adjacent),
         normed_heads: false,
+        is_gated: false,
+        recurrent: None,
+        experts: None,
         pooling: None,
     };
 
     pub fn graph(&self) -> Result<Graph> {
-        let Self { format, hidden, head_dim, .. } = *self;
-        let (mut graph, width, kv) = (GraphBuilder::new(), self.heads * head_dim, self.kv_heads * head_dim);
+        let width = self.width.unwrap_or(self.heads * self.head_dim);
+        let mut graph = GraphBuilder::new();
+        // Large embeddings let the token decide the routing, so that varied tokens reach every expert.
+        let scale = if self.experts.is_some() { 1000.0 } else { 1.0 };
         let mut embed = |index, rows| {
-            let weight = graph.matrix("embedding", format, rows, width)?;
-            graph.embed(weight, index, 1.0)
+            let weight = graph.matrix(
+                if self.experts.is_some() { VARIED } else { "embedding" },
+                self.format,
+                rows,
+                width,
+            )?;
+            graph.embed(weight, index, scale)
         };
         let mut x = embed(Index::Token, self.vocabulary)?;
         let rope = if let Some(pairing) = self.rope {
-            Some(Rope::new(graph.table("rope", self.positions, head_dim)?, head_dim, pairing))
+            Some(Rope::new(graph.table("rope", self.positions, self.head_dim)?, self.head_dim, pairing))
         } else {
             for learnt in [embed(Index::Position, self.positions)?, embed(Index::Segment, 2)?] {
                 x = graph.add(x, learnt)?;
             }
             None
         };
-        let shapes = [
-            [width; 2],
-            [kv, width],
-            [kv, width],
-            [width; 2],
-            [hidden, width],
-            [hidden, width],
-            [width, hidden],
-        ];
-        let projections = shapes.repeat(self.distinct_layers).into_iter();
-        let projections: Vec<_> =
-            projections.map(|shape| self.projection(&mut graph, shape)).collect::<Result<_>>()?;
-
-        for &[q, k, v, out, gate, up, down] in projections.as_chunks().0.iter().cycle().take(self.layers) {
-            let normed = norm(&mut graph, x, self.norm, width)?;
-            let mut heads = [graph.linear(normed, q)?, graph.linear(normed, k)?, graph.linear(normed, v)?];
-            for head in &mut heads[..2] {
-                if self.normed_heads {
-                    *head = norm(&mut graph, *head, NormKind::Rms, head_dim)?;
-                }
-                if let Some(rope) = rope {
-                    *head = graph.rope(*head, rope)?;
-                }
+        let mut layers = Layers { design: self, graph, width, matrices: vec![], taken: 0 };
+        for layer in 0..self.layers {
+            if layer % self.distinct_layers == 0 {
+                layers.taken = 0;
             }
-            let attended = match self.pooling {
-                Some(_) => graph.full_attention(heads, head_dim, 0.1)?,
-                None => graph.attention(heads, head_dim, None, 0.1)?,
+            let normed = norm(&mut layers.graph, x, self.norm, width)?;
+            let mixed = match self.recurrent {
+                Some((info, order)) => layers.delta_net(normed, info, order)?,
+                None => layers.attention(normed, rope)?,
             };
-            let out = graph.linear(attended, out)?;
-            x = graph.add(x, out)?;
-            let normed = norm(&mut graph, x, self.norm, width)?;
-            let (gate, up) = (graph.linear(normed, gate)?, graph.linear(normed, up)?);
-            let gate = graph.activation(gate, self.activation);
-            let product = graph.multiply(gate, up)?;
-            let down = graph.linear(product, down)?;
-            x = graph.add(x, down)?;
+            let update = layers.project(mixed, width)?;
+            x = layers.graph.add(x, update)?;
+            let normed = norm(&mut layers.graph, x, self.norm, width)?;
+            let update = match self.experts {
+                Some(experts) => layers.experts(normed, experts)?,
+                None => layers.feed_forward(normed)?,
+            };
+            x = layers.graph.add(x, update)?;
         }
         if let Some(pooling) = self.pooling {
-            let pooled = graph.pool(x, pooling)?;
-            return graph.finish(pooled);
+            let pooled = layers.graph.pool(x, pooling)?;
+            return layers.graph.finish(pooled);
         }
-        let (last, head) = (graph.select(x)?, self.projection(&mut graph, [self.vocabulary, width])?);
-        let logits = graph.linear(last, head)?;
-        graph.finish_sampling(logits)
+        layers.taken = layers.matrices.len();
+        let last = layers.graph.select(x)?;
+        let logits = layers.project(last, self.vocabulary)?;
+        layers.graph.finish_sampling(logits)
+    }
+}
+
+/// A design's layers under construction.
+struct Layers<'a> {
+    design: &'a Design,
+    graph: GraphBuilder,
+    width: usize,
+    /// Those of the distinct layers, and how many of them the present turn through those layers has used.
+    matrices: Vec<WeightId>,
+    taken: usize,
+}
+
+impl Layers<'_> {
+    fn matrix(&mut self, name: &str, format: Format, rows: usize, cols: usize) -> Result<WeightId> {
+        if self.taken == self.matrices.len() {
+            self.matrices.push(self.graph.matrix(name, format, rows, cols)?);
+        }
+        self.taken += 1;
+        Ok(self.matrices[self.taken - 1])
     }
 
-    fn projection(&self, graph: &mut GraphBuilder, [rows, cols]: [usize; 2]) -> Result<Projection> {
-        let bias = (self.norm == NormKind::Layer).then(|| graph.table("bias", 1, rows)).transpose()?;
-        Ok(Projection { weight: graph.matrix("matrix", self.format, rows, cols)?, bias })
+    fn project(&mut self, input: Value, rows: usize) -> Result<Value> {
+        let bias =
+            (self.design.norm == NormKind::Layer).then(|| self.graph.table("bias", 1, rows)).transpose()?;
+        let weight = self.matrix("matrix", self.design.format, rows, self.graph.shape(input).width)?;
+        self.graph.linear(input, Projection { weight, bias })
+    }
+
+    fn attention(&mut self, x: Value, rope: Option<Rope>) -> Result<Value> {
+        let Design { heads, kv_heads, head_dim, normed_heads, is_gated, pooling, .. } = *self.design;
+        let (all, kv) = (heads * head_dim, kv_heads * head_dim);
+        let mut heads = [self.project(x, all)?, self.project(x, kv)?, self.project(x, kv)?];
+        let gate = is_gated.then(|| self.project(x, all)).transpose()?;
+        for head in &mut heads[..2] {
+            if normed_heads {
+                *head = norm(&mut self.graph, *head, NormKind::Rms, head_dim)?;
+            }
+            if let Some(rope) = rope {
+                *head = self.graph.rope(*head, rope)?;
+            }
+        }
+        match pooling {
+            Some(_) => self.graph.full_attention(heads, head_dim, 0.1),
+            None => self.graph.gated_attention(heads, gate, head_dim, None, 0.1),
+        }
+    }
+
+    fn delta_net(&mut self, x: Value, info: StateInfo, order: HeadOrder) -> Result<Value> {
+        let (heads, channels) = (info.value_heads, info.channels());
+        let [input, gate] = [self.project(x, channels)?, self.project(x, heads * info.value_dim)?];
+        let [decay, strength] = [self.project(x, heads)?, self.project(x, heads)?];
+        let gain = self.graph.table("gain", 1, info.value_dim)?;
+        let tables = DeltaTables::new(
+            self.graph.table("convolution", info.taps, channels)?,
+            self.graph.table("bias", 1, heads)?,
+            self.graph.table(NEGATIVE, 1, heads)?,
+            Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-5 },
+        );
+        self.graph.delta_net([input, gate, decay, strength], info, tables, order)
+    }
+
+    fn feed_forward(&mut self, x: Value) -> Result<Value> {
+        let (gate, up) = (self.project(x, self.design.hidden)?, self.project(x, self.design.hidden)?);
+        let gate = self.graph.activation(gate, self.design.activation);
+        let product = self.graph.multiply(gate, up)?;
+        self.project(product, self.width)
+    }
+
+    fn score(&mut self, x: Value, rows: usize) -> Result<Value> {
+        let weight = self.matrix(VARIED, Format::F32, rows, self.width)?;
+        self.graph.linear(x, Projection { weight, bias: None })
+    }
+
+    fn experts(&mut self, x: Value, Experts { count, chosen, has_shared }: Experts) -> Result<Value> {
+        let (Design { format, hidden, activation, .. }, width) = (*self.design, self.width);
+        let scores = self.score(x, count)?;
+        let choices = self.graph.route(scores, Routing::new(chosen, has_shared))?;
+        let mut stack = |rows, cols| self.matrix("stack", format, count * ExpertStack::stride(rows), cols);
+        let matrices = [stack(hidden, width)?, stack(hidden, width)?, stack(width, hidden)?];
+        let shared = if has_shared { Some([self.feed_forward(x)?, self.score(x, 1)?]) } else { None };
+        self.graph.experts(x, choices, ExpertStack::new(count, matrices, activation), shared)
     }
 }
 
@@ -122,7 +213,7 @@ fn norm(graph: &mut GraphBuilder, input: Value, kind: NormKind, len: usize) -> R
 /// For one sequence of `context` positions, with `outputs` of a step's `tokens` wanted.
 pub fn limits(graph: &Graph, tokens: usize, outputs: usize, context: usize) -> Limits {
     let pages = vec![context.div_ceil(PAGE_TOKENS); graph.windows().len()];
-    Limits::new(tokens, 1, outputs, context, pages)
+    Limits::new(tokens, 1, outputs, context, pages).with_state_slots(graph.states().len().min(1))
 }
 
 /// That sequence's `tokens` from position `start`, of which the last `outputs` are wanted.
@@ -135,20 +226,24 @@ pub fn step(graph: &Graph, start: usize, tokens: usize, outputs: usize) -> Step 
     {
         step.want(row, Sampling::GREEDY, &[], &[]);
     }
+    if !graph.states().is_empty() {
+        step.set_slots(StateSlots { read: 0, write: 0 });
+    }
     step
 }
 
 /// Rows of noise, which a weight repeats. Their number divides no tile and no part of a weight.
 fn noise(seed: usize, info: &WeightInfo) -> Result<Vec<u8>> {
-    const ROWS: usize = 13;
+    let rows = if info.name == VARIED { info.rows } else { 13 };
     let spread = if info.role == Role::Matrix { 3.0 / (info.cols as f32).sqrt() } else { 1.0 };
     let value = |i: usize| ((i as f32 * 12.9898 + seed as f32).sin() * 43758.547).fract() * 0.5 * spread;
-    let mut bytes = vec![0; ROWS * info.row_bytes()];
-    info.format.encode(&Vec::from_iter((0..ROWS * info.cols).map(value)), &mut bytes)?;
+    let signed = |value: f32| if info.name == NEGATIVE { -value.abs() } else { value };
+    let mut bytes = vec![0; rows * info.row_bytes()];
+    info.format.encode(&Vec::from_iter((0..rows * info.cols).map(value).map(signed)), &mut bytes)?;
     Ok(bytes)
 }
 
-pub fn load(backend: &dyn Backend, graph: &Graph, limits: &Limits) -> Result<Bindings> {
+pub fn load(backend: &dyn Backend, plan: &Plan) -> Result<Bindings> {
     let upload = |(seed, info): (usize, &WeightInfo)| {
         let (weight, noise) = (backend.create_weight(info)?, noise(seed, info)?);
         let mut rows = noise.chunks(info.row_bytes()).cycle().take(info.rows);
@@ -158,10 +253,9 @@ pub fn load(backend: &dyn Backend, graph: &Graph, limits: &Limits) -> Result<Bin
         Ok(weight)
     };
     let weights = std::thread::scope(|scope| {
-        let weights = graph.weights().iter().enumerate();
+        let weights = plan.graph().weights().iter().enumerate();
         let threads: Vec<_> = weights.map(|weight| scope.spawn(move || upload(weight))).collect();
         threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<_>>()
     })?;
-    let caches = graph.caches().iter().map(|info| backend.create_cache(info, limits.pages[info.table]));
-    Ok(Bindings::new(weights, caches.collect::<Result<_>>()?))
+    Bindings::for_plan(weights, plan, backend)
 }

@@ -1,12 +1,12 @@
 //! What is launched for models of real size under the lowest limits. No device is needed.
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{ErrorKind, Format, Fusion, Plan, Result, setting};
+use surefoot_core::{ErrorKind, Format, Fusion, HeadOrder, Plan, Result, StateInfo, setting};
 
-use super::model::{Design, limits, step};
+use super::model::{Design, Experts, limits, step};
 use super::{baseline, offers, target};
 use crate::Switches;
-use crate::layout::{cache_parts, weight_parts};
+use crate::layout::{cache_parts, state_parts, weight_parts};
 use crate::lower::{Schedule, TILE_TOKENS};
 use crate::target::Target;
 
@@ -21,6 +21,18 @@ const LLAMA_8B: Design = Design {
     head_dim: 128,
     ..Design::SMALL
 };
+
+/// The recurrent layers of Qwen 3.5 35B-A3B.
+fn hybrid(layers: usize) -> Design {
+    Design {
+        format: Format::Q4_K,
+        layers,
+        width: Some(2048),
+        recurrent: Some((StateInfo::new([16, 128], [32, 128], 4), HeadOrder::Tiled)),
+        experts: Some(Experts { count: 256, chosen: 8, has_shared: true }),
+        ..Design::SMALL
+    }
+}
 
 fn schedule(target: &Target, design: Design, outputs: usize) -> Result<(Plan, Schedule)> {
     let graph = design.graph()?;
@@ -65,6 +77,44 @@ fn a_layer_decodes_in_five_launches() {
             schedule.due(Counts::of(&step(plan.graph(), 100, 1, 1), TILE_TOKENS)).count()
         };
         assert_eq!(launches(3) - launches(2), 5, "{:x}", offer.vendor);
+    }
+}
+
+#[test]
+fn a_layer_with_delta_net_and_experts_decodes_in_seven_launches() {
+    // The baseline has too few bindings for that.
+    for (offer, _) in &offers()[1..] {
+        let launches = |layers| {
+            let (plan, schedule) = schedule(&target(offer), hybrid(layers), 1).unwrap();
+            schedule.due(Counts::of(&step(plan.graph(), 100, 1, 1), TILE_TOKENS)).count()
+        };
+        assert_eq!(launches(3) - launches(2), 7, "{:x}", offer.vendor);
+    }
+}
+
+#[test]
+fn no_buffer_of_a_large_hybrid_passes_the_binding_limit() {
+    let target = target(&baseline());
+    let (plan, schedule) = schedule(&target, hybrid(1), 512).unwrap();
+    let state = state_parts(&target, &plan.graph().states()[0], 130).unwrap();
+    let stacks = plan.graph().weights().iter().filter(|info| info.name == "stack");
+    let parts = Vec::from_iter(stacks.map(|info| weight_parts(&target, info).unwrap()).chain([state]));
+    assert_eq!(Vec::from_iter(parts.iter().map(|parts| parts.iter().count())), [2, 2, 2, 3]);
+    let sizes = parts.into_iter().flat_map(|parts| parts.sizes());
+    assert!(sizes.chain(schedule.scratch.into_values()).all(|bytes| bytes <= 128 << 20));
+}
+
+#[test]
+fn too_many_experts_and_too_large_a_state_are_refused_by_name() {
+    let recurrent = |key_dim, taps| Some((StateInfo::new([1, key_dim], [1, 64], taps), HeadOrder::Tiled));
+    let experts = Some(Experts { count: 1025, chosen: 2, has_shared: false });
+    for (design, why) in [
+        (Design { experts, ..Design::SMALL }, "a layer has 1025 experts"),
+        (Design { recurrent: recurrent(129, 4), ..Design::SMALL }, "129×64 with 4 taps"),
+        (Design { recurrent: recurrent(64, 5), ..Design::SMALL }, "64×64 with 5 taps"),
+    ] {
+        let error = schedule(&target(&baseline()), design, 1).unwrap_err();
+        assert!(error.to_string().contains(why), "{error}");
     }
 }
 

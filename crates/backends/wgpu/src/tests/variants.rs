@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use surefoot_core::{Activation, Format, Fusion, NormKind, Pairing, Plan, Pooling};
+use surefoot_core::{Activation, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, StateInfo};
 use wgpu::naga;
 
-use super::model::{Design, limits};
+use super::model::{Design, Experts, limits};
 use super::{offers, target};
 use crate::arrays::{elementwise_kernel, product_kernel};
 use crate::kernels::{KERNELS, PARTS, Source};
@@ -20,10 +20,21 @@ fn designs() -> Vec<Design> {
     let small = Design::SMALL;
     let gpt = Design { norm: NormKind::Layer, activation: Activation::GeluTanh, rope: None, ..small };
     let encoder = Design { kv_heads: small.heads, pooling: Some(Pooling::Mean), ..gpt };
+    let experts = |count, chosen, has_shared| Some(Experts { count, chosen, has_shared });
+    let published = Some((StateInfo::new([2, 128], [4, 128], 4), HeadOrder::Tiled));
+    let awkward = Some((StateInfo::new([3, 22], [6, 37], 3), HeadOrder::Grouped));
     let mut designs = vec![
+        Design {
+            format: Format::Q4_K,
+            hidden: 2048,
+            recurrent: published,
+            experts: experts(1024, 16, true),
+            ..small
+        },
+        Design { recurrent: awkward, hidden: 99, experts: experts(5, 3, false), ..small },
         gpt,
         Design { rope: Some(Pairing::Halves), normed_heads: true, head_dim: 128, ..small },
-        Design { head_dim: 256, hidden: 14336, ..small },
+        Design { head_dim: 256, hidden: 14336, normed_heads: true, is_gated: true, ..small },
         Design { heads: 1, kv_heads: 1, head_dim: 512, ..small },
         Design { heads: 3, kv_heads: 3, head_dim: 26, hidden: 99, vocabulary: 37, ..small },
         Design { activation: Activation::GeluErf, ..encoder },
