@@ -138,6 +138,28 @@ template <int SUMS> [[gnu::noinline]] void group_product(float (&c)[SUMS], const
     }
 }
 
+// The 16-byte piece number `piece` of swizzled rows.
+inline const u16* swizzled_piece(u64 piece) { return (const u16*)dynamic_shared + 8 * (piece ^ piece / 8 % 8); }
+
+[[gnu::noinline]] inline void group_product_transposed(float (&c)[64], const u32 (&a)[4], u64 b) {
+    const Left* all = from_all_lanes(left_of(a));
+    u32 lane = lane_id();
+    for (int n = 0; n < 16; n++) {
+        add_products(
+            c + 4 * n, [&](int t) { return all[lane / 4 * 4 + t]; },
+            [&](int e, int t) {
+                auto at = [&](u32 k) -> u32 { return swizzled_piece(b + 8 * (n / 8 * 64 + k) + n % 8)[lane % 4 * 2 + e]; };
+                return four_halves(at(2 * t) | at(2 * t + 1) << 16, at(2 * t + 8) | at(2 * t + 9) << 16);
+            });
+    }
+}
+
+inline void shared_product_64(float (&c)[32], u64 a, u64 b) {
+    u32 left[4], row = threadIdx.x / 32 % 4 * 16 + lane_id() / 4;
+    for (u32 i = 0; i < 4; i++) left[i] = ((const u32*)swizzled_piece(a + 8 * (row + i % 2 * 8) + i / 2))[lane_id() % 4];
+    group_product(c, left, b);
+}
+
 template <bool BRAIN, bool TRANSPOSED> [[gnu::noinline]] void shared_product(float (&c)[128], u64 a, u64 b) {
     auto value = [](u64 start, u32 row, u32 col) {
         u64 piece = start + 8 * row + col / 8;

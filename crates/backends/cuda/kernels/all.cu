@@ -3,11 +3,18 @@
 #include "arrays.cu"
 #include "attention_decode.cu"
 #include "attention_prefill.cu"
+#include "delta_decode.cu"
+#include "delta_prepare.cu"
+#include "delta_scan.cu"
 #include "matmul.cu"
 #include "matvec.cu"
 #include "repack.cu"
 #include "rows.cu"
 #include "sample.cu"
+
+#if HOPPER
+#include "attention_pairs.cu"
+#endif
 
 #if __CUDA_ARCH__ >= 800
 #include "training_attention.cu"

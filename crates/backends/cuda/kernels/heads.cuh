@@ -36,9 +36,13 @@ struct Transform {
 
 enum Role : u32 { QUERY, KEY, VALUE };
 
+constexpr float LOG2_E = 1.44269504089f;
+
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(fminf(-x, 80))); }
+
 struct Attention {
     const Step* step;
-    const float* inputs[3];
+    const float *inputs[3], *gate;  // The gate may be missing.
     float* output;
     u16 *cache, *queries;
     float* partial_sums;
@@ -47,6 +51,7 @@ struct Attention {
     u32 heads, kv_heads, head_dim, window, table;
     u32 causal;  // Otherwise the cache is scratch, in which a row's place is its number.
     float scale;
+    u32 mixed;  // Whether some sequence has several tokens.
 
     DEVICE u32 lowest_seen(u32 position) const { return position < window ? 0 : position + 1 - window; }
 
@@ -62,7 +67,7 @@ struct Attention {
         return cache + ((u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS + place % PAGE_TOKENS) * D;
     }
 
-    DEVICE float exp2_scale() const { return scale * 1.44269504089f; }
+    DEVICE float exp2_scale() const { return scale * LOG2_E; }
 };
 
 // Below every score, yet finite, so that a row with nothing seen so far has weights of zero.

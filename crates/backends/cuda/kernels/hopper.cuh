@@ -73,6 +73,20 @@ GROUP_PRODUCT(32, NAMES_16, "{%16,%17,%18,%19}, %20", SUMS_16(0))
 GROUP_PRODUCT(64, NAMES_32, "{%32,%33,%34,%35}, %36", SUMS_32(0))
 GROUP_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
 
+// The same with a transposed b.
+DEVICE void group_product_transposed(float (&c)[64], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
+                 : SUMS_32(0), SUMS_32(32)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// For 64 columns, with both operands in shared memory.
+DEVICE void shared_product_64(float (&c)[32], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" NAMES_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+                 : SUMS_32(0)
+                 : "l"(a), "l"(b));
+}
+
 #define SHARED_PRODUCT(TYPE)                                                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." TYPE "." TYPE " {" NAMES_64              \
                  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"                      \

@@ -1,11 +1,12 @@
 // A step as the core crate's `batch` module lays it out, with its length in the header.
 //
 // A replayed graph may launch more blocks than the step has rows. Those repeat the last row, or do nothing.
+// Among the spans, and among the runs, those of sequences with one token come first.
 #pragma once
 
 #include "base.cuh"
 
-constexpr u32 PAGE_TOKENS = 64, SAMPLED = 1u << 31;
+constexpr u32 PAGE_TOKENS = 64, SAMPLED = 1u << 31, NO_STATE = ~0u;
 
 struct __align__(16) Row {
     u32 token, position;
@@ -15,8 +16,11 @@ struct __align__(16) Row {
 // Up to 64 rows of one sequence, and the rows of that whole sequence.
 struct __align__(16) Span {
     u32 row, count, sequence_row, sequence_end;
+};
 
-    DEVICE bool is_one_token() const { return sequence_end - sequence_row == 1; }
+// All rows of a sequence that has recurrent state, and its slots.
+struct __align__(16) Run {
+    u32 row, count, read, write;
 };
 
 struct __align__(16) Wanted {
@@ -27,13 +31,25 @@ struct __align__(16) Wanted {
 
 struct __align__(16) Step {
     u32 tokens, outputs, wanted_entry, span_entry;
-    u32 spans, segments_at, words, unused;
+    u32 spans, segments_at, words, run_entry;
 
     DEVICE const u32* at(u32 word) const { return &tokens + word; }
     DEVICE Row row(u32 index) const { return ((const Row*)(this + 1))[min(index, tokens - 1)]; }
     DEVICE u32 segment(u32 index) const { return at(segments_at)[min(index, tokens - 1)]; }
     DEVICE Span span(u32 index) const { return ((const Span*)at(4 * span_entry))[index]; }
     DEVICE Wanted wanted(u32 index) const { return ((const Wanted*)at(4 * wanted_entry))[min(index, outputs - 1)]; }
+    DEVICE Run run(u32 index) const { return ((const Run*)at(4 * run_entry))[1 + index]; }
+
+    // The run of several tokens that starts at `row`, in a step with so many `singles`.
+    DEVICE Run run_at(u32 row, u32 singles) const {
+        u32 low = singles, high = *at(4 * run_entry);
+        while (high - low > 1) {
+            u32 middle = (low + high) / 2;
+            if (run(middle).row <= row) low = middle;
+            else high = middle;
+        }
+        return run(low);
+    }
 };
 
 struct Fetch {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use surefoot_core::training::Offer;
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
-    Program, Result, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory,
+    Plan, Program, Result, StateInfo, WeightInfo,
 };
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
-use crate::layout::{FORMATS, cache_bytes, stored_bytes};
+use crate::layout::{FORMATS, cache_bytes, state_bytes, stored_bytes};
 use crate::lower::{self, Workspace};
 use crate::memory::{Allocation, taken_by};
 use crate::program::CudaProgram;
@@ -21,6 +21,7 @@ use crate::weights::{Uploader, Weight};
 const STEP_TOKENS: usize = 2048;
 
 pub struct CudaBackend {
+    abilities: Vec<Ability>,
     formats: [Format; FORMATS.len()],
     uploader: Uploader,
     arrays: CudaArrays,
@@ -30,7 +31,14 @@ pub struct CudaBackend {
 impl CudaBackend {
     pub fn new(device: Arc<Device>) -> Result<Self> {
         let formats = FORMATS.map(|row| row.0);
-        Ok(Self { formats, uploader: Uploader::default(), arrays: CudaArrays::new(&device)?, device })
+        let abilities = Ability::basic_and(&[Ability::GatedAttention, Ability::DeltaNet]);
+        Ok(Self {
+            abilities,
+            formats,
+            uploader: Uploader::default(),
+            arrays: CudaArrays::new(&device)?,
+            device,
+        })
     }
 }
 
@@ -60,6 +68,10 @@ impl Backend for CudaBackend {
         Some(Training::new(&self.device, &self.arrays, graph).map(|training| Box::new(training) as _))
     }
 
+    fn abilities(&self) -> &[Ability] {
+        &self.abilities
+    }
+
     fn formats(&self) -> &[Format] {
         &self.formats
     }
@@ -81,7 +93,7 @@ impl Backend for CudaBackend {
             plan,
             |info| stored_bytes(info).map(taken_by),
             |info, pages| Ok(taken_by(cache_bytes(info, pages))),
-            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
+            |info, slots| Ok(taken_by(state_bytes(info, slots))),
             Ok(taken_by(Workspace::new(plan, self.device.target, 0).end)),
         )
     }
@@ -98,6 +110,11 @@ impl Backend for CudaBackend {
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
         self.uploader.rest();
         Ok(Buffer::new(Allocation::new(&self.device, cache_bytes(info, pages))?))
+    }
+
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        self.uploader.rest();
+        Ok(Buffer::new(Allocation::new(&self.device, state_bytes(info, slots))?))
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {

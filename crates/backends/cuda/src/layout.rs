@@ -1,6 +1,6 @@
-//! How weights and caches lie on the card. `kernels/formats.cuh` describes the tiles themselves.
+//! How weights, caches and states lie on the card. `kernels/formats.cuh` describes the tiles themselves.
 
-use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, WeightInfo};
+use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, WeightInfo};
 use surefoot_gpu::undeclared;
 
 use crate::memory::Address;
@@ -30,6 +30,10 @@ pub const FORMATS: [(Format, usize); 15] = [
 
 /// The head sizes that have kernels. Others are padded to the next.
 pub const HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
+
+/// The side that the matrix of a recurrent head is padded to, and the rows of input that a slot has room for.
+pub const STATE_DIM: usize = 128;
+pub const STATE_TAPS: usize = 4;
 
 /// The sizes of a matrix as tiles.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +110,13 @@ pub fn heads_bytes(heads: usize, head_dim: usize) -> usize {
 
 pub fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
     (pages as u64).saturating_mul((2 * PAGE_TOKENS * heads_bytes(info.kv_heads, info.head_dim)) as u64)
+}
+
+/// `kernels/delta.cuh` describes a slot.
+pub fn state_bytes(info: &StateInfo, slots: usize) -> u64 {
+    let values =
+        info.value_heads as u64 * (STATE_DIM * STATE_DIM) as u64 + STATE_TAPS as u64 * info.channels() as u64;
+    (slots as u64).saturating_mul(4 * values)
 }
 
 /// A matrix's sections, from some row on. Those that its format lacks are 0.

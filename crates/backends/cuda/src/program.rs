@@ -9,12 +9,12 @@ use surefoot_core::{
     Bindings, Buffer, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step, Value,
     batch,
 };
-use surefoot_gpu::{Buffers, output_counts};
+use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
 use crate::kernels::Launch;
-use crate::layout::cache_bytes;
+use crate::layout::{cache_bytes, state_bytes};
 use crate::lower::shape::{self, StepShape};
 use crate::lower::{self, BoundPlan, Ports, Workspace};
 use crate::memory::{Allocation, Pinned};
@@ -67,6 +67,9 @@ impl CudaProgram {
             |weight: &Weight| weight.memory.is_on(device).then_some(&weight.info),
             |cache: &Allocation, info, pages| cache.is_on(device) && cache.bytes >= cache_bytes(info, pages),
         )?;
+        let states = checked_states(&plan, bindings, |state: &Allocation, info, slots| {
+            state.is_on(device) && state.bytes >= state_bytes(info, slots)
+        })?;
         let memory = Allocation::new(device, Workspace::new(&plan, device.target, 0).end)?;
         let queue = Queue::new(device)?;
         queue.zero(&memory)?;
@@ -79,6 +82,7 @@ impl CudaProgram {
                 workspace: Workspace::new(&plan, device.target, memory.address),
                 weights: weights.iter().map(|weight| weight.memory.address).collect(),
                 caches: caches.iter().map(|cache| cache.address).collect(),
+                states: states.iter().map(|state| state.address).collect(),
                 target: device.target,
                 plan,
             },

@@ -8,11 +8,12 @@ use super::Lowering;
 use crate::kernels::{Kernel, Launch};
 use crate::layout::padded_head;
 use crate::memory::Address;
+use crate::target::Generation;
 
 /// Query heads that one block of `attend_token` takes.
 const BLOCK_HEADS: usize = 8;
 
-/// Past this many blocks for one head, merging takes longer than reading. Tuned on an H100.
+/// The most blocks that `attend_token` splits one head's context over.
 const MOST_SPLITS: usize = 32;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -31,6 +32,7 @@ pub struct Transform {
 struct Attention {
     step: Address,
     inputs: [Address; 3],
+    gate: Address,
     output: Address,
     cache: Address,
     queries: Address,
@@ -44,7 +46,7 @@ struct Attention {
     table: u32,
     causal: u32,
     scale: f32,
-    padding: u32,
+    mixed: u32,
 }
 
 impl Lowering<'_> {
@@ -64,6 +66,7 @@ impl Lowering<'_> {
         let mut attention = Attention {
             step: bound.workspace.step,
             inputs: op.inputs.map(|(input, _)| bound.value(input)),
+            gate: op.gate.map_or(0, |gate| bound.value(gate)),
             output: bound.value(output),
             cache: bound.workspace.scratch_cache,
             queries: bound.workspace.halves,
@@ -74,6 +77,7 @@ impl Lowering<'_> {
             kv_heads: kv_heads as u32,
             head_dim: head_dim as u32,
             scale: op.scale,
+            mixed: (shape.runs > 0).into(),
             ..Attention::default()
         };
         if let Some((id, cache)) = op.cache {
@@ -84,15 +88,33 @@ impl Lowering<'_> {
         let size = padded_head(head_dim);
         let launch =
             |name, grid, threads| Launch::new(Kernel::ForHeads(name, size), grid, threads, &attention);
-        if shape.has_longer || attention.causal == 0 {
+        let (group, generation) = (heads / kv_heads, bound.target.generation);
+        let singles = if op.cache.is_some() { shape.singles } else { 0 };
+        let spans = shape.spans - singles;
+        if spans > 0 {
             self.push(launch("store_heads", [shape.tokens, 3, 1], 32 * heads.min(8)));
-            self.push(launch("attend_spans", [shape.spans * heads, 1, 1], 128));
+            self.push(match pairs_kernel(size) {
+                Some(kernel) if generation == Generation::Hopper && group.is_multiple_of(2) => {
+                    Launch::new(kernel, [spans * heads / 2, 1, 1], 256, &attention)
+                        .with_most_shared(generation)
+                }
+                _ => launch("attend_spans", [spans * heads, 1, 1], 128),
+            });
         }
-        if shape.has_single && attention.causal == 1 {
-            let groups = kv_heads * (heads / kv_heads).div_ceil(BLOCK_HEADS);
-            let splits = (bound.target.multiprocessors / (shape.spans * groups)).clamp(1, MOST_SPLITS);
-            let threads = if size > 128 { 128 } else { 256 };
-            self.push(launch("attend_token", [shape.spans, groups, splits], threads));
+        if singles > 0 {
+            let (groups, warps) = (kv_heads * group.div_ceil(BLOCK_HEADS), if size > 128 { 4 } else { 8 });
+            let most = MOST_SPLITS * group.min(BLOCK_HEADS).div_ceil(warps - 2);
+            let blocks = (bound.target.multiprocessors / (singles * groups)).clamp(1, most);
+            self.push(launch("attend_token", [singles, groups, blocks], 32 * warps));
         }
+    }
+}
+
+/// Hopper's kernel for two heads of this padded size that share their keys.
+fn pairs_kernel(size: usize) -> Option<Kernel> {
+    match size {
+        128 => Some(Kernel::Dynamic("attend_pairs_128", 96)),
+        256 => Some(Kernel::Dynamic("attend_pairs_256", 192)),
+        _ => None,
     }
 }

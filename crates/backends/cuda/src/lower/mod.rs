@@ -4,6 +4,7 @@
 
 mod attention;
 mod linear;
+mod recurrent;
 mod rows;
 mod sample;
 pub mod shape;
@@ -18,7 +19,7 @@ use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
 use self::shape::StepShape;
 use crate::kernels::{Kernel, Launch};
-use crate::layout::HEAD_SIZES;
+use crate::layout::{HEAD_SIZES, STATE_DIM, STATE_TAPS};
 use crate::memory::Address;
 use crate::target::Target;
 
@@ -41,17 +42,33 @@ pub struct BoundPlan {
     pub workspace: Workspace,
     pub weights: Vec<Address>,
     pub caches: Vec<Address>,
+    pub states: Vec<Address>,
 }
 
 /// Refuses a size that the kernels of the device `id` do not take.
 pub fn check(id: &str, graph: &Graph) -> Result<()> {
-    let [.., widest] = HEAD_SIZES;
-    let Some((node, op)) = AttentionOp::all(graph).find(|(_, op)| op.head_dim > widest) else {
+    let excess = |node| Some((node, excess(graph, node)?));
+    let Some((node, why)) = graph.nodes().iter().find_map(excess) else {
         return Ok(());
     };
-    let why = format!("its kernels take heads of up to {widest} values, not {}", op.head_dim);
     let fix = format!("Use {}.", setting("device").to("cpu"));
     Err(Error::new(ErrorKind::Device, format!("{id} cannot run {}", graph.describe(node)), why, fix))
+}
+
+/// What is too large about a node, if anything is.
+fn excess(graph: &Graph, node: &Node) -> Option<String> {
+    let beyond = |what: &str, most: usize, unit: &str, size: usize| {
+        (size > most).then(|| format!("its kernels take {what} of up to {most} {unit}, not {size}"))
+    };
+    let [.., widest] = HEAD_SIZES;
+    match node.op {
+        Op::DeltaNet(op) => {
+            let info = graph.state(op.state);
+            beyond("recurrent heads", STATE_DIM, "values", info.key_dim.max(info.value_dim))
+                .or_else(|| beyond("convolutions", STATE_TAPS, "taps", info.taps))
+        }
+        _ => beyond("heads", widest, "values", AttentionOp::of(graph, node)?.head_dim),
+    }
 }
 
 impl BoundPlan {
@@ -122,6 +139,7 @@ impl Lowering<'_> {
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Sample(logits) => self.sample(logits, ports.tokens),
+            Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
                 (Some(op), _) => self.linear(&op)?,
                 (_, Some(op)) => self.attention(&op, outputs[0]),

@@ -3,22 +3,26 @@
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{Plan, Rows, Step};
 
-/// Queries that one block of `attend_spans` takes.
+/// Queries that one block of `attend_spans` takes, and tokens in a chunk of the delta rule.
 const SPAN_ROWS: usize = 64;
 
 /// The header's word that `fetch_step` reads the length from.
 const LENGTH_AT: usize = 6;
+
+/// The header's words that have the entries of the spans and of the slots.
+const SPANS_AT: usize = 3;
+const SLOTS_AT: usize = 7;
 
 /// All that the launches of a step depend on. Counts include padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StepShape {
     pub tokens: usize,
     pub outputs: usize,
-    /// Runs of rows of one sequence.
+    /// Pieces of sequences, of up to `SPAN_ROWS` rows.
     pub spans: usize,
-    /// Whether some sequence has one token, and whether some has more.
-    pub has_single: bool,
-    pub has_longer: bool,
+    /// Sequences that have one token, and those that have more.
+    pub singles: usize,
+    pub runs: usize,
     /// Whether some output has a temperature, and with it each cut-off.
     pub draws: bool,
     pub top_k: bool,
@@ -30,12 +34,13 @@ impl StepShape {
         let counts = Counts::of(step, SPAN_ROWS);
         let draws =
             step.wanted().iter().map(|wanted| wanted.sampling).filter(|sampling| sampling.temperature > 0.0);
+        let singles = step.sequences().iter().filter(|sequence| sequence.rows.len() == 1).count();
         let shape = Self {
             tokens: counts.tokens,
             outputs: counts.outputs,
             spans: counts.tiles,
-            has_single: step.sequences().iter().any(|sequence| sequence.rows.len() == 1),
-            has_longer: counts.tokens > counts.sequences,
+            singles,
+            runs: counts.sequences - singles,
             draws: draws.clone().next().is_some(),
             top_k: draws.clone().any(|sampling| sampling.top_k > 0),
             top_p: draws.clone().any(|sampling| sampling.top_p < 1.0),
@@ -51,12 +56,12 @@ impl StepShape {
         };
         let limits = plan.limits();
         let padded = bucket.min(limits.tokens).min(limits.sequences).min(limits.outputs);
-        Self { tokens: padded, outputs: padded, spans: padded, ..shape }
+        Self { tokens: padded, outputs: padded, spans: padded, singles: padded, ..shape }
     }
 
     /// Whether each sequence adds one token and wants its output. Such steps recur, and are replayed.
     pub fn is_decode(&self) -> bool {
-        !self.has_longer && self.outputs == self.tokens
+        self.runs == 0 && self.outputs == self.tokens
     }
 
     pub fn rows(&self, rows: Rows) -> usize {
@@ -72,8 +77,17 @@ pub fn most_bytes(plan: &Plan) -> usize {
         .saturating_add(limits.sequences.saturating_mul(8 * width + 4 * width.div_ceil(32)))
 }
 
-/// Replaces `words` with the step.
+/// Replaces `words` with the step. Single tokens have kernels of their own, so their spans and slots come first.
 pub fn encode(step: &Step, words: &mut Vec<u32>) {
-    batch::encode(step, Counts::of(step, SPAN_ROWS), words);
+    fn entries(words: &mut [u32], first: usize, count: usize) -> &mut [[u32; 4]] {
+        bytemuck::cast_slice_mut(&mut words[4 * first..][..4 * count])
+    }
+    let counts = Counts::of(step, SPAN_ROWS);
+    batch::encode(step, counts, words);
+    let [spans, slots] = [SPANS_AT, SLOTS_AT].map(|at| words[at] as usize);
+    entries(words, spans, counts.tiles).sort_by_key(|&[.., first, end]| end - first > 1);
+    if slots > 0 {
+        entries(words, slots + 1, counts.sequences).sort_by_key(|&[_, rows, ..]| rows > 1);
+    }
     words[LENGTH_AT] = words.len() as u32;
 }

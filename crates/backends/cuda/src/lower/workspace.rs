@@ -3,7 +3,7 @@
 use surefoot_core::{PAGE_TOKENS, Plan, Rows};
 use surefoot_gpu::{AttentionOp, LinearOp};
 
-use super::{sample, shape, tiling};
+use super::{recurrent, sample, shape, tiling};
 use crate::layout::{SLAB_COLS, heads_bytes};
 use crate::memory::Address;
 use crate::target::Target;
@@ -14,7 +14,7 @@ pub struct Workspace {
     pub step: Address,
     /// A product's input after a norm that its kernel does not do.
     pub normed: Address,
-    /// A product's input or attention's queries, as F16.
+    /// A product's input, attention's queries or the delta rule's chunks, as F16.
     pub halves: Address,
     pub token_scales: Address,
     /// Keys and values of attention that has no cache.
@@ -45,6 +45,10 @@ impl Workspace {
                     scratch_cache.max(2 * limits.tokens.next_multiple_of(PAGE_TOKENS) * row_bytes);
             }
             halves = halves.max(limits.tokens * row_bytes);
+        }
+        for info in graph.states() {
+            let [rows, factors] = recurrent::scratch_bytes(info, limits.tokens);
+            halves = halves.max(rows.saturating_add(factors));
         }
         let mut end = start;
         let mut take = |bytes: usize| {

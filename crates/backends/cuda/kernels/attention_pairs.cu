@@ -1,0 +1,111 @@
+// Causal flash attention on Hopper's warpgroup products, for heads of 128 or 256 that share keys in pairs.
+//
+// A block takes two heads of one span, a warpgroup each, and walks over the cache a page at a time, so that a page
+// is fetched once for 128 queries. For heads of 256 a page's softmax runs while the values of the page before are
+// multiplied. Heads of 128 save the registers for that, so that two blocks share a multiprocessor and take turns.
+
+#include "attention_softmax.cuh"
+#include "panels.cuh"
+
+constexpr u32 PAIR_THREADS = 2 * GROUP_THREADS;
+
+template <int D> DEVICE void attend_pairs(const Attention& p) {
+    constexpr u32 PANELS = D / 64, HEAD_BYTES = PANELS * PANEL_BYTES;
+    static_assert(PAGE_TOKENS == PANEL_ROWS);
+    admit_next_kernel();
+    // The last queries see the most keys, so they start first.
+    Span span = p.step->span(p.step->spans - 1 - blockIdx.x / (p.heads / 2));
+    Row row = p.step->row(span.row);
+    const u32* pages = p.page_table(row);
+    u32 second = warp_id() / 4, head = blockIdx.x % (p.heads / 2) * 2 + second, kv_head = head / (p.heads / p.kv_heads);
+    u32 lowest = p.lowest_seen(row.position), end = row.position + span.count, first_query = warp_id() % 4 * 16;
+    u32 first = lowest / PAGE_TOKENS * PAGE_TOKENS;
+    u8* queries = dynamic_shared + second * HEAD_BYTES;
+    // Two pages' keys, and then their values.
+    auto buffer = [&](Role role, u32 first) { return dynamic_shared + (2 * role + first / PAGE_TOKENS % 2) * HEAD_BYTES; };
+    // Entries that the span does not see may hold anything, so they load as zeros.
+    auto fetch = [&](Role role, const u16* page, u32 first) {
+        fetch_panels<PANELS, PAIR_THREADS>(buffer(role, first), page + (role == VALUE) * PAGE_TOKENS * D, D,
+                                           [&](u32 key, u32) { return first + key - lowest < end - lowest; });
+    };
+    auto page_at = [&](u32 first) { return p.key_at<D>(pages, kv_head, min(first, end - 1) / PAGE_TOKENS * PAGE_TOKENS); };
+    const u16 *page = page_at(first), *next_page = page_at(first + PAGE_TOKENS);
+
+    await_inputs();
+    fetch_panels<PANELS, GROUP_THREADS>(queries, p.queries + (u64(span.row) * p.heads + head) * D, p.heads * D,
+                                        [&](u32 query, u32) { return query < span.count; });
+    fetch(KEY, page, first);
+    commit_copies();
+
+    Softmax softmax(p, row, span, first_query);
+    float sums[D / 128][64] = {}, scores[PAGE_TOKENS / 2], fades[2];
+    u32 weights[PAGE_TOKENS / 16][4];
+    auto await_page = [&] { await_copies<0>(), publish_copies(), __syncthreads(); };
+    auto start_scores = [&] {
+        u64 left = describe_rows(queries), right = describe_rows(buffer(KEY, first));
+        UNROLL for (float& score : scores) score = 0;
+        pin_all(scores);
+        open_products();
+        UNROLL for (u32 step = 0; step < D / 16; step++) {
+            u32 offset = step / 4 * (PANEL_BYTES / 16) + step % 4 * 2;
+            shared_product_64(scores, left + offset, right + offset);
+        }
+        commit_products();
+    };
+    auto start_values = [&] {
+        open_products();
+        UNROLL for (u32 step = 0; step < PAGE_TOKENS / 16; step++) {
+            UNROLL for (u32 i = 0; i < D / 128; i++)
+                multiply_by_columns(sums[i], weights[step], buffer(VALUE, first - PAGE_TOKENS) + 2 * i * PANEL_BYTES, step);
+        }
+        commit_products();
+    };
+    auto fetch_ahead = [&] {
+        if (first + PAGE_TOKENS < end) fetch(KEY, next_page, first + PAGE_TOKENS);
+        fetch(VALUE, page, first);
+        commit_copies();
+        page = next_page, next_page = page_at(first + 2 * PAGE_TOKENS);
+    };
+    auto pin_sums = [&] {
+        UNROLL for (u32 i = 0; i < D / 128; i++) pin_all(sums[i]);
+    };
+
+    await_page();
+    start_scores();
+    fetch_ahead();
+    await_products();
+    pin_all(scores);
+    softmax.weigh(p, scores, first, fades);
+    pack_sums(weights, scores);
+    pin_sums();
+    ROLLED for (first += PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
+        await_page();
+        if constexpr (D > 128) {
+            start_scores(), fetch_ahead(), start_values();
+            await_earlier_products();
+        } else {
+            start_values(), fetch_ahead();
+            await_products();
+            start_scores();
+            await_products();
+        }
+        pin_all(scores);
+        softmax.weigh(p, scores, first, fades);
+        pin_all(scores);
+        await_products();
+        pin_sums();
+        if (fades[0] != 1 || fades[1] != 1) {
+            UNROLL for (u32 i = 0; i < D / 2; i++) sums[i / 64][i % 64] *= fades[i / 2 % 2];
+        }
+        pack_sums(weights, scores);
+        pin_sums();
+    }
+    await_page();
+    start_values();
+    await_products();
+    pin_sums();
+    softmax.store<D>(p, span, first_query, head, [&](int i) -> float& { return sums[i / 64][i % 64]; });
+}
+
+KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_128(PARAMETERS Attention p) { attend_pairs<128>(p); }
+KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_256(PARAMETERS Attention p) { attend_pairs<256>(p); }

@@ -1,0 +1,70 @@
+// The running softmax of a warp's 16 queries, over scores as the tensor cores leave them.
+#pragma once
+
+#include "heads.cuh"
+
+// A lane has two queries, eight apart.
+struct Softmax {
+    // The places that each sees.
+    u32 from[2], to[2];
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
+
+    // `row` is the first of the span.
+    DEVICE Softmax(const Attention& p, const Row& row, const Span& span, u32 first_query) {
+        UNROLL for (int h = 0; h < 2; h++) {
+            u32 position = row.position + min(first_query + lane_id() / 4 + 8 * h, span.count - 1);
+            from[h] = p.causal ? p.lowest_seen(position) : span.sequence_row;
+            to[h] = p.causal ? position + 1 : span.sequence_end;
+        }
+    }
+
+    // Turns the scores of the keys from `first` into weights. The sums so far must be multiplied by `fades`.
+    template <int COUNT> DEVICE void weigh(const Attention& p, float (&scores)[COUNT], u32 first, float (&fades)[2]) {
+        UNROLL for (int i = 0; i < COUNT; i++) scores[i] *= p.exp2_scale();
+        if (first < from[1] || first + 2 * COUNT > to[0]) {
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                u32 key = first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2, h = i / 2 % 2;
+                if (key - from[h] >= to[h] - from[h]) scores[i] = -infinity();
+            }
+        }
+        UNROLL for (int h = 0; h < 2; h++) {
+            float most = largest[h];
+            UNROLL for (int i = 2 * h; i < COUNT; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
+            most = over_lanes<Most, 1, 4>(most);
+            fades[h] = fast_exp2(largest[h] - most);
+            largest[h] = most, total[h] *= fades[h];
+            UNROLL for (int i = 2 * h; i < COUNT; i += 4) {
+                scores[i] = fast_exp2(scores[i] - most), scores[i + 1] = fast_exp2(scores[i + 1] - most);
+                total[h] += scores[i] + scores[i + 1];
+            }
+        }
+    }
+
+    // Writes the result, of which `sum(i)` is the lane's sum number i.
+    template <int D, class At> DEVICE void store(const Attention& p, const Span& span, u32 first_query, u32 head, At sum) {
+        float shares[2] = {1 / over_lanes<Sum, 1, 4>(total[0]), 1 / over_lanes<Sum, 1, 4>(total[1])};
+        UNROLL for (int h = 0; h < 2; h++) {
+            u32 query = first_query + lane_id() / 4 + 8 * h, own = lane_id() % 4 * 2;
+            if (query >= span.count) continue;
+            u64 place = (u64(span.row + query) * p.heads + head) * p.head_dim + own;
+            if (p.head_dim < D) {
+                UNROLL for (int i = 0; i < D / 4; i++) {
+                    u32 col = i / 2 * 8 + i % 2;
+                    if (own + col >= p.head_dim) continue;
+                    float gate = p.gate ? sigmoid(p.gate[place + col]) : 1;
+                    p.output[place + col] = sum(i / 2 * 4 + 2 * h + i % 2) * shares[h] * gate;
+                }
+                continue;
+            }
+            // No store stands between the gate's loads, so that they are under way together.
+            if (p.gate) {
+                UNROLL for (int n = 0; n < D / 8; n++) {
+                    float2 gates = *(const float2*)(p.gate + place + 8 * n);
+                    sum(4 * n + 2 * h) *= sigmoid(gates.x), sum(4 * n + 2 * h + 1) *= sigmoid(gates.y);
+                }
+            }
+            UNROLL for (int n = 0; n < D / 8; n++)
+                *(float2*)(p.output + place + 8 * n) = {sum(4 * n + 2 * h) * shares[h], sum(4 * n + 2 * h + 1) * shares[h]};
+        }
+    }
+};
