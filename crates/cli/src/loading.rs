@@ -22,16 +22,15 @@ impl ModelArgs {
 
     /// A builder of the model, with the memory for one reply and no more.
     pub fn generator(&self, context: Option<usize>) -> ModelBuilder {
-        given!(self.configure(Model::builder(&self.model)), context: context).batch_size(1).scored_rows(0)
+        let builder = given!(self.configure(Model::builder(&self.model)), context: context);
+        builder.batch_size(1).scored_rows(0).checkpoints(false)
     }
 }
 
 /// Loads a model that generates, and says where it runs.
 pub fn load(builder: ModelBuilder) -> Result<Model> {
     let model = builder.load()?;
-    let (weights, context, cache) =
-        (Bytes(model.weight_bytes()), model.context(), Bytes(model.cache_bytes()));
-    console::announce(model.device(), &format!(", weights {weights}, context {context} (cache {cache})"));
+    console::announce(model.device(), &format!(", {}", model.sizes()));
     Ok(model)
 }
 

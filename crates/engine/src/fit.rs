@@ -2,14 +2,14 @@
 
 use std::thread;
 
-use surefoot_core::{DeviceKind, Error, ErrorKind, Footprint, PAGE_TOKENS, Problem, Result};
+use surefoot_core::{DeviceKind, Error, ErrorKind, Footprint, PAGE_TOKENS, Problem, Result, WeightInfo};
 use surefoot_devices::{DeviceInfo, Inventory, Opened, Status};
 use surefoot_files::Need;
 use surefoot_models::{Checkpoint, Embedding, Task};
 
 use crate::encoder::EncoderSizing;
 use crate::load_options::LoadOptions;
-use crate::sizing::{Layout, Sizer, largest};
+use crate::sizing::{Layout, Sizer, largest, per_token, slot_bytes};
 
 /// The sizes of a model, and how it would lie on each device.
 #[derive(Clone, Debug)]
@@ -18,6 +18,12 @@ pub struct Fit {
     pub weights: u64,
     /// Bytes of cache for each token, over all layers. Layers with a window stop growing at it.
     pub kv_per_token: u64,
+    /// Bytes of recurrent state for each sequence, over all layers.
+    pub state_per_sequence: u64,
+    /// Bytes of the matrices that decoding one token reads. Of a mixture of experts, that is only those it chooses.
+    pub read_per_token: u64,
+    /// Whether it is a mixture of experts.
+    pub has_experts: bool,
     /// The longest context that the model itself allows.
     pub model_context: usize,
     /// Best first.
@@ -74,6 +80,9 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
     Ok(Fit {
         weights: graph.weights().iter().map(|weight| weight.bytes()).fold(0, u64::saturating_add),
         kv_per_token: graph.caches().iter().map(|cache| cache.page_bytes() / PAGE_TOKENS as u64).sum(),
+        state_per_sequence: slot_bytes(&graph),
+        read_per_token: per_token(&graph, WeightInfo::bytes),
+        has_experts: graph.nodes().iter().any(|node| node.op.stack().is_some()),
         model_context,
         devices,
     })

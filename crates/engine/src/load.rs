@@ -14,7 +14,7 @@ use crate::language::Language;
 use crate::load_options::LoadOptions;
 use crate::model::Model;
 use crate::placement::Placement;
-use crate::sizing::{Layout, Sizer};
+use crate::sizing::{Layout, Sizer, slot_bytes};
 use crate::tensor_program::TensorProgram;
 use crate::upload::upload;
 
@@ -40,6 +40,18 @@ impl LoadOptions {
         })?;
         Ok((opened, layout, warning))
     }
+
+    /// The warning for a recurrent model that has no room for a checkpoint.
+    fn lack_of_slots(&self, opened: &Opened, layout: &Layout) -> Option<Problem> {
+        (self.sizing.checkpoints && layout.plan.limits().state_slots == 1).then(|| {
+            let (device, slot) = (opened.backend().describe().id, Bytes(slot_bytes(&layout.graph)));
+            Problem::new(
+                "replies will run one at a time, and each will compute its whole prompt",
+                format!("{device} has room for only one recurrent state of {slot}"),
+                format!("Free some memory, or use {} or a shorter {}.", setting("quant"), setting("context")),
+            )
+        })
+    }
 }
 
 /// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
@@ -62,14 +74,18 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
-        warning.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let warnings: Vec<_> = warning.into_iter().chain(options.lack_of_slots(&opened, &layout)).collect();
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
         let backend = Arc::clone(opened.backend());
         let weights = upload(&*backend, &layout.graph, &layout.weights, options.upload_threads(), report)?;
         done("the weights are on the device");
         let engine = Engine::compile(&*backend, layout.plan.clone(), weights.clone())?;
+        if !options.sizing.checkpoints {
+            engine.lock().work.forgo_checkpoints();
+        }
         done("the program is compiled");
-        let warnings = checkpoint.warnings().iter().cloned().chain(warning).collect();
+        let warnings = checkpoint.warnings().iter().cloned().chain(warnings).collect();
         let placement = Placement::new(opened, &layout, warnings);
         Ok((placement, engine, TensorProgram::new(backend, layout.graph, weights)))
     })?;

@@ -1,8 +1,8 @@
 //! Chooses the context and the limits of a program, and says whether they fit a device.
 
 use surefoot_core::{
-    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Op, PAGE_TOKENS, Plan, Result,
-    StateInfo, WeightInfo, setting,
+    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Node, Op, PAGE_TOKENS, Plan,
+    Result, StateInfo, WeightInfo, setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
@@ -34,6 +34,13 @@ const SMALLER_RECIPES: [&str; 6] = ["f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "
 /// A roomy cache has no more than this many tokens for each sequence.
 const ROOMY_TOKENS: usize = 4_096;
 
+/// Room for so many checkpoints comes before any other use of spare memory: a system message, the user's last turn,
+/// a prompt's end and a reply's.
+const FEW_CHECKPOINTS: usize = 4;
+
+/// What slots and checkpoints may take of a device that does not tell how much is free.
+const UNKNOWN_SPARE: u64 = 256 << 20;
+
 /// The texts of one step of embeddings or of `forward` have at most this much recurrent state, or are one.
 const PASSING_SLOT_BYTES: u64 = 512 << 20;
 
@@ -63,6 +70,8 @@ pub struct Sizing {
     pub cache: CacheSize,
     /// Rows of logits that a step should be able to give, if that is more than one a sequence.
     pub scored_rows: usize,
+    /// Whether later prompts may start as earlier ones did, so that checkpoints are worth their memory and time.
+    pub checkpoints: bool,
 }
 
 impl Default for Sizing {
@@ -75,6 +84,7 @@ impl Default for Sizing {
             reserve: 0,
             cache: CacheSize::Tokens(0),
             scored_rows: 0,
+            checkpoints: true,
         }
     }
 }
@@ -153,20 +163,58 @@ impl<'a> Sizer<'a> {
     pub fn fit(&self) -> Result<Layout> {
         let layout = self.choose()?;
         self.check(&layout)?;
+        let (layout, extra) = self.with_extra_state(layout)?;
         if self.sizing.cache != CacheSize::Roomy {
             return Ok(layout);
         }
         let context = layout.plan.limits().context;
-        let share = if self.backend.describe().kind == DeviceKind::Discrete { 2 } else { 8 };
-        let spare = self.free.map_or(0, |free| free.saturating_sub(layout.needed + HEADROOM)) / share;
+        let spare = self.spare(&layout).unwrap_or(0) / self.share();
         let page_bytes: u64 = layout.graph.caches().iter().map(|cache| cache.page_bytes()).sum();
         let affordable =
             usize::try_from(spare / page_bytes.max(1) * PAGE_TOKENS as u64).unwrap_or(usize::MAX);
         let tokens =
             context.saturating_add(affordable).min(self.sizing.sequences * context.min(ROOMY_TOKENS));
         let sizing = Sizing { cache: CacheSize::Tokens(tokens), ..self.sizing.clone() };
-        let roomy = Sizer { sizing: &sizing, ..*self }.lay_out(context, sizing.quant)?;
+        let roomy = Sizer { sizing: &sizing, ..*self }.lay_out_with(context, sizing.quant, extra)?;
         Ok(if self.free.is_none_or(|free| roomy.needed <= free) { roomy } else { layout })
+    }
+
+    fn spare(&self, layout: &Layout) -> Option<u64> {
+        self.free.map(|free| free.saturating_sub(layout.needed + HEADROOM))
+    }
+
+    /// One part in so many of the spare memory may go to each thing that is merely good to have.
+    fn share(&self) -> u64 {
+        if self.backend.describe().kind == DeviceKind::Discrete { 2 } else { 8 }
+    }
+
+    /// `least` with room for the slots of a whole batch and for checkpoints, as far as memory is spare, and for how many.
+    fn with_extra_state(&self, least: Layout) -> Result<(Layout, usize)> {
+        let Sizing { sequences, checkpoints, cache, quant, .. } = *self.sizing;
+        let (limits, has_windows) = (least.plan.limits(), least.graph.windows().iter().any(Option::is_some));
+        let few = if checkpoints { FEW_CHECKPOINTS } else { 0 };
+        let wanted = match limits.state_slots {
+            0 if has_windows => few,
+            0 => 0,
+            // A server's clients come back to their conversations while others' replies run.
+            slots if checkpoints && cache == CacheSize::Roomy => 2 * sequences - slots + few,
+            slots => sequences - slots + few,
+        };
+        if wanted == 0 {
+            return Ok((least, 0));
+        }
+        let spare = self.spare(&least);
+        let lay_out = |extra| self.lay_out_with(limits.context, quant, extra);
+        let is_affordable = |extra, layout: &Layout| {
+            let share = if extra <= FEW_CHECKPOINTS { 1 } else { self.share() };
+            layout.needed.saturating_sub(least.needed) <= spare.map_or(UNKNOWN_SPARE, |spare| spare / share)
+        };
+        let whole = lay_out(wanted)?;
+        if is_affordable(wanted, &whole) {
+            return Ok((whole, wanted));
+        }
+        let extra = largest(wanted, |extra| Ok(is_affordable(extra, &lay_out(extra)?)))?;
+        Ok((lay_out(extra)?, extra))
     }
 
     /// Refuses a layout that needs more than is free, and says what would fit.
@@ -182,7 +230,10 @@ impl<'a> Sizer<'a> {
         let wanted = self.sizing.wanted_context(self.checkpoint.spec())?;
         let layout = self.lay_out(wanted, self.sizing.quant)?;
         self.backend.check(layout.plan.graph())?;
-        let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(HEADROOM));
+        // Without checkpoints, every turn of a chat with a recurrent model would compute the whole context again.
+        let checkpoints = if self.sizing.checkpoints { FEW_CHECKPOINTS as u64 } else { 0 };
+        let set_aside = HEADROOM.saturating_add(checkpoints.saturating_mul(slot_bytes(&layout.graph)));
+        let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(set_aside));
         if self.sizing.context.is_some() || layout.needed <= budget {
             return Ok(layout);
         }
@@ -198,12 +249,17 @@ impl<'a> Sizer<'a> {
     }
 
     fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
+        self.lay_out_with(context, quant, 0)
+    }
+
+    /// With `extra` slots beyond those that a run cannot do without, and room for as many windows.
+    fn lay_out_with(&self, context: usize, quant: Option<Recipe>, extra: usize) -> Result<Layout> {
         let (graph, weights) = self.checkpoint.build(context, quant)?;
-        let limits = self.limits(&graph, context);
+        let limits = self.limits(&graph, context, extra);
         Layout::new(graph, weights, self.backend, limits)
     }
 
-    fn limits(&self, graph: &Graph, context: usize) -> Limits {
+    fn limits(&self, graph: &Graph, context: usize, extra: usize) -> Limits {
         let Sizing { sequences, reserve, cache, scored_rows, .. } = *self.sizing;
         let tokens = self.backend.step_tokens().min(context * sequences).max(sequences);
         let scored_rows = scored_rows.min(MOST_LOGIT_BYTES / (4 * graph.shape(graph.output()).width));
@@ -211,7 +267,9 @@ impl<'a> Sizer<'a> {
         let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
         let cached = if let CacheSize::Tokens(tokens) = cache { tokens.min(MOST_CACHE_TOKENS) } else { 0 };
         let whole = context.max(cached).div_ceil(PAGE_TOKENS).max(reserved);
-        let windowed = |window| sequences * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
+        let windowed =
+            |window| (sequences + extra) * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
+        let slots = extra + if reserve > 0 { sequences } else { 1 };
         Limits::new(
             tokens,
             sequences,
@@ -219,7 +277,7 @@ impl<'a> Sizer<'a> {
             context,
             graph.windows().iter().map(|window| window.map_or(whole, windowed).min(whole)).collect(),
         )
-        .with_state_slots(if graph.states().is_empty() { 0 } else { sequences })
+        .with_state_slots(if graph.states().is_empty() { 0 } else { slots })
     }
 
     fn too_small(&self, layout: &Layout, free: u64) -> Result<Error> {
@@ -260,6 +318,23 @@ pub(crate) fn largest(most: usize, fits: impl Fn(usize) -> Result<bool>) -> Resu
 pub(crate) fn multiplied(graph: &Graph) -> impl Iterator<Item = &WeightInfo> {
     let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
     products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id))
+}
+
+/// The sum of `size` over the matrices that one token is multiplied by. Of a mixture, only the chosen experts count.
+pub(crate) fn per_token(graph: &Graph, size: impl Fn(&WeightInfo) -> u64) -> u64 {
+    let mut chosen = 0;
+    let of_node = |node: &Node| {
+        let matrices = node.op.matrices().into_iter().map(|id| size(graph.weight(id)));
+        let whole = matrices.fold(0, u64::saturating_add);
+        match node.op {
+            Op::Embed { .. } => return 0,
+            Op::Route { routing, .. } => chosen = routing.chosen as u64,
+            Op::Experts(experts) => return whole / experts.stack.count as u64 * chosen,
+            _ => {}
+        }
+        whole
+    };
+    graph.nodes().iter().map(of_node).fold(0, u64::saturating_add)
 }
 
 /// The bytes of one sequence's recurrent state, over all layers.
@@ -360,8 +435,11 @@ mod tests {
 
     #[test]
     fn layers_with_a_window_get_a_small_pool() {
-        let layout = fit("gemma3", 131_072, &Sizing::default(), None).unwrap();
-        assert_eq!(layout.graph.windows(), [Some(24), None]);
-        assert!(matches!(layout.plan.limits().pages[..], [..16, 512]));
+        let layout =
+            |checkpoints| fit("gemma3", 131_072, &Sizing { checkpoints, ..Sizing::default() }, None).unwrap();
+        assert_eq!(layout(false).graph.windows(), [Some(24), None]);
+        let [least, whole] = layout(false).plan.limits().pages[..] else { panic!() };
+        assert!(least < 16 && whole == 512);
+        assert_eq!(layout(true).plan.limits().pages, [least + 16, 512]);
     }
 }

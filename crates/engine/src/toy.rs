@@ -1,6 +1,6 @@
-//! A back end for tests whose "model" is a hash of all that a token can see through its page tables.
+//! A back end for tests whose "model" is a hash of all that a token can see through its page tables and its slot.
 //!
-//! Any page that is wrong, stale or shared by mistake changes the tokens, and [`reply`] says what they
+//! Any page or slot that is wrong, stale or shared by mistake changes the tokens, and [`reply`] says what they
 //! should be without a cache or a scheduler.
 
 use std::collections::VecDeque;
@@ -8,9 +8,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, DeviceKind, Error, ErrorKind, Format, Graph,
-    GraphBuilder, Index, Limits, NOT_FINITE, Output, PAGE_TOKENS, Plan, Program, Result, SAMPLED,
-    STEPS_IN_FLIGHT, Step, WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, DeltaTables, DeviceInfo, DeviceKind, Error, ErrorKind, Format,
+    Graph, GraphBuilder, HeadOrder, Index, Limits, NOT_FINITE, Norm, NormKind, Output, PAGE_TOKENS, Plan,
+    Program, Projection, Result, SAMPLED, STEPS_IN_FLIGHT, StateInfo, Step, Value, WeightInfo,
 };
 
 use crate::engine::Engine;
@@ -33,12 +33,17 @@ fn first_visible(window: Option<usize>, len: usize) -> usize {
     window.map_or(0, |window| len.saturating_sub(window))
 }
 
+/// Stands among the windows for a recurrent layer.
+pub const RECURRENT: Option<usize> = Some(0);
+
 /// The `len` tokens that must follow `prompt`.
 pub fn reply(windows: &[Option<usize>], prompt: &[u32], len: usize, is_penalized: bool) -> Vec<u32> {
     let mut tokens = prompt.to_vec();
     for _ in 0..len {
-        let seen: Vec<_> =
-            windows.iter().map(|&window| tokens[first_visible(window, tokens.len())..].to_vec()).collect();
+        let paged = windows.iter().filter(|&&window| window != RECURRENT);
+        let mut seen: Vec<_> =
+            paged.map(|&window| tokens[first_visible(window, tokens.len())..].to_vec()).collect();
+        seen.extend(windows.contains(&RECURRENT).then(|| tokens.clone()));
         let mut penalized = if is_penalized { tokens.clone() } else { vec![] };
         penalized.sort_unstable();
         penalized.dedup();
@@ -53,7 +58,9 @@ pub type Log = Arc<Mutex<Vec<(Step, usize)>>>;
 /// An engine on the toy. If it `queues`, its steps are never ready until they are waited for.
 pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engine, Log) {
     let toy = Toy { queues, log: Log::default() };
-    (Engine::compile(&toy, plan(windows, limits), vec![Buffer::new(())]).unwrap(), toy.log)
+    let plan = plan(windows, limits);
+    let weights = plan.graph().weights().iter().map(|_| Buffer::new(())).collect();
+    (Engine::compile(&toy, plan, weights).unwrap(), toy.log)
 }
 
 pub fn plan(windows: &[Option<usize>], limits: Limits) -> Plan {
@@ -61,12 +68,33 @@ pub fn plan(windows: &[Option<usize>], limits: Limits) -> Plan {
     let embedding = builder.matrix("embedding", Format::F32, VOCABULARY, 1).unwrap();
     let mut value = builder.embed(embedding, Index::Token, 1.0).unwrap();
     for &window in windows {
-        value = builder.attention([value; 3], 1, window, 1.0).unwrap();
+        value = match window {
+            RECURRENT => recurrent(&mut builder, value),
+            _ => builder.attention([value; 3], 1, window, 1.0),
+        }
+        .unwrap();
     }
     let selected = builder.select(value).unwrap();
-    let logits =
-        builder.linear(selected, surefoot_core::Projection { weight: embedding, bias: None }).unwrap();
+    let logits = builder.linear(selected, Projection { weight: embedding, bias: None }).unwrap();
     Plan::new(&builder.finish_sampling(logits).unwrap(), &[], limits).unwrap()
+}
+
+fn recurrent(builder: &mut GraphBuilder, value: Value) -> Result<Value> {
+    let weight = builder.matrix("widening", Format::F32, 3, 1)?;
+    let input = builder.linear(value, Projection { weight, bias: None })?;
+    let (convolution, one) = (builder.table("convolution", 1, 3)?, builder.table("one", 1, 1)?);
+    let tables = DeltaTables::new(
+        convolution,
+        one,
+        one,
+        Norm { kind: NormKind::Rms, gain: one, bias: None, epsilon: 1e-6 },
+    );
+    builder.delta_net(
+        [input, value, value, value],
+        StateInfo::new([1, 1], [1, 1], 1),
+        tables,
+        HeadOrder::Grouped,
+    )
 }
 
 #[derive(Default)]
@@ -101,16 +129,31 @@ impl Backend for Toy {
         Ok(Buffer::new(()))
     }
 
+    fn create_state(&self, _: &StateInfo, _: usize) -> Result<Buffer> {
+        Ok(Buffer::new(()))
+    }
+
     fn compile(&self, plan: Plan, _: Bindings) -> Result<Box<dyn Program>> {
         let pools = plan.limits().pages.iter().map(|pages| vec![u32::MAX; pages * PAGE_TOKENS]).collect();
         let (queues, log) = (self.queues, Arc::clone(&self.log));
-        Ok(Box::new(ToyProgram { plan, pools, sampled: vec![], outputs: VecDeque::new(), queues, log }))
+        let slots = vec![vec![u32::MAX]; plan.limits().state_slots];
+        Ok(Box::new(ToyProgram {
+            plan,
+            pools,
+            slots,
+            sampled: vec![],
+            outputs: VecDeque::new(),
+            queues,
+            log,
+        }))
     }
 }
 
 struct ToyProgram {
     plan: Plan,
     pools: Vec<Vec<u32>>,
+    /// The state of each is every token that has gone into it.
+    slots: Vec<Vec<u32>>,
     sampled: Vec<u32>,
     outputs: VecDeque<Output>,
     queues: bool,
@@ -142,6 +185,11 @@ impl Program for ToyProgram {
                     .clone()
                     .for_each(|row| pool[cell(table, step.positions()[row] as usize)] = tokens[row]);
             }
+            if let Some(slots) = sequence.slots {
+                let before = if sequence.start == 0 { &[][..] } else { &self.slots[slots.read as usize] };
+                assert_eq!(before.len(), sequence.start, "the slot has the state of another position");
+                self.slots[slots.write as usize] = [before, &tokens[sequence.rows.clone()]].concat();
+            }
             for wanted in step.wanted().iter().rev().filter(|wanted| sequence.rows.contains(&wanted.row)) {
                 let len = step.positions()[wanted.row] as usize + 1;
                 let seen = self.plan.graph().windows().iter().enumerate().map(|(table, &window)| {
@@ -151,7 +199,8 @@ impl Program for ToyProgram {
                 });
                 let penalized: Vec<_> =
                     step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token).collect();
-                let token = draw(&seen.collect::<Vec<_>>(), &penalized);
+                let state = sequence.slots.map(|slots| self.slots[slots.write as usize][..len].to_vec());
+                let token = draw(&seen.chain(state).collect::<Vec<_>>(), &penalized);
                 output.tokens.insert(0, if tokens[wanted.row] == SPOILS { NOT_FINITE } else { token });
             }
         }

@@ -270,6 +270,7 @@ impl Comparison<'_> {
             steering,
             logprobs: None,
             salt: [0; 32],
+            partings: Default::default(),
         };
         let id = engine.submit(Request { tokens: self.prompt.to_vec(), adapter: None, task })?;
         let drawn = loop {

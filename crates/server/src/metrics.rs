@@ -74,6 +74,7 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ("first_token_seconds", "histogram", "From queueing a reply to its first token."),
     ("sequences", "gauge", "Replies in the scheduler."),
     ("cache_pages", "gauge", "Pages of the KV cache, of 64 tokens each."),
+    ("state_slots", "gauge", "Slots of recurrent state, each for one reply or one checkpoint."),
     ("evictions_total", "counter", "Times that a reply gave up its pages, to be computed again."),
 ];
 

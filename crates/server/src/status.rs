@@ -47,6 +47,9 @@ fn samples(app: &App) -> Samples {
             ("cache_pages", "in_use", activity.pages.in_use),
             ("cache_pages", "cached", activity.pages.cached),
             ("cache_pages", "free", activity.pages.free),
+            ("state_slots", "in_use", activity.slots.in_use),
+            ("state_slots", "cached", activity.slots.cached),
+            ("state_slots", "free", activity.slots.free),
         ] {
             samples.add(name, &[label, ("state", state)], count);
         }

@@ -75,6 +75,12 @@ impl AnyModel {
         self.placement().footprint
     }
 
+    /// Its sizes in words.
+    #[doc(hidden)]
+    pub fn sizes(&self) -> String {
+        self.placement().sizes()
+    }
+
     pub(crate) fn opened(&self) -> &Opened {
         &self.placement().opened
     }

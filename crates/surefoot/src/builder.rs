@@ -91,7 +91,8 @@ impl<M> ModelBuilder<M> {
 
     /// The most replies that are computed together; further ones wait their turn. The default is 16.
     ///
-    /// They share one cache, which by default is as long as the context.
+    /// They share one cache, which by default is as long as the context. With a model that has recurrent layers, each
+    /// also needs a slot of state, and fewer run together if the device has no room for so many.
     pub fn batch_size(mut self, sequences: usize) -> Self {
         self.options.sizing.sequences = sequences;
         self.for_generators(names::batch_size())
@@ -197,6 +198,13 @@ impl<M> ModelBuilder<M> {
     #[doc(hidden)]
     pub fn scored_rows(mut self, rows: usize) -> Self {
         self.options.sizing.scored_rows = rows;
+        self
+    }
+
+    /// Whether to keep checkpoints, from which a later prompt can go on. They are of no use to a single reply.
+    #[doc(hidden)]
+    pub fn checkpoints(mut self, are_kept: bool) -> Self {
+        self.options.sizing.checkpoints = are_kept;
         self
     }
 

@@ -70,9 +70,15 @@ impl Model {
         self.inner.placement.footprint.weights
     }
 
-    /// The bytes that its cache takes on the device.
+    /// The bytes that its cache takes on the device, with any recurrent state.
     pub fn cache_bytes(&self) -> u64 {
         self.inner.placement.footprint.cache
+    }
+
+    /// Its sizes in words.
+    #[doc(hidden)]
+    pub fn sizes(&self) -> String {
+        self.inner.placement.sizes()
     }
 
     /// Gives the whole reply to a [`Prompt`]. Text is continued as it is, with no chat template.

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-pub use surefoot_core::Bytes;
 use surefoot_core::Memory;
 use surefoot_engine::scheduler::Activity;
 pub use surefoot_files::text_file::decode as decode_text;

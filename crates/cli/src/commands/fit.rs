@@ -30,13 +30,18 @@ impl Fit {
             return json::print(&json!({
                 "weights": fit.weights,
                 "kv_per_token": fit.kv_per_token,
+                "state_per_sequence": fit.state_per_sequence,
+                "read_per_token": fit.read_per_token,
                 "model_context": fit.model_context,
                 "devices": fit.devices.iter().map(describe).collect::<Vec<_>>(),
             }));
         }
         let cache = (fit.kv_per_token > 0).then(|| format!(", cache {} a token", Bytes(fit.kv_per_token)));
-        let (weights, cache) = (Bytes(fit.weights), cache.unwrap_or_default());
-        let head = format!("weights {weights}{cache}, context up to {}", fit.model_context);
+        let read = fit.has_experts.then(|| format!(" (a token reads {})", Bytes(fit.read_per_token)));
+        let state = (fit.state_per_sequence > 0)
+            .then(|| format!(", state {} a reply", Bytes(fit.state_per_sequence)));
+        let parts: String = [read, cache, state].into_iter().flatten().collect();
+        let head = format!("weights {}{parts}, context up to {}", Bytes(fit.weights), fit.model_context);
         let titles = ["DEVICE", "NAME", "FITS", ">CONTEXT", ">NEEDS", ">DRIVER", ">FREE", ">LONGEST CONTEXT"];
         let table = columns::lines(&titles, fit.devices.iter().map(row));
         let problems = fit.devices.iter().filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));

@@ -82,6 +82,7 @@ impl Run {
 
         let started = Instant::now();
         let builder = given!(self.model.generator(self.context), chat_template: &self.chat_template);
+        let builder = builder.checkpoints(prompt.is_none());
         let model = loading::load(if self.raw { builder } else { builder.require_chat() })?;
         let load_time = started.elapsed();
 

@@ -5,7 +5,7 @@ use surefoot_devices::Opened;
 use surefoot_models::{Embedding, Recipe};
 
 use crate::names;
-use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, multiplied, with_passing_slots};
+use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, per_token, with_passing_slots};
 
 /// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
 /// step that is as much longer, or the launches would outlast the arithmetic.
@@ -92,8 +92,8 @@ impl EncoderSizing {
         if is_host(backend) {
             return Ok(backend.step_tokens());
         }
-        let sizes = multiplied(graph).map(|matrix| matrix.rows.saturating_mul(matrix.cols));
-        let weights = sizes.fold(1, usize::saturating_add);
+        let weights = per_token(graph, |matrix| matrix.rows.saturating_mul(matrix.cols) as u64);
+        let weights = usize::try_from(weights).unwrap_or(usize::MAX).max(1);
         Ok(backend.step_tokens().saturating_mul((USUAL_WEIGHTS / weights).max(1)).min(LONGEST_STEP))
     }
 

@@ -1,13 +1,15 @@
 //! Puts a conversation through the chat template, with its tools and its level of thinking.
 
 use serde_json::{Map, Value};
-use surefoot_core::{Error, ErrorKind, Result};
+use surefoot_core::{Error, ErrorKind, PAGE_TOKENS, Result};
 use surefoot_text::ChatOptions;
 use surefoot_text::chat::{ChatFormat, ChatPrompt, Fault};
 
 use super::message::Message;
+use super::prompt::Prepared;
 use super::refusal::{Refusal, invalid, unsupported};
 use super::tools::ToolOptions;
+use crate::scheduler::{Partings, common_len};
 use surefoot_text::reading::Callable;
 
 /// The variables that every template is given anyway.
@@ -66,14 +68,15 @@ impl TemplateOptions {
         Ok(self.think.or((has_switch && argument.is_none()).then_some(thinks)))
     }
 
-    /// The prompt, and the tools whose calls are read out of the reply. If no call may be made, the model is not
+    /// The prompt, with the tools whose calls are read out of the reply. If no call may be made, the model is not
     /// told of any tool.
     pub fn render(
         &self,
         messages: &[Message],
         format: &ChatFormat,
         context: usize,
-    ) -> Result<(ChatPrompt, Option<Callable>), Refusal> {
+        finds_partings: bool,
+    ) -> Result<Prepared, Refusal> {
         self.check()?;
         let names: Vec<_> = self.tools.callable().map(|tool| tool.name().to_owned()).collect();
         let has_tools = !names.is_empty();
@@ -91,7 +94,22 @@ impl TemplateOptions {
         }
         let tools = has_tools.then(|| self.tools.definitions());
         let options = ChatOptions { think: self.switch(format)?, tools, variables, ..ChatOptions::default() };
-        let prompt = format.prompt(messages.iter().map(|it| it.turn.clone()).collect(), &options, context)?;
-        Ok((prompt, format.call_style().filter(|_| has_tools).map(|style| Callable { style, names })))
+        let prompt_of = |messages: &[Message], more: &[Message]| {
+            format.prompt(messages.iter().chain(more).map(|it| it.turn.clone()).collect(), &options, context)
+        };
+        let ChatPrompt { tokens, thinking, .. } = prompt_of(messages, &[])?;
+        let mut partings = Partings::default();
+        if finds_partings && tokens.len() > PAGE_TOKENS {
+            // Only the template knows where it puts the tools and what it drops, so it is shown two likely sequels.
+            // If it refuses one, there is no such sequel to prepare for.
+            let parting = |messages, more| Some(common_len(&prompt_of(messages, more).ok()?.tokens, &tokens));
+            let instructions =
+                messages.iter().take_while(|it| ["system", "developer"].contains(&it.role())).count();
+            let sequel = [Message::assistant("?"), Message::user("?")];
+            partings.conversation = parting(&messages[..instructions], &sequel[1..]);
+            partings.turn = parting(messages, &sequel);
+        }
+        let callable = format.call_style().filter(|_| has_tools).map(|style| Callable { style, names });
+        Ok(Prepared { tokens, thinking, callable, partings, ..Prepared::default() })
     }
 }

@@ -6,7 +6,9 @@ use surefoot_text::dialect::Thinking;
 use super::message::Message;
 use super::options::Options;
 use super::refusal::Refusal;
+use crate::language::Language;
 use crate::model::Model;
+use crate::scheduler::Partings;
 use surefoot_text::reading::Callable;
 
 /// Text to continue, token ids, or a conversation. Made with `into()` from a reference to any of them.
@@ -73,6 +75,7 @@ pub(super) struct Prepared {
     pub continues: bool,
     pub thinking: Option<Thinking>,
     pub callable: Option<Callable>,
+    pub partings: Partings,
     /// What the reply must match.
     #[cfg(feature = "grammar")]
     pub grammar: Option<std::rc::Rc<surefoot_text::grammar::Grammar>>,
@@ -85,20 +88,23 @@ impl Prompt<'_> {
         model: &Model,
         options: &Options,
         context: usize,
+        finds_partings: bool,
     ) -> Result<Prepared, Refusal> {
         let language = || model.language(options.adapter);
         let tokens = match self {
             #[cfg(feature = "templates")]
             Self::Chat(messages) => {
-                let (prompt, callable) = options.chat.render(messages, language()?.chat()?, context)?;
-                let (tokens, thinking) = (prompt.tokens, prompt.thinking);
-                return Ok(Prepared { tokens, thinking, callable, ..Prepared::default() });
+                return options.chat.render(messages, language()?.chat()?, context, finds_partings);
             }
             Self::Text(text) => language()?.encode(text, context)?,
             Self::Tokens(tokens) => tokens.to_vec(),
         };
         #[cfg(feature = "templates")]
         options.chat.require_none()?;
-        Ok(Prepared { tokens, continues: true, ..Prepared::default() })
+        let partings = match finds_partings {
+            true => Partings::guess(&tokens, &language().map(Language::end_tokens).unwrap_or_default()),
+            false => Partings::default(),
+        };
+        Ok(Prepared { tokens, continues: true, partings, ..Prepared::default() })
     }
 }

@@ -41,7 +41,8 @@ impl<'a> Starter<'a> {
 
     /// Queues `n` replies to `prompt`.
     fn start(&mut self, prompt: Prompt<'_>, n: usize) -> Result<Vec<Stream>, Refusal> {
-        let prepared = prompt.prepare(self.model, self.options, self.model.context())?;
+        let finds_partings = self.model.engine.lock().work.takes_checkpoints();
+        let prepared = prompt.prepare(self.model, self.options, self.model.context(), finds_partings)?;
         #[cfg(feature = "grammar")]
         let prepared = self.constrain(prepared)?;
         (0..n).map(|index| Ok(Stream::start(self.model, &prepared, self.options, index)?)).collect()
@@ -76,7 +77,7 @@ impl<'a> Starter<'a> {
 impl Model {
     /// The ids that the model is given for `prompt`. One that is far longer than `context` is refused.
     pub fn tokenize(&self, prompt: Prompt<'_>, options: &Options, context: usize) -> Result<Vec<u32>> {
-        Ok(prompt.prepare(self, options, context)?.tokens)
+        Ok(prompt.prepare(self, options, context, false)?.tokens)
     }
 
     /// The text of `tokens`.

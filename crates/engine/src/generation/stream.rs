@@ -143,7 +143,9 @@ impl Stream {
             None => steering,
         };
         let (max_tokens, ends) = (options.max_tokens.unwrap_or(usize::MAX), end_tokens.clone());
-        let task = Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt };
+        let partings = prompt.partings;
+        let task =
+            Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt, partings };
         let id = model.engine.submit(Request { tokens: prompt.tokens.clone(), adapter, task })?;
 
         let room = max_tokens.min(model.context());

@@ -1,15 +1,22 @@
-//! Which pages of the KV cache hold whose positions. The numbers themselves are on the device.
+//! Which pages of the KV cache and which slots of recurrent state are whose. The numbers themselves are on the device.
 //!
 //! Each window size has a pool of pages, and each sequence a table into each pool. A sequence that
 //! ends leaves its pages behind as a prefix, which later sequences share for as long as nobody needs
 //! the room. Steps run in order, so a page may change hands while a step that uses it is still queued.
+//!
+//! A checkpoint is a prefix that is kept from the middle of a sequence, with the pages within each window and the
+//! slot of that moment. The sequence's next step reads that slot and writes another, so nothing is ever copied.
 //!
 //! A client sees how much of its prompt was found, in its usage and in the time. So a match ends only at a whole
 //! page, or where a message, a prompt or a reply ended: another's text cannot be guessed a token at a time.
 
 use std::collections::VecDeque;
 
-use surefoot_core::{NO_PAGE, PAGE_TOKENS};
+use surefoot_core::{NO_PAGE, PAGE_TOKENS, StateSlots};
+
+use super::RequestId;
+use super::checkpoints::{Mark, Outlook, Reason, page_start};
+use super::pool::{Holders, PageCounts, Pool};
 
 /// Keeps the prefixes of different clients apart.
 pub type CacheSalt = [u8; 32];
@@ -24,52 +31,6 @@ const SPARE_PAGES: usize = 1;
 /// The most pages that one sequence holds in a window's pool between steps.
 pub fn window_pages(window: usize) -> usize {
     window.div_ceil(PAGE_TOKENS) + 1 + SPARE_PAGES
-}
-
-/// How the pages of all pools are used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PageCounts {
-    /// Held by a running sequence.
-    pub in_use: usize,
-    /// Held only by prefixes.
-    pub cached: usize,
-    /// Held by nobody.
-    pub free: usize,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Holders {
-    sequences: u32,
-    prefixes: u32,
-}
-
-struct Pool {
-    window: Option<usize>,
-    holders: Vec<Holders>,
-    /// A stack, so that a device that commits memory lazily touches as few pages as it can.
-    free: Vec<u32>,
-    in_use: usize,
-}
-
-impl Pool {
-    /// The first page that the query at `position` sees.
-    fn first_page(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
-    }
-
-    fn change(&mut self, page: u32, sequences: i32, prefixes: i32) {
-        if page == NO_PAGE {
-            return;
-        }
-        let holders = &mut self.holders[page as usize];
-        self.in_use -= usize::from(holders.sequences > 0);
-        holders.sequences = holders.sequences.wrapping_add_signed(sequences);
-        holders.prefixes = holders.prefixes.wrapping_add_signed(prefixes);
-        self.in_use += usize::from(holders.sequences > 0);
-        if holders.sequences == 0 && holders.prefixes == 0 {
-            self.free.push(page);
-        }
-    }
 }
 
 /// A page table for each pool. All have the same length.
@@ -89,6 +50,14 @@ pub struct Cached<'a> {
     pub tables: &'a [Vec<u32>],
 }
 
+/// What a running sequence holds.
+#[derive(Default)]
+pub struct Held {
+    pub tables: Tables,
+    /// Has its recurrent state after the tokens that steps were planned for.
+    pub slot: Option<u32>,
+}
+
 /// What a sequence leaves behind.
 #[derive(Default)]
 pub struct Kept {
@@ -101,6 +70,19 @@ pub struct Kept {
 struct Prefix {
     kept: Kept,
     tables: Tables,
+    /// Has the recurrent state after its last token.
+    slot: Option<u32>,
+    mark: Mark,
+    /// The value of [`KvCache::clock`] when it was last of use.
+    used: u64,
+    /// The running sequence whose latest page boundary this is. It has only a slot until that ends.
+    owner: Option<RequestId>,
+}
+
+impl Prefix {
+    fn starts(&self, tokens: &[u32], scope: Scope) -> bool {
+        self.owner.is_none() && self.kept.scope == scope && tokens.starts_with(&self.kept.tokens)
+    }
 }
 
 /// The start of a prompt that need not be computed again.
@@ -108,33 +90,56 @@ struct Prefix {
 pub struct Match {
     /// How many tokens.
     pub len: usize,
+    /// How many it would be if every position had been kept.
+    pub seen: usize,
     tables: Tables,
     prefix: Option<usize>,
 }
 
 pub struct KvCache {
     pools: Vec<Pool>,
+    slots: Pool,
+    is_recurrent: bool,
+    /// Slots that the step being planned reads and its sequences have left. Nobody may write them in that step.
+    still_read: Vec<u32>,
     /// The least recently used comes first.
     prefixes: VecDeque<Prefix>,
+    /// Counts the sequences that have started.
+    clock: u64,
 }
 
 impl KvCache {
-    pub fn new(windows: &[Option<usize>], pages: &[usize]) -> Self {
-        let pool = |(&window, &pages): (&Option<usize>, &usize)| Pool {
-            window,
-            holders: vec![Holders::default(); pages],
-            free: (0..pages as u32).rev().collect(),
-            in_use: 0,
-        };
-        Self { pools: windows.iter().zip(pages).map(pool).collect(), prefixes: VecDeque::new() }
+    /// A model without recurrent state has no `slots`.
+    pub fn new(windows: &[Option<usize>], pages: &[usize], slots: usize) -> Self {
+        Self {
+            pools: windows.iter().zip(pages).map(|(&window, &pages)| Pool::new(window, pages)).collect(),
+            slots: Pool::new(None, slots),
+            is_recurrent: slots > 0,
+            still_read: Vec::with_capacity(slots),
+            prefixes: VecDeque::with_capacity(MOST_PREFIXES + 1),
+            clock: 0,
+        }
     }
 
     pub fn counts(&self) -> PageCounts {
-        self.pools.iter().fold(PageCounts::default(), |sum, pool| PageCounts {
+        self.pools.iter().map(Pool::counts).fold(PageCounts::default(), |sum, pool| PageCounts {
             in_use: sum.in_use + pool.in_use,
-            cached: sum.cached + pool.holders.len() - pool.in_use - pool.free.len(),
-            free: sum.free + pool.free.len(),
+            cached: sum.cached + pool.cached,
+            free: sum.free + pool.free,
         })
+    }
+
+    pub fn slot_counts(&self) -> PageCounts {
+        self.slots.counts()
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.is_recurrent
+    }
+
+    /// Whether a prefix serves at any of its pages, with no need for checkpoints.
+    pub fn keeps_every_position(&self) -> bool {
+        !self.is_recurrent && self.pools.iter().all(|pool| pool.window.is_none())
     }
 
     /// The longest start of `tokens` that a prefix or one of the `running` sequences of its scope holds.
@@ -145,43 +150,53 @@ impl KvCache {
         scope: Scope,
         running: impl Iterator<Item = Cached<'a>>,
     ) -> Match {
-        let prefixes = self.prefixes.iter().enumerate().filter(|(_, prefix)| prefix.kept.scope == scope);
-        let prefixes = prefixes.map(|(index, Prefix { kept, tables })| {
+        let prefixes = self.prefixes.iter().enumerate();
+        let prefixes = prefixes.filter(|(_, prefix)| prefix.kept.scope == scope && prefix.owner.is_none());
+        let prefixes = prefixes.map(|(index, Prefix { kept, tables, .. })| {
             (Some(index), Cached { tokens: &kept.tokens, tables }, &kept.boundaries[..])
         });
+        let (most, mut seen) = (tokens.len().saturating_sub(1), 0);
         let best = running
             .map(|cached| (None, cached, &[][..]))
             .chain(prefixes)
             .map(|(prefix, cached, boundaries)| {
-                (self.reusable(tokens, cached, boundaries), prefix, cached.tables)
+                let same = common_len(tokens, cached.tokens);
+                seen = seen.max(same.min(most));
+                let len = match self.is_recurrent {
+                    true if prefix.is_some() && same == cached.tokens.len() && same <= most => same,
+                    true => 0,
+                    false => self.reusable(same, most, cached.tables, boundaries),
+                };
+                (len, prefix, cached.tables)
             })
             .max_by_key(|&(len, ..)| len);
-        let Some((len @ 1.., prefix, tables)) = best else { return Match::default() };
-        let share = |(pool, table): (&Pool, &Vec<u32>)| {
-            let mut table = table[..len.div_ceil(PAGE_TOKENS)].to_vec();
-            table[..pool.first_page(len).saturating_sub(SPARE_PAGES)].fill(NO_PAGE);
-            table
-        };
-        Match { len, tables: self.pools.iter().zip(tables).map(share).collect(), prefix }
+        let Some((len @ 1.., prefix, tables)) = best else { return Match { seen, ..Match::default() } };
+        Match { len, seen, tables: self.tables_before(tables, len, SPARE_PAGES), prefix }
     }
 
+    /// The part of `tables` that the query at `position` needs, with `spare` more pages behind each window.
+    fn tables_before(&self, tables: &[Vec<u32>], position: usize, spare: usize) -> Tables {
+        let part = |(pool, table): (&Pool, &Vec<u32>)| {
+            let mut table = table[..position.div_ceil(PAGE_TOKENS)].to_vec();
+            table[..pool.first_page(position).saturating_sub(spare)].fill(NO_PAGE);
+            table
+        };
+        self.pools.iter().zip(tables).map(part).collect()
+    }
+
+    /// How many of the `same` tokens, up to `most`, can be had from `tables`.
+    ///
     /// Whole pages are shared. A page that the new sequence would write to can only be taken over, which is
     /// done up to one of the `boundaries`, when it is the last of a prefix and nobody else holds it.
-    fn reusable(&self, tokens: &[u32], cached: Cached<'_>, boundaries: &[usize]) -> usize {
-        let same = tokens.iter().zip(cached.tokens).take_while(|(a, b)| a == b).count();
-        let most = same.min(tokens.len().saturating_sub(1));
+    fn reusable(&self, same: usize, most: usize, tables: &[Vec<u32>], boundaries: &[usize]) -> usize {
+        let most = same.min(most);
         let page = most / PAGE_TOKENS;
-        let mut tables = self.pools.iter().zip(cached.tables);
-        let may_take_over = tables.clone().all(|(pool, table)| {
-            let holders = table.get(page).and_then(|&page| pool.holders.get(page as usize));
-            table.len() == page + 1 && holders.is_some_and(|held| held.sequences + held.prefixes == 1)
+        let may_take_over = self.pools.iter().zip(tables).all(|(pool, table)| {
+            table.len() == page + 1 && pool.holders(table[page]) == Holders { sequences: 0, prefixes: 1 }
         });
         let boundary = boundaries.iter().copied().filter(|&at| may_take_over && at <= same).max();
         let len = boundary.unwrap_or(0).clamp(page * PAGE_TOKENS, most);
-        let sees_all = |(pool, table): (&Pool, &Vec<u32>)| {
-            !table[pool.first_page(len)..len.div_ceil(PAGE_TOKENS)].contains(&NO_PAGE)
-        };
-        if tables.all(sees_all) { len } else { 0 }
+        if reach(&self.pools, tables, len) { len } else { 0 }
     }
 
     /// Whether a sequence that starts with `found` could reach `len` tokens and leave `spare` pages
@@ -193,31 +208,92 @@ impl KvCache {
                 Some(window) => pages.min(window_pages(window)),
                 None => {
                     let shared = found.tables.get(index).into_iter().flatten();
-                    pages - shared.filter(|&&page| pool.holders[page as usize].sequences > 0).count()
+                    pages - shared.filter(|&&page| pool.holders(page).sequences > 0).count()
                 }
             };
-            pool.in_use + needed + spare <= pool.holders.len()
+            needed + spare <= pool.available()
         })
     }
 
     /// Starts a sequence on what [`KvCache::find`] has just found, with tables that can hold
     /// `capacity` tokens without allocating.
-    pub fn open(&mut self, found: Match, capacity: usize) -> Tables {
-        let mut tables = found.tables;
-        tables.resize(self.pools.len(), vec![]);
-        for (pool, table) in self.pools.iter_mut().zip(&mut tables) {
+    pub fn open(&mut self, found: Match, capacity: usize) -> Held {
+        self.clock += 1;
+        let mut held = Held { tables: found.tables, slot: None };
+        held.tables.resize(self.pools.len(), vec![]);
+        for (pool, table) in self.pools.iter_mut().zip(&mut held.tables) {
             table.iter().for_each(|&page| pool.change(page, 1, 0));
             table.reserve(capacity.div_ceil(PAGE_TOKENS).saturating_sub(table.len()));
         }
-        if let Some(mut prefix) = found.prefix.and_then(|index| self.prefixes.remove(index)) {
-            if prefix.kept.tokens.len().div_ceil(PAGE_TOKENS) > found.len.div_ceil(PAGE_TOKENS) {
-                self.prefixes.push_back(prefix);
-            } else {
-                // The sequence holds all that the prefix did.
-                while drop_last_page(&mut self.pools, &mut prefix) {}
+        let Some(mut prefix) = found.prefix.and_then(|index| self.prefixes.remove(index)) else {
+            return held;
+        };
+        held.slot = prefix.slot.inspect(|&slot| self.slots.change(slot, 1, 0));
+        let is_checkpoint = prefix.slot.is_some() || prefix.mark.reason != Reason::Reply;
+        if is_checkpoint || prefix.mark.at.div_ceil(PAGE_TOKENS) > found.len.div_ceil(PAGE_TOKENS) {
+            if prefix.mark.reason == Reason::Spare {
+                prefix.mark.reason = Reason::Shared;
+            }
+            self.prefixes.push_back(Prefix { used: self.clock, ..prefix });
+        } else {
+            // The sequence holds all that the prefix did.
+            self.free(prefix);
+        }
+        held
+    }
+
+    /// Rates anew the checkpoints that `tokens` start with, and gives those that are still to be taken, in order.
+    pub fn plan_checkpoints(&mut self, tokens: &[u32], scope: Scope, outlook: &Outlook) -> VecDeque<Mark> {
+        let mut existing: Vec<_> = self.prefixes.iter_mut().filter(|it| it.starts(tokens, scope)).collect();
+        let places: Vec<_> = existing.iter().map(|prefix| prefix.mark.at).collect();
+        let marks = outlook.marks(&places);
+        for prefix in &mut existing {
+            let reasons = marks.iter().filter(|mark| mark.at == prefix.mark.at).map(|mark| mark.reason);
+            let reason = reasons.max().unwrap_or(Reason::Spare);
+            if reason != Reason::Spare {
+                prefix.used = self.clock;
+            }
+            if prefix.mark.reason != Reason::Shared {
+                prefix.mark.reason = reason;
             }
         }
-        tables
+        marks.into_iter().filter(|mark| !places.contains(&mark.at)).collect()
+    }
+
+    /// Keeps a checkpoint after `tokens`, which are whole pages, if their windows' pages are still in `held`.
+    /// Its slot, if it has one, must have the state after them.
+    pub fn keep_checkpoint(&mut self, held: &Held, tokens: &[u32], scope: Scope, reason: Reason) {
+        let is_same = |it: &&mut Prefix| it.mark.at == tokens.len() && it.starts(tokens, scope);
+        if let Some(same) = self.prefixes.iter_mut().find(is_same) {
+            (same.mark.reason, same.used) = (same.mark.reason.max(reason), self.clock);
+        } else if reach(&self.pools, &held.tables, tokens.len()) {
+            let tables = self.tables_before(&held.tables, tokens.len(), 0);
+            let kept = Kept { tokens: tokens.to_vec(), scope, boundaries: vec![] };
+            let mark = Mark { at: tokens.len(), reason };
+            self.keep(Prefix { kept, tables, slot: held.slot, mark, used: self.clock, owner: None });
+        }
+    }
+
+    /// Keeps `slot`, which has the state at a page boundary, in place of the one that `owner` kept before. This
+    /// allocates nothing: the tokens and pages join it when the sequence is [closed](KvCache::close).
+    pub fn keep_boundary(&mut self, owner: RequestId, slot: u32, at: usize) {
+        if let Some(earlier) = self.take_boundary(owner) {
+            self.free(earlier);
+        }
+        let (kept, mark) = (Kept::default(), Mark { at, reason: Reason::Reply });
+        self.keep(Prefix {
+            kept,
+            tables: vec![],
+            slot: Some(slot),
+            mark,
+            used: self.clock,
+            owner: Some(owner),
+        });
+    }
+
+    fn take_boundary(&mut self, owner: RequestId) -> Option<Prefix> {
+        let index = self.prefixes.iter().position(|prefix| prefix.owner == Some(owner))?;
+        self.prefixes.remove(index)
     }
 
     /// Frees the pages that lie behind the windows of the query at `position`.
@@ -234,56 +310,150 @@ impl KvCache {
     /// prefixes. Returns the position that the tables now reach, at most `end`.
     pub fn grow(&mut self, tables: &mut Tables, end: usize) -> usize {
         while let Some(reach) = tables.first().map(|table| table.len() * PAGE_TOKENS).filter(|&at| at < end) {
-            if self.pools.iter().any(|pool| pool.in_use == pool.holders.len()) {
+            if self.pools.iter().any(|pool| pool.available() == 0) {
                 return reach;
             }
-            while self.pools.iter().any(|pool| pool.free.is_empty()) && self.evict() {}
+            for index in 0..self.pools.len() {
+                while !self.pools[index].has_free() && self.evict_page(index) {}
+            }
             for (pool, table) in self.pools.iter_mut().zip(tables.iter_mut()) {
-                let page = pool.free.pop().unwrap_or(NO_PAGE);
-                pool.change(page, 1, 0);
-                table.push(page);
+                table.push(pool.take().unwrap_or(NO_PAGE));
             }
         }
         end
     }
 
-    /// Ends a sequence. The pages that hold the keys and values of what is `kept` stay as a prefix.
-    pub fn close(&mut self, mut tables: Tables, kept: Kept) {
-        let pages = kept.tokens.len().div_ceil(PAGE_TOKENS);
-        for (pool, table) in self.pools.iter_mut().zip(&mut tables) {
-            for (index, &page) in table.iter().enumerate().rev() {
-                pool.change(page, -1, i32::from(index < pages));
+    /// The slots of a sequence's next step, after which its state is in the one that is written. A slot that others
+    /// hold too is only read.
+    ///
+    /// `None` if it must wait for the next step. While there are no more sequences than slots, the first of a step never does.
+    pub fn next_slots(&mut self, slot: &mut Option<u32>) -> Option<StateSlots> {
+        loop {
+            let alone = Holders { sequences: 1, prefixes: 0 };
+            if let Some(own) = slot.filter(|&own| self.slots.holders(own) == alone) {
+                return Some(StateSlots { read: own, write: own });
             }
-            table.truncate(pages);
+            if let Some(write) = self.slots.take() {
+                let read = slot.replace(write).inspect(|&read| self.still_read.push(read));
+                return Some(StateSlots { read: read.unwrap_or(write), write });
+            }
+            let helps = |kept| self.slots.holders(kept).sequences == u32::from(Some(kept) == *slot);
+            self.discard(self.least_worth(|prefix| prefix.slot.is_some_and(helps))?);
         }
-        if pages > 0 {
-            self.prefixes.push_back(Prefix { kept, tables });
-        }
-        while self.prefixes.len() > MOST_PREFIXES && self.evict() {}
     }
 
-    /// Frees the pages of every prefix.
+    /// To be called when a step has been planned.
+    pub fn end_step(&mut self) {
+        self.still_read.drain(..).for_each(|slot| self.slots.change(slot, -1, 0));
+    }
+
+    /// Ends a sequence. What is `kept` stays as a prefix; with recurrent state, as far as the sequence's
+    /// [boundary](KvCache::keep_boundary).
+    pub fn close(&mut self, id: RequestId, mut held: Held, kept: Kept) {
+        held.slot.take().inspect(|&slot| self.slots.change(slot, -1, 0));
+        if let Some(boundary) = self.take_boundary(id) {
+            if let Some(tokens) = kept.tokens.get(..boundary.mark.at) {
+                held.slot = boundary.slot;
+                self.keep_checkpoint(&held, tokens, kept.scope, Reason::Reply);
+            }
+            self.free(boundary);
+        } else if !self.is_recurrent && !kept.tokens.is_empty() {
+            let mark = Mark { at: kept.tokens.len(), reason: Reason::Reply };
+            let tables =
+                held.tables.iter().map(|table| table[..mark.at.div_ceil(PAGE_TOKENS)].to_vec()).collect();
+            self.keep(Prefix { kept, tables, slot: None, mark, used: self.clock, owner: None });
+        }
+        for (pool, table) in self.pools.iter_mut().zip(&held.tables) {
+            table.iter().rev().for_each(|&page| pool.change(page, -1, 0));
+        }
+    }
+
+    /// Frees the pages and slots of every prefix.
     pub fn forget_prefixes(&mut self) {
-        while self.evict() {}
+        while let Some(prefix) = self.prefixes.pop_front() {
+            self.free(prefix);
+        }
     }
 
-    /// Shortens the least recently used prefix by a page. False if there is none.
-    fn evict(&mut self) -> bool {
-        let Some(oldest) = self.prefixes.front_mut() else { return false };
-        if !drop_last_page(&mut self.pools, oldest) {
-            self.prefixes.pop_front();
+    /// Frees those of the prefixes that `tokens` start with.
+    pub fn forget_starts(&mut self, tokens: &[u32], scope: Scope) {
+        while let Some(index) = self.prefixes.iter().position(|prefix| prefix.starts(tokens, scope)) {
+            self.discard(index);
         }
+    }
+
+    fn keep(&mut self, prefix: Prefix) {
+        self.hold(&prefix, 1);
+        self.prefixes.push_back(prefix);
+        if self.prefixes.len() > MOST_PREFIXES {
+            self.discard(self.least_worth(|_| true).unwrap_or(0));
+        }
+    }
+
+    fn discard(&mut self, index: usize) {
+        if let Some(prefix) = self.prefixes.remove(index) {
+            self.free(prefix);
+        }
+    }
+
+    fn free(&mut self, prefix: Prefix) {
+        self.hold(&prefix, -1);
+    }
+
+    fn hold(&mut self, prefix: &Prefix, change: i32) {
+        for (pool, table) in self.pools.iter_mut().zip(&prefix.tables) {
+            table.iter().rev().for_each(|&page| pool.change(page, 0, change));
+        }
+        prefix.slot.inspect(|&slot| self.slots.change(slot, 0, change));
+    }
+
+    /// The prefix to give up first, of those that `qualify`. Without checkpoints, that is the least recently used.
+    fn least_worth(&self, qualifies: impl Fn(&Prefix) -> bool) -> Option<usize> {
+        let mut prefixes = self.prefixes.iter().enumerate().filter(|(_, prefix)| qualifies(prefix));
+        let worth = |(_, prefix): &(usize, &Prefix)| prefix.mark.worth(self.clock - prefix.used);
+        let least = match self.keeps_every_position() {
+            true => prefixes.next(),
+            false => prefixes.min_by(|a, b| worth(a).total_cmp(&worth(b))),
+        };
+        least.map(|(index, _)| index)
+    }
+
+    /// Takes the last page from a prefix, towards a free one in pool `index`. False if no prefix can help.
+    fn evict_page(&mut self, index: usize) -> bool {
+        let pool = &self.pools[index];
+        let holders = |prefix: &Prefix, test: fn(Holders) -> bool, most| {
+            let pages = prefix.tables.get(index).into_iter().flatten().rev().take(most);
+            pages.map(|&page| pool.holders(page)).any(|holders| holders.sequences == 0 && test(holders))
+        };
+        // Without a window, a checkpoint's pages are also those of every later one, so it is the last that frees any.
+        let frees_one = |prefix: &Prefix| pool.window.is_none() && holders(prefix, |it| it.prefixes == 1, 1);
+        let may_help = |prefix: &Prefix| holders(prefix, |it| it.prefixes > 0, usize::MAX);
+        let victim = match self.keeps_every_position() {
+            true => self.least_worth(|_| true),
+            false => self.least_worth(frees_one).or_else(|| self.least_worth(may_help)),
+        };
+        let Some(victim) = victim else { return false };
+        let Prefix { kept, tables, slot, mark, .. } = &mut self.prefixes[victim];
+        mark.at = page_start(mark.at - 1);
+        if mark.at == 0 || slot.is_some() || !reach(&self.pools, tables, mark.at) {
+            self.discard(victim);
+            return true;
+        }
+        for (pool, table) in self.pools.iter_mut().zip(tables) {
+            pool.change(table.pop().unwrap_or(NO_PAGE), 0, -1);
+        }
+        kept.tokens.truncate(mark.at);
+        kept.boundaries.clear();
         true
     }
 }
 
-/// Returns whether any of the prefix is left.
-fn drop_last_page(pools: &mut [Pool], prefix: &mut Prefix) -> bool {
-    for (pool, table) in pools.iter_mut().zip(&mut prefix.tables) {
-        pool.change(table.pop().unwrap_or(NO_PAGE), 0, -1);
-    }
-    let Kept { tokens, boundaries, .. } = &mut prefix.kept;
-    tokens.truncate(tokens.len().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS);
-    boundaries.clear();
-    !tokens.is_empty()
+/// Whether a sequence could go on from `position` with `tables`.
+fn reach(pools: &[Pool], tables: &[Vec<u32>], position: usize) -> bool {
+    pools.iter().zip(tables).all(|(pool, table)| pool.reaches(table, position))
+}
+
+/// How many tokens two sequences start with alike.
+pub fn common_len(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -3,8 +3,11 @@
 //! Sequences are served oldest first. One is admitted only when all before it have had their whole
 //! prompts planned, so each step holds a token of every decoding sequence, and then chunks of prompts.
 //! When pages run out, the youngest sequence gives up its own and is computed again later.
+//! With recurrent state, no more sequences run than there are slots.
 
+mod checkpoints;
 mod kv_cache;
+mod pool;
 mod request;
 mod sequence;
 mod steering;
@@ -14,16 +17,22 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 
 use surefoot_core::{
-    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, StateSlots, Step,
+    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
 };
 
-pub use kv_cache::{CacheSalt, PageCounts, window_pages};
+use checkpoints::Outlook;
+pub use checkpoints::Partings;
+pub use kv_cache::{CacheSalt, common_len, window_pages};
 use kv_cache::{Cached, KvCache, Match};
+pub use pool::PageCounts;
 pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
 pub use steering::{Guide, Steering};
 
 use crate::driver::Work;
+
+/// Others may go on in a step that cuts a prompt for a checkpoint, if no more than this is left of that prompt.
+const SHORT_REST: usize = 2 * PAGE_TOKENS;
 
 /// Names a request. A later request has a larger id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,12 +43,14 @@ pub struct RequestId(u64);
 pub struct Activity {
     /// Sequences that steps are planned for.
     pub running: usize,
-    /// Sequences that wait for a place or for pages.
+    /// Sequences that wait for a place, for pages or for a slot.
     pub waiting: usize,
     /// Times that a sequence has given up its pages, to be computed again.
     pub evictions: u64,
     /// How the cache's pages are used.
     pub pages: PageCounts,
+    /// How the slots of recurrent state are used.
+    pub slots: PageCounts,
     /// Why the device cannot be used any more.
     pub failure: Option<Error>,
 }
@@ -51,7 +62,7 @@ pub struct Scheduler {
     adapters: usize,
     width: usize,
     cache: KvCache,
-    free_slots: Vec<u32>,
+    takes_checkpoints: bool,
     /// No token is fed from this position on.
     hold: Option<usize>,
     sequences: BTreeMap<RequestId, Sequence>,
@@ -72,13 +83,18 @@ const _: () = assert!(STEPS_IN_FLIGHT <= 2);
 impl Scheduler {
     /// A scheduler for a program that was compiled from `graph` with `limits`.
     pub fn new(graph: &Graph, limits: &Limits) -> Self {
+        let slots = if graph.states().is_empty() { 0 } else { limits.state_slots };
+        let cache = KvCache::new(graph.windows(), &limits.pages, slots);
+        let mut limits = limits.clone();
+        if cache.is_recurrent() {
+            limits.sequences = limits.sequences.min(slots);
+        }
         Self {
-            limits: limits.clone(),
             vocabulary: graph.vocabulary(),
             adapters: graph.adapters(),
             width: graph.shape(graph.output()).width,
-            cache: KvCache::new(graph.windows(), &limits.pages),
-            free_slots: (0..limits.state_slots as u32).rev().collect(),
+            takes_checkpoints: !cache.keeps_every_position(),
+            cache,
             hold: None,
             sequences: BTreeMap::new(),
             next_id: 0,
@@ -88,7 +104,18 @@ impl Scheduler {
             steps_planned: 0,
             steps_complete: 0,
             evictions: 0,
+            limits,
         }
+    }
+
+    /// Whether it has any use for [`Partings`].
+    pub fn takes_checkpoints(&self) -> bool {
+        self.takes_checkpoints
+    }
+
+    /// Takes no checkpoints from now on, and so cuts no prompt for one. For work in which no prompt follows another.
+    pub fn forgo_checkpoints(&mut self) {
+        self.takes_checkpoints = false;
     }
 
     /// Queues a request, or says why it can never run.
@@ -139,6 +166,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             evictions: self.evictions,
             pages: self.cache.counts(),
+            slots: self.cache.slot_counts(),
             failure: None,
         }
     }
@@ -168,24 +196,30 @@ impl Scheduler {
         if self.running.len() == self.limits.sequences
             || step.tokens().len() == self.limits.tokens
             || sequence.pending > 0
-            || self.limits.state_slots > 0 && self.free_slots.is_empty()
         {
             return false;
         }
-        let scope = sequence.request.scope().filter(|_| self.limits.state_slots == 0);
+        let scope = sequence.request.scope();
         let alike = || {
             let running = self.running.iter().map(|id| &self.sequences[id]);
             running.filter(|other| scope.is_some() && other.request.scope() == scope)
         };
-        let running = alike()
-            .map(|other| Cached { tokens: &other.request.tokens[..other.settled], tables: &other.tables });
+        let running = alike().map(|other| {
+            // Recurrent state is shared only through checkpoints, so then this only shows where prompts part.
+            let len = if self.cache.is_recurrent() { other.request.tokens.len() } else { other.settled };
+            Cached { tokens: &other.request.tokens[..len], tables: &other.held.tables }
+        });
         let found = scope.map_or_else(Match::default, |scope| self.cache.find(tokens, scope, running));
-        // A page that another sequence writes in this step can be shared in the next.
+        // A page or a checkpoint that another sequence writes in this step can be shared in the next.
         let is_writing_more = |other: &Sequence| {
-            let end = (found.len.max(other.settled) / PAGE_TOKENS + 1) * PAGE_TOKENS;
-            end <= other.planned
-                && end < tokens.len()
-                && other.request.tokens.get(..end) == Some(&tokens[..end])
+            let page_end = (found.len.max(other.settled) / PAGE_TOKENS + 1) * PAGE_TOKENS;
+            let end = match self.cache.is_recurrent() {
+                true => other.marks.iter().flatten().map(|mark| mark.at).find(|&at| at > found.len),
+                false => Some(page_end).filter(|&end| end <= other.planned),
+            };
+            end.is_some_and(|end| {
+                end < tokens.len() && other.request.tokens.get(..end) == Some(&tokens[..end])
+            })
         };
         if !step.tokens().is_empty() && alike().any(is_writing_more) {
             return false;
@@ -197,14 +231,25 @@ impl Scheduler {
         let Some(sequence) = self.sequences.get_mut(&id) else { return false };
         (sequence.planned, sequence.settled) = (found.len, found.len);
         sequence.reused.get_or_insert(found.len);
-        sequence.tables = self.cache.open(found, sequence.final_len);
-        sequence.state = self.free_slots.pop();
+        let (reused, seen) = (found.len, found.seen);
+        sequence.held = self.cache.open(found, sequence.final_len);
+        if let (true, Some(scope), &Task::Generate { partings, .. }) =
+            (self.takes_checkpoints, scope, &sequence.request.task)
+        {
+            let (needs_cuts, step_tokens) = (self.cache.is_recurrent(), self.limits.tokens);
+            let outlook =
+                Outlook { partings, prompt_len: sequence.prompt_len, reused, seen, needs_cuts, step_tokens };
+            let mut marks = self.cache.plan_checkpoints(&sequence.request.tokens, scope, &outlook);
+            // With every slot taken by a sequence, a cut would be for nothing.
+            marks.retain(|_| !needs_cuts || self.running.len() + 1 < self.limits.state_slots);
+            sequence.marks = Some(marks);
+        }
         sequence.reserve();
         self.running.extend(self.waiting.pop_front());
         true
     }
 
-    /// Adds what it can of one running sequence to the step. Returns whether that was all it had.
+    /// Adds what it can of one running sequence to the step. Returns whether younger ones may follow it.
     fn feed(&mut self, index: usize, step: &mut Step) -> bool {
         let id = self.running[index];
         let (room, outputs) =
@@ -221,17 +266,24 @@ impl Scheduler {
         if wanted_end == start {
             return feedable == 0;
         }
-        self.cache.slide(&mut sequence.tables, start);
-        let end = self.cache.grow(&mut sequence.tables, wanted_end);
+        sequence.leave_checkpoints(id, &mut self.cache);
+        let cut =
+            sequence.marks.iter().flatten().next().filter(|_| self.cache.is_recurrent()).map(|mark| mark.at);
+        self.cache.slide(&mut sequence.held.tables, start);
+        let end = self.cache.grow(&mut sequence.held.tables, wanted_end.min(cut.unwrap_or(usize::MAX)));
         if end == start {
             return index + 1 < self.running.len() && self.preempt_youngest() && self.feed(index, step);
         }
+        let slots = match self.cache.is_recurrent().then(|| self.cache.next_slots(&mut sequence.held.slot)) {
+            Some(None) => return false,
+            slots => slots.flatten(),
+        };
 
-        let on_device = [SAMPLED | sequence.slot as u32];
+        let on_device = [SAMPLED | sequence.output as u32];
         let tokens = sequence.request.tokens.get(start..end).unwrap_or(&on_device);
-        let rows = step.push_sequence(tokens, start, &sequence.tables, sequence.request.adapter);
-        if let Some(slot) = sequence.state {
-            step.set_slots(StateSlots { read: slot, write: slot });
+        let rows = step.push_sequence(tokens, start, &sequence.held.tables, sequence.request.adapter);
+        if let Some(slots) = slots {
+            step.set_slots(slots);
         }
         for position in first_wanted..end {
             let (sampling, needs_logits) = match sequence.request.task {
@@ -242,20 +294,20 @@ impl Scheduler {
                 step.read_output();
             }
             let mask = sequence.guide().map_or(&[][..], Guide::mask);
-            sequence.slot =
+            sequence.output =
                 step.want(rows.start + position - start, sampling, sequence.penalties.list(), mask);
             sequence.pending += 1;
             self.owners[self.steps_planned % STEPS_IN_FLIGHT].push(id);
         }
         (sequence.settled, sequence.planned) = (start, end);
-        end - start == feedable
+        let rest = feedable - (end - start);
+        rest == 0 || cut == Some(end) && rest <= SHORT_REST
     }
 
     fn preempt_youngest(&mut self) -> bool {
         let Some(id) = self.running.pop() else { return false };
         if let Some(sequence) = self.sequences.get_mut(&id) {
-            sequence.give_up_pages(&mut self.cache, true);
-            self.free_slots.extend(sequence.state.take());
+            sequence.give_up_cache(id, &mut self.cache);
         }
         self.waiting.push_front(id);
         self.evictions += 1;
@@ -264,9 +316,8 @@ impl Scheduler {
 
     fn finish(&mut self, id: RequestId, end: Result<End>) {
         let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { return };
-        sequence.give_up_pages(&mut self.cache, end.is_ok());
-        self.free_slots.extend(sequence.state.take());
         sequence.end = Some(end);
+        sequence.give_up_cache(id, &mut self.cache);
         self.running.retain(|&other| other != id);
         if let Ok(index) = self.waiting.binary_search(&id) {
             self.waiting.remove(index);
@@ -290,6 +341,7 @@ impl Work for Scheduler {
         while (index < self.running.len() || self.admit(step)) && self.feed(index, step) {
             index += 1;
         }
+        self.cache.end_step();
         let has_work = !step.tokens().is_empty();
         self.steps_planned += usize::from(has_work);
         has_work
@@ -298,12 +350,12 @@ impl Work for Scheduler {
     fn complete(&mut self, output: &Output) -> Result<()> {
         let ring = self.steps_complete % STEPS_IN_FLIGHT;
         self.steps_complete += 1;
-        for slot in 0..self.owners[ring].len() {
-            let id = self.owners[ring][slot];
+        for index in 0..self.owners[ring].len() {
+            let id = self.owners[ring][index];
             // A step that was queued ahead may hold a sequence that has ended since.
             let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { continue };
-            let row = output.values.get(slot * self.width..(slot + 1) * self.width);
-            if let Some(end) = sequence.accept(output.tokens.get(slot).copied(), row, self.vocabulary) {
+            let row = output.values.get(index * self.width..(index + 1) * self.width);
+            if let Some(end) = sequence.accept(output.tokens.get(index).copied(), row, self.vocabulary) {
                 self.finish(id, end);
             }
         }

@@ -3,8 +3,8 @@
 use surefoot_core::{Error, ErrorKind, Result, Sampling, setting};
 use surefoot_text::tokenizer::too_long;
 
-use super::Steering;
 use super::kv_cache::{CacheSalt, Scope};
+use super::{Partings, Steering};
 use crate::logprobs::Logprobs;
 
 /// Tokens, and what to do with them.
@@ -33,6 +33,8 @@ pub enum Task {
         logprobs: Option<usize>,
         /// It shares prefixes only with requests that have the same.
         salt: CacheSalt,
+        /// Where checkpoints are worth having.
+        partings: Partings,
     },
     /// The graph's output for each token, computed afresh.
     Score {

@@ -5,16 +5,17 @@ use std::mem;
 
 use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 
-use super::kv_cache::{Kept, KvCache, Tables};
+use super::checkpoints::Mark;
+use super::kv_cache::{Held, Kept, KvCache};
 use super::steering::Penalties;
-use super::{End, Event, Guide, Request, Task};
+use super::{End, Event, Guide, Request, RequestId, Task};
 use crate::driver::bad_output;
 use crate::logprobs::Logprobs;
 
 pub struct Sequence {
     /// Its tokens are the prompt, then all that has been drawn.
     pub request: Request,
-    prompt_len: usize,
+    pub prompt_len: usize,
     /// It ends when it has this many tokens.
     pub final_len: usize,
     /// How it ends at that length.
@@ -26,10 +27,10 @@ pub struct Sequence {
     /// Outputs that were planned and have not come back.
     pub pending: usize,
     /// Which output of the latest step is its draw.
-    pub slot: usize,
-    pub tables: Tables,
-    /// The slot of its recurrent state.
-    pub state: Option<u32>,
+    pub output: usize,
+    pub held: Held,
+    /// Where it is still to leave checkpoints, in order. `None` if it leaves none at all.
+    pub marks: Option<VecDeque<Mark>>,
     pub penalties: Penalties,
     /// Prompt tokens that came from the cache when it was first admitted.
     pub reused: Option<usize>,
@@ -65,9 +66,9 @@ impl Sequence {
             planned: 0,
             settled: 0,
             pending: 0,
-            slot: 0,
-            tables: vec![],
-            state: None,
+            output: 0,
+            held: Held::default(),
+            marks: None,
             penalties,
             reused: None,
             scored,
@@ -104,10 +105,44 @@ impl Sequence {
         }
     }
 
-    /// Hands its pages back. If they are `sound`, later prompts that start alike may use them.
-    pub fn give_up_pages(&mut self, cache: &mut KvCache, sound: bool) {
-        cache.close(mem::take(&mut self.tables), self.kept().filter(|_| sound).unwrap_or_default());
-        (self.planned, self.settled) = (0, 0);
+    /// Leaves the checkpoints that its planned steps have reached. Other sequences may start from them at once, so the
+    /// step that is being planned must not have any of this one's tokens yet.
+    pub fn leave_checkpoints(&mut self, id: RequestId, cache: &mut KvCache) {
+        let (Some(marks), Some(scope)) = (&mut self.marks, self.request.scope()) else { return };
+        while let Some(mark) = marks.pop_front_if(|mark| mark.at <= self.planned) {
+            let has_state = mark.at == self.planned || !cache.is_recurrent();
+            if let Some(tokens) = self.request.tokens.get(..mark.at).filter(|_| has_state) {
+                cache.keep_checkpoint(&self.held, tokens, scope, mark.reason);
+            }
+        }
+        if self.end.is_none() && self.planned >= self.prompt_len {
+            self.keep_boundary(id, cache);
+        }
+    }
+
+    fn keep_boundary(&self, id: RequestId, cache: &mut KvCache) {
+        if let Some(slot) = self.held.slot.filter(|_| self.planned.is_multiple_of(PAGE_TOKENS)) {
+            cache.keep_boundary(id, slot, self.planned);
+        }
+    }
+
+    /// Hands its pages and its slot back. Unless it has failed, later prompts that start alike may use them.
+    pub fn give_up_cache(&mut self, id: RequestId, cache: &mut KvCache) {
+        let is_sound = !matches!(self.end, Some(Err(_)));
+        match self.request.scope().filter(|_| self.marks.is_some()) {
+            Some(_) if is_sound => {
+                self.leave_checkpoints(id, cache);
+                // A step that was queued ahead may have taken the state past a reply's end, but not past a prompt's.
+                if self.planned <= self.prompt_len {
+                    self.keep_boundary(id, cache);
+                }
+            }
+            // A spoilt checkpoint would fail every prompt that starts from it, and each would keep it in the cache.
+            Some(scope) => cache.forget_starts(&self.request.tokens, scope),
+            None => {}
+        }
+        cache.close(id, mem::take(&mut self.held), self.kept().filter(|_| is_sound).unwrap_or_default());
+        (self.planned, self.settled, self.marks) = (0, 0, None);
     }
 
     fn kept(&self) -> Option<Kept> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use surefoot::devices::{Inventory, json};
-use surefoot::serving::{self, Bytes};
+use surefoot::serving;
 use surefoot::{AnyModel, Error, ErrorKind, ModelBuilder, Task, given};
 
 pub use self::driver::{Update, Updates};
@@ -155,11 +155,7 @@ impl Models {
         if self.best_device.is_none() && self.offers.is_empty() {
             model.device().note().into_iter().for_each(&*self.on_note);
         }
-        let (device, footprint, context) = (model.device(), model.footprint(), model.context());
-        let cache =
-            if footprint.cache > 0 { format!(" (cache {})", Bytes(footprint.cache)) } else { String::new() };
-        let weights = Bytes(footprint.weights);
-        (self.on_note)(&format!("{name}: device: {device}, weights {weights}, context {context}{cache}"));
+        (self.on_note)(&format!("{name}: device: {}, {}", model.device(), model.sizes()));
         Loaded::new(model)
     }
 

@@ -1,9 +1,11 @@
 //! The scheduler and the cache, driven by the engine on the toy back end.
 
+mod checkpoints;
+
 use surefoot_core::{ErrorKind, Limits, Result, SAMPLED, Sampling};
 
 use super::kv_cache::{Kept, Scope};
-use super::{End, Event, Request, RequestId, Steering, Task, window_pages};
+use super::{End, Event, Partings, Request, RequestId, Steering, Task, window_pages};
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
 use crate::toy::{self, BREAKS, SPOILS, VOCABULARY};
@@ -27,6 +29,7 @@ fn request(tokens: &[u32], max_tokens: usize, end_tokens: &[u32], is_penalized: 
         steering: Steering::default(),
         logprobs: None,
         salt: [0; 32],
+        partings: Partings::default(),
     };
     Request { tokens: tokens.to_vec(), adapter: None, task }
 }
@@ -62,8 +65,9 @@ fn generate(engine: &Engine, tokens: &[u32], max_tokens: usize) -> Outcome {
 }
 
 fn assert_no_page_leaked(engine: &Engine, pages: &[usize]) {
-    assert_eq!(engine.activity().pages.in_use, 0);
+    assert_eq!((engine.activity().pages.in_use, engine.activity().slots.in_use), (0, 0));
     engine.forget_prefixes();
+    assert_eq!(engine.activity().slots.cached, 0);
     assert_eq!(engine.activity().pages.free, pages.iter().sum::<usize>());
 }
 
@@ -130,10 +134,14 @@ fn prompts_that_start_alike_share_whole_pages() {
 #[test]
 fn a_prefix_belongs_to_its_adapter() {
     let (mut cache, scope) =
-        (super::KvCache::new(FULL, &[4]), |adapter| Scope { adapter, ..Scope::default() });
-    let mut tables = cache.open(super::Match::default(), 128);
-    cache.grow(&mut tables, 128);
-    cache.close(tables, Kept { tokens: prompt(0, 128), scope: scope(Some(1)), boundaries: vec![] });
+        (super::KvCache::new(FULL, &[4], 0), |adapter| Scope { adapter, ..Scope::default() });
+    let mut held = cache.open(super::Match::default(), 128);
+    cache.grow(&mut held.tables, 128);
+    cache.close(
+        RequestId(0),
+        held,
+        Kept { tokens: prompt(0, 128), scope: scope(Some(1)), boundaries: vec![] },
+    );
     let found = |adapter| cache.find(&prompt(0, 129), scope(adapter), std::iter::empty()).len;
     assert_eq!([None, Some(1), Some(2)].map(found), [0, 128, 0]);
 }
