@@ -22,7 +22,7 @@ pub struct Bench {
     pub batch: usize,
     /// Timed runs, after one that is not.
     pub runs: usize,
-    /// How tokens are drawn.
+    /// How tokens are drawn. Unless it gives a temperature, that is 0, and 1 for a model with experts.
     pub settings: Options,
 }
 
@@ -47,6 +47,9 @@ impl Bench {
     /// `report` is told how many runs are done, of how many.
     pub fn run(&self, model: &Arc<Model>, report: impl Fn(usize, usize)) -> Result<Speeds> {
         let bytes = step_bytes(&model.forward.graph, self.batch, self.depth + self.decode / 2);
+        // Greedy replies soon repeat themselves, and so keep to a few experts that stay in the device's caches.
+        let has_experts = model.forward.graph.nodes().iter().any(|node| node.op.stack().is_some());
+        let settings = self.settings.clone().default_temperature(if has_experts { 1.0 } else { 0.0 });
         let mut speeds = Speeds { bytes_per_token: bytes as f64 / self.batch as f64, ..Speeds::default() };
         let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
         let kinds =
@@ -54,7 +57,7 @@ impl Bench {
         for (rates, sequences, fed, drawn) in kinds.into_iter().filter(|kind| kind.2 > 0 && kind.3 > 0) {
             for run in 0..=self.runs {
                 report(done, total);
-                let seconds = self.time(model, sequences, fed, drawn)?;
+                let seconds = self.time(model, &settings, sequences, fed, drawn)?;
                 rates.extend((run > 0).then_some((sequences * fed * drawn) as f64 / seconds));
                 done += 1;
             }
@@ -63,12 +66,12 @@ impl Bench {
     }
 
     /// Seconds for `sequences` to be `fed` tokens beyond the depth and to draw `drawn` each.
-    fn time(&self, model: &Arc<Model>, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
+    fn time(&self, model: &Arc<Model>, settings: &Options, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
         let prompts: Vec<_> = (0..sequences)
             .map(|index| arbitrary_tokens(index, self.depth + fed, model.placement.vocabulary))
             .collect();
         let reply_to = |len: usize, max_tokens| {
-            let settings = self.settings.clone().max_tokens(max_tokens);
+            let settings = settings.clone().max_tokens(max_tokens);
             let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
             replies.into_iter().collect::<Result<Vec<_>>>()
         };

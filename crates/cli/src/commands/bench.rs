@@ -40,9 +40,9 @@ pub struct Bench {
     #[arg(long, value_name = "N")]
     context: Option<usize>,
 
-    /// 0 is greedy
-    #[arg(long, default_value_t = 0.0, value_name = "T", allow_negative_numbers = true)]
-    temperature: f32,
+    /// 0 is greedy [default: 0, or 1 for a model with experts]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
 
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -59,7 +59,7 @@ impl Bench {
             return Err(Error::new(ErrorKind::Usage, "there is nothing to measure", why, fix));
         }
         let (batch, runs) = (self.batch.get(), self.runs.get());
-        let settings = self.sampling.options(Some(self.temperature));
+        let settings = self.sampling.options(self.temperature);
         settings.check()?;
         let bench = tools::Bench { prefill, decode, depth, batch, runs, settings };
         let model = loading::load(tools::for_bench(self.model.generator(context), &bench))?;
