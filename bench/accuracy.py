@@ -8,22 +8,37 @@ and exits with 1 if either is past the bound for the model's format. Needs torch
     accuracy.py HuggingFaceTB/SmolLM2-135M-Instruct --device cpu --quant q8_0
     accuracy.py model-Q4_K_M.gguf      # transformers dequantizes it, with PyPI's gguf
     accuracy.py /tmp/random --make-random --device cuda
+    accuracy.py /tmp/moe --make-random qwen3_5_moe --weights f32,bf16,q8_0 --device cuda,vulkan --length 9000
 """
 
 import argparse
 import json
-import math
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import random_models
 import torch
 import transformers
-from judge import BLOCK_BOUND, F32_BOUND, HALF_BOUND, Floats, gguf_bound, mean_kl
+from judge import Floats, bound, gguf_formats, mean_kl
 
 RANDOM_PROMPT_TOKENS = 256
+RANDOM_WEIGHTS = ["f32", "bf16", "q8_0"]
+# Beyond this, the scores of transformers' plain attention take too much memory.
+LONGEST_EAGER_PROMPT = 2048
+# Quantizing leaves these as they are: routers, a shared expert's gate, convolutions and GPT-2's positions.
+NEVER_QUANTIZED = (
+    ".gate.weight",
+    "router.weight",
+    "shared_expert_gate.weight",
+    "conv1d.weight",
+    "wpe.weight",
+)
 PROMPT = """\
 The lighthouse on the northern cape was built in 1874, after three ships had been lost on the reef in \
 a single winter. Its first lamp burned whale oil and could be seen for eleven miles. The keeper climbed \
@@ -46,31 +61,24 @@ left at a quarter past six. If 3x + 5 = 20, then x = 5, because 20 - 5 = 15 and 
 """
 
 
-def make_random(folder: Path) -> None:
-    """Saves a BF16 model of SmolLM2-135M's shape in which attention and rope matter."""
-    shape: dict[str, Any] = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
-    shape |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
-    shape |= {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True}
-    maker: Any = transformers.AutoModelForCausalLM
-    model = maker.from_config(transformers.LlamaConfig(rms_norm_eps=1e-5, **shape))
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 2:
-            parameter.data.normal_(0, 1 / math.sqrt(parameter.shape[1]))
-        else:
-            # The last gain sets the spread of the logits.
-            parameter.data.normal_(1, 0.1).mul_(2.5 if name == "model.norm.weight" else 1)
-    model.to(torch.bfloat16).save_pretrained(folder)
+@dataclass(frozen=True)
+class Subject:
+    """What Surefoot is given, and a float32 model that has the same values until the next subject is made."""
+
+    path: str
+    formats: set[str]
+    quant: str | None
+    model: Any
 
 
 def round_to_q8_0(model: Any) -> None:
     """Gives each matrix the values that `--quant q8_0` stores for it."""
     for name, parameter in model.named_parameters():
-        if parameter.dim() != 2 or name.endswith("wpe.weight"):
+        if parameter.dim() < 2 or name.endswith(NEVER_QUANTIZED):
             continue
         # GPT-2's layers keep their matrices transposed.
         rows = parameter.data.T if ".h." in name else parameter.data
-        if rows.shape[1] % 32:
+        if rows.shape[-1] % 32:
             rows.copy_(rows.half())
             continue
         blocks = rows.reshape(-1, 32)
@@ -86,71 +94,128 @@ def pretrained(loader: Any, model: str, **options: Any) -> Any:
     return loader.from_pretrained(model, **options)
 
 
+def options(args: argparse.Namespace) -> dict[str, Any]:
+    attention = "sdpa" if (args.length or 0) > LONGEST_EAGER_PROMPT else "eager"
+    return {"attn_implementation": attention, "experts_implementation": "eager"}
+
+
+def stored(args: argparse.Namespace, device: str) -> Iterator[Subject]:
+    is_gguf = Path(args.model).is_file()
+    settings = options(args) | {"dtype": torch.float32 if is_gguf else "auto"}
+    if is_gguf and hasattr(transformers, "GgufConfig"):
+        settings["quantization_config"] = transformers.GgufConfig(dequantize=True)
+    model = pretrained(transformers.AutoModelForCausalLM, args.model, **settings)
+    names = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+    formats = gguf_formats(Path(args.model)) if is_gguf else {names[model.dtype]}
+    model = (model if is_gguf else model.float()).to(device).eval()
+    if args.quant:
+        round_to_q8_0(model)
+    yield Subject(args.model, {args.quant} if args.quant else formats, args.quant, model)
+
+
+def made(args: argparse.Namespace, device: str) -> Iterator[Subject]:
+    """One random model, in ever coarser formats. Its folder holds the BF16 one, and a folder for F32."""
+    model = random_models.make(args.make_random, args.width, device, **options(args))
+    if "f32" in args.weights:
+        model.save_pretrained(Path(args.model, "f32"))
+        yield Subject(str(Path(args.model, "f32")), {"f32"}, None, model)
+    # Converting the whole model would round rope's frequencies too.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(args.model)
+    model.float()
+    if "bf16" in args.weights:
+        yield Subject(args.model, {"bf16"}, None, model)
+    if "q8_0" in args.weights:
+        round_to_q8_0(model)
+        yield Subject(args.model, {"q8_0"}, "q8_0", model)
+
+
 def prompt(args: argparse.Namespace, config: Any) -> list[int]:
     """The text's tokens, or random ones for a folder that has no tokenizer."""
     if Path(args.model).is_dir() and not any(Path(args.model).glob("tokenizer*")):
         text_config = config.get_text_config()
-        count = min(RANDOM_PROMPT_TOKENS, text_config.max_position_embeddings)
+        count = args.length or min(RANDOM_PROMPT_TOKENS, text_config.max_position_embeddings)
         return [int(token) for token in np.random.default_rng(0).integers(0, text_config.vocab_size, count)]
     text = args.text.read_text(encoding="utf-8-sig") if args.text else PROMPT
-    return list(pretrained(transformers.AutoTokenizer, args.model)(text).input_ids)
+    tokens = list(pretrained(transformers.AutoTokenizer, args.model)(text).input_ids)
+    if len(tokens) < (args.length or 0):
+        raise SystemExit(f"The text has only {len(tokens)} tokens: give a longer one with --text.")
+    return tokens[: args.length]
 
 
-def surefoot_logits(args: argparse.Namespace, tokens: list[int], flags: list[str]) -> Floats:
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "logits.npy")
-        command = [args.surefoot, "logits", args.model, "--device", args.device, "--output", str(output)]
-        command += ["--tokens", ",".join(map(str, tokens)), *flags]
-        command += ["--quant", args.quant] if args.quant else []
-        if status := subprocess.run(command, check=False).returncode:
-            raise SystemExit(status)
-        return np.asarray(np.load(output), np.float32)
+def measure(
+    args: argparse.Namespace, subject: Subject, device: str, tokens: list[int], expected: Floats
+) -> bool:
+    """Prints a line of JSON, and says whether both divergences are within the bound."""
+
+    def divergence(count: int, *flags: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "logits.npy")
+            command = [args.surefoot, "logits", subject.path, "--device", device, "--output", str(output)]
+            command += ["--tokens", ",".join(map(str, tokens[:count])), *flags]
+            command += ["--quant", subject.quant] if subject.quant else []
+            if subprocess.run(command, check=False).returncode:
+                return float("nan")
+            return mean_kl(expected[:count], np.load(output))
+
+    steps = min(args.steps or len(tokens), len(tokens))
+    found = {"prefill": divergence(len(tokens)), "token_by_token": divergence(steps, "--step", "1")}
+    limit = bound(subject.formats, any(".experts." in name for name, _ in subject.model.named_parameters()))
+    is_within = all(kl < limit for kl in found.values())
+    result = {"model": args.make_random or args.model, "weights": ", ".join(sorted(subject.formats))}
+    result |= {"device": device, "tokens": len(tokens), "steps": steps}
+    result |= {way: float(f"{kl:.1e}") for way, kl in found.items()} | {"bound": limit, "ok": is_within}
+    print(json.dumps(result) + "\n", end="", flush=True)
+    return is_within
+
+
+def arguments() -> argparse.Namespace:
+    def listed(text: str) -> list[str]:
+        return text.split(",")
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("model", help="a folder, a Hugging Face id or a GGUF file")
+    add("--device", type=listed, default="cpu", help="one, or several with commas")
+    add("--quant", choices=["q8_0"], help="the reference then has the same rounded weights")
+    add("--text", type=Path, help="a file to use as the prompt")
+    add("--length", type=int, metavar="N", help="tokens in the prompt")
+    add("--steps", type=int, metavar="N", help="feed only its first N token by token")
+    add("--jobs", type=int, default=1, metavar="N", help="measurements that run at once")
+    add("--surefoot", default="target/release/surefoot", help="the binary")
+    families = random_models.FAMILIES
+    add("--make-random", nargs="?", const="llama", choices=families, help="first make it, in a new folder")
+    add("--weights", type=listed, help=f"of a random model: some of {','.join(RANDOM_WEIGHTS)}")
+    add("--width", type=int, default=random_models.USUAL_WIDTH, help="of a random model other than Llama")
+    args = parser.parse_args()
+    if args.make_random and Path(args.model).exists():
+        parser.error(f"{args.model} exists already")
+    if args.weights and (args.quant or not args.make_random or set(args.weights) - set(RANDOM_WEIGHTS)):
+        parser.error(f"--weights takes some of {','.join(RANDOM_WEIGHTS)}, with --make-random and no --quant")
+    if any(count is not None and count < 1 for count in (args.length, args.steps, args.jobs)):
+        parser.error("--length, --steps and --jobs must be 1 or more")
+    if args.width < 1 or args.width % 128:
+        parser.error("--width must be a multiple of 128")
+    args.weights = args.weights or [args.quant or "bf16"]
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a folder, a Hugging Face id or a GGUF file")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--quant", choices=["q8_0"], help="the reference then has the same rounded weights")
-    parser.add_argument("--text", type=Path, help="a file to use as the prompt")
-    parser.add_argument("--surefoot", default="target/release/surefoot", help="the binary")
-    parser.add_argument("--make-random", action="store_true", help="first make the model, in a new folder")
-    args = parser.parse_args()
-    if args.make_random:
-        if Path(args.model).exists():
-            parser.error(f"{args.model} exists already")
-        make_random(Path(args.model))
-
-    is_gguf = Path(args.model).is_file()
-    options = {"dtype": torch.float32 if is_gguf else "auto", "attn_implementation": "eager"}
-    if is_gguf and hasattr(transformers, "GgufConfig"):
-        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
-    model = pretrained(transformers.AutoModelForCausalLM, args.model, **options)
-    stored = "gguf" if is_gguf else str(model.dtype).removeprefix("torch.")
-    bound = gguf_bound(Path(args.model)) if is_gguf else F32_BOUND if stored == "float32" else HALF_BOUND
-    model = (model if is_gguf else model.float()).eval()
-    if args.quant:
-        round_to_q8_0(model)
-        bound = BLOCK_BOUND
-    tokens = prompt(args, model.config)
-    with torch.no_grad():
-        expected = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-
-    ways = {"prefill": [], "token_by_token": ["--step", "1"]}
-    divergences = {
-        way: mean_kl(expected, surefoot_logits(args, tokens, flags)) for way, flags in ways.items()
-    }
-    result = {
-        "model": args.model,
-        "weights": args.quant or stored,
-        "device": args.device,
-        "tokens": len(tokens),
-    }
-    print(
-        json.dumps(result | {way: float(f"{kl:.1e}") for way, kl in divergences.items()} | {"bound": bound})
-    )
-    if not all(kl < bound for kl in divergences.values()):
-        raise SystemExit("The mean KL divergence is past the bound.")
+    args = arguments()
+    # The reference may use a GPU, but not its shortened floats.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    place, results = "cuda" if torch.cuda.is_available() else "cpu", []
+    with ThreadPoolExecutor(args.jobs) as jobs:
+        for subject in (made if args.make_random else stored)(args, place):
+            tokens = prompt(args, subject.model.config)
+            with torch.no_grad():
+                logits = subject.model(torch.tensor([tokens], device=place), use_cache=False).logits
+            expected = logits[0].cpu().numpy()
+            torch.cuda.empty_cache()
+            results += [jobs.submit(measure, args, subject, it, tokens, expected) for it in args.device]
+    if not all(result.result() for result in results):
+        raise SystemExit("A run failed, or its mean KL divergence is past the bound.")
 
 
 if __name__ == "__main__":

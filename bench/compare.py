@@ -4,7 +4,8 @@
 The two take turns, each in a new process, and the median of the rounds counts. See bench/README.md.
 
     compare.py --threads 2
-    compare.py --device cuda Llama-1B:F16 Llama-8B:Q4_K_M
+    compare.py --device cuda Llama-1B:F16 Qwen3.5-35B-A3B:Q4_K_M
+    compare.py --threads 2 --layers 8 Qwen3.5-35B-A3B:Q4_K_M
 """
 
 import argparse
@@ -22,7 +23,9 @@ import report
 BENCH = Path(__file__).resolve().parent
 TARGET = BENCH.parent / "target"
 CPU_MODELS = ["SmolLM2-135M:BF16", "SmolLM2-135M:Q8_0", "Qwen3-0.6B:Q4_K_M", "Llama-1B:Q4_K_M"]
+CPU_MODELS += ["Qwen3.5-0.8B:Q4_K_M"]
 GPU_MODELS = ["Qwen3-0.6B:Q4_K_M", "Llama-1B:F16", "Llama-1B:Q8_0", "Llama-1B:Q4_K_M", "Llama-8B:Q4_K_M"]
+GPU_MODELS += ["Qwen3.5-0.8B:Q4_K_M", "Qwen3.5-4B:Q4_K_M"]
 
 
 def output_of(command: list[str]) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def output_of(command: list[str]) -> dict[str, Any]:
 
 def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, report.Row]:
     """The back end that ran, and the result."""
-    path = models.stored(name, recipe, args.files)
+    path = models.stored(name, recipe, args.files, args.layers)
     flags = [str(path), "--device", args.device, "--threads", str(args.threads)]
     engines = [
         [str(args.surefoot), "bench", "--json", "--runs", "1"],
@@ -59,11 +62,12 @@ def measure(args: argparse.Namespace, name: str, recipe: str) -> tuple[str, repo
     device = runs[0][0]["device"]
     backend = device["id"].partition(":")[0]
     threads = f", {args.threads} threads" if backend == "cpu" else ""
+    sizes = {"layers": args.layers, "tokens": args.long}
     return backend, report.Row(
         hardware=args.hardware or device["name"],
         route=f"{backend}, {device['kernels']}{threads}",
         model=f"{name} {recipe}",
-        case=f"{args.long:,} tokens" if args.long else "",
+        case=", ".join(f"{count:,} {unit}" for unit, count in sizes.items() if count),
         peer=runs[1][0]["peer"] + (f", {args.peer_build}" if args.peer_build else ""),
         method=f"taking turns, median of {args.rounds}",
         **rates,
@@ -79,14 +83,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--long", type=int, metavar="N", help="a prompt of N tokens, and decoding after N")
+    parser.add_argument("--layers", type=int, metavar="N", help="in place of each model's own number")
     parser.add_argument("--hardware", help="the name in the table, if the device's own says too little")
     parser.add_argument("--peer-build", metavar="WORDS", help="how llama.cpp was built, for the table")
     parser.add_argument("--surefoot", type=Path, default=TARGET / "release" / "surefoot", help="the binary")
     parser.add_argument("--files", type=Path, default=TARGET / "bench", help="where the model files are kept")
     args = parser.parse_args()
     wanted = [
-        model.partition(":")[::2]
+        (models.named(name), recipe.upper())
         for model in args.models or (CPU_MODELS if args.device == "cpu" else GPU_MODELS)
+        for name, _, recipe in [model.partition(":")]
     ]
     if any(name not in models.MODELS or recipe not in models.RECIPES for name, recipe in wanted):
         parser.error(

@@ -24,7 +24,7 @@ import numpy as np
 import peft
 import torch
 import transformers
-from judge import HALF_BOUND, mean_kl
+from judge import bound, mean_kl
 from models import MODELS, Dimensions
 
 ROWS, TOKENS, RANK, RATE = 4, 512, 16, 2e-4
@@ -102,15 +102,16 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     print(f"Surefoot: {ours['tokens_per_second']:,.0f} tokens/s, {ours['peak_memory'] / 1e9:.2f} GB")
     print(f"PEFT: {rate:,.0f} tokens/s, {peak / 1e9:.2f} GB")
     print(f"Losses from {losses[0]:.4f} to {losses[-1]:.4f}, within {error:.1e}; mean KL {divergence:.1e}")
-    if not (error < MOST_LOSS_ERROR and divergence < HALF_BOUND):
-        raise SystemExit(f"The bounds are {MOST_LOSS_ERROR} and {HALF_BOUND}.")
+    if not (error < MOST_LOSS_ERROR and divergence < bound({"bf16"})):
+        raise SystemExit(f"The bounds are {MOST_LOSS_ERROR} and {bound({'bf16'})}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", help="a folder or a Hugging Face id")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "vulkan"])
-    parser.add_argument("--shape", choices=MODELS, help="use random weights, and only the model's tokenizer")
+    dense = [name for name, shape in MODELS.items() if not shape.experts and not shape.value_heads]
+    parser.add_argument("--shape", choices=dense, help="use random weights, and only the model's tokenizer")
     parser.add_argument("--steps", type=int, default=20, help="2 or more")
     parser.add_argument("--surefoot", default="target/release/surefoot", help="the binary")
     args = parser.parse_args()

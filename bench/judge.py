@@ -11,15 +11,30 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.floating[Any]]
 
-# Bounds on the mean KL divergence from transformers in float32, by the coarsest format among the weights.
-F32_BOUND, HALF_BOUND, BLOCK_BOUND = 1e-4, 1e-3, 7e-3
+
+def bound(formats: set[str], has_experts: bool = False) -> float:
+    """On the mean KL divergence from transformers in float32, by the coarsest format among the weights.
+
+    Experts allow more, since rounding may settle a router's near tie either way.
+    """
+    if formats - {"f32", "f16", "bf16"}:
+        return 7e-3
+    if formats - {"f32"}:
+        return 2e-3 if has_experts else 1e-3
+    return 1e-3 if has_experts else 1e-4
+
+
+def gguf_formats(path: Path) -> set[str]:
+    import gguf
+
+    return {tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(path).tensors}
 
 
 def gguf_bound(path: Path) -> float:
     import gguf
 
-    formats = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} - {"F32"}
-    return BLOCK_BOUND if formats - {"F16", "BF16"} else HALF_BOUND if formats else F32_BOUND
+    has_experts = any("_exps" in tensor.name for tensor in gguf.GGUFReader(path).tensors)
+    return bound(gguf_formats(path), has_experts)
 
 
 def log_softmax(logits: Floats) -> Floats:

@@ -2,18 +2,20 @@
 """Time llama.cpp once, on what `surefoot bench` times, and print the rates as JSON.
 
 It calls the library in the llama-cpp-python package directly, with llama.cpp's default settings.
-Logits are computed for the last token of each step, but no token is sampled from them.
+Logits are computed for the last token of each step, but no token is sampled from them. Each position
+is fed a token of its own, so that a model with experts reaches them as varied text does.
 """
 
 import argparse
+import itertools
 import json
 import time
 from collections.abc import Sequence
 
 import llama_cpp
 
-# Enough to touch every weight and to start the threads.
-WARM_UP_TOKENS = 32
+# Enough to start the threads, and to touch nearly every expert's weights.
+WARM_UP_TOKENS = 160
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -39,15 +41,15 @@ class Session:
         if not self.context:
             raise SystemExit(f"llama.cpp did not open {path}.")
         vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        self.tokens = (llama_cpp.llama_token * length)(*(at * 7919 % vocabulary for at in range(length)))
+        self.tokens = [at * 7919 % vocabulary for at in range(length)]
 
-    def seconds(self, steps: Sequence[int]) -> float:
+    def seconds(self, position: int, steps: Sequence[int]) -> float:
         """Appends that many tokens in each step, and waits for each step's logits."""
+        bounds = itertools.pairwise(itertools.accumulate(steps, initial=position))
+        batches = [(llama_cpp.llama_token * (end - first))(*self.tokens[first:end]) for first, end in bounds]
         start = time.perf_counter()
-        for count in steps:
-            if status := llama_cpp.llama_decode(
-                self.context, llama_cpp.llama_batch_get_one(self.tokens, count)
-            ):
+        for ids in batches:
+            if status := llama_cpp.llama_decode(self.context, llama_cpp.llama_batch_get_one(ids, len(ids))):
                 raise SystemExit(f"llama_decode returned {status}.")
             llama_cpp.llama_synchronize(self.context)
         return time.perf_counter() - start
@@ -55,8 +57,8 @@ class Session:
     def rate(self, depth: int, steps: Sequence[int]) -> float:
         """Tokens a second of `steps`, in a new sequence that has `depth` tokens already."""
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
-        self.seconds([depth] if depth else [])
-        return sum(steps) / self.seconds(steps)
+        self.seconds(0, [depth] if depth else [])
+        return sum(steps) / self.seconds(depth, steps)
 
 
 def main() -> None:

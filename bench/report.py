@@ -95,7 +95,7 @@ def table(rows: list[Row]) -> Iterator[str]:
 
 
 INK, FAINT, FASTER, SLOWER = "#1f2328", "#59636e", "#2b6cb0", "#d9640f"
-MARGIN, LABEL_WIDTH, BAR_WIDTH, NOTE_WIDTH, LINE = 20, 230, 190, 175, 21
+MARGIN, LABEL_WIDTH, BAR_WIDTH, NOTE_WIDTH, LINE = 20, 290, 190, 175, 21
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
