@@ -61,7 +61,7 @@ pub fn find(model: &str) -> Result<Location> {
         let (location, unapplied) = open(name, manifest)?;
         if !unapplied.is_empty() {
             tracing::warn!(
-                "the Modelfile of ollama:{} sets {}, which Surefoot does not apply; see `ollama show`",
+                "the Modelfile of ollama:{} sets {}, which Surefoot does not apply unless you give them too",
                 printable(name),
                 printable(&unapplied.join(", "))
             );
@@ -96,7 +96,7 @@ fn short_name(name: &str, tag: &str) -> String {
     format!("{name}:{tag}")
 }
 
-/// The GGUF file that a manifest names, and the names of its other settings that would change replies.
+/// The GGUF file that a manifest names, and its other settings that would change replies.
 pub fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
     let name = printable(name);
     let refuse = |why: &str, fix: &str| cannot_open(&format!("ollama:{name}"), why, fix);
@@ -155,9 +155,8 @@ pub fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
         .collect();
     if let Some(parameters) = layer("params") {
         // Its stop strings are the tokens that end a turn, which the GGUF file has too.
-        unapplied.extend(
-            settings(&blob(parameters)?)?.into_iter().map(|(key, _)| key).filter(|key| key != "stop"),
-        );
+        let parameters = settings(&blob(parameters)?)?.into_iter().filter(|(key, _)| key != "stop");
+        unapplied.extend(parameters.map(|(key, value)| format!("{key} {value}")));
     }
     Ok((location, unapplied))
 }

@@ -22,7 +22,7 @@ const ENDS_OF_TURN: [&str; 7] = [
 
 /// Settings of generation_config.json that change the text and are not applied, each with its neutral value.
 /// NaN is for those that have none.
-const NOT_APPLIED: [(&str, f64); 24] = [
+const NOT_APPLIED: [(&str, f64); 26] = [
     ("num_beams", 1.0),
     ("typical_p", 1.0),
     ("epsilon_cutoff", 0.0),
@@ -47,6 +47,9 @@ const NOT_APPLIED: [(&str, f64); 24] = [
     ("watermarking_config", 0.0),
     ("encoder_repetition_penalty", 1.0),
     ("exponential_decay_length_penalty", 0.0),
+    // vLLM's, which Qwen's authors recommend.
+    ("presence_penalty", 0.0),
+    ("frequency_penalty", 0.0),
 ];
 
 /// The defaults that a model's author chose. `None` is a setting that the files leave open.

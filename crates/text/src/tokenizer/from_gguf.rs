@@ -145,7 +145,8 @@ fn splitting(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<&'static Sp
     let name = match (named, metadata.string("general.architecture")?) {
         (Some(name), _) => name,
         (None, Some("gpt2")) => "gpt-2",
-        (None, Some("qwen2" | "qwen3")) => "qwen2",
+        (None, Some("qwen2" | "qwen3" | "qwen3moe")) => "qwen2",
+        (None, Some("qwen35" | "qwen35moe")) => "qwen35",
         (None, Some("llama")) if vocabulary.id("<|begin_of_text|>") == Some(128_000) => "llama-bpe",
         (None, _) => {
             let why = "the file does not say how text is cut into words (tokenizer.ggml.pre)";

@@ -21,6 +21,8 @@ pub(super) struct Splitting {
 
 const LLAMA_3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN_2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen 2's, with combining marks as parts of a word.
+const QWEN_3_5: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
@@ -41,7 +43,7 @@ const GPT_2: Splitting = Splitting {
     adds_bos: false,
 };
 
-static ALL: [Splitting; 7] = [
+static ALL: [Splitting; 8] = [
     GPT_2,
     // SmolLM and Granite 3.
     Splitting { names: &["smollm", "refact"], lone_digits: true, ..GPT_2 },
@@ -55,6 +57,7 @@ static ALL: [Splitting; 7] = [
     // Phi-4, and fine-tunes of Llama 3 that were saved without `ignore_merges`.
     Splitting { names: &["dbrx", "smaug-bpe"], pattern: Some(LLAMA_3), ..GPT_2 },
     Splitting { names: &["qwen2", "deepseek-r1-qwen"], pattern: Some(QWEN_2), composes: true, ..GPT_2 },
+    Splitting { names: &["qwen35"], pattern: Some(QWEN_3_5), composes: true, ..GPT_2 },
     // Mistral, from Nemo on.
     Splitting { names: &["tekken"], pattern: Some(TEKKEN), whole_words: true, adds_bos: true, ..GPT_2 },
     // Phi-4-mini.

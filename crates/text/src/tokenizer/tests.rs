@@ -12,8 +12,8 @@ use tempfile::TempDir;
 
 use super::*;
 
-const DECODERS: [&str; 10] =
-    ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "llama", "gemma3", "phi3"];
+const DECODERS: [&str; 11] =
+    ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "llama", "gemma3", "phi3"];
 const ENCODERS: [&str; 3] = ["bert", "bert-cased", "xlm-roberta"];
 
 #[derive(Debug, Deserialize)]
@@ -170,6 +170,8 @@ fn a_pre_tokenizer_is_never_guessed() {
     // Ollama leaves it out, and this family has only one.
     unnamed.insert("general.architecture", "qwen3");
     agrees(&Tokenizer::from_gguf(&unnamed).unwrap(), "qwen2");
+    unnamed.insert("general.architecture", "qwen35moe");
+    agrees(&Tokenizer::from_gguf(&unnamed).unwrap(), "qwen35");
     unnamed.insert("tokenizer.ggml.pre", "jais");
     assert!(["\"jais\"", "smollm"].iter().all(|word| refusal(&unnamed).contains(word)));
     agrees(&Tokenizer::from_gguf(&keys_without("gemma3", "add_space_prefix")).unwrap(), "gemma3");

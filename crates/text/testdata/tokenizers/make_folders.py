@@ -110,6 +110,7 @@ def folders() -> dict[str, Json]:
         "pair gpt2, prefix space": folder("llama", pair, "GPT2TokenizerFast", add_prefix_space=True, **ends),
         "pair qwen2": folder("qwen3", pair | older, **ends),
         "pair qwen2, class overruled": folder("qwen2", pair, "GPT2Tokenizer", **ends),
+        "pair qwen3_5": folder("qwen3_5_text", pair, **ends),
         "pair roberta": folder("roberta", pair),
         "pair, older files": folder("gpt2", pair | older, **ends),
         "pair, older files overruled": folder(
@@ -163,6 +164,13 @@ def folders() -> dict[str, Json]:
         "json gemma": folder("gemma3_text", whole("gemma3"), **gemma),
         "json gpt2, prefix space": folder("gpt2", whole("gpt-2"), add_prefix_space=True, **ends_in_json),
         "json qwen2": folder("qwen2", whole("gpt-2"), "LlamaTokenizer", **ends_in_json),
+        "json qwen3_moe": folder("qwen3_moe", whole("gpt-2"), **ends_in_json),
+        "json qwen3_5": folder("qwen3_5", whole("qwen35"), "Qwen2Tokenizer", **ends_in_json),
+        "json qwen3_5, saved as qwen2": folder(
+            "qwen3_5_moe", whole("qwen2"), "Qwen2Tokenizer", **ends_in_json
+        ),
+        "json mixtral": folder("mixtral", whole("llama"), "LlamaTokenizer", legacy=False),
+        "json granitemoe": folder("granitemoe", whole("smollm"), "GPT2Tokenizer", **ends_in_json),
         "json roberta": folder("roberta", whole("gpt-2"), unk_token=None, pad_token=None, mask_token=None),
         "json bert": folder("bert", whole("bert-cased") | {"added_tokens.json": {"<new>": 300}}),
         "json bert, as it is": folder(

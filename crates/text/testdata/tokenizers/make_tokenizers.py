@@ -51,8 +51,9 @@ LEAD, SPACES = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def plain_pattern(digits: str) -> str:
-    return CONTRACTIONS + "|" + LEAD + r"\p{L}+|" + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n]*" + SPACES
+def plain_pattern(digits: str, marks: str = "") -> str:
+    letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    return rf"{CONTRACTIONS}|{LEAD}{letter}+|{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*{SPACES}"
 
 
 def cased_pattern(ending: str, digits: str) -> str:
@@ -66,6 +67,7 @@ PATTERNS = {
     "llama-bpe": plain_pattern(r"\p{N}{1,3}"),
     "dbrx": plain_pattern(r"\p{N}{1,3}"),
     "qwen2": plain_pattern(r"\p{N}"),
+    "qwen35": plain_pattern(r"\p{N}", r"\p{M}"),
     "tekken": cased_pattern("", r"\p{N}"),
     "gpt-4o": cased_pattern(CONTRACTIONS + "?", r"\p{N}{1,3}"),
 }
@@ -134,7 +136,7 @@ def byte_level() -> None:
         steps = [cutters.Digits(individual_digits=True)] if name == "smollm" else []
         steps += [cutters.Split(Regex(pattern), "isolated")] if pattern else []
         tokenizer.pre_tokenizer = cutters.Sequence([*steps, cutters.ByteLevel(False, use_regex=not pattern)])
-        tokenizer.normalizer = normalizers.NFC() if name == "qwen2" else None
+        tokenizer.normalizer = normalizers.NFC() if name.startswith("qwen") else None
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens(["<s>", "</s>", "<turn>"])
         tokenizer.add_tokens([AddedToken("<tool>", normalized=False)])

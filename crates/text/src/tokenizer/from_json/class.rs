@@ -30,6 +30,7 @@ pub(super) enum Class {
     Plain,
     Gpt2,
     Qwen2,
+    Qwen35,
     Roberta,
     Llama,
     Gemma,
@@ -47,9 +48,11 @@ pub(super) fn name(config: &Config) -> Option<&str> {
 pub(super) fn settle(config: &mut Config, model: &Config) {
     let text = |key| model.get(key).and_then(Value::as_str);
     let (usual, is_binding) = match text("model_type").unwrap_or_default() {
-        "mistral" | "phi3" => (Some("TokenizersBackend"), true),
+        "mistral" | "mixtral" | "phi3" | "granitemoe" => (Some("TokenizersBackend"), true),
         "qwen2" => (Some("Qwen2Tokenizer"), true),
-        "qwen3" => (Some("Qwen2Tokenizer"), false),
+        "qwen3" | "qwen3_moe" => (Some("Qwen2Tokenizer"), false),
+        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Some("Qwen3_5Tokenizer"), true),
+        "qwen3_5_text" => (Some("Qwen3_5Tokenizer"), false),
         "gemma3" | "gemma3_text" => (Some("GemmaTokenizer"), false),
         "gpt2" => (Some("GPT2Tokenizer"), false),
         "bert" => (Some("BertTokenizer"), false),
@@ -108,6 +111,7 @@ impl Class {
             "TokenizersBackend" | "PreTrained" | "PythonBackend" => Self::Plain,
             "GPT2" => Self::Gpt2,
             "Qwen2" => Self::Qwen2,
+            "Qwen3_5" => Self::Qwen35,
             "Roberta" => Self::Roberta,
             "Llama" | "CodeLlama" => Self::Llama,
             "Gemma" => Self::Gemma,
@@ -122,7 +126,7 @@ impl Class {
         const END: &str = "<|endoftext|>";
         match self {
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen35 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Llama => &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")],
             Self::Gemma => &[
                 ("bos_token", "<bos>"),
@@ -160,10 +164,14 @@ impl Class {
     /// text was cut in training. Their files are taken as they are.
     pub(super) fn as_it_applies_to(self, draft: &Draft) -> Self {
         let cutters = flatten(&draft.steps.pre_tokenizer);
-        let cuts_like_qwen = || Splitting::of_steps(&cutters, false).is_some_and(|it| it.names[0] == "qwen2");
+        let cuts_like = |name| Splitting::of_steps(&cutters, false).is_some_and(|it| it.names[0] == name);
         let applies = match (self, &draft.model, draft.steps.spelling()) {
             (Self::Gpt2 | Self::Roberta, Model::Merger(_), Spelling::Bytes) => cutters.len() <= 1,
-            (Self::Qwen2, Model::Merger(_), Spelling::Bytes) => cutters.len() <= 1 || cuts_like_qwen(),
+            (Self::Qwen2, Model::Merger(_), Spelling::Bytes) => cutters.len() <= 1 || cuts_like("qwen2"),
+            // Qwen 3.5's files name Qwen 2's class, so a fine-tune may have been saved with that one's rule.
+            (Self::Qwen35, Model::Merger(_), Spelling::Bytes) => {
+                cutters.len() <= 1 || cuts_like("qwen35") || cuts_like("qwen2")
+            }
             (Self::Llama | Self::Gemma, Model::Merger(_), Spelling::Pieces { .. })
             | (Self::Bert, Model::WordPiece(_), _)
             | (Self::XlmRoberta, Model::Other(_), Spelling::Pieces { .. }) => true,
@@ -177,10 +185,10 @@ impl Class {
         let adds_space = flag(config, "add_prefix_space");
         Some(match self {
             Self::Gpt2 | Self::Roberta => steps::byte_level(None, adds_space == Some(true)),
-            Self::Qwen2 => Steps {
-                normalizer: json!({"type": "NFC"}),
-                ..steps::byte_level(split_of("qwen2"), adds_space == Some(true))
-            },
+            Self::Qwen2 | Self::Qwen35 => {
+                let split = split_of(if self == Self::Qwen2 { "qwen2" } else { "qwen35" });
+                Steps { normalizer: json!({"type": "NFC"}), ..steps::byte_level(split, adds_space == Some(true)) }
+            }
             Self::Llama => {
                 let scheme = match (adds_space, flag(config, "legacy")) {
                     (Some(false), _) => "never",

@@ -44,7 +44,7 @@ impl Format {
     /// The classes that say what such a file leaves open; none if it needs no class.
     fn classes(self) -> &'static [Class] {
         match self {
-            Self::Vocabulary => &[Class::Gpt2, Class::Qwen2, Class::Roberta],
+            Self::Vocabulary => &[Class::Gpt2, Class::Qwen2, Class::Qwen35, Class::Roberta],
             Self::WordList => &[Class::Bert],
             Self::FairseqModel => &[Class::XlmRoberta],
             Self::TokenizerJson | Self::Tekken | Self::Model | Self::OtherModel => &[],
