@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8};
 use serde::Deserialize;
 use surefoot_core::{Bytes, Error, ErrorKind, Result};
 
@@ -48,21 +47,28 @@ pub fn read_bytes(path: &Path, limit: u64, kind: ErrorKind) -> Result<Vec<u8>> {
 
 /// Turns the bytes of a text file into text with `\n` for every line end, or says why they are not text.
 pub fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    if let [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] = bytes[..] {
-        return Err("it is UTF-32".to_owned());
-    }
-    let text = match UTF_8.decode(&bytes) {
-        (text, _, false) => text,
-        (_, encoding, true) if encoding != UTF_8 => return Err("it is damaged UTF-16".to_owned()),
-        _ => {
-            let lines = bytes[..Encoding::utf8_valid_up_to(&bytes)].split(|&byte| byte == b'\n');
-            return Err(format!("line {} is not UTF-8", lines.count()));
-        }
+    // encoding_rs would bring the tables of every other encoding into the browser's module.
+    let utf_16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+        text.ok().filter(|_| rest.is_empty()).ok_or("it is damaged UTF-16")
     };
+    let mut text = match &bytes[..] {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => return Err("it is UTF-32".to_owned()),
+        whole @ [0xff, 0xfe, ..] => utf_16(whole, u16::from_le_bytes)?,
+        whole @ [0xfe, 0xff, ..] => utf_16(whole, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            let lines = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n');
+            format!("line {} is not UTF-8", lines.count())
+        })?,
+    };
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
     if text.contains('\0') {
         return Err("it holds zero bytes, as binary files and UTF-16 with no byte-order mark do".to_owned());
     }
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 /// Whether there is anything at `path`. A dangling link counts, so that it is reported and not skipped.
