@@ -1,13 +1,18 @@
 //! Measures speed through the same calls that make any reply.
 
+pub(crate) mod choices;
+pub(crate) mod traffic;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use surefoot_core::{CacheInfo, Error, ErrorKind, Graph, PAGE_TOKENS, Result};
+use surefoot_core::{Backend, DeviceKind, Error, ErrorKind, Result};
+use tracing::subscriber::{NoSubscriber, with_default};
 
+use self::choices::{Recorder, Router};
 use crate::clock::Stopwatch;
 use crate::generation::{Options, Prompt};
 use crate::model::Model;
-use crate::sizing::multiplied;
 
 /// What to measure.
 #[derive(Clone, Debug)]
@@ -26,16 +31,36 @@ pub struct Bench {
     pub settings: Options,
 }
 
-/// The rate of each timed run, in tokens a second.
+/// What was measured. The rates are those of each timed run, in tokens a second.
 #[derive(Clone, Debug, Default)]
 pub struct Speeds {
     /// Of the prompt.
     pub prefill: Vec<f64>,
     /// Of all sequences together.
     pub decode: Vec<f64>,
-    /// The weights and cache entries that decoding must read, for each token that it makes.
+    /// The weights, cache entries and recurrent state that decoding must move, for each token that it makes.
     pub bytes_per_token: f64,
+    /// If the model has experts.
+    pub experts: Option<ExpertsReached>,
+    /// On the CPU, the whole process's resident memory where the system tells. Otherwise the device's buffers.
+    pub peak_memory: Option<u64>,
 }
+
+/// How many different experts the routers chose for the tokens of the last run. Each is a mean over the layers.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertsReached {
+    /// The experts that a layer has.
+    pub count: f64,
+    /// For the prompt.
+    pub prefill: Option<f64>,
+    /// In all of the decoding.
+    pub decode: Option<f64>,
+    /// In one step of it.
+    pub step: Option<f64>,
+}
+
+/// The tokens that each sequence of a run was fed.
+type Fed = Vec<Vec<u32>>;
 
 impl Bench {
     /// The most tokens that a sequence will hold.
@@ -46,27 +71,43 @@ impl Bench {
     /// Runs it on a model that was loaded without a tokenizer, so that no token ends a reply.
     /// `report` is told how many runs are done, of how many.
     pub fn run(&self, model: &Arc<Model>, report: impl Fn(usize, usize)) -> Result<Speeds> {
-        let bytes = step_bytes(&model.forward.graph, self.batch, self.depth + self.decode / 2);
+        let (graph, mut speeds) = (&model.forward.graph, Speeds::default());
+        let routers = Router::all(graph);
         // Greedy replies soon repeat themselves, and so keep to a few experts that stay in the device's caches.
-        let has_experts = model.forward.graph.nodes().iter().any(|node| node.op.stack().is_some());
-        let settings = self.settings.clone().default_temperature(if has_experts { 1.0 } else { 0.0 });
-        let mut speeds = Speeds { bytes_per_token: bytes as f64 / self.batch as f64, ..Speeds::default() };
+        let settings = self.settings.clone().default_temperature(if routers.is_empty() { 0.0 } else { 1.0 });
         let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
-        let kinds =
-            [(&mut speeds.prefill, 1, self.prefill, 1), (&mut speeds.decode, self.batch, 1, self.decode)];
-        for (rates, sequences, fed, drawn) in kinds.into_iter().filter(|kind| kind.2 > 0 && kind.3 > 0) {
+        let (mut prompt, mut replies) = (vec![], vec![]);
+        let kinds = [
+            (&mut speeds.prefill, &mut prompt, [1, self.prefill, 1]),
+            (&mut speeds.decode, &mut replies, [self.batch, 1, self.decode]),
+        ];
+        for (rates, last, sizes) in kinds.into_iter().filter(|(.., sizes)| !sizes.contains(&0)) {
             for run in 0..=self.runs {
                 report(done, total);
-                let seconds = self.time(model, &settings, sequences, fed, drawn)?;
-                rates.extend((run > 0).then_some((sequences * fed * drawn) as f64 / seconds));
+                let seconds;
+                (seconds, *last) = self.time(model, &settings, sizes)?;
+                rates.extend((run > 0).then_some(sizes.iter().product::<usize>() as f64 / seconds));
                 done += 1;
             }
         }
-        Ok(speeds)
+        speeds.peak_memory = peak_memory(model.forward.backend.as_ref());
+        if !routers.is_empty() {
+            // Counting is no part of what was timed, so it stays out of a profile's log.
+            let count = || self.count_experts(model, &routers, &prompt, &replies);
+            speeds.experts = Some(with_default(NoSubscriber::new(), count)?);
+        }
+        let experts = speeds.experts.and_then(|reached| reached.step).unwrap_or(0.0);
+        let bytes = traffic::step_bytes(graph, self.batch, self.depth + self.decode / 2, experts);
+        Ok(Speeds { bytes_per_token: bytes / self.batch as f64, ..speeds })
     }
 
     /// Seconds for `sequences` to be `fed` tokens beyond the depth and to draw `drawn` each.
-    fn time(&self, model: &Arc<Model>, settings: &Options, sequences: usize, fed: usize, drawn: usize) -> Result<f64> {
+    fn time(
+        &self,
+        model: &Arc<Model>,
+        settings: &Options,
+        [sequences, fed, drawn]: [usize; 3],
+    ) -> Result<(f64, Fed)> {
         let prompts: Vec<_> = (0..sequences)
             .map(|index| arbitrary_tokens(index, self.depth + fed, model.placement.vocabulary))
             .collect();
@@ -86,17 +127,47 @@ impl Bench {
             let why = "the cache did not keep every sequence at its depth";
             return Err(Error::new(ErrorKind::Usage, "cannot time this batch", why, "Use a smaller batch."));
         }
-        Ok(seconds)
+        let fed = prompts.iter().zip(&replies).map(|(prompt, reply)| [prompt, &reply.tokens()[..drawn - 1]].concat());
+        Ok((seconds, fed.collect()))
+    }
+
+    /// Runs the same tokens once more, and reads the routers' choices for those beyond the depth.
+    fn count_experts(&self, model: &Model, routers: &[Router], prompt: &Fed, replies: &Fed) -> Result<ExpertsReached> {
+        let backend = model.forward.backend.as_ref();
+        let recorder = Recorder::new(backend, &model.forward.graph, &model.forward.weights, self.longest())?;
+        let record = |fed: &Fed| fed.iter().map(|tokens| recorder.choices(tokens, self.depth)).collect();
+        let [prompt, replies]: [Result<Vec<_>>; 2] = [prompt, replies].map(record);
+        let (prompt, replies) = (prompt?, replies?);
+        let step = |step: usize| reached(routers, replies.iter().filter_map(|rows| rows.get(step)));
+        Ok(ExpertsReached {
+            count: mean(routers.iter().map(|router| router.experts as f64)),
+            prefill: (self.prefill > 0).then(|| reached(routers, prompt.iter().flatten())),
+            decode: (self.decode > 0).then(|| reached(routers, replies.iter().flatten())),
+            step: (self.decode > 0).then(|| mean((0..self.decode).map(step))),
+        })
     }
 }
 
-/// What a step must read from memory if it has a token at `position` for each of `sequences`.
-fn step_bytes(graph: &Graph, sequences: usize, position: usize) -> u64 {
-    let seen = |cache: &CacheInfo| {
-        (position + 1 - cache.first_visible(position)) as u64 * (cache.page_bytes() / PAGE_TOKENS as u64)
+/// The different experts that a router chose in these rows, as a mean over the routers.
+fn reached<'a>(routers: &[Router], rows: impl Iterator<Item = &'a Vec<f32>> + Clone) -> f64 {
+    mean(routers.iter().map(|router| {
+        let experts = rows.clone().flat_map(|row| router.chosen(row)).map(|(expert, _)| expert);
+        experts.collect::<HashSet<_>>().len() as f64
+    }))
+}
+
+fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len();
+    values.sum::<f64>() / count as f64
+}
+
+fn peak_memory(backend: &dyn Backend) -> Option<u64> {
+    let resident = || {
+        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
+        Some(1024 * kibibytes.trim().parse::<u64>().ok()?)
     };
-    let matrices: u64 = multiplied(graph).map(|matrix| matrix.bytes()).sum();
-    matrices + sequences as u64 * graph.caches().iter().map(seen).sum::<u64>()
+    (backend.describe().kind == DeviceKind::Cpu).then(resident).flatten().or_else(|| backend.peak_bytes())
 }
 
 /// Ids that are spread over the vocabulary. Those of different `seed`s differ from the first on.

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use surefoot_core::{Dispatch, Graph, Plan, Step};
+use surefoot_core::{Dispatch, Graph, Node, Op, Plan, Rows, Step};
+
+use crate::bench::traffic::node_bytes;
 
 const TARGET: &str = "surefoot::profile";
 
@@ -17,7 +19,19 @@ pub fn is_requested() -> bool {
 struct Total {
     launches: u64,
     time: Duration,
-    weight_bytes: u64,
+    bytes: f64,
+}
+
+impl Total {
+    fn add(&mut self, time: Duration, bytes: f64) {
+        *self = Self { launches: self.launches + 1, time: self.time + time, bytes: self.bytes + bytes };
+    }
+
+    /// In GB/s, or nothing if it is not known.
+    fn rate(&self) -> String {
+        let seconds = self.time.as_secs_f64();
+        if self.bytes > 0.0 && seconds > 0.0 { format!("{:.1}", self.bytes / seconds / 1e9) } else { String::new() }
+    }
 }
 
 /// Logs its summary when it is dropped.
@@ -28,6 +42,8 @@ pub struct Profile {
     steps: u64,
     /// By phase, then by op with its shapes, and kernel.
     totals: BTreeMap<&'static str, BTreeMap<(String, String), Total>>,
+    /// By phase and op, for the ops that take several launches.
+    wholes: BTreeMap<(&'static str, String), Total>,
 }
 
 impl Profile {
@@ -36,7 +52,7 @@ impl Profile {
         for op in plan.rewritten() {
             tracing::info!(target: TARGET, "rewritten into simpler ops for {device}: {op}");
         }
-        Self { device, graph: plan.graph().clone(), steps: 0, totals: BTreeMap::new() }
+        Self { device, graph: plan.graph().clone(), steps: 0, totals: BTreeMap::new(), wholes: BTreeMap::new() }
     }
 
     pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {
@@ -57,15 +73,29 @@ impl Profile {
             let matrices: Vec<_> = node.op.matrices().into_iter().map(|id| self.graph.weight(id)).collect();
             let shapes = matrices.iter().map(|it| format!(" [{}×{} {}]", it.rows, it.cols, it.format));
             let op = node.op.name().to_owned() + &shapes.collect::<String>();
-            let total = self.totals.entry(phase).or_default().entry((op, kernel.clone())).or_default();
-            total.launches += 1;
-            total.time += time;
-            // Which launch reads the weights is known only when a product has just one.
-            let is_alone = dispatches.iter().filter(|it| it.node == *index).count() == 1;
-            if is_alone && !node.op.inputs().is_empty() {
-                total.weight_bytes += matrices.iter().map(|matrix| matrix.bytes()).sum::<u64>();
+            let launches = dispatches.iter().filter(|it| it.node == *index).count();
+            let mut bytes = node_bytes(&self.graph, node, self.experts_reached(node, step), sequences);
+            // Which launch moves the bytes is known only when an op has just one.
+            if launches > 1 && bytes > 0.0 {
+                let share = std::mem::take(&mut bytes) / launches as f64;
+                self.wholes.entry((phase, op.clone())).or_default().add(time, share);
             }
+            self.totals.entry(phase).or_default().entry((op, kernel.clone())).or_default().add(time, bytes);
         }
+    }
+
+    /// Exact for one row. The choices stay on the device, so more rows are taken to choose evenly.
+    fn experts_reached(&self, node: &Node, step: &Step) -> f64 {
+        let (count, chosen) = match node.op {
+            Op::Experts(op) => (op.stack.count, self.graph.shape(op.choices).width / 2),
+            Op::Mixture(op) => (op.stack.count, op.routing.chosen),
+            _ => return 0.0,
+        };
+        let rows = match self.graph.shape(node.outputs[0]).rows {
+            Rows::Tokens => step.tokens().len(),
+            Rows::Outputs => step.wanted().len(),
+        };
+        count as f64 * (1.0 - (1.0 - chosen as f64 / count as f64).powf(rows as f64))
     }
 }
 
@@ -79,8 +109,6 @@ impl Drop for Profile {
             rows.sort_by_key(|(_, total)| Reverse(total.time));
             for ((op, kernel), total) in rows {
                 let seconds = total.time.as_secs_f64();
-                let has_rate = total.weight_bytes > 0 && seconds > 0.0;
-                let rate = has_rate.then(|| format!("{:.1}", total.weight_bytes as f64 / seconds / 1e9));
                 tracing::info!(
                     target: TARGET,
                     "{:5.1}% {:10.3} {:9} {:10.1} {:>8}  {op}: {kernel}",
@@ -88,8 +116,11 @@ impl Drop for Profile {
                     seconds * 1e3,
                     total.launches,
                     seconds * 1e6 / total.launches as f64,
-                    rate.unwrap_or_default(),
+                    total.rate(),
                 );
+            }
+            for ((_, op), total) in self.wholes.iter().filter(|((own, _), _)| own == phase) {
+                tracing::info!(target: TARGET, "{:>47}  {op}: its launches together", total.rate());
             }
         }
     }

@@ -1,16 +1,21 @@
 //! Compares a device with the reference back end on one model, and finds the op at which they part.
 
+mod routers;
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Plan, Problem, Result, Role, Sampling, Value,
+    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Op, Plan, Problem, Result, Role, Sampling, Value,
 };
 use surefoot_devices::Opened;
 use surefoot_files::Need;
 use surefoot_models::{Checkpoint, Weights};
 use surefoot_text::Tokenizer;
 
+use self::routers::Routed;
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
 use crate::load_options::LoadOptions;
@@ -38,6 +43,9 @@ pub struct Verdict {
     pub prefill_divergence: f64,
     /// The same when it is fed token by token.
     pub decode_divergence: f64,
+    /// The two once more, with the experts that the reference chose. Only where a model with experts has not passed
+    /// without that, as a router's near ties may be the cause.
+    pub with_same_experts: Option<[f64; 2]>,
     /// What both must stay under, for this model's formats.
     pub bound: f64,
     /// Where the device parts from the reference, if it does.
@@ -103,30 +111,50 @@ pub fn verify(
         prompt: &prompt,
         report,
     };
-    let ([prefill_divergence, decode_divergence], difference) = comparison.run()?;
+    let Findings { divergences: [prefill_divergence, decode_divergence], with_same_experts, difference } = comparison.run()?;
     drop(comparison);
     Ok(Verdict {
         opened,
         tokens: prompt.len(),
         prefill_divergence,
         decode_divergence,
+        with_same_experts,
         bound: bound(graph),
         difference,
     })
 }
 
-/// The mean KL divergence that the coarsest of the model's matrices allows.
+/// The mean KL divergence that the coarsest of the model's matrices allows. Experts allow more, since rounding may
+/// settle a router's near tie either way.
 fn bound(graph: &Graph) -> f64 {
-    let matrices = graph.weights().iter().filter(|weight| weight.role == Role::Matrix);
-    let allowed = |format: Format| match format {
-        Format::F32 => 1e-4,
-        Format::F16 | Format::BF16 => 1e-3,
-        _ => 7e-3,
-    };
-    matrices.map(|weight| allowed(weight.format)).fold(0.0, f64::max)
+    let has_halves = matrix_formats(graph).any(|format| format != Format::F32);
+    match (has_halves, has_experts(graph)) {
+        _ if has_blocks(graph) => 7e-3,
+        (true, true) => 2e-3,
+        (false, false) => 1e-4,
+        _ => 1e-3,
+    }
+}
+
+fn matrix_formats(graph: &Graph) -> impl Iterator<Item = Format> {
+    graph.weights().iter().filter(|weight| weight.role == Role::Matrix).map(|weight| weight.format)
+}
+
+fn has_blocks(graph: &Graph) -> bool {
+    matrix_formats(graph).any(|format| format.block_len() > 1)
+}
+
+fn has_experts(graph: &Graph) -> bool {
+    graph.nodes().iter().any(|node| node.op.stack().is_some())
+}
+
+/// The node that writes the logits.
+fn last_output(graph: &Graph) -> usize {
+    graph.nodes().iter().rposition(|node| !node.outputs.is_empty()).unwrap_or(0)
 }
 
 /// A back end that holds the model's weights.
+#[derive(Clone)]
 struct Side<'a> {
     backend: &'a dyn Backend,
     weights: Vec<Buffer>,
@@ -149,6 +177,7 @@ impl<'a> Side<'a> {
     }
 }
 
+#[derive(Clone)]
 struct Comparison<'a> {
     device: Side<'a>,
     reference: Side<'a>,
@@ -164,33 +193,72 @@ const PHASES: [(&str, usize); 2] = [("prefill", usize::MAX), ("decode", 1)];
 /// Tokens in a step of the reference, which is slow enough to need a progress bar.
 const REFERENCE_CHUNK: usize = 8;
 
+/// See [`Verdict`].
+struct Findings {
+    divergences: [f64; 2],
+    with_same_experts: Option<[f64; 2]>,
+    difference: Option<Difference>,
+}
+
 impl Comparison<'_> {
-    /// The divergence in each phase, and the first difference.
-    fn run(&self) -> Result<([f64; 2], Option<Difference>)> {
-        let last = self.graph.nodes().iter().rposition(|node| !node.outputs.is_empty()).unwrap_or(0);
-        let expected = self.expected(last)?;
+    fn run(&self) -> Result<Findings> {
+        let expected = self.expected(last_output(self.graph))?;
         if !expected.iter().all(|logit| logit.is_finite()) {
             let why =
                 "its logits are infinite or not numbers on the reference too, so the device is not at fault";
             let fix = "Download or convert it again.";
             return Err(Error::new(ErrorKind::Model, "the model is damaged", why, fix));
         }
-        let width = expected.len() / self.prompt.len();
-        let (mut divergences, mut difference) = ([0.0; 2], None);
-        for (divergence, (phase, chunk)) in divergences.iter_mut().zip(PHASES) {
-            let found = self.found(last, chunk)?;
-            *divergence = mean_over_rows(&expected, &found, width, kl_divergence);
-            if difference.is_none() && *divergence >= bound(self.graph) {
-                let error = mean_over_rows(&expected, &found, width, relative_error);
-                let (node, relative_error) = self.first_difference(last, error, chunk)?;
-                difference = Some(self.difference(node, phase, relative_error));
-            }
-        }
-        let difference = match difference {
-            None => self.check_sampling(&expected[expected.len() - width..])?,
-            found => found,
+        let divergences = self.divergences(&expected)?;
+        let passes = || {
+            let is_close = divergences.iter().all(|&divergence| divergence < bound(self.graph));
+            Ok::<_, Error>(is_close && self.check_sampling(&expected)?.is_none())
         };
-        Ok((divergences, difference))
+        let (with_same_experts, difference) = if !has_experts(self.graph) {
+            (None, self.search(&expected, divergences)?)
+        } else if passes()? {
+            (None, None)
+        } else {
+            match Routed::new(self)?.run(&expected)? {
+                // No tie makes a logit infinite.
+                (same, None) if divergences.contains(&f64::INFINITY) => (Some(same), self.search(&expected, divergences)?),
+                (same, difference) => (Some(same), difference),
+            }
+        };
+        Ok(Findings { divergences, with_same_experts, difference })
+    }
+
+    /// Of the device's logits from the `expected` ones, in each phase.
+    fn divergences(&self, expected: &[f32]) -> Result<[f64; 2]> {
+        let [prefill, decode] = PHASES.map(|(_, chunk)| {
+            let found = self.found(last_output(self.graph), chunk)?;
+            Ok::<_, Error>(mean_over_rows(expected, &found, expected.len() / self.prompt.len(), kl_divergence))
+        });
+        Ok([prefill?, decode?])
+    }
+
+    /// The first difference in the first phase whose divergence is past the bound, or else in sampling.
+    fn search(&self, expected: &[f32], divergences: [f64; 2]) -> Result<Option<Difference>> {
+        let Some(index) = divergences.iter().position(|&divergence| divergence >= bound(self.graph)) else {
+            return self.check_sampling(expected);
+        };
+        let ((phase, chunk), last) = (PHASES[index], last_output(self.graph));
+        let error = self.error(last, expected, &self.found(last, chunk)?);
+        let (node, relative_error) = self.first_difference(last, error, chunk)?;
+        Ok(Some(self.difference(node, phase, relative_error)))
+    }
+
+    /// The relative error of a node's output, as a mean over rows.
+    fn error(&self, node: usize, expected: &[f32], found: &[f32]) -> f64 {
+        /// A narrower row may be near zero by chance, so such rows are taken together.
+        const FEWEST_VALUES: usize = 8;
+        let width = match (&self.graph.nodes()[node].op, expected.len() / self.prompt.len()) {
+            // The experts' numbers would hide an error in their weights.
+            (Op::Route { routing, .. }, _) => routing.chosen,
+            (_, ..FEWEST_VALUES) => expected.len(),
+            (_, width) => width,
+        };
+        mean_over_rows(expected, found, width, relative_error)
     }
 
     fn difference(&self, node: usize, phase: &'static str, relative_error: f64) -> Difference {
@@ -235,8 +303,7 @@ impl Comparison<'_> {
         let mut differs = |node: usize| {
             if let std::collections::hash_map::Entry::Vacant(entry) = errors.entry(node) {
                 let (expected, found) = (self.expected(node)?, self.found(node, chunk)?);
-                let width = expected.len() / self.prompt.len();
-                entry.insert(mean_over_rows(&expected, &found, width, relative_error));
+                entry.insert(self.error(node, &expected, &found));
             }
             Ok::<_, Error>(errors[&node] > tolerance)
         };
@@ -259,8 +326,9 @@ impl Comparison<'_> {
     }
 
     /// The device's greedy token must be one that the reference finds about as likely as its own.
-    fn check_sampling(&self, logits: &[f32]) -> Result<Option<Difference>> {
+    fn check_sampling(&self, expected: &[f32]) -> Result<Option<Difference>> {
         const NEAR_TIE: f32 = 0.5;
+        let logits = &expected[expected.len() - expected.len() / self.prompt.len()..];
         let engine = self.device.compile(self.graph, self.limits)?;
         let (sampling, steering) = (Sampling::GREEDY, Default::default());
         let task = Task::Generate {
@@ -305,45 +373,9 @@ fn kl_divergence(expected: &[f32], found: &[f32]) -> f64 {
 
 fn relative_error(expected: &[f32], found: &[f32]) -> f64 {
     let error: f64 = expected.iter().zip(found).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
-    let size: f64 = expected.iter().map(|&a| f64::from(a).powi(2)).sum();
-    (error / size.max(f64::MIN_POSITIVE)).sqrt()
+    error.sqrt() / length(expected).max(f64::MIN_POSITIVE)
 }
 
-#[cfg(test)]
-mod tests {
-    use surefoot_files::Location;
-
-    use super::*;
-
-    /// The difference between the reference and itself, with the weight `spoilt` set to `byte` throughout.
-    fn difference(spoilt: Option<(&str, u8)>) -> Option<Difference> {
-        let checkpoint = Checkpoint::open(&Location::Folder("tests/models/fixtures/gpt2".into())).unwrap();
-        let (reference, options) = (Reference, LoadOptions::default());
-        let sizing = Sizing { context: Some(12), scored_rows: 12, ..Sizing::default() };
-        let layout = Sizer { checkpoint: &checkpoint, sizing: &sizing, backend: &reference, free: None }
-            .fit()
-            .unwrap();
-        let (graph, limits) = (&layout.graph, layout.plan.limits());
-        let side = || Side::new(&reference, graph, &layout.weights, &options).unwrap();
-        let mut device = side();
-        if let Some((name, byte)) = spoilt {
-            let (index, weight) = graph.weights().iter().enumerate().find(|(_, it)| it.name == name).unwrap();
-            device.weights[index] = reference.create_weight(weight).unwrap();
-            reference.upload(&device.weights[index], 0, &vec![byte; weight.bytes() as usize]).unwrap();
-        }
-        let prompt = &arbitrary_tokens(0, 12, graph.vocabulary());
-        Comparison { device, reference: side(), graph, limits, prompt, report: &|_, _| () }.run().unwrap().1
-    }
-
-    #[test]
-    fn the_op_that_is_at_fault_is_named() {
-        assert_eq!(difference(None), None);
-        for name in ["position_embd", "blk.0.attn_q", "blk.0.ffn_down", "blk.1.attn_k", "blk.1.ffn_up"] {
-            // Zeros, and then NaN.
-            for byte in [0, 0xff] {
-                let op = difference(Some((name, byte))).unwrap().op;
-                assert!(op.contains(name), "{name} was spoilt with {byte}, and {op} was blamed");
-            }
-        }
-    }
+fn length(row: &[f32]) -> f64 {
+    row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }

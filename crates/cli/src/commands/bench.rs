@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use serde_json::json;
 use surefoot::tools::{self, Bytes};
-use surefoot::{Device, DeviceKind, Error, ErrorKind, Result};
+use surefoot::{Error, ErrorKind, Result};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::progress::Bar;
@@ -70,12 +70,16 @@ impl Bench {
 
         let (prefill_rate, decode_rate) = (median(&speeds.prefill), median(&speeds.decode));
         let gb_per_s = decode_rate.map(|rate| rate * speeds.bytes_per_token / 1e9);
-        let peak = peak_memory(model.device());
+        let peak = speeds.peak_memory;
         if self.json.json {
+            let experts = speeds.experts.map(
+                |it| json!({ "count": it.count, "prefill": it.prefill, "decode": it.decode, "step": it.step }),
+            );
             let document = json!({
                 "prefill": prefill_rate,
                 "decode": decode_rate,
                 "decode_gb_per_s": gb_per_s,
+                "experts": experts,
                 "peak_memory": peak,
                 "prefill_runs": speeds.prefill,
                 "decode_runs": speeds.decode,
@@ -92,6 +96,12 @@ impl Bench {
                 "decode  {rate:10.1} tokens/s  ({times}{decode} tokens{at_depth}, {gb_per_s:.1} GB/s)"
             ))?;
         }
+        if let Some(reached) = speeds.experts {
+            let parts = [(reached.prefill, "prefill"), (reached.decode, "decode"), (reached.step, "a step of decode")];
+            let parts = parts.iter().filter_map(|(count, part)| Some(format!("{:.1} in {part}", (*count)?)));
+            let parts = parts.collect::<Vec<_>>().join(", ");
+            console::println(format!("experts {:10.0} a layer   (reached: {parts})", reached.count))?;
+        }
         peak.map_or(Ok(()), |peak| console::println(format!("memory  {:>10} at its peak", Bytes(peak))))
     }
 }
@@ -100,14 +110,4 @@ fn median(rates: &[f64]) -> Option<f64> {
     let mut sorted = rates.to_vec();
     sorted.sort_by(f64::total_cmp);
     Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
-}
-
-/// On the CPU, the whole process's resident memory where the system tells. Otherwise the device's buffers.
-fn peak_memory(device: &Device) -> Option<u64> {
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
-        Some(1024 * kibibytes.trim().parse::<u64>().ok()?)
-    };
-    (device.kind() == DeviceKind::Cpu).then(resident).flatten().or_else(|| device.peak_bytes())
 }

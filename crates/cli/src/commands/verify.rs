@@ -42,13 +42,18 @@ fn print_text(verdict: &Verdict) -> Result<()> {
     console::println(format!(
         "mean KL divergence from the reference over {tokens} tokens (the bound is {bound:.0e})"
     ))?;
-    for (phase, divergence) in
-        [("prefill", verdict.prefill_divergence), ("decode", verdict.decode_divergence)]
-    {
-        let (style, word) = if divergence < bound { (Style::Green, "ok") } else { (Style::Red, "differs") };
-        console::println(format!("{phase:8} {divergence:8.1e}  {}", Stream::Out.paint(style, word)))?;
-    }
-    Ok(())
+    let print = |divergences: [f64; 2], past: (Style, &str)| {
+        ["prefill", "decode"].into_iter().zip(divergences).try_for_each(|(phase, divergence)| {
+            let (style, word) = if divergence < bound { (Style::Green, "ok") } else { past };
+            console::println(format!("{phase:8} {divergence:8.1e}  {}", Stream::Out.paint(style, word)))
+        })
+    };
+    let differs = (Style::Red, "differs");
+    let past = if verdict.difference.is_some() { differs } else { (Style::Green, "only by near ties of experts") };
+    print([verdict.prefill_divergence, verdict.decode_divergence], past)?;
+    let Some(divergences) = verdict.with_same_experts else { return Ok(()) };
+    console::println("with the experts that the reference chose")?;
+    print(divergences, differs)
 }
 
 fn print_json(device: &Device, verdict: &Verdict) -> Result<()> {
@@ -59,6 +64,7 @@ fn print_json(device: &Device, verdict: &Verdict) -> Result<()> {
         "ok": verdict.difference.is_none(),
         "tokens": verdict.tokens,
         "divergence": { "prefill": verdict.prefill_divergence, "decode": verdict.decode_divergence },
+        "with_same_experts": verdict.with_same_experts.map(|[prefill, decode]| json!({ "prefill": prefill, "decode": decode })),
         "bound": verdict.bound,
         "difference": difference,
         "problem": verdict.problem().as_ref().map(json::problem),

@@ -3,6 +3,7 @@
 mod ability;
 mod adapters;
 mod builder;
+mod choices;
 mod experts;
 mod expression;
 mod id;
