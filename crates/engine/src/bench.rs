@@ -11,7 +11,8 @@ use tracing::subscriber::{NoSubscriber, with_default};
 
 use self::choices::{Recorder, Router};
 use crate::clock::Stopwatch;
-use crate::generation::{Options, Prompt};
+use crate::engine::Engine;
+use crate::generation::{Options, Prompt, Reply, Stream};
 use crate::model::Model;
 
 /// What to measure.
@@ -111,24 +112,21 @@ impl Bench {
         let prompts: Vec<_> = (0..sequences)
             .map(|index| arbitrary_tokens(index, self.depth + fed, model.placement.vocabulary))
             .collect();
-        let reply_to = |len: usize, max_tokens| {
-            let settings = settings.clone().max_tokens(max_tokens);
-            let replies = model.batch(prompts.iter().map(|tokens| Prompt::Tokens(&tokens[..len])), &settings);
-            replies.into_iter().collect::<Result<Vec<_>>>()
-        };
-        model.engine.forget_prefixes();
-        if self.depth > 0 {
-            reply_to(self.depth, 1)?;
-        }
+        let (engine, settings) = (&model.engine, settings.clone().max_tokens(drawn));
+        engine.forget_prefixes();
+        let evictions = engine.activity().evictions;
+        let streams = model.streams(prompts.iter().map(|tokens| Prompt::Tokens(tokens)), 1, &settings)?;
+        let all_run = self.depth == 0 || fill_cache(engine, self.depth);
         let clock = Stopwatch::start();
-        let replies = reply_to(self.depth + fed, drawn)?;
+        let replies = streams.into_iter().map(Stream::finish).collect::<Result<Vec<_>>>()?;
         let seconds = clock.elapsed().as_secs_f64();
-        if replies.iter().any(|reply| reply.cached_tokens() != self.depth || reply.tokens().len() != drawn) {
+        let is_whole = replies.iter().all(|reply| reply.tokens().len() == drawn);
+        if !all_run || !is_whole || engine.activity().evictions > evictions {
             let why = "the cache did not keep every sequence at its depth";
             return Err(Error::new(ErrorKind::Usage, "cannot time this batch", why, "Use a smaller batch."));
         }
-        let fed = prompts.iter().zip(&replies).map(|(prompt, reply)| [prompt, &reply.tokens()[..drawn - 1]].concat());
-        Ok((seconds, fed.collect()))
+        let fed = |(prompt, reply): (&Vec<u32>, &Reply)| [prompt, &reply.tokens()[..drawn - 1]].concat();
+        Ok((seconds, prompts.iter().zip(&replies).map(fed).collect()))
     }
 
     /// Runs the same tokens once more, and reads the routers' choices for those beyond the depth.
@@ -146,6 +144,23 @@ impl Bench {
             step: (self.decode > 0).then(|| mean((0..self.decode).map(step))),
         })
     }
+}
+
+/// Computes every queued prompt as far as `depth`, and no further. False if some sequence found no room.
+fn fill_cache(engine: &Engine, depth: usize) -> bool {
+    engine.lock().work.hold_at(Some(depth));
+    let mut running = None;
+    let waiting = loop {
+        engine.advance(&[]);
+        let is_held = engine.lock().work.is_held();
+        let now = engine.activity();
+        // A turn after which no more are running has admitted all that it can.
+        if now.failure.is_some() || is_held && running.replace(now.running) >= Some(now.running) {
+            break now.waiting;
+        }
+    };
+    engine.lock().work.hold_at(None);
+    waiting == 0
 }
 
 /// The different experts that a router chose in these rows, as a mean over the routers.

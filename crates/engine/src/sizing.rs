@@ -314,12 +314,6 @@ pub(crate) fn largest(most: usize, fits: impl Fn(usize) -> Result<bool>) -> Resu
     Ok(low)
 }
 
-/// The matrices that every step reads whole, as it does not a table of embeddings.
-pub(crate) fn multiplied(graph: &Graph) -> impl Iterator<Item = &WeightInfo> {
-    let products = graph.nodes().iter().filter(|node| !matches!(node.op, Op::Embed { .. }));
-    products.flat_map(|node| node.op.matrices()).map(|id| graph.weight(id))
-}
-
 /// The sum of `size` over the matrices that one token is multiplied by. Of a mixture, only the chosen experts count.
 pub(crate) fn per_token(graph: &Graph, size: impl Fn(&WeightInfo) -> u64) -> u64 {
     let mut chosen = 0;

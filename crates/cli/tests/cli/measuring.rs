@@ -92,6 +92,75 @@ fn bench_computes_exactly_what_it_reports() {
     assert!(half["prefill"].is_null() && half["decode"].is_f64());
 }
 
+/// A hybrid whose routers give every expert the same score, so that the first two are always chosen.
+fn hybrid_without_routing() -> tempfile::TempDir {
+    let model = tiny::model("qwen3_5_moe");
+    let path = model.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header: serde_json::Map<_, _> = serde_json::from_slice(&bytes[8..start]).unwrap();
+    for (_, router) in header.iter().filter(|(name, _)| name.ends_with("mlp.gate.weight")) {
+        let [first, end] = [0, 1].map(|at| start + router["data_offsets"][at].as_u64().unwrap() as usize);
+        bytes[first..end].fill(0);
+    }
+    fs::write(path, bytes).unwrap();
+    model
+}
+
+#[test]
+fn bench_counts_the_experts_that_the_routers_chose() {
+    let (routed, unrouted) = (tiny::model("qwen3_5_moe"), hybrid_without_routing());
+    let sizes = ["--prefill", "40", "--decode", "30", "--depth", "100", "--batch", "5", "--runs", "1"];
+    for device in tiny::devices() {
+        let bench = |model: &tempfile::TempDir| {
+            let mut command = surefoot("bench", model.path(), &sizes);
+            command.args(["--device", &device]);
+            command
+        };
+        let experts = |model| bench(model).arg("--json").finish().json()["experts"].take();
+        assert_eq!(experts(&unrouted), json!({ "count": 4.0, "prefill": 2.0, "decode": 2.0, "step": 2.0 }));
+        let varied = experts(&routed);
+        let [step, decode] = ["step", "decode"].map(|part| varied[part].as_f64().unwrap());
+        assert!(varied["prefill"].as_f64() > Some(3.0) && 2.5 < step && step < decode, "{varied}");
+
+        let outcome = bench(&unrouted).env("PROFILE", "1").finish().succeeds();
+        assert!(outcome.out.contains("reached: 2.0 in prefill, 2.0 in decode"), "{}", outcome.out);
+        let steps = |kind| outcome.err.lines().filter(|line| line.contains(&format!("({kind}) embed"))).count();
+        assert_eq!([steps("prefill, 40 tokens"), steps("decode, 5 tokens")], [2, 2 * 30]);
+    }
+}
+
+#[test]
+fn bench_counts_the_bytes_of_chosen_experts_and_of_recurrent_state() {
+    let model = hybrid_without_routing();
+    let bytes = |batch| {
+        let arguments = ["--prefill", "0", "--decode", "1", "--batch", batch, "--json"];
+        let found = surefoot("bench", model.path(), &arguments).finish().json();
+        1e9 * found["decode_gb_per_s"].as_f64().unwrap() / found["decode"].as_f64().unwrap()
+    };
+    // Two sequences share the weights. Each reads and writes two layers' F32 state, and reads a key and a value.
+    let (alone, own) = (bytes("1"), 2 * 2 * 4 * (4 * 16 * 16 + 3 * 128) + 2 * 2 * 64);
+    assert_eq!((2.0 * bytes("2") - alone).round(), f64::from(own));
+
+    let config = fs::read_to_string(model.path().join("config.json")).unwrap();
+    let mut text_config = serde_json::from_str::<serde_json::Value>(&config).unwrap()["text_config"].take();
+    text_config["num_experts_per_tok"] = json!(1);
+    tiny::configure(model.path(), "text_config", text_config);
+    // One expert of three F16 matrices in each of three layers.
+    assert_eq!((alone - bytes("1")).round(), f64::from(3 * 3 * 32 * 32 * 2));
+}
+
+#[test]
+fn verify_passes_a_hybrid_with_experts() {
+    let model = tiny::model("qwen3_5_moe");
+    for device in tiny::devices() {
+        for (quant, bound) in [(&[][..], 2e-3), (&["--quant", "q8_0"], 7e-3)] {
+            let found = surefoot("verify", model.path(), &["--json", "--device", &device]).args(quant).finish().json();
+            assert_eq!([&found["ok"], &found["bound"]], [&json!(true), &json!(bound)], "{found}");
+        }
+    }
+}
+
 #[test]
 fn verify_passes_a_sound_device() {
     let model = tiny::model("gemma3");
