@@ -130,7 +130,13 @@ impl Bench {
     }
 
     /// Runs the same tokens once more, and reads the routers' choices for those beyond the depth.
-    fn count_experts(&self, model: &Model, routers: &[Router], prompt: &Fed, replies: &Fed) -> Result<ExpertsReached> {
+    fn count_experts(
+        &self,
+        model: &Model,
+        routers: &[Router],
+        prompt: &Fed,
+        replies: &Fed,
+    ) -> Result<ExpertsReached> {
         let backend = model.forward.backend.as_ref();
         let recorder = Recorder::new(backend, &model.forward.graph, &model.forward.weights, self.longest())?;
         let record = |fed: &Fed| fed.iter().map(|tokens| recorder.choices(tokens, self.depth)).collect();

@@ -30,7 +30,11 @@ impl Total {
     /// In GB/s, or nothing if it is not known.
     fn rate(&self) -> String {
         let seconds = self.time.as_secs_f64();
-        if self.bytes > 0.0 && seconds > 0.0 { format!("{:.1}", self.bytes / seconds / 1e9) } else { String::new() }
+        if self.bytes > 0.0 && seconds > 0.0 {
+            format!("{:.1}", self.bytes / seconds / 1e9)
+        } else {
+            String::new()
+        }
     }
 }
 
@@ -52,7 +56,13 @@ impl Profile {
         for op in plan.rewritten() {
             tracing::info!(target: TARGET, "rewritten into simpler ops for {device}: {op}");
         }
-        Self { device, graph: plan.graph().clone(), steps: 0, totals: BTreeMap::new(), wholes: BTreeMap::new() }
+        Self {
+            device,
+            graph: plan.graph().clone(),
+            steps: 0,
+            totals: BTreeMap::new(),
+            wholes: BTreeMap::new(),
+        }
     }
 
     pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {

@@ -8,7 +8,8 @@ use std::collections::HashMap;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Op, Plan, Problem, Result, Role, Sampling, Value,
+    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Op, Plan, Problem, Result, Role, Sampling,
+    Value,
 };
 use surefoot_devices::Opened;
 use surefoot_files::Need;
@@ -111,7 +112,8 @@ pub fn verify(
         prompt: &prompt,
         report,
     };
-    let Findings { divergences: [prefill_divergence, decode_divergence], with_same_experts, difference } = comparison.run()?;
+    let Findings { divergences: [prefill_divergence, decode_divergence], with_same_experts, difference } =
+        comparison.run()?;
     drop(comparison);
     Ok(Verdict {
         opened,
@@ -221,7 +223,9 @@ impl Comparison<'_> {
         } else {
             match Routed::new(self)?.run(&expected)? {
                 // No tie makes a logit infinite.
-                (same, None) if divergences.contains(&f64::INFINITY) => (Some(same), self.search(&expected, divergences)?),
+                (same, None) if divergences.contains(&f64::INFINITY) => {
+                    (Some(same), self.search(&expected, divergences)?)
+                }
                 (same, difference) => (Some(same), difference),
             }
         };
@@ -232,7 +236,12 @@ impl Comparison<'_> {
     fn divergences(&self, expected: &[f32]) -> Result<[f64; 2]> {
         let [prefill, decode] = PHASES.map(|(_, chunk)| {
             let found = self.found(last_output(self.graph), chunk)?;
-            Ok::<_, Error>(mean_over_rows(expected, &found, expected.len() / self.prompt.len(), kl_divergence))
+            Ok::<_, Error>(mean_over_rows(
+                expected,
+                &found,
+                expected.len() / self.prompt.len(),
+                kl_divergence,
+            ))
         });
         Ok([prefill?, decode?])
     }

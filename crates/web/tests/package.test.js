@@ -19,7 +19,7 @@ function withText(name, changes = {}) {
 }
 
 const tiny = withText("llama_3", { max_position_embeddings: 32768 });
-const folders = Object.fromEntries(["gpt2", "gemma3", "blocks"].map((name) => [name, join(MODELS, name)]));
+const folders = Object.fromEntries(["gpt2", "gemma3", "blocks", "qwen3_5_moe"].map((name) => [name, join(MODELS, name)]));
 Object.assign(folders, { tiny, bert: join(LIBRARY, "embedding/bert_dense") });
 const [server, plainServer] = [await serve(folders), await serve(folders, { relaxed: false })];
 const [modern, plain] = [await browse(server.url), await browse(plainServer.url)];
@@ -49,6 +49,8 @@ for (const [device, kernels, { run }] of [["cpu", "relaxed_simd", modern], ["cpu
   test(`logits on ${device} (${kernels}) are those of transformers`, async (t) => {
     const tokens = json(join(MODELS, "tokens.json"));
     const models = [["gemma3", "/gemma3/", 1e-3], ["gpt2", "/gpt2/", 1e-4], ["blocks", "/blocks/model.gguf", 7e-3]];
+    // A hybrid with experts.
+    models.push(["qwen3_5_moe", "/qwen3_5_moe/", 2e-3]);
     // A software adapter takes seconds to compile each kernel, so the rest are left to the full tests.
     const isBrief = device === "webgpu" && process.env.npm_lifecycle_event !== "test-full";
     for (const [name, source, bound] of isBrief ? models.slice(0, 1) : models) {

@@ -97,7 +97,11 @@ impl Bench {
             ))?;
         }
         if let Some(reached) = speeds.experts {
-            let parts = [(reached.prefill, "prefill"), (reached.decode, "decode"), (reached.step, "a step of decode")];
+            let parts = [
+                (reached.prefill, "prefill"),
+                (reached.decode, "decode"),
+                (reached.step, "a step of decode"),
+            ];
             let parts = parts.iter().filter_map(|(count, part)| Some(format!("{:.1} in {part}", (*count)?)));
             let parts = parts.collect::<Vec<_>>().join(", ");
             console::println(format!("experts {:10.0} a layer   (reached: {parts})", reached.count))?;

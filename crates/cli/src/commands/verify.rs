@@ -49,7 +49,8 @@ fn print_text(verdict: &Verdict) -> Result<()> {
         })
     };
     let differs = (Style::Red, "differs");
-    let past = if verdict.difference.is_some() { differs } else { (Style::Green, "only by near ties of experts") };
+    let past =
+        if verdict.difference.is_some() { differs } else { (Style::Green, "only by near ties of experts") };
     print([verdict.prefill_divergence, verdict.decode_divergence], past)?;
     let Some(divergences) = verdict.with_same_experts else { return Ok(()) };
     console::println("with the experts that the reference chose")?;

@@ -125,7 +125,8 @@ fn bench_counts_the_experts_that_the_routers_chose() {
 
         let outcome = bench(&unrouted).env("PROFILE", "1").finish().succeeds();
         assert!(outcome.out.contains("reached: 2.0 in prefill, 2.0 in decode"), "{}", outcome.out);
-        let steps = |kind| outcome.err.lines().filter(|line| line.contains(&format!("({kind}) embed"))).count();
+        let steps =
+            |kind| outcome.err.lines().filter(|line| line.contains(&format!("({kind}) embed"))).count();
         assert_eq!([steps("prefill, 40 tokens"), steps("decode, 5 tokens")], [2, 2 * 30]);
     }
 }
@@ -155,7 +156,10 @@ fn verify_passes_a_hybrid_with_experts() {
     let model = tiny::model("qwen3_5_moe");
     for device in tiny::devices() {
         for (quant, bound) in [(&[][..], 2e-3), (&["--quant", "q8_0"], 7e-3)] {
-            let found = surefoot("verify", model.path(), &["--json", "--device", &device]).args(quant).finish().json();
+            let found = surefoot("verify", model.path(), &["--json", "--device", &device])
+                .args(quant)
+                .finish()
+                .json();
             assert_eq!([&found["ok"], &found["bound"]], [&json!(true), &json!(bound)], "{found}");
         }
     }

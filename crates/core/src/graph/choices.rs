@@ -11,7 +11,8 @@ impl Graph {
     pub fn with_choices_as_output(&self) -> Option<(Self, Vec<Vec<f32>>)> {
         let routes = |node: &Node| matches!(node.op, Op::Route { .. });
         let nodes = &self.nodes[..=self.nodes.iter().rposition(routes)?];
-        let width = nodes.iter().filter(|node| routes(node)).map(|node| self.shape(node.outputs[0]).width).sum();
+        let width =
+            nodes.iter().filter(|node| routes(node)).map(|node| self.shape(node.outputs[0]).width).sum();
         let mut graph = Self { nodes: vec![], ..self.clone() };
         let (mut matrices, mut first, mut sum) = (vec![], 0, None);
         for node in nodes {
@@ -24,7 +25,8 @@ impl Graph {
             (0..own).for_each(|column| placing[(first + column) * own + column] = 1.0);
             matrices.push(placing);
             first += own;
-            let (wanted, weight) = (graph.select(node.outputs[0]), graph.declare("choices".into(), width, own));
+            let (wanted, weight) =
+                (graph.select(node.outputs[0]), graph.declare("choices".into(), width, own));
             let placed = graph.project(wanted, weight);
             sum = Some(sum.map_or(placed, |sum| graph.push(Op::Add(sum, placed), graph.shape(placed))));
         }

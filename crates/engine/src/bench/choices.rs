@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use surefoot_core::{Backend, Buffer, Error, Graph, Limits, Op, PAGE_TOKENS, Plan, Result, Routing, WeightInfo};
+use surefoot_core::{
+    Backend, Buffer, Error, Graph, Limits, Op, PAGE_TOKENS, Plan, Result, Routing, WeightInfo,
+};
 
 use crate::engine::Engine;
 

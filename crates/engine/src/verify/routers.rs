@@ -34,12 +34,18 @@ impl<'a> Routed<'a> {
         let Comparison { reference, graph, prompt, .. } = free;
         let recorder = Recorder::new(reference.backend, graph, &reference.weights, prompt.len())?;
         let choices = recorder.choices(prompt, 0)?;
-        Ok(Self { free, routers: Router::all(graph), choices, graph: graph.with_given_scores(prompt.len(), None) })
+        Ok(Self {
+            free,
+            routers: Router::all(graph),
+            choices,
+            graph: graph.with_given_scores(prompt.len(), None),
+        })
     }
 
     /// The divergence in each phase with the reference's choices, and the first difference.
     pub fn run(&self, expected: &[f32]) -> Result<([f64; 2], Option<Difference>)> {
-        let (device, reference) = (self.with_scores(&self.free.device)?, self.with_scores(&self.free.reference)?);
+        let (device, reference) =
+            (self.with_scores(&self.free.device)?, self.with_scores(&self.free.reference)?);
         let given = Comparison { device, reference, graph: &self.graph, ..*self.free };
         let divergences = given.divergences(expected)?;
         if let Some(found) = given.search(expected, divergences)? {
@@ -92,12 +98,14 @@ impl<'a> Routed<'a> {
         let separate = Comparison { device, ..given.clone() };
         let graph = &self.free.graph.with_given_scores(self.choices.len(), Some(index));
         let fused = Comparison { graph, ..given.clone() };
-        let (updates, expected, found) = (output(&separate, mixing)?, output(&separate, adding)?, output(&fused, adding)?);
+        let (updates, expected, found) =
+            (output(&separate, mixing)?, output(&separate, adding)?, output(&fused, adding)?);
         let width = expected.len() / self.choices.len();
         let results = expected.chunks(width).zip(found.chunks(width)).zip(updates.chunks(width));
         let errors = results.zip(rows()).filter(|(_, scores)| !is_nearly_tied(scores, router.routing.chosen));
         let errors = errors.map(|(((expected, found), update), _)| {
-            let error = relative_error(expected, found) * length(expected) / length(update).max(f64::MIN_POSITIVE);
+            let error =
+                relative_error(expected, found) * length(expected) / length(update).max(f64::MIN_POSITIVE);
             if error.is_nan() { f64::INFINITY } else { error }
         });
         let worst = errors.fold(0.0, f64::max);

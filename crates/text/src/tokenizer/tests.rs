@@ -12,8 +12,19 @@ use tempfile::TempDir;
 
 use super::*;
 
-const DECODERS: [&str; 11] =
-    ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "gpt-4o", "llama", "gemma3", "phi3"];
+const DECODERS: [&str; 11] = [
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "dbrx",
+    "qwen2",
+    "qwen35",
+    "tekken",
+    "gpt-4o",
+    "llama",
+    "gemma3",
+    "phi3",
+];
 const ENCODERS: [&str; 3] = ["bert", "bert-cased", "xlm-roberta"];
 
 #[derive(Debug, Deserialize)]

@@ -84,6 +84,28 @@ fn the_weights_are_those_that_transformers_would_load() {
     fails(naming("../other.safetensors").get(""), ErrorKind::Model, &["model's folder"]);
 }
 
+/// As Qwen 3.5's repositories are: the text model within one for images, in shards with names of their own.
+#[test]
+fn a_wrapped_model_comes_with_its_template_and_without_its_processors() {
+    const SHARD: &str = "model.safetensors-00001-of-00001.safetensors";
+    let mut files = model("qwen3_5_moe");
+    let weights = files.remove(WEIGHTS).unwrap();
+    let length = u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize;
+    let header: serde_json::Map<_, _> = serde_json::from_slice(&weights[8..][..length]).unwrap();
+    let tensors = header.keys().filter(|name| *name != "__metadata__").map(|name| (name, SHARD));
+    let index = json!({ "weight_map": tensors.collect::<HashMap<_, _>>() }).to_string();
+    files.insert(SHARD.into(), weights);
+    let more =
+        [(INDEX, &*index), ("chat_template.jinja", "{{ messages }}"), ("preprocessor_config.json", "{}")];
+    let user = User::of(with(files, &more));
+    Checkpoint::open_headers(&user.fetch("", &Fetch::new(Need::Headers)).unwrap()).unwrap();
+    let mut names = fetched(&user, Need::Everything);
+    names.sort();
+    let expected = ["chat_template.jinja", CONFIG, SHARD, INDEX, "tokenizer.json", "tokenizer_config.json"];
+    assert_eq!(names, expected);
+    Checkpoint::open(&user.get("").unwrap()).unwrap();
+}
+
 #[test]
 fn an_adapter_comes_beside_headers_and_alone() {
     let adapter = ADAPTER_FILES.map(|name| (name, "{}"));

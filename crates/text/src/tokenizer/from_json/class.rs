@@ -187,7 +187,10 @@ impl Class {
             Self::Gpt2 | Self::Roberta => steps::byte_level(None, adds_space == Some(true)),
             Self::Qwen2 | Self::Qwen35 => {
                 let split = split_of(if self == Self::Qwen2 { "qwen2" } else { "qwen35" });
-                Steps { normalizer: json!({"type": "NFC"}), ..steps::byte_level(split, adds_space == Some(true)) }
+                Steps {
+                    normalizer: json!({"type": "NFC"}),
+                    ..steps::byte_level(split, adds_space == Some(true))
+                }
             }
             Self::Llama => {
                 let scheme = match (adds_space, flag(config, "legacy")) {
