@@ -173,7 +173,15 @@ mod tests {
     #[test]
     fn formats_follow_the_role_and_the_row_length() {
         let large = Outline { layers: 80, tied: false, grouped: true, experts: 0 };
+        let [mixtral, qwen] = [8, 256].map(|experts| Outline { layers: 32, experts, ..large });
         for (recipe, name, cols, model, format) in [
+            (Recipe::Q4_K_M, "blk.0.ffn_down_exps.weight", 512, qwen, Format::Q6_K),
+            (Recipe::Q4_K_M, "blk.4.ffn_down_shexp.weight", 512, qwen, Format::Q4_K),
+            (Recipe::Q4_K_M, "blk.0.attn_k.weight", 2048, qwen, Format::Q4_K),
+            (Recipe::Q4_K_M, "blk.0.ffn_gate_inp.weight", 2048, qwen, Format::F32),
+            (Recipe::F16, "blk.0.ssm_conv1d.weight", 4, qwen, Format::F32),
+            (Recipe::Q4_0, "blk.4.attn_k.weight", 4096, mixtral, Format::Q8_0),
+            (Recipe::Q4_K_M, "blk.4.attn_output.weight", 4096, mixtral, Format::Q5_K),
             (Recipe::Q4_K_M, "token_embd.weight", 576, SMOL, Format::Q8_0),
             (Recipe::Q4_K_M, "blk.0.attn_q.weight", 576, SMOL, Format::Q5_0),
             (Recipe::Q5_K_M, "blk.3.attn_v.weight", 576, SMOL, Format::Q5_1),

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value, WeightId};
+use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value, WeightId, setting};
+use surefoot_files::message::{damaged, quoted, unsupported};
 
 use crate::decoder::{Declare, Decoder};
 use crate::parameter::{Parameter, Part};
@@ -18,6 +19,8 @@ pub(crate) enum Content {
     Matrix(View, Runs, Format),
     /// These values of a stored vector, as one row of F32.
     Vector(View, Runs),
+    /// A whole vector of DeltaNet's decay scales, which no back end expects above zero.
+    DecayScales(View),
     /// A small stored matrix, transposed and in F32.
     Transposed(View),
     /// The table for a context of this length.
@@ -38,6 +41,7 @@ impl Content {
         let (holder, own) = checkpoint.holder(parameter);
         let cols = match parameter.shape(checkpoint.spec())[..] {
             _ if parameter.part == Part::Convolution => return (Self::Transposed(view), Format::F32),
+            _ if parameter.part == Part::DecayScale => return (Self::DecayScales(view), Format::F32),
             [.., _, cols] => cols,
             _ => return (Self::Vector(view, own), Format::F32),
         };
@@ -81,6 +85,13 @@ impl Weights {
             Some(Content::Matrix(view, own, format)) => own.read(view, rows, *format, bytes),
             Some(Content::Vector(view, own)) if rows == (0..1) => {
                 own.read(view, 0..own.height(), Format::F32, bytes)
+            }
+            Some(Content::DecayScales(view)) if rows == (0..1) => {
+                if let Some(scale) = view.values()?.into_iter().find(|&scale| scale > 0.0) {
+                    let why = format!("{} holds {scale}, where a decay is 0 or less", quoted(view.name()));
+                    return Err(damaged(view.tensors[0].file(), why));
+                }
+                view.read(0..view.rows, Format::F32, bytes)
             }
             Some(Content::Transposed(view)) if rows.end <= view.cols => {
                 let values = view.values()?;
@@ -161,6 +172,14 @@ impl Declare for Binder<'_> {
         let spec = self.checkpoint.spec();
         let view = self.checkpoint.view(self.checkpoint.holder(parameter).0)?;
         let (content, format) = Content::of(parameter, view, self.checkpoint, self.quant);
+        // The decoder declares a layer's gates just before its ups.
+        if let (Part::ExpertUp, Some(&Content::Matrix(_, _, gates))) = (parameter.part, self.contents.last())
+            && gates != format
+        {
+            let why = format!("{} is {format} and its gates are {gates}, and experts need one format for both", parameter.gguf_name());
+            let fix = format!("Use another file of this model, or name a format with {}.", setting("quant"));
+            return Err(unsupported(self.checkpoint.name(), why, fix));
+        }
         self.contents.push(content.with_logit_scale(parameter, self.logit_scale));
         parameter.declare(spec, graph, format).inspect(|&id| _ = self.ids.insert(parameter, id))
     }

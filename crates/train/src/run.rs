@@ -125,6 +125,19 @@ impl Job {
     }
 }
 
+/// Refuses a model with blocks that have no gradients here.
+fn check_trainable(checkpoint: &Checkpoint) -> Result<()> {
+    let layers = &checkpoint.spec().layers;
+    let blocks = match layers.iter().any(|layer| layer.delta_net().is_some()) {
+        true => "DeltaNet layers",
+        false if layers.iter().any(|layer| layer.experts().is_some()) => "experts",
+        false => return Ok(()),
+    };
+    let why = format!("this {} model has {blocks}, which Surefoot cannot train through", checkpoint.family().name);
+    let fix = format!("Train an adapter of its dense matrices with PEFT, and run it with {}.", setting("lora"));
+    Err(Error::new(ErrorKind::Model, "cannot train", why, fix))
+}
+
 /// Checks the settings, the device and all the data, and then trains.
 pub fn run(job: &Job) -> Result<Finetuned> {
     let (settings, go_on) = (&job.settings, || job.go_on());
@@ -133,7 +146,11 @@ pub fn run(job: &Job) -> Result<Finetuned> {
     let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
     let mut saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
-    let location = job.load.locate(surefoot_engine::unicode(&job.model)?, Need::Everything)?;
+    let name = surefoot_engine::unicode(&job.model)?;
+    // The headers are enough to refuse a model, before its gigabytes are downloaded.
+    let (headers, _) = job.load.resolve(&job.load.locate(name, Need::Headers)?, Need::Headers)?;
+    check_trainable(&Checkpoint::open_headers(&headers)?)?;
+    let location = job.load.locate(name, Need::Everything)?;
     let (location, load) = job.load.resolve(&location, Need::Everything)?;
     let job = &Job { load, ..job.clone() };
     let checkpoint = Checkpoint::open(&location)?;

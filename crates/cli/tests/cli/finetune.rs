@@ -140,3 +140,12 @@ fn data_is_read_as_people_save_it_and_checked_first() {
         Job::new(ROWS).command("out", flags).finish().fails(2, &["cannot train"]);
     }
 }
+
+#[test]
+fn a_family_that_cannot_be_trained_is_refused_by_name() {
+    for (name, blocks) in [("qwen3_5", "DeltaNet"), ("mixtral", "experts")] {
+        let job = Job { model: tiny::model(name), ..Job::new(ROWS) };
+        job.command("out", "").finish().fails(4, &["cannot train", name, blocks, "PEFT", "--lora"]);
+        assert!(!job.folder.path().join("out").exists());
+    }
+}

@@ -10,11 +10,14 @@ use surefoot_files::ADAPTER_FILES;
 use surefoot_models::{Adapter, Adapters, Checkpoint, Spec};
 use tempfile::TempDir;
 
-use crate::editable::SafetensorsFile;
+use crate::editable::{GgufFile, SafetensorsFile};
 use crate::fixture::{Fixture, TOKENS, assert_refused, open};
+use crate::export::exported;
 use crate::logits::{DEVICES, Model};
 
 const FORMS: &str = "../surefoot/tests/library/fixtures/adapter_forms";
+/// Those of hybrids and of mixtures of experts. See `make_adapters.py`.
+const OF_NEWER_FAMILIES: &str = "tests/models/adapter_fixtures";
 const MISTRAL: Fixture = Fixture("mistral");
 
 /// A prompt, and the logits after each of its tokens.
@@ -220,4 +223,45 @@ fn half_an_adapter_beside_the_weights_is_named() {
     assert_refused(open(copy.path()), &["adapter_model.bin", "pickle"]);
     fs::remove_file(copy.path().join("adapter_model.bin")).unwrap();
     assert_refused(open(copy.path()), &[ADAPTER_FILES[0]]);
+}
+
+#[test]
+fn the_dense_matrices_of_hybrids_and_of_mixtures_take_adapters() {
+    for (name, base) in [("mixtral", "mixtral"), ("qwen3_5", "qwen3_5"), ("qwen3_5_whole", "qwen3_5"), ("qwen3_5_moe", "qwen3_5_moe")] {
+        let (folder, base) = (Path::new(OF_NEWER_FAMILIES).join(name), Fixture(base));
+        let logits = fs::read(folder.join("logits.f32")).unwrap();
+        let expected = || Expected(TOKENS[..12].to_vec(), logits.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect());
+        let other_form = GgufFile::read(&base.gguf_path()).parted().with_fused_qkv().open().unwrap();
+        for checkpoint in [base.safetensors(), base.gguf(), other_form] {
+            let always = adapted(checkpoint.clone(), &folder).unwrap();
+            assert_gives(name, &always, &[(None, expected())]);
+            assert_gives(name, &exported(&always).open().unwrap(), &[(None, expected())]);
+
+            let choices = Adapters::Choices(vec![Adapter::open(&folder, &checkpoint).unwrap()]);
+            let chooser = checkpoint.with_adapters(choices);
+            if name == "qwen3_5_whole" {
+                let error = chooser.build(12, None).unwrap_err().to_string();
+                assert!(error.contains("norm within a DeltaNet layer"), "{error}");
+            } else {
+                assert_gives(name, &chooser, &[(Some(0), expected()), (None, Expected::of_base(base))]);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_adapter_of_experts_or_of_a_router_is_refused_by_name() {
+    let of_experts = Path::new(OF_NEWER_FAMILIES).join("qwen3_moe_experts");
+    assert_refused(adapted(Fixture("qwen3_moe").safetensors(), &of_experts), &["target_parameters", "merge_and_unload"]);
+
+    // Under transformers 4 each expert's matrices, and the router, were modules that PEFT could adapt.
+    for module in ["block_sparse_moe.experts.0.w1", "block_sparse_moe.gate", "mlp.gate"] {
+        let (copy, source) = (TempDir::new().unwrap(), Path::new(OF_NEWER_FAMILIES).join("mixtral"));
+        let name = |module| format!("base_model.model.model.layers.0.{module}.lora_A.weight");
+        let weights = SafetensorsFile::parse(&fs::read(source.join(ADAPTER_FILES[0])).unwrap());
+        let weights = weights.copy(&name("self_attn.k_proj"), &name(module));
+        fs::write(copy.path().join(ADAPTER_FILES[0]), weights.bytes()).unwrap();
+        fs::copy(source.join(ADAPTER_FILES[1]), copy.path().join(ADAPTER_FILES[1])).unwrap();
+        assert_refused(adapted(Fixture("mixtral").gguf(), copy.path()), &[module, "adapters of experts", "merge_and_unload"]);
+    }
 }

@@ -19,7 +19,7 @@ fn spec(config: Value) -> surefoot_core::Result<Spec> {
 fn transformers_4_and_5_give_equal_logits() {
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap().path());
     let folders: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
-    assert_eq!(folders.len(), 13);
+    assert_eq!(folders.len(), 19);
     for folder in folders {
         let fixture = Fixture(folder.file_name().unwrap().to_str().unwrap().to_owned().leak());
         let (old, new, copy) = (fixture.json("transformers4"), fixture.json("config"), fixture.copy());
@@ -46,7 +46,7 @@ fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
 #[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
     for (name, settings, words) in [
-        ("mistral", json!({"model_type": "mixtral"}), &["\"mixtral\"", "llama, mistral, qwen2"][..]),
+        ("mistral", json!({"model_type": "jamba"}), &["\"jamba\"", "llama, mistral, qwen2"][..]),
         (
             "mistral",
             json!({"architectures": ["MistralForSequenceClassification"]}),

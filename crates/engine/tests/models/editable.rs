@@ -76,6 +76,43 @@ impl GgufFile {
         self
     }
 
+    /// With the tensors that newer converters merge as older ones wrote them.
+    pub fn parted(mut self) -> Self {
+        for (name, merged) in self.tensors.clone() {
+            let Some((layer, part)) = name.trim_end_matches(".weight").rsplit_once('.') else { continue };
+            let side = merged.shape.len().saturating_sub(2);
+            let (parts, first) = match part {
+                "attn_qkv_gate" => (["attn_qkv", "attn_gate"], self.tensors[&format!("{layer}.ssm_conv1d.weight")].shape[0]),
+                "ssm_beta_alpha" => (["ssm_beta", "ssm_alpha"], merged.shape[side] / 2),
+                "ffn_gate_up_exps" => (["ffn_gate_exps", "ffn_up_exps"], merged.shape[side] / 2),
+                _ => continue,
+            };
+            let height = merged.shape[side];
+            let row = merged.bytes.len() / merged.shape[..=side].iter().product::<usize>();
+            for (part, rows) in parts.into_iter().zip([0..first, first..height]) {
+                let mut own = merged.clone();
+                own.shape[side] = rows.len();
+                let matrices = merged.bytes.chunks(height * row);
+                own.bytes = matrices.flat_map(|it| &it[rows.start * row..rows.end * row]).copied().collect();
+                self.tensors.insert(format!("{layer}.{part}.weight"), own);
+            }
+            self.tensors.remove(&name);
+        }
+        self
+    }
+
+    /// As llama.cpp's converter writes it with `--fuse-qkv`.
+    pub fn with_fused_qkv(mut self) -> Self {
+        for query in self.tensors.clone().keys().filter(|tensor| tensor.contains(".attn_q.")) {
+            let [mut fused, key, value] = ["attn_q", "attn_k", "attn_v"]
+                .map(|part| self.tensors.remove(&query.replace("attn_q", part)).unwrap());
+            fused.shape[0] += key.shape[0] + value.shape[0];
+            fused.bytes.extend([key.bytes, value.bytes].concat());
+            self = self.add(&query.replace("attn_q", "attn_qkv"), fused);
+        }
+        self
+    }
+
     /// Without that key or tensor.
     pub fn without(mut self, name: &str) -> Self {
         assert!(self.keys.remove(name).is_some() || self.tensors.remove(name).is_some(), "no {name}");

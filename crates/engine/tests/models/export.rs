@@ -4,17 +4,17 @@ use surefoot_core::Format;
 use surefoot_models::Checkpoint;
 
 use crate::editable::{GgufFile, Tensor};
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, assert_refused};
 use crate::logits::Model;
 
 /// In F32, read in pieces that cut through heads.
-fn exported(checkpoint: &Checkpoint) -> GgufFile {
+pub fn exported(checkpoint: &Checkpoint) -> GgufFile {
     let export = checkpoint.export().unwrap();
     let mut piece = vec![];
     export.tensors.iter().fold(GgufFile::with_keys(&export.metadata), |file, tensor| {
         let mut bytes = vec![];
-        for first in (0..tensor.shape[0]).step_by(21) {
-            tensor.read(first..tensor.shape[0].min(first + 21), Format::F32, &mut piece).unwrap();
+        for first in (0..tensor.rows()).step_by(21) {
+            tensor.read(first..tensor.rows().min(first + 21), Format::F32, &mut piece).unwrap();
             bytes.extend(&piece);
         }
         file.add(&tensor.name, Tensor { shape: tensor.shape.clone(), code: Format::F32.ggml_type(), bytes })
@@ -35,9 +35,17 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
         "phi3_longrope",
         "gpt2",
         "granite",
+        "mixtral",
+        "granitemoe",
+        "qwen3_moe",
+        "qwen3_5",
+        "qwen3_5_moe",
     ];
     for fixture in names.map(Fixture) {
-        let theirs = GgufFile::read(&fixture.gguf_path());
+        let mut theirs = GgufFile::read(&fixture.gguf_path()).parted();
+        // The layer after the model's own is its prediction head.
+        let head = format!("blk.{}.", fixture.gguf().spec().layers.len());
+        theirs.tensors.retain(|name, _| !name.starts_with(&head));
         for source in [fixture.safetensors(), fixture.gguf()] {
             let ours = exported(&source);
             assert!(ours.tensors.keys().eq(theirs.tensors.keys()), "{fixture:?}");
@@ -60,6 +68,7 @@ fn a_setting_that_llama_cpp_ignores_is_kept_with_a_warning() {
         ("qwen2", "window", "window", "qwen2.attention.sliding_window"),
         ("phi3", "window", "window", "phi3.attention.sliding_window"),
         ("llama_yarn", "tuned", "tuned", "llama.rope.scaling.yarn_beta_fast"),
+        ("qwen3_moe", "unnormalized", "unnormalized", "qwen3moe.expert_weights_norm"),
         ("gpt2", "erf", "erf", "gpt2.hidden_activation"),
         ("gemma3_multimodal", "config", "logits", "gemma3.attention.scale"),
     ] {
@@ -69,4 +78,20 @@ fn a_setting_that_llama_cpp_ignores_is_kept_with_a_warning() {
         assert!(warnings.iter().any(|warning| warning.why().ends_with(key)), "{warnings:?}");
         Model::of(&exported(&checkpoint).open().unwrap()).assert_gives(name, &fixture.expected(logits));
     }
+}
+
+#[test]
+fn the_keys_of_experts_and_of_delta_net_are_the_converters() {
+    for fixture in ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5"].map(Fixture) {
+        let (ours, theirs) = (exported(&fixture.safetensors()), GgufFile::read(&fixture.gguf_path()));
+        let pieces = [".expert_", ".ssm.", ".recurrent_layers", ".full_attention_interval", ".rope.dimension_"];
+        let keys = Vec::from_iter(theirs.keys.iter().filter(|(key, _)| pieces.iter().any(|it| key.contains(it))));
+        assert!(keys.len() >= 3, "{fixture:?}");
+        keys.into_iter().for_each(|(key, value)| assert_eq!(ours.keys.get(key), Some(value), "{key}"));
+    }
+}
+
+#[test]
+fn a_model_that_llama_cpp_could_not_run_is_not_written() {
+    assert_refused(Fixture("qwen3_moe_mixed").safetensors().export(), &["layers differ", "safetensors"]);
 }

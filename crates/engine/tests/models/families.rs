@@ -4,9 +4,9 @@ use std::fs;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use surefoot_core::{NormKind, Pairing};
+use surefoot_core::{Activation, HeadOrder, NormKind, Pairing};
 use surefoot_files::gguf::Gguf;
-use surefoot_models::{Attention, Checkpoint, Dense, FeedForward, Norm, Rotary, Scaling, Spec};
+use surefoot_models::{Attention, Checkpoint, DeltaNet, Dense, Experts, FeedForward, Mixer, Norm, Rotary, Scaling, Spec};
 
 use crate::editable::GgufFile;
 use crate::fixture::{FOLDER, Fixture, TOKENS};
@@ -33,6 +33,22 @@ fn norms(spec: &mut Spec, edit: fn(&mut Norm)) {
         edit(&mut norms.before);
     }
     edit(&mut spec.output_norm);
+}
+
+fn experts(spec: &mut Spec, edit: fn(&mut Experts)) {
+    for layer in &mut spec.layers {
+        if let FeedForward::Experts(experts) = &mut layer.feed_forward {
+            edit(experts);
+        }
+    }
+}
+
+fn delta_nets(spec: &mut Spec, edit: fn(&mut DeltaNet)) {
+    for layer in &mut spec.layers {
+        if let Mixer::DeltaNet(net) = &mut layer.mixer {
+            edit(net);
+        }
+    }
 }
 
 const PAIRING: Removal = ("the order of Q and K rows", |spec| {
@@ -69,6 +85,17 @@ const QUERY_SCALE: Removal =
     ("the attention's own scale", |spec| attention(spec, |it| it.scale = (it.head_dim as f32).powf(-0.5)));
 const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
 const EPSILON: Removal = ("epsilon", |spec| norms(spec, |it| it.epsilon = 0.0));
+const LAST_EXPERT: Removal = ("the last chosen expert", |spec| experts(spec, |it| it.routing.chosen -= 1));
+const CHOICE: Removal = ("the choice of experts", |spec| experts(spec, |it| it.routing.chosen = it.count));
+const WEIGHING: Removal = ("the experts' weighing", |spec| experts(spec, |it| it.routing.normalized ^= true));
+const EXPERT_FUNCTION: Removal = ("the experts' function", |spec| experts(spec, |it| it.activation = Activation::GeluErf));
+const SHARED_EXPERT: Removal = ("the shared expert", |spec| experts(spec, |it| it.shared_width = None));
+const ATTENTION_GATE: Removal = ("attention's gate", |spec| attention(spec, |it| it.gated = false));
+const PARTIAL_ROPE: Removal = ("rope's share of a head", |spec| rope(spec, |it| it.dims *= 4));
+const DELTA_EPSILON: Removal = ("DeltaNet's epsilon", |spec| delta_nets(spec, |it| it.norm.epsilon = 0.0));
+const HEAD_ORDER: Removal = ("the order of value heads", |spec| {
+    delta_nets(spec, |it| it.order = if it.order == HeadOrder::Tiled { HeadOrder::Grouped } else { HeadOrder::Tiled });
+});
 
 /// The model passes everywhere, and after any one removal it would fail even the loosest bound.
 fn check(label: &str, checkpoint: &Checkpoint, expected: &[f32], removals: &[Removal]) {
@@ -76,10 +103,22 @@ fn check(label: &str, checkpoint: &Checkpoint, expected: &[f32], removals: &[Rem
     for (name, remove) in removals {
         let mut spec = checkpoint.spec().clone();
         remove(&mut spec);
-        let divergence =
-            mean_kl(expected, &Model::of(&checkpoint.clone().with_spec(spec).unwrap()).reference());
-        println!("{label}, without {name}: mean KL {divergence:.1e}");
-        assert!(divergence > BLOCK_BOUND, "{label} has a mean KL of only {divergence:.1e} without {name}");
+        assert_fails(label, name, &checkpoint.clone().with_spec(spec).unwrap(), expected);
+    }
+}
+
+fn assert_fails(label: &str, removed: &str, checkpoint: &Checkpoint, expected: &[f32]) {
+    let divergence = mean_kl(expected, &Model::of(checkpoint).reference());
+    println!("{label}, without {removed}: mean KL {divergence:.1e}");
+    assert!(divergence > BLOCK_BOUND, "{label} has a mean KL of only {divergence:.1e} without {removed}");
+}
+
+/// For mechanisms that no spec can leave out: the model fails with zeros in the tensors that have one of `parts`.
+fn check_tensors(name: &'static str, parts: &[&str]) {
+    let file = GgufFile::read(&Fixture(name).gguf_path()).parted();
+    for part in parts {
+        let checkpoint = file.clone().scaled(part, 0.0).open().unwrap();
+        assert_fails(name, part, &checkpoint, &Fixture(name).expected("logits"));
     }
 }
 
@@ -179,12 +218,54 @@ fn granite() {
     check_both("granite", &[EMBEDDING_SCALE, QUERY_SCALE, RESIDUAL_SCALE, LOGIT_SCALE, PAIRING, EPSILON]);
 }
 
+#[test]
+fn mixtral() {
+    check_both("mixtral", &[LAST_EXPERT, CHOICE, WEIGHING, EXPERT_FUNCTION, PAIRING]);
+    check_variant("mixtral", "window", &[WINDOW]);
+}
+
+#[test]
+fn granite_moe() {
+    check_both("granitemoe", &[LAST_EXPERT, EMBEDDING_SCALE, QUERY_SCALE, RESIDUAL_SCALE, LOGIT_SCALE, PAIRING]);
+    check_tensors("granitemoe", &["ffn_gate_inp"]);
+}
+
+#[test]
+fn qwen3_moe() {
+    check_both("qwen3_moe", &[LAST_EXPERT, CHOICE, WEIGHING, HEAD_NORMS, PAIRING]);
+    check_variant("qwen3_moe", "unnormalized", &[WEIGHING]);
+}
+
+#[test]
+fn qwen3_moe_with_dense_layers() {
+    let fixture = Fixture("qwen3_moe_mixed");
+    let checkpoint = fixture.safetensors();
+    let sparse = Vec::from_iter(checkpoint.spec().layers.iter().map(|layer| layer.experts().is_some()));
+    assert_eq!(sparse, [false, true, false, false]);
+    check(fixture.0, &checkpoint, &fixture.expected("logits"), &[LAST_EXPERT, WINDOW]);
+}
+
+#[test]
+fn qwen3_5() {
+    check_both("qwen3_5", &[HEAD_ORDER, DELTA_EPSILON, ATTENTION_GATE, PARTIAL_ROPE, HEAD_NORMS, PAIRING]);
+    check_tensors("qwen3_5", &[".ssm_a", ".ssm_alpha", ".ssm_beta", ".ssm_dt"]);
+}
+
+#[test]
+fn qwen3_5_moe() {
+    check_both("qwen3_5_moe", &[HEAD_ORDER, ATTENTION_GATE, PARTIAL_ROPE, LAST_EXPERT, WEIGHING, SHARED_EXPERT]);
+    check_tensors("qwen3_5_moe", &["ffn_gate_inp_shexp"]);
+    // It has a vision tower and a prediction head, which are left out knowingly.
+    assert_eq!(Fixture("qwen3_5_moe").safetensors().warnings(), []);
+}
+
 /// A file that only Surefoot had read would prove nothing about other people's.
 #[test]
 fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
     let table = String::from_utf8(Fixture("").bytes("llama_cpp.tsv")).unwrap();
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap());
-    for folder in folders.filter(|entry| entry.path().is_dir() && entry.file_name() != "gemma3_multimodal") {
+    let has_gguf = |name| !["gemma3_multimodal", "qwen3_moe_mixed"].map(Into::into).contains(&name);
+    for folder in folders.filter(|entry| entry.path().is_dir() && has_gguf(entry.file_name())) {
         let name = &*folder.file_name().into_string().unwrap().leak();
         let file = Gguf::open(&Fixture(name).gguf_path()).unwrap();
         let bytes: Vec<_> = file.parts.iter().flat_map(|part| fs::read(part).unwrap()).collect();

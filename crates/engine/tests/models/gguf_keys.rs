@@ -7,7 +7,7 @@ use crate::editable::{GgufFile, Tensor};
 use crate::fixture::{Fixture, assert_refused};
 use crate::logits::Model;
 
-fn gguf(name: &'static str) -> GgufFile {
+pub fn gguf(name: &'static str) -> GgufFile {
     GgufFile::read(&Fixture(name).gguf_path())
 }
 
@@ -81,18 +81,10 @@ fn older_and_rarer_keys_give_the_same_logits() {
     }
 }
 
-/// As llama.cpp's converter writes them with `--fuse-qkv`.
 #[test]
 fn queries_keys_and_values_may_share_a_tensor_in_any_family() {
-    for name in ["llama_linear", "qwen2", "qwen3"] {
-        let mut file = gguf(name);
-        for query in file.tensors.clone().keys().filter(|tensor| tensor.contains(".attn_q.")) {
-            let [mut fused, key, value] = ["attn_q", "attn_k", "attn_v"]
-                .map(|part| file.tensors.remove(&query.replace("attn_q", part)).unwrap());
-            fused.shape[0] += key.shape[0] + value.shape[0];
-            fused.bytes.extend([key.bytes, value.bytes].concat());
-            file = file.add(&query.replace("attn_q", "attn_qkv"), fused);
-        }
+    for name in ["llama_linear", "qwen2", "qwen3", "qwen3_5", "qwen3_5_moe"] {
+        let file = gguf(name).with_fused_qkv();
         Model::of(&file.open().unwrap()).assert_gives(name, &Fixture(name).expected("logits"));
     }
 }
@@ -109,7 +101,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         (llama().set("general.architecture", "mamba"), &["\"mamba\"", "qwen3"][..]),
         (llama().set("general.architecture", "\x1b[2J"), &[r"\u{1b}[2J"]),
         (llama().set("general.type", "adapter"), &["adapter"]),
-        (llama().set("llama.expert_count", 8u32), &["llama.expert_count"]),
+        (gguf("qwen2").set("qwen2.expert_count", 8u32), &["qwen2.expert_count"]),
         (llama().set("llama.residual_scale", 0.22f32), &["llama.residual_scale"]),
         (gguf("granite").set("granite.rope.scaling.finetuned", false), &["granite.rope.scaling.finetuned"]),
         (llama().set("prism.hadamard.version", 1u32), &["prism.hadamard.version"]),

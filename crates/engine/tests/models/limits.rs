@@ -79,7 +79,7 @@ fn safetensors_and_json_past_a_limit_are_refused() {
             [&len.to_le_bytes(), header.as_bytes()].concat(),
         )
     };
-    assert_refused(with_header(u64::MAX, "{}"), &["header's size", "4194304"]);
+    assert_refused(with_header(u64::MAX, "{}"), &["header's size", "16777216"]);
     let deep = format!("{{\"a\":{}", "[".repeat(100_000));
     assert_refused(with_header(deep.len() as u64, &deep), &["not valid"]);
     assert_refused(parse_config(deep.as_bytes()), &["recursion limit"]);
@@ -89,6 +89,6 @@ fn safetensors_and_json_past_a_limit_are_refused() {
     let index = copy.path().join("model.safetensors.index.json");
     fs::write(&index, format!("{{\"weight_map\": {{{}}}}}", shards.join(","))).unwrap();
     assert_refused(open(copy.path()), &["shards", "200"]);
-    fs::write(&index, vec![b' '; 5 << 20]).unwrap();
-    assert_refused(open(copy.path()), &["limit of 4 MB"]);
+    fs::write(&index, vec![b' '; 17 << 20]).unwrap();
+    assert_refused(open(copy.path()), &["limit of 16 MB"]);
 }

@@ -4,8 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, Format, Graph, Limits, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Program, Result,
-    Sampling, Step,
+    Backend, Bindings, Format, Graph, Limits, Op, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Program, Result,
+    Sampling, StateSlots, Step,
 };
 use surefoot_models::{Checkpoint, Recipe, Weights};
 
@@ -17,6 +17,8 @@ pub static DEVICES: LazyLock<Vec<Arc<dyn Backend>>> = LazyLock::new(surefoot_dev
 pub const F32_BOUND: f64 = 1e-4;
 pub const HALF_BOUND: f64 = 1e-3;
 pub const BLOCK_BOUND: f64 = 7e-3;
+/// The first two with experts, where rounding can flip a near tie between two of them.
+const BOUNDS_WITH_EXPERTS: [f64; 2] = [1e-3, 2e-3];
 
 /// A graph that is just long enough for the prompt, with its weights.
 pub struct Model(pub Graph, pub Weights);
@@ -32,23 +34,28 @@ impl Model {
     }
 
     fn compile(&self, backend: &dyn Backend, limits: Limits) -> Result<Box<dyn Program>> {
-        let (Self(graph, weights), pages) = (self, limits.pages[0]);
-        let plan = Plan::new(graph, backend.fusions(), limits)?;
+        let Self(graph, weights) = self;
+        let slots = if graph.states().is_empty() { 0 } else { limits.sequences };
+        let plan = Plan::new(graph, backend.fusions(), limits.with_state_slots(slots))?;
         backend.check(plan.graph())?;
 
-        let (mut bindings, mut bytes) = (Bindings::default(), vec![]);
+        let (mut buffers, mut bytes) = (vec![], vec![]);
         for (index, info) in graph.weights().iter().enumerate() {
             let buffer = backend.create_weight(info)?;
             for first in (0..info.rows).step_by(PIECE_ROWS) {
                 weights.read(index, first..info.rows.min(first + PIECE_ROWS), &mut bytes)?;
                 backend.upload(&buffer, first, &bytes)?;
             }
-            bindings.weights.push(buffer);
+            buffers.push(buffer);
         }
-        for cache in graph.caches() {
-            bindings.caches.push(backend.create_cache(cache, pages)?);
-        }
+        let bindings = Bindings::for_plan(buffers, &plan, backend)?;
         backend.compile(plan, bindings)
+    }
+
+    fn set_slot(&self, step: &mut Step, slot: u32) {
+        if !self.0.states().is_empty() {
+            step.set_slots(StateSlots { read: slot, write: slot });
+        }
     }
 
     /// The logits on the reference and then on `devices`, for short prompts in one step, each with its adapter.
@@ -62,6 +69,7 @@ impl Model {
             for row in step.push_sequence(tokens, 0, &vec![vec![page]; tables], adapter) {
                 step.want(row, Sampling::GREEDY, &[], &[]);
             }
+            self.set_slot(&mut step, page);
         }
         step.read_output();
         let (tokens, sequences) = (prompts.iter().map(|(_, tokens)| tokens.len()).sum(), prompts.len());
@@ -87,6 +95,7 @@ impl Model {
             for row in step.push_sequence(tokens, number * chunk, &tables, None) {
                 step.want(row, Sampling::GREEDY, &[], &[]);
             }
+            self.set_slot(&mut step, 0);
             step.read_output();
             program.run(&step)?;
             program.wait(&mut output)?;
@@ -111,9 +120,11 @@ impl Model {
     #[track_caller]
     pub fn assert_gives_everywhere(&self, label: &str, expected: &[f32]) {
         self.assert_gives(label, expected);
+        let has_experts = self.0.nodes().iter().any(|node| matches!(node.op, Op::Experts(_)));
+        let [exact, half] = if has_experts { BOUNDS_WITH_EXPERTS } else { [F32_BOUND, HALF_BOUND] };
         let bound = match self.0.weights().iter().map(|weight| weight.format).max() {
-            Some(Format::F32) => F32_BOUND,
-            Some(Format::F16 | Format::BF16) => HALF_BOUND,
+            Some(Format::F32) => exact,
+            Some(Format::F16 | Format::BF16) => half,
             _ => BLOCK_BOUND,
         };
         for device in DEVICES.iter() {

@@ -4,12 +4,14 @@
 mod adapters;
 mod configs;
 mod editable;
+mod experts;
 mod export;
 mod families;
 mod files;
 mod fixture;
 mod formats;
 mod gguf_keys;
+mod hybrids;
 mod limits;
 mod logits;
 mod properties;

@@ -22,8 +22,8 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import llama_cpp
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
@@ -39,6 +39,8 @@ VOCABULARY = 67
 CONTEXT = 256
 # Spreads. With transformers' own initialization a model would pass even without its rope.
 QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
+# Routers are sharp, as trained ones are, and DeltaNet's heads forget over a few to some dozens of tokens.
+ROUTER_SPREAD, LOG_DECAY_MEAN = 2.0, -2.0
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 BLOCK_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K]
 BLOCK_TYPES += [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
@@ -60,6 +62,9 @@ class Case:
     has_gguf: bool = True
     # Whether llama.cpp's converter writes the GGUF file, as it should for any new family.
     converted: bool = False
+    converter_options: list[str] = field(default_factory=list)
+    # Whether it is saved as Qwen saves its own: with a vision tower, stacked experts and a prediction head.
+    as_published: bool = False
 
 
 def shape(kind: str, hidden: int, heads: int, kv_heads: int, head_dim: int, **more: Any) -> Config:
@@ -110,6 +115,21 @@ def cases() -> list[Case]:
     qwen_window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
     granite = {"embedding_multiplier": 2.0, "attention_multiplier": 0.4, "residual_multiplier": 0.22}
     granite["logits_scaling"] = 6.0
+    few_experts = {"num_local_experts": 5, "num_experts_per_tok": 2}
+    qwen_experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    some_dense = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    some_dense |= {"intermediate_size": 48, "use_sliding_window": True, "sliding_window": 40}
+    # With 2 key heads for 6 value heads, tiling the heads is not its own inverse.
+    hybrid = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 0.25}
+    hybrid |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    axes = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    dense_hybrid = hybrid | {"num_hidden_layers": 4, "rope_scaling": axes, "tie_word_embeddings": True}
+    sparse_hybrid = hybrid | qwen_experts | {"shared_expert_intermediate_size": 24, "rope_scaling": axes}
+    sparse_hybrid |= {"num_experts": 4, "num_experts_per_tok": 2, "mtp_num_hidden_layers": 1}
+    sparse_hybrid |= {"num_hidden_layers": 3, "linear_num_value_heads": 4}
+    sparse_hybrid["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
+    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+    tower |= {"patch_size": 2, "num_position_embeddings": 4}
     return [
         Case("llama", bf16, shape("llama", 64, 4, 2, 32), in_parts=True),
         Case(
@@ -159,6 +179,44 @@ def cases() -> list[Case]:
         ),
         Case("gpt2", f32, gpt2, {"erf": {"activation_function": "gelu", "scale_attn_weights": False}}),
         Case("granite", f16, shape("granite", 64, 2, 1, 32, **granite), converted=True),
+        Case(
+            "mixtral",
+            f16,
+            shape("mixtral", 32, 2, 1, 32, intermediate_size=40, **few_experts),
+            {"window": {"sliding_window": 40}},
+            converted=True,
+        ),
+        Case(
+            "granitemoe",
+            f32,
+            shape("granitemoe", 32, 1, 1, 32, intermediate_size=24, **few_experts, **granite),
+            converted=True,
+        ),
+        Case(
+            "qwen3_moe",
+            bf16,
+            shape("qwen3_moe", 32, 2, 1, 32, norm_topk_prob=True, **qwen_experts),
+            {"unnormalized": {"norm_topk_prob": False}},
+            converted=True,
+        ),
+        # llama.cpp cannot run the dense layers of this family.
+        Case("qwen3_moe_mixed", f16, shape("qwen3_moe", 32, 2, 1, 32, **qwen_experts, **some_dense), has_gguf=False),
+        Case(
+            "qwen3_5",
+            f16,
+            shape("qwen3_5_text", 32, 2, 1, 64, **dense_hybrid),
+            converted=True,
+            converter_options=["--no-mtp"],
+        ),
+        Case(
+            "qwen3_5_moe",
+            f16,
+            {"model_type": "qwen3_5_moe", "vision_config": tower}
+            | {"text_config": shape("qwen3_5_moe_text", 32, 2, 1, 64, **sparse_hybrid)},
+            converted=True,
+            converter_options=["--fuse-gate-up-exps"],
+            as_published=True,
+        ),
         Case("blocks", f32, shape("llama", 256, 4, 2, 64, intermediate_size=256), blocks=True),
     ]
 
@@ -168,25 +226,30 @@ def build(config: Config) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), config)
         parsed = transformers.AutoConfig.from_pretrained(folder)
-    maker: Any = transformers.AutoModelForCausalLM
+    has_tower = "vision_config" in config
+    maker: Any = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     return maker.from_config(parsed, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
     """Gives every parameter values that matter, and that `dtype` holds exactly."""
-    gemma, gpt2 = model.config.model_type.startswith("gemma"), model.config.model_type == "gpt2"
+    less_one, gpt2 = model.config.model_type.startswith(("gemma", "qwen3_5")), model.config.model_type == "gpt2"
     last_gain = LOGIT_SPREAD * getattr(model.config, "logits_scaling", 1)
     for name, parameter in model.named_parameters():
         values = rng.standard_normal(tuple(parameter.shape))
         if name.endswith("bias"):
             values *= BIAS_SPREAD
+        elif name.endswith("A_log"):
+            values += LOG_DECAY_MEAN
         elif parameter.dim() == 1:
             last = name.endswith(("model.norm.weight", "ln_f.weight"))
-            values = (1 + GAIN_SPREAD * values) * (last_gain if last else 1) - gemma
+            values = (1 + GAIN_SPREAD * values) * (last_gain if last else 1)
+            values -= less_one and "linear_attn" not in name
         else:
             inputs = parameter.shape[0 if gpt2 and ".h." in name else -1]
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
-            values *= (QUERY_KEY_SPREAD if sharp else 1) / math.sqrt(inputs)
+            routes = name.endswith(("mlp.gate.weight", "router.weight"))
+            values *= (QUERY_KEY_SPREAD if sharp else ROUTER_SPREAD if routes else 1) / math.sqrt(inputs)
         parameter.data = torch.tensor(values).to(dtype).float()
 
 
@@ -201,6 +264,8 @@ def write_json(path: Path, value: object) -> None:
 
 def quantize(values: Floats, kind: Type) -> NDArray[np.uint8]:
     """Rows of blocks, from llama.cpp's quantizer: PyPI's gguf cannot write the K and IQ formats."""
+    import llama_cpp
+
     rows, cols = values.shape
     blocks = np.zeros(gguf.quant_shape_to_byte_shape((rows, cols), kind), np.uint8)
     chunk = llama_cpp.llama_cpp._lib.ggml_quantize_chunk
@@ -302,6 +367,17 @@ def write_gguf(case: Case, model: Any, folder: Path) -> None:
     finish(out)
 
 
+def add_prediction_head(path: Path) -> None:
+    """transformers has no such head. Here it is a copy of the layer with attention, with a few more tensors."""
+    tensors, layer = safetensors.torch.load_file(path), "model.language_model.layers.1."
+    head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
+    gain = tensors["model.language_model.norm.weight"]
+    head |= {f"mtp.{name}.weight": gain for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["mtp.fc.weight"] = gain.new_ones(len(gain), 2 * len(gain))
+    copies = {name: tensor.clone() for name, tensor in (tensors | head).items()}
+    safetensors.torch.save_file(copies, path, {"format": "pt"})
+
+
 def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
     folder = FIXTURES / case.name
     shutil.rmtree(folder, ignore_errors=True)
@@ -324,11 +400,15 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
         write_json(
             folder / "transformers4.json", case.config | {"torch_dtype": str(case.dtype).split(".")[1]}
         )
-        model.to(case.dtype).save_pretrained(folder, max_shard_size="80KB" if case.in_parts else "1GB")
+        shard = "80KB" if case.in_parts else "1GB"
+        model.to(case.dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not case.as_published)
         (folder / "generation_config.json").unlink()
+    if case.as_published:
+        add_prediction_head(folder / "model.safetensors")
     if case.converted:
         script = Path(__file__).with_name("convert_fixture.py")
         options = ["--outfile", folder / "model.gguf", "--outtype", FLOAT_TYPES[case.dtype].name.lower()]
+        options += case.converter_options
         subprocess.run([sys.executable, script, llama_cpp_source, folder, *options], check=True)
 
 
