@@ -9,6 +9,13 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
+
+
+def set_no_vocabulary(model: Any) -> None:
+    """Without tokens llama.cpp needs their number, which the converter writes for some families alone."""
+    model._set_vocab_none()
+    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
 
 
 def main() -> None:
@@ -17,7 +24,7 @@ def main() -> None:
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     [architecture] = json.loads((folder / "config.json").read_bytes())["architectures"]
     model = importlib.import_module("conversion").get_model_class(architecture)
-    model.set_vocab = model._set_vocab_none
+    model.set_vocab = set_no_vocabulary
     del sys.argv[1]
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 

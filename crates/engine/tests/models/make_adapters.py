@@ -28,10 +28,19 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_5",
         {
             "target_modules": ["v_proj"],
-            "modules_to_save": ["q_proj", "q_norm", "1.linear_attn.out_proj", "in_proj_a", "linear_attn.norm"],
+            "modules_to_save": [
+                "q_proj",
+                "q_norm",
+                "1.linear_attn.out_proj",
+                "in_proj_a",
+                "linear_attn.norm",
+            ],
         },
     ),
-    "qwen3_moe_experts": ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.down_proj"], "r": 1}),
+    "qwen3_moe_experts": (
+        "qwen3_moe",
+        {"target_modules": [], "target_parameters": ["experts.down_proj"], "r": 1},
+    ),
 }
 
 
@@ -40,7 +49,9 @@ def main() -> None:
     for name, (base, settings) in ADAPTERS.items():
         torch.manual_seed(0)
         [architecture] = json.loads((HERE / "fixtures" / base / "config.json").read_text())["architectures"]
-        model = getattr(transformers, architecture).from_pretrained(HERE / "fixtures" / base, dtype=torch.float32)
+        model = getattr(transformers, architecture).from_pretrained(
+            HERE / "fixtures" / base, dtype=torch.float32
+        )
         usual = {"r": 2, "lora_alpha": 3, "init_lora_weights": False}
         model = peft.get_peft_model(model, peft.LoraConfig(**(usual | settings))).eval()
         for key, parameter in model.named_parameters():

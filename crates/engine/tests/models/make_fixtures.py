@@ -41,6 +41,8 @@ CONTEXT = 256
 QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
 # Routers are sharp, as trained ones are, and DeltaNet's heads forget over a few to some dozens of tokens.
 ROUTER_SPREAD, LOG_DECAY_MEAN = 2.0, -2.0
+# A mixture of experts is the best of so many draws, so that rounding seldom changes which experts it chooses.
+DRAWS = 100
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 BLOCK_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K]
 BLOCK_TYPES += [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
@@ -200,7 +202,12 @@ def cases() -> list[Case]:
             converted=True,
         ),
         # llama.cpp cannot run the dense layers of this family.
-        Case("qwen3_moe_mixed", f16, shape("qwen3_moe", 32, 2, 1, 32, **qwen_experts, **some_dense), has_gguf=False),
+        Case(
+            "qwen3_moe_mixed",
+            f16,
+            shape("qwen3_moe", 32, 2, 1, 32, **qwen_experts, **some_dense),
+            has_gguf=False,
+        ),
         Case(
             "qwen3_5",
             f16,
@@ -233,7 +240,10 @@ def build(config: Config) -> Any:
 
 def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
     """Gives every parameter values that matter, and that `dtype` holds exactly."""
-    less_one, gpt2 = model.config.model_type.startswith(("gemma", "qwen3_5")), model.config.model_type == "gpt2"
+    less_one, gpt2 = (
+        model.config.model_type.startswith(("gemma", "qwen3_5")),
+        model.config.model_type == "gpt2",
+    )
     last_gain = LOGIT_SPREAD * getattr(model.config, "logits_scaling", 1)
     for name, parameter in model.named_parameters():
         values = rng.standard_normal(tuple(parameter.shape))
@@ -256,6 +266,36 @@ def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
 def logits_of(model: Any, tokens: list[int]) -> Floats:
     with torch.no_grad():
         return np.asarray(model(torch.tensor([tokens]), use_cache=False).logits[0], dtype="<f4")
+
+
+def closest_tie(model: Any, tokens: list[int]) -> float:
+    """The least lead that any token's last chosen expert has over the next one."""
+    chosen, leads = model.config.get_text_config().num_experts_per_tok, []
+
+    def record(router: Any, inputs: tuple[torch.Tensor], _: object) -> None:
+        scores = (inputs[0] @ router.weight.T).sort(descending=True).values
+        leads.append(float((scores[..., chosen - 1] - scores[..., chosen]).min()))
+
+    hooks = [router.register_forward_hook(record) for router in routers(model)]
+    logits_of(model, tokens)
+    for hook in hooks:
+        hook.remove()
+    return min(leads)
+
+
+def routers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__.endswith("Router")]
+
+
+def draw(case: Case, model: Any, tokens: list[int]) -> None:
+    def lead(number: int) -> float:
+        randomize(model, case.dtype, np.random.default_rng([*case.name.encode(), number]))
+        return closest_tie(model, tokens)
+
+    if routers(model):
+        print(f"{case.name}: the closest tie is {lead(max(range(DRAWS), key=lead)):.3f} apart")
+    else:
+        randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
 
 
 def write_json(path: Path, value: object) -> None:
@@ -368,7 +408,7 @@ def write_gguf(case: Case, model: Any, folder: Path) -> None:
 
 
 def add_prediction_head(path: Path) -> None:
-    """transformers has no such head. Here it is a copy of the layer with attention, with a few more tensors."""
+    """transformers has no such head. Here it is a copy of the attention layer, and a few more tensors."""
     tensors, layer = safetensors.torch.load_file(path), "model.language_model.layers.1."
     head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
     gain = tensors["model.language_model.norm.weight"]
@@ -383,7 +423,7 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     model = build(case.config)
-    randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
+    draw(case, model, tokens)
     if case.has_gguf and not case.converted:
         write_gguf(case, model, folder)
     expected = logits_of(model, tokens)
@@ -401,7 +441,9 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
             folder / "transformers4.json", case.config | {"torch_dtype": str(case.dtype).split(".")[1]}
         )
         shard = "80KB" if case.in_parts else "1GB"
-        model.to(case.dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not case.as_published)
+        model.to(case.dtype).save_pretrained(
+            folder, max_shard_size=shard, save_original_format=not case.as_published
+        )
         (folder / "generation_config.json").unlink()
     if case.as_published:
         add_prediction_head(folder / "model.safetensors")
