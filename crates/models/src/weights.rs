@@ -176,7 +176,10 @@ impl Declare for Binder<'_> {
         if let (Part::ExpertUp, Some(&Content::Matrix(_, _, gates))) = (parameter.part, self.contents.last())
             && gates != format
         {
-            let why = format!("{} is {format} and its gates are {gates}, and experts need one format for both", parameter.gguf_name());
+            let why = format!(
+                "{} is {format} and its gates are {gates}, and experts need one format for both",
+                parameter.gguf_name()
+            );
             let fix = format!("Use another file of this model, or name a format with {}.", setting("quant"));
             return Err(unsupported(self.checkpoint.name(), why, fix));
         }

@@ -133,8 +133,10 @@ fn check_trainable(checkpoint: &Checkpoint) -> Result<()> {
         false if layers.iter().any(|layer| layer.experts().is_some()) => "experts",
         false => return Ok(()),
     };
-    let why = format!("this {} model has {blocks}, which Surefoot cannot train through", checkpoint.family().name);
-    let fix = format!("Train an adapter of its dense matrices with PEFT, and run it with {}.", setting("lora"));
+    let why =
+        format!("this {} model has {blocks}, which Surefoot cannot train through", checkpoint.family().name);
+    let fix =
+        format!("Train an adapter of its dense matrices with PEFT, and run it with {}.", setting("lora"));
     Err(Error::new(ErrorKind::Model, "cannot train", why, fix))
 }
 

@@ -11,8 +11,8 @@ use surefoot_models::{Adapter, Adapters, Checkpoint, Spec};
 use tempfile::TempDir;
 
 use crate::editable::{GgufFile, SafetensorsFile};
-use crate::fixture::{Fixture, TOKENS, assert_refused, open};
 use crate::export::exported;
+use crate::fixture::{Fixture, TOKENS, assert_refused, open};
 use crate::logits::{DEVICES, Model};
 
 const FORMS: &str = "../surefoot/tests/library/fixtures/adapter_forms";
@@ -227,10 +227,20 @@ fn half_an_adapter_beside_the_weights_is_named() {
 
 #[test]
 fn the_dense_matrices_of_hybrids_and_of_mixtures_take_adapters() {
-    for (name, base) in [("mixtral", "mixtral"), ("qwen3_5", "qwen3_5"), ("qwen3_5_whole", "qwen3_5"), ("qwen3_5_moe", "qwen3_5_moe")] {
+    for (name, base) in [
+        ("mixtral", "mixtral"),
+        ("qwen3_5", "qwen3_5"),
+        ("qwen3_5_whole", "qwen3_5"),
+        ("qwen3_5_moe", "qwen3_5_moe"),
+    ] {
         let (folder, base) = (Path::new(OF_NEWER_FAMILIES).join(name), Fixture(base));
         let logits = fs::read(folder.join("logits.f32")).unwrap();
-        let expected = || Expected(TOKENS[..12].to_vec(), logits.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect());
+        let expected = || {
+            Expected(
+                TOKENS[..12].to_vec(),
+                logits.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+            )
+        };
         let other_form = GgufFile::read(&base.gguf_path()).parted().with_fused_qkv().open().unwrap();
         for checkpoint in [base.safetensors(), base.gguf(), other_form] {
             let always = adapted(checkpoint.clone(), &folder).unwrap();
@@ -252,7 +262,10 @@ fn the_dense_matrices_of_hybrids_and_of_mixtures_take_adapters() {
 #[test]
 fn an_adapter_of_experts_or_of_a_router_is_refused_by_name() {
     let of_experts = Path::new(OF_NEWER_FAMILIES).join("qwen3_moe_experts");
-    assert_refused(adapted(Fixture("qwen3_moe").safetensors(), &of_experts), &["target_parameters", "merge_and_unload"]);
+    assert_refused(
+        adapted(Fixture("qwen3_moe").safetensors(), &of_experts),
+        &["target_parameters", "merge_and_unload"],
+    );
 
     // Under transformers 4 each expert's matrices, and the router, were modules that PEFT could adapt.
     for module in ["block_sparse_moe.experts.0.w1", "block_sparse_moe.gate", "mlp.gate"] {
@@ -262,6 +275,9 @@ fn an_adapter_of_experts_or_of_a_router_is_refused_by_name() {
         let weights = weights.copy(&name("self_attn.k_proj"), &name(module));
         fs::write(copy.path().join(ADAPTER_FILES[0]), weights.bytes()).unwrap();
         fs::copy(source.join(ADAPTER_FILES[1]), copy.path().join(ADAPTER_FILES[1])).unwrap();
-        assert_refused(adapted(Fixture("mixtral").gguf(), copy.path()), &[module, "adapters of experts", "merge_and_unload"]);
+        assert_refused(
+            adapted(Fixture("mixtral").gguf(), copy.path()),
+            &[module, "adapters of experts", "merge_and_unload"],
+        );
     }
 }

@@ -82,7 +82,9 @@ impl GgufFile {
             let Some((layer, part)) = name.trim_end_matches(".weight").rsplit_once('.') else { continue };
             let side = merged.shape.len().saturating_sub(2);
             let (parts, first) = match part {
-                "attn_qkv_gate" => (["attn_qkv", "attn_gate"], self.tensors[&format!("{layer}.ssm_conv1d.weight")].shape[0]),
+                "attn_qkv_gate" => {
+                    (["attn_qkv", "attn_gate"], self.tensors[&format!("{layer}.ssm_conv1d.weight")].shape[0])
+                }
                 "ssm_beta_alpha" => (["ssm_beta", "ssm_alpha"], merged.shape[side] / 2),
                 "ffn_gate_up_exps" => (["ffn_gate_exps", "ffn_up_exps"], merged.shape[side] / 2),
                 _ => continue,

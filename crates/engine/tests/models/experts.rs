@@ -9,7 +9,10 @@ use crate::fixture::{Fixture, assert_refused};
 use crate::gguf_keys::gguf;
 use crate::logits::Model;
 
-fn edited(name: &'static str, edit: impl Fn(SafetensorsFile) -> SafetensorsFile) -> surefoot_core::Result<Checkpoint> {
+fn edited(
+    name: &'static str,
+    edit: impl Fn(SafetensorsFile) -> SafetensorsFile,
+) -> surefoot_core::Result<Checkpoint> {
     let file = edit(SafetensorsFile::parse(&Fixture(name).bytes("model.safetensors")));
     Checkpoint::from_bytes(&Fixture(name).bytes("config.json"), file.bytes())
 }
@@ -26,7 +29,8 @@ fn stacked_experts_may_be_saved_one_by_one() {
     let one_by_one = |mut file: SafetensorsFile| {
         for (name, entry) in file.header.clone() {
             let Some((block, stack)) = name.split_once(".experts.") else { continue };
-            let parts: &[&str] = if stack == "down_proj" { &["down_proj"] } else { &["gate_proj", "up_proj"] };
+            let parts: &[&str] =
+                if stack == "down_proj" { &["down_proj"] } else { &["gate_proj", "up_proj"] };
             let number = |key: &str, at: usize| entry[key][at].as_u64().unwrap() as usize;
             let (count, start) = (number("shape", 0) * parts.len(), number("data_offsets", 0));
             let bytes = (number("data_offsets", 1) - start) / count;
@@ -34,7 +38,8 @@ fn stacked_experts_may_be_saved_one_by_one() {
                 let shape = [number("shape", 1) / parts.len(), number("shape", 2)];
                 let offsets = [start + at * bytes, start + (at + 1) * bytes];
                 let own = format!("{block}.experts.{}.{}.weight", at / parts.len(), parts[at % parts.len()]);
-                file.header.insert(own, json!({"dtype": entry["dtype"], "shape": shape, "data_offsets": offsets}));
+                file.header
+                    .insert(own, json!({"dtype": entry["dtype"], "shape": shape, "data_offsets": offsets}));
             }
             file = file.without(&name);
         }
@@ -114,7 +119,8 @@ fn routers_stay_in_f32_whatever_the_rest_becomes() {
 fn gates_and_ups_in_two_formats_need_a_format_to_be_named() {
     let checkpoint = gguf("mixtral").scaled("blk.1.ffn_up_exps", 1.0).open().unwrap();
     assert_refused(checkpoint.build(8, None), &["blk.1.ffn_up_exps", "f32", "f16", "quant"]);
-    Model::quantized(&checkpoint, Some(Recipe::F16)).assert_gives("mixed", &Fixture("mixtral").expected("logits"));
+    Model::quantized(&checkpoint, Some(Recipe::F16))
+        .assert_gives("mixed", &Fixture("mixtral").expected("logits"));
 }
 
 #[test]
@@ -151,7 +157,9 @@ fn what_no_mixture_can_have_is_named() {
 fn an_expert_that_is_missing_or_unlike_the_others_is_named() {
     let expert = "model.layers.1.mlp.experts.4.up_proj.weight";
     assert_refused(edited("qwen3_moe", |file| file.without(expert)), &[expert]);
-    for (dtype, cols, word) in [("F16", 32, "one format"), ("F8_E4M3", 64, "F8_E4M3"), ("F32", 16, "[32, 16]")] {
+    for (dtype, cols, word) in
+        [("F16", 32, "one format"), ("F8_E4M3", 64, "F8_E4M3"), ("F32", 16, "[32, 16]")]
+    {
         let retyped = |mut file: SafetensorsFile| {
             (file.header[expert]["dtype"], file.header[expert]["shape"][1]) = (dtype.into(), cols.into());
             file

@@ -50,7 +50,11 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
             let ours = exported(&source);
             assert!(ours.tensors.keys().eq(theirs.tensors.keys()), "{fixture:?}");
             for ((name, ours), theirs) in ours.tensors.iter().zip(theirs.tensors.values()) {
-                let close = |(a, b): (f32, f32)| (a - b).abs() <= 1e-5 * b.abs();
+                // The converter computes Qwen 3.5's gains and decays in the F16 of their source.
+                let is_rounded =
+                    fixture.0.starts_with("qwen3_5") && (name.contains("norm") || name.ends_with("ssm_a"));
+                let close =
+                    |(a, b): (f32, f32)| (a - b).abs() <= if is_rounded { 5e-4 } else { 1e-5 } * b.abs();
                 let equal =
                     ours.shape == theirs.shape && ours.values().into_iter().zip(theirs.values()).all(close);
                 assert!(equal, "{name} of {fixture:?}");
@@ -84,8 +88,10 @@ fn a_setting_that_llama_cpp_ignores_is_kept_with_a_warning() {
 fn the_keys_of_experts_and_of_delta_net_are_the_converters() {
     for fixture in ["mixtral", "granitemoe", "qwen3_moe", "qwen3_5"].map(Fixture) {
         let (ours, theirs) = (exported(&fixture.safetensors()), GgufFile::read(&fixture.gguf_path()));
-        let pieces = [".expert_", ".ssm.", ".recurrent_layers", ".full_attention_interval", ".rope.dimension_"];
-        let keys = Vec::from_iter(theirs.keys.iter().filter(|(key, _)| pieces.iter().any(|it| key.contains(it))));
+        let pieces =
+            [".expert_", ".ssm.", ".recurrent_layers", ".full_attention_interval", ".rope.dimension_"];
+        let keys =
+            Vec::from_iter(theirs.keys.iter().filter(|(key, _)| pieces.iter().any(|it| key.contains(it))));
         assert!(keys.len() >= 3, "{fixture:?}");
         keys.into_iter().for_each(|(key, value)| assert_eq!(ours.keys.get(key), Some(value), "{key}"));
     }

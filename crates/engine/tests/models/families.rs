@@ -6,7 +6,9 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 use surefoot_core::{Activation, HeadOrder, NormKind, Pairing};
 use surefoot_files::gguf::Gguf;
-use surefoot_models::{Attention, Checkpoint, DeltaNet, Dense, Experts, FeedForward, Mixer, Norm, Rotary, Scaling, Spec};
+use surefoot_models::{
+    Attention, Checkpoint, DeltaNet, Dense, Experts, FeedForward, Mixer, Norm, Rotary, Scaling, Spec,
+};
 
 use crate::editable::GgufFile;
 use crate::fixture::{FOLDER, Fixture, TOKENS};
@@ -88,13 +90,16 @@ const EPSILON: Removal = ("epsilon", |spec| norms(spec, |it| it.epsilon = 0.0));
 const LAST_EXPERT: Removal = ("the last chosen expert", |spec| experts(spec, |it| it.routing.chosen -= 1));
 const CHOICE: Removal = ("the choice of experts", |spec| experts(spec, |it| it.routing.chosen = it.count));
 const WEIGHING: Removal = ("the experts' weighing", |spec| experts(spec, |it| it.routing.normalized ^= true));
-const EXPERT_FUNCTION: Removal = ("the experts' function", |spec| experts(spec, |it| it.activation = Activation::GeluErf));
+const EXPERT_FUNCTION: Removal =
+    ("the experts' function", |spec| experts(spec, |it| it.activation = Activation::GeluErf));
 const SHARED_EXPERT: Removal = ("the shared expert", |spec| experts(spec, |it| it.shared_width = None));
 const ATTENTION_GATE: Removal = ("attention's gate", |spec| attention(spec, |it| it.gated = false));
 const PARTIAL_ROPE: Removal = ("rope's share of a head", |spec| rope(spec, |it| it.dims *= 4));
 const DELTA_EPSILON: Removal = ("DeltaNet's epsilon", |spec| delta_nets(spec, |it| it.norm.epsilon = 0.0));
 const HEAD_ORDER: Removal = ("the order of value heads", |spec| {
-    delta_nets(spec, |it| it.order = if it.order == HeadOrder::Tiled { HeadOrder::Grouped } else { HeadOrder::Tiled });
+    delta_nets(spec, |it| {
+        it.order = if it.order == HeadOrder::Tiled { HeadOrder::Grouped } else { HeadOrder::Tiled }
+    });
 });
 
 /// The model passes everywhere, and after any one removal it would fail even the loosest bound.
@@ -226,7 +231,10 @@ fn mixtral() {
 
 #[test]
 fn granite_moe() {
-    check_both("granitemoe", &[LAST_EXPERT, EMBEDDING_SCALE, QUERY_SCALE, RESIDUAL_SCALE, LOGIT_SCALE, PAIRING]);
+    check_both(
+        "granitemoe",
+        &[LAST_EXPERT, EMBEDDING_SCALE, QUERY_SCALE, RESIDUAL_SCALE, LOGIT_SCALE, PAIRING],
+    );
     check_tensors("granitemoe", &["ffn_gate_inp"]);
 }
 
@@ -253,7 +261,10 @@ fn qwen3_5() {
 
 #[test]
 fn qwen3_5_moe() {
-    check_both("qwen3_5_moe", &[HEAD_ORDER, ATTENTION_GATE, PARTIAL_ROPE, LAST_EXPERT, WEIGHING, SHARED_EXPERT]);
+    check_both(
+        "qwen3_5_moe",
+        &[HEAD_ORDER, ATTENTION_GATE, PARTIAL_ROPE, LAST_EXPERT, WEIGHING, SHARED_EXPERT],
+    );
     check_tensors("qwen3_5_moe", &["ffn_gate_inp_shexp"]);
     // It has a vision tower and a prediction head, which are left out knowingly.
     assert_eq!(Fixture("qwen3_5_moe").safetensors().warnings(), []);

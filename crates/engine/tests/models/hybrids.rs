@@ -36,7 +36,9 @@ fn a_fused_layer_is_four_ops_with_experts_and_five_without() {
 
 #[test]
 fn older_files_merge_no_tensors_and_list_no_layers() {
-    for (name, merged) in [("qwen3_5", "blk.0.attn_qkv_gate.weight"), ("qwen3_5_moe", "blk.0.ffn_gate_up_exps.weight")] {
+    for (name, merged) in
+        [("qwen3_5", "blk.0.attn_qkv_gate.weight"), ("qwen3_5_moe", "blk.0.ffn_gate_up_exps.weight")]
+    {
         assert!(gguf(name).tensors.contains_key(merged));
         assert_same_model(name, &gguf(name).parted());
     }
@@ -126,7 +128,8 @@ fn what_no_hybrid_can_have_is_named() {
 /// A converter that kept transformers' logarithms would write such a file.
 #[test]
 fn a_decay_that_would_grow_the_state_is_refused() {
-    let Model(graph, weights) = Model::of(&gguf("qwen3_5").add("blk.2.ssm_a", Tensor::of(&[6], &[0.5; 6])).open().unwrap());
+    let Model(graph, weights) =
+        Model::of(&gguf("qwen3_5").add("blk.2.ssm_a", Tensor::of(&[6], &[0.5; 6])).open().unwrap());
     let index = graph.weights().iter().position(|it| it.name == "blk.2.ssm_a").unwrap();
     assert_refused(weights.read(index, 0..1, &mut vec![]), &["blk.2.ssm_a", "0.5"]);
 }

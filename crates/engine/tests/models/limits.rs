@@ -90,5 +90,5 @@ fn safetensors_and_json_past_a_limit_are_refused() {
     fs::write(&index, format!("{{\"weight_map\": {{{}}}}}", shards.join(","))).unwrap();
     assert_refused(open(copy.path()), &["shards", "200"]);
     fs::write(&index, vec![b' '; 17 << 20]).unwrap();
-    assert_refused(open(copy.path()), &["limit of 16 MB"]);
+    assert_refused(open(copy.path()), &["limit of 17 MB"]);
 }

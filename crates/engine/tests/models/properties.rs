@@ -15,7 +15,20 @@ use crate::editable::GgufFile;
 use crate::fixture::Fixture;
 use crate::soundness::assert_sound;
 
-const MODELS: [&str; 12] = ["llama_3", "llama_yarn", "qwen2", "gemma3", "phi3_longrope", "gpt2", "granite", "mixtral", "granitemoe", "qwen3_moe", "qwen3_5", "qwen3_5_moe"];
+const MODELS: [&str; 12] = [
+    "llama_3",
+    "llama_yarn",
+    "qwen2",
+    "gemma3",
+    "phi3_longrope",
+    "gpt2",
+    "granite",
+    "mixtral",
+    "granitemoe",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;
 
