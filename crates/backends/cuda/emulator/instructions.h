@@ -7,6 +7,12 @@ inline void await_inputs() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
 
+inline u32 largest_in_warp(u32 value) {
+    const u32* all = from_all_lanes(value);
+    for (int lane = 0; lane < 32; lane++) value = max(value, all[lane]);
+    return value;
+}
+
 inline u32 pack(float low, float high) { return _cvtss_sh(low, 0) | u32(_cvtss_sh(high, 0)) << 16; }
 inline float2 unpack(u32 pair) { return {_cvtsh_ss(pair), _cvtsh_ss(pair >> 16)}; }
 inline u32 masked_or(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }

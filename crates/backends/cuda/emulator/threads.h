@@ -80,7 +80,11 @@ template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
 template <class A, class B> std::common_type_t<A, B> min(A a, B b) { return a < b ? a : b; }
 template <class A, class B> std::common_type_t<A, B> max(A a, B b) { return a > b ? a : b; }
 
-template <class T, class U> void atomicAdd(T* at, U value) { *at += value; }
+template <class T, class U> T atomicAdd(T* at, U value) {
+    T old = *at;
+    *at += value;
+    return old;
+}
 template <class T> void atomicMax(T* at, T value) { *at = max(*at, value); }
 inline unsigned atomicInc(unsigned* at, unsigned last) {
     unsigned old = *at;

@@ -10,6 +10,8 @@ __device__ __noinline__ float other_activation(Activation activation, float x) {
     return activation == GELU_ERF ? 0.5f * x * erfcf(-0.70710678119f * x) : tanhf(x);
 }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(fminf(-x, 80))); }
+
 DEVICE float activate(Activation activation, float x) {
     return activation == SILU ? __fdividef(x, 1 + __expf(fminf(-x, 80))) : other_activation(activation, x);
 }

@@ -6,6 +6,8 @@
 #include "delta_decode.cu"
 #include "delta_prepare.cu"
 #include "delta_scan.cu"
+#include "experts_direct.cu"
+#include "experts_sorted.cu"
 #include "matmul.cu"
 #include "matvec.cu"
 #include "repack.cu"

@@ -4,6 +4,7 @@
 // zeros to one that has kernels.
 #pragma once
 
+#include "activations.cuh"
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -37,8 +38,6 @@ struct Transform {
 enum Role : u32 { QUERY, KEY, VALUE };
 
 constexpr float LOG2_E = 1.44269504089f;
-
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(fminf(-x, 80))); }
 
 struct Attention {
     const Step* step;

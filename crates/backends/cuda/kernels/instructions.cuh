@@ -17,6 +17,15 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
+DEVICE u32 largest_in_warp(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+#else
+    UNROLL for (int bit = 1; bit < 32; bit *= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, bit));
+#endif
+    return value;
+}
+
 DEVICE u32 pack(float low, float high) {
     u32 pair;
 #if __CUDA_ARCH__ >= 800

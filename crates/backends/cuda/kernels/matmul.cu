@@ -3,34 +3,20 @@
 // Weights are the left operand: each of a block's eight warps streams its own TILES tiles and unpacks them
 // in registers, once for TOKENS tokens. The tokens are the right operand, shared by the block. On Hopper the
 // two warpgroups drift apart, so that one unpacks while the other multiplies. When there are too few blocks
-// to fill the card, several share the columns and the last to finish adds their sums.
+// to fill the card, several share the columns and the last to finish adds their sums. For experts, a table says which
+// matrix each run of tokens takes.
 
 #include "product.cuh"
 
-constexpr u32 MATMUL_THREADS = 256, MATMUL_WARPS = MATMUL_THREADS / 32, TOKEN_BYTES = 2 * SLAB_COLS;
+constexpr u32 MATMUL_THREADS = 256, MATMUL_WARPS = MATMUL_THREADS / 32;
 
-// A block for each token. Writes F16 as [slab][token][64], with the columns of a step in the left operand's
-// order and 16-byte pieces swizzled by the token, so that a run of tokens is copied to shared memory as it is.
+// A block for each token.
 KERNEL __launch_bounds__(512) prepare_tokens(PARAMETERS Product p) {
     begin();
-    u32 token = blockIdx.x, steps = 4 * div_ceil(p.cols, SLAB_COLS);
-    Inputs inputs(p, token, threadIdx.x);
-    float squares = inputs.squares, largest = inputs.largest;
-    for (u32 step = threadIdx.x + blockDim.x; step < steps; step += blockDim.x) {
-        Inputs more(p, token, step);
-        squares += more.squares, largest = fmaxf(largest, more.largest);
-    }
-    Range range(over_block<Most>(largest));
-    for (u32 step = threadIdx.x; step < steps; step += blockDim.x) {
-        if (step != threadIdx.x) inputs = Inputs(p, token, step);
-        uint4* row = (uint4*)(p.halves + (u64(step / 4) * p.padded_tokens + token) * TOKEN_BYTES);
-        UNROLL for (int h = 0; h < 2; h++) {
-            row[(step % 4 * 2 + h) ^ token % 8] = {inputs.pair(2 * h, range), inputs.pair(4 + 2 * h, range),
-                                                   inputs.pair(8 + 2 * h, range), inputs.pair(12 + 2 * h, range)};
-        }
-    }
-    if (p.gain) squares = over_block<Sum>(squares);
-    if (threadIdx.x == 0) p.token_scales[token] = range.from_half * p.norm_factor(squares);
+    float scale = prepare_token(p, p.source(blockIdx.x), [&](const Inputs& inputs, u32 step, Range range) {
+        inputs.store(p, blockIdx.x, step, range);
+    });
+    if (threadIdx.x == 0) p.token_scales[blockIdx.x] = scale;
 }
 
 template <int TILES, int TOKENS> struct Tiling {
@@ -181,8 +167,9 @@ template <int TILES, int TOKENS> struct Tiling {
     }
 
     // Turns a tile's sums into values. A lane has rows `row` and `row + 1` of two tokens in every eight.
-    DEVICE static void finish(const Product& p, const Part& part, u32 row, u32 token, float (&sums)[TOKENS / 2]) {
-        Finish even(part, row), odd(part, row + 1);
+    DEVICE static void finish(const Product& p, const Part& part, u32 expert_row, u32 row, u32 token,
+                              float (&sums)[TOKENS / 2]) {
+        Finish even(part, expert_row, row), odd(part, expert_row, row + 1);
         UNROLL for (int n = 0; n < TOKENS / 8; n++) {
             float2 scales = *(const float2*)(p.token_scales + token + 8 * n);
             float* c = sums + 4 * n;
@@ -191,10 +178,11 @@ template <int TILES, int TOKENS> struct Tiling {
         }
     }
 
-    DEVICE static void store(const Product& p, const Part& part, u32 row, u32 first_token, float (&sums)[TOKENS / 2]) {
+    DEVICE static void store(const Product& p, const Part& part, u32 row, u32 first_token, u32 end,
+                             float (&sums)[TOKENS / 2]) {
         if (row >= part.rows) return;
         u32 width = part.rows;
-        int tokens_left = p.tokens - first_token;
+        int tokens_left = end - first_token;
         auto each = [&](auto* matrix, auto visit) {
             matrix += u64(first_token) * width + row;
             UNROLL for (int i = 0; i < TOKENS / 4; i++) {
@@ -223,29 +211,38 @@ template <int TILES, int TOKENS> struct Tiling {
     // Blocks that follow each other take the same rows, so that weights come from memory once.
     DEVICE static void run(const Product& p) {
         admit_next_kernel();
-        u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs, first_token = blockIdx.x % runs * TOKENS;
-        const Part& part = p.part_of(block);
+        u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs;
+        ExpertRun run = {blockIdx.x % runs * TOKENS, p.tokens, 0, false};
+        if (p.runs) {
+            // See `gather_tokens` for why the table can be read this early.
+            uint4 words = __ldcg((const uint4*)p.runs + blockIdx.x / p.run_blocks);
+            run = {words.x, words.y, words.z, words.w}, block = blockIdx.x % p.run_blocks;
+        }
+        const Part& part = p.runs ? p.parts[2 * run.is_shared] : p.part_of(block);
         bool gated = TILES == 2 && p.activation != NO_ACTIVATION;
         auto tile = [&](int m) {
             return ((block - part.first_block) * (gated ? 1 : TILES) + (gated ? 0 : m)) * MATMUL_WARPS + warp_id();
         };
+        if (run.first == run.end || tile(0) - warp_id() >= part.tile_count()) return;
 
         Tiling own;
+        u32 expert_row = part.expert_row(run.expert);
         UNROLL for (int m = 0; m < TILES; m++) {
-            own.tiles[m] = (&part)[gated * m].tiles + u64(min(tile(m), part.tile_count() - 1)) * part.tile_bytes;
+            u64 own_tile = expert_row / TILE_ROWS + min(tile(m), part.tile_count() - 1);
+            own.tiles[m] = (&part)[gated * m].tiles + own_tile * part.tile_bytes;
         }
         own.first_slab = blockIdx.y * p.split_slabs;
-        own.slabs = min(p.split_slabs, div_ceil(p.cols, SLAB_COLS) - own.first_slab);
+        own.slabs = min(p.split_slabs, div_ceil(run.is_shared ? p.shared_cols : p.cols, SLAB_COLS) - own.first_slab);
         own.slab_stride = u64(p.padded_tokens) * TOKEN_BYTES;
-        own.tokens = p.halves + own.first_slab * own.slab_stride + first_token * TOKEN_BYTES;
+        own.tokens = p.halves + own.first_slab * own.slab_stride + run.first * TOKEN_BYTES;
         float sums[TILES][TOKENS / 2] = {};
         for_format(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
         if (gridDim.y > 1 && !gather(p, sums)) return;
 
-        u32 token = first_token + lane_id() % 4 * 2, rows[TILES];
+        u32 token = run.first + lane_id() % 4 * 2, rows[TILES];
         UNROLL for (int m = 0; m < TILES; m++) {
             rows[m] = tile(m) * TILE_ROWS + lane_id() / 4 * 2;
-            finish(p, (&part)[gated * m], rows[m], token, sums[m]);
+            finish(p, (&part)[gated * m], expert_row, rows[m], token, sums[m]);
         }
         auto apply_gate = [&](Activation activation) {
             UNROLL for (int i = 0; i < TOKENS / 2; i++)
@@ -253,7 +250,7 @@ template <int TILES, int TOKENS> struct Tiling {
         };
         if (gated) p.activation == SILU ? apply_gate(SILU) : apply_gate(p.activation);
         UNROLL for (int m = 0; m < TILES; m++) {
-            if (m == 0 || !gated) store(p, part, rows[m], token, sums[m]);
+            if (m == 0 || !gated) store(p, part, rows[m], token, run.end, sums[m]);
         }
     }
 };

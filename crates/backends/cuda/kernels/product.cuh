@@ -5,6 +5,8 @@
 #include "formats.cuh"
 #include "reduce.cuh"
 
+constexpr u32 EXPERT_ROWS = 32, TOKEN_BYTES = 2 * SLAB_COLS;
+
 struct Part {
     const u8* tiles;
     const float *row_scales, *bias;
@@ -13,39 +15,21 @@ struct Part {
     u32 rows, tile_bytes, first_block;
 
     DEVICE u32 tile_count() const { return div_ceil(rows, TILE_ROWS); }
+
+    // Where an expert starts, if the matrix is a stack of experts that have `rows` each.
+    DEVICE u32 expert_row(u32 expert) const { return expert * div_ceil(rows, EXPERT_ROWS) * EXPERT_ROWS; }
 };
 
 // A part's scale and bias for one row.
 struct Finish {
     float scale, bias;
 
-    DEVICE Finish(const Part& part, u32 row) {
-        scale = part.row_scales && row < part.rows ? part.row_scales[row] : 1;
+    DEVICE Finish(const Part& part, u32 expert_row, u32 row) {
+        scale = part.row_scales && row < part.rows ? part.row_scales[expert_row + row] : 1;
         bias = part.bias && row < part.rows ? part.bias[row] : 0;
     }
 
     DEVICE float of(float sum, float token_scale) const { return sum * scale * token_scale + bias; }
-};
-
-// Up to three matrices times one input. With an activation, the first two are a gate and its partner.
-struct Product {
-    Part parts[3];
-    const float *input, *gain, *residual;  // With a gain, the input gets an RMS norm.
-    u8* halves;                            // matmul: the input as `prepare_tokens` leaves it.
-    float* token_scales;
-    float* partial_sums;
-    u32* counters;
-    u32 cols, tokens, padded_tokens;
-    Activation activation;
-    float epsilon;
-    u32 block_tiles, depth;  // matvec: tiles for each block, and chunks that each warp has under way.
-    u32 split_slabs;         // matmul: slabs for each block.
-
-    DEVICE const Part& part_of(u32 block) const {
-        return parts[(block >= parts[1].first_block) + (block >= parts[2].first_block)];
-    }
-
-    DEVICE float norm_factor(float squares) const { return gain ? rsqrtf(squares / cols + epsilon) : 1; }
 };
 
 DEVICE void load_16(const float* values, u32 first, u32 cols, float (&x)[16]) {
@@ -59,15 +43,61 @@ DEVICE void load_16(const float* values, u32 first, u32 cols, float (&x)[16]) {
     }
 }
 
+// One token's row of a product's input.
+struct Source {
+    const float *values, *gain;
+    u32 cols;
+
+    DEVICE void load(u32 step, float (&x)[16]) const { load_16(values, 16 * step, cols, x); }
+};
+
+// Neighbouring tokens that one expert takes, or the shared one.
+struct __align__(16) ExpertRun {
+    u32 first, end, expert, is_shared;
+};
+
+// Up to four matrices times one input. With an activation, a gate is followed by its partner. For experts, the
+// stack's matrices start at the first part, and the shared expert's at the third.
+struct Product {
+    Part parts[4];
+    const float *input, *gain, *residual;  // With a gain, the input gets an RMS norm.
+    u8* halves;                            // matmul: the input as `prepare_tokens` leaves it.
+    float* token_scales;
+    float* partial_sums;
+    u32* counters;
+    const ExpertRun* runs;  // matmul of experts: each has `run_blocks` blocks.
+    u32 run_blocks, shared_cols;
+    u32 cols, tokens, padded_tokens;
+    Activation activation;
+    float epsilon;
+    u32 block_tiles, depth;  // matvec: tiles for each block, and chunks that each warp has under way.
+    u32 split_slabs;         // matmul: slabs for each block.
+
+    DEVICE const Part& part_of(u32 block) const {
+        auto reaches = [&](int part) { return block >= parts[part].first_block; };
+        return parts[reaches(1) + reaches(2) + reaches(3)];
+    }
+
+    DEVICE Source source(u32 token) const { return {input + u64(token) * cols, gain, cols}; }
+
+    DEVICE float norm_factor(float squares) const { return gain ? rsqrtf(squares / cols + epsilon) : 1; }
+};
+
 // The 16 inputs of one step, times the gain.
 struct Inputs {
     float x[16], squares = 0, largest = 0;
 
-    DEVICE Inputs(const Product& p, u32 token, u32 step) {
-        load_16(p.input + u64(token) * p.cols, 16 * step, p.cols, x);
-        if (p.gain) {
+    DEVICE Inputs(const Source& source, u32 step) { source.load(step, x), measure(source, step); }
+
+    DEVICE Inputs(const Source& source, u32 step, const float (&loaded)[16]) {
+        UNROLL for (int i = 0; i < 16; i++) x[i] = loaded[i];
+        measure(source, step);
+    }
+
+    DEVICE void measure(const Source& source, u32 step) {
+        if (source.gain) {
             float gain[16];
-            load_16(p.gain, 16 * step, p.cols, gain);
+            load_16(source.gain, 16 * step, source.cols, gain);
             UNROLL for (int i = 0; i < 16; i++) squares += x[i] * x[i], x[i] *= gain[i];
         }
         UNROLL for (int i = 0; i < 16; i++) largest = fmaxf(largest, fabsf(x[i]));
@@ -76,7 +106,35 @@ struct Inputs {
     DEVICE u32 pair(int first, Range range) const {
         return pack(x[first] * range.to_half, x[first + 1] * range.to_half);
     }
+
+    // Writes them for matmul, which reads F16 as [slab][token][64]. The columns of a step are in the left operand's
+    // order, and 16-byte pieces are swizzled by the token, so that a run of tokens is copied to shared memory as it is.
+    DEVICE void store(const Product& p, u32 token, u32 step, Range range) const {
+        uint4* row = (uint4*)(p.halves + (u64(step / 4) * p.padded_tokens + token) * TOKEN_BYTES);
+        UNROLL for (int h = 0; h < 2; h++) {
+            row[(step % 4 * 2 + h) ^ token % 8] = {pair(2 * h, range), pair(4 + 2 * h, range), pair(8 + 2 * h, range),
+                                                   pair(12 + 2 * h, range)};
+        }
+    }
 };
+
+// A block scales one token, and gives each step to `store`. Returns what its products must be multiplied by.
+template <class Store> DEVICE float prepare_token(const Product& p, const Source& source, Store store) {
+    u32 steps = 4 * div_ceil(source.cols, SLAB_COLS);
+    Inputs inputs(source, threadIdx.x);
+    float squares = inputs.squares, largest = inputs.largest;
+    for (u32 step = threadIdx.x + blockDim.x; step < steps; step += blockDim.x) {
+        Inputs more(source, step);
+        squares += more.squares, largest = fmaxf(largest, more.largest);
+    }
+    Range range(over_block<Most>(largest));
+    for (u32 step = threadIdx.x; step < steps; step += blockDim.x) {
+        if (step != threadIdx.x) inputs = Inputs(source, step);
+        store(inputs, step, range);
+    }
+    if (p.gain) squares = over_block<Sum>(squares);
+    return range.from_half * p.norm_factor(squares);
+}
 
 // Starts moving BYTES of a tile to a place in shared memory that only this warp uses; `own_place` is this
 // lane's first 16 bytes there. Cards without asynchronous copies read weights where they lie, so for them

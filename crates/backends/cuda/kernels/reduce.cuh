@@ -41,6 +41,14 @@ DEVICE bool arrives_last(u32* counter, u32 blocks) {
     return __syncthreads_or(last);
 }
 
+// Floats as whole numbers in the same order, with the two zeros as one.
+DEVICE u32 rank_of(float value) {
+    u32 bits = __float_as_uint(__fadd_rn(value, 0));
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+DEVICE float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 1u << 31 : ~rank); }
+
 // The power of two that brings `largest` just under 2^15, where F16 has the most room, and its inverse.
 struct Range {
     float to_half, from_half;

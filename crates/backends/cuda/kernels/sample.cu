@@ -34,14 +34,6 @@ struct Sampler {
     u32 rows, width, stage;
 };
 
-// Floats as whole numbers in the same order, with the two zeros as one.
-DEVICE u32 rank_of(float value) {
-    u32 bits = __float_as_uint(__fadd_rn(value, 0));
-    return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-DEVICE float value_of(u32 rank) { return __uint_as_float(rank >> 31 ? rank ^ 1u << 31 : ~rank); }
-
 DEVICE void offer(u64* best, u64 own) {
     own = over_block<Most>(own);
     if (threadIdx.x == 0) atomicMax(best, own);

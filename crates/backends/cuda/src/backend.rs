@@ -31,7 +31,12 @@ pub struct CudaBackend {
 impl CudaBackend {
     pub fn new(device: Arc<Device>) -> Result<Self> {
         let formats = FORMATS.map(|row| row.0);
-        let abilities = Ability::basic_and(&[Ability::GatedAttention, Ability::DeltaNet]);
+        let abilities = Ability::basic_and(&[
+            Ability::GatedAttention,
+            Ability::DeltaNet,
+            Ability::Route,
+            Ability::Experts,
+        ]);
         Ok(Self {
             abilities,
             formats,
@@ -77,7 +82,15 @@ impl Backend for CudaBackend {
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
+        &[
+            Fusion::Gated,
+            Fusion::SharedInput,
+            Fusion::Residual,
+            Fusion::NormLinear,
+            Fusion::HeadTransform,
+            Fusion::FourProjections,
+            Fusion::Mixture,
+        ]
     }
 
     fn step_tokens(&self) -> usize {

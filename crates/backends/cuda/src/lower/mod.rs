@@ -3,6 +3,8 @@
 //! Each `#[repr(C)]` struct in this folder is the twin of the one with its name in `kernels/`.
 
 mod attention;
+mod expert_tiling;
+mod experts;
 mod linear;
 mod recurrent;
 mod rows;
@@ -17,6 +19,7 @@ use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
 use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
+use self::expert_tiling::{MOST_CHOSEN, MOST_EXPERTS};
 use self::shape::StepShape;
 use crate::kernels::{Kernel, Launch};
 use crate::layout::{HEAD_SIZES, STATE_DIM, STATE_TAPS};
@@ -61,7 +64,13 @@ fn excess(graph: &Graph, node: &Node) -> Option<String> {
         (size > most).then(|| format!("its kernels take {what} of up to {most} {unit}, not {size}"))
     };
     let [.., widest] = HEAD_SIZES;
+    let routing = |count, chosen| {
+        beyond("mixtures", MOST_EXPERTS, "experts", count)
+            .or_else(|| beyond("choices", MOST_CHOSEN, "experts", chosen))
+    };
     match node.op {
+        Op::Route { scores, routing: op } => routing(graph.shape(scores).width, op.chosen),
+        Op::Mixture(op) => routing(op.stack.count, op.routing.chosen),
         Op::DeltaNet(op) => {
             let info = graph.state(op.state);
             beyond("recurrent heads", STATE_DIM, "values", info.key_dim.max(info.value_dim))
@@ -138,6 +147,8 @@ impl Lowering<'_> {
             Op::Multiply(a, b) => self.pairwise([a, b], true, outputs[0]),
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
+            Op::Route { scores, routing } => self.route(scores, routing, outputs[0]),
+            Op::Experts(_) | Op::Mixture(_) => self.experts(&node.op, outputs[0])?,
             Op::Sample(logits) => self.sample(logits, ports.tokens),
             Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {

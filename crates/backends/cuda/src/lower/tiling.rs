@@ -1,29 +1,31 @@
 //! How a product is cut into blocks.
 
 use crate::kernels::Kernel;
-use crate::layout::{CHUNK_SLABS, Layout, TILE_ROWS};
+use crate::layout::{CHUNK_SLABS, Layout, SLAB_COLS, TILE_ROWS};
 use crate::target::{Generation, Target};
 
 /// The token counts that matmul has kernels for.
-const RUNS: [usize; 4] = [16, 32, 64, 128];
+pub const RUNS: [usize; 4] = [16, 32, 64, 128];
 
 /// The most rows that `tokens` tokens are padded to.
 pub fn most_padded(tokens: usize) -> usize {
     tokens.next_multiple_of(RUNS[RUNS.len() - 1])
 }
 
-/// One to three matrices of one width, times some tokens.
+/// One to four matrices of one width, times some tokens.
 pub struct Work {
     pub matrices: Vec<Layout>,
-    /// The second matrix goes wherever the first does.
+    /// The second matrix goes wherever the first does. Only matvec takes further ones beside them.
     pub gated: bool,
     pub tokens: usize,
 }
 
 impl Work {
-    /// The matrices that have blocks of their own.
-    pub fn dealt(&self) -> &[Layout] {
-        if self.gated { &self.matrices[..1] } else { &self.matrices }
+    /// For each matrix, its blocks. A gate's partner has none of its own.
+    pub fn dealt(&self, block_tiles: usize) -> impl Iterator<Item = usize> {
+        let tiles =
+            self.matrices.iter().enumerate().map(|(at, it)| if self.gated && at == 1 { 0 } else { it.count });
+        tiles.map(move |tiles| tiles.div_ceil(block_tiles))
     }
 
     pub fn slabs(&self) -> usize {
@@ -31,7 +33,7 @@ impl Work {
     }
 
     fn blocks(&self, block_tiles: usize) -> usize {
-        self.dealt().iter().map(|layout| layout.count.div_ceil(block_tiles)).sum()
+        self.dealt(block_tiles).sum()
     }
 
     fn most(&self, of: impl Fn(&Layout) -> usize) -> usize {
@@ -59,7 +61,7 @@ enum Sharing {
 }
 
 impl Sharing {
-    /// Tuned on an H100 with the shapes of Qwen3-0.6B and of Llama-1B and 8B.
+    /// Tuned on an H100 with the shapes of Qwen3-0.6B and of Llama-1B and 8B, and on an H200 with Qwen 3.5's.
     fn choose(work: &Work, target: Target) -> Self {
         let lines: usize = work.matrices.iter().map(|layout| layout.count).sum();
         let bytes: usize = work.matrices.iter().map(|layout| layout.count * layout.tile_bytes()).sum();
@@ -69,30 +71,44 @@ impl Sharing {
             90.. if is_float => Self::Alone,
             _ if is_float || lines >= 6 * target.multiprocessors => Self::Pairs,
             220.. => Self::Alone,
-            60.. => Self::Spread,
+            30.. => Self::Spread,
             _ => Self::Pairs,
         }
     }
 }
 
 impl Matvec {
-    const MOST_WARPS: usize = 16;
+    pub const MOST_WARPS: usize = 16;
+    pub const MOST_DEPTH: usize = 4;
     /// Bounds the shared memory that partial sums take.
     const MOST_LINES: usize = 32;
-    /// The kernel's `Extras` for its early rows, and a square for each warp.
-    const FIXED_BYTES: usize = 128 * 20 + 4 * Self::MOST_WARPS;
-    /// A slab of the token: F16 values, four sums and a scale.
-    const SLAB_BYTES: usize = 128 + 16 + 4;
-    const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
+    /// The kernel's `Extras` for its early rows.
+    pub const EARLY_BYTES: usize = 128 * 20;
+    pub const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
 
-    /// `None` for several tokens, or for one that is too wide for shared memory.
+    /// For each slab F16 values, four sums and a scale; and a square for each warp.
+    pub fn token_bytes(cols: usize) -> usize {
+        (128 + 16 + 4) * cols.div_ceil(SLAB_COLS).next_multiple_of(CHUNK_SLABS) + 4 * Self::MOST_WARPS
+    }
+
+    /// Each warp's part of each line's sums.
+    pub fn sum_bytes(warps: usize, lines: usize) -> usize {
+        4 * TILE_ROWS * warps * lines
+    }
+
+    /// The blocks that take so many rows.
+    pub fn for_rows(&self, rows: usize) -> usize {
+        rows.div_ceil(TILE_ROWS * self.block_tiles)
+    }
+
+    /// `None` if a token is too wide for shared memory.
     pub fn choose(work: &Work, target: Target) -> Option<Self> {
-        if work.tokens > 1 {
-            return None;
-        }
         let sharing = Sharing::choose(work, target);
-        let (warps, depth) =
-            if sharing == Sharing::Alone { (Self::MOST_WARPS, 4) } else { (Self::MOST_WARPS / 2, 2) };
+        let warps = if sharing == Sharing::Alone { Self::MOST_WARPS } else { Self::MOST_WARPS / 2 };
+        // A product as small as a router's has the card to itself, and loads all that it can before it waits.
+        let is_small = 2 * work.blocks(1) <= target.multiprocessors;
+        let depth =
+            if sharing == Sharing::Alone || is_small { Self::MOST_DEPTH } else { Self::MOST_DEPTH / 2 };
         let at_once = target.multiprocessors * if sharing == Sharing::Pairs { 2 } else { 1 };
         let most_tiles = Self::MOST_LINES >> usize::from(work.gated);
         let rounds = work.blocks(most_tiles).div_ceil(at_once);
@@ -101,12 +117,14 @@ impl Matvec {
         let pieces = lines * work.most(|layout| layout.pieces().0);
         let piece_bytes =
             if target.generation == Generation::Turing { 0 } else { work.most(|layout| layout.pieces().1) };
-        let token_bytes = Self::SLAB_BYTES * work.slabs().next_multiple_of(CHUNK_SLABS);
+        let token_bytes = Self::token_bytes(work.slabs() * SLAB_COLS);
         let least = if sharing == Sharing::Spread { Self::OVER_HALF_OF_HOPPER } else { 0 };
         let choices = [warps, warps / 2].into_iter().flat_map(|warps| {
             (1..=depth.min(pieces.div_ceil(warps))).rev().map(move |depth| {
-                let own =
-                    Self::FIXED_BYTES + token_bytes + warps * (4 * TILE_ROWS * lines + depth * piece_bytes);
+                let own = Self::EARLY_BYTES
+                    + token_bytes
+                    + Self::sum_bytes(warps, lines)
+                    + warps * depth * piece_bytes;
                 Self { block_tiles, warps, depth, shared_bytes: own.max(least) }
             })
         });
@@ -124,6 +142,8 @@ pub struct Matmul {
 
 impl Matmul {
     pub const WARPS: usize = 8;
+    /// A block's rows, for each tile that a warp takes.
+    pub const ROWS: usize = Self::WARPS * TILE_ROWS;
 
     pub fn block_tiles(&self, work: &Work) -> usize {
         Self::WARPS * if work.gated { 1 } else { self.tiles }
@@ -133,7 +153,7 @@ impl Matmul {
     fn cost(&self, work: &Work, target: Target) -> Option<usize> {
         let (runs, splits) = (work.tokens.div_ceil(self.tokens), work.slabs().div_ceil(self.split_slabs));
         let blocks = runs * work.blocks(self.block_tiles(work));
-        let sum_bytes = 4 * Self::WARPS * TILE_ROWS * self.tiles * self.tokens;
+        let sum_bytes = 4 * Self::ROWS * self.tiles * self.tokens;
         if splits > 1 && (blocks > target.counters() || blocks * splits * sum_bytes > target.partial_bytes())
         {
             return None;

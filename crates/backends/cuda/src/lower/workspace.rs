@@ -3,6 +3,7 @@
 use surefoot_core::{PAGE_TOKENS, Plan, Rows};
 use surefoot_gpu::{AttentionOp, LinearOp};
 
+use super::experts::ExpertSpace;
 use super::{recurrent, sample, shape, tiling};
 use crate::layout::{SLAB_COLS, heads_bytes};
 use crate::memory::Address;
@@ -23,6 +24,7 @@ pub struct Workspace {
     pub counters: Address,
     pub choices: Address,
     pub sampled: Address,
+    pub experts: ExpertSpace,
     pub end: Address,
 }
 
@@ -68,6 +70,7 @@ impl Workspace {
             counters: take(4 * target.counters()),
             choices: take(sampled * sample::CHOICE_BYTES),
             sampled: take(4 * sampled),
+            experts: ExpertSpace::new(plan, &mut take),
             end,
         }
     }

@@ -1,0 +1,125 @@
+// Experts for many tokens: the kernels around matmul, which then reads each expert once for a run of its tokens.
+//
+// Each token has a *place* for each of its *members*: its chosen experts, and the shared expert if the products have
+// its matrices. An expert's places are neighbours, and the shared expert's come first. The order within an expert is
+// that of atomic additions, which changes no result, since a product treats each place alone.
+
+#include "routing.cuh"
+
+// A run starts at a whole group of matmul's swizzled tokens.
+constexpr u32 PLACE_GROUP = 8;
+
+struct Sort {
+    Experts experts;
+    u32* counts;  // Places of each expert so far. Without them, `route` only writes the choices.
+    u32* starts;  // Each expert's first place.
+    u32* places;  // For each choice: its number within its expert, until `gather_tokens` makes that its place.
+    ExpertRun* runs;
+    u32 run_tokens, most_runs, members, padding;
+};
+
+// The sum of `value` over the threads before this one.
+DEVICE u64 sum_before(u64 value, u64& total) {
+    __shared__ u64 of_warp[MOST_EXPERTS / 32];
+    u64 within = value;
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        u64 earlier = __shfl_up_sync(ALL_LANES, within, distance);
+        if (lane_id() >= distance) within += earlier;
+    }
+    if (lane_id() == 31) of_warp[threadIdx.x / 32] = within;
+    __syncthreads();
+    total = 0;
+    UNROLL for (u32 warp = 0; warp < MOST_EXPERTS / 32; warp++) {
+        if (warp < threadIdx.x / 32) within += of_warp[warp];
+        total += of_warp[warp];
+    }
+    return within - value;
+}
+
+// A warp for each token. Then the last block, with a thread for each expert, lays out the places and the runs.
+KERNEL __launch_bounds__(MOST_EXPERTS) route(PARAMETERS Sort p) {
+    begin();
+    const Routing& routing = p.experts.routing;
+    u32 tokens = p.experts.product.tokens, token = blockIdx.x * (MOST_EXPERTS / 32) + warp_id(), rank = lane_id();
+    if (token < tokens) {
+        Chosen choice = routing.choose(token, routing.chosen);
+        routing.write(token, choice);
+        if (rank < routing.chosen && p.counts) {
+            p.places[token * routing.chosen + rank] = atomicAdd(p.counts + choice.expert, 1u);
+        }
+    }
+    if (!p.counts || !arrives_last(p.experts.product.counters, gridDim.x)) return;
+
+    u32 expert = threadIdx.x, count = __ldcg(p.counts + expert), shared = p.members > routing.chosen ? tokens : 0;
+    // Runs are counted in the high word, and places in the low one.
+    auto taken_by = [&](u32 count) {
+        return u64(div_ceil(count, p.run_tokens)) << 32 | div_ceil(count, PLACE_GROUP) * PLACE_GROUP;
+    };
+    u64 total, before = sum_before(taken_by(count), total) + taken_by(shared);
+    p.counts[expert] = 0, p.starts[expert] = u32(before);
+    ExpertRun* run = p.runs + (before >> 32);
+    for (u32 first = u32(before), end = first + count; first < end; first += p.run_tokens) {
+        *run++ = {first, min(first + p.run_tokens, end), expert, false};
+    }
+    for (u32 index = threadIdx.x; index * p.run_tokens < shared; index += blockDim.x) {
+        p.runs[index] = {index * p.run_tokens, min((index + 1) * p.run_tokens, shared), 0, true};
+    }
+    u32 used = (total + taken_by(shared)) >> 32;
+    for (u32 index = used + threadIdx.x; index < p.most_runs; index += blockDim.x) p.runs[index] = {};
+}
+
+// A block for each token, which it copies as F16 to each of its places. It admits the next kernel only when `route`
+// has ended, so every later one may read the runs before it waits.
+KERNEL __launch_bounds__(512) gather_tokens(PARAMETERS Sort p) {
+    __shared__ u32 places[MOST_CHOSEN + 1];
+    await_inputs();
+    admit_next_kernel();
+    const Product& product = p.experts.product;
+    u32 token = blockIdx.x, rank = threadIdx.x, chosen = p.experts.routing.chosen;
+    if (rank < chosen) {
+        places[rank] = p.places[token * chosen + rank] += p.starts[p.experts.routing.read(token, rank).expert];
+    }
+    if (rank == chosen) places[rank] = token;
+    float scale = prepare_token(product, product.source(token), [&](const Inputs& inputs, u32 step, Range range) {
+        for (u32 member = 0; member < p.members; member++) inputs.store(product, places[member], step, range);
+    });
+    if (rank < p.members) product.token_scales[places[rank]] = scale;
+}
+
+// The second product's `prepare_tokens`. The grid is tokens × members.
+KERNEL __launch_bounds__(512) prepare_places(PARAMETERS Sort p) {
+    begin();
+    const Product& product = p.experts.product;
+    u32 token = blockIdx.x, chosen = p.experts.routing.chosen;
+    bool is_shared = blockIdx.y == chosen;
+    u32 place = is_shared ? token : p.places[token * chosen + blockIdx.y];
+    Source source = product.source(place);
+    if (is_shared) source = {p.experts.shared_input + u64(token) * product.shared_cols, nullptr, product.shared_cols};
+    float scale = prepare_token(product, source, [&](const Inputs& inputs, u32 step, Range range) {
+        inputs.store(product, place, step, range);
+    });
+    if (threadIdx.x == 0) product.token_scales[place] = scale;
+}
+
+// Adds each token's places by their weights. The grid is tokens × columns.
+KERNEL sum_places(PARAMETERS Sort p) {
+    __shared__ const float* results[MOST_CHOSEN + 1];
+    __shared__ float weights[MOST_CHOSEN + 1];
+    begin();
+    const Experts& experts = p.experts;
+    const Part& part = experts.product.parts[0];
+    u32 token = blockIdx.x, rank = threadIdx.x, chosen = experts.routing.chosen;
+    if (rank < p.members) {
+        bool is_shared = rank == chosen;
+        results[rank] = part.output + u64(is_shared ? token : p.places[token * chosen + rank]) * part.rows;
+        weights[rank] = is_shared ? sigmoid(experts.shared_scores[token]) : experts.routing.read(token, rank).weight;
+    }
+    __syncthreads();
+    for (u32 col = blockIdx.y * blockDim.x + threadIdx.x; col < part.rows; col += gridDim.y * blockDim.x) {
+        float values[MOST_CHOSEN + 1], sum = 0;
+        Addend addend = experts.addend(token, col);
+        UNROLL for (u32 i = 0; i <= MOST_CHOSEN; i++) values[i] = i < p.members ? __ldcg(results[i] + col) : 0;
+        UNROLL for (u32 i = 0; i <= MOST_CHOSEN; i++) sum += i < p.members ? weights[i] * values[i] : 0;
+        experts.output[u64(token) * part.rows + col] = sum + addend.value();
+    }
+}

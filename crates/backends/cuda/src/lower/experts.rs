@@ -1,0 +1,279 @@
+//! Launches of routing and experts: `kernels/experts_direct.cu` for a few tokens, and `experts_sorted.cu` for more.
+
+use bytemuck::{Pod, Zeroable};
+use surefoot_core::{Mixture, Op, Plan, Projection, Result, Rows, Value, WeightId};
+use surefoot_gpu::activation_code;
+
+use super::Lowering;
+use super::expert_tiling::{Direct, MOST_EXPERTS, Sizes};
+use super::linear::Product;
+use super::tiling::{self, Matmul, Matvec, Work};
+use crate::kernels::{Kernel, Launch, threads_for};
+use crate::layout::{Layout, SLAB_COLS};
+use crate::memory::Address;
+
+/// `route` has a thread for each expert, and a warp for each token.
+const ROUTE_THREADS: usize = MOST_EXPERTS;
+const SUM_THREADS: usize = 256;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Routing {
+    scores: Address,
+    choices: Address,
+    count: u32,
+    chosen: u32,
+    normalized: u32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Experts {
+    product: Product,
+    routing: Routing,
+    shared_input: Address,
+    shared_scores: Address,
+    shared_results: Address,
+    residual: Address,
+    output: Address,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Sort {
+    experts: Experts,
+    counts: Address,
+    starts: Address,
+    places: Address,
+    runs: Address,
+    run_tokens: u32,
+    most_runs: u32,
+    members: u32,
+    padding: u32,
+}
+
+/// What a layer's experts need in passing. Kernels leave the counts at zero.
+pub struct ExpertSpace {
+    scores: Address,
+    shared_scores: Address,
+    choices: Address,
+    counts: Address,
+    starts: Address,
+    places: Address,
+    runs: Address,
+    token_scales: Address,
+    /// As wide as the stream: the router's input as F16, then the first product's, and then the second's results.
+    wide: Address,
+    /// The first product's results, and the same as F16.
+    shared_inner: Address,
+    inner: Address,
+    inner_halves: Address,
+}
+
+impl ExpertSpace {
+    /// `take` gives the address of so many bytes.
+    pub fn new(plan: &Plan, mut take: impl FnMut(usize) -> Address) -> Self {
+        let (graph, limits) = (plan.graph(), plan.limits());
+        let layers = graph.nodes().iter().filter_map(|node| {
+            let rows = graph.shape(*node.outputs.first()?).rows;
+            Sizes::of(graph, &node.op, if rows == Rows::Tokens { limits.tokens } else { limits.outputs })
+        });
+        let layers: Vec<_> = layers.collect();
+        let mut most = |bytes: &dyn Fn(&Sizes) -> usize| take(layers.iter().map(bytes).max().unwrap_or(0));
+        let halves = |cols: usize| 2 * cols.next_multiple_of(SLAB_COLS);
+        Self {
+            scores: most(&|it| 4 * it.tokens * it.count),
+            shared_scores: most(&|it| 4 * it.tokens),
+            choices: most(&|it| 8 * it.tokens * it.chosen),
+            counts: most(&|_| 4 * MOST_EXPERTS),
+            starts: most(&|_| 4 * MOST_EXPERTS),
+            places: most(&|it| 4 * it.tokens * it.chosen),
+            runs: most(&|it| 16 * it.most_runs(tiling::RUNS[0])),
+            token_scales: most(&|it| 4 * it.most_places()),
+            wide: most(&|it| it.most_places() * halves(it.width).max(4 * it.width)),
+            shared_inner: most(&|it| 4 * it.tokens * it.shared_inner),
+            inner: most(&|it| 4 * it.most_places() * it.inner),
+            inner_halves: most(&|it| it.most_places() * halves(it.inner.max(it.shared_inner))),
+        }
+    }
+}
+
+/// One op's two products, with the stack's matrices in them.
+#[derive(Clone, Copy)]
+struct Layer<'a> {
+    sizes: Sizes,
+    mixture: Option<&'a Mixture>,
+    activation: u32,
+    up: Experts,
+    down: Experts,
+}
+
+fn plain(weight: WeightId) -> Projection {
+    Projection { weight, bias: None }
+}
+
+impl Lowering<'_> {
+    pub(super) fn route(&mut self, scores: Value, routing: surefoot_core::Routing, output: Value) {
+        let (tokens, count) = self.size(scores);
+        let mut sort = Sort::default();
+        sort.experts.product.tokens = tokens as u32;
+        sort.experts.routing = Routing {
+            scores: self.bound.value(scores),
+            choices: self.bound.value(output),
+            count: count as u32,
+            chosen: routing.chosen as u32,
+            normalized: routing.normalized.into(),
+            padding: 0,
+        };
+        self.launch_route(&sort);
+    }
+
+    fn launch_route(&mut self, sort: &Sort) {
+        let blocks = (sort.experts.product.tokens as usize).div_ceil(ROUTE_THREADS / 32);
+        self.launch("route", [blocks, 1, 1], ROUTE_THREADS, sort);
+    }
+
+    /// `op` is an [`Op::Experts`] or an [`Op::Mixture`].
+    pub(super) fn experts(&mut self, op: &Op, output: Value) -> Result<()> {
+        let (bound, space, tokens) = (self.bound, &self.bound.workspace.experts, self.size(output).0);
+        let Some((stack, sizes)) = op.stack().zip(Sizes::of(self.graph, op, tokens)).filter(|_| tokens > 0)
+        else {
+            return Ok(());
+        };
+        let mut up = Experts {
+            product: self.product(bound.value(op.inputs()[0]), tokens, sizes.width),
+            routing: Routing { count: sizes.count as u32, chosen: sizes.chosen as u32, ..Routing::default() },
+            shared_input: space.shared_inner,
+            output: bound.value(output),
+            ..Experts::default()
+        };
+        (up.product.halves, up.product.token_scales) = (space.wide, space.token_scales);
+        let mixture = if let Op::Mixture(op) = op { Some(op) } else { None };
+        if let Some(op) = mixture {
+            (up.product.gain, up.product.epsilon) = (bound.table(op.norm.gain), op.norm.epsilon);
+            (up.routing.scores, up.routing.choices) = (space.scores, space.choices);
+            up.routing.normalized = op.routing.normalized.into();
+            (up.shared_scores, up.residual) = (space.shared_scores, up.product.input);
+        } else if let Op::Experts(op) = op {
+            up.routing.choices = bound.value(op.choices);
+            [up.shared_results, up.shared_scores] =
+                op.shared.map_or([0; 2], |it| it.map(|it| bound.value(it)));
+        }
+        let mut down = Experts { product: self.product(space.inner, tokens, sizes.inner), ..up };
+        (down.product.halves, down.product.token_scales) = (space.inner_halves, space.token_scales);
+        let mut layer =
+            Layer { sizes, mixture, activation: activation_code(Some(stack.activation)), up, down };
+        let layouts = self.give(&mut layer, 0, [stack.gate, stack.up, stack.down], space.inner)?;
+        if !self.direct(layer, layouts)? {
+            self.sorted(layer)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the two products a gate, up and down from part `first` on. Returns one expert's gate and down.
+    fn give(
+        &self,
+        layer: &mut Layer,
+        first: usize,
+        [gate, up, down]: [WeightId; 3],
+        inner: Address,
+    ) -> Result<[Layout; 2]> {
+        let rows = self.graph.weight(down).cols;
+        let (gate, up) = (self.part(plain(gate), rows, inner)?, self.part(plain(up), rows, inner)?);
+        let down = self.part(plain(down), layer.sizes.width, self.bound.workspace.experts.wide)?;
+        (layer.up.product.parts[first], layer.up.product.parts[first + 1]) = (gate.0, up.0);
+        layer.down.product.parts[first] = down.0;
+        Ok([gate.1, down.1])
+    }
+
+    /// The product that gives a mixture's scores. With `activation` it also has the shared expert's gate and up.
+    fn router(&self, op: &Mixture, mut product: Product, activation: Option<u32>) -> Result<(Product, Work)> {
+        let (space, mut matrices) = (&self.bound.workspace.experts, vec![]);
+        if let Some((shared, activation)) = op.shared.zip(activation) {
+            matrices.extend([(shared.gate, space.shared_inner), (shared.up, 0)]);
+            product.activation = activation;
+        }
+        matrices.push((op.router, space.scores));
+        matrices.extend(op.shared.map(|shared| (shared.score, space.shared_scores)));
+        let work =
+            self.fill(&mut product, matrices.into_iter().map(|(weight, output)| (plain(weight), output)))?;
+        Ok((product, work))
+    }
+
+    /// Launches nothing, and returns `false`, if the tokens are better sorted.
+    fn direct(&mut self, layer: Layer, [gate_layout, down_layout]: [Layout; 2]) -> Result<bool> {
+        let (Layer { sizes, mixture, activation, mut up, mut down }, target) = (layer, self.bound.target);
+        let (wide, shared) = (self.bound.workspace.experts.wide, mixture.and_then(|op| op.shared));
+        let shared = shared.map(|shared| self.part(plain(shared.down), sizes.width, wide)).transpose()?;
+        let Some(direct) = Direct::choose(&sizes, gate_layout, down_layout, shared.map(|it| it.1), target)
+        else {
+            return Ok(false);
+        };
+        if let Some(op) = mixture {
+            let (product, work) = self.router(op, up.product, Some(activation))?;
+            let Some(matvec) = Matvec::choose(&work, target) else { return Ok(false) };
+            self.matvec(product, &work, matvec);
+        }
+        // The first block only writes the choices.
+        let (mut before, expert_blocks) = (1, direct.up.for_rows(sizes.inner));
+        if let Some((mut part, _)) = shared {
+            part.first_block = before as u32;
+            // Its blocks have no partner's tiles to take, so they take twice their own.
+            before += direct.up.for_rows(sizes.width).div_ceil(2);
+            (up.product.parts[2], up.product.shared_cols, down.shared_results) =
+                (part, sizes.shared_inner as u32, wide);
+        }
+        (up.product.parts[0].first_block, up.product.run_blocks) = (before as u32, expert_blocks as u32);
+        up.product.activation = activation;
+        for (name, mut experts, matvec, blocks) in [
+            ("experts_up", up, direct.up, before + sizes.chosen * expert_blocks),
+            ("experts_down", down, direct.down, direct.down.for_rows(sizes.width)),
+        ] {
+            (experts.product.block_tiles, experts.product.depth) =
+                (matvec.block_tiles as u32, matvec.depth as u32);
+            let kernel = Kernel::Dynamic(name, Kernel::Matvec.most_shared_bytes(target.generation) / 1024);
+            let launch = Launch::new(kernel, [blocks, sizes.tokens, 1], 32 * matvec.warps, &experts);
+            self.push(launch.with_shared_bytes(matvec.shared_bytes));
+        }
+        Ok(true)
+    }
+
+    fn sorted(&mut self, mut layer: Layer) -> Result<()> {
+        let (space, sizes) = (&self.bound.workspace.experts, layer.sizes);
+        if let Some(op) = layer.mixture {
+            let (product, work) = self.router(op, layer.up.product, None)?;
+            self.multiply(product, &work);
+            if let Some(shared) = op.shared {
+                self.give(&mut layer, 2, [shared.gate, shared.up, shared.down], space.shared_inner)?;
+            }
+        }
+        (layer.up.product.activation, layer.up.product.shared_cols) = (layer.activation, sizes.width as u32);
+        layer.down.product.shared_cols = sizes.shared_inner as u32;
+        let (run_tokens, inner) = (sizes.run_tokens(), sizes.inner.max(sizes.shared_inner));
+        let most_runs = sizes.most_runs(run_tokens);
+        let sort = |mut experts: Experts, run_blocks: usize| {
+            let (product, &ExpertSpace { counts, starts, places, runs, .. }) = (&mut experts.product, space);
+            (product.runs, product.run_blocks) = (runs, run_blocks as u32);
+            (product.padded_tokens, product.split_slabs) = (sizes.most_places() as u32, u32::MAX);
+            let [run_tokens, most_runs, members] =
+                [run_tokens, most_runs, sizes.members()].map(|it| it as u32);
+            Sort { experts, counts, starts, places, runs, run_tokens, most_runs, members, padding: 0 }
+        };
+        let up = sort(layer.up, inner.div_ceil(Matmul::ROWS));
+        let down = sort(layer.down, sizes.width.div_ceil(2 * Matmul::ROWS));
+        let multiply = |lowering: &mut Self, product: &Product| {
+            lowering.launch_matmul(2, run_tokens, [most_runs * product.run_blocks as usize, 1, 1], product);
+        };
+        let threads = |cols: usize| threads_for(cols.div_ceil(16)).min(512);
+        self.launch_route(&up);
+        self.launch("gather_tokens", [sizes.tokens, 1, 1], threads(sizes.width), &up);
+        multiply(self, &up.experts.product);
+        self.launch("prepare_places", [sizes.tokens, sizes.members(), 1], threads(inner), &down);
+        multiply(self, &down.experts.product);
+        // With few tokens, a thread for each column; with many, fewer blocks to start.
+        let columns = if sizes.tokens < 256 { SUM_THREADS } else { 4 * SUM_THREADS };
+        self.launch("sum_places", [sizes.tokens, sizes.width.div_ceil(columns), 1], SUM_THREADS, &down);
+        Ok(())
+    }
+}
