@@ -428,6 +428,30 @@ mod tests {
     }
 
     #[test]
+    fn slots_follow_the_memory_that_is_left_and_one_is_enough() {
+        let sizing = Sizing { context: Some(4096), sequences: 8, ..Sizing::default() };
+        let layout = |sizing: &Sizing, free| fit("qwen3_5", 131_072, sizing, Some(free));
+        let least = layout(&sizing, HEADROOM).unwrap();
+        let slot = slot_bytes(&least.graph);
+        let slots = |sizing: &Sizing, free| layout(sizing, free).unwrap().plan.limits().state_slots;
+        let with_spare = |sizing, spare: u64| slots(sizing, least.needed + HEADROOM + spare * slot);
+        assert_eq!(slots(&sizing, least.needed), 1);
+        assert_eq!(layout(&sizing, least.needed - 1).err().unwrap().kind(), ErrorKind::OutOfMemory);
+        assert_eq!([0, 2, 4, 39, 56, 5000].map(|spare| with_spare(&sizing, spare)), [1, 3, 5, 5, 8, 12]);
+        let others = [
+            Sizing { checkpoints: false, ..sizing.clone() },
+            Sizing { cache: CacheSize::Roomy, ..sizing.clone() },
+        ];
+        assert_eq!(others.each_ref().map(|sizing| with_spare(sizing, 5000)), [8, 20]);
+        assert_eq!(slots(&Sizing { reserve: 64, ..sizing.clone() }, least.needed + 7 * slot), 8);
+
+        // A default context leaves room for checkpoints.
+        let shortened =
+            layout(&Sizing { context: None, ..sizing }, least.needed + HEADROOM + 20 * slot).unwrap();
+        assert!(shortened.plan.limits().context < 32_768 && shortened.plan.limits().state_slots == 5);
+    }
+
+    #[test]
     fn layers_with_a_window_get_a_small_pool() {
         let layout =
             |checkpoints| fit("gemma3", 131_072, &Sizing { checkpoints, ..Sizing::default() }, None).unwrap();

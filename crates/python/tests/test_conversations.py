@@ -1,6 +1,8 @@
 """Thinking, tools and log probabilities. The scripted model recites what the Rust library's tests expect."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,3 +103,27 @@ def test_mistakes_are_named_as_python_spells_them(scripted, tiny):
     ]:
         with pytest.raises(surefoot.UsageError, match=words):
             mistake()
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_hybrid_and_windowed_models_reuse_long_prompts(name: str, tmp_path: Path) -> None:
+    for file in [MODELS / name / "model.safetensors", *LIBRARY.glob("tokenizer*.json")]:
+        shutil.copy(file, tmp_path)
+    config = json.loads((MODELS / name / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    model = surefoot.load(tmp_path, "cpu", chat_template=LIBRARY / "forgetful.jinja")
+
+    def share(*messages: dict[str, str]) -> float:
+        reply = model.chat(list(messages), max_tokens=2)
+        return reply.cached_tokens / len(reply.prompt_tokens)
+
+    system, query = {"role": "system", "content": "abc" * 500}, {"role": "user", "content": "de" * 200}
+    step = [
+        {"role": "assistant", "content": "Go", "reasoning_content": "fg" * 200},
+        {"role": "assistant", "content": "Warm"},
+    ]
+    answer, other = {"role": "assistant", "content": "Done"}, {"role": "user", "content": "Why?"}
+    assert share(system, query, *step) == 0
+    assert share(system, query, *step, answer, other) > 0.9
+    assert share(system, query, *step, answer, other, answer, other) > 0.9
+    assert share(system, other) > 0.9

@@ -49,7 +49,7 @@ pub fn verify(
 /// `builder`, for a model that holds all the sequences of `work` and that no token stops.
 pub fn for_bench(mut builder: ModelBuilder, work: &Bench) -> ModelBuilder {
     builder.options.sizing.reserve = work.longest();
-    builder.without_tokenizer().batch_size(work.batch)
+    builder.without_tokenizer().batch_size(work.batch).checkpoints(false)
 }
 
 /// Times `work` on a model that was loaded [for it](for_bench). `report` is told how many runs are done, of how many.

@@ -170,6 +170,33 @@ fn fit_does_its_sums_from_the_headers() {
 }
 
 #[test]
+fn fit_counts_recurrent_state_and_the_experts_that_a_token_reads() {
+    let model = tiny::model("qwen3_5_moe");
+    let path = model.path().to_str().unwrap();
+    let config: Value =
+        serde_json::from_slice(&std::fs::read(model.path().join("config.json")).unwrap()).unwrap();
+    let number = |key: &str| config.get("text_config").unwrap_or(&config)[key].as_u64().unwrap();
+    let keys = number("linear_num_key_heads") * number("linear_key_head_dim");
+    let values = number("linear_num_value_heads") * number("linear_value_head_dim");
+    let layer =
+        values * number("linear_key_head_dim") + (number("linear_conv_kernel_dim") - 1) * (2 * keys + values);
+    let recurrent = config.to_string().matches("\"linear_attention\"").count() as u64;
+
+    let found = on_cpu("fit", &[path, "--json", "--quant", "f32"]).finish().json();
+    assert_eq!(found["state_per_sequence"], 4 * recurrent * layer);
+    let expert = 4 * 3 * number("hidden_size") * number("moe_intermediate_size");
+    let unread =
+        number("num_hidden_layers") * (number("num_experts") - number("num_experts_per_tok")) * expert;
+    let [weights, read] = ["weights", "read_per_token"].map(|key| found[key].as_u64().unwrap());
+    assert!(read <= weights - unread && read > (weights - unread) / 2, "{found}");
+
+    let table = on_cpu("fit", &[path]).finish().succeeds().out;
+    assert!(table.contains("(a token reads ") && table.contains(" a reply"), "{table}");
+    let announced = on_cpu("run", &[path, "hi", "--max-tokens", "1"]).finish().succeeds().err;
+    assert!(announced.contains(", state ") && !announced.contains('×'), "{announced}");
+}
+
+#[test]
 fn fit_sizes_an_encoder_too() {
     let model = "../surefoot/tests/library/fixtures/embedding/bert_mean";
     let found = on_cpu("fit", &[model, "--json"]).finish().json();

@@ -11,6 +11,7 @@ mod measuring;
 mod models;
 mod quantize;
 mod run;
+#[allow(dead_code, reason = "the library's tests use the rest")]
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;
 mod tokenize;

@@ -3,6 +3,7 @@
 
 mod access;
 mod adapters;
+mod checkpoints;
 mod client;
 mod load;
 mod refusals;

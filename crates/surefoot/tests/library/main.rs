@@ -2,6 +2,7 @@
 
 mod adapters;
 mod allocation;
+mod checkpoints;
 mod conversations;
 mod devices;
 mod embedding;

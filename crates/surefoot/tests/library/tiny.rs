@@ -25,6 +25,24 @@ pub fn model(name: &str) -> TempDir {
     folder
 }
 
+/// As [`model`], with a context of 4,096 and a template that drops all thinking before the user's last turn. Mistral
+/// gets a window.
+pub fn forgetful(name: &str) -> TempDir {
+    let folder = model(name);
+    configure(folder.path(), "max_position_embeddings", 4096.into());
+    if name == "mistral" {
+        configure(folder.path(), "sliding_window", 150.into());
+    }
+    fs::copy(Path::new(TOKENIZER).join("forgetful.jinja"), folder.path().join("chat_template.jinja"))
+        .unwrap();
+    folder
+}
+
+/// Letters, each of which is a token. Those of different `seed`s differ from the first on.
+pub fn letters(seed: usize, len: usize) -> String {
+    (0..len).map(|at| char::from(b'a' + ((seed + at * at / 7) % 26) as u8)).collect()
+}
+
 pub fn install(name: &str, folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     let weights = ["config.json", "model.safetensors"].map(|file| fixture(name).join(file));
@@ -35,9 +53,12 @@ pub fn install(name: &str, folder: &Path) {
     configure(folder, "eos_token_id", Value::Null);
 }
 
-/// Changes one key of a model's config.json.
+/// Changes one key of a model's config.json, and of the text model's part if that has it.
 pub fn configure(folder: &Path, key: &str, value: Value) {
     let mut config = json(&folder.join("config.json"));
+    if let Some(text) = config.get_mut("text_config").filter(|text| text.get(key).is_some()) {
+        text[key] = value.clone();
+    }
     config[key] = value;
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
 }
