@@ -7,15 +7,14 @@
 kernel GROUP(THREADS) void matmul(PRODUCT_ARGUMENTS) {
     local float4 weights[32][2 * MATMUL_SPAN / 4];
     local float4 inputs[32][MATMUL_TOKENS / 4];
-    uint t = get_local_id(0), group = get_group_id(0), units = groups_of(cols, 32);
-    uint turns = groups_of(tokens, MATMUL_TOKENS), first_token = group % turns * MATMUL_TOKENS;
-    Spans spans = spans_of(group / turns, MATMUL_SPAN, activation, SEGMENT(0), SEGMENT(1), SEGMENT(2));
+    Work work = WORK(MATMUL_SPAN, MATMUL_TOKENS);
+    uint t = get_local_id(0), units = work.idle ? 1 : groups_of(cols, 32);
 
     // This thread fetches one run of one row, and half a run of one token.
     uint r = t % (2 * MATMUL_SPAN), token = t % MATMUL_TOKENS;
     uint run = t / (2 * MATMUL_SPAN), within = t / MATMUL_TOKENS % 2 * 8;
-    Row row = row_in(spans, r >= MATMUL_SPAN, r % MATMUL_SPAN, cols);
-    global const float* x = input + min(first_token + token, tokens - 1) * cols;
+    Row row = row_in(work.spans, r >= MATMUL_SPAN, r % MATMUL_SPAN, cols);
+    global const float* x = INPUT_OF(min(work.first_token + token, work.end_token - 1));
     float next_weights[16], next_inputs[8];
     vstore16(run_of(row, 0, run), 0, next_weights);
     vstore8(eight_of(x, column_of(0, run) + within, cols), 0, next_inputs);
@@ -48,8 +47,8 @@ kernel GROUP(THREADS) void matmul(PRODUCT_ARGUMENTS) {
     vstore8(sum3, 0, sums[3]);
 #pragma unroll 1
     for (uint i = 0; i < 16; i++) {
-        uint done = first_token + 4 * token_quad + i / 4;
+        uint done = work.first_token + 4 * token_quad + i / 4;
         float2 pair = (float2)(sums[i / 4][i % 4], sums[i / 4][4 + i % 4]);
-        if (done < tokens) finish(spans, activation, residual, done, 4 * row_quad + i % 4, pair);
+        if (!work.idle && done < work.end_token) FINISH(work.spans, done, 4 * row_quad + i % 4, pair);
     }
 }

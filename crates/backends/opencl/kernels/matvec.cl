@@ -8,20 +8,21 @@ kernel GROUP(TILE_ROWS * SLICES) void NAME(PRODUCT_ARGUMENTS) {
     // The two products and the sum of squares.
     local float4 partial[TOKENS][SLICES][TILE_ROWS];
     uint t = get_local_id(0), lane = t % TILE_ROWS, slice = t / TILE_ROWS;
-    uint turns = TOKENS == 1 ? 1 : groups_of(tokens, TOKENS);
-    uint group = get_group_id(0), first_token = group % turns * TOKENS;
-    Spans spans = spans_of(group / turns, TILE_ROWS, activation, SEGMENT(0), SEGMENT(1), SEGMENT(2));
-    Row row = row_in(spans, false, lane, cols), other = row_in(spans, true, lane, cols);
+    Work work = WORK(TILE_ROWS, TOKENS);
+    uint units = work.idle ? 0 : groups_of(cols, 32);
+    Row row = row_in(work.spans, false, lane, cols), other = row_in(work.spans, true, lane, cols);
 
+    global const float* inputs[TOKENS];
+    UNROLL for (uint i = 0; i < TOKENS; i++) inputs[i] = INPUT_OF(min(work.first_token + i, work.end_token - 1));
     float4 sums[TOKENS], other_sums[TOKENS], squares[TOKENS];
     UNROLL for (uint i = 0; i < TOKENS; i++) sums[i] = other_sums[i] = squares[i] = 0.0f;
 #pragma unroll 1
-    for (uint unit = slice; unit < groups_of(cols, 32); unit += SLICES) {
+    for (uint unit = slice; unit < units; unit += SLICES) {
         UNROLL for (uint run = 0; run < 2; run++) {
             uint column = column_of(unit, run);
             float16 w = run_of(row, unit, run), v = run_of(other, unit, run);
             UNROLL for (uint i = 0; i < TOKENS; i++) {
-                float16 x = sixteen_of(input + min(first_token + i, tokens - 1) * cols, column, cols);
+                float16 x = sixteen_of(inputs[i], column, cols);
 #if NORMED
                 squares[i] = add_products(squares[i], x, x);
                 x *= sixteen_of(gain, column, cols);
@@ -36,12 +37,12 @@ kernel GROUP(TILE_ROWS * SLICES) void NAME(PRODUCT_ARGUMENTS) {
     }
     SYNC();
 
-    if (slice < TOKENS && first_token + slice < tokens) {
+    if (!work.idle && slice < TOKENS && work.first_token + slice < work.end_token) {
         float4 sum = 0.0f;
         for (uint i = 0; i < SLICES; i++) sum += partial[slice][i][lane];
 #if NORMED
         sum *= rsqrt(sum.z / cols + epsilon);
 #endif
-        finish(spans, activation, residual, first_token + slice, lane, sum.xy);
+        FINISH(work.spans, work.first_token + slice, lane, sum.xy);
     }
 }

@@ -30,6 +30,12 @@ kernel GROUP(THREADS) void pairwise(global const float* a, global const float* b
     if (at < count) output[at] = multiplies ? a[at] * b[at] : a[at] + b[at];
 }
 
+// Multiplies `values`, in place, by the SiLU or else the sigmoid of `gates`.
+kernel GROUP(THREADS) void gate(global float* values, global const float* gates, uint by_silu, uint count) {
+    uint at = get_global_id(0);
+    if (at < count) values[at] *= by_silu ? activate(SILU, gates[at]) : sigmoid(gates[at]);
+}
+
 kernel GROUP(THREADS) void rope(BATCH, global const float* input, global float* output, uint width, uint head_dim,
                                 global const float* table, uint rotary, uint adjacent, uint count) {
     uint at = get_global_id(0), i = at % head_dim;

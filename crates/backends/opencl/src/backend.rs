@@ -1,15 +1,21 @@
 //! The [`Backend`] trait.
 
+use std::sync::LazyLock;
+
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory, Plan,
-    Program, Result, WeightInfo,
+    Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory,
+    Plan, Program, Result, StateInfo, WeightInfo,
 };
 
 use crate::device::OpenClBackend;
 use crate::lower::{self, Schedule};
 use crate::program::OpenClProgram;
-use crate::weights::{Cache, Weight};
+use crate::weights::{Cache, State, Weight};
 use crate::{enumerate, layout};
+
+static ABILITIES: LazyLock<Vec<Ability>> = LazyLock::new(|| {
+    Ability::basic_and(&[Ability::GatedAttention, Ability::Route, Ability::Experts, Ability::DeltaNet])
+});
 
 impl Backend for OpenClBackend {
     fn describe(&self) -> DeviceInfo {
@@ -33,12 +39,17 @@ impl Backend for OpenClBackend {
         Some(self)
     }
 
+    fn abilities(&self) -> &[Ability] {
+        &ABILITIES
+    }
+
     fn formats(&self) -> &[Format] {
         &layout::FORMATS
     }
 
     fn fusions(&self) -> &[Fusion] {
-        &[Fusion::Gated, Fusion::SharedInput, Fusion::Residual, Fusion::NormLinear, Fusion::HeadTransform]
+        use Fusion::*;
+        &[Gated, SharedInput, FourProjections, Residual, NormLinear, HeadTransform]
     }
 
     fn step_tokens(&self) -> usize {
@@ -55,7 +66,10 @@ impl Backend for OpenClBackend {
             plan,
             |info| Ok(layout::weight_parts(info, target.buffer_bytes)?.bytes()),
             |info, pages| Ok(layout::cache_bytes(info, pages).saturating_mul(2)),
-            |info, slots| Ok(info.slot_bytes().saturating_mul(slots as u64)),
+            |info, slots| {
+                let matrices = layout::state_parts(info, slots, target.buffer_bytes).bytes();
+                Ok(matrices.saturating_add(layout::history_bytes(info, slots)))
+            },
             Schedule::new(target, plan).map(|it| it.scratch.into_values().fold(0, u64::saturating_add)),
         )
     }
@@ -70,6 +84,10 @@ impl Backend for OpenClBackend {
 
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer> {
         Cache::new(&self.0, info, pages).map(Buffer::new)
+    }
+
+    fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
+        State::new(&self.0, info, slots).map(Buffer::new)
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {

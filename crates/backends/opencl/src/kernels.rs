@@ -1,12 +1,15 @@
 //! Puts the files of `kernels/` together into programs.
 //!
-//! Sizes are arguments, not constants, so a model needs only three programs and one for each of its
+//! Sizes are arguments, not constants, so a model needs only a few programs and one or two for each of its
 //! formats, and the driver's own cache of them serves every model.
 
 use std::ffi::CStr;
 
+use surefoot_core::batch::NO_STATE;
 use surefoot_core::sampling::LARGEST_NOISE;
-use surefoot_core::{Activation, Format, Index, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED, WeightInfo};
+use surefoot_core::{
+    Activation, Format, Index, LENGTH_EPSILON, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED, WeightInfo,
+};
 use surefoot_gpu::{activation_code, activation_name, index_code, pooling_code};
 
 use crate::layout::{self, FORMATS, TILE_ROWS, UNIT};
@@ -22,6 +25,16 @@ pub(crate) const TILE_TOKENS: usize = 64;
 /// Stands for the page table of attention that has no cache.
 pub(crate) const NO_TABLE: usize = u32::MAX as usize;
 
+/// Routing keeps two words for each expert in local memory.
+pub(crate) const MOST_EXPERTS: usize = 1024;
+
+/// `delta_convolve` keeps a channel's taps in registers.
+pub(crate) const MOST_TAPS: usize = 4;
+
+/// The columns of a head's matrix that a group of `delta_rule` takes, with a thread for each 16 keys.
+pub(crate) const DELTA_COLUMNS: usize = 32;
+pub(crate) const LONGEST_KEY: usize = 16 * THREADS / DELTA_COLUMNS;
+
 macro_rules! files {
     ($($name:literal),*) => {
         concat!($("#line 1 \"", $name, "\"\n", include_str!(concat!("../kernels/", $name))),*)
@@ -31,13 +44,20 @@ macro_rules! files {
 /// What is compiled as one program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
-    /// Every kernel that reads matrices of one format. Ragged rows are not whole units long.
+    /// Every kernel that reads plain matrices of one format. Ragged rows are not whole units long.
     Matrix {
+        format: Format,
+        ragged: bool,
+    },
+    /// The products with a stack of experts in one format.
+    Stack {
         format: Format,
         ragged: bool,
     },
     Rows,
     Attention,
+    Routing,
+    DeltaNet,
     Sample,
     Arrays,
 }
@@ -68,6 +88,11 @@ impl Matvec {
     pub const BATCHED: Self =
         Self { name: "matvec_batched", tokens: 4, slices: THREADS / TILE_ROWS, normed: false };
 
+    /// For one token of an expert, and for a few. Experts have short rows, which few threads can share.
+    pub fn routed(target: &Target) -> [Self; 2] {
+        [Self::single(target, false, false), Self { slices: target.slices, ..Self::BATCHED }]
+    }
+
     fn text(self) -> String {
         let Self { name, tokens, slices, normed } = self;
         let settings = [
@@ -85,7 +110,8 @@ fn defines(numbers: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> Strin
     numbers.into_iter().map(|(name, number)| format!("#define {} {number}u\n", name.as_ref())).collect()
 }
 
-fn matrix_text(format: Format, ragged: bool, target: &Target) -> String {
+/// What the programs that read `format` start with.
+fn format_text(format: Format, ragged: bool, target: &Target) -> String {
     let (block_len, block_bytes) = layout::block(format);
     let levels = Format::IQ4_LEVELS.map(|level| level.cast_unsigned() ^ 0x80);
     let levels: Vec<_> =
@@ -104,7 +130,11 @@ fn matrix_text(format: Format, ragged: bool, target: &Target) -> String {
         ("BY_SEGMENT", index_code(Index::Segment) as usize),
     ]);
     text += &format!("#define IQ4_LEVELS {}\n", levels.join(", "));
-    text += files!("parts/formats.cl", "parts/product.cl", "embed.cl", "matmul.cl");
+    text + files!("parts/formats.cl", "parts/product.cl")
+}
+
+fn dense_text(target: &Target) -> String {
+    let mut text = files!("parts/dense.cl", "embed.cl", "matmul.cl").to_owned();
     for normed in [false, true] {
         let mut instances = vec![Matvec::single(target, normed, false), Matvec::single(target, normed, true)];
         instances.dedup_by_key(|instance| instance.name);
@@ -117,6 +147,10 @@ fn matrix_text(format: Format, ragged: bool, target: &Target) -> String {
 impl Source {
     pub fn of_matrix(info: &WeightInfo) -> Self {
         Self::Matrix { format: info.format, ragged: !info.cols.is_multiple_of(UNIT) }
+    }
+
+    pub fn of_stack(info: &WeightInfo) -> Self {
+        Self::Stack { format: info.format, ragged: !info.cols.is_multiple_of(UNIT) }
     }
 
     pub fn text(self, target: &Target) -> String {
@@ -136,11 +170,30 @@ impl Source {
         text += &format!("#define LARGEST_NOISE {LARGEST_NOISE:?}f\n");
         text += files!("parts/base.cl");
         match self {
-            Self::Matrix { format, ragged } => text + &matrix_text(format, ragged, target),
+            Self::Matrix { format, ragged } => {
+                text + &format_text(format, ragged, target) + &dense_text(target)
+            }
+            Self::Stack { format, ragged } => {
+                text += &format_text(format, ragged, target);
+                text += files!("parts/choices.cl", "parts/routed.cl", "matmul.cl");
+                text + &Matvec::routed(target).map(Matvec::text).concat()
+            }
             Self::Rows => text + files!("parts/heads.cl", "rows.cl"),
             Self::Attention => {
                 text += files!("parts/heads.cl", "parts/cache.cl", "cache_write.cl");
                 text + files!("attention_decode.cl", "attention_prefill.cl")
+            }
+            Self::Routing => {
+                text + &defines([("MOST_EXPERTS", MOST_EXPERTS)]) + files!("parts/choices.cl", "routing.cl")
+            }
+            Self::DeltaNet => {
+                text += &defines([
+                    ("MOST_TAPS", MOST_TAPS),
+                    ("DELTA_COLUMNS", DELTA_COLUMNS),
+                    ("NO_STATE", NO_STATE as usize),
+                ]);
+                text += &format!("#define LENGTH_EPSILON {LENGTH_EPSILON:?}f\n");
+                text + files!("delta_net.cl")
             }
             Self::Sample => text + files!("sample.cl"),
             Self::Arrays => text + files!("arrays.cl"),

@@ -1,8 +1,9 @@
-//! How weights and caches lie in a device's memory. `kernels/parts/formats.cl` and `cache.cl` read them.
+//! How weights, caches and recurrent states lie in a device's memory. `formats.cl`, `cache.cl` and
+//! `delta_net.cl` read them.
 
 use std::iter::repeat_n;
 
-use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, WeightInfo};
+use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, WeightInfo};
 use surefoot_gpu::{Parts, undeclared};
 
 /// The formats that it runs.
@@ -78,4 +79,17 @@ pub(crate) fn repack(info: &WeightInfo, rows: &[u8]) -> Vec<u8> {
 pub(crate) fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
     let page = 2 * PAGE_TOKENS as u64 * (info.kv_heads * info.head_dim.next_multiple_of(HEAD_PIECE)) as u64;
     page.saturating_mul(pages as u64)
+}
+
+/// How a state's matrices are dealt out over buffers of `buffer_bytes`. They are cut between value heads, so that
+/// the slot that a head reads and the one that it writes lie in the same buffer.
+pub(crate) fn state_parts(info: &StateInfo, slots: usize, buffer_bytes: usize) -> Parts {
+    let head = 4 * info.key_dim as u64 * info.value_dim as u64;
+    Parts::new(info.value_heads, head.saturating_mul(slots as u64), buffer_bytes)
+}
+
+/// The bytes of the rows that a state's convolution still needs. OpenCL has no empty buffers.
+pub(crate) fn history_bytes(info: &StateInfo, slots: usize) -> u64 {
+    let slot = (4 * (info.taps as u64 - 1)).saturating_mul(info.channels() as u64);
+    slot.saturating_mul(slots as u64).max(4)
 }

@@ -11,7 +11,7 @@ use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
     Bindings, Buffer, Bytes, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
-use surefoot_gpu::{Buffers, output_counts};
+use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays;
 use crate::device::Device;
@@ -19,7 +19,7 @@ use crate::driver::{Called, Event, Fault, Kernel, Memory, Pinned, Queue};
 use crate::kernels::TILE_TOKENS;
 use crate::lower::{Argument, Launch, Resource, Schedule};
 use crate::memory::Allocation;
-use crate::weights::{Cache, Weight};
+use crate::weights::{Cache, State, Weight};
 
 /// Kernels index scratch memory with 32 bits.
 const LARGEST_SCRATCH: u64 = 4 << 31;
@@ -46,6 +46,7 @@ struct Flight {
 
 struct Resources {
     buffers: Buffers<Weight, Cache>,
+    states: Vec<Arc<State>>,
     scratch: BTreeMap<Resource, Allocation>,
 }
 
@@ -79,6 +80,8 @@ impl Resources {
                 Argument::Weight(id, part) => Some(&self.buffers.weights[id.index()].buffers[part].memory),
                 Argument::Keys(id) => Some(&self.buffers.caches[id.index()].keys.memory),
                 Argument::Values(id) => Some(&self.buffers.caches[id.index()].values.memory),
+                Argument::Matrices(id, part) => Some(&self.states[id.index()].matrices[part].memory),
+                Argument::History(id) => Some(&self.states[id.index()].history.memory),
             };
             prepared.kernel.set_memory(index, memory)?;
         }
@@ -97,6 +100,10 @@ impl OpenClProgram {
                 cache.keys.is_on(device) && cache.info == *info && cache.pages >= pages
             },
         )?;
+        // The number of slots decides where a state is cut, so a larger one would not do.
+        let states = checked_states(&plan, bindings, |state: &State, info, slots| {
+            state.history.is_on(device) && state.info == *info && state.slots == slots
+        })?;
         let allocate = |(scratch, bytes)| {
             if bytes <= LARGEST_SCRATCH {
                 return Ok((scratch, Allocation::new(device, "a step's activations", bytes)?));
@@ -105,7 +112,7 @@ impl OpenClProgram {
             Err(device.cannot_hold("a step's activations", why))
         };
         let resources =
-            Resources { buffers, scratch: scratch.into_iter().map(allocate).collect::<Result<_>>()? };
+            Resources { buffers, states, scratch: scratch.into_iter().map(allocate).collect::<Result<_>>()? };
         let failed = device.failed("prepare a model");
         // A write that has returned may still be on its way, and this program's queue would not wait for it.
         device.queue.finish().map_err(&failed)?;

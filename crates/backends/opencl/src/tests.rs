@@ -1,8 +1,9 @@
 //! What happens when a driver misbehaves. `.ci/opencl` tests the kernels, on a real one.
 
 use surefoot_core::{
-    Backend, Bindings, DeviceKind, ErrorKind, Format, GraphBuilder, Index, Limits, Norm, NormKind, Output,
-    Plan, Program, Projection, Result, Role, Sampling, Step, WeightInfo,
+    Activation, Backend, Bindings, DeltaTables, DeviceKind, ErrorKind, ExpertStack, Format, Graph,
+    GraphBuilder, HeadOrder, Index, Limits, Norm, NormKind, Output, Plan, Program, Projection, Result, Role,
+    Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo,
 };
 
 use crate::device::{Device, OpenClBackend};
@@ -27,29 +28,76 @@ fn plan() -> Result<Plan> {
     Ok(Plan::new(&g.finish_sampling(logits)?, &surefoot_core::Fusion::ALL, limits)?.with_profile(true))
 }
 
+/// Gated DeltaNet, gated attention and `experts` experts of 32×64, of which two are chosen.
+fn hybrid_graph(state: StateInfo, experts: usize) -> Result<Graph> {
+    let (mut g, heads) = (GraphBuilder::new(), state.value_heads);
+    let mut input = |width| {
+        let weight = g.matrix("embedding", Format::F32, 8, width)?;
+        g.embed(weight, Index::Token, 1.0)
+    };
+    let (inputs, scores) =
+        ([input(state.channels())?, input(64)?, input(heads)?, input(heads)?], input(experts)?);
+    let norm =
+        Norm { kind: NormKind::Rms, gain: g.table("gain", 1, state.value_dim)?, bias: None, epsilon: 1e-5 };
+    let (taps, decay) = (g.table("taps", state.taps, state.channels())?, g.table("decay", 1, heads)?);
+    let x = g.delta_net(inputs, state, DeltaTables::new(taps, decay, decay, norm), HeadOrder::Tiled)?;
+    let x = g.gated_attention([x; 3], Some(x), 32, None, 1.0)?;
+    let choices = g.route(scores, Routing::new(2, true))?;
+    let up = g.matrix("up", Format::F32, 32 * experts, 64)?;
+    let down = g.matrix("down", Format::F32, 64 * experts, 32)?;
+    let x = g.experts(x, choices, ExpertStack::new(experts, [up, up, down], Activation::Silu), None)?;
+    let logits = g.select(x)?;
+    g.finish_sampling(logits)
+}
+
+/// Each of its two value heads takes 16 kB a slot, and an expert 8 kB of each stack.
+fn hybrid(tokens: usize, slots: usize, experts: usize) -> Result<Plan> {
+    let limits = Limits::new(tokens, 1, 1, 128, vec![2]).with_state_slots(slots);
+    Ok(Plan::new(&hybrid_graph(StateInfo::new([1, 128], [2, 32], 4), experts)?, &[], limits)?
+        .with_profile(true))
+}
+
 fn bindings(backend: &OpenClBackend, plan: &Plan) -> Result<Bindings> {
-    let mut bindings = Bindings::default();
+    let mut weights = vec![];
     for info in plan.graph().weights() {
         let weight = backend.create_weight(info)?;
         backend.upload(&weight, 0, &vec![0; info.bytes() as usize])?;
-        bindings.weights.push(weight);
+        weights.push(weight);
     }
-    bindings.caches.push(backend.create_cache(&plan.graph().caches()[0], 1)?);
-    Ok(bindings)
+    Bindings::for_plan(weights, plan, backend)
+}
+
+fn compile(backend: &OpenClBackend, plan: &Plan) -> Result<Box<dyn Program>> {
+    backend.compile(plan.clone(), bindings(backend, plan)?)
 }
 
 fn load(backend: &OpenClBackend) -> Result<Box<dyn Program>> {
-    backend.compile(plan()?, bindings(backend, &plan()?)?)
+    compile(backend, &plan()?)
 }
 
-fn decode(program: &mut dyn Program) -> Result<Output> {
+/// Runs the first `tokens` of a sequence.
+fn start(program: &mut dyn Program, plan: &Plan, tokens: usize) -> Result<Output> {
     let (mut step, mut output) = (Step::default(), Output::default());
-    step.push_sequence(&[1], 0, &[[0]], None);
+    step.push_sequence(&vec![1; tokens], 0, &[[0, 1]], None);
+    if !plan.graph().states().is_empty() {
+        step.set_slots(StateSlots { read: 0, write: 0 });
+    }
     step.want(0, Sampling::GREEDY, &[], &[]);
     step.read_output();
     program.run(&step)?;
     program.is_ready()?;
     program.wait(&mut output).map(|()| output)
+}
+
+fn decode(program: &mut dyn Program) -> Result<Output> {
+    start(program, &plan()?, 1)
+}
+
+/// The kernels that a step of `tokens` launches for the op `name`.
+fn launches(settings: &str, plan: &Plan, tokens: usize, name: &str) -> String {
+    let output = start(compile(&open(settings).unwrap(), plan).unwrap().as_mut(), plan, tokens).unwrap();
+    let of_op = output.dispatches.iter().filter(|it| plan.graph().nodes()[it.node].op.name() == name);
+    of_op.map(|it| it.kernel.as_str()).collect::<Vec<_>>().join(" ")
 }
 
 fn answer(answers: &[(u32, &[u8])]) {
@@ -61,10 +109,19 @@ fn answer(answers: &[(u32, &[u8])]) {
 
 #[test]
 fn a_fault_in_any_call_is_an_error_and_leaks_nothing() {
+    fail_each_call(&plan().unwrap());
+}
+
+#[test]
+fn so_is_a_fault_with_experts_and_a_recurrent_state() {
+    fail_each_call(&hybrid(1, 1, 2).unwrap());
+}
+
+fn fail_each_call(plan: &Plan) {
     // Gives the number of calls before anything is dropped.
     let session = || -> Result<usize> {
-        let mut program = load(&open("")?)?;
-        decode(program.as_mut())?;
+        let mut program = compile(&open("")?, plan)?;
+        start(program.as_mut(), plan, 1)?;
         Ok(STATE.with_borrow(|state| state.calls))
     };
     let calls = session().unwrap();
@@ -110,11 +167,67 @@ fn a_profile_names_each_launch_and_its_node() {
 
 #[test]
 fn the_footprint_is_what_is_held_until_it_is_dropped() {
-    let backend = open("").unwrap();
-    let program = load(&backend).unwrap();
-    assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan().unwrap()).total()));
-    drop(program);
-    assert_eq!(backend.held_bytes(), Some(0));
+    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2)].map(Result::unwrap) {
+        let backend = open("").unwrap();
+        let program = compile(&backend, &plan).unwrap();
+        assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan).total()));
+        drop(program);
+        assert_eq!(backend.held_bytes(), Some(0));
+    }
+}
+
+#[test]
+fn the_pairs_for_each_expert_choose_the_kernel() {
+    let plan = hybrid(100, 1, 16).unwrap();
+    for (tokens, expected) in [
+        ([1, 8], "matvec matvec expert_sum"),
+        ([9, 64], "expert_sort matvec_batched matvec_batched expert_sum"),
+        ([65, 100], "expert_sort matmul matmul expert_sum"),
+    ] {
+        assert_eq!(tokens.map(|tokens| launches("", &plan, tokens, "experts")), [expected; 2]);
+    }
+}
+
+#[test]
+fn a_stack_or_a_state_larger_than_a_buffer_is_split() {
+    let launches = |slots, name| launches("buffer_bytes=300000", &hybrid(1, slots, 40).unwrap(), 1, name);
+    assert_eq!(launches(9, "experts"), "matvec matvec matvec matvec expert_sum");
+    assert_eq!(launches(9, "delta net"), "delta_convolve delta_rule norm gate");
+    assert_eq!(launches(10, "delta net"), "delta_convolve delta_rule delta_rule norm gate");
+
+    let error = compile(&open("buffer_bytes=300000").unwrap(), &hybrid(1, 19, 2).unwrap()).err().unwrap();
+    let refusal = (ErrorKind::OutOfMemory, "opencl:0 cannot hold the recurrent state");
+    assert_eq!((error.kind(), error.problem().what()), refusal);
+}
+
+#[test]
+fn sizes_past_the_kernels_are_refused_by_name() {
+    let check = |key_dim, taps, experts| {
+        let graph = hybrid_graph(StateInfo::new([1, key_dim], [2, 32], taps), experts).unwrap();
+        open("").unwrap().check(&graph)
+    };
+    check(128, 4, 1024).unwrap();
+    for (checked, op, limit) in [
+        (check(129, 4, 8), "delta net", "key heads of up to 128"),
+        (check(128, 5, 8), "delta net", "up to 4 taps"),
+        (check(128, 4, 1025), "route", "up to 1024 experts"),
+    ] {
+        let error = checked.unwrap_err();
+        assert!(error.problem().what().contains(op) && error.problem().why().contains(limit), "{error}");
+    }
+}
+
+#[test]
+fn a_state_of_another_device_or_size_is_refused() {
+    let (backend, other, plan) = (open("").unwrap(), open("").unwrap(), hybrid(1, 2, 2).unwrap());
+    let (info, shorter) = (plan.graph().states()[0], StateInfo::new([1, 64], [2, 32], 4));
+    for (maker, info, slots) in
+        [(&other, info, 2), (&backend, shorter, 2), (&backend, info, 1), (&backend, info, 3)]
+    {
+        let mut bindings = bindings(&backend, &plan).unwrap();
+        bindings.states = vec![maker.create_state(&info, slots).unwrap()];
+        assert_eq!(backend.compile(plan.clone(), bindings).err().unwrap().kind(), ErrorKind::Internal);
+    }
 }
 
 #[test]

@@ -1,9 +1,9 @@
-//! Weights and caches on the device.
+//! Weights, caches and recurrent states on the device.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use surefoot_core::{CacheInfo, Result, Role, WeightInfo};
+use surefoot_core::{CacheInfo, Result, Role, StateInfo, WeightInfo};
 use surefoot_gpu::Parts;
 
 use crate::device::Device;
@@ -49,5 +49,23 @@ impl Cache {
     pub fn new(device: &Arc<Device>, info: &CacheInfo, pages: usize) -> Result<Self> {
         let half = || Allocation::new(device, "the KV cache", layout::cache_bytes(info, pages));
         Ok(Self { info: *info, pages, keys: half()?, values: half()? })
+    }
+}
+
+/// One recurrent layer's slots.
+pub(crate) struct State {
+    pub info: StateInfo,
+    pub slots: usize,
+    /// One for each of [`layout::state_parts`].
+    pub matrices: Vec<Allocation>,
+    pub history: Allocation,
+}
+
+impl State {
+    pub fn new(device: &Arc<Device>, info: &StateInfo, slots: usize) -> Result<Self> {
+        let allocate = |bytes| Allocation::new(device, "the recurrent state", bytes);
+        let parts = layout::state_parts(info, slots, device.target.buffer_bytes);
+        let matrices = parts.sizes().map(allocate).collect::<Result<_>>()?;
+        Ok(Self { info: *info, slots, matrices, history: allocate(layout::history_bytes(info, slots))? })
     }
 }

@@ -55,6 +55,10 @@ INLINE uint4 batch_tile(BATCH, uint tile) {
     }
 #define PLUS(a, b) ((a) + (b))
 
+INLINE float sigmoid(float x) {
+    return 1.0f / (1.0f + exp(-x));
+}
+
 INLINE float activate(uint activation, float x) {
     switch (activation) {
         case SILU: return x / (1.0f + exp(-x));

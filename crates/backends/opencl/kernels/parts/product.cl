@@ -1,8 +1,10 @@
-// What the matrix products share: their arguments, which rows a group takes, and how results are written.
+// What the matrix products share: which rows a group takes, and how results are written.
 //
-// A launch multiplies up to three matrices of one format by one input. A group takes two spans of rows,
-// so that each input value that it loads is used twice: neighbouring spans of one matrix or, in a gated
-// product, the same span of the gate and of the up matrix.
+// A group takes two spans of rows, so that each input value that it loads is used twice: neighbouring spans
+// of one matrix or, in a gated product, the same span of the gate and of the up matrix.
+//
+// `dense.cl` or `routed.cl` follows this, and defines the kernels' PRODUCT_ARGUMENTS and three macros that use
+// them. WORK gives a group its Work, INPUT_OF finds a token's row, and FINISH writes a token's results.
 
 // A matrix, or as much of one as fits in a buffer. Its rows are the output's columns from `column`.
 typedef struct {
@@ -11,17 +13,6 @@ typedef struct {
     global float* output;
     uint rows, column, width;
 } Segment;
-
-#define SEGMENT_ARGUMENTS(n)                                                                            \
-    global const uchar* restrict weights##n, global const float* restrict bias##n, global float* output##n, \
-        uint rows##n, uint column##n, uint width##n
-#define SEGMENT(n) segment_of(weights##n, bias##n, output##n, rows##n, column##n, width##n)
-
-// `activation` is 0 unless the product is gated. `gain` and `residual` may be null.
-#define PRODUCT_ARGUMENTS                                                                          \
-    global const float* restrict input, uint cols, global const float* restrict gain, float epsilon, \
-        uint activation, global const float* restrict residual, SEGMENT_ARGUMENTS(0),              \
-        SEGMENT_ARGUMENTS(1), SEGMENT_ARGUMENTS(2), uint tokens
 
 INLINE Segment segment_of(global const uchar* weights, global const float* bias, global float* output,
                           uint rows, uint column, uint width) {
@@ -37,6 +28,15 @@ typedef struct {
     global const float* other_bias;
     uint other_first;
 } Spans;
+
+// A group's rows, and its tokens, of which it takes as many as its kernel can.
+//
+// An `idle` group must write nothing, but its rows and tokens can be read. It does not return early, because PoCL
+// miscompiles a barrier that may be skipped.
+typedef struct {
+    Spans spans;
+    uint first_token, end_token, idle;
+} Work;
 
 INLINE Spans spans_of(uint group, uint span, bool gated, Segment a, Segment b, Segment c) {
     uint in_a = groups_of(a.rows, 2 * span), in_b = groups_of(b.rows, 2 * span);

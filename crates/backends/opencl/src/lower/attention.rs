@@ -1,4 +1,4 @@
-//! Attention: one launch stores the step's keys and values, and one or two more attend.
+//! Attention: one launch stores the step's keys and values, and one or two more attend. A gate takes another.
 
 use surefoot_core::batch::Counts;
 use surefoot_core::{HeadTransform, PAGE_TOKENS, Value};
@@ -70,6 +70,9 @@ impl Lowering<'_> {
             self.decode(layer, output);
         }
         self.prefill(layer, output);
+        if let Some(gates) = op.gate {
+            self.gate(output, gates, false);
+        }
     }
 
     fn cache_write(&mut self, layer: Layer, &AttentionOp { inputs, scale, .. }: &AttentionOp) {

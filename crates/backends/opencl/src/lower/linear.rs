@@ -14,18 +14,20 @@ use crate::target::THREADS;
 const SEGMENTS: usize = 3;
 
 /// A kernel, and what one of its groups takes.
-struct Tile {
-    kernel: &'static str,
-    threads: usize,
-    span: usize,
-    tokens: usize,
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    pub kernel: &'static str,
+    pub threads: usize,
+    pub span: usize,
+    pub tokens: usize,
 }
 
-fn matvec(Matvec { name, tokens, slices, .. }: Matvec) -> Tile {
+pub(super) fn matvec(Matvec { name, tokens, slices, .. }: Matvec) -> Tile {
     Tile { kernel: name, threads: TILE_ROWS * slices, span: TILE_ROWS, tokens }
 }
 
-const MATMUL: Tile = Tile { kernel: "matmul", threads: THREADS, span: MATMUL_SPAN, tokens: MATMUL_TOKENS };
+pub(super) const MATMUL: Tile =
+    Tile { kernel: "matmul", threads: THREADS, span: MATMUL_SPAN, tokens: MATMUL_TOKENS };
 
 /// The groups for one tile of tokens. Each takes `span` rows of two matrices, or twice as many of one.
 fn groups(segments: &[Segment], span: usize) -> usize {
@@ -40,7 +42,7 @@ impl Lowering<'_> {
         let least_rows = if folded.is_some() { 2 } else { 1 };
         if let Some(norm) = op.norm.filter(|_| most >= least_rows) {
             normed = self.reserve(Resource::Workspace(0), [most, cols]);
-            self.norm(op.input, norm, normed, least_rows);
+            self.norm([raw, normed], self.graph.shape(op.input), norm, least_rows);
         }
         let mut segments = op.segments(self.graph, |info| layout::weight_parts(info, target.buffer_bytes))?;
         segments.sort_by_key(|segment| segment.info.format);

@@ -4,17 +4,19 @@
 //! skipped. All arguments are bound once, but for at most one count.
 
 mod attention;
+mod experts;
 mod linear;
+mod recurrent;
 mod rows;
 mod sample;
 
 use std::collections::BTreeMap;
 
 use surefoot_core::batch::{self, Counts};
-use surefoot_core::{CacheId, Graph, Node, Op, Plan, Result, Rows, Value, WeightId};
+use surefoot_core::{CacheId, Graph, Node, Op, Plan, Result, Rows, StateId, Value, WeightId};
 use surefoot_gpu::{AttentionOp, LinearOp, refusal, undeclared};
 
-use crate::kernels::Source;
+use crate::kernels::{LONGEST_KEY, MOST_EXPERTS, MOST_TAPS, Source};
 use crate::layout::HEAD_PIECE;
 use crate::target::{THREADS, Target};
 
@@ -43,6 +45,10 @@ pub(crate) enum Argument {
     Weight(WeightId, usize),
     Keys(CacheId),
     Values(CacheId),
+    /// One buffer of a state's matrices.
+    Matrices(StateId, usize),
+    /// The rows that a state's convolution still needs.
+    History(StateId),
 }
 
 impl From<usize> for Argument {
@@ -143,12 +149,30 @@ fn height(rows: Rows, counts: Counts) -> usize {
     if rows == Rows::Tokens { counts.tokens } else { counts.outputs }
 }
 
+/// The limit of the kernels that `op` is past, if there is one.
+fn exceeded(graph: &Graph, op: &Op) -> Option<String> {
+    match *op {
+        Op::Attention(op) if graph.cache(op.cache).head_dim > LONGEST_HEAD => {
+            Some(format!("heads of up to {LONGEST_HEAD}"))
+        }
+        Op::Route { scores, .. } if graph.shape(scores).width > MOST_EXPERTS => {
+            Some(format!("up to {MOST_EXPERTS} experts"))
+        }
+        Op::DeltaNet(op) if graph.state(op.state).key_dim > LONGEST_KEY => {
+            Some(format!("key heads of up to {LONGEST_KEY}"))
+        }
+        Op::DeltaNet(op) if graph.state(op.state).taps > MOST_TAPS => {
+            Some(format!("convolutions of up to {MOST_TAPS} taps"))
+        }
+        _ => None,
+    }
+}
+
 /// Refuses a size that the kernels of the device `id` do not take.
 pub(crate) fn check(id: &str, graph: &Graph) -> Result<()> {
-    let is_wide = |(_, op): &(_, AttentionOp)| op.cache.is_some() && op.head_dim > LONGEST_HEAD;
-    let Some((node, _)) = AttentionOp::all(graph).find(is_wide) else { return Ok(()) };
-    let why = format!("its kernels take heads of up to {LONGEST_HEAD}");
-    Err(refusal(format!("{id} cannot run {}", graph.describe(node)), why))
+    let found = graph.nodes().iter().find_map(|node| Some((node, exceeded(graph, &node.op)?)));
+    let Some((node, limit)) = found else { return Ok(()) };
+    Err(refusal(format!("{id} cannot run {}", graph.describe(node)), format!("its kernels take {limit}")))
 }
 
 impl Schedule {
@@ -174,7 +198,9 @@ impl Lowering<'_> {
         match node.op {
             Op::Input => {}
             Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
-            Op::Norm { input, norm } => self.norm(input, norm, self.slot(outputs[0]), 1),
+            Op::Norm { input, norm } => {
+                self.norm([input, outputs[0]].map(|it| self.slot(it)), self.graph.shape(input), norm, 1);
+            }
             Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
             Op::Activation { input, activation } => self.activation(input, activation, outputs[0]),
             Op::Add(a, b) => self.pairwise([a, b], false, outputs[0]),
@@ -182,6 +208,9 @@ impl Lowering<'_> {
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Sample(logits) => self.sample(logits),
+            Op::Route { scores, routing } => self.route(scores, routing, outputs[0]),
+            Op::Experts(ref op) => self.experts(op, outputs[0])?,
+            Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
                 (Some(op), _) => self.linear(&op)?,
                 (_, Some(op)) => self.attention(&op, outputs[0]),

@@ -11,9 +11,15 @@ use crate::layout::{self, UNIT};
 
 impl Lowering<'_> {
     /// A launch with a thread for each value of `output`.
-    fn for_each_value(&mut self, kernel: &'static str, arguments: Vec<Argument>, output: Value) {
+    pub(super) fn for_each_value(
+        &mut self,
+        source: Source,
+        kernel: &'static str,
+        arguments: Vec<Argument>,
+        output: Value,
+    ) {
         let Shape { rows, width } = self.graph.shape(output);
-        self.launch(Source::Rows, kernel, arguments, move |counts| {
+        self.launch(source, kernel, arguments, move |counts| {
             let values = height(rows, counts) * width;
             Grid::threads(values).with_count(values)
         });
@@ -34,11 +40,16 @@ impl Lowering<'_> {
     }
 
     /// Runs only in steps where `input` has `least_rows` rows or more.
-    pub(super) fn norm(&mut self, input: Value, norm: Norm, output: Resource, least_rows: usize) {
-        let (Shape { rows, width }, len) = (self.graph.shape(input), self.graph.weight(norm.gain).cols);
+    pub(super) fn norm(
+        &mut self,
+        [input, output]: [Resource; 2],
+        shape: Shape,
+        norm: Norm,
+        least_rows: usize,
+    ) {
+        let (Shape { rows, width }, len) = (shape, self.graph.weight(norm.gain).cols);
         let centred = norm.kind == NormKind::Layer;
-        let arguments =
-            arguments![self.slot(input), output, Some(norm.gain), norm.bias, len, centred, norm.epsilon];
+        let arguments = arguments![input, output, Some(norm.gain), norm.bias, len, centred, norm.epsilon];
         self.launch(Source::Rows, "norm", arguments, move |counts| match height(rows, counts) {
             rows if rows < least_rows => Grid::SKIPPED,
             rows => Grid::groups(rows * (width / len)),
@@ -60,22 +71,28 @@ impl Lowering<'_> {
         let mut arguments =
             arguments![Resource::Step, self.slot(input), self.slot(output), width, rope.head_dim];
         arguments.extend(self.rope_arguments(Some(rope)));
-        self.for_each_value("rope", arguments, output);
+        self.for_each_value(Source::Rows, "rope", arguments, output);
     }
 
     pub(super) fn activation(&mut self, input: Value, activation: Activation, output: Value) {
         let arguments = arguments![self.slot(input), self.slot(output), activation_code(Some(activation))];
-        self.for_each_value("activation", arguments, output);
+        self.for_each_value(Source::Rows, "activation", arguments, output);
     }
 
     pub(super) fn pairwise(&mut self, [a, b]: [Value; 2], multiplies: bool, output: Value) {
         let arguments = arguments![self.slot(a), self.slot(b), self.slot(output), multiplies];
-        self.for_each_value("pairwise", arguments, output);
+        self.for_each_value(Source::Rows, "pairwise", arguments, output);
+    }
+
+    /// Multiplies `values` in place by the SiLU of `gates`, or else by their sigmoid.
+    pub(super) fn gate(&mut self, values: Value, gates: Value, by_silu: bool) {
+        let arguments = arguments![self.slot(values), self.slot(gates), by_silu];
+        self.for_each_value(Source::Rows, "gate", arguments, values);
     }
 
     pub(super) fn pool(&mut self, input: Value, pooling: Option<Pooling>, output: Value) {
         let (width, pooling) = (self.graph.shape(input).width, pooling_code(pooling));
         let arguments = arguments![Resource::Step, self.slot(input), self.slot(output), width, pooling];
-        self.for_each_value("pool", arguments, output);
+        self.for_each_value(Source::Rows, "pool", arguments, output);
     }
 }
