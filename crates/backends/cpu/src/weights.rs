@@ -3,16 +3,18 @@
 //! A matrix is cut into panels of [`LANES`] rows, the last padded with zeros. Within a panel the rows
 //! are interleaved field by field, where a field is an F16 or else four bytes (so two BF16): what a file
 //! holds at byte `i` of a row is found, for all sixteen rows, from byte `16 * i` of the panel. A lane
-//! is then a row, so products need no sums across lanes, and a panel is read front to back.
+//! is then a row, so products need no sums across lanes, and a panel is read front to back. Some block formats
+//! are also [`regrouped`].
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use surefoot_core::block::Block as Layout;
 use surefoot_core::{Error, Format, PIECE_ROWS, Result, Role, WeightInfo};
 
-use crate::kernels::KernelFormat;
+use crate::kernels::{KernelFormat, regrouped};
 use crate::memory::{Arena, Block};
 use crate::simd::LANES;
 
@@ -47,9 +49,9 @@ fn stored_rows(role: Role, rows: usize) -> usize {
 }
 
 /// The bytes of a block that are two-byte fields, and those that are four-byte fields.
-fn fields(format: Format) -> (Range<usize>, Range<usize>) {
+fn fields(format: Format, layout: Option<&Layout>) -> (Range<usize>, Range<usize>) {
     let end = format.block_bytes();
-    match format.block() {
+    match layout {
         None if format == Format::F16 => (0..end, end..end),
         None => (0..0, 0..end),
         // The units, and any two bytes after them that would leave the rest short of whole words.
@@ -107,8 +109,12 @@ fn extract<const N: usize>(panel: &[u8], lane: usize, part: Range<usize>, row: &
 }
 
 /// Cuts a row into runs, and gives the two-byte and the four-byte fields of each.
-fn runs(format: Format, row_bytes: usize) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-    let (halves, words) = fields(format);
+fn runs(
+    format: Format,
+    layout: Option<&Layout>,
+    row_bytes: usize,
+) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    let (halves, words) = fields(format, layout);
     let step = if format.is_float() { RUN_BYTES } else { format.block_bytes() };
     (0..row_bytes).step_by(step).map(move |at| {
         let blocks = if format.is_float() { step.min(row_bytes - at) / format.block_bytes() } else { 1 };
@@ -118,10 +124,11 @@ fn runs(format: Format, row_bytes: usize) -> impl Iterator<Item = (Range<usize>,
 }
 
 fn pack_panel(format: Format, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
-    for (halves, words) in runs(format, row_bytes) {
+    for (halves, words) in runs(format, format.block(), row_bytes) {
         interleave::<2>(rows, row_bytes, halves, panel);
         interleave::<4>(rows, row_bytes, words, panel);
     }
+    regrouped::regroup(format, panel);
     if let Some(at) = fifth_bits(format) {
         for block in panel.chunks_exact_mut(LANES * format.block_bytes()) {
             for word in &mut block[LANES * at..].as_chunks_mut().0[..LANES] {
@@ -204,10 +211,12 @@ impl Filled {
     /// Writes one row of a matrix to `bytes`, as a file holds it.
     pub fn read_row(&self, row: usize, bytes: &mut [u8]) {
         let (format, panel) = (self.info().format, self.panels(row / LANES..row / LANES + 1));
-        for (halves, words) in runs(format, bytes.len()) {
+        let stored = format.block().map(|_| regrouped::layout(format));
+        for (halves, words) in runs(format, stored.as_ref(), bytes.len()) {
             extract::<2>(panel, row % LANES, halves, bytes);
             extract::<4>(panel, row % LANES, words, bytes);
         }
+        regrouped::restore(format, bytes);
         if let Some(at) = fifth_bits(format) {
             for block in bytes.chunks_exact_mut(format.block_bytes()) {
                 swap_bits(&mut block[at..].as_chunks_mut().0[0], SWAPS.into_iter().rev());

@@ -1,15 +1,15 @@
 //! How each block format is unpacked from a panel, sixteen rows at a time.
 //!
 //! Every format comes to the same thing: a group of 32 columns has a byte-sized level for each value,
-//! and a value is `scale * level + offset`. Byte positions are those of a block in a file.
+//! and a value is `scale * level + offset`. Byte positions are those of one row's block.
 
 use surefoot_core::Format;
 use surefoot_core::block::{Bits, Block, Coding, Integers, Scales};
 
+pub use super::regrouped::GROUP;
+use super::regrouped::{SIX_BIT_RUN, layout};
 use crate::simd::{LANES, Simd};
 
-/// Columns in a group.
-pub const GROUP: usize = 32;
 /// Runs of four columns in a group.
 pub const QUADS: usize = GROUP / 4;
 
@@ -63,20 +63,25 @@ impl<'a, S: Simd> Lanes<'a, S> {
     /// One part of the levels of four columns, moved to bit `to`.
     #[inline(always)]
     fn quad(self, Bits { at, run, width }: Bits, group: usize, quad: usize, to: usize) -> S::Words {
-        let (groups, per_byte) = (run.div_ceil(GROUP), 8 / width);
         let (byte, field) = match run {
             // A word of single bits, which the panel holds transposed.
             1 => (0, quad),
-            16 => (16 * group + quad % 4 * 4, quad / 4),
-            _ => (
-                group / (groups * per_byte) * run + group % groups * GROUP + 4 * quad,
-                group / groups % per_byte,
-            ),
+            _ => (run * group + 4 * quad % run, 4 * quad / run),
         };
         match width {
             8 => self.word(at + byte),
             _ => self.bits(at + byte, field * width, width, to),
         }
+    }
+
+    /// The levels of four columns of a group whose [runs](SIX_BIT_RUN) start at `at`.
+    #[inline(always)]
+    fn six_bit_quad(self, at: usize, quad: usize) -> S::Words {
+        let Some(last) = (4 * quad).checked_sub(3 * SIX_BIT_RUN) else {
+            return self.bits(at + 4 * quad, 0, 6, 0);
+        };
+        let [low, middle, high] = [0, 1, 2].map(|run| at + run * SIX_BIT_RUN + last);
+        self.s.or(self.s.or(self.bits(low, 6, 2, 0), self.bits(middle, 6, 2, 2)), self.bits(high, 6, 2, 4))
     }
 
     /// One part of integer scale number `index`, of `count`.
@@ -177,6 +182,8 @@ pub trait Blocks {
     const GROUPS: usize;
     /// Bytes in one block of a whole panel.
     const BYTES: usize;
+    /// Whether one token's product takes longer than reading the weights does.
+    const IS_COSTLY: bool = false;
 
     /// The levels of four columns.
     fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words;
@@ -194,11 +201,11 @@ pub trait Blocks {
     fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S>;
 }
 
-/// The block format `Format::ALL[INDEX]`, unpacked as core describes it. All of that folds at compile time.
+/// The block format `Format::ALL[INDEX]`, unpacked as [`layout`] describes it. All of that folds at compile time.
 pub struct Packed<const INDEX: usize>;
 
 impl<const INDEX: usize> Packed<INDEX> {
-    const LAYOUT: Block = *Format::ALL[INDEX].block().expect("it is a block format");
+    const LAYOUT: Block = layout(Format::ALL[INDEX]);
 }
 
 impl<const INDEX: usize> Blocks for Packed<INDEX> {
@@ -211,11 +218,16 @@ impl<const INDEX: usize> Blocks for Packed<INDEX> {
     };
     const GROUPS: usize = Self::LAYOUT.len / GROUP;
     const BYTES: usize = LANES * Self::LAYOUT.bytes;
+    const IS_COSTLY: bool =
+        Self::LAYOUT.levels.width() < 4 || matches!(Self::LAYOUT.levels.coding, Coding::Table(_));
 
     #[inline(always)]
     fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words {
         let Integers { low, high, coding } = const { Self::LAYOUT.levels };
         let group = if Self::GROUPS == 1 { 0 } else { group };
+        if const { Self::LAYOUT.levels.width() == 6 } {
+            return block.six_bit_quad(low.at + group * 3 * SIX_BIT_RUN, quad);
+        }
         let levels = block.quad(low, group, quad, 0);
         match (high, coding) {
             (Some(high), _) => block.s.or(levels, block.quad(high, group, quad, low.width)),

@@ -118,30 +118,29 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
     });
 }
 
-/// Multiplies whole `panels` by one token, reading several of them at once.
+/// Multiplies whole `panels` by one token. They are read as several streams, which take turns group by group: the
+/// processor then fetches ahead in all of them at once. A costly format gains nothing by that, and takes whole blocks.
 #[inline(always)]
 fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line]) {
-    let words = group_words(form::<S, B>());
+    let (words, group_bytes) = (group_words(form::<S, B>()), B::BYTES / B::GROUPS);
     let panel_bytes = input.len() / words / B::GROUPS * B::BYTES;
-    let lines_in_group = (B::BYTES / B::GROUPS).div_ceil(64);
-    let streams = s.streams();
-    let stream_panels = sums.len().div_ceil(streams);
-    let distance = PREFETCH_BYTES / streams;
+    let (streams, turn) = if B::IS_COSTLY { (s.streams(0), B::GROUPS) } else { (s.streams(panels.len()), 1) };
+    let (stream_panels, distance) = (sums.len().div_ceil(streams), PREFETCH_BYTES / streams);
     for first in 0..stream_panels {
-        for (index, input) in input.chunks_exact(B::GROUPS * words).enumerate() {
-            let mut panel = first;
+        for (index, input) in input.chunks_exact(turn * words).enumerate() {
+            let (block, mut panel) = (index * turn / B::GROUPS, first);
             while let Some(sum) = sums.get_mut(panel) {
-                let bytes = &panels[panel * panel_bytes + index * B::BYTES..][..B::BYTES];
+                let bytes = &panels[panel * panel_bytes + block * B::BYTES..][..B::BYTES];
                 let mut tile = [*sum];
-                for group in 0..B::GROUPS {
-                    let ahead = bytes.as_ptr().wrapping_add(distance + group * (B::BYTES / B::GROUPS));
-                    for line in 0..lines_in_group {
-                        s.prefetch(ahead.wrapping_add(64 * line));
+                for step in 0..turn {
+                    let group = index * turn % B::GROUPS + step;
+                    for line in 0..group_bytes.div_ceil(64) {
+                        s.prefetch(bytes.as_ptr().wrapping_add(distance + group * group_bytes + 64 * line));
                     }
                     accumulate::<S, B, 1, 1>(
                         [Lanes { s, bytes }],
                         group,
-                        &input[group * words..],
+                        &input[step * words..],
                         &mut [&mut tile],
                     );
                 }

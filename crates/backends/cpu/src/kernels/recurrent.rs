@@ -96,6 +96,23 @@ impl Layer<'_> {
         }
     }
 
+    /// What is needed after the block that starts at `row`, from value `first` of a key head and a value head: this
+    /// block's gate and output, and the next one's input. Rows lie too far apart for the processor to foresee them.
+    fn upcoming(&self, row: usize, [key_head, head]: [usize; 2], first: usize) -> [Column; 5] {
+        let &StateInfo { key_heads, key_dim, value_heads, value_dim, .. } = self.info;
+        let (channels, width) = (self.info.channels(), value_heads * value_dim);
+        let input =
+            |at| (self.input.as_ptr().wrapping_add((row + BLOCK_TOKENS) * channels + at + first), channels);
+        let own = |rows: *const f32| (rows.wrapping_add(row * width + head * value_dim + first), width);
+        let [query, key, value] = [
+            key_head * key_dim,
+            (key_heads + key_head) * key_dim,
+            2 * key_heads * key_dim + head * value_dim,
+        ]
+        .map(input);
+        [own(self.gate.as_ptr()), own(self.output.as_ptr()), query, key, value]
+    }
+
     /// What a row multiplies a value head's matrix by, and the strength with which it writes to it.
     fn rates(&self, row: usize, head: usize) -> [f32; 2] {
         let at = row * self.info.value_heads + head;
@@ -156,8 +173,11 @@ impl<S: Simd> Sum<S> {
     }
 }
 
+/// A place in the first of some rows, and their width.
+type Column = (*const f32, usize);
+
 /// Takes a panel through a block of tokens. Each token's line of `values`, `stride` lines from the last, is replaced
-/// by what its query reads.
+/// by what its query reads. Meanwhile each token asks for a line of each of the `upcoming` columns.
 #[inline(always)]
 fn recur<S: Simd>(
     s: S,
@@ -165,9 +185,10 @@ fn recur<S: Simd>(
     [queries, keys]: [&[Line]; 2],
     rates: &[[f32; 2]],
     (values, stride): (&mut [Line], usize),
+    upcoming: &[Column],
 ) {
     let panel = panel.as_chunks_mut::<ROUND>().0;
-    let (rounds, ahead) = (panel.len(), panel.as_ptr().cast::<Line>().wrapping_add(LINES_AHEAD));
+    let rounds = panel.len();
     let [queries, keys] = [queries, keys].map(|heads| heads.as_flattened().as_chunks::<ROUND>().0);
     let mut recalled = Sum::new(s);
     for (lines, key) in panel.iter().zip(keys) {
@@ -180,16 +201,17 @@ fn recur<S: Simd>(
         let next_key = &keys[(token + 1).min(rates.len() - 1) * rounds..][..rounds];
         let value = &mut values[token * stride];
         let delta = s.mul(s.splat(strength), s.mul_add(s.splat(-decay), recalled.total(s), s.load(value)));
+        upcoming.iter().for_each(|&(first, width)| s.prefetch(first.wrapping_add(token * width).cast()));
         let mut output = Sum::new(s);
         recalled = Sum::new(s);
-        for (round, lines) in panel.iter_mut().enumerate() {
+        for (((lines, query), key), next_key) in panel.iter_mut().zip(query).zip(key).zip(next_key) {
             for index in 0..ROUND {
-                s.prefetch(ahead.wrapping_add(round * ROUND + index).cast());
-                let written = s.mul_add(s.splat(key[round][index]), delta, s.splat(FLOOR));
+                s.prefetch(lines.as_ptr().wrapping_add(LINES_AHEAD + index).cast());
+                let written = s.mul_add(s.splat(key[index]), delta, s.splat(FLOOR));
                 let entries = s.mul_add(s.load(&lines[index]), s.splat(decay), written);
                 lines[index] = s.to_line(entries);
-                output.add(s, index, entries, query[round][index]);
-                recalled.add(s, index, entries, next_key[round][index]);
+                output.add(s, index, entries, query[index]);
+                recalled.add(s, index, entries, next_key[index]);
             }
         }
         *value = s.to_line(output.total(s));
@@ -221,8 +243,9 @@ pub unsafe fn advance<S: Simd>(
                 || layer.convolve(s, (rows.clone(), first..first + len), state, window, to),
             );
         };
-    for first in rows.clone().step_by(BLOCK_TOKENS) {
-        let (rows, mut state) = (first..rows.end.min(first + BLOCK_TOKENS), &mut *state);
+    let end = rows.end;
+    for first in rows.step_by(BLOCK_TOKENS) {
+        let (rows, mut state) = (first..end.min(first + BLOCK_TOKENS), &mut *state);
         let query_length = (key_dim as f32).sqrt().recip();
         for (head, mixed, length) in [(0, &mut *queries, query_length), (key_heads, &mut *keys, 1.0)] {
             convolve(&rows, (head + key_head) * key_dim, key_dim, &mut state, mixed);
@@ -236,9 +259,20 @@ pub unsafe fn advance<S: Simd>(
             rates.iter_mut().zip(rows.clone()).for_each(|(rates, row)| *rates = layer.rates(row, head));
             for line in 0..value_lines {
                 let (panel, values) = (take_front(&mut state, key_lines * LANES), &mut values[line..]);
+                let upcoming = layer.upcoming(rows.start, [key_head, head], line * LANES);
+                let upcoming = &upcoming[..if first + BLOCK_TOKENS < end { upcoming.len() } else { 2 }];
                 s.enter(
                     #[inline(always)]
-                    || recur(s, panel, [queries, keys], &rates[..rows.len()], (values, value_lines)),
+                    || {
+                        recur(
+                            s,
+                            panel,
+                            [queries, keys],
+                            &rates[..rows.len()],
+                            (values, value_lines),
+                            upcoming,
+                        )
+                    },
                 );
             }
             for (row, read) in rows.clone().zip(values.chunks_exact(value_lines)) {

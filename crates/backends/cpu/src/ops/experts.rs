@@ -21,6 +21,8 @@ const GROUP_ROWS: usize = 132;
 /// Panels are dealt out in bundles, which are whole groups of rounded inputs for the product that follows.
 const BUNDLE: usize = EXPERT_ROWS / LANES;
 const CHUNK_PANELS: usize = CHUNK_COLUMNS / LANES;
+/// The most tasks for each thread in the second job.
+const LOWER_TASKS: usize = 4;
 
 /// Writes one row's choices. `shares` is as long as `scores`.
 fn choose(cx: Context, scores: &[f32], routing: Routing, shares: [&mut [f32]; 2], choices: &mut [f32]) {
@@ -291,7 +293,9 @@ pub fn run(
         unsafe { grouped.raise(piece, &inputs, &targets, scratch) };
     })?;
 
-    let (parts, output) = (tasks(stack.down, width).min(width.div_ceil(EXPERT_ROWS)), Disjoint::new(output));
+    // Each of these tasks starts anew in the weights of every group, so it is one group's work that must be long.
+    let parts = tasks(stack.down, width.div_ceil(groups.len())).min(LOWER_TASKS * threads);
+    let (parts, output) = (parts.min(width.div_ceil(EXPERT_ROWS)), Disjoint::new(output));
     team.run(parts, &|part, scratch| {
         // SAFETY: tasks differ in their panels.
         unsafe {

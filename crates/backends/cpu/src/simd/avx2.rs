@@ -9,6 +9,9 @@ use super::{LANES, Line, Simd};
 type Floats = [__m256; 2];
 type Words = [__m256i; 2];
 
+/// Bytes that repay the wait at the start of a stream.
+const SHORTEST_STREAM: usize = 32 << 10;
+
 /// Proof that the processor has AVX2, FMA and F16C.
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -93,8 +96,8 @@ impl Simd for Avx2 {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
-    fn streams(self) -> usize {
-        if is_amd() { 1 } else { 2 }
+    fn streams(self, bytes: usize) -> usize {
+        if is_amd() { (bytes / SHORTEST_STREAM).clamp(1, 4) } else { 2 }
     }
 
     intrinsics! {

@@ -88,7 +88,7 @@ impl Simd for Avx512 {
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
-    fn streams(self) -> usize {
+    fn streams(self, _: usize) -> usize {
         if is_amd() { 1 } else { 2 }
     }
 

@@ -73,8 +73,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
-    /// How many parts of a matrix a core reads fastest at once. Tuned on Zen 5 and Sapphire Rapids.
-    fn streams(self) -> usize {
+    /// How many parts of so many bytes a core reads fastest at once. Tuned on Zen 3, Zen 5 and Sapphire Rapids.
+    fn streams(self, _bytes: usize) -> usize {
         2
     }
 
