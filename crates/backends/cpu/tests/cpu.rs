@@ -9,7 +9,7 @@ use std::cell::Cell;
 use surefoot_core::reference::Reference;
 use surefoot_core::{
     Backend, Bindings, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output, Penalty, Plan,
-    Program, Projection, Role, Sampling, StateSlots, Step, WeightInfo, conformance,
+    Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo, conformance,
 };
 use surefoot_cpu::{instruction_sets, open, open_with};
 
@@ -175,6 +175,28 @@ fn rounding_inputs_does_not_hide_one_that_is_not_finite() {
     }
 }
 
+/// Experts are indexed by the choices, so those must exist and differ whatever the scores are.
+#[test]
+fn a_score_that_is_not_finite_gives_distinct_experts_and_no_finite_weight() {
+    for (at, bad) in [(0, f32::NAN), (1, -f32::NAN), (19, f32::NAN), (7, f32::INFINITY)] {
+        let mut scores: Vec<f32> = (0..20).map(|expert| (expert * 7 % 20) as f32).collect();
+        scores[at] = bad;
+        let mut g = GraphBuilder::new();
+        let table = g.matrix("scores", Format::F32, 1, scores.len()).unwrap();
+        let embedded = g.embed(table, Index::Token, 1.0).unwrap();
+        let choices = g.route(embedded, Routing::new(3, true)).unwrap();
+        let selected = g.select(choices).unwrap();
+        let (graph, mut step) = (g.finish(selected).unwrap(), Step::default());
+        step.push_sequence::<[u32; 0]>(&[0], 0, &[], None);
+        step.want(0, Sampling::GREEDY, &[], &[]);
+        step.read_output();
+        let got =
+            run(&mut *load(&*open(1).unwrap(), &graph, &[bytemuck::cast_slice(&scores)], 1), &step).values;
+        let chosen = (0..20).filter(|&expert| got[..3].contains(&(expert as f32))).count();
+        assert!(chosen == 3 && got[3..].iter().all(|weight| !weight.is_finite()), "{bad} at {at}: {got:?}");
+    }
+}
+
 /// The sampler skips blocks and rejects winners where the reference sorts, and must pick the same tokens.
 #[test]
 fn draws_are_those_of_the_reference() {
@@ -276,6 +298,8 @@ fn what_cannot_be_done_is_an_error() {
     let backend = open(1).unwrap();
     let cache = CacheInfo::new(1 << 12, 1 << 12, None, 0);
     assert_eq!(backend.create_cache(&cache, 1 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    let state = StateInfo::new([1 << 12, 1 << 12], [1 << 12, 1 << 12], 4);
+    assert_eq!(backend.create_state(&state, 1 << 30).unwrap_err().kind(), ErrorKind::OutOfMemory);
     let info = WeightInfo::new("w", Role::Matrix, Format::F32, [1, 1]);
     let weight = backend.create_weight(&info).unwrap();
     backend.upload(&weight, 0, &[0; 4]).unwrap();
