@@ -288,3 +288,19 @@ pub unsafe fn advance<S: Simd>(
         }
     }
 }
+
+#[cfg(test)]
+#[cfg(not(target_feature = "simd128"))]
+mod tests {
+    use super::*;
+    use crate::simd::portable::Portable;
+
+    #[test]
+    fn entries_that_only_decay_stay_normal_and_negligible() {
+        const TOKENS: usize = 300;
+        let (mut panel, silence) = ([[1.0; LANES]; LANES], [[0.0; LANES]; TOKENS]);
+        let mut values = silence;
+        recur(Portable, &mut panel, [&silence; 2], &[[0.6, 1.0]; TOKENS], (&mut values, 1), &[]);
+        assert!(panel.as_flattened().iter().all(|entry| entry.is_normal() && *entry < 1e-15), "{panel:?}");
+    }
+}
