@@ -196,7 +196,10 @@ def noise(kind: Format, spread: float) -> NDArray[np.uint8]:
     # The gguf package cannot encode these, so the bits are random but for each block's F16 scales.
     blocks = rng.integers(0, 256, (2 * RUN_VALUES // length, size), dtype=np.uint8)
     if kind == Format.Q4_K:
-        blocks.view(np.float16)[:, :2] = spread / 260, 7.5 * spread / 260
+        blocks.view(np.float16)[:, :2] = spread / 168, 7.5 * spread / 168
+        # Each group's minimum is made its scale, which centres it. Groups with means of their own would
+        # amplify what all tokens have in common, and so send them to the same experts.
+        blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], (blocks[:, 12:16] & 15) * 17
     else:
         blocks.view(np.float16)[:, -1] = spread / 1370
     return blocks

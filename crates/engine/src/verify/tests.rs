@@ -94,7 +94,7 @@ impl Backend for FaultyMixture {
     }
 
     fn abilities(&self) -> &[Ability] {
-        Ability::ALL
+        Reference.abilities()
     }
 
     fn check(&self, graph: &Graph) -> Result<()> {
