@@ -85,9 +85,9 @@ void run_grid(const Configuration& launch, const Function& function, const Param
     if (allocate(&dynamic_shared, launch.shared_bytes) != SUCCESS) abort();
     for (unsigned z = 0; z < gridDim.z; z++) {
         for (unsigned y = 0; y < gridDim.y; y++) {
-            for (unsigned x = 0; x < gridDim.x; x++) {
+            for (unsigned x = 0; x < gridDim.x;) {
                 blockIdx = {x, y, z};
-                run_block([&] { function.entry(parameters.words[0], parameters.words[1], parameters); });
+                x += run_block([&] { function.entry(parameters.words[0], parameters.words[1], parameters); });
             }
         }
     }

@@ -121,6 +121,25 @@ inline void await_phase(u64* barrier, u32 parity) {
     while (*barrier % 2 == parity) yield_to_other_warps();
 }
 
+// A cluster's blocks take turns with the same static shared memory: each runs the next while it waits for its inbox,
+// and may use nothing else of that memory afterwards. The barrier counts the bytes that are still to come.
+#define IN_CLUSTERS(BLOCKS)
+
+inline void open_inbox(u64* barrier, u32 bytes) {
+    if (*barrier == 0) *barrier = bytes;
+    __syncthreads();
+}
+
+inline void send_to_block(u32 rank, float* to, float value, u64* barrier) {
+    if (rank == 0) *to = value, *barrier -= sizeof value;
+}
+
+inline void await_inbox(u64* barrier) {
+    __syncthreads();
+    if (threadIdx.x == 0 && *barrier > 0) run_next_block();
+    __syncthreads();
+}
+
 inline u64 describe_rows(const void* rows) { return ((const u8*)rows - dynamic_shared) / 16; }
 inline u64 describe_panels(const void* panels) { return describe_rows(panels); }
 inline void publish_copies() {}
@@ -154,7 +173,9 @@ inline const u16* swizzled_piece(u64 piece) { return (const u16*)dynamic_shared 
         add_products(
             c + 4 * n, [&](int t) { return all[lane / 4 * 4 + t]; },
             [&](int e, int t) {
-                auto at = [&](u32 k) -> u32 { return swizzled_piece(b + 8 * (n / 8 * 64 + k) + n % 8)[lane % 4 * 2 + e]; };
+                auto at = [&](u32 k) -> u32 {
+                    return swizzled_piece(b + 8 * (n / 8 * 64 + k) + n % 8)[lane % 4 * 2 + e];
+                };
                 return four_halves(at(2 * t) | at(2 * t + 1) << 16, at(2 * t + 8) | at(2 * t + 9) << 16);
             });
     }
@@ -162,7 +183,8 @@ inline const u16* swizzled_piece(u64 piece) { return (const u16*)dynamic_shared 
 
 inline void shared_product_64(float (&c)[32], u64 a, u64 b) {
     u32 left[4], row = threadIdx.x / 32 % 4 * 16 + lane_id() / 4;
-    for (u32 i = 0; i < 4; i++) left[i] = ((const u32*)swizzled_piece(a + 8 * (row + i % 2 * 8) + i / 2))[lane_id() % 4];
+    for (u32 i = 0; i < 4; i++)
+        left[i] = ((const u32*)swizzled_piece(a + 8 * (row + i % 2 * 8) + i / 2))[lane_id() % 4];
     group_product(c, left, b);
 }
 

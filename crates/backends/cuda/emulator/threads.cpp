@@ -2,6 +2,8 @@
 
 #include "threads.h"
 
+#include <tuple>
+
 // Saves the registers that a call must keep, notes the stack in `from`, and goes on where `to` stopped.
 extern "C" void switch_stacks(void** from, void* to);
 asm(".text; switch_stacks: push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
@@ -44,8 +46,9 @@ struct Warp {
     alignas(16) unsigned char boards[2][32 * 64];
 };
 
-Thread threads[MOST_THREADS];
-Warp warps[MOST_THREADS / 32];
+Thread all_threads[MOST_THREADS], *threads = all_threads;
+Warp all_warps[MOST_THREADS / 32], *warps = all_warps;
+unsigned blocks_run;
 Barrier block;
 void* launcher;
 const std::function<void()>* running;
@@ -84,8 +87,8 @@ void* warp_board() { return warps[threadIdx.x / 32].boards[threads[threadIdx.x].
 
 Copies& own_copies() { return threads[threadIdx.x].copies; }
 
-void run_block(const std::function<void()>& kernel) {
-    running = &kernel, block = {blockDim.x};
+unsigned run_block(const std::function<void()>& kernel) {
+    running = &kernel, block = {blockDim.x}, blocks_run = 1;
     for (unsigned id = 0; id < blockDim.x; id++) {
         Thread& thread = threads[id];
         thread.stack[STACK_WORDS - 2] = (void*)thread_main;
@@ -95,4 +98,13 @@ void run_block(const std::function<void()>& kernel) {
     }
     threadIdx.x = 0;
     switch_stacks(&launcher, threads[0].stopped_at);
+    return blocks_run;
+}
+
+void run_next_block() {
+    if (blockIdx.x + 1 == gridDim.x || threads + 2 * blockDim.x > all_threads + MOST_THREADS) __builtin_trap();
+    auto own = std::tuple(threads, warps, block, launcher, blockIdx, threadIdx);
+    threads += blockDim.x, warps += blockDim.x / 32, blockIdx.x++;
+    blocks_run = 1 + run_block(*running);
+    std::tie(threads, warps, block, launcher, blockIdx, threadIdx) = own;
 }

@@ -36,8 +36,10 @@ struct dim3 {
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 inline unsigned char* dynamic_shared;
 
-// Runs `kernel` in every thread of the block that `blockIdx` names.
-void run_block(const std::function<void()>& kernel);
+// Runs `kernel` in every thread of the block that `blockIdx` names. Returns how many blocks have run.
+unsigned run_block(const std::function<void()>& kernel);
+// Runs the next block in the grid's first side, while this one stands still.
+void run_next_block();
 // Lets another warp run.
 void yield_to_other_warps();
 void __syncwarp();

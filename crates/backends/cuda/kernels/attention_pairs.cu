@@ -17,18 +17,23 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
     Span span = p.step->span(p.step->spans - 1 - blockIdx.x / (p.heads / 2));
     Row row = p.step->row(span.row);
     const u32* pages = p.page_table(row);
-    u32 second = warp_id() / 4, head = blockIdx.x % (p.heads / 2) * 2 + second, kv_head = head / (p.heads / p.kv_heads);
+    u32 second = warp_id() / 4, head = blockIdx.x % (p.heads / 2) * 2 + second;
+    u32 kv_head = head / (p.heads / p.kv_heads);
     u32 lowest = p.lowest_seen(row.position), end = row.position + span.count, first_query = warp_id() % 4 * 16;
     u32 first = lowest / PAGE_TOKENS * PAGE_TOKENS;
     u8* queries = dynamic_shared + second * HEAD_BYTES;
     // Two pages' keys, and then their values.
-    auto buffer = [&](Role role, u32 first) { return dynamic_shared + (2 * role + first / PAGE_TOKENS % 2) * HEAD_BYTES; };
+    auto buffer = [&](Role role, u32 first) {
+        return dynamic_shared + (2 * role + first / PAGE_TOKENS % 2) * HEAD_BYTES;
+    };
     // Entries that the span does not see may hold anything, so they load as zeros.
     auto fetch = [&](Role role, const u16* page, u32 first) {
         fetch_panels<PANELS, PAIR_THREADS>(buffer(role, first), page + (role == VALUE) * PAGE_TOKENS * D, D,
                                            [&](u32 key, u32) { return first + key - lowest < end - lowest; });
     };
-    auto page_at = [&](u32 first) { return p.key_at<D>(pages, kv_head, min(first, end - 1) / PAGE_TOKENS * PAGE_TOKENS); };
+    auto page_at = [&](u32 first) {
+        return p.key_at<D>(pages, kv_head, min(first, end - 1) / PAGE_TOKENS * PAGE_TOKENS);
+    };
     const u16 *page = page_at(first), *next_page = page_at(first + PAGE_TOKENS);
 
     await_inputs();
@@ -53,10 +58,11 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
         commit_products();
     };
     auto start_values = [&] {
+        const u8* values = buffer(VALUE, first - PAGE_TOKENS);
         open_products();
         UNROLL for (u32 step = 0; step < PAGE_TOKENS / 16; step++) {
             UNROLL for (u32 i = 0; i < D / 128; i++)
-                multiply_by_columns(sums[i], weights[step], buffer(VALUE, first - PAGE_TOKENS) + 2 * i * PANEL_BYTES, step);
+                multiply_by_columns(sums[i], weights[step], values + 2 * i * PANEL_BYTES, step);
         }
         commit_products();
     };

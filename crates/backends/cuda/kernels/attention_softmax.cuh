@@ -41,12 +41,13 @@ struct Softmax {
     }
 
     // Writes the result, of which `sum(i)` is the lane's sum number i.
-    template <int D, class At> DEVICE void store(const Attention& p, const Span& span, u32 first_query, u32 head, At sum) {
+    template <int D, class At>
+    DEVICE void store(const Attention& p, const Span& span, u32 first_query, u32 head, At sum) {
         float shares[2] = {1 / over_lanes<Sum, 1, 4>(total[0]), 1 / over_lanes<Sum, 1, 4>(total[1])};
         UNROLL for (int h = 0; h < 2; h++) {
             u32 query = first_query + lane_id() / 4 + 8 * h, own = lane_id() % 4 * 2;
             if (query >= span.count) continue;
-            u64 place = (u64(span.row + query) * p.heads + head) * p.head_dim + own;
+            u64 place = p.place(span.row + query, head) + own;
             if (p.head_dim < D) {
                 UNROLL for (int i = 0; i < D / 4; i++) {
                     u32 col = i / 2 * 8 + i % 2;
@@ -63,8 +64,10 @@ struct Softmax {
                     sum(4 * n + 2 * h) *= sigmoid(gates.x), sum(4 * n + 2 * h + 1) *= sigmoid(gates.y);
                 }
             }
-            UNROLL for (int n = 0; n < D / 8; n++)
-                *(float2*)(p.output + place + 8 * n) = {sum(4 * n + 2 * h) * shares[h], sum(4 * n + 2 * h + 1) * shares[h]};
+            UNROLL for (int n = 0; n < D / 8; n++) {
+                float2 pair = {sum(4 * n + 2 * h) * shares[h], sum(4 * n + 2 * h + 1) * shares[h]};
+                *(float2*)(p.output + place + 8 * n) = pair;
+            }
         }
     }
 };

@@ -5,7 +5,6 @@
 // the block of another head still has to read.
 #pragma once
 
-#include "activations.cuh"
 #include "heads.cuh"
 
 namespace delta {
@@ -48,7 +47,9 @@ struct DeltaNet {
     }
 
     // The weights of the input that lies `back` rows back, if the convolution sees that far.
-    DEVICE const float* tap(u32 back) const { return back < taps ? convolution + (taps - 1 - back) * channels : nullptr; }
+    DEVICE const float* tap(u32 back) const {
+        return back < taps ? convolution + (taps - 1 - back) * channels : nullptr;
+    }
 };
 
 // The tables of one value head.

@@ -29,7 +29,9 @@ struct __align__(16) Factors {
     float strength, since_start, until_end, value_scale;
 };
 
-DEVICE Factors* factors(const DeltaNet& p, u32 head, u32 row) { return (Factors*)p.factors + u64(head) * p.tokens + row; }
+DEVICE Factors* factors(const DeltaNet& p, u32 head, u32 row) {
+    return (Factors*)p.factors + u64(head) * p.tokens + row;
+}
 
 // Gives each lane four neighbouring values from each of some rows. What is missing reads as zeros.
 template <int ROWS, class Start> DEVICE void load_rows(float (&x)[ROWS][4], const DeltaNet& p, u32 width, Start start) {

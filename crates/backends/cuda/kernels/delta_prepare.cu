@@ -55,7 +55,9 @@ struct Square {
     DEVICE static u32 row(int i) { return lane_id() / 4 + i / 2 % 2 * 8; }
     DEVICE static u32 col(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
-    DEVICE uint4 left() const { return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])}; }
+    DEVICE uint4 left() const {
+        return {pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7])};
+    }
 
     DEVICE uint4 right() const {
         uint4 a = left();
@@ -196,13 +198,16 @@ KERNEL __launch_bounds__(PREPARE_THREADS, 2) delta_prepare(PARAMETERS DeltaNet p
             float2 low = unpack(four.x), high = unpack(four.y);
             u8* own = dynamic_shared + second * HEAD_BYTES + panel_offset(first + r, lane / 2) + lane % 2 * 8;
             *(uint2*)own = four;
-            *(uint2*)(own + REMAINDERS) = {pack(x[r][0] - low.x, x[r][1] - low.y), pack(x[r][2] - high.x, x[r][3] - high.y)};
+            *(uint2*)(own + REMAINDERS) = {pack(x[r][0] - low.x, x[r][1] - low.y),
+                                           pack(x[r][2] - high.x, x[r][3] - high.y)};
         }
         __syncthreads();
         return make_triangles(p, span, head, gates);
     }
-    UNROLL for (int r = 0; r < WARP_ROWS; r++)
-        sizes[r] = over_lanes<Most>(fmaxf(fmaxf(fabsf(x[r][0]), fabsf(x[r][1])), fmaxf(fabsf(x[r][2]), fabsf(x[r][3]))));
+    UNROLL for (int r = 0; r < WARP_ROWS; r++) {
+        float largest = fmaxf(fmaxf(fabsf(x[r][0]), fabsf(x[r][1])), fmaxf(fabsf(x[r][2]), fabsf(x[r][3])));
+        sizes[r] = over_lanes<Most>(largest);
+    }
     float own_sizes[2] = {};
     UNROLL for (int r = 0; r < WARP_ROWS; r++) {
         store(r, Range(sizes[r]).to_half);

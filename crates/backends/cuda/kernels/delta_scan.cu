@@ -30,7 +30,7 @@ struct Stage {
     // The token of a lane's sum number `i`.
     DEVICE static u32 token_of(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
-    // Takes `matrix`, which is `scale` times Sᵀ, through `count` tokens, and hands `store` their outputs at that scale.
+    // Takes `matrix`, which is `scale` times Sᵀ, through `count` tokens, and gives `store` their outputs, so scaled.
     template <class Store> DEVICE void advance(float (&matrix)[DIM / 2], float scale, u32 count, Store store) const {
         u32 before[DIM / 16][4], left[CHUNK / 16][4], faded[CHUNK / 16][4];
         float recalled[CHUNK / 2] = {}, outputs[CHUNK / 2] = {}, news[CHUNK / 2] = {};
@@ -131,8 +131,13 @@ KERNEL __launch_bounds__(SCAN_THREADS, 1) delta_scan(PARAMETERS DeltaNet p) {
     if (fetches) {
         ROLLED for (u32 chunk = 0; chunk + 1 < STAGES; chunk++) fetch(chunk);
     } else {
-        _Pragma("unroll 8") for (u32 token = threadIdx.x; token < run.count; token += GROUP_THREADS)
-            largest = fmaxf(largest, 32768 * factors(p, head, run.row + token)->value_scale);
+        constexpr u32 AT_ONCE = 16;
+        for (u32 first = threadIdx.x; first < run.count; first += AT_ONCE * GROUP_THREADS) {
+            UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
+                u32 token = min(first + i * GROUP_THREADS, run.count - 1);
+                largest = fmaxf(largest, 32768 * factors(p, head, run.row + token)->value_scale);
+            }
+        }
     }
     // A token adds at most its value's square to the squared length of a row of Sᵀ, which bounds all operands.
     Range range(2 * sqrtf(DIM + run.count) * over_block<Most>(largest));

@@ -51,6 +51,13 @@ struct Attention {
     u32 causal;  // Otherwise the cache is scratch, in which a row's place is its number.
     float scale;
     u32 mixed;  // Whether some sequence has several tokens.
+    u32 most_splits, merges_later;  // Of one token's context, and whether `merge_splits` follows.
+
+    // The row of the block's sequence, in a grid whose first side is the sequences with one token.
+    DEVICE u32 single_row() const { return mixed ? step->span(blockIdx.x).row : blockIdx.x; }
+
+    // Where a head starts in the output and in the gate.
+    DEVICE u64 place(u32 row, u32 head) const { return (u64(row) * heads + head) * head_dim; }
 
     DEVICE u32 lowest_seen(u32 position) const { return position < window ? 0 : position + 1 - window; }
 

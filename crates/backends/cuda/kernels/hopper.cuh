@@ -24,6 +24,32 @@ DEVICE void await_phase(u64* barrier, u32 parity) {
         : "memory");
 }
 
+// Makes a barrier whose first phase ends when `bytes` have been sent to this block. All threads of the cluster call it,
+// and it returns when all blocks can receive.
+DEVICE void open_inbox(u64* barrier, u32 bytes) {
+    if (threadIdx.x == 0) {
+        asm volatile(
+            "mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+            "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)),
+            "r"(bytes)
+            : "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Writes to the shared memory of the cluster's block number `rank`, where this block has `to` and `barrier`.
+DEVICE void send_to_block(u32 rank, float* to, float value, u64* barrier) {
+    asm volatile(
+        "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [barrier];}"
+        :
+        : "r"(shared_address(to)), "r"(__float_as_uint(value)), "r"(shared_address(barrier)), "r"(rank)
+        : "memory");
+}
+
+DEVICE void await_inbox(u64* barrier) { await_phase(barrier, 0); }
+
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled in groups of eight rows.
 DEVICE u64 describe_rows(const void* rows) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1 << 16;
@@ -75,7 +101,8 @@ GROUP_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
 
 // The same with a transposed b.
 DEVICE void group_product_transposed(float (&c)[64], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_64
+                 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
                  : SUMS_32(0), SUMS_32(32)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }

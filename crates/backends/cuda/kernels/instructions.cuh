@@ -26,6 +26,13 @@ DEVICE u32 largest_in_warp(u32 value) {
     return value;
 }
 
+// Neighbours in the grid's first side run together on Hopper, and reach each other's shared memory.
+#if HOPPER
+#define IN_CLUSTERS(BLOCKS) __cluster_dims__(BLOCKS, 1, 1)
+#else
+#define IN_CLUSTERS(BLOCKS)
+#endif
+
 DEVICE u32 pack(float low, float high) {
     u32 pair;
 #if __CUDA_ARCH__ >= 800

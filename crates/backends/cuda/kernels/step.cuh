@@ -34,7 +34,9 @@ struct __align__(16) Step {
     u32 spans, segments_at, words, run_entry;
 
     DEVICE const u32* at(u32 word) const { return &tokens + word; }
-    DEVICE Row row(u32 index) const { return ((const Row*)(this + 1))[min(index, tokens - 1)]; }
+    DEVICE Row row(u32 index) const { return row_or_padding(min(index, tokens - 1)); }
+    // This need not wait for the header, but means nothing past the last row.
+    DEVICE Row row_or_padding(u32 index) const { return ((const Row*)(this + 1))[index]; }
     DEVICE u32 segment(u32 index) const { return at(segments_at)[min(index, tokens - 1)]; }
     DEVICE Span span(u32 index) const { return ((const Span*)at(4 * span_entry))[index]; }
     DEVICE Wanted wanted(u32 index) const { return ((const Wanted*)at(4 * wanted_entry))[min(index, outputs - 1)]; }

@@ -5,16 +5,21 @@ use surefoot_core::{HeadTransform, Pairing, Value};
 use surefoot_gpu::AttentionOp;
 
 use super::Lowering;
+use super::shape::DEEP_FROM;
 use crate::kernels::{Kernel, Launch};
-use crate::layout::padded_head;
+use crate::layout::{HEAD_SIZES, padded_head};
 use crate::memory::Address;
 use crate::target::Generation;
 
 /// Query heads that one block of `attend_token` takes.
 const BLOCK_HEADS: usize = 8;
 
-/// The most blocks that `attend_token` splits one head's context over.
-const MOST_SPLITS: usize = 32;
+/// The positions that a warp of `attend_token` takes at a time.
+const UNIT: usize = 16;
+
+/// That kernel for each of [`HEAD_SIZES`].
+const TOKEN_KERNELS: [&str; HEAD_SIZES.len()] =
+    ["attend_token_32", "attend_token_64", "attend_token_96", "attend_token_128", "attend_token_256"];
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -47,6 +52,8 @@ struct Attention {
     causal: u32,
     scale: f32,
     mixed: u32,
+    most_splits: u32,
+    merges_later: u32,
 }
 
 impl Lowering<'_> {
@@ -102,10 +109,36 @@ impl Lowering<'_> {
             });
         }
         if singles > 0 {
-            let (groups, warps) = (kv_heads * group.div_ceil(BLOCK_HEADS), if size > 128 { 4 } else { 8 });
-            let most = MOST_SPLITS * group.min(BLOCK_HEADS).div_ceil(warps - 2);
-            let blocks = (bound.target.multiprocessors / (singles * groups)).clamp(1, most);
-            self.push(launch("attend_token", [singles, groups, blocks], 32 * warps));
+            self.attend_tokens(attention);
+        }
+    }
+
+    /// Attends for the sequences that have one token.
+    fn attend_tokens(&mut self, mut attention: Attention) {
+        let (target, singles) = (self.bound.target, self.shape.singles);
+        let (heads, size) = (attention.heads as usize, padded_head(attention.head_dim as usize));
+        let group = heads / attention.kv_heads as usize;
+        let groups = attention.kv_heads as usize * group.div_ceil(BLOCK_HEADS);
+        let is_cramped = target.generation == Generation::Turing && size >= 128;
+        let warps = if size > 128 { 4 } else { 8 } / if is_cramped { 2 } else { 1 };
+        let mut blocks = (target.multiprocessors / (singles * groups)).max(1);
+        let merges_later = self.shape.is_deep && blocks > 1 && attention.window as usize > DEEP_FROM;
+        if !merges_later {
+            let parts = group.min(BLOCK_HEADS).div_ceil(warps.max(4) - 2);
+            blocks = blocks.min(parts * DEEP_FROM / (warps * UNIT));
+        }
+        (attention.most_splits, attention.merges_later) = (blocks as u32, merges_later.into());
+        let name = TOKEN_KERNELS[HEAD_SIZES.partition_point(|&smaller| smaller < size)];
+        let kernel = Kernel::Dynamic(name, (warps * 4 * UNIT * (size + 8)).div_ceil(1024));
+        let launch = Launch::new(kernel, [singles, groups, blocks], 32 * warps, &attention);
+        self.push(launch.with_most_shared(target.generation));
+        if merges_later {
+            self.push(Launch::new(
+                Kernel::ForHeads("merge_splits", size),
+                [singles, heads, size / 32],
+                64,
+                &attention,
+            ));
         }
     }
 }

@@ -67,12 +67,17 @@ impl Lowering<'_> {
             epsilon: tables.norm.epsilon,
         };
         let (chunks, generation) = (shape.spans - shape.singles, bound.target.generation);
-        let stages = if generation == Generation::Hopper { 3 } else { 1 };
+        let (stages, head_blocks) = if generation == Generation::Hopper { (3, 4) } else { (1, 1) };
         let scan = Kernel::Dynamic("delta_scan", stages * STAGE_KIBIBYTES);
         let (prepare, pairs) = (Kernel::Dynamic("delta_prepare", 64), key_heads + value_heads.div_ceil(2));
         self.push(Launch::new(prepare, [chunks, pairs, 1], 256, &delta).with_most_shared(generation));
         self.push(Launch::new(scan, [shape.runs, value_heads, 2], 256, &delta).with_most_shared(generation));
         self.launch("delta_finish", [chunks, value_heads, 1], 256, &delta);
-        self.launch("delta_token", [shape.singles, value_heads, 1], 4 * STATE_DIM, &delta);
+        self.launch(
+            "delta_token",
+            [shape.singles * head_blocks, value_heads, 1],
+            4 * STATE_DIM / head_blocks,
+            &delta,
+        );
     }
 }

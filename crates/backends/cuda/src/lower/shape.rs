@@ -6,6 +6,9 @@ use surefoot_core::{Plan, Rows, Step};
 /// Queries that one block of `attend_spans` takes, and tokens in a chunk of the delta rule.
 const SPAN_ROWS: usize = 64;
 
+/// From this position on, a launch of its own merges the splits of attention sooner. Tuned on an H200.
+pub const DEEP_FROM: usize = 1024;
+
 /// The header's word that `fetch_step` reads the length from.
 const LENGTH_AT: usize = 6;
 
@@ -23,6 +26,8 @@ pub struct StepShape {
     /// Sequences that have one token, and those that have more.
     pub singles: usize,
     pub runs: usize,
+    /// Whether a sequence with one token is past `DEEP_FROM`.
+    pub is_deep: bool,
     /// Whether some output has a temperature, and with it each cut-off.
     pub draws: bool,
     pub top_k: bool,
@@ -34,13 +39,16 @@ impl StepShape {
         let counts = Counts::of(step, SPAN_ROWS);
         let draws =
             step.wanted().iter().map(|wanted| wanted.sampling).filter(|sampling| sampling.temperature > 0.0);
-        let singles = step.sequences().iter().filter(|sequence| sequence.rows.len() == 1).count();
+        let singles = step.sequences().iter().filter(|sequence| sequence.rows.len() == 1);
+        let is_deep = singles.clone().any(|sequence| sequence.start >= DEEP_FROM);
+        let singles = singles.count();
         let shape = Self {
             tokens: counts.tokens,
             outputs: counts.outputs,
             spans: counts.tiles,
             singles,
             runs: counts.sequences - singles,
+            is_deep,
             draws: draws.clone().next().is_some(),
             top_k: draws.clone().any(|sampling| sampling.top_k > 0),
             top_p: draws.clone().any(|sampling| sampling.top_p < 1.0),
