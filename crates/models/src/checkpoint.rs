@@ -10,36 +10,13 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::{Location, StoredTensor, folder, safetensors};
 
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
-use crate::layout::{Layout, Prefixes, is_spare};
+use crate::layout::{Prefixes, is_spare};
+use crate::origin::Origin;
 use crate::parameter::{Parameter, Part};
 use crate::parts::map_holders;
 use crate::runs::Runs;
 use crate::view::{MISMATCH, View};
 use crate::{Adapter, Adapters, Family, Layer, Outline, Spec, families, folder_warnings};
-
-/// Whose conventions the tensors follow.
-#[derive(Clone, Debug)]
-enum Origin {
-    Transformers(Prefixes),
-    Gguf(Metadata),
-}
-
-impl Origin {
-    fn name(&self, layout: &Layout, parameter: Parameter) -> String {
-        match *self {
-            Self::Transformers(prefixes) => layout.name(parameter, prefixes),
-            Self::Gguf(_) => layout.gguf_name(parameter),
-        }
-    }
-
-    /// The name of one `expert` of the `stack`, in files that hold each in a tensor of its own.
-    fn expert_name(&self, stack: &str, expert: usize) -> String {
-        match self {
-            Self::Transformers(_) => stack.replace(".experts.", &format!(".experts.{expert}.")) + ".weight",
-            Self::Gguf(_) => stack.replace("_exps.", &format!(".{expert}.")),
-        }
-    }
-}
 
 /// A supported model with every tensor that it needs, in the right shape and a supported format.
 #[derive(Clone, Debug)]
@@ -102,7 +79,7 @@ impl Checkpoint {
         tensors: BTreeMap<String, StoredTensor>,
     ) -> Self {
         let (stored_spec, adapters) = (spec.clone(), Attached::default());
-        let fused = fused_parts(&spec, &family.layout, &origin, &tensors);
+        let fused = origin.fused_parts(&spec, &family.layout, &tensors);
         Self {
             name,
             family,
@@ -373,26 +350,6 @@ impl Checkpoint {
             Origin::Gguf(_) => View::new(find(&name)?, &shape),
         }
     }
-}
-
-/// The parts that hold several of the decoder's matrices in one of `tensors`. Those that a converter joins or
-/// not, as it is asked, are looked for in the first layer that could have them.
-fn fused_parts(
-    spec: &Spec,
-    layout: &Layout,
-    origin: &Origin,
-    tensors: &BTreeMap<String, StoredTensor>,
-) -> Vec<Part> {
-    let optional = match origin {
-        Origin::Transformers(_) => vec![Part::ExpertGateUp],
-        Origin::Gguf(_) => [&[Part::Qkv][..], &Part::MERGED].concat(),
-    };
-    let is_present = |&&part: &&Part| {
-        let layer = spec.layers.iter().position(|layer| part.in_layer(layer, spec.hidden).is_some());
-        layer.is_some() && tensors.contains_key(&origin.name(layout, Parameter { part, layer, bias: false }))
-    };
-    let always = layout.fused.iter().filter(|part| !optional.contains(part));
-    optional.iter().filter(is_present).chain(always).copied().collect()
 }
 
 fn by_name(tensors: Vec<StoredTensor>, key: impl Fn(&str) -> String) -> BTreeMap<String, StoredTensor> {

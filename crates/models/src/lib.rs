@@ -20,6 +20,7 @@ mod gguf_keys;
 mod layout;
 mod locate;
 mod order;
+mod origin;
 mod parameter;
 mod parts;
 #[cfg(not(target_family = "wasm"))]

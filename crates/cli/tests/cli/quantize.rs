@@ -99,6 +99,20 @@ fn each_kind_holds_the_weights_that_quantizing_at_load_gives() {
 }
 
 #[test]
+fn so_do_the_files_of_hybrids_and_of_mixtures_from_either_kind_of_source() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("out.gguf");
+    for (name, source) in [("granitemoe", ""), ("qwen3_5", "model.gguf"), ("qwen3_5_moe", "model.gguf")] {
+        let source = tiny::fixture(name).join(source);
+        quantize(&source, "q8_0", &file).finish().succeeds();
+        let written = logits(&file, &[]);
+        let [loss, gap] =
+            [&[][..], &["--quant", "q8_0"]].map(|flags| distance(&written, &logits(&source, flags)));
+        assert!(gap < loss / 10.0, "{name} is {loss} from the original and {gap} from --quant");
+    }
+}
+
+#[test]
 fn the_file_is_the_same_on_any_threads_and_chats_as_the_original_does() {
     let model = model();
     let [one, three] = ["1", "3"].map(|threads| {

@@ -85,7 +85,7 @@ impl Attached {
                 if self.usual.iter().chain([adapter]).any(|it| it.replacement(holder).is_some()) {
                     if parameter.part == Part::DeltaNorm {
                         let why = "one replaces the norm within a DeltaNet layer, which all sequences share";
-                        let fix = "Load that adapter alone.";
+                        let fix = "Name that adapter as the model.";
                         return Err(Error::new(
                             ErrorKind::Usage,
                             "cannot choose among these adapters",

@@ -103,7 +103,8 @@ impl Transformer {
         let checkpoint = Checkpoint::open(&Location::Folder(folder.as_ref().to_owned()))?;
         let config = TransformerConfig::of(checkpoint.family(), checkpoint.spec()).ok_or_else(|| {
             let what = format!("cannot load {} as a Transformer", folder.as_ref().display());
-            let why = "it has settings beyond the Llama form and the classic one";
+            let family = checkpoint.family().name;
+            let why = format!("this {family} model has settings beyond the Llama form and the classic one");
             Error::new(ErrorKind::Model, what, why, "Load it as a Model, whose forward gives logits too.")
         })?;
         Self::of(config, &checkpoint, device)
