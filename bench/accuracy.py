@@ -29,6 +29,8 @@ from judge import Floats, bound, gguf_formats, mean_kl
 
 RANDOM_PROMPT_TOKENS = 256
 RANDOM_WEIGHTS = ["f32", "bf16", "q8_0"]
+# Of the likeliest token, on average.
+MOST_CERTAINTY = 0.8
 # Beyond this, the scores of transformers' plain attention take too much memory.
 LONGEST_EAGER_PROMPT = 2048
 # Quantizing leaves these as they are: routers, a shared expert's gate, convolutions and GPT-2's positions.
@@ -211,6 +213,8 @@ def main() -> None:
             tokens = prompt(args, subject.model.config)
             with torch.no_grad():
                 logits = subject.model(torch.tensor([tokens], device=place), use_cache=False).logits
+            if args.make_random and not logits.softmax(-1).amax(-1).mean() < MOST_CERTAINTY:
+                raise SystemExit("The random model is so sure of its tokens that no error would show.")
             expected = logits[0].cpu().numpy()
             torch.cuda.empty_cache()
             results += [jobs.submit(measure, args, subject, it, tokens, expected) for it in args.device]

@@ -34,7 +34,8 @@ def configurations(width: int) -> dict[str, tuple[str, dict[str, Any]]]:
     hybrid |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     eight = {"num_experts_per_tok": 8, "moe_intermediate_size": width // 4}
     shared = {"num_experts": 256, "shared_expert_intermediate_size": width // 4}
-    granite: dict[str, Any] = {"num_local_experts": 32, "num_experts_per_tok": 8, "tie_word_embeddings": True}
+    # Its embedding is not tied here: after so few layers, each token would predict only itself.
+    granite: dict[str, Any] = {"num_local_experts": 32, "num_experts_per_tok": 8}
     granite |= {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
     granite |= {"attention_multiplier": 1 / 64, "intermediate_size": width // 2}
     qwen3 = {"num_experts": 128, "norm_topk_prob": True}
@@ -71,7 +72,7 @@ def randomize(name: str, values: Any, config: Any) -> None:
     elif name.endswith("dt_bias"):
         values.uniform_(-5, 0)
     elif "embed_tokens" in name and not config.tie_word_embeddings:
-        values.normal_(0, 1)
+        values.normal_(0, 1 / getattr(config, "embedding_multiplier", 1))
     elif values.dim() > 1:
         # Granite scales its scores down further than by the root of a head's size.
         is_sharpened = hasattr(config, "attention_multiplier") and ("q_proj" in name or "k_proj" in name)

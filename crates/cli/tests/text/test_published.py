@@ -47,9 +47,10 @@ def chat_server(model):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = next(found for line in process.stderr if (found := re.search(r"http://\S+", line)))[0]
+            [served] = json.load(urllib.request.urlopen(f"{address}/v1/models"))["data"]
 
             def post(**body):
-                data = json.dumps({"model": model.name, "temperature": 0, "max_tokens": 8} | body).encode()
+                data = json.dumps({"model": served["id"], "temperature": 0, "max_tokens": 8} | body).encode()
                 url, headers = f"{address}/v1/chat/completions", {"Content-Type": "application/json"}
                 return json.load(urllib.request.urlopen(urllib.request.Request(url, data, headers)))
 

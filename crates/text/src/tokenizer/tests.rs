@@ -138,7 +138,7 @@ fn a_long_text_gives_the_same_ids_in_portions_as_whole() {
     let texts: String = rows("gpt-2").into_iter().map(|row| row.text).collect();
     let long = texts.repeat(5 * input::PORTION_BYTES / texts.len());
     for (index, tokenizer) in DECODERS.into_iter().flat_map(both).enumerate() {
-        assert_eq!(tokenizer.0.has_words, index < 14);
+        assert_eq!(tokenizer.0.has_words, index < 16);
         assert!(tokenizer.encode(&long, false).unwrap() == tokenizer.run(&long, false).unwrap().get_ids());
     }
 }

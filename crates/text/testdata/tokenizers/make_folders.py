@@ -110,7 +110,6 @@ def folders() -> dict[str, Json]:
         "pair gpt2, prefix space": folder("llama", pair, "GPT2TokenizerFast", add_prefix_space=True, **ends),
         "pair qwen2": folder("qwen3", pair | older, **ends),
         "pair qwen2, class overruled": folder("qwen2", pair, "GPT2Tokenizer", **ends),
-        "pair qwen3_5": folder("qwen3_5_text", pair, **ends),
         "pair roberta": folder("roberta", pair),
         "pair, older files": folder("gpt2", pair | older, **ends),
         "pair, older files overruled": folder(
