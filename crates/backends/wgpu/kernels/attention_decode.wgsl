@@ -36,14 +36,18 @@ fn run(t: u32, group: u32) {
     let token = token_at(row);
     let quad = min(t % SLICE_LANES, QUADS - 1u);
 
+    let query_factor = factor_of_queries(t, row, head) * $SCALE;
+#if WRITES_CACHE
+    let source = $FIRST_KV_HEAD + kv_head;
+    let key_factor = factor_of_keys(t, row, source);
+#end
     if t < QUADS {
-        fresh[t] = quad_of_queries(row, head, t, token.position) * (factor_of_queries(row, head) * $SCALE);
+        fresh[t] = quad_of_queries(row, head, t, token.position) * query_factor;
     }
 #if WRITES_CACHE
     // The last threads, so that on most GPUs this runs beside the query's work.
     if t >= THREADS - SLICE_LANES && t % SLICE_LANES < QUADS && split == 0u {
-        let source = $FIRST_KV_HEAD + kv_head;
-        let key = narrow(quad_of_keys(row, source, quad, token.position) * factor_of_keys(row, source));
+        let key = narrow(quad_of_keys(row, source, quad, token.position) * key_factor);
         let value = narrow(quad_of_values(row, source, quad, 0u));
         fresh[QUADS + quad] = widen(key);
         fresh[2u * QUADS + quad] = widen(value);
@@ -65,10 +69,7 @@ fn run(t: u32, group: u32) {
     var sums = vec4(0.0);
 #if WRITES_CACHE
     if split == 0u {
-        largest = 0.0;
-        for (var i = 0u; i < QUADS; i++) {
-            largest += dot(fresh[i], fresh[QUADS + i]);
-        }
+        largest = sum_all(t, select(0.0, dot(fresh[quad], fresh[QUADS + quad]), t < QUADS));
         // Not simply 1, so that a score that is not finite shows in the result.
         total = select(0.0, exp(largest - max(largest, LOWEST)), t == 0u);
         sums = select(vec4(0.0), fresh[2u * QUADS + quad], t < SLICE_LANES);

@@ -1,6 +1,8 @@
-// Chooses each row's experts: a workgroup for each row. A thread ranks its expert by counting those that beat
-// it, which takes no round for each choice. Scores are compared as integers, so the ranks are distinct whatever
-// the scores are, and the kernels that index by the choices stay within their buffers.
+// Chooses each row's experts: a workgroup for each row, and no round for each choice.
+//
+// The experts are dealt into CHOSEN hands, and none that is below the best of the worst hand can be chosen. The
+// few that remain each count those that beat them. Scores are compared as integers, so the ranks are distinct
+// whatever the scores are, and the kernels that index by the choices stay within their buffers.
 
 #include base
 #include step
@@ -10,57 +12,78 @@
 
 const EXPERTS = $EXPERTS;
 const CHOSEN = $CHOSEN;
-const QUADS = (EXPERTS + 3u) / 4u;
+const SIGN = 0x80000000u;
 
-var<workgroup> keys: array<vec4<u32>, QUADS>;
+var<workgroup> hands: array<atomic<u32>, CHOSEN>;
+// The key and the number of each expert that remains, in any order.
+var<workgroup> candidates: array<vec2<u32>, EXPERTS>;
+var<workgroup> candidate_count: atomic<u32>;
 var<workgroup> shares: array<f32, CHOSEN>;
 
 // In the order of the scores, with the two zeros equal and NaN above all.
 fn key_of(score: f32) -> u32 {
-    let bits = bitcast<u32>(score);
-    let size = bits & 0x7fffffffu;
-    return select(select(0x80000000u + size, 0x80000000u - size, bits != size), 0xffffffffu, size > 0x7f800000u);
+    let size = bitcast<u32>(score) & ~SIGN;
+    return select(SIGN + size, SIGN - size, bitcast<u32>(score) != size && size <= 0x7f800000u);
+}
+
+fn score_of(key: u32) -> f32 {
+    return bitcast<f32>(select(key - SIGN, (SIGN - key) | SIGN, key < SIGN));
 }
 
 fn run(t: u32, row: u32) {
     if row >= row_count() {
         return;
     }
-    var largest = LOWEST;
-    for (var quad = t; quad < QUADS; quad += THREADS) {
-        var found: vec4<u32>;
-#for i 4
-        let score$i = scores[row * EXPERTS + min(4u * quad + $i, EXPERTS - 1u)];
-        found[$i] = select(0u, key_of(score$i), 4u * quad + $i < EXPERTS);
-        largest = max(largest, score$i);
-#end
-        keys[quad] = found;
+    for (var hand = t; hand < CHOSEN; hand += THREADS) {
+        atomicStore(&hands[hand], 0u);
     }
-    largest = max_all(t, largest);
-
+    atomicStore(&candidate_count, 0u);
+    workgroupBarrier();
+    for (var expert = t; expert < EXPERTS; expert += THREADS) {
+        atomicMax(&hands[expert % CHOSEN], key_of(scores[row * EXPERTS + expert]));
+    }
+    workgroupBarrier();
+    var bar = 0xffffffffu;
+    var highest = 0u;
+    for (var hand = 0u; hand < CHOSEN; hand++) {
+        let best = atomicLoad(&hands[hand]);
+        bar = min(bar, best);
+        highest = max(highest, best);
+    }
     var total = 0.0;
     for (var expert = t; expert < EXPERTS; expert += THREADS) {
         let score = scores[row * EXPERTS + expert];
-        let own = key_of(score);
-        var beaten = vec4(0u);
-        for (var quad = 0u; quad < QUADS; quad++) {
-            // An equal score wins if its number is lower.
-            let bar = select(vec4(own), vec4(own - 1u), 4u * quad + vec4(0u, 1u, 2u, 3u) < vec4(expert));
-            beaten += vec4<u32>(keys[quad] > bar);
+        if key_of(score) >= bar {
+            candidates[atomicAdd(&candidate_count, 1u)] = vec2(key_of(score), expert);
         }
-        let rank = beaten.x + beaten.y + beaten.z + beaten.w;
-        let share = exp(score - largest);
-        if rank < CHOSEN {
-            choices[2u * row * CHOSEN + rank] = f32(expert);
-            shares[rank] = share;
-        }
-#if NORMALIZED
-        total += select(0.0, share, rank < CHOSEN);
-#else
-        total += share;
+#if !NORMALIZED
+        total += exp(score - score_of(highest));
 #end
     }
+    workgroupBarrier();
+
+    let count = atomicLoad(&candidate_count);
+    for (var i = t; i < count; i += THREADS) {
+        let own = candidates[i];
+        var rank = 0u;
+        for (var j = 0u; j < count; j++) {
+            let other = candidates[j];
+            // Of equal scores the lower number wins.
+            rank += u32(other.x > own.x - u32(other.y < own.y));
+        }
+        if rank < CHOSEN {
+            choices[2u * row * CHOSEN + rank] = f32(own.y);
+            shares[rank] = exp(score_of(own.x) - score_of(highest));
+        }
+    }
+#if NORMALIZED
+    workgroupBarrier();
+    for (var rank = 0u; rank < CHOSEN; rank++) {
+        total += shares[rank];
+    }
+#else
     total = sum_all(t, total);
+#end
     for (var rank = t; rank < CHOSEN; rank += THREADS) {
         choices[(2u * row + 1u) * CHOSEN + rank] = shares[rank] / total;
     }

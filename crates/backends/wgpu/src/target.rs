@@ -50,6 +50,8 @@ pub(crate) struct Tuning {
     pub matvec_threads: usize,
     /// The most threads that share a row.
     pub matvec_lanes: usize,
+    /// The least chunks of a row that a thread takes, where that leaves enough workgroups.
+    pub matvec_chunks: usize,
     /// The most 16-byte vectors of weights that a thread has in flight.
     pub matvec_vectors: usize,
     /// The most tokens for which `matvec` beats a tiled product.
@@ -98,6 +100,7 @@ impl Tuning {
             busy_groups: 64,
             matvec_threads: 128,
             matvec_lanes: 32,
+            matvec_chunks: 1,
             matvec_vectors: 8,
             matvec_tokens: 8,
             large_tile: tile([2, 2], [2, 2], 32),
@@ -126,8 +129,7 @@ impl Tuning {
             matvec_threads: 256,
             matvec_lanes: 64,
             large_tile: tile([2, 2], [4, 2], 32),
-            expert_tile: tile([1, 4], [2, 2], 64),
-            expert_lanes: 128,
+            expert_lanes: 64,
             delta_lanes: [4, 8],
             delta_threads: 256,
             delta_tokens: 16,
@@ -160,7 +162,7 @@ impl Tuning {
                 ..integrated
             },
             (DeviceKind::Discrete, NVIDIA) => {
-                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, ..discrete }
+                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, matrix_head_dim: 256, ..discrete }
             }
             (DeviceKind::Discrete, _) => discrete,
             (_, APPLE) => Self {
@@ -285,6 +287,7 @@ impl Target {
             ("memory_bytes", 1..=usize::MAX, &mut self.memory_bytes),
             ("packed_tiles", 0..=packed_tiles, &mut packed_tiles),
             ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
+            ("matvec_chunks", 1..=8, &mut tuning.matvec_chunks),
             ("matvec_tokens", 1..=64, &mut tuning.matvec_tokens),
             ("expert_rows", 0..=64, &mut tuning.expert_rows),
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),

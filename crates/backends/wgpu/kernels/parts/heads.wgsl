@@ -14,7 +14,22 @@ const QUADS = (HEAD_DIM + 3u) / 4u;
 #read gain$h: array<f32>
 #end
 
-// What the head's norm multiplies by.
+#if ONE_HEAD
+// What the head's norm multiplies by. Every thread of the workgroup calls it.
+fn factor_of_$NAME(t: u32, row: u32, head: u32) -> f32 {
+#if NORM
+    var squares = 0.0;
+    for (var i = t; i < HEAD_DIM; i += THREADS) {
+        let x = $NAME[(row * $HEADS + head) * HEAD_DIM + i];
+        squares += x * x;
+    }
+    return inverseSqrt(sum_all(t, squares) / f32(HEAD_DIM) + $EPSILON);
+#else
+    return 1.0;
+#end
+}
+#else
+// The same, for a thread on its own.
 fn factor_of_$NAME(row: u32, head: u32) -> f32 {
 #if NORM
     var squares = 0.0;
@@ -29,6 +44,7 @@ fn factor_of_$NAME(row: u32, head: u32) -> f32 {
     return 1.0;
 #end
 }
+#end
 
 fn gained$h(start: u32, i: u32) -> f32 {
 #if NORM

@@ -12,6 +12,10 @@ use crate::layout::cache_parts;
 /// With more sequences than this, their own workgroups fill the GPU and none is split.
 const MOST_SPLIT_SEQUENCES: usize = 8;
 
+/// The sums of a wider head leave `attention_cooperative` registers for only so many positions at a time.
+const WIDE_HEAD: usize = 128;
+const WIDE_HEAD_KEYS: usize = 16;
+
 /// A value that is read head by head: its name in the shader, and what is done to each head.
 type Source = (&'static str, (Value, HeadTransform));
 
@@ -119,6 +123,7 @@ impl Lowering<'_> {
         launch.groups_a_row(heads.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
             when.clone();
         launch
+            .set("ONE_HEAD", true)
             .set("SPLITS", splits)
             .set("SLICE_LANES", slice_lanes)
             .set("LOADS", tuning.cache_loads.min(slice_lanes));
@@ -165,7 +170,8 @@ impl Lowering<'_> {
 
     /// `None` where there are no matrix units, or the head is too wide.
     fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
-        let (target, keys) = (self.target, self.target.tuning.keys);
+        let target = self.target;
+        let keys = if heads.head_dim > WIDE_HEAD { WIDE_HEAD_KEYS } else { target.tuning.keys };
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
         (heads.head_dim <= target.tuning.matrix_head_dim).then_some(())?;
         let fragments = heads.head_dim.div_ceil(side);

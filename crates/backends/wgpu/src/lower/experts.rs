@@ -16,8 +16,10 @@ use super::matvec::{Load, Teams, takes_dot};
 use super::{Choice, Launch, Lowering, Resource, Span, When};
 use crate::kernels::Defines;
 
-/// The kernels that route and sort keep two words for each expert in workgroup memory.
+/// The kernels that route and sort keep two words for each expert in workgroup memory, and `route` two for each
+/// that is chosen.
 const MOST_EXPERTS: usize = 1024;
+const MOST_CHOSEN: usize = 64;
 
 /// What passes between a mixture's launches.
 #[derive(Clone, Copy)]
@@ -67,12 +69,18 @@ impl Source {
 }
 
 pub(super) fn check(graph: &Graph) -> Result<()> {
-    let counts = graph.nodes().iter().filter_map(|node| match node.op {
-        Op::Route { scores, .. } => Some(graph.shape(scores).width),
-        _ => node.op.stack().map(|stack| stack.count),
+    let mut choices = graph.nodes().iter().filter_map(|node| match node.op {
+        Op::Route { scores, routing } => Some((graph.shape(scores).width, routing.chosen)),
+        Op::Mixture(Mixture { stack, routing, .. }) => Some((stack.count, routing.chosen)),
+        _ => None,
     });
-    let Some(count) = counts.max().filter(|&count| count > MOST_EXPERTS) else { return Ok(()) };
-    let why = format!("a layer has {count} experts, and the wgpu back end takes {MOST_EXPERTS} at most");
+    let Some((experts, chosen)) = choices.find(|it| it.0 > MOST_EXPERTS || it.1 > MOST_CHOSEN) else {
+        return Ok(());
+    };
+    let why = format!(
+        "a layer chooses {chosen} of {experts} experts, and the wgpu back end takes {MOST_CHOSEN} of {MOST_EXPERTS} \
+         at most"
+    );
     Err(refusal("cannot run a mixture of experts", why))
 }
 
@@ -89,7 +97,7 @@ impl Lowering<'_> {
         launch
             .bind("scores", scores)
             .bind("choices", choices)
-            .reductions(&["sum_all", "max_all"])
+            .reductions(&["sum_all"])
             .set("EXPERTS", experts)
             .set("CHOSEN", routing.chosen)
             .set("NORMALIZED", routing.normalized);

@@ -49,6 +49,13 @@ impl<'a> Teams<'a> {
         while teams.rows > 1 && rows / teams.group_rows() < tuning.busy_groups {
             teams.rows /= 2;
         }
+        // Staging and summing cost a workgroup the same however many rows it has.
+        while teams.lanes > least_lanes
+            && chunks < tuning.matvec_chunks * teams.lanes
+            && rows / teams.group_rows() >= 2 * tuning.busy_groups
+        {
+            teams.lanes /= 2;
+        }
         let matrices = segments[0].projections.len();
         while teams.lanes > 8 && teams.shared_bytes(matrices) > target.shared_bytes {
             teams.lanes /= 2;

@@ -28,7 +28,7 @@ fn designs() -> Vec<Design> {
             format: Format::Q4_K,
             hidden: 2048,
             recurrent: published,
-            experts: experts(1024, 16, true),
+            experts: experts(1024, 64, true),
             ..small
         },
         Design { recurrent: awkward, hidden: 99, experts: experts(5, 3, false), ..small },
