@@ -7,7 +7,7 @@
 mod model;
 
 use std::error::Error;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use model::{Design, Experts};
 use surefoot_core::{Backend, Bindings, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step};
@@ -42,6 +42,9 @@ fn designs() -> [(&'static str, Design); 9] {
     ]
 }
 
+/// A GPU that was idle takes a while to raise its clock, and until then runs several times slower.
+const WARM_UP: Duration = Duration::from_millis(200);
+
 fn median(mut seconds: Vec<f64>) -> f64 {
     seconds.sort_by(f64::total_cmp);
     1e6 * seconds[seconds.len() / 2]
@@ -65,6 +68,11 @@ fn prepare(
 
 fn measure([mut plain, mut profiled]: [Box<dyn Program>; 2], step: &Step) -> Result<String> {
     let (mut recording, mut running, mut output) = (vec![], vec![], Output::default());
+    let start = Instant::now();
+    while start.elapsed() < WARM_UP {
+        plain.run(step)?;
+        plain.wait(&mut output)?;
+    }
     for _ in 0..if step.tokens().len() < 64 { 15 } else { 3 } {
         let start = Instant::now();
         plain.run(step)?;
