@@ -43,7 +43,7 @@ fn designs() -> [(&'static str, Design); 9] {
 }
 
 /// A GPU that was idle takes a while to raise its clock, and until then runs several times slower.
-const WARM_UP: Duration = Duration::from_millis(200);
+const WARM_UP: Duration = Duration::from_millis(500);
 
 fn median(mut seconds: Vec<f64>) -> f64 {
     seconds.sort_by(f64::total_cmp);

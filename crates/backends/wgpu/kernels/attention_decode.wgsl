@@ -69,7 +69,14 @@ fn run(t: u32, group: u32) {
     var sums = vec4(0.0);
 #if WRITES_CACHE
     if split == 0u {
+#if LONG_HEADS
         largest = sum_all(t, select(0.0, dot(fresh[quad], fresh[QUADS + quad]), t < QUADS));
+#else
+        largest = 0.0;
+        for (var i = 0u; i < QUADS; i++) {
+            largest += dot(fresh[i], fresh[QUADS + i]);
+        }
+#end
         // Not simply 1, so that a score that is not finite shows in the result.
         total = select(0.0, exp(largest - max(largest, LOWEST)), t == 0u);
         sums = select(vec4(0.0), fresh[2u * QUADS + quad], t < SLICE_LANES);

@@ -50,7 +50,7 @@ pub(crate) struct Tuning {
     pub matvec_threads: usize,
     /// The most threads that share a row.
     pub matvec_lanes: usize,
-    /// The least chunks of a row that a thread takes, where that leaves enough workgroups.
+    /// The least chunks of a quantized row that a thread takes, where that leaves enough workgroups.
     pub matvec_chunks: usize,
     /// The most 16-byte vectors of weights that a thread has in flight.
     pub matvec_vectors: usize,
@@ -91,7 +91,7 @@ pub(crate) struct Tuning {
 }
 
 impl Tuning {
-    /// Only NVIDIA's row was measured, on an H100. The others follow from each design's subgroup
+    /// Only NVIDIA's row was measured, on an H100 and an H200. The others follow from each design's subgroup
     /// width, shared memory and size.
     fn new(offer: &Offer) -> Self {
         let tile = |teams, fragments, depth| Tile { teams, fragments, depth };
@@ -162,7 +162,7 @@ impl Tuning {
                 ..integrated
             },
             (DeviceKind::Discrete, NVIDIA) => {
-                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, matrix_head_dim: 256, ..discrete }
+                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, matrix_head_dim: 256, matvec_chunks: 2, expert_tile: tile([1, 2], [2, 2], 32), ..discrete }
             }
             (DeviceKind::Discrete, _) => discrete,
             (_, APPLE) => Self {

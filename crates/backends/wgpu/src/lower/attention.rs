@@ -12,6 +12,9 @@ use crate::layout::cache_parts;
 /// With more sequences than this, their own workgroups fill the GPU and none is split.
 const MOST_SPLIT_SEQUENCES: usize = 8;
 
+/// Up to this width a thread takes a head's dot product alone faster than its workgroup does together.
+const SHORT_HEAD: usize = 64;
+
 /// The sums of a wider head leave `attention_cooperative` registers for only so many positions at a time.
 const WIDE_HEAD: usize = 128;
 const WIDE_HEAD_KEYS: usize = 16;
@@ -124,6 +127,7 @@ impl Lowering<'_> {
             when.clone();
         launch
             .set("ONE_HEAD", true)
+            .set("LONG_HEADS", head_dim > SHORT_HEAD)
             .set("SPLITS", splits)
             .set("SLICE_LANES", slice_lanes)
             .set("LOADS", tuning.cache_loads.min(slice_lanes));

@@ -49,8 +49,9 @@ impl<'a> Teams<'a> {
         while teams.rows > 1 && rows / teams.group_rows() < tuning.busy_groups {
             teams.rows /= 2;
         }
-        // Staging and summing cost a workgroup the same however many rows it has.
+        // Turning the input into levels costs a workgroup the same however many rows it has.
         while teams.lanes > least_lanes
+            && stages[0]
             && chunks < tuning.matvec_chunks * teams.lanes
             && rows / teams.group_rows() >= 2 * tuning.busy_groups
         {
