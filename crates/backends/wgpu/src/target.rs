@@ -161,9 +161,15 @@ impl Tuning {
                 submission_megaflops: 2_000,
                 ..integrated
             },
-            (DeviceKind::Discrete, NVIDIA) => {
-                Self { busy_groups: 256, small_tile: tile([2, 2], [2, 2], 64), splits: 16, matrix_head_dim: 256, matvec_chunks: 2, expert_tile: tile([1, 2], [2, 2], 32), ..discrete }
-            }
+            (DeviceKind::Discrete, NVIDIA) => Self {
+                busy_groups: 256,
+                small_tile: tile([2, 2], [2, 2], 64),
+                splits: 16,
+                matrix_head_dim: 256,
+                matvec_chunks: 2,
+                expert_tile: tile([1, 2], [2, 2], 32),
+                ..discrete
+            },
             (DeviceKind::Discrete, _) => discrete,
             (_, APPLE) => Self {
                 large_tile: tile([2, 2], [4, 4], 32),

@@ -110,7 +110,7 @@ fn too_many_experts_and_too_large_a_state_are_refused_by_name() {
     let experts = |count, chosen| Some(Experts { count, chosen, has_shared: false });
     for (design, why) in [
         (Design { experts: experts(1025, 2), ..Design::SMALL }, "2 of 1025 experts"),
-(Design { experts: experts(100, 65), ..Design::SMALL }, "65 of 100 experts"),
+        (Design { experts: experts(100, 65), ..Design::SMALL }, "65 of 100 experts"),
         (Design { recurrent: recurrent(129, 4), ..Design::SMALL }, "129×64 with 4 taps"),
         (Design { recurrent: recurrent(64, 5), ..Design::SMALL }, "64×64 with 5 taps"),
     ] {
