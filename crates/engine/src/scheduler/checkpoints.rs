@@ -11,7 +11,10 @@ use surefoot_core::PAGE_TOKENS;
 /// extra step of a mixture of experts takes as long as 120 tokens of a prompt.
 const PAYING_TOKENS: usize = 256;
 
-/// A cut is also made if it saves this part of the tokens before it. A long prompt has about so many sparse checkpoints.
+/// A cut is also made if it saves one in so many of the tokens before it.
+const PAYING_SHARE: usize = 32;
+
+/// A long prompt has up to so many sparse checkpoints.
 const PARTS: usize = 16;
 
 /// Sparse checkpoints are at least this far apart.
@@ -96,7 +99,7 @@ impl Outlook {
     /// The checkpoints that should lie on the prompt, in order. They include the `existing` ones, each with the reason
     /// that this prompt has for it. A place that is too near an earlier checkpoint to pay for a cut is left to that.
     pub fn marks(&self, existing: &[usize]) -> Vec<Mark> {
-        let paying = |at: usize| (at / PARTS).clamp(1, PAYING_TOKENS);
+        let paying = |at: usize| (at / PAYING_SHARE).clamp(1, PAYING_TOKENS);
         let before = |at: usize, reason| Mark { at: page_start(at.saturating_sub(MARGIN_TOKENS)), reason };
         let end = before(self.prompt_len, Reason::Turn);
         let fork = Mark { at: page_start(self.seen), reason: Reason::Shared };
