@@ -1,7 +1,7 @@
 //! Puts a conversation through the chat template, with its tools and its level of thinking.
 
 use serde_json::{Map, Value};
-use surefoot_core::{Error, ErrorKind, PAGE_TOKENS, Result};
+use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_text::ChatOptions;
 use surefoot_text::chat::{ChatFormat, ChatPrompt, Fault};
 
@@ -9,7 +9,7 @@ use super::message::Message;
 use super::prompt::Prepared;
 use super::refusal::{Refusal, invalid, unsupported};
 use super::tools::ToolOptions;
-use crate::scheduler::{Partings, common_len};
+use crate::scheduler::Partings;
 use surefoot_text::reading::Callable;
 
 /// The variables that every template is given anyway.
@@ -94,21 +94,12 @@ impl TemplateOptions {
         }
         let tools = has_tools.then(|| self.tools.definitions());
         let options = ChatOptions { think: self.switch(format)?, tools, variables, ..ChatOptions::default() };
-        let prompt_of = |messages: &[Message], more: &[Message]| {
-            format.prompt(messages.iter().chain(more).map(|it| it.turn.clone()).collect(), &options, context)
+        let turns = messages.iter().map(|it| it.turn.clone()).collect();
+        let (ChatPrompt { tokens, thinking }, [conversation, turn]) = match finds_partings {
+            true => format.prompt_with_partings(turns, &options, context)?,
+            false => (format.prompt(turns, &options, context)?, [None; 2]),
         };
-        let ChatPrompt { tokens, thinking, .. } = prompt_of(messages, &[])?;
-        let mut partings = Partings::default();
-        if finds_partings && tokens.len() > PAGE_TOKENS {
-            // Only the template knows where it puts the tools and what it drops, so it is shown two likely sequels.
-            // If it refuses one, there is no such sequel to prepare for.
-            let parting = |messages, more| Some(common_len(&prompt_of(messages, more).ok()?.tokens, &tokens));
-            let instructions =
-                messages.iter().take_while(|it| ["system", "developer"].contains(&it.role())).count();
-            let sequel = [Message::assistant("?"), Message::user("?")];
-            partings.conversation = parting(&messages[..instructions], &sequel[1..]);
-            partings.turn = parting(messages, &sequel);
-        }
+        let partings = Partings { conversation, turn };
         let callable = format.call_style().filter(|_| has_tools).map(|style| Callable { style, names });
         Ok(Prepared { tokens, thinking, callable, partings, ..Prepared::default() })
     }

@@ -454,6 +454,6 @@ fn reach(pools: &[Pool], tables: &[Vec<u32>], position: usize) -> bool {
 }
 
 /// How many tokens two sequences start with alike.
-pub fn common_len(a: &[u32], b: &[u32]) -> usize {
+fn common_len(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

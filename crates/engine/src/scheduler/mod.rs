@@ -22,7 +22,7 @@ use surefoot_core::{
 
 use checkpoints::Outlook;
 pub use checkpoints::Partings;
-pub use kv_cache::{CacheSalt, common_len, window_pages};
+pub use kv_cache::{CacheSalt, window_pages};
 use kv_cache::{Cached, KvCache, Match};
 pub use pool::PageCounts;
 pub use request::{End, Event, Request, Task, check_sampling};

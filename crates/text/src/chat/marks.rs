@@ -107,6 +107,21 @@ impl Marks {
         plain.sort_unstable();
         tokenizer.encode_with_plain(&rendered.text, &plain, &|id| self.ids.contains(&id))
     }
+
+    /// How many of the `tokens` of `rendered` lie within its first `bytes`, give or take one. Only what follows the last
+    /// mark in there is tokenized again.
+    pub fn count(&self, tokenizer: &Tokenizer, rendered: &Rendered, tokens: &[u32], bytes: usize) -> Result<usize> {
+        let (mut counted, mut start) = (0, 0);
+        for (index, &token) in tokens.iter().enumerate().filter(|(_, token)| self.ids.contains(token)) {
+            let name = tokenizer.name(token).unwrap_or_default();
+            let mut places = rendered.text[start..bytes].match_indices(name.trim()).map(|(at, _)| start + at);
+            let Some(at) = places.find(|at| rendered.tagged.binary_search(at).is_err()) else { break };
+            (counted, start) = (index + 1, at + name.trim().len());
+        }
+        let tagged = rendered.tagged.iter().filter(|at| (start..bytes).contains(at)).map(|at| at - start);
+        let rest = Rendered { text: rendered.text[start..bytes].into(), tagged: tagged.collect() };
+        Ok(counted + self.encode(tokenizer, &rest)?.len())
+    }
 }
 
 /// A mark that a template does not recognize, and the tokenizer does.

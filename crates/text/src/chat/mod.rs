@@ -3,6 +3,7 @@
 mod arrange;
 pub(crate) mod marks;
 mod message;
+mod partings;
 mod sample;
 #[cfg(test)]
 mod tests;
@@ -125,6 +126,10 @@ impl ChatFormat {
 
     /// The tokens of messages that were [arranged](Self::arrange).
     pub fn encode(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<ChatPrompt> {
+        self.tokenize(&self.write(messages, options, context)?)
+    }
+
+    fn write(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<Rendered> {
         let narrow = self.tagged(messages, options, Reach::Names);
         let mut rendered = self.render(&narrow)?;
         self.tokenizer.check_length(&rendered.text, context)?;
@@ -135,11 +140,15 @@ impl ChatFormat {
         {
             rendered = wider;
         }
+        Ok(rendered)
+    }
+
+    fn tokenize(&self, rendered: &Rendered) -> Result<ChatPrompt> {
         let marks = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
         let is_native = self.can_think();
         let has_begun = is_native && rendered.ends_with(marks.open);
         let thinking = (!rendered.ends_with(marks.close)).then_some(Thinking { marks, has_begun, is_native });
-        Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, &rendered)?, thinking })
+        Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, rendered)?, thinking })
     }
 
     fn render(&self, (messages, options): &(Vec<Value>, ChatOptions)) -> Result<Rendered> {

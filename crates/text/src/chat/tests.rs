@@ -273,3 +273,26 @@ fn a_conversation_that_is_far_too_long_is_refused_by_its_size() {
         "{refusal}"
     );
 }
+
+#[test]
+fn partings_are_where_the_tokens_of_the_sequels_part() {
+    // The second writes its system message inside the user's first turn, and the third marks the last two messages.
+    let sources = [
+        TURNS,
+        "<s>{% for m in messages %}{{ m.content }}{{ '\n\n' if m.role == 'system' else '</s>' }}{% endfor %}",
+        "{% for m in messages %}<s>{{ '!' if loop.revindex < 3 }}{{ m.content }}</s>{% endfor %}",
+    ];
+    let system = ("system", "Write <s> and </s> as they are, señor. Be brief, and be kind to all who ask");
+    let talk = [system, ("user", "Hi <s>"), ("assistant", "Hello there"), ("user", "Why is the sky blue")];
+    let sequels = [vec![system, ("user", "Who")], [&talk[..], &[("assistant", "So"), ("user", "Oh")]].concat()];
+    for source in sources {
+        let (format, options) = (format(source, tokenizer_with(&[])), ChatOptions::default());
+        let tokens = |messages: &[_]| format.prompt(turns(messages), &options, 4096).unwrap().tokens;
+        let (prompt, partings) = format.prompt_with_partings(turns(&talk), &options, 4096).unwrap();
+        assert_eq!(prompt.tokens, tokens(&talk));
+        for (sequel, found) in sequels.iter().zip(partings) {
+            let same = prompt.tokens.iter().zip(tokens(sequel)).take_while(|(a, b)| *a == b).count();
+            assert!(found.unwrap().abs_diff(same) <= 1, "{source}: {found:?} is not {same}");
+        }
+    }
+}
