@@ -110,7 +110,13 @@ impl Marks {
 
     /// How many of the `tokens` of `rendered` lie within its first `bytes`, give or take one. Only what follows the last
     /// mark in there is tokenized again.
-    pub fn count(&self, tokenizer: &Tokenizer, rendered: &Rendered, tokens: &[u32], bytes: usize) -> Result<usize> {
+    pub fn count(
+        &self,
+        tokenizer: &Tokenizer,
+        rendered: &Rendered,
+        tokens: &[u32],
+        bytes: usize,
+    ) -> Result<usize> {
         let (mut counted, mut start) = (0, 0);
         for (index, &token) in tokens.iter().enumerate().filter(|(_, token)| self.ids.contains(token)) {
             let name = tokenizer.name(token).unwrap_or_default();

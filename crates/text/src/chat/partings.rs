@@ -19,7 +19,8 @@ impl ChatFormat {
         context: usize,
     ) -> Result<(ChatPrompt, [Option<usize>; 2])> {
         let turns = [Message::new("assistant", "?"), Message::new("user", "?")];
-        let instructions = messages.iter().take_while(|it| ["system", "developer"].contains(&&*it.role)).count();
+        let instructions =
+            messages.iter().take_while(|it| ["system", "developer"].contains(&&*it.role)).count();
         let sequels = [[&messages[..instructions], &turns[1..]].concat(), [&messages[..], &turns].concat()];
         let rendered = self.write(&self.arrange(messages, options, context)?, options, context)?;
         let prompt = self.tokenize(&rendered)?;

@@ -284,7 +284,8 @@ fn partings_are_where_the_tokens_of_the_sequels_part() {
     ];
     let system = ("system", "Write <s> and </s> as they are, señor. Be brief, and be kind to all who ask");
     let talk = [system, ("user", "Hi <s>"), ("assistant", "Hello there"), ("user", "Why is the sky blue")];
-    let sequels = [vec![system, ("user", "Who")], [&talk[..], &[("assistant", "So"), ("user", "Oh")]].concat()];
+    let sequels =
+        [vec![system, ("user", "Who")], [&talk[..], &[("assistant", "So"), ("user", "Oh")]].concat()];
     for source in sources {
         let (format, options) = (format(source, tokenizer_with(&[])), ChatOptions::default());
         let tokens = |messages: &[_]| format.prompt(turns(messages), &options, 4096).unwrap().tokens;
