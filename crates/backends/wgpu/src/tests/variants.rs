@@ -28,10 +28,10 @@ fn designs() -> Vec<Design> {
             format: Format::Q4_K,
             hidden: 2048,
             recurrent: published,
-            experts: experts(1024, 64, true),
+            experts: experts(1024, 16, true),
             ..small
         },
-        Design { recurrent: awkward, hidden: 99, experts: experts(5, 3, false), ..small },
+        Design { recurrent: awkward, hidden: 99, experts: experts(1024, 64, false), ..small },
         gpt,
         Design { rope: Some(Pairing::Halves), normed_heads: true, head_dim: 128, ..small },
         Design { head_dim: 256, hidden: 14336, normed_heads: true, is_gated: true, ..small },
