@@ -49,17 +49,17 @@ pub struct Recorder {
 impl Recorder {
     /// For sequences of up to `context` tokens. It has a cache of its own.
     pub fn new(backend: &dyn Backend, graph: &Graph, weights: &[Buffer], context: usize) -> Result<Self> {
-        /// One that the sequence reads, and one that it writes.
-        const STATE_SLOTS: usize = 2;
+        /// Small steps take little memory, of which the model may have left only its headroom.
+        const MOST_STEP_TOKENS: usize = 256;
         let no_router = || Error::internal("cannot record a model's choices", "it has no router");
         let (graph, matrices) = graph.with_choices_as_output().ok_or_else(no_router)?;
         let mut all = weights.to_vec();
         for (info, values) in graph.weights()[weights.len()..].iter().zip(&matrices) {
             all.push(upload_floats(backend, info, values)?);
         }
-        let tokens = backend.step_tokens().min(context);
+        let tokens = backend.step_tokens().min(context).min(MOST_STEP_TOKENS);
         let pages = vec![context.div_ceil(PAGE_TOKENS); graph.windows().len()];
-        let limits = Limits::new(tokens, 1, tokens, context, pages).with_state_slots(STATE_SLOTS);
+        let limits = Limits::new(tokens, 1, tokens, context, pages).with_state_slots(1);
         let engine = Engine::compile(backend, Plan::for_backend(&graph, backend, limits)?, all)?;
         Ok(Self { engine, width: graph.shape(graph.output()).width })
     }
