@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Case, Draft, EXACT, tolerance};
-use crate::{Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Value, WeightId};
+use crate::{Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Step, Value, WeightId};
 
 /// One token, a few, and enough that most experts get several.
 const COUNTS: &[usize] = &[1, 2, 1, 3, 8, 37];
@@ -76,6 +76,25 @@ impl Block {
         let (x, scores) = (draft.input(self.width, spread)?, draft.input(self.count, 1.0)?);
         let output = self.mix(&mut draft, x, scores)?;
         draft.with_counts(output, self.tolerance(), counts)
+    }
+
+    /// Starts with steps whose scores are not finite, as a failed request's would be. They must stay within the
+    /// stack, and leave nothing behind.
+    fn after_failures(self) -> Result<Case> {
+        let mut draft = Draft::default();
+        let mut rows = draft.input_rows(self.count, 1.0);
+        rows[..self.count].fill(f32::NAN);
+        rows[1] = f32::INFINITY;
+        let (x, scores) = (draft.input(self.width, 1.0)?, draft.input_of(self.count, &rows)?);
+        let output = self.mix(&mut draft, x, scores)?;
+        let mut case = draft.with_counts(output, self.tolerance(), COUNTS)?;
+        let failures = [1, 30].map(|count| {
+            let mut step = Step::default();
+            step.push_sequence::<&[u32]>(&vec![0; count], 0, &[], None);
+            step
+        });
+        case.steps.splice(0..0, failures);
+        Ok(case)
     }
 
     /// A norm, a router, the experts and the residual. Each expert's score is one column of the input, where the
@@ -160,5 +179,6 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
     }
     suite.add("mixture of the wanted rows", move || awkward.layer(true, COUNTS));
+    suite.add("experts after scores that are not finite", move || awkward.after_failures());
     suite.add("experts with large values", || Block::new(64, 64, 4, 2, F16).alone(1e4, COUNTS));
 }
