@@ -2,7 +2,9 @@
 
 use super::Suite;
 use super::case::{Case, Draft, EXACT, tolerance};
-use crate::{Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Step, Value, WeightId};
+use crate::{
+    Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Step, Value, WeightId,
+};
 
 /// One token, a few, and enough that most experts get several.
 const COUNTS: &[usize] = &[1, 2, 1, 3, 8, 37];
