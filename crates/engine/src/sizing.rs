@@ -188,7 +188,8 @@ impl<'a> Sizer<'a> {
         if self.backend.describe().kind == DeviceKind::Discrete { 2 } else { 8 }
     }
 
-    /// `least` with room for the slots of a whole batch and for checkpoints, as far as memory is spare, and for how many.
+    /// `least` with room for the slots of a whole batch and for checkpoints, as far as memory is spare.
+    /// Also gives how many more sequences' state that is.
     fn with_extra_state(&self, least: Layout) -> Result<(Layout, usize)> {
         let Sizing { sequences, checkpoints, cache, quant, .. } = *self.sizing;
         let (limits, has_windows) = (least.plan.limits(), least.graph.windows().iter().any(Option::is_some));

@@ -81,7 +81,7 @@ impl TemplateOptions {
         let names: Vec<_> = self.tools.callable().map(|tool| tool.name().to_owned()).collect();
         let has_tools = !names.is_empty();
         if (has_tools || messages.iter().any(|it| it.uses_tools)) && format.call_style().is_none() {
-            let why = "cannot be used: this model's chat template writes calls as neither Qwen 2.5's JSON nor Llama 3's";
+            let why = "cannot be used: the model's chat template writes calls as neither Qwen 2.5's JSON nor Llama 3's";
             return Ok(unsupported("tools", why)?);
         }
         if has_tools && !cfg!(feature = "grammar") {

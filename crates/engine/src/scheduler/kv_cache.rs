@@ -326,7 +326,8 @@ impl KvCache {
     /// The slots of a sequence's next step, after which its state is in the one that is written. A slot that others
     /// hold too is only read.
     ///
-    /// `None` if it must wait for the next step. While there are no more sequences than slots, the first of a step never does.
+    /// `None` if it must wait for the next step. While there are no more sequences than slots, the first of a
+    /// step never does.
     pub fn next_slots(&mut self, slot: &mut Option<u32>) -> Option<StateSlots> {
         loop {
             let alone = Holders { sequences: 1, prefixes: 0 };

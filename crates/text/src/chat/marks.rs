@@ -108,8 +108,8 @@ impl Marks {
         tokenizer.encode_with_plain(&rendered.text, &plain, &|id| self.ids.contains(&id))
     }
 
-    /// How many of the `tokens` of `rendered` lie within its first `bytes`, give or take one. Only what follows the last
-    /// mark in there is tokenized again.
+    /// How many of the `tokens` of `rendered` lie within its first `bytes`, give or take one. Only what follows the
+    /// last mark in there is tokenized again.
     pub fn count(
         &self,
         tokenizer: &Tokenizer,
