@@ -1,13 +1,13 @@
 //! A plan with its memory. A step runs to its end inside [`Program::run`].
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Activation, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output, Plan, Program, Result,
-    Rows, STEPS_IN_FLIGHT, Step, Value,
+    Activation, Bindings, Buffer, Dispatch, Error, Graph, InFlight, Linear, Node, Op, Output, Plan, Program,
+    Result, Rows, STEPS_IN_FLIGHT, Step, Value,
 };
 
 use crate::arrays::Stored;
@@ -23,6 +23,18 @@ use crate::weights::Filled;
 /// The most values that one op writes: see [`Linear`].
 const MOST_OUTPUTS: usize = 4;
 
+/// The values that 8 bits are too coarse for: the outputs of Gated DeltaNet. Their gate leaves a few large values among
+/// many small ones, and the layers that follow amplify an error.
+fn refined(graph: &Graph) -> HashSet<Value> {
+    let mut values = HashSet::new();
+    for Node { op, outputs } in graph.nodes() {
+        if matches!(op, Op::DeltaNet(_)) || matches!(op, Op::Select(input) if values.contains(input)) {
+            values.insert(outputs[0]);
+        }
+    }
+    values
+}
+
 /// The memory that a plan's ops work in, besides their values.
 pub struct Workspace {
     /// Bytes that all threads share.
@@ -34,13 +46,15 @@ pub struct Workspace {
 impl Workspace {
     pub fn of(plan: &Plan, threads: usize) -> Self {
         let (graph, limits) = (plan.graph(), plan.limits());
+        let refined = refined(graph);
         let most_rows =
             |value| if graph.shape(value).rows == Rows::Tokens { limits.tokens } else { limits.outputs };
         let needs = graph.nodes().iter().map(|node| match node.op {
             Op::Embed { weight, .. } => (0, graph.weight(weight).row_bytes()),
             Op::Linear(Linear { input, .. }) | Op::Gated { input, .. } => {
-                let width = graph.shape(input).width;
-                (linear::shared_bytes(most_rows(input), width), linear::scratch_bytes(width))
+                let (rows, width) = (most_rows(input), graph.shape(input).width);
+                let remainders = u64::from(refined.contains(&input)) * linear::remainder_bytes(rows, width);
+                (linear::shared_bytes(rows, width) + remainders, linear::scratch_bytes(width))
             }
             Op::Route { scores, .. } => (0, experts::route_scratch_bytes(graph.shape(scores).width)),
             Op::Experts(ref op) => experts::workspace_bytes(graph, op, most_rows(op.input)),
@@ -66,6 +80,8 @@ struct Launch {
     outputs: Vec<Value>,
     /// The next node, where a product computes that too before its result leaves the cache.
     activation: Option<Activation>,
+    /// Whether it reads one of the [`refined`] values.
+    is_refined: bool,
 }
 
 fn launches(plan: &Plan) -> Vec<Launch> {
@@ -76,7 +92,7 @@ fn launches(plan: &Plan) -> Vec<Launch> {
         .iter()
         .flat_map(|node| node.op.inputs())
         .for_each(|value| *readers.entry(value).or_default() += 1);
-    let mut launches: Vec<Launch> = vec![];
+    let (mut launches, refined) = (Vec::<Launch>::new(), refined(graph));
     for (node, Node { op, outputs }) in graph.nodes().iter().enumerate() {
         if let Op::Activation { input, activation } = *op
             && let Some(last) = launches.last_mut().filter(|last| last.activation.is_none())
@@ -87,7 +103,8 @@ fn launches(plan: &Plan) -> Vec<Launch> {
         {
             (last.outputs, last.activation) = (outputs.clone(), Some(activation));
         } else if *op != Op::Input {
-            launches.push(Launch { node, outputs: outputs.clone(), activation: None });
+            let is_refined = matches!(op, Op::Linear(linear) if refined.contains(&linear.input));
+            launches.push(Launch { node, outputs: outputs.clone(), activation: None, is_refined });
         }
     }
     launches
@@ -205,7 +222,7 @@ impl CpuProgram {
 fn run(
     cx: Context,
     team: &mut Team,
-    &Launch { node, activation, .. }: &Launch,
+    &Launch { node, activation, is_refined, .. }: &Launch,
     (caches, states): (&[Arc<Cache>], &[Arc<State>]),
     (shared, sampled): (&mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
@@ -213,12 +230,14 @@ fn run(
     let (op, output) = (&cx.plan.graph().nodes()[node].op, &mut *outputs[0]);
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
-            let products = Products { input, norm, projections, activation, gate: None, residual };
+            let products =
+                Products { input, norm, projections, activation, gate: None, residual, is_refined };
             return products.run(cx, team, shared, &outputs.map(Disjoint::new));
         }
         Op::Gated { input, norm, gate, up, activation } => {
             let (projections, activation, gate) = (&[up], Some(activation), Some(gate));
-            let products = Products { input, norm, projections, activation, gate, residual: None };
+            let products =
+                Products { input, norm, projections, activation, gate, residual: None, is_refined: false };
             return products.run(cx, team, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {

@@ -160,6 +160,35 @@ fn extreme_levels_times_huge_inputs_do_not_saturate() {
     }
 }
 
+/// One rounding to 8 bits would leave an error of several thousandths.
+#[test]
+fn the_output_of_a_delta_net_is_projected_with_finer_rounding() {
+    const TOKENS: usize = 20;
+    let mut g = GraphBuilder::new();
+    let table = g.matrix("in", Format::F32, HYBRID.vocabulary, 64).unwrap();
+    let embedded = g.embed(table, Index::Token, 10.0).unwrap();
+    let mixed = model::delta_net(&mut g, Format::F32, embedded, [2, 18, 32]).unwrap();
+    let projected = model::linear(&mut g, Format::Q4_0, "out", mixed, HYBRID.vocabulary).unwrap();
+    let selected = g.select(projected).unwrap();
+    let (graph, mut step) = (g.finish(selected).unwrap(), Step::default());
+    for row in step.push_sequence::<[u32; 0]>(&Vec::from_iter(0..TOKENS as u32), 0, &[], None) {
+        step.want(row, Sampling::GREEDY, &[], &[]);
+    }
+    step.set_slots(StateSlots { read: 0, write: 0 });
+    step.read_output();
+    let values = |backend: &dyn Backend| {
+        let limits = Limits::new(TOKENS, 1, TOKENS, TOKENS, vec![]).with_state_slots(1);
+        run(&mut *compile(backend, Plan::for_backend(&graph, backend, limits).unwrap()), &step).values
+    };
+    let expected = values(&Reference);
+    let size: f32 = expected.iter().map(|value| value * value).sum();
+    for set in instruction_sets() {
+        let got = values(&*open_with(2, set).unwrap());
+        let error: f32 = got.iter().zip(&expected).map(|(got, expected)| (got - expected).powi(2)).sum();
+        assert!((error / size).sqrt() < 5e-4, "{set}: {}", (error / size).sqrt());
+    }
+}
+
 #[test]
 fn rounding_inputs_does_not_hide_one_that_is_not_finite() {
     for set in instruction_sets() {

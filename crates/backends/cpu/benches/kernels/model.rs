@@ -29,7 +29,7 @@ fn norm(g: &mut GraphBuilder, x: Value) -> Result<Value> {
     g.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-5 })
 }
 
-fn linear(g: &mut GraphBuilder, format: Format, name: &str, x: Value, rows: usize) -> Result<Value> {
+pub fn linear(g: &mut GraphBuilder, format: Format, name: &str, x: Value, rows: usize) -> Result<Value> {
     let weight = g.matrix(name, format, rows, g.shape(x).width)?;
     g.linear(x, Projection { weight, bias: None })
 }
@@ -41,7 +41,7 @@ fn feed_forward(g: &mut GraphBuilder, format: Format, x: Value, inner: usize) ->
     linear(g, format, "down", gated, g.shape(x).width)
 }
 
-fn delta_net(
+pub fn delta_net(
     g: &mut GraphBuilder,
     format: Format,
     x: Value,

@@ -67,6 +67,17 @@ impl Form {
     }
 }
 
+/// Sets `remainders` to the differences between `values` and their `rounded` form, [`Form::Bytes`].
+pub fn subtract_rounded(values: &[f32], rounded: &[u32], remainders: &mut [f32]) {
+    let groups =
+        values.as_chunks::<GROUP>().0.iter().zip(rounded.as_chunks::<{ group_words(Form::Bytes) }>().0);
+    for ((values, words), remainders) in groups.zip(remainders.as_chunks_mut::<GROUP>().0) {
+        let (scale, levels) =
+            (f32::from_bits(words[0]), bytemuck::cast_slice::<_, i8>(&words[FIRST_INPUT..]));
+        *remainders = std::array::from_fn(|i| values[i] - scale * f32::from(levels[i]));
+    }
+}
+
 /// The input of a product.
 pub struct Inputs<'a> {
     pub rows: usize,
@@ -75,12 +86,14 @@ pub struct Inputs<'a> {
     pub tokens: Range<usize>,
     /// In each of [`Form::ALL`] that is needed.
     pub forms: [&'a [u32]; 4],
+    /// What rounding to [`Form::Bytes`] left of each value, in that form too. It is empty unless it was asked for.
+    pub remainders: &'a [u32],
 }
 
 impl<'a> Inputs<'a> {
     /// All of some rows, for matrices that take the form that `words` are in.
     pub fn in_one_form(rows: usize, cols: usize, words: &'a [u32]) -> Self {
-        Self { rows, cols, tokens: 0..rows, forms: [words; 4] }
+        Self { rows, cols, tokens: 0..rows, forms: [words; 4], remainders: &[] }
     }
 
     /// The input from the first token's place in a chunk onwards.

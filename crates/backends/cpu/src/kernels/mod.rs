@@ -47,7 +47,7 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
-pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs};
+pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs, subtract_rounded};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 

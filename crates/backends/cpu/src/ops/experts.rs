@@ -275,7 +275,8 @@ pub fn run(
     let (stack, (members, groups)) = (op.stack, sort(cx, op, &mut shared));
     let (width, inner) = (cx.width(op.input), cx.weight(stack.down).info().cols);
     let between = carve::<u32>(&mut shared, members.len() * cx.form(stack.down).row_words(inner));
-    let inputs = linear::prepare(cx, team, (op.input, None), &|form| form == cx.form(stack.gate), shared)?;
+    let inputs =
+        linear::prepare(cx, team, (op.input, None), (&|form| form == cx.form(stack.gate), false), shared)?;
     let grouped = Grouped { cx, stack, members, groups, width, inner };
     let threads = team.threads();
     let tasks = |weight: WeightId, rows: usize| {

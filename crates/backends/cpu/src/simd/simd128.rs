@@ -104,7 +104,7 @@ impl Simd for Simd128 {
     type Words = Vector;
 
     // Arithmetic is the limit here, not memory, so a second stream only takes registers.
-    fn streams(self) -> usize {
+    fn streams(self, _: usize) -> usize {
         1
     }
 
