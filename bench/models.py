@@ -64,7 +64,7 @@ RECIPES = {
 }
 SPREAD = 0.02
 # Embeddings of this spread outweigh what the layers add, so that each token has experts of its own.
-ROUTING_SPREAD = 1.0
+ROUTING_SPREAD = 100.0
 # A matrix is copied together from runs of so many values, which start anywhere in twice as many.
 RUN_VALUES = 1 << 23
 WRITERS = 8
@@ -175,7 +175,7 @@ def add_keys(writer: gguf.GGUFWriter, model: Dimensions) -> None:
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: Path, size: int) -> None:
-    """SmolLM2's tokenizer and template, with made-up tokens up to the model's `size`."""
+    """SmolLM2's tokenizer, and its template if that lies beside it, with made-up tokens up to the model's `size`."""
     spec = json.loads(source.read_text(encoding="utf-8"))
     texts = {token: text for text, token in spec["model"]["vocab"].items()}
     kinds = {token["id"]: gguf.TokenType.CONTROL for token in spec["added_tokens"]}
