@@ -175,7 +175,7 @@ def add_keys(writer: gguf.GGUFWriter, model: Dimensions) -> None:
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: Path, size: int) -> None:
-    """SmolLM2's tokenizer, and its template if that lies beside it, with made-up tokens up to the model's `size`."""
+    """SmolLM2's tokenizer and any template beside it, with made-up tokens up to the model's `size`."""
     spec = json.loads(source.read_text(encoding="utf-8"))
     texts = {token: text for text, token in spec["model"]["vocab"].items()}
     kinds = {token["id"]: gguf.TokenType.CONTROL for token in spec["added_tokens"]}

@@ -6,6 +6,7 @@
 inline void await_inputs() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
+inline u32 opaque(u32 value) { return value; }
 
 inline u32 largest_in_warp(u32 value) {
     const u32* all = from_all_lanes(value);

@@ -48,24 +48,15 @@ template <Format F> struct Is {
     static constexpr Format FORMAT = F;
 };
 
-// Calls `work` with the format as a type.
+template <Format... FORMATS, class Work> DEVICE void for_one_of(Format format, Work work) {
+    u32 bit = opaque(1u << format);
+    (((bit & 1u << FORMATS) && (work(Is<FORMATS>()), true)) || ...);
+}
+
+// Calls `work` with the format as a type. It tries the common ones first, and tests bits, because of comparisons the
+// compiler makes a table of jumps, which comes from memory while a short kernel waits.
 template <class Work> DEVICE void for_format(Format format, Work work) {
-    switch (format) {
-    case HALF: return work(Is<HALF>());
-    case Q8_0: return work(Is<Q8_0>());
-    case Q4_K: return work(Is<Q4_K>());
-    case Q6_K: return work(Is<Q6_K>());
-    case Q4_0: return work(Is<Q4_0>());
-    case Q4_1: return work(Is<Q4_1>());
-    case Q5_0: return work(Is<Q5_0>());
-    case Q5_1: return work(Is<Q5_1>());
-    case Q2_K: return work(Is<Q2_K>());
-    case Q3_K: return work(Is<Q3_K>());
-    case Q5_K: return work(Is<Q5_K>());
-    case IQ4_NL: return work(Is<IQ4_NL>());
-    case IQ4_XS: return work(Is<IQ4_XS>());
-    default: return;
-    }
+    for_one_of<Q4_K, Q6_K, HALF, Q8_0, Q5_K, Q4_0, IQ4_XS, Q3_K, Q5_0, Q2_K, IQ4_NL, Q4_1, Q5_1>(format, work);
 }
 
 // A lane has `bits` words of a plane, and reads up to four at once.

@@ -17,6 +17,12 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
+// The same value, of which the compiler then knows nothing.
+DEVICE u32 opaque(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 DEVICE u32 largest_in_warp(u32 value) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));

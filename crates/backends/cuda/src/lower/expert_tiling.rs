@@ -102,9 +102,9 @@ impl Direct {
             return None;
         }
         // The deepest rings that fit beside `fixed` bytes. Where kernels overlap, deep ones hold up each other's loads.
-        let blocks = |block_tiles, warps, fixed: usize, piece_bytes: usize| {
+        let blocks = |block_tiles, warps, hopper_depth: usize, fixed: usize, piece_bytes: usize| {
             let ring_bytes = if target.generation == Generation::Turing { 0 } else { warps * piece_bytes };
-            let depths = (1..=Matvec::MOST_DEPTH >> usize::from(is_hopper)).rev();
+            let depths = (1..=if is_hopper { hopper_depth } else { Matvec::MOST_DEPTH }).rev();
             let mut choices = depths.map(|depth| Matvec {
                 block_tiles,
                 warps,
@@ -119,16 +119,12 @@ impl Direct {
         let token_bytes = Matvec::token_bytes(sizes.width.max(sizes.shared_inner));
         let fixed = Matvec::EARLY_BYTES + token_bytes + Matvec::sum_bytes(Self::WARPS, 2 * block_tiles);
         let piece_bytes = gate.pieces().1.max(shared.map_or(0, |layout| layout.pieces().1));
-        let up = blocks(block_tiles, Self::WARPS, fixed, piece_bytes)?;
+        let up = blocks(block_tiles, Self::WARPS, block_tiles.div_ceil(2).min(2), fixed, piece_bytes)?;
 
         let block_tiles = (tokens * down.count).div_ceil(target.multiprocessors).min(Self::MOST_TILES);
         let warps = (Self::WARPS / chosen).max(1) * chosen;
         let fixed = chosen * Matvec::token_bytes(sizes.inner) + Matvec::sum_bytes(warps, block_tiles);
-        let mut down = blocks(block_tiles, warps, fixed, down.pieces().1)?;
-        if is_hopper && tokens == 1 {
-            // Its time is all in unpacking, so two blocks must not land on one multiprocessor.
-            down.shared_bytes = down.shared_bytes.max(Matvec::OVER_HALF_OF_HOPPER);
-        }
+        let down = blocks(block_tiles, warps, 2, fixed, down.pieces().1)?.spread(tokens, target);
         Some(Self { up, down })
     }
 }

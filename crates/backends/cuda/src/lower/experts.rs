@@ -213,7 +213,7 @@ impl Lowering<'_> {
         if let Some(op) = mixture {
             let (product, work) = self.router(op, up.product, Some(activation))?;
             let Some(matvec) = Matvec::choose(&work, target) else { return Ok(false) };
-            self.matvec(product, &work, matvec);
+            self.matvec(product, &work, matvec.spread(sizes.tokens, target));
         }
         // The first block only writes the choices.
         let (mut before, expert_blocks) = (1, direct.up.for_rows(sizes.inner));

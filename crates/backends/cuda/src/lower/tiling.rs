@@ -84,7 +84,7 @@ impl Matvec {
     const MOST_LINES: usize = 32;
     /// The kernel's `Extras` for its early rows.
     pub const EARLY_BYTES: usize = 128 * 20;
-    pub const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
+    const OVER_HALF_OF_HOPPER: usize = 115 * 1024;
 
     /// For each slab F16 values, four sums and a scale; and a square for each warp.
     pub fn token_bytes(cols: usize) -> usize {
@@ -94,6 +94,15 @@ impl Matvec {
     /// Each warp's part of each line's sums.
     pub fn sum_bytes(warps: usize, lines: usize) -> usize {
         4 * TILE_ROWS * warps * lines
+    }
+
+    /// Keeps a lone token's blocks from landing two to a multiprocessor, which would double their time.
+    pub fn spread(self, tokens: usize, target: Target) -> Self {
+        let is_spread = tokens == 1 && target.generation == Generation::Hopper;
+        Self {
+            shared_bytes: self.shared_bytes.max(if is_spread { Self::OVER_HALF_OF_HOPPER } else { 0 }),
+            ..self
+        }
     }
 
     /// The blocks that take so many rows.

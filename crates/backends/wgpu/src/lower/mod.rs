@@ -229,6 +229,9 @@ impl Schedule {
     pub fn new(target: &Target, plan: &Plan, fits_f16: &dyn Fn(WeightId) -> bool) -> Result<Self> {
         let graph = plan.graph();
         check(target, graph)?;
+        // Activations of 8 bits flip so many of a router's near ties that the model leaves its bound.
+        let has_experts = graph.nodes().iter().any(|node| node.op.stack().is_some());
+        let target = &Target { dot: target.dot && !has_experts, ..target.clone() };
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
         let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
         // Workspaces pad their rows, but to no more than this.
