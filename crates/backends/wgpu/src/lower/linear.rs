@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use surefoot_core::{Activation, ExpertStack, Norm, Projection, Result};
+use surefoot_core::{Activation, ExpertStack, Format, Norm, Projection, Result};
 use surefoot_gpu::{LinearOp, activation_name};
 
 use super::{Choice, Launch, Lowering, Resource, Span, When, table};
@@ -158,7 +158,9 @@ impl Lowering<'_> {
         let shared_bytes =
             2 * (tokens + rows) * (tile.depth + 8) + 4 * teams * product.matrices() * side * side;
         let mut weights = product.segments.iter().flat_map(|segment| &segment.projections);
+        let is_f32 = product.segments.iter().all(|segment| segment.layout.format == Format::F32);
         let fits = shared_bytes <= target.shared_bytes
+            && !(self.has_experts && is_f32)
             && (tile.depth / 8..=target.most_threads()).contains(&(teams * widest))
             && weights.all(|projection| (self.fits_f16)(projection.weight));
         fits.then_some([tokens, rows])

@@ -229,7 +229,6 @@ impl Schedule {
     pub fn new(target: &Target, plan: &Plan, fits_f16: &dyn Fn(WeightId) -> bool) -> Result<Self> {
         let graph = plan.graph();
         check(target, graph)?;
-        // Activations of 8 bits flip so many of a router's near ties that the model leaves its bound.
         let has_experts = graph.nodes().iter().any(|node| node.op.stack().is_some());
         let target = &Target { dot: target.dot && !has_experts, ..target.clone() };
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
@@ -237,7 +236,8 @@ impl Schedule {
         // Workspaces pad their rows, but to no more than this.
         let row_bytes = 4 * widest.unwrap_or(1).next_multiple_of(128);
         let band_rows = (target.binding_bytes / row_bytes).clamp(1, plan.limits().outputs);
-        let mut lowering = Lowering { target, plan, fits_f16, band_rows, node: 0, schedule: Self::default() };
+        let mut lowering =
+            Lowering { target, plan, fits_f16, has_experts, band_rows, node: 0, schedule: Self::default() };
         lowering.reserve(Resource::Sampled, 4 * plan.limits().outputs as u64);
         for (at, node) in graph.nodes().iter().enumerate() {
             lowering.node = at;
@@ -280,6 +280,9 @@ struct Lowering<'a> {
     target: &'a Target,
     plan: &'a Plan,
     fits_f16: &'a dyn Fn(WeightId) -> bool,
+    /// Rounding flips a router's near ties. Activations of 8 bits, or F32 products in F16, flip so many that the
+    /// model leaves its bound, so a graph with experts has neither.
+    has_experts: bool,
     band_rows: usize,
     /// The node that is being lowered.
     node: usize,
