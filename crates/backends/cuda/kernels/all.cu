@@ -9,6 +9,7 @@
 #include "experts_direct.cu"
 #include "experts_sorted.cu"
 #include "matmul.cu"
+#include "matmul_exact.cu"
 #include "matvec.cu"
 #include "repack.cu"
 #include "rows.cu"

@@ -212,5 +212,5 @@ template <Format F> DEVICE u32 slab_offset(u32 slab) {
     return (slab / CHUNK_SLABS + 1) * L.header_bytes + slab * L.slab_bytes();
 }
 
-// An F32 weight keeps what its F16 leaves out as a count of these, for exact embeddings.
+// An F32 weight keeps what its F16 leaves out as a count of these, for exact embeddings and products.
 DEVICE float remainder_unit(u16 half) { return __uint_as_float((max(half >> 10 & 31, 1) + 88) << 23); }

@@ -6,6 +6,8 @@
 // to fill the card, several share the columns and the last to finish adds their sums. For experts, a table says which
 // matrix each run of tokens takes.
 
+#pragma once
+
 #include "product.cuh"
 
 constexpr u32 MATMUL_THREADS = 256, MATMUL_WARPS = MATMUL_THREADS / 32;
@@ -17,6 +19,12 @@ KERNEL __launch_bounds__(512) prepare_tokens(PARAMETERS Product p) {
         inputs.store(p, blockIdx.x, step, range);
     });
     if (threadIdx.x == 0) p.token_scales[blockIdx.x] = scale;
+}
+
+// The right operands of two steps, for eight of a run's tokens.
+DEVICE uint4 load_tokens(const u8* run, int eight, int half) {
+    u32 lane = lane_id();
+    return load_matrices(run + (8 * eight + lane % 8) * TOKEN_BYTES + 16 * ((4 * half + lane / 8) ^ lane % 8));
 }
 
 template <int TILES, int TOKENS> struct Tiling {
@@ -128,8 +136,7 @@ template <int TILES, int TOKENS> struct Tiling {
 #else
             UNROLL for (int half = 0; half < 2; half++) {
                 UNROLL for (int n = 0; n < TOKENS / 8; n++) {
-                    uint4 b =
-                        load_matrices(run + (8 * n + lane % 8) * TOKEN_BYTES + 16 * ((4 * half + lane / 8) ^ lane % 8));
+                    uint4 b = load_tokens(run, n, half);
                     UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half], b.x, b.y);
                     UNROLL for (int m = 0; m < TILES; m++) mma(sums[m] + 4 * n, a[m][2 * half + 1], b.z, b.w);
                 }
@@ -208,8 +215,9 @@ template <int TILES, int TOKENS> struct Tiling {
         }
     }
 
-    // Blocks that follow each other take the same rows, so that weights come from memory once.
-    DEVICE static void run(const Product& p) {
+    // Blocks that follow each other take the same rows, so that weights come from memory once. `multiply` adds the
+    // products of a warp's tiles of a part to its sums.
+    template <class Multiply> DEVICE static void run(const Product& p, Multiply multiply) {
         admit_next_kernel();
         u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs;
         ExpertRun run = {blockIdx.x % runs * TOKENS, p.tokens, 0, false};
@@ -236,7 +244,7 @@ template <int TILES, int TOKENS> struct Tiling {
         own.slab_stride = u64(p.padded_tokens) * TOKEN_BYTES;
         own.tokens = p.halves + own.first_slab * own.slab_stride + run.first * TOKEN_BYTES;
         float sums[TILES][TOKENS / 2] = {};
-        for_format(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
+        multiply(own, part, sums);
         if (gridDim.y > 1 && !gather(p, sums)) return;
 
         u32 token = run.first + lane_id() % 4 * 2, rows[TILES];
@@ -252,6 +260,12 @@ template <int TILES, int TOKENS> struct Tiling {
         UNROLL for (int m = 0; m < TILES; m++) {
             if (m == 0 || !gated) store(p, part, rows[m], token, run.end, sums[m]);
         }
+    }
+
+    DEVICE static void run(const Product& p) {
+        run(p, [](const Tiling& own, const Part& part, float (&sums)[TILES][TOKENS / 2]) {
+            for_format(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
+        });
     }
 };
 

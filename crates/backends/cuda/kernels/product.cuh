@@ -8,7 +8,7 @@
 constexpr u32 EXPERT_ROWS = 32, TOKEN_BYTES = 2 * SLAB_COLS;
 
 struct Part {
-    const u8* tiles;
+    const u8 *tiles, *remainders;  // Only `matmul_exact` reads the remainders.
     const float *row_scales, *bias;
     float* output;
     Format format;
@@ -62,6 +62,7 @@ struct Product {
     Part parts[4];
     const float *input, *gain, *residual;  // With a gain, the input gets an RMS norm.
     u8* halves;                            // matmul: the input as `prepare_tokens` leaves it.
+    u8* remainders;                        // If given, it gets what rounding left out of `halves`, and lies alike.
     float* token_scales;
     float* partial_sums;
     u32* counters;
@@ -107,14 +108,21 @@ struct Inputs {
         return pack(x[first] * range.to_half, x[first + 1] * range.to_half);
     }
 
+    DEVICE u32 remainder_pair(int first, Range range) const {
+        float2 rounded = unpack(pair(first, range));
+        return pack(x[first] * range.to_half - rounded.x, x[first + 1] * range.to_half - rounded.y);
+    }
+
     // Writes them for matmul, which reads F16 as [slab][token][64]. The columns of a step are in the left operand's
     // order, and 16-byte pieces are swizzled by the token, so that a run of tokens is copied to shared memory as it is.
     DEVICE void store(const Product& p, u32 token, u32 step, Range range) const {
-        uint4* row = (uint4*)(p.halves + (u64(step / 4) * p.padded_tokens + token) * TOKEN_BYTES);
-        UNROLL for (int h = 0; h < 2; h++) {
-            row[(step % 4 * 2 + h) ^ token % 8] = {pair(2 * h, range), pair(4 + 2 * h, range), pair(8 + 2 * h, range),
-                                                   pair(12 + 2 * h, range)};
-        }
+        auto write = [&](u8* plane, auto two) {
+            uint4* row = (uint4*)(plane + (u64(step / 4) * p.padded_tokens + token) * TOKEN_BYTES);
+            UNROLL for (int h = 0; h < 2; h++)
+                row[(step % 4 * 2 + h) ^ token % 8] = {two(2 * h), two(4 + 2 * h), two(8 + 2 * h), two(12 + 2 * h)};
+        };
+        write(p.halves, [&](int first) { return pair(first, range); });
+        if (p.remainders) write(p.remainders, [&](int first) { return remainder_pair(first, range); });
     }
 };
 

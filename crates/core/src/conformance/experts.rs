@@ -37,8 +37,12 @@ impl Block {
         format!("{first} {second} [{chosen} of {count}, {width}×{inner}{shared}]")
     }
 
-    /// Errors of two products in a row, the first of which is used twice.
+    /// Errors of two products in a row, the first of which is used twice. Experts in F32 may not be rounded to F16,
+    /// which would flip too many of the next routers' near ties.
     fn tolerance(&self) -> f64 {
+        if self.formats == [Format::F32; 2] {
+            return EXACT;
+        }
         1.5 * tolerance(self.formats[0]).max(tolerance(self.formats[1]))
     }
 
@@ -169,14 +173,15 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("experts {}", block.name()), move || block.alone(1.0, &[1, 3, 21]));
     }
     let awkward =
-        Block { activation: Activation::GeluTanh, shared: Some(24), ..Block::new(72, 40, 5, 3, F32) };
+        Block { activation: Activation::GeluTanh, shared: Some(24), ..Block::new(72, 40, 5, 3, F16) };
+    let (exact, half_exact) =
+        (Block { formats: [F32; 2], ..awkward }, Block { formats: [F32, F16], ..awkward });
     let published = Block { formats: [Q4_K, Q6_K], shared: Some(512), ..Block::new(512, 512, 12, 8, Q4_K) };
     let numerous = Block::new(320, 32, 256, 8, Q8_0);
     let narrow = Block { shared: Some(160), ..Block::new(96, 64, 3, 2, BF16) };
     let long = Block::new(1024, 768, 3, 1, Q4_K);
-    for (block, counts) in
-        [(awkward, COUNTS), (published, COUNTS), (numerous, MANY), (narrow, MANY), (long, COUNTS)]
-    {
+    let few = [awkward, exact, half_exact, published, long].map(|block| (block, COUNTS));
+    for (block, counts) in few.into_iter().chain([(numerous, MANY), (narrow, MANY)]) {
         suite.add(format!("experts {}", block.name()), move || block.alone(1.0, counts));
         suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
     }

@@ -33,3 +33,31 @@ fn hybrid_and_windowed_models_report_what_they_reuse() {
         assert_eq!(server.metric("state_slots", "cached") > 0, name == "qwen3_5");
     }
 }
+
+#[test]
+fn a_checkpoint_serves_only_the_adapter_that_made_it() {
+    let model = tiny::forgetful("qwen3_5");
+    let start = || {
+        let mut config = config(model.path());
+        config.adapters = vec![format!("tuned={}", tiny::fixture("../adapter_fixtures/qwen3_5").display())];
+        Running::new(config)
+    };
+    // Gives the tokens that were reused, and the log probability of the likeliest next one.
+    let ask = |server: &Running, name: &Value, ending| {
+        let prompt = letters(0, 1000) + &letters(ending, 10);
+        let request =
+            json!({ "model": name, "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 1 });
+        let answer = Answer::read(server.start(request)).json();
+        let cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+        (cached, answer["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap())
+    };
+    let server = start();
+    let names = [0, 1].map(|at| server.ask("GET /v1/models", &[]).json()["data"][at]["id"].clone());
+    assert_eq!(names.each_ref().map(|name| ask(&server, name, 1).0), [0, 0]);
+    let [base, tuned] = names.each_ref().map(|name| {
+        let ((cached, warm), (_, cold)) = (ask(&server, name, 2), ask(&start(), name, 2));
+        assert!(cached > 900 && (warm - cold).abs() < 1e-4, "{name}: {cached} reused, {warm} for {cold}");
+        warm
+    });
+    assert!((base - tuned).abs() > 0.01, "the adapter changes too little");
+}

@@ -69,6 +69,8 @@ pub struct ExpertSpace {
     shared_inner: Address,
     inner: Address,
     inner_halves: Address,
+    /// The most bytes that the input of either product takes as F16.
+    pub halves_bytes: usize,
 }
 
 impl ExpertSpace {
@@ -80,7 +82,8 @@ impl ExpertSpace {
             Sizes::of(graph, &node.op, if rows == Rows::Tokens { limits.tokens } else { limits.outputs })
         });
         let layers: Vec<_> = layers.collect();
-        let mut most = |bytes: &dyn Fn(&Sizes) -> usize| take(layers.iter().map(bytes).max().unwrap_or(0));
+        let largest = |bytes: &dyn Fn(&Sizes) -> usize| layers.iter().map(bytes).max().unwrap_or(0);
+        let mut most = |bytes: &dyn Fn(&Sizes) -> usize| take(largest(bytes));
         let halves = |cols: usize| 2 * cols.next_multiple_of(SLAB_COLS);
         Self {
             scores: most(&|it| 4 * it.tokens * it.count),
@@ -95,6 +98,10 @@ impl ExpertSpace {
             shared_inner: most(&|it| 4 * it.tokens * it.shared_inner),
             inner: most(&|it| 4 * it.most_places() * it.inner),
             inner_halves: most(&|it| it.most_places() * halves(it.inner.max(it.shared_inner))),
+            halves_bytes: largest(&|it| {
+                let cols = it.width.max(it.inner).max(it.shared_inner);
+                it.most_places().max(tiling::most_padded(it.tokens)) * halves(cols)
+            }),
         }
     }
 }
@@ -165,10 +172,15 @@ impl Lowering<'_> {
         let mut layer =
             Layer { sizes, mixture, activation: activation_code(Some(stack.activation)), up, down };
         let layouts = self.give(&mut layer, 0, [stack.gate, stack.up, stack.down], space.inner)?;
-        if !self.direct(layer, layouts)? {
+        if self.is_exact() || !self.direct(layer, layouts)? {
             self.sorted(layer)?;
         }
         Ok(())
+    }
+
+    /// Whether F32 matrices must go through `matmul_exact`.
+    fn is_exact(&self) -> bool {
+        self.bound.workspace.remainders.is_some()
     }
 
     /// Gives the two products a gate, up and down from part `first` on. Returns one expert's gate and down.
@@ -250,8 +262,8 @@ impl Lowering<'_> {
         }
         (layer.up.product.activation, layer.up.product.shared_cols) = (layer.activation, sizes.width as u32);
         layer.down.product.shared_cols = sizes.shared_inner as u32;
-        let (run_tokens, inner) = (sizes.run_tokens(), sizes.inner.max(sizes.shared_inner));
-        let most_runs = sizes.most_runs(run_tokens);
+        let run_tokens = if self.is_exact() { Matmul::EXACT_TOKENS } else { sizes.run_tokens() };
+        let (most_runs, inner) = (sizes.most_runs(run_tokens), sizes.inner.max(sizes.shared_inner));
         let sort = |mut experts: Experts, run_blocks: usize| {
             let (product, &ExpertSpace { counts, starts, places, runs, .. }) = (&mut experts.product, space);
             (product.runs, product.run_blocks) = (runs, run_blocks as u32);

@@ -14,6 +14,7 @@ use crate::memory::Address;
 #[repr(C)]
 pub struct Part {
     tiles: Address,
+    remainders: Address,
     row_scales: Address,
     bias: Address,
     output: Address,
@@ -31,6 +32,7 @@ pub struct Product {
     pub gain: Address,
     pub residual: Address,
     pub halves: Address,
+    remainders: Address,
     pub token_scales: Address,
     pub partial_sums: Address,
     pub counters: Address,
@@ -48,6 +50,11 @@ pub struct Product {
 }
 
 impl Product {
+    /// Whether its input and all its matrices keep what F16 leaves out, so that `matmul_exact` takes it.
+    fn is_exact(&self) -> bool {
+        self.remainders != 0 && self.parts.iter().all(|part| part.rows == 0 || part.remainders != 0)
+    }
+
     /// Deals the parts' tiles out to blocks, and returns how many blocks that takes.
     fn deal(&mut self, work: &Work, block_tiles: usize) -> usize {
         self.parts.iter_mut().for_each(|part| part.first_block = u32::MAX);
@@ -65,6 +72,7 @@ impl Lowering<'_> {
         Product {
             input,
             halves: workspace.halves,
+            remainders: workspace.remainders.unwrap_or(0),
             token_scales: workspace.token_scales,
             partial_sums: workspace.partial_sums,
             counters: workspace.counters,
@@ -86,6 +94,7 @@ impl Lowering<'_> {
         layout.count = rows.div_ceil(TILE_ROWS);
         let part = Part {
             tiles: sections.tiles,
+            remainders: sections.remainders,
             row_scales: sections.row_scales,
             bias: self.bound.table(projection.bias),
             output,
@@ -134,9 +143,10 @@ impl Lowering<'_> {
     }
 
     pub(super) fn multiply(&mut self, product: Product, work: &Work) {
-        match Matvec::choose(work, self.bound.target).filter(|_| work.tokens == 1) {
+        let (target, is_exact) = (self.bound.target, product.is_exact());
+        match Matvec::choose(work, target).filter(|_| work.tokens == 1 && !is_exact) {
             Some(matvec) => self.matvec(product, work, matvec),
-            None => self.matmul(product, work, Matmul::choose(work, self.bound.target)),
+            None => self.matmul(product, work, Matmul::choose(work, is_exact, target)),
         }
     }
 
@@ -165,7 +175,9 @@ impl Lowering<'_> {
     }
 
     pub(super) fn launch_matmul(&mut self, tiles: usize, tokens: usize, grid: [usize; 3], product: &Product) {
-        let launch = Launch::new(Kernel::Matmul { tiles, tokens }, grid, 32 * Matmul::WARPS, product);
+        let kernel =
+            if product.is_exact() { Kernel::Plain("matmul_exact") } else { Kernel::Matmul { tiles, tokens } };
+        let launch = Launch::new(kernel, grid, 32 * Matmul::WARPS, product);
         self.push(launch.with_most_shared(self.bound.target.generation));
     }
 }

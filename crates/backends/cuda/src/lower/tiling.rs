@@ -153,6 +153,8 @@ impl Matmul {
     pub const WARPS: usize = 8;
     /// A block's rows, for each tile that a warp takes.
     pub const ROWS: usize = Self::WARPS * TILE_ROWS;
+    /// `matmul_exact` has one size: two tiles, and so many tokens.
+    pub const EXACT_TOKENS: usize = 32;
 
     pub fn block_tiles(&self, work: &Work) -> usize {
         Self::WARPS * if work.gated { 1 } else { self.tiles }
@@ -179,11 +181,12 @@ impl Matmul {
         )
     }
 
-    pub fn choose(work: &Work, target: Target) -> Self {
+    pub fn choose(work: &Work, is_exact: bool, target: Target) -> Self {
         let chunks = work.slabs().div_ceil(CHUNK_SLABS);
-        let mut best = (usize::MAX, Self { tiles: 2, tokens: RUNS[0], split_slabs: chunks * CHUNK_SLABS });
-        for tiles in if work.gated { 2..=2 } else { 1..=2 } {
-            for tokens in RUNS {
+        let runs: &[usize] = if is_exact { &[Self::EXACT_TOKENS] } else { &RUNS };
+        let mut best = (usize::MAX, Self { tiles: 2, tokens: runs[0], split_slabs: chunks * CHUNK_SLABS });
+        for tiles in if work.gated || is_exact { 2..=2 } else { 1..=2 } {
+            for &tokens in runs {
                 for splits in [1, 2, 3, 4, 6, 8, 12, 16] {
                     let candidate =
                         Self { tiles, tokens, split_slabs: chunks.div_ceil(splits) * CHUNK_SLABS };

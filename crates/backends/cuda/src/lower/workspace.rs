@@ -1,6 +1,6 @@
 //! The one allocation that holds a program's activations and all that its kernels need in passing.
 
-use surefoot_core::{PAGE_TOKENS, Plan, Rows};
+use surefoot_core::{Format, PAGE_TOKENS, Plan, Rows};
 use surefoot_gpu::{AttentionOp, LinearOp};
 
 use super::experts::ExpertSpace;
@@ -17,6 +17,9 @@ pub struct Workspace {
     pub normed: Address,
     /// A product's input, attention's queries or the delta rule's chunks, as F16.
     pub halves: Address,
+    /// What that rounding left out of a product's input. Only a graph with experts in F32 has it: F16 would settle
+    /// more of its routers' near ties the other way than F32's bound allows.
+    pub remainders: Option<Address>,
     pub token_scales: Address,
     /// Keys and values of attention that has no cache.
     pub scratch_cache: Address,
@@ -59,18 +62,22 @@ impl Workspace {
             address
         };
         let sampled = if graph.samples() { limits.outputs } else { 0 };
+        let mut stacks = graph.nodes().iter().filter_map(|node| node.op.stack());
+        let is_exact = stacks.any(|stack| graph.weight(stack.gate).format == Format::F32);
+        let experts = ExpertSpace::new(plan, &mut take);
         Self {
             slots: plan.slots().iter().map(|&length| take(length.saturating_mul(4))).collect(),
             step: take(shape::most_bytes(plan)),
             normed: take(normed),
             halves: take(halves),
+            remainders: is_exact.then(|| take(halves.max(experts.halves_bytes))),
             token_scales: take(4 * tiling::most_padded(limits.tokens.max(limits.outputs))),
             scratch_cache: take(scratch_cache),
             partial_sums: take(target.partial_bytes()),
             counters: take(4 * target.counters()),
             choices: take(sampled * sample::CHOICE_BYTES),
             sampled: take(4 * sampled),
-            experts: ExpertSpace::new(plan, &mut take),
+            experts,
             end,
         }
     }
