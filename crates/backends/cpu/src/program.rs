@@ -23,16 +23,27 @@ use crate::weights::Filled;
 /// The most values that one op writes: see [`Linear`].
 const MOST_OUTPUTS: usize = 4;
 
-/// The values that 8 bits are too coarse for: the outputs of Gated DeltaNet. Their gate leaves a few large values among
-/// many small ones, and the layers that follow amplify an error.
-fn refined(graph: &Graph) -> HashSet<Value> {
-    let mut values = HashSet::new();
-    for Node { op, outputs } in graph.nodes() {
-        if matches!(op, Op::DeltaNet(_)) || matches!(op, Op::Select(input) if values.contains(input)) {
-            values.insert(outputs[0]);
+/// With no more experts chosen than this, a flipped tie replaces about half of a layer's output.
+const FEW_CHOSEN: usize = 2;
+
+/// For each node, whether 8 bits are too coarse for the inputs of its products.
+///
+/// - The gate of Gated DeltaNet leaves a few large values among many small ones, and later layers amplify an error.
+/// - Up to the first experts the stream is at its smallest, so an error is the largest share of it, and may flip a
+///   near tie in every later router. Where [few](FEW_CHOSEN) are chosen, that holds up to the second.
+fn refined(graph: &Graph) -> Vec<bool> {
+    let is_few = |node: &Node| matches!(node.op, Op::Route { routing, .. } if routing.chosen <= FEW_CHOSEN);
+    let layers = if graph.nodes().iter().any(is_few) { 2 } else { 1 };
+    let experts = graph.nodes().iter().enumerate().filter(|(_, node)| matches!(node.op, Op::Experts(_)));
+    let early = experts.take(layers).last().map_or(0, |(index, _)| index + 1);
+    let mut recurrent = HashSet::new();
+    let is_refined = |(index, Node { op, outputs }): (usize, &Node)| {
+        if matches!(op, Op::DeltaNet(_)) || matches!(op, Op::Select(input) if recurrent.contains(input)) {
+            recurrent.insert(outputs[0]);
         }
-    }
-    values
+        index < early || matches!(op, Op::Linear(linear) if recurrent.contains(&linear.input))
+    };
+    graph.nodes().iter().enumerate().map(is_refined).collect()
 }
 
 /// The memory that a plan's ops work in, besides their values.
@@ -46,18 +57,16 @@ pub struct Workspace {
 impl Workspace {
     pub fn of(plan: &Plan, threads: usize) -> Self {
         let (graph, limits) = (plan.graph(), plan.limits());
-        let refined = refined(graph);
         let most_rows =
             |value| if graph.shape(value).rows == Rows::Tokens { limits.tokens } else { limits.outputs };
-        let needs = graph.nodes().iter().map(|node| match node.op {
+        let needs = graph.nodes().iter().zip(refined(graph)).map(|(node, is_refined)| match node.op {
             Op::Embed { weight, .. } => (0, graph.weight(weight).row_bytes()),
             Op::Linear(Linear { input, .. }) | Op::Gated { input, .. } => {
                 let (rows, width) = (most_rows(input), graph.shape(input).width);
-                let remainders = u64::from(refined.contains(&input)) * linear::remainder_bytes(rows, width);
-                (linear::shared_bytes(rows, width) + remainders, linear::scratch_bytes(width))
+                (linear::shared_bytes(rows, width, is_refined), linear::scratch_bytes(width))
             }
             Op::Route { scores, .. } => (0, experts::route_scratch_bytes(graph.shape(scores).width)),
-            Op::Experts(ref op) => experts::workspace_bytes(graph, op, most_rows(op.input)),
+            Op::Experts(ref op) => experts::workspace_bytes(graph, op, most_rows(op.input), is_refined),
             Op::DeltaNet(op) => (0, kernels::recurrent::scratch_bytes(graph.state(op.state))),
             Op::Attention(ref op) => {
                 let info = graph.cache(op.cache);
@@ -80,7 +89,7 @@ struct Launch {
     outputs: Vec<Value>,
     /// The next node, where a product computes that too before its result leaves the cache.
     activation: Option<Activation>,
-    /// Whether it reads one of the [`refined`] values.
+    /// See [`refined`].
     is_refined: bool,
 }
 
@@ -103,7 +112,7 @@ fn launches(plan: &Plan) -> Vec<Launch> {
         {
             (last.outputs, last.activation) = (outputs.clone(), Some(activation));
         } else if *op != Op::Input {
-            let is_refined = matches!(op, Op::Linear(linear) if refined.contains(&linear.input));
+            let is_refined = refined[node];
             launches.push(Launch { node, outputs: outputs.clone(), activation: None, is_refined });
         }
     }
@@ -205,7 +214,7 @@ impl CpuProgram {
                 *output =
                     &mut block.as_mut_slice()[..plan.rows(value, step) * plan.graph().shape(value).width];
             }
-            let cx = Context { kernels, plan, step, weights, slots };
+            let cx = Context { kernels, plan, step, weights, slots, is_refined: launch.is_refined };
             let kernel = run(cx, team, launch, (caches, states), (shared.as_mut_slice(), sampled), outputs);
             launch.outputs.iter().zip(blocks).for_each(|(&value, block)| slots[plan.slot(value)] = block);
             let kernel = kernel?;
@@ -222,7 +231,7 @@ impl CpuProgram {
 fn run(
     cx: Context,
     team: &mut Team,
-    &Launch { node, activation, is_refined, .. }: &Launch,
+    &Launch { node, activation, .. }: &Launch,
     (caches, states): (&[Arc<Cache>], &[Arc<State>]),
     (shared, sampled): (&mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
@@ -230,14 +239,12 @@ fn run(
     let (op, output) = (&cx.plan.graph().nodes()[node].op, &mut *outputs[0]);
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
-            let products =
-                Products { input, norm, projections, activation, gate: None, residual, is_refined };
+            let products = Products { input, norm, projections, activation, gate: None, residual };
             return products.run(cx, team, shared, &outputs.map(Disjoint::new));
         }
         Op::Gated { input, norm, gate, up, activation } => {
             let (projections, activation, gate) = (&[up], Some(activation), Some(gate));
-            let products =
-                Products { input, norm, projections, activation, gate, residual: None, is_refined: false };
+            let products = Products { input, norm, projections, activation, gate, residual: None };
             return products.run(cx, team, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {

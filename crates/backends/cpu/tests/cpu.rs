@@ -9,7 +9,8 @@ use std::cell::Cell;
 use surefoot_core::reference::Reference;
 use surefoot_core::{
     Backend, Bindings, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output, Penalty, Plan,
-    Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo, conformance,
+    Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightInfo,
+    conformance,
 };
 use surefoot_cpu::{instruction_sets, open, open_with};
 
@@ -160,32 +161,65 @@ fn extreme_levels_times_huge_inputs_do_not_saturate() {
     }
 }
 
-/// One rounding to 8 bits would leave an error of several thousandths.
-#[test]
-fn the_output_of_a_delta_net_is_projected_with_finer_rounding() {
-    const TOKENS: usize = 20;
-    let mut g = GraphBuilder::new();
-    let table = g.matrix("in", Format::F32, HYBRID.vocabulary, 64).unwrap();
-    let embedded = g.embed(table, Index::Token, 10.0).unwrap();
-    let mixed = model::delta_net(&mut g, Format::F32, embedded, [2, 18, 32]).unwrap();
-    let projected = model::linear(&mut g, Format::Q4_0, "out", mixed, HYBRID.vocabulary).unwrap();
-    let selected = g.select(projected).unwrap();
-    let (graph, mut step) = (g.finish(selected).unwrap(), Step::default());
-    for row in step.push_sequence::<[u32; 0]>(&Vec::from_iter(0..TOKENS as u32), 0, &[], None) {
-        step.want(row, Sampling::GREEDY, &[], &[]);
-    }
-    step.set_slots(StateSlots { read: 0, write: 0 });
-    step.read_output();
-    let values = |backend: &dyn Backend| {
-        let limits = Limits::new(TOKENS, 1, TOKENS, TOKENS, vec![]).with_state_slots(1);
-        run(&mut *compile(backend, Plan::for_backend(&graph, backend, limits).unwrap()), &step).values
+/// Holds if `output` is closer to the reference than one rounding to 8 bits would leave it, which is several
+/// thousandths, and has the same bits token by token.
+fn assert_refined(mut g: GraphBuilder, output: Value) {
+    const TOKENS: u32 = 20;
+    let selected = g.select(output).unwrap();
+    let graph = g.finish(selected).unwrap();
+    let values = |backend: &dyn Backend, step_tokens: u32| {
+        let ([tokens, slots], mut values) = ([TOKENS as usize, graph.states().len()], vec![]);
+        let limits = Limits::new(tokens, 1, tokens, tokens, vec![]).with_state_slots(slots);
+        let mut program = compile(backend, Plan::for_backend(&graph, backend, limits).unwrap());
+        for start in (0..TOKENS).step_by(step_tokens as usize) {
+            let (mut step, tokens) = (Step::default(), Vec::from_iter(start..start + step_tokens));
+            for row in step.push_sequence::<[u32; 0]>(&tokens, start as usize, &[], None) {
+                step.want(row, Sampling::GREEDY, &[], &[]);
+            }
+            if slots > 0 {
+                step.set_slots(StateSlots { read: 0, write: 0 });
+            }
+            step.read_output();
+            values.extend(run(&mut *program, &step).values);
+        }
+        values
     };
-    let expected = values(&Reference);
+    let expected = values(&Reference, TOKENS);
     let size: f32 = expected.iter().map(|value| value * value).sum();
     for set in instruction_sets() {
-        let got = values(&*open_with(2, set).unwrap());
+        let backend = open_with(2, set).unwrap();
+        let got = values(&*backend, TOKENS);
         let error: f32 = got.iter().zip(&expected).map(|(got, expected)| (got - expected).powi(2)).sum();
         assert!((error / size).sqrt() < 5e-4, "{set}: {}", (error / size).sqrt());
+        assert!(got == values(&*backend, 1), "{set}");
+    }
+}
+
+/// A graph that starts with rows of this `width`.
+fn embedded(width: usize) -> (GraphBuilder, Value) {
+    let mut g = GraphBuilder::new();
+    let table = g.matrix("in", Format::F32, HYBRID.vocabulary, width).unwrap();
+    let rows = g.embed(table, Index::Token, 10.0).unwrap();
+    (g, rows)
+}
+
+#[test]
+fn the_output_of_a_delta_net_is_projected_with_finer_rounding() {
+    let (mut g, rows) = embedded(64);
+    let mixed = model::delta_net(&mut g, Format::F32, rows, [2, 18, 32]).unwrap();
+    let projected = model::linear(&mut g, Format::Q4_0, "out", mixed, HYBRID.vocabulary).unwrap();
+    assert_refined(g, projected);
+}
+
+#[test]
+fn so_is_everything_up_to_the_first_experts_or_the_second_if_two_are_chosen() {
+    for (format, hidden, ffn, chosen, layers) in
+        [(Format::Q4_0, 288, 352, 2, 2), (Format::Q3_K, 512, 512, 3, 1)]
+    {
+        let (mut g, rows) = embedded(hidden);
+        let shape = model::Shape { hidden, ffn, experts: Some([chosen; 2]), ..TINY };
+        let mixed = (0..layers).try_fold(rows, |rows, _| shape.mixture(&mut g, format, rows)).unwrap();
+        assert_refined(g, mixed);
     }
 }
 

@@ -81,7 +81,7 @@ impl Shape {
         g.gated_attention(turned, Some(gate), head_dim, None, scale)
     }
 
-    fn mixture(&self, g: &mut GraphBuilder, format: Format, x: Value) -> Result<Value> {
+    pub fn mixture(&self, g: &mut GraphBuilder, format: Format, x: Value) -> Result<Value> {
         let dense = feed_forward(g, format, x, self.ffn)?;
         let Some([count, chosen]) = self.experts else { return Ok(dense) };
         let scores = linear(g, Format::F32, "router", x, count)?;

@@ -11,7 +11,7 @@ use surefoot_core::array::{Array, DType, Product};
 
 use super::stored::{Scratch, Source, Stored};
 use crate::kernels::rows::{Epilogue, Projected};
-use crate::kernels::{Inputs, KernelFormat};
+use crate::kernels::{Form, Inputs, KernelFormat};
 use crate::memory::{Disjoint, carve};
 use crate::processor::Processor;
 use crate::simd::{LANES, Line};
@@ -118,7 +118,7 @@ impl Task<'_> {
                 cast_slice(copied)
             };
             let multiply = |block, cols, panels, sums: &mut [Line]| {
-                let inputs = Inputs::in_one_form(rows, cols, block);
+                let inputs = Inputs::in_one_form(Form::Floats, rows, cols, block);
                 let sums = &mut sums[..count * rows];
                 processor.kernels.multiply(KernelFormat::F32, cast_slice(panels), &inputs, sums, &mut []);
             };

@@ -34,17 +34,37 @@ pub enum Form {
     Bytes,
     /// Rounded to 12 bits, and held in 16.
     Shorts,
+    /// Each group of [`Form::Bytes`] is followed by another, of what rounding left over. Both meet the same
+    /// weights, which gives the input about 16 bits.
+    Refined,
 }
 
 impl Form {
-    pub const ALL: [Self; 4] = [Self::Floats, Self::Pairs, Self::Bytes, Self::Shorts];
+    /// The forms that one op may need. Each is at its [`index`](Self::index).
+    pub const fn all(is_refined: bool) -> [Self; 4] {
+        [Self::Floats, Self::Pairs, Self::Bytes.within(is_refined), Self::Shorts]
+    }
+
+    pub const fn index(self) -> usize {
+        if matches!(self, Self::Refined) { Self::Bytes as usize } else { self as usize }
+    }
+
+    /// What takes its place in an op that may be refined.
+    pub const fn within(self, is_refined: bool) -> Self {
+        if is_refined && matches!(self, Self::Bytes) { Self::Refined } else { self }
+    }
+
+    /// The groups of rounded inputs for each group of columns.
+    pub const fn passes(self) -> usize {
+        if matches!(self, Self::Refined) { 2 } else { 1 }
+    }
 
     /// The columns in a chunk of rows that have `cols`, and the words that one row takes in it.
     pub const fn chunk(self, cols: usize) -> (usize, usize) {
         match self {
             Self::Floats => (cols, cols),
             Self::Pairs => (cols, cols.div_ceil(2)),
-            _ => (CHUNK_COLUMNS, CHUNK_GROUPS * group_words(self)),
+            _ => (CHUNK_COLUMNS / self.passes(), CHUNK_GROUPS * group_words(self)),
         }
     }
 
@@ -58,23 +78,12 @@ impl Form {
     pub fn place(self, [rows, cols]: [usize; 2], row: usize, columns: Range<usize>) -> Range<usize> {
         let words = |columns: usize| match self {
             Self::Floats | Self::Pairs => self.chunk(columns).1,
-            _ => columns / GROUP * group_words(self),
+            _ => columns / GROUP * self.passes() * group_words(self),
         };
         let (chunk_cols, chunk_words) = self.chunk(cols);
         let start =
             (columns.start / chunk_cols * rows + row) * chunk_words + words(columns.start % chunk_cols);
         start..start + words(columns.len())
-    }
-}
-
-/// Sets `remainders` to the differences between `values` and their `rounded` form, [`Form::Bytes`].
-pub fn subtract_rounded(values: &[f32], rounded: &[u32], remainders: &mut [f32]) {
-    let groups =
-        values.as_chunks::<GROUP>().0.iter().zip(rounded.as_chunks::<{ group_words(Form::Bytes) }>().0);
-    for ((values, words), remainders) in groups.zip(remainders.as_chunks_mut::<GROUP>().0) {
-        let (scale, levels) =
-            (f32::from_bits(words[0]), bytemuck::cast_slice::<_, i8>(&words[FIRST_INPUT..]));
-        *remainders = std::array::from_fn(|i| values[i] - scale * f32::from(levels[i]));
     }
 }
 
@@ -84,22 +93,21 @@ pub struct Inputs<'a> {
     pub cols: usize,
     /// The rows to multiply.
     pub tokens: Range<usize>,
-    /// In each of [`Form::ALL`] that is needed.
+    /// In each of [`Form::all`] that is needed.
     pub forms: [&'a [u32]; 4],
-    /// What rounding to [`Form::Bytes`] left of each value, in that form too. It is empty unless it was asked for.
-    pub remainders: &'a [u32],
+    pub is_refined: bool,
 }
 
 impl<'a> Inputs<'a> {
-    /// All of some rows, for matrices that take the form that `words` are in.
-    pub fn in_one_form(rows: usize, cols: usize, words: &'a [u32]) -> Self {
-        Self { rows, cols, tokens: 0..rows, forms: [words; 4], remainders: &[] }
+    /// All of some rows, for matrices that take the `form` that `words` are in.
+    pub fn in_one_form(form: Form, rows: usize, cols: usize, words: &'a [u32]) -> Self {
+        Self { rows, cols, tokens: 0..rows, forms: [words; 4], is_refined: form == Form::Refined }
     }
 
     /// The input from the first token's place in a chunk onwards.
     #[inline]
     pub fn chunk(&self, form: Form, chunk: usize) -> &[u32] {
-        &self.forms[form as usize][(chunk * self.rows + self.tokens.start) * form.chunk(self.cols).1..]
+        &self.forms[form.index()][(chunk * self.rows + self.tokens.start) * form.chunk(self.cols).1..]
     }
 
     pub fn are_many(&self) -> bool {

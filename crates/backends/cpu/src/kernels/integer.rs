@@ -52,6 +52,26 @@ pub fn quantize<S: Simd, const SHORTS: bool>(s: S, values: &[f32], words: &mut [
     }
 }
 
+/// Writes whole groups of `values` as [`Form::Refined`].
+#[inline(always)]
+pub fn refine<S: Simd>(s: S, values: &[f32], words: &mut [u32]) {
+    const WORDS: usize = group_words(Form::Bytes);
+    let (mut rest, mut rounded) = ([0.0; CHUNK_GROUPS / 2 * GROUP], [[0; WORDS]; CHUNK_GROUPS / 2]);
+    let rest = &mut rest[..values.len()];
+    rest.copy_from_slice(values);
+    for pass in 0..Form::Refined.passes() {
+        quantize::<S, false>(s, rest, rounded.as_flattened_mut());
+        let pairs = words.as_chunks_mut::<WORDS>().0.as_chunks_mut::<2>().0;
+        for ((rest, rounded), pair) in rest.as_chunks_mut::<GROUP>().0.iter_mut().zip(&rounded).zip(pairs) {
+            let (scale, levels) = (f32::from_bits(rounded[0]), bytemuck::cast_slice(&rounded[FIRST_INPUT..]));
+            rest.iter_mut()
+                .zip(levels)
+                .for_each(|(rest, &level): (_, &i8)| *rest -= scale * f32::from(level));
+            pair[pass] = *rounded;
+        }
+    }
+}
+
 /// Adds the products of one group of `P` panels with the inputs of `T` tokens, a chunk apart, to `sums`.
 #[inline(always)]
 fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
@@ -119,15 +139,17 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
 }
 
 /// Multiplies whole `panels` by one token. They are read as several streams, which take turns group by group: the
-/// processor then fetches ahead in all of them at once. A costly format gains nothing by that, and takes whole blocks.
+/// processor then fetches ahead in all of them at once. A costly format gains nothing by that, and takes whole blocks,
+/// so its input may not be refined.
 #[inline(always)]
-fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], sums: &mut [Line]) {
+fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], is_refined: bool, sums: &mut [Line]) {
     let (words, group_bytes) = (group_words(form::<S, B>()), B::BYTES / B::GROUPS);
-    let panel_bytes = input.len() / words / B::GROUPS * B::BYTES;
+    let panel_bytes = ((input.len() / words) >> u8::from(is_refined)) / B::GROUPS * B::BYTES;
     let (streams, turn) = if B::IS_COSTLY { (s.streams(0), B::GROUPS) } else { (s.streams(panels.len()), 1) };
     let (stream_panels, distance) = (sums.len().div_ceil(streams), PREFETCH_BYTES / streams);
     for first in 0..stream_panels {
         for (index, input) in input.chunks_exact(turn * words).enumerate() {
+            let index = index >> u8::from(is_refined);
             let (block, mut panel) = (index * turn / B::GROUPS, first);
             while let Some(sum) = sums.get_mut(panel) {
                 let bytes = &panels[panel * panel_bytes + block * B::BYTES..][..B::BYTES];
@@ -193,7 +215,9 @@ const fn tallest<S: Simd>() -> usize {
 /// The product of unpacked chunks with every token.
 struct Gemm<'a> {
     chunks: &'a [Chunk],
+    /// Those of the inputs. If they are refined, each two meet one group of the weights.
     groups: usize,
+    is_refined: bool,
     inputs: &'a [u32],
     /// By chunk, then by token.
     sums: &'a mut [Line],
@@ -215,7 +239,8 @@ impl Gemm<'_> {
                 });
                 for group in 0..self.groups.min(CHUNK_GROUPS) {
                     self.upcoming.advance(s);
-                    let blocks = std::array::from_fn(|p| Lanes { s, bytes: &chunks[p][group] });
+                    let unpacked = group >> u8::from(self.is_refined);
+                    let blocks = std::array::from_fn(|p| Lanes { s, bytes: &chunks[p][unpacked] });
                     accumulate::<S, B, P, T>(blocks, 0, &inputs[group * words..], &mut sums);
                 }
             }
@@ -250,12 +275,14 @@ pub fn multiply<S: Simd, B: Blocks>(
     mut scratch: &mut [u8],
 ) {
     let (groups, tokens) = (inputs.cols / GROUP, inputs.tokens.len());
-    let form = form::<S, B>();
+    let form = form::<S, B>().within(inputs.is_refined);
+    let (is_refined, passes) = (form == Form::Refined, form.passes());
     sums.fill([0.0; LANES]);
-    if const { S::NATIVE } && inputs.rows == 1 {
+    if const { S::NATIVE } && inputs.rows == 1 && !(B::IS_COSTLY && is_refined) {
+        let input = &inputs.chunk(form, 0)[..passes * groups * group_words(form)];
         return s.enter(
             #[inline(always)]
-            || gemv::<S, B>(s, panels, &inputs.chunk(form, 0)[..groups * group_words(form)], sums),
+            || gemv::<S, B>(s, panels, input, is_refined, sums),
         );
     }
     let gemm = match B::CLASS {
@@ -265,8 +292,9 @@ pub fn multiply<S: Simd, B: Blocks>(
         Class::Signed => gemm::<S, Unpacked<{ Class::Signed as u8 }>>,
     };
     let unpacked: &mut [Chunk] = carve::<u8>(&mut scratch, SCRATCH_BYTES).as_chunks_mut().0.as_chunks_mut().0;
-    let (panel_bytes, chunk_bytes) = (groups / B::GROUPS * B::BYTES, CHUNK_GROUPS / B::GROUPS * B::BYTES);
-    let (count, chunks) = (sums.len() / tokens, groups.div_ceil(CHUNK_GROUPS));
+    let chunk_groups = CHUNK_GROUPS / passes;
+    let (panel_bytes, chunk_bytes) = (groups / B::GROUPS * B::BYTES, chunk_groups / B::GROUPS * B::BYTES);
+    let (count, chunks) = (sums.len() / tokens, groups.div_ceil(chunk_groups));
     let width = if tallest::<S>() == 8 && tokens >= 8 { WIDEST } else { 1 };
     let (strips, tiles) = (count.div_ceil(width), tokens.div_ceil(tallest::<S>()));
     // Many tokens keep a chunk of inputs in L2 for all panels; few read the weights in order. What
@@ -286,7 +314,7 @@ pub fn multiply<S: Simd, B: Blocks>(
             panels: width,
             len: len(next_chunk),
             fetched: 0,
-            pace: len(next_chunk).div_ceil(groups * (unpacked.len() + tiles)),
+            pace: len(next_chunk).div_ceil(groups * (unpacked.len() + passes * tiles)),
         };
         s.enter(
             #[inline(always)]
@@ -303,6 +331,7 @@ pub fn multiply<S: Simd, B: Blocks>(
             },
         );
         let sums = &mut sums[panel * tokens..][..unpacked.len() * tokens];
-        gemm(Gemm { chunks: unpacked, groups, inputs: inputs.chunk(form, chunk), sums, upcoming }, s);
+        let (groups, inputs) = (passes * groups, inputs.chunk(form, chunk));
+        gemm(Gemm { chunks: unpacked, groups, is_refined, inputs, sums, upcoming }, s);
     }
 }

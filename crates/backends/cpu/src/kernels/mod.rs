@@ -47,7 +47,7 @@ use std::ops::Range;
 
 use surefoot_core::{Activation, Format, Step, Wanted};
 
-pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs, subtract_rounded};
+pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
 
@@ -60,6 +60,7 @@ fn convert<S: Simd>(s: S, form: Form, values: &[f32], words: &mut [u32]) {
     match form {
         Form::Floats => words[..values.len()].copy_from_slice(bytemuck::cast_slice(values)),
         Form::Pairs => float::round_to_pairs(values, words),
+        Form::Refined => integer::refine(s, values, words),
         Form::Shorts if S::SIGNED_SHORTS => integer::quantize::<S, true>(s, values, words),
         _ => integer::quantize::<S, false>(s, values, words),
     }

@@ -89,21 +89,23 @@ struct Group {
 }
 
 /// The most words that a row of input to `weight` takes, on any instruction set.
-fn most_row_words(graph: &Graph, weight: WeightId) -> usize {
+fn most_row_words(graph: &Graph, weight: WeightId, is_refined: bool) -> usize {
     let info = graph.weight(weight);
-    if info.format.is_float() { info.cols } else { Form::Shorts.row_words(info.cols) }
+    let rounded = Form::Shorts.row_words(info.cols).max(Form::Bytes.within(is_refined).row_words(info.cols));
+    if info.format.is_float() { info.cols } else { rounded }
 }
 
 /// The memory that all threads share for so many `rows`, and that which each needs, in bytes.
-pub fn workspace_bytes(graph: &Graph, op: &Experts, rows: usize) -> (u64, usize) {
+pub fn workspace_bytes(graph: &Graph, op: &Experts, rows: usize, is_refined: bool) -> (u64, usize) {
     let members = rows as u64 * graph.shape(op.choices).width as u64 / 2;
-    let for_each = size_of::<Member>() + size_of::<Group>() + 4 * most_row_words(graph, op.stack.down);
+    let for_each =
+        size_of::<Member>() + size_of::<Group>() + 4 * most_row_words(graph, op.stack.down, is_refined);
     let lists = members * for_each as u64 + (op.stack.count * size_of::<usize>()) as u64;
     let (width, padding) = (graph.shape(op.input).width, 4 * size_of::<Line>());
-    let gathered = 4 * rows.min(GROUP_ROWS) * most_row_words(graph, op.stack.gate);
+    let gathered = 4 * rows.min(GROUP_ROWS) * most_row_words(graph, op.stack.gate, is_refined);
     let sums = (2 * SUM_LINES + CHUNK_PANELS) * size_of::<Line>();
     let scratch = (gathered + padding + sums + MULTIPLY_SCRATCH).max(linear::scratch_bytes(width));
-    (linear::shared_bytes(rows, width) + lists + padding as u64, scratch)
+    (linear::shared_bytes(rows, width, is_refined) + lists + padding as u64, scratch)
 }
 
 /// Sorts the choices of all rows by expert, and cuts them into groups.
@@ -183,10 +185,10 @@ impl Grouped<'_> {
                 row.copy_from_slice(&all.chunk(form, chunk)[member.row as usize * words..][..words]);
             }
         }
-        let inputs = Inputs::in_one_form(len, width, gathered);
+        let inputs = Inputs::in_one_form(form, len, width, gathered);
         let (sums, gate_sums) = carve::<Line>(&mut scratch, 2 * SUM_LINES).split_at_mut(SUM_LINES);
         let values = carve::<f32>(&mut scratch, CHUNK_COLUMNS);
-        for panels in batches(panels, len, CHUNK_PANELS) {
+        for panels in batches(panels, len, CHUNK_PANELS / inner_form.passes()) {
             self.multiply((stack.gate, expert, &panels), &inputs, gate_sums, scratch);
             self.multiply((stack.up, expert, &panels), &inputs, sums, scratch);
             let columns = panels.start * LANES..inner.min(panels.end * LANES);
@@ -233,9 +235,10 @@ impl Grouped<'_> {
             let results = &cx.values(results)[place(row, &panels)];
             output.iter_mut().zip(results).for_each(|(output, result)| *output = weight * result);
         }
-        let (sums, words) = (carve::<Line>(&mut scratch, SUM_LINES), cx.form(stack.down).row_words(inner));
+        let (sums, form) = (carve::<Line>(&mut scratch, SUM_LINES), cx.form(stack.down));
+        let words = form.row_words(inner);
         for &Group { expert, first, len } in self.groups {
-            let inputs = Inputs::in_one_form(len, inner, &between[first * words..][..len * words]);
+            let inputs = Inputs::in_one_form(form, len, inner, &between[first * words..][..len * words]);
             for panels in batches(panels.clone(), len, usize::MAX) {
                 self.multiply((stack.down, expert, &panels), &inputs, sums, scratch);
                 for (index, member) in self.members[first..][..len].iter().enumerate() {
@@ -275,8 +278,7 @@ pub fn run(
     let (stack, (members, groups)) = (op.stack, sort(cx, op, &mut shared));
     let (width, inner) = (cx.width(op.input), cx.weight(stack.down).info().cols);
     let between = carve::<u32>(&mut shared, members.len() * cx.form(stack.down).row_words(inner));
-    let inputs =
-        linear::prepare(cx, team, (op.input, None), (&|form| form == cx.form(stack.gate), false), shared)?;
+    let inputs = linear::prepare(cx, team, (op.input, None), &|form| form == cx.form(stack.gate), shared)?;
     let grouped = Grouped { cx, stack, members, groups, width, inner };
     let threads = team.threads();
     let tasks = |weight: WeightId, rows: usize| {

@@ -9,7 +9,7 @@ use surefoot_core::{Activation, Norm, Projection, Result, Value};
 
 use super::{Context, Team, task_rows};
 use crate::kernels::rows::{Epilogue, Projected};
-use crate::kernels::{CHUNK_COLUMNS, Form, Inputs, MULTIPLY_SCRATCH, subtract_rounded};
+use crate::kernels::{Form, Inputs, MULTIPLY_SCRATCH};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line};
 
@@ -42,24 +42,18 @@ pub struct Products<'a> {
     /// Multiplies a lone projection.
     pub gate: Option<Projection>,
     pub residual: Option<Value>,
-    /// Whether an input that is rounded to 8 bits is followed by its remainders, in a second product. Not with a gate.
-    pub is_refined: bool,
 }
 
 /// The memory that all threads share for an input of this shape, in bytes.
-pub fn shared_bytes(rows: usize, cols: usize) -> u64 {
-    rows as u64 * Form::ALL.iter().map(|form| (form.row_words(cols) * size_of::<u32>()) as u64).sum::<u64>()
-}
-
-/// What a refined product needs beside [`shared_bytes`].
-pub fn remainder_bytes(rows: usize, cols: usize) -> u64 {
-    rows as u64 * (Form::Bytes.row_words(cols) * size_of::<u32>()) as u64
+pub fn shared_bytes(rows: usize, cols: usize, is_refined: bool) -> u64 {
+    let row_bytes = Form::all(is_refined).map(|form| (form.row_words(cols) * size_of::<u32>()) as u64);
+    rows as u64 * row_bytes.iter().sum::<u64>()
 }
 
 /// The memory that each thread needs, in bytes.
 pub fn scratch_bytes(cols: usize) -> usize {
     (2 * SUM_LINES * size_of::<Line>() + MULTIPLY_SCRATCH)
-        .max((cols.next_multiple_of(LANES) + CHUNK_COLUMNS) * size_of::<f32>())
+        .max(cols.next_multiple_of(LANES) * size_of::<f32>())
 }
 
 /// How many tasks suit a product. Its `work` is bytes of weights times tokens.
@@ -72,56 +66,49 @@ pub fn prepare<'a>(
     cx: Context<'a>,
     team: &mut Team,
     (input, norm): (Value, Option<Norm>),
-    (needs, is_refined): (&dyn Fn(Form) -> bool, bool),
+    needs: &dyn Fn(Form) -> bool,
     mut shared: &'a mut [u8],
 ) -> Result<Inputs<'a>> {
     let (input, cols) = (cx.values(input), cx.width(input));
     let (rows, norm) = (input.len() / cols, norm.map(|norm| cx.normalizer(norm)));
     // Floats that are not normalized are multiplied where they lie.
-    let needed = Form::ALL.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
-    let mut forms = Form::ALL.map(|form| {
-        carve::<u32>(&mut shared, usize::from(needed[form as usize]) * rows * form.row_words(cols))
+    let all = Form::all(cx.is_refined);
+    let needed = all.map(|form| needs(form) && (form != Form::Floats || norm.is_some()));
+    let mut forms = all.map(|form| {
+        carve::<u32>(&mut shared, usize::from(needed[form.index()]) * rows * form.row_words(cols))
     });
     let targets = forms.each_mut().map(|words| Disjoint::new(words));
-    let is_refined = is_refined && needed[Form::Bytes as usize];
-    let remainders = carve::<u32>(&mut shared, usize::from(is_refined) * rows * Form::Bytes.row_words(cols));
-    let (remainder_target, together) = (Disjoint::new(remainders), task_rows(cols));
+    let together = task_rows(cols);
     team.run(if needed.contains(&true) { rows.div_ceil(together) } else { 0 }, &|task, mut scratch| {
-        let (normed, rest) = (carve::<f32>(&mut scratch, cols), carve::<f32>(&mut scratch, CHUNK_COLUMNS));
+        let normed = carve::<f32>(&mut scratch, cols);
         for row in task * together..rows.min((task + 1) * together) {
             let mut values = &input[row * cols..][..cols];
             if let Some(norm) = &norm {
                 let mut normed = &mut *normed;
-                if needed[Form::Floats as usize] {
+                if needed[Form::Floats.index()] {
                     // SAFETY: each row has its own place, and belongs to one task.
-                    let words = unsafe { targets[Form::Floats as usize].part(row * cols..(row + 1) * cols) };
+                    let words = unsafe { targets[Form::Floats.index()].part(row * cols..(row + 1) * cols) };
                     normed = bytemuck::cast_slice_mut(words);
                 }
                 cx.kernels.normalize(norm, values, normed);
                 values = normed;
             }
-            for form in Form::ALL.into_iter().filter(|&form| needed[form as usize] && form != Form::Floats) {
+            for form in all.into_iter().filter(|&form| needed[form.index()] && form != Form::Floats) {
                 let (chunk_cols, chunk_words) = form.chunk(cols);
                 for (chunk, values) in values.chunks(chunk_cols).enumerate() {
                     let at = (chunk * rows + row) * chunk_words;
                     // SAFETY: each row has its own place in each chunk, and belongs to one task.
-                    let words = unsafe { targets[form as usize].part(at..at + chunk_words) };
+                    let words = unsafe { targets[form.index()].part(at..at + chunk_words) };
                     cx.kernels.convert(form, values, words);
-                    if is_refined && form == Form::Bytes {
-                        subtract_rounded(values, words, rest);
-                        // SAFETY: as above.
-                        let words = unsafe { remainder_target.part(at..at + chunk_words) };
-                        cx.kernels.convert(form, &rest[..values.len()], words);
-                    }
                 }
             }
         }
     })?;
     let mut forms = forms.map(|words| &*words);
     if norm.is_none() {
-        forms[Form::Floats as usize] = bytemuck::cast_slice(input);
+        forms[Form::Floats.index()] = bytemuck::cast_slice(input);
     }
-    Ok(Inputs { rows, cols, tokens: 0..rows, forms, remainders })
+    Ok(Inputs { rows, cols, tokens: 0..rows, forms, is_refined: cx.is_refined })
 }
 
 impl Products<'_> {
@@ -140,20 +127,13 @@ impl Products<'_> {
         let (stride, width) = (inputs.tokens.len(), cx.weight(projection.weight).info().rows);
         let columns = panels.start * LANES..width.min(panels.end * LANES);
         let (sums, gate_sums) = carve::<Line>(&mut scratch, 2 * SUM_LINES).split_at_mut(SUM_LINES);
-        let mut project = |Projection { weight, bias }, inputs: &Inputs, sums: &mut [Line]| {
+        let mut project = |Projection { weight, bias }, sums: &mut [Line]| {
             let (weight, sums) = (cx.weight(weight), &mut sums[..panels.len() * stride]);
             cx.kernels.multiply(weight.format(), weight.panels(panels.clone()), inputs, sums, scratch);
             bias.map(|bias| &cx.table(bias)[columns.clone()])
         };
-        let gate = self.gate.map(|gate| project(gate, inputs, gate_sums));
-        let bias = project(projection, inputs, sums);
-        if !inputs.remainders.is_empty() && cx.form(projection.weight) == Form::Bytes {
-            let remainders =
-                Inputs { tokens: inputs.tokens.clone(), forms: [inputs.remainders; 4], ..*inputs };
-            project(projection, &remainders, gate_sums);
-            let sums = sums[..panels.len() * stride].as_flattened_mut();
-            sums.iter_mut().zip(gate_sums.as_flattened()).for_each(|(sum, rest)| *sum += rest);
-        }
+        let gate = self.gate.map(|gate| project(gate, gate_sums));
+        let bias = project(projection, sums);
         let residual = self.residual.map(|residual| cx.values(residual));
         for (index, token) in inputs.tokens.clone().enumerate() {
             let place = token * width + columns.start..token * width + columns.end;
@@ -178,7 +158,7 @@ impl Products<'_> {
         outputs: &[Disjoint<f32>],
     ) -> Result<&'static str> {
         let needs = |form| self.projections.iter().any(|projection| cx.form(projection.weight) == form);
-        let inputs = prepare(cx, team, (self.input, self.norm), (&needs, self.is_refined), shared)?;
+        let inputs = prepare(cx, team, (self.input, self.norm), &needs, shared)?;
         let infos = || self.projections.iter().map(|projection| cx.weight(projection.weight).info());
         // Panels are dealt out in bundles. Several tokens need whole tiles of them.
         let bundle = match inputs.rows {

@@ -53,7 +53,7 @@ impl Team<'_> {
     }
 }
 
-/// What the ops of one step read.
+/// What an op reads.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub kernels: &'a dyn Kernels,
@@ -61,6 +61,8 @@ pub struct Context<'a> {
     pub step: &'a Step,
     pub weights: &'a [Filled],
     pub slots: &'a [Block],
+    /// Whether the op's products take [`Form::Refined`] in place of [`Form::Bytes`].
+    pub is_refined: bool,
 }
 
 impl<'a> Context<'a> {
@@ -79,7 +81,7 @@ impl<'a> Context<'a> {
 
     /// The form of input that a matrix is multiplied by.
     fn form(&self, id: WeightId) -> Form {
-        self.kernels.form(self.weight(id).format())
+        self.kernels.form(self.weight(id).format()).within(self.is_refined)
     }
 
     fn table(&self, id: WeightId) -> &'a [f32] {
