@@ -37,13 +37,15 @@ impl Block {
         format!("{first} {second} [{chosen} of {count}, {width}×{inner}{shared}]")
     }
 
-    /// Errors of two products in a row, the first of which is used twice. Experts in F32 may not be rounded to F16,
-    /// which would flip too many of the next routers' near ties.
+    /// Rounding in a graph's first experts flips near ties in all later routers. So experts in F32 may not be rounded
+    /// to F16, nor the inputs of block formats to 8 bits.
     fn tolerance(&self) -> f64 {
-        if self.formats == [Format::F32; 2] {
-            return EXACT;
+        match self.formats {
+            [Format::F32, Format::F32] => EXACT,
+            // Errors of two products in a row, the first of which is used twice.
+            [first, second] if first.is_float() => 1.5 * tolerance(first).max(tolerance(second)),
+            _ => tolerance(Format::BF16),
         }
-        1.5 * tolerance(self.formats[0]).max(tolerance(self.formats[1]))
     }
 
     fn stacked(&self, draft: &mut Draft, format: Format, rows: usize, cols: usize) -> Result<WeightId> {
@@ -82,6 +84,15 @@ impl Block {
         let (x, scores) = (draft.input(self.width, spread)?, draft.input(self.count, 1.0)?);
         let output = self.mix(&mut draft, x, scores)?;
         draft.with_counts(output, self.tolerance(), counts)
+    }
+
+    /// The second experts of a graph, whose inputs may be rounded as a lone product's are.
+    fn twice(self) -> Result<Case> {
+        let mut draft = Draft::default();
+        let (x, scores) = (draft.input(self.width, 1.0)?, draft.input(self.count, 1.0)?);
+        let (first, second) = (self.mix(&mut draft, x, scores)?, self.mix(&mut draft, x, scores)?);
+        let output = draft.graph.add(first, second)?;
+        draft.with_counts(output, tolerance(self.formats[0]), COUNTS)
     }
 
     /// Starts with steps whose scores are not finite, as a failed request's would be. They must stay within the
@@ -185,6 +196,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("experts {}", block.name()), move || block.alone(1.0, counts));
         suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
     }
+    suite.add("experts twice", || Block::new(288, 544, 4, 3, Format::Q4_0).twice());
     suite.add("mixture of the wanted rows", move || awkward.layer(true, COUNTS));
     suite.add("experts after scores that are not finite", move || awkward.after_failures());
     suite.add("experts with large values", || Block::new(64, 64, 4, 2, F16).alone(1e4, COUNTS));

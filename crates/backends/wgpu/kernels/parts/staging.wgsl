@@ -1,6 +1,7 @@
 // What a team of LANES threads needs to multiply its rows, a chunk a thread, by the input of TOKENS tokens.
 //
-// A segment with DOT has the input staged as 8-bit levels, 16 to a scale, for packed dot products. An RMS
+// A segment with DOT has the input staged as 8-bit levels, 16 to a scale, for packed dot products. If they are
+// REFINED, a second byte holds what each leaves over, and a second dot product takes the input to 16 bits. An RMS
 // norm costs no pass of its own: the gain goes in while staging, and the divisor comes out at the end.
 
 const LANES = $LANES;
@@ -8,8 +9,17 @@ const TOKENS = $TOKENS;
 
 #if STAGES_LEVELS
 var<workgroup> staged_levels: array<vec4<u32>, TOKENS * 2u * LANES>;
+#if REFINED
+// What is left over lies within half a level either way, so this many of its units make a level.
+const FINE_UNITS = 254;
+var<workgroup> staged_remainders: array<vec4<u32>, TOKENS * 2u * LANES>;
+#end
 // The scale of the levels, and the sum of the values that they stand for.
 var<workgroup> staged_factors: array<vec2<f32>, TOKENS * 2u * LANES>;
+
+fn dot_of_levels(w: vec4<u32>, x: vec4<u32>) -> i32 {
+    return dot4I8Packed(w.x, x.x) + dot4I8Packed(w.y, x.y) + dot4I8Packed(w.z, x.z) + dot4I8Packed(w.w, x.w);
+}
 #end
 #if STAGES_VALUES
 // One more than a power of two keeps the stores of neighbouring threads in different banks.
@@ -77,10 +87,21 @@ fn stage$s(t: u32, token: u32, row: u32, first_chunk: u32) {
         levels[$q] = pack4x8snorm(x$q * inverse);
         sum += dot4I8Packed(levels[$q], 0x01010101u);
 #end
+        let at = (2u * token + i % 2u) * LANES + i / 2u;
+        var unit = largest / 127.0;
+#if REFINED
+        var remainders: vec4<u32>;
+        sum *= FINE_UNITS;
+#for q 4
+        remainders[$q] = pack4x8snorm((x$q * inverse - unpack4x8snorm(levels[$q])) * f32(FINE_UNITS));
+        sum += dot4I8Packed(remainders[$q], 0x01010101u);
+#end
+        staged_remainders[at] = remainders;
+        unit /= f32(FINE_UNITS);
+#end
         // Levels cannot hold a NaN, so it travels in the scale.
         let probe = dot(x0 + x1 + x2 + x3, vec4(1.0));
-        let scale = select(largest / 127.0, probe, (bitcast<u32>(probe) & 0x7fffffffu) > 0x7f800000u);
-        let at = (2u * token + i % 2u) * LANES + i / 2u;
+        let scale = select(unit, probe, (bitcast<u32>(probe) & 0x7fffffffu) > 0x7f800000u);
         staged_levels[at] = levels;
         staged_factors[at] = vec2(scale, scale * f32(sum));
     }
@@ -95,9 +116,11 @@ fn stage$s(t: u32, token: u32, row: u32, first_chunk: u32) {
 fn product$s(raw: Raw, chunk: u32, side: u32, token: u32, lane: u32) -> f32 {
 #if DOT
     let at = (2u * token + side) * LANES + lane;
-    let x = staged_levels[at];
     let w = levels$s(raw, side);
-    let sum = dot4I8Packed(w.x, x.x) + dot4I8Packed(w.y, x.y) + dot4I8Packed(w.z, x.z) + dot4I8Packed(w.w, x.w);
+    var sum = dot_of_levels(w, staged_levels[at]);
+#if REFINED
+    sum = FINE_UNITS * sum + dot_of_levels(w, staged_remainders[at]);
+#end
     let factors = factors$s(raw, chunk, side) * staged_factors[at];
     return factors.x * f32(sum) - factors.y;
 #else

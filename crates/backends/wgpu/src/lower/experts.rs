@@ -271,7 +271,7 @@ impl Lowering<'_> {
         };
         let teams = |sources: &[Source], rows, chunks, most_lanes| {
             let segments = Vec::from_iter(sources.iter().map(|source| source.segment.clone()));
-            Teams::new(target, &segments, Load { tokens: 1, rows, chunks, most_lanes })
+            Teams::new(target, &segments, Load { tokens: 1, rows, chunks, most_lanes, is_refined: true })
         };
         let flops = 2 * cols as u64 * block.width as u64;
 

@@ -18,6 +18,8 @@ pub(super) struct Load {
     pub rows: usize,
     pub chunks: usize,
     pub most_lanes: usize,
+    /// Whether an input that is staged as levels has 16 bits, and not 8.
+    pub is_refined: bool,
 }
 
 /// How a workgroup is divided.
@@ -29,18 +31,19 @@ pub(super) struct Teams<'a> {
     rows: usize,
     /// Whether some segment wants the input as levels, and whether some wants it as values.
     stages: [bool; 2],
+    is_refined: bool,
 }
 
 impl<'a> Teams<'a> {
     pub fn new(
         target: &'a Target,
         segments: &[Segment],
-        Load { tokens, rows, chunks, most_lanes }: Load,
+        Load { tokens, rows, chunks, most_lanes, is_refined }: Load,
     ) -> Self {
         let (tuning, threads) = (&target.tuning, target.tuning.matvec_threads);
         let stages =
             [true, false].map(|dot| segments.iter().any(|segment| takes_dot(target, segment) == dot));
-        let mut teams = Self { target, tokens, lanes: most_lanes.min(threads), rows: 1, stages };
+        let mut teams = Self { target, tokens, lanes: most_lanes.min(threads), rows: 1, stages, is_refined };
         teams.rows = segments.iter().map(|segment| teams.rows_in_flight(segment)).max().unwrap_or(1);
         let least_lanes = target.subgroups.as_ref().map_or(16, |widths| *widths.end()).max(16);
         while teams.lanes > least_lanes && 4 * chunks.next_multiple_of(teams.lanes) > 5 * chunks {
@@ -81,7 +84,8 @@ impl<'a> Teams<'a> {
     /// With so many `sums` for each team and token.
     fn shared_bytes(&self, sums: usize) -> usize {
         let (threads, [levels, values]) = (self.target.tuning.matvec_threads, self.stages.map(usize::from));
-        let staged = levels * 48 * self.lanes + values * 128 * (self.lanes + 1);
+        let level_bytes = if self.is_refined { 80 } else { 48 };
+        let staged = levels * level_bytes * self.lanes + values * 128 * (self.lanes + 1);
         let parts = threads / self.narrowest().unwrap_or(1) + 1;
         self.tokens * (staged + 4 * sums * parts) + 4 * threads + 128
     }
@@ -98,6 +102,7 @@ impl<'a> Teams<'a> {
             .set("LANES", self.lanes)
             .set("TEAM_ROWS", self.rows)
             .set("STAGES_LEVELS", self.stages[0])
+            .set("REFINED", self.is_refined && self.stages[0])
             .set("STAGES_VALUES", self.stages[1])
             .set("SUBGROUPS", self.narrowest().is_some())
             .set("NARROWEST", self.narrowest().unwrap_or(1));
@@ -119,7 +124,7 @@ pub(super) fn takes_dot(target: &Target, segment: &Segment) -> bool {
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, tokens: usize, counts: RangeInclusive<usize>) {
         let (chunks, most_lanes) = (product.segments[0].layout.chunks, self.target.tuning.matvec_lanes);
-        let load = Load { tokens, rows: product.rows(), chunks, most_lanes };
+        let load = Load { tokens, rows: product.rows(), chunks, most_lanes, is_refined: self.has_experts };
         let teams = Teams::new(self.target, &product.segments, load);
         let mut launch = self.team_launch("matvec", product, &teams, &counts);
         if tokens == 1 {

@@ -230,7 +230,6 @@ impl Schedule {
         let graph = plan.graph();
         check(target, graph)?;
         let has_experts = graph.nodes().iter().any(|node| node.op.stack().is_some());
-        let target = &Target { dot: target.dot && !has_experts, ..target.clone() };
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
         let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
         // Workspaces pad their rows, but to no more than this.
@@ -281,7 +280,7 @@ struct Lowering<'a> {
     plan: &'a Plan,
     fits_f16: &'a dyn Fn(WeightId) -> bool,
     /// Rounding flips a router's near ties. Activations of 8 bits, or F32 products in F16, flip so many that the
-    /// model leaves its bound, so a graph with experts has neither.
+    /// model leaves its bound, so a graph with experts has 16 bits and F32.
     has_experts: bool,
     band_rows: usize,
     /// The node that is being lowered.
