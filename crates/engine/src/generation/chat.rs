@@ -10,7 +10,6 @@ use super::prompt::Prepared;
 use super::refusal::{Refusal, invalid, unsupported};
 use super::tools::ToolOptions;
 use crate::scheduler::Partings;
-use surefoot_text::reading::Callable;
 
 /// The variables that every template is given anyway.
 const OWN_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
@@ -78,8 +77,7 @@ impl TemplateOptions {
         finds_partings: bool,
     ) -> Result<Prepared, Refusal> {
         self.check()?;
-        let names: Vec<_> = self.tools.callable().map(|tool| tool.name().to_owned()).collect();
-        let has_tools = !names.is_empty();
+        let has_tools = self.tools.callable().next().is_some();
         if (has_tools || messages.iter().any(|it| it.uses_tools)) && format.call_style().is_none() {
             let why = "cannot be used: the model's chat template writes calls as neither Qwen 2.5's JSON nor Llama 3's";
             return Ok(unsupported("tools", why)?);
@@ -99,7 +97,7 @@ impl TemplateOptions {
             false => (format.prompt(turns, &options, context)?, [None; 2]),
         };
         let partings = Partings { conversation, turn };
-        let callable = format.call_style().filter(|_| has_tools).map(|style| Callable { style, names });
+        let callable = self.tools.callable_in(format);
         Ok(Prepared { tokens, thinking, callable, partings, ..Prepared::default() })
     }
 }

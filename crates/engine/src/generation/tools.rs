@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 use surefoot_core::Result;
-use surefoot_text::chat::Fault;
+use surefoot_text::chat::{ChatFormat, Fault};
+use surefoot_text::reading::Callable;
 
 use super::refusal::{Refusal, invalid, unsupported};
 
@@ -141,15 +142,18 @@ impl ToolOptions {
         })
     }
 
+    /// How the reader finds their calls, if there are any to make.
+    pub fn callable_in(&self, format: &ChatFormat) -> Option<Callable> {
+        let names: Vec<_> = self.callable().map(|tool| tool.name.clone()).collect();
+        format.call_style().filter(|_| !names.is_empty()).map(|style| Callable { style, names })
+    }
+
     pub fn definitions(&self) -> Vec<Value> {
         self.all.iter().map(|tool| tool.definition.clone()).collect()
     }
 
     #[cfg(feature = "grammar")]
-    pub fn shape<'a>(
-        &'a self,
-        callable: &'a surefoot_text::reading::Callable,
-    ) -> surefoot_text::grammar::ToolShape<'a> {
+    pub fn shape<'a>(&'a self, callable: &'a Callable) -> surefoot_text::grammar::ToolShape<'a> {
         let (must_call, may_call_many) = (self.must_call(), !self.one_call && self.named().is_none());
         // A schema also fixes the order of the arguments, so a model that calls freely is spared it.
         let schema =

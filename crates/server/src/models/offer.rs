@@ -5,7 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
-use surefoot::{AnyModel, Embedder, Error, ErrorKind, Model, Reranker, Stream, Task, serving};
+use surefoot::{
+    AnyModel, Embedder, Error, ErrorKind, Model, Options, Reranker, Stream, Task, given, serving,
+};
 
 use super::driver::{Driver, Job, Updates};
 use crate::error::{ApiError, Result};
@@ -61,6 +63,11 @@ impl Offer {
         let offer = Self::new(name.into(), self.path.clone(), self.task, None);
         offer.state().loaded = self.state().loaded.clone();
         Self { is_on_demand: false, adapter: Some(index), ..offer }
+    }
+
+    /// What every request for a reply starts from.
+    pub fn options(&self) -> Options {
+        given!(Options::new().default_temperature(1.0), adapter: self.adapter)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -56,8 +56,7 @@ impl Parameters {
         let has_schema = schema.is_some();
         let owners = Value::from_iter(OWNERS.map(|name| fields.value(name)));
         let options = given!(
-            Options::new().default_temperature(1.0).cache_salt(Sha256::digest(owners.to_string()).into()),
-            adapter: offer.adapter,
+            offer.options().cache_salt(Sha256::digest(owners.to_string()).into()),
             temperature: fields.number("temperature", 0.0..=2.0)?,
             // Clients of vLLM send -1 for "all".
             top_k: fields.integer("top_k", -1..=u32::MAX.into())?.map(|k| k.max(0) as u32),

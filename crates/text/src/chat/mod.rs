@@ -7,6 +7,7 @@ mod partings;
 mod sample;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::sync::Once;
 
@@ -14,15 +15,10 @@ use serde_json::Value;
 use surefoot_core::Result;
 
 use self::marks::{Marks, Reach, Rendered};
-use self::message::THINKING_KEYS;
 pub use self::message::{Call, Fault, MOST_ITEMS, Message};
 use self::sample::Samples;
 use crate::dialect::{CallStyle, Thinking, ThinkingMarks};
-use crate::tokenizer::check_bytes;
 use crate::{ChatOptions, ChatTemplate, Tokenizer};
-
-/// Templates drop most earlier thinking, so this many of its bytes count as one towards the limit on a prompt.
-const THINKING_DISCOUNT: usize = 8;
 
 /// A conversation as a model is given it.
 #[derive(Clone, Debug)]
@@ -44,16 +40,6 @@ pub struct ChatFormat {
     writes_thinking: bool,
     call_style: Option<CallStyle>,
     has_warned: Once,
-}
-
-/// The bytes of all the text in a value.
-fn text_bytes(value: &Value) -> usize {
-    match value {
-        Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + text_bytes(value)).sum(),
-        _ => 1,
-    }
 }
 
 impl ChatFormat {
@@ -104,26 +90,6 @@ impl ChatFormat {
         self.encode(&self.arrange(messages, options, context)?, options, context)
     }
 
-    /// Sets earlier thinking apart, and finds a form of the conversation that the template writes whole.
-    pub fn arrange(
-        &self,
-        mut messages: Vec<Message>,
-        options: &ChatOptions,
-        context: usize,
-    ) -> Result<Vec<Message>> {
-        let mut bytes =
-            options.tools.iter().flatten().chain(options.variables.values()).map(text_bytes).sum();
-        for message in &mut messages {
-            self.thinking_marks.inspect(|&marks| message.take_out_thinking(marks, self.opens_thinking));
-            let calls = message.calls.iter().map(|call| call.name.len() + call.arguments.len());
-            let other = message.other_keys().map(|key| text_bytes(&message.other[key]));
-            let thought = message.thought.iter().map(|thought| thought.text.len() / THINKING_DISCOUNT);
-            bytes += message.content.len() + calls.chain(other).chain(thought).sum::<usize>();
-        }
-        check_bytes(bytes, context)?;
-        self.without_loss(messages, options)
-    }
-
     /// The tokens of messages that were [arranged](Self::arrange).
     pub fn encode(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<ChatPrompt> {
         self.tokenize(&self.write(messages, options, context)?)
@@ -153,42 +119,5 @@ impl ChatFormat {
 
     fn render(&self, (messages, options): &(Vec<Value>, ChatOptions)) -> Result<Rendered> {
         self.template.render(messages, options).map(Rendered::new)
-    }
-
-    /// What the template is given.
-    fn tagged(&self, messages: &[Message], options: &ChatOptions, reach: Reach) -> (Vec<Value>, ChatOptions) {
-        let tag = |text: &str| self.marks.tag(text, reach);
-        let tag_json = |value: &Value| self.marks.tag_json(value, reach);
-        let tag_field = |(key, value): (&String, &Value)| (tag(key), tag_json(value));
-        let turn = |(index, message): (usize, &Message)| {
-            let mut fields = vec![("role".to_owned(), self.marks.tag_name(&message.role, reach).into())];
-            let mut content = tag(&message.content);
-            // A reply that is to be learnt keeps its thinking, even where the template has no place for it.
-            let is_learnt = !options.generation_prompt && index + 1 == messages.len();
-            match &message.thought {
-                Some(thought) if is_learnt && !self.writes_thinking => {
-                    let ThinkingMarks { open, close } = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
-                    let [open, close] = [open, close].map(marks::disguised);
-                    content = format!("{open}{}{close}{}{content}", tag(&thought.text), thought.gap);
-                }
-                Some(thought) => {
-                    fields.push((THINKING_KEYS[0].into(), tag(thought.text.trim_matches('\n')).into()))
-                }
-                None => {}
-            }
-            fields.insert(1, ("content".into(), content.into()));
-            if !message.calls.is_empty() {
-                let calls = message.calls.iter().map(|call| tag_json(&call.to_json()));
-                fields.push(("tool_calls".into(), calls.collect()));
-            }
-            fields.extend(message.other.iter().map(tag_field));
-            Value::from_iter(fields)
-        };
-        let options = ChatOptions {
-            tools: options.tools.as_ref().map(|tools| tools.iter().map(tag_json).collect()),
-            variables: options.variables.iter().map(tag_field).collect(),
-            ..*options
-        };
-        (messages.iter().enumerate().map(turn).collect(), options)
     }
 }
