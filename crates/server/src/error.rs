@@ -1,18 +1,20 @@
-//! Refusals and failures. They are written in OpenAI's shape, which the server's own routes share.
+//! Refusals and failures. Each API has its own shape for them, and the server's own routes share OpenAI's.
 
 use std::fmt::Display;
 
+use axum::Extension;
 use axum::http::StatusCode;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use surefoot::{Error, ErrorKind, Fault};
 
-use crate::http::response;
-
 pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+/// The code by which OpenAI's clients know that they must shorten a conversation.
+const OVERLONG_PROMPT: &str = "context_length_exceeded";
+
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
@@ -48,6 +50,50 @@ impl ApiError {
         Self { param: Some(shortened(param).into()), ..self }
     }
 
+    pub fn is_overlong_prompt(&self) -> bool {
+        self.code == OVERLONG_PROMPT
+    }
+
+    /// The same, with `words` before its message.
+    pub fn after(self, words: &str) -> Self {
+        Self { message: format!("{words}{}", self.message), ..self }
+    }
+
+    /// In the shape of the API that has the route `path`.
+    pub fn json_for(&self, path: &str) -> Value {
+        match path {
+            _ if path.starts_with("/v1/messages") => self.anthropic_json(),
+            _ if path.starts_with("/api/") => self.ollama_json(),
+            _ => self.json(),
+        }
+    }
+
+    pub fn anthropic_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({ "type": "error", "error": { "type": kind, "message": self.naming_message() } })
+    }
+
+    pub fn ollama_json(&self) -> Value {
+        json!({ "error": self.naming_message() })
+    }
+
+    /// For a shape that has no other place for the parameter.
+    fn naming_message(&self) -> String {
+        match self.param.as_deref().map(quoted).filter(|param| !self.message.contains(param)) {
+            Some(param) => format!("{param}: {}", self.message),
+            None => self.message.clone(),
+        }
+    }
+
+    /// In OpenAI's shape.
     pub fn json(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
@@ -59,6 +105,7 @@ impl ApiError {
     }
 }
 
+/// The response has no body yet. The outermost layer, which knows the API, writes it.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let header = match self.status {
@@ -66,7 +113,7 @@ impl IntoResponse for ApiError {
             StatusCode::TOO_MANY_REQUESTS => Some([(RETRY_AFTER, "1")]),
             _ => None,
         };
-        (self.status, header, response::json(self.json())).into_response()
+        (self.status, header, Extension(self)).into_response()
     }
 }
 
@@ -80,7 +127,7 @@ impl From<Fault> for ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, code) = match error.kind() {
-            ErrorKind::ContextLength => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            ErrorKind::ContextLength => (StatusCode::BAD_REQUEST, OVERLONG_PROMPT),
             ErrorKind::Usage | ErrorKind::Input | ErrorKind::Model => {
                 (StatusCode::BAD_REQUEST, "invalid_value")
             }

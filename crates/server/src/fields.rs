@@ -1,4 +1,4 @@
-//! Reads a request's parameters one by one, so that any that nobody read is refused and not ignored.
+//! Reads a request's parameters one by one, so that any that nobody read is refused, or named as ignored.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
@@ -8,12 +8,15 @@ use serde_json::{Map, Value};
 use surefoot::{Fault, Prompt};
 
 use crate::error::{ApiError, Result};
+use crate::http::ignored::Ignored;
 
 /// What is left of a JSON object. A null counts as left out.
 pub struct Fields {
     /// Where the object lies in the request, such as `messages[2]`. Empty for the request itself.
     path: String,
     left: Map<String, Value>,
+    /// Takes what nobody read, on a route that does not refuse it.
+    ignored: Option<Ignored>,
 }
 
 impl Fields {
@@ -23,7 +26,16 @@ impl Fields {
             return Err(ApiError::invalid(&path, "must be an object"));
         };
         left.retain(|_, value| !value.is_null());
-        Ok(Self { path, left })
+        Ok(Self { path, left, ignored: None })
+    }
+
+    pub fn tolerant(self, ignored: Option<Ignored>) -> Self {
+        Self { ignored, ..self }
+    }
+
+    /// The fields of `value`, which was taken out of the parameter `name`.
+    pub fn inner(&self, name: &str, value: Value) -> Result<Self> {
+        Ok(Self::new(self.path(name), value)?.tolerant(self.ignored.clone()))
     }
 
     /// The full name of the parameter `name`.
@@ -39,6 +51,10 @@ impl Fields {
         self.left.shift_remove(name)
     }
 
+    pub fn peek(&self, name: &str) -> Option<&Value> {
+        self.left.get(name)
+    }
+
     pub fn has_items(&self, name: &str) -> bool {
         self.left.get(name).and_then(Value::as_array).is_some_and(|items| !items.is_empty())
     }
@@ -51,6 +67,26 @@ impl Fields {
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &str, shape: &str) -> Result<T> {
         self.take(name, shape)?.ok_or_else(|| self.invalid(name, format!("is missing, and must be {shape}")))
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
+        self.take(name, "a string")
+    }
+
+    pub fn require_text(&mut self, name: &str) -> Result<String> {
+        self.require(name, "a string")
+    }
+
+    /// One of `words`.
+    pub fn word(&mut self, name: &str, words: &[&'static str]) -> Result<Option<&'static str>> {
+        let Some(value) = self.value(name) else { return Ok(None) };
+        let found = words.iter().copied().find(|&word| value == word);
+        found.map(Some).ok_or_else(|| self.invalid(name, format!("must be one of {}", words.join(", "))))
+    }
+
+    pub fn require_word(&mut self, name: &str, words: &[&'static str]) -> Result<&'static str> {
+        let word = self.word(name, words)?;
+        word.ok_or_else(|| self.invalid(name, format!("is missing, and must be one of {}", words.join(", "))))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
@@ -84,7 +120,7 @@ impl Fields {
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>> {
-        self.value(name).map(|value| Self::new(self.path(name), value)).transpose()
+        self.value(name).map(|value| self.inner(name, value)).transpose()
     }
 
     pub fn require_object(&mut self, name: &str) -> Result<Self> {
@@ -105,7 +141,9 @@ impl Fields {
 
     /// A list of at most `most` objects. One that is left out is empty.
     pub fn objects(&mut self, name: &str, most: usize) -> Result<Vec<Self>> {
-        self.items(name, most)?.map(|(path, item)| Self::new(path, item)).collect()
+        self.items(name, most)?
+            .map(|(path, item)| Ok(Self::new(path, item)?.tolerant(self.ignored.clone())))
+            .collect()
     }
 
     /// The items of a list, each with its path.
@@ -134,10 +172,22 @@ impl Fields {
         }
     }
 
-    /// Refuses whatever has not been read.
+    /// Refuses a parameter that would change the result. `why` continues a sentence that starts with its name.
+    pub fn refuse(&mut self, name: &str, why: &str) -> Result<()> {
+        self.value(name).map_or(Ok(()), |_| Err(ApiError::unsupported(&self.path(name), why)))
+    }
+
+    /// Names `what`, a parameter or such as `type=web_search`, as ignored; or refuses it, if the route does that.
+    pub fn ignore(&self, what: &str) -> Result<()> {
+        let why = "is not supported. Leave it out: this route ignores no parameter";
+        let ignored = self.ignored.as_ref().ok_or_else(|| ApiError::unsupported(&self.path(what), why))?;
+        ignored.add(&self.path(what));
+        Ok(())
+    }
+
+    /// [Ignores](Self::ignore) whatever has not been read.
     pub fn finish(self) -> Result<()> {
-        let why = "is not supported. Leave it out: this server ignores no parameter";
-        self.left.keys().next().map_or(Ok(()), |name| Err(ApiError::unsupported(&self.path(name), why)))
+        self.left.keys().try_for_each(|name| self.ignore(name))
     }
 
     /// A text or a list of ids, or a list of at most `most` of either.

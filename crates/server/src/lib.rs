@@ -11,6 +11,7 @@
 mod app;
 mod config;
 mod error;
+mod exchange;
 mod fields;
 mod http;
 mod metrics;

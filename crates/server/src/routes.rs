@@ -15,6 +15,7 @@ use crate::app::App;
 use crate::error::{ApiError, quoted};
 use crate::http::access::{self, Access};
 use crate::http::body::{LARGEST_BODY, too_large};
+use crate::http::response;
 use crate::{openai, page, status};
 
 /// A layer covers the routes above it, so a request meets the layers from the last to the first.
@@ -57,17 +58,21 @@ async fn record(
     ([(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], response)
 }
 
-/// Puts the refusals that the router and the limit on bodies make into JSON, like all others.
+/// Writes every refusal in its API's shape, those that the router and the limit on bodies make included.
 async fn explain(uri: Uri, mut response: Response) -> Response {
-    let refusal = match (response.status(), response.headers().get(ALLOW).map(|methods| methods.to_str())) {
-        (StatusCode::PAYLOAD_TOO_LARGE, _) => too_large(),
-        (status @ StatusCode::METHOD_NOT_ALLOWED, Some(Ok(methods))) => {
-            let message = format!("{} takes {} requests.", quoted(uri.path()), methods.replace(',', " or "));
-            ApiError::new(status, "wrong_method", message)
-        }
-        _ => return response,
-    };
-    let (head, body) = refusal.into_response().into_parts();
+    let own = response.extensions_mut().remove::<ApiError>();
+    let refusal =
+        match (own, response.status(), response.headers().get(ALLOW).map(|methods| methods.to_str())) {
+            (Some(refusal), ..) => refusal,
+            (_, StatusCode::PAYLOAD_TOO_LARGE, _) => too_large(),
+            (_, status @ StatusCode::METHOD_NOT_ALLOWED, Some(Ok(methods))) => {
+                let message =
+                    format!("{} takes {} requests.", quoted(uri.path()), methods.replace(',', " or "));
+                ApiError::new(status, "wrong_method", message)
+            }
+            _ => return response,
+        };
+    let (head, body) = response::json(refusal.json_for(uri.path())).into_parts();
     response.headers_mut().remove(CONTENT_LENGTH);
     (head.headers, response.map(|_| body)).into_response()
 }

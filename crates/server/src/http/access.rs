@@ -17,6 +17,7 @@ use surefoot::{Error, ErrorKind, setting};
 use tower::ServiceExt;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Cors};
 
+use super::ignored;
 use crate::config::Config;
 use crate::error::{ApiError, Result, quoted};
 
@@ -33,7 +34,8 @@ pub async fn guard(State(access): State<Arc<Access>>, request: Request, next: Ne
     let cors = Cors::new(next)
         .allow_origin(AllowOrigin::mirror_request())
         .allow_headers(AllowHeaders::mirror_request())
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
+        .expose_headers([ignored::HEADER])
         .max_age(PREFLIGHT_AGE);
     let Ok(mut response) = cors.oneshot(request).await;
     if is_preflight {
@@ -49,11 +51,14 @@ pub async fn require_key(
 ) -> Result<Response> {
     let header = request.headers().get(AUTHORIZATION).and_then(|it| it.to_str().ok()?.split_once(' '));
     let bearer = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let token = bearer.map_or("", |(_, token)| token.trim());
-    if access.key.is_none_or(|key| Sha256::digest(token)[..].ct_eq(&key).into()) {
+    // Anthropic's clients send their own header, or both.
+    let own = request.headers().get("x-api-key").and_then(|it| it.to_str().ok());
+    let mut tokens = bearer.map(|(_, token)| token).into_iter().chain(own);
+    if access.key.is_none_or(|key| tokens.any(|token| Sha256::digest(token.trim())[..].ct_eq(&key).into())) {
         return Ok(next.run(request).await);
     }
-    let message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.";
+    let message =
+        "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.";
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }
 

@@ -12,6 +12,7 @@ use serde_json::Value;
 use surefoot::serving::{Nesting, decode_text};
 use tokio::time::{Instant, timeout_at};
 
+use super::ignored::Ignored;
 use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
@@ -40,6 +41,7 @@ impl FromRequest<Arc<App>> for Fields {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let ignored = request.extensions().get::<Ignored>().cloned();
         let (mut chunks, mut bytes, started) =
             (request.into_body().into_data_stream(), vec![], Instant::now());
         loop {
@@ -51,7 +53,7 @@ impl FromRequest<Arc<App>> for Fields {
                     return Err(too_large());
                 }
                 Ok(Some(Err(error))) => return Err(malformed(format!("The body cannot be read: {error}."))),
-                Ok(None) => return app.queue.prepare(move || parse(bytes)).await,
+                Ok(None) => return app.queue.prepare(move || Ok(parse(bytes)?.tolerant(ignored))).await,
                 Err(_) => {
                     let message = "The body took too long to arrive.";
                     return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message));

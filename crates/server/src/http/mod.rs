@@ -3,4 +3,5 @@
 pub mod access;
 pub mod body;
 pub mod connection;
+pub mod ignored;
 pub mod response;

@@ -19,6 +19,8 @@ pub struct Update {
     pub index: usize,
     /// What one step has added, but for the end. Empty unless the request is streamed.
     pub events: Vec<Event>,
+    /// Of its prompt.
+    pub cached_tokens: usize,
     pub end: Option<Box<Reply>>,
 }
 
@@ -108,10 +110,11 @@ impl Job {
                 }
             };
             self.totals.count(stream.so_far(), drawn);
+            let cached_tokens = stream.so_far().cached_tokens();
             let end = has_ended.then(|| self.replies.remove(at).1.finish().map(Box::new));
             if has_ended || !events.is_empty() {
                 // A client that has just gone is noticed after the next step.
-                let _ = sender.send(end.transpose().map(|end| Update { index, events, end }));
+                let _ = sender.send(end.transpose().map(|end| Update { index, events, cached_tokens, end }));
             }
             at += usize::from(!has_ended);
         }

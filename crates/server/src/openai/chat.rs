@@ -4,36 +4,32 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use serde_json::{Map, Value, json};
-use surefoot::{Event, Logprob, Message, Prompt, Reply, Task, given};
+use serde_json::{Value, json};
+use surefoot::{Event, Logprob, Message, Reply, Task, given};
 
-use super::output::{Choice, finish_reason, respond};
-use super::parameters::{MOST_TOP_LOGPROBS, Parameters, agreed};
+use super::output::{Choice, Output, finish_reason};
+use super::parameters::{Delivery, MOST_TOP_LOGPROBS, Parameters};
 use super::tools::add_tools;
 use crate::app::App;
 use crate::error::Result;
+use crate::exchange::sampling::{self, agreed};
+use crate::exchange::{Exchange, Subject};
 use crate::fields::Fields;
 use crate::models::Offer;
 
 pub async fn chat(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Generate)?;
-    let named = Arc::clone(&offer);
-    let (messages, parameters, turn) = app.queue.prepare(move || read(fields, &named)).await?;
-    let delivery = parameters.delivery;
-    let places = app.queue.enter(delivery.n)?;
-    let lease = app.models.lease(offer).await?;
-    let held = lease.clone();
-    let start = move || parameters.start(held.generator()?, [Prompt::Chat(&messages)], delivery.n);
-    let replies = app.queue.prepare(start).await?;
-    respond(lease, places, delivery, replies, vec![turn; delivery.n]).await
+    let (exchange, delivery, turn) = app.queue.prepare(move || read(fields, offer)).await?;
+    let started = Arc::new(exchange).start(&app).await?;
+    started.respond(|head| Output::new(head, delivery, vec![turn; delivery.n])).await
 }
 
-fn read(mut fields: Fields, offer: &Offer) -> Result<(Vec<Message>, Parameters, Turn)> {
+fn read(mut fields: Fields, offer: Arc<Offer>) -> Result<(Exchange, Delivery, Turn)> {
     if !fields.has_items("messages") {
         return Err(fields.invalid("messages", "must be a list of one message or more"));
     }
     let messages = fields.list("messages", Message::MOST_ITEMS, Message::read)?;
-    let mut parameters = Parameters::read(&mut fields, offer)?;
+    let Parameters { options, delivery, names } = Parameters::read(&mut fields, &offer)?;
     let [newer, older] =
         ["max_completion_tokens", "max_tokens"].map(|name| (name, fields.count(name, 0, usize::MAX)));
     let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0, MOST_TOP_LOGPROBS)?) {
@@ -41,22 +37,20 @@ fn read(mut fields: Fields, offer: &Offer) -> Result<(Vec<Message>, Parameters, 
         (_, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
         _ => None,
     };
-    // What is no string is no effort either, and the library's refusal lists those that are.
-    let effort = fields.value("reasoning_effort").map(|it| it.as_str().unwrap_or_default().to_owned());
     let options = given!(
-        add_tools(&mut fields, parameters.options)?,
+        add_tools(&mut fields, options)?,
         max_tokens: agreed((newer.0, newer.1?), (older.0, older.1?))?,
         logprobs: logprobs,
-        reasoning_effort: effort,
+        reasoning_effort: sampling::effort(&mut fields, "reasoning_effort"),
     );
-    let arguments: Map<_, _> = fields.take("chat_template_kwargs", "an object")?.unwrap_or_default();
-    parameters.options =
-        arguments.into_iter().fold(options, |all, (name, value)| all.template_argument(name, value));
-    parameters.check()?;
+    let options = sampling::template_arguments(&mut fields, options)?;
     fields.only("modalities", json!(["text"]))?;
     fields.only("verbosity", json!("medium"))?;
     fields.finish()?;
-    Ok((messages, parameters, Turn { has_logprobs: logprobs.is_some() }))
+    let Delivery { n, is_streamed, .. } = delivery;
+    let exchange =
+        Exchange { n, is_streamed, ..Exchange::new(offer, Subject::Chat(messages), options, names) };
+    Ok((exchange, delivery, Turn { has_logprobs: logprobs.is_some() }))
 }
 
 /// One choice: a turn of the assistant's.

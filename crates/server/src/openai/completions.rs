@@ -7,10 +7,11 @@ use axum::response::Response;
 use serde_json::{Map, Value, json};
 use surefoot::{Event, Logprob, Prompt, Reply, Task, given};
 
-use super::output::{Choice, finish_reason, respond};
+use super::output::{Choice, Output, finish_reason};
 use super::parameters::{MOST_REPLIES, MOST_TOP_LOGPROBS, Parameters};
 use crate::app::App;
 use crate::error::{ApiError, Result};
+use crate::exchange::Started;
 use crate::fields::{Fields, Input};
 use crate::queue::blocking;
 
@@ -66,19 +67,23 @@ pub async fn completions(State(app): State<Arc<App>>, mut fields: Fields) -> Res
         let (model, has_logprobs, mut choices) = (held.generator()?, top.is_some(), vec![]);
         let scoring = (echoes && has_logprobs)
             .then(|| parameters.options.clone().cancel_flag(Arc::clone(is_abandoned)));
+        let start =
+            |n| parameters.names.start(model, prompts.iter().map(Prompt::from), n, &parameters.options);
         if scoring.is_some() {
             // Scoring takes long, so a bad schema is refused first.
-            parameters.start(model, prompts.iter().map(Prompt::from), 0)?;
+            start(0)?;
         }
         for (tokens, text) in prompts.iter().zip(texts) {
             let scored = scoring.as_ref().map_or(Ok(vec![]), |options| model.logprobs(tokens, options))?;
             let echo = echoes.then(|| Arc::new((text, scored)));
             choices.extend(std::iter::repeat_n(Completion { has_logprobs, echo, offset: 0 }, n));
         }
-        Ok((parameters.start(model, prompts.iter().map(Prompt::from), n)?, choices))
+        Ok((start(n)?, choices))
     })
     .await?;
-    respond(lease, places, delivery, replies, choices).await
+    Started::new(lease, places, replies, delivery.is_streamed)?
+        .respond(|head| Output::new(head, delivery, choices))
+        .await
 }
 
 #[derive(Clone)]

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use surefoot::devices::json::merged;
 use surefoot::{EmbedOptions, Task, TokenCount, given, serving};
 
-use super::parameters::OWNERS;
 use crate::app::App;
 use crate::error::{ApiError, Result};
+use crate::exchange::sampling::OWNERS;
 use crate::fields::{Fields, Input, check_count};
 use crate::http::response::{self, with_list};
 use crate::models::Lease;

@@ -1,18 +1,15 @@
 //! Turns a request's replies into one JSON document, or into a stream of server-sent events.
 
-use std::hash::{BuildHasher, RandomState};
-
-use axum::response::{Response, sse};
-use futures_util::{StreamExt, stream};
+use axum::response::sse;
 use serde_json::{Map, Value, json};
 use surefoot::devices::json::{merged, timings};
-use surefoot::{Event, FinishReason, Reply, Stream};
+use surefoot::{Event, FinishReason, Reply};
 
 use super::parameters::Delivery;
-use crate::error::{ApiError, Result};
-use crate::http::response::{self, with_list};
-use crate::models::{Lease, Update, Updates, now};
-use crate::queue::{Places, blocking};
+use crate::error::ApiError;
+use crate::exchange::{Head, Writer, new_id};
+use crate::http::response::with_list;
+use crate::models::{Update, now};
 
 /// How one route writes a choice. The objects have no `index` yet.
 pub trait Choice: Send + 'static {
@@ -32,22 +29,6 @@ pub trait Choice: Send + 'static {
 
 pub fn finish_reason(reply: &Reply) -> &'static str {
     if reply.finish_reason() == FinishReason::Stop { "stop" } else { "length" }
-}
-
-/// Runs `replies`, which have one of the `choices` each, and answers with them.
-pub async fn respond<C: Choice>(
-    lease: Lease,
-    places: Places,
-    delivery: Delivery,
-    replies: Vec<Stream>,
-    choices: Vec<C>,
-) -> Result<Response> {
-    let id = format!("{}{:016x}", C::ID_PREFIX, RandomState::new().hash_one(0));
-    let object = C::OBJECTS[usize::from(delivery.is_streamed)];
-    let head = json!({ "id": id, "object": object, "created": now(), "model": lease.name() });
-    let (provenance, updates) = (lease.provenance(), lease.run(replies, places, delivery.is_streamed)?);
-    let output = Output { head, provenance, choices, delivery, updates, usage: Usage::default() };
-    if delivery.is_streamed { Ok(output.stream()) } else { output.whole().await }
 }
 
 #[derive(Default)]
@@ -82,18 +63,27 @@ fn numbered(mut choice: Value, index: usize) -> String {
     choice.to_string()
 }
 
-struct Output<C> {
+fn event(data: String) -> sse::Event {
+    sse::Event::default().data(data)
+}
+
+pub struct Output<C> {
     /// The fields that a response and each chunk start with.
     head: Value,
-    /// The fields that say which device computes.
     provenance: Map<String, Value>,
     choices: Vec<C>,
     delivery: Delivery,
-    updates: Updates,
     usage: Usage,
 }
 
 impl<C: Choice> Output<C> {
+    /// Each reply has one of the `choices`.
+    pub fn new(Head { model, provenance, .. }: Head, delivery: Delivery, choices: Vec<C>) -> Self {
+        let object = C::OBJECTS[usize::from(delivery.is_streamed)];
+        let head = json!({ "id": new_id(C::ID_PREFIX), "object": object, "created": now(), "model": model });
+        Self { head, provenance, choices, delivery, usage: Usage::default() }
+    }
+
     /// The text of a response or a chunk, with `more` fields than its head.
     fn document(&self, choices: &[String], more: Map<String, Value>) -> String {
         if more.is_empty() {
@@ -101,49 +91,21 @@ impl<C: Choice> Output<C> {
         }
         with_list(&merged(self.head.clone(), more), "choices", choices)
     }
+}
 
-    async fn whole(mut self) -> Result<Response> {
-        let mut ended = vec![];
-        while let Some(Update { index, end, .. }) = self.updates.next().await? {
-            ended.extend(end.map(|reply| (index, reply)));
-        }
-        ended.sort_by_key(|&(index, _)| index);
-        // With log probabilities a choice may be many megabytes, and ten times that as a tree of values.
-        blocking(move |_| {
-            let timings = ended.first().map(|(_, reply)| Value::from(timings(reply)));
-            let choices = ended.into_iter().map(|(index, reply)| {
-                self.usage.add(&reply, index % self.delivery.n == 0);
-                numbered(self.choices[index].whole(&reply), index)
-            });
-            let choices: Vec<_> = choices.collect();
-            let more = [("usage".into(), self.usage.json()), ("timings".into(), timings.into())];
-            let more = more.into_iter().chain(self.provenance.clone()).collect();
-            Ok(response::json_text(self.document(&choices, more)))
-        })
-        .await
-    }
+impl<C: Choice> Writer for Output<C> {
+    type Frame = sse::Event;
 
-    fn stream(mut self) -> Response {
+    fn begin(&mut self) -> Vec<sse::Event> {
         let count = self.choices.len();
         let opening = |index: usize| {
             let opening = numbered(self.choices[index].opening()?, index);
-            Some(self.document(&[opening], self.provenance.clone()))
+            Some(event(self.document(&[opening], self.provenance.clone())))
         };
-        let openings: Vec<_> = (0..count).filter_map(opening).collect();
-        // The output is dropped with the last event, which after a failure stops the other replies.
-        let rest = stream::unfold(Some(self), async |output| {
-            let mut output = output?;
-            Some(match output.updates.next().await {
-                Ok(Some(update)) => (vec![output.chunk(update)], Some(output)),
-                Ok(None) => (output.closing(), None),
-                Err(error) => (vec![ApiError::from(error).json().to_string()], None),
-            })
-        });
-        let data = stream::iter(openings).chain(rest.flat_map(stream::iter));
-        response::events(data.map(|data| sse::Event::default().data(data)))
+        (0..count).filter_map(opening).collect()
     }
 
-    fn chunk(&mut self, Update { index, events, end }: Update) -> String {
+    fn update(&mut self, Update { index, events, end, .. }: Update) -> Vec<sse::Event> {
         let mut more = Map::new();
         if let Some(reply) = &end {
             self.usage.add(reply, index % self.delivery.n == 0);
@@ -151,11 +113,30 @@ impl<C: Choice> Output<C> {
             more.insert("timings".into(), timings(reply).into());
         }
         let choice = numbered(self.choices[index].chunk(events, end.as_deref()), index);
-        self.document(&[choice], more)
+        vec![event(self.document(&[choice], more))]
     }
 
-    fn closing(&self) -> Vec<String> {
+    fn keep_alive(&mut self) -> Vec<sse::Event> {
+        vec![sse::Event::default().comment("keep-alive")]
+    }
+
+    fn end(&mut self) -> Vec<sse::Event> {
         let usage = || self.document(&[], Map::from_iter([("usage".into(), self.usage.json())]));
-        self.delivery.has_usage_chunk.then(usage).into_iter().chain(["[DONE]".into()]).collect()
+        self.delivery.has_usage_chunk.then(usage).into_iter().chain(["[DONE]".into()]).map(event).collect()
+    }
+
+    fn fail(&mut self, error: ApiError) -> Vec<sse::Event> {
+        vec![event(error.json().to_string())]
+    }
+
+    fn whole(mut self, replies: Vec<Reply>) -> String {
+        let timings = replies.first().map(|reply| Value::from(timings(reply)));
+        let choices = replies.into_iter().enumerate().map(|(index, reply)| {
+            self.usage.add(&reply, index % self.delivery.n == 0);
+            numbered(self.choices[index].whole(&reply), index)
+        });
+        let choices: Vec<_> = choices.collect();
+        let more = [("usage".into(), self.usage.json()), ("timings".into(), timings.into())];
+        self.document(&choices, more.into_iter().chain(self.provenance.clone()).collect())
     }
 }

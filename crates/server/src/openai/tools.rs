@@ -4,9 +4,8 @@ use serde_json::{Value, json};
 use surefoot::{Options, Tool, ToolChoice};
 
 use crate::error::{ApiError, Result, quoted};
+use crate::exchange::tools::MOST_TOOLS;
 use crate::fields::Fields;
-
-const MOST_TOOLS: usize = 128;
 
 /// The JSON Schema of a reply's content, if that is not free text.
 pub fn answer_schema(fields: &mut Fields) -> Result<Option<Value>> {

@@ -1,5 +1,5 @@
 //! The server over real sockets: who may use it, what it refuses, and how it bears load and faults.
-//! The features themselves are driven by OpenAI's own client, in ../openai.
+//! The features themselves are driven by each API's own client, in ../clients.
 
 mod access;
 mod adapters;

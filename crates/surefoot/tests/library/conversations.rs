@@ -1,6 +1,6 @@
 //! Thinking, tools, events and log probabilities.
 //!
-//! `fixtures/scripted` is a model that recites a known script. `write` in the server's `tests/openai/scripted.py`
+//! `fixtures/scripted` is a model that recites a known script. `write` in the server's `tests/clients/scripted.py`
 //! made it, with that file's tagged template; `bare.jinja` is the other one.
 
 use std::task::Poll;
