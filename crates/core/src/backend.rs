@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::array::Arrays;
 use crate::training::Offer;
 use crate::{
-    Ability, Buffer, CacheInfo, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result, StateInfo,
-    Step, WeightInfo,
+    Ability, Buffer, CacheInfo, CachePart, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result,
+    StateInfo, Step, SwapLayout, WeightInfo,
 };
 
 /// How many steps may have been started and not yet waited for.
@@ -168,6 +168,13 @@ pub trait Backend: Send + Sync {
     /// Refuses, by name, a size that it cannot run. The graph holds only what it has declared. Allocates nothing.
     fn check(&self, graph: &Graph) -> Result<()>;
 
+    /// Refuses a plan that it could not hold with any amount of free memory, such as one that needs a larger buffer
+    /// than the device allows. A default context is shortened until this accepts it. Allocates nothing.
+    fn check_limits(&self, plan: &Plan) -> Result<()> {
+        let _ = plan;
+        Ok(())
+    }
+
     /// The memory that a plan would take here, padding and kernels' workspace included.
     fn footprint(&self, plan: &Plan) -> Footprint {
         plan.footprint()
@@ -224,6 +231,32 @@ pub trait Program: Send {
         let _ = (values, array, first);
         Err(no_arrays())
     }
+
+    /// How it copies parts of its caches and states to the host. Without a layout, [`Program::save`] and
+    /// [`Program::restore`] are never called, and a prompt is kept only while it is on the device.
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        None
+    }
+
+    /// Fills each slice with its part, as every step that has been started leaves it.
+    ///
+    /// Steps may be in flight, and are still waited for afterwards. Parts come in any order, and each slice has
+    /// [its part's length](SwapLayout::bytes) and any alignment.
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        let _ = parts;
+        Err(no_swapping())
+    }
+
+    /// Replaces each part with bytes that were [saved](Program::save), after every step that has been started and
+    /// before any later one. No part comes twice. The rest is as for saving.
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        let _ = parts;
+        Err(no_swapping())
+    }
+}
+
+fn no_swapping() -> Error {
+    Error::internal("cannot copy a part of the cache", "the back end has no layout for that")
 }
 
 fn no_arrays() -> Error {

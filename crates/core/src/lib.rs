@@ -21,6 +21,7 @@ pub mod reference;
 pub mod sampling;
 mod setting;
 mod step;
+pub mod swap;
 pub mod training;
 
 pub use backend::{
@@ -41,3 +42,4 @@ pub use plan::{Footprint, Plan};
 pub use sampling::{NOT_FINITE, Penalty, Sampling};
 pub use setting::{Setting, Spelling, setting};
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, StateSlots, Step, Wanted};
+pub use swap::{CachePart, SwapLayout};

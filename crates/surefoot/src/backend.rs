@@ -14,16 +14,17 @@
 //! - New work is a new [`Op`], or a new field of a `non_exhaustive` struct or method of a [`Step`]. Each comes with
 //!   an [`Ability`]. For a back end that does not declare it, the op never appears and the field changes nothing.
 //! - Every other struct and enum here is complete, and gains no field or variant.
-//! - A new method of a trait has a default, and is called only for an ability that needs it.
+//! - A new method of a trait has a default. One whose default refuses is called only if the back end has declared
+//!   what needs it: an ability, or a [`SwapLayout`].
 
 pub use surefoot_core::reference::Reference;
 pub use surefoot_core::{
-    Ability, Activation, Attention, Backend, Bindings, Buffer, CacheId, CacheInfo, DeltaNet, DeltaTables,
-    DeviceInfo, Dispatch, EXPERT_ROWS, ExpertStack, Experts, Expression, Footprint, FullAttention, Fusion,
-    Graph, HeadOrder, HeadTransform, InFlight, Index, LENGTH_EPSILON, Limits, Linear, Memory, Mixture,
-    NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS, Pairing, Penalty, Plan,
-    Pooling, Program, Projection, Role, Rope, Routing, Rows, SAMPLED, STEPS_IN_FLIGHT, Sampling, Sequence,
-    Shape, SharedExpert, StateId, StateInfo, StateSlots, Step, Value, Wanted, WeightId, WeightInfo, array,
-    batch, conformance, sampling,
+    Ability, Activation, Attention, Backend, Bindings, Buffer, CacheId, CacheInfo, CachePart, DeltaNet,
+    DeltaTables, DeviceInfo, Dispatch, EXPERT_ROWS, ExpertStack, Experts, Expression, Footprint,
+    FullAttention, Fusion, Graph, HeadOrder, HeadTransform, InFlight, Index, LENGTH_EPSILON, Limits, Linear,
+    Memory, Mixture, NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS, Pairing,
+    Penalty, Plan, Pooling, Program, Projection, Role, Rope, Routing, Rows, SAMPLED, STEPS_IN_FLIGHT,
+    Sampling, Sequence, Shape, SharedExpert, StateId, StateInfo, StateSlots, Step, SwapLayout, Value, Wanted,
+    WeightId, WeightInfo, array, batch, conformance, sampling,
 };
 pub use surefoot_devices::register;

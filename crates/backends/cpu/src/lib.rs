@@ -14,6 +14,8 @@ mod processor;
 mod program;
 mod simd;
 #[cfg(not(target_family = "wasm"))]
+mod swap;
+#[cfg(not(target_family = "wasm"))]
 mod training;
 mod weights;
 

@@ -9,6 +9,8 @@ use surefoot_core::{
     Activation, Bindings, Buffer, Dispatch, Error, Graph, InFlight, Linear, Node, Op, Output, Plan, Program,
     Result, Rows, STEPS_IN_FLIGHT, Step, Value,
 };
+#[cfg(not(target_family = "wasm"))]
+use surefoot_core::{CachePart, SwapLayout};
 
 use crate::arrays::Stored;
 use crate::kernels::{self, full_attention, sample};
@@ -18,6 +20,8 @@ use crate::ops::linear::{self, Products};
 use crate::ops::recurrent::{self, State};
 use crate::ops::{Context, Scratch, Team, experts, rows};
 use crate::processor::Processor;
+#[cfg(not(target_family = "wasm"))]
+use crate::swap;
 use crate::weights::Filled;
 
 /// The most values that one op writes: see [`Linear`].
@@ -291,6 +295,27 @@ impl Program for CpuProgram {
     fn wait(&mut self, output: &mut Output) -> Result<()> {
         std::mem::swap(output, &mut self.outputs[self.in_flight.finish()?]);
         Ok(())
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        Some(swap::layout(&self.caches, &self.states, self.plan.limits()))
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        let (memory, parts) = ((&*self.caches, &*self.states), surefoot_core::swap::targets(parts));
+        swap::exchange(&mut self.processor.pool(), memory, self.plan.limits(), parts)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        swap::exchange(
+            &mut self.processor.pool(),
+            (&self.caches, &self.states),
+            self.plan.limits(),
+            parts.to_vec(),
+        )
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

@@ -3,8 +3,8 @@
 use super::random::{Random, root_mean_square};
 use crate::{
     Backend, Bindings, Format, Fusion, Graph, GraphBuilder, Index, Limits, NO_PAGE, Norm, NormKind, Output,
-    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Projection, Result, Rope, STEPS_IN_FLIGHT, Sampling, StateSlots,
-    Step, Value, WeightId, passes,
+    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Program, Projection, Result, Rope, STEPS_IN_FLIGHT, Sampling,
+    StateSlots, Step, Value, WeightId, passes,
 };
 
 /// For ops that only round in F32.
@@ -175,14 +175,21 @@ impl Draft {
             step.read_output();
             steps.push(step);
         }
-        Ok(Case { graph, weights: self.weights, steps, tolerance, frequencies: None })
+        Ok(Case { graph, weights: self.weights, steps, tolerance, frequencies: None, is_swapped: false })
     }
 
     /// Ends the graph by sampling from `logits`.
     pub fn with_sampling(mut self, logits: Value, steps: Vec<Step>) -> Result<Case> {
         let logits = self.graph.select(logits)?;
         let graph = self.graph.finish_sampling(logits)?;
-        Ok(Case { graph, weights: self.weights, steps, tolerance: EXACT, frequencies: None })
+        Ok(Case {
+            graph,
+            weights: self.weights,
+            steps,
+            tolerance: EXACT,
+            frequencies: None,
+            is_swapped: false,
+        })
     }
 }
 
@@ -193,6 +200,8 @@ pub(super) struct Case {
     tolerance: f64,
     /// How often each token should be drawn. Judges the tokens in place of the reference's.
     pub frequencies: Option<Vec<f64>>,
+    /// Whether its sequences move to another program halfway, which must not change what they give.
+    pub is_swapped: bool,
 }
 
 impl Case {
@@ -224,7 +233,16 @@ impl Case {
     }
 
     pub fn run(&self, backend: &dyn Backend, fusions: &[Fusion]) -> Result<Vec<Output>> {
-        let plan = Plan::rewriting(&self.graph, backend, fusions, self.limits())?;
+        run_steps(&mut *self.compile(backend, fusions, self.limits())?, &self.steps)
+    }
+
+    pub fn compile(
+        &self,
+        backend: &dyn Backend,
+        fusions: &[Fusion],
+        limits: Limits,
+    ) -> Result<Box<dyn Program>> {
+        let plan = Plan::rewriting(&self.graph, backend, fusions, limits)?;
         backend.check(plan.graph())?;
         let mut weights = vec![];
         for (info, bytes) in self.graph.weights().iter().zip(&self.weights) {
@@ -237,17 +255,7 @@ impl Case {
             weights.push(weight);
         }
         let bindings = Bindings::for_plan(weights, &plan, backend)?;
-        let mut program = plan.compile(backend, bindings)?;
-        let mut outputs = vec![Output::default(); self.steps.len()];
-        for at in 0..self.steps.len() + STEPS_IN_FLIGHT {
-            if let Some(oldest) = at.checked_sub(STEPS_IN_FLIGHT) {
-                program.wait(&mut outputs[oldest])?;
-            }
-            if let Some(step) = self.steps.get(at) {
-                program.run(step)?;
-            }
-        }
-        Ok(outputs)
+        plan.compile(backend, bindings)
     }
 
     pub fn judge(&self, outputs: &[Output], expected: &[Output]) -> Result<(), String> {
@@ -292,6 +300,20 @@ impl Case {
             wanted[worst]
         ))
     }
+}
+
+/// Runs `steps`, with as many in flight as there may be.
+pub(super) fn run_steps(program: &mut dyn Program, steps: &[Step]) -> Result<Vec<Output>> {
+    let mut outputs = vec![Output::default(); steps.len()];
+    for at in 0..steps.len() + STEPS_IN_FLIGHT {
+        if let Some(oldest) = at.checked_sub(STEPS_IN_FLIGHT) {
+            program.wait(&mut outputs[oldest])?;
+        }
+        if let Some(step) = steps.get(at) {
+            program.run(step)?;
+        }
+    }
+    Ok(outputs)
 }
 
 /// Pearson's test, failing at five standard deviations.

@@ -14,6 +14,7 @@ mod random;
 mod recurrent;
 mod rows;
 mod sampling;
+mod swapping;
 
 use std::fmt;
 
@@ -74,9 +75,16 @@ pub fn run_matching(backend: &dyn Backend, filter: &str) -> Report {
 /// Like [`run_matching`] for several back ends, computing each reference only once.
 pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
     let mut suite = Suite::default();
-    for add in
-        [rows::add, matrices::add, attention::add, recurrent::add, experts::add, encoders::add, sampling::add]
-    {
+    for add in [
+        rows::add,
+        matrices::add,
+        attention::add,
+        recurrent::add,
+        experts::add,
+        encoders::add,
+        sampling::add,
+        swapping::add,
+    ] {
         add(&mut suite);
     }
     let mut report = Report::default();
@@ -85,6 +93,9 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
             let mut able = vec![];
             for &backend in backends {
                 match passes::rewrite(&case.graph, backend) {
+                    Ok(_) if case.is_swapped && !swapping::is_offered(&case, backend) => {
+                        report.undeclared.push(format!("{name}: {}: no swap layout", backend.describe().id));
+                    }
                     Ok(_) => able.push(backend),
                     Err(lack) => report.undeclared.push(format!("{name}: {}: {lack}", backend.describe().id)),
                 }
@@ -114,7 +125,8 @@ fn try_case(case: &Case, backends: &[&dyn Backend]) -> Result<Vec<String>> {
     for &backend in backends {
         let fused = Some(("fused", backend.fusions())).filter(|(_, fusions)| case.is_changed_by(fusions));
         for (mode, fusions) in [("unfused", &[][..])].into_iter().chain(fused) {
-            let outputs = case.run(backend, fusions).map_err(|error| error.to_string());
+            let run = if case.is_swapped { swapping::run } else { Case::run };
+            let outputs = run(case, backend, fusions).map_err(|error| error.to_string());
             if let Err(failure) = outputs.and_then(|outputs| case.judge(&outputs, &expected)) {
                 failures.push(format!("{}, {mode}: {failure}", backend.describe().kernels));
             }

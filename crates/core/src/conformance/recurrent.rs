@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Case, Draft, Turn};
-use crate::{DeltaTables, HeadOrder, Norm, NormKind, Result, Sampling, StateInfo, StateSlots, Step};
+use crate::{DeltaTables, HeadOrder, Norm, NormKind, Result, Sampling, StateInfo, StateSlots, Step, Value};
 
 /// Leaves room for the operands of a chunk's products in F16.
 const TOLERANCE: f64 = 3e-3;
@@ -25,8 +25,8 @@ const MIXED: &[&[Turn]] = &[
 const LONG: &[&[Turn]] = &[&[(0, 500)], &[(0, 1)], &[(0, 333), (1, 9)], &[(0, 1)], &[(1, 1), (0, 1)]];
 
 /// `spread` is that of the input. Heads range from one that hardly forgets to one that keeps nothing.
-fn case<T: AsRef<[Turn]>>(info: StateInfo, order: HeadOrder, spread: f32, turns: &[T]) -> Result<Case> {
-    let (mut draft, heads) = (Draft::default(), info.value_heads);
+pub(super) fn layer(draft: &mut Draft, info: StateInfo, order: HeadOrder, spread: f32) -> Result<Value> {
+    let heads = info.value_heads;
     let inputs = [
         draft.input(info.channels(), spread)?,
         draft.input(heads * info.value_dim, 1.0)?,
@@ -46,7 +46,12 @@ fn case<T: AsRef<[Turn]>>(info: StateInfo, order: HeadOrder, spread: f32, turns:
             epsilon: 1e-4 * spread * spread,
         },
     );
-    let output = draft.graph.delta_net(inputs, info, tables, order)?;
+    draft.graph.delta_net(inputs, info, tables, order)
+}
+
+fn case<T: AsRef<[Turn]>>(info: StateInfo, order: HeadOrder, spread: f32, turns: &[T]) -> Result<Case> {
+    let mut draft = Draft::default();
+    let output = layer(&mut draft, info, order, spread)?;
     draft.with_turns(output, TOLERANCE, turns)
 }
 

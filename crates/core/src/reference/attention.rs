@@ -10,8 +10,8 @@ use crate::{Attention, CacheInfo, FullAttention, PAGE_TOKENS, Result, Step};
 /// entry that was never written shows in the result.
 pub(super) struct Cache {
     info: CacheInfo,
-    keys: Vec<f16>,
-    values: Vec<f16>,
+    pub keys: Vec<f16>,
+    pub values: Vec<f16>,
 }
 
 impl Cache {

@@ -7,6 +7,8 @@ mod host;
 mod math;
 mod recurrent;
 mod sample;
+#[cfg(not(target_family = "wasm"))]
+mod swap;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -16,6 +18,8 @@ use crate::{
     Expression, Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED,
     STEPS_IN_FLIGHT, StateInfo, Step, Value, WeightId, WeightInfo,
 };
+#[cfg(not(target_family = "wasm"))]
+use crate::{CachePart, SwapLayout};
 use arrays::Stored;
 use attention::Cache;
 use host::{filled, lock};
@@ -290,6 +294,21 @@ impl Program for Interpreter {
     fn wait(&mut self, output: &mut Output) -> Result<()> {
         *output = std::mem::take(&mut self.outputs[self.in_flight.finish()?]);
         Ok(())
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        Some(self.layout())
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        self.exchange(crate::swap::targets(parts))
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        self.exchange(parts.to_vec())
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::{Activation, DeltaNet, LENGTH_EPSILON, Result, StateInfo, Step};
 /// start as NaN, so reading a slot that was never written shows in the result.
 pub(super) struct State {
     info: StateInfo,
-    slots: Vec<f32>,
+    pub slots: Vec<f32>,
 }
 
 /// The numbers of a [`DeltaNet`]'s fields.

@@ -22,7 +22,7 @@ const TASKS_PER_THREAD: usize = 4;
 pub struct Cache {
     pub info: CacheInfo,
     pub pages: usize,
-    memory: Mutex<Block>,
+    pub memory: Mutex<Block>,
 }
 
 impl Cache {

@@ -13,7 +13,7 @@ use crate::simd::{LANES, Line};
 pub struct State {
     pub info: StateInfo,
     pub slots: usize,
-    memory: Mutex<Block>,
+    pub memory: Mutex<Block>,
 }
 
 impl State {
