@@ -75,6 +75,8 @@ pub(super) struct Prepared {
     pub continues: bool,
     pub thinking: Option<Thinking>,
     pub callable: Option<Callable>,
+    /// The template has no tools, so they were described in the system message.
+    pub describes_tools: bool,
     pub partings: Partings,
     /// What the reply must match.
     #[cfg(feature = "grammar")]

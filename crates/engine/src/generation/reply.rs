@@ -78,6 +78,8 @@ pub struct Reply {
     pub(super) prompt_tokens: Vec<u32>,
     pub(super) cached_tokens: usize,
     pub(super) finish_reason: FinishReason,
+    pub(super) stop_string: Option<String>,
+    pub(super) has_described_tools: bool,
     pub(super) sampling: Sampling,
     pub(super) prefill: Duration,
     pub(super) decode: Duration,
@@ -127,6 +129,16 @@ impl Reply {
     /// Why it ended.
     pub fn finish_reason(&self) -> FinishReason {
         self.finish_reason
+    }
+
+    /// The [stop string](super::Options::stop) that ended it, if one did.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop_string.as_deref()
+    }
+
+    /// Whether the tools were described in the system message, because the chat template has no place for them.
+    pub fn has_described_tools(&self) -> bool {
+        self.has_described_tools
     }
 
     /// The seed that draws it again.

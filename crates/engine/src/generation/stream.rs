@@ -157,6 +157,8 @@ impl Stream {
             prompt_tokens: prompt.tokens.clone(),
             cached_tokens: 0,
             finish_reason: FinishReason::Cancelled,
+            stop_string: None,
+            has_described_tools: prompt.describes_tools,
             sampling,
             prefill: Duration::ZERO,
             decode: Duration::ZERO,
@@ -240,6 +242,7 @@ impl Stream {
         let rest = self.decoder.take().map(|mut decoder| decoder.finish()).unwrap_or_default();
         let stopped = self.reader.push(&rest, true, &mut self.reply.reading);
         self.reply.finish_reason = if stopped { FinishReason::Stop } else { reason };
+        self.reply.stop_string = self.reader.stop_string().map(String::from);
         self.ended = Some(Ok(()));
     }
 

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use surefoot_core::Result;
 use surefoot_text::chat::{ChatFormat, Fault};
+use surefoot_text::dialect::CallStyle;
 use surefoot_text::reading::Callable;
 
 use super::refusal::{Refusal, invalid, unsupported};
@@ -142,10 +143,12 @@ impl ToolOptions {
         })
     }
 
-    /// How the reader finds their calls, if there are any to make.
+    /// How the reader finds their calls, if there are any to make. Tools that the template has no way to call are
+    /// described in the system message, which asks for Qwen's JSON.
     pub fn callable_in(&self, format: &ChatFormat) -> Option<Callable> {
         let names: Vec<_> = self.callable().map(|tool| tool.name.clone()).collect();
-        format.call_style().filter(|_| !names.is_empty()).map(|style| Callable { style, names })
+        let style = format.call_style().unwrap_or(CallStyle::Tagged);
+        (!names.is_empty()).then_some(Callable { style, names })
     }
 
     pub fn definitions(&self) -> Vec<Value> {

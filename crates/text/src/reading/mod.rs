@@ -149,6 +149,11 @@ impl Reader {
         Ok(reader)
     }
 
+    /// The stop string that has ended the reply.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop.found()
+    }
+
     fn style(&self) -> Option<CallStyle> {
         self.frame.as_ref().map(|frame| frame.callable.style)
     }
@@ -230,7 +235,7 @@ impl Reader {
         let Some(Frame { callable, head, .. }) = &self.frame else { return (0, Some(State::Answer)) };
         let (style, open) = (callable.style, callable.style.open());
         let opened = if let Found::Whole { len, .. } = follow_mark(held, open) { Some(len) } else { None };
-        if opened.is_some() && self.stop.has_mark(open) {
+        if opened.is_some() && self.stop.ends_at_mark(open) {
             self.release_answer(reading);
             return (0, Some(State::Stopped));
         }
@@ -276,7 +281,7 @@ impl Reader {
         next: State,
         reading: &mut Reading,
     ) -> (usize, Option<State>) {
-        let stopped = layout.strip_suffix(mark).filter(|_| self.stop.has_mark(mark));
+        let stopped = layout.strip_suffix(mark).filter(|_| self.stop.ends_at_mark(mark));
         reading.text += stopped.unwrap_or(layout);
         self.skips_blanks = true;
         (layout.len(), Some(if stopped.is_some() { State::Stopped } else { next }))

@@ -6,6 +6,8 @@ use surefoot_core::{Error, ErrorKind, Result};
 pub struct StopStrings {
     stops: Vec<String>,
     held: String,
+    /// The one that has ended the reply.
+    found: Option<usize>,
 }
 
 impl StopStrings {
@@ -16,20 +18,27 @@ impl StopStrings {
                 ("cannot use a stop string", "it is empty, so it would end every reply at once");
             return Err(Error::new(ErrorKind::Usage, what, why, "Give some text, or leave it out."));
         }
-        Ok(Self { stops: stops.to_vec(), held: String::new() })
+        Ok(Self { stops: stops.to_vec(), held: String::new(), found: None })
     }
 
-    /// Whether one of them is this mark, give or take blanks.
-    pub fn has_mark(&self, mark: &str) -> bool {
-        !mark.is_empty() && self.stops.iter().any(|stop| stop.trim() == mark)
+    /// The one that has ended the reply.
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.stops[index].as_str())
+    }
+
+    /// Whether one of them is this mark, give or take blanks, and so ends the reply.
+    pub fn ends_at_mark(&mut self, mark: &str) -> bool {
+        self.found = self.stops.iter().position(|stop| !mark.is_empty() && stop.trim() == mark);
+        self.found.is_some()
     }
 
     /// Adds to `shown` the text that is now known to precede any stop string. True if one was found.
     pub fn push(&mut self, text: &str, shown: &mut String) -> bool {
         self.held += text;
         // The one that ends first wins, as it would if the text came a character at a time.
-        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
-        if let Some((_, at)) = found.min() {
+        let place = |(index, stop): (_, &String)| self.held.find(stop).map(|at| (at + stop.len(), at, index));
+        if let Some((_, at, index)) = self.stops.iter().enumerate().filter_map(place).min() {
+            self.found = Some(index);
             *shown += &self.held[..at];
             self.held.clear();
             return true;
