@@ -77,6 +77,7 @@ pub struct Reply {
     pub(super) logprobs: Vec<Logprob>,
     pub(super) prompt_tokens: Vec<u32>,
     pub(super) cached_tokens: usize,
+    pub(super) reasoning_tokens: usize,
     pub(super) finish_reason: FinishReason,
     pub(super) stop_string: Option<String>,
     pub(super) has_described_tools: bool,
@@ -114,6 +115,11 @@ impl Reply {
     /// Every token that was drawn, the one that ended the reply included.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// How many of those were drawn up to the end of the thinking. It is 0 if the model did not think.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
     }
 
     /// The tokens that the model was given.

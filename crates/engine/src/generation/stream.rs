@@ -156,6 +156,7 @@ impl Stream {
             logprobs: vec![],
             prompt_tokens: prompt.tokens.clone(),
             cached_tokens: 0,
+            reasoning_tokens: 0,
             finish_reason: FinishReason::Cancelled,
             stop_string: None,
             has_described_tools: prompt.describes_tools,
@@ -211,7 +212,9 @@ impl Stream {
     }
 
     fn accept(&mut self, token: u32) {
-        let Reply { reading, tokens, prompt_tokens, cached_tokens, prefill, decode, .. } = &mut self.reply;
+        let Reply {
+            reading, tokens, prompt_tokens, cached_tokens, reasoning_tokens, prefill, decode, ..
+        } = &mut self.reply;
         if tokens.is_empty() {
             *prefill = self.clock.elapsed();
             *cached_tokens = self.ticket.model.engine.reused(self.ticket.id);
@@ -225,7 +228,12 @@ impl Stream {
         self.piece.clear();
         decoder.push_to(token, &mut self.piece);
         self.decoded += self.piece.len();
-        if self.reader.push(&self.piece, false, reading) {
+        let was_thinking = self.reader.is_thinking();
+        let has_stopped = self.reader.push(&self.piece, false, reading);
+        if was_thinking || self.reader.is_thinking() {
+            *reasoning_tokens = tokens.len();
+        }
+        if has_stopped {
             // The next turn repeats the reply without its stop string, so that is where the cache must end it.
             let (mut kept, mut len) = (tokens.len(), self.decoded);
             while kept > 0 && len > reading.text.len() {

@@ -18,6 +18,7 @@ pub struct Tool {
     name: String,
     parameters: Value,
     is_strict: bool,
+    is_listed: bool,
 }
 
 impl Tool {
@@ -68,7 +69,7 @@ impl Tool {
             Value::Bool(is_strict) => is_strict,
             _ => return invalid("function.strict", "must be true or false"),
         };
-        Ok(Self { definition, name, parameters, is_strict })
+        Ok(Self { definition, name, parameters, is_strict, is_listed: true })
     }
 
     /// Holds the arguments to the schema, in which a keyword that cannot be enforced is then an error.
@@ -76,6 +77,13 @@ impl Tool {
     #[must_use]
     pub fn strict(self, is_strict: bool) -> Self {
         Self { is_strict, ..self }
+    }
+
+    /// Whether the model is shown it with the other tools, as it is by default. One that is not listed can still be
+    /// called. Describe it in a message, and the start of the prompt stays the same when a tool is added.
+    #[must_use]
+    pub fn listed(self, is_listed: bool) -> Self {
+        Self { is_listed, ..self }
     }
 
     /// The name by which it is called.
@@ -152,7 +160,7 @@ impl ToolOptions {
     }
 
     pub fn definitions(&self) -> Vec<Value> {
-        self.all.iter().map(|tool| tool.definition.clone()).collect()
+        self.all.iter().filter(|tool| tool.is_listed).map(|tool| tool.definition.clone()).collect()
     }
 
     #[cfg(feature = "grammar")]

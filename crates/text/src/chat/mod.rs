@@ -53,11 +53,15 @@ impl ChatFormat {
         let all = || ThinkingMarks::ALL.into_iter();
         let thinking_marks = all().find(are_written).or_else(|| all().find(are_tokens));
         written.extend(thinking_marks.iter().flat_map(|marks| [marks.open, marks.close]));
+        let call_style = samples.call_style();
+        if call_style.is_none() {
+            written += "<tool_call></tool_call><tool_response></tool_response>";
+        }
         Ok(Self {
             marks: Marks::new(&tokenizer, &written)?,
             opens_thinking: thinking_marks.is_some_and(|marks| samples.opens_thinking(marks)),
             writes_thinking: samples.writes_thinking(),
-            call_style: samples.call_style(),
+            call_style,
             has_warned: Once::new(),
             thinking_marks,
             template,

@@ -154,6 +154,11 @@ impl Reader {
         self.stop.found()
     }
 
+    /// Whether the text so far ends within thinking.
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Reasoning(_))
+    }
+
     fn style(&self) -> Option<CallStyle> {
         self.frame.as_ref().map(|frame| frame.callable.style)
     }
