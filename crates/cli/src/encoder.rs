@@ -17,6 +17,10 @@ pub struct EncoderArgs {
     #[arg(long, value_name = "TEXT", conflicts_with = "prompt_name")]
     prompt: Option<String>,
 
+    /// With embed, use the model's prompt for this type of text if it has one: query or document
+    #[arg(long, value_name = "TYPE")]
+    input_type: Option<String>,
+
     /// The most tokens of a text [default: the model's own limit]
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
@@ -38,7 +42,7 @@ impl EncoderArgs {
     pub fn start<'a>(&self, table: &'a Table, label: &'static str) -> Tally<'a> {
         // The library always truncates, so that `Tally::add` can name the line.
         let options =
-            given!(EmbedOptions::new(), prompt_name: &self.prompt_name, prompt: &self.prompt).truncate(true);
+            given!(EmbedOptions::new(), prompt_name: &self.prompt_name, prompt: &self.prompt, input_type: &self.input_type).truncate(true);
         let (bar, truncates) = (Arc::new(Bar::count()), !self.no_truncate);
         Tally { table, options, truncates, bar, label, rows: 0, tokens: 0, truncated: 0, first_cut: None }
     }

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use surefoot::{AnyModel, ModelBuilder};
+use surefoot::{AnyModel, ModelBuilder, Options};
 
 /// What to serve, where, and to whom. Messages name a setting by its field.
 #[derive(Clone)]
 pub struct Config {
     /// Models, which are loaded at once, and folders of models, which are loaded on demand.
     pub models: Vec<String>,
-    /// `NAME=DIR` or `DIR` for each adapter of the model, which must then be the only one.
+    /// `[NAME=]DIR[@MODEL]` for each adapter.
     pub adapters: Vec<String>,
     /// How each model is loaded. The name in it is not used.
     pub load: ModelBuilder<AnyModel>,
+    /// The sampling settings of a request that gives none of its own.
+    pub options: Options,
+    /// Whether a text that is too long to embed or to rank is cut, where its request does not say.
+    pub truncate: bool,
     /// A name or an address of this machine.
     pub host: String,
     /// 0 takes any that is free.

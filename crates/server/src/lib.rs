@@ -19,6 +19,7 @@ mod models;
 mod openai;
 mod page;
 mod queue;
+mod retrieval;
 mod routes;
 mod server;
 mod status;

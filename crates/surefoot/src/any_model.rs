@@ -103,6 +103,11 @@ impl ModelBuilder<AnyModel> {
 
     /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
     pub fn load(self) -> Result<AnyModel> {
+        Ok(self.load_located()?.0)
+    }
+
+    /// The same, with where its files were found.
+    pub(crate) fn load_located(&self) -> Result<(AnyModel, Location)> {
         // A device that is missing is an error before any download.
         let options = self.load_options()?;
         let opened = options.open_device()?;
@@ -112,10 +117,14 @@ impl ModelBuilder<AnyModel> {
     /// The same, with a device that is open and a model that has been found.
     #[cfg(target_family = "wasm")]
     pub(crate) fn load_onto(self, opened: Opened, location: Location) -> Result<AnyModel> {
-        self.load_from(opened, |_| Ok(location.clone()))
+        self.load_from(opened, |_| Ok(location.clone())).map(|(model, _)| model)
     }
 
-    fn load_from(&self, opened: Opened, locate: impl Fn(Need) -> Result<Location>) -> Result<AnyModel> {
+    fn load_from(
+        &self,
+        opened: Opened,
+        locate: impl Fn(Need) -> Result<Location>,
+    ) -> Result<(AnyModel, Location)> {
         let need = self.options.need();
         let found = self.task.is_none().then(|| locate(need)).transpose()?;
         let task = found.as_ref().map(Task::of).transpose()?.or(self.task).unwrap_or(Task::Generate);
@@ -126,17 +135,20 @@ impl ModelBuilder<AnyModel> {
             Lora::Choices(_) => self.clone().for_generators("adapters"),
         };
         let options = builder.options_for(task)?;
-        let encoder = |opened| {
-            Encoder::place(opened, Files::Disk(locate(Need::Embedding)?), task, &options, self.encoder)
+        let location = match task {
+            Task::Generate => found.map_or_else(|| locate(need), Ok)?,
+            _ => locate(Need::Embedding)?,
         };
-        Ok(match task {
+        let encoder =
+            |opened| Encoder::place(opened, Files::Disk(location.clone()), task, &options, self.encoder);
+        let model = match task {
             Task::Generate => {
-                let location = found.map_or_else(|| locate(need), Ok)?;
                 AnyModel::Generator(Model::new(surefoot_engine::load_onto(opened, &location, &options)?))
             }
             Task::Embed => AnyModel::Embedder(Embedder::new(encoder(opened)?)),
             Task::Rerank => AnyModel::Reranker(Reranker::new(encoder(opened)?)),
             _ => return Err(crate::Error::internal("cannot load a model", "no type does its task")),
-        })
+        };
+        Ok((model, location))
     }
 }

@@ -4,18 +4,44 @@ use std::path::Path;
 
 use surefoot_core::Memory;
 use surefoot_engine::scheduler::Activity;
+use surefoot_engine::unicode;
+pub use surefoot_files::Location;
+use surefoot_files::contents::settings;
 pub use surefoot_files::text_file::decode as decode_text;
+use surefoot_files::{ADAPTER_FILES, Need};
 pub use surefoot_models::catalog::{Entry, in_folder as models_in};
 pub use surefoot_text::reading::Nesting;
+pub use surefoot_text::tokenizer::{EncodeOptions, Encoded, Tokenizer};
 
 use crate::devices::Request;
-use crate::{AnyModel, Device, Embedder, Error, ModelBuilder, Result};
+use crate::{AnyModel, Device, EmbedOptions, Embedder, Error, ModelBuilder, Result, Task};
 
 /// A builder of the same settings for the model `name`.
 pub fn renamed(builder: &ModelBuilder<AnyModel>, name: &str) -> ModelBuilder<AnyModel> {
     let mut builder = builder.clone();
     builder.name = name.into();
     builder
+}
+
+/// Loads the model of `builder`, and tells where its files are.
+pub fn load(builder: &ModelBuilder<AnyModel>) -> Result<(AnyModel, Location)> {
+    builder.load_located()
+}
+
+/// Finds the model of `builder`. Of one on the Hub, only the headers are fetched.
+pub fn locate(builder: &ModelBuilder<AnyModel>) -> Result<Location> {
+    builder.options.locate(unicode(&builder.name)?, Need::Headers)
+}
+
+/// What the model of `builder` is made for.
+pub fn task(builder: &ModelBuilder<AnyModel>) -> Result<Task> {
+    Task::of(&locate(builder)?)
+}
+
+/// The model that the adapter in `folder` says that it was trained on.
+pub fn base_of_adapter(folder: &Path) -> Result<Option<String>> {
+    let config = settings(&folder.join(ADAPTER_FILES[1]))?;
+    Ok(config.get("base_model_name_or_path").and_then(|name| name.as_str()).map(String::from))
 }
 
 /// The devices that `builder` asks for.
@@ -53,6 +79,24 @@ pub fn is_framed(model: &Embedder, tokens: &[u32]) -> bool {
     model.inner.is_framed(tokens)
 }
 
+/// The tokenizer of a model, or of one of its adapters.
+pub fn tokenizer(model: &AnyModel, adapter: Option<u32>) -> Result<&Tokenizer> {
+    Ok(match model {
+        AnyModel::Generator(model) => &model.inner.language(adapter)?.tokenizer,
+        AnyModel::Embedder(model) => &model.inner.tokenizer,
+        AnyModel::Reranker(model) => &model.inner.tokenizer,
+    })
+}
+
+/// What `options` put before each text to embed, or before the query. A model that generates has no such thing.
+pub fn prefix<'a>(model: &'a AnyModel, options: &'a EmbedOptions) -> Result<&'a str> {
+    match model {
+        AnyModel::Generator(_) => Ok(""),
+        AnyModel::Embedder(model) => model.inner.prompt(options),
+        AnyModel::Reranker(model) => model.inner.prompt(options),
+    }
+}
+
 /// Whether `path` is a folder that holds models, and is not itself a model or an adapter.
 pub fn is_folder_of_models(path: &Path) -> bool {
     let has = |extension| {
@@ -61,5 +105,5 @@ pub fn is_folder_of_models(path: &Path) -> bool {
     };
     // A GGUF repository may have a config too, beside its several models.
     let is_model = path.join("config.json").exists() && (has("safetensors") || !has("gguf"));
-    path.is_dir() && !is_model && !path.join(surefoot_files::ADAPTER_FILES[1]).exists()
+    path.is_dir() && !is_model && !path.join(ADAPTER_FILES[1]).exists()
 }

@@ -9,11 +9,14 @@ use surefoot::tools::Recipe;
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::DeviceArgs;
+use crate::args::{DeviceArgs, SamplingArgs};
 use crate::{console, interrupt};
 
-/// Serve models to OpenAI clients, with a chat page
+/// Serve models to clients of OpenAI, Anthropic and Ollama, with a chat page
 #[derive(clap::Args)]
+#[command(
+    after_help = "Sampling settings are defaults: a request's own go before them, and the model's after them."
+)]
 pub struct Serve {
     /// Models to load now, or folders whose models are loaded on demand
     #[arg(required = true, value_name = "MODEL")]
@@ -71,9 +74,29 @@ pub struct Serve {
     #[arg(long, value_name = "FORMAT")]
     quant: Option<Recipe>,
 
-    /// Offer MODEL with this LoRA adapter too, under NAME or else the folder's name; may be given several times
-    #[arg(long, value_name = "[NAME=]DIR")]
+    /// Offer a model with this LoRA adapter too, under NAME or else the folder's name; may be given several times.
+    /// @MODEL is needed only if several models generate, and the adapter names none of them as its base
+    #[arg(long, value_name = "[NAME=]DIR[@MODEL]")]
     lora: Vec<String>,
+
+    /// Cut a text that is too long to embed or rank, unless its request forbids that. No prompt is ever cut
+    #[arg(long)]
+    truncate: bool,
+
+    /// 0 is greedy
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    /// Subtract this once from the logit of each token that a reply has
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+
+    /// Subtract this from a token's logit for each time that a reply has it
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
 
     #[command(flatten)]
     device: DeviceArgs,
@@ -88,10 +111,17 @@ impl Serve {
             quant: self.quant.map(Recipe::name),
             chat_template: self.chat_template,
         );
+        let options = given!(
+            self.sampling.options(self.temperature),
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+        );
         let server = Server::open(Config {
             models: self.models,
             adapters: self.lora,
             load,
+            options,
+            truncate: self.truncate,
             host: self.host,
             port: self.port,
             api_key: self.api_key,

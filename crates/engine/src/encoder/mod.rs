@@ -29,7 +29,8 @@ pub struct Encoder {
     /// What the model's author says of its input and its output.
     pub conventions: Conventions,
     batcher: Batcher,
-    tokenizer: Tokenizer,
+    /// Its tokenizer.
+    pub tokenizer: Tokenizer,
     tokenizer_threads: usize,
     task: Task,
     pooling: Pooling,

@@ -16,6 +16,14 @@ pub(super) enum Prefix {
     Text(String),
 }
 
+/// The names that clients give to each kind of text, and that models give to their prompts for it.
+pub(super) const INPUT_TYPES: [&[&str]; 4] = [
+    &["query", "search_query"],
+    &["document", "search_document", "passage", "corpus"],
+    &["classification"],
+    &["clustering"],
+];
+
 /// Is told how many texts are done, of how many.
 type OnTexts = Arc<dyn Fn(usize, usize) + Send + Sync>;
 
@@ -24,7 +32,9 @@ type OnTexts = Arc<dyn Fn(usize, usize) + Send + Sync>;
 #[must_use]
 pub struct EmbedOptions {
     pub(super) prompt: Prefix,
+    pub(super) input_type: Option<String>,
     pub(super) truncate: bool,
+    pub(super) max_tokens_per_doc: Option<usize>,
     pub(super) dimensions: Option<usize>,
     pub(super) normalize: bool,
     pub(super) cancel: Option<Arc<AtomicBool>>,
@@ -48,6 +58,29 @@ impl EmbedOptions {
     /// Uses this text as the prompt. An empty one turns off the model's default prompt.
     pub fn prompt(mut self, text: impl Into<String>) -> Self {
         self.prompt = Prefix::Text(text.into());
+        self
+    }
+
+    /// Says what the texts are, so that they get the model's prompt for that: `query` (or `search_query`),
+    /// `document` (or `search_document`, `passage`, `corpus`), `classification` or `clustering`. Not for ranking.
+    ///
+    /// A model that lists no such prompt embeds them as it does any text. A [`prompt`](Self::prompt) or a
+    /// [`prompt_name`](Self::prompt_name) goes before this.
+    pub fn input_type(mut self, kind: impl Into<String>) -> Self {
+        self.input_type = Some(kind.into());
+        self
+    }
+
+    /// Every value of [`input_type`](Self::input_type).
+    #[doc(hidden)]
+    pub fn input_types() -> Vec<&'static str> {
+        INPUT_TYPES.concat()
+    }
+
+    /// Ranks each text by its first so many tokens, and counts the rest as [dropped](crate::TokenCount::dropped).
+    /// Only for ranking.
+    pub fn max_tokens_per_doc(mut self, tokens: usize) -> Self {
+        self.max_tokens_per_doc = Some(tokens);
         self
     }
 
@@ -89,7 +122,9 @@ impl fmt::Debug for EmbedOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EmbedOptions")
             .field("prompt", &self.prompt)
+            .field("input_type", &self.input_type)
             .field("truncate", &self.truncate)
+            .field("max_tokens_per_doc", &self.max_tokens_per_doc)
             .field("dimensions", &self.dimensions)
             .field("normalize", &self.normalize)
             .finish_non_exhaustive()

@@ -7,7 +7,7 @@ use surefoot_files::message::printable;
 use surefoot_models::Pooling;
 use surefoot_text::tokenizer::{EncodeOptions, Encoded};
 
-use super::options::Prefix;
+use super::options::{INPUT_TYPES, Prefix};
 use super::pack::Text;
 use super::{EmbedOptions, Encoder, Token, TokenCount};
 use crate::generation::Prompt;
@@ -22,6 +22,7 @@ pub(super) struct Preparer<'a> {
     query: Option<Encoded>,
     options: EncodeOptions,
     truncate: bool,
+    max_tokens_per_doc: usize,
 }
 
 impl Encoder {
@@ -30,10 +31,26 @@ impl Encoder {
         self.tokenizer.is_framed(ids)
     }
 
-    fn prompt<'a>(&'a self, prefix: &'a Prefix) -> Result<&'a str> {
+    /// The model's prompt for texts of this type, if it lists one.
+    fn prompt_for(&self, kind: &str) -> Result<Option<&str>> {
+        let names = INPUT_TYPES.iter().find(|names| names.contains(&kind)).ok_or_else(|| {
+            let what = format!("cannot use {}", setting("input_type").to(&printable(kind)));
+            let fix = format!("Give one of {}.", EmbedOptions::input_types().join(", "));
+            Error::new(ErrorKind::Usage, what, "there is no such type", fix)
+        })?;
         let prompts = &self.conventions.prompts;
-        match prefix {
-            Prefix::Default => Ok(&self.conventions.default_prompt),
+        let named = |name: &str| prompts.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
+        let listed = [kind].into_iter().chain(names.iter().copied()).filter_map(named);
+        // sentence-transformers saves an empty "document" beside an author's "passage".
+        Ok(listed.map(|(_, text)| text.as_str()).min_by_key(|text| text.is_empty()))
+    }
+
+    /// What `settings` put before each text.
+    pub fn prompt<'a>(&'a self, settings: &'a EmbedOptions) -> Result<&'a str> {
+        let prompts = &self.conventions.prompts;
+        let typed = settings.input_type.as_deref().map_or(Ok(None), |kind| self.prompt_for(kind))?;
+        match &settings.prompt {
+            Prefix::Default => Ok(typed.unwrap_or(&self.conventions.default_prompt)),
             Prefix::Text(text) => Ok(text),
             Prefix::Named(name) => prompts.get(name).map(String::as_str).ok_or_else(|| {
                 let names: Vec<_> = prompts.keys().map(String::as_str).collect();
@@ -53,7 +70,7 @@ impl Encoder {
     /// All the tokens of a text after its prompt, with their offsets in `text` itself. Those of the
     /// prompt, and special ones, have empty ranges.
     pub fn tokenize(&self, text: &str, settings: &EmbedOptions) -> Result<Vec<Token>> {
-        let prompt = self.prompt(&settings.prompt)?;
+        let prompt = self.prompt(settings)?;
         let options = EncodeOptions { limit: None, offsets: true };
         let Encoded { ids, offsets, .. } =
             self.tokenizer.encode_input(&joined(prompt, text), None, options)?;
@@ -69,7 +86,7 @@ fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
 
 impl<'a> Preparer<'a> {
     pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EmbedOptions) -> Result<Self> {
-        let (prompt, tokenizer) = (encoder.prompt(&settings.prompt)?, &encoder.tokenizer);
+        let (prompt, tokenizer) = (encoder.prompt(settings)?, &encoder.tokenizer);
         let mut unpooled = 0;
         if !encoder.conventions.pools_prompt && !prompt.is_empty() {
             // As sentence-transformers counts them: the prompt alone, less a special token that ends it.
@@ -78,18 +95,41 @@ impl<'a> Preparer<'a> {
         }
         let options = EncodeOptions { limit: Some(encoder.max_tokens()), offsets: false };
         let query = query.map(|query| tokenizer.encode_part(&joined(prompt, query), options)).transpose()?;
-        Ok(Self { encoder, prompt, unpooled, query, options, truncate: settings.truncate })
+        let max_tokens_per_doc = settings.max_tokens_per_doc.unwrap_or(usize::MAX);
+        Ok(Self {
+            encoder,
+            prompt,
+            unpooled,
+            query,
+            options,
+            truncate: settings.truncate,
+            max_tokens_per_doc,
+        })
+    }
+
+    /// The tokens of a text to rank, and how many more it had than the caller wants to be read.
+    fn document(&self, text: &str) -> Result<(Encoded, usize)> {
+        let mut document = self.encoder.tokenizer.encode_part(text, self.options)?;
+        let Some(excess) = document.ids.len().checked_sub(self.max_tokens_per_doc) else {
+            return Ok((document, 0));
+        };
+        document.ids.truncate(self.max_tokens_per_doc);
+        let unread = std::mem::take(&mut document.dropped);
+        Ok((document, excess + unread))
     }
 
     /// The text is `None` if it leaves nothing to pool.
     pub fn prepare(&self, index: usize, input: Prompt<'_>) -> Result<(TokenCount, Option<Text>)> {
         let (encoder, tokenizer, options) = (self.encoder, &self.encoder.tokenizer, self.options);
+        let mut unwanted = 0;
         let (encoded, unpooled) = match (input, &self.query) {
             (Prompt::Text(text), None) => {
                 (tokenizer.encode_input(&joined(self.prompt, text), None, options)?, self.unpooled)
             }
             (Prompt::Text(text), Some(query)) => {
-                (tokenizer.frame(query, Some(&tokenizer.encode_part(text, options)?), options)?, 0)
+                let document;
+                (document, unwanted) = self.document(text)?;
+                (tokenizer.frame(query, Some(&document), options)?, 0)
             }
             (Prompt::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
             #[cfg(feature = "templates")]
@@ -99,7 +139,7 @@ impl<'a> Preparer<'a> {
             }
         };
         let Encoded { ids, type_ids: mut segments, dropped, is_estimate, .. } = encoded;
-        let count = TokenCount { used: ids.len(), dropped, is_estimate };
+        let count = TokenCount { used: ids.len(), dropped: dropped + unwanted, is_estimate };
         if ids.len() > encoder.max_tokens() || dropped > 0 && !self.truncate {
             return Err(Error::new(
                 ErrorKind::ContextLength,

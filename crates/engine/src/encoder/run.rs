@@ -28,6 +28,10 @@ impl Encoder {
         settings: &EmbedOptions,
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<Embeddings> {
+        if settings.max_tokens_per_doc.is_some() {
+            let why = format!("{} is only for ranking", setting("max_tokens_per_doc"));
+            return Err(Error::new(ErrorKind::Usage, "cannot embed", why, "Leave it out."));
+        }
         let (whole, width) = (self.placement.width, settings.dimensions.unwrap_or(self.dimensions()));
         if !(1..=whole).contains(&width) {
             let (what, why) = (format!("cannot give {width} dimensions"), format!("this model has {whole}"));
@@ -53,6 +57,13 @@ impl Encoder {
         if settings.normalize || settings.dimensions.is_some() {
             let why = "a score has no dimensions to cut or to normalize";
             return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave those settings out."));
+        }
+        if settings.input_type.is_some() {
+            let why = format!(
+                "it reads a query and a text together, so it has no use for {}",
+                setting("input_type")
+            );
+            return Err(Error::new(ErrorKind::Usage, "cannot rerank", why, "Leave it out."));
         }
         let inputs: Vec<_> = texts.iter().map(|text| Prompt::Text(text.as_ref())).collect();
         let (logits, counts) = without_pauses(self.rows(Some(query), &inputs, settings, async || Ok(())))?;

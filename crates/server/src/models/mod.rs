@@ -1,5 +1,6 @@
 //! The models on offer: which there are, which are loaded, and who is using them.
 
+mod adapters;
 mod driver;
 mod names;
 mod offer;
@@ -23,6 +24,8 @@ use crate::queue::blocking;
 /// The list is fixed at the start, so no request can make the server open a path or download anything.
 pub struct Models {
     offers: Vec<Arc<Offer>>,
+    /// Whether a text that is too long to embed or to rank is cut, where its request does not say.
+    pub truncates: bool,
     builder: ModelBuilder<AnyModel>,
     /// The id of the device that the request gave at the start, if any model is loaded on demand.
     best_device: Option<String>,
@@ -34,12 +37,15 @@ pub struct Models {
 
 impl Models {
     pub fn open(config: &Config) -> surefoot::Result<Self> {
-        let sources = names::sources(&config.models)?;
-        let (adapters, folders): (Vec<_>, Vec<_>) =
-            names::adapters(&config.adapters, &sources)?.into_iter().unzip();
+        config.options.check()?;
+        let mut sources = names::sources(&config.models)?;
+        let adapters = adapters::read(config, &sources)?;
+        // Loading at the start tells at once whether an adapter fits its model.
+        adapters.iter().for_each(|adapter| sources[adapter.base].task = None);
         let mut models = Self {
             offers: vec![],
-            builder: config.load.clone().for_any_task().scored_rows(0).adapters(folders),
+            truncates: config.truncate,
+            builder: config.load.clone().for_any_task().scored_rows(0),
             best_device: None,
             idle: config.idle,
             loading: Arc::default(),
@@ -52,15 +58,17 @@ impl Models {
             (models.on_note)(&format!("device: {device}, on demand: {}", on_demand.join(", ")));
             models.best_device = Some(device.id().into());
         }
-        for names::Source { name, path, task } in sources {
+        for (place, names::Source { name, path, task }) in sources.into_iter().enumerate() {
+            let own = adapters.iter().filter(|adapter| adapter.base == place);
             let offer = match task {
-                Some(task) => Offer::new(name, path, task, None),
+                Some(task) => Offer::new(name, path, task, config.options.clone(), None),
                 None => {
-                    let loaded = models.load(&name, &path, &models.builder)?;
-                    Offer::new(name, path, loaded.model.task(), Some(loaded))
+                    let builder = models.builder.clone().adapters(own.clone().map(|it| &it.folder));
+                    let loaded = models.load(&name, &path, &builder)?;
+                    Offer::new(name, path, loaded.model.task(), config.options.clone(), Some(loaded))
                 }
             };
-            let adapted = (0..).zip(&adapters).map(|(index, name)| offer.with_adapter(name, index));
+            let adapted = (0..).zip(own).map(|(index, adapter)| offer.with_adapter(&adapter.name, index));
             let adapted: Vec<_> = adapted.collect();
             models.offers.extend([offer].into_iter().chain(adapted).map(Arc::new));
         }
@@ -94,6 +102,15 @@ impl Models {
             return Err(fields.invalid("model", why));
         }
         Ok(Arc::clone(offer))
+    }
+
+    /// The same for work that any model can do. It need name none if there is one, or only one for the `usual` task.
+    pub fn requested_for_any_task(&self, fields: &mut Fields, usual: Task) -> Result<Arc<Offer>> {
+        match (fields.take::<String>("model", "a string")?, &self.offers[..]) {
+            (Some(name), _) => self.named(&name).cloned(),
+            (None, [only]) => Ok(Arc::clone(only)),
+            (None, _) => self.requested(fields, usual),
+        }
     }
 
     /// The document of `surefoot devices --json`, with the memory that is free now.
@@ -151,12 +168,12 @@ impl Models {
     }
 
     fn load(&self, name: &str, path: &str, builder: &ModelBuilder<AnyModel>) -> surefoot::Result<Loaded> {
-        let model = serving::renamed(builder, path).load()?;
+        let (model, location) = serving::load(&serving::renamed(builder, path))?;
         if self.best_device.is_none() && self.offers.is_empty() {
             model.device().note().into_iter().for_each(&*self.on_note);
         }
         (self.on_note)(&format!("{name}: device: {}, {}", model.device(), model.sizes()));
-        Loaded::new(model)
+        Loaded::new(model, location)
     }
 
     fn unload(&self, offer: &Offer, idle: Duration) -> bool {

@@ -1,6 +1,6 @@
 //! From the command's arguments to the models on offer, each with its name.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use surefoot::serving::{Entry, is_folder_of_models, models_in};
 use surefoot::{Error, ErrorKind, Result, Task};
@@ -33,27 +33,6 @@ pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
         }
     }
     Ok(sources)
-}
-
-/// The name and the folder of each adapter. They belong to the one model among `sources`.
-pub fn adapters(arguments: &[String], sources: &[Source]) -> Result<Vec<(String, PathBuf)>> {
-    let mut adapters: Vec<(String, PathBuf)> = vec![];
-    for argument in arguments {
-        let refuse = |why: String, fix| {
-            Err(Error::new(ErrorKind::Usage, format!("cannot offer {argument}"), why, fix))
-        };
-        let [Source { name: base, task: None, .. }] = sources else {
-            return refuse("an adapter needs one model to belong to".into(), "Serve that model alone.");
-        };
-        let own = Path::new(argument).file_name().and_then(|name| name.to_str()).unwrap_or(argument);
-        let (name, folder) =
-            argument.split_once('=').filter(|_| !Path::new(argument).exists()).unwrap_or((own, argument));
-        if name.is_empty() || name == base || adapters.iter().any(|other| other.0 == name) {
-            return refuse(format!("the name {name:?} is empty or taken"), "Give it another, as NAME=DIR.");
-        }
-        adapters.push((name.into(), folder.into()));
-    }
-    Ok(adapters)
 }
 
 /// Each is named by its path within the folder, a file without its extension.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
+use surefoot::serving::Location;
 use surefoot::{
     AnyModel, Embedder, Error, ErrorKind, Model, Options, Reranker, Stream, Task, given, serving,
 };
@@ -29,18 +30,25 @@ pub struct Offer {
     pub adapter: Option<u32>,
     pub totals: Arc<Totals>,
     pub created: u64,
+    /// The sampling settings that the server was started with.
+    defaults: Options,
     state: Mutex<State>,
 }
 
 pub struct Loaded {
     pub model: AnyModel,
+    location: Location,
     /// Only for a model that generates.
     driver: Option<Driver>,
 }
 
 impl Loaded {
-    pub fn new(model: AnyModel) -> surefoot::Result<Self> {
-        Ok(Self { driver: (model.task() == Task::Generate).then(Driver::start).transpose()?, model })
+    pub fn new(model: AnyModel, location: Location) -> surefoot::Result<Self> {
+        Ok(Self {
+            driver: (model.task() == Task::Generate).then(Driver::start).transpose()?,
+            model,
+            location,
+        })
     }
 }
 
@@ -52,22 +60,32 @@ struct State {
 
 impl Offer {
     /// A model that is `loaded` now stays so.
-    pub fn new(name: String, path: String, task: Task, loaded: Option<Loaded>) -> Self {
+    pub fn new(name: String, path: String, task: Task, defaults: Options, loaded: Option<Loaded>) -> Self {
         let is_on_demand = loaded.is_none();
         let state = Mutex::new(State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now() });
-        Self { name, path, task, is_on_demand, adapter: None, totals: Arc::default(), created: now(), state }
+        Self {
+            name,
+            path,
+            task,
+            is_on_demand,
+            adapter: None,
+            totals: Arc::default(),
+            created: now(),
+            defaults,
+            state,
+        }
     }
 
     /// The same loaded model under another name, with one of its adapters.
     pub fn with_adapter(&self, name: &str, index: u32) -> Self {
-        let offer = Self::new(name.into(), self.path.clone(), self.task, None);
+        let offer = Self::new(name.into(), self.path.clone(), self.task, self.defaults.clone(), None);
         offer.state().loaded = self.state().loaded.clone();
         Self { is_on_demand: false, adapter: Some(index), ..offer }
     }
 
     /// What every request for a reply starts from.
     pub fn options(&self) -> Options {
-        given!(Options::new().default_temperature(1.0), adapter: self.adapter)
+        given!(self.defaults.clone().default_temperature(1.0), adapter: self.adapter)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -124,6 +142,14 @@ impl Drop for Held {
 impl Lease {
     pub fn name(&self) -> &str {
         &self.0.offer.name
+    }
+
+    pub fn offer(&self) -> &Offer {
+        &self.0.offer
+    }
+
+    pub fn model(&self) -> &AnyModel {
+        &self.0.loaded.model
     }
 
     pub fn totals(&self) -> &Totals {

@@ -1,8 +1,7 @@
-//! OpenAI's API, with the route for ranking that Cohere's and Jina's share.
+//! OpenAI's API, but for its embeddings, which are in `retrieval`.
 
 mod chat;
 mod completions;
-mod encode;
 mod listing;
 mod output;
 mod parameters;
@@ -18,6 +17,4 @@ pub fn routes() -> Router {
         .route("/v1/models/{*name}", get(listing::one))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/completions", post(completions::completions))
-        .route("/v1/embeddings", post(encode::embeddings))
-        .route("/v1/rerank", post(encode::rerank))
 }

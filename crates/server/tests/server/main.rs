@@ -27,6 +27,8 @@ fn config(model: &Path) -> Config {
         models: vec![model.to_str().unwrap().into()],
         adapters: vec![],
         load: AnyModel::builder("").device("cpu").threads(1).batch_size(4),
+        options: surefoot::Options::new(),
+        truncate: false,
         host: "127.0.0.1".into(),
         port: 0,
         api_key: None,
