@@ -21,6 +21,8 @@ pub mod names;
 mod perplexity;
 mod placement;
 mod profile;
+#[cfg(not(target_family = "wasm"))]
+pub mod prompt_cache;
 pub mod scheduler;
 mod sizing;
 mod tensor_program;

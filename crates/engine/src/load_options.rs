@@ -98,6 +98,9 @@ pub struct LoadOptions {
     pub sizing: Sizing,
     /// Its adapters.
     pub lora: Lora,
+    /// Where its prefixes are kept beyond the device.
+    #[cfg(not(target_family = "wasm"))]
+    pub prompt_cache: crate::prompt_cache::CacheOptions,
     /// What it must be able to do with text.
     pub text: Text,
     /// Is told how the download and the upload go.

@@ -31,6 +31,10 @@ impl Model {
         self.engine.activity()
     }
 
+    /// Returns when the prefixes of all replies that have ended are on disk, if they are kept there.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn flush_prompt_cache(&self) {}
+
     /// What it knows of text with one of the [choices](crate::Lora::Choices) of adapter, or with none.
     pub fn language(&self, adapter: Option<u32>) -> Result<&Language> {
         self.language.as_ref().map(|language| language.with(adapter)).ok_or_else(|| {

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+#[cfg(not(target_family = "wasm"))]
+use surefoot_engine::prompt_cache::HostCache;
 use surefoot_engine::{CacheSize, EncoderSizing, LoadOptions, Lora, Progress, Sizing, Text, names};
 use surefoot_models::Task;
 
@@ -105,10 +107,41 @@ impl<M> ModelBuilder<M> {
     }
 
     /// Makes the cache hold up to 4,096 tokens for each reply of a [batch](Self::batch_size), in half of a card's
-    /// spare memory or an eighth of the host's.
+    /// spare memory or an eighth of the host's. Unless a [`host_cache`](Self::host_cache) is given, that becomes a
+    /// quarter of the host's free memory.
     pub fn roomy_cache(mut self) -> Self {
         self.options.sizing.cache = CacheSize::Roomy;
+        #[cfg(not(target_family = "wasm"))]
+        self.options.prompt_cache.host.get_or_insert_with(|| HostCache::new(None));
         self.for_generators("roomy_cache")
+    }
+
+    /// Moves a prefix that leaves the device's cache to the host's memory, from where it comes back in place of being
+    /// computed. Up to so many bytes are taken, as they are needed. The default is 0, which keeps none.
+    ///
+    /// Models that are loaded from clones of this builder share the bound.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn host_cache(mut self, bytes: u64) -> Self {
+        self.options.prompt_cache.host = Some(HostCache::new(Some(bytes)));
+        self.for_generators("host_cache")
+    }
+
+    /// Keeps prefixes on disk under this folder, where a later process finds them. The files hold what users wrote.
+    ///
+    /// They are written in the background after each reply. Dropping the model waits for that, as does
+    /// [`Model::flush_prompt_cache`](crate::Model::flush_prompt_cache).
+    #[cfg(not(target_family = "wasm"))]
+    pub fn prompt_cache(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.options.prompt_cache.folder = Some(folder.into());
+        self.for_generators("prompt_cache")
+    }
+
+    /// The most bytes in the [`prompt_cache`](Self::prompt_cache), for all models that use its folder. The least
+    /// recently used go first. The default is 20 GB.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn prompt_cache_size(mut self, bytes: u64) -> Self {
+        self.options.prompt_cache.size = Some(bytes);
+        self.for_generators("prompt_cache_size")
     }
 
     /// For embedding and ranking: the most tokens of one input, up to the positions that the model has. By
@@ -213,6 +246,8 @@ impl<M> ModelBuilder<M> {
             let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");
             return Err(Error::mismatch(ErrorKind::DType, what, "f32, f16 or bf16", "f64", fix));
         }
+        #[cfg(not(target_family = "wasm"))]
+        self.options.prompt_cache.check()?;
         let mut options = self.options.clone();
         options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
         Ok(options)
@@ -233,6 +268,14 @@ impl<M> ModelBuilder<M> {
             return Err(Error::new(ErrorKind::Usage, what, why, "Leave out that option."));
         }
         self.load_options()
+    }
+}
+
+#[cfg(not(target_family = "wasm"))]
+impl crate::Model {
+    /// Returns when the prefixes of all replies that have ended are in the [`prompt_cache`](ModelBuilder::prompt_cache).
+    pub fn flush_prompt_cache(&self) {
+        self.inner.flush_prompt_cache();
     }
 }
 
