@@ -17,6 +17,7 @@ pub mod nvrtc;
 mod pool;
 mod program;
 mod queue;
+mod swap;
 mod target;
 mod training;
 mod weights;

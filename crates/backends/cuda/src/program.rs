@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::{
-    Bindings, Buffer, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step, Value,
-    batch,
+    Bindings, Buffer, CachePart, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT,
+    Step, SwapLayout, Value, batch,
 };
+use surefoot_gpu::swap::Swapper;
 use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays::CudaArrays;
@@ -19,6 +20,7 @@ use crate::lower::shape::{self, StepShape};
 use crate::lower::{self, BoundPlan, Ports, Workspace};
 use crate::memory::{Allocation, Pinned};
 use crate::queue::{Event, Queue, Replay};
+use crate::swap::{self, CudaLane};
 use crate::weights::Weight;
 
 /// What one step in flight has to itself.
@@ -49,7 +51,9 @@ impl Flight {
 }
 
 pub struct CudaProgram {
-    queue: Queue,
+    /// It shares the queue, which must be dropped before the memory below.
+    swapper: Swapper<CudaLane>,
+    queue: Arc<Queue>,
     flights: Vec<Flight>,
     in_flight: InFlight,
     words: Vec<u32>,
@@ -71,21 +75,23 @@ impl CudaProgram {
             state.is_on(device) && state.bytes >= state_bytes(info, slots)
         })?;
         let memory = Allocation::new(device, Workspace::new(&plan, device.target, 0).end)?;
-        let queue = Queue::new(device)?;
+        let queue = Arc::new(Queue::new(device)?);
         queue.zero(&memory)?;
+        let bound = BoundPlan {
+            workspace: Workspace::new(&plan, device.target, memory.address),
+            weights: weights.iter().map(|weight| weight.memory.address).collect(),
+            caches: caches.iter().map(|cache| cache.address).collect(),
+            states: states.iter().map(|state| state.address).collect(),
+            target: device.target,
+            plan,
+        };
         Ok(Self {
+            swapper: swap::swapper(device, &queue, &bound),
             queue,
-            flights: (0..STEPS_IN_FLIGHT).map(|_| Flight::new(device, &plan)).collect::<Result<_>>()?,
+            flights: (0..STEPS_IN_FLIGHT).map(|_| Flight::new(device, &bound.plan)).collect::<Result<_>>()?,
             in_flight: InFlight::default(),
             words: vec![],
-            bound: BoundPlan {
-                workspace: Workspace::new(&plan, device.target, memory.address),
-                weights: weights.iter().map(|weight| weight.memory.address).collect(),
-                caches: caches.iter().map(|cache| cache.address).collect(),
-                states: states.iter().map(|state| state.address).collect(),
-                target: device.target,
-                plan,
-            },
+            bound,
             arrays: arrays.clone(),
             device: Arc::clone(device),
             _memory: (memory, bindings.clone()),
@@ -192,6 +198,18 @@ impl Program for CudaProgram {
         let to = self.arrays.address(array, 4 * (first + values.len()))? + 4 * first as u64;
         // SAFETY: both ranges were checked, and their owners are borrowed.
         unsafe { self.arrays.copy(to, from, 4 * values.len()) }
+    }
+
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        Some(self.swapper.layout(swap::LAYOUT, self.bound.plan.limits()))
+    }
+
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        self.swapper.save(self.bound.plan.limits(), parts)
+    }
+
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        self.swapper.restore(self.bound.plan.limits(), parts)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

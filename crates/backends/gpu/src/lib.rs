@@ -6,6 +6,8 @@ mod errors;
 mod memory;
 mod ops;
 mod parts;
+#[cfg(not(target_family = "wasm"))]
+pub mod swap;
 pub mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

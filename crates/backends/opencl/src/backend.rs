@@ -9,6 +9,7 @@ use surefoot_core::{
 
 use crate::device::OpenClBackend;
 use crate::lower::{self, Schedule};
+use crate::memory::require_buffer;
 use crate::program::OpenClProgram;
 use crate::weights::{Cache, State, Weight};
 use crate::{enumerate, layout};
@@ -58,6 +59,16 @@ impl Backend for OpenClBackend {
 
     fn check(&self, graph: &Graph) -> Result<()> {
         lower::check(&self.0.info.id, graph)
+    }
+
+    fn check_limits(&self, plan: &Plan) -> Result<()> {
+        let (device, graph, limits) = (&self.0, plan.graph(), plan.limits());
+        for info in graph.weights() {
+            let mut sizes = layout::weight_parts(info, device.target.buffer_bytes)?.sizes();
+            sizes.try_for_each(|bytes| require_buffer(device, &info.name, bytes))?;
+        }
+        let mut sizes = graph.caches().iter().map(|info| layout::cache_bytes(info, limits.pages[info.table]));
+        sizes.try_for_each(|bytes| require_buffer(device, "the KV cache", bytes))
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {

@@ -88,8 +88,12 @@ pub(crate) fn state_parts(info: &StateInfo, slots: usize, buffer_bytes: usize) -
     Parts::new(info.value_heads, head.saturating_mul(slots as u64), buffer_bytes)
 }
 
-/// The bytes of the rows that a state's convolution still needs. OpenCL has no empty buffers.
+/// The bytes of the rows that one slot's convolution still needs.
+pub(crate) fn slot_history_bytes(info: &StateInfo) -> u64 {
+    (4 * (info.taps as u64 - 1)).saturating_mul(info.channels() as u64)
+}
+
+/// The same for all slots. OpenCL has no empty buffers.
 pub(crate) fn history_bytes(info: &StateInfo, slots: usize) -> u64 {
-    let slot = (4 * (info.taps as u64 - 1)).saturating_mul(info.channels() as u64);
-    slot.saturating_mul(slots as u64).max(4)
+    slot_history_bytes(info).saturating_mul(slots as u64).max(4)
 }

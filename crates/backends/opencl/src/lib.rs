@@ -16,6 +16,7 @@ mod layout;
 mod lower;
 mod memory;
 mod program;
+mod swap;
 mod target;
 #[cfg(test)]
 mod tests;

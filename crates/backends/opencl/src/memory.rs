@@ -19,6 +19,13 @@ impl Drop for Claim {
     }
 }
 
+/// Refuses `bytes` of `what` that are more than the device allows in one buffer.
+pub(crate) fn require_buffer(device: &Device, what: &str, bytes: u64) -> Result<()> {
+    let (needed, limit) = (Bytes(bytes), Bytes(device.target.buffer_bytes as u64));
+    let why = || format!("it needs one buffer of {needed}, and the limit is {limit}");
+    if needed.0 <= limit.0 { Ok(()) } else { Err(device.cannot_hold(what, why())) }
+}
+
 /// A buffer of zeros whose memory the device has really found.
 pub(crate) struct Allocation {
     pub memory: Arc<Memory>,
@@ -28,12 +35,8 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// `what` is for messages: "cannot hold `what`". `bytes` are whole words.
     pub fn new(device: &Arc<Device>, what: &str, bytes: u64) -> Result<Self> {
-        let refuse = |why| device.cannot_hold(what, why);
-        let (largest, total) = (device.target.buffer_bytes as u64, device.adapter.total);
-        if bytes > largest {
-            let (needed, limit) = (Bytes(bytes), Bytes(largest));
-            return Err(refuse(format!("it needs one buffer of {needed}, and the limit is {limit}")));
-        }
+        require_buffer(device, what, bytes)?;
+        let (refuse, total) = (|why| device.cannot_hold(what, why), device.adapter.total);
         // Drivers hand out more than the device has, and then page it to the host without a word.
         let before = device.usage.add(bytes) - bytes;
         let claim = Claim { device: Arc::clone(device), bytes };

@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
-    Bindings, Buffer, Bytes, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+    Bindings, Buffer, Bytes, CachePart, Dispatch, Error, InFlight, Output, Plan, Program, Result,
+    STEPS_IN_FLIGHT, Step, SwapLayout,
 };
+use surefoot_gpu::swap::Swapper;
 use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays;
@@ -19,6 +21,7 @@ use crate::driver::{Called, Event, Fault, Kernel, Memory, Pinned, Queue};
 use crate::kernels::TILE_TOKENS;
 use crate::lower::{Argument, Launch, Resource, Schedule};
 use crate::memory::Allocation;
+use crate::swap;
 use crate::weights::{Cache, State, Weight};
 
 /// Kernels index scratch memory with 32 bits.
@@ -58,6 +61,7 @@ pub(crate) struct OpenClProgram {
     words: Vec<u32>,
     /// After a fault nobody knows how much of a step ran, so every later call repeats it.
     failure: Option<Error>,
+    swapper: Swapper<Pinned>,
     queue: Arc<Queue>,
     resources: Resources,
     device: Arc<Device>,
@@ -135,6 +139,7 @@ impl OpenClProgram {
             in_flight: InFlight::default(),
             words: Vec::with_capacity(resources.scratch(Resource::Step).bytes() / 4),
             failure: None,
+            swapper: swap::swapper(device, &queue, &resources.buffers.caches, &resources.states),
             queue,
             resources,
             device: Arc::clone(device),
@@ -192,11 +197,11 @@ impl OpenClProgram {
             }
         }
         if flight.counts[0] > 0 {
-            flight.tokens.fetch(resources.scratch(Resource::Sampled), 4 * flight.counts[0])?;
+            flight.tokens.fetch(0..4 * flight.counts[0], resources.scratch(Resource::Sampled), 0)?;
         }
         if let Some(values) = flight.values.as_mut().filter(|_| flight.counts[1] > 0) {
             let output = Resource::Slot(plan.slot(plan.graph().output()));
-            values.fetch(resources.scratch(output), 4 * flight.counts[1])?;
+            values.fetch(0..4 * flight.counts[1], resources.scratch(output), 0)?;
         }
         flight.done = Some(queue.mark()?);
         queue.flush()
@@ -239,6 +244,20 @@ impl Program for OpenClProgram {
     fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
         let output = self.resources.scratch(Resource::Slot(self.plan.slot(self.plan.graph().output())));
         arrays::copy(&self.device, output, values, &arrays::own(&self.device, array)?, first)
+    }
+
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        Some(self.swapper.layout(swap::LAYOUT, self.plan.limits()))
+    }
+
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        self.healthy()?;
+        self.swapper.save(self.plan.limits(), parts)
+    }
+
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        self.healthy()?;
+        self.swapper.restore(self.plan.limits(), parts)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

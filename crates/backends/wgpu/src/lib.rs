@@ -22,6 +22,8 @@ mod pipelines;
 mod profile;
 mod program;
 mod readback;
+#[cfg(not(target_family = "wasm"))]
+mod swap;
 mod switches;
 mod target;
 #[cfg(test)]

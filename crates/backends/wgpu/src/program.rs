@@ -8,6 +8,8 @@ use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
     Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
+#[cfg(not(target_family = "wasm"))]
+use surefoot_core::{CachePart, SwapLayout};
 use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays;
@@ -19,6 +21,8 @@ use crate::memory::{Allocation, Split};
 use crate::pipelines::Pipeline;
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
+#[cfg(not(target_family = "wasm"))]
+use crate::swap;
 use crate::weights::Weight;
 
 /// A launch that some step has needed.
@@ -44,6 +48,8 @@ pub(crate) struct WgpuProgram {
     schedule: Schedule,
     buffers: Buffers<Weight, Split>,
     states: Vec<Arc<Split>>,
+    #[cfg(not(target_family = "wasm"))]
+    swapper: surefoot_gpu::swap::Swapper<swap::WgpuLane>,
     scratch: BTreeMap<Resource, Allocation>,
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
@@ -92,6 +98,8 @@ impl WgpuProgram {
             running: VecDeque::new(),
             words: vec![],
             due: vec![],
+            #[cfg(not(target_family = "wasm"))]
+            swapper: swap::swapper(allocator, &plan, &buffers.caches, &states),
             context: context.clone(),
             plan,
             schedule,
@@ -276,6 +284,21 @@ impl Program for WgpuProgram {
             start = end;
         }
         Ok(())
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        Some(self.swapper.layout(swap::LAYOUT, self.plan.limits()))
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        self.swapper.save(self.plan.limits(), parts)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        self.swapper.restore(self.plan.limits(), parts)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

@@ -72,6 +72,8 @@ fn stacks_and_states_are_split_at_the_binding_limit() {
     for (tuning, case) in [
         ("binding_bytes=33000,buffers=8,grid=17", "mixture f32 f32 [3 of 5"),
         ("binding_bytes=80000,grid=17", "delta net with checkpoints [16]"),
+        // The larger of its two programs has a buffer for each head of a cache, and the smaller one has not.
+        ("binding_bytes=1600000", "swap of pages and slots"),
     ] {
         let report = conformance::run_matching(&open(tuning), case);
         assert!(report.passed(), "{report}");

@@ -1,5 +1,6 @@
 //! Commands, which run in the order in which they were queued.
 
+use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
@@ -156,7 +157,7 @@ pub struct Pinned {
     queue: Arc<Queue>,
     memory: Memory,
     start: *mut u8,
-    /// The transfer that may be using it.
+    /// The last of the transfers that may be using it.
     pending: Option<Event>,
 }
 
@@ -184,7 +185,7 @@ impl Pinned {
     }
 
     /// Its first `len` bytes, once no transfer uses them.
-    fn settled(&mut self, len: usize) -> Called<&mut [u8]> {
+    pub fn settled(&mut self, len: usize) -> Called<&mut [u8]> {
         self.pending.as_ref().map_or(Ok(()), Event::wait)?;
         self.pending = None;
         // SAFETY: this is the mapping, and the driver is done with it.
@@ -192,24 +193,34 @@ impl Pinned {
         all.get_mut(..len).ok_or(Fault::empty("clEnqueueMapBuffer"))
     }
 
+    /// Where `range` starts, if it lies in the mapping.
+    fn address(&self, range: &Range<usize>) -> Called<*mut u8> {
+        let is_inside = range.start <= range.end && range.end <= self.memory.bytes;
+        is_inside.then(|| self.start.wrapping_add(range.start)).ok_or(Fault::empty("clEnqueueMapBuffer"))
+    }
+
     /// Queues writing `bytes` to the start of `to`.
     pub fn send(&mut self, bytes: &[u8], to: &Memory) -> Called<()> {
         self.settled(bytes.len())?.copy_from_slice(bytes);
-        let (queue, from) = (&self.queue, self.start);
-        // SAFETY: the mapping is that long, and is left alone until the event has passed.
+        self.send_range(0..bytes.len(), to, 0)
+    }
+
+    /// Queues writing a `range` of its bytes at `offset` of `to`.
+    pub fn send_range(&mut self, range: Range<usize>, to: &Memory, offset: usize) -> Called<()> {
+        let (queue, from) = (&self.queue, self.address(&range)?);
+        // SAFETY: the range is mapped, and is left alone until this event has passed, and so every earlier one.
         self.pending = Some(queue.event("clEnqueueWriteBuffer", |event| unsafe {
-            (queue.api.write)(queue.owned.raw, to.owned.raw, 0, 0, bytes.len(), from, 0, null(), event)
+            (queue.api.write)(queue.owned.raw, to.owned.raw, 0, offset, range.len(), from, 0, null(), event)
         })?);
         Ok(())
     }
 
-    /// Queues reading the first `len` bytes of `from`.
-    pub fn fetch(&mut self, from: &Memory, len: usize) -> Called<()> {
-        let to = self.settled(len)?.as_mut_ptr();
-        let queue = &self.queue;
-        // SAFETY: the mapping is that long, and is left alone until the event has passed.
+    /// Queues reading from `offset` of `from` into a `range` of its bytes.
+    pub fn fetch(&mut self, range: Range<usize>, from: &Memory, offset: usize) -> Called<()> {
+        let (queue, to) = (&self.queue, self.address(&range)?);
+        // SAFETY: the range is mapped, and is left alone until this event has passed, and so every earlier one.
         self.pending = Some(queue.event("clEnqueueReadBuffer", |event| unsafe {
-            (queue.api.read)(queue.owned.raw, from.owned.raw, 0, 0, len, to, 0, null(), event)
+            (queue.api.read)(queue.owned.raw, from.owned.raw, 0, offset, range.len(), to, 0, null(), event)
         })?);
         Ok(())
     }
