@@ -17,8 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     ];
     let tools = Some(vec![json!({"type": "function", "function": {"name": "weather"}})]);
     let render = |template: ChatTemplate| {
-        let think = template.has_thinking_switch().then_some(false);
-        template.render(&messages, &ChatOptions { tools, think, now: Some(0), ..ChatOptions::default() })
+        template.render(&messages, &ChatOptions { tools, now: Some(0), ..ChatOptions::default() })
     };
     let template = if bytes.starts_with(b"{\"") {
         let folder = tempfile::tempdir().unwrap();

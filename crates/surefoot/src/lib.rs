@@ -69,11 +69,11 @@ pub use surefoot_devices::{PassedOver, serve_probes as isolate_probes};
 pub use surefoot_engine::generation::Fault;
 #[doc(hidden)]
 pub use surefoot_engine::generation::Refusal;
+#[cfg(feature = "templates")]
+pub use surefoot_engine::generation::{ChatAbilities, Message, Tool, ToolChoice};
 pub use surefoot_engine::generation::{
     Event, FinishReason, Logprob, Options, Prompt, Reply, Stream, ToolCall,
 };
-#[cfg(feature = "templates")]
-pub use surefoot_engine::generation::{Message, Tool, ToolChoice};
 pub use surefoot_engine::{EmbedOptions, Embeddings, Progress, Ranked, Token, TokenCount};
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]

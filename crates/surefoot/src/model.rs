@@ -97,6 +97,12 @@ impl Model {
         self.generate(messages, options)
     }
 
+    /// Whether it thinks and has tools of its own, with the adapter of `options`. An error if it cannot chat.
+    #[cfg(feature = "templates")]
+    pub fn chat_abilities(&self, options: &Options) -> Result<crate::ChatAbilities> {
+        self.inner.chat_abilities(options)
+    }
+
     /// As [`Model::generate`], but gives the text as it comes.
     pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Stream> {
         Ok(self.streams([prompt], 1, options)?.remove(0))

@@ -80,9 +80,14 @@ impl Reader {
         let examples = match sample {
             Sample::Plain(prompt, completion) => vec![self.plain(&prompt, &completion, end_tokens)?],
             Sample::Chat { messages, tools, variables } => {
-                let options = ChatOptions { tools, variables, now: Some(self.now), ..ChatOptions::default() };
-                Turns { format: self.language.chat()?, options, end_tokens, context: self.context }
-                    .examples(messages)?
+                let format = self.language.chat()?;
+                // A model can learn its template's way of calling, even one that Surefoot does not read.
+                let options = match format.call_style().is_none() && format.writes_tools() {
+                    true => ChatOptions { tools, ..ChatOptions::default() },
+                    false => format.offering(tools),
+                };
+                let options = ChatOptions { variables, now: Some(self.now), ..options };
+                Turns { format, options, end_tokens, context: self.context }.examples(messages)?
             }
         };
         if let Some(token) =

@@ -120,6 +120,19 @@ fn calls_teach_the_same_in_every_form() {
 }
 
 #[test]
+fn a_template_without_tools_teaches_calls_as_a_chat_describes_them() {
+    let call = json!({ "role": "assistant", "tool_calls": [{ "name": "f", "arguments": {} }] });
+    let row = json!({ "messages": [{ "role": "user", "content": "b" }, call], "tools": [{ "name": "xyz" }] });
+    let letters = |text: &str| {
+        text.replace("<unk>", "").replace("<UNK>", "").replace(|it: char| !it.is_alphabetic(), "")
+    };
+    let [example] = &learnt(PLAIN, row)[..] else { panic!() };
+    let (system, turns) = example.rsplit_once("u:b").unwrap();
+    assert!(system.starts_with("s:") && system.contains("xyz"), "{example}");
+    assert_eq!(letters(turns), "sxaTOOLCALLNAMEFARGUMENTSTOOLCALLS");
+}
+
+#[test]
 fn what_cannot_be_learnt_as_it_is_given_is_refused() {
     let reply = |more: Value| {
         let mut messages = chat(&[("user", "b"), ("assistant", "c")]);
@@ -128,11 +141,10 @@ fn what_cannot_be_learnt_as_it_is_given_is_refused() {
     };
     let call = |arguments: &str| json!({ "tool_calls": [{ "name": "f", "arguments": arguments }] });
     for (turn, row, words) in [
-        (PLAIN, reply(call("{}")), "leave out a tool call of message 2"),
+        ("{{ m.content if loop.first }}", reply(json!({})), "leave out the text of message 2"),
         (CALLING, reply(call("{")), "no JSON object"),
         (PLAIN, reply(json!({ "weight": 0.5 })), "must be 0 or 1"),
         (PLAIN, reply(json!({ "weight": 0 })), "nothing to learn"),
-        (PLAIN, json!({ "prompt": "b", "completion": "c", "tools": [{}] }), "leave out the tools"),
         (PLAIN, json!({ "prompt": "b", "chosen": "c", "rejected": "d" }), "\"chosen\""),
         ("{{ 'last' if loop.last }}{{ m.content }}", reply(json!({})), "more than the reply"),
     ] {

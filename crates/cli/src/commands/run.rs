@@ -35,8 +35,8 @@ pub struct Run {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// Whether the model thinks before it answers, if its template has that switch
-    #[arg(long, value_parser = ["on", "off"])]
+    /// Whether the model thinks before it answers, or how hard, as far as its template offers that
+    #[arg(long, value_parser = ["on", "off", "low", "medium", "high"])]
     think: Option<String>,
 
     /// The most tokens in a reply [default: until the model stops or the context is full]
@@ -101,9 +101,10 @@ impl Run {
 
     fn options(&self) -> Result<Options> {
         let options = self.stop.iter().fold(self.sampling.options(self.temperature), Options::stop);
-        let think = self.think.as_ref().map(|switch| switch == "on");
+        let think = self.think.as_ref().map(|word| word != "off");
+        let level = self.think.as_ref().filter(|word| !["on", "off"].contains(&word.as_str()));
         let schema = self.json_schema.as_deref().map(schema).transpose()?;
-        let options = given!(options, max_tokens: self.max_tokens, think: think, json_schema: schema);
+        let options = given!(options, max_tokens: self.max_tokens, think: think, reasoning_effort: level, json_schema: schema);
         Ok(options.presence_penalty(self.presence_penalty).frequency_penalty(self.frequency_penalty))
     }
 

@@ -11,8 +11,6 @@ use super::reply::Reply;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     pub(super) turn: chat::Message,
-    /// It has calls or a call's result, and so needs a template whose way of writing calls is known.
-    pub(super) uses_tools: bool,
 }
 
 impl Message {
@@ -22,7 +20,7 @@ impl Message {
 
     /// A turn by any role that the model's template knows.
     pub fn new(role: &str, content: impl Into<String>) -> Self {
-        Self { turn: chat::Message::new(role, content), uses_tools: false }
+        Self { turn: chat::Message::new(role, content) }
     }
 
     /// Instructions, which come first.
@@ -44,7 +42,7 @@ impl Message {
     pub fn tool(call_id: &str, content: impl Into<String>) -> Self {
         let mut turn = chat::Message::new("tool", content);
         turn.other.insert("tool_call_id".into(), call_id.into());
-        Self { turn, uses_tools: true }
+        Self { turn }
     }
 
     /// Reads a message as OpenAI's chat API has it, with any `tool_calls` and `reasoning_content`.
@@ -55,8 +53,7 @@ impl Message {
     /// As [`from_json`](Self::from_json), with the field that is at fault.
     #[doc(hidden)]
     pub fn read(message: Value) -> Result<Self, Fault> {
-        let turn = chat::Message::from_json(message)?;
-        Ok(Self { uses_tools: turn.role == "tool" || !turn.calls.is_empty(), turn })
+        Ok(Self { turn: chat::Message::from_json(message)? })
     }
 
     /// Whose turn it is.
@@ -76,6 +73,6 @@ impl From<&Reply> for Message {
             .with_reasoning(reply.reasoning().unwrap_or_default());
         turn.calls
             .extend(reply.tool_calls().iter().map(|it| chat::Call::new(&it.id, &it.name, &it.arguments)));
-        Self { uses_tools: !turn.calls.is_empty(), turn }
+        Self { turn }
     }
 }

@@ -17,6 +17,8 @@ mod tools;
 pub use surefoot_text::chat::Fault;
 
 #[cfg(feature = "templates")]
+pub use self::chat::ChatAbilities;
+#[cfg(feature = "templates")]
 pub use self::message::Message;
 pub use self::options::Options;
 pub use self::prompt::Prompt;

@@ -195,7 +195,7 @@ impl Options {
     pub fn refusal(&self) -> Result<(), Refusal> {
         StopStrings::new(&self.stop)?;
         #[cfg(feature = "templates")]
-        self.chat.check()?;
+        self.checked_chat()?;
         #[cfg(feature = "grammar")]
         if let Some(Schema::Alone(text)) = &self.schema {
             surefoot_text::grammar::json_alone(text).map_err(Refusal::Schema)?;
@@ -235,6 +235,16 @@ impl Options {
 /// Settings of the chat template. Each is an error unless the prompt is a conversation.
 #[cfg(feature = "templates")]
 impl Options {
+    pub(super) fn checked_chat(&self) -> Result<&TemplateOptions, Refusal> {
+        self.chat.check()?;
+        #[cfg(feature = "grammar")]
+        if self.chat.continues && self.schema.is_some() {
+            let why = "cannot be used with a schema, which holds a reply from its start";
+            return Ok(super::refusal::unsupported(super::chat::CONTINUE, why)?);
+        }
+        Ok(&self.chat)
+    }
+
     /// Turns thinking on or off. An error unless the template has that switch.
     pub fn think(mut self, think: bool) -> Self {
         self.chat.think = Some(think);
@@ -243,10 +253,17 @@ impl Options {
 
     /// How hard to think: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
     ///
-    /// A template that has levels is given this one. Where it has only a switch, `none` turns that off and
-    /// any other turns it on, unless [`think`](Self::think) has turned it off.
+    /// A template that has levels is given the nearest that it knows. `none` turns its switch off, and any
+    /// other turns it on, unless [`think`](Self::think) has turned it off.
     pub fn reasoning_effort(mut self, effort: impl Into<String>) -> Self {
         self.chat.effort = Some(effort.into());
+        self
+    }
+
+    /// Goes on with the last message, which is the assistant's, in place of starting a new turn. The reply has
+    /// only what follows that message's text.
+    pub fn continue_reply(mut self, continues: bool) -> Self {
+        self.chat.continues = continues;
         self
     }
 
@@ -259,7 +276,7 @@ impl Options {
     /// Adds tools that the model may call. Its calls are then in [`Reply::tool_calls`](super::Reply::tool_calls),
     /// and each names one of them.
     ///
-    /// The template must write calls as Qwen's or Llama 3's does, and the `grammar` feature must be on.
+    /// If the template has no tools, they are described in the system message. The `grammar` feature must be on.
     pub fn tools(mut self, tools: impl IntoIterator<Item = Tool>) -> Self {
         self.chat.tools.all.extend(tools);
         self

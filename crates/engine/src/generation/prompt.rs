@@ -96,7 +96,12 @@ impl Prompt<'_> {
         let tokens = match self {
             #[cfg(feature = "templates")]
             Self::Chat(messages) => {
-                return options.chat.render(messages, language()?.chat()?, context, finds_partings);
+                return options.checked_chat()?.render(
+                    messages,
+                    language()?.chat()?,
+                    context,
+                    finds_partings,
+                );
             }
             Self::Text(text) => language()?.encode(text, context)?,
             Self::Tokens(tokens) => tokens.to_vec(),

@@ -138,7 +138,8 @@ fn what_cannot_be_done_is_refused() {
         (chat(short().template_argument("messages", 1)), "cannot set 'messages'"),
         (chat(short().adapter(0)), "adapter"),
         (model.generate("a", &with_tools()).map(drop), "this prompt does not use it"),
-        (plain.chat(&question(), &with_tools()).map(drop), "neither Qwen 2.5's JSON"),
+        (plain.chat(&question(), &short().continue_reply(true)).map(drop), "needs a last message"),
+        (chat(short().continue_reply(true).json_schema("{}")), "with a schema"),
         (Tool::new("two words", "", json!({})).map(drop), "tool.function.name"),
         (Message::from_json(json!({ "role": "user" })).map(drop), "message.content"),
     ] {

@@ -1,158 +1,175 @@
-//! Sees to it that no message vanishes in a template.
+//! Puts a conversation in a form of which its template writes every message, in its place.
 //!
-//! Many templates pass over a role that they do not know, a second system message, or the text beside a call. So a
-//! conversation is first rendered with a number in place of each text. If one is missing, the conversation is
-//! put another way, and if no way has them all it is refused.
+//! Many templates pass over a second system message or the text beside a call, or insist that roles alternate. Each
+//! change here answers one such [habit](Habits), and depends only on a turn and its neighbour.
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 
-use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result};
-use surefoot_files::message::quoted;
+use surefoot_core::Result;
 
-use super::marks::Reach;
-use super::{Call, ChatFormat, Message};
+use super::probe::Habits;
+use super::{ChatFormat, Message, described, exchanges};
 use crate::ChatOptions;
 
-/// Each probe is this and a number of seven digits. No filter changes digits.
-const PROBE: &str = "90817";
-const PROBE_DIGITS: usize = 7;
+/// Between two texts that become one turn.
+const GAP: &str = "\n\n";
+/// The assistant's turn between a tool's result and a user's text, for templates that demand one.
+const ACKNOWLEDGEMENT: &str = "Understood.";
 
-/// What becomes of system messages.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Systems {
-    AsGiven,
-    /// Those at the start become one, and a later one is a user's turn in its place, which keeps the prefix.
-    LaterAsTurns,
-    /// The same, but joined to a user's turn beside it, for templates that make the roles alternate.
-    LaterJoined,
-    AllJoined,
+struct Arranger<'a> {
+    habits: Habits<'a>,
+    /// The first change that a user might not expect.
+    change: Cell<Option<&'static str>>,
 }
 
-#[derive(Clone, Copy)]
-struct Arrangement {
-    systems: Systems,
-    /// An assistant's text and each of its calls get a turn of their own.
-    splits_calls: bool,
-}
-
-impl Arrangement {
-    /// From the least change to the most.
-    fn all() -> impl Iterator<Item = Self> {
-        use Systems::*;
-        let with = |splits_calls| {
-            [AsGiven, LaterAsTurns, LaterJoined, AllJoined].map(|systems| Self { systems, splits_calls })
-        };
-        [false, true].into_iter().flat_map(with)
+impl Arranger<'_> {
+    fn note(&self, change: &'static str) {
+        self.change.set(self.change.get().or(Some(change)));
     }
 
-    fn apply(self, messages: Vec<Message>) -> Vec<Message> {
-        let (mut arranged, mut follows_system) = (Vec::<Message>::new(), false);
-        for mut message in messages {
-            let is_system = message.role == "system" && self.systems != Systems::AsGiven;
-            let leads =
-                self.systems != Systems::AllJoined && arranged.last().is_none_or(|it| it.role == "system");
-            if is_system && !leads {
+    /// Whether the template can write the shape `good` and not `bad`.
+    fn prefers(&self, good: &str, bad: &str) -> bool {
+        !self.habits.keeps(bad) && self.habits.keeps(good)
+    }
+
+    /// Those at the start become one if they must. A later one becomes a user's turn in its place, which keeps
+    /// the prefix.
+    fn place_systems(&self, messages: Vec<Message>) -> Vec<Message> {
+        let leading = messages.iter().take_while(|it| it.role == "system").count();
+        let is_readable = self.habits.keeps("u");
+        let mut placed = Vec::<Message>::with_capacity(messages.len());
+        for (index, mut message) in messages.into_iter().enumerate() {
+            let is_system = message.role == "system";
+            let joins = match index {
+                0 => false,
+                _ if !self.habits.has_system => index < leading || index == leading && message.role == "user",
+                _ => index < leading && is_readable && !self.habits.keeps_second_system(),
+            };
+            let moves = match index < leading {
+                true => !self.habits.has_system,
+                false => is_system && is_readable && !self.habits.keeps_later_systems(),
+            };
+            if joins || moves {
+                self.note("system messages are joined or written as the user's");
+            }
+            if moves {
                 message.role = "user".into();
             }
-            let beside_system = std::mem::replace(&mut follows_system, is_system) || is_system;
-            let joins = beside_system && (message.role == "system" || self.systems != Systems::LaterAsTurns);
-            match arranged.last_mut() {
-                Some(last) if joins && last.role == message.role => {
-                    last.content.extend(["\n\n", &message.content])
-                }
-                _ if self.splits_calls && !message.calls.is_empty() => {
-                    let kept = usize::from(message.content.trim().is_empty());
-                    let (calls, is_context_only) = (message.calls.split_off(kept), message.is_context_only);
-                    let turn = |call| Message {
-                        calls: vec![call],
-                        is_context_only,
-                        ..Message::new("assistant", "")
-                    };
-                    arranged.push(message);
-                    arranged.extend(calls.into_iter().map(turn));
-                }
-                _ => arranged.push(message),
+            match placed.last_mut() {
+                Some(last) if joins => last.join(GAP, message),
+                _ => placed.push(message),
             }
         }
-        arranged
+        placed
     }
-}
 
-/// A conversation of the same shape, with probes for its texts.
-struct Probed {
-    messages: Vec<Message>,
-    options: ChatOptions,
-    /// What each probe stands for.
-    meanings: Vec<String>,
-}
-
-impl Probed {
-    fn new(messages: &[Message], options: &ChatOptions) -> Self {
-        let mut meanings = vec![];
-        let mut probe = |meaning: String| {
-            meanings.push(meaning);
-            format!("{PROBE}{:0PROBE_DIGITS$}", meanings.len() - 1)
-        };
-        let mut probed = vec![];
-        for (number, message) in (1..).zip(messages) {
-            let text = || format!("the text of message {number}, whose role is {}", quoted(&message.role));
-            let content = if message.content.trim().is_empty() { String::new() } else { probe(text()) };
-            let call = |call: &Call| Call {
-                arguments: json!({ "a": probe(format!("a tool call of message {number}")) }).to_string(),
-                id: call.id.clone(),
-                name: call.name.clone(),
+    fn alternate(&self, messages: Vec<Message>) -> Vec<Message> {
+        let mut turns = Vec::<Message>::with_capacity(messages.len());
+        for message in messages {
+            let is_empty = message.is_blank() && message.calls.is_empty() && message.thought.is_none();
+            if message.role == "assistant" && is_empty && self.prefers("uau", "ueu") {
+                continue;
+            }
+            let Some(last) = turns.last_mut() else {
+                turns.push(message);
+                continue;
             };
-            let (calls, other) = (message.calls.iter().map(call).collect(), message.other.clone());
-            probed.push(Message { calls, other, ..Message::new(&message.role, content) });
+            let (joins, needs_answer) = match (last.role.as_str(), message.role.as_str()) {
+                ("user", "user") => (self.prefers("uau", "uuauu"), false),
+                ("tool", "user") => (false, self.prefers("ucrau", "ucru")),
+                ("assistant", "user") if !last.calls.is_empty() => (false, self.prefers("ucau", "ucu")),
+                ("assistant", "assistant")
+                    if last.calls.is_empty() && last.is_context_only == message.is_context_only =>
+                {
+                    let (good, bad) =
+                        if message.calls.is_empty() { ("uau", "uaau") } else { ("ucra", "uacra") };
+                    (self.prefers(good, bad), false)
+                }
+                _ => (false, false),
+            };
+            if joins {
+                self.note("turns of the same role are joined");
+                last.join(GAP, message);
+                continue;
+            }
+            if needs_answer {
+                self.note("a short turn of the assistant's stands between a tool's result and a user's text");
+                turns.push(Message::new("assistant", ACKNOWLEDGEMENT).context_only());
+            }
+            turns.push(message);
         }
-        let tools = options.tools.as_ref().map(|tools| {
-            tools.iter().take(1).map(|_| super::sample::tool(&probe("the tools".into()))).collect()
-        });
-        let options = ChatOptions { tools, variables: options.variables.clone(), ..*options };
-        Self { messages: probed, options, meanings }
+        turns
     }
 
-    fn first_missing(&self, text: &str) -> Option<&str> {
-        let number = |(at, _)| text.get(at + PROBE.len()..)?.get(..PROBE_DIGITS)?.parse::<usize>().ok();
-        let found: BTreeSet<_> = text.match_indices(PROBE).filter_map(number).collect();
-        (0..self.meanings.len())
-            .find(|index| !found.contains(index))
-            .map(|index| self.meanings[index].as_str())
+    /// Finds a place for the text beside calls, and gives each call a turn with its result if it must have one.
+    fn place_calls(&self, messages: Vec<Message>) -> Vec<Message> {
+        let (mut turns, mut rest) = (Vec::with_capacity(messages.len()), messages.into_iter().peekable());
+        while let Some(mut message) = rest.next() {
+            let blank = |it: &Message| Message {
+                number: it.number,
+                is_context_only: it.is_context_only,
+                ..Message::new("assistant", "")
+            };
+            if !message.calls.is_empty() && !message.is_blank() {
+                if self.prefers("ucr", "utr") {
+                    message.call_lead = self.habits.call_lead();
+                    if message.call_lead.is_none() {
+                        self.note("text and calls get turns of their own");
+                        let calls = Message { calls: std::mem::take(&mut message.calls), ..blank(&message) };
+                        turns.push(std::mem::replace(&mut message, calls));
+                    }
+                } else if self.prefers("utr", "ubr") {
+                    // gpt-oss's has one place for both, and writes either as thinking.
+                    message.make_text_thinking(GAP);
+                }
+            }
+            if message.calls.len() < 2 || !self.prefers("ucr", "udrr") {
+                turns.push(message);
+                continue;
+            }
+            self.note("each call gets a turn of its own");
+            let (others, blank) = (message.calls.split_off(1), blank(&message));
+            let others = others.into_iter().map(|call| Message { calls: vec![call], ..blank.clone() });
+            for turn in [message].into_iter().chain(others) {
+                let result = rest.next_if(|next| exchanges::answers(next, &turn.calls[0]));
+                turns.extend([turn].into_iter().chain(result));
+            }
+        }
+        turns
     }
 }
 
 impl ChatFormat {
     /// The conversation in a form of which the template writes every text, call and tool.
     pub(super) fn without_loss(&self, messages: Vec<Message>, options: &ChatOptions) -> Result<Vec<Message>> {
-        let probed = Probed::new(&messages, options);
-        let attempt = |messages: &[Message]| {
-            let text = self.render(&self.tagged(messages, &probed.options, Reach::Names))?.text;
-            probed.first_missing(&text).map_or(Ok(()), |missing| {
-                let what = format!("{} cannot write this conversation", self.template.title());
-                let fix = "Leave that out, or use a template that writes it.";
-                Err(Error::new(ErrorKind::Input, what, format!("it would leave out {missing}"), fix))
-            })
-        };
-        let Err(refusal) = attempt(&probed.messages) else { return Ok(messages) };
-        let mut tried = vec![probed.messages.clone()];
-        for arrangement in Arrangement::all() {
-            let arranged = arrangement.apply(probed.messages.clone());
-            if !tried.contains(&arranged) && attempt(&arranged).is_ok() {
-                self.has_warned.call_once(|| {
-                    let how = match arrangement.systems {
-                        Systems::AsGiven => "text and calls get turns of their own",
-                        _ => "system messages are joined or written as the user's",
-                    };
-                    let why = refusal.problem().why();
-                    tracing::warn!(
-                        "{how}, since the chat template has no place for them as they are ({why})"
-                    );
-                });
-                return Ok(arrangement.apply(messages));
-            }
-            tried.push(arranged);
+        let has_tools = options.own_tools().is_some();
+        let habits = Habits { format: self, has_tools, has_system: false };
+        let has_calls = messages.iter().any(|it| !it.calls.is_empty() || it.role == "tool");
+        let mut messages = exchanges::paired(messages, || !habits.keeps("ulr") && habits.keeps("ucr"));
+        if options.describes_tools {
+            messages = described::conversation(messages, options.tools.as_deref().unwrap_or_default());
+        } else if has_calls && self.call_style.is_some() && !habits.keeps("uc") {
+            messages = described::conversation(messages, &[]);
         }
-        Err(refusal)
+
+        let attempt = |has_system, messages| {
+            let arranger = Arranger { habits: Habits { has_system, ..habits }, change: Cell::default() };
+            let arranged = arranger.place_calls(arranger.alternate(arranger.place_systems(messages)));
+            self.check_whole(&arranged, options)?;
+            if let Some(change) = arranger.change.get() {
+                let warn =
+                    || tracing::warn!("{change}, since the chat template has no place for them as they are");
+                self.has_warned.call_once(warn);
+            }
+            Ok(arranged)
+        };
+        // Mistral Nemo's writes a system message only before a user's last turn, and so not before a result.
+        let shapes = if has_tools || has_calls { &["u", "ucr"][..] } else { &["u"] };
+        let keeps = |shape: &&str| Habits { has_system: true, ..habits }.keeps(shape) || !habits.keeps(shape);
+        if messages.first().is_some_and(|it| it.role == "system") && shapes.iter().all(keeps) {
+            return attempt(true, messages.clone())
+                .or_else(|refusal| attempt(false, messages).map_err(|_: surefoot_core::Error| refusal));
+        }
+        attempt(false, messages)
     }
 }

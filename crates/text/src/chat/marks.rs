@@ -14,14 +14,20 @@ use crate::Tokenizer;
 
 /// The character before this is a client's.
 const TAG: char = '\u{fdd0}';
-/// The character after this is text, though it is one of these three.
+/// The character after this is text, though it is one of these.
 const ESCAPE: char = '\u{fdd1}';
 /// Stands for nothing. It hides a true mark from a template that would cut at it.
 const JOINER: char = '\u{fdd2}';
+/// Two of these stand around the number of an [`Insertion`].
+const ANCHOR: char = '\u{fdd3}';
+/// The prompt ends here.
+const END: char = '\u{fdd4}';
+/// Follows a text that is to be continued. The space shows whether the template trims that text.
+pub(super) const CUT: &str = "\u{fdd4} ";
 
 /// Templates must pass these on as they are.
 pub(crate) fn is_tag(character: char) -> bool {
-    matches!(character, TAG | ESCAPE | JOINER)
+    matches!(character, TAG | ESCAPE | JOINER | ANCHOR | END)
 }
 
 /// Which characters get a tag.
@@ -135,6 +141,19 @@ pub(super) fn disguised(mark: &str) -> String {
     mark.chars().flat_map(|character| [character, JOINER]).collect()
 }
 
+/// The text beside a call, for a template that would drop it or put it after the result.
+#[derive(PartialEq)]
+pub(super) struct Insertion {
+    /// With its tags.
+    pub text: String,
+    /// What the template writes between the text's place and the [`anchor`] at the start of the tool's name.
+    pub lead: String,
+}
+
+pub(super) fn anchor(insertion: usize) -> String {
+    format!("{ANCHOR}{insertion}{ANCHOR}")
+}
+
 /// A template's output without its tags.
 pub(super) struct Rendered {
     pub text: String,
@@ -143,21 +162,48 @@ pub(super) struct Rendered {
 }
 
 impl Rendered {
-    pub fn new(output: String) -> Self {
+    /// Also says whether it ends at a [`CUT`].
+    pub fn new(output: String, insertions: &[Insertion]) -> (Self, bool) {
         if !output.contains(is_tag) {
-            return Self { text: output, tagged: vec![] };
+            return (Self { text: output, tagged: vec![] }, false);
         }
-        let (mut text, mut tagged) = (String::with_capacity(output.len()), vec![]);
-        let mut characters = output.chars();
+        let mut rendered = Self { text: String::with_capacity(output.len()), tagged: vec![] };
+        let is_cut = rendered.append(&output, insertions);
+        (rendered, is_cut)
+    }
+
+    fn append(&mut self, output: &str, insertions: &[Insertion]) -> bool {
+        let (mut characters, mut inserted) = (output.chars(), 0);
         while let Some(character) = characters.next() {
             match character {
-                TAG => tagged.extend(text.char_indices().next_back().map(|(at, _)| at)),
-                ESCAPE => text.extend(characters.next()),
+                TAG => self.tagged.extend(self.text.char_indices().next_back().map(|(at, _)| at)),
+                ESCAPE => self.text.extend(characters.next()),
                 JOINER => {}
-                _ => text.push(character),
+                ANCHOR => {
+                    let number: String = characters.by_ref().take_while(|&it| it != ANCHOR).collect();
+                    let next = insertions.get(inserted).filter(|_| number.parse() == Ok(inserted));
+                    if let Some(Insertion { text, lead }) = next.filter(|it| self.text.ends_with(&it.lead)) {
+                        self.truncate(self.text.len() - lead.len());
+                        self.append(text, &[]);
+                        self.text.push_str(lead);
+                        inserted += 1;
+                    }
+                }
+                END => {
+                    if characters.next() != Some(' ') {
+                        self.truncate(self.text.trim_end().len());
+                    }
+                    return true;
+                }
+                _ => self.text.push(character),
             }
         }
-        Self { text, tagged }
+        false
+    }
+
+    fn truncate(&mut self, bytes: usize) {
+        self.text.truncate(bytes);
+        self.tagged.truncate(self.tagged.partition_point(|&at| at < bytes));
     }
 
     /// Whether the template itself wrote `mark` last, but for blanks.

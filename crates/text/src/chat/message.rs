@@ -1,5 +1,7 @@
 //! One turn of a conversation, and how it is read from OpenAI's form, for the server and for training alike.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value, json};
 use surefoot_files::message::quoted;
 
@@ -8,7 +10,7 @@ use crate::dialect::{BLANKS, ThinkingMarks};
 /// Of messages in a request, and of parts or calls in a message.
 pub const MOST_ITEMS: usize = 4_096;
 
-/// Where clients and data sets put an assistant's thinking. Templates read the first.
+/// Where clients and data sets put an assistant's thinking.
 pub(super) const THINKING_KEYS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 /// Holds arguments that are no JSON object, as those of a call that was cut off, since templates need one.
@@ -27,6 +29,12 @@ pub struct Message {
     pub other: Map<String, Value>,
     pub(super) thought: Option<Thought>,
     pub(super) is_context_only: bool,
+    /// Its place in the conversation as that was given, from 1.
+    pub(super) number: usize,
+    /// The parts of the content that no client wrote, in which the names of marks are marks.
+    pub(super) own: Vec<Range<usize>>,
+    /// The content is not given to the template, and is inserted before this in the first call.
+    pub(super) call_lead: Option<String>,
 }
 
 /// An assistant's thinking, with the layout that it has between and after its marks.
@@ -34,6 +42,8 @@ pub struct Message {
 pub(super) struct Thought {
     pub text: String,
     pub gap: String,
+    /// It has no closing mark.
+    pub is_open: bool,
 }
 
 /// A call of a tool.
@@ -105,7 +115,7 @@ fn part(value: Value) -> Result<String, Fault> {
 impl Thought {
     /// Thinking that came apart from its marks, laid out as models write it; `None` if there is none.
     fn of(text: &str) -> Option<Self> {
-        (!text.is_empty()).then(|| Self { text: format!("\n{text}\n"), gap: "\n\n".into() })
+        (!text.is_empty()).then(|| Self { text: format!("\n{text}\n"), gap: "\n\n".into(), is_open: false })
     }
 }
 
@@ -144,10 +154,14 @@ impl Call {
         serde_json::from_str(&self.arguments).ok()
     }
 
+    /// An object, whatever the arguments are.
+    pub(super) fn shown_arguments(&self) -> Value {
+        self.arguments().map_or_else(|| json!({ UNREAD_ARGUMENTS: self.arguments }), Value::from)
+    }
+
     /// As templates want it.
     pub(super) fn to_json(&self) -> Value {
-        let arguments =
-            self.arguments().map_or_else(|| json!({ UNREAD_ARGUMENTS: self.arguments }), Value::from);
+        let arguments = self.shown_arguments();
         let function = Value::from_iter([("name", self.name.as_str().into()), ("arguments", arguments)]);
         let id = self.id.clone().map(|id| ("id", id));
         id.into_iter().chain([("type", "function".into()), ("function", function)]).collect()
@@ -189,10 +203,10 @@ impl Message {
         };
         let thought = THINKING_KEYS.iter().find_map(|&key| Thought::of(fields.get(key)?.as_str()?));
         if thought.is_some() {
-            fields.shift_remove(THINKING_KEYS[0]);
+            fields.retain(|key, _| !THINKING_KEYS.contains(&key.as_str()));
         }
         let content = texts.into_iter().reduce(|all, text| all + "\n" + &text).unwrap_or_default();
-        Ok(Self { role, content, calls, other: fields, thought, is_context_only: false })
+        Ok(Self { role, content, calls, other: fields, thought, ..Self::default() })
     }
 
     /// The same, with `text` as the assistant's thinking unless that is empty.
@@ -215,6 +229,64 @@ impl Message {
         self.other.keys().map(String::as_str).filter(|key| !THINKING_KEYS.contains(key))
     }
 
+    pub(super) fn is_blank(&self) -> bool {
+        self.content.trim().is_empty()
+    }
+
+    /// Whether it has nothing at all for a reply to go on with.
+    pub fn is_empty(&self) -> bool {
+        self.content.is_empty() && self.calls.is_empty() && self.thought.is_none()
+    }
+
+    pub(super) fn ends_in_thinking(&self) -> bool {
+        self.content.is_empty() && self.thought.as_ref().is_some_and(|thought| thought.is_open)
+    }
+
+    /// Adds text that is no client's.
+    pub(super) fn push_own(&mut self, text: &str) {
+        self.own.push(self.content.len()..self.content.len() + text.len());
+        self.content += text;
+    }
+
+    /// The content in parts, each with whether it is [`own`](Self::own).
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (&str, bool)> {
+        let cuts = || self.own.iter().flat_map(|range| [range.start, range.end]);
+        let ranges = [0].into_iter().chain(cuts()).zip(cuts().chain([self.content.len()]));
+        ranges
+            .map(|(start, end)| self.content.get(start..end).unwrap_or_default())
+            .zip([false, true].into_iter().cycle())
+    }
+
+    /// Makes one turn of this and the `next`.
+    pub(super) fn join(&mut self, gap: &str, next: Self) {
+        if !self.content.is_empty() && !next.content.is_empty() {
+            self.content += gap;
+        }
+        let start = self.content.len();
+        self.own.extend(next.own.iter().map(|range| start + range.start..start + range.end));
+        self.content += &next.content;
+        self.calls.extend(next.calls);
+        self.add_thought(gap, next.thought);
+    }
+
+    pub(super) fn make_text_thinking(&mut self, gap: &str) {
+        let text = std::mem::take(&mut self.content);
+        self.own.clear();
+        self.add_thought(gap, Thought::of(&text));
+    }
+
+    fn add_thought(&mut self, gap: &str, more: Option<Thought>) {
+        match (&mut self.thought, more) {
+            (Some(thought), Some(more)) => {
+                thought.text.truncate(thought.text.trim_end().len());
+                thought.text.extend([gap, more.text.trim_start()]);
+                thought.is_open = more.is_open;
+            }
+            (thought @ None, more) => *thought = more,
+            (Some(_), None) => {}
+        }
+    }
+
     /// Takes thinking out of an assistant's content: what stands at its start, as in a reply. If the model's
     /// prompts have the opening mark, its replies have only the closing one.
     pub(super) fn take_out_thinking(&mut self, marks: ThinkingMarks, prompts_open: bool) {
@@ -230,9 +302,10 @@ impl Message {
             None if has_only_close(&self.content) => &self.content,
             None => return,
         };
+        let is_open = !rest.contains(marks.close);
         let (text, after) = rest.split_once(marks.close).unwrap_or((rest, ""));
         let (gap, answer) = after.split_at(after.len() - after.trim_start_matches(['\r', '\n']).len());
-        let (thought, answer) = (Thought { text: text.into(), gap: gap.into() }, answer.to_owned());
+        let (thought, answer) = (Thought { text: text.into(), gap: gap.into(), is_open }, answer.to_owned());
         self.thought.get_or_insert(thought);
         self.content = answer;
     }

@@ -1,20 +1,26 @@
 //! From a conversation to tokens, so that no message is lost and no text can pass for a turn.
 
 mod arrange;
+mod described;
+mod effort;
+mod exchanges;
 pub(crate) mod marks;
 mod message;
 mod partings;
+mod probe;
 mod sample;
+mod schemas;
 #[cfg(test)]
 mod tests;
+mod thought;
 mod turns;
 
 use std::sync::Once;
 
-use serde_json::Value;
 use surefoot_core::Result;
 
-use self::marks::{Marks, Reach, Rendered};
+pub use self::effort::{EFFORTS, ThinkingControls, USUAL_SWITCH};
+use self::marks::{Marks, Rendered};
 pub use self::message::{Call, Fault, MOST_ITEMS, Message};
 use self::sample::Samples;
 use crate::dialect::{CallStyle, Thinking, ThinkingMarks};
@@ -37,8 +43,8 @@ pub struct ChatFormat {
     /// If the tokenizer or the template has any.
     thinking_marks: Option<ThinkingMarks>,
     opens_thinking: bool,
-    writes_thinking: bool,
     call_style: Option<CallStyle>,
+    findings: probe::Findings,
     has_warned: Once,
 }
 
@@ -60,8 +66,8 @@ impl ChatFormat {
         Ok(Self {
             marks: Marks::new(&tokenizer, &written)?,
             opens_thinking: thinking_marks.is_some_and(|marks| samples.opens_thinking(marks)),
-            writes_thinking: samples.writes_thinking(),
             call_style,
+            findings: probe::Findings::default(),
             has_warned: Once::new(),
             thinking_marks,
             template,
@@ -94,34 +100,11 @@ impl ChatFormat {
         self.encode(&self.arrange(messages, options, context)?, options, context)
     }
 
-    /// The tokens of messages that were [arranged](Self::arrange).
-    pub fn encode(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<ChatPrompt> {
-        self.tokenize(&self.write(messages, options, context)?)
-    }
-
-    fn write(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<Rendered> {
-        let narrow = self.tagged(messages, options, Reach::Names);
-        let mut rendered = self.render(&narrow)?;
-        self.tokenizer.check_length(&rendered.text, context)?;
-        // The wider tags are safer, and serve unless the template looks for such text and so writes otherwise.
-        let wide = Some(self.tagged(messages, options, Reach::Starts)).filter(|wide| *wide != narrow);
-        if let Some(Ok(wider)) = wide.map(|wide| self.render(&wide))
-            && wider.text == rendered.text
-        {
-            rendered = wider;
-        }
-        Ok(rendered)
-    }
-
     fn tokenize(&self, rendered: &Rendered) -> Result<ChatPrompt> {
         let marks = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
         let is_native = self.can_think();
         let has_begun = is_native && rendered.ends_with(marks.open);
         let thinking = (!rendered.ends_with(marks.close)).then_some(Thinking { marks, has_begun, is_native });
         Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, rendered)?, thinking })
-    }
-
-    fn render(&self, (messages, options): &(Vec<Value>, ChatOptions)) -> Result<Rendered> {
-        self.template.render(messages, options).map(Rendered::new)
     }
 }

@@ -21,9 +21,12 @@ impl ChatFormat {
         let turns = [Message::new("assistant", "?"), Message::new("user", "?")];
         let instructions =
             messages.iter().take_while(|it| ["system", "developer"].contains(&&*it.role)).count();
-        let sequels = [[&messages[..instructions], &turns[1..]].concat(), [&messages[..], &turns].concat()];
-        let rendered = self.write(&self.arrange(messages, options, context)?, options, context)?;
-        let prompt = self.tokenize(&rendered)?;
+        let next = &turns[usize::from(options.continues)..];
+        let sequels = [[&messages[..instructions], &turns[1..]].concat(), [&messages[..], next].concat()];
+        let messages = self.arrange(messages, options, context)?;
+        let rendered = self.write(&messages, options, context)?;
+        let prompt = self.prompt_of(&messages, options, &rendered)?;
+        let options = &ChatOptions { continues: false, ..options.clone() };
         let partings = sequels.map(|sequel| {
             let sequel = self.arrange(sequel, options, context).ok()?;
             let text = self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?.text;

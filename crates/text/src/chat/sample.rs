@@ -61,10 +61,6 @@ impl Samples {
         CallStyle::ALL.into_iter().find(is_written).filter(|_| self.call.contains(DESCRIPTION))
     }
 
-    pub fn writes_thinking(&self) -> bool {
-        self.reply.contains(THOUGHT)
-    }
-
     /// Whether a prompt ends with the opening mark.
     pub fn opens_thinking(&self, marks: ThinkingMarks) -> bool {
         self.prompt.trim_end().ends_with(marks.open)

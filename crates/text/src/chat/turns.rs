@@ -1,26 +1,34 @@
 //! A conversation's turns as a template is given them.
 
-use serde_json::Value;
-use surefoot_core::Result;
+use serde_json::{Map, Value};
+use surefoot_core::{Error, ErrorKind, Result, setting};
 
-use super::marks::{self, Reach};
-use super::message::THINKING_KEYS;
-use super::{ChatFormat, Message};
+use super::marks::{self, Insertion, Reach, Rendered};
+use super::thought::ThoughtForm;
+use super::{ChatFormat, ChatPrompt, Message};
 use crate::ChatOptions;
-use crate::dialect::ThinkingMarks;
+use crate::dialect::{Thinking, ThinkingMarks};
 use crate::tokenizer::check_bytes;
 
 /// Templates drop most earlier thinking, so this many of its bytes count as one towards the limit on a prompt.
 const THINKING_DISCOUNT: usize = 8;
 
 /// The bytes of all the text in a value.
-fn text_bytes(value: &Value) -> usize {
+pub(super) fn text_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(text_bytes).sum(),
         Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + text_bytes(value)).sum(),
         _ => 1,
     }
+}
+
+/// What a template is given, and what is put into its output.
+#[derive(PartialEq)]
+pub(super) struct Tagged {
+    messages: Vec<Value>,
+    options: ChatOptions,
+    insertions: Vec<Insertion>,
 }
 
 impl ChatFormat {
@@ -33,7 +41,8 @@ impl ChatFormat {
     ) -> Result<Vec<Message>> {
         let mut bytes =
             options.tools.iter().flatten().chain(options.variables.values()).map(text_bytes).sum();
-        for message in &mut messages {
+        for (number, message) in (1..).zip(&mut messages) {
+            message.number = number;
             self.thinking_marks.inspect(|&marks| message.take_out_thinking(marks, self.opens_thinking));
             let calls = message.calls.iter().map(|call| call.name.len() + call.arguments.len());
             let other = message.other_keys().map(|key| text_bytes(&message.other[key]));
@@ -44,45 +53,109 @@ impl ChatFormat {
         self.without_loss(messages, options)
     }
 
-    /// What the template is given.
-    pub(super) fn tagged(
+    /// The tokens of messages that were [arranged](Self::arrange).
+    pub fn encode(&self, messages: &[Message], options: &ChatOptions, context: usize) -> Result<ChatPrompt> {
+        self.prompt_of(messages, options, &self.write(messages, options, context)?)
+    }
+
+    pub(super) fn prompt_of(
         &self,
         messages: &[Message],
         options: &ChatOptions,
-        reach: Reach,
-    ) -> (Vec<Value>, ChatOptions) {
+        rendered: &Rendered,
+    ) -> Result<ChatPrompt> {
+        let mut prompt = self.tokenize(rendered)?;
+        if options.continues {
+            let is_thinking = messages.last().is_some_and(Message::ends_in_thinking);
+            prompt.thinking =
+                prompt.thinking.filter(|_| is_thinking).map(|it| Thinking { has_begun: true, ..it });
+        }
+        Ok(prompt)
+    }
+
+    pub(super) fn write(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        context: usize,
+    ) -> Result<Rendered> {
+        let narrow = self.tagged(messages, options, Reach::Names);
+        let mut rendered = self.render(&narrow)?;
+        self.tokenizer.check_length(&rendered.text, context)?;
+        // The wider tags are safer, and serve unless the template looks for such text and so writes otherwise.
+        let wide = Some(self.tagged(messages, options, Reach::Starts)).filter(|wide| *wide != narrow);
+        if let Some(Ok(wider)) = wide.map(|wide| self.render(&wide))
+            && wider.text == rendered.text
+        {
+            rendered = wider;
+        }
+        Ok(rendered)
+    }
+
+    pub(super) fn render(&self, Tagged { messages, options, insertions }: &Tagged) -> Result<Rendered> {
+        let (rendered, is_cut) = Rendered::new(self.template.render(messages, options)?, insertions);
+        if options.continues && !is_cut {
+            let what = format!("{} cannot continue this conversation", self.template.title());
+            let fix = format!("Leave out {}.", setting("continue_reply"));
+            return Err(Error::new(
+                ErrorKind::Input,
+                what,
+                "it does not write the end of the last message",
+                fix,
+            ));
+        }
+        Ok(rendered)
+    }
+
+    pub(super) fn tagged(&self, messages: &[Message], options: &ChatOptions, reach: Reach) -> Tagged {
         let tag = |text: &str| self.marks.tag(text, reach);
         let tag_json = |value: &Value| self.marks.tag_json(value, reach);
         let tag_field = |(key, value): (&String, &Value)| (tag(key), tag_json(value));
+        let generation_prompt = options.generation_prompt && !options.continues;
+        let mut insertions = vec![];
         let turn = |(index, message): (usize, &Message)| {
-            let mut fields = vec![("role".to_owned(), self.marks.tag_name(&message.role, reach).into())];
-            let mut content = tag(&message.content);
-            // A reply that is to be learnt keeps its thinking, even where the template has no place for it.
-            let is_learnt = !options.generation_prompt && index + 1 == messages.len();
-            match &message.thought {
-                Some(thought) if is_learnt && !self.writes_thinking => {
+            let is_last = index + 1 == messages.len();
+            let mut content: String =
+                message.pieces().map(|(text, is_own)| if is_own { text.into() } else { tag(text) }).collect();
+            let mut thought = message.thought.as_ref().map(|it| (tag(&it.text), &it.gap));
+            if is_last && options.continues {
+                let open = thought.as_mut().filter(|_| message.ends_in_thinking());
+                open.map_or(&mut content, |(text, _)| text).push_str(marks::CUT);
+            }
+            let mut calls: Vec<_> = message.calls.iter().map(|call| tag_json(&call.to_json())).collect();
+            if let (Some(lead), Some(call)) = (&message.call_lead, calls.first_mut()) {
+                let name =
+                    marks::anchor(insertions.len()) + call["function"]["name"].as_str().unwrap_or_default();
+                call["function"]["name"] = name.into();
+                insertions.push(Insertion { text: std::mem::take(&mut content), lead: lead.clone() });
+            }
+
+            let mut fields =
+                Map::from_iter([("role".to_owned(), self.marks.tag_name(&message.role, reach).into())]);
+            let form = || *self.findings.thought_form.get_or_init(|| ThoughtForm::of(&self.template));
+            match thought {
+                // A reply that is learnt or continued keeps its thinking, even where the template has no place for it.
+                Some((thought, gap))
+                    if is_last && !generation_prompt && !form().is_written(!calls.is_empty()) =>
+                {
                     let ThinkingMarks { open, close } = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
                     let [open, close] = [open, close].map(marks::disguised);
-                    content = format!("{open}{}{close}{}{content}", tag(&thought.text), thought.gap);
+                    fields.insert("content".into(), format!("{open}{thought}{close}{gap}{content}").into());
                 }
-                Some(thought) => {
-                    fields.push((THINKING_KEYS[0].into(), tag(thought.text.trim_matches('\n')).into()))
-                }
-                None => {}
+                Some((thought, _)) => form().put(&mut fields, thought.trim_matches('\n').into(), content),
+                None => drop(fields.insert("content".into(), content.into())),
             }
-            fields.insert(1, ("content".into(), content.into()));
-            if !message.calls.is_empty() {
-                let calls = message.calls.iter().map(|call| tag_json(&call.to_json()));
-                fields.push(("tool_calls".into(), calls.collect()));
-            }
+            fields.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));
             fields.extend(message.other.iter().map(tag_field));
-            Value::from_iter(fields)
+            Value::from(fields)
         };
+        let messages = messages.iter().enumerate().map(turn).collect();
         let options = ChatOptions {
-            tools: options.tools.as_ref().map(|tools| tools.iter().map(tag_json).collect()),
+            generation_prompt,
+            tools: options.own_tools().map(|tools| tools.iter().map(tag_json).collect()),
             variables: options.variables.iter().map(tag_field).collect(),
             ..*options
         };
-        (messages.iter().enumerate().map(turn).collect(), options)
+        Tagged { messages, options, insertions }
     }
 }

@@ -20,16 +20,15 @@ use surefoot_files::message::{on_command_line, printable};
 
 use self::meter::Meter;
 
-/// The variable by which Qwen3, SmolLM3 and others turn thinking on and off.
-const THINKING_SWITCH: &str = "enable_thinking";
-
 /// What a template is told besides the messages.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ChatOptions {
     /// End with the opening of the assistant's turn. On by default.
     pub generation_prompt: bool,
-    /// Turns thinking on or off. A template with no such switch refuses either.
-    pub think: Option<bool>,
+    /// End with the last message's text, for the reply to go on with. For [`ChatFormat`](crate::chat::ChatFormat).
+    pub continues: bool,
+    /// Write tools, calls and results as the text of messages. For [`ChatFormat`](crate::chat::ChatFormat).
+    pub describes_tools: bool,
     /// The JSON schemas of the tools that the model may call.
     pub tools: Option<Vec<Json>>,
     /// Further variables for the template.
@@ -40,8 +39,27 @@ pub struct ChatOptions {
 
 impl Default for ChatOptions {
     fn default() -> Self {
-        Self { generation_prompt: true, think: None, tools: None, variables: Map::new(), now: None }
+        Self {
+            generation_prompt: true,
+            continues: false,
+            describes_tools: false,
+            tools: None,
+            variables: Map::new(),
+            now: None,
+        }
     }
+}
+
+impl ChatOptions {
+    /// The tools that the template itself is given.
+    pub(crate) fn own_tools(&self) -> Option<&[Json]> {
+        self.tools.as_deref().filter(|_| !self.describes_tools)
+    }
+}
+
+/// As a template's `tojson` writes it.
+pub(crate) fn to_json(value: &Json) -> String {
+    python::json(&Value::from_serialize(value))
 }
 
 /// Turns a conversation into the text that a model was trained on.
@@ -49,6 +67,7 @@ impl Default for ChatOptions {
 pub struct ChatTemplate {
     /// "the chat template of …", for messages.
     title: String,
+    source: String,
     default: String,
     /// Some models have a second template, for when there are tools.
     tool_use: Option<String>,
@@ -64,16 +83,12 @@ impl ChatTemplate {
         tokens: BTreeMap<String, String>,
     ) -> Result<Self> {
         let prepare = |source| compile::prepare(source).map_err(|error| unusable(&title, explain(&error)));
+        let source = default.to_owned();
         let (default, tool_use) = (prepare(default)?, tool_use.map(prepare).transpose()?);
-        Ok(Self { title, default, tool_use, tokens })
+        Ok(Self { title, source, default, tool_use, tokens })
     }
 
-    /// Whether [`ChatOptions::think`] may be set.
-    pub fn has_thinking_switch(&self) -> bool {
-        self.reads(THINKING_SWITCH)
-    }
-
-    fn reads(&self, variable: &str) -> bool {
+    pub(crate) fn reads(&self, variable: &str) -> bool {
         compile::instructions(&self.default).is_ok_and(|code| compile::reads(&code, variable))
     }
 
@@ -83,6 +98,11 @@ impl ChatTemplate {
             self.tool_use.iter().chain([&self.default]).filter_map(|it| compile::instructions(it).ok());
         codes
             .fold("\n".into(), |all, code| compile::literals(&code).fold(all, |all, text| all + &text + "\n"))
+    }
+
+    /// Its text, or that of its default form.
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     pub(crate) fn title(&self) -> &str {
@@ -95,22 +115,11 @@ impl ChatTemplate {
     pub fn render(&self, messages: &[impl Serialize], options: &ChatOptions) -> Result<String> {
         let source = self.tool_use.as_ref().filter(|_| options.tools.is_some()).unwrap_or(&self.default);
         let code = compile::instructions(source).map_err(|error| unusable(&self.title, explain(&error)))?;
-        if options.think.is_some() && !compile::reads(&code, THINKING_SWITCH) {
-            let why = format!("{} has no such switch ({THINKING_SWITCH})", self.title);
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "cannot turn thinking on or off",
-                why,
-                format!("Leave out {}.", setting("think")),
-            ));
-        }
-
         let mut context = BTreeMap::from([("documents", Value::from(()))]);
         context.extend(self.tokens.iter().map(|(part, text)| (part.as_str(), Value::from(text.as_str()))));
         context.extend(
             options.variables.iter().map(|(name, value)| (name.as_str(), Value::from_serialize(value))),
         );
-        context.extend(options.think.map(|think| (THINKING_SWITCH, Value::from(think))));
         context.extend([
             ("messages", Value::from_serialize(messages)),
             ("tools", Value::from_serialize(&options.tools)),

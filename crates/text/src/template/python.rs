@@ -182,6 +182,10 @@ pub(super) fn text(value: &Value) -> Value {
     }
 }
 
+pub(super) fn json(value: &Value) -> String {
+    Notation { json: true, ..Notation::default() }.written(value)
+}
+
 /// transformers' `tojson`, which is Python's `json.dumps` with no escaping of HTML or of non-ASCII text.
 fn tojson(value: &Value, arguments: Rest<Value>) -> Result<String, Error> {
     let (ascii, keywords): (Option<bool>, Kwargs) = from_args(&arguments)?;

@@ -117,20 +117,6 @@ fn a_template_file_may_be_a_config_and_must_use_the_messages() {
 }
 
 #[test]
-fn thinking_is_switched_only_where_the_template_has_the_switch() {
-    let think = |file, think| {
-        let template = ChatTemplate::from_file(&testdata(file), &gguf()).unwrap();
-        template.render(&hello(), &ChatOptions { think, ..ChatOptions::default() })
-    };
-    for (switch, ending) in
-        [(None, "assistant\n"), (Some(true), "assistant\n"), (Some(false), "<think></think>")]
-    {
-        assert!(think("templates/thinking.jinja", switch).unwrap().ends_with(ending));
-    }
-    assert_eq!(think("templates/strict.jinja", Some(false)).unwrap_err().kind(), ErrorKind::Usage);
-}
-
-#[test]
 fn the_date_is_the_callers_or_the_clocks() {
     let source = "{{ strftime_now('%d %b %Y') }}";
     let given = ChatOptions { now: Some(1_000_000_000), ..ChatOptions::default() };
