@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::metrics::Requests;
 use crate::models::Models;
 use crate::queue::Queue;
+use crate::responses::Store;
 
 pub type Router = axum::Router<Arc<App>>;
 
@@ -13,5 +14,6 @@ pub struct App {
     pub models: Arc<Models>,
     pub queue: Queue,
     pub requests: Requests,
+    pub responses: Arc<Store>,
     pub client_timeout: Duration,
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use surefoot::{Fault, Prompt};
+use surefoot::{Fault, Message, Prompt};
 
 use crate::error::{ApiError, Result};
 use crate::http::ignored::Ignored;
@@ -144,6 +144,18 @@ impl Fields {
         self.items(name, most)?
             .map(|(path, item)| Ok(Self::new(path, item)?.tolerant(self.ignored.clone())))
             .collect()
+    }
+
+    /// The objects of a message's content. A string stands for one, whose type is `kind` and whose text it is.
+    pub fn parts(&mut self, name: &str, kind: &str) -> Result<Vec<Self>> {
+        match self.left.get(name) {
+            Some(Value::String(_)) => {
+                let part = [("type", Some(Value::from(kind))), ("text", self.value(name))];
+                Ok(vec![self.inner(name, part.into_iter().collect())?])
+            }
+            Some(Value::Array(_)) | None => self.objects(name, Message::MOST_ITEMS),
+            Some(_) => Err(self.invalid(name, "must be a string or a list of objects")),
+        }
     }
 
     /// The items of a list, each with its path.

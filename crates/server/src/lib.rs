@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod anthropic;
 mod app;
 mod config;
 mod error;
@@ -20,6 +21,7 @@ mod openai;
 mod page;
 mod queue;
 mod retrieval;
+mod responses;
 mod routes;
 mod server;
 mod status;

@@ -41,18 +41,32 @@ fn join(all: &mut String, more: &str) {
     all.extend([if all.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
 }
 
+/// The parts of one message as one text.
+pub fn joined(parts: Vec<String>) -> String {
+    let mut parts = parts.into_iter();
+    let mut all = parts.next().unwrap_or_default();
+    parts.for_each(|part| join(&mut all, &part));
+    all
+}
+
 impl Conversation {
-    /// Instructions that are empty are no turn.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Only the user's turn may be empty. Another's is then left out.
     pub fn say(&mut self, role: &'static str, text: String) {
         match role {
+            "assistant" | "system" if text.is_empty() => {}
             "assistant" => join(&mut self.assistant().text, &text),
-            "system" if text.is_empty() => {}
             _ => self.0.push(Turn { role, text, ..Turn::default() }),
         }
     }
 
     pub fn think(&mut self, text: &str) {
-        join(&mut self.assistant().thinking, text);
+        if !text.is_empty() {
+            join(&mut self.assistant().thinking, text);
+        }
     }
 
     pub fn call(&mut self, id: String, name: String, arguments: String) {

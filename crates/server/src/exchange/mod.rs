@@ -12,7 +12,7 @@ use std::sync::Arc;
 use surefoot::{Message, Model, Options, Prompt, Refusal, Stream};
 
 pub use self::blocks::{Block, Blocks, Change, Kind};
-pub use self::conversation::{Conversation, seal, unseal};
+pub use self::conversation::{Conversation, joined, seal, unseal};
 pub use self::output::{Head, Started, Writer, new_id};
 use crate::app::App;
 use crate::error::{ApiError, Result};
@@ -124,7 +124,8 @@ impl Exchange {
         if !self.avoids_thinking || matches!(self.subject, Subject::Raw(_)) {
             return Ok(Cow::Borrowed(&self.options));
         }
-        let _ = model;
-        Ok(Cow::Owned(self.options.clone().reasoning_effort("none")))
+        let abilities = model.chat_abilities(&self.options)?;
+        let effort = if abilities.thinks && !abilities.can_skip_thinking { "minimal" } else { "none" };
+        Ok(Cow::Owned(self.options.clone().reasoning_effort(effort)))
     }
 }

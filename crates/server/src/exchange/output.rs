@@ -67,7 +67,10 @@ pub struct Started {
 impl Started {
     pub fn new(lease: Lease, places: Places, replies: Vec<Stream>, is_streamed: bool) -> Result<Self> {
         let first = replies.first().map(Stream::so_far);
-        let provenance = lease.provenance();
+        let mut provenance = lease.provenance();
+        if first.is_some_and(Reply::has_described_tools) {
+            provenance.insert("tools_described".into(), true.into());
+        }
         let prompt_tokens = first.map_or(0, |reply| reply.prompt_tokens().len());
         let head = Head { model: lease.name().into(), provenance, prompt_tokens };
         Ok(Self { head, updates: lease.run(replies, places, is_streamed)?, is_streamed })

@@ -1,22 +1,27 @@
-//! Tools as agents define them, and load them in the middle of a conversation.
+//! Tools as agents define them, and as they load them in the middle of a conversation.
+
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use surefoot::Tool;
+use surefoot::{Options, Tool};
 
 use crate::error::Result;
-use crate::fields::Fields;
+use crate::fields::{Fields, check_count};
 
 pub const MOST_TOOLS: usize = 512;
 
+/// Stands for an image or a file in a tool's result. To refuse that would end the agent's work for good, since it
+/// sends the result again with every later turn.
+pub const UNSEEN: &str = "[The result has an image or a file here, which you cannot see.]";
+
 /// A tool, and what the model reads of it.
-#[derive(Clone)]
 pub struct Function {
-    pub tool: Tool,
+    tool: Tool,
     definition: Value,
 }
 
 impl Function {
-    /// The tool that `fields` define. They have its `schema` under `schema_field`.
+    /// The tool that `fields` define, which had its `schema` under `schema_field`.
     pub fn new(
         fields: &mut Fields,
         name: &str,
@@ -31,9 +36,60 @@ impl Function {
         Ok(Self { tool: tool.strict(fields.flag("strict")?.unwrap_or(false)), definition })
     }
 
-    /// The text that tells the model of it, where a conversation loads it. To add it to the list of tools would change
-    /// the start of the prompt, and all of that would be computed again.
-    pub fn announcement(&self) -> String {
-        format!("You can now call this tool: {}", self.definition)
+    pub fn strict(self) -> Self {
+        Self { tool: self.tool.strict(true), ..self }
+    }
+
+    pub fn name(&self) -> &str {
+        self.tool.name()
+    }
+}
+
+/// The tools of one request.
+#[derive(Default)]
+pub struct Toolbox {
+    listed: Vec<Tool>,
+    loaded: Vec<Tool>,
+    withdrawn: BTreeSet<String>,
+}
+
+impl Toolbox {
+    /// Adds one that the template shows from the start.
+    pub fn list(&mut self, function: Function) -> Result<()> {
+        self.listed.push(function.tool);
+        self.check()
+    }
+
+    /// Adds one that a conversation loads, and gives the text that tells the model of it there. In the template's list
+    /// it would change the start of the prompt, and all of that would be computed again.
+    pub fn load(&mut self, Function { tool, definition }: Function) -> Result<String> {
+        self.withdrawn.remove(tool.name());
+        self.loaded.retain(|other| other.name() != tool.name());
+        if self.listed.iter().all(|other| other.name() != tool.name()) {
+            self.loaded.push(tool.listed(false));
+        }
+        self.check().map(|()| format!("You can now call this tool: {definition}"))
+    }
+
+    /// Allows or forbids one that the model knows of, and gives the text that tells it so.
+    pub fn offer(&mut self, name: &str, is_offered: bool) -> String {
+        if is_offered {
+            self.withdrawn.remove(name);
+            return format!("You can call the tool {name}.");
+        }
+        self.withdrawn.insert(name.into());
+        format!("You can no longer call the tool {name}.")
+    }
+
+    fn check(&self) -> Result<()> {
+        check_count("tools", self.listed.len() + self.loaded.len(), MOST_TOOLS)
+    }
+
+    pub fn add_to(self, mut options: Options) -> Options {
+        let all = || self.listed.iter().chain(&self.loaded).map(Tool::name);
+        if !self.withdrawn.is_empty() {
+            options = options.allowed_tools(all().filter(|&name| !self.withdrawn.contains(name)));
+        }
+        options.tools(self.listed).tools(self.loaded)
     }
 }

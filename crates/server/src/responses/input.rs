@@ -1,0 +1,132 @@
+//! `input` and `previous_response_id`: from items to a conversation.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+use surefoot::Message;
+
+use super::items::locate;
+use super::store::{History, Store};
+use super::tools::{INPUT, SEARCH, Tools, flat_name};
+use crate::error::{ApiError, Result};
+use crate::exchange::tools::{MOST_TOOLS, UNSEEN};
+use crate::exchange::{joined, unseal};
+use crate::fields::Fields;
+
+/// A turn may be several items: its thinking, its text and each call.
+const MOST_ITEMS: usize = 4 * Message::MOST_ITEMS;
+
+/// The whole conversation. The tools that it loads are added to `tools`.
+pub fn read(fields: &mut Fields, store: &Store, tools: &mut Tools) -> Result<History> {
+    let previous = fields.text("previous_response_id")?.map(|id| store.get(&id)).transpose();
+    let previous = previous.map_err(|error| error.about("previous_response_id"))?;
+    let history = previous.map(|stored| stored.history.clone()).unwrap_or_default();
+    for loaded in &history.tools {
+        let mut item = fields.inner("previous_response_id", serde_json::from_str(loaded).unwrap_or_default())?;
+        tools.load(item.objects("tools", MOST_TOOLS)?)?;
+    }
+    let mut reader = Reader { history, store, tools, referred: HashSet::new() };
+    match fields.peek("input") {
+        Some(Value::String(_)) => reader.history.conversation.say("user", fields.require_text("input")?),
+        Some(Value::Array(_)) | None => {
+            fields.objects("input", MOST_ITEMS)?.into_iter().try_for_each(|item| reader.item(item))?
+        }
+        Some(_) => return Err(fields.invalid("input", "must be a string or a list of objects")),
+    }
+    Ok(reader.history)
+}
+
+struct Reader<'a> {
+    history: History,
+    store: &'a Store,
+    tools: &'a mut Tools,
+    referred: HashSet<(String, usize)>,
+}
+
+impl Reader<'_> {
+    fn item(&mut self, mut item: Fields) -> Result<()> {
+        let conversation = &mut self.history.conversation;
+        let is_bare_id = item.peek("id").is_some() && item.peek("role").is_none();
+        match item.text("type")?.as_deref().unwrap_or(if is_bare_id { "item_reference" } else { "message" }) {
+            "message" => {
+                let role = item.require_word("role", &["user", "assistant", "system", "developer"])?;
+                conversation.say(if role == "developer" { "system" } else { role }, text(&mut item, "content", false)?);
+            }
+            "reasoning" => {
+                let sealed = item.text("encrypted_content")?.and_then(|sealed| unseal(&sealed));
+                let [content, summary] =
+                    ["content", "summary"].map(|name| item.has_items(name).then(|| text(&mut item, name, false)));
+                conversation.think(&content.or(sealed.map(Ok)).or(summary).transpose()?.unwrap_or_default());
+                item.pass(&["content", "summary"]);
+            }
+            "function_call" => {
+                conversation.call(item.require_text("call_id")?, flat_name(&mut item)?, item.require_text("arguments")?)
+            }
+            "custom_tool_call" => {
+                let arguments = json!({ INPUT: item.require_text("input")? }).to_string();
+                conversation.call(item.require_text("call_id")?, flat_name(&mut item)?, arguments);
+            }
+            "function_call_output" | "custom_tool_call_output" => {
+                conversation.result(item.require_text("call_id")?, text(&mut item, "output", true)?);
+                item.pass(&["name", "namespace"]);
+            }
+            "tool_search_call" if item.peek("call_id").is_some() => {
+                let arguments = item.value("arguments").unwrap_or_else(|| json!({}));
+                conversation.call(item.require_text("call_id")?, SEARCH.into(), arguments.to_string());
+            }
+            // Tools that come before anything else are where the template would put them.
+            "additional_tools" if conversation.is_empty() => {
+                self.tools.list(item.objects("tools", MOST_TOOLS)?)?;
+                item.pass(&["role"]);
+            }
+            "tool_search_output" | "additional_tools" => {
+                self.history.tools.push(json!({ "tools": item.peek("tools") }).to_string());
+                let loaded = joined(self.tools.load(item.objects("tools", MOST_TOOLS)?)?);
+                match item.text("call_id")? {
+                    Some(id) if loaded.is_empty() => conversation.result(id, "No tool was found.".into()),
+                    Some(id) => conversation.result(id, loaded),
+                    None => conversation.say("system", loaded),
+                }
+                item.pass(&["role"]);
+            }
+            "item_reference" => {
+                let id = item.require_text("id")?;
+                let unknown = || item.invalid("id", "is no item of a response that this server has stored");
+                let (response, index) = locate(&id).ok_or_else(unknown)?;
+                let stored = self.store.get(&response).map_err(|error| error.about(&item.path("id")))?;
+                let block = stored.output.get(index).ok_or_else(unknown)?;
+                // A short request could otherwise stand for a text of any length.
+                if !self.referred.insert((response, index)) {
+                    return Err(item.invalid("id", "refers to an item for the second time"));
+                }
+                conversation.add(block);
+            }
+            other => return item.ignore(&format!("type={other}")),
+        }
+        item.pass(&["id", "status", "phase", "execution"]);
+        item.finish()
+    }
+}
+
+/// The text of the parts in the field `name`.
+fn text(item: &mut Fields, name: &str, is_result: bool) -> Result<String> {
+    if item.peek(name).is_none() {
+        return Err(item.invalid(name, "is missing, and must be a string or a list of objects"));
+    }
+    let each = |mut part: Fields| {
+        let text = match part.require_text("type")?.as_str() {
+            "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => part.require_text("text")?,
+            "refusal" => part.require_text("refusal")?,
+            kind @ ("input_image" | "input_file" | "input_audio") => {
+                return match is_result {
+                    true => part.ignore(&format!("type={kind}")).map(|()| UNSEEN.into()),
+                    false => Err(ApiError::unsupported(&part.path("type"), format!("is '{kind}', and only text is supported"))),
+                };
+            }
+            other => return part.ignore(&format!("type={other}")).map(|()| String::new()),
+        };
+        part.pass(&["annotations", "logprobs", "parsed"]);
+        part.finish().map(|()| text)
+    };
+    Ok(joined(item.parts(name, "input_text")?.into_iter().map(each).collect::<Result<_>>()?))
+}
