@@ -70,5 +70,40 @@ def address(models):
 
 
 @pytest.fixture(scope="session")
+def agents_address(tmp_path_factory):
+    """A server of the models that agents' APIs are tried on."""
+    folder = tmp_path_factory.mktemp("agents")
+    scripted.write(folder / "tagged", scripted.FULL_TEMPLATE)
+    scripted.write(folder / "toolless", scripted.TOOLLESS_TEMPLATE)
+    for name, call in [
+        ("patch", ["patch", '{"input": "a\\"', "b\\", 'né"}']),
+        ("namespaced", ["sky__weather", '{"city": "Oslo"}']),
+        ("search", ["tool_search", '{"query": "rain"}']),
+    ]:
+        scripted.write(folder / name, scripted.FULL_TEMPLATE, scripted.calling(*call))
+    with serve(folder, "--api-key", KEY) as (_, address):
+        yield address
+
+
+@pytest.fixture
+def salt(request):
+    """Gives a test a cache of its own."""
+    return {"cache_salt": request.node.nodeid}
+
+
+@pytest.fixture
+def assert_was_prompt(agents_address, salt):
+    """Checks that the test has had this very prompt computed, here given as a chat: all of it is then cached."""
+
+    def check(tokens, messages, model="tagged", **parameters):
+        chat = connect(agents_address).chat.completions
+        usage = chat.create(model=model, messages=messages, max_tokens=1, extra_body=salt, **parameters).usage
+        assert usage.prompt_tokens == tokens
+        assert usage.prompt_tokens_details.cached_tokens >= (tokens - 1) // 64 * 64
+
+    return check
+
+
+@pytest.fixture(scope="session")
 def client(address):
     return connect(address)

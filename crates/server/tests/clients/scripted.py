@@ -45,7 +45,22 @@ BARE_TEMPLATE = """\
 {%- endfor %}<|end|>{% endfor %}
 {%- if add_generation_prompt %}{{ "<|talk|>" if messages[-1].role == "tool" else "<|act|>" }}{% endif %}"""
 
+TOOLLESS_TEMPLATE = """\
+{%- for turn in messages %}<|start|>{{ turn.role }} {{ turn.content }}<|end|>{% endfor %}
+{%- if add_generation_prompt %}{{ "<|talk|>" if messages | length > 2 else "<|answer|>" }}{% endif %}"""
+
+# Writes all that a conversation has, so that two that differ in anything have different prompts.
+FULL_TEMPLATE = TAGGED_TEMPLATE.replace(
+    "{{ turn.content }}", "{{ turn.reasoning_content }}|{{ turn.tool_call_id }}|{{ turn.content }}"
+).replace("{{ signature }}", "{{ reasoning_effort }}")
+
 WIDTH = 32
+
+
+def calling(name: str, *arguments: str):
+    """Scripts that think and call one tool, with the pieces of its `arguments`, and then say that it is done."""
+    call = ["<tool_call>", f'\n{{"name": "{name}", "arguments": ', *arguments, "}\n", "</tool_call>"]
+    return [["<|answer|>", "<think>", THOUGHT, "</think>", *call, END], ["<|talk|>", "It is done.", END]]
 
 
 def byte_names():
@@ -65,8 +80,8 @@ def write_tensors(path, tensors):
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
-def write(folder: Path, template: str):
-    words = list(dict.fromkeys([*SPECIAL, *(word for script in SCRIPTS for word in script)]))
+def write(folder: Path, template: str, scripts=SCRIPTS, context=2048):
+    words = list(dict.fromkeys([*SPECIAL, *(word for script in scripts for word in script)]))
     ids = {chr(byte): byte for byte in range(128)} | {word: 256 + at for at, word in enumerate(words)}
     size = 256 + len(words)
     embedding, head = [0.0] * (size * WIDTH), [0.0] * (size * WIDTH)
@@ -74,7 +89,7 @@ def write(folder: Path, template: str):
         embedding[token * WIDTH + max(0, token - 255)] = 1.0
     for rank, word in enumerate(FALLBACKS):
         head[ids[word] * WIDTH : (ids[word] + 1) * WIDTH] = [40.0 - 4 * rank] * WIDTH
-    for script in SCRIPTS:
+    for script in scripts:
         for word, following in zip(script, script[1:], strict=False):
             head[ids[following] * WIDTH + ids[word] - 255] = 50.0
 
@@ -96,7 +111,7 @@ def write(folder: Path, template: str):
             "intermediate_size": WIDTH,
             "num_attention_heads": 1,
             "num_hidden_layers": 1,
-            "max_position_embeddings": 2048,
+            "max_position_embeddings": context,
             "rms_norm_eps": 1e-6,
             "tie_word_embeddings": False,
             "vocab_size": size,

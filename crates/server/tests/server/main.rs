@@ -3,6 +3,7 @@
 
 mod access;
 mod adapters;
+mod agents;
 mod checkpoints;
 mod client;
 mod load;
