@@ -51,6 +51,13 @@ pip_install() {
   "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
+# build_binary: sets SUREFOOT_BINARY to the command that the tests' build makes, unless it names one already.
+build_binary() {
+  [[ -z ${SUREFOOT_BINARY:-} ]] || return 0
+  cargo test --workspace --no-run --quiet
+  export SUREFOOT_BINARY=$CARGO_TARGET_DIR/debug/surefoot
+}
+
 # cross_cargo ARGUMENT...: cargo of the oldest supported Rust, which has the other targets' libraries.
 cross_cargo() {
   conda_install rust194 rust=1.94.0 rust-src=1.94.0 \

@@ -61,7 +61,13 @@ impl Server {
             .map_err(unusable)?;
         let listener = runtime.block_on(async { socket.listen(BACKLOG) }).map_err(unusable)?;
         let (queue, requests) = (Queue::new(config.queue), Requests::default());
-        let app = Arc::new(App { models, queue, requests, responses: Arc::default(), client_timeout: config.client_timeout });
+        let app = Arc::new(App {
+            models,
+            queue,
+            requests,
+            responses: Arc::default(),
+            client_timeout: config.client_timeout,
+        });
         Ok(Self { listener, address, app, access, stop: Arc::default(), runtime })
     }
 

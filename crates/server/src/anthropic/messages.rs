@@ -36,12 +36,17 @@ pub fn conversation(fields: &mut Fields, tools: &mut Tools) -> Result<Conversati
             match (role, block.require_text("type")?.as_str()) {
                 ("assistant", "thinking") => {
                     let (text, signature) = (block.require_text("thinking")?, block.text("signature")?);
-                    let sealed = signature.filter(|_| text.is_empty()).and_then(|signature| unseal(&signature));
+                    let sealed =
+                        signature.filter(|_| text.is_empty()).and_then(|signature| unseal(&signature));
                     conversation.think(&sealed.unwrap_or(text));
                 }
                 ("assistant", "tool_use") => {
                     let arguments = Value::from(block.require::<Map<_, _>>("input", "an object")?);
-                    conversation.call(block.require_text("id")?, block.require_text("name")?, arguments.to_string());
+                    conversation.call(
+                        block.require_text("id")?,
+                        block.require_text("name")?,
+                        arguments.to_string(),
+                    );
                     block.pass(&["caller"]);
                 }
                 ("user", "tool_result") => {
@@ -82,12 +87,17 @@ fn texts(fields: &mut Fields, name: &str, tools: &mut Tools, is_result: bool) ->
 fn text(mut block: Fields, kind: &str, tools: &mut Tools, is_result: bool) -> Result<String> {
     let unseen = |block: &Fields| match is_result {
         true => block.ignore(&format!("type={kind}")).map(|()| UNSEEN.into()),
-        false => Err(ApiError::unsupported(&block.path("type"), format!("is '{kind}', and only text is supported"))),
+        false => Err(ApiError::unsupported(
+            &block.path("type"),
+            format!("is '{kind}', and only text is supported"),
+        )),
     };
     let text = match kind {
         "text" => block.require_text("text")?,
         "tool_reference" => tools.load(&block.require_text("tool_name")?)?,
-        "tool_addition" | "tool_removal" => tools.change(block.require_object("tool")?, kind == "tool_addition")?,
+        "tool_addition" | "tool_removal" => {
+            tools.change(block.require_object("tool")?, kind == "tool_addition")?
+        }
         "search_result" => {
             let content = texts(&mut block, "content", tools, is_result)?;
             joined(vec![block.require_text("title")?, block.require_text("source")?, content])
@@ -99,7 +109,9 @@ fn text(mut block: Fields, kind: &str, tools: &mut Tools, is_result: bool) -> Re
                 "content" => texts(&mut source, "content", tools, is_result)?,
                 _ => return unseen(&block),
             };
-            joined([block.text("title")?, block.text("context")?, Some(content)].into_iter().flatten().collect())
+            joined(
+                [block.text("title")?, block.text("context")?, Some(content)].into_iter().flatten().collect(),
+            )
         }
         "image" => return unseen(&block),
         _ => return block.ignore(&format!("type={kind}")).map(|()| String::new()),

@@ -42,7 +42,9 @@ async fn create(State(app): State<Arc<App>>, fields: Fields) -> Result<Response>
         Ok(started) => started.respond(|head| Output::new(head, shows_thinking)).await,
         // Claude Code compacts on these very words, and by the two numbers it decides how much must go.
         Err(error) if error.is_overlong_prompt() => Err(match exchange.count(&app, true).await {
-            Ok([tokens, context]) => error.after(&format!("prompt is too long: {tokens} tokens > {context} maximum; ")),
+            Ok([tokens, context]) => {
+                error.after(&format!("prompt is too long: {tokens} tokens > {context} maximum; "))
+            }
             Err(_) => error.after("prompt is too long; "),
         }),
         Err(error) => Err(error),

@@ -88,15 +88,19 @@ impl Output {
                 let block = empty(&self.blocks.all[index].kind);
                 vec![json!({ "type": "content_block_start", "index": index, "content_block": block })]
             }
-            Change::More(index, text) => vec![delta(index, match self.blocks.all[index].kind {
-                Kind::Thinking if !self.shows_thinking => return vec![],
-                Kind::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
-                Kind::Text => json!({ "type": "text_delta", "text": text }),
-                Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
-            })],
+            Change::More(index, text) => vec![delta(
+                index,
+                match self.blocks.all[index].kind {
+                    Kind::Thinking if !self.shows_thinking => return vec![],
+                    Kind::Thinking => json!({ "type": "thinking_delta", "thinking": text }),
+                    Kind::Text => json!({ "type": "text_delta", "text": text }),
+                    Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
+                },
+            )],
             Change::Close(index) => {
                 let thinking = Some(&self.blocks.all[index]).filter(|block| block.kind == Kind::Thinking);
-                let signature = thinking.map(|it| json!({ "type": "signature_delta", "signature": self.signature(it) }));
+                let signature =
+                    thinking.map(|it| json!({ "type": "signature_delta", "signature": self.signature(it) }));
                 let stop = json!({ "type": "content_block_stop", "index": index });
                 signature.map(|signature| delta(index, signature)).into_iter().chain([stop]).collect()
             }
@@ -145,7 +149,8 @@ impl Writer for Output {
     fn whole(self, replies: Vec<Reply>) -> String {
         let reply = &replies[0];
         let content = Blocks::of(reply).all.iter().map(|block| self.block(block)).collect();
-        let mut message = self.message(content, usage(self.head.prompt_tokens, reply.cached_tokens(), Some(reply)));
+        let mut message =
+            self.message(content, usage(self.head.prompt_tokens, reply.cached_tokens(), Some(reply)));
         message["timings"] = timings(reply).into();
         merged(message, stop(reply)).to_string()
     }

@@ -21,7 +21,8 @@ fn function(mut fields: Fields) -> Result<Option<Function>> {
     if let Some(kind) = fields.text("type")?.filter(|kind| kind != "custom") {
         return fields.ignore(&format!("type={kind}")).map(|()| None);
     }
-    let (name, mut description) = (fields.require_text("name")?, fields.text("description")?.unwrap_or_default());
+    let (name, mut description) =
+        (fields.require_text("name")?, fields.text("description")?.unwrap_or_default());
     if let Some(examples) = fields.take::<Vec<Value>>("input_examples", "a list")? {
         description += &format!("\nExamples of its arguments: {}", Value::from(examples));
     }
@@ -41,7 +42,9 @@ impl Tools {
         for mut fields in all {
             let is_deferred = fields.flag("defer_loading")?.unwrap_or(false) && may_defer;
             match function(fields)? {
-                Some(function) if is_deferred => drop(tools.deferred.insert(function.name().into(), function)),
+                Some(function) if is_deferred => {
+                    drop(tools.deferred.insert(function.name().into(), function))
+                }
                 Some(function) => tools.toolbox.list(function)?,
                 None => {}
             }

@@ -22,7 +22,8 @@ pub fn read(fields: &mut Fields, store: &Store, tools: &mut Tools) -> Result<His
     let previous = previous.map_err(|error| error.about("previous_response_id"))?;
     let history = previous.map(|stored| stored.history.clone()).unwrap_or_default();
     for loaded in &history.tools {
-        let mut item = fields.inner("previous_response_id", serde_json::from_str(loaded).unwrap_or_default())?;
+        let mut item =
+            fields.inner("previous_response_id", serde_json::from_str(loaded).unwrap_or_default())?;
         tools.load(item.objects("tools", MOST_TOOLS)?)?;
     }
     let mut reader = Reader { history, store, tools, referred: HashSet::new() };
@@ -50,18 +51,23 @@ impl Reader<'_> {
         match item.text("type")?.as_deref().unwrap_or(if is_bare_id { "item_reference" } else { "message" }) {
             "message" => {
                 let role = item.require_word("role", &["user", "assistant", "system", "developer"])?;
-                conversation.say(if role == "developer" { "system" } else { role }, text(&mut item, "content", false)?);
+                conversation.say(
+                    if role == "developer" { "system" } else { role },
+                    text(&mut item, "content", false)?,
+                );
             }
             "reasoning" => {
                 let sealed = item.text("encrypted_content")?.and_then(|sealed| unseal(&sealed));
-                let [content, summary] =
-                    ["content", "summary"].map(|name| item.has_items(name).then(|| text(&mut item, name, false)));
+                let [content, summary] = ["content", "summary"]
+                    .map(|name| item.has_items(name).then(|| text(&mut item, name, false)));
                 conversation.think(&content.or(sealed.map(Ok)).or(summary).transpose()?.unwrap_or_default());
                 item.pass(&["content", "summary"]);
             }
-            "function_call" => {
-                conversation.call(item.require_text("call_id")?, flat_name(&mut item)?, item.require_text("arguments")?)
-            }
+            "function_call" => conversation.call(
+                item.require_text("call_id")?,
+                flat_name(&mut item)?,
+                item.require_text("arguments")?,
+            ),
             "custom_tool_call" => {
                 let arguments = json!({ INPUT: item.require_text("input")? }).to_string();
                 conversation.call(item.require_text("call_id")?, flat_name(&mut item)?, arguments);
@@ -115,12 +121,17 @@ fn text(item: &mut Fields, name: &str, is_result: bool) -> Result<String> {
     }
     let each = |mut part: Fields| {
         let text = match part.require_text("type")?.as_str() {
-            "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => part.require_text("text")?,
+            "input_text" | "output_text" | "reasoning_text" | "summary_text" | "text" => {
+                part.require_text("text")?
+            }
             "refusal" => part.require_text("refusal")?,
             kind @ ("input_image" | "input_file" | "input_audio") => {
                 return match is_result {
                     true => part.ignore(&format!("type={kind}")).map(|()| UNSEEN.into()),
-                    false => Err(ApiError::unsupported(&part.path("type"), format!("is '{kind}', and only text is supported"))),
+                    false => Err(ApiError::unsupported(
+                        &part.path("type"),
+                        format!("is '{kind}', and only text is supported"),
+                    )),
                 };
             }
             other => return part.ignore(&format!("type={other}")).map(|()| String::new()),

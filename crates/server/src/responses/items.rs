@@ -49,7 +49,12 @@ const fn in_part(item: &'static str, id_prefix: &'static str, stream: &'static s
     Words { item, id_prefix, stream: Some(stream), text: "text", part: Some(part) }
 }
 
-const fn call(item: &'static str, id_prefix: &'static str, stream: Option<&'static str>, text: &'static str) -> Words {
+const fn call(
+    item: &'static str,
+    id_prefix: &'static str,
+    stream: Option<&'static str>,
+    text: &'static str,
+) -> Words {
     Words { item, id_prefix, stream, text, part: None }
 }
 
@@ -57,7 +62,8 @@ const ANSWER: Part = Part { kind: "output_text", list: "content", events: "conte
 const SUMMARY: Part = Part { kind: "summary_text", list: "summary", events: "reasoning_summary_part" };
 
 const MESSAGE: Words = in_part("message", "msg", "output_text", ANSWER);
-const REASONING: Words = in_part("reasoning", "rs", "reasoning_text", Part { kind: "reasoning_text", ..ANSWER });
+const REASONING: Words =
+    in_part("reasoning", "rs", "reasoning_text", Part { kind: "reasoning_text", ..ANSWER });
 const SUMMARIZED: Words = in_part("reasoning", "rs", "reasoning_summary_text", SUMMARY);
 const FUNCTION_CALL: Words = call("function_call", "fc", Some("function_call_arguments"), "arguments");
 const CUSTOM_CALL: Words = call("custom_tool_call", "ctc", Some("custom_tool_call_input"), "input");
@@ -75,7 +81,8 @@ pub struct Item<'a> {
 
 impl<'a> Item<'a> {
     pub fn new(response_id: &str, index: usize, block: &'a Block, style: &'a Style) -> Self {
-        let original = if let Kind::Call { name, .. } = &block.kind { style.originals.get(name) } else { None };
+        let original =
+            if let Kind::Call { name, .. } = &block.kind { style.originals.get(name) } else { None };
         let words = match (&block.kind, original.map(|original| original.sort)) {
             (Kind::Text, _) => MESSAGE,
             (Kind::Thinking, _) if style.is_summarized => SUMMARIZED,
@@ -93,7 +100,11 @@ impl<'a> Item<'a> {
     }
 
     fn text(&self) -> String {
-        if self.is(Sort::Custom) { FreeText::default().push(&self.block.text) } else { self.block.text.clone() }
+        if self.is(Sort::Custom) {
+            FreeText::default().push(&self.block.text)
+        } else {
+            self.block.text.clone()
+        }
     }
 
     fn part(&self, part: Part, text: &str) -> Value {
@@ -111,12 +122,15 @@ impl<'a> Item<'a> {
             (Kind::Text, _) => (item["role"], item["content"]) = (json!("assistant"), json!([])),
             (Kind::Thinking, _) => item["summary"] = json!([]),
             (Kind::Call { id, .. }, Some(Original { sort: Sort::Search, .. })) => {
-                (item["call_id"], item["execution"], item["arguments"]) = (json!(id), json!("client"), json!({}))
+                (item["call_id"], item["execution"], item["arguments"]) =
+                    (json!(id), json!("client"), json!({}))
             }
             (Kind::Call { id, name }, original) => {
                 (item["call_id"], item[self.words.text]) = (json!(id), json!(""));
                 item["name"] = json!(original.map_or(name, |original| &original.name));
-                original.and_then(|it| it.namespace.as_ref()).inspect(|namespace| item["namespace"] = json!(namespace));
+                original
+                    .and_then(|it| it.namespace.as_ref())
+                    .inspect(|namespace| item["namespace"] = json!(namespace));
             }
         }
         item
@@ -130,7 +144,9 @@ impl<'a> Item<'a> {
         }
         match self.words.part {
             Some(part) => item[part.list] = json!([self.part(part, &text)]),
-            None if self.is(Sort::Search) => item["arguments"] = serde_json::from_str(&text).unwrap_or(json!({})),
+            None if self.is(Sort::Search) => {
+                item["arguments"] = serde_json::from_str(&text).unwrap_or(json!({}))
+            }
             None => item[self.words.text] = text.into(),
         }
         item
@@ -149,19 +165,24 @@ impl<'a> Item<'a> {
     }
 
     pub fn opening(&self) -> Vec<Value> {
-        let part = self.words.part.map(|part| self.event(part.events, "added", ("part", self.part(part, ""))));
+        let part =
+            self.words.part.map(|part| self.event(part.events, "added", ("part", self.part(part, ""))));
         [self.item_event("added", self.empty())].into_iter().chain(part).collect()
     }
 
     /// The event for `more` of the block's text. `free_text` has read all before that.
     pub fn delta(&self, more: String, free_text: &mut FreeText) -> Option<Value> {
         let more = if self.is(Sort::Custom) { free_text.push(&more) } else { more };
-        self.words.stream.filter(|_| !more.is_empty()).map(|name| self.event(name, "delta", ("delta", more.into())))
+        self.words
+            .stream
+            .filter(|_| !more.is_empty())
+            .map(|name| self.event(name, "delta", ("delta", more.into())))
     }
 
     pub fn closing(&self) -> Vec<Value> {
         let text = self.text();
-        let part = self.words.part.map(|part| self.event(part.events, "done", ("part", self.part(part, &text))));
+        let part =
+            self.words.part.map(|part| self.event(part.events, "done", ("part", self.part(part, &text))));
         let text = self.words.stream.map(|name| self.event(name, "done", (self.words.text, text.into())));
         text.into_iter().chain(part).chain([self.item_event("done", self.whole())]).collect()
     }

@@ -48,7 +48,10 @@ async fn read(app: &App, mut fields: Fields) -> Result<Request> {
 async fn create(State(app): State<Arc<App>>, fields: Fields) -> Result<Response> {
     let Request { exchange, form } = read(&app, fields).await?;
     match exchange.start(&app).await {
-        Ok(started) => Ok(([THINKING_IS_COUNTED], started.respond(|head| Output::new(head, form)).await?).into_response()),
+        Ok(started) => {
+            Ok(([THINKING_IS_COUNTED], started.respond(|head| Output::new(head, form)).await?)
+                .into_response())
+        }
         // OpenAI reports this within the stream, and that is where every release of Codex looks for it.
         Err(error) if error.is_overlong_prompt() && exchange.is_streamed => {
             let head = Head { model: exchange.offer.name.clone(), provenance: Map::new(), prompt_tokens: 0 };
@@ -69,7 +72,10 @@ fn id(path: Result<Path<String>, PathRejection>) -> String {
     path.map_or_else(|_| char::REPLACEMENT_CHARACTER.into(), |Path(id)| id)
 }
 
-async fn retrieve(State(app): State<Arc<App>>, path: Result<Path<String>, PathRejection>) -> Result<Response> {
+async fn retrieve(
+    State(app): State<Arc<App>>,
+    path: Result<Path<String>, PathRejection>,
+) -> Result<Response> {
     Ok(response::json_text(app.responses.get(&id(path))?.response.clone()))
 }
 

@@ -46,7 +46,10 @@ impl Output {
     /// The finished response. It is stored first, so that a client that has it can refer to it.
     fn finish(&mut self, reply: &Reply) -> Value {
         let (mut response, output) = (self.begun.take(), std::mem::take(&mut self.blocks.all));
-        let items = output.iter().enumerate().map(|(index, block)| Item::new(&self.id, index, block, &self.form.style));
+        let items = output
+            .iter()
+            .enumerate()
+            .map(|(index, block)| Item::new(&self.id, index, block, &self.form.style));
         response["output"] = items.map(|item| item.whole()).collect();
         if reply.finish_reason() == FinishReason::Stop {
             (response["status"], response["completed_at"]) = (json!("completed"), json!(now()));

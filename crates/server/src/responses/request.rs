@@ -43,7 +43,8 @@ pub struct Form {
 
 /// The request's value of each, or its default.
 fn echo(fields: &Fields) -> Map<String, Value> {
-    let nulls = ["instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p"];
+    let nulls =
+        ["instructions", "max_output_tokens", "previous_response_id", "reasoning", "temperature", "top_p"];
     let others = [
         ("metadata", json!({})),
         ("parallel_tool_calls", json!(true)),
@@ -72,8 +73,10 @@ impl Request {
         let mut tools = Tools::default();
         tools.list(fields.objects("tools", MOST_TOOLS)?)?;
         let history = input::read(&mut fields, &store, &mut tools)?;
-        let messages = history.conversation.messages(&fields.text("instructions")?.unwrap_or_default(), "input")?;
-        let (options, originals) = tools.add_to(sampling::read(&mut fields, offer.options())?, &mut fields)?;
+        let messages =
+            history.conversation.messages(&fields.text("instructions")?.unwrap_or_default(), "input")?;
+        let (options, originals) =
+            tools.add_to(sampling::read(&mut fields, offer.options())?, &mut fields)?;
         let mut style = Style { originals, is_summarized: false, is_sealed: seals_thinking(&mut fields)? };
         let mut effort = None;
         if let Some(mut reasoning) = fields.object("reasoning")? {
@@ -91,7 +94,10 @@ impl Request {
             answer_schema: schema,
         );
         let is_streamed = fields.flag("stream")?.unwrap_or(false);
-        let exchange = Arc::new(Exchange { is_streamed, ..Exchange::new(offer, Subject::Chat(messages), options, names) });
+        let exchange = Arc::new(Exchange {
+            is_streamed,
+            ..Exchange::new(offer, Subject::Chat(messages), options, names)
+        });
         let storage = fields.flag("store")?.unwrap_or(true).then_some((store, history));
         fields.finish().map(|()| Self { exchange, form: Form { echo, style, storage } })
     }
@@ -101,7 +107,10 @@ impl Request {
 fn seals_thinking(fields: &mut Fields) -> Result<bool> {
     let include: Vec<String> = fields.take("include", "a list of strings")?.unwrap_or_default();
     if include.iter().any(|part| part == "message.output_text.logprobs") {
-        return Err(ApiError::unsupported("include", "asks for log probabilities, which only /v1/chat/completions gives"));
+        return Err(ApiError::unsupported(
+            "include",
+            "asks for log probabilities, which only /v1/chat/completions gives",
+        ));
     }
     Ok(include.iter().any(|part| part == "reasoning.encrypted_content"))
 }

@@ -62,7 +62,8 @@ impl Entries {
     fn remove(&mut self, id: &str) -> Result<Arc<Stored>> {
         let (stored, time) = self.by_id.remove(id).ok_or_else(|| {
             let why = "It was not stored, newer ones have taken its place, or the server has been restarted";
-            let message = format!("There is no response {} here. {why}. Send the whole conversation.", quoted(id));
+            let message =
+                format!("There is no response {} here. {why}. Send the whole conversation.", quoted(id));
             ApiError::new(StatusCode::NOT_FOUND, "previous_response_not_found", message)
         })?;
         self.by_time.remove(&time);

@@ -65,7 +65,9 @@ fn custom_schema(fields: &mut Fields, description: &mut String) -> Result<Value>
         }
         format.finish()?;
     }
-    Ok(json!({ "type": "object", "properties": { INPUT: input }, "required": [INPUT], "additionalProperties": false }))
+    Ok(
+        json!({ "type": "object", "properties": { INPUT: input }, "required": [INPUT], "additionalProperties": false }),
+    )
 }
 
 impl Tools {
@@ -98,7 +100,12 @@ impl Tools {
     }
 
     /// `None` for a tool that only OpenAI can run, or whose schema only its models know.
-    fn function(&mut self, mut fields: Fields, namespace: Option<&str>, about: Option<String>) -> Result<Option<Function>> {
+    fn function(
+        &mut self,
+        mut fields: Fields,
+        namespace: Option<&str>,
+        about: Option<String>,
+    ) -> Result<Option<Function>> {
         let sort = match fields.require_text("type")?.as_str() {
             "function" => Sort::Function,
             "custom" => Sort::Custom,
@@ -111,17 +118,22 @@ impl Tools {
             Sort::Custom => Some(custom_schema(&mut fields, &mut description)?),
             _ => fields.value("parameters"),
         };
-        let function = Function::new(&mut fields, &flat(namespace, &name), &description, ("parameters", schema))?;
+        let function =
+            Function::new(&mut fields, &flat(namespace, &name), &description, ("parameters", schema))?;
         // A tool that could wait until a search finds it is shown at once.
         fields.pass(&["defer_loading", "output_schema"]);
         fields.finish()?;
-        self.originals.insert(function.name().into(), Original { name, namespace: namespace.map(Into::into), sort });
+        self.originals
+            .insert(function.name().into(), Original { name, namespace: namespace.map(Into::into), sort });
         Ok(Some(if sort == Sort::Custom { function.strict() } else { function }))
     }
 
     /// Adds the tools to `options`, with the request's choice among them.
     pub fn add_to(self, options: Options, fields: &mut Fields) -> Result<(Options, Originals)> {
-        let options = self.toolbox.add_to(options).parallel_tool_calls(fields.flag("parallel_tool_calls")?.unwrap_or(true));
+        let options = self
+            .toolbox
+            .add_to(options)
+            .parallel_tool_calls(fields.flag("parallel_tool_calls")?.unwrap_or(true));
         let mode = |word| match word {
             Some("none") => ToolChoice::None,
             Some("required") => ToolChoice::Required,

@@ -14,7 +14,11 @@ fn requests(text: &str) -> [(&'static str, Value, &'static str); 4] {
     [
         ("/v1/chat/completions", json!({ "messages": messages, "stream": true }), "/error/message"),
         ("/v1/responses", json!({ "input": text, "stream": true }), "/error/message"),
-        ("/v1/messages?beta=true", json!({ "messages": messages, "max_tokens": 8000, "stream": true }), "/error/message"),
+        (
+            "/v1/messages?beta=true",
+            json!({ "messages": messages, "max_tokens": 8000, "stream": true }),
+            "/error/message",
+        ),
         ("/api/chat", json!({ "messages": messages }), "/error"),
     ]
 }
@@ -26,17 +30,23 @@ fn post(server: &Running, route: &str, headers: &[&str], request: &Value) -> std
 #[test]
 fn every_route_is_behind_the_key_and_the_check_of_origins() {
     let server = Running::tiny(|config| config.api_key = Some("secret".into()));
-    let others = ["/v1/messages/count_tokens", "/v1/responses/input_tokens"].map(|it| (it, json!({}), "/error/message"));
+    let others = ["/v1/messages/count_tokens", "/v1/responses/input_tokens"]
+        .map(|it| (it, json!({}), "/error/message"));
     for (route, request, message) in requests("a").into_iter().chain(others) {
         let foreign = ["x-api-key: secret", "Origin: http://elsewhere.example"];
-        for (headers, status, words) in [(&["x-api-key: other"][..], 401, "API key"), (&foreign, 403, "elsewhere")] {
+        for (headers, status, words) in
+            [(&["x-api-key: other"][..], 401, "API key"), (&foreign, 403, "elsewhere")]
+        {
             let answer = Answer::read(post(&server, route, headers, &request));
             assert_eq!(answer.status, status, "{route}");
             assert!(answer.json().pointer(message).unwrap().as_str().unwrap().contains(words), "{answer:?}");
         }
     }
     for line in ["GET /v1/responses/resp_1", "DELETE /v1/responses/resp_1"] {
-        assert_eq!([&[][..], &["x-api-key: secret"]].map(|headers| server.ask(line, headers).status), [401, 404]);
+        assert_eq!(
+            [&[][..], &["x-api-key: secret"]].map(|headers| server.ask(line, headers).status),
+            [401, 404]
+        );
     }
 }
 
@@ -45,9 +55,11 @@ fn a_stream_shows_life_through_a_long_prefill_and_ends_with_the_failure_of_its_d
     let rig = rig::register("keepalive:0");
     let server = Running::loading(|load| load.device("keepalive:0"));
     // The rig takes 18 seconds for one such prompt.
-    let streams = requests(&"a".repeat(7200)).map(|(route, request, _)| BufReader::new(post(&server, route, &[], &request)));
+    let streams = requests(&"a".repeat(7200))
+        .map(|(route, request, _)| BufReader::new(post(&server, route, &[], &request)));
     eventually(|| server.metric("sequences", "") == streams.len());
-    let signs = [(": keep-alive", 1), ("event: response.in_progress", 2), ("event: ping", 1), ("\"done\":false", 1)];
+    let signs =
+        [(": keep-alive", 1), ("event: response.in_progress", 2), ("event: ping", 1), ("\"done\":false", 1)];
     let mut streams = streams.map(|stream| stream.lines().map(Result::unwrap));
     for (lines, (sign, count)) in streams.iter_mut().zip(signs) {
         assert!(lines.filter(|line| line.contains(sign)).nth(count - 1).is_some(), "no {sign}");
@@ -55,7 +67,8 @@ fn a_stream_shows_life_through_a_long_prefill_and_ends_with_the_failure_of_its_d
     assert_eq!(server.metric("generated_tokens", ""), 0);
 
     rig.is_lost.store(true, SeqCst);
-    let failures = [r#"data: {"error":{"#, r#""type":"response.failed""#, r#""type":"api_error""#, r#"{"error":""#];
+    let failures =
+        [r#"data: {"error":{"#, r#""type":"response.failed""#, r#""type":"api_error""#, r#"{"error":""#];
     for (lines, failure) in streams.into_iter().zip(failures) {
         let last = lines.filter(|line| line.contains('{')).last().unwrap();
         assert!(last.contains(failure) && last.contains("the rig is lost"), "{last}");
@@ -66,10 +79,13 @@ fn a_stream_shows_life_through_a_long_prefill_and_ends_with_the_failure_of_its_d
 fn pointers(value: &Value, path: &str) -> Vec<String> {
     let inner: Vec<(String, &Value)> = match value {
         Value::Object(fields) => fields.iter().map(|(name, value)| (name.clone(), value)).collect(),
-        Value::Array(items) => items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect(),
+        Value::Array(items) => {
+            items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect()
+        }
         _ => vec![],
     };
-    let each = |(name, value)| [vec![format!("{path}/{name}")], pointers(value, &format!("{path}/{name}"))].concat();
+    let each =
+        |(name, value)| [vec![format!("{path}/{name}")], pointers(value, &format!("{path}/{name}"))].concat();
     inner.into_iter().flat_map(each).collect()
 }
 
@@ -117,7 +133,8 @@ fn any_value_in_any_field_is_answered_or_refused_by_a_name() {
                 *changed.pointer_mut(&pointer).unwrap() = other;
                 let answer = Answer::read(post(&server, route, &[], &changed));
                 let error = &answer.json()["error"];
-                let is_named = error["param"].is_string() || error["message"].as_str().is_some_and(|it| it.starts_with('\''));
+                let is_named = error["param"].is_string()
+                    || error["message"].as_str().is_some_and(|it| it.starts_with('\''));
                 assert!(answer.status == 200 || answer.status == 400 && is_named, "{pointer}: {answer:?}");
             }
         }
