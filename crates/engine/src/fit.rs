@@ -100,9 +100,12 @@ type Sized = Result<(Sizes, Option<Error>)>;
 
 fn of_decoder(model: &Checkpoint, options: &LoadOptions, opened: &Opened) -> Sized {
     let sizer = Sizer::new(model, &options.sizing, opened);
-    let layout = sizer.choose()?;
+    let (layout, error) = match sizer.fit() {
+        Ok(layout) => (layout, None),
+        Err(error) => (sizer.choose()?, Some(error)),
+    };
     let longest = sizer.longest_within(sizer.free.unwrap_or(u64::MAX), model.spec().longest_context())?;
-    Ok((Sizes::of(&layout, longest, sizer.free), sizer.check(&layout).err()))
+    Ok((Sizes::of(&layout, longest, sizer.free), error))
 }
 
 fn of_encoder(model: &Embedding, options: &LoadOptions, opened: &Opened) -> Sized {

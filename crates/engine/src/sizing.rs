@@ -10,7 +10,7 @@ use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
 use crate::names;
 use crate::scheduler::window_pages;
 
-/// The default context is no longer than this, however long the model's is.
+/// The default context is no longer than this, however long the model's is, unless the cache is larger.
 const LONGEST_DEFAULT_CONTEXT: usize = 32_768;
 
 /// The default context is not made shorter than this to fit a device.
@@ -38,6 +38,12 @@ const ROOMY_TOKENS: usize = 4_096;
 /// a prompt's end and a reply's.
 const FEW_CHECKPOINTS: usize = 4;
 
+/// A sole model's context grows only into memory that so many more slots have left.
+const SLOTS_BEFORE_CONTEXT: usize = 16;
+
+/// With [`HEADROOM`], what a sole model's long context leaves of a card, which may also drive a desktop.
+const CARD_MARGIN: u64 = 768 << 20;
+
 /// What slots and checkpoints may take of a device that does not tell how much is free.
 const UNKNOWN_SPARE: u64 = 256 << 20;
 
@@ -49,7 +55,8 @@ const PASSING_SLOT_BYTES: u64 = 512 << 20;
 pub enum CacheSize {
     /// At least so many.
     Tokens(usize),
-    /// Up to 4,096 for each sequence, in half of a card's spare memory or an eighth of the host's.
+    /// Up to 4,096 for each sequence, in half of a card's spare memory or an eighth of the host's. A default context
+    /// grows towards the model's own in that memory too.
     Roomy,
 }
 
@@ -60,8 +67,11 @@ pub struct Sizing {
     pub quant: Option<Recipe>,
     /// Positions in a sequence. By default the least of the model's, `longest_context` and what fits.
     pub context: Option<usize>,
-    /// Bounds the default context.
+    /// Bounds the default context, unless the `cache` is roomy or holds more tokens.
     pub longest_context: usize,
+    /// Whether no other model will be loaded beside it. With a roomy cache, its default context may then take nearly
+    /// all of a card's spare memory, or half of the host's.
+    pub is_sole_model: bool,
     /// Sequences in a step. They share a cache that is as long as the context, or longer by `reserve`.
     pub sequences: usize,
     /// Tokens that every one of the sequences must be able to hold at the same time.
@@ -80,6 +90,7 @@ impl Default for Sizing {
             quant: None,
             context: None,
             longest_context: LONGEST_DEFAULT_CONTEXT,
+            is_sole_model: false,
             sequences: 1,
             reserve: 0,
             cache: CacheSize::Tokens(0),
@@ -90,9 +101,22 @@ impl Default for Sizing {
 }
 
 impl Sizing {
-    /// The context that a device with memory to spare would get.
+    /// The context that a model whose own is `own` gets on a device with ample memory.
+    pub fn ample_context(&self, own: usize) -> usize {
+        match self.cache {
+            CacheSize::Roomy if self.context.is_none() => own.max(self.reserve),
+            _ => self.usual_context(own),
+        }
+    }
+
+    fn usual_context(&self, own: usize) -> usize {
+        let cached = if let CacheSize::Tokens(tokens) = self.cache { tokens } else { 0 };
+        self.context.unwrap_or(own.min(self.longest_context.max(cached)).max(self.reserve))
+    }
+
+    /// The context that it gets if it fits at all. Only spare memory makes it longer.
     pub(crate) fn wanted_context(&self, spec: &Spec) -> Result<usize> {
-        let Sizing { context, longest_context, sequences, reserve, .. } = *self;
+        let Sizing { context, sequences, reserve, .. } = *self;
         let usage =
             |why: String, fix: &str| Err(Error::new(ErrorKind::Usage, "cannot load the model", why, fix));
         if !(1..=MOST_SEQUENCES).contains(&sequences) {
@@ -105,7 +129,7 @@ impl Sizing {
             return usage("the context is 0".into(), "Give a context of 1 or more.");
         }
         let most = spec.longest_context();
-        let wanted = context.unwrap_or(spec.default_context().min(longest_context).max(reserve));
+        let wanted = self.usual_context(spec.default_context());
         let (needed, limit, whose) =
             if wanted > most { (wanted, most, "this model's") } else { (reserve, wanted, "the") };
         if needed > limit {
@@ -167,16 +191,56 @@ impl<'a> Sizer<'a> {
         if self.sizing.cache != CacheSize::Roomy {
             return Ok(layout);
         }
-        let context = layout.plan.limits().context;
-        let spare = self.spare(&layout).unwrap_or(0) / self.share();
+        let ceiling = layout.needed.saturating_add(self.spare(&layout).unwrap_or(0) / self.share());
+        let (layout, extra) = self.with_longer_context(layout, extra, ceiling)?;
+        let (context, spare) = (layout.plan.limits().context, ceiling.saturating_sub(layout.needed));
         let page_bytes: u64 = layout.graph.caches().iter().map(|cache| cache.page_bytes()).sum();
         let affordable =
             usize::try_from(spare / page_bytes.max(1) * PAGE_TOKENS as u64).unwrap_or(usize::MAX);
-        let tokens =
-            context.saturating_add(affordable).min(self.sizing.sequences * context.min(ROOMY_TOKENS));
-        let sizing = Sizing { cache: CacheSize::Tokens(tokens), ..self.sizing.clone() };
-        let roomy = Sizer { sizing: &sizing, ..*self }.lay_out_with(context, sizing.quant, extra)?;
-        Ok(if self.free.is_none_or(|free| roomy.needed <= free) { roomy } else { layout })
+        let most = context.saturating_add(affordable).min(self.sizing.sequences * context.min(ROOMY_TOKENS));
+        let with_cache = |tokens| {
+            let sizing = Sizing { cache: CacheSize::Tokens(tokens), ..self.sizing.clone() };
+            Sizer { sizing: &sizing, ..*self }.lay_out_with(context, sizing.quant, extra)
+        };
+        with_cache(self.most_tokens_within(self.free.unwrap_or(u64::MAX), most, with_cache)?)
+    }
+
+    /// `usual`, which has `extra` slots, with a default context that is as near the model's own as memory allows.
+    /// Beside other models it needs no more than `ceiling`. A context that would change the results is never chosen:
+    /// see [`Spec::default_context`].
+    fn with_longer_context(&self, usual: Layout, extra: usize, ceiling: u64) -> Result<(Layout, usize)> {
+        let (spec, Sizing { is_sole_model, quant, .. }) = (self.checkpoint.spec(), self.sizing);
+        let (shortest, own) =
+            (usual.plan.limits().context, self.sizing.ample_context(spec.default_context()));
+        if shortest >= own || shortest < self.sizing.wanted_context(spec)? {
+            return Ok((usual, extra));
+        }
+        let (budget, kept) = match self.free {
+            None => (usual.needed.saturating_add(UNKNOWN_SPARE), extra),
+            Some(_) if !is_sole_model => (ceiling, extra),
+            Some(free) if self.is_card() => {
+                (free.saturating_sub(HEADROOM + CARD_MARGIN).max(ceiling), extra.min(SLOTS_BEFORE_CONTEXT))
+            }
+            // The host commits a page when it is first used, but a server uses them all in the end.
+            Some(_) => (usual.needed + self.spare(&usual).unwrap_or(0) / 2, extra.min(SLOTS_BEFORE_CONTEXT)),
+        };
+        let context =
+            self.most_tokens_within(budget, own, |context| self.lay_out_with(context, *quant, kept))?;
+        if context <= shortest {
+            return Ok((usual, extra));
+        }
+        // More slots may still fit, and a window that hid nothing of the shorter context now needs checkpoints.
+        let (_, more) = self.with_extra_state(self.lay_out(context, *quant)?)?;
+        let more = largest(more, |more| Ok(self.fits(&self.lay_out_with(context, *quant, more)?, budget)))?;
+        Ok((self.lay_out_with(context, *quant, more.max(kept))?, more.max(kept)))
+    }
+
+    fn is_card(&self) -> bool {
+        self.backend.describe().kind == DeviceKind::Discrete
+    }
+
+    fn fits(&self, layout: &Layout, budget: u64) -> bool {
+        layout.needed <= budget && self.backend.check_limits(&layout.plan).is_ok()
     }
 
     fn spare(&self, layout: &Layout) -> Option<u64> {
@@ -185,7 +249,7 @@ impl<'a> Sizer<'a> {
 
     /// One part in so many of the spare memory may go to each thing that is merely good to have.
     fn share(&self) -> u64 {
-        if self.backend.describe().kind == DeviceKind::Discrete { 2 } else { 8 }
+        if self.is_card() { 2 } else { 8 }
     }
 
     /// `least` with room for the slots of a whole batch and for checkpoints, as far as memory is spare.
@@ -208,21 +272,17 @@ impl<'a> Sizer<'a> {
         let lay_out = |extra| self.lay_out_with(limits.context, quant, extra);
         let is_affordable = |extra, layout: &Layout| {
             let share = if extra <= FEW_CHECKPOINTS { 1 } else { self.share() };
-            layout.needed.saturating_sub(least.needed) <= spare.map_or(UNKNOWN_SPARE, |spare| spare / share)
+            self.fits(layout, least.needed.saturating_add(spare.map_or(UNKNOWN_SPARE, |spare| spare / share)))
         };
-        let whole = lay_out(wanted)?;
-        if is_affordable(wanted, &whole) {
-            return Ok((whole, wanted));
-        }
         let extra = largest(wanted, |extra| Ok(is_affordable(extra, &lay_out(extra)?)))?;
         Ok((lay_out(extra)?, extra))
     }
 
-    /// Refuses a layout that needs more than is free, and says what would fit.
-    pub fn check(&self, layout: &Layout) -> Result<()> {
+    /// Refuses a layout that needs more than is free, and says what would fit; or one that is past the device's limits.
+    fn check(&self, layout: &Layout) -> Result<()> {
         match self.free {
             Some(free) if layout.needed > free => Err(self.too_small(layout, free)?),
-            _ => Ok(()),
+            _ => self.backend.check_limits(&layout.plan),
         }
     }
 
@@ -235,7 +295,7 @@ impl<'a> Sizer<'a> {
         let checkpoints = if self.sizing.checkpoints { FEW_CHECKPOINTS as u64 } else { 0 };
         let set_aside = HEADROOM.saturating_add(checkpoints.saturating_mul(slot_bytes(&layout.graph)));
         let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(set_aside));
-        if self.sizing.context.is_some() || layout.needed <= budget {
+        if self.sizing.context.is_some() || self.fits(&layout, budget) {
             return Ok(layout);
         }
         let shortest = wanted.min(SHORTEST_DEFAULT_CONTEXT.max(self.sizing.reserve));
@@ -244,9 +304,19 @@ impl<'a> Sizer<'a> {
 
     /// The longest context up to `most` that needs no more than `budget`; 0 if there is none.
     pub fn longest_within(&self, budget: u64, most: usize) -> Result<usize> {
-        let context = |pages: usize| most.min(pages * PAGE_TOKENS);
-        let fits = |pages| Ok(self.lay_out(context(pages), self.sizing.quant)?.needed <= budget);
-        largest(most.div_ceil(PAGE_TOKENS), fits).map(context)
+        self.most_tokens_within(budget, most, |context| self.lay_out(context, self.sizing.quant))
+    }
+
+    /// `most`, or else the most tokens in whole pages, whose layout fits `budget`; 0 if there are none.
+    fn most_tokens_within(
+        &self,
+        budget: u64,
+        most: usize,
+        lay_out: impl Fn(usize) -> Result<Layout>,
+    ) -> Result<usize> {
+        let tokens = |pages: usize| most.min(pages * PAGE_TOKENS);
+        largest(most.div_ceil(PAGE_TOKENS), |pages| Ok(self.fits(&lay_out(tokens(pages))?, budget)))
+            .map(tokens)
     }
 
     fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
@@ -307,7 +377,11 @@ impl<'a> Sizer<'a> {
 
 /// The largest number up to `most` that `fits`, where all below one that fits do too; 0 if none does.
 pub(crate) fn largest(most: usize, fits: impl Fn(usize) -> Result<bool>) -> Result<usize> {
-    let (mut low, mut high) = (0, most + 1);
+    // Usually it does, which spares the search.
+    if most > 0 && fits(most)? {
+        return Ok(most);
+    }
+    let (mut low, mut high) = (0, most);
     while high - low > 1 {
         let middle = low.midpoint(high);
         *(if fits(middle)? { &mut low } else { &mut high }) = middle;
@@ -363,102 +437,4 @@ fn process_bytes(graph: &Graph) -> u64 {
 }
 
 #[cfg(test)]
-mod tests {
-    use surefoot_core::reference::Reference;
-    use surefoot_files::Location;
-
-    use super::*;
-
-    fn fit(name: &str, model_context: usize, sizing: &Sizing, free: Option<u64>) -> Result<Layout> {
-        let checkpoint = Checkpoint::open(&Location::Folder(format!("tests/models/fixtures/{name}").into()))?;
-        let mut spec = checkpoint.spec().clone();
-        spec.context = model_context;
-        Sizer { checkpoint: &checkpoint.with_spec(spec)?, sizing, backend: &Reference, free }.fit()
-    }
-
-    fn needed(context: usize, quant: Option<&str>) -> u64 {
-        let sizing = Sizing {
-            context: Some(context),
-            quant: quant.map(|name| name.parse().unwrap()),
-            ..Sizing::default()
-        };
-        fit("llama_3", 131_072, &sizing, None).unwrap().needed
-    }
-
-    #[test]
-    fn the_default_context_is_the_least_of_the_models_the_cap_and_what_fits() {
-        let context =
-            |most, free| fit("llama_3", most, &Sizing::default(), free).map(|it| it.plan.limits().context);
-        assert_eq!(context(1000, None), Ok(1000));
-        assert_eq!(context(131_072, None), Ok(32_768));
-        assert_eq!(context(131_072, Some(needed(6400, None) + HEADROOM)), Ok(6400));
-        assert_eq!(context(131_072, Some(needed(4096, None))), Ok(4096));
-        assert_eq!(
-            context(131_072, Some(needed(4096, None) - 1)).unwrap_err().kind(),
-            ErrorKind::OutOfMemory
-        );
-    }
-
-    #[test]
-    fn a_model_that_does_not_fit_is_told_what_would() {
-        let (sizing, free) =
-            (Sizing { context: Some(8192), ..Sizing::default() }, needed(8192, Some("q8_0")));
-        let error = fit("llama_3", 131_072, &sizing, Some(free)).err().unwrap();
-        let why = format!(
-            "it needs {} with a context of 8192, and {} is free",
-            Bytes(needed(8192, None)),
-            Bytes(free)
-        );
-        assert_eq!(error.problem().why(), why);
-        assert!(
-            error.problem().fix().contains(".quant(\"q8_0\")")
-                && error.problem().fix().contains(".context(8128)")
-        );
-        assert!(needed(8128, None) <= free);
-    }
-
-    #[test]
-    fn a_roomy_cache_takes_a_share_of_what_is_spare() {
-        let sizing =
-            Sizing { context: Some(8192), sequences: 8, cache: CacheSize::Roomy, ..Sizing::default() };
-        let layout = |free| fit("llama_3", 131_072, &sizing, free).unwrap();
-        let least = layout(None);
-        let with_spare = |pages: u64| Some(least.needed + HEADROOM + 8 * pages * least.footprint.cache / 128);
-        let pages = [None, with_spare(0), with_spare(50), with_spare(5000)];
-        assert_eq!(pages.map(|free| layout(free).plan.limits().pages[0]), [128, 128, 178, 512]);
-    }
-
-    #[test]
-    fn slots_follow_the_memory_that_is_left_and_one_is_enough() {
-        let sizing = Sizing { context: Some(4096), sequences: 8, ..Sizing::default() };
-        let layout = |sizing: &Sizing, free| fit("qwen3_5", 131_072, sizing, Some(free));
-        let least = layout(&sizing, HEADROOM).unwrap();
-        let slot = slot_bytes(&least.graph);
-        let slots = |sizing: &Sizing, free| layout(sizing, free).unwrap().plan.limits().state_slots;
-        let with_spare = |sizing, spare: u64| slots(sizing, least.needed + HEADROOM + spare * slot);
-        assert_eq!(slots(&sizing, least.needed), 1);
-        assert_eq!(layout(&sizing, least.needed - 1).err().unwrap().kind(), ErrorKind::OutOfMemory);
-        assert_eq!([0, 2, 4, 39, 56, 5000].map(|spare| with_spare(&sizing, spare)), [1, 3, 5, 5, 8, 12]);
-        let others = [
-            Sizing { checkpoints: false, ..sizing.clone() },
-            Sizing { cache: CacheSize::Roomy, ..sizing.clone() },
-        ];
-        assert_eq!(others.each_ref().map(|sizing| with_spare(sizing, 5000)), [8, 20]);
-        assert_eq!(slots(&Sizing { reserve: 64, ..sizing.clone() }, least.needed + 7 * slot), 8);
-
-        // A default context leaves room for checkpoints.
-        let shortened =
-            layout(&Sizing { context: None, ..sizing }, least.needed + HEADROOM + 20 * slot).unwrap();
-        assert!(shortened.plan.limits().context < 32_768 && shortened.plan.limits().state_slots == 5);
-    }
-
-    #[test]
-    fn layers_with_a_window_get_a_small_pool() {
-        let layout =
-            |checkpoints| fit("gemma3", 131_072, &Sizing { checkpoints, ..Sizing::default() }, None).unwrap();
-        assert_eq!(layout(false).graph.windows(), [Some(24), None]);
-        let [least, whole] = layout(false).plan.limits().pages[..] else { panic!() };
-        assert!(least < 16 && whole == 512);
-        assert_eq!(layout(true).plan.limits().pages, [least + 16, 512]);
-    }
-}
+mod tests;

@@ -85,7 +85,8 @@ impl<M> ModelBuilder<M> {
     }
 
     /// The most tokens of a prompt and its reply together. By default, the least of the model's own
-    /// limit, 32,768 and what fits the device.
+    /// limit, 32,768 and what fits the device. [`cache_tokens`](Self::cache_tokens) raises that bound of 32,768, and
+    /// [`roomy_cache`](Self::roomy_cache) lifts it.
     pub fn context(mut self, tokens: usize) -> Self {
         self.options.sizing.context = Some(tokens);
         self.for_generators("context")
@@ -109,6 +110,8 @@ impl<M> ModelBuilder<M> {
     /// Makes the cache hold up to 4,096 tokens for each reply of a [batch](Self::batch_size), in half of a card's
     /// spare memory or an eighth of the host's. Unless a [`host_cache`](Self::host_cache) is given, that becomes a
     /// quarter of the host's free memory.
+    ///
+    /// The default context is then the model's own, or the most that fits in that share of the spare memory.
     pub fn roomy_cache(mut self) -> Self {
         self.options.sizing.cache = CacheSize::Roomy;
         #[cfg(not(target_family = "wasm"))]
@@ -231,6 +234,13 @@ impl<M> ModelBuilder<M> {
     #[doc(hidden)]
     pub fn scored_rows(mut self, rows: usize) -> Self {
         self.options.sizing.scored_rows = rows;
+        self
+    }
+
+    /// Whether no other model will be loaded beside it, so that a roomy cache may take more memory for its context.
+    #[doc(hidden)]
+    pub fn sole_model(mut self, is_sole: bool) -> Self {
+        self.options.sizing.is_sole_model = is_sole;
         self
     }
 

@@ -43,12 +43,11 @@ pub(crate) fn swapper(
     Swapper::new(Link { allocator: Arc::clone(allocator), buffers }, stripes)
 }
 
-/// A buffer is mapped for writing or for reading, so a lane has one of each, made when it is first needed.
-#[derive(Default)]
+/// A buffer is mapped for writing or for reading, so a lane has one of each.
 pub(crate) struct WgpuLane {
-    /// Mapped whenever it is here.
-    outward: Option<wgpu::Buffer>,
-    inward: Option<wgpu::Buffer>,
+    /// Mapped between calls.
+    outward: wgpu::Buffer,
+    inward: wgpu::Buffer,
 }
 
 /// Staging memory lies on the host, or in as much of a card's as the host can reach and the driver has to spare. So
@@ -89,37 +88,34 @@ impl Link {
 
 impl Lane for WgpuLane {
     type Link = Link;
-    /// A submission takes about as long as copying a megabyte.
+    /// Twice the others', since a submission costs more than a copy.
     const BYTES: usize = 4 << 20;
 
-    fn new(_: &Link) -> Result<Self> {
-        Ok(Self::default())
+    fn new(link: &Link) -> Result<Self> {
+        Ok(Self {
+            outward: staging(&link.allocator.device, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
+            inward: staging(&link.allocator.device, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
+        })
     }
 
     fn send(&mut self, link: &Link, load: &mut Load<&[u8]>) -> Result<()> {
-        let (device, usage) = (&link.allocator.device, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC);
-        let buffer = self.outward.take().map_or_else(|| staging(device, usage), Ok)?;
+        let (device, buffer) = (&link.allocator.device, &self.outward);
         device.guard(DOING, || {
             let mut view = buffer.get_mapped_range_mut(..).map_err(|error| unmappable(device, &error))?;
             load.pieces.iter().for_each(|(place, host)| view.slice(place.clone()).copy_from_slice(host));
             drop(view);
             buffer.unmap();
-            link.copy(&load.transfers, &buffer, MapMode::Write)
-        })?;
-        self.outward = Some(buffer);
-        Ok(())
+            link.copy(&load.transfers, buffer, MapMode::Write)
+        })
     }
 
     fn fetch(&mut self, link: &Link, load: &mut Load<&mut [u8]>) -> Result<()> {
-        let (device, usage) = (&link.allocator.device, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-        let buffer = self.inward.take().map_or_else(|| staging(device, usage), Ok)?;
+        let (device, buffer) = (&link.allocator.device, &self.inward);
         device.guard(DOING, || {
-            link.copy(&load.transfers, &buffer, MapMode::Read)?;
+            link.copy(&load.transfers, buffer, MapMode::Read)?;
             load.drain(&buffer.get_mapped_range(..).map_err(|error| unmappable(device, &error))?);
             buffer.unmap();
             Ok(())
-        })?;
-        self.inward = Some(buffer);
-        Ok(())
+        })
     }
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use surefoot::Result;
 use surefoot::tools::{self, Bytes, DeviceFit};
 
+use super::serve;
 use crate::args::{JsonArg, ModelArgs};
 use crate::columns::{self, Cell};
 use crate::console::{self, Style};
@@ -15,9 +16,13 @@ pub struct Fit {
     #[command(flatten)]
     model: ModelArgs,
 
-    /// The context to size for [default: the one that `run` would choose]
+    /// The context to size for [default: the one that `run` would choose, or `serve`]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+
+    /// Size it as `serve` does its only model, with a longer context and room for many replies
+    #[arg(long)]
+    serve: bool,
 
     #[command(flatten)]
     json: JsonArg,
@@ -25,7 +30,11 @@ pub struct Fit {
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let fit = tools::fit(self.model.generator(self.context))?;
+        let mut builder = self.model.generator(self.context);
+        if self.serve {
+            builder = builder.batch_size(serve::BATCH).roomy_cache().checkpoints(true).sole_model(true);
+        }
+        let fit = tools::fit(builder)?;
         if self.json.json {
             return json::print(&json!({
                 "weights": fit.weights,

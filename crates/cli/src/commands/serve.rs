@@ -12,6 +12,9 @@ use surefoot_server::{Config, Server};
 use crate::args::{DeviceArgs, SamplingArgs};
 use crate::{console, interrupt};
 
+/// The default of `--batch`.
+pub const BATCH: usize = 64;
+
 /// Serve models to clients of OpenAI, Anthropic and Ollama, with a chat page
 #[derive(clap::Args)]
 #[command(
@@ -42,15 +45,15 @@ pub struct Serve {
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
 
-    /// The most tokens of a prompt and its reply together [default: the least of the model's, 32768 and what fits]
+    /// The most tokens of a prompt and its reply together [default: the model's own, or the most that fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
 
     /// The most replies that a model computes together
-    #[arg(long, default_value_t = 64, value_name = "N")]
+    #[arg(long, default_value_t = BATCH, value_name = "N")]
     batch: usize,
 
-    /// Tokens in a model's cache, for all its replies together [default: up to 4096 for each of --batch, as memory allows]
+    /// Tokens in a model's cache, for all its replies together [default: one context, or 4096 for each of --batch if that is more and memory allows]
     #[arg(long, value_name = "N")]
     cache: Option<usize>,
 

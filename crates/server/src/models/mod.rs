@@ -45,7 +45,7 @@ impl Models {
         let mut models = Self {
             offers: vec![],
             truncates: config.truncate,
-            builder: config.load.clone().for_any_task().scored_rows(0),
+            builder: config.load.clone().for_any_task().scored_rows(0).sole_model(sources.len() == 1),
             best_device: None,
             idle: config.idle,
             loading: Arc::default(),
