@@ -154,7 +154,7 @@ fn describe(name: String, place: Place, location: &Location) -> Entry {
 
 /// Checks all that can be checked without reading a tensor of the model.
 fn support(location: &Location) -> Result<Support> {
-    let (task, base) = (Task::of(location)?, find_base(location, &locate_offline)?);
+    let (task, base) = (Task::of(location)?, offline_base(location)?);
     let model = base.as_ref().unwrap_or(location);
     let family = match (task, model) {
         (Task::Generate, _) if base.is_some() => {
@@ -174,17 +174,21 @@ fn support(location: &Location) -> Result<Support> {
         }
         _ => {
             Embedding::open_on(Files::Disk(location.clone()), base.clone())?;
-            let name = match model {
-                Location::Gguf(path) => {
-                    Gguf::read_metadata(path)?.string("general.architecture")?.map(printable)
-                }
-                _ => settings(&model.folder().join("config.json"))?
-                    .get("model_type")
-                    .and_then(Value::as_str)
-                    .map(printable),
-            };
-            name.unwrap_or_default()
+            encoder_family(model)?
         }
     };
     Ok(Support { family, task })
+}
+
+/// If `location` holds an adapter alone, the model that it names, which must be on this machine.
+pub fn offline_base(location: &Location) -> Result<Option<Location>> {
+    find_base(location, &locate_offline)
+}
+
+pub(crate) fn encoder_family(model: &Location) -> Result<String> {
+    let name = match model {
+        Location::Gguf(path) => Gguf::read_metadata(path)?.string("general.architecture")?.map(printable),
+        _ => settings(&model.folder().join("config.json"))?.get("model_type").and_then(Value::as_str).map(printable),
+    };
+    Ok(name.unwrap_or_default())
 }

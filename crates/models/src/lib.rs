@@ -29,6 +29,8 @@ mod recipe;
 mod rope;
 mod runs;
 mod spec;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub mod summary;
 mod view;
 mod weights;
 

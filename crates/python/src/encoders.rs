@@ -15,6 +15,8 @@ use crate::devices::Device;
 pub struct Keywords {
     prompt_name: Option<String>,
     prompt: Option<String>,
+    input_type: Option<String>,
+    max_tokens_per_doc: Option<usize>,
     dimensions: Option<usize>,
     truncate: bool,
     normalize: bool,
@@ -22,11 +24,12 @@ pub struct Keywords {
 
 impl Keywords {
     fn options(self) -> (EmbedOptions, Arc<AtomicBool>) {
-        let Self { prompt_name, prompt, dimensions, truncate, normalize } = self;
+        let Self { prompt_name, prompt, input_type, max_tokens_per_doc, dimensions, truncate, normalize } = self;
         let cancel = Arc::default();
         let options =
             EmbedOptions::new().truncate(truncate).normalize(normalize).cancel_flag(Arc::clone(&cancel));
-        (given!(options, prompt_name: prompt_name, prompt: prompt, dimensions: dimensions), cancel)
+        let options = given!(options, prompt_name: prompt_name, prompt: prompt, input_type: input_type);
+        (given!(options, max_tokens_per_doc: max_tokens_per_doc, dimensions: dimensions), cancel)
     }
 }
 

@@ -17,6 +17,7 @@ mod fields;
 mod http;
 mod metrics;
 mod models;
+mod ollama;
 mod openai;
 mod page;
 mod queue;

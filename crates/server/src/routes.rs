@@ -16,11 +16,12 @@ use crate::error::{ApiError, quoted};
 use crate::http::access::{self, Access};
 use crate::http::body::{LARGEST_BODY, too_large};
 use crate::http::response;
-use crate::{anthropic, openai, page, responses, retrieval, status};
+use crate::{anthropic, ollama, openai, page, responses, retrieval, status};
 
 /// A layer covers the routes above it, so a request meets the layers from the last to the first.
 pub fn router(app: Arc<App>, access: Arc<Access>) -> axum::Router {
     let routes = openai::routes()
+        .merge(ollama::routes())
         .merge(retrieval::routes())
         .merge(responses::routes())
         .merge(anthropic::routes())

@@ -4,17 +4,19 @@ use std::path::Path;
 
 use surefoot_core::Memory;
 use surefoot_engine::scheduler::Activity;
-use surefoot_engine::unicode;
+use surefoot_engine::{Language, LoadOptions, Lora, unicode};
 pub use surefoot_files::Location;
 use surefoot_files::contents::settings;
 pub use surefoot_files::text_file::decode as decode_text;
 use surefoot_files::{ADAPTER_FILES, Need};
+use surefoot_models::catalog::offline_base;
 pub use surefoot_models::catalog::{Entry, in_folder as models_in};
+pub use surefoot_models::summary::Summary;
 pub use surefoot_text::reading::Nesting;
 pub use surefoot_text::tokenizer::{EncodeOptions, Encoded, Tokenizer};
 
 use crate::devices::Request;
-use crate::{AnyModel, Device, EmbedOptions, Embedder, Error, ModelBuilder, Result, Task};
+use crate::{AnyModel, ChatAbilities, Device, EmbedOptions, Embedder, Error, Model, ModelBuilder, Result, Task};
 
 /// A builder of the same settings for the model `name`.
 pub fn renamed(builder: &ModelBuilder<AnyModel>, name: &str) -> ModelBuilder<AnyModel> {
@@ -36,6 +38,49 @@ pub fn locate(builder: &ModelBuilder<AnyModel>) -> Result<Location> {
 /// What the model of `builder` is made for.
 pub fn task(builder: &ModelBuilder<AnyModel>) -> Result<Task> {
     Task::of(&locate(builder)?)
+}
+
+/// What the model of `builder` at `location` is, from its headers. Its context is the one that it gets if that fits.
+pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<Summary> {
+    let sizing = builder.load_options()?.sizing;
+    let mut summary = Summary::read(location, sizing.quant)?;
+    if Task::of(location)? == Task::Generate {
+        summary.context = sizing.context.unwrap_or(summary.context.min(sizing.longest_context));
+    }
+    Ok(summary)
+}
+
+/// What a model's chat template is, and what it can do.
+pub struct ChatSummary {
+    /// Its Jinja source.
+    pub template: String,
+    /// Whether the model thinks before it answers.
+    pub thinks: bool,
+}
+
+impl ChatSummary {
+    /// Of a model that is loaded, or of one of its adapters. `None` if it has no template.
+    pub fn of(model: &Model, adapter: Option<u32>) -> Result<Option<Self>> {
+        Self::of_language(model.inner.language(adapter)?)
+    }
+
+    /// The same for the model of `builder` at `location`, from its tokenizer's files. Nothing is downloaded.
+    pub fn read(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<Option<Self>> {
+        let base = offline_base(location)?;
+        let lora = base.as_ref().map_or(Lora::None, |_| Lora::Always(location.folder().into()));
+        let options = LoadOptions { lora, ..builder.options.clone() };
+        Self::of_language(&Language::of(base.as_ref().unwrap_or(location), &options)?)
+    }
+
+    fn of_language(language: &Language) -> Result<Option<Self>> {
+        let format = language.has_template().then(|| language.chat()).transpose()?;
+        Ok(format.map(|it| Self { template: it.template().source().into(), thinks: ChatAbilities::of(it).thinks }))
+    }
+}
+
+/// Whether the model, or one of its adapters, has a chat template, be that usable or not.
+pub fn has_template(model: &Model, adapter: Option<u32>) -> bool {
+    model.inner.language(adapter).is_ok_and(Language::has_template)
 }
 
 /// The model that the adapter in `folder` says that it was trained on.

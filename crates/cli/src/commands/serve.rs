@@ -9,7 +9,7 @@ use surefoot::tools::Recipe;
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::{DeviceArgs, SamplingArgs};
+use crate::args::{DeviceArgs, SamplingArgs, size};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.
@@ -56,6 +56,18 @@ pub struct Serve {
     /// Tokens in a model's cache, for all its replies together [default: one context, or 4096 for each of --batch if that is more and memory allows]
     #[arg(long, value_name = "N")]
     cache: Option<usize>,
+
+    /// Host memory for prefixes that leave the cache, such as 8GB; 0 keeps none [default: a quarter of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    host_cache: Option<u64>,
+
+    /// Keep prefixes in this folder too, so that they outlast a restart. They hold what users wrote
+    #[arg(long, value_name = "DIR")]
+    prompt_cache: Option<PathBuf>,
+
+    /// The most that the folder may hold [default: 20GB]
+    #[arg(long, value_name = "SIZE", value_parser = size, requires = "prompt_cache")]
+    prompt_cache_size: Option<u64>,
 
     /// The most replies that may be running or waiting; more get status 429
     #[arg(long, default_value = "512", value_name = "N")]
@@ -110,6 +122,9 @@ impl Serve {
         let load = given!(
             self.device.configure(AnyModel::builder("")).batch_size(self.batch).roomy_cache(),
             cache_tokens: self.cache,
+            host_cache: self.host_cache,
+            prompt_cache: self.prompt_cache,
+            prompt_cache_size: self.prompt_cache_size,
             context: self.context,
             quant: self.quant.map(Recipe::name),
             chat_template: self.chat_template,

@@ -154,7 +154,8 @@ def _encoding(
 ) -> dict[str, Any]:
     if prompt_name is not None and prompt is not None:
         raise UsageError("cannot use both prompt_name and prompt", "a text has one prompt", "Leave one out.")
-    return {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate, **others}
+    unused = {"input_type": None, "max_tokens_per_doc": None, "dimensions": None, "normalize": False}
+    return {"prompt_name": prompt_name, "prompt": prompt, "truncate": truncate, **unused, **others}
 
 
 def _warn_of(cut: int) -> None:
@@ -248,6 +249,7 @@ class Model:
         *,
         prompt_name: str | None = None,
         prompt: str | None = None,
+        input_type: str | None = None,
         dimensions: int | None = None,
         normalize: bool = False,
         truncate: bool = True,
@@ -255,7 +257,9 @@ class Model:
         """A vector for a text, or a row for each of many. A long text is cut with a warning, or refused."""
         import numpy as np
 
-        settings = _encoding(prompt_name, prompt, truncate, dimensions=dimensions, normalize=normalize)
+        settings = _encoding(
+            prompt_name, prompt, truncate, input_type=input_type, dimensions=dimensions, normalize=normalize
+        )
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         values, width, cut = self._as(_native.Embedder).embed(listed, _checked(settings))
         _warn_of(cut)
@@ -269,13 +273,14 @@ class Model:
         top: int | None = None,
         prompt_name: str | None = None,
         prompt: str | None = None,
+        max_tokens_per_doc: int | None = None,
         truncate: bool = True,
     ) -> list[Ranked]:
         """Each text's index and score, best first."""
-        _checked({"top": top})
+        _checked({"top": top, "max_tokens_per_doc": max_tokens_per_doc})
         listed = [texts] if isinstance(texts, str) else _texts(texts)
         results, cut = self._as(_native.Reranker).rerank(
-            query, listed, _encoding(prompt_name, prompt, truncate, dimensions=None, normalize=False)
+            query, listed, _encoding(prompt_name, prompt, truncate, max_tokens_per_doc=max_tokens_per_doc)
         )
         _warn_of(cut)
         return [Ranked(*result) for result in results[:top]]

@@ -60,14 +60,12 @@ impl Models {
         }
         for (place, names::Source { name, path, task }) in sources.into_iter().enumerate() {
             let own = adapters.iter().filter(|adapter| adapter.base == place);
-            let offer = match task {
-                Some(task) => Offer::new(name, path, task, config.options.clone(), None),
-                None => {
-                    let builder = models.builder.clone().adapters(own.clone().map(|it| &it.folder));
-                    let loaded = models.load(&name, &path, &builder)?;
-                    Offer::new(name, path, loaded.model.task(), config.options.clone(), Some(loaded))
-                }
+            let builder = serving::renamed(&models.builder, &path).adapters(own.clone().map(|it| &it.folder));
+            let (task, loaded) = match task {
+                Some(task) => (task, None),
+                None => models.load(&name, &builder).map(|loaded| (loaded.model.task(), Some(loaded)))?,
             };
+            let offer = Offer::new(name, builder, task, config.options.clone(), loaded);
             let adapted = (0..).zip(own).map(|(index, adapter)| offer.with_adapter(&adapter.name, index));
             let adapted: Vec<_> = adapted.collect();
             models.offers.extend([offer].into_iter().chain(adapted).map(Arc::new));
@@ -96,11 +94,7 @@ impl Models {
             (None, Some(only), None) => only,
             (None, ..) => return Err(fields.invalid("model", "is missing. /v1/models lists the choices")),
         };
-        if offer.task != task {
-            let (name, own, asked) = (quoted(&offer.name), offer.task.name(), task.name());
-            let why = format!("is {name}, which is made to {own} and cannot {asked}");
-            return Err(fields.invalid("model", why));
-        }
+        offer.require(task)?;
         Ok(Arc::clone(offer))
     }
 
@@ -148,15 +142,15 @@ impl Models {
     /// Idle models make room on the best device. A lesser one is tried only when none is left there, so
     /// that where a model runs does not depend on what else was in use.
     fn load_on_demand(&self, offer: &Offer) -> surefoot::Result<Loaded> {
-        let on_best = given!(self.builder.clone(), device: self.best_device.clone());
+        let on_best = given!(offer.builder.clone(), device: self.best_device.clone());
         loop {
             let others = self.offers.iter().filter(|other| other.is_on_demand && other.loaded().is_some());
             let mut others: Vec<_> = others.collect();
             others.sort_by_cached_key(|other| other.last_used());
-            let builder = if others.is_empty() { &self.builder } else { &on_best };
-            match self.load(&offer.name, &offer.path, builder) {
+            let builder = if others.is_empty() { &offer.builder } else { &on_best };
+            match self.load(&offer.name, builder) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && !others.is_empty() => {
-                    if !others.iter().any(|other| self.unload(other, Duration::ZERO)) {
+                    if !others.iter().any(|other| self.unload(other)) {
                         let (why, fix) =
                             ("models that are in use hold its memory", "Try again when they are done.");
                         return Err(Error::new(error.kind(), error.problem().what(), why, fix));
@@ -167,8 +161,8 @@ impl Models {
         }
     }
 
-    fn load(&self, name: &str, path: &str, builder: &ModelBuilder<AnyModel>) -> surefoot::Result<Loaded> {
-        let (model, location) = serving::load(&serving::renamed(builder, path))?;
+    fn load(&self, name: &str, builder: &ModelBuilder<AnyModel>) -> surefoot::Result<Loaded> {
+        let (model, location) = serving::load(builder)?;
         if self.best_device.is_none() && self.offers.is_empty() {
             model.device().note().into_iter().for_each(&*self.on_note);
         }
@@ -176,23 +170,41 @@ impl Models {
         Loaded::new(model, location)
     }
 
-    fn unload(&self, offer: &Offer, idle: Duration) -> bool {
-        let is_unloaded = offer.unload_if_idle(idle);
+    fn unload(&self, offer: &Offer) -> bool {
+        let is_unloaded = offer.unload_if_idle();
         if is_unloaded {
             (self.on_note)(&format!("{}: unloaded", offer.name));
         }
         is_unloaded
     }
 
+    /// How long a model will stay loaded if no request comes.
+    pub fn time_left(&self, offer: &Offer) -> Duration {
+        offer.time_left(self.idle)
+    }
+
+    /// Unloads a model that came on demand: now, or if it is in use, when it no longer is.
+    pub async fn release(self: &Arc<Self>, offer: &Offer) {
+        if offer.loaded().is_some() {
+            offer.keep_for(Duration::ZERO);
+            self.unload_expired().await;
+        }
+    }
+
+    async fn unload_expired(self: &Arc<Self>) {
+        let (turn, models) = (Arc::clone(&self.loading).lock_owned().await, Arc::clone(self));
+        let unload = move |_: &_| {
+            let (_turn, expired) = (turn, models.offers.iter().filter(|offer| models.time_left(offer).is_zero()));
+            expired.for_each(|offer| _ = models.unload(offer));
+            Ok(())
+        };
+        let _ = blocking(unload).await;
+    }
+
     pub async fn unload_when_idle(self: Arc<Self>) {
         while self.best_device.is_some() {
-            tokio::time::sleep((self.idle / 4).clamp(Duration::from_millis(100), Duration::from_secs(15)))
-                .await;
-            let (turn, models) = (Arc::clone(&self.loading).lock_owned().await, Arc::clone(&self));
-            tokio::task::spawn_blocking(move || {
-                models.offers.iter().for_each(|offer| _ = models.unload(offer, models.idle));
-                drop(turn);
-            });
+            tokio::time::sleep((self.idle / 4).clamp(Duration::from_millis(100), Duration::from_secs(1))).await;
+            self.unload_expired().await;
         }
     }
 }

@@ -1,17 +1,17 @@
 //! One model that clients may name, and the leases that keep it loaded.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
-use surefoot::serving::Location;
+use surefoot::serving::{ChatSummary, Location, Summary};
 use surefoot::{
-    AnyModel, Embedder, Error, ErrorKind, Model, Options, Reranker, Stream, Task, given, serving,
+    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Reranker, Stream, Task, given, serving,
 };
 
 use super::driver::{Driver, Job, Updates};
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, quoted};
 use crate::metrics::Totals;
 use crate::queue::Places;
 
@@ -22,8 +22,8 @@ pub fn now() -> u64 {
 
 pub struct Offer {
     pub name: String,
-    /// What the library takes to find it.
-    pub path: String,
+    /// What finds it and loads it.
+    pub builder: ModelBuilder<AnyModel>,
     pub task: Task,
     pub is_on_demand: bool,
     /// If it is the model of another offer, with that adapter.
@@ -32,6 +32,8 @@ pub struct Offer {
     pub created: u64,
     /// The sampling settings that the server was started with.
     defaults: Options,
+    summary: OnceLock<Summary>,
+    chat_summary: OnceLock<Option<ChatSummary>>,
     state: Mutex<State>,
 }
 
@@ -56,31 +58,71 @@ struct State {
     loaded: Option<Arc<Loaded>>,
     leases: usize,
     last_used: Instant,
+    /// How long a client has asked it to stay after a request.
+    keep_alive: Option<Duration>,
 }
 
 impl Offer {
     /// A model that is `loaded` now stays so.
-    pub fn new(name: String, path: String, task: Task, defaults: Options, loaded: Option<Loaded>) -> Self {
+    pub fn new(
+        name: String,
+        builder: ModelBuilder<AnyModel>,
+        task: Task,
+        defaults: Options,
+        loaded: Option<Loaded>,
+    ) -> Self {
         let is_on_demand = loaded.is_none();
-        let state = Mutex::new(State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now() });
+        let state = State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now(), keep_alive: None };
         Self {
             name,
-            path,
+            builder,
             task,
             is_on_demand,
             adapter: None,
             totals: Arc::default(),
             created: now(),
             defaults,
-            state,
+            summary: OnceLock::new(),
+            chat_summary: OnceLock::new(),
+            state: Mutex::new(state),
         }
     }
 
     /// The same loaded model under another name, with one of its adapters.
     pub fn with_adapter(&self, name: &str, index: u32) -> Self {
-        let offer = Self::new(name.into(), self.path.clone(), self.task, self.defaults.clone(), None);
+        let offer = Self::new(name.into(), self.builder.clone(), self.task, self.defaults.clone(), None);
         offer.state().loaded = self.state().loaded.clone();
         Self { is_on_demand: false, adapter: Some(index), ..offer }
+    }
+
+    /// Refuses a request for another task than its own.
+    pub fn require(&self, task: Task) -> Result<()> {
+        if self.task == task {
+            return Ok(());
+        }
+        let (name, own, asked) = (quoted(&self.name), self.task.name(), task.name());
+        Err(ApiError::invalid("model", format!("is {name}, which is made to {own} and cannot {asked}")))
+    }
+
+    /// What its headers say. The first call reads them.
+    pub fn summary(&self) -> surefoot::Result<&Summary> {
+        once(&self.summary, || serving::summary(&self.builder, &self.location()?))
+    }
+
+    /// `None` if it has no chat template. The first call may read its tokenizer.
+    pub fn chat_summary(&self) -> surefoot::Result<Option<&ChatSummary>> {
+        let read = || match self.loaded() {
+            Some(AnyModel::Generator(model)) => ChatSummary::of(&model, self.adapter),
+            None if self.task == Task::Generate => ChatSummary::read(&self.builder, &self.location()?),
+            _ => Ok(None),
+        };
+        once(&self.chat_summary, read).map(Option::as_ref)
+    }
+
+    /// Only a folder's model is ever not loaded, so this never asks the Hub.
+    fn location(&self) -> surefoot::Result<Location> {
+        let known = self.state().loaded.as_ref().map(|loaded| loaded.location.clone());
+        known.map_or_else(|| serving::locate(&self.builder), Ok)
     }
 
     /// What every request for a reply starts from.
@@ -105,12 +147,25 @@ impl Offer {
         self.state().loaded = Some(Arc::new(loaded));
     }
 
-    /// Frees a model that came on demand, if it has had no lease for so long. One whose device has failed
-    /// stays, so that /health goes on saying so.
-    pub fn unload_if_idle(&self, idle: Duration) -> bool {
+    /// Until it is next unloaded, it stays this long after a request, in place of the server's usual time.
+    pub fn keep_for(&self, time: Duration) {
+        self.state().keep_alive = Some(time);
+    }
+
+    /// How long it will stay loaded if no request comes, where the `usual` time is the server's.
+    pub fn time_left(&self, usual: Duration) -> Duration {
+        let state = self.state();
+        let idle = if state.leases == 0 { state.last_used.elapsed() } else { Duration::ZERO };
+        if self.is_on_demand { state.keep_alive.unwrap_or(usual).saturating_sub(idle) } else { Duration::MAX }
+    }
+
+    /// Frees a model that came on demand, if it has no lease. One whose device has failed stays, so that /health
+    /// goes on saying so.
+    pub fn unload_if_idle(&self) -> bool {
         let mut state = self.state();
-        let is_idle = self.is_on_demand && state.leases == 0 && state.last_used.elapsed() >= idle;
+        let is_idle = self.is_on_demand && state.leases == 0;
         let loaded = state.loaded.take_if(|loaded| is_idle && serving::failure(&loaded.model).is_none());
+        state.keep_alive.take_if(|_| loaded.is_some());
         drop(state);
         loaded.is_some()
     }
@@ -185,4 +240,9 @@ impl Lease {
 fn replaced() -> ApiError {
     let why = "a model of another kind has taken the place of its files";
     ApiError::failure(Error::new(ErrorKind::Model, "cannot use the model", why, "Restart the server."))
+}
+
+/// A failure is not kept, since the files may come back.
+fn once<T>(cell: &OnceLock<T>, read: impl FnOnce() -> surefoot::Result<T>) -> surefoot::Result<&T> {
+    cell.get().map_or_else(|| read().map(|value| cell.get_or_init(|| value)), Ok)
 }

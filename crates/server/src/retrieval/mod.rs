@@ -16,12 +16,13 @@ use surefoot::{EmbedOptions, Error, ErrorKind, TokenCount, setting};
 pub use self::options::embed_options;
 use crate::app::{App, Router};
 use crate::error::{ApiError, Result};
+use crate::fields::check_count;
 use crate::http::ignored::tolerate;
 use crate::models::{Lease, Offer};
 use crate::queue::blocking;
 
 /// As at OpenAI.
-pub const MOST_INPUTS: usize = 2_048;
+const MOST_INPUTS: usize = 2_048;
 
 /// A request holds a thread while it waits, so it counts as this many replies in the queue.
 const PLACES: usize = 2;
@@ -34,6 +35,14 @@ pub fn routes() -> Router {
         .route_layer(from_fn(tolerate))
         .route("/v1/embeddings", post(embeddings::embeddings))
         .route("/v1/rerank", post(rerank::rerank))
+}
+
+/// The text, or the list of texts, that is the `value` of the parameter `name`.
+pub fn texts(name: &str, value: Value) -> Result<Vec<String>> {
+    let list = if value.is_string() { Value::Array(vec![value]) } else { value };
+    let texts: Vec<String> =
+        serde_json::from_value(list).map_err(|_| ApiError::invalid(name, "must be a string or a list of strings"))?;
+    check_count(name, texts.len(), MOST_INPUTS).map(|()| texts)
 }
 
 /// Does `work` with the model on a blocking thread. The options that it is given stop it if the client hangs up.

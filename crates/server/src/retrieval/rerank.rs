@@ -26,7 +26,7 @@ enum Shape {
 pub async fn rerank(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
     let offer = app.models.requested(&mut fields, Task::Rerank)?;
     let query: String = fields.require_text("query")?;
-    let (shape, list, echo) = match fields.has_items("texts") {
+    let (shape, list, echo) = match fields.peek("texts").is_some() {
         true => (Shape::tei(&mut fields)?, "texts", "return_text"),
         false => (Shape::Cohere, "documents", "return_documents"),
     };

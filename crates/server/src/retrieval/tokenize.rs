@@ -12,12 +12,12 @@ use surefoot::serving::{self, EncodeOptions, Encoded, Tokenizer};
 use surefoot::{EmbedOptions, Message, Options, Task, Tool, given};
 
 use super::options::input_type;
-use super::{MOST_INPUTS, PLACES};
+use super::{PLACES, texts};
 use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::exchange::sampling::template_arguments;
 use crate::exchange::tools::MOST_TOOLS;
-use crate::fields::{Fields, check_count};
+use crate::fields::Fields;
 use crate::http::response::{self, with_list};
 use crate::models::{Lease, Offer};
 
@@ -59,7 +59,7 @@ impl Request {
     fn read(mut fields: Fields, offer: &Offer) -> Result<Self> {
         let request = if let Some(inputs) = fields.value("inputs") {
             let adds_special = fields.flag("add_special_tokens")?.unwrap_or(true);
-            Self::Inputs { texts: texts(inputs)?, framing: Framing::read(&mut fields, offer, adds_special)? }
+            Self::Inputs { texts: short_texts(inputs)?, framing: Framing::read(&mut fields, offer, adds_special)? }
         } else if let Some(text) = fields.text("content")? {
             fields.only("parse_special", json!(true))?;
             let (with_pieces, adds_special) = (fields.flag("with_pieces")?, fields.flag("add_special")?);
@@ -130,11 +130,8 @@ impl Request {
     }
 }
 
-fn texts(inputs: Value) -> Result<Vec<String>> {
-    let list = if inputs.is_string() { Value::Array(vec![inputs]) } else { inputs };
-    let texts: Vec<String> = serde_json::from_value(list)
-        .map_err(|_| ApiError::invalid("inputs", "must be a string or a list of strings"))?;
-    check_count("inputs", texts.len(), MOST_INPUTS)?;
+fn short_texts(inputs: Value) -> Result<Vec<String>> {
+    let texts = texts("inputs", inputs)?;
     match texts.iter().map(String::len).find(|&bytes| bytes > LONGEST_WITH_OFFSETS) {
         None => Ok(texts),
         Some(bytes) => {

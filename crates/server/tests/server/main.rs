@@ -7,6 +7,7 @@ mod agents;
 mod checkpoints;
 mod client;
 mod load;
+mod ollama;
 mod refusals;
 mod rig;
 #[allow(dead_code, reason = "the library's tests use the rest")]

@@ -72,6 +72,8 @@ fn every_kind_of_model_gives_the_vectors_of_sentence_transformers() {
             assert_near(alone.iter().map(|vectors| &vectors[0]), &wanted, &format!("{what}, alone"));
             if !EXPECTED[name]["queries"].is_null() {
                 let queries = model.embed(&texts(), &cutting().prompt_name("query")).unwrap();
+                let typed = model.embed(&texts(), &cutting().input_type("search_query")).unwrap();
+                assert_eq!(typed.as_flat(), queries.as_flat(), "{what}");
                 assert_near(
                     queries.iter(),
                     &expected::<Vec<_>>(name, "queries"),
@@ -177,6 +179,8 @@ fn prompts_dimensions_and_normalizing_follow_the_options() {
 
     for (options, words) in [
         (EmbedOptions::new().prompt_name("passage"), "prompts are document, query"),
+        (EmbedOptions::new().input_type("image"), "Give one of query"),
+        (EmbedOptions::new().max_tokens_per_doc(9), "only for ranking"),
         (EmbedOptions::new().dimensions(33), "this model has 32"),
         (EmbedOptions::new().dimensions(0), "this model has 32"),
     ] {
