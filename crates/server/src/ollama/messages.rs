@@ -1,38 +1,26 @@
-//! From `messages` to a conversation. Many clients send calls without ids, and results with a tool's name or nothing.
+//! Reads `messages`. Many clients send calls without ids, and results with a tool's name or with nothing. The
+//! library pairs them.
 
-use std::collections::VecDeque;
-
-use serde_json::Value;
+use serde_json::{Value, json};
 use surefoot::Message;
 
 use crate::error::{ApiError, Result};
-use crate::exchange::Conversation;
-use crate::fields::{Fields, check_count};
+use crate::fields::Fields;
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
-/// A call that has had no result yet.
-struct Pending {
-    id: String,
-    name: String,
-}
-
-#[derive(Default)]
-struct Reader {
-    conversation: Conversation,
-    pending: VecDeque<Pending>,
-    /// Numbers the ids that are made up, so that they are the same in each later request and its prefix is cached.
-    ids: usize,
-}
-
-/// `None` if there are no messages.
-pub fn read(fields: &mut Fields) -> Result<Option<Conversation>> {
-    let (messages, mut reader) = (fields.objects("messages", Message::MOST_ITEMS)?, Reader::default());
-    if messages.is_empty() {
-        return Ok(None);
+/// The messages, and whether the last is the assistant's without a call, which the reply is to go on with.
+pub fn read(fields: &mut Fields) -> Result<(Vec<Message>, bool)> {
+    let all = fields.objects("messages", Message::MOST_ITEMS)?;
+    let ends_in_calls = all.last().is_some_and(|last| last.has_items("tool_calls"));
+    let mut messages = all.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    // Some clients end with an empty message that stands for the reply.
+    if messages.len() > 1 && messages.last() == Some(&Message::assistant("")) {
+        messages.pop();
+        return Ok((messages, false));
     }
-    messages.into_iter().try_for_each(|message| reader.message(message))?;
-    Ok(Some(reader.conversation))
+    let continues = !ends_in_calls && messages.last().is_some_and(|last| last.role() == "assistant");
+    Ok((messages, continues))
 }
 
 pub fn refuse_images(fields: &mut Fields) -> Result<()> {
@@ -43,69 +31,39 @@ pub fn refuse_images(fields: &mut Fields) -> Result<()> {
     }
 }
 
-impl Reader {
-    fn message(&mut self, mut fields: Fields) -> Result<()> {
-        let given = fields.require_text("role")?;
-        let role = ROLES.into_iter().find(|role| role.eq_ignore_ascii_case(&given));
-        let role = role.ok_or_else(|| fields.invalid("role", format!("must be one of {}", ROLES.join(", "))))?;
-        refuse_images(&mut fields)?;
-        // The Python client leaves out every field that is empty.
-        let text = fields.text("content")?.unwrap_or_default();
-        let thinking = fields.text("thinking")?.unwrap_or_default();
-        let calls = fields.objects("tool_calls", Message::MOST_ITEMS)?;
-        if role != "assistant" && !(calls.is_empty() && thinking.is_empty()) {
-            let name = if calls.is_empty() { "thinking" } else { "tool_calls" };
-            return Err(fields.invalid(name, "belongs only in a message of the assistant's"));
-        }
-        match role {
-            "tool" => {
-                let id = self.answered(&mut fields)?;
-                self.conversation.result(id, text);
-            }
-            "assistant" => {
-                self.conversation.say(role, text);
-                self.conversation.think(&thinking);
-                calls.into_iter().try_for_each(|call| self.call(call))?;
-                check_count(&fields.path("tool_calls"), self.pending.len(), Message::MOST_ITEMS)?;
-            }
-            _ => {
-                self.pending.clear();
-                self.conversation.say(role, text);
-            }
-        }
-        fields.finish()
-    }
+/// Some clients leave out every field that is empty, and others write them all.
+fn filled(fields: &mut Fields, name: &str) -> Result<Option<String>> {
+    Ok(fields.text(name)?.filter(|text| !text.is_empty()))
+}
 
-    fn call(&mut self, mut fields: Fields) -> Result<()> {
-        let mut function = fields.require_object("function")?;
-        let name = function.require_text("name")?;
-        let arguments = match function.value("arguments") {
-            None => String::new(),
-            Some(Value::String(text)) => text,
-            Some(object @ Value::Object(_)) => object.to_string(),
-            Some(_) => return Err(function.invalid("arguments", "must be an object")),
-        };
-        let id = fields.text("id")?.filter(|id| !id.is_empty()).unwrap_or_else(|| self.next_id());
-        self.pending.push_back(Pending { id: id.clone(), name: name.clone() });
-        self.conversation.call(id, name, arguments);
-        function.pass(&["index"]);
-        fields.pass(&["index", "type"]);
-        function.finish().and(fields.finish())
+fn message(mut fields: Fields) -> Result<Message> {
+    let given = fields.require_text("role")?;
+    let role = ROLES.into_iter().find(|role| role.eq_ignore_ascii_case(&given));
+    let role = role.ok_or_else(|| fields.invalid("role", format!("must be one of {}", ROLES.join(", "))))?;
+    refuse_images(&mut fields)?;
+    let thinking = filled(&mut fields, "thinking")?;
+    let calls = fields.objects("tool_calls", Message::MOST_ITEMS)?;
+    if role != "assistant" && (thinking.is_some() || !calls.is_empty()) {
+        let name = if calls.is_empty() { "thinking" } else { "tool_calls" };
+        return Err(fields.invalid(name, "belongs only in a message of the assistant's"));
     }
+    let message = json!({
+        "role": role,
+        "content": fields.text("content")?.unwrap_or_default(),
+        "reasoning_content": thinking,
+        "tool_calls": calls.into_iter().map(call).collect::<Result<Value>>()?,
+        "tool_call_id": filled(&mut fields, "tool_call_id")?,
+        "name": filled(&mut fields, "tool_name")?.or(filled(&mut fields, "name")?),
+    });
+    let message = Message::read(message).map_err(|fault| fields.invalid(&fault.field, fault.why))?;
+    fields.finish().map(|()| message)
+}
 
-    /// The id of the call that a result belongs to: the one with its id, or else the first waiting one of its tool,
-    /// or else the first that waits.
-    fn answered(&mut self, fields: &mut Fields) -> Result<String> {
-        let (id, older) = (fields.text("tool_call_id")?, fields.text("name")?);
-        let name = fields.text("tool_name")?.or(older);
-        let by_id = self.pending.iter().position(|call| Some(&call.id) == id.as_ref());
-        let by_name = || self.pending.iter().position(|call| Some(&call.name) == name.as_ref());
-        let call = self.pending.remove(by_id.or_else(by_name).unwrap_or(0));
-        Ok(call.map(|call| call.id).or(id).unwrap_or_else(|| self.next_id()))
-    }
-
-    fn next_id(&mut self) -> String {
-        self.ids += 1;
-        format!("call{:05}", self.ids)
-    }
+fn call(mut fields: Fields) -> Result<Value> {
+    let mut function = fields.require_object("function")?;
+    let written = json!({ "name": function.value("name"), "arguments": function.value("arguments") });
+    let call = json!({ "id": filled(&mut fields, "id")?, "function": written });
+    function.pass(&["index"]);
+    fields.pass(&["index", "type"]);
+    function.finish().and(fields.finish()).map(|()| call)
 }

@@ -98,9 +98,12 @@ impl Request {
 
     fn read_chat(mut self) -> Result<Self> {
         let tools = self.fields.list("tools", MOST_TOOLS, Tool::read)?;
-        let Some(conversation) = messages::read(&mut self.fields)? else { return Ok(self) };
-        self.settings.options = self.settings.options.tools(tools).continue_reply(conversation.ends_within_reply());
-        Ok(Self { subject: Some(Subject::Chat(conversation.messages("", "messages")?)), ..self })
+        let (messages, continues) = messages::read(&mut self.fields)?;
+        if continues && self.settings.has_schema {
+            return Err(ApiError::unsupported("format", "cannot hold a reply that the last message has begun"));
+        }
+        self.settings.options = self.settings.options.tools(tools).continue_reply(continues);
+        Ok(Self { subject: (!messages.is_empty()).then_some(Subject::Chat(messages)), ..self })
     }
 
     fn read_generate(mut self) -> Result<Self> {

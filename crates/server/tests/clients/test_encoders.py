@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import openai
 import pytest
-from conftest import KEY, LIBRARY, serve
+from conftest import KEY, LIBRARY, install_random, serve
 
 EXPECTED = json.loads((LIBRARY / "embedding/expected.json").read_text())
 TEXTS, MEAN = EXPECTED["texts"], EXPECTED["bert_mean"]
@@ -163,15 +163,28 @@ def vocabulary(folder: Path) -> dict[str, int]:
     return json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
 
 
-def test_a_generators_tokens_are_those_that_it_is_given(http: httpx.Client, client: openai.OpenAI) -> None:
+def test_each_client_has_its_own_default_for_special_tokens(tmp_path: Path) -> None:
     ids = [vocabulary(LIBRARY)[name] for name in ["<s>", "a", "b"]]
-    reply = post(http, "/tokenize", model="random", prompt="ab", return_token_strs=True)
-    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids, 3, 256)
-    assert reply["token_strs"] == ["<s>", "a", "b"]
-    assert post(http, "/tokenize", model="random", content="ab")["tokens"] == ids[1:]
-    assert post(http, "/tokenize", model="random", content="ab", add_special=True)["tokens"] == ids
+    install_random(tmp_path / "model")
+    single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    frame = {"type": "TemplateProcessing", "single": single, "pair": single}
+    frame["special_tokens"] = {"<s>": {"id": "<s>", "ids": ids[:1], "tokens": ["<s>"]}}
+    tokenizer = json.loads((LIBRARY / "tokenizer.json").read_text()) | {"post_processor": frame}
+    (tmp_path / "model/tokenizer.json").write_text(json.dumps(tokenizer))
+    with serve(tmp_path / "model") as (_, address), httpx.Client(base_url=address) as http:
+        reply = post(http, "/tokenize", prompt="ab", return_token_strs=True)
+        assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids, 3, 256)
+        assert reply["token_strs"] == ["<s>", "a", "b"]
+        for body in [{"content": "ab"}, {"prompt": "ab", "add_special_tokens": False}]:
+            assert post(http, "/tokenize", **body)["tokens"] == ids[1:]
+        for body in [{"content": "ab", "add_special": True}, {"prompt": "<s>ab"}]:
+            assert post(http, "/tokenize", **body)["tokens"] == ids
+        assert [token["id"] for token in post(http, "/tokenize", inputs="ab")[0]] == ids
+
+
+def test_a_generators_tokens_are_those_that_it_is_given(http: httpx.Client, client: openai.OpenAI) -> None:
     assert post(http, "/tokenize", model="random", content="")["tokens"] == []
-    assert post(http, "/tokenize", model="random", prompt="a" * 9999)["count"] == 10_000
+    assert post(http, "/tokenize", model="random", prompt="a" * 9999)["count"] == 9999
     pieces = post(http, "/tokenize", model="tagged", content="aé<|end|>", with_pieces=True)["tokens"]
     assert [it["piece"] for it in pieces] == ["a", [0xC3], [0xA9], "<|end|>"]
 

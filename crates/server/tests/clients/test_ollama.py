@@ -101,33 +101,34 @@ def test_an_agent_calls_tools_and_goes_on_from_their_results(client: ollama.Clie
 
 
 @pytest.mark.parametrize(
-    ("ids", "results", "answered"),
+    ("ids", "results"),
     [
-        ([None, None], [{}, {}], ["call00001", "call00002"]),
-        ([None, None], [{"tool_name": "clock"}, {"tool_name": "weather"}], ["call00002", "call00001"]),
-        ([None, None], [{"tool_call_id": "lost"}, {"tool_call_id": "gone"}], ["call00001", "call00002"]),
-        (["aaaaaaaaa", "bbbbbbbbb"], [{"tool_call_id": "bbbbbbbbb"}, {}], ["bbbbbbbbb", "aaaaaaaaa"]),
+        ([None, None], {"rain": {}, "noon": {}}),
+        ([None, None], {"noon": {"tool_name": "clock"}, "rain": {"tool_name": "weather"}}),
+        ([None, None], {"rain": {"tool_call_id": "lost"}, "noon": {"tool_call_id": "gone"}}),
+        (["a", "b"], {"noon": {"tool_call_id": "b"}, "rain": {"tool_call_id": "a"}}),
     ],
 )
 def test_a_result_finds_its_call_by_id_or_name_or_order(
-    agents_address: str, assert_was_prompt: Callable, salt: Json, ids: list, results: list, answered: list
+    agents_address: str, assert_was_prompt: Callable, salt: Json, ids: list, results: dict[str, Json]
 ) -> None:
-    def conversation(ids: list, thinking: str, results: list[Json]) -> list[Json]:
+    def conversation(thinking: str, results: dict[str, Json]) -> list[Json]:
         functions = [{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "clock", "arguments": {}}]
         calls = [{"id": id, "function": function} for id, function in zip(ids, functions, strict=True)]
         turn = {"role": "assistant", thinking: "Hm.", "content": "Wait.", "tool_calls": calls}
-        # Each is longer than a page, so that the cache tells whether what comes before it is the same.
-        return [*QUESTION, turn, *({"role": "tool", "content": "r" * 70} | result for result in results)]
+        # Each is longer than a page, so that the cache tells whether they are in the same order.
+        return [*QUESTION, turn, *({"role": "tool", "content": text * 20} | it for text, it in results.items())]
 
-    body = {"model": "tagged", "messages": conversation(ids, "thinking", results), "options": salt}
-    reply = httpx.post(f"{agents_address}/api/chat", json=body | {"stream": False}, headers=AUTHORIZATION)
-    same = conversation(sorted(answered), "reasoning_content", [{"tool_call_id": id} for id in answered])
-    assert_was_prompt(reply.json()["prompt_eval_count"], same)
+    body = {"model": "tagged", "messages": conversation("thinking", results), "options": salt, "stream": False}
+    reply = httpx.post(f"{agents_address}/api/chat", json=body, headers=AUTHORIZATION).json()
+    assert_was_prompt(reply["prompt_eval_count"], conversation("reasoning_content", {"rain": {}, "noon": {}}))
 
 
 def test_a_last_message_of_the_assistants_is_continued(client: ollama.Client) -> None:
     begun = [*QUESTION, {"role": "assistant", "content": "It is "}]
     assert ask(client, "bare", messages=begun) == ("", "warm.", [], "stop")
+    assert ask(client, "bare", messages=begun, tools=[weather]) == ("", "warm.", [], "stop")
+    assert "'format'" in refusal(lambda: client.chat("bare", begun, format="json"))
 
 
 def test_a_format_holds_the_content(client: ollama.Client) -> None:
@@ -138,6 +139,7 @@ def test_a_format_holds_the_content(client: ollama.Client) -> None:
     thinking, content, _, reason = ask(client, format=Forecast.model_json_schema())
     assert Forecast.model_validate_json(content) and (thinking, reason) == (THOUGHT, "stop")
     assert isinstance(json.loads(ask(client, format="json")[1]), dict)
+    assert ask(client, format="json", messages=[*QUESTION, {"role": "assistant"}]) == ask(client, format="json")
     assert ask(client, format="") == ask(client)
     assert "'format'" in refusal(lambda: client.chat("tagged", QUESTION, format={"type": "colour"}))
 
