@@ -97,7 +97,8 @@ pub fn size(text: &str) -> Result<u64, String> {
 mod tests {
     #[test]
     fn a_size_needs_a_unit() {
-        let sizes = [("0", 0), ("7B", 7), ("150MB", 150_000_000), ("1.5 GiB", 3 << 29), ("20g", 20_000_000_000)];
+        let sizes =
+            [("0", 0), ("7B", 7), ("150MB", 150_000_000), ("1.5 GiB", 3 << 29), ("20g", 20_000_000_000)];
         for (text, bytes) in sizes {
             assert_eq!(super::size(text), Ok(bytes), "{text}");
         }

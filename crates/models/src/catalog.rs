@@ -188,7 +188,10 @@ pub fn offline_base(location: &Location) -> Result<Option<Location>> {
 pub(crate) fn encoder_family(model: &Location) -> Result<String> {
     let name = match model {
         Location::Gguf(path) => Gguf::read_metadata(path)?.string("general.architecture")?.map(printable),
-        _ => settings(&model.folder().join("config.json"))?.get("model_type").and_then(Value::as_str).map(printable),
+        _ => settings(&model.folder().join("config.json"))?
+            .get("model_type")
+            .and_then(Value::as_str)
+            .map(printable),
     };
     Ok(name.unwrap_or_default())
 }

@@ -54,7 +54,11 @@ impl Summary {
         Ok(Self {
             family,
             is_gguf: matches!(model, Location::Gguf(_)),
-            modified: location.path().metadata().and_then(|it| it.modified()).unwrap_or(SystemTime::UNIX_EPOCH),
+            modified: location
+                .path()
+                .metadata()
+                .and_then(|it| it.modified())
+                .unwrap_or(SystemTime::UNIX_EPOCH),
             parameters: counts.values().copied().fold(0, u64::saturating_add),
             format: counts.iter().max_by_key(|&(_, count)| count).map_or("", |(name, _)| name),
             bytes: graph.weights().iter().map(WeightInfo::bytes).fold(0, u64::saturating_add),

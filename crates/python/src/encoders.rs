@@ -24,7 +24,8 @@ pub struct Keywords {
 
 impl Keywords {
     fn options(self) -> (EmbedOptions, Arc<AtomicBool>) {
-        let Self { prompt_name, prompt, input_type, max_tokens_per_doc, dimensions, truncate, normalize } = self;
+        let Self { prompt_name, prompt, input_type, max_tokens_per_doc, dimensions, truncate, normalize } =
+            self;
         let cancel = Arc::default();
         let options =
             EmbedOptions::new().truncate(truncate).normalize(normalize).cancel_flag(Arc::clone(&cancel));

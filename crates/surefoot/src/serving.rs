@@ -16,7 +16,9 @@ pub use surefoot_text::reading::Nesting;
 pub use surefoot_text::tokenizer::{EncodeOptions, Encoded, Tokenizer};
 
 use crate::devices::Request;
-use crate::{AnyModel, ChatAbilities, Device, EmbedOptions, Embedder, Error, Model, ModelBuilder, Result, Task};
+use crate::{
+    AnyModel, ChatAbilities, Device, EmbedOptions, Embedder, Error, Model, ModelBuilder, Result, Task,
+};
 
 /// A builder of the same settings for the model `name`.
 pub fn renamed(builder: &ModelBuilder<AnyModel>, name: &str) -> ModelBuilder<AnyModel> {
@@ -45,7 +47,7 @@ pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<
     let sizing = builder.load_options()?.sizing;
     let mut summary = Summary::read(location, sizing.quant)?;
     if Task::of(location)? == Task::Generate {
-        summary.context = sizing.context.unwrap_or(summary.context.min(sizing.longest_context));
+        summary.context = sizing.ample_context(summary.context);
     }
     Ok(summary)
 }
@@ -74,7 +76,8 @@ impl ChatSummary {
 
     fn of_language(language: &Language) -> Result<Option<Self>> {
         let format = language.has_template().then(|| language.chat()).transpose()?;
-        Ok(format.map(|it| Self { template: it.template().source().into(), thinks: ChatAbilities::of(it).thinks }))
+        Ok(format
+            .map(|it| Self { template: it.template().source().into(), thinks: ChatAbilities::of(it).thinks }))
     }
 }
 

@@ -194,7 +194,8 @@ impl Models {
     async fn unload_expired(self: &Arc<Self>) {
         let (turn, models) = (Arc::clone(&self.loading).lock_owned().await, Arc::clone(self));
         let unload = move |_: &_| {
-            let (_turn, expired) = (turn, models.offers.iter().filter(|offer| models.time_left(offer).is_zero()));
+            let (_turn, expired) =
+                (turn, models.offers.iter().filter(|offer| models.time_left(offer).is_zero()));
             expired.for_each(|offer| _ = models.unload(offer));
             Ok(())
         };
@@ -203,7 +204,8 @@ impl Models {
 
     pub async fn unload_when_idle(self: Arc<Self>) {
         while self.best_device.is_some() {
-            tokio::time::sleep((self.idle / 4).clamp(Duration::from_millis(100), Duration::from_secs(1))).await;
+            tokio::time::sleep((self.idle / 4).clamp(Duration::from_millis(100), Duration::from_secs(1)))
+                .await;
             self.unload_expired().await;
         }
     }

@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
 use surefoot::serving::{ChatSummary, Location, Summary};
 use surefoot::{
-    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Reranker, Stream, Task, given, serving,
+    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Reranker, Stream, Task, given,
+    serving,
 };
 
 use super::driver::{Driver, Job, Updates};
@@ -72,7 +73,8 @@ impl Offer {
         loaded: Option<Loaded>,
     ) -> Self {
         let is_on_demand = loaded.is_none();
-        let state = State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now(), keep_alive: None };
+        let state =
+            State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now(), keep_alive: None };
         Self {
             name,
             builder,

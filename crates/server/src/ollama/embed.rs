@@ -16,12 +16,14 @@ use crate::http::response::{self, with_list};
 use crate::retrieval::{Usage, compute, embed_options, refusal, texts};
 
 pub async fn embed(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Response> {
-    let inputs = fields.value("input").filter(|input| input != "").map(|input| texts("input", input)).transpose()?;
+    let inputs =
+        fields.value("input").filter(|input| input != "").map(|input| texts("input", input)).transpose()?;
     // Go's clients write 0 for a number that they leave out.
     let dimensions = fields.count("dimensions", 0, usize::MAX)?.filter(|&dimensions| dimensions > 0);
     let options = given!(embed_options(&mut fields, &app.models)?.normalize(true), dimensions: dimensions);
     answer(&app, fields, ("input", inputs.unwrap_or_default()), options, |document, vectors| {
-        let vectors: Vec<_> = vectors.iter().map(|it| serde_json::to_string(it).unwrap_or_default()).collect();
+        let vectors: Vec<_> =
+            vectors.iter().map(|it| serde_json::to_string(it).unwrap_or_default()).collect();
         with_list(&document, "embeddings", &vectors)
     })
     .await
@@ -55,7 +57,8 @@ async fn answer(
     compute(app, Arc::clone(&target.offer), options, move |lease, options| {
         let vectors = lease.embedder()?.embed(&inputs, options).map_err(|error| refusal(name, error))?;
         let Usage { used, dropped } = Usage::count(lease, vectors.token_counts());
-        let document = json!({ "model": target.name, "prompt_eval_count": used, "truncated_tokens": dropped });
+        let document =
+            json!({ "model": target.name, "prompt_eval_count": used, "truncated_tokens": dropped });
         let document = merged(merged(document, target.durations()), lease.provenance());
         Ok(response::json_text(write(document, &vectors)))
     })

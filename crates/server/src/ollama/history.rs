@@ -46,5 +46,7 @@ impl History {
 
 fn parse(numbers: Vec<u32>) -> Option<(String, Vec<String>)> {
     let text: String = numbers.into_iter().map(char::from_u32).collect::<Option<_>>()?;
-    serde_json::from_str(&text).ok().filter(|(_, turns): &(String, Vec<String>)| turns.len().is_multiple_of(2))
+    serde_json::from_str(&text)
+        .ok()
+        .filter(|(_, turns): &(String, Vec<String>)| turns.len().is_multiple_of(2))
 }

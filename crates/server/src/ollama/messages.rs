@@ -26,7 +26,9 @@ pub fn read(fields: &mut Fields) -> Result<(Vec<Message>, bool)> {
 pub fn refuse_images(fields: &mut Fields) -> Result<()> {
     match fields.value("images") {
         Some(Value::Array(images)) if images.is_empty() => Ok(()),
-        Some(_) => Err(ApiError::unsupported(&fields.path("images"), "is not supported: models here read only text")),
+        Some(_) => {
+            Err(ApiError::unsupported(&fields.path("images"), "is not supported: models here read only text"))
+        }
         None => Ok(()),
     }
 }

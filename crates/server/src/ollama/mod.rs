@@ -65,7 +65,8 @@ async fn pull(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Respons
 }
 
 async fn unmanaged() -> ApiError {
-    let message = format!("{FIXED_MODELS}No request can add, change or remove one: start it again with others.");
+    let message =
+        format!("{FIXED_MODELS}No request can add, change or remove one: start it again with others.");
     ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", message)
 }
 

@@ -52,7 +52,9 @@ impl Settings {
         let schema = match fields.value("format") {
             Some(schema @ Value::Object(_)) => Some(schema),
             Some(format) if format == "json" => Some(json!({ "type": "object" })),
-            Some(format) if format != "" => return Err(fields.invalid("format", "must be \"json\" or a JSON Schema")),
+            Some(format) if format != "" => {
+                return Err(fields.invalid("format", "must be \"json\" or a JSON Schema"));
+            }
             _ => None,
         };
         // These only allow a prompt to be cut, which is never done.

@@ -83,7 +83,8 @@ impl Output {
     }
 
     fn last(&mut self, part: Part<'_>, reply: &Reply) -> Value {
-        let mut line = self.done(part, if reply.finish_reason() == FinishReason::Stop { "stop" } else { "length" });
+        let mut line =
+            self.done(part, if reply.finish_reason() == FinishReason::Stop { "stop" } else { "length" });
         line["prompt_eval_count"] = reply.prompt_tokens().len().into();
         line["prompt_eval_cached_count"] = reply.cached_tokens().into();
         line["prompt_eval_duration"] = nanoseconds(reply.prefill_time()).into();
@@ -132,7 +133,8 @@ impl Writer for Output {
         }
         let calls = end.as_deref().map(calls).unwrap_or_default();
         let is_empty = thinking.is_empty() && text.is_empty() && calls.is_empty() && logprobs.is_empty();
-        let line = (!is_empty).then(|| self.line(Part { thinking: &thinking, text: &text, calls, logprobs: &logprobs }));
+        let line = (!is_empty)
+            .then(|| self.line(Part { thinking: &thinking, text: &text, calls, logprobs: &logprobs }));
         line.into_iter().chain(end.map(|reply| self.last(Part::default(), &reply))).collect()
     }
 

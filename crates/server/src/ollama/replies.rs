@@ -69,7 +69,9 @@ async fn load_or_unload(app: &App, mut target: Target, request: Request) -> Resu
         if target.offer.task == Task::Generate {
             request.settings.check(lease.model().context())?;
         }
-        return Ok(Output::new(target, request.route, lease.provenance()).without_reply("load", request.is_streamed));
+        return Ok(
+            Output::new(target, request.route, lease.provenance()).without_reply("load", request.is_streamed)
+        );
     }
     if !target.offer.is_on_demand {
         let why = format!(
@@ -86,7 +88,9 @@ impl Request {
     fn new(settings: Settings, mut fields: Fields) -> Result<Self> {
         let think = fields.value("think");
         if think.as_ref().is_some_and(|think| !think.is_boolean() && !think.is_string()) {
-            return Err(fields.invalid("think", "must be true, false, or a level such as low, medium or high"));
+            return Err(
+                fields.invalid("think", "must be true, false, or a level such as low, medium or high")
+            );
         }
         if fields.text("template")?.is_some_and(|template| !template.is_empty()) {
             let why = "is not supported. Send the text that it would give as 'prompt', with 'raw'";
@@ -100,7 +104,10 @@ impl Request {
         let tools = self.fields.list("tools", MOST_TOOLS, Tool::read)?;
         let (messages, continues) = messages::read(&mut self.fields)?;
         if continues && self.settings.has_schema {
-            return Err(ApiError::unsupported("format", "cannot hold a reply that the last message has begun"));
+            return Err(ApiError::unsupported(
+                "format",
+                "cannot hold a reply that the last message has begun",
+            ));
         }
         self.settings.options = self.settings.options.tools(tools).continue_reply(continues);
         Ok(Self { subject: (!messages.is_empty()).then_some(Subject::Chat(messages)), ..self })
@@ -110,7 +117,8 @@ impl Request {
         let fields = &mut self.fields;
         refuse_images(fields)?;
         fields.only("suffix", json!(""))?;
-        let (prompt, is_raw) = (fields.text("prompt")?.unwrap_or_default(), fields.flag("raw")? == Some(true));
+        let (prompt, is_raw) =
+            (fields.text("prompt")?.unwrap_or_default(), fields.flag("raw")? == Some(true));
         let mut history = History::read(fields)?;
         if prompt.is_empty() {
             return Ok(Self { route: Route::Generate(None), ..self });
@@ -119,10 +127,18 @@ impl Request {
             if !history.is_empty() {
                 return Err(fields.invalid("raw", "cannot be used with 'system' or 'context'"));
             }
-            return Ok(Self { subject: Some(Subject::Raw(Input::Text(prompt))), route: Route::Generate(None), ..self });
+            return Ok(Self {
+                subject: Some(Subject::Raw(Input::Text(prompt))),
+                route: Route::Generate(None),
+                ..self
+            });
         }
         history.add(prompt);
-        Ok(Self { subject: Some(Subject::Chat(history.messages())), route: Route::Generate(Some(history)), ..self })
+        Ok(Self {
+            subject: Some(Subject::Chat(history.messages())),
+            route: Route::Generate(Some(history)),
+            ..self
+        })
     }
 
     /// Settles what depends on the model. Gives the subject, and whether thinking is to be avoided.
@@ -132,7 +148,9 @@ impl Request {
         let is_lone = |messages: &[Message]| messages.len() == 1 && matches!(self.route, Route::Generate(_));
         let subject = match subject {
             // As in Ollama, a base model continues the prompt.
-            Subject::Chat(messages) if is_lone(&messages) && !serving::has_template(model, lease.offer().adapter) => {
+            Subject::Chat(messages)
+                if is_lone(&messages) && !serving::has_template(model, lease.offer().adapter) =>
+            {
                 self.route = Route::Generate(None);
                 Subject::Raw(Input::Text(messages[0].content().into()))
             }

@@ -14,8 +14,16 @@ use crate::models::{Lease, Models, Offer};
 const LATEST: &str = ":latest";
 
 /// The units of Go's durations, in seconds.
-const UNITS: [(&str, f64); 8] =
-    [("ns", 1e-9), ("us", 1e-6), ("µs", 1e-6), ("μs", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)];
+const UNITS: [(&str, f64); 8] = [
+    ("ns", 1e-9),
+    ("us", 1e-6),
+    ("µs", 1e-6),
+    ("μs", 1e-6),
+    ("ms", 1e-3),
+    ("s", 1.0),
+    ("m", 60.0),
+    ("h", 3600.0),
+];
 
 pub struct Target {
     /// As the request has it.
@@ -40,7 +48,12 @@ impl Target {
         let name = name.ok_or_else(|| fields.invalid("model", "is missing. /api/tags lists the choices"))?;
         // A model of Ollama's own store is also found by the name that it has there.
         let bare = name.strip_suffix(LATEST).unwrap_or(&name);
-        let others = [bare.into(), format!("{bare}{LATEST}"), format!("ollama:{bare}"), format!("ollama:{bare}{LATEST}")];
+        let others = [
+            bare.into(),
+            format!("{bare}{LATEST}"),
+            format!("ollama:{bare}"),
+            format!("ollama:{bare}{LATEST}"),
+        ];
         let other = |error| others.iter().find_map(|name| models.named(name).ok()).ok_or(error);
         let offer = Arc::clone(models.named(&name).or_else(other)?);
         fields.pass(&["runner"]);
@@ -72,7 +85,8 @@ pub fn nanoseconds(time: Duration) -> u64 {
 fn keep_alive(fields: &mut Fields) -> Result<Option<Duration>> {
     let Some(value) = fields.value("keep_alive") else { return Ok(None) };
     let why = "must be a number of seconds, or a duration such as \"10m\" or \"1h30m\"";
-    let seconds = value.as_str().map_or(value.as_f64(), seconds).ok_or_else(|| fields.invalid("keep_alive", why))?;
+    let seconds =
+        value.as_str().map_or(value.as_f64(), seconds).ok_or_else(|| fields.invalid("keep_alive", why))?;
     Ok(Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)))
 }
 
@@ -97,7 +111,14 @@ fn seconds(text: &str) -> Option<f64> {
 mod tests {
     #[test]
     fn durations_are_read_as_go_writes_them() {
-        for (text, seconds) in [("0", 0.0), ("5m", 300.0), ("1h30m0s", 5400.0), ("1.5h", 5400.0), ("-1m", -60.0), ("250ms", 0.25)] {
+        for (text, seconds) in [
+            ("0", 0.0),
+            ("5m", 300.0),
+            ("1h30m0s", 5400.0),
+            ("1.5h", 5400.0),
+            ("-1m", -60.0),
+            ("250ms", 0.25),
+        ] {
             assert_eq!(super::seconds(text), Some(seconds), "{text}");
         }
         for text in ["", "-", "m", "5 m", "5d", "1h5", "1..2s", "NaN", "é"] {

@@ -40,8 +40,8 @@ pub fn routes() -> Router {
 /// The text, or the list of texts, that is the `value` of the parameter `name`.
 pub fn texts(name: &str, value: Value) -> Result<Vec<String>> {
     let list = if value.is_string() { Value::Array(vec![value]) } else { value };
-    let texts: Vec<String> =
-        serde_json::from_value(list).map_err(|_| ApiError::invalid(name, "must be a string or a list of strings"))?;
+    let texts: Vec<String> = serde_json::from_value(list)
+        .map_err(|_| ApiError::invalid(name, "must be a string or a list of strings"))?;
     check_count(name, texts.len(), MOST_INPUTS).map(|()| texts)
 }
 

@@ -59,7 +59,10 @@ impl Request {
     fn read(mut fields: Fields, offer: &Offer) -> Result<Self> {
         let request = if let Some(inputs) = fields.value("inputs") {
             let adds_special = fields.flag("add_special_tokens")?.unwrap_or(true);
-            Self::Inputs { texts: short_texts(inputs)?, framing: Framing::read(&mut fields, offer, adds_special)? }
+            Self::Inputs {
+                texts: short_texts(inputs)?,
+                framing: Framing::read(&mut fields, offer, adds_special)?,
+            }
         } else if let Some(text) = fields.text("content")? {
             fields.only("parse_special", json!(true))?;
             let (with_pieces, adds_special) = (fields.flag("with_pieces")?, fields.flag("add_special")?);

@@ -108,7 +108,9 @@ def refused(http: httpx.Client, route: str, **body: Any) -> str:
         ({"input_type": "passage"}, "the passage: "),
     ],
 )
-def test_a_text_gets_the_prefix_of_its_type(cutting: httpx.Client, given: dict[str, Any], prompt: str) -> None:
+def test_a_text_gets_the_prefix_of_its_type(
+    cutting: httpx.Client, given: dict[str, Any], prompt: str
+) -> None:
     reply = post(cutting, "/v1/embeddings", input=TEXTS, **given)
     expected = EXPECTED["xlm_prompts"]["queries" if prompt == "query: " else "vectors"]
     assert reply["prompt"] == prompt
@@ -128,7 +130,10 @@ def test_a_model_without_prompts_embeds_every_type_alike(http: httpx.Client) -> 
 
 def test_the_flag_cuts_texts_unless_a_request_forbids_it(cutting: httpx.Client) -> None:
     ranking = {"query": "a", "documents": TEXTS}
-    for route, body, name in [("/v1/embeddings", {"input": TEXTS}, "input"), ("/rerank", ranking, "documents")]:
+    for route, body, name in [
+        ("/v1/embeddings", {"input": TEXTS}, "input"),
+        ("/rerank", ranking, "documents"),
+    ]:
         assert post(cutting, route, **body)["usage"]["truncated_tokens"] > 400
         for forbids in [False, "NONE"]:
             assert refused(cutting, route, **body, truncate=forbids) == name
@@ -139,8 +144,12 @@ def test_each_client_gets_its_own_shape_of_ranking(http: httpx.Client) -> None:
     order = sorted(range(len(TEXTS)), key=lambda index: -scores[index])
     asked = {"query": EXPECTED["query"], "truncate_prompt_tokens": -1}
     for route in ["/rerank", "/v2/rerank"]:
-        reply = post(http, route, **asked, documents=TEXTS, rank_fields=["text"], return_documents=True, priority=0)
-        assert [(it["index"], it["document"]["text"]) for it in reply["results"]] == [(at, TEXTS[at]) for at in order]
+        reply = post(
+            http, route, **asked, documents=TEXTS, rank_fields=["text"], return_documents=True, priority=0
+        )
+        assert [(it["index"], it["document"]["text"]) for it in reply["results"]] == [
+            (at, TEXTS[at]) for at in order
+        ]
         assert reply["meta"]["tokens"]["input_tokens"] == reply["usage"]["total_tokens"] > 0 and reply["id"]
     for is_raw, values in [(False, scores), (True, logits)]:
         found = post(http, "/rerank", **asked, texts=TEXTS, raw_scores=is_raw, truncation_direction="Right")
@@ -148,7 +157,9 @@ def test_each_client_gets_its_own_shape_of_ranking(http: httpx.Client) -> None:
     for name, value in [("rank_fields", ["title"]), ("instruction", "Be fair."), ("max_chunks_per_doc", 9)]:
         assert refused(http, "/v2/rerank", query="a", documents=["b"], **{name: value}) == name
     later = {"query": "a", "documents": ["b"], "later": 1}
-    assert http.post("/rerank", json=later).headers["surefoot-ignored"] == refused(http, "/v1/rerank", **later)
+    assert http.post("/rerank", json=later).headers["surefoot-ignored"] == refused(
+        http, "/v1/rerank", **later
+    )
 
 
 def test_a_document_is_ranked_by_as_many_tokens_as_are_asked_for(http: httpx.Client) -> None:
@@ -156,7 +167,9 @@ def test_a_document_is_ranked_by_as_many_tokens_as_are_asked_for(http: httpx.Cli
     short = post(http, "/v2/rerank", query="b", documents=["a a a"])
     assert cut["results"] == short["results"] and cut["usage"]["truncated_tokens"] == 497
     # To allow a cut after 400 tokens is not to allow one at the model's limit.
-    assert refused(http, "/v2/rerank", query="b", documents=["a " * 500], max_tokens_per_doc=400) == "documents"
+    assert (
+        refused(http, "/v2/rerank", query="b", documents=["a " * 500], max_tokens_per_doc=400) == "documents"
+    )
 
 
 def vocabulary(folder: Path) -> dict[str, int]:
@@ -194,8 +207,13 @@ def test_a_generators_tokens_are_those_that_it_is_given(http: httpx.Client, clie
     assert post(http, "/tokenize", **chat)["count"] == usage.prompt_tokens
     assert refused(http, "/tokenize", **chat, add_generation_prompt=False) == "add_generation_prompt"
     assert refused(http, "/tokenize", model="tagged", content="a", parse_special=False) == "parse_special"
-    assert refused(http, "/tokenize", model="tagged", content="a" * 250_001, with_pieces=True) == "with_pieces"
-    assert (refused(http, "/tokenize", content="a"), refused(http, "/tokenize", model="tagged")) == ("model", "prompt")
+    assert (
+        refused(http, "/tokenize", model="tagged", content="a" * 250_001, with_pieces=True) == "with_pieces"
+    )
+    assert (refused(http, "/tokenize", content="a"), refused(http, "/tokenize", model="tagged")) == (
+        "model",
+        "prompt",
+    )
 
 
 def test_an_encoders_tokens_are_those_that_it_counts(http: httpx.Client, cutting: httpx.Client) -> None:
@@ -203,7 +221,9 @@ def test_an_encoders_tokens_are_those_that_it_counts(http: httpx.Client, cutting
     ids = vocabulary(LIBRARY / "embedding/bert_mean")
     [[first, _, second, last]] = post(http, "/tokenize", inputs="é A")
     assert first == {"id": ids["[CLS]"], "text": "[CLS]", "special": True, "start": None, "stop": None}
-    assert second == {"id": ids["a"], "text": "A", "special": False, "start": 3, "stop": 4} and last["special"]
+    assert (
+        second == {"id": ids["a"], "text": "A", "special": False, "start": 3, "stop": 4} and last["special"]
+    )
     assert refused(http, "/tokenize", inputs="a" * 250_001) == "inputs"
 
     for kind in ["query", "document"]:
@@ -216,10 +236,16 @@ def test_an_encoders_tokens_are_those_that_it_counts(http: httpx.Client, cutting
     ("route", "body"),
     [
         ("/v1/embeddings", {"input": "a", "input_type": "query", "prompt": "b", "output_dimension": 4}),
-        ("/v2/rerank", {"query": "a", "documents": ["b"], "top_n": 1, "max_tokens_per_doc": 1, "truncate": True}),
+        (
+            "/v2/rerank",
+            {"query": "a", "documents": ["b"], "top_n": 1, "max_tokens_per_doc": 1, "truncate": True},
+        ),
         ("/rerank", {"query": "a", "texts": ["b"], "raw_scores": True, "return_text": True}),
         ("/tokenize", {"model": "random", "content": "a", "add_special": True, "with_pieces": True}),
-        ("/tokenize", {"model": "random", "prompt": "a", "add_special_tokens": True, "return_token_strs": True}),
+        (
+            "/tokenize",
+            {"model": "random", "prompt": "a", "add_special_tokens": True, "return_token_strs": True},
+        ),
         ("/tokenize", {"model": "random", "messages": [{"role": "user", "content": "a"}], "tools": []}),
         ("/tokenize", {"inputs": ["a"], "add_special_tokens": False, "input_type": "query"}),
     ],

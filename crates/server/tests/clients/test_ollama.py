@@ -97,7 +97,12 @@ def test_an_agent_calls_tools_and_goes_on_from_their_results(client: ollama.Clie
 
     message = client.chat("tagged", QUESTION, tools=tools, options=GREEDY).message
     results = [{"role": "tool", "tool_name": "weather", "content": weather("Oslo")}, {"role": "tool"}]
-    assert ask(client, tools=tools, messages=[*QUESTION, message, *results]) == ("", "It is warm.", [], "stop")
+    assert ask(client, tools=tools, messages=[*QUESTION, message, *results]) == (
+        "",
+        "It is warm.",
+        [],
+        "stop",
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,9 +122,18 @@ def test_a_result_finds_its_call_by_id_or_name_or_order(
         calls = [{"id": id, "function": function} for id, function in zip(ids, functions, strict=True)]
         turn = {"role": "assistant", thinking: "Hm.", "content": "Wait.", "tool_calls": calls}
         # Each is longer than a page, so that the cache tells whether they are in the same order.
-        return [*QUESTION, turn, *({"role": "tool", "content": text * 20} | it for text, it in results.items())]
+        return [
+            *QUESTION,
+            turn,
+            *({"role": "tool", "content": text * 20} | it for text, it in results.items()),
+        ]
 
-    body = {"model": "tagged", "messages": conversation("thinking", results), "options": salt, "stream": False}
+    body = {
+        "model": "tagged",
+        "messages": conversation("thinking", results),
+        "options": salt,
+        "stream": False,
+    }
     reply = httpx.post(f"{agents_address}/api/chat", json=body, headers=AUTHORIZATION).json()
     assert_was_prompt(reply["prompt_eval_count"], conversation("reasoning_content", {"rain": {}, "noon": {}}))
 
@@ -139,7 +153,9 @@ def test_a_format_holds_the_content(client: ollama.Client) -> None:
     thinking, content, _, reason = ask(client, format=Forecast.model_json_schema())
     assert Forecast.model_validate_json(content) and (thinking, reason) == (THOUGHT, "stop")
     assert isinstance(json.loads(ask(client, format="json")[1]), dict)
-    assert ask(client, format="json", messages=[*QUESTION, {"role": "assistant"}]) == ask(client, format="json")
+    assert ask(client, format="json", messages=[*QUESTION, {"role": "assistant"}]) == ask(
+        client, format="json"
+    )
     assert ask(client, format="") == ask(client)
     assert "'format'" in refusal(lambda: client.chat("tagged", QUESTION, format={"type": "colour"}))
 
@@ -156,14 +172,21 @@ def test_generate_takes_a_system_message_a_context_or_a_raw_prompt(client: ollam
 
     raw = client.generate("tagged", "<|talk|>", raw=True, options=GREEDY)
     assert (raw.response, raw.prompt_eval_count, raw.eval_count, raw.context) == ("It is warm.", 1, 3, None)
-    for name, value in [("context", [1, 2]), ("suffix", "}"), ("template", "{{ .Prompt }}"), ("images", [b"a"])]:
+    for name, value in [
+        ("context", [1, 2]),
+        ("suffix", "}"),
+        ("template", "{{ .Prompt }}"),
+        ("images", [b"a"]),
+    ]:
         assert f"'{name}'" in refusal(lambda more={name: value}: client.generate("tagged", "a", **more))
     assert "'raw'" in refusal(lambda: client.generate("tagged", "a", raw=True, system="b"))
     picture = [QUESTION[0] | {"images": [b"a"]}]
     assert "'messages[0].images'" in refusal(lambda: client.chat("tagged", picture))
 
 
-def test_options_draw_the_tokens_that_openais_parameters_do(client: ollama.Client, http: httpx.Client) -> None:
+def test_options_draw_the_tokens_that_openais_parameters_do(
+    client: ollama.Client, http: httpx.Client
+) -> None:
     def drawn(**options: Any) -> str:
         return client.generate("random", "abc", raw=True, options={"num_predict": 24} | options).response
 
@@ -171,8 +194,13 @@ def test_options_draw_the_tokens_that_openais_parameters_do(client: ollama.Clien
     penalties = {"repeat_penalty": 3.0, "presence_penalty": 1.5, "frequency_penalty": 1.5}
     for given in [settings, settings | penalties]:
         body = {"model": "random", "prompt": "abc", "max_tokens": 24} | given
-        assert drawn(**given) == http.post(http.base_url.join("/v1/completions"), json=body).json()["choices"][0]["text"]
-    assert drawn(**settings, **penalties, repeat_last_n=0) == drawn(**settings) != drawn(**settings, **penalties)
+        assert (
+            drawn(**given)
+            == http.post(http.base_url.join("/v1/completions"), json=body).json()["choices"][0]["text"]
+        )
+    assert (
+        drawn(**settings, **penalties, repeat_last_n=0) == drawn(**settings) != drawn(**settings, **penalties)
+    )
     assert drawn(seed=-1, temperature=2) != drawn(seed=-1, temperature=2)
     neutral = {"mirostat": 0, "mirostat_tau": 5.0, "tfs_z": 1.0, "typical_p": 1, "num_ctx": 256}
     assert drawn(**settings, **neutral, num_gpu=99, num_thread=8, use_mmap=False) == drawn(**settings)
@@ -180,7 +208,13 @@ def test_options_draw_the_tokens_that_openais_parameters_do(client: ollama.Clien
     for endless in [-1, -2]:
         reply = client.generate("random", "abc", raw=True, options={"num_predict": endless})
         assert reply.prompt_eval_count + reply.eval_count >= 256 and reply.done_reason == "length"
-    for name, value in [("mirostat", 2), ("typical_p", 0.7), ("tfs_z", 0.9), ("repeat_last_n", 64), ("num_ctx", 257)]:
+    for name, value in [
+        ("mirostat", 2),
+        ("typical_p", 0.7),
+        ("tfs_z", 0.9),
+        ("repeat_last_n", 64),
+        ("num_ctx", 257),
+    ]:
         assert f"'options.{name}'" in refusal(lambda more={name: value}: drawn(**penalties, **more))
 
 
@@ -189,7 +223,10 @@ def test_the_last_line_counts_tokens_and_times(http: httpx.Client, salt: Json) -
     body = {"model": "tagged:latest", "messages": messages, "options": GREEDY | salt}
     streamed = http.post("/chat", json=body)
     assert streamed.headers["content-type"] == "application/x-ndjson"
-    cold, warm = json.loads(streamed.text.splitlines()[-1]), http.post("/chat", json=body | {"stream": False}).json()
+    cold, warm = (
+        json.loads(streamed.text.splitlines()[-1]),
+        http.post("/chat", json=body | {"stream": False}).json(),
+    )
     assert cold["message"] == {"role": "assistant", "content": ""} and cold["prompt_eval_cached_count"] == 0
     assert warm["prompt_eval_cached_count"] >= 192
     for line in [cold, warm]:
@@ -202,9 +239,14 @@ def test_the_last_line_counts_tokens_and_times(http: httpx.Client, salt: Json) -
 def test_log_probabilities_are_those_of_openais_route(client: ollama.Client, http: httpx.Client) -> None:
     asked = {"model": "random", "messages": QUESTION, "logprobs": True, "top_logprobs": 3}
     body = asked | {"temperature": 0, "max_tokens": 5}
-    expected = http.post(http.base_url.join("/v1/chat/completions"), json=body).json()["choices"][0]["logprobs"]
+    expected = http.post(http.base_url.join("/v1/chat/completions"), json=body).json()["choices"][0][
+        "logprobs"
+    ]
     options = {"temperature": 0, "num_predict": 5}
-    for lines in [[client.chat(**asked, options=options)], client.chat(**asked, options=options, stream=True)]:
+    for lines in [
+        [client.chat(**asked, options=options)],
+        client.chat(**asked, options=options, stream=True),
+    ]:
         found = [scored for line in lines for scored in line.logprobs or []]
         for scored, same in zip(found, expected["content"], strict=True):
             assert (scored.token, scored.logprob) == (same["token"], pytest.approx(same["logprob"], abs=0.02))
@@ -233,7 +275,7 @@ def test_vectors_are_those_of_sentence_transformers(client: ollama.Client) -> No
 
 @pytest.fixture
 def fresh(models: Path, tmp_path: Path) -> Iterator[ollama.Client]:
-    """A server of a folder that has had no request, and of a model with no template that is loaded at the start."""
+    """A new server of a folder, and of a model with no template that is loaded at the start."""
     install_random(tmp_path / "base")
     (tmp_path / "base/tokenizer_config.json").write_text("{}")
     shutil.copytree(models, tmp_path / "folder")
@@ -251,7 +293,9 @@ def test_models_are_listed_and_shown_without_being_loaded(fresh: ollama.Client, 
     assert len({model.digest for model in listed.values()}) == len(listed)
     tagged = listed["tagged:latest"]
     assert (tagged.details.family, tagged.details.format) == ("llama", "safetensors")
-    assert tagged.size == pytest.approx((tmp_path / "folder/tagged/model.safetensors").stat().st_size, rel=0.05)
+    assert tagged.size == pytest.approx(
+        (tmp_path / "folder/tagged/model.safetensors").stat().st_size, rel=0.05
+    )
     for name, capabilities, key, context in [
         ("tagged", ["completion", "tools", "thinking"], "llama.context_length", 2048),
         (base, ["completion"], "llama.context_length", 256),
@@ -274,7 +318,9 @@ def test_keep_alive_says_how_long_a_model_stays(fresh: ollama.Client, tmp_path: 
 
     assert fresh.chat("tagged").done_reason == "load" and minutes_left() == pytest.approx(60, abs=5)
     assert loaded(fresh)["tagged:latest"].context_length == 2048
-    assert [line.done_reason for line in fresh.generate("tagged", keep_alive="1h30m", stream=True)] == ["load"]
+    assert [line.done_reason for line in fresh.generate("tagged", keep_alive="1h30m", stream=True)] == [
+        "load"
+    ]
     assert minutes_left() == pytest.approx(90, abs=5)
     assert fresh.chat("tagged", QUESTION, keep_alive=-1).done and minutes_left() > 1e6
     assert fresh.generate("tagged", keep_alive=0).done_reason == "unload"
@@ -297,9 +343,14 @@ def test_models_cannot_be_managed(client: ollama.Client, http: httpx.Client) -> 
 
 def test_every_route_is_behind_the_key_and_the_origin(address: str, http: httpx.Client) -> None:
     posted = ["chat", "generate", "embed", "embeddings", "show", "pull", "create", "copy", "push", "blobs/a"]
-    for method, route in [*(("POST", it) for it in posted), *(("GET", it) for it in ["tags", "ps", "version"])]:
+    for method, route in [
+        *(("POST", it) for it in posted),
+        *(("GET", it) for it in ["tags", "ps", "version"]),
+    ]:
         keyless = httpx.request(method, f"{address}/api/{route}", json={"model": "tagged"})
-        foreign = http.request(method, route, json={"model": "tagged"}, headers={"Origin": "http://localhost:1"})
+        foreign = http.request(
+            method, route, json={"model": "tagged"}, headers={"Origin": "http://localhost:1"}
+        )
         assert (keyless.status_code, foreign.status_code) == (401, 403)
         assert "key" in keyless.json()["error"] and "--allow-origin" in foreign.json()["error"]
 
@@ -307,12 +358,22 @@ def test_every_route_is_behind_the_key_and_the_origin(address: str, http: httpx.
 def test_what_is_not_known_is_named_in_a_header(http: httpx.Client) -> None:
     options = {"num_predict": 1, "novelty": 1, "num_gpu": 1}
     body = {"model": "tagged", "messages": [QUESTION[0] | {"mood": "calm"}], "options": options, "later": 1}
-    assert http.post("/chat", json=body).headers["surefoot-ignored"] == "later, messages[].mood, options.novelty"
+    assert (
+        http.post("/chat", json=body).headers["surefoot-ignored"] == "later, messages[].mood, options.novelty"
+    )
 
 
 SHARED = {"model": "tagged", "stream": False, "keep_alive": "5m", "think": True, "format": "json"}
 SHARED |= {"logprobs": True, "top_logprobs": 1, "truncate": False, "shift": False, "template": ""}
-OPTIONS = {"temperature": 0.5, "top_k": 1, "top_p": 0.5, "min_p": 0.5, "seed": 1, "stop": ["zz"], "num_predict": 1}
+OPTIONS = {
+    "temperature": 0.5,
+    "top_k": 1,
+    "top_p": 0.5,
+    "min_p": 0.5,
+    "seed": 1,
+    "stop": ["zz"],
+    "num_predict": 1,
+}
 OPTIONS |= {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "repeat_last_n": -1}
 OPTIONS |= {"num_ctx": 8, "mirostat": 0, "tfs_z": 1, "typical_p": 1, "penalize_newline": True}
 CALL = {"id": "a", "function": {"name": "clock", "arguments": {}}}
@@ -325,7 +386,15 @@ TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {}}}]
 REQUESTS = {
     "/chat": SHARED | {"options": OPTIONS, "messages": MESSAGES, "tools": TOOLS},
     "/generate": SHARED
-    | {"options": OPTIONS, "prompt": "a", "system": "b", "suffix": "", "raw": False, "context": [], "images": []},
+    | {
+        "options": OPTIONS,
+        "prompt": "a",
+        "system": "b",
+        "suffix": "",
+        "raw": False,
+        "context": [],
+        "images": [],
+    },
     "/embed": {"model": EMBEDDER, "input": ["a"], "truncate": True, "dimensions": 4, "options": {}},
     "/embeddings": {"model": EMBEDDER, "prompt": "a", "keep_alive": 300},
     "/show": {"model": "tagged"},

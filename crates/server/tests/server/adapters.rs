@@ -46,9 +46,12 @@ fn an_adapter_goes_to_the_one_model_that_it_can_be_meant_for() {
         tiny::install("llama_3", path(name).as_ref());
         tiny::configure(path(name).as_ref(), "max_position_embeddings", context.into());
     }
-    for (name, base) in [("tuned", path("folder/second")), ("tuned@second", path("first")), ("stray", "a/b".into())] {
+    for (name, base) in
+        [("tuned", path("folder/second")), ("tuned@second", path("first")), ("stray", "a/b".into())]
+    {
         let (from, to) = (tiny::adapter("llama_3"), top.path().join(name));
-        let mut settings: Value = serde_json::from_slice(&fs::read(from.join("adapter_config.json")).unwrap()).unwrap();
+        let mut settings: Value =
+            serde_json::from_slice(&fs::read(from.join("adapter_config.json")).unwrap()).unwrap();
         settings["base_model_name_or_path"] = base.into();
         fs::create_dir(&to).unwrap();
         fs::write(to.join("adapter_config.json"), settings.to_string()).unwrap();
