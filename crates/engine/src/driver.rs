@@ -1,6 +1,6 @@
 //! Runs compiled programs: a [`Driver`] for one caller, and a [`SharedDriver`] for any number of threads.
 //!
-//! There is no thread of its own. Whoever needs a result takes the program for a turn, which serves everyone's
+//! Steps have no thread of their own. Whoever needs a result takes the program for a turn, which serves everyone's
 //! work; the others sleep until that turn is over. The work is not locked while the device computes, so
 //! submitting and cancelling never wait for a step.
 
@@ -84,15 +84,19 @@ impl Driver {
 
     /// Keeps the device's queue full with what `plan` gives, and then waits for the oldest step. False if there is
     /// no new output.
-    fn turn<W: Work>(&mut self, mut plan: impl FnMut(&mut Step) -> bool) -> Result<bool> {
+    fn turn<W: Work>(&mut self, mut plan: impl FnMut(&mut Step) -> (bool, Option<Errand>)) -> Result<bool> {
         // A profile pairs each output with its step, so it has one at a time.
         let depth = if self.profile.is_some() { 1 } else { STEPS_IN_FLIGHT };
         // A result that is ready is handed over first. So a back end that computes within `run`
         // never has a step queued ahead, which would delay each token and be wasted at the end.
         while self.in_flight < depth
             && (W::IS_FED_BETWEEN_TURNS || self.in_flight == 0 || !self.program.is_ready()?)
-            && plan(&mut self.step)
         {
+            let (has_step, errand) = plan(&mut self.step);
+            errand.map_or(Ok(()), |errand| errand(&mut *self.program))?;
+            if !has_step {
+                break;
+            }
             self.start()?;
             if W::IS_FED_BETWEEN_TURNS && self.in_flight < depth {
                 return Ok(false);
@@ -106,6 +110,9 @@ impl Driver {
     }
 }
 
+/// Work with a program that is not a step. An error puts the device out of use.
+pub type Errand = Box<dyn FnOnce(&mut dyn Program) -> Result<()>>;
+
 /// What decides the steps of a [`SharedDriver`], and takes their outputs.
 pub trait Work {
     /// Its callers add about a step's worth before each turn. A turn then starts one step, however far the device
@@ -114,6 +121,11 @@ pub trait Work {
 
     /// Fills `step`. False if there is nothing to do, or nothing until a step completes.
     fn plan(&mut self, step: &mut Step) -> bool;
+
+    /// What must be done before another step starts, even one that is planned already.
+    fn take_errand(&mut self) -> Option<Errand> {
+        None
+    }
 
     /// Takes in the output of the oldest step that is not complete. An error puts the device out of use.
     fn complete(&mut self, output: &Output) -> Result<()>;
@@ -129,6 +141,8 @@ pub struct State<W> {
     /// `None` during a turn.
     driver: Option<Box<Driver>>,
     sleepers: usize,
+    /// Threads that get the program before the next turn does.
+    borrowers: usize,
 }
 
 /// A [`Driver`] with its work. See the module's description.
@@ -139,7 +153,7 @@ pub struct SharedDriver<W> {
 
 impl<W: Work> SharedDriver<W> {
     pub fn new(driver: Driver, work: W) -> Self {
-        let state = State { work, failure: None, driver: Some(Box::new(driver)), sleepers: 0 };
+        let state = State { work, failure: None, driver: Some(Box::new(driver)), sleepers: 0, borrowers: 0 };
         Self { state: Mutex::new(state), turn_over: Condvar::new() }
     }
 
@@ -158,14 +172,50 @@ impl<W: Work> SharedDriver<W> {
         if state.failure.is_some() || is_served(&state.work) {
             return;
         }
-        if let Some(driver) = state.driver.take() {
+        let is_free = state.borrowers == 0;
+        if let Some(driver) = state.driver.take_if(|_| is_free) {
             drop(state);
             let mut turn = Turn { shared: self, driver: Some(driver), result: None };
-            turn.result = turn.driver.as_mut().map(|it| it.turn::<W>(|step| self.lock().work.plan(step)));
+            let plan = |step: &mut Step| {
+                let work = &mut self.lock().work;
+                (work.plan(step), work.take_errand())
+            };
+            turn.result = turn.driver.as_mut().map(|it| it.turn::<W>(plan));
         } else {
-            state.sleepers += 1;
-            self.turn_over.wait(state).unwrap_or_else(PoisonError::into_inner).sleepers -= 1;
+            drop(self.sleep(state));
         }
+    }
+
+    /// Sleeps until a turn is over.
+    fn sleep<'a>(&self, mut state: MutexGuard<'a, State<W>>) -> MutexGuard<'a, State<W>> {
+        state.sleepers += 1;
+        state = self.turn_over.wait(state).unwrap_or_else(PoisonError::into_inner);
+        state.sleepers -= 1;
+        state
+    }
+
+    /// Has the program between two turns, and runs any errand that is due. No step starts between `look` and the end
+    /// of `then`, which is given what that saw. `None` if the device has failed, or fails now.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn borrow<S, T>(
+        &self,
+        look: impl FnOnce(&W) -> S,
+        then: impl FnOnce(S, &mut dyn Program) -> Result<T>,
+    ) -> Option<T> {
+        let mut state = self.lock();
+        state.borrowers += 1;
+        while state.driver.is_none() {
+            state = self.sleep(state);
+        }
+        state.borrowers -= 1;
+        state.failure.is_none().then_some(())?;
+        let (seen, errand) = (look(&state.work), state.work.take_errand());
+        let mut turn = Turn { shared: self, driver: state.driver.take(), result: None };
+        drop(state);
+        let program = &mut *turn.driver.as_mut()?.program;
+        let result = errand.map_or(Ok(()), |errand| errand(program)).and_then(|()| then(seen, program));
+        turn.result = Some(result.as_ref().map(|_| false).map_err(Clone::clone));
+        result.ok()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::model::Model;
 use crate::placement::Placement;
 use crate::sizing::{Layout, Sizer, slot_bytes};
 use crate::tensor_program::TensorProgram;
-use crate::upload::upload;
+use crate::upload::upload_seen;
 
 impl LoadOptions {
     /// Settles on the first device, from `opened` on, that takes the whole model. No weight moves.
@@ -70,7 +70,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());
 
     let read = || Language::load(location, options).inspect(|_| done("the text files are read"));
-    let (language, (mut placement, engine, forward)) = options.beside_tokenizer(read, |report| {
+    let (language, mut model) = options.beside_tokenizer(read, |report| {
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
         let (opened, layout, warning) = options.place(opened, &checkpoint)?;
@@ -78,19 +78,35 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
         let backend = Arc::clone(opened.backend());
-        let weights = upload(&*backend, &layout.graph, &layout.weights, options.upload_threads(), report)?;
+        #[cfg(not(target_family = "wasm"))]
+        let fingerprint = options.prompt_cache.fingerprint(&layout.graph);
+        #[cfg(not(target_family = "wasm"))]
+        let see = |index, first_row, bytes: &[u8]| fingerprint.add(index, first_row, bytes);
+        #[cfg(target_family = "wasm")]
+        let see = |_, _, _: &[u8]| ();
+        let all = (&layout.graph, &Vec::from_iter(0..layout.graph.weights().len())[..]);
+        let weights = upload_seen(&*backend, all, &layout.weights, options.upload_threads(), report, &see)?;
         done("the weights are on the device");
-        let engine = Engine::compile(&*backend, layout.plan.clone(), weights.clone())?;
+        let engine = Arc::new(Engine::compile(&*backend, layout.plan.clone(), weights.clone())?);
         if !options.sizing.checkpoints {
             engine.lock().work.forgo_checkpoints();
         }
         done("the program is compiled");
+        #[cfg(not(target_family = "wasm"))]
+        let writer = options.prompt_cache.attach(&engine, &backend.describe().id, &fingerprint)?;
         let warnings = checkpoint.warnings().iter().cloned().chain(warnings).collect();
         let placement = Placement::new(opened, &layout, warnings);
-        Ok((placement, engine, TensorProgram::new(backend, layout.graph, weights)))
+        Ok(Model {
+            #[cfg(not(target_family = "wasm"))]
+            writer,
+            engine,
+            forward: TensorProgram::new(backend, layout.graph, weights),
+            language: None,
+            placement,
+        })
     })?;
-    placement.warnings.extend(language.as_ref().and_then(Language::warning));
-    Ok(Arc::new(Model { placement, engine, forward, language }))
+    model.placement.warnings.extend(language.as_ref().and_then(Language::warning));
+    Ok(Arc::new(Model { language, ..model }))
 }
 
 /// The error for a model that is not made to generate.

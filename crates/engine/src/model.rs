@@ -1,5 +1,7 @@
 //! A model that is ready on a device.
 
+use std::sync::Arc;
+
 use surefoot_core::{Error, ErrorKind, Result};
 
 use crate::engine::Engine;
@@ -11,8 +13,11 @@ use crate::tensor_program::TensorProgram;
 /// Weights, a KV cache and a compiled program on one device. Any number of threads may use it at
 /// once, and their sequences are then computed in the same steps.
 pub struct Model {
+    /// Writes its prefixes to disk. Dropping it finishes that.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) writer: Option<crate::prompt_cache::Writer>,
     /// Its program and scheduler.
-    pub engine: Engine,
+    pub engine: Arc<Engine>,
     /// The same graph and weights, for logits that stay on the device. It has a cache of its own.
     pub forward: TensorProgram,
     pub(crate) language: Option<Language>,
@@ -33,7 +38,9 @@ impl Model {
 
     /// Returns when the prefixes of all replies that have ended are on disk, if they are kept there.
     #[cfg(not(target_family = "wasm"))]
-    pub fn flush_prompt_cache(&self) {}
+    pub fn flush_prompt_cache(&self) {
+        self.writer.iter().for_each(crate::prompt_cache::Writer::flush);
+    }
 
     /// What it knows of text with one of the [choices](crate::Lora::Choices) of adapter, or with none.
     pub fn language(&self, adapter: Option<u32>) -> Result<&Language> {

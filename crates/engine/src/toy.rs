@@ -8,9 +8,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Backend, Bindings, Buffer, CacheInfo, DeltaTables, DeviceInfo, DeviceKind, Error, ErrorKind, Format,
-    Graph, GraphBuilder, HeadOrder, Index, Limits, NOT_FINITE, Norm, NormKind, Output, PAGE_TOKENS, Plan,
-    Program, Projection, Result, SAMPLED, STEPS_IN_FLIGHT, StateInfo, Step, Value, WeightInfo,
+    Backend, Bindings, Buffer, CacheInfo, CachePart, DeltaTables, DeviceInfo, DeviceKind, Error, ErrorKind,
+    Format, Graph, GraphBuilder, HeadOrder, Index, Limits, NOT_FINITE, Norm, NormKind, Output, PAGE_TOKENS,
+    Plan, Program, Projection, Result, SAMPLED, STEPS_IN_FLIGHT, StateInfo, Step, SwapLayout, Value,
+    WeightInfo,
 };
 
 use crate::engine::Engine;
@@ -209,6 +210,43 @@ impl Program for ToyProgram {
         }
         self.sampled.clone_from(&output.tokens);
         self.outputs.push_back(output);
+        Ok(())
+    }
+
+    fn swap_layout(&self) -> Option<SwapLayout> {
+        // A slot is its length, its tokens, and zeros.
+        let slot = if self.slots.is_empty() { 0 } else { 4 * (1 + self.plan.limits().context) };
+        Some(SwapLayout::new("toy", vec![4 * PAGE_TOKENS; self.pools.len()], slot))
+    }
+
+    fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {
+        for (part, bytes) in parts {
+            let values = match *part {
+                CachePart::Page { table, page } => {
+                    self.pools[table][page as usize * PAGE_TOKENS..][..PAGE_TOKENS].to_vec()
+                }
+                CachePart::Slot(slot) => {
+                    [&[self.slots[slot as usize].len() as u32][..], &self.slots[slot as usize]].concat()
+                }
+            };
+            bytes.fill(0);
+            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(to, it)| *to = it.to_le_bytes());
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, parts: &[(CachePart, &[u8])]) -> Result<()> {
+        for &(part, bytes) in parts {
+            let values = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+            match part {
+                CachePart::Page { table, page } => {
+                    self.pools[table][page as usize * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(&values);
+                }
+                CachePart::Slot(slot) => {
+                    self.slots[slot as usize] = values[1..][..values[0] as usize].to_vec()
+                }
+            }
+        }
         Ok(())
     }
 

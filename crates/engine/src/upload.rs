@@ -36,6 +36,18 @@ pub fn upload_some(
     threads: usize,
     report: Report<'_>,
 ) -> Result<Vec<Buffer>> {
+    upload_seen(backend, (graph, indices), weights, threads, report, &|_, _, _| ())
+}
+
+/// As [`upload_some`], and shows each piece to `see`, with its weight's index and its first row.
+pub(crate) fn upload_seen(
+    backend: &dyn Backend,
+    (graph, indices): (&Graph, &[usize]),
+    weights: &Weights,
+    threads: usize,
+    report: Report<'_>,
+    see: &(dyn Fn(usize, usize, &[u8]) + Sync),
+) -> Result<Vec<Buffer>> {
     let infos: Vec<_> = indices.iter().map(|&index| &graph.weights()[index]).collect();
     let total = infos.iter().map(|weight| weight.bytes()).sum();
     report(0, total)?;
@@ -49,6 +61,7 @@ pub fn upload_some(
         {
             let moved = weights
                 .read(indices[*index], rows.clone(), &mut bytes)
+                .inspect(|()| see(indices[*index], rows.start, &bytes))
                 .and_then(|()| backend.upload(&buffers[*index], rows.start, &bytes))
                 .and_then(|()| {
                     let mut done = done.lock().unwrap_or_else(PoisonError::into_inner);

@@ -76,6 +76,10 @@ const FAMILIES: &[(&str, &str, &str)] = &[
     ("cache_pages", "gauge", "Pages of the KV cache, of 64 tokens each."),
     ("state_slots", "gauge", "Slots of recurrent state, each for one reply or one checkpoint."),
     ("evictions_total", "counter", "Times that a reply gave up its pages, to be computed again."),
+    ("stored_bytes", "gauge", "Bytes of prefixes that are kept in the host's memory or on disk."),
+    ("restored_tokens_total", "counter", "Tokens that came back to the device from there."),
+    ("dropped_bytes_total", "counter", "Bytes of prefixes that were not kept, for want of time or of room."),
+    ("damaged_files_total", "counter", "Files of the prompt cache that were read and refused."),
 ];
 
 /// The lines of each family.

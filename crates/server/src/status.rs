@@ -41,6 +41,13 @@ fn samples(app: &App) -> Samples {
         samples.add("model_memory_bytes", &[label, device], model.footprint().total());
         let Some(activity) = serving::activity(&model) else { continue };
         samples.add("evictions_total", &[label], activity.evictions);
+        samples.add("damaged_files_total", &[label], activity.stored.damaged_files);
+        for (tier, counts) in [("host", activity.stored.host), ("disk", activity.stored.disk)] {
+            let labels = [label, ("tier", tier)];
+            samples.add("stored_bytes", &labels, counts.bytes);
+            samples.add("restored_tokens_total", &labels, counts.restored_tokens);
+            samples.add("dropped_bytes_total", &labels, counts.dropped_bytes);
+        }
         for (name, state, count) in [
             ("sequences", "running", activity.running),
             ("sequences", "waiting", activity.waiting),

@@ -1,35 +1,44 @@
 //! Decides what each step computes. A plain state machine: it never touches a device or a clock.
 //!
-//! Sequences are served oldest first. One is admitted only when all before it have had their whole
-//! prompts planned, so each step holds a token of every decoding sequence, and then chunks of prompts.
-//! When pages run out, the youngest sequence gives up its own and is computed again later.
+//! Each step holds a token of every decoding sequence, and chunks of prompts. `admission` says which sequences run,
+//! and `pacing` how large the chunks are. When pages run out, the sequence that started last gives up its own and is
+//! computed again later.
 //! With recurrent state, no more sequences run than there are slots.
 
+#![cfg_attr(target_family = "wasm", allow(unused, reason = "a browser keeps no prefix beyond the device"))]
+
+mod admission;
 mod checkpoints;
 mod kv_cache;
+mod pacing;
 mod pool;
 mod request;
 mod sequence;
 mod steering;
+pub(crate) mod store;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use surefoot_core::{
     Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
 };
 
-use checkpoints::Outlook;
 pub use checkpoints::Partings;
+use kv_cache::KvCache;
 pub use kv_cache::{CacheSalt, window_pages};
-use kv_cache::{Cached, KvCache, Match};
+pub(crate) use kv_cache::{Scope, Storing};
 pub use pool::PageCounts;
+pub(crate) use pool::first_page;
 pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
 pub use steering::{Guide, Steering};
+use store::{Snapshot, Store, Transfer};
+pub use store::{StoreCounts, TierCounts};
 
-use crate::driver::Work;
+use crate::driver::{Errand, Work};
 
 /// Others may go on in a step that cuts a prompt for a checkpoint, if no more than this is left of that prompt.
 const SHORT_REST: usize = 2 * PAGE_TOKENS;
@@ -51,6 +60,8 @@ pub struct Activity {
     pub pages: PageCounts,
     /// How the slots of recurrent state are used.
     pub slots: PageCounts,
+    /// What is kept beyond the device.
+    pub stored: StoreCounts,
     /// Why the device cannot be used any more.
     pub failure: Option<Error>,
 }
@@ -62,13 +73,15 @@ pub struct Scheduler {
     adapters: usize,
     width: usize,
     cache: KvCache,
+    store: Option<Arc<dyn Store>>,
     takes_checkpoints: bool,
     /// No token is fed from this position on.
     hold: Option<usize>,
     sequences: BTreeMap<RequestId, Sequence>,
     next_id: u64,
-    /// Both oldest first, and all that run are older than all that wait.
+    /// In the order in which they started.
     running: Vec<RequestId>,
+    /// Oldest first.
     waiting: VecDeque<RequestId>,
     /// Whose each output is, for the steps that are planned and not complete. A ring.
     owners: [Vec<RequestId>; STEPS_IN_FLIGHT],
@@ -95,6 +108,7 @@ impl Scheduler {
             width: graph.shape(graph.output()).width,
             takes_checkpoints: !cache.keeps_every_position(),
             cache,
+            store: None,
             hold: None,
             sequences: BTreeMap::new(),
             next_id: 0,
@@ -116,6 +130,31 @@ impl Scheduler {
     /// Takes no checkpoints from now on, and so cuts no prompt for one. For work in which no prompt follows another.
     pub fn forgo_checkpoints(&mut self) {
         self.takes_checkpoints = false;
+    }
+
+    /// Gives prefixes to `store` from now on, and takes them from there.
+    pub(crate) fn use_store(&mut self, store: Arc<dyn Store>, storing: Storing) {
+        (self.store, self.cache.storing) = (Some(store), storing);
+    }
+
+    /// A prefix that the store should get [ahead](Storing::Ahead) of its leaving. It stays the answer until it is
+    /// [written](Scheduler::note_written), or other work changes the cache.
+    pub(crate) fn unwritten(&self) -> Option<Snapshot> {
+        self.cache.unwritten()
+    }
+
+    pub(crate) fn note_written(&mut self, snapshot: &Snapshot) {
+        self.cache.note_written(snapshot);
+    }
+
+    /// Whether the store has work that waits for the program.
+    pub(crate) fn has_transfers(&self) -> bool {
+        !self.cache.transfers.is_empty()
+    }
+
+    /// Whether no sequence runs or waits.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
     }
 
     /// Queues a request, or says why it can never run.
@@ -167,6 +206,7 @@ impl Scheduler {
             evictions: self.evictions,
             pages: self.cache.counts(),
             slots: self.cache.slot_counts(),
+            stored: self.store.as_ref().map(|store| store.counts()).unwrap_or_default(),
             failure: None,
         }
     }
@@ -188,81 +228,20 @@ impl Scheduler {
         self.steps_complete == self.steps_planned && self.running.iter().all(has_arrived)
     }
 
-    /// Moves the oldest waiting sequence to the running ones, if the step and the cache have room.
-    fn admit(&mut self, step: &Step) -> bool {
-        let Some(&id) = self.waiting.front() else { return false };
-        let sequence = &self.sequences[&id];
-        let tokens = &sequence.request.tokens;
-        if self.running.len() == self.limits.sequences
-            || step.tokens().len() == self.limits.tokens
-            || sequence.pending > 0
-        {
-            return false;
-        }
-        let scope = sequence.request.scope();
-        let alike = || {
-            let running = self.running.iter().map(|id| &self.sequences[id]);
-            running.filter(|other| scope.is_some() && other.request.scope() == scope)
-        };
-        let running = alike().map(|other| {
-            // Recurrent state is shared only through checkpoints, so then this only shows where prompts part.
-            let len = if self.cache.is_recurrent() { other.request.tokens.len() } else { other.settled };
-            Cached { tokens: &other.request.tokens[..len], tables: &other.held.tables }
-        });
-        let found = scope.map_or_else(Match::default, |scope| self.cache.find(tokens, scope, running));
-        // A page or a checkpoint that another sequence writes in this step can be shared in the next.
-        let is_writing_more = |other: &Sequence| {
-            let page_end = (found.len.max(other.settled) / PAGE_TOKENS + 1) * PAGE_TOKENS;
-            let end = match self.cache.is_recurrent() {
-                true => other.marks.iter().flatten().map(|mark| mark.at).find(|&at| at > found.len),
-                false => Some(page_end).filter(|&end| end <= other.planned),
-            };
-            end.is_some_and(|end| {
-                end < tokens.len() && other.request.tokens.get(..end) == Some(&tokens[..end])
-            })
-        };
-        if !step.tokens().is_empty() && alike().any(is_writing_more) {
-            return false;
-        }
-        // Leave each running sequence a page to grow into, or it would soon take this one's.
-        if !self.running.is_empty() && !self.cache.has_room(&found, tokens.len(), self.running.len()) {
-            return false;
-        }
-        let Some(sequence) = self.sequences.get_mut(&id) else { return false };
-        (sequence.planned, sequence.settled) = (found.len, found.len);
-        sequence.reused.get_or_insert(found.len);
-        let (reused, seen) = (found.len, found.seen);
-        sequence.held = self.cache.open(found, sequence.final_len);
-        if let (true, Some(scope), &Task::Generate { partings, .. }) =
-            (self.takes_checkpoints, scope, &sequence.request.task)
-        {
-            let (needs_cuts, step_tokens) = (self.cache.is_recurrent(), self.limits.tokens);
-            let outlook =
-                Outlook { partings, prompt_len: sequence.prompt_len, reused, seen, needs_cuts, step_tokens };
-            let mut marks = self.cache.plan_checkpoints(&sequence.request.tokens, scope, &outlook);
-            // With every slot taken by a sequence, a cut would be for nothing.
-            marks.retain(|_| !needs_cuts || self.running.len() + 1 < self.limits.state_slots);
-            sequence.marks = Some(marks);
-        }
-        sequence.reserve();
-        self.running.extend(self.waiting.pop_front());
-        true
-    }
-
-    /// Adds what it can of one running sequence to the step. Returns whether younger ones may follow it.
+    /// Adds what it can of one running sequence to the step. Returns whether waiting ones may follow it.
     fn feed(&mut self, index: usize, step: &mut Step) -> bool {
         let id = self.running[index];
-        let (room, outputs) =
-            (self.limits.tokens - step.tokens().len(), self.limits.outputs - step.wanted().len());
+        let room = self.allowance(index, self.limits.tokens - step.tokens().len());
+        let later = self.running.len() - index - 1;
+        let outputs = (self.limits.outputs - step.wanted().len()).saturating_sub(later);
+        let feedable = self.rest(&self.sequences[&id]);
         let Some(sequence) = self.sequences.get_mut(&id) else { return false };
         let start = sequence.planned;
-        let feedable =
-            sequence.feedable().min(self.hold.map_or(usize::MAX, |hold| hold.saturating_sub(start)));
         let (most, first_wanted) = match sequence.request.task {
             Task::Generate { .. } => (room, sequence.request.tokens.len() + sequence.pending - 1),
             Task::Score { chunk, .. } => (room.min(chunk), sequence.scored + sequence.pending),
         };
-        let wanted_end = (start + feedable.min(most)).min(first_wanted + outputs);
+        let wanted_end = (start + most).min(first_wanted + outputs);
         if wanted_end == start {
             return feedable == 0;
         }
@@ -309,7 +288,7 @@ impl Scheduler {
         if let Some(sequence) = self.sequences.get_mut(&id) {
             sequence.give_up_cache(id, &mut self.cache);
         }
-        self.waiting.push_front(id);
+        self.waiting.insert(self.waiting.partition_point(|&other| other < id), id);
         self.evictions += 1;
         true
     }
@@ -321,6 +300,9 @@ impl Scheduler {
         self.running.retain(|&other| other != id);
         if let Ok(index) = self.waiting.binary_search(&id) {
             self.waiting.remove(index);
+        }
+        if let Some(store) = &self.store {
+            store.note_end(id);
         }
     }
 }
@@ -337,14 +319,25 @@ impl Work for Scheduler {
         }
         step.clear();
         self.owners[self.steps_planned % STEPS_IN_FLIGHT].clear();
-        let mut index = 0;
-        while (index < self.running.len() || self.admit(step)) && self.feed(index, step) {
+        self.admit_short(step);
+        let (mut index, mut admits) = (0, true);
+        while index < self.running.len() || admits && self.admit_oldest(step) {
+            admits &= self.feed(index, step);
             index += 1;
         }
         self.cache.end_step();
         let has_work = !step.tokens().is_empty();
+        if !has_work && in_flight == 0 && self.waiting.iter().any(|id| self.sequences[id].is_fetching) {
+            self.cache.transfers.push(Transfer::Wait);
+        }
         self.steps_planned += usize::from(has_work);
         has_work
+    }
+
+    fn take_errand(&mut self) -> Option<Errand> {
+        let store = Arc::clone(self.store.as_ref().filter(|_| self.has_transfers())?);
+        let transfers = std::mem::take(&mut self.cache.transfers);
+        Some(Box::new(move |program| transfers.into_iter().try_for_each(|it| store.transfer(it, program))))
     }
 
     fn complete(&mut self, output: &Output) -> Result<()> {

@@ -19,6 +19,11 @@ pub struct Holders {
     pub prefixes: u32,
 }
 
+/// The first page that the query at `position` sees through `window`.
+pub fn first_page(window: Option<usize>, position: usize) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+}
+
 pub struct Pool {
     pub window: Option<usize>,
     holders: Vec<Holders>,
@@ -33,9 +38,8 @@ impl Pool {
         Self { window, holders, free, in_use: 0 }
     }
 
-    /// The first page that the query at `position` sees.
     pub fn first_page(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window) / PAGE_TOKENS)
+        first_page(self.window, position)
     }
 
     /// Whether `table` has all the pages before `position` that its query sees.

@@ -6,11 +6,15 @@ use std::mem;
 use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 
 use super::checkpoints::Mark;
-use super::kv_cache::{Held, Kept, KvCache};
+use super::kv_cache::{Held, Kept, KvCache, Storing};
 use super::steering::Penalties;
+use super::store::Transfer;
 use super::{End, Event, Guide, Request, RequestId, Task};
 use crate::driver::bad_output;
 use crate::logprobs::Logprobs;
+
+/// Room is made for no more tokens than this at a reply's start. A context may have millions.
+const MOST_RESERVED: usize = 32_768;
 
 pub struct Sequence {
     /// Its tokens are the prompt, then all that has been drawn.
@@ -34,6 +38,10 @@ pub struct Sequence {
     pub penalties: Penalties,
     /// Prompt tokens that came from the cache when it was first admitted.
     pub reused: Option<usize>,
+    /// Tokens that it had to compute when it was last admitted, or at first an estimate of that.
+    pub need: Option<usize>,
+    /// It waits for the store to read its prefix.
+    pub is_fetching: bool,
     /// Tokens whose rows have come back or are not wanted.
     pub scored: usize,
     /// What has come back and its owner has not had: the tokens from `delivered`, and these.
@@ -71,6 +79,8 @@ impl Sequence {
             marks: None,
             penalties,
             reused: None,
+            need: None,
+            is_fetching: false,
             scored,
             rows: vec![],
             logprobs: VecDeque::new(),
@@ -89,9 +99,9 @@ impl Sequence {
         self.pending > 0 && (self.penalties.follows_draws() || self.guide().is_some())
     }
 
-    /// Makes room for every token to come, so that decoding allocates nothing.
+    /// Makes room for the tokens to come, so that decoding allocates nothing.
     pub fn reserve(&mut self) {
-        let to_come = self.final_len - self.request.tokens.len();
+        let to_come = (self.final_len - self.request.tokens.len()).min(MOST_RESERVED);
         self.request.tokens.reserve(to_come);
         self.penalties.reserve(to_come);
     }
@@ -140,6 +150,12 @@ impl Sequence {
             // A spoilt checkpoint would fail every prompt that starts from it, and each would keep it in the cache.
             Some(scope) => cache.forget_starts(&self.request.tokens, scope),
             None => {}
+        }
+        if let (Some(Err(error)), Some(scope)) = (&self.end, self.request.scope())
+            && error.kind() == ErrorKind::NotFinite
+            && cache.storing != Storing::Never
+        {
+            cache.transfers.push(Transfer::Forget(self.request.tokens.clone(), scope));
         }
         cache.close(id, mem::take(&mut self.held), self.kept().filter(|_| is_sound).unwrap_or_default());
         (self.planned, self.settled, self.marks) = (0, 0, None);

@@ -8,14 +8,14 @@ use crate::tiny::{self, letters};
 const MODELS: [&str; 4] = ["qwen3_5", "qwen3_5_moe", "gemma3", "mistral"];
 
 /// For a reply of letters, which a next turn repeats token for token.
-fn in_letters(len: usize) -> Options {
+pub fn in_letters(len: usize) -> Options {
     let options = Options::new().max_tokens(len).temperature(1.0).seed(1).logprobs(0);
     (0..3).chain(55..67).fold(options, |options, token| options.logit_bias(token, -100.0))
 }
 
 /// Holds if the reply's log probabilities are those of its tokens computed afresh and alone.
 #[track_caller]
-fn assert_as_alone(model: &Model, reply: &Reply) {
+pub fn assert_as_alone(model: &Model, reply: &Reply) {
     let afresh = model.logprobs(&[reply.prompt_tokens(), reply.tokens()].concat(), &Options::new()).unwrap();
     let pairs = reply.logprobs().iter().zip(&afresh[reply.prompt_tokens().len()..]);
     let error = pairs.map(|(a, b)| (a.logprob - b.logprob).abs()).sum::<f32>() / reply.tokens().len() as f32;

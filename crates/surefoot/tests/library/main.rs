@@ -9,6 +9,7 @@ mod embedding;
 mod embedding_files;
 mod examples;
 mod loading;
+mod prompt_cache;
 mod replies;
 mod tensors;
 mod tiny;

@@ -1,15 +1,17 @@
 //! Slots of recurrent state, and checkpoints of them and of windows.
 
 use super::*;
+use crate::prompt_cache::CacheOptions;
+use crate::scheduler::Activity;
 use crate::toy::{Log, RECURRENT};
 
-const HYBRID: &[Option<usize>] = &[RECURRENT, None];
-const WINDOWED: &[Option<usize>] = &[Some(200), None];
+pub const HYBRID: &[Option<usize>] = &[RECURRENT, None];
+pub const WINDOWED: &[Option<usize>] = &[Some(200), None];
 const CONTEXT: usize = 16_384;
-const STEP: usize = 512;
+pub const STEP: usize = 512;
 
 /// An engine with room for so many `checkpoints` beside its `sequences`.
-fn roomy(layers: &[Option<usize>], sequences: usize, checkpoints: usize) -> (Engine, Log) {
+pub fn roomy(layers: &[Option<usize>], sequences: usize, checkpoints: usize) -> (Engine, Log) {
     let places = sequences + checkpoints;
     let pages = |window: &Option<usize>| {
         window.map_or(CONTEXT / 64, |it| places * (window_pages(it) + 1) + STEP / 64)
@@ -26,7 +28,7 @@ fn with_partings(mut request: Request, given: Partings) -> Request {
 }
 
 /// The reply, which must be the one that the prompt gets alone, and how many tokens were reused.
-fn ask(
+pub fn ask(
     engine: &Engine,
     layers: &[Option<usize>],
     tokens: &[u32],
@@ -39,7 +41,7 @@ fn ask(
     (outcome.tokens, outcome.reused)
 }
 
-fn chunks(log: &Log) -> Vec<usize> {
+pub fn chunks(log: &Log) -> Vec<usize> {
     log.lock().unwrap().drain(..).map(|(step, _)| step.tokens().len()).collect()
 }
 
@@ -178,9 +180,11 @@ fn a_checkpoint_belongs_to_its_salt() {
 
 /// The toy refuses a slot that is read at another position than it was written for, or that two sequences use in one
 /// step, and a wrong token in a slot or a page changes the reply. Pages and slots are so few that all are fought over.
+/// Two rounds in three have a store, which is too small for all that leaves the device.
 #[test]
 fn replies_are_the_same_in_any_company_and_nothing_leaks() {
-    let shapes: [(&[Option<usize>], &[usize]); 6] = [
+    let shapes: [(&[Option<usize>], &[usize]); 7] = [
+        (FULL, &[24]),
         (HYBRID, &[24]),
         (HYBRID, &[90]),
         (&[RECURRENT], &[]),
@@ -188,13 +192,19 @@ fn replies_are_the_same_in_any_company_and_nothing_leaks() {
         (&[Some(70), None], &[14, 40]),
         (&[Some(300)], &[24]),
     ];
-    let (mut reused, mut evictions) = (0, 0);
+    let (mut reused, mut evictions, mut restored) = (0, 0, [0, 0]);
     for (round, (layers, pages)) in shapes.into_iter().cycle().take(42).enumerate() {
         let mut dice = arbitrary_tokens(2000 + round, 10_000, 1 << 20).into_iter();
         let mut below = |bound: usize| dice.next().unwrap() as usize % bound;
         let (sequences, slots) = (1 + below(6), if layers.contains(&RECURRENT) { 1 + below(9) } else { 0 });
         let limits = Limits::new([100, 256][below(2)], sequences, sequences + 3, 1536, pages.to_vec());
-        let (engine, _) = toy::engine(layers, limits.with_state_slots(slots), below(3) > 0);
+        let folder = tempfile::tempdir().unwrap();
+        let options = match round % 3 {
+            0 => store::in_host(0),
+            1 => store::in_host(40_000),
+            _ => CacheOptions { host: store::in_host(10_000).host, ..store::on_disk(folder.path(), 60_000) },
+        };
+        let (engine, _writer) = store::engine(layers, limits.with_state_slots(slots), below(3) > 0, &options);
         let (mut open, mut history) = (vec![], vec![prompt(0, 600)]);
         for seed in 1..50 {
             let earlier = &history[history.len() - 1 - below(history.len().min(4))];
@@ -239,8 +249,11 @@ fn replies_are_the_same_in_any_company_and_nothing_leaks() {
                 }
             }
         }
-        evictions += engine.activity().evictions;
+        let Activity { evictions: more, stored, .. } = engine.activity();
+        evictions += more;
+        restored = [restored[0] + stored.host.restored_tokens, restored[1] + stored.disk.restored_tokens];
         assert_no_page_leaked(&engine, pages);
     }
     assert!(reused > 100_000 && evictions > 0, "{reused} tokens were reused, with {evictions} evictions");
+    assert!(restored.iter().all(|&tokens| tokens > 1000), "{restored:?} tokens were restored");
 }

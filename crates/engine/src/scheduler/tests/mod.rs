@@ -1,10 +1,12 @@
 //! The scheduler and the cache, driven by the engine on the toy back end.
 
 mod checkpoints;
+mod pacing;
+mod store;
 
 use surefoot_core::{ErrorKind, Limits, Result, SAMPLED, Sampling};
 
-use super::kv_cache::{Kept, Scope};
+use super::kv_cache::{Kept, Match, Scope};
 use super::{End, Event, Partings, Request, RequestId, Steering, Task, window_pages};
 use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
@@ -95,11 +97,11 @@ fn a_device_without_a_queue_computes_nothing_ahead() {
 fn a_long_prompt_comes_in_chunks_beside_decoding() {
     let (engine, log) = toy::engine(FULL, limits(2, &[20]), false);
     let first = engine.submit(request(&prompt(0, 1), 10, &[], false)).unwrap();
-    generate(&engine, &prompt(1, 250), 1);
+    generate(&engine, &prompt(1, 200), 1);
     let rows = |(step, _): &(surefoot_core::Step, _)| {
         step.sequences().iter().map(|it| it.rows.len()).collect::<Vec<_>>()
     };
-    assert_eq!(log.lock().unwrap().iter().map(rows).collect::<Vec<_>>(), [[1, 99], [1, 99], [1, 52]]);
+    assert_eq!(log.lock().unwrap().iter().map(rows).collect::<Vec<_>>(), [[1, 99], [1, 99], [1, 2]]);
     assert_eq!(drain(&engine, first).tokens.len(), 10);
 }
 
@@ -135,7 +137,7 @@ fn prompts_that_start_alike_share_whole_pages() {
 fn a_prefix_belongs_to_its_adapter() {
     let (mut cache, scope) =
         (super::KvCache::new(FULL, &[4], 0), |adapter| Scope { adapter, ..Scope::default() });
-    let mut held = cache.open(super::Match::default(), 128);
+    let mut held = cache.open(Match::default(), 128);
     cache.grow(&mut held.tables, 128);
     cache.close(
         RequestId(0),

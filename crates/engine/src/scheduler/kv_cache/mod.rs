@@ -10,6 +10,8 @@
 //! A client sees how much of its prompt was found, in its usage and in the time. So a match ends only at a whole
 //! page, or where a message, a prompt or a reply ended: another's text cannot be guessed a token at a time.
 
+mod transfers;
+
 use std::collections::VecDeque;
 
 use surefoot_core::{NO_PAGE, PAGE_TOKENS, StateSlots};
@@ -17,6 +19,9 @@ use surefoot_core::{NO_PAGE, PAGE_TOKENS, StateSlots};
 use super::RequestId;
 use super::checkpoints::{Mark, Outlook, Reason, page_start};
 use super::pool::{Holders, PageCounts, Pool};
+use super::store::Transfer;
+use transfers::Owed;
+pub use transfers::Storing;
 
 /// Keeps the prefixes of different clients apart.
 pub type CacheSalt = [u8; 32];
@@ -77,11 +82,21 @@ struct Prefix {
     used: u64,
     /// The running sequence whose latest page boundary this is. It has only a slot until that ends.
     owner: Option<RequestId>,
+    owed: Owed,
 }
 
 impl Prefix {
     fn starts(&self, tokens: &[u32], scope: Scope) -> bool {
         self.owner.is_none() && self.kept.scope == scope && tokens.starts_with(&self.kept.tokens)
+    }
+
+    fn drop_last_page(&mut self, pools: &mut [Pool]) {
+        for (pool, table) in pools.iter_mut().zip(&mut self.tables) {
+            pool.change(table.pop().unwrap_or(NO_PAGE), 0, -1);
+        }
+        self.mark.at = page_start(self.mark.at - 1);
+        self.kept.tokens.truncate(self.mark.at);
+        self.kept.boundaries.clear();
     }
 }
 
@@ -94,6 +109,8 @@ pub struct Match {
     pub seen: usize,
     tables: Tables,
     prefix: Option<usize>,
+    /// The most tokens that a prefix has in common with the prompt, and which prefix that is.
+    nearest: (usize, Option<usize>),
 }
 
 pub struct KvCache {
@@ -106,6 +123,9 @@ pub struct KvCache {
     prefixes: VecDeque<Prefix>,
     /// Counts the sequences that have started.
     clock: u64,
+    pub storing: Storing,
+    /// What must be done before the next step starts.
+    pub transfers: Vec<Transfer>,
 }
 
 impl KvCache {
@@ -118,6 +138,8 @@ impl KvCache {
             still_read: Vec::with_capacity(slots),
             prefixes: VecDeque::with_capacity(MOST_PREFIXES + 1),
             clock: 0,
+            storing: Storing::Never,
+            transfers: vec![],
         }
     }
 
@@ -155,13 +177,14 @@ impl KvCache {
         let prefixes = prefixes.map(|(index, Prefix { kept, tables, .. })| {
             (Some(index), Cached { tokens: &kept.tokens, tables }, &kept.boundaries[..])
         });
-        let (most, mut seen) = (tokens.len().saturating_sub(1), 0);
+        let (most, mut seen, mut nearest) = (tokens.len().saturating_sub(1), 0, (0, None));
         let best = running
             .map(|cached| (None, cached, &[][..]))
             .chain(prefixes)
             .map(|(prefix, cached, boundaries)| {
                 let same = common_len(tokens, cached.tokens);
                 seen = seen.max(same.min(most));
+                nearest = nearest.max((prefix.map_or(0, |_| same.min(most)), prefix));
                 let len = match self.is_recurrent {
                     true if prefix.is_some() && same == cached.tokens.len() && same <= most => same,
                     true => 0,
@@ -170,8 +193,10 @@ impl KvCache {
                 (len, prefix, cached.tables)
             })
             .max_by_key(|&(len, ..)| len);
-        let Some((len @ 1.., prefix, tables)) = best else { return Match { seen, ..Match::default() } };
-        Match { len, seen, tables: self.tables_before(tables, len, SPARE_PAGES), prefix }
+        let Some((len @ 1.., prefix, tables)) = best else {
+            return Match { seen, nearest, ..Match::default() };
+        };
+        Match { len, seen, tables: self.tables_before(tables, len, SPARE_PAGES), prefix, nearest }
     }
 
     /// The part of `tables` that the query at `position` needs, with `spare` more pages behind each window.
@@ -234,10 +259,11 @@ impl KvCache {
             if prefix.mark.reason == Reason::Spare {
                 prefix.mark.reason = Reason::Shared;
             }
-            self.prefixes.push_back(Prefix { used: self.clock, ..prefix });
+            // The store then learns that it is still of use.
+            let owed = Owed::new(self.storing, prefix.mark.at);
+            self.prefixes.push_back(Prefix { used: self.clock, owed, ..prefix });
         } else {
-            // The sequence holds all that the prefix did.
-            self.free(prefix);
+            self.pass(prefix);
         }
         held
     }
@@ -270,7 +296,7 @@ impl KvCache {
             let tables = self.tables_before(&held.tables, tokens.len(), 0);
             let kept = Kept { tokens: tokens.to_vec(), scope, boundaries: vec![] };
             let mark = Mark { at: tokens.len(), reason };
-            self.keep(Prefix { kept, tables, slot: held.slot, mark, used: self.clock, owner: None });
+            self.keep(kept, tables, held.slot, mark, None);
         }
     }
 
@@ -280,15 +306,7 @@ impl KvCache {
         if let Some(earlier) = self.take_boundary(owner) {
             self.free(earlier);
         }
-        let (kept, mark) = (Kept::default(), Mark { at, reason: Reason::Reply });
-        self.keep(Prefix {
-            kept,
-            tables: vec![],
-            slot: Some(slot),
-            mark,
-            used: self.clock,
-            owner: Some(owner),
-        });
+        self.keep(Kept::default(), vec![], Some(slot), Mark { at, reason: Reason::Reply }, Some(owner));
     }
 
     fn take_boundary(&mut self, owner: RequestId) -> Option<Prefix> {
@@ -339,7 +357,7 @@ impl KvCache {
                 return Some(StateSlots { read: read.unwrap_or(write), write });
             }
             let helps = |kept| self.slots.holders(kept).sequences == u32::from(Some(kept) == *slot);
-            self.discard(self.least_worth(|prefix| prefix.slot.is_some_and(helps))?);
+            self.evict(self.least_worth(|prefix| prefix.slot.is_some_and(helps))?);
         }
     }
 
@@ -351,19 +369,24 @@ impl KvCache {
     /// Ends a sequence. What is `kept` stays as a prefix; with recurrent state, as far as the sequence's
     /// [boundary](KvCache::keep_boundary).
     pub fn close(&mut self, id: RequestId, mut held: Held, kept: Kept) {
-        held.slot.take().inspect(|&slot| self.slots.change(slot, -1, 0));
         if let Some(boundary) = self.take_boundary(id) {
             if let Some(tokens) = kept.tokens.get(..boundary.mark.at) {
-                held.slot = boundary.slot;
+                let own = std::mem::replace(&mut held.slot, boundary.slot);
                 self.keep_checkpoint(&held, tokens, kept.scope, Reason::Reply);
+                held.slot = own;
             }
             self.free(boundary);
         } else if !self.is_recurrent && !kept.tokens.is_empty() {
             let mark = Mark { at: kept.tokens.len(), reason: Reason::Reply };
             let tables =
                 held.tables.iter().map(|table| table[..mark.at.div_ceil(PAGE_TOKENS)].to_vec()).collect();
-            self.keep(Prefix { kept, tables, slot: None, mark, used: self.clock, owner: None });
+            self.keep(kept, tables, None, mark, None);
         }
+        self.let_go(&held);
+    }
+
+    fn let_go(&mut self, held: &Held) {
+        held.slot.inspect(|&slot| self.slots.change(slot, -1, 0));
         for (pool, table) in self.pools.iter_mut().zip(&held.tables) {
             table.iter().rev().for_each(|&page| pool.change(page, -1, 0));
         }
@@ -383,12 +406,19 @@ impl KvCache {
         }
     }
 
-    fn keep(&mut self, prefix: Prefix) {
+    fn keep(&mut self, kept: Kept, tables: Tables, slot: Option<u32>, mark: Mark, owner: Option<RequestId>) {
+        let owed = Owed::new(self.storing, kept.tokens.len());
+        let prefix = Prefix { kept, tables, slot, mark, used: self.clock, owner, owed };
         self.hold(&prefix, 1);
         self.prefixes.push_back(prefix);
         if self.prefixes.len() > MOST_PREFIXES {
-            self.discard(self.least_worth(|_| true).unwrap_or(0));
+            self.evict(self.least_worth(|_| true).unwrap_or(0));
         }
+    }
+
+    fn evict(&mut self, index: usize) {
+        self.save_before_cut(index, 0);
+        self.discard(index);
     }
 
     fn discard(&mut self, index: usize) {
@@ -434,17 +464,14 @@ impl KvCache {
             false => self.least_worth(frees_one).or_else(|| self.least_worth(may_help)),
         };
         let Some(victim) = victim else { return false };
-        let Prefix { kept, tables, slot, mark, .. } = &mut self.prefixes[victim];
-        mark.at = page_start(mark.at - 1);
-        if mark.at == 0 || slot.is_some() || !reach(&self.pools, tables, mark.at) {
-            self.discard(victim);
-            return true;
+        let Prefix { tables, slot, mark, .. } = &self.prefixes[victim];
+        let len = page_start(mark.at - 1);
+        if len == 0 || slot.is_some() || !reach(&self.pools, tables, len) {
+            self.evict(victim);
+        } else {
+            self.save_before_cut(victim, len);
+            self.prefixes[victim].drop_last_page(&mut self.pools);
         }
-        for (pool, table) in self.pools.iter_mut().zip(tables) {
-            pool.change(table.pop().unwrap_or(NO_PAGE), 0, -1);
-        }
-        kept.tokens.truncate(mark.at);
-        kept.boundaries.clear();
         true
     }
 }

@@ -1,0 +1,80 @@
+//! How steps are shared between a long prompt and others.
+
+use super::checkpoints::{HYBRID, STEP, WINDOWED, chunks, roomy};
+use super::*;
+use crate::toy::Log;
+
+const LONG: usize = 12_000;
+
+fn submit(engine: &Engine, seed: usize, len: usize, max_tokens: usize) -> RequestId {
+    engine.submit(request(&prompt(seed, len), max_tokens, &[], false)).unwrap()
+}
+
+/// The tokens of the steps that start until the request has its first event.
+fn wait_for(engine: &Engine, log: &Log, id: RequestId) -> Vec<usize> {
+    chunks(log);
+    while !engine.lock().work.has_event(id) {
+        engine.advance(&[id]);
+    }
+    chunks(log)
+}
+
+#[test]
+fn a_short_prompt_behind_long_ones_is_answered_at_once_and_its_reply_keeps_a_pace() {
+    for layers in [FULL, HYBRID, WINDOWED] {
+        let (engine, log) = roomy(layers, 4, 4);
+        let long = [0, 1].map(|seed| submit(&engine, seed, LONG, 1));
+        (0..3).for_each(|_| engine.advance(&[]));
+        let short = submit(&engine, 2, 40, 30);
+        // The toy has a queue, so one more step starts before the result of the first is read.
+        assert_eq!(wait_for(&engine, &log, short), [64 + 40, 64 + 1], "{layers:?}");
+        assert_eq!(drain(&engine, short).tokens, toy::reply(layers, &prompt(2, 40), 30, false));
+        assert!(chunks(&log)[..28].iter().all(|&tokens| tokens == 64 + 1));
+        assert!(wait_for(&engine, &log, long[0])[1..13].iter().all(|&tokens| tokens == STEP));
+        for (seed, id) in long.into_iter().enumerate() {
+            assert_eq!(drain(&engine, id).tokens, toy::reply(layers, &prompt(seed, LONG), 1, false));
+        }
+    }
+}
+
+#[test]
+fn the_next_turn_of_a_long_conversation_counts_as_short() {
+    let (engine, log) = roomy(FULL, 2, 0);
+    generate(&engine, &prompt(0, 5000), 1);
+    submit(&engine, 1, 8000, 1);
+    engine.advance(&[]);
+    let next = [prompt(0, 5000), prompt(2, 100)].concat();
+    let id = engine.submit(request(&next, 1, &[], false)).unwrap();
+    assert_eq!(wait_for(&engine, &log, id).len(), 2);
+}
+
+#[test]
+fn no_crowd_of_short_prompts_takes_over_half_of_a_long_ones_steps() {
+    let (engine, log) = roomy(FULL, 8, 0);
+    let long = submit(&engine, 0, LONG, 1);
+    (1..200).for_each(|seed| _ = submit(&engine, seed, 150, 1));
+    let steps = wait_for(&engine, &log, long);
+    let computed: usize = steps.iter().sum();
+    assert!(
+        steps.len() < 3 * LONG / STEP && (LONG + 5000..2 * LONG + 2 * STEP).contains(&computed),
+        "{steps:?}"
+    );
+}
+
+#[test]
+fn prompts_of_one_length_get_full_steps_in_their_order() {
+    let (engine, log) = roomy(FULL, 4, 0);
+    let ids = [0, 1, 2, 3].map(|seed| submit(&engine, seed, 3000, 40));
+    let steps = ids.map(|id| wait_for(&engine, &log, id));
+    assert!(steps.iter().all(|steps| (5..=7).contains(&steps.len())), "{steps:?}");
+    assert!(steps.concat()[..4 * 3000 / STEP].iter().all(|&tokens| tokens == STEP), "{steps:?}");
+}
+
+#[test]
+fn replies_to_one_short_prompt_that_overtake_compute_it_once() {
+    let (engine, _) = roomy(FULL, 4, 0);
+    submit(&engine, 0, LONG, 1);
+    engine.advance(&[]);
+    let ids = [(); 3].map(|()| submit(&engine, 1, 140, 20));
+    assert_eq!(ids.map(|id| drain(&engine, id).reused), [0, 128, 128]);
+}
