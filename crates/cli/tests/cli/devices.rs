@@ -203,3 +203,12 @@ fn fit_sizes_an_encoder_too() {
     assert_eq!([&found["kv_per_token"], &found["devices"][0]["fits"]], [&json!(0), &json!(true)]);
     assert_eq!(found["devices"][0]["max_context"], found["model_context"]);
 }
+
+#[test]
+fn fit_tells_the_longer_context_that_serve_takes() {
+    let model = tiny::model("llama_3");
+    tiny::configure(model.path(), "max_position_embeddings", 100_000.into());
+    let path = model.path().to_str().unwrap();
+    let context = |flags: &[&str]| on_cpu("fit", flags).finish().json()["devices"][0]["context"].clone();
+    assert_eq!([context(&[path, "--json"]), context(&[path, "--json", "--serve"])], [32_768, 100_000]);
+}
