@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
-use surefoot::{Error, ErrorKind, Result, setting};
+use surefoot::{AnyModel, Error, ErrorKind, Result, setting};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 use tokio::sync::Notify;
@@ -82,11 +82,16 @@ impl Server {
         move || stop.notify_one()
     }
 
-    /// Answers requests until it is stopped.
+    /// Answers requests until it is stopped, and then writes what the prompt cache still lacks.
     pub fn run(self) {
         self.runtime.spawn(Arc::clone(&self.app.models).unload_when_idle());
-        let (timeout, router) = (self.app.client_timeout, router(self.app, self.access));
+        let (timeout, router) = (self.app.client_timeout, router(Arc::clone(&self.app), self.access));
         self.runtime.block_on(accept(self.listener, router, timeout, self.stop.notified()));
+        for offer in self.app.models.offers() {
+            if let Some(AnyModel::Generator(model)) = offer.loaded() {
+                model.flush_prompt_cache();
+            }
+        }
     }
 }
 

@@ -31,7 +31,9 @@ def turn(role, content, **more):
 
 
 def called(content, *calls, **more):
-    calls = [{"id": id, "function": {"name": name, "arguments": json.dumps(given)}} for id, name, given in calls]
+    calls = [
+        {"id": id, "function": {"name": name, "arguments": json.dumps(given)}} for id, name, given in calls
+    ]
     return turn("assistant", content, tool_calls=calls, **more)
 
 

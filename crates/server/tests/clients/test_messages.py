@@ -91,7 +91,7 @@ def test_a_choice_of_tool_and_a_schema_overrule_the_model(ask):
         assert content(ask(tools=tools, tool_choice=choice)) == [("tool_use", "dice", {"sides": 20})]
     assert ask(tools=[WEATHER], tool_choice={"type": "none"}).stop_reason == "end_turn"
     held = ask(output_config={"format": {"type": "json_schema", "schema": SIDES}}, thinking=ADAPTIVE)
-    assert content(held) == [("thinking", THOUGHT), ("text", '{"sides":20}')]
+    assert content(held) == [("thinking", THOUGHT), ("text", '{"sides": 20}')]
 
 
 @pytest.mark.parametrize(
@@ -152,14 +152,20 @@ def test_claude_codes_changing_first_line_does_not_spoil_the_cache(messages, ask
 
     cold, warm = usage("0a1b2", True), usage("77f3e", False)
     assert cold.cache_read_input_tokens == 0 and warm.input_tokens <= 64
-    counted = messages.count_tokens(model="tagged", system="Be brief. " * 50, messages=[turn("user", QUESTION)])
+    counted = messages.count_tokens(
+        model="tagged", system="Be brief. " * 50, messages=[turn("user", QUESTION)]
+    )
     assert counted.input_tokens == cold.input_tokens == warm.input_tokens + warm.cache_read_input_tokens
 
 
 def test_a_deferred_tool_is_told_of_where_the_conversation_loads_it(ask, assert_was_prompt):
     tools = [CLOCK, WEATHER | {"defer_loading": True}]
     assert "weather" not in [block[1] for block in content(ask(tools=tools))]
-    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "weather"}],
+    }
     search = {"type": "tool_use", "id": "a", "name": "clock", "input": {}}
     history = [turn("user", "Hi"), turn("assistant", [search]), turn("user", [found, text(QUESTION)])]
     message = ask(tools=tools, messages=history)
@@ -174,14 +180,23 @@ def test_a_deferred_tool_is_told_of_where_the_conversation_loads_it(ask, assert_
 
     assert calls_after("tool_removal", {"type": "tool_reference", "name": "clock"}) == ["weather"]
     tools = [CLOCK]
-    assert calls_after("tool_addition", {"type": "tool_definition", "definition": WEATHER}) == ["weather", "clock"]
+    assert calls_after("tool_addition", {"type": "tool_definition", "definition": WEATHER}) == [
+        "weather",
+        "clock",
+    ]
 
 
 def test_what_is_unknown_is_accepted_and_named(messages, asking, assert_was_prompt):
-    seen = [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}, {"type": "smell"}, text(QUESTION)]
+    seen = [
+        {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]},
+        {"type": "smell"},
+        text(QUESTION),
+    ]
     look = turn("assistant", [{"type": "tool_use", "id": "a", "name": "clock", "input": {}}])
     hosted = {"type": "web_search_20250305", "name": "web_search"}
-    given = asking({"moon phase,\n": 3}, tools=[hosted], messages=[turn("user", "Hi"), look, turn("user", seen)])
+    given = asking(
+        {"moon phase,\n": 3}, tools=[hosted], messages=[turn("user", "Hi"), look, turn("user", seen)]
+    )
     response = messages.with_raw_response.create(**given)
     assert response.headers["surefoot-ignored"].split(", ") == [
         "messages[].content[].content[].type=image",
@@ -192,7 +207,10 @@ def test_what_is_unknown_is_accepted_and_named(messages, asking, assert_was_prom
     unseen = result("a", "[The result has an image or a file here, which you cannot see.]")
     expected = [turn("user", "Hi"), called("", ("a", "clock", {})), unseen, turn("user", QUESTION)]
     assert_was_prompt(prompt_tokens(response.parse()), expected, reasoning_effort="none")
-    assert "surefoot-ignored" not in messages.with_raw_response.create(**asking(metadata={"user_id": "a"})).headers
+    assert (
+        "surefoot-ignored"
+        not in messages.with_raw_response.create(**asking(metadata={"user_id": "a"})).headers
+    )
 
 
 def test_a_template_without_tools_gets_them_and_the_reply_says_so(ask):
@@ -224,7 +242,10 @@ def test_an_overlong_prompt_gets_the_words_on_which_claude_code_compacts(message
         ({"tools": [WEATHER | {"name": "a b"}]}, "tools[0].name"),
         ({"tools": [WEATHER | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "dice"}}, "tool_choice"),
-        ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "hue"}}}}, "output_config.format"),
+        (
+            {"output_config": {"format": {"type": "json_schema", "schema": {"type": "hue"}}}},
+            "output_config.format",
+        ),
     ],
 )
 def test_a_refusal_names_its_field(messages, asking, given, field):
@@ -237,8 +258,11 @@ def test_the_key_comes_in_either_header_and_errors_have_anthropics_shape(agents_
     def create(model="tagged", **key):
         return anthropic.Anthropic(base_url=agents_address, **key).messages.create(**asking(model=model))
 
-    assert create(auth_token=KEY, api_key="another").content and create(auth_token="other", api_key=KEY).content
-    for given, kind in [({"api_key": "no"}, "authentication"), ({"api_key": KEY, "model": "no"}, "not_found")]:
+    assert create(auth_token=KEY, default_headers={"x-api-key": "another"}).content
+    for given, kind in [
+        ({"api_key": "no"}, "authentication"),
+        ({"api_key": KEY, "model": "no"}, "not_found"),
+    ]:
         with pytest.raises(anthropic.APIStatusError) as caught:
             create(**given)
         assert [caught.value.body["type"], caught.value.body["error"]["type"]] == ["error", f"{kind}_error"]

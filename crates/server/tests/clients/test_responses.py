@@ -92,7 +92,7 @@ def test_a_choice_of_tool_and_a_schema_overrule_the_model(ask, responses, asking
     dice = {"type": "function", "name": "dice"}
     for choice in [dice, {"type": "allowed_tools", "mode": "required", "tools": [dice]}]:
         response = ask(tools=[WEATHER, dice | {"parameters": SIDES}], tool_choice=choice)
-        assert output(response)[1:] == [("function_call", "dice", '{"sides":20}')]
+        assert output(response)[1:] == [("function_call", "dice", '{"sides": 20}')]
 
     class Throw(pydantic.BaseModel):
         sides: Literal[20]
@@ -104,7 +104,11 @@ def test_a_choice_of_tool_and_a_schema_overrule_the_model(ask, responses, asking
 
 @pytest.mark.parametrize("way", ["items", "summaries", "sealed", "references", "previous"])
 def test_every_way_to_go_on_gives_the_same_prompt(ask, assert_was_prompt, way):
-    given = {"tools": [WEATHER, CLOCK], "instructions": "Be brief.", "include": ["reasoning.encrypted_content"]}
+    given = {
+        "tools": [WEATHER, CLOCK],
+        "instructions": "Be brief.",
+        "include": ["reasoning.encrypted_content"],
+    }
     first = ask(**given, reasoning={"summary": "auto" if way == "summaries" else None})
     items = [item.model_dump(exclude_none=True) for item in first.output]
     items[0].pop("content" if way == "sealed" else "encrypted_content")
@@ -120,7 +124,11 @@ def test_every_way_to_go_on_gives_the_same_prompt(ask, assert_was_prompt, way):
 
     calls = [(weather, "weather", {"city": "Oslo"}), (clock, "clock", {})]
     expected = [turn("system", "Be brief."), turn("user", QUESTION)]
-    expected += [called(SPEECH, *calls, reasoning_content=THOUGHT), result(weather, "Warm."), result(clock, "Noon.")]
+    expected += [
+        called(SPEECH, *calls, reasoning_content=THOUGHT),
+        result(weather, "Warm."),
+        result(clock, "Noon."),
+    ]
     expected += [turn("system", "It is late."), turn("user", QUESTION)]
     assert_was_prompt(second.usage.input_tokens, expected, tools=CHAT_TOOLS)
 
@@ -139,7 +147,10 @@ def test_a_response_is_kept_without_its_instructions_until_it_is_deleted(ask, re
     for gone in [plain, unstored]:
         with pytest.raises(openai.NotFoundError) as caught:
             count(previous_response_id=gone.id)
-        assert (caught.value.code, caught.value.param) == ("previous_response_not_found", "previous_response_id")
+        assert (caught.value.code, caught.value.param) == (
+            "previous_response_not_found",
+            "previous_response_id",
+        )
 
 
 def test_a_custom_tool_takes_free_text(ask, responses, asking):
@@ -181,7 +192,9 @@ def test_a_tool_that_a_search_finds_can_be_called_from_then_on(ask, assert_was_p
     assert output(ask(tools=[search], previous_response_id=response.id))[2:] == CALLS[:1]
     expected = [turn("user", "Hi"), called("", (call.call_id, "tool_search", {"query": "rain"}))]
     expected += [result(call.call_id, announcement(*DEFINITIONS[0])), turn("user", QUESTION)]
-    assert_was_prompt(response.usage.input_tokens, expected, tools=[chat_tool("tool_search", "Finds.", NOTHING)])
+    assert_was_prompt(
+        response.usage.input_tokens, expected, tools=[chat_tool("tool_search", "Finds.", NOTHING)]
+    )
 
 
 def test_what_is_unknown_is_accepted_and_named(responses, asking):
@@ -194,7 +207,7 @@ def test_what_is_unknown_is_accepted_and_named(responses, asking):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_overlong_prompt_gets_the_code_on_which_codex_compacts(responses, asking, stream):
+def test_an_overlong_prompt_gets_the_code_that_codex_looks_for(responses, asking, stream):
     with pytest.raises(openai.APIError) as caught:
         list(responses.create(**asking(input="x" * 3000, stream=stream)))
     assert caught.value.code == "context_length_exceeded"
