@@ -93,7 +93,7 @@ def salt(request):
 
 @pytest.fixture
 def assert_was_prompt(agents_address, salt):
-    """Checks that the test has had this very prompt computed, here given as a chat: all of it is then cached."""
+    """Checks that the test has had the prompt of this chat computed: all of it is then cached."""
 
     def check(tokens, messages, model="tagged", **parameters):
         chat = connect(agents_address).chat.completions

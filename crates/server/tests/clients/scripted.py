@@ -58,7 +58,7 @@ WIDTH = 32
 
 
 def calling(name: str, *arguments: str):
-    """Scripts that think and call one tool, with the pieces of its `arguments`, and then say that it is done."""
+    """Scripts that think, call a tool with these pieces of `arguments`, and then say that it is done."""
     call = ["<tool_call>", f'\n{{"name": "{name}", "arguments": ', *arguments, "}\n", "</tool_call>"]
     return [["<|answer|>", "<think>", THOUGHT, "</think>", *call, END], ["<|talk|>", "It is done.", END]]
 
