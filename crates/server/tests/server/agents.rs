@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde_json::{Value, json};
 
 use crate::client::Answer;
-use crate::{Running, eventually, rig};
+use crate::{Running, config, eventually, rig};
 
 /// Each route with a streamed request for a reply to `text`, and where its errors have their message.
 fn requests(text: &str) -> [(&'static str, Value, &'static str); 4] {
@@ -91,7 +91,7 @@ fn pointers(value: &Value, path: &str) -> Vec<String> {
 
 #[test]
 fn any_value_in_any_field_is_answered_or_refused_by_a_name() {
-    let server = Running::tiny(|_| ());
+    let server = Running::new(config("../surefoot/tests/library/fixtures/scripted".as_ref()));
     let (schema, text) = (json!({ "type": "object" }), json!({ "type": "text", "text": "a" }));
     let message = json!({
         "max_tokens": 1, "system": [text], "stop_sequences": ["b"], "stream": false, "top_k": 1,

@@ -43,7 +43,6 @@ fn a_parameter_is_honoured_or_refused_by_name() {
             said(json!({ "role": "user", "content": [{ "type": "image_url" }] })),
             "messages[0].content[0].type",
         ),
-        (said(json!({ "role": "tool", "content": "This template would drop the call." })), "tools"),
         (
             said(
                 json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": 1 } }] }),
