@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use serde_json::{Value, json};
 
 use crate::client::Answer;
-use crate::{Running, config, eventually, rig};
+use crate::{Running, config, rig};
 
 /// Each route with a streamed request for a reply to `text`, and where its errors have their message.
 fn requests(text: &str) -> [(&'static str, Value, &'static str); 4] {
@@ -24,6 +24,8 @@ fn requests(text: &str) -> [(&'static str, Value, &'static str); 4] {
 }
 
 fn post(server: &Running, route: &str, headers: &[&str], request: &Value) -> std::net::TcpStream {
+    let mut request = request.clone();
+    request["model"] = server.ask("GET /v1/models", &[]).json()["data"][0]["id"].take();
     server.send(&format!("POST {route}"), headers, request.to_string().as_bytes())
 }
 
@@ -57,11 +59,11 @@ fn a_stream_shows_life_through_a_long_prefill_and_ends_with_the_failure_of_its_d
     // The rig takes 18 seconds for one such prompt.
     let streams = requests(&"a".repeat(7200))
         .map(|(route, request, _)| BufReader::new(post(&server, route, &[], &request)));
-    eventually(|| server.metric("sequences", "") == streams.len());
     let signs =
         [(": keep-alive", 1), ("event: response.in_progress", 2), ("event: ping", 1), ("\"done\":false", 1)];
     let mut streams = streams.map(|stream| stream.lines().map(Result::unwrap));
     for (lines, (sign, count)) in streams.iter_mut().zip(signs) {
+        assert_eq!(lines.next().unwrap(), "HTTP/1.1 200 OK", "{:?}", lines.last());
         assert!(lines.filter(|line| line.contains(sign)).nth(count - 1).is_some(), "no {sign}");
     }
     assert_eq!(server.metric("generated_tokens", ""), 0);
