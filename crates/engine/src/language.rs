@@ -1,17 +1,23 @@
 //! A model's tokenizer, chat template and generation defaults, and those that were saved with its adapters.
 
 use std::path::Path;
-#[cfg(any(feature = "grammar", feature = "templates"))]
 use std::sync::OnceLock;
 
 use surefoot_core::{Problem, Result};
 use surefoot_files::Location;
-use surefoot_text::dialect::reply_marks;
+use surefoot_text::dialect::Dialect;
 #[cfg(feature = "templates")]
 use surefoot_text::{ChatTemplate, chat::ChatFormat};
 use surefoot_text::{GenerationDefaults, TextDecoder, Tokenizer};
 
 use crate::load_options::{LoadOptions, Lora, Text};
+
+/// The tokens that have a meaning in a reply.
+struct ReplyTokens {
+    /// The special ones that mark thinking or calls, which its text keeps.
+    marks: Vec<u32>,
+    ends: Vec<u32>,
+}
 
 /// What a model knows of text.
 pub struct Language {
@@ -19,8 +25,7 @@ pub struct Language {
     pub tokenizer: Tokenizer,
     /// What its files say about generating.
     pub defaults: GenerationDefaults,
-    /// The special tokens that mark thinking or calls, which a reply's text keeps.
-    reply_marks: Vec<u32>,
+    reply_tokens: OnceLock<ReplyTokens>,
     #[cfg(feature = "templates")]
     template: Result<Option<ChatTemplate>>,
     /// For the error that there is no template.
@@ -65,7 +70,6 @@ impl Language {
         }
         #[cfg(not(feature = "templates"))]
         let _ = text;
-        let special = |name| tokenizer.id(name).filter(|&id| tokenizer.is_special(id));
         Ok(Self {
             #[cfg(feature = "templates")]
             template: load_template(location, adapter, text)?,
@@ -75,7 +79,7 @@ impl Language {
             chat: OnceLock::new(),
             #[cfg(feature = "grammar")]
             vocabulary: OnceLock::new(),
-            reply_marks: reply_marks().filter_map(special).collect(),
+            reply_tokens: OnceLock::new(),
             adapted: vec![],
             defaults,
             tokenizer,
@@ -92,9 +96,29 @@ impl Language {
         adapter.and_then(|index| self.adapted.get(index as usize)).unwrap_or(self)
     }
 
-    /// The tokens that end a reply.
+    /// The end tokens that its files name.
     pub fn end_tokens(&self) -> Vec<u32> {
         self.tokenizer.eos().into_iter().chain(self.defaults.eos.iter().copied()).collect()
+    }
+
+    fn reply_tokens(&self) -> &ReplyTokens {
+        self.reply_tokens.get_or_init(|| {
+            #[cfg(feature = "templates")]
+            let dialect: Dialect = self.chat().map(ChatFormat::dialect).unwrap_or_default();
+            #[cfg(not(feature = "templates"))]
+            let dialect = Dialect::default();
+            let mut ends = self.end_tokens();
+            ends.extend(dialect.ends().filter_map(|name| self.tokenizer.id(name)));
+            let message_end = dialect.framing.channels().and_then(|channels| self.tokenizer.id(channels.end));
+            ends.retain(|&token| Some(token) != message_end);
+            ReplyTokens { marks: self.tokenizer.special_tokens_in(&dialect.shown_marks()).collect(), ends }
+        })
+    }
+
+    /// The tokens that end a reply: those that its files name and those after its calls, less the one that ends
+    /// only one of a reply's messages.
+    pub(crate) fn reply_ends(&self) -> Vec<u32> {
+        self.reply_tokens().ends.clone()
     }
 
     /// The ids of a text to continue. One that is far longer than `context` is refused before it is tokenized.
@@ -119,14 +143,8 @@ impl Language {
 
     #[cfg(feature = "grammar")]
     pub(crate) fn vocabulary(&self, width: usize) -> Result<&surefoot_text::grammar::Vocabulary> {
-        let index = || {
-            surefoot_text::grammar::Vocabulary::new(
-                &self.tokenizer,
-                width,
-                &self.end_tokens(),
-                &self.reply_marks,
-            )
-        };
+        let ReplyTokens { marks, ends } = self.reply_tokens();
+        let index = || surefoot_text::grammar::Vocabulary::new(&self.tokenizer, width, ends, marks);
         self.vocabulary.get_or_init(index).as_ref().map_err(Clone::clone)
     }
 
@@ -134,7 +152,7 @@ impl Language {
     pub(crate) fn decoder(&self, continues: bool, stops: &[String]) -> TextDecoder {
         let named = stops.iter().flat_map(|stop| self.tokenizer.special_tokens_in(stop));
         let decoder = if continues { self.tokenizer.continuation() } else { self.tokenizer.decoder() };
-        decoder.showing(named.chain(self.reply_marks.iter().copied()).collect())
+        decoder.showing(named.chain(self.reply_tokens().marks.iter().copied()).collect())
     }
 
     /// What reading the defaults has logged, as a value.

@@ -1,6 +1,6 @@
 //! What a reply follows.
 
-use surefoot_text::dialect::Thinking;
+use surefoot_text::dialect::{Framing, Thinking};
 
 #[cfg(feature = "templates")]
 use super::message::Message;
@@ -74,6 +74,7 @@ pub(super) struct Prepared {
     /// The reply goes on with the prompt's text, and is not a new one.
     pub continues: bool,
     pub thinking: Option<Thinking>,
+    pub framing: Framing,
     pub callable: Option<Callable>,
     /// The template has no tools, so they were described in the system message.
     pub describes_tools: bool,
@@ -96,12 +97,9 @@ impl Prompt<'_> {
         let tokens = match self {
             #[cfg(feature = "templates")]
             Self::Chat(messages) => {
-                return options.checked_chat()?.render(
-                    messages,
-                    language()?.chat()?,
-                    context,
-                    finds_partings,
-                );
+                let (chat, format) = (options.checked_chat()?, language()?.chat()?);
+                let prepared = chat.render(messages, format, context, finds_partings)?;
+                return Ok(Prepared { framing: format.dialect().framing, ..prepared });
             }
             Self::Text(text) => language()?.encode(text, context)?,
             Self::Tokens(tokens) => tokens.to_vec(),

@@ -18,6 +18,8 @@ use crate::driver::{cancelled, without_pauses};
 use crate::logprobs::Logprobs;
 use crate::model::Model;
 #[cfg(feature = "grammar")]
+use surefoot_text::dialect::Framing;
+#[cfg(feature = "grammar")]
 use surefoot_text::grammar::{Grammar, Shape, parse_schema};
 
 /// Starts replies that have the same options.
@@ -55,22 +57,47 @@ impl<'a> Starter<'a> {
         let parsed;
         let schema = match &self.options.schema {
             Some(Schema::Alone(text)) => {
-                (parsed, prepared.thinking) = (parse_schema(text).map_err(Refusal::Schema)?, None);
+                parsed = parse_schema(text).map_err(Refusal::Schema)?;
+                #[cfg(feature = "templates")]
+                if prepared.framing.channels().is_some() {
+                    prepared
+                        .tokens
+                        .extend(self.model.language(self.options.adapter)?.chat()?.answer_opening()?);
+                }
+                (prepared.thinking, prepared.framing) = (None, Framing::Plain);
                 Some(&parsed)
             }
             Some(Schema::Answer(schema)) => Some(schema),
             None => None,
         };
-        let shape = Shape { thinking: prepared.thinking, schema, tools: None };
+        let shape = || Shape { thinking: prepared.thinking, framing: prepared.framing, schema, tools: None };
+        #[cfg(not(feature = "templates"))]
+        let grammar = self.compile(&shape())?;
         #[cfg(feature = "templates")]
-        let shape =
-            Shape { tools: prepared.callable.as_ref().map(|it| self.options.chat.tools.shape(it)), ..shape };
-        let Some(rules) = shape.rules().map_err(Refusal::Schema)? else { return Ok(prepared) };
+        let grammar = {
+            let (tools, callable) = (&self.options.chat.tools, prepared.callable.as_ref());
+            let shape = |is_loose| Shape { tools: callable.map(|it| tools.shape(it, is_loose)), ..shape() };
+            match self.compile(&shape(false)) {
+                Err(error) if tools.can_loosen() => {
+                    let grammar = self.compile(&shape(true))?;
+                    let error = Error::from(error);
+                    tracing::warn!("only strict tools are held to their schemas ({})", error.problem().why());
+                    grammar
+                }
+                grammar => grammar?,
+            }
+        };
+        Ok(Prepared { grammar, ..prepared })
+    }
+
+    #[cfg(feature = "grammar")]
+    fn compile(&mut self, shape: &Shape) -> Result<Option<Rc<Grammar>>, Refusal> {
+        let Some(rules) = shape.rules().map_err(Refusal::Schema)? else { return Ok(None) };
         self.compiled.take_if(|(latest, _)| *latest != rules);
         let vocabulary = self.model.language(self.options.adapter)?.vocabulary(self.model.placement.width)?;
         let (_, grammar) =
             self.compiled.get_or_insert_with(|| (rules.clone(), vocabulary.compile(&rules).map(Rc::new)));
-        Ok(Prepared { grammar: Some(grammar.clone()?), ..prepared })
+        Ok(Some(grammar.clone().map_err(Refusal::Schema)?))
     }
 }
 

@@ -23,6 +23,8 @@ use surefoot_text::reading::{Bookmark, Reader, Reading, ToolCall};
 
 /// Room for this much text a token is made at the start, so that decoding seldom needs more.
 const USUAL_TOKEN_BYTES: usize = 8;
+/// It is made for at most so many tokens, however long the context is.
+const MOST_RESERVED_TOKENS: usize = 32_768;
 
 /// One more part of a reply. Its text is never empty, and has none of the marks around thinking or a call.
 #[derive(Clone, Debug, PartialEq)]
@@ -125,7 +127,7 @@ impl Stream {
         index: usize,
     ) -> Result<Self> {
         let Options { adapter, logprobs, cache_salt: salt, ref stop, .. } = *options;
-        let reader = Reader::new(prompt.thinking, prompt.callable.clone(), stop)?;
+        let reader = Reader::new(prompt.thinking, prompt.framing, prompt.callable.clone(), stop)?;
         let language = match model.language(adapter) {
             Err(error) if !stop.is_empty() => return Err(error),
             language => language.ok(),
@@ -133,7 +135,7 @@ impl Stream {
         let mut sampling = options.sampling(&language.map(|it| it.defaults.clone()).unwrap_or_default());
         sampling.seed = sampling.seed.wrapping_add(index as u64);
         let end_tokens =
-            language.filter(|_| !options.ignore_eos).map(Language::end_tokens).unwrap_or_default();
+            language.filter(|_| !options.ignore_eos).map(Language::reply_ends).unwrap_or_default();
         let steering = options.steering();
         #[cfg(feature = "grammar")]
         let steering = match &prompt.grammar {
@@ -148,7 +150,7 @@ impl Stream {
             Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt, partings };
         let id = model.engine.submit(Request { tokens: prompt.tokens.clone(), adapter, task })?;
 
-        let room = max_tokens.min(model.context());
+        let room = max_tokens.min(model.context()).min(MOST_RESERVED_TOKENS);
         let [text, answer] = [(); 2].map(|()| String::with_capacity(room * USUAL_TOKEN_BYTES));
         let reply = Reply {
             reading: Reading { text, answer, ..Reading::default() },

@@ -73,7 +73,8 @@ impl Tool {
     }
 
     /// Holds the arguments to the schema, in which a keyword that cannot be enforced is then an error.
-    /// Otherwise they are held to it only where a call is demanded, and may else be any object.
+    /// Otherwise they are held to it only where a call is demanded and the schema can be enforced, and may else
+    /// be any object.
     #[must_use]
     pub fn strict(self, is_strict: bool) -> Self {
         Self { is_strict, ..self }
@@ -154,21 +155,32 @@ impl ToolOptions {
     /// How the reader finds their calls, if there are any to make. Tools that the template has no way to call are
     /// described in the system message, which asks for Qwen's JSON.
     pub fn callable_in(&self, format: &ChatFormat) -> Option<Callable> {
-        let names: Vec<_> = self.callable().map(|tool| tool.name.clone()).collect();
-        let style = format.call_style().unwrap_or(CallStyle::Tagged);
-        (!names.is_empty()).then_some(Callable { style, names })
+        let tools = Vec::from_iter(self.callable().map(|tool| (tool.name(), &tool.parameters)));
+        (!tools.is_empty()).then(|| Callable::new(format.call_style().unwrap_or(CallStyle::USUAL), &tools))
     }
 
     pub fn definitions(&self) -> Vec<Value> {
         self.all.iter().filter(|tool| tool.is_listed).map(|tool| tool.definition.clone()).collect()
     }
 
+    /// Whether a schema would be held that the caller does not insist on.
     #[cfg(feature = "grammar")]
-    pub fn shape<'a>(&'a self, callable: &'a Callable) -> surefoot_text::grammar::ToolShape<'a> {
+    pub fn can_loosen(&self) -> bool {
+        self.must_call() && self.callable().any(|tool| !tool.is_strict)
+    }
+
+    /// If it `is_loose`, only strict tools are held to their schemas.
+    #[cfg(feature = "grammar")]
+    pub fn shape<'a>(
+        &'a self,
+        callable: &'a Callable,
+        is_loose: bool,
+    ) -> surefoot_text::grammar::ToolShape<'a> {
         let (must_call, may_call_many) = (self.must_call(), !self.one_call && self.named().is_none());
         // A schema also fixes the order of the arguments, so a model that calls freely is spared it.
-        let schema =
-            |tool: &'a Tool| (tool.is_strict || must_call).then_some((&tool.parameters, tool.is_strict));
+        let schema = |tool: &'a Tool| {
+            (tool.is_strict || must_call && !is_loose).then_some((&tool.parameters, tool.is_strict))
+        };
         let arguments = self.callable().map(schema).collect();
         surefoot_text::grammar::ToolShape { callable, arguments, must_call, may_call_many }
     }

@@ -23,7 +23,7 @@ pub use self::effort::{EFFORTS, ThinkingControls, USUAL_SWITCH};
 use self::marks::{Marks, Rendered};
 pub use self::message::{Call, Fault, MOST_ITEMS, Message};
 use self::sample::Samples;
-use crate::dialect::{CallStyle, Thinking, ThinkingMarks};
+use crate::dialect::{CallStyle, Dialect, Framing, Thinking, ThinkingMarks};
 use crate::{ChatOptions, ChatTemplate, Tokenizer};
 
 /// A conversation as a model is given it.
@@ -43,7 +43,11 @@ pub struct ChatFormat {
     /// If the tokenizer or the template has any.
     thinking_marks: Option<ThinkingMarks>,
     opens_thinking: bool,
-    call_style: Option<CallStyle>,
+    framing: Framing,
+    /// What takes a reply from the end of a prompt into its answer's channel, if it has channels.
+    answer_opening: Option<String>,
+    call_style: Option<&'static CallStyle>,
+    writes_calls: bool,
     findings: probe::Findings,
     has_warned: Once,
 }
@@ -52,21 +56,20 @@ impl ChatFormat {
     /// Renders a few short conversations, which takes some milliseconds.
     pub fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Result<Self> {
         let samples = Samples::of(&template);
-        let mut written = template.literals() + &samples.joined();
-        let are_written = |marks: &ThinkingMarks| written.contains(marks.close);
-        let are_tokens =
-            |marks: &ThinkingMarks| tokenizer.id(marks.open).and(tokenizer.id(marks.close)).is_some();
-        let all = || ThinkingMarks::ALL.into_iter();
-        let thinking_marks = all().find(are_written).or_else(|| all().find(are_tokens));
-        written.extend(thinking_marks.iter().flat_map(|marks| [marks.open, marks.close]));
-        let call_style = samples.call_style();
+        let literals = template.literals();
+        let dialect = samples.dialect(&literals, &tokenizer);
+        let Dialect { thinking: thinking_marks, framing, calls: call_style } = dialect;
+        let mut written = literals + &samples.joined() + &dialect.marks();
         if call_style.is_none() {
             written += "<tool_call></tool_call><tool_response></tool_response>";
         }
         Ok(Self {
             marks: Marks::new(&tokenizer, &written)?,
             opens_thinking: thinking_marks.is_some_and(|marks| samples.opens_thinking(marks)),
+            answer_opening: framing.channels().map(|channels| samples.answer_opening(channels)),
+            framing,
             call_style,
+            writes_calls: samples.written_style().is_some(),
             findings: probe::Findings::default(),
             has_warned: Once::new(),
             thinking_marks,
@@ -86,8 +89,23 @@ impl ChatFormat {
     }
 
     /// How the template writes calls, if it has tools and that way is known.
-    pub fn call_style(&self) -> Option<CallStyle> {
+    pub fn call_style(&self) -> Option<&'static CallStyle> {
         self.call_style
+    }
+
+    /// Whether the template writes an earlier turn's calls. Some show tools and ask for calls, but write none.
+    pub fn writes_calls(&self) -> bool {
+        self.writes_calls
+    }
+
+    /// How the model writes its replies.
+    pub fn dialect(&self) -> Dialect {
+        Dialect { thinking: self.thinking_marks, framing: self.framing, calls: self.call_style }
+    }
+
+    /// The tokens after a prompt that let a reply with channels start with its answer's text.
+    pub fn answer_opening(&self) -> Result<Vec<u32>> {
+        self.answer_opening.as_ref().map_or(Ok(vec![]), |text| self.tokenizer.encode(text, false))
     }
 
     /// The prompt for `messages`. One that is far longer than `context` is refused before it is tokenized.
@@ -104,7 +122,9 @@ impl ChatFormat {
         let marks = self.thinking_marks.unwrap_or(ThinkingMarks::USUAL);
         let is_native = self.can_think();
         let has_begun = is_native && rendered.ends_with(marks.open);
-        let thinking = (!rendered.ends_with(marks.close)).then_some(Thinking { marks, has_begun, is_native });
+        // With channels, that mark ends the user's message too.
+        let has_ended = rendered.ends_with(marks.close) && self.framing.channels().is_none();
+        let thinking = (!has_ended).then_some(Thinking { marks, has_begun, is_native });
         Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, rendered)?, thinking })
     }
 }

@@ -1,9 +1,15 @@
 //! Holds a reply to a grammar, by llguidance.
 
+mod calls;
+mod lark;
 mod limits;
 mod shape;
+mod strings;
+#[cfg(all(test, feature = "templates"))]
+mod style_tests;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -14,12 +20,11 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use surefoot_core::{Error, ErrorKind, Result};
 
+pub use self::calls::ToolShape;
 pub use self::shape::Shape;
-#[cfg(any(test, feature = "templates"))]
-pub use self::shape::ToolShape;
 
 /// Room for the rules around a reply's schemas.
-const OWN_RULES_BYTES: usize = 200_000;
+const OWN_RULES_BYTES: usize = 4_000_000;
 
 /// llguidance compiles by recursion, through references too, and gives up after so many schemas.
 const MOST_LEVELS: usize = 50_000;
@@ -97,7 +102,8 @@ impl Vocabulary {
         if rules.len() > limits::MOST_BYTES + OWN_RULES_BYTES {
             return Err(limits::too_large());
         }
-        let levels = (rules.matches("\"$ref\"").count() * limits::DEEPEST_NESTING).min(MOST_LEVELS);
+        let references = rules.matches("\"$ref\"").count() * limits::DEEPEST_NESTING;
+        let levels = (references + rules.lines().count()).min(MOST_LEVELS);
         let builder = std::thread::Builder::new().stack_size(STACK_BYTES + levels * LEVEL_BYTES);
         let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(rules.into())));
         let matcher = std::thread::scope(|scope| {

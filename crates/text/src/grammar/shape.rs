@@ -1,173 +1,187 @@
-//! The grammar of a reply that may think, call tools and answer, in llguidance's form of Lark.
+//! The grammar of a reply that may think, call tools and answer.
 //!
 //! It agrees with the [reader](crate::reading): whatever that takes for a call names a tool that exists and has
-//! an object for its arguments, and so can be streamed before it is complete.
+//! well-formed arguments, and so can be streamed before it is complete.
 
-use crate::dialect::{CallStyle, MOST_BLANKS, Piece, Thinking};
-use serde_json::{Value, json};
+use serde_json::Value;
 use surefoot_core::Result;
 
-use super::{limits, unusable};
-use crate::reading::Callable;
-
-/// JSON goes on one line, with at most a space after a comma or a colon. Given any more freedom, small models
-/// spend most of their tokens on blanks.
-const COMMA: &str = r",\x20?";
-const COLON: &str = r":\x20?";
+use super::calls::{Calls, ToolShape};
+use super::lark::{Rules, either, quoted};
+use super::limits;
+use crate::dialect::{Channels, Framing, Place, Thinking};
 
 /// What a reply may be.
 #[derive(Default)]
 pub struct Shape<'a> {
     /// The thinking that it may start with, which is free.
     pub thinking: Option<Thinking>,
+    /// What stands around its answer.
+    pub framing: Framing,
     /// The JSON Schema of its answer, if that is not free text.
     pub schema: Option<&'a Value>,
     /// The calls that it may make.
     pub tools: Option<ToolShape<'a>>,
 }
 
-/// The calls that a reply may make.
-pub struct ToolShape<'a> {
-    /// The tools.
-    pub callable: &'a Callable,
-    /// For each, the schema of its arguments and whether that is strict; or `None` for any object.
-    pub arguments: Vec<Option<(&'a Value, bool)>>,
-    /// The reply has nothing but calls.
-    pub must_call: bool,
-    /// It may have more than one.
-    pub may_call_many: bool,
-}
-
-/// A Lark expression for the values of `schema`. Unless it `is_strict`, keywords that cannot be enforced are
-/// passed over.
-fn json_rule(schema: &Value, is_strict: bool) -> Result<String> {
-    let mut schema = match schema {
-        Value::Object(_) => schema.clone(),
-        Value::Bool(true) => json!({}),
-        _ => return Err(unusable("the schema is not a JSON object")),
-    };
-    schema["x-guidance"] = json!({ "whitespace_flexible": false, "item_separator": COMMA, "key_separator": COLON, "lenient": !is_strict });
-    Ok(format!("%json {schema}"))
-}
-
-/// A terminal for `pieces`, as the reader matches them.
-fn pattern(pieces: &[Piece]) -> String {
-    let piece = |piece: &Piece| {
-        let spellings: Vec<_> = piece.spellings.iter().map(|text| json!(text).to_string()).collect();
-        format!("(LAYOUT ({})){}", spellings.join(" | "), if piece.is_optional { "?" } else { "" })
-    };
-    pieces.iter().map(piece).collect::<Vec<_>>().join(" ")
-}
-
-impl ToolShape<'_> {
-    /// Adds `call`, which follows the opening mark, and `calls`, which is a reply of nothing else.
-    fn add_calls(&self, rules: &mut Vec<String>) -> Result<()> {
-        let Callable { style, names } = self.callable;
-        rules.push(format!("object: {}", json_rule(&json!({ "type": "object" }), true)?));
-        let mut calls = vec![];
-        for (index, (name, arguments)) in names.iter().zip(&self.arguments).enumerate() {
-            let rule = arguments.map(|(arguments, is_strict)| json_rule(arguments, is_strict)).transpose()?;
-            rules.push(format!("arguments_{index}: {}", rule.as_deref().unwrap_or("object")));
-            let head = match style {
-                CallStyle::Tagged => json!(style.written_head(name)).to_string(),
-                // In the lexemes of any JSON object, or the lexer would commit to a call at its first quote.
-                CallStyle::Bare => {
-                    let name = json!(format!("\"{name}\""));
-                    format!(r#""{{" "\"name\"" /{COLON}/ {name} /{COMMA}/ "\"parameters\"" /{COLON}/"#)
-                }
-            };
-            calls.push(format!("{head} arguments_{index}"));
-        }
-        let tail = style.close().map_or("}".to_owned(), |close| format!("}}\n{close}"));
-        rules.push(format!("call: ({}) {}", calls.join(" | "), json!(tail)));
-        let open = json!(style.open());
-        rules.push(match style {
-            CallStyle::Tagged if self.may_call_many => format!("calls: {open} call (BLANKS {open} call)*"),
-            CallStyle::Tagged => format!("calls: {open} call"),
-            CallStyle::Bare => format!("calls: {open}? call"),
-        });
-        Ok(())
-    }
-
-    /// Adds `NAME`: free text or calls, where the text is none of the terminal `excluded`.
-    fn add_free(&self, name: &str, excluded: Option<&str>, rules: &mut Vec<String>) {
-        let (upper, open) = (name.to_uppercase(), json!(self.callable.style.open()));
-        let but = excluded.map_or(String::new(), |excluded| format!(" & ~{excluded}"));
-        if self.callable.style == CallStyle::Bare {
-            rules.push(format!("{upper}_TEXT: /(?s:.+)/ & ~CALLING{but}"));
-            return rules.push(format!("{name}: ({upper}_TEXT | begun_call)?"));
-        }
-        rules.push(format!("{upper}_TEXT: /(?s:.+)/{but}\n{upper}_LEAD: (ANY {open}){but}"));
-        rules.push(format!("{name}_lead[lazy]: {upper}_LEAD"));
-        let more = if self.may_call_many { "free" } else { "" };
-        rules.push(format!("{name}: ({upper}_TEXT | {name}_lead call {more})?"));
-    }
-
-    /// Adds `begun_call` and `CALLING`: a bare call is text like any other until it has named a tool.
-    fn add_begun_call(&self, rules: &mut Vec<String>) {
-        let Callable { style, names } = self.callable;
-        let (open, mut calls) = (json!(style.open()), vec![]);
-        for (index, name) in names.iter().enumerate() {
-            rules.push(format!("HEAD_{index}: SPACE {}", pattern(&style.head(&[name])[1..])));
-            calls.push(format!("HEAD_{index} BLANKS? arguments_{index}"));
-        }
-        rules.push(format!(
-            "OPEN: SPACE {open}\nCALLING: SPACE ({open} | {}) ANY",
-            pattern(&style.head(names)[1..])
-        ));
-        rules.push(format!("begun_call: OPEN call | ({}) BLANKS? \"}}\"", calls.join(" | ")));
-    }
-}
-
 impl Shape<'_> {
     /// `None` if any text will do. Schemas are checked against the limits first.
     pub fn rules(&self) -> Result<Option<String>> {
+        if self.schema.is_none() && self.tools.is_none() {
+            return Ok(None);
+        }
         let arguments = self.tools.iter().flat_map(|tools| tools.arguments.iter().flatten());
         limits::check(&Vec::from_iter(arguments.map(|&(arguments, _)| arguments).chain(self.schema)))?;
-        let mut rules = vec![format!(
-            "ANY: /(?s:.*)/\nBLANKS: /[ \\n]{{1,4}}/\nSPACE: /[ \\t\\r\\n]*/\nLAYOUT: /[ \\t\\r\\n]{{0,{MOST_BLANKS}}}/"
-        )];
-        self.tools.as_ref().map(|tools| tools.add_calls(&mut rules)).transpose()?;
-        rules.extend(self.schema.map(|it| json_rule(it, true).map(|it| format!("value: {it}"))).transpose()?);
-        let start = match (&self.tools, self.schema) {
-            (None, None) => return Ok(None),
-            (None, Some(_)) => self.held("value", &mut rules),
-            (Some(tools), _) if tools.must_call => self.held("calls", &mut rules),
-            (Some(_), Some(_)) => self.held("(calls | value)", &mut rules),
-            (Some(tools), None) => self.free(tools, &mut rules),
+        let mut rules = Rules::new();
+        let calls = self.tools.as_ref().map(|tools| tools.add(self.framing, &mut rules)).transpose()?;
+        let value = self.schema.map(|schema| rules.json(schema, true)).transpose()?;
+        let must_call = self.tools.as_ref().is_some_and(|tools| tools.must_call);
+        let is_free = value.is_none() && !must_call;
+        let thinking = self.thinking.filter(|it| is_free || it.is_native);
+        let value = value.filter(|_| !must_call);
+        let mut writer = Writer { rules, thinking, framing: self.framing, calls, value, is_free };
+        let start = match self.framing.channels() {
+            Some(channels) => writer.messages(channels),
+            None => writer.reply(),
         };
-        Ok(Some(format!("start: {start}\n{}", rules.join("\n"))))
+        Ok(Some(writer.rules.finish(&start)))
+    }
+}
+
+/// A mark that may end an answer, and the rule for what then follows.
+type Close<'a> = Option<(&'a str, &'a str)>;
+
+struct Writer {
+    rules: Rules,
+    thinking: Option<Thinking>,
+    framing: Framing,
+    calls: Option<Calls>,
+    /// The rule for the answer, if it may be given and has a schema.
+    value: Option<String>,
+    /// The answer is any text. Otherwise the reply is held to a value or to calls.
+    is_free: bool,
+}
+
+impl Writer {
+    fn calls_in(&self, place: Place) -> Option<&Calls> {
+        self.calls.as_ref().filter(|calls| calls.style.place == place)
     }
 
-    /// Adds `thought`, which starts with `lead` if the reply has to open it.
-    fn add_thought(thinking: Thinking, lead: &str, rules: &mut Vec<String>) {
-        let open =
-            if thinking.has_begun { String::new() } else { format!("{lead} {}", json!(thinking.marks.open)) };
-        rules.push(format!("thought[lazy]: {open} ANY {}", json!(thinking.marks.close)));
-    }
-
-    /// A reply that is `answer` alone, after any thinking. SentencePiece starts a text with a space.
-    fn held(&self, answer: &str, rules: &mut Vec<String>) -> String {
-        let Some(thinking) = self.thinking.filter(|it| it.is_native) else {
-            return format!("\" \"? {answer}");
+    /// A reply that has no channels.
+    fn reply(&mut self) -> String {
+        let Some(Thinking { marks, has_begun, .. }) = self.thinking else {
+            // SentencePiece starts a text with a space.
+            return format!("{}{}", if self.is_free { "" } else { "\" \"? " }, self.opening(false, ""));
         };
-        Self::add_thought(thinking, "", rules);
-        let thought = if thinking.has_begun { "thought BLANKS?" } else { "BLANKS? (thought BLANKS?)?" };
-        format!("{thought} {answer}")
+        let (blanks, open) = (if self.is_free { "" } else { "BLANKS? " }, quoted(marks.open));
+        let after = format!("{blanks}{}", self.opening(true, ""));
+        let thought = self.thought(marks.close, &after);
+        match (has_begun, self.is_free) {
+            (true, _) => thought,
+            (false, false) => format!("BLANKS? ({open} {thought} | {})", self.opening(false, "")),
+            (false, true) => {
+                let unthinking = self.opening(false, &format!(" & ~(SPACE {open} REST)"));
+                format!("{} {thought} | {unthinking}", self.rules.terminal(format!("LAYOUT {open}")))
+            }
+        }
     }
 
-    fn free(&self, tools: &ToolShape, rules: &mut Vec<String>) -> String {
-        if tools.callable.style == CallStyle::Bare {
-            tools.add_begun_call(rules);
+    /// A reply that is a series of messages.
+    fn messages(&mut self, channels: &Channels) -> String {
+        let (message, start, end) = (self.rules.declare(), quoted(channels.start), quoted(channels.end));
+        let next = format!("{start} {message}");
+        let thought = self.thought(channels.end, &next);
+        let mut kinds = vec![format!("{} {thought}", self.rules.frame(channels.thinking))];
+        let mut answer = format!("{end} {next}");
+        if self.is_free || self.value.is_some() || self.calls_in(Place::Message).is_none() {
+            let more = if self.is_free { format!("({next})?") } else { String::new() };
+            answer = self.answer(Some((channels.end, &more)), "");
+            kinds.push(format!("{} {answer}", self.rules.frame(channels.answer)));
         }
-        tools.add_free("free", None, rules);
-        let Some(thinking) = self.thinking else { return "free".into() };
-        Self::add_thought(thinking, "LAYOUT", rules);
-        if thinking.has_begun {
-            return "thought free".into();
+        if let Some(Calls { group, may_call_many, .. }) = self.calls_in(Place::Message) {
+            let more = if *may_call_many { format!("({next})?") } else { String::new() };
+            kinds.push(format!("{group} ({end} {more})?"));
         }
-        rules.push(format!("THINKING: LAYOUT {} ANY", json!(thinking.marks.open)));
-        tools.add_free("unthinking", Some("THINKING"), rules);
-        "thought free | unthinking".into()
+        self.rules.define(&message, &either(kinds));
+        match self.thinking {
+            None => answer,
+            Some(Thinking { has_begun: true, .. }) => thought,
+            Some(_) => format!("{start}? {message}"),
+        }
+    }
+
+    /// Thinking up to the mark `close`, and then `after`; or up to a call, if that may end it.
+    fn thought(&mut self, close: &str, after: &str) -> String {
+        let mut ways = vec![format!("{} {after}", self.rules.lazy(format!("ANY {}", quoted(close))))];
+        if let Some(calls) = self.calls.clone().filter(|calls| calls.style.ends_thinking) {
+            let more = match (calls.may_call_many, self.is_free) {
+                (false, _) => String::new(),
+                (true, true) => self.unwrapped(""),
+                (true, false) => format!("(BLANKS? {})* BLANKS?", calls.group),
+            };
+            for (mark, rest) in calls.marked.iter().take(1) {
+                ways.push(format!("{} {rest} {more}", self.rules.lazy(format!("ANY {}", quoted(mark)))));
+            }
+        }
+        self.rules.rule(either(ways))
+    }
+
+    /// What follows any thinking. Free text must also match `but`, which keeps it from starting as other things do.
+    fn opening(&mut self, has_thought: bool, but: &str) -> String {
+        let (mut ways, mut but) = (vec![], but.to_owned());
+        if let Some(wrapper) =
+            self.framing.wrapper(has_thought).filter(|_| self.is_free || self.value.is_some())
+        {
+            let after = if self.is_free { self.unwrapped("") } else { String::new() };
+            let (open, answer) = (quoted(wrapper.open), self.answer(Some((wrapper.close, &after)), ""));
+            let lead =
+                if self.is_free { self.rules.terminal(format!("LAYOUT {open}")) } else { open.clone() };
+            ways.push(format!("{lead} {}{answer}", if self.is_free { "" } else { "BLANKS? " }));
+            but += &format!(" & ~(SPACE {open} REST)");
+        }
+        if let Some((start, call)) =
+            self.calls.as_ref().and_then(|it| it.alone.as_ref()).filter(|_| self.is_free)
+        {
+            ways.push(call.clone());
+            but += &format!(" & ~(SPACE {start} REST)");
+        }
+        ways.push(self.unwrapped(&but));
+        self.rules.rule(either(ways))
+    }
+
+    /// An answer that no mark has opened.
+    fn unwrapped(&mut self, but: &str) -> String {
+        self.answer(self.framing.close().map(|mark| (mark, "")), but)
+    }
+
+    /// The answer, with any calls that stand in it.
+    fn answer(&mut self, close: Close, but: &str) -> String {
+        let calls = self.calls.clone().filter(|calls| calls.style.place != Place::Message);
+        if !self.is_free {
+            let end =
+                close.map(|(mark, after)| format!("(BLANKS? {} {after})?", quoted(mark))).unwrap_or_default();
+            let calls = calls.map(|Calls { group, may_call_many, .. }| match may_call_many {
+                // A model that ends its last call with a new line must not have to make another.
+                true => format!("{group} (BLANKS? {group})* BLANKS?"),
+                false => group,
+            });
+            return self.rules.rule(format!("{} {end}", either(self.value.clone().into_iter().chain(calls))));
+        }
+        let (name, mut ways) =
+            (self.rules.declare(), vec![self.rules.terminal(format!("/(?s:.+)/{but}")) + "?"]);
+        let mut ends = Vec::from_iter(close.map(|(mark, after)| (mark.to_owned(), after.to_owned())));
+        if let Some(calls) = calls.filter(|calls| calls.style.place == Place::AmongText) {
+            let more = match calls.may_call_many {
+                false => String::new(),
+                true if but.is_empty() => name.clone(),
+                true => self.answer(close, ""),
+            };
+            ends.extend(calls.marked.into_iter().map(|(mark, rest)| (mark, format!("{rest} {more}"))));
+        }
+        for (mark, after) in ends {
+            ways.push(format!("{} {after}", self.rules.lazy(format!("(ANY {}){but}", quoted(&mark)))));
+        }
+        self.rules.define(&name, &either(ways));
+        name
     }
 }

@@ -1,41 +1,43 @@
-use crate::dialect::{CallStyle, Thinking, ThinkingMarks, reply_marks};
+use crate::dialect::{CallStyle, Thinking, ThinkingMarks};
 use serde_json::{Map, Value, json};
 
 use super::*;
 use crate::reading::Callable;
 
+const MARKS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"];
+
 /// How a model has its marks.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Marks {
+pub(super) enum Marks {
     Special,
     Ordinary,
     Spelt,
 }
 
-struct Rig {
-    tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
-    end: u32,
+pub(super) struct Rig {
+    pub tokenizer: Tokenizer,
+    pub vocabulary: Vocabulary,
+    pub end: u32,
 }
 
 impl Rig {
-    fn new(marks: Marks) -> Self {
+    pub fn new(marks: Marks) -> Self {
         let file = std::fs::read("testdata/tokenizers/gpt-2/tokenizer.json").unwrap();
         let first = Tokenizer::from_json_bytes(&file, None).unwrap().vocabulary_size();
         let names =
-            reply_marks().filter(|_| marks != Marks::Spelt).map(|name| (name, marks == Marks::Special));
+            MARKS.into_iter().filter(|_| marks != Marks::Spelt).map(|name| (name, marks == Marks::Special));
         let added = (first..).zip([("<end>", true), (">\n\n{", false)].into_iter().chain(names));
         let added = added
             .map(|(id, (name, special))| (id.to_string(), json!({ "content": name, "special": special })));
         let config = json!({ "added_tokens_decoder": added.collect::<Value>() }).to_string();
         let tokenizer = Tokenizer::from_json_bytes(&file, Some(config.as_bytes())).unwrap();
-        let shown: Vec<_> = reply_marks().filter_map(|name| tokenizer.id(name)).collect();
+        let shown: Vec<_> = MARKS.into_iter().filter_map(|name| tokenizer.id(name)).collect();
         let vocabulary =
             Vocabulary::new(&tokenizer, tokenizer.vocabulary_size(), &[first as u32], &shown).unwrap();
         Self { tokenizer, vocabulary, end: first as u32 }
     }
 
-    fn allows(&self, shape: &Shape, text: &str) -> bool {
+    pub fn allows(&self, shape: &Shape, text: &str) -> bool {
         let mut guide =
             self.vocabulary.compile(&shape.rules().unwrap().unwrap()).unwrap().guide(&[self.end]).unwrap();
         let is_allowed =
@@ -87,7 +89,7 @@ fn json_has_only_ordinary_layout() {
 #[test]
 fn thinking_is_free_and_the_answer_is_held() {
     let schema = json!({ "type": "object" });
-    let shape = |thinking| Shape { thinking, schema: Some(&schema), tools: None };
+    let shape = |thinking| Shape { thinking, schema: Some(&schema), ..Shape::default() };
     let (may, begun) = (shape(thinking(false)), shape(thinking(true)));
     check(&may, &["{}", "\n<think>a <tool_call> {</think>\n\n{}"], &["<think>a", "<think></think>a", "a"]);
     check(&begun, &["a</think>\n\n{}", "</think>{}"], &["{}", "a</think>a</think>{}"]);
@@ -97,12 +99,15 @@ fn thinking_is_free_and_the_answer_is_held() {
 
 #[test]
 fn a_tagged_call_names_a_tool_unless_it_is_only_thought_of() {
-    let callable = Callable { style: CallStyle::Tagged, names: vec!["f".into()] };
+    let callable = Callable::new(CallStyle::USUAL, &[("f", &json!({}))]);
     let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>";
     let (many, after) =
         (format!("So.\n{call}\n{call} Done."), format!("\n<think><tool_call>?</think>\n\n{call}"));
-    let shape =
-        |must_call| Shape { thinking: thinking(false), schema: None, tools: tools(&callable, must_call) };
+    let shape = |must_call| Shape {
+        thinking: thinking(false),
+        tools: tools(&callable, must_call),
+        ..Shape::default()
+    };
     let wrong = [&call.replace("\"f\"", "\"g\""), "<tool_call>?", "<think></think><tool_call>?", "<think>a"];
     check(&shape(false), &["", " a <think>", "<thin", "<think></think>", call, &many, &after], &wrong);
     check(&shape(true), &[call, &after, &format!("{call}\n{call}")], &["", "a", &many]);
@@ -110,13 +115,17 @@ fn a_tagged_call_names_a_tool_unless_it_is_only_thought_of() {
 
 #[test]
 fn json_that_is_no_bare_call_is_an_answer() {
-    let callable = Callable { style: CallStyle::Bare, names: vec!["f".into()] };
+    let callable = Callable::new(CallStyle::LLAMA, &[("f", &json!({}))]);
     let call = r#"{"name": "f", "parameters": {"a": 1}}"#;
     let (marked, schema) = (format!("<|python_tag|>{call}"), json!({ "type": "object" }));
     let answers =
         [r#"{"capital": "Lima"}"#, r#"{"name": "Lima"}"#, r#"{"name": "f", "age": 3}"#, call, &marked];
-    let shape =
-        |schema, must_call| Shape { thinking: thinking(false), schema, tools: tools(&callable, must_call) };
+    let shape = |schema, must_call| Shape {
+        thinking: thinking(false),
+        schema,
+        tools: tools(&callable, must_call),
+        ..Shape::default()
+    };
     let other =
         ["", "{", "a", "\n{\n\"name\":\"f\",\"arguments\":{}\n}", &format!("<think></think>\n{call}")];
     let wrong = [r#"{"name": "f", "parameters": 3}"#, &format!("{call} a"), "<|python_tag|>print()"];

@@ -2,111 +2,49 @@
 //!
 //! Text is held back until its meaning is certain, so the result does not depend on how it was cut into tokens.
 
-mod frame;
+mod calls;
+mod literal;
 mod nesting;
+mod pairs;
+mod parts;
+pub(crate) mod schema;
 mod stop;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
-use crate::dialect::{BLANKS, CallStyle, MOST_BLANKS, Piece, Thinking};
 use surefoot_core::Result;
 
-use self::frame::{Found, follow, follow_mark};
+pub use self::calls::Callable;
+use self::calls::{CallReader, Frames};
+use self::literal::Progress;
 pub use self::nesting::Nesting;
+pub use self::parts::{Bookmark, Reading, ToolCall};
 pub use self::stop::StopStrings;
+use crate::dialect::{BLANKS, Channels, Found, Frame, Framing, MOST_BLANKS, Place, Thinking, follow_mark};
 
-/// The tools that a reply may call.
-#[derive(Clone, Debug)]
-pub struct Callable {
-    /// How the model writes a call.
-    pub style: CallStyle,
-    /// Their names.
-    pub names: Vec<String>,
-}
-
-/// A call of a tool that a reply makes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ToolCall {
-    /// A name for this call that no other has, by which its result refers to it.
-    pub id: String,
-    /// The tool's name.
-    pub name: String,
-    /// The arguments, as the text of a JSON object.
-    pub arguments: String,
-    /// Whether the arguments came to their end. They do not if the reply was cut short within them.
-    pub is_whole: bool,
-}
-
-/// A reply's text, whole and in its parts. Each only ever grows.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Reading {
-    /// All of it with its marks, up to the stop string.
-    pub text: String,
-    /// The thinking, if the reply has begun to think.
-    pub reasoning: Option<String>,
-    /// What is neither thinking nor a call, nor the marks and blanks around those.
-    pub answer: String,
-    /// The calls.
-    pub calls: Vec<ToolCall>,
-}
-
-/// How much of a [`Reading`] somebody has had.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Bookmark {
-    text: usize,
-    reasoning: usize,
-    answer: usize,
-    calls: usize,
-    /// Of the last of those calls.
-    arguments: usize,
-}
-
-impl Reading {
-    /// All that has come after `bookmark`, which moves to the end. If a call had begun before, it comes first,
-    /// with no name and perhaps no more arguments.
-    pub fn since(&self, bookmark: &mut Bookmark) -> Self {
-        let mut calls = self.calls[bookmark.calls.saturating_sub(1)..].iter();
-        let begun = (bookmark.calls > 0).then(|| calls.next()).flatten().map(|call| ToolCall {
-            arguments: call.arguments[bookmark.arguments..].into(),
-            is_whole: call.is_whole,
-            ..ToolCall::default()
-        });
-        let news = Self {
-            text: self.text[bookmark.text..].into(),
-            reasoning: self.reasoning.as_ref().map(|reasoning| reasoning[bookmark.reasoning..].into()),
-            answer: self.answer[bookmark.answer..].into(),
-            calls: begun.into_iter().chain(calls.cloned()).collect(),
-        };
-        *bookmark = Bookmark {
-            text: self.text.len(),
-            reasoning: self.reasoning.as_ref().map_or(0, String::len),
-            answer: self.answer.len(),
-            calls: self.calls.len(),
-            arguments: self.calls.last().map_or(0, |call| call.arguments.len()),
-        };
-        news
-    }
-}
+/// What comes between the texts of two messages of one kind.
+const BETWEEN_MESSAGES: &str = "\n\n";
 
 enum State {
-    /// The reply may still turn out to start with this mark, and to think until that one.
-    Undecided(&'static str, &'static str),
-    Reasoning(&'static str),
+    /// The reply may still turn out to start with this mark, and so to think.
+    Undecided(&'static str),
+    Reasoning,
+    /// Before the answer, which may start with a mark.
+    Opening {
+        has_thought: bool,
+    },
+    /// Before the text of a message.
+    Header,
     Answer,
     /// What comes before a call's arguments, or may yet turn out to.
     Head,
-    Arguments(Nesting),
+    Arguments(CallReader),
     Tail,
     Stopped,
 }
 
-/// The ways in which a call may be written.
-struct Frame {
-    callable: Callable,
-    head: Vec<Piece>,
-    tail: Vec<Piece>,
-}
+/// How many bytes a state has read, and the next state if it is over.
+type Step = (usize, Option<State>);
 
 /// Reads one reply, as its text comes.
 pub struct Reader {
@@ -115,38 +53,73 @@ pub struct Reader {
     held: String,
     /// Whether blanks are layout, as they are after a mark.
     skips_blanks: bool,
+    /// A message has begun, and has no text yet.
+    is_new_message: bool,
+    framing: Framing,
+    /// The marks that end the thinking and the answer.
+    thinking_close: Option<&'static str>,
+    answer_close: Option<&'static str>,
     /// `None` once no call can come.
-    frame: Option<Frame>,
+    callable: Option<Callable>,
+    /// With channels, the headers of thinking, of the answer and of a call.
+    headers: Vec<Frame>,
     stop: StopStrings,
 }
 
-/// How much of `text` is certain to come before `mark` and the blanks that lead up to it; and where a whole
-/// mark starts.
-fn before_mark(text: &str, mark: &str, is_last: bool) -> (usize, Option<usize>) {
-    let whole = text.find(mark);
-    if whole.is_none() && is_last {
-        return (text.len(), None);
+/// How much of `text` is certain to come before any of `marks` and the blanks that lead up to it; and the first
+/// whole mark, with the place where it ends.
+fn before_mark<'a>(text: &str, marks: &[&'a str], is_last: bool) -> (usize, Option<(&'a str, usize)>) {
+    let meet = |(at, _)| {
+        let rest: &str = &text[at..];
+        let whole = marks.iter().find(|mark| rest.starts_with(**mark)).map(|&mark| (mark, at + mark.len()));
+        let may_come = !is_last && marks.iter().any(|mark| mark.starts_with(rest));
+        (whole.is_some() || may_come).then_some((at, whole))
+    };
+    match text.char_indices().find_map(meet) {
+        None if is_last || marks.is_empty() => (text.len(), None),
+        met => {
+            let (end, whole) = met.unwrap_or((text.len(), None));
+            (text[..end].trim_end_matches(BLANKS).len().max(end.saturating_sub(MOST_BLANKS)), whole)
+        }
     }
-    let may_start = |&at: &usize| text.get(at..).is_some_and(|rest| mark.starts_with(rest));
-    let partial = || (text.len().saturating_sub(mark.len())..text.len()).find(may_start);
-    let end = whole.or_else(partial).unwrap_or(text.len());
-    (text[..end].trim_end_matches(BLANKS).len().max(end.saturating_sub(MOST_BLANKS)), whole)
+}
+
+fn headers(channels: &Channels, callable: Option<&Callable>) -> Vec<Frame> {
+    let start = Frame::new(&format!("«{}¦»~«{}¦»", channels.end, channels.start));
+    let style = callable.map(|it| it.style).filter(|style| style.place == Place::Message);
+    let call = style.map(|style| start.then(style.open).then(style.head));
+    [start.then(channels.thinking), start.then(channels.answer)].into_iter().chain(call).collect()
 }
 
 impl Reader {
     /// Stop strings apply to the answer alone, but one that is a mark ends the reply at that mark.
-    pub fn new(thinking: Option<Thinking>, callable: Option<Callable>, stops: &[String]) -> Result<Self> {
-        let frame =
-            callable.map(|it| Frame { head: it.style.head(&it.names), tail: it.style.tail(), callable: it });
-        let (held, stop) = (String::new(), StopStrings::new(stops)?);
-        let mut reader = Self { state: State::Answer, held, skips_blanks: false, frame, stop };
-        reader.state = match thinking {
-            Some(Thinking { marks, has_begun: true, .. }) => State::Reasoning(marks.close),
-            Some(Thinking { marks, has_begun: false, .. }) => State::Undecided(marks.open, marks.close),
-            None => reader.after_thinking(),
+    pub fn new(
+        thinking: Option<Thinking>,
+        framing: Framing,
+        callable: Option<Callable>,
+        stops: &[String],
+    ) -> Result<Self> {
+        let state = match (thinking, framing.channels()) {
+            (Some(Thinking { has_begun: true, .. }), _) => State::Reasoning,
+            (Some(_), Some(_)) => State::Header,
+            (Some(thinking), None) => State::Undecided(thinking.marks.open),
+            (None, _) => State::Opening { has_thought: false },
         };
-        reader.skips_blanks = matches!(reader.state, State::Reasoning(_));
-        Ok(reader)
+        Ok(Self {
+            skips_blanks: matches!(state, State::Reasoning),
+            state,
+            held: String::new(),
+            is_new_message: false,
+            framing,
+            thinking_close: thinking.map(|it| it.marks.close).or(framing.channels().map(|it| it.end)),
+            answer_close: framing.close(),
+            headers: framing
+                .channels()
+                .map(|channels| headers(channels, callable.as_ref()))
+                .unwrap_or_default(),
+            callable,
+            stop: StopStrings::new(stops)?,
+        })
     }
 
     /// The stop string that has ended the reply.
@@ -156,15 +129,7 @@ impl Reader {
 
     /// Whether the text so far ends within thinking.
     pub fn is_thinking(&self) -> bool {
-        matches!(self.state, State::Reasoning(_))
-    }
-
-    fn style(&self) -> Option<CallStyle> {
-        self.frame.as_ref().map(|frame| frame.callable.style)
-    }
-
-    fn after_thinking(&self) -> State {
-        if self.style() == Some(CallStyle::Bare) { State::Head } else { State::Answer }
+        matches!(self.state, State::Reasoning)
     }
 
     /// Adds to `reading` all that is now certain; and all the rest too, if this text `is_last`.
@@ -193,107 +158,175 @@ impl Reader {
         has_stopped
     }
 
-    /// Reads what belongs to this state. Returns how many bytes that was, and the next state if it is over.
-    fn read(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> (usize, Option<State>) {
+    fn calls_in(&self, place: Place) -> Option<&Callable> {
+        self.callable.as_ref().filter(|callable| callable.style.place == place)
+    }
+
+    fn read(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
         match &mut self.state {
-            &mut State::Undecided(open, close) => match follow_mark(held, open) {
-                Found::Whole { len, .. } => {
-                    self.pass_mark(&held[..len], open, State::Reasoning(close), reading)
-                }
+            State::Undecided(open) => match follow_mark(held, open) {
+                Found::Whole { len, .. } => self.pass_frame(&held[..len], State::Reasoning, reading),
                 Found::Partly if !is_last => (0, None),
-                _ => (0, Some(self.after_thinking())),
+                _ => (0, Some(State::Opening { has_thought: false })),
             },
-            &mut State::Reasoning(close) => {
-                let (len, mark) = before_mark(held, close, is_last);
-                *reading.reasoning.get_or_insert_default() += &held[..len];
-                reading.text += &held[..len];
-                let Some(at) = mark else { return (len, None) };
-                let end = at + close.len();
-                (end, self.pass_mark(&held[len..end], close, self.after_thinking(), reading).1)
-            }
-            State::Answer => {
-                let (len, mark) = match self.style() {
-                    Some(style) => before_mark(held, style.open(), is_last),
-                    None => (held.len(), None),
-                };
-                let has_stopped = self.answer(&held[..len], reading);
-                (len, has_stopped.then_some(State::Stopped).or(mark.map(|_| State::Head)))
-            }
-            State::Head => self.read_head(held, is_last, reading),
-            State::Arguments(nesting) => {
-                let end =
-                    held.bytes().position(|byte| nesting.pass(byte) && byte == b'}' && nesting.depth == 0);
-                let text = &held[..end.map_or(held.len(), |end| end + 1)];
-                reading.text += text;
-                if let Some(call) = reading.calls.last_mut() {
-                    call.arguments += text;
-                    call.is_whole = end.is_some();
+            State::Reasoning => self.read_reasoning(held, is_last, reading),
+            &mut State::Opening { has_thought } => {
+                let wrapper = self.framing.wrapper(has_thought);
+                match wrapper.map(|it| (follow_mark(held, it.open), it.close)) {
+                    Some((Found::Whole { len, .. }, close)) => {
+                        self.answer_close = Some(close);
+                        self.pass_frame(&held[..len], State::Answer, reading)
+                    }
+                    Some((Found::Partly, _)) if !is_last => (0, None),
+                    _ => (0, Some(self.calls_in(Place::Alone).map_or(State::Answer, |_| State::Head))),
                 }
-                (text.len(), end.map(|_| State::Tail))
+            }
+            State::Header => self.read_header(held, is_last, reading),
+            State::Answer => self.read_answer(held, is_last, reading),
+            State::Head => self.read_head(held, is_last, reading),
+            State::Arguments(arguments) => {
+                let Some(call) = reading.calls.last_mut() else { return (0, Some(State::Answer)) };
+                let (len, progress) = arguments.push(held, &mut call.arguments);
+                let (len, next) = match progress {
+                    // What is still uncertain is left out, so the arguments are a start of the whole ones.
+                    Progress::Open => (if is_last { held.len() } else { len }, None),
+                    Progress::Done => (len, Some(State::Tail)),
+                    Progress::Broken => (len, Some(State::Answer)),
+                };
+                call.is_whole = progress == Progress::Done;
+                reading.text += &held[..len];
+                (len, next)
             }
             State::Tail => self.read_tail(held, is_last, reading),
             State::Stopped => (0, None),
         }
     }
 
-    fn read_head(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> (usize, Option<State>) {
-        let Some(Frame { callable, head, .. }) = &self.frame else { return (0, Some(State::Answer)) };
-        let (style, open) = (callable.style, callable.style.open());
-        let opened = if let Found::Whole { len, .. } = follow_mark(held, open) { Some(len) } else { None };
-        if opened.is_some() && self.stop.ends_at_mark(open) {
+    fn read_reasoning(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
+        let callable = self.callable.as_ref().filter(|callable| callable.style.ends_thinking);
+        let open = callable.and_then(|callable| callable.frames.marks.first()).map(String::as_str);
+        let marks = [self.thinking_close.unwrap_or_default(), open.unwrap_or_default()];
+        let (len, mark) = before_mark(held, &marks[..1 + usize::from(open.is_some())], is_last);
+        let reasoning = reading.reasoning.get_or_insert_default();
+        if len > 0 && std::mem::take(&mut self.is_new_message) && !reasoning.is_empty() {
+            *reasoning += BETWEEN_MESSAGES;
+        }
+        *reasoning += &held[..len];
+        reading.text += &held[..len];
+        match mark {
+            None => (len, None),
+            Some((mark, _)) if Some(mark) == open => (len, Some(State::Head)),
+            Some((_, end)) => {
+                let next =
+                    self.framing.channels().map_or(State::Opening { has_thought: true }, |_| State::Header);
+                (end, self.pass_frame(&held[len..end], next, reading).1)
+            }
+        }
+    }
+
+    fn read_header(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
+        let names = self.callable.as_ref().map_or(&[][..], |callable| &callable.names);
+        let [thinking, answer, call] =
+            [0, 1, 2].map(|at| self.headers.get(at).map_or(Found::No, |it| it.follow(held, names)));
+        let (len, next) = match thinking.or(answer).or(call) {
+            found @ Found::Whole { len, .. } if found == thinking => (len, State::Reasoning),
+            found @ Found::Whole { len, .. } if found == answer => (len, State::Answer),
+            Found::Whole { len, word } => return self.begin_call(&held[..len], word, reading),
+            Found::Partly if !is_last => return (0, None),
+            Found::Partly => (held.len(), State::Answer),
+            Found::No => return (0, Some(State::Answer)),
+        };
+        self.is_new_message = true;
+        self.pass_frame(&held[..len], next, reading)
+    }
+
+    fn read_answer(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
+        let opens = self.calls_in(Place::AmongText).into_iter().flat_map(|callable| &callable.frames.marks);
+        let marks = Vec::from_iter(opens.map(String::as_str).chain(self.answer_close));
+        let (len, mark) = before_mark(held, &marks, is_last);
+        let mark = mark.map(|(mark, end)| (Some(mark) == self.answer_close, end));
+        match (self.answer(&held[..len], reading), mark) {
+            (true, _) => (len, Some(State::Stopped)),
+            (false, None) => (len, None),
+            (false, Some((false, _))) => (len, Some(State::Head)),
+            (false, Some((true, end))) => {
+                self.release_answer(reading);
+                self.answer_close = self.framing.close();
+                let next = self.framing.channels().map_or(State::Answer, |_| State::Header);
+                (end, self.pass_frame(&held[len..end], next, reading).1)
+            }
+        }
+    }
+
+    fn read_head(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
+        let Some(callable) = &self.callable else { return (0, Some(State::Answer)) };
+        let Frames { marks, first, .. } = &*callable.frames;
+        let text = held.trim_start_matches(BLANKS);
+        let mark =
+            marks.iter().find(|mark| text.starts_with(*mark) && held.len() - text.len() <= MOST_BLANKS);
+        if mark.is_some_and(|mark| self.stop.end_in_frame(mark).is_some()) {
             self.release_answer(reading);
             return (0, Some(State::Stopped));
         }
-        let (len, next) = match (follow(held, head), opened) {
-            (Found::Whole { len, choices }, _) => {
-                let name = callable.names[choices[CallStyle::NAME_PIECE]].clone();
-                reading.calls.push(ToolCall { name, ..ToolCall::default() });
-                (len, State::Arguments(Nesting::default()))
-            }
-            (Found::Partly, _) if !is_last => return (0, None),
+        match (first.follow(held, &callable.names), mark) {
+            (Found::Whole { len, word }, _) => self.begin_call(&held[..len], word, reading),
+            (Found::Partly, _) if !is_last => (0, None),
             // A call that is cut off before its arguments is no part of the answer.
-            (Found::Partly, Some(_)) => (held.len(), State::Answer),
-            (_, Some(len)) if style == CallStyle::Tagged => {
-                let has_stopped = self.answer(&held[..len], reading);
-                return (len, Some(if has_stopped { State::Stopped } else { State::Answer }));
+            (Found::Partly, Some(_)) => {
+                self.release_answer(reading);
+                self.pass_frame(held, State::Answer, reading)
+            }
+            (_, Some(mark)) if callable.style.place == Place::AmongText => {
+                let len = held.len() - text.len() + mark.len();
+                (len, Some(if self.answer(&held[..len], reading) { State::Stopped } else { State::Answer }))
             }
             _ => {
-                self.frame = None;
-                return (0, Some(State::Answer));
+                self.callable = None;
+                (0, Some(State::Answer))
             }
-        };
+        }
+    }
+
+    /// Moves past the `frame` before the arguments of a call of the tool `name`.
+    fn begin_call(&mut self, frame: &str, name: &str, reading: &mut Reading) -> Step {
         self.release_answer(reading);
-        self.pass_mark(&held[..len], open, next, reading)
+        let arguments = self.callable.as_ref().and_then(|callable| CallReader::new(callable, name));
+        let step = self.pass_frame(frame, arguments.map_or(State::Answer, State::Arguments), reading);
+        if matches!(step.1, Some(State::Arguments(_))) {
+            reading.calls.push(ToolCall { name: name.into(), ..ToolCall::default() });
+        }
+        step
     }
 
-    fn read_tail(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> (usize, Option<State>) {
-        let Some(Frame { callable, tail, .. }) = &self.frame else { return (0, Some(State::Answer)) };
-        let (len, close) = match follow(held, tail) {
-            Found::Whole { len, .. } => (len, callable.style.close()),
-            Found::Partly if is_last => (held.len(), None),
+    fn read_tail(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
+        let Some(callable) = &self.callable else { return (0, Some(State::Answer)) };
+        let Frames { next, last, .. } = &*callable.frames;
+        let next = next.as_ref().map_or(Found::No, |next| next.follow(held, &callable.names));
+        let len = match last.follow(held, &[]).or(next) {
+            Found::Whole { len, word: "" } => len,
+            Found::Whole { len, word } => return self.begin_call(&held[..len], word, reading),
+            Found::Partly if is_last => held.len(),
             Found::Partly => return (0, None),
-            Found::No => (0, None),
+            Found::No => 0,
         };
-        self.frame.take_if(|frame| frame.callable.style == CallStyle::Bare);
-        self.pass_mark(&held[..len], close.unwrap_or_default(), State::Answer, reading)
+        let channels = self.framing.channels().filter(|_| callable.style.place == Place::Message);
+        self.callable.take_if(|callable| callable.style.place == Place::Alone);
+        self.pass_frame(&held[..len], channels.map_or(State::Answer, |_| State::Header), reading)
     }
 
-    /// Moves past `layout`, which ends with `mark` if it has that.
-    fn pass_mark(
-        &mut self,
-        layout: &str,
-        mark: &str,
-        next: State,
-        reading: &mut Reading,
-    ) -> (usize, Option<State>) {
-        let stopped = layout.strip_suffix(mark).filter(|_| self.stop.ends_at_mark(mark));
-        reading.text += stopped.unwrap_or(layout);
+    /// Moves past `frame`, which is marks and layout.
+    fn pass_frame(&mut self, frame: &str, next: State, reading: &mut Reading) -> Step {
+        let end = self.stop.end_in_frame(frame);
+        reading.text += &frame[..end.unwrap_or(frame.len())];
         self.skips_blanks = true;
-        (layout.len(), Some(if stopped.is_some() { State::Stopped } else { next }))
+        (frame.len(), Some(if end.is_some() { State::Stopped } else { next }))
     }
 
     /// Returns whether that brought a stop string.
     fn answer(&mut self, text: &str, reading: &mut Reading) -> bool {
+        if !text.is_empty() && std::mem::take(&mut self.is_new_message) && !reading.answer.is_empty() {
+            reading.answer += BETWEEN_MESSAGES;
+        }
         let from = reading.answer.len();
         let has_stopped = self.stop.push(text, &mut reading.answer);
         reading.text += &reading.answer[from..];

@@ -26,10 +26,13 @@ impl StopStrings {
         self.found.map(|index| self.stops[index].as_str())
     }
 
-    /// Whether one of them is this mark, give or take blanks, and so ends the reply.
-    pub fn ends_at_mark(&mut self, mark: &str) -> bool {
-        self.found = self.stops.iter().position(|stop| !mark.is_empty() && stop.trim() == mark);
-        self.found.is_some()
+    /// Where in `frame` the reply ends, if one of them is a mark that it has, give or take blanks.
+    pub fn end_in_frame(&mut self, frame: &str) -> Option<usize> {
+        let stops = self.stops.iter().map(|stop| stop.trim()).enumerate();
+        let marks = stops.filter(|(_, stop)| stop.starts_with(['<', '[']) && stop.ends_with(['>', ']']));
+        let (at, index) = marks.filter_map(|(index, mark)| Some((frame.find(mark)?, index))).min()?;
+        self.found = Some(index);
+        Some(at)
     }
 
     /// Adds to `shown` the text that is now known to precede any stop string. True if one was found.

@@ -1,5 +1,8 @@
-use crate::dialect::ThinkingMarks;
+use std::sync::LazyLock;
+
+use crate::dialect::{CallStyle, ThinkingMarks};
 use proptest::prelude::*;
+use serde_json::Value::Null;
 
 use super::*;
 
@@ -9,62 +12,83 @@ const fn thinking(has_begun: bool) -> Option<Thinking> {
 
 const MAY_THINK: Option<Thinking> = thinking(false);
 const THINKS: Option<Thinking> = thinking(true);
-const TAGGED: Option<CallStyle> = Some(CallStyle::Tagged);
-const BARE: Option<CallStyle> = Some(CallStyle::Bare);
+const TAGGED: Option<&CallStyle> = Some(CallStyle::USUAL);
+const BARE: Option<&CallStyle> = Some(CallStyle::LLAMA);
 
 #[derive(Clone, Copy, Debug)]
-struct Case<'a>(Option<Thinking>, Option<CallStyle>, &'a [&'a str]);
+struct Case<'a>(Option<Thinking>, Option<&'static CallStyle>, &'a [&'a str]);
 
 impl Case<'_> {
-    /// What is read of the pieces, and whether it stopped. A stream of its news must add up to it.
-    fn read<'a>(self, pieces: impl IntoIterator<Item = &'a str>) -> (Reading, bool) {
-        let callable = self.1.map(|style| Callable { style, names: vec!["f".into(), "fg".into()] });
+    fn reader(self) -> Reader {
+        static CALLABLES: LazyLock<[Callable; 2]> = LazyLock::new(|| {
+            [CallStyle::USUAL, CallStyle::LLAMA]
+                .map(|style| Callable::new(style, &[("f", &Null), ("fg", &Null)]))
+        });
+        let callable =
+            CALLABLES.iter().find(|it| Some(it.style.place) == self.1.map(|style| style.place)).cloned();
         let stops: Vec<_> = self.2.iter().map(|&stop| stop.to_owned()).collect();
-        let mut reader = Reader::new(self.0, callable, &stops).unwrap();
-        let (mut reading, mut streamed, mut bookmark) =
-            (Reading::default(), Reading::default(), Bookmark::default());
-        let mut has_stopped = false;
-        for (piece, is_last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
-            has_stopped = reader.push(piece, is_last, &mut reading);
-            let news = reading.since(&mut bookmark);
-            streamed.text += &news.text;
-            streamed.answer += &news.answer;
-            news.reasoning.inspect(|more| *streamed.reasoning.get_or_insert_default() += more);
-            for call in news.calls {
-                match streamed.calls.last_mut().filter(|_| call.name.is_empty()) {
-                    Some(last) => {
-                        (last.arguments, last.is_whole) =
-                            (last.arguments.clone() + &call.arguments, call.is_whole)
-                    }
-                    None => streamed.calls.push(call),
-                }
-            }
-        }
-        assert_eq!(streamed, reading);
-        (reading, has_stopped)
+        Reader::new(self.0, Framing::Plain, callable, &stops).unwrap()
     }
 
-    /// The parts of `text`, marked. They must be the same with any one cut, any two, and a cut everywhere.
+    fn read<'a>(self, pieces: impl IntoIterator<Item = &'a str>) -> (Reading, bool) {
+        read(self.reader(), pieces)
+    }
+
     fn parts(self, text: &str) -> String {
-        let (whole, cuts) = (self.read([text]), Vec::from_iter(text.char_indices().map(|(at, _)| at)));
-        assert_eq!(self.read(text.split_inclusive(|_| true)), whole);
+        let whole = self.read([text]);
+        let cuts = Vec::from_iter(text.char_indices().map(|(at, _)| at));
         for (index, &first) in cuts.iter().enumerate() {
             for &second in &cuts[index..] {
                 assert_eq!(self.read([&text[..first], &text[first..second], &text[second..]]), whole);
             }
         }
-        let (Reading { text: kept, reasoning, answer, calls }, has_stopped) = whole;
-        assert!(if has_stopped { text.starts_with(&kept) } else { kept == text }, "{kept:?}");
-        let call = |call: &ToolCall| {
-            format!("«{}»{}{}", call.name, call.arguments, if call.is_whole { "" } else { "…" })
-        };
-        let thought = reasoning.map(|text| format!("«thought»{text}")).unwrap_or_default();
-        format!(
-            "{thought}«said»{answer}{}{}",
-            calls.iter().map(call).collect::<String>(),
-            if has_stopped { "«stop»" } else { "" }
-        )
+        parts(|| self.reader(), text)
     }
+}
+
+/// What is read of the pieces, and whether it stopped. A stream of its news must add up to it.
+pub(crate) fn read<'a>(mut reader: Reader, pieces: impl IntoIterator<Item = &'a str>) -> (Reading, bool) {
+    let (mut reading, mut streamed, mut bookmark) =
+        (Reading::default(), Reading::default(), Bookmark::default());
+    let mut has_stopped = false;
+    for (piece, is_last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
+        has_stopped = reader.push(piece, is_last, &mut reading);
+        let news = reading.since(&mut bookmark);
+        streamed.text += &news.text;
+        streamed.answer += &news.answer;
+        news.reasoning.inspect(|more| *streamed.reasoning.get_or_insert_default() += more);
+        for call in news.calls {
+            match streamed.calls.last_mut().filter(|_| call.name.is_empty()) {
+                Some(last) => {
+                    (last.arguments, last.is_whole) =
+                        (last.arguments.clone() + &call.arguments, call.is_whole)
+                }
+                None => streamed.calls.push(call),
+            }
+        }
+    }
+    assert_eq!(streamed, reading);
+    (reading, has_stopped)
+}
+
+/// The parts of `text`, marked. They must be the same with any one cut, and with a cut everywhere.
+pub(crate) fn parts(reader: impl Fn() -> Reader, text: &str) -> String {
+    let whole = read(reader(), [text]);
+    assert_eq!(read(reader(), text.split_inclusive(|_| true)), whole);
+    for (at, _) in text.char_indices() {
+        assert_eq!(read(reader(), [&text[..at], &text[at..]]), whole);
+    }
+    let (Reading { text: kept, reasoning, answer, calls }, has_stopped) = whole;
+    assert!(if has_stopped { text.starts_with(&kept) } else { kept == text }, "{kept:?}");
+    let call = |call: &ToolCall| {
+        format!("«{}»{}{}", call.name, call.arguments, if call.is_whole { "" } else { "…" })
+    };
+    let thought = reasoning.map(|text| format!("«thought»{text}")).unwrap_or_default();
+    format!(
+        "{thought}«said»{answer}{}{}",
+        calls.iter().map(call).collect::<String>(),
+        if has_stopped { "«stop»" } else { "" }
+    )
 }
 
 fn tagged(name: &str, arguments: &str) -> String {
@@ -140,7 +164,7 @@ fn stop_strings_apply_to_the_answer_and_to_marks() {
 #[test]
 fn only_a_few_blanks_are_ever_held_back() {
     let mut reading = Reading::default();
-    let mut reader = Reader::new(THINKS, None, &[]).unwrap();
+    let mut reader = Reader::new(THINKS, Framing::Plain, None, &[]).unwrap();
     reader.push(&format!("a{}", " ".repeat(1000)), false, &mut reading);
     assert_eq!(reading.text.len(), 1001 - MOST_BLANKS);
 }
