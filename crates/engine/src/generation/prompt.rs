@@ -75,6 +75,8 @@ pub(super) struct Prepared {
     pub continues: bool,
     pub thinking: Option<Thinking>,
     pub framing: Framing,
+    /// The answer is held to a schema.
+    pub is_json: bool,
     pub callable: Option<Callable>,
     /// The template has no tools, so they were described in the system message.
     pub describes_tools: bool,

@@ -87,7 +87,7 @@ impl<'a> Starter<'a> {
                 grammar => grammar?,
             }
         };
-        Ok(Prepared { grammar, ..prepared })
+        Ok(Prepared { grammar, is_json: schema.is_some(), ..prepared })
     }
 
     #[cfg(feature = "grammar")]

@@ -127,7 +127,8 @@ impl Stream {
         index: usize,
     ) -> Result<Self> {
         let Options { adapter, logprobs, cache_salt: salt, ref stop, .. } = *options;
-        let reader = Reader::new(prompt.thinking, prompt.framing, prompt.callable.clone(), stop)?;
+        let reader = Reader::new(prompt.thinking, prompt.framing, prompt.callable.clone(), stop)?
+            .with_json(prompt.is_json);
         let language = match model.language(adapter) {
             Err(error) if !stop.is_empty() => return Err(error),
             language => language.ok(),
@@ -328,13 +329,15 @@ impl Told {
         let some = |text: String| Some(text).filter(|text| !text.is_empty());
         self.unread.extend(reply.logprobs[self.logprobs..].iter().cloned().map(Event::Logprob));
         self.logprobs = reply.logprobs.len();
+        // The rest of a call that had begun comes before whatever follows that call.
+        let mut calls = calls.into_iter().peekable();
+        let rest = calls.next_if(|call| call.name.is_empty()).and_then(|call| some(call.arguments));
+        self.unread.extend(rest.map(|text| Event::ToolArguments { index: self.calls - 1, text }));
         self.unread.extend(reasoning.and_then(some).map(Event::Reasoning));
         self.unread.extend(some(answer).map(Event::Answer));
         for ToolCall { id, name, arguments, .. } in calls {
-            if !name.is_empty() {
-                self.unread.push_back(Event::ToolCall { index: self.calls, id, name });
-                self.calls += 1;
-            }
+            self.unread.push_back(Event::ToolCall { index: self.calls, id, name });
+            self.calls += 1;
             self.unread
                 .extend(some(arguments).map(|text| Event::ToolArguments { index: self.calls - 1, text }));
         }

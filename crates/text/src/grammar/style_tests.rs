@@ -98,7 +98,11 @@ impl Case {
 
     fn readers(&self) -> impl Fn() -> Reader {
         let callable = self.callable();
-        move || Reader::new(self.thinking(), self.framing, Some(callable.clone()), &[]).unwrap()
+        move || {
+            Reader::new(self.thinking(), self.framing, Some(callable.clone()), &[])
+                .unwrap()
+                .with_json(self.answer.is_some())
+        }
     }
 
     fn shaped<T>(&self, then: impl FnOnce(&Shape) -> T) -> T {
@@ -201,7 +205,8 @@ fn every_style_is_held_to_its_tools_and_to_what_the_caller_demands() {
             let call = case.call("f", &wrong);
             assert!(case.allows(&call) && !strict.allows(&call), "{call}");
         }
-        let answer = |text| case.framing.channels().map(Channels::answer_header).unwrap_or_default() + text;
+        let answer =
+            |text: &str| case.framing.channels().map(Channels::answer_header).unwrap_or_default() + text;
         let required = Case { must_call: true, ..case.clone() };
         assert!(required.allows(&empty) && !required.allows(&answer("No.")), "{empty}");
         assert!(
@@ -210,6 +215,8 @@ fn every_style_is_held_to_its_tools_and_to_what_the_caller_demands() {
         );
         let shaped = Case { answer: Some(json!({ "type": "object" })), ..case.clone() };
         assert_eq!(shaped.parts(&case.after(true, &answer(r#"{"a": 1}"#))), r#"«thought»Hm.«said»{"a": 1}"#);
+        let quoting = json!({ "a": case.after(false, &empty) }).to_string();
+        assert_eq!(shaped.parts(&answer(&quoting)), format!("«said»{quoting}"));
         assert!(shaped.allows(&good) && !shaped.allows(&answer("No.")), "{good}");
         if case.style.place == Place::Alone {
             continue;

@@ -36,6 +36,8 @@ enum State {
     /// Before the text of a message.
     Header,
     Answer,
+    /// Within a string of an answer that is JSON, where nothing is a mark.
+    Quoted(Nesting),
     /// What comes before a call's arguments, or may yet turn out to.
     Head,
     Arguments(CallReader),
@@ -55,6 +57,7 @@ pub struct Reader {
     skips_blanks: bool,
     /// A message has begun, and has no text yet.
     is_new_message: bool,
+    is_json: bool,
     framing: Framing,
     /// The marks that end the thinking and the answer.
     thinking_close: Option<&'static str>,
@@ -110,6 +113,7 @@ impl Reader {
             state,
             held: String::new(),
             is_new_message: false,
+            is_json: false,
             framing,
             thinking_close: thinking.map(|it| it.marks.close).or(framing.channels().map(|it| it.end)),
             answer_close: framing.close(),
@@ -120,6 +124,11 @@ impl Reader {
             callable,
             stop: StopStrings::new(stops)?,
         })
+    }
+
+    /// Says whether the answer is held to be JSON. Its strings may then have anything in them.
+    pub fn with_json(self, is_json: bool) -> Self {
+        Self { is_json, ..self }
     }
 
     /// The stop string that has ended the reply.
@@ -183,6 +192,12 @@ impl Reader {
             }
             State::Header => self.read_header(held, is_last, reading),
             State::Answer => self.read_answer(held, is_last, reading),
+            State::Quoted(nesting) => {
+                let end = held.bytes().position(|byte| nesting.pass(byte)).map(|at| at + 1);
+                let len = end.unwrap_or(held.len());
+                let has_stopped = self.answer(&held[..len], reading);
+                (len, has_stopped.then_some(State::Stopped).or(end.map(|_| State::Answer)))
+            }
             State::Head => self.read_head(held, is_last, reading),
             State::Arguments(arguments) => {
                 let Some(call) = reading.calls.last_mut() else { return (0, Some(State::Answer)) };
@@ -242,8 +257,16 @@ impl Reader {
 
     fn read_answer(&mut self, held: &str, is_last: bool, reading: &mut Reading) -> Step {
         let opens = self.calls_in(Place::AmongText).into_iter().flat_map(|callable| &callable.frames.marks);
-        let marks = Vec::from_iter(opens.map(String::as_str).chain(self.answer_close));
+        let mut marks = Vec::from_iter(opens.map(String::as_str).chain(self.answer_close));
+        marks.extend((self.is_json && !marks.is_empty()).then_some("\""));
         let (len, mark) = before_mark(held, &marks, is_last);
+        if let Some(("\"", end)) = mark {
+            let has_stopped = self.answer(&held[..end - 1], reading);
+            return (
+                end - 1,
+                Some(if has_stopped { State::Stopped } else { State::Quoted(Nesting::default()) }),
+            );
+        }
         let mark = mark.map(|(mark, end)| (Some(mark) == self.answer_close, end));
         match (self.answer(&held[..len], reading), mark) {
             (true, _) => (len, Some(State::Stopped)),
