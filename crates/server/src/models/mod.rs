@@ -14,6 +14,7 @@ use surefoot::serving;
 use surefoot::{AnyModel, Error, ErrorKind, ModelBuilder, Task, given};
 
 pub use self::driver::{Update, Updates};
+pub use self::names::LATEST;
 use self::offer::Loaded;
 pub use self::offer::{Lease, Offer, now};
 use crate::config::Config;
@@ -77,8 +78,11 @@ impl Models {
         &self.offers
     }
 
+    /// Ollama's names are known on every route, since editors list models in its API and then chat in OpenAI's.
     pub fn named(&self, name: &str) -> Result<&Arc<Offer>> {
-        self.offers.iter().find(|offer| offer.name == name).ok_or_else(|| {
+        let exact = self.offers.iter().find(|offer| offer.name == name);
+        let alike = || self.offers.iter().find(|offer| names::is_in_ollama(&offer.name, name));
+        exact.or_else(alike).ok_or_else(|| {
             let names: Vec<_> = self.offers.iter().map(|offer| quoted(&offer.name)).collect();
             let message =
                 format!("There is no model {} here. This server offers {}.", quoted(name), names.join(", "));

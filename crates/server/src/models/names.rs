@@ -5,6 +5,9 @@ use std::path::Path;
 use surefoot::serving::{Entry, is_folder_of_models, models_in};
 use surefoot::{Error, ErrorKind, Result, Task};
 
+/// Ollama's tag for a name that has none.
+pub const LATEST: &str = ":latest";
+
 pub struct Source {
     pub name: String,
     /// What the library takes to find it.
@@ -33,6 +36,12 @@ pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
         }
     }
     Ok(sources)
+}
+
+/// Whether Ollama would know the model `own` as `asked`.
+pub fn is_in_ollama(own: &str, asked: &str) -> bool {
+    let [own, asked] = [own, asked].map(|name| name.strip_suffix(LATEST).unwrap_or(name));
+    own == asked || own.strip_prefix("ollama:") == Some(asked)
 }
 
 /// Each is named by its path within the folder, a file without its extension.
@@ -64,4 +73,15 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
         return Err(unusable("it has no model that can be run".into(), fix));
     }
     Ok(sources)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_in_ollama;
+
+    #[test]
+    fn a_model_of_ollamas_store_has_its_name_there_and_no_other_tag() {
+        assert!(is_in_ollama("ollama:qwen3:8b", "qwen3:8b") && is_in_ollama("ollama:qwen3:latest", "qwen3"));
+        assert!(!is_in_ollama("ollama:qwen3:8b", "qwen3") && !is_in_ollama("qwen3", "qwen3:8b"));
+    }
 }

@@ -8,10 +8,7 @@ use serde_json::{Map, Value};
 use crate::app::App;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::models::{Lease, Models, Offer};
-
-/// The tag of a name that has none.
-const LATEST: &str = ":latest";
+use crate::models::{LATEST, Lease, Models, Offer};
 
 /// The units of Go's durations, in seconds.
 const UNITS: [(&str, f64); 8] = [
@@ -46,16 +43,7 @@ impl Target {
         let older = fields.text("name")?.filter(|name| !name.is_empty());
         let name = fields.text("model")?.filter(|name| !name.is_empty()).or(older);
         let name = name.ok_or_else(|| fields.invalid("model", "is missing. /api/tags lists the choices"))?;
-        // A model of Ollama's own store is also found by the name that it has there.
-        let bare = name.strip_suffix(LATEST).unwrap_or(&name);
-        let others = [
-            bare.into(),
-            format!("{bare}{LATEST}"),
-            format!("ollama:{bare}"),
-            format!("ollama:{bare}{LATEST}"),
-        ];
-        let other = |error| others.iter().find_map(|name| models.named(name).ok()).ok_or(error);
-        let offer = Arc::clone(models.named(&name).or_else(other)?);
+        let offer = Arc::clone(models.named(&name)?);
         fields.pass(&["runner"]);
         Ok(Self { name, offer, keep_alive: keep_alive(fields)?, asked, loading: Duration::ZERO })
     }

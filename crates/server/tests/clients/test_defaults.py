@@ -1,4 +1,4 @@
-"""The sampling flags of `serve`, which every API's requests start from."""
+"""The flags of `serve` that say how replies are sampled and where prompts are kept."""
 
 import os
 import subprocess
@@ -41,3 +41,18 @@ def test_a_bad_value_is_refused_at_the_start(models: Path, flag: str) -> None:
     assert ended.returncode == 2 and flag.split("=")[0].strip("-").replace("-", " ") in ended.stderr.replace(
         "-", " "
     )
+
+
+@pytest.mark.parametrize(("size", "is_kept"), [("100MB", True), ("1kB", False)])
+def test_a_prompt_outlasts_a_restart_if_the_folder_may_hold_it(
+    models: Path, tmp_path: Path, size: str, is_kept: bool
+) -> None:
+    def cached() -> int:
+        flags = ["--prompt-cache", tmp_path, "--prompt-cache-size", size, "--host-cache", "0"]
+        with serve(models, *flags) as (process, address):
+            usage = connect(address).completions.create(model="tagged", prompt="a" * 1500, max_tokens=1).usage
+            process.terminate()
+            assert process.wait(60) == 0
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert cached() == 0 and (cached() > 1400) == is_kept

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,17 @@ def test_a_text_gets_the_prefix_of_its_type(
     assert reply["prompt"] == prompt
     for item, vector in zip(reply["data"], expected, strict=True):
         assert item["embedding"] == pytest.approx(unit(vector), abs=2e-3)
+
+
+def test_an_empty_prompt_does_not_hide_the_authors_own(tmp_path: Path) -> None:
+    folder = shutil.copytree(LIBRARY / "embedding/xlm_prompts", tmp_path / "model")
+    prompts = {"document": "", "passage": "passage: ", "query": "", "Clustering": "topic: ", "any": "any: "}
+    settings = {"prompts": prompts, "default_prompt_name": "any"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with serve(folder) as (_, address), httpx.Client(base_url=address) as http:
+        kinds = ["document", "query", "clustering", "classification"]
+        used = [post(http, "/v1/embeddings", input="a", input_type=kind)["prompt"] for kind in kinds]
+    assert used == ["passage: ", "", "topic: ", "any: "]
 
 
 def test_a_model_without_prompts_embeds_every_type_alike(http: httpx.Client) -> None:

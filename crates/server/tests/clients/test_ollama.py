@@ -237,7 +237,7 @@ def test_the_last_line_counts_tokens_and_times(http: httpx.Client, salt: Json) -
 
 
 def test_log_probabilities_are_those_of_openais_route(client: ollama.Client, http: httpx.Client) -> None:
-    asked = {"model": "random", "messages": QUESTION, "logprobs": True, "top_logprobs": 3}
+    asked = {"model": "random:latest", "messages": QUESTION, "logprobs": True, "top_logprobs": 3}
     body = asked | {"temperature": 0, "max_tokens": 5}
     expected = http.post(http.base_url.join("/v1/chat/completions"), json=body).json()["choices"][0][
         "logprobs"
