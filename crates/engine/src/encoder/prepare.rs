@@ -34,7 +34,7 @@ impl Encoder {
     /// The model's prompt for texts of this type, if it lists one.
     fn prompt_for(&self, kind: &str) -> Result<Option<&str>> {
         let names = INPUT_TYPES.iter().find(|names| names.contains(&kind)).ok_or_else(|| {
-            let what = format!("cannot use {}", setting("input_type").to(&printable(kind)));
+            let what = format!("cannot use {}", setting("input_type").to(printable(kind)));
             let fix = format!("Give one of {}.", EmbedOptions::input_types().join(", "));
             Error::new(ErrorKind::Usage, what, "there is no such type", fix)
         })?;
