@@ -104,6 +104,14 @@ def test_vectors_and_scores_are_those_of_the_command(caplog):
     ]
 
 
+def test_a_type_chooses_the_prompt_and_a_document_can_be_cut():
+    embedder, reranker = (surefoot.load(ENCODERS / name, "cpu") for name in ("xlm_prompts", "bert_rerank"))
+    np.testing.assert_array_equal(
+        embedder.embed("a", input_type="query"), embedder.embed("a", prompt="query: ")
+    )
+    assert reranker.rerank("b", ["a " * 99], max_tokens_per_doc=3) == reranker.rerank("b", ["a a a"])
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-2), ("<f4", 1e-5), (">f8", 1e-12)])
 def test_tensors_come_from_numpy_and_go_back(dtype, tolerance):
     a = np.random.default_rng(0).standard_normal((2, 9, 5)).astype(dtype)[:, ::2].swapaxes(0, 1)
