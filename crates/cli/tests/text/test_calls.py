@@ -97,6 +97,7 @@ FAMILIES = [
     Family("LFM2-8B-A1B", "<|im_end|>", reply=PYTHON),
     Family("LFM3", "<|im_end|>"),
     Family("ibm-granite-granite-3.3-2B-Instruct", "<|end_of_text|>", reply=f"<|tool_call|>{LISTED}"),
+    Family("ibm-granite-granite-3.3-2B-Instruct", "<|end_of_text|>", reply=f"<tool_call>{LISTED}"),
     Family("ibm-granite-granite-4.0", "<|end_of_text|>"),
     Family("ibm-granite-granite-4.1", "<|end_of_text|>"),
     Family("thinkingmachines-Inkling-2-Small", "<|content_model_end_sampling|>", listed=("</s>",)),

@@ -1,13 +1,7 @@
 //! The table of the ways to call a tool.
 
-#[cfg(feature = "templates")]
-use serde_json::{Map, Value};
-
-#[cfg(any(doc, feature = "templates"))]
-use super::Frame;
-
 /// A way to write calls. A group of them is `open head arguments tail (between head arguments tail)* close`, where
-/// all but the arguments is the pattern of a [`Frame`].
+/// all but the arguments is the pattern of a [`Frame`](super::Frame).
 #[derive(Debug, PartialEq, Eq)]
 pub struct CallStyle {
     /// Where in a reply a group can stand.
@@ -213,8 +207,8 @@ impl CallStyle {
             asked_by: Some("List of tools: "),
             ..LIST
         },
-        // Granite 3.
-        &Self { open: "<|tool_call|>~[", asked_by: Some("<|tool_call|>"), ..LIST },
+        // Granite 3. Granite 3.1 writes the second mark, though its template asks for the first.
+        &Self { open: "«<|tool_call|>¦<tool_call>»~[", asked_by: Some("<|tool_call|>"), ..LIST },
         // Inkling.
         &Self {
             place: Place::Message,
@@ -342,57 +336,5 @@ impl CallStyle {
             }
         }
         frames
-    }
-
-    /// Calls as the model would have written them, for a template that leaves them out. Each is a tool's name and
-    /// its arguments. All text that is the client's goes through `escape`.
-    #[cfg(feature = "templates")]
-    pub fn write(&self, calls: &[(&str, Map<String, Value>)], escape: &dyn Fn(&str) -> String) -> String {
-        let written = |pattern, word: &str| Frame::new(pattern).written(&escape(word));
-        let arguments = |arguments: &Map<String, Value>| {
-            let (each, comma): (&dyn Fn((&String, &Value)) -> String, _) = match self.arguments {
-                Arguments::Json => return escape(&spaced(&arguments.clone().into(), false)),
-                Arguments::Raw { key, padding: [before, after], close } => (
-                    &move |(name, value)| {
-                        let text = value.as_str().map_or_else(|| spaced(value, false), String::from);
-                        let is_padded = value.is_string() || before == "\n";
-                        let [before, after] = if is_padded { [before, after] } else { ["", ""] };
-                        format!("\n{}{before}{}{after}{close}", written(key, name), escape(&text))
-                    },
-                    "",
-                ),
-                Arguments::Literals { key, .. } => {
-                    (&move |(name, value)| written(key, name) + &escape(&spaced(value, true)), ", ")
-                }
-            };
-            Vec::from_iter(arguments.iter().map(each)).join(comma)
-        };
-        let call = |(name, given): &(&str, _)| {
-            written(self.head, name) + &arguments(given) + &written(self.tail, "")
-        };
-        let [open, close] = [self.open, self.close].map(|pattern| written(pattern, ""));
-        let between = self.between.map_or_else(|| format!("{close}\n{open}"), |pattern| written(pattern, ""));
-        if calls.is_empty() {
-            String::new()
-        } else {
-            open + &Vec::from_iter(calls.iter().map(call)).join(&between) + &close
-        }
-    }
-}
-
-/// JSON as Python lays it out, with Python's own words if it `is_python`.
-#[cfg(feature = "templates")]
-fn spaced(value: &Value, is_python: bool) -> String {
-    let field = |(key, value): (&String, _)| format!("{}: {}", Value::from(&**key), spaced(value, is_python));
-    match value {
-        Value::Array(items) => {
-            format!("[{}]", Vec::from_iter(items.iter().map(|it| spaced(it, is_python))).join(", "))
-        }
-        Value::Object(fields) => format!("{{{}}}", Vec::from_iter(fields.iter().map(field)).join(", ")),
-        _ => {
-            let json = value.to_string();
-            let word = Syntax::WORDS.iter().rfind(|(_, meaning)| is_python && *meaning == json);
-            word.map_or(json, |&(word, _)| word.into())
-        }
     }
 }

@@ -7,6 +7,8 @@
 mod calls;
 mod frame;
 mod thinking;
+#[cfg(feature = "templates")]
+mod write;
 
 pub use self::calls::{Arguments, CallStyle, Place, Quote, Syntax};
 pub use self::frame::{Found, Frame, LONGEST_WORD, NOT_IN_KEYS, Piece, follow_mark, key_length};

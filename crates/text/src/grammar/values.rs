@@ -303,9 +303,10 @@ impl<'a> Values<'a> {
                 format!(r#"("{{" {} "}}")"#, joined(fields.iter().map(field).collect()))
             }
             Value::Number(number) => quoted(&number.to_string()),
-            _ => either(
-                Syntax::WORDS.iter().filter(|it| it.1 == value.to_string()).map(|(word, _)| quoted(word)),
-            ),
+            _ => {
+ let json = value.to_string();
+ either(Syntax::WORDS.iter().filter(|it| it.1 == json).map(|(word, _)| quoted(word)))
+ }
         }
     }
 
