@@ -12,7 +12,8 @@ impl CallStyle {
             return String::new();
         }
         let [open, tail, close] = [self.open, self.tail, self.close].map(|it| Frame::new(it).written(""));
-        let between = self.between.map_or_else(|| format!("{close}\n{open}"), |it| Frame::new(it).written(""));
+        let between =
+            self.between.map_or_else(|| format!("{close}\n{open}"), |it| Frame::new(it).written(""));
         let call = |(name, given): &(&str, _)| {
             Frame::new(self.head).written(&escape(name)) + &self.write_arguments(given, escape) + &tail
         };
@@ -20,12 +21,14 @@ impl CallStyle {
     }
 
     fn write_arguments(&self, arguments: &Map<String, Value>, escape: &dyn Fn(&str) -> String) -> String {
-        let named = |key| arguments.iter().map(move |(name, value)| (Frame::new(key).written(&escape(name)), value));
+        let named =
+            |key| arguments.iter().map(move |(name, value)| (Frame::new(key).written(&escape(name)), value));
         match self.arguments {
             Arguments::Json => escape(&spaced(&arguments.clone().into(), false)),
             Arguments::Raw { key, padding, close } => String::from_iter(named(key).map(|(key, value)| {
                 let text = value.as_str().map_or_else(|| spaced(value, false), String::from);
-                let [before, after] = if value.is_string() || padding[0] == "\n" { padding } else { ["", ""] };
+                let [before, after] =
+                    if value.is_string() || padding[0] == "\n" { padding } else { ["", ""] };
                 format!("\n{key}{before}{}{after}{close}", escape(&text))
             })),
             Arguments::Literals { key, .. } => {

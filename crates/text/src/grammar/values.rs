@@ -304,9 +304,9 @@ impl<'a> Values<'a> {
             }
             Value::Number(number) => quoted(&number.to_string()),
             _ => {
- let json = value.to_string();
- either(Syntax::WORDS.iter().filter(|it| it.1 == json).map(|(word, _)| quoted(word)))
- }
+                let json = value.to_string();
+                either(Syntax::WORDS.iter().filter(|it| it.1 == json).map(|(word, _)| quoted(word)))
+            }
         }
     }
 
