@@ -48,6 +48,7 @@ impl Language {
             Lora::Choices(folders) => (None, &folders[..]),
         };
         let base = Self::read(location, always, &options.text, None)?;
+        let base = Self { defaults: base.defaults.clone().for_name(&options.name)?, ..base };
         let adapted =
             choices.iter().map(|folder| Self::read(location, Some(folder), &options.text, Some(&base)));
         Ok(Some(Self { adapted: adapted.collect::<Result<_>>()?, ..base }))

@@ -90,6 +90,8 @@ impl Lora {
 /// How to load a model.
 #[derive(Clone, Default)]
 pub struct LoadOptions {
+    /// The name by which the model was asked for. One of Ollama's brings generation defaults.
+    pub name: PathBuf,
     /// A device request; by default the current one.
     pub device: Option<String>,
     /// CPU threads; by default the cores that this process may use.

@@ -23,6 +23,27 @@ const MANIFEST_FOLDERS: [&str; 2] = ["manifests-v2", "manifests"];
 /// The runners that take GGUF files, in the order in which Ollama prefers them.
 const GGUF_RUNNERS: [&str; 2] = ["llamacpp", "ggml"];
 
+/// The `PARAMETER`s that become a model's generation defaults.
+const SAMPLING: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty"];
+
+/// What a model's Modelfile sets that changes its replies.
+#[derive(Debug, Default)]
+pub struct Modelfile {
+    /// `temperature`, `top_k`, `top_p`, `min_p` and `repeat_penalty`, where they are given.
+    pub sampling: [Option<f32>; 5],
+    /// The rest, in words.
+    unapplied: Vec<String>,
+}
+
+impl Modelfile {
+    /// That of the model which [`locate_with`](crate::locate_with) finds by this name, if it is one of Ollama's.
+    /// Several names may share one GGUF file, each with settings of its own.
+    pub fn of(name: &Path) -> Result<Option<Self>> {
+        let model = name.to_str().and_then(|name| name.strip_prefix("ollama:")).filter(|_| !name.exists());
+        model.map(|model| Ok(look_up(model)?.2)).transpose()
+    }
+}
+
 /// The folders in which Ollama may keep its models.
 /// That is OLLAMA_MODELS if it is set, and otherwise the user's own store and that of Ollama's Linux service.
 fn roots() -> Vec<PathBuf> {
@@ -53,20 +74,25 @@ pub fn manifests() -> Vec<(String, PathBuf)> {
 
 /// The GGUF file of `NAME` or `NAME:TAG`. The name is only compared with those in the store, never opened.
 pub fn find(model: &str) -> Result<Location> {
+    let (name, location, Modelfile { unapplied, .. }) = look_up(model)?;
+    if !unapplied.is_empty() {
+        tracing::warn!(
+            "the Modelfile of ollama:{} sets {}, which Surefoot does not apply unless you give them too",
+            printable(&name),
+            printable(&unapplied.join(", "))
+        );
+    }
+    Ok(location)
+}
+
+/// The model's full name, its GGUF file and its settings.
+fn look_up(model: &str) -> Result<(String, Location, Modelfile)> {
     let (name, tag) =
         model.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((model, USUAL_TAG));
     let wanted = short_name(name, tag);
     let manifests = manifests();
     if let Some((name, manifest)) = manifests.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted)) {
-        let (location, unapplied) = open(name, manifest)?;
-        if !unapplied.is_empty() {
-            tracing::warn!(
-                "the Modelfile of ollama:{} sets {}, which Surefoot does not apply unless you give them too",
-                printable(name),
-                printable(&unapplied.join(", "))
-            );
-        }
-        return Ok(location);
+        return open(name, manifest).map(|(location, modelfile)| (name.clone(), location, modelfile));
     }
     let roots = roots();
     let shown: Vec<_> = roots.iter().map(|root| root.display().to_string()).collect();
@@ -97,7 +123,7 @@ fn short_name(name: &str, tag: &str) -> String {
 }
 
 /// The GGUF file that a manifest names, and its other settings that would change replies.
-pub fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
+pub fn open(name: &str, manifest: &Path) -> Result<(Location, Modelfile)> {
     let name = printable(name);
     let refuse = |why: &str, fix: &str| cannot_open(&format!("ollama:{name}"), why, fix);
     let again = format!("Run `ollama pull {name}` again.");
@@ -153,10 +179,13 @@ pub fn open(name: &str, manifest: &Path) -> Result<(Location, Vec<String>)> {
         .filter(|(kind, _)| layer(kind).is_some())
         .map(|(_, name)| name.to_owned())
         .collect();
-    if let Some(parameters) = layer("params") {
-        // Its stop strings are the tokens that end a turn, which the GGUF file has too.
-        let parameters = settings(&blob(parameters)?)?.into_iter().filter(|(key, _)| key != "stop");
-        unapplied.extend(parameters.map(|(key, value)| format!("{key} {value}")));
-    }
-    Ok((location, unapplied))
+    let mut parameters = layer("params").map(|layer| settings(&blob(layer)?)).transpose()?.unwrap_or_default();
+    let sampling = SAMPLING.map(|key| {
+        let number = parameters.get(key)?.as_f64()?;
+        parameters.shift_remove(key).and(Some(number as f32))
+    });
+    // Its stop strings are the tokens that end a turn, which the GGUF file has too.
+    let others = parameters.into_iter().filter(|(key, _)| key != "stop");
+    unapplied.extend(others.map(|(key, value)| format!("{key} {value}")));
+    Ok((location, Modelfile { sampling, unapplied }))
 }

@@ -258,7 +258,7 @@ impl<M> ModelBuilder<M> {
         }
         #[cfg(not(target_family = "wasm"))]
         self.options.prompt_cache.check()?;
-        let mut options = self.options.clone();
+        let mut options = LoadOptions { name: self.name.clone(), ..self.options.clone() };
         options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
         Ok(options)
     }

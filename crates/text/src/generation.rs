@@ -7,6 +7,7 @@ use surefoot_core::{Result, Sampling};
 use surefoot_files::Location;
 use surefoot_files::contents::settings;
 use surefoot_files::gguf::{Gguf, Metadata, Value};
+use surefoot_files::ollama::Modelfile;
 use surefoot_files::text_file::{damaged, present};
 
 /// GGUF has room for three stop tokens and most files name one, so these are also known by their text.
@@ -85,14 +86,29 @@ impl GenerationDefaults {
                 (Self::from_json(&path, &config)?, path)
             }
         };
-        if let Some((name, range)) = defaults.over(Sampling::GREEDY).out_of_range() {
-            return Err(damaged(&path, format!("its {name} must be {range}")));
-        }
+        defaults.check(&path)?;
         if !defaults.not_applied.is_empty() {
             let names = defaults.not_applied.join(", ");
             tracing::warn!("{} sets {names}, which Surefoot does not apply", path.display());
         }
         Ok(defaults)
+    }
+
+    /// The same, with the settings of a Modelfile in their place if `name` is that of a model in Ollama's store.
+    pub fn for_name(mut self, name: &Path) -> Result<Self> {
+        let Some(modelfile) = Modelfile::of(name)? else { return Ok(self) };
+        let [temperature, top_k, top_p, min_p, repeat_penalty] = modelfile.sampling;
+        self.temperature = temperature.or(self.temperature);
+        self.top_k = top_k.map(|top_k| top_k as u32).or(self.top_k);
+        self.top_p = top_p.or(self.top_p);
+        self.min_p = min_p.or(self.min_p);
+        self.repeat_penalty = repeat_penalty.or(self.repeat_penalty);
+        self.check(name).map(|()| self)
+    }
+
+    fn check(&self, source: &Path) -> Result<()> {
+        let fault = self.over(Sampling::GREEDY).out_of_range();
+        fault.map_or(Ok(()), |(name, range)| Err(damaged(source, format!("its {name} must be {range}"))))
     }
 
     /// `fallback`, with each setting that the model has in its place.

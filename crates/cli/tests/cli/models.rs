@@ -151,10 +151,10 @@ fn ollamas_models_are_found_by_ollamas_names() {
     }
 
     let own: [(_, &[u8]); 3] =
-        [("model", &model), ("system", b"Be a pirate."), ("params", br#"{"top_k": 3}"#)];
+        [("model", &model), ("system", b"Be a pirate."), ("params", br#"{"top_k": 3, "num_ctx": 9}"#)];
     machine.pull("registry.ollama.ai/me/pirate/v1", &own);
     let err = tokenize("ollama:me/pirate:v1").succeeds().err;
-    assert!(err.contains("warning:") && err.contains("SYSTEM, top_k"), "{err}");
+    assert!(err.contains("warning:") && err.contains("SYSTEM, num_ctx 9, which"), "{err}");
     machine.pull("registry.ollama.ai/me/tuned/v1", &[("model", &model), ("adapter", b"GGUF")]);
     tokenize("ollama:me/tuned:v1").fails(4, &["adapter"]);
 
