@@ -24,6 +24,7 @@ pub struct Keywords {
     frequency_penalty: Option<f32>,
     seed: Option<u64>,
     think: Option<bool>,
+    continue_reply: Option<bool>,
     json_schema: Option<String>,
     stop: Vec<String>,
     logprobs: Option<usize>,
@@ -76,7 +77,8 @@ impl Keywords {
         Ok(given!(options, max_tokens: self.max_tokens, temperature: self.temperature, top_k: self.top_k,
             top_p: self.top_p, min_p: self.min_p, repeat_penalty: self.repeat_penalty, seed: self.seed,
             presence_penalty: self.presence_penalty, frequency_penalty: self.frequency_penalty,
-            think: self.think, json_schema: self.json_schema, logprobs: self.logprobs,
+            think: self.think, continue_reply: self.continue_reply,
+            json_schema: self.json_schema, logprobs: self.logprobs,
             ignore_eos: self.ignore_eos, adapter: self.adapter, cache_salt: self.cache_salt,
             reasoning_effort: self.reasoning_effort, allowed_tools: self.allowed_tools,
             parallel_tool_calls: self.parallel_tool_calls,
@@ -161,6 +163,9 @@ struct Reply {
     tokens: Vec<u32>,
     prompt_tokens: Vec<u32>,
     finish_reason: &'static str,
+    stop_string: Option<String>,
+    has_described_tools: bool,
+    reasoning_tokens: usize,
     seed: u64,
     prefill_seconds: f64,
     decode_seconds: f64,
@@ -180,6 +185,9 @@ impl From<surefoot::Reply> for Reply {
             tokens: reply.tokens().to_vec(),
             prompt_tokens: reply.prompt_tokens().to_vec(),
             finish_reason: reply.finish_reason().name(),
+            stop_string: reply.stop_string().map(str::to_owned),
+ has_described_tools: reply.has_described_tools(),
+ reasoning_tokens: reply.reasoning_tokens(),
             seed: reply.seed(),
             prefill_seconds: reply.prefill_time().as_secs_f64(),
             decode_seconds: reply.decode_time().as_secs_f64(),
@@ -234,6 +242,19 @@ impl Generator {
         let options = given!(Options::new().logprobs(top).cancel_flag(Arc::clone(&cancel)), adapter: adapter);
         let scored = interruptible(py, &cancel, || self.0.logprobs(&tokens, &options))?;
         Ok(scored.into_iter().map(Logprob::from).collect())
+    }
+
+    /// Whether it thinks, can skip thinking and has tools.
+    fn chat_abilities(&self, py: Python<'_>, adapter: Option<u32>) -> PyResult<(bool, bool, bool)> {
+        let it = call(py, || self.0.chat_abilities(&given!(Options::new(), adapter: adapter)))?;
+        Ok((it.thinks, it.can_skip_thinking, it.has_tools))
+    }
+
+    fn flush_prompt_cache(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || {
+            self.0.flush_prompt_cache();
+            Ok(())
+        })
     }
 
     fn tokenize(&self, py: Python<'_>, text: &str) -> PyResult<Vec<u32>> {

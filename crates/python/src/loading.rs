@@ -24,6 +24,9 @@ pub struct Keywords {
     lora: Option<PathBuf>,
     adapters: Option<Vec<PathBuf>>,
     cache: Option<usize>,
+    host_cache: Option<u64>,
+    prompt_cache: Option<PathBuf>,
+    prompt_cache_size: Option<u64>,
     max_length: Option<usize>,
     batch_tokens: Option<usize>,
 }
@@ -45,7 +48,8 @@ pub fn load(py: Python<'_>, name: &str, it: Keywords) -> PyResult<Py<PyAny>> {
         given!(AnyModel::builder(name).cancel_flag(Arc::clone(&cancel)), task: task, device: it.device,
             threads: it.threads, quant: it.quant, context: it.context, batch_size: it.batch, cache_tokens: it.cache,
             chat_template: it.chat_template, lora: it.lora, adapters: it.adapters, max_tokens: it.max_length,
-            batch_tokens: it.batch_tokens)
+            batch_tokens: it.batch_tokens, host_cache: it.host_cache, prompt_cache: it.prompt_cache,
+            prompt_cache_size: it.prompt_cache_size)
         .load()
     };
     match interruptible(py, &cancel, load)? {

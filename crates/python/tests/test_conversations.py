@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import surefoot
-from conftest import LIBRARY, MODELS
+from conftest import LIBRARY, MODELS, python
 
 QUESTION = [{"role": "user", "content": "How is the weather?"}]
 THOUGHT, SPEECH, OSLO = "Let me see.", "I will look, señor.", ("weather", '{"city": "Oslo"}')
@@ -75,6 +75,43 @@ def test_settings_reach_the_model(scripted):
     assert [ask(cache_salt=salt).cached_tokens > 0 for salt in "aba"] == [False, False, True]
 
 
+def test_a_level_of_thinking_reaches_the_template(tiny: Path, tmp_path: Path) -> None:
+    (tmp_path / "levels.jinja").write_text("{{ messages[0].content }} {{ reasoning_effort }}")
+    model = surefoot.load(tiny, "cpu", chat_template=tmp_path / "levels.jinja")
+    assert model.chat_abilities() == surefoot.ChatAbilities(True, can_skip_thinking=False, has_tools=False)
+    assert model.detokenize(model.generate("a", think="low", max_tokens=1).prompt_tokens) == "a low"
+    assert (
+        model.detokenize(model.generate("a", reasoning_effort="max", max_tokens=1).prompt_tokens) == "a high"
+    )
+
+
+def test_a_reply_is_continued_and_names_its_stop_string(scripted: surefoot.Model) -> None:
+    whole = scripted.chat(QUESTION, think=False, stop=["?", "look"])
+    assert (whole.answer.strip(), whole.stop_string) == ("I will", "look")
+    begun = [*QUESTION, {"role": "assistant", "content": "So"}]
+    reply = scripted.chat(begun, continue_reply=True, max_tokens=1)
+    assert scripted.detokenize(reply.prompt_tokens).endswith("assistant So") and reply.stop_string is None
+
+
+def test_tools_are_described_to_a_model_whose_template_has_none(scripted: surefoot.Model) -> None:
+    plain = surefoot.load(LIBRARY / "scripted", "cpu", chat_template=LIBRARY / "forgetful.jinja")
+    reply = plain.chat(QUESTION, tools=TOOLS, max_tokens=1)
+    assert reply.has_described_tools and json.dumps(TOOLS[1]) in plain.detokenize(reply.prompt_tokens)
+    assert not scripted.chat(QUESTION, tools=TOOLS).has_described_tools
+
+
+def test_a_prefix_outlives_its_process(tiny: Path, tmp_path: Path) -> None:
+    code = f"""
+        import ctypes
+        model = surefoot.load({str(tiny)!r}, "cpu", prompt_cache={str(tmp_path / "cache")!r},
+                              prompt_cache_size=10**8, host_cache=10**7)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(model))  # It is never freed.
+        cached = model.generate("abc" * 1000, max_tokens=1).cached_tokens
+    """
+    python(code + "    assert cached == 0")
+    python(code + "    assert cached > 2900, cached")
+
+
 @pytest.mark.parametrize(
     ("adapter", "folder"), [(None, MODELS / "llama_3"), (0, LIBRARY / "adapters/llama_3")]
 )
@@ -99,6 +136,7 @@ def test_mistakes_are_named_as_python_spells_them(scripted, tiny):
         ("tool.function.name", lambda: scripted.chat(QUESTION, tools=[{"function": {}}])),
         ("auto, none or required", lambda: scripted.chat(QUESTION, tools=TOOLS, tool_choice="clock")),
         ("both json_schema and", lambda: scripted.chat(QUESTION, json_schema={}, answer_schema={})),
+        ("no such level", lambda: scripted.chat(QUESTION, think="hard")),
         ("cannot use batch_tokens=", lambda: surefoot.load(tiny, "cpu", batch_tokens=9)),
     ]:
         with pytest.raises(surefoot.UsageError, match=words):

@@ -86,7 +86,10 @@ export interface GenerateOptions {
   frequencyPenalty?: number;
   seed?: number;
   stop?: string[];
-  think?: boolean;
+  /** Whether the model thinks first, or how hard, as far as its chat template offers that. */
+  think?: boolean | "low" | "medium" | "high";
+  /** Goes on with the last message, which is the assistant's. */
+  continueReply?: boolean;
   signal?: AbortSignal;
 }
 
@@ -100,6 +103,8 @@ export interface Reply {
   tokens: number[];
   promptTokens: number[];
   finishReason: "stop" | "length" | "context";
+  /** The one of `stop` that ended it. */
+  stopString: string | null;
   seed: number;
 }
 

@@ -37,16 +37,29 @@ struct GenerateArguments {
     frequency_penalty: f32,
     seed: Option<u64>,
     stop: Vec<String>,
-    think: Option<bool>,
+    think: Option<Think>,
+    continue_reply: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "think must be true, false, \"low\", \"medium\" or \"high\"")]
+enum Think {
+    Switch(bool),
+    Level(String),
 }
 
 impl From<GenerateArguments> for Options {
     fn from(it: GenerateArguments) -> Self {
         let options =
             Self::new().presence_penalty(it.presence_penalty).frequency_penalty(it.frequency_penalty);
+        let options = match it.think {
+            Some(Think::Switch(is_on)) => options.think(is_on),
+            Some(Think::Level(level)) => options.think(true).reasoning_effort(level),
+            None => options,
+        };
         given!(it.stop.into_iter().fold(options, Self::stop), max_tokens: it.max_tokens,
             temperature: it.temperature, top_k: it.top_k, top_p: it.top_p, min_p: it.min_p,
-            repeat_penalty: it.repeat_penalty, seed: it.seed, think: it.think)
+            repeat_penalty: it.repeat_penalty, seed: it.seed, continue_reply: Some(it.continue_reply))
     }
 }
 
@@ -135,6 +148,7 @@ impl Model {
             "tokens": reply.tokens(),
             "promptTokens": reply.prompt_tokens(),
             "finishReason": reply.finish_reason().name(),
+            "stopString": reply.stop_string(),
             "seed": reply.seed(),
         });
         Ok(reply.to_string())

@@ -12,7 +12,7 @@ from ._devices import (
     metal_available,
 )
 from ._info import Backend, Device, DeviceInfo, DeviceType
-from ._model import Model, Ranked, Settings, load
+from ._model import ChatAbilities, Model, Ranked, Settings, load
 from ._reply import Event, Logprob, Reply, Stream, ToolCall
 from ._tensor import Tensor
 from ._training import Finetuned, TrainingSettings, TrainingStep, finetune
@@ -35,6 +35,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "Accelerator",
     "Backend",
+    "ChatAbilities",
     "ContextLengthError",
     "DTypeError",
     "Device",

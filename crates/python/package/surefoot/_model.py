@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import json
 import logging
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, overload
 
@@ -38,8 +40,9 @@ class Settings(TypedDict, total=False):
     frequency_penalty: float | None
     seed: int | None
     stop: str | Sequence[str] | None
-    think: bool | None
+    think: bool | Literal["low", "medium", "high"] | None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    continue_reply: bool | None
     template_arguments: Mapping[str, Any] | None
     json_schema: str | Mapping[str, Any] | None
     answer_schema: str | Mapping[str, Any] | None
@@ -95,6 +98,17 @@ def _tool_choice(choice: str | Mapping[str, Any]) -> tuple[str, bool]:
     return name, True
 
 
+def _thinking(settings: Settings) -> dict[str, Any]:
+    """A level turns thinking on, and is the effort."""
+    if not isinstance(level := settings.get("think"), str):
+        return {}
+    if level not in ("low", "medium", "high"):
+        fix = 'Give True, False, "low", "medium" or "high".'
+        raise UsageError(f"cannot use think={level!r}", "there is no such level", fix)
+    _one_of(**{f"think={level!r}": level, "reasoning_effort": settings.get("reasoning_effort")})
+    return {"think": True, "reasoning_effort": level}
+
+
 def _complete(settings: Settings) -> dict[str, Any]:
     stop, choice, salt = settings.get("stop"), settings.get("tool_choice"), settings.get("cache_salt")
     schemas = {name: settings.get(name) for name in ("json_schema", "answer_schema")}
@@ -110,7 +124,7 @@ def _complete(settings: Settings) -> dict[str, Any]:
         "cache_salt": None if salt is None else hashlib.sha256(str.encode(salt)).digest(),
         **{name: _json(it) if isinstance(it, Mapping) else it for name, it in schemas.items()},
     }
-    return _checked(_filled(settings, Settings) | plain)
+    return _checked(_filled(settings, Settings) | plain | _thinking(settings))
 
 
 def _texts(texts: Iterable[str]) -> list[str]:
@@ -139,6 +153,16 @@ def _prompt(prompt: str | Messages, system: str | None, raw: bool) -> tuple[str 
             fix = "Give a dict with a role and a content."
             raise InputError(f"cannot use message {index}", str(error), fix) from None
     return None, turns
+
+
+class ChatAbilities(NamedTuple):
+    """What a model can do in a conversation, as its chat template and its tokenizer show."""
+
+    thinks: bool
+    can_skip_thinking: bool
+    """`reasoning_effort="none"` is accepted."""
+    has_tools: bool
+    """Its template has tools. Any other model is told of them in its system message."""
 
 
 class Ranked(NamedTuple):
@@ -233,6 +257,14 @@ class Model:
         _checked({"top": top, "adapter": adapter})
         return [logprob_of(*it) for it in self._as(_native.Generator).logprobs(list(tokens), top, adapter)]
 
+    def chat_abilities(self, *, adapter: int | None = None) -> ChatAbilities:
+        _checked({"adapter": adapter})
+        return ChatAbilities(*self._as(_native.Generator).chat_abilities(adapter))
+
+    def flush_prompt_cache(self) -> None:
+        """Waits until the prefixes of all replies that have ended are in the folder `prompt_cache`."""
+        self._as(_native.Generator).flush_prompt_cache()
+
     def tokenize(self, text: str) -> list[int]:
         return self._as(_native.Generator).tokenize(text)
 
@@ -289,6 +321,12 @@ class Model:
         return f"Model(task={self.task}, device={self.device})"
 
 
+def _flush(model: weakref.ref[Model], process: int) -> None:
+    """Python need not free a model when it exits. A forked child lacks the thread that writes."""
+    if (alive := model()) and process == os.getpid():
+        alive.flush_prompt_cache()
+
+
 def load(
     model: str | os.PathLike[str],
     device: str | int | Device | DeviceInfo | None = None,
@@ -302,13 +340,16 @@ def load(
     lora: str | os.PathLike[str] | None = None,
     adapters: Sequence[str | os.PathLike[str]] | None = None,
     cache: int | None = None,
+    host_cache: int | None = None,
+    prompt_cache: str | os.PathLike[str] | None = None,
+    prompt_cache_size: int | None = None,
     max_length: int | None = None,
     batch_tokens: int | None = None,
 ) -> Model:
     """Loads a Hugging Face id, a folder, a GGUF file or `ollama:NAME:TAG`, for the task that its files say.
 
     `device` is `auto`, `gpu`, `cpu`, an id or a chain. The keywords are the command line's flags, but
-    for `adapters`: folders, of which each reply may name one by its index.
+    for `adapters`: folders, of which each reply may name one by its index. Sizes are in bytes.
     """
     _one_of(lora=lora, adapters=adapters)
     settings = {
@@ -322,7 +363,13 @@ def load(
         "lora": lora,
         "adapters": adapters,
         "cache": cache,
+        "host_cache": host_cache,
+        "prompt_cache": prompt_cache,
+        "prompt_cache_size": prompt_cache_size,
         "max_length": max_length,
         "batch_tokens": batch_tokens,
     }
-    return Model(_native.load(os.fspath(model), _checked(settings)))
+    loaded = Model(_native.load(os.fspath(model), _checked(settings)))
+    if prompt_cache is not None:
+        atexit.register(_flush, weakref.ref(loaded), os.getpid())
+    return loaded

@@ -79,6 +79,12 @@ class Reply:
     logprobs: list[Logprob] = field(repr=False, default_factory=list)
     """One for each of `tokens`, if they were asked for."""
     cached_tokens: int = field(repr=False, default=0)
+    reasoning_tokens: int = field(repr=False, default=0)
+    """How many of `tokens` were drawn up to the end of the thinking."""
+    stop_string: str | None = field(repr=False, default=None)
+    """The one of `stop` that ended it."""
+    has_described_tools: bool = field(repr=False, default=False)
+    """The chat template has no tools, so they were described in the system message."""
 
     @property
     def message(self) -> dict[str, Any]:
