@@ -179,7 +179,8 @@ pub fn open(name: &str, manifest: &Path) -> Result<(Location, Modelfile)> {
         .filter(|(kind, _)| layer(kind).is_some())
         .map(|(_, name)| name.to_owned())
         .collect();
-    let mut parameters = layer("params").map(|layer| settings(&blob(layer)?)).transpose()?.unwrap_or_default();
+    let mut parameters =
+        layer("params").map(|layer| settings(&blob(layer)?)).transpose()?.unwrap_or_default();
     let sampling = SAMPLING.map(|key| {
         let number = parameters.get(key)?.as_f64()?;
         parameters.shift_remove(key).and(Some(number as f32))

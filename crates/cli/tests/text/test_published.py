@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 import unicodedata
-import urllib.error
 import urllib.request
 from pathlib import Path
 
@@ -137,7 +136,7 @@ def test_qwen35_thinks_unless_it_is_told_not_to(qwen, think):
         assert sampling == pytest.approx([0.6, 20, 0.95])
 
 
-def test_qwen35_drops_earlier_thinking_and_refuses_tools(qwen):
+def test_qwen35_drops_earlier_thinking(qwen):
     folder, tokenizer = qwen
     prompt = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)
     with chat_server(folder) as post:
@@ -145,12 +144,25 @@ def test_qwen35_drops_earlier_thinking_and_refuses_tools(qwen):
         assert reply["usage"]["prompt_tokens"] == len(prompt["input_ids"])
         message = reply["choices"][0]["message"]
         assert [message["reasoning_content"], message["content"]] == ["Hmm", "Yes"]
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            post(messages=CONVERSATION, tools=[{"type": "function", "function": {"name": "clock"}}])
-        assert (refusal.value.code, json.load(refusal.value)["error"]["param"]) == (400, "tools")
 
 
-def test_a_model_that_ollama_renders_by_name_chats_by_the_template_in_its_file(qwen, tmp_path):
+def test_a_real_model_whose_template_has_no_tools_calls_one_and_reads_its_result() -> None:
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "weather", "description": "Gives the temperature in a city.", "parameters": city}
+    request = {"tools": [{"type": "function", "function": function}], "max_tokens": 60}
+    messages = [{"role": "user", "content": "What is the temperature in Oslo?"}]
+    with chat_server("HuggingFaceTB/SmolLM2-135M-Instruct") as post:
+        reply = post(messages=messages, tool_choice="required", parallel_tool_calls=False, **request)
+        message = reply["choices"][0]["message"]
+        [call] = message["tool_calls"]
+        assert json.loads(call["function"]["arguments"])["city"] == "Oslo"
+        messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": "It is 17 degrees."}]
+        assert "17" in post(messages=messages, **request)["choices"][0]["message"]["content"]
+
+
+def test_a_model_that_ollama_renders_by_name_chats_by_its_files_template_and_its_modelfiles_sampling(
+    qwen, tmp_path
+):
     def layer(media_type, contents):
         digest = hashlib.sha256(contents).hexdigest()
         (tmp_path / "blobs").mkdir(exist_ok=True)
@@ -160,12 +172,14 @@ def test_a_model_that_ollama_renders_by_name_chats_by_the_template_in_its_file(q
     folder, tokenizer = qwen
     config = layer("application/vnd.docker.container.image.v1+json", b'{"renderer": "qwen3.5"}')
     model = layer("application/vnd.ollama.image.model", (folder.parent / "qwen.gguf").read_bytes())
+    parameters = layer("application/vnd.ollama.image.params", b'{"temperature": 0.25, "top_k": 3}')
     manifest = tmp_path / "manifests/registry.ollama.ai/library/qwen3.5/latest"
     manifest.parent.mkdir(parents=True)
-    manifest.write_text(json.dumps({"config": config, "layers": [model]}))
+    manifest.write_text(json.dumps({"config": config, "layers": [model, parameters]}))
     reply = run("ollama:qwen3.5", OLLAMA_MODELS=str(tmp_path))
     prompt = tokenizer.apply_chat_template(CONVERSATION[3:], add_generation_prompt=True)
     assert [reply["prompt_tokens"], reply["answer"]] == [prompt["input_ids"], "Yes"]
+    assert [reply["sampling"][key] for key in ("temperature", "top_k", "top_p")] == [0.25, 3, 0.95]
 
 
 @pytest.mark.parametrize("template", [None, "ibm-granite-granite-3.3-2B-Instruct", "Qwen-Qwen3-0.6B"])

@@ -83,7 +83,9 @@ impl Arranger<'_> {
                 {
                     let (good, bad) =
                         if message.calls.is_empty() { ("uau", "uaau") } else { ("ucra", "uacra") };
-                    (self.prefers(good, bad), false)
+                    // Gemma 4's ends a turn after a text, and starts none before the call that follows.
+                    let inserts = || self.prefers("ucr", "utr") && self.habits.call_lead().is_some();
+                    (self.prefers(good, bad) || !message.calls.is_empty() && inserts(), false)
                 }
                 _ => (false, false),
             };
@@ -148,8 +150,11 @@ impl ChatFormat {
         let mut messages = exchanges::paired(messages, || !habits.keeps("ulr") && habits.keeps("ucr"));
         if options.describes_tools {
             messages = described::conversation(messages, options.tools.as_deref().unwrap_or_default());
-        } else if has_calls && self.call_style.is_some() && !habits.keeps("uc") {
-            messages = described::conversation(messages, &[]);
+        } else if let Some(style) = self.call_style.filter(|_| has_calls && !habits.keeps("uc")) {
+            messages.iter_mut().for_each(|message| described::write_calls(message, style));
+            if !habits.keeps("uar") {
+                messages = described::conversation(messages, &[]);
+            }
         }
 
         let attempt = |has_system, messages| {

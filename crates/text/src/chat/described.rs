@@ -1,16 +1,19 @@
 //! Tools for a model whose template has none. They are described in the system message, and calls and results become
 //! the text of the assistant's and the user's turns, in the form of Qwen's, which most models have seen.
 
-use serde_json::{Value, json};
+use std::cell::RefCell;
+
+use serde_json::Value;
 
 use super::Message;
+use crate::dialect::CallStyle;
 use crate::template::to_json;
 
 const BEFORE_TOOLS: &str = "# Tools\n\nYou can call the tools below. Each has a name, a description and the JSON \
     Schema of its arguments.\n<tools>\n";
-const AFTER_TOOLS: &str = "</tools>\n\nTo call a tool, write its name and its arguments as a JSON object between \
-    these tags:\n<tool_call>\n{\"name\": <tool-name>, \"arguments\": <arguments-object>}\n</tool_call>\nIts result \
-    comes back between <tool_response> and </tool_response>. If you need no tool, just answer.";
+const AFTER_TOOLS: &str = "</tools>\n\nIf you need no tool, just answer. To call a tool, write its name and its \
+    arguments as a JSON object between these tags:\n<tool_call>\n\
+    {\"name\": <tool-name>, \"arguments\": <arguments-object>}\n</tool_call>";
 
 fn description(tools: &[Value]) -> Message {
     let mut message = Message::new("system", "");
@@ -20,11 +23,25 @@ fn description(tools: &[Value]) -> Message {
     message
 }
 
-fn write_calls(message: &mut Message) {
-    for call in std::mem::take(&mut message.calls) {
-        message.push_own(if message.content.is_empty() { "<tool_call>\n" } else { "\n<tool_call>\n" });
-        message.content += &to_json(&json!({ "name": call.name, "arguments": call.shown_arguments() }));
-        message.push_own("\n</tool_call>");
+/// Moves a turn's calls into its text.
+pub(super) fn write_calls(message: &mut Message, style: &CallStyle) {
+    let calls = std::mem::take(&mut message.calls);
+    let calls: Vec<_> = calls.iter().map(|call| (call.name.as_str(), call.shown_arguments())).collect();
+    // The client's texts are set aside, and each leaves its number between two NULs.
+    let texts = RefCell::new(vec![]);
+    let written = style.write(&calls, &|text| {
+        texts.borrow_mut().push(text.to_owned());
+        format!("\0{}\0", texts.borrow().len() - 1)
+    });
+    if !calls.is_empty() && !message.content.is_empty() {
+        message.content += "\n";
+    }
+    for (piece, is_own) in written.split('\0').zip([true, false].into_iter().cycle()) {
+        match piece.parse::<usize>() {
+            Ok(number) if !is_own => message.content += &texts.borrow()[number],
+            _ if piece.is_empty() => {}
+            _ => message.push_own(piece),
+        }
     }
 }
 
@@ -41,7 +58,7 @@ pub(super) fn conversation(messages: Vec<Message>, tools: &[Value]) -> Vec<Messa
     let (mut turns, mut follows_result) = (Vec::<Message>::with_capacity(messages.len() + 1), false);
     for mut message in messages {
         let is_result = message.role == "tool";
-        write_calls(&mut message);
+        write_calls(&mut message, CallStyle::USUAL);
         match turns.last_mut() {
             Some(last) if is_result && follows_result => last.join("\n", as_users(&message)),
             _ if is_result => turns.push(as_users(&message)),

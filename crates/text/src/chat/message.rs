@@ -155,13 +155,13 @@ impl Call {
     }
 
     /// An object, whatever the arguments are.
-    pub(super) fn shown_arguments(&self) -> Value {
-        self.arguments().map_or_else(|| json!({ UNREAD_ARGUMENTS: self.arguments }), Value::from)
+    pub(super) fn shown_arguments(&self) -> Map<String, Value> {
+        self.arguments().unwrap_or_else(|| Map::from_iter([(UNREAD_ARGUMENTS.into(), json!(self.arguments))]))
     }
 
     /// As templates want it.
     pub(super) fn to_json(&self) -> Value {
-        let arguments = self.shown_arguments();
+        let arguments = Value::from(self.shown_arguments());
         let function = Value::from_iter([("name", self.name.as_str().into()), ("arguments", arguments)]);
         let id = self.id.clone().map(|id| ("id", id));
         id.into_iter().chain([("type", "function".into()), ("function", function)]).collect()

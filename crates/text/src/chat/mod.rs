@@ -1,5 +1,7 @@
 //! From a conversation to tokens, so that no message is lost and no text can pass for a turn.
 
+#[cfg(test)]
+mod agent_tests;
 mod arrange;
 mod described;
 mod effort;

@@ -8,14 +8,14 @@ use surefoot_files::gguf::Gguf;
 use super::*;
 use crate::ChatTemplate;
 
-const TURNS: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
+pub(super) const TURNS: &str = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}";
 
 fn testdata(path: &str) -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata").join(path)
 }
 
 /// A byte-level tokenizer that has the special tokens `<s>` and `</s>`, and these ordinary ones.
-fn tokenizer_with(added: &[&str]) -> Tokenizer {
+pub(super) fn tokenizer_with(added: &[&str]) -> Tokenizer {
     let file = std::fs::read(testdata("tokenizers/qwen2/tokenizer.json")).unwrap();
     let first = Tokenizer::from_json_bytes(&file, None).unwrap().vocabulary_size();
     let added = (first..).zip(added).map(|(id, name)| (id.to_string(), json!({ "content": name })));
@@ -23,20 +23,20 @@ fn tokenizer_with(added: &[&str]) -> Tokenizer {
     Tokenizer::from_json_bytes(&file, Some(config.as_bytes())).unwrap()
 }
 
-fn format(source: &str, tokenizer: Tokenizer) -> ChatFormat {
+pub(super) fn format(source: &str, tokenizer: Tokenizer) -> ChatFormat {
     ChatFormat::new(ChatTemplate::from_bytes(source.as_bytes()).unwrap(), tokenizer).unwrap()
 }
 
-fn read(messages: Value) -> Vec<Message> {
+pub(super) fn read(messages: Value) -> Vec<Message> {
     messages.as_array().unwrap().iter().map(|message| Message::from_json(message.clone()).unwrap()).collect()
 }
 
-fn turns(turns: &[(&str, &str)]) -> Vec<Message> {
+pub(super) fn turns(turns: &[(&str, &str)]) -> Vec<Message> {
     turns.iter().map(|&(role, content)| Message::new(role, content)).collect()
 }
 
 /// The prompt's text, with each added token in brackets.
-fn shown(format: &ChatFormat, messages: Vec<Message>, options: &ChatOptions) -> Result<String> {
+pub(super) fn shown(format: &ChatFormat, messages: Vec<Message>, options: &ChatOptions) -> Result<String> {
     let (tokenizer, mut bytes) = (&format.tokenizer, vec![]);
     for token in format.prompt(messages, options, 4096)?.tokens {
         match tokenizer.added_tokens().find(|&(id, _)| id == token) {
@@ -47,7 +47,7 @@ fn shown(format: &ChatFormat, messages: Vec<Message>, options: &ChatOptions) -> 
     Ok(String::from_utf8(bytes).unwrap())
 }
 
-fn prompt(format: &ChatFormat, messages: Vec<Message>) -> String {
+pub(super) fn prompt(format: &ChatFormat, messages: Vec<Message>) -> String {
     shown(format, messages, &ChatOptions::default()).unwrap()
 }
 

@@ -19,9 +19,15 @@ pub(super) struct ThoughtForm {
     place: Place,
     /// Whether the template writes it in a conversation's last turn: one without a call, and one with.
     is_written: [bool; 2],
+    /// The template refuses an assistant's turn without it, though it may be empty.
+    pub is_required: bool,
 }
 
 impl ThoughtForm {
+    fn at(place: Place) -> Self {
+        Self { place, is_written: [false; 2], is_required: false }
+    }
+
     /// The first of the known forms whose thinking comes out of the template.
     pub fn of(template: &ChatTemplate) -> Self {
         let (thought, decoy, user) = (probe(1), probe(2), json!({ "role": "user", "content": "Go on." }));
@@ -31,11 +37,7 @@ impl ThoughtForm {
         let result = json!({ "role": "tool", "tool_call_id": call["id"], "name": function["name"], "content": "Done." });
         let is_written = |place, has_call: bool| {
             let mut fields = Map::from_iter([("role".to_owned(), json!("assistant"))]);
-            Self { place, is_written: [false; 2] }.put(
-                &mut fields,
-                thought.clone(),
-                if has_call { "" } else { "Yes." }.into(),
-            );
+            Self::at(place).put(&mut fields, thought.clone(), if has_call { "" } else { "Yes." }.into());
             // A template that knows no blocks may print the list whole.
             if let Some(block) = fields["content"].get_mut(0) {
                 block["decoy"] = json!(decoy);
@@ -55,10 +57,17 @@ impl ThoughtForm {
         };
         let found = fields.chain([Place::Blocks]).filter(is_named).find_map(|place| {
             let [alone, with_call] = [false, true].map(|has_call| is_written(place, has_call));
-            (alone || with_call).then_some(Self { place, is_written: [alone, alone || with_call] })
+            let unthinking = [user.clone(), json!({ "role": "assistant", "content": "Yes." })];
+            let options = ChatOptions { generation_prompt: false, ..ChatOptions::default() };
+            let is_required = alone && template.render(&unthinking, &options).is_err();
+            (alone || with_call).then_some(Self {
+                place,
+                is_written: [alone, alone || with_call],
+                is_required,
+            })
         });
         // One of the template's variables may yet make it write the usual field.
-        found.unwrap_or(Self { place: Place::Field(THINKING_KEYS[0]), is_written: [false; 2] })
+        found.unwrap_or(Self::at(Place::Field(THINKING_KEYS[0])))
     }
 
     /// Whether the template writes the thinking of a conversation's last turn.

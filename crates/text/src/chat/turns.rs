@@ -13,6 +13,10 @@ use crate::tokenizer::check_bytes;
 /// Templates drop most earlier thinking, so this many of its bytes count as one towards the limit on a prompt.
 const THINKING_DISCOUNT: usize = 8;
 
+/// Checking a prompt's length can take as long as tokenizing it, so one of up to so many bytes for each token of the
+/// context is just tokenized. Prose has about 4.
+const UNCHECKED_BYTES_PER_TOKEN: usize = 5;
+
 /// The bytes of all the text in a value.
 pub(super) fn text_bytes(value: &Value) -> usize {
     match value {
@@ -81,7 +85,9 @@ impl ChatFormat {
     ) -> Result<Rendered> {
         let narrow = self.tagged(messages, options, Reach::Names);
         let mut rendered = self.render(&narrow)?;
-        self.tokenizer.check_length(&rendered.text, context)?;
+        if rendered.text.len() > context.saturating_mul(UNCHECKED_BYTES_PER_TOKEN) {
+            self.tokenizer.check_length(&rendered.text, context)?;
+        }
         // The wider tags are safer, and serve unless the template looks for such text and so writes otherwise.
         let wide = Some(self.tagged(messages, options, Reach::Starts)).filter(|wide| *wide != narrow);
         if let Some(Ok(wider)) = wide.map(|wide| self.render(&wide))
@@ -143,6 +149,9 @@ impl ChatFormat {
                     fields.insert("content".into(), format!("{open}{thought}{close}{gap}{content}").into());
                 }
                 Some((thought, _)) => form().put(&mut fields, thought.trim_matches('\n').into(), content),
+                None if message.role == "assistant" && form().is_required => {
+                    form().put(&mut fields, String::new(), content)
+                }
                 None => drop(fields.insert("content".into(), content.into())),
             }
             fields.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));

@@ -7,7 +7,7 @@ use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Token
 use minijinja::{Error, ErrorKind, Value};
 
 use super::meter;
-use super::python::refusal;
+use super::python::{self, refusal};
 use crate::template_source::SIZE_LIMIT;
 
 /// The parser and the compiler recurse once for each of these, so they are bounded to protect the stack.
@@ -67,12 +67,23 @@ pub(super) fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
     generator.compile_stmt(&machinery::parse(source, "template", Default::default(), WHITESPACE)?);
     let (plain, _) = generator.finish();
 
+    let has_markup = (0..)
+        .map_while(|index| plain.get(index))
+        .any(|it| matches!(it, Instruction::ApplyFilter("safe" | "e" | "escape", ..)));
+
     let mut metered = Instructions::new("template", source);
     let mut moved_to = Vec::with_capacity(plain.len() + 1);
     for (index, instruction) in (0..).map_while(|index| Some((index, plain.get(index)?))) {
         moved_to.push(metered.len() as u32);
         let line = plain.get_line(index).unwrap_or(0) as u16;
-        for instruction in expand(instruction)? {
+        let mut expanded = expand(instruction)?;
+        if has_markup && matches!(instruction, Instruction::Add) {
+            use Instruction::*;
+            let filter = |name, operands| ApplyFilter(name, Some(operands), u8::MAX);
+            expanded.splice(..0, [filter(python::BEFORE_ADDING, 2), UnpackLists(1), DiscardTop]);
+            expanded.push(filter(python::AFTER_ADDING, 2));
+        }
+        for instruction in expanded {
             metered.add_with_line(instruction, line);
         }
     }

@@ -5,6 +5,10 @@ use std::fmt::{self, Write};
 use minijinja::value::{Kwargs, Rest, ValueKind, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
+/// The filters around a `+` in a template that marks text as safe. Python escapes what is added to such text.
+pub(super) const BEFORE_ADDING: &str = "_before_adding";
+pub(super) const AFTER_ADDING: &str = "_after_adding";
+
 pub(super) fn refusal(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, why.into())
 }
@@ -29,6 +33,15 @@ pub(super) fn environment(now: Option<i64>) -> Environment<'static> {
         text(value).as_str().unwrap_or_default().trim_matches(stripped).to_owned()
     });
     environment.add_filter("join", join);
+    environment.add_filter(BEFORE_ADDING, |left: Value, right: Value| {
+        let is_safe = left.is_safe() || right.is_safe();
+        let [left, right] = [left, right].map(|it| if is_safe { escaped(it) } else { it });
+        vec![is_safe.into(), left, right]
+    });
+    environment.add_filter(AFTER_ADDING, |is_safe: bool, sum: Value| match sum.as_str() {
+        Some(text) if is_safe => Value::from_safe_string(text.into()),
+        _ => sum,
+    });
     for name in ["upper", "lower", "capitalize", "replace"] {
         environment.add_filter(name, move |state: &State, value: &Value, arguments: Rest<Value>| {
             method(state, &text(value), name, &arguments)
@@ -51,6 +64,15 @@ pub(super) fn environment(now: Option<i64>) -> Environment<'static> {
     environment
         .add_test("number", |value: &Value| matches!(value.kind(), ValueKind::Number | ValueKind::Bool));
     environment
+}
+
+fn escaped(value: Value) -> Value {
+    let Some(text) = value.as_str().filter(|_| !value.is_safe()) else { return value };
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    entities
+        .into_iter()
+        .fold(text.to_owned(), |text, (character, entity)| text.replace(character, entity))
+        .into()
 }
 
 #[derive(Debug)]

@@ -66,6 +66,8 @@ VARIABLES = {
     "table": {"b": [1.5, None], "a": {"é": True}, "c": {}},
 }
 IDIOMS = [
+    "{{ '<' | safe + '<&\\'\">' + '>' }}|{{ '<' + ('>' | safe) }}|"
+    "{{ '<' ~ ('>' | safe) }}|{{ items + items }}",
     "{{ text[::-1] }}|{{ text[1:3] }}|{{ text[-2] }}|{{ items[::-1] }}|{{ items[1:] }}|{{ items[:-5] }}",
     "{{ text.split() }}|{{ text.split(',') }}|{{ text.split(',', 1) }}|{{ text.rsplit(',', 1) }}",
     "{{ text.split(None, 1) }}|{{ text.rsplit(None, 1) }}|"
