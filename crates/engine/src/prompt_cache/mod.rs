@@ -8,13 +8,14 @@
 //! | `fingerprint.rs`, `name.rs` | What tells models apart, and then blocks |
 //! | `lru.rs` | Blocks in the order in which they are given up |
 //! | `host.rs`, `disk.rs`, `format.rs` | The two tiers, and the bytes of a file |
-//! | `tiers.rs` | The scheduler's store, over both |
-//! | `writer.rs` | The thread that fills the device from disk at the start, and then writes behind |
+//! | `tiers/` | The scheduler's store, over both |
+//! | `writer.rs`, `inbox.rs` | The thread that fills the device from disk at the start, and then writes behind |
 
 mod disk;
 mod fingerprint;
 pub mod format;
 mod host;
+mod inbox;
 mod lru;
 mod name;
 #[cfg(test)]

@@ -1,9 +1,8 @@
 //! A model's thread for the disk. At the start it restores the prefixes that were used last. After each reply it
 //! copies what the disk lacks from the device, a slice at a time and between two steps, and writes it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -12,12 +11,11 @@ use surefoot_core::{Bytes, CachePart, Error, ErrorKind, PAGE_TOKENS, Result, set
 
 use super::disk::Disk;
 use super::format::Listing;
-use super::lock;
 use super::lru::{Stamp, Use};
 use super::name::{Chain, Kind, Name, tag};
 use super::tiers::{COPY_RATE, POLL, Tiers, save, zeroed};
 use crate::engine::Engine;
-use crate::scheduler::store::{Block, Part, Snapshot, Store};
+use crate::scheduler::store::{Part, Snapshot, Store};
 
 /// So many prefixes are restored at the start: a system message, and the last places of a conversation under it.
 const PRELOADED: usize = 4;
@@ -31,85 +29,8 @@ const PRELOAD_PATIENCE: Duration = Duration::from_secs(2);
 /// A step waits for the copy of no more than this, or of one block.
 const SLICE_BYTES: usize = 32 << 20;
 
-/// The most bytes that have left the device and wait to be written. More are dropped.
-const QUEUE_BYTES: usize = 1 << 30;
-
 /// The folder is read again for what other processes have written, in no more than one part in so many of the time.
 const SCAN_SHARE: u32 = 20;
-
-#[derive(Default)]
-struct Mail {
-    /// Blocks that left the device before they were written, oldest first, and their bytes.
-    order: VecDeque<(Name, Stamp)>,
-    blocks: HashMap<Name, Block>,
-    bytes: usize,
-    spoilt: BTreeSet<Name>,
-    /// How often the thread was woken, and up to which of those times it has done its work.
-    asked: u64,
-    done: u64,
-    /// Somebody waits for the work up to this time.
-    awaited: u64,
-    is_stopping: bool,
-}
-
-/// What other threads have for the writer.
-#[derive(Default)]
-pub struct Inbox {
-    mail: Mutex<Mail>,
-    changed: Condvar,
-}
-
-impl Inbox {
-    /// Changes the mail, and has the writer look for work. Gives the number of this call.
-    fn post(&self, change: impl FnOnce(&mut Mail)) -> u64 {
-        let mut mail = lock(&self.mail);
-        mail.asked += 1;
-        change(&mut mail);
-        self.changed.notify_all();
-        mail.asked
-    }
-
-    fn wait(&self, most: Duration, until: impl Fn(&Mail) -> bool) -> MutexGuard<'_, Mail> {
-        let waited = self.changed.wait_timeout_while(lock(&self.mail), most, |mail| !until(mail));
-        waited.unwrap_or_else(PoisonError::into_inner).0
-    }
-
-    pub fn wake(&self) {
-        self.post(|_| ());
-    }
-
-    /// False if the queue is full.
-    pub fn queue(&self, name: Name, stamp: Stamp, block: Block) -> bool {
-        let mut has_room = false;
-        self.post(|mail| {
-            has_room = mail.bytes + block.len() <= QUEUE_BYTES;
-            if has_room {
-                mail.bytes += block.len();
-                mail.bytes -= mail.blocks.insert(name, block).map_or(0, |same| same.len());
-                mail.order.push_back((name, stamp));
-            }
-        });
-        has_room
-    }
-
-    pub fn queued(&self, name: &Name) -> Option<Block> {
-        lock(&self.mail).blocks.get(name).cloned()
-    }
-
-    /// Takes a block from the queue, and has its file removed.
-    pub fn remove(&self, name: Name) {
-        self.post(|mail| {
-            mail.take(&name);
-            mail.spoilt.insert(name);
-        });
-    }
-}
-
-impl Mail {
-    fn take(&mut self, name: &Name) {
-        self.bytes -= self.blocks.remove(name).map_or(0, |block| block.len());
-    }
-}
 
 /// Dropping it waits until all is written.
 pub struct Writer {
@@ -154,7 +75,7 @@ struct Worker {
 /// However the thread ends, nobody waits for it any more.
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.tiers.inbox.post(|mail| mail.done = u64::MAX);
+        self.tiers.inbox.answer(u64::MAX);
     }
 }
 
@@ -173,8 +94,7 @@ impl Worker {
             if is_awaited || has_written && Instant::now() >= self.next_scan {
                 self.scan();
             }
-            lock(&tiers.inbox.mail).done = call;
-            tiers.inbox.changed.notify_all();
+            tiers.inbox.answer(call);
             if is_last {
                 return;
             }
@@ -233,7 +153,7 @@ impl Worker {
     }
 
     fn write_queued(&self) -> bool {
-        let mail = || lock(&self.tiers.inbox.mail);
+        let mail = || self.tiers.inbox.mail();
         let (next, has_any) = (|| mail().order.pop_front(), !mail().order.is_empty());
         while let Some((name, stamp)) = next() {
             if let Some(block) = self.tiers.inbox.queued(&name) {
@@ -328,7 +248,7 @@ impl Worker {
     /// Leaves the program to the steps until `end`, unless there are none or somebody waits for the writing.
     fn leave_time(&self, end: Instant) {
         loop {
-            let mail = lock(&self.tiers.inbox.mail);
+            let mail = self.tiers.inbox.mail();
             let (call, is_awaited) = (mail.asked, mail.awaited > mail.done);
             drop(mail);
             let left = end.saturating_duration_since(Instant::now());

@@ -11,7 +11,7 @@ use super::checkpoints::Outlook;
 use super::kv_cache::{Cached, Match, Scope};
 use super::pacing::FAR_SHORTER;
 use super::sequence::Sequence;
-use super::store::Lookup;
+use super::store::{Lookup, MAY_EXIST};
 use super::{RequestId, Scheduler, Task};
 
 /// Stands for a request when a prefix is fetched before any has asked for it.
@@ -115,7 +115,7 @@ impl Scheduler {
         if !self.running.is_empty() && !self.cache.has_room(&found, tokens.len(), self.running.len()) {
             return Admission::NoRoom;
         }
-        if let Some((store, scope)) = self.store.as_ref().zip(scope) {
+        if let Some((store, scope)) = self.store.as_ref().zip(scope).filter(|_| MAY_EXIST) {
             let query = found.query(tokens, scope);
             match store.fetch(id, query) {
                 Lookup::Miss { seen } => found.seen = found.seen.max(seen),

@@ -10,6 +10,9 @@ use surefoot_core::{CachePart, Program, Result};
 use super::RequestId;
 use super::kv_cache::Scope;
 
+/// A browser has no store, and its module is the smaller for knowing that.
+pub const MAY_EXIST: bool = cfg!(not(target_family = "wasm"));
+
 /// The bytes of a [`Part`], as its back end saved them.
 pub type Block = Arc<Vec<u8>>;
 

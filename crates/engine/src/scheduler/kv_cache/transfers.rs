@@ -6,7 +6,7 @@ use surefoot_core::{CachePart, NO_PAGE, PAGE_TOKENS};
 
 use super::{Held, Kept, KvCache, Match, Prefix, Scope, reach};
 use crate::scheduler::checkpoints::{Mark, Reason, page_start};
-use crate::scheduler::store::{Fetched, Part, Query, Snapshot, Transfer};
+use crate::scheduler::store::{Fetched, MAY_EXIST, Part, Query, Snapshot, Transfer};
 
 /// A shorter prefix is computed again in about the time that a copy takes.
 const SHORTEST_STORED: usize = 256;
@@ -76,7 +76,7 @@ impl KvCache {
     /// Lists what must be saved before prefix `index` is cut to `len` tokens.
     pub(super) fn save_before_cut(&mut self, index: usize, len: usize) {
         let (owed, left) = (self.prefixes[index].owed.pages, len / PAGE_TOKENS);
-        if owed > left {
+        if MAY_EXIST && owed > left {
             let run = if self.keeps_every_position() { RUN_PAGES } else { owed };
             let first = owed.saturating_sub(run).min(left);
             self.transfers.extend(self.snapshot(&self.prefixes[index], first..owed).map(Transfer::Save));

@@ -1,44 +1,31 @@
 //! The scheduler's store: finds a prompt's longest prefix in the host's memory and on disk, and takes in those that
 //! leave the device.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+mod reading;
+mod saving;
 
-use surefoot_core::{CachePart, ErrorKind, PAGE_TOKENS, Program, Result, SwapLayout};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use surefoot_core::{PAGE_TOKENS, Program, Result, SwapLayout};
+
+use reading::{Reading, Wanted, blocks_of, read};
+use saving::Budget;
+pub use saving::{COPY_RATE, save, zeroed};
 
 use super::disk::Disk;
 use super::host::HostCache;
+use super::inbox::Inbox;
 use super::lock;
-use super::lru::{Stamp, Use};
+use super::lru::Use;
 use super::name::{Chain, Hash, Kind, Name, tag};
-use super::writer::Inbox;
-use crate::scheduler::store::{Block, Fetched, Lookup, Part, Query, Snapshot, Store, Transfer};
+use crate::scheduler::store::{Block, Fetched, Lookup, Part, Query, Store, Transfer};
 use crate::scheduler::{RequestId, Scope, StoreCounts, TierCounts, first_page};
-
-/// The bytes that may be copied from the device in a second, over time, while replies run. No step runs during a
-/// copy, and at 5 GB/s this is a twentieth of the time.
-pub const COPY_RATE: f64 = 256e6;
-
-/// So many bytes may be copied at once, after a time with no copies.
-const COPY_BURST: f64 = 2e9;
 
 /// How long to sleep before asking again whether a prefix has been read.
 pub const POLL: Duration = Duration::from_micros(500);
-
-/// The most threads that read and check one prefix.
-const READERS: usize = 16;
-
-/// A prefix that is being read for a request. One is read at a time, which bounds the memory.
-struct Reading {
-    id: RequestId,
-    len: usize,
-    /// The pages that it relies on the device to have.
-    shared: usize,
-    /// Gives `None` if a file was missing or damaged.
-    thread: JoinHandle<Option<Vec<(Part, Block)>>>,
-}
 
 /// See [`TierCounts`].
 #[derive(Default)]
@@ -55,8 +42,7 @@ pub struct Tiers {
     disk: Option<Arc<Disk>>,
     pub inbox: Inbox,
     reading: Mutex<Option<Reading>>,
-    /// The bytes that may still be copied, and when that was so.
-    credit: Mutex<(f64, Instant)>,
+    budget: Mutex<Budget>,
     of_host: Counters,
     pub of_disk: Counters,
 }
@@ -69,9 +55,8 @@ impl Tiers {
         host: Option<Arc<HostCache>>,
         disk: Option<Arc<Disk>>,
     ) -> Self {
-        let (inbox, reading, of_host, of_disk) = Default::default();
-        let credit = Mutex::new((COPY_BURST, Instant::now()));
-        Self { model, windows, layout, host, disk, inbox, reading, credit, of_host, of_disk }
+        let (inbox, reading, budget, of_host, of_disk) = Default::default();
+        Self { model, windows, layout, host, disk, inbox, reading, budget, of_host, of_disk }
     }
 
     pub fn bytes(&self, part: Part) -> usize {
@@ -135,74 +120,6 @@ impl Tiers {
         (longest, if self.windows.contains(&None) { chain.pages() } else { longest })
     }
 
-    /// Takes `bytes` from what may be copied now. A large copy is allowed with any credit, and paid for afterwards.
-    fn may_copy(&self, bytes: usize) -> bool {
-        let (credit, since) = &mut *lock(&self.credit);
-        let waited = std::mem::replace(since, Instant::now()).elapsed();
-        *credit = (*credit + waited.as_secs_f64() * COPY_RATE).min(COPY_BURST);
-        let may = *credit > 0.0;
-        *credit -= if may { bytes as f64 } else { 0.0 };
-        may
-    }
-
-    /// Copies those parts that a tier has room for and lacks.
-    fn save(&self, Snapshot { tokens, scope, parts }: Snapshot, program: &mut dyn Program) -> Result<()> {
-        let chain = Chain::new(&self.model, scope, &tokens);
-        let (pages, now) = (chain.pages(), Use::now(chain.pages()));
-        let for_host = self.host.as_ref().map_or(0, |host| self.pages_within(pages, host.bound()));
-        let for_disk = self.disk.as_ref().map_or(0, |disk| self.pages_within(pages, disk.bound));
-        let mut copies = vec![];
-        for (part, place) in parts {
-            let (name, stamp, bytes) = (chain.name_part(pages, part), now.stamp(part), self.bytes(part));
-            let end = if let Part::Page { index, .. } = part { index + 1 } else { pages };
-            let host = self.host.as_deref().filter(|host| !host.blocks().touch(name, stamp));
-            if host.is_some() && end > for_host {
-                self.of_host.dropped_bytes.fetch_add(bytes as u64, Relaxed);
-            }
-            let host = host.filter(|_| end <= for_host);
-            let is_for_disk =
-                end <= for_disk && !self.is_on_disk(&name) && self.inbox.queued(&name).is_none();
-            if host.is_some() || is_for_disk {
-                copies.push(Copy { name, stamp, bytes, place, host, is_for_disk });
-            }
-        }
-        let blocks = self.copy(&copies, program)?.map(Vec::into_iter);
-        let mut blocks = blocks.into_iter().flatten().map(Arc::new);
-        for Copy { name, stamp, bytes, host, is_for_disk, .. } in copies {
-            let block = blocks.next();
-            if host.is_some_and(|host| !block.clone().is_some_and(|it| host.insert(name, stamp, it))) {
-                self.of_host.dropped_bytes.fetch_add(bytes as u64, Relaxed);
-            }
-            if is_for_disk && !block.is_some_and(|block| self.inbox.queue(name, stamp, block)) {
-                self.of_disk.dropped_bytes.fetch_add(bytes as u64, Relaxed);
-            }
-        }
-        Ok(())
-    }
-
-    /// `None` if there is no time or no memory for them.
-    fn copy(&self, copies: &[Copy<'_>], program: &mut dyn Program) -> Result<Option<Vec<Vec<u8>>>> {
-        if copies.is_empty() || !self.may_copy(copies.iter().map(|copy| copy.bytes).sum()) {
-            return Ok(None);
-        }
-        // Room is made first, which keeps to the bound, and gives buffers that need not be faulted in.
-        let kept = || copies.iter().filter(|copy| copy.host.is_some());
-        let bytes = kept().map(|copy| copy.bytes as u64).sum();
-        let oldest = self.host.as_ref().zip(kept().map(|copy| copy.stamp).min());
-        let removed = oldest.and_then(|(host, stamp)| host.make_room(bytes, stamp));
-        let mut spare: Vec<_> = removed.into_iter().flatten().filter_map(Arc::into_inner).collect();
-        let reused = |copy: &Copy<'_>| {
-            spare.iter().rposition(|it| it.len() == copy.bytes).map(|index| spare.swap_remove(index))
-        };
-        let reused: Vec<_> = copies.iter().map(reused).collect();
-        drop(spare);
-        let buffers =
-            reused.into_iter().zip(copies).map(|(reused, copy)| reused.or_else(|| zeroed(copy.bytes)));
-        let Some(mut buffers) = buffers.collect::<Option<Vec<_>>>() else { return Ok(None) };
-        let targets = copies.iter().zip(&mut buffers).map(|(copy, buffer)| (copy.place, &mut buffer[..]));
-        Ok(save(program, targets.collect())?.then_some(buffers))
-    }
-
     fn forget(&self, tokens: &[u32], scope: Scope) {
         let chain = Chain::new(&self.model, scope, tokens);
         let kinds = (0..self.windows.len() as u16).map(Kind::Page).chain([Kind::State, Kind::Tokens]);
@@ -215,65 +132,6 @@ impl Tiers {
             }
         }
     }
-}
-
-/// A part that leaves the device, and the tiers that are to get it.
-struct Copy<'a> {
-    name: Name,
-    stamp: Stamp,
-    bytes: usize,
-    place: CachePart,
-    host: Option<&'a HostCache>,
-    is_for_disk: bool,
-}
-
-/// `None` if the host has no memory for it.
-pub fn zeroed(len: usize) -> Option<Vec<u8>> {
-    let mut bytes = vec![];
-    bytes.try_reserve_exact(len).ok()?;
-    bytes.resize(len, 0);
-    Some(bytes)
-}
-
-/// False if the back end lacks the memory to copy with, which harms nothing else.
-pub fn save(program: &mut dyn Program, mut targets: Vec<(CachePart, &mut [u8])>) -> Result<bool> {
-    match program.save(&mut targets) {
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(false),
-        saved => saved.map(|()| true),
-    }
-}
-
-/// A part that is wanted, with its bytes if they are in memory.
-type Wanted = (Part, Name, usize, OnceLock<Block>);
-
-/// Reads those that have no bytes yet. It goes on after a damaged file, so that one pass finds them all.
-fn read(disk: &Disk, wanted: Vec<Wanted>) -> Option<Vec<(Part, Block)>> {
-    let missing = || wanted.iter().filter(|(.., block)| block.get().is_none());
-    // The state is the largest and comes last, so they are read from the end.
-    let (missing, next) = (Vec::from_iter(missing().rev()), AtomicUsize::new(0));
-    let bytes: u64 = missing.iter().map(|&&(_, _, bytes, _)| bytes as u64).sum();
-    if surefoot_devices::host_memory().is_some_and(|memory| bytes > memory.free / 2) {
-        disk.warn("the host has too little free memory to read one back", "Free some memory.");
-        missing.iter().for_each(|(_, name, ..)| _ = disk.index().remove(name));
-        return None;
-    }
-    let work = || {
-        while let Some(&&(_, name, bytes, ref block)) = missing.get(next.fetch_add(1, Relaxed)) {
-            disk.read(name, bytes..=bytes).map(|content| block.set(Arc::new(content)));
-        }
-    };
-    thread::scope(|scope| {
-        // A few more than there are cores, since some wait for the disk.
-        for _ in 1..(2 * surefoot_devices::default_threads()).min(READERS).min(missing.len()) {
-            let _ = thread::Builder::new().name("surefoot-read".into()).spawn_scoped(scope, work);
-        }
-        work();
-    });
-    blocks_of(wanted)
-}
-
-fn blocks_of(wanted: Vec<Wanted>) -> Option<Vec<(Part, Block)>> {
-    wanted.into_iter().map(|(part, .., block)| Some((part, block.into_inner()?))).collect()
 }
 
 impl Store for Tiers {
