@@ -1,6 +1,9 @@
 //! Tokenizes a text in which some names of added tokens are only text.
 
 use std::cell::RefCell;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
 use tokenizers::{Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizer, Token};
 
@@ -9,6 +12,11 @@ use super::{Result, Tokenizer, cannot_tokenize, contained};
 /// Takes a character's place while added tokens are looked for. It is one of Unicode's noncharacters.
 const STAND_IN: char = '\u{fdef}';
 
+/// A portion takes about a millisecond, so a thread pays for its start with so many.
+const PORTIONS_A_THREAD: usize = 2;
+
+const MOST_THREADS: usize = 16;
+
 impl Tokenizer {
     /// The ids of `text`, with nothing around it. The characters at the rising offsets `plain` are part of
     /// no added token. `is_mark` tells the tokens that merging must not arrive at either.
@@ -16,22 +24,41 @@ impl Tokenizer {
         &self,
         text: &str,
         mut plain: &[usize],
-        is_mark: &dyn Fn(u32) -> bool,
+        is_mark: &(dyn Fn(u32) -> bool + Sync),
     ) -> Result<Vec<u32>> {
-        let (mut ids, mut start) = (Vec::new(), 0);
+        let (mut portions, mut start) = (Vec::new(), 0);
         for portion in self.portions(text) {
             let within;
             (within, plain) = plain.split_at(plain.partition_point(|&at| at < start + portion.len()));
-            if within.is_empty() {
-                ids.extend(self.run(portion, false)?.get_ids());
-            } else {
-                let is_plain = |at: usize| within.binary_search(&(start + at)).is_ok();
-                let work = || self.run_hiding(portion, is_plain, is_mark).map_err(|error| error.to_string());
-                ids.extend(contained(work).map_err(|why| cannot_tokenize(&why))?);
-            }
+            portions.push((portion, start, within, OnceLock::new()));
             start += portion.len();
         }
-        Ok(ids)
+        let encode = |portion, start: usize, within: &[usize]| {
+            if within.is_empty() {
+                return Ok(self.run(portion, false)?.get_ids().to_vec());
+            }
+            let is_plain = |at: usize| within.binary_search(&(start + at)).is_ok();
+            let work = || self.run_hiding(portion, is_plain, is_mark).map_err(|error| error.to_string());
+            contained(work).map_err(|why| cannot_tokenize(&why))
+        };
+        // With its prefix cached, tokenizing an agent's prompt on one thread takes longer than computing it on a GPU.
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some((portion, start, within, ids)) = portions.get(next.fetch_add(1, Relaxed)) {
+                ids.get_or_init(|| encode(portion, *start, within));
+            }
+        };
+        match (portions.len() / PORTIONS_A_THREAD).min(MOST_THREADS) {
+            wanted @ 2.. if cfg!(not(target_family = "wasm")) => thread::scope(|scope| {
+                for _ in 1..thread::available_parallelism().map_or(1, |cores| wanted.min(cores.get())) {
+                    let _ = thread::Builder::new().name("surefoot-tokenize".into()).spawn_scoped(scope, work);
+                }
+                work();
+            }),
+            _ => work(),
+        }
+        let ids: Result<Vec<_>> = portions.into_iter().filter_map(|(.., ids)| ids.into_inner()).collect();
+        Ok(ids?.concat())
     }
 
     /// The pipeline's own steps, with some characters hidden from the first.
