@@ -7,12 +7,14 @@
 use std::pin::pin;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use surefoot_core::{
     Backend, Bindings, Buffer, Error, ErrorKind, Limits, Output, Plan, Program, Result, STEPS_IN_FLIGHT,
     StateSlots, Step,
 };
 
+use crate::clock::Stopwatch;
 use crate::profile::{self, Profile};
 
 /// Runs work that was written for a browser too, whose pauses here end at once.
@@ -54,6 +56,8 @@ pub struct Driver {
     pub step: Step,
     /// That of the step that [`Driver::wait`] last waited for.
     pub output: Output,
+    /// How long the last turn spent on steps. While turns follow each other, that is the time of the step it waited for.
+    took: Duration,
     in_flight: usize,
     profile: Option<Profile>,
 }
@@ -65,7 +69,8 @@ impl Driver {
         let bindings = Bindings::for_plan(weights, &plan, backend)?;
         let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, &plan));
         let program = plan.compile(backend, bindings)?;
-        Ok(Self { program, step: Step::default(), output: Output::default(), in_flight: 0, profile })
+        let (step, output, took) = Default::default();
+        Ok(Self { program, step, output, took, in_flight: 0, profile })
     }
 
     pub fn start(&mut self) -> Result<()> {
@@ -87,13 +92,17 @@ impl Driver {
     fn turn<W: Work>(&mut self, mut plan: impl FnMut(&mut Step) -> (bool, Option<Errand>)) -> Result<bool> {
         // A profile pairs each output with its step, so it has one at a time.
         let depth = if self.profile.is_some() { 1 } else { STEPS_IN_FLIGHT };
+        let mut clock = Stopwatch::start();
         // A result that is ready is handed over first. So a back end that computes within `run`
         // never has a step queued ahead, which would delay each token and be wasted at the end.
         while self.in_flight < depth
             && (W::IS_FED_BETWEEN_TURNS || self.in_flight == 0 || !self.program.is_ready()?)
         {
             let (has_step, errand) = plan(&mut self.step);
-            errand.map_or(Ok(()), |errand| errand(&mut *self.program))?;
+            if let Some(errand) = errand {
+                errand(&mut *self.program)?;
+                clock = Stopwatch::start();
+            }
             if !has_step {
                 break;
             }
@@ -106,7 +115,9 @@ impl Driver {
         if self.in_flight == 0 || cfg!(target_family = "wasm") && !self.program.is_ready()? {
             return Ok(false);
         }
-        self.wait().map(|()| true)
+        self.wait()?;
+        self.took = clock.elapsed();
+        Ok(true)
     }
 }
 
@@ -126,6 +137,9 @@ pub trait Work {
     fn take_errand(&mut self) -> Option<Errand> {
         None
     }
+
+    /// Is told about how long the oldest step that is not complete has taken. It is zero in a browser.
+    fn note_time(&mut self, _: Duration) {}
 
     /// Takes in the output of the oldest step that is not complete. An error puts the device out of use.
     fn complete(&mut self, output: &Output) -> Result<()>;
@@ -232,7 +246,10 @@ impl<W: Work> Drop for Turn<'_, W> {
         let mut state = self.shared.lock();
         let panicked = || Err(Error::internal("cannot run a step", "it panicked"));
         let result = match (self.result.take().unwrap_or_else(panicked), &self.driver) {
-            (Ok(true), Some(driver)) => state.work.complete(&driver.output),
+            (Ok(true), Some(driver)) => {
+                state.work.note_time(driver.took);
+                state.work.complete(&driver.output)
+            }
             (result, _) => result.map(drop),
         };
         if let Err(error) = result {

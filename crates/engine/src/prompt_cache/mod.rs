@@ -25,6 +25,7 @@ mod writer;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
 
 use surefoot_core::{Error, ErrorKind, Graph, Result, setting};
 
@@ -38,6 +39,9 @@ use crate::engine::Engine;
 use crate::scheduler::Storing;
 
 const DEFAULT_DISK_BYTES: u64 = 20_000_000_000;
+
+/// The most threads that work on the blocks of one prefix.
+const MOST_THREADS: usize = 16;
 
 /// Where a model's prefixes are kept beyond its device.
 #[derive(Clone, Default)]
@@ -101,6 +105,18 @@ impl CacheOptions {
         engine.lock().work.use_store(tiers.clone(), storing);
         disk.map(|disk| Writer::start(Arc::clone(engine), tiers, disk)).transpose()
     }
+}
+
+/// Runs `work` on several threads, which share so many `blocks`. Those that cannot be started leave it to the others.
+fn in_parallel(blocks: usize, work: impl Fn() + Sync) {
+    // More than there are cores, since some may wait for the disk.
+    let threads = thread::available_parallelism().map_or(1, |cores| 2 * cores.get());
+    thread::scope(|scope| {
+        for _ in 1..threads.min(MOST_THREADS).min(blocks) {
+            let _ = thread::Builder::new().name("surefoot-blocks".into()).spawn_scoped(scope, &work);
+        }
+        work();
+    });
 }
 
 /// All that is under these locks is whole between any two statements, so a panic elsewhere spoils none of it.

@@ -1,8 +1,8 @@
 //! A model's thread for the disk. At the start it restores the prefixes that were used last. After each reply it
 //! copies what the disk lacks from the device, a slice at a time and between two steps, and writes it.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use super::disk::Disk;
 use super::format::Listing;
 use super::lru::{Stamp, Use};
 use super::name::{Chain, Kind, Name, tag};
-use super::tiers::{COPY_RATE, POLL, Tiers, save, zeroed};
+use super::tiers::{COPY_RATE, POLL, Tiers, fill, save};
 use crate::engine::Engine;
 use crate::scheduler::store::{Part, Snapshot, Store};
 
@@ -203,9 +203,8 @@ impl Worker {
         };
         for slice in missing.chunk_by(is_one_slice) {
             let bytes = slice.iter().map(|&(part, _)| tiers.bytes(part)).sum();
-            if buffer.len() < bytes {
-                let Some(larger) = zeroed(bytes) else { return true };
-                *buffer = larger;
+            if !fill([(&mut *buffer, bytes)].into_iter()) {
+                return true;
             }
             let mut rest = &mut buffer[..];
             let target = |&(part, place): &(Part, CachePart)| {

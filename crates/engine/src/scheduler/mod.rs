@@ -21,6 +21,7 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use surefoot_core::{
     Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
@@ -30,6 +31,7 @@ pub use checkpoints::Partings;
 use kv_cache::KvCache;
 pub use kv_cache::{CacheSalt, window_pages};
 pub(crate) use kv_cache::{Scope, Storing};
+use pacing::Pace;
 pub use pool::PageCounts;
 pub(crate) use pool::first_page;
 pub use request::{End, Event, Request, Task, check_sampling};
@@ -85,6 +87,9 @@ pub struct Scheduler {
     waiting: VecDeque<RequestId>,
     /// Whose each output is, for the steps that are planned and not complete. A ring.
     owners: [Vec<RequestId>; STEPS_IN_FLIGHT],
+    /// How many tokens those steps have.
+    sizes: [usize; STEPS_IN_FLIGHT],
+    pace: Pace,
     steps_planned: usize,
     steps_complete: usize,
     evictions: u64,
@@ -115,6 +120,8 @@ impl Scheduler {
             running: Vec::with_capacity(limits.sequences),
             waiting: VecDeque::new(),
             owners: std::array::from_fn(|_| Vec::with_capacity(limits.outputs)),
+            sizes: [0; STEPS_IN_FLIGHT],
+            pace: Pace::new(limits.tokens),
             steps_planned: 0,
             steps_complete: 0,
             evictions: 0,
@@ -330,6 +337,7 @@ impl Work for Scheduler {
         if !has_work && in_flight == 0 && self.waiting.iter().any(|id| self.sequences[id].is_fetching) {
             self.cache.transfers.push(Transfer::Wait);
         }
+        self.sizes[self.steps_planned % STEPS_IN_FLIGHT] = step.tokens().len();
         self.steps_planned += usize::from(has_work);
         has_work
     }
@@ -338,6 +346,10 @@ impl Work for Scheduler {
         let store = Arc::clone(self.store.as_ref().filter(|_| self.has_transfers())?);
         let transfers = std::mem::take(&mut self.cache.transfers);
         Some(Box::new(move |program| transfers.into_iter().try_for_each(|it| store.transfer(it, program))))
+    }
+
+    fn note_time(&mut self, time: Duration) {
+        self.pace.learn(self.sizes[self.steps_complete % STEPS_IN_FLIGHT], time);
     }
 
     fn complete(&mut self, output: &Output) -> Result<()> {

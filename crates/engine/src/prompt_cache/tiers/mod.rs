@@ -13,7 +13,7 @@ use surefoot_core::{PAGE_TOKENS, Program, Result, SwapLayout};
 
 use reading::{Reading, Wanted, blocks_of, read};
 use saving::Budget;
-pub use saving::{COPY_RATE, save, zeroed};
+pub use saving::{COPY_RATE, fill, save};
 
 use super::disk::Disk;
 use super::host::HostCache;

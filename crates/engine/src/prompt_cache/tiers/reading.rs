@@ -2,15 +2,13 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use crate::prompt_cache::disk::Disk;
+use crate::prompt_cache::in_parallel;
 use crate::prompt_cache::name::Name;
 use crate::scheduler::RequestId;
 use crate::scheduler::store::{Block, Part};
-
-/// The most threads that read and check one prefix.
-const READERS: usize = 16;
 
 /// A prefix that is being read for a request. One is read at a time, which bounds the memory.
 pub struct Reading {
@@ -41,13 +39,7 @@ pub fn read(disk: &Disk, wanted: Vec<Wanted>) -> Option<Vec<(Part, Block)>> {
             disk.read(name, bytes..=bytes).map(|content| block.set(Arc::new(content)));
         }
     };
-    thread::scope(|scope| {
-        // A few more than there are cores, since some wait for the disk.
-        for _ in 1..(2 * surefoot_devices::default_threads()).min(READERS).min(missing.len()) {
-            let _ = thread::Builder::new().name("surefoot-read".into()).spawn_scoped(scope, work);
-        }
-        work();
-    });
+    in_parallel(missing.len(), work);
     blocks_of(wanted)
 }
 

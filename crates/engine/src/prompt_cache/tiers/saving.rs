@@ -1,22 +1,22 @@
 //! Copies what leaves the device into the tiers, in a bounded share of the time.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use surefoot_core::{CachePart, ErrorKind, Program, Result};
 
 use super::Tiers;
 use crate::prompt_cache::host::HostCache;
-use crate::prompt_cache::lock;
 use crate::prompt_cache::lru::{Stamp, Use};
 use crate::prompt_cache::name::{Chain, Kind, Name};
+use crate::prompt_cache::{in_parallel, lock};
 use crate::scheduler::store::{Part, Snapshot};
 
 /// The bytes that may be copied from the device in a second, over time, while replies run. No step runs during a
-/// copy, and at 5 GB/s this is a twentieth of the time.
-pub const COPY_RATE: f64 = 256e6;
+/// copy, and at 10 GB/s this is about a hundredth of the time.
+pub const COPY_RATE: f64 = 128e6;
 
 /// So many bytes may be copied at once, after a time with no copies.
 const COPY_BURST: f64 = 2e9;
@@ -57,7 +57,11 @@ impl Budget {
 
 impl Tiers {
     /// Copies those parts that a tier has room for and lacks.
-    pub(super) fn save(&self, Snapshot { tokens, scope, parts }: Snapshot, program: &mut dyn Program) -> Result<()> {
+    pub(super) fn save(
+        &self,
+        Snapshot { tokens, scope, parts }: Snapshot,
+        program: &mut dyn Program,
+    ) -> Result<()> {
         let chain = Chain::new(&self.model, scope, &tokens);
         let (pages, now) = (chain.pages(), Use::now(chain.pages()));
         let for_host = self.host.as_ref().map_or(0, |host| self.pages_within(pages, host.bound()));
@@ -110,9 +114,10 @@ impl Tiers {
         };
         let reused: Vec<_> = copies.iter().map(reused).collect();
         drop(spare);
-        let buffers =
-            reused.into_iter().zip(copies).map(|(reused, copy)| reused.or_else(|| zeroed(copy.bytes)));
-        let Some(mut buffers) = buffers.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let mut buffers: Vec<_> = reused.into_iter().map(Option::unwrap_or_default).collect();
+        if !fill(buffers.iter_mut().zip(copies).map(|(buffer, copy)| (buffer, copy.bytes))) {
+            return Ok(None);
+        }
         let targets = copies.iter().zip(&mut buffers).map(|(copy, buffer)| (copy.place, &mut buffer[..]));
         Ok(save(program, targets.collect())?.then_some(buffers))
     }
@@ -128,12 +133,22 @@ struct Copy<'a> {
     is_for_disk: bool,
 }
 
-/// `None` if the host has no memory for it.
-pub fn zeroed(len: usize) -> Option<Vec<u8>> {
-    let mut bytes = vec![];
-    bytes.try_reserve_exact(len).ok()?;
-    bytes.resize(len, 0);
-    Some(bytes)
+/// Makes each buffer at least so long. False if the host has no memory for that.
+///
+/// Faulting fresh memory in takes ten times as long as copying to it, so several threads share that.
+pub fn fill<'a>(buffers: impl Iterator<Item = (&'a mut Vec<u8>, usize)>) -> bool {
+    let mut short: Vec<_> = buffers.filter(|(buffer, len)| buffer.len() < *len).collect();
+    if short.iter_mut().any(|(buffer, len)| buffer.try_reserve_exact(*len - buffer.len()).is_err()) {
+        return false;
+    }
+    let (count, short) = (short.len(), Mutex::new(short));
+    let next = || lock(&short).pop();
+    in_parallel(count, || {
+        while let Some((buffer, len)) = next() {
+            buffer.resize(len, 0);
+        }
+    });
+    true
 }
 
 /// False if the back end lacks the memory to copy with, which harms nothing else.

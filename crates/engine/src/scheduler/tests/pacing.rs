@@ -1,10 +1,20 @@
 //! How steps are shared between a long prompt and others.
 
-use super::checkpoints::{HYBRID, STEP, WINDOWED, chunks, roomy};
+use std::time::Duration;
+
+use super::checkpoints::{HYBRID, STEP, WINDOWED, chunks};
 use super::*;
+use crate::scheduler::pacing::Pace;
 use crate::toy::Log;
 
 const LONG: usize = 12_000;
+
+/// An engine for which every step is too slow.
+fn roomy(layers: &[Option<usize>], sequences: usize, checkpoints: usize) -> (Engine, Log) {
+    let (engine, log) = super::checkpoints::roomy(layers, sequences, checkpoints);
+    engine.lock().work.pace.time = Duration::ZERO;
+    (engine, log)
+}
 
 fn submit(engine: &Engine, seed: usize, len: usize, max_tokens: usize) -> RequestId {
     engine.submit(request(&prompt(seed, len), max_tokens, &[], false)).unwrap()
@@ -77,4 +87,21 @@ fn replies_to_one_short_prompt_that_overtake_compute_it_once() {
     engine.advance(&[]);
     let ids = [(); 3].map(|()| submit(&engine, 1, 140, 20));
     assert_eq!(ids.map(|id| drain(&engine, id).reused), [0, 128, 128]);
+}
+
+#[test]
+fn a_paced_step_has_the_tokens_that_fit_its_time() {
+    let step_after = |tokens, milliseconds| {
+        let (engine, log) = roomy(FULL, 2, 0);
+        let mut pace = Pace::new(STEP);
+        pace.learn(tokens, Duration::from_millis(milliseconds));
+        engine.lock().work.pace = pace;
+        submit(&engine, 0, 1, 10);
+        submit(&engine, 1, LONG, 1);
+        engine.advance(&[]);
+        chunks(&log)[0]
+    };
+    let steps =
+        [(512, 50), (512, 190), (512, 5000), (64, 30), (8, 1)].map(|(tokens, time)| step_after(tokens, time));
+    assert_eq!(steps, [STEP, 256, 1 + 64, 192, 1 + 64]);
 }
