@@ -315,3 +315,28 @@ def test_thinking_and_the_answer_come_apart(family: Family, tmp_path: Path) -> N
             message = choice["message"]
             assert [message["reasoning_content"], message["content"]] == [THOUGHT, answer]
             assert choice["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(
+    "template", ["openai-gpt-oss-120b", "muse-glimmer", "thinkingmachines-Inkling-2-Small"]
+)
+def test_a_reply_that_is_only_json_starts_within_the_answers_channel(template: str, tmp_path: Path) -> None:
+    source = (TEMPLATES / f"{template}.jinja").read_text(encoding="utf-8")
+    whole = render(source, [QUESTION, {"role": "assistant", "content": "@"}], None)
+    write_reciter(tmp_path, source, whole, "", Family(template, "</s>"))
+    (tmp_path / "schema.json").write_text('{"const": 7}')
+    command = [
+        os.environ["SUREFOOT_BINARY"],
+        "run",
+        tmp_path,
+        QUESTION["content"],
+        "--device",
+        "cpu",
+        "--json",
+    ]
+    reply = json.loads(
+        subprocess.check_output([*command, "--json-schema", tmp_path / "schema.json"], input=b"")
+    )
+    prompt = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).decode(reply["prompt_tokens"], False)
+    assert prompt.endswith(whole[whole.index(QUESTION["content"]) : whole.rindex("@")])
+    assert reply["text"].strip() == "7"

@@ -49,7 +49,6 @@ pub struct ChatFormat {
     /// What takes a reply from the end of a prompt into its answer's channel, if it has channels.
     answer_opening: Option<String>,
     call_style: Option<&'static CallStyle>,
-    writes_calls: bool,
     findings: probe::Findings,
     has_warned: Once,
 }
@@ -71,7 +70,6 @@ impl ChatFormat {
             answer_opening: framing.channels().map(|channels| samples.answer_opening(channels)),
             framing,
             call_style,
-            writes_calls: samples.written_style().is_some(),
             findings: probe::Findings::default(),
             has_warned: Once::new(),
             thinking_marks,
@@ -93,11 +91,6 @@ impl ChatFormat {
     /// How the template writes calls, if it has tools and that way is known.
     pub fn call_style(&self) -> Option<&'static CallStyle> {
         self.call_style
-    }
-
-    /// Whether the template writes an earlier turn's calls. Some show tools and ask for calls, but write none.
-    pub fn writes_calls(&self) -> bool {
-        self.writes_calls
     }
 
     /// How the model writes its replies.

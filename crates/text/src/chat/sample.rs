@@ -89,7 +89,7 @@ impl Samples {
     }
 
     /// The style in which the sample call is written.
-    pub fn written_style(&self) -> Option<&'static CallStyle> {
+    fn written_style(&self) -> Option<&'static CallStyle> {
         let (_, turn) = self.call.rsplit_once(REQUEST)?;
         let names = [TOOL.to_owned()];
         let is_written = |style: &&CallStyle| {
