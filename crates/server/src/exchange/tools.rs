@@ -73,12 +73,12 @@ impl Toolbox {
 
     /// Allows or forbids one that the model knows of, and gives the text that tells it so.
     pub fn offer(&mut self, name: &str, is_offered: bool) -> String {
-        if is_offered {
+        if is_offered && self.listed.iter().chain(&self.loaded).any(|tool| tool.name() == name) {
             self.withdrawn.remove(name);
             return format!("You can call the tool {name}.");
         }
         self.withdrawn.insert(name.into());
-        format!("You can no longer call the tool {name}.")
+        format!("You cannot call the tool {name}.")
     }
 
     fn check(&self) -> Result<()> {

@@ -21,10 +21,9 @@ pub fn read(fields: &mut Fields, store: &Store, tools: &mut Tools) -> Result<His
     let previous = fields.text("previous_response_id")?.map(|id| store.get(&id)).transpose();
     let previous = previous.map_err(|error| error.about("previous_response_id"))?;
     let history = previous.map(|stored| stored.history.clone()).unwrap_or_default();
-    for loaded in &history.tools {
-        let mut item =
-            fields.inner("previous_response_id", serde_json::from_str(loaded).unwrap_or_default())?;
-        tools.load(item.objects("tools", MOST_TOOLS)?)?;
+    for (text, is_listed) in &history.tools {
+        let item = serde_json::from_str(text).unwrap_or_default();
+        tools.add(fields.inner("previous_response_id", item)?.objects("tools", MOST_TOOLS)?, *is_listed)?;
     }
     let mut reader = Reader { history, store, tools, referred: HashSet::new() };
     match fields.peek("input") {
@@ -80,14 +79,11 @@ impl Reader<'_> {
                 let arguments = item.value("arguments").unwrap_or_else(|| json!({}));
                 conversation.call(item.require_text("call_id")?, SEARCH.into(), arguments.to_string());
             }
-            // Tools that come before anything else are where the template would put them.
-            "additional_tools" if conversation.is_empty() => {
-                self.tools.list(item.objects("tools", MOST_TOOLS)?)?;
-                item.pass(&["role"]);
-            }
             "tool_search_output" | "additional_tools" => {
-                self.history.tools.push(json!({ "tools": item.peek("tools") }).to_string());
-                let loaded = joined(self.tools.load(item.objects("tools", MOST_TOOLS)?)?);
+                // Tools that come before anything else are where the template would put them.
+                let is_listed = conversation.is_empty();
+                self.history.tools.push((json!({ "tools": item.peek("tools") }).to_string(), is_listed));
+                let loaded = self.tools.add(item.objects("tools", MOST_TOOLS)?, is_listed)?;
                 match item.text("call_id")? {
                     Some(id) if loaded.is_empty() => conversation.result(id, "No tool was found.".into()),
                     Some(id) => conversation.result(id, loaded),

@@ -71,7 +71,7 @@ impl Request {
         }
 
         let mut tools = Tools::default();
-        tools.list(fields.objects("tools", MOST_TOOLS)?)?;
+        tools.add(fields.objects("tools", MOST_TOOLS)?, true)?;
         let history = input::read(&mut fields, &store, &mut tools)?;
         let messages =
             history.conversation.messages(&fields.text("instructions")?.unwrap_or_default(), "input")?;

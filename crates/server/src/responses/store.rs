@@ -18,8 +18,8 @@ const ENTRY_BYTES: usize = 500;
 #[derive(Clone, Default)]
 pub struct History {
     pub conversation: Conversation,
-    /// The JSON text of the tools that it has loaded.
-    pub tools: Vec<String>,
+    /// The JSON text of each item that has added tools, and whether the template lists those.
+    pub tools: Vec<(String, bool)>,
 }
 
 pub struct Stored {
@@ -32,7 +32,7 @@ pub struct Stored {
 
 impl Stored {
     fn bytes(&self) -> usize {
-        let texts = self.output.iter().map(|block| &block.text).chain(&self.history.tools);
+        let texts = self.output.iter().map(|block| &block.text).chain(self.history.tools.iter().map(|(text, _)| text));
         let texts: usize = texts.map(|text| size_of::<Block>() + text.len()).sum();
         ENTRY_BYTES + texts + self.response.len() + self.history.conversation.bytes()
     }

@@ -71,14 +71,15 @@ fn custom_schema(fields: &mut Fields, description: &mut String) -> Result<Value>
 }
 
 impl Tools {
-    /// Adds tools that the template shows from the start.
-    pub fn list(&mut self, definitions: Vec<Fields>) -> Result<()> {
-        self.functions(definitions)?.into_iter().try_for_each(|function| self.toolbox.list(function))
-    }
-
-    /// Adds tools that a conversation loads, and gives what tells the model of them.
-    pub fn load(&mut self, definitions: Vec<Fields>) -> Result<Vec<String>> {
-        self.functions(definitions)?.into_iter().map(|function| self.toolbox.load(function)).collect()
+    /// Adds tools, which the template shows from the start if they are `listed`. Otherwise a conversation loads them,
+    /// and this gives the text that tells the model so.
+    pub fn add(&mut self, definitions: Vec<Fields>, are_listed: bool) -> Result<String> {
+        let functions = self.functions(definitions)?.into_iter();
+        let each = |function| match are_listed {
+            true => self.toolbox.list(function).map(|()| String::new()),
+            false => self.toolbox.load(function),
+        };
+        functions.map(each).collect::<Result<_>>().map(joined)
     }
 
     fn functions(&mut self, definitions: Vec<Fields>) -> Result<Vec<Function>> {

@@ -197,6 +197,14 @@ def test_a_tool_that_a_search_finds_can_be_called_from_then_on(ask, assert_was_p
     )
 
 
+def test_tools_at_the_start_of_the_input_are_listed_and_stay_with_the_conversation(ask, assert_was_prompt):
+    first = ask(
+        input=[{"type": "additional_tools", "role": "developer", "tools": [WEATHER]}, turn("user", QUESTION)]
+    )
+    assert_was_prompt(first.usage.input_tokens, [turn("user", QUESTION)], tools=CHAT_TOOLS[:1])
+    assert output(ask(previous_response_id=first.id))[2:] == CALLS[:1]
+
+
 def test_what_is_unknown_is_accepted_and_named(responses, asking):
     given = asking({"moon": 3}, tools=[{"type": "web_search"}], text={"verbosity": "low"}, truncation="auto")
     given["input"] = [turn("user", QUESTION), {"type": "web_search_call", "id": "a", "status": "completed"}]
