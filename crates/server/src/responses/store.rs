@@ -32,7 +32,11 @@ pub struct Stored {
 
 impl Stored {
     fn bytes(&self) -> usize {
-        let texts = self.output.iter().map(|block| &block.text).chain(self.history.tools.iter().map(|(text, _)| text));
+        let texts = self
+            .output
+            .iter()
+            .map(|block| &block.text)
+            .chain(self.history.tools.iter().map(|(text, _)| text));
         let texts: usize = texts.map(|text| size_of::<Block>() + text.len()).sum();
         ENTRY_BYTES + texts + self.response.len() + self.history.conversation.bytes()
     }

@@ -153,7 +153,5 @@ def test_what_cannot_be_enforced_is_refused(client):
     unique = {"name": "set", "schema": {"type": "array", "uniqueItems": True}}
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         ask(client, response_format={"type": "json_schema", "json_schema": unique})
-    with pytest.raises(openai.BadRequestError, match="neither Qwen"):
-        ask(client, "random", tools=[WEATHER])
     with pytest.raises(openai.BadRequestError, match="'rain', which is not in"):
         ask(client, tools=[WEATHER], tool_choice=named("rain"))

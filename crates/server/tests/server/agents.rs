@@ -25,7 +25,7 @@ fn requests(text: &str) -> [(&'static str, Value, &'static str); 4] {
 
 fn post(server: &Running, route: &str, headers: &[&str], request: &Value) -> std::net::TcpStream {
     let mut request = request.clone();
-    request["model"] = server.ask("GET /v1/models", &[]).json()["data"][0]["id"].take();
+    request["model"] = server.ask("GET /v1/models", &["x-api-key: secret"]).json()["data"][0]["id"].take();
     server.send(&format!("POST {route}"), headers, request.to_string().as_bytes())
 }
 
