@@ -117,6 +117,35 @@ fn the_caller_can_overrule_the_models_choice_of_tools() {
 }
 
 #[test]
+fn a_model_says_what_it_can_do_and_has_its_tools_described_if_it_must() {
+    let plain =
+        Model::builder(SCRIPTED).device("cpu").chat_template("tests/library/fixtures/forgetful.jinja");
+    let (own, plain) = (scripted(), plain.load().unwrap());
+    for (model, has_both) in [(own, true), (plain, false)] {
+        let it = model.chat_abilities(&Options::new()).unwrap();
+        assert_eq!([it.thinks, it.can_skip_thinking, it.has_tools], [true, has_both, has_both]);
+        assert_eq!(
+            model.chat(&question(), &short().max_tokens(1).reasoning_effort("none")).is_ok(),
+            has_both
+        );
+        let reply = model.chat(&question(), &with_tools().max_tokens(1)).unwrap();
+        assert_eq!(reply.has_described_tools(), !has_both);
+        assert!(model.detokenize(reply.prompt_tokens()).unwrap().contains(r#""name": "clock""#));
+    }
+}
+
+#[test]
+fn a_continued_reply_is_what_follows_the_same_text() {
+    let model = Model::builder(tiny::model("llama_3").path()).device("cpu").load().unwrap();
+    let (options, begun) =
+        (Options::new().max_tokens(8), |text| [Message::user("hi"), Message::assistant(text)]);
+    let continued = |text| model.chat(&begun(text), &options.clone().continue_reply(true)).unwrap();
+    let (reply, raw) = (continued("ab"), model.generate("<s>u:hi\n<s>a:ab", &options).unwrap());
+    assert_eq!((reply.prompt_tokens(), reply.answer()), (raw.prompt_tokens(), raw.text()));
+    assert_eq!(continued("").prompt_tokens(), model.tokenize(&begun("")[..1]).unwrap());
+}
+
+#[test]
 fn a_schema_holds_the_answer_or_the_whole_reply() {
     let (model, schema) = (scripted(), json!({ "const": 7 }));
     let answer = ask(&model, &short().answer_schema(schema.clone()));

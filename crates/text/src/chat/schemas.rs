@@ -152,6 +152,7 @@ impl ChatFormat {
     }
 
     /// The options for a chat with these tools, which are described if the template's way of calling is not known.
+    #[inline(always)] // So that a build which never has tools, as the browser's, links none of this file.
     pub fn offering(&self, tools: Option<Vec<Value>>) -> ChatOptions {
         let describes_tools = self.call_style().is_none();
         let tools = tools.map(|tools| if describes_tools { tools } else { self.fitted(tools) });
