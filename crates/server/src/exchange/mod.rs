@@ -39,8 +39,14 @@ impl Names {
     pub fn blame(self, refusal: Refusal) -> ApiError {
         match refusal {
             Refusal::Field(mut fault) => {
-                if fault.field == "reasoning_effort" {
-                    fault.field = self.effort.into();
+                match fault.field.as_str() {
+                    "reasoning_effort" => fault.field = self.effort.into(),
+                    "continue_reply" => {
+                        fault.why =
+                            format!("ends with a turn of the assistant's to go on with, which {}", fault.why);
+                        fault.field = "messages".into();
+                    }
+                    _ => {}
                 }
                 fault.into()
             }

@@ -12,6 +12,7 @@ WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": C
 CLOCK = {"name": "clock", "input_schema": NOTHING}
 CHAT_TOOLS = [chat_tool("weather", "Looks outside.", CITY), chat_tool("clock", "", NOTHING)]
 ADAPTIVE = {"type": "adaptive"}
+FORMAT = {"type": "json_schema", "schema": SIDES}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 
 
@@ -90,7 +91,7 @@ def test_a_choice_of_tool_and_a_schema_overrule_the_model(ask):
     for tools, choice in [([WEATHER, dice], {"type": "tool", "name": "dice"}), ([dice], {"type": "any"})]:
         assert content(ask(tools=tools, tool_choice=choice)) == [("tool_use", "dice", {"sides": 20})]
     assert ask(tools=[WEATHER], tool_choice={"type": "none"}).stop_reason == "end_turn"
-    held = ask(output_config={"format": {"type": "json_schema", "schema": SIDES}}, thinking=ADAPTIVE)
+    held = ask(output_config={"format": FORMAT}, thinking=ADAPTIVE)
     assert content(held) == [("thinking", THOUGHT), ("text", '{"sides": 20}')]
 
 
@@ -238,6 +239,7 @@ def test_an_overlong_prompt_gets_the_words_on_which_claude_code_compacts(message
         ({"messages": [turn("user", [IMAGE])]}, "messages[0].content[0].type"),
         ({"messages": [turn("tool", "Hi")]}, "messages[0].role"),
         ({"messages": []}, "messages"),
+        ({"messages": [turn("user", "Hi"), turn("assistant", "{")], "output_format": FORMAT}, "messages"),
         ({"max_tokens": None}, "max_tokens"),
         ({"tools": [WEATHER | {"name": "a b"}]}, "tools[0].name"),
         ({"tools": [WEATHER | {"input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
