@@ -189,7 +189,7 @@ def stall(args: argparse.Namespace) -> None:
         running = server.tokens(words(20, 2), 4000)
         before = list(itertools.islice(running, 20))
         long, times = threads.submit(first_token, args.words, 3), [next(running)]
-        short = threads.submit(first_token, 20, 4, alone / 10)
+        short = threads.submit(first_token, 20, 4, alone / 4)
         times += itertools.takewhile(lambda _: not long.done(), running)
         gaps = [[b - a for a, b in itertools.pairwise(it)] for it in (before, times)]
         print(f"the long prompt: {alone:.2f} s alone, {long.result():.2f} s in company")
