@@ -69,7 +69,13 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let done =
         |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());
 
-    let read = || Language::load(location, options).inspect(|_| done("the text files are read"));
+    let read = || {
+        let language = Language::load(location, options)?;
+        #[cfg(all(feature = "templates", not(target_family = "wasm")))]
+        language.iter().filter(|_| options.prompt_cache.folder.is_some()).for_each(warm_up);
+        done("the text files are read");
+        Ok(language)
+    };
     let (language, mut model) = options.beside_tokenizer(read, |report| {
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
@@ -107,6 +113,16 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     })?;
     model.placement.warnings.extend(language.as_ref().and_then(Language::warning));
     Ok(Arc::new(Model { language, ..model }))
+}
+
+/// Prepares a long prompt, and drops it. The first takes about twice as long as later ones, which is much of the wait
+/// when its prefix has been restored. A template that fails here fails again when it is used.
+#[cfg(all(feature = "templates", not(target_family = "wasm")))]
+fn warm_up(language: &Language) {
+    const LINES: usize = 2000;
+    let text = "Read the file, then run 12 tests: {\"it's\": [true]}.\n".repeat(LINES);
+    let messages = vec![surefoot_text::chat::Message::new("user", text.as_str())];
+    let _ = language.chat().and_then(|chat| chat.prompt(messages, &Default::default(), text.len()));
 }
 
 /// The error for a model that is not made to generate.
