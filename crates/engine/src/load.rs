@@ -115,8 +115,8 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     Ok(Arc::new(Model { language, ..model }))
 }
 
-/// Prepares a long prompt, and drops it. The first takes about twice as long as later ones, which is much of the wait
-/// when its prefix has been restored. A template that fails here fails again when it is used.
+/// Prepares a long prompt, and drops it. The first also probes the template and compiles a pattern, which would be
+/// much of the wait when its prefix has been restored. A template that fails here fails again when it is used.
 #[cfg(all(feature = "templates", not(target_family = "wasm")))]
 fn warm_up(language: &Language) {
     const LINES: usize = 2000;

@@ -43,7 +43,7 @@ pub(super) enum Reach {
 pub(super) struct Marks {
     ids: BTreeSet<u32>,
     names: AhoCorasick,
-    starts: BTreeSet<char>,
+    starts: Vec<char>,
 }
 
 /// Vocabularies also gain ordinary words and runs of blanks, which a template has by chance.
@@ -61,7 +61,7 @@ impl Marks {
         };
         let (ids, names): (_, Vec<_>) =
             tokenizer.added_tokens().filter(is_mark).map(|(id, name)| (id, name.trim())).unzip();
-        let starts = names.iter().filter_map(|name| name.chars().next()).collect();
+        let starts = Vec::from_iter(BTreeSet::from_iter(names.iter().filter_map(|name| name.chars().next())));
         let names = AhoCorasick::new(names)
             .map_err(|error| Error::internal("cannot index the special tokens", error.to_string()))?;
         Ok(Self { ids, names, starts })
@@ -70,14 +70,17 @@ impl Marks {
     pub fn tag(&self, text: &str, reach: Reach) -> String {
         let names = (reach == Reach::Names).then(|| self.names.find_overlapping_iter(text));
         let names: BTreeSet<_> = names.into_iter().flatten().map(|found| found.start()).collect();
-        let mut tagged = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
+        let (mut tagged, mut done) = (String::with_capacity(text.len()), 0);
+        for (at, found) in text.match_indices(|it| is_tag(it) || self.starts.contains(&it)) {
             let is_tagged =
-                self.starts.contains(&character) && (reach == Reach::Starts || names.contains(&at));
-            tagged.extend(is_tag(character).then_some(ESCAPE));
-            tagged.push(character);
+                found.starts_with(&self.starts[..]) && (reach == Reach::Starts || names.contains(&at));
+            tagged.push_str(&text[done..at]);
+            tagged.extend(found.starts_with(is_tag).then_some(ESCAPE));
+            tagged.push_str(found);
             tagged.extend(is_tagged.then_some(TAG));
+            done = at + found.len();
         }
+        tagged.push_str(&text[done..]);
         tagged
     }
 

@@ -115,6 +115,17 @@ pub(super) fn lone_byte(text: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
+/// GPT-2's printable character for a byte.
+pub(super) fn character_of(byte: u8) -> char {
+    let number = match byte {
+        0..=0x20 => byte,
+        0x7f..=0xa0 => byte - 0x7f + 0x21,
+        0xad => 0x43,
+        _ => return byte.into(),
+    };
+    char::from_u32(0x100 + u32::from(number)).unwrap_or_default()
+}
+
 /// Printable Latin-1 bytes stand for themselves, and the other 68 are numbered in order from U+0100.
 fn byte_of(character: char) -> Option<u8> {
     match u32::from(character) {

@@ -230,8 +230,8 @@ impl ShortCut {
     }
 }
 
-/// Whether a text can be cut before any space between two letters, and its parts tokenized alone.
-pub(super) fn has_words(pipeline: &Pipeline, steps: &Steps) -> bool {
+/// The pipeline's splitting, if a text can be cut before any space between two letters, and its parts tokenized alone.
+pub(super) fn splitting(pipeline: &Pipeline, steps: &Steps) -> Option<&'static Splitting> {
     let cutters = flatten(&steps.pre_tokenizer);
     let bridges = |token: &tokenizers::AddedToken| {
         let is_letter = |character: char| character.is_ascii_alphabetic();
@@ -240,7 +240,10 @@ pub(super) fn has_words(pipeline: &Pipeline, steps: &Steps) -> bool {
             || (token.rstrip && text.ends_with(is_letter))
             || (token.single_word && text.starts_with(' '))
     };
-    [false, true].into_iter().any(|whole_words| Splitting::of_steps(&cutters, whole_words).is_some())
-        && flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
-        && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges)
+    let is_plain = flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
+        && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges);
+    [false, true]
+        .into_iter()
+        .find_map(|whole_words| Splitting::of_steps(&cutters, whole_words))
+        .filter(|_| is_plain)
 }

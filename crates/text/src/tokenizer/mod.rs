@@ -21,6 +21,8 @@ mod steps;
 mod tests;
 mod vocabulary;
 mod word_piece;
+#[cfg(feature = "templates")]
+mod words;
 
 use std::fmt;
 use std::sync::Arc;
@@ -62,6 +64,9 @@ struct Parts {
     short_cut: Option<input::ShortCut>,
     /// A space between two letters always starts a token, whatever comes before and after.
     has_words: bool,
+    /// How it then cuts a text into words.
+    #[cfg(feature = "templates")]
+    words: Option<words::Words>,
 }
 
 impl Tokenizer {
@@ -189,10 +194,22 @@ impl Tokenizer {
 impl Parts {
     fn new(pipeline: Pipeline, steps: &Steps, spelling: Spelling, eos: Option<u32>) -> Self {
         let frames = [false, true].map(|pair| input::frame(&pipeline, pair));
-        let has_words = input::has_words(&pipeline, steps);
+        let splitting = input::splitting(&pipeline, steps);
         let short_cut = input::ShortCut::of(&pipeline, steps);
         let (unused, controls) = (Vec::new(), Vec::new());
-        Self { pipeline, spelling, eos, unused, controls, cuts_start: false, frames, short_cut, has_words }
+        Self {
+            pipeline,
+            spelling,
+            eos,
+            unused,
+            controls,
+            cuts_start: false,
+            frames,
+            short_cut,
+            has_words: splitting.is_some(),
+            #[cfg(feature = "templates")]
+            words: splitting.map(words::Words::new),
+        }
     }
 
     fn added(&self, token: u32) -> Option<&tokenizers::AddedToken> {

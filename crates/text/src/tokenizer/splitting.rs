@@ -10,7 +10,7 @@ pub(super) struct Splitting {
     /// What a word is, where that is not as in GPT-2.
     pattern: Option<&'static str>,
     /// Each digit is first made a word of its own.
-    lone_digits: bool,
+    pub(super) lone_digits: bool,
     /// See [`super::merger::Merger::whole_words`].
     pub(super) whole_words: bool,
     /// Text is brought to Unicode's NFC first.
@@ -77,6 +77,12 @@ pub(super) fn split_of(name: &str) -> Option<Value> {
 impl Splitting {
     pub(super) fn named(name: &str) -> Option<&'static Self> {
         ALL.iter().find(|splitting| splitting.names.contains(&name))
+    }
+
+    /// What a word is.
+    #[cfg(feature = "templates")]
+    pub(super) fn pattern(&self) -> &'static str {
+        self.pattern.unwrap_or(r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+")
     }
 
     /// The names, for a message.

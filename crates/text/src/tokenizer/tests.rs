@@ -298,6 +298,30 @@ fn our_models_agree_with_the_crates_own_on_any_text() {
     }
 }
 
+#[cfg(feature = "templates")]
+#[test]
+fn a_long_prompt_gets_the_tokens_that_the_pipeline_gives() {
+    let any = r"([a-eA-E]{1,6}|[ -~]|[ \t\r\n\u{a0}\u{85}\u{2003}]{1,4}|[0-9²٣]{1,5}|\PC|e\u{301}|'(s|LL)|<\|endoftext\|>| world){0,40}";
+    for name in &DECODERS[..8] {
+        let (texts, recorded) = (std::cell::RefCell::new(String::new()), rows(name));
+        check(any, |text| texts.borrow_mut().push_str(&text));
+        let text = texts.take() + &String::from_iter(recorded.iter().map(|row| &*row.text));
+        assert!(text.len() > plain::LONG_BYTES, "{}", text.len());
+        for tokenizer in both(name) {
+            assert!(tokenizer.0.words.is_some(), "{name}");
+            for text in [text.clone(), text.clone() + "a \n  "] {
+                let quick = tokenizer.encode_with_plain(&text, &[], &|_| false).unwrap();
+                assert!(quick == tokenizer.encode(&text, false).unwrap(), "{name}");
+            }
+            // A name that is text stays text, as it does in a short prompt.
+            let (mark, filler) = (tokenizer.added_tokens().next().unwrap().1, " word".repeat(4000));
+            let ids = |text: String| tokenizer.encode_with_plain(&text, &[0], &|_| false).unwrap();
+            let short = ids(format!("{mark}{mark}"));
+            assert!(short.len() > 2 && ids(format!("{mark}{mark}{filler}")).starts_with(&short), "{name}");
+        }
+    }
+}
+
 #[test]
 fn streamed_text_is_the_text_of_all_the_bytes() {
     for tokenizer in ["gpt-2", "gemma3"].into_iter().flat_map(both) {

@@ -14,6 +14,7 @@ use tokenizers::AddedToken;
 use super::added::{self, Added};
 use super::bpe::{self, Tie};
 use super::{Config, Draft, steps};
+use crate::tokenizer::decoder::character_of;
 use crate::tokenizer::model::Model;
 use crate::tokenizer::names;
 use crate::tokenizer::splitting::{split, split_of};
@@ -109,7 +110,7 @@ fn tekken(
 }
 
 fn draft(vocabulary: Vocabulary, split: Option<Value>, added: Vec<Added>) -> Result<Draft, String> {
-    if let Some(byte) = (0..=u8::MAX).find(|&byte| vocabulary.id(&character(byte).to_string()).is_none()) {
+    if let Some(byte) = (0..=u8::MAX).find(|&byte| vocabulary.id(&character_of(byte).to_string()).is_none()) {
         return Err(format!("it has no token for the byte {byte:#04x}"));
     }
     let rule = bpe::merges_by_rank(&vocabulary, 0..vocabulary.len() as u32, |_| true, Tie::EarlierHalves)?;
@@ -121,16 +122,5 @@ fn draft(vocabulary: Vocabulary, split: Option<Value>, added: Vec<Added>) -> Res
 
 /// Bytes in base64, as a byte-level vocabulary writes them.
 fn spelling(base64: &str) -> Option<String> {
-    Some(BASE64_STANDARD.decode(base64).ok()?.into_iter().map(character).collect())
-}
-
-/// GPT-2's printable character for a byte.
-fn character(byte: u8) -> char {
-    let number = match byte {
-        0..=0x20 => byte,
-        0x7f..=0xa0 => byte - 0x7f + 0x21,
-        0xad => 0x43,
-        _ => return byte.into(),
-    };
-    char::from_u32(0x100 + u32::from(number)).unwrap_or_default()
+    Some(BASE64_STANDARD.decode(base64).ok()?.into_iter().map(character_of).collect())
 }
