@@ -20,8 +20,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     install_random(folder / "short", context=64)
     install_random(folder / "endless", context=32768)
-    scripted.SCRIPTS = [["<|answer|>", "<think>", "<u>Hm</u>", "</think>", MARKUP, scripted.END]]
-    scripted.write(folder / ODD_NAME, scripted.TAGGED_TEMPLATE)
+    scripts = [["<|answer|>", "<think>", "<u>Hm</u>", "</think>", MARKUP, scripted.END]]
+    scripted.write(folder / ODD_NAME, scripted.TAGGED_TEMPLATE, scripts)
     return folder
 
 
