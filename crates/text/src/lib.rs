@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 
 #[cfg(feature = "templates")]
+mod beside;
+#[cfg(feature = "templates")]
 pub mod chat;
 pub mod dialect;
 mod generation;

@@ -8,6 +8,8 @@ use surefoot_core::Result;
 use super::marks::Reach;
 use super::{ChatFormat, ChatPrompt, Message};
 use crate::ChatOptions;
+use crate::beside::beside;
+use crate::tokenizer::LONG_BYTES;
 
 impl ChatFormat {
     /// As [`prompt`](Self::prompt), with about how many of its tokens it shares with another conversation under the
@@ -23,13 +25,21 @@ impl ChatFormat {
             messages.iter().take_while(|it| ["system", "developer"].contains(&&*it.role)).count();
         let next = &turns[usize::from(options.continues)..];
         let sequels = [[&messages[..instructions], &turns[1..]].concat(), [&messages[..], next].concat()];
+        let is_long = messages.iter().map(|it| it.content.len()).sum::<usize>() >= LONG_BYTES;
         let messages = self.arrange(messages, options, context)?;
-        let rendered = self.write(&messages, options, context)?;
-        let prompt = self.prompt_of(&messages, options, &rendered)?;
+        let prompt = || -> Result<_> {
+            let rendered = self.write(&messages, options, context)?;
+            Ok((self.prompt_of(&messages, options, &rendered)?, rendered))
+        };
         let options = &ChatOptions { continues: false, ..options.clone() };
-        let partings = sequels.map(|sequel| {
-            let sequel = self.arrange(sequel, options, context).ok()?;
-            let text = self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?.text;
+        let write = |sequel: &Vec<Message>| {
+            let sequel = self.arrange(sequel.clone(), options, context).ok()?;
+            Some(self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?.text)
+        };
+        let (prompt, sequels) = beside(is_long, prompt, || sequels.each_ref().map(write));
+        let (prompt, rendered) = prompt?;
+        let partings = sequels.map(|text| {
+            let text = text?;
             let same = rendered.text.chars().zip(text.chars()).take_while(|(a, b)| a == b);
             let bytes = same.map(|(character, _)| character.len_utf8()).sum();
             self.marks.count(&self.tokenizer, &rendered, &prompt.tokens, bytes).ok()

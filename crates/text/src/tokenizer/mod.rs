@@ -43,6 +43,8 @@ pub use self::input::{EncodeOptions, Encoded};
 pub(crate) use self::length::check_bytes;
 pub use self::length::too_long;
 use self::model::contained;
+#[cfg(feature = "templates")]
+pub(crate) use self::plain::LONG_BYTES;
 use self::steps::{Pipeline, Spelling, Steps};
 
 /// A model's tokenizer. Clones share their tables.

@@ -4,14 +4,21 @@ use std::cell::RefCell;
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
-use super::words::Merged;
+use super::words::{Merged, Words};
 use super::{Result, Tokenizer, cannot_tokenize, contained};
+use crate::beside::beside;
 
 /// Takes a character's place while added tokens are looked for. It is one of Unicode's noncharacters.
 const STAND_IN: char = '\u{fdef}';
 
-/// From this length on, the [quick way](super::words) pays for compiling its pattern.
-pub(super) const LONG_BYTES: usize = 16 << 10;
+/// From this length on, the [quick way](super::words) pays for compiling its pattern, and a thread for its start.
+pub(crate) const LONG_BYTES: usize = 16 << 10;
+
+/// Each thread merges the common words again, so more would gain little.
+const MOST_THREADS: usize = 4;
+
+/// Some of a text with where it starts, and the offsets in the whole text of its characters that are plain.
+type Portion<'a> = (&'a str, usize, &'a [usize]);
 
 impl Tokenizer {
     /// The ids of `text`, with nothing around it. The characters at the rising offsets `plain` are part of
@@ -20,16 +27,38 @@ impl Tokenizer {
         &self,
         text: &str,
         mut plain: &[usize],
-        is_mark: &dyn Fn(u32) -> bool,
+        is_mark: &(dyn Fn(u32) -> bool + Sync),
     ) -> Result<Vec<u32>> {
-        // A browser's module has no room for it.
-        let words =
-            self.0.words.as_ref().filter(|_| cfg!(not(target_family = "wasm")) && text.len() >= LONG_BYTES);
-        let (mut ids, mut merged, mut start) = (Vec::new(), Merged::default(), 0);
-        let merge = |word: &str| self.merge_short_of_marks(word, is_mark);
+        let (mut portions, mut start) = (Vec::new(), 0);
         for portion in self.portions(text) {
             let within;
             (within, plain) = plain.split_at(plain.partition_point(|&at| at < start + portion.len()));
+            portions.push((portion, start, within));
+            start += portion.len();
+        }
+        let is_quick = text.len() >= LONG_BYTES;
+        let threads = (text.len() / LONG_BYTES).min(MOST_THREADS);
+        self.encode_portions(&portions, self.0.words.as_ref().filter(|_| is_quick), threads, is_mark)
+    }
+
+    fn encode_portions(
+        &self,
+        portions: &[Portion<'_>],
+        words: Option<&Words>,
+        threads: usize,
+        is_mark: &(dyn Fn(u32) -> bool + Sync),
+    ) -> Result<Vec<u32>> {
+        if cfg!(not(target_family = "wasm")) && threads.min(portions.len()) > 1 {
+            let (first, second) = portions.split_at(portions.len() / 2);
+            let half = |portions| self.encode_portions(portions, words, threads / 2, is_mark);
+            let (first, second) = beside(true, || half(first), || half(second));
+            return Ok([first?, second?].concat());
+        }
+        // A browser's module has no room for the quick way.
+        let words = words.filter(|_| cfg!(not(target_family = "wasm")));
+        let (mut ids, mut merged) = (Vec::new(), Merged::default());
+        let merge = |word: &str| self.merge_short_of_marks(word, is_mark);
+        for &(portion, start, within) in portions {
             let work = || -> tokenizers::Result<()> {
                 let mut pieces = self.find_added(portion, within.iter().map(|at| at - start))?;
                 if words.is_none() {
@@ -54,7 +83,6 @@ impl Tokenizer {
                 ([], None) => ids.extend(self.run(portion, false)?.get_ids()),
                 _ => contained(work).map_err(|why| cannot_tokenize(&why))?,
             }
-            start += portion.len();
         }
         Ok(ids)
     }

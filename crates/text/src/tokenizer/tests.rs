@@ -306,7 +306,8 @@ fn a_long_prompt_gets_the_tokens_that_the_pipeline_gives() {
         let (texts, recorded) = (std::cell::RefCell::new(String::new()), rows(name));
         check(any, |text| texts.borrow_mut().push_str(&text));
         let text = texts.take() + &String::from_iter(recorded.iter().map(|row| &*row.text));
-        assert!(text.len() > plain::LONG_BYTES, "{}", text.len());
+        // Long enough for several threads.
+        let text = text.repeat((2 * LONG_BYTES).div_ceil(text.len()));
         for tokenizer in both(name) {
             assert!(tokenizer.0.words.is_some(), "{name}");
             for text in [text.clone(), text.clone() + "a \n  "] {
