@@ -12,6 +12,7 @@ import itertools
 import json
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -137,14 +138,28 @@ def question(seed: float) -> Json:
     return {"role": "user", "content": words(QUESTION_WORDS, seed)}
 
 
+def first_answer(
+    args: argparse.Namespace, api: Api, system: str, turns: list[Json], kept: str | None
+) -> Answer:
+    """The median answer of new servers, each on a copy of the `kept` cache or on an empty one."""
+    answers = []
+    for _ in range(args.restarts):
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            if kept:
+                shutil.copytree(kept, folder, dirs_exist_ok=True)
+            with serving(args, "--prompt-cache", folder) as server:
+                answers.append(server.ask(api, system, turns))
+    return sorted(answers, key=lambda answer: answer.seconds)[len(answers) // 2]
+
+
 def conversation(args: argparse.Namespace) -> None:
     """Turns under a long system prompt, and the first token after a restart. Each API starts cold."""
-    system = words(args.words, 0)
+    system = args.system.read_text(errors="ignore") if args.system else words(args.words, 0)
     for name in args.apis:
         api, turns = APIS[name], [question(1)]
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             with serving(args, "--prompt-cache", folder) as server:
-                cold, later = server.ask(api, system, turns), list[Answer]()
+                first, later = server.ask(api, system, turns), list[Answer]()
                 for turn in range(2, args.turns + 2):
                     # Random weights write no text that a template would repeat, so the answers are made up.
                     turns += [
@@ -155,13 +170,12 @@ def conversation(args: argparse.Namespace) -> None:
                 time.sleep(args.pause)
             size = sum(file.stat().st_size for file in Path(folder).rglob("*"))
             share = sum(it.cached for it in later) / sum(it.prompt for it in later)
-            print(f"{name}: listening after {server.seconds:.2f} s; cold {cold}")
+            print(f"{name}: listening after {server.seconds:.2f} s; the first turn {first}")
             print(f"  {share:.1%} of the later turns' prompt tokens were cached; {size / 1e9:.2f} GB on disk")
             for what, asked in [("the next turn", turns), ("another conversation", [question(0.5)])]:
-                with serving(args, "--prompt-cache", folder) as server:
-                    warm = server.ask(api, system, asked)
+                cold, warm = (first_answer(args, api, system, asked, kept) for kept in (None, folder))
                 gain = f"{cold.seconds / warm.seconds:.1f} times sooner"
-                print(f"  restarted in {server.seconds:.2f} s, {what}: {warm}, {gain}", flush=True)
+                print(f"  {what}: cold {cold}, after a restart {warm}, {gain}", flush=True)
 
 
 def tiers(args: argparse.Namespace) -> None:
@@ -221,7 +235,9 @@ def main() -> None:
     parser.add_argument("flags", nargs="*", help="for the server")
     parser.add_argument("--binary", default="target/release/surefoot")
     parser.add_argument("--words", type=int, default=15_000, help="of the long prompt")
+    parser.add_argument("--system", type=Path, help="a conversation's system prompt, in place of those words")
     parser.add_argument("--turns", type=int, default=20, help="of the conversation, or of each client")
+    parser.add_argument("--restarts", type=int, default=3, help="for each time, of which the median is given")
     parser.add_argument("--apis", nargs="+", choices=APIS, default=list(APIS))
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--pause", type=float, default=2, help="seconds from a reply to what follows it")
