@@ -36,7 +36,7 @@ pub struct Modelfile {
 }
 
 impl Modelfile {
-    /// That of the model which [`locate_with`](crate::locate_with) finds by this name, if it is one of Ollama's.
+    /// That of the model which has this name, if it is one of Ollama's.
     /// Several names may share one GGUF file, each with settings of its own.
     pub fn of(name: &Path) -> Result<Option<Self>> {
         let model = name.to_str().and_then(|name| name.strip_prefix("ollama:")).filter(|_| !name.exists());
