@@ -7,6 +7,7 @@ use surefoot::{Options, given};
 use crate::error::{ApiError, Result};
 use crate::fields::{Fields, check_count};
 
+pub const MOST_TOP_LOGPROBS: usize = 20;
 const MOST_STOPS: usize = 32;
 const LONGEST_STOP: usize = 1_000;
 
@@ -61,6 +62,15 @@ pub fn stops(fields: &mut Fields, name: &str, options: Options) -> Result<Option
         return Err(fields.invalid(name, format!("must have strings of 1 to {LONGEST_STOP} bytes")));
     }
     Ok(stops.into_iter().fold(options, Options::stop))
+}
+
+/// If log probabilities are asked for, how many of the likeliest tokens are to have theirs too.
+pub fn logprobs(fields: &mut Fields) -> Result<Option<usize>> {
+    match (fields.flag("logprobs")?, fields.count("top_logprobs", 0, MOST_TOP_LOGPROBS)?) {
+        (Some(true), top) => Ok(Some(top.unwrap_or(0))),
+        (_, Some(1..)) => Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
+        _ => Ok(None),
+    }
 }
 
 /// The level of thinking in the field `name`. What is no string is no level either, and the library's refusal lists

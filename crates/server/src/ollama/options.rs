@@ -7,8 +7,6 @@ use crate::error::{ApiError, Result};
 use crate::exchange::sampling;
 use crate::fields::Fields;
 
-const MOST_TOP_LOGPROBS: usize = 20;
-
 /// These say how to load and run a model, or serve what is never done here, such as cutting a prompt. None can
 /// change a result.
 const HINTS: [&str; 16] = [
@@ -44,11 +42,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(fields: &mut Fields, options: Options) -> Result<Self> {
-        let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0, MOST_TOP_LOGPROBS)?) {
-            (Some(true), top) => Some(top.unwrap_or(0)),
-            (_, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
-            _ => None,
-        };
+        let logprobs = sampling::logprobs(fields)?;
         let schema = match fields.value("format") {
             Some(schema @ Value::Object(_)) => Some(schema),
             Some(format) if format == "json" => Some(json!({ "type": "object" })),

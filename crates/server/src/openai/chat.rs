@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use surefoot::{Event, Logprob, Message, Reply, Task, given};
 
 use super::output::{Choice, Output, finish_reason};
-use super::parameters::{Delivery, MOST_TOP_LOGPROBS, Parameters};
+use super::parameters::{Delivery, Parameters};
 use super::tools::add_tools;
 use crate::app::App;
 use crate::error::Result;
@@ -32,11 +32,7 @@ fn read(mut fields: Fields, offer: Arc<Offer>) -> Result<(Exchange, Delivery, Tu
     let Parameters { options, delivery, names } = Parameters::read(&mut fields, &offer)?;
     let [newer, older] =
         ["max_completion_tokens", "max_tokens"].map(|name| (name, fields.count(name, 0, usize::MAX)));
-    let logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0, MOST_TOP_LOGPROBS)?) {
-        (Some(true), top) => Some(top.unwrap_or(0)),
-        (_, Some(1..)) => return Err(fields.invalid("top_logprobs", "needs 'logprobs' to be true")),
-        _ => None,
-    };
+    let logprobs = sampling::logprobs(&mut fields)?;
     let options = given!(
         add_tools(&mut fields, options)?,
         max_tokens: agreed((newer.0, newer.1?), (older.0, older.1?))?,

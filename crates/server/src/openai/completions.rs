@@ -8,10 +8,11 @@ use serde_json::{Map, Value, json};
 use surefoot::{Event, Logprob, Prompt, Reply, Task, given};
 
 use super::output::{Choice, Output, finish_reason};
-use super::parameters::{MOST_REPLIES, MOST_TOP_LOGPROBS, Parameters};
+use super::parameters::{MOST_REPLIES, Parameters};
 use crate::app::App;
 use crate::error::{ApiError, Result};
 use crate::exchange::Started;
+use crate::exchange::sampling::MOST_TOP_LOGPROBS;
 use crate::fields::{Fields, Input};
 use crate::queue::blocking;
 

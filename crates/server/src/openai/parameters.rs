@@ -12,11 +12,10 @@ use crate::models::Offer;
 
 /// Replies to one request: its prompts times `n`.
 pub const MOST_REPLIES: usize = 128;
-pub const MOST_TOP_LOGPROBS: usize = 20;
 const MOST_BIASES: usize = 4_096;
 
 /// These say how to bill, keep or speed up a request. None can change a result.
-pub const WITHOUT_EFFECT: [&str; 7] = [
+const WITHOUT_EFFECT: [&str; 7] = [
     "metadata",
     "store",
     "service_tier",
