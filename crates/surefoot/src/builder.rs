@@ -251,16 +251,20 @@ impl<M> ModelBuilder<M> {
         self
     }
 
-    pub(crate) fn load_options(&self) -> Result<LoadOptions> {
+    /// Its sizing, with the format that `quant` names. This touches no file.
+    pub(crate) fn sizing(&self) -> Result<Sizing> {
         if self.quant.as_deref() == Some("f64") {
             let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");
             return Err(Error::mismatch(ErrorKind::DType, what, "f32, f16 or bf16", "f64", fix));
         }
+        Ok(Sizing { quant: self.quant.as_deref().map(str::parse).transpose()?, ..self.options.sizing })
+    }
+
+    pub(crate) fn load_options(&self) -> Result<LoadOptions> {
+        let sizing = self.sizing()?;
         #[cfg(not(target_family = "wasm"))]
         self.options.prompt_cache.check()?;
-        let mut options = LoadOptions { name: self.name.clone(), ..self.options.clone() };
-        options.sizing.quant = self.quant.as_deref().map(str::parse).transpose()?;
-        Ok(options)
+        Ok(LoadOptions { name: self.name.clone(), sizing, ..self.options.clone() })
     }
 
     /// The options, unless one is of no use for `task`.

@@ -44,7 +44,7 @@ pub fn task(builder: &ModelBuilder<AnyModel>) -> Result<Task> {
 
 /// What the model of `builder` at `location` is, from its headers. Its context is the one that it gets if that fits.
 pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<Summary> {
-    let sizing = builder.load_options()?.sizing;
+    let sizing = builder.sizing()?;
     let mut summary = Summary::read(location, sizing.quant)?;
     if Task::of(location)? == Task::Generate {
         summary.context = sizing.ample_context(summary.context);
