@@ -1,7 +1,5 @@
 //! A reply as a list of blocks that open, grow and close one after another, as agents' APIs have it.
 
-use std::collections::BTreeMap;
-
 use surefoot::{Event, FinishReason, Reply};
 
 #[derive(Clone, PartialEq)]
@@ -29,7 +27,6 @@ pub enum Change {
 #[derive(Default)]
 pub struct Blocks {
     pub all: Vec<Block>,
-    calls: usize,
 }
 
 impl Blocks {
@@ -40,29 +37,23 @@ impl Blocks {
         let calls = calls.map(|it| (Kind::Call { id: it.id.clone(), name: it.name.clone() }, &*it.arguments));
         let parts = texts.into_iter().filter(|(_, text)| !text.is_empty()).chain(calls);
         let all = parts.map(|(kind, text)| Block { kind, text: text.into(), is_whole: true }).collect();
-        let mut blocks = Self { all, calls: reply.tool_calls().len() };
+        let mut blocks = Self { all };
         blocks.end(reply, &mut vec![]);
         blocks
     }
 
     /// Takes in a step's `events`, and the reply if it has come to its `end`.
     pub fn update(&mut self, events: Vec<Event>, end: Option<&Reply>) -> Vec<Change> {
-        // A step's text is told before its calls, even where it follows the last arguments of one.
-        let mut arguments = BTreeMap::<usize, String>::new();
-        for event in &events {
-            if let Event::ToolArguments { index, text, .. } = event {
-                *arguments.entry(*index).or_default() += text;
-            }
-        }
         let mut changes = vec![];
-        self.extend(self.calls.checked_sub(1).and_then(|last| arguments.remove(&last)), &mut changes);
         for event in events {
             let (kind, text) = match event {
                 Event::Reasoning(text) => (Kind::Thinking, Some(text)),
                 Event::Answer(text) => (Kind::Text, Some(text)),
-                Event::ToolCall { index, id, name, .. } => {
-                    self.calls += 1;
-                    (Kind::Call { id, name }, arguments.remove(&index))
+                Event::ToolCall { id, name, .. } => (Kind::Call { id, name }, None),
+                // They follow their call with no other text between.
+                Event::ToolArguments { text, .. } => {
+                    self.extend(Some(text), &mut changes);
+                    continue;
                 }
                 _ => continue,
             };
