@@ -1,8 +1,11 @@
 //! The seam between the engine and a device.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::array::Arrays;
+use crate::panels::Panels;
+use crate::streaming::{RowCopy, Streaming};
 use crate::training::Offer;
 use crate::{
     Ability, Buffer, CacheInfo, CachePart, Error, ErrorKind, Footprint, Format, Fusion, Graph, Plan, Result,
@@ -145,6 +148,19 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// What it takes to compute with matrices that the host holds.
+    #[doc(hidden)]
+    fn streaming(&self) -> Option<&dyn Streaming> {
+        None
+    }
+
+    /// A wholly uploaded matrix where it lies, if that is in the host's memory.
+    #[doc(hidden)]
+    fn panels(&self, weight: &Buffer) -> Option<Arc<dyn Panels>> {
+        let _ = weight;
+        None
+    }
+
     /// The ops that it runs. Any other is rewritten into these, or the graph is refused by name.
     fn abilities(&self) -> &[Ability] {
         Ability::BASIC
@@ -210,6 +226,36 @@ pub trait Program: Send {
     /// Refused when [`STEPS_IN_FLIGHT`] steps have not been waited for.
     fn run(&mut self, step: &Step) -> Result<()>;
 
+    /// Waits until the step has come to the [`Op::Exchange`](crate::Op::Exchange) at which it is paused, and replaces
+    /// each list with the rows of one value that it sends. An exchange that sends nothing need not be waited for.
+    fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        let _ = (step, values);
+        Err(no_exchanges())
+    }
+
+    /// Gives a paused step the outputs of its exchange, and starts its next [leg](crate::Leg). May return before that
+    /// has run. `step` is the one that [`Program::run`] was given, which starts only the first leg.
+    ///
+    /// No other step is in flight. This one counts as started, and can be waited for, from its last leg on.
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        let _ = (step, received);
+        Err(no_exchanges())
+    }
+
+    /// Makes `copies` after all legs that have been started, and before any later one. May return before they are made.
+    /// Called only with [`Backend::streaming`], and a plan that has [staging](Plan::staging).
+    #[doc(hidden)]
+    fn copy_rows(&mut self, copies: &[RowCopy<'_>]) -> Result<()> {
+        let _ = copies;
+        Err(no_exchanges())
+    }
+
+    /// If it runs other programs: the device and the plan of each. A [`Dispatch`] then counts their nodes end to end.
+    #[doc(hidden)]
+    fn parts(&self) -> Vec<(String, &Plan)> {
+        vec![]
+    }
+
     /// Whether [`Program::wait`] would return without blocking.
     fn is_ready(&mut self) -> Result<bool>;
 
@@ -253,6 +299,10 @@ pub trait Program: Send {
         let _ = parts;
         Err(no_swapping())
     }
+}
+
+fn no_exchanges() -> Error {
+    Error::internal("cannot run a step in legs", "the back end has not declared that")
 }
 
 fn no_swapping() -> Error {

@@ -14,13 +14,17 @@ pub mod conformance;
 mod error;
 mod format;
 mod graph;
+pub mod panels;
 mod passes;
 mod plan;
 mod prepare;
 pub mod reference;
 pub mod sampling;
 mod setting;
+#[cfg(not(target_family = "wasm"))]
+pub mod split;
 mod step;
+pub mod streaming;
 pub mod swap;
 pub mod training;
 
@@ -31,14 +35,14 @@ pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::{Format, block};
 pub use graph::{
-    Ability, Activation, Attention, CacheId, CacheInfo, DeltaNet, DeltaTables, EXPERT_ROWS, ExpertStack,
-    Experts, Expression, FullAttention, Graph, GraphBuilder, HeadOrder, HeadTransform, Index, LENGTH_EPSILON,
-    Linear, LowRank, Mixture, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling, Projection,
-    Replacement, Role, Rope, Routing, Rows, Shape, SharedExpert, StateId, StateInfo, Value, WeightId,
-    WeightInfo,
+    Ability, Activation, Attention, CacheFormat, CacheId, CacheInfo, DeltaNet, DeltaTables, EXPERT_ROWS,
+    ExpertStack, Experts, Expression, FullAttention, Graph, GraphBuilder, HeadOrder, HeadTransform, Index,
+    LENGTH_EPSILON, Linear, LowRank, Mixture, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling,
+    Projection, Replacement, Role, Rope, Routing, Rows, Section, Shape, SharedExpert, StateId, StateInfo,
+    Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
-pub use plan::{Footprint, Plan};
+pub use plan::{Footprint, Leg, Plan};
 pub use sampling::{NOT_FINITE, Penalty, Sampling};
 pub use setting::{Setting, Spelling, setting};
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, SAMPLED, Sequence, StateSlots, Step, Wanted};

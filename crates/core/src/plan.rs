@@ -1,8 +1,10 @@
 //! A graph made ready for one back end: fused, with its memory laid out and its steps bounded.
 
+use std::ops::Range;
+
 use crate::passes::{self, Slots};
 use crate::{
-    Error, ErrorKind, Fusion, Graph, Limits, NO_PAGE, PAGE_TOKENS, Result, Rows, SAMPLED, Sequence, Step,
+    Error, ErrorKind, Fusion, Graph, Limits, NO_PAGE, Op, PAGE_TOKENS, Result, Rows, SAMPLED, Sequence, Step,
     Value, Wanted,
 };
 
@@ -24,6 +26,18 @@ impl Footprint {
     }
 }
 
+/// The nodes that a program runs without a pause. A graph with no [`Op::Exchange`] has one leg.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Leg<'a> {
+    /// What the exchange before it writes.
+    pub received: &'a [Value],
+    /// Its nodes in the plan's graph, without either exchange.
+    pub nodes: Range<usize>,
+    /// What the exchange after it reads; `None` for the last leg.
+    pub sent: Option<&'a [Value]>,
+}
+
 /// What a back end compiles.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -34,6 +48,9 @@ pub struct Plan {
     pub(crate) constants: Vec<f32>,
     pub(crate) rewritten: Vec<String>,
     profiled: bool,
+    /// The nodes that are exchanges.
+    exchanges: Vec<usize>,
+    staging: u64,
 }
 
 fn require(holds: bool, why: &str) -> Result<()> {
@@ -58,7 +75,10 @@ impl Plan {
         }
         let graph = passes::fuse(graph, fusions);
         let slots = passes::assign_slots(&graph, &limits);
-        Ok(Self { graph, limits, slots, constants: vec![], rewritten: vec![], profiled: false })
+        let exchanges =
+            (0..graph.nodes.len()).filter(|&at| matches!(graph.nodes[at].op, Op::Exchange(_))).collect();
+        let (constants, rewritten) = (vec![], vec![]);
+        Ok(Self { graph, limits, slots, constants, rewritten, profiled: false, exchanges, staging: 0 })
     }
 
     /// Asks for each launch to be timed, which may slow the step down.
@@ -69,6 +89,61 @@ impl Plan {
     /// Whether [`Output::dispatches`](crate::Output::dispatches) must be filled.
     pub fn is_profiled(&self) -> bool {
         self.profiled
+    }
+
+    /// Gives [`Program::copy_rows`](crate::Program::copy_rows) so much of the device's memory for rows on their way.
+    #[doc(hidden)]
+    pub fn with_staging(self, staging: u64) -> Self {
+        Self { staging, ..self }
+    }
+
+    /// See [`Plan::with_staging`]. It is 0 if no rows will be copied. A back end counts what it takes as scratch.
+    #[doc(hidden)]
+    pub fn staging(&self) -> u64 {
+        self.staging
+    }
+
+    /// How many legs a step has.
+    pub fn legs(&self) -> usize {
+        self.exchanges.len() + 1
+    }
+
+    /// One of the [legs](Plan::legs).
+    pub fn leg(&self, number: usize) -> Leg<'_> {
+        let (nodes, before) = (self.graph.nodes(), number.checked_sub(1).map(|it| self.exchanges[it]));
+        let end = self.exchanges.get(number).copied().unwrap_or(nodes.len());
+        Leg {
+            received: before.map_or(&[], |at| &nodes[at].outputs),
+            nodes: before.map_or(0, |at| at + 1)..end,
+            sent: nodes
+                .get(end)
+                .and_then(|node| if let Op::Exchange(sent) = &node.op { Some(&**sent) } else { None }),
+        }
+    }
+
+    /// How many numbers `value` has in `step`.
+    pub fn len(&self, value: Value, step: &Step) -> usize {
+        self.rows(value, step) * self.graph.shape(value).width
+    }
+
+    /// What the exchange sends that comes before the leg at which a program is `paused`.
+    pub fn sent_before(&self, paused: Option<usize>) -> Result<&[Value]> {
+        let sent = paused.and_then(|number| self.leg(number - 1).sent);
+        sent.ok_or_else(|| Error::internal("cannot read what a step sends", "none is paused"))
+    }
+
+    /// Takes the leg before which a program is `paused`, and refuses values that are not what that leg receives.
+    pub fn check_resumed(
+        &self,
+        paused: &mut Option<usize>,
+        step: &Step,
+        received: &[&[f32]],
+    ) -> Result<usize> {
+        let number =
+            paused.take().ok_or_else(|| Error::internal("cannot resume a step", "none is paused"))?;
+        let lengths = self.leg(number).received.iter().map(|&value| self.len(value, step));
+        require(lengths.eq(received.iter().map(|values| values.len())), "it receives the wrong values")?;
+        Ok(number)
     }
 
     /// The fused graph.
@@ -94,7 +169,7 @@ impl Plan {
 
     /// The value that [`Op::Input`](crate::Op::Input) writes.
     pub fn input(&self) -> Result<Value> {
-        let input = self.graph.nodes().first().filter(|node| node.op == crate::Op::Input);
+        let input = self.graph.nodes().first().filter(|node| node.op == Op::Input);
         input
             .map(|node| node.outputs[0])
             .ok_or_else(|| Error::internal("cannot set an input", "there is none"))

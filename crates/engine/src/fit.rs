@@ -70,7 +70,11 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
         let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
-        (model.build(1, quant)?.0, model.spec().longest_context(), devices)
+        (
+            model.build(1, quant)?.0.with_cache_format(options.sizing.kv_cache),
+            model.spec().longest_context(),
+            devices,
+        )
     } else {
         options.lora.require_none()?;
         let model = Embedding::open_headers(&location, options.base_model(&location, Need::Headers)?)?;

@@ -1,8 +1,8 @@
 //! Chooses the context and the limits of a program, and says whether they fit a device.
 
 use surefoot_core::{
-    Backend, Bytes, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Node, Op, PAGE_TOKENS, Plan,
-    Result, StateInfo, WeightInfo, setting,
+    Backend, Bytes, CacheFormat, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Node, Op,
+    PAGE_TOKENS, Plan, Result, StateInfo, WeightInfo, setting,
 };
 use surefoot_devices::Opened;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
@@ -65,6 +65,8 @@ pub enum CacheSize {
 pub struct Sizing {
     /// Quantizes the weights while they load.
     pub quant: Option<Recipe>,
+    /// How keys and values are stored.
+    pub kv_cache: CacheFormat,
     /// Positions in a sequence. By default the least of the model's, `longest_context` and what fits.
     pub context: Option<usize>,
     /// Bounds the default context, unless the `cache` is roomy or holds more tokens.
@@ -88,6 +90,7 @@ impl Default for Sizing {
     fn default() -> Self {
         Self {
             quant: None,
+            kv_cache: CacheFormat::F16,
             context: None,
             longest_context: LONGEST_DEFAULT_CONTEXT,
             is_sole_model: false,
@@ -327,7 +330,7 @@ impl<'a> Sizer<'a> {
     fn lay_out_with(&self, context: usize, quant: Option<Recipe>, extra: usize) -> Result<Layout> {
         let (graph, weights) = self.checkpoint.build(context, quant)?;
         let limits = self.limits(&graph, context, extra);
-        Layout::new(graph, weights, self.backend, limits)
+        Layout::new(graph.with_cache_format(self.sizing.kv_cache), weights, self.backend, limits)
     }
 
     fn limits(&self, graph: &Graph, context: usize, extra: usize) -> Limits {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use surefoot_core::{
     DeltaTables, Error, ErrorKind, ExpertStack, Graph, GraphBuilder, Index, NormKind, Projection, Result,
-    Rope, Value, WeightId,
+    Rope, Section, Value, WeightId,
 };
 
 use crate::parameter::{Parameter, Part};
@@ -75,6 +75,7 @@ impl<'a> Decoder<'a> {
             x = self.graph.add(x, positions)?;
         }
         x = self.layers(x, 0..spec.layers.len())?;
+        self.graph.begin(Section::Head);
         self.norm(x, spec.stream_norm(spec.output_norm), Part::OutputNorm)
     }
 
@@ -85,6 +86,7 @@ impl<'a> Decoder<'a> {
         self.last_layer = layers.clone().last();
         for (index, layer) in layers.map(|index| (index, &self.spec.layers[index])) {
             self.layer = Some(index);
+            self.graph.begin(Section::Mixer(index));
             let input = self.norm(x, self.spec.stream_norm(layer.mixer_norms.before), Part::AttentionNorm)?;
             let update = match &layer.mixer {
                 Mixer::Attention(attention) => self.attention(input, attention, &mut x)?,
@@ -92,6 +94,7 @@ impl<'a> Decoder<'a> {
             };
             x = self.residual(x, update, layer.mixer_norms.after, Part::PostAttentionNorm)?;
 
+            self.graph.begin(Section::FeedForward(index));
             let input =
                 self.norm(x, self.spec.stream_norm(layer.feed_forward_norms.before), Part::FeedForwardNorm)?;
             let update = match &layer.feed_forward {

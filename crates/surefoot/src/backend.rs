@@ -19,12 +19,12 @@
 
 pub use surefoot_core::reference::Reference;
 pub use surefoot_core::{
-    Ability, Activation, Attention, Backend, Bindings, Buffer, CacheId, CacheInfo, CachePart, DeltaNet,
-    DeltaTables, DeviceInfo, Dispatch, EXPERT_ROWS, ExpertStack, Experts, Expression, Footprint,
-    FullAttention, Fusion, Graph, HeadOrder, HeadTransform, InFlight, Index, LENGTH_EPSILON, Limits, Linear,
-    Memory, Mixture, NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS, Pairing,
-    Penalty, Plan, Pooling, Program, Projection, Role, Rope, Routing, Rows, SAMPLED, STEPS_IN_FLIGHT,
-    Sampling, Sequence, Shape, SharedExpert, StateId, StateInfo, StateSlots, Step, SwapLayout, Value, Wanted,
-    WeightId, WeightInfo, array, batch, conformance, sampling,
+    Ability, Activation, Attention, Backend, Bindings, Buffer, CacheFormat, CacheId, CacheInfo, CachePart,
+    DeltaNet, DeltaTables, DeviceInfo, Dispatch, EXPERT_ROWS, ExpertStack, Experts, Expression, Footprint,
+    FullAttention, Fusion, Graph, HeadOrder, HeadTransform, InFlight, Index, LENGTH_EPSILON, Leg, Limits,
+    Linear, Memory, Mixture, NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS,
+    Pairing, Penalty, Plan, Pooling, Program, Projection, Role, Rope, Routing, Rows, SAMPLED,
+    STEPS_IN_FLIGHT, Sampling, Sequence, Shape, SharedExpert, StateId, StateInfo, StateSlots, Step,
+    SwapLayout, Value, Wanted, WeightId, WeightInfo, array, batch, conformance, sampling,
 };
 pub use surefoot_devices::register;

@@ -61,10 +61,16 @@ impl Backend for CpuBackend {
         Some(Ok(Box::new(crate::training::Training(Arc::clone(&self.processor)))))
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    fn panels(&self, weight: &Buffer) -> Option<Arc<dyn surefoot_core::panels::Panels>> {
+        let weight = weight.get::<Weight>().ok()?;
+        Some(Arc::new(weights::Filled::new(Arc::clone(&weight), weight.info()).ok()?))
+    }
+
     fn abilities(&self) -> &[Ability] {
-        use Ability::{DeltaNet, Experts, GatedAttention, Route};
+        use Ability::{DeltaNet, Exchange, Experts, GatedAttention, Route};
         static ALL: LazyLock<Vec<Ability>> =
-            LazyLock::new(|| Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet]));
+            LazyLock::new(|| Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet, Exchange]));
         &ALL
     }
 

@@ -110,12 +110,13 @@ fn launches(plan: &Plan) -> Vec<Launch> {
         if let Op::Activation { input, activation } = *op
             && let Some(last) = launches.last_mut().filter(|last| last.activation.is_none())
             && let Op::Linear(Linear { input: projected, residual: None, .. }) = graph.nodes()[last.node].op
+            && last.node + 1 == node
             && last.outputs == [input]
             && readers[&input] == 1
             && plan.slot(projected) != plan.slot(outputs[0])
         {
             (last.outputs, last.activation) = (outputs.clone(), Some(activation));
-        } else if *op != Op::Input {
+        } else if !matches!(op, Op::Input | Op::Exchange(_)) {
             let is_refined = refined[node];
             launches.push(Launch { node, outputs: outputs.clone(), activation: None, is_refined });
         }
@@ -137,6 +138,8 @@ pub struct CpuProgram {
     sampled: Vec<u32>,
     outputs: [Output; STEPS_IN_FLIGHT],
     in_flight: InFlight,
+    /// The leg before which a step waits.
+    paused: Option<usize>,
 }
 
 /// Replaces the contents of `list`, which grows only the first time that it must hold so many.
@@ -189,6 +192,7 @@ impl CpuProgram {
                 .map_err(|()| out_of_memory("the sampled tokens", 4 * limits.outputs as u64))?,
             outputs: Default::default(),
             in_flight: InFlight::default(),
+            paused: None,
             launches: launches(&plan),
             processor,
             plan,
@@ -198,14 +202,34 @@ impl CpuProgram {
         })
     }
 
-    /// Runs every node that has rows, and lists them in `dispatches` if the plan is profiled.
-    fn compute(&mut self, step: &Step, dispatches: &mut Vec<Dispatch>) -> Result<()> {
+    fn run_leg(&mut self, step: &Step, number: usize) -> Result<()> {
+        let place = self.in_flight.vacant()?;
+        let mut output = take(&mut self.outputs[place]);
+        if number == 0 {
+            output.dispatches.clear();
+        }
+        self.compute(step, self.plan.leg(number).nodes, &mut output.dispatches)?;
+        self.paused = Some(number + 1).filter(|&next| next < self.plan.legs());
+        if self.paused.is_none() {
+            let (graph, wanted) = (self.plan.graph(), step.wanted().len());
+            let values = if step.reads_output() { wanted * graph.shape(graph.output()).width } else { 0 };
+            refill(&mut output.tokens, &self.sampled[..if graph.samples() { wanted } else { 0 }])?;
+            refill(&mut output.values, &self.slots[self.plan.slot(graph.output())].as_slice()[..values])?;
+            self.in_flight.start();
+        }
+        self.outputs[place] = output;
+        Ok(())
+    }
+
+    /// Runs each of `nodes` that has rows, and lists them in `dispatches` if the plan is profiled.
+    fn compute(&mut self, step: &Step, nodes: Range<usize>, dispatches: &mut Vec<Dispatch>) -> Result<()> {
         let Self {
             processor, plan, launches, weights, caches, states, slots, shared, scratch, sampled, ..
         } = self;
         let pool = &mut *processor.pool();
         let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
-        for launch in launches.iter() {
+        let [first, end] = [nodes.start, nodes.end].map(|node| launches.partition_point(|it| it.node < node));
+        for launch in &launches[first..end] {
             if plan.rows(*launch.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {
                 continue;
             }
@@ -275,17 +299,23 @@ fn run(
 impl Program for CpuProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.plan.check(step)?;
-        let place = self.in_flight.vacant()?;
-        let mut output = take(&mut self.outputs[place]);
-        output.dispatches.clear();
-        self.compute(step, &mut output.dispatches)?;
-        let (graph, wanted) = (self.plan.graph(), step.wanted().len());
-        let values = if step.reads_output() { wanted * graph.shape(graph.output()).width } else { 0 };
-        refill(&mut output.tokens, &self.sampled[..if graph.samples() { wanted } else { 0 }])?;
-        refill(&mut output.values, &self.slots[self.plan.slot(graph.output())].as_slice()[..values])?;
-        self.outputs[place] = output;
-        self.in_flight.start();
-        Ok(())
+        self.run_leg(step, 0)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        values.iter_mut().zip(self.plan.sent_before(self.paused)?).try_for_each(|(list, &value)| {
+            refill(list, &self.slots[self.plan.slot(value)].as_slice()[..self.plan.len(value, step)])
+        })
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        let number = self.plan.check_resumed(&mut self.paused, step, received)?;
+        for (&value, numbers) in self.plan.leg(number).received.iter().zip(received) {
+            self.slots[self.plan.slot(value)].as_mut_slice()[..numbers.len()].copy_from_slice(numbers);
+        }
+        self.run_leg(step, number)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

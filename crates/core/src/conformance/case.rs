@@ -2,9 +2,9 @@
 
 use super::random::{Random, root_mean_square};
 use crate::{
-    Backend, Bindings, Format, Fusion, Graph, GraphBuilder, Index, Limits, NO_PAGE, Norm, NormKind, Output,
-    PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Program, Projection, Result, Rope, STEPS_IN_FLIGHT, Sampling,
-    StateSlots, Step, Value, WeightId, passes,
+    Backend, Bindings, Buffer, Format, Fusion, Graph, GraphBuilder, Index, Limits, NO_PAGE, Norm, NormKind,
+    Output, PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Program, Projection, Result, Rope, STEPS_IN_FLIGHT,
+    Sampling, StateSlots, Step, Value, WeightId, passes,
 };
 
 /// For ops that only round in F32.
@@ -175,7 +175,7 @@ impl Draft {
             step.read_output();
             steps.push(step);
         }
-        Ok(Case { graph, weights: self.weights, steps, tolerance, frequencies: None, is_swapped: false })
+        Ok(Case { graph, weights: self.weights, steps, tolerance, frequencies: None, manner: Manner::Plain })
     }
 
     /// Ends the graph by sampling from `logits`.
@@ -188,20 +188,29 @@ impl Draft {
             steps,
             tolerance: EXACT,
             frequencies: None,
-            is_swapped: false,
+            manner: Manner::Plain,
         })
     }
 }
 
 pub(super) struct Case {
     pub graph: Graph,
-    weights: Vec<Vec<u8>>,
+    pub weights: Vec<Vec<u8>>,
     pub steps: Vec<Step>,
     tolerance: f64,
     /// How often each token should be drawn. Judges the tokens in place of the reference's.
     pub frequencies: Option<Vec<f64>>,
-    /// Whether its sequences move to another program halfway, which must not change what they give.
-    pub is_swapped: bool,
+    pub manner: Manner,
+}
+
+/// How a back end is to run a case, which must not change what it gives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    Plain,
+    /// Its sequences move to another program halfway.
+    Swapped,
+    /// The matrices of each leg but the first are copied in just before it.
+    Streamed,
 }
 
 impl Case {
@@ -233,7 +242,12 @@ impl Case {
     }
 
     pub fn run(&self, backend: &dyn Backend, fusions: &[Fusion]) -> Result<Vec<Output>> {
-        run_steps(&mut *self.compile(backend, fusions, self.limits())?, &self.steps)
+        let program = &mut *self.compile(backend, fusions, self.limits())?;
+        #[cfg(not(target_family = "wasm"))]
+        if self.graph.nodes().iter().any(|node| matches!(node.op, crate::Op::Exchange(_))) {
+            return super::exchanges::run_legs(self, program, |_, _| Ok(()));
+        }
+        run_steps(program, &self.steps)
     }
 
     pub fn compile(
@@ -244,6 +258,11 @@ impl Case {
     ) -> Result<Box<dyn Program>> {
         let plan = Plan::rewriting(&self.graph, backend, fusions, limits)?;
         backend.check(plan.graph())?;
+        let bindings = Bindings::for_plan(self.upload(backend)?, &plan, backend)?;
+        plan.compile(backend, bindings)
+    }
+
+    pub fn upload(&self, backend: &dyn Backend) -> Result<Vec<Buffer>> {
         let mut weights = vec![];
         for (info, bytes) in self.graph.weights().iter().zip(&self.weights) {
             let weight = backend.create_weight(info)?;
@@ -254,8 +273,7 @@ impl Case {
             }
             weights.push(weight);
         }
-        let bindings = Bindings::for_plan(weights, &plan, backend)?;
-        plan.compile(backend, bindings)
+        Ok(weights)
     }
 
     pub fn judge(&self, outputs: &[Output], expected: &[Output]) -> Result<(), String> {

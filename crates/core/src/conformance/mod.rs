@@ -8,6 +8,8 @@ mod arrays;
 mod attention;
 mod case;
 mod encoders;
+#[cfg(not(target_family = "wasm"))]
+mod exchanges;
 mod experts;
 mod matrices;
 mod random;
@@ -21,7 +23,7 @@ use std::fmt;
 use crate::array::{Array, DType, Product};
 use crate::reference::Reference;
 use crate::{Backend, Error, ErrorKind, Result, passes, setting};
-use case::Case;
+use case::{Case, Manner};
 
 /// Makes a case only when it is wanted, since its weights take time to draw.
 type Maker = Box<dyn Fn() -> Result<Case>>;
@@ -84,6 +86,8 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
         encoders::add,
         sampling::add,
         swapping::add,
+        #[cfg(not(target_family = "wasm"))]
+        exchanges::add,
     ] {
         add(&mut suite);
     }
@@ -93,7 +97,10 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
             let mut able = vec![];
             for &backend in backends {
                 match passes::rewrite(&case.graph, backend) {
-                    Ok(_) if case.is_swapped && !swapping::is_offered(&case, backend) => {
+                    Ok(_) if case.manner == Manner::Streamed && backend.streaming().is_none() => {
+                        report.undeclared.push(format!("{name}: {}: no streaming", backend.describe().id));
+                    }
+                    Ok(_) if case.manner == Manner::Swapped && !swapping::is_offered(&case, backend) => {
                         report.undeclared.push(format!("{name}: {}: no swap layout", backend.describe().id));
                     }
                     Ok(_) => able.push(backend),
@@ -125,7 +132,12 @@ fn try_case(case: &Case, backends: &[&dyn Backend]) -> Result<Vec<String>> {
     for &backend in backends {
         let fused = Some(("fused", backend.fusions())).filter(|(_, fusions)| case.is_changed_by(fusions));
         for (mode, fusions) in [("unfused", &[][..])].into_iter().chain(fused) {
-            let run = if case.is_swapped { swapping::run } else { Case::run };
+            let run = match case.manner {
+                Manner::Swapped => swapping::run,
+                #[cfg(not(target_family = "wasm"))]
+                Manner::Streamed => exchanges::run_streamed,
+                _ => Case::run,
+            };
             let outputs = run(case, backend, fusions).map_err(|error| error.to_string());
             if let Err(failure) = outputs.and_then(|outputs| case.judge(&outputs, &expected)) {
                 failures.push(format!("{}, {mode}: {failure}", backend.describe().kernels));

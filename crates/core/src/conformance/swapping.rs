@@ -37,7 +37,7 @@ fn case(states: &[StateInfo]) -> Result<Case> {
     }
     let sum = outputs[1..].iter().try_fold(outputs[0], |sum, &output| draft.graph.add(sum, output))?;
     let mut case = draft.with_turns(sum, attention::TOLERANCE, TURNS)?;
-    case.is_swapped = true;
+    case.manner = super::case::Manner::Swapped;
     Ok(case)
 }
 

@@ -1,8 +1,8 @@
 //! What a back end declares that it can do, and what each op needs of it.
 
 use super::{
-    Attention, CacheInfo, DeltaNet, DeltaTables, ExpertStack, Experts, Expression, FullAttention, Graph,
-    HeadTransform, Op, Rope, Routing, StateInfo, WeightInfo,
+    Attention, CacheFormat, CacheInfo, DeltaNet, DeltaTables, ExpertStack, Experts, Expression,
+    FullAttention, Graph, HeadTransform, Op, Rope, Routing, StateInfo, WeightInfo,
 };
 
 /// An op, or an extension of one, that a back end meets only if it [lists](crate::Backend::abilities) it.
@@ -30,6 +30,11 @@ pub enum Ability {
     Experts,
     /// The op, with [`Backend::create_state`](crate::Backend::create_state) and a sequence's slots.
     DeltaNet,
+    /// A cache in [`CacheFormat::Q8_0`].
+    QuantizedCache,
+    /// The op, with [`Program::sent`](crate::Program::sent) and [`Program::resume`](crate::Program::resume). It lets the
+    /// device hold a part of a model.
+    Exchange,
 }
 
 impl Ability {
@@ -62,6 +67,8 @@ impl Ability {
             Route,
             Experts,
             DeltaNet,
+            QuantizedCache,
+            Exchange,
         ]
     };
 }
@@ -92,8 +99,12 @@ impl Graph {
                 key_transform: _,
                 gate,
             }) => {
-                let CacheInfo { kv_heads: _, head_dim: _, window: _, table: _ } = self.cache(*cache);
-                if gate.is_some() { Ability::GatedAttention } else { Ability::Attention }
+                let CacheInfo { kv_heads: _, head_dim: _, window: _, table: _, format } = self.cache(*cache);
+                let op = if gate.is_some() { Ability::GatedAttention } else { Ability::Attention };
+                match format {
+                    CacheFormat::F16 => op,
+                    CacheFormat::Q8_0 => return vec![op, Ability::QuantizedCache],
+                }
             }
             Op::FullAttention(FullAttention {
                 query: _,
@@ -137,6 +148,7 @@ impl Graph {
                     self.state(*state);
                 Ability::DeltaNet
             }
+            Op::Exchange(_) => Ability::Exchange,
         }]
     }
 }

@@ -57,7 +57,7 @@ impl ExpertStack {
     }
 }
 
-/// For each row, the sum of its chosen experts' results, each times its weight.
+/// For each row, the sum of its chosen experts' results, each times its weight. One whose weight is 0 need not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Experts {

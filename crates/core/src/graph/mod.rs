@@ -3,6 +3,7 @@
 mod ability;
 mod adapters;
 mod builder;
+mod cache;
 mod choices;
 mod experts;
 mod expression;
@@ -14,6 +15,7 @@ mod replacements;
 pub use ability::Ability;
 pub use adapters::LowRank;
 pub use builder::GraphBuilder;
+pub use cache::{CacheFormat, CacheInfo};
 pub use experts::{EXPERT_ROWS, ExpertStack, Experts, Mixture, Routing, SharedExpert};
 pub use expression::Expression;
 pub use id::{CacheId, StateId, Value, WeightId};
@@ -24,7 +26,7 @@ pub use op::{
 pub use recurrent::{DeltaNet, DeltaTables, HeadOrder, LENGTH_EPSILON, StateInfo};
 pub use replacements::Replacement;
 
-use crate::{Error, Format, PAGE_TOKENS, Result};
+use crate::{Error, Format, Result};
 
 /// A weight is uploaded in pieces that start at multiples of this many rows.
 pub const PIECE_ROWS: usize = 256;
@@ -101,35 +103,17 @@ impl WeightInfo {
     }
 }
 
-/// One layer's keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CacheInfo {
-    /// Key heads, and as many value heads.
-    pub kv_heads: usize,
-    /// Values in a head.
-    pub head_dim: usize,
-    /// How many positions a query sees, its own included; `None` is all of them.
-    pub window: Option<usize>,
-    /// Which of a sequence's page tables it uses: the index of `window` in [`Graph::windows`].
-    pub table: usize,
-}
-
-impl CacheInfo {
-    /// One that has these fields.
-    pub fn new(kv_heads: usize, head_dim: usize, window: Option<usize>, table: usize) -> Self {
-        Self { kv_heads, head_dim, window, table }
-    }
-
-    /// Bytes in one page: F16 keys and values for [`PAGE_TOKENS`] positions.
-    pub fn page_bytes(&self) -> u64 {
-        (2 * 2 * PAGE_TOKENS) as u64 * self.kv_heads as u64 * self.head_dim as u64
-    }
-
-    /// The first position that the query at `position` sees.
-    pub fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
-    }
+/// A stretch of a decoder's graph that goes to a device as a whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Section {
+    /// All that comes before any other section.
+    Embedding,
+    /// The half of this layer that has state.
+    Mixer(usize),
+    /// The other half.
+    FeedForward(usize),
+    /// From the last norm to sampling.
+    Head,
 }
 
 /// An op and the values that it writes.
@@ -137,7 +121,7 @@ impl CacheInfo {
 pub struct Node {
     /// What it computes.
     pub op: Op,
-    /// One for each projection of a linear op, none for sampling, otherwise one.
+    /// One for each projection of a linear op, none for sampling, any number for an exchange, otherwise one.
     pub outputs: Vec<Value>,
 }
 
@@ -147,10 +131,12 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     pub(crate) shapes: Vec<Shape>,
     pub(crate) weights: Vec<WeightInfo>,
-    caches: Vec<CacheInfo>,
-    states: Vec<StateInfo>,
+    pub(crate) caches: Vec<CacheInfo>,
+    pub(crate) states: Vec<StateInfo>,
     windows: Vec<Option<usize>>,
-    output: Value,
+    /// Each starts at the node that writes its value.
+    pub(crate) sections: Vec<(Value, Section)>,
+    pub(crate) output: Value,
     vocabulary: usize,
     positions: usize,
     segments: usize,

@@ -111,7 +111,7 @@ pub struct HeadTransform {
     pub rope: Option<Rope>,
 }
 
-/// Writes the step's keys and values to the cache as F16, then attends causally: the query at
+/// Writes the step's keys and values to the cache in its format, then attends causally: the query at
 /// position `p` sees positions `p + 1 - window` to `p` of its own sequence.
 ///
 /// Query head `h` reads key head `h / (heads / kv_heads)`. Cache entries outside that range may
@@ -216,6 +216,9 @@ pub enum Op {
     Mixture(Mixture),
     /// See [`DeltaNet`].
     DeltaNet(DeltaNet),
+    /// The step pauses here, sends these values to the host, and receives the node's outputs from it. Either list may
+    /// be empty. See [`Program::resume`](crate::Program::resume).
+    Exchange(Vec<Value>),
 }
 
 impl Op {
@@ -241,6 +244,7 @@ impl Op {
             Self::Experts(_) => "experts",
             Self::Mixture(_) => "mixture",
             Self::DeltaNet(_) => "delta net",
+            Self::Exchange(_) => "exchange",
         }
     }
 
@@ -268,6 +272,7 @@ impl Op {
             Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
             Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
             Self::Map(ref expression) => expression.inputs(),
+            Self::Exchange(ref sent) => sent.clone(),
         }
     }
 

@@ -67,16 +67,21 @@ pub(super) struct Fuser<'a> {
     nodes: Vec<Option<Node>>,
     pub writer: Vec<usize>,
     pub readers: Vec<Vec<usize>>,
+    /// For each node, the exchanges before it. No op moves past one, as the host may change weights there.
+    legs: Vec<usize>,
 }
 
 impl<'a> Fuser<'a> {
     fn new(graph: &'a Graph, nodes: Vec<Node>) -> Self {
         let (mut writer, mut readers) = (vec![0; graph.shapes.len()], vec![vec![]; graph.shapes.len()]);
+        let (mut legs, mut leg) = (vec![], 0);
         for (at, node) in nodes.iter().enumerate() {
+            legs.push(leg);
+            leg += usize::from(matches!(node.op, Op::Exchange(_)));
             node.op.inputs().iter().for_each(|input| readers[input.0].push(at));
             node.outputs.iter().for_each(|output| writer[output.0] = at);
         }
-        Self { graph, nodes: nodes.into_iter().map(Some).collect(), writer, readers }
+        Self { graph, nodes: nodes.into_iter().map(Some).collect(), writer, readers, legs }
     }
 
     pub fn op(&self, at: usize) -> Option<&Op> {
@@ -103,6 +108,7 @@ impl<'a> Fuser<'a> {
 
     /// Puts `op` at `at`, and removes the nodes that wrote `folded`.
     pub fn replace(&mut self, at: usize, op: Op, folded: &[Value]) -> Option<()> {
+        folded.iter().all(|value| self.legs[self.writer[value.0]] == self.legs[at]).then_some(())?;
         self.nodes[at].as_mut()?.op = op;
         folded.iter().for_each(|value| self.nodes[self.writer[value.0]] = None);
         Some(())
@@ -121,7 +127,9 @@ impl<'a> Fuser<'a> {
     fn shared_input(&mut self, at: usize, most: usize) -> Option<()> {
         let Op::Linear(Linear { input, .. }) = self.op(at)? else { return None };
         let has_room = |&earlier: &usize| {
-            earlier < at && matches!(self.op(earlier), Some(Op::Linear(l)) if l.projections.len() < most)
+            earlier < at
+                && self.legs[earlier] == self.legs[at]
+                && matches!(self.op(earlier), Some(Op::Linear(l)) if l.projections.len() < most)
         };
         let earlier = self.readers[input.0].iter().copied().find(has_room)?;
         let Node { op: Op::Linear(linear), outputs } = self.nodes[at].take()? else { return None };

@@ -8,6 +8,8 @@ mod math;
 mod recurrent;
 mod sample;
 #[cfg(not(target_family = "wasm"))]
+mod streaming;
+#[cfg(not(target_family = "wasm"))]
 mod swap;
 
 use std::ops::Range;
@@ -32,7 +34,11 @@ pub struct Reference;
 
 struct Weight {
     info: WeightInfo,
-    bytes: Mutex<Vec<u8>>,
+    /// Overlaid weights share them.
+    bytes: Arc<Mutex<Vec<u8>>>,
+    /// What a window shows.
+    #[cfg_attr(target_family = "wasm", expect(dead_code))]
+    source: Option<Arc<dyn crate::panels::Panels>>,
 }
 
 impl Weight {
@@ -57,6 +63,11 @@ impl Backend for Reference {
         Some(self)
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    fn streaming(&self) -> Option<&dyn crate::streaming::Streaming> {
+        Some(self)
+    }
+
     fn abilities(&self) -> &[Ability] {
         Ability::ALL
     }
@@ -76,7 +87,8 @@ impl Backend for Reference {
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        Ok(Buffer::new(Weight { info: info.clone(), bytes: Mutex::new(filled(info.bytes(), 0)?) }))
+        let bytes = Arc::new(Mutex::new(filled(info.bytes(), 0)?));
+        Ok(Buffer::new(Weight { info: info.clone(), bytes, source: None }))
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {
@@ -104,6 +116,7 @@ impl Backend for Reference {
             sampled: vec![0; plan.limits().outputs],
             outputs: Default::default(),
             in_flight: InFlight::default(),
+            paused: None,
             plan,
         }))
     }
@@ -118,6 +131,8 @@ struct Interpreter {
     sampled: Vec<u32>,
     outputs: [Output; STEPS_IN_FLIGHT],
     in_flight: InFlight,
+    /// The leg before which a step waits.
+    paused: Option<usize>,
 }
 
 impl Interpreter {
@@ -259,18 +274,17 @@ impl Interpreter {
             }
             Op::Experts(ref op) => output = self.experts(op)?,
             Op::DeltaNet(ref op) => output = self.delta_net(op, step)?,
-            Op::Input | Op::Gated { .. } | Op::Mixture(_) | Op::Sample(_) => return Err(fused(op)),
+            Op::Input | Op::Gated { .. } | Op::Mixture(_) | Op::Sample(_) | Op::Exchange(_) => {
+                return Err(fused(op));
+            }
         }
         Ok(output)
     }
-}
 
-impl Program for Interpreter {
-    fn run(&mut self, step: &Step) -> Result<()> {
-        self.plan.check(step)?;
-        let place = self.in_flight.vacant()?;
+    fn run_leg(&mut self, step: &Step, number: usize) -> Result<()> {
+        let (place, leg) = (self.in_flight.vacant()?, self.plan.leg(number));
         let mut output = Output::default();
-        for Node { op, outputs } in self.plan.graph().nodes() {
+        for Node { op, outputs } in &self.plan.graph().nodes()[leg.nodes] {
             if let Op::Sample(logits) = *op {
                 let rows = self.rows(logits).zip(step.wanted());
                 output.tokens = rows.map(|(logits, wanted)| sample::sample(logits, wanted, step)).collect();
@@ -279,12 +293,45 @@ impl Program for Interpreter {
                 self.slots[self.plan.slot(outputs[0])] = self.compute(op, step)?;
             }
         }
+        if leg.sent.is_some() {
+            self.paused = Some(number + 1);
+            return Ok(());
+        }
         if step.reads_output() {
             output.values = self.values(self.plan.graph().output()).to_vec();
         }
         self.outputs[place] = output;
         self.in_flight.start();
         Ok(())
+    }
+}
+
+impl Program for Interpreter {
+    fn run(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        self.run_leg(step, 0)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn sent(&mut self, _: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        for (list, &value) in values.iter_mut().zip(self.plan.sent_before(self.paused)?) {
+            *list = self.values(value).to_vec();
+        }
+        Ok(())
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        let number = self.plan.check_resumed(&mut self.paused, step, received)?;
+        for (&value, numbers) in self.plan.leg(number).received.iter().zip(received) {
+            self.slots[self.plan.slot(value)] = numbers.to_vec();
+        }
+        self.run_leg(step, number)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn copy_rows(&mut self, copies: &[crate::streaming::RowCopy<'_>]) -> Result<()> {
+        streaming::copy(copies)
     }
 
     fn is_ready(&mut self) -> Result<bool> {

@@ -5,9 +5,9 @@
 
 use surefoot_core::Format;
 use surefoot_core::block::{Bits, Block, Coding, Integers, Scales};
+pub use surefoot_core::panels::regrouped::GROUP;
+use surefoot_core::panels::regrouped::{SIX_BIT_RUN, layout};
 
-pub use super::regrouped::GROUP;
-use super::regrouped::{SIX_BIT_RUN, layout};
 use crate::simd::{LANES, Simd};
 
 /// Runs of four columns in a group.

@@ -35,7 +35,6 @@ pub mod full_attention;
 mod inputs;
 mod integer;
 pub mod recurrent;
-pub mod regrouped;
 pub mod rows;
 pub mod sample;
 #[cfg(not(target_family = "wasm"))]

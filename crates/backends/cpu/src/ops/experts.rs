@@ -108,7 +108,7 @@ pub fn workspace_bytes(graph: &Graph, op: &Experts, rows: usize, is_refined: boo
     (linear::shared_bytes(rows, width, is_refined) + lists + padding as u64, scratch)
 }
 
-/// Sorts the choices of all rows by expert, and cuts them into groups.
+/// Sorts the choices of all rows by expert, and cuts them into groups. Those with no weight are left out.
 fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Member], &'a [Group]) {
     let (choices, chosen) = (cx.values(op.choices), cx.width(op.choices) / 2);
     let (members, groups) =
@@ -116,9 +116,11 @@ fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Membe
     // First each expert's number of members, and then where its next one goes.
     let places = carve::<usize>(shared, op.stack.count);
     places.fill(0);
-    for row in choices.chunks_exact(2 * chosen) {
-        row[..chosen].iter().for_each(|&expert| places[expert as usize] += 1);
-    }
+    let needed = (0..).zip(choices.chunks_exact(2 * chosen)).flat_map(|(row, choices)| {
+        let pairs = choices.iter().zip(&choices[chosen..]).filter(|&(_, &weight)| weight != 0.0);
+        pairs.map(move |(&expert, &weight)| (expert as usize, Member { row, weight }))
+    });
+    needed.clone().for_each(|(expert, _)| places[expert] += 1);
     let (mut first, mut count) = (0, 0);
     for (expert, place) in places.iter_mut().enumerate() {
         let mut left = std::mem::replace(place, first);
@@ -128,13 +130,11 @@ fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Membe
             (count, first, left) = (count + 1, first + len, left - len);
         }
     }
-    for (row, choices) in (0..).zip(choices.chunks_exact(2 * chosen)) {
-        for (&expert, &weight) in choices.iter().zip(&choices[chosen..]) {
-            members[places[expert as usize]] = Member { row, weight };
-            places[expert as usize] += 1;
-        }
+    for (expert, member) in needed {
+        members[places[expert]] = member;
+        places[expert] += 1;
     }
-    (members, &groups[..count])
+    (&members[..first], &groups[..count])
 }
 
 /// One step's work on a stack.
@@ -288,7 +288,7 @@ pub fn run(
         )
     };
 
-    let parts = tasks(stack.gate, 2 * inner).div_ceil(groups.len()).min(inner.div_ceil(EXPERT_ROWS));
+    let parts = tasks(stack.gate, 2 * inner).div_ceil(groups.len().max(1)).min(inner.div_ceil(EXPERT_ROWS));
     let targets = Disjoint::new(between);
     team.run(groups.len() * parts, &|task, scratch| {
         let piece = (groups[task / parts], share(inner, task % parts, parts));
@@ -297,7 +297,7 @@ pub fn run(
     })?;
 
     // Each of these tasks starts anew in the weights of every group, so it is one group's work that must be long.
-    let parts = tasks(stack.down, width.div_ceil(groups.len())).min(LOWER_TASKS * threads);
+    let parts = tasks(stack.down, width.div_ceil(groups.len().max(1))).min(LOWER_TASKS * threads);
     let (parts, output) = (parts.min(width.div_ceil(EXPERT_ROWS)), Disjoint::new(output));
     team.run(parts, &|part, scratch| {
         // SAFETY: tasks differ in their panels.

@@ -33,7 +33,7 @@ pub mod portable;
 pub mod simd128;
 
 /// Lanes in a vector, and so rows in a panel of a matrix.
-pub const LANES: usize = 16;
+pub const LANES: usize = surefoot_core::panels::PANEL_ROWS;
 
 /// One vector of floats in memory: a cache line.
 pub type Line = [f32; LANES];

@@ -5,8 +5,8 @@ mod recurrent;
 
 use super::{
     Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Index,
-    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Shape, StateInfo, Value, WeightId,
-    WeightInfo,
+    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Section, Shape, StateInfo, Value,
+    WeightId, WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -22,6 +22,7 @@ pub struct GraphBuilder {
     caches: Vec<CacheInfo>,
     states: Vec<StateInfo>,
     windows: Vec<Option<usize>>,
+    sections: Vec<(Value, Section)>,
     vocabulary: Option<usize>,
     positions: Option<usize>,
     segments: Option<usize>,
@@ -96,6 +97,19 @@ impl GraphBuilder {
         let Shape { rows, width } = self.shape(value);
         require(rows == Rows::Tokens, what, || "it needs a row for each token".to_owned())?;
         Ok(width)
+    }
+
+    /// Starts a section with the next op.
+    pub fn begin(&mut self, section: Section) {
+        self.sections.push((Value(self.shapes.len()), section));
+    }
+
+    /// See [`Op::Exchange`]. Returns a value for each of the `received` shapes.
+    pub fn exchange(&mut self, sent: &[Value], received: &[Shape]) -> Vec<Value> {
+        let outputs: Vec<_> = (self.shapes.len()..).map(Value).take(received.len()).collect();
+        self.shapes.extend(received);
+        self.nodes.push(Node { op: Op::Exchange(sent.to_vec()), outputs: outputs.clone() });
+        outputs
     }
 
     /// See [`Op::Input`].
@@ -191,7 +205,7 @@ impl GraphBuilder {
             self.windows.push(window);
             self.windows.len() - 1
         });
-        self.caches.push(CacheInfo { kv_heads: kv_width / head_dim, head_dim, window, table });
+        self.caches.push(CacheInfo::new(kv_width / head_dim, head_dim, window, table));
         let attention = Attention {
             query,
             key,
@@ -282,6 +296,7 @@ impl GraphBuilder {
             caches: self.caches,
             states: self.states,
             windows: self.windows,
+            sections: self.sections,
             output,
             vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),
             positions: self.positions.unwrap_or(LONGEST_SIDE),

@@ -1,13 +1,12 @@
-//! The block formats whose bits lie in another order here than in a file.
+//! The block formats whose bits lie in another order in a panel than in a file.
 //!
 //! A file spreads a group's levels over bytes that it shares with other groups. Here each group has bytes of its own,
 //! and Q6_K's scales come first. A product then reads a block from front to back, with the same few shifts and masks for
 //! every group.
 
-use surefoot_core::Format;
-use surefoot_core::block::{Bits, Block, Scales};
-
-use crate::simd::LANES;
+use super::PANEL_ROWS;
+use crate::Format;
+use crate::block::{Bits, Block, Scales};
 
 /// Columns in a group.
 pub const GROUP: usize = 32;
@@ -77,19 +76,19 @@ fn six_bit_places(group: usize) -> [(usize, usize); 2] {
 }
 
 /// Takes the blocks of a panel from the order of a file to that of [`layout`].
-pub fn regroup(format: Format, panel: &mut [u8]) {
-    const RUN: usize = LANES * SIX_BIT_RUN;
+pub(super) fn regroup(format: Format, panel: &mut [u8]) {
+    const RUN: usize = PANEL_ROWS * SIX_BIT_RUN;
     if format != Format::Q6_K {
-        return transpose(format, panel, LANES);
+        return transpose(format, panel, PANEL_ROWS);
     }
-    for block in panel.as_chunks_mut::<{ LANES * Format::Q6_K.block_bytes() }>().0 {
+    for block in panel.as_chunks_mut::<{ PANEL_ROWS * Format::Q6_K.block_bytes() }>().0 {
         let file = *block;
-        let (scales, groups) = block.split_at_mut(LANES * SIX_BIT_SCALES);
+        let (scales, groups) = block.split_at_mut(PANEL_ROWS * SIX_BIT_SCALES);
         scales.copy_from_slice(&file[groups.len()..]);
-        scales.rotate_right(LANES * UNIT_BYTES);
+        scales.rotate_right(PANEL_ROWS * UNIT_BYTES);
         for (group, runs) in groups.as_chunks_mut::<{ 3 * RUN }>().0.iter_mut().enumerate() {
             let [(low, low_bit), (high, high_bit)] = six_bit_places(group);
-            let [low, high] = [low, high].map(|at| &file[LANES * at..][..4 * RUN]);
+            let [low, high] = [low, high].map(|at| &file[PANEL_ROWS * at..][..4 * RUN]);
             let level = |i: usize| low[i] >> low_bit & 15 | (high[i] >> high_bit & 3) << 4;
             for i in 0..RUN {
                 for run in 0..3 {
@@ -101,7 +100,7 @@ pub fn regroup(format: Format, panel: &mut [u8]) {
 }
 
 /// Takes the blocks of one row back to the order of a file.
-pub fn restore(format: Format, row: &mut [u8]) {
+pub(super) fn restore(format: Format, row: &mut [u8]) {
     const RUN: usize = SIX_BIT_RUN;
     if format != Format::Q6_K {
         return transpose(format, row, 1);

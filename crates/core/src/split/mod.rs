@@ -1,0 +1,1 @@
+//! Cuts a graph into parts for several devices.
