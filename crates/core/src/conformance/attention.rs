@@ -2,10 +2,15 @@
 
 use super::Suite;
 use super::case::{Case, Draft, Turn};
-use crate::{NormKind, PAGE_TOKENS, Pairing, Result, Step};
+use crate::{CacheFormat, NormKind, PAGE_TOKENS, Pairing, Result, Step};
 
 /// Leaves room for queries and softmax weights in F16.
 pub(super) const TOLERANCE: f64 = 3e-3;
+
+/// With an 8-bit cache, also leaves room for a few values that round to the neighbouring level.
+pub(super) fn tolerance(format: CacheFormat) -> f64 {
+    if format == CacheFormat::F16 { TOLERANCE } else { 2.0 * TOLERANCE }
+}
 
 /// Prefill that ends on and off a page's edge, decode across one, and both in one step.
 const MIXED: &[&[Turn]] = &[
@@ -22,6 +27,10 @@ const MIXED: &[&[Turn]] = &[
 /// Long enough for decode to be split over the cache.
 const LONG: &[&[Turn]] =
     &[&[(0, 500)], &[(0, 1)], &[(0, 500)], &[(0, 340), (1, 9)], &[(0, 1)], &[(1, 1), (0, 1)]];
+
+/// Changes the random head that has this number.
+type Edit = fn(usize, &mut [f32]);
+const KEEP: Edit = |_, _| ();
 
 #[derive(Clone, Copy, Debug)]
 struct Layer {
@@ -45,14 +54,27 @@ impl Layer {
     }
 
     fn gated_case<T: AsRef<[Turn]>>(self, is_gated: bool, turns: &[T]) -> Result<Case> {
+        self.case_in(CacheFormat::F16, is_gated, [KEEP; 2], turns)
+    }
+
+    /// `edits` change the keys and the values.
+    fn case_in<T: AsRef<[Turn]>>(
+        self,
+        format: CacheFormat,
+        is_gated: bool,
+        edits: [Edit; 2],
+        turns: &[T],
+    ) -> Result<Case> {
         let mut draft = Draft::default();
-        let mut input = |heads: usize| {
-            // Token 0 overflows the cache's F16.
+        let mut input = |heads: usize, edit: Edit| {
             let mut rows = draft.input_rows(heads * self.head_dim, 1.0);
+            rows.chunks_mut(self.head_dim).enumerate().for_each(|(number, head)| edit(number, head));
+            // Token 0 overflows the cache's F16, be that a value or a scale.
             rows[..heads * self.head_dim].fill(1e9);
             draft.input_of(heads * self.head_dim, &rows)
         };
-        let mut inputs = [input(self.heads)?, input(self.kv_heads)?, input(self.kv_heads)?];
+        let mut inputs =
+            [input(self.heads, KEEP)?, input(self.kv_heads, edits[0])?, input(self.kv_heads, edits[1])?];
         let plain = inputs;
         let positions = turns.iter().flat_map(|turns| turns.as_ref()).map(|&(_, count)| count).sum();
         let rope = self.rope.map(|(pairing, turned)| draft.rope(positions, [self.head_dim, turned], pairing));
@@ -72,7 +94,8 @@ impl Layer {
             let unlimited = draft.graph.attention(plain, self.head_dim, None, scale)?;
             output = draft.graph.add(output, unlimited)?;
         }
-        let mut case = draft.with_turns(output, TOLERANCE, turns)?;
+        let mut case = draft.with_turns(output, tolerance(format), turns)?;
+        case.graph = case.graph.with_cache_format(format);
         poison(&mut case);
         Ok(case)
     }
@@ -129,4 +152,44 @@ pub(super) fn add(suite: &mut Suite) {
         let layer = Layer { rope: Some((halves, 32)), ..Layer::new(4, 2, 32) };
         layer.case(&[turns(|sequence| 1 + sequence % 5), turns(|_| 1), turns(|_| 1)])
     });
+    if cfg!(not(target_family = "wasm")) {
+        add_quantized(suite);
+    }
+}
+
+/// Gives neighbouring groups, and neighbouring heads, scales that are far apart.
+fn uneven(number: usize, head: &mut [f32]) {
+    for (index, group) in head.chunks_mut(CacheFormat::GROUP).enumerate() {
+        group.iter_mut().for_each(|x| *x *= [1.0, 0.3, 0.6][(number + index) % 3]);
+    }
+}
+
+fn add_quantized(suite: &mut Suite) {
+    let (halves, adjacent) = (Pairing::Halves, Pairing::Adjacent);
+    let mut add = |name: &str, layer: Layer, is_gated: bool, edits: [Edit; 2], turns: &'static [&[Turn]]| {
+        let name = format!("attention q8_0 {name}{layer:?}");
+        suite.add(name, move || layer.case_in(CacheFormat::Q8_0, is_gated, edits, turns));
+    };
+    for layer in [
+        Layer { rope: Some((halves, 26)), window: Some(5), ..Layer::new(4, 2, 26) },
+        Layer { rope: Some((adjacent, 64)), ..Layer::new(9, 3, 64) },
+        Layer { rope: Some((halves, 20)), ..Layer::new(2, 2, 80) },
+        Layer { rope: Some((halves, 128)), normed: true, ..Layer::new(8, 2, 128) },
+        Layer { rope: Some((halves, 256)), normed: true, window: Some(70), ..Layer::new(2, 1, 256) },
+    ] {
+        add("", layer, false, [uneven; 2], MIXED);
+    }
+    add("long ", Layer { rope: Some((halves, 64)), ..Layer::new(2, 1, 64) }, false, [uneven; 2], LONG);
+    let gated = Layer { rope: Some((halves, 64)), normed: true, ..Layer::new(8, 1, 256) };
+    add("with a gate ", gated, true, [uneven; 2], MIXED);
+
+    let plain = Layer::new(4, 2, 64);
+    let zeros: Edit = |number, head| head[[0..32, 32..64, 0..64, 0..0, 0..0][number % 5].clone()].fill(0.0);
+    add("with groups of zeros ", plain, false, [zeros; 2], MIXED);
+    // The outlier makes its group's scale a power of two, so that every back end finds the same coarse levels.
+    let outliers: [Edit; 2] = [|_, head| head[37] = 31.75, |number, head| head[number % 64] = -63.5];
+    add("with an outlier ", plain, false, outliers, MIXED);
+    // Such a scale is a subnormal F16. It may round so far down that the largest value is past the last level.
+    let small: Edit = |_, head| head.iter_mut().for_each(|x| *x *= 1e-4);
+    add("with small values ", plain, false, [KEEP, small], MIXED);
 }

@@ -4,7 +4,7 @@ use super::Suite;
 use super::case::{Case, Draft, Turn, run_steps};
 use super::{attention, recurrent};
 use crate::{
-    Backend, CachePart, Error, Fusion, HeadOrder, Limits, NO_PAGE, Output, Program, Result, STEPS_IN_FLIGHT,
+    Backend, CacheFormat, CachePart, Error, Fusion, HeadOrder, Limits, NO_PAGE, Output, Program, Result, STEPS_IN_FLIGHT,
     Sampling, StateInfo, StateSlots, Step, SwapLayout,
 };
 
@@ -24,7 +24,7 @@ const MORE_PAGES: usize = 90;
 const MORE_SLOTS: usize = 5;
 
 /// Caches of several sizes in two tables, and a recurrent layer for each of `states`, whose outputs are added.
-fn case(states: &[StateInfo]) -> Result<Case> {
+fn case(format: CacheFormat, states: &[StateInfo]) -> Result<Case> {
     const WIDTH: usize = 256;
     let (mut draft, mut outputs) = (Draft::default(), vec![]);
     for (kv_heads, head_dim, window) in [(2, 64, None), (1, 32, Some(40)), (4, 32, None), (2, 64, Some(40))] {
@@ -36,16 +36,20 @@ fn case(states: &[StateInfo]) -> Result<Case> {
         outputs.push(recurrent::layer(&mut draft, info, HeadOrder::Grouped, 1.0)?);
     }
     let sum = outputs[1..].iter().try_fold(outputs[0], |sum, &output| draft.graph.add(sum, output))?;
-    let mut case = draft.with_turns(sum, attention::TOLERANCE, TURNS)?;
+    let mut case = draft.with_turns(sum, attention::tolerance(format), TURNS)?;
+    case.graph = case.graph.with_cache_format(format);
     case.manner = super::case::Manner::Swapped;
     Ok(case)
 }
 
 pub(super) fn add(suite: &mut Suite) {
-    suite.add("swap of pages", || case(&[]));
+    suite.add("swap of pages", || case(CacheFormat::F16, &[]));
     suite.add("swap of pages and slots", || {
-        case(&[StateInfo::new([1, 128], [2, 128], 4), StateInfo::new([2, 22], [8, 32], 3)])
+        case(CacheFormat::F16, &[StateInfo::new([1, 128], [2, 128], 4), StateInfo::new([2, 22], [8, 32], 3)])
     });
+    if cfg!(not(target_family = "wasm")) {
+        suite.add("swap of pages in q8_0", || case(CacheFormat::Q8_0, &[]));
+    }
 }
 
 /// Every part that `limits` have, with its layout's number of bytes and one before them, which makes their address odd.

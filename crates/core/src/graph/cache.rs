@@ -14,7 +14,8 @@ pub enum CacheFormat {
     #[default]
     F16,
     /// A signed byte for each value. Each [group](Self::GROUP) of a head has an F16 scale, which is its largest
-    /// magnitude over 127, and a value is the nearest multiple of that.
+    /// magnitude over 127, and a value is the nearest multiple of that from -127 to 127 times. A group that holds a NaN,
+    /// or whose scale overflows, has a scale that is not finite, so it spoils the result as it would in F16.
     Q8_0,
 }
 

@@ -1,41 +1,77 @@
 //! The paged cache, attention over it, and attention without it.
 
+use std::ops::Range;
+
 use half::f16;
 
 use super::host::filled;
 use super::math;
-use crate::{Attention, CacheInfo, FullAttention, PAGE_TOKENS, Result, Step};
+use crate::{Attention, CacheFormat, CacheInfo, FullAttention, PAGE_TOKENS, Result, Step};
 
-/// Keys and values as `[page][position in page][kv head][value]`. They start as NaN, so reading an
+/// Keys and values as `[page][position in page][kv head]`. They start as NaN, so reading an
 /// entry that was never written shows in the result.
 pub(super) struct Cache {
     info: CacheInfo,
-    pub keys: Vec<f16>,
-    pub values: Vec<f16>,
+    pub keys: Vec<u8>,
+    pub values: Vec<u8>,
+}
+
+/// The largest magnitude of an 8-bit level.
+const TOP_LEVEL: f32 = 127.0;
+
+/// Stores a head. In 8 bits, each group is its scale and then its levels.
+fn encode(format: CacheFormat, head: &[f32], bytes: &mut [u8]) {
+    match format {
+        CacheFormat::F16 => {
+            bytes.as_chunks_mut().0.iter_mut().zip(head).for_each(|(to, &x)| *to = f16::from_f32(x).to_le_bytes());
+        }
+        CacheFormat::Q8_0 => {
+            for (group, bytes) in head.chunks(CacheFormat::GROUP).zip(bytes.chunks_mut(2 + CacheFormat::GROUP)) {
+                // NaN is the largest magnitude in this order, so it is not lost.
+                let largest = group.iter().map(|x| x.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
+                let scale = f16::from_f32(largest / TOP_LEVEL);
+                bytes[..2].copy_from_slice(&scale.to_le_bytes());
+                for (level, x) in bytes[2..].iter_mut().zip(group) {
+                    *level = (x / scale.to_f32()).round_ties_even().clamp(-TOP_LEVEL, TOP_LEVEL) as i8 as u8;
+                }
+            }
+        }
+    }
+}
+
+fn decode(format: CacheFormat, bytes: &[u8]) -> Vec<f32> {
+    let half = |bytes: &[u8]| f16::from_le_bytes([bytes[0], bytes[1]]).to_f32();
+    match format {
+        CacheFormat::F16 => bytes.chunks(2).map(half).collect(),
+        CacheFormat::Q8_0 => bytes
+            .chunks(2 + CacheFormat::GROUP)
+            .flat_map(|group| group[2..].iter().map(move |&level| half(group) * f32::from(level as i8)))
+            .collect(),
+    }
 }
 
 impl Cache {
     pub(super) fn new(info: CacheInfo, pages: usize) -> Result<Self> {
-        let len = (info.page_bytes() / 4).saturating_mul(pages as u64);
-        Ok(Self { info, keys: filled(len, f16::NAN)?, values: filled(len, f16::NAN)? })
+        let len = (info.page_bytes() / 2).saturating_mul(pages as u64);
+        Ok(Self { info, keys: filled(len, u8::MAX)?, values: filled(len, u8::MAX)? })
     }
 
-    fn width(&self) -> usize {
-        self.info.kv_heads * self.info.head_dim
-    }
-
-    fn offset(&self, table: &[u32], position: usize) -> usize {
-        (table[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS) * self.width()
+    /// The bytes of one head at one position.
+    fn entry(&self, table: &[u32], position: usize, kv_head: usize) -> Range<usize> {
+        let slot = table[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+        let (index, len) = (slot * self.info.kv_heads + kv_head, self.info.format.head_bytes(self.info.head_dim));
+        index * len..(index + 1) * len
     }
 
     pub(super) fn write(&mut self, step: &Step, keys: &[f32], values: &[f32]) {
-        let width = self.width();
+        let CacheInfo { kv_heads, head_dim, format, .. } = self.info;
         for sequence in step.sequences() {
             for (row, position) in sequence.rows.clone().zip(sequence.start..) {
-                let at = self.offset(step.page_table(sequence, self.info.table), position);
-                for i in 0..width {
-                    self.keys[at + i] = f16::from_f32(keys[row * width + i]);
-                    self.values[at + i] = f16::from_f32(values[row * width + i]);
+                for head in 0..kv_heads {
+                    let entry = self.entry(step.page_table(sequence, self.info.table), position, head);
+                    let at = (row * kv_heads + head) * head_dim;
+                    encode(format, &keys[at..][..head_dim], &mut self.keys[entry.clone()]);
+                    encode(format, &values[at..][..head_dim], &mut self.values[entry]);
                 }
             }
         }
@@ -48,12 +84,10 @@ impl Cache {
             let table = step.page_table(sequence, self.info.table);
             let first = self.info.first_visible(sequence.start);
             for head in 0..heads {
-                let within = head / (heads / self.info.kv_heads) * head_dim;
-                let read = |half: &[f16]| -> Vec<Vec<f32>> {
-                    let entry = |position| &half[self.offset(table, position) + within..][..head_dim];
-                    (first..sequence.end())
-                        .map(|position| entry(position).iter().map(|x| x.to_f32()).collect())
-                        .collect()
+                let kv_head = head / (heads / self.info.kv_heads);
+                let read = |half: &[u8]| -> Vec<Vec<f32>> {
+                    let entry = |position| decode(self.info.format, &half[self.entry(table, position, kv_head)]);
+                    (first..sequence.end()).map(entry).collect()
                 };
                 let (keys, values) = (read(&self.keys), read(&self.values));
                 for (row, position) in sequence.rows.clone().zip(sequence.start..) {
@@ -100,4 +134,32 @@ fn softmax(scores: Vec<f32>) -> Vec<f32> {
     let weights: Vec<f32> = scores.iter().map(|score| (score - largest).exp()).collect();
     let total = weights.iter().map(|&weight| f64::from(weight)).sum::<f64>() as f32;
     weights.iter().map(|weight| weight / total).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(head: &[f32]) -> Vec<f32> {
+        let mut bytes = vec![0; CacheFormat::Q8_0.head_bytes(head.len())];
+        encode(CacheFormat::Q8_0, head, &mut bytes);
+        decode(CacheFormat::Q8_0, &bytes)
+    }
+
+    #[test]
+    fn each_group_rounds_to_its_own_scale() {
+        let mut head = [0.0; 67];
+        head[..3].copy_from_slice(&[-254.0, 2.9, 3.1]);
+        head[64..].copy_from_slice(&[63.5, -0.3, 0.2]);
+        let found = stored(&head);
+        assert_eq!((&found[..3], &found[64..]), (&[-254.0, 2.0, 4.0][..], &[63.5, -0.5, 0.0][..]));
+        assert_eq!(found[3..64], [0.0; 61]);
+    }
+
+    #[test]
+    fn what_cannot_be_stored_never_becomes_a_number() {
+        for wild in [f32::NAN, -f32::NAN, f32::NEG_INFINITY, 1e9] {
+            assert!(!stored(&[1.0, wild, 2.0])[1].is_finite(), "{wild}");
+        }
+    }
 }

@@ -1,12 +1,11 @@
 //! Copies pages and slots to the host and back.
 
 use bytemuck::cast_slice_mut;
-use half::slice::HalfFloatSliceExt;
 
 use super::Interpreter;
 use super::host::lock;
 use crate::swap::{self, Host, Stripe};
-use crate::{CachePart, Result, SwapLayout};
+use crate::{CacheFormat, CachePart, Result, SwapLayout};
 
 impl Interpreter {
     /// The keys and the values of each cache, and then each state.
@@ -18,7 +17,8 @@ impl Interpreter {
     }
 
     pub(super) fn layout(&self) -> SwapLayout {
-        swap::layout("reference 1", &self.stripes(), self.plan.limits())
+        let is_f16 = self.plan.graph().caches().iter().all(|it| it.format == CacheFormat::F16);
+        swap::layout(if is_f16 { "reference 1" } else { "reference q8_0 1" }, &self.stripes(), self.plan.limits())
     }
 
     pub(super) fn exchange<H: Host>(&self, parts: Vec<(CachePart, H)>) -> Result<()> {
@@ -27,8 +27,8 @@ impl Interpreter {
             shares.next().into_iter().flatten().for_each(|mut it| it.host.exchange(&mut stripe[it.offset..]));
         };
         for mut cache in self.caches.iter().map(|cache| lock(cache)) {
-            next(cast_slice_mut(cache.keys.reinterpret_cast_mut()));
-            next(cast_slice_mut(cache.values.reinterpret_cast_mut()));
+            next(&mut cache.keys);
+            next(&mut cache.values);
         }
         self.states.iter().for_each(|state| next(cast_slice_mut(&mut lock(state).slots)));
         Ok(())
