@@ -69,8 +69,17 @@ impl Backend for CpuBackend {
 
     fn abilities(&self) -> &[Ability] {
         use Ability::{DeltaNet, Exchange, Experts, GatedAttention, Route};
-        static ALL: LazyLock<Vec<Ability>> =
-            LazyLock::new(|| Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet, Exchange]));
+        static ALL: LazyLock<Vec<Ability>> = LazyLock::new(|| {
+            Ability::basic_and(&[
+                GatedAttention,
+                Route,
+                Experts,
+                DeltaNet,
+                Exchange,
+                #[cfg(not(target_family = "wasm"))]
+                Ability::QuantizedCache,
+            ])
+        });
         &ALL
     }
 

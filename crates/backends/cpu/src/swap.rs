@@ -10,14 +10,16 @@ use crate::ops::attention::Cache;
 use crate::ops::recurrent::State;
 use crate::pool::Pool;
 
-/// Names the order of the bytes in `kernels/attention.rs` and `kernels/recurrent.rs`. Change it when they change.
+/// Names the order of the bytes in `attention.rs`, `quantized_cache.rs` and `recurrent.rs` of `kernels`. Change it when
+/// they change. The formats of the cache differ in the size of a page.
 const LAYOUT: &str = "cpu 1";
 
 /// A stripe for each head of each cache, and then one for each state.
 fn stripes(caches: &[Arc<Cache>], states: &[Arc<State>]) -> Vec<Stripe> {
-    let heads = caches.iter().map(|cache| cache.info).flat_map(|info| {
-        vec![Stripe { table: Some(info.table), bytes: page_bytes(info.head_dim) }; info.kv_heads]
-    });
+    let heads = caches
+        .iter()
+        .map(|cache| cache.info)
+        .flat_map(|info| vec![Stripe { table: Some(info.table), bytes: page_bytes(&info) }; info.kv_heads]);
     heads
         .chain(states.iter().map(|it| Stripe { table: None, bytes: State::bytes(&it.info, 1) as usize }))
         .collect()

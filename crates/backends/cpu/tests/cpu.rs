@@ -8,9 +8,9 @@ use std::cell::Cell;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output, Penalty, Plan,
-    Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightInfo,
-    conformance,
+    Backend, Bindings, CacheFormat, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output,
+    Penalty, Plan, Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, Value,
+    WeightInfo, conformance,
 };
 use surefoot_cpu::{instruction_sets, open, open_with};
 
@@ -18,6 +18,8 @@ const TINY: model::Shape = model::Shape::dense(2, [64, 96], [4, 2, 24], 90);
 /// Its experts get more rows of a whole context than fit in one group.
 const HYBRID: model::Shape =
     model::Shape { layers: 4, delta: Some([2, 4, 24]), experts: Some([6, 3]), ..TINY };
+/// A head has a whole group of the 8-bit cache, and a short one.
+const WIDE_HEADS: model::Shape = model::Shape::dense(2, [64, 96], [2, 2, 42], 90);
 /// Past the first segment of attention.
 const CONTEXT: usize = 300;
 const PAGES: [u32; 5] = [3, 0, 4, 1, 2];
@@ -45,8 +47,13 @@ fn the_best_kernels_are_chosen() {
 }
 
 fn tiny_plan(backend: &dyn Backend, shape: &model::Shape, format: Format) -> Plan {
+    plan_with_cache(backend, shape, format, CacheFormat::F16)
+}
+
+fn plan_with_cache(backend: &dyn Backend, shape: &model::Shape, format: Format, cache: CacheFormat) -> Plan {
     let limits = Limits::new(CONTEXT, 1, CONTEXT, CONTEXT, vec![PAGES.len()]).with_state_slots(1);
-    Plan::for_backend(&shape.decoder(format, CONTEXT).unwrap(), backend, limits).unwrap()
+    Plan::for_backend(&shape.decoder(format, CONTEXT).unwrap().with_cache_format(cache), backend, limits)
+        .unwrap()
 }
 
 fn compile(backend: &dyn Backend, plan: Plan) -> Box<dyn Program> {
@@ -81,19 +88,24 @@ fn feed(shape: &model::Shape, positions: std::ops::Range<usize>) -> Step {
 fn logits_do_not_depend_on_threads_or_on_the_size_of_steps() {
     use Format::{BF16, Q5_1, Q8_0};
     let models = [(&TINY, BF16), (&TINY, Q8_0), (&TINY, Q5_1), (&HYBRID, BF16), (&HYBRID, Q5_1)];
-    for (set, (shape, format)) in
-        instruction_sets().into_iter().flat_map(|set| models.map(|model| (set, model)))
+    let models = models.map(|(shape, format)| (shape, format, CacheFormat::F16));
+    let models = [&models[..], &[(&WIDE_HEADS, BF16, CacheFormat::Q8_0)]].concat();
+    for (set, &(shape, format, cache)) in
+        instruction_sets().into_iter().flat_map(|set| models.iter().map(move |model| (set, model)))
     {
         let logits = |threads: usize, ends: &[usize]| {
             let backend = open_with(threads, set).unwrap();
-            let mut program = compile(&*backend, tiny_plan(&*backend, shape, format));
+            let mut program = compile(&*backend, plan_with_cache(&*backend, shape, format, cache));
             ends.windows(2)
                 .flat_map(|ends| run(&mut *program, &feed(shape, ends[0]..ends[1])).values)
                 .collect::<Vec<_>>()
         };
         let whole = logits(1, &[0, CONTEXT]);
         assert!(whole.len() == CONTEXT * TINY.vocabulary && whole.iter().any(|logit| logit.abs() > 0.1));
-        assert!(whole == logits(3, &[0, 1, 3, 6, 14, 37, 250, 259, 260, 261, CONTEXT]), "{set}, {format}");
+        assert!(
+            whole == logits(3, &[0, 1, 3, 6, 14, 37, 250, 259, 260, 261, CONTEXT]),
+            "{set}, {format}, {cache}"
+        );
     }
 }
 

@@ -4,8 +4,8 @@ use super::Suite;
 use super::case::{Case, Draft, Turn, run_steps};
 use super::{attention, recurrent};
 use crate::{
-    Backend, CacheFormat, CachePart, Error, Fusion, HeadOrder, Limits, NO_PAGE, Output, Program, Result, STEPS_IN_FLIGHT,
-    Sampling, StateInfo, StateSlots, Step, SwapLayout,
+    Backend, CacheFormat, CachePart, Error, Fusion, HeadOrder, Limits, NO_PAGE, Output, Program, Result,
+    STEPS_IN_FLIGHT, Sampling, StateInfo, StateSlots, Step, SwapLayout,
 };
 
 /// When they move, one sequence ends on a page's edge, and the other inside a page.

@@ -23,10 +23,17 @@ const TOP_LEVEL: f32 = 127.0;
 fn encode(format: CacheFormat, head: &[f32], bytes: &mut [u8]) {
     match format {
         CacheFormat::F16 => {
-            bytes.as_chunks_mut().0.iter_mut().zip(head).for_each(|(to, &x)| *to = f16::from_f32(x).to_le_bytes());
+            bytes
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(head)
+                .for_each(|(to, &x)| *to = f16::from_f32(x).to_le_bytes());
         }
         CacheFormat::Q8_0 => {
-            for (group, bytes) in head.chunks(CacheFormat::GROUP).zip(bytes.chunks_mut(2 + CacheFormat::GROUP)) {
+            for (group, bytes) in
+                head.chunks(CacheFormat::GROUP).zip(bytes.chunks_mut(2 + CacheFormat::GROUP))
+            {
                 // NaN is the largest magnitude in this order, so it is not lost.
                 let largest = group.iter().map(|x| x.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
                 let scale = f16::from_f32(largest / TOP_LEVEL);
@@ -59,7 +66,8 @@ impl Cache {
     /// The bytes of one head at one position.
     fn entry(&self, table: &[u32], position: usize, kv_head: usize) -> Range<usize> {
         let slot = table[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
-        let (index, len) = (slot * self.info.kv_heads + kv_head, self.info.format.head_bytes(self.info.head_dim));
+        let (index, len) =
+            (slot * self.info.kv_heads + kv_head, self.info.format.head_bytes(self.info.head_dim));
         index * len..(index + 1) * len
     }
 
@@ -86,7 +94,8 @@ impl Cache {
             for head in 0..heads {
                 let kv_head = head / (heads / self.info.kv_heads);
                 let read = |half: &[u8]| -> Vec<Vec<f32>> {
-                    let entry = |position| decode(self.info.format, &half[self.entry(table, position, kv_head)]);
+                    let entry =
+                        |position| decode(self.info.format, &half[self.entry(table, position, kv_head)]);
                     (first..sequence.end()).map(entry).collect()
                 };
                 let (keys, values) = (read(&self.keys), read(&self.values));

@@ -18,7 +18,11 @@ impl Interpreter {
 
     pub(super) fn layout(&self) -> SwapLayout {
         let is_f16 = self.plan.graph().caches().iter().all(|it| it.format == CacheFormat::F16);
-        swap::layout(if is_f16 { "reference 1" } else { "reference q8_0 1" }, &self.stripes(), self.plan.limits())
+        swap::layout(
+            if is_f16 { "reference 1" } else { "reference q8_0 1" },
+            &self.stripes(),
+            self.plan.limits(),
+        )
     }
 
     pub(super) fn exchange<H: Host>(&self, parts: Vec<(CachePart, H)>) -> Result<()> {

@@ -4,7 +4,8 @@
 //!     cargo bench -p surefoot-cpu -- THREADS INSTRUCTION_SET MODEL:FORMAT:STEP...
 //!
 //! A step is `SEQUENCESxTOKENS@DEPTH`: `llama-1b:q4_k:1x512@0` is a prefill and
-//! `smollm2-135m:bf16:8x1@64` decodes eight sequences. Several steps may follow, with commas between.
+//! `smollm2-135m:bf16:8x1@64` decodes eight sequences. Several steps may follow, with commas between. A case
+//! that ends with `:q8_0` has the 8-bit cache.
 
 mod floors;
 #[allow(dead_code, reason = "the floors use a part of it")]
@@ -21,7 +22,8 @@ use std::time::Instant;
 use floors::Floors;
 use model::Shape;
 use surefoot_core::{
-    Backend, Format, Graph, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, StateSlots, Step,
+    Backend, CacheFormat, Format, Graph, Limits, Node, Op, Output, PAGE_TOKENS, Plan, Sampling, StateSlots,
+    Step,
 };
 
 type Build = fn(&Shape, Format, usize) -> surefoot_core::Result<Graph>;
@@ -141,8 +143,10 @@ fn undisturbed(times: &mut [f64]) -> f64 {
 }
 
 fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
-    let [model, format, steps] = case.split(':').collect::<Vec<_>>()[..] else {
-        return Err(format!("{case} is not MODEL:FORMAT:STEP").into());
+    let (model, format, steps, cache) = match case.split(':').collect::<Vec<_>>()[..] {
+        [model, format, steps] => (model, format, steps, CacheFormat::F16),
+        [model, format, steps, cache] => (model, format, steps, cache.parse()?),
+        _ => return Err(format!("{case} is not MODEL:FORMAT:STEP or MODEL:FORMAT:STEP:CACHE").into()),
     };
     let (_, build, shape) = MODELS.iter().find(|(name, ..)| *name == model).ok_or("unknown model")?;
     let format = Format::ALL.into_iter().find(|known| known.name() == format).ok_or("unknown format")?;
@@ -150,7 +154,7 @@ fn run_case(backend: &dyn Backend, case: &str, floors: Floors) -> Result<()> {
     let most = |of: fn(&Size) -> usize| sizes.iter().map(of).max().unwrap_or(1);
     let (context, sequences) = (most(|size| size.depth + size.tokens), most(|size| size.sequences));
     let (tokens, pages) = (most(|size| size.sequences * size.tokens).max(256), context.div_ceil(PAGE_TOKENS));
-    let graph = build(shape, format, context)?;
+    let graph = build(shape, format, context)?.with_cache_format(cache);
     let tables = graph.windows().len();
     let limits = Limits::new(tokens, sequences, sequences, context, vec![sequences * pages; tables]);
     let plan = Plan::for_backend(&graph, backend, limits.with_state_slots(sequences))?.with_profile(true);

@@ -1,4 +1,4 @@
-//! Attention as two small matrix products over a cache that is stored as F16 panels.
+//! Attention as two small matrix products over a cache that is stored as panels, of F16 or of 8-bit levels.
 //!
 //! One head's page holds its keys as panels whose rows are positions, then its values as panels whose
 //! rows are the head's values. The queries of all heads that share a key head, for a few tokens, are
@@ -9,9 +9,10 @@
 
 use std::ops::Range;
 
-use surefoot_core::{CacheInfo, PAGE_TOKENS, Pairing};
+use surefoot_core::{CacheFormat, CacheInfo, PAGE_TOKENS, Pairing};
 
 use super::float::{Element, F16, Product};
+use super::quantized_cache::{self, Half, PAGE_LINES, Strided};
 use super::rows::{Normalizer, normalize, rotate};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
@@ -30,18 +31,37 @@ pub fn state_lines(head_dim: usize) -> usize {
     head_dim.div_ceil(LANES) + 1
 }
 
-fn key_bytes(head_dim: usize) -> usize {
-    PAGE_TOKENS / LANES * head_dim * F16::BYTES
+/// The browser's module leaves the 8-bit kernels out.
+fn is_quantized(info: &CacheInfo) -> bool {
+    cfg!(not(target_family = "wasm")) && info.format == CacheFormat::Q8_0
+}
+
+/// Bytes in the keys or the values of one page of one head, which have `width` numbers for each position.
+fn half_bytes(info: &CacheInfo, width: usize) -> usize {
+    if is_quantized(info) {
+        quantized_cache::scale_bytes(info.head_dim) + PAGE_TOKENS * width
+    } else {
+        PAGE_TOKENS / LANES * width * F16::BYTES
+    }
+}
+
+fn key_bytes(info: &CacheInfo) -> usize {
+    half_bytes(info, info.head_dim)
 }
 
 /// Bytes in one page of one head.
-pub fn page_bytes(head_dim: usize) -> usize {
-    key_bytes(head_dim) + head_dim.div_ceil(LANES) * PAGE_TOKENS * F16::BYTES
+pub fn page_bytes(info: &CacheInfo) -> usize {
+    key_bytes(info) + half_bytes(info, info.head_dim.next_multiple_of(LANES))
+}
+
+/// Lines for one query head's softmax weights times a page's scales.
+fn scaled_lines(info: &CacheInfo) -> usize {
+    if is_quantized(info) { PAGE_LINES } else { 0 }
 }
 
 /// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
-pub fn scratch_bytes(rows: usize, head_dim: usize) -> usize {
-    rows * (2 * state_lines(head_dim) + SCORE_LINES) * size_of::<Line>()
+pub fn scratch_bytes(rows: usize, info: &CacheInfo) -> usize {
+    rows * (2 * state_lines(info.head_dim) + SCORE_LINES + scaled_lines(info)) * size_of::<Line>()
 }
 
 /// What is done to each query or key head.
@@ -80,11 +100,16 @@ pub struct Entries<'a> {
 pub fn store<S: Simd>(s: S, entries: &Entries, page: &mut [u8], mut scratch: &mut [u8]) {
     let &CacheInfo { head_dim, kv_heads, .. } = entries.info;
     let key = carve::<f32>(&mut scratch, head_dim);
-    let columns = page.as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0;
-    let (keys, values) = columns.split_at_mut(key_bytes(head_dim) / F16::BYTES);
+    let (keys, values) = page.split_at_mut(key_bytes(entries.info));
     for (row, position) in entries.positions.clone().enumerate() {
         let (at, slot) = (row * kv_heads * head_dim, position % PAGE_TOKENS);
         entries.transform.apply(s, position, &entries.keys[at..][..head_dim], key);
+        if is_quantized(entries.info) {
+            quantized_cache::store(key, &entries.values[at..][..head_dim], slot, (keys, values));
+            continue;
+        }
+        let [keys, values] =
+            [&mut *keys, values].map(|it| it.as_chunks_mut::<2>().0.as_chunks_mut::<LANES>().0);
         let panel = &mut keys[slot / LANES * head_dim..][..head_dim];
         for (part, columns) in key.chunks(LANES).zip(panel.chunks_mut(LANES)) {
             for (half, column) in s.to_f16(s.load_part(part, 0.0)).iter().zip(columns) {
@@ -162,12 +187,14 @@ pub fn attend<S: Simd>(
     let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
+    let scaled = carve::<Line>(&mut scratch, rows * scaled_lines(q.info));
+    let (key_bytes, page_bytes) = (key_bytes(q.info), page_bytes(q.info));
     // Where the keys and the values of the page that holds a position start.
-    let keys_of = |position: usize| q.table[position / PAGE_TOKENS] as usize * page_bytes(head_dim);
-    let values_of = |position: usize| keys_of(position) + key_bytes(head_dim);
+    let keys_of = |position: usize| q.table[position / PAGE_TOKENS] as usize * page_bytes;
+    let values_of = |position: usize| keys_of(position) + key_bytes;
     let end = seen.end.min(segments.end * SEGMENT);
     // Each product fetches what the next one reads. The first is fetched while the queries are turned.
-    let first = &q.pages[keys_of(seen.start.max(segments.start * SEGMENT))..][..key_bytes(head_dim)];
+    let first = &q.pages[keys_of(seen.start.max(segments.start * SEGMENT))..][..key_bytes];
     first.iter().step_by(size_of::<Line>()).for_each(|byte| s.prefetch(byte));
     for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
         let (token, member) = (row / q.group, row % q.group);
@@ -189,17 +216,24 @@ pub fn attend<S: Simd>(
             } else {
                 values_of(position(pages.start))
             };
+            let (slots, ahead) =
+                (within(&span, index * PAGE_TOKENS, PAGE_TOKENS), next as isize - keys as isize);
+            if is_quantized(q.info) {
+                let scores = Strided { items: &mut scores[index * PAGE_LINES..], stride: SCORE_LINES };
+                Half { bytes: &q.pages[keys..], head_dim, rows, slots, ahead }.score(s, queries, scores);
+                continue;
+            }
             let product = Product {
-                panels: within(&span, index * PAGE_TOKENS, PAGE_TOKENS).end.div_ceil(LANES),
+                panels: slots.end.div_ceil(LANES),
                 rows,
                 words: head_dim,
                 weights: &q.pages[keys..],
                 panel_stride: head_dim * F16::BYTES,
-                ahead: next as isize - keys as isize,
+                ahead,
                 inputs: queries,
                 row_stride: head_dim,
                 adds: false,
-                sums: &mut scores[index * PAGE_TOKENS / LANES..],
+                sums: &mut scores[index * PAGE_LINES..],
                 sum_strides: (1, SCORE_LINES),
             };
             product.run::<S, F16>(s);
@@ -223,13 +257,20 @@ pub fn attend<S: Simd>(
                 next if index + 1 < pages.end => values_of(next),
                 next => keys_of(next),
             };
+            let ahead = next as isize - values as isize;
+            if is_quantized(q.info) {
+                let weights = Strided { items: &scores[index * PAGE_LINES..], stride: SCORE_LINES };
+                let half = Half { bytes: &q.pages[values..], head_dim, rows, slots, ahead };
+                half.add_weighted(s, weights, scaled, Strided { items: states_now, stride: lines });
+                continue;
+            }
             let product = Product {
                 panels: lines - 1,
                 rows,
                 words: slots.len(),
                 weights: &q.pages[values + slots.start * F16::BYTES..],
                 panel_stride: PAGE_TOKENS * F16::BYTES,
-                ahead: next as isize - values as isize,
+                ahead,
                 inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
                 row_stride: SCORE_LINES * LANES,
                 adds: true,

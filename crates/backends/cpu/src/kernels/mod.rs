@@ -34,6 +34,7 @@ mod float;
 pub mod full_attention;
 mod inputs;
 mod integer;
+mod quantized_cache;
 pub mod recurrent;
 pub mod rows;
 pub mod sample;

@@ -28,7 +28,7 @@ pub struct Cache {
 impl Cache {
     /// The bytes that it takes once every page has been used.
     pub fn bytes(info: &CacheInfo, pages: usize) -> u64 {
-        (attention::page_bytes(info.head_dim) as u64 * info.kv_heads as u64).saturating_mul(pages as u64)
+        (attention::page_bytes(info) as u64 * info.kv_heads as u64).saturating_mul(pages as u64)
     }
 
     pub fn new(info: &CacheInfo, pages: usize) -> Result<Self> {
@@ -73,7 +73,7 @@ pub fn shared_bytes(op: &Attention, info: &CacheInfo, limits: &Limits, threads: 
 pub fn scratch_bytes(op: &Attention, info: &CacheInfo) -> usize {
     let group = op.heads / info.kv_heads;
     let rows = unit_tokens(group) * group;
-    rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info.head_dim)
+    rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info)
 }
 
 fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -> Transform<'a> {
@@ -85,7 +85,7 @@ fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -
 
 /// A task writes one head's entries to the pages whose numbers leave the same remainder.
 fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory: &mut [u8]) -> Result<()> {
-    let (head_bytes, page_bytes) = (memory.len() / info.kv_heads, attention::page_bytes(info.head_dim));
+    let (head_bytes, page_bytes) = (memory.len() / info.kv_heads, attention::page_bytes(info));
     let pages = cx.step.sequences().len().max(cx.step.tokens().len() / PAGE_TOKENS);
     let (parts, memory) = (pages.min(team.threads()), Disjoint::new(memory));
     team.run(info.kv_heads * parts, &|task, scratch| {

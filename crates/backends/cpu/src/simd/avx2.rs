@@ -112,6 +112,10 @@ impl Simd for Avx2 {
             let halves: [__m128i; 2] = transmute(*bytes);
             both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves[i]))))
         }
+        fn load_i8(bytes: &[u8; LANES]) -> Floats {
+            let halves: [i64; 2] = transmute(*bytes);
+            both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i]))))
+        }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] {
             transmute(both!(i => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[i])))

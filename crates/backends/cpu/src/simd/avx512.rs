@@ -100,6 +100,7 @@ impl Simd for Avx512 {
         fn load_bf16(bytes: &[u8; 32]) -> Floats {
             transmute(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(*bytes))))
         }
+        fn load_i8(bytes: &[u8; LANES]) -> Floats { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute(*bytes))) }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
 

@@ -144,6 +144,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul_add(low(a), low(b), self.mul_add(high(a), high(b), sums))
     }
 
+    /// The values of signed bytes.
+    #[inline(always)]
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Floats {
+        self.load(&bytes.map(|byte| byte.cast_signed().into()))
+    }
+
     /// Up to sixteen values, with `filler` in the lanes that are left.
     #[inline(always)]
     fn load_part(self, values: &[f32], filler: f32) -> Self::Floats {

@@ -111,6 +111,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let halves: [uint16x4_t; 4] = transmute(*bytes);
             transmute(each!(i => vshll_n_u16::<16>(halves[i])))
         }
+        fn load_i8(bytes: &[u8; LANES]) -> Floats {
+            let bytes: int8x16_t = transmute(*bytes);
+            let shorts: [int16x4_t; 4] = transmute([vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)]);
+            each!(i => vcvtq_f32_s32(vmovl_s16(shorts[i])))
+        }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] { transmute(each!(i => vcvt_f16_f32(a[i]))) }
 
