@@ -18,6 +18,14 @@ pub struct DeviceArgs {
     pub threads: Option<NonZeroUsize>,
 }
 
+/// How a model uses memory.
+#[derive(clap::Args, Clone, Debug)]
+pub struct MemoryArgs {
+    /// The format of the cache's keys and values; q8_0 takes about half the memory [default: f16]
+    #[arg(long, value_name = "FORMAT", value_parser = ["f16", "q8_0"], ignore_case = true)]
+    pub kv_cache: Option<String>,
+}
+
 /// The form of the result.
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct JsonArg {
@@ -42,6 +50,9 @@ pub struct ModelArgs {
 
     #[command(flatten)]
     pub device: DeviceArgs,
+
+    #[command(flatten)]
+    pub memory: MemoryArgs,
 }
 
 /// How tokens are drawn, beside the temperature.

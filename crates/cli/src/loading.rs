@@ -3,7 +3,7 @@
 use surefoot::tools::{Bytes, Recipe};
 use surefoot::{Device, Model, ModelBuilder, Result, given};
 
-use crate::args::{DeviceArgs, ModelArgs};
+use crate::args::{DeviceArgs, MemoryArgs, ModelArgs};
 use crate::{console, progress};
 
 impl DeviceArgs {
@@ -14,10 +14,18 @@ impl DeviceArgs {
     }
 }
 
+impl MemoryArgs {
+    /// `builder` with these arguments.
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(builder, kv_cache: &self.kv_cache)
+    }
+}
+
 impl ModelArgs {
     /// See [`DeviceArgs::configure`].
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
-        given!(self.device.configure(builder), quant: self.quant.map(Recipe::name), lora: &self.lora)
+        let builder = self.memory.configure(self.device.configure(builder));
+        given!(builder, quant: self.quant.map(Recipe::name), lora: &self.lora)
     }
 
     /// A builder of the model, with the memory for one reply and no more.

@@ -24,6 +24,7 @@ pub struct Keywords {
     lora: Option<PathBuf>,
     adapters: Option<Vec<PathBuf>>,
     cache: Option<usize>,
+    kv_cache: Option<String>,
     host_cache: Option<u64>,
     prompt_cache: Option<PathBuf>,
     prompt_cache_size: Option<u64>,
@@ -49,7 +50,7 @@ pub fn load(py: Python<'_>, name: &str, it: Keywords) -> PyResult<Py<PyAny>> {
             threads: it.threads, quant: it.quant, context: it.context, batch_size: it.batch, cache_tokens: it.cache,
             chat_template: it.chat_template, lora: it.lora, adapters: it.adapters, max_tokens: it.max_length,
             batch_tokens: it.batch_tokens, host_cache: it.host_cache, prompt_cache: it.prompt_cache,
-            prompt_cache_size: it.prompt_cache_size)
+            prompt_cache_size: it.prompt_cache_size, kv_cache: it.kv_cache)
         .load()
     };
     match interruptible(py, &cancel, load)? {

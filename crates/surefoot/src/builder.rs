@@ -31,6 +31,7 @@ pub struct ModelBuilder<M = crate::Model> {
     pub(crate) task: Option<Task>,
     pub(crate) options: LoadOptions,
     quant: Option<String>,
+    pub(crate) kv_cache: Option<String>,
     pub(crate) encoder: EncoderSizing,
     /// The first setting given that serves only a model that generates; and the first that serves only the others.
     for_generators: Option<&'static str>,
@@ -51,6 +52,7 @@ impl<M> ModelBuilder<M> {
             task: None,
             options: LoadOptions { sizing, ..LoadOptions::default() },
             quant: None,
+            kv_cache: None,
             encoder: EncoderSizing::default(),
             for_generators: None,
             for_encoders: None,
@@ -117,6 +119,13 @@ impl<M> ModelBuilder<M> {
         #[cfg(not(target_family = "wasm"))]
         self.options.prompt_cache.host.get_or_insert_with(|| HostCache::new(None));
         self.for_generators("roomy_cache")
+    }
+
+    /// The format of the cache's keys and values: `f16`, which is the default, or `q8_0`, which takes about half the
+    /// memory and is a little less exact.
+    pub fn kv_cache(mut self, format: impl Into<String>) -> Self {
+        self.kv_cache = Some(format.into());
+        self.for_generators("kv_cache")
     }
 
     /// Moves a prefix that leaves the device's cache to the host's memory, from where it comes back in place of being
@@ -251,13 +260,17 @@ impl<M> ModelBuilder<M> {
         self
     }
 
-    /// Its sizing, with the format that `quant` names. This touches no file.
+    /// Its sizing, with the formats that `quant` and `kv_cache` name. This touches no file.
     pub(crate) fn sizing(&self) -> Result<Sizing> {
         if self.quant.as_deref() == Some("f64") {
             let (what, fix) = ("cannot load a model in f64", "Use F32: models sum in it on every device.");
             return Err(Error::mismatch(ErrorKind::DType, what, "f32, f16 or bf16", "f64", fix));
         }
-        Ok(Sizing { quant: self.quant.as_deref().map(str::parse).transpose()?, ..self.options.sizing })
+        Ok(Sizing {
+            quant: self.quant.as_deref().map(str::parse).transpose()?,
+            kv_cache: self.kv_cache.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
+            ..self.options.sizing
+        })
     }
 
     pub(crate) fn load_options(&self) -> Result<LoadOptions> {
@@ -272,9 +285,7 @@ impl<M> ModelBuilder<M> {
         let generates = task == Task::Generate;
         let unused = if generates { self.for_encoders } else { self.for_generators };
         if let Some(name) = unused.filter(|_| !self.is_for_any_task) {
-            let why = format!("it has no effect on a model that is made to {}", task.name());
-            let what = format!("cannot use {}", setting(name));
-            return Err(Error::new(ErrorKind::Usage, what, why, "Leave it out."));
+            return Err(no_effect(name, task));
         }
         if !generates && self.options.text == Text::None {
             let (what, why) =
@@ -283,6 +294,12 @@ impl<M> ModelBuilder<M> {
         }
         self.load_options()
     }
+}
+
+/// The refusal of the setting `name`, for a model that is made for `task`.
+pub(crate) fn no_effect(name: &'static str, task: Task) -> Error {
+    let why = format!("it has no effect on a model that is made to {}", task.name());
+    Error::new(ErrorKind::Usage, format!("cannot use {}", setting(name)), why, "Leave it out.")
 }
 
 #[cfg(not(target_family = "wasm"))]

@@ -17,8 +17,9 @@ use surefoot_models::{base_model, locate, quantize::check_destination};
 pub use surefoot_tables as tables;
 use surefoot_text::Tokenizer;
 
+use crate::builder::no_effect;
 use crate::devices::Request;
-use crate::{Device, Model, ModelBuilder, Result};
+use crate::{Device, Model, ModelBuilder, Result, Task};
 
 /// What llama-perplexity uses unless it is told otherwise.
 const DEFAULT_CHUNK: usize = 512;
@@ -31,7 +32,14 @@ pub fn measure(request: &Request, threads: Option<usize>) -> Result<(String, Rat
 
 /// What the model of `builder` needs, from its headers alone, on the device that is named or else on each.
 pub fn fit(builder: ModelBuilder) -> Result<Fit> {
-    surefoot_engine::fit(unicode(&builder.name)?, &builder.load_options()?)
+    let (name, options) = (unicode(&builder.name)?, builder.load_options()?);
+    if builder.kv_cache.is_some() {
+        match Task::of(&options.locate(name, Need::Headers)?)? {
+            Task::Generate => {}
+            task => return Err(no_effect("kv_cache", task)),
+        }
+    }
+    surefoot_engine::fit(name, &options)
 }
 
 /// Compares the device of `builder` with the reference on so many tokens. `report` is told how many are done,

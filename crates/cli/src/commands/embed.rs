@@ -15,6 +15,7 @@ use crate::{allocator, console, json, loading};
 
 /// Give a vector for each text
 #[derive(clap::Args)]
+#[command(mut_arg("kv_cache", |it| it.hide(true)))]
 pub struct Embed {
     #[command(flatten)]
     model: ModelArgs,

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::json;
 use surefoot::tools::Recipe;
-use surefoot::{ErrorKind, Finetuned, Result, TrainingStep, given};
+use surefoot::{Error, ErrorKind, Finetuned, Result, TrainingStep, given};
 
 use crate::args::{JsonArg, ModelArgs};
 use crate::progress::{self, Bar};
@@ -17,6 +17,7 @@ const LOGGED_STEPS: usize = 20;
 /// Teach a model from a JSON, CSV or Parquet file, and write a LoRA adapter that PEFT opens too
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, mut_arg("lora", |it| it.help("Start from the adapter in this folder")))]
+#[command(mut_arg("kv_cache", |it| it.hide(true)))]
 pub struct Finetune {
     #[command(flatten)]
     model: ModelArgs,
@@ -105,7 +106,7 @@ fn show(bar: &Bar, TrainingStep { done, total, loss, tokens_per_second, .. }: Tr
 
 impl Finetune {
     fn job(&self) -> surefoot::Finetune {
-        let ModelArgs { model, quant, lora, device } = &self.model;
+        let ModelArgs { model, quant, lora, device, .. } = &self.model;
         let job = surefoot::Finetune::new(model, &self.data, &self.output).on_progress(progress::loading());
         let job = given!(job, device: &device.device, threads: device.threads.map(usize::from), lora: lora,
             quant: quant.map(Recipe::name), context: self.context, chat_template: &self.chat_template,
@@ -115,6 +116,10 @@ impl Finetune {
     }
 
     pub fn run(self) -> Result<()> {
+        if self.model.memory.kv_cache.is_some() {
+            let why = "fine-tuning keeps no cache of keys and values";
+            return Err(Error::new(ErrorKind::Usage, "cannot use --kv-cache", why, "Leave it out."));
+        }
         // Until training starts there is nothing to save, and Ctrl-C ends the command at once.
         let (catch, bar) = (Arc::new(OnceLock::new()), Bar::described());
         let from_start = Arc::clone(&catch);

@@ -15,6 +15,7 @@ const SHOWN: usize = 100;
 
 /// Order texts by how well they answer a query, with a cross-encoder
 #[derive(clap::Args)]
+#[command(mut_arg("kv_cache", |it| it.hide(true)))]
 pub struct Rerank {
     #[command(flatten)]
     model: ModelArgs,

@@ -9,7 +9,7 @@ use surefoot::tools::Recipe;
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::{DeviceArgs, SamplingArgs, size};
+use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, size};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.
@@ -115,12 +115,16 @@ pub struct Serve {
 
     #[command(flatten)]
     device: DeviceArgs,
+
+    #[command(flatten)]
+    memory: MemoryArgs,
 }
 
 impl Serve {
     pub fn run(self) -> Result<()> {
+        let builder = self.memory.configure(self.device.configure(AnyModel::builder("")));
         let load = given!(
-            self.device.configure(AnyModel::builder("")).batch_size(self.batch).roomy_cache(),
+            builder.batch_size(self.batch).roomy_cache(),
             cache_tokens: self.cache,
             host_cache: self.host_cache,
             prompt_cache: self.prompt_cache,
