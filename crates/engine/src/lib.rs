@@ -20,6 +20,7 @@ mod model;
 pub mod names;
 mod perplexity;
 mod placement;
+mod preflight;
 mod profile;
 #[cfg(not(target_family = "wasm"))]
 pub mod prompt_cache;
@@ -40,6 +41,7 @@ pub use load_options::{LoadOptions, Lora, OnProgress, Progress, Text};
 pub use model::Model;
 pub use perplexity::{Perplexity, perplexity};
 pub use placement::Placement;
+pub use preflight::Place;
 pub use profile::is_requested as is_profiled;
 pub use sizing::{CacheSize, Sizing};
 pub use tensor_program::{Feed, TensorProgram};

@@ -54,17 +54,21 @@ impl LoadOptions {
     }
 }
 
-/// Opens the device, finds or downloads the model, checks that it fits, and only then moves its weights.
+/// Opens the device, finds the model, checks that it fits, and only then downloads and moves its weights.
 pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
     let clock = Stopwatch::start();
     let opened = options.open_device()?;
     tracing::debug!("the device is open after {:.3} s", clock.elapsed().as_secs_f64());
-    load_onto(opened, &options.locate(name, options.need())?, options)
+    let (opened, location) =
+        options.locate_placed(opened, name, options.need(), &LoadOptions::place_headers)?;
+    load_onto(opened, &location, options)
 }
 
 /// As [`load`], with a device that is open and a model that has been found.
 pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> Result<Arc<Model>> {
-    let (location, options) = &options.resolve(location, options.need())?;
+    let (opened, resolved) =
+        options.resolve_placed(opened, location, options.need(), &LoadOptions::place_headers)?;
+    let (location, options) = &resolved;
     let clock = Stopwatch::start();
     let done =
         |stage: &str| tracing::debug!("{stage} after {:.3} s of loading", clock.elapsed().as_secs_f64());
@@ -126,7 +130,7 @@ fn warm_up(language: &Language) {
 }
 
 /// The error for a model that is not made to generate.
-fn other_kind(location: &Location) -> Option<Error> {
+pub(crate) fn other_kind(location: &Location) -> Option<Error> {
     let task = Task::of(location).ok().filter(|&task| task != Task::Generate)?.name();
     let what = format!("cannot generate with {}", location.path().display());
     let fix = match Spelling::current() {

@@ -139,13 +139,22 @@ impl LoadOptions {
     /// The model at `location` and these options; or, for an adapter alone, its base model and options that
     /// apply the adapter.
     pub fn resolve(&self, location: &Location, need: Need) -> Result<(Location, Self)> {
-        let Some(base) = self.base_model(location, need)? else {
-            return Ok((location.clone(), self.clone()));
-        };
+        self.resolved(location, self.base_model(location, need)?)
+    }
+
+    pub(crate) fn resolved(&self, location: &Location, base: Option<Location>) -> Result<(Location, Self)> {
+        match base {
+            None => Ok((location.clone(), self.clone())),
+            Some(base) => Ok((base, self.with_adapter(location)?)),
+        }
+    }
+
+    /// These options, for the base model of the adapter at `location`.
+    pub(crate) fn with_adapter(&self, location: &Location) -> Result<Self> {
         if self.lora != Lora::None {
             return Err(surefoot_models::two_adapters(location));
         }
-        Ok((base, Self { lora: Lora::Always(location.folder().to_owned()), ..self.clone() }))
+        Ok(Self { lora: Lora::Always(location.folder().to_owned()), ..self.clone() })
     }
 
     /// The files that a model that generates is loaded from.
@@ -153,9 +162,9 @@ impl LoadOptions {
         if self.text == Text::None { Need::Weights } else { Need::Everything }
     }
 
-    fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
+    pub(crate) fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
         let report = |Download { file, done, total }: Download<'_>| self.report(Some(file), done, total);
-        work(&Fetch { need, progress: Some(&report), cancel: self.cancel.as_deref() })
+        work(&Fetch { progress: Some(&report), cancel: self.cancel.as_deref(), ..Fetch::new(need) })
     }
 
     fn report(&self, download: Option<&str>, done: u64, total: u64) {

@@ -86,12 +86,14 @@ pub fn verify(
     tokens: usize,
     report: &dyn Fn(usize, usize),
 ) -> Result<Verdict> {
-    let opened = options.open_device()?;
-    let (location, options) = &options.resolve(&options.locate(name, Need::Everything)?, Need::Everything)?;
-    let checkpoint = options.lora.adapt(Checkpoint::open(location)?)?;
     let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
-    let (opened, layout, _) =
-        LoadOptions { sizing: sizing.clone(), ..options.clone() }.place(opened, &checkpoint)?;
+    let (options, place) =
+        (LoadOptions { sizing: sizing.clone(), ..options.clone() }, &LoadOptions::place_headers);
+    let (opened, found) = options.locate_placed(options.open_device()?, name, Need::Everything, place)?;
+    let (opened, resolved) = options.resolve_placed(opened, &found, Need::Everything, place)?;
+    let (location, options) = &resolved;
+    let checkpoint = options.lora.adapt(Checkpoint::open(location)?)?;
+    let (opened, layout, _) = options.place(opened, &checkpoint)?;
     let (graph, limits) = (&layout.graph, layout.plan.limits());
 
     let reference = Reference;

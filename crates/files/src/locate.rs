@@ -43,12 +43,17 @@ pub struct Fetch<'a> {
     pub progress: Option<&'a (dyn Fn(Download) + Sync)>,
     /// Once this is true, the download stops. What has arrived is kept for the next time.
     pub cancel: Option<&'a AtomicBool>,
+    /// If weights must be downloaded, this is first shown the model with only their headers, and may refuse it.
+    pub before_weights: Option<Preview<'a>>,
 }
+
+/// Accepts or refuses a model by its headers.
+pub type Preview<'a> = &'a (dyn Fn(&Location) -> Result<()> + Sync);
 
 impl Fetch<'_> {
     /// With no progress and no cancellation.
     pub fn new(need: Need) -> Self {
-        Self { need, progress: None, cancel: None }
+        Self { need, progress: None, cancel: None, before_weights: None }
     }
 }
 

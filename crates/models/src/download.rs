@@ -69,6 +69,9 @@ fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
             // A model that cannot be run is refused before its gigabytes come.
             check_config(snapshot)?;
         }
+        if snapshot.needs_preview(&weights) {
+            preview(snapshot, &weights)?;
+        }
     }
     if matches!(need, Need::Text | Need::Everything | Need::Embedding) {
         if !tokenizer_files(snapshot)? {
@@ -80,6 +83,21 @@ fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
     let adapter = if has_adapter { &ADAPTER_FILES[..] } else { &[] };
     snapshot.get_all(adapter)?;
     snapshot.safetensors(&weights, &[&[CONFIG], adapter].concat()).map(Some)
+}
+
+/// Shows the caller the headers of `weights`, with the small files that say what the model is and how large.
+fn preview(snapshot: &mut Snapshot, weights: &WeightFiles) -> Result<()> {
+    let mut modules = vec![];
+    if matches!(snapshot.need(), Need::Everything | Need::Embedding) {
+        snapshot.get_optional(names::CONFIG)?;
+        modules = module_files(snapshot)?;
+    }
+    if snapshot.get_optional(ADAPTER_CONFIG)? {
+        snapshot.get_all(&ADAPTER_FILES)?;
+    }
+    let settings = [CONFIG, names::CONFIG, MODULES, MODEL_SETTINGS].into_iter().chain(TRANSFORMER_SETTINGS);
+    let beside = settings.chain(ADAPTER_FILES).chain(modules.iter().map(String::as_str));
+    snapshot.preview(weights, &beside.collect::<Vec<_>>())
 }
 
 /// An adapter whose base model is elsewhere, with whatever tokenizer and template it was saved with.
@@ -150,12 +168,14 @@ fn usage_files(snapshot: &mut Snapshot) -> Result<()> {
     Ok(())
 }
 
-/// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones.
-fn module_files(snapshot: &mut Snapshot) -> Result<()> {
+/// What sentence-transformers keeps beside a model. Without it, the vectors would be other ones. Gives the names of
+/// the files that its modules' own folders may have.
+fn module_files(snapshot: &mut Snapshot) -> Result<Vec<String>> {
     const LONGEST_LIST: u64 = 100_000;
     const MOST_MODULES: usize = 32;
+    let mut files = vec![];
     if !snapshot.get(MODULES)? {
-        return Ok(());
+        return Ok(files);
     }
     for name in TRANSFORMER_SETTINGS {
         if snapshot.get_optional(name)? {
@@ -176,12 +196,15 @@ fn module_files(snapshot: &mut Snapshot) -> Result<()> {
         if !is_safe_name(folder) {
             return Err(text_file::damaged(&path, format!("{folder:?} is outside the model's folder")));
         }
-        snapshot.get_optional(&format!("{folder}/{CONFIG}"))?;
+        let [config, weights] = [CONFIG, SINGLE_FILE].map(|name| format!("{folder}/{name}"));
+        snapshot.get_optional(&config)?;
+        files.push(config);
         if module["type"].as_str().is_some_and(|kind| kind.ends_with(".Dense")) {
-            snapshot.get(&format!("{folder}/{SINGLE_FILE}"))?;
+            snapshot.get(&weights)?;
+            files.push(weights);
         }
     }
-    Ok(())
+    Ok(files)
 }
 
 fn check_headers(need: Need, path: PathBuf) -> Result<()> {

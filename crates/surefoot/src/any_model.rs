@@ -4,7 +4,7 @@ use std::path::Path;
 
 use surefoot_core::Footprint;
 use surefoot_devices::Opened;
-use surefoot_engine::{Encoder, Lora, Placement, unicode};
+use surefoot_engine::{Encoder, LoadOptions, Lora, Placement, unicode};
 use surefoot_files::{Location, Need};
 use surefoot_models::{Files, Task};
 
@@ -101,7 +101,7 @@ impl ModelBuilder<AnyModel> {
         self
     }
 
-    /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+    /// Opens the device, finds the model, checks that it fits, and only then downloads it and moves it there.
     pub fn load(self) -> Result<AnyModel> {
         Ok(self.load_located()?.0)
     }
@@ -111,33 +111,55 @@ impl ModelBuilder<AnyModel> {
         // A device that is missing is an error before any download.
         let options = self.load_options()?;
         let opened = options.open_device()?;
-        self.load_from(opened, |need| options.locate(unicode(&self.name)?, need))
+        let place = |_: &LoadOptions, opened, headers: &Location| self.place_headers(opened, headers);
+        self.load_from(opened, |opened, need| {
+            options.locate_placed(opened, unicode(&self.name)?, need, &place)
+        })
+    }
+
+    fn place_headers(&self, opened: Opened, headers: &Location) -> Result<Opened> {
+        let task = self.task.map_or_else(|| Task::of(headers), Ok)?;
+        let options = self.options_with_adapters_for(task)?;
+        match task {
+            Task::Generate => options.place_headers(opened, headers),
+            _ => Encoder::place_headers(opened, (headers, None), task, &options, self.encoder),
+        }
+    }
+
+    /// Here an adapter is one more setting that an encoder has no use for, and no fault of the model's.
+    fn options_with_adapters_for(&self, task: Task) -> Result<LoadOptions> {
+        match self.options.lora {
+            Lora::None => self.clone(),
+            Lora::Always(_) => self.clone().for_generators("lora"),
+            Lora::Choices(_) => self.clone().for_generators("adapters"),
+        }
+        .options_for(task)
     }
 
     /// The same, with a device that is open and a model that has been found.
     #[cfg(target_family = "wasm")]
     pub(crate) fn load_onto(self, opened: Opened, location: Location) -> Result<AnyModel> {
-        self.load_from(opened, |_| Ok(location.clone())).map(|(model, _)| model)
+        self.load_from(opened, |opened, _| Ok((opened, location.clone()))).map(|(model, _)| model)
     }
 
     fn load_from(
         &self,
         opened: Opened,
-        locate: impl Fn(Need) -> Result<Location>,
+        locate: impl Fn(Opened, Need) -> Result<(Opened, Location)>,
     ) -> Result<(AnyModel, Location)> {
         let need = self.options.need();
-        let found = self.task.is_none().then(|| locate(need)).transpose()?;
-        let task = found.as_ref().map(Task::of).transpose()?.or(self.task).unwrap_or(Task::Generate);
-        // Here an adapter is one more setting that an encoder has no use for, and no fault of the model's.
-        let builder = match self.options.lora {
-            Lora::None => self.clone(),
-            Lora::Always(_) => self.clone().for_generators("lora"),
-            Lora::Choices(_) => self.clone().for_generators("adapters"),
+        let (opened, task, found) = match self.task {
+            Some(task) => (opened, task, None),
+            None => {
+                let (opened, found) = locate(opened, need)?;
+                (opened, Task::of(&found)?, Some(found))
+            }
         };
-        let options = builder.options_for(task)?;
-        let location = match task {
-            Task::Generate => found.map_or_else(|| locate(need), Ok)?,
-            _ => locate(Need::Embedding)?,
+        let options = self.options_with_adapters_for(task)?;
+        let (opened, location) = match (task, found) {
+            (Task::Generate, Some(found)) => (opened, found),
+            (Task::Generate, None) => locate(opened, need)?,
+            _ => locate(opened, Need::Embedding)?,
         };
         let encoder =
             |opened| Encoder::place(opened, Files::Disk(location.clone()), task, &options, self.encoder);

@@ -15,11 +15,19 @@ impl<M> EncoderBuilder<M> {
     fn load_for(mut self, task: Task) -> Result<Encoder> {
         let options = self.options_for(task)?;
         let opened = options.open_device()?;
-        let files = match self.files.take() {
-            Some(files) => Files::Memory(files),
-            None => Files::Disk(options.locate(unicode(&self.name)?, Need::Embedding)?),
-        };
-        Encoder::place(opened, files, task, &options, self.encoder)
+        let sizing = self.encoder;
+        if let Some(files) = self.files.take() {
+            return Encoder::place(opened, Files::Memory(files), task, &options, sizing);
+        }
+        let (opened, location) = options.locate_placed(
+            opened,
+            unicode(&self.name)?,
+            Need::Embedding,
+            &|options, opened, headers| {
+                Encoder::place_headers(opened, (headers, None), task, options, sizing)
+            },
+        )?;
+        Encoder::place(opened, Files::Disk(location), task, &options, sizing)
     }
 }
 
@@ -36,7 +44,7 @@ macro_rules! encoder {
         }
 
         impl EncoderBuilder<$name> {
-            /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+            /// Opens the device, finds the model, checks that it fits, and only then downloads it and moves it there.
             pub fn load(self) -> Result<$name> {
                 self.load_for(Task::$task).map($name::new)
             }

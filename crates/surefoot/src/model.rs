@@ -22,7 +22,7 @@ pub struct Model {
 }
 
 impl ModelBuilder<Model> {
-    /// Opens the device, finds or downloads the model, checks that it fits, and moves it there.
+    /// Opens the device, finds the model, checks that it fits, and only then downloads it and moves it there.
     pub fn load(self) -> Result<Model> {
         let options = self.options_for(Task::Generate)?;
         surefoot_engine::load(surefoot_engine::unicode(&self.name)?, &options).map(Model::new)

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::json;
 use surefoot_core::{Spelling, setting};
-use surefoot_engine::{Language, Lora};
+use surefoot_devices::Opened;
+use surefoot_engine::{Language, LoadOptions, Lora};
 use surefoot_files::{Location, Need};
-use surefoot_models::{Adapter, Adapters, Checkpoint, MOST_RANK};
+use surefoot_models::{Adapter, Adapters, Checkpoint, MOST_RANK, Recipe};
 use surefoot_tensor::split_mix;
 
 use crate::batches::{Batches, Pack, pack};
@@ -91,11 +92,27 @@ impl Job {
         Ok(())
     }
 
+    fn context(&self, checkpoint: &Checkpoint) -> usize {
+        self.load.sizing.context.unwrap_or(checkpoint.spec().default_context().min(DEFAULT_CONTEXT))
+    }
+
+    /// Settles on a device that could train the model of `headers` on short rows. The data's own need its tokenizer.
+    fn place_headers(&self, opened: Opened, headers: &Location, quant: Option<Recipe>) -> Result<Opened> {
+        let checkpoint = Checkpoint::open_headers(headers)?;
+        check_trainable(&checkpoint)?;
+        let adapter = self.adapter(&checkpoint)?;
+        let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
+        let graph = checkpoint.build(self.context(&checkpoint), quant)?.0;
+        let frozen_count = graph.weights().len() - adapter.matrices(checkpoint.spec());
+        let schedule = Schedule::new(graph, frozen_count)?;
+        Ok(opened.settle(|opened| schedule.fit(opened, 0))?.0)
+    }
+
     fn reader(&self, location: &Location, checkpoint: &Checkpoint, now: i64) -> Result<Reader> {
         let spec = checkpoint.spec();
         Ok(Reader {
             language: Language::of(location, &self.load)?,
-            context: self.load.sizing.context.unwrap_or(spec.default_context().min(DEFAULT_CONTEXT)),
+            context: self.context(checkpoint),
             vocabulary: spec.vocabulary,
             now,
         })
@@ -149,13 +166,14 @@ pub fn run(job: &Job) -> Result<Finetuned> {
     let mut saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
     let name = surefoot_engine::unicode(&job.model)?;
-    // The headers are enough to refuse a model, before its gigabytes are downloaded.
-    let (headers, _) = job.load.resolve(&job.load.locate(name, Need::Headers)?, Need::Headers)?;
-    check_trainable(&Checkpoint::open_headers(&headers)?)?;
-    let location = job.load.locate(name, Need::Everything)?;
-    let (location, load) = job.load.resolve(&location, Need::Everything)?;
+    let place = |load: &LoadOptions, opened, headers: &Location| {
+        Job { load: load.clone(), ..job.clone() }.place_headers(opened, headers, quant)
+    };
+    let (opened, location) = job.load.locate_placed(opened, name, Need::Everything, &place)?;
+    let (opened, (location, load)) = job.load.resolve_placed(opened, &location, Need::Everything, &place)?;
     let job = &Job { load, ..job.clone() };
     let checkpoint = Checkpoint::open(&location)?;
+    check_trainable(&checkpoint)?;
     let adapter = job.adapter(&checkpoint)?;
     let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
 

@@ -2,7 +2,7 @@
 
 use surefoot_core::Result;
 use surefoot_devices::Opened;
-use surefoot_files::Need;
+use surefoot_files::{Location, Need};
 use surefoot_models::{Embedding, Files, Task};
 
 use super::batcher::Batcher;
@@ -16,6 +16,21 @@ use crate::upload::upload;
 const CORES_PER_TOKENIZER: usize = 8;
 
 impl Encoder {
+    /// Settles on a device for the model whose `headers` these are, or for that adapter with its `base`.
+    pub fn place_headers(
+        opened: Opened,
+        (headers, base): (&Location, Option<&Location>),
+        task: Task,
+        options: &LoadOptions,
+        sizing: EncoderSizing,
+    ) -> Result<Opened> {
+        options.lora.require_none()?;
+        let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
+        let model = Embedding::open_headers(headers, base.cloned())?;
+        model.require(task)?;
+        Ok(opened.settle(|opened| sizing.fit(&model, opened))?.0)
+    }
+
     /// Checks that the model fits, and only then moves its weights. Of the sizing in `options`, only `quant` applies.
     pub fn place(
         opened: Opened,
@@ -26,9 +41,13 @@ impl Encoder {
     ) -> Result<Self> {
         options.lora.require_none()?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
-        let base = match &files {
-            Files::Disk(location) => options.base_model(location, Need::Embedding)?,
-            Files::Memory(_) => None,
+        let (opened, base) = match &files {
+            Files::Disk(location) => {
+                options.base_model_placed(opened, location, Need::Embedding, &|options, opened, base| {
+                    Self::place_headers(opened, (location, Some(base)), task, options, sizing)
+                })?
+            }
+            Files::Memory(_) => (opened, None),
         };
         let model = Embedding::open_on(files, base)?;
         model.require(task)?;

@@ -118,11 +118,40 @@ impl Snapshot<'_> {
     /// The folder that has `weights`. For [`Need::Headers`] it may have only their headers, and then copies of
     /// the files `beside`, which must have been fetched.
     pub fn safetensors(&mut self, weights: &WeightFiles, beside: &[&str]) -> Result<Location> {
-        if self.need() != Need::Headers || weights.files.iter().all(|name| self.folder().join(name).exists())
-        {
+        if self.need() != Need::Headers || self.has_all(&weights.files) {
             self.get_all(&weights.files)?;
             return Ok(Location::Folder(self.folder()));
         }
+        self.safetensors_headers(weights, beside)
+    }
+
+    /// Whether `weights` would be downloaded, and the caller wants to see their headers first.
+    pub fn needs_preview(&self, weights: &WeightFiles) -> bool {
+        self.is_online() && self.fetch.before_weights.is_some() && !self.has_all(&weights.files)
+    }
+
+    /// Shows the caller the headers of `weights`, with those of the files `beside` that have been fetched.
+    pub fn preview(&mut self, weights: &WeightFiles, beside: &[&str]) -> Result<()> {
+        let fetched = beside.iter().copied().filter(|name| self.folder().join(name).exists());
+        let headers = self.safetensors_headers(weights, &fetched.collect::<Vec<_>>())?;
+        self.show(&headers)
+    }
+
+    fn show(&self, headers: &Location) -> Result<()> {
+        let shown = self.fetch.before_weights.map_or(Ok(()), |preview| preview(headers));
+        shown.map_err(|error| if error.kind() == ErrorKind::Model { self.refusal_for(&error) } else { error })
+    }
+
+    /// The folder of headers is no name that a user knows.
+    fn refusal_for(&self, error: &Error) -> Error {
+        self.refusal(error.problem().why().to_owned(), error.problem().fix())
+    }
+
+    fn has_all(&self, names: &[String]) -> bool {
+        names.iter().all(|name| self.folder().join(name).exists())
+    }
+
+    fn safetensors_headers(&mut self, weights: &WeightFiles, beside: &[&str]) -> Result<Location> {
         let folder = self.headers(&weights.files)?;
         for name in beside.iter().copied().chain(weights.index.as_deref()) {
             if !folder.join(name).exists() {
@@ -162,15 +191,15 @@ impl Snapshot<'_> {
 
     fn gguf_parts(&mut self, parts: &[String], check: impl Fn(PathBuf) -> Result<()>) -> Result<Location> {
         let needed = if self.fetch.need == Need::Text { &parts[..1] } else { parts };
-        let is_cached = needed.iter().all(|name| self.folder().join(name).exists());
+        let is_cached = self.has_all(needed);
         if !is_cached && matches!(self.fetch.need, Need::Text | Need::Headers) {
             return Ok(Location::Gguf(self.headers(needed)?.join(&parts[0])));
         }
         if !is_cached && self.is_online() {
             // A model that cannot be run is refused before its gigabytes come.
             let headers = self.headers(needed)?.join(&parts[0]);
-            check(headers)
-                .map_err(|error| self.refusal(error.problem().why().to_owned(), error.problem().fix()))?;
+            check(headers.clone()).map_err(|error| self.refusal_for(&error))?;
+            self.show(&Location::Gguf(headers))?;
         }
         self.get_all(needed)?;
         Ok(Location::Gguf(self.folder().join(&parts[0])))

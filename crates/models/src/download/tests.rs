@@ -218,7 +218,7 @@ fn a_stall_is_retried_and_can_be_cancelled() {
     let (cancel, started) = (AtomicBool::new(false), Instant::now());
     let half = files[WEIGHTS].len() as u64 / 2;
     let stop = |report: Download| cancel.store(report.done >= half, Relaxed);
-    let fetch = Fetch { need: Need::Weights, progress: Some(&stop), cancel: Some(&cancel) };
+    let fetch = Fetch { progress: Some(&stop), cancel: Some(&cancel), ..Fetch::new(Need::Weights) };
     fails(user.fetch("", &fetch), ErrorKind::Cancelled, &["continues"]);
     assert_eq!(user.draft(&files).metadata().unwrap().len(), half);
 
