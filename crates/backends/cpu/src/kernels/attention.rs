@@ -12,7 +12,7 @@ use std::ops::Range;
 use surefoot_core::{CacheFormat, CacheInfo, PAGE_TOKENS, Pairing};
 
 use super::float::{Element, F16, Product};
-use super::quantized_cache::{self, Half, PAGE_LINES, Strided};
+use super::quantized_cache::{self, Half, PAGE_LINES, Rows, Strided};
 use super::rows::{Normalizer, normalize, rotate};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
@@ -36,32 +36,23 @@ fn is_quantized(info: &CacheInfo) -> bool {
     cfg!(not(target_family = "wasm")) && info.format == CacheFormat::Q8_0
 }
 
-/// Bytes in the keys or the values of one page of one head, which have `width` numbers for each position.
-fn half_bytes(info: &CacheInfo, width: usize) -> usize {
+/// Bytes in the keys and in the values of one page of one head.
+fn half_bytes(info: &CacheInfo) -> [usize; 2] {
     if is_quantized(info) {
-        quantized_cache::scale_bytes(info.head_dim) + PAGE_TOKENS * width
-    } else {
-        PAGE_TOKENS / LANES * width * F16::BYTES
+        return quantized_cache::half_bytes(info.head_dim);
     }
-}
-
-fn key_bytes(info: &CacheInfo) -> usize {
-    half_bytes(info, info.head_dim)
+    [info.head_dim, info.head_dim.next_multiple_of(LANES)].map(|width| PAGE_LINES * width * F16::BYTES)
 }
 
 /// Bytes in one page of one head.
 pub fn page_bytes(info: &CacheInfo) -> usize {
-    key_bytes(info) + half_bytes(info, info.head_dim.next_multiple_of(LANES))
-}
-
-/// Lines for one query head's softmax weights times a page's scales.
-fn scaled_lines(info: &CacheInfo) -> usize {
-    if is_quantized(info) { PAGE_LINES } else { 0 }
+    half_bytes(info).iter().sum()
 }
 
 /// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
 pub fn scratch_bytes(rows: usize, info: &CacheInfo) -> usize {
-    rows * (2 * state_lines(info.head_dim) + SCORE_LINES + scaled_lines(info)) * size_of::<Line>()
+    let rounded = if is_quantized(info) { Rows::lines(info.head_dim) } else { 0 };
+    rows * (2 * state_lines(info.head_dim) + SCORE_LINES + rounded) * size_of::<Line>()
 }
 
 /// What is done to each query or key head.
@@ -100,7 +91,7 @@ pub struct Entries<'a> {
 pub fn store<S: Simd>(s: S, entries: &Entries, page: &mut [u8], mut scratch: &mut [u8]) {
     let &CacheInfo { head_dim, kv_heads, .. } = entries.info;
     let key = carve::<f32>(&mut scratch, head_dim);
-    let (keys, values) = page.split_at_mut(key_bytes(entries.info));
+    let (keys, values) = page.split_at_mut(half_bytes(entries.info)[0]);
     for (row, position) in entries.positions.clone().enumerate() {
         let (at, slot) = (row * kv_heads * head_dim, position % PAGE_TOKENS);
         entries.transform.apply(s, position, &entries.keys[at..][..head_dim], key);
@@ -187,8 +178,7 @@ pub fn attend<S: Simd>(
     let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
-    let scaled = carve::<Line>(&mut scratch, rows * scaled_lines(q.info));
-    let (key_bytes, page_bytes) = (key_bytes(q.info), page_bytes(q.info));
+    let (key_bytes, page_bytes) = (half_bytes(q.info)[0], page_bytes(q.info));
     // Where the keys and the values of the page that holds a position start.
     let keys_of = |position: usize| q.table[position / PAGE_TOKENS] as usize * page_bytes;
     let values_of = |position: usize| keys_of(position) + key_bytes;
@@ -202,6 +192,8 @@ pub fn attend<S: Simd>(
         q.transform.apply(s, q.positions.start + token, input, head);
         head.iter_mut().for_each(|value| *value *= q.scale);
     }
+    let mut rounded =
+        if is_quantized(q.info) { Some(Rows::new(queries, head_dim, &mut scratch)) } else { None };
     for segment in segments.clone() {
         let (start, states_now) =
             (segment * SEGMENT, if segment == segments.start { &mut *states } else { &mut *later });
@@ -218,9 +210,9 @@ pub fn attend<S: Simd>(
             };
             let (slots, ahead) =
                 (within(&span, index * PAGE_TOKENS, PAGE_TOKENS), next as isize - keys as isize);
-            if is_quantized(q.info) {
-                let scores = Strided { items: &mut scores[index * PAGE_LINES..], stride: SCORE_LINES };
-                Half { bytes: &q.pages[keys..], head_dim, rows, slots, ahead }.score(s, queries, scores);
+            if let Some(rounded) = &rounded {
+                let scores = Strided { lines: &mut scores[index * PAGE_LINES..], stride: SCORE_LINES };
+                rounded.score(s, &Half { bytes: &q.pages[keys..], slots, ahead }, scores);
                 continue;
             }
             let product = Product {
@@ -258,10 +250,10 @@ pub fn attend<S: Simd>(
                 next => keys_of(next),
             };
             let ahead = next as isize - values as isize;
-            if is_quantized(q.info) {
-                let weights = Strided { items: &scores[index * PAGE_LINES..], stride: SCORE_LINES };
-                let half = Half { bytes: &q.pages[values..], head_dim, rows, slots, ahead };
-                half.add_weighted(s, weights, scaled, Strided { items: states_now, stride: lines });
+            if let Some(rounded) = &mut rounded {
+                let weights = Strided { lines: &scores[index * PAGE_LINES..], stride: SCORE_LINES };
+                let values = Half { bytes: &q.pages[values..], slots, ahead };
+                rounded.add_weighted(s, &values, weights, Strided { lines: states_now, stride: lines });
                 continue;
             }
             let product = Product {

@@ -10,7 +10,7 @@ use crate::simd::{LANES, Line, Simd};
 /// The most words of a row that many tokens take at once, so that their inputs and some panels stay in L2.
 const CHUNK_WORDS: usize = 768;
 /// Words of input in one round of a tile's loop.
-pub const UNROLL: usize = 4;
+const UNROLL: usize = 4;
 
 /// A float format, and how it meets a word of input: one F32, unless the form is [`Form::Pairs`].
 pub trait Element {
@@ -50,8 +50,6 @@ macro_rules! elements {
 elements! {
     F32(Floats): 1 x 64, |s, column, _| s.with_bits(s.load_words(column));
     F16(Floats): 1 x 32, |s, column, _| s.load_f16(column);
-    /// The levels of the 8-bit cache.
-    I8(Floats): 1 x 16, |s, column, _| s.load_i8(column);
     /// A lane holds two columns, and one instruction widens either.
     Bf16(Floats): 2 x 32, |s, pairs, word| s.with_bits(match word % 2 {
         0 => s.shift_left(s.load_words(pairs), 16),
@@ -85,7 +83,7 @@ pub struct Product<'a> {
 /// # Safety
 /// Every panel of `weights` and every row of `inputs` must be readable as far as `word`.
 #[inline(always)]
-pub unsafe fn add_word<S: Simd, E: Element, const P: usize, const T: usize>(
+unsafe fn add_word<S: Simd, E: Element, const P: usize, const T: usize>(
     s: S,
     weights: [*const u8; P],
     inputs: [*const f32; T],

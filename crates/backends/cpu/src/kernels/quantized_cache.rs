@@ -1,38 +1,60 @@
 //! A page of the 8-bit cache, and attention's two products with it.
 //!
-//! Keys and values each start with their F16 scales, by group and then position. Their levels follow in the panels that
-//! the F16 cache has. Levels are multiplied as they are, and the scales are applied outside that loop: to the scores of a
-//! group of the keys, and to the softmax weights for a group of the values. Queries and weights stay in F32.
+//! Keys and values each start with their F16 scales, by group and then position. Their levels follow in panels, where a
+//! lane has two levels side by side: neighbouring columns of a key, or a value's positions that are sixteen apart.
+//!
+//! Queries, and softmax weights times the values' scales, are rounded to 16 bits. One instruction then multiplies two
+//! levels a lane, which is twice as many as with floats, and the sums are exact whatever the tile.
 
 use std::ops::Range;
 
 use half::f16;
 use surefoot_core::{CacheFormat, PAGE_TOKENS};
 
-use super::float::{Element, I8, UNROLL, add_word};
+use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
 
 const GROUP: usize = CacheFormat::GROUP;
-/// The largest magnitude of a level.
-const TOP_LEVEL: f32 = 127.0;
+/// The largest magnitudes of a level and of a 16-bit input.
+const TOP_LEVEL: f32 = i8::MAX as f32;
+const TOP_INPUT: f32 = i16::MAX as f32;
+/// Smaller inputs are rounded as if one were this large, which keeps their unit and its inverse normal numbers.
+const LEAST_INPUT: f32 = 1e-30;
 /// Lines that have a number for each position of a page.
 pub const PAGE_LINES: usize = PAGE_TOKENS / LANES;
 /// Bytes in the scales of one group, for a whole page.
 const SCALE_BYTES: usize = 2 * PAGE_TOKENS;
-/// The most rows in a tile. Each takes a register for its address.
+/// The most rows in a tile.
 const TALLEST: usize = 8;
 
+/// A cache line of a panel, with four levels for each lane. Keys are padded to whole ones.
+type Quad = [u8; QUAD * LANES];
+const QUAD: usize = 4;
+
+/// The inputs of one row, two to a word.
+type QueryGroup = [u32; GROUP / 2];
+type PageWeights = [u32; PAGE_TOKENS / 2];
+
 /// The bytes that come before the levels of a page's keys, and before those of its values.
-pub fn scale_bytes(head_dim: usize) -> usize {
+fn scale_bytes(head_dim: usize) -> usize {
     head_dim.div_ceil(GROUP) * SCALE_BYTES
+}
+
+/// Bytes in the keys and in the values of one page of one head.
+pub fn half_bytes(head_dim: usize) -> [usize; 2] {
+    [QUAD, LANES].map(|padding| scale_bytes(head_dim) + PAGE_TOKENS * head_dim.next_multiple_of(padding))
+}
+
+/// NaN has the largest bits, so it is not lost.
+#[inline(always)]
+fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)))
 }
 
 /// Sets the scale of a group, and returns its levels.
 #[inline(always)]
 fn quantize(group: &[f32], scale: &mut [u8]) -> [u8; GROUP] {
-    // NaN has the largest bits, so it reaches the scale.
-    let largest = f32::from_bits(group.iter().fold(0, |largest, x| x.abs().to_bits().max(largest)));
-    let rounded = f16::from_f32(largest / TOP_LEVEL);
+    let rounded = f16::from_f32(largest_magnitude(group) / TOP_LEVEL);
     scale[..2].copy_from_slice(&rounded.to_le_bytes());
     let (mut levels, unit) = ([0; GROUP], rounded.to_f32());
     for (level, x) in levels.iter_mut().zip(group) {
@@ -44,32 +66,34 @@ fn quantize(group: &[f32], scale: &mut [u8]) -> [u8; GROUP] {
 /// Writes a key and a value to their `slot` in the two halves of a page.
 #[inline(always)]
 pub fn store(key: &[f32], value: &[f32], slot: usize, (keys, values): (&mut [u8], &mut [u8])) {
-    let (head_dim, first) = (key.len(), scale_bytes(key.len()));
+    let (first, columns) = (scale_bytes(key.len()), key.len().next_multiple_of(QUAD));
+    let (line, lane) = (slot / LANES, slot % LANES);
     for (group, (key, value)) in key.chunks(GROUP).zip(value.chunks(GROUP)).enumerate() {
         let scale = group * SCALE_BYTES + 2 * slot;
         let levels = quantize(key, &mut keys[scale..]);
-        let columns = keys[first + (slot / LANES * head_dim + group * GROUP) * LANES..].chunks_mut(LANES);
-        columns.zip(&levels[..key.len()]).for_each(|(column, level)| column[slot % LANES] = *level);
+        let panel = keys[first + (line * columns + group * GROUP) * LANES..].as_chunks_mut::<2>().0;
+        for (word, pair) in levels.as_chunks().0.iter().take(key.len().div_ceil(2)).enumerate() {
+            panel[word * LANES + lane] = *pair;
+        }
         let levels = quantize(value, &mut values[scale..]);
         let panels = values[first + group * GROUP * PAGE_TOKENS..].chunks_mut(LANES * PAGE_TOKENS);
         for (panel, levels) in panels.zip(levels.chunks(LANES)) {
-            panel[slot * LANES..][..LANES].copy_from_slice(levels);
+            let pairs = &mut panel.as_chunks_mut::<2>().0[(line / 2 * LANES + lane) * LANES..];
+            pairs.iter_mut().zip(levels).for_each(|(pair, level)| pair[line % 2] = *level);
         }
     }
 }
 
-/// Rows that lie `stride` items apart.
+/// Rows of lines that lie `stride` apart.
 pub struct Strided<T> {
-    pub items: T,
+    pub lines: T,
     pub stride: usize,
 }
 
-/// The keys or the values of one page, and how many rows are multiplied with them.
+/// The keys or the values of one page.
 pub struct Half<'a> {
     pub bytes: &'a [u8],
-    pub head_dim: usize,
-    pub rows: usize,
-    /// The slots that are wanted.
+    /// The slots that some row sees. All of them have been written.
     pub slots: Range<usize>,
     /// Bytes from here to the half that is needed next, and is fetched meanwhile.
     pub ahead: isize,
@@ -88,140 +112,216 @@ impl Half<'_> {
         }
         scales
     }
+}
 
-    /// Sets each row of `scores` to a query's products with these keys. Those of other slots may become anything.
+/// The query heads that are multiplied together, in 16 bits, and room for their weights of one page.
+pub struct Rows<'a> {
+    head_dim: usize,
+    /// By group and then row.
+    queries: &'a [QueryGroup],
+    query_units: &'a [f32],
+    weights: &'a mut [PageWeights],
+    weight_units: &'a mut [f32],
+}
+
+impl<'a> Rows<'a> {
+    /// The scratch memory that each row takes, in lines.
+    pub fn lines(head_dim: usize) -> usize {
+        (head_dim.div_ceil(GROUP) * size_of::<QueryGroup>() + size_of::<PageWeights>()) / size_of::<Line>()
+            + 2
+    }
+
     #[inline(always)]
-    pub fn score<S: Simd>(&self, s: S, queries: &[f32], scores: Strided<&mut [Line]>) {
-        let (head_dim, panels) = (self.head_dim, self.slots.end.div_ceil(LANES));
-        for group in 0..head_dim.div_ceil(GROUP) {
-            let product = Product {
-                words: GROUP.min(head_dim - group * GROUP),
-                levels: Strided {
-                    items: &self.bytes[scale_bytes(head_dim) + group * GROUP * LANES..],
-                    stride: head_dim * LANES,
-                },
-                factors: &self.scales(s, group)[..panels],
-                inputs: Strided { items: &queries[group * GROUP..], stride: head_dim },
-                adds: group > 0,
-                sums: Strided { items: scores.items, stride: scores.stride },
-                ahead: self.ahead,
-            };
-            product.run(s, self.rows);
+    pub fn new(heads: &[f32], head_dim: usize, scratch: &mut &'a mut [u8]) -> Self {
+        let rows = heads.len() / head_dim;
+        let queries = carve::<QueryGroup>(scratch, rows * head_dim.div_ceil(GROUP));
+        let query_units = carve::<f32>(scratch, rows);
+        for (row, head) in heads.chunks(head_dim).enumerate() {
+            query_units[row] = largest_magnitude(head).clamp(LEAST_INPUT, f32::INFINITY) / TOP_INPUT;
+            let inverse = query_units[row].recip();
+            for (group, values) in head.chunks(GROUP).enumerate() {
+                let mut shorts = [0; GROUP];
+                shorts
+                    .iter_mut()
+                    .zip(values)
+                    .for_each(|(short, x)| *short = (x * inverse + ROUNDER).to_bits() & 0xffff);
+                queries[group * rows + row] =
+                    std::array::from_fn(|word| shorts[2 * word] | shorts[2 * word + 1] << 16);
+            }
+        }
+        Self {
+            head_dim,
+            queries,
+            query_units,
+            weights: carve(scratch, rows),
+            weight_units: carve(scratch, rows),
         }
     }
 
-    /// Adds these values to each row of `sums`, by a row of `weights`. `scaled` has [`PAGE_LINES`] for each row.
+    /// Sets each row of `scores` to its query's products with `keys`. Those of other slots may become anything.
+    #[inline(always)]
+    pub fn score<S: Simd>(&self, s: S, keys: &Half, scores: Strided<&mut [Line]>) {
+        let (levels, stride) =
+            (keys.bytes[scale_bytes(self.head_dim)..].as_chunks().0, self.head_dim.div_ceil(QUAD));
+        let rows = self.query_units.len();
+        for group in 0..self.head_dim.div_ceil(GROUP) {
+            let first = group * GROUP / QUAD;
+            let product = Product {
+                levels: Strided { lines: &levels[first..], stride },
+                quads: stride - first,
+                factors: &keys.scales(s, group)[..keys.slots.end.div_ceil(LANES)],
+                inputs: &self.queries[group * rows..][..rows],
+                units: self.query_units,
+                adds: group > 0,
+                sums: Strided { lines: scores.lines, stride: scores.stride },
+                ahead: keys.ahead,
+            };
+            product.run(s);
+        }
+    }
+
+    /// Adds `values` to each row of `sums`, by its row of `weights`, which has a line for each panel of the slots.
     #[inline(always)]
     pub fn add_weighted<S: Simd>(
-        &self,
+        &mut self,
         s: S,
+        values: &Half,
         weights: Strided<&[Line]>,
-        scaled: &mut [Line],
         sums: Strided<&mut [Line]>,
     ) {
         const PANELS: usize = GROUP / LANES;
-        let (head_dim, Range { start, end }) = (self.head_dim, self.slots.clone());
-        for group in 0..head_dim.div_ceil(GROUP) {
-            let scales = self.scales(s, group);
-            for (row, scaled) in scaled.as_chunks_mut::<PAGE_LINES>().0.iter_mut().enumerate() {
-                let weights = &weights.items[row * weights.stride..][..PAGE_LINES];
-                for line in 0..PAGE_LINES {
-                    scaled[line] = s.to_line(s.mul(s.load(&weights[line]), s.load(&scales[line])));
-                }
+        const STRIDE: usize = PAGE_TOKENS / QUAD;
+        let (levels, slots) = (values.bytes[scale_bytes(self.head_dim)..].as_chunks().0, &values.slots);
+        for group in 0..self.head_dim.div_ceil(GROUP) {
+            let mut scales = values.scales(s, group);
+            if slots.len() < PAGE_TOKENS {
+                scales.as_flattened_mut()[..slots.start].fill(0.0);
+                scales.as_flattened_mut()[slots.end..].fill(0.0);
+            }
+            // Rounding the weights would hide a scale that is not finite. This is NaN then, and 1 otherwise.
+            let mut total = s.splat(0.0);
+            for line in &scales {
+                total = s.add(total, s.load(line));
+            }
+            let factor = s.to_line(s.splat(s.sum(total) * 0.0 + 1.0));
+            for (row, (words, unit)) in self.weights.iter_mut().zip(&mut *self.weight_units).enumerate() {
+                let weights = &weights.lines[row * weights.stride..][..slots.end.div_ceil(LANES)];
+                *unit = round_weights(s, weights, &scales, words);
             }
             let product = Product {
-                words: end - start,
-                levels: Strided {
-                    items: &self.bytes[scale_bytes(head_dim) + group * GROUP * PAGE_TOKENS + start * LANES..],
-                    stride: PAGE_TOKENS * LANES,
-                },
-                factors: &[[1.0; LANES]; PANELS][..PANELS.min(head_dim.div_ceil(LANES) - group * PANELS)],
-                inputs: Strided { items: &scaled.as_flattened()[start..], stride: PAGE_TOKENS },
+                levels: Strided { lines: &levels[group * PANELS * STRIDE..], stride: STRIDE },
+                quads: slots.end.next_multiple_of(2 * LANES) / QUAD,
+                factors: &[factor; PANELS][..PANELS.min(self.head_dim.div_ceil(LANES) - group * PANELS)],
+                inputs: self.weights,
+                units: self.weight_units,
                 adds: true,
-                sums: Strided { items: &mut sums.items[group * PANELS..], stride: sums.stride },
-                ahead: self.ahead,
+                sums: Strided { lines: &mut sums.lines[group * PANELS..], stride: sums.stride },
+                ahead: values.ahead,
             };
-            product.run(s, self.rows);
+            product.run(s);
         }
     }
 }
 
-/// `inputs · levelsᵀ`, with each panel's sums times its line of `factors`. A sum does not depend on the tile.
-struct Product<'a> {
-    words: usize,
-    levels: Strided<&'a [u8]>,
+/// Sets `words` to the products of `weights` and `scales`, and returns their unit. Lines that `weights` lacks are zero.
+#[inline(always)]
+fn round_weights<S: Simd>(
+    s: S,
+    weights: &[Line],
+    scales: &[Line; PAGE_LINES],
+    words: &mut PageWeights,
+) -> f32 {
+    let (mut scaled, mut largest) = ([s.splat(0.0); PAGE_LINES], s.splat(LEAST_INPUT));
+    unrolled!(line in PAGE_LINES => {
+        if let Some(weights) = weights.get(line) {
+            scaled[line] = s.mul(s.load(weights), s.load(&scales[line]));
+            largest = s.max(scaled[line], largest);
+        }
+    });
+    let largest = s.largest(largest);
+    let (inverse, rounder) = (s.splat(TOP_INPUT / largest), s.splat(ROUNDER));
+    for (words, pair) in words.as_chunks_mut().0.iter_mut().zip(scaled.as_chunks::<2>().0) {
+        let low = s.and(s.to_bits(s.mul_add(pair[0], inverse, rounder)), s.splat_word(0xffff));
+        *words = s.to_words(s.or(low, s.shift_left(s.to_bits(s.mul_add(pair[1], inverse, rounder)), 16)));
+    }
+    largest * TOP_INPUT.recip()
+}
+
+/// `inputs · levelsᵀ`, times each panel's line of `factors` and each row's unit. A row has `N` words.
+struct Product<'a, const N: usize> {
+    levels: Strided<&'a [Quad]>,
+    /// How many of each panel are multiplied, if the inputs are that long.
+    quads: usize,
     factors: &'a [Line],
-    inputs: Strided<&'a [f32]>,
+    inputs: &'a [[u32; N]],
+    units: &'a [f32],
     /// Whether the product is added to the sums, or replaces them.
     adds: bool,
     sums: Strided<&'a mut [Line]>,
     ahead: isize,
 }
 
-impl Product<'_> {
+impl<const N: usize> Product<'_, N> {
     /// Computes `T` rows from `row`, `P` panels at a time. A panel past the end repeats the last, and is not stored.
     #[inline(always)]
     fn tiles<S: Simd, const P: usize, const T: usize>(&mut self, s: S, row: usize) {
-        let Self { words, ref levels, factors, ref inputs, adds, ref mut sums, ahead } = *self;
-        let rows: [_; T] =
-            std::array::from_fn(|t| inputs.items[(row + t) * inputs.stride..][..words].as_ptr());
+        let Self { ref levels, factors, adds, ref mut sums, ahead, .. } = *self;
+        let (inputs, units, quads) =
+            (&self.inputs[row..][..T], &self.units[row..][..T], self.quads.min(N / 2));
         for first in (0..factors.len()).step_by(P) {
-            let panel = |p: usize| (first + p).min(factors.len() - 1) * levels.stride;
-            let panels: [_; P] =
-                std::array::from_fn(|p| levels.items[panel(p)..][..words * I8::BYTES].as_ptr());
-            let mut tile = [[s.splat(0.0); T]; P];
-            for round in 0..words / UNROLL {
+            let panel =
+                |p: usize| &levels.lines[(first + p).min(factors.len() - 1) * levels.stride..][..quads];
+            let panels: [_; P] = std::array::from_fn(panel);
+            let mut tile = [[s.splat_word(0); T]; P];
+            for quad in 0..quads {
                 for panel in panels {
-                    s.prefetch(panel.wrapping_add(round * UNROLL * I8::BYTES).wrapping_offset(ahead));
+                    s.prefetch(panel[quad].as_ptr().wrapping_offset(ahead));
                 }
-                unrolled!(word in UNROLL => {
-                    // SAFETY: the panels and the rows were cut to `words` above.
-                    unsafe { add_word::<S, I8, P, T>(s, panels, rows, round * UNROLL + word, &mut tile) };
+                unrolled!(word in 2 => {
+                    unrolled!(p in P => {
+                        let pairs = s.load_shorts(&panels[p][quad].as_chunks().0[word]);
+                        for (sums, inputs) in tile[p].iter_mut().zip(inputs) {
+                            *sums = s.dot_shorts(*sums, pairs, inputs[2 * quad + word]);
+                        }
+                    });
                 });
-            }
-            for word in words / UNROLL * UNROLL..words {
-                // SAFETY: as above.
-                unsafe { add_word::<S, I8, P, T>(s, panels, rows, word, &mut tile) };
             }
             unrolled!(p in P => {
                 if let Some(factors) = factors.get(first + p) {
                     unrolled!(t in T => {
-                        let sum = &mut sums.items[(row + t) * sums.stride + first + p];
+                        let sum = &mut sums.lines[(row + t) * sums.stride + first + p];
                         let before = if adds { s.load(sum) } else { s.splat(0.0) };
-                        *sum = s.to_line(s.mul_add(tile[p][t], s.load(factors), before));
+                        let product = s.mul(s.to_floats(tile[p][t]), s.splat(units[t]));
+                        *sum = s.to_line(s.mul_add(product, s.load(factors), before));
                     });
                 }
             });
         }
     }
 
-    /// Covers `rows` with the fewest tiles, of nearly equal heights.
+    /// Covers the rows with the fewest tiles, of nearly equal heights.
     #[inline(always)]
-    fn run<S: Simd>(mut self, s: S, rows: usize) {
-        let (tallest, mut row) = (TALLEST.min(S::ACCUMULATORS), 0);
-        for left in (1..=rows.div_ceil(tallest)).rev() {
+    fn run<S: Simd>(mut self, s: S) {
+        let (rows, mut row) = (self.units.len(), 0);
+        for left in (1..=rows.div_ceil(TALLEST.min(S::ACCUMULATORS))).rev() {
             let height = if left == 1 { rows - row } else { (rows - row).div_ceil(left) };
+            let product = &mut self;
             macro_rules! choose {
-                ($($height:literal)*) => {$(
-                    if const { $height <= S::ACCUMULATORS } && height == $height {
-                        if const { 2 * $height <= S::ACCUMULATORS } {
-                            self.entered::<S, 2, $height>(s, row);
-                        } else {
-                            self.entered::<S, 1, $height>(s, row);
-                        }
+                ($($height:literal)*) => {
+                    match height {
+                        $($height if const { $height <= S::ACCUMULATORS } => s.enter(#[inline(always)] move || {
+                            if const { 2 * $height < S::ACCUMULATORS } {
+                                product.tiles::<S, 2, $height>(s, row);
+                            } else {
+                                product.tiles::<S, 1, $height>(s, row);
+                            }
+                        }),)*
+                        _ => unreachable!("each height has a tile"),
                     }
-                )*};
+                };
             }
             choose!(1 2 3 4 5 6 7 8);
             row += height;
         }
-    }
-
-    /// Keys and values share one copy of each tile's code.
-    fn entered<S: Simd, const P: usize, const T: usize>(&mut self, s: S, row: usize) {
-        s.enter(
-            #[inline(always)]
-            move || self.tiles::<S, P, T>(s, row),
-        );
     }
 }

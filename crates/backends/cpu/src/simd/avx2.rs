@@ -112,10 +112,6 @@ impl Simd for Avx2 {
             let halves: [__m128i; 2] = transmute(*bytes);
             both!(i => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves[i]))))
         }
-        fn load_i8(bytes: &[u8; LANES]) -> Floats {
-            let halves: [i64; 2] = transmute(*bytes);
-            both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i]))))
-        }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] {
             transmute(both!(i => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[i])))
@@ -163,6 +159,14 @@ impl Simd for Avx2 {
             let first = transmute([[0x0180_0080, 0x0580_0480, 0x0980_0880, 0x0d80_0c80]; 2]);
             let order = _mm256_add_epi8(first, _mm256_set1_epi8(if last { 2 } else { 0 }));
             both!(i => _mm256_shuffle_epi8(levels[i], order))
+        }
+        fn load_shorts(bytes: &[u8; 32]) -> Words {
+            let halves: [__m128i; 2] = transmute(*bytes);
+            both!(i => _mm256_cvtepi8_epi16(halves[i]))
+        }
+        fn dot_shorts(sums: Words, levels: Words, inputs: u32) -> Words {
+            let inputs = _mm256_set1_epi32(inputs as i32);
+            both!(i => pinned(_mm256_add_epi32(sums[i], _mm256_madd_epi16(levels[i], inputs))))
         }
         fn widen(sums: Words) -> Words { both!(i => _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
     }

@@ -100,7 +100,6 @@ impl Simd for Avx512 {
         fn load_bf16(bytes: &[u8; 32]) -> Floats {
             transmute(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute(*bytes))))
         }
-        fn load_i8(bytes: &[u8; LANES]) -> Floats { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(transmute(*bytes))) }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] { transmute(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
 
@@ -132,6 +131,10 @@ impl Simd for Avx512 {
 
         fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
             pinned(_mm512_dpbusd_epi32(sums, levels, _mm512_set1_epi32(inputs as i32)))
+        }
+        fn load_shorts(bytes: &[u8; 32]) -> Words { _mm512_cvtepi8_epi16(transmute(*bytes)) }
+        fn dot_shorts(sums: Words, levels: Words, inputs: u32) -> Words {
+            pinned(_mm512_dpwssd_epi32(sums, levels, _mm512_set1_epi32(inputs as i32)))
         }
         fn dot_signed(sums: Words, levels: Words, inputs: u32) -> Words {
             let biased = _mm512_xor_si512(levels, _mm512_set1_epi8(i8::MIN));

@@ -136,18 +136,25 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The sums of a dot product of bytes as signed words.
     fn widen(self, sums: Self::Words) -> Self::Words;
 
+    /// Two signed bytes for each lane, in the form that [`Simd::dot_shorts`] takes.
+    #[inline(always)]
+    fn load_shorts(self, bytes: &[u8; 32]) -> Self::Words {
+        self.load_words(&bytemuck::cast(bytes.map(|byte| i16::from(byte.cast_signed()).to_le_bytes())))
+    }
+    /// Adds to each lane's 32 bits the products of its pair of `levels` with the two signed halves of `inputs`.
+    #[inline(always)]
+    fn dot_shorts(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words {
+        let product = |a: u32, b: u32| i32::from(a as i16) * i32::from(b as i16);
+        let both = |pair| (product(pair, inputs) + product(pair >> 16, inputs >> 16)).to_le_bytes();
+        self.add_words(sums, self.load_words(&bytemuck::cast(self.to_words(levels).map(both))))
+    }
+
     /// Adds to each lane the products of the two BF16 numbers in that lane of `a` and of `b`.
     #[inline(always)]
     fn dot_bf16(self, sums: Self::Floats, a: Self::Floats, b: Self::Floats) -> Self::Floats {
         let low = |pairs| self.with_bits(self.shift_left(self.to_bits(pairs), 16));
         let high = |pairs| self.with_bits(self.and(self.to_bits(pairs), self.splat_word(0xffff_0000)));
         self.mul_add(low(a), low(b), self.mul_add(high(a), high(b), sums))
-    }
-
-    /// The values of signed bytes.
-    #[inline(always)]
-    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Floats {
-        self.load(&bytes.map(|byte| byte.cast_signed().into()))
     }
 
     /// Up to sixteen values, with `filler` in the lanes that are left.

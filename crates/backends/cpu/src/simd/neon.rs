@@ -111,11 +111,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             let halves: [uint16x4_t; 4] = transmute(*bytes);
             transmute(each!(i => vshll_n_u16::<16>(halves[i])))
         }
-        fn load_i8(bytes: &[u8; LANES]) -> Floats {
-            let bytes: int8x16_t = transmute(*bytes);
-            let shorts: [int16x4_t; 4] = transmute([vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)]);
-            each!(i => vcvtq_f32_s32(vmovl_s16(shorts[i])))
-        }
         fn to_line(a: Floats) -> Line { transmute(a) }
         fn to_f16(a: Floats) -> [[u8; 2]; LANES] { transmute(each!(i => vcvt_f16_f32(a[i]))) }
 
@@ -150,6 +145,17 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn dot_signed(sums: Words, levels: Words, inputs: u32) -> Words {
             let inputs = vdupq_n_u32(inputs);
             each!(i => if DOT { dot_quads(sums[i], levels[i], inputs) } else { dot_pairs(sums[i], levels[i], inputs) })
+        }
+        // The first level of all lanes, and then the second.
+        fn load_shorts(bytes: &[u8; 32]) -> Words {
+            let pairs: [int16x8_t; 2] = transmute(*bytes);
+            let first = |half: usize| vshrq_n_s16::<8>(vshlq_n_s16::<8>(pairs[half]));
+            transmute([first(0), first(1), vshrq_n_s16::<8>(pairs[0]), vshrq_n_s16::<8>(pairs[1])])
+        }
+        fn dot_shorts(sums: Words, levels: Words, inputs: u32) -> Words {
+            let (sums, [first, second]): ([int32x4_t; 4], [[int16x4_t; 4]; 2]) = (transmute(sums), transmute(levels));
+            let (low, high) = (inputs as i16, (inputs >> 16) as i16);
+            transmute(each!(i => vmlal_n_s16(vmlal_n_s16(sums[i], first[i], low), second[i], high)))
         }
         fn widen(sums: Words) -> Words {
             if DOT { sums } else { transmute(each!(i => vpaddlq_s16(transmute(sums[i])))) }
