@@ -30,7 +30,7 @@ kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict
         float8 products = 0.0f;
 #pragma unroll 4
         for (uint piece = 0; piece < pieces; piece++) {
-            products += queries[query * pieces + piece] * vloada_half8(key_at(slot, kv_heads, kv_head, pieces, piece), keys);
+            products += queries[query * pieces + piece] * load_piece(keys, entry_of(slot, kv_heads, kv_head, pieces, 0), piece);
         }
         float score = dot(products.lo + products.hi, (float4)(1.0f));
         float raised = fmax(highest, group_max(shared, score)), fade = exp(highest - raised);
@@ -43,7 +43,7 @@ kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict
         uint count = team < teams ? min(sub_sat(end, base), (uint)THREADS) : 0;
 #pragma unroll 4
         for (uint i = team; i < count; i += teams) {
-            sum += weights[i] * vloada_half8(value_at(slots[i], kv_heads, kv_head, pieces, t % pieces), values);
+            sum += weights[i] * load_piece(values, entry_of(slots[i], kv_heads, kv_head, pieces, 1), t % pieces);
             total += weights[i];
         }
     } while ((base += THREADS) < end);

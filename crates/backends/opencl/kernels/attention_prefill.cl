@@ -47,7 +47,7 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
             float8 q = 0.0f, k = 0.0f;
             if (piece < pieces) {
                 q = query[piece];
-                k = vloada_half8(key_at(slot, kv_heads, kv_head, pieces, piece), keys);
+                k = load_piece(keys, entry_of(slot, kv_heads, kv_head, pieces, 0), piece);
             }
             store_across(large, t / 64 * 8, t % 64, q);
             store_across(large, 32 + t / 64 * 8, t % 64, k);
@@ -78,7 +78,7 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
             float8 v = 0.0f;
             if (piece < pieces) {
                 uint from = slot_of(batch, table, tile.x, token, min(base + first_key + part, end - 1));
-                v = vloada_half8(value_at(from, kv_heads, kv_head, pieces, piece), values);
+                v = load_piece(values, entry_of(from, kv_heads, kv_head, pieces, 1), piece);
             }
             small[2 * t] = v.lo;
             small[2 * t + 1] = v.hi;

@@ -1,5 +1,5 @@
 // Readies a step for attention: norms and turns its queries and keys, scales the queries into scratch
-// memory, and stores the keys and values as halves. A thread makes one piece of one head.
+// memory, and stores the keys and values in the cache's format. A thread makes one piece of one head.
 
 #define TRANSFORM_ARGUMENTS(x) \
     global const float* x##_gain, float x##_epsilon, global const float* x##_table, uint x##_rotary, uint x##_adjacent
@@ -38,7 +38,20 @@ kernel GROUP(THREADS) void cache_write(BATCH, global float8* queries, global hal
         queries[(row * heads + head) * pieces + piece] = scale * vload8(0, made);
         return;
     }
-    uint slot = slot_of(batch, table, row, token, token.y);
-    size_t to = is_value ? value_at(slot, kv_heads, head, pieces, piece) : key_at(slot, kv_heads, head, pieces, piece);
-    vstorea_half8_rte(vload8(0, made), to, is_value ? values : keys);
+    Entry entry = entry_of(slot_of(batch, table, row, token, token.y), kv_heads, head, pieces, is_value);
+    global half* cache = is_value ? values : keys;
+#if QUANTIZED
+    // Each thread of a group finds its scale, which saves a barrier. NaN has the largest bits, so it reaches the scale.
+    uint first = piece / GROUP_PIECES * GROUP_PIECES, largest = 0;
+    for (uint i = 8 * first; i < min(8 * (first + GROUP_PIECES), head_dim); i++) {
+        largest = max(largest, as_uint(transformed(source, transform, i)) & 0x7fffffffu);
+    }
+    ushort rounded;
+    vstore_half_rte(as_float(largest) / 127.0f, 0, (half*)&rounded);
+    float unit = vload_half(0, (half*)&rounded);
+    if (piece == first) vstore_half_rte(unit, scale_at(entry, piece), cache);
+    ((global char8*)cache)[piece_at(entry, piece)] = max(convert_char8_sat_rte(vload8(0, made) / unit), (char8)(-127));
+#else
+    vstorea_half8_rte(vload8(0, made), piece_at(entry, piece), cache);
+#endif
 }

@@ -15,7 +15,8 @@ use crate::weights::{Cache, State, Weight};
 use crate::{enumerate, layout};
 
 static ABILITIES: LazyLock<Vec<Ability>> = LazyLock::new(|| {
-    Ability::basic_and(&[Ability::GatedAttention, Ability::Route, Ability::Experts, Ability::DeltaNet])
+    use Ability::{DeltaNet, Exchange, Experts, GatedAttention, QuantizedCache, Route};
+    Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet, Exchange, QuantizedCache])
 });
 
 impl Backend for OpenClBackend {

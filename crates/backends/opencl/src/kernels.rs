@@ -8,11 +8,12 @@ use std::ffi::CStr;
 use surefoot_core::batch::NO_STATE;
 use surefoot_core::sampling::LARGEST_NOISE;
 use surefoot_core::{
-    Activation, Format, Index, LENGTH_EPSILON, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED, WeightInfo,
+    Activation, CacheFormat, Format, Index, LENGTH_EPSILON, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED,
+    WeightInfo,
 };
 use surefoot_gpu::{activation_code, activation_name, index_code, pooling_code};
 
-use crate::layout::{self, FORMATS, TILE_ROWS, UNIT};
+use crate::layout::{self, FORMATS, HEAD_PIECE, TILE_ROWS, UNIT};
 use crate::target::{THREADS, Target};
 
 /// A group of `matmul` takes twice this many rows, and this many tokens.
@@ -55,7 +56,7 @@ pub(crate) enum Source {
         ragged: bool,
     },
     Rows,
-    Attention,
+    Attention(CacheFormat),
     Routing,
     DeltaNet,
     Sample,
@@ -179,7 +180,11 @@ impl Source {
                 text + &Matvec::routed(target).map(Matvec::text).concat()
             }
             Self::Rows => text + files!("parts/heads.cl", "rows.cl"),
-            Self::Attention => {
+            Self::Attention(format) => {
+                text += &defines([
+                    ("QUANTIZED", (format == CacheFormat::Q8_0).into()),
+                    ("GROUP_PIECES", CacheFormat::GROUP / HEAD_PIECE),
+                ]);
                 text += files!("parts/heads.cl", "parts/cache.cl", "cache_write.cl");
                 text + files!("attention_decode.cl", "attention_prefill.cl")
             }

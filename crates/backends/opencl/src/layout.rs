@@ -77,7 +77,8 @@ pub(crate) fn repack(info: &WeightInfo, rows: &[u8]) -> Vec<u8> {
 
 /// The bytes of the keys in `pages` pages. The values take as many.
 pub(crate) fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
-    let page = 2 * PAGE_TOKENS as u64 * (info.kv_heads * info.head_dim.next_multiple_of(HEAD_PIECE)) as u64;
+    let head = info.format.head_bytes(info.head_dim.next_multiple_of(HEAD_PIECE));
+    let page = PAGE_TOKENS as u64 * (info.kv_heads * head) as u64;
     page.saturating_mul(pages as u64)
 }
 

@@ -1,7 +1,7 @@
 //! A compiled plan: starts steps, and collects what they give.
 //!
 //! Every launch has a kernel object of its own with its arguments bound, so a step costs one write, one
-//! call for each launch and one read, none of which blocks.
+//! call for each launch and one read, none of which blocks. Only the values of an exchange are waited for.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -58,7 +58,11 @@ pub(crate) struct OpenClProgram {
     launches: Vec<Prepared>,
     flights: Vec<Flight>,
     in_flight: InFlight,
+    /// The last step that was started, as the kernels read it, and its sizes.
     words: Vec<u32>,
+    counts: Counts,
+    /// The leg before which that step waits.
+    paused: Option<usize>,
     /// After a fault nobody knows how much of a step ran, so every later call repeats it.
     failure: Option<Error>,
     swapper: Swapper<Pinned>,
@@ -138,6 +142,8 @@ impl OpenClProgram {
             flights: (0..STEPS_IN_FLIGHT).map(flight).collect::<Called<_>>().map_err(&failed)?,
             in_flight: InFlight::default(),
             words: Vec::with_capacity(resources.scratch(Resource::Step).bytes() / 4),
+            counts: Counts::of(&Step::default(), TILE_TOKENS),
+            paused: None,
             failure: None,
             swapper: swap::swapper(device, &queue, &resources.buffers.caches, &resources.states),
             queue,
@@ -176,12 +182,26 @@ impl OpenClProgram {
         Ok(())
     }
 
-    fn enqueue(&mut self, place: usize, counts: Counts) -> Called<()> {
+    /// Queues a leg of the step, after the values that it has `received`. The last leg starts the step's flight.
+    fn enqueue(&mut self, place: usize, number: usize, received: &[&[f32]]) -> Called<()> {
         let Self { plan, queue, resources, .. } = self;
-        let (flight, mut queued) = (&mut self.flights[place], 0);
-        flight.step.send(bytemuck::cast_slice(&self.words), resources.scratch(Resource::Step))?;
-        for (at, Prepared { launch, kernel, count }) in self.launches.iter_mut().enumerate() {
-            let grid = (launch.grid)(counts);
+        let (flight, leg, mut queued) = (&mut self.flights[place], plan.leg(number), 0);
+        if number == 0 {
+            flight.timed.clear();
+            flight.step.send(bytemuck::cast_slice(&self.words), resources.scratch(Resource::Step))?;
+        }
+        for (&value, numbers) in leg.received.iter().zip(received).filter(|(_, numbers)| !numbers.is_empty())
+        {
+            queue.write(
+                resources.scratch(Resource::Slot(plan.slot(value))),
+                0,
+                bytemuck::cast_slice(numbers),
+            )?;
+        }
+        let [first, end] = [leg.nodes.start, leg.nodes.end]
+            .map(|node| self.launches.partition_point(|it| it.launch.node < node));
+        for (at, Prepared { launch, kernel, count }) in (first..).zip(&mut self.launches[first..end]) {
+            let grid = (launch.grid)(self.counts);
             if grid.groups == 0 {
                 continue;
             }
@@ -196,6 +216,10 @@ impl OpenClProgram {
                 queue.flush()?;
             }
         }
+        self.paused = leg.sent.map(|_| number + 1);
+        if self.paused.is_some() {
+            return queue.flush();
+        }
         if flight.counts[0] > 0 {
             flight.tokens.fetch(0..4 * flight.counts[0], resources.scratch(Resource::Sampled), 0)?;
         }
@@ -204,6 +228,7 @@ impl OpenClProgram {
             values.fetch(0..4 * flight.counts[1], resources.scratch(output), 0)?;
         }
         flight.done = Some(queue.mark()?);
+        self.in_flight.start();
         queue.flush()
     }
 
@@ -227,13 +252,29 @@ impl Program for OpenClProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.healthy()?;
         self.plan.check(step)?;
-        let (place, counts) = (self.in_flight.vacant()?, Counts::of(step, TILE_TOKENS));
-        batch::encode(step, counts, &mut self.words);
+        let place = self.in_flight.vacant()?;
+        (self.counts, self.paused) = (Counts::of(step, TILE_TOKENS), None);
+        batch::encode(step, self.counts, &mut self.words);
         self.flights[place].counts = output_counts(&self.plan, step);
         self.make_room(place)?;
-        self.enqueue(place, counts).map_err(|fault| self.fail(fault))?;
-        self.in_flight.start();
-        Ok(())
+        self.enqueue(place, 0, &[]).map_err(|fault| self.fail(fault))
+    }
+
+    fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        self.healthy()?;
+        let read =
+            values.iter_mut().zip(self.plan.sent_before(self.paused)?).try_for_each(|(list, &value)| {
+                list.resize(self.plan.len(value, step), 0.0);
+                let slot = self.resources.scratch(Resource::Slot(self.plan.slot(value)));
+                if list.is_empty() { Ok(()) } else { self.queue.read(slot, bytemuck::cast_slice_mut(list)) }
+            });
+        read.map_err(|fault| self.fail(fault))
+    }
+
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        self.healthy()?;
+        let number = self.plan.check_resumed(&mut self.paused, step, received)?;
+        self.enqueue(self.in_flight.vacant()?, number, received).map_err(|fault| self.fail(fault))
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

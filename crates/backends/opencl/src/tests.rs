@@ -28,6 +28,18 @@ fn plan() -> Result<Plan> {
     Ok(Plan::new(&g.finish_sampling(logits)?, &surefoot_core::Fusion::ALL, limits)?.with_profile(true))
 }
 
+/// Attention with an 8-bit cache, whose input has been to the host and back.
+fn in_two_legs() -> Result<Plan> {
+    let mut g = GraphBuilder::new();
+    let weight = g.matrix("embedding", Format::F32, 8, 52)?;
+    let x = g.embed(weight, Index::Token, 1.0)?;
+    let x = g.exchange(&[x], &[g.shape(x)])[0];
+    let x = g.attention([x; 3], 26, None, 1.0)?;
+    let logits = g.select(x)?;
+    let graph = g.finish_sampling(logits)?.with_cache_format(surefoot_core::CacheFormat::Q8_0);
+    Ok(Plan::new(&graph, &[], Limits::new(4, 1, 4, 128, vec![2]))?.with_profile(true))
+}
+
 /// Gated DeltaNet, gated attention and `experts` experts of 32×64, of which two are chosen.
 fn hybrid_graph(state: StateInfo, experts: usize) -> Result<Graph> {
     let (mut g, heads) = (GraphBuilder::new(), state.value_heads);
@@ -85,6 +97,11 @@ fn start(program: &mut dyn Program, plan: &Plan, tokens: usize) -> Result<Output
     step.want(0, Sampling::GREEDY, &[], &[]);
     step.read_output();
     program.run(&step)?;
+    for leg in 1..plan.legs() {
+        let mut values = vec![vec![]; plan.leg(leg).received.len()];
+        program.sent(&step, &mut values)?;
+        program.resume(&step, &values.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    }
     program.is_ready()?;
     program.wait(&mut output).map(|()| output)
 }
@@ -115,6 +132,17 @@ fn a_fault_in_any_call_is_an_error_and_leaks_nothing() {
 #[test]
 fn so_is_a_fault_with_experts_and_a_recurrent_state() {
     fail_each_call(&hybrid(1, 1, 2).unwrap());
+}
+
+#[test]
+fn so_is_a_fault_in_an_exchange() {
+    fail_each_call(&in_two_legs().unwrap());
+}
+
+#[test]
+fn a_profile_has_every_leg() {
+    let of = |op| launches("", &in_two_legs().unwrap(), 1, op);
+    assert_eq!([of("embed"), of("attention")], ["embed", "cache_write attention_decode"]);
 }
 
 fn fail_each_call(plan: &Plan) {
@@ -167,7 +195,7 @@ fn a_profile_names_each_launch_and_its_node() {
 
 #[test]
 fn the_footprint_is_what_is_held_until_it_is_dropped() {
-    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2)].map(Result::unwrap) {
+    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2), in_two_legs()].map(Result::unwrap) {
         let backend = open("").unwrap();
         let program = compile(&backend, &plan).unwrap();
         assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan).total()));

@@ -1,7 +1,7 @@
 //! Attention: one launch stores the step's keys and values, and one or two more attend. A gate takes another.
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{HeadTransform, PAGE_TOKENS, Value};
+use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Value};
 use surefoot_gpu::AttentionOp;
 
 use super::{Argument, Grid, Lowering, Resource, arguments};
@@ -26,6 +26,7 @@ const BAND: usize = 16;
 struct Layer {
     keys: Argument,
     values: Argument,
+    format: CacheFormat,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
@@ -44,7 +45,7 @@ impl Layer {
 
     /// The arguments that the kernels start with, and then `rest`.
     fn arguments(self, rest: Vec<Argument>) -> Vec<Argument> {
-        let Self { keys, values, heads, kv_heads, head_dim, table, window } = self;
+        let Self { keys, values, heads, kv_heads, head_dim, table, window, .. } = self;
         let buffers = arguments![Resource::Step, Resource::Workspace(0), keys, values];
         [buffers, arguments![heads, kv_heads, head_dim, table, window], rest].concat()
     }
@@ -64,7 +65,8 @@ impl Lowering<'_> {
                 ([1, 2].map(|at| self.reserve(Resource::Workspace(at), words).into()), NO_TABLE, NO_WINDOW)
             }
         };
-        let layer = Layer { keys, values, heads, kv_heads, head_dim, table, window };
+        let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
+        let layer = Layer { keys, values, format, heads, kv_heads, head_dim, table, window };
         self.cache_write(layer, op);
         if op.cache.is_some() {
             self.decode(layer, output);
@@ -87,7 +89,7 @@ impl Lowering<'_> {
             arguments.extend(self.rope_arguments(rope));
         }
         let pieces = (layer.heads + 2 * layer.kv_heads) * layer.pieces();
-        self.launch(Source::Attention, "cache_write", arguments, move |counts| {
+        self.launch(Source::Attention(layer.format), "cache_write", arguments, move |counts| {
             Grid::threads(counts.tokens * pieces).with_count(counts.tokens)
         });
     }
@@ -102,20 +104,25 @@ impl Lowering<'_> {
             if layer.is_decode(counts) { splits } else { 0 }
         };
         let arguments = layer.arguments(arguments![self.slot(output), shares]);
-        self.launch(Source::Attention, "attention_decode", arguments, move |counts| {
+        self.launch(Source::Attention(layer.format), "attention_decode", arguments, move |counts| {
             Grid::groups(counts.tokens * heads * splits(counts)).with_count(splits(counts))
         });
         let arguments = arguments![Resource::Step, shares, self.slot(output), heads, head_dim];
-        self.launch(Source::Attention, "attention_merge", arguments, move |counts| match splits(counts) {
-            0 | 1 => Grid::SKIPPED,
-            splits => Grid::threads(counts.tokens * heads * head_dim).with_count(splits),
-        });
+        self.launch(
+            Source::Attention(layer.format),
+            "attention_merge",
+            arguments,
+            move |counts| match splits(counts) {
+                0 | 1 => Grid::SKIPPED,
+                splits => Grid::threads(counts.tokens * heads * head_dim).with_count(splits),
+            },
+        );
     }
 
     fn prefill(&mut self, layer: Layer, output: Value) {
         let groups = layer.heads * layer.pieces().div_ceil(BAND);
         let arguments = layer.arguments(arguments![self.slot(output)]);
-        self.launch(Source::Attention, "attention_prefill", arguments, move |counts| {
+        self.launch(Source::Attention(layer.format), "attention_prefill", arguments, move |counts| {
             if layer.is_decode(counts) { Grid::SKIPPED } else { Grid::groups(counts.tiles * groups) }
         });
     }

@@ -196,7 +196,7 @@ impl Lowering<'_> {
     fn lower(&mut self, node: &Node) -> Result<()> {
         let outputs = &node.outputs;
         match node.op {
-            Op::Input => {}
+            Op::Input | Op::Exchange(_) => {}
             Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
             Op::Norm { input, norm } => {
                 self.norm([input, outputs[0]].map(|it| self.slot(it)), self.graph.shape(input), norm, 1);
