@@ -4,8 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, Format, Graph, Limits, Op, Output, PAGE_TOKENS, PIECE_ROWS, Plan, Program, Result,
-    Sampling, StateSlots, Step,
+    Backend, Bindings, CacheFormat, Format, Graph, Limits, Op, Output, PAGE_TOKENS, PIECE_ROWS, Plan,
+    Program, Result, Sampling, StateSlots, Step,
 };
 use surefoot_models::{Checkpoint, Recipe, Weights};
 
@@ -19,6 +19,8 @@ pub const HALF_BOUND: f64 = 1e-3;
 pub const BLOCK_BOUND: f64 = 7e-3;
 /// The first two with experts, where rounding can flip a near tie between two of them.
 const BOUNDS_WITH_EXPERTS: [f64; 2] = [1e-3, 2e-3];
+/// What an 8-bit cache adds to each of them.
+pub const QUANTIZED_CACHE_COST: f64 = 2e-3;
 
 /// A graph that is just long enough for the prompt, with its weights.
 pub struct Model(pub Graph, pub Weights);
@@ -109,10 +111,23 @@ impl Model {
         self.run(&Reference, TOKENS.len()).unwrap()
     }
 
+    fn cache_cost(&self) -> f64 {
+        if self.0.caches().iter().all(|cache| cache.format == CacheFormat::F16) {
+            0.0
+        } else {
+            QUANTIZED_CACHE_COST
+        }
+    }
+
     /// Asserts that the reference back end gives `expected`, within the bound for F32.
     #[track_caller]
     pub fn assert_gives(&self, label: &str, expected: &[f32]) {
-        assert_within(&format!("{label}, reference"), expected, &self.reference(), F32_BOUND);
+        assert_within(
+            &format!("{label}, reference"),
+            expected,
+            &self.reference(),
+            F32_BOUND + self.cache_cost(),
+        );
     }
 
     /// Asserts the same, and that every test device does too: by prefill, in a few rows at a time,
@@ -132,7 +147,7 @@ impl Model {
                 let label = format!("{label}, {}, {way}", device.describe().id);
                 let logits =
                     self.run(device.as_ref(), chunk).unwrap_or_else(|error| panic!("{label}: {error}"));
-                assert_within(&label, expected, &logits, bound);
+                assert_within(&label, expected, &logits, bound + self.cache_cost());
             }
         }
     }
@@ -142,7 +157,7 @@ impl Model {
 pub fn assert_within(label: &str, expected: &[f32], actual: &[f32], bound: f64) {
     let divergence = mean_kl(expected, actual);
     println!("{label}: mean KL {divergence:.1e}");
-    assert!(divergence < bound, "{label}: the mean KL is {divergence:.1e}, and the bound {bound:.0e}");
+    assert!(divergence < bound, "{label}: the mean KL is {divergence:.1e}, and the bound {bound:.1e}");
 }
 
 /// The KL divergence of `actual` from `expected`, averaged over the prompt's positions.

@@ -12,6 +12,7 @@ mod fixture;
 mod formats;
 mod gguf_keys;
 mod hybrids;
+mod kv_cache;
 mod limits;
 mod logits;
 mod properties;
