@@ -49,6 +49,12 @@ impl Parts {
         self.sizes().fold(0, u64::saturating_add)
     }
 
+    /// The part that has `item`, its offset there in bytes, and the room for items from it on.
+    pub fn locate(self, item: usize) -> (usize, u64, usize) {
+        let within = item % self.per_part;
+        (item / self.per_part, within as u64 * self.item_bytes, self.per_part - within)
+    }
+
     /// Cuts an uploaded piece of a weight into runs of at most `most_rows` that each lie in one part.
     /// `store` gets each run after its part's number and its offset there, in bytes.
     pub fn deal(
@@ -60,9 +66,10 @@ impl Parts {
     ) -> Result<()> {
         let (mut row, end) = (first_row, first_row + info.piece_rows(first_row, bytes)?);
         while row < end {
-            let rows = most_rows.min(end - row).min(self.per_part - row % self.per_part);
+            let (part, offset, room) = self.locate(row);
+            let rows = most_rows.min(end - row).min(room);
             let (run, rest) = bytes.split_at(rows * info.row_bytes());
-            store(row / self.per_part, (row % self.per_part) as u64 * self.item_bytes, run)?;
+            store(part, offset, run)?;
             (row, bytes) = (row + rows, rest);
         }
         Ok(())

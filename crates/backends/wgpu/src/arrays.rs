@@ -66,9 +66,7 @@ impl Context {
                 device.write(&work.buffer, 0, bytemuck::bytes_of(&description));
                 let mut encoder = device.encoder();
                 let mut pass = encoder.begin_compute_pass(&Default::default());
-                pass.set_pipeline(&pipeline.compute);
-                pass.set_bind_group(0, &bound, &[]);
-                pass.dispatch_workgroups(at_once.min(groups - first) as u32, 1, 1);
+                pipeline.dispatch(&mut pass, &bound, at_once.min(groups - first), at_once);
                 drop(pass);
                 device.submit(encoder)?;
             }
@@ -98,11 +96,10 @@ impl Arrays for Context {
         for (piece, offset) in bytes.chunks(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
             let (words, rest) = piece.split_at(piece.len() / 4 * 4);
             device.guard("receive a tensor", || {
-                device.write(&array.buffer, offset, words);
                 if !rest.is_empty() {
                     device.write(&array.buffer, offset + words.len() as u64, &[rest, &[0; 4]].concat()[..4]);
                 }
-                self.allocator.staged(piece.len() as u64)
+                self.allocator.write(&array.buffer, offset, words)
             })?;
         }
         Ok(Buffer::new(array))

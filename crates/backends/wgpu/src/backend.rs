@@ -6,6 +6,7 @@ use surefoot_core::{
     Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory,
     Plan, Program, Result, StateInfo, WeightInfo,
 };
+use surefoot_gpu::Parts;
 
 use crate::context::Context;
 use crate::device::Device;
@@ -35,6 +36,8 @@ impl WgpuBackend {
             Ability::Route,
             Ability::Experts,
             Ability::DeltaNet,
+            #[cfg(not(target_family = "wasm"))]
+            Ability::Exchange,
         ]);
         Ok(Self { abilities, formats: FORMATS.map(|row| row.0), context })
     }
@@ -87,6 +90,11 @@ impl Backend for WgpuBackend {
         Some(&self.context)
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    fn streaming(&self) -> Option<&dyn surefoot_core::streaming::Streaming> {
+        Some(&self.context)
+    }
+
     fn abilities(&self) -> &[Ability] {
         &self.abilities
     }
@@ -127,12 +135,13 @@ impl Backend for WgpuBackend {
 
     fn footprint(&self, plan: &Plan) -> Footprint {
         let target = &self.context.target;
+        let taken = |parts: Parts| target.blocks.total(parts.sizes());
         surefoot_gpu::footprint(
             plan,
-            |info| Ok(weight_parts(target, info)?.bytes()),
-            |info, pages| Ok(cache_parts(target, info, pages)?.bytes()),
-            |info, slots| Ok(state_parts(target, info, slots)?.bytes()),
-            Schedule::new(target, plan, &|_| true).map(|schedule| scratch_bytes(plan, &schedule)),
+            |info| weight_parts(target, info).map(taken),
+            |info, pages| cache_parts(target, info, pages).map(taken),
+            |info, slots| state_parts(target, info, slots).map(taken),
+            Schedule::new(target, plan, &|_| true).map(|schedule| scratch_bytes(target, plan, &schedule)),
         )
     }
 

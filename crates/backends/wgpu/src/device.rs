@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Result, setting};
 use surefoot_gpu::{cannot_open, or_another_device};
 
+use crate::blocks::BLOCK_BYTES;
 use crate::driver::{self, without_panic};
 use crate::enumerate::{Adapter, describe};
 use crate::switches::Switches;
@@ -58,6 +59,7 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
         matrix_side,
         // SPIR-V allows it everywhere, but lavapipe 26 loads the wrong values.
         packed_tiles: info.backend == wgpu::Backend::Vulkan && info.vendor == NVIDIA,
+        has_blocks: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
     }
 }
 
@@ -86,6 +88,9 @@ impl Device {
             label: Some("surefoot"),
             required_features: features,
             required_limits: target.limits.clone(),
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES,
+            },
             experimental_features: driver::experimental_features(),
             ..Default::default()
         };
@@ -180,7 +185,10 @@ impl Device {
     }
 
     pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {
-        let commands = encoder.finish();
+        self.submit_finished(encoder.finish())
+    }
+
+    pub fn submit_finished(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
         let submission = self
             .queue
             .as_core()

@@ -17,8 +17,8 @@ use std::fmt::Write;
 use surefoot_core::{Error, Result};
 
 macro_rules! sources {
-    ($folder:literal: $($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../kernels/", $folder, $name, ".wgsl")))),*]
+    ($folder:literal: $($(#[$only:meta])? $name:literal),*) => {
+        &[$($(#[$only])? ($name, include_str!(concat!("../kernels/", $folder, $name, ".wgsl")))),*]
     };
 }
 
@@ -26,7 +26,7 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "array_product", "array_elementwise", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
     "cache_write", "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort",
     "experts_sum", "experts_up", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "route",
-    "sample_draw", "sample_rank");
+    "sample_draw", "sample_rank", #[cfg(not(target_family = "wasm"))] "repack");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",

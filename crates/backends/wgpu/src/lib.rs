@@ -7,6 +7,7 @@
 
 mod arrays;
 mod backend;
+mod blocks;
 #[cfg(target_family = "wasm")]
 mod browser;
 mod context;
@@ -23,11 +24,16 @@ mod profile;
 mod program;
 mod readback;
 #[cfg(not(target_family = "wasm"))]
+mod staging;
+#[cfg(not(target_family = "wasm"))]
+mod streaming;
+#[cfg(not(target_family = "wasm"))]
 mod swap;
 mod switches;
 mod target;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod weights;
 
 use std::sync::Arc;

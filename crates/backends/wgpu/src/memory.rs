@@ -10,9 +10,17 @@ use wgpu::BufferUsages;
 
 use crate::device::{Device, Submission};
 use crate::driver;
+#[cfg(not(target_family = "wasm"))]
+use crate::staging::Lanes;
 
-/// Uploads wait in host memory until they are submitted. At most twice this much waits.
+/// Small writes wait in wgpu's staging memory until they are submitted. At most twice this much waits.
 const STAGED_BYTES: u64 = 64 << 20;
+
+/// A write of at least so many bytes goes through lanes, of which there are so many and of this size.
+#[cfg(not(target_family = "wasm"))]
+const LARGE_WRITE: usize = 256 << 10;
+#[cfg(not(target_family = "wasm"))]
+const UPLOAD_LANES: (usize, u64) = (12, 2 << 20);
 
 /// Asking the driver for its free memory is too slow to do for smaller allocations.
 const CHECKED_BYTES: u64 = 16 << 20;
@@ -31,6 +39,8 @@ pub(crate) struct Allocator {
     staged: Mutex<(u64, Option<Submission>)>,
     /// The oldest is first.
     spares: Mutex<VecDeque<wgpu::Buffer>>,
+    #[cfg(not(target_family = "wasm"))]
+    uploads: Lanes,
 }
 
 #[derive(Debug)]
@@ -40,10 +50,10 @@ pub(crate) struct Allocation {
     is_reusable: bool,
 }
 
-/// A weight, a cache or a state, with a buffer for each of its parts.
+/// A weight, a cache or a state, with a buffer for each of its parts. Only windows share theirs.
 #[derive(Debug)]
 pub(crate) struct Split {
-    pub buffers: Vec<Allocation>,
+    pub buffers: Vec<Arc<Allocation>>,
     pub parts: Parts,
 }
 
@@ -61,7 +71,7 @@ fn bytes_of(buffers: &VecDeque<wgpu::Buffer>) -> u64 {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let mut spares = lock(&self.allocator.spares);
-        let held = self.allocator.usage.remove(self.buffer.size());
+        let held = self.allocator.usage.remove(self.allocator.taken(self.buffer.size()));
         spares.extend(self.is_reusable.then(|| self.buffer.clone()));
         while spares.len() > MOST_SPARES || bytes_of(&spares) > held.min(SPARE_BYTES) {
             spares.pop_front();
@@ -78,12 +88,26 @@ impl Allocation {
 impl Allocator {
     pub fn new(device: Device) -> Arc<Self> {
         let (usage, staged, spares) = Default::default();
-        Arc::new(Self { device, usage, staged, spares })
+        Arc::new(Self {
+            device,
+            usage,
+            staged,
+            spares,
+            #[cfg(not(target_family = "wasm"))]
+            uploads: Lanes::new(UPLOAD_LANES.0, UPLOAD_LANES.1),
+        })
     }
 
-    /// Gives the spares back to the driver, and tells whether there were any.
+    fn taken(&self, bytes: u64) -> u64 {
+        self.device.target.blocks.taken(bytes)
+    }
+
+    /// Gives the spares and the lanes back to the driver, and tells whether there were any.
     pub fn rest(&self) -> Result<bool> {
-        if mem::take(&mut *lock(&self.spares)).is_empty() {
+        let has_none = mem::take(&mut *lock(&self.spares)).is_empty();
+        #[cfg(not(target_family = "wasm"))]
+        let has_none = !self.uploads.release() && has_none;
+        if has_none {
             return Ok(false);
         }
         self.device.finish("free memory").map(|()| true)
@@ -127,7 +151,7 @@ impl Allocator {
         let mut spares = lock(&self.spares);
         let at = spares.iter().rposition(|spare| spare.size() == bytes.next_multiple_of(16));
         if let Some(buffer) = at.and_then(|at| spares.remove(at)) {
-            self.usage.add(buffer.size());
+            self.usage.add(self.taken(buffer.size()));
             return Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: true });
         }
         drop(spares);
@@ -146,14 +170,34 @@ impl Allocator {
         let size = bytes.max(1).next_multiple_of(16);
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
         let buffer = self.device.guard(doing, || Ok(self.device.raw.create_buffer(&descriptor)))?;
-        self.usage.reach(self.usage.add(size) + bytes_of(&lock(&self.spares)));
+        self.usage.reach(self.usage.add(self.taken(size)) + bytes_of(&lock(&self.spares)));
         Ok(Allocation { buffer, allocator: Arc::clone(self), is_reusable: false })
     }
 
     pub fn split(self: &Arc<Self>, doing: &str, parts: Parts) -> Result<Split> {
-        self.require(doing, parts.bytes())?;
-        let buffers = parts.sizes().map(|bytes| self.storage(doing, bytes)).collect::<Result<_>>()?;
-        Ok(Split { buffers, parts })
+        Ok(Split { buffers: self.buffers(doing, &Vec::from_iter(parts.sizes()))?, parts })
+    }
+
+    pub fn buffers(self: &Arc<Self>, doing: &str, sizes: &[u64]) -> Result<Vec<Arc<Allocation>>> {
+        self.require(doing, self.device.target.blocks.total(sizes.iter().copied()))?;
+        sizes.iter().map(|&bytes| self.storage(doing, bytes).map(Arc::new)).collect()
+    }
+
+    /// Writes whole words to a buffer, after all that has been submitted. Call it within a guard.
+    pub fn write(&self, buffer: &wgpu::Buffer, offset: u64, bytes: &[u8]) -> Result<()> {
+        #[cfg(not(target_family = "wasm"))]
+        if bytes.len() >= LARGE_WRITE {
+            let size = self.uploads.bytes as usize;
+            return bytes.chunks(size).zip((offset..).step_by(size)).try_for_each(|(piece, at)| {
+                self.uploads.send(
+                    &self.device,
+                    |view| view.slice(..piece.len()).copy_from_slice(piece),
+                    |encoder, lane| encoder.copy_buffer_to_buffer(lane, 0, buffer, at, piece.len() as u64),
+                )
+            });
+        }
+        self.device.write(buffer, offset, bytes);
+        self.staged(bytes.len() as u64)
     }
 
     /// Counts staged bytes, and keeps their total bounded by waiting for the batch before the last.

@@ -11,10 +11,11 @@ use crate::device::Device;
 use crate::disk_cache::DiskCache;
 use crate::driver;
 use crate::kernels::{Declared, Kernel};
+use crate::threads::side_by_side;
 
 #[derive(Debug)]
 pub(crate) struct Pipeline {
-    pub compute: wgpu::ComputePipeline,
+    compute: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
     pub buffers: Vec<Declared>,
 }
@@ -34,6 +35,19 @@ impl Pipeline {
             layout: &self.layout,
             entries,
         })
+    }
+
+    /// Launches `groups` workgroups, in lines of `grid`.
+    pub fn dispatch(
+        &self,
+        pass: &mut wgpu::ComputePass,
+        buffers: &wgpu::BindGroup,
+        groups: usize,
+        grid: usize,
+    ) {
+        pass.set_pipeline(&self.compute);
+        pass.set_bind_group(0, buffers, &[]);
+        pass.dispatch_workgroups(groups.min(grid) as u32, groups.div_ceil(grid) as u32, 1);
     }
 }
 
@@ -71,7 +85,7 @@ impl Pipelines {
             self.compiled().insert(kernel.clone(), Arc::new(pipeline));
             Ok(())
         };
-        side_by_side(&missing, compile)?;
+        side_by_side(&missing, usize::MAX, |kernel| compile(kernel))?;
         if let Some(disk) = self.disk.as_ref().filter(|_| !missing.is_empty()) {
             disk.save();
         }
@@ -113,21 +127,4 @@ impl Pipelines {
         });
         Ok(Pipeline { compute, layout, buffers: source.buffers })
     }
-}
-
-/// Where no thread can be started, as in a browser, the calling thread does all the work.
-fn side_by_side(kernels: &[&Kernel], compile: impl Fn(&Kernel) -> Result<()> + Sync) -> Result<()> {
-    let queue = Mutex::new(kernels.iter());
-    let next = || lock(&queue).next();
-    let work = || std::iter::from_fn(next).try_for_each(|kernel| compile(kernel));
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
-    if threads <= 1 {
-        return work();
-    }
-    std::thread::scope(|scope| {
-        let helpers: Vec<_> =
-            (1..threads).flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, work)).collect();
-        let own = work();
-        helpers.into_iter().flat_map(|helper| helper.join()).fold(own, Result::and)
-    })
 }

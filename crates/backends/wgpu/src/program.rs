@@ -1,5 +1,8 @@
 //! A compiled plan. Each step is recorded and submitted while the one before it runs.
 
+#[cfg(not(target_family = "wasm"))]
+mod legs;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use surefoot_core::{
     Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
 };
 #[cfg(not(target_family = "wasm"))]
-use surefoot_core::{CachePart, SwapLayout};
+use surefoot_core::{CachePart, SwapLayout, streaming::RowCopy};
 use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays;
@@ -22,7 +25,10 @@ use crate::pipelines::Pipeline;
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
 #[cfg(not(target_family = "wasm"))]
+use crate::streaming::{self, Feeder};
+#[cfg(not(target_family = "wasm"))]
 use crate::swap;
+use crate::target::Target;
 use crate::weights::Weight;
 
 /// A launch that some step has needed.
@@ -50,6 +56,10 @@ pub(crate) struct WgpuProgram {
     states: Vec<Arc<Split>>,
     #[cfg(not(target_family = "wasm"))]
     swapper: surefoot_gpu::swap::Swapper<swap::WgpuLane>,
+    #[cfg(not(target_family = "wasm"))]
+    legs: legs::Legs,
+    #[cfg(not(target_family = "wasm"))]
+    feeder: Option<Feeder>,
     scratch: BTreeMap<Resource, Allocation>,
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
@@ -62,8 +72,11 @@ pub(crate) struct WgpuProgram {
 }
 
 /// The bytes that a program allocates when it is compiled.
-pub(crate) fn scratch_bytes(plan: &Plan, schedule: &Schedule) -> u64 {
-    schedule.scratch.values().sum::<u64>() + batch::usual_bytes(plan.limits()) as u64
+pub(crate) fn scratch_bytes(target: &Target, plan: &Plan, schedule: &Schedule) -> u64 {
+    let sizes = schedule.scratch.values().copied().chain([batch::usual_bytes(plan.limits()) as u64]);
+    #[cfg(not(target_family = "wasm"))]
+    let sizes = sizes.chain(schedule.sent_bytes.iter().copied()).chain(Feeder::sizes(target, plan.staging()));
+    target.blocks.total(sizes)
 }
 
 impl WgpuProgram {
@@ -80,7 +93,7 @@ impl WgpuProgram {
         })?;
         let schedule = Schedule::new(target, &plan, &|id| buffers.weights[id.index()].fits_f16())?;
         let doing = "hold a step's activations";
-        allocator.require(doing, scratch_bytes(&plan, &schedule))?;
+        allocator.require(doing, scratch_bytes(target, &plan, &schedule))?;
         let batch =
             (Resource::Step, batch::usual_bytes(plan.limits()).min(target.binding_bytes / 16 * 16) as u64);
         let sizes = schedule.scratch.iter().map(|(&resource, &bytes)| (resource, bytes)).chain([batch]);
@@ -100,6 +113,10 @@ impl WgpuProgram {
             due: vec![],
             #[cfg(not(target_family = "wasm"))]
             swapper: swap::swapper(allocator, &plan, &buffers.caches, &states),
+            #[cfg(not(target_family = "wasm"))]
+            legs: legs::Legs::new(allocator, &schedule)?,
+            #[cfg(not(target_family = "wasm"))]
+            feeder: (plan.staging() > 0).then(|| Feeder::new(context, plan.staging())).transpose()?,
             context: context.clone(),
             plan,
             schedule,
@@ -183,22 +200,23 @@ impl WgpuProgram {
     }
 
     fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
-        let grid = self.context.target.grid;
         if let Some(Prepared { pipeline, buffers }) = &self.prepared[at] {
-            pass.set_pipeline(&pipeline.compute);
-            pass.set_bind_group(0, buffers, &[]);
-            pass.dispatch_workgroups(groups.min(grid) as u32, groups.div_ceil(grid) as u32, 1);
+            pipeline.dispatch(pass, buffers, groups, self.context.target.grid);
         }
     }
 
-    /// Records the launches, one pass for each submission, and gives the last encoder unsubmitted.
-    fn record(&self, counts: Counts, submissions: &mut Vec<Submission>) -> Result<wgpu::CommandEncoder> {
+    /// Records launches, one pass for each submission. It gives the last encoder, and the others to `full`.
+    fn record(
+        &self,
+        due: &[(usize, usize)],
+        counts: Counts,
+        full: &mut dyn FnMut(wgpu::CommandEncoder) -> Result<()>,
+    ) -> Result<wgpu::CommandEncoder> {
         let budget = (self.context.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
         let mut encoder = self.device().encoder();
-        for (number, launches) in self.schedule.submissions(&self.due, counts, budget).enumerate() {
+        for (number, launches) in self.schedule.submissions(due, counts, budget).enumerate() {
             if number > 0 {
-                submissions
-                    .push(self.device().submit(std::mem::replace(&mut encoder, self.device().encoder()))?);
+                full(std::mem::replace(&mut encoder, self.device().encoder()))?;
             }
             let mut pass = encoder.begin_compute_pass(&Default::default());
             launches.iter().for_each(|&launch| self.dispatch(&mut pass, launch));
@@ -206,28 +224,45 @@ impl WgpuProgram {
         Ok(encoder)
     }
 
-    fn start(
-        &self,
-        step: &Step,
+    /// Starts some of the launches that are due, and gives the last encoder unsubmitted.
+    fn launch(
+        &mut self,
+        some: Range<usize>,
         counts: Counts,
         flight: &mut Flight,
-        stopwatch: Option<&mut Stopwatch>,
-    ) -> Result<()> {
-        let device = self.device();
-        device.write(self.buffer(Resource::Step), 0, bytemuck::cast_slice(&self.words));
-        flight.submissions.clear();
-        let mut encoder = if let Some(stopwatch) = stopwatch {
-            let times = stopwatch.time(device, self.due.len(), |pass, i| self.dispatch(pass, self.due[i]))?;
-            let launches = self.due.iter().map(|&(at, _)| &self.schedule.launches[at]);
-            flight.dispatches.extend(launches.zip(times).map(|(launch, seconds)| Dispatch {
-                node: launch.node,
-                kernel: launch.kernel.name.to_owned(),
-                seconds,
-            }));
-            device.encoder()
-        } else {
-            self.record(counts, &mut flight.submissions)?
+    ) -> Result<wgpu::CommandEncoder> {
+        let (device, due) = (&self.context.allocator.device, &self.due[some]);
+        let Some(mut stopwatch) = self.stopwatch.take() else {
+            let mut submit = |full| device.submit(full).map(|submission| flight.submissions.push(submission));
+            return self.record(due, counts, &mut submit);
         };
+        let times = stopwatch.time(device, due.len(), |pass, i| self.dispatch(pass, due[i]));
+        self.stopwatch = Some(stopwatch);
+        let launches = due.iter().map(|&(at, _)| &self.schedule.launches[at]);
+        flight.dispatches.extend(launches.zip(times?).map(|(launch, seconds)| Dispatch {
+            node: launch.node,
+            kernel: launch.kernel.name.to_owned(),
+            seconds,
+        }));
+        Ok(device.encoder())
+    }
+
+    /// Runs `work` on a step. If that fails, part of the step may have run, so no later one could be trusted.
+    fn queue(&mut self, work: impl FnOnce(&mut Self, &Device) -> Result<()>) -> Result<()> {
+        let allocator = Arc::clone(&self.context.allocator);
+        let queued = allocator.device.guard("run a step", || work(self, &allocator.device));
+        queued.inspect_err(|error| drop(allocator.device.fail(error.problem().why().to_owned())))
+    }
+
+    /// Starts the launches that end a step, and the copies of its results.
+    fn start_last(
+        &mut self,
+        due: Range<usize>,
+        step: &Step,
+        counts: Counts,
+        mut flight: Flight,
+    ) -> Result<()> {
+        let mut encoder = self.launch(due, counts, &mut flight)?;
         for (readback, &(resource, span)) in flight.values.iter_mut().zip(&self.schedule.output) {
             if step.reads_output() && span.rows(counts) > 0 {
                 readback.copy(&mut encoder, self.buffer(resource), 0, self.output_bytes(span.rows(counts)));
@@ -236,8 +271,9 @@ impl WgpuProgram {
         [flight.token_count, _] = output_counts(&self.plan, step);
         let token_bytes = 4 * flight.token_count.max(1) as u64;
         flight.tokens.copy(&mut encoder, self.buffer(Resource::Sampled), 0, token_bytes);
-        flight.submissions.push(device.submit(encoder)?);
+        flight.submissions.push(self.device().submit(encoder)?);
         flight.values.iter_mut().chain([&mut flight.tokens]).for_each(Readback::request);
+        self.running.push_back(flight);
         Ok(())
     }
 }
@@ -250,20 +286,42 @@ impl Program for WgpuProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.plan.check(step)?;
         self.device().healthy()?;
+        #[cfg(not(target_family = "wasm"))]
+        self.abandon()?;
         let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
         let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step, TILE_TOKENS));
         if let Err(error) = self.prepare(step, counts, &mut flight) {
             self.idle.push(flight);
             return Err(error);
         }
-        let mut stopwatch = self.stopwatch.take();
-        let started =
-            self.device().guard("run a step", || self.start(step, counts, &mut flight, stopwatch.as_mut()));
-        self.stopwatch = stopwatch;
-        // Part of the step may have run, so no later one could be trusted.
-        started.inspect_err(|error| drop(self.device().fail(error.problem().why().to_owned())))?;
-        self.running.push_back(flight);
-        Ok(())
+        flight.submissions.clear();
+        self.queue(|this, device| {
+            device.write(this.buffer(Resource::Step), 0, bytemuck::cast_slice(&this.words));
+            #[cfg(not(target_family = "wasm"))]
+            if this.plan.legs() > 1 {
+                return this.start_leg(0, step, counts, flight);
+            }
+            this.start_last(0..this.due.len(), step, counts, flight)
+        })
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        self.read_sent(step, values)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        self.resume_with(step, received)
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn copy_rows(&mut self, copies: &[RowCopy<'_>]) -> Result<()> {
+        let unplanned = || Error::internal("cannot copy rows", "the plan has no staging memory");
+        self.feeder
+            .as_ref()
+            .ok_or_else(unplanned)?
+            .copy(&streaming::checked(&self.context.allocator, copies)?)
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

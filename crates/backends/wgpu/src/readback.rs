@@ -30,8 +30,18 @@ impl Readback {
     }
 
     pub fn copy(&mut self, encoder: &mut CommandEncoder, source: &Buffer, offset: u64, bytes: u64) {
-        self.bytes = bytes;
+        self.record(encoder, source, offset, bytes);
+        self.expect(bytes);
+    }
+
+    /// The first half of a copy, for one that is recorded while an earlier one is still to be taken.
+    pub fn record(&self, encoder: &mut CommandEncoder, source: &Buffer, offset: u64, bytes: u64) {
         encoder.copy_buffer_to_buffer(source, offset, &self.allocation.buffer, 0, bytes);
+    }
+
+    /// Its second half.
+    pub fn expect(&mut self, bytes: u64) {
+        self.bytes = bytes;
     }
 
     /// Call it once the copy has been submitted.

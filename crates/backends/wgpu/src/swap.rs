@@ -1,15 +1,14 @@
 //! Copies pages and slots through buffers that the host can map.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, TryRecvError};
 
 use surefoot_core::swap::Stripe;
-use surefoot_core::{Error, Plan, Result};
+use surefoot_core::{Plan, Result};
 use surefoot_gpu::swap::{Lane, Load, Swapper, Transfer};
 use wgpu::{BufferUsages, MapMode};
 
-use crate::device::Device;
 use crate::memory::{Allocator, Split};
+use crate::staging::{self, Mapping, unmappable};
 
 /// Names the order of the bytes in `kernels/parts/cache.wgsl` and `state.wgsl`. Change it when they change.
 pub(crate) const LAYOUT: &str = "wgpu 1";
@@ -50,18 +49,6 @@ pub(crate) struct WgpuLane {
     inward: wgpu::Buffer,
 }
 
-/// Staging memory lies on the host, or in as much of a card's as the host can reach and the driver has to spare. So
-/// the allocator does not count it.
-fn staging(device: &Device, usage: BufferUsages) -> Result<wgpu::Buffer> {
-    let (size, mapped_at_creation) = (WgpuLane::BYTES as u64, usage.contains(BufferUsages::MAP_WRITE));
-    let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
-    device.guard(DOING, || Ok(device.raw.create_buffer(&descriptor)))
-}
-
-fn unmappable(device: &Device, error: &dyn std::error::Error) -> Error {
-    device.fail(format!("its staging memory cannot be mapped ({error})"))
-}
-
 impl Link {
     /// Does `transfers` from or to `staging`, as `mode` says, and then maps it.
     fn copy(&self, transfers: &[Transfer], staging: &wgpu::Buffer, mode: MapMode) -> Result<()> {
@@ -72,17 +59,7 @@ impl Link {
             let (from, to) = if mode == MapMode::Write { (host, own) } else { (own, host) };
             encoder.copy_buffer_to_buffer(from.0, from.1, to.0, to.1, staged.len() as u64);
         }
-        let (submission, (sender, mapped)) = (device.submit(encoder)?, mpsc::channel());
-        staging.map_async(mode, .., move |result| drop(sender.send(result)));
-        // Another thread's poll may be the one that runs the callback, a moment later.
-        loop {
-            device.poll(Some(submission))?;
-            match mapped.try_recv() {
-                Ok(result) => return result.map_err(|error| unmappable(device, &error)),
-                Err(TryRecvError::Empty) => std::thread::yield_now(),
-                Err(error) => return Err(unmappable(device, &error)),
-            }
-        }
+        Mapping::request(staging, mode, Some(device.submit(encoder)?)).wait(device)
     }
 }
 
@@ -92,9 +69,10 @@ impl Lane for WgpuLane {
     const BYTES: usize = 4 << 20;
 
     fn new(link: &Link) -> Result<Self> {
+        let create = |usage| staging::create(&link.allocator.device, DOING, Self::BYTES as u64, usage);
         Ok(Self {
-            outward: staging(&link.allocator.device, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?,
-            inward: staging(&link.allocator.device, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
+            outward: create(staging::OUTWARD)?,
+            inward: create(BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
         })
     }
 

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
 use surefoot_gpu::tuning;
 
+use crate::blocks::Blocks;
 use crate::switches::{Features, Switches, TUNING};
 
 pub(crate) const AMD: u32 = 0x1002;
@@ -28,6 +29,8 @@ pub(crate) struct Offer {
     pub matrix_side: Option<usize>,
     /// Whether such a matrix may be loaded from an array of another type, as only SPIR-V allows.
     pub packed_tiles: bool,
+    /// Whether wgpu packs its buffers into [blocks](crate::blocks).
+    pub has_blocks: bool,
 }
 
 /// The share of a product that one workgroup of `matmul_cooperative` takes.
@@ -88,6 +91,10 @@ pub(crate) struct Tuning {
     pub step_tokens: usize,
     /// The arithmetic in one submission: a small part of the two seconds that a watchdog allows.
     pub submission_megaflops: usize,
+    /// How long the host polls for what a leg sends before it sleeps.
+    pub spin_micros: usize,
+    /// The most threads that fill staging memory with rows.
+    pub stream_threads: usize,
 }
 
 impl Tuning {
@@ -122,6 +129,8 @@ impl Tuning {
             draw_threads: 256,
             step_tokens: 128,
             submission_megaflops: 20_000,
+            spin_micros: 2_000,
+            stream_threads: 8,
         };
         let discrete = Self {
             threads: 256,
@@ -159,6 +168,7 @@ impl Tuning {
                 keys: 16,
                 draw_threads: 64,
                 submission_megaflops: 2_000,
+                spin_micros: 0,
                 ..integrated
             },
             (DeviceKind::Discrete, NVIDIA) => Self {
@@ -199,6 +209,7 @@ pub(crate) struct Target {
     pub grid: usize,
     /// Stands in for the device's memory, if not zero.
     pub memory_bytes: usize,
+    pub blocks: Blocks,
     pub tuning: Tuning,
 }
 
@@ -212,6 +223,12 @@ impl Target {
         let subgroups = offer.subgroups.clone().filter(|_| allowed.subgroups || allowed.matrix);
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
+        let page_bytes = match (offer.kind, offer.vendor) {
+            _ if !offer.has_blocks => 0,
+            (DeviceKind::Software, _) => 0,
+            (DeviceKind::Discrete, NVIDIA) => 2 << 20,
+            _ => 64 << 10,
+        };
         let target = Self {
             dot: offer.dot && allowed.dot,
             matrix_side: offer.matrix_side.filter(|_| allowed.matrix && subgroups.is_some()),
@@ -222,6 +239,7 @@ impl Target {
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
             grid: limits.max_compute_workgroups_per_dimension.min(65_535) as usize,
             memory_bytes: 0,
+            blocks: Blocks { page_bytes },
             tuning: Tuning::new(offer),
             limits,
         };
@@ -291,6 +309,7 @@ impl Target {
             ("buffers", 8..=self.buffers, &mut self.buffers),
             ("grid", 16..=self.grid, &mut self.grid),
             ("memory_bytes", 1..=usize::MAX, &mut self.memory_bytes),
+            ("page_bytes", 0..=1 << 30, &mut self.blocks.page_bytes),
             ("packed_tiles", 0..=packed_tiles, &mut packed_tiles),
             ("busy_groups", 1..=65_536, &mut tuning.busy_groups),
             ("matvec_chunks", 1..=8, &mut tuning.matvec_chunks),
@@ -302,6 +321,8 @@ impl Target {
             ("splits", 2..=64, &mut tuning.splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
+            ("spin_micros", 0..=1_000_000, &mut tuning.spin_micros),
+            ("stream_threads", 1..=64, &mut tuning.stream_threads),
         ];
         let mut powers_of_two = [
             ("threads", 64..=512, &mut tuning.threads),

@@ -4,14 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use surefoot_core::{Format, Result, Role, WeightInfo};
+#[cfg(not(target_family = "wasm"))]
+use surefoot_core::{panels::Panels, streaming::Window};
 
 use crate::layout::{Layout, weight_parts};
 use crate::memory::{Allocator, Split};
 
-#[derive(Debug)]
 pub(crate) struct Weight {
     pub info: WeightInfo,
     pub memory: Split,
+    /// Where its rows come from, if it is a window.
+    #[cfg(not(target_family = "wasm"))]
+    pub source: Option<Arc<dyn Panels>>,
     /// The bits of its largest magnitude, if it is a matrix of F32 or BF16.
     largest: AtomicU32,
     allocator: Arc<Allocator>,
@@ -21,7 +25,37 @@ impl Weight {
     pub fn new(allocator: &Arc<Allocator>, info: &WeightInfo) -> Result<Self> {
         let parts = weight_parts(&allocator.device.target, info)?;
         let memory = allocator.split(&format!("hold {}", info.name), parts)?;
-        Ok(Self { info: info.clone(), memory, largest: AtomicU32::new(0), allocator: Arc::clone(allocator) })
+        Ok(Self::with_memory(allocator, info, memory))
+    }
+
+    fn with_memory(allocator: &Arc<Allocator>, info: &WeightInfo, memory: Split) -> Self {
+        Self {
+            info: info.clone(),
+            memory,
+            #[cfg(not(target_family = "wasm"))]
+            source: None,
+            largest: AtomicU32::new(0),
+            allocator: Arc::clone(allocator),
+        }
+    }
+
+    /// A window may come to hold any row of its source, so it has the range of them all.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn window(
+        allocator: &Arc<Allocator>,
+        Window { info, source }: &Window,
+        memory: Split,
+    ) -> Result<Self> {
+        const SCANNED_BYTES: usize = 8 << 20;
+        let window = Self { source: Some(Arc::clone(source)), ..Self::with_memory(allocator, info, memory) };
+        if matches!(info.format, Format::F32 | Format::BF16) {
+            let pieces = Vec::from_iter(source.bytes().chunks(SCANNED_BYTES));
+            crate::threads::side_by_side(&pieces, usize::MAX, |piece| {
+                window.largest.fetch_max(largest_magnitude(info.format, piece), Relaxed);
+                Ok(())
+            })?;
+        }
+        Ok(window)
     }
 
     /// Whether F16 has the range for its values: none overflows, and the typical one keeps its digits.
@@ -46,8 +80,7 @@ impl Weight {
             }
             let rows = if info.role == Role::Matrix { &packed } else { rows };
             allocator.device.guard(&format!("receive {}", info.name), || {
-                allocator.device.write(&self.memory.buffers[part].buffer, offset, rows);
-                allocator.staged(rows.len() as u64)
+                allocator.write(&self.memory.buffers[part].buffer, offset, rows)
             })
         })
     }

@@ -4,6 +4,8 @@
 //! [`When`] it meets. Shapes are constants in the shaders, so equal layers share their pipelines.
 
 mod attention;
+#[cfg(not(target_family = "wasm"))]
+mod exchange;
 mod experts;
 mod linear;
 mod matvec;
@@ -210,6 +212,12 @@ pub(crate) struct Schedule {
     pub scratch: std::collections::BTreeMap<Resource, u64>,
     /// The buffer and the span of each band of the graph's output.
     pub output: Vec<(Resource, Span)>,
+    /// What ends each leg but the last.
+    #[cfg(not(target_family = "wasm"))]
+    pub exchanges: Vec<exchange::Exchange>,
+    /// The most bytes in the first band that an exchange sends, in the second, and so on.
+    #[cfg(not(target_family = "wasm"))]
+    pub sent_bytes: Vec<u64>,
 }
 
 /// Refuses a size that no limits would let `target` run.
@@ -229,7 +237,9 @@ impl Schedule {
     pub fn new(target: &Target, plan: &Plan, fits_f16: &dyn Fn(WeightId) -> bool) -> Result<Self> {
         let graph = plan.graph();
         check(target, graph)?;
-        let has_experts = graph.nodes().iter().any(|node| node.op.stack().is_some());
+        // The experts of a router may be on another device.
+        let has_experts =
+            graph.nodes().iter().any(|node| node.op.stack().is_some() || matches!(node.op, Op::Route { .. }));
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
         let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
         // Workspaces pad their rows, but to no more than this.
@@ -240,6 +250,11 @@ impl Schedule {
         lowering.reserve(Resource::Sampled, 4 * plan.limits().outputs as u64);
         for (at, node) in graph.nodes().iter().enumerate() {
             lowering.node = at;
+            #[cfg(not(target_family = "wasm"))]
+            if let Op::Exchange(sent) = &node.op {
+                lowering.exchange(sent, &node.outputs);
+                continue;
+            }
             let first = node.outputs.first().copied().unwrap_or(graph.output());
             lowering.spans(first).into_iter().try_for_each(|span| lowering.lower(node, span))?;
         }

@@ -22,6 +22,7 @@ fn baseline() -> Offer {
         dot: false,
         matrix_side: None,
         packed_tiles: false,
+        has_blocks: false,
     }
 }
 
@@ -45,6 +46,7 @@ fn offers() -> Vec<(Offer, &'static [&'static str])> {
         dot: vendor != APPLE,
         matrix_side,
         packed_tiles: vendor == NVIDIA && matrix_side.is_some(),
+        has_blocks: vendor != APPLE,
     };
     vec![
         (baseline(), &["msl", "hlsl"]),

@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use surefoot_core::{Activation, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, StateInfo};
+use surefoot_core::{
+    Activation, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, Role, StateInfo, WeightInfo,
+};
 use wgpu::naga;
 
 use super::model::{Design, Experts, limits};
@@ -14,6 +16,7 @@ use super::{offers, target};
 use crate::arrays::{elementwise_kernel, product_kernel};
 use crate::kernels::{KERNELS, PARTS, Source};
 use crate::lower::Schedule;
+use crate::streaming::repack_kernel;
 use crate::target::Target;
 
 fn designs() -> Vec<Design> {
@@ -48,6 +51,8 @@ fn designs() -> Vec<Design> {
 fn sources(target: &Target) -> Vec<(&'static str, Source)> {
     let mut shaders =
         vec![elementwise_kernel(Activation::Silu), product_kernel(1, true), product_kernel(2, false)];
+    let matrices = Format::ALL.map(|format| WeightInfo::new("", Role::Matrix, format, [64, 512]));
+    shaders.extend(matrices.iter().map(|info| repack_kernel(target, info).unwrap().0));
     for design in designs() {
         let graph = design.graph().unwrap();
         for fusions in [&Fusion::ALL[..], &[]] {
