@@ -199,6 +199,36 @@ impl Step {
         self.reads_output = true;
     }
 
+    /// Becomes `whole` as the [part](crate::split::Part) that has `graph` takes it. A [`SAMPLED`] token becomes its entry
+    /// in `sampled`, and only a part that `has_output` gets penalties, masks and the wish to read that.
+    #[doc(hidden)]
+    #[cfg(not(target_family = "wasm"))]
+    pub fn take_share(&mut self, whole: &Self, graph: &crate::Graph, sampled: &[u32], has_output: bool) {
+        self.clear();
+        let known = |id: &u32| (*id as usize) < graph.vocabulary();
+        self.tokens.extend(whole.tokens.iter().map(|&token| match token & SAMPLED {
+            0 => token,
+            _ => sampled.get((token & !SAMPLED) as usize).copied().filter(known).unwrap_or(0),
+        }));
+        self.positions.extend(&whole.positions);
+        self.segments.extend(&whole.segments);
+        self.pages.extend(&whole.pages);
+        let slots = |sequence: &Sequence| sequence.slots.filter(|_| !graph.states().is_empty());
+        self.sequences.extend(whole.sequences.iter().map(|it| Sequence { slots: slots(it), ..it.clone() }));
+        if has_output {
+            self.wanted.extend_from_slice(&whole.wanted);
+            self.penalties.extend(&whole.penalties);
+            self.masks.extend(&whole.masks);
+            self.reads_output = whole.reads_output;
+        } else {
+            self.wanted.extend(whole.wanted.iter().map(|it| Wanted {
+                penalties: 0..0,
+                mask: 0..0,
+                ..it.clone()
+            }));
+        }
+    }
+
     /// An id, or a [`SAMPLED`] reference, for each row.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens

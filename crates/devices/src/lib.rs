@@ -26,4 +26,7 @@ pub use probes::isolate::serve_probes;
 pub use probes::{Api, set_probe_command, set_probe_deadline};
 #[cfg(target_family = "wasm")]
 pub use selection::select_in_browser;
-pub use selection::{Opened, PassedOver, Request, TorchDevice, register, select, selected, test_devices};
+pub use selection::{
+    Opened, PassedOver, Request, Room, TorchDevice, register, select, select_measured, select_within,
+    selected, test_devices,
+};

@@ -45,6 +45,8 @@ pub struct Speeds {
     pub experts: Option<ExpertsReached>,
     /// On the CPU, the whole process's resident memory where the system tells. Otherwise the device's buffers.
     pub peak_memory: Option<u64>,
+    /// The share of the chosen experts that a card had in its cache, in the last run of the last kind.
+    pub hit_rate: Option<f64>,
 }
 
 /// How many different experts the routers chose for the tokens of the last run. Each is a mean over the layers.
@@ -86,7 +88,9 @@ impl Bench {
             for run in 0..=self.runs {
                 report(done, total);
                 let seconds;
+                let before = model.placement.expert_cache().unwrap_or_default();
                 (seconds, *last) = self.time(model, &settings, sizes)?;
+                speeds.hit_rate = model.placement.expert_cache().and_then(|now| now.since(before).hit_rate());
                 rates.extend((run > 0).then_some(sizes.iter().product::<usize>() as f64 / seconds));
                 done += 1;
             }

@@ -67,8 +67,12 @@ impl Driver {
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
         let plan = plan.with_profile(profile::is_requested());
         let bindings = Bindings::for_plan(weights, &plan, backend)?;
-        let profile = plan.is_profiled().then(|| Profile::new(backend.describe().id, &plan));
+        let profiled = plan.is_profiled().then(|| plan.clone());
         let program = plan.compile(backend, bindings)?;
+        let profile = profiled.map(|plan| match program.parts() {
+            parts if parts.is_empty() => Profile::new(vec![(backend.describe().id, &plan)]),
+            parts => Profile::new(parts),
+        });
         let (step, output, took) = Default::default();
         Ok(Self { program, step, output, took, in_flight: 0, profile })
     }

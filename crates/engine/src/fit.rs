@@ -6,9 +6,11 @@ use surefoot_core::{DeviceKind, Error, ErrorKind, Footprint, PAGE_TOKENS, Proble
 use surefoot_devices::{DeviceInfo, Inventory, Opened, Status};
 use surefoot_files::Need;
 use surefoot_models::{Checkpoint, Embedding, Task};
+use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::encoder::EncoderSizing;
 use crate::load_options::LoadOptions;
+use crate::placement::Share;
 use crate::sizing::{Layout, Sizer, largest, per_token, slot_bytes};
 
 /// The sizes of a model, and how it would lie on each device.
@@ -28,6 +30,17 @@ pub struct Fit {
     pub model_context: usize,
     /// Best first.
     pub devices: Vec<DeviceFit>,
+    /// What a run with this request would get, on one device or across several, or why it would be refused.
+    pub chosen: Result<Chosen, Problem>,
+}
+
+/// Where a run would put a model.
+#[derive(Clone, Debug)]
+pub struct Chosen {
+    /// Its context.
+    pub context: usize,
+    /// What each device would hold. The first has the head.
+    pub shares: Vec<Share>,
 }
 
 /// A model on one device.
@@ -65,21 +78,31 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
     let location = options.locate(name, Need::Headers)?;
     let quant = options.sizing.quant;
     // The tables of positions grow with the context and are not weights to a user, so it is 1 here.
-    let (graph, model_context, devices) = if Task::of(&location)? == Task::Generate {
+    let (graph, model_context, devices, chosen) = if Task::of(&location)? == Task::Generate {
         let (location, options) = &options.resolve(&location, Need::Headers)?;
         let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
         let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
-        (
-            model.build(1, quant)?.0.with_cache_format(options.sizing.kv_cache),
-            model.spec().longest_context(),
-            devices,
-        )
+        let chosen = choose(options, |opened| {
+            options
+                .place(opened, &model)
+                .map(|it| Chosen { context: it.layout.plan.limits().context, shares: it.shares })
+        });
+        let graph = model.build(1, quant)?.0.with_cache_format(options.sizing.kv_cache);
+        (graph, model.spec().longest_context(), devices, chosen?)
     } else {
         options.lora.require_none()?;
         let model = Embedding::open_headers(&location, options.base_model(&location, Need::Headers)?)?;
         let devices = on_devices(options, &|opened| of_encoder(&model, options, opened))?;
-        (model.build(1, quant)?.0, model.context(), devices)
+        let chosen = choose(options, |opened| {
+            let sizing = EncoderSizing { quant, max_tokens: options.sizing.context, batch_tokens: None };
+            let (opened, (layout, _)) = opened.settle(|opened| sizing.fit(&model, opened))?;
+            Ok(Chosen {
+                context: layout.plan.limits().context,
+                shares: vec![Share::whole(&opened.rooms()[0], &layout)],
+            })
+        });
+        (model.build(1, quant)?.0, model.context(), devices, chosen?)
     };
     Ok(Fit {
         weights: graph.weights().iter().map(|weight| weight.bytes()).fold(0, u64::saturating_add),
@@ -89,7 +112,24 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         has_experts: graph.nodes().iter().any(|node| node.op.stack().is_some()),
         model_context,
         devices,
+        chosen,
     })
+}
+
+/// Opens the request of `options`, and measures what drivers take.
+fn open(options: &LoadOptions) -> Result<Opened> {
+    surefoot_devices::select_measured(&options.request()?, options.checked_threads()?, &options.memory_limits)
+}
+
+/// What `place` gives for the request. The table of devices tells why any was passed over, so that is not logged.
+fn choose(
+    options: &LoadOptions,
+    place: impl FnOnce(Opened) -> Result<Chosen>,
+) -> Result<Result<Chosen, Problem>> {
+    match with_default(NoSubscriber::new(), || place(open(options)?)) {
+        Err(error) if !matches!(error.kind(), ErrorKind::Device | ErrorKind::OutOfMemory) => Err(error),
+        chosen => Ok(chosen.map_err(|error| error.problem().clone())),
+    }
 }
 
 impl Sizes {
@@ -103,7 +143,8 @@ impl Sizes {
 type Sized = Result<(Sizes, Option<Error>)>;
 
 fn of_decoder(model: &Checkpoint, options: &LoadOptions, opened: &Opened) -> Sized {
-    let sizer = Sizer::new(model, &options.sizing, opened);
+    let rooms = opened.rooms();
+    let sizer = Sizer::new(model, &options.sizing, &rooms[0]);
     let (layout, error) = match sizer.fit() {
         Ok(layout) => (layout, None),
         Err(error) => (sizer.choose()?, Some(error)),
@@ -123,15 +164,15 @@ fn of_encoder(model: &Embedding, options: &LoadOptions, opened: &Opened) -> Size
 }
 
 fn on_devices(options: &LoadOptions, on: &(dyn Fn(&Opened) -> Sized + Sync)) -> Result<Vec<DeviceFit>> {
-    if options.device.as_deref().is_some_and(|request| request.trim().eq_ignore_ascii_case("cpu")) {
-        return Ok(vec![on_opened(&options.open_device()?, None, on)?]);
+    let alone = |routes: String| open(&LoadOptions { device: Some(routes), ..options.clone() });
+    if options.request()? != Default::default() {
+        let opened = open(options)?;
+        return match &opened.rooms()[..] {
+            [_] => Ok(vec![on_opened(&opened, on)?]),
+            rooms => rooms.iter().map(|room| on_opened(&alone(room.backend.describe().id)?, on)).collect(),
+        };
     }
     let inventory = Inventory::refresh()?;
-    let free_before = |id: &str| inventory.get(id).ok().and_then(DeviceInfo::free_memory);
-    if options.request()? != Default::default() {
-        let opened = options.open_device()?;
-        return Ok(vec![on_opened(&opened, free_before(&opened.backend().describe().id), on)?]);
-    }
     let on_device = |device: &DeviceInfo| {
         let unusable = |problem: Option<&Problem>| {
             let (id, name) = (device.id().to_owned(), device.name().to_owned());
@@ -141,8 +182,8 @@ fn on_devices(options: &LoadOptions, on: &(dyn Fn(&Opened) -> Sized + Sync)) -> 
             return unusable(device.problem());
         }
         let routes = device.routes().collect::<Vec<_>>().join(",");
-        match (LoadOptions { device: Some(routes), ..options.clone() }).open_device() {
-            Ok(opened) => on_opened(&opened, device.free_memory(), on),
+        match alone(routes) {
+            Ok(opened) => on_opened(&opened, on),
             Err(error) if error.kind() == ErrorKind::Usage => Err(error),
             Err(error) => unusable(Some(error.problem())),
         }
@@ -158,7 +199,7 @@ fn on_devices(options: &LoadOptions, on: &(dyn Fn(&Opened) -> Sized + Sync)) -> 
     })
 }
 
-fn on_opened(opened: &Opened, free_before: Option<u64>, on: &dyn Fn(&Opened) -> Sized) -> Result<DeviceFit> {
+fn on_opened(opened: &Opened, on: &dyn Fn(&Opened) -> Sized) -> Result<DeviceFit> {
     let device = opened.backend().describe();
     let (sizes, error) = match on(opened) {
         Ok((sizes, error)) => (Some(sizes), error),
@@ -167,11 +208,8 @@ fn on_opened(opened: &Opened, free_before: Option<u64>, on: &dyn Fn(&Opened) -> 
         }
         Err(error) => return Err(error),
     };
-    let before = free_before.filter(|_| device.kind == DeviceKind::Discrete);
-    let with_driver = |sizes: Sizes| Sizes {
-        driver: before.zip(sizes.free).and_then(|(before, now)| before.checked_sub(now)),
-        ..sizes
-    };
+    let driver = Some(opened.rooms()[0].driver).filter(|&bytes| bytes > 0);
+    let with_driver = |sizes: Sizes| Sizes { driver, ..sizes };
     Ok(DeviceFit {
         id: device.id,
         name: device.name,

@@ -20,12 +20,15 @@ mod model;
 pub mod names;
 mod perplexity;
 mod placement;
+mod placing;
 mod preflight;
 mod profile;
 #[cfg(not(target_family = "wasm"))]
 pub mod prompt_cache;
 pub mod scheduler;
 mod sizing;
+#[cfg(not(target_family = "wasm"))]
+mod split;
 mod tensor_program;
 #[cfg(test)]
 mod toy;
@@ -34,16 +37,18 @@ mod verify;
 
 pub use bench::{Bench, Speeds};
 pub use encoder::{EmbedOptions, Embeddings, Encoder, EncoderSizing, Ranked, Token, TokenCount};
-pub use fit::{DeviceFit, Fit, Sizes, fit};
+pub use fit::{Chosen, DeviceFit, Fit, Sizes, fit};
 pub use language::Language;
 pub use load::{load, load_onto, unicode};
 pub use load_options::{LoadOptions, Lora, OnProgress, Progress, Text};
 pub use model::Model;
 pub use perplexity::{Perplexity, perplexity};
-pub use placement::Placement;
+pub use placement::{ExpertCacheCounts, Placement, Share};
 pub use preflight::Place;
 pub use profile::is_requested as is_profiled;
 pub use sizing::{CacheSize, Sizing};
+#[cfg(not(target_family = "wasm"))]
+pub use split::Split;
 pub use tensor_program::{Feed, TensorProgram};
 pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_core::{Bytes, Error, ErrorKind, Problem, Result, Spelling, setting};
+use surefoot_core::{Error, ErrorKind, Result, Spelling};
 use surefoot_devices::Opened;
 use surefoot_files::Location;
 use surefoot_models::{Checkpoint, Task};
@@ -14,45 +14,10 @@ use crate::language::Language;
 use crate::load_options::LoadOptions;
 use crate::model::Model;
 use crate::placement::Placement;
-use crate::sizing::{Layout, Sizer, slot_bytes};
+use crate::placing::Placed;
+use crate::profile;
 use crate::tensor_program::TensorProgram;
 use crate::upload::upload_seen;
-
-impl LoadOptions {
-    /// Settles on the first device, from `opened` on, that takes the whole model. No weight moves.
-    pub(crate) fn place(
-        &self,
-        opened: Opened,
-        checkpoint: &Checkpoint,
-    ) -> Result<(Opened, Layout, Option<Problem>)> {
-        let (opened, (layout, warning)) = opened.settle(|opened| {
-            let sizer = Sizer::new(checkpoint, &self.sizing, opened);
-            let (layout, wanted) = (sizer.fit()?, self.sizing.wanted_context(checkpoint.spec())?);
-            let context = layout.plan.limits().context;
-            let warning = sizer.free.filter(|_| context < wanted).map(|free| {
-                Problem::new(
-                    format!("the context is {context} tokens, not {wanted}"),
-                    format!("{} has only {} free", sizer.backend.describe().id, Bytes(free)),
-                    format!("Free some memory or use {} for a longer one.", setting("quant")),
-                )
-            });
-            Ok((layout, warning))
-        })?;
-        Ok((opened, layout, warning))
-    }
-
-    /// The warning for a recurrent model that has no room for a checkpoint.
-    fn lack_of_slots(&self, opened: &Opened, layout: &Layout) -> Option<Problem> {
-        (self.sizing.checkpoints && layout.plan.limits().state_slots == 1).then(|| {
-            let (device, slot) = (opened.backend().describe().id, Bytes(slot_bytes(&layout.graph)));
-            Problem::new(
-                "replies will run one at a time, and each will compute its whole prompt",
-                format!("{device} has room for only one recurrent state of {slot}"),
-                format!("Free some memory, or use {} or a shorter {}.", setting("quant"), setting("context")),
-            )
-        })
-    }
-}
 
 /// Opens the device, finds the model, checks that it fits, and only then downloads and moves its weights.
 pub fn load(name: &str, options: &LoadOptions) -> Result<Arc<Model>> {
@@ -83,11 +48,11 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let (language, mut model) = options.beside_tokenizer(read, |report| {
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
-        let (opened, layout, warning) = options.place(opened, &checkpoint)?;
-        let warnings: Vec<_> = warning.into_iter().chain(options.lack_of_slots(&opened, &layout)).collect();
+        let placed = options.place(opened, &checkpoint)?;
+        let (backend, Placed { opened, layout, shares, warnings }) = (placed.backend(), placed);
+        profile::log_shares(&shares);
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");
-        let backend = Arc::clone(opened.backend());
         #[cfg(not(target_family = "wasm"))]
         let fingerprint = options.prompt_cache.fingerprint(&layout.graph);
         #[cfg(not(target_family = "wasm"))]
@@ -105,7 +70,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         #[cfg(not(target_family = "wasm"))]
         let writer = options.prompt_cache.attach(&engine, &backend.describe().id, &fingerprint)?;
         let warnings = checkpoint.warnings().iter().cloned().chain(warnings).collect();
-        let placement = Placement::new(opened, &layout, warnings);
+        let placement = Placement::new(opened, &layout, shares, warnings);
         Ok(Model {
             #[cfg(not(target_family = "wasm"))]
             writer,

@@ -96,6 +96,8 @@ pub struct LoadOptions {
     pub device: Option<String>,
     /// CPU threads; by default the cores that this process may use.
     pub threads: Option<usize>,
+    /// The most bytes that it may take of some devices, by their ids as they were typed.
+    pub memory_limits: Vec<(String, u64)>,
     /// What decides the memory that it takes.
     pub sizing: Sizing,
     /// Its adapters.
@@ -119,11 +121,15 @@ impl LoadOptions {
 
     /// Opens the first working device of the request.
     pub fn open_device(&self) -> Result<Opened> {
+        surefoot_devices::select_within(&self.request()?, self.checked_threads()?, &self.memory_limits)
+    }
+
+    pub(crate) fn checked_threads(&self) -> Result<Option<usize>> {
         if self.threads == Some(0) {
             let why = "the thread count is 0";
             return Err(Error::new(ErrorKind::Usage, "cannot compute", why, "Give 1 or more."));
         }
-        surefoot_devices::select(&self.request()?, self.threads)
+        Ok(self.threads)
     }
 
     /// Finds or downloads what is needed of a model.

@@ -1,17 +1,73 @@
-//! What every kind of model knows of its place on a device.
+//! What every kind of model knows of its place on one device or several.
 
 use surefoot_core::{Bytes, Footprint, Limits, Problem};
-use surefoot_devices::Opened;
+use surefoot_devices::{Opened, Room};
 
 use crate::sizing::{Layout, slot_bytes};
 
+/// What one device holds of a model.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Share {
+    /// The route.
+    pub id: String,
+    /// The maker's name for the device.
+    pub name: String,
+    /// The kernels that run on it.
+    pub kernels: String,
+    /// The bytes of the weights that it holds for good, so without a cache of experts.
+    pub weights: u64,
+    /// All bytes that the model takes there, with what the driver took if that was measured.
+    pub memory: u64,
+    /// Which parts of the model those are.
+    pub holds: String,
+}
+
+impl Share {
+    pub(crate) fn new(room: &Room, weights: u64, needed: u64, holds: String) -> Self {
+        let surefoot_core::DeviceInfo { id, name, kernels, .. } = room.backend.describe();
+        Self { id, name, kernels, weights, memory: needed.saturating_add(room.driver), holds }
+    }
+
+    pub(crate) fn whole(room: &Room, layout: &Layout) -> Self {
+        Self::new(room, layout.footprint.weights, layout.needed, "the whole model".into())
+    }
+}
+
+/// How often a card had an expert that a token chose, in the steps whose experts did not stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ExpertCacheCounts {
+    /// Those that the card computed.
+    pub hits: u64,
+    /// Those that the CPU computed.
+    pub misses: u64,
+}
+
+impl ExpertCacheCounts {
+    /// Those that have been counted since `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            hits: self.hits.saturating_sub(earlier.hits),
+            misses: self.misses.saturating_sub(earlier.misses),
+        }
+    }
+
+    /// The share of hits, unless nothing has been counted.
+    pub fn hit_rate(self) -> Option<f64> {
+        (self.hits + self.misses > 0).then(|| self.hits as f64 / (self.hits + self.misses) as f64)
+    }
+}
+
 /// Where a model lies, and its sizes there.
 pub struct Placement {
-    /// The device, and those that were passed over.
+    /// The devices, of which the one with the head leads, and those that were passed over.
     pub opened: Opened,
+    /// What each device holds. The first has the head.
+    pub shares: Vec<Share>,
+    #[cfg(not(target_family = "wasm"))]
+    split: Option<std::sync::Arc<crate::split::Split>>,
     /// All that loading warned of.
     pub warnings: Vec<Problem>,
-    /// The memory that it takes on the device.
+    /// The memory that it takes on all its devices.
     pub footprint: Footprint,
     /// What a sequence and a step can hold.
     pub limits: Limits,
@@ -25,17 +81,28 @@ pub struct Placement {
 
 impl Placement {
     /// The devices that were passed over come first among the warnings.
-    pub(crate) fn new(opened: Opened, layout: &Layout, warnings: Vec<Problem>) -> Self {
+    pub(crate) fn new(opened: Opened, layout: &Layout, shares: Vec<Share>, warnings: Vec<Problem>) -> Self {
         let passed_over = opened.passed_over().iter().map(|passed| passed.problem().clone());
         Self {
             warnings: passed_over.chain(warnings).collect(),
             opened,
+            shares,
+            #[cfg(not(target_family = "wasm"))]
+            split: layout.split.clone(),
             footprint: layout.footprint,
             limits: layout.plan.limits().clone(),
             slot_bytes: slot_bytes(&layout.graph),
             vocabulary: layout.graph.vocabulary(),
             width: layout.graph.shape(layout.graph.output()).width,
         }
+    }
+
+    /// The counts so far, if a card has a cache of experts.
+    pub fn expert_cache(&self) -> Option<ExpertCacheCounts> {
+        #[cfg(not(target_family = "wasm"))]
+        return self.split.as_ref()?.expert_cache();
+        #[cfg(target_family = "wasm")]
+        None
     }
 
     /// The bytes of all slots of recurrent state.

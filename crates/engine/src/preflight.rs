@@ -55,7 +55,7 @@ impl LoadOptions {
     pub fn place_headers(&self, opened: Opened, headers: &Location) -> Result<Opened> {
         let checkpoint =
             Checkpoint::open_headers(headers).map_err(|error| other_kind(headers).unwrap_or(error))?;
-        Ok(self.place(opened, &self.lora.adapt(checkpoint)?)?.0)
+        Ok(self.place(opened, &self.lora.adapt(checkpoint)?)?.opened)
     }
 
     fn placing<T>(

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use surefoot_core::{Dispatch, Graph, Node, Op, Plan, Rows, Step};
+use surefoot_core::{Bytes, Dispatch, Graph, Node, Op, Plan, Rows, Step};
 
 use crate::bench::traffic::node_bytes;
+use crate::placement::Share;
 
 const TARGET: &str = "surefoot::profile";
 
@@ -38,9 +39,39 @@ impl Total {
     }
 }
 
+/// One for each device's part of a program, in the order of their nodes.
+pub struct Profile(Vec<PartProfile>);
+
+impl Profile {
+    /// `plans` has the device of each.
+    pub fn new(plans: Vec<(String, &Plan)>) -> Self {
+        let mut nodes = 0;
+        let part = |(device, plan): (String, &Plan)| {
+            let first_node = nodes;
+            nodes += plan.graph().nodes().len();
+            PartProfile::new(device, plan, first_node)
+        };
+        Self(plans.into_iter().map(part).collect())
+    }
+
+    pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {
+        self.0.iter_mut().for_each(|part| part.record(step, dispatches));
+    }
+}
+
+/// Logs where a model lies.
+pub fn log_shares(shares: &[Share]) {
+    for Share { id, holds, weights, memory, .. } in shares.iter().filter(|_| is_requested()) {
+        tracing::info!(target: TARGET, "{id} holds {holds}: {} of weights, {} in all", Bytes(*weights), Bytes(*memory));
+    }
+}
+
 /// Logs its summary when it is dropped.
-pub struct Profile {
+struct PartProfile {
     device: String,
+    /// The number that dispatches give its first node.
+    first_node: usize,
+    is_part: bool,
     /// The plan's, whose nodes the dispatches name.
     graph: Graph,
     steps: u64,
@@ -50,14 +81,16 @@ pub struct Profile {
     wholes: BTreeMap<(&'static str, String), Total>,
 }
 
-impl Profile {
+impl PartProfile {
     /// Logs the ops that were rewritten for the device.
-    pub fn new(device: String, plan: &Plan) -> Self {
+    fn new(device: String, plan: &Plan, first_node: usize) -> Self {
         for op in plan.rewritten() {
             tracing::info!(target: TARGET, "rewritten into simpler ops for {device}: {op}");
         }
         Self {
             device,
+            first_node,
+            is_part: plan.legs() > 1,
             graph: plan.graph().clone(),
             steps: 0,
             totals: BTreeMap::new(),
@@ -65,12 +98,15 @@ impl Profile {
         }
     }
 
-    pub fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {
+    fn record(&mut self, step: &Step, dispatches: &[Dispatch]) {
         self.steps += 1;
         let (tokens, sequences) = (step.tokens().len(), step.sequences().len());
         let phase = if tokens == sequences { "decode" } else { "prefill" };
         for Dispatch { node: index, kernel, seconds } in dispatches {
-            let Some(node) = self.graph.nodes().get(*index) else { continue };
+            let Some(node) = index.checked_sub(self.first_node).and_then(|it| self.graph.nodes().get(it))
+            else {
+                continue;
+            };
             let time = Duration::try_from_secs_f64(*seconds).unwrap_or_default();
             tracing::info!(
                 target: TARGET,
@@ -85,6 +121,10 @@ impl Profile {
             let op = node.op.name().to_owned() + &shapes.collect::<String>();
             let launches = dispatches.iter().filter(|it| it.node == *index).count();
             let mut bytes = node_bytes(&self.graph, node, self.experts_reached(node, step), sequences);
+            // Beside a cache of experts, the CPU reads only those that miss.
+            if matches!(node.op, Op::Experts(_)) && self.is_part {
+                bytes = 0.0;
+            }
             // Which launch moves the bytes is known only when an op has just one.
             if launches > 1 && bytes > 0.0 {
                 let share = std::mem::take(&mut bytes) / launches as f64;
@@ -109,7 +149,7 @@ impl Profile {
     }
 }
 
-impl Drop for Profile {
+impl Drop for PartProfile {
     fn drop(&mut self) {
         for (phase, totals) in &self.totals {
             let whole = totals.values().map(|total| total.time).sum::<Duration>().as_secs_f64();

@@ -4,7 +4,7 @@ use surefoot_core::{
     Backend, Bytes, CacheFormat, DeviceKind, Error, ErrorKind, Footprint, Graph, Limits, Node, Op,
     PAGE_TOKENS, Plan, Result, StateInfo, WeightInfo, setting,
 };
-use surefoot_devices::Opened;
+use surefoot_devices::Room;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
 
 use crate::names;
@@ -144,7 +144,7 @@ impl Sizing {
     }
 }
 
-/// A model laid out for one device. No weight has been read.
+/// A model laid out for one back end. No weight has been read.
 pub struct Layout {
     /// Not fused.
     pub graph: Graph,
@@ -153,6 +153,9 @@ pub struct Layout {
     pub footprint: Footprint,
     /// The footprint, and what else a run takes from the same memory.
     pub needed: u64,
+    /// The back end that it is laid out for, if that is several devices.
+    #[cfg(not(target_family = "wasm"))]
+    pub split: Option<std::sync::Arc<crate::split::Split>>,
 }
 
 impl Layout {
@@ -161,7 +164,15 @@ impl Layout {
         let footprint = backend.footprint(&plan);
         let needed =
             footprint.total().saturating_add(if is_host(backend) { process_bytes(&graph) } else { 0 });
-        Ok(Self { graph, weights, plan, footprint, needed })
+        Ok(Self {
+            graph,
+            weights,
+            plan,
+            footprint,
+            needed,
+            #[cfg(not(target_family = "wasm"))]
+            split: None,
+        })
     }
 
     /// The error for a device that has only `free`. `size` says in words what this layout is for.
@@ -178,18 +189,43 @@ pub struct Sizer<'a> {
     pub backend: &'a dyn Backend,
     /// `None` where the device does not tell, and then anything is taken to fit.
     pub free: Option<u64>,
+    /// What a limit leaves to other programs already.
+    pub unclaimed: u64,
+    /// The most tokens in a step.
+    pub step_tokens: usize,
 }
 
 impl<'a> Sizer<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, sizing: &'a Sizing, opened: &'a Opened) -> Self {
-        let free = opened.memory().map(|memory| memory.free);
-        Self { checkpoint, sizing, backend: opened.backend().as_ref(), free }
+    pub fn new(checkpoint: &'a Checkpoint, sizing: &'a Sizing, room: &'a Room) -> Self {
+        Self { unclaimed: room.unclaimed, ..Self::on(checkpoint, sizing, room.backend.as_ref(), room.free) }
+    }
+
+    pub fn on(
+        checkpoint: &'a Checkpoint,
+        sizing: &'a Sizing,
+        backend: &'a dyn Backend,
+        free: Option<u64>,
+    ) -> Self {
+        Self { checkpoint, sizing, backend, free, unclaimed: 0, step_tokens: backend.step_tokens() }
+    }
+
+    /// How much of what is free must be left, for `bytes` to stay free in all.
+    fn leaving(&self, bytes: u64) -> u64 {
+        bytes.saturating_sub(self.unclaimed)
     }
 
     /// The layout with the context that was asked for, or the default one. Refused if it cannot fit.
     pub fn fit(&self) -> Result<Layout> {
+        self.fit_or(&|| None)
+    }
+
+    /// The same, where a refusal also names the other device that `elsewhere` gives.
+    pub fn fit_or(&self, elsewhere: &dyn Fn() -> Option<String>) -> Result<Layout> {
         let layout = self.choose()?;
-        self.check(&layout)?;
+        match self.free {
+            Some(free) if layout.needed > free => return Err(self.too_small(&layout, free, elsewhere())?),
+            _ => self.backend.check_limits(&layout.plan)?,
+        }
         let (layout, extra) = self.with_extra_state(layout)?;
         if self.sizing.cache != CacheSize::Roomy {
             return Ok(layout);
@@ -221,9 +257,10 @@ impl<'a> Sizer<'a> {
         let (budget, kept) = match self.free {
             None => (usual.needed.saturating_add(UNKNOWN_SPARE), extra),
             Some(_) if !is_sole_model => (ceiling, extra),
-            Some(free) if self.is_card() => {
-                (free.saturating_sub(HEADROOM + CARD_MARGIN).max(ceiling), extra.min(SLOTS_BEFORE_CONTEXT))
-            }
+            Some(free) if self.is_card() => (
+                free.saturating_sub(self.leaving(HEADROOM + CARD_MARGIN)).max(ceiling),
+                extra.min(SLOTS_BEFORE_CONTEXT),
+            ),
             // The host commits a page when it is first used, but a server uses them all in the end.
             Some(_) => (usual.needed + self.spare(&usual).unwrap_or(0) / 2, extra.min(SLOTS_BEFORE_CONTEXT)),
         };
@@ -247,7 +284,7 @@ impl<'a> Sizer<'a> {
     }
 
     fn spare(&self, layout: &Layout) -> Option<u64> {
-        self.free.map(|free| free.saturating_sub(layout.needed + HEADROOM))
+        self.free.map(|free| free.saturating_sub(layout.needed).saturating_sub(self.leaving(HEADROOM)))
     }
 
     /// One part in so many of the spare memory may go to each thing that is merely good to have.
@@ -281,14 +318,6 @@ impl<'a> Sizer<'a> {
         Ok((lay_out(extra)?, extra))
     }
 
-    /// Refuses a layout that needs more than is free, and says what would fit; or one that is past the device's limits.
-    fn check(&self, layout: &Layout) -> Result<()> {
-        match self.free {
-            Some(free) if layout.needed > free => Err(self.too_small(layout, free)?),
-            _ => self.backend.check_limits(&layout.plan),
-        }
-    }
-
     /// As [`Sizer::fit`], but gives the smallest layout that would be accepted if none fits.
     pub fn choose(&self) -> Result<Layout> {
         let wanted = self.sizing.wanted_context(self.checkpoint.spec())?;
@@ -296,7 +325,8 @@ impl<'a> Sizer<'a> {
         self.backend.check(layout.plan.graph())?;
         // Without checkpoints, every turn of a chat with a recurrent model would compute the whole context again.
         let checkpoints = if self.sizing.checkpoints { FEW_CHECKPOINTS as u64 } else { 0 };
-        let set_aside = HEADROOM.saturating_add(checkpoints.saturating_mul(slot_bytes(&layout.graph)));
+        let set_aside =
+            self.leaving(HEADROOM).saturating_add(checkpoints.saturating_mul(slot_bytes(&layout.graph)));
         let budget = self.free.map_or(u64::MAX, |free| free.saturating_sub(set_aside));
         if self.sizing.context.is_some() || self.fits(&layout, budget) {
             return Ok(layout);
@@ -335,7 +365,7 @@ impl<'a> Sizer<'a> {
 
     fn limits(&self, graph: &Graph, context: usize, extra: usize) -> Limits {
         let Sizing { sequences, reserve, cache, scored_rows, .. } = *self.sizing;
-        let tokens = self.backend.step_tokens().min(context * sequences).max(sequences);
+        let tokens = self.step_tokens.min(context * sequences).max(sequences);
         let scored_rows = scored_rows.min(MOST_LOGIT_BYTES / (4 * graph.shape(graph.output()).width));
         // The scheduler admits a sequence only if each of the others has a page to grow into.
         let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
@@ -354,11 +384,11 @@ impl<'a> Sizer<'a> {
         .with_state_slots(if graph.states().is_empty() { 0 } else { slots })
     }
 
-    fn too_small(&self, layout: &Layout, free: u64) -> Result<Error> {
+    fn too_small(&self, layout: &Layout, free: u64, elsewhere: Option<String>) -> Result<Error> {
         let context = layout.plan.limits().context;
         let device = self.backend.describe();
         let mut remedies = vec![];
-        for recipe in SMALLER_RECIPES.iter().filter_map(|name| name.parse::<Recipe>().ok()) {
+        for recipe in smaller_recipes() {
             // A file that cannot be quantized this way simply gets no such advice.
             if let Some(smaller) = self.lay_out(context, Some(recipe)).ok().filter(|it| it.needed <= free) {
                 remedies.push(format!("{} ({})", setting("quant").to(recipe), Bytes(smaller.needed)));
@@ -372,9 +402,23 @@ impl<'a> Sizer<'a> {
         if matches!(self.sizing.cache, CacheSize::Tokens(tokens) if tokens > context) {
             remedies.push(format!("a smaller {}", setting(names::cache_tokens())));
         }
-        remedies.push(last_remedy(device.kind));
+        remedies.push(elsewhere.unwrap_or_else(|| usable_room(layout, free)));
         let fix = format!("Try {}.", remedies.join(", or "));
         Ok(layout.too_large(&device.id, &format!("with a context of {context}"), free, fix))
+    }
+}
+
+pub(crate) fn smaller_recipes() -> impl Iterator<Item = Recipe> {
+    SMALLER_RECIPES.iter().filter_map(|name| name.parse().ok())
+}
+
+/// In words, a model that would fit in `free` bytes if it needed as much beside its weights as `layout` does.
+pub(crate) fn usable_room(layout: &Layout, free: u64) -> String {
+    match free.saturating_sub(layout.needed.saturating_sub(layout.footprint.weights)) {
+        room if room > 0 && room < layout.footprint.weights => {
+            format!("a smaller model (up to {})", Bytes(room))
+        }
+        _ => "a smaller model".into(),
     }
 }
 
@@ -435,7 +479,7 @@ pub(crate) fn last_remedy(kind: DeviceKind) -> String {
 
 /// What a run holds in the host's memory beside the device's buffers: the program itself, pieces of
 /// weights on their way, and the tokenizer. Fitted to SmolLM2, Qwen2 and Llama 3 on Linux.
-fn process_bytes(graph: &Graph) -> u64 {
+pub(crate) fn process_bytes(graph: &Graph) -> u64 {
     (10 << 20) + 220 * graph.vocabulary() as u64
 }
 

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Buffer, Error, ErrorKind, Format, Graph, Limits, Op, Plan, Problem, Result, Role, Sampling,
-    Value,
+    Backend, Buffer, CacheFormat, Error, ErrorKind, Format, Graph, Limits, Op, Plan, Problem, Result, Role,
+    Sampling, Value,
 };
 use surefoot_devices::Opened;
 use surefoot_files::Need;
@@ -21,6 +21,8 @@ use crate::bench::arbitrary_tokens;
 use crate::engine::Engine;
 use crate::load_options::LoadOptions;
 use crate::perplexity::log_sum_exp;
+use crate::placement::Share;
+use crate::placing::Placed;
 use crate::scheduler::{Event, Request, Task};
 use crate::sizing::{Sizer, Sizing};
 use crate::upload::upload;
@@ -38,6 +40,8 @@ const GROSS_ERROR: f64 = 0.1;
 pub struct Verdict {
     /// The device that was compared.
     pub opened: Opened,
+    /// What each of its devices held.
+    pub shares: Vec<Share>,
     /// Tokens in the prompt.
     pub tokens: usize,
     /// The mean KL divergence from the reference when the prompt is fed at once. Infinite if a logit is.
@@ -71,7 +75,7 @@ impl Verdict {
     pub fn problem(&self) -> Option<Problem> {
         let Difference { node, op, phase, .. } = self.difference.as_ref()?;
         Some(Problem::new(
-            format!("{} does not agree with the reference", self.opened.backend().describe().id),
+            format!("{} does not agree with the reference", self.opened.link()),
             format!("the first op that differs in {phase} is number {node}, {op}"),
             "Use another device, and report this with the output of `surefoot doctor`.",
         ))
@@ -93,7 +97,8 @@ pub fn verify(
     let (opened, resolved) = options.resolve_placed(opened, &found, Need::Everything, place)?;
     let (location, options) = &resolved;
     let checkpoint = options.lora.adapt(Checkpoint::open(location)?)?;
-    let (opened, layout, _) = options.place(opened, &checkpoint)?;
+    let placed = options.place(opened, &checkpoint)?;
+    let (backend, Placed { opened, layout, shares, .. }) = (placed.backend(), placed);
     let (graph, limits) = (&layout.graph, layout.plan.limits());
 
     let reference = Reference;
@@ -105,9 +110,9 @@ pub fn verify(
             arbitrary_tokens(0, limits.context, graph.vocabulary())
         }
     };
-    Sizer { checkpoint: &checkpoint, sizing: &sizing, backend: &reference, free }.fit()?;
+    Sizer::on(&checkpoint, &sizing, &reference, free).fit()?;
     let comparison = Comparison {
-        device: Side::new(opened.backend().as_ref(), graph, &layout.weights, options)?,
+        device: Side::new(&*backend, graph, &layout.weights, options)?,
         reference: Side::new(&reference, graph, &layout.weights, options)?,
         graph,
         limits,
@@ -119,6 +124,7 @@ pub fn verify(
     drop(comparison);
     Ok(Verdict {
         opened,
+        shares,
         tokens: prompt.len(),
         prefill_divergence,
         decode_divergence,
@@ -129,15 +135,16 @@ pub fn verify(
 }
 
 /// The mean KL divergence that the coarsest of the model's matrices allows. Experts allow more, since rounding may
-/// settle a router's near tie either way.
+/// settle a router's near tie either way, and so does an 8-bit cache.
 fn bound(graph: &Graph) -> f64 {
     let has_halves = matrix_formats(graph).any(|format| format != Format::F32);
-    match (has_halves, has_experts(graph)) {
+    let of_weights = match (has_halves, has_experts(graph)) {
         _ if has_blocks(graph) => 7e-3,
         (true, true) => 2e-3,
         (false, false) => 1e-4,
         _ => 1e-3,
-    }
+    };
+    of_weights + if graph.caches().iter().any(|cache| cache.format != CacheFormat::F16) { 2e-3 } else { 0.0 }
 }
 
 fn matrix_formats(graph: &Graph) -> impl Iterator<Item = Format> {

@@ -136,6 +136,10 @@ pub struct Graph {
     windows: Vec<Option<usize>>,
     /// Each starts at the node that writes its value.
     pub(crate) sections: Vec<(Value, Section)>,
+    /// The layers that have experts, which a graph that is cut off or cut up may no longer show.
+    pub(crate) routed_layers: Vec<usize>,
+    /// The same for the format of their first gate.
+    pub(crate) expert_format: Option<Format>,
     pub(crate) output: Value,
     vocabulary: usize,
     positions: usize,
@@ -217,6 +221,12 @@ impl Graph {
     /// The adapters that a sequence may name are below this.
     pub fn adapters(&self) -> usize {
         self.adapters
+    }
+
+    /// The format of the model's first experts, even if this graph is a part of it that has none. Rounding anywhere
+    /// before a router can flip its near ties, so back ends compute such a model more precisely.
+    pub fn expert_format(&self) -> Option<Format> {
+        self.expert_format
     }
 
     /// Whether a row sees later rows, so that a sequence must be whole in one step.

@@ -291,6 +291,43 @@ impl Op {
         }
     }
 
+    /// Every weight that it names, if it is not fused.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn weights_mut(&mut self) -> Vec<&mut WeightId> {
+        fn of_norm(Norm { gain, bias, .. }: &mut Norm) -> impl Iterator<Item = &mut WeightId> {
+            [gain].into_iter().chain(bias)
+        }
+        match self {
+            Self::Embed { weight, .. } => vec![weight],
+            Self::Norm { norm, .. } => of_norm(norm).collect(),
+            Self::Linear(Linear { projections, .. }) => projections
+                .iter_mut()
+                .flat_map(|it| [&mut it.weight].into_iter().chain(&mut it.bias))
+                .collect(),
+            Self::Rope { rope, .. } => vec![&mut rope.table],
+            Self::Experts(Experts { stack, .. }) => vec![&mut stack.gate, &mut stack.up, &mut stack.down],
+            Self::DeltaNet(DeltaNet { tables, .. }) => {
+                let own = [&mut tables.convolution, &mut tables.decay_bias, &mut tables.decay_scale];
+                own.into_iter().chain(of_norm(&mut tables.norm)).collect()
+            }
+            // With no `_` arm, a new op does not compile until its weights are listed.
+            Self::Input
+            | Self::Gated { .. }
+            | Self::Attention(_)
+            | Self::FullAttention(_)
+            | Self::Activation { .. }
+            | Self::Add(..)
+            | Self::Multiply(..)
+            | Self::Select(_)
+            | Self::Pool { .. }
+            | Self::Sample(_)
+            | Self::Map(_)
+            | Self::Route { .. }
+            | Self::Mixture(_)
+            | Self::Exchange(_) => vec![],
+        }
+    }
+
     /// The experts that it chooses among.
     pub fn stack(&self) -> Option<ExpertStack> {
         match *self {

@@ -59,18 +59,33 @@ impl Diagnosis {
     /// The route on which `request` has been seen to compute, or why there is none.
     pub fn verdict(&self, request: &Request) -> Result<String> {
         policy::is_cpu_only(self.inventory.machine(), request)?;
-        let links = policy::candidates_by_link(&self.inventory, request);
+        let mut verdict = Err(not_tested());
+        for (at, link) in request.selectors().iter().enumerate() {
+            let is_last = at + 1 == request.selectors().len();
+            let routes =
+                link.parts().iter().map(|it| self.passed(&policy::candidates(&self.inventory, it, is_last)));
+            verdict = verdict.or_else(|_| routes.collect::<Result<Vec<_>>>());
+        }
+        verdict.map(|routes| routes.join("+"))
+    }
+
+    /// The first of `candidates` that passed its test, or why the best one did not.
+    fn passed(&self, candidates: &[Candidate]) -> Result<String> {
         let checks = |id| self.checks.iter().filter(move |check| check.route == id);
-        let mut open = links.iter().flatten().map(|it| &it.route).filter(|route| route.problem().is_none());
+        let mut open = candidates.iter().map(|it| &it.route).filter(|route| route.problem().is_none());
         if let Some(route) = open.find(|route| checks(&*route.id).any(|check| check.problem.is_none())) {
             return Ok(route.id.clone());
         }
-        let refused = links.last().and_then(|link| link.first()).and_then(|Candidate { route, .. }| {
+        let refused = candidates.first().and_then(|Candidate { route, .. }| {
             let problem = route.problem().or_else(|| checks(&*route.id).next()?.problem.as_ref())?;
             Some(refusal(&route.id, problem))
         });
-        Err(refused.unwrap_or_else(|| Error::internal("cannot judge a device", "it was not tested")))
+        Err(refused.unwrap_or_else(not_tested))
     }
+}
+
+fn not_tested() -> Error {
+    Error::internal("cannot judge a device", "it was not tested")
 }
 
 /// Probes every driver and tests every route, or only those that `only` could choose.

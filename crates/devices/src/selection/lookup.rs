@@ -40,6 +40,10 @@ impl Inventory {
         policy::is_cpu_only(self.machine(), &request)?;
         let mut warnings = vec![];
         for selector in request.selectors() {
+            if selector.parts().len() > 1 {
+                let (what, why) = (format!("cannot give PyTorch {selector}"), "it takes one device");
+                return Err(Error::new(ErrorKind::Usage, what, why, "Name one of them."));
+            }
             let devices = policy::ranked(self.devices(), selector);
             if devices.is_empty() {
                 warnings.push(policy::missing(self, selector));

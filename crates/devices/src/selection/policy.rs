@@ -51,6 +51,7 @@ pub(crate) fn drivers(machine: &Machine, selector: &Selector) -> Vec<Driver> {
     let is_set = |names: &[&str]| names.iter().any(|name| machine.variable(name).is_some());
     let is_needed = |driver: Driver| match *selector {
         Selector::Cpu | Selector::Registered(_) => false,
+        Selector::Together(ref parts) => parts.iter().any(|part| drivers(machine, part).contains(&driver)),
         Selector::Route(Api::Rocm | Api::DirectMl, _)
         | Selector::Auto
         | Selector::Gpu
@@ -102,6 +103,7 @@ pub(crate) fn covers(selector: &Selector, device: &DeviceInfo) -> bool {
         }
         Selector::Pci(address) => device.pci.as_ref() == Some(address),
         Selector::Registered(name) => names(name, &device.id),
+        Selector::Together(parts) => parts.iter().any(|part| covers(part, device)),
     }
 }
 
@@ -123,6 +125,12 @@ pub(crate) fn ranked<'a>(devices: &'a [DeviceInfo], selector: &Selector) -> Vec<
 
 /// What one link of a request tries. It is never empty. `is_last` says that no other link follows.
 pub(crate) fn candidates(inventory: &Inventory, selector: &Selector, is_last: bool) -> Vec<Candidate> {
+    if let Selector::Together(parts) = selector {
+        // One part that cannot be opened closes the whole link.
+        let parts: Vec<_> = parts.iter().map(|part| candidates(inventory, part, is_last)).collect();
+        let closed = parts.iter().find(|part| part.iter().all(|it| it.route.problem().is_some()));
+        return closed.cloned().unwrap_or_else(|| parts.concat());
+    }
     let mut devices = ranked(inventory.devices(), selector);
     let (api, id) = match *selector {
         Selector::Route(Api::Rocm, _) => (None, None),

@@ -22,10 +22,13 @@ pub(crate) enum Selector {
     Pci(String),
     /// A registered back end's id, with or without its number.
     Registered(String),
+    /// Two or more of the others, but for `auto`, which a model spans.
+    Together(Vec<Selector>),
 }
 
 /// The devices to try, in order: `auto`, `gpu`, `cpu`, a route such as `cuda` or `vulkan:1`, a UUID,
-/// a PCI address, or several of these with commas between them. The default is `auto`.
+/// a PCI address, or several of these with commas between them. The default is `auto`. Devices that are joined by
+/// `+` hold a model together.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request(Vec<Selector>);
 
@@ -53,6 +56,13 @@ impl Request {
     }
 }
 
+impl Selector {
+    /// The devices that it joins, or itself.
+    pub(crate) fn parts(&self) -> &[Self] {
+        if let Self::Together(parts) = self { parts } else { std::slice::from_ref(self) }
+    }
+}
+
 impl Default for Request {
     fn default() -> Self {
         Self(vec![Selector::Auto])
@@ -68,7 +78,7 @@ impl FromStr for Request {
 }
 
 fn parse(text: &str, source: &str) -> Result<Request> {
-    let selectors = text.split(',').map(str::trim).map(|name| {
+    let single = |name: &str| {
         let (lower, ids) = (name.to_ascii_lowercase(), registry::ids());
         let registered = ids.iter().any(|id| names(&lower, id)).then_some(Selector::Registered(lower));
         selector(name).or(registered).ok_or_else(|| {
@@ -82,12 +92,23 @@ fn parse(text: &str, source: &str) -> Result<Request> {
                 "that is not the name of a device",
                 format!(
                     "Use auto, gpu, cpu, one of {apis} (alone or with a number, as in cuda:1), a UUID, a PCI \
-                     address, or several with commas between them.{hint}"
+                     address, or several with commas or + between them.{hint}"
                 ),
             )
         })
-    });
-    selectors.collect::<Result<_>>().map(Request)
+    };
+    let link = |link: &str| {
+        let mut parts = link.split('+').map(str::trim).map(single).collect::<Result<Vec<_>>>()?;
+        let why = match &parts[..] {
+            [_] => return Ok(parts.remove(0)),
+            _ if parts.contains(&Selector::Auto) => "auto chooses its devices by itself",
+            _ if (1..parts.len()).any(|at| parts[..at].contains(&parts[at])) => "it names a device twice",
+            _ => return Ok(Selector::Together(parts)),
+        };
+        let what = format!("cannot use the devices {:?}{source}", link.trim());
+        Err(Error::new(ErrorKind::Usage, what, why, "Name each device once, as in cuda:0+cuda:1+cpu."))
+    };
+    text.split(',').map(link).collect::<Result<_>>().map(Request)
 }
 
 fn selector(name: &str) -> Option<Selector> {
@@ -102,7 +123,6 @@ fn selector(name: &str) -> Option<Selector> {
     if let Some(api) = Api::OF_GPUS.into_iter().find(|api| api.name() == head) {
         return match number {
             None => Some(Selector::Route(api, None)),
-            Some(number) if number.starts_with('+') => None,
             Some(number) => Some(Selector::Route(api, Some(number.parse().ok()?))),
         };
     }
@@ -120,6 +140,9 @@ impl fmt::Display for Selector {
             Self::Route(api, None) => write!(f, "{api}"),
             Self::Route(api, Some(number)) => write!(f, "{api}:{number}"),
             Self::Uuid(text) | Self::Pci(text) | Self::Registered(text) => f.write_str(text),
+            Self::Together(parts) => {
+                f.write_str(&parts.iter().map(Self::to_string).collect::<Vec<_>>().join("+"))
+            }
         }
     }
 }
@@ -168,16 +191,35 @@ mod tests {
             ("3b:00.0", "0000:3b:00.0"),
             ("GPU-8932f937", "GPU-8932f937"),
             ("rocm:0,directml", "rocm:0,directml"),
+            ("CUDA:0 + vulkan+cpu, cpu", "cuda:0+vulkan+cpu,cpu"),
         ] {
             assert_eq!(typed.parse::<Request>().unwrap().to_string(), read);
         }
     }
 
     #[test]
-    fn an_unknown_name_lists_the_valid_ones() {
-        for typed in
-            ["", "tpu", "cuda:", "cuda:-1", "cuda:+1", "cuda:x", "cuda,,cpu", "cpu:0", "0", "01:20.0"]
+    fn devices_are_joined_once_each_and_by_name() {
+        for (typed, why) in [("cpu+CPU", "twice"), ("cuda:0+cpu+cuda:0", "twice"), ("auto+cpu", "by itself")]
         {
+            assert!(typed.parse::<Request>().unwrap_err().problem().why().contains(why), "{typed}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_name_lists_the_valid_ones() {
+        for typed in [
+            "",
+            "tpu",
+            "cuda:",
+            "cuda:-1",
+            "cuda:+1",
+            "cuda:x",
+            "cuda,,cpu",
+            "cpu:0",
+            "0",
+            "01:20.0",
+            "cuda+",
+        ] {
             let error = typed.parse::<Request>().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Usage, "{typed}");
             assert!(error.problem().fix().contains("auto, gpu, cpu, one of cuda, vulkan"), "{error}");

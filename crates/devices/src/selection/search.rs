@@ -1,16 +1,17 @@
 //! Walks through a request's links, and each link's candidates, until one opens and passes the known-answer test.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use surefoot_core::{Backend, Bytes, Error, ErrorKind, Result, conformance, setting};
+use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Result, conformance, setting};
 
 use super::discovery::Discovery;
+use super::limits::MemoryLimits;
 use super::passed_over::Failures;
 use super::policy::{self, Candidate, refusal};
 use super::request::{Request, Selector};
-use crate::inventory::{Access, DeviceInfo, cache};
+use crate::inventory::{Access, DeviceInfo, cache, unprobed};
 use crate::probes::{Machine, Target, host, isolate, open};
 
 /// The CPU's back end, tested.
@@ -19,7 +20,19 @@ pub(crate) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
     conformance::known_answer(backend.as_ref()).map(|()| backend)
 }
 
+/// An open device.
+#[derive(Clone)]
+pub(super) struct Member {
+    pub backend: Arc<dyn Backend>,
+    pub device: DeviceInfo,
+    /// The bytes that its driver took on being opened; 0 unless they were measured.
+    pub driver: u64,
+}
+
 pub(super) struct Search {
+    pub limits: MemoryLimits,
+    /// Whether to measure what drivers take, which costs two more probes of each card.
+    pub measures: bool,
     pub discovery: Discovery,
     /// The routes that did not open, so that none is tried twice.
     failed: Vec<(Target, Error)>,
@@ -38,6 +51,8 @@ impl Search {
     pub fn new(machine: Machine, request: &Request, threads: Option<usize>) -> Result<Self> {
         let is_cpu_only = policy::is_cpu_only(&machine, request)?;
         Ok(Self {
+            limits: MemoryLimits::default(),
+            measures: false,
             discovery: Discovery::new(machine, is_cpu_only),
             failed: vec![],
             opening_time: Duration::ZERO,
@@ -49,20 +64,47 @@ impl Search {
         })
     }
 
-    /// The next candidate that opens. Those before it have been warned of.
-    pub fn open_next(&mut self) -> Result<(Arc<dyn Backend>, DeviceInfo)> {
-        loop {
-            let Some(candidate) = self.candidates.pop_front() else {
-                self.link = self.later.pop_front().ok_or_else(|| self.failures.give_up())?;
-                self.failures.start_link();
-                self.find_candidates(false);
-                continue;
-            };
+    /// The next candidate that opens, or all of a link that joins several. Those before have been warned of.
+    pub fn open_next(&mut self) -> Result<Vec<Member>> {
+        let mut members = Vec::from_iter(self.open_in_link()?);
+        while members.is_empty() {
+            let link = self.later.pop_front().ok_or_else(|| self.failures.give_up())?;
+            members = self.open_link(link)?;
+        }
+        self.failures.warn();
+        Ok(members)
+    }
+
+    /// A device for each part of `link` with the CPU last, or none at all.
+    fn open_link(&mut self, link: Selector) -> Result<Vec<Member>> {
+        let mut members = Vec::<Member>::new();
+        for part in link.parts() {
+            self.link = part.clone();
+            self.failures.start_link();
+            self.find_candidates(false);
+            // In `cuda+cuda:0`, or `gpu+cuda:1`, one part must not take what the other has.
+            let is_taken =
+                |it: &Candidate| members.iter().any(|member| member.backend.describe().id == it.route.id);
+            self.candidates.retain(|candidate| !is_taken(candidate));
+            if self.candidates.is_empty() {
+                let (what, why) =
+                    (format!("cannot use {link}"), format!("{part} is a device that it has named already"));
+                return Err(Error::new(ErrorKind::Usage, what, why, "Name each device once."));
+            }
+            let Some(member) = self.open_in_link()? else { return Ok(vec![]) };
+            members.push(member);
+        }
+        if members.len() > 1 {
+            members.sort_by_key(|member| member.device.kind == Some(DeviceKind::Cpu));
+            (self.link, self.candidates) = (link, VecDeque::new());
+        }
+        Ok(members)
+    }
+
+    fn open_in_link(&mut self) -> Result<Option<Member>> {
+        while let Some(candidate) = self.candidates.pop_front() {
             match self.open(&candidate) {
-                Ok(backend) => {
-                    self.failures.warn();
-                    return Ok((backend, candidate.device));
-                }
+                Ok(member) => return Ok(Some(member)),
                 Err(error) if error.kind() == ErrorKind::Usage => return Err(error),
                 // The cache spoke of a healthier machine, and a new look may explain what has happened.
                 Err(error) if error.kind() == ErrorKind::Device && self.may_be_stale(&candidate) => {
@@ -72,15 +114,50 @@ impl Search {
                 Err(error) => self.pass_over(&candidate.device, candidate.route.id, error),
             }
         }
+        Ok(None)
     }
 
-    fn open(&mut self, Candidate { device, route }: &Candidate) -> Result<Arc<dyn Backend>> {
-        match &route.access {
+    /// Opens each card that the link in hand has yet to try, but for `first`. One that fails is passed over.
+    pub fn open_other_cards(&mut self, first: &DeviceInfo) -> Vec<Member> {
+        let mut members = Vec::<Member>::new();
+        for candidate in self.candidates.clone() {
+            let Candidate { device, route } = &candidate;
+            let is_new = device.id != first.id && members.iter().all(|member| member.device.id != device.id);
+            if is_new && device.kind == Some(DeviceKind::Discrete) {
+                match self.open(&candidate) {
+                    Ok(member) => members.push(member),
+                    Err(error) => self.failures.push(route.id.clone(), error),
+                }
+            }
+        }
+        members
+    }
+
+    pub fn open_host(&self) -> Result<Member> {
+        Ok(Member { backend: open_cpu(self.threads)?, device: unprobed::bare_processor(), driver: 0 })
+    }
+
+    fn open(&mut self, Candidate { device, route }: &Candidate) -> Result<Member> {
+        /// A route is open once in a process, so later selections find its driver's memory taken already.
+        static TAKEN: Mutex<BTreeMap<String, u64>> = Mutex::new(BTreeMap::new());
+        let is_measured =
+            self.measures && route.target().is_some() && device.kind == Some(DeviceKind::Discrete);
+        let free =
+            |it: &Self| is_measured.then(|| it.discovery.memory_now(device)).flatten().map(|now| now.0);
+        let before = free(self);
+        let backend = match &route.access {
             Access::Cpu => open_cpu(self.threads),
             Access::Gpu(target) => self.open_gpu(target).map_err(|error| self.with_memory(error, device)),
             Access::Registered(it) => conformance::known_answer(it.as_ref()).map(|()| Arc::clone(it)),
             Access::Closed(problem) => Err(refusal(&route.id, problem)),
-        }
+        }?;
+        let driver = before.zip(free(self)).map_or(0, |(before, now)| {
+            let mut taken = TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
+            let most = taken.entry(route.id.clone()).or_default();
+            *most = before.saturating_sub(now).max(*most);
+            *most
+        });
+        Ok(Member { backend, device: device.clone(), driver })
     }
 
     fn open_gpu(&mut self, target: &Target) -> Result<Arc<dyn Backend>> {

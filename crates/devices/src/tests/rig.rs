@@ -273,7 +273,7 @@ impl Rig {
     }
 
     pub fn select(&self, request: &str) -> Result<Opened> {
-        select_on(self.machine.clone(), &request.parse().unwrap(), Some(1))
+        select_on(self.machine.clone(), &request.parse().unwrap(), Some(1), (&[], false))
     }
 
     /// The id of what `request` opens, followed by those that were passed over.

@@ -8,7 +8,7 @@ use surefoot_models::{Embedding, Files, Task};
 use super::batcher::Batcher;
 use super::{Encoder, EncoderSizing};
 use crate::load_options::LoadOptions;
-use crate::placement::Placement;
+use crate::placement::{Placement, Share};
 use crate::sizing::is_host;
 use crate::upload::upload;
 
@@ -52,6 +52,7 @@ impl Encoder {
         let model = Embedding::open_on(files, base)?;
         model.require(task)?;
         let (opened, (layout, warning)) = opened.settle(|opened| sizing.fit(&model, opened))?;
+        let shares = vec![Share::whole(&opened.rooms()[0], &layout)];
         let warnings: Vec<_> = model.warnings().iter().cloned().chain(warning).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
@@ -69,7 +70,7 @@ impl Encoder {
             pooling: model.pooling(),
             conventions: model.conventions().clone(),
             segments: layout.graph.segments(),
-            placement: Placement::new(opened, &layout, warnings),
+            placement: Placement::new(opened, &layout, shares, warnings),
         })
     }
 }

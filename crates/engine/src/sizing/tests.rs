@@ -51,7 +51,7 @@ fn fit_on(
     let checkpoint = Checkpoint::open(&Location::Folder(format!("tests/models/fixtures/{name}").into()))?;
     let mut spec = checkpoint.spec().clone();
     spec.context = model_context;
-    Sizer { checkpoint: &checkpoint.with_spec(spec)?, sizing, backend, free }.fit()
+    Sizer::on(&checkpoint.with_spec(spec)?, sizing, backend, free).fit()
 }
 
 fn needed(context: usize, quant: Option<&str>) -> u64 {

@@ -13,8 +13,7 @@ fn findings(model: &str, device: &dyn Backend, change: impl Fn(&Graph, [&mut Vec
     let location = Location::Folder(format!("tests/models/fixtures/{model}").into());
     let (checkpoint, options) = (Checkpoint::open(&location).unwrap(), LoadOptions::default());
     let sizing = Sizing { context: Some(TOKENS), scored_rows: TOKENS, ..Sizing::default() };
-    let layout =
-        Sizer { checkpoint: &checkpoint, sizing: &sizing, backend: &Reference, free: None }.fit().unwrap();
+    let layout = Sizer::on(&checkpoint, &sizing, &Reference, None).fit().unwrap();
     let (graph, limits) = (&layout.graph, layout.plan.limits());
     let side = |backend| Side::new(backend, graph, &layout.weights, &options).unwrap();
     let (mut device, mut reference) = (side(device), side(&Reference));

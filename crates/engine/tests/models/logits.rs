@@ -86,7 +86,7 @@ impl Model {
     }
 
     /// The logits after each token of the prompt, fed `chunk` tokens at a time.
-    fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
+    pub fn run(&self, backend: &dyn Backend, chunk: usize) -> Result<Vec<f32>> {
         let pages = TOKENS.len().div_ceil(PAGE_TOKENS);
         let tables = vec![(0..pages as u32).rev().collect::<Vec<_>>(); self.0.windows().len()];
         let limits = Limits::new(chunk, 1, chunk, TOKENS.len(), vec![pages; tables.len()]);
@@ -130,18 +130,23 @@ impl Model {
         );
     }
 
-    /// Asserts the same, and that every test device does too: by prefill, in a few rows at a time,
-    /// and token by token.
-    #[track_caller]
-    pub fn assert_gives_everywhere(&self, label: &str, expected: &[f32]) {
-        self.assert_gives(label, expected);
+    /// The mean KL divergence that a device must stay under.
+    pub fn bound(&self) -> f64 {
         let has_experts = self.0.nodes().iter().any(|node| matches!(node.op, Op::Experts(_)));
         let [exact, half] = if has_experts { BOUNDS_WITH_EXPERTS } else { [F32_BOUND, HALF_BOUND] };
-        let bound = match self.0.weights().iter().map(|weight| weight.format).max() {
+        match self.0.weights().iter().map(|weight| weight.format).max() {
             Some(Format::F32) => exact,
             Some(Format::F16 | Format::BF16) => half,
             _ => BLOCK_BOUND,
-        };
+        }
+    }
+
+    /// Asserts that the reference gives `expected`, and that every test device does too: by prefill, in a few rows at
+    /// a time, and token by token.
+    #[track_caller]
+    pub fn assert_gives_everywhere(&self, label: &str, expected: &[f32]) {
+        self.assert_gives(label, expected);
+        let bound = self.bound();
         for device in DEVICES.iter() {
             for (way, chunk) in [("prefill", TOKENS.len()), ("13 tokens a step", 13), ("token by token", 1)] {
                 let label = format!("{label}, {}, {way}", device.describe().id);

@@ -18,6 +18,7 @@ mod logits;
 mod properties;
 mod scales;
 mod soundness;
+mod split;
 
 /// Whether this case was not run because the CPU and OpenCL take no matrices that stream from the host.
 fn is_excused(undeclared: &str) -> bool {

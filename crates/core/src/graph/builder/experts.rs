@@ -1,7 +1,7 @@
 //! Adds routing and experts.
 
 use super::{GraphBuilder, require};
-use crate::{ExpertStack, Experts, Op, Result, Role, Routing, Shape, Value};
+use crate::{ExpertStack, Experts, Op, Result, Role, Routing, Section, Shape, Value};
 
 impl GraphBuilder {
     /// See [`Routing`].
@@ -50,6 +50,10 @@ impl GraphBuilder {
         let fits = shared
             .is_none_or(|values| values.map(|it| self.shape(it)) == [shape, Shape { width: 1, ..shape }]);
         require(fits, "the shared expert", || "its result or its score has the wrong shape".to_owned())?;
+        if let Some(&(_, Section::FeedForward(layer))) = self.sections.last() {
+            self.routed_layers.push(layer);
+        }
+        self.expert_format.get_or_insert(self.weights[stack.gate.0].format);
         Ok(self.push(Op::Experts(Experts { input, choices, stack, shared }), shape))
     }
 }
