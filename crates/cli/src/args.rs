@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use surefoot::tools::Recipe;
+use surefoot::tools::{Recipe, size};
 use surefoot::{Options, given};
 
 /// Where to compute.
 #[derive(clap::Args, Clone, Debug)]
 pub struct DeviceArgs {
-    /// auto, gpu, cpu, cuda:1, vulkan:0, a UUID, a PCI address, or a chain such as cuda,cpu [default: auto]
+    /// auto, gpu, cpu, cuda:1, vulkan:0, a UUID, a PCI address, a split such as cuda:0+cpu, or a chain such as cuda,cpu [default: auto]
     #[arg(long, env = "SUREFOOT_DEVICE", value_name = "D")]
     pub device: Option<String>,
 
@@ -21,6 +21,10 @@ pub struct DeviceArgs {
 /// How a model uses memory.
 #[derive(clap::Args, Clone, Debug)]
 pub struct MemoryArgs {
+    /// Use at most this much of a device's memory, such as cuda:0=12GB; may be given for several devices
+    #[arg(long, value_name = "ID=SIZE", value_parser = memory_limit)]
+    pub memory_limit: Vec<(String, u64)>,
+
     /// The format of the cache's keys and values; q8_0 takes about half the memory [default: f16]
     #[arg(long, value_name = "FORMAT", value_parser = ["f16", "q8_0"], ignore_case = true)]
     pub kv_cache: Option<String>,
@@ -87,34 +91,8 @@ impl SamplingArgs {
     }
 }
 
-/// Reads a number of bytes with its unit, such as `20GB` or `1.5GiB`. Only 0 needs none.
-pub fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let (prefix, base) = match unit.strip_suffix("ib") {
-        Some(prefix) => (prefix, 1024_f64),
-        None => (unit.strip_suffix('b').unwrap_or(&unit), 1000.0),
-    };
-    let power = ["", "k", "m", "g", "t"].into_iter().zip(0..).find(|&(name, _)| name == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some((_, power))) if number == 0.0 || number > 0.0 && !unit.is_empty() => {
-            Ok((number * base.powi(power)) as u64)
-        }
-        _ => Err("give a size with its unit, such as 500MB, 20GB or 8GiB".into()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_size_needs_a_unit() {
-        let sizes =
-            [("0", 0), ("7B", 7), ("150MB", 150_000_000), ("1.5 GiB", 3 << 29), ("20g", 20_000_000_000)];
-        for (text, bytes) in sizes {
-            assert_eq!(super::size(text), Ok(bytes), "{text}");
-        }
-        for text in ["", "20", "GB", "-1GB", "1XB", "1e3MB", "inf", "1,5GB"] {
-            assert!(super::size(text).is_err(), "{text}");
-        }
-    }
+/// Reads `ID=SIZE`.
+fn memory_limit(text: &str) -> Result<(String, u64), String> {
+    let (id, bytes) = text.split_once('=').ok_or("give a device and a size, such as cuda:0=12GB")?;
+    Ok((id.into(), size(bytes.trim())?))
 }

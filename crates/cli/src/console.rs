@@ -6,7 +6,8 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
 use indicatif::MultiProgress;
-use surefoot::{Device, Error, ErrorKind, Result};
+use surefoot::devices::device_line;
+use surefoot::{Device, Error, ErrorKind, Result, Share};
 
 /// The progress bars on standard error.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
@@ -93,6 +94,12 @@ pub fn note(text: impl Display) {
 pub fn announce(device: &Device, more: &str) {
     device.note().into_iter().for_each(note);
     note(format!("device: {device}{more}"));
+}
+
+/// The same for a model that may be split, of which `device` has the head.
+pub fn announce_model(device: &Device, shares: &[Share], more: &str) {
+    device.note().into_iter().for_each(note);
+    note(device_line(shares, more));
 }
 
 /// Wipes every progress bar from the screen.

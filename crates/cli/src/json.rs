@@ -1,8 +1,8 @@
 //! The `--json` document, and the objects that several commands put in theirs.
 
 use serde_json::Value;
-pub use surefoot::devices::json::{inventory, merged, problem, provenance, timings};
-use surefoot::{Device, Result};
+pub use surefoot::devices::json::{inventory, merged, placement, problem, provenance, timings};
+use surefoot::{Device, Result, Share};
 
 use crate::console;
 
@@ -11,9 +11,9 @@ pub fn print(document: &Value) -> Result<()> {
     console::println(inert(&document.to_string()))
 }
 
-/// Prints `document` with the device that made it, and those that were passed over.
-pub fn print_from(device: &Device, document: Value) -> Result<()> {
-    print(&merged(document, provenance(device)))
+/// Prints `document` with the devices that made it, and those that were passed over.
+pub fn print_from(device: &Device, shares: &[Share], document: Value) -> Result<()> {
+    print(&merged(document, provenance(device, shares)))
 }
 
 /// The same JSON with DEL and the C1 controls escaped. JSON lets them stand, but a terminal acts on them.

@@ -17,7 +17,8 @@ impl DeviceArgs {
 impl MemoryArgs {
     /// `builder` with these arguments.
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
-        given!(builder, kv_cache: &self.kv_cache)
+        let builder = given!(builder, kv_cache: &self.kv_cache);
+        self.memory_limit.iter().fold(builder, |builder, (id, bytes)| builder.memory_limit(id, *bytes))
     }
 }
 
@@ -38,7 +39,7 @@ impl ModelArgs {
 /// Loads a model that generates, and says where it runs.
 pub fn load(builder: ModelBuilder) -> Result<Model> {
     let model = builder.load()?;
-    console::announce(model.device(), &format!(", {}", model.sizes()));
+    console::announce_model(model.device(), model.placement(), &format!(", {}", model.sizes()));
     Ok(model)
 }
 

@@ -16,6 +16,8 @@ use crate::sizing::{Layout, Sizer, largest, per_token, slot_bytes};
 /// The sizes of a model, and how it would lie on each device.
 #[derive(Clone, Debug)]
 pub struct Fit {
+    /// What the model is made for.
+    pub task: Task,
     /// Bytes of weights, in the format that they would be held in.
     pub weights: u64,
     /// Bytes of cache for each token, over all layers. Layers with a window stop growing at it.
@@ -76,9 +78,9 @@ pub struct Sizes {
 /// Sizes a model for the device of `options`, or for every device if it names none.
 pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
     let location = options.locate(name, Need::Headers)?;
-    let quant = options.sizing.quant;
+    let (task, quant) = (Task::of(&location)?, options.sizing.quant);
     // The tables of positions grow with the context and are not weights to a user, so it is 1 here.
-    let (graph, model_context, devices, chosen) = if Task::of(&location)? == Task::Generate {
+    let (graph, model_context, devices, chosen) = if task == Task::Generate {
         let (location, options) = &options.resolve(&location, Need::Headers)?;
         let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
@@ -105,6 +107,7 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         (model.build(1, quant)?.0, model.context(), devices, chosen?)
     };
     Ok(Fit {
+        task,
         weights: graph.weights().iter().map(|weight| weight.bytes()).fold(0, u64::saturating_add),
         kv_per_token: graph.caches().iter().map(|cache| cache.page_bytes() / PAGE_TOKENS as u64).sum(),
         state_per_sequence: slot_bytes(&graph),

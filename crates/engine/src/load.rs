@@ -50,6 +50,8 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let checkpoint = options.lora.adapt(checkpoint)?;
         let placed = options.place(opened, &checkpoint)?;
         let (backend, Placed { opened, layout, shares, warnings }) = (placed.backend(), placed);
+        #[cfg(not(target_family = "wasm"))]
+        options.confine_host_cache(&opened, &shares)?;
         profile::log_shares(&shares);
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         done("the model is sized");

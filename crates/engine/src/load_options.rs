@@ -208,6 +208,15 @@ impl LoadOptions {
         Ok((tokenizer.into_inner().unwrap_or_else(read)?, result))
     }
 
+    /// Keeps the host's prompt cache within what a limit on the CPU leaves, once `shares` are on `opened`.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn confine_host_cache(&self, opened: &Opened, shares: &[crate::Share]) -> Result<()> {
+        let is_limited = self.memory_limits.iter().any(|(id, _)| id.trim().eq_ignore_ascii_case("cpu"));
+        let Some(cache) = self.prompt_cache.host.as_ref().filter(|_| is_limited) else { return Ok(()) };
+        let taken = shares.iter().find(|share| share.id == "cpu").map_or(0, |share| share.memory);
+        opened.host_memory().map_or(Ok(()), |memory| cache.confine(memory.free.saturating_sub(taken)))
+    }
+
     /// How many threads move weights.
     pub fn upload_threads(&self) -> usize {
         self.threads.unwrap_or_else(surefoot_devices::default_threads)

@@ -1,12 +1,13 @@
 //! What every kind of model knows of its place on one device or several.
 
-use surefoot_core::{Bytes, Footprint, Limits, Problem};
+use surefoot_core::{Bytes, CacheFormat, Footprint, Limits, Problem};
 use surefoot_devices::{Opened, Room};
 
 use crate::sizing::{Layout, slot_bytes};
 
 /// What one device holds of a model.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Share {
     /// The route.
     pub id: String,
@@ -23,7 +24,8 @@ pub struct Share {
 }
 
 impl Share {
-    pub(crate) fn new(room: &Room, weights: u64, needed: u64, holds: String) -> Self {
+    #[doc(hidden)]
+    pub fn new(room: &Room, weights: u64, needed: u64, holds: String) -> Self {
         let surefoot_core::DeviceInfo { id, name, kernels, .. } = room.backend.describe();
         Self { id, name, kernels, weights, memory: needed.saturating_add(room.driver), holds }
     }
@@ -35,6 +37,7 @@ impl Share {
 
 /// How often a card had an expert that a token chose, in the steps whose experts did not stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ExpertCacheCounts {
     /// Those that the card computed.
     pub hits: u64,
@@ -73,6 +76,8 @@ pub struct Placement {
     pub limits: Limits,
     /// The bytes in each of the limits' slots of recurrent state. The footprint counts them as cache.
     pub slot_bytes: u64,
+    /// How its keys and values are stored.
+    pub kv_cache: CacheFormat,
     /// Token ids are below this.
     pub vocabulary: usize,
     /// Values in a row of the output.
@@ -92,6 +97,7 @@ impl Placement {
             footprint: layout.footprint,
             limits: layout.plan.limits().clone(),
             slot_bytes: slot_bytes(&layout.graph),
+            kv_cache: layout.graph.caches().first().map_or(CacheFormat::F16, |cache| cache.format),
             vocabulary: layout.graph.vocabulary(),
             width: layout.graph.shape(layout.graph.output()).width,
         }
@@ -113,11 +119,15 @@ impl Placement {
     /// Its sizes, as a front announces them: `weights 2.7 GB, context 32768 (cache 1.1 GB, state 5 × 53 MB)`.
     pub fn sizes(&self) -> String {
         let pages = self.footprint.cache.saturating_sub(self.state_bytes());
+        let cache = match self.kv_cache {
+            CacheFormat::F16 => format!("cache {}", Bytes(pages)),
+            format => format!("cache {} in {format}", Bytes(pages)),
+        };
         let parts = match self.limits.state_slots {
             0 if pages == 0 => String::new(),
-            0 => format!(" (cache {})", Bytes(pages)),
-            1 => format!(" (cache {}, state {})", Bytes(pages), Bytes(self.slot_bytes)),
-            slots => format!(" (cache {}, state {slots} × {})", Bytes(pages), Bytes(self.slot_bytes)),
+            0 => format!(" ({cache})"),
+            1 => format!(" ({cache}, state {})", Bytes(self.slot_bytes)),
+            slots => format!(" ({cache}, state {slots} × {})", Bytes(self.slot_bytes)),
         };
         format!("weights {}, context {}{parts}", Bytes(self.footprint.weights), self.limits.context)
     }

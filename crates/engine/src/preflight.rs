@@ -55,7 +55,10 @@ impl LoadOptions {
     pub fn place_headers(&self, opened: Opened, headers: &Location) -> Result<Opened> {
         let checkpoint =
             Checkpoint::open_headers(headers).map_err(|error| other_kind(headers).unwrap_or(error))?;
-        Ok(self.place(opened, &self.lora.adapt(checkpoint)?)?.opened)
+        let placed = self.place(opened, &self.lora.adapt(checkpoint)?)?;
+        #[cfg(not(target_family = "wasm"))]
+        self.confine_host_cache(&placed.opened, &placed.shares)?;
+        Ok(placed.opened)
     }
 
     fn placing<T>(

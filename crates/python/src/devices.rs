@@ -57,6 +57,13 @@ pub fn torch_device(py: Python<'_>, request: &str) -> PyResult<(String, String)>
     })
 }
 
+/// The id, the weights, the memory and what it holds.
+pub type Share<'a> = (&'a str, u64, u64, &'a str);
+
+pub fn shares(shares: &[surefoot::Share]) -> Vec<Share<'_>> {
+    shares.iter().map(|it| (it.id.as_str(), it.weights, it.memory, it.holds.as_str())).collect()
+}
+
 #[pyclass(frozen, eq, module = "surefoot._native")]
 #[derive(PartialEq)]
 pub struct Device(pub surefoot::Device);

@@ -8,7 +8,7 @@ use pyo3::types::PyByteArray;
 use surefoot::{EmbedOptions, TokenCount, given};
 
 use crate::calls::interruptible;
-use crate::devices::Device;
+use crate::devices::{Device, Share, shares};
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -47,6 +47,10 @@ impl Embedder {
         Device(self.0.device().clone())
     }
 
+    fn placement(&self) -> Vec<Share<'_>> {
+        shares(self.0.placement())
+    }
+
     /// The vectors as F32, their length, and how many texts were cut.
     fn embed<'py>(
         &self,
@@ -76,6 +80,10 @@ type Ranked = (usize, f32, f32);
 impl Reranker {
     fn device(&self) -> Device {
         Device(self.0.device().clone())
+    }
+
+    fn placement(&self) -> Vec<Share<'_>> {
+        shares(self.0.placement())
     }
 
     /// The best first, and how many texts were cut.

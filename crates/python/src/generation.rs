@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use surefoot::{Error, ErrorKind, Event, Message, Options, Prompt, Result, Tool, ToolChoice, Value, given};
 
 use crate::calls::{call, interruptible};
-use crate::devices::Device;
+use crate::devices::{Device, Share, shares};
 use crate::tensor::Tensor;
 
 #[derive(FromPyObject)]
@@ -205,6 +205,15 @@ pub struct Generator(pub surefoot::Model);
 impl Generator {
     fn device(&self) -> Device {
         Device(self.0.device().clone())
+    }
+
+    fn placement(&self) -> Vec<Share<'_>> {
+        shares(self.0.placement())
+    }
+
+    /// The hits and the misses.
+    fn expert_cache(&self) -> Option<(u64, u64)> {
+        self.0.expert_cache().map(|counts| (counts.hits, counts.misses))
     }
 
     fn generate(&self, py: Python<'_>, prompts: Vec<Given>, keywords: Keywords) -> PyResult<Vec<Reply>> {

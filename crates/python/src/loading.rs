@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use surefoot::{AnyModel, Error, ErrorKind, Result, Task, given};
+use surefoot::{AnyModel, Error, ErrorKind, ModelBuilder, Result, Task, given, tools};
 
 use crate::calls::{exception, interruptible};
 use crate::encoders::{Embedder, Reranker};
@@ -16,6 +16,7 @@ use crate::generation::Generator;
 pub struct Keywords {
     task: Option<String>,
     device: Option<String>,
+    memory_limit: Vec<(String, Size)>,
     threads: Option<usize>,
     quant: Option<String>,
     context: Option<usize>,
@@ -32,6 +33,27 @@ pub struct Keywords {
     batch_tokens: Option<usize>,
 }
 
+#[derive(FromPyObject)]
+pub enum Size {
+    Bytes(u64),
+    Text(String),
+}
+
+/// Gives each of `limits` to `builder`.
+pub fn limited<B>(builder: B, limits: &[(String, Size)], limit: fn(B, String, u64) -> B) -> Result<B> {
+    limits.iter().try_fold(builder, |builder, (id, size)| {
+        let bytes = match size {
+            Size::Bytes(bytes) => *bytes,
+            Size::Text(text) => tools::size(text.trim()).map_err(|_| {
+                let (what, why) =
+                    (format!("cannot use memory_limit for {id:?}"), format!("{text:?} is not a size"));
+                Error::new(ErrorKind::Usage, what, why, r#"Give bytes, or text with a unit, such as "12GB"."#)
+            })?,
+        };
+        Ok(limit(builder, id.clone(), bytes))
+    })
+}
+
 fn task(name: &str) -> Result<Task> {
     [Task::Generate, Task::Embed, Task::Rerank].into_iter().find(|task| task.name() == name).ok_or_else(
         || {
@@ -46,7 +68,8 @@ pub fn load(py: Python<'_>, name: &str, it: Keywords) -> PyResult<Py<PyAny>> {
     let cancel = Arc::default();
     let load = || {
         let task = it.task.as_deref().map(task).transpose()?;
-        given!(AnyModel::builder(name).cancel_flag(Arc::clone(&cancel)), task: task, device: it.device,
+        let builder = limited(AnyModel::builder(name), &it.memory_limit, ModelBuilder::memory_limit)?;
+        given!(builder.cancel_flag(Arc::clone(&cancel)), task: task, device: it.device,
             threads: it.threads, quant: it.quant, context: it.context, batch_size: it.batch, cache_tokens: it.cache,
             chat_template: it.chat_template, lora: it.lora, adapters: it.adapters, max_tokens: it.max_length,
             batch_tokens: it.batch_tokens, host_cache: it.host_cache, prompt_cache: it.prompt_cache,

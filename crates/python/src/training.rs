@@ -8,11 +8,13 @@ use surefoot::{Finetune, given};
 
 use crate::calls::{exception, interruptible};
 use crate::devices::Device;
+use crate::loading::{Size, limited};
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Keywords {
     device: Option<String>,
+    memory_limit: Vec<(String, Size)>,
     threads: Option<usize>,
     quant: Option<String>,
     context: Option<usize>,
@@ -57,7 +59,9 @@ pub fn finetune(
             }
         }
     });
-    let job = given!(Finetune::new(model, data, output).cancel_flag(Arc::clone(&cancel)), device: it.device,
+    let job = limited(Finetune::new(model, data, output), &it.memory_limit, Finetune::memory_limit);
+    let job = job.map_err(|error| exception(py, &error))?;
+    let job = given!(job.cancel_flag(Arc::clone(&cancel)), device: it.device,
         threads: it.threads, quant: it.quant, context: it.context, chat_template: it.chat_template, lora: it.lora,
         validation: it.validation, rank: it.rank, alpha: it.alpha, learning_rate: it.learning_rate,
         weight_decay: it.weight_decay, clip: it.clip, warmup: it.warmup, steps: it.steps, epochs: it.epochs,

@@ -154,3 +154,28 @@ def test_an_adapter_is_trained_stopped_resumed_and_loaded(tiny, tmp_path):
         for lora in (None, tmp_path)
     ]
     assert texts[0] != texts[1]
+
+
+def test_placement_limits_and_the_cache_format_are_those_of_the_command(tiny, tmp_path):
+    flags = ["--context", "4096", "--kv-cache", "q8_0", "--device", "cpu"]
+    expected = json.loads(command("fit", tiny, "--json", *flags).stdout)["placement"][0]
+    narrow, wide = (
+        surefoot.load(tiny, "cpu", context=4096, kv_cache=form, memory_limit={"cpu": limit})
+        for form, limit in [("q8_0", "4GB"), ("f16", 4 * 10**9)]
+    )
+    (share,) = narrow.placement
+    assert (share.id, share.weights, share.holds) == ("cpu", expected["weights"], expected["holds"])
+    assert share.memory < wide.placement[0].memory and narrow.expert_cache() is None
+    for limit, error in [
+        ({"cpu": "1MB"}, surefoot.OutOfMemoryError),
+        ({"cpu": "12"}, surefoot.UsageError),
+        ({"cpu": -1}, surefoot.UsageError),
+        ({"tpu:0": "1GB"}, surefoot.UsageError),
+        ("cpu=1GB", TypeError),
+    ]:
+        with pytest.raises(error):
+            surefoot.load(tiny, "cpu", memory_limit=limit)
+        with pytest.raises(error):
+            surefoot.finetune(tiny, LIBRARY / "adapters/texts.jsonl", tmp_path, "cpu", memory_limit=limit)
+    with pytest.raises(surefoot.UsageError, match="kv_cache="):
+        surefoot.load(ENCODERS / "bert_mean", "cpu", kv_cache="q8_0")

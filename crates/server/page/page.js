@@ -63,12 +63,15 @@ function showDevice() {
     byId("device").textContent = model ? "This model loads with the first message." : "";
     return;
   }
-  const { device, memory, context } = model;
+  const { device, placement, memory, context } = model;
+  const isSplit = placement.length > 1;
   const facts = [
-    `${device.id} (${device.name}, ${device.kernels})`,
+    isSplit
+      ? placement.map(({ id, memory }) => `${id} ${size(memory)}`).join(" + ")
+      : `${device.id} (${device.name}, ${device.kernels})`,
     `weights ${size(memory.weights)}`,
     `cache ${size(memory.cache)}`,
-    memory.total && `${size(memory.free)} of ${size(memory.total)} free`,
+    !isSplit && memory.total && `${size(memory.free)} of ${size(memory.total)} free`,
     `context ${context}`,
   ];
   byId("device").textContent = facts.filter(Boolean).join(" · ");
@@ -119,13 +122,14 @@ function request(question) {
 /** Fills `reply` as the server writes it. */
 async function stream(question, reply, signal) {
   const response = await call("v1/chat/completions", { method: "POST", body: request(question), signal });
-  for await (const { choices, timings, device, usage } of events(response)) {
+  for await (const { choices, timings, placement, usage } of events(response)) {
     const { delta, finish_reason: reason } = choices[0] ?? {};
     reply.thinking += delta?.reasoning_content ?? "";
     reply.content += delta?.content ?? "";
     if (reason) {
       const rate = timings.decode && `${timings.decode.toFixed(1)} tokens a second`;
-      reply.facts.push(rate, device.id, reason === "length" && "cut short: the context is full");
+      const devices = placement.map(({ id }) => id).join("+");
+      reply.facts.push(rate, devices, reason === "length" && "cut short: the context is full");
     }
     if (usage) reply.facts.unshift(`${usage.completion_tokens} tokens`);
   }

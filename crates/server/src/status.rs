@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
-use surefoot::serving;
+use surefoot::{AnyModel, serving};
 
 use crate::app::App;
 use crate::error::Result;
@@ -37,8 +37,15 @@ fn samples(app: &App) -> Samples {
         samples.add("model_loaded", &[label], u8::from(loaded.is_some()));
         samples.add_totals(label, &offer.totals);
         let Some(model) = loaded.filter(|_| offer.adapter.is_none()) else { continue };
-        let device = ("device", model.device().id());
-        samples.add("model_memory_bytes", &[label, device], model.footprint().total());
+        for share in model.placement() {
+            samples.add("model_memory_bytes", &[label, ("device", &share.id)], share.memory);
+        }
+        if let AnyModel::Generator(model) = &model
+            && let Some(counts) = model.expert_cache()
+        {
+            samples.add("expert_cache_hits_total", &[label], counts.hits);
+            samples.add("expert_cache_misses_total", &[label], counts.misses);
+        }
         let Some(activity) = serving::activity(&model) else { continue };
         samples.add("evictions_total", &[label], activity.evictions);
         samples.add("damaged_files_total", &[label], activity.stored.damaged_files);

@@ -11,7 +11,7 @@ use surefoot_models::{Files, Task};
 use crate::builder::ModelBuilder;
 use crate::encoders::{Embedder, Reranker};
 use crate::model::Model;
-use crate::{Device, PassedOver, Problem, Result};
+use crate::{Device, PassedOver, Problem, Result, Share};
 
 /// A model of any kind, for a program that learns only from the model's files what it is made for.
 #[derive(Clone, Debug)]
@@ -45,13 +45,18 @@ impl AnyModel {
         }
     }
 
-    /// The device that computes all of it.
+    /// The device that computes it, or that has its head if it is split.
     pub fn device(&self) -> &Device {
         match self {
             Self::Generator(model) => model.device(),
             Self::Embedder(model) => model.device(),
             Self::Reranker(model) => model.device(),
         }
+    }
+
+    /// What each of its devices holds, starting with [`device`](Self::device).
+    pub fn placement(&self) -> &[Share] {
+        &self.placed().shares
     }
 
     /// The devices that would have been preferred, each with the reason that it is not used.
@@ -61,31 +66,31 @@ impl AnyModel {
 
     /// All that loading warned of, the devices that were passed over included.
     pub fn warnings(&self) -> &[Problem] {
-        &self.placement().warnings
+        &self.placed().warnings
     }
 
     /// The most tokens of a prompt and its reply together, or of one input to embed or to rank.
     pub fn context(&self) -> usize {
-        self.placement().limits.context
+        self.placed().limits.context
     }
 
-    /// The memory that it takes on its device.
+    /// The memory that it takes on its devices.
     #[doc(hidden)]
     pub fn footprint(&self) -> Footprint {
-        self.placement().footprint
+        self.placed().footprint
     }
 
     /// Its sizes in words.
     #[doc(hidden)]
     pub fn sizes(&self) -> String {
-        self.placement().sizes()
+        self.placed().sizes()
     }
 
     pub(crate) fn opened(&self) -> &Opened {
-        &self.placement().opened
+        &self.placed().opened
     }
 
-    fn placement(&self) -> &Placement {
+    fn placed(&self) -> &Placement {
         match self {
             Self::Generator(model) => &model.inner.placement,
             Self::Embedder(model) => &model.inner.placement,

@@ -70,12 +70,20 @@ impl<M> ModelBuilder<M> {
     }
 
     /// Where to run: `auto`, `gpu`, `cpu`, a route such as `cuda:1` or `vulkan:0`, a UUID, a PCI
-    /// address, or a chain such as `cuda,cpu`.
+    /// address, or a chain such as `cuda,cpu`. A model that generates can also span devices, as with `cuda:0+cpu`,
+    /// and `auto` splits one that is too large for the best device.
     ///
     /// Only `auto` and chains ever pass a device over, and [`Model::passed_over`](crate::Model::passed_over) then says why. The
     /// default is the current device, or else `SUREFOOT_DEVICE`, or else `auto`.
     pub fn device(mut self, request: impl Into<String>) -> Self {
         self.options.device = Some(request.into());
+        self
+    }
+
+    /// Uses at most so many bytes of the device `id`, such as `cuda:0` or `cpu`. That includes its driver, and the
+    /// models that this process has there already. Call it once for each device that is to have a limit.
+    pub fn memory_limit(mut self, id: impl Into<String>, bytes: u64) -> Self {
+        self.options.memory_limits.push((id.into(), bytes));
         self
     }
 

@@ -25,7 +25,9 @@ pub use surefoot_devices::{
     Api, DeviceInfo, Inventory, Status, TorchDevice, default_api, set_probe_command, set_probe_deadline,
 };
 
-use crate::Result;
+use surefoot_core::Bytes;
+
+use crate::{Result, Share};
 
 /// Whether a GPU is ready through CUDA.
 pub fn cuda_available() -> bool {
@@ -53,24 +55,47 @@ pub fn set_current(request: &str) -> Result<DeviceInfo> {
     Ok(device)
 }
 
+/// The device line of every front, which ends in `more`. For a split, a line for each device follows it.
+#[doc(hidden)]
+pub fn device_line(shares: &[Share], more: &str) -> String {
+    let named = |share: &Share| format!("{} ({}, {})", share.id, share.name, share.kernels);
+    if let [whole] = shares {
+        return format!("device: {}{more}", named(whole));
+    }
+    let ids = Vec::from_iter(shares.iter().map(|share| share.id.as_str())).join("+");
+    let line =
+        |share: &Share| format!("\n  {} takes {} for {}", named(share), Bytes(share.memory), share.holds);
+    format!("device: {ids}{more}{}", shares.iter().map(line).collect::<String>())
+}
+
 /// The objects by which every front tells of devices, and of where and how fast a result was computed.
 #[doc(hidden)]
 pub mod json {
     use serde_json::{Map, Value, json};
     pub use surefoot_devices::{inventory_json as inventory, problem_json as problem};
 
-    use crate::{Device, Reply};
+    use crate::{Device, Reply, Share};
 
     /// A `device` object.
     pub fn device(device: &Device) -> Value {
         json!({ "id": device.id(), "name": device.name(), "kind": device.kind().name(), "kernels": device.kernels() })
     }
 
-    /// The fields `device` and `passed_over`.
-    pub fn provenance(used: &Device) -> Map<String, Value> {
+    /// A `placement` list.
+    pub fn placement(shares: &[Share]) -> Value {
+        let share = |it: &Share| json!({ "id": it.id, "weights": it.weights, "memory": it.memory, "holds": it.holds });
+        shares.iter().map(share).collect()
+    }
+
+    /// The fields `device`, `placement` and `passed_over`.
+    pub fn provenance(used: &Device, shares: &[Share]) -> Map<String, Value> {
         let passed_over = used.passed_over().iter();
         let passed_over = passed_over.map(|it| json!({ "id": it.id(), "problem": problem(it.problem()) }));
-        Map::from_iter([("device".into(), device(used)), ("passed_over".into(), passed_over.collect())])
+        Map::from_iter([
+            ("device".into(), device(used)),
+            ("placement".into(), placement(shares)),
+            ("passed_over".into(), passed_over.collect()),
+        ])
     }
 
     /// The fields of a `timings` object.

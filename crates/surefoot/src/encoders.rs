@@ -9,7 +9,7 @@ use surefoot_files::Need;
 use surefoot_models::{Files, Task};
 
 use crate::builder::EncoderBuilder;
-use crate::{Device, PassedOver, Problem, Prompt, Result};
+use crate::{Device, PassedOver, Problem, Prompt, Result, Share};
 
 impl<M> EncoderBuilder<M> {
     fn load_for(mut self, task: Task) -> Result<Encoder> {
@@ -81,6 +81,11 @@ macro_rules! encoder {
             /// The device that computes all of it.
             pub fn device(&self) -> &Device {
                 &self.device
+            }
+
+            /// What it takes on that device, which is the only entry.
+            pub fn placement(&self) -> &[Share] {
+                &self.inner.placement.shares
             }
 
             /// The devices that would have been preferred, each with the reason that it is not used.

@@ -43,7 +43,7 @@ impl Finetune {
     }
 
     setters! {
-        /// As [`ModelBuilder::device`](crate::ModelBuilder::device).
+        /// As [`ModelBuilder::device`](crate::ModelBuilder::device), but always one device.
         device(request: impl Into<String>) => load.device = Some(request.into());
         /// How many CPU threads to use.
         threads(count: usize) => load.threads = Some(count);
@@ -91,6 +91,12 @@ impl Finetune {
         /// Soon after `flag` is set, a checkpoint is saved and the run fails as
         /// [`Cancelled`](crate::ErrorKind::Cancelled).
         cancel_flag(flag: Arc<AtomicBool>) => load.cancel = Some(flag);
+    }
+
+    /// As [`ModelBuilder::memory_limit`](crate::ModelBuilder::memory_limit).
+    pub fn memory_limit(mut self, id: impl Into<String>, bytes: u64) -> Self {
+        self.0.load.memory_limits.push((id.into(), bytes));
+        self
     }
 
     /// Checks the settings, the device and all the data, and then trains.

@@ -9,7 +9,7 @@
 //! # Ok::<(), surefoot::Error>(())
 //! ```
 //!
-//! A [`Model`] is loaded onto one device and stays there. Every [`Error`] says what failed, why and
+//! A [`Model`] is loaded onto one device, or split across several, and stays there. Every [`Error`] says what failed, why and
 //! what to do. The library never prints and installs no signal handler: warnings go to `tracing` (or
 //! to `log`, if no subscriber is set) and are also values, in [`Model::warnings`].
 //!
@@ -48,6 +48,8 @@ mod model;
 #[doc(hidden)]
 pub mod serving;
 #[cfg(all(feature = "grammar", feature = "hub", feature = "training", not(target_family = "wasm")))]
+mod size;
+#[cfg(all(feature = "grammar", feature = "hub", feature = "training", not(target_family = "wasm")))]
 #[doc(hidden)]
 pub mod tools;
 mod transformer;
@@ -74,7 +76,9 @@ pub use surefoot_engine::generation::{ChatAbilities, Message, Tool, ToolChoice};
 pub use surefoot_engine::generation::{
     Event, FinishReason, Logprob, Options, Prompt, Reply, Stream, ToolCall,
 };
-pub use surefoot_engine::{EmbedOptions, Embeddings, Progress, Ranked, Token, TokenCount};
+pub use surefoot_engine::{
+    EmbedOptions, Embeddings, ExpertCacheCounts, Progress, Ranked, Share, Token, TokenCount,
+};
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]
 pub use surefoot_tensor::save_safetensors;

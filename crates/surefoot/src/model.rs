@@ -8,10 +8,11 @@ use surefoot_tensor::forward;
 
 use crate::builder::ModelBuilder;
 use crate::{
-    Device, Logprob, Options, PassedOver, Problem, Prompt, Refusal, Reply, Result, Stream, Task, Tensor,
+    Device, ExpertCacheCounts, Logprob, Options, PassedOver, Problem, Prompt, Refusal, Reply, Result, Share,
+    Stream, Task, Tensor,
 };
 
-/// A language model on a device.
+/// A language model on a device, or split across several.
 ///
 /// Any number of threads may use it at once, and their replies are computed together. Clones share
 /// the model. Its memory is freed when the last clone and the last [`Stream`] are dropped.
@@ -45,9 +46,20 @@ impl Model {
         ModelBuilder::new(name.as_ref())
     }
 
-    /// The device that computes all of it.
+    /// The device that computes it. Of a model that is split, the one that has its head and draws its tokens.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// What each of its devices holds, starting with [`device`](Self::device).
+    pub fn placement(&self) -> &[Share] {
+        &self.inner.placement.shares
+    }
+
+    /// How often a chosen expert was on the card since the model was loaded. `None` unless its experts lie in the
+    /// host's memory, with a cache of them on a card.
+    pub fn expert_cache(&self) -> Option<ExpertCacheCounts> {
+        self.inner.placement.expert_cache()
     }
 
     /// The devices that would have been preferred, each with the reason that it is not used.
@@ -65,12 +77,12 @@ impl Model {
         self.inner.context()
     }
 
-    /// The bytes that its weights take on the device.
+    /// The bytes that its weights take on its devices.
     pub fn weight_bytes(&self) -> u64 {
         self.inner.placement.footprint.weights
     }
 
-    /// The bytes that its cache takes on the device, with any recurrent state.
+    /// The bytes that its cache takes on its devices, with any recurrent state.
     pub fn cache_bytes(&self) -> u64 {
         self.inner.placement.footprint.cache
     }

@@ -97,9 +97,11 @@ pub fn device_request(builder: &ModelBuilder<AnyModel>) -> Result<Request> {
     builder.options.request()
 }
 
-/// Opens the first of those that works. The builder's other settings are checked on the way.
-pub fn open_device(builder: &ModelBuilder<AnyModel>) -> Result<Device> {
-    Ok(Device::of(&builder.load_options()?.open_device()?))
+/// Opens the first of those that works, and gives its id, or `A+B` for a split. The builder's other settings are checked
+/// on the way.
+pub fn open_device(builder: &ModelBuilder<AnyModel>) -> Result<(Device, String)> {
+    let opened = builder.load_options()?.open_device()?;
+    Ok((Device::of(&opened), opened.link()))
 }
 
 /// What the scheduler of a model that generates is doing.
@@ -117,7 +119,7 @@ pub fn failure(model: &AnyModel) -> Option<Error> {
     }
 }
 
-/// The memory of the model's device, as it is now.
+/// The memory of the device with the model's head, as it is now and within any limit.
 pub fn memory(model: &AnyModel) -> Option<Memory> {
     model.opened().memory()
 }

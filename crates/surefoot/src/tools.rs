@@ -4,7 +4,7 @@ use std::path::Path;
 
 pub use surefoot_core::Bytes;
 pub use surefoot_devices::{Check, Diagnosis, DriverState, Rates, default_threads, diagnose, selected};
-pub use surefoot_engine::{Bench, DeviceFit, Verdict};
+pub use surefoot_engine::{Bench, Chosen, DeviceFit, Verdict};
 use surefoot_engine::{Fit, Perplexity, Speeds, unicode};
 pub use surefoot_files::draft::{Draft, abandon_all as abandon_drafts};
 pub use surefoot_files::text_file::{decode as decode_text, read as read_text};
@@ -19,6 +19,7 @@ use surefoot_text::Tokenizer;
 
 use crate::builder::no_effect;
 use crate::devices::Request;
+pub use crate::size::size;
 use crate::{Device, Model, ModelBuilder, Result, Task};
 
 /// What llama-perplexity uses unless it is told otherwise.
@@ -27,19 +28,17 @@ const DEFAULT_CHUNK: usize = 512;
 /// The route that `request` opens, and the speed of its memory and its matrix products.
 pub fn measure(request: &Request, threads: Option<usize>) -> Result<(String, Rates)> {
     let opened = surefoot_devices::select(request, threads)?;
+    opened.require_single("measuring a device")?;
     Ok((opened.backend().describe().id, surefoot_devices::measure(&opened)?))
 }
 
 /// What the model of `builder` needs, from its headers alone, on the device that is named or else on each.
 pub fn fit(builder: ModelBuilder) -> Result<Fit> {
-    let (name, options) = (unicode(&builder.name)?, builder.load_options()?);
-    if builder.kv_cache.is_some() {
-        match Task::of(&options.locate(name, Need::Headers)?)? {
-            Task::Generate => {}
-            task => return Err(no_effect("kv_cache", task)),
-        }
+    let fit = surefoot_engine::fit(unicode(&builder.name)?, &builder.load_options()?)?;
+    if builder.kv_cache.is_some() && fit.task != Task::Generate {
+        return Err(no_effect("kv_cache", fit.task));
     }
-    surefoot_engine::fit(name, &options)
+    Ok(fit)
 }
 
 /// Compares the device of `builder` with the reference on so many tokens. `report` is told how many are done,

@@ -44,14 +44,15 @@ impl Device {
     }
 
     /// Opens `auto`, `gpu`, `cpu`, a route such as `cuda:1`, or any other request of
-    /// `ModelBuilder::device`.
+    /// `ModelBuilder::device` but a split.
     pub fn open(request: &str) -> Result<Self> {
         if cfg!(target_family = "wasm") && request != "cpu" {
             let (what, fix) = (format!("cannot open {request:?}"), "Use Device::open_async.");
             return Err(Error::new(ErrorKind::Usage, what, "a browser cannot block", fix));
         }
         let options = LoadOptions { device: Some(request.to_owned()), ..LoadOptions::default() };
-        options.open_device().map(|opened| Self::of(&opened))
+        let opened = options.open_device()?;
+        opened.require_single("tensors").map(|()| Self::of(&opened))
     }
 
     /// As [`open`](Self::open), without blocking the caller. It works with any executor.

@@ -1,5 +1,7 @@
 //! What a run reports, as it goes and at its end.
 
+use surefoot_engine::Share;
+
 use crate::folder::History;
 use crate::{Device, Problem};
 
@@ -22,6 +24,7 @@ pub struct TrainingStep {
 pub struct Finetuned {
     pub(crate) history: History,
     pub(crate) device: Device,
+    pub(crate) share: Share,
     pub(crate) rows: usize,
     pub(crate) skipped_rows: usize,
     pub(crate) tokens_per_second: Option<f64>,
@@ -42,6 +45,11 @@ impl Finetuned {
     /// Where it ran.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// What it took there at its peak, which is the only entry.
+    pub fn placement(&self) -> &[Share] {
+        std::slice::from_ref(&self.share)
     }
 
     /// The rows of the data that were used.

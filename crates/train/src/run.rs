@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::json;
-use surefoot_core::{Spelling, setting};
+use surefoot_core::{Spelling, WeightInfo, setting};
 use surefoot_devices::Opened;
-use surefoot_engine::{Language, LoadOptions, Lora};
+use surefoot_engine::{Language, LoadOptions, Lora, Share};
 use surefoot_files::{Location, Need};
 use surefoot_models::{Adapter, Adapters, Checkpoint, MOST_RANK, Recipe};
 use surefoot_tensor::split_mix;
@@ -165,6 +165,7 @@ pub fn run(job: &Job) -> Result<Finetuned> {
     let folder = Folder::new(&job.output, settings.resumes, settings.overwrites)?;
     let mut saved = if settings.resumes { folder.checkpoint()? } else { None };
     let opened = job.load.open_device()?;
+    opened.require_single("fine-tuning")?;
     let name = surefoot_engine::unicode(&job.model)?;
     let place = |load: &LoadOptions, opened, headers: &Location| {
         Job { load: load.clone(), ..job.clone() }.place_headers(opened, headers, quant)
@@ -235,6 +236,8 @@ pub fn run(job: &Job) -> Result<Finetuned> {
         None
     });
     let device = Device::of(&opened);
+    let weight_bytes = schedule.graph.weights().iter().map(WeightInfo::bytes).sum();
+    let room = opened.rooms().swap_remove(0);
     let frozen = Frozen::upload(
         (&device, rules),
         (&schedule.graph, &weights),
@@ -279,7 +282,13 @@ pub fn run(job: &Job) -> Result<Finetuned> {
     folder.finish(adapter.with_values(&state[0].to_vec()?).files(checkpoint.spec())?)?;
     let passed_over = opened.passed_over().iter().map(|passed| passed.problem());
     let warnings = passed_over.chain(checkpoint.warnings()).cloned().chain(warnings).collect();
-    Ok(Finetuned { history, device, rows, skipped_rows: data.skipped, tokens_per_second, warnings })
+    let share = Share::new(
+        &room,
+        weight_bytes,
+        device.peak_bytes().unwrap_or(weight_bytes),
+        "the whole model".into(),
+    );
+    Ok(Finetuned { history, device, share, rows, skipped_rows: data.skipped, tokens_per_second, warnings })
 }
 
 struct Trainer<'a> {

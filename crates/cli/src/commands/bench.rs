@@ -80,11 +80,12 @@ impl Bench {
                 "decode": decode_rate,
                 "decode_gb_per_s": gb_per_s,
                 "experts": experts,
+                "hit_rate": speeds.hit_rate,
                 "peak_memory": peak,
                 "prefill_runs": speeds.prefill,
                 "decode_runs": speeds.decode,
             });
-            return json::print_from(model.device(), document);
+            return json::print_from(model.device(), model.placement(), document);
         }
         let at_depth = if depth > 0 { format!(" at depth {depth}") } else { String::new() };
         if let Some(rate) = prefill_rate {
@@ -105,6 +106,12 @@ impl Bench {
             let parts = parts.iter().filter_map(|(count, part)| Some(format!("{:.1} in {part}", (*count)?)));
             let parts = parts.collect::<Vec<_>>().join(", ");
             console::println(format!("experts {:10.0} a layer   (reached: {parts})", reached.count))?;
+        }
+        if let Some(rate) = speeds.hit_rate {
+            console::println(format!(
+                "hits    {:10.1} %         (chosen experts that the card had)",
+                100.0 * rate
+            ))?;
         }
         peak.map_or(Ok(()), |peak| console::println(format!("memory  {:>10} at its peak", Bytes(peak))))
     }

@@ -102,7 +102,7 @@ impl Embed {
         match &self.output {
             Some(path) if self.json.json => {
                 (document["embeddings"], document["output"]) = (().into(), path.to_string_lossy().into());
-                json::print_from(model.device(), document)
+                json::print_from(model.device(), model.placement(), document)
             }
             Some(path) => {
                 let (rows, path) = (table.rows(), path.display());
@@ -111,7 +111,7 @@ impl Embed {
             }
             // The vectors have opened the document.
             None if self.json.json => {
-                let document = json::merged(document, json::provenance(model.device()));
+                let document = json::merged(document, json::provenance(model.device(), model.placement()));
                 console::println(json::inert(&document.to_string()[1..]))
             }
             None => Ok(()),

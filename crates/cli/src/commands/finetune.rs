@@ -106,12 +106,13 @@ fn show(bar: &Bar, TrainingStep { done, total, loss, tokens_per_second, .. }: Tr
 
 impl Finetune {
     fn job(&self) -> surefoot::Finetune {
-        let ModelArgs { model, quant, lora, device, .. } = &self.model;
+        let ModelArgs { model, quant, lora, device, memory } = &self.model;
         let job = surefoot::Finetune::new(model, &self.data, &self.output).on_progress(progress::loading());
         let job = given!(job, device: &device.device, threads: device.threads.map(usize::from), lora: lora,
             quant: quant.map(Recipe::name), context: self.context, chat_template: &self.chat_template,
             validation: &self.validation, rank: self.rank, alpha: self.alpha, learning_rate: self.learning_rate,
             steps: self.steps, epochs: self.epochs, batch_size: self.batch, warmup: self.warmup, clip: self.clip);
+        let job = memory.memory_limit.iter().fold(job, |job, (id, bytes)| job.memory_limit(id, *bytes));
         job.weight_decay(self.weight_decay).seed(self.seed).resume(self.resume).overwrite(self.overwrite)
     }
 
@@ -133,7 +134,7 @@ impl Finetune {
         }
         let done = outcome?;
         if self.json.json {
-            json::print_from(done.device(), self.document(&done))
+            json::print_from(done.device(), done.placement(), self.document(&done))
         } else {
             self.summary(&done)
         }

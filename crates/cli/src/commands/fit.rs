@@ -1,8 +1,8 @@
 //! `surefoot fit`.
 
 use serde_json::{Value, json};
-use surefoot::Result;
-use surefoot::tools::{self, Bytes, DeviceFit};
+use surefoot::tools::{self, Bytes, Chosen, DeviceFit};
+use surefoot::{Result, Share};
 
 use super::serve;
 use crate::args::{JsonArg, ModelArgs};
@@ -35,6 +35,7 @@ impl Fit {
             builder = builder.batch_size(serve::BATCH).roomy_cache().checkpoints(true).sole_model(true);
         }
         let fit = tools::fit(builder)?;
+        let (chosen, refusal) = (fit.chosen.as_ref().ok(), fit.chosen.as_ref().err());
         if self.json.json {
             return json::print(&json!({
                 "weights": fit.weights,
@@ -42,6 +43,10 @@ impl Fit {
                 "state_per_sequence": fit.state_per_sequence,
                 "read_per_token": fit.read_per_token,
                 "model_context": fit.model_context,
+                "fits": chosen.is_some(),
+                "context": chosen.map(|it| it.context),
+                "placement": json::placement(chosen.map_or(&[], |it| &it.shares)),
+                "problem": refusal.map(json::problem),
                 "devices": fit.devices.iter().map(describe).collect::<Vec<_>>(),
             }));
         }
@@ -54,8 +59,25 @@ impl Fit {
         let titles = ["DEVICE", "NAME", "FITS", ">CONTEXT", ">NEEDS", ">DRIVER", ">FREE", ">LONGEST CONTEXT"];
         let table = columns::lines(&titles, fit.devices.iter().map(row));
         let problems = fit.devices.iter().filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));
-        console::println(columns::sections(&[vec![head], table, columns::problems(problems)]))
+        let is_listed = |problem| fit.devices.iter().any(|it| it.problem.as_ref() == Some(problem));
+        let together =
+            refusal.filter(|problem| !is_listed(*problem)).map(|problem| ("together", Style::Red, problem));
+        let (problems, split) =
+            (columns::problems(problems.chain(together)), chosen.map(split).unwrap_or_default());
+        console::println(columns::sections(&[vec![head], table, problems, split]))
     }
+}
+
+/// What each device would hold. Nothing for a model that would be whole.
+fn split(Chosen { context, shares, .. }: &Chosen) -> Vec<String> {
+    if shares.len() < 2 {
+        return vec![];
+    }
+    let row = |Share { id, weights, memory, holds, .. }: &Share| {
+        vec![Some(id).into(), Some(Bytes(*weights)).into(), Some(Bytes(*memory)).into(), Some(holds).into()]
+    };
+    let table = columns::lines(&["DEVICE", ">WEIGHTS", ">NEEDS", "HOLDS"], shares.iter().map(row));
+    [format!("It fits when it is split, with a context of {context}:")].into_iter().chain(table).collect()
 }
 
 fn row(DeviceFit { id, name, sizes, problem }: &DeviceFit) -> Vec<Cell> {

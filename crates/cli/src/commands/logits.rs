@@ -50,6 +50,6 @@ impl Logits {
         }
         let document =
             json!({ "output": self.output.to_string_lossy(), "shape": [rows, model.logits_width()] });
-        json::print_from(model.device(), document)
+        json::print_from(model.device(), model.placement(), document)
     }
 }

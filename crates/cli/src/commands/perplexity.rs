@@ -60,7 +60,7 @@ impl Perplexity {
                 "context": found.chunk,
                 "chunks": found.chunks,
             });
-            return json::print_from(model.device(), document);
+            return json::print_from(model.device(), model.placement(), document);
         }
         let error = found.standard_error.map(|error| format!(" ± {error:.4}")).unwrap_or_default();
         console::println(format!(

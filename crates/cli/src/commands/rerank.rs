@@ -69,7 +69,7 @@ impl Rerank {
             .iter()
             .map(|(it, index, _)| json!({ "index": index, "score": it.score(), "logit": it.logit() }));
         document["results"] = results.collect();
-        json::print_from(model.device(), document)
+        json::print_from(model.device(), model.placement(), document)
     }
 }
 

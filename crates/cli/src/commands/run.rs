@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use surefoot::tools::read_text;
-use surefoot::{Error, ErrorKind, Message, Model, Options, Prompt, Reply, Result, given};
+use surefoot::{Error, ErrorKind, ExpertCacheCounts, Message, Model, Options, Prompt, Reply, Result, given};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs};
 use crate::{chat, json, loading, piped, reply};
@@ -93,7 +93,7 @@ impl Run {
             model.stream(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &options)?;
         let reply = if self.json.json { stream.finish()? } else { reply::stream(stream)? };
         if self.json.json {
-            json::print_from(model.device(), self.document(&model, &reply, load_time))?;
+            json::print_from(model.device(), model.placement(), self.document(&model, &reply, load_time))?;
         }
         reply::report(&reply, model.context());
         Ok(())
@@ -129,6 +129,8 @@ impl Run {
         let sampling = reply.sampling();
         // By way of its text, so that 0.9 does not print as 0.8999999761581421.
         let short = |value: f32| value.to_string().parse::<f64>().ok();
+        let hit_rate = model.expert_cache().and_then(ExpertCacheCounts::hit_rate);
+        let timings = json!({ "load_seconds": load_time.as_secs_f64(), "hit_rate": hit_rate });
         json!({
             "text": reply.text(),
             "reasoning": reply.reasoning(),
@@ -147,7 +149,7 @@ impl Run {
                 "frequency_penalty": short(self.frequency_penalty),
                 "seed": sampling.seed,
             },
-            "timings": json::merged(json!({ "load_seconds": load_time.as_secs_f64() }), json::timings(reply)),
+            "timings": json::merged(timings, json::timings(reply)),
         })
     }
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use surefoot::tools::Recipe;
+use surefoot::tools::{Recipe, size};
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, size};
+use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.

@@ -31,7 +31,7 @@ impl Verify {
         let report = |done, total| bar.set("computing the reference", done as u64, total as u64);
         let (device, verdict) = tools::verify(self.model.generator(None), self.length.get(), &report)?;
         drop(bar);
-        console::announce(&device, "");
+        console::announce_model(&device, &verdict.shares, "");
         if self.json.json { print_json(&device, &verdict) } else { print_text(&verdict) }?;
         verdict.problem().map_or(Ok(()), |problem| Err(Error::from_problem(ErrorKind::Device, problem)))
     }
@@ -70,5 +70,5 @@ fn print_json(device: &Device, verdict: &Verdict) -> Result<()> {
         "difference": difference,
         "problem": verdict.problem().as_ref().map(json::problem),
     });
-    json::print_from(device, document)
+    json::print_from(device, &verdict.shares, document)
 }

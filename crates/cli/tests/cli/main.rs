@@ -5,9 +5,14 @@ mod bad_input;
 mod devices;
 mod embedding;
 mod finetune;
+mod hub;
 #[cfg(unix)]
 mod leftovers;
 mod measuring;
+mod memory;
+#[allow(dead_code, reason = "the tests of downloads use the rest")]
+#[path = "../../../models/src/download/mock.rs"]
+mod mock;
 mod models;
 mod quantize;
 mod run;

@@ -15,6 +15,9 @@ use crate::upload::upload;
 /// Where the cores also compute, one thread tokenizes for this many of them.
 const CORES_PER_TOKENIZER: usize = 8;
 
+/// For the refusal of a split.
+const PURPOSE: &str = "a model that embeds or ranks";
+
 impl Encoder {
     /// Settles on a device for the model whose `headers` these are, or for that adapter with its `base`.
     pub fn place_headers(
@@ -25,6 +28,7 @@ impl Encoder {
         sizing: EncoderSizing,
     ) -> Result<Opened> {
         options.lora.require_none()?;
+        opened.require_single(PURPOSE)?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
         let model = Embedding::open_headers(headers, base.cloned())?;
         model.require(task)?;
@@ -40,6 +44,7 @@ impl Encoder {
         sizing: EncoderSizing,
     ) -> Result<Self> {
         options.lora.require_none()?;
+        opened.require_single(PURPOSE)?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
         let (opened, base) = match &files {
             Files::Disk(location) => {
@@ -53,6 +58,8 @@ impl Encoder {
         model.require(task)?;
         let (opened, (layout, warning)) = opened.settle(|opened| sizing.fit(&model, opened))?;
         let shares = vec![Share::whole(&opened.rooms()[0], &layout)];
+        #[cfg(not(target_family = "wasm"))]
+        options.confine_host_cache(&opened, &shares)?;
         let warnings: Vec<_> = model.warnings().iter().cloned().chain(warning).collect();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 

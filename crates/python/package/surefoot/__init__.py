@@ -13,6 +13,7 @@ from ._devices import (
 )
 from ._info import Backend, Device, DeviceInfo, DeviceType
 from ._model import ChatAbilities, Model, Ranked, Settings, load
+from ._placement import ExpertCacheCounts, Share
 from ._reply import Event, Logprob, Reply, Stream, ToolCall
 from ._tensor import Tensor
 from ._training import Finetuned, TrainingSettings, TrainingStep, finetune
@@ -44,6 +45,7 @@ __all__ = [
     "DeviceManager",
     "DeviceType",
     "Event",
+    "ExpertCacheCounts",
     "Finetuned",
     "InputError",
     "Logprob",
@@ -56,6 +58,7 @@ __all__ = [
     "Reply",
     "Settings",
     "ShapeError",
+    "Share",
     "Stream",
     "SurefootError",
     "Tensor",

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, 
 
 from . import _native
 from ._info import Device, DeviceInfo, opened, request_for
+from ._placement import ExpertCacheCounts, Share, limits
 from ._reply import Logprob, Reply, Stream, logprob_of, reply_of
 from ._tensor import Tensor
 from .errors import InputError, UsageError
@@ -188,12 +189,14 @@ def _warn_of(cut: int) -> None:
 
 
 class Model:
-    """A model on one device. Threads may share it, and their work is then computed together."""
+    """A model on one device or several. Threads may share it, and their work is then computed together."""
 
     def __init__(self, native: _native.Generator | _native.Embedder | _native.Reranker) -> None:
         """Models come from `surefoot.load`."""
         self._native = native
         self.device: Device = opened(native.device())
+        self.placement: tuple[Share, ...] = tuple(Share(*it) for it in native.placement())
+        """What each device holds. The first is `device`, which has the head of a model that is split."""
         self.task: str = _TASKS[type(native)]
 
     def _as(self, kind: type[_Kind]) -> _Kind:
@@ -261,6 +264,11 @@ class Model:
         _checked({"adapter": adapter})
         return ChatAbilities(*self._as(_native.Generator).chat_abilities(adapter))
 
+    def expert_cache(self) -> ExpertCacheCounts | None:
+        """The counts since loading. None unless experts lie in the host's memory, with a cache on a card."""
+        counts = self._as(_native.Generator).expert_cache()
+        return None if counts is None else ExpertCacheCounts(*counts)
+
     def flush_prompt_cache(self) -> None:
         """Waits until the prefixes of all replies that have ended are in the folder `prompt_cache`."""
         self._as(_native.Generator).flush_prompt_cache()
@@ -318,7 +326,7 @@ class Model:
         return [Ranked(*result) for result in results[:top]]
 
     def __repr__(self) -> str:
-        return f"Model(task={self.task}, device={self.device})"
+        return f"Model(task={self.task}, device={'+'.join(share.id for share in self.placement)})"
 
 
 def _flush(model: weakref.ref[Model], process: int) -> None:
@@ -332,6 +340,7 @@ def load(
     device: str | int | Device | DeviceInfo | None = None,
     *,
     task: Literal["generate", "embed", "rerank"] | None = None,
+    memory_limit: Mapping[str, int | str] | None = None,
     threads: int | None = None,
     quant: str | None = None,
     context: int | None = None,
@@ -349,13 +358,15 @@ def load(
 ) -> Model:
     """Loads a Hugging Face id, a folder, a GGUF file or `ollama:NAME:TAG`, for the task that its files say.
 
-    `device` is `auto`, `gpu`, `cpu`, an id or a chain. The keywords are the command line's flags, but
-    for `adapters`: folders, of which each reply may name one by its index. Sizes are in bytes.
+    `device` is `auto`, `gpu`, `cpu`, an id, a split such as `cuda:0+cpu`, or a chain. The keywords are the
+    command line's flags, but for `adapters`: folders, of which each reply may name one by its index. Sizes
+    are in bytes. Those of `memory_limit` may also be text, as in `{"cuda:0": "12GB"}`.
     """
     _one_of(lora=lora, adapters=adapters)
     settings = {
         "device": request_for(device),
         "task": task,
+        "memory_limit": limits(memory_limit),
         "threads": threads,
         "quant": quant,
         "context": context,

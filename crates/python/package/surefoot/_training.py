@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from . import _native
 from ._info import Device, DeviceInfo, opened, request_for
 from ._model import _checked, _filled
+from ._placement import limits
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class TrainingSettings(TypedDict, total=False):
     """The keywords of `finetune`: the flags of `surefoot finetune`. None is the default."""
 
+    memory_limit: Mapping[str, int | str] | None
     threads: int | None
     quant: str | None
     context: int | None
@@ -76,6 +78,7 @@ def finetune(
     """
     given = _checked(_filled(settings, TrainingSettings)) | {
         "device": request_for(device),
+        "memory_limit": limits(settings.get("memory_limit")),
         "on_step": on_step and (lambda *step: on_step(TrainingStep(*step))),
     }
     model, data, output = os.fspath(model), os.fspath(data), os.fspath(output)

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use surefoot::devices::{Inventory, json};
+use surefoot::devices::{Inventory, device_line, json};
 use surefoot::serving;
 use surefoot::{AnyModel, Error, ErrorKind, ModelBuilder, Task, given};
 
@@ -28,7 +28,7 @@ pub struct Models {
     /// Whether a text that is too long to embed or to rank is cut, where its request does not say.
     pub truncates: bool,
     builder: ModelBuilder<AnyModel>,
-    /// The id of the device that the request gave at the start, if any model is loaded on demand.
+    /// The id of the device that the request gave at the start, or `A+B`, if any model is loaded on demand.
     best_device: Option<String>,
     idle: Duration,
     /// Models load one at a time, so that each is sized for the memory that the last has left.
@@ -54,10 +54,11 @@ impl Models {
         };
         let on_demand: Vec<_> = sources.iter().filter(|it| it.task.is_some()).map(|it| &*it.name).collect();
         if !on_demand.is_empty() {
-            let device = serving::open_device(&config.load)?;
+            let (device, link) = serving::open_device(&config.load)?;
             device.note().into_iter().for_each(&*models.on_note);
-            (models.on_note)(&format!("device: {device}, on demand: {}", on_demand.join(", ")));
-            models.best_device = Some(device.id().into());
+            let named = if link == device.id() { device.to_string() } else { link.clone() };
+            (models.on_note)(&format!("device: {named}, on demand: {}", on_demand.join(", ")));
+            models.best_device = Some(link);
         }
         for (place, names::Source { name, path, task }) in sources.into_iter().enumerate() {
             let own = adapters.iter().filter(|adapter| adapter.base == place);
@@ -146,6 +147,10 @@ impl Models {
     /// Idle models make room on the best device. A lesser one is tried only when none is left there, so
     /// that where a model runs does not depend on what else was in use.
     fn load_on_demand(&self, offer: &Offer) -> surefoot::Result<Loaded> {
+        // A split would not fail for lack of room on its first device, but put more on the slower ones.
+        if offer.task == Task::Generate && self.best_device.as_ref().is_some_and(|link| link.contains('+')) {
+            self.offers.iter().for_each(|other| _ = self.unload(other));
+        }
         let on_best = given!(offer.builder.clone(), device: self.best_device.clone());
         loop {
             let others = self.offers.iter().filter(|other| other.is_on_demand && other.loaded().is_some());
@@ -170,7 +175,10 @@ impl Models {
         if self.best_device.is_none() && self.offers.is_empty() {
             model.device().note().into_iter().for_each(&*self.on_note);
         }
-        (self.on_note)(&format!("{name}: device: {}, {}", model.device(), model.sizes()));
+        (self.on_note)(&format!(
+            "{name}: {}",
+            device_line(model.placement(), &format!(", {}", model.sizes()))
+        ));
         Loaded::new(model, location)
     }
 

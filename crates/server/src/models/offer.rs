@@ -213,9 +213,9 @@ impl Lease {
         &self.0.offer.totals
     }
 
-    /// The fields that say which device computes.
+    /// The fields that say which devices compute.
     pub fn provenance(&self) -> Map<String, Value> {
-        provenance(self.0.loaded.model.device())
+        provenance(self.model().device(), self.model().placement())
     }
 
     pub fn generator(&self) -> Result<&Model> {

@@ -7,9 +7,9 @@ use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+use surefoot::Task;
 use surefoot::devices::json::{merged, provenance};
 use surefoot::serving::Summary;
-use surefoot::{DeviceKind, Task};
 
 use super::target::{Target, tagged};
 use super::timestamp;
@@ -29,12 +29,12 @@ pub async fn tags(State(app): State<Arc<App>>) -> Result<Response> {
 pub async fn ps(State(app): State<Arc<App>>) -> Result<Response> {
     list(app, |models, offer| {
         let (model, mut entry) = (offer.loaded()?, entry(offer));
-        let (bytes, left) = (model.footprint().total(), models.time_left(offer).min(NEVER));
-        entry["size"] = bytes.into();
-        entry["size_vram"] = if model.device().kind() == DeviceKind::Cpu { 0 } else { bytes }.into();
+        let (shares, left) = (model.placement().iter(), models.time_left(offer).min(NEVER));
+        entry["size"] = shares.clone().map(|it| it.memory).sum::<u64>().into();
+        entry["size_vram"] = shares.filter(|it| it.id != "cpu").map(|it| it.memory).sum::<u64>().into();
         entry["context_length"] = model.context().into();
         entry["expires_at"] = timestamp(SystemTime::now() + left).into();
-        Some(merged(entry, provenance(model.device())))
+        Some(merged(entry, provenance(model.device(), model.placement())))
     })
     .await
 }

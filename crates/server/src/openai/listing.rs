@@ -45,7 +45,7 @@ fn entry(offer: &Offer) -> Value {
     if let Some(model) = loaded {
         let footprint = model.footprint();
         let (total, free) = serving::memory(&model).map(|memory| (memory.total, memory.free)).unzip();
-        entry = merged(entry, provenance(model.device()));
+        entry = merged(entry, provenance(model.device(), model.placement()));
         entry["context"] = json!(model.context());
         entry["memory"] =
             json!({ "weights": footprint.weights, "cache": footprint.cache, "total": total, "free": free });

@@ -4,12 +4,15 @@
 mod access;
 mod adapters;
 mod agents;
+#[path = "../../../surefoot/tests/library/card.rs"]
+mod card;
 mod checkpoints;
 mod client;
 mod load;
 mod ollama;
 mod refusals;
 mod rig;
+mod splitting;
 #[allow(dead_code, reason = "the library's tests use the rest")]
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;

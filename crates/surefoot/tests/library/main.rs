@@ -2,6 +2,7 @@
 
 mod adapters;
 mod allocation;
+mod card;
 mod checkpoints;
 mod conversations;
 mod devices;
@@ -11,6 +12,7 @@ mod examples;
 mod loading;
 mod prompt_cache;
 mod replies;
+mod splitting;
 mod tensors;
 mod tiny;
 mod toolkit;

@@ -1,0 +1,75 @@
+//! Models that span a stand-in card and the CPU. The arithmetic of each kind of split is tested in the engine.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+
+use surefoot::{Device, Embedder, ErrorKind, Finetune, Model, ModelBuilder, Options};
+
+use crate::card;
+use crate::checkpoints::{assert_as_alone, in_letters};
+use crate::tiny::{self, letters};
+
+fn on(folder: &Path, device: &str) -> ModelBuilder {
+    Model::builder(folder).device(device).context(256).batch_size(2)
+}
+
+#[test]
+fn a_model_that_is_too_large_for_its_card_runs_split_and_says_how() {
+    card::register("tight:0");
+    let folder = tiny::forgetful("qwen3_moe");
+    let limit = card::too_little(&on(folder.path(), "tight:0").load().unwrap().placement()[0]);
+    let limited = |device| on(folder.path(), device).memory_limit("tight:0", limit).load();
+    let refusal = limited("tight:0").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
+    assert!(refusal.problem().fix().contains(".device(\"tight:0+cpu\")"), "{refusal}");
+
+    let model = limited("tight:0+cpu").unwrap();
+    let [card, host] = model.placement() else { panic!("{:?}", model.placement()) };
+    assert_eq!([model.device().id(), &card.id, &host.id], ["tight:0", "tight:0", "cpu"]);
+    assert!(card.memory <= limit && host.holds.contains("the experts of"), "{card:?}, {host:?}");
+    tiny::assert_close(&model.logits(&tiny::prompt()).unwrap(), &tiny::logits("qwen3_moe"));
+
+    let before = model.expert_cache().unwrap();
+    let prompts = [letters(0, 150), letters(1, 9)];
+    for reply in model.batch(&prompts, &in_letters(20)) {
+        assert_as_alone(&model, &reply.unwrap());
+    }
+    assert_eq!(model.generate(&prompts[0], &in_letters(1)).unwrap().cached_tokens(), 128);
+    let counts = model.expert_cache().unwrap().since(before);
+    assert!(counts.hits > 0 && counts.misses > 0, "{counts:?}");
+}
+
+#[test]
+fn a_device_that_fails_in_a_split_ends_the_work_and_nothing_moves() {
+    let (_, is_lost) = (card::register("sound:0"), card::register("frail:0"));
+    let folder = tiny::model("qwen3");
+    let model = on(folder.path(), "sound:0+frail:0").load().unwrap();
+    let (placement, options) = (model.placement().to_vec(), Options::new().max_tokens(100));
+    let mut stream = model.stream("a", &options).unwrap();
+    stream.next().unwrap().unwrap();
+    is_lost.store(true, SeqCst);
+    let failure = stream.finish().unwrap_err();
+    is_lost.store(false, SeqCst);
+    for error in [failure, model.generate("b", &options).unwrap_err()] {
+        assert!(error.kind() == ErrorKind::Device && error.to_string().contains("frail:0"), "{error}");
+    }
+    assert_eq!(model.placement(), placement);
+}
+
+#[test]
+fn work_that_runs_on_one_device_refuses_several() {
+    card::register("single:0");
+    let (both, folder) = ("single:0+cpu", tiny::model("qwen3"));
+    let training = Finetune::new(folder.path(), tiny::adapter("texts.jsonl"), folder.path().join("adapter"));
+    for (error, purpose) in [
+        (Device::open(both).unwrap_err(), "tensors"),
+        (
+            Embedder::builder("tests/library/fixtures/embedding/bert_mean").device(both).load().unwrap_err(),
+            "embeds",
+        ),
+        (training.device(both).run().unwrap_err(), "fine-tuning"),
+    ] {
+        let what = error.problem().what();
+        assert!(error.kind() == ErrorKind::Usage && what.contains(both) && what.contains(purpose), "{error}");
+    }
+}
