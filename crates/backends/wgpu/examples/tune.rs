@@ -10,7 +10,7 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use model::{Design, Experts};
-use surefoot_core::{Backend, Bindings, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step};
+use surefoot_core::{Backend, Bindings, CacheFormat, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step};
 use surefoot_wgpu::{Api, Switches};
 
 const LAYERS: usize = 16;
@@ -19,7 +19,7 @@ const LAYERS: usize = 16;
 const DISTINCT_LAYERS: usize = 4;
 
 /// Llama's layers, Qwen 3.5's two kinds of layer, and those of Qwen3 MoE and Mixtral.
-fn designs() -> [(&'static str, Design); 9] {
+fn designs() -> [(&'static str, Design); 10] {
     let llama = |hidden, head_dim| Design { hidden, head_dim, heads: 32, kv_heads: 8, ..Design::SMALL };
     let qwen = Design { heads: 16, head_dim: 256, normed_heads: true, is_gated: true, ..Design::SMALL };
     let recurrent = Some((StateInfo::new([16, 128], [32, 128], 4), HeadOrder::Tiled));
@@ -30,6 +30,7 @@ fn designs() -> [(&'static str, Design); 9] {
         ("tiny", llama(512, 8)),
         ("1b", llama(8192, 64)),
         ("8b", llama(14336, 128)),
+        ("8b-q8_0-cache", Design { cache: CacheFormat::Q8_0, ..llama(14336, 128) }),
         ("4b-attention", dense),
         ("4b-delta", Design { recurrent, ..dense }),
         ("35b-attention", sparse),

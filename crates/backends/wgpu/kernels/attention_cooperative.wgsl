@@ -43,14 +43,34 @@ fn fetch_keys(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<
     let position = min(first + i % KEYS, end - 1u);
     let start = page_start(token, kv_head, position);
     let quads = min(i / KEYS * 2u + vec2(0u, 1u), vec2(QUADS - 1u));
+#if Q8
+    let scale = cache[scales_at(start, position, quads.x / 8u)];
+    return vec4(cache[key_at(start, position, quads.x)], cache[key_at(start, position, quads.y)], scale, 0u);
+#else
     return vec4(cache[key_at(start, position, quads.x)], cache[key_at(start, position, quads.y)]);
+#end
 }
 
 fn fetch_values(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec4<u32> {
     let position = min(first + i / OCTETS, end - 1u);
     let start = page_start(token, kv_head, position);
     let quads = min(i % OCTETS * 2u + vec2(0u, 1u), vec2(QUADS - 1u));
+#if Q8
+    let scale = cache[scales_at(start, position, quads.x / 8u)] >> 16u;
+    return vec4(cache[value_at(start, position, quads.x)], cache[value_at(start, position, quads.y)], scale, 0u);
+#else
     return vec4(cache[value_at(start, position, quads.x)], cache[value_at(start, position, quads.y)]);
+#end
+}
+
+// A piece is unpacked only when it is staged, so that nothing waits for its load.
+fn halves_of(piece: vec4<u32>) -> vec4<u32> {
+#if Q8
+    let scale = unpack2x16float(piece.z).x;
+    return to_halves(levels_of(piece.x) * scale, levels_of(piece.y) * scale);
+#else
+    return piece;
+#end
 }
 
 fn query_quad(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
@@ -110,8 +130,8 @@ fn attend(t: u32, group: u32) {
 #for l LOADS
         let i$l = t + $l * THREADS;
         if i$l < KEYS * OCTETS {
-            put_octet(i$l % KEYS * (PITCH / 8u) + i$l / KEYS, keys$l);
-            put_octet((KEYS + i$l / OCTETS) * (PITCH / 8u) + i$l % OCTETS, values$l);
+            put_octet(i$l % KEYS * (PITCH / 8u) + i$l / KEYS, halves_of(keys$l));
+            put_octet((KEYS + i$l / OCTETS) * (PITCH / 8u) + i$l % OCTETS, halves_of(values$l));
         }
         keys$l = fetch_keys(token, kv_head, i$l, first + KEYS, end);
         values$l = fetch_values(token, kv_head, i$l, first + KEYS, end);

@@ -20,9 +20,11 @@ const SLICES = THREADS / SLICE_LANES;
 
 // The query, then the new key and the new value as the cache will hold them.
 var<workgroup> fresh: array<vec4<f32>, 3u * QUADS>;
+#if !Q8
 var<workgroup> weights: array<f32, THREADS>;
 var<workgroup> value_starts: array<u32, THREADS>;
 var<workgroup> slice_sums: array<vec4<f32>, THREADS>;
+#end
 
 fn run(t: u32, group: u32) {
     let row = group / $GROUPS;
@@ -45,6 +47,11 @@ fn run(t: u32, group: u32) {
         fresh[t] = quad_of_queries(row, head, t, token.position) * query_factor;
     }
 #if WRITES_CACHE
+#if Q8
+    if split == 0u {
+        take_fresh(t, row, local_head, key_factor);
+    }
+#else
     // The last threads, so that on most GPUs this runs beside the query's work.
     if t >= THREADS - SLICE_LANES && t % SLICE_LANES < QUADS && split == 0u {
         let key = narrow(quad_of_keys(row, source, quad, token.position) * key_factor);
@@ -57,6 +64,7 @@ fn run(t: u32, group: u32) {
             cache[value_at(start, token.position, quad)] = value;
         }
     }
+#end
     let cached = token.position;
 #else
     let cached = token.position + 1u;
@@ -89,6 +97,9 @@ fn run(t: u32, group: u32) {
         // Threads past the end read the last position, which is known to be valid, and weigh nothing.
         let position = min(first + t, end - 1u);
         let start = page_start(token, kv_head, position);
+#if Q8
+        let score = score_at(start, position);
+#else
         var products = vec4(0.0);
         for (var i = 0u; i < QUADS; i += $LOADS) {
 #for l LOADS
@@ -99,26 +110,38 @@ fn run(t: u32, group: u32) {
 #end
         }
         let score = (products.x + products.y) + (products.z + products.w);
+#end
         let raised = max(largest, max_all(t, score));
         let weight = select(0.0, exp(score - raised), first + t < end);
         let fade = exp(max(largest - raised, -100.0));
         largest = raised;
         total = total * fade + weight;
         sums *= fade;
+#if Q8
+        share_weight(t, start, position, weight);
+#else
         weights[t] = weight;
         value_starts[t] = value_at(start, position, 0u);
+#end
         workgroupBarrier();
         for (var i = 0u; i < min(end - first, THREADS); i += $LOADS * SLICES) {
             let from_thread = i + t / SLICE_LANES;
+#if Q8
+            sums += weighed(from_thread, quad);
+#else
 #for l LOADS
             let value$l = cache[value_starts[from_thread + $l * SLICES] + quad];
 #end
 #for l LOADS
             sums += weights[from_thread + $l * SLICES] * widen(value$l);
 #end
+#end
         }
     }
 
+#if Q8
+    workgroupBarrier();
+#end
     slice_sums[t] = sums;
     total = sum_all(t, total);
     if t < QUADS {

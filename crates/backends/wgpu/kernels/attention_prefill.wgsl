@@ -2,7 +2,7 @@
 // a page of the cache at a time, so that no matrix of scores is ever stored.
 //
 // A team of 16 threads has four queries, one in each component of its vectors. Each thread scores four
-// of the page's positions and then sums a sixteenth of the head's values, so each F16 that it unpacks
+// of the page's positions and then sums a sixteenth of the head's values, so each value that it unpacks
 // is used four times.
 
 #include base
@@ -81,7 +81,7 @@ fn run(t: u32, group: u32) {
             let q$d = staged[(4u * quad + $d) * TEAMS + team];
 #end
 #for j 4
-            let k$j = widen(cache[key_at(start, lane + 16u * $j, quad)]);
+            let k$j = key_quad(start, lane + 16u * $j, quad);
             scores$j = q3 * k$j.w + (q2 * k$j.z + (q1 * k$j.y + (q0 * k$j.x + scores$j)));
 #end
         }
@@ -116,7 +116,7 @@ fn run(t: u32, group: u32) {
 #for p 8
             let w$p = weights[team * PAGE + octet + $p];
 #for v LANE_QUADS
-            let value_$p_$v = widen(cache[value_at(start, clamp(octet + $p, lowest, highest), min(lane + 16u * $v, QUADS - 1u))]);
+            let value_$p_$v = value_quad(start, clamp(octet + $p, lowest, highest), min(lane + 16u * $v, QUADS - 1u));
 #for i 4
             sums_$v_$i += w$p[$i] * value_$p_$v;
 #end

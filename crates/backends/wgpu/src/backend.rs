@@ -38,6 +38,8 @@ impl WgpuBackend {
             Ability::DeltaNet,
             #[cfg(not(target_family = "wasm"))]
             Ability::Exchange,
+            #[cfg(not(target_family = "wasm"))]
+            Ability::QuantizedCache,
         ]);
         Ok(Self { abilities, formats: FORMATS.map(|row| row.0), context })
     }

@@ -30,7 +30,7 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
-    "reduce", "staging", "state", "step", "team", "tile", "tiling");
+    "reduce", "staging", "state", "step", "team", "tile", "tiling", #[cfg(not(target_family = "wasm"))] "cache_q8");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

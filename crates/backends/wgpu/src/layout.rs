@@ -283,7 +283,7 @@ pub(crate) fn weight_parts(target: &Target, info: &WeightInfo) -> Result<Parts> 
 
 /// How a cache's heads are dealt out over bindings.
 pub(crate) fn cache_parts(target: &Target, info: &CacheInfo, pages: usize) -> Result<Parts> {
-    let head_bytes = (2 * 2 * PAGE_TOKENS * info.head_dim.next_multiple_of(4)) as u64;
+    let head_bytes = (2 * PAGE_TOKENS * info.format.head_bytes(info.head_dim.next_multiple_of(4))) as u64;
     let head_bytes = head_bytes.saturating_mul(pages as u64);
     let what = || "cannot hold the KV cache".to_owned();
     target.require_binding(head_bytes, what, "one head", &shorter_context())?;

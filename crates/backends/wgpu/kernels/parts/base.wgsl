@@ -28,3 +28,9 @@ const LOWEST = -3.4028234e38f;
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(select(-x, 80.0, x < -80.0)));
 }
+
+// Puts each byte into the mantissa of 256, which is much faster than converting integers.
+fn bytes_plus_256(word: u32) -> vec4<f32> {
+    let spread = vec4(word << 15u, word << 7u, word >> 1u, word >> 9u);
+    return bitcast<vec4<f32>>((spread & vec4(0x007f8000u)) | vec4(0x43800000u));
+}

@@ -1,15 +1,9 @@
-// One buffer of the KV cache, which holds KV_HEADS heads from FIRST_KV_HEAD on, as quads of F16.
+// One buffer of the KV cache, which holds KV_HEADS heads from FIRST_KV_HEAD on, as quads of F16 or of 8 bits.
 //
 // For each page and head come the keys by quad and then by position, so that neighbouring threads
 // score neighbouring positions, and then the values by position and then by quad.
 //
 // With FULL it is a workspace for attention without a cache, in which a row is its own position.
-
-#if WRITES_CACHE
-#write cache: array<vec2<u32>>
-#else
-#read cache: array<vec2<u32>>
-#end
 
 const PAGE = $PAGE_TOKENS;
 
@@ -54,7 +48,7 @@ fn last_seen(rows: Rows, position: u32) -> u32 {
 
 // Where the page that holds `position` starts, for a head counted within this buffer.
 fn page_start(token: Token, kv_head: u32, position: u32) -> u32 {
-    return (page_of(token, position) * $KV_HEADS + kv_head) * 2u * QUADS * PAGE;
+    return (page_of(token, position) * $KV_HEADS + kv_head) * POSITION_ITEMS * PAGE;
 }
 
 fn key_at(start: u32, position: u32, quad: u32) -> u32 {
@@ -65,6 +59,17 @@ fn value_at(start: u32, position: u32, quad: u32) -> u32 {
     return start + (PAGE + position % PAGE) * QUADS + quad;
 }
 
+#if Q8
+#include cache_q8
+#else
+#if WRITES_CACHE
+#write cache: array<vec2<u32>>
+#else
+#read cache: array<vec2<u32>>
+#end
+
+const POSITION_ITEMS = 2u * QUADS;
+
 fn narrow(values: vec4<f32>) -> vec2<u32> {
     return vec2(pack2x16float(values.xy), pack2x16float(values.zw));
 }
@@ -72,3 +77,12 @@ fn narrow(values: vec4<f32>) -> vec2<u32> {
 fn widen(halves: vec2<u32>) -> vec4<f32> {
     return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y));
 }
+
+fn key_quad(start: u32, position: u32, quad: u32) -> vec4<f32> {
+    return widen(cache[key_at(start, position, quad)]);
+}
+
+fn value_quad(start: u32, position: u32, quad: u32) -> vec4<f32> {
+    return widen(cache[value_at(start, position, quad)]);
+}
+#end

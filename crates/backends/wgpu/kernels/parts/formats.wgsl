@@ -11,12 +11,6 @@ struct Raw {
     d: vec4<u32>,
 }
 
-// Puts each byte into the mantissa of 256, which is much faster than converting integers.
-fn bytes_plus_256(word: u32) -> vec4<f32> {
-    let spread = vec4(word << 15u, word << 7u, word >> 1u, word >> 9u);
-    return bitcast<vec4<f32>>((spread & vec4(0x007f8000u)) | vec4(0x43800000u));
-}
-
 fn signed_byte(word: u32, byte: u32) -> f32 {
     return f32(bitcast<i32>(word << (24u - 8u * byte)) >> 24u);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use surefoot_core::{HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
+use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
 use surefoot_gpu::AttentionOp;
 
 use super::{Launch, Lowering, Resource, Span, TILE_TOKENS, When, table};
@@ -34,6 +34,7 @@ struct Heads {
     sharing: usize,
     kv_heads: Range<usize>,
     buffer: Resource,
+    is_quantized: bool,
     /// The page table and the window. With none, the buffer is a workspace and attention is full.
     paging: Option<(usize, usize)>,
 }
@@ -46,6 +47,7 @@ impl Heads {
     fn bind_cache(&self, launch: &mut Launch) {
         launch
             .bind("cache", self.buffer)
+            .set("Q8", self.is_quantized)
             .set("PAGE_TOKENS", PAGE_TOKENS)
             .set("KV_HEADS", self.kv_heads.len())
             .set("FIRST_KV_HEAD", self.kv_heads.start);
@@ -82,6 +84,7 @@ impl Lowering<'_> {
             sharing: op.heads / op.kv_heads,
             kv_heads,
             buffer,
+            is_quantized: op.cache.is_some_and(|(_, info)| info.format == CacheFormat::Q8_0),
             paging,
         };
         let Some((id, info)) = op.cache else {
@@ -122,7 +125,16 @@ impl Lowering<'_> {
         let (tuning, head_dim) = (&self.target.tuning, heads.head_dim);
         let slice_lanes = head_dim.div_ceil(4).next_power_of_two();
         let splits = if partials.is_some() { tuning.splits } else { 1 };
-        let mut launch = self.launch("attention_decode", tuning.threads.max(slice_lanes), Span::Tokens);
+        let (groups, mut threads) = (head_dim.div_ceil(CacheFormat::GROUP), tuning.threads.max(slice_lanes));
+        // With an 8-bit cache each thread shares a weight for each group, beside three words of its own.
+        let shared_bytes = |threads| 12 * head_dim + threads * (16 * groups.div_ceil(4) + 12) + 256;
+        while heads.is_quantized && threads > slice_lanes && shared_bytes(threads) > self.target.shared_bytes {
+            threads /= 2;
+        }
+        let mut launch = self.launch("attention_decode", threads, Span::Tokens);
+        if heads.is_quantized {
+            launch.set("GROUP_LOADS", (tuning.cache_loads / 4).clamp(1, groups));
+        }
         launch.groups_a_row(heads.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
             when.clone();
         launch
@@ -210,7 +222,8 @@ impl Lowering<'_> {
     }
 
     fn cache_write(&mut self, heads: &Heads, when: When) {
-        let mut launch = self.quad_launch("cache_write", heads.kv_heads.len(), heads.head_dim);
+        let padded = heads.head_dim.next_multiple_of(if heads.is_quantized { CacheFormat::GROUP } else { 1 });
+        let mut launch = self.quad_launch("cache_write", heads.kv_heads.len(), padded);
         launch.set("WRITES_CACHE", true).when = when;
         heads.bind_cache(&mut launch);
         self.read_heads(&mut launch, heads.head_dim, &heads.sources[1..]);

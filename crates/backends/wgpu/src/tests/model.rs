@@ -1,7 +1,7 @@
 //! Transformers of any shape with made-up weights, for the tests and for `examples/tune.rs`.
 
 use surefoot_core::{
-    Activation, Backend, Bindings, DeltaTables, ExpertStack, Format, Graph, GraphBuilder, HeadOrder, Index,
+    Activation, Backend, Bindings, CacheFormat, DeltaTables, ExpertStack, Format, Graph, GraphBuilder, HeadOrder, Index,
     Limits, Norm, NormKind, PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Pooling, Projection, Result, Role, Rope,
     Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightId, WeightInfo,
 };
@@ -40,6 +40,7 @@ pub struct Design {
     pub rope: Option<Pairing>,
     pub normed_heads: bool,
     pub is_gated: bool,
+    pub cache: CacheFormat,
     /// Gated DeltaNet in place of attention.
     pub recurrent: Option<(StateInfo, HeadOrder)>,
     pub experts: Option<Experts>,
@@ -64,6 +65,7 @@ impl Design {
         rope: Some(Pairing::Adjacent),
         normed_heads: false,
         is_gated: false,
+        cache: CacheFormat::F16,
         recurrent: None,
         experts: None,
         pooling: None,
@@ -118,7 +120,7 @@ impl Design {
         layers.taken = layers.matrices.len();
         let last = layers.graph.select(x)?;
         let logits = layers.project(last, self.vocabulary)?;
-        layers.graph.finish_sampling(logits)
+        Ok(layers.graph.finish_sampling(logits)?.with_cache_format(self.cache))
     }
 }
 

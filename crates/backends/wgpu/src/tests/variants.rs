@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use surefoot_core::{
-    Activation, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, Role, StateInfo, WeightInfo,
+    Activation, CacheFormat, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, Role, StateInfo, WeightInfo,
 };
 use wgpu::naga;
 
@@ -43,6 +43,9 @@ fn designs() -> Vec<Design> {
         Design { activation: Activation::GeluErf, ..encoder },
         Design { activation: Activation::Tanh, pooling: Some(Pooling::Max), ..encoder },
     ];
+    let quantized = Design { cache: CacheFormat::Q8_0, heads: 2, kv_heads: 1, ..small };
+    designs.extend([26, 512].map(|head_dim| Design { head_dim, ..quantized }));
+    designs.push(Design { head_dim: 256, normed_heads: true, is_gated: true, ..quantized });
     designs.extend(Format::ALL.map(|format| Design { format, ..small }));
     designs
 }
