@@ -126,13 +126,8 @@ impl Backend for WgpuBackend {
     }
 
     fn check_limits(&self, plan: &Plan) -> Result<()> {
-        let (target, graph, limits) = (&self.context.target, plan.graph(), plan.limits());
-        graph.weights().iter().try_for_each(|info| weight_parts(target, info).map(drop))?;
-        graph
-            .caches()
-            .iter()
-            .try_for_each(|info| cache_parts(target, info, limits.pages[info.table]).map(drop))?;
-        graph.states().iter().try_for_each(|info| state_parts(target, info, limits.state_slots).map(drop))
+        // Lowering cuts every weight, cache and state into parts, and sizes every activation.
+        Schedule::new(&self.context.target, plan, &|_| true).map(drop)
     }
 
     fn footprint(&self, plan: &Plan) -> Footprint {

@@ -6,7 +6,7 @@ mod model;
 use model::{Design, limits, load, step};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Activation, Backend, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan, Program,
+    Activation, Backend, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan, Program,
     Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
 };
 use surefoot_wgpu::{Api, Switches, WgpuBackend};
@@ -66,7 +66,7 @@ fn weights_caches_and_logits_are_split_at_the_binding_limit() {
 }
 
 #[test]
-fn stacks_and_states_are_split_at_the_binding_limit() {
+fn stacks_states_windows_and_exchanges_are_split_at_the_binding_limit() {
     // Each stack takes two buffers, cut within an expert, and with eight bindings each has launches of its own.
     // The state takes two, and two heads that share a key lie apart.
     for (tuning, case) in [
@@ -74,6 +74,10 @@ fn stacks_and_states_are_split_at_the_binding_limit() {
         ("binding_bytes=80000,grid=17", "delta net with checkpoints [16]"),
         // The larger of its two programs has a buffer for each head of a cache, and the smaller one has not.
         ("binding_bytes=1600000", "swap of pages and slots"),
+        // The windows' parts end within panels, and at other rows than the copies do.
+        ("binding_bytes=60000,grid=17", "streamed f32"),
+        // Values for outputs cross in two bands, and legs take several submissions.
+        ("binding_bytes=39000,submission_megaflops=1", "exchange of all rows"),
     ] {
         let report = conformance::run_matching(&open(tuning), case);
         assert!(report.passed(), "{report}");
@@ -154,11 +158,53 @@ fn running_out_of_memory_is_an_error_that_the_device_outlives() {
 
 #[test]
 fn the_footprint_is_what_a_program_takes() {
-    let (backend, graph) = (open(""), Design { format: Format::Q6_K, ..Design::SMALL }.graph().unwrap());
-    let limits = limits(&graph, 100, 4, 1000);
-    let footprint = backend.footprint(&Plan::new(&graph, backend.fusions(), limits.clone()).unwrap());
-    let _program = compile(&backend, &graph, limits).unwrap();
-    assert!(backend.peak_bytes().unwrap().abs_diff(footprint.total()) < 256);
+    let design = Design { format: Format::Q6_K, cache: CacheFormat::Q8_0, ..Design::SMALL };
+    for (tuning, graph, staging) in [("", design.graph().unwrap(), 0), ("page_bytes=65536", in_legs(), 9 << 20)] {
+        let backend = open(tuning);
+        let plan = Plan::new(&graph, backend.fusions(), limits(&graph, 100, 4, 1000)).unwrap().with_staging(staging);
+        let (footprint, bindings) = (backend.footprint(&plan), load(&backend, &plan).unwrap());
+        let _program = backend.compile(plan, bindings).unwrap();
+        assert!(backend.peak_bytes().unwrap().abs_diff(footprint.total()) < 256);
+    }
+}
+
+/// Sends each token's embedding, and gives the sum of that and what it receives.
+fn in_legs() -> Graph {
+    let mut graph = GraphBuilder::new();
+    let weight = graph.matrix("embedding", Format::F32, 1000, 1024).unwrap();
+    let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
+    let received = graph.exchange(&[embedded], &[graph.shape(embedded)])[0];
+    let sum = graph.add(embedded, received).unwrap();
+    graph.exchange(&[sum], &[]);
+    let rows = graph.select(sum).unwrap();
+    graph.finish(rows).unwrap()
+}
+
+#[test]
+fn a_step_in_legs_is_profiled_and_can_be_given_up() {
+    let (backend, graph) = (open(""), in_legs());
+    // Its values take two lanes.
+    let mut step = step(&graph, 0, 600, 600);
+    step.read_output();
+    for is_profiled in [false, true] {
+        let plan = Plan::new(&graph, &[], limits(&graph, 600, 600, 600)).unwrap().with_profile(is_profiled);
+        let mut program = backend.compile(plan.clone(), load(&backend, &plan).unwrap()).unwrap();
+        let (mut sent, mut output) = ([vec![]], Output::default());
+        assert!(program.sent(&step, &mut sent).is_err() && program.resume(&step, &[]).is_err());
+        for is_read in [false, true, false, true] {
+            program.run(&step).unwrap();
+            if is_read {
+                program.sent(&step, &mut sent).unwrap();
+            }
+        }
+        program.resume(&step, &[&sent[0]]).unwrap();
+        program.resume(&step, &[]).unwrap();
+        program.wait(&mut output).unwrap();
+        assert!(sent[0].len() == 600 * 1024 && sent[0].iter().any(|&value| value != 0.0));
+        assert!(output.values.iter().copied().eq(sent[0].iter().map(|value| 2.0 * value)));
+        let nodes = Vec::from_iter(output.dispatches.iter().map(|dispatch| dispatch.node));
+        assert_eq!(nodes, if is_profiled { vec![0, 2, 4] } else { vec![] });
+    }
 }
 
 #[test]

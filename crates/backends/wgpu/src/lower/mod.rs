@@ -237,9 +237,7 @@ impl Schedule {
     pub fn new(target: &Target, plan: &Plan, fits_f16: &dyn Fn(WeightId) -> bool) -> Result<Self> {
         let graph = plan.graph();
         check(target, graph)?;
-        // The experts of a router may be on another device.
-        let has_experts =
-            graph.nodes().iter().any(|node| node.op.stack().is_some() || matches!(node.op, Op::Route { .. }));
+        let has_experts = graph.expert_format().is_some();
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
         let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
         // Workspaces pad their rows, but to no more than this.
