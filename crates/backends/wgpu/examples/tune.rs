@@ -10,7 +10,9 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use model::{Design, Experts};
-use surefoot_core::{Backend, Bindings, CacheFormat, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step};
+use surefoot_core::{
+    Backend, Bindings, CacheFormat, Format, HeadOrder, Output, Plan, Program, Result, StateInfo, Step,
+};
 use surefoot_wgpu::{Api, Switches};
 
 const LAYERS: usize = 16;

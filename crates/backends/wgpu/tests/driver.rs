@@ -6,8 +6,8 @@ mod model;
 use model::{Design, limits, load, step};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Activation, Backend, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan, Program,
-    Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
+    Activation, Backend, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan,
+    Program, Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
 };
 use surefoot_wgpu::{Api, Switches, WgpuBackend};
 
@@ -159,9 +159,12 @@ fn running_out_of_memory_is_an_error_that_the_device_outlives() {
 #[test]
 fn the_footprint_is_what_a_program_takes() {
     let design = Design { format: Format::Q6_K, cache: CacheFormat::Q8_0, ..Design::SMALL };
-    for (tuning, graph, staging) in [("", design.graph().unwrap(), 0), ("page_bytes=65536", in_legs(), 9 << 20)] {
+    for (tuning, graph, staging) in
+        [("", design.graph().unwrap(), 0), ("page_bytes=65536", in_legs(), 9 << 20)]
+    {
         let backend = open(tuning);
-        let plan = Plan::new(&graph, backend.fusions(), limits(&graph, 100, 4, 1000)).unwrap().with_staging(staging);
+        let plan =
+            Plan::new(&graph, backend.fusions(), limits(&graph, 100, 4, 1000)).unwrap().with_staging(staging);
         let (footprint, bindings) = (backend.footprint(&plan), load(&backend, &plan).unwrap());
         let _program = backend.compile(plan, bindings).unwrap();
         assert!(backend.peak_bytes().unwrap().abs_diff(footprint.total()) < 256);

@@ -128,7 +128,8 @@ impl Lowering<'_> {
         let (groups, mut threads) = (head_dim.div_ceil(CacheFormat::GROUP), tuning.threads.max(slice_lanes));
         // With an 8-bit cache each thread shares a weight for each group, beside three words of its own.
         let shared_bytes = |threads| 12 * head_dim + threads * (16 * groups.div_ceil(4) + 12) + 256;
-        while heads.is_quantized && threads > slice_lanes && shared_bytes(threads) > self.target.shared_bytes {
+        while heads.is_quantized && threads > slice_lanes && shared_bytes(threads) > self.target.shared_bytes
+        {
             threads /= 2;
         }
         let mut launch = self.launch("attention_decode", threads, Span::Tokens);

@@ -1,9 +1,9 @@
 //! Transformers of any shape with made-up weights, for the tests and for `examples/tune.rs`.
 
 use surefoot_core::{
-    Activation, Backend, Bindings, CacheFormat, DeltaTables, ExpertStack, Format, Graph, GraphBuilder, HeadOrder, Index,
-    Limits, Norm, NormKind, PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Pooling, Projection, Result, Role, Rope,
-    Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightId, WeightInfo,
+    Activation, Backend, Bindings, CacheFormat, DeltaTables, ExpertStack, Format, Graph, GraphBuilder,
+    HeadOrder, Index, Limits, Norm, NormKind, PAGE_TOKENS, PIECE_ROWS, Pairing, Plan, Pooling, Projection,
+    Result, Role, Rope, Routing, Sampling, StateInfo, StateSlots, Step, Value, WeightId, WeightInfo,
 };
 
 /// The names of weights whose rows all differ, and of those whose values are not above zero.

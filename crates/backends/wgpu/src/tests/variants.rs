@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use surefoot_core::{
-    Activation, CacheFormat, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, Role, StateInfo, WeightInfo,
+    Activation, CacheFormat, Format, Fusion, HeadOrder, NormKind, Pairing, Plan, Pooling, Role, StateInfo,
+    WeightInfo,
 };
 use wgpu::naga;
 
