@@ -24,6 +24,11 @@ inline u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
     return pack((x.x - c.x) * f.x + f.y, (x.y - c.y) * f.x + f.y);
 }
 
+inline u32 centre_and_multiply(u32 pair, u32 centre, u32 factors) {
+    float2 x = unpack(pair), c = unpack(centre), f = unpack(factors);
+    return pack((x.x - c.x) * f.x, (x.y - c.y) * f.y);
+}
+
 inline void finish_copy(const Copy& copy) { *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{}; }
 
 inline void copy_16(void* to, const void* from, bool valid = true) {

@@ -7,37 +7,13 @@
 // context leaves idle share the query heads.
 
 #include "attention_merge.cuh"
+#include "attention_units.cuh"
 
 constexpr u32 BLOCK_HEADS = 8;
 
-// The keys or the values of a unit. The padding spreads the rows of a matrix over the banks.
-template <int D> struct Unit {
-    u16 rows[UNIT][D + 8];
-
-    // Entries outside `lowest` to `end` may hold anything, so they load as zeros.
-    DEVICE void fetch(const u16* first_row, u32 first, u32 lowest, u32 end) {
-        constexpr u32 LANES = D % 64 == 0 ? 8 : 4;
-        UNROLL for (u32 i = 0; i < UNIT; i += 32 / LANES) {
-            u32 row = i + lane_id() / LANES, own = lane_id() % LANES * 8;
-            UNROLL for (u32 col = 0; col < D; col += 8 * LANES)
-                copy_16(rows[row] + own + col, first_row + row * D + own + col, first + row - lowest < end - lowest);
-        }
-    }
-
-    // Waits for the older of the warp's two fetches, and puts the new token in `row`, if the unit has such a row.
-    DEVICE void complete(u32 row, const u16* newest) {
-        await_copies<1>();
-        __syncwarp();
-        if (row >= UNIT) return;
-        if (lane_id() < D / 8) ((uint4*)rows[row])[lane_id()] = ((const uint4*)newest)[lane_id()];
-        __syncwarp();
-    }
-
-    DEVICE const u16* square(u32 step) const { return rows[lane_id() % 16] + 16 * step + lane_id() / 16 * 8; }
-};
-
 // The grid is sequences × groups of heads × the blocks that one group may use.
-template <int D> DEVICE void attend_token(const Attention& p) {
+template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Attention& p) {
+    constexpr u32 WIDTH = KEY_WIDTH<D, QUANTIZED>, STAGES = Unit::STAGES;
     // At best a block has a warp for each of its queries, for the key and for the value.
     constexpr u32 WARPS = decode_warps(D), FEW_HEADS = WARPS > 4 ? WARPS - 2 : 2;
     // The queries, then the new key and value. Rows of heads that do not exist reach only their own columns.
@@ -65,36 +41,46 @@ template <int D> DEVICE void attend_token(const Attention& p) {
     u32 end = min(start + splitting.units_each * UNIT, row.position + 1);
     bool has_newest = end > row.position;
 
-    auto units_of = [&](u32 warp) { return (Unit<D>*)dynamic_shared + 2 * warp; };
-    Unit<D>&keys = units_of(warp)[0], &values = units_of(warp)[1];
-    auto key_at = [&](u32 first) { return first < end ? p.key_at<D>(pages, kv_head, first) : nullptr; };
-    auto fetch = [&](Role role, const u16* key, u32 first) {
-        if (key)
-            (role == KEY ? keys : values).fetch(key + (role == VALUE) * PAGE_TOKENS * D, first, lowest, row.position);
+    constexpr u32 ROUND = WARPS * UNIT;
+    auto units_of = [&](u32 warp) { return (Unit*)dynamic_shared + 2 * STAGES * warp; };
+    auto key_at = [&](u32 first) { return first < end ? p.key_at<WIDTH>(pages, kv_head, first) : nullptr; };
+    auto fetch = [&](Role role, u32 stage, const u16* key, u32 first) {
+        Unit& unit = units_of(warp)[2 * stage + (role == VALUE)];
+        if (key) unit.fetch(key + (role == VALUE) * PAGE_TOKENS * WIDTH, first, lowest, row.position);
         commit_copies();
     };
-    const u16 *first_key = key_at(first), *next_key = key_at(first + WARPS * UNIT);
-    u16* newest = p.key_at<D>(pages, kv_head, row.position);
+    const u16* first_keys[STAGES];
+    UNROLL for (u32 i = 0; i < STAGES; i++) first_keys[i] = key_at(first + i * ROUND);
+    const u16* next_key = key_at(first + STAGES * ROUND);
+    u16* newest = p.key_at<WIDTH>(pages, kv_head, QUANTIZED ? row.position / UNIT * UNIT : row.position);
     auto role_of = [&](u32 task) { return task < heads ? QUERY : task == heads ? KEY : VALUE; };
     Turn<D> turn(p, role_of(warp), row.position);
-    fetch(KEY, first_key, first), fetch(VALUE, first_key, first);
-    UNROLL for (u32 at = 0; at < UNIT * D && next_key; at += 512)
-        prefetch(next_key + at + 16 * lane), prefetch(next_key + PAGE_TOKENS * D + at + 16 * lane);
+    UNROLL for (u32 i = 0; i < STAGES; i++)
+        fetch(KEY, i, first_keys[i], first + i * ROUND), fetch(VALUE, i, first_keys[i], first + i * ROUND);
+    UNROLL for (u32 at = 0; at + 512 <= UNIT * WIDTH && next_key; at += 512)
+        prefetch(next_key + at + 16 * lane), prefetch(next_key + PAGE_TOKENS * WIDTH + at + 16 * lane);
 
     await_inputs();
     for (u32 task = warp; task < heads + 2 * has_newest; task += WARPS) {
         if (role_of(task) != turn.role) turn = Turn<D>(p, role_of(task), row.position);
         bool is_gated = p.gate && task < heads;
-        float gate[D / 32];
+        float gate[D / 32], values[D / 32];
         u64 place = p.place(index, first_head + task) + lane;
         UNROLL for (u32 j = 0; j < D / 32; j++)
             gate[j] = is_gated && 32 * j + lane < p.head_dim ? p.gate[place + 32 * j] : 0;
-        turn.apply(p, p.head(turn.role, index, task < heads ? first_head + task : kv_head),
-                   fresh[task < heads ? task : BLOCK_HEADS + task - heads]);
+        turn.apply(p, p.head(turn.role, index, task < heads ? first_head + task : kv_head), values);
+        u16* own = fresh[task < heads ? task : BLOCK_HEADS + task - heads];
+        if (QUANTIZED && task >= heads) ((Levels<D, 1>*)own)->store(0, values);
+        else store_halves(own, values);
         UNROLL for (u32 j = 0; j < D / 32 && is_gated; j++) gates[task][32 * j + lane] = gate[j];
     }
     __syncthreads();
-    if (has_newest && skipped == 0 && threadIdx.x < D / 4) {
+    if constexpr (QUANTIZED) {
+        if (has_newest && skipped == 0 && warp < 2) {
+            auto unit = (Levels<D>*)(newest + warp * PAGE_TOKENS * WIDTH);
+            unit->put(row.position % UNIT, *(const Levels<D, 1>*)fresh[BLOCK_HEADS + warp]);
+        }
+    } else if (has_newest && skipped == 0 && threadIdx.x < D / 4) {
         u32 which = threadIdx.x / (D / 8), at = threadIdx.x % (D / 8);
         ((uint4*)(newest + which * PAGE_TOKENS * D))[at] = ((const uint4*)fresh[BLOCK_HEADS + which])[at];
     }
@@ -103,18 +89,19 @@ template <int D> DEVICE void attend_token(const Attention& p) {
 
     // A lane has heads 2t and 2t + 1.
     float sums[D / 16][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
-    while (first < end) {
-        u32 next = first + WARPS * UNIT;
-        const u16* later_key = key_at(next + WARPS * UNIT);
-        keys.complete(row.position - first, fresh[BLOCK_HEADS]);
+    for (u32 stage = 0; first < end; first += ROUND, stage = (stage + 1) % STAGES) {
+        Unit &keys = units_of(warp)[2 * stage], &values = units_of(warp)[2 * stage + 1];
+        u32 next = first + STAGES * ROUND;
+        const u16* later_key = key_at(next + ROUND);
+        keys.complete(first, lowest, row.position, fresh[BLOCK_HEADS]);
         float scores[4] = {}, more[4] = {};
         UNROLL for (int i = 0; i < D / 32; i++) {
-            uint4 one = load_matrices(keys.square(2 * i)), two = load_matrices(keys.square(2 * i + 1));
+            auto [one, two] = keys.template squares<false>(i);
             mma(scores, {one.x, one.y, one.z, one.w}, queries[i].x, queries[i].y);
             mma(more, {two.x, two.y, two.z, two.w}, queries[i].z, queries[i].w);
         }
         __syncwarp();
-        fetch(KEY, next_key, next);
+        fetch(KEY, stage, next_key, next);
         UNROLL for (int i = 0; i < 4; i++) {
             bool seen = first + g + i / 2 * 8 - lowest <= row.position - lowest;
             scores[i] = seen ? (scores[i] + more[i]) * p.exp2_scale() : -infinity();
@@ -127,14 +114,15 @@ template <int D> DEVICE void attend_token(const Attention& p) {
             UNROLL for (int n = 0; n < D / 16; n++) sums[n][e] *= fade, sums[n][2 + e] *= fade;
         }
         u32 b0 = transposed(pack(scores[0], scores[1])), b1 = transposed(pack(scores[2], scores[3]));
-        values.complete(row.position - first, fresh[BLOCK_HEADS + 1]);
-        UNROLL for (int n = 0; n < D / 16; n++) {
-            uint4 a = load_matrices_transposed(values.square(n));
-            mma(sums[n], {a.x, a.z, a.y, a.w}, b0, b1);
+        values.complete(first, lowest, row.position, fresh[BLOCK_HEADS + 1]);
+        UNROLL for (int i = 0; i < D / 32; i++) {
+            auto [one, two] = values.template squares<true>(i);
+            mma(sums[2 * i], {one.x, one.z, one.y, one.w}, b0, b1);
+            mma(sums[2 * i + 1], {two.x, two.z, two.y, two.w}, b0, b1);
         }
         __syncwarp();
-        fetch(VALUE, next_key, next);
-        first = next, next_key = later_key;
+        fetch(VALUE, stage, next_key, next);
+        next_key = later_key;
     }
 
     // Each warp's shares replace its units.
@@ -169,8 +157,13 @@ template <int D> DEVICE void attend_token(const Attention& p) {
     }
 }
 
-#define DECODE(D)                                                                                                      \
-    KERNEL __launch_bounds__(32 * decode_warps(D), 2) attend_token_##D(PARAMETERS Attention p) { attend_token<D>(p); } \
+#define DECODE(D)                                                                                   \
+    KERNEL __launch_bounds__(32 * decode_warps(D), 2) attend_token_##D(PARAMETERS Attention p) {    \
+        attend_token<D, false, HalfUnit<D>>(p);                                                     \
+    }                                                                                               \
+    KERNEL __launch_bounds__(32 * decode_warps(D), 2) attend_token_q8_0_##D(PARAMETERS Attention p) { \
+        attend_token<D, true, LevelUnit<D>>(p);                                                     \
+    }                                                                                               \
     KERNEL merge_splits_##D(PARAMETERS Attention p) { merge_splits<D>(p); }
 
 FOR_HEAD_SIZES(DECODE)

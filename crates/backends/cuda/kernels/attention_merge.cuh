@@ -3,9 +3,6 @@
 
 #include "heads.cuh"
 
-// The positions that a warp takes at a time.
-constexpr u32 UNIT = 16;
-
 // As many as have room for their units in shared memory.
 constexpr u32 decode_warps(int d) { return (d > 128 ? 4 : 8) / (HAS_ASYNC_COPY || d < 128 ? 1 : 2); }
 

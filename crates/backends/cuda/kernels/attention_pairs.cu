@@ -4,13 +4,14 @@
 // is fetched once for 128 queries. For heads of 256 a page's softmax runs while the values of the page before are
 // multiplied. Heads of 128 save the registers for that, so that two blocks share a multiprocessor and take turns.
 
+#include "attention_levels.cuh"
 #include "attention_softmax.cuh"
 #include "panels.cuh"
 
 constexpr u32 PAIR_THREADS = 2 * GROUP_THREADS;
 
-template <int D> DEVICE void attend_pairs(const Attention& p) {
-    constexpr u32 PANELS = D / 64, HEAD_BYTES = PANELS * PANEL_BYTES;
+template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
+    constexpr u32 PANELS = D / 64, HEAD_BYTES = PANELS * PANEL_BYTES, WIDTH = KEY_WIDTH<D, QUANTIZED>;
     static_assert(PAGE_TOKENS == PANEL_ROWS);
     admit_next_kernel();
     // The last queries see the most keys, so they start first.
@@ -26,13 +27,20 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
     auto buffer = [&](Role role, u32 first) {
         return dynamic_shared + (2 * role + first / PAGE_TOKENS % 2) * HEAD_BYTES;
     };
+    Widening<D, PAGE_TOKENS, PAIR_THREADS> widenings[2];
+    auto places_in = [](u8* panels) { return [=](u32 key, u32 n) { return (uint4*)(panels + panel_offset(key, n)); }; };
     // Entries that the span does not see may hold anything, so they load as zeros.
     auto fetch = [&](Role role, const u16* page, u32 first) {
-        fetch_panels<PANELS, PAIR_THREADS>(buffer(role, first), page + (role == VALUE) * PAGE_TOKENS * D, D,
-                                           [&](u32 key, u32) { return first + key - lowest < end - lowest; });
+        const u16* rows = page + (role == VALUE) * PAGE_TOKENS * WIDTH;
+        if constexpr (QUANTIZED) {
+            widenings[role == VALUE].fetch(rows, first, lowest, end, places_in(buffer(role, first)));
+        } else {
+            fetch_panels<PANELS, PAIR_THREADS>(buffer(role, first), rows, D,
+                                               [&](u32 key, u32) { return first + key - lowest < end - lowest; });
+        }
     };
     auto page_at = [&](u32 first) {
-        return p.key_at<D>(pages, kv_head, min(first, end - 1) / PAGE_TOKENS * PAGE_TOKENS);
+        return p.key_at<WIDTH>(pages, kv_head, min(first, end - 1) / PAGE_TOKENS * PAGE_TOKENS);
     };
     const u16 *page = page_at(first), *next_page = page_at(first + PAGE_TOKENS);
 
@@ -45,7 +53,13 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
     Softmax softmax(p, row, span, first_query);
     float sums[D / 128][64] = {}, scores[PAGE_TOKENS / 2], fades[2];
     u32 weights[PAGE_TOKENS / 16][4];
-    auto await_page = [&] { await_copies<0>(), publish_copies(), __syncthreads(); };
+    // For this page's keys and the values of the one before, where those exist.
+    auto await_page = [&](bool has_keys, bool has_values) {
+        await_copies<0>();
+        if (QUANTIZED && has_keys) widenings[0].finish(places_in(buffer(KEY, first)));
+        if (QUANTIZED && has_values) widenings[1].finish(places_in(buffer(VALUE, first - PAGE_TOKENS)));
+        publish_copies(), __syncthreads();
+    };
     auto start_scores = [&] {
         u64 left = describe_rows(queries), right = describe_rows(buffer(KEY, first));
         UNROLL for (float& score : scores) score = 0;
@@ -76,7 +90,7 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
         UNROLL for (u32 i = 0; i < D / 128; i++) pin_all(sums[i]);
     };
 
-    await_page();
+    await_page(true, false);
     start_scores();
     fetch_ahead();
     await_products();
@@ -85,7 +99,7 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
     pack_sums(weights, scores);
     pin_sums();
     ROLLED for (first += PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
-        await_page();
+        await_page(true, true);
         if constexpr (D > 128) {
             start_scores(), fetch_ahead(), start_values();
             await_earlier_products();
@@ -106,12 +120,14 @@ template <int D> DEVICE void attend_pairs(const Attention& p) {
         pack_sums(weights, scores);
         pin_sums();
     }
-    await_page();
+    await_page(false, true);
     start_values();
     await_products();
     pin_sums();
     softmax.store<D>(p, span, first_query, head, [&](int i) -> float& { return sums[i / 64][i % 64]; });
 }
 
-KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_128(PARAMETERS Attention p) { attend_pairs<128>(p); }
-KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_256(PARAMETERS Attention p) { attend_pairs<256>(p); }
+KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_128(PARAMETERS Attention p) { attend_pairs<128, false>(p); }
+KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_256(PARAMETERS Attention p) { attend_pairs<256, false>(p); }
+KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_q8_0_128(PARAMETERS Attention p) { attend_pairs<128, true>(p); }
+KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_q8_0_256(PARAMETERS Attention p) { attend_pairs<256, true>(p); }

@@ -1,12 +1,15 @@
 // What the attention kernels share: the cache's layout, and the norm and rope of a head.
 //
 // A cache is F16 as [page][kv head][keys, values][position][D], where D is the head's size padded with
-// zeros to one that has kernels.
+// zeros to one that has kernels. attention_levels.cuh describes a cache in 8 bits.
 #pragma once
 
 #include "activations.cuh"
 #include "reduce.cuh"
 #include "step.cuh"
+
+// The positions that a decoding warp takes at a time.
+constexpr u32 UNIT = 16;
 
 // A value of a head becomes own × itself + other × its partner.
 struct Mix {
@@ -67,10 +70,10 @@ struct Attention {
         return inputs[role] + (u64(row) * (role == QUERY ? heads : kv_heads) + head) * head_dim;
     }
 
-    // The key at `place`. Its value lies PAGE_TOKENS × D further.
-    template <int D> DEVICE u16* key_at(const u32* pages, u32 kv_head, u32 place) const {
+    // The key at `place`. Its value lies PAGE_TOKENS × WIDTH further. In 8 bits, `place` must start a unit.
+    template <int WIDTH> DEVICE u16* key_at(const u32* pages, u32 kv_head, u32 place) const {
         u32 page = causal ? pages[place / PAGE_TOKENS] : place / PAGE_TOKENS;
-        return cache + ((u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS + place % PAGE_TOKENS) * D;
+        return cache + ((u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS + place % PAGE_TOKENS) * WIDTH;
     }
 
     DEVICE float exp2_scale() const { return scale * LOG2_E; }
@@ -91,8 +94,9 @@ template <int D> struct Turn {
         }
     }
 
-    DEVICE void apply(const Attention& p, const float* head, u16* halves) const {
-        float values[D / 32], squares = 0;
+    // A lane gets one of every 32 values.
+    DEVICE void apply(const Attention& p, const float* head, float (&values)[D / 32]) const {
+        float squares = 0;
         UNROLL for (int j = 0; j < D / 32; j++) {
             bool inside = 32 * j + lane_id() < p.head_dim;
             float own = inside ? head[32 * j + lane_id()] : 0, other = inside ? head[mixes[j].partner] : 0;
@@ -101,8 +105,12 @@ template <int D> struct Turn {
         }
         const Transform& transform = p.transforms[role];
         float factor = transform.gain ? rsqrtf(over_lanes<Sum>(squares) / p.head_dim + transform.epsilon) : 1;
-        UNROLL for (int j = 0; j < D / 32; j++) halves[32 * j + lane_id()] = pack(values[j] * factor, 0);
+        UNROLL for (int j = 0; j < D / 32; j++) values[j] *= factor;
     }
 };
+
+template <int COUNT> DEVICE void store_halves(u16* halves, const float (&values)[COUNT]) {
+    UNROLL for (int j = 0; j < COUNT; j++) halves[32 * j + lane_id()] = pack(values[j], 0);
+}
 
 #define FOR_HEAD_SIZES(DEFINE) DEFINE(32) DEFINE(64) DEFINE(96) DEFINE(128) DEFINE(256)

@@ -67,6 +67,13 @@ DEVICE u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
     return pair;
 }
 
+// (pair - centre) * factors
+DEVICE u32 centre_and_multiply(u32 pair, u32 centre, u32 factors) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(centre));
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+    return pair;
+}
+
 // (bits & mask) | rest, in one instruction even when two of them are constants.
 DEVICE u32 masked_or(u32 bits, u32 mask, u32 rest) {
     u32 result;

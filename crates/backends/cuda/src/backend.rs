@@ -36,6 +36,7 @@ impl CudaBackend {
             Ability::DeltaNet,
             Ability::Route,
             Ability::Experts,
+            Ability::QuantizedCache,
         ]);
         Ok(Self {
             abilities,

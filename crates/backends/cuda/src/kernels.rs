@@ -3,6 +3,7 @@
 use std::fmt;
 
 use bytemuck::Pod;
+use surefoot_core::CacheFormat;
 
 use crate::target::Generation;
 
@@ -12,6 +13,13 @@ pub enum Kernel {
     Plain(&'static str),
     /// One that has a variant for each padded head size.
     ForHeads(&'static str, usize),
+    /// One that also has a variant for each format of the cache, and takes up to so many KiB of dynamic shared memory.
+    ForCache {
+        name: &'static str,
+        format: CacheFormat,
+        size: usize,
+        kibibytes: usize,
+    },
     /// Fine-tuning's attention or a derivative of it, for a padded head size.
     Attend(&'static str, usize),
     /// One that has no variants, and takes up to so many KiB of dynamic shared memory.
@@ -31,7 +39,7 @@ impl Kernel {
     pub fn most_shared_bytes(self, generation: Generation) -> usize {
         1024 * match (self, generation) {
             (Self::Plain(_) | Self::ForHeads(..), _) => 0,
-            (Self::Dynamic(_, kibibytes), _) => kibibytes,
+            (Self::Dynamic(_, kibibytes) | Self::ForCache { kibibytes, .. }, _) => kibibytes,
             (Self::Attend(_, size), _) => 34 + size / 4,
             (Self::HalfProduct(_), Generation::Hopper) => 192,
             (Self::HalfProduct(_), _) => 96,
@@ -49,6 +57,8 @@ impl fmt::Display for Kernel {
         match self {
             Self::Plain(name) | Self::Dynamic(name, _) | Self::HalfProduct(name) => f.write_str(name),
             Self::ForHeads(name, size) | Self::Attend(name, size) => write!(f, "{name}_{size}"),
+            Self::ForCache { name, format: CacheFormat::F16, size, .. } => write!(f, "{name}_{size}"),
+            Self::ForCache { name, format, size, .. } => write!(f, "{name}_{format}_{size}"),
             Self::Matvec => f.write_str("matvec"),
             Self::Matmul { tiles, tokens } => write!(f, "matmul_{tiles}x{tokens}"),
         }

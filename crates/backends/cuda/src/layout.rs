@@ -108,8 +108,10 @@ pub fn heads_bytes(heads: usize, head_dim: usize) -> usize {
     2 * heads * padded_head(head_dim)
 }
 
+/// `kernels/heads.cuh` and `kernels/attention_levels.cuh` describe a page.
 pub fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
-    (pages as u64).saturating_mul((2 * PAGE_TOKENS * heads_bytes(info.kv_heads, info.head_dim)) as u64)
+    let head_bytes = info.format.head_bytes(padded_head(info.head_dim));
+    (pages as u64).saturating_mul((2 * PAGE_TOKENS * info.kv_heads * head_bytes) as u64)
 }
 
 /// `kernels/delta.cuh` describes a slot.

@@ -201,7 +201,7 @@ impl Program for CudaProgram {
     }
 
     fn swap_layout(&self) -> Option<SwapLayout> {
-        Some(self.swapper.layout(swap::LAYOUT, self.bound.plan.limits()))
+        Some(self.swapper.layout(swap::layout_name(self.bound.plan.graph()), self.bound.plan.limits()))
     }
 
     fn save(&mut self, parts: &mut [(CachePart, &mut [u8])]) -> Result<()> {

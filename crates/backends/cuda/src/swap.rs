@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use surefoot_core::Result;
 use surefoot_core::swap::Stripe;
+use surefoot_core::{CacheFormat, Graph, Result};
 use surefoot_gpu::swap::{Lane, Load, Swapper, Transfer};
 
 use crate::device::Device;
@@ -12,8 +12,11 @@ use crate::lower::BoundPlan;
 use crate::memory::{Address, Pinned};
 use crate::queue::{Event, Queue};
 
-/// Names the order of the bytes in `kernels/heads.cuh` and `kernels/delta.cuh`. Change it when they change.
-pub const LAYOUT: &str = "cuda 1";
+/// Names the order of the bytes in `kernels/heads.cuh`, `kernels/attention_levels.cuh` and `kernels/delta.cuh`.
+/// Change it when they change.
+pub fn layout_name(graph: &Graph) -> &'static str {
+    if graph.caches().iter().all(|info| info.format == CacheFormat::F16) { "cuda 1" } else { "cuda q8_0 1" }
+}
 
 pub struct Link {
     device: Arc<Device>,

@@ -1,13 +1,13 @@
 //! Launches of the attention kernels.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{HeadTransform, Pairing, Value};
+use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Value};
 use surefoot_gpu::AttentionOp;
 
 use super::Lowering;
 use super::shape::DEEP_FROM;
 use crate::kernels::{Kernel, Launch};
-use crate::layout::{HEAD_SIZES, padded_head};
+use crate::layout::padded_head;
 use crate::memory::Address;
 use crate::target::Generation;
 
@@ -16,10 +16,6 @@ const BLOCK_HEADS: usize = 8;
 
 /// The positions that a warp of `attend_token` takes at a time.
 const UNIT: usize = 16;
-
-/// That kernel for each of [`HEAD_SIZES`].
-const TOKEN_KERNELS: [&str; HEAD_SIZES.len()] =
-    ["attend_token_32", "attend_token_64", "attend_token_96", "attend_token_128", "attend_token_256"];
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -93,28 +89,30 @@ impl Lowering<'_> {
             attention.window = cache.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX);
         }
         let size = padded_head(head_dim);
-        let launch =
-            |name, grid, threads| Launch::new(Kernel::ForHeads(name, size), grid, threads, &attention);
+        let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
         let (group, generation) = (heads / kv_heads, bound.target.generation);
+        let launch = |name, kibibytes, grid, threads| {
+            Launch::new(Kernel::ForCache { name, format, size, kibibytes }, grid, threads, &attention)
+                .with_most_shared(generation)
+        };
         let singles = if op.cache.is_some() { shape.singles } else { 0 };
         let spans = shape.spans - singles;
         if spans > 0 {
-            self.push(launch("store_heads", [shape.tokens, 3, 1], 32 * heads.min(8)));
-            self.push(match pairs_kernel(size) {
-                Some(kernel) if generation == Generation::Hopper && group.is_multiple_of(2) => {
-                    Launch::new(kernel, [spans * heads / 2, 1, 1], 256, &attention)
-                        .with_most_shared(generation)
-                }
-                _ => launch("attend_spans", [spans * heads, 1, 1], 128),
+            self.push(launch("store_heads", 0, [shape.tokens, 3, 1], 32 * heads.min(8)));
+            self.push(if generation == Generation::Hopper && size >= 128 && group.is_multiple_of(2) {
+                // Two heads' queries, and two pages each of keys and values, all as F16.
+                launch("attend_pairs", 6 * PAGE_TOKENS * 2 * size / 1024, [spans * heads / 2, 1, 1], 256)
+            } else {
+                launch("attend_spans", 0, [spans * heads, 1, 1], 128)
             });
         }
         if singles > 0 {
-            self.attend_tokens(attention);
+            self.attend_tokens(attention, format);
         }
     }
 
     /// Attends for the sequences that have one token.
-    fn attend_tokens(&mut self, mut attention: Attention) {
+    fn attend_tokens(&mut self, mut attention: Attention, format: CacheFormat) {
         let (target, singles) = (self.bound.target, self.shape.singles);
         let (heads, size) = (attention.heads as usize, padded_head(attention.head_dim as usize));
         let group = heads / attention.kv_heads as usize;
@@ -128,8 +126,8 @@ impl Lowering<'_> {
             blocks = blocks.min(parts * DEEP_FROM / (warps * UNIT));
         }
         (attention.most_splits, attention.merges_later) = (blocks as u32, merges_later.into());
-        let name = TOKEN_KERNELS[HEAD_SIZES.partition_point(|&smaller| smaller < size)];
-        let kernel = Kernel::Dynamic(name, (warps * 4 * UNIT * (size + 8)).div_ceil(1024));
+        let kibibytes = (warps * unit_bytes(format, size)).div_ceil(1024);
+        let kernel = Kernel::ForCache { name: "attend_token", format, size, kibibytes };
         let launch = Launch::new(kernel, [singles, groups, blocks], 32 * warps, &attention);
         self.push(launch.with_most_shared(target.generation));
         if merges_later {
@@ -143,11 +141,9 @@ impl Lowering<'_> {
     }
 }
 
-/// Hopper's kernel for two heads of this padded size that share their keys.
-fn pairs_kernel(size: usize) -> Option<Kernel> {
-    match size {
-        128 => Some(Kernel::Dynamic("attend_pairs_128", 96)),
-        256 => Some(Kernel::Dynamic("attend_pairs_256", 192)),
-        _ => None,
-    }
+/// The shared memory in which a warp of `attend_token` receives keys and values: see `kernels/attention_units.cuh`.
+fn unit_bytes(format: CacheFormat, size: usize) -> usize {
+    let (stages, row_bytes) =
+        if format == CacheFormat::F16 { (1, 2 * (size + 8)) } else { (2, format.head_bytes(size)) };
+    2 * stages * UNIT * row_bytes
 }

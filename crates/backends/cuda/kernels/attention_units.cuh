@@ -1,0 +1,81 @@
+// The keys or the values of a unit, on their way from the cache through a warp's shared memory to the tensor cores.
+//
+// There is a type for each format of the cache. A warp has STAGES units of keys and as many of values, which it fetches
+// and completes in turn. `newest` is the step's own key or value, which the cache does not have yet.
+#pragma once
+
+#include "attention_levels.cuh"
+
+// 32 values of each position, as `load_matrices` gives two squares of 16 × 16.
+struct Squares {
+    uint4 one, two;
+};
+
+template <bool TRANSPOSED> DEVICE uint4 load_matrices_as(const void* row) {
+    return TRANSPOSED ? load_matrices_transposed(row) : load_matrices(row);
+}
+
+template <int D> struct HalfUnit {
+    static constexpr u32 STAGES = 1;
+    // The padding spreads the rows of a matrix over the banks.
+    u16 rows[UNIT][D + 8];
+
+    // Entries outside `lowest` to `end` may hold anything, so they load as zeros.
+    DEVICE void fetch(const u16* first_row, u32 first, u32 lowest, u32 end) {
+        constexpr u32 LANES = D % 64 == 0 ? 8 : 4;
+        UNROLL for (u32 i = 0; i < UNIT; i += 32 / LANES) {
+            u32 row = i + lane_id() / LANES, own = lane_id() % LANES * 8;
+            UNROLL for (u32 col = 0; col < D; col += 8 * LANES)
+                copy_16(rows[row] + own + col, first_row + row * D + own + col, first + row - lowest < end - lowest);
+        }
+    }
+
+    // Waits for the warp's oldest fetch, and puts the new token in its row, if the unit has that.
+    DEVICE void complete(u32 first, u32 lowest, u32 position, const u16* newest) {
+        await_copies<2 * STAGES - 1>();
+        __syncwarp();
+        u32 row = position - first;
+        if (row >= UNIT) return;
+        if (lane_id() < D / 8) ((uint4*)rows[row])[lane_id()] = ((const uint4*)newest)[lane_id()];
+        __syncwarp();
+    }
+
+    template <bool TRANSPOSED> DEVICE Squares squares(u32 group) const {
+        const u16* own = rows[lane_id() % 16] + 32 * group + lane_id() / 16 * 8;
+        return {load_matrices_as<TRANSPOSED>(own), load_matrices_as<TRANSPOSED>(own + 16)};
+    }
+};
+
+// Levels stay bytes until they are in registers. Twice the stages keep as many bytes under way as F16 has.
+template <int D> struct LevelUnit : Levels<D> {
+    static constexpr u32 STAGES = 2;
+
+    DEVICE void fetch(const u16* first_row, u32, u32, u32) {
+        constexpr u32 PIECES = sizeof(Levels<D>) / 16;
+        uint4* to = (uint4*)this + lane_id();
+        const uint4* from = (const uint4*)first_row + lane_id();
+        UNROLL for (u32 i = 0; i < PIECES; i += 32)
+            if (i + lane_id() < PIECES) copy_16(to + i, from + i);
+    }
+
+    // Entries that the token does not see may hold anything, so their scales become zero.
+    DEVICE void complete(u32 first, u32 lowest, u32 position, const u16* newest) {
+        await_copies<2 * STAGES - 1>();
+        __syncwarp();
+        if (first >= lowest && position - first >= UNIT) return;
+        if (lane_id() < UNIT && first + lane_id() - lowest > position - lowest) {
+            UNROLL for (u32 j = 0; j < D / 32; j++) this->scales[j][lane_id()] = 0;
+        }
+        if (position - first < UNIT) this->put(position - first, *(const Levels<D, 1>*)newest);
+        __syncwarp();
+    }
+
+    // A matrix whose rows are all the same eight scales, read the other way round, gives each level its own.
+    template <bool TRANSPOSED> DEVICE Squares squares(u32 group) const {
+        uint4 levels = load_matrices_as<TRANSPOSED>((const uint4*)this->pieces + 32 * group + lane_id());
+        uint4 scales = load_matrices_as<!TRANSPOSED>(this->scales[group] + lane_id() / 8 % 2 * 8);
+        uint2 x = widen_levels(levels.x, scales.x), y = widen_levels(levels.y, scales.y);
+        uint2 z = widen_levels(levels.z, scales.x), w = widen_levels(levels.w, scales.y);
+        return {{x.x, y.x, x.y, y.y}, {z.x, w.x, z.y, w.y}};
+    }
+};
