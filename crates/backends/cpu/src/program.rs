@@ -36,7 +36,9 @@ const FEW_CHOSEN: usize = 2;
 /// - Up to the first experts the stream is at its smallest, so an error is the largest share of it, and may flip a
 ///   near tie in every later router. Where [few](FEW_CHOSEN) are chosen, that holds up to the second.
 fn refined(graph: &Graph) -> Vec<bool> {
-    let is_few = |node: &Node| matches!(node.op, Op::Route { routing, .. } if routing.chosen <= FEW_CHOSEN);
+    // The router may be on another device. A choice is an expert and its weight.
+    let is_few =
+        |node: &Node| matches!(node.op, Op::Experts(op) if graph.shape(op.choices).width / 2 <= FEW_CHOSEN);
     let layers = if graph.nodes().iter().any(is_few) { 2 } else { 1 };
     let experts = graph.nodes().iter().enumerate().filter(|(_, node)| matches!(node.op, Op::Experts(_)));
     let early = experts.take(layers).last().map_or(0, |(index, _)| index + 1);
