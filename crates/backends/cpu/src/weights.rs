@@ -35,6 +35,7 @@ fn stored_rows(role: Role, rows: usize) -> usize {
 }
 
 impl Weight {
+    #[cfg(not(target_family = "wasm"))]
     pub fn info(&self) -> &WeightInfo {
         &self.info
     }

@@ -264,6 +264,7 @@ struct Product<'a, const N: usize> {
 impl<const N: usize> Product<'_, N> {
     /// Computes `T` rows from `row`, `P` panels at a time. A panel past the end repeats the last, and is not stored.
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the tile in registers")]
     fn tiles<S: Simd, const P: usize, const T: usize>(&mut self, s: S, row: usize) {
         let Self { ref levels, factors, adds, ref mut sums, ahead, .. } = *self;
         let (inputs, units, quads) =
