@@ -39,13 +39,13 @@ impl Mapping {
 
     pub fn wait(self, device: &Device) -> Result<()> {
         loop {
+            device.poll(self.0)?;
             match self.1.try_recv() {
                 Ok(result) => return result.map_err(|error| unmappable(device, &error)),
-                Err(TryRecvError::Empty) => device.poll(self.0)?,
+                // Another thread's poll may be the one that runs the callback, a moment later.
+                Err(TryRecvError::Empty) => std::thread::yield_now(),
                 Err(error) => return Err(unmappable(device, &error)),
             }
-            // Another thread's poll may be the one that runs the callback, a moment later.
-            std::thread::yield_now();
         }
     }
 }
