@@ -98,7 +98,7 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         let devices = on_devices(options, &|opened| of_encoder(&model, options, opened))?;
         let chosen = choose(options, |opened| {
             let sizing = EncoderSizing { quant, max_tokens: options.sizing.context, batch_tokens: None };
-            let (opened, (layout, _)) = opened.settle(|opened| sizing.fit(&model, opened))?;
+            let (opened, (layout, _)) = sizing.settle(&model, opened)?;
             Ok(Chosen {
                 context: layout.plan.limits().context,
                 shares: vec![Share::whole(&opened.rooms()[0], &layout)],

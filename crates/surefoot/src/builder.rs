@@ -82,6 +82,8 @@ impl<M> ModelBuilder<M> {
 
     /// Uses at most so many bytes of the device `id`, such as `cuda:0` or `cpu`. That includes its driver, and the
     /// models that this process has there already. Call it once for each device that is to have a limit.
+    ///
+    /// It does not bound what tensors and [`forward`](crate::Model::forward) take afterwards.
     pub fn memory_limit(mut self, id: impl Into<String>, bytes: u64) -> Self {
         self.options.memory_limits.push((id.into(), bytes));
         self

@@ -34,7 +34,12 @@ impl Fit {
         if self.serve {
             builder = builder.batch_size(serve::BATCH).roomy_cache().checkpoints(true).sole_model(true);
         }
-        let fit = tools::fit(builder)?;
+        let mut fit = tools::fit(builder)?;
+        // A run's own refusal may also name a split that would fit.
+        if let Err(refusal) = &fit.chosen {
+            let problems = fit.devices.iter_mut().filter_map(|it| it.problem.as_mut());
+            problems.filter(|it| it.what() == refusal.what()).for_each(|it| it.clone_from(refusal));
+        }
         let (chosen, refusal) = (fit.chosen.as_ref().ok(), fit.chosen.as_ref().err());
         if self.json.json {
             return json::print(&json!({
@@ -58,12 +63,13 @@ impl Fit {
         let head = format!("weights {}{parts}, context up to {}", Bytes(fit.weights), fit.model_context);
         let titles = ["DEVICE", "NAME", "FITS", ">CONTEXT", ">NEEDS", ">DRIVER", ">FREE", ">LONGEST CONTEXT"];
         let table = columns::lines(&titles, fit.devices.iter().map(row));
-        let problems = fit.devices.iter().filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));
+        let split = chosen.map(split).unwrap_or_default();
+        // A device that is too small alone needs no remedy where a split fits.
+        let problems = fit.devices.iter().filter(|it| split.is_empty() || it.sizes.is_none());
+        let problems = problems.filter_map(|it| Some((&*it.id, Style::Red, it.problem.as_ref()?)));
         let is_listed = |problem| fit.devices.iter().any(|it| it.problem.as_ref() == Some(problem));
-        let together =
-            refusal.filter(|problem| !is_listed(*problem)).map(|problem| ("together", Style::Red, problem));
-        let (problems, split) =
-            (columns::problems(problems.chain(together)), chosen.map(split).unwrap_or_default());
+        let together = refusal.filter(|it| !is_listed(*it)).map(|it| ("together", Style::Red, it));
+        let problems = columns::problems(problems.chain(together));
         console::println(columns::sections(&[vec![head], table, problems, split]))
     }
 }
@@ -77,7 +83,7 @@ fn split(Chosen { context, shares, .. }: &Chosen) -> Vec<String> {
         vec![Some(id).into(), Some(Bytes(*weights)).into(), Some(Bytes(*memory)).into(), Some(holds).into()]
     };
     let table = columns::lines(&["DEVICE", ">WEIGHTS", ">NEEDS", "HOLDS"], shares.iter().map(row));
-    [format!("It fits when it is split, with a context of {context}:")].into_iter().chain(table).collect()
+    [format!("It fits as a split, with a context of {context}:")].into_iter().chain(table).collect()
 }
 
 fn row(DeviceFit { id, name, sizes, problem }: &DeviceFit) -> Vec<Cell> {

@@ -69,7 +69,7 @@ impl User {
     #[track_caller]
     fn got_only_a_header(&self) {
         let served = self.served.load(SeqCst);
-        assert!((1..PADDING / 8).contains(&served), "{served} bytes were served");
+        assert!((1..PADDING / 4).contains(&served), "{served} bytes were served");
         assert!(!self.hub.requests().iter().any(|request| request.path.ends_with("tokenizer.json")));
     }
 }

@@ -87,3 +87,41 @@ fn the_8_bit_cache_is_named_and_takes_about_half() {
     };
     assert!(line("q8_0").contains("in q8_0") && !line("f16").contains("f16)"));
 }
+
+/// The CPU has no partner in itself, so with that alone to test on, this tests the refusal.
+#[test]
+fn each_device_shares_a_mixture_with_the_cpu_within_its_limit() {
+    let (model, prompt) = (tiny::model("qwen3_moe"), tiny::prompt());
+    let (output, tokens) = (model.path().join("logits.npy"), json!(prompt).to_string());
+    for device in tiny::devices() {
+        let with = |command, limit: u64, more: &[&str]| {
+            let (both, limit) = (format!("{device}+cpu"), format!("{device}={limit}B"));
+            let usual = ["--device", &both, "--memory-limit", &limit, "--context", "192", "--json"];
+            surefoot(command, model.path(), &[&usual, more].concat()).finish()
+        };
+        if device == "cpu" {
+            with("fit", 1 << 30, &[]).fails(2, &["cpu+cpu", "twice"]);
+            continue;
+        }
+        let limit = bytes(&with("fit", 1 << 40, &[]).json()["placement"][0]["memory"]) / 10 * 9;
+        let arguments = [
+            "--tokens",
+            tokens.trim_matches(['[', ']']),
+            "--step",
+            "1",
+            "--output",
+            output.to_str().unwrap(),
+        ];
+        let outcome = with("logits", limit, &arguments).succeeds();
+        let has_line = |id: &str| outcome.err.contains(&format!("\n  {id} ("));
+        assert!(has_line(&device) && has_line("cpu"), "{outcome:?}");
+        let placement = &outcome.json()["placement"];
+        for share in placement.as_array().unwrap() {
+            assert!(share["id"] == "cpu" || bytes(&share["memory"]) <= limit, "{placement}");
+            assert!(share["holds"].as_str().unwrap().contains("layer"), "{placement}");
+        }
+        let file = std::fs::read(&output).unwrap();
+        let logits = tiny::rows(&file[file.len() - 4 * prompt.len() * tiny::VOCABULARY..]);
+        tiny::assert_close(&logits, &tiny::logits("qwen3_moe"));
+    }
+}

@@ -15,9 +15,6 @@ use crate::upload::upload;
 /// Where the cores also compute, one thread tokenizes for this many of them.
 const CORES_PER_TOKENIZER: usize = 8;
 
-/// For the refusal of a split.
-const PURPOSE: &str = "a model that embeds or ranks";
-
 impl Encoder {
     /// Settles on a device for the model whose `headers` these are, or for that adapter with its `base`.
     pub fn place_headers(
@@ -28,11 +25,10 @@ impl Encoder {
         sizing: EncoderSizing,
     ) -> Result<Opened> {
         options.lora.require_none()?;
-        opened.require_single(PURPOSE)?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
         let model = Embedding::open_headers(headers, base.cloned())?;
         model.require(task)?;
-        Ok(opened.settle(|opened| sizing.fit(&model, opened))?.0)
+        Ok(sizing.settle(&model, opened)?.0)
     }
 
     /// Checks that the model fits, and only then moves its weights. Of the sizing in `options`, only `quant` applies.
@@ -44,7 +40,6 @@ impl Encoder {
         sizing: EncoderSizing,
     ) -> Result<Self> {
         options.lora.require_none()?;
-        opened.require_single(PURPOSE)?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
         let (opened, base) = match &files {
             Files::Disk(location) => {
@@ -56,7 +51,7 @@ impl Encoder {
         };
         let model = Embedding::open_on(files, base)?;
         model.require(task)?;
-        let (opened, (layout, warning)) = opened.settle(|opened| sizing.fit(&model, opened))?;
+        let (opened, (layout, warning)) = sizing.settle(&model, opened)?;
         let shares = vec![Share::whole(&opened.rooms()[0], &layout)];
         #[cfg(not(target_family = "wasm"))]
         options.confine_host_cache(&opened, &shares)?;

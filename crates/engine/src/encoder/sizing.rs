@@ -56,6 +56,16 @@ impl EncoderSizing {
         }
     }
 
+    /// The first device, from `opened` on, that takes the model, and what [`fit`](Self::fit) gives for it.
+    pub(crate) fn settle(
+        &self,
+        model: &Embedding,
+        opened: Opened,
+    ) -> Result<(Opened, (Layout, Option<Problem>))> {
+        opened.require_single("a model that embeds or ranks")?;
+        opened.settle(|opened| self.fit(model, opened))
+    }
+
     /// The layout for `opened`, with a warning if texts had to be limited further to make it fit.
     pub(crate) fn fit(&self, model: &Embedding, opened: &Opened) -> Result<(Layout, Option<Problem>)> {
         let (backend, free) =

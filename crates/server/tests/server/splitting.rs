@@ -12,9 +12,8 @@ fn ids(placement: &Value) -> Vec<&str> {
 fn every_route_tells_of_a_split_until_a_device_of_it_fails() {
     let (is_lost, folder) = (card::register("split:0"), tiny::model("qwen3_moe"));
     let mut config = config(folder.path());
-    let load = config.load.context(256).scored_rows(0);
-    let whole = surefoot::serving::renamed(&load, &config.models[0]).device("split:0").load().unwrap();
-    config.load = load.device("split:0+cpu").memory_limit("split:0", card::too_little(&whole.placement()[0]));
+    let limit = card::limit_for_a_cache(folder.path(), "split:0");
+    config.load = config.load.context(256).batch_size(2).device("split:0+cpu").memory_limit("split:0", limit);
     let server = Running::new(config);
 
     let reply = server.complete(json!({ "prompt": "a", "max_tokens": 40, "seed": 1 })).json();

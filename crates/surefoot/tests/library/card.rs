@@ -1,15 +1,19 @@
 //! A stand-in for a card, which can be part of a split and fails when it is told to. The server's tests use it too.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use surefoot::Share;
+use surefoot::Model;
 use surefoot_core::reference::Reference;
 use surefoot_core::streaming::{RowCopy, Streaming};
 use surefoot_core::{
     Ability, Backend, Bindings, Buffer, CacheInfo, CachePart, DeviceInfo, DeviceKind, Error, ErrorKind,
-    Format, Graph, Output, Plan, Program, Result, StateInfo, Step, SwapLayout, WeightInfo,
+    Footprint, Format, Graph, Output, Plan, Program, Result, StateInfo, Step, SwapLayout, WeightInfo,
 };
+
+/// The card counts each byte of weights so many times, so that they outweigh a tiny model's cache as a real one's do.
+const WEIGHT_SCALE: u64 = 500;
 
 /// Adds a device by the name `id`, and gives the flag that makes it fail.
 pub fn register(id: &'static str) -> Arc<AtomicBool> {
@@ -18,9 +22,13 @@ pub fn register(id: &'static str) -> Arc<AtomicBool> {
     is_lost
 }
 
-/// A limit under which a card lacks the room for a tenth of the weights of a model that takes `whole`.
-pub fn too_little(whole: &Share) -> u64 {
-    whole.memory - whole.weights / 10
+/// A limit under which the card `id` leaves experts of the model in `folder` to the CPU, and has a cache of them.
+pub fn limit_for_a_cache(folder: &Path, id: &str) -> u64 {
+    let builder = Model::builder(folder).context(256).batch_size(2);
+    let whole = builder.clone().device(id).load().unwrap().placement()[0].weights;
+    let load = |limit| builder.clone().device(format!("{id}+cpu")).memory_limit(id, limit).load().unwrap();
+    let mut limits = (50..100).rev().step_by(3).map(|percent| whole / 100 * percent);
+    limits.find(|&limit| load(limit).expert_cache().is_some()).unwrap()
 }
 
 struct Card(&'static str, Arc<AtomicBool>);
@@ -45,6 +53,11 @@ impl Backend for Card {
 
     fn check(&self, graph: &Graph) -> Result<()> {
         Reference.check(graph)
+    }
+
+    fn footprint(&self, plan: &Plan) -> Footprint {
+        let plain = Reference.footprint(plan);
+        Footprint { weights: WEIGHT_SCALE * plain.weights, ..plain }
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {

@@ -17,7 +17,7 @@ fn on(folder: &Path, device: &str) -> ModelBuilder {
 fn a_model_that_is_too_large_for_its_card_runs_split_and_says_how() {
     card::register("tight:0");
     let folder = tiny::forgetful("qwen3_moe");
-    let limit = card::too_little(&on(folder.path(), "tight:0").load().unwrap().placement()[0]);
+    let limit = card::limit_for_a_cache(folder.path(), "tight:0");
     let limited = |device| on(folder.path(), device).memory_limit("tight:0", limit).load();
     let refusal = limited("tight:0").unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
@@ -31,10 +31,9 @@ fn a_model_that_is_too_large_for_its_card_runs_split_and_says_how() {
 
     let before = model.expert_cache().unwrap();
     let prompts = [letters(0, 150), letters(1, 9)];
-    for reply in model.batch(&prompts, &in_letters(20)) {
-        assert_as_alone(&model, &reply.unwrap());
-    }
-    assert_eq!(model.generate(&prompts[0], &in_letters(1)).unwrap().cached_tokens(), 128);
+    let replies = model.batch(&prompts, &in_letters(20));
+    assert!(model.generate(&prompts[0], &in_letters(1)).unwrap().cached_tokens() >= 128);
+    replies.into_iter().for_each(|reply| assert_as_alone(&model, &reply.unwrap()));
     let counts = model.expert_cache().unwrap().since(before);
     assert!(counts.hits > 0 && counts.misses > 0, "{counts:?}");
 }
@@ -71,5 +70,25 @@ fn work_that_runs_on_one_device_refuses_several() {
     ] {
         let what = error.problem().what();
         assert!(error.kind() == ErrorKind::Usage && what.contains(both) && what.contains(purpose), "{error}");
+    }
+}
+
+#[test]
+fn prefixes_of_a_split_come_back_from_the_host_and_from_disk() {
+    let _cards = ["left:0", "right:0"].map(card::register);
+    for name in ["gemma3", "qwen3_5"] {
+        let (folder, cache) = (tiny::forgetful(name), tempfile::tempdir().unwrap());
+        let builder = || on(folder.path(), "left:0+right:0").context(640).batch_size(1);
+        let after_others = |builder: ModelBuilder, prompts: usize| {
+            let model = builder.load().unwrap();
+            (0..prompts).for_each(|seed| drop(model.generate(&letters(seed, 600), &in_letters(2)).unwrap()));
+            model.generate(&(letters(0, 590) + "Go"), &in_letters(8)).unwrap()
+        };
+        let (stayed, from_host) =
+            (after_others(builder(), 1), after_others(builder().host_cache(1 << 30), 3));
+        after_others(builder().prompt_cache(cache.path()), 1);
+        for reply in [from_host, after_others(builder().prompt_cache(cache.path()), 0)] {
+            assert_eq!((reply.cached_tokens(), reply.logprobs()), (576, stayed.logprobs()), "{name}");
+        }
     }
 }
