@@ -109,10 +109,10 @@ fn assert_in_order(placements: &[String], expected: &[&str]) {
 #[test]
 fn a_card_gives_up_embeddings_then_blocks_then_layers() {
     let expected = [
-        "a:0: layers 0 to 3 and the head; cpu: the embeddings",
-        "cpu: the embeddings and the feed-forward blocks of layer 3",
-        "a:0: layers 0 to 3 without their feed-forward blocks and the head",
-        "cpu: the embeddings, layers 1 to 3 and the feed-forward blocks of layer 0",
+        "a:0: the head and layers 0 to 3; cpu: the embeddings",
+        "cpu: the feed-forward blocks of layer 3",
+        "a:0: the embeddings, the head, and layers 0 to 3 without their feed-forward blocks",
+        "cpu: layers 1 to 3 and the feed-forward blocks of layer 0",
     ];
     assert_in_order(&as_it_shrinks("qwen3_5", true), &expected);
 }
@@ -120,7 +120,7 @@ fn a_card_gives_up_embeddings_then_blocks_then_layers() {
 #[test]
 fn hosted_experts_get_a_cache_while_there_is_room_for_one() {
     let placements = as_it_shrinks("granitemoe", true);
-    assert_in_order(&placements, &["a cache of 3 of the 5 experts", "without their experts and the head"]);
+    assert_in_order(&placements, &["a cache of 3 of the 5 experts", "without their experts; cpu: the embeddings and"]);
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn a_card_that_cannot_stream_gives_up_whole_layers() {
     assert!(placements.iter().all(|it| !it.contains("blocks")), "{placements:#?}");
     assert_in_order(
         &placements,
-        &["cpu: the embeddings and layer 3", "cpu: the embeddings and layers 1 to 3"],
+        &["cpu: layer 3", "cpu: layers 1 to 3", "cpu: the embeddings, the head, and layers 1 to 3; a:0: layer 0"],
     );
 }
 
@@ -139,7 +139,7 @@ fn cards_share_layers_by_their_memory() {
     let two = |first, second| plan("gemma3", &[card("a:0", true, first), card("b:0", false, second)]);
     assert_eq!(
         holdings(two(2 * GB, GB)),
-        ["a:0: the embeddings, layers 0 to 3 and the head", "b:0: layers 4 to 5"]
+        ["a:0: the embeddings, the head, and layers 0 to 3", "b:0: layers 4 to 5"]
     );
     assert_eq!(holdings(two(whole / 4 * 3, whole / 4 * 3)).len(), 2);
     let planned = two(GB, 1000).unwrap();

@@ -14,6 +14,7 @@ fn layers(range: &Range<usize>) -> String {
 /// Empty if the device holds nothing. `ids` has those of all devices.
 pub fn holdings(shares: &Shares, blocks: &[HostedBlock], ids: &[String], device: usize) -> String {
     let mut things = Vec::from_iter((shares.embedding == device).then(|| "the embeddings".to_owned()));
+    things.extend((shares.head == device).then(|| "the head".to_owned()));
     let first = shares.layers.iter().position(|&it| it == device).unwrap_or(0);
     let own = first..first + shares.layers.iter().filter(|&&it| it == device).count();
     things.extend((!own.is_empty()).then(|| layers(&own)));
@@ -32,7 +33,7 @@ pub fn holdings(shares: &Shares, blocks: &[HostedBlock], ids: &[String], device:
             things.push(format!("the {kind} of {which}{}", streaming.unwrap_or_default()));
         } else if let Some(all) = things.last_mut().filter(|_| device == hosted.card) {
             *all += &if hosted.layers == own {
-                format!(" without their {kind}")
+                format!(" without {} {kind}", if own.len() == 1 { "its" } else { "their" })
             } else {
                 format!(" without the {kind} of {which}")
             };
@@ -42,9 +43,8 @@ pub fn holdings(shares: &Shares, blocks: &[HostedBlock], ids: &[String], device:
             }));
         }
     }
-    things.extend((shares.head == device).then(|| "the head".to_owned()));
     match things.split_last() {
-        Some((last, rest @ [_, ..])) => format!("{} and {last}", rest.join(", ")),
-        _ => things.concat(),
+        Some((last, rest @ [_, _, ..])) => format!("{}, and {last}", rest.join(", ")),
+        _ => things.join(" and "),
     }
 }
