@@ -3,6 +3,7 @@
 #include "arrays.cu"
 #include "attention_decode.cu"
 #include "attention_prefill.cu"
+#include "copy.cu"
 #include "delta_decode.cu"
 #include "delta_prepare.cu"
 #include "delta_scan.cu"

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use surefoot_core::streaming::Streaming;
 use surefoot_core::training::Offer;
 use surefoot_core::{
     Ability, Backend, Bindings, Buffer, CacheInfo, DeviceInfo, Footprint, Format, Fusion, Graph, Memory,
@@ -14,6 +15,7 @@ use crate::layout::{FORMATS, cache_bytes, state_bytes, stored_bytes};
 use crate::lower::{self, Workspace};
 use crate::memory::{Allocation, taken_by};
 use crate::program::CudaProgram;
+use crate::streaming::CudaStreaming;
 use crate::training::Training;
 use crate::weights::{Uploader, Weight};
 
@@ -25,6 +27,7 @@ pub struct CudaBackend {
     formats: [Format; FORMATS.len()],
     uploader: Uploader,
     arrays: CudaArrays,
+    streaming: CudaStreaming,
     device: Arc<Device>,
 }
 
@@ -37,12 +40,14 @@ impl CudaBackend {
             Ability::Route,
             Ability::Experts,
             Ability::QuantizedCache,
+            Ability::Exchange,
         ]);
         Ok(Self {
             abilities,
             formats,
             uploader: Uploader::default(),
             arrays: CudaArrays::new(&device)?,
+            streaming: CudaStreaming(Arc::clone(&device)),
             device,
         })
     }
@@ -72,6 +77,10 @@ impl Backend for CudaBackend {
 
     fn training(&self, graph: &Graph) -> Option<Offer> {
         Some(Training::new(&self.device, &self.arrays, graph).map(|training| Box::new(training) as _))
+    }
+
+    fn streaming(&self) -> Option<&dyn Streaming> {
+        Some(&self.streaming)
     }
 
     fn abilities(&self) -> &[Ability] {
@@ -108,13 +117,13 @@ impl Backend for CudaBackend {
             |info| stored_bytes(info).map(taken_by),
             |info, pages| Ok(taken_by(cache_bytes(info, pages))),
             |info, slots| Ok(taken_by(state_bytes(info, slots))),
-            Ok(taken_by(Workspace::new(plan, self.device.target, 0).end)),
+            Ok(taken_by(Workspace::new(plan, self.device.target, 0).end) + taken_by(plan.staging())),
         )
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
-        let memory = Allocation::new(&self.device, stored_bytes(info)?)?;
-        Ok(Buffer::new(Weight { info: info.clone(), memory }))
+        let memory = Arc::new(Allocation::new(&self.device, stored_bytes(info)?)?);
+        Ok(Buffer::new(Weight { info: info.clone(), memory, source: None }))
     }
 
     fn upload(&self, weight: &Buffer, first_row: usize, bytes: &[u8]) -> Result<()> {

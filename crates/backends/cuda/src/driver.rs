@@ -89,11 +89,14 @@ functions! {
     allocate_host = "cuMemHostAlloc"(*mut *mut u8, usize, c_uint);
     host_address = "cuMemHostGetDevicePointer_v2"(*mut u64, *mut u8, c_uint);
     free_host = "cuMemFreeHost"(*mut u8);
+    register_host = "cuMemHostRegister_v2"(*const u8, usize, c_uint);
+    unregister_host = "cuMemHostUnregister"(*const u8);
     fill = "cuMemsetD8Async"(u64, u8, usize, Handle);
     copy = "cuMemcpyAsync"(u64, u64, usize, Handle);
     create_stream = "cuStreamCreate"(*mut Handle, c_uint);
     destroy_stream = "cuStreamDestroy_v2"(Handle);
     finish_stream = "cuStreamSynchronize"(Handle);
+    hold_stream = "cuStreamWaitEvent"(Handle, Handle, c_uint);
     begin_capture = "cuStreamBeginCapture_v2"(Handle, c_int);
     end_capture = "cuStreamEndCapture"(Handle, *mut Handle);
     instantiate = "cuGraphInstantiateWithFlags"(*mut Handle, Handle, u64);

@@ -6,8 +6,10 @@
 
 mod arrays;
 mod backend;
+mod copy;
 mod device;
 mod driver;
+mod exchange;
 pub mod images;
 mod kernels;
 mod layout;
@@ -17,6 +19,8 @@ pub mod nvrtc;
 mod pool;
 mod program;
 mod queue;
+mod repack;
+mod streaming;
 mod swap;
 mod target;
 mod training;

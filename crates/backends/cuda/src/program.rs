@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
+use surefoot_core::streaming::RowCopy;
 use surefoot_core::{
     Bindings, Buffer, CachePart, Dispatch, Error, InFlight, Output, Plan, Program, Result, STEPS_IN_FLIGHT,
     Step, SwapLayout, Value, batch,
@@ -14,12 +15,14 @@ use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
+use crate::exchange::Exchanger;
 use crate::kernels::Launch;
 use crate::layout::{cache_bytes, state_bytes};
 use crate::lower::shape::{self, StepShape};
 use crate::lower::{self, BoundPlan, Ports, Workspace};
 use crate::memory::{Allocation, Pinned};
 use crate::queue::{Event, Queue, Replay};
+use crate::streaming::Conveyor;
 use crate::swap::{self, CudaLane};
 use crate::weights::Weight;
 
@@ -31,7 +34,8 @@ struct Flight {
     done: Event,
     /// How many tokens and values the step gives.
     counts: [usize; 2],
-    replays: HashMap<StepShape, Replay>,
+    /// By leg.
+    replays: HashMap<(StepShape, usize), Replay>,
     /// When profiled: each launch between two events.
     timed: Vec<(Launch, [Event; 2])>,
 }
@@ -54,8 +58,14 @@ pub struct CudaProgram {
     /// It shares the queue, which must be dropped before the memory below.
     swapper: Swapper<CudaLane>,
     queue: Arc<Queue>,
+    /// If the plan has staging memory.
+    conveyor: Option<Conveyor>,
+    /// If it has several legs.
+    exchanger: Option<Exchanger>,
     flights: Vec<Flight>,
     in_flight: InFlight,
+    /// The leg before which a step waits.
+    paused: Option<usize>,
     words: Vec<u32>,
     bound: BoundPlan,
     arrays: CudaArrays,
@@ -77,6 +87,7 @@ impl CudaProgram {
         let memory = Allocation::new(device, Workspace::new(&plan, device.target, 0).end)?;
         let queue = Arc::new(Queue::new(device)?);
         queue.zero(&memory)?;
+        let staging = plan.staging();
         let bound = BoundPlan {
             workspace: Workspace::new(&plan, device.target, memory.address),
             weights: weights.iter().map(|weight| weight.memory.address).collect(),
@@ -88,8 +99,11 @@ impl CudaProgram {
         Ok(Self {
             swapper: swap::swapper(device, &queue, &bound),
             queue,
+            conveyor: (staging > 0).then(|| Conveyor::new(device, staging)).transpose()?,
+            exchanger: (bound.plan.legs() > 1).then(|| Exchanger::new(device, &bound.plan)).transpose()?,
             flights: (0..STEPS_IN_FLIGHT).map(|_| Flight::new(device, &bound.plan)).collect::<Result<_>>()?,
             in_flight: InFlight::default(),
+            paused: None,
             words: vec![],
             bound,
             arrays: arrays.clone(),
@@ -113,31 +127,34 @@ impl CudaProgram {
         Ok(())
     }
 
-    fn launch(&mut self, shape: StepShape, place: usize) -> Result<()> {
-        let Self { queue, bound, device, .. } = self;
+    fn launch(&mut self, shape: StepShape, place: usize, leg: usize) -> Result<()> {
+        let Self { queue, bound, device, exchanger, .. } = self;
         let flight = &mut self.flights[place];
         let ports = Ports { step: flight.step.address, tokens: flight.tokens.address };
-        // SAFETY: the launches reach only the workspace, the bindings and the flight, within the bounds that
-        // `Plan::check` has confirmed, and all of those outlive the queue.
+        // SAFETY: the launches reach only the workspace, the bindings, the exchanger and the flight, within the bounds
+        // that `Plan::check` has confirmed, and all of those outlive the queue.
         let start = |launches: &[Launch]| unsafe { queue.launch(launches) };
-        let start_all = || {
-            // Kernels read the step before they wait for their inputs, so none may overlap its fetch.
-            start(&[bound.fetch(&shape, ports)])?;
-            start(&bound.lower(&shape, ports)?)
+        // Kernels read the step and their choices before they wait for their inputs, so none may overlap a copy.
+        let start_around = |nodes: &mut dyn FnMut(Vec<Launch>) -> Result<()>| {
+            let [mut before, after] = exchanger.as_ref().map(|it| it.launches(bound, &shape, leg)).unwrap_or_default();
+            before.extend((leg == 0).then(|| bound.fetch(&shape, ports)));
+            before.chunks(1).try_for_each(start)?;
+            nodes(bound.lower(&shape, ports, leg)?)?;
+            after.chunks(1).try_for_each(start)
         };
+        let start_all = || start_around(&mut |launches| start(&launches));
         if bound.plan.is_profiled() {
-            start(&[bound.fetch(&shape, ports)])?;
-            for launch in bound.lower(&shape, ports)? {
-                let events = [Event::new(device, true)?, Event::new(device, true)?];
-                device.function(launch.kernel)?;
-                queue.mark(&events[0])?;
-                start(std::slice::from_ref(&launch))?;
-                queue.mark(&events[1])?;
-                flight.timed.push((launch, events));
-            }
-            Ok(())
+            start_around(&mut |launches| {
+                launches.into_iter().try_for_each(|launch| {
+                    let events = [Event::new(device, true)?, Event::new(device, true)?];
+                    device.function(launch.kernel)?;
+                    queue.mark(&events[0])?;
+                    start(std::slice::from_ref(&launch))?;
+                    queue.mark(&events[1]).map(|()| flight.timed.push((launch, events)))
+                })
+            })
         } else if shape.is_decode() {
-            let replay = match flight.replays.entry(shape) {
+            let replay = match flight.replays.entry((shape, leg)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(queue.record(start_all)?),
             };
@@ -146,6 +163,28 @@ impl CudaProgram {
         } else {
             start_all()
         }
+    }
+
+    /// Starts one leg of a step that has been posted.
+    fn start_leg(&mut self, step: &Step, leg: usize, received: &[&[f32]]) -> Result<()> {
+        let (place, shape) = (self.in_flight.vacant()?, StepShape::of(&self.bound.plan, step));
+        let is_last = leg + 1 == self.bound.plan.legs();
+        let mut start = || {
+            self.exchanger.iter_mut().try_for_each(|it| it.post(&self.bound.plan, &shape, leg, received))?;
+            self.launch(shape, place, leg)?;
+            self.exchanger.iter().try_for_each(|exchanger| exchanger.mark_end(&self.queue, leg))?;
+            if is_last { self.read_back(step, place) } else { Ok(()) }
+        };
+        start().inspect_err(|_| {
+            // The place will be used again, so nothing of this step may still be running.
+            let _ = self.queue.finish();
+            self.flights[place].timed.clear();
+        })?;
+        self.paused = (!is_last).then_some(leg + 1);
+        if is_last {
+            self.in_flight.start();
+        }
+        Ok(())
     }
 
     /// Where some `values` of a slot start, once nothing is writing it.
@@ -175,15 +214,25 @@ impl CudaProgram {
 impl Program for CudaProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.bound.plan.check(step)?;
-        let (place, shape) = (self.in_flight.vacant()?, StepShape::of(&self.bound.plan, step));
-        self.post(step, place)?;
-        self.launch(shape, place).and_then(|()| self.read_back(step, place)).inspect_err(|_| {
-            // The place will be used again, so nothing of this step may still be running.
-            let _ = self.queue.finish();
-            self.flights[place].timed.clear();
-        })?;
-        self.in_flight.start();
-        Ok(())
+        self.post(step, self.in_flight.vacant()?)?;
+        self.start_leg(step, 0, &[])
+    }
+
+    fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
+        let (plan, shape) = (&self.bound.plan, StepShape::of(&self.bound.plan, step));
+        let exchanger = self.exchanger.as_mut().ok_or_else(|| Error::internal("cannot send", "there is one leg"))?;
+        exchanger.collect(plan, (step, &shape), self.paused, values)
+    }
+
+    fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
+        let leg = self.bound.plan.check_resumed(&mut self.paused, step, received)?;
+        self.start_leg(step, leg, received)
+    }
+
+    fn copy_rows(&mut self, copies: &[RowCopy<'_>]) -> Result<()> {
+        let conveyor = self.conveyor.as_mut().ok_or_else(|| Error::internal("cannot copy rows", "there is no staging"))?;
+        // SAFETY: the queue is declared first.
+        unsafe { conveyor.carry(Some(&self.queue), copies) }
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

@@ -119,6 +119,12 @@ impl Queue {
         self.device.call("mark a step", |driver| unsafe { (driver.record_event)(event.handle, self.handle) })
     }
 
+    /// Holds its later work back until the place that `event` marks now has been passed.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are alive.
+        self.device.call("order its work", |driver| unsafe { (driver.hold_stream)(self.handle, event.handle, 0) })
+    }
+
     pub fn finish(&self) -> Result<()> {
         // SAFETY: the stream is ours.
         self.device.call("finish its work", |driver| unsafe { (driver.finish_stream)(self.handle) })

@@ -3,16 +3,15 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use bytemuck::{Pod, Zeroable};
-use surefoot_core::block::{Bits, Block, Scales};
+use surefoot_core::panels::Panels;
 use surefoot_core::{Result, Role, WeightInfo};
 use surefoot_gpu::lock;
 
 use crate::device::Device;
-use crate::kernels::{Kernel, Launch};
-use crate::layout::{CHUNK_SLABS, Layout, Sections, TILE_ROWS};
-use crate::memory::{Address, Allocation, Pinned};
+use crate::layout::TILE_ROWS;
+use crate::memory::{Allocation, Pinned};
 use crate::queue::Queue;
+use crate::repack::{self, Arrival};
 
 /// Enough copies at once to fill a PCIe 5 link.
 const LANES: usize = 8;
@@ -20,53 +19,10 @@ const LANE_BYTES: usize = 2 << 20;
 
 pub struct Weight {
     pub info: WeightInfo,
-    pub memory: Allocation,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Repack {
-    rows: Address,
-    tiles: Address,
-    row_scales: Address,
-    remainders: Address,
-    format: u32,
-    row_count: u32,
-    cols: u32,
-    row_bytes: u32,
-    tile_bytes: u32,
-    block_bytes: u32,
-    fields: Fields,
-    padding: u32,
-}
-
-/// Where a [`Block`] has its fields. Whatever a format lacks is 0.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Fields {
-    block_len: u32,
-    unit: u32,
-    offset_unit: u32,
-    /// The start, the run and the width of the low and the high bits of the levels, and then of the scales.
-    bits: [[u32; 3]; 4],
-}
-
-impl Fields {
-    fn of(block: &Block) -> Self {
-        let (low, high) = match block.scales {
-            Scales::Integers(scales) => (Some(scales.low), scales.high),
-            Scales::NibblePairs(at) | Scales::SixBitPairs(at) => (Some(Bits { at, run: 16, width: 8 }), None),
-            Scales::None => (None, None),
-        };
-        let words = |Bits { at, run, width }| [at, run, width].map(|word| word as u32);
-        Self {
-            block_len: block.len as u32,
-            unit: block.unit as u32,
-            offset_unit: block.offset_unit.unwrap_or(0) as u32,
-            bits: [Some(block.levels.low), block.levels.high, low, high]
-                .map(|bits| bits.map_or([0; 3], words)),
-        }
-    }
+    /// Overlaid windows share it.
+    pub memory: Arc<Allocation>,
+    /// The matrix on the host, if this is a window onto one.
+    pub source: Option<Arc<dyn Panels>>,
 }
 
 /// The way that one piece at a time takes.
@@ -92,7 +48,8 @@ impl Lane {
         let (to, launches) = match info.role {
             Role::Table => (address + (first_row * info.row_bytes()) as u64, vec![]),
             Role::Matrix => {
-                (self.card.address, self.repacking(weight, first_row, bytes.len() / info.row_bytes())?)
+                let rows = first_row..first_row + bytes.len() / info.row_bytes();
+                (self.card.address, repack::launches(Arrival::Rows(self.card.address), weight, rows)?)
             }
         };
         // SAFETY: the rows lie within the weight and the lane, and both are borrowed until the queue is idle.
@@ -102,30 +59,6 @@ impl Lane {
                 .and_then(|()| launches.chunks(1).try_for_each(|one| self.queue.launch(one)))
         };
         started.and(self.queue.finish())
-    }
-
-    fn repacking(&self, weight: &Weight, first_row: usize, rows: usize) -> Result<Vec<Launch>> {
-        let Weight { info, memory } = weight;
-        let layout = Layout::of(info)?;
-        let to = Sections::of(&layout, memory.address, first_row);
-        let repack = Repack {
-            rows: self.card.address,
-            tiles: to.tiles,
-            row_scales: to.row_scales,
-            remainders: to.remainders,
-            format: layout.source_number,
-            row_count: rows as u32,
-            cols: info.cols as u32,
-            row_bytes: info.row_bytes() as u32,
-            tile_bytes: layout.tile_bytes() as u32,
-            block_bytes: info.format.block_bytes() as u32,
-            fields: info.format.block().map(Fields::of).unwrap_or_default(),
-            padding: 0,
-        };
-        let measure = Launch::new(Kernel::Plain("measure_rows"), [rows, 1, 1], 256, &repack);
-        let blocks = rows.div_ceil(TILE_ROWS) * layout.chunks();
-        let repack = Launch::new(Kernel::Plain("repack"), [blocks, 1, 1], 32 * CHUNK_SLABS, &repack);
-        Ok(if to.row_scales == 0 { vec![repack] } else { vec![measure, repack] })
     }
 }
 

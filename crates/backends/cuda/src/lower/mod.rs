@@ -96,13 +96,13 @@ impl BoundPlan {
         Launch::new(Kernel::Plain("fetch_step"), [blocks, 1, 1], FETCH_THREADS, &addresses)
     }
 
-    /// The launches that follow it.
-    pub fn lower(&self, shape: &StepShape, ports: Ports) -> Result<Vec<Launch>> {
+    /// The launches of one leg's nodes.
+    pub fn lower(&self, shape: &StepShape, ports: Ports, leg: usize) -> Result<Vec<Launch>> {
         let mut lowering =
             Lowering { bound: self, graph: self.plan.graph(), shape, node: 0, launches: vec![] };
-        for (index, node) in self.plan.graph().nodes().iter().enumerate() {
+        for index in self.plan.leg(leg).nodes {
             lowering.node = index;
-            lowering.lower(node, ports)?;
+            lowering.lower(&self.plan.graph().nodes()[index], ports)?;
         }
         Ok(lowering.launches)
     }

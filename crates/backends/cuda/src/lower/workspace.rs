@@ -62,8 +62,7 @@ impl Workspace {
             address
         };
         let sampled = if graph.samples() { limits.outputs } else { 0 };
-        let mut stacks = graph.nodes().iter().filter_map(|node| node.op.stack());
-        let is_exact = stacks.any(|stack| graph.weight(stack.gate).format == Format::F32);
+        let is_exact = graph.expert_format() == Some(Format::F32);
         let experts = ExpertSpace::new(plan, &mut take);
         Self {
             slots: plan.slots().iter().map(|&length| take(length.saturating_mul(4))).collect(),

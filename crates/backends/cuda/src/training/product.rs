@@ -67,7 +67,7 @@ fn factor(on: &Training, array: &Array, [cols, ranks]: [usize; 2]) -> Result<Fac
     Ok(Factor { values: on.start(stored, DType::F32)?, col_stride, rank_stride })
 }
 
-pub fn unpack(on: &Training, Weight { info, memory }: &Weight, rows: Range<usize>) -> Result<Matrix> {
+pub fn unpack(on: &Training, Weight { info, memory, .. }: &Weight, rows: Range<usize>) -> Result<Matrix> {
     require(rows.start.is_multiple_of(TILE_ROWS) && rows.end <= info.rows && info.cols.is_multiple_of(8))?;
     let layout = Layout::of(info)?;
     let Sections { tiles, row_scales, .. } = Sections::of(&layout, memory.address, rows.start);
