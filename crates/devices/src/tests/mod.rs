@@ -2,6 +2,7 @@
 
 mod caching;
 mod faults;
+mod joining;
 mod listing;
 mod masks;
 mod platforms;
