@@ -57,7 +57,7 @@ impl LoadOptions {
 
     #[cfg(not(target_family = "wasm"))]
     fn planner<'a>(&'a self, checkpoint: &'a Checkpoint, rooms: &'a [Room]) -> Planner<'a> {
-        Planner { checkpoint, sizing: &self.sizing, rooms, threads: self.upload_threads() }
+        Planner { checkpoint, sizing: &self.sizing, rooms }
     }
 
     /// The setting that would add the CPU to `opened`, or put it in their place, if the model would then fit.

@@ -31,7 +31,8 @@ impl CopiedRun {
 /// None if there is nothing to copy.
 pub fn launches(copies: &[CopiedRun]) -> Vec<Launch> {
     let launch = |some: &[CopiedRun]| {
-        let (mut runs, longest) = ([CopiedRun::default(); MOST_COPIES], some.iter().map(|it| it.count as usize).max()?);
+        let (mut runs, longest) =
+            ([CopiedRun::default(); MOST_COPIES], some.iter().map(|it| it.count as usize).max()?);
         runs[..some.len()].copy_from_slice(some);
         let grid = [longest.div_ceil(THREADS).min(MOST_BLOCKS), some.len(), 1];
         (longest > 0).then(|| Launch::new(Kernel::Plain("copy_runs"), grid, THREADS, &runs))

@@ -38,9 +38,11 @@ impl Exchanger {
     pub fn new(device: &Arc<Device>, plan: &Plan) -> Result<Self> {
         let limits = plan.limits();
         let most_rows = |rows| if rows == Rows::Tokens { limits.tokens } else { limits.outputs };
-        let bytes = |values| places(plan, values, most_rows).last().map_or(0, |(_, start, len)| 4 * (start + len));
+        let bytes =
+            |values| places(plan, values, most_rows).last().map_or(0, |(_, start, len)| 4 * (start + len));
         let port = |sizes: &mut dyn Iterator<Item = usize>| Pinned::new(device, sizes.max().unwrap_or(0));
-        let inbox = |first| port(&mut (first..plan.legs()).step_by(2).map(|leg| bytes(plan.leg(leg).received)));
+        let inbox =
+            |first| port(&mut (first..plan.legs()).step_by(2).map(|leg| bytes(plan.leg(leg).received)));
         Ok(Self {
             inboxes: [inbox(0)?, inbox(1)?],
             outbox: port(&mut (0..plan.legs()).filter_map(|leg| plan.leg(leg).sent).map(bytes))?,
@@ -58,7 +60,10 @@ impl Exchanger {
             });
             copy::launches(&Vec::from_iter(each))
         };
-        [copies(leg.received, &self.inboxes[number % 2], true), copies(leg.sent.unwrap_or(&[]), &self.outbox, false)]
+        [
+            copies(leg.received, &self.inboxes[number % 2], true),
+            copies(leg.sent.unwrap_or(&[]), &self.outbox, false),
+        ]
     }
 
     /// Puts what a leg receives where it will look. A row of padding repeats the last, as it does in every kernel.
@@ -67,8 +72,11 @@ impl Exchanger {
             self.ends[number % 2].wait()?;
         }
         let inbox = self.inboxes[number % 2].contents::<f32>();
-        for ((value, start, len), given) in places(plan, plan.leg(number).received, |rows| shape.rows(rows)).zip(received) {
-            let (width, (rows, padding)) = (plan.graph().shape(value).width, inbox[start..][..len].split_at_mut(given.len()));
+        for ((value, start, len), given) in
+            places(plan, plan.leg(number).received, |rows| shape.rows(rows)).zip(received)
+        {
+            let (width, (rows, padding)) =
+                (plan.graph().shape(value).width, inbox[start..][..len].split_at_mut(given.len()));
             rows.copy_from_slice(given);
             padding.chunks_mut(width).for_each(|row| row.copy_from_slice(&given[given.len() - width..]));
         }

@@ -136,7 +136,8 @@ impl CudaProgram {
         let start = |launches: &[Launch]| unsafe { queue.launch(launches) };
         // Kernels read the step and their choices before they wait for their inputs, so none may overlap a copy.
         let start_around = |nodes: &mut dyn FnMut(Vec<Launch>) -> Result<()>| {
-            let [mut before, after] = exchanger.as_ref().map(|it| it.launches(bound, &shape, leg)).unwrap_or_default();
+            let [mut before, after] =
+                exchanger.as_ref().map(|it| it.launches(bound, &shape, leg)).unwrap_or_default();
             before.extend((leg == 0).then(|| bound.fetch(&shape, ports)));
             before.chunks(1).try_for_each(start)?;
             nodes(bound.lower(&shape, ports, leg)?)?;
@@ -220,7 +221,8 @@ impl Program for CudaProgram {
 
     fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
         let (plan, shape) = (&self.bound.plan, StepShape::of(&self.bound.plan, step));
-        let exchanger = self.exchanger.as_mut().ok_or_else(|| Error::internal("cannot send", "there is one leg"))?;
+        let exchanger =
+            self.exchanger.as_mut().ok_or_else(|| Error::internal("cannot send", "there is one leg"))?;
         exchanger.collect(plan, (step, &shape), self.paused, values)
     }
 
@@ -230,7 +232,10 @@ impl Program for CudaProgram {
     }
 
     fn copy_rows(&mut self, copies: &[RowCopy<'_>]) -> Result<()> {
-        let conveyor = self.conveyor.as_mut().ok_or_else(|| Error::internal("cannot copy rows", "there is no staging"))?;
+        let conveyor = self
+            .conveyor
+            .as_mut()
+            .ok_or_else(|| Error::internal("cannot copy rows", "there is no staging"))?;
         // SAFETY: the queue is declared first.
         unsafe { conveyor.carry(Some(&self.queue), copies) }
     }

@@ -122,7 +122,8 @@ impl Queue {
     /// Holds its later work back until the place that `event` marks now has been passed.
     pub fn follow(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
-        self.device.call("order its work", |driver| unsafe { (driver.hold_stream)(self.handle, event.handle, 0) })
+        self.device
+            .call("order its work", |driver| unsafe { (driver.hold_stream)(self.handle, event.handle, 0) })
     }
 
     pub fn finish(&self) -> Result<()> {

@@ -73,7 +73,11 @@ impl Fields {
 }
 
 /// Those that make some `rows` of a matrix, which start a tile. Each must end before the next starts.
-pub fn launches(from: Arrival, Weight { info, memory, .. }: &Weight, rows: Range<usize>) -> Result<Vec<Launch>> {
+pub fn launches(
+    from: Arrival,
+    Weight { info, memory, .. }: &Weight,
+    rows: Range<usize>,
+) -> Result<Vec<Launch>> {
     let (layout, format) = (Layout::of(info)?, info.format);
     let (address, row_bytes, block) = match from {
         Arrival::Rows(address) => (address, info.row_bytes(), format.block().copied()),

@@ -54,7 +54,8 @@ impl Conveyor {
     fn window(&mut self, buffer: &Buffer) -> Result<(Arc<Weight>, Arc<dyn Panels>)> {
         let weight = buffer.get::<Weight>()?;
         let source = weight.source.clone().filter(|_| weight.memory.is_on(&self.device));
-        let source = source.ok_or_else(|| Error::internal("cannot copy rows", "that is not one of this card's windows"))?;
+        let source = source
+            .ok_or_else(|| Error::internal("cannot copy rows", "that is not one of this card's windows"))?;
         self.windows.entry(Arc::as_ptr(&weight).addr()).or_insert_with(|| Arc::clone(&weight));
         Ok((weight, source))
     }
@@ -69,19 +70,26 @@ impl Conveyor {
         for copy in copies {
             let (to, source) = self.window(copy.to)?;
             match copy.from {
-                Origin::Host => copy.check(source.info(), &to.info).map(|()| arriving.push((copy, to, source)))?,
+                Origin::Host => {
+                    copy.check(source.info(), &to.info).map(|()| arriving.push((copy, to, source)))?
+                }
                 Origin::Window(from) => within.extend(between(&self.window(from)?.0, &to, copy)?),
             }
         }
         self.launch(queue, &copy::launches(&within))?;
-        let (chunk_bytes, mut filled, mut launches) = (self.memory.bytes as usize / self.chunks.len() / 16 * 16, 0, vec![]);
+        let (chunk_bytes, mut filled, mut launches) =
+            (self.memory.bytes as usize / self.chunks.len() / 16 * 16, 0, vec![]);
         for (copy, to, source) in arriving {
             let (mut first, row_bytes) = (copy.rows.start, panels::row_bytes(source.info()));
             if EXPERT_ROWS * row_bytes > chunk_bytes {
-                return Err(Error::internal(format!("cannot stream {}", to.info.name), "its rows are too long"));
+                return Err(Error::internal(
+                    format!("cannot stream {}", to.info.name),
+                    "its rows are too long",
+                ));
             }
             while first < copy.rows.end {
-                let end = copy.rows.end.min(first + (chunk_bytes - filled) / row_bytes / EXPERT_ROWS * EXPERT_ROWS);
+                let end =
+                    copy.rows.end.min(first + (chunk_bytes - filled) / row_bytes / EXPERT_ROWS * EXPERT_ROWS);
                 if end == first {
                     self.hand_over(queue, &mut launches)?;
                     filled = 0;
@@ -90,7 +98,10 @@ impl Conveyor {
                 if filled == 0 && queue.is_some() {
                     self.bus.follow(&self.chunks[self.next][1])?;
                 }
-                let (bytes, place) = (source.rows(first..end), self.memory.address + (self.next * chunk_bytes + filled) as u64);
+                let (bytes, place) = (
+                    source.rows(first..end),
+                    self.memory.address + (self.next * chunk_bytes + filled) as u64,
+                );
                 // SAFETY: the bytes fit the chunk, and `windows` keeps them alive and in place.
                 unsafe { self.bus.copy(place, bytes.as_ptr().addr() as u64, bytes.len())? };
                 let row = copy.first_row + first - copy.rows.start;
@@ -128,7 +139,11 @@ fn between(from: &Weight, to: &Weight, copy: &RowCopy<'_>) -> Result<Vec<CopiedR
         (from.row_scales, to.row_scales, 4 * TILE_ROWS),
         (from.remainders, to.remainders, layout.tile_bytes()),
     ];
-    Ok(runs.into_iter().filter(|run| run.0 != 0).map(|(from, to, each)| CopiedRun::new(from, to, tiles * each)).collect())
+    Ok(runs
+        .into_iter()
+        .filter(|run| run.0 != 0)
+        .map(|(from, to, each)| CopiedRun::new(from, to, tiles * each))
+        .collect())
 }
 
 impl Copier for Conveyor {
@@ -161,9 +176,12 @@ impl Streaming for CudaStreaming {
     }
 
     fn create_overlaid(&self, windows: &[Window]) -> Result<Vec<Buffer>> {
-        let bytes = windows.iter().try_fold(0, |most, window| stored_bytes(&window.info).map(|bytes| bytes.max(most)))?;
+        let bytes = windows
+            .iter()
+            .try_fold(0, |most, window| stored_bytes(&window.info).map(|bytes| bytes.max(most)))?;
         let memory = Arc::new(Allocation::new(&self.0, bytes)?);
-        let weight = |Window { info, source }| Weight { info, memory: Arc::clone(&memory), source: Some(source) };
+        let weight =
+            |Window { info, source }| Weight { info, memory: Arc::clone(&memory), source: Some(source) };
         Ok(windows.iter().cloned().map(weight).map(Buffer::new).collect())
     }
 

@@ -97,7 +97,7 @@ impl TorchDevice {
     }
 }
 
-/// The route that `request` would try first, or why there is none.
+/// The route that `request` would try first, or the routes if it joins several, or why there is none.
 pub fn selected(inventory: &Inventory, request: &Request) -> Result<String> {
     route_for(inventory, request).map(|(_, route)| route)
 }
@@ -105,11 +105,18 @@ pub fn selected(inventory: &Inventory, request: &Request) -> Result<String> {
 fn route_for<'a>(inventory: &'a Inventory, request: &Request) -> Result<(&'a DeviceInfo, String)> {
     policy::is_cpu_only(inventory.machine(), request)?;
     let mut refusal = None;
-    for candidates in policy::candidates_by_link(inventory, request) {
-        if let Some(open) = candidates.iter().find(|candidate| candidate.route.problem().is_none())
+    let links = request.selectors().iter().enumerate().zip(policy::candidates_by_link(inventory, request));
+    for ((at, link), candidates) in links {
+        let is_open = |candidate: &policy::Candidate| candidate.route.problem().is_none();
+        if let Some(open) = candidates.iter().find(|it| is_open(it))
             && let Some(device) = inventory.devices().iter().find(|it| it.id == open.device.id)
         {
-            return Ok((device, open.route.id.clone()));
+            let is_last = at + 1 == request.selectors().len();
+            let first = |part| policy::candidates(inventory, part, is_last).into_iter().find(is_open);
+            return Ok((
+                device,
+                Vec::from_iter(link.parts().iter().filter_map(first).map(|it| it.route.id)).join("+"),
+            ));
         }
         refusal = candidates.first().and_then(|it| Some(policy::refusal(&it.route.id, it.route.problem()?)));
     }

@@ -18,7 +18,9 @@ fn free(opened: &Opened) -> Vec<u64> {
 /// Settles as loading does, for a model of `needed` bytes that can be cut anywhere.
 fn load(rig: &Rig, request: &str, needed: u64) -> Result<Opened> {
     let fits = |opened: &Opened| match free(opened).iter().sum::<u64>() {
-        free if free < needed => Err(Error::new(ErrorKind::OutOfMemory, opened.link(), "it is too small", "")),
+        free if free < needed => {
+            Err(Error::new(ErrorKind::OutOfMemory, opened.link(), "it is too small", ""))
+        }
         _ => Ok(()),
     };
     rig.select(request)?.settle_or_split(fits).map(|(opened, ())| opened)
@@ -45,12 +47,15 @@ fn auto_adds_the_other_cards_and_then_the_cpu_and_gpu_never_does_that() {
 fn joined_devices_all_open_or_none_does() {
     let rig = Rig::with_nvidia(&[nvidia(1, "")]);
     assert_eq!(rig.select("cpu+cuda").unwrap().link(), "cuda:0+cpu");
+    assert_eq!(crate::selected(&rig.inventory(), &"cuda+cpu".parse().unwrap()).unwrap(), "cuda:0+cpu");
     says(&rig.refusal("cuda:1+cpu"), &["CUDA lists only cuda:0"]);
     assert_eq!(rig.outcome("cuda:0+cuda:1,cpu"), ["cpu", "cuda:1"]);
     says(rig.select("cuda+cuda:0").err().unwrap().problem(), &["named already"]);
     let single = rig.select("cuda:0+cpu").unwrap().settle(|_| Ok(()));
     says(single.err().unwrap().problem(), &["cuda:0+cpu", "only a model that generates"]);
-    assert!(rig.inventory().choose("cuda:0+cuda:1").is_err() && rig.inventory().torch_device("cuda+cpu").is_err());
+    assert!(
+        rig.inventory().choose("cuda:0+cuda:1").is_err() && rig.inventory().torch_device("cuda+cpu").is_err()
+    );
 }
 
 #[test]
@@ -63,7 +68,9 @@ fn two_routes_to_one_card_do_not_both_count_its_memory() {
 #[test]
 fn a_limit_follows_its_card_to_any_route_and_never_adds_memory() {
     let rig = Rig::with_nvidia(&[nvidia(1, "")]);
-    for (request, id, limit, left) in [("cuda", "cuda:0", 2, 2), ("vulkan", "cuda:0", 2, 2), ("gpu", "01:00.0", 99, 15)] {
+    for (request, id, limit, left) in
+        [("cuda", "cuda:0", 2, 2), ("vulkan", "cuda:0", 2, 2), ("gpu", "01:00.0", 99, 15)]
+    {
         assert_eq!(within(&rig, request, &[(id, limit * GB)]).unwrap().memory().unwrap().free, left * GB);
     }
     for (limits, why) in [

@@ -198,6 +198,6 @@ impl Hosting {
     }
 }
 
-fn not_hosted() -> Error {
+pub fn not_hosted() -> Error {
     Error::internal("cannot run a step", "it names a layer that the host does not hold")
 }

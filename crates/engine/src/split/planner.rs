@@ -19,20 +19,24 @@ use super::stages::Stages;
 use super::words::holdings;
 use crate::placement::Share;
 use crate::sizing::{
-    HEADROOM, Layout, Sizer, Sizing, is_host, largest, process_bytes, smaller_recipes, usable_room,
+    CacheSize, HEADROOM, Layout, Sizer, Sizing, is_host, largest, process_bytes, smaller_recipes, usable_room,
 };
 
-/// Steps that stream: their tokens, and that they may take one part in so many of the card. Each such step moves all
-/// hosted weights, so the first that fits is the fastest.
-const STREAMING_STEPS: [(usize, u64); 3] = [(4096, 4), (2048, 4), (1024, 2)];
+/// Steps that stream: their tokens, and that they may take one part in so many of the card. Each moves all hosted weights,
+/// so a longer one is faster until its arithmetic hides that. In a dense model it does so early, and each byte that the
+/// step takes from the card is one more that the CPU reads for every token.
+const STEPS_WITH_EXPERTS: &[(usize, u64)] = &[(4096, 4), (2048, 4), (1024, 2)];
+const DENSE_STEPS: &[(usize, u64)] = &[(2048, 12), (1024, 2)];
 
-/// Streaming pays once each matrix is used by so many rows for each of the CPU's threads, within these bounds. That is
-/// where 16 cores of a Sapphire Rapids take as long as PCIe 5 does.
-const STREAMED_ROWS_PER_THREAD: usize = 2;
-const STREAMED_ROWS: [usize; 2] = [8, 32];
+/// Streaming pays from so many tokens in a step, and so many for each expert. There 16 cores of a Sapphire Rapids take as
+/// long as PCIe 5 does, and a desktop has about half of both.
+const STREAMED_TOKENS: usize = 32;
+const STREAMED_ROWS: usize = 8;
 
-/// Where weights have to leave the cards, one part in so many of them may go to a longer context and to checkpoints.
-const STATE_SHARE: u64 = 4;
+/// Where weights have to leave the cards, one part in so many of them may go to a longer context and to checkpoints. A
+/// server gives more, since agents need long contexts.
+const STATE_SHARE: u64 = 10;
+const SERVER_STATE_SHARE: u64 = 4;
 
 /// So many times as many layers give up their experts as must, which leaves room to cache about half of them. Hosting a
 /// layer costs a round trip in every step, and a cache hits far more often than its share.
@@ -54,8 +58,6 @@ pub struct Planner<'a> {
     pub sizing: &'a Sizing,
     /// The CPU is last, if it is there.
     pub rooms: &'a [Room],
-    /// The CPU's.
-    pub threads: usize,
 }
 
 fn free(room: &Room) -> u64 {
@@ -98,7 +100,10 @@ impl Planner<'_> {
         let plain_step = plain_step.take(self.cards().len()).min().unwrap_or(1);
         let least = self.lay_out(plain_step, 0)?;
         let on_cards = self.cards().iter().map(free).fold(0, u64::saturating_add);
-        let (spare, share) = (on_cards.saturating_sub(least.needed), on_cards / STATE_SHARE);
+        let (spare, share) = (
+            on_cards.saturating_sub(least.needed),
+            on_cards / if self.sizing.cache == CacheSize::Roomy { SERVER_STATE_SHARE } else { STATE_SHARE },
+        );
         let mut attempts = vec![];
         // Whole layers do not fill a card to the brim, so the state may need less than all that is spare.
         let allowances = [spare / 4 * 3, spare / 2, share.min(spare / 4)].into_iter();
@@ -302,11 +307,9 @@ impl<'a> Search<'a> {
     fn relieve(&self, dealt: Shares, host: usize, means: Means) -> Result<Option<Shares>> {
         let (own, (experts, chosen)) =
             (dealt.layers.iter().filter(|&&it| it == 0).count(), self.routing().unwrap_or((1, 1)));
-        let rows =
-            (STREAMED_ROWS_PER_THREAD * self.planner.threads).clamp(STREAMED_ROWS[0], STREAMED_ROWS[1]);
+        let streams_from = (STREAMED_ROWS * experts / chosen).max(STREAMED_TOKENS);
         let streams_from =
-            matches!(means, Means::Streaming(_)).then(|| (rows * experts / chosen).min(STREAMING_STEPS[2].0));
-        let streams_from = streams_from.filter(|&tokens| tokens <= self.limits.tokens);
+            Some(streams_from).filter(|&it| matches!(means, Means::Streaming(_)) && it <= self.limits.tokens);
         // The card has so many `layers`, of which the last ones are `hosted`.
         let with = |layers: usize, hosted: usize, cached: usize| {
             let (mut shares, range) = (dealt.clone(), layers - hosted..layers);

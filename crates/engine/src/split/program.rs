@@ -13,7 +13,7 @@ use surefoot_core::{
 };
 
 use super::backend::Shared;
-use super::hosting::Hosting;
+use super::hosting::{Hosting, not_hosted};
 use super::stages::{Stage, Stages};
 
 struct Part {
@@ -23,6 +23,16 @@ struct Part {
     /// The number that its first node has among those of all parts.
     first_node: usize,
     step: Step,
+}
+
+impl Part {
+    /// Makes a call whose error names the device, as only Surefoot's own back ends are sure to.
+    fn call(&mut self, call: impl FnOnce(&mut dyn Program, &Step) -> Result<()>) -> Result<()> {
+        call(&mut *self.program, &self.step).map_err(|error| match error.problem() {
+            problem if problem.what().contains(&self.device) => error,
+            it => Error::new(error.kind(), format!("on {}, {}", self.device, it.what()), it.why(), it.fix()),
+        })
+    }
 }
 
 /// A compiled [`Stage`].
@@ -41,15 +51,18 @@ impl Runner {
         let last = self.parts.len() - 1;
         for (at, part) in self.parts.iter_mut().enumerate() {
             part.step.take_share(step, part.plan.graph(), sampled, at == last);
-            part.program.run(&part.step)?;
+            part.call(|program, step| program.run(step))?;
         }
         (0..self.actions.len()).try_for_each(|at| self.act(at, hosting.as_mut(), shared))?;
         let (unread, mut dispatches) = (vec![0.0; step.wanted().len()], vec![]);
-        self.parts[..last].iter_mut().try_for_each(|part| part.program.resume(&part.step, &[&unread]))?;
-        for Part { program, first_node, .. } in &mut self.parts {
-            program.wait(output)?;
-            dispatches
-                .extend(output.dispatches.drain(..).map(|it| Dispatch { node: *first_node + it.node, ..it }));
+        self.parts[..last]
+            .iter_mut()
+            .try_for_each(|it| it.call(|program, step| program.resume(step, &[&unread])))?;
+        for part in &mut self.parts {
+            part.call(|program, _| program.wait(output))?;
+            dispatches.extend(
+                output.dispatches.drain(..).map(|it| Dispatch { node: part.first_node + it.node, ..it }),
+            );
         }
         output.dispatches = dispatches;
         Ok(())
@@ -57,32 +70,32 @@ impl Runner {
 
     fn act(&mut self, at: usize, hosting: Option<&mut Hosting>, shared: &Shared) -> Result<()> {
         let Self { parts, actions, boxes, sending } = self;
-        let hosting = hosting.ok_or(());
-        let unhosted = |()| Error::internal("cannot run a step", "its windows were not made");
         match actions[at] {
             Action::Leg { part, ref received, ref sent } => {
-                let Part { program, step, .. } = &mut parts[part];
-                program.resume(step, &Vec::from_iter(received.iter().map(|&at| &boxes[at][..])))?;
+                let (part, received) =
+                    (&mut parts[part], Vec::from_iter(received.iter().map(|&at| &boxes[at][..])));
+                part.call(|program, step| program.resume(step, &received))?;
                 // The host would only wait now.
                 if let Some(&Action::LookUp { layer, .. }) = actions.get(at + 1) {
-                    hosting.map_err(unhosted)?.refill(layer)?;
+                    part.call(|_, _| hosting.ok_or_else(not_hosted)?.refill(layer))?;
                 }
                 if !sent.is_empty() {
                     sending.extend(sent.iter().map(|&at| take(&mut boxes[at])));
-                    let waited = program.sent(step, sending);
+                    let waited = part.call(|program, step| program.sent(step, sending));
                     sent.iter().zip(sending.drain(..)).for_each(|(&at, values)| boxes[at] = values);
                     waited?;
                 }
             }
             Action::LookUp { layer, chosen, choices, hits, misses } => {
                 let [choices, hits, misses] =
-                    boxes.get_disjoint_mut([choices, hits, misses]).map_err(|_| unhosted(()))?;
-                let counts = hosting.map_err(unhosted)?.look_up((layer, chosen), choices, [hits, misses])?;
+                    boxes.get_disjoint_mut([choices, hits, misses]).map_err(|_| not_hosted())?;
+                let counts =
+                    hosting.ok_or_else(not_hosted)?.look_up((layer, chosen), choices, [hits, misses])?;
                 shared.hits.fetch_add(counts.hits, Relaxed);
                 shared.misses.fetch_add(counts.misses, Relaxed);
             }
             Action::Stream { layer, part } => {
-                hosting.map_err(unhosted)?.stream(layer, &mut *parts[part].program)?
+                parts[part].call(|program, _| hosting.ok_or_else(not_hosted)?.stream(layer, program))?;
             }
         }
         Ok(())

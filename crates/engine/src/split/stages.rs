@@ -8,7 +8,7 @@ use surefoot_core::{Backend, EXPERT_ROWS, Footprint, Graph, Limits, Plan, Result
 
 /// The card takes rows in ahead of their use, up to so many bytes. A layer of a large model computes for about as long
 /// as these take to arrive.
-const MOST_STAGING: u64 = 192 << 20;
+const MOST_STAGING: u64 = 128 << 20;
 
 /// A [`Cut`] with a plan for each part.
 pub struct Stage {

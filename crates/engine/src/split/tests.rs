@@ -77,7 +77,7 @@ fn whole_bytes(name: &str) -> u64 {
 /// Also checks that no device gets more than it has.
 fn plan(name: &str, rooms: &[Room]) -> Result<Planned> {
     let (checkpoint, sizing) = &model(name);
-    let planned = Planner { checkpoint, sizing, rooms, threads: 4 }.fit(&|| None)?;
+    let planned = Planner { checkpoint, sizing, rooms }.fit(&|| None)?;
     for share in &planned.shares {
         let room = rooms.iter().find(|room| room.backend.describe().id == share.id).unwrap();
         assert!(share.weights <= share.memory && Some(share.memory) <= room.free, "{share:?}");
@@ -120,7 +120,10 @@ fn a_card_gives_up_embeddings_then_blocks_then_layers() {
 #[test]
 fn hosted_experts_get_a_cache_while_there_is_room_for_one() {
     let placements = as_it_shrinks("granitemoe", true);
-    assert_in_order(&placements, &["a cache of 3 of the 5 experts", "without their experts; cpu: the embeddings and"]);
+    assert_in_order(
+        &placements,
+        &["a cache of 3 of the 5 experts", "without their experts; cpu: the embeddings and"],
+    );
 }
 
 #[test]
@@ -129,7 +132,11 @@ fn a_card_that_cannot_stream_gives_up_whole_layers() {
     assert!(placements.iter().all(|it| !it.contains("blocks")), "{placements:#?}");
     assert_in_order(
         &placements,
-        &["cpu: layer 3", "cpu: layers 1 to 3", "cpu: the embeddings, the head, and layers 1 to 3; a:0: layer 0"],
+        &[
+            "cpu: layer 3",
+            "cpu: layers 1 to 3",
+            "cpu: the embeddings, the head, and layers 1 to 3; a:0: layer 0",
+        ],
     );
 }
 

@@ -288,12 +288,19 @@ pub fn run(
         )
     };
 
-    let parts = tasks(stack.gate, 2 * inner).div_ceil(groups.len().max(1)).min(inner.div_ceil(EXPERT_ROWS));
-    let targets = Disjoint::new(between);
-    team.run(groups.len() * parts, &|task, scratch| {
-        let piece = (groups[task / parts], share(inner, task % parts, parts));
-        // SAFETY: tasks differ in their group or in their panels.
-        unsafe { grouped.raise(piece, &inputs, &targets, scratch) };
+    // The bundles of all groups are dealt out as one list, so that any number of groups keeps all threads equally busy.
+    let (bundles, targets) = (inner.div_ceil(EXPERT_ROWS), Disjoint::new(between));
+    let parts = tasks(stack.gate, 2 * inner).min(groups.len() * bundles);
+    team.run(parts, &|part, scratch| {
+        let [start, end] =
+            [part, part + 1].map(|it| (it as u64 * (groups.len() * bundles) as u64 / parts as u64) as usize);
+        for (at, &group) in groups.iter().enumerate().take(end.div_ceil(bundles)).skip(start / bundles) {
+            let [first, end] = [start, end].map(|bundle| BUNDLE * bundle.saturating_sub(at * bundles));
+            // SAFETY: tasks differ in their group or in their panels.
+            unsafe {
+                grouped.raise((group, first..end.min(inner.div_ceil(LANES))), &inputs, &targets, scratch)
+            };
+        }
     })?;
 
     // Each of these tasks starts anew in the weights of every group, so it is one group's work that must be long.
