@@ -117,8 +117,9 @@ impl Planner<'_> {
             attempts.push((plain_step, share, Means::Cards));
             // A GPU that has the host's memory gains nothing by copying from it.
             if card.streaming().is_some() && card.describe().kind != DeviceKind::Integrated {
-                attempts
-                    .extend(STREAMING_STEPS.map(|(tokens, part)| (tokens, share, Means::Streaming(part))));
+                let steps =
+                    if least.graph.expert_format().is_some() { STEPS_WITH_EXPERTS } else { DENSE_STEPS };
+                attempts.extend(steps.iter().map(|&(tokens, part)| (tokens, share, Means::Streaming(part))));
                 attempts.extend([share, 0].map(|allowance| (host.step_tokens(), allowance, Means::Hosting)));
             }
             attempts.extend([share, 0].map(|allowance| (host.step_tokens(), allowance, Means::Layers)));
