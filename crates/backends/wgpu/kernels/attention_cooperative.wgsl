@@ -67,7 +67,7 @@ fn fetch_values(token: Token, kv_head: u32, i: u32, first: u32, end: u32) -> vec
 fn halves_of(piece: vec4<u32>) -> vec4<u32> {
 #if Q8
     let scale = unpack2x16float(piece.z).x;
-    return to_halves(levels_of(piece.x) * scale, levels_of(piece.y) * scale);
+    return to_halves(scaled(piece.x, scale), scaled(piece.y, scale));
 #else
     return piece;
 #end

@@ -7,6 +7,9 @@
 /// The least that wgpu allows. A model of any size still has far fewer buffers than the 4,096 allocations of a driver.
 pub(crate) const BLOCK_BYTES: u64 = 4 << 20;
 
+/// Measured on an H100, and DX12's own unit.
+pub(crate) const PAGE_BYTES: usize = 64 << 10;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blocks {
     /// The driver rounds an allocation up to this. It is 0 where a buffer takes only its size: on Metal, in a browser,

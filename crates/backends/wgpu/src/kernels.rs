@@ -26,7 +26,8 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "array_product", "array_elementwise", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
     "cache_write", "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort",
     "experts_sum", "experts_up", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "route",
-    "sample_draw", "sample_rank", #[cfg(not(target_family = "wasm"))] "repack");
+    "sample_draw", "sample_rank", #[cfg(not(target_family = "wasm"))] "attention_grouped",
+    #[cfg(not(target_family = "wasm"))] "repack");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",

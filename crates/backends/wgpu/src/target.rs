@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
 use surefoot_gpu::tuning;
 
-use crate::blocks::Blocks;
+use crate::blocks::{Blocks, PAGE_BYTES};
 use crate::switches::{Features, Switches, TUNING};
 
 pub(crate) const AMD: u32 = 0x1002;
@@ -78,6 +78,8 @@ pub(crate) struct Tuning {
     /// The longest context that one workgroup attends to alone, and the splits of a longer one.
     pub unsplit_positions: usize,
     pub splits: usize,
+    /// The splits of `attention_grouped`, which has fewer workgroups for each.
+    pub grouped_splits: usize,
     /// The loads that a thread of `attention_decode` has in flight.
     pub cache_loads: usize,
     /// The most queries in a workgroup of `attention_prefill`.
@@ -121,6 +123,7 @@ impl Tuning {
             unrolled: 4,
             unsplit_positions: 512,
             splits: 4,
+            grouped_splits: 8,
             cache_loads: 8,
             queries: 16,
             matrix_head_dim: 128,
@@ -143,6 +146,7 @@ impl Tuning {
             delta_threads: 256,
             delta_tokens: 16,
             splits: 8,
+            grouped_splits: 16,
             cache_loads: 16,
             queries: 32,
             group_heads: 2,
@@ -175,6 +179,7 @@ impl Tuning {
                 busy_groups: 256,
                 small_tile: tile([2, 2], [2, 2], 64),
                 splits: 16,
+                grouped_splits: 32,
                 matrix_head_dim: 256,
                 matvec_chunks: 2,
                 expert_tile: tile([1, 2], [2, 2], 32),
@@ -223,12 +228,7 @@ impl Target {
         let subgroups = offer.subgroups.clone().filter(|_| allowed.subgroups || allowed.matrix);
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
-        let page_bytes = match (offer.kind, offer.vendor) {
-            _ if !offer.has_blocks => 0,
-            (DeviceKind::Software, _) => 0,
-            (DeviceKind::Discrete, NVIDIA) => 2 << 20,
-            _ => 64 << 10,
-        };
+        let page_bytes = if offer.has_blocks && offer.kind != DeviceKind::Software { PAGE_BYTES } else { 0 };
         let target = Self {
             dot: offer.dot && allowed.dot,
             matrix_side: offer.matrix_side.filter(|_| allowed.matrix && subgroups.is_some()),
@@ -319,6 +319,7 @@ impl Target {
             ("matrix_head_dim", 0..=256, &mut tuning.matrix_head_dim),
             ("group_heads", 1..=4, &mut tuning.group_heads),
             ("splits", 2..=64, &mut tuning.splits),
+            ("grouped_splits", 2..=64, &mut tuning.grouped_splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
             ("spin_micros", 0..=1_000_000, &mut tuning.spin_micros),

@@ -20,14 +20,19 @@ fn levels_of(word: u32) -> vec4<f32> {
     return bytes_plus_256(word) - 384.0;
 }
 
+// Exact, since neither product has more than 20 bits.
+fn scaled(word: u32, scale: f32) -> vec4<f32> {
+    return bytes_plus_256(word) * scale - 384.0 * scale;
+}
+
 fn key_quad(start: u32, position: u32, quad: u32) -> vec4<f32> {
     let scales = unpack2x16float(cache[scales_at(start, position, quad / 8u)]);
-    return levels_of(cache[key_at(start, position, quad)]) * scales.x;
+    return scaled(cache[key_at(start, position, quad)], scales.x);
 }
 
 fn value_quad(start: u32, position: u32, quad: u32) -> vec4<f32> {
     let scales = unpack2x16float(cache[scales_at(start, position, quad / 8u)]);
-    return levels_of(cache[value_at(start, position, quad)]) * scales.y;
+    return scaled(cache[value_at(start, position, quad)], scales.y);
 }
 
 #if WRITES_CACHE
@@ -90,8 +95,8 @@ fn take_fresh(t: u32, row: u32, local_head: u32, key_factor: f32) {
     }
     let quantized = quantize(t, key, value);
     if has_quad {
-        fresh[QUADS + quad] = levels_of(quantized.x) * unpack2x16float(quantized.z).x;
-        fresh[2u * QUADS + quad] = levels_of(quantized.y) * unpack2x16float(quantized.z).y;
+        fresh[QUADS + quad] = scaled(quantized.x, unpack2x16float(quantized.z).x);
+        fresh[2u * QUADS + quad] = scaled(quantized.y, unpack2x16float(quantized.z).y);
         if local_head % $SHARING == 0u {
             put_quantized(page_start(token, kv_head, token.position), token.position, quad, quantized);
         }

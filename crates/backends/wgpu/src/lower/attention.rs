@@ -97,15 +97,19 @@ impl Lowering<'_> {
         let splits = limits.context.min(info.window.unwrap_or(usize::MAX)) > tuning.unsplit_positions;
         let rows = if splits { MOST_SPLIT_SEQUENCES.min(limits.sequences) } else { 0 };
         let decode = |split| When::Decode { split, rows, positions: tuning.unsplit_positions };
-        let partial_words = op.heads * tuning.splits * (info.head_dim.next_multiple_of(4) + 4);
+        let grouped_threads = self.grouped_threads(op, info.format);
+        let shares = if grouped_threads.is_some() { tuning.grouped_splits } else { tuning.splits };
+        let partial_words = op.heads * shares * (info.head_dim.next_multiple_of(4) + 4);
         let partials = splits.then(|| self.workspace(0, rows, partial_words));
 
         for (part, kv_heads) in parts.iter().enumerate() {
             let paging = (info.table, info.window.unwrap_or(usize::MAX).min(u32::MAX as usize));
             let heads = heads(kv_heads, Resource::Cache { index: id.index(), part }, Some(paging));
             self.decode(&heads, decode(false), None);
-            if splits {
-                self.decode(&heads, decode(true), partials);
+            match (partials, grouped_threads) {
+                (Some(partials), Some(threads)) => self.grouped(&heads, decode(true), partials, threads),
+                (Some(_), None) => self.decode(&heads, decode(true), partials),
+                (None, _) => (),
             }
             if limits.tokens > 1 {
                 self.prefill(&heads, When::Prefill);
@@ -115,7 +119,7 @@ impl Lowering<'_> {
             let mut launch = self.quad_launch("attention_merge", op.heads, info.head_dim);
             self.read_heads(&mut launch, info.head_dim, &[]);
             self.write_heads(&mut launch, info.head_dim, output, op.gate);
-            launch.bind("partials", partials).set("SPLITS", tuning.splits).when = decode(true);
+            launch.bind("partials", partials).set("SPLITS", shares).when = decode(true);
             self.push(launch);
         }
         Ok(())
@@ -161,6 +165,37 @@ impl Lowering<'_> {
         }
         self.cache_write(heads, when);
         self.read_heads(&mut launch, head_dim, &heads.sources[..1]);
+        self.push(launch);
+    }
+
+    /// The threads of `attention_grouped`, if it suits these heads and its workgroup memory fits.
+    fn grouped_threads(&self, op: &AttentionOp, format: CacheFormat) -> Option<usize> {
+        let suits = cfg!(not(target_family = "wasm"))
+            && format == CacheFormat::Q8_0
+            && op.heads > op.kv_heads
+            && op.head_dim.is_multiple_of(CacheFormat::GROUP);
+        let (most, least) = (self.target.tuning.threads, (op.head_dim / 4).next_power_of_two().max(64));
+        let fits = |threads: &usize| 16 * op.head_dim + 56 * threads + 1024 <= self.target.shared_bytes;
+        [most, most / 2].map(|threads| threads.max(least)).into_iter().find(fits).filter(|_| suits)
+    }
+
+    fn grouped(&mut self, heads: &Heads, when: When, partials: Resource, threads: usize) {
+        let (tuning, quads) = (&self.target.tuning, heads.head_dim / 4);
+        self.cache_write(heads, when.clone());
+        let mut launch = self.launch("attention_grouped", threads, Span::Tokens);
+        launch
+            .groups_a_row(heads.kv_heads.len() * heads.sharing.div_ceil(4) * tuning.grouped_splits)
+            .reductions(&["sum_all", "sum_each", "max_each"])
+            .bind("partials", partials)
+            .set("ONE_HEAD", true)
+            .set("ALL_HEADS", self.width(heads.output) / heads.head_dim)
+            .set("SPLITS", tuning.grouped_splits)
+            .set("SLICE_LANES", quads.next_power_of_two())
+            .set("KEY_LOADS", tuning.cache_loads.min(1 << quads.trailing_zeros()))
+            .set("LOADS", tuning.cache_loads.min(quads.next_power_of_two()))
+            .when = when;
+        heads.attend(&mut launch);
+        self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
         self.push(launch);
     }
 

@@ -196,6 +196,8 @@ impl Launch {
             let (kind, combine, subgroup, identity) = match name {
                 "sum_all" => ("f32", "a + b", "subgroupAdd", "0.0"),
                 "max_all" => ("f32", "max(a, b)", "subgroupMax", "LOWEST"),
+                "sum_each" => ("vec4<f32>", "a + b", "subgroupAdd", "vec4(0.0)"),
+                "max_each" => ("vec4<f32>", "max(a, b)", "subgroupMax", "vec4(LOWEST)"),
                 _ => ("u32", "max(a, b)", "subgroupMax", "0u"),
             };
             let defines = Defines::default().with("NAME", name).with("TYPE", kind).with("COMBINE", combine);
