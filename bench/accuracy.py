@@ -29,6 +29,7 @@ from judge import Floats, bound, gguf_formats, mean_kl
 
 RANDOM_PROMPT_TOKENS = 256
 RANDOM_WEIGHTS = ["f32", "bf16", "q8_0"]
+CACHE_ALLOWANCES = {"f16": 0, "q8_0": 2e-3}
 # Of the likeliest token, on average.
 MOST_CERTAINTY = 0.8
 # Beyond this, the scores of transformers' plain attention take too much memory.
@@ -157,6 +158,7 @@ def measure(
             command = [args.surefoot, "logits", subject.path, "--device", device, "--output", str(output)]
             command += ["--tokens", ",".join(map(str, tokens[:count])), *flags]
             command += ["--quant", subject.quant] if subject.quant else []
+            command += ["--kv-cache", args.kv_cache, *(f"--memory-limit={it}" for it in args.memory_limit)]
             if subprocess.run(command, check=False).returncode:
                 return float("nan")
             return mean_kl(expected[:count], np.load(output))
@@ -164,6 +166,7 @@ def measure(
     steps = min(args.steps or len(tokens), len(tokens))
     found = {"prefill": divergence(len(tokens)), "token_by_token": divergence(steps, "--step", "1")}
     limit = bound(subject.formats, any(".experts." in name for name, _ in subject.model.named_parameters()))
+    limit += CACHE_ALLOWANCES[args.kv_cache]
     is_within = all(kl < limit for kl in found.values())
     result = {"model": args.make_random or args.model, "weights": ", ".join(sorted(subject.formats))}
     result |= {"device": device, "tokens": len(tokens), "steps": steps}
@@ -181,6 +184,8 @@ def arguments() -> argparse.Namespace:
     add("model", help="a folder, a Hugging Face id or a GGUF file")
     add("--device", type=listed, default="cpu", help="one, or several with commas")
     add("--quant", choices=["q8_0"], help="the reference then has the same rounded weights")
+    add("--kv-cache", choices=CACHE_ALLOWANCES, default="f16", help="Surefoot's; the reference keeps float32")
+    add("--memory-limit", action="append", default=[], metavar="ID=SIZE", help="for a device such as cuda:0+cpu")
     add("--text", type=Path, help="a file to use as the prompt")
     add("--length", type=int, metavar="N", help="tokens in the prompt")
     add("--steps", type=int, metavar="N", help="feed only its first N token by token")
