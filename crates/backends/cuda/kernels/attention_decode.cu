@@ -13,7 +13,7 @@ constexpr u32 BLOCK_HEADS = 8;
 
 // The grid is sequences × groups of heads × the blocks that one group may use.
 template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Attention& p) {
-    constexpr u32 WIDTH = KEY_WIDTH<D, QUANTIZED>, STAGES = Unit::STAGES;
+    constexpr u32 WIDTH = KEY_WIDTH<D, QUANTIZED>;
     // At best a block has a warp for each of its queries, for the key and for the value.
     constexpr u32 WARPS = decode_warps(D), FEW_HEADS = WARPS > 4 ? WARPS - 2 : 2;
     // The queries, then the new key and value. Rows of heads that do not exist reach only their own columns.
@@ -41,22 +41,23 @@ template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Atte
     u32 end = min(start + splitting.units_each * UNIT, row.position + 1);
     bool has_newest = end > row.position;
 
-    constexpr u32 ROUND = WARPS * UNIT;
-    auto units_of = [&](u32 warp) { return (Unit*)dynamic_shared + 2 * STAGES * warp; };
+    union Room {
+        Unit units[2];
+        float shares[BLOCK_HEADS][D + 4];
+    };
+    Room* rooms = (Room*)dynamic_shared;
+    Unit &keys = rooms[warp].units[0], &values = rooms[warp].units[1];
     auto key_at = [&](u32 first) { return first < end ? p.key_at<WIDTH>(pages, kv_head, first) : nullptr; };
-    auto fetch = [&](Role role, u32 stage, const u16* key, u32 first) {
-        Unit& unit = units_of(warp)[2 * stage + (role == VALUE)];
+    auto fetch = [&](Role role, const u16* key, u32 first) {
+        Unit& unit = role == KEY ? keys : values;
         if (key) unit.fetch(key + (role == VALUE) * PAGE_TOKENS * WIDTH, first, lowest, row.position);
         commit_copies();
     };
-    const u16* first_keys[STAGES];
-    UNROLL for (u32 i = 0; i < STAGES; i++) first_keys[i] = key_at(first + i * ROUND);
-    const u16* next_key = key_at(first + STAGES * ROUND);
+    const u16 *first_key = key_at(first), *next_key = key_at(first + WARPS * UNIT);
     u16* newest = p.key_at<WIDTH>(pages, kv_head, QUANTIZED ? row.position / UNIT * UNIT : row.position);
     auto role_of = [&](u32 task) { return task < heads ? QUERY : task == heads ? KEY : VALUE; };
     Turn<D> turn(p, role_of(warp), row.position);
-    UNROLL for (u32 i = 0; i < STAGES; i++)
-        fetch(KEY, i, first_keys[i], first + i * ROUND), fetch(VALUE, i, first_keys[i], first + i * ROUND);
+    fetch(KEY, first_key, first), fetch(VALUE, first_key, first);
     UNROLL for (u32 at = 0; at + 512 <= UNIT * WIDTH && next_key; at += 512)
         prefetch(next_key + at + 16 * lane), prefetch(next_key + PAGE_TOKENS * WIDTH + at + 16 * lane);
 
@@ -64,14 +65,14 @@ template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Atte
     for (u32 task = warp; task < heads + 2 * has_newest; task += WARPS) {
         if (role_of(task) != turn.role) turn = Turn<D>(p, role_of(task), row.position);
         bool is_gated = p.gate && task < heads;
-        float gate[D / 32], values[D / 32];
+        float gate[D / 32], turned[D / 32];
         u64 place = p.place(index, first_head + task) + lane;
         UNROLL for (u32 j = 0; j < D / 32; j++)
             gate[j] = is_gated && 32 * j + lane < p.head_dim ? p.gate[place + 32 * j] : 0;
-        turn.apply(p, p.head(turn.role, index, task < heads ? first_head + task : kv_head), values);
+        turn.apply(p, p.head(turn.role, index, task < heads ? first_head + task : kv_head), turned);
         u16* own = fresh[task < heads ? task : BLOCK_HEADS + task - heads];
-        if (QUANTIZED && task >= heads) ((Levels<D, 1>*)own)->store(0, values);
-        else store_halves(own, values);
+        if (QUANTIZED && task >= heads) ((Levels<D, 1>*)own)->store(0, turned);
+        else store_halves(own, turned);
         UNROLL for (u32 j = 0; j < D / 32 && is_gated; j++) gates[task][32 * j + lane] = gate[j];
     }
     __syncthreads();
@@ -89,10 +90,9 @@ template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Atte
 
     // A lane has heads 2t and 2t + 1.
     float sums[D / 16][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
-    for (u32 stage = 0; first < end; first += ROUND, stage = (stage + 1) % STAGES) {
-        Unit &keys = units_of(warp)[2 * stage], &values = units_of(warp)[2 * stage + 1];
-        u32 next = first + STAGES * ROUND;
-        const u16* later_key = key_at(next + ROUND);
+    while (first < end) {
+        u32 next = first + WARPS * UNIT;
+        const u16* later_key = key_at(next + WARPS * UNIT);
         keys.complete(first, lowest, row.position, fresh[BLOCK_HEADS]);
         float scores[4] = {}, more[4] = {};
         UNROLL for (int i = 0; i < D / 32; i++) {
@@ -101,7 +101,7 @@ template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Atte
             mma(more, {two.x, two.y, two.z, two.w}, queries[i].z, queries[i].w);
         }
         __syncwarp();
-        fetch(KEY, stage, next_key, next);
+        fetch(KEY, next_key, next);
         UNROLL for (int i = 0; i < 4; i++) {
             bool seen = first + g + i / 2 * 8 - lowest <= row.position - lowest;
             scores[i] = seen ? (scores[i] + more[i]) * p.exp2_scale() : -infinity();
@@ -121,12 +121,12 @@ template <int D, bool QUANTIZED, class Unit> DEVICE void attend_token(const Atte
             mma(sums[2 * i + 1], {two.x, two.z, two.y, two.w}, b0, b1);
         }
         __syncwarp();
-        fetch(VALUE, stage, next_key, next);
-        next_key = later_key;
+        fetch(VALUE, next_key, next);
+        first = next, next_key = later_key;
     }
 
     // Each warp's shares replace its units.
-    auto share_of = [&](u32 warp, u32 head) { return (float*)units_of(warp) + head * (D + 4); };
+    auto share_of = [&](u32 warp, u32 head) { return rooms[warp].shares[head]; };
     UNROLL for (int e = 0; e < 2; e++) {
         float* own = share_of(warp, 2 * t + e);
         UNROLL for (int n = 0; n < D / 8; n++) own[8 * n + g] = sums[n / 2][n % 2 * 2 + e];

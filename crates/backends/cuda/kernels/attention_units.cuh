@@ -1,7 +1,7 @@
 // The keys or the values of a unit, on their way from the cache through a warp's shared memory to the tensor cores.
 //
-// There is a type for each format of the cache. A warp has STAGES units of keys and as many of values, which it fetches
-// and completes in turn. `newest` is the step's own key or value, which the cache does not have yet.
+// There is a type for each format of the cache. A warp has a unit of keys and one of values, which it fetches and
+// completes in turn. `newest` is the step's own key or value, which the cache does not have yet.
 #pragma once
 
 #include "attention_levels.cuh"
@@ -16,7 +16,6 @@ template <bool TRANSPOSED> DEVICE uint4 load_matrices_as(const void* row) {
 }
 
 template <int D> struct HalfUnit {
-    static constexpr u32 STAGES = 1;
     // The padding spreads the rows of a matrix over the banks.
     u16 rows[UNIT][D + 8];
 
@@ -30,9 +29,9 @@ template <int D> struct HalfUnit {
         }
     }
 
-    // Waits for the warp's oldest fetch, and puts the new token in its row, if the unit has that.
+    // Waits for the older of the warp's two fetches, and puts the new token in its row, if the unit has that.
     DEVICE void complete(u32 first, u32 lowest, u32 position, const u16* newest) {
-        await_copies<2 * STAGES - 1>();
+        await_copies<1>();
         __syncwarp();
         u32 row = position - first;
         if (row >= UNIT) return;
@@ -46,10 +45,8 @@ template <int D> struct HalfUnit {
     }
 };
 
-// Levels stay bytes until they are in registers. Twice the stages keep as many bytes under way as F16 has.
+// Levels stay bytes until they are in registers.
 template <int D> struct LevelUnit : Levels<D> {
-    static constexpr u32 STAGES = 2;
-
     DEVICE void fetch(const u16* first_row, u32, u32, u32) {
         constexpr u32 PIECES = sizeof(Levels<D>) / 16;
         uint4* to = (uint4*)this + lane_id();
@@ -60,7 +57,7 @@ template <int D> struct LevelUnit : Levels<D> {
 
     // Entries that the token does not see may hold anything, so their scales become zero.
     DEVICE void complete(u32 first, u32 lowest, u32 position, const u16* newest) {
-        await_copies<2 * STAGES - 1>();
+        await_copies<1>();
         __syncwarp();
         if (first >= lowest && position - first >= UNIT) return;
         if (lane_id() < UNIT && first + lane_id() - lowest > position - lowest) {

@@ -119,14 +119,16 @@ impl Lowering<'_> {
         let groups = attention.kv_heads as usize * group.div_ceil(BLOCK_HEADS);
         let is_cramped = target.generation == Generation::Turing && size >= 128;
         let warps = if size > 128 { 4 } else { 8 } / if is_cramped { 2 } else { 1 };
-        let mut blocks = (target.multiprocessors / (singles * groups)).max(1);
+        // Units of 8 bits take half the room, and twice the warps keep as many bytes under way while they are widened.
+        let resident = if format == CacheFormat::F16 { 1 } else { 2 };
+        let mut blocks = (resident * target.multiprocessors / (singles * groups)).max(1);
         let merges_later = self.shape.is_deep && blocks > 1 && attention.window as usize > DEEP_FROM;
         if !merges_later {
             let parts = group.min(BLOCK_HEADS).div_ceil(warps.max(4) - 2);
             blocks = blocks.min(parts * DEEP_FROM / (warps * UNIT));
         }
         (attention.most_splits, attention.merges_later) = (blocks as u32, merges_later.into());
-        let kibibytes = (warps * unit_bytes(format, size)).div_ceil(1024);
+        let kibibytes = (warps * room_bytes(format, size)).div_ceil(1024);
         let kernel = Kernel::ForCache { name: "attend_token", format, size, kibibytes };
         let launch = Launch::new(kernel, [singles, groups, blocks], 32 * warps, &attention);
         self.push(launch.with_most_shared(target.generation));
@@ -141,9 +143,8 @@ impl Lowering<'_> {
     }
 }
 
-/// The shared memory in which a warp of `attend_token` receives keys and values: see `kernels/attention_units.cuh`.
-fn unit_bytes(format: CacheFormat, size: usize) -> usize {
-    let (stages, row_bytes) =
-        if format == CacheFormat::F16 { (1, 2 * (size + 8)) } else { (2, format.head_bytes(size)) };
-    2 * stages * UNIT * row_bytes
+/// A warp's `Room` in `attend_token`: a unit each of keys and values, and later its share of each head's result.
+fn room_bytes(format: CacheFormat, size: usize) -> usize {
+    let row_bytes = if format == CacheFormat::F16 { 2 * (size + 8) } else { format.head_bytes(size) };
+    (2 * UNIT * row_bytes).max(4 * BLOCK_HEADS * (size + 4))
 }
