@@ -47,7 +47,6 @@ fn pin(card: &dyn Streaming, matrices: &[&Arc<dyn Panels>]) -> Vec<Pinned> {
                 continue;
             }
             Some(Err(error)) => error.problem().why().to_owned(),
-            None if all.is_empty() => break,
             None => "no more than half of the host's memory is pinned".to_owned(),
         };
         let rest = Bytes(matrices[at..].iter().map(|matrix| matrix.bytes().len() as u64).sum());
