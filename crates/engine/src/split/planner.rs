@@ -17,7 +17,7 @@ use crate::sizing::{CacheSize, Layout, Sizer, Sizing, smaller_recipes, usable_ro
 /// so a longer one is faster until its arithmetic hides that. In a dense model it does so early, and each byte that the
 /// step takes from the card is one more that the CPU reads for every token.
 const STEPS_WITH_EXPERTS: &[(usize, u64)] = &[(4096, 4), (2048, 4), (1024, 2)];
-const DENSE_STEPS: &[(usize, u64)] = &[(2048, 12), (1024, 2)];
+const DENSE_STEPS: &[(usize, u64)] = &[(2048, 24), (1024, 2)];
 
 /// Where weights have to leave the cards, one part in so many of them may go to a longer context and to checkpoints. A
 /// server gives more, since agents need long contexts.
