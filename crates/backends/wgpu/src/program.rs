@@ -205,16 +205,15 @@ impl WgpuProgram {
         }
     }
 
-    /// Records launches from `encoder` on, one pass for each submission. It gives the last encoder, and the others
-    /// to `full`.
+    /// Records launches, one pass for each submission. It gives the last encoder, and the others to `full`.
     fn record(
         &self,
-        mut encoder: wgpu::CommandEncoder,
         due: &[(usize, usize)],
         counts: Counts,
         full: &mut dyn FnMut(wgpu::CommandEncoder) -> Result<()>,
     ) -> Result<wgpu::CommandEncoder> {
         let budget = (self.context.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
+        let mut encoder = self.device().encoder();
         for (number, launches) in self.schedule.submissions(due, counts, budget).enumerate() {
             if number > 0 {
                 full(std::mem::replace(&mut encoder, self.device().encoder()))?;
@@ -235,7 +234,7 @@ impl WgpuProgram {
         let (device, due) = (&self.context.allocator.device, &self.due[some]);
         let Some(mut stopwatch) = self.stopwatch.take() else {
             let mut submit = |full| device.submit(full).map(|submission| flight.submissions.push(submission));
-            return self.record(device.encoder(), due, counts, &mut submit);
+            return self.record(due, counts, &mut submit);
         };
         let times = stopwatch.time(device, due.len(), |pass, i| self.dispatch(pass, due[i]));
         self.stopwatch = Some(stopwatch);

@@ -19,9 +19,6 @@ use surefoot_core::batch::Counts;
 use surefoot_core::{Graph, Limits, Node, Op, Plan, Result, Rows, Value, WeightId};
 use surefoot_gpu::{AttentionOp, LinearOp, activation_name, refusal, undeclared};
 
-#[cfg(not(target_family = "wasm"))]
-pub(crate) use exchange::Band;
-
 use crate::kernels::{Defines, Kernel};
 use crate::layout::weight_parts;
 use crate::target::Target;
