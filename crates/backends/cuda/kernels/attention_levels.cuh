@@ -46,13 +46,16 @@ template <int D, u32 ROWS = UNIT> struct Levels {
 template <int D, bool QUANTIZED> constexpr int KEY_WIDTH = QUANTIZED ? sizeof(Levels<D>) / (2 * UNIT) : D;
 
 // Brings ROWS keys or values into shared memory as F16, where `place(row, n)` has a row's eight values number n.
-// A thread copies levels to where their values belong and widens them there, which takes no more room and no barrier.
-template <int D, u32 ROWS, u32 THREADS> struct Widening {
+// A warp copies levels into its own rows and widens them there, which takes no more room and no barrier. Its copies
+// land in runs of 32 pieces that start GAP pieces apart, because copies that scatter are much slower.
+template <int D, u32 ROWS, u32 THREADS, u32 GAP> struct Widening {
+    static constexpr u32 WARP_ROWS = 32 * ROWS / THREADS;
     static constexpr u32 PIECES = ROWS * D / 16 / THREADS, PER_SCALE = PIECES % 2 ? 1 : 2;
     u32 scales[PIECES / PER_SCALE];
 
-    DEVICE static u32 own_row() { return threadIdx.x % ROWS; }
-    DEVICE static u32 own_piece(u32 i) { return threadIdx.x / ROWS * PIECES + i; }
+    DEVICE static u32 warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
+    DEVICE static u32 own_row() { return warp_row() + threadIdx.x % WARP_ROWS; }
+    DEVICE static u32 own_piece(u32 i) { return lane_id() / WARP_ROWS * PIECES + i; }
 
     // Rows outside `lowest` to `end` may hold anything, so their scales are zero.
     template <class Place> DEVICE void fetch(const u16* first_row, u32 first, u32 lowest, u32 end, Place place) {
@@ -60,16 +63,19 @@ template <int D, u32 ROWS, u32 THREADS> struct Widening {
         u32 row = own_row() % UNIT;
         bool seen = first + own_row() - lowest < end - lowest;
         UNROLL for (u32 i = 0; i < PIECES; i++) {
-            copy_16(place(own_row(), 2 * own_piece(i)), &unit.pieces[own_piece(i)][row]);
+            copy_16(place(warp_row(), 0) + lane_id() + i * GAP, &unit.pieces[own_piece(i)][row]);
             if (i % PER_SCALE == 0) scales[i / PER_SCALE] = seen ? unit.scales[own_piece(i) / 2][row] : 0;
         }
     }
 
     // The thread must have waited for its copies.
     template <class Place> DEVICE void finish(Place place) const {
+        uint4 held[PIECES];
+        UNROLL for (u32 i = 0; i < PIECES; i++) held[i] = place(warp_row(), 0)[lane_id() + i * GAP];
+        __syncwarp();
         UNROLL for (u32 i = 0; i < PIECES; i++) {
             uint4 *low = place(own_row(), 2 * own_piece(i)), *high = place(own_row(), 2 * own_piece(i) + 1);
-            uint4 levels = *low;
+            uint4 levels = held[i];
             u32 both = __byte_perm(scales[i / PER_SCALE], 0, 0x1010);
             uint2 x = widen_levels(levels.x, both), y = widen_levels(levels.y, both);
             uint2 z = widen_levels(levels.z, both), w = widen_levels(levels.w, both);

@@ -27,7 +27,7 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
     auto buffer = [&](Role role, u32 first) {
         return dynamic_shared + (2 * role + first / PAGE_TOKENS % 2) * HEAD_BYTES;
     };
-    Widening<D, PAGE_TOKENS, PAIR_THREADS> widenings[2];
+    Widening<D, PAGE_TOKENS, PAIR_THREADS, PANEL_BYTES / 16> widenings[2];
     auto places_in = [](u8* panels) { return [=](u32 key, u32 n) { return (uint4*)(panels + panel_offset(key, n)); }; };
     // Entries that the span does not see may hold anything, so they load as zeros.
     auto fetch = [&](Role role, const u16* page, u32 first) {
@@ -53,12 +53,13 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
     Softmax softmax(p, row, span, first_query);
     float sums[D / 128][64] = {}, scores[PAGE_TOKENS / 2], fades[2];
     u32 weights[PAGE_TOKENS / 16][4];
-    // For this page's keys and the values of the one before, where those exist.
-    auto await_page = [&](bool has_keys, bool has_values) {
+    auto await_page = [&] { await_copies<0>(), publish_copies(), __syncthreads(); };
+    // Widens what `fetch_ahead` asked for, while products run.
+    auto widen = [&] {
+        if (!QUANTIZED) return;
         await_copies<0>();
-        if (QUANTIZED && has_keys) widenings[0].finish(places_in(buffer(KEY, first)));
-        if (QUANTIZED && has_values) widenings[1].finish(places_in(buffer(VALUE, first - PAGE_TOKENS)));
-        publish_copies(), __syncthreads();
+        if (first + PAGE_TOKENS < end) widenings[0].finish(places_in(buffer(KEY, first + PAGE_TOKENS)));
+        widenings[1].finish(places_in(buffer(VALUE, first)));
     };
     auto start_scores = [&] {
         u64 left = describe_rows(queries), right = describe_rows(buffer(KEY, first));
@@ -90,23 +91,24 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
         UNROLL for (u32 i = 0; i < D / 128; i++) pin_all(sums[i]);
     };
 
-    await_page(true, false);
+    if (QUANTIZED) await_copies<0>(), widenings[0].finish(places_in(buffer(KEY, first)));
+    await_page();
     start_scores();
-    fetch_ahead();
+    fetch_ahead(), widen();
     await_products();
     pin_all(scores);
     softmax.weigh(p, scores, first, fades);
     pack_sums(weights, scores);
     pin_sums();
     ROLLED for (first += PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
-        await_page(true, true);
+        await_page();
         if constexpr (D > 128) {
-            start_scores(), fetch_ahead(), start_values();
+            start_scores(), fetch_ahead(), start_values(), widen();
             await_earlier_products();
         } else {
             start_values(), fetch_ahead();
             await_products();
-            start_scores();
+            start_scores(), widen();
             await_products();
         }
         pin_all(scores);
@@ -120,7 +122,7 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
         pack_sums(weights, scores);
         pin_sums();
     }
-    await_page(false, true);
+    await_page();
     start_values();
     await_products();
     pin_sums();

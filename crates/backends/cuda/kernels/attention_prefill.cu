@@ -37,7 +37,7 @@ constexpr u32 span_blocks(int d) { return d <= 64 ? 4 : d <= 128 ? 3 : 2; }
 template <int D, bool QUANTIZED> DEVICE void attend_spans(const Attention& p) {
     // The padding spreads the rows of a matrix over the banks.
     constexpr int KEYS = D > 128 ? 32 : 64, STRIDE = D + 8, WIDTH = KEY_WIDTH<D, QUANTIZED>;
-    __shared__ __align__(16) u16 keys[KEYS * STRIDE], values[KEYS * STRIDE];
+    __shared__ __align__(128) u16 keys[KEYS * STRIDE], values[KEYS * STRIDE];
     admit_next_kernel();
     // The last queries see the most keys, so they start first.
     Span span = p.step->span(p.step->spans - 1 - blockIdx.x / p.heads);
@@ -48,7 +48,7 @@ template <int D, bool QUANTIZED> DEVICE void attend_spans(const Attention& p) {
     u32 lowest = p.causal ? p.lowest_seen(row.position) : span.sequence_row;
     u32 end = p.causal ? row.position + span.count : span.sequence_end;
 
-    Widening<D, KEYS, SPAN_THREADS> widening;
+    Widening<D, KEYS, SPAN_THREADS, 32> widening;
     auto places_in = [](u16* rows) { return [=](u32 key, u32 n) { return (uint4*)(rows + key * STRIDE) + n; }; };
     // Entries that the span does not see may hold anything, so they load as zeros.
     auto load = [&](u16* to, u32 first, u32 offset) {
