@@ -115,8 +115,9 @@ impl LoadOptions {
 
 /// For a split that nobody asked for: what went where, why, and what would fit whole.
 fn split_warning(crowding: &Problem, shares: &[Share]) -> Problem {
-    let each: Vec<_> = shares.iter().map(|share| format!("{} has {}", share.id, share.holds)).collect();
-    let why = format!("{} whole, as {}", crowding.what(), crowding.why());
+    let each: Vec<_> =
+        shares.iter().map(|share| format!("{} of weights on {}", Bytes(share.weights), share.id)).collect();
+    let why = format!("{} alone, as {}", crowding.what(), crowding.why());
     let fix = format!("To keep it whole, {}", crowding.fix().replacen("Try", "try", 1));
-    Problem::new(format!("the model is split ({})", each.join("; ")), why, fix)
+    Problem::new(format!("the model is split, with {}", each.join(" and ")), why, fix)
 }

@@ -7,6 +7,9 @@ use super::request::Selector;
 use crate::inventory::{Access, DeviceInfo, Inventory, Status, cache, forget_shared, unprobed};
 use crate::probes::{Driver, Machine, ProbeResults, Target, scan};
 
+/// A browser has none to probe or to open, and its module is smaller without the code for that.
+pub(super) const HAS_DRIVERS: bool = !cfg!(target_family = "wasm");
+
 /// What is known of the machine during one selection. All the selectors of a request share it.
 pub(super) struct Discovery {
     pub machine: Machine,
@@ -31,7 +34,7 @@ impl Discovery {
             let device = unprobed::bare_processor();
             return vec![Candidate { route: device.routes[0].clone(), device }];
         }
-        if self.inventory.is_none() {
+        if HAS_DRIVERS && self.inventory.is_none() {
             self.results = cache::load(&self.machine);
         }
         let mut unknown = needed.clone();
@@ -68,7 +71,7 @@ impl Discovery {
 
     fn probe(&mut self, drivers: &[Driver]) -> &Inventory {
         let drivers: Vec<_> = drivers.iter().copied().filter(|&driver| !self.is_fresh(driver)).collect();
-        if !drivers.is_empty() {
+        if HAS_DRIVERS && !drivers.is_empty() {
             scan(&self.machine, &drivers, &mut self.results);
             cache::store(&self.machine, &self.results);
             self.fresh.extend(drivers);
@@ -100,6 +103,6 @@ impl Discovery {
 
     /// The free and the total bytes of a device, from a new probe.
     pub fn memory_now(&self, device: &DeviceInfo) -> Option<(u64, u64)> {
-        self.inventory.as_ref()?.memory_now(device)
+        self.inventory.as_ref().filter(|_| HAS_DRIVERS)?.memory_now(device)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Result, conformance, setting};
 
-use super::discovery::Discovery;
+use super::discovery::{Discovery, HAS_DRIVERS};
 use super::limits::MemoryLimits;
 use super::passed_over::Failures;
 use super::policy::{self, Candidate, refusal};
@@ -147,6 +147,9 @@ impl Search {
         let before = free(self);
         let backend = match &route.access {
             Access::Cpu => open_cpu(self.threads),
+            Access::Gpu(_) if !HAS_DRIVERS => {
+                Err(Error::internal("cannot open a route", "there are no drivers"))
+            }
             Access::Gpu(target) => self.open_gpu(target).map_err(|error| self.with_memory(error, device)),
             Access::Registered(it) => conformance::known_answer(it.as_ref()).map(|()| Arc::clone(it)),
             Access::Closed(problem) => Err(refusal(&route.id, problem)),

@@ -38,9 +38,9 @@ fn the_setting_halves_the_cache_and_rounds_what_it_holds() {
             model.engine.score(&TOKENS, 0, 50, keep).unwrap();
             (model.placement.footprint.cache, logits)
         });
-        // 32 values and their scale take 34 bytes in place of 64, and a back end may pad that a little.
+        // 32 values and their scale take 34 bytes in place of 64, and a back end may pad either a little.
         assert!(
-            (34..=36).contains(&(64 * bytes / half_bytes)),
+            (34..=36).contains(&((64 * bytes + half_bytes / 2) / half_bytes)),
             "{device}: {bytes} bytes, and {half_bytes} in F16"
         );
         assert_within(
