@@ -185,7 +185,7 @@ def arguments() -> argparse.Namespace:
     add("--device", type=listed, default="cpu", help="one, or several with commas")
     add("--quant", choices=["q8_0"], help="the reference then has the same rounded weights")
     add("--kv-cache", choices=CACHE_ALLOWANCES, default="f16", help="Surefoot's; the reference keeps float32")
-    add("--memory-limit", action="append", default=[], metavar="ID=SIZE", help="for a device such as cuda:0+cpu")
+    add("--memory-limit", action="append", default=[], metavar="ID=SIZE", help="passed on, for a split")
     add("--text", type=Path, help="a file to use as the prompt")
     add("--length", type=int, metavar="N", help="tokens in the prompt")
     add("--steps", type=int, metavar="N", help="feed only its first N token by token")

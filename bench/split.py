@@ -3,8 +3,9 @@
 
     split.py model.gguf --device cuda:0+cpu --limit cuda:0=12GB
 
-Speeds come from `surefoot bench`. With --memory, a `run` of a long prompt is watched in their place, for which the model
-needs a tokenizer: the card through nvidia-smi, beside what `surefoot fit` said, and the host through its peak resident size.
+Speeds come from `surefoot bench`. With --memory, a `run` of a long prompt is watched instead: the card
+through nvidia-smi, beside what `surefoot fit` said, and the host through its peak resident size. For that
+the model needs a tokenizer. Other flags are passed on.
 """
 
 import argparse
@@ -37,7 +38,11 @@ def speeds(binary: str, model: list[str], prefill: int, decode: int) -> None:
     result = document([binary, "bench", *model, "--prefill", str(prefill), "--decode", str(decode)])
     for share in result["placement"]:
         print(f"  {share['id']}, {share['memory'] / 1e9:.2f} GB: {share['holds']}")
-    figures = [f"{name} {result[name]:.{digits}f}" for name, digits in [("decode", 1), ("prefill", 0)] if result[name]]
+    figures = [
+        f"{name} {result[name]:.{digits}f}"
+        for name, digits in [("decode", 1), ("prefill", 0)]
+        if result[name]
+    ]
     hits = [f"hit rate {result['hit_rate']:.1%}"] if result["hit_rate"] is not None else []
     print("  " + ", ".join(figures + hits))
 

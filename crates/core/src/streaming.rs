@@ -27,7 +27,8 @@ pub enum Origin<'a> {
 }
 
 /// Some rows on their way into a [`Window`]. They start at multiples of [`EXPERT_ROWS`] at both ends, and are a
-/// multiple of it unless they end both matrices.
+/// multiple of it unless they end both matrices. The copies of one call are made in any order, so none may read or write
+/// rows that another writes.
 #[derive(Clone)]
 pub struct RowCopy<'a> {
     /// Where they come from.
