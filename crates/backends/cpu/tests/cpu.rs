@@ -106,6 +106,8 @@ fn logits_do_not_depend_on_threads_or_on_the_size_of_steps() {
             whole == logits(3, &[0, 1, 3, 6, 14, 37, 250, 259, 260, 261, CONTEXT]),
             "{set}, {format}, {cache}"
         );
+        // From eight threads on, experts are cut into more tasks.
+        assert!(whole[..6 * TINY.vocabulary] == logits(8, &[0, 1, 2, 6]), "{set}, {format}, {cache}");
     }
 }
 
