@@ -33,7 +33,7 @@ pub use backend::{
 };
 pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
-pub use format::{Format, block};
+pub use format::{Format, block, lattice, minifloat};
 pub use graph::{
     Ability, Activation, Attention, CacheFormat, CacheId, CacheInfo, DeltaNet, DeltaTables, EXPERT_ROWS,
     ExpertStack, Experts, Expression, FullAttention, Graph, GraphBuilder, HeadOrder, HeadTransform, Index,

@@ -66,7 +66,8 @@ impl StoredTensor {
     pub fn format(&self) -> Result<Format> {
         self.format.clone().map_err(|found| {
             let why = format!("{} is stored as {found}, which is not supported", quoted(&self.name));
-            let formats = Format::ALL.map(Format::name).join(", ");
+            let formats = Format::ALL.into_iter().filter(|format| format.is_in_gguf()).map(Format::name);
+            let formats = formats.collect::<Vec<_>>().join(", ");
             unsupported(self.file(), why, format!("Use a file whose weights are in {formats}."))
         })
     }

@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Case, Draft, tolerance};
-use crate::{Activation, Format, NormKind, Result, Value};
+use crate::{Activation, Format, NormKind, Projection, Result, Value};
 
 /// Token counts on both sides of the sizes at which kernels usually change.
 const COUNTS: [usize; 9] = [1, 2, 3, 8, 9, 17, 33, 65, 131];
@@ -65,6 +65,21 @@ pub(super) fn add(suite: &mut Suite) {
             let output = gated(&mut draft, normed, format, 267, Activation::Silu)?;
             draft.with_counts(output, 2.0 * tolerance(format), &FEW_COUNTS)
         });
+    }
+    // These formats' scales reach far past those of an F16.
+    for format in
+        Format::ALL.into_iter().filter(|it| matches!(it, Format::MXFP4 | Format::NVFP4_SCALED | Format::FP8))
+    {
+        for spread in [1e-12, 1e8] {
+            suite.add(format!("linear {format} with weights near {spread:e}"), move || {
+                let mut draft = Draft::default();
+                let (input, bytes) =
+                    (draft.input(256, 1.0)?, draft.random.encoded(format, 48 * 256, spread)?);
+                let weight = draft.matrix_of(format, 48, 256, bytes)?;
+                let output = draft.graph.linear(input, Projection { weight, bias: None })?;
+                draft.with_counts(output, tolerance(format), &FEW_COUNTS)
+            });
+        }
     }
     for (format, rows) in
         [(Format::F16, 65_535), (Format::Q8_0, 65_536), (Format::BF16, 151_936), (Format::Q4_0, 151_936)]

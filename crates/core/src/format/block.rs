@@ -1,4 +1,4 @@
-//! The one description of a block format, from which the decoder and the back ends' repackers work.
+//! The one description of a block of integers, from which the decoder and the back ends' repackers work.
 //!
 //! Value `i` of a block is `unit × scale × level(i) + offset_unit × offset`, where the scale and the offset
 //! are those of its group. Positions count bytes from the block's start, and numbers are little-endian.
@@ -98,7 +98,7 @@ impl Integers {
 /// Where the groups' integer scales and offsets are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scales {
-    /// The block is one group, whose scale and offset are 1.
+    /// Every group's scale and offset are 1.
     None,
     /// Scales, with no offsets.
     Integers(Integers),

@@ -36,6 +36,7 @@ pub const Q4_1: Block = small(20, whole(bits(4, 4, 16), Centred(0)), Some(2));
 pub const Q5_0: Block = small(22, split(bits(4, 6, 16), bits(1, 2, 1), Centred(16)), None);
 pub const Q5_1: Block = small(24, split(bits(4, 8, 16), bits(1, 4, 1), Centred(0)), Some(2));
 pub const IQ4_NL: Block = small(18, whole(bits(4, 2, 16), GRID), None);
+pub const Q2_0: Block = Block { len: 64, ..small(18, whole(bits(2, 2, 1), Centred(1)), None) };
 
 pub const Q2_K: Block = grouped(84, whole(bits(2, 16, 32), Centred(0)), 80, 16, Scales::NibblePairs(0));
 pub const Q3_K: Block = {

@@ -1,10 +1,10 @@
 //! How a matrix lies in the host's memory, where the CPU multiplies with it and cards are fed from it.
 //!
 //! A matrix is cut into panels of [`PANEL_ROWS`] rows, the last padded with zeros. Within a panel the rows
-//! are interleaved field by field, where a field is an F16 or else four bytes (so two BF16): what a file
-//! holds at byte `i` of a row is found, for all sixteen rows, from byte `16 * i` of the panel. A vector's lane
-//! is then a row, so products need no sums across lanes, and a panel is read front to back. Some block formats
-//! are also [`regrouped`].
+//! are interleaved field by field, where a field is an F16, the scale of MXFP4, or else four bytes (so two BF16):
+//! what a file holds at byte `i` of a row is found, for all sixteen rows, from byte `16 * i` of the panel. A vector's
+//! lane is then a row, so products need no sums across lanes, and a panel is read front to back. Some blocks of
+//! integers are also [`regrouped`]. Lattices and minifloats keep the order of a file.
 
 pub mod regrouped;
 
@@ -43,11 +43,14 @@ pub fn row_bytes(info: &WeightInfo) -> usize {
 /// Q6_K's levels, only the start is told: see [`regrouped::SIX_BIT_RUN`].
 pub fn block(format: Format) -> Option<Block> {
     let mut block = format.block().map(|_| regrouped::layout(format))?;
-    block.levels.high.iter_mut().for_each(|high| high.run = high.run.max(4));
+    for bits in [&mut block.levels.low].into_iter().chain(&mut block.levels.high) {
+        bits.run = bits.run.max(4);
+    }
     Some(block)
 }
 
-/// The bytes of a [`block`], or of one float, that are interleaved two at a time. All others go four at a time.
+/// The bytes of a block in a panel, or of one float, that are interleaved two at a time. MXFP4 has only one such byte,
+/// which goes alone. All others go four at a time.
 pub fn halves(format: Format) -> Range<usize> {
     fields(format, block(format).as_ref()).0
 }
@@ -57,7 +60,8 @@ fn fields(format: Format, layout: Option<&Block>) -> (Range<usize>, Range<usize>
     let end = format.block_bytes();
     match layout {
         None if format == Format::F16 => (0..end, end..end),
-        None => (0..0, 0..end),
+        None if format.is_float() => (0..0, 0..end),
+        None => (0..end % 4, end % 4..end),
         // The units, and any two bytes after them that would leave the rest short of whole words.
         Some(block) if block.unit == 0 => {
             let split = if end.is_multiple_of(4) { 4 } else { 2 };
@@ -67,14 +71,17 @@ fn fields(format: Format, layout: Option<&Block>) -> (Range<usize>, Range<usize>
     }
 }
 
-/// Where a block has a word with the fifth bit of each value. In a panel its bit `4 * i + j` moves
-/// to `8 * j + i`, so that one shift and one mask give four values their bits, a byte each.
-fn fifth_bits(format: Format) -> Option<usize> {
-    format.block()?.levels.high.filter(|high| high.run == 1).map(|high| high.at)
+/// The bytes of a block that hold narrow fields end to end, which are the fifth bits of Q5_0 and Q5_1 and the levels of
+/// Q2_0, and the swaps that each word of them takes. In a panel a word's field `4 * i + j` is field `i` of its byte `j`,
+/// so that one shift and one mask give four values their bits, a byte each.
+fn narrow_fields(format: Format) -> Option<(Range<usize>, &'static [(u32, u32)])> {
+    let &Block { len, levels, .. } = format.block()?;
+    let bits = [levels.low].into_iter().chain(levels.high).find(|bits| bits.run == 1)?;
+    Some((bits.at..bits.at + len / 8 * bits.width, if bits.width == 1 { &SWAPS } else { &SWAPS[1..3] }))
 }
 
 /// Moving bit `4 * i + j` to `8 * j + i` turns the five bits of its index; these swaps of (mask,
-/// distance) do so one pair of index bits at a time.
+/// distance) do so one pair of index bits at a time. The middle two do the like for fields of two bits.
 const SWAPS: [(u32, u32); 4] = [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
 
 fn swap_bits(word: &mut [u8; 4], swaps: impl Iterator<Item = (u32, u32)>) {
@@ -132,14 +139,17 @@ fn runs(
 /// Writes up to [`PANEL_ROWS`] `rows`, as a file holds them, to a `panel` of zeros.
 pub fn pack(format: Format, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
     for (halves, words) in runs(format, format.block(), row_bytes) {
-        interleave::<2>(rows, row_bytes, halves, panel);
+        match halves.len() {
+            1 if cfg!(not(target_family = "wasm")) => interleave::<1>(rows, row_bytes, halves, panel),
+            _ => interleave::<2>(rows, row_bytes, halves, panel),
+        }
         interleave::<4>(rows, row_bytes, words, panel);
     }
     regrouped::regroup(format, panel);
-    if let Some(at) = fifth_bits(format) {
+    if let Some((part, swaps)) = narrow_fields(format) {
         for block in panel.chunks_exact_mut(PANEL_ROWS * format.block_bytes()) {
-            for word in &mut block[PANEL_ROWS * at..].as_chunks_mut().0[..PANEL_ROWS] {
-                swap_bits(word, SWAPS.into_iter());
+            for word in block[PANEL_ROWS * part.start..PANEL_ROWS * part.end].as_chunks_mut().0 {
+                swap_bits(word, swaps.iter().copied());
             }
         }
     }
@@ -149,13 +159,18 @@ pub fn pack(format: Format, rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
 pub fn read_row(format: Format, panel: &[u8], lane: usize, bytes: &mut [u8]) {
     let stored = format.block().map(|_| regrouped::layout(format));
     for (halves, words) in runs(format, stored.as_ref(), bytes.len()) {
-        extract::<2>(panel, lane, halves, bytes);
+        match halves.len() {
+            1 if cfg!(not(target_family = "wasm")) => extract::<1>(panel, lane, halves, bytes),
+            _ => extract::<2>(panel, lane, halves, bytes),
+        }
         extract::<4>(panel, lane, words, bytes);
     }
     regrouped::restore(format, bytes);
-    if let Some(at) = fifth_bits(format) {
+    if let Some((part, swaps)) = narrow_fields(format) {
         for block in bytes.chunks_exact_mut(format.block_bytes()) {
-            swap_bits(&mut block[at..].as_chunks_mut().0[0], SWAPS.into_iter().rev());
+            for word in block[part.clone()].as_chunks_mut().0 {
+                swap_bits(word, swaps.iter().copied().rev());
+            }
         }
     }
 }

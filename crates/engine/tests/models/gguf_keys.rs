@@ -115,7 +115,8 @@ fn what_is_not_implemented_is_refused_by_name() {
         (llama().without("blk.1.attn_v.weight"), &["blk.1.attn_v.weight"]),
         (llama().add("blk.0.attn_sinks.weight", Tensor::of(&[2], &[0.0; 2])), &["blk.0.attn_sinks.weight"]),
         (llama().add("rope_freqs.weight", Tensor::of(&[2], &[1.0; 2])), &["rope factors", "[32]"]),
-        (retyped(16), &["blk.1.ffn_up.weight", "iq2_xxs", "q4_k"]),
+        (retyped(34), &["blk.1.ffn_up.weight", "tq1_0", "q4_k"]),
+        (retyped(u32::MAX), &["GGML type 4294967295"]),
         (retyped(1000), &["GGML type 1000"]),
     ] {
         assert_refused(file.open(), words);

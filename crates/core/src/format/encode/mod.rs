@@ -32,7 +32,7 @@ fn encoder(format: Format) -> Option<(Encoder, f32)> {
         Format::Q4_K => (|v, b| each(v, b, blocks::q4_k), F16_MAX * 63.0),
         Format::Q5_K => (|v, b| each(v, b, blocks::q5_k), F16_MAX * 63.0),
         Format::Q6_K => (|v, b| each(v, b, blocks::q6_k), F16_MAX * 127.0 * 31.0),
-        Format::Q4_1 | Format::Q2_K | Format::Q3_K | Format::IQ4_NL | Format::IQ4_XS => return None,
+        _ => return None,
     })
 }
 
