@@ -209,7 +209,8 @@ pub trait Backend: Send + Sync {
     /// Makes room for `pages` pages of one layer's keys and values.
     fn create_cache(&self, info: &CacheInfo, pages: usize) -> Result<Buffer>;
 
-    /// Makes room for `slots` slots of one layer's recurrent state. Called only with [`Ability::DeltaNet`].
+    /// Makes room for `slots` slots of one layer's recurrent state. Called only with [`Ability::DeltaNet`] or
+    /// [`Ability::Convolution`].
     fn create_state(&self, info: &StateInfo, slots: usize) -> Result<Buffer> {
         let _ = (info, slots);
         Err(Error::internal("cannot make room for a recurrent state", "the back end has no `create_state`"))

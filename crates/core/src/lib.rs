@@ -12,6 +12,8 @@ pub mod batch;
 mod buffer;
 pub mod conformance;
 mod error;
+#[cfg(not(target_family = "wasm"))]
+mod feeding;
 mod format;
 mod graph;
 pub mod panels;
@@ -35,11 +37,13 @@ pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::{Format, block, lattice, minifloat};
 pub use graph::{
-    Ability, Activation, Attention, CacheFormat, CacheId, CacheInfo, DeltaNet, DeltaTables, EXPERT_ROWS,
-    ExpertStack, Experts, Expression, FullAttention, Graph, GraphBuilder, HeadOrder, HeadTransform, Index,
-    LENGTH_EPSILON, Linear, LowRank, Mixture, Node, Norm, NormKind, Op, PIECE_ROWS, Pairing, Pooling,
-    Projection, Replacement, Role, Rope, Routing, Rows, Section, Shape, SharedExpert, StateId, StateInfo,
-    Value, WeightId, WeightInfo,
+    Ability, Activation, Attention, AttentionExtras, CacheFormat, CacheId, CacheInfo, Columns, Convolution,
+    DeltaGate, DeltaNet, DeltaTables, EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Expression, FileTable,
+    FullAttention, Function, Gating, Graph, GraphBuilder, HeadOrder, HeadTransform, Index, Indexer,
+    LENGTH_EPSILON, Linear, Lookup, LowRank, Mixture, NO_TOKEN, Node, Norm, NormKind, Op, Operand,
+    PIECE_ROWS, Pairing, Pooling, Postfix, Projection, RelativeBias, Replacement, Role, Rope, Routing, Rows,
+    Section, Selection, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo, Term, Value,
+    WeightId, WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Leg, Plan};

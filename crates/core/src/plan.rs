@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::passes::{self, Slots};
 use crate::{
-    Error, ErrorKind, Fusion, Graph, Limits, NO_PAGE, Op, PAGE_TOKENS, Result, Rows, SAMPLED, Sequence, Step,
-    Value, Wanted,
+    Error, ErrorKind, FileTable, Fusion, Graph, Limits, NO_PAGE, Op, PAGE_TOKENS, Result, Rows, SAMPLED,
+    Sequence, Step, Value, Wanted,
 };
 
 /// Bytes of device memory.
@@ -47,6 +47,8 @@ pub struct Plan {
     /// What fills each of the last tables of the graph, which rewriting added.
     pub(crate) constants: Vec<f32>,
     pub(crate) rewritten: Vec<String>,
+    /// The tables whose rows its first exchange receives.
+    pub(crate) tables: Vec<FileTable>,
     profiled: bool,
     /// The nodes that are exchanges.
     exchanges: Vec<usize>,
@@ -77,8 +79,18 @@ impl Plan {
         let slots = passes::assign_slots(&graph, &limits);
         let exchanges =
             (0..graph.nodes.len()).filter(|&at| matches!(graph.nodes[at].op, Op::Exchange(_))).collect();
-        let (constants, rewritten) = (vec![], vec![]);
-        Ok(Self { graph, limits, slots, constants, rewritten, profiled: false, exchanges, staging: 0 })
+        let (constants, rewritten, tables) = Default::default();
+        Ok(Self {
+            graph,
+            limits,
+            slots,
+            constants,
+            rewritten,
+            tables,
+            profiled: false,
+            exchanges,
+            staging: 0,
+        })
     }
 
     /// Asks for each launch to be timed, which may slow the step down.

@@ -23,7 +23,7 @@ impl Plan {
     ) -> Result<Self> {
         let done = passes::rewrite(graph, backend).map_err(|lack| passes::refusal(backend, lack))?;
         let mut plan = Self::new(&done.graph, fusions, limits)?;
-        (plan.constants, plan.rewritten) = (done.constants, done.replaced);
+        (plan.constants, plan.rewritten, plan.tables) = (done.constants, done.replaced, done.tables);
         Ok(plan)
     }
 
@@ -39,6 +39,11 @@ impl Plan {
             let table = backend.create_weight(info)?;
             backend.upload(&table, 0, bytemuck::cast_slice(&vec![constant; info.cols]))?;
             bindings.weights.push(table);
+        }
+        #[cfg(not(target_family = "wasm"))]
+        if !self.tables.is_empty() {
+            let wrap = crate::feeding::Feeding::wrapper(&self);
+            return backend.compile(self, bindings).map(wrap);
         }
         backend.compile(self, bindings)
     }

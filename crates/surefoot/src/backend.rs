@@ -20,11 +20,13 @@
 pub use surefoot_core::reference::Reference;
 pub use surefoot_core::{
     Ability, Activation, Attention, Backend, Bindings, Buffer, CacheFormat, CacheId, CacheInfo, CachePart,
-    DeltaNet, DeltaTables, DeviceInfo, Dispatch, EXPERT_ROWS, ExpertStack, Experts, Expression, Footprint,
-    FullAttention, Fusion, Graph, HeadOrder, HeadTransform, InFlight, Index, LENGTH_EPSILON, Leg, Limits,
-    Linear, Memory, Mixture, NO_PAGE, NOT_FINITE, Node, Norm, NormKind, Op, Output, PAGE_TOKENS, PIECE_ROWS,
-    Pairing, Penalty, Plan, Pooling, Program, Projection, Role, Rope, Routing, Rows, SAMPLED,
-    STEPS_IN_FLIGHT, Sampling, Sequence, Shape, SharedExpert, StateId, StateInfo, StateSlots, Step,
-    SwapLayout, Value, Wanted, WeightId, WeightInfo, array, batch, conformance, sampling,
+    Columns, Convolution, DeltaGate, DeltaNet, DeltaTables, DeviceInfo, Dispatch, EXPERT_ROWS, ExpertBiases,
+    ExpertStack, Experts, Expression, Footprint, FullAttention, Function, Fusion, Gating, Graph, HeadOrder,
+    HeadTransform, InFlight, Index, Indexer, LENGTH_EPSILON, Leg, Limits, Linear, Memory, Mixture, NO_PAGE,
+    NOT_FINITE, Node, Norm, NormKind, Op, Operand, Output, PAGE_TOKENS, PIECE_ROWS, Pairing, Penalty, Plan,
+    Pooling, Postfix, Program, Projection, RelativeBias, Role, Rope, Routing, Rows, SAMPLED, STEPS_IN_FLIGHT,
+    Sampling, Selection, Sequence, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo,
+    StateSlots, Step, SwapLayout, Term, Value, Wanted, WeightId, WeightInfo, array, batch, conformance,
+    sampling,
 };
 pub use surefoot_devices::register;

@@ -2,7 +2,9 @@
 
 use super::Suite;
 use super::case::{Case, Draft, Turn};
-use crate::{CacheFormat, NormKind, PAGE_TOKENS, Pairing, Result, Step};
+use crate::{
+    AttentionExtras, CacheFormat, NormKind, PAGE_TOKENS, Pairing, RelativeBias, Result, Sinks, Step,
+};
 
 /// Leaves room for queries and softmax weights in F16.
 pub(super) const TOLERANCE: f64 = 3e-3;
@@ -13,7 +15,7 @@ pub(super) fn tolerance(format: CacheFormat) -> f64 {
 }
 
 /// Prefill that ends on and off a page's edge, decode across one, and both in one step.
-const MIXED: &[&[Turn]] = &[
+pub(super) const MIXED: &[&[Turn]] = &[
     &[(0, 63), (1, 1)],
     &[(0, 1)],
     &[(0, 1)],
@@ -25,12 +27,25 @@ const MIXED: &[&[Turn]] = &[
 ];
 
 /// Long enough for decode to be split over the cache.
-const LONG: &[&[Turn]] =
+pub(super) const LONG: &[&[Turn]] =
     &[&[(0, 500)], &[(0, 1)], &[(0, 500)], &[(0, 340), (1, 9)], &[(0, 1)], &[(1, 1), (0, 1)]];
 
 /// Changes the random head that has this number.
 type Edit = fn(usize, &mut [f32]);
 const KEEP: Edit = |_, _| ();
+
+/// What a layer has beyond queries, keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Extra {
+    None,
+    Gate,
+    /// Fixed ones.
+    Sinks,
+    /// One with this reach and width, beside a gate and a sink for each token.
+    Bias(usize, usize),
+    /// A second layer, with its own queries and the same cache.
+    Sharer,
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Layer {
@@ -50,18 +65,14 @@ impl Layer {
 
     /// With a window, a second layer without one follows, so that there are two page tables.
     fn case<T: AsRef<[Turn]>>(self, turns: &[T]) -> Result<Case> {
-        self.gated_case(false, turns)
-    }
-
-    fn gated_case<T: AsRef<[Turn]>>(self, is_gated: bool, turns: &[T]) -> Result<Case> {
-        self.case_in(CacheFormat::F16, is_gated, [KEEP; 2], turns)
+        self.case_in(CacheFormat::F16, Extra::None, [KEEP; 2], turns)
     }
 
     /// `edits` change the keys and the values.
     fn case_in<T: AsRef<[Turn]>>(
         self,
         format: CacheFormat,
-        is_gated: bool,
+        extra: Extra,
         edits: [Edit; 2],
         turns: &[T],
     ) -> Result<Case> {
@@ -88,8 +99,32 @@ impl Layer {
             }
         }
         let scale = 1.5 / (self.head_dim as f32).sqrt();
-        let gate = is_gated.then(|| draft.input(self.heads * self.head_dim, 3.0)).transpose()?;
-        let mut output = draft.graph.gated_attention(inputs, gate, self.head_dim, self.window, scale)?;
+        let mut extras = AttentionExtras::default();
+        if matches!(extra, Extra::Gate | Extra::Bias(..)) {
+            extras.gate = Some(draft.input(self.heads * self.head_dim, 3.0)?);
+        }
+        if extra == Extra::Sinks {
+            // From one that is as nothing to one that takes nearly all.
+            let sinks = Vec::from_iter((0..self.heads).map(|head| [2.0, -200.0, 4.5, 12.0][head % 4]));
+            extras.sinks = Some(Sinks::Fixed(draft.table(self.heads, &sinks)?));
+        }
+        if let Extra::Bias(reach, width) = extra {
+            let rows = draft.random.values(reach * width, 0.0, 1.5 / (width as f32).sqrt());
+            let (query, table) = (draft.input(self.heads * width, 1.0)?, draft.table(width, &rows)?);
+            extras.bias = Some(RelativeBias { query, table });
+            extras.sinks = Some(Sinks::Given(draft.input(self.heads, 3.0)?));
+        }
+        let mut output = draft.graph.attention_with(inputs, extras, self.head_dim, self.window, scale)?;
+        if extra == Extra::Sharer {
+            let normed = draft.norm(output, NormKind::Rms, self.head_dim)?;
+            let query = rope.map_or(Ok(normed), |rope| draft.graph.rope(normed, rope))?;
+            output = draft.graph.attention(
+                [query, inputs[1], inputs[2]],
+                self.head_dim,
+                self.window,
+                0.3 * scale,
+            )?;
+        }
         if self.window.is_some() {
             let unlimited = draft.graph.attention(plain, self.head_dim, None, scale)?;
             output = draft.graph.add(output, unlimited)?;
@@ -102,7 +137,7 @@ impl Layer {
 }
 
 /// Starts the case with steps that fill every page with infinities, as a failed request would.
-fn poison(case: &mut Case) {
+pub(super) fn poison(case: &mut Case) {
     let limits = case.limits();
     let steps = (0..limits.pages[0] as u32).map(|page| {
         let mut step = Step::default();
@@ -143,7 +178,9 @@ pub(super) fn add(suite: &mut Suite) {
         (Layer { rope: Some((halves, 20)), ..Layer::new(6, 2, 40) }, MIXED),
         (Layer::new(2, 1, 32), LONG),
     ] {
-        suite.add(format!("attention with a gate {layer:?}"), move || layer.gated_case(true, turns));
+        suite.add(format!("attention with a gate {layer:?}"), move || {
+            layer.case_in(CacheFormat::F16, Extra::Gate, [KEEP; 2], turns)
+        });
     }
     suite.add("attention of many sequences", move || {
         let turns = |count: fn(usize) -> usize| {
@@ -154,6 +191,33 @@ pub(super) fn add(suite: &mut Suite) {
     });
     if cfg!(not(target_family = "wasm")) {
         add_quantized(suite);
+        add_extras(suite);
+    }
+}
+
+fn add_extras(suite: &mut Suite) {
+    use CacheFormat::{F16, Q8_0};
+    let turned = |layer: Layer| Layer { rope: Some((Pairing::Halves, layer.head_dim)), ..layer };
+    let wide = Layer { normed: true, ..turned(Layer::new(8, 1, 512)) };
+    let windowed = Layer { window: Some(20), ..turned(Layer::new(8, 1, 64)) };
+    for (name, format, layer, extra, turns) in [
+        ("wide heads", F16, wide, Extra::None, MIXED),
+        ("wide heads", F16, Layer::new(4, 2, 320), Extra::None, MIXED),
+        ("wide heads", F16, Layer::new(1, 1, 512), Extra::None, LONG),
+        ("wide heads", Q8_0, Layer { heads: 4, ..wide }, Extra::None, MIXED),
+        ("sinks", F16, windowed, Extra::Sinks, MIXED),
+        ("sinks", F16, Layer::new(3, 1, 32), Extra::Sinks, LONG),
+        ("sinks", Q8_0, turned(Layer::new(4, 2, 64)), Extra::Sinks, MIXED),
+        ("a bias", F16, Layer { window: Some(20), ..Layer::new(6, 2, 128) }, Extra::Bias(20, 16), MIXED),
+        ("a bias", F16, Layer::new(2, 1, 32), Extra::Bias(300, 5), LONG),
+        ("a bias", Q8_0, Layer::new(3, 1, 64), Extra::Bias(33, 16), MIXED),
+        ("a shared cache", F16, Layer { normed: true, ..windowed }, Extra::Sharer, MIXED),
+    ] {
+        let name = format!(
+            "attention with {name}, {format} [{}:{} of {}]",
+            layer.heads, layer.kv_heads, layer.head_dim
+        );
+        suite.add(name, move || layer.case_in(format, extra, [KEEP; 2], turns));
     }
 }
 
@@ -168,7 +232,8 @@ fn add_quantized(suite: &mut Suite) {
     let (halves, adjacent) = (Pairing::Halves, Pairing::Adjacent);
     let mut add = |name: &str, layer: Layer, is_gated: bool, edits: [Edit; 2], turns: &'static [&[Turn]]| {
         let name = format!("attention q8_0 {name}{layer:?}");
-        suite.add(name, move || layer.case_in(CacheFormat::Q8_0, is_gated, edits, turns));
+        let extra = if is_gated { Extra::Gate } else { Extra::None };
+        suite.add(name, move || layer.case_in(CacheFormat::Q8_0, extra, edits, turns));
     };
     for layer in [
         Layer { rope: Some((halves, 26)), window: Some(5), ..Layer::new(4, 2, 26) },

@@ -3,7 +3,8 @@
 use super::Suite;
 use super::case::{Case, Draft, EXACT, tolerance};
 use crate::{
-    Activation, ExpertStack, Format, Index, NormKind, Projection, Result, Routing, Step, Value, WeightId,
+    Activation, ExpertStack, Format, Gating, Index, NormKind, Op, Projection, Result, Routing,
+    SigmoidRouting, Step, Value, WeightId,
 };
 
 /// One token, a few, and enough that most experts get several.
@@ -23,12 +24,23 @@ struct Block {
     /// The shared expert's inner width.
     shared: Option<usize>,
     activation: Activation,
+    /// With a clamped one come biases.
+    gating: Gating,
 }
 
 impl Block {
     fn new(width: usize, inner: usize, count: usize, chosen: usize, format: Format) -> Self {
         let activation = Activation::Silu;
-        Self { width, inner, count, chosen, formats: [format; 2], shared: None, activation }
+        Self {
+            width,
+            inner,
+            count,
+            chosen,
+            formats: [format; 2],
+            shared: None,
+            activation,
+            gating: Gating::Plain,
+        }
     }
 
     fn name(&self) -> String {
@@ -75,7 +87,17 @@ impl Block {
             shared =
                 Some([draft.linear(between, second, width, false)?, draft.linear(x, Format::F32, 1, false)?]);
         }
-        draft.graph.experts(x, choices, ExpertStack::new(self.count, matrices, self.activation), shared)
+        let mut table = |cols: usize| {
+            let values = draft.random.values(self.count * cols, 0.0, 0.5);
+            draft.table(cols, &values)
+        };
+        let biases = match self.gating {
+            Gating::Clamped { .. } => Some([table(inner)?, table(inner)?, table(width)?]),
+            _ => None,
+        };
+        let stack =
+            ExpertStack { gating: self.gating, ..ExpertStack::new(self.count, matrices, self.activation) };
+        draft.graph.biased_experts(x, choices, stack, shared, biases)
     }
 
     /// The scores are looked up, so every back end makes the same choices.
@@ -84,6 +106,22 @@ impl Block {
         let (x, scores) = (draft.input(self.width, spread)?, draft.input(self.count, 1.0)?);
         let output = self.mix(&mut draft, x, scores)?;
         draft.with_counts(output, self.tolerance(), counts)
+    }
+
+    /// Its biases go by the choices of another router, as in a cache of experts.
+    fn with_other_biases(self) -> Result<Case> {
+        let mut draft = Draft::default();
+        let scores = draft.input(self.count, 1.0)?;
+        let other = draft.graph.route(scores, Routing::new(self.chosen, true))?;
+        let (x, scores) = (draft.input(self.width, 1.0)?, draft.input(self.count, 1.0)?);
+        let output = self.mix(&mut draft, x, scores)?;
+        let mut case = draft.with_counts(output, self.tolerance(), COUNTS)?;
+        for node in &mut case.graph.nodes {
+            if let Op::Experts(op) = &mut node.op {
+                op.biases.iter_mut().for_each(|biases| biases.choices = other);
+            }
+        }
+        Ok(case)
     }
 
     /// The second experts of a graph, whose inputs may be rounded as a lone product's are.
@@ -164,6 +202,44 @@ fn routing(count: usize, routing: Routing) -> Result<Case> {
     draft.with_counts(choices, EXACT, COUNTS)
 }
 
+/// With factors, and with a sigmoid if that has an `epsilon`.
+fn extended_routing(count: usize, mut routing: Routing, epsilon: Option<f32>) -> Result<Case> {
+    let mut draft = Draft::default();
+    let scores = draft.input(count, 1.5)?;
+    let bias = routing.normalized.then(|| draft.vector(count, 0.0)).transpose()?;
+    routing.sigmoid = epsilon.map(|epsilon| SigmoidRouting { bias, epsilon });
+    routing.factors = routing.normalized.then(|| draft.vector(count, 8.0)).transpose()?;
+    let choices = draft.graph.route(scores, routing)?;
+    draft.with_counts(choices, EXACT, COUNTS)
+}
+
+fn add_extended(suite: &mut Suite) {
+    for (count, chosen, normalized, epsilon) in [
+        (128, 8, true, None),
+        (32, 4, true, Some(0.1)),
+        (37, 5, false, Some(0.0)),
+        (300, 8, true, Some(1e-20)),
+    ] {
+        suite.add(format!("route with factors or a sigmoid [{chosen} of {count}]"), move || {
+            extended_routing(count, Routing::new(chosen, normalized), epsilon)
+        });
+    }
+    let (clamped, capped) =
+        (Gating::Clamped { limit: 1.5, alpha: 1.702 }, Gating::SoftCapped { gate: 1.0, up: 2.0 });
+    let awkward = Block { gating: clamped, ..Block::new(72, 40, 5, 3, Format::F16) };
+    for (name, block, counts) in [
+        ("biases", awkward, COUNTS),
+        ("biases", Block { formats: [Format::F32; 2], ..awkward }, COUNTS),
+        ("biases", Block { gating: clamped, ..Block::new(352, 352, 6, 4, Format::Q4_0) }, MANY),
+        ("soft caps", Block { gating: capped, ..awkward }, COUNTS),
+        ("soft caps", Block { gating: capped, ..Block::new(256, 256, 4, 2, Format::Q4_K) }, COUNTS),
+    ] {
+        suite.add(format!("experts with {name} {}", block.name()), move || block.alone(1.0, counts));
+    }
+    suite.add("experts with the biases of others", move || awkward.with_other_biases());
+    suite.add("experts with biases after scores that are not finite", move || awkward.after_failures());
+}
+
 pub(super) fn add(suite: &mut Suite) {
     use Format::{BF16, F16, F32, Q4_K, Q6_K, Q8_0};
     for (count, chosen, normalized) in [
@@ -196,6 +272,7 @@ pub(super) fn add(suite: &mut Suite) {
         suite.add(format!("experts {}", block.name()), move || block.alone(1.0, counts));
         suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
     }
+    add_extended(suite);
     suite.add("experts twice", || Block::new(288, 544, 4, 3, Format::Q4_0).twice());
     suite.add("mixture of the wanted rows", move || awkward.layer(true, COUNTS));
     suite.add("experts after scores that are not finite", move || awkward.after_failures());

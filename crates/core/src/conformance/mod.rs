@@ -11,6 +11,8 @@ mod encoders;
 #[cfg(not(target_family = "wasm"))]
 mod exchanges;
 mod experts;
+mod indexer;
+mod maps;
 mod matrices;
 mod random;
 mod recurrent;
@@ -79,8 +81,10 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
     let mut suite = Suite::default();
     for add in [
         rows::add,
+        maps::add,
         matrices::add,
         attention::add,
+        indexer::add,
         recurrent::add,
         experts::add,
         encoders::add,
@@ -231,7 +235,7 @@ mod tests {
 
     #[test]
     fn an_undeclared_op_is_rewritten() {
-        for name in ["map ", "attention with a gate"] {
+        for name in ["map a gate", "attention with a gate"] {
             let report = run_matching(&BASIC, name);
             assert!(report.passed() && report.undeclared.is_empty(), "{report}");
         }

@@ -1,8 +1,10 @@
-//! Cases for Gated DeltaNet and its slots.
+//! Cases for Gated DeltaNet, the convolution and their slots.
 
 use super::Suite;
-use super::case::{Case, Draft, Turn};
-use crate::{DeltaTables, HeadOrder, Norm, NormKind, Result, Sampling, StateInfo, StateSlots, Step, Value};
+use super::case::{Case, Draft, EXACT, Turn};
+use crate::{
+    DeltaGate, DeltaTables, HeadOrder, Norm, NormKind, Result, Sampling, StateInfo, StateSlots, Step, Value,
+};
 
 /// Leaves room for the operands of a chunk's products in F16.
 const TOLERANCE: f64 = 3e-3;
@@ -26,6 +28,16 @@ const LONG: &[&[Turn]] = &[&[(0, 500)], &[(0, 1)], &[(0, 333), (1, 9)], &[(0, 1)
 
 /// `spread` is that of the input. Heads range from one that hardly forgets to one that keeps nothing.
 pub(super) fn layer(draft: &mut Draft, info: StateInfo, order: HeadOrder, spread: f32) -> Result<Value> {
+    gated_layer(draft, info, order, spread, DeltaGate::Silu)
+}
+
+fn gated_layer(
+    draft: &mut Draft,
+    info: StateInfo,
+    order: HeadOrder,
+    spread: f32,
+    gate: DeltaGate,
+) -> Result<Value> {
     let heads = info.value_heads;
     let inputs = [
         draft.input(info.channels(), spread)?,
@@ -46,7 +58,25 @@ pub(super) fn layer(draft: &mut Draft, info: StateInfo, order: HeadOrder, spread
             epsilon: 1e-4 * spread * spread,
         },
     );
-    draft.graph.delta_net(inputs, info, tables, order)
+    draft.graph.delta_net_with(inputs, info, tables, order, gate)
+}
+
+/// With `runs`, each token adds its own weights for so many runs of channels.
+pub(super) fn convolution(
+    draft: &mut Draft,
+    [channels, taps, dilation]: [usize; 3],
+    runs: Option<usize>,
+) -> Result<Value> {
+    let (input, weights) = (draft.input(channels, 1.0)?, draft.random.values(taps * channels, 0.0, 0.5));
+    let (weights, dynamic) =
+        (draft.table(channels, &weights)?, runs.map(|runs| draft.input(runs * taps, 0.5)));
+    draft.graph.convolution(input, weights, dilation, dynamic.transpose()?)
+}
+
+fn convolution_case(sizes: [usize; 3], runs: Option<usize>) -> Result<Case> {
+    let mut draft = Draft::default();
+    let output = convolution(&mut draft, sizes, runs)?;
+    draft.with_turns(output, EXACT, MIXED)
 }
 
 fn case<T: AsRef<[Turn]>>(info: StateInfo, order: HeadOrder, spread: f32, turns: &[T]) -> Result<Case> {
@@ -56,7 +86,7 @@ fn case<T: AsRef<[Turn]>>(info: StateInfo, order: HeadOrder, spread: f32, turns:
 }
 
 /// A slot is kept while its sequence goes on, is read by several at once, and is then given to new sequences.
-fn checkpoints(info: StateInfo) -> Result<Case> {
+fn checkpoints(mut case: Case) -> Case {
     // Each is its first position, its tokens, the slot that it reads and the one that it writes.
     const STEPS: &[&[(usize, u32, u32, u32)]] = &[
         &[(0, 66, 0, 0)],
@@ -67,7 +97,6 @@ fn checkpoints(info: StateInfo) -> Result<Case> {
         &[(0, 2, 1, 1), (1, 1, 0, 0), (67, 5, 3, 3), (68, 1, 4, 4)],
         &[(2, 1, 1, 1), (72, 1, 3, 3)],
     ];
-    let mut case = case(info, HeadOrder::Tiled, 1.0, &[[(0, 1)]])?;
     case.steps.clear();
     for (at, sequences) in STEPS.iter().enumerate() {
         let mut step = Step::default();
@@ -80,7 +109,7 @@ fn checkpoints(info: StateInfo) -> Result<Case> {
         step.read_output();
         case.steps.push(step);
     }
-    Ok(case)
+    case
 }
 
 pub(super) fn add(suite: &mut Suite) {
@@ -94,7 +123,7 @@ pub(super) fn add(suite: &mut Suite) {
         (small, Tiled, LONG),
         (StateInfo::new([3, 22], [6, 37], 3), Tiled, MIXED),
     ] {
-        let StateInfo { key_heads, key_dim, value_heads, value_dim, taps } = info;
+        let StateInfo { key_heads, key_dim, value_heads, value_dim, taps, .. } = info;
         let name =
             format!("delta net [{key_heads}×{key_dim}, {value_heads}×{value_dim}, {taps} taps, {order:?}]");
         suite.add(name, move || case(info, order, 1.0, turns));
@@ -105,6 +134,23 @@ pub(super) fn add(suite: &mut Suite) {
             |count: usize| (0..35).map(|sequence| (sequence, 1 + count * (sequence % 5))).collect::<Vec<_>>();
         case(small, Grouped, 1.0, &[each(1), each(0), each(0)])
     });
-    suite.add("delta net with checkpoints [128]", move || checkpoints(published));
-    suite.add("delta net with checkpoints [16]", move || checkpoints(small));
+    suite.add("delta net with checkpoints [128]", move || {
+        case(published, Tiled, 1.0, &[[(0, 1)]]).map(checkpoints)
+    });
+    suite.add("delta net with checkpoints [16]", move || {
+        case(small, Tiled, 1.0, &[[(0, 1)]]).map(checkpoints)
+    });
+    for info in [published, small] {
+        suite.add(format!("delta net with a sigmoid gate [{}]", info.key_dim), move || {
+            let mut draft = Draft::default();
+            let output = gated_layer(&mut draft, info, Tiled, 1.0, DeltaGate::Sigmoid)?;
+            draft.with_turns(output, TOLERANCE, &MIXED[..5])
+        });
+    }
+    for (sizes, runs) in
+        [([1024, 3, 1], None), ([259, 4, 3], None), ([33, 2, 1], None), ([222, 4, 1], Some(3))]
+    {
+        suite.add(format!("convolution {sizes:?} {runs:?}"), move || convolution_case(sizes, runs));
+    }
+    suite.add("convolution with checkpoints", || convolution_case([70, 4, 3], None).map(checkpoints));
 }

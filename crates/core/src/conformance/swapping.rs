@@ -49,6 +49,17 @@ pub(super) fn add(suite: &mut Suite) {
     });
     if cfg!(not(target_family = "wasm")) {
         suite.add("swap of pages in q8_0", || case(CacheFormat::Q8_0, &[]));
+        suite.add("swap of an indexer and a convolution", || {
+            let mut draft = Draft::default();
+            let attended = super::indexer::attend(&mut draft, [4, 2, 64], 5)?;
+            let convolved = recurrent::convolution(&mut draft, [256, 4, 3], None)?;
+            let recurred =
+                recurrent::layer(&mut draft, StateInfo::new([2, 22], [8, 32], 3), HeadOrder::Tiled, 1.0)?;
+            let sum = draft.graph.map(crate::Expression::from(attended) + convolved + recurred)?;
+            let mut case = draft.with_turns(sum, attention::TOLERANCE, TURNS)?;
+            case.manner = super::case::Manner::Swapped;
+            Ok(case)
+        });
     }
 }
 

@@ -1,8 +1,8 @@
 //! What a back end declares that it can do, and what each op needs of it.
 
 use super::{
-    Attention, CacheFormat, CacheInfo, DeltaNet, DeltaTables, ExpertStack, Experts, Expression,
-    FullAttention, Graph, HeadTransform, Op, Rope, Routing, StateInfo, WeightInfo,
+    Attention, CacheFormat, CacheInfo, Convolution, DeltaGate, DeltaNet, DeltaTables, ExpertStack, Experts,
+    FullAttention, Gating, Graph, HeadTransform, Indexer, Op, Rope, Routing, StateInfo, WeightInfo,
 };
 
 /// An op, or an extension of one, that a back end meets only if it [lists](crate::Backend::abilities) it.
@@ -35,6 +35,27 @@ pub enum Ability {
     /// The op, with [`Program::sent`](crate::Program::sent) and [`Program::resume`](crate::Program::resume). It lets the
     /// device hold a part of a model.
     Exchange,
+    /// Every [`Expression`](super::Expression), and [`Op::Sum`].
+    ExtendedMap,
+    /// [`Attention::sinks`].
+    Sinks,
+    /// [`Attention::bias`].
+    RelativeBias,
+    /// The op, and [`Attention::selection`].
+    Indexer,
+    /// The op, with [`Backend::create_state`](crate::Backend::create_state) for a state that has no heads.
+    Convolution,
+    /// [`DeltaNet::gate_function`].
+    SigmoidDeltaGate,
+    /// [`Routing::sigmoid`] and [`Routing::factors`].
+    ExtendedRoute,
+    /// [`ExpertStack::gating`] and [`Experts::biases`].
+    ExtendedExperts,
+    /// Attention with heads of more than 256 values.
+    WideHeads,
+    /// Only for a back end that hands its ops on to others.
+    #[doc(hidden)]
+    Lookup,
 }
 
 impl Ability {
@@ -46,7 +67,9 @@ impl Ability {
         [Self::BASIC, more].concat()
     }
 
-    pub(crate) const ALL: &[Self] = {
+    /// Every ability. Its length grows, so it is not public API.
+    #[doc(hidden)]
+    pub const ALL: &[Self] = {
         use Ability::*;
         &[
             Input,
@@ -69,6 +92,16 @@ impl Ability {
             DeltaNet,
             QuantizedCache,
             Exchange,
+            ExtendedMap,
+            Sinks,
+            RelativeBias,
+            Indexer,
+            Convolution,
+            SigmoidDeltaGate,
+            ExtendedRoute,
+            ExtendedExperts,
+            WideHeads,
+            Lookup,
         ]
     };
 }
@@ -98,13 +131,20 @@ impl Graph {
                 query_transform: HeadTransform { norm: _, rope: _ },
                 key_transform: _,
                 gate,
+                sinks,
+                bias,
+                selection,
             }) => {
-                let CacheInfo { kv_heads: _, head_dim: _, window: _, table: _, format } = self.cache(*cache);
+                let CacheInfo { kv_heads: _, head_dim, window: _, table: _, format } = self.cache(*cache);
                 let op = if gate.is_some() { Ability::GatedAttention } else { Ability::Attention };
-                match format {
-                    CacheFormat::F16 => op,
-                    CacheFormat::Q8_0 => return vec![op, Ability::QuantizedCache],
-                }
+                let quantized = match format {
+                    CacheFormat::F16 => None,
+                    CacheFormat::Q8_0 => Some(Ability::QuantizedCache),
+                };
+                let (sinks, bias) = (sinks.and(Some(Ability::Sinks)), bias.and(Some(Ability::RelativeBias)));
+                let wide = (*head_dim > 256).then_some(Ability::WideHeads);
+                let needs = [Some(op), wide, quantized, sinks, bias, selection.and(Some(Ability::Indexer))];
+                return needs.into_iter().flatten().collect();
             }
             Op::FullAttention(FullAttention {
                 query: _,
@@ -120,21 +160,42 @@ impl Graph {
             Op::Select(_) => Ability::Select,
             Op::Pool { input: _, pooling: _ } => Ability::Pool,
             Op::Sample(_) => Ability::Sample,
-            Op::Map(
-                Expression::Value(_)
-                | Expression::Constant(_)
-                | Expression::Add(_)
-                | Expression::Multiply(_)
-                | Expression::Activation(_, _),
-            ) => Ability::Map,
-            Op::Route { scores: _, routing: Routing { chosen: _, normalized: _ } } => Ability::Route,
+            Op::Map(expression) if expression.is_plain() => Ability::Map,
+            Op::Map(_) | Op::Sum { terms: _, run: _ } => Ability::ExtendedMap,
+            Op::Route { scores: _, routing: Routing { chosen: _, normalized: _, sigmoid, factors } } => {
+                if sigmoid.is_none() && factors.is_none() {
+                    Ability::Route
+                } else {
+                    Ability::ExtendedRoute
+                }
+            }
             Op::Experts(Experts {
                 input: _,
                 choices: _,
-                stack: ExpertStack { count: _, gate: _, up: _, down: _, activation: _ },
+                stack: ExpertStack { count: _, gate: _, up: _, down: _, activation: _, gating },
                 shared: _,
-            })
-            | Op::Mixture(_) => Ability::Experts,
+                biases,
+            }) => {
+                if *gating == Gating::Plain && biases.is_none() {
+                    Ability::Experts
+                } else {
+                    Ability::ExtendedExperts
+                }
+            }
+            Op::Mixture(_) => Ability::Experts,
+            Op::Convolution(Convolution { input: _, weights: _, dilation: _, dynamic: _, state: _ }) => {
+                Ability::Convolution
+            }
+            Op::Indexer(Indexer {
+                query: _,
+                key: _,
+                cache: _,
+                heads: _,
+                head_dim: _,
+                group: _,
+                chosen: _,
+            }) => Ability::Indexer,
+            Op::Lookup(_) => Ability::Lookup,
             Op::DeltaNet(DeltaNet {
                 input: _,
                 gate: _,
@@ -143,10 +204,20 @@ impl Graph {
                 state,
                 tables: DeltaTables { convolution: _, decay_bias: _, decay_scale: _, norm: _ },
                 order: _,
+                gate_function,
             }) => {
-                let StateInfo { key_heads: _, key_dim: _, value_heads: _, value_dim: _, taps: _ } =
-                    self.state(*state);
-                Ability::DeltaNet
+                let StateInfo {
+                    key_heads: _,
+                    key_dim: _,
+                    value_heads: _,
+                    value_dim: _,
+                    taps: _,
+                    plain_channels: _,
+                } = self.state(*state);
+                match gate_function {
+                    DeltaGate::Silu => Ability::DeltaNet,
+                    DeltaGate::Sigmoid => Ability::SigmoidDeltaGate,
+                }
             }
             Op::Exchange(_) => Ability::Exchange,
         }]

@@ -48,7 +48,7 @@ impl Graph {
                 continue;
             };
             let base = graph.push(node.op.clone(), self.shape(node.outputs[0]));
-            let narrow = *narrowed.entry(a).or_insert_with(|| {
+            let narrow = *narrowed.entry((a, input)).or_insert_with(|| {
                 let narrow = graph.project(input, a);
                 let shape = graph.shape(narrow);
                 let mask = match &mut masks {

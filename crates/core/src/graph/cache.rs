@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::Graph;
+use super::{Graph, Op};
 use crate::{Error, ErrorKind, PAGE_TOKENS, Result, setting};
 
 /// How keys and values are stored.
@@ -94,10 +94,14 @@ impl CacheInfo {
 }
 
 impl Graph {
-    /// This graph with every cache in `format`.
+    /// This graph with every attention's cache in `format`.
     #[doc(hidden)]
     pub fn with_cache_format(mut self, format: CacheFormat) -> Self {
-        self.caches.iter_mut().for_each(|cache| cache.format = format);
+        for node in &self.nodes {
+            if let Op::Attention(attention) = node.op {
+                self.caches[attention.cache.0].format = format;
+            }
+        }
         self
     }
 }

@@ -2,28 +2,34 @@
 
 mod ability;
 mod adapters;
+mod attention;
 mod builder;
 mod cache;
 mod choices;
 mod experts;
 mod expression;
 mod id;
+mod lookup;
 mod op;
 mod recurrent;
 mod replacements;
 
 pub use ability::Ability;
 pub use adapters::LowRank;
-pub use builder::GraphBuilder;
+pub use attention::{Indexer, RelativeBias, Selection, Sinks};
+pub use builder::{AttentionExtras, GraphBuilder};
 pub use cache::{CacheFormat, CacheInfo};
-pub use experts::{EXPERT_ROWS, ExpertStack, Experts, Mixture, Routing, SharedExpert};
-pub use expression::Expression;
+pub use experts::{
+    EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Gating, Mixture, Routing, SharedExpert, SigmoidRouting,
+};
+pub use expression::{Columns, Expression, Function, Operand, Postfix, Term};
 pub use id::{CacheId, StateId, Value, WeightId};
+pub use lookup::{FileTable, Lookup, NO_TOKEN};
 pub use op::{
     Activation, Attention, FullAttention, HeadTransform, Index, Linear, Norm, NormKind, Op, Pairing, Pooling,
     Projection, Rope,
 };
-pub use recurrent::{DeltaNet, DeltaTables, HeadOrder, LENGTH_EPSILON, StateInfo};
+pub use recurrent::{Convolution, DeltaGate, DeltaNet, DeltaTables, HeadOrder, LENGTH_EPSILON, StateInfo};
 pub use replacements::Replacement;
 
 use crate::{Error, Format, Result};
@@ -229,6 +235,12 @@ impl Graph {
         self.expert_format
     }
 
+    /// The tables that stay in their files.
+    #[doc(hidden)]
+    pub fn file_tables(&self) -> impl Iterator<Item = &FileTable> {
+        self.nodes.iter().filter_map(|node| if let Op::Lookup(table) = &node.op { Some(table) } else { None })
+    }
+
     /// Whether a row sees later rows, so that a sequence must be whole in one step.
     pub fn looks_ahead(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.op, Op::FullAttention(_)))
@@ -263,6 +275,8 @@ impl Graph {
         } else if let Op::DeltaNet(op) = node.op {
             let StateInfo { key_heads, key_dim, value_heads, value_dim, .. } = self.state(op.state);
             text += &format!(" [{value_heads}:{key_heads} heads of {key_dim}×{value_dim}]");
+        } else if let Op::Lookup(table) = &node.op {
+            text += &format!(" {}", table.0.name());
         } else if matrices.is_empty() {
             text.extend(node.op.inputs().first().map(|&input| format!(" [{}]", self.shape(input).width)));
         }

@@ -1,6 +1,9 @@
 //! The ops. Every activation is a row-major F32 matrix.
 
-use super::{CacheId, DeltaNet, ExpertStack, Experts, Expression, Mixture, Routing, Value, WeightId};
+use super::{
+    CacheId, Convolution, DeltaNet, ExpertStack, Experts, Expression, FileTable, Indexer, Mixture,
+    RelativeBias, Routing, Selection, Sinks, Value, WeightId,
+};
 
 /// What an embedding is looked up by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +118,7 @@ pub struct HeadTransform {
 /// position `p` sees positions `p + 1 - window` to `p` of its own sequence.
 ///
 /// Query head `h` reads key head `h / (heads / kv_heads)`. Cache entries outside that range may
-/// hold anything, NaN included, and must not reach the result.
+/// hold anything, NaN included, and must not reach the result. Several ops may have one cache, to which they write the same.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {
@@ -138,6 +141,12 @@ pub struct Attention {
     /// The result is multiplied by the sigmoid of this, value by value. Only with
     /// [`Ability::GatedAttention`](crate::Ability).
     pub gate: Option<Value>,
+    /// Only with [`Ability::Sinks`](crate::Ability).
+    pub sinks: Option<Sinks>,
+    /// Only with [`Ability::RelativeBias`](crate::Ability).
+    pub bias: Option<RelativeBias>,
+    /// Only with [`Ability::Indexer`](crate::Ability).
+    pub selection: Option<Selection>,
 }
 
 /// Attention with no cache and no mask: each row sees every row of its own sequence, which is whole
@@ -219,6 +228,15 @@ pub enum Op {
     /// The step pauses here, sends these values to the host, and receives the node's outputs from it. Either list may
     /// be empty. See [`Program::resume`](crate::Program::resume).
     Exchange(Vec<Value>),
+    /// The sum of each `run` of neighbouring columns of `terms`, which reads at least one value.
+    Sum { terms: Expression, run: usize },
+    /// See [`Convolution`].
+    Convolution(Convolution),
+    /// See [`Indexer`].
+    Indexer(Indexer),
+    /// For each token, a row that the host reads from a file. A back end meets it as an [`Op::Exchange`].
+    #[doc(hidden)]
+    Lookup(FileTable),
 }
 
 impl Op {
@@ -245,13 +263,17 @@ impl Op {
             Self::Mixture(_) => "mixture",
             Self::DeltaNet(_) => "delta net",
             Self::Exchange(_) => "exchange",
+            Self::Sum { .. } => "sum",
+            Self::Convolution(_) => "convolution",
+            Self::Indexer(_) => "indexer",
+            Self::Lookup(_) => "lookup",
         }
     }
 
     /// The values that it reads.
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Self::Input | Self::Embed { .. } => vec![],
+            Self::Input | Self::Embed { .. } | Self::Lookup(_) => vec![],
             Self::Norm { input, .. }
             | Self::Gated { input, .. }
             | Self::Rope { input, .. }
@@ -262,16 +284,21 @@ impl Op {
             | Self::Mixture(Mixture { input, .. })
             | Self::Sample(input) => vec![input],
             Self::Linear(ref linear) => [linear.input].into_iter().chain(linear.residual).collect(),
-            Self::Attention(Attention { query, key, value, gate, .. }) => {
-                [query, key, value].into_iter().chain(gate).collect()
+            Self::Attention(Attention { query, key, value, gate, sinks, bias, selection, .. }) => {
+                let sinks = if let Some(Sinks::Given(value)) = sinks { Some(value) } else { None };
+                let extras = [gate, sinks, bias.map(|it| it.query), selection.map(|it| it.groups)];
+                [query, key, value].into_iter().chain(extras.into_iter().flatten()).collect()
             }
-            Self::Experts(Experts { input, choices, shared, .. }) => {
-                [input, choices].into_iter().chain(shared.into_iter().flatten()).collect()
+            Self::Experts(Experts { input, choices, shared, biases, .. }) => {
+                let numbers = biases.map(|it| it.choices).filter(|&own| own != choices);
+                [input, choices].into_iter().chain(shared.into_iter().flatten()).chain(numbers).collect()
             }
+            Self::Convolution(op) => [op.input].into_iter().chain(op.dynamic).collect(),
+            Self::Indexer(op) => vec![op.query, op.key],
             Self::DeltaNet(op) => vec![op.input, op.gate, op.decay, op.strength],
             Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
             Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
-            Self::Map(ref expression) => expression.inputs(),
+            Self::Map(ref expression) | Self::Sum { terms: ref expression, .. } => expression.inputs(),
             Self::Exchange(ref sent) => sent.clone(),
         }
     }
@@ -305,7 +332,17 @@ impl Op {
                 .flat_map(|it| [&mut it.weight].into_iter().chain(&mut it.bias))
                 .collect(),
             Self::Rope { rope, .. } => vec![&mut rope.table],
-            Self::Experts(Experts { stack, .. }) => vec![&mut stack.gate, &mut stack.up, &mut stack.down],
+            Self::Experts(Experts { stack, biases, .. }) => {
+                let biases = biases.iter_mut().flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]);
+                [&mut stack.gate, &mut stack.up, &mut stack.down].into_iter().chain(biases).collect()
+            }
+            Self::Attention(Attention { sinks, bias, .. }) => {
+                let sinks = if let Some(Sinks::Fixed(table)) = sinks { Some(table) } else { None };
+                sinks.into_iter().chain(bias.as_mut().map(|it| &mut it.table)).collect()
+            }
+            Self::Map(expression) | Self::Sum { terms: expression, .. } => expression.tables_mut(),
+            Self::Route { routing, .. } => routing.tables_mut().collect(),
+            Self::Convolution(op) => vec![&mut op.weights],
             Self::DeltaNet(DeltaNet { tables, .. }) => {
                 let own = [&mut tables.convolution, &mut tables.decay_bias, &mut tables.decay_scale];
                 own.into_iter().chain(of_norm(&mut tables.norm)).collect()
@@ -313,7 +350,6 @@ impl Op {
             // With no `_` arm, a new op does not compile until its weights are listed.
             Self::Input
             | Self::Gated { .. }
-            | Self::Attention(_)
             | Self::FullAttention(_)
             | Self::Activation { .. }
             | Self::Add(..)
@@ -321,8 +357,8 @@ impl Op {
             | Self::Select(_)
             | Self::Pool { .. }
             | Self::Sample(_)
-            | Self::Map(_)
-            | Self::Route { .. }
+            | Self::Indexer(_)
+            | Self::Lookup(_)
             | Self::Mixture(_)
             | Self::Exchange(_) => vec![],
         }

@@ -1,11 +1,13 @@
-//! Gated DeltaNet: a layer that keeps a state of fixed size in place of keys and values for each position.
+//! The ops that keep a state of fixed size in place of keys and values for each position: Gated DeltaNet and the convolution.
 
 use super::{Norm, StateId, Value, WeightId};
 
 /// Added under the square root when a query or a key is scaled to length 1.
 pub const LENGTH_EPSILON: f32 = 1e-6;
 
-/// The sizes of one [`DeltaNet`] layer's state. It is F32, and laid out as the back end likes.
+/// The sizes of one op's state. It is F32, and laid out as the back end likes.
+///
+/// That of a [`Convolution`] has no heads, and only keeps `taps - 1` rows of `plain_channels` values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StateInfo {
@@ -19,17 +21,24 @@ pub struct StateInfo {
     pub value_dim: usize,
     /// Positions that the convolution sees, its own included.
     pub taps: usize,
+    /// Channels that belong to no head. A [`DeltaNet`] has none.
+    pub plain_channels: usize,
 }
 
 impl StateInfo {
     /// One that has these fields.
     pub fn new([key_heads, key_dim]: [usize; 2], [value_heads, value_dim]: [usize; 2], taps: usize) -> Self {
-        Self { key_heads, key_dim, value_heads, value_dim, taps }
+        Self { key_heads, key_dim, value_heads, value_dim, taps, plain_channels: 0 }
+    }
+
+    /// That of a [`Convolution`], which keeps so many `rows`.
+    pub fn history(channels: usize, rows: usize) -> Self {
+        Self { plain_channels: channels, ..Self::new([0; 2], [0; 2], rows + 1) }
     }
 
     /// The width of the convolution: all queries, then all keys, then all values.
     pub fn channels(&self) -> usize {
-        2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim + self.plain_channels
     }
 
     /// Bytes in one slot: a matrix for each value head, and the rows that the convolution still needs.
@@ -67,7 +76,7 @@ impl HeadOrder {
 /// 2. Each query `q` and key `k` is divided by `sqrt(Σx² + LENGTH_EPSILON)`, and `q` also by `sqrt(key_dim)`.
 /// 3. Each value head's matrix `S` is multiplied by `exp(decay_scale · softplus(decay + decay_bias))`, and then
 ///    `S += k ⊗ sigmoid(strength) · (v - Sᵀk)`.
-/// 4. The head's output is `norm(Sᵀq) · silu(gate)`.
+/// 4. The head's output is `norm(Sᵀq) · gate_function(gate)`.
 ///
 /// A back end may round the operands of products to the 11 bits of F16, but not the state that it keeps.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +96,17 @@ pub struct DeltaNet {
     pub tables: DeltaTables,
     /// How value heads share key heads.
     pub order: HeadOrder,
+    /// SiLU, for a back end without [`Ability::SigmoidDeltaGate`](crate::Ability).
+    pub gate_function: DeltaGate,
+}
+
+/// The function of a [`DeltaNet`]'s gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DeltaGate {
+    /// `x / (1 + exp(-x))`.
+    Silu,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
 }
 
 /// The small weights of a [`DeltaNet`].
@@ -108,4 +128,26 @@ impl DeltaTables {
     pub fn new(convolution: WeightId, decay_bias: WeightId, decay_scale: WeightId, norm: Norm) -> Self {
         Self { convolution, decay_bias, decay_scale, norm }
     }
+}
+
+/// Convolves each channel with its own earlier rows: the sum over taps `t` of `weight(t)` times the input `t × dilation`
+/// positions earlier. Before a sequence's start the input is 0. Slots are read and written as by a [`DeltaNet`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Convolution {
+    /// As wide as the output.
+    pub input: Value,
+    /// A table with a row for each tap, as wide as the input. The first row multiplies the position's own input.
+    pub weights: WeightId,
+    /// Positions between two taps.
+    pub dilation: usize,
+    /// Is added to the weights of its own row. The channels fall into equal runs, and it has all taps of each run in turn.
+    pub dynamic: Option<Value>,
+    /// Keeps the last rows of the input.
+    pub state: StateId,
+}
+
+impl Convolution {
+    /// The most rows that its state keeps.
+    pub const LONGEST_REACH: usize = 16;
 }

@@ -93,6 +93,10 @@ fn with_weights(op: &Op, copy: impl Fn(WeightId, bool) -> WeightId) -> Op {
             (&mut projection.weight, &mut projection.bias)
         }
         Op::Norm { norm, .. } => (&mut norm.gain, &mut norm.bias),
+        Op::Map(expression) | Op::Sum { terms: expression, .. } => {
+            expression.tables_mut().into_iter().for_each(|table| *table = copy(*table, false));
+            return op;
+        }
         _ => return op,
     };
     (*weight, *bias) = (copy(*weight, false), bias.map(|bias| copy(bias, false)));

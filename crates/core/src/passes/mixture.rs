@@ -1,7 +1,7 @@
 //! Finds a layer's whole mixture of experts among its unfused ops.
 
 use super::fusion::Fuser;
-use crate::{Activation, Mixture, Norm, NormKind, Op, SharedExpert, Value, WeightId};
+use crate::{Activation, Gating, Mixture, Norm, NormKind, Op, SharedExpert, Value, WeightId};
 
 impl Fuser<'_> {
     /// Applies only if the block is exactly what [`Mixture`] describes. One with an adapter in it stays as it is.
@@ -9,6 +9,8 @@ impl Fuser<'_> {
         let &Op::Add(input, update) = self.op(at)? else { return None };
         let &Op::Experts(experts) = self.foldable(update)? else { return None };
         let &Op::Route { scores, routing } = self.foldable(experts.choices)? else { return None };
+        (routing.is_plain() && experts.stack.gating == Gating::Plain && experts.biases.is_none())
+            .then_some(())?;
         let (x, stack) = (experts.input, experts.stack);
         let mut folded = vec![update, experts.choices, scores, x];
         let (router, norm) = (self.matrix_from(x, scores)?, self.plain_norm(input, x)?);

@@ -1,8 +1,8 @@
 //! Rewrites the ops that a back end does not declare into simpler ones, or refuses the graph by name.
 
 use crate::{
-    Activation, Attention, Backend, Error, ErrorKind, Expression, Format, Graph, Node, Norm, NormKind, Op,
-    Result, Role, Shape, Value, WeightId, WeightInfo, setting,
+    Activation, Attention, Backend, Error, ErrorKind, Expression, FileTable, Format, Graph, Node, Norm,
+    NormKind, Op, Result, Role, Shape, Value, WeightId, WeightInfo, setting,
 };
 
 /// A graph that holds nothing but what its back end declares.
@@ -13,6 +13,8 @@ pub(crate) struct Rewritten {
     pub constants: Vec<f32>,
     /// The ops that were replaced, in words.
     pub replaced: Vec<String>,
+    /// The tables whose rows the first node now receives from the host.
+    pub tables: Vec<FileTable>,
 }
 
 /// What `backend` lacks for `graph` even after rewriting is the error, in words.
@@ -23,10 +25,15 @@ pub(crate) fn rewrite(graph: &Graph, backend: &dyn Backend) -> Result<Rewritten,
     }
     let lacks =
         |graph: &Graph, op: &Op| graph.needs(op).iter().any(|need| !backend.abilities().contains(need));
-    let mut done = Rewritten { graph: graph.clone(), constants: vec![], replaced: vec![] };
+    let mut done = Rewritten { graph: graph.clone(), constants: vec![], replaced: vec![], tables: vec![] };
+    let mut looked_up = vec![];
     for node in std::mem::take(&mut done.graph.nodes) {
         match &node.op {
-            Op::Map(expression) if lacks(graph, &node.op) => {
+            Op::Lookup(table) if cfg!(not(target_family = "wasm")) && lacks(graph, &node.op) => {
+                done.tables.push(table.clone());
+                looked_up.push(node.outputs[0]);
+            }
+            Op::Map(expression) if expression.is_plain() && lacks(graph, &node.op) => {
                 done.spell_out(expression, node.outputs[0]);
                 done.replaced.push(graph.describe(&node));
             }
@@ -39,6 +46,9 @@ pub(crate) fn rewrite(graph: &Graph, backend: &dyn Backend) -> Result<Rewritten,
             }
             _ => done.graph.nodes.push(node),
         }
+    }
+    if !looked_up.is_empty() {
+        done.graph.nodes.insert(0, Node { op: Op::Exchange(vec![]), outputs: looked_up });
     }
     match done.graph.nodes.iter().find(|node| lacks(&done.graph, &node.op)) {
         Some(node) => Err(format!("it has no kernel for the op {}", done.graph.describe(node))),
@@ -83,6 +93,8 @@ impl Rewritten {
                     norm: Norm { kind: NormKind::Layer, gain, bias: Some(bias), epsilon: 1.0 },
                 }
             }
+            // No simpler op computes these, so the graph is refused.
+            _ => Op::Map(expression.clone()),
         }
     }
 

@@ -11,9 +11,27 @@ use crate::{Attention, CacheFormat, CacheInfo, FullAttention, PAGE_TOKENS, Resul
 /// Keys and values as `[page][position in page][kv head]`. They start as NaN, so reading an
 /// entry that was never written shows in the result.
 pub(super) struct Cache {
-    info: CacheInfo,
+    pub info: CacheInfo,
     pub keys: Vec<u8>,
     pub values: Vec<u8>,
+}
+
+/// The numbers of an [`Attention`]'s extras. Those that it lacks are empty.
+pub(super) struct Extras<'a> {
+    /// One row for all tokens, or a row for each.
+    pub sinks: Vec<f32>,
+    /// The queries, and the table's rows.
+    pub bias: Option<(&'a [f32], Vec<Vec<f32>>)>,
+    /// A row for each token.
+    pub groups: Vec<&'a [f32]>,
+}
+
+impl Extras<'_> {
+    /// For the query head that has this number in the step.
+    fn bias(&self, head: usize, distance: usize) -> f32 {
+        let Some((queries, table)) = &self.bias else { return 0.0 };
+        table.get(distance).map_or(0.0, |row| math::dot(&queries[head * row.len()..][..row.len()], row))
+    }
 }
 
 /// The largest magnitude of an 8-bit level.
@@ -85,7 +103,13 @@ impl Cache {
         }
     }
 
-    pub(super) fn attend(&self, step: &Step, queries: &[f32], attention: &Attention) -> Vec<f32> {
+    pub(super) fn attend(
+        &self,
+        step: &Step,
+        queries: &[f32],
+        attention: &Attention,
+        extras: &Extras,
+    ) -> Vec<f32> {
         let (head_dim, heads) = (self.info.head_dim, attention.heads);
         let mut output = vec![0.0; queries.len()];
         for sequence in step.sequences() {
@@ -100,12 +124,22 @@ impl Cache {
                 };
                 let (keys, values) = (read(&self.keys), read(&self.values));
                 for (row, position) in sequence.rows.clone().zip(sequence.start..) {
-                    let seen = self.info.first_visible(position) - first..=position - first;
-                    let at = (row * heads + head) * head_dim;
-                    let scores =
-                        keys[seen.clone()].iter().map(|key| math::dot(&queries[at..][..head_dim], key));
-                    let weights = softmax(scores.map(|score| score * attention.scale).collect());
-                    for (weight, value) in weights.iter().zip(&values[seen]) {
+                    let mut seen = Vec::from_iter(self.info.first_visible(position)..=position);
+                    if let Some(group) = attention.selection.map(|it| it.group) {
+                        let is_kept =
+                            |it| it == (position + 1) / group || extras.groups[row].contains(&(it as f32));
+                        seen.retain(|seen| is_kept(seen / group));
+                    }
+                    let (number, at) = (row * heads + head, (row * heads + head) * head_dim);
+                    let score = |&seen: &usize| {
+                        math::dot(&queries[at..][..head_dim], &keys[seen - first]) * attention.scale
+                            + extras.bias(number, position - seen)
+                    };
+                    let sink = number.checked_rem(extras.sinks.len()).map(|at| extras.sinks[at]);
+                    for (weight, seen) in
+                        softmax(seen.iter().map(score).chain(sink).collect()).iter().zip(seen)
+                    {
+                        let value = &values[seen - first];
                         output[at..].iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
                     }
                 }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use crate::{Activation, Norm, NormKind, Pairing, Pooling};
+use crate::{Activation, Function, Norm, NormKind, Pairing, Pooling};
 
 pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     // Short runs let the processor overlap the additions.
@@ -42,6 +42,17 @@ pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Tanh => return x.tanh(),
     };
     x * gate
+}
+
+pub(super) fn apply(function: Function, x: f64) -> f64 {
+    match function {
+        Function::Sigmoid => sigmoid(x),
+        Function::Exp => x.exp(),
+        Function::Log => x.ln(),
+        Function::Reciprocal => x.recip(),
+        Function::InverseRoot => x.sqrt().recip(),
+        Function::SignedRoot => x.abs().sqrt().copysign(x),
+    }
 }
 
 pub(super) fn pool(pooling: Pooling, column: impl ExactSizeIterator<Item = f32>) -> f32 {

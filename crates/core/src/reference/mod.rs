@@ -4,6 +4,7 @@ mod arrays;
 mod attention;
 mod experts;
 mod host;
+mod indexer;
 mod math;
 mod recurrent;
 mod sample;
@@ -16,14 +17,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Ability, Backend, Bindings, Buffer, CacheInfo, DeltaNet, DeviceInfo, DeviceKind, Error, Experts,
-    Expression, Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result, SAMPLED,
-    STEPS_IN_FLIGHT, StateInfo, Step, Value, WeightId, WeightInfo,
+    Ability, Attention, Backend, Bindings, Buffer, CacheInfo, DeltaNet, DeviceInfo, DeviceKind, Error,
+    Experts, Expression, Format, Graph, InFlight, Index, Linear, Node, Op, Output, Plan, Program, Result,
+    SAMPLED, STEPS_IN_FLIGHT, Sinks, StateInfo, Step, Value, WeightId, WeightInfo,
 };
 #[cfg(not(target_family = "wasm"))]
 use crate::{CachePart, SwapLayout};
 use arrays::Stored;
-use attention::Cache;
+use attention::{Cache, Extras};
 use host::{filled, lock};
 pub(crate) use math::activate;
 use recurrent::{Operands, State};
@@ -68,8 +69,9 @@ impl Backend for Reference {
         Some(self)
     }
 
+    /// All but the last, which is for back ends that compute nothing themselves.
     fn abilities(&self) -> &[Ability] {
-        Ability::ALL
+        &Ability::ALL[..Ability::ALL.len() - 1]
     }
 
     fn formats(&self) -> &[Format] {
@@ -173,8 +175,14 @@ impl Interpreter {
 
     fn experts(&self, op: &Experts) -> Result<Vec<f32>> {
         let widths = [op.stack.gate, op.stack.down].map(|matrix| self.plan.graph().weight(matrix).cols);
-        let rows: Vec<_> = self.rows(op.input).zip(self.rows(op.choices)).collect();
-        let mut sums = experts::mix(&op.stack, widths, &rows, |matrix, row| self.row(matrix, row))?;
+        let numbers = op.biases.map_or(op.choices, |it| it.choices);
+        let rows: Vec<_> = self
+            .rows(op.input)
+            .zip(self.rows(op.choices))
+            .zip(self.rows(numbers))
+            .map(|((x, choices), numbers)| [x, choices, numbers])
+            .collect();
+        let mut sums = experts::mix(op, widths, &rows, |matrix, row| self.row(matrix, row))?;
         if let Some([results, scores]) = op.shared {
             experts::add_shared(&mut sums, self.values(results), self.values(scores));
         }
@@ -182,13 +190,13 @@ impl Interpreter {
     }
 
     fn delta_net(&self, op: &DeltaNet, step: &Step) -> Result<Vec<f32>> {
-        let (tables, taps) = (op.tables, self.plan.graph().state(op.state).taps);
+        let tables = op.tables;
         let operands = Operands {
             input: self.values(op.input),
             gate: self.values(op.gate),
             decay: self.values(op.decay),
             strength: self.values(op.strength),
-            convolution: (0..taps).map(|tap| self.row(tables.convolution, tap)).collect::<Result<_>>()?,
+            convolution: self.table(tables.convolution)?,
             decay_bias: self.row(tables.decay_bias, 0)?,
             decay_scale: self.row(tables.decay_scale, 0)?,
             gain: self.row(tables.norm.gain, 0)?,
@@ -196,19 +204,64 @@ impl Interpreter {
         Ok(lock(&self.states[op.state.index()]).run(step, op, &operands))
     }
 
-    /// Value number `at` of a map.
-    fn evaluate(&self, expression: &Expression, at: usize) -> f32 {
-        let of = |operand| self.evaluate(operand, at);
+    fn evaluate(&self, expression: &Expression, step: &Step, at @ [row, column]: [usize; 2]) -> f32 {
+        let of = |operand| self.evaluate(operand, step, at);
+        let read = |value, column| self.values(value)[row * self.plan.graph().shape(value).width + column];
         match expression {
-            Expression::Value(value) => self.values(*value)[at],
+            &Expression::Value(value) => read(value, column),
+            &Expression::Columns(value, columns) => read(value, columns.source(column)),
+            Expression::Table(table, columns) => {
+                let bytes = lock(&self.weights[table.index()].bytes);
+                f32::from_le_bytes(bytes.as_chunks().0[columns.source(column)])
+            }
+            Expression::Position => step.positions()[row] as f32,
             Expression::Constant(constant) => *constant,
             Expression::Add(operands) => of(&operands[0]) + of(&operands[1]),
             Expression::Multiply(operands) => of(&operands[0]) * of(&operands[1]),
+            Expression::Min(operands) => of(&operands[0]).min(of(&operands[1])),
+            Expression::Max(operands) => of(&operands[0]).max(of(&operands[1])),
             Expression::Activation(activation, operand) => activate(*activation, of(operand).into()) as f32,
+            Expression::Function(function, operand) => math::apply(*function, of(operand).into()) as f32,
         }
     }
 
-    fn compute(&self, op: &Op, step: &Step) -> Result<Vec<f32>> {
+    /// The sums of each `run` of columns of `terms`, which give `output`.
+    fn sum(&self, terms: &Expression, run: usize, output: Value, step: &Step) -> Vec<f32> {
+        let width = self.plan.graph().shape(output).width;
+        let sum = |at: usize| {
+            let term =
+                |within| f64::from(self.evaluate(terms, step, [at / width, at % width * run + within]));
+            (0..run).map(term).sum::<f64>() as f32
+        };
+        (0..self.plan.len(output, step)).map(sum).collect()
+    }
+
+    fn table(&self, table: WeightId) -> Result<Vec<Vec<f32>>> {
+        (0..self.plan.graph().weight(table).rows).map(|row| self.row(table, row)).collect()
+    }
+
+    fn attention(&self, op: &Attention, step: &Step) -> Result<Vec<f32>> {
+        let extras = Extras {
+            sinks: match op.sinks {
+                Some(Sinks::Fixed(table)) => self.row(table, 0)?,
+                Some(Sinks::Given(value)) => self.values(value).to_vec(),
+                None => vec![],
+            },
+            bias: op
+                .bias
+                .map(|it| self.table(it.table).map(|table| (self.values(it.query), table)))
+                .transpose()?,
+            groups: op.selection.map_or(vec![], |it| self.rows(it.groups).collect()),
+        };
+        let mut cache = lock(&self.caches[op.cache.index()]);
+        cache.write(step, self.values(op.key), self.values(op.value));
+        let mut output = cache.attend(step, self.values(op.query), op, &extras);
+        let gates = op.gate.map_or(&[][..], |gate| self.values(gate));
+        output.iter_mut().zip(gates).for_each(|(x, &gate)| *x *= math::sigmoid(gate.into()) as f32);
+        Ok(output)
+    }
+
+    fn compute(&self, op: &Op, written: Value, step: &Step) -> Result<Vec<f32>> {
         let pairwise = |a, b, f: fn(f32, f32) -> f32| {
             self.values(a).iter().zip(self.values(b)).map(|(&a, &b)| f(a, b)).collect::<Vec<_>>()
         };
@@ -239,12 +292,15 @@ impl Interpreter {
                     row.chunks_mut(rope.head_dim).for_each(|head| math::rope(head, &angles, rope.pairing));
                 }
             }
-            Op::Attention(ref attention) => {
-                let mut cache = lock(&self.caches[attention.cache.index()]);
-                cache.write(step, self.values(attention.key), self.values(attention.value));
-                output = cache.attend(step, self.values(attention.query), attention);
-                let gates = attention.gate.map_or(&[][..], |gate| self.values(gate));
-                output.iter_mut().zip(gates).for_each(|(x, &gate)| *x *= math::sigmoid(gate.into()) as f32);
+            Op::Attention(ref op) => output = self.attention(op, step)?,
+            Op::Indexer(ref op) => {
+                let cache = &mut lock(&self.caches[op.cache.index()]);
+                output = indexer::choose(cache, step, op, [op.query, op.key].map(|it| self.values(it)));
+            }
+            Op::Convolution(ref op) => {
+                let dynamic = op.dynamic.map_or(vec![], |it| self.rows(it).collect());
+                let (input, weights) = (self.values(op.input), self.table(op.weights)?);
+                output = lock(&self.states[op.state.index()]).convolve(step, op, input, &weights, &dynamic);
             }
             Op::FullAttention(ref op) => {
                 output =
@@ -255,9 +311,8 @@ impl Interpreter {
             }
             Op::Add(a, b) => output = pairwise(a, b, |a, b| a + b),
             Op::Multiply(a, b) => output = pairwise(a, b, |a, b| a * b),
-            Op::Map(ref expression) => {
-                output.extend((0..self.values(op.inputs()[0]).len()).map(|at| self.evaluate(expression, at)));
-            }
+            Op::Map(ref expression) => output = self.sum(expression, 1, written, step),
+            Op::Sum { ref terms, run } => output = self.sum(terms, run, written, step),
             Op::Select(input) => {
                 let rows: Vec<_> = self.rows(input).collect();
                 output.extend(step.wanted().iter().flat_map(|wanted| rows[wanted.row]));
@@ -270,11 +325,19 @@ impl Interpreter {
                 }
             }
             Op::Route { scores, routing } => {
-                output.extend(self.rows(scores).flat_map(|scores| experts::route(scores, routing)));
+                let row = |table: Option<WeightId>| table.map_or(Ok(vec![]), |table| self.row(table, 0));
+                let (bias, factors) = (row(routing.sigmoid.and_then(|it| it.bias))?, row(routing.factors)?);
+                output
+                    .extend(self.rows(scores).flat_map(|it| experts::route(it, routing, [&bias, &factors])));
             }
             Op::Experts(ref op) => output = self.experts(op)?,
             Op::DeltaNet(ref op) => output = self.delta_net(op, step)?,
-            Op::Input | Op::Gated { .. } | Op::Mixture(_) | Op::Sample(_) | Op::Exchange(_) => {
+            Op::Input
+            | Op::Gated { .. }
+            | Op::Mixture(_)
+            | Op::Sample(_)
+            | Op::Exchange(_)
+            | Op::Lookup(_) => {
                 return Err(fused(op));
             }
         }
@@ -290,7 +353,7 @@ impl Interpreter {
                 output.tokens = rows.map(|(logits, wanted)| sample::sample(logits, wanted, step)).collect();
                 self.sampled[..output.tokens.len()].copy_from_slice(&output.tokens);
             } else if *op != Op::Input {
-                self.slots[self.plan.slot(outputs[0])] = self.compute(op, step)?;
+                self.slots[self.plan.slot(outputs[0])] = self.compute(op, outputs[0], step)?;
             }
         }
         if leg.sent.is_some() {

@@ -1,8 +1,8 @@
-//! Gated DeltaNet and its slots.
+//! Gated DeltaNet, the convolution and their slots.
 
 use super::host::filled;
 use super::math::{self, activate, sigmoid};
-use crate::{Activation, DeltaNet, LENGTH_EPSILON, Result, StateInfo, Step};
+use crate::{Activation, Convolution, DeltaGate, DeltaNet, LENGTH_EPSILON, Result, StateInfo, Step};
 
 /// Each slot is the matrices as `[value head][value][key]`, and then the last rows of the input, oldest first. They
 /// start as NaN, so reading a slot that was never written shows in the result.
@@ -50,6 +50,39 @@ impl State {
         }
         output
     }
+
+    /// `dynamic` has a row for each token, or none.
+    pub(super) fn convolve(
+        &mut self,
+        step: &Step,
+        op: &Convolution,
+        input: &[f32],
+        weights: &[Vec<f32>],
+        dynamic: &[&[f32]],
+    ) -> Vec<f32> {
+        let (len, channels, mut output) = (self.info.slot_bytes() as usize / 4, self.info.channels(), vec![]);
+        for (sequence, slots) in step.sequences().iter().filter_map(|it| Some((it, it.slots?))) {
+            let mut seen = match sequence.start {
+                0 => vec![0.0; len],
+                _ => self.slots[slots.read as usize * len..][..len].to_vec(),
+            };
+            for row in sequence.rows.clone() {
+                seen.extend(&input[row * channels..][..channels]);
+                let term = |channel: usize, tap: usize| {
+                    let run = |own: &[f32]| channel / (channels * weights.len() / own.len());
+                    let added = dynamic.get(row).map_or(0.0, |own| own[run(own) * weights.len() + tap]);
+                    f64::from(weights[tap][channel] + added)
+                        * f64::from(seen[len + channel - tap * op.dilation * channels])
+                };
+                output.extend(
+                    (0..channels).map(|at| (0..weights.len()).map(|tap| term(at, tap)).sum::<f64>() as f32),
+                );
+                seen.drain(..channels);
+            }
+            self.slots[slots.write as usize * len..][..len].copy_from_slice(&seen);
+        }
+        output
+    }
 }
 
 fn convolve(seen: &[f32], taps: &[Vec<f32>]) -> Vec<f32> {
@@ -91,5 +124,9 @@ fn advance(
     }
     math::norm(&mut output, &op.tables.norm, &operands.gain, &vec![0.0; info.value_dim]);
     let gates = operands.gate[at * info.value_dim..].iter();
-    output.iter().zip(gates).map(|(x, &gate)| x * activate(Activation::Silu, gate.into()) as f32).collect()
+    let opened = |gate: f64| match op.gate_function {
+        DeltaGate::Silu => activate(Activation::Silu, gate),
+        DeltaGate::Sigmoid => sigmoid(gate),
+    };
+    output.iter().zip(gates).map(|(x, &gate)| x * opened(gate.into()) as f32).collect()
 }

@@ -148,6 +148,6 @@ impl Owned {
             let info = WeightInfo { rows: whole.rows / stack.count * cached, ..whole.clone() };
             self.add_window(info, Source::Cached(id.index()))
         });
-        ExpertStack::new(cached, windows, stack.activation)
+        ExpertStack { gating: stack.gating, ..ExpertStack::new(cached, windows, stack.activation) }
     }
 }

@@ -108,6 +108,8 @@ fn part(Owned { graph: whole, sources, .. }: &Owned, runs: &[Run], device: usize
         match op {
             Op::Attention(op) => op.cache = CacheId(renumber(&mut caches, op.cache.0)),
             Op::DeltaNet(op) => op.state = StateId(renumber(&mut states, op.state.0)),
+            Op::Indexer(op) => op.cache = CacheId(renumber(&mut caches, op.cache.0)),
+            Op::Convolution(op) => op.state = StateId(renumber(&mut states, op.state.0)),
             _ => {}
         }
     }

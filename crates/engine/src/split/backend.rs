@@ -114,7 +114,7 @@ impl Backend for Split {
     }
 
     fn abilities(&self) -> &[Ability] {
-        Reference.abilities()
+        Ability::ALL
     }
 
     fn formats(&self) -> &[Format] {

@@ -1,15 +1,16 @@
 //! Adds routing and experts.
 
 use super::{GraphBuilder, require};
-use crate::{ExpertStack, Experts, Op, Result, Role, Routing, Section, Shape, Value};
+use crate::{ExpertBiases, ExpertStack, Experts, Op, Result, Role, Routing, Section, Shape, Value, WeightId};
 
 impl GraphBuilder {
     /// See [`Routing`].
-    pub fn route(&mut self, scores: Value, routing: Routing) -> Result<Value> {
+    pub fn route(&mut self, scores: Value, mut routing: Routing) -> Result<Value> {
         let shape = self.shape(scores);
         require((1..=shape.width).contains(&routing.chosen), "the router", || {
             format!("it would choose {} of {} experts", routing.chosen, shape.width)
         })?;
+        routing.tables_mut().try_for_each(|table| self.check_vector(*table, shape.width))?;
         Ok(self.push(Op::Route { scores, routing }, Shape { width: 2 * routing.chosen, ..shape }))
     }
 
@@ -20,6 +21,18 @@ impl GraphBuilder {
         choices: Value,
         stack: ExpertStack,
         shared: Option<[Value; 2]>,
+    ) -> Result<Value> {
+        self.biased_experts(input, choices, stack, shared, None)
+    }
+
+    /// The same with any [biases](ExpertBiases) of gate, up and down.
+    pub fn biased_experts(
+        &mut self,
+        input: Value,
+        choices: Value,
+        stack: ExpertStack,
+        shared: Option<[Value; 2]>,
+        biases: Option<[WeightId; 3]>,
     ) -> Result<Value> {
         let shape @ Shape { width, .. } = self.shape(input);
         let inner = self.weight(stack.down, Role::Matrix)?.cols;
@@ -43,17 +56,20 @@ impl GraphBuilder {
             )
         })?;
         // Kernels index the stack by the choices, so nothing but a router may have written them.
-        let writer = self.nodes.iter().rev().find(|node| node.outputs == [choices]).map(|node| &node.op);
-        let is_routed = matches!(writer, Some(&Op::Route { scores, .. })
+        let is_routed = matches!(self.writer(choices), Some(&Op::Route { scores, .. })
             if self.shape(scores) == Shape { width: stack.count, ..shape });
         require(is_routed, "experts", || format!("their choices are not a router's among {}", stack.count))?;
         let fits = shared
             .is_none_or(|values| values.map(|it| self.shape(it)) == [shape, Shape { width: 1, ..shape }]);
         require(fits, "the shared expert", || "its result or its score has the wrong shape".to_owned())?;
+        for (table, cols) in biases.into_iter().flatten().zip([inner, inner, width]) {
+            self.check_table(table, stack.count, cols)?;
+        }
+        let biases = biases.map(|[gate, up, down]| ExpertBiases { gate, up, down, choices });
         if let Some(&(_, Section::FeedForward(layer))) = self.sections.last() {
             self.routed_layers.push(layer);
         }
         self.expert_format.get_or_insert(self.weights[stack.gate.0].format);
-        Ok(self.push(Op::Experts(Experts { input, choices, stack, shared }), shape))
+        Ok(self.push(Op::Experts(Experts { input, choices, stack, shared, biases }), shape))
     }
 }

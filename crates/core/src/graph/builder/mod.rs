@@ -1,12 +1,15 @@
 //! Builds unfused graphs, checking every shape once.
 
+mod attention;
 mod experts;
+mod maps;
 mod recurrent;
 
+pub use attention::AttentionExtras;
+
 use super::{
-    Activation, Attention, CacheId, CacheInfo, Expression, FullAttention, Graph, HeadTransform, Index,
-    Linear, Node, Norm, Op, Pooling, Projection, Role, Rope, Rows, Section, Shape, StateInfo, Value,
-    WeightId, WeightInfo,
+    Activation, CacheInfo, FileTable, Graph, Index, Linear, Node, Norm, Op, Pooling, Projection, Role, Rope,
+    Rows, Section, Shape, StateInfo, Value, WeightId, WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -77,10 +80,7 @@ impl GraphBuilder {
     }
 
     fn check_vector(&self, id: WeightId, len: usize) -> Result<()> {
-        let info = self.weight(id, Role::Table)?;
-        require((info.rows, info.cols) == (1, len), &info.name, || {
-            format!("it is {}×{}, where 1×{len} is expected", info.rows, info.cols)
-        })
+        self.check_table(id, 1, len)
     }
 
     /// The shape of a value made so far.
@@ -93,6 +93,17 @@ impl GraphBuilder {
         self.shapes.push(shape);
         self.nodes.push(Node { op, outputs: vec![output] });
         output
+    }
+
+    fn writer(&self, value: Value) -> Option<&Op> {
+        self.nodes.iter().rev().find(|node| node.outputs == [value]).map(|node| &node.op)
+    }
+
+    fn check_table(&self, id: WeightId, rows: usize, cols: usize) -> Result<()> {
+        let info = self.weight(id, Role::Table)?;
+        require((info.rows, info.cols) == (rows, cols), &info.name, || {
+            format!("it is {}×{}, where {rows}×{cols} is expected", info.rows, info.cols)
+        })
     }
 
     fn per_token(&self, value: Value, what: &str) -> Result<usize> {
@@ -134,6 +145,15 @@ impl GraphBuilder {
         Ok(self.push(Op::Embed { weight, index, scale }, Shape { rows: Rows::Tokens, width: cols }))
     }
 
+    /// See [`Op::Lookup`]. A table that spans several tokens needs a graph with state, in whose slots they are kept.
+    pub fn look_up(&mut self, table: FileTable) -> Result<Value> {
+        let (name, width) = (table.0.name(), table.0.width());
+        require((1..=LONGEST_SIDE).contains(&width) && table.0.span() > 0, name, || {
+            format!("its rows of {width} must have 1 to {LONGEST_SIDE} values")
+        })?;
+        Ok(self.push(Op::Lookup(table), Shape { rows: Rows::Tokens, width }))
+    }
+
     /// See [`Norm`].
     pub fn norm(&mut self, input: Value, norm: Norm) -> Result<Value> {
         let (shape, gain) = (self.shape(input), &self.weights[norm.gain.0]);
@@ -173,78 +193,6 @@ impl GraphBuilder {
         Ok(self.push(Op::Rope { input, rope }, self.shape(input)))
     }
 
-    /// See [`Attention`]. Declares the cache that it uses.
-    pub fn attention(
-        &mut self,
-        inputs: [Value; 3],
-        head_dim: usize,
-        window: Option<usize>,
-        scale: f32,
-    ) -> Result<Value> {
-        self.gated_attention(inputs, None, head_dim, window, scale)
-    }
-
-    /// The same with an [`Attention::gate`].
-    pub fn gated_attention(
-        &mut self,
-        [query, key, value]: [Value; 3],
-        gate: Option<Value>,
-        head_dim: usize,
-        window: Option<usize>,
-        scale: f32,
-    ) -> Result<Value> {
-        let (width, kv_width) = (self.per_token(query, "attention")?, self.per_token(key, "attention")?);
-        let value_width = self.per_token(value, "attention")?;
-        let agree =
-            value_width == kv_width && kv_width.is_multiple_of(head_dim) && width.is_multiple_of(kv_width);
-        require(agree, "attention", || {
-            format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
-        })?;
-        let fits = gate.is_none_or(|gate| self.shape(gate) == self.shape(query));
-        require(fits, "attention", || "its gate has not the shape of its queries".to_owned())?;
-        require(window != Some(0), "attention", || "its window is empty".to_owned())?;
-        let table = self.windows.iter().position(|&known| known == window).unwrap_or_else(|| {
-            self.windows.push(window);
-            self.windows.len() - 1
-        });
-        self.caches.push(CacheInfo::new(kv_width / head_dim, head_dim, window, table));
-        let attention = Attention {
-            query,
-            key,
-            value,
-            cache: CacheId(self.caches.len() - 1),
-            heads: width / head_dim,
-            scale,
-            query_transform: HeadTransform::default(),
-            key_transform: HeadTransform::default(),
-            gate,
-        };
-        Ok(self.push(Op::Attention(attention), self.shape(query)))
-    }
-
-    /// See [`FullAttention`].
-    pub fn full_attention(
-        &mut self,
-        [query, key, value]: [Value; 3],
-        head_dim: usize,
-        scale: f32,
-    ) -> Result<Value> {
-        let width = self.per_token(query, "attention")?;
-        let (key_width, value_width) =
-            (self.per_token(key, "attention")?, self.per_token(value, "attention")?);
-        require(
-            [key_width, value_width] == [width; 2] && width.is_multiple_of(head_dim),
-            "attention",
-            || {
-                format!(
-                    "widths {width}, {key_width} and {value_width} are not equally many heads of {head_dim}"
-                )
-            },
-        )?;
-        let attention = FullAttention { query, key, value, heads: width / head_dim, head_dim, scale };
-        Ok(self.push(Op::FullAttention(attention), self.shape(query)))
-    }
-
     /// See [`Activation`].
     pub fn activation(&mut self, input: Value, activation: Activation) -> Value {
         self.push(Op::Activation { input, activation }, self.shape(input))
@@ -258,14 +206,6 @@ impl GraphBuilder {
     /// See [`Op::Multiply`].
     pub fn multiply(&mut self, a: Value, b: Value) -> Result<Value> {
         self.pairwise(Op::Multiply(a, b), a, b)
-    }
-
-    /// See [`Op::Map`].
-    pub fn map(&mut self, expression: Expression) -> Result<Value> {
-        let mut shapes: Vec<_> = expression.inputs().into_iter().map(|input| self.shape(input)).collect();
-        shapes.dedup();
-        require(shapes.len() == 1, "map", || format!("its inputs are {shapes:?}"))?;
-        Ok(self.push(Op::Map(expression), shapes[0]))
     }
 
     fn pairwise(&mut self, op: Op, a: Value, b: Value) -> Result<Value> {
@@ -290,6 +230,11 @@ impl GraphBuilder {
     pub fn finish(self, output: Value) -> Result<Graph> {
         require(self.shape(output).rows == Rows::Outputs, "the output", || {
             "its rows were not selected".to_owned()
+        })?;
+        let remembers =
+            self.nodes.iter().any(|node| matches!(&node.op, Op::Lookup(table) if table.0.span() > 1));
+        require(!remembers || !self.states.is_empty(), "a table of n-grams", || {
+            "the model has no state".to_owned()
         })?;
         Ok(Graph {
             nodes: self.nodes,

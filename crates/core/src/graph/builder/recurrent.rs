@@ -1,18 +1,33 @@
-//! Adds Gated DeltaNet.
+//! Adds the ops that have state: Gated DeltaNet and the convolution.
 
 use super::{GraphBuilder, LONGEST_SIDE, require};
-use crate::{DeltaNet, DeltaTables, HeadOrder, NormKind, Op, Result, Role, StateId, StateInfo, Value};
+use crate::{
+    Convolution, DeltaGate, DeltaNet, DeltaTables, HeadOrder, NormKind, Op, Result, Role, StateId, StateInfo,
+    Value, WeightId,
+};
 
 impl GraphBuilder {
     /// See [`DeltaNet`]. Declares the state that it uses.
     pub fn delta_net(
         &mut self,
-        values @ [input, gate, decay, strength]: [Value; 4],
+        values: [Value; 4],
         info: StateInfo,
         tables: DeltaTables,
         order: HeadOrder,
     ) -> Result<Value> {
-        let StateInfo { key_heads, key_dim, value_heads, value_dim, taps } = info;
+        self.delta_net_with(values, info, tables, order, DeltaGate::Silu)
+    }
+
+    /// The same with any function of its gate.
+    pub fn delta_net_with(
+        &mut self,
+        values @ [input, gate, decay, strength]: [Value; 4],
+        info: StateInfo,
+        tables: DeltaTables,
+        order: HeadOrder,
+        gate_function: DeltaGate,
+    ) -> Result<Value> {
+        let StateInfo { key_heads, key_dim, value_heads, value_dim, taps, .. } = info;
         let is_sized = [key_heads, key_dim, value_heads, value_dim, taps]
             .iter()
             .all(|size| (1..=LONGEST_SIDE).contains(size));
@@ -26,15 +41,7 @@ impl GraphBuilder {
             let width = self.per_token(value, "delta net")?;
             require(width == wanted, "delta net", || format!("an input is {width} wide, not {wanted}"))?;
         }
-        let convolution = self.weight(tables.convolution, Role::Table)?;
-        require((convolution.rows, convolution.cols) == (taps, info.channels()), &convolution.name, || {
-            format!(
-                "it is {}×{}, where {taps}×{} is expected",
-                convolution.rows,
-                convolution.cols,
-                info.channels()
-            )
-        })?;
+        self.check_table(tables.convolution, taps, info.channels())?;
         self.check_vector(tables.decay_bias, value_heads)?;
         self.check_vector(tables.decay_scale, value_heads)?;
         self.check_vector(tables.norm.gain, value_dim)?;
@@ -43,7 +50,38 @@ impl GraphBuilder {
         })?;
         self.states.push(info);
         let state = StateId(self.states.len() - 1);
-        let op = DeltaNet { input, gate, decay, strength, state, tables, order };
+        let op = DeltaNet { input, gate, decay, strength, state, tables, order, gate_function };
         Ok(self.push(Op::DeltaNet(op), self.shape(gate)))
+    }
+
+    /// See [`Convolution`]. Declares the state that it uses.
+    pub fn convolution(
+        &mut self,
+        input: Value,
+        weights: WeightId,
+        dilation: usize,
+        dynamic: Option<Value>,
+    ) -> Result<Value> {
+        let (channels, taps) =
+            (self.per_token(input, "the convolution")?, self.weight(weights, Role::Table)?.rows);
+        self.check_table(weights, taps, channels)?;
+        let reach = (taps - 1).saturating_mul(dilation);
+        require((1..=Convolution::LONGEST_REACH).contains(&reach), "the convolution", || {
+            format!(
+                "it would reach back {reach} positions, where 1 to {} are possible",
+                Convolution::LONGEST_REACH
+            )
+        })?;
+        if let Some(dynamic) = dynamic {
+            let width = self.per_token(dynamic, "the convolution")?;
+            require(
+                width.is_multiple_of(taps) && channels.is_multiple_of(width / taps),
+                "the convolution",
+                || format!("{width} weights are not {taps} taps for equal runs of {channels} channels"),
+            )?;
+        }
+        self.states.push(StateInfo::history(channels, reach));
+        let op = Convolution { input, weights, dilation, dynamic, state: StateId(self.states.len() - 1) };
+        Ok(self.push(Op::Convolution(op), self.shape(input)))
     }
 }

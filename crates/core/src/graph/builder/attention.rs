@@ -1,0 +1,170 @@
+//! Adds attention, with and without a cache, and the indexer.
+
+use super::{GraphBuilder, LONGEST_SIDE, require};
+use crate::{
+    Attention, CacheId, CacheInfo, FullAttention, HeadTransform, Indexer, Op, PAGE_TOKENS, RelativeBias,
+    Result, Role, Rows, Selection, Shape, Sinks, Value,
+};
+
+/// The parts of an [`Attention`] that most layers lack.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "each is the field of its name")]
+pub struct AttentionExtras {
+    pub gate: Option<Value>,
+    pub sinks: Option<Sinks>,
+    pub bias: Option<RelativeBias>,
+    pub selection: Option<Selection>,
+}
+
+impl GraphBuilder {
+    /// See [`Attention`]. Declares the cache that it uses.
+    pub fn attention(
+        &mut self,
+        inputs: [Value; 3],
+        head_dim: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Value> {
+        self.gated_attention(inputs, None, head_dim, window, scale)
+    }
+
+    /// The same with an [`Attention::gate`].
+    pub fn gated_attention(
+        &mut self,
+        inputs: [Value; 3],
+        gate: Option<Value>,
+        head_dim: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Value> {
+        self.attention_with(inputs, AttentionExtras { gate, ..Default::default() }, head_dim, window, scale)
+    }
+
+    /// The same with any extras. One that has the very keys and values of an earlier one, and its window, shares its cache.
+    pub fn attention_with(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        extras @ AttentionExtras { gate, sinks, bias, selection }: AttentionExtras,
+        head_dim: usize,
+        window: Option<usize>,
+        scale: f32,
+    ) -> Result<Value> {
+        let (width, kv_width) = (self.per_token(query, "attention")?, self.per_token(key, "attention")?);
+        let value_width = self.per_token(value, "attention")?;
+        let agree =
+            value_width == kv_width && kv_width.is_multiple_of(head_dim) && width.is_multiple_of(kv_width);
+        require(agree, "attention", || {
+            format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
+        })?;
+        require(window != Some(0), "attention", || "its window is empty".to_owned())?;
+        let heads = width / head_dim;
+        self.check_extras(extras, [heads, head_dim], window)?;
+        let info = CacheInfo::new(kv_width / head_dim, head_dim, window, self.page_table(window));
+        let shared = self.nodes.iter().rev().find_map(|node| match node.op {
+            Op::Attention(it) if (it.key, it.value, self.caches[it.cache.0]) == (key, value, info) => {
+                Some(it.cache)
+            }
+            _ => None,
+        });
+        let cache = shared.unwrap_or_else(|| self.declare_cache(info));
+        let [query_transform, key_transform] = [HeadTransform::default(); 2];
+        let attention = Attention {
+            query,
+            key,
+            value,
+            cache,
+            heads,
+            scale,
+            query_transform,
+            key_transform,
+            gate,
+            sinks,
+            bias,
+            selection,
+        };
+        Ok(self.push(Op::Attention(attention), self.shape(query)))
+    }
+
+    fn check_extras(
+        &self,
+        extras: AttentionExtras,
+        [heads, head_dim]: [usize; 2],
+        window: Option<usize>,
+    ) -> Result<()> {
+        let check = |value, each: usize, what| {
+            let fits = self.shape(value) == Shape { rows: Rows::Tokens, width: heads * each };
+            require(fits, "attention", || {
+                format!("its {what} has not {each} values for each of {heads} heads")
+            })
+        };
+        extras.gate.map_or(Ok(()), |gate| check(gate, head_dim, "gate"))?;
+        match extras.sinks {
+            Some(Sinks::Fixed(table)) => self.check_vector(table, heads)?,
+            Some(Sinks::Given(value)) => check(value, 1, "sink")?,
+            None => (),
+        }
+        if let Some(RelativeBias { query, table }) = extras.bias {
+            check(query, self.weight(table, Role::Table)?.cols, "bias")?;
+        }
+        let Some(Selection { groups, group }) = extras.selection else { return Ok(()) };
+        // Kernels index the cache by the groups, so nothing but an indexer may have written them.
+        let is_indexed = matches!(self.writer(groups), Some(Op::Indexer(it)) if it.group == group);
+        require(is_indexed && window.is_none() && extras.bias.is_none(), "attention", || {
+            "its selection is not an indexer's, or comes with a window or a bias".to_owned()
+        })
+    }
+
+    fn page_table(&mut self, window: Option<usize>) -> usize {
+        self.windows.iter().position(|&known| known == window).unwrap_or_else(|| {
+            self.windows.push(window);
+            self.windows.len() - 1
+        })
+    }
+
+    fn declare_cache(&mut self, info: CacheInfo) -> CacheId {
+        self.caches.push(info);
+        CacheId(self.caches.len() - 1)
+    }
+
+    /// See [`Indexer`]. Declares the cache that it uses.
+    pub fn indexer(&mut self, [query, key]: [Value; 2], group: usize, chosen: usize) -> Result<Selection> {
+        let (width, head_dim) = (self.per_token(query, "the indexer")?, self.per_token(key, "the indexer")?);
+        let fits = PAGE_TOKENS.is_multiple_of(group)
+            && head_dim.is_multiple_of(4 * group)
+            && width.is_multiple_of(head_dim)
+            && (1..=LONGEST_SIDE).contains(&chosen);
+        require(fits, "the indexer", || {
+            format!("it cannot choose {chosen} groups of {group} positions with heads of {head_dim}")
+        })?;
+        let table = self.page_table(None);
+        let cache = self.declare_cache(CacheInfo::new(1, head_dim / (2 * group), None, table));
+        let op = Indexer { query, key, cache, heads: width / head_dim, head_dim, group, chosen };
+        Ok(Selection {
+            groups: self.push(Op::Indexer(op), Shape { rows: Rows::Tokens, width: chosen }),
+            group,
+        })
+    }
+
+    /// See [`FullAttention`].
+    pub fn full_attention(
+        &mut self,
+        [query, key, value]: [Value; 3],
+        head_dim: usize,
+        scale: f32,
+    ) -> Result<Value> {
+        let width = self.per_token(query, "attention")?;
+        let (key_width, value_width) =
+            (self.per_token(key, "attention")?, self.per_token(value, "attention")?);
+        require(
+            [key_width, value_width] == [width; 2] && width.is_multiple_of(head_dim),
+            "attention",
+            || {
+                format!(
+                    "widths {width}, {key_width} and {value_width} are not equally many heads of {head_dim}"
+                )
+            },
+        )?;
+        let attention = FullAttention { query, key, value, heads: width / head_dim, head_dim, scale };
+        Ok(self.push(Op::FullAttention(attention), self.shape(query)))
+    }
+}
