@@ -7,7 +7,7 @@ use surefoot_core::{
     Plan, Program, Result, StateInfo, WeightInfo,
 };
 
-use crate::kernels::KernelFormat;
+use crate::kernels::{EXTENDED, KernelFormat};
 use crate::memory::{self, Arena};
 use crate::ops::attention::Cache;
 use crate::ops::recurrent::State;
@@ -68,17 +68,22 @@ impl Backend for CpuBackend {
     }
 
     fn abilities(&self) -> &[Ability] {
-        use Ability::{DeltaNet, Exchange, Experts, GatedAttention, Route};
+        use Ability::*;
+        const EVERYWHERE: &[Ability] =
+            &[GatedAttention, Route, Experts, DeltaNet, SigmoidDeltaGate, Exchange, WideHeads];
+        const OUTSIDE_BROWSERS: &[Ability] = &[
+            QuantizedCache,
+            Map,
+            ExtendedMap,
+            Sinks,
+            RelativeBias,
+            Indexer,
+            Convolution,
+            ExtendedRoute,
+            ExtendedExperts,
+        ];
         static ALL: LazyLock<Vec<Ability>> = LazyLock::new(|| {
-            Ability::basic_and(&[
-                GatedAttention,
-                Route,
-                Experts,
-                DeltaNet,
-                Exchange,
-                #[cfg(not(target_family = "wasm"))]
-                Ability::QuantizedCache,
-            ])
+            [Ability::BASIC, EVERYWHERE, if EXTENDED { OUTSIDE_BROWSERS } else { &[] }].concat()
         });
         &ALL
     }
@@ -104,7 +109,10 @@ impl Backend for CpuBackend {
         Footprint {
             weights: graph.weights().iter().map(weights::stored_bytes).fold(0, u64::saturating_add),
             cache: caches.chain(states).fold(0, u64::saturating_add),
-            scratch: plan.footprint().scratch + workspace.shared + threads as u64 * workspace.scratch,
+            scratch: plan.footprint().scratch
+                + workspace.tables
+                + workspace.shared
+                + threads as u64 * workspace.scratch,
         }
     }
 

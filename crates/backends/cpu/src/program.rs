@@ -6,19 +6,22 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Activation, Bindings, Buffer, Dispatch, Error, Graph, InFlight, Linear, Node, Op, Output, Plan, Program,
-    Result, Rows, STEPS_IN_FLIGHT, Step, Value,
+    Activation, Attention, Bindings, Buffer, Dispatch, Error, Graph, InFlight, Linear, Node, Op, Output,
+    Plan, Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value, WeightId,
 };
 #[cfg(not(target_family = "wasm"))]
 use surefoot_core::{CachePart, SwapLayout};
 
 use crate::arrays::Stored;
-use crate::kernels::{self, full_attention, sample};
+use crate::kernels::bias::BiasTable;
+use crate::kernels::{self, EXTENDED, full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
 use crate::ops::recurrent::{self, State};
-use crate::ops::{Context, Scratch, Team, experts, rows};
+use crate::ops::{Context, Scratch, Team, experts, routing, rows};
+#[cfg(not(target_family = "wasm"))]
+use crate::ops::{convolution, indexer, map};
 use crate::processor::Processor;
 #[cfg(not(target_family = "wasm"))]
 use crate::swap;
@@ -58,6 +61,8 @@ pub struct Workspace {
     pub shared: u64,
     /// Bytes for each thread.
     pub scratch: u64,
+    /// Bytes in the tables that are [`Prepared`].
+    pub tables: u64,
 }
 
 impl Workspace {
@@ -71,7 +76,7 @@ impl Workspace {
                 let (rows, width) = (most_rows(input), graph.shape(input).width);
                 (linear::shared_bytes(rows, width, is_refined), linear::scratch_bytes(width))
             }
-            Op::Route { scores, .. } => (0, experts::route_scratch_bytes(graph.shape(scores).width)),
+            Op::Route { scores, .. } => (0, routing::scratch_bytes(graph.shape(scores).width)),
             Op::Experts(ref op) => experts::workspace_bytes(graph, op, most_rows(op.input), is_refined),
             Op::DeltaNet(op) => (0, kernels::recurrent::scratch_bytes(graph.state(op.state))),
             Op::Attention(ref op) => {
@@ -82,10 +87,48 @@ impl Workspace {
                 (0, full_attention::scratch_bytes(limits.tokens.min(limits.context), op.head_dim))
             }
             Op::Sample(logits) => (0, sample::scratch_bytes(graph.shape(logits).width)),
+            #[cfg(not(target_family = "wasm"))]
+            Op::Map(_) | Op::Sum { .. } => (0, kernels::map::SCRATCH_BYTES),
+            #[cfg(not(target_family = "wasm"))]
+            Op::Indexer(ref op) => indexer::workspace_bytes(op, limits),
             _ => (0, 0),
         });
         let (shared, scratch) = needs.fold((0, 0), |most, need| (most.0.max(need.0), most.1.max(need.1)));
-        Self { shared, scratch: scratch as u64 }
+        let tables = graph.nodes().iter().filter_map(|node| bias_table(&node.op));
+        Self {
+            shared,
+            scratch: scratch as u64,
+            tables: tables.map(|it| BiasTable::bytes(graph.weight(it))).sum(),
+        }
+    }
+}
+
+fn bias_table(op: &Op) -> Option<WeightId> {
+    match op {
+        Op::Attention(Attention { bias: Some(bias), .. }) if EXTENDED => Some(bias.table),
+        _ => None,
+    }
+}
+
+/// What is worked out for an op once, and not in each step.
+enum Prepared {
+    Nothing,
+    Bias(BiasTable),
+    /// An expression, and how many of its columns are summed.
+    #[cfg(not(target_family = "wasm"))]
+    Sum(surefoot_core::Postfix, usize),
+}
+
+impl Prepared {
+    fn new(op: &Op, weights: &[Filled]) -> Result<Self> {
+        Ok(match (op, bias_table(op).map(|table| &weights[table.index()])) {
+            (_, Some(table)) => Self::Bias(BiasTable::new(table.info(), table.table())?),
+            #[cfg(not(target_family = "wasm"))]
+            (Op::Map(expression), _) => Self::Sum(expression.postfix(), 1),
+            #[cfg(not(target_family = "wasm"))]
+            (Op::Sum { terms, run }, _) => Self::Sum(terms.postfix(), *run),
+            _ => Self::Nothing,
+        })
     }
 }
 
@@ -97,9 +140,10 @@ struct Launch {
     activation: Option<Activation>,
     /// See [`refined`].
     is_refined: bool,
+    prepared: Prepared,
 }
 
-fn launches(plan: &Plan) -> Vec<Launch> {
+fn launches(plan: &Plan, weights: &[Filled]) -> Result<Vec<Launch>> {
     let graph = plan.graph();
     let mut readers = HashMap::from([(graph.output(), 1)]);
     graph
@@ -119,11 +163,11 @@ fn launches(plan: &Plan) -> Vec<Launch> {
         {
             (last.outputs, last.activation) = (outputs.clone(), Some(activation));
         } else if !matches!(op, Op::Input | Op::Exchange(_)) {
-            let is_refined = refined[node];
-            launches.push(Launch { node, outputs: outputs.clone(), activation: None, is_refined });
+            let (is_refined, prepared) = (refined[node], Prepared::new(op, weights)?);
+            launches.push(Launch { node, outputs: outputs.clone(), activation: None, is_refined, prepared });
         }
     }
-    launches
+    Ok(launches)
 }
 
 pub struct CpuProgram {
@@ -195,7 +239,7 @@ impl CpuProgram {
             outputs: Default::default(),
             in_flight: InFlight::default(),
             paused: None,
-            launches: launches(&plan),
+            launches: launches(&plan, &weights)?,
             processor,
             plan,
             weights,
@@ -261,12 +305,17 @@ impl CpuProgram {
 fn run(
     cx: Context,
     team: &mut Team,
-    &Launch { node, activation, .. }: &Launch,
+    &Launch { node, activation, ref prepared, .. }: &Launch,
     (caches, states): (&[Arc<Cache>], &[Arc<State>]),
     (shared, sampled): (&mut [u8], &mut [u32]),
     outputs: [&mut [f32]; MOST_OUTPUTS],
 ) -> Result<&'static str> {
     let (op, output) = (&cx.plan.graph().nodes()[node].op, &mut *outputs[0]);
+    #[cfg(not(target_family = "wasm"))]
+    if let Prepared::Sum(postfix, run) = prepared {
+        let written = cx.plan.graph().nodes()[node].outputs[0];
+        return map::run(cx, team, (postfix, *run), written, output).map(|()| op.name());
+    }
     match *op {
         Op::Linear(Linear { input, norm, ref projections, residual }) => {
             let products = Products { input, norm, projections, activation, gate: None, residual };
@@ -278,11 +327,16 @@ fn run(
             return products.run(cx, team, shared, &[Disjoint::new(output)]);
         }
         Op::Attention(ref op) => {
-            return attention::run(cx, team, (op, &caches[op.cache.index()]), shared, output);
+            let bias = if let Prepared::Bias(table) = prepared { Some(table) } else { None };
+            return attention::run(cx, team, (op, &caches[op.cache.index()], bias), shared, output);
         }
+        #[cfg(not(target_family = "wasm"))]
+        Op::Indexer(ref op) => indexer::run(cx, team, (op, &caches[op.cache.index()]), shared, output),
+        #[cfg(not(target_family = "wasm"))]
+        Op::Convolution(ref op) => convolution::run(cx, team, op, &states[op.state.index()], output),
         Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
         Op::DeltaNet(ref op) => recurrent::run(cx, team, op, &states[op.state.index()], output),
-        Op::Route { scores, routing } => experts::route(cx, team, scores, routing, output),
+        Op::Route { scores, routing } => routing::run(cx, team, scores, routing, output),
         Op::Experts(ref op) => experts::run(cx, team, op, shared, output),
         Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
         Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),

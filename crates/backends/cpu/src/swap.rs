@@ -10,8 +10,8 @@ use crate::ops::attention::Cache;
 use crate::ops::recurrent::State;
 use crate::pool::Pool;
 
-/// Names the order of the bytes in `attention.rs`, `quantized_cache.rs` and `recurrent.rs` of `kernels`. Change it when
-/// they change. The formats of the cache differ in the size of a page.
+/// Names the order of the bytes in `attention.rs`, `quantized_cache.rs`, `indexer.rs` and `recurrent.rs` of `kernels`, and
+/// in `ops/convolution.rs`. Change it when they change. The formats of the cache differ in the size of a page.
 const LAYOUT: &str = "cpu 1";
 
 /// A stripe for each head of each cache, and then one for each state.

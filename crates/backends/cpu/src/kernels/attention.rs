@@ -11,9 +11,12 @@ use std::ops::Range;
 
 use surefoot_core::{CacheFormat, CacheInfo, PAGE_TOKENS, Pairing};
 
+use super::EXTENDED;
+use super::bias::BiasTable;
 use super::float::{Element, F16, Product};
 use super::quantized_cache::{self, Half, PAGE_LINES, Rows, Strided};
 use super::rows::{Normalizer, normalize, rotate};
+use super::selection::{Part, Selected};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, Simd};
 
@@ -31,13 +34,12 @@ pub fn state_lines(head_dim: usize) -> usize {
     head_dim.div_ceil(LANES) + 1
 }
 
-/// The browser's module leaves the 8-bit kernels out.
-fn is_quantized(info: &CacheInfo) -> bool {
-    cfg!(not(target_family = "wasm")) && info.format == CacheFormat::Q8_0
+pub fn is_quantized(info: &CacheInfo) -> bool {
+    EXTENDED && info.format == CacheFormat::Q8_0
 }
 
 /// Bytes in the keys and in the values of one page of one head.
-fn half_bytes(info: &CacheInfo) -> [usize; 2] {
+pub fn half_bytes(info: &CacheInfo) -> [usize; 2] {
     if is_quantized(info) {
         return quantized_cache::half_bytes(info.head_dim);
     }
@@ -49,7 +51,8 @@ pub fn page_bytes(info: &CacheInfo) -> usize {
     half_bytes(info).iter().sum()
 }
 
-/// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes.
+/// The scratch memory that [`attend`] needs for `rows` query heads, and [`store`] too, in bytes. A selection
+/// needs a page more.
 pub fn scratch_bytes(rows: usize, info: &CacheInfo) -> usize {
     let rounded = if is_quantized(info) { Rows::lines(info.head_dim) } else { 0 };
     rows * (2 * state_lines(info.head_dim) + SCORE_LINES + rounded) * size_of::<Line>()
@@ -126,11 +129,15 @@ pub struct Queries<'a> {
     pub queries: &'a [f32],
     pub transform: Transform<'a>,
     pub scale: f32,
+    /// The table, and its queries, which start and go on as the others do.
+    pub bias: Option<(&'a BiasTable, &'a [f32])>,
+    /// Only for a lone position. Segments are then counted among these.
+    pub selected: Option<Selected<'a>>,
 }
 
 /// The positions that any query at `positions` sees.
-pub fn seen(info: &CacheInfo, positions: &Range<usize>) -> Range<usize> {
-    info.first_visible(positions.start)..positions.end
+pub fn seen(info: &CacheInfo, positions: &Range<usize>, selected: Option<Selected>) -> Range<usize> {
+    selected.map_or(info.first_visible(positions.start)..positions.end, |selected| 0..selected.count())
 }
 
 /// The part of `positions` that lies in the `len` positions from `start`, counted from `start`.
@@ -174,22 +181,26 @@ pub fn attend<S: Simd>(
     mut scratch: &mut [u8],
 ) {
     let (head_dim, rows) = (q.info.head_dim, q.positions.len() * q.group);
-    let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions));
+    let (bias, selected) = if EXTENDED { (q.bias, q.selected) } else { (None, None) };
+    let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions, selected));
     let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
     let (key_bytes, page_bytes) = (half_bytes(q.info)[0], page_bytes(q.info));
+    let gathered = carve::<u8>(&mut scratch, selected.map_or(0, |_| page_bytes));
     // Where the keys and the values of the page that holds a position start.
     let keys_of = |position: usize| q.table[position / PAGE_TOKENS] as usize * page_bytes;
     let values_of = |position: usize| keys_of(position) + key_bytes;
     let end = seen.end.min(segments.end * SEGMENT);
     // Each product fetches what the next one reads. The first is fetched while the queries are turned.
     let first = &q.pages[keys_of(seen.start.max(segments.start * SEGMENT))..][..key_bytes];
-    first.iter().step_by(size_of::<Line>()).for_each(|byte| s.prefetch(byte));
+    if selected.is_none() {
+        first.iter().step_by(size_of::<Line>()).for_each(|byte| s.prefetch(byte));
+    }
+    let head_of = |row: usize| row / q.group * q.info.kv_heads * q.group + row % q.group;
     for (row, head) in queries.chunks_exact_mut(head_dim).enumerate() {
-        let (token, member) = (row / q.group, row % q.group);
-        let input = &q.queries[(token * q.info.kv_heads * q.group + member) * head_dim..][..head_dim];
-        q.transform.apply(s, q.positions.start + token, input, head);
+        let input = &q.queries[head_of(row) * head_dim..][..head_dim];
+        q.transform.apply(s, q.positions.start + row / q.group, input, head);
         head.iter_mut().for_each(|value| *value *= q.scale);
     }
     let mut rounded =
@@ -208,18 +219,21 @@ pub fn attend<S: Simd>(
             } else {
                 values_of(position(pages.start))
             };
-            let (slots, ahead) =
-                (within(&span, index * PAGE_TOKENS, PAGE_TOKENS), next as isize - keys as isize);
+            let slots = within(&span, index * PAGE_TOKENS, PAGE_TOKENS);
+            let (bytes, ahead) = match selected {
+                Some(selected) => (selected.gather(s, q, Part::Keys, position(index), gathered), 0),
+                None => (&q.pages[keys..], next as isize - keys as isize),
+            };
             if let Some(rounded) = &rounded {
                 let scores = Strided { lines: &mut scores[index * PAGE_LINES..], stride: SCORE_LINES };
-                rounded.score(s, &Half { bytes: &q.pages[keys..], slots, ahead }, scores);
+                rounded.score(s, &Half { bytes, slots, ahead }, scores);
                 continue;
             }
             let product = Product {
                 panels: slots.end.div_ceil(LANES),
                 rows,
                 words: head_dim,
-                weights: &q.pages[keys..],
+                weights: bytes,
                 panel_stride: head_dim * F16::BYTES,
                 ahead,
                 inputs: queries,
@@ -235,10 +249,12 @@ pub fn attend<S: Simd>(
             scores.chunks_mut(SCORE_LINES).zip(states_now.chunks_mut(lines)).enumerate()
         {
             let position = q.positions.start + row / q.group;
-            let visible = within(&(q.info.first_visible(position)..position + 1), start, SEGMENT);
-            let statistics = &mut state[lines - 1];
-            (statistics[LARGEST], statistics[TOTAL]) =
-                weigh(s, &mut scores[..span.end.div_ceil(LANES)], visible);
+            let visible = within(&self::seen(q.info, &(position..position + 1), selected), start, SEGMENT);
+            let (scores, statistics) = (&mut scores[..span.end.div_ceil(LANES)], &mut state[lines - 1]);
+            if let Some((table, queries)) = bias.filter(|_| position >= start) {
+                table.add(s, &queries[head_of(row) * table.width..], position - start, scores);
+            }
+            (statistics[LARGEST], statistics[TOTAL]) = weigh(s, scores, visible);
         }
         for index in pages.clone() {
             // Only entries that have been written: a weight of zero would not cancel a stale NaN.
@@ -249,10 +265,13 @@ pub fn attend<S: Simd>(
                 next if index + 1 < pages.end => values_of(next),
                 next => keys_of(next),
             };
-            let ahead = next as isize - values as isize;
+            let (bytes, ahead) = match selected {
+                Some(selected) => (selected.gather(s, q, Part::Values, position(index), gathered), 0),
+                None => (&q.pages[values..], next as isize - values as isize),
+            };
             if let Some(rounded) = &mut rounded {
                 let weights = Strided { lines: &scores[index * PAGE_LINES..], stride: SCORE_LINES };
-                let values = Half { bytes: &q.pages[values..], slots, ahead };
+                let values = Half { bytes, slots, ahead };
                 rounded.add_weighted(s, &values, weights, Strided { lines: states_now, stride: lines });
                 continue;
             }
@@ -260,7 +279,7 @@ pub fn attend<S: Simd>(
                 panels: lines - 1,
                 rows,
                 words: slots.len(),
-                weights: &q.pages[values + slots.start * F16::BYTES..],
+                weights: &bytes[slots.start * F16::BYTES..],
                 panel_stride: PAGE_TOKENS * F16::BYTES,
                 ahead,
                 inputs: &scores.as_flattened()[index * PAGE_TOKENS + slots.start..],
@@ -294,8 +313,9 @@ pub fn merge<S: Simd>(s: S, state: &mut [Line], later: &[Line]) {
     ours[LARGEST] = largest;
 }
 
-/// The output of one query head, from its state over all that it sees.
-pub fn conclude(state: &[Line], output: &mut [f32]) {
-    let inverse = state[state.len() - 1][TOTAL].recip();
+/// The output of one query head, from its state over all that it sees and the score of its sink.
+pub fn conclude(state: &[Line], sink: Option<f32>, output: &mut [f32]) {
+    let statistics = &state[state.len() - 1];
+    let inverse = (statistics[TOTAL] + sink.map_or(0.0, |sink| (sink - statistics[LARGEST]).exp())).recip();
     output.iter_mut().zip(state.as_flattened()).for_each(|(output, sum)| *output = sum * inverse);
 }

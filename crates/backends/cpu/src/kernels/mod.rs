@@ -29,15 +29,25 @@ macro_rules! entered {
 }
 
 pub mod attention;
+pub mod bias;
 mod blocks;
+#[cfg(not(target_family = "wasm"))]
+pub mod convolution;
+#[cfg(not(target_family = "wasm"))]
+mod extended;
 mod float;
 pub mod full_attention;
+#[cfg(not(target_family = "wasm"))]
+pub mod indexer;
 mod inputs;
 mod integer;
+#[cfg(not(target_family = "wasm"))]
+pub mod map;
 mod quantized_cache;
 pub mod recurrent;
 pub mod rows;
 pub mod sample;
+pub mod selection;
 #[cfg(not(target_family = "wasm"))]
 mod training;
 #[cfg(not(target_family = "wasm"))]
@@ -50,6 +60,9 @@ use surefoot_core::{Activation, Format, Step, Wanted};
 pub use self::inputs::{CHUNK_COLUMNS, Form, Inputs};
 use crate::memory::Disjoint;
 use crate::simd::{self, Line, Simd};
+
+/// The browser's module leaves out the 8-bit cache, and the extensions of attention, routing and experts.
+pub const EXTENDED: bool = cfg!(not(target_family = "wasm"));
 
 /// The scratch memory that [`Kernels::multiply`] needs, in bytes.
 pub const MULTIPLY_SCRATCH: usize = integer::SCRATCH_BYTES;
@@ -188,6 +201,8 @@ pub trait Kernels: Send + Sync {
     fn sample(&self, logits: &[f32], wanted: &Wanted, step: &Step, scratch: &mut [u8]) -> u32;
     #[cfg(not(target_family = "wasm"))]
     fn training(&self) -> &dyn training::TrainingKernels;
+    #[cfg(not(target_family = "wasm"))]
+    fn extended(&self) -> &dyn extended::ExtendedKernels;
 }
 
 impl<S: Simd> Kernels for S {
@@ -241,6 +256,11 @@ impl<S: Simd> Kernels for S {
 
     #[cfg(not(target_family = "wasm"))]
     fn training(&self) -> &dyn training::TrainingKernels {
+        self
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn extended(&self) -> &dyn extended::ExtendedKernels {
         self
     }
 

@@ -36,7 +36,7 @@ type QueryGroup = [u32; GROUP / 2];
 type PageWeights = [u32; PAGE_TOKENS / 2];
 
 /// The bytes that come before the levels of a page's keys, and before those of its values.
-fn scale_bytes(head_dim: usize) -> usize {
+pub fn scale_bytes(head_dim: usize) -> usize {
     head_dim.div_ceil(GROUP) * SCALE_BYTES
 }
 

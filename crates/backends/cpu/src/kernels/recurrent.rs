@@ -7,9 +7,9 @@
 
 use std::ops::Range;
 
-use surefoot_core::{Activation, HeadOrder, LENGTH_EPSILON, StateInfo};
+use surefoot_core::{Activation, DeltaGate, HeadOrder, LENGTH_EPSILON, StateInfo};
 
-use super::rows::{Normalizer, activate, normalize};
+use super::rows::{Normalizer, activate, normalize, sigmoid};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line, Simd};
 
@@ -55,6 +55,7 @@ pub struct Layer<'a> {
     pub norm: Normalizer<'a>,
     pub info: &'a StateInfo,
     pub order: HeadOrder,
+    pub gate_function: DeltaGate,
     pub output: Disjoint<'a, f32>,
 }
 
@@ -281,7 +282,10 @@ pub unsafe fn advance<S: Simd>(
                 let output = unsafe { layer.output.part(at..at + value_dim) };
                 normalize(s, &layer.norm, &read.as_flattened()[..value_dim], output);
                 for (output, gate) in output.chunks_mut(LANES).zip(layer.gate[at..].chunks(LANES)) {
-                    let gate = activate(s, Activation::Silu, s.load_part(gate, 0.0));
+                    let gate = match (layer.gate_function, s.load_part(gate, 0.0)) {
+                        (DeltaGate::Silu, gate) => activate(s, Activation::Silu, gate),
+                        (DeltaGate::Sigmoid, gate) => sigmoid(s, gate),
+                    };
                     s.store_part(s.mul(s.load_part(output, 0.0), gate), output);
                 }
             }

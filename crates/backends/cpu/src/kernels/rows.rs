@@ -73,6 +73,11 @@ pub fn normal_tail<S: Simd>(s: S, x: S::Floats) -> S::Floats {
 }
 
 #[inline(always)]
+pub fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    s.div(s.splat(1.0), s.add(s.splat(1.0), s.exp(s.mul(x, s.splat(-1.0)))))
+}
+
+#[inline(always)]
 pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
     let slope = match activation {
         Activation::Silu => s.splat(-1.0),
@@ -169,6 +174,35 @@ pub fn finish<S: Simd>(s: S, epilogue: &Epilogue, output: &mut [f32]) {
             s.prefetch(residual.as_ptr().wrapping_add(panel * LANES + epilogue.ahead).cast());
             value = s.add(value, s.load_part(&residual[panel * LANES..], 0.0));
         }
+        s.store_part(value, output);
+    }
+}
+
+/// Turns one token's sums of an expert's gate and of its second projection into a run of its inner values, for a `gating`
+/// that is not plain. The limits keep a NaN.
+#[cfg(not(target_family = "wasm"))]
+#[inline(always)]
+pub fn join_capped<S: Simd>(
+    s: S,
+    gating: surefoot_core::Gating,
+    [gate, up]: &[Projected; 2],
+    output: &mut [f32],
+) {
+    use surefoot_core::Gating;
+    for (panel, output) in output.chunks_mut(LANES).enumerate() {
+        let (g, u) = (gate.panel(s, panel), up.panel(s, panel));
+        let value = match gating {
+            Gating::Clamped { limit, alpha } => {
+                let (g, u) = (s.min(s.splat(limit), g), s.max(s.splat(-limit), s.min(s.splat(limit), u)));
+                s.mul(s.mul(g, sigmoid(s, s.mul(g, s.splat(alpha)))), s.add(u, s.splat(1.0)))
+            }
+            Gating::SoftCapped { gate, up } => {
+                let capped_gate = activate(s, Activation::Tanh, s.mul(g, s.splat(gate.recip())));
+                let capped_up = activate(s, Activation::Tanh, s.mul(u, s.splat(up.recip())));
+                s.mul(s.mul(capped_gate, sigmoid(s, g)), s.mul(capped_up, s.splat(gate * up)))
+            }
+            Gating::Plain => unreachable!("`finish` joins those"),
+        };
         s.store_part(value, output);
     }
 }

@@ -4,17 +4,20 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result};
+use surefoot_core::{
+    Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result, Selection, Sinks,
+};
 
+use super::units::{Unit, list_units, unit_tokens};
 use super::{Context, Team};
+use crate::kernels::EXTENDED;
 use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
+use crate::kernels::bias::BiasTable;
 use crate::kernels::full_attention::Head;
+use crate::kernels::selection::Selected;
 use crate::memory::{Block, Disjoint, Pages, carve};
 use crate::simd::Line;
 
-/// Query heads that are multiplied together: their scores for a segment then stay in L1.
-const TASK_ROWS: usize = 24;
 /// With fewer tasks than this for each thread, segments become tasks.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -37,31 +40,6 @@ impl Cache {
     }
 }
 
-/// A few consecutive tokens of one sequence.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Unit {
-    sequence: usize,
-    row: usize,
-    position: usize,
-    tokens: usize,
-}
-
-impl Unit {
-    fn positions(&self) -> Range<usize> {
-        self.position..self.position + self.tokens
-    }
-
-    fn segments(&self, info: &CacheInfo) -> Range<usize> {
-        let seen = seen(info, &self.positions());
-        seen.start / SEGMENT..seen.end.div_ceil(SEGMENT)
-    }
-}
-
-fn unit_tokens(group: usize) -> usize {
-    (TASK_ROWS / group).max(1)
-}
-
 /// The memory that all threads share, in bytes: the units, and the states of segments that are tasks.
 pub fn shared_bytes(op: &Attention, info: &CacheInfo, limits: &Limits, threads: usize) -> u64 {
     let heads = (TASKS_PER_THREAD * threads * (op.heads / info.kv_heads)) as u64;
@@ -73,7 +51,8 @@ pub fn shared_bytes(op: &Attention, info: &CacheInfo, limits: &Limits, threads: 
 pub fn scratch_bytes(op: &Attention, info: &CacheInfo) -> usize {
     let group = op.heads / info.kv_heads;
     let rows = unit_tokens(group) * group;
-    rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info)
+    let gathered = op.selection.map_or(0, |_| attention::page_bytes(info));
+    rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info) + gathered
 }
 
 fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -> Transform<'a> {
@@ -109,27 +88,25 @@ fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory:
     })
 }
 
-/// Lists the units, last first: those see the most, and long tasks should start early.
-fn list_units<'a>(cx: Context, group: usize, shared: &mut &'a mut [u8]) -> &'a [Unit] {
-    let (sequences, most) = (cx.step.sequences(), unit_tokens(group));
-    let units = carve(shared, sequences.iter().map(|sequence| sequence.rows.len().div_ceil(most)).sum());
-    let all = sequences.iter().enumerate().flat_map(|(index, sequence)| {
-        (0..sequence.rows.len()).step_by(most).map(move |first| Unit {
-            sequence: index,
-            row: sequence.rows.start + first,
-            position: sequence.start + first,
-            tokens: most.min(sequence.rows.len() - first),
-        })
-    });
-    units.iter_mut().rev().zip(all).for_each(|(place, unit)| *place = unit);
-    units
+/// What a unit attends to, if that is not all that it could see.
+fn selected<'a>(cx: Context<'a>, op: &Attention, unit: &Unit) -> Option<Selected<'a>> {
+    let Selection { groups, group } =
+        op.selection.filter(|_| EXTENDED && unit.position >= first_limited(cx, op))?;
+    let groups = &cx.values(groups)[unit.row * cx.width(groups)..][..cx.width(groups)];
+    Some(Selected { groups, group, position: unit.position })
+}
+
+/// The first position that a selection limits.
+fn first_limited(cx: Context, op: &Attention) -> usize {
+    let selection = op.selection.filter(|_| EXTENDED);
+    selection.map_or(usize::MAX, |it| (cx.width(it.groups) + 1) * it.group - 1)
 }
 
 /// Returns the name of the regime that ran.
 pub fn run(
     cx: Context,
     team: &mut Team,
-    (op, cache): (&Attention, &Cache),
+    (op, cache, bias): (&Attention, &Cache, Option<&BiasTable>),
     mut shared: &mut [u8],
     output: &mut [f32],
 ) -> Result<&'static str> {
@@ -138,9 +115,15 @@ pub fn run(
 
     let (memory, group, lines) =
         (memory.as_slice::<u8>(), op.heads / info.kv_heads, state_lines(info.head_dim));
-    let (units, head_bytes) = (list_units(cx, group, &mut shared), memory.len() / info.kv_heads);
+    let (units, head_bytes) =
+        (list_units(cx.step, group, first_limited(cx, op), &mut shared), memory.len() / info.kv_heads);
     let (tasks, output) = (units.len() * info.kv_heads, Disjoint::new(output));
-    let place = |row: usize, head: usize| (row * op.heads + head * group) * info.head_dim;
+    // The number in the step of the first query head that reads a key head.
+    let place = |row: usize, head: usize| row * op.heads + head * group;
+    let segments_of = |unit: &Unit| {
+        let seen = seen(info, &unit.positions(), selected(cx, op, unit));
+        seen.start / SEGMENT..seen.end.div_ceil(SEGMENT)
+    };
     // A head's units are neighbours, so that its pages stay in cache from one task to the next.
     let describe = |task: usize| (&units[task % units.len()], task / units.len());
     let attend = |task: usize, segments: Range<usize>, states: &mut [Line], scratch: &mut [u8]| {
@@ -151,31 +134,40 @@ pub fn run(
             pages: &memory[head * head_bytes..][..head_bytes],
             positions: unit.positions(),
             group,
-            queries: &cx.values(op.query)[place(unit.row, head)..],
+            queries: &cx.values(op.query)[place(unit.row, head) * info.head_dim..],
             transform: transform(cx, op.query_transform),
             scale: op.scale,
+            bias: bias
+                .zip(op.bias)
+                .map(|(table, it)| (table, &cx.values(it.query)[place(unit.row, head) * table.width..])),
+            selected: selected(cx, op, unit),
         };
         cx.kernels.attend(&queries, segments, states, scratch);
     };
     let write = |task: usize, states: &[Line]| {
         let (unit, head) = describe(task);
         for (index, state) in states.chunks(lines).enumerate() {
-            let at = place(unit.row + index / group, head) + index % group * info.head_dim;
+            let number = place(unit.row + index / group, head) + index % group;
+            let at = number * info.head_dim;
+            let sink = op.sinks.filter(|_| EXTENDED).map(|sinks| match sinks {
+                Sinks::Fixed(table) => cx.table(table)[number % op.heads],
+                Sinks::Given(value) => cx.values(value)[number],
+            });
             // SAFETY: each task is written once, and has its own heads of its own rows.
             let output = unsafe { output.part(at..at + info.head_dim) };
-            conclude(state, output);
+            conclude(state, sink, output);
             if let Some(gate) = op.gate {
                 cx.kernels.gate(&cx.values(gate)[at..][..info.head_dim], output);
             }
         }
     };
 
-    let most = units.iter().map(|unit| unit.segments(info).len()).max().unwrap_or(0);
+    let most = units.iter().map(|unit| segments_of(unit).len()).max().unwrap_or(0);
     if most == 1 || tasks >= TASKS_PER_THREAD * team.threads() || units.iter().any(|unit| unit.tokens > 1) {
         team.run(tasks, &|task, mut scratch| {
             let (unit, _) = describe(task);
             let states = carve(&mut scratch, unit.tokens * group * lines);
-            attend(task, unit.segments(info), states, scratch);
+            attend(task, segments_of(unit), states, scratch);
             write(task, states);
         })?;
         return Ok("attention");
@@ -184,13 +176,13 @@ pub fn run(
     let states = carve::<Line>(&mut shared, tasks * most * len);
     team.split(states, len, |first, states, scratch| {
         let (task, index) = (first / len / most, first / len % most);
-        if let Some(segment) = describe(task).0.segments(info).nth(index) {
+        if let Some(segment) = segments_of(describe(task).0).nth(index) {
             attend(task, segment..segment + 1, states, scratch);
         }
     })?;
     team.split(states, most * len, |first, states, _| {
         let (task, (merged, rest)) = (first / len / most, states.split_at_mut(len));
-        for later in rest.chunks(len).take(describe(task).0.segments(info).len() - 1) {
+        for later in rest.chunks(len).take(segments_of(describe(task).0).len() - 1) {
             merged.chunks_mut(lines).zip(later.chunks(lines)).for_each(|(a, b)| cx.kernels.merge(a, b));
         }
         write(task, merged);

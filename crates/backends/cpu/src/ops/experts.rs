@@ -1,4 +1,4 @@
-//! Routing, and a stack of experts as grouped products.
+//! A stack of experts as grouped products.
 //!
 //! The input is prepared once, and the rows are sorted by expert into groups. One job computes gate and up for all
 //! groups, and leaves their product in the form that down takes. A second computes down. Its task is some columns of
@@ -7,12 +7,12 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{EXPERT_ROWS, ExpertStack, Experts, Graph, Result, Routing, Value, WeightId};
+use surefoot_core::{EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Graph, Result, Value, WeightId};
 
 use super::linear::{self, SUM_LINES};
-use super::{Context, Team, task_rows};
+use super::{Context, Team};
 use crate::kernels::rows::{Epilogue, Projected};
-use crate::kernels::{CHUNK_COLUMNS, Form, Inputs, MULTIPLY_SCRATCH};
+use crate::kernels::{CHUNK_COLUMNS, EXTENDED, Form, Inputs, MULTIPLY_SCRATCH};
 use crate::memory::{Disjoint, carve};
 use crate::simd::{LANES, Line};
 
@@ -28,59 +28,14 @@ const LOWER_TASKS: usize = 4;
 const MANY_THREADS: usize = 8;
 const TASKS_AMONG_MANY: usize = 4;
 
-/// Writes one row's choices. `shares` is as long as `scores`.
-fn choose(cx: Context, scores: &[f32], routing: Routing, shares: [&mut [f32]; 2], choices: &mut [f32]) {
-    let (numbers, weights) = choices.split_at_mut(routing.chosen);
-    // Until the end, the weights are the best scores so far, from the highest down.
-    for (expert, &score) in scores.iter().enumerate() {
-        let mut rank = expert.min(routing.chosen);
-        while rank > 0 && score > weights[rank - 1] {
-            if rank < routing.chosen {
-                (numbers[rank], weights[rank]) = (numbers[rank - 1], weights[rank - 1]);
-            }
-            rank -= 1;
-        }
-        if rank < routing.chosen {
-            (numbers[rank], weights[rank]) = (expert as f32, score);
-        }
-    }
-    let ([shifted, shares], largest) = (shares, weights[0]);
-    shifted.iter_mut().zip(scores).for_each(|(shifted, score)| *shifted = score - largest);
-    cx.kernels.exp(shifted, shares);
-    weights.iter_mut().zip(&*numbers).for_each(|(weight, &expert)| *weight = shares[expert as usize]);
-    let all: f32 = shares.iter().sum();
-    let total = if routing.normalized && !all.is_nan() { weights.iter().sum() } else { all };
-    weights.iter_mut().for_each(|weight| *weight /= total);
-}
-
-/// The memory that each thread needs to route among `count` experts, in bytes.
-pub fn route_scratch_bytes(count: usize) -> usize {
-    2 * count.div_ceil(LANES) * size_of::<Line>()
-}
-
-pub fn route(
-    cx: Context,
-    team: &mut Team,
-    scores: Value,
-    routing: Routing,
-    output: &mut [f32],
-) -> Result<()> {
-    let (count, scores) = (cx.width(scores), cx.values(scores));
-    let width = 2 * routing.chosen;
-    team.split(output, task_rows(count) * width, |first, rows, mut scratch| {
-        let [shifted, shares] = [(); 2].map(|()| carve(&mut scratch, count));
-        for (scores, choices) in scores.chunks_exact(count).skip(first / width).zip(rows.chunks_mut(width)) {
-            choose(cx, scores, routing, [shifted, shares], choices);
-        }
-    })
-}
-
 /// A row, and the weight that it gives one of its experts.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Member {
     row: u32,
     weight: f32,
+    /// That expert's row in the tables of biases.
+    biases: u32,
 }
 
 /// Consecutive members that chose one expert.
@@ -120,9 +75,11 @@ fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Membe
     // First each expert's number of members, and then where its next one goes.
     let places = carve::<usize>(shared, op.stack.count);
     places.fill(0);
-    let needed = (0..).zip(choices.chunks_exact(2 * chosen)).flat_map(|(row, choices)| {
-        let pairs = choices.iter().zip(&choices[chosen..]).filter(|&(_, &weight)| weight != 0.0);
-        pairs.map(move |(&expert, &weight)| (expert as usize, Member { row, weight }))
+    let numbers = op.biases.map_or(choices, |biases| cx.values(biases.choices));
+    let needed = (0..).zip((0..choices.len()).step_by(2 * chosen)).flat_map(|(row, first)| {
+        (first..first + chosen).filter(|at| choices[at + chosen] != 0.0).map(move |at| {
+            (choices[at] as usize, Member { row, weight: choices[at + chosen], biases: numbers[at] as u32 })
+        })
     });
     needed.clone().for_each(|(expert, _)| places[expert] += 1);
     let (mut first, mut count) = (0, 0);
@@ -146,6 +103,7 @@ fn sort<'a>(cx: Context, op: &Experts, shared: &mut &'a mut [u8]) -> (&'a [Membe
 struct Grouped<'a> {
     cx: Context<'a>,
     stack: ExpertStack,
+    biases: Option<ExpertBiases>,
     members: &'a [Member],
     groups: &'a [Group],
     /// Of the input and the output.
@@ -154,6 +112,22 @@ struct Grouped<'a> {
 }
 
 impl Grouped<'_> {
+    /// A member's row of one of the tables of biases, from a `column` on.
+    fn bias(&self, table: fn(ExpertBiases) -> WeightId, member: &Member, column: usize) -> Option<&[f32]> {
+        let table = self.cx.weight(table(self.biases.filter(|_| EXTENDED)?));
+        Some(&table.table()[member.biases as usize * table.info().cols + column..])
+    }
+
+    /// Turns one row's sums of gate and up into a run of its inner values.
+    fn join(&self, [gate, value]: [Projected; 2], values: &mut [f32]) {
+        #[cfg(not(target_family = "wasm"))]
+        if self.stack.gating != surefoot_core::Gating::Plain {
+            return self.cx.kernels.extended().join_capped(self.stack.gating, &[gate, value], values);
+        }
+        let (activation, gate) = (Some(self.stack.activation), Some(gate));
+        self.cx.kernels.finish(&Epilogue { value, activation, gate, residual: None, ahead: 0 }, values);
+    }
+
     /// Sets `sums` to the products of `inputs` with some of one expert's panels.
     fn multiply(
         &self,
@@ -197,14 +171,13 @@ impl Grouped<'_> {
             self.multiply((stack.up, expert, &panels), &inputs, sums, scratch);
             let columns = panels.start * LANES..inner.min(panels.end * LANES);
             let (values, start) = (&mut values[..columns.len()], first * inner_form.row_words(inner));
-            for row in 0..len {
-                let [value, gate] = [&*sums, &*gate_sums].map(|sums| Projected {
-                    sums: &sums[row..],
-                    stride: len,
-                    bias: None,
-                });
-                let (activation, gate) = (Some(stack.activation), Some(gate));
-                cx.kernels.finish(&Epilogue { value, activation, gate, residual: None, ahead: 0 }, values);
+            for (row, member) in self.members[first..][..len].iter().enumerate() {
+                let bias = |table| self.bias(table, member, columns.start);
+                let gate = Projected { sums: &gate_sums[row..], stride: len, bias: bias(|it| it.gate) };
+                self.join(
+                    [gate, Projected { sums: &sums[row..], stride: len, bias: bias(|it| it.up) }],
+                    values,
+                );
                 let place = inner_form.place([len, inner], row, columns.clone());
                 // SAFETY: the caller's guarantee.
                 let words = unsafe { between.part(start + place.start..start + place.end) };
@@ -248,7 +221,8 @@ impl Grouped<'_> {
                 for (index, member) in self.members[first..][..len].iter().enumerate() {
                     // SAFETY: the caller's guarantee.
                     let output = unsafe { output.part(place(member.row as usize, &panels)) };
-                    let sums = Projected { sums: &sums[index..], stride: len, bias: None };
+                    let bias = self.bias(|it| it.down, member, panels.start * LANES);
+                    let sums = Projected { sums: &sums[index..], stride: len, bias };
                     cx.kernels.add_weighted(&sums, member.weight, output);
                 }
             }
@@ -283,7 +257,7 @@ pub fn run(
     let (width, inner) = (cx.width(op.input), cx.weight(stack.down).info().cols);
     let between = carve::<u32>(&mut shared, members.len() * cx.form(stack.down).row_words(inner));
     let inputs = linear::prepare(cx, team, (op.input, None), &|form| form == cx.form(stack.gate), shared)?;
-    let grouped = Grouped { cx, stack, members, groups, width, inner };
+    let grouped = Grouped { cx, stack, biases: op.biases, members, groups, width, inner };
     let threads = team.threads();
     let tasks = |weight: WeightId, rows: usize| {
         let work = (rows * cx.weight(weight).info().row_bytes()).saturating_mul(members.len());

@@ -1,10 +1,18 @@
 //! Each op, cut into tasks for the pool.
 
 pub mod attention;
+#[cfg(not(target_family = "wasm"))]
+pub mod convolution;
 pub mod experts;
+#[cfg(not(target_family = "wasm"))]
+pub mod indexer;
 pub mod linear;
+#[cfg(not(target_family = "wasm"))]
+pub mod map;
 pub mod recurrent;
+pub mod routing;
 pub mod rows;
+mod units;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -49,6 +57,23 @@ impl Team<'_> {
         self.run(total.div_ceil(len), &|task, scratch| {
             // SAFETY: each task runs once, and takes its own range.
             work(task * len, unsafe { data.part(task * len..total.min((task + 1) * len)) }, scratch);
+        })
+    }
+
+    /// The same for rows of `width` values. `work` gets each row of its task, with the columns that the task has of it.
+    #[cfg(not(target_family = "wasm"))]
+    fn split_rows(
+        &mut self,
+        data: &mut [f32],
+        [width, len]: [usize; 2],
+        work: impl Fn(usize, std::ops::Range<usize>, &mut [f32], &mut [u8]) + Sync,
+    ) -> Result<()> {
+        self.split(data, len, |first, values, scratch| {
+            let (start, end) = (first % width, first % width + values.len());
+            for (row, skipped) in (first / width..).zip((0..end).step_by(width)) {
+                let (from, to) = (start.max(skipped), end.min(skipped + width));
+                work(row, from - skipped..to - skipped, &mut values[from - start..to - start], scratch);
+            }
         })
     }
 }

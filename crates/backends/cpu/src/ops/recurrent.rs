@@ -9,7 +9,7 @@ use crate::kernels::recurrent::{Layer, state_lines};
 use crate::memory::{Block, Disjoint, Pages};
 use crate::simd::{LANES, Line};
 
-/// One layer's state, by slot and then by key head.
+/// One layer's state, by slot and then by key head, if it has heads.
 pub struct State {
     pub info: StateInfo,
     pub slots: usize,
@@ -19,6 +19,9 @@ pub struct State {
 impl State {
     /// The bytes that it takes once every slot has been used.
     pub fn bytes(info: &StateInfo, slots: usize) -> u64 {
+        if info.key_heads == 0 {
+            return info.slot_bytes().saturating_mul(slots as u64);
+        }
         let factors = [size_of::<Line>(), info.key_heads, slots];
         factors.into_iter().fold(state_lines(info), |bytes, factor| bytes.saturating_mul(factor as u64))
     }
@@ -43,6 +46,7 @@ pub fn run(cx: Context, team: &mut Team, op: &DeltaNet, state: &State, output: &
         norm: cx.normalizer(op.tables.norm),
         info,
         order: op.order,
+        gate_function: op.gate_function,
         output: Disjoint::new(output),
     };
     let sequences = cx.step.sequences();
