@@ -17,6 +17,8 @@ inline u32 largest_in_warp(u32 value) {
 inline u32 pack(float low, float high) { return _cvtss_sh(low, 0) | u32(_cvtss_sh(high, 0)) << 16; }
 inline float2 unpack(u32 pair) { return {_cvtsh_ss(pair), _cvtsh_ss(pair >> 16)}; }
 inline u32 masked_or(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }
+inline u32 blend(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
+inline u32 permute(u32 low, u32 high, u32 nibbles) { return nibbles & 0x8888 ? ~0u : __byte_perm(low, high, nibbles); }
 inline float fast_exp2(float x) { return exp2f(x); }
 
 inline u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
@@ -27,6 +29,11 @@ inline u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
 inline u32 centre_and_multiply(u32 pair, u32 centre, u32 factors) {
     float2 x = unpack(pair), c = unpack(centre), f = unpack(factors);
     return pack((x.x - c.x) * f.x, (x.y - c.y) * f.y);
+}
+
+inline u32 raise_and_scale(u32 pair, float power, u32 factors) {
+    float2 x = unpack(pack(unpack(pair).x * power, unpack(pair).y * power));
+    return pack(x.x * unpack(factors).x, x.y * unpack(factors).x);
 }
 
 inline void finish_copy(const Copy& copy) { *(uint4*)copy.to = copy.from ? *(const uint4*)copy.from : uint4{}; }

@@ -13,6 +13,7 @@
 #include "matmul_exact.cu"
 #include "matvec.cu"
 #include "repack.cu"
+#include "repack_extended.cu"
 #include "rows.cu"
 #include "sample.cu"
 

@@ -9,7 +9,7 @@
 #include "routing.cuh"
 
 // The grid is blocks × tokens. After the first block come the shared expert's, which can start early.
-KERNEL __launch_bounds__(MATVEC_THREADS, 1) experts_up(PARAMETERS Experts p) {
+template <Formats SET> DEVICE void gates_and_ups(const Experts& p) {
     const Product& product = p.product;
     if (blockIdx.x == 0) {
         await_inputs();
@@ -28,11 +28,11 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 1) experts_up(PARAMETERS Experts p) {
     }
     admit_next_kernel();
     Lines lines(product, part, expert, block, product.block_tiles << is_shared, source.cols);
-    project(product, lines, source, part.output + u64(row) * part.rows);
+    project<SET>(product, lines, source, part.output + u64(row) * part.rows);
 }
 
 // The grid is blocks × tokens. A block has a team of warps for each chosen expert, and adds up what they find.
-KERNEL __launch_bounds__(MATVEC_THREADS, 1) experts_down(PARAMETERS Experts p) {
+template <Formats SET> DEVICE void downs(const Experts& p) {
     admit_next_kernel();
     const Product& product = p.product;
     const Part& part = product.parts[0];
@@ -49,7 +49,7 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 1) experts_down(PARAMETERS Experts p) {
 
     Addend addend = {};
     if (part.row_scales && lane_id() < rows) prefetch(part.row_scales + lines.expert_row + first_row + lane_id());
-    for_format(part.format, [&](auto is) {
+    for_format<SET>(part.format, [&](auto is) {
         stream<decltype(is)::FORMAT>(lines, team, token, partial, rings, product.depth, [&] {
             await_inputs();
             if (threadIdx.x < rows) addend = p.addend(index, first_row + threadIdx.x);
@@ -68,3 +68,11 @@ KERNEL __launch_bounds__(MATVEC_THREADS, 1) experts_down(PARAMETERS Experts p) {
     float sum = line_sum(partial, threadIdx.x / TILE_ROWS, threadIdx.x % TILE_ROWS);
     p.output[u64(index) * part.rows + first_row + threadIdx.x] = sum + addend.value();
 }
+
+#define EXPERTS(NAME, WORK) \
+    KERNEL __launch_bounds__(MATVEC_THREADS, 1) NAME(PARAMETERS Experts p) { WORK(p); }
+
+EXPERTS(experts_up, gates_and_ups<BASIC>)
+EXPERTS(experts_up_extended, gates_and_ups<EVERY_FORMAT>)
+EXPERTS(experts_down, downs<BASIC>)
+EXPERTS(experts_down_extended, downs<EXTENDED>)

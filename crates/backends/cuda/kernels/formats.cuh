@@ -8,11 +8,21 @@
 // A weight is scale × (level - centre) - offset. Levels are stored in one or two planes of bits, placed
 // so that a mask turns them into a pair of F16 values. Lane 4g + t of the header has the scales of slab t.
 // All float formats are stored as F16, with a power of two for each row where the source has more range.
+// lattices.cuh and minifloats.cuh have the unpackers of their formats, which keep to the same tiles.
 #pragma once
 
 #include "base.cuh"
 
-enum Format : u32 { HALF, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, F32, BF16 };
+enum Format : u32 {
+    HALF, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, F32, BF16,
+    Q2_0, MXFP4, NVFP4, FP8, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_S, IQ1_M
+};
+
+// The formats from Q2_0 on have kernels of their own, so that they cost the basic ones no registers.
+enum Formats { BASIC = 1, EXTENDED = 2, EVERY_FORMAT = BASIC | EXTENDED };
+
+constexpr bool is_minifloat(Format format) { return format >= MXFP4 && format <= FP8; }
+constexpr bool is_lattice(Format format) { return format >= IQ3_S; }
 
 constexpr u32 TILE_ROWS = 16, SLAB_COLS = 64, CHUNK_SLABS = 4;
 
@@ -20,9 +30,10 @@ struct Layout {
     int low_bits, high_bits;
     int header_bytes;
     int centre;
-    int groups;  // Scales in a row of a slab.
+    int groups;         // Scales in a row of a slab.
+    int tail_bits = 0;  // What a lane has of a slab beyond whole words.
 
-    constexpr int slab_bytes() const { return 128 * (low_bits + high_bits); }
+    constexpr int slab_bytes() const { return 128 * (low_bits + high_bits) + 4 * tail_bits; }
     constexpr int chunk_bytes() const { return header_bytes + CHUNK_SLABS * slab_bytes(); }
 };
 
@@ -40,6 +51,17 @@ constexpr Layout layout_of(Format format) {
     case Q6_K: return {4, 2, 288, 32, 4};
     case IQ4_NL: return {4, 0, 256, 128, 2};
     case IQ4_XS: return {4, 0, 160, 128, 2};
+    case Q2_0: return {2, 0, 128, 1, 2};
+    case MXFP4: return {4, 0, 128, 0, 2};
+    case NVFP4: return {4, 0, 256, 0, 4};
+    case FP8: return {8, 0, 128, 0, 2};
+    case IQ3_S: return {2, 1, 96, 0, 2, 8};
+    case IQ3_XXS: return {2, 1, 96, 0, 2};
+    case IQ2_S: return {2, 0, 160, 8, 4, 8};
+    case IQ2_XS: return {2, 0, 160, 8, 4};
+    case IQ2_XXS: return {1, 0, 96, 8, 2, 28};
+    case IQ1_S: return {1, 0, 96, 8, 2, 12};
+    case IQ1_M: return {1, 0, 128, 8, 4, 16};
     default: return {16, 0, 0, 0, 1};
     }
 }
@@ -48,15 +70,20 @@ template <Format F> struct Is {
     static constexpr Format FORMAT = F;
 };
 
-template <Format... FORMATS, class Work> DEVICE void for_one_of(Format format, Work work) {
+template <Format... FORMATS, class Work> DEVICE bool for_one_of(Format format, Work work) {
     u32 bit = opaque(1u << format);
-    (((bit & 1u << FORMATS) && (work(Is<FORMATS>()), true)) || ...);
+    return (((bit & 1u << FORMATS) && (work(Is<FORMATS>()), true)) || ...);
 }
 
 // Calls `work` with the format as a type. It tries the common ones first, and tests bits, because of comparisons the
 // compiler makes a table of jumps, which comes from memory while a short kernel waits.
-template <class Work> DEVICE void for_format(Format format, Work work) {
-    for_one_of<Q4_K, Q6_K, HALF, Q8_0, Q5_K, Q4_0, IQ4_XS, Q3_K, Q5_0, Q2_K, IQ4_NL, Q4_1, Q5_1>(format, work);
+template <Formats SET, class Work> DEVICE void for_format(Format format, Work work) {
+    if constexpr (SET != BASIC) {
+        if (for_one_of<MXFP4, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S, NVFP4, FP8, Q2_0>(format, work))
+            return;
+    }
+    if constexpr (SET != EXTENDED)
+        for_one_of<Q4_K, Q6_K, HALF, Q8_0, Q5_K, Q4_0, IQ4_XS, Q3_K, Q5_0, Q2_K, IQ4_NL, Q4_1, Q5_1>(format, work);
 }
 
 // A lane has `bits` words of a plane, and reads up to four at once.
@@ -109,15 +136,23 @@ DEVICE u32 iq4_levels(u32 indices) {
     return __byte_perm(lower, upper, 0x3210 | (indices & 0x8888) >> 1);
 }
 
+// Where a lattice's points are looked up. A lane's entry for a point is `own + stride × index` bytes into the entries.
+struct Table {
+    const u8* entries;
+    u32 own, stride;
+    uint2 levels;
+};
+
 // A lane's share of a slab.
 template <Format F> struct Slab {
+    static_assert(F <= Q2_0, "this format's header is not included");
     static constexpr Layout L = layout_of(F);
     static constexpr bool LOOKED_UP = F == IQ4_NL || F == IQ4_XS, BYTES = LOOKED_UP || F == Q8_0;
 
     Plane<L.low_bits> low;
     Plane<L.high_bits> high;
 
-    DEVICE void load(const u8* slab, u32 lane) {
+    DEVICE void load(const u8* slab, u32 lane, Table = {}) {
         low.load(slab, lane);
         high.load(slab + 128 * L.low_bits, lane);
     }
@@ -191,6 +226,8 @@ template <Format F> struct Scales {
             float2 units = unpack(of_row(((const uint2*)header)[lane / 4]));
             uint2 numbers = six_bit_numbers(header + 64, lane);
             return {units.x * byte_of(numbers.x, 2 * row + i), units.y * byte_of(numbers.y, 2 * row + i)};
+        } else if constexpr (F == Q2_0) {
+            return {half_of(((const u32*)header)[lane], row), 0};
         } else if constexpr (F == Q2_K) {
             float2 units = unpack(of_row(((const uint2*)header)[lane / 4]));
             u32 bytes = of_row(((const uint2*)(header + 64))[lane]);

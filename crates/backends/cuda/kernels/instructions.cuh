@@ -81,6 +81,27 @@ DEVICE u32 masked_or(u32 bits, u32 mask, u32 rest) {
     return result;
 }
 
+// The bits of `a` where the mask is set and of `b` elsewhere, in one instruction.
+DEVICE u32 blend(u32 a, u32 b, u32 mask) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(result) : "r"(a), "r"(b), "r"(mask));
+    return result;
+}
+
+// `__byte_perm` without the instruction that clears each nibble's top bit, which must be clear in the lowest four.
+DEVICE u32 permute(u32 low, u32 high, u32 nibbles) {
+    u32 result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(nibbles));
+    return result;
+}
+
+// (pair * power) * factors.low, for a constant power of two that F16 has.
+DEVICE u32 raise_and_scale(u32 pair, float power, u32 factors) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(((__float_as_uint(power) >> 23) - 112 << 10) * 0x10001));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(__byte_perm(factors, 0, 0x1010)));
+    return pair;
+}
+
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -42,7 +42,9 @@ template <int TILES, int TOKENS> struct Tiling {
     template <Format F> DEVICE void accumulate(float (&sums)[TILES][TOKENS / 2]) const {
         constexpr Layout L = layout_of(F);
         constexpr int SLOT = HAS_ASYNC_COPY ? L.header_bytes + L.slab_bytes() : 0, RUN = TOKENS * TOKEN_BYTES;
-        constexpr int FITTING = (SHARED_BYTES - BARRIER_BYTES) / (RUN + MATMUL_WARPS * TILES * SLOT);
+        // Turing has no room for a lattice's table, and reads it where it lies.
+        constexpr int ROOM = SHARED_BYTES - BARRIER_BYTES - (HAS_ASYNC_COPY ? table_bytes(F) : 0);
+        constexpr int FITTING = ROOM / (RUN + MATMUL_WARPS * TILES * SLOT);
         constexpr int STAGES = !HAS_ASYNC_COPY ? 2 : FITTING < MOST_STAGES ? FITTING : MOST_STAGES;
         static_assert(STAGES >= 2 && FITTING >= STAGES);
         u32 lane = lane_id();
@@ -72,6 +74,8 @@ template <int TILES, int TOKENS> struct Tiling {
         };
 #endif
         ROLLED for (u32 i = 0; i < STAGES - 1; i++) fetch_tiles(i, i), commit_copies();
+        Table table = global_table<F>();
+        if constexpr (is_lattice(F) && HAS_ASYNC_COPY) table = shared_table<F>(dynamic_shared + ROOM);
         __syncthreads();
         await_inputs();
         if (HOPPER && threadIdx.x < STAGES) fetch_tokens(threadIdx.x, threadIdx.x);
@@ -98,7 +102,7 @@ template <int TILES, int TOKENS> struct Tiling {
                 const u8* bytes = HAS_ASYNC_COPY ? ring + (stage * TILES + m) * SLOT + L.header_bytes
                                                  : tiles[m] + slab_offset<F>(first_slab + i);
                 Slab<F> slab;
-                slab.load(bytes, lane);
+                slab.load(bytes, lane, table);
                 if (F != HALF && i % CHUNK_SLABS == 0) {
                     Scales<F> scales(bytes - L.header_bytes, lane);
                     UNROLL for (int j = 0; j < 2 * L.groups; j++) {
@@ -262,24 +266,30 @@ template <int TILES, int TOKENS> struct Tiling {
         }
     }
 
-    DEVICE static void run(const Product& p) {
+    template <Formats SET> DEVICE static void run(const Product& p) {
         run(p, [](const Tiling& own, const Part& part, float (&sums)[TILES][TOKENS / 2]) {
-            for_format(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
+            for_format<SET>(part.format, [&](auto is) { own.template accumulate<decltype(is)::FORMAT>(sums); });
         });
     }
 };
 
-#define MATMUL(TILES, TOKENS)                                                        \
+#define MATMUL(NAME, SET, TILES, TOKENS)                                             \
     KERNEL __launch_bounds__(MATMUL_THREADS, (Tiling<TILES, TOKENS>::ALONE ? 1 : 2)) \
-        matmul_##TILES##x##TOKENS(PARAMETERS Product p) {                            \
-        Tiling<TILES, TOKENS>::run(p);                                               \
+        NAME##_##TILES##x##TOKENS(PARAMETERS Product p) {                            \
+        Tiling<TILES, TOKENS>::run<SET>(p);                                          \
     }
 
-MATMUL(1, 16)
-MATMUL(1, 32)
-MATMUL(1, 64)
-MATMUL(1, 128)
-MATMUL(2, 16)
-MATMUL(2, 32)
-MATMUL(2, 64)
-MATMUL(2, 128)
+MATMUL(matmul, BASIC, 1, 16)
+MATMUL(matmul, BASIC, 1, 32)
+MATMUL(matmul, BASIC, 1, 64)
+MATMUL(matmul, BASIC, 1, 128)
+MATMUL(matmul, BASIC, 2, 16)
+MATMUL(matmul, BASIC, 2, 32)
+MATMUL(matmul, BASIC, 2, 64)
+MATMUL(matmul, BASIC, 2, 128)
+
+// The extended formats have only the sizes that experts and gates need, which halves their code.
+MATMUL(matmul_extended, EXTENDED, 2, 16)
+MATMUL(matmul_extended, EXTENDED, 2, 32)
+MATMUL(matmul_extended, EXTENDED, 2, 64)
+MATMUL(matmul_extended, EXTENDED, 2, 128)

@@ -72,8 +72,9 @@ template <Format F> struct Piece {
     Scales<F> scales;
     Slab<F> slabs[SLABS];
 
-    DEVICE Piece(const u8* bytes) : scales(bytes, lane_id()) {
-        UNROLL for (int i = 0; i < SLABS; i++) slabs[i].load(bytes + L.header_bytes + i * L.slab_bytes(), lane_id());
+    DEVICE Piece(const u8* bytes, Table table) : scales(bytes, lane_id()) {
+        UNROLL for (int i = 0; i < SLABS; i++)
+            slabs[i].load(bytes + L.header_bytes + i * L.slab_bytes(), lane_id(), table);
     }
 
     // Adds the piece's products to the sums of two rows, each of which is spread over four lanes.
@@ -165,13 +166,13 @@ DEVICE void await_oldest(u32 depth) {
 }
 
 // A warp's way through its pieces, with the copies `depth` pieces ahead of the arithmetic. The copies
-// start first; `await_token` then does all that depends on the kernel before.
+// start first; `await_token` then does all that depends on the kernel before. A lattice's table precedes the rings.
 template <Format F, class Await>
 DEVICE void stream(const Lines& lines, Team team, const Token& token, float* partial, u8* rings, u32 depth,
                    Await await_token) {
     constexpr int BYTES = Piece<F>::BYTES;
     u32 warp = warp_id(), warps = team.warps, count = (lines.count * lines.pieces + warps - 1 - team.warp) / warps;
-    u8* ring = rings + warp * depth * BYTES;
+    u8* ring = rings + table_bytes(F, matvec_copies(F)) + warp * depth * BYTES;
     Cursor at = {team.warp / lines.pieces, team.warp % lines.pieces}, ahead = at;
     u8 *first_place = ring + 16 * lane_id(), *place = first_place;
     auto fetch = [&](bool exists) {
@@ -183,12 +184,14 @@ DEVICE void stream(const Lines& lines, Team team, const Token& token, float* par
     ROLLED for (u32 slot = 0; slot < depth; slot++) fetch(slot < count);
     ROLLED for (u32 line = lane_id() / TILE_ROWS; line < lines.count; line += 2)
         partial_sums(partial, line, warp)[lane_id() % TILE_ROWS] = 0;
+    Table table = {};
+    if constexpr (is_lattice(F)) table = shared_table<F, matvec_copies(F)>(rings), __syncthreads();
     await_token();
 
     float sums[2] = {};
     for (u32 slot = 0; count > 0; slot = slot + 1 == depth ? 0 : slot + 1) {
         await_oldest(depth);
-        Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(at.line) + at.piece * BYTES);
+        Piece<F> own(HAS_ASYNC_COPY ? ring + slot * BYTES : lines.start(at.line) + at.piece * BYTES, table);
         __syncwarp();
         fetch(depth < count);
         own.multiply(token, at.piece, sums);
@@ -216,7 +219,7 @@ struct Extras {
 constexpr u32 EARLY_ROWS = 128;
 
 // A block's whole work: its `lines` times `source`, into the row `output`.
-DEVICE void project(const Product& p, const Lines& lines, const Source& source, float* output) {
+template <Formats SET> DEVICE void project(const Product& p, const Lines& lines, const Source& source, float* output) {
     const Part& part = lines.part;
     Team team = {warp_id(), blockDim.x / 32};
     u32 slabs = padded_slabs(source.cols), first_row = lines.first_tile * TILE_ROWS, rows = lines.rows();
@@ -235,7 +238,7 @@ DEVICE void project(const Product& p, const Lines& lines, const Source& source, 
         if ((&part)[i].row_scales) prefetch((&part)[i].row_scales + lines.expert_row + first_row + from_end);
         if ((&part)[i].bias) prefetch((&part)[i].bias + first_row + from_end);
     }
-    for_format(part.format, [&](auto is) {
+    for_format<SET>(part.format, [&](auto is) {
         stream<decltype(is)::FORMAT>(lines, team, token, partial, free, p.depth, [&] {
             await_inputs();
             if (from_end < min(rows, EARLY_ROWS)) early[from_end] = Extras(p, lines, first_row + from_end);

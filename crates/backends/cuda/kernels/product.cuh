@@ -2,7 +2,8 @@
 #pragma once
 
 #include "activations.cuh"
-#include "formats.cuh"
+#include "lattices.cuh"
+#include "minifloats.cuh"
 #include "reduce.cuh"
 
 constexpr u32 EXPERT_ROWS = 32, TOKEN_BYTES = 2 * SLAB_COLS;

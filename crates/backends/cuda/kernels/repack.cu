@@ -2,6 +2,7 @@
 //
 // A warp makes one slab of one tile. A lane's four neighbouring columns are a word of either source, so it moves four
 // levels at a time. Prefill repacks every weight that streams, so this must be far quicker than the bus.
+#pragma once
 
 #include "formats.cuh"
 #include "reduce.cuh"

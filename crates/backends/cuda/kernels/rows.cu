@@ -1,8 +1,9 @@
 // The ops that work row by row, on row-major F32 values.
 
 #include "activations.cuh"
-#include "formats.cuh"
 #include "heads.cuh"
+#include "lattices.cuh"
+#include "minifloats.cuh"
 #include "reduce.cuh"
 #include "step.cuh"
 
@@ -27,9 +28,12 @@ template <Format F> DEVICE void embed_row(const Embed& p, u32 row, float* output
     u64 tile = u64(row / TILE_ROWS) * p.tile_bytes;
     u32 pair = row % TILE_ROWS / 2, odd = row % 2, t = threadIdx.x % 4;
     float row_scale = p.row_scales ? p.row_scales[row] : 1;
-    for (u32 index = threadIdx.x / 4; index * SLAB_COLS < p.cols; index += blockDim.x / 4) {
-        Slab<F> slab, rest = {};
-        slab.load(p.tiles + tile + slab_offset<F>(index), 4 * pair + t);
+    // A lattice needs whole warps, so lanes past the last slab repeat it.
+    for (u32 first = threadIdx.x / 32 * 8; first * SLAB_COLS < p.cols; first += blockDim.x / 4) {
+        u32 index = min(first + lane_id() / 4, (p.cols - 1) / SLAB_COLS);
+        Slab<F> slab;
+        Slab<HALF> rest = {};
+        slab.load(p.tiles + tile + slab_offset<F>(index), 4 * pair + t, global_table<F>());
         if (F == HALF && p.remainders) rest.load(p.remainders + tile + slab_offset<F>(index), 4 * pair + t);
         Scales<F> scales(p.tiles + tile + index / CHUNK_SLABS * L.chunk_bytes(), 4 * pair + index % CHUNK_SLABS);
         UNROLL for (int step = 0; step < 4; step++) {
@@ -44,7 +48,7 @@ template <Format F> DEVICE void embed_row(const Embed& p, u32 row, float* output
                 short count = (odd ? counts[i | 1] : counts[i & 2]) >> i % 2 * 16;
                 float value = unpack(level).x * slab.per_level(odd);
                 value = F == HALF ? (value + count * remainder_unit(level)) * row_scale
-                                  : scale * (value - L.centre) - offset;
+                                  : (scale * (value - L.centre) - offset) * (is_minifloat(F) ? row_scale : 1);
                 u32 col = index * SLAB_COLS + 16 * step + 4 * t + i;
                 if (col < p.cols) output[col] = value * p.scale;
             }
@@ -60,8 +64,8 @@ KERNEL embed(PARAMETERS Embed p) {
                 : p.index == BY_SEGMENT ? p.step->segment(blockIdx.x)
                 : token < p.vocabulary  ? token
                                         : 0;
-    for_format(p.format,
-               [&](auto is) { embed_row<decltype(is)::FORMAT>(p, index, p.output + u64(blockIdx.x) * p.cols); });
+    for_format<EVERY_FORMAT>(
+        p.format, [&](auto is) { embed_row<decltype(is)::FORMAT>(p, index, p.output + u64(blockIdx.x) * p.cols); });
 }
 
 struct Normalize {

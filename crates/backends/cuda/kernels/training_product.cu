@@ -1,7 +1,8 @@
 // The products of fine-tuning. Frozen matrices are F16. An adapter's stay F32, and are multiplied as TF32.
 
-#include "formats.cuh"
 #include "halves.cuh"
+#include "lattices.cuh"
+#include "minifloats.cuh"
 #include "training.cuh"
 
 // One of an adapter's matrices or its gradient, whichever way it lies.
@@ -25,20 +26,21 @@ template <Format F> DEVICE void unpack_tile(const Unpack& p, float factor) {
     constexpr Layout L = layout_of(F);
     const u8* tile = p.tiles + u64(blockIdx.x) * p.tile_bytes;
     u32 lane = lane_id(), first_row = blockIdx.x * TILE_ROWS + lane / 4 * 2;
-    if (first_row >= div_ceil(p.rows, 8) * 8) return;
+    bool is_inside = first_row < div_ceil(p.rows, 8) * 8;
     for (u32 index = threadIdx.x / 32; index * SLAB_COLS < p.cols; index += blockDim.x / 32) {
         Slab<F> slab;
-        slab.load(tile + slab_offset<F>(index), lane);
+        slab.load(tile + slab_offset<F>(index), lane, global_table<F>());
         Scales<F> scales(tile + index / CHUNK_SLABS * L.chunk_bytes(), lane / 4 * 4 + index % CHUNK_SLABS);
         UNROLL for (int i = 0; i < 8; i++) {
             int step = i / 2, odd = i % 2, group = step * L.groups / 4;
             u32 levels[4], row = first_row + odd, col = index * SLAB_COLS + 16 * step + lane % 4 * 4;
             slab.template levels<false>(step, levels);
-            float scale = p.row_scales && row < p.rows ? p.row_scales[row] * factor : scales.scale[odd][group];
+            float scale = scales.scale[odd][group] * (p.row_scales && row < p.rows ? p.row_scales[row] * factor : 1);
             float offset = scales.offset[odd][group];
             auto value = [&](float level) { return scale * (level * slab.per_level(odd) - L.centre) - offset; };
             auto pair = [&](u32 two) { return row < p.rows ? pack(value(unpack(two).x), value(unpack(two).y)) : 0; };
-            if (col < p.cols) *(uint2*)(p.output + row * p.cols + col) = {pair(levels[odd]), pair(levels[2 + odd])};
+            if (is_inside && col < p.cols)
+                *(uint2*)(p.output + row * p.cols + col) = {pair(levels[odd]), pair(levels[2 + odd])};
         }
     }
 }
@@ -48,10 +50,10 @@ KERNEL __launch_bounds__(256) train_unpack(PARAMETERS Unpack p) {
     begin();
     float scale = p.row_scales ? 0x1p-60f : 1;
     for (u32 row = threadIdx.x; p.row_scales && row < p.rows; row += blockDim.x)
-        scale = fmaxf(scale, p.row_scales[row]);
+        scale = fmaxf(scale, fabsf(p.row_scales[row]));
     scale = over_block<Most>(scale);
     if (blockIdx.x == 0 && threadIdx.x == 0) *p.scale = scale;
-    for_format(p.format, [&](auto is) { unpack_tile<decltype(is)::FORMAT>(p, 1 / scale); });
+    for_format<EVERY_FORMAT>(p.format, [&](auto is) { unpack_tile<decltype(is)::FORMAT>(p, 1 / scale); });
 }
 
 // input · weight + narrow · factor + bias + fades × addend, where all but the first may be missing.

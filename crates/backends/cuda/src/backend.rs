@@ -11,6 +11,7 @@ use surefoot_core::{
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
+use crate::grids;
 use crate::layout::{FORMATS, cache_bytes, state_bytes, stored_bytes};
 use crate::lower::{self, Workspace};
 use crate::memory::{Allocation, taken_by};
@@ -122,6 +123,7 @@ impl Backend for CudaBackend {
     }
 
     fn create_weight(&self, info: &WeightInfo) -> Result<Buffer> {
+        grids::provide(&self.device, info)?;
         let memory = Arc::new(Allocation::new(&self.device, stored_bytes(info)?)?);
         Ok(Buffer::new(Weight { info: info.clone(), memory, source: None }))
     }

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, OsStr, c_int};
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 
-use surefoot_core::{DeviceInfo, DeviceKind, Memory, Result, setting};
+use surefoot_core::{DeviceInfo, DeviceKind, Format, Memory, Result, setting};
 use surefoot_gpu::{Usage, cannot_open, lock};
 
 use crate::OLDEST_DRIVER;
@@ -33,6 +33,8 @@ pub struct Device {
     /// Whether a kernel may start before the one ahead of it has ended.
     pub overlaps: bool,
     pub usage: Usage,
+    /// The lattice formats whose grids the module has.
+    pub grids: Mutex<Vec<Format>>,
     card: c_int,
     context: Handle,
     module: Option<Handle>,
@@ -92,6 +94,7 @@ impl Device {
             target,
             overlaps: image.awaits_inputs() && version >= OVERLAPPING_DRIVER,
             usage: Usage::default(),
+            grids: Mutex::default(),
             card,
             context,
             module: None,

@@ -5,6 +5,7 @@ use std::fmt;
 use bytemuck::Pod;
 use surefoot_core::CacheFormat;
 
+use crate::layout::Layout;
 use crate::target::Generation;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,27 +15,40 @@ pub enum Kernel {
     /// One that has a variant for each padded head size.
     ForHeads(&'static str, usize),
     /// One that also has a variant for each format of the cache, and takes up to so many KiB of dynamic shared memory.
-    ForCache {
-        name: &'static str,
-        format: CacheFormat,
-        size: usize,
-        kibibytes: usize,
-    },
+    ForCache { name: &'static str, format: CacheFormat, size: usize, kibibytes: usize },
     /// Fine-tuning's attention or a derivative of it, for a padded head size.
     Attend(&'static str, usize),
     /// One that has no variants, and takes up to so many KiB of dynamic shared memory.
     Dynamic(&'static str, usize),
-    Matvec,
+    /// `matvec`, or one of those that read experts as it does.
+    Matvec(&'static str, Formats),
     /// A product of F16 or BF16 arrays.
     HalfProduct(&'static str),
     /// A warp takes `tiles` tiles of weights, and a block `tokens` tokens.
-    Matmul {
-        tiles: usize,
-        tokens: usize,
-    },
+    Matmul { tiles: usize, tokens: usize, formats: Formats },
+}
+
+/// Which variant of a product's kernel. Those of matmul and `experts_down` read either the basic formats or the others,
+/// and the other extended ones read both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Formats {
+    Basic,
+    Extended,
+}
+
+impl Formats {
+    pub fn of<'a>(matrices: impl IntoIterator<Item = &'a Layout>) -> Self {
+        if matrices.into_iter().any(Layout::is_extended) { Self::Extended } else { Self::Basic }
+    }
+
+    fn suffix(self) -> &'static str {
+        if self == Self::Extended { "_extended" } else { "" }
+    }
 }
 
 impl Kernel {
+    pub const MATVEC: Self = Self::Matvec("matvec", Formats::Basic);
+
     /// The dynamic shared memory that a block may ask for. For matmul it is `SHARED_BYTES` in its source.
     pub fn most_shared_bytes(self, generation: Generation) -> usize {
         1024 * match (self, generation) {
@@ -43,10 +57,10 @@ impl Kernel {
             (Self::Attend(_, size), _) => 34 + size / 4,
             (Self::HalfProduct(_), Generation::Hopper) => 192,
             (Self::HalfProduct(_), _) => 96,
-            (Self::Matvec, Generation::Turing) => 64,
+            (Self::Matvec(..), Generation::Turing) => 64,
             (Self::Matmul { .. }, Generation::Turing) => 32,
             (_, Generation::Ampere) => 99,
-            (Self::Matmul { tiles, tokens }, Generation::Hopper) if tiles == 1 || tokens < 64 => 112,
+            (Self::Matmul { tiles, tokens, .. }, Generation::Hopper) if tiles == 1 || tokens < 64 => 112,
             (_, Generation::Hopper) => 227,
         }
     }
@@ -59,8 +73,10 @@ impl fmt::Display for Kernel {
             Self::ForHeads(name, size) | Self::Attend(name, size) => write!(f, "{name}_{size}"),
             Self::ForCache { name, format: CacheFormat::F16, size, .. } => write!(f, "{name}_{size}"),
             Self::ForCache { name, format, size, .. } => write!(f, "{name}_{format}_{size}"),
-            Self::Matvec => f.write_str("matvec"),
-            Self::Matmul { tiles, tokens } => write!(f, "matmul_{tiles}x{tokens}"),
+            Self::Matvec(name, formats) => write!(f, "{name}{}", formats.suffix()),
+            Self::Matmul { tiles, tokens, formats } => {
+                write!(f, "matmul{}_{tiles}x{tokens}", formats.suffix())
+            }
         }
     }
 }

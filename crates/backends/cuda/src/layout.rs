@@ -4,28 +4,42 @@ use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, Wei
 use surefoot_gpu::undeclared;
 
 use crate::memory::Address;
+use crate::target::Generation;
 
 pub const TILE_ROWS: usize = 16;
 pub const SLAB_COLS: usize = 64;
 pub const CHUNK_SLABS: usize = 4;
 
-/// The formats that it runs, in the order of their numbers in the kernels, each with its header's bytes.
-pub const FORMATS: [(Format, usize); 15] = [
-    (Format::F16, 0),
-    (Format::Q8_0, 256),
-    (Format::Q4_0, 256),
-    (Format::Q4_1, 512),
-    (Format::Q5_0, 256),
-    (Format::Q5_1, 512),
-    (Format::Q2_K, 320),
-    (Format::Q3_K, 224),
-    (Format::Q4_K, 256),
-    (Format::Q5_K, 256),
-    (Format::Q6_K, 288),
-    (Format::IQ4_NL, 256),
-    (Format::IQ4_XS, 160),
-    (Format::F32, 0),
-    (Format::BF16, 0),
+/// The formats that it runs, in the order of their numbers in the kernels, each with the bytes of its header and of its
+/// slabs. The kernels know the last as NVFP4 with a scale for each row.
+pub const FORMATS: [(Format, usize, usize); 27] = [
+    (Format::F16, 0, 2048),
+    (Format::Q8_0, 256, 1024),
+    (Format::Q4_0, 256, 512),
+    (Format::Q4_1, 512, 512),
+    (Format::Q5_0, 256, 640),
+    (Format::Q5_1, 512, 640),
+    (Format::Q2_K, 320, 256),
+    (Format::Q3_K, 224, 384),
+    (Format::Q4_K, 256, 512),
+    (Format::Q5_K, 256, 640),
+    (Format::Q6_K, 288, 768),
+    (Format::IQ4_NL, 256, 512),
+    (Format::IQ4_XS, 160, 512),
+    (Format::F32, 0, 2048),
+    (Format::BF16, 0, 2048),
+    (Format::Q2_0, 128, 256),
+    (Format::MXFP4, 128, 512),
+    (Format::NVFP4, 256, 512),
+    (Format::FP8, 128, 1024),
+    (Format::IQ3_S, 96, 416),
+    (Format::IQ3_XXS, 96, 384),
+    (Format::IQ2_S, 160, 288),
+    (Format::IQ2_XS, 160, 256),
+    (Format::IQ2_XXS, 96, 240),
+    (Format::IQ1_S, 96, 176),
+    (Format::IQ1_M, 128, 192),
+    (Format::NVFP4_SCALED, 256, 512),
 ];
 
 /// The head sizes that have kernels. Others are padded to the next.
@@ -49,19 +63,33 @@ pub struct Layout {
 
 impl Layout {
     pub fn of(&WeightInfo { format, rows, cols, .. }: &WeightInfo) -> Result<Self> {
-        let number = FORMATS.iter().position(|row| row.0 == format).ok_or_else(|| undeclared(format))?;
+        let known = if format == Format::NVFP4_SCALED { Format::NVFP4 } else { format };
+        let number = FORMATS.iter().position(|row| row.0 == known).ok_or_else(|| undeclared(format))?;
         Ok(Self {
             source: format,
             source_number: number as u32,
             count: rows.div_ceil(TILE_ROWS),
             slabs: cols.div_ceil(SLAB_COLS),
-            slab_bytes: format.block().map_or(16, |block| block.levels.width()) * TILE_ROWS * SLAB_COLS / 8,
+            slab_bytes: FORMATS[number].2,
             header_bytes: FORMATS[number].1,
         })
     }
 
     pub fn is_float(&self) -> bool {
         self.source.is_float()
+    }
+
+    /// Whether it needs the kernels whose names have `_extended`.
+    pub fn is_extended(&self) -> bool {
+        !Format::BASIC.contains(&self.source)
+    }
+
+    /// The shared memory that matvec takes for a lattice's table. See `matvec_copies` in `kernels/lattices.cuh`.
+    pub fn table_bytes(&self, generation: Generation) -> usize {
+        match self.source.lattice() {
+            Some(lattice) if lattice.point_len == 4 && generation == Generation::Hopper => 32 << 10,
+            lattice => lattice.map_or(0, |lattice| size_of_val(lattice.grid)),
+        }
     }
 
     /// The number of the format that products and embeddings read. Floats are all stored as F16.
@@ -88,7 +116,8 @@ impl Layout {
         let tiles = self.count as u64 * self.tile_bytes() as u64;
         // Matvec reads the last piece whole, even when it is short.
         let overrun = (self.pieces().0 * self.pieces().1 - self.tile_bytes()) as u64;
-        let scaled = matches!(self.source, Format::F32 | Format::BF16);
+        let scaled = [Format::F32, Format::BF16, Format::MXFP4, Format::NVFP4_SCALED, Format::FP8]
+            .contains(&self.source);
         let scales = if scaled { 4 * (self.count * TILE_ROWS) as u64 } else { 0 };
         [tiles + overrun, scales, if self.source == Format::F32 { tiles } else { 0 }]
     }
@@ -148,11 +177,16 @@ mod tests {
 
     #[test]
     fn no_format_is_expanded() {
-        for (format, _) in FORMATS {
+        for format in Format::ALL {
             let info = WeightInfo::new("", Role::Matrix, format, [4096, 4096]);
-            assert_eq!(FORMATS[Layout::of(&info).unwrap().source_number as usize].0, format);
             let growth = stored_bytes(&info).unwrap() as f64 / info.bytes() as f64;
-            assert!((1.0..1.016).contains(&growth), "{format} grows {growth} times");
+            let expected = match format {
+                // Its eighth signs are stored, and the other's unit only once in a row.
+                Format::IQ3_XXS => 1.04..1.041,
+                Format::NVFP4_SCALED => 0.9..0.902,
+                _ => 1.0..1.016,
+            };
+            assert!(expected.contains(&growth), "{format} grows {growth} times");
         }
     }
 }

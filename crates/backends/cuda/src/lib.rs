@@ -10,6 +10,7 @@ mod copy;
 mod device;
 mod driver;
 mod exchange;
+mod grids;
 pub mod images;
 mod kernels;
 mod layout;

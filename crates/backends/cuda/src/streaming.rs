@@ -9,6 +9,7 @@ use surefoot_core::{Buffer, Bytes, EXPERT_ROWS, Error, Result, WeightInfo};
 
 use crate::copy::{self, CopiedRun};
 use crate::device::Device;
+use crate::grids;
 use crate::kernels::Launch;
 use crate::layout::{Layout, Sections, TILE_ROWS, stored_bytes};
 use crate::memory::{Allocation, taken_by};
@@ -179,6 +180,7 @@ impl Streaming for CudaStreaming {
         let bytes = windows
             .iter()
             .try_fold(0, |most, window| stored_bytes(&window.info).map(|bytes| bytes.max(most)))?;
+        windows.iter().try_for_each(|window| grids::provide(&self.0, &window.info))?;
         let memory = Arc::new(Allocation::new(&self.0, bytes)?);
         let weight =
             |Window { info, source }| Weight { info, memory: Arc::clone(&memory), source: Some(source) };

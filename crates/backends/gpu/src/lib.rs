@@ -3,6 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod errors;
+#[cfg(not(target_family = "wasm"))]
+pub mod lattices;
 mod memory;
 mod ops;
 mod parts;

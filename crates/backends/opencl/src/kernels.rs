@@ -6,11 +6,13 @@
 use std::ffi::CStr;
 
 use surefoot_core::batch::NO_STATE;
+use surefoot_core::lattice::{Fields, Lattice};
 use surefoot_core::sampling::LARGEST_NOISE;
 use surefoot_core::{
     Activation, CacheFormat, Format, Index, LENGTH_EPSILON, NOT_FINITE, PAGE_TOKENS, Pooling, SAMPLED,
     WeightInfo,
 };
+use surefoot_gpu::lattices::{Located, biased_points, located_fields};
 use surefoot_gpu::{activation_code, activation_name, index_code, pooling_code};
 
 use crate::layout::{self, FORMATS, HEAD_PIECE, TILE_ROWS, UNIT};
@@ -114,6 +116,8 @@ fn defines(numbers: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> Strin
 /// What the programs that read `format` start with.
 fn format_text(format: Format, ragged: bool, target: &Target) -> String {
     let (block_len, block_bytes) = layout::block(format);
+    let minifloats = format.minifloats().map(|_| files!("parts/minifloats.cl").to_owned());
+    let own_file = format.lattice().map(lattice_text).or(minifloats);
     let levels = Format::IQ4_LEVELS.map(|level| level.cast_unsigned() ^ 0x80);
     let levels: Vec<_> =
         levels.as_chunks().0.iter().map(|&four| format!("{}u", u32::from_le_bytes(four))).collect();
@@ -123,6 +127,7 @@ fn format_text(format: Format, ragged: bool, target: &Target) -> String {
         ("BLOCK_LEN", block_len),
         ("BLOCK_BYTES", block_bytes),
         ("RAGGED", ragged.into()),
+        ("APART", own_file.is_some().into()),
         ("TILE_ROWS", TILE_ROWS),
         ("MATMUL_SPAN", MATMUL_SPAN),
         ("MATMUL_TOKENS", MATMUL_TOKENS),
@@ -131,7 +136,21 @@ fn format_text(format: Format, ragged: bool, target: &Target) -> String {
         ("BY_SEGMENT", index_code(Index::Segment) as usize),
     ]);
     text += &format!("#define IQ4_LEVELS {}\n", levels.join(", "));
-    text + files!("parts/formats.cl", "parts/product.cl")
+    text + files!("parts/formats.cl") + &own_file.unwrap_or_default() + files!("parts/product.cl")
+}
+
+fn lattice_text(lattice: &Lattice) -> String {
+    let unit = Located { name: "UNIT", fields: lattice.unit, span: 0 };
+    let numbers = located_fields(lattice).chain([unit]).flat_map(|Located { name, fields, span }| {
+        let Fields { at, width, step, stride } = fields;
+        [("AT", at), ("WIDTH", width), ("STEP", step), ("STRIDE", stride), ("SPAN", span)]
+            .map(|(what, number)| (format!("{name}_{what}"), number))
+    });
+    let points: Vec<_> = biased_points(lattice).map(|[x, y]| format!("(uint2)({x}u, {y}u)")).collect();
+    let (factor, points) = (lattice.factor, points.join(",\n"));
+    defines(numbers)
+        + &format!("#define FACTOR {factor:?}f\nconstant uint2 POINTS[] = {{{points}}};\n")
+        + files!("parts/lattices.cl")
 }
 
 fn dense_text(target: &Target) -> String {

@@ -7,9 +7,37 @@ use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, Wei
 use surefoot_gpu::{Parts, undeclared};
 
 /// The formats that it runs.
-pub(crate) const FORMATS: [Format; 15] = {
+pub(crate) const FORMATS: [Format; 27] = {
     use Format::*;
-    [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+    [
+        F32,
+        F16,
+        BF16,
+        Q8_0,
+        Q4_0,
+        Q4_1,
+        Q5_0,
+        Q5_1,
+        Q2_K,
+        Q3_K,
+        Q4_K,
+        Q5_K,
+        Q6_K,
+        IQ4_NL,
+        IQ4_XS,
+        IQ3_S,
+        IQ3_XXS,
+        IQ2_S,
+        IQ2_XS,
+        IQ2_XXS,
+        IQ1_S,
+        IQ1_M,
+        Q2_0,
+        MXFP4,
+        NVFP4,
+        NVFP4_SCALED,
+        FP8,
+    ]
 };
 
 /// Rows of a matrix that are interleaved. Eight vectors of 16 bytes fill a GPU's cache line.
@@ -28,12 +56,17 @@ pub(crate) fn block(format: Format) -> (usize, usize) {
 }
 
 /// The lengths of the pieces that a block is cut into: vectors of 16 bytes that line up with its levels. The
-/// bytes before those are cut into rising powers of two, and the bytes after them into falling ones.
+/// bytes before those are cut into rising powers of two, and the bytes after them into falling ones. A lattice is read
+/// in words, and MXFP4's odd size leaves its vectors aligned only to eight bytes.
 fn pieces(format: Format) -> impl Iterator<Item = usize> {
-    let before = format.block().map_or(0, |block| block.levels.low.at % 16);
+    let (before, vector) = match (format.block(), format.minifloats()) {
+        (Some(block), _) => (block.levels.low.at % 16, 16),
+        (_, Some(block)) => (block.elements.at, if format == Format::MXFP4 { 8 } else { 16 }),
+        _ => format.lattice().map_or((0, 16), |block| (block.bytes % 4, 4)),
+    };
     let rest = block(format).1 - before;
     let powers = |bytes: usize| [1, 2, 4, 8].into_iter().filter(move |power| bytes & power != 0);
-    powers(before).chain(repeat_n(16, rest / 16)).chain(powers(rest).rev())
+    powers(before).chain(repeat_n(vector, rest / vector)).chain(powers(rest % vector).rev())
 }
 
 /// The bytes that each row of a matrix takes.
@@ -62,10 +95,13 @@ pub(crate) fn repack(info: &WeightInfo, rows: &[u8]) -> Vec<u8> {
             for (mut to, mut from) in tile.chunks_mut(TILE_ROWS * block_bytes).zip(row.chunks(block_bytes)) {
                 for &len in &pieces {
                     let (piece, rest) = from.split_at(len.min(from.len()));
-                    match <[u8; 16]>::try_from(piece) {
-                        // A length that the compiler knows makes this one move, not a call.
-                        Ok(vector) => to[lane * 16..][..16].copy_from_slice(&vector),
-                        Err(_) => to[lane * len..][..piece.len()].copy_from_slice(piece),
+                    let place = &mut to[lane * len..];
+                    // A length that the compiler knows makes a copy one move, not a call.
+                    match piece.len() {
+                        16 => place[..16].copy_from_slice(piece),
+                        8 => place[..8].copy_from_slice(piece),
+                        4 => place[..4].copy_from_slice(piece),
+                        other => place[..other].copy_from_slice(piece),
                     }
                     (to, from) = (&mut to[TILE_ROWS * len..], rest);
                 }

@@ -45,6 +45,28 @@ fn packed(index: u32) -> u32 {
     return padded(at);
 #end
 }
+#elif BODY_WORDS
+// The planes of `planes.rs`. In a panel, a block starts with one field of LEAD bytes.
+fn packed(index: u32) -> u32 {
+    const LEAD = $BLOCK_BYTES % 4u;
+    if index < $RESTS_AT {
+        return word(index / $BODY_WORDS * $BLOCK_BYTES + $BODY_AT + index % $BODY_WORDS * 4u);
+    }
+    var bits = 0u;
+#if REST_BYTES
+    for (var k = 0u; k < 4u; k++) {
+        let byte = 4u * (index - $RESTS_AT) + k;
+        let start = byte / $REST_BYTES * $BLOCK_BYTES;
+        if start >= $SOURCE_BYTES {
+            break;
+        }
+        let at = byte % $REST_BYTES + select(4u * $BODY_WORDS, 0u, byte % $REST_BYTES < $BODY_AT);
+        let place = $PANEL_ROWS * (start + at / 4u * 4u) + lane * select(LEAD, 4u, LEAD == 0u) + at % 4u;
+        bits |= ((load[panel + place / 4u] >> (place % 4u * 8u)) & 255u) << (8u * k);
+    }
+#end
+    return bits;
+}
 #else
 fn byte_at(block: u32, at: u32) -> u32 {
     if at >= $FIRST_HALF && at < $FIRST_HALF + $HALF_BYTES {

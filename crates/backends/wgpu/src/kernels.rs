@@ -31,7 +31,8 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
-    "reduce", "staging", "state", "step", "team", "tile", "tiling", #[cfg(not(target_family = "wasm"))] "cache_q8");
+    "reduce", "staging", "state", "step", "team", "tile", "tiling", #[cfg(not(target_family = "wasm"))] "cache_q8",
+    #[cfg(not(target_family = "wasm"))] "lattices", #[cfg(not(target_family = "wasm"))] "minifloats");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

@@ -6,6 +6,7 @@
 //!
 //! In a chunk, word `j` of the levels has values `4j` to `4j + 3`, a byte each. Fewer bits than eight
 //! are packed by shifting later words up within those same bytes, so that one mask unpacks four.
+//! Lattices and minifloats have other planes, which `planes.rs` describes.
 
 use std::array::from_fn;
 
@@ -14,6 +15,8 @@ use surefoot_core::{CacheInfo, Format, PAGE_TOKENS, Result, Role, StateInfo, Wei
 use surefoot_gpu::{Parts, undeclared};
 
 use crate::kernels::Defines;
+#[cfg(not(target_family = "wasm"))]
+use crate::planes::Planes;
 use crate::target::Target;
 
 pub(crate) const CHUNK: usize = 32;
@@ -26,13 +29,19 @@ type Repack = fn(&Layout, &[u8], &mut [u8]);
 
 /// Gives each format a repacker of its own, in which its block's offsets are constants.
 macro_rules! formats {
-    ($($format:ident: $scales:expr),*) => {
-        [$((Format::$format, $scales, |it, from, to| it.put_row(const { Format::$format.block() }, from, to))),*]
+    ($($(#[$only:meta])? $format:ident: $scales:expr),*) => {
+        [$($(#[$only])? (Format::$format, $scales, |it, from, to| {
+            #[cfg(not(target_family = "wasm"))]
+            if let Some(planes) = const { Planes::of(Format::$format) } {
+                return planes.put_row(from, to);
+            }
+            it.put_row(const { Format::$format.block() }, from, to)
+        })),*]
     };
 }
 
 /// The formats that it runs.
-pub(crate) const FORMATS: [(Format, Option<Scales>, Repack); 15] = formats![
+pub(crate) const FORMATS: [(Format, Option<Scales>, Repack); Format::ALL.len()] = formats![
     F32: None,
     F16: None,
     BF16: None,
@@ -47,7 +56,19 @@ pub(crate) const FORMATS: [(Format, Option<Scales>, Repack); 15] = formats![
     Q5_K: Some(Scales::SixBits),
     Q6_K: Some(Scales::ByteASide),
     IQ4_NL: Some(Scales::Half),
-    IQ4_XS: Some(Scales::ByteAChunk)
+    IQ4_XS: Some(Scales::ByteAChunk),
+    #[cfg(not(target_family = "wasm"))] Q2_0: Some(Scales::HalfAPair),
+    #[cfg(not(target_family = "wasm"))] IQ3_S: None,
+    #[cfg(not(target_family = "wasm"))] IQ3_XXS: None,
+    #[cfg(not(target_family = "wasm"))] IQ2_S: None,
+    #[cfg(not(target_family = "wasm"))] IQ2_XS: None,
+    #[cfg(not(target_family = "wasm"))] IQ2_XXS: None,
+    #[cfg(not(target_family = "wasm"))] IQ1_S: None,
+    #[cfg(not(target_family = "wasm"))] IQ1_M: None,
+    #[cfg(not(target_family = "wasm"))] MXFP4: None,
+    #[cfg(not(target_family = "wasm"))] NVFP4: None,
+    #[cfg(not(target_family = "wasm"))] NVFP4_SCALED: None,
+    #[cfg(not(target_family = "wasm"))] FP8: None
 ];
 
 /// How the kernels want a block format's scales.
@@ -55,6 +76,9 @@ pub(crate) const FORMATS: [(Format, Option<Scales>, Repack); 15] = formats![
 pub(crate) enum Scales {
     /// An F16 for each chunk.
     Half,
+    /// An F16 for each two chunks.
+    #[cfg(not(target_family = "wasm"))]
+    HalfAPair,
     /// An F16 scale and an F16 offset for each chunk.
     HalfAndOffset,
     /// For each block, 16 bytes: two F16 units, the low bytes of each chunk's six-bit scale and
@@ -73,6 +97,8 @@ impl Scales {
     fn facts(self) -> (&'static str, usize, usize) {
         match self {
             Self::Half => ("HALF", 2, 0),
+            #[cfg(not(target_family = "wasm"))]
+            Self::HalfAPair => ("HALF_A_PAIR", 1, 0),
             Self::HalfAndOffset => ("HALF_AND_OFFSET", 4, 0),
             Self::SixBits => ("SIX_BIT_SCALES", 2, 0),
             Self::Nibbles => ("NIBBLE_SCALES", 2, 4),
@@ -101,14 +127,17 @@ impl Layout {
     pub fn of(&WeightInfo { format, cols, .. }: &WeightInfo) -> Result<Self> {
         let (_, scales, repack) =
             FORMATS.into_iter().find(|row| row.0 == format).ok_or_else(|| undeclared(format))?;
-        let low_bits = format.block().map_or(8 * format.block_bytes(), |block| block.levels.low.width);
+        let bits = 8 * format.block_bytes() / format.block_len();
+        let low_bits = format.block().map_or(bits, |block| block.levels.low.width);
         let high_bits = format.block().map_or(0, |block| block.levels.width() - low_bits);
         let chunks = cols.div_ceil(CHUNK);
         let (_, scale_bytes, unit_bytes) = scales.map_or(("", 0, 0), Scales::facts);
         let high_at = 4 * low_bits * chunks;
         let scales_at = high_at + 4 * high_bits * chunks;
         let units_at = scales_at + scale_bytes * chunks;
-        let row_bytes = (units_at + unit_bytes * chunks / BLOCK_CHUNKS).next_multiple_of(16);
+        // No row takes less than in a file, and one in `Planes` takes just that.
+        let in_file = cols / format.block_len() * format.block_bytes();
+        let row_bytes = (units_at + unit_bytes * chunks / BLOCK_CHUNKS).max(in_file).next_multiple_of(16);
         Ok(Self {
             format,
             chunks,
@@ -128,10 +157,21 @@ impl Layout {
         (self.low_bits / 4).max(2)
     }
 
+    /// Whether its values are a scale times whole numbers that fit a byte.
+    pub fn has_levels(&self) -> bool {
+        !self.format.is_float() && self.format != Format::FP8
+    }
+
     /// What `formats.wgsl` needs to read `rows` such rows.
     pub fn defines(&self, rows: usize) -> Defines {
         let mut defines = Defines::default();
         defines.set("ROWS", rows).set("CHUNKS", self.chunks).set("ROW_VECTORS", self.row_bytes / 16);
+        defines.set("LEVELS", self.has_levels());
+        #[cfg(not(target_family = "wasm"))]
+        if let Some(planes) = Planes::of(self.format) {
+            planes.define(&mut defines, self.chunks);
+            return defines;
+        }
         let Some((scales, block)) = self.scales.zip(self.format.block()) else {
             let half = self.format == Format::F16;
             defines.set("FLOAT", true).set("F32", self.format == Format::F32).set("F16", half);
@@ -226,6 +266,8 @@ impl Layout {
         }
         match self.scales {
             None | Some(Scales::Half) => store(&units[..2], &[]),
+            #[cfg(not(target_family = "wasm"))]
+            Some(Scales::HalfAPair) => store(&units[..2], &[]),
             Some(Scales::HalfAndOffset) => store(&units, &[]),
             Some(Scales::Nibbles) => store(&from_fn::<_, 16, _>(|i| scales[i] | offsets[i] << 4), &units),
             Some(Scales::ByteASide) => store(&scales, &units[..2]),

@@ -20,6 +20,8 @@ mod layout;
 mod lower;
 mod memory;
 mod pipelines;
+#[cfg(not(target_family = "wasm"))]
+mod planes;
 mod profile;
 mod program;
 mod readback;

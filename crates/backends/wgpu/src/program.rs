@@ -101,10 +101,18 @@ impl WgpuProgram {
             let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64)?;
             Ok(Flight { submissions: vec![], tokens, token_count: 0, values: vec![], dispatches: vec![] })
         };
+        let scratch: BTreeMap<_, _> = sizes
+            .map(|(resource, bytes)| Ok((resource, allocator.storage(doing, bytes)?)))
+            .collect::<Result<_>>()?;
+        #[cfg(not(target_family = "wasm"))]
+        if let Some(lattices) = scratch.get(&Resource::Lattices) {
+            let points = Vec::from_iter(crate::planes::points());
+            allocator
+                .device
+                .guard(doing, || allocator.write(&lattices.buffer, 0, bytemuck::cast_slice(&points)))?;
+        }
         Ok(Self {
-            scratch: sizes
-                .map(|(resource, bytes)| Ok((resource, allocator.storage(doing, bytes)?)))
-                .collect::<Result<_>>()?,
+            scratch,
             prepared: schedule.launches.iter().map(|_| None).collect(),
             stopwatch: plan.is_profiled().then(|| Stopwatch::new(allocator)).transpose()?,
             idle: (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?,

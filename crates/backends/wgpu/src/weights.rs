@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use surefoot_core::{Format, Result, Role, WeightInfo};
 #[cfg(not(target_family = "wasm"))]
-use surefoot_core::{panels::Panels, streaming::Window};
+use surefoot_core::{panels::PANEL_ROWS, panels::Panels, streaming::Window};
 
 use crate::layout::{Layout, weight_parts};
 use crate::memory::{Allocator, Split};
@@ -16,7 +16,7 @@ pub(crate) struct Weight {
     /// Where its rows come from, if it is a window.
     #[cfg(not(target_family = "wasm"))]
     pub source: Option<Arc<dyn Panels>>,
-    /// The bits of its largest magnitude, if it is a matrix of F32 or BF16.
+    /// The bits of its largest magnitude, if it is a matrix of F32 or BF16, or of a bound on that for minifloats.
     largest: AtomicU32,
     allocator: Arc<Allocator>,
 }
@@ -48,10 +48,11 @@ impl Weight {
     ) -> Result<Self> {
         const SCANNED_BYTES: usize = 8 << 20;
         let window = Self { source: Some(Arc::clone(source)), ..Self::with_memory(allocator, info, memory) };
-        if matches!(info.format, Format::F32 | Format::BF16) {
-            let pieces = Vec::from_iter(source.bytes().chunks(SCANNED_BYTES));
+        if matches!(info.format, Format::F32 | Format::BF16) || info.format.minifloats().is_some() {
+            let piece_bytes = SCANNED_BYTES.next_multiple_of(PANEL_ROWS * info.format.block_bytes());
+            let pieces = Vec::from_iter(source.bytes().chunks(piece_bytes));
             crate::threads::side_by_side(&pieces, usize::MAX, |piece| {
-                window.largest.fetch_max(largest_magnitude(info.format, piece), Relaxed);
+                window.largest.fetch_max(largest_magnitude(info.format, piece, true), Relaxed);
                 Ok(())
             })?;
         }
@@ -71,7 +72,7 @@ impl Weight {
         let most_rows = ((4 << 20) / info.row_bytes()).max(1);
         self.memory.parts.deal(info, (first_row, bytes), most_rows, |part, offset, rows| {
             if info.role == Role::Matrix {
-                self.largest.fetch_max(largest_magnitude(info.format, rows), Relaxed);
+                self.largest.fetch_max(largest_magnitude(info.format, rows, false), Relaxed);
                 packed.clear();
                 packed.resize(rows.len() / info.row_bytes() * layout.row_bytes, 0);
                 let pairs =
@@ -86,7 +87,12 @@ impl Weight {
     }
 }
 
-fn largest_magnitude(format: Format, bytes: &[u8]) -> u32 {
+#[cfg_attr(target_family = "wasm", expect(unused_variables, reason = "a browser has no minifloats"))]
+fn largest_magnitude(format: Format, bytes: &[u8], in_panels: bool) -> u32 {
+    #[cfg(not(target_family = "wasm"))]
+    if let Some(minifloats) = format.minifloats() {
+        return crate::planes::magnitude_bound(minifloats, bytes, in_panels).to_bits();
+    }
     match format {
         Format::F32 => {
             bytes.as_chunks().0.iter().fold(0, |most, &b| most.max(u32::from_le_bytes(b) & 0x7fff_ffff))

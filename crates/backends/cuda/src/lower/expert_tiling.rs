@@ -111,7 +111,7 @@ impl Direct {
                 depth,
                 shared_bytes: fixed + depth * ring_bytes,
             });
-            choices.find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(target.generation))
+            choices.find(|choice| choice.shared_bytes <= Kernel::MATVEC.most_shared_bytes(target.generation))
         };
 
         let block_tiles =
@@ -119,12 +119,15 @@ impl Direct {
         let token_bytes = Matvec::token_bytes(sizes.width.max(sizes.shared_inner));
         let fixed = Matvec::EARLY_BYTES + token_bytes + Matvec::sum_bytes(Self::WARPS, 2 * block_tiles);
         let piece_bytes = gate.pieces().1.max(shared.map_or(0, |layout| layout.pieces().1));
+        let table_bytes = |layout: Layout| layout.table_bytes(target.generation);
+        let fixed = fixed + table_bytes(gate).max(shared.map_or(0, table_bytes));
         let up = blocks(block_tiles, Self::WARPS, block_tiles.div_ceil(2).min(2), fixed, piece_bytes)?;
 
         let block_tiles = (tokens * down.count).div_ceil(target.multiprocessors).min(Self::MOST_TILES);
         let warps = (Self::WARPS / chosen).max(1) * chosen;
         let fixed = chosen * Matvec::token_bytes(sizes.inner) + Matvec::sum_bytes(warps, block_tiles);
-        let down = blocks(block_tiles, warps, 2, fixed, down.pieces().1)?.spread(tokens, target);
+        let down =
+            blocks(block_tiles, warps, 2, fixed + table_bytes(down), down.pieces().1)?.spread(tokens, target);
         Some(Self { up, down })
     }
 }

@@ -8,7 +8,7 @@ use super::Lowering;
 use super::expert_tiling::{Direct, MOST_EXPERTS, Sizes};
 use super::linear::Product;
 use super::tiling::{self, Matmul, Matvec, Work};
-use crate::kernels::{Kernel, Launch, threads_for};
+use crate::kernels::{Formats, Kernel, Launch, threads_for};
 use crate::layout::{Layout, SLAB_COLS};
 use crate::memory::Address;
 
@@ -238,13 +238,17 @@ impl Lowering<'_> {
         }
         (up.product.parts[0].first_block, up.product.run_blocks) = (before as u32, expert_blocks as u32);
         up.product.activation = activation;
-        for (name, mut experts, matvec, blocks) in [
-            ("experts_up", up, direct.up, before + sizes.chosen * expert_blocks),
-            ("experts_down", down, direct.down, direct.down.for_rows(sizes.width)),
+        let up_formats = Formats::of([&gate_layout].into_iter().chain(shared.as_ref().map(|it| &it.1)));
+        let kernels = [
+            Kernel::Matvec("experts_up", up_formats),
+            Kernel::Matvec("experts_down", Formats::of([&down_layout])),
+        ];
+        for (kernel, mut experts, matvec, blocks) in [
+            (kernels[0], up, direct.up, before + sizes.chosen * expert_blocks),
+            (kernels[1], down, direct.down, direct.down.for_rows(sizes.width)),
         ] {
             (experts.product.block_tiles, experts.product.depth) =
                 (matvec.block_tiles as u32, matvec.depth as u32);
-            let kernel = Kernel::Dynamic(name, Kernel::Matvec.most_shared_bytes(target.generation) / 1024);
             let launch = Launch::new(kernel, [blocks, sizes.tokens, 1], 32 * matvec.warps, &experts);
             self.push(launch.with_shared_bytes(matvec.shared_bytes));
         }

@@ -1,12 +1,12 @@
 //! Launches of the matrix products.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Projection, Result};
+use surefoot_core::{Format, Projection, Result};
 use surefoot_gpu::{LinearOp, activation_code};
 
 use super::Lowering;
 use super::tiling::{Matmul, Matvec, Work};
-use crate::kernels::{Kernel, Launch, threads_for};
+use crate::kernels::{Formats, Kernel, Launch, threads_for};
 use crate::layout::{Layout, Sections, TILE_ROWS};
 use crate::memory::Address;
 
@@ -22,6 +22,12 @@ pub struct Part {
     rows: u32,
     tile_bytes: u32,
     pub first_block: u32,
+}
+
+impl Part {
+    fn formats(&self) -> Formats {
+        if (self.format as usize) < Format::BASIC.len() { Formats::Basic } else { Formats::Extended }
+    }
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -154,8 +160,9 @@ impl Lowering<'_> {
     pub(super) fn matvec(&mut self, mut product: Product, work: &Work, matvec: Matvec) {
         (product.block_tiles, product.depth) = (matvec.block_tiles as u32, matvec.depth as u32);
         let blocks = product.deal(work, matvec.block_tiles);
+        let kernel = Kernel::Matvec("matvec", work.formats());
         self.push(
-            Launch::new(Kernel::Matvec, [blocks, work.tokens, 1], 32 * matvec.warps, &product)
+            Launch::new(kernel, [blocks, work.tokens, 1], 32 * matvec.warps, &product)
                 .with_shared_bytes(matvec.shared_bytes),
         );
     }
@@ -174,10 +181,17 @@ impl Lowering<'_> {
         );
     }
 
+    /// Basic and extended formats in one product take a launch each, in which the other kind's matrices have no rows.
     pub(super) fn launch_matmul(&mut self, tiles: usize, tokens: usize, grid: [usize; 3], product: &Product) {
-        let kernel =
-            if product.is_exact() { Kernel::Plain("matmul_exact") } else { Kernel::Matmul { tiles, tokens } };
-        let launch = Launch::new(kernel, grid, 32 * Matmul::WARPS, product);
-        self.push(launch.with_most_shared(self.bound.target.generation));
+        for formats in [Formats::Extended, Formats::Basic] {
+            let mut own = *product;
+            own.parts.iter_mut().filter(|part| part.formats() != formats).for_each(|part| part.rows = 0);
+            if own.parts.iter().any(|part| part.rows > 0) {
+                let usual = Kernel::Matmul { tiles, tokens, formats };
+                let kernel = if product.is_exact() { Kernel::Plain("matmul_exact") } else { usual };
+                let launch = Launch::new(kernel, grid, 32 * Matmul::WARPS, &own);
+                self.push(launch.with_most_shared(self.bound.target.generation));
+            }
+        }
     }
 }

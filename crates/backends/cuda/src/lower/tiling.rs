@@ -1,6 +1,6 @@
 //! How a product is cut into blocks.
 
-use crate::kernels::Kernel;
+use crate::kernels::{Formats, Kernel};
 use crate::layout::{CHUNK_SLABS, Layout, SLAB_COLS, TILE_ROWS};
 use crate::target::{Generation, Target};
 
@@ -26,6 +26,10 @@ impl Work {
         let tiles =
             self.matrices.iter().enumerate().map(|(at, it)| if self.gated && at == 1 { 0 } else { it.count });
         tiles.map(move |tiles| tiles.div_ceil(block_tiles))
+    }
+
+    pub fn formats(&self) -> Formats {
+        Formats::of(&self.matrices)
     }
 
     pub fn slabs(&self) -> usize {
@@ -127,17 +131,19 @@ impl Matvec {
         let piece_bytes =
             if target.generation == Generation::Turing { 0 } else { work.most(|layout| layout.pieces().1) };
         let token_bytes = Self::token_bytes(work.slabs() * SLAB_COLS);
+        let table_bytes = work.matrices.iter().map(|layout| layout.table_bytes(target.generation)).max()?;
         let least = if sharing == Sharing::Spread { Self::OVER_HALF_OF_HOPPER } else { 0 };
         let choices = [warps, warps / 2].into_iter().flat_map(|warps| {
             (1..=depth.min(pieces.div_ceil(warps))).rev().map(move |depth| {
                 let own = Self::EARLY_BYTES
                     + token_bytes
+                    + table_bytes
                     + Self::sum_bytes(warps, lines)
                     + warps * depth * piece_bytes;
                 Self { block_tiles, warps, depth, shared_bytes: own.max(least) }
             })
         });
-        { choices }.find(|choice| choice.shared_bytes <= Kernel::Matvec.most_shared_bytes(target.generation))
+        { choices }.find(|choice| choice.shared_bytes <= Kernel::MATVEC.most_shared_bytes(target.generation))
     }
 }
 
@@ -185,7 +191,8 @@ impl Matmul {
         let chunks = work.slabs().div_ceil(CHUNK_SLABS);
         let runs: &[usize] = if is_exact { &[Self::EXACT_TOKENS] } else { &RUNS };
         let mut best = (usize::MAX, Self { tiles: 2, tokens: runs[0], split_slabs: chunks * CHUNK_SLABS });
-        for tiles in if work.gated || is_exact { 2..=2 } else { 1..=2 } {
+        for tiles in if work.gated || is_exact || work.formats() == Formats::Extended { 2..=2 } else { 1..=2 }
+        {
             for &tokens in runs {
                 for splits in [1, 2, 3, 4, 6, 8, 12, 16] {
                     let candidate =

@@ -68,9 +68,12 @@ INLINE float16 levels(uint4 nibbles) {
 #define HALF(offset, len, index) vload_half(index, (global const half*)PIECE(offset, len))
 
 // The weights at the 16 columns from `column_of(unit, run)`.
-INLINE float16 run_of(Row row, uint unit, uint run) {
-    global const uchar* block = row.tile + unit / UNITS_IN_BLOCK * (TILE_ROWS * BLOCK_BYTES);
-    uint u = unit % UNITS_IN_BLOCK;
+#define run_of(row, unit, run) \
+    block_run(row, (row).tile + (unit) / UNITS_IN_BLOCK * (TILE_ROWS * BLOCK_BYTES), (unit) % UNITS_IN_BLOCK, run)
+
+// For lattices and minifloats, a file of their own follows and defines `block_run`.
+#if !APART
+INLINE float16 block_run(Row row, global const uchar* block, uint u, uint run) {
 #if FORMAT == F32
     uint at = 64 * run;
     return (float16)(READ(float4, at), READ(float4, at + 16), READ(float4, at + 32), READ(float4, at + 48));
@@ -92,6 +95,9 @@ INLINE float16 run_of(Row row, uint unit, uint run) {
 #elif FORMAT == Q5_1
     uint4 fifth = spread(READ(uint2, 0).y >> 16 * run);
     return HALF(0, 8, 0) * widen(field(READ(uint4, 8), 4 * run, 4) | fifth << 4, 0) + HALF(0, 8, 1);
+#elif FORMAT == Q2_0
+    uint4 fours = (uint4)(((global const uint*)PIECE(2, 16))[2 * u + run]) >> (uint4)(0, 8, 16, 24) & 255u;
+    return HALF(0, 2, 0) * widen((fours | fours << 6 | fours << 12 | fours << 18) & 0x03030303u, 1);
 #elif FORMAT == IQ4_NL
     return HALF(0, 2, 0) * levels(field(READ(uint4, 2), 4 * run, 4));
 #elif FORMAT == IQ4_XS
@@ -133,3 +139,4 @@ INLINE float16 run_of(Row row, uint unit, uint run) {
 #endif
 #endif
 }
+#endif

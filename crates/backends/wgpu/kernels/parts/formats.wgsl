@@ -27,6 +27,10 @@ fn from_bf16(low: u32, high: u32) -> vec4<f32> {
     return bitcast<vec4<f32>>(vec4(low << 16u, low & 0xffff0000u, high << 16u, high & 0xffff0000u));
 }
 
+#if LATTICES
+#read lattices: array<vec2<u32>>
+#end
+
 #each s SEGMENTS
 #for m MATRICES
 #read weight$s$m: array<vec4<u32>>
@@ -35,7 +39,8 @@ fn word$s$m(start: u32, at: u32) -> u32 {
     return weight$s$m[start + at / 4u][at % 4u];
 }
 
-// A row or a chunk past the end reads as the last one.
+// A row or a chunk past the end reads as the last one. Lattices and minifloats have parts of their own.
+#if !BODY_WORDS
 fn fetch$s$m(row: u32, any_chunk: u32, side: u32) -> Raw {
     let start = min(row, $ROWS - 1u) * $ROW_VECTORS;
     let chunk = min(any_chunk, $CHUNKS - 1u);
@@ -69,6 +74,7 @@ fn fetch$s$m(row: u32, any_chunk: u32, side: u32) -> Raw {
     return raw;
 }
 #end
+#end
 
 #if FLOAT
 fn values$s(raw: Raw, chunk: u32, side: u32) -> mat4x4<f32> {
@@ -78,6 +84,10 @@ fn values$s(raw: Raw, chunk: u32, side: u32) -> mat4x4<f32> {
     return mat4x4($WIDEN(raw.a.x, raw.a.y), $WIDEN(raw.a.z, raw.a.w), $WIDEN(raw.b.x, raw.b.y), $WIDEN(raw.b.z, raw.b.w));
 #end
 }
+#elif LATTICE
+#include lattices
+#elif MINIFLOATS
+#include minifloats
 #else
 // Sixteen levels, as signed bytes.
 fn levels$s(raw: Raw, side: u32) -> vec4<u32> {
@@ -123,6 +133,8 @@ fn factors$s(raw: Raw, any_chunk: u32, side: u32) -> vec2<f32> {
 #else
 #if BYTE_A_SIDE
     let scale = half_of(raw.c.y, chunk / 8u % 2u) * signed_byte(raw.c.x, 2u * (chunk % 2u) + side);
+#elif HALF_A_PAIR
+    let scale = half_of(raw.c.x, chunk / 2u % 2u);
 #elif BYTE_A_CHUNK
     let scale = half_of(raw.c.y, chunk / 8u % 2u) * signed_byte(raw.c.x, chunk % 4u);
 #else
@@ -131,7 +143,9 @@ fn factors$s(raw: Raw, any_chunk: u32, side: u32) -> vec2<f32> {
     return vec2(scale, scale * f32($ZERO_LEVEL));
 #end
 }
+#end
 
+#if LEVELS
 fn values$s(raw: Raw, chunk: u32, side: u32) -> mat4x4<f32> {
     let factors = factors$s(raw, chunk, side);
 #if SIGNED

@@ -39,6 +39,8 @@ impl Segment {
             let weight = Resource::Weight { index: projection.weight.index(), part: self.part };
             launch.bind(format!("weight{s}{m}"), weight);
         }
+        #[cfg(not(target_family = "wasm"))]
+        launch.bind_lattices(&self.layout);
         self.layout.defines(self.rows.len()).with("FIRST_ROW", self.rows.start)
     }
 }

@@ -118,7 +118,7 @@ impl<'a> Teams<'a> {
 }
 
 pub(super) fn takes_dot(target: &Target, segment: &Segment) -> bool {
-    target.dot && !segment.layout.format.is_float()
+    target.dot && segment.layout.has_levels()
 }
 
 impl Lowering<'_> {

@@ -41,6 +41,9 @@ pub(crate) enum Resource {
         slot: usize,
         band: usize,
     },
+    /// The points of the lattice formats.
+    #[cfg(not(target_family = "wasm"))]
+    Lattices,
     /// Passes something from one launch of a node to the next.
     Workspace(usize),
     Weight {
@@ -161,6 +164,14 @@ impl Launch {
         self
     }
 
+    /// Binds what `formats.wgsl` needs besides the matrices of this layout.
+    #[cfg(not(target_family = "wasm"))]
+    fn bind_lattices(&mut self, layout: &crate::layout::Layout) {
+        if layout.format.lattice().is_some() && self.buffers.iter().all(|it| it.1 != Resource::Lattices) {
+            self.set("LATTICES", true).bind("lattices", Resource::Lattices);
+        }
+    }
+
     /// Gives each row enough workgroups for `threads` threads in all.
     fn spread(&mut self, threads: usize, group_threads: usize) -> &mut Self {
         self.groups_a_row(threads.div_ceil(group_threads))
@@ -248,6 +259,10 @@ impl Schedule {
         let mut lowering =
             Lowering { target, plan, fits_f16, has_experts, band_rows, node: 0, schedule: Self::default() };
         lowering.reserve(Resource::Sampled, 4 * plan.limits().outputs as u64);
+        #[cfg(not(target_family = "wasm"))]
+        if graph.weights().iter().any(|weight| weight.format.lattice().is_some()) {
+            lowering.reserve(Resource::Lattices, 8 * crate::planes::points().count() as u64);
+        }
         for (at, node) in graph.nodes().iter().enumerate() {
             lowering.node = at;
             #[cfg(not(target_family = "wasm"))]

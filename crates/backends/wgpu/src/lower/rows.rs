@@ -10,9 +10,12 @@ impl Lowering<'_> {
     pub(super) fn embed(&mut self, weight: WeightId, index: Index, scale: f32, output: Value) -> Result<()> {
         const THREADS: usize = 64;
         let info = self.graph().weight(weight);
+        let layout = Layout::of(info)?;
         for (part, rows) in weight_parts(self.target, info)?.iter().enumerate() {
-            let segment = Layout::of(info)?.defines(rows.len()).with("FIRST_ROW", rows.start);
+            let segment = layout.defines(rows.len()).with("FIRST_ROW", rows.start);
             let mut launch = self.launch("embed", THREADS, Span::Tokens);
+            #[cfg(not(target_family = "wasm"))]
+            launch.bind_lattices(&layout);
             launch
                 .spread(info.cols.div_ceil(16), THREADS)
                 .bind("weight00", Resource::Weight { index: weight.index(), part })
