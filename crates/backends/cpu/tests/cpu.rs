@@ -151,14 +151,16 @@ fn load(
 fn extreme_levels_times_huge_inputs_do_not_saturate() {
     for format in Format::ALL.into_iter().filter(|format| !format.is_float()) {
         for filler in [0xff, 0x80, 0x7f, 0x00] {
-            // Scales that are two-byte floats lie in the first four or the last four bytes.
-            let mut block = vec![filler; format.block_bytes()];
-            let at = if matches!(format, Format::Q2_K | Format::Q3_K | Format::Q6_K) {
-                block.len() - 4
-            } else {
-                0
+            // Scales that are floats must be finite. They lie in the first four or the last four bytes.
+            let (mut block, last) = (vec![filler; format.block_bytes()], format.block_bytes() - 4);
+            let (at, scales) = match format {
+                Format::Q2_K | Format::Q3_K | Format::Q6_K | Format::IQ1_M => (last, [0, 0x20, 0, 0x20]),
+                Format::MXFP4 => (0, [120, filler, filler, filler]),
+                Format::NVFP4 => (0, [0x38, filler, 0x01, filler]),
+                Format::NVFP4_SCALED => (last, 0.25f32.to_le_bytes()),
+                _ => (0, [0, 0x20, 0, 0x20]),
             };
-            block[at..at + 4].copy_from_slice(&[0x00, 0x20, 0x00, 0x20]);
+            block[at..at + 4].copy_from_slice(&scales);
             for inputs in [&[1e6][..], &[1e6, -1e6, 1e6, -1e6, -1e-20]] {
                 let inputs: Vec<f32> =
                     inputs.iter().flat_map(|&input| vec![input; format.block_len()]).collect();

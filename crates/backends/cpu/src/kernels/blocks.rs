@@ -18,11 +18,35 @@ pub const QUADS: usize = GROUP / 4;
 pub struct Lanes<'a, S> {
     pub s: S,
     pub bytes: &'a [u8],
+    /// What [`Blocks::open`] worked out for a lattice.
+    #[cfg(not(target_family = "wasm"))]
+    pub indices: &'a [[u32; LANES]],
+}
+
+/// Room for the index in its grid of each point of a block, and for the bits of the block's unit.
+#[repr(align(64))]
+pub struct Indices(#[cfg(not(target_family = "wasm"))] pub [[u32; LANES]; surefoot_core::lattice::LEN / 4 + 1]);
+
+impl Indices {
+    pub const EMPTY: Self = Self(
+        #[cfg(not(target_family = "wasm"))]
+        [[0; _]; _],
+    );
 }
 
 impl<'a, S: Simd> Lanes<'a, S> {
     #[inline(always)]
-    fn word(self, at: usize) -> S::Words {
+    pub fn new(s: S, bytes: &'a [u8]) -> Self {
+        Self {
+            s,
+            bytes,
+            #[cfg(not(target_family = "wasm"))]
+            indices: &[],
+        }
+    }
+
+    #[inline(always)]
+    pub fn word(self, at: usize) -> S::Words {
         self.s.load_words(&self.bytes[LANES * at..][..64].as_chunks().0[0])
     }
 
@@ -32,13 +56,13 @@ impl<'a, S: Simd> Lanes<'a, S> {
     }
 
     #[inline(always)]
-    fn f16(self, at: usize) -> S::Floats {
+    pub fn f16(self, at: usize) -> S::Floats {
         self.s.load_f16(self.half(at))
     }
 
     /// From each of the four bytes at `at`, the `count` bits from bit `from`, moved to bit `to`.
     #[inline(always)]
-    fn bits(self, at: usize, from: usize, count: usize, to: usize) -> S::Words {
+    pub fn bits(self, at: usize, from: usize, count: usize, to: usize) -> S::Words {
         let Self { s, .. } = self;
         let mask = ((1 << count) - 1) * 0x0101_0101;
         s.shift_left(s.and(s.shift_right(self.word(at), from), s.splat_word(mask)), to)
@@ -46,7 +70,7 @@ impl<'a, S: Simd> Lanes<'a, S> {
 
     /// From byte `index` of the words that start at `at`, the `count` bits from bit `from`.
     #[inline(always)]
-    fn field(self, (at, index): (usize, usize), from: usize, count: usize) -> S::Words {
+    pub fn field(self, (at, index): (usize, usize), from: usize, count: usize) -> S::Words {
         let Self { s, .. } = self;
         s.and(
             s.shift_right(self.word(at + index / 4 * 4), index % 4 * 8 + from),
@@ -65,7 +89,9 @@ impl<'a, S: Simd> Lanes<'a, S> {
     fn quad(self, Bits { at, run, width }: Bits, group: usize, quad: usize, to: usize) -> S::Words {
         let (byte, field) = match run {
             // A word of single bits, which the panel holds transposed.
-            1 => (0, quad),
+            1 if width == 1 => (0, quad),
+            // Words of sixteen fields, likewise.
+            1 => (8 * group + quad / 4 * 4, quad % 4),
             _ => (run * group + 4 * quad % run, 4 * quad / run),
         };
         match width {
@@ -161,9 +187,27 @@ pub enum Class {
     Halves,
     /// Any signed byte, with no offset.
     Signed,
+    /// Below 128, with a scaling for each half of a group.
+    WideHalves,
 }
 
 impl Class {
+    /// The narrowest for levels from 0 to `largest`, of which `group` share a scale.
+    pub const fn holding(largest: usize, group: usize) -> Self {
+        match (largest, group) {
+            (..16, GROUP) => Self::FourBits,
+            (..32, GROUP) => Self::FiveBits,
+            (..64, _) => Self::Halves,
+            (..128, _) => Self::WideHalves,
+            _ => panic!("no class holds these levels"),
+        }
+    }
+
+    /// The scalings in a group.
+    pub const fn scalings(self) -> usize {
+        if matches!(self, Self::Halves | Self::WideHalves) { 2 } else { 1 }
+    }
+
     /// Whether its levels and its inputs are multiplied as 16-bit numbers.
     pub const fn takes_shorts<S: Simd>(self) -> bool {
         S::SIGNED_SHORTS && matches!(self, Self::Signed)
@@ -172,6 +216,39 @@ impl Class {
     /// Dot products in a group.
     pub const fn steps<S: Simd>(self) -> usize {
         if self.takes_shorts::<S>() { 2 * QUADS } else { QUADS }
+    }
+}
+
+/// A table of small levels of either sign, moved up to start at 0, which multiplies faster.
+#[cfg(not(target_family = "wasm"))]
+pub struct Unsigned {
+    pub table: [i8; 16],
+    pub largest: usize,
+    /// A level is `step` times its entry, plus `lowest`.
+    step: i8,
+    lowest: i8,
+}
+
+#[cfg(not(target_family = "wasm"))]
+impl Unsigned {
+    /// The `levels` are symmetric about 0. If the first is odd then all that are used are, and they are halved.
+    pub const fn of(levels: [i8; 16]) -> Self {
+        let (step, mut lowest, mut table, mut at) = (1 + (levels[0] & 1), 0, levels, 0);
+        while at < levels.len() {
+            lowest = if levels[at] < lowest { levels[at] } else { lowest };
+            at += 1;
+        }
+        while at > 0 {
+            at -= 1;
+            table[at] = (levels[at] - lowest) / step;
+        }
+        Self { table, largest: (-2 * lowest / step) as usize, step, lowest }
+    }
+
+    /// The scaling of its entries, where levels are multiplied by `scale`.
+    #[inline(always)]
+    pub fn scaling<S: Simd>(&self, s: S, scale: S::Floats) -> Scaling<S> {
+        (s.mul(scale, s.splat(self.step.into())), s.mul(scale, s.splat(self.lowest.into())))
     }
 }
 
@@ -185,19 +262,25 @@ pub trait Blocks {
     /// Whether one token's product takes longer than reading the weights does.
     const IS_COSTLY: bool = false;
 
-    /// The levels of four columns.
-    fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words;
+    /// Starts on a block.
+    #[inline(always)]
+    fn open<'a, S: Simd>(s: S, bytes: &'a [u8], _room: &'a mut Indices) -> Lanes<'a, S> {
+        Lanes::new(s, bytes)
+    }
+
+    /// The levels of four columns. A group's are asked for in order, and each call may leave something `kept` for the next.
+    fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize, kept: &mut S::Words) -> S::Words;
 
     /// The operand of one of a group's dot products.
     #[inline(always)]
-    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize) -> S::Words {
+    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize, kept: &mut S::Words) -> S::Words {
         if Self::CLASS.takes_shorts::<S>() {
-            return block.s.spread(Self::levels(block, group, step / 2), step % 2 == 1);
+            return block.s.spread(Self::levels(block, group, step / 2, kept), step % 2 == 1);
         }
-        Self::levels(block, group, step)
+        Self::levels(block, group, step, kept)
     }
 
-    /// The scaling of a group; `half` is 0 unless the class is [`Class::Halves`].
+    /// The scaling of a group; `half` is below the class's [`scalings`](Class::scalings).
     fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S>;
 }
 
@@ -209,12 +292,9 @@ impl<const INDEX: usize> Packed<INDEX> {
 }
 
 impl<const INDEX: usize> Blocks for Packed<INDEX> {
-    const CLASS: Class = match (Self::LAYOUT.levels.coding, Self::LAYOUT.levels.width()) {
-        (Coding::Signed | Coding::Table(_), _) => Class::Signed,
-        _ if Self::LAYOUT.group < GROUP => Class::Halves,
-        (_, ..=4) => Class::FourBits,
-        (_, 5) => Class::FiveBits,
-        _ => panic!("no class holds these levels"),
+    const CLASS: Class = match Self::LAYOUT.levels.coding {
+        Coding::Signed | Coding::Table(_) => Class::Signed,
+        Coding::Centred(_) => Class::holding((1 << Self::LAYOUT.levels.width()) - 1, Self::LAYOUT.group),
     };
     const GROUPS: usize = Self::LAYOUT.len / GROUP;
     const BYTES: usize = LANES * Self::LAYOUT.bytes;
@@ -222,7 +302,7 @@ impl<const INDEX: usize> Blocks for Packed<INDEX> {
         Self::LAYOUT.levels.width() < 4 || matches!(Self::LAYOUT.levels.coding, Coding::Table(_));
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize) -> S::Words {
+    fn levels<S: Simd>(block: Lanes<S>, group: usize, quad: usize, _: &mut S::Words) -> S::Words {
         let Integers { low, high, coding } = const { Self::LAYOUT.levels };
         let group = if Self::GROUPS == 1 { 0 } else { group };
         if const { Self::LAYOUT.levels.width() == 6 } {
@@ -252,13 +332,14 @@ pub const UNPACKED_BYTES: usize = (FIRST_OPERAND + 2 * QUADS) * 64;
 #[inline(always)]
 pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; UNPACKED_BYTES]) {
     let (s, lines) = (block.s, to.as_chunks_mut::<64>().0);
-    for half in 0..if B::CLASS == Class::Halves { 2 } else { 1 } {
+    for half in 0..B::CLASS.scalings() {
         let (scale, offset) = B::scaling(block, group, half);
         lines[2 * half] = bytemuck::cast(s.to_line(scale));
         lines[2 * half + 1] = bytemuck::cast(s.to_line(offset));
     }
+    let mut kept = s.splat_word(0);
     unrolled!(step in B::CLASS.steps::<S>() => {
-        lines[FIRST_OPERAND + step] = bytemuck::cast(s.to_words(B::operand(block, group, step)));
+        lines[FIRST_OPERAND + step] = bytemuck::cast(s.to_words(B::operand(block, group, step, &mut kept)));
     });
 }
 
@@ -266,18 +347,18 @@ pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; U
 pub struct Unpacked<const CLASS: u8>;
 
 impl<const CLASS: u8> Blocks for Unpacked<CLASS> {
-    const CLASS: Class = [Class::FourBits, Class::FiveBits, Class::Halves, Class::Signed][CLASS as usize];
+    const CLASS: Class = [Class::FourBits, Class::FiveBits, Class::Halves, Class::Signed, Class::WideHalves][CLASS as usize];
     const GROUPS: usize = 1;
     const BYTES: usize = UNPACKED_BYTES;
 
     #[inline(always)]
-    fn levels<S: Simd>(block: Lanes<S>, _: usize, quad: usize) -> S::Words {
+    fn levels<S: Simd>(block: Lanes<S>, _: usize, quad: usize, _: &mut S::Words) -> S::Words {
         block.word(4 * (FIRST_OPERAND + quad))
     }
 
     #[inline(always)]
-    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize) -> S::Words {
-        Self::levels(block, group, step)
+    fn operand<S: Simd>(block: Lanes<S>, group: usize, step: usize, kept: &mut S::Words) -> S::Words {
+        Self::levels(block, group, step, kept)
     }
 
     #[inline(always)]

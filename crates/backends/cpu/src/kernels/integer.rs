@@ -5,7 +5,7 @@
 //! a panel once, into L1, and run a GEMM that all formats of a [`Class`] share. Both add the same
 //! numbers in the same order.
 
-use super::blocks::{Blocks, Class, GROUP, Lanes, UNPACKED_BYTES, Unpacked, unpack};
+use super::blocks::{Blocks, Class, GROUP, Indices, Lanes, UNPACKED_BYTES, Unpacked, unpack};
 use super::inputs::{CHUNK_GROUPS, FIRST_INPUT, Form, Inputs, PREFETCH_BYTES, group_words};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
@@ -85,19 +85,20 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
     let input = |t: usize, word: usize| inputs[t * CHUNK_GROUPS * words + word];
     // The steps that share a scaling, and those that cannot overflow 16 bits, where each adds up to
     // 2 × 127 × the largest level.
-    let span = const { B::CLASS.steps::<S>() / if matches!(B::CLASS, Class::Halves) { 2 } else { 1 } };
+    let span = const { B::CLASS.steps::<S>() / B::CLASS.scalings() };
     let run = match B::CLASS {
         _ if !S::SHORT_SUMS || B::CLASS.takes_shorts::<S>() => span,
         Class::FourBits => 8,
         Class::FiveBits => 4,
         Class::Halves => 2,
-        Class::Signed => 1,
+        Class::Signed | Class::WideHalves => 1,
     };
     let (mut dots, mut totals) = ([[s.splat_word(0); P]; T], [[s.splat_word(0); P]; T]);
+    let mut kept = [s.splat_word(0); P];
     unrolled!(step in B::CLASS.steps::<S>() => {
         let mut operands = [s.splat_word(0); P];
-        for (operand, block) in operands.iter_mut().zip(blocks) {
-            *operand = B::operand(block, group, step);
+        for ((operand, block), kept) in operands.iter_mut().zip(blocks).zip(&mut kept) {
+            *operand = B::operand(block, group, step, kept);
         }
         for (t, dots) in dots.iter_mut().enumerate() {
             let inputs = input(t, FIRST_INPUT + step);
@@ -123,7 +124,7 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
                     *offset = s.mul(*scale, s.splat(-S::SIGNED_BIAS));
                 }
             }
-            let sum_word = if B::CLASS == Class::Halves { 2 + step / span } else { 1 };
+            let sum_word = if B::CLASS.scalings() == 2 { 2 + step / span } else { 1 };
             for (t, totals) in totals.iter().enumerate() {
                 let (unit, levels) = (f32::from_bits(input(t, 0)), f32::from_bits(input(t, sum_word)));
                 for p in 0..P {
@@ -147,20 +148,21 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], is_refined: bool
     let panel_bytes = ((input.len() / words) >> u8::from(is_refined)) / B::GROUPS * B::BYTES;
     let (streams, turn) = if B::IS_COSTLY { (s.streams(0), B::GROUPS) } else { (s.streams(panels.len()), 1) };
     let (stream_panels, distance) = (sums.len().div_ceil(streams), PREFETCH_BYTES / streams);
+    let mut room = Indices::EMPTY;
     for first in 0..stream_panels {
         for (index, input) in input.chunks_exact(turn * words).enumerate() {
             let index = index >> u8::from(is_refined);
             let (block, mut panel) = (index * turn / B::GROUPS, first);
             while let Some(sum) = sums.get_mut(panel) {
                 let bytes = &panels[panel * panel_bytes + block * B::BYTES..][..B::BYTES];
-                let mut tile = [*sum];
+                let (block, mut tile) = (B::open(s, bytes, &mut room), [*sum]);
                 for step in 0..turn {
                     let group = index * turn % B::GROUPS + step;
                     for line in 0..group_bytes.div_ceil(64) {
                         s.prefetch(bytes.as_ptr().wrapping_add(distance + group * group_bytes + 64 * line));
                     }
                     accumulate::<S, B, 1, 1>(
-                        [Lanes { s, bytes }],
+                        [block],
                         group,
                         &input[step * words..],
                         &mut [&mut tile],
@@ -240,7 +242,7 @@ impl Gemm<'_> {
                 for group in 0..self.groups.min(CHUNK_GROUPS) {
                     self.upcoming.advance(s);
                     let unpacked = group >> u8::from(self.is_refined);
-                    let blocks = std::array::from_fn(|p| Lanes { s, bytes: &chunks[p][unpacked] });
+                    let blocks = std::array::from_fn(|p| Lanes::new(s, &chunks[p][unpacked]));
                     accumulate::<S, B, P, T>(blocks, 0, &inputs[group * words..], &mut sums);
                 }
             }
@@ -290,6 +292,7 @@ pub fn multiply<S: Simd, B: Blocks>(
         Class::FiveBits => gemm::<S, Unpacked<{ Class::FiveBits as u8 }>>,
         Class::Halves => gemm::<S, Unpacked<{ Class::Halves as u8 }>>,
         Class::Signed => gemm::<S, Unpacked<{ Class::Signed as u8 }>>,
+        Class::WideHalves => gemm::<S, Unpacked<{ Class::WideHalves as u8 }>>,
     };
     let unpacked: &mut [Chunk] = carve::<u8>(&mut scratch, SCRATCH_BYTES).as_chunks_mut().0.as_chunks_mut().0;
     let chunk_groups = CHUNK_GROUPS / passes;
@@ -304,6 +307,7 @@ pub fn multiply<S: Simd, B: Blocks>(
         false => (count.min(at / chunks * width), at % chunks),
     };
     let len = |chunk: usize| chunk_bytes.min(panel_bytes - chunk * chunk_bytes);
+    let mut room = Indices::EMPTY;
     for at in 0..strips * chunks {
         let ((panel, chunk), (next_panel, next_chunk)) = (place(at), place(at + 1));
         let (unpacked, groups) =
@@ -322,9 +326,10 @@ pub fn multiply<S: Simd, B: Blocks>(
                 for (panel, to) in (panel..).zip(unpacked.iter_mut()) {
                     let packed = &panels[panel * panel_bytes + chunk * chunk_bytes..][..len(chunk)];
                     for (bytes, to) in packed.chunks_exact(B::BYTES).zip(to.chunks_exact_mut(B::GROUPS)) {
+                        let block = B::open(s, bytes, &mut room);
                         for (group, to) in to.iter_mut().enumerate() {
                             upcoming.advance(s);
-                            unpack::<S, B>(Lanes { s, bytes }, group, to);
+                            unpack::<S, B>(block, group, to);
                         }
                     }
                 }

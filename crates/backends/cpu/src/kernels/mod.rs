@@ -42,7 +42,11 @@ pub mod indexer;
 mod inputs;
 mod integer;
 #[cfg(not(target_family = "wasm"))]
+mod lattices;
+#[cfg(not(target_family = "wasm"))]
 pub mod map;
+#[cfg(not(target_family = "wasm"))]
+mod minifloats;
 mod quantized_cache;
 pub mod recurrent;
 pub mod rows;
@@ -104,36 +108,62 @@ impl<S: Simd> Multiplier<S> {
     }
 }
 
-/// Lists the formats that have a kernel here.
+/// Lists the formats that have a kernel here. The last two lists are left out of a browser.
 macro_rules! formats {
-    ($($float:ident: $element:ident),*; $($block:ident),*) => {
+    (
+        $($float:ident: $element:ident),*; $($block:ident),*;
+        $($native:ident: $module:ident::$kind:ident),*; $($other:ident: $kernel:ident),*
+    ) => {
         /// A format that has a kernel here.
         #[derive(Clone, Copy, PartialEq, Eq)]
         #[allow(non_camel_case_types, reason = "named as the format is")]
         pub enum KernelFormat {
             $($float,)*
             $($block,)*
+            $(#[cfg(not(target_family = "wasm"))] $native,)*
+            $(#[cfg(not(target_family = "wasm"))] $other,)*
         }
 
         impl KernelFormat {
-            pub const DECLARED: &[Format] = &[$(Format::$float,)* $(Format::$block,)*];
+            pub const DECLARED: &[Format] = &[
+                $(Format::$float,)*
+                $(Format::$block,)*
+                $(#[cfg(not(target_family = "wasm"))] Format::$native,)*
+                $(#[cfg(not(target_family = "wasm"))] Format::$other,)*
+            ];
 
             pub fn of(format: Format) -> Option<Self> {
-                let mut pairs = Self::DECLARED.iter().zip([$(Self::$float,)* $(Self::$block,)*]);
-                pairs.find(|pair| *pair.0 == format).map(|pair| pair.1)
+                match format {
+                    $(Format::$float => Some(Self::$float),)*
+                    $(Format::$block => Some(Self::$block),)*
+                    $(#[cfg(not(target_family = "wasm"))] Format::$native => Some(Self::$native),)*
+                    $(#[cfg(not(target_family = "wasm"))] Format::$other => Some(Self::$other),)*
+                    _ => None,
+                }
             }
 
             fn multiplier<S: Simd>(self) -> Multiplier<S> {
                 match self {
                     $(Self::$float => Multiplier::floats::<float::$element>(),)*
                     $(Self::$block => Multiplier::blocks::<blocks::Packed<{ Format::$block as usize }>>(),)*
+                    $(#[cfg(not(target_family = "wasm"))]
+                    Self::$native => Multiplier::blocks::<$module::$kind<{ Format::$native as usize }>>(),)*
+                    $(#[cfg(not(target_family = "wasm"))]
+                    Self::$other => Multiplier { form: Form::Floats, kernel: minifloats::$kernel::<S> },)*
                 }
             }
         }
     };
 }
 
-formats!(F32: F32, F16: F16, BF16: Bf16; Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS);
+formats! {
+    F32: F32, F16: F16, BF16: Bf16;
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS;
+    Q2_0: blocks::Packed, IQ3_S: lattices::Points, IQ3_XXS: lattices::Points, IQ2_S: lattices::Points,
+    IQ2_XS: lattices::Points, IQ2_XXS: lattices::Points, IQ1_S: lattices::Points, IQ1_M: lattices::Points,
+    MXFP4: minifloats::Fp4, NVFP4: minifloats::Fp4, NVFP4_SCALED: minifloats::Fp4;
+    FP8: multiply_fp8
+}
 
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {

@@ -66,6 +66,32 @@ fn pinned(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// In assembly, because the optimizer would move each index and entry between registers, on the busiest ports.
+///
+/// # Safety
+/// Each of `indices` must be within `table`.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn gather_eight(table: *const u32, indices: &[u32; 8]) -> __m256i {
+    let entries;
+    // SAFETY: this reads the indices and those entries, and nothing else.
+    unsafe {
+        std::arch::asm!(
+            "mov {index:e}, dword ptr [{indices}]",
+            "vpbroadcastd {entries}, dword ptr [{table} + 4 * {index}]",
+            ".irp lane, 1, 2, 3, 4, 5, 6, 7",
+            r"mov {index:e}, dword ptr [{indices} + 4 * \lane]",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * {index}]",
+            r"vpblendd {entries}, {entries}, {entry}, 1 << \lane",
+            ".endr",
+            table = in(reg) table, indices = in(reg) indices, index = out(reg) _,
+            entries = out(ymm_reg) entries, entry = out(ymm_reg) _,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+    }
+    entries
+}
+
 impl Simd for Avx2 {
     const ACCUMULATORS: usize = 6;
     const SHORT_SUMS: bool = true;
@@ -145,6 +171,14 @@ impl Simd for Avx2 {
         fn shift_right(a: Words, bits: usize) -> Words {
             both!(i => _mm256_srlv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
         }
+        fn shift_right_signed(a: Words, bits: usize) -> Words {
+            both!(i => _mm256_srav_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn mul_words(a: Words, factor: u32) -> Words { both!(i => _mm256_mullo_epi32(a[i], _mm256_set1_epi32(factor as i32))) }
+        fn load_bytes(bytes: &[u8; LANES]) -> Words {
+            let halves: [i64; 2] = transmute(*bytes);
+            both!(i => _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(halves[i])))
+        }
         fn look_up(table: [i8; 16], a: Words) -> Words { both!(i => _mm256_shuffle_epi8(transmute([table; 2]), a[i])) }
 
         fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
@@ -169,5 +203,13 @@ impl Simd for Avx2 {
             both!(i => pinned(_mm256_add_epi32(sums[i], _mm256_madd_epi16(levels[i], inputs))))
         }
         fn widen(sums: Words) -> Words { both!(i => _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
+    }
+
+    /// Loads and blends, because `vpgatherdd` is slower on AMD's processors and on many of Intel's.
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Words {
+        let (halves, table) = (indices.as_chunks::<8>().0, table.as_ptr());
+        // SAFETY: `self` proves that the processor has AVX2, and the caller guarantees the entries.
+        unsafe { both!(i => gather_eight(table, &halves[i])) }
     }
 }

@@ -127,6 +127,9 @@ impl Simd for Avx512 {
         fn add_words(a: Words, b: Words) -> Words { _mm512_add_epi32(a, b) }
         fn shift_left(a: Words, bits: usize) -> Words { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: Words, bits: usize) -> Words { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right_signed(a: Words, bits: usize) -> Words { _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn mul_words(a: Words, factor: u32) -> Words { _mm512_mullo_epi32(a, _mm512_set1_epi32(factor as i32)) }
+        fn load_bytes(bytes: &[u8; LANES]) -> Words { _mm512_cvtepu8_epi32(transmute(*bytes)) }
         fn look_up(table: [i8; 16], a: Words) -> Words { _mm512_shuffle_epi8(transmute([table; 4]), a) }
 
         fn dot(sums: Words, levels: Words, inputs: u32) -> Words {
@@ -147,6 +150,12 @@ impl Simd for Avx512 {
         assert!(self.bf16);
         // SAFETY: `bf16` proves that the processor has the instruction.
         unsafe { dot_pairs(sums, a, b) }
+    }
+
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Words {
+        // SAFETY: `self` proves that the processor has the instruction, and the caller guarantees the entries.
+        unsafe { _mm512_i32gather_epi32::<4>(transmute::<[u32; LANES], Words>(*indices), table.as_ptr().cast()) }
     }
 
     #[inline(always)]

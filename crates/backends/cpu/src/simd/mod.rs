@@ -123,6 +123,30 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_right(self, a: Self::Words, bits: usize) -> Self::Words;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: [i8; 16], a: Self::Words) -> Self::Words;
+    /// Sixteen bytes, each as a word.
+    #[cfg(not(target_family = "wasm"))]
+    fn load_bytes(self, bytes: &[u8; LANES]) -> Self::Words;
+    /// The low halves of the products.
+    #[cfg(not(target_family = "wasm"))]
+    fn mul_words(self, a: Self::Words, factor: u32) -> Self::Words;
+    /// Copies the top bit.
+    #[cfg(not(target_family = "wasm"))]
+    fn shift_right_signed(self, a: Self::Words, bits: usize) -> Self::Words;
+
+    /// Those entries of `table`.
+    ///
+    /// # Safety
+    /// It must have them all.
+    #[cfg(not(target_family = "wasm"))]
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Self::Words {
+        let mut words = [[0; 4]; LANES];
+        for (word, &index) in words.iter_mut().zip(indices) {
+            // SAFETY: the caller's guarantee.
+            *word = unsafe { table.get_unchecked(index as usize) }.to_le_bytes();
+        }
+        self.load_words(&bytemuck::cast(words))
+    }
 
     /// Adds to each lane the products of its four `levels`, all below 128, with four signed `inputs`.
     fn dot(self, sums: Self::Words, levels: Self::Words, inputs: u32) -> Self::Words;

@@ -138,6 +138,15 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn add_words(a: Words, b: Words) -> Words { each!(i => vaddq_u32(a[i], b[i])) }
         fn shift_left(a: Words, bits: usize) -> Words { each!(i => vshlq_u32(a[i], vdupq_n_s32(bits as i32))) }
         fn shift_right(a: Words, bits: usize) -> Words { each!(i => vshlq_u32(a[i], vdupq_n_s32(-(bits as i32)))) }
+        fn shift_right_signed(a: Words, bits: usize) -> Words {
+            transmute(each!(i => vshlq_s32(transmute(a[i]), vdupq_n_s32(-(bits as i32)))))
+        }
+        fn mul_words(a: Words, factor: u32) -> Words { each!(i => vmulq_n_u32(a[i], factor)) }
+        fn load_bytes(bytes: &[u8; LANES]) -> Words {
+            let halves: [uint8x8_t; 2] = transmute(*bytes);
+            let quarters: [uint16x4_t; 4] = transmute([vmovl_u8(halves[0]), vmovl_u8(halves[1])]);
+            each!(i => vmovl_u16(quarters[i]))
+        }
         fn look_up(table: [i8; 16], a: Words) -> Words {
             transmute(each!(i => vqtbl1q_s8(transmute(table), transmute(a[i]))))
         }

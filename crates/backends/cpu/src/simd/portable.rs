@@ -84,6 +84,13 @@ impl Simd for Portable {
         fn widen(sums: Words) -> Words { (i32::from(sums[i] as i16) + (sums[i] as i32 >> 16)) as u32 }
     }
 
+    #[cfg(not(target_family = "wasm"))]
+    lanewise! { i;
+        fn load_bytes(bytes: &[u8; LANES]) -> Words { bytes[i].into() }
+        fn mul_words(a: Words, factor: u32) -> Words { a[i].wrapping_mul(factor) }
+        fn shift_right_signed(a: Words, bits: usize) -> Words { (a[i] as i32 >> bits) as u32 }
+    }
+
     #[inline]
     fn splat(self, value: f32) -> Line {
         [value; LANES]
