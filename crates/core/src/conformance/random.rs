@@ -55,7 +55,12 @@ impl Random {
         let mut trial = vec![0.0; format.block_len()];
         format.decode(&block(1.0), &mut trial)?;
         let unit = spread / root_mean_square(&trial) as f32;
-        Ok((0..len / format.block_len()).flat_map(|_| block(unit)).collect())
+        let mut bytes: Vec<u8> = (0..len / format.block_len()).flat_map(|_| block(unit)).collect();
+        // The blocks of a row share their unit.
+        if let (Format::NVFP4_SCALED, Some(at)) = (format, format.minifloats().and_then(|it| it.unit)) {
+            (0..bytes.len()).step_by(format.block_bytes()).for_each(|start| bytes.copy_within(at..at + 4, start + at));
+        }
+        Ok(bytes)
     }
 
     /// Makes a random block of a lattice or of minifloats about `unit` times its usual size.

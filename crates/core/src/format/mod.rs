@@ -70,7 +70,7 @@ pub enum Format {
     /// 64 floats of 4 bits, with a float of 8 bits as the scale for every 16.
     NVFP4,
     /// A block of [`Format::NVFP4`] and then an F32 that multiplies it: the scale that a file keeps for the whole
-    /// matrix. Only memory holds this format.
+    /// matrix. All the blocks of a row must have the same one. Only memory holds this format.
     NVFP4_SCALED,
     /// An F32 scale, which a checkpoint keeps apart, and then 128 floats of 8 bits (E4M3). Only memory holds this format.
     FP8,
