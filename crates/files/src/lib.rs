@@ -15,6 +15,8 @@ pub mod location;
 pub mod message;
 pub mod ollama;
 pub mod safetensors;
+#[cfg(not(target_family = "wasm"))]
+pub mod scaled;
 pub mod source;
 pub mod tensor;
 pub mod text_file;

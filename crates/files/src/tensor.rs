@@ -1,9 +1,17 @@
 //! A tensor as a file stores it, whichever kind of file that is.
 
+#[cfg(not(target_family = "wasm"))]
+use std::sync::Arc;
+
 use surefoot_core::{Error, Format, Result};
 
 use crate::message::{damaged, quoted, unsupported};
+#[cfg(not(target_family = "wasm"))]
+use crate::scaled::Scales;
 use crate::source::Source;
+
+/// Types of one byte a value, which mean something only with their scales.
+const BYTE_TYPES: [&str; 3] = ["F8_E4M3", "F8_E8M0", "U8"];
 
 /// How much of a file must be there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +32,9 @@ pub struct StoredTensor {
     source: Source,
     offset: u64,
     bytes: u64,
+    /// Those that the file keeps apart, and that its blocks are given as they are read.
+    #[cfg(not(target_family = "wasm"))]
+    scales: Option<Arc<Scales>>,
 }
 
 impl StoredTensor {
@@ -35,20 +46,30 @@ impl StoredTensor {
         source: Source,
         offset: u64,
     ) -> Result<Self> {
-        let size = |format: Format| {
-            let (cols, outer) = shape.split_last().unwrap_or((&1, &[]));
-            let row = format.bytes(*cols)? as u64;
-            let bytes = outer.iter().try_fold(row, |bytes, &side| bytes.checked_mul(side as u64))?;
+        let (cols, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let row = match &format {
+            Ok(format) => format.bytes(*cols),
+            Err(found) if BYTE_TYPES.iter().any(|it| it.eq_ignore_ascii_case(found)) => Some(*cols),
+            Err(_) => Some(0),
+        };
+        let size = || {
+            let bytes = outer.iter().try_fold(row? as u64, |bytes, &side| bytes.checked_mul(side as u64))?;
             offset.checked_add(bytes).and(Some(bytes))
         };
-        let bytes = match format {
-            Ok(format) => size(format).ok_or_else(|| {
-                let why = format!("{} cannot have the shape {shape:?} in {format}", quoted(&name));
-                damaged(source.name(), why)
-            })?,
-            Err(_) => 0,
-        };
-        Ok(Self { name, shape, format, source, offset, bytes })
+        let bytes = size().ok_or_else(|| {
+            let why = format!("{} cannot have the shape {shape:?} in {}", quoted(&name), type_name(&format));
+            damaged(source.name(), why)
+        })?;
+        Ok(Self {
+            name,
+            shape,
+            format,
+            source,
+            offset,
+            bytes,
+            #[cfg(not(target_family = "wasm"))]
+            scales: None,
+        })
     }
 
     /// Its name in the file.
@@ -65,19 +86,24 @@ impl StoredTensor {
     /// tensors that are needed.
     pub fn format(&self) -> Result<Format> {
         self.format.clone().map_err(|found| {
-            let why = format!("{} is stored as {found}, which is not supported", quoted(&self.name));
+            let lack = if cfg!(not(target_family = "wasm")) && found.eq_ignore_ascii_case("F8_E4M3") {
+                " with no scales"
+            } else {
+                ""
+            };
+            let why = format!("{} is stored as {found}{lack}, which is not supported", quoted(&self.name));
             let formats = Format::ALL.into_iter().filter(|format| format.is_in_gguf()).map(Format::name);
             let formats = formats.collect::<Vec<_>>().join(", ");
             unsupported(self.file(), why, format!("Use a file whose weights are in {formats}."))
         })
     }
 
-    /// Its size in the file; 0 when its format is not supported.
+    /// Its size in its format; 0 when that is not known.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// Fills `buffer` with its bytes from `start`.
+    /// Fills `buffer` with its bytes from `start`. One that was joined with its scales is read in whole rows.
     pub fn read(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
         if start.saturating_add(buffer.len() as u64) > self.bytes {
             return Err(Error::internal(
@@ -85,6 +111,15 @@ impl StoredTensor {
                 "the range is outside it",
             ));
         }
+        #[cfg(not(target_family = "wasm"))]
+        if let Some(scales) = &self.scales {
+            return scales.read(self, start, buffer);
+        }
+        self.read_stored(start, buffer)
+    }
+
+    /// The same with the bytes that the file holds.
+    pub(crate) fn read_stored(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
         self.source.read_at(self.offset + start, buffer)
     }
 
@@ -109,5 +144,34 @@ impl StoredTensor {
             return Err(damaged(a.file(), format!("{} and {} overlap", quoted(&a.name), quoted(&b.name))));
         }
         sorted.last().map_or(Ok(()), |last| last.source.require_len(last.offset + last.bytes))
+    }
+}
+
+fn type_name(format: &Result<Format, String>) -> &str {
+    format.as_ref().map_or_else(String::as_str, |format| format.name())
+}
+
+#[cfg(not(target_family = "wasm"))]
+impl StoredTensor {
+    /// The name of its type.
+    pub(crate) fn stored_as(&self) -> &str {
+        type_name(&self.format)
+    }
+
+    /// GGUF's names for types are in lower case, and those of safetensors in upper.
+    pub(crate) fn is_stored_as(&self, name: &str) -> bool {
+        self.stored_as().eq_ignore_ascii_case(name)
+    }
+
+    /// The tensor that it makes with `scales`.
+    pub(crate) fn with_scales(&self, name: &str, shape: Vec<usize>, format: Format, scales: Scales) -> Self {
+        let blocks = self.bytes / crate::scaled::stored_bytes(format) as u64;
+        let (name, bytes) = (name.to_owned(), blocks.saturating_mul(format.block_bytes() as u64));
+        Self { name, shape, format: Ok(format), bytes, scales: Some(Arc::new(scales)), ..self.clone() }
+    }
+
+    /// A tensor that is refused, if it is needed, as what was `found`.
+    pub(crate) fn refused(&self, name: &str, found: String) -> Self {
+        Self { name: name.to_owned(), format: Err(found), ..self.clone() }
     }
 }

@@ -112,6 +112,8 @@ impl Checkpoint {
     /// The model in a GGUF file.
     pub fn from_gguf(file: Gguf) -> Result<Self> {
         let Gguf { metadata, tensors, .. } = file;
+        #[cfg(not(target_family = "wasm"))]
+        let tensors = surefoot_files::scaled::join(tensors);
         let mut tensors = by_name(tensors, str::to_owned);
         let model = families::read_gguf(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
@@ -129,6 +131,8 @@ impl Checkpoint {
         tensors: Vec<StoredTensor>,
         extent: Extent,
     ) -> Result<Self> {
+        #[cfg(not(target_family = "wasm"))]
+        let tensors = surefoot_files::scaled::join(tensors);
         let tensors = by_name(tensors, |name| family.layout.loaded_name(name));
         let norm = Parameter::of(Part::OutputNorm);
         let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(norm, prefixes));

@@ -78,6 +78,10 @@ pub(crate) struct View {
     pub(crate) cols: usize,
     /// Whether the file holds it as `[cols, rows]`, in a float format.
     pub(crate) transposed: bool,
+    /// Matrices in its one tensor, each transposed by itself, if it is transposed.
+    matrices: usize,
+    /// So many rows at a time are stored with their two halves taking turns.
+    interleaved: Option<usize>,
     /// What gives each value from the one that the file holds.
     restore: Option<fn(f32) -> f32>,
     /// The rows from this one on are not read, and start as zeros.
@@ -104,6 +108,8 @@ impl View {
             rows,
             cols,
             transposed: false,
+            matrices: 1,
+            interleaved: None,
             restore: None,
             stored_rows: rows,
             edits: vec![],
@@ -132,7 +138,40 @@ impl View {
 
     /// A matrix that the file holds as `[cols, rows]`.
     pub(crate) fn transposed(tensor: &StoredTensor, rows: usize, cols: usize) -> Result<Self> {
-        Ok(Self { rows, cols, stored_rows: rows, transposed: true, ..Self::new(tensor, &[cols, rows])? })
+        Self { rows, cols, stored_rows: rows, transposed: true, ..Self::new(tensor, &[cols, rows])? }
+            .of_floats()
+    }
+
+    /// A stack whose matrices the file holds as `[cols, rows]`, unless it is quantized: blocks always lie along rows.
+    pub(crate) fn transposed_stack(
+        tensor: &StoredTensor,
+        [matrices, rows, cols]: [usize; 3],
+    ) -> Result<Self> {
+        if !tensor.format()?.is_float() {
+            return Self::new(tensor, &[matrices, rows, cols]);
+        }
+        let (view, rows) = (Self::new(tensor, &[matrices, cols, rows])?, matrices * rows);
+        Ok(Self { rows, cols, stored_rows: rows, transposed: true, matrices, ..view })
+    }
+
+    /// All the values of a tensor of this shape, as one vector.
+    pub(crate) fn column(tensor: &StoredTensor, shape: &[usize]) -> Result<Self> {
+        let (view, rows) = (Self::new(tensor, shape)?, shape.iter().product());
+        Self { rows, cols: 1, stored_rows: rows, ..view }.of_floats()
+    }
+
+    /// Refuses blocks, which cannot be taken apart.
+    fn of_floats(self) -> Result<Self> {
+        if self.format.is_float() {
+            return Ok(self);
+        }
+        let why = format!("{} is {}, where floats are expected", printable(self.name()), self.format);
+        Err(unsupported(self.tensors[0].file(), why, MISMATCH))
+    }
+
+    /// With the even ones first among each `len` rows, and then the odd ones. `len` is even, and divides its rows.
+    pub(crate) fn deinterleaved(self, len: usize) -> Self {
+        Self { interleaved: Some(len), ..self }
     }
 
     /// With each stored value put through `restore`.
@@ -220,7 +259,24 @@ impl View {
         self.cols / self.format.block_len() * self.format.block_bytes()
     }
 
-    fn read_stored(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
+    fn read_stored(&self, mut rows: Range<usize>, mut bytes: &mut [u8]) -> Result<()> {
+        let Some(half) = self.interleaved.map(|len| len / 2) else { return self.read_in_order(rows, bytes) };
+        let (row_bytes, mut both) = (self.row_bytes(), vec![]);
+        while !rows.is_empty() {
+            let (run, within) = (rows.start / half, rows.start % half);
+            let (first, count) = (run / 2 * 2 * half + 2 * within + run % 2, rows.len().min(half - within));
+            // One read of twice the bytes costs less than a read for each row.
+            both.resize((2 * count - 1) * row_bytes, 0);
+            self.read_in_order(first..first + 2 * count - 1, &mut both)?;
+            let (piece, rest) = bytes.split_at_mut(count * row_bytes);
+            let pairs = piece.chunks_exact_mut(row_bytes).zip(both.chunks(row_bytes).step_by(2));
+            pairs.for_each(|(to, from)| to.copy_from_slice(from));
+            (rows.start, bytes) = (rows.start + count, rest);
+        }
+        Ok(())
+    }
+
+    fn read_in_order(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         match self.format {
             _ if !self.transposed => {
                 let [start, end] = [rows.start, rows.end].map(|row| row.min(self.stored_rows));
@@ -246,17 +302,32 @@ impl View {
         Ok(())
     }
 
-    /// Reads columns of the stored matrix, whose values have `N` bytes, as rows.
+    /// Reads columns of the stored matrices, whose values have `N` bytes, as rows.
     fn read_columns<const N: usize>(&self, wanted: Range<usize>, values: &mut [[u8; N]]) -> Result<()> {
-        let one_read = (self.rows - wanted.len()) * N <= CHEAP_GAP;
-        let pitch = if one_read { self.rows } else { wanted.len() };
+        let each = self.rows / self.matrices;
+        (wanted.start / each..wanted.end.div_ceil(each)).try_for_each(|matrix| {
+            let (start, end) = (wanted.start.max(matrix * each), wanted.end.min((matrix + 1) * each));
+            let values = &mut values[(start - wanted.start) * self.cols..(end - wanted.start) * self.cols];
+            self.read_matrix_columns(matrix, start - matrix * each..end - matrix * each, values)
+        })
+    }
+
+    fn read_matrix_columns<const N: usize>(
+        &self,
+        matrix: usize,
+        wanted: Range<usize>,
+        values: &mut [[u8; N]],
+    ) -> Result<()> {
+        let width = self.rows / self.matrices;
+        let one_read = (width - wanted.len()) * N <= CHEAP_GAP;
+        let pitch = if one_read { width } else { wanted.len() };
         let mut band = vec![];
         for first in (0..self.cols).step_by(BAND_ROWS).filter(|_| !wanted.is_empty()) {
             let count = BAND_ROWS.min(self.cols - first);
             band.resize((count - 1) * pitch + wanted.len(), [0; N]);
             let run = if one_read { band.len() } else { pitch };
-            for (row, piece) in (first as u64..).zip(band.chunks_mut(run)) {
-                let start = (row * self.rows as u64 + wanted.start as u64) * N as u64;
+            for (row, piece) in ((matrix * self.cols + first) as u64..).zip(band.chunks_mut(run)) {
+                let start = (row * width as u64 + wanted.start as u64) * N as u64;
                 self.tensors[0].read(start, piece.as_flattened_mut())?;
             }
             for (column, row) in values.chunks_exact_mut(self.cols).enumerate() {
@@ -266,5 +337,41 @@ impl View {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use surefoot_files::source::Source;
+    use surefoot_files::tensor::Extent;
+
+    use super::*;
+
+    /// The numbers from 0 up, in the shape `[2, 3, 4]`.
+    fn counting() -> StoredTensor {
+        let header = br#"{"t":{"dtype":"F32","shape":[2,3,4],"data_offsets":[0,96]}}"#;
+        let mut file = [&(header.len() as u64).to_le_bytes()[..], header].concat();
+        file.extend((0..24u8).flat_map(|value| f32::from(value).to_le_bytes()));
+        let source = Source::from_bytes("counting", file).unwrap();
+        surefoot_files::safetensors::parse(&source, Extent::Whole).unwrap().remove(0)
+    }
+
+    #[test]
+    fn any_rows_of_transposed_and_interleaved_stacks_are_read_in_their_true_order() {
+        let stack = View::transposed_stack(&counting(), [2, 4, 3]).unwrap();
+        let column = View::column(&counting(), &[2, 3, 4]).unwrap().deinterleaved(12);
+        let rows_from = |firsts: [u8; 8]| firsts.map(|first| [first, first + 4, first + 8]).concat();
+        for (view, expected) in [
+            (stack.clone(), rows_from([0, 1, 2, 3, 12, 13, 14, 15])),
+            (stack.deinterleaved(4), rows_from([0, 2, 1, 3, 12, 14, 13, 15])),
+            (column, [0, 1, 12, 13].map(|first| [0, 2, 4, 6, 8, 10].map(|step| first + step)).concat()),
+        ] {
+            for rows in (0..=view.rows).flat_map(|end| (0..=end).map(move |start| start..end)) {
+                let mut values = vec![0.0f32; rows.len() * view.cols];
+                view.read_into(rows.clone(), Format::F32, bytemuck::cast_slice_mut(&mut values)).unwrap();
+                let expected = &expected[rows.start * view.cols..rows.end * view.cols];
+                assert_eq!(values, Vec::from_iter(expected.iter().copied().map(f32::from)), "{rows:?}");
+            }
+        }
     }
 }

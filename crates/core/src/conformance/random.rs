@@ -58,7 +58,9 @@ impl Random {
         let mut bytes: Vec<u8> = (0..len / format.block_len()).flat_map(|_| block(unit)).collect();
         // The blocks of a row share their unit.
         if let (Format::NVFP4_SCALED, Some(at)) = (format, format.minifloats().and_then(|it| it.unit)) {
-            (0..bytes.len()).step_by(format.block_bytes()).for_each(|start| bytes.copy_within(at..at + 4, start + at));
+            (0..bytes.len())
+                .step_by(format.block_bytes())
+                .for_each(|start| bytes.copy_within(at..at + 4, start + at));
         }
         Ok(bytes)
     }

@@ -57,8 +57,8 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ("mistral", json!({"configuration_files": ["config.4.0.0.json"]}), &["config.4.0.0.json"]),
         (
             "gemma3_multimodal",
-            json!({"text_config": {"quantization_config": {"quant_method": "fp8"}}}),
-            &["fp8"],
+            json!({"text_config": {"quantization_config": {"quant_method": "hqq"}}}),
+            &["hqq"],
         ),
         ("mistral", json!({"hidden_act": "relu2"}), &["hidden_act", "relu2", "silu"]),
         ("mistral", json!({"attention_bias": true}), &["attention_bias"]),

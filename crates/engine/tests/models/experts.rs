@@ -136,7 +136,7 @@ fn what_no_mixture_can_have_is_named() {
         ("mixtral", json!({"mlp_bias": true}), &["mlp_bias"]),
         ("qwen3_moe", json!({"decoder_sparse_step": 0}), &["decoder_sparse_step is 0"]),
         ("qwen3_moe", json!({"mlp_only_layers": [-1]}), &["mlp_only_layers"]),
-        ("qwen3_moe", json!({"quantization_config": {"quant_method": "fp8"}}), &["fp8", "GGUF"]),
+        ("qwen3_moe", json!({"quantization_config": {"quant_method": "hqq"}}), &["hqq", "GGUF"]),
         ("granitemoe", json!({"model_type": "granitemoehybrid"}), &["granitemoehybrid"]),
         ("mistral", json!({"num_local_experts": 8}), &["num_local_experts"]),
     ] {

@@ -1,20 +1,61 @@
-//! Every storage format: its blocks against PyPI's `gguf`, and whole models made of it.
+//! Every storage format: its blocks against `gguf`, and whole models made of it.
 
 use std::collections::BTreeSet;
 
 use surefoot_core::Format;
+use surefoot_files::gguf::Gguf;
 use surefoot_models::Recipe;
 
 use crate::editable::{GgufFile, Tensor};
 use crate::fixture::Fixture;
 use crate::logits::{Model, assert_within};
 
-fn block_formats() -> impl Iterator<Item = Format> {
-    Format::ALL.into_iter().filter(|format| !format.is_float())
+/// What `make_format_fixtures.py` wrote.
+pub const FILES: Fixture = Fixture("../format_fixtures");
+
+fn block_formats(formats: &[Format]) -> impl Iterator<Item = Format> {
+    formats.iter().copied().filter(|format| format.is_in_gguf() && !format.is_float())
 }
 
-fn formats_of(model: &Model) -> BTreeSet<Format> {
+pub fn formats_of(model: &Model) -> BTreeSet<Format> {
     model.0.weights().iter().map(|weight| weight.format).collect()
+}
+
+/// Some blocks of a format, end to end.
+pub struct Blocks(Format, Vec<u8>);
+
+impl Blocks {
+    /// A tensor of them, in an order that depends on its `number`.
+    pub fn dealt(&self, shape: &[usize], number: usize) -> Tensor {
+        let blocks: Vec<_> = self.1.chunks(self.0.block_bytes()).collect();
+        let count = shape.iter().product::<usize>() / self.0.block_len();
+        let dealt = (0..count).map(|i| blocks[(i * (2 * number + 1) + 17 * number) % blocks.len()]);
+        Tensor { shape: shape.to_vec(), code: self.0.ggml_type(), bytes: dealt.flatten().copied().collect() }
+    }
+}
+
+/// Blocks of random bytes, of those whose values happen to have about the spread of the fixtures' weights.
+pub fn random_blocks(format: Format) -> Blocks {
+    /// A prime, so that every order reaches them all.
+    const COUNT: usize = 251;
+    let (mut state, mut kept) = (0u64, vec![]);
+    let (mut block, mut values) = (vec![0; format.block_bytes()], vec![0.0f32; format.block_len()]);
+    while kept.len() < COUNT * block.len() {
+        block.fill_with(|| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+            (state >> 56) as u8
+        });
+        // Its four scales would seldom all be small.
+        if format == Format::NVFP4 {
+            block[..4].iter_mut().for_each(|scale| *scale &= 0x1f);
+        }
+        format.decode(&block, &mut values).unwrap();
+        let spread = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();
+        if (0.03..0.09).contains(&spread) {
+            kept.extend(&block);
+        }
+    }
+    Blocks(format, kept)
 }
 
 fn dequantized(mut file: GgufFile) -> GgufFile {
@@ -24,37 +65,37 @@ fn dequantized(mut file: GgufFile) -> GgufFile {
 
 #[test]
 fn random_blocks_decode_to_the_values_that_gguf_gives() {
-    let tensors = GgufFile::read(&Fixture("").gguf_path()).tensors;
-    for format in Format::ALL {
-        let (blocks, expected) = (&tensors[format.name()], &tensors[&format!("{format}.values")]);
-        assert_eq!(blocks.code, format.ggml_type());
-        assert_eq!(blocks.values(), expected.values(), "{format}");
+    let tensors = Gguf::open(&FILES.gguf_path()).unwrap().tensors;
+    let named = |name: &str| tensors.iter().find(|tensor| tensor.name() == name).unwrap();
+    for format in Format::ALL.into_iter().filter(|format| format.is_in_gguf()) {
+        let (blocks, expected) = (named(format.name()), named(&format!("{format}.values")));
+        assert_eq!(blocks.format(), Ok(format));
+        assert_eq!(blocks.values().unwrap(), expected.values().unwrap(), "{format}");
     }
 }
 
 #[test]
-fn a_model_that_mixes_every_block_format() {
+fn a_model_that_mixes_every_basic_block_format() {
     let fixture = Fixture("blocks");
     let model = Model::of(&fixture.gguf());
-    assert_eq!(formats_of(&model), block_formats().chain([Format::F32]).collect());
+    assert_eq!(formats_of(&model), block_formats(Format::BASIC).chain([Format::F32]).collect());
     model.assert_gives_everywhere("all block formats", &fixture.expected("logits"));
 }
 
-/// The mixed model has a matrix in each format. Here every matrix, the embedding too, is dealt from
-/// the blocks of one of them, each in an order of its own.
+/// Every matrix, the embedding too, is dealt from blocks of one format, each in an order of its own.
 #[test]
 fn a_model_wholly_in_each_block_format() {
     let mixed = GgufFile::read(&Fixture("blocks").gguf_path());
-    for format in block_formats() {
+    for format in block_formats(&Format::ALL) {
         let candidates = mixed.tensors.values().filter(|tensor| tensor.code == format.ggml_type());
-        let source = candidates.max_by_key(|tensor| tensor.bytes.len()).unwrap();
-        let blocks: Vec<_> = source.bytes.chunks(format.block_bytes()).collect();
+        let blocks = match candidates.max_by_key(|tensor| tensor.bytes.len()) {
+            Some(source) => Blocks(format, source.bytes.clone()),
+            None => random_blocks(format),
+        };
         let mut file = mixed.clone();
         for (number, tensor) in file.tensors.values_mut().filter(|tensor| tensor.shape.len() == 2).enumerate()
         {
-            let count = tensor.shape.iter().product::<usize>() / format.block_len();
-            let dealt = (0..count).map(|i| blocks[(i * (2 * number + 1) + 17 * number) % blocks.len()]);
-            (tensor.code, tensor.bytes) = (source.code, dealt.flatten().copied().collect());
+            *tensor = blocks.dealt(&tensor.shape, number);
         }
         let model = Model::of(&file.open().unwrap());
         assert_eq!(formats_of(&model), [Format::F32, format].into());

@@ -106,7 +106,7 @@ fn what_no_hybrid_can_have_is_named() {
         (json!({"hidden_act": "gelu"}), &["hidden_act"]),
         (json!({"output_gate_type": "sigmoid"}), &["output_gate_type"]),
         (json!({"attn_output_gate": false}), &["attn_output_gate"]),
-        (json!({"text_config": {"quantization_config": {"quant_method": "fp8"}}}), &["fp8"]),
+        (json!({"text_config": {"quantization_config": {"quant_method": "hqq"}}}), &["hqq"]),
     ] {
         assert_refused(Fixture("qwen3_5").with_settings(settings), words);
     }

@@ -454,20 +454,6 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
         subprocess.run([sys.executable, script, llama_cpp_source, folder, *options], check=True)
 
 
-def write_decoded_blocks(rng: np.random.Generator) -> None:
-    """Random bytes in each format, so that every bit is used, beside the values that gguf decodes."""
-    out = gguf.GGUFWriter(FIXTURES / "decoded.gguf", "none")
-    for kind in [*FLOAT_TYPES.values(), *BLOCK_TYPES]:
-        length, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = rng.integers(0, 256, (2048 // length, size), dtype=np.uint8)
-        with np.errstate(all="ignore"):
-            blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)][: 1024 // length]
-        blocks = blocks.reshape(4, -1)
-        out.add_tensor(kind.name.lower(), blocks, raw_dtype=kind)
-        out.add_tensor(f"{kind.name.lower()}.values", gguf.dequantize(blocks, kind).astype(np.float32))
-    finish(out)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("llama_cpp_source", type=Path)
@@ -479,7 +465,6 @@ def main() -> None:
     rng = np.random.default_rng(0)
     tokens = [int(token) for token in rng.integers(0, VOCABULARY, PROMPT_TOKENS)]
     (FIXTURES / "tokens.json").write_text(json.dumps(tokens) + "\n", encoding="utf-8")
-    write_decoded_blocks(rng)
     for name in args.models or by_name:
         write_case(by_name[name], tokens, args.llama_cpp_source)
 

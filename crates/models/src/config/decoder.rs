@@ -156,6 +156,12 @@ impl Config<'_> {
         let Some(scheme) = self.get("quantization_config").or(self.get("quantization")) else {
             return Ok(());
         };
+        #[cfg(not(target_family = "wasm"))]
+        match scheme["quant_method"].as_str() {
+            Some("fp8") => return self.object("quantization_config")?.refuse_other_fp8(),
+            Some("mxfp4") => return Ok(()),
+            _ => (),
+        }
         let method = scheme["quant_method"].as_str().map_or("another tool".to_owned(), quoted);
         Err(unsupported(
             self.file,
@@ -168,5 +174,25 @@ impl Config<'_> {
                 on_command_line(" or `surefoot quantize`")
             ),
         ))
+    }
+
+    /// Refuses a `quantization_config` whose weights are not E4M3 with a scale for whole blocks of FP8.
+    #[cfg(not(target_family = "wasm"))]
+    fn refuse_other_fp8(&self) -> Result<()> {
+        self.refuse_other_than("fmt", &["e4m3"])?;
+        self.refuse_other_than("expert_dtype", &["fp8"])?;
+        let len = surefoot_core::Format::FP8.block_len();
+        match self.sizes("weight_block_size")?.as_deref() {
+            None => Ok(()),
+            Some(&[rows, cols]) if rows.is_power_of_two() && cols.is_power_of_two() && cols >= len => Ok(()),
+            Some(sides) => Err(unsupported(
+                self.file,
+                format!(
+                    "its weight_block_size is {sides:?}, and FP8 is read in blocks whose two sides are powers of two, \
+                     with {len} columns or more"
+                ),
+                "Use a GGUF file of this model, or its original weights.",
+            )),
+        }
     }
 }

@@ -25,7 +25,9 @@ pub struct Lanes<'a, S> {
 
 /// Room for the index in its grid of each point of a block, and for the bits of the block's unit.
 #[repr(align(64))]
-pub struct Indices(#[cfg(not(target_family = "wasm"))] pub [[u32; LANES]; surefoot_core::lattice::LEN / 4 + 1]);
+pub struct Indices(
+    #[cfg(not(target_family = "wasm"))] pub [[u32; LANES]; surefoot_core::lattice::LEN / 4 + 1],
+);
 
 impl Indices {
     pub const EMPTY: Self = Self(
@@ -347,7 +349,8 @@ pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; U
 pub struct Unpacked<const CLASS: u8>;
 
 impl<const CLASS: u8> Blocks for Unpacked<CLASS> {
-    const CLASS: Class = [Class::FourBits, Class::FiveBits, Class::Halves, Class::Signed, Class::WideHalves][CLASS as usize];
+    const CLASS: Class =
+        [Class::FourBits, Class::FiveBits, Class::Halves, Class::Signed, Class::WideHalves][CLASS as usize];
     const GROUPS: usize = 1;
     const BYTES: usize = UNPACKED_BYTES;
 

@@ -161,12 +161,7 @@ fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], is_refined: bool
                     for line in 0..group_bytes.div_ceil(64) {
                         s.prefetch(bytes.as_ptr().wrapping_add(distance + group * group_bytes + 64 * line));
                     }
-                    accumulate::<S, B, 1, 1>(
-                        [block],
-                        group,
-                        &input[step * words..],
-                        &mut [&mut tile],
-                    );
+                    accumulate::<S, B, 1, 1>([block], group, &input[step * words..], &mut [&mut tile]);
                 }
                 *sum = tile[0];
                 panel += stream_panels;

@@ -40,7 +40,12 @@ impl<const INDEX: usize> Points<INDEX> {
 
     /// Field `index` of the `count` that each group has, with other bits above it.
     #[inline(always)]
-    fn field<S: Simd>(block: Lanes<S>, fields: Fields, (group, count): (usize, usize), index: usize) -> S::Words {
+    fn field<S: Simd>(
+        block: Lanes<S>,
+        fields: Fields,
+        (group, count): (usize, usize),
+        index: usize,
+    ) -> S::Words {
         let (pitch, within) = (count / 4 * fields.stride, fields.locate(index));
         // Either way, what depends on the group is worked out once for all of its fields.
         if pitch.is_multiple_of(32) {

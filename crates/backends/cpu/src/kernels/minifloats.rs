@@ -103,8 +103,15 @@ fn fp8_gemv<S: Simd>(s: S, blocks: &[[u8; FP8_BYTES]], input: &[f32], sums: &mut
 
 /// See [`Kernels::multiply`](super::Kernels::multiply). Several tokens widen a block of some panels once, and take the
 /// tiles of F32. They add the same numbers in the same order as one token does.
-pub fn multiply_fp8<S: Simd>(s: S, panels: &[u8], inputs: &Inputs, sums: &mut [Line], mut scratch: &mut [u8]) {
-    let (blocks, count, tokens) = (panels.as_chunks::<FP8_BYTES>().0, inputs.cols / FP8.len, inputs.tokens.len());
+pub fn multiply_fp8<S: Simd>(
+    s: S,
+    panels: &[u8],
+    inputs: &Inputs,
+    sums: &mut [Line],
+    mut scratch: &mut [u8],
+) {
+    let (blocks, count, tokens) =
+        (panels.as_chunks::<FP8_BYTES>().0, inputs.cols / FP8.len, inputs.tokens.len());
     let rows: &[f32] = bytemuck::cast_slice(inputs.chunk(Form::Floats, 0));
     if const { S::NATIVE } && tokens == 1 {
         return s.enter(
@@ -113,7 +120,8 @@ pub fn multiply_fp8<S: Simd>(s: S, panels: &[u8], inputs: &Inputs, sums: &mut [L
         );
     }
     let widened = carve::<Line>(&mut scratch, WIDENED_PANELS * FP8.len);
-    for (blocks, sums) in blocks.chunks(WIDENED_PANELS * count).zip(sums.chunks_mut(WIDENED_PANELS * tokens)) {
+    for (blocks, sums) in blocks.chunks(WIDENED_PANELS * count).zip(sums.chunks_mut(WIDENED_PANELS * tokens))
+    {
         for index in 0..count {
             s.enter(
                 #[inline(always)]

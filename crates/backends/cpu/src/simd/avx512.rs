@@ -155,7 +155,9 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Words {
         // SAFETY: `self` proves that the processor has the instruction, and the caller guarantees the entries.
-        unsafe { _mm512_i32gather_epi32::<4>(transmute::<[u32; LANES], Words>(*indices), table.as_ptr().cast()) }
+        unsafe {
+            _mm512_i32gather_epi32::<4>(transmute::<[u32; LANES], Words>(*indices), table.as_ptr().cast())
+        }
     }
 
     #[inline(always)]
