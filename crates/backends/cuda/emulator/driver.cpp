@@ -31,7 +31,7 @@ struct Stream {
 
 // Larger than any kernel's struct.
 struct Parameters {
-    long words[64];
+    long words[200];
 };
 
 struct Function {

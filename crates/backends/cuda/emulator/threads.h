@@ -88,6 +88,7 @@ template <class T, class U> T atomicAdd(T* at, U value) {
     return old;
 }
 template <class T> void atomicMax(T* at, T value) { *at = max(*at, value); }
+template <class T> void atomicOr(T* at, T value) { *at |= value; }
 inline unsigned atomicInc(unsigned* at, unsigned last) {
     unsigned old = *at;
     *at = old >= last ? 0 : old + 1;

@@ -1,10 +1,21 @@
 // How one token's context is split over blocks, and how their parts of its softmax are put together.
 #pragma once
 
-#include "heads.cuh"
+#include "attention_selection.cuh"
 
 // As many as have room for their units in shared memory.
-constexpr u32 decode_warps(int d) { return (d > 128 ? 4 : 8) / (HAS_ASYNC_COPY || d < 128 ? 1 : 2); }
+constexpr u32 decode_warps(int d) {
+    if (d > 256) return HOPPER ? 4 : HAS_ASYNC_COPY ? 2 : 1;
+    return (d > 128 ? 4 : 8) / (HAS_ASYNC_COPY || d < 128 ? 1 : 2);
+}
+
+// The blocks along the grid's first side that have a token. With a selection they may be all rows of any step.
+template <Variant V> DEVICE u32 token_blocks(const Attention& p) { return V == SELECTED ? p.step->tokens : p.step->spans; }
+
+// The number of the last position that a token sees.
+template <Variant V> DEVICE u32 last_seen(const Attention& p, u32 position) {
+    return V == SELECTED ? Selection(p, 0, position).last : position;
+}
 
 template <int D> struct Splitting {
     u32 lowest, units_each, splits;
@@ -46,6 +57,10 @@ struct Share {
         return {{largest, total}, sums};
     }
 
+    DEVICE Share with_sink(float sink) const {
+        return merged<2>(2, [&](u32 i) { return i == 0 ? *this : Share{{sink, 1}}; });
+    }
+
     // Where the block's sequence keeps one split of one head.
     template <int D> DEVICE static float* of_split(const Attention& p, u32 head, u32 split) {
         return p.partial_sums + ((blockIdx.x * p.heads + head) * p.most_splits + split) * (D + 4);
@@ -72,12 +87,13 @@ constexpr u32 MERGE_FOURS = 8, MERGE_WAYS = 8;
 constexpr int MERGED_AT_ONCE = 9;
 
 // Merges a deep context's splits, which are too many for one block to read. The grid is sequences × heads × D / 32.
-template <int D> DEVICE void merge_splits(const Attention& p) {
+template <int D, Variant V> DEVICE void merge_splits(const Attention& p) {
     __shared__ Share shares[MERGE_WAYS][MERGE_FOURS];
     admit_next_kernel();
     u32 index = p.single_row(), head = blockIdx.y, four = threadIdx.x % MERGE_FOURS, way = threadIdx.x / MERGE_FOURS;
-    u32 splits = Splitting<D>(p, p.step->row(index).position).splits, col = 4 * (blockIdx.z * MERGE_FOURS + four);
-    bool is_idle = blockIdx.x >= p.step->spans || splits == 1;
+    u32 splits = Splitting<D>(p, last_seen<V>(p, p.step->row(index).position)).splits;
+    u32 col = 4 * (blockIdx.z * MERGE_FOURS + four);
+    bool is_idle = blockIdx.x >= token_blocks<V>(p) || splits == 1;
     // Even idle blocks wait, since the next kernel waits only for this one.
     await_inputs();
     if (is_idle) return;

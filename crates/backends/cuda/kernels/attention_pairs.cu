@@ -10,7 +10,7 @@
 
 constexpr u32 PAIR_THREADS = 2 * GROUP_THREADS;
 
-template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
+template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Attention& p) {
     constexpr u32 PANELS = D / 64, HEAD_BYTES = PANELS * PANEL_BYTES, WIDTH = KEY_WIDTH<D, QUANTIZED>;
     static_assert(PAGE_TOKENS == PANEL_ROWS);
     admit_next_kernel();
@@ -50,7 +50,7 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
     fetch(KEY, page, first);
     commit_copies();
 
-    Softmax softmax(p, row, span, first_query);
+    Softmax<V> softmax(p, row, span, first_query, head);
     float sums[D / 128][64] = {}, scores[PAGE_TOKENS / 2], fades[2];
     u32 weights[PAGE_TOKENS / 16][4];
     auto await_page = [&] { await_copies<0>(), publish_copies(), __syncthreads(); };
@@ -62,6 +62,7 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
         widenings[1].finish(places_in(buffer(VALUE, first)));
     };
     auto start_scores = [&] {
+        softmax.load_masks(p, first);
         u64 left = describe_rows(queries), right = describe_rows(buffer(KEY, first));
         UNROLL for (float& score : scores) score = 0;
         pin_all(scores);
@@ -126,10 +127,13 @@ template <int D, bool QUANTIZED> DEVICE void attend_pairs(const Attention& p) {
     start_values();
     await_products();
     pin_sums();
-    softmax.store<D>(p, span, first_query, head, [&](int i) -> float& { return sums[i / 64][i % 64]; });
+    softmax.template store<D>(p, span, first_query, 0, [&](int i) -> float& { return sums[i / 64][i % 64]; });
 }
 
-KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_128(PARAMETERS Attention p) { attend_pairs<128, false>(p); }
-KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_256(PARAMETERS Attention p) { attend_pairs<256, false>(p); }
-KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_pairs_q8_0_128(PARAMETERS Attention p) { attend_pairs<128, true>(p); }
-KERNEL __launch_bounds__(PAIR_THREADS, 1) attend_pairs_q8_0_256(PARAMETERS Attention p) { attend_pairs<256, true>(p); }
+#define PAIRS(NAME, D, V)                                                                                                  \
+    KERNEL __launch_bounds__(PAIR_THREADS, 256 / D) NAME##_##D(PARAMETERS Attention p) { attend_pairs<D, false, V>(p); } \
+    KERNEL __launch_bounds__(PAIR_THREADS, 256 / D) NAME##_q8_0_##D(PARAMETERS Attention p) { attend_pairs<D, true, V>(p); }
+
+PAIRS(attend_pairs, 128, PLAIN)
+PAIRS(attend_pairs, 256, PLAIN)
+PAIRS(attend_pairs_selected, 256, SELECTED)

@@ -4,23 +4,44 @@
 #include "heads.cuh"
 
 // A lane has two queries, eight apart.
-struct Softmax {
+template <Variant V> struct Softmax {
     // The places that each sees.
     u32 from[2], to[2];
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
+    // Only the variants use these: each query's row, its head, and the positions of a page that it has selected.
+    u32 rows[2], head;
+    u64 masks[2];
 
     // `row` is the first of the span.
-    DEVICE Softmax(const Attention& p, const Row& row, const Span& span, u32 first_query) {
+    DEVICE Softmax(const Attention& p, const Row& row, const Span& span, u32 first_query, u32 head) : head(head) {
         UNROLL for (int h = 0; h < 2; h++) {
             u32 position = row.position + min(first_query + lane_id() / 4 + 8 * h, span.count - 1);
             from[h] = p.causal ? p.lowest_seen(position) : span.sequence_row;
             to[h] = p.causal ? position + 1 : span.sequence_end;
+            rows[h] = span.row + position - row.position;
         }
+    }
+
+    // Comes before the scores of the keys from `first` are computed, which hides its loads.
+    DEVICE void load_masks(const Attention& p, u32 first) {
+        UNROLL for (int h = 0; h < 2 && V == SELECTED; h++)
+            masks[h] = p.masks[u64(rows[h]) * p.mask_stride + first / PAGE_TOKENS];
     }
 
     // Turns the scores of the keys from `first` into weights. The sums so far must be multiplied by `fades`.
     template <int COUNT> DEVICE void weigh(const Attention& p, float (&scores)[COUNT], u32 first, float (&fades)[2]) {
         UNROLL for (int i = 0; i < COUNT; i++) scores[i] *= p.exp2_scale();
+        if (V == BIASED && p.bias_table && first + 2 * COUNT + p.bias_reach > to[0]) {
+            p.add_bias(
+                scores, [&](int i) { return rows[i / 2 % 2] * p.heads + head; },
+                [&](int i) { return to[i / 2 % 2] - 1 - (first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2); });
+        }
+        UNROLL for (int h = 0; h < 2 && V == SELECTED; h++) {
+            u64 own = masks[h] >> (first % PAGE_TOKENS + lane_id() % 4 * 2);
+            UNROLL for (int i = 0; i < COUNT / 2; i++) {
+                if (!(own >> (i / 2 * 8 + i % 2) & 1)) scores[i / 2 * 4 + 2 * h + i % 2] = -infinity();
+            }
+        }
         if (first < from[1] || first + 2 * COUNT > to[0]) {
             UNROLL for (int i = 0; i < COUNT; i++) {
                 u32 key = first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2, h = i / 2 % 2;
@@ -40,15 +61,18 @@ struct Softmax {
         }
     }
 
-    // Writes the result, of which `sum(i)` is the lane's sum number i.
-    template <int D, class At>
-    DEVICE void store(const Attention& p, const Span& span, u32 first_query, u32 head, At sum) {
+    // Writes D of a head's PADDED values from `first_col` on, of which `sum(i)` is the lane's sum number i.
+    template <int D, int PADDED = D, class At>
+    DEVICE void store(const Attention& p, const Span& span, u32 first_query, u32 first_col, At sum) {
+        UNROLL for (int h = 0; h < 2 && V != PLAIN; h++) {
+            if (p.sinks && lane_id() % 4 == 0) total[h] += fast_exp2(p.sink(rows[h], head) - largest[h]);
+        }
         float shares[2] = {1 / over_lanes<Sum, 1, 4>(total[0]), 1 / over_lanes<Sum, 1, 4>(total[1])};
         UNROLL for (int h = 0; h < 2; h++) {
-            u32 query = first_query + lane_id() / 4 + 8 * h, own = lane_id() % 4 * 2;
+            u32 query = first_query + lane_id() / 4 + 8 * h, own = first_col + lane_id() % 4 * 2;
             if (query >= span.count) continue;
             u64 place = p.place(span.row + query, head) + own;
-            if (p.head_dim < D) {
+            if (p.head_dim < PADDED) {
                 UNROLL for (int i = 0; i < D / 4; i++) {
                     u32 col = i / 2 * 8 + i % 2;
                     if (own + col >= p.head_dim) continue;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_levels.cuh"
+#include "attention_selection.cuh"
 
 // 32 values of each position, as `load_matrices` gives two squares of 16 × 16.
 struct Squares {
@@ -29,6 +30,17 @@ template <int D> struct HalfUnit {
         }
     }
 
+    // As `fetch`, where lane r has the entry of row r % UNIT.
+    DEVICE void gather(const u16* first_page, u32 kv_heads, u32 own_entry) {
+        constexpr u32 LANES = D % 64 == 0 ? 8 : 4;
+        UNROLL for (u32 i = 0; i < UNIT; i += 32 / LANES) {
+            u32 row = i + lane_id() / LANES, own = lane_id() % LANES * 8, entry = __shfl_sync(ALL_LANES, own_entry, row);
+            const u16* from = entry_at<D>(first_page, kv_heads, entry == NO_ENTRY ? 0 : entry);
+            UNROLL for (u32 col = 0; col < D; col += 8 * LANES)
+                copy_16(rows[row] + own + col, from + own + col, entry != NO_ENTRY);
+        }
+    }
+
     // Waits for the older of the warp's two fetches, and puts the new token in its row, if the unit has that.
     DEVICE void complete(u32 first, u32 lowest, u32 position, const u16* newest) {
         await_copies<1>();
@@ -36,6 +48,7 @@ template <int D> struct HalfUnit {
         u32 row = position - first;
         if (row >= UNIT) return;
         if (lane_id() < D / 8) ((uint4*)rows[row])[lane_id()] = ((const uint4*)newest)[lane_id()];
+        if (D > 256) ((uint4*)rows[row])[32 + lane_id()] = ((const uint4*)newest)[32 + lane_id()];
         __syncwarp();
     }
 
@@ -53,6 +66,17 @@ template <int D> struct LevelUnit : Levels<D> {
         const uint4* from = (const uint4*)first_row + lane_id();
         UNROLL for (u32 i = 0; i < PIECES; i += 32)
             if (i + lane_id() < PIECES) copy_16(to + i, from + i);
+    }
+
+    DEVICE void gather(const u16* first_page, u32 kv_heads, u32 entry) {
+        u32 row = lane_id() % UNIT, half = lane_id() / UNIT, from = entry % UNIT;
+        bool exists = entry != NO_ENTRY;
+        auto unit = (const Levels<D>*)entry_at<KEY_WIDTH<D, true>>(first_page, kv_heads, exists ? entry - from : 0);
+        UNROLL for (u32 j = 0; j < D / 32; j++)
+            copy_16(&this->pieces[2 * j + half][row], &unit->pieces[2 * j + half][from], exists);
+        u16 scales[D / 32];
+        UNROLL for (u32 j = 0; j < D / 32; j++) scales[j] = exists ? __ldcg(&unit->scales[j][from]) : 0;
+        UNROLL for (u32 j = 0; j < D / 32 && half == 0; j++) this->scales[j][row] = scales[j];
     }
 
     // Entries that the token does not see may hold anything, so their scales become zero.

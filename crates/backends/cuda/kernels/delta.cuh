@@ -52,6 +52,8 @@ struct DeltaNet {
     }
 };
 
+template <bool SIGMOID> DEVICE float opened(float gate) { return SIGMOID ? sigmoid(gate) : activate(SILU, gate); }
+
 // The tables of one value head.
 struct Fading {
     float bias, scale;

@@ -76,7 +76,7 @@ struct HeadSum {
 };
 
 // The grid is (sequences × the blocks of a head) × value heads.
-KERNEL IN_CLUSTERS(HEAD_BLOCKS) __launch_bounds__(TOKEN_THREADS, HOPPER ? 5 : 1) delta_token(PARAMETERS DeltaNet p) {
+template <bool SIGMOID> DEVICE void advance_token(const DeltaNet& p) {
     __shared__ __align__(16) float query[DIM], key[DIM];
     __shared__ HeadSum squares;
     admit_next_kernel();
@@ -142,9 +142,13 @@ KERNEL IN_CLUSTERS(HEAD_BLOCKS) __launch_bounds__(TOKEN_THREADS, HOPPER ? 5 : 1)
     bool writes = thread % ROW_LANES < 2;
     if (writes) v.keep(p, run, position);
     if (thread < DIM && head == p.value_head(key_head, 0)) q.keep(p, run, position), k.keep(p, run, position);
-    output *= gain * activate(SILU, gate);
+    output *= gain * opened<SIGMOID>(gate);
     output *= rsqrtf(__fdividef(squares.total(), p.value_dim) + p.epsilon);
     if (writes && v.exists) p.output[own_place] = output;
 }
+
+#define DELTA_TOKEN KERNEL IN_CLUSTERS(HEAD_BLOCKS) __launch_bounds__(TOKEN_THREADS, HOPPER ? 5 : 1)
+DELTA_TOKEN delta_token(PARAMETERS DeltaNet p) { advance_token<false>(p); }
+DELTA_TOKEN delta_token_sigmoid(PARAMETERS DeltaNet p) { advance_token<true>(p); }
 
 }  // namespace delta

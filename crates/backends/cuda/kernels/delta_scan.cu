@@ -172,7 +172,7 @@ KERNEL __launch_bounds__(SCAN_THREADS, 1) delta_scan(PARAMETERS DeltaNet p) {
 constexpr u32 FINISH_THREADS = 256, FINISH_ROWS = CHUNK / (FINISH_THREADS / 32);
 
 // The norm and the gate, in place. The grid is chunks × value heads.
-KERNEL __launch_bounds__(FINISH_THREADS, 2) delta_finish(PARAMETERS DeltaNet p) {
+template <bool SIGMOID> DEVICE void finish(const DeltaNet& p) {
     admit_next_kernel();
     Span span = p.step->span(p.singles + blockIdx.x);
     u32 first = warp_id() * FINISH_ROWS;
@@ -187,7 +187,7 @@ KERNEL __launch_bounds__(FINISH_THREADS, 2) delta_finish(PARAMETERS DeltaNet p) 
     load_rows(gates, p, p.value_dim, [&](int r) { return p.gate + place(r); });
     UNROLL for (u32 r = 0; r < FINISH_ROWS; r++) {
         float factor = rsqrtf(__fdividef(over_lanes<Sum>(sum_of_squares(x[r])), p.value_dim) + p.epsilon);
-        UNROLL for (u32 i = 0; i < 4; i++) x[r][i] *= factor * gain[0][i] * activate(SILU, gates[r][i]);
+        UNROLL for (u32 i = 0; i < 4; i++) x[r][i] *= factor * gain[0][i] * opened<SIGMOID>(gates[r][i]);
     }
     UNROLL for (u32 r = 0; r < FINISH_ROWS && first + r < span.count; r++) {
         float* own = p.output + place(r) + 4 * lane_id();
@@ -197,5 +197,8 @@ KERNEL __launch_bounds__(FINISH_THREADS, 2) delta_finish(PARAMETERS DeltaNet p) 
         }
     }
 }
+
+KERNEL __launch_bounds__(FINISH_THREADS, 2) delta_finish(PARAMETERS DeltaNet p) { finish<false>(p); }
+KERNEL __launch_bounds__(FINISH_THREADS, 2) delta_finish_sigmoid(PARAMETERS DeltaNet p) { finish<true>(p); }
 
 }  // namespace delta

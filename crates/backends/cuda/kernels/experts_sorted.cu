@@ -18,24 +18,6 @@ struct Sort {
     u32 run_tokens, most_runs, members, padding;
 };
 
-// The sum of `value` over the threads before this one.
-DEVICE u64 sum_before(u64 value, u64& total) {
-    __shared__ u64 of_warp[MOST_EXPERTS / 32];
-    u64 within = value;
-    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-        u64 earlier = __shfl_up_sync(ALL_LANES, within, distance);
-        if (lane_id() >= distance) within += earlier;
-    }
-    if (lane_id() == 31) of_warp[threadIdx.x / 32] = within;
-    __syncthreads();
-    total = 0;
-    UNROLL for (u32 warp = 0; warp < MOST_EXPERTS / 32; warp++) {
-        if (warp < threadIdx.x / 32) within += of_warp[warp];
-        total += of_warp[warp];
-    }
-    return within - value;
-}
-
 // A warp for each token. Then the last block, with a thread for each expert, lays out the places and the runs.
 KERNEL __launch_bounds__(MOST_EXPERTS) route(PARAMETERS Sort p) {
     begin();
@@ -55,7 +37,7 @@ KERNEL __launch_bounds__(MOST_EXPERTS) route(PARAMETERS Sort p) {
     auto taken_by = [&](u32 count) {
         return u64(div_ceil(count, p.run_tokens)) << 32 | div_ceil(count, PLACE_GROUP) * PLACE_GROUP;
     };
-    u64 total, before = sum_before(taken_by(count), total) + taken_by(shared);
+    u64 total, before = sum_before<MOST_EXPERTS>(taken_by(count), total) + taken_by(shared);
     p.counts[expert] = 0, p.starts[expert] = u32(before);
     ExpertRun* run = p.runs + (before >> 32);
     for (u32 first = u32(before), end = first + count; first < end; first += p.run_tokens) {

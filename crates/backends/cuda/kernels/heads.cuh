@@ -42,6 +42,13 @@ enum Role : u32 { QUERY, KEY, VALUE };
 
 constexpr float LOG2_E = 1.44269504089f;
 
+// Below every score, yet finite, so that a row with nothing seen so far has weights of zero.
+constexpr float NO_SCORE = -1e30f;
+
+// What a kernel does beyond plain attention. Each is compiled apart, so that none slows another down. All but PLAIN
+// take sinks.
+enum Variant : u32 { PLAIN, SINKS, BIASED, SELECTED };
+
 struct Attention {
     const Step* step;
     const float *inputs[3], *gate;  // The gate may be missing.
@@ -55,6 +62,11 @@ struct Attention {
     float scale;
     u32 mixed;  // Whether some sequence has several tokens.
     u32 most_splits, merges_later;  // Of one token's context, and whether `merge_splits` follows.
+    const float *sinks, *bias_queries, *bias_table, *groups;  // Any may be missing.
+    u64* masks;                                               // For each row and page, the positions that it sees.
+    u32 sink_stride, bias_reach, bias_width;
+    u32 chosen, group_bits, mask_stride;
+    u32 is_stored, padding;  // Whether `store_heads` has run.
 
     // The row of the block's sequence, in a grid whose first side is the sequences with one token.
     DEVICE u32 single_row() const { return mixed ? step->span(blockIdx.x).row : blockIdx.x; }
@@ -77,10 +89,21 @@ struct Attention {
     }
 
     DEVICE float exp2_scale() const { return scale * LOG2_E; }
-};
 
-// Below every score, yet finite, so that a row with nothing seen so far has weights of zero.
-constexpr float NO_SCORE = -1e30f;
+    // As an exponent of two, like the scaled scores.
+    DEVICE float sink(u32 row, u32 head) const { return sinks ? sinks[row * sink_stride + head] * LOG2_E : NO_SCORE; }
+
+    // Adds the relative bias to scaled scores. Number i has the query that `query(i)` numbers in the step.
+    template <int COUNT, class Query, class Distance>
+    DEVICE void add_bias(float (&scores)[COUNT], Query query, Distance distance) const {
+        ROLLED for (u32 col = 0; col < bias_width; col++) {
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                float entry = distance(i) < bias_reach ? bias_table[distance(i) * bias_width + col] : 0;
+                scores[i] += LOG2_E * bias_queries[u64(query(i)) * bias_width + col] * entry;
+            }
+        }
+    }
+};
 
 // A warp's means to transform heads at one position. Making one reads nothing that a kernel writes.
 template <int D> struct Turn {
@@ -113,4 +136,5 @@ template <int COUNT> DEVICE void store_halves(u16* halves, const float (&values)
     UNROLL for (int j = 0; j < COUNT; j++) halves[32 * j + lane_id()] = pack(values[j], 0);
 }
 
+// Heads of 512 have only the plain variant.
 #define FOR_HEAD_SIZES(DEFINE) DEFINE(32) DEFINE(64) DEFINE(96) DEFINE(128) DEFINE(256)

@@ -28,6 +28,24 @@ template <class Op, class T> DEVICE T over_block(T value, T neutral = 0) {
     return over_lanes<Op>(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : neutral);
 }
 
+// The sum of `value` over the threads before this one. A barrier must come between two calls.
+template <u32 THREADS, class T> DEVICE T sum_before(T value, T& total) {
+    __shared__ T of_warp[THREADS / 32];
+    T within = value;
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        T earlier = __shfl_up_sync(ALL_LANES, within, distance);
+        if (lane_id() >= distance) within += earlier;
+    }
+    if (lane_id() == 31) of_warp[threadIdx.x / 32] = within;
+    __syncthreads();
+    total = 0;
+    UNROLL for (u32 warp = 0; warp < THREADS / 32; warp++) {
+        if (warp < threadIdx.x / 32) within += of_warp[warp];
+        total += of_warp[warp];
+    }
+    return within - value;
+}
+
 // Whether this block is the last of `blocks` to arrive, and so can read what all have written.
 // Leaves the counter at zero.
 DEVICE bool arrives_last(u32* counter, u32 blocks) {

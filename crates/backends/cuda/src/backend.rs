@@ -42,6 +42,14 @@ impl CudaBackend {
             Ability::Experts,
             Ability::QuantizedCache,
             Ability::Exchange,
+            Ability::Map,
+            Ability::ExtendedMap,
+            Ability::Sinks,
+            Ability::RelativeBias,
+            Ability::Indexer,
+            Ability::Convolution,
+            Ability::SigmoidDeltaGate,
+            Ability::WideHeads,
         ]);
         Ok(Self {
             abilities,

@@ -43,7 +43,7 @@ pub const FORMATS: [(Format, usize, usize); 27] = [
 ];
 
 /// The head sizes that have kernels. Others are padded to the next.
-pub const HEAD_SIZES: [usize; 5] = [32, 64, 96, 128, 256];
+pub const HEAD_SIZES: [usize; 6] = [32, 64, 96, 128, 256, 512];
 
 /// The side that the matrix of a recurrent head is padded to, and the rows of input that a slot has room for.
 pub const STATE_DIM: usize = 128;
@@ -143,10 +143,11 @@ pub fn cache_bytes(info: &CacheInfo, pages: usize) -> u64 {
     (pages as u64).saturating_mul((2 * PAGE_TOKENS * info.kv_heads * head_bytes) as u64)
 }
 
-/// `kernels/delta.cuh` describes a slot.
+/// `kernels/delta.cuh` and `kernels/convolution.cu` describe a slot.
 pub fn state_bytes(info: &StateInfo, slots: usize) -> u64 {
+    let rows = if info.value_heads == 0 { info.taps - 1 } else { STATE_TAPS };
     let values =
-        info.value_heads as u64 * (STATE_DIM * STATE_DIM) as u64 + STATE_TAPS as u64 * info.channels() as u64;
+        info.value_heads as u64 * (STATE_DIM * STATE_DIM) as u64 + rows as u64 * info.channels() as u64;
     (slots as u64).saturating_mul(4 * values)
 }
 

@@ -12,8 +12,8 @@ use crate::lower::BoundPlan;
 use crate::memory::{Address, Pinned};
 use crate::queue::{Event, Queue};
 
-/// Names the order of the bytes in `kernels/heads.cuh`, `kernels/attention_levels.cuh` and `kernels/delta.cuh`.
-/// Change it when they change.
+/// Names the order of the bytes in `heads.cuh`, `attention_levels.cuh`, `indexer.cu`, `delta.cuh` and `convolution.cu`
+/// of `kernels/`. Change it when they change.
 pub fn layout_name(graph: &Graph) -> &'static str {
     if graph.caches().iter().all(|info| info.format == CacheFormat::F16) { "cuda 1" } else { "cuda q8_0 1" }
 }

@@ -1,11 +1,11 @@
 //! Launches of the attention kernels.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Value};
+use surefoot_core::{CacheFormat, HeadTransform, Node, Op, PAGE_TOKENS, Pairing, Plan, Sinks};
 use surefoot_gpu::AttentionOp;
 
 use super::Lowering;
-use super::shape::DEEP_FROM;
+use super::shape::{DEEP_FROM, depth_of};
 use crate::kernels::{Kernel, Launch};
 use crate::layout::padded_head;
 use crate::memory::Address;
@@ -16,6 +16,24 @@ const BLOCK_HEADS: usize = 8;
 
 /// The positions that a warp of `attend_token` takes at a time.
 const UNIT: usize = 16;
+
+/// Wider heads have only the plain kernels.
+pub const WIDEST_EXTENDED: usize = 256;
+
+/// Runs go over every key under a mask, until their context is so many times what they select. Gathering reads a key
+/// once for each token and not once for each span, so by an estimate for an H200 it is the quicker only from there on.
+const MASKED_UP_TO: usize = 16;
+
+/// In a step of so few tokens each gathers its own keys at any depth, which spreads them over the card.
+const FEW_TOKENS: usize = 16;
+
+/// What a kernel does beyond plain attention. Both variants take sinks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Variant {
+    Plain,
+    Biased,
+    Selected,
+}
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -50,6 +68,50 @@ struct Attention {
     mixed: u32,
     most_splits: u32,
     merges_later: u32,
+    sinks: Address,
+    bias_queries: Address,
+    bias_table: Address,
+    groups: Address,
+    masks: Address,
+    sink_stride: u32,
+    bias_reach: u32,
+    bias_width: u32,
+    chosen: u32,
+    group_bits: u32,
+    mask_stride: u32,
+    is_stored: u32,
+    padding: u32,
+}
+
+impl Attention {
+    /// The positions of the groups that a token selects.
+    fn budget(&self) -> usize {
+        (self.chosen as usize) << self.group_bits
+    }
+
+    /// The variant for sequences of up to `depth` positions. While they select everything, they need not look.
+    fn variant(&self, depth: usize) -> Variant {
+        if self.groups != 0 && depth > self.budget() {
+            Variant::Selected
+        } else if self.sinks != 0 || self.bias_table != 0 {
+            Variant::Biased
+        } else {
+            Variant::Plain
+        }
+    }
+}
+
+/// The room that the masks of a plan's selections need.
+pub fn mask_bytes(plan: &Plan) -> usize {
+    let (graph, limits) = (plan.graph(), plan.limits());
+    let selections = graph
+        .nodes()
+        .iter()
+        .filter_map(|node| if let Op::Attention(op) = node.op { op.selection } else { None });
+    let budget =
+        selections.map(|it| graph.shape(it.groups).width.saturating_mul(it.group)).max().unwrap_or(0);
+    let depth = depth_of(limits.context).min(budget.saturating_mul(MASKED_UP_TO));
+    limits.tokens.saturating_mul(8 * depth.div_ceil(PAGE_TOKENS))
 }
 
 impl Lowering<'_> {
@@ -64,13 +126,34 @@ impl Lowering<'_> {
         }
     }
 
-    pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) {
+    /// The fields for its sinks, its bias and its selection.
+    fn extras(&self, op: &surefoot_core::Attention) -> Attention {
+        let (bound, mut extras) = (self.bound, Attention::default());
+        (extras.sinks, extras.sink_stride) = match op.sinks {
+            Some(Sinks::Fixed(table)) => (bound.table(table), 0),
+            Some(Sinks::Given(value)) => (bound.value(value), op.heads as u32),
+            None => (0, 0),
+        };
+        if let Some(bias) = op.bias {
+            let table = self.graph.weight(bias.table);
+            (extras.bias_queries, extras.bias_table) = (bound.value(bias.query), bound.table(bias.table));
+            (extras.bias_reach, extras.bias_width) = (table.rows as u32, table.cols as u32);
+        }
+        if let Some(selection) = op.selection {
+            (extras.groups, extras.masks) = (bound.value(selection.groups), bound.workspace.selection);
+            (extras.chosen, extras.group_bits) =
+                (self.size(selection.groups).1 as u32, selection.group.ilog2());
+        }
+        extras
+    }
+
+    pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node) {
         let (bound, shape, &AttentionOp { heads, kv_heads, head_dim, .. }) = (self.bound, self.shape, op);
         let mut attention = Attention {
             step: bound.workspace.step,
             inputs: op.inputs.map(|(input, _)| bound.value(input)),
             gate: op.gate.map_or(0, |gate| bound.value(gate)),
-            output: bound.value(output),
+            output: bound.value(node.outputs[0]),
             cache: bound.workspace.scratch_cache,
             queries: bound.workspace.halves,
             partial_sums: bound.workspace.partial_sums,
@@ -81,65 +164,122 @@ impl Lowering<'_> {
             head_dim: head_dim as u32,
             scale: op.scale,
             mixed: (shape.runs > 0).into(),
-            ..Attention::default()
+            ..if let Op::Attention(op) = &node.op { self.extras(op) } else { Attention::default() }
         };
         if let Some((id, cache)) = op.cache {
             (attention.cache, attention.table, attention.causal) =
                 (bound.caches[id.index()], cache.table as u32, 1);
             attention.window = cache.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX);
         }
-        let size = padded_head(head_dim);
         let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
-        let (group, generation) = (heads / kv_heads, bound.target.generation);
-        let launch = |name, kibibytes, grid, threads| {
-            Launch::new(Kernel::ForCache { name, format, size, kibibytes }, grid, threads, &attention)
-                .with_most_shared(generation)
-        };
         let singles = if op.cache.is_some() { shape.singles } else { 0 };
-        let spans = shape.spans - singles;
-        if spans > 0 {
-            self.push(launch("store_heads", 0, [shape.tokens, 3, 1], 32 * heads.min(8)));
-            self.push(if generation == Generation::Hopper && size >= 128 && group.is_multiple_of(2) {
-                // Two heads' queries, and two pages each of keys and values, all as F16.
-                launch("attend_pairs", 6 * PAGE_TOKENS * 2 * size / 1024, [spans * heads / 2, 1, 1], 256)
-            } else {
-                launch("attend_spans", 0, [spans * heads, 1, 1], 128)
-            });
+        if shape.spans > singles {
+            let kernel =
+                Kernel::ForCache { name: "store_heads", format, size: padded_head(head_dim), kibibytes: 0 };
+            self.push(Launch::new(kernel, [shape.tokens, 3, 1], 32 * heads.min(8), &attention));
+            attention.is_stored = 1;
+            let variant = attention.variant(shape.run_depth);
+            let gathers = shape.tokens <= FEW_TOKENS || shape.run_depth > MASKED_UP_TO * attention.budget();
+            if variant == Variant::Selected && gathers {
+                return self.attend_tokens(
+                    Attention { mixed: 0, ..attention },
+                    format,
+                    variant,
+                    shape.tokens,
+                );
+            }
+            self.attend_spans(attention, format, variant, shape.spans - singles);
         }
         if singles > 0 {
-            self.attend_tokens(attention, format);
+            self.attend_tokens(attention, format, attention.variant(shape.single_depth), singles);
         }
     }
 
-    /// Attends for the sequences that have one token.
-    fn attend_tokens(&mut self, mut attention: Attention, format: CacheFormat) {
-        let (target, singles) = (self.bound.target, self.shape.singles);
+    /// Attends for the sequences that have several tokens.
+    fn attend_spans(
+        &mut self,
+        mut attention: Attention,
+        format: CacheFormat,
+        variant: Variant,
+        spans: usize,
+    ) {
+        let (heads, size) = (attention.heads as usize, padded_head(attention.head_dim as usize));
+        let generation = self.bound.target.generation;
+        if variant == Variant::Selected {
+            attention.mask_stride = self.shape.run_depth.div_ceil(PAGE_TOKENS) as u32;
+            self.launch("mask_groups", [self.shape.tokens, 1, 1], 256, &attention);
+        }
+        let has_pairs =
+            generation == Generation::Hopper && (heads / attention.kv_heads as usize).is_multiple_of(2);
+        // Two heads' queries, and two pages each of keys and values, all as F16.
+        let pairs = |name| (name, 6 * PAGE_TOKENS * 2 * size, spans * heads / 2, 256);
+        let (name, bytes, blocks, threads) = match (variant, size) {
+            (Variant::Plain, 128 | 256) if has_pairs => pairs("attend_pairs"),
+            (Variant::Selected, 256) if has_pairs => pairs("attend_pairs_selected"),
+            (Variant::Plain, 512) => {
+                // Some keys and their values as F16, and each thread's part of their scores.
+                let keys = if generation == Generation::Turing { 16 } else { 32 };
+                ("attend_spans", keys * (4 * (size + 8) + 2 * 256), spans * heads, 256)
+            }
+            (Variant::Plain, _) => ("attend_spans", 0, spans * heads, 128),
+            (Variant::Biased, 64) if attention.bias_table == 0 => {
+                ("attend_spans_sinks", 0, spans * heads, 128)
+            }
+            (Variant::Biased, _) => ("attend_spans_biased", 0, spans * heads, 128),
+            (Variant::Selected, _) => ("attend_spans_selected", 0, spans * heads, 128),
+        };
+        let kernel = Kernel::ForCache { name, format, size, kibibytes: bytes.div_ceil(1024) };
+        self.push(Launch::new(kernel, [blocks, 1, 1], threads, &attention).with_most_shared(generation));
+    }
+
+    /// Attends for the sequences that have one token, or with a selection for any `tokens` one by one.
+    fn attend_tokens(
+        &mut self,
+        mut attention: Attention,
+        format: CacheFormat,
+        variant: Variant,
+        tokens: usize,
+    ) {
+        let target = self.bound.target;
         let (heads, size) = (attention.heads as usize, padded_head(attention.head_dim as usize));
         let group = heads / attention.kv_heads as usize;
         let groups = attention.kv_heads as usize * group.div_ceil(BLOCK_HEADS);
-        let is_cramped = target.generation == Generation::Turing && size >= 128;
-        let warps = if size > 128 { 4 } else { 8 } / if is_cramped { 2 } else { 1 };
+        let warps = decode_warps(size, target.generation);
         // Units of 8 bits take half the room, and twice the warps keep as many bytes under way while they are widened.
         let resident = if format == CacheFormat::F16 { 1 } else { 2 };
-        let mut blocks = (resident * target.multiprocessors / (singles * groups)).max(1);
-        let merges_later = self.shape.is_deep && blocks > 1 && attention.window as usize > DEEP_FROM;
+        let mut blocks = (resident * target.multiprocessors / (tokens * groups)).max(1);
+        let (name, merge) = match variant {
+            Variant::Plain => ("attend_token", "merge_splits"),
+            Variant::Biased => ("attend_token_biased", "merge_splits"),
+            Variant::Selected => ("attend_token_selected", "merge_splits_selected"),
+        };
+        let is_deep = match variant {
+            Variant::Selected => attention.budget() > DEEP_FROM,
+            _ => self.shape.is_deep && attention.window as usize > DEEP_FROM,
+        };
+        let merges_later = is_deep && blocks > 1;
         if !merges_later {
             let parts = group.min(BLOCK_HEADS).div_ceil(warps.max(4) - 2);
             blocks = blocks.min(parts * DEEP_FROM / (warps * UNIT));
         }
         (attention.most_splits, attention.merges_later) = (blocks as u32, merges_later.into());
         let kibibytes = (warps * room_bytes(format, size)).div_ceil(1024);
-        let kernel = Kernel::ForCache { name: "attend_token", format, size, kibibytes };
-        let launch = Launch::new(kernel, [singles, groups, blocks], 32 * warps, &attention);
+        let kernel = Kernel::ForCache { name, format, size, kibibytes };
+        let launch = Launch::new(kernel, [tokens, groups, blocks], 32 * warps, &attention);
         self.push(launch.with_most_shared(target.generation));
         if merges_later {
-            self.push(Launch::new(
-                Kernel::ForHeads("merge_splits", size),
-                [singles, heads, size / 32],
-                64,
-                &attention,
-            ));
+            self.push(Launch::new(Kernel::ForHeads(merge, size), [tokens, heads, size / 32], 64, &attention));
         }
+    }
+}
+
+/// As in `kernels/attention_merge.cuh`.
+fn decode_warps(size: usize, generation: Generation) -> usize {
+    match (size, generation) {
+        (512, Generation::Turing) => 1,
+        (512, Generation::Ampere) | (256, Generation::Turing) => 2,
+        (256 | 512, _) | (128, Generation::Turing) => 4,
+        _ => 8,
     }
 }
 

@@ -3,8 +3,11 @@
 //! Each `#[repr(C)]` struct in this folder is the twin of the one with its name in `kernels/`.
 
 mod attention;
+mod convolution;
 mod expert_tiling;
 mod experts;
+mod expression;
+mod indexer;
 mod linear;
 mod recurrent;
 mod rows;
@@ -19,6 +22,7 @@ use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
 use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
+use self::attention::WIDEST_EXTENDED;
 use self::expert_tiling::{MOST_CHOSEN, MOST_EXPERTS};
 use self::shape::StepShape;
 use crate::kernels::{Kernel, Launch};
@@ -75,6 +79,12 @@ fn excess(graph: &Graph, node: &Node) -> Option<String> {
             let info = graph.state(op.state);
             beyond("recurrent heads", STATE_DIM, "values", info.key_dim.max(info.value_dim))
                 .or_else(|| beyond("convolutions", STATE_TAPS, "taps", info.taps))
+        }
+        Op::Indexer(op) => beyond("an indexer's heads", indexer::MOST_DIM, "values", op.head_dim)
+            .or_else(|| beyond("indexers", indexer::MOST_HEADS, "heads", op.heads)),
+        Op::Attention(op) if op.sinks.is_some() || op.bias.is_some() || op.selection.is_some() => {
+            let what = "heads with sinks, a bias or a selection";
+            beyond(what, WIDEST_EXTENDED, "values", graph.cache(op.cache).head_dim)
         }
         _ => beyond("heads", widest, "values", AttentionOp::of(graph, node)?.head_dim),
     }
@@ -151,9 +161,13 @@ impl Lowering<'_> {
             Op::Experts(_) | Op::Mixture(_) => self.experts(&node.op, outputs[0])?,
             Op::Sample(logits) => self.sample(logits, ports.tokens),
             Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
+            Op::Map(ref expression) => self.map_columns(expression, outputs[0]),
+            Op::Sum { ref terms, run } => self.sum_columns(terms, run, outputs[0]),
+            Op::Convolution(ref op) => self.convolution(op, outputs[0]),
+            Op::Indexer(ref op) => self.indexer(op, outputs[0]),
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
                 (Some(op), _) => self.linear(&op)?,
-                (_, Some(op)) => self.attention(&op, outputs[0]),
+                (_, Some(op)) => self.attention(&op, node),
                 _ => return Err(undeclared(node.op.name())),
             },
         }

@@ -1,7 +1,7 @@
 //! Launches of the kernels of Gated DeltaNet.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{HeadOrder, StateInfo, Value};
+use surefoot_core::{DeltaGate, HeadOrder, StateInfo, Value};
 
 use super::Lowering;
 use crate::kernels::{Kernel, Launch};
@@ -72,9 +72,13 @@ impl Lowering<'_> {
         let (prepare, pairs) = (Kernel::Dynamic("delta_prepare", 64), key_heads + value_heads.div_ceil(2));
         self.push(Launch::new(prepare, [chunks, pairs, 1], 256, &delta).with_most_shared(generation));
         self.push(Launch::new(scan, [shape.runs, value_heads, 2], 256, &delta).with_most_shared(generation));
-        self.launch("delta_finish", [chunks, value_heads, 1], 256, &delta);
+        let [finish, token] = match op.gate_function {
+            DeltaGate::Silu => ["delta_finish", "delta_token"],
+            DeltaGate::Sigmoid => ["delta_finish_sigmoid", "delta_token_sigmoid"],
+        };
+        self.launch(finish, [chunks, value_heads, 1], 256, &delta);
         self.launch(
-            "delta_token",
+            token,
             [shape.singles * head_blocks, value_heads, 1],
             4 * STATE_DIM / head_blocks,
             &delta,

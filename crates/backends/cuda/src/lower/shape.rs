@@ -1,10 +1,10 @@
 //! The shape of a step, which decides its launches, and the step as words for the kernels.
 
 use surefoot_core::batch::{self, Counts};
-use surefoot_core::{Plan, Rows, Step};
+use surefoot_core::{Op, Plan, Rows, Step};
 
 /// Queries that one block of `attend_spans` takes, and tokens in a chunk of the delta rule.
-const SPAN_ROWS: usize = 64;
+pub const SPAN_ROWS: usize = 64;
 
 /// From this position on, a launch of its own merges the splits of attention sooner. Tuned on an H200.
 pub const DEEP_FROM: usize = 1024;
@@ -28,6 +28,10 @@ pub struct StepShape {
     pub runs: usize,
     /// Whether a sequence with one token is past `DEEP_FROM`.
     pub is_deep: bool,
+    /// The [`depth_of`] the longest sequence with one token, and of the longest with more. Each is 0 while it leaves no
+    /// indexer a choice.
+    pub single_depth: usize,
+    pub run_depth: usize,
     /// Whether some output has a temperature, and with it each cut-off.
     pub draws: bool,
     pub top_k: bool,
@@ -42,6 +46,19 @@ impl StepShape {
         let singles = step.sequences().iter().filter(|sequence| sequence.rows.len() == 1);
         let is_deep = singles.clone().any(|sequence| sequence.start >= DEEP_FROM);
         let singles = singles.count();
+        let budgets = plan.graph().nodes().iter().filter_map(|node| match node.op {
+            Op::Indexer(op) => Some(op.chosen.saturating_mul(op.group)),
+            // The indexer may be on another device.
+            Op::Attention(op) => {
+                op.selection.map(|it| plan.graph().shape(it.groups).width.saturating_mul(it.group))
+            }
+            _ => None,
+        });
+        let budget = budgets.min().unwrap_or(usize::MAX);
+        let [single_depth, run_depth] = [true, false].map(|is_single| {
+            let own = step.sequences().iter().filter(|sequence| (sequence.rows.len() == 1) == is_single);
+            own.map(|sequence| sequence.end()).max().filter(|&end| end > budget).map_or(0, depth_of)
+        });
         let shape = Self {
             tokens: counts.tokens,
             outputs: counts.outputs,
@@ -49,6 +66,8 @@ impl StepShape {
             singles,
             runs: counts.sequences - singles,
             is_deep,
+            single_depth,
+            run_depth,
             draws: draws.clone().next().is_some(),
             top_k: draws.clone().any(|sampling| sampling.top_k > 0),
             top_p: draws.clone().any(|sampling| sampling.top_p < 1.0),
@@ -75,6 +94,11 @@ impl StepShape {
     pub fn rows(&self, rows: Rows) -> usize {
         if rows == Rows::Tokens { self.tokens } else { self.outputs }
     }
+}
+
+/// The positions that launches are sized for, so that a reply records a new graph only each time that its length doubles.
+pub fn depth_of(positions: usize) -> usize {
+    positions.next_power_of_two()
 }
 
 /// The most bytes that a step of this plan takes: each sequence may have a mask, and a penalty for each token.

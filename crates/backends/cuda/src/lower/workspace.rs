@@ -4,7 +4,7 @@ use surefoot_core::{Format, PAGE_TOKENS, Plan, Rows};
 use surefoot_gpu::{AttentionOp, LinearOp};
 
 use super::experts::ExpertSpace;
-use super::{recurrent, sample, shape, tiling};
+use super::{attention, indexer, recurrent, sample, shape, tiling};
 use crate::layout::{SLAB_COLS, heads_bytes};
 use crate::memory::Address;
 use crate::target::Target;
@@ -23,6 +23,9 @@ pub struct Workspace {
     pub token_scales: Address,
     /// Keys and values of attention that has no cache.
     pub scratch_cache: Address,
+    /// An indexer's scores, and then the masks that attention makes of its choices.
+    pub selection: Address,
+    pub selection_bytes: usize,
     pub partial_sums: Address,
     pub counters: Address,
     pub choices: Address,
@@ -55,6 +58,7 @@ impl Workspace {
             let [rows, factors] = recurrent::scratch_bytes(info, limits.tokens);
             halves = halves.max(rows.saturating_add(factors));
         }
+        let selection_bytes = indexer::score_bytes(plan).max(attention::mask_bytes(plan));
         let mut end = start;
         let mut take = |bytes: usize| {
             let address = end;
@@ -72,6 +76,8 @@ impl Workspace {
             remainders: is_exact.then(|| take(halves.max(experts.halves_bytes))),
             token_scales: take(4 * tiling::most_padded(limits.tokens.max(limits.outputs))),
             scratch_cache: take(scratch_cache),
+            selection: take(selection_bytes),
+            selection_bytes,
             partial_sums: take(target.partial_bytes()),
             counters: take(4 * target.counters()),
             choices: take(sampled * sample::CHOICE_BYTES),
