@@ -3,13 +3,15 @@
 // It goes through the cache THREADS positions at a time with a running softmax. For the scores a thread
 // takes a position; for the weighted sum it takes a piece of the head at some of the positions. A long
 // cache is cut into `splits` shares, a group each, whose results `attention_merge` joins.
+//
+// With a SELECTION it takes steps of any size, and counts only the positions that a token attends to.
 
 REDUCTION(group_max, float, fmax)
 
 kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict queries,
                                             global const half* restrict keys, global const half* restrict values,
-                                            SHAPE_ARGUMENTS, global float* output, global float* shares,
-                                            uint splits) {
+                                            SHAPE_ARGUMENTS, global float* output,
+                                            global float* shares EXTRA_ARGUMENTS, uint splits) {
     local float shared[REDUCTION_SLOTS], weights[THREADS], totals[THREADS];
     local uint slots[THREADS];
     local float8 sums[THREADS];
@@ -17,22 +19,43 @@ kernel GROUP(THREADS) void attention_decode(BATCH, global const float8* restrict
     uint row = query / heads, kv_head = query % heads / (heads / kv_heads);
     uint pieces = groups_of(head_dim, 8), teams = THREADS / pieces, team = t / pieces;
     uint4 token = batch_token(batch, row);
+#if SELECTION
+    uint complete = (token.y + 1) / span, kept = min(complete, chosen), left_out = (complete - kept) * span;
+    token.y -= left_out;
+#endif
     uint first = first_visible(token.y, window), share = groups_of(token.y + 1 - first, splits);
     uint begin = first + group % splits * share, end = min(begin + share, token.y + 1);
 
     float highest = -FLT_MAX, total = 0.0f;
     float8 sum = 0.0f;
+#if SINKS
+    if (group % splits == 0) {
+        highest = SINK(row, query % heads);
+        total = team == 0;
+    }
+#endif
     // An empty share takes a turn too: PoCL 5 miscompiles this loop if it may be skipped.
     uint base = begin;
     do {
         // Threads past the end repeat the last position, so nothing unwritten is ever read.
-        uint slot = slot_of(batch, table, row, token, min(base + t, end - 1));
+        uint position = min(base + t, end - 1);
+#if SELECTION
+        uint rank = position / span;
+        position += rank < kept ? ((uint)choices[row * chosen + rank] - rank) * span : left_out;
+#endif
+        uint slot = slot_of(batch, table, row, token, position);
         float8 products = 0.0f;
 #pragma unroll 4
         for (uint piece = 0; piece < pieces; piece++) {
             products += queries[query * pieces + piece] * load_piece(keys, entry_of(slot, kv_heads, kv_head, pieces, 0), piece);
         }
         float score = dot(products.lo + products.hi, (float4)(1.0f));
+#if BIAS
+        uint distance = token.y - position;
+        for (uint i = 0; distance < reach && i < bias_width; i++) {
+            score += bias_queries[query * bias_width + i] * bias_table[distance * bias_width + i];
+        }
+#endif
         float raised = fmax(highest, group_max(shared, score)), fade = exp(highest - raised);
         highest = raised;
         weights[t] = exp(score - highest);

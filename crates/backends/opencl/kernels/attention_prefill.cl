@@ -3,6 +3,8 @@
 // A group takes one head of a tile of 64 queries, and up to 128 of its output columns. It goes through the
 // keys 64 at a time with a running softmax. Both products run out of local memory, and in both a thread
 // has four queries as the lanes of its vectors: against four keys, then against eight columns.
+//
+// It reads no SELECTION, and runs only where that leaves nothing out.
 
 // Stores eight values of one row into a tile that has the column outermost.
 INLINE void store_across(local float4* tile, uint column, uint row, float8 values) {
@@ -17,7 +19,7 @@ INLINE float16 outer(float4 queries, float4 others) {
 
 kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restrict queries,
                                              global const half* restrict keys, global const half* restrict values,
-                                             SHAPE_ARGUMENTS, global float* output) {
+                                             SHAPE_ARGUMENTS, global float* output EXTRA_ARGUMENTS) {
     // 32 columns of the queries and of the keys, and later the softmax weights.
     local float4 large[64 * 16];
     // The highest scores, and later 16 positions of the values.
@@ -39,6 +41,11 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
 
     float4 highest = -FLT_MAX, total = 0.0f;
     float16 low = 0.0f, high = 0.0f;
+#if SINKS
+    uint4 rows = tile.x + positions - token.y;
+    highest = (float4)(SINK(rows.x, head), SINK(rows.y, head), SINK(rows.z, head), SINK(rows.w, head));
+    total = 1.0f;
+#endif
     for (uint base = first_visible(token.y, window); base < end; base += 64) {
         uint slot = slot_of(batch, table, tile.x, token, min(base + t % 64, end - 1));
         float16 scores = 0.0f;
@@ -56,6 +63,30 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
             SYNC();
         }
 
+#if BIAS
+        // A third product, 16 columns at a time: the queries', and those of the table for the 128 distances from
+        // `token.y - base - 64`. A thread's 16 scores are at seven neighbouring ones.
+        uint first_column = 0;
+        do {
+            uint column = first_column + part;
+            for (uint i = quad; i < 64; i += 16) {
+                uint query_head = (tile.x + min(i, tile.y - 1)) * heads + head;
+                ((local float*)large)[64 * part + i] = column < bias_width ? bias_queries[query_head * bias_width + column] : 0.0f;
+            }
+            for (uint i = quad; i < 128; i += 16) {
+                // One below 0 wraps around, and is out of reach.
+                uint distance = token.y - base - 64 + i;
+                bool is_read = column < bias_width && distance < reach;
+                ((local float*)large)[64 * 16 + 128 * part + i] = is_read ? bias_table[distance * bias_width + column] : 0.0f;
+            }
+            SYNC();
+            UNROLL for (uint i = 0; i < 16; i++) {
+                local const float4* pair = large + 16 * 16 + 32 * i + 15 + quad - part;
+                scores += large[16 * i + quad].xyzwxyzwxyzwxyzw * (float8)(pair[0], pair[1]).s4567345623451234;
+            }
+            SYNC();
+        } while ((first_column += 16) < bias_width);
+#endif
         uint16 seen = (base + 4 * part + (uint4)(0, 1, 2, 3)).xxxxyyyyzzzzwwww;
         scores = select((float16)(-INFINITY), scores, seen >= firsts && seen <= lasts);
         small[t] = fmax(fmax(scores.lo.lo, scores.lo.hi), fmax(scores.hi.lo, scores.hi.hi));

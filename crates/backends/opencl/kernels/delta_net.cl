@@ -3,11 +3,6 @@
 // Both kernels go through a sequence's rows in turn, with the state in registers. Each value of a state belongs
 // to one thread, which reads it at the start and writes it at the end. So the two slots may be the same.
 
-// Its first row, its rows, the slot that it reads or NO_STATE, and the slot that it writes.
-INLINE uint4 batch_sequence(BATCH, uint sequence) {
-    return batch[batch[1].w + 1 + sequence];
-}
-
 // A thread takes one channel of one sequence. `history` is [slot][row][channel], with the newest row first.
 kernel GROUP(THREADS) void delta_convolve(BATCH, global const float* restrict input,
                                           global const float* restrict table, global float* history,

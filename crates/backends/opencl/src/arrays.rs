@@ -29,7 +29,7 @@ fn launch(
     buffers: &[Option<&Arc<Memory>>],
     last: &impl Pod,
 ) -> Result<()> {
-    let mut kernel = device.kernel(Source::Arrays, name)?;
+    let mut kernel = device.kernel(&Source::Arrays, name)?;
     (buffers.iter().enumerate().try_for_each(|(index, &memory)| kernel.set_memory(index, memory)))
         .and_then(|()| kernel.set_plain(buffers.len(), last))
         .and_then(|()| device.queue.launch(&kernel, groups, THREADS, false))

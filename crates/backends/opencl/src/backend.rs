@@ -15,8 +15,11 @@ use crate::weights::{Cache, State, Weight};
 use crate::{enumerate, layout};
 
 static ABILITIES: LazyLock<Vec<Ability>> = LazyLock::new(|| {
-    use Ability::{DeltaNet, Exchange, Experts, GatedAttention, QuantizedCache, Route};
-    Ability::basic_and(&[GatedAttention, Route, Experts, DeltaNet, Exchange, QuantizedCache])
+    use Ability::*;
+    let attention = [GatedAttention, QuantizedCache, Sinks, RelativeBias, Indexer, WideHeads];
+    let experts = [Route, ExtendedRoute, Experts, ExtendedExperts];
+    let others = [Map, ExtendedMap, DeltaNet, SigmoidDeltaGate, Convolution, Exchange];
+    [Ability::BASIC, &attention, &experts, &others].concat()
 });
 
 impl Backend for OpenClBackend {

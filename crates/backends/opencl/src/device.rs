@@ -83,16 +83,16 @@ impl Device {
     }
 
     /// A new instance of the kernel `name`. Its source is compiled the first time.
-    pub fn kernel(&self, source: Source, name: &str) -> Result<Kernel> {
+    pub fn kernel(&self, source: &Source, name: &str) -> Result<Kernel> {
         let mut binaries = lock(&self.binaries);
-        let binary = match binaries.entry(source) {
+        let binary = match binaries.entry(source.clone()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert(self.build(source)?),
         };
         self.context.kernel(binary, name).map_err(self.failed("load its kernels"))
     }
 
-    fn build(&self, source: Source) -> Result<Binary> {
+    fn build(&self, source: &Source) -> Result<Binary> {
         let start = Instant::now();
         let built = self.context.build(&source.text(&self.target), source.options(&self.target));
         tracing::debug!("{}: compiling {source:?} took {:.0?}", self.info.id, start.elapsed());

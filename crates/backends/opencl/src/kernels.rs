@@ -1,7 +1,7 @@
 //! Puts the files of `kernels/` together into programs.
 //!
 //! Sizes are arguments, not constants, so a model needs only a few programs and one or two for each of its
-//! formats, and the driver's own cache of them serves every model.
+//! formats, and the driver's own cache of them serves every model. Each form of expression is a small program too.
 
 use std::ffi::CStr;
 
@@ -31,6 +31,10 @@ pub(crate) const NO_TABLE: usize = u32::MAX as usize;
 /// Routing keeps two words for each expert in local memory.
 pub(crate) const MOST_EXPERTS: usize = 1024;
 
+/// The numbers by which `routed.cl` knows the gatings that are not plain.
+pub(crate) const CLAMPED: usize = 1;
+pub(crate) const SOFT_CAPPED: usize = 2;
+
 /// `delta_convolve` keeps a channel's taps in registers.
 pub(crate) const MOST_TAPS: usize = 4;
 
@@ -45,24 +49,41 @@ macro_rules! files {
 }
 
 /// What is compiled as one program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     /// Every kernel that reads plain matrices of one format. Ragged rows are not whole units long.
     Matrix {
         format: Format,
         ragged: bool,
     },
-    /// The products with a stack of experts in one format.
+    /// The products with a stack of experts in one format. Extended ones take biases and any gating.
     Stack {
         format: Format,
         ragged: bool,
+        extended: bool,
     },
     Rows,
-    Attention(CacheFormat),
+    /// An expression, as the definitions that `map.cl` needs.
+    Map {
+        definitions: String,
+        sums: bool,
+    },
+    Attention(AttentionKind),
+    Indexer,
+    Convolution,
     Routing,
     DeltaNet,
     Sample,
     Arrays,
+}
+
+/// What the kernels of attention are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct AttentionKind {
+    pub format: CacheFormat,
+    pub sinks: bool,
+    pub bias: bool,
+    pub selection: bool,
 }
 
 /// An instance of `matvec.cl`.
@@ -169,11 +190,11 @@ impl Source {
         Self::Matrix { format: info.format, ragged: !info.cols.is_multiple_of(UNIT) }
     }
 
-    pub fn of_stack(info: &WeightInfo) -> Self {
-        Self::Stack { format: info.format, ragged: !info.cols.is_multiple_of(UNIT) }
+    pub fn of_stack(info: &WeightInfo, extended: bool) -> Self {
+        Self::Stack { format: info.format, ragged: !info.cols.is_multiple_of(UNIT), extended }
     }
 
-    pub fn text(self, target: &Target) -> String {
+    pub fn text(&self, target: &Target) -> String {
         let mut text = defines([
             ("UNROLLS", target.unroll),
             ("THREADS", THREADS),
@@ -189,22 +210,31 @@ impl Source {
         text += &defines(activations.map(|it| (activation_name(it), activation_code(Some(it)) as usize)));
         text += &format!("#define LARGEST_NOISE {LARGEST_NOISE:?}f\n");
         text += files!("parts/base.cl");
-        match self {
+        match *self {
             Self::Matrix { format, ragged } => {
                 text + &format_text(format, ragged, target) + &dense_text(target)
             }
-            Self::Stack { format, ragged } => {
+            Self::Stack { format, ragged, extended } => {
+                text += &defines([("EXTENDED", extended.into()), ("CLAMPED", CLAMPED)]);
                 text += &format_text(format, ragged, target);
                 text += files!("parts/choices.cl", "parts/routed.cl", "matmul.cl");
                 text + &Matvec::routed(target).map(Matvec::text).concat()
             }
             Self::Rows => text + files!("parts/heads.cl", "rows.cl"),
-            Self::Attention(format) => {
+            Self::Map { ref definitions, sums } => {
+                text + &defines([("SUMS", sums.into())]) + definitions + files!("map.cl")
+            }
+            Self::Indexer => text + files!("indexer.cl"),
+            Self::Convolution => text + &defines([("NO_STATE", NO_STATE as usize)]) + files!("convolution.cl"),
+            Self::Attention(AttentionKind { format, sinks, bias, selection }) => {
                 text += &defines([
+                    ("SINKS", sinks.into()),
+                    ("BIAS", bias.into()),
+                    ("SELECTION", selection.into()),
                     ("QUANTIZED", (format == CacheFormat::Q8_0).into()),
                     ("GROUP_PIECES", CacheFormat::GROUP / HEAD_PIECE),
                 ]);
-                text += files!("parts/heads.cl", "parts/cache.cl", "cache_write.cl");
+                text += files!("parts/heads.cl", "parts/cache.cl", "parts/extras.cl", "cache_write.cl");
                 text + files!("attention_decode.cl", "attention_prefill.cl")
             }
             Self::Routing => {
@@ -225,9 +255,9 @@ impl Source {
     }
 
     /// Warnings are off because some compilers print them to standard error.
-    pub fn options(self, target: &Target) -> &'static CStr {
+    pub fn options(&self, target: &Target) -> &'static CStr {
         // A penalty must make the same ties as on any other device.
-        if self == Self::Sample && target.divides_exactly {
+        if *self == Self::Sample && target.divides_exactly {
             c"-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt"
         } else {
             c"-cl-std=CL1.2 -w"

@@ -127,7 +127,7 @@ impl OpenClProgram {
         let queue = Arc::new(Queue::new(&device.context, plan.is_profiled()).map_err(&failed)?);
         let bind = |launch: Launch| {
             let mut prepared =
-                Prepared { kernel: device.kernel(launch.source, launch.kernel)?, launch, count: None };
+                Prepared { kernel: device.kernel(&launch.source, launch.kernel)?, launch, count: None };
             resources.bind(&mut prepared).map(|()| prepared).map_err(&failed)
         };
         let launches = launches.into_iter().map(bind).collect::<Result<_>>()?;

@@ -11,8 +11,8 @@ use crate::driver::{Fault, Memory, Pinned, Queue};
 use crate::layout::{cache_bytes, slot_history_bytes, state_parts};
 use crate::weights::{Cache, State};
 
-/// Names the order of the bytes in `cache.cl` and `delta_net.cl`. Change it when they change. The formats of
-/// the cache differ in the size of a page.
+/// Names the order of the bytes in `cache.cl`, `indexer.cl`, `delta_net.cl` and `convolution.cl`. Change it when
+/// they change. The formats of the cache differ in the size of a page.
 pub(crate) const LAYOUT: &str = "opencl 1";
 
 pub struct Link {

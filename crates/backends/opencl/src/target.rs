@@ -41,6 +41,8 @@ pub(crate) struct Target {
     pub split_positions: usize,
     /// Rows that are sampled at once, which bounds the scratch memory for their ranks.
     pub sampled_rows: usize,
+    /// Rows that the indexer chooses for at once, which bounds the scratch memory for their scores.
+    pub indexed_rows: usize,
     /// Launches in one submission, so that the device starts early and no watchdog sees a long one.
     pub submission: usize,
 }
@@ -70,6 +72,7 @@ impl Target {
             convert_by_bits: is_nvidia.into(),
             split_positions: THREADS,
             sampled_rows: 64,
+            indexed_rows: 256,
             submission: 32,
         })
     }
@@ -88,6 +91,7 @@ impl Target {
             ("convert_by_bits", 0..=1, &mut self.convert_by_bits),
             ("split_positions", 1..=1 << 24, &mut self.split_positions),
             ("sampled_rows", 1..=1024, &mut self.sampled_rows),
+            ("indexed_rows", 1..=16_384, &mut self.indexed_rows),
             ("submission", 1..=1 << 20, &mut self.submission),
         ];
         tuning::apply(VARIABLE, list, &mut sizes, &mut [])?;

@@ -1,7 +1,7 @@
 //! What happens when a driver misbehaves. `.ci/opencl` tests the kernels, on a real one.
 
 use surefoot_core::{
-    Activation, Backend, Bindings, DeltaTables, DeviceKind, ErrorKind, ExpertStack, Format, Graph,
+    Activation, AttentionExtras, Backend, Bindings, DeltaTables, DeviceKind, ErrorKind, ExpertStack, Format, Graph,
     GraphBuilder, HeadOrder, Index, Limits, Norm, NormKind, Output, Plan, Program, Projection, Result, Role,
     Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo,
 };
@@ -67,6 +67,19 @@ fn hybrid(tokens: usize, slots: usize, experts: usize) -> Result<Plan> {
     let limits = Limits::new(tokens, 1, 1, 128, vec![2]).with_state_slots(slots);
     Ok(Plan::new(&hybrid_graph(StateInfo::new([1, 128], [2, 32], 4), experts)?, &[], limits)?
         .with_profile(true))
+}
+
+/// A convolution, and attention to 4 groups of 4 positions that an indexer chooses.
+fn indexed() -> Result<Plan> {
+    let mut g = GraphBuilder::new();
+    let (weight, taps) = (g.matrix("embedding", Format::F32, 8, 32)?, g.table("taps", 3, 32)?);
+    let x = g.embed(weight, Index::Token, 1.0)?;
+    let x = g.convolution(x, taps, 2, None)?;
+    let extras = AttentionExtras { selection: Some(g.indexer([x; 2], 4, 4)?), ..Default::default() };
+    let x = g.attention_with([x; 3], extras, 32, None, 1.0)?;
+    let logits = g.select(x)?;
+    let limits = Limits::new(100, 1, 1, 128, vec![2]).with_state_slots(1);
+    Ok(Plan::new(&g.finish_sampling(logits)?, &[], limits)?.with_profile(true))
 }
 
 fn bindings(backend: &OpenClBackend, plan: &Plan) -> Result<Bindings> {
@@ -195,7 +208,7 @@ fn a_profile_names_each_launch_and_its_node() {
 
 #[test]
 fn the_footprint_is_what_is_held_until_it_is_dropped() {
-    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2), in_two_legs()].map(Result::unwrap) {
+    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2), in_two_legs(), indexed()].map(Result::unwrap) {
         let backend = open("").unwrap();
         let program = compile(&backend, &plan).unwrap();
         assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan).total()));
@@ -214,6 +227,14 @@ fn the_pairs_for_each_expert_choose_the_kernel() {
     ] {
         assert_eq!(tokens.map(|tokens| launches("", &plan, tokens, "experts")), [expected; 2]);
     }
+}
+
+#[test]
+fn an_indexer_scores_only_past_its_budget_and_a_batch_of_rows_at_a_time() {
+    let of = |tokens| ["indexer", "attention"].map(|op| launches("indexed_rows=50", &indexed().unwrap(), tokens, op));
+    assert_eq!(of(19), ["index_write index_choose", "cache_write attention_prefill"]);
+    assert_eq!(of(20), ["index_write index_score index_choose", "cache_write attention_decode"]);
+    assert_eq!(of(51)[0], "index_write index_score index_choose index_score index_choose");
 }
 
 #[test]

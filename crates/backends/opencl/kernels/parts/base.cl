@@ -36,6 +36,11 @@ INLINE uint4 batch_tile(BATCH, uint tile) {
     return batch[batch[0].w + tile];
 }
 
+// Its first row, its rows, the slot that it reads or NO_STATE, and the slot that it writes.
+INLINE uint4 batch_sequence(BATCH, uint sequence) {
+    return batch[batch[1].w + 1 + sequence];
+}
+
 // Defines a function that gives all THREADS threads of a group the combination of their values.
 // OpenCL 1.2 has no shuffles, so it takes two rounds through `shared`, which holds REDUCTION_SLOTS.
 #define REDUCTION_SLOTS (THREADS + 16)
@@ -54,6 +59,15 @@ INLINE uint4 batch_tile(BATCH, uint tile) {
         return value;                                                                          \
     }
 #define PLUS(a, b) ((a) + (b))
+
+// Unlike `fmin` and `fmax` these keep a NaN, so a limit does not hide one.
+INLINE float smaller(float a, float b) {
+    return a < b || isnan(a) ? a : b;
+}
+
+INLINE float larger(float a, float b) {
+    return a > b || isnan(a) ? a : b;
+}
 
 INLINE float sigmoid(float x) {
     return 1.0f / (1.0f + exp(-x));

@@ -1,11 +1,11 @@
 //! Attention: one launch stores the step's keys and values, and one or two more attend. A gate takes another.
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Value};
+use surefoot_core::{CacheFormat, HeadTransform, Node, Op, PAGE_TOKENS, Sinks, Value};
 use surefoot_gpu::AttentionOp;
 
 use super::{Argument, Grid, Lowering, Resource, arguments};
-use crate::kernels::{NO_TABLE, Source};
+use crate::kernels::{AttentionKind, NO_TABLE, Source};
 use crate::layout::HEAD_PIECE;
 
 /// Stands for no window. It is past every position.
@@ -26,12 +26,14 @@ const BAND: usize = 16;
 struct Layer {
     keys: Argument,
     values: Argument,
-    format: CacheFormat,
+    kind: AttentionKind,
     heads: usize,
     kv_heads: usize,
     head_dim: usize,
     table: usize,
     window: usize,
+    /// The most positions that a selection leaves a token. It leaves nothing out of a sequence that is no longer.
+    budget: usize,
 }
 
 impl Layer {
@@ -39,8 +41,9 @@ impl Layer {
         self.head_dim.div_ceil(HEAD_PIECE)
     }
 
+    /// Tokens that have positions of their own cannot share a tile, so they too take the kernel for decode.
     fn is_decode(self, counts: Counts) -> bool {
-        self.table != NO_TABLE && counts.tokens <= DECODE_TOKENS * counts.tiles
+        self.table != NO_TABLE && (counts.tokens <= DECODE_TOKENS * counts.tiles || counts.longest > self.budget)
     }
 
     /// The arguments that the kernels start with, and then `rest`.
@@ -52,8 +55,8 @@ impl Layer {
 }
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) {
-        let &AttentionOp { heads, kv_heads, head_dim, .. } = op;
+    pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node) {
+        let (&AttentionOp { heads, kv_heads, head_dim, .. }, output) = (op, node.outputs[0]);
         let ([keys, values], table, window) = match op.cache {
             Some((id, cache)) => {
                 let window = cache.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW));
@@ -66,12 +69,33 @@ impl Lowering<'_> {
             }
         };
         let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
-        let layer = Layer { keys, values, format, heads, kv_heads, head_dim, table, window };
+        let (sinks, bias, selection) = match node.op {
+            Op::Attention(op) => (op.sinks, op.bias, op.selection),
+            _ => (None, None, None),
+        };
+        // The kernels' `EXTRA_ARGUMENTS`.
+        let mut extras = match sinks {
+            Some(Sinks::Fixed(table)) => arguments![Some(table), 0u32],
+            Some(Sinks::Given(value)) => arguments![self.slot(value), heads],
+            None => vec![],
+        };
+        if let Some(bias) = bias {
+            let info = self.graph.weight(bias.table);
+            extras.extend(arguments![self.slot(bias.query), Some(bias.table), info.rows, info.cols]);
+        }
+        let mut budget = usize::MAX;
+        if let Some(selection) = selection {
+            let chosen = self.graph.shape(selection.groups).width;
+            extras.extend(arguments![self.slot(selection.groups), chosen, selection.group]);
+            budget = (chosen + 1) * selection.group - 1;
+        }
+        let kind = AttentionKind { format, sinks: sinks.is_some(), bias: bias.is_some(), selection: selection.is_some() };
+        let layer = Layer { keys, values, kind, heads, kv_heads, head_dim, table, window, budget };
         self.cache_write(layer, op);
         if op.cache.is_some() {
-            self.decode(layer, output);
+            self.decode(layer, &extras, output);
         }
-        self.prefill(layer, output);
+        self.prefill(layer, &extras, output);
         if let Some(gates) = op.gate {
             self.gate(output, gates, false);
         }
@@ -89,27 +113,27 @@ impl Lowering<'_> {
             arguments.extend(self.rope_arguments(rope));
         }
         let pieces = (layer.heads + 2 * layer.kv_heads) * layer.pieces();
-        self.launch(Source::Attention(layer.format), "cache_write", arguments, move |counts| {
+        self.launch(Source::Attention(layer.kind), "cache_write", arguments, move |counts| {
             Grid::threads(counts.tokens * pieces).with_count(counts.tokens)
         });
     }
 
-    fn decode(&mut self, layer: Layer, output: Value) {
+    fn decode(&mut self, layer: Layer, extras: &[Argument], output: Value) {
         let (Layer { heads, head_dim, .. }, positions) = (layer, self.target.split_positions);
         let shares = self.reserve(Resource::Workspace(1), [MOST_SHARES, head_dim + 2]);
         // 0 in a step that is not decode.
         let splits = move |counts: Counts| {
-            let wanted = counts.longest.min(layer.window).div_ceil(positions);
+            let wanted = counts.longest.min(layer.window).min(layer.budget).div_ceil(positions);
             let splits = wanted.min(MOST_SHARES / (counts.tokens * heads)).clamp(1, MOST_SPLITS);
             if layer.is_decode(counts) { splits } else { 0 }
         };
-        let arguments = layer.arguments(arguments![self.slot(output), shares]);
-        self.launch(Source::Attention(layer.format), "attention_decode", arguments, move |counts| {
+        let arguments = layer.arguments([&arguments![self.slot(output), shares], extras].concat());
+        self.launch(Source::Attention(layer.kind), "attention_decode", arguments, move |counts| {
             Grid::groups(counts.tokens * heads * splits(counts)).with_count(splits(counts))
         });
         let arguments = arguments![Resource::Step, shares, self.slot(output), heads, head_dim];
         self.launch(
-            Source::Attention(layer.format),
+            Source::Attention(layer.kind),
             "attention_merge",
             arguments,
             move |counts| match splits(counts) {
@@ -119,10 +143,10 @@ impl Lowering<'_> {
         );
     }
 
-    fn prefill(&mut self, layer: Layer, output: Value) {
+    fn prefill(&mut self, layer: Layer, extras: &[Argument], output: Value) {
         let groups = layer.heads * layer.pieces().div_ceil(BAND);
-        let arguments = layer.arguments(arguments![self.slot(output)]);
-        self.launch(Source::Attention(layer.format), "attention_prefill", arguments, move |counts| {
+        let arguments = layer.arguments([&arguments![self.slot(output)], extras].concat());
+        self.launch(Source::Attention(layer.kind), "attention_prefill", arguments, move |counts| {
             if layer.is_decode(counts) { Grid::SKIPPED } else { Grid::groups(counts.tiles * groups) }
         });
     }

@@ -6,12 +6,12 @@
 use std::ops::RangeInclusive;
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{Activation, ExpertStack, Experts, Result, Routing, Rows, Value, WeightId};
+use surefoot_core::{Activation, ExpertStack, Experts, Gating, Result, Routing, Rows, Value, WeightId};
 use surefoot_gpu::activation_code;
 
 use super::linear::{MATMUL, Tile, matvec};
 use super::{Argument, Grid, Launch, Lowering, Resource, arguments, height};
-use crate::kernels::{Matvec, Source};
+use crate::kernels::{CLAMPED, Matvec, SOFT_CAPPED, Source};
 use crate::layout;
 
 /// With more pairs than this for each expert, `matmul` takes over whatever the device's size, since the experts'
@@ -50,15 +50,35 @@ struct Product {
     activation: Option<Activation>,
     output: Resource,
     width: usize,
+    /// The `EXTENDED_ARGUMENTS` of `routed.cl`, or none for plain experts.
+    extended: Vec<Argument>,
 }
 
 impl Lowering<'_> {
     pub(super) fn route(&mut self, scores: Value, routing: Routing, output: Value) {
         let (shape, Routing { chosen, normalized, .. }) = (self.graph.shape(scores), routing);
-        let arguments = arguments![self.slot(scores), self.slot(output), shape.width, chosen, normalized];
-        self.launch(Source::Routing, "route", arguments, move |counts| {
+        let mut arguments = arguments![self.slot(scores), self.slot(output), shape.width, chosen, normalized];
+        let kernel = if routing.is_plain() { "route" } else { "route_extended" };
+        if !routing.is_plain() {
+            let (bias, epsilon) = routing.sigmoid.map_or((None, 0.0), |it| (it.bias, it.epsilon));
+            arguments.extend(arguments![routing.sigmoid.is_some(), bias, epsilon, routing.factors]);
+        }
+        self.launch(Source::Routing, kernel, arguments, move |counts| {
             Grid::groups(height(shape.rows, counts))
         });
+    }
+
+    /// [`Product::extended`] for the gate and up, and for down.
+    fn extensions(&self, op: &Experts) -> [Vec<Argument>; 2] {
+        let gating = match op.stack.gating {
+            Gating::Plain if op.biases.is_none() => return Default::default(),
+            Gating::Plain => vec![Argument::Word(0); 3],
+            Gating::Clamped { limit, alpha } => arguments![CLAMPED, limit, alpha],
+            Gating::SoftCapped { gate, up } => arguments![SOFT_CAPPED, gate, up],
+        };
+        let [gate, up, down] = op.biases.map_or([None; 3], |it| [it.gate, it.up, it.down].map(Some));
+        let numbers = self.slot(op.biases.map_or(op.choices, |it| it.choices));
+        [[arguments![gate, up, numbers], gating].concat(), arguments![down, down, numbers, 0u32, 0u32, 0u32]]
     }
 
     pub(super) fn experts(&mut self, op: &Experts, output: Value) -> Result<()> {
@@ -67,6 +87,7 @@ impl Lowering<'_> {
         let (inner, most) = (self.graph.weight(down).cols, self.most_rows(op.input).saturating_mul(chosen));
         let between = self.reserve(Resource::Workspace(0), [most, inner]);
         let results = self.reserve(Resource::Workspace(1), [most, shape.width]);
+        let [raising, lowering] = self.extensions(op);
         let products = [
             Product {
                 input: self.slot(op.input),
@@ -75,6 +96,7 @@ impl Lowering<'_> {
                 activation: Some(activation),
                 output: between,
                 width: inner,
+                extended: raising,
             },
             Product {
                 input: between,
@@ -83,6 +105,7 @@ impl Lowering<'_> {
                 activation: None,
                 output: results,
                 width: shape.width,
+                extended: lowering,
             },
         ];
         let [single, batched] = Matvec::routed(self.target).map(matvec);
@@ -119,15 +142,15 @@ impl Lowering<'_> {
 
     /// A launch for each buffer of the stack.
     fn routed_product(&mut self, regime: &Regime, product: &Product, choices: &[Argument]) -> Result<()> {
-        let &Product { input, pairs_per_input, matrices, activation, output, width } = product;
+        let &Product { input, pairs_per_input, matrices, activation, output, width, ref extended } = product;
         let (info, Tile { kernel, threads, span, .. }) = (self.graph.weight(matrices[0]), regime.tile);
         let groups = width.div_ceil(if activation.is_some() { span } else { 2 * span });
         for (part, rows) in layout::weight_parts(info, self.target.buffer_bytes)?.iter().enumerate() {
             let mut arguments = arguments![input, info.cols, pairs_per_input, activation_code(activation)];
             arguments.extend(matrices.map(|matrix| Argument::Weight(matrix, part)));
             arguments.extend(arguments![rows.start, rows.len(), ExpertStack::stride(width), output, width]);
-            arguments.extend(choices);
-            let (source, regime) = (Source::of_stack(info), regime.clone());
+            arguments.extend(choices.iter().chain(extended));
+            let (source, regime) = (Source::of_stack(info, !extended.is_empty()), regime.clone());
             let grid = Box::new(move |counts| {
                 let tiles = regime.most_tiles(regime.pairs(counts));
                 Grid::groups(groups * tiles).with_count(tiles)

@@ -5,7 +5,9 @@
 
 mod attention;
 mod experts;
+mod indexer;
 mod linear;
+mod map;
 mod recurrent;
 mod rows;
 mod sample;
@@ -211,9 +213,13 @@ impl Lowering<'_> {
             Op::Route { scores, routing } => self.route(scores, routing, outputs[0]),
             Op::Experts(ref op) => self.experts(op, outputs[0])?,
             Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
+            Op::Convolution(ref op) => self.convolution(op, outputs[0]),
+            Op::Indexer(ref op) => self.indexer(op, outputs[0]),
+            Op::Map(ref expression) => self.map(expression, outputs[0]),
+            Op::Sum { ref terms, run } => self.sum(terms, run, outputs[0]),
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
                 (Some(op), _) => self.linear(&op)?,
-                (_, Some(op)) => self.attention(&op, outputs[0]),
+                (_, Some(op)) => self.attention(&op, node),
                 _ => return Err(undeclared(node.op.name())),
             },
         }

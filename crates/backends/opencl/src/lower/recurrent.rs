@@ -1,6 +1,6 @@
-//! Gated DeltaNet: the convolution, the recurrence, the norm and the gate, with a launch each.
+//! The ops with a state. Gated DeltaNet has a launch each for its convolution, its recurrence, its norm and its gate.
 
-use surefoot_core::{DeltaNet, HeadOrder, StateInfo, Value};
+use surefoot_core::{Convolution, DeltaGate, DeltaNet, HeadOrder, StateInfo, Value};
 
 use super::{Argument, Grid, Lowering, Resource, arguments};
 use crate::kernels::{DELTA_COLUMNS, Source};
@@ -35,6 +35,15 @@ impl Lowering<'_> {
             });
         }
         self.norm([answers, self.slot(output)], self.graph.shape(output), tables.norm, 1);
-        self.gate(output, op.gate, true);
+        self.gate(output, op.gate, op.gate_function == DeltaGate::Silu);
+    }
+
+    pub(super) fn convolution(&mut self, op: &Convolution, output: Value) {
+        let (channels, taps) = (self.graph.shape(output).width, self.graph.weight(op.weights).rows);
+        let dynamic = op.dynamic.map_or(Argument::Null, |it| self.slot(it).into());
+        let run = op.dynamic.map_or(channels, |it| channels / (self.graph.shape(it).width / taps));
+        let mut arguments = arguments![Resource::Step, self.slot(op.input), Some(op.weights), dynamic];
+        arguments.extend(arguments![Argument::History(op.state), self.slot(output), channels, taps, op.dilation, run]);
+        self.for_each_value(Source::Convolution, "convolve", arguments, output);
     }
 }
