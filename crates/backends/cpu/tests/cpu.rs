@@ -1,5 +1,7 @@
 //! The back end as the engine sees it, on every instruction set that this processor has.
 
+#[path = "cpu/extensions.rs"]
+mod extensions;
 #[path = "../benches/kernels/model.rs"]
 mod model;
 
@@ -333,8 +335,12 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn decoding_allocates_nothing() {
-    let (backend, mut output) = (open(1).unwrap(), Output::default());
-    let mut program = compile(&*backend, tiny_plan(&*backend, &HYBRID, Format::Q4_0));
+    let backend = open(1).unwrap();
+    assert_decodes_without_allocating(compile(&*backend, tiny_plan(&*backend, &HYBRID, Format::Q4_0)));
+}
+
+fn assert_decodes_without_allocating(mut program: Box<dyn Program>) {
+    let mut output = Output::default();
     let counts = (0..CONTEXT).map(|position| {
         let (step, before) = (feed(&HYBRID, position..position + 1), ALLOCATIONS.get());
         program.run(&step).unwrap();

@@ -225,7 +225,9 @@ impl Source {
                 text + &defines([("SUMS", sums.into())]) + definitions + files!("map.cl")
             }
             Self::Indexer => text + files!("indexer.cl"),
-            Self::Convolution => text + &defines([("NO_STATE", NO_STATE as usize)]) + files!("convolution.cl"),
+            Self::Convolution => {
+                text + &defines([("NO_STATE", NO_STATE as usize)]) + files!("convolution.cl")
+            }
             Self::Attention(AttentionKind { format, sinks, bias, selection }) => {
                 text += &defines([
                     ("SINKS", sinks.into()),

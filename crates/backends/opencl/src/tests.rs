@@ -1,9 +1,9 @@
 //! What happens when a driver misbehaves. `.ci/opencl` tests the kernels, on a real one.
 
 use surefoot_core::{
-    Activation, AttentionExtras, Backend, Bindings, DeltaTables, DeviceKind, ErrorKind, ExpertStack, Format, Graph,
-    GraphBuilder, HeadOrder, Index, Limits, Norm, NormKind, Output, Plan, Program, Projection, Result, Role,
-    Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo,
+    Activation, AttentionExtras, Backend, Bindings, DeltaTables, DeviceKind, ErrorKind, ExpertStack, Format,
+    Graph, GraphBuilder, HeadOrder, Index, Limits, Norm, NormKind, Output, Plan, Program, Projection, Result,
+    Role, Routing, Sampling, StateInfo, StateSlots, Step, WeightInfo,
 };
 
 use crate::device::{Device, OpenClBackend};
@@ -208,7 +208,8 @@ fn a_profile_names_each_launch_and_its_node() {
 
 #[test]
 fn the_footprint_is_what_is_held_until_it_is_dropped() {
-    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2), in_two_legs(), indexed()].map(Result::unwrap) {
+    for plan in [plan(), hybrid(100, 3, 16), hybrid(1, 200, 2), in_two_legs(), indexed()].map(Result::unwrap)
+    {
         let backend = open("").unwrap();
         let program = compile(&backend, &plan).unwrap();
         assert_eq!(backend.peak_bytes(), Some(backend.footprint(&plan).total()));
@@ -231,7 +232,9 @@ fn the_pairs_for_each_expert_choose_the_kernel() {
 
 #[test]
 fn an_indexer_scores_only_past_its_budget_and_a_batch_of_rows_at_a_time() {
-    let of = |tokens| ["indexer", "attention"].map(|op| launches("indexed_rows=50", &indexed().unwrap(), tokens, op));
+    let of = |tokens| {
+        ["indexer", "attention"].map(|op| launches("indexed_rows=50", &indexed().unwrap(), tokens, op))
+    };
     assert_eq!(of(19), ["index_write index_choose", "cache_write attention_prefill"]);
     assert_eq!(of(20), ["index_write index_score index_choose", "cache_write attention_decode"]);
     assert_eq!(of(51)[0], "index_write index_score index_choose index_score index_choose");

@@ -43,7 +43,8 @@ impl Layer {
 
     /// Tokens that have positions of their own cannot share a tile, so they too take the kernel for decode.
     fn is_decode(self, counts: Counts) -> bool {
-        self.table != NO_TABLE && (counts.tokens <= DECODE_TOKENS * counts.tiles || counts.longest > self.budget)
+        self.table != NO_TABLE
+            && (counts.tokens <= DECODE_TOKENS * counts.tiles || counts.longest > self.budget)
     }
 
     /// The arguments that the kernels start with, and then `rest`.
@@ -89,7 +90,12 @@ impl Lowering<'_> {
             extras.extend(arguments![self.slot(selection.groups), chosen, selection.group]);
             budget = (chosen + 1) * selection.group - 1;
         }
-        let kind = AttentionKind { format, sinks: sinks.is_some(), bias: bias.is_some(), selection: selection.is_some() };
+        let kind = AttentionKind {
+            format,
+            sinks: sinks.is_some(),
+            bias: bias.is_some(),
+            selection: selection.is_some(),
+        };
         let layer = Layer { keys, values, kind, heads, kv_heads, head_dim, table, window, budget };
         self.cache_write(layer, op);
         if op.cache.is_some() {
@@ -132,15 +138,12 @@ impl Lowering<'_> {
             Grid::groups(counts.tokens * heads * splits(counts)).with_count(splits(counts))
         });
         let arguments = arguments![Resource::Step, shares, self.slot(output), heads, head_dim];
-        self.launch(
-            Source::Attention(layer.kind),
-            "attention_merge",
-            arguments,
-            move |counts| match splits(counts) {
-                0 | 1 => Grid::SKIPPED,
-                splits => Grid::threads(counts.tokens * heads * head_dim).with_count(splits),
-            },
-        );
+        self.launch(Source::Attention(layer.kind), "attention_merge", arguments, move |counts| match splits(
+            counts,
+        ) {
+            0 | 1 => Grid::SKIPPED,
+            splits => Grid::threads(counts.tokens * heads * head_dim).with_count(splits),
+        });
     }
 
     fn prefill(&mut self, layer: Layer, extras: &[Argument], output: Value) {

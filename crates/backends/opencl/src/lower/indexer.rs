@@ -26,9 +26,14 @@ impl Lowering<'_> {
             let own = arguments![self.slot(op.query), heads, chosen, scores, stride, first];
             self.launch(Source::Indexer, "index_score", [cache.clone(), own].concat(), move |counts| {
                 let (complete, turns) = (counts.longest / group, (counts.longest / group).div_ceil(THREADS));
-                if complete > chosen { Grid::groups(rows(counts) * turns).with_count(turns) } else { Grid::SKIPPED }
+                if complete > chosen {
+                    Grid::groups(rows(counts) * turns).with_count(turns)
+                } else {
+                    Grid::SKIPPED
+                }
             });
-            let arguments = arguments![Resource::Step, scores, stride, first, group, chosen, self.slot(output)];
+            let arguments =
+                arguments![Resource::Step, scores, stride, first, group, chosen, self.slot(output)];
             self.launch(Source::Indexer, "index_choose", arguments, move |counts| Grid::groups(rows(counts)));
         }
     }

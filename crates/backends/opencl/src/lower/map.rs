@@ -68,7 +68,9 @@ impl Lowering<'_> {
             let mut take = |count: usize, between: &str| stack.split_off(stack.len() - count).join(between);
             let text = match term {
                 Term::Read(operand, None) => format!("{}[column]", rows[operand]),
-                Term::Read(operand, Some(read)) => format!("{}[{}]", rows[operand], passed.column(read, columns)),
+                Term::Read(operand, Some(read)) => {
+                    format!("{}[{}]", rows[operand], passed.column(read, columns))
+                }
                 Term::Constant(constant) => passed.pass("float", constant),
                 Term::Position => "(float)batch_token(batch, row).y".to_owned(),
                 Term::Add => format!("({})", take(2, " + ")),
@@ -80,7 +82,11 @@ impl Lowering<'_> {
             };
             stack.push(text);
         }
-        let text = format!("#define OPERANDS {}\n#define EXPRESSION {}\n", passed.declarations.join(", "), stack.concat());
+        let text = format!(
+            "#define OPERANDS {}\n#define EXPRESSION {}\n",
+            passed.declarations.join(", "),
+            stack.concat()
+        );
         (text, [arguments![Resource::Step], passed.arguments].concat())
     }
 

@@ -43,7 +43,14 @@ impl Lowering<'_> {
         let dynamic = op.dynamic.map_or(Argument::Null, |it| self.slot(it).into());
         let run = op.dynamic.map_or(channels, |it| channels / (self.graph.shape(it).width / taps));
         let mut arguments = arguments![Resource::Step, self.slot(op.input), Some(op.weights), dynamic];
-        arguments.extend(arguments![Argument::History(op.state), self.slot(output), channels, taps, op.dilation, run]);
+        arguments.extend(arguments![
+            Argument::History(op.state),
+            self.slot(output),
+            channels,
+            taps,
+            op.dilation,
+            run
+        ]);
         self.for_each_value(Source::Convolution, "convolve", arguments, output);
     }
 }
