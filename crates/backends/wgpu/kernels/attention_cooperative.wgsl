@@ -77,6 +77,14 @@ fn query_quad(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
     return select(vec4(0.0), quad_of_queries(row, head, quad, position), quad < QUADS);
 }
 
+fn sees(first: u32, key: u32, lowest: u32, highest: u32) -> bool {
+#if SELECTS
+    return first + key <= highest && ((kept >> key) & 1u) != 0u;
+#else
+    return first + key - lowest <= highest - lowest;
+#end
+}
+
 fn run(t: u32, group: u32) {
     if group / $GROUPS < tile_count() {
         attend(t, group);
@@ -145,10 +153,15 @@ fn attend(t: u32, group: u32) {
         coopStore(scores$k, &board[$k * SIDE * BY_COLUMN + team_line], BY_COLUMN);
 #end
         workgroupBarrier();
+#if REACH
+        add_bias(t, rows.first + own, head + line / $TILE_TOKENS, token.position, first);
+#elif SELECTS
+        keep_from(rows.first + own, highest, first);
+#end
 
         var largest = LOWEST;
 #for k KEYS
-        largest = max(largest, select(LOWEST, board[$k * BY_COLUMN + line] * $BINARY_SCALE, first + $k - lowest <= highest - lowest));
+        largest = max(largest, select(LOWEST, board[$k * BY_COLUMN + line] * $BINARY_SCALE, sees(first, $ku, lowest, highest)));
 #end
         var fade = 1.0;
         if largest > reference + HEADROOM {
@@ -162,7 +175,7 @@ fn attend(t: u32, group: u32) {
 #for h 2
             let weights$h = vec4(
 #for k 4
-                select(0.0, exp2(board[(key + 4u * $h + $k) * BY_COLUMN + line] * $BINARY_SCALE - reference), first + key + 4u * $h + $k - lowest <= highest - lowest),
+                select(0.0, exp2(board[(key + 4u * $h + $k) * BY_COLUMN + line] * $BINARY_SCALE - reference), sees(first, key + 4u * $h + $k, lowest, highest)),
 #end
             );
 #end
@@ -194,6 +207,9 @@ fn attend(t: u32, group: u32) {
 #end
     }
 
+#if SINKS
+    total += select(0.0, sink_weight(rows.first + own, head + line / $TILE_TOKENS, reference * log(2.0)), t < LINES);
+#end
     exchange[t] = total;
 #each p PASSES
 #each f FRAGMENTS

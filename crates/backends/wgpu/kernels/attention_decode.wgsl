@@ -66,6 +66,8 @@ fn run(t: u32, group: u32) {
     }
 #end
     let cached = token.position;
+#elif SELECTS
+    let cached = seen_count(token.position);
 #else
     let cached = token.position + 1u;
 #end
@@ -85,6 +87,9 @@ fn run(t: u32, group: u32) {
             largest += dot(fresh[i], fresh[QUADS + i]);
         }
 #end
+#if REACH
+        largest += bias_at(bias_query(row, head), 0u);
+#end
         // Not simply 1, so that a score that is not finite shows in the result.
         total = select(0.0, exp(largest - max(largest, LOWEST)), t == 0u);
         sums = select(vec4(0.0), fresh[2u * QUADS + quad], t < SLICE_LANES);
@@ -95,10 +100,14 @@ fn run(t: u32, group: u32) {
     let end = min(visible + (split + 1u) * span, cached);
     for (var first = visible + split * span; first < end; first += THREADS) {
         // Threads past the end read the last position, which is known to be valid, and weigh nothing.
+#if SELECTS
+        let position = seen_at(row, token.position, min(first + t, end - 1u));
+#else
         let position = min(first + t, end - 1u);
+#end
         let start = page_start(token, kv_head, position);
 #if Q8
-        let score = score_at(start, position);
+        var score = score_at(start, position);
 #else
         var products = vec4(0.0);
         for (var i = 0u; i < QUADS; i += $LOADS) {
@@ -109,7 +118,10 @@ fn run(t: u32, group: u32) {
             products += select(vec4(0.0), fresh[min(i + $l, QUADS - 1u)], i + $l < QUADS) * widen(key$l);
 #end
         }
-        let score = (products.x + products.y) + (products.z + products.w);
+        var score = (products.x + products.y) + (products.z + products.w);
+#end
+#if REACH
+        score += bias_at(bias_query(row, head), token.position - position);
 #end
         let raised = max(largest, max_all(t, score));
         let weight = select(0.0, exp(score - raised), first + t < end);
@@ -155,6 +167,9 @@ fn run(t: u32, group: u32) {
             partials[at + QUADS] = vec4(largest, total, 0.0, 0.0);
         }
 #else
+#if SINKS
+        total += sink_weight(row, head, largest);
+#end
         put_quad(row, head, t, sums / total);
 #end
     }

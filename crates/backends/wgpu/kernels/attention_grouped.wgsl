@@ -2,13 +2,18 @@
 //
 // Unpacking 8-bit levels costs more than multiplying them, so here each is unpacked once for four heads.
 // The step's keys and values are in the cache already, and heads have whole groups of eight quads.
+//
+// Without SPLIT it finishes its heads. That is the prefill over an indexer's choice, where no two tokens read the
+// same positions, and only heads can share them.
 
 #include base
 #include step
 #include reduce
 #include heads
 #include cache
+#if SPLIT
 #write partials: array<vec4<f32>>
+#end
 
 const SLICE_LANES = $SLICE_LANES;
 const SLICES = THREADS / SLICE_LANES;
@@ -52,11 +57,20 @@ fn run(t: u32, group: u32) {
     var largest = vec4(LOWEST);
     var total = vec4(0.0);
     let visible = first_visible(token.position);
-    let span = (token.position - visible + $SPLITS) / $SPLITS;
-    let end = min(visible + (split + 1u) * span, token.position + 1u);
+#if SELECTS
+    let cached = seen_count(token.position);
+#else
+    let cached = token.position + 1u;
+#end
+    let span = (cached - visible + $SPLITS - 1u) / $SPLITS;
+    let end = min(visible + (split + 1u) * span, cached);
     for (var first = visible + split * span; first < end; first += THREADS) {
         // Threads past the end read the last position, which is known to be valid, and weigh nothing.
+#if SELECTS
+        let position = seen_at(row, token.position, min(first + t, end - 1u));
+#else
         let position = min(first + t, end - 1u);
+#end
         let start = page_start(token, kv_head, position);
         var scores = vec4(0.0);
         for (var i = 0u; i < QUADS / $KEY_LOADS; i++) {
@@ -69,6 +83,13 @@ fn run(t: u32, group: u32) {
 #end
 #end
         }
+#if REACH
+        if token.position < first + THREADS + $REACH {
+#for h 4
+            scores[$h] += bias_at(bias_query(row, heads[$h]), token.position - position);
+#end
+        }
+#end
         let raised = max(largest, max_each(t, scores));
         let weight = select(vec4(0.0), exp(scores - raised), first + t < end);
         let fade = exp(max(largest - raised, vec4(-100.0)));
@@ -103,11 +124,18 @@ fn run(t: u32, group: u32) {
         for (var slice = 1u; slice < SLICES; slice++) {
             sums$h += weights[slice * SLICE_LANES + t];
         }
+#if SPLIT
         let at = ((row * $ALL_HEADS + heads[$h]) * $SPLITS + split) * (QUADS + 1u);
         partials[at + t] = sums$h;
         if t == 0u {
             partials[at + QUADS] = vec4(largest[$h], total[$h], 0.0, 0.0);
         }
+#else
+#if SINKS
+        total[$h] += sink_weight(row, heads[$h], largest[$h]);
+#end
+        put_quad(row, heads[$h], t, sums$h / total[$h]);
+#end
     }
     workgroupBarrier();
 #end

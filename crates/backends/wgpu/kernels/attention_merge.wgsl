@@ -25,5 +25,8 @@ fn run(t: u32, group: u32) {
         total += fade * partials[at + QUADS].y;
         sums += fade * partials[at + i % QUADS];
     }
+#if SINKS
+    total += sink_weight(row, i / QUADS, largest);
+#end
     put_quad(row, i / QUADS, i % QUADS, sums / total);
 }

@@ -85,6 +85,14 @@ fn run(t: u32, group: u32) {
             scores$j = q3 * k$j.w + (q2 * k$j.z + (q1 * k$j.y + (q0 * k$j.x + scores$j)));
 #end
         }
+#if REACH
+        if token.position < first + PAGE + $REACH {
+            let own = array(bias_query(rows.x, head), bias_query(rows.y, head), bias_query(rows.z, head), bias_query(rows.w, head));
+#for j 4
+            scores$j += biases_of(own, positions, first + lane + 16u * $j);
+#end
+        }
+#end
 #for j 4
         let seen$j = first + lane + 16u * $j - earliest <= latest - earliest;
         scores$j = select(vec4(LOWEST), scores$j, seen$j);
@@ -133,6 +141,9 @@ fn run(t: u32, group: u32) {
     }
 #for i 4
     if 4u * team + $i < count {
+#if SINKS
+        total[$i] += sink_weight(rows[$i], head, largest[$i]);
+#end
 #for v LANE_QUADS
         put_quad(rows[$i], head, lane + 16u * $v, sums_$v_$i / total[$i]);
 #end

@@ -12,6 +12,9 @@
 #include activations
 #include choices
 #include team
+#if GATING
+#include gating
+#end
 #write output: array<f32>
 #if SCORED
 #read shared_score: array<f32>
@@ -26,7 +29,11 @@ var<private> expert_weight: f32;
 fn finish$s(token: u32, row: u32, sums: vec2<f32>) {
     let col = $FIRST_ROW + row - expert_row;
     if row < $ROWS && col < $STRIDE {
+#if GATING
+        output[destination + col] = expert_weight * join(destination / $STRIDE, expert_row / $STRIDE, col, sums);
+#else
         output[destination + col] = expert_weight * activate(sums.x) * sums.y;
+#end
     }
 }
 #end

@@ -1,4 +1,4 @@
-// Rotary positions on their own, four values a thread.
+// Rotary positions on their own, after any norm of the heads, four values a thread.
 
 #include base
 #include step
@@ -8,6 +8,7 @@ fn run(t: u32, group: u32) {
     let row = group / $GROUPS;
     let i = group % $GROUPS * THREADS + t;
     if row < row_count() && i < $OUTPUT_HEADS * QUADS {
-        put_quad(row, i / QUADS, i % QUADS, quad_of_input(row, i / QUADS, i % QUADS, token_at(row).position));
+        let turned = quad_of_input(row, i / QUADS, i % QUADS, token_at(row).position);
+        put_quad(row, i / QUADS, i % QUADS, turned * factor_of_input(row, i / QUADS));
     }
 }

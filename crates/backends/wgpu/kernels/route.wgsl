@@ -9,6 +9,19 @@
 #include reduce
 #read scores: array<f32>
 #write choices: array<f32>
+#if FACTORS
+#read factors: array<f32>
+var<workgroup> chosen_factors: array<f32, CHOSEN>;
+#end
+#if SIGMOID
+#include sigmoid_route
+#else
+
+// What experts are ranked by.
+fn merit_of(row: u32, expert: u32) -> f32 {
+    return scores[row * EXPERTS + expert];
+}
+#end
 
 const EXPERTS = $EXPERTS;
 const CHOSEN = $CHOSEN;
@@ -40,7 +53,7 @@ fn run(t: u32, row: u32) {
     atomicStore(&candidate_count, 0u);
     workgroupBarrier();
     for (var expert = t; expert < EXPERTS; expert += THREADS) {
-        atomicMax(&hands[expert % CHOSEN], key_of(scores[row * EXPERTS + expert]));
+        atomicMax(&hands[expert % CHOSEN], key_of(merit_of(row, expert)));
     }
     workgroupBarrier();
     var bar = 0xffffffffu;
@@ -52,11 +65,11 @@ fn run(t: u32, row: u32) {
     }
     var total = 0.0;
     for (var expert = t; expert < EXPERTS; expert += THREADS) {
-        let score = scores[row * EXPERTS + expert];
+        let score = merit_of(row, expert);
         if key_of(score) >= bar {
             candidates[atomicAdd(&candidate_count, 1u)] = vec2(key_of(score), expert);
         }
-#if !NORMALIZED
+#if OVER_ALL
         total += exp(score - score_of(highest));
 #end
     }
@@ -73,18 +86,34 @@ fn run(t: u32, row: u32) {
         }
         if rank < CHOSEN {
             choices[2u * row * CHOSEN + rank] = f32(own.y);
+#if SIGMOID
+            shares[rank] = sigmoid(scores[row * EXPERTS + own.y]);
+#else
             shares[rank] = exp(score_of(own.x) - score_of(highest));
+#end
+#if FACTORS
+            chosen_factors[rank] = factors[own.y];
+#end
         }
     }
-#if NORMALIZED
+#if OVER_ALL
+    total = sum_all(t, total);
+#else
     workgroupBarrier();
+#if NORMALIZED
     for (var rank = 0u; rank < CHOSEN; rank++) {
         total += shares[rank];
     }
-#else
-    total = sum_all(t, total);
+#end
+#end
+#if SIGMOID
+    total += $ADDED;
 #end
     for (var rank = t; rank < CHOSEN; rank += THREADS) {
-        choices[(2u * row + 1u) * CHOSEN + rank] = shares[rank] / total;
+        var weight = shares[rank] / total;
+#if FACTORS
+        weight *= chosen_factors[rank];
+#end
+        choices[(2u * row + 1u) * CHOSEN + rank] = weight;
     }
 }

@@ -18,6 +18,22 @@ use crate::program::{WgpuProgram, scratch_bytes};
 use crate::switches::Switches;
 use crate::weights::Weight;
 
+/// Those for whose kernels a browser's module has no room.
+const NATIVE_ABILITIES: [Ability; 12] = [
+    Ability::Exchange,
+    Ability::QuantizedCache,
+    Ability::Map,
+    Ability::ExtendedMap,
+    Ability::Sinks,
+    Ability::RelativeBias,
+    Ability::Indexer,
+    Ability::Convolution,
+    Ability::SigmoidDeltaGate,
+    Ability::ExtendedRoute,
+    Ability::ExtendedExperts,
+    Ability::WideHeads,
+];
+
 /// An open adapter.
 #[derive(Debug)]
 pub struct WgpuBackend {
@@ -31,16 +47,15 @@ impl WgpuBackend {
         let device = Device::open(adapter, id, switches).await?;
         let (pipelines, target) = (Arc::new(Pipelines::new(&device)), device.target.clone());
         let context = Context { allocator: Allocator::new(device), pipelines, target };
-        let abilities = Ability::basic_and(&[
+        let mut abilities = Ability::basic_and(&[
             Ability::GatedAttention,
             Ability::Route,
             Ability::Experts,
             Ability::DeltaNet,
-            #[cfg(not(target_family = "wasm"))]
-            Ability::Exchange,
-            #[cfg(not(target_family = "wasm"))]
-            Ability::QuantizedCache,
         ]);
+        if lower::IS_NATIVE {
+            abilities.extend(NATIVE_ABILITIES);
+        }
         Ok(Self { abilities, formats: FORMATS.map(|row| row.0), context })
     }
 

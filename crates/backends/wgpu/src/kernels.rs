@@ -16,9 +16,16 @@ use std::fmt::Write;
 
 use surefoot_core::{Error, Result};
 
+/// The files of a folder. A browser gets only those before the semicolon.
 macro_rules! sources {
-    ($folder:literal: $($(#[$only:meta])? $name:literal),*) => {
-        &[$($(#[$only])? ($name, include_str!(concat!("../kernels/", $folder, $name, ".wgsl")))),*]
+    ($folder:literal: $($name:literal),*; $($native:literal),*) => {
+        &[
+            $(($name, include_str!(concat!("../kernels/", $folder, $name, ".wgsl"))),)*
+            $(
+                #[cfg(not(target_family = "wasm"))]
+                ($native, include_str!(concat!("../kernels/", $folder, $native, ".wgsl"))),
+            )*
+        ]
     };
 }
 
@@ -26,13 +33,15 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "array_product", "array_elementwise", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
     "cache_write", "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort",
     "experts_sum", "experts_up", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "route",
-    "sample_draw", "sample_rank", #[cfg(not(target_family = "wasm"))] "attention_grouped",
-    #[cfg(not(target_family = "wasm"))] "repack");
+    "sample_draw", "sample_rank";
+    "attention_grouped", "convolution", "experts_join", "expression_map", "expression_sum", "indexer_choose",
+    "indexer_score", "indexer_write", "repack");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
-    "reduce", "staging", "state", "step", "team", "tile", "tiling", #[cfg(not(target_family = "wasm"))] "cache_q8",
-    #[cfg(not(target_family = "wasm"))] "lattices", #[cfg(not(target_family = "wasm"))] "minifloats");
+    "reduce", "sequences", "staging", "state", "step", "team", "tile", "tiling";
+    "band", "bias", "cache_q8", "down_bias", "expression", "gating", "indexer", "lattices", "minifloats",
+    "selection", "sigmoid_route", "sinks");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

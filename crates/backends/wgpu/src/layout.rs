@@ -323,10 +323,14 @@ pub(crate) fn weight_parts(target: &Target, info: &WeightInfo) -> Result<Parts> 
     Ok(Parts::of_matrix(info.rows, 1, row_bytes, target.binding_bytes))
 }
 
+/// The bytes of one head's keys and values in a page, each padded to quads.
+pub(crate) fn head_page_bytes(info: &CacheInfo) -> usize {
+    2 * PAGE_TOKENS * info.format.head_bytes(info.head_dim.next_multiple_of(4))
+}
+
 /// How a cache's heads are dealt out over bindings.
 pub(crate) fn cache_parts(target: &Target, info: &CacheInfo, pages: usize) -> Result<Parts> {
-    let head_bytes = (2 * PAGE_TOKENS * info.format.head_bytes(info.head_dim.next_multiple_of(4))) as u64;
-    let head_bytes = head_bytes.saturating_mul(pages as u64);
+    let head_bytes = (head_page_bytes(info) as u64).saturating_mul(pages as u64);
     let what = || "cannot hold the KV cache".to_owned();
     target.require_binding(head_bytes, what, "one head", &shorter_context())?;
     Ok(Parts::new(info.kv_heads, head_bytes, target.binding_bytes))
@@ -337,14 +341,23 @@ pub(crate) fn head_channels(info: &StateInfo) -> usize {
     2 * info.key_dim.next_multiple_of(4) + info.value_dim.next_multiple_of(4)
 }
 
+/// A convolution's state has no heads, and is cut between runs of this many channels.
+pub(crate) const CHANNEL_RUN: usize = 32;
+
 /// How a state's value heads are dealt out over bindings. Each has every slot, so that a sequence finds the one
-/// that it reads beside the one that it writes. `kernels/parts/state.wgsl` has a head's layout.
+/// that it reads beside the one that it writes. `kernels/parts/state.wgsl` has a head's layout, and
+/// `kernels/convolution.wgsl` that of a run of channels.
 pub(crate) fn state_parts(target: &Target, info: &StateInfo, slots: usize) -> Result<Parts> {
-    let vectors = info.key_dim.div_ceil(4) as u64 * info.value_dim as u64 + head_channels(info) as u64;
+    let (heads, vectors) = match info.value_heads {
+        0 => (info.plain_channels.div_ceil(CHANNEL_RUN), (CHANNEL_RUN / 4 * (info.taps - 1)) as u64),
+        heads => {
+            (heads, info.key_dim.div_ceil(4) as u64 * info.value_dim as u64 + head_channels(info) as u64)
+        }
+    };
     let head_bytes = (16 * vectors).saturating_mul(slots as u64);
     let what = || format!("cannot hold {slots} recurrent states");
     target.require_binding(head_bytes, what, "one head", "Use fewer sequences.")?;
-    Ok(Parts::new(info.value_heads, head_bytes, target.binding_bytes))
+    Ok(Parts::new(heads, head_bytes, target.binding_bytes))
 }
 
 #[cfg(test)]

@@ -101,18 +101,25 @@ impl WgpuProgram {
             let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64)?;
             Ok(Flight { submissions: vec![], tokens, token_count: 0, values: vec![], dispatches: vec![] })
         };
-        let scratch: BTreeMap<_, _> = sizes
-            .map(|(resource, bytes)| Ok((resource, allocator.storage(doing, bytes)?)))
-            .collect::<Result<_>>()?;
-        #[cfg(not(target_family = "wasm"))]
-        if let Some(lattices) = scratch.get(&Resource::Lattices) {
-            let points = Vec::from_iter(crate::planes::points());
-            allocator
-                .device
-                .guard(doing, || allocator.write(&lattices.buffer, 0, bytemuck::cast_slice(&points)))?;
-        }
+        let allocate = |(resource, bytes)| {
+            let storage = allocator.storage(doing, bytes)?;
+            #[cfg(not(target_family = "wasm"))]
+            {
+                let fill = |bytes: &[u8]| {
+                    allocator.device.guard(doing, || allocator.write(&storage.buffer, 0, bytes))
+                };
+                match resource {
+                    Resource::Constants(index) => fill(bytemuck::cast_slice(&schedule.constants[index]))?,
+                    Resource::Lattices => {
+                        fill(bytemuck::cast_slice(&Vec::from_iter(crate::planes::points())))?
+                    }
+                    _ => (),
+                }
+            }
+            Ok((resource, storage))
+        };
         Ok(Self {
-            scratch,
+            scratch: sizes.map(allocate).collect::<Result<_>>()?,
             prepared: schedule.launches.iter().map(|_| None).collect(),
             stopwatch: plan.is_profiled().then(|| Stopwatch::new(allocator)).transpose()?,
             idle: (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?,

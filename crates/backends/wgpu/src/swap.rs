@@ -10,7 +10,8 @@ use wgpu::{BufferUsages, MapMode};
 use crate::memory::{Allocator, Split};
 use crate::staging::{self, Mapping, unmappable};
 
-/// Names the order of the bytes in `kernels/parts/cache.wgsl` and `state.wgsl`. Change it when they change.
+/// Names the order of the bytes in `kernels/convolution.wgsl`, and in `cache.wgsl`, `indexer.wgsl` and `state.wgsl`
+/// of `kernels/parts`. Change it when they change.
 pub(crate) const LAYOUT: &str = "wgpu 1";
 
 const DOING: &str = "copy a part of the cache";

@@ -89,6 +89,11 @@ pub(crate) struct Tuning {
     pub matrix_head_dim: usize,
     pub group_heads: usize,
     pub keys: usize,
+    /// Up to this many times an indexer's budget, masking every key on the matrix units takes less time than
+    /// gathering each token's own in F32. It follows from their rates, and was not measured.
+    pub masked_budgets: usize,
+    /// The most that the indexer's scores take.
+    pub score_bytes: usize,
     pub draw_threads: usize,
     pub step_tokens: usize,
     /// The arithmetic in one submission: a small part of the two seconds that a watchdog allows.
@@ -129,6 +134,8 @@ impl Tuning {
             matrix_head_dim: 128,
             group_heads: 1,
             keys: 32,
+            masked_budgets: 4,
+            score_bytes: 64 << 20,
             draw_threads: 256,
             step_tokens: 128,
             submission_megaflops: 20_000,
@@ -318,6 +325,8 @@ impl Target {
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
             ("matrix_head_dim", 0..=256, &mut tuning.matrix_head_dim),
             ("group_heads", 1..=4, &mut tuning.group_heads),
+            ("masked_budgets", 1..=1024, &mut tuning.masked_budgets),
+            ("score_bytes", 1..=1 << 30, &mut tuning.score_bytes),
             ("splits", 2..=64, &mut tuning.splits),
             ("grouped_splits", 2..=64, &mut tuning.grouped_splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),

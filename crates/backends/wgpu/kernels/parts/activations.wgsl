@@ -1,4 +1,8 @@
+#if TERMS
+fn activate$i(x: f32) -> f32 {
+#else
 fn activate(x: f32) -> f32 {
+#end
 #if GELU_ERF
     // erfc(z) to within 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
     let z = min(abs(x) * 0.70710678, 10.0);

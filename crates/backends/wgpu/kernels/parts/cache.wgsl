@@ -59,6 +59,12 @@ fn value_at(start: u32, position: u32, quad: u32) -> u32 {
     return start + (PAGE + position % PAGE) * QUADS + quad;
 }
 
+#if SELECTS
+#include selection
+#end
+#if REACH
+#include bias
+#end
 #if Q8
 #include cache_q8
 #else

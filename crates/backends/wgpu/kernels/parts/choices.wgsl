@@ -18,11 +18,17 @@ fn weight_of(token: u32, rank: u32) -> f32 {
 #read shared_result: array<f32>
 #read shared_score: array<f32>
 #end
+#if DOWN_BIAS
+#include down_bias
+#end
 #write output: array<f32>
 
 fn put_sum(token: u32, col: u32, sum: f32) {
     let at = token * $WIDTH + col;
     var total = sum;
+#if DOWN_BIAS
+    total += weighed_biases(token, col);
+#end
 #if SHARED_RESULT
     total += sigmoid(shared_score[token]) * shared_result[at];
 #end

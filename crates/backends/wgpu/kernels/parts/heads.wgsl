@@ -93,6 +93,9 @@ fn quad_of_$NAME(row: u32, head: u32, quad: u32, position: u32) -> vec4<f32> {
 #if GATE
 #read gate: array<f32>
 #end
+#if SINKS
+#include sinks
+#end
 
 fn put_quad(row: u32, head: u32, quad: u32, values: vec4<f32>) {
 #for i 4

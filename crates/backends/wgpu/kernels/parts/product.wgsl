@@ -4,6 +4,9 @@
 #if GATED
 #include activations
 #end
+#if GATING
+#include gating
+#end
 #if RESIDUAL
 #read residual: array<f32>
 #end
@@ -32,7 +35,9 @@ fn finish$s(line: u32, row: u32, sums: vec2<f32>) {
 #each b BIASES
     results[$MATRIX] += bias$s$b[col];
 #end
-#if GATED
+#if GATING
+    results.x = join(token, expert_row / $STRIDE, col, results);
+#elif GATED
     results.x = activate(results.x) * results.y;
 #end
 #if RESIDUAL

@@ -4,6 +4,7 @@
 // (its query, its key and its value, each padded to quads) with the last inputs, the newest first. Heads that
 // share a key thus each keep its history, and no two workgroups write what the other reads.
 
+#include sequences
 #if WRITES_STATE
 #write state: array<vec4<f32>>
 #else
@@ -15,36 +16,6 @@ const VALUE_DIM = $VALUE_DIM;
 const KEY_QUADS = (KEY_DIM + 3u) / 4u;
 const CHANNELS = 8u * KEY_QUADS + (VALUE_DIM + 3u) / 4u * 4u;
 const HISTORY_AT = KEY_QUADS * VALUE_DIM;
-
-struct Sequence {
-    first: u32,
-    count: u32,
-    read_slot: u32,
-    write_slot: u32,
-}
-
-fn sequence_count() -> u32 {
-    return batch[batch[1].w].x;
-}
-
-fn sequence_at(index: u32) -> Sequence {
-    let record = batch[batch[1].w + 1u + index];
-    return Sequence(record.x, record.y, record.z, record.w);
-}
-
-fn sequence_of(row: u32) -> Sequence {
-    var low = 0u;
-    var high = sequence_count();
-    while high - low > 1u {
-        let middle = (low + high) / 2u;
-        if sequence_at(middle).first <= row {
-            low = middle;
-        } else {
-            high = middle;
-        }
-    }
-    return sequence_at(low);
-}
 
 // `head` counts within this buffer, here and below.
 fn state_index(slot: u32, head: u32, at: u32) -> u32 {
@@ -115,7 +86,11 @@ fn convolve(head: u32, channel: u32, recent: vec4<f32>) -> f32 {
 
 // What a column's output is multiplied by, but for the norm's divisor.
 fn gated_gain(at: u32, column: u32) -> f32 {
+#if SIGMOID
+    return gain[column] * sigmoid(gate[at]);
+#else
     return gain[column] * gate[at] * sigmoid(gate[at]);
+#end
 }
 
 // Every thread calls it, and one for each column gives that column's output.

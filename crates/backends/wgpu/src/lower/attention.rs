@@ -5,7 +5,8 @@ use std::ops::Range;
 use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
 use surefoot_gpu::AttentionOp;
 
-use super::{Launch, Lowering, Resource, Span, TILE_TOKENS, When, table};
+use super::attention_extras::{Chosen, Extras};
+use super::{IS_NATIVE, Launch, Lowering, Resource, Span, TILE_TOKENS, When, table};
 use crate::kernels::Defines;
 use crate::layout::cache_parts;
 
@@ -19,8 +20,21 @@ const SHORT_HEAD: usize = 64;
 const WIDE_HEAD: usize = 128;
 const WIDE_HEAD_KEYS: usize = 16;
 
-/// A value that is read head by head: its name in the shader, and what is done to each head.
-type Source = (&'static str, (Value, HeadTransform));
+/// That kernel's mask is a word for the positions that it stages, which must be whole groups.
+const LONGEST_MASKED_GROUP: usize = 16;
+
+/// The buffers of a launch that attends, with plain queries: the batch, the queries, the cache and the output.
+const LEAST_BUFFERS: usize = 4;
+
+/// Rows that are read head by head.
+#[derive(Clone, Copy)]
+struct Source {
+    /// In the shader.
+    name: &'static str,
+    buffer: Resource,
+    width: usize,
+    transform: HeadTransform,
+}
 
 /// The heads of an attention op whose keys and values lie in one buffer.
 struct Heads {
@@ -28,6 +42,7 @@ struct Heads {
     sources: [Source; 3],
     output: Value,
     gate: Option<Value>,
+    extras: Extras,
     head_dim: usize,
     scale: f32,
     /// Query heads for each key head.
@@ -60,25 +75,63 @@ impl Heads {
     fn attend(&self, launch: &mut Launch) {
         self.bind_cache(launch);
         launch.set("SHARING", self.sharing).set("SCALE", self.scale);
+        self.extras.add_bias(launch);
         launch.flops_a_position = 4 * (self.query_heads() * self.head_dim) as u64;
+    }
+
+    /// The same for a launch that takes each token on its own, and so reads only what an indexer chose for it.
+    fn attend_by_token(&self, launch: &mut Launch) {
+        self.attend(launch);
+        if let Some(chosen) = self.extras.chosen() {
+            chosen.define(launch);
+            launch.flops = std::mem::take(&mut launch.flops_a_position) * chosen.budget() as u64;
+        }
     }
 }
 
 impl Lowering<'_> {
     pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
-        let sources = [("input", (input, HeadTransform { norm: None, rope: Some(rope) }))];
-        let mut launch = self.quad_launch("rope", self.width(input) / rope.head_dim, rope.head_dim);
-        self.read_heads(&mut launch, rope.head_dim, &sources);
-        self.write_heads(&mut launch, rope.head_dim, output, None);
+        let source = self.source("input", (input, HeadTransform { norm: None, rope: Some(rope) }));
+        let output = self.value(output, Span::Tokens);
+        self.transform(source, rope.head_dim, output);
+    }
+
+    fn source(&mut self, name: &'static str, (value, transform): (Value, HeadTransform)) -> Source {
+        Source { name, buffer: self.value(value, Span::Tokens), width: self.width(value), transform }
+    }
+
+    fn transform(&mut self, source: Source, head_dim: usize, output: Resource) {
+        let mut launch = self.quad_launch("rope", source.width / head_dim, head_dim);
+        self.read_heads(&mut launch, head_dim, &[Source { name: "input", ..source }]);
+        launch.set("OUTPUT_HEADS", source.width / head_dim).bind("output", output);
         self.push(launch);
     }
 
+    /// The queries. Where a launch cannot bind their norm and rope beside the extras, those get one of their own.
+    fn queries(&mut self, op: &AttentionOp, extras: &Extras) -> Source {
+        let source @ Source { transform, .. } = self.source("queries", op.inputs[0]);
+        let more = [op.gate.is_some(), transform.norm.is_some(), transform.rope.is_some()].map(usize::from);
+        if !IS_NATIVE || LEAST_BUFFERS + more.iter().sum::<usize>() + extras.buffers() <= self.target.buffers
+        {
+            return source;
+        }
+        let buffer = self.workspace(1, self.plan.limits().tokens, source.width);
+        self.transform(source, op.head_dim, buffer);
+        Source { buffer, transform: HeadTransform::default(), ..source }
+    }
+
     pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) -> Result<()> {
-        let (limits, tuning) = (self.plan.limits(), &self.target.tuning);
+        let (limits, tuning, extras) = (self.plan.limits(), &self.target.tuning, self.extras());
+        let sources = [
+            self.queries(op, &extras),
+            self.source("keys", op.inputs[1]),
+            self.source("values", op.inputs[2]),
+        ];
         let heads = |kv_heads, buffer, paging| Heads {
-            sources: [("queries", op.inputs[0]), ("keys", op.inputs[1]), ("values", op.inputs[2])],
+            sources,
             output,
             gate: op.gate,
+            extras,
             head_dim: op.head_dim,
             scale: op.scale,
             sharing: op.heads / op.kv_heads,
@@ -94,10 +147,13 @@ impl Lowering<'_> {
             return Ok(());
         };
         let parts = cache_parts(self.target, &info, limits.pages[info.table])?;
-        let splits = limits.context.min(info.window.unwrap_or(usize::MAX)) > tuning.unsplit_positions;
+        let most_seen = info.window.or(extras.chosen().map(Chosen::budget)).unwrap_or(usize::MAX);
+        let splits = limits.context.min(most_seen) > tuning.unsplit_positions;
         let rows = if splits { MOST_SPLIT_SEQUENCES.min(limits.sequences) } else { 0 };
         let decode = |split| When::Decode { split, rows, positions: tuning.unsplit_positions };
-        let grouped_threads = self.grouped_threads(op, info.format);
+        let grouped_threads = self
+            .grouped_threads(op.heads / op.kv_heads, op.head_dim)
+            .filter(|_| info.format == CacheFormat::Q8_0);
         let shares = if grouped_threads.is_some() { tuning.grouped_splits } else { tuning.splits };
         let partial_words = op.heads * shares * (info.head_dim.next_multiple_of(4) + 4);
         let partials = splits.then(|| self.workspace(0, rows, partial_words));
@@ -107,7 +163,11 @@ impl Lowering<'_> {
             let heads = heads(kv_heads, Resource::Cache { index: id.index(), part }, Some(paging));
             self.decode(&heads, decode(false), None);
             match (partials, grouped_threads) {
-                (Some(partials), Some(threads)) => self.grouped(&heads, decode(true), partials, threads),
+                (Some(_), Some(threads)) => {
+                    self.cache_write(&heads, decode(true));
+                    let launch = self.grouped(&heads, partials, threads);
+                    self.push(Launch { when: decode(true), ..launch });
+                }
                 (Some(_), None) => self.decode(&heads, decode(true), partials),
                 (None, _) => (),
             }
@@ -118,7 +178,7 @@ impl Lowering<'_> {
         if let Some(partials) = partials {
             let mut launch = self.quad_launch("attention_merge", op.heads, info.head_dim);
             self.read_heads(&mut launch, info.head_dim, &[]);
-            self.write_heads(&mut launch, info.head_dim, output, op.gate);
+            self.write_heads(&mut launch, &heads(0..0, partials, None));
             launch.bind("partials", partials).set("SPLITS", shares).when = decode(true);
             self.push(launch);
         }
@@ -126,6 +186,23 @@ impl Lowering<'_> {
     }
 
     fn decode(&mut self, heads: &Heads, when: When, partials: Option<Resource>) {
+        let mut launch = Launch { when: when.clone(), ..self.ungrouped(heads, partials) };
+        // It writes the cache itself if it has bindings to spare, and one rope table serves both. That way a token
+        // always sees itself, which an indexer may not want.
+        let mut fused = launch.clone();
+        self.read_heads(fused.set("WRITES_CACHE", true), heads.head_dim, &heads.sources);
+        let tables = heads.sources.map(|source| source.transform.rope.map(|rope| rope.table));
+        let may_write = heads.extras.chosen().is_none() && !heads.extras.is_cached();
+        if may_write && fused.buffers.len() <= self.target.buffers && tables[0] == tables[1] {
+            return self.push(fused);
+        }
+        self.cache_write(heads, when);
+        self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
+        self.push(launch);
+    }
+
+    /// `attention_decode`, with its sources still to be bound.
+    fn ungrouped(&mut self, heads: &Heads, partials: Option<Resource>) -> Launch {
         let (tuning, head_dim) = (&self.target.tuning, heads.head_dim);
         let slice_lanes = head_dim.div_ceil(4).next_power_of_two();
         let splits = if partials.is_some() { tuning.splits } else { 1 };
@@ -140,63 +217,50 @@ impl Lowering<'_> {
         if heads.is_quantized {
             launch.set("GROUP_LOADS", (tuning.cache_loads / 4).clamp(1, groups));
         }
-        launch.groups_a_row(heads.query_heads() * splits).reductions(&["sum_all", "max_all"]).when =
-            when.clone();
         launch
-            .set("ONE_HEAD", true)
+            .groups_a_row(heads.query_heads() * splits)
+            .reductions(&["sum_all", "max_all"])
             .set("LONG_HEADS", head_dim > SHORT_HEAD)
             .set("SPLITS", splits)
             .set("SLICE_LANES", slice_lanes)
             .set("LOADS", tuning.cache_loads.min(slice_lanes));
-        heads.attend(&mut launch);
+        self.attends_by_token(&mut launch, heads, partials);
+        launch
+    }
+
+    /// What the two kernels that take each token on its own have in common.
+    fn attends_by_token(&mut self, launch: &mut Launch, heads: &Heads, partials: Option<Resource>) {
+        heads.attend_by_token(launch.set("ONE_HEAD", true));
         if let Some(partials) = partials {
-            let all_heads = self.width(heads.output) / head_dim;
+            let all_heads = self.width(heads.output) / heads.head_dim;
             launch.set("SPLIT", true).set("ALL_HEADS", all_heads).bind("partials", partials);
         } else {
-            self.write_heads(&mut launch, head_dim, heads.output, heads.gate);
+            self.write_heads(launch, heads);
         }
-
-        // It writes the cache itself if it has bindings to spare, and one rope table serves both.
-        let mut fused = launch.clone();
-        self.read_heads(fused.set("WRITES_CACHE", true), head_dim, &heads.sources);
-        let tables = heads.sources.map(|(_, (_, head))| head.rope.map(|rope| rope.table));
-        if fused.buffers.len() <= self.target.buffers && tables[0] == tables[1] {
-            return self.push(fused);
-        }
-        self.cache_write(heads, when);
-        self.read_heads(&mut launch, head_dim, &heads.sources[..1]);
-        self.push(launch);
     }
 
     /// The threads of `attention_grouped`, if it suits these heads and its workgroup memory fits.
-    fn grouped_threads(&self, op: &AttentionOp, format: CacheFormat) -> Option<usize> {
-        let suits = cfg!(not(target_family = "wasm"))
-            && format == CacheFormat::Q8_0
-            && op.heads > op.kv_heads
-            && op.head_dim.is_multiple_of(CacheFormat::GROUP);
-        let (most, least) = (self.target.tuning.threads, (op.head_dim / 4).next_power_of_two().max(64));
-        let fits = |threads: &usize| 16 * op.head_dim + 56 * threads + 1024 <= self.target.shared_bytes;
+    fn grouped_threads(&self, sharing: usize, head_dim: usize) -> Option<usize> {
+        let suits = IS_NATIVE && sharing > 1 && head_dim.is_multiple_of(CacheFormat::GROUP);
+        let (most, least) = (self.target.tuning.threads, (head_dim / 4).next_power_of_two().max(64));
+        let fits = |threads: &usize| 16 * head_dim + 56 * threads + 1024 <= self.target.shared_bytes;
         [most, most / 2].map(|threads| threads.max(least)).into_iter().find(fits).filter(|_| suits)
     }
 
-    fn grouped(&mut self, heads: &Heads, when: When, partials: Resource, threads: usize) {
+    fn grouped(&mut self, heads: &Heads, partials: Option<Resource>, threads: usize) -> Launch {
         let (tuning, quads) = (&self.target.tuning, heads.head_dim / 4);
-        self.cache_write(heads, when.clone());
+        let splits = if partials.is_some() { tuning.grouped_splits } else { 1 };
         let mut launch = self.launch("attention_grouped", threads, Span::Tokens);
         launch
-            .groups_a_row(heads.kv_heads.len() * heads.sharing.div_ceil(4) * tuning.grouped_splits)
+            .groups_a_row(heads.kv_heads.len() * heads.sharing.div_ceil(4) * splits)
             .reductions(&["sum_all", "sum_each", "max_each"])
-            .bind("partials", partials)
-            .set("ONE_HEAD", true)
-            .set("ALL_HEADS", self.width(heads.output) / heads.head_dim)
-            .set("SPLITS", tuning.grouped_splits)
+            .set("SPLITS", splits)
             .set("SLICE_LANES", quads.next_power_of_two())
             .set("KEY_LOADS", tuning.cache_loads.min(1 << quads.trailing_zeros()))
-            .set("LOADS", tuning.cache_loads.min(quads.next_power_of_two()))
-            .when = when;
-        heads.attend(&mut launch);
+            .set("LOADS", tuning.cache_loads.min(quads.next_power_of_two()));
+        self.attends_by_token(&mut launch, heads, partials);
         self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
-        self.push(launch);
+        launch
     }
 
     fn prefill(&mut self, heads: &Heads, when: When) {
@@ -205,8 +269,37 @@ impl Lowering<'_> {
         launch.when = when;
         heads.attend(&mut launch);
         self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
-        self.write_heads(&mut launch, heads.head_dim, heads.output, heads.gate);
-        self.push(launch);
+        self.write_heads(&mut launch, heads);
+        match heads.extras.chosen() {
+            Some(chosen) => self.prefill_chosen(heads, chosen, launch),
+            None => self.push(launch),
+        }
+    }
+
+    /// `flash` serves while the indexer leaves nothing out, and on the matrix units a while longer with a mask.
+    /// Beyond that each token gathers its own positions, so that its cost stops growing.
+    fn prefill_chosen(&mut self, heads: &Heads, chosen: Chosen, flash: Launch) {
+        let (budget, context) = (chosen.budget(), self.plan.limits().context);
+        let masks = flash.kernel.name == "attention_cooperative"
+            && chosen.group <= LONGEST_MASKED_GROUP
+            && self.staged_keys(heads) <= u32::BITS as usize;
+        let most_masked = if masks { budget * self.target.tuning.masked_budgets } else { budget };
+        if budget < most_masked.min(context) {
+            let mut masked = Launch { depths: budget + 1..=most_masked, ..flash.clone() };
+            chosen.define(&mut masked);
+            self.push(masked);
+        }
+        self.push(Launch { depths: 0..=budget, ..flash });
+        if most_masked < context {
+            let launch = if let Some(threads) = self.grouped_threads(heads.sharing, heads.head_dim) {
+                self.grouped(heads, None, threads)
+            } else {
+                let mut launch = self.ungrouped(heads, None);
+                self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
+                launch
+            };
+            self.push(Launch { when: When::Prefill, depths: most_masked + 1..=usize::MAX, ..launch });
+        }
     }
 
     fn plain_flash(&self, heads: &Heads) -> Launch {
@@ -220,12 +313,17 @@ impl Lowering<'_> {
         launch
     }
 
+    fn staged_keys(&self, heads: &Heads) -> usize {
+        if heads.head_dim > WIDE_HEAD { WIDE_HEAD_KEYS } else { self.target.tuning.keys }
+    }
+
     /// `None` where there are no matrix units, or the head is too wide.
     fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
-        let target = self.target;
-        let keys = if heads.head_dim > WIDE_HEAD { WIDE_HEAD_KEYS } else { target.tuning.keys };
+        let (target, keys) = (self.target, self.staged_keys(heads));
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
         (heads.head_dim <= target.tuning.matrix_head_dim).then_some(())?;
+        // It divides a bias by the scale.
+        (!heads.extras.has_bias() || heads.scale.is_normal()).then_some(())?;
         let fragments = heads.head_dim.div_ceil(side);
         let threads = |group_heads: usize| TILE_TOKENS * group_heads / side * widest;
         let fits = |&group_heads: &usize| {
@@ -258,6 +356,9 @@ impl Lowering<'_> {
     }
 
     fn cache_write(&mut self, heads: &Heads, when: When) {
+        if heads.extras.is_cached() {
+            return;
+        }
         let padded = heads.head_dim.next_multiple_of(if heads.is_quantized { CacheFormat::GROUP } else { 1 });
         let mut launch = self.quad_launch("cache_write", heads.kv_heads.len(), padded);
         launch.set("WRITES_CACHE", true).when = when;
@@ -275,15 +376,15 @@ impl Lowering<'_> {
     }
 
     /// The sources that turn must share their rope table.
-    fn read_heads(&mut self, launch: &mut Launch, head_dim: usize, sources: &[Source]) {
-        if let Some(rope) = sources.iter().find_map(|(_, (_, transform))| transform.rope) {
+    fn read_heads(&self, launch: &mut Launch, head_dim: usize, sources: &[Source]) {
+        if let Some(rope) = sources.iter().find_map(|source| source.transform.rope) {
             launch.bind("rope", table(rope.table)).set("ROTARY_DIM", self.graph().weight(rope.table).cols);
         }
         let mut list = vec![];
-        for (h, &(name, (value, HeadTransform { norm, rope }))) in sources.iter().enumerate() {
-            let mut defines =
-                Defines::default().with("NAME", name).with("HEADS", self.width(value) / head_dim);
-            launch.bind(name, self.value(value, Span::Tokens));
+        for (h, &Source { name, buffer, width, transform }) in sources.iter().enumerate() {
+            let HeadTransform { norm, rope } = transform;
+            let mut defines = Defines::default().with("NAME", name).with("HEADS", width / head_dim);
+            launch.bind(name, buffer);
             if let Some(norm) = norm {
                 launch.bind(format!("gain{h}"), table(norm.gain));
                 defines.set("NORM", true).set("EPSILON", norm.epsilon);
@@ -296,7 +397,9 @@ impl Lowering<'_> {
         launch.set("HEAD_DIM", head_dim).set("SOURCES", list);
     }
 
-    fn write_heads(&mut self, launch: &mut Launch, head_dim: usize, output: Value, gate: Option<Value>) {
+    fn write_heads(&mut self, launch: &mut Launch, heads: &Heads) {
+        let &Heads { head_dim, output, gate, .. } = heads;
+        heads.extras.add_sinks(launch);
         if let Some(gate) = gate {
             launch.set("GATE", true).bind("gate", self.value(gate, Span::Tokens));
         }

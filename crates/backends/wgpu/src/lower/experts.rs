@@ -11,9 +11,10 @@ use surefoot_core::{
 };
 use surefoot_gpu::{activation_name, refusal};
 
+use super::gating::{Biases, Join};
 use super::linear::{Grouping, PLAIN_TILE, PRODUCT_WORKSPACES, Product, Segment};
 use super::matvec::{Load, Teams, takes_dot};
-use super::{Choice, Launch, Lowering, Resource, Span, When};
+use super::{Choice, IS_NATIVE, Launch, Lowering, Resource, Span, When, table};
 use crate::kernels::Defines;
 
 /// The kernels that route and sort keep two words for each expert in workgroup memory, and `route` two for each
@@ -48,6 +49,7 @@ struct Block {
     shared_expert: Option<SharedExpert>,
     /// Its result and its score.
     shared: Option<[Resource; 2]>,
+    biases: Option<Biases>,
 }
 
 /// A segment of the stack or of the shared expert, as the kernels for a few tokens see it.
@@ -100,7 +102,18 @@ impl Lowering<'_> {
             .reductions(&["sum_all"])
             .set("EXPERTS", experts)
             .set("CHOSEN", routing.chosen)
-            .set("NORMALIZED", routing.normalized);
+            .set("NORMALIZED", routing.normalized)
+            .set("OVER_ALL", !routing.normalized && routing.sigmoid.is_none());
+        if let Some(sigmoid) = routing.sigmoid.filter(|_| IS_NATIVE) {
+            // The weights are divided by this, plus their sum if they are normalized.
+            launch.set("SIGMOID", true).set("ADDED", if routing.normalized { sigmoid.epsilon } else { 1.0 });
+            if let Some(bias) = sigmoid.bias {
+                launch.set("BIASED", true).bind("bias", table(bias));
+            }
+        }
+        if let Some(factors) = routing.factors.filter(|_| IS_NATIVE) {
+            launch.set("FACTORS", true).bind("factors", table(factors));
+        }
         self.push(launch);
     }
 
@@ -117,6 +130,10 @@ impl Lowering<'_> {
             stack: op.stack,
             shared_expert: None,
             shared: op.shared.map(|values| values.map(|value| self.value(value, span))),
+            biases: op.biases.filter(|_| IS_NATIVE).map(|tables| Biases {
+                tables,
+                numbers: (tables.choices != op.choices).then(|| self.value(tables.choices, span)),
+            }),
         };
         self.block(&block)
     }
@@ -149,6 +166,7 @@ impl Lowering<'_> {
             stack,
             shared_expert,
             shared,
+            biases: None,
         })
     }
 
@@ -171,8 +189,10 @@ impl Lowering<'_> {
         let between = Resource::Workspace(PRODUCT_WORKSPACES + Workspace::Between as usize);
         let (inner, &Block { width, span, .. }) = (self.graph().weight(down).cols, block);
         let first = Product::new(block.input, width, span, self.unbiased(&[gate, up], between, inner)?);
+        let join = Join::of(&block.stack, block.biases, block.choice.chosen, inner);
+        let activation = Some(join.map_or(block.stack.activation, |join| join.activation()));
         Ok([
-            Product { norm: block.norm, activation: Some(block.stack.activation), ..first },
+            Product { norm: block.norm, activation, join, ..first },
             Product::new(between, inner, span, self.unbiased(&[down], output, width)?),
         ])
     }
@@ -181,6 +201,9 @@ impl Lowering<'_> {
         let (tuning, ExpertStack { gate, up, down, .. }) = (&self.target.tuning, block.stack);
         let results = Resource::Workspace(PRODUCT_WORKSPACES + Workspace::Results as usize);
         let stack = self.feed_forward(block, [gate, up, down], results)?;
+        if let Some(join) = stack[0].join.filter(|join| IS_NATIVE && !join.fits(self.target, &stack)) {
+            return self.unjoined(block, join, stack);
+        }
         let shared = block.shared_expert.zip(block.shared);
         let shared =
             shared.map(|(it, [result, _])| self.feed_forward(block, [it.gate, it.up, it.down], result));
@@ -220,11 +243,38 @@ impl Lowering<'_> {
             self.sort(block, &mut stack, PLAIN_TILE, &(few + 1..=most));
             stack.iter().for_each(|product| self.plain_tiles(product, few + 1..=most));
         }
-        let mut sum = self.launch("experts_sum", tuning.threads, block.span);
-        block.ends(sum.spread(block.width, tuning.threads).bind("results", results), block.shared);
-        sum.when = When::Rows(few + 1..=most);
-        self.push(sum);
+        self.sum_results(block, results, few + 1..=most);
         Ok(())
+    }
+
+    /// For a device with too few bindings for the biases: every step is sorted, and gate and up are joined afterwards.
+    fn unjoined(&mut self, block: &Block, join: Join, mut stack: [Product; 2]) -> Result<()> {
+        let (most, chosen, inner) = (self.most_rows(block.span), block.choice.chosen, stack[1].cols);
+        let between = self.room(Workspace::Between, most, chosen * inner);
+        // It has the gates until they are joined.
+        let results = self.room(Workspace::Results, most, chosen * inner.max(block.width));
+        self.sort(block, &mut stack, PLAIN_TILE, &(1..=most));
+        for (matrix, output) in [(block.stack.gate, results), (block.stack.up, between)] {
+            let own =
+                Product::new(block.input, block.width, block.span, self.unbiased(&[matrix], output, inner)?);
+            self.plain_tiles(&Product { grouping: stack[0].grouping, ..own }, 1..=most);
+        }
+        let threads = self.target.tuning.threads;
+        let mut launch = self.launch("experts_join", threads, block.span);
+        join.define(block.chooses(&mut launch).bind("gates", results).bind("output", between));
+        launch.spread(chosen * inner, threads);
+        self.push(launch);
+        self.plain_tiles(&stack[1], 1..=most);
+        self.sum_results(block, results, 1..=most);
+        Ok(())
+    }
+
+    fn sum_results(&mut self, block: &Block, results: Resource, counts: RangeInclusive<usize>) {
+        let threads = self.target.tuning.threads;
+        let mut sum = self.launch("experts_sum", threads, block.span);
+        block.ends(sum.spread(block.width, threads).bind("results", results), block.shared);
+        sum.when = When::Rows(counts);
+        self.push(sum);
     }
 
     /// Sorts the pairs into tiles of `lines`, and has the stack's products go by that list.
@@ -279,7 +329,11 @@ impl Lowering<'_> {
         let up_teams = teams(&ups, cols, ups[0].segment.layout.chunks, target.tuning.matvec_lanes);
         let mut up = self.team_launch("experts_up", &stack[0], &up_teams, &counts);
         block.chooses(&mut up).bind("output", between).set("OUTPUT_COLS", cols).set("MATRICES", 2);
-        up.set(activation_name(block.stack.activation), true).when = When::Rows(counts.clone());
+        match stack[0].join.filter(|_| IS_NATIVE) {
+            Some(join) => join.define(&mut up),
+            None => _ = up.set(activation_name(block.stack.activation), true),
+        }
+        up.when = When::Rows(counts.clone());
         self.push_sources(&up, &ups, 2 * flops, |launch, sources, _| {
             let (mut list, mut groups) = (vec![], 0);
             for (s, source) in sources.iter().enumerate() {
@@ -348,11 +402,14 @@ impl Block {
         self.chooses(launch).bind("output", self.output).set("WIDTH", self.width)
     }
 
-    /// Has the launch write its sums plus the residual and the result of a `shared` expert.
+    /// Has the launch write its sums plus the residual, the biases and the result of a `shared` expert.
     fn ends(&self, launch: &mut Launch, shared: Option<[Resource; 2]>) {
         self.writes(launch);
         if let Some(residual) = self.residual {
             launch.set("RESIDUAL", true).bind("residual", residual);
+        }
+        if let Some(biases) = self.biases.filter(|_| IS_NATIVE) {
+            biases.add_to_results(launch);
         }
         if let Some([result, score]) = shared {
             launch.set("SHARED_RESULT", true).bind("shared_result", result).bind("shared_score", score);

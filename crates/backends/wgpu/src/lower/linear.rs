@@ -5,7 +5,8 @@ use std::ops::{Range, RangeInclusive};
 use surefoot_core::{Activation, ExpertStack, Format, Norm, Projection, Result};
 use surefoot_gpu::{LinearOp, activation_name};
 
-use super::{Choice, Launch, Lowering, Resource, Span, When, table};
+use super::gating::Join;
+use super::{Choice, IS_NATIVE, Launch, Lowering, Resource, Span, When, table};
 use crate::kernels::Defines;
 use crate::layout::{Layout, weight_parts};
 use crate::target::Tile;
@@ -67,11 +68,23 @@ pub(super) struct Product {
     pub activation: Option<Activation>,
     pub residual: Option<Resource>,
     pub grouping: Option<Grouping>,
+    /// What takes the place of the activation's product with the second matrix.
+    pub join: Option<Join>,
 }
 
 impl Product {
     pub fn new(input: Resource, cols: usize, span: Span, segments: Vec<Segment>) -> Self {
-        Self { input, cols, span, segments, norm: None, activation: None, residual: None, grouping: None }
+        Self {
+            input,
+            cols,
+            span,
+            segments,
+            norm: None,
+            activation: None,
+            residual: None,
+            grouping: None,
+            join: None,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -232,6 +245,9 @@ impl Lowering<'_> {
         launch.set("MATRICES", product.matrices());
         if let Some(activation) = product.activation {
             launch.set("GATED", true).set(activation_name(activation), true);
+        }
+        if let Some(join) = product.join.filter(|_| IS_NATIVE) {
+            join.define(&mut launch);
         }
         if let Some(residual) = product.residual {
             launch.set("RESIDUAL", true).bind("residual", residual);

@@ -4,9 +4,14 @@
 //! [`When`] it meets. Shapes are constants in the shaders, so equal layers share their pipelines.
 
 mod attention;
+mod attention_extras;
+mod convolution;
 #[cfg(not(target_family = "wasm"))]
 mod exchange;
 mod experts;
+mod expression;
+mod gating;
+mod indexer;
 mod linear;
 mod matvec;
 mod recurrent;
@@ -22,6 +27,9 @@ use surefoot_gpu::{AttentionOp, LinearOp, activation_name, refusal, undeclared};
 use crate::kernels::{Defines, Kernel};
 use crate::layout::weight_parts;
 use crate::target::Target;
+
+/// False in a browser, which declares fewer abilities. Testing it keeps their code out of that module.
+pub(crate) const IS_NATIVE: bool = cfg!(not(target_family = "wasm"));
 
 /// A tile of the batch is up to this many neighbouring tokens of one sequence.
 pub(crate) const TILE_TOKENS: usize = 32;
@@ -46,6 +54,8 @@ pub(crate) enum Resource {
     Lattices,
     /// Passes something from one launch of a node to the next.
     Workspace(usize),
+    /// One of the schedule's lists of words.
+    Constants(usize),
     Weight {
         index: usize,
         part: usize,
@@ -64,15 +74,24 @@ pub(crate) enum Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Span {
     Tokens,
+    /// Up to `most` tokens, from `first` on.
+    SomeTokens {
+        first: usize,
+        most: usize,
+    },
     Tiles,
     Sequences,
-    Outputs { band: usize, band_rows: usize },
+    Outputs {
+        band: usize,
+        band_rows: usize,
+    },
 }
 
 impl Span {
     pub fn rows(self, counts: Counts) -> usize {
         match self {
             Self::Tokens => counts.tokens,
+            Self::SomeTokens { first, most } => counts.tokens.saturating_sub(first).min(most),
             Self::Tiles => counts.tiles,
             Self::Sequences => counts.sequences,
             Self::Outputs { band, band_rows } => {
@@ -98,6 +117,10 @@ pub(crate) enum When {
     Decode { split: bool, rows: usize, positions: usize },
 }
 
+impl When {
+    const DECODE: Self = Self::Decode { split: false, rows: 0, positions: 0 };
+}
+
 /// How many experts there are, and how many each row chooses. A *pair* is a row with one of its experts.
 #[derive(Clone, Copy, Debug)]
 struct Choice {
@@ -121,10 +144,14 @@ pub(crate) struct Launch {
     pub buffers: Vec<(String, Resource)>,
     span: Span,
     when: When,
+    /// It is also only for steps whose longest sequence has so many positions.
+    depths: RangeInclusive<usize>,
     /// It takes `groups` workgroups for every `block_rows` rows, or with a `choice` for every tile of so many pairs.
     groups: usize,
     block_rows: usize,
     choice: Option<Choice>,
+    /// It takes all those again for every so many positions of the longest sequence.
+    block_positions: usize,
     /// Its arithmetic for each token, and for each position that a token sees.
     flops: u64,
     flops_a_position: u64,
@@ -141,15 +168,20 @@ impl Launch {
                 decodes && split == (count <= rows && counts.longest > positions)
             }
         };
-        match self.choice {
-            _ if !runs => 0,
-            Some(choice) => self.groups.saturating_mul(choice.most_tiles(count, self.block_rows)),
-            None => self.groups.saturating_mul(count.div_ceil(self.block_rows)),
-        }
+        let blocks = match self.choice {
+            _ if !runs || !self.depths.contains(&counts.longest) => return 0,
+            Some(choice) => choice.most_tiles(count, self.block_rows),
+            None => count.div_ceil(self.block_rows),
+        };
+        self.groups.saturating_mul(blocks).saturating_mul(counts.longest.div_ceil(self.block_positions))
     }
 
     pub fn flops(&self, counts: Counts) -> u64 {
-        let rows = if let Span::Outputs { .. } = self.span { self.span.rows(counts) } else { counts.tokens };
+        let rows = if let Span::Tiles | Span::Sequences = self.span {
+            counts.tokens
+        } else {
+            self.span.rows(counts)
+        };
         let each = self.flops + self.flops_a_position.saturating_mul(counts.longest as u64);
         each.saturating_mul(rows as u64)
     }
@@ -223,6 +255,8 @@ pub(crate) struct Schedule {
     pub launches: Vec<Launch>,
     /// The buffers that a program owns, but for the batch, with their bytes.
     pub scratch: std::collections::BTreeMap<Resource, u64>,
+    /// What each [`Resource::Constants`] is filled with when the program is compiled.
+    pub constants: Vec<Vec<u32>>,
     /// The buffer and the span of each band of the graph's output.
     pub output: Vec<(Resource, Span)>,
     /// What ends each leg but the last.
@@ -239,6 +273,9 @@ pub(crate) fn check(target: &Target, graph: &Graph) -> Result<()> {
     if let Some(head_dim) = AttentionOp::all(graph).map(|(_, op)| op.head_dim).find(|&it| it > widest) {
         let why = format!("its heads have {head_dim} values, and the wgpu back end takes {widest} at most");
         return Err(refusal("cannot run attention", why));
+    }
+    if IS_NATIVE {
+        attention_extras::check(graph)?;
     }
     experts::check(graph)?;
     recurrent::check(graph)?;
@@ -341,6 +378,10 @@ impl<'a> Lowering<'a> {
             Op::Experts(ref op) => self.experts(op, outputs[0], span)?,
             Op::Mixture(ref op) => self.mixture(op, outputs[0], span)?,
             Op::DeltaNet(ref op) => self.delta_net(op, outputs[0])?,
+            Op::Map(ref expression) if IS_NATIVE => self.expression_map(expression, outputs[0], span),
+            Op::Sum { ref terms, run } if IS_NATIVE => self.expression_sum(terms, run, outputs[0], span),
+            Op::Convolution(ref op) if IS_NATIVE => self.convolution(op, outputs[0])?,
+            Op::Indexer(ref op) if IS_NATIVE => self.indexer(op, outputs[0])?,
             _ => match (LinearOp::of(node), AttentionOp::of(self.graph(), node)) {
                 (Some(op), _) => self.linear(&op, span)?,
                 (_, Some(op)) => self.attention(&op, outputs[0])?,
@@ -384,6 +425,16 @@ impl<'a> Lowering<'a> {
         self.reserve(Resource::Workspace(index), 4 * rows as u64 * words as u64)
     }
 
+    /// A buffer of numbers that would otherwise cost each of their launches a shader of its own.
+    fn constants(&mut self, words: Vec<u32>) -> Resource {
+        let (lists, bytes) = (&mut self.schedule.constants, 4 * words.len() as u64);
+        let index = lists.iter().position(|known| *known == words).unwrap_or_else(|| {
+            lists.push(words);
+            lists.len() - 1
+        });
+        self.reserve(Resource::Constants(index), bytes)
+    }
+
     fn value(&mut self, value: Value, span: Span) -> Resource {
         let shape = self.graph().shape(value);
         let span = if shape.rows == Rows::Tokens { Span::Tokens } else { span };
@@ -399,9 +450,11 @@ impl<'a> Lowering<'a> {
             buffers: vec![],
             span,
             when: When::Rows(1..=usize::MAX),
+            depths: 0..=usize::MAX,
             groups: 1,
             block_rows: 1,
             choice: None,
+            block_positions: usize::MAX,
             flops: 0,
             flops_a_position: 0,
         };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use surefoot_core::batch::NO_STATE;
-use surefoot_core::{DeltaNet, Graph, HeadOrder, LENGTH_EPSILON, Result, StateInfo, Value};
+use surefoot_core::{DeltaGate, DeltaNet, Graph, HeadOrder, LENGTH_EPSILON, Result, StateInfo, Value};
 use surefoot_gpu::refusal;
 
 use super::{Launch, Lowering, Resource, Span, When, table};
@@ -25,8 +25,9 @@ struct Heads<'a> {
 }
 
 pub(super) fn check(graph: &Graph) -> Result<()> {
-    let is_too_large =
-        |info: &&StateInfo| info.key_dim.max(info.value_dim) > WIDEST_HEAD || info.taps > MOST_TAPS;
+    let is_too_large = |info: &&StateInfo| {
+        info.value_heads > 0 && (info.key_dim.max(info.value_dim) > WIDEST_HEAD || info.taps > MOST_TAPS)
+    };
     let Some(StateInfo { key_dim, value_dim, taps, .. }) = graph.states().iter().find(is_too_large) else {
         return Ok(());
     };
@@ -66,7 +67,7 @@ impl Lowering<'_> {
         self.reads_input(&mut launch, heads);
         heads.convolves(&mut launch);
         self.finishes(&mut launch, heads);
-        launch.set("BLOCK", 1).when = When::Decode { split: false, rows: 0, positions: 0 };
+        launch.set("BLOCK", 1).when = When::DECODE;
         launch
     }
 
@@ -143,6 +144,7 @@ impl Lowering<'_> {
 
     fn finishes(&mut self, launch: &mut Launch, Heads { op, .. }: &Heads) {
         launch.bind("gate", self.value(op.gate, Span::Tokens)).bind("gain", table(op.tables.norm.gain));
+        launch.set("SIGMOID", op.gate_function == DeltaGate::Sigmoid);
         launch.set("FINISHES", true).set("EPSILON", op.tables.norm.epsilon).reductions(&["sum_all"]);
     }
 }

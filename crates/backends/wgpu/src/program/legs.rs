@@ -169,9 +169,16 @@ impl WgpuProgram {
             (self.legs.flight.take().ok_or_else(not_paused)?, Counts::of(step, TILE_TOKENS));
         self.queue(|this, device| {
             this.legs.skip_sent(device, &flight)?;
+            // A large write takes submissions of its own, which only a prompt's rows are worth.
+            let joins_step = leg == 1 && counts.tokens == counts.sequences && this.is_empty(0, counts);
             for band in this.schedule.exchanges[leg - 1].received.iter().filter(|band| band.len(counts) > 0) {
                 let numbers = &received[band.value][band.first..][..band.len(counts)];
-                this.context.allocator.write(this.buffer(band.resource), 0, bytemuck::cast_slice(numbers))?;
+                let (buffer, bytes) = (this.buffer(band.resource), bytemuck::cast_slice(numbers));
+                if joins_step {
+                    device.write(buffer, 0, bytes);
+                } else {
+                    this.context.allocator.write(buffer, 0, bytes)?;
+                }
             }
             this.start_leg(leg, step, counts, flight)
         })

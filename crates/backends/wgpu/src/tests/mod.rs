@@ -1,5 +1,6 @@
 //! Tests of schedules and shaders, for adapters that are described and need not be present.
 
+mod extended;
 #[allow(dead_code, reason = "nothing here loads weights")]
 mod model;
 mod schedules;

@@ -13,7 +13,7 @@ use surefoot_core::{
 use wgpu::naga;
 
 use super::model::{Design, Experts, limits};
-use super::{offers, target};
+use super::{extended, offers, target};
 use crate::arrays::{elementwise_kernel, product_kernel};
 use crate::kernels::{KERNELS, PARTS, Source};
 use crate::lower::Schedule;
@@ -57,8 +57,7 @@ fn sources(target: &Target) -> Vec<(&'static str, Source)> {
         vec![elementwise_kernel(Activation::Silu), product_kernel(1, true), product_kernel(2, false)];
     let matrices = Format::ALL.map(|format| WeightInfo::new("", Role::Matrix, format, [64, 512]));
     shaders.extend(matrices.iter().map(|info| repack_kernel(target, info).unwrap().0));
-    for design in designs() {
-        let graph = design.graph().unwrap();
+    for graph in designs().iter().map(|design| design.graph().unwrap()).chain(extended::graphs()) {
         for fusions in [&Fusion::ALL[..], &[]] {
             let plan = Plan::new(&graph, fusions, limits(&graph, 512, 16, 1024)).unwrap();
             for launch in Schedule::new(target, &plan, &|_| true).unwrap().launches {
