@@ -70,8 +70,8 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
         do {
             uint column = first_column + part;
             for (uint i = quad; i < 64; i += 16) {
-                uint query_head = (tile.x + min(i, tile.y - 1)) * heads + head;
-                ((local float*)large)[64 * part + i] = column < bias_width ? bias_queries[query_head * bias_width + column] : 0.0f;
+                uint at = ((tile.x + min(i, tile.y - 1)) * heads + head) * bias_width + column;
+                ((local float*)large)[64 * part + i] = column < bias_width ? bias_queries[at] : 0.0f;
             }
             for (uint i = quad; i < 128; i += 16) {
                 // One below 0 wraps around, and is out of reach.

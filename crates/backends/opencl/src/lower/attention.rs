@@ -133,7 +133,7 @@ impl Lowering<'_> {
             let splits = wanted.min(MOST_SHARES / (counts.tokens * heads)).clamp(1, MOST_SPLITS);
             if layer.is_decode(counts) { splits } else { 0 }
         };
-        let arguments = layer.arguments([&arguments![self.slot(output), shares], extras].concat());
+        let arguments = [layer.arguments(arguments![self.slot(output), shares]), extras.to_vec()].concat();
         self.launch(Source::Attention(layer.kind), "attention_decode", arguments, move |counts| {
             Grid::groups(counts.tokens * heads * splits(counts)).with_count(splits(counts))
         });
@@ -148,7 +148,7 @@ impl Lowering<'_> {
 
     fn prefill(&mut self, layer: Layer, extras: &[Argument], output: Value) {
         let groups = layer.heads * layer.pieces().div_ceil(BAND);
-        let arguments = layer.arguments([&arguments![self.slot(output)], extras].concat());
+        let arguments = [layer.arguments(arguments![self.slot(output)]), extras.to_vec()].concat();
         self.launch(Source::Attention(layer.kind), "attention_prefill", arguments, move |counts| {
             if layer.is_decode(counts) { Grid::SKIPPED } else { Grid::groups(counts.tiles * groups) }
         });
