@@ -26,6 +26,10 @@ struct Block {
     activation: Activation,
     /// With a clamped one come biases.
     gating: Gating,
+    /// Whether its router has a bias, a sigmoid and factors.
+    is_sigmoid: bool,
+    /// Whether, as a layer, it lacks the residual.
+    is_bare: bool,
 }
 
 impl Block {
@@ -40,6 +44,8 @@ impl Block {
             shared: None,
             activation,
             gating: Gating::Plain,
+            is_sigmoid: false,
+            is_bare: false,
         }
     }
 
@@ -72,7 +78,12 @@ impl Block {
 
     fn mix(&self, draft: &mut Draft, x: Value, scores: Value) -> Result<Value> {
         let Self { width, inner, formats: [first, second], .. } = *self;
-        let choices = draft.graph.route(scores, Routing::new(self.chosen, self.count != 5))?;
+        let mut routing = Routing::new(self.chosen, self.count != 5);
+        if self.is_sigmoid {
+            routing.sigmoid = Some(SigmoidRouting { bias: None, epsilon: 0.1 });
+            routing.factors = Some(draft.vector(self.count, 2.0)?);
+        }
+        let choices = draft.graph.route(scores, routing)?;
         let matrices = [
             self.stacked(draft, first, inner, width)?,
             self.stacked(draft, first, inner, width)?,
@@ -172,9 +183,10 @@ impl Block {
         let x = draft.norm(input, NormKind::Rms, width)?;
         let picks: Vec<f32> = (0..count * width).map(|at| f32::from(at / width == at % width)).collect();
         let weight = draft.matrix_of(Format::F32, count, width, bytemuck::pod_collect_to_vec(&picks))?;
-        let scores = draft.graph.linear(x, Projection { weight, bias: None })?;
+        let bias = self.is_sigmoid.then(|| draft.table(count, &vec![-1.0; count])).transpose()?;
+        let scores = draft.graph.linear(x, Projection { weight, bias })?;
         let update = self.mix(&mut draft, x, scores)?;
-        let output = draft.graph.add(input, update)?;
+        let output = if self.is_bare { update } else { draft.graph.add(input, update)? };
         if !wanted_only {
             return draft.with_counts(output, self.tolerance(), counts);
         }
@@ -236,6 +248,11 @@ fn add_extended(suite: &mut Suite) {
     ] {
         suite.add(format!("experts with {name} {}", block.name()), move || block.alone(1.0, counts));
     }
+    let bare = Block { shared: Some(64), is_bare: true, ..Block::new(256, 96, 16, 2, Format::Q8_0) };
+    suite.add("experts with their router and no residual", move || bare.layer(false, COUNTS));
+    suite.add("experts with their router, a sigmoid and biases", move || {
+        Block { is_sigmoid: true, count: 16, ..awkward }.layer(false, COUNTS)
+    });
     suite.add("experts with the biases of others", move || awkward.with_other_biases());
     suite.add("experts with biases after scores that are not finite", move || awkward.after_failures());
 }

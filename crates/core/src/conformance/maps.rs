@@ -55,6 +55,39 @@ pub(super) fn add(suite: &mut Suite) {
             .map_to(21, (Expression::Columns(wanted, Columns::tiled(43, 21)) * factor).min(1.5))?;
         draft.with_wanted(output, EXACT, TURNS, |row| row % 7 == 2)
     });
+    for width in [12, 640] {
+        suite.add(format!("map of many columns of {width}, with the deepest stack"), move || {
+            let mut draft = Draft::default();
+            let x = draft.input(10 * width, 1.0)?;
+            let part = |at: usize| Expression::Columns(x, Columns::tiled(at * width, width));
+            let deep = (0..5).fold(part(9), |inner, at| {
+                let outer = part(at).through(Activation::Tanh) * 0.5;
+                if at % 2 == 0 { outer + inner } else { outer * inner }
+            });
+            let deep = draft.graph.map_to(width, deep)?;
+            let long = (0..10).fold(Expression::from(deep), |sum, at| (sum + 0.1).max(part(at)) + part(9 - at));
+            let output = draft.graph.map(long.through(Activation::GeluTanh))?;
+            draft.with_turns(output, EXACT, TURNS)
+        });
+        suite.add(format!("sum of streams of {width} between their updates"), move || {
+            let mut draft = Draft::default();
+            let (each, whole) = (Columns::stretched(4, width), Columns::tiled(0, 4 * width));
+            let mut streams = draft.input(4 * width, 1.0)?;
+            let mut update = draft.input(width, 1.0)?;
+            for _ in 0..3 {
+                let share = Expression::Columns(draft.input(4, 1.0)?, each).apply(Function::Sigmoid) * 2.0;
+                let added = share * Expression::Columns(update, Columns::tiled(0, width));
+                streams = draft.graph.map(Expression::from(streams) + added)?;
+                let squares = draft.graph.sum(4, width, Expression::from(streams) * streams)?;
+                let factor = (Expression::Columns(squares, each) * 0.01 + 0.5).apply(Function::InverseRoot);
+                let gain = Expression::Table(draft.vector(4 * width, 1.0)?, whole);
+                let normed = draft.graph.map(Expression::from(streams) * factor * gain)?;
+                let part = |at: usize| Expression::Columns(normed, Columns::tiled(at * width, width));
+                update = draft.graph.map_to(width, part(0) + part(1) * part(2) - part(3))?;
+            }
+            draft.with_turns(update, EXACT, TURNS)
+        });
+    }
     for (width, run) in [(1, 2304), (4, 1027), (24, 128), (7, 16), (5, 3)] {
         suite.add(format!("sum of {width} runs of {run}"), move || {
             let mut draft = Draft::default();
