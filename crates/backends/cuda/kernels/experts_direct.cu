@@ -4,6 +4,8 @@
 // One more block writes the choices down, and `experts_down` cannot start before that block has ended. So it knows
 // its experts before it waits, and has its first weights in shared memory when its input arrives. The shared expert
 // is one launch ahead: its gate and up are beside the router, and its down is beside the others' gate and up.
+//
+// The kernels for the extended formats also take extended routing, gating and biases, whatever the format.
 
 #include "matvec.cuh"
 #include "routing.cuh"
@@ -11,24 +13,36 @@
 // The grid is blocks × tokens. After the first block come the shared expert's, which can start early.
 template <Formats SET> DEVICE void gates_and_ups(const Experts& p) {
     const Product& product = p.product;
+    auto choose = [&](u32 ranks) { return p.routing.choose<SET != BASIC>(blockIdx.y, ranks, p.weighing); };
     if (blockIdx.x == 0) {
+        if (SET != BASIC) p.weighing.prefetch_tables(p.routing.count);
         await_inputs();
-        if (warp_id() == 0) p.routing.write(blockIdx.y, p.routing.choose(blockIdx.y, p.routing.chosen));
+        if (warp_id() == 0) p.routing.write(blockIdx.y, choose(p.routing.chosen));
         return __threadfence();
     }
     bool is_shared = blockIdx.x < product.parts[0].first_block;
     const Part& part = product.parts[2 * is_shared];
     u32 token = blockIdx.y, block = blockIdx.x - part.first_block, row = token, expert = 0;
     Source source = {p.shared_input + u64(token) * product.shared_cols, nullptr, product.shared_cols};
+    // Those of the thread's row, if the block has so many.
+    float gate_bias = 0, up_bias = 0;
     if (!is_shared) {
         u32 rank = block / product.run_blocks;
         block %= product.run_blocks, row = token * p.routing.chosen + rank, source = product.source(token);
         await_inputs();
-        expert = __shfl_sync(ALL_LANES, p.routing.choose(token, rank + 1).expert, rank);
+        expert = __shfl_sync(ALL_LANES, choose(rank + 1).expert, rank);
+        if (SET != BASIC && p.gate_biases) {
+            u32 own_row = min(block * product.block_tiles * TILE_ROWS + threadIdx.x, part.rows - 1);
+            u64 at = p.bias_row(token, rank, expert) * part.rows + own_row;
+            gate_bias = p.gate_biases[at], up_bias = p.up_biases[at];
+        }
     }
     admit_next_kernel();
     Lines lines(product, part, expert, block, product.block_tiles << is_shared, source.cols);
-    project<SET>(product, lines, source, part.output + u64(row) * part.rows);
+    float* output = part.output + u64(row) * part.rows;
+    auto join = [&](float gate, float up) { return p.gating(gate + gate_bias, up + up_bias); };
+    if constexpr (SET == BASIC) project<SET>(product, lines, source, output);
+    else project<SET>(product, lines, source, output, join);
 }
 
 // The grid is blocks × tokens. A block has a team of warps for each chosen expert, and adds up what they find.
@@ -49,6 +63,11 @@ template <Formats SET> DEVICE void downs(const Experts& p) {
 
     Addend addend = {};
     if (part.row_scales && lane_id() < rows) prefetch(part.row_scales + lines.expert_row + first_row + lane_id());
+    const float* biases = nullptr;
+    if (SET != BASIC && p.down_biases && team.warp == 0) {
+        biases = p.down_biases + p.bias_row(index, rank, choice.expert) * part.rows + first_row;
+        if (4 * lane_id() < rows) prefetch(biases + 4 * lane_id());
+    }
     for_format<SET>(part.format, [&](auto is) {
         stream<decltype(is)::FORMAT>(lines, team, token, partial, rings, product.depth, [&] {
             await_inputs();
@@ -62,6 +81,7 @@ template <Formats SET> DEVICE void downs(const Experts& p) {
     for (u32 row = lane_id(); row < rows; row += 32) {
         partial_sums(partial, row / TILE_ROWS, warp)[row % TILE_ROWS] *=
             choice.weight * Finish(part, lines.expert_row, first_row + row).scale;
+        if (biases) partial_sums(partial, row / TILE_ROWS, warp)[row % TILE_ROWS] += choice.weight * biases[row];
     }
     __syncthreads();
     if (threadIdx.x >= rows) return;
@@ -75,4 +95,4 @@ template <Formats SET> DEVICE void downs(const Experts& p) {
 EXPERTS(experts_up, gates_and_ups<BASIC>)
 EXPERTS(experts_up_extended, gates_and_ups<EVERY_FORMAT>)
 EXPERTS(experts_down, downs<BASIC>)
-EXPERTS(experts_down_extended, downs<EXTENDED>)
+EXPERTS(experts_down_extended, downs<EVERY_FORMAT>)

@@ -10,7 +10,7 @@
 
 namespace expression {
 
-constexpr u32 MOST_READS = 32, MOST_INSTRUCTIONS = 64, MOST_DEPTH = 6;
+constexpr u32 MOST_READS = 32, MOST_INSTRUCTIONS = 64;
 
 // Column c takes the value number c / repeat % period. Four columns take four aligned neighbours, or else one value.
 struct Read {
@@ -37,8 +37,9 @@ struct Read {
     }
 };
 
-// The sources below CONSTANT are reads. TOP leaves the stack as it is, and POP takes its value off.
-enum Source : u8 { CONSTANT = MOST_READS, POSITION, TOP, POP };
+// The sources below CONSTANT are reads. TOP leaves the stack as it is, and POP takes its value off. The last two are
+// the results of `norm_columns`' first and second expressions.
+enum Source : u8 { CONSTANT = MOST_READS, POSITION, TOP, POP, MAPPED, SUMMED };
 // The activations come before these.
 enum Function : u8 { SIGMOID = TANH + 1, EXP, LOG, RECIPROCAL, INVERSE_ROOT, SIGNED_ROOT };
 enum Join : u8 { PUSH, REPLACE, ADD, MULTIPLY, MIN, MAX };
@@ -54,10 +55,10 @@ struct Instruction {
 
 struct Program {
     const Step* step;
-    float* output;
+    float *output, *mapped;  // The second gets the first result of `norm_columns`.
     u32 rows, width;    // Of the output.
     u32 run, run_warps;  // Of a sum: its columns, and the warps that share them, which are one or all.
-    u32 read_count, length;
+    u32 read_count, ends[3];  // The instruction after each expression.
     Read reads[MOST_READS];
     Instruction instructions[MOST_INSTRUCTIONS];
 };
@@ -85,8 +86,8 @@ template <int N> DEVICE void apply(Function function, float (&x)[N]) {
 
 // A thread's N columns. Making them reads nothing that a kernel writes.
 template <int N> struct Columns {
-    // The reads that have registers. Later ones load when they are used.
-    static constexpr u32 EARLY = N == 1 ? 8 : 4;
+    // The reads that have registers, past which they load when they are used, and the values that the stack holds.
+    static constexpr u32 EARLY = N == 1 ? 8 : 4, MOST_DEPTH = N == 1 ? 6 : 3;
     u32 first, offsets[EARLY];
 
     DEVICE Columns(const Program& p, u32 first) : first(first) {
@@ -96,14 +97,20 @@ template <int N> struct Columns {
         }
     }
 
-    DEVICE void evaluate(const Program& p, u32 row, float (&top)[N]) const {
-        float early[EARLY][N] = {}, below[MOST_DEPTH - 1][N] = {};
+    DEVICE void load(const Program& p, u32 row, float (&early)[EARLY][N]) const {
         UNROLL for (u32 i = 0; i < EARLY; i++) {
             if (i < p.read_count) p.reads[i].load(row, offsets[i], early[i]);
             if (N > 1 && i < p.read_count && row + gridDim.y < p.rows) prefetch(p.reads[i].at(row + gridDim.y, offsets[i]));
         }
-        Instruction next = p.instructions[0];
-        ROLLED for (u32 at = 1; at <= p.length; at++) {
+    }
+
+    // Runs the instructions from `start` to `end`. `other(source, x)` gives the sources that only its kernel has.
+    template <class Other>
+    DEVICE void run(const Program& p, u32 row, const float (&early)[EARLY][N], u32 start, u32 end, float (&top)[N],
+                    Other other) const {
+        float below[MOST_DEPTH - 1][N] = {};
+        Instruction next = p.instructions[start];
+        ROLLED for (u32 at = start + 1; at <= end; at++) {
             Instruction now = next;
             next = p.instructions[at % MOST_INSTRUCTIONS];
             float x[N];
@@ -120,6 +127,8 @@ template <int N> struct Columns {
                 UNROLL for (u32 i = 1; i < MOST_DEPTH - 1; i++) FOR_COLUMNS below[i - 1][c] = below[i][c];
             } else if (now.source < CONSTANT) {
                 p.reads[now.source].load(row, p.reads[now.source].offset(first), x);
+            } else if (now.source >= MAPPED) {
+                other(now.source, x);
             } else if (now.source != TOP) {
                 x[0] = now.source == CONSTANT ? 1 : p.step->row(row).position;
             }
@@ -140,6 +149,12 @@ template <int N> struct Columns {
                 FOR_COLUMNS top[c] = x[c];
             }
         }
+    }
+
+    DEVICE void evaluate(const Program& p, u32 row, float (&result)[N]) const {
+        float early[EARLY][N] = {};
+        load(p, row, early);
+        run(p, row, early, 0, p.ends[0], result, [](Source, float (&)[N]) {});
     }
 };
 
@@ -175,6 +190,33 @@ template <int N> DEVICE void sum_columns(const Program& p) {
         }
         sum = p.run_warps == 1 ? over_lanes<Sum>(sum) : over_block<Sum>(sum);
         if (own == 0) p.output[u64(row) * p.width + run] = sum;
+    }
+}
+
+// A map, which may be missing, a sum, and a map of that sum, as in a norm of each of several streams. The grid is
+// runs × rows, with a thread for every four columns, so each result stays in its registers.
+KERNEL __launch_bounds__(768, 1) norm_columns(PARAMETERS Program p) {
+    constexpr int N = 4;
+    admit_next_kernel();
+    bool exists = N * threadIdx.x < p.run;
+    Columns<N> columns(p, blockIdx.x * p.run + (exists ? N * threadIdx.x : 0));
+    await_inputs();
+    ROLLED for (u32 row = blockIdx.y; row < p.rows; row += gridDim.y) {
+        float early[Columns<N>::EARLY][N] = {}, mapped[N] = {}, summed = 0;
+        columns.load(p, row, early);
+        ROLLED for (u32 stage = p.ends[0] == 0; stage < 3; stage++) {
+            float x[N] = {};
+            columns.run(p, row, early, stage ? p.ends[stage - 1] : 0, p.ends[stage], x, [&](Source source, float (&x)[N]) {
+                FOR_COLUMNS x[c] = source == MAPPED ? mapped[c] : summed;
+            });
+            if (stage == 1) {
+                summed = over_block<Sum>(exists ? (x[0] + x[1]) + (x[2] + x[3]) : 0);
+                continue;
+            }
+            FOR_COLUMNS mapped[c] = x[c];
+            float* own = (stage ? p.output : p.mapped) + u64(row) * p.width + columns.first;
+            if (exists) *(float4*)own = {x[0], x[1], x[2], x[3]};
+        }
     }
 }
 

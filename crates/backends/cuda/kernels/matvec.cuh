@@ -218,8 +218,10 @@ struct Extras {
 
 constexpr u32 EARLY_ROWS = 128;
 
-// A block's whole work: its `lines` times `source`, into the row `output`.
-template <Formats SET> DEVICE void project(const Product& p, const Lines& lines, const Source& source, float* output) {
+// A block's whole work: its `lines` times `source`, into the row `output`. Any `join` makes one value of a gate's and its
+// partner's, in place of the activation.
+template <Formats SET, class... Join>
+DEVICE void project(const Product& p, const Lines& lines, const Source& source, float* output, Join... join) {
     const Part& part = lines.part;
     Team team = {warp_id(), blockDim.x / 32};
     u32 slabs = padded_slabs(source.cols), first_row = lines.first_tile * TILE_ROWS, rows = lines.rows();
@@ -254,9 +256,10 @@ template <Formats SET> DEVICE void project(const Product& p, const Lines& lines,
         Extras extras = row < min(blockDim.x, EARLY_ROWS) ? early[row] : Extras(p, lines, first_row + row);
         u32 line = row / TILE_ROWS << lines.gated;
         float value = extras.own.of(line_sum(partial, line, row % TILE_ROWS), factor);
+        auto partner = [&] { return extras.partner.of(line_sum(partial, line + 1, row % TILE_ROWS), factor); };
         if (lines.gated) {
-            value =
-                activate(p.activation, value) * extras.partner.of(line_sum(partial, line + 1, row % TILE_ROWS), factor);
+            if constexpr (sizeof...(join) > 0) value = (join(value, partner()), ...);
+            else value = activate(p.activation, value) * partner();
         }
         output[first_row + row] = value + extras.residual;
     }

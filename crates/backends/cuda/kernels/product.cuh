@@ -89,7 +89,7 @@ struct Product {
 struct Inputs {
     float x[16], squares = 0, largest = 0;
 
-    DEVICE Inputs(const Source& source, u32 step) { source.load(step, x), measure(source, step); }
+    template <class S> DEVICE Inputs(const S& source, u32 step) { source.load(step, x), measure(source, step); }
 
     DEVICE Inputs(const Source& source, u32 step, const float (&loaded)[16]) {
         UNROLL for (int i = 0; i < 16; i++) x[i] = loaded[i];
@@ -128,7 +128,7 @@ struct Inputs {
 };
 
 // A block scales one token, and gives each step to `store`. Returns what its products must be multiplied by.
-template <class Store> DEVICE float prepare_token(const Product& p, const Source& source, Store store) {
+template <class S, class Store> DEVICE float prepare_token(const Product& p, const S& source, Store store) {
     u32 steps = 4 * div_ceil(source.cols, SLAB_COLS);
     Inputs inputs(source, threadIdx.x);
     float squares = inputs.squares, largest = inputs.largest;

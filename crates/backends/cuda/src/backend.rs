@@ -49,6 +49,8 @@ impl CudaBackend {
             Ability::Indexer,
             Ability::Convolution,
             Ability::SigmoidDeltaGate,
+            Ability::ExtendedRoute,
+            Ability::ExtendedExperts,
             Ability::WideHeads,
         ]);
         Ok(Self {

@@ -28,7 +28,7 @@ pub enum Kernel {
     Matmul { tiles: usize, tokens: usize, formats: Formats },
 }
 
-/// Which variant of a product's kernel. Those of matmul and `experts_down` read either the basic formats or the others,
+/// Which variant of a product's kernel. Those of matmul read either the basic formats or the others,
 /// and the other extended ones read both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Formats {

@@ -19,7 +19,7 @@ use crate::exchange::Exchanger;
 use crate::kernels::Launch;
 use crate::layout::{cache_bytes, state_bytes};
 use crate::lower::shape::{self, StepShape};
-use crate::lower::{self, BoundPlan, Ports, Workspace};
+use crate::lower::{self, BoundPlan, Folding, Ports, Workspace};
 use crate::memory::{Allocation, Pinned};
 use crate::queue::{Event, Queue, Replay};
 use crate::streaming::Conveyor;
@@ -89,6 +89,7 @@ impl CudaProgram {
         queue.zero(&memory)?;
         let staging = plan.staging();
         let bound = BoundPlan {
+            folding: Folding::new(plan.graph()),
             workspace: Workspace::new(&plan, device.target, memory.address),
             weights: weights.iter().map(|weight| weight.memory.address).collect(),
             caches: caches.iter().map(|cache| cache.address).collect(),

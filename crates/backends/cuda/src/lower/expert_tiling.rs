@@ -1,7 +1,8 @@
 //! How a layer's experts are cut into blocks.
 
-use surefoot_core::{Graph, Op};
+use surefoot_core::Graph;
 
+use super::folding::{Chooser, Mixture};
 use super::tiling::{Matvec, RUNS};
 use crate::kernels::Kernel;
 use crate::layout::Layout;
@@ -23,26 +24,25 @@ pub struct Sizes {
     pub inner: usize,
     /// 0 unless the op computes a shared expert.
     pub shared_inner: usize,
+    /// Whether gates and ups are one product when the tokens are sorted.
+    pub is_joined: bool,
 }
 
 impl Sizes {
-    /// `None` for an op without experts.
-    pub fn of(graph: &Graph, op: &Op, tokens: usize) -> Option<Self> {
-        let (stack, chosen, shared) = match op {
-            Op::Experts(op) => (op.stack, graph.shape(op.choices).width / 2, None),
-            Op::Mixture(op) => (op.stack, op.routing.chosen, op.shared),
-            _ => return None,
-        };
-        let cols = |weight| graph.weight(weight).cols;
-        let shared_inner = shared.map_or(0, |shared| cols(shared.down));
-        Some(Self {
+    pub fn of(graph: &Graph, mixture: &Mixture, tokens: usize) -> Self {
+        let (stack, cols) = (mixture.stack, |weight| graph.weight(weight).cols);
+        Self {
             tokens,
             count: stack.count,
-            chosen,
+            chosen: match mixture.chooser {
+                Chooser::Earlier { choices, .. } => graph.shape(choices).width / 2,
+                Chooser::Router { routing, .. } => routing.chosen,
+            },
             width: cols(stack.gate),
             inner: cols(stack.down),
-            shared_inner,
-        })
+            shared_inner: mixture.shared().map_or(0, |shared| cols(shared.matrices[2])),
+            is_joined: mixture.is_plain(),
+        }
     }
 
     /// The experts that one token goes through.

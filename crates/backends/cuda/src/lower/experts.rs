@@ -1,12 +1,13 @@
 //! Launches of routing and experts: `kernels/experts_direct.cu` for a few tokens, and `experts_sorted.cu` for more.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Mixture, Op, Plan, Projection, Result, Rows, Value, WeightId};
+use surefoot_core::{Plan, Result, Rows, Value, WeightId};
 use surefoot_gpu::activation_code;
 
 use super::Lowering;
 use super::expert_tiling::{Direct, MOST_EXPERTS, Sizes};
-use super::linear::Product;
+use super::folding::{Chooser, Duty, Folding, Mixture, unbiased};
+use super::linear::{Part, Product};
 use super::tiling::{self, Matmul, Matvec, Work};
 use crate::kernels::{Formats, Kernel, Launch, threads_for};
 use crate::layout::{Layout, SLAB_COLS};
@@ -29,6 +30,34 @@ struct Routing {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
+struct Weighing {
+    bias: Address,
+    factors: Address,
+    is_sigmoid: u32,
+    epsilon: f32,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Gating {
+    kind: u32,
+    activation: u32,
+    numbers: [f32; 2],
+}
+
+impl Gating {
+    fn of(stack: &surefoot_core::ExpertStack) -> Self {
+        let (kind, numbers) = match stack.gating {
+            surefoot_core::Gating::Plain => (0, [0.0; 2]),
+            surefoot_core::Gating::Clamped { limit, alpha } => (1, [limit, alpha]),
+            surefoot_core::Gating::SoftCapped { gate, up } => (2, [gate, up]),
+        };
+        Self { kind, activation: activation_code(Some(stack.activation)), numbers }
+    }
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
 struct Experts {
     product: Product,
     routing: Routing,
@@ -37,6 +66,17 @@ struct Experts {
     shared_results: Address,
     residual: Address,
     output: Address,
+    weighing: Weighing,
+    gating: Gating,
+    biases: [Address; 3],
+    bias_choices: Address,
+}
+
+impl Experts {
+    /// Whether it routes by more than a softmax.
+    fn is_weighed(&self) -> bool {
+        self.weighing.is_sigmoid != 0 || self.weighing.factors != 0
+    }
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -51,6 +91,7 @@ struct Sort {
     most_runs: u32,
     members: u32,
     padding: u32,
+    ups: Address,
 }
 
 /// What a layer's experts need in passing. Kernels leave the counts at zero.
@@ -69,17 +110,20 @@ pub struct ExpertSpace {
     shared_inner: Address,
     inner: Address,
     inner_halves: Address,
+    /// The ups' results, if `inner` has only the gates'.
+    ups: Address,
     /// The most bytes that the input of either product takes as F16.
     pub halves_bytes: usize,
 }
 
 impl ExpertSpace {
     /// `take` gives the address of so many bytes.
-    pub fn new(plan: &Plan, mut take: impl FnMut(usize) -> Address) -> Self {
+    pub fn new(plan: &Plan, folding: &Folding, mut take: impl FnMut(usize) -> Address) -> Self {
         let (graph, limits) = (plan.graph(), plan.limits());
-        let layers = graph.nodes().iter().filter_map(|node| {
-            let rows = graph.shape(*node.outputs.first()?).rows;
-            Sizes::of(graph, &node.op, if rows == Rows::Tokens { limits.tokens } else { limits.outputs })
+        let layers = folding.duties.iter().filter_map(|duty| {
+            let Duty::Mix(mixture) = duty else { return None };
+            let rows = graph.shape(mixture.input).rows;
+            Some(Sizes::of(graph, mixture, if rows == Rows::Tokens { limits.tokens } else { limits.outputs }))
         });
         let layers: Vec<_> = layers.collect();
         let largest = |bytes: &dyn Fn(&Sizes) -> usize| layers.iter().map(bytes).max().unwrap_or(0);
@@ -98,6 +142,7 @@ impl ExpertSpace {
             shared_inner: most(&|it| 4 * it.tokens * it.shared_inner),
             inner: most(&|it| 4 * it.most_places() * it.inner),
             inner_halves: most(&|it| it.most_places() * halves(it.inner.max(it.shared_inner))),
+            ups: most(&|it| if it.is_joined { 0 } else { 4 * it.most_places() * it.inner }),
             halves_bytes: largest(&|it| {
                 let cols = it.width.max(it.inner).max(it.shared_inner);
                 it.most_places().max(tiling::most_padded(it.tokens)) * halves(cols)
@@ -110,14 +155,9 @@ impl ExpertSpace {
 #[derive(Clone, Copy)]
 struct Layer<'a> {
     sizes: Sizes,
-    mixture: Option<&'a Mixture>,
-    activation: u32,
+    mixture: &'a Mixture,
     up: Experts,
     down: Experts,
-}
-
-fn plain(weight: WeightId) -> Projection {
-    Projection { weight, bias: None }
 }
 
 impl Lowering<'_> {
@@ -125,52 +165,67 @@ impl Lowering<'_> {
         let (tokens, count) = self.size(scores);
         let mut sort = Sort::default();
         sort.experts.product.tokens = tokens as u32;
-        sort.experts.routing = Routing {
-            scores: self.bound.value(scores),
-            choices: self.bound.value(output),
-            count: count as u32,
-            chosen: routing.chosen as u32,
-            normalized: routing.normalized.into(),
-            padding: 0,
-        };
+        (sort.experts.routing, sort.experts.weighing) =
+            self.routing(routing, count, [scores, output].map(|it| self.bound.value(it)));
         self.launch_route(&sort);
+    }
+
+    fn routing(
+        &self,
+        routing: surefoot_core::Routing,
+        count: usize,
+        [scores, choices]: [Address; 2],
+    ) -> (Routing, Weighing) {
+        let weighing = Weighing {
+            bias: self.bound.table(routing.sigmoid.and_then(|it| it.bias)),
+            factors: self.bound.table(routing.factors),
+            is_sigmoid: routing.sigmoid.is_some().into(),
+            epsilon: routing.sigmoid.map_or(0.0, |it| it.epsilon),
+        };
+        let (count, chosen, normalized) = (count as u32, routing.chosen as u32, routing.normalized.into());
+        (Routing { scores, choices, count, chosen, normalized, padding: 0 }, weighing)
     }
 
     fn launch_route(&mut self, sort: &Sort) {
         let blocks = (sort.experts.product.tokens as usize).div_ceil(ROUTE_THREADS / 32);
-        self.launch("route", [blocks, 1, 1], ROUTE_THREADS, sort);
+        let name = if sort.experts.is_weighed() { "route_extended" } else { "route" };
+        self.launch(name, [blocks, 1, 1], ROUTE_THREADS, sort);
     }
 
-    /// `op` is an [`Op::Experts`] or an [`Op::Mixture`].
-    pub(super) fn experts(&mut self, op: &Op, output: Value) -> Result<()> {
+    pub(super) fn experts(&mut self, mixture: &Mixture, output: Value) -> Result<()> {
         let (bound, space, tokens) = (self.bound, &self.bound.workspace.experts, self.size(output).0);
-        let Some((stack, sizes)) = op.stack().zip(Sizes::of(self.graph, op, tokens)).filter(|_| tokens > 0)
-        else {
+        if tokens == 0 {
             return Ok(());
-        };
+        }
+        let (stack, sizes) = (mixture.stack, Sizes::of(self.graph, mixture, tokens));
         let mut up = Experts {
-            product: self.product(bound.value(op.inputs()[0]), tokens, sizes.width),
+            product: self.product(bound.value(mixture.input), tokens, sizes.width),
             routing: Routing { count: sizes.count as u32, chosen: sizes.chosen as u32, ..Routing::default() },
             shared_input: space.shared_inner,
             output: bound.value(output),
+            gating: Gating::of(&stack),
+            biases: mixture.biases.map_or([0; 3], |it| [it.gate, it.up, it.down].map(|it| bound.table(it))),
             ..Experts::default()
         };
         (up.product.halves, up.product.token_scales) = (space.wide, space.token_scales);
-        let mixture = if let Op::Mixture(op) = op { Some(op) } else { None };
-        if let Some(op) = mixture {
-            (up.product.gain, up.product.epsilon) = (bound.table(op.norm.gain), op.norm.epsilon);
-            (up.routing.scores, up.routing.choices) = (space.scores, space.choices);
-            up.routing.normalized = op.routing.normalized.into();
-            (up.shared_scores, up.residual) = (space.shared_scores, up.product.input);
-        } else if let Op::Experts(op) = op {
-            up.routing.choices = bound.value(op.choices);
-            [up.shared_results, up.shared_scores] =
-                op.shared.map_or([0; 2], |it| it.map(|it| bound.value(it)));
+        if let Some(norm) = mixture.norm {
+            (up.product.gain, up.product.epsilon) = (bound.table(norm.gain), norm.epsilon);
+            up.residual = up.product.input;
+        }
+        match mixture.chooser {
+            Chooser::Router { routing, .. } => {
+                (up.routing, up.weighing) = self.routing(routing, sizes.count, [space.scores, space.choices]);
+                up.shared_scores = space.shared_scores;
+            }
+            Chooser::Earlier { choices, shared } => {
+                up.routing.choices = bound.value(choices);
+                up.bias_choices = mixture.biases.map_or(0, |it| bound.value(it.choices));
+                [up.shared_results, up.shared_scores] = shared.map_or([0; 2], |it| it.map(|it| bound.value(it)));
+            }
         }
         let mut down = Experts { product: self.product(space.inner, tokens, sizes.inner), ..up };
         (down.product.halves, down.product.token_scales) = (space.inner_halves, space.token_scales);
-        let mut layer =
-            Layer { sizes, mixture, activation: activation_code(Some(stack.activation)), up, down };
+        let mut layer = Layer { sizes, mixture, up, down };
         let layouts = self.give(&mut layer, 0, [stack.gate, stack.up, stack.down], space.inner)?;
         if self.is_exact() || !self.direct(layer, layouts)? {
             self.sorted(layer)?;
@@ -192,38 +247,39 @@ impl Lowering<'_> {
         inner: Address,
     ) -> Result<[Layout; 2]> {
         let rows = self.graph.weight(down).cols;
-        let (gate, up) = (self.part(plain(gate), rows, inner)?, self.part(plain(up), rows, inner)?);
-        let down = self.part(plain(down), layer.sizes.width, self.bound.workspace.experts.wide)?;
+        let (gate, up) = (self.part(unbiased(gate), rows, inner)?, self.part(unbiased(up), rows, inner)?);
+        let down = self.part(unbiased(down), layer.sizes.width, self.bound.workspace.experts.wide)?;
         (layer.up.product.parts[first], layer.up.product.parts[first + 1]) = (gate.0, up.0);
         layer.down.product.parts[first] = down.0;
         Ok([gate.1, down.1])
     }
 
-    /// The product that gives a mixture's scores. With `activation` it also has the shared expert's gate and up.
-    fn router(&self, op: &Mixture, mut product: Product, activation: Option<u32>) -> Result<(Product, Work)> {
-        let (space, mut matrices) = (&self.bound.workspace.experts, vec![]);
-        if let Some((shared, activation)) = op.shared.zip(activation) {
-            matrices.extend([(shared.gate, space.shared_inner), (shared.up, 0)]);
-            product.activation = activation;
+    /// The product that gives a mixture's scores, if it has one. If it `is_direct`, it also has the shared expert's gate
+    /// and up.
+    fn router(&self, layer: &Layer, is_direct: bool) -> Result<Option<(Product, Work)>> {
+        let Chooser::Router { router, shared, .. } = layer.mixture.chooser else { return Ok(None) };
+        let (space, mut product, mut matrices) = (&self.bound.workspace.experts, layer.up.product, vec![]);
+        product.parts = Default::default();
+        if let Some([gate, up, _]) = shared.filter(|_| is_direct).map(|it| it.matrices.map(unbiased)) {
+            matrices.extend([(gate, space.shared_inner), (up, 0)]);
+            product.activation = layer.up.gating.activation;
         }
-        matrices.push((op.router, space.scores));
-        matrices.extend(op.shared.map(|shared| (shared.score, space.shared_scores)));
-        let work =
-            self.fill(&mut product, matrices.into_iter().map(|(weight, output)| (plain(weight), output)))?;
-        Ok((product, work))
+        matrices.push((router, space.scores));
+        matrices.extend(shared.map(|shared| (unbiased(shared.score), space.shared_scores)));
+        let work = self.fill(&mut product, matrices)?;
+        Ok(Some((product, work)))
     }
 
     /// Launches nothing, and returns `false`, if the tokens are better sorted.
     fn direct(&mut self, layer: Layer, [gate_layout, down_layout]: [Layout; 2]) -> Result<bool> {
-        let (Layer { sizes, mixture, activation, mut up, mut down }, target) = (layer, self.bound.target);
-        let (wide, shared) = (self.bound.workspace.experts.wide, mixture.and_then(|op| op.shared));
-        let shared = shared.map(|shared| self.part(plain(shared.down), sizes.width, wide)).transpose()?;
+        let (Layer { sizes, mixture, mut up, mut down }, target) = (layer, self.bound.target);
+        let (wide, shared) = (self.bound.workspace.experts.wide, mixture.shared());
+        let shared = shared.map(|shared| self.part(unbiased(shared.matrices[2]), sizes.width, wide)).transpose()?;
         let Some(direct) = Direct::choose(&sizes, gate_layout, down_layout, shared.map(|it| it.1), target)
         else {
             return Ok(false);
         };
-        if let Some(op) = mixture {
-            let (product, work) = self.router(op, up.product, Some(activation))?;
+        if let Some((product, work)) = self.router(&layer, true)? {
             let Some(matvec) = Matvec::choose(&work, target) else { return Ok(false) };
             self.matvec(product, &work, matvec.spread(sizes.tokens, target));
         }
@@ -237,12 +293,16 @@ impl Lowering<'_> {
                 (part, sizes.shared_inner as u32, wide);
         }
         (up.product.parts[0].first_block, up.product.run_blocks) = (before as u32, expert_blocks as u32);
-        up.product.activation = activation;
-        let up_formats = Formats::of([&gate_layout].into_iter().chain(shared.as_ref().map(|it| &it.1)));
-        let kernels = [
-            Kernel::Matvec("experts_up", up_formats),
-            Kernel::Matvec("experts_down", Formats::of([&down_layout])),
+        up.product.activation = up.gating.activation;
+        let mut formats = [
+            Formats::of([&gate_layout].into_iter().chain(shared.as_ref().map(|it| &it.1))),
+            Formats::of([&down_layout]),
         ];
+        // The extended kernels have all else that is not plain, too.
+        for (formats, extends) in formats.iter_mut().zip([up.is_weighed() || !mixture.is_plain(), mixture.biases.is_some()]) {
+            *formats = if extends { Formats::Extended } else { *formats };
+        }
+        let kernels = [Kernel::Matvec("experts_up", formats[0]), Kernel::Matvec("experts_down", formats[1])];
         for (kernel, mut experts, matvec, blocks) in [
             (kernels[0], up, direct.up, before + sizes.chosen * expert_blocks),
             (kernels[1], down, direct.down, direct.down.for_rows(sizes.width)),
@@ -257,26 +317,26 @@ impl Lowering<'_> {
 
     fn sorted(&mut self, mut layer: Layer) -> Result<()> {
         let (space, sizes) = (&self.bound.workspace.experts, layer.sizes);
-        if let Some(op) = layer.mixture {
-            let (product, work) = self.router(op, layer.up.product, None)?;
+        if let Some((product, work)) = self.router(&layer, false)? {
             self.multiply(product, &work);
-            if let Some(shared) = op.shared {
-                self.give(&mut layer, 2, [shared.gate, shared.up, shared.down], space.shared_inner)?;
-            }
         }
-        (layer.up.product.activation, layer.up.product.shared_cols) = (layer.activation, sizes.width as u32);
+        if let Some(shared) = layer.mixture.shared() {
+            self.give(&mut layer, 2, shared.matrices, space.shared_inner)?;
+        }
+        layer.up.product.activation = if sizes.is_joined { layer.up.gating.activation } else { 0 };
+        layer.up.product.shared_cols = sizes.width as u32;
         layer.down.product.shared_cols = sizes.shared_inner as u32;
         let run_tokens = if self.is_exact() { Matmul::EXACT_TOKENS } else { sizes.run_tokens() };
         let (most_runs, inner) = (sizes.most_runs(run_tokens), sizes.inner.max(sizes.shared_inner));
         let sort = |mut experts: Experts, run_blocks: usize| {
-            let (product, &ExpertSpace { counts, starts, places, runs, .. }) = (&mut experts.product, space);
+            let (product, &ExpertSpace { counts, starts, places, runs, ups, .. }) = (&mut experts.product, space);
             (product.runs, product.run_blocks) = (runs, run_blocks as u32);
             (product.padded_tokens, product.split_slabs) = (sizes.most_places() as u32, u32::MAX);
             let [run_tokens, most_runs, members] =
                 [run_tokens, most_runs, sizes.members()].map(|it| it as u32);
-            Sort { experts, counts, starts, places, runs, run_tokens, most_runs, members, padding: 0 }
+            Sort { experts, counts, starts, places, runs, run_tokens, most_runs, members, padding: 0, ups }
         };
-        let up = sort(layer.up, inner.div_ceil(Matmul::ROWS));
+        let up = sort(layer.up, inner.div_ceil(Matmul::ROWS * if sizes.is_joined { 1 } else { 2 }));
         let down = sort(layer.down, sizes.width.div_ceil(2 * Matmul::ROWS));
         let multiply = |lowering: &mut Self, product: &Product| {
             lowering.launch_matmul(2, run_tokens, [most_runs * product.run_blocks as usize, 1, 1], product);
@@ -284,12 +344,23 @@ impl Lowering<'_> {
         let threads = |cols: usize| threads_for(cols.div_ceil(16)).min(512);
         self.launch_route(&up);
         self.launch("gather_tokens", [sizes.tokens, 1, 1], threads(sizes.width), &up);
-        multiply(self, &up.experts.product);
-        self.launch("prepare_places", [sizes.tokens, sizes.members(), 1], threads(inner), &down);
+        if sizes.is_joined {
+            multiply(self, &up.experts.product);
+        } else {
+            for (mut part, output) in up.experts.product.parts.into_iter().zip([space.inner, space.ups]) {
+                let mut product = up.experts.product;
+                part.output = output;
+                product.parts = [part, Part::default(), Part::default(), Part::default()];
+                multiply(self, &product);
+            }
+        }
+        let prepare = if sizes.is_joined { "prepare_places" } else { "join_places" };
+        self.launch(prepare, [sizes.tokens, sizes.members(), 1], threads(inner), &down);
         multiply(self, &down.experts.product);
         // With few tokens, a thread for each column; with many, fewer blocks to start.
         let columns = if sizes.tokens < 256 { SUM_THREADS } else { 4 * SUM_THREADS };
-        self.launch("sum_places", [sizes.tokens, sizes.width.div_ceil(columns), 1], SUM_THREADS, &down);
+        let sum = if layer.mixture.biases.is_some() { "sum_biased_places" } else { "sum_places" };
+        self.launch(sum, [sizes.tokens, sizes.width.div_ceil(columns), 1], SUM_THREADS, &down);
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub struct Part {
     remainders: Address,
     row_scales: Address,
     bias: Address,
-    output: Address,
+    pub output: Address,
     format: u32,
     rows: u32,
     tile_bytes: u32,

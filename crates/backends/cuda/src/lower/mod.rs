@@ -7,6 +7,7 @@ mod convolution;
 mod expert_tiling;
 mod experts;
 mod expression;
+mod folding;
 mod indexer;
 mod linear;
 mod recurrent;
@@ -16,6 +17,7 @@ pub mod shape;
 mod tiling;
 mod workspace;
 
+pub use folding::Folding;
 pub use workspace::Workspace;
 
 use bytemuck::Pod;
@@ -24,6 +26,7 @@ use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 
 use self::attention::WIDEST_EXTENDED;
 use self::expert_tiling::{MOST_CHOSEN, MOST_EXPERTS};
+use self::folding::Duty;
 use self::shape::StepShape;
 use crate::kernels::{Kernel, Launch};
 use crate::layout::{HEAD_SIZES, STATE_DIM, STATE_TAPS};
@@ -45,6 +48,7 @@ pub struct Ports {
 /// A plan with the addresses of all that it works on.
 pub struct BoundPlan {
     pub plan: Plan,
+    pub folding: Folding,
     pub target: Target,
     pub workspace: Workspace,
     pub weights: Vec<Address>,
@@ -110,9 +114,17 @@ impl BoundPlan {
     pub fn lower(&self, shape: &StepShape, ports: Ports, leg: usize) -> Result<Vec<Launch>> {
         let mut lowering =
             Lowering { bound: self, graph: self.plan.graph(), shape, node: 0, launches: vec![] };
-        for index in self.plan.leg(leg).nodes {
+        let (nodes, mut next) = (self.plan.graph().nodes(), self.plan.leg(leg).nodes);
+        while let Some(index) = next.next() {
             lowering.node = index;
-            lowering.lower(&self.plan.graph().nodes()[index], ports)?;
+            match &self.folding.duties[index] {
+                Duty::Own => match lowering.norm_columns(index..next.end) {
+                    Some(end) => next.start = end,
+                    None => lowering.lower(&nodes[index], ports)?,
+                },
+                Duty::None => (),
+                Duty::Mix(mixture) => lowering.experts(mixture, nodes[index].outputs[0])?,
+            }
         }
         Ok(lowering.launches)
     }
@@ -158,7 +170,6 @@ impl Lowering<'_> {
             Op::Select(input) => self.pool(input, None, outputs[0]),
             Op::Pool { input, pooling } => self.pool(input, Some(pooling), outputs[0]),
             Op::Route { scores, routing } => self.route(scores, routing, outputs[0]),
-            Op::Experts(_) | Op::Mixture(_) => self.experts(&node.op, outputs[0])?,
             Op::Sample(logits) => self.sample(logits, ports.tokens),
             Op::DeltaNet(ref op) => self.delta_net(op, outputs[0]),
             Op::Map(ref expression) => self.map_columns(expression, outputs[0]),

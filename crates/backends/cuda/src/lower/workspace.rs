@@ -4,6 +4,7 @@ use surefoot_core::{Format, PAGE_TOKENS, Plan, Rows};
 use surefoot_gpu::{AttentionOp, LinearOp};
 
 use super::experts::ExpertSpace;
+use super::folding::Folding;
 use super::{attention, indexer, recurrent, sample, shape, tiling};
 use crate::layout::{SLAB_COLS, heads_bytes};
 use crate::memory::Address;
@@ -67,7 +68,7 @@ impl Workspace {
         };
         let sampled = if graph.samples() { limits.outputs } else { 0 };
         let is_exact = graph.expert_format() == Some(Format::F32);
-        let experts = ExpertSpace::new(plan, &mut take);
+        let experts = ExpertSpace::new(plan, &Folding::new(graph), &mut take);
         Self {
             slots: plan.slots().iter().map(|&length| take(length.saturating_mul(4))).collect(),
             step: take(shape::most_bytes(plan)),

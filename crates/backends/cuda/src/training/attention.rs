@@ -14,7 +14,7 @@ use crate::memory::Address;
 
 const THREADS: usize = 128;
 const BLOCK_ROWS: usize = 64;
-const MOST_HEAD_DIM: usize = 256;
+pub const MOST_HEAD_DIM: usize = 256;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]

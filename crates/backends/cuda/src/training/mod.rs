@@ -63,6 +63,10 @@ impl Training {
                 format!("its kernels are for {}, and training on them starts at sm_80", device.info.kernels);
             return refuse(why, "Expect it to be slow, or use a newer card.");
         }
+        if let Some(cache) = graph.caches().iter().find(|cache| cache.head_dim > attention::MOST_HEAD_DIM) {
+            let why = format!("the model has heads of {}, and its kernels take up to {}", cache.head_dim, attention::MOST_HEAD_DIM);
+            return refuse(why, "Expect it to be slow.");
+        }
         // Every width but an adapter's rank and the vocabulary is one of these, or a multiple of one.
         let widths = graph.nodes().iter().filter_map(|node| match node.op {
             Op::Attention(attention) => Some(graph.cache(attention.cache).head_dim),
