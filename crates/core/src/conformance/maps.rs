@@ -65,7 +65,8 @@ pub(super) fn add(suite: &mut Suite) {
                 if at % 2 == 0 { outer + inner } else { outer * inner }
             });
             let deep = draft.graph.map_to(width, deep)?;
-            let long = (0..10).fold(Expression::from(deep), |sum, at| (sum + 0.1).max(part(at)) + part(9 - at));
+            let long =
+                (0..10).fold(Expression::from(deep), |sum, at| (sum + 0.1).max(part(at)) + part(9 - at));
             let output = draft.graph.map(long.through(Activation::GeluTanh))?;
             draft.with_turns(output, EXACT, TURNS)
         });

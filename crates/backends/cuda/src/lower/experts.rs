@@ -220,7 +220,8 @@ impl Lowering<'_> {
             Chooser::Earlier { choices, shared } => {
                 up.routing.choices = bound.value(choices);
                 up.bias_choices = mixture.biases.map_or(0, |it| bound.value(it.choices));
-                [up.shared_results, up.shared_scores] = shared.map_or([0; 2], |it| it.map(|it| bound.value(it)));
+                [up.shared_results, up.shared_scores] =
+                    shared.map_or([0; 2], |it| it.map(|it| bound.value(it)));
             }
         }
         let mut down = Experts { product: self.product(space.inner, tokens, sizes.inner), ..up };
@@ -274,7 +275,8 @@ impl Lowering<'_> {
     fn direct(&mut self, layer: Layer, [gate_layout, down_layout]: [Layout; 2]) -> Result<bool> {
         let (Layer { sizes, mixture, mut up, mut down }, target) = (layer, self.bound.target);
         let (wide, shared) = (self.bound.workspace.experts.wide, mixture.shared());
-        let shared = shared.map(|shared| self.part(unbiased(shared.matrices[2]), sizes.width, wide)).transpose()?;
+        let shared =
+            shared.map(|shared| self.part(unbiased(shared.matrices[2]), sizes.width, wide)).transpose()?;
         let Some(direct) = Direct::choose(&sizes, gate_layout, down_layout, shared.map(|it| it.1), target)
         else {
             return Ok(false);
@@ -299,7 +301,9 @@ impl Lowering<'_> {
             Formats::of([&down_layout]),
         ];
         // The extended kernels have all else that is not plain, too.
-        for (formats, extends) in formats.iter_mut().zip([up.is_weighed() || !mixture.is_plain(), mixture.biases.is_some()]) {
+        for (formats, extends) in
+            formats.iter_mut().zip([up.is_weighed() || !mixture.is_plain(), mixture.biases.is_some()])
+        {
             *formats = if extends { Formats::Extended } else { *formats };
         }
         let kernels = [Kernel::Matvec("experts_up", formats[0]), Kernel::Matvec("experts_down", formats[1])];
@@ -329,7 +333,8 @@ impl Lowering<'_> {
         let run_tokens = if self.is_exact() { Matmul::EXACT_TOKENS } else { sizes.run_tokens() };
         let (most_runs, inner) = (sizes.most_runs(run_tokens), sizes.inner.max(sizes.shared_inner));
         let sort = |mut experts: Experts, run_blocks: usize| {
-            let (product, &ExpertSpace { counts, starts, places, runs, ups, .. }) = (&mut experts.product, space);
+            let (product, &ExpertSpace { counts, starts, places, runs, ups, .. }) =
+                (&mut experts.product, space);
             (product.runs, product.run_blocks) = (runs, run_blocks as u32);
             (product.padded_tokens, product.split_slabs) = (sizes.most_places() as u32, u32::MAX);
             let [run_tokens, most_runs, members] =

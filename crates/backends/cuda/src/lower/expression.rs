@@ -193,10 +193,12 @@ impl Lowering<'_> {
         let Postfix { operands, terms, .. } = expression.postfix();
         for term in terms {
             match term {
-                Term::Read(operand, columns) => match held.iter().find(|it| operands[operand] == Operand::Value(it.0)) {
-                    Some(&(_, source)) => code.push(source, false, 1.0),
-                    None => code.read(self.read(operands[operand], columns)),
-                },
+                Term::Read(operand, columns) => {
+                    match held.iter().find(|it| operands[operand] == Operand::Value(it.0)) {
+                        Some(&(_, source)) => code.push(source, false, 1.0),
+                        None => code.read(self.read(operands[operand], columns)),
+                    }
+                }
                 Term::Constant(constant) => code.push(CONSTANT, true, constant),
                 Term::Position => code.push(POSITION, true, 1.0),
                 Term::Add => code.join(ADD),
@@ -266,10 +268,12 @@ impl Lowering<'_> {
     /// Returns the node after them.
     pub(super) fn norm_columns(&mut self, nodes: Range<usize>) -> Option<usize> {
         let (plan, all) = (&self.bound.plan, &self.graph.nodes()[nodes.clone()]);
-        let first = if let Op::Map(first) = &all.first()?.op { Some((first, all[0].outputs[0])) } else { None };
+        let first =
+            if let Op::Map(first) = &all.first()?.op { Some((first, all[0].outputs[0])) } else { None };
         let [sum, map, ..] = &all[usize::from(first.is_some())..] else { return None };
         let (&Op::Sum { ref terms, run }, Op::Map(last)) = (&sum.op, &map.op) else { return None };
-        let (sums, output, end) = (sum.outputs[0], map.outputs[0], nodes.start + 2 + usize::from(first.is_some()));
+        let (sums, output, end) =
+            (sum.outputs[0], map.outputs[0], nodes.start + 2 + usize::from(first.is_some()));
         let (runs, shape, mapped) = (self.size(sums).1, self.graph.shape(output), first.map(|it| it.1));
         let is_own = |(value, columns): (Value, Option<Columns>)| {
             if value == sums {

@@ -1,8 +1,8 @@
 //! Finds neighbouring nodes that the kernels can run together, though no fusion of the core crate names them.
 
 use surefoot_core::{
-    ExpertBiases, ExpertStack, Experts, Gating, Graph, Linear, Norm, NormKind, Op, Projection, Routing, Value,
-    WeightId,
+    ExpertBiases, ExpertStack, Experts, Gating, Graph, Linear, Norm, NormKind, Op, Projection, Routing,
+    Value, WeightId,
 };
 
 /// The matrices of the block that every token goes through.
@@ -72,8 +72,11 @@ impl Folding {
     pub fn new(graph: &Graph) -> Self {
         let nodes = graph.nodes();
         let values = nodes.iter().flat_map(|node| &node.outputs).map(|it| it.index() + 1).max().unwrap_or(0);
-        let mut folding =
-            Self { duties: vec![Duty::Own; nodes.len()], writers: vec![0; values], readers: vec![vec![]; values] };
+        let mut folding = Self {
+            duties: vec![Duty::Own; nodes.len()],
+            writers: vec![0; values],
+            readers: vec![vec![]; values],
+        };
         for (at, node) in nodes.iter().enumerate() {
             node.outputs.iter().for_each(|output| folding.writers[output.index()] = at);
             node.op.inputs().iter().for_each(|input| folding.readers[input.index()].push(at));
@@ -82,9 +85,11 @@ impl Folding {
         for (at, node) in nodes.iter().enumerate() {
             match node.op {
                 Op::Mixture(op) => {
-                    let shared =
-                        op.shared.map(|it| SharedExpert { matrices: [it.gate, it.up, it.down], score: it.score });
-                    let chooser = Chooser::Router { router: unbiased(op.router), routing: op.routing, shared };
+                    let shared = op
+                        .shared
+                        .map(|it| SharedExpert { matrices: [it.gate, it.up, it.down], score: it.score });
+                    let chooser =
+                        Chooser::Router { router: unbiased(op.router), routing: op.routing, shared };
                     let (input, norm, stack) = (op.input, Some(op.norm), op.stack);
                     folding.duties[at] = Duty::Mix(Mixture { input, norm, chooser, stack, biases: None });
                 }
@@ -111,7 +116,8 @@ impl Folding {
     /// Gives the experts at `at` as much as they can take. Their input is alive until the last node that they take.
     fn fold_experts(&mut self, graph: &Graph, at: usize, op: &Experts) {
         let chooser = Chooser::Earlier { choices: op.choices, shared: op.shared };
-        let mut mixture = Mixture { input: op.input, norm: None, chooser, stack: op.stack, biases: op.biases };
+        let mut mixture =
+            Mixture { input: op.input, norm: None, chooser, stack: op.stack, biases: op.biases };
         let mut nodes = vec![at];
         if let Some((chooser, more)) = self.router(graph, op, &mixture)
             && self.is_closed(graph, &[&more[..], &nodes].concat())
@@ -136,7 +142,8 @@ impl Folding {
 
     /// The node, the input and the projection that alone give `output`.
     fn projection(&self, graph: &Graph, output: Value) -> Option<(usize, Value, Projection)> {
-        let (at, Op::Linear(Linear { input, norm: None, projections, residual: None })) = self.writer(graph, output)
+        let (at, Op::Linear(Linear { input, norm: None, projections, residual: None })) =
+            self.writer(graph, output)
         else {
             return None;
         };
@@ -154,14 +161,16 @@ impl Folding {
         };
         let (last, between, down) = self.projection(graph, result)?;
         let (scorer, scored, score) = self.projection(graph, score)?;
-        let (first, &Op::Gated { input, norm: None, gate, up, activation }) = self.writer(graph, between) else {
+        let (first, &Op::Gated { input, norm: None, gate, up, activation }) = self.writer(graph, between)
+        else {
             return None;
         };
         let fits = mixture.is_plain()
             && [input, scored] == [op.input; 2]
             && activation == op.stack.activation
             && [gate, up, down, score].iter().all(|it| it.bias.is_none());
-        let shared = Some(SharedExpert { matrices: [gate, up, down].map(|it| it.weight), score: score.weight });
+        let shared =
+            Some(SharedExpert { matrices: [gate, up, down].map(|it| it.weight), score: score.weight });
         fits.then(|| (Chooser::Router { router, routing, shared }, vec![route, linear, scorer, first, last]))
     }
 
@@ -171,7 +180,8 @@ impl Folding {
         let output = graph.nodes()[at].outputs[0];
         let last = *self.readers[output.index()].first()?;
         let fits = graph.nodes().get(last)?.op == Op::Add(input, output)
-            && (norm.kind, norm.bias, graph.weight(norm.gain).cols) == (NormKind::Rms, None, graph.shape(input).width);
+            && (norm.kind, norm.bias, graph.weight(norm.gain).cols)
+                == (NormKind::Rms, None, graph.shape(input).width);
         fits.then_some((input, norm, [first, last]))
     }
 }

@@ -64,7 +64,11 @@ impl Training {
             return refuse(why, "Expect it to be slow, or use a newer card.");
         }
         if let Some(cache) = graph.caches().iter().find(|cache| cache.head_dim > attention::MOST_HEAD_DIM) {
-            let why = format!("the model has heads of {}, and its kernels take up to {}", cache.head_dim, attention::MOST_HEAD_DIM);
+            let why = format!(
+                "the model has heads of {}, and its kernels take up to {}",
+                cache.head_dim,
+                attention::MOST_HEAD_DIM
+            );
             return refuse(why, "Expect it to be slow.");
         }
         // Every width but an adapter's rank and the vocabulary is one of these, or a multiple of one.
