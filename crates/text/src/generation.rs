@@ -11,7 +11,7 @@ use surefoot_files::ollama::Modelfile;
 use surefoot_files::text_file::{damaged, present};
 
 /// GGUF has room for three stop tokens and most files name one, so these are also known by their text.
-const ENDS_OF_TURN: [&str; 7] = [
+const ENDS_OF_TURN: [&str; 12] = [
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end_of_text|>",
@@ -19,6 +19,11 @@ const ENDS_OF_TURN: [&str; 7] = [
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|return|>",
+    "<|call|>",
+    "<|eot|>",
 ];
 
 /// Settings of generation_config.json that change the text and are not applied, each with its neutral value.
@@ -169,6 +174,8 @@ impl GenerationDefaults {
         for name in ["mirostat", "xtc_probability"] {
             not_applied.extend(number(name)?.filter(|&value| value != 0.0).map(|_| name));
         }
+        let suppressed = metadata.integers::<i64>("tokenizer.ggml.suppress_tokens")?;
+        not_applied.extend(suppressed.filter(|ids| !ids.is_empty()).map(|_| "suppress_tokens"));
         Ok(Self {
             eos: gguf_eos(metadata)?,
             temperature: number("temp")?,
@@ -256,6 +263,11 @@ mod tests {
         keys.insert("tokenizer.ggml.tokens", Value::array(["a", "<eos>", "<end_of_turn>"]));
         keys.insert("tokenizer.ggml.eos_token_id", 1_u32);
         assert_eq!(gguf_eos(&keys).unwrap(), [1, 2]);
+        keys.insert(
+            "tokenizer.ggml.tokens",
+            Value::array(["<eos>", "a", "<turn|>", "<|return|>", "<|call|>"]),
+        );
+        assert_eq!(gguf_eos(&keys).unwrap(), [1, 0, 2, 3, 4]);
     }
 
     #[test]
@@ -288,6 +300,9 @@ mod tests {
     fn no_setting_is_passed_over_in_silence() {
         let defaults = load(r#"{"num_beams": 4, "typical_p": 1.0, "suppress_tokens": []}"#, "{}").unwrap();
         assert_eq!(defaults.not_applied, ["num_beams"]);
+        let mut keys = Metadata::new("model.gguf");
+        keys.insert("tokenizer.ggml.suppress_tokens", Value::array([7_i32]));
+        assert_eq!(GenerationDefaults::from_gguf(&keys).unwrap().not_applied, ["suppress_tokens"]);
         for (generation, word) in [
             (r#"{"top_p": 7}"#, "top"),
             (r#"{"temperature": "warm"}"#, "temperature"),

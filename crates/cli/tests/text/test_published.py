@@ -26,6 +26,24 @@ CONVERSATION = [
     {"role": "user", "content": QUESTION},
 ]
 WIDTH = 32
+# A special token of each vocabulary. What stands between two is tokenized alone, so one run takes all texts.
+SEPARATORS = {
+    "bert-bge": "[CLS]",
+    "command-r": "<BOS_TOKEN>",
+    "deepseek-coder": "<｜begin▁of▁sentence｜>",
+    "deepseek-llm": "<｜begin▁of▁sentence｜>",
+    "falcon": "<|endoftext|>",
+    "gemma-4": "<bos>",
+    "gpt-2": "<|endoftext|>",
+    "llama-bpe": "<|begin_of_text|>",
+    "llama-spm": "<s>",
+    "mpt": "<|endoftext|>",
+    "phi-3": "<s>",
+    "qwen2": "<|endoftext|>",
+    "qwen35": "<|endoftext|>",
+    "refact": "<|endoftext|>",
+    "starcoder": "<|endoftext|>",
+}
 
 
 def surefoot(*arguments, text="", **variables):
@@ -61,7 +79,7 @@ def chat_server(model):
 def recorded(name):
     """The texts of llama.cpp's test of a vocabulary, with their ids."""
     texts, ids = ((MODELS / f"ggml-vocab-{name}.gguf.{end}").read_bytes().decode() for end in ("inp", "out"))
-    texts = texts.split("\n__ggml_vocab_test__\n")[:-1]
+    texts = texts.removesuffix("\n__ggml_vocab_test__\n").split("\n__ggml_vocab_test__\n")
     return [(text, [*map(int, line.split())]) for text, line in zip(texts, ids.splitlines(), strict=True)]
 
 
@@ -102,13 +120,25 @@ def qwen(tmp_path_factory):
     return folder, tokenizer
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "refact", "llama-spm"])
-def test_llama_cpps_vocabularies_give_its_ids_for_composed_text(name):
-    cases = [(text, ids) for text, ids in recorded(name) if unicodedata.is_normalized("NFC", text)]
+def test_every_vocabulary_that_llama_cpp_tests_is_listed() -> None:
+    assert sorted(it.name for it in MODELS.glob("*.out")) == [
+        f"ggml-vocab-{it}.gguf.out" for it in SEPARATORS
+    ]
+
+
+@pytest.mark.parametrize("name", SEPARATORS)
+def test_llama_cpps_vocabularies_give_its_ids(name: str) -> None:
+    cases = recorded(name)
+    if name == "qwen35":
+        # Three of its texts were recorded without the NFC that tokenizer.json has. The next test has them.
+        cases = [(text, ids) for text, ids in cases if unicodedata.is_normalized("NFC", text)]
+        assert len(cases) == len(recorded(name)) - 3
+    joined = "".join(SEPARATORS[name] + text for text, _ in cases)
+    found = surefoot("tokenize", MODELS / f"ggml-vocab-{name}.gguf", "--no-special", text=joined)["tokens"]
+    starts = [at for at, token in enumerate(found) if token == found[0]]
+    parts = [found[start + 1 : end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
     assert len(cases) > 40
-    for text, ids in cases:
-        found = surefoot("tokenize", MODELS / f"ggml-vocab-{name}.gguf", "--no-special", text=text)
-        assert found["tokens"] == ids, text
+    assert [(text, ids) for (text, _), ids in zip(cases, parts, strict=True)] == cases
 
 
 def test_qwen35_composes_text_as_transformers_does_from_every_kind_of_file(qwen):

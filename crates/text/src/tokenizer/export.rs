@@ -1,5 +1,7 @@
 //! Writes a folder's tokenizer, chat templates and generation defaults as GGUF keys.
 
+use std::cell::LazyCell;
+
 use serde_json::Value as Json;
 use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_files::Location;
@@ -7,7 +9,7 @@ use surefoot_files::contents::Contents;
 use surefoot_files::gguf::Value;
 
 use super::decoder::lone_byte;
-use super::from_gguf::kind;
+use super::from_gguf::{GEMMA_4, kind};
 use super::merger::{Merger, Rule};
 use super::model::Model;
 use super::splitting::Splitting;
@@ -19,6 +21,15 @@ type Keys = Vec<(String, Value)>;
 
 /// The score of a token that no merge leads to: whatever else can merge goes first.
 const UNREACHABLE: f32 = -1e9;
+
+/// The name under which a family is published, by the start of its `model_type`, where another would fit as well.
+const USUAL_NAMES: [(&str, &str); 5] = [
+    ("gemma4", GEMMA_4),
+    ("gpt_oss", "gpt-4o"),
+    ("inkling", "inkling2"),
+    ("lfm2", "lfm2"),
+    ("muse", "llama4"),
+];
 
 /// The `tokenizer.*` and `general.sampling.*` keys for a safetensors model whose embedding has `rows` rows.
 ///
@@ -42,7 +53,10 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
         return Err(refuse(why));
     }
 
-    let mut keys = scheme(&tokenizer, merger, &steps, rows).map_err(refuse)?;
+    let model = Contents::Folder(folder).settings("config.json")?;
+    let model_type = model.get("model_type").and_then(Json::as_str).unwrap_or_default();
+    let usual = USUAL_NAMES.iter().find(|(start, _)| model_type.starts_with(start)).map(|&(_, name)| name);
+    let mut keys = scheme(&tokenizer, merger, &steps, rows, usual).map_err(refuse)?;
     let (texts, kinds): (Vec<_>, Vec<_>) =
         (0..rows as u32).map(|id| token(&tokenizer, merger, &steps, id)).unzip();
     keys.push(key("tokens", Value::array(texts.iter().map(String::as_str))));
@@ -81,13 +95,25 @@ fn key(name: &str, value: impl Into<Value>) -> (String, Value) {
     (format!("tokenizer.ggml.{name}"), value.into())
 }
 
-/// The keys that say how text is cut and merged.
-fn scheme(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, rows: usize) -> Result<Keys, String> {
+/// The keys that say how text is cut and merged. The family's `usual` name is taken if it gives the same ids.
+fn scheme(
+    tokenizer: &Tokenizer,
+    merger: &Merger,
+    steps: &Steps,
+    rows: usize,
+    usual: Option<&str>,
+) -> Result<Keys, String> {
     let Rule::Ranks(ranks) = &merger.rule else { return Err("it has no merges".to_owned()) };
     let mut merges: Vec<_> = ranks.iter().map(|(&pair, &(rank, id))| (rank, id, pair)).collect();
     merges.sort_unstable();
     let (normalizers, cutters) = (flatten(&steps.normalizer), flatten(&steps.pre_tokenizer));
     let unknown = |part: &str, step: &Json| format!("GGUF has no name for its {part} ({})", step["type"]);
+    let listed = || {
+        let text = |id| merger.vocabulary.text(id).unwrap_or_default();
+        let pairs =
+            Vec::from_iter(merges.iter().map(|&(.., (left, right))| [text(left), text(right)].join(" ")));
+        key("merges", Value::array(pairs.iter().map(String::as_str)))
+    };
 
     if let Spelling::Pieces { dummy_space } = tokenizer.0.spelling {
         let marks_spaces = |step: &Json| step["prepend"] == "▁" || step["content"] == "▁";
@@ -109,27 +135,50 @@ fn scheme(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, rows: usize) ->
         for &(rank, id, _) in merges.iter().rev().filter(|&&(_, id, _)| (id as usize) < rows) {
             scores[id as usize] = -(rank as f32);
         }
+        let [model, more] = match usual {
+            Some(GEMMA_4) if !dummy_space => [key("model", GEMMA_4), listed()],
+            _ => [key("model", "llama"), key("pre", "default")],
+        };
         return Ok(vec![
-            key("model", "llama"),
-            key("pre", "default"),
+            model,
+            more,
             key("add_space_prefix", dummy_space),
             key("scores", Value::array(scores)),
         ]);
     }
 
-    let splitting = Splitting::of_steps(&cutters, merger.whole_words)
-        .ok_or_else(|| format!("its pre-tokenizer is none of {}", Splitting::supported()))?;
-    if let Some(step) = normalizers.iter().find(|step| step["type"] != "NFC" || !splitting.composes) {
+    let composes = !normalizers.is_empty();
+    let (name, splitting) = pre_tokenizer(tokenizer, merger, &cutters, composes, usual)?;
+    if let Some(step) = normalizers.iter().find(|step| step["type"] != "NFC") {
         return Err(unknown("normalizer", step));
     }
-    let text = |id| merger.vocabulary.text(id).unwrap_or_default();
-    let merges: Vec<_> =
-        merges.iter().map(|&(.., (left, right))| [text(left), text(right)].join(" ")).collect();
-    Ok(vec![
-        key("model", "gpt2"),
-        key("pre", splitting.names[0]),
-        key("merges", Value::array(merges.iter().map(String::as_str))),
-    ])
+    let mut keys = vec![key("model", "gpt2"), key("pre", name), listed()];
+    keys.extend((composes != splitting.composes).then(|| key("normalizer.nfc", composes)));
+    Ok(keys)
+}
+
+/// The pre-tokenizer that gives the same ids as these `cutters` do, with its name.
+fn pre_tokenizer<'a>(
+    tokenizer: &Tokenizer,
+    merger: &Merger,
+    cutters: &[&Json],
+    composes: bool,
+    usual: Option<&'a str>,
+) -> Result<(&'a str, &'static Splitting), String> {
+    let mut alike = Vec::from_iter(Splitting::of_steps(cutters).map(|it| (it.names[0], it)));
+    if alike.is_empty() {
+        return Err(format!("its pre-tokenizer is none of {}", Splitting::supported()));
+    }
+    alike.sort_by_key(|(_, it)| (it.whole_words != merger.whole_words, it.composes != composes));
+    let usual = usual.and_then(|name| Some((name, Splitting::named(name).filter(|it| it.cuts_as(cutters))?)));
+    // To take a word whole changes nothing if merging would arrive at it anyway.
+    let merges_reach_all = LazyCell::new(|| {
+        let mut ids = (0..merger.vocabulary.len() as u32).filter(|&id| tokenizer.0.added(id).is_none());
+        ids.all(|id| merger.reaches(id))
+    });
+    let fits = |(_, it): &(_, &Splitting)| it.whole_words == merger.whole_words || *merges_reach_all;
+    let why = "GGUF has no name for its pre-tokenizer together with its ignore_merges";
+    usual.into_iter().chain(alike).find(fits).ok_or_else(|| why.to_owned())
 }
 
 /// The text and the type of one row of the embedding.

@@ -27,6 +27,10 @@ pub(super) mod kind {
     pub const BYTE: i32 = 6;
 }
 
+/// The name of Gemma 4's kind of tokenizer.
+pub(super) const GEMMA_4: &str = "gemma4";
+const MERGES: &str = "tokenizer.ggml.merges";
+
 /// What differs between the kinds of tokenizer.
 struct Scheme {
     model: Model,
@@ -44,25 +48,32 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
     let kinds = metadata.integers("tokenizer.ggml.token_type")?;
     let kinds = one_each(metadata, "types", kinds, tokens.len(), kind::NORMAL)?;
     let vocabulary = || Vocabulary::of((0..).zip(&tokens)).map_err(|why| damaged(metadata, why));
+    // Ollama's files of Gemma 4 name it only as their pre-tokenizer.
+    let is_gemma_4 = cfg!(not(target_family = "wasm"))
+        && (model == GEMMA_4
+            || (metadata.string("tokenizer.ggml.pre")? == Some(GEMMA_4) && metadata.get(MERGES).is_some()));
     let Scheme { model: inner, mut steps, spelling, adds_bos } = match model {
+        _ if is_gemma_4 => gemma_4(metadata, vocabulary()?, &kinds)?,
         "llama" => sentencepiece(metadata, vocabulary()?, &kinds)?,
         "gpt2" => byte_level(metadata, vocabulary()?)?,
         "bert" => word_piece(metadata, &tokens, &kinds)?,
         "t5" => unigram(metadata, &tokens, &kinds)?,
         other => {
             let why = format!("its kind, {:?}, is not supported", printable(other));
-            return Err(unsupported(
-                metadata,
-                why,
-                "Supported: gpt2 (byte-level BPE), llama (SentencePiece), bert (WordPiece) and t5 (Unigram).",
-            ));
+            let more = if cfg!(target_family = "wasm") { "" } else { "gemma4, " };
+            let fix = format!(
+                "Supported: gpt2 (byte-level BPE), llama (SentencePiece), {more}bert (WordPiece) and t5 (Unigram)."
+            );
+            return Err(unsupported(metadata, why, fix));
         }
     };
 
     let [bos, eos] = ends(metadata)?;
     let around = |part: &str, id: Option<u32>, usual: bool| -> Result<Option<u32>> {
-        // BERT always has its [CLS] and [SEP], whatever a converter has made of these keys.
+        // BERT always has its [CLS] and [SEP], whatever a converter has made of these keys. So has Gemma 4 its BOS,
+        // which its first files say to leave out.
         let wanted = model == "bert"
+            || (is_gemma_4 && part == "bos")
             || metadata.boolean(&format!("tokenizer.ggml.add_{part}_token"))?.unwrap_or(usual);
         match id.filter(|_| wanted) {
             Some(id) if id as usize >= tokens.len() => {
@@ -109,6 +120,16 @@ fn sentencepiece(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> 
     // Gemma has no dummy space, and Ollama's files of it need not say so.
     let gemma = metadata.string("general.architecture")?.is_some_and(|name| name.starts_with("gemma"));
     let dummy_space = metadata.boolean("tokenizer.ggml.add_space_prefix")?.unwrap_or(!gemma);
+    Ok(pieces(vocabulary, rule, kinds, dummy_space))
+}
+
+/// SentencePiece's spelling, with a list of merges in place of its scores.
+fn gemma_4(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> Result<Scheme> {
+    let rule = ranks(metadata, &vocabulary)?;
+    Ok(pieces(vocabulary, rule, kinds, false))
+}
+
+fn pieces(vocabulary: Vocabulary, rule: Rule, kinds: &[i32], dummy_space: bool) -> Scheme {
     let normalizers = [steps::prepend_space(), steps::mark_spaces()];
     let normalizer = json!({"type": "Sequence", "normalizers": normalizers[usize::from(!dummy_space)..]});
     let merger = Merger {
@@ -119,22 +140,25 @@ fn sentencepiece(metadata: &Metadata, vocabulary: Vocabulary, kinds: &[i32]) -> 
         unknown: kinds.iter().position(|&kind| kind == kind::UNKNOWN).map(|id| id as u32),
         fuse_unknown: true,
     };
-    Ok(Scheme {
+    Scheme {
         model: Model::Merger(Box::new(merger)),
         steps: Steps { normalizer, ..Steps::default() },
         spelling: Spelling::Pieces { dummy_space },
         adds_bos: true,
-    })
+    }
+}
+
+fn ranks(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Rule> {
+    let merges = metadata.strings(MERGES)?.ok_or_else(|| damaged(metadata, "it has no merges"))?;
+    Rule::ranks(vocabulary, merges.into_iter().map(halves)).map_err(|why| damaged(metadata, why))
 }
 
 fn byte_level(metadata: &Metadata, vocabulary: Vocabulary) -> Result<Scheme> {
     let splitting = splitting(metadata, &vocabulary)?;
-    let merges =
-        metadata.strings("tokenizer.ggml.merges")?.ok_or_else(|| damaged(metadata, "it has no merges"))?;
-    let rule = Rule::ranks(&vocabulary, merges.into_iter().map(halves));
-    let rule = rule.map_err(|why| damaged(metadata, why))?;
+    let rule = ranks(metadata, &vocabulary)?;
     let model = Model::byte_level(vocabulary, rule, splitting.whole_words);
-    let normalizer = if splitting.composes { json!({"type": "NFC"}) } else { Value::Null };
+    let composes = metadata.boolean("tokenizer.ggml.normalizer.nfc")?.unwrap_or(splitting.composes);
+    let normalizer = if composes { json!({"type": "NFC"}) } else { Value::Null };
     let steps = Steps { normalizer, pre_tokenizer: splitting.to_json(), ..Steps::default() };
     Ok(Scheme { model, steps, spelling: Spelling::Bytes, adds_bos: splitting.adds_bos })
 }
@@ -146,7 +170,9 @@ fn splitting(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<&'static Sp
         (Some(name), _) => name,
         (None, Some("gpt2")) => "gpt-2",
         (None, Some("qwen2" | "qwen3" | "qwen3moe")) => "qwen2",
-        (None, Some("qwen35" | "qwen35moe")) => "qwen35",
+        (None, Some("qwen35" | "qwen35moe" | "qwen4exp")) => "qwen35",
+        (None, Some("gpt-oss" | "gptoss")) => "gpt-4o",
+        (None, Some("lfm2" | "lfm2moe")) => "lfm2",
         (None, Some("llama")) if vocabulary.id("<|begin_of_text|>") == Some(128_000) => "llama-bpe",
         (None, _) => {
             let why = "the file does not say how text is cut into words (tokenizer.ggml.pre)";

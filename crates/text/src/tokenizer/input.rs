@@ -242,8 +242,5 @@ pub(super) fn splitting(pipeline: &Pipeline, steps: &Steps) -> Option<&'static S
     };
     let is_plain = flatten(&steps.normalizer).iter().all(|step| step["type"] == "NFC")
         && !pipeline.get_added_vocabulary().get_added_tokens_decoder().values().any(bridges);
-    [false, true]
-        .into_iter()
-        .find_map(|whole_words| Splitting::of_steps(&cutters, whole_words))
-        .filter(|_| is_plain)
+    Splitting::of_steps(&cutters).next().filter(|_| is_plain)
 }

@@ -93,6 +93,14 @@ impl Merger {
         tokens
     }
 
+    /// Whether merging the characters of a token arrives at that token.
+    pub(super) fn reaches(&self, id: u32) -> bool {
+        let Some(word) = self.vocabulary.text(id) else { return true };
+        let mut symbols = self.characters(word);
+        self.merge(word, &mut symbols);
+        symbols.first().is_some_and(|symbol| symbol.id == Some(id))
+    }
+
     fn characters(&self, word: &str) -> Vec<Symbol> {
         let mut symbols: Vec<Symbol> = Vec::with_capacity(word.len());
         let mut left_out = false;

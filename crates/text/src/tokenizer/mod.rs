@@ -13,6 +13,7 @@ mod length;
 mod merger;
 mod model;
 pub mod names;
+mod patterns;
 #[cfg(feature = "templates")]
 mod plain;
 mod splitting;
@@ -66,7 +67,7 @@ struct Parts {
     short_cut: Option<input::ShortCut>,
     /// A space between two letters always starts a token, whatever comes before and after.
     has_words: bool,
-    /// How it then cuts a text into words.
+    /// How it then cuts a text into words, if one pattern does that.
     #[cfg(feature = "templates")]
     words: Option<words::Words>,
 }
@@ -210,7 +211,7 @@ impl Parts {
             short_cut,
             has_words: splitting.is_some(),
             #[cfg(feature = "templates")]
-            words: splitting.map(words::Words::new),
+            words: splitting.and_then(words::Words::new),
         }
     }
 

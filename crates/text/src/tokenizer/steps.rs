@@ -43,8 +43,12 @@ pub(super) struct Steps {
 }
 
 pub(super) fn step<T: DeserializeOwned>(json: &Value, name: &str) -> Result<T, String> {
-    let kind = json["type"].as_str().unwrap_or("no type");
-    contained(|| T::deserialize(json).map_err(|error| format!("its {name} ({kind}) is not usable: {error}")))
+    let refusal = |error| {
+        // Of a sequence, the step at fault is named.
+        let faulty = flatten(json).into_iter().find(|&step| T::deserialize(step).is_err()).unwrap_or(json);
+        format!("its {name} ({}) is not usable: {error}", faulty["type"].as_str().unwrap_or("no type"))
+    };
+    contained(|| T::deserialize(json).map_err(refusal))
 }
 
 /// The steps of a part of the pipeline in their order, with any `Sequence` opened out.

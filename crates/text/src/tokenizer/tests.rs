@@ -1,5 +1,7 @@
 //! Against the ids of transformers and of `llama-tokenize`, which make_tokenizers.py has recorded.
 
+mod published;
+
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -101,13 +103,6 @@ fn both_kinds_of_file_give_the_ids_of_transformers() {
     for name in DECODERS.into_iter().chain(ENCODERS) {
         both(name).iter().for_each(|tokenizer| agrees(tokenizer, name));
     }
-}
-
-#[test]
-fn refact_cuts_words_as_smollm_does() {
-    let mut renamed = keys("smollm");
-    renamed.insert("tokenizer.ggml.pre", "refact");
-    agrees(&Tokenizer::from_gguf(&renamed).unwrap(), "smollm");
 }
 
 #[test]

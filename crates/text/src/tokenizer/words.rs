@@ -21,14 +21,17 @@ const MOST_WORDS: usize = 1 << 16;
 
 /// Cuts a text into words, as a [`Splitting`]'s pre-tokenizer does.
 pub(super) struct Words {
-    splitting: &'static Splitting,
+    pattern: &'static str,
+    /// Each digit is first made a word of its own.
+    lone_digits: bool,
     /// It takes some milliseconds to compile, so that waits for a long text.
     regex: OnceLock<Result<SysRegex, String>>,
 }
 
 impl Words {
-    pub(super) fn new(splitting: &'static Splitting) -> Self {
-        Self { splitting, regex: OnceLock::new() }
+    pub(super) fn new(splitting: &'static Splitting) -> Option<Self> {
+        let (pattern, lone_digits) = splitting.as_one_pattern()?;
+        Some(Self { pattern, lone_digits, regex: OnceLock::new() })
     }
 
     pub(super) fn split(
@@ -36,13 +39,12 @@ impl Words {
         mut text: &str,
         mut each: impl FnMut(&str) -> tokenizers::Result<()>,
     ) -> tokenizers::Result<()> {
-        let pattern = self.splitting.pattern();
+        let pattern = self.pattern;
         let compile = || SysRegex::new(&pattern.replace(LOOKAHEAD, "")).map_err(|error| error.to_string());
         let regex = self.regex.get_or_init(compile).as_ref().map_err(String::as_str)?;
         let keeps_line_ends = pattern.contains(r"\s*[\r\n]+");
         while !text.is_empty() {
-            let digit =
-                self.splitting.lone_digits.then(|| text.match_indices(char::is_numeric).next()).flatten();
+            let digit = self.lone_digits.then(|| text.match_indices(char::is_numeric).next()).flatten();
             let mut piece;
             (piece, text) =
                 text.split_at(digit.map_or(text.len(), |(at, digit)| if at == 0 { digit.len() } else { at }));

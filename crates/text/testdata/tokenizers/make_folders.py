@@ -168,6 +168,17 @@ def folders() -> dict[str, Json]:
         "json qwen3_5, saved as qwen2": folder(
             "qwen3_5_moe", whole("qwen2"), "Qwen2Tokenizer", **ends_in_json
         ),
+        **{
+            f"json {model_type}": folder(model_type, whole("gpt-2"), **ends_in_json)
+            for model_type in ["qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text", "qwen4_exp_text"]
+        },
+        "json qwen4, class named": folder("qwen4", whole("gpt-2"), "GPT2Tokenizer", **ends_in_json),
+        "json qwen4_exp": folder("qwen4_exp", whole("gpt-2"), "GPT2Tokenizer", **ends_in_json),
+        **{
+            f"json {model_type}": folder(model_type, whole("llama"))
+            for model_type in ["gemma4", "gemma4_unified", "gpt_oss", "lfm2", "muse_glimmer", "inkling2_loop"]
+        },
+        "json gemma4, class named": folder("gemma4_text", whole("llama"), "GemmaTokenizer", **gemma),
         "json mixtral": folder("mixtral", whole("llama"), "LlamaTokenizer", legacy=False),
         "json granitemoe": folder("granitemoe", whole("smollm"), "GPT2Tokenizer", **ends_in_json),
         "json roberta": folder("roberta", whole("gpt-2"), unk_token=None, pad_token=None, mask_token=None),

@@ -51,8 +51,10 @@ pub(super) fn settle(config: &mut Config, model: &Config) {
         "mistral" | "mixtral" | "phi3" | "granitemoe" => (Some("TokenizersBackend"), true),
         "qwen2" => (Some("Qwen2Tokenizer"), true),
         "qwen3" | "qwen3_moe" => (Some("Qwen2Tokenizer"), false),
-        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" => (Some("Qwen3_5Tokenizer"), true),
-        "qwen3_5_text" => (Some("Qwen3_5Tokenizer"), false),
+        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" | "qwen4_exp" => (Some("Qwen3_5Tokenizer"), true),
+        "qwen3_5_text" | "qwen4" | "qwen4_text" | "qwen4_moe" | "qwen4_moe_text" => {
+            (Some("Qwen3_5Tokenizer"), false)
+        }
         "gemma3" | "gemma3_text" => (Some("GemmaTokenizer"), false),
         "gpt2" => (Some("GPT2Tokenizer"), false),
         "bert" => (Some("BertTokenizer"), false),
@@ -164,7 +166,7 @@ impl Class {
     /// text was cut in training. Their files are taken as they are.
     pub(super) fn as_it_applies_to(self, draft: &Draft) -> Self {
         let cutters = flatten(&draft.steps.pre_tokenizer);
-        let cuts_like = |name| Splitting::of_steps(&cutters, false).is_some_and(|it| it.names[0] == name);
+        let cuts_like = |name| Splitting::named(name).is_some_and(|it| it.cuts_as(&cutters));
         let applies = match (self, &draft.model, draft.steps.spelling()) {
             (Self::Gpt2 | Self::Roberta, Model::Merger(_), Spelling::Bytes) => cutters.len() <= 1,
             (Self::Qwen2, Model::Merger(_), Spelling::Bytes) => cutters.len() <= 1 || cuts_like("qwen2"),
