@@ -42,14 +42,14 @@ class Epoch(datetime.datetime):
 
 
 @mock.patch.object(chat_template_utils, "datetime", Epoch)
-def theirs(template: str, case: Json) -> str | None:
-    """The text of transformers, or None if it refuses."""
+def theirs(template: str, case: Json, edit: tuple[str, str] = ("", "")) -> str | None:
+    """The text of transformers, or None if it refuses. `edit` replaces a text in the template."""
     continues = case.get("continues", False)
     try:
         [text], _ = chat_template_utils.render_jinja_template(
             [case["messages"]],
             tools=case.get("tools"),
-            chat_template=(FOLDER / f"{template}.jinja").read_text(encoding="utf-8"),
+            chat_template=(FOLDER / f"{template}.jinja").read_text(encoding="utf-8").replace(*edit),
             add_generation_prompt=not (continues or case.get("without_generation_prompt")),
             continue_final_message=continues,
             bos_token="<s>",
@@ -70,7 +70,7 @@ def call(call_id: str, name: str, **arguments: object) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool(name: str, description: str, **properties: object) -> Json:
+def tool(name: str, description: str, /, **properties: object) -> Json:
     parameters = {"type": "object", "properties": properties, "required": list(properties)[:1]}
     return {
         "type": "function",

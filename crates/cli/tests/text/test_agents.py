@@ -205,3 +205,34 @@ def test_thinking_is_set_as_the_template_offers(
     case = {"messages": [say("user", "Go.")]}
     [text] = texts(template, [case | {"think": think, "effort": effort}])
     assert text == theirs(template, case | {"variables": variables}) != theirs(template, case)
+
+
+def test_gemma_4_shows_parameters_that_are_named_as_a_schemas_keywords() -> None:
+    """As its template writes them once it skips no name."""
+    names = ["type_id", "description", "Type", "type", "typo", "properties", "required", "nullable", "a"]
+    inner = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+    parameters = {"rows": {"type": "array", "items": inner}} | dict.fromkeys(names, inner)
+    case = {"messages": [say("user", "Go.")], "tools": [tool("task", "Runs.", **parameters)]}
+    skipping, template = "if key not in standard_keys", "google-gemma-4-31B-it"
+    assert (
+        texts(template, [case]) == [theirs(template, case, (skipping, "if true"))] != [theirs(template, case)]
+    )
+
+
+@pytest.mark.parametrize("template", ["google-gemma-4-31B-it", "openai-gpt-oss-120b"])
+def test_a_long_session_is_written_as_in_transformers_and_in_linear_time(template: str) -> None:
+    def session(steps: int) -> Json:
+        messages = [say("system", "Be brief."), say("user", "Go.")]
+        for at in range(steps):
+            calls = [call(f"call{at:05}", "read", path="a")]
+            messages += [say("assistant", "", tool_calls=calls, thinking="Hm.", reasoning_content="Hm.")]
+            messages += [say("tool", "Text.", tool_call_id=calls[0]["id"])]
+            messages += [say("assistant", "Done."), say("user", "More.")] * (at in (3, 11))
+        return {"messages": messages, "tools": TOOLS, "raw": True}
+
+    assert texts(template, [session(20)]) == [theirs(template, session(20))]
+    results = ours(template, [session(100)] * 3 + [session(1600)] * 3)
+    assert [it["error"] for it in results if "error" in it] == []
+    short, long = (min(it["seconds"] for it in runs) for runs in [results[:3], results[3:]])
+    # Linear time gives 16, and quadratic time about 200.
+    assert long / short < 64

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -23,6 +24,8 @@ TEMPLATES = Path(os.environ["LLAMA_CPP_MODELS"]) / "templates"
 # What looks like a special token, which the tokenizer then has as one.
 MARK = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|\w+:\w+)>')
 HEAD = 32
+# A GGUF file needs a merge, and no text has these bytes.
+MERGE = ("þ", "ÿ")
 THOUGHT = "The file is missing."
 SWITCHES = {"enable_thinking": True, "thinking": True, "reasoning": True, "reasoning_effort": "high"}
 
@@ -69,6 +72,11 @@ class Family(NamedTuple):
     reply: str = ""
     # The text of a turn that has only calls.
     content: str | None = ""
+    # The model is a GGUF file, which names only this end token.
+    gguf_eos: str = ""
+
+    def __str__(self) -> str:
+        return self.template + ".gguf" * bool(self.gguf_eos)
 
 
 LISTED = json.dumps([{"name": name, "arguments": arguments} for name, arguments in CALLS], ensure_ascii=False)
@@ -77,6 +85,7 @@ PYTHON = f"<|tool_call_start|>[write_file({PYTHON}), write()]<|tool_call_end|>"
 TAGGED = "\n".join(
     f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in json.loads(LISTED)
 )
+GEMMA_4 = f"<|channel>thought\n{THOUGHT}\n<channel|>@"
 FAMILIES = [
     Family("Qwen-Qwen2.5-7B-Instruct", "<|im_end|>"),
     Family("Qwen-Qwen3-0.6B", "<|im_end|>"),
@@ -133,7 +142,14 @@ FAMILIES = [
     Family("openbmb-MiniCPM5-1B", "<|im_end|>"),
     Family("poolside-Laguna-XS-2.1", "</assistant>"),
     Family("tencent-Hy3", "<｜hy_eos:opensource｜>"),
+    Family("google-gemma-4-31B-it", "<|tool_response>", gguf_eos="</s>"),
+    Family("openai-gpt-oss-120b", "<|call|>", calls=1, gguf_eos="<|return|>"),
+    Family("LFM2.5-8B-A1B", "<|im_end|>", gguf_eos="</s>"),
+    Family("muse-glimmer", "<|eot|>", gguf_eos="</s>"),
+    Family("thinkingmachines-Inkling-2-Small", "<|content_model_end_sampling|>", gguf_eos="</s>"),
 ]
+# llama.cpp's converter makes these marks of Gemma 4's ordinary added tokens.
+NOT_SPECIAL = re.compile(r'<\|?(channel|tool_call|tool_response)\|?>|<\|"\|>')
 QUESTION = {"role": "user", "content": "Write it."}
 
 
@@ -160,13 +176,13 @@ def written(source: str, turn: Json, offered: list[Json] | None, end: str) -> tu
     return prompt, reply.lstrip()[start.end() :].partition(end)[0].lstrip("\n")
 
 
-def write_reciter(folder: Path, source: str, prompt: str, reply: str, family: Family) -> None:
+def write_reciter(folder: Path, source: str, prompt: str, reply: str, family: Family) -> Path:
     """A Llama whose layer is all zeros, so that each token settles the next. It recites the reply and its
     end, and would then go on. No token can come twice, so a mark is a special token at first, and is later
     spelt out."""
     marks = sorted({*MARK.findall(source + reply), family.end, *family.listed, "</s>"})
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    vocabulary = {name: at for at, name in enumerate(sorted(splitter.alphabet()) + marks)}
+    vocabulary = {name: at for at, name in enumerate([*sorted(splitter.alphabet()), "".join(MERGE), *marks])}
 
     def make_tokenizer() -> Tokenizer:
         tokenizer = Tokenizer(models.BPE(vocabulary, []))
@@ -209,6 +225,36 @@ def write_reciter(folder: Path, source: str, prompt: str, reply: str, family: Fa
     make_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return write_gguf(folder, source, family.gguf_eos) if family.gguf_eos else folder
+
+
+def write_gguf(folder: Path, source: str, eos: str) -> Path:
+    """The reciter in a folder, as llama.cpp's converter would write it."""
+    tokenizer, tensors = (
+        Tokenizer.from_file(str(folder / "tokenizer.json")),
+        load_file(folder / "model.safetensors"),
+    )
+    rows, width = tensors["lm_head.weight"].shape
+    tokens, marks = [*map(tokenizer.id_to_token, range(rows))], tokenizer.get_added_tokens_decoder()
+    types = [gguf.TokenType.NORMAL] * rows
+    for mark in marks:
+        is_ordinary = "<turn|>" in tokens and NOT_SPECIAL.fullmatch(tokens[mark])
+        types[mark] = gguf.TokenType.USER_DEFINED if is_ordinary else gguf.TokenType.CONTROL
+    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
+    keys = {"block_count": 1, "context_length": 16384, "embedding_length": width, "feed_forward_length": HEAD}
+    keys |= {"head_count": 1, "key_length": HEAD, "value_length": HEAD, "layer_norm_rms_eps": 1e-6}
+    keys |= {"tokenizer_model": "gpt2", "tokenizer_pre": "gpt-2", "token_list": tokens, "token_types": types}
+    keys |= {"token_merges": [" ".join(MERGE)], "eos_token_id": tokens.index(eos), "chat_template": source}
+    for key, value in keys.items():
+        getattr(writer, f"add_{key}")(value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    for name, tensor in tensors.items():
+        writer.add_tensor(names.get_name(name, [".weight"]), tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / "model.gguf"
 
 
 @contextlib.contextmanager
@@ -249,7 +295,7 @@ def called(message: Json) -> list[tuple[str, str]]:
     return [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.template)
+@pytest.mark.parametrize("family", FAMILIES, ids=str)
 def test_the_calls_that_a_template_wrote_come_back(family: Family, tmp_path: Path) -> None:
     source, calls = (
         (TEMPLATES / f"{family.template}.jinja").read_text(encoding="utf-8"),
@@ -263,8 +309,7 @@ def test_the_calls_that_a_template_wrote_come_back(family: Family, tmp_path: Pat
         prompt, reply = render(source, [QUESTION], tools()), family.reply
     else:
         prompt, reply = written(source, {"content": family.content, "tool_calls": given}, tools(), family.end)
-    write_reciter(tmp_path, source, prompt, reply, family)
-    with serve(tmp_path) as post:
+    with serve(write_reciter(tmp_path, source, prompt, reply, family)) as post:
         whole = json.loads(post(tools=tools()))
         [choice] = whole["choices"]
         message, texts = choice["message"], called(choice["message"])
@@ -296,20 +341,25 @@ def test_the_calls_that_a_template_wrote_come_back(family: Family, tmp_path: Pat
         Family("muse-glimmer", "<|eot|>", listed=("<|eom|>",)),
         Family("thinkingmachines-Inkling-2-Small", "<|content_model_end_sampling|>"),
         Family("Cohere2MoE", "<|END_OF_TURN_TOKEN|>"),
-        Family("google-gemma-4-31B-it", "<turn|>", reply=f"<|channel>thought\n{THOUGHT}\n<channel|>@"),
+        Family("google-gemma-4-31B-it", "<turn|>", reply=GEMMA_4),
+        Family("google-gemma-4-31B-it", "<turn|>", reply=GEMMA_4, gguf_eos="</s>"),
+        Family("openai-gpt-oss-120b", "<|return|>", gguf_eos="</s>"),
+        Family("LFM2.5-8B-A1B", "<|im_end|>", gguf_eos="</s>"),
+        Family("muse-glimmer", "<|eot|>", gguf_eos="</s>"),
+        Family("thinkingmachines-Inkling-2-Small", "<|content_model_end_sampling|>", gguf_eos="</s>"),
         Family(
             "ibm-granite-granite-3.3-2B-Instruct",
             "<|end_of_text|>",
             reply=f"<think>{THOUGHT}</think><response>@</response>",
         ),
     ],
-    ids=lambda family: family.template,
+    ids=str,
 )
 def test_thinking_and_the_answer_come_apart(family: Family, tmp_path: Path) -> None:
     source, answer = (TEMPLATES / f"{family.template}.jinja").read_text(encoding="utf-8"), '{"done": true}'
     prompt, reply = written(source, {"content": answer}, None, family.end)
-    write_reciter(tmp_path, source, prompt, family.reply.replace("@", answer) or reply, family)
-    with serve(tmp_path) as post:
+    model = write_reciter(tmp_path, source, prompt, family.reply.replace("@", answer) or reply, family)
+    with serve(model) as post:
         for fields in [{}, {"response_format": {"type": "json_object"}}, {"tools": tools()}]:
             [choice] = json.loads(post(**fields))["choices"]
             message = choice["message"]

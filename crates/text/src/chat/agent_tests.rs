@@ -180,3 +180,18 @@ fn schemas_are_simplified_only_for_a_template_that_needs_it_and_within_a_bound()
     endless["$defs"] = (0..20).map(|at| (at.to_string(), level(at + 1))).collect();
     assert!(fitted(shallow, &endless).to_string().len() < 1_000_000);
 }
+
+#[test]
+fn a_parameter_is_shown_in_its_place_though_the_template_skips_its_name() {
+    let source = "{% for t in tools or [] %}{{ t.function.name }}:\
+        {% for name, it in t.function.parameters.properties | dictsort %}\
+        {% if name not in ['type', 'description'] %}{{ name }}={{ it.description }};{% endif %}{% endfor %}{% endfor %}\
+        {{ messages[0].content }}";
+    let names = ["type_id", "type", "description", "a"];
+    let properties = Value::from_iter(names.map(|name| (name, json!({ "description": name.len() }))));
+    let tool = json!({ "function": { "name": "f", "parameters": { "properties": properties } } });
+    let format = format(source, tokenizer_with(&[]));
+    let options = ChatOptions { tools: Some(vec![tool]), ..ChatOptions::default() };
+    let text = shown(&format, read(json!([{ "role": "user", "content": "Go." }])), &options).unwrap();
+    assert_eq!(text, "f:a=1;description=11;type=4;type_id=7;Go.");
+}

@@ -16,8 +16,8 @@ use crate::Tokenizer;
 const TAG: char = '\u{fdd0}';
 /// The character after this is text, though it is one of these.
 const ESCAPE: char = '\u{fdd1}';
-/// Stands for nothing. It hides a true mark from a template that would cut at it.
-const JOINER: char = '\u{fdd2}';
+/// Stands for nothing. It hides a true mark from a template that would cut at it, or a name from one that would skip it.
+pub(super) const JOINER: char = '\u{fdd2}';
 /// Two of these stand around the number of an [`Insertion`].
 const ANCHOR: char = '\u{fdd3}';
 /// The prompt ends here.

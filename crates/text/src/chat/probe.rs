@@ -45,6 +45,7 @@ pub(super) struct Findings {
     pub thought_form: OnceLock<ThoughtForm>,
     pub controls: OnceLock<ThinkingControls>,
     pub writes_schemas_whole: OnceLock<bool>,
+    pub hides_keywords: OnceLock<bool>,
 }
 
 /// A conversation with probes for its texts. Number 0 stands for the tools, and the others count up.

@@ -6,6 +6,7 @@
 use serde_json::{Map, Value, json};
 
 use super::ChatFormat;
+use super::marks::JOINER;
 use super::probe::{probe, tool};
 use super::turns::text_bytes;
 use crate::ChatOptions;
@@ -13,6 +14,9 @@ use crate::ChatOptions;
 /// A `$ref` is replaced by what it names only within so many levels, and up to so many bytes for all tools.
 const MOST_LEVELS: usize = 8;
 const MOST_INLINED_BYTES: usize = 200_000;
+
+/// The words of a schema that Gemma 4's template passes over even where they name a parameter.
+const KEYWORDS: [&str; 5] = ["description", "type", "properties", "required", "nullable"];
 
 /// Rewrites schemas with no `$ref`, no boolean schema, and `nullable` in place of a union with null.
 struct Simplifier {
@@ -136,6 +140,24 @@ fn completed(mut tools: Vec<Value>) -> Vec<Value> {
     tools
 }
 
+/// Puts a [`JOINER`] after a keyword at the start of a property's name. Longer names get it too, so all sort as before.
+fn disguise_keywords(schema: &mut Value) {
+    if let Some(Value::Object(properties)) = schema.get_mut("properties") {
+        let disguised = |(mut name, mut property): (String, Value)| {
+            let starts = |word: &&str| name.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word));
+            if let Some(word) = KEYWORDS.into_iter().find(starts) {
+                name.insert(word.len(), JOINER);
+            }
+            disguise_keywords(&mut property);
+            (name, property)
+        };
+        *properties = std::mem::take(properties).into_iter().map(disguised).collect();
+    }
+    for key in ["items", "additionalProperties"] {
+        schema.get_mut(key).into_iter().for_each(disguise_keywords);
+    }
+}
+
 impl ChatFormat {
     fn with_tools(&self, tools: Vec<Value>) -> Option<String> {
         let options = ChatOptions { tools: Some(tools), ..ChatOptions::default() };
@@ -149,6 +171,26 @@ impl ChatFormat {
             let parameters = json!({ "type": "object", "properties": { "a": property }, "$defs": named });
             self.with_tools(vec![tool("Any.", parameters)]).is_some_and(|text| text.contains(&probe(0)))
         })
+    }
+
+    fn hides_keywords(&self) -> bool {
+        *self.findings.hides_keywords.get_or_init(|| {
+            let shows = |name: &str| {
+                let properties = json!({ name: { "type": "string", "description": probe(0) } });
+                let parameters = json!({ "type": "object", "properties": properties });
+                self.with_tools(vec![tool("Any.", parameters)]).is_some_and(|text| text.contains(&probe(0)))
+            };
+            !KEYWORDS.into_iter().all(shows) && shows("a")
+        })
+    }
+
+    /// A `tool` that has its tags, in a form of which the template writes each parameter, whatever its name.
+    pub(super) fn with_every_parameter(&self, mut tool: Value) -> Value {
+        // A browser has no tools.
+        if cfg!(not(target_family = "wasm")) && self.hides_keywords() {
+            tool.pointer_mut("/function/parameters").into_iter().for_each(disguise_keywords);
+        }
+        tool
     }
 
     /// The options for a chat with these tools, which are described if the template's way of calling is not known.

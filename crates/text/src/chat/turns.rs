@@ -116,6 +116,7 @@ impl ChatFormat {
     pub(super) fn tagged(&self, messages: &[Message], options: &ChatOptions, reach: Reach) -> Tagged {
         let tag = |text: &str| self.marks.tag(text, reach);
         let tag_json = |value: &Value| self.marks.tag_json(value, reach);
+        let tag_tool = |tool: &Value| self.with_every_parameter(tag_json(tool));
         let tag_field = |(key, value): (&String, &Value)| (tag(key), tag_json(value));
         let generation_prompt = options.generation_prompt && !options.continues;
         let mut insertions = vec![];
@@ -161,7 +162,7 @@ impl ChatFormat {
         let messages = messages.iter().enumerate().map(turn).collect();
         let options = ChatOptions {
             generation_prompt,
-            tools: options.own_tools().map(|tools| tools.iter().map(tag_json).collect()),
+            tools: options.own_tools().map(|tools| tools.iter().map(tag_tool).collect()),
             variables: options.variables.iter().map(tag_field).collect(),
             ..*options
         };

@@ -15,7 +15,7 @@ const MOST_OPERATORS_IN_A_TAG: usize = 500;
 const MOST_ELIFS: usize = 200;
 
 /// As transformers sets up Jinja.
-const WHITESPACE: WhitespaceConfig =
+pub(super) const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
 
 /// Checks a template, and returns the text that [`instructions`] takes.
@@ -24,6 +24,8 @@ pub(super) fn prepare(source: &str) -> Result<String, Error> {
         return Err(refusal(format!("it is {} bytes long, and the limit is {SIZE_LIMIT}", source.len())));
     }
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    #[cfg(not(target_family = "wasm"))]
+    let source = super::scans::search_once(source);
     let (mut prepared, mut copied) = (String::new(), 0);
     let (mut previous, mut operators, mut elifs) = (Token::BlockEnd, 0, 0);
     for token in machinery::tokenize(&source, false, Default::default(), WHITESPACE) {
@@ -65,7 +67,9 @@ pub(super) fn prepare(source: &str) -> Result<String, Error> {
 pub(super) fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
     let mut generator = CodeGenerator::new("template", source);
     generator.compile_stmt(&machinery::parse(source, "template", Default::default(), WHITESPACE)?);
-    let (plain, _) = generator.finish();
+    let (plain, _) = &mut generator.finish();
+    #[cfg(not(target_family = "wasm"))]
+    super::scans::end_early(plain);
 
     let has_markup = (0..)
         .map_while(|index| plain.get(index))
@@ -82,6 +86,12 @@ pub(super) fn instructions(source: &str) -> Result<Instructions<'_>, Error> {
             let filter = |name, operands| ApplyFilter(name, Some(operands), u8::MAX);
             expanded.splice(..0, [filter(python::BEFORE_ADDING, 2), UnpackLists(1), DiscardTop]);
             expanded.push(filter(python::AFTER_ADDING, 2));
+        }
+        // A slice is lazy, so the meter would make a list of it for each item that is looked up.
+        if matches!(instruction, Instruction::Slice)
+            && matches!(plain.get(index + 1), Some(Instruction::StoreLocal(_) | Instruction::Jump(_)))
+        {
+            expanded.extend(expand(&Instruction::ApplyFilter(meter::UNCHANGED, Some(1), u8::MAX))?);
         }
         for instruction in expanded {
             metered.add_with_line(instruction, line);

@@ -7,6 +7,8 @@ mod compile;
 mod load;
 mod meter;
 mod python;
+#[cfg(not(target_family = "wasm"))]
+mod scans;
 #[cfg(test)]
 mod tests;
 
@@ -140,6 +142,8 @@ impl ChatTemplate {
 fn run(code: &machinery::Instructions, context: Value, now: Option<i64>) -> Result<String, minijinja::Error> {
     let mut environment = python::environment(now);
     Meter::install(&mut environment, &context)?;
+    #[cfg(not(target_family = "wasm"))]
+    environment.add_global(scans::MEMO, minijinja::functions::namespace(None)?);
     let (mut text, blocks) = (String::new(), BTreeMap::new());
     let output = &mut machinery::make_string_output(&mut text);
     machinery::Vm::new(&environment).eval(code, context, &blocks, output, minijinja::AutoEscape::None)?;

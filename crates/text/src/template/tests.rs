@@ -173,3 +173,57 @@ fn the_limits_grow_with_the_conversation() {
         assert!(template.render(&messages, &ChatOptions::default()).unwrap().len() > 4_000_000);
     }
 }
+
+/// Each looks through the other messages for each message, as the templates of Gemma 4 and of gpt-oss do.
+const SCANS: [&str; 3] = [
+    "{% set ns = namespace(found=false) %}{% for at in range(loop.index, loop_messages | length) %}\
+     {% if not ns.found %}{% set ns.found = true %}{{ loop_messages[at].role[0] }}{% endif %}{% endfor %}",
+    "{% set ns = namespace(stopped=false) %}{% for at in range(loop.index, loop_messages | length) %}\
+     {% if ns.stopped %}{% elif loop_messages[at].role == 'user' %}{% set ns.stopped = true %}\
+     {% else %}{{ at % 10 }}{% endif %}{% endfor %}",
+    "{% set future_final_message = namespace(found=false) %}\n\
+     {%- for future_message in loop_messages[loop.index:] %}\n\
+       {%- if future_message.role == \"assistant\" and 'tool_calls' not in future_message %}\n\
+         {%- set future_final_message.found = true %}\n{%- endif %}\n{%- endfor %}{{ future_final_message.found }}",
+];
+
+fn scanning(scan: &str, messages: usize) -> Result<String> {
+    let turn = |at: usize| match at % 4 {
+        0 => json!({"role": "user"}),
+        2 => json!({"role": "tool"}),
+        _ if at == messages / 2 + 1 => json!({"role": "assistant"}),
+        _ => json!({"role": "assistant", "tool_calls": []}),
+    };
+    let source = format!(
+        "{{% set loop_messages = messages[1:] %}}{{% for it in loop_messages %}}{scan},{{% endfor %}}"
+    );
+    let messages = Vec::from_iter((0..messages).map(turn));
+    ChatTemplate::from_bytes(source.as_bytes())?.render(&messages, &ChatOptions::default())
+}
+
+#[test]
+fn a_scan_for_each_message_writes_the_same_and_stays_within_the_limits() {
+    // As Python's Jinja writes them.
+    let expected = ["t,a,u,a,t,a,,", "12,2,,456,56,6,,", "True,True,True,True,False,False,False,"];
+    for (scan, expected) in SCANS.into_iter().zip(expected) {
+        assert_eq!(scanning(scan, 8).unwrap(), expected);
+        // The steps and bytes that a template may spend grow only linearly.
+        assert_eq!(scanning(scan, 20_000).unwrap().matches(',').count(), 19_999);
+    }
+}
+
+#[test]
+fn a_loop_that_may_write_more_does_not_end_early() {
+    for (body, expected) in [
+        ("{% if it.a %}{{ it.a }}{% endif %}", "2"),
+        ("{% if loop.last %}z{% endif %}", "z"),
+        ("{% if ns.a %}a{% endif %}b", "bb"),
+        ("{% if ns.a %}a{% else %}b{% endif %}", "bb"),
+        ("{% if ns.a %}a{% endif %}{% else %}empty", ""),
+    ] {
+        let source = format!(
+            "{{% set ns = namespace(a=0) %}}{{% for it in [{{'a': 0}}, {{'a': 2}}] %}}{body}{{% endfor %}}"
+        );
+        assert_eq!(render(&source, &ChatOptions::default()).unwrap(), expected, "{body}");
+    }
+}
