@@ -78,6 +78,10 @@ fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
             return if need == Need::Text { Ok(None) } else { Err(snapshot.lacks("tokenizer.json")) };
         }
         usage_files(snapshot)?;
+        if snapshot.will_download(&weights) {
+            Tokenizer::load(&Location::Folder(snapshot.folder()))
+                .map_err(|error| snapshot.refusal_for(&error))?;
+        }
     }
     let has_adapter = need != Need::Text && snapshot.get_optional(ADAPTER_CONFIG)?;
     let adapter = if has_adapter { &ADAPTER_FILES[..] } else { &[] };

@@ -12,6 +12,9 @@ const MOST_PARTS: u32 = 1000;
 /// What a name with no tag means: the first of these that the repository has, as in llama.cpp.
 const USUAL_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
+/// The starts of the names of folders in which repositories keep draft heads, and now and then whole models.
+const DRAFT_FOLDERS: [&str; 5] = ["mtp", "draft", "dflash", "dspark", "eagle3"];
+
 /// One model, in one file or in parts.
 #[derive(Debug, PartialEq)]
 pub(super) struct Choice {
@@ -34,10 +37,23 @@ pub(super) fn all(names: &[String]) -> Vec<Choice> {
         },
         None => Choice { stem: name[..name.len() - ".gguf".len()].to_lowercase(), parts: vec![name] },
     };
-    firsts.into_iter().map(choice).collect()
+    // A model that was made with an importance matrix may say so too, but then names its format.
+    let is_matrix = |choice: &Choice| choice.stem.ends_with("imatrix") && format_in(&choice.stem).is_none();
+    firsts.into_iter().map(choice).filter(|choice| !is_matrix(choice)).collect()
+}
+
+/// The last word of a name that is a format, such as `q4_k_m`.
+fn format_in(stem: &str) -> Option<&str> {
+    const PREFIXES: [&str; 8] = ["iq", "tq", "q", "bf", "fp", "f", "mxfp", "nvfp"];
+    stem.rsplit(['-', '.', '/']).find(|word| {
+        let digits = PREFIXES.iter().find_map(|prefix| word.strip_prefix(prefix));
+        digits.is_some_and(|digits| digits.starts_with(|first: char| first.is_ascii_digit()))
+    })
 }
 
 /// The indices of those that `tag` means: a file's name, or else a whole word of one, best its last.
+///
+/// Where there are several, one in a draft heads' folder gives way, and so does Unsloth's `UD-` form of the tag.
 fn matching(choices: &[Choice], tag: &str) -> Vec<usize> {
     let tag = tag.to_lowercase();
     let words = |stem: &str, at_end: bool| {
@@ -54,18 +70,25 @@ fn matching(choices: &[Choice], tag: &str) -> Vec<usize> {
     ];
     let found =
         rules.map(|rule| (0..choices.len()).filter(|&index| rule(&choices[index])).collect::<Vec<_>>());
-    found.into_iter().find(|found| !found.is_empty()).unwrap_or_default()
+    let mut found = found.into_iter().find(|found| !found.is_empty()).unwrap_or_default();
+    let is_draft = |stem: &str| {
+        stem.split_once('/').is_some_and(|(top, _)| DRAFT_FOLDERS.iter().any(|start| top.starts_with(start)))
+    };
+    let is_dynamic = |stem: &str| stem.ends_with(&format!("-ud-{tag}"));
+    for gives_way in [&is_draft as &dyn Fn(&str) -> bool, &is_dynamic] {
+        if !found.iter().all(|&index| gives_way(&choices[index].stem)) {
+            found.retain(|&index| !gives_way(&choices[index].stem));
+        }
+    }
+    found
 }
 
 /// What to write after the colon for `choices[index]`: its quantization where that is enough, or else its file.
 pub(super) fn label(choices: &[Choice], index: usize) -> String {
-    let is_format = |word: &&str| {
-        let digits = ["iq", "tq", "q", "bf", "fp", "f"].iter().find_map(|prefix| word.strip_prefix(prefix));
-        digits.is_some_and(|digits| digits.starts_with(|first: char| first.is_ascii_digit()))
-    };
-    let format = choices[index].stem.rsplit(['-', '.', '/']).find(is_format);
-    let enough = format.filter(|format| matching(choices, format) == [index]);
-    enough.map_or_else(|| choices[index].parts[0].clone(), str::to_uppercase)
+    let format = format_in(&choices[index].stem);
+    let mut tags = format.into_iter().flat_map(|format| [format.to_owned(), format!("ud-{format}")]);
+    let enough = tags.find(|tag| matching(choices, tag) == [index]);
+    enough.map_or_else(|| choices[index].parts[0].clone(), |tag| tag.to_uppercase())
 }
 
 /// The tag that stands in where `model` has none.
@@ -155,6 +178,7 @@ mod tests {
             "MTP/mtp-m-Q4_K_M.gguf",
             "dflash-m-Q8_0.gguf",
             "eagle3-m.gguf",
+            "m-imatrix.gguf",
         ];
         let picked = |names: &[&str]| {
             let names: Vec<_> = names.iter().chain(&side).map(|&name| name.to_owned()).collect();
@@ -165,7 +189,10 @@ mod tests {
             ["m-MTP-q4_k_m.gguf"]
         );
         assert_eq!(picked(&["m-F16.gguf", "m-Q8_0.gguf"]).unwrap(), ["m-Q8_0.gguf"]);
-        assert_eq!(picked(&["m-F16.gguf"]).unwrap(), ["m-F16.gguf"]);
+        for only in ["m-F16.gguf", "m-mxfp4.gguf", "m-IQ2_M-imatrix.gguf", "MTP/m-Q4_K_M.gguf"] {
+            assert_eq!(picked(&[only]).unwrap(), [only]);
+        }
+        assert_eq!(picked(&["draft/m-DFlash2-Q4_K_M.gguf", "m-Q4_K_M.gguf"]).unwrap(), ["m-Q4_K_M.gguf"]);
         assert_eq!(picked(&["m-Q4_K_M.gguf", "m-Q4_K_M-00001-of-00002.gguf"]).unwrap().len(), 2);
         assert!(
             picked(&["m-F16.gguf", "m-Q2_K.gguf"])
@@ -173,6 +200,20 @@ mod tests {
                 .to_string()
                 .contains("2 GGUF models: F16, Q2_K")
         );
+    }
+
+    #[test]
+    fn each_format_is_chosen_and_listed_by_its_name() {
+        let tags = ["IQ3_XXS", "MXFP4", "MXFP4_MOE", "NVFP4", "Q2_0", "TQ2_0", "UD-IQ2_M", "UD-IQ3_XXS"];
+        let names = tags.map(|tag| format!("m-{tag}.gguf"));
+        let picked =
+            |tag| pick(all(&names), &HubName { repository: "o/m", revision: None, choice: Some(tag) });
+        for (tag, name) in tags.into_iter().zip(&names) {
+            assert_eq!(picked(tag).unwrap(), [name.as_str()]);
+        }
+        assert_eq!(picked("iq2_m").unwrap(), ["m-UD-IQ2_M.gguf"]);
+        let listed = "IQ3_XXS, MXFP4, MXFP4_MOE, NVFP4, Q2_0, TQ2_0, IQ2_M, UD-IQ3_XXS";
+        assert!(picked("Q8_0").unwrap_err().problem().why().ends_with(listed));
     }
 
     #[test]

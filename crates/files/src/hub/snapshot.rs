@@ -125,9 +125,14 @@ impl Snapshot<'_> {
         self.safetensors_headers(weights, beside)
     }
 
+    /// Whether any of `weights` would be downloaded.
+    pub fn will_download(&self, weights: &WeightFiles) -> bool {
+        self.is_online() && !self.has_all(&weights.files)
+    }
+
     /// Whether `weights` would be downloaded, and the caller wants to see their headers first.
     pub fn needs_preview(&self, weights: &WeightFiles) -> bool {
-        self.is_online() && self.fetch.before_weights.is_some() && !self.has_all(&weights.files)
+        self.fetch.before_weights.is_some() && self.will_download(weights)
     }
 
     /// Shows the caller the headers of `weights`, with those of the files `beside` that have been fetched.
@@ -142,8 +147,8 @@ impl Snapshot<'_> {
         shown.map_err(|error| if error.kind() == ErrorKind::Model { self.refusal_for(&error) } else { error })
     }
 
-    /// The folder of headers is no name that a user knows.
-    fn refusal_for(&self, error: &Error) -> Error {
+    /// A fault in its files, by the model's name: the cache's folders are no names that a user knows.
+    pub fn refusal_for(&self, error: &Error) -> Error {
         self.refusal(error.problem().why().to_owned(), error.problem().fix())
     }
 

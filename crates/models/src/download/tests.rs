@@ -1,5 +1,6 @@
 mod files;
 mod refusals;
+mod unsupported;
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -34,8 +35,12 @@ fn with(mut files: Files, more: &[(&str, &str)]) -> Files {
 
 fn model(name: &str) -> Files {
     let settings = r#"{"eos_token": "</s>", "chat_template": "x"}"#;
-    let more =
-        [("tokenizer.json", "{}"), ("tokenizer_config.json", settings), ("pytorch_model.bin", "unwanted")];
+    let tokenizer = r#"{"model": {"vocab": {"a": 0}, "merges": []}}"#;
+    let more = [
+        ("tokenizer.json", tokenizer),
+        ("tokenizer_config.json", settings),
+        ("pytorch_model.bin", "unwanted"),
+    ];
     with(fixture(name, &["config.json", ".safetensors", ".index.json"]), &more)
 }
 

@@ -130,20 +130,3 @@ fn no_tag_means_q4_k_m_whatever_else_is_cached() {
         assert_eq!(user.hub.requests().is_empty(), round == 1);
     }
 }
-
-#[test]
-fn a_gguf_file_that_cannot_run_is_refused_from_its_header() {
-    const TQ1_0: u8 = 34;
-    let whole = gguf("qwen3");
-    let after =
-        |text: &str| whole.windows(text.len()).position(|it| it == text.as_bytes()).unwrap() + text.len();
-    let (mut other_family, mut other_format) = (whole.clone(), whole.clone());
-    other_family[after("qwen3") - 5..][..5].copy_from_slice(b"mamba");
-    // A tensor's name is followed by its rank, its two sizes and its type.
-    other_format[after("blk.0.ffn_up.weight") + 4 + 2 * 8] = TQ1_0;
-    for (bytes, word) in [(other_family, "mamba"), (other_format, "tq1_0")] {
-        let user = User::of([("m-Q4_K_M.gguf".to_owned(), bytes)].into());
-        fails(user.get(":Q4_K_M"), ErrorKind::Model, &["owner/model:Q4_K_M", word]);
-        assert_eq!((user.ranges(), user.listed()), (vec!["bytes=0-262143".to_owned()], vec![]));
-    }
-}
