@@ -66,13 +66,14 @@ fn pinned(mut sum: __m256i) -> __m256i {
     sum
 }
 
-/// In assembly, because the optimizer would move each index and entry between registers, on the busiest ports.
+/// Eight entries, by loads and blends: `vpgatherdd` takes 1.7 times as long on Zen 3, and Intel's microcode against
+/// Downfall slows it too. In assembly, so that the optimizer does not move indices and entries between registers.
 ///
 /// # Safety
 /// Each of `indices` must be within `table`.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn gather_eight(table: *const u32, indices: &[u32; 8]) -> __m256i {
+pub(super) unsafe fn gather_eight(table: *const u32, indices: &[u32; 8]) -> __m256i {
     let entries;
     // SAFETY: this reads the indices and those entries, and nothing else.
     unsafe {
@@ -205,7 +206,6 @@ impl Simd for Avx2 {
         fn widen(sums: Words) -> Words { both!(i => _mm256_madd_epi16(sums[i], _mm256_set1_epi16(1))) }
     }
 
-    /// Loads and blends, because `vpgatherdd` is slower on AMD's processors and on many of Intel's.
     #[inline(always)]
     unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Words {
         let (halves, table) = (indices.as_chunks::<8>().0, table.as_ptr());

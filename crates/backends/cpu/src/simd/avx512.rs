@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx2::is_amd;
+use super::avx2::{gather_eight, is_amd};
 use super::{LANES, Line, Simd};
 
 type Floats = __m512;
@@ -154,9 +154,11 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn gather(self, table: &[u32], indices: &[u32; LANES]) -> Words {
-        // SAFETY: `self` proves that the processor has the instruction, and the caller guarantees the entries.
+        let (halves, table) = (indices.as_chunks().0, table.as_ptr());
+        // SAFETY: `self` proves that the processor has these instructions, and the caller guarantees the entries.
         unsafe {
-            _mm512_i32gather_epi32::<4>(transmute::<[u32; LANES], Words>(*indices), table.as_ptr().cast())
+            let (low, high) = (gather_eight(table, &halves[0]), gather_eight(table, &halves[1]));
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
         }
     }
 
