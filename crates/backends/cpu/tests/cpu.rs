@@ -147,6 +147,21 @@ fn load(
     backend.compile(Plan::for_backend(graph, backend, limits).unwrap(), bindings).unwrap()
 }
 
+/// One token and several take different kernels.
+#[test]
+fn every_format_gives_a_token_the_same_bits_alone_and_among_others() {
+    const COLS: usize = 768;
+    let inputs = Vec::from_iter((0..11 * COLS).map(|i| (i * i % 251) as f32 / 125.0 - 1.0));
+    for format in Format::ALL {
+        let row = model::noise(format, COLS).unwrap();
+        for set in instruction_sets() {
+            let backend = open_with(1, set).unwrap();
+            let alone = inputs.chunks(COLS).flat_map(|input| project(&*backend, format, &row, input));
+            assert_eq!(Vec::from_iter(alone), project(&*backend, format, &row, &inputs), "{set}, {format}");
+        }
+    }
+}
+
 /// Blocks whose levels are all at one end of their range, times inputs that are too, give the
 /// largest sums that an integer lane can meet.
 #[test]

@@ -74,17 +74,20 @@ fn fields(format: Format, layout: Option<&Block>) -> (Range<usize>, Range<usize>
 /// The bytes of a block that hold narrow fields end to end, which are the fifth bits of Q5_0 and Q5_1 and the levels of
 /// Q2_0, and the swaps that each word of them takes. In a panel a word's field `4 * i + j` is field `i` of its byte `j`,
 /// so that one shift and one mask give four values their bits, a byte each.
-fn narrow_fields(format: Format) -> Option<(Range<usize>, &'static [(u32, u32)])> {
+fn narrow_fields(format: Format) -> Option<(Range<usize>, &'static [Swap])> {
     let &Block { len, levels, .. } = format.block()?;
     let bits = [levels.low].into_iter().chain(levels.high).find(|bits| bits.run == 1)?;
     Some((bits.at..bits.at + len / 8 * bits.width, if bits.width == 1 { &SWAPS } else { &SWAPS[1..3] }))
 }
 
-/// Moving bit `4 * i + j` to `8 * j + i` turns the five bits of its index; these swaps of (mask,
-/// distance) do so one pair of index bits at a time. The middle two do the like for fields of two bits.
-const SWAPS: [(u32, u32); 4] = [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
+/// The bits of a mask trade places with those that lie a distance above them.
+type Swap = (u32, u32);
 
-fn swap_bits(word: &mut [u8; 4], swaps: impl Iterator<Item = (u32, u32)>) {
+/// Moving bit `4 * i + j` to `8 * j + i` turns the five bits of its index; these swaps do so one pair of index bits at
+/// a time. The middle two do the like for fields of two bits.
+const SWAPS: [Swap; 4] = [(0x0a0a_0a0a, 3), (0x00cc_00cc, 6), (0x0000_f0f0, 12), (0x0000_ff00, 8)];
+
+fn swap_bits(word: &mut [u8; 4], swaps: impl Iterator<Item = Swap>) {
     let swapped = swaps.fold(u32::from_le_bytes(*word), |bits, (mask, distance)| {
         let differing = (bits ^ bits >> distance) & mask;
         bits ^ differing ^ differing << distance

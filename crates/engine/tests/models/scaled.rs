@@ -1,6 +1,6 @@
 //! Weights whose scales are in a tensor of their own: FP8 and MXFP4 in safetensors, and NVFP4 and FP8 in GGUF.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use surefoot_core::{Format, Result};
@@ -16,7 +16,7 @@ use crate::fixture::{Fixture, assert_refused};
 use crate::formats::{FILES, formats_of, random_blocks};
 use crate::logits::{Model, assert_within};
 
-const FP8: Fixture = Fixture("../format_fixtures/fp8");
+pub const FP8: Fixture = Fixture("../format_fixtures/fp8");
 /// It has 128 rows and 256 columns, and 4 × 2 scales.
 const DOWN: &str = "model.layers.0.mlp.down_proj.weight";
 const DOWN_SCALES: &str = "model.layers.0.mlp.down_proj.weight_scale_inv";
@@ -213,7 +213,7 @@ fn fp8_in_gguf_has_the_values_that_gguf_gives() {
 }
 
 /// The model of experts with its layer's matrices in NVFP4 and a scale for each; and the same in F32.
-fn with_scaled_nvfp4() -> [GgufFile; 2] {
+pub fn with_scaled_nvfp4() -> [GgufFile; 2] {
     let (mut stored, mut exact) = (exported(&experts_only()), exported(&experts_only()));
     let is_matrix =
         |name: &str, it: &Tensor| it.shape.len() > 1 && name.starts_with("blk") && !name.contains("inp");
@@ -242,7 +242,7 @@ fn with_scaled_nvfp4() -> [GgufFile; 2] {
 fn the_scales_of_nvfp4_matrices_and_experts_are_applied_or_refused() {
     let [stored, exact] = with_scaled_nvfp4();
     let model = Model::of(&stored.open().unwrap());
-    assert_eq!(formats_of(&model), BTreeSet::from([Format::F32, Format::NVFP4_SCALED]));
+    assert_eq!(formats_of(&model), [Format::F32, Format::NVFP4_SCALED].into());
     model.assert_gives_everywhere("scaled nvfp4", &Model::of(&exact.open().unwrap()).reference());
 
     let too_few = stored.add("blk.0.ffn_up_exps.scale", Tensor::of(&[2], &[1.0; 2]));

@@ -95,6 +95,15 @@ fn block_formats_stream() {
     );
 }
 
+#[test]
+fn experts_whose_scales_were_stored_apart_are_hosted() {
+    use crate::scaled::{FP8, with_scaled_nvfp4};
+
+    check("fp8", &FP8.safetensors(), &FP8.expected("logits"), &hosting(2, 0, 2));
+    let [stored, exact] = with_scaled_nvfp4().map(|file| file.open().unwrap());
+    check("scaled nvfp4", &stored, &Model::of(&exact).reference(), &hosting(1, 0, 2));
+}
+
 /// The same adapted model whole on the reference is held to PEFT in `adapters`.
 #[test]
 fn adapters_follow_their_blocks() {

@@ -89,7 +89,7 @@ fn cost(plan: &Plan, node: &Node, step: &Step, size: Size, floors: Floors) -> (S
             let bytes: u64 = matrices.iter().map(|info| info.bytes()).sum();
             let products = matrices.iter().map(|info| info.rows * info.cols).sum::<usize>() as f64;
             let rate = match matrices[0].format {
-                Format::F32 | Format::F16 => floors.float_operations,
+                Format::F32 | Format::F16 | Format::FP8 => floors.float_operations,
                 Format::BF16 => floors.bf16_operations,
                 _ => floors.integer_operations,
             };

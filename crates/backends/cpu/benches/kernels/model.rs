@@ -140,7 +140,7 @@ impl Shape {
 }
 
 /// So many random values with a spread near 0.02, in any format, by trying random blocks.
-fn noise(format: Format, values: usize) -> Result<Vec<u8>> {
+pub fn noise(format: Format, values: usize) -> Result<Vec<u8>> {
     let (count, mut state) = (values / format.block_len(), 1u64);
     let mut random = || {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);

@@ -1,4 +1,4 @@
-//! How each block format is unpacked from a panel, sixteen rows at a time.
+//! How blocks of integers are unpacked from a panel, sixteen rows at a time, and what lattices and FP4 share with them.
 //!
 //! Every format comes to the same thing: a group of 32 columns has a byte-sized level for each value,
 //! and a value is `scale * level + offset`. Byte positions are those of one row's block.

@@ -33,7 +33,7 @@ impl<const INDEX: usize> Points<INDEX> {
 
     /// The word that holds a block's `bit`, shifted down to that.
     #[inline(always)]
-    fn from<S: Simd>(block: Lanes<S>, bit: usize) -> S::Words {
+    fn bits_from<S: Simd>(block: Lanes<S>, bit: usize) -> S::Words {
         let bit = bit - 8 * Self::WORDS;
         block.s.shift_right(block.word(Self::WORDS + bit / 32 * 4), bit % 32)
     }
@@ -50,9 +50,9 @@ impl<const INDEX: usize> Points<INDEX> {
         // Either way, what depends on the group is worked out once for all of its fields.
         if pitch.is_multiple_of(32) {
             let bytes = &block.bytes[LANES * group * pitch / 8..];
-            return Self::from(Lanes { bytes, ..block }, within);
+            return Self::bits_from(Lanes { bytes, ..block }, within);
         }
-        block.s.shift_right(Self::from(block, fields.at + group * pitch), within - fields.at)
+        block.s.shift_right(Self::bits_from(block, fields.at + group * pitch), within - fields.at)
     }
 
     /// The codes of one of a group's points.
@@ -85,7 +85,7 @@ impl<const INDEX: usize> Points<INDEX> {
         }
         let mut bits = s.splat_word(0);
         for nibble in 0..4 {
-            let part = s.and(Self::from(block, unit.locate(nibble)), s.splat_word(15));
+            let part = s.and(Self::bits_from(block, unit.locate(nibble)), s.splat_word(15));
             bits = s.or(bits, s.shift_left(part, 4 * nibble));
         }
         s.load_f16(&bytemuck::cast(s.to_words(bits).map(|bits| (bits as u16).to_le_bytes())))
@@ -136,7 +136,8 @@ impl<const INDEX: usize> Blocks for Points<INDEX> {
     fn scaling<S: Simd>(block: Lanes<S>, group: usize, half: usize) -> Scaling<S> {
         let (s, Lattice { scales, signs, levels, .. }) = (block.s, const { Self::LAYOUT });
         let index = if const { Self::LAYOUT.group < GROUP } { 2 * group + half } else { group };
-        let stored = s.and(Self::from(block, scales.locate(index)), s.splat_word((1 << scales.width) - 1));
+        let stored =
+            s.and(Self::bits_from(block, scales.locate(index)), s.splat_word((1 << scales.width) - 1));
         let unit = s.load(bytemuck::cast_ref(&block.indices[Self::UNIT]));
         let scale = s.mul_add(s.to_floats(stored), s.add(unit, unit), unit);
         if !Self::IS_SHIFTED {
