@@ -1,6 +1,6 @@
 //! What every kind of model knows of its place on one device or several.
 
-use surefoot_core::{Bytes, CacheFormat, Footprint, Limits, Problem};
+use surefoot_core::{Bytes, CacheFormat, Footprint, Graph, Limits, Problem};
 use surefoot_devices::{Opened, Room};
 
 use crate::sizing::{Layout, slot_bytes};
@@ -31,8 +31,19 @@ impl Share {
     }
 
     pub(crate) fn whole(room: &Room, layout: &Layout) -> Self {
-        Self::new(room, layout.footprint.weights, layout.needed, "the whole model".into())
+        Self::new(room, layout.footprint.weights, layout.needed, "the whole model".into()).beside_files(&layout.graph)
     }
+
+    /// With what no device holds of `graph`, for the share that has the head.
+    pub(crate) fn beside_files(self, graph: &Graph) -> Self {
+        in_files(graph).map_or(self.clone(), |tables| Self { holds: format!("{}, with {tables}", self.holds), ..self })
+    }
+}
+
+/// Such as `the n-gram table (11.0 GB) read from the file`.
+fn in_files(graph: &Graph) -> Option<String> {
+    let bytes = graph.file_tables().map(|table| table.0.bytes()).fold(0, u64::saturating_add);
+    graph.file_tables().next().map(|first| format!("{} ({}) read from the file", first.0.name(), Bytes(bytes)))
 }
 
 /// How often a card had an expert that a token chose, in the steps whose experts did not stream.
@@ -72,6 +83,7 @@ pub struct Placement {
     pub warnings: Vec<Problem>,
     /// The memory that it takes on all its devices.
     pub footprint: Footprint,
+    in_files: Option<String>,
     /// What a sequence and a step can hold.
     pub limits: Limits,
     /// The bytes in each of the limits' slots of recurrent state. The footprint counts them as cache.
@@ -95,9 +107,11 @@ impl Placement {
             #[cfg(not(target_family = "wasm"))]
             split: layout.split.clone(),
             footprint: layout.footprint,
+            in_files: in_files(&layout.graph),
             limits: layout.plan.limits().clone(),
             slot_bytes: slot_bytes(&layout.graph),
-            kv_cache: layout.graph.caches().first().map_or(CacheFormat::F16, |cache| cache.format),
+            // An indexer's cache is always F16, and comes before its attention's.
+            kv_cache: layout.graph.caches().last().map_or(CacheFormat::F16, |cache| cache.format),
             vocabulary: layout.graph.vocabulary(),
             width: layout.graph.shape(layout.graph.output()).width,
         }
@@ -129,6 +143,7 @@ impl Placement {
             1 => format!(" ({cache}, state {})", Bytes(self.slot_bytes)),
             slots => format!(" ({cache}, state {slots} × {})", Bytes(self.slot_bytes)),
         };
-        format!("weights {}, context {}{parts}", Bytes(self.footprint.weights), self.limits.context)
+        let tables = self.in_files.as_ref().map_or(String::new(), |tables| format!(", {tables}"));
+        format!("weights {}{tables}, context {}{parts}", Bytes(self.footprint.weights), self.limits.context)
     }
 }

@@ -1,6 +1,7 @@
 //! A model's files, opened: its spec, and its tensors by name.
 
 use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, OnceLock};
 
 use surefoot_core::{Problem, Result};
 use surefoot_files::gguf::{Gguf, Metadata};
@@ -10,13 +11,13 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::{Location, StoredTensor, folder, safetensors};
 
 use crate::adapter::{Attached, Saved, has_adapter, require_model};
-use crate::layout::{Prefixes, is_spare};
+use crate::layout::{Prefixes, is_spare, piece_name};
 use crate::origin::Origin;
-use crate::parameter::{Parameter, Part};
+use crate::parameter::{Kind, Parameter, Part};
 use crate::parts::map_holders;
 use crate::runs::Runs;
 use crate::view::{MISMATCH, View};
-use crate::{Adapter, Adapters, Family, Layer, Outline, Spec, families, folder_warnings};
+use crate::{Adapter, Adapters, Family, Layer, Outline, Spec, families, folder_warnings, value_scales};
 
 /// A supported model with every tensor that it needs, in the right shape and a supported format.
 #[derive(Clone, Debug)]
@@ -36,6 +37,8 @@ pub struct Checkpoint {
     /// The adapter that lies beside its weights.
     own_adapter: Option<Adapter>,
     pub(crate) adapters: Attached,
+    /// Estimated when the first graph is built.
+    value_scales: Arc<OnceLock<Vec<f32>>>,
 }
 
 impl Checkpoint {
@@ -92,6 +95,7 @@ impl Checkpoint {
             warnings: vec![],
             own_adapter: None,
             adapters,
+            value_scales: Arc::default(),
         }
     }
 
@@ -127,15 +131,17 @@ impl Checkpoint {
 
     pub(crate) fn from_transformers(
         name: &str,
-        (family, spec): (&'static Family, Spec),
+        (family, mut spec): (&'static Family, Spec),
         tensors: Vec<StoredTensor>,
         extent: Extent,
     ) -> Result<Self> {
         #[cfg(not(target_family = "wasm"))]
         let tensors = surefoot_files::scaled::join(tensors);
-        let tensors = by_name(tensors, |name| family.layout.loaded_name(name));
-        let norm = Parameter::of(Part::OutputNorm);
-        let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(norm, prefixes));
+        let mut tensors = by_name(tensors, |name| family.layout.loaded_name(name));
+        (family.layout.settle)(&mut spec, &mut tensors, extent).and_then(|()| spec.check(name))?;
+        // A model with several streams has no last norm, and a tied one may lack the embedding.
+        let landmark = Parameter::of(if spec.streams().is_some() { Part::TokenEmbedding } else { Part::OutputNorm });
+        let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(landmark, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
         let name = surefoot_files::message::printable(name);
         let mut checkpoint = Self::new(name, (family, spec), extent, origin, tensors);
@@ -194,7 +200,8 @@ impl Checkpoint {
 
     /// The same with those parted that only some files merge, each with its rows in the view.
     pub(crate) fn parted_tensors(&self) -> Result<Vec<(Parameter, View, Runs)>> {
-        let kept = Vec::from_iter(self.fused.iter().copied().filter(|part| !Part::MERGED.contains(part)));
+        let stays = |part: &Part| !Part::MERGED.contains(part) || self.family.layout.stays_merged.contains(part);
+        let kept = Vec::from_iter(self.fused.iter().copied().filter(stays));
         map_holders(&self.spec, &kept, |parameter| {
             let (holder, runs) = self.holder(parameter);
             Ok((parameter, self.view(holder)?, runs))
@@ -219,7 +226,17 @@ impl Checkpoint {
     /// The same tensors under another spec.
     pub fn with_spec(self, spec: Spec) -> Result<Self> {
         spec.check(&self.name)?;
-        Ok(Self { stored_spec: spec.clone(), spec, ..self })
+        Ok(Self { stored_spec: spec.clone(), spec, value_scales: Arc::default(), ..self })
+    }
+
+    /// The same model for graphs that have no cache in F16, whose values need not be kept small.
+    pub fn with_unscaled_values(self) -> Self {
+        Self { value_scales: Arc::new(vec![].into()), ..self }
+    }
+
+    /// One for each layer, or none where only headers have been read.
+    pub(crate) fn value_scales(&self) -> &[f32] {
+        self.value_scales.get_or_init(|| if self.extent == Extent::Whole { value_scales::estimate(self) } else { vec![] })
     }
 
     /// The same model with these adapters, in its graphs and in what it exports.
@@ -349,9 +366,21 @@ impl Checkpoint {
         if parameter.part.is_stack() && expert(0).is_ok() {
             return View::stacked(&(0..shape[0]).map(expert).collect::<Result<Vec<_>>>()?, &shape[1..]);
         }
-        match self.origin {
-            Origin::Transformers(_) => self.family.layout.view(find(&name)?, parameter, &self.stored_spec),
-            Origin::Gguf(_) => View::new(find(&name)?, &shape),
+        let pieces = Vec::from_iter((0..).map_while(|number| self.tensors.get(&piece_name(&name, number))));
+        if let (&[rows, cols], false) = (&shape[..], pieces.is_empty()) {
+            return View::joined(&pieces, [rows, cols]);
+        }
+        let (tensor, padded) = (find(&name)?, self.stored_spec.padded_vocabulary);
+        let has_tokens = matches!(parameter.part, Part::TokenEmbedding | Part::Output);
+        match (&self.origin, padded.filter(|rows| has_tokens && tensor.shape().first() == Some(rows))) {
+            (_, Some(rows)) => View::new(tensor, &[rows, shape[1]]),
+            (Origin::Transformers(_), _) => self.family.layout.view(tensor, parameter, &self.stored_spec),
+            _ if parameter.bias && parameter.part.is_stack() => View::column(tensor, &shape),
+            // The gains of several streams may have a row for each.
+            _ if parameter.part.kind() == Some(Kind::Gain) && tensor.shape().iter().try_fold(1_usize, |all, &side| all.checked_mul(side)) == Some(shape[0]) => {
+                View::column(tensor, tensor.shape())
+            }
+            _ => View::new(tensor, &shape),
         }
     }
 }

@@ -29,14 +29,18 @@ pub struct Export {
 pub struct ExportedTensor {
     /// Such as `blk.3.attn_q.weight`.
     pub name: String,
-    /// `[rows, cols]`, `[experts, rows, cols]`, or `[len]` for a vector, which belongs in F32.
+    /// `[rows, cols]`, `[experts, rows, cols]`, or `[len]` for a vector.
     pub shape: Vec<usize>,
+    /// Whether it belongs in F32 whatever the recipe.
+    pub is_table: bool,
     numbers: Numbers,
 }
 
 #[derive(Clone, Debug)]
 enum Numbers {
     Stored(View, Runs),
+    /// One whose view may have other rows than it has.
+    Table(View, Runs),
     /// With grouped value heads among its rows, which are to be tiled.
     TiledRows(View, Runs, ValueHeads),
     /// The same among its columns.
@@ -51,6 +55,7 @@ impl ExportedTensor {
     pub fn stored_format(&self) -> Format {
         match &self.numbers {
             Numbers::Stored(view, _)
+            | Numbers::Table(view, _)
             | Numbers::TiledRows(view, ..)
             | Numbers::TiledColumns(view, _)
             | Numbers::Interleaved(view, _) => view.format,
@@ -78,6 +83,10 @@ impl ExportedTensor {
         }
         match &self.numbers {
             Numbers::Stored(view, runs) => runs.read(view, rows, format, bytes),
+            Numbers::Table(view, runs) => {
+                let cols = self.cols().unwrap_or(1);
+                runs.read_values(view, rows.start * cols..rows.end * cols, bytes)
+            }
             Numbers::TiledRows(view, runs, heads) => {
                 let (sources, mut piece) = (Vec::from_iter(rows.map(|row| heads.grouped(row))), vec![]);
                 bytes.clear();
@@ -125,19 +134,23 @@ impl Checkpoint {
             }
         }
         let computed = tensors.into_iter().map(|(name, values)| ExportedTensor {
-            name: name.to_owned(),
+            name,
             shape: vec![values.len()],
+            is_table: true,
             numbers: Numbers::Computed(values),
         });
         let stored = merged.parted_tensors()?.into_iter().map(|(parameter, view, runs)| {
+            let is_table = parameter.table_shape(spec).is_some();
             let turned = parameter.turned_in(spec).filter(|it| it.pairing != family.gguf_pairing);
             let numbers = match (turned, ValueHeads::of(parameter, spec, HeadOrder::Grouped)) {
                 (Some(attention), _) => Numbers::Interleaved(view, attention.head_dim),
                 (_, [Some(heads), _]) => Numbers::TiledRows(view, runs, heads),
                 (_, [_, Some(heads)]) => Numbers::TiledColumns(view, heads),
+                _ if is_table && parameter.part.kind().is_some() => Numbers::Table(view.clone(), Runs::from(0..view.rows)),
+                _ if is_table && parameter.part.is_stack() => Numbers::Table(view, runs),
                 _ => Numbers::Stored(view, runs),
             };
-            ExportedTensor { name: family.layout.gguf_name(parameter), shape: parameter.shape(spec), numbers }
+            ExportedTensor { name: family.layout.gguf_name(parameter), shape: parameter.shape(spec), is_table, numbers }
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(

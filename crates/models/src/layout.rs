@@ -1,10 +1,14 @@
 //! How a family's tensors lie in a checkpoint of transformers: their names and their quirks.
 
+use std::collections::BTreeMap;
+
 use surefoot_core::Result;
 use surefoot_files::StoredTensor;
+use surefoot_files::tensor::Extent;
 
-use crate::parameter::{Parameter, Part};
-use crate::spec::{Experts, FeedForward, Mixer, Spec};
+use crate::parameter::{Kind, Parameter, Part};
+use crate::parts::map_holders;
+use crate::spec::Spec;
 use crate::view::View;
 
 /// The names and the quirks of one family's tensors.
@@ -26,6 +30,17 @@ pub(crate) struct Layout {
     pub transposed: bool,
     /// Whether a norm multiplies by one plus its weight. DeltaNet's never does.
     pub gains_less_one: bool,
+    /// Those of [`Part::MERGED`] that llama.cpp reads in no other form.
+    pub stays_merged: &'static [Part],
+    /// Undoes the quirks of a tensor that has others than these.
+    pub own_view: fn(&StoredTensor, Parameter, &Spec) -> Result<Option<View>>,
+    /// Sorts out the tensors, by their loaded names, that are not simply one parameter's.
+    pub settle: fn(&mut Spec, &mut BTreeMap<String, StoredTensor>, Extent) -> Result<()>,
+}
+
+/// What one of the tensors is called whose rows, one after the other, are those of the tensor `name`.
+pub(crate) fn piece_name(name: &str, number: usize) -> String {
+    format!("{name}#{number}")
 }
 
 impl Layout {
@@ -38,6 +53,9 @@ impl Layout {
         fused: &[],
         transposed: false,
         gains_less_one: false,
+        stays_merged: &[],
+        own_view: |_, _, _| Ok(None),
+        settle: |_, _, _| Ok(()),
     };
 
     /// Those of the family's language models.
@@ -54,7 +72,7 @@ impl Layout {
     pub fn name(&self, parameter: Parameter, prefixes: Prefixes) -> String {
         let prefix = if parameter.part == Part::Output { prefixes.head } else { prefixes.body };
         let name = parameter.name(prefix, self.layers, self.module(parameter.part));
-        if parameter.part.is_stack() { name.trim_end_matches(".weight").to_owned() } else { name }
+        if parameter.part.is_stack() { name.trim_end_matches(".weight").replace(".bias", "_bias") } else { name }
     }
 
     /// The name that transformers gives the tensor that is saved as `name`.
@@ -68,31 +86,17 @@ impl Layout {
         renamed.map_or_else(|| parameter.gguf_name(), |(_, name)| parameter.name("", "blk", name))
     }
 
-    /// The linear modules of the layers, which an adapter may update.
-    pub fn linear_modules(&self, spec: &Spec) -> Vec<Parameter> {
-        use Part::*;
-        let mut modules = vec![];
-        for (index, layer) in spec.layers.iter().enumerate() {
-            let mixer = match layer.mixer {
-                Mixer::Attention(_) => &[Query, Key, Value, AttentionOutput][..],
-                Mixer::DeltaNet(_) => &[DeltaInput, DeltaGate, Decay, Strength, DeltaOutput],
-            };
-            let feed_forward = match layer.feed_forward {
-                FeedForward::Dense(dense) => &[Gate, Up, Down][usize::from(!dense.gated)..],
-                FeedForward::Experts(Experts { shared_width: None, .. }) => &[],
-                FeedForward::Experts(_) => &[SharedGate, SharedUp, SharedDown, SharedScore],
-            };
-            let parameter = |&part| Parameter { part, layer: Some(index), bias: false };
-            modules.extend(
-                mixer.iter().chain(feed_forward).map(|part| parameter(part).holder(spec, self.fused).0),
-            );
-        }
-        modules.dedup();
-        modules
+    /// The linear modules but the head, which an adapter may update.
+    pub fn linear_modules(&self, spec: &Spec) -> Result<Vec<Parameter>> {
+        Ok(map_holders(spec, self.fused, Ok)?.into_iter().filter(|place| place.is_linear(spec)).collect())
     }
 
     /// The `tensor` that is saved for `parameter`, with its quirks undone.
     pub fn view(&self, tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<View> {
+        if let Some(view) = (self.own_view)(tensor, parameter, spec)? {
+            return Ok(view);
+        }
+        let is_gain = parameter.part.kind().map_or(parameter.sides(spec).1.is_none(), |kind| kind == Kind::Gain);
         match parameter.shape(spec)[..] {
             [rows, cols] if self.transposed && parameter.is_linear(spec) => {
                 View::transposed(tensor, rows, cols)
@@ -103,7 +107,7 @@ impl Layout {
             ref shape if matches!(parameter.part, Part::DecayBias | Part::DeltaNorm) => {
                 View::new(tensor, shape)
             }
-            ref shape if self.gains_less_one && parameter.sides(spec).1.is_none() => {
+            ref shape if self.gains_less_one && is_gain => {
                 Ok(View::new(tensor, shape)?.restored(|gain| gain + 1.0))
             }
             ref shape => View::new(tensor, shape),
@@ -134,11 +138,11 @@ impl Prefixes {
     ];
 }
 
-/// Whether a tensor is known to play no part in a text model: a vision tower, a head that predicts further
+/// Whether a tensor is known to play no part in a text model: a tower for images or sound, a head that predicts further
 /// tokens, or a saved constant.
 pub(crate) fn is_spare(name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
-    ["v.", "mm.", "vision_tower.", "multi_modal_projector.", "visual.", "mtp."]
+    ["v.", "a.", "mm.", "vision_", "audio_tower.", "embed_vision.", "embed_audio.", "multi_modal_projector.", "visual.", "mtp."]
         .iter()
         .any(|start| name.starts_with(start))
         || [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))

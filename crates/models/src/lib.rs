@@ -15,6 +15,7 @@ mod download;
 mod embedding;
 mod export;
 pub mod families;
+mod file_table;
 mod folder_warnings;
 mod gguf_keys;
 mod layout;
@@ -31,6 +32,7 @@ mod runs;
 mod spec;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub mod summary;
+mod value_scales;
 mod view;
 mod weights;
 
@@ -43,5 +45,5 @@ pub use locate::{base_model, locate};
 pub use parts::Needed;
 pub use recipe::{Outline, Recipe};
 pub use rope::{Divisors, Rotary, Scaling};
-pub use spec::{Attention, DeltaNet, Dense, Experts, FeedForward, Layer, Mixer, Norm, Norms, Spec};
+pub use spec::{Attended, Gate, Indexer, KeySource, LayerEmbeddings, NGrams, Relative, Residual, Sigmoid, Streams, Attention, DeltaNet, Dense, Experts, FeedForward, Layer, Mixer, Norm, Norms, Spec};
 pub use weights::Weights;

@@ -6,7 +6,7 @@ use surefoot_files::StoredTensor;
 use surefoot_files::gguf::Metadata;
 
 use crate::layout::{Layout, Prefixes};
-use crate::parameter::{Parameter, Part};
+use crate::parameter::{Parameter, Part, Place};
 use crate::spec::Spec;
 
 /// Whose conventions the tensors follow.
@@ -45,7 +45,7 @@ impl Origin {
             Self::Gguf(_) => [&[Part::Qkv][..], &Part::MERGED].concat(),
         };
         let is_present = |&&part: &&Part| {
-            let layer = spec.layers.iter().position(|layer| part.in_layer(layer, spec.hidden).is_some());
+            let layer = (0..spec.layers.len()).find(|&layer| part.sides_in(Place::new(spec, Some(layer))).is_some());
             layer.is_some()
                 && tensors.contains_key(&self.name(layout, Parameter { part, layer, bias: false }))
         };

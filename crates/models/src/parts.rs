@@ -1,13 +1,16 @@
 //! A decoder taken apart: its weights in the order in which it uses them, and the tensors that hold them.
 
-use surefoot_core::{Format, GraphBuilder, Result, WeightId};
+use std::sync::Arc;
+
+use surefoot_core::{FileTable, Format, GraphBuilder, Result, WeightId};
 
 use crate::decoder::{Declare, Decoder};
 use crate::families::Family;
 use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
 use crate::runs::Runs;
-use crate::spec::Spec;
+use crate::file_table::FileRows;
+use crate::spec::{NGrams, Spec};
 
 /// One weight of a decoder, and its place in a transformers checkpoint.
 #[derive(Clone, Debug)]
@@ -30,8 +33,22 @@ impl<F: FnMut(Parameter) -> Result<()>> Declare for Visitor<'_, F> {
         parameter.declare(self.0, graph, Format::F32)
     }
 
-    fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {
+    fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary, _: usize) -> Result<WeightId> {
         graph.table("rope", 1, rotary.dims)
+    }
+
+    fn constant(&mut self, graph: &mut GraphBuilder, values: Vec<f32>, cols: usize) -> Result<WeightId> {
+        graph.table("constant", values.len() / cols, cols)
+    }
+
+    fn file_table(&mut self, parameter: Parameter, n_grams: Option<&Arc<NGrams>>) -> Result<FileTable> {
+        self.1(parameter)?;
+        let cols = parameter.sides(self.0).1.unwrap_or(1);
+        Ok(FileTable(Arc::new(FileRows { view: None, cols, n_grams: n_grams.cloned() })))
+    }
+
+    fn value_scale(&self, _: usize) -> f32 {
+        1.0
     }
 }
 

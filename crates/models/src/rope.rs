@@ -163,15 +163,16 @@ impl Rotary {
         })
     }
 
-    /// Replaces `bytes` with the rows for `positions` of the table of [`surefoot_core::Rope`].
-    pub(crate) fn table(&self, context: usize, positions: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
+    /// Replaces `bytes` with the rows for `positions` of the table of [`surefoot_core::Rope`]. Each has the angles of the
+    /// position that is `delay` earlier.
+    pub(crate) fn table(&self, context: usize, positions: Range<usize>, delay: usize, bytes: &mut Vec<u8>) -> Result<()> {
         let divisors = self.divisors(context)?.into_iter().enumerate();
         let frequencies: Vec<f32> = divisors.map(|(i, divisor)| self.period(i).recip() / divisor).collect();
         bytes.resize(positions.len() * self.dims * size_of::<f32>(), 0);
         for (position, row) in positions.zip(bytes.as_chunks_mut().0.chunks_exact_mut(self.dims)) {
             let (cosines, sines) = row.split_at_mut(self.dims / 2);
             for ((frequency, cosine), sine) in frequencies.iter().zip(cosines).zip(sines) {
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                let (sin, cos) = (position.saturating_sub(delay) as f32 * frequency).sin_cos();
                 (*cosine, *sine) =
                     ((cos * self.magnitude).to_le_bytes(), (sin * self.magnitude).to_le_bytes());
             }

@@ -60,6 +60,15 @@ impl Runs {
         self.rows().flat_map(|row| &values[row * width..][..width]).copied().collect()
     }
 
+    /// Replaces `bytes` with some `values` of a small weight, counted through its rows, in F32.
+    pub fn read_values(self, view: &View, values: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
+        let first = values.start / view.cols;
+        self.read(view, first..values.end.div_ceil(view.cols), Format::F32, bytes)?;
+        bytes.truncate(4 * (values.end - first * view.cols));
+        bytes.drain(..4 * (values.start - first * view.cols));
+        Ok(())
+    }
+
     /// Replaces `bytes` with the weight's `rows` in `format`.
     pub fn read(self, view: &View, rows: Range<usize>, format: Format, bytes: &mut Vec<u8>) -> Result<()> {
         let is_within = rows.start <= rows.end && rows.end <= self.height();

@@ -50,6 +50,8 @@ pub(crate) enum Edit {
     Replace(Rows),
     /// Multiplies every value.
     Scale(f32),
+    /// Turns each row round.
+    Reverse,
 }
 
 impl Edit {
@@ -62,6 +64,7 @@ impl Edit {
                 }
             }
             Self::Scale(factor) => values.iter_mut().for_each(|value| *value *= factor),
+            Self::Reverse => values.reverse(),
             Self::Replace(rows) => rows.get(&row).into_iter().for_each(|new| values.copy_from_slice(new)),
         }
     }
@@ -70,8 +73,10 @@ impl Edit {
 /// A matrix, a stack of them taken as one, or a vector taken as a matrix of one column.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
-    /// One, or one for each expert, whose rows follow each other.
+    /// One or more, whose rows follow each other.
     pub(crate) tensors: Arc<[StoredTensor]>,
+    /// The row after the last of each, but of the last one.
+    ends: Arc<[usize]>,
     /// The tensor's own format, whose blocks divide `cols`.
     pub(crate) format: Format,
     pub(crate) rows: usize,
@@ -104,6 +109,7 @@ impl View {
         }
         Ok(Self {
             tensors: [tensor.clone()].into(),
+            ends: Arc::default(),
             format,
             rows,
             cols,
@@ -118,17 +124,35 @@ impl View {
 
     /// One or more `experts`, each of this shape, one below the other.
     pub(crate) fn stacked(experts: &[&StoredTensor], shape: &[usize]) -> Result<Self> {
-        let first = Self::new(experts[0], shape)?;
-        for expert in experts {
-            let Self { format, .. } = Self::new(expert, shape)?;
-            if format != first.format {
-                let [name, other] = [expert.name(), first.name()].map(printable);
-                let why = format!("{name} is {format} and {other} is {}", first.format);
-                return Err(unsupported(expert.file(), why, "Save a layer's experts in one format."));
-            }
+        let views = experts.iter().map(|expert| Self::new(expert, shape)).collect::<Result<Vec<_>>>()?;
+        Self::chained(&views, "Save a layer's experts in one format.")
+    }
+
+    /// A matrix whose rows lie in one or more `pieces` of any heights.
+    pub(crate) fn joined(pieces: &[&StoredTensor], [rows, cols]: [usize; 2]) -> Result<Self> {
+        let view = |piece: &&StoredTensor| Self::new(piece, &[piece.shape().first().copied().unwrap_or(1), cols]);
+        let joined = Self::chained(&pieces.iter().map(view).collect::<Result<Vec<_>>>()?, "Save them in one format.")?;
+        if joined.rows == rows {
+            return Ok(joined);
         }
-        let rows = experts.len() * first.rows;
-        Ok(Self { tensors: experts.iter().copied().cloned().collect(), rows, stored_rows: rows, ..first })
+        let why = format!("{} and its like have {} rows, where {rows} are expected", printable(joined.name()), joined.rows);
+        Err(unsupported(pieces[0].file(), why, MISMATCH))
+    }
+
+    fn chained(views: &[Self], fix: &str) -> Result<Self> {
+        let (first, mut rows, mut ends) = (&views[0], 0_usize, vec![]);
+        for view in views {
+            if view.format != first.format {
+                let [name, other] = [view.name(), first.name()].map(printable);
+                let why = format!("{name} is {} and {other} is {}", view.format, first.format);
+                return Err(unsupported(view.tensors[0].file(), why, fix));
+            }
+            rows = rows.saturating_add(view.rows);
+            ends.push(rows);
+        }
+        ends.pop();
+        let tensors = views.iter().map(|view| view.tensors[0].clone()).collect();
+        Ok(Self { tensors, ends: ends.into(), rows, stored_rows: rows, ..first.clone() })
     }
 
     /// That of its first tensor.
@@ -292,11 +316,13 @@ impl View {
 
     /// Fills `bytes` with the stored rows from `row` on, which may lie in several tensors.
     fn read_rows(&self, mut row: usize, mut bytes: &mut [u8]) -> Result<()> {
-        let (each, row_bytes) = (self.stored_rows / self.tensors.len(), self.row_bytes());
+        let row_bytes = self.row_bytes();
         while !bytes.is_empty() {
-            let count = (each - row % each).min(bytes.len() / row_bytes);
+            let index = self.ends.partition_point(|&end| end <= row);
+            let first = index.checked_sub(1).map_or(0, |before| self.ends[before]);
+            let count = self.ends.get(index).map_or(usize::MAX, |end| end - row).min(bytes.len() / row_bytes);
             let (piece, rest) = bytes.split_at_mut(count * row_bytes);
-            self.tensors[row / each].read((row % each) as u64 * row_bytes as u64, piece)?;
+            self.tensors[index].read((row - first) as u64 * row_bytes as u64, piece)?;
             (row, bytes) = (row + count, rest);
         }
         Ok(())

@@ -4,28 +4,28 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Format, Graph, GraphBuilder, Result, Value, WeightId, setting};
+use surefoot_core::{Error, ErrorKind, FileTable, Format, Graph, GraphBuilder, Result, Value, WeightId, setting};
 use surefoot_files::message::{damaged, quoted, unsupported};
 
-use crate::decoder::{Declare, Decoder};
-use crate::parameter::{Parameter, Part};
+use crate::decoder::{Declare, Decoder, ROUTER_GAIN};
+use crate::file_table::FileRows;
+use crate::parameter::{Kind, Parameter, Part};
 use crate::runs::Runs;
 use crate::view::{Edit, View};
-use crate::{Checkpoint, Recipe, Rotary};
+use crate::{Checkpoint, NGrams, Recipe, Rotary};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     /// These rows of a stored matrix, in this format.
     Matrix(View, Runs, Format),
-    /// These values of a stored vector, as one row of F32.
-    Vector(View, Runs),
+    /// These rows of a small stored tensor, end to end in F32, as rows of this length.
+    Table(View, Runs, usize),
     /// A whole vector of DeltaNet's decay scales, which no back end expects above zero.
     DecayScales(View),
     /// A small stored matrix, transposed and in F32.
     Transposed(View),
-    /// The table for a context of this length.
-    Rope(Rotary, usize),
-
+    /// The table for a context of this length, with this delay.
+    Rope(Rotary, usize, usize),
     /// An F32 matrix with rows of this length.
     Values(Arc<[f32]>, usize),
 }
@@ -39,12 +39,19 @@ impl Content {
         quant: Option<Recipe>,
     ) -> (Self, Format) {
         let (holder, own) = checkpoint.holder(parameter);
-        let cols = match parameter.shape(checkpoint.spec())[..] {
-            _ if parameter.part == Part::Convolution => return (Self::Transposed(view), Format::F32),
-            _ if parameter.part == Part::DecayScale => return (Self::DecayScales(view), Format::F32),
-            [.., _, cols] => cols,
-            _ => return (Self::Vector(view, own), Format::F32),
-        };
+        let spec = checkpoint.spec();
+        if let Some([_, cols]) = parameter.table_shape(spec) {
+            let own = if parameter.part.kind().is_some() { Runs::from(0..view.rows) } else { own };
+            let content = match parameter.part {
+                Part::Convolution => Self::Transposed(view),
+                Part::DecayScale => Self::DecayScales(view),
+                part if part.kind() == Some(Kind::Taps) => Self::Transposed(view.edited(Edit::Reverse)),
+                part if part == ROUTER_GAIN => Self::Table(view.edited(Edit::Scale((cols as f32).sqrt().recip())), own, cols),
+                _ => Self::Table(view, own, cols),
+            };
+            return (content, Format::F32);
+        }
+        let cols = parameter.sides(spec).1.unwrap_or(1);
         let name = if Part::MERGED.contains(&holder.part) { parameter } else { holder }.gguf_name();
         let format = match quant {
             // A coarser format would round the scores, and change which experts are chosen.
@@ -59,8 +66,8 @@ impl Content {
     /// exact to scale the norm before it, and that costs no op. Only graphs see it, not exports or adapters.
     pub(crate) fn with_logit_scale(self, parameter: Parameter, scale: f32) -> Self {
         match self {
-            Self::Vector(view, own) if parameter.part == Part::OutputNorm => {
-                Self::Vector(view.edited(Edit::Scale(scale)), own)
+            Self::Table(view, own, cols) if parameter.part == Part::OutputNorm => {
+                Self::Table(view.edited(Edit::Scale(scale)), own, cols)
             }
             other => other,
         }
@@ -83,8 +90,8 @@ impl Weights {
     pub fn read(&self, index: usize, rows: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
         match self.contents.get(index) {
             Some(Content::Matrix(view, own, format)) => own.read(view, rows, *format, bytes),
-            Some(Content::Vector(view, own)) if rows == (0..1) => {
-                own.read(view, 0..own.height(), Format::F32, bytes)
+            Some(Content::Table(view, own, cols)) if rows.end * cols <= own.height() * view.cols => {
+                own.read_values(view, rows.start * cols..rows.end * cols, bytes)
             }
             Some(Content::DecayScales(view)) if rows == (0..1) => {
                 if let Some(scale) = view.values()?.into_iter().find(|&scale| scale > 0.0) {
@@ -99,10 +106,9 @@ impl Weights {
                 *bytes = columns.flat_map(|value| value.to_le_bytes()).collect();
                 Ok(())
             }
-            Some(Content::Rope(rotary, context)) if rows.end <= *context => {
-                rotary.table(*context, rows, bytes)
+            Some(Content::Rope(rotary, context, delay)) if rows.end <= *context => {
+                rotary.table(*context, rows, *delay, bytes)
             }
-
             Some(Content::Values(values, cols)) if rows.end * cols <= values.len() => {
                 *bytes = bytemuck::cast_slice(&values[rows.start * cols..rows.end * cols]).to_vec();
                 Ok(())
@@ -117,7 +123,7 @@ impl Weights {
 
 impl Checkpoint {
     /// The graph for sequences of up to `context` tokens, and the reader of its weights. With `quant`,
-    /// matrices take the formats of that recipe as they are read. Reads no tensor.
+    /// matrices take the formats of that recipe as they are read. Reads no more than a few rows of each layer.
     pub fn build(&self, context: usize, quant: Option<Recipe>) -> Result<(Graph, Weights)> {
         let most = self.spec().longest_context();
         if !(1..=most).contains(&context) {
@@ -187,8 +193,28 @@ impl Declare for Binder<'_> {
         parameter.declare(spec, graph, format).inspect(|&id| _ = self.ids.insert(parameter, id))
     }
 
-    fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary) -> Result<WeightId> {
-        self.contents.push(Content::Rope(rotary.clone(), self.context));
-        graph.table("rope", self.context, rotary.dims)
+    fn rope_table(&mut self, graph: &mut GraphBuilder, rotary: &Rotary, delay: usize) -> Result<WeightId> {
+        self.contents.push(Content::Rope(rotary.clone(), self.context, delay));
+        graph.table(if delay == 0 { "rope" } else { "delayed rope" }, self.context, rotary.dims)
+    }
+
+    fn constant(&mut self, graph: &mut GraphBuilder, values: Vec<f32>, cols: usize) -> Result<WeightId> {
+        // Graphs of one model find each other's weights by their names.
+        let (name, rows) = (format!("{} times {}", values.len(), values[0]), values.len() / cols);
+        self.contents.push(Content::Values(values.into(), cols));
+        graph.table(&name, rows, cols)
+    }
+
+    fn file_table(&mut self, parameter: Parameter, n_grams: Option<&Arc<NGrams>>) -> Result<FileTable> {
+        let (view, tokens) = (self.checkpoint.view(parameter)?, self.checkpoint.spec().vocabulary);
+        if n_grams.is_none() && view.rows < tokens {
+            let why = format!("its layers have embeddings for {} tokens, and its adapter has {tokens}", view.rows);
+            return Err(unsupported(self.checkpoint.name(), why, "Use an adapter that adds no tokens."));
+        }
+        Ok(FileTable(Arc::new(FileRows { cols: view.cols, view: Some(view), n_grams: n_grams.cloned() })))
+    }
+
+    fn value_scale(&self, layer: usize) -> f32 {
+        self.checkpoint.value_scales().get(layer).copied().unwrap_or(1.0)
     }
 }

@@ -136,9 +136,7 @@ impl Job {
         }
         let (rank, mut draw) = (self.settings.rank.unwrap_or(16), split_mix(self.settings.seed));
         let shape = (rank, self.settings.alpha.unwrap_or(2.0 * rank as f64));
-        Ok(Adapter::new(checkpoint, &self.model.to_string_lossy(), shape, || {
-            draw() as i32 as f32 / 2f32.powi(31)
-        }))
+        Adapter::new(checkpoint, &self.model.to_string_lossy(), shape, || draw() as i32 as f32 / 2f32.powi(31))
     }
 }
 
@@ -148,6 +146,9 @@ fn check_trainable(checkpoint: &Checkpoint) -> Result<()> {
     let blocks = match layers.iter().any(|layer| layer.delta_net().is_some()) {
         true => "DeltaNet layers",
         false if layers.iter().any(|layer| layer.experts().is_some()) => "experts",
+        false if layers.iter().any(|layer| layer.convolution_taps().is_some()) => "convolutions",
+        false if checkpoint.spec().attention().any(|it| it.gate.is_some()) => "gated attention",
+        false if checkpoint.spec().attention().any(|it| it.value_norm.is_some()) => "normed values and scaled layers",
         false => return Ok(()),
     };
     let why =
@@ -176,7 +177,7 @@ pub fn run(job: &Job) -> Result<Finetuned> {
     let checkpoint = Checkpoint::open(&location)?;
     check_trainable(&checkpoint)?;
     let adapter = job.adapter(&checkpoint)?;
-    let checkpoint = checkpoint.with_adapters(Adapters::Always(adapter.clone()));
+    let checkpoint = checkpoint.with_unscaled_values().with_adapters(Adapters::Always(adapter.clone()));
 
     let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs() as i64);
     let reader = job.reader(&location, &checkpoint, saved.as_ref().map_or(now, |saved| saved.0.started))?;

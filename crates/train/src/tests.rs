@@ -16,7 +16,7 @@ const MODELS: &str = "../engine/tests/models/fixtures";
 
 fn network(checkpoint: &Checkpoint, rank: usize, device: &Device, sizes: Sizes) -> Network {
     let count = checkpoint.build(160, None).unwrap().0.weights().len();
-    let adapter = Adapter::new(checkpoint, "", (rank, rank as f64), || 0.0);
+    let adapter = Adapter::new(checkpoint, "", (rank, rank as f64), || 0.0).unwrap();
     let (graph, weights) =
         checkpoint.clone().with_adapters(Adapters::Always(adapter)).build(160, None).unwrap();
     let schedule = Schedule::new(graph, count).unwrap();

@@ -33,21 +33,30 @@ impl Graph {
         Some((Self { output: sum?, ..graph }, matrices))
     }
 
-    /// This unfused graph with routers that look their scores up by position, but for the one that is `free`.
+    /// This unfused graph with routers that look their scores up by position, but for the one that is `free`. No scores
+    /// give every set of weights where a routing is not plain, so such a router's choices are looked up themselves.
     ///
     /// An F32 matrix of so many `positions` follows its weights for each router. Its values keep their names.
     #[doc(hidden)]
     pub fn with_given_scores(&self, positions: usize, free: Option<usize>) -> Self {
         let mut graph = Self { nodes: vec![], positions: self.positions.min(positions), ..self.clone() };
         for mut node in self.nodes.iter().cloned() {
-            if let Op::Route { scores, .. } = &mut node.op {
-                let (shape, router) = (self.shape(*scores), graph.weights.len() - self.weights.len());
+            if let Op::Route { scores, routing } = node.op {
+                let shape = self.shape(if routing.is_plain() { scores } else { node.outputs[0] });
+                let router = graph.weights.len() - self.weights.len();
                 let weight = graph.declare("given scores".into(), positions, shape.width);
-                if free != Some(router) {
-                    let embed = Op::Embed { weight, index: Index::Position, scale: 1.0 };
-                    let given = graph.push(embed, Shape { rows: Rows::Tokens, ..shape });
-                    *scores = if shape.rows == Rows::Outputs { graph.select(given) } else { given };
-                }
+                let embed = Op::Embed { weight, index: Index::Position, scale: 1.0 };
+                let mut given = || graph.push(embed.clone(), Shape { rows: Rows::Tokens, ..shape });
+                node.op = match (routing.is_plain(), shape.rows) {
+                    _ if free == Some(router) => node.op,
+                    (true, Rows::Tokens) => Op::Route { scores: given(), routing },
+                    (true, Rows::Outputs) => {
+                        let given = given();
+                        Op::Route { scores: graph.select(given), routing }
+                    }
+                    (false, Rows::Tokens) => embed,
+                    (false, Rows::Outputs) => Op::Select(given()),
+                };
             }
             graph.nodes.push(node);
         }

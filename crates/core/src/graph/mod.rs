@@ -114,7 +114,7 @@ impl WeightInfo {
 pub enum Section {
     /// All that comes before any other section.
     Embedding,
-    /// The half of this layer that has state.
+    /// The half of this layer that mixes positions. A layer that runs several times has its sections that often.
     Mixer(usize),
     /// The other half.
     FeedForward(usize),

@@ -68,9 +68,12 @@ impl Owned {
     }
 
     fn add_window(&mut self, info: WeightInfo, source: Source) -> WeightId {
-        self.graph.weights.push(info);
-        self.sources.push(source);
-        WeightId(self.sources.len() - 1)
+        // A layer that runs several times has one of each.
+        WeightId(self.sources.iter().rposition(|&known| known == source).unwrap_or_else(|| {
+            self.graph.weights.push(info);
+            self.sources.push(source);
+            self.sources.len() - 1
+        }))
     }
 
     /// `nodes` may be only the start of a block, in a graph that was cut off.
@@ -85,7 +88,9 @@ impl Owned {
         let count = experts.map_or(1, |op| op.stack.count);
         let cached = if experts.is_some() { hosted.cached.min(count) } else { 0 };
         let indices = matrices.iter().map(|id| id.index()).collect();
-        self.blocks.push(HostedBlock { layer, matrices: indices, experts: count, cached });
+        if self.blocks.iter().all(|block| block.layer != layer) {
+            self.blocks.push(HostedBlock { layer, matrices: indices, experts: count, cached });
+        }
 
         if streams && self.graph.shape(nodes[0].outputs[0]).rows == Rows::Tokens {
             self.add(

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sha2::{Digest, Sha256};
-use surefoot_core::{Graph, Op, SwapLayout};
+use surefoot_core::{FileTable, Graph, Op, SwapLayout};
 use twox_hash::XxHash64;
 
 use super::lock;
@@ -17,6 +17,9 @@ use super::name::Hash;
 /// So many rows of a rope table show its frequencies and its scale. Its height is the context, which may change with
 /// the memory that is free and does not by itself change any result.
 const ROPE_ROWS: usize = 256;
+
+/// A table that stays in its file is too large to hash, so the rows of this many made-up tokens stand for it.
+const SAMPLED_TOKENS: usize = 256;
 
 /// Counts the models whose weights were not hashed.
 static UNHASHED: AtomicU64 = AtomicU64::new(0);
@@ -63,6 +66,13 @@ impl<'a> Fingerprint<'a> {
         let model = (graph.nodes(), graph.caches(), graph.states(), Vec::from_iter(weights));
         let mut hasher = Sha256::new_with_prefix(format!("{program:?}{model:?}"));
         lock(pieces).values().for_each(|piece| hasher.update(piece.to_le_bytes()));
+        for FileTable(table) in graph.file_tables() {
+            let token = |at: usize| (at.wrapping_mul(0x9e37_79b1) % graph.vocabulary()) as u32;
+            let (tokens, mut rows) = ((0..SAMPLED_TOKENS * table.span()).map(token), vec![0.0; SAMPLED_TOKENS * table.width()]);
+            // If it cannot be read now, no step can read it either.
+            hasher.update([u8::from(table.read(&Vec::from_iter(tokens), &mut rows).is_ok())]);
+            rows.iter().for_each(|value| hasher.update(value.to_le_bytes()));
+        }
         hasher.finalize().into()
     }
 }

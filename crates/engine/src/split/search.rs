@@ -114,7 +114,8 @@ impl<'a> Search<'a> {
     /// Gives each card but the first some of the last layers: in proportion to its memory, or to the `brim`.
     fn deal(&self, brim: bool) -> Result<Shares> {
         let cards = &self.rooms[..host_of(self.rooms).unwrap_or(self.rooms.len())];
-        let mut left = self.graph.sections().iter().filter(|it| matches!(it.0, Section::Mixer(_))).count();
+        let layers = |(section, _)| if let Section::Mixer(layer) = section { layer + 1 } else { 0 };
+        let mut left = self.graph.sections().into_iter().map(layers).max().unwrap_or(0);
         let mut shares = Shares { embedding: 0, layers: vec![0; left], head: 0, hosted: None };
         for (card, room) in cards.iter().enumerate().skip(1).rev() {
             let all: f64 = cards[..=card].iter().map(|room| free(room) as f64).sum();

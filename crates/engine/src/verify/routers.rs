@@ -4,9 +4,9 @@
 //! kernel is wrong. So the device is compared again with the reference's choices given to it. That leaves out the
 //! scores, and any kernel that routes and mixes in one, so those are then checked a layer at a time.
 
-use surefoot_core::{Error, Graph, Node, Op, Result};
+use surefoot_core::{Error, Graph, Node, Op, Result, Value};
 
-use super::{Comparison, Difference, PHASES, Side, has_blocks, last_output, length, relative_error};
+use super::{Comparison, Difference, PHASES, Side, has_blocks, last_output, length, mean_over_rows, relative_error};
 use crate::bench::choices::{Recorder, Router, upload_floats};
 
 /// Two scores are nearly tied if they are closer than this part of the spread of their row.
@@ -18,6 +18,9 @@ const MIXTURE_ERROR: [f64; 2] = [0.02, 0.06];
 
 /// The same for scores, relative to their spread. Their input has the error of all the layers before them.
 const SCORE_ERROR: [f64; 2] = [0.03, 0.15];
+
+/// The share of a prompt's tokens for which near ties may explain that a router chooses otherwise.
+const MOST_OTHER_CHOICES: f64 = 0.75;
 
 /// A [`Comparison`] with what the reference's routers chose.
 pub(super) struct Routed<'a> {
@@ -78,6 +81,9 @@ impl<'a> Routed<'a> {
     /// reference did.
     fn check(&self, given: &Comparison<'_>, index: usize, chunk: usize) -> Result<Option<(usize, f64)>> {
         let (router, nodes) = (&self.routers[index], self.free.graph.nodes());
+        if !router.routing.is_plain() {
+            return self.check_unfused(given, index, chunk);
+        }
         let [scoring, mixing, adding] = self.nodes_of(router)?;
         let output = |side: &Comparison<'_>, node: usize| {
             let at = side.graph.nodes().iter().position(|it| it.outputs == nodes[node].outputs);
@@ -112,6 +118,31 @@ impl<'a> Routed<'a> {
         Ok((worst > MIXTURE_ERROR[coarse]).then_some((mixing, worst)))
     }
 
+    /// The same for a router that is not plain, and so is never fused. Its scores must be the reference's, and so must its
+    /// choices in most rows.
+    fn check_unfused(&self, given: &Comparison<'_>, index: usize, chunk: usize) -> Result<Option<(usize, f64)>> {
+        let (router, nodes) = (&self.routers[index], self.free.graph.nodes());
+        let graph = &self.free.graph.with_given_scores(self.choices.len(), Some(index));
+        let writer = |graph: &Graph, values: &[Value]| graph.nodes().iter().position(|it| it.outputs == values).unwrap_or(0);
+        let (own, scores) = (Comparison { graph, ..given.clone() }, nodes[router.node].op.inputs());
+        let allowed = SCORE_ERROR[usize::from(has_blocks(graph))];
+        let (expected, found) = (own.expected(writer(graph, &scores))?, own.found(writer(graph, &scores), chunk)?);
+        let error = mean_over_rows(&expected, &found, router.experts, relative_error);
+        if error.is_nan() || error > allowed {
+            return Ok(Some((writer(self.free.graph, &scores), if error.is_nan() { f64::INFINITY } else { error })));
+        }
+        let (found, chosen) = (own.found(writer(graph, &nodes[router.node].outputs), chunk)?, router.routing.chosen);
+        let agrees = |(found, row): &(&[f32], &Vec<f32>)| {
+            router.chosen(row).all(|(expert, weight)| {
+                let rank = found[..chosen].iter().position(|&number| number == expert as f32);
+                rank.is_some_and(|rank| f64::from((found[chosen + rank] / weight - 1.0).abs()) <= 2.0 * allowed)
+            })
+        };
+        let differing = found.chunks(2 * chosen).zip(&self.choices).filter(|rows| !agrees(rows)).count();
+        let share = differing as f64 / self.choices.len() as f64;
+        Ok((share > MOST_OTHER_CHOICES).then_some((router.node, share)))
+    }
+
     /// The nodes that make a router's scores, that mix its experts, and that add their result to the residual stream.
     fn nodes_of(&self, router: &Router) -> Result<[usize; 3]> {
         let nodes = self.free.graph.nodes();
@@ -119,14 +150,20 @@ impl<'a> Routed<'a> {
         let find = || {
             let scoring = nodes.iter().position(|node| node.outputs == nodes[router.node].op.inputs())?;
             let mixing = after(router.node, |op| op.stack().is_some())?;
-            Some([scoring, mixing, after(mixing, |op| matches!(op, Op::Add(..)))?])
+            // Where there are several streams nothing adds it, and nothing is fused.
+            let adds = |node: &Node| matches!(node.op, Op::Add(_, update) if nodes[mixing].outputs == [update]);
+            Some([scoring, mixing, nodes.iter().position(adds).unwrap_or(mixing)])
         };
         find().ok_or_else(|| Error::internal("cannot compare a router", "it is no part of a mixture"))
     }
 }
 
-/// Scores whose softmax has the weights in a `row` of choices, and spreads what is left over the other experts.
+/// Scores whose softmax has the weights in a `row` of choices, and spreads what is left over the other experts. For a
+/// router that is not plain, the choices themselves.
 fn scores_for(router: &Router, row: &[f32]) -> Vec<f32> {
+    if !router.routing.is_plain() {
+        return router.chosen(row).map(|it| it.0 as f32).chain(router.chosen(row).map(|it| it.1)).collect();
+    }
     let (sum, least) = router.chosen(row).fold((0.0, 1.0), |(sum, least), (_, it)| (sum + it, it.min(least)));
     let others = (1.0 - sum) / (router.experts - router.routing.chosen).max(1) as f32;
     let mut scores = vec![others.min(0.999 * least).max(f32::MIN_POSITIVE).ln(); router.experts];

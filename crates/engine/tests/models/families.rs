@@ -1,106 +1,15 @@
 //! Every family and kind of rope against transformers, and proof that each test can fail.
 
 use std::fs;
-use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use surefoot_core::{Activation, HeadOrder, NormKind, Pairing};
 use surefoot_files::gguf::Gguf;
-use surefoot_models::{
-    Attention, Checkpoint, DeltaNet, Dense, Experts, FeedForward, Mixer, Norm, Rotary, Scaling, Spec,
-};
+use surefoot_models::{Checkpoint, Spec};
 
 use crate::editable::GgufFile;
 use crate::fixture::{FOLDER, Fixture, TOKENS};
 use crate::logits::{BLOCK_BOUND, Model, mean_kl};
-
-/// Takes one thing out of a model.
-type Removal = (&'static str, fn(&mut Spec));
-
-fn attention(spec: &mut Spec, edit: fn(&mut Attention)) {
-    spec.attention_mut().for_each(edit);
-}
-
-/// Edits the rope of the layers that see furthest.
-fn rope(spec: &mut Spec, edit: fn(&mut Rotary)) {
-    let old = spec.ropes()[0].clone();
-    let mut new = old.clone();
-    edit(Arc::make_mut(&mut new));
-    let ropes = spec.attention_mut().flat_map(|attention| &mut attention.rope);
-    ropes.filter(|rope| Arc::ptr_eq(rope, &old)).for_each(|rope| *rope = new.clone());
-}
-
-fn norms(spec: &mut Spec, edit: fn(&mut Norm)) {
-    for norms in spec.layers.iter_mut().flat_map(|it| [&mut it.mixer_norms, &mut it.feed_forward_norms]) {
-        edit(&mut norms.before);
-    }
-    edit(&mut spec.output_norm);
-}
-
-fn experts(spec: &mut Spec, edit: fn(&mut Experts)) {
-    for layer in &mut spec.layers {
-        if let FeedForward::Experts(experts) = &mut layer.feed_forward {
-            edit(experts);
-        }
-    }
-}
-
-fn delta_nets(spec: &mut Spec, edit: fn(&mut DeltaNet)) {
-    for layer in &mut spec.layers {
-        if let Mixer::DeltaNet(net) = &mut layer.mixer {
-            edit(net);
-        }
-    }
-}
-
-const PAIRING: Removal = ("the order of Q and K rows", |spec| {
-    attention(spec, |it| {
-        it.pairing = if it.pairing == Pairing::Halves { Pairing::Adjacent } else { Pairing::Halves }
-    });
-});
-const ROPE_BASE: Removal = ("rope's base", |spec| rope(spec, |it| it.base = 1e4));
-const SCALING: Removal = ("rope scaling", |spec| rope(spec, |it| it.scaling = Scaling::None));
-const MAGNITUDE: Removal = ("rope's attention factor", |spec| rope(spec, |it| it.magnitude = 1.0));
-const WINDOW_ROPE: Removal = ("the windowed layers' rope", |spec| {
-    let rope = spec.ropes()[0].clone();
-    spec.attention_mut().for_each(|it| it.rope = Some(rope.clone()));
-});
-const WINDOW: Removal = ("the window", |spec| attention(spec, |it| it.window = None));
-const WINDOW_EDGE: Removal = ("the window's last position", |spec| {
-    attention(spec, |it| it.window = it.window.map(|window| window - 1))
-});
-const QKV_BIAS: Removal = ("the QKV bias", |spec| attention(spec, |it| it.qkv_bias = false));
-const OTHER_BIASES: Removal = ("the other biases", |spec| {
-    attention(spec, |it| it.output_bias = false);
-    for layer in &mut spec.layers {
-        layer.feed_forward = FeedForward::Dense(Dense { bias: false, ..*layer.dense().unwrap() });
-    }
-});
-const HEAD_NORMS: Removal = ("the head norms", |spec| attention(spec, |it| it.head_norm = None));
-const POST_NORMS: Removal = ("the post norms", |spec| {
-    spec.layers.iter_mut().for_each(|it| (it.mixer_norms.after, it.feed_forward_norms.after) = (None, None));
-});
-const EMBEDDING_SCALE: Removal = ("the embedding's scale", |spec| spec.embedding_scale = 1.0);
-const RESIDUAL_SCALE: Removal = ("the residual scale", |spec| spec.residual_scale = 1.0);
-const LOGIT_SCALE: Removal = ("the logits' scale", |spec| spec.logit_scale = 1.0);
-const QUERY_SCALE: Removal =
-    ("the attention's own scale", |spec| attention(spec, |it| it.scale = (it.head_dim as f32).powf(-0.5)));
-const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
-const EPSILON: Removal = ("epsilon", |spec| norms(spec, |it| it.epsilon = 0.0));
-const LAST_EXPERT: Removal = ("the last chosen expert", |spec| experts(spec, |it| it.routing.chosen -= 1));
-const CHOICE: Removal = ("the choice of experts", |spec| experts(spec, |it| it.routing.chosen = it.count));
-const WEIGHING: Removal = ("the experts' weighing", |spec| experts(spec, |it| it.routing.normalized ^= true));
-const EXPERT_FUNCTION: Removal =
-    ("the experts' function", |spec| experts(spec, |it| it.activation = Activation::GeluErf));
-const SHARED_EXPERT: Removal = ("the shared expert", |spec| experts(spec, |it| it.shared_width = None));
-const ATTENTION_GATE: Removal = ("attention's gate", |spec| attention(spec, |it| it.gated = false));
-const PARTIAL_ROPE: Removal = ("rope's share of a head", |spec| rope(spec, |it| it.dims *= 4));
-const DELTA_EPSILON: Removal = ("DeltaNet's epsilon", |spec| delta_nets(spec, |it| it.norm.epsilon = 0.0));
-const HEAD_ORDER: Removal = ("the order of value heads", |spec| {
-    delta_nets(spec, |it| {
-        it.order = if it.order == HeadOrder::Tiled { HeadOrder::Grouped } else { HeadOrder::Tiled }
-    });
-});
+use crate::removals::*;
 
 /// The model passes everywhere, and after any one removal it would fail even the loosest bound.
 fn check(label: &str, checkpoint: &Checkpoint, expected: &[f32], removals: &[Removal]) {
@@ -127,9 +36,11 @@ fn check_tensors(name: &'static str, parts: &[&str]) {
     }
 }
 
-/// From safetensors, and from the GGUF file that llama.cpp was checked on.
+/// From safetensors, whose towers and prediction heads are left out knowingly, and from the GGUF file that llama.cpp was
+/// checked on.
 fn check_both(name: &'static str, removals: &[Removal]) {
     let (fixture, expected) = (Fixture(name), Fixture(name).expected("logits"));
+    assert_eq!(fixture.safetensors().warnings(), []);
     check(&format!("{name}, safetensors"), &fixture.safetensors(), &expected, removals);
     check(&format!("{name}, GGUF"), &fixture.gguf(), &expected, removals);
 }
@@ -266,8 +177,79 @@ fn qwen3_5_moe() {
         &[HEAD_ORDER, ATTENTION_GATE, PARTIAL_ROPE, LAST_EXPERT, WEIGHING, SHARED_EXPERT],
     );
     check_tensors("qwen3_5_moe", &["ffn_gate_inp_shexp"]);
-    // It has a vision tower and a prediction head, which are left out knowingly.
-    assert_eq!(Fixture("qwen3_5_moe").safetensors().warnings(), []);
+}
+
+#[test]
+fn qwen4_dense() {
+    let fixture = Fixture("qwen4");
+    check(fixture.0, &fixture.safetensors(), &fixture.expected("logits"), &[INDEXER, LAST_GROUP, DELTA_GATE, EPSILON]);
+}
+
+#[test]
+fn qwen4_with_n_grams_in_two_layers() {
+    let fixture = Fixture("qwen4_exp");
+    check(fixture.0, &fixture.safetensors(), &fixture.expected("logits"), &[N_GRAMS, N_GRAM_END]);
+}
+
+#[test]
+fn qwen4_moe() {
+    check_both("qwen4_moe", &[INDEXER, GROUP_SIZE, INDEXER_GAINS, N_GRAMS, N_GRAM_END, HASH_WIDTH, DELTA_GATE, SHARED_EXPERT]);
+    check_tensors("qwen4_moe", &["attn_inject", "ffn_inject", "hc_attn_up", "hc_ffn_up", "output_hc_up", "ple_key", "ple_conv1d"]);
+}
+
+#[test]
+fn gemma4_small() {
+    check_both(
+        "gemma4",
+        &[LAYER_EMBEDDINGS, SHARED_CACHE, LAYER_FACTORS, VALUE_NORM, LOGIT_CAP, SCALING, WINDOW, QUERY_SCALE, POST_NORMS],
+    );
+    check_tensors("gemma4", &["per_layer_token_embd", "per_layer_model_proj"]);
+}
+
+#[test]
+fn gemma4_moe() {
+    check_both("gemma4_moe", &[EXPERTS_BESIDE, EXPERT_FACTORS, LAST_EXPERT, VALUE_NORM, SCALING]);
+    check_tensors("gemma4_moe", &["ffn_gate_inp.scale", "post_ffw_norm_1"]);
+}
+
+#[test]
+fn gemma4_unified() {
+    check_both("gemma4_unified", &[VALUE_NORM, WINDOW_EDGE, EMBEDDING_SCALE]);
+}
+
+#[test]
+fn gpt_oss() {
+    check_both("gpt_oss", &[SINKS, EXPERT_BIASES, GATING, WINDOW, WINDOW_EDGE, SCALING, MAGNITUDE, QKV_BIAS]);
+    check_variant("gpt_oss", "published", &[]);
+    check_variant("gpt_oss", "clamped", &[CLAMP]);
+    check_tensors("gpt_oss", &["ffn_gate_inp.bias", "ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias"]);
+}
+
+#[test]
+fn lfm2_dense() {
+    check_both("lfm2", &[HEAD_NORMS, PAIRING, EPSILON]);
+    check_tensors("lfm2", &["shortconv.conv"]);
+}
+
+#[test]
+fn lfm2_moe() {
+    check_both("lfm2_moe", &[SIGMOID, ROUTER_BIAS, WEIGHING, LAST_EXPERT]);
+    check_variant("lfm2_moe", "unnormalized", &[WEIGHING, WEIGHT_SCALE]);
+}
+
+#[test]
+fn muse_glimmer() {
+    check_both("muse_glimmer", &[NO_ROPE, EMBEDDING_NORM, ATTENTION_GATE, HEAD_NORMS, LOGIT_SCALE, LOGIT_CAP, WINDOW, PAIRING]);
+}
+
+#[test]
+fn inkling() {
+    check_both(
+        "inkling2_loop",
+        &[PASSES, BLOCKS, HEAD_CLIP, BIAS_CLIP, GROWTH, GATING, ROUTER_BIAS, WEIGHT_SCALE, VALUE_NORM, WINDOW, LOGIT_CAP],
+    );
+    let tensors = ["attn_rel_bias", "attn_sink_proj", "_conv_proj", "_post_conv", "_res_query", "loop_msg", "_ctrl_forget"];
+    check_tensors("inkling2_loop", &tensors);
 }
 
 /// A file that only Surefoot had read would prove nothing about other people's.
@@ -275,7 +257,7 @@ fn qwen3_5_moe() {
 fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
     let table = String::from_utf8(Fixture("").bytes("llama_cpp.tsv")).unwrap();
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap());
-    let has_gguf = |name| !["gemma3_multimodal", "qwen3_moe_mixed"].map(Into::into).contains(&name);
+    let has_gguf = |name| !["gemma3_multimodal", "qwen3_moe_mixed", "qwen4", "qwen4_exp"].map(Into::into).contains(&name);
     for folder in folders.filter(|entry| entry.path().is_dir() && has_gguf(entry.file_name())) {
         let name = &*folder.file_name().into_string().unwrap().leak();
         let file = Gguf::open(&Fixture(name).gguf_path()).unwrap();
@@ -301,4 +283,15 @@ fn activations_past_the_range_of_f16_change_nothing() {
     let powers = [("attn_v.", 6), ("attn_output.", 12), ("ffn_norm.", 6), ("ffn_gate.", -6), ("ffn_up.", 12)];
     let file = powers.into_iter().fold(file, |file, (part, power)| file.scaled(part, 2f32.powi(power)));
     reopened(&file, 2f32.powi(18)).assert_gives_everywhere("large activations", &expected);
+}
+
+/// They are cached in F16, and grow by a million here, through the norm's gain or through their own matrix.
+#[test]
+fn attention_values_past_the_range_of_f16_change_nothing() {
+    let file = GgufFile::read(&Fixture("llama_yarn").gguf_path());
+    let by_gain = [("attn_norm.", 10), ("attn_q.", -10), ("attn_k.", -10), ("attn_v.", 10), ("attn_output.", -20)];
+    for powers in [&by_gain[..], &[("attn_v.", 20), ("attn_output.", -20)]] {
+        let file = powers.iter().fold(file.clone(), |file, &(part, power)| file.scaled(part, 2f32.powi(power)));
+        Model::of(&file.open().unwrap()).assert_gives_everywhere("large values", &Fixture("llama_yarn").expected("logits"));
+    }
 }

@@ -10,8 +10,8 @@ use crate::logits::{DEVICES, Model, QUANTIZED_CACHE_COST, assert_within, mean_kl
 
 #[test]
 fn each_kind_of_family_stays_within_its_bound() {
-    // Plain, with windows, with recurrent layers, and with experts.
-    for name in ["llama", "gemma3", "qwen3_5", "qwen3_moe"] {
+    // Plain, with windows, with recurrent layers, with experts, with an indexer, and with shared caches.
+    for name in ["llama", "gemma3", "qwen3_5", "qwen3_moe", "qwen4", "gemma4"] {
         let Model(graph, weights) = Model::of(&Fixture(name).safetensors());
         let model = Model(graph.with_cache_format(CacheFormat::Q8_0), weights);
         model.assert_gives_everywhere(

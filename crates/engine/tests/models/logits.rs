@@ -38,7 +38,7 @@ impl Model {
     fn compile(&self, backend: &dyn Backend, limits: Limits) -> Result<Box<dyn Program>> {
         let Self(graph, weights) = self;
         let slots = if graph.states().is_empty() { 0 } else { limits.sequences };
-        let plan = Plan::new(graph, backend.fusions(), limits.with_state_slots(slots))?;
+        let plan = Plan::for_backend(graph, backend, limits.with_state_slots(slots))?;
         backend.check(plan.graph())?;
 
         let (mut buffers, mut bytes) = (vec![], vec![]);
@@ -51,7 +51,7 @@ impl Model {
             buffers.push(buffer);
         }
         let bindings = Bindings::for_plan(buffers, &plan, backend)?;
-        backend.compile(plan, bindings)
+        plan.compile(backend, bindings)
     }
 
     fn set_slot(&self, step: &mut Step, slot: u32) {

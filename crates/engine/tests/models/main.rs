@@ -16,6 +16,7 @@ mod kv_cache;
 mod limits;
 mod logits;
 mod properties;
+mod removals;
 mod scaled;
 mod scales;
 mod soundness;

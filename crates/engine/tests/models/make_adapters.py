@@ -37,6 +37,10 @@ ADAPTERS: dict[str, tuple[str, dict[str, Any]]] = {
             ],
         },
     ),
+    "qwen4": ("qwen4", {"target_modules": "all-linear", "modules_to_save": ["hc_norm"]}),
+    "gemma4": ("gemma4", {"target_modules": "all-linear"}),
+    "lfm2": ("lfm2", {"target_modules": "all-linear"}),
+    "inkling2_loop": ("inkling2_loop", {"target_modules": ["linear", "sink_proj"], "lora_alpha": 1}),
     "qwen3_moe_experts": (
         "qwen3_moe",
         {"target_modules": [], "target_parameters": ["experts.down_proj"], "r": 1},

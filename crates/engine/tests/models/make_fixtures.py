@@ -17,7 +17,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +25,19 @@ import numpy as np
 import safetensors.torch
 import torch
 import transformers
+from fixture_cases import PROMPT_TOKENS, VOCABULARY, Case, Config, cases
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-Config = dict[str, Any]
 Floats = NDArray[np.float32]
 
 FIXTURES = Path(__file__).parent / "fixtures"
-# Three pages of the KV cache, and several times each window and original context.
-PROMPT_TOKENS = 136
-VOCABULARY = 67
-CONTEXT = 256
 # Spreads. With transformers' own initialization a model would pass even without its rope.
 QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
 # Routers are sharp, as trained ones are, and DeltaNet's heads forget over a few to some dozens of tokens.
 ROUTER_SPREAD, LOG_DECAY_MEAN = 2.0, -2.0
+# Inkling runs so many layers that with larger ones, rounding its cache to F16 would change the result by itself.
+RESIDUAL_QUERY_SPREAD, LOOP_SPREAD = 0.8, 0.3
 # A mixture of experts is the best of so many draws, so that rounding seldom changes which experts it chooses.
 DRAWS = 100
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
@@ -48,218 +45,57 @@ BLOCK_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K]
 BLOCK_TYPES += [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
 
 
-@dataclass
-class Case:
-    """A model. Its configuration is in the form that transformers 4 wrote."""
-
-    name: str
-    dtype: torch.dtype
-    config: Config
-    # Other configurations for the same weights, each as the keys that it changes.
-    variants: dict[str, Config] = field(default_factory=dict)
-    # Whether the safetensors are sharded and the GGUF file is split.
-    in_parts: bool = False
-    # Whether the matrices take each block format in turn. Then there are no safetensors.
-    blocks: bool = False
-    has_gguf: bool = True
-    # Whether llama.cpp's converter writes the GGUF file, as it should for any new family.
-    converted: bool = False
-    converter_options: list[str] = field(default_factory=list)
-    # Whether it is saved as Qwen saves its own: with a vision tower, stacked experts and a prediction head.
-    as_published: bool = False
-
-
-def shape(kind: str, hidden: int, heads: int, kv_heads: int, head_dim: int, **more: Any) -> Config:
-    return {
-        "model_type": kind,
-        "vocab_size": VOCABULARY,
-        "hidden_size": hidden,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "max_position_embeddings": CONTEXT,
-        "rope_theta": 5000.0,
-        "rms_norm_eps": 1e-2,
-        "tie_word_embeddings": False,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": None,
-        **more,
-    }
-
-
-def cases() -> list[Case]:
-    f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16
-    linear = {"type": "linear", "factor": 4.0}
-    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-    tuned = {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}
-    llama3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    llama3["original_max_position_embeddings"] = 64
-    longrope = {
-        "type": "longrope",
-        "short_factor": [1 + i / 4 for i in range(12)],
-        "long_factor": [1.5 + i for i in range(12)],
-    }
-    gemma = {
-        "tie_word_embeddings": True,
-        "sliding_window": 24,
-        "rope_local_base_freq": 300.0,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-        "query_pre_attn_scalar": 32,
-    }
-    vision = {"model_type": "siglip_vision_model", "image_size": 4, "patch_size": 2, "hidden_size": 8}
-    vision |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    multimodal = gemma | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 20}
-    gpt2 = {"model_type": "gpt2", "vocab_size": VOCABULARY, "n_positions": 160, "n_embd": 64, "n_head": 2}
-    gpt2 |= {"n_layer": 2, "n_inner": 40, "layer_norm_epsilon": 1e-2, "bos_token_id": 1, "eos_token_id": 2}
-    qwen_window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
-    granite = {"embedding_multiplier": 2.0, "attention_multiplier": 0.4, "residual_multiplier": 0.22}
-    granite["logits_scaling"] = 6.0
-    few_experts = {"num_local_experts": 5, "num_experts_per_tok": 2}
-    qwen_experts = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-    some_dense = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-    some_dense |= {"intermediate_size": 48, "use_sliding_window": True, "sliding_window": 40}
-    # With 2 key heads for 6 value heads, tiling the heads is not its own inverse.
-    hybrid = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "partial_rotary_factor": 0.25}
-    hybrid |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    axes = {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True}
-    dense_hybrid = hybrid | {"num_hidden_layers": 4, "rope_scaling": axes, "tie_word_embeddings": True}
-    sparse_hybrid = hybrid | qwen_experts | {"shared_expert_intermediate_size": 24, "rope_scaling": axes}
-    sparse_hybrid |= {"num_experts": 4, "num_experts_per_tok": 2, "mtp_num_hidden_layers": 1}
-    sparse_hybrid |= {"num_hidden_layers": 3, "linear_num_value_heads": 4}
-    sparse_hybrid["layer_types"] = ["linear_attention", "full_attention", "linear_attention"]
-    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-    tower |= {"patch_size": 2, "num_position_embeddings": 4}
-    return [
-        Case("llama", bf16, shape("llama", 64, 4, 2, 32), in_parts=True),
-        Case(
-            "llama_linear",
-            f16,
-            shape("llama", 32, 2, 2, 32, rope_scaling=linear, attention_bias=True, mlp_bias=True),
-        ),
-        Case("llama_3", bf16, shape("llama", 32, 2, 1, 64, rope_scaling=llama3, tie_word_embeddings=True)),
-        Case(
-            "llama_yarn",
-            f32,
-            shape("llama", 32, 2, 1, 32, rope_scaling=yarn),
-            {
-                "tuned": {"rope_scaling": yarn | tuned},
-                "magnitude": {"rope_scaling": yarn | {"attention_factor": 0.8}},
-            },
-        ),
-        # llama.cpp has no windows for the next families, so theirs are in variants.
-        Case(
-            "mistral",
-            bf16,
-            shape("mistral", 48, 3, 1, 32, sliding_window=None),
-            {"window": {"sliding_window": 40}},
-        ),
-        Case("qwen2", bf16, shape("qwen2", 64, 2, 1, 32, sliding_window=8), {"window": qwen_window}),
-        Case(
-            "qwen3",
-            bf16,
-            shape("qwen3", 32, 2, 1, 128, tie_word_embeddings=True),
-            {"yarn": {"rope_scaling": yarn}},
-        ),
-        Case("phi3", f16, shape("phi3", 48, 2, 1, 24), {"window": {"sliding_window": 47}}),
-        Case(
-            "phi3_longrope",
-            bf16,
-            shape("phi3", 64, 2, 1, 32, rope_scaling=longrope, partial_rotary_factor=0.75)
-            | {"original_max_position_embeddings": 96},
-            {"short": {"original_max_position_embeddings": PROMPT_TOKENS}},
-        ),
-        Case("gemma3", f16, shape("gemma3_text", 32, 2, 1, 32, num_hidden_layers=6, **gemma)),
-        Case(
-            "gemma3_multimodal",
-            bf16,
-            {"model_type": "gemma3", "mm_tokens_per_image": 4, "vision_config": vision}
-            | {"text_config": shape("gemma3_text", 32, 2, 1, 32, **multimodal)},
-            has_gguf=False,
-        ),
-        Case("gpt2", f32, gpt2, {"erf": {"activation_function": "gelu", "scale_attn_weights": False}}),
-        Case("granite", f16, shape("granite", 64, 2, 1, 32, **granite), converted=True),
-        Case(
-            "mixtral",
-            f16,
-            shape("mixtral", 32, 2, 1, 32, intermediate_size=40, **few_experts),
-            {"window": {"sliding_window": 40}},
-            converted=True,
-        ),
-        Case(
-            "granitemoe",
-            f32,
-            shape("granitemoe", 32, 1, 1, 32, intermediate_size=24, **few_experts, **granite),
-            converted=True,
-        ),
-        Case(
-            "qwen3_moe",
-            bf16,
-            shape("qwen3_moe", 32, 2, 1, 32, norm_topk_prob=True, **qwen_experts),
-            {"unnormalized": {"norm_topk_prob": False}},
-            converted=True,
-        ),
-        # llama.cpp cannot run the dense layers of this family.
-        Case(
-            "qwen3_moe_mixed",
-            f16,
-            shape("qwen3_moe", 32, 2, 1, 32, **qwen_experts, **some_dense),
-            has_gguf=False,
-        ),
-        Case(
-            "qwen3_5",
-            f16,
-            shape("qwen3_5_text", 32, 2, 1, 64, **dense_hybrid),
-            converted=True,
-            converter_options=["--no-mtp"],
-        ),
-        Case(
-            "qwen3_5_moe",
-            f16,
-            {"model_type": "qwen3_5_moe", "vision_config": tower}
-            | {"text_config": shape("qwen3_5_moe_text", 32, 2, 1, 64, **sparse_hybrid)},
-            converted=True,
-            converter_options=["--fuse-gate-up-exps"],
-            as_published=True,
-        ),
-        Case("blocks", f32, shape("llama", 256, 4, 2, 64, intermediate_size=256), blocks=True),
-    ]
-
-
 def build(config: Config) -> Any:
     """A float32 model of that configuration, which transformers reads as it would from the Hub."""
     with tempfile.TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), config)
         parsed = transformers.AutoConfig.from_pretrained(folder)
-    has_tower = "vision_config" in config
+    has_tower = "text_config" in config
     maker: Any = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     return maker.from_config(parsed, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def is_less_one(kind: str, name: str) -> bool:
+    """Whether a model of this kind multiplies by one more than this gain."""
+    if kind.startswith(("gemma3", "qwen3_5", "qwen4")):
+        return "linear_attn" not in name
+    return kind == "muse_glimmer" and name.endswith("layernorm.weight")
+
+
 def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
     """Gives every parameter values that matter, and that `dtype` holds exactly."""
-    less_one, gpt2 = (
-        model.config.model_type.startswith(("gemma", "qwen3_5")),
-        model.config.model_type == "gpt2",
-    )
-    last_gain = LOGIT_SPREAD * getattr(model.config, "logits_scaling", 1)
-    for name, parameter in model.named_parameters():
+    kind, text = model.config.model_type, model.config.get_text_config()
+    last_gain = LOGIT_SPREAD * getattr(text, "logits_scaling", 1) / getattr(text, "output_multiplier", 1)
+    learnt_buffers = [(name, it) for name, it in model.named_buffers() if name.endswith(("_bias", "_scalar"))]
+    for name, parameter in [*model.named_parameters(), *learnt_buffers]:
         values = rng.standard_normal(tuple(parameter.shape))
         if name.endswith("bias"):
             values *= BIAS_SPREAD
         elif name.endswith("A_log"):
             values += LOG_DECAY_MEAN
-        elif parameter.dim() == 1:
-            last = name.endswith(("model.norm.weight", "ln_f.weight"))
+        elif name.endswith("sinks"):
+            values = 2 * values + 2
+        elif name.endswith("query"):
+            values *= RESIDUAL_QUERY_SPREAD
+        elif parameter.dim() == 1 or name.endswith("norm.scale"):
+            last = name.endswith(("model.norm.weight", "ln_f.weight", "embedding_norm.weight"))
             values = (1 + GAIN_SPREAD * values) * (last_gain if last else 1)
-            values -= less_one and "linear_attn" not in name
+            # Gemma 4 does not scale its attention, nor Qwen4 its last hidden state.
+            if kind.startswith("gemma4") and "q_norm" in name:
+                values *= QUERY_KEY_SPREAD / math.sqrt(len(values))
+            values *= 2.4 * LOGIT_SPREAD if name.endswith("mixer.hc_norm.weight") else 1
+            values -= is_less_one(kind, name)
         else:
-            inputs = parameter.shape[0 if gpt2 and ".h." in name else -1]
+            is_transposed = (kind == "gpt2" and ".h." in name) or (kind == "gpt_oss" and ".experts." in name)
+            is_transposed |= name.endswith(("static_weight", "bias.proj"))
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn"))
-            routes = name.endswith(("mlp.gate.weight", "router.weight"))
-            values *= (QUERY_KEY_SPREAD if sharp else ROUTER_SPREAD if routes else 1) / math.sqrt(inputs)
+            routes = name.endswith(("mlp.gate.weight", "router.weight", "forward.gate.weight"))
+            spread = QUERY_KEY_SPREAD if sharp else ROUTER_SPREAD if routes else 1
+            if kind.startswith("inkling") and (routes or ("message_gate" in name and "gate_proj" in name)):
+                spread *= LOOP_SPREAD
+            # Gemma 4's router divides by the root of the width itself.
+            inputs = 1 if "router.proj" in name else parameter.shape[-2 if is_transposed else -1]
+            values *= 1 if "ngram_embedding" in name else spread / math.sqrt(inputs)
         parameter.data = torch.tensor(values).to(dtype).float()
 
 
@@ -268,12 +104,23 @@ def logits_of(model: Any, tokens: list[int]) -> Floats:
         return np.asarray(model(torch.tensor([tokens]), use_cache=False).logits[0], dtype="<f4")
 
 
+def merits(router: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """What a router ranks the experts by."""
+    kind = type(router).__name__
+    if kind.startswith("Gemma4"):
+        return outputs[0].log()
+    if kind.startswith(("Lfm2", "Inkling")):
+        return outputs[0].sigmoid() + (inputs[1] if len(inputs) > 1 else router.e_score_correction_bias)
+    return torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+
+
 def closest_tie(model: Any, tokens: list[int]) -> float:
     """The least lead that any token's last chosen expert has over the next one."""
-    chosen, leads = model.config.get_text_config().num_experts_per_tok, []
+    text, leads = model.config.get_text_config(), []
+    chosen = getattr(text, "top_k_experts", None) or text.num_experts_per_tok
 
-    def record(router: Any, inputs: tuple[torch.Tensor], _: object) -> None:
-        scores = (inputs[0] @ router.weight.T).sort(descending=True).values
+    def record(router: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> None:
+        scores = merits(router, inputs, outputs).sort(descending=True).values
         leads.append(float((scores[..., chosen - 1] - scores[..., chosen]).min()))
 
     hooks = [router.register_forward_hook(record) for router in routers(model)]
@@ -448,10 +295,22 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
     if case.as_published:
         add_prediction_head(folder / "model.safetensors")
     if case.converted:
-        script = Path(__file__).with_name("convert_fixture.py")
-        options = ["--outfile", folder / "model.gguf", "--outtype", FLOAT_TYPES[case.dtype].name.lower()]
-        options += case.converter_options
-        subprocess.run([sys.executable, script, llama_cpp_source, folder, *options], check=True)
+        convert(case, folder, llama_cpp_source)
+
+
+def convert(case: Case, folder: Path, llama_cpp_source: Path) -> None:
+    script = Path(__file__).with_name("convert_fixture.py")
+    options = ["--outfile", folder / "model.gguf", "--outtype", FLOAT_TYPES[case.dtype].name.lower()]
+    options += case.converter_options
+    original = renamed = (folder / "config.json").read_text(encoding="utf-8")
+    for name, known in case.converter_names.items():
+        renamed = renamed.replace(name, known)
+    (folder / "config.json").write_text(renamed, encoding="utf-8")
+    # For Gemma the converter counts the tokenizer's tokens.
+    write_json(folder / "tokenizer.json", {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []})
+    subprocess.run([sys.executable, script, llama_cpp_source, folder, *options], check=True)
+    (folder / "tokenizer.json").unlink()
+    (folder / "config.json").write_text(original, encoding="utf-8")
 
 
 def main() -> None:

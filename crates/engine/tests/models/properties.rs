@@ -15,7 +15,7 @@ use crate::editable::GgufFile;
 use crate::fixture::Fixture;
 use crate::soundness::assert_sound;
 
-const MODELS: [&str; 12] = [
+const MODELS: [&str; 21] = [
     "llama_3",
     "llama_yarn",
     "qwen2",
@@ -28,6 +28,7 @@ const MODELS: [&str; 12] = [
     "qwen3_moe",
     "qwen3_5",
     "qwen3_5_moe",
+"qwen4_moe", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "lfm2", "lfm2_moe", "muse_glimmer", "inkling2_loop",
 ];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;

@@ -57,7 +57,7 @@ fn check_fixture(name: &'static str, shares: impl Fn(usize) -> Shares) {
 
 #[test]
 fn whole_layers_go_to_either_device() {
-    for (name, ends) in [("gemma3", CARD), ("gpt2", HOST), ("qwen3_5_moe", CARD)] {
+    for (name, ends) in [("gemma3", CARD), ("gpt2", HOST), ("qwen3_5_moe", CARD), ("qwen4_exp", HOST), ("gemma4", CARD), ("inkling2_loop", CARD)] {
         let layers = |count: usize| {
             Vec::from_iter((0..count).map(|layer| if layer < count / 2 { CARD } else { HOST }))
         };
@@ -72,7 +72,7 @@ fn whole_layers_go_to_either_device() {
 
 #[test]
 fn dense_blocks_are_hosted() {
-    for name in ["qwen3_5", "gemma3", "gpt2"] {
+    for name in ["qwen3_5", "gemma3", "gpt2", "qwen4", "gemma4"] {
         check_fixture(name, |layers| hosting(layers, layers / 3, 0));
     }
 }
@@ -80,6 +80,13 @@ fn dense_blocks_are_hosted() {
 #[test]
 fn experts_are_hosted_with_a_cache_and_without() {
     for (name, cached) in [("qwen3_5_moe", 3), ("qwen3_5_moe", 0), ("qwen3_moe_mixed", 4), ("mixtral", 3)] {
+        check_fixture(name, |layers| hosting(layers, 0, cached));
+    }
+}
+
+#[test]
+fn experts_with_biases_factors_and_passes_are_hosted() {
+    for (name, cached) in [("gpt_oss", 3), ("gemma4_moe", 3), ("qwen4_moe", 3), ("lfm2_moe", 3), ("inkling2_loop", 0)] {
         check_fixture(name, |layers| hosting(layers, 0, cached));
     }
 }

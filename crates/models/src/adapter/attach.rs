@@ -135,7 +135,7 @@ impl Attached {
         }
         let mut updates = vec![];
         for place in
-            checkpoint.family().layout.linear_modules(spec).into_iter().chain([Parameter::of(Part::Output)])
+            checkpoint.family().layout.linear_modules(spec)?.into_iter().chain([Parameter::of(Part::Output)])
         {
             let found = self
                 .all()

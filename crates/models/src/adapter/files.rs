@@ -21,7 +21,7 @@ impl Adapter {
         base: &str,
         (rank, alpha): (usize, f64),
         mut uniform: impl FnMut() -> f32,
-    ) -> Self {
+    ) -> Result<Self> {
         let (layout, spec) = (&checkpoint.family().layout, checkpoint.spec());
         let module = |place: Parameter| {
             let (outputs, inputs) = place.sides(spec);
@@ -31,7 +31,7 @@ impl Adapter {
             let b = Arc::from(vec![0.0; outputs * rank]);
             Module { name, place, factors: Factors { rank, scale: (alpha / rank as f64) as f32, a, b } }
         };
-        let modules: Vec<_> = layout.linear_modules(spec).into_iter().map(module).collect();
+        let modules: Vec<_> = layout.linear_modules(spec)?.into_iter().map(module).collect();
         let targets: BTreeSet<_> =
             modules.iter().filter_map(|module| module.name.rsplit('.').next()).collect();
         let config = [
@@ -43,7 +43,7 @@ impl Adapter {
             ("target_modules", json!(targets)),
             ("fan_in_fan_out", json!(layout.transposed)),
         ];
-        Self {
+        Ok(Self {
             config: config.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
             modules,
             replaced: HashMap::new(),
@@ -51,7 +51,7 @@ impl Adapter {
             tied: spec.tied,
             frozen: Arc::default(),
             warning: None,
-        }
+        })
     }
 
     /// The contents of [`ADAPTER_FILES`](surefoot_files::ADAPTER_FILES). `spec` is the one that it fits.

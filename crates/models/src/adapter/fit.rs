@@ -11,7 +11,7 @@ use super::{Adapter, Module, module_name};
 use crate::checks::{LONGEST_SIDE, check_size};
 use crate::layout::Prefixes;
 use crate::order::{order_columns, row_order};
-use crate::parameter::{Parameter, Part};
+use crate::parameter::{Kind, Parameter, Part};
 use crate::view::{Edit, Factors, Rows, View};
 use crate::{Checkpoint, Spec};
 
@@ -79,6 +79,7 @@ impl Fitter<'_> {
         for place in self.base.transformers_parameters()? {
             // What an adapter has for one of these is left over, and so refused.
             let is_fixed = place.part.is_stack()
+                || place.part.kind().is_some_and(|kind| !matches!(kind, Kind::Linear | Kind::Gain))
                 || matches!(
                     place.part,
                     Part::Router | Part::Convolution | Part::DecayBias | Part::DecayScale

@@ -30,9 +30,22 @@ const NOT_IMPLEMENTED: [&str; 14] = [
 ];
 
 impl Config<'_> {
+    /// Becomes the text model's own configuration, if it is that of a model with more.
+    pub fn enter_text(&mut self) -> Result<()> {
+        if self.get("text_config").is_some() {
+            *self = self.object("text_config")?;
+        }
+        self.refuse_other_files()
+    }
+
+    /// The soft cap on the logits, for a family that follows it.
+    pub fn take_logit_cap(&mut self) -> Result<Option<f32>> {
+        self.float("final_logit_softcapping").inspect(|_| _ = self.values.remove("final_logit_softcapping"))
+    }
+
     /// A norm whose epsilon is under `key`.
     pub fn norm(&self, kind: NormKind, key: &str) -> Result<Norm> {
-        Ok(Norm { kind, epsilon: self.required(key, Self::float)? })
+        Ok(Norm::new(kind, self.required(key, Self::float)?))
     }
 
     pub fn rms_norm(&self) -> Result<Norm> {

@@ -115,7 +115,7 @@ impl Draft {
     }
 
     fn vector(&mut self, name: &str, view: &View) -> Result<WeightId> {
-        self.contents.push(Content::Vector(view.clone(), (0..view.rows).into()));
+        self.contents.push(Content::Table(view.clone(), (0..view.rows).into(), view.rows));
         self.graph.table(name, 1, view.rows)
     }
 

@@ -117,5 +117,5 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
 fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     let attention_scale =
         spec.attention().find_map(|attention| implied_scale(spec.layers.len(), spec.hidden, attention.heads));
-    stated.decoder(spec, Assumed { attention_scale, activation: GELU, windows: true })
+    stated.decoder(spec, Assumed { attention_scale, activation: GELU, windows: true, window_rope: true })
 }

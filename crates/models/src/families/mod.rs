@@ -20,18 +20,30 @@ use crate::spec::Spec;
 
 mod bert;
 mod gemma3;
+#[cfg(not(target_family = "wasm"))]
+mod gemma4;
 pub mod gpt2;
+#[cfg(not(target_family = "wasm"))]
+mod gpt_oss;
 mod granite;
 mod granite_moe;
+#[cfg(not(target_family = "wasm"))]
+mod inkling2;
+#[cfg(not(target_family = "wasm"))]
+mod lfm2;
 pub mod llama;
 mod mistral;
 mod mixtral;
+#[cfg(not(target_family = "wasm"))]
+mod muse_glimmer;
 mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
+#[cfg(not(target_family = "wasm"))]
+mod qwen4;
 mod roberta;
 
 /// The families that generate text. Of those with one GGUF architecture, the first reads the file, unless only a
@@ -50,6 +62,26 @@ const DECODERS: &[&Family] = &[
     &granite_moe::FAMILY,
     &qwen3_5::FAMILY,
     &qwen3_5_moe::FAMILY,
+];
+
+/// More of them, for which a browser's module has no room.
+const NATIVE_DECODERS: &[&Family] = &[
+    #[cfg(not(target_family = "wasm"))]
+    &qwen4::DENSE,
+    #[cfg(not(target_family = "wasm"))]
+    &qwen4::SPARSE,
+    #[cfg(not(target_family = "wasm"))]
+    &gemma4::FAMILY,
+    #[cfg(not(target_family = "wasm"))]
+    &gpt_oss::FAMILY,
+    #[cfg(not(target_family = "wasm"))]
+    &lfm2::DENSE,
+    #[cfg(not(target_family = "wasm"))]
+    &lfm2::SPARSE,
+    #[cfg(not(target_family = "wasm"))]
+    &muse_glimmer::FAMILY,
+    #[cfg(not(target_family = "wasm"))]
+    &inkling2::FAMILY,
 ];
 
 /// The families of encoders.
@@ -99,7 +131,7 @@ impl Family {
     }
 
     pub(crate) fn all() -> impl Iterator<Item = &'static Self> {
-        DECODERS.iter().copied()
+        DECODERS.iter().chain(NATIVE_DECODERS).copied()
     }
 
     /// The one with this `model_type`.

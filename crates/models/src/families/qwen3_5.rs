@@ -4,7 +4,7 @@
 //! on part of a head. The vision tower and the head that predicts further tokens are left out.
 
 use serde_json::json;
-use surefoot_core::{Activation, HeadOrder, NormKind, Result, StateInfo};
+use surefoot_core::{Activation, DeltaGate, HeadOrder, NormKind, Result, StateInfo};
 use surefoot_files::gguf::Value;
 
 use super::Family;
@@ -14,7 +14,7 @@ use crate::gguf_keys::write::{Assumed, Stated};
 use crate::gguf_keys::{self as key};
 use crate::layout::Layout;
 use crate::parameter::Part;
-use crate::spec::{Attention, DeltaNet, FeedForward, Layer, Mixer, Spec};
+use crate::spec::{Attention, DeltaNet, FeedForward, Gate, Layer, Mixer, Spec};
 
 pub const FAMILY: Family = Family {
     aliases: &["qwen3_5_text"],
@@ -53,7 +53,7 @@ fn by_interval(layers: usize, interval: usize) -> Vec<bool> {
 
 fn with_delta_nets(mut spec: Spec, recurrent: &[bool], state: StateInfo, order: HeadOrder) -> Spec {
     for (layer, _) in spec.layers.iter_mut().zip(recurrent).filter(|(_, recurrent)| **recurrent) {
-        layer.mixer = Mixer::DeltaNet(DeltaNet { state, order, norm: layer.mixer_norms.before });
+        layer.mixer = Mixer::DeltaNet(DeltaNet { state, order, norm: layer.mixer_norms.before, gate: DeltaGate::Silu });
     }
     spec
 }
@@ -70,13 +70,10 @@ fn from_config(config: &mut Config) -> Result<Spec> {
 /// `feed_forward` is given the text model's own configuration, before anything else is read from it.
 pub(super) fn decoder_from_config(
     config: &mut Config,
-    feed_forward: fn(&mut Config) -> Result<FeedForward>,
+    feed_forward: impl FnOnce(&mut Config) -> Result<FeedForward>,
 ) -> Result<Spec> {
     let tied = config.is_true("tie_word_embeddings")?;
-    if config.get("text_config").is_some() {
-        *config = config.object("text_config")?;
-        config.refuse_other_files()?;
-    }
+    config.enter_text()?;
     let feed_forward = feed_forward(config)?;
     config.assume(json!({
         "vocab_size": 248_320, "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32_768,
@@ -95,7 +92,7 @@ pub(super) fn decoder_from_config(
     parameters.values.retain(|key, _| !["mrope_section", "mrope_interleaved"].contains(&key.as_str()));
     let (attention, norm) = (config.attention_without_rope()?, config.rms_norm()?);
     let rope = config.partial_rope(&parameters, "rope_theta", attention.head_dim)?;
-    let attention = Attention { head_norm: Some(norm), gated: true, ..attention.with_rope(rope) }
+    let attention = Attention { head_norm: Some(norm), gate: Some(Gate::AmongQueries), ..attention.with_rope(rope) }
         .with_biases(config.is_true("attention_bias")?);
 
     let listed = config.layer_types(LAYER_TYPES)?;
@@ -129,7 +126,7 @@ pub(super) fn decoder_from_gguf(keys: &mut Keys, feed_forward: FeedForward) -> R
     keys.rename_tensors(".ssm_dt", ".ssm_dt.bias");
 
     let norm = keys.norm(NormKind::Rms)?;
-    let attention = Attention { head_norm: Some(norm), gated: true, ..keys.attention()? };
+    let attention = Attention { head_norm: Some(norm), gate: Some(Gate::AmongQueries), ..keys.attention()? };
     let mut spec = keys.decoder(Layer::new(attention, feed_forward, norm))?;
     spec.layers.truncate(layers);
     let size = |key| keys.required(key, Keys::size);
@@ -143,7 +140,7 @@ pub(super) fn decoder_from_gguf(keys: &mut Keys, feed_forward: FeedForward) -> R
     Ok(with_delta_nets(spec, &recurrent, state, order))
 }
 
-fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
+pub(super) fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     stated.decoder(spec, Assumed::LLAMA)?;
     let recurrent = Vec::from_iter(spec.layers.iter().map(|layer| layer.delta_net().is_some()));
     let Some(net) = spec.layers.iter().find_map(Layer::delta_net) else {
@@ -156,16 +153,14 @@ fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     // llama.cpp read only the interval before it had the list.
     let interval = 1 + recurrent.iter().take_while(|&&recurrent| recurrent).count();
     stated.set(RECURRENT_LAYERS, Value::array(recurrent));
-    for (key, size) in [
+    stated.set_sizes([
         (INTERVAL, interval),
         (TAPS, taps),
         (KEY_HEADS, key_heads),
         (KEY_DIM, key_dim),
         (VALUE_HEADS, value_heads),
         (VALUES, net.values()),
-    ] {
-        stated.set_size(key, size);
-    }
+    ]);
     // The pairs that rope turns belong to the three axes in turn.
     let pairs = spec.ropes().first().map_or(0, |rope| rope.dims / 2) as i32;
     stated.set(key::ROPE_SECTIONS, Value::array([(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0]));

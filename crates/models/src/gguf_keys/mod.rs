@@ -17,6 +17,10 @@ pub const CHOSEN: &str = "expert_used_count";
 pub const EXPERT_WIDTH: &str = "expert_feed_forward_length";
 pub const SHARED_WIDTH: &str = "expert_shared_feed_forward_length";
 pub const NORMALIZED: &str = "expert_weights_norm";
+pub const WEIGHT_SCALE: &str = "expert_weights_scale";
+pub const GATING_FUNCTION: &str = "expert_gating_func";
+pub const LAYER_EMBEDDING: &str = "embedding_length_per_layer_input";
+pub const TAPS: &str = "shortconv.l_cache";
 pub const VOCABULARY: &str = "vocab_size";
 pub const ACTIVATION: &str = "hidden_activation";
 pub const SOFTCAP: &str = "final_logit_softcapping";
@@ -24,6 +28,8 @@ pub const HEADS: &str = "attention.head_count";
 pub const KV_HEADS: &str = "attention.head_count_kv";
 pub const KEY_LENGTH: &str = "attention.key_length";
 pub const VALUE_LENGTH: &str = "attention.value_length";
+pub const WINDOW_KEY_LENGTH: &str = "attention.key_length_swa";
+pub const WINDOW_VALUE_LENGTH: &str = "attention.value_length_swa";
 pub const ATTENTION_SCALE: &str = "attention.scale";
 pub const CAUSAL: &str = "attention.causal";
 pub const WINDOW: &str = "attention.sliding_window";
@@ -40,6 +46,9 @@ pub const YARN_MAGNITUDE: &str = "rope.scaling.yarn_attn_factor";
 pub const BETA_FAST: &str = "rope.scaling.yarn_beta_fast";
 pub const BETA_SLOW: &str = "rope.scaling.yarn_beta_slow";
 pub const TRUNCATE: &str = "rope.scaling.yarn_truncate";
+
+/// A value of [`GATING_FUNCTION`].
+pub const SIGMOID: usize = 2;
 
 // The tensors that belong to rope.
 const DIVISORS: &str = "rope_freqs.weight";

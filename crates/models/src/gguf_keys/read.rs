@@ -10,9 +10,10 @@ use surefoot_files::message::{damaged, quoted, unsupported};
 
 use super::*;
 use crate::checks::{MOST_LAYERS, activation, check_size, unsupported_setting};
+use crate::decoder::EXPERT_BIAS;
 use crate::parameter::{Parameter, Part};
 use crate::rope::{Divisors, Rotary, Scaling, YARN_BETAS, longrope_magnitude, yarn_magnitude};
-use crate::spec::{Attention, Dense, Experts, Layer, Norm, Spec};
+use crate::spec::{Attention, Dense, Experts, Layer, Norm, Sigmoid, Spec};
 
 /// Other names of a key, from older converters and from Ollama's.
 const ALIASES: [(&str, &str); 6] = [
@@ -45,7 +46,7 @@ const NOT_IMPLEMENTED: [(&str, f32); 16] = [
 ];
 
 /// Keys of other kinds of router, which change nothing at 0 or 1.
-const OTHER_ROUTING: [&str; 3] = ["expert_weights_scale", "expert_gating_func", "expert_group_count"];
+const OTHER_ROUTING: [&str; 3] = [WEIGHT_SCALE, GATING_FUNCTION, "expert_group_count"];
 
 /// Present when the matrices are stored rotated, and their inputs must be rotated to match.
 const ROTATED_WEIGHTS: &str = "prism.hadamard.version";
@@ -123,7 +124,17 @@ impl<'a> Keys<'a> {
         self.by_layer(key, Metadata::integers)
     }
 
-    /// The same for flags.
+    /// A size for each layer, whether the key is a list or one size for all.
+    pub fn each_layer(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        let layers = self.layers()?;
+        self.sizes_by_layer(key)?.map_or_else(|| Ok(self.size(key)?.map(|size| vec![size; layers])), |sizes| Ok(Some(sizes)))
+    }
+
+    pub fn integers<T: TryFrom<i64>>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        self.metadata.integers(&self.name(key))
+    }
+
+    /// A flag for each layer, if the key is a list.
     pub fn flags_by_layer(&self, key: &str) -> Result<Option<Vec<bool>>> {
         self.by_layer(key, Metadata::booleans)
     }
@@ -150,6 +161,15 @@ impl<'a> Keys<'a> {
     pub fn drop_layers(&mut self, layers: Range<usize>) {
         let layer_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok();
         self.tensors.retain(|name, _| !layer_of(name).is_some_and(|layer| layers.contains(&layer)));
+    }
+
+    pub fn tensor(&self, parameter: Parameter) -> Option<&StoredTensor> {
+        self.tensors.get(&parameter.gguf_name())
+    }
+
+    /// Leaves out a tensor that is known to play no part.
+    pub fn drop_tensor(&mut self, parameter: Parameter) {
+        self.tensors.remove(&parameter.gguf_name());
     }
 
     /// Takes the tensors whose names end in `other` for those that end in `usual`, where there are none.
@@ -185,7 +205,7 @@ impl<'a> Keys<'a> {
     }
 
     pub fn boolean(&self, key: &str) -> Result<Option<bool>> {
-        self.metadata.boolean(&self.name(key))
+        Ok(self.metadata.boolean(&self.name(key))?.or(self.assumed.get(key).map(|&number| number != 0.0)))
     }
 
     pub fn string(&self, key: &str) -> Result<Option<&'a str>> {
@@ -209,11 +229,11 @@ impl<'a> Keys<'a> {
     /// In the first layer that has attention.
     fn has_bias(&self, part: Part) -> bool {
         let layer = self.recurrent.iter().take_while(|&&recurrent| recurrent).count();
-        self.tensors.contains_key(&Parameter { part, layer: Some(layer), bias: true }.gguf_name())
+        self.tensor(Parameter { part, layer: Some(layer), bias: true }).is_some()
     }
 
     pub fn norm(&self, kind: NormKind) -> Result<Norm> {
-        Ok(Norm { kind, epsilon: self.required(epsilon_key(kind), Self::float)? })
+        Ok(Norm::new(kind, self.required(epsilon_key(kind), Self::float)?))
     }
 
     /// The heads, their size and their scale, with the biases that the file has.
@@ -233,7 +253,19 @@ impl<'a> Keys<'a> {
         })
     }
 
-    /// The same with rope.
+    /// The size of a head in the layers that see every position, and in those with a window.
+    pub fn head_sizes(&self) -> Result<[usize; 2]> {
+        let full = self.required(KEY_LENGTH, Self::size)?;
+        let sizes = [full, self.size(WINDOW_KEY_LENGTH)?.unwrap_or(full)];
+        for (key, size) in [VALUE_LENGTH, WINDOW_VALUE_LENGTH].into_iter().zip(sizes) {
+            if self.size(key)?.is_some_and(|length| length != size) {
+                return Err(self.refuse(key));
+            }
+        }
+        Ok(sizes)
+    }
+
+    /// Attention with rope.
     pub fn attention(&mut self) -> Result<Attention> {
         let attention = self.attention_without_rope()?;
         let rope = self.rope(attention.head_dim)?;
@@ -246,14 +278,14 @@ impl<'a> Keys<'a> {
         Ok(Dense { activation: self.activation(usual)?, bias: self.has_bias(Part::Down), ..dense })
     }
 
-    fn activation(&self, usual: Activation) -> Result<Activation> {
+    pub fn activation(&self, usual: Activation) -> Result<Activation> {
         self.string(ACTIVATION)?.map_or(Ok(usual), |name| activation(self.metadata.file(), ACTIVATION, name))
     }
 
     /// Experts with no shared one. Where no key gives their width, as in Ollama's files, their tensors do.
     pub fn experts(&mut self) -> Result<Experts> {
         self.pass_over(EXPERTS);
-        for key in OTHER_ROUTING {
+        for key in OTHER_ROUTING.into_iter().filter(|key| !self.taken.contains(key)) {
             if self.nonzero(key)?.is_some_and(|value| value != 1.0) {
                 return Err(self.refuse(key));
             }
@@ -271,10 +303,31 @@ impl<'a> Keys<'a> {
         Ok(experts)
     }
 
+    /// The same with a router whose weights are sigmoids, and whose sum is taken with `epsilon`.
+    pub fn sigmoid_experts(&mut self, epsilon: f32) -> Result<Experts> {
+        if self.take(GATING_FUNCTION)?.is_some_and(|function| function != SIGMOID as f32) {
+            return Err(self.refuse(GATING_FUNCTION));
+        }
+        let last = Parameter { part: EXPERT_BIAS, layer: Some(self.layers()? - 1), bias: false };
+        let (has_bias, scale) = (self.tensor(last).is_some(), self.take(WEIGHT_SCALE)?.unwrap_or(1.0));
+        Ok(Experts { sigmoid: Some(Sigmoid { has_bias, epsilon, scale }), ..self.experts()? })
+    }
+
+    /// As [`Keys::decoder`], for a family whose windowed layers have the others' rope, scaled as it is.
+    pub fn decoder_with_one_rope(&self, layer: Layer) -> Result<Spec> {
+        let rope = layer.attention().and_then(|attention| attention.rope.clone());
+        if self.float(WINDOW_ROPE_BASE)?.is_some_and(|base| rope.as_ref().is_some_and(|rope| rope.base != base)) {
+            return Err(self.refuse(WINDOW_ROPE_BASE));
+        }
+        let mut spec = self.decoder(layer)?;
+        spec.attention_mut().for_each(|attention| attention.rope.clone_from(&rope));
+        Ok(spec)
+    }
+
     /// A decoder whose layers are all like `layer`, but for the windows and the windowed layers' rope.
     pub fn decoder(&self, layer: Layer) -> Result<Spec> {
         let (file, size) = (self.metadata.file(), |key| self.required(key, Self::size));
-        let tensor = |part| self.tensors.get(&Parameter::of(part).gguf_name());
+        let tensor = |part| self.tensor(Parameter::of(part));
         let vocabulary = tensor(Part::TokenEmbedding).and_then(|tensor| tensor.shape().first());
         let vocabulary = *vocabulary.ok_or_else(|| damaged(file, "it has no tensor token_embd.weight"))?;
         let mut spec =
@@ -302,7 +355,7 @@ impl<'a> Keys<'a> {
     }
 
     /// Takes the tensors that belong to rope.
-    fn rope(&mut self, head_dim: usize) -> Result<Rotary> {
+    pub fn rope(&mut self, head_dim: usize) -> Result<Rotary> {
         let (file, context) = (self.metadata.file(), self.required(CONTEXT, Self::size)?);
         let kind = self.string(SCALING)?;
         let factor = self.nonzero(FACTOR)?.filter(|_| kind != Some("none")).unwrap_or(1.0);

@@ -9,27 +9,29 @@ use surefoot_files::message::unsupported;
 use super::*;
 use crate::checks::ACTIVATIONS;
 use crate::rope::{Rotary, Scaling, YARN_BETAS, yarn_magnitude};
-use crate::spec::{Experts, FeedForward, Spec, inverse_root};
+use crate::spec::{Attention, Dense, Experts, FeedForward, Layer, Spec, inverse_root};
 
 /// What llama.cpp takes for granted of an architecture. A model that differs is written with a warning.
 pub(crate) struct Assumed {
     /// Where that is not one over the root of a head's size.
     pub attention_scale: Option<f32>,
     pub activation: Activation,
-    /// Whether it reads the windows, and the windowed layers' rope.
+    /// Whether it reads the windows.
     pub windows: bool,
+    /// Whether it gives the windowed layers a rope of their own.
+    pub window_rope: bool,
 }
 
 impl Assumed {
-    pub const LLAMA: Self = Self { attention_scale: None, activation: Activation::Silu, windows: false };
+    pub const LLAMA: Self = Self { attention_scale: None, activation: Activation::Silu, windows: false, window_rope: false };
 }
 
 /// A spec as a GGUF file states it.
 pub(crate) struct Stated {
     architecture: &'static str,
     pub(crate) metadata: Metadata,
-    /// The F32 vectors that belong to rope.
-    pub(crate) tensors: Vec<(&'static str, Vec<f32>)>,
+    /// The F32 vectors that the source does not hold, such as rope's.
+    pub(crate) tensors: Vec<(String, Vec<f32>)>,
     /// The keys that matter to this model, and that llama.cpp does not read for its architecture.
     pub(crate) ours_alone: Vec<&'static str>,
 }
@@ -50,15 +52,24 @@ impl Stated {
         self.set(key, u32::try_from(size).unwrap_or(u32::MAX));
     }
 
+    pub fn set_sizes(&mut self, sizes: impl IntoIterator<Item = (&'static str, usize)>) {
+        sizes.into_iter().for_each(|(key, size)| self.set_size(key, size));
+    }
+
+    /// A size for each layer.
+    pub fn set_list(&mut self, key: &str, sizes: impl IntoIterator<Item = usize>) {
+        self.set(key, Value::array(sizes.into_iter().map(|size| u32::try_from(size).unwrap_or(u32::MAX))));
+    }
+
     /// Sets a key that llama.cpp does not read, unless `value` is what it assumes.
-    fn set_unusual<T: PartialEq + Into<Value>>(&mut self, key: &'static str, value: T, assumed: T) {
+    pub fn set_unusual<T: PartialEq + Into<Value>>(&mut self, key: &'static str, value: T, assumed: T) {
         if value != assumed {
             self.set(key, value);
             self.ours_alone.push(key);
         }
     }
 
-    fn refuse(&self, why: &str) -> Result<()> {
+    pub fn refuse(&self, why: &str) -> Result<()> {
         self.refusal(format!("{why}, which GGUF has no keys for"))
     }
 
@@ -85,12 +96,13 @@ impl Stated {
         };
         let (width, activation) = match block {
             FeedForward::Dense(dense) => (dense.width, dense.activation),
-            FeedForward::Experts(experts) => {
+            FeedForward::Experts(experts @ Experts { width, .. }) | FeedForward::Both(Dense { width, .. }, experts) => {
                 self.set_experts(experts);
-                (experts.width, experts.activation)
+                (width, experts.activation)
             }
         };
-        for (key, size) in [
+        spec.logit_cap.into_iter().for_each(|cap| self.set(SOFTCAP, cap));
+        self.set_sizes([
             (CONTEXT, spec.context),
             (LAYERS, spec.layers.len()),
             (HIDDEN, spec.hidden),
@@ -100,9 +112,7 @@ impl Stated {
             (KV_HEADS, kv_heads),
             (KEY_LENGTH, head_dim),
             (VALUE_LENGTH, head_dim),
-        ] {
-            self.set_size(key, size);
-        }
+        ]);
         self.set(epsilon_key(spec.output_norm.kind), spec.output_norm.epsilon);
         self.set_unusual(
             ATTENTION_SCALE,
@@ -116,7 +126,7 @@ impl Stated {
         let Some(&rope) = spec.ropes().first() else { return Ok(()) };
         self.set_rope(rope, spec)?;
         let windowed = spec.attention().find_map(|attention| attention.window.and(attention.rope.as_ref()));
-        match windowed.filter(|own| assumed.windows || !Arc::ptr_eq(own, rope)).map(Arc::as_ref) {
+        match windowed.filter(|own| assumed.window_rope || !Arc::ptr_eq(own, rope)).map(Arc::as_ref) {
             Some(&Rotary { base, scaling: Scaling::None, .. }) => self.set(WINDOW_ROPE_BASE, base),
             Some(_) => return self.refuse("its windowed layers have a scaled rope"),
             None => {}
@@ -124,7 +134,45 @@ impl Stated {
         Ok(())
     }
 
+    /// The same for one whose layers may also differ in their numbers of heads and in the width of their dense blocks,
+    /// whose windowed layers may have another size of head, and whose first layers may have no experts.
+    pub fn varied_decoder(&mut self, spec: &Spec, assumed: Assumed) -> Result<()> {
+        let head_dim = |slides| {
+            let mut sizes = Vec::from_iter(spec.attention().filter(|it| it.window.is_some() == slides).map(|it| it.head_dim));
+            sizes.dedup();
+            (sizes.len() < 2).then(|| sizes.pop())
+        };
+        let (Some(full), Some(windowed)) = (head_dim(false), head_dim(true)) else {
+            return self.refuse("its layers of one kind differ in the size of their heads");
+        };
+        let (Some(first), Some(last)) = (spec.attention().next(), spec.layers.last()) else { return Ok(()) };
+        let mut alike = spec.clone();
+        alike.layers.iter_mut().for_each(|layer| layer.feed_forward = last.feed_forward);
+        for own in alike.attention_mut() {
+            (own.heads, own.kv_heads, own.head_dim) = (first.heads, first.kv_heads, full.unwrap_or(first.head_dim));
+            // Only a scale that is not the usual one needs a key.
+            let is_usual = assumed.attention_scale.is_none() && spec.attention().all(|it| it.scale == Attention::new(1, 1, it.head_dim).scale);
+            own.scale = if is_usual { inverse_root(own.head_dim as f64) } else { own.scale };
+        }
+        self.decoder(&alike, assumed)?;
+        self.set_sizes(windowed.into_iter().flat_map(|size| [(WINDOW_KEY_LENGTH, size), (WINDOW_VALUE_LENGTH, size)]));
+        let sizes: [(_, fn(&Layer) -> Option<usize>); 3] = [
+            (HEADS, |layer| Some(layer.attention()?.heads)),
+            (KV_HEADS, |layer| Some(layer.attention()?.kv_heads)),
+            (FEED_FORWARD, |layer| Some(layer.dense()?.width)),
+        ];
+        for (key, size) in sizes {
+            let Some(usual) = spec.layers.iter().find_map(size) else { continue };
+            match Vec::from_iter(spec.layers.iter().map(|layer| size(layer).unwrap_or(usual))) {
+                sizes if sizes.iter().all(|&size| size == usual) => self.set_size(key, usual),
+                sizes => self.set_list(key, sizes),
+            }
+        }
+        Ok(())
+    }
+
     fn set_experts(&mut self, experts: Experts) {
+        self.set_sizes(experts.sigmoid.map(|_| (GATING_FUNCTION, SIGMOID)));
         self.set_size(EXPERTS, experts.count);
         self.set_size(CHOSEN, experts.routing.chosen);
         self.set_size(EXPERT_WIDTH, experts.width);
@@ -156,7 +204,7 @@ impl Stated {
             }
             Scaling::Llama3 { .. } | Scaling::Divided(_) => {
                 self.set(SCALING, "none");
-                self.tensors.push((DIVISORS, rope.divisors(spec.context)?));
+                self.tensors.push((DIVISORS.into(), rope.divisors(spec.context)?));
             }
             Scaling::Yarn { factor, original, beta_fast, beta_slow, truncate } => {
                 self.set(SCALING, "yarn");
@@ -170,7 +218,7 @@ impl Stated {
             Scaling::Long { ref short, ref long, original } => {
                 self.set(SCALING, "longrope");
                 self.set_size(ORIGINAL, original);
-                self.tensors.extend([(LONG_DIVISORS, long.values()?), (SHORT_DIVISORS, short.values()?)]);
+                self.tensors.extend([(LONG_DIVISORS.into(), long.values()?), (SHORT_DIVISORS.into(), short.values()?)]);
             }
         }
         self.set(MAGNITUDE, magnitude);

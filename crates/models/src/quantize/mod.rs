@@ -65,12 +65,13 @@ impl Quantization {
             shape: tensor.shape.clone(),
             format: tensor
                 .cols()
+                .filter(|_| !tensor.is_table)
                 .map_or(Format::F32, |cols| recipe.format(&tensor.name, cols, export.outline)),
         };
         let entries: Vec<_> = export.tensors.iter().map(entry).collect();
         let pairs = || entries.iter().zip(&export.tensors);
         let narrow = |entry: &&Entry| {
-            entry.shape.len() > 1 && entry.format != recipe.format(&entry.name, 256, export.outline)
+            entry.format != Format::F32 && entry.format != recipe.format(&entry.name, 256, export.outline)
         };
         warnings.extend(widened(recipe, entries.iter().filter(narrow).count()));
         let again = pairs()

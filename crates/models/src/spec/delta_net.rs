@@ -1,6 +1,6 @@
 //! A layer's Gated DeltaNet.
 
-use surefoot_core::{HeadOrder, Result, StateInfo};
+use surefoot_core::{DeltaGate, HeadOrder, Result, StateInfo};
 use surefoot_files::message::damaged;
 
 use super::Norm;
@@ -15,6 +15,8 @@ pub struct DeltaNet {
     pub order: HeadOrder,
     /// On each head's output.
     pub norm: Norm,
+    /// The function of the gate after that.
+    pub gate: DeltaGate,
 }
 
 impl DeltaNet {

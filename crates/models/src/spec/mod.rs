@@ -1,16 +1,21 @@
 //! All that the decoder needs to know of a model, whichever family and files it came from.
 
+mod attention;
 mod delta_net;
 mod experts;
+pub(crate) mod residual;
 
 use std::sync::Arc;
 
-use surefoot_core::{Activation, NormKind, Pairing, Result};
+use surefoot_core::{Activation, Convolution, NormKind, Result};
 use surefoot_files::message::{damaged, unsupported};
 
 pub use self::delta_net::DeltaNet;
-pub use self::experts::Experts;
-use crate::checks::{LONGEST_SIDE, MOST_HEAD_DIM, MOST_LAYERS, check_epsilon, check_positive, check_size};
+pub(crate) use self::attention::inverse_root;
+pub use self::attention::{Attention, Gate, Indexer, KeySource, Relative};
+pub use self::experts::{Experts, Sigmoid};
+pub use self::residual::{Attended, LayerEmbeddings, NGrams, Residual, Streams};
+use crate::checks::{LONGEST_SIDE, MOST_LAYERS, check_epsilon, check_positive, check_size};
 use crate::rope::{Rotary, Scaling};
 
 /// The shape and the arithmetic of a decoder.
@@ -18,6 +23,8 @@ use crate::rope::{Rotary, Scaling};
 pub struct Spec {
     /// Rows of the token embedding.
     pub vocabulary: usize,
+    /// The rows that files may give that embedding and the output matrix, where the last ones belong to no token.
+    pub padded_vocabulary: Option<usize>,
     /// The most positions that it was made for.
     pub context: usize,
     /// Whether `context` is known to include the factor of a linearly scaled rope.
@@ -30,6 +37,14 @@ pub struct Spec {
     pub residual_scale: f32,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// Holds the logits within this, by a hyperbolic tangent.
+    pub logit_cap: Option<f32>,
+    /// On the token embedding.
+    pub embedding_norm: Option<Norm>,
+    /// A further embedding of the token for each layer.
+    pub layer_embeddings: Option<LayerEmbeddings>,
+    /// How blocks pass on their results.
+    pub residual: Residual,
     /// Whether a learnt embedding of the position is added to the token's.
     pub learnt_positions: bool,
     /// In the order in which they run.
@@ -51,6 +66,10 @@ pub struct Layer {
     pub feed_forward: FeedForward,
     /// The norms around it.
     pub feed_forward_norms: Norms,
+    /// Whether the stream is then multiplied by a learnt number.
+    pub has_factor: bool,
+    /// What is added before its mixer, in a model with several streams.
+    pub n_grams: Option<Arc<NGrams>>,
 }
 
 /// The norms around one block.
@@ -69,6 +88,15 @@ pub struct Norm {
     pub kind: NormKind,
     /// Added under the square root.
     pub epsilon: f32,
+    /// Whether it multiplies by a learnt gain.
+    pub has_gain: bool,
+}
+
+impl Norm {
+    /// One with a gain.
+    pub fn new(kind: NormKind, epsilon: f32) -> Self {
+        Self { kind, epsilon, has_gain: true }
+    }
 }
 
 /// The kinds of block that mix positions.
@@ -78,6 +106,8 @@ pub enum Mixer {
     Attention(Attention),
     /// A recurrence.
     DeltaNet(DeltaNet),
+    /// A short convolution with so many taps, between two gates.
+    Convolution(usize),
 }
 
 /// The kinds of block that take each position alone.
@@ -87,6 +117,8 @@ pub enum FeedForward {
     Dense(Dense),
     /// A few of many, chosen for each token.
     Experts(Experts),
+    /// The sum of the two, each between norms of its own.
+    Both(Dense, Experts),
 }
 
 impl From<Dense> for FeedForward {
@@ -99,33 +131,6 @@ impl From<Experts> for FeedForward {
     fn from(experts: Experts) -> Self {
         Self::Experts(experts)
     }
-}
-
-/// One layer's attention.
-#[derive(Clone, Debug)]
-pub struct Attention {
-    /// Query heads.
-    pub heads: usize,
-    /// Key heads, and as many value heads.
-    pub kv_heads: usize,
-    /// Values in a head.
-    pub head_dim: usize,
-    /// How many positions a query sees; `None` is all of them.
-    pub window: Option<usize>,
-    /// Rotary positions. Layers that hold the same `Arc` share one table.
-    pub rope: Option<Arc<Rotary>>,
-    /// Which values of a head turn together, given how the files order their rows.
-    pub pairing: Pairing,
-    /// Multiplies the scores.
-    pub scale: f32,
-    /// On each query and key head, before rope.
-    pub head_norm: Option<Norm>,
-    /// Whether queries, keys and values add a bias.
-    pub qkv_bias: bool,
-    /// Whether the projection after attention adds a bias.
-    pub output_bias: bool,
-    /// Whether its result is multiplied by the sigmoid of a fourth projection.
-    pub gated: bool,
 }
 
 /// One layer's dense feed-forward block.
@@ -157,6 +162,11 @@ impl Spec {
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
+            padded_vocabulary: None,
+            logit_cap: None,
+            embedding_norm: None,
+            layer_embeddings: None,
+            residual: Residual::Plain,
             learnt_positions: false,
             output_norm: layer.mixer_norms.before,
             layers: vec![layer; count],
@@ -172,6 +182,20 @@ impl Spec {
     /// The same, to be changed.
     pub fn attention_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
         self.layers.iter_mut().filter_map(Layer::attention_mut)
+    }
+
+    pub(crate) fn streams(&self) -> Option<Streams> {
+        if let Residual::Streams(streams) = self.residual { Some(streams) } else { None }
+    }
+
+    pub(crate) fn attended(&self) -> Option<Attended> {
+        if let Residual::Attended(attended) = self.residual { Some(attended) } else { None }
+    }
+
+    /// Whether each layer reads nothing but one residual stream.
+    pub fn has_separate_layers(&self) -> bool {
+        let shares = self.attention().any(|attention| matches!(attention.keys, KeySource::Layer(_)));
+        self.residual == Residual::Plain && self.layer_embeddings.is_none() && !shares
     }
 
     /// Each of its ropes once. Those of the layers that see every position come first.
@@ -239,6 +263,8 @@ impl Spec {
             let fix = "Use a model in which at least one has.";
             return Err(unsupported(file, "none of its layers has attention", fix));
         }
+        self.check_links(file)?;
+        self.logit_cap.iter().try_for_each(|&cap| check_positive(file, "the logits' soft cap", cap))?;
         check_epsilon(file, self.output_norm.epsilon)?;
         check_positive(file, "the embedding's scale", self.embedding_scale)?;
         check_positive(file, "the logits' scale", self.logit_scale)?;
@@ -255,6 +281,25 @@ impl Spec {
             self.residual_scale
         );
         Err(unsupported(file, why, "Check that number in the model's files."))
+    }
+
+    /// The same for what ties its layers together.
+    fn check_links(&self, file: &str) -> Result<()> {
+        self.residual.check(file, self.hidden, self.layers.len())?;
+        self.layer_embeddings.iter().try_for_each(|it| it.check(file, self.vocabulary, self.layers.len()))?;
+        if let Some(rows) = self.padded_vocabulary.filter(|&rows| rows < self.vocabulary) {
+            return Err(damaged(file, format!("its embedding has {rows} rows for {} tokens", self.vocabulary)));
+        }
+        for (index, layer) in self.layers.iter().enumerate() {
+            layer.n_grams.iter().try_for_each(|n_grams| n_grams.check(file))?;
+            let Some((attention, KeySource::Layer(source))) = layer.attention().map(|it| (it, it.keys)) else { continue };
+            let sizes = |it: &Attention| (it.kv_heads, it.head_dim, it.window);
+            let source = self.layers[..index].get(source).and_then(Layer::attention);
+            if source.is_none_or(|it| matches!(it.keys, KeySource::Layer(_)) || sizes(it) != sizes(attention)) {
+                return Err(damaged(file, format!("layer {index} would share a cache that does not suit it")));
+            }
+        }
+        Ok(())
     }
 
     /// The scale with which an embedding of this `scale` joins a graph's residual stream.
@@ -284,6 +329,8 @@ impl Layer {
             mixer_norms: norms,
             feed_forward: feed_forward.into(),
             feed_forward_norms: norms,
+            has_factor: false,
+            n_grams: None,
         }
     }
 
@@ -307,80 +354,34 @@ impl Layer {
         if let Mixer::DeltaNet(net) = &self.mixer { Some(net) } else { None }
     }
 
-    /// Its feed-forward block, if that is dense.
-    pub fn dense(&self) -> Option<&Dense> {
-        if let FeedForward::Dense(dense) = &self.feed_forward { Some(dense) } else { None }
+    /// Those of its mixer, if that is a convolution.
+    pub fn convolution_taps(&self) -> Option<usize> {
+        if let Mixer::Convolution(taps) = self.mixer { Some(taps) } else { None }
     }
 
-    /// Its feed-forward block, if that is a mixture of experts.
+    /// Its dense feed-forward block, if it has one.
+    pub fn dense(&self) -> Option<&Dense> {
+        if let FeedForward::Dense(dense) | FeedForward::Both(dense, _) = &self.feed_forward { Some(dense) } else { None }
+    }
+
+    /// Its mixture of experts, if it has one.
     pub fn experts(&self) -> Option<&Experts> {
-        if let FeedForward::Experts(experts) = &self.feed_forward { Some(experts) } else { None }
+        if let FeedForward::Experts(experts) | FeedForward::Both(_, experts) = &self.feed_forward { Some(experts) } else { None }
     }
 
     fn check(&self, file: &str, hidden: usize) -> Result<()> {
-        match self.feed_forward {
-            FeedForward::Dense(dense) => {
-                check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE)?
-            }
-            FeedForward::Experts(experts) => experts.check(file, hidden)?,
-        }
+        self.dense().iter().try_for_each(|dense| check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE))?;
+        self.experts().iter().try_for_each(|experts| experts.check(file, hidden))?;
         match &self.mixer {
+            Mixer::Convolution(taps) => {
+                check_size(file, "the reach of the convolution", taps.saturating_sub(1), Convolution::LONGEST_REACH)?;
+                check_size(file, "the width of the convolution's projection", 3 * hidden, LONGEST_SIDE)?;
+            }
             Mixer::Attention(attention) => attention.check(file)?,
             Mixer::DeltaNet(net) => net.check(file)?,
         }
         let norms = [self.mixer_norms, self.feed_forward_norms].map(|it| [Some(it.before), it.after]);
         norms.as_flattened().iter().flatten().try_for_each(|norm| check_epsilon(file, norm.epsilon))
-    }
-}
-
-/// The usual attention scale for a head of `size` values.
-pub(crate) fn inverse_root(size: f64) -> f32 {
-    size.sqrt().recip() as f32
-}
-
-impl Attention {
-    /// Over every earlier position, with the usual scale and no rope, norm or bias.
-    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self {
-            heads,
-            kv_heads,
-            head_dim,
-            window: None,
-            rope: None,
-            pairing: Pairing::Halves,
-            scale: inverse_root(head_dim as f64),
-            head_norm: None,
-            qkv_bias: false,
-            output_bias: false,
-            gated: false,
-        }
-    }
-
-    /// The same with rotary positions.
-    pub fn with_rope(self, rope: Rotary) -> Self {
-        Self { rope: Some(Arc::new(rope)), ..self }
-    }
-
-    /// The same with a bias on every projection, or on none.
-    pub(crate) fn with_biases(self, biased: bool) -> Self {
-        Self { qkv_bias: biased, output_bias: biased, ..self }
-    }
-
-    fn check(&self, file: &str) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, .. } = *self;
-        check_size(file, "the size of a head", head_dim, MOST_HEAD_DIM)?;
-        check_size(file, "the width of the query heads", heads.saturating_mul(head_dim), LONGEST_SIDE)?;
-        check_size(file, "the number of key heads", kv_heads, LONGEST_SIDE)?;
-        if !heads.is_multiple_of(kv_heads) {
-            let why = format!("{heads} query heads cannot share {kv_heads} key heads evenly");
-            return Err(damaged(file, why));
-        }
-        if self.window == Some(0) {
-            return Err(damaged(file, "the sliding window is 0"));
-        }
-        check_positive(file, "the attention scale", self.scale)?;
-        self.head_norm.iter().try_for_each(|norm| check_epsilon(file, norm.epsilon))?;
-        self.rope.iter().try_for_each(|rope| rope.check(file, head_dim))
     }
 }
 

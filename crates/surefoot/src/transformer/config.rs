@@ -142,7 +142,7 @@ impl TransformerConfig {
         }
         let head_dim = self.hidden / self.heads.max(1);
         let attention = Attention::new(self.heads, self.kv_heads.unwrap_or(self.heads), head_dim);
-        let (dense, norm) = (Dense::new(self.feed_forward), |kind| Norm { kind, epsilon: self.epsilon });
+        let (dense, norm) = (Dense::new(self.feed_forward), |kind| Norm::new(kind, self.epsilon));
         let layer = match self.form {
             Form::Llama => {
                 let rope = Rotary::plain(self.rope_base.unwrap_or(ROPE_BASE), head_dim);

@@ -1,10 +1,14 @@
 //! A decoder's learnt tensors: their shapes, and their usual names.
 
+mod own;
+
 use Part::*;
+pub(crate) use own::{Kind, Place, Tensor};
 use surefoot_core::{ExpertStack, Format, GraphBuilder, Result, WeightId};
 
+use crate::decoder::{FEED_FORWARD_DOWN_INJECT, INDEX_QUERY_KEY, MIXER_DOWN_INJECT};
 use crate::runs::Runs;
-use crate::spec::{Attention, DeltaNet, Dense, Experts, FeedForward, Layer, Mixer, Spec};
+use crate::spec::{self, Attention, DeltaNet, Dense, Experts, KeySource, Spec};
 
 /// A place in the decoder that has a weight, and perhaps a bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,11 +64,13 @@ pub(crate) enum Part {
     PostFeedForwardNorm,
     OutputNorm,
     Output,
+    /// One that only a few families have. It is described beside the code that reads it.
+    Own(&'static Tensor),
 }
 
 impl Part {
     /// Some files have these, and others of the same family have their leaves, which every reader takes.
-    pub(crate) const MERGED: [Self; 3] = [DeltaInputGate, StrengthDecay, ExpertGateUp];
+    pub(crate) const MERGED: [Self; 6] = [DeltaInputGate, StrengthDecay, ExpertGateUp, INDEX_QUERY_KEY, MIXER_DOWN_INJECT, FEED_FORWARD_DOWN_INJECT];
 
     /// Its name in GGUF, and in transformers' Llama, from which a family's may differ.
     pub(crate) fn names(self) -> (&'static str, &'static str) {
@@ -110,6 +116,7 @@ impl Part {
             PostFeedForwardNorm => ("post_ffw_norm", "post_feedforward_layernorm"),
             OutputNorm => ("output_norm", "norm"),
             Output => ("output", "lm_head"),
+            Own(tensor) => (tensor.gguf, tensor.transformers),
         }
     }
 
@@ -118,16 +125,21 @@ impl Part {
         matches!(self, ExpertGate | ExpertUp | ExpertGateUp | ExpertDown)
     }
 
-    /// Its sides, if it belongs to one of the blocks of `layer`. Those of a stack are one expert's.
-    pub(crate) fn in_layer(self, layer: &Layer, hidden: usize) -> Option<Sides> {
-        let in_mixer = match &layer.mixer {
-            Mixer::Attention(attention) => self.in_attention(attention, hidden),
-            Mixer::DeltaNet(net) => self.in_delta_net(net, hidden),
-        };
-        in_mixer.or(match &layer.feed_forward {
-            FeedForward::Dense(dense) => self.in_dense(dense, hidden),
-            FeedForward::Experts(experts) => self.in_experts(experts, hidden),
-        })
+    /// How it is used, if it is one that few families have.
+    pub(crate) fn kind(self) -> Option<Kind> {
+        if let Own(tensor) = self { Some(tensor.kind) } else { None }
+    }
+
+    /// Its sides, if it belongs to a block in that place. Those of a stack are one expert's.
+    pub(crate) fn sides_in(self, place: Place) -> Option<Sides> {
+        if let Own(tensor) = self {
+            return (tensor.sides)(place);
+        }
+        let (layer, hidden) = (place.layer?, place.hidden());
+        (layer.attention().and_then(|attention| self.in_attention(attention, hidden)))
+            .or_else(|| self.in_delta_net(layer.delta_net()?, hidden))
+            .or_else(|| self.in_dense(layer.dense()?, hidden))
+            .or_else(|| self.in_experts(layer.experts()?, hidden))
     }
 
     fn in_attention(self, attention: &Attention, hidden: usize) -> Option<Sides> {
@@ -136,7 +148,9 @@ impl Part {
             Query | QueryGate => (queries, Some(hidden)),
             GatedQuery => (2 * queries, Some(hidden)),
             Key | Value => (keys, Some(hidden)),
-            Qkv => ((1 + usize::from(attention.gated)) * queries + 2 * keys, Some(hidden)),
+            Qkv if attention.keys == KeySource::Own => {
+((1 + usize::from(attention.gate == Some(spec::Gate::AmongQueries))) * queries + 2 * keys, Some(hidden))
+}
             AttentionOutput => (hidden, Some(queries)),
             QueryNorm | KeyNorm => (attention.head_dim, None),
             _ => return None,
@@ -183,7 +197,7 @@ impl Part {
 }
 
 /// A part's outputs, and its inputs unless it is a vector.
-type Sides = (usize, Option<usize>);
+pub(crate) type Sides = (usize, Option<usize>);
 
 /// One learnt tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -203,8 +217,7 @@ impl Parameter {
 
     pub(crate) fn sides(self, spec: &Spec) -> Sides {
         let (part, hidden) = (self.part, spec.hidden);
-        let in_block = self.layer.and_then(|layer| part.in_layer(&spec.layers[layer], hidden));
-        in_block.unwrap_or(match part {
+        part.sides_in(Place::new(spec, self.layer)).unwrap_or(match part {
             TokenEmbedding | Output => (spec.vocabulary, Some(hidden)),
             PositionEmbedding => (spec.context, Some(hidden)),
             // The norms on the residual stream, and on what joins it.
@@ -223,21 +236,33 @@ impl Parameter {
         self.experts(spec).into_iter().chain([rows]).chain(cols.filter(|_| !self.bias)).collect()
     }
 
-    /// Whether it is the matrix of one of transformers' linear modules, within a layer.
+    /// Whether it is the matrix of one of transformers' linear modules, other than the head.
     pub(crate) fn is_linear(self, spec: &Spec) -> bool {
-        self.layer.is_some() && self.shape(spec).len() == 2 && !matches!(self.part, Convolution | Router)
+        let is_usual = self.layer.is_some() && !self.bias && !matches!(self.part, Convolution | Router);
+        self.part.kind().map_or(is_usual && self.shape(spec).len() == 2, |kind| kind == Kind::Linear)
+    }
+
+    /// Its height and its width in a graph, if it is a table there. Those stay in F32 in every file that is written.
+    pub(crate) fn table_shape(self, spec: &Spec) -> Option<[usize; 2]> {
+        match (self.part.kind(), &self.shape(spec)[..]) {
+            (kind, &[channels, taps]) if kind == Some(Kind::Taps) || self.part == Convolution => Some([taps, channels]),
+            (Some(Kind::Vector), &[rows, cols]) => Some([1, rows * cols]),
+            (kind, &[rows, cols]) if kind == Some(Kind::Table) || self.bias => Some([rows, cols]),
+            (_, &[len]) => Some([1, len]),
+            _ => None,
+        }
     }
 
     /// Declares it in `graph`, where it has `format` if it is a matrix.
     pub(crate) fn declare(self, spec: &Spec, graph: &mut GraphBuilder, format: Format) -> Result<WeightId> {
         let name = self.gguf_name();
         let name = name.trim_end_matches(".weight");
-        match self.shape(spec)[..] {
-            [channels, taps] if self.part == Convolution => graph.table(name, taps, channels),
-            [count, rows, cols] => graph.matrix(name, format, count * ExpertStack::stride(rows), cols),
-            [rows, cols] => graph.matrix(name, format, rows, cols),
-            ref shape => graph.table(name, 1, shape[0]),
+        if let Some([rows, cols]) = self.table_shape(spec) {
+            return graph.table(name, rows, cols);
         }
+        let (rows, cols) = self.sides(spec);
+        let rows = self.experts(spec).map_or(rows, |count| count * ExpertStack::stride(rows));
+        graph.matrix(name, format, rows, cols.unwrap_or(1))
     }
 
     /// All of its rows.
@@ -249,7 +274,7 @@ impl Parameter {
     /// The decoder's tensors that make it up, each with its rows.
     pub(crate) fn leaves(self, spec: &Spec) -> Vec<(Self, Runs)> {
         let attention = self.layer.and_then(|layer| spec.layers[layer].attention());
-        let (heads, gated) = attention.map_or((1, false), |it| (it.heads, it.gated));
+        let (heads, gated) = attention.map_or((1, false), |it| (it.heads, it.gate == Some(spec::Gate::AmongQueries)));
         // Those that take so many turns, and then those that follow each other.
         let (turns, in_turn, joined): (_, &[Part], &[Part]) = match self.part {
             GatedQuery => (heads, &[Query, QueryGate], &[]),
@@ -259,6 +284,7 @@ impl Parameter {
             StrengthDecay => (1, &[], &[Strength, Decay]),
             GateUp => (1, &[], &[Gate, Up]),
             ExpertGateUp => (self.experts(spec).unwrap_or(1), &[ExpertGate, ExpertUp], &[]),
+            Own(tensor) if !tensor.joins.is_empty() => (1, &[], tensor.joins),
             _ => return vec![(self, self.whole(spec))],
         };
         let (mut leaves, mut end) = (vec![], 0);
@@ -278,7 +304,7 @@ impl Parameter {
     /// The tensor that holds it in files with these `fused` parts, and its rows there.
     pub(crate) fn holder(self, spec: &Spec, fused: &[Part]) -> (Self, Runs) {
         let within = |&part: &Part| {
-            let holder = Self { part, ..self };
+            let holder = part.sides_in(Place::new(spec, self.layer)).map(|_| Self { part, ..self })?;
             holder.leaves(spec).into_iter().find(|(leaf, _)| *leaf == self).map(|(_, runs)| (holder, runs))
         };
         fused.iter().find_map(within).unwrap_or((self, self.whole(spec)))
@@ -289,11 +315,12 @@ impl Parameter {
         spec.layers[self.layer.filter(|_| matches!(self.part, Query | Key))?].attention()
     }
 
-    /// `PREFIX` and then `LAYERS.3.PART.weight`. DeltaNet's two vectors are no module's, and have no such end.
+    /// `PREFIX` and then `LAYERS.3.PART.weight`. DeltaNet's two vectors are no module's, and have no such
+    /// end. The names of a [`Tensor`] are whole.
     pub(crate) fn name(self, prefix: &str, layers: &str, part: &str) -> String {
         let layer = self.layer.map(|layer| format!("{layers}.{layer}.")).unwrap_or_default();
         let end = match self.part {
-            DecayBias | DecayScale => "",
+            DecayBias | DecayScale | Own(_) => "",
             _ if self.bias => ".bias",
             _ => ".weight",
         };
@@ -302,6 +329,8 @@ impl Parameter {
 
     /// Such as `blk.3.attn_q.weight`.
     pub(crate) fn gguf_name(self) -> String {
-        self.name("", "blk", self.part.names().0)
+        // A file has at most one such table, and names no layer for it.
+        let layer = self.layer.filter(|_| self.part.kind() != Some(Kind::InFile));
+        Self { layer, ..self }.name("", "blk", self.part.names().0)
     }
 }

@@ -1,0 +1,176 @@
+//! Several residual streams, which lie side by side in one value. A block reads a gated mean of them, and each stream
+//! takes its own share of the block's result. Some layers first add the embeddings of the token's n-grams.
+
+use std::sync::Arc;
+
+use surefoot_core::{Activation, Columns, Expression, Function, Result, Section, Value};
+
+use super::Decoder;
+use crate::parameter::{Kind, Part, Place, Sides, Tensor};
+use crate::spec::{NGrams, Streams};
+
+/// The tensors with which a block, or the head, reads the streams.
+#[derive(Clone, Copy)]
+struct Reader {
+    gain: Part,
+    down: Part,
+    up: Part,
+}
+
+macro_rules! reader {
+    ($gguf:literal, $module:literal) => {
+        Reader {
+            gain: Part::Own(&Tensor::new(Kind::Gain, concat!($gguf, "_norm.weight"), concat!($module, ".hc_norm.weight"), all)),
+            down: Part::Own(&Tensor::linear(
+                concat!($gguf, "_down.weight"),
+                concat!($module, ".input_mix_weight_down.weight"),
+                |it| from_streams(it, |streams| streams.rank),
+            )),
+            up: Part::Own(&Tensor::linear(
+                concat!($gguf, "_up.weight"),
+                concat!($module, ".input_mix_weight_up.weight"),
+                |it| Some((all(it)?.0, Some(it.spec.streams()?.rank))),
+            )),
+        }
+    };
+}
+
+const MIXER: Reader = reader!("hc_attn", "attn_hyper_connection");
+const FEED_FORWARD: Reader = reader!("hc_ffn", "mlp_hyper_connection");
+const HEAD: Reader = reader!("output_hc", "hyper_connection_mixer");
+
+// These give each stream's share of a block's result. Some GGUF files join them to the readers' first matrices.
+const MIXER_INJECT: Part =
+    Part::Own(&Tensor::linear("hc_attn_inject.weight", "attn_hyper_connection.block_inject_weight.weight", shares));
+const FEED_FORWARD_INJECT: Part =
+    Part::Own(&Tensor::linear("hc_ffn_inject.weight", "mlp_hyper_connection.block_inject_weight.weight", shares));
+pub(crate) const MIXER_DOWN_INJECT: Part =
+    Part::Own(&Tensor { joins: &[MIXER.down, MIXER_INJECT], ..Tensor::linear("hc_attn_down_inject.weight", "", joined) });
+pub(crate) const FEED_FORWARD_DOWN_INJECT: Part = Part::Own(&Tensor {
+    joins: &[FEED_FORWARD.down, FEED_FORWARD_INJECT],
+    ..Tensor::linear("hc_ffn_down_inject.weight", "", joined)
+});
+
+pub(crate) const N_GRAM_TABLE: Part = Part::Own(&Tensor::new(
+    Kind::InFile,
+    "per_layer_token_embd.weight",
+    "ple.ple_embedding.ngram_embedding.weight",
+    |it| n_grams(it).map(|own| (own.rows, Some(own.row_width))),
+));
+const N_GRAM_KEY: Part = Part::Own(&Tensor::linear("ple_key.weight", "ple.key_proj.weight", |it| {
+    Some((all(it)?.0, Some(n_grams(it)?.width())))
+}));
+const N_GRAM_VALUE: Part = Part::Own(&Tensor::linear("ple_value.weight", "ple.value_proj.weight", |it| {
+    Some((it.hidden(), Some(n_grams(it)?.width())))
+}));
+const N_GRAM_TAPS: Part = Part::Own(&Tensor::new(Kind::Taps, "ple_conv1d.weight", "ple.conv1d.weight", |it| {
+    Some((all(it)?.0, Some(n_grams(it)?.taps)))
+}));
+const KEY_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_key.weight", "ple.norm_key.weight", all));
+const QUERY_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_query.weight", "ple.norm_query.weight", all));
+const TAPS_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_conv.weight", "ple.norm_conv.weight", all));
+
+/// A value for each column of each stream.
+fn all(place: Place) -> Option<Sides> {
+    Some((place.spec.streams()?.count * place.hidden(), None))
+}
+
+fn from_streams(place: Place, outputs: fn(Streams) -> usize) -> Option<Sides> {
+    Some((outputs(place.spec.streams()?), Some(all(place)?.0)))
+}
+
+fn shares(place: Place) -> Option<Sides> {
+    from_streams(place, |streams| streams.count)
+}
+
+fn joined(place: Place) -> Option<Sides> {
+    from_streams(place, |streams| streams.rank + streams.count)
+}
+
+fn n_grams(place: Place<'_>) -> Option<&NGrams> {
+    place.layer?.n_grams.as_deref()
+}
+
+impl Decoder<'_> {
+    /// From the embedding to what the head reads.
+    pub(super) fn streams(&mut self, x: Value, Streams { count, .. }: Streams) -> Result<Value> {
+        let (spec, mut x) = (self.spec, x);
+        self.last_layer = Some(spec.layers.len() - 1);
+        for index in 0..spec.layers.len() {
+            let layer = self.enter(index);
+            self.graph.begin(Section::Mixer(index));
+            if index == 0 {
+                x = self.graph.map_to(count * spec.hidden, self.to_each(x))?;
+            }
+            if let Some(n_grams) = &layer.n_grams {
+                x = self.add_n_grams(x, n_grams, count)?;
+            }
+            let (input, normed) = self.read(x, MIXER, count, layer.mixer_norms.before.epsilon)?;
+            let mut shares = self.linear(normed, MIXER_INJECT, false)?;
+            let update = self.mixer(input, layer, &mut [&mut x, &mut shares])?;
+            x = self.write(x, update, shares, count)?;
+
+            self.graph.begin(Section::FeedForward(index));
+            let (input, normed) = self.read(x, FEED_FORWARD, count, layer.feed_forward_norms.before.epsilon)?;
+            let shares = self.linear(normed, FEED_FORWARD_INJECT, false)?;
+            let update = self.feed_forward(input, input, layer)?;
+            x = self.write(x, update, shares, count)?;
+        }
+        self.leave_layers();
+        Ok(self.read(x, HEAD, count, spec.output_norm.epsilon)?.0)
+    }
+
+    /// The same row for each stream.
+    fn to_each(&self, x: Value) -> Expression {
+        Expression::Columns(x, Columns::tiled(0, self.spec.hidden))
+    }
+
+    /// Each stream's own number for all of its columns.
+    fn of_each(&self, numbers: Value, count: usize) -> Expression {
+        Expression::Columns(numbers, Columns::stretched(count, self.spec.hidden))
+    }
+
+    /// An RMS norm of each stream, with a gain of its own.
+    fn stream_norms(&mut self, x: Value, gain: Part, count: usize, epsilon: f32) -> Result<Value> {
+        let hidden = self.spec.hidden;
+        let squares = self.graph.sum(count, hidden, Expression::from(x) * x)?;
+        let factor = (self.of_each(squares, count) * (hidden as f32).recip() + epsilon).apply(Function::InverseRoot);
+        let gain = Expression::Table(self.weight(gain)?, Columns::tiled(0, count * hidden));
+        self.graph.map(Expression::from(x) * factor * gain)
+    }
+
+    /// A block's input, and the normed streams.
+    fn read(&mut self, x: Value, reader: Reader, count: usize, epsilon: f32) -> Result<(Value, Value)> {
+        let (hidden, share) = (self.spec.hidden, (count as f32).recip());
+        let normed = self.stream_norms(x, reader.gain, count, epsilon)?;
+        let narrow = self.linear(normed, reader.down, false)?;
+        let narrow = self.graph.map((Expression::from(narrow) * share).through(Activation::Silu))?;
+        let gates = self.linear(narrow, reader.up, false)?;
+        let gated = |stream: usize| {
+            let [x, gate] = [normed, gates].map(|it| Expression::Columns(it, Columns::tiled(stream * hidden, hidden)));
+            x * gate.apply(Function::Sigmoid)
+        };
+        Ok((self.graph.map_to(hidden, (1..count).fold(gated(0), |sum, it| sum + gated(it)) * share)?, normed))
+    }
+
+    fn write(&mut self, x: Value, update: Value, shares: Value, count: usize) -> Result<Value> {
+        let share = (self.of_each(shares, count) * (count as f32).recip()).apply(Function::Sigmoid) * 2.0;
+        self.graph.map(Expression::from(x) + share * self.to_each(update))
+    }
+
+    /// Each stream takes as much of the n-grams' value as it agrees with their key, and a convolution of that.
+    fn add_n_grams(&mut self, x: Value, n_grams: &Arc<NGrams>, count: usize) -> Result<Value> {
+        let (hidden, epsilon) = (self.spec.hidden, n_grams.epsilon);
+        let table = self.weights.file_table(self.place(N_GRAM_TABLE), Some(n_grams))?;
+        let rows = self.graph.look_up(table)?;
+        let (key, value) = (self.linear(rows, N_GRAM_KEY, false)?, self.linear(rows, N_GRAM_VALUE, false)?);
+        let key = self.stream_norms(key, KEY_GAIN, count, epsilon)?;
+        let query = self.stream_norms(x, QUERY_GAIN, count, epsilon)?;
+        let scores = self.graph.sum(count, hidden, Expression::from(key) * query)?;
+        let score = (self.of_each(scores, count) * (hidden as f32).sqrt().recip()).apply(Function::SignedRoot);
+        let gated = self.graph.map_to(count * hidden, score.apply(Function::Sigmoid) * self.to_each(value))?;
+        let (normed, taps) = (self.stream_norms(gated, TAPS_GAIN, count, epsilon)?, self.weight(N_GRAM_TAPS)?);
+        let convolved = self.graph.convolution(normed, taps, n_grams.span(), None)?;
+        self.graph.map(Expression::from(convolved).through(Activation::Silu) + gated + x)
+    }
+}
