@@ -4,6 +4,9 @@
 // Which thread holds which sum is the driver's secret, so rescaling the sums takes a trip through
 // shared memory. That is kept rare: a line's weights are relative to a score that is raised only when
 // another passes it by HEADROOM.
+//
+// A head whose sums are too many for one subgroup's registers is cut into SLICES of HEAD_FRAGMENTS. Each slice has
+// its own subgroups and its own board. Their scores are added up, and the first slice's threads weigh them.
 
 enable f16;
 enable wgpu_cooperative_matrix;
@@ -17,9 +20,12 @@ enable wgpu_cooperative_matrix;
 const LINES = $TILE_TOKENS * $GROUP_HEADS;
 // The positions that are staged at a time.
 const KEYS = $KEYS;
+const SLICES = $SLICES;
+const SLICE_THREADS = THREADS / SLICES;
+const SLICE_DIM = $HEAD_FRAGMENTS * SIDE;
 // A line's threads each weigh SHARE of the keys.
-const SHARE = KEYS * LINES / THREADS;
-const OCTETS = $HEAD_FRAGMENTS * SIDE / 8u;
+const SHARE = KEYS * LINES / SLICE_THREADS;
+const OCTETS = SLICES * SLICE_DIM / 8u;
 // In powers of two. It keeps weights far inside F16's range.
 const HEADROOM = 10.0;
 
@@ -33,7 +39,8 @@ const HALVES = max(WEIGHTS_AT + LINES * WEIGHT_PITCH, LINES * PITCH);
 // Scores or sums: KEYS columns of every line, by columns or by lines.
 const BY_COLUMN = LINES + 4u;
 const BY_LINE = KEYS + 4u;
-var<workgroup> board: array<f32, max(KEYS * BY_COLUMN, LINES * BY_LINE)>;
+const BOARD = max(KEYS * BY_COLUMN, LINES * BY_LINE);
+var<workgroup> board: array<f32, SLICES * BOARD>;
 // The queries' factors at first, and the threads' totals at last. In between, its first entry says
 // whether some line's sums must be rescaled.
 var<workgroup> exchange: array<f32, THREADS>;
@@ -121,9 +128,12 @@ fn attend(t: u32, group: u32) {
     workgroupBarrier();
     // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
     let team_line = t / subgroup_width * SIDE % LINES;
+    let slice = t / SLICE_THREADS % SLICES;
+    let own_board = slice * BOARD;
+    let first_key = (t - slice * SLICE_THREADS) / LINES * SHARE;
     // The `u` matches INDEX below, since a definition's number ends in one.
 #for d HEAD_FRAGMENTS
-    let queries$d = coopLoadT<Left>(&tile[(team_line * PITCH + $d * SIDE) / UNIT], PITCH / UNIT);
+    let queries$d = coopLoadT<Left>(&tile[(team_line * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT);
     var sums_$du: Sums;
 #end
     var nothing: Sums;
@@ -148,11 +158,22 @@ fn attend(t: u32, group: u32) {
 #for k KEY_FRAGMENTS
         var scores$k = nothing;
 #for d HEAD_FRAGMENTS
-        scores$k = coopMultiplyAdd(queries$d, coopLoad<Right>(&tile[($k * SIDE * PITCH + $d * SIDE) / UNIT], PITCH / UNIT), scores$k);
+        scores$k = coopMultiplyAdd(queries$d, coopLoad<Right>(&tile[($k * SIDE * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT), scores$k);
 #end
-        coopStore(scores$k, &board[$k * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+        coopStore(scores$k, &board[own_board + $k * SIDE * BY_COLUMN + team_line], BY_COLUMN);
 #end
         workgroupBarrier();
+#if SLICED
+        for (var i = t; i < KEYS * LINES; i += THREADS) {
+            let at = i / LINES * BY_COLUMN + i % LINES;
+            var score = 0.0;
+#for s SLICES
+            score += board[$s * BOARD + at];
+#end
+            board[at] = score;
+        }
+        workgroupBarrier();
+#end
 #if REACH
         add_bias(t, rows.first + own, head + line / $TILE_TOKENS, token.position, first);
 #elif SELECTS
@@ -170,8 +191,8 @@ fn attend(t: u32, group: u32) {
             total *= fade;
             exchange[0] = f32(first != begin);
         }
-        for (var done = 0u; done < SHARE; done += 8u) {
-            let key = t / LINES * SHARE + done;
+        for (var done = 0u; done < SHARE && slice == 0u; done += 8u) {
+            let key = first_key + done;
 #for h 2
             let weights$h = vec4(
 #for k 4
@@ -185,15 +206,15 @@ fn attend(t: u32, group: u32) {
         if workgroupUniformLoad(&exchange[0]) != 0.0 {
 #each p PASSES
 #each f FRAGMENTS
-            coopStore(sums_$INDEX, &board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+            coopStore(sums_$INDEX, &board[own_board + $f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
 #end
             workgroupBarrier();
             for (var i = 0u; i < SHARE; i++) {
-                board[(t / LINES * SHARE + i) * BY_COLUMN + line] *= fade;
+                board[own_board + (first_key + i) * BY_COLUMN + line] *= fade;
             }
             workgroupBarrier();
 #each f FRAGMENTS
-            sums_$INDEX = coopLoad<Sums>(&board[$f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+            sums_$INDEX = coopLoad<Sums>(&board[own_board + $f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
 #end
             workgroupBarrier();
 #end
@@ -202,7 +223,7 @@ fn attend(t: u32, group: u32) {
 #for k KEY_FRAGMENTS
         let weights$k = coopLoadT<Left>(&tile[(WEIGHTS_AT + team_line * WEIGHT_PITCH + $k * SIDE) / UNIT], WEIGHT_PITCH / UNIT);
 #for d HEAD_FRAGMENTS
-        sums_$du = coopMultiplyAdd(weights$k, coopLoadT<Right>(&tile[((KEYS + $k * SIDE) * PITCH + $d * SIDE) / UNIT], PITCH / UNIT), sums_$du);
+        sums_$du = coopMultiplyAdd(weights$k, coopLoadT<Right>(&tile[((KEYS + $k * SIDE) * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT), sums_$du);
 #end
 #end
     }
@@ -213,25 +234,27 @@ fn attend(t: u32, group: u32) {
     exchange[t] = total;
 #each p PASSES
 #each f FRAGMENTS
-    coopStoreT(sums_$INDEX, &board[team_line * BY_LINE + $f * SIDE], BY_LINE);
+    coopStoreT(sums_$INDEX, &board[own_board + team_line * BY_LINE + $f * SIDE], BY_LINE);
 #end
     drain(t, rows, head, $p * KEYS / 4u);
 #end
 }
 
-// Divides the board's sums by their lines' totals, and writes them from `first_quad` of each head.
+// Divides the boards' sums by their lines' totals, and writes them from `first_quad` of each slice of each head.
 fn drain(t: u32, rows: Rows, head: u32, first_quad: u32) {
     workgroupBarrier();
     for (var i = t; i < LINES * KEYS / 4u; i += THREADS) {
         let line = i / (KEYS / 4u);
-        let at = line * BY_LINE + i % (KEYS / 4u) * 4u;
         var total = 0.0;
         for (var part = 0u; part < THREADS; part += LINES) {
             total += exchange[part + line];
         }
         if line % $TILE_TOKENS < rows.count {
-            let sums = vec4(board[at], board[at + 1u], board[at + 2u], board[at + 3u]);
-            put_quad(rows.first + line % $TILE_TOKENS, head + line / $TILE_TOKENS, first_quad + i % (KEYS / 4u), sums / total);
+#for s SLICES
+            let at$s = $s * BOARD + line * BY_LINE + i % (KEYS / 4u) * 4u;
+            let sums$s = vec4(board[at$s], board[at$s + 1u], board[at$s + 2u], board[at$s + 3u]);
+            put_quad(rows.first + line % $TILE_TOKENS, head + line / $TILE_TOKENS, $s * SLICE_DIM / 4u + first_quad + i % (KEYS / 4u), sums$s / total);
+#end
         }
     }
     workgroupBarrier();

@@ -2,7 +2,7 @@
 //
 // A thread keeps the products of its keys with HEAD_LINES heads of each token in registers, so a key is unpacked
 // once for them all. Every thread reads the same queries, which the GPU's cache hands out as fast as workgroup
-// memory would. Neighbouring workgroups read the same keys.
+// memory would.
 
 #include base
 #include step
@@ -11,15 +11,12 @@
 #read queries: array<vec4<f32>>
 #write scores: array<f32>
 
-// For `count` rows of one sequence. Spare tokens and threads repeat the last.
-fn score(first_row: u32, count: u32, first_number: u32) {
+// Spare tokens and threads repeat the last.
+fn score(t: u32, first_row: u32, count: u32, begin: u32, end: u32) {
+    let first_number = begin + t;
     let token = token_at(first_row);
-    let complete = complete_groups(first_row + count - 1u);
-    if complete <= $CHOSEN || first_number >= complete {
-        return;
-    }
 #for k SHARE
-    let start$k = key_start(token, min(first_number + $k * THREADS, complete - 1u));
+    let start$k = key_start(token, min(first_number + $k * THREADS, end - 1u));
 #for r TOKENS
     var total_$r_$k = 0.0;
 #end
@@ -63,7 +60,7 @@ fn score(first_row: u32, count: u32, first_number: u32) {
     }
 #for r TOKENS
 #for k SHARE
-    if $r < count && first_number + $k * THREADS < complete {
+    if $r < count && first_number + $k * THREADS < end {
         scores[(first_row + $r - band_start()) * $PITCH + first_number + $k * THREADS] = total_$r_$k;
     }
 #end
@@ -72,18 +69,4 @@ fn score(first_row: u32, count: u32, first_number: u32) {
 
 fn added(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return a.w * b.w + (a.z * b.z + (a.y * b.y + (a.x * b.x + sum)));
-}
-
-fn run(t: u32, group: u32) {
-    let blocks = (band_end() - band_start() + $TOKENS - 1u) / $TOKENS;
-    var row = band_start() + group % blocks * $TOKENS;
-    let end = min(row + $TOKENS, band_end());
-    while row < end {
-        var count = 1u;
-        while row + count < end && token_at(row + count).pages == token_at(row).pages {
-            count++;
-        }
-        score(row, count, group / blocks * $SHARE * THREADS + t);
-        row += count;
-    }
 }

@@ -79,6 +79,12 @@ impl WgpuBackend {
         })
     }
 
+    /// A number that every submission raises, as does asking for it or mapping a buffer.
+    pub fn submission(&self) -> Result<u64> {
+        let device = &self.context.allocator.device;
+        device.submit(device.encoder())
+    }
+
     /// The kernel of each pipeline that has been compiled.
     pub fn compiled_kernels(&self) -> Vec<&'static str> {
         self.context.pipelines.compiled().keys().map(|kernel| kernel.name).collect()

@@ -48,6 +48,8 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
     let dx12_dot = info.backend == wgpu::Backend::Dx12
         && features.contains(wgpu::Features::SHADER_F16)
         && [AMD, INTEL, NVIDIA].contains(&info.vendor);
+    // WebGPU has no cooperative matrices, and a browser's module lacks their kernels.
+    let matrices = matrices && cfg!(not(target_family = "wasm"));
     let matrix_side = [16, 8].into_iter().find(square).filter(|_| matrices).map(|side| side as usize);
     Offer {
         vendor: if apple { APPLE } else { info.vendor },

@@ -30,18 +30,17 @@ macro_rules! sources {
 }
 
 pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
-    "array_product", "array_elementwise", "attention_cooperative", "attention_decode", "attention_merge", "attention_prefill",
-    "cache_write", "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort",
-    "experts_sum", "experts_up", "map", "matmul", "matmul_cooperative", "matvec", "norm", "pool", "rope", "route",
-    "sample_draw", "sample_rank";
-    "attention_grouped", "convolution", "experts_join", "expression_map", "expression_sum", "indexer_choose",
-    "indexer_score", "indexer_write", "repack");
+    "array_product", "array_elementwise", "attention_decode", "attention_merge", "attention_prefill", "cache_write",
+    "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort", "experts_sum", "experts_up",
+    "map", "matmul", "matvec", "norm", "pool", "rope", "route", "sample_draw", "sample_rank";
+    "attention_cooperative", "attention_grouped", "convolution", "experts_join", "expression_map", "expression_sum",
+    "indexer_choose", "indexer_cooperative", "indexer_score", "indexer_write", "matmul_cooperative", "repack");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
-    "reduce", "sequences", "staging", "state", "step", "team", "tile", "tiling";
+    "reduce", "sequences", "staging", "state", "step", "team", "tiling";
     "band", "bias", "cache_q8", "down_bias", "expression", "gating", "indexer", "lattices", "minifloats",
-    "selection", "sigmoid_route", "sinks");
+    "selection", "sigmoid_route", "sinks", "tile");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Definition {

@@ -84,11 +84,14 @@ pub(crate) struct Tuning {
     pub cache_loads: usize,
     /// The most queries in a workgroup of `attention_prefill`.
     pub queries: usize,
-    /// The widest head that `attention_cooperative` takes, the most heads in one of its workgroups,
+    /// The widest head that `attention_cooperative` takes whole, the most heads in one of its workgroups,
     /// and the positions that it stages at a time.
     pub matrix_head_dim: usize,
     pub group_heads: usize,
     pub keys: usize,
+    /// The slices in which it takes a wider head, or 0 if it takes none. They need the registers of a head of that
+    /// width, and were not measured.
+    pub slice_dim: usize,
     /// Up to this many times an indexer's budget, masking every key on the matrix units takes less time than
     /// gathering each token's own in F32. It follows from their rates, and was not measured.
     pub masked_budgets: usize,
@@ -134,6 +137,7 @@ impl Tuning {
             matrix_head_dim: 128,
             group_heads: 1,
             keys: 32,
+            slice_dim: 0,
             masked_budgets: 4,
             score_bytes: 64 << 20,
             draw_threads: 256,
@@ -188,6 +192,7 @@ impl Tuning {
                 splits: 16,
                 grouped_splits: 32,
                 matrix_head_dim: 256,
+                slice_dim: 128,
                 matvec_chunks: 2,
                 expert_tile: tile([1, 2], [2, 2], 32),
                 ..discrete
@@ -324,6 +329,7 @@ impl Target {
             ("expert_rows", 0..=64, &mut tuning.expert_rows),
             ("unsplit_positions", 1..=65_536, &mut tuning.unsplit_positions),
             ("matrix_head_dim", 0..=256, &mut tuning.matrix_head_dim),
+            ("slice_dim", 0..=256, &mut tuning.slice_dim),
             ("group_heads", 1..=4, &mut tuning.group_heads),
             ("masked_budgets", 1..=1024, &mut tuning.masked_budgets),
             ("score_bytes", 1..=1 << 30, &mut tuning.score_bytes),

@@ -1,13 +1,17 @@
 //! A real driver's limits and faults, on the first adapter of this platform's first API.
 
+#[allow(dead_code, reason = "the conformance suite runs most of these ops")]
+#[path = "../src/tests/extended.rs"]
+mod extended;
 #[path = "../src/tests/model.rs"]
 mod model;
 
+use extended::Extra;
 use model::{Design, limits, load, step};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Activation, Backend, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan,
-    Program, Result, Role, STEPS_IN_FLIGHT, WeightInfo, conformance,
+    Activation, Backend, Bindings, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan,
+    Program, Result, Role, Rows, STEPS_IN_FLIGHT, Sampling, Shape, Step, WeightInfo, conformance,
 };
 use surefoot_wgpu::{Api, Switches, WgpuBackend};
 
@@ -74,6 +78,8 @@ fn stacks_states_windows_and_exchanges_are_split_at_the_binding_limit() {
         ("binding_bytes=80000,grid=17", "delta net with checkpoints [16]"),
         // The larger of its two programs has a buffer for each head of a cache, and the smaller one has not.
         ("binding_bytes=1600000", "swap of pages and slots"),
+        // Each key head has a buffer of its own, and the indexer's rows go in several bands.
+        ("binding_bytes=80000,score_bytes=3100,grid=17", "attention with a selection of 3,"),
         // The windows' parts end within panels, and at other rows than the copies do.
         ("binding_bytes=60000,grid=17", "streamed f32"),
         // Values for outputs cross in two bands, and legs take several submissions.
@@ -82,6 +88,57 @@ fn stacks_states_windows_and_exchanges_are_split_at_the_binding_limit() {
         let report = conformance::run_matching(&open(tuning), case);
         assert!(report.passed(), "{report}");
     }
+}
+
+#[test]
+fn the_state_of_a_convolution_is_split_at_the_binding_limit() {
+    let mut graph = GraphBuilder::new();
+    let (weight, taps) = (graph.matrix("x", Format::F32, 50, 200).unwrap(), graph.table("taps", 4, 200).unwrap());
+    let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
+    let convolved = graph.convolution(embedded, taps, 3, None).unwrap();
+    let rows = graph.select(convolved).unwrap();
+    // Its seven runs of channels take three buffers.
+    assert_as_reference(&open("binding_bytes=4096"), &graph.finish(rows).unwrap(), &[4, 1, 4, 3, 1, 4], 4);
+}
+
+#[test]
+fn attention_with_every_extra_runs_within_eight_bindings() {
+    for extra in [Extra::Bias(5), Extra::Indexer([1, 4])] {
+        let graph = extended::graph(|graph| extended::attention(graph, [2, 1, 32], extra));
+        assert_as_reference(&open("buffers=8"), &graph, &[40, 1], 40);
+    }
+}
+
+/// These scores are exact whole numbers near 2²³, so the choice often hangs on their last bits.
+#[test]
+fn the_indexer_tells_the_closest_scores_apart() {
+    const TOKENS: usize = 499;
+    let mut graph = GraphBuilder::new();
+    let inputs = [(); 2].map(|()| {
+        let weight = graph.matrix("embedding", Format::F32, TOKENS, 4).unwrap();
+        graph.embed(weight, Index::Token, 1.0).unwrap()
+    });
+    let groups = graph.indexer(inputs, 1, 100).unwrap().groups;
+    let rows = graph.select(groups).unwrap();
+    let graph = graph.finish(rows).unwrap();
+    let choices = |backend: &dyn Backend| {
+        let plan = Plan::new(&graph, &[], limits(&graph, 400, 400, 801)).unwrap();
+        let upload = |(info, least): (_, usize)| {
+            let value = |at: usize| (least + at * at * at % 10_007 % (2048 - least)) as f32;
+            let weight = backend.create_weight(info).unwrap();
+            backend.upload(&weight, 0, bytemuck::cast_slice(&Vec::from_iter((0..4 * TOKENS).map(value)))).unwrap();
+            weight
+        };
+        let weights = graph.weights().iter().zip([0, 2040]).map(upload).collect();
+        let mut program = backend.compile(plan.clone(), Bindings::for_plan(weights, &plan, backend).unwrap()).unwrap();
+        [(0, 400), (400, 400), (800, 1)].map(|(start, count)| {
+            let (mut step, mut output) = (step(&graph, start, count, count), Output::default());
+            step.read_output();
+            program.run(&step).and_then(|()| program.wait(&mut output)).unwrap();
+            output.values
+        })
+    };
+    assert!(choices(&open("score_bytes=500000")) == choices(&Reference));
 }
 
 #[test]
@@ -208,6 +265,36 @@ fn a_step_in_legs_is_profiled_and_can_be_given_up() {
         let nodes = Vec::from_iter(output.dispatches.iter().map(|dispatch| dispatch.node));
         assert_eq!(nodes, if is_profiled { vec![0, 2, 4] } else { vec![] });
     }
+}
+
+#[test]
+fn rows_from_the_host_cost_a_decoding_step_no_submission() {
+    const WIDTH: usize = 10_752;
+    let backend = open("");
+    let submissions = |sequences: usize, receives: bool| {
+        let mut graph = GraphBuilder::new();
+        let received = receives.then(|| graph.exchange(&[], &[Shape { rows: Rows::Tokens, width: WIDTH }])[0]);
+        let weight = graph.matrix("embedding", Format::F32, 8, WIDTH).unwrap();
+        let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
+        let rows = graph.select(received.unwrap_or(embedded)).unwrap();
+        let limits = Limits::new(sequences, sequences, sequences, 1, vec![]);
+        let mut program = compile(&backend, &graph.finish(rows).unwrap(), limits).unwrap();
+        let (mut step, mut output) = (Step::default(), Output::default());
+        for row in 0..sequences {
+            step.push_sequence::<&[u32]>(&[0], 0, &[], None);
+            step.want(row, Sampling::GREEDY, &[], &[]);
+        }
+        step.read_output();
+        let (values, before) = (Vec::from_iter((0..sequences * WIDTH).map(|at| at as f32)), backend.submission());
+        program.run(&step).unwrap();
+        if receives {
+            program.resume(&step, &[&values]).unwrap();
+        }
+        program.wait(&mut output).unwrap();
+        assert_eq!(output.values == values, receives);
+        backend.submission().unwrap() - before.unwrap()
+    };
+    assert_eq!([submissions(1, true), submissions(16, true)], [submissions(1, false); 2]);
 }
 
 #[test]

@@ -23,6 +23,8 @@ struct Block {
     formats: [Format; 2],
     /// The shared expert's inner width.
     shared: Option<usize>,
+    /// Its formats, if they are not those of the others.
+    shared_formats: Option<[Format; 2]>,
     activation: Activation,
     /// With a clamped one come biases.
     gating: Gating,
@@ -42,6 +44,7 @@ impl Block {
             chosen,
             formats: [format; 2],
             shared: None,
+            shared_formats: None,
             activation,
             gating: Gating::Plain,
             is_sigmoid: false,
@@ -91,6 +94,7 @@ impl Block {
         ];
         let mut shared = None;
         if let Some(inner) = self.shared {
+            let [first, second] = self.shared_formats.unwrap_or(self.formats);
             let gate = draft.linear(x, first, inner, false)?;
             let (gate, up) =
                 (draft.graph.activation(gate, self.activation), draft.linear(x, first, inner, false)?);
@@ -288,6 +292,15 @@ pub(super) fn add(suite: &mut Suite) {
     for (block, counts) in few.into_iter().chain([(numerous, MANY), (narrow, MANY)]) {
         suite.add(format!("experts {}", block.name()), move || block.alone(1.0, counts));
         suite.add(format!("mixture {}", block.name()), move || block.layer(false, counts));
+    }
+    // Files in the smallest formats keep their shared experts in larger ones.
+    #[cfg(not(target_family = "wasm"))]
+    for (formats, shared) in
+        [([Format::IQ2_XXS, Format::IQ3_S], [Q6_K, Q8_0]), ([Q4_K, Format::MXFP4], [Format::IQ3_XXS; 2])]
+    {
+        let (shared_formats, plain) = (Some(shared), Block::new(256, 256, 6, 2, Q4_K));
+        let block = Block { formats, shared: Some(512), shared_formats, ..plain };
+        suite.add(format!("mixture of four formats {}", block.name()), move || block.layer(false, &[1, 21]));
     }
     add_extended(suite);
     suite.add("experts twice", || Block::new(288, 544, 4, 3, Format::Q4_0).twice());

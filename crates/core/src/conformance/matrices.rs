@@ -73,8 +73,14 @@ pub(super) fn add(suite: &mut Suite) {
         for spread in [1e-12, 1e8] {
             suite.add(format!("linear {format} with weights near {spread:e}"), move || {
                 let mut draft = Draft::default();
-                let (input, bytes) =
+                let (input, mut bytes) =
                     (draft.input(256, 1.0)?, draft.random.encoded(format, 48 * 256, spread)?);
+                // A block of zeros may have any scale, which must not set the range of its neighbours.
+                if let Some(it) = format.minifloats().filter(|_| format != Format::NVFP4_SCALED) {
+                    let zeros = draft.random.encoded(format, it.len, 1e20)?;
+                    bytes[..it.bytes].fill(0);
+                    bytes[..it.elements.at].copy_from_slice(&zeros[..it.elements.at]);
+                }
                 let weight = draft.matrix_of(format, 48, 256, bytes)?;
                 let output = draft.graph.linear(input, Projection { weight, bias: None })?;
                 draft.with_counts(output, tolerance(format), &FEW_COUNTS)
@@ -127,6 +133,8 @@ pub(super) fn add(suite: &mut Suite) {
         [Format::Q5_0, Format::Q8_0, Format::Q5_K],
         [Format::F16, Format::Q4_0, Format::F32],
         [Format::BF16, Format::F16, Format::BF16],
+        #[cfg(not(target_family = "wasm"))]
+        [Format::IQ2_S, Format::Q4_K, Format::IQ3_S],
     ];
     for (formats, kind) in mixes.into_iter().zip([NormKind::Rms, NormKind::Layer].into_iter().cycle()) {
         // Each projection is the output in turn, since a graph has only one.

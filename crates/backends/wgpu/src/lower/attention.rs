@@ -321,18 +321,22 @@ impl Lowering<'_> {
     fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
         let (target, keys) = (self.target, self.staged_keys(heads));
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
-        (heads.head_dim <= target.tuning.matrix_head_dim).then_some(())?;
+        let is_sliced = heads.head_dim > target.tuning.matrix_head_dim;
+        (!is_sliced || target.tuning.slice_dim > 0).then_some(())?;
         // It divides a bias by the scale.
         (!heads.extras.has_bias() || heads.scale.is_normal()).then_some(())?;
-        let fragments = heads.head_dim.div_ceil(side);
-        let threads = |group_heads: usize| TILE_TOKENS * group_heads / side * widest;
+        // A slice's sums leave in whole boards, which would otherwise spill into the next one's.
+        let slice_dim = if is_sliced { target.tuning.slice_dim.next_multiple_of(keys) } else { heads.head_dim };
+        let (slices, fragments) = (heads.head_dim.div_ceil(slice_dim), slice_dim.div_ceil(side));
+        let threads = |group_heads: usize| slices * TILE_TOKENS * group_heads / side * widest;
         let fits = |&group_heads: &usize| {
-            let (lines, pitch) = (TILE_TOKENS * group_heads, fragments * side + 8);
+            let (lines, pitch) = (TILE_TOKENS * group_heads, slices * fragments * side + 8);
             let halves = (2 * keys * pitch + lines * (keys + 8)).max(lines * pitch);
-            let words = keys * lines + 4 * keys.max(lines) + threads(group_heads) + 4;
+            let words = slices * (keys * lines + 4 * keys.max(lines)) + threads(group_heads) + 4;
             heads.sharing.is_multiple_of(group_heads)
                 && 2 * halves + 4 * words <= target.shared_bytes
-                && (lines..=target.most_threads().min(lines * keys / 8)).contains(&threads(group_heads))
+                && threads(group_heads) <= target.most_threads()
+                && (lines..=lines * keys / 8).contains(&(threads(group_heads) / slices))
         };
         let group_heads = (1..=target.tuning.group_heads).rev().find(fits)?;
 
@@ -349,8 +353,10 @@ impl Lowering<'_> {
             .set("KEYS", keys)
             .set("KEY_FRAGMENTS", keys / side)
             .set("HEAD_FRAGMENTS", fragments)
+            .set("SLICES", slices)
+            .set("SLICED", slices > 1)
             .set("PASSES", passes.collect::<Vec<_>>())
-            .set("LOADS", (keys * fragments * side / 8).div_ceil(threads(group_heads)))
+            .set("LOADS", (keys * slices * fragments * side / 8).div_ceil(threads(group_heads)))
             .set("BINARY_SCALE", heads.scale * std::f32::consts::LOG2_E);
         Some(launch)
     }

@@ -18,6 +18,11 @@ const LINES: usize = 16;
 const SHARE: usize = 4;
 const LOADS: usize = 8;
 
+/// The most subgroups in a workgroup of `indexer_cooperative`, and the groups that it scores. So many pay for staging
+/// its queries.
+const MOST_TEAMS: usize = 4;
+const SPAN: usize = 512;
+
 /// Those of `indexer_choose`'s histogram.
 const HISTOGRAM_BYTES: usize = 4 << 11;
 
@@ -58,25 +63,48 @@ impl Lowering<'_> {
     }
 
     fn scoring(&mut self, op: &Indexer, span: Span, when: When) -> Launch {
+        let is_prefill = when == When::Prefill;
+        let cooperative = is_prefill.then(|| self.cooperative_scoring(op, span)).flatten();
+        let mut launch = cooperative.unwrap_or_else(|| self.plain_scoring(op, span, is_prefill));
+        self.binds_keys(&mut launch, op);
+        let (tokens, groups) = (launch.block_rows, launch.block_positions / op.group);
+        launch.bind("queries", self.value(op.query, Span::Tokens)).set("HEADS", op.heads);
+        launch.set("TOKENS", tokens).set("SPAN", groups);
+        Launch { when, flops_a_position: 2 * (op.heads * op.head_dim / op.group) as u64, ..launch }
+    }
+
+    fn plain_scoring(&self, op: &Indexer, span: Span, is_prefill: bool) -> Launch {
         let head_lines = (1..=LINES).rev().find(|&lines| op.heads.is_multiple_of(lines)).unwrap_or(1);
-        let (tokens, share) = if when == When::Prefill { (LINES / head_lines, SHARE) } else { (1, 1) };
+        let (tokens, share) = if is_prefill { (LINES / head_lines, SHARE) } else { (1, 1) };
         let loads = (LOADS / share).min(self.target.tuning.cache_loads);
         let mut launch = self.launch("indexer_score", THREADS, span);
-        self.binds_keys(&mut launch, op);
+        launch.set("HEAD_LINES", head_lines).set("SHARE", share);
+        launch.set("LOADS", loads.min(1 << (op.head_dim / 4).trailing_zeros()));
+        Launch { block_rows: tokens, block_positions: share * THREADS * op.group, ..launch }
+    }
+
+    /// `None` where there are no matrix units, or the heads do not suit them.
+    fn cooperative_scoring(&self, op: &Indexer, span: Span) -> Option<Launch> {
+        let (target, keys) = (self.target, self.target.tuning.keys);
+        let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
+        // It keeps no sums of values, so it has registers for wider heads than attention has.
+        (op.head_dim.is_multiple_of(side) && op.head_dim <= 2 * target.tuning.matrix_head_dim).then_some(())?;
+        let fits = |&teams: &usize| {
+            let lines = teams * side;
+            op.heads <= lines
+                && teams * widest <= target.most_threads()
+                && 2 * keys.max(lines) * (op.head_dim + 8) + 4 * lines * (keys + 4) <= target.shared_bytes
+        };
+        let teams = (1..=MOST_TEAMS).rev().find(fits)?;
+        let mut launch = self.launch("indexer_cooperative", teams * widest, span);
         launch
-            .bind("queries", self.value(op.query, Span::Tokens))
-            .set("HEADS", op.heads)
-            .set("HEAD_LINES", head_lines)
-            .set("TOKENS", tokens)
-            .set("SHARE", share)
-            .set("LOADS", loads.min(1 << (op.head_dim / 4).trailing_zeros()));
-        Launch {
-            when,
-            block_rows: tokens,
-            block_positions: share * THREADS * op.group,
-            flops_a_position: 2 * (op.heads * op.head_dim / op.group) as u64,
-            ..launch
-        }
+            .fragments(target, side)
+            .set("LINES", teams * side)
+            .set("KEYS", keys)
+            .set("KEY_FRAGMENTS", keys / side)
+            .set("HEAD_FRAGMENTS", op.head_dim / side)
+            .set("LOADS", (keys * op.head_dim / 8).div_ceil(teams * widest));
+        Some(Launch { block_rows: teams * side / op.heads, block_positions: SPAN * op.group, ..launch })
     }
 
     /// What `indexer.wgsl` needs.

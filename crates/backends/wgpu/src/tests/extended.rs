@@ -1,27 +1,18 @@
-//! Graphs with the ops that Llama and Qwen 3.5 lack, and what is launched for them at published sizes.
+//! Graphs with the ops that Llama and Qwen 3.5 lack, for the tests with a driver and without.
 
-use std::collections::HashSet;
-
-use surefoot_core::batch::Counts;
 use surefoot_core::split::{Hosted, Shares};
 use surefoot_core::{
     Activation, AttentionExtras, CacheFormat, Columns, DeltaGate, DeltaTables, ExpertStack, Expression,
-    Format, Function, Fusion, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind, Pairing, Plan,
-    RelativeBias, Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
+    Format, Function, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind, Pairing, RelativeBias, Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
 };
 
-use super::model::{limits, step};
-use super::{baseline, offers, target};
-use crate::lower::{Resource, Schedule, TILE_TOKENS};
-use crate::target::Target;
-
-fn graph(output: impl FnOnce(&mut GraphBuilder) -> Result<Value>) -> Graph {
+pub fn graph(output: impl FnOnce(&mut GraphBuilder) -> Result<Value>) -> Graph {
     let mut graph = GraphBuilder::new();
     let output = output(&mut graph).and_then(|output| graph.select(output)).unwrap();
     graph.finish(output).unwrap()
 }
 
-fn input(graph: &mut GraphBuilder, width: usize) -> Result<Value> {
+pub fn input(graph: &mut GraphBuilder, width: usize) -> Result<Value> {
     let weight = graph.matrix("input", Format::F32, 8, width)?;
     graph.embed(weight, Index::Token, 1.0)
 }
@@ -55,7 +46,7 @@ fn recurrences(graph: &mut GraphBuilder) -> Result<Value> {
 }
 
 #[derive(Clone, Copy)]
-enum Extra {
+pub enum Extra {
     /// One of this width.
     Bias(usize),
     /// One with these heads of 256, which chooses so many groups of 4.
@@ -63,12 +54,12 @@ enum Extra {
 }
 
 /// Normed, turned and gated, and with sinks, which is as many bindings as attention can ask for.
-fn attention(
+pub fn attention(
     graph: &mut GraphBuilder,
     [heads, kv_heads, head_dim]: [usize; 3],
     extra: Extra,
 ) -> Result<Value> {
-    let rope = Rope::new(graph.table("rope", 1 << 18, 32)?, head_dim, Pairing::Halves);
+    let rope = Rope::new(graph.table("rope", 1 << 18, 8)?, head_dim, Pairing::Halves);
     let mut turned = |heads: usize| {
         let (x, norm) = (input(graph, heads * head_dim)?, rms_norm(graph, head_dim)?);
         graph.norm(x, norm).and_then(|normed| graph.rope(normed, rope))
@@ -104,7 +95,7 @@ fn experts(graph: &mut GraphBuilder, format: Format, gating: Gating, mut routing
     graph.biased_experts(x, choices, stack, None, Some(biases))
 }
 
-pub(super) fn graphs() -> Vec<Graph> {
+pub fn graphs() -> Vec<Graph> {
     let (clamped, capped) =
         (Gating::Clamped { limit: 7.0, alpha: 1.7 }, Gating::SoftCapped { gate: 1.0, up: 2.0 });
     let mut graphs = vec![graph(expressions), graph(recurrences)];
@@ -122,7 +113,7 @@ pub(super) fn graphs() -> Vec<Graph> {
     graphs.extend(parts.into_iter().filter(|part| part.device == 0).map(|part| part.graph));
     for (sizes, extra, format) in [
         ([24, 8, 128], Extra::Bias(16), CacheFormat::F16),
-        ([2, 1, 64], Extra::Bias(5), CacheFormat::Q8_0),
+        ([2, 1, 512], Extra::Bias(5), CacheFormat::Q8_0),
         ([16, 2, 256], Extra::Indexer([4, 140]), CacheFormat::Q8_0),
         ([2, 2, 64], Extra::Indexer([16, 16]), CacheFormat::F16),
         ([2, 1, 64], Extra::Indexer([3, 16]), CacheFormat::F16),
@@ -130,50 +121,4 @@ pub(super) fn graphs() -> Vec<Graph> {
         graphs.push(graph(|graph| attention(graph, sizes, extra)).with_cache_format(format));
     }
     graphs
-}
-
-fn schedule(target: &Target, graph: &Graph, context: usize) -> Result<Schedule> {
-    Schedule::new(target, &Plan::new(graph, &Fusion::ALL, limits(graph, 512, 1, context))?, &|_| true)
-}
-
-#[test]
-fn maps_that_differ_in_an_offset_or_a_constant_share_a_shader() {
-    let graph = graph(|graph| {
-        let (x, embeddings) = (input(graph, 256)?, input(graph, 42 * 256)?);
-        (0..42).try_fold(x, |x, layer| {
-            let own = Expression::Columns(embeddings, Columns::tiled(256 * layer, 256));
-            graph.map(Expression::from(x) * own * layer as f32)
-        })
-    });
-    let launches = schedule(&target(&baseline()), &graph, 1024).unwrap().launches;
-    let maps = Vec::from_iter(launches.iter().map(|it| &it.kernel).filter(|it| it.name == "expression_map"));
-    assert_eq!((maps.len(), HashSet::<_>::from_iter(maps).len()), (42, 1));
-}
-
-#[test]
-fn the_indexer_scores_only_past_its_budget_and_in_bounded_memory() {
-    let graph = graph(|graph| attention(graph, [16, 2, 256], Extra::Indexer([16, 512])));
-    let mut offer = offers().swap_remove(5).0;
-    (offer.limits.max_storage_buffer_binding_size, offer.limits.max_buffer_size) = (1 << 30, 1 << 30);
-    let schedule = schedule(&target(&offer), &graph, 1 << 18).unwrap();
-    assert_eq!(schedule.scratch[&Resource::Workspace(0)], 64 << 20);
-    let kernels = |depth: usize, tokens| {
-        let due = schedule.due(Counts::of(&step(&graph, depth - tokens, tokens, 1), TILE_TOKENS));
-        let names = due.map(|(at, _)| schedule.launches[at].kernel.name);
-        Vec::from_iter(
-            names.filter_map(|name| name.strip_prefix("indexer_").or(name.strip_prefix("attention_"))),
-        )
-    };
-    assert_eq!(kernels(2051, 1), ["write", "decode", "merge"]);
-    assert_eq!(kernels(2052, 1), ["write", "score", "choose", "decode", "merge"]);
-    assert_eq!(kernels(2051, 512), ["write", "cooperative"]);
-    assert_eq!(kernels(4096, 256), ["write", "score", "choose", "cooperative"]);
-    assert_eq!(kernels(1 << 18, 512), ["write", "score", "choose", "score", "choose", "grouped"]);
-}
-
-#[test]
-fn too_wide_a_bias_is_refused_by_name() {
-    let graph = graph(|graph| attention(graph, [2, 1, 64], Extra::Bias(65)));
-    let error = schedule(&target(&baseline()), &graph, 1024).unwrap_err();
-    assert!(error.to_string().contains("bias has rows of 65 values"), "{error}");
 }

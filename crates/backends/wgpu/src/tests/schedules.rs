@@ -1,13 +1,16 @@
 //! What is launched for models of real size under the lowest limits. No device is needed.
 
-use surefoot_core::batch::Counts;
-use surefoot_core::{ErrorKind, Format, Fusion, HeadOrder, Plan, Result, StateInfo, setting};
+use std::collections::HashSet;
 
+use surefoot_core::batch::Counts;
+use surefoot_core::{Columns, ErrorKind, Expression, Format, Fusion, Graph, HeadOrder, Plan, Result, StateInfo, setting};
+
+use super::extended::{Extra, attention, graph, input};
 use super::model::{Design, Experts, limits, step};
 use super::{baseline, offers, target};
 use crate::Switches;
 use crate::layout::{cache_parts, state_parts, weight_parts};
-use crate::lower::{Schedule, TILE_TOKENS};
+use crate::lower::{Resource, Schedule, TILE_TOKENS};
 use crate::target::Target;
 
 const LLAMA_8B: Design = Design {
@@ -149,4 +152,57 @@ fn switches_only_turn_things_down() {
     for (features, tuning) in wrong {
         assert_eq!(with(features, tuning).unwrap_err().kind(), ErrorKind::Usage, "{features}{tuning}");
     }
+}
+
+fn schedule_of(target: &Target, graph: &Graph, context: usize) -> Result<Schedule> {
+    Schedule::new(target, &Plan::new(graph, &Fusion::ALL, limits(graph, 512, 1, context))?, &|_| true)
+}
+
+#[test]
+fn maps_that_differ_in_an_offset_or_a_constant_share_a_shader() {
+    let graph = graph(|graph| {
+        let (x, embeddings) = (input(graph, 256)?, input(graph, 42 * 256)?);
+        (0..42).try_fold(x, |x, layer| {
+            let own = Expression::Columns(embeddings, Columns::tiled(256 * layer, 256));
+            graph.map(Expression::from(x) * own * layer as f32)
+        })
+    });
+    let launches = schedule_of(&target(&baseline()), &graph, 1024).unwrap().launches;
+    let maps = Vec::from_iter(launches.iter().map(|it| &it.kernel).filter(|it| it.name == "expression_map"));
+    assert_eq!((maps.len(), HashSet::<_>::from_iter(maps).len()), (42, 1));
+}
+
+#[test]
+fn the_indexer_scores_only_past_its_budget_and_in_bounded_memory() {
+    let graph = graph(|graph| attention(graph, [16, 2, 256], Extra::Indexer([16, 512])));
+    let mut offer = offers().swap_remove(5).0;
+    (offer.limits.max_storage_buffer_binding_size, offer.limits.max_buffer_size) = (1 << 30, 1 << 30);
+    let schedule = schedule_of(&target(&offer), &graph, 1 << 18).unwrap();
+    assert_eq!(schedule.scratch[&Resource::Workspace(0)], 64 << 20);
+    let kernels = |depth: usize, tokens| {
+        let due = schedule.due(Counts::of(&step(&graph, depth - tokens, tokens, 1), TILE_TOKENS));
+        let names = due.map(|(at, _)| schedule.launches[at].kernel.name);
+        Vec::from_iter(
+            names.filter_map(|name| name.strip_prefix("indexer_").or(name.strip_prefix("attention_"))),
+        )
+    };
+    assert_eq!(kernels(2051, 1), ["write", "decode", "merge"]);
+    assert_eq!(kernels(2052, 1), ["write", "score", "choose", "decode", "merge"]);
+    assert_eq!(kernels(2051, 512), ["write", "cooperative"]);
+    assert_eq!(kernels(4096, 256), ["write", "cooperative", "choose", "cooperative"]);
+    assert_eq!(kernels(1 << 18, 512), ["write", "cooperative", "choose", "cooperative", "choose", "grouped"]);
+}
+
+#[test]
+fn too_wide_a_bias_is_refused_by_name() {
+    let graph = graph(|graph| attention(graph, [2, 1, 64], Extra::Bias(65)));
+    let error = schedule_of(&target(&baseline()), &graph, 1024).unwrap_err();
+    assert!(error.to_string().contains("bias has rows of 65 values"), "{error}");
+}
+
+#[test]
+fn heads_of_512_prefill_on_the_matrix_units_of_nvidia() {
+    let design = Design { heads: 16, kv_heads: 2, head_dim: 512, ..Design::SMALL };
+    let launches = schedule(&target(&offers()[5].0), design, 1).unwrap().1.launches;
+    assert!(launches.iter().any(|launch| launch.kernel.name == "attention_cooperative"));
 }
