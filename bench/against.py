@@ -16,6 +16,7 @@ import models
 import numpy as np
 from compare import TARGET, output_of
 from report import TESTS
+from shapes import MODELS, RECIPES
 
 # Back ends have other kernels for one token, a few and many: each as (tokens in all, tokens a step).
 STEPS = [(8, 1), (24, 8), (160, 160)]
@@ -87,7 +88,7 @@ def main() -> None:
     passed = []
     for model in args.models:
         name, _, recipe = model.partition(":")
-        shaped = name in models.MODELS and recipe in models.RECIPES
+        shaped = name in MODELS and recipe in RECIPES
         source = str(models.stored(name, recipe, args.files)) if shaped else model
         for device in args.devices:
             print(f"{model}, {device}", flush=True)

@@ -19,6 +19,7 @@ from typing import Any
 
 import models
 import report
+from shapes import MODELS, RECIPES
 
 BENCH = Path(__file__).resolve().parent
 TARGET = BENCH.parent / "target"
@@ -94,9 +95,9 @@ def main() -> None:
         for model in args.models or (CPU_MODELS if args.device == "cpu" else GPU_MODELS)
         for name, _, recipe in [model.partition(":")]
     ]
-    if any(name not in models.MODELS or recipe not in models.RECIPES for name, recipe in wanted):
+    if any(name not in MODELS or recipe not in RECIPES for name, recipe in wanted):
         parser.error(
-            f"the models are {', '.join(models.MODELS)}; the formats are {', '.join(models.RECIPES)}"
+            f"the models are {', '.join(MODELS)}; the formats are {', '.join(RECIPES)}"
         )
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")

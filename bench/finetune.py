@@ -25,7 +25,7 @@ import peft
 import torch
 import transformers
 from judge import bound, mean_kl
-from models import MODELS, Dimensions
+from shapes import MODELS, Dimensions
 
 ROWS, TOKENS, RANK, RATE = 4, 512, 16, 2e-4
 MOST_LOSS_ERROR = 0.01

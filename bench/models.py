@@ -7,171 +7,35 @@ about equally often; real routing is more skewed. Needs gguf and numpy.
 
     models.py Llama-1B Q4_K_M llama-1b.gguf
     models.py Qwen3.5-35B-A3B Q4_K_M small.gguf --layers 8
+    models.py gpt-oss-20b MXFP4 gpt-oss.gguf
 """
 
 import argparse
 import functools
 import json
-import math
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Format
 from numpy.typing import NDArray
+from shapes import MODELS, RECIPES, Dimensions, Tensor, keys, tensors
 
-
-@dataclass(frozen=True)
-class Dimensions:
-    """The figures of a model's config.json. With experts, `inner` is the width of each."""
-
-    vocabulary: int
-    width: int
-    inner: int
-    layers: int
-    heads: tuple[int, int]
-    head_width: int
-    architecture: str = "llama"
-    own_output: bool = False
-    experts: int = 0
-    # Of Gated DeltaNet, which a model that has any uses in three layers of four.
-    value_heads: int = 0
-
-
-MODELS = {
-    "SmolLM2-135M": Dimensions(49_152, 576, 1536, layers=30, heads=(9, 3), head_width=64),
-    "Qwen3-0.6B": Dimensions(151_936, 1024, 3072, 28, (16, 8), 128, architecture="qwen3"),
-    "Llama-1B": Dimensions(128_256, 2048, 8192, layers=16, heads=(32, 8), head_width=64),
-    "Llama-8B": Dimensions(128_256, 4096, 14_336, 32, (32, 8), 128, own_output=True),
-    "Qwen3-30B-A3B": Dimensions(151_936, 2048, 768, 48, (32, 4), 128, "qwen3moe", True, experts=128),
-    "Qwen3.5-0.8B": Dimensions(248_320, 1024, 3584, 24, (8, 2), 256, "qwen35", value_heads=16),
-    "Qwen3.5-4B": Dimensions(248_320, 2560, 9216, 32, (16, 4), 256, "qwen35", value_heads=32),
-    "Qwen3.5-27B": Dimensions(248_320, 5120, 17_408, 64, (24, 4), 256, "qwen35", True, value_heads=48),
-    "Qwen3.5-35B-A3B": Dimensions(248_320, 2048, 512, 40, (16, 2), 256, "qwen35moe", True, 256, 32),
-}
-# What all of these models share.
-CHOSEN_EXPERTS, KEY_HEADS, STATE_WIDTH, TAPS, ATTENTION_INTERVAL = 8, 16, 128, 4, 4
-# The format of most matrices, and of those that llama-quantize keeps finer.
-RECIPES = {
-    "F16": (Format.F16, Format.F16),
-    "BF16": (Format.BF16, Format.BF16),
-    "Q8_0": (Format.Q8_0, Format.Q8_0),
-    "Q4_K_M": (Format.Q4_K, Format.Q6_K),
-}
-SPREAD = 0.02
-# Embeddings of this spread outweigh what the layers add, so that each token has experts of its own.
-ROUTING_SPREAD = 100.0
 # A matrix is copied together from runs of so many values, which start anywhere in twice as many.
 RUN_VALUES = 1 << 23
 WRITERS = 8
-
-
-class Tensor(NamedTuple):
-    """A matrix of noise with this spread, or F32 values that are uniform between two bounds."""
-
-    shape: tuple[int, ...]
-    kind: Format = Format.F32
-    spread: float = SPREAD
-    between: tuple[float, float] = (0.8, 1.2)
-
-    @property
-    def size(self) -> int:
-        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.kind))
-
-
-Tensors = dict[str, Tensor]
-
-
-def mixer(model: Dimensions, layer: int, usual: Format, varying: Format) -> Tensors:
-    width, is_hybrid = model.width, model.value_heads > 0
-    if is_hybrid and (layer + 1) % ATTENTION_INTERVAL:
-        values = model.value_heads * STATE_WIDTH
-        channels = 2 * KEY_HEADS * STATE_WIDTH + values
-        return {
-            "attn_qkv": Tensor((channels, width), varying),
-            "attn_gate": Tensor((values, width), usual),
-            "ssm_alpha": Tensor((model.value_heads, width), usual),
-            "ssm_beta": Tensor((model.value_heads, width), usual),
-            "ssm_conv1d": Tensor((channels, TAPS), between=(-0.5, 0.5)),
-            "ssm_dt.bias": Tensor((model.value_heads,), between=(-4, 0)),
-            "ssm_a": Tensor((model.value_heads,), between=(-2, -0.05)),
-            "ssm_norm": Tensor((STATE_WIDTH,)),
-            "ssm_out": Tensor((width, values), usual),
-        }
-    queries, keys = (heads * model.head_width for heads in model.heads)
-    norms = ["attn_q_norm", "attn_k_norm"] if model.architecture.startswith("qwen3") else []
-    return {
-        # A hybrid's queries come with their gates.
-        "attn_q": Tensor((queries * (2 if is_hybrid else 1), width), usual),
-        "attn_k": Tensor((keys, width), usual),
-        "attn_v": Tensor((keys, width), varying),
-        "attn_output": Tensor((width, queries), usual),
-    } | dict.fromkeys(norms, Tensor((model.head_width,)))
-
-
-def feed_forward(model: Dimensions, usual: Format, varying: Format) -> Tensors:
-    def block(suffix: str, *count: int) -> Tensors:
-        raising = Tensor((*count, model.inner, model.width), usual)
-        down = Tensor((*count, model.width, model.inner), varying)
-        return {f"ffn_gate{suffix}": raising, f"ffn_up{suffix}": raising, f"ffn_down{suffix}": down}
-
-    def router(*count: int) -> Tensor:
-        return Tensor((*count, model.width), between=(-SPREAD * 3**0.5, SPREAD * 3**0.5))
-
-    if not model.experts:
-        return block("")
-    shared = {"ffn_gate_inp_shexp": router()} | block("_shexp") if model.value_heads else {}
-    return {"ffn_gate_inp": router(model.experts)} | block("_exps", model.experts) | shared
-
-
-def tensors(model: Dimensions, recipe: str) -> Iterator[tuple[str, Tensor]]:
-    usual, fine = RECIPES[recipe]
-    table, norm = (model.vocabulary, model.width), Tensor((model.width,))
-    spread = ROUTING_SPREAD if model.experts else SPREAD
-    yield "token_embd.weight", Tensor(table, usual if model.own_output else fine, spread)
-    for layer in range(model.layers):
-        # The first and last eighth of the layers are finer, and every third between them.
-        inner_layers = range(model.layers // 8, model.layers * 7 // 8)
-        varying = usual if layer in inner_layers and layer not in inner_layers[2::3] else fine
-        parts = {"attn_norm": norm, "post_attention_norm" if model.value_heads else "ffn_norm": norm}
-        parts |= mixer(model, layer, usual, varying) | feed_forward(model, usual, varying)
-        for part, tensor in parts.items():
-            yield f"blk.{layer}.{part}{'' if part in ('ssm_a', 'ssm_dt.bias') else '.weight'}", tensor
-    yield "output_norm.weight", norm
-    if model.own_output:
-        yield "output.weight", Tensor(table, fine)
+# llama.cpp reads these lists of Qwen4's hash in no narrower type.
+WIDE_KEYS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
 
 
 def add_keys(writer: gguf.GGUFWriter, model: Dimensions) -> None:
-    counts = {
-        "vocab_size": model.vocabulary,
-        "context_length": 262_144 if model.value_heads else 32_768,
-        "embedding_length": model.width,
-        "feed_forward_length": model.inner,
-        "block_count": model.layers,
-        "attention.head_count": model.heads[0],
-        "attention.head_count_kv": model.heads[1],
-        "attention.key_length": model.head_width,
-        "attention.value_length": model.head_width,
-        "rope.dimension_count": model.head_width // (4 if model.value_heads else 1),
-    }
-    if model.experts:
-        counts |= {"expert_count": model.experts, "expert_used_count": CHOSEN_EXPERTS}
-        counts["expert_feed_forward_length"] = model.inner
-    if model.value_heads:
-        counts |= {"full_attention_interval": ATTENTION_INTERVAL, "ssm.conv_kernel": TAPS}
-        counts |= {"ssm.state_size": STATE_WIDTH, "ssm.group_count": KEY_HEADS}
-        counts |= {"ssm.time_step_rank": model.value_heads, "ssm.inner_size": model.value_heads * STATE_WIDTH}
-        counts |= {"expert_shared_feed_forward_length": model.inner} if model.experts else {}
-        writer.add_array(f"{model.architecture}.rope.dimension_sections", [11, 11, 10, 0])
-    for key, count in counts.items():
-        writer.add_uint32(f"{model.architecture}.{key}", count)
-    writer.add_float32(f"{model.architecture}.attention.layer_norm_rms_epsilon", 1e-5)
-    writer.add_float32(f"{model.architecture}.rope.freq_base", 5e5)
+    kinds = gguf.GGUFValueType
+    for key, value in keys(model).items():
+        kind = kinds.UINT32 if isinstance(value, int) else kinds.get_type(value)
+        item = kinds.UINT64 if key in WIDE_KEYS else None
+        writer.add_key_value(f"{model.architecture}.{key}", value, kind, item)
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, source: Path, size: int) -> None:
@@ -190,19 +54,36 @@ def add_tokenizer(writer: gguf.GGUFWriter, source: Path, size: int) -> None:
 def noise(kind: Format, spread: float) -> NDArray[np.uint8]:
     """Blocks, one to a row, of centred values that have about this spread."""
     rng, (length, size) = np.random.default_rng(int(kind)), gguf.GGML_QUANT_SIZES[kind]
-    if kind not in (Format.Q4_K, Format.Q6_K):
+    if kind.name in ("F16", "BF16", "Q8_0", "Q5_0", "MXFP4"):
         values = rng.standard_normal((2 * RUN_VALUES // 256, 256), np.float32) * spread
         return np.asarray(gguf.quantize(values, kind)).view(np.uint8).reshape(-1, size)
-    # The gguf package cannot encode these, so the bits are random but for each block's F16 scales.
+    # The gguf package cannot encode the others, so the bits are random but for each block's scales.
     blocks = rng.integers(0, 256, (2 * RUN_VALUES // length, size), dtype=np.uint8)
+    halves = blocks.view(np.float16)
     if kind == Format.Q4_K:
-        blocks.view(np.float16)[:, :2] = spread / 168, 7.5 * spread / 168
+        halves[:, :2] = spread / 168, 7.5 * spread / 168
         # Each group's minimum is made its scale, which centres it. Groups with means of their own would
         # amplify what all tokens have in common, and so send them to the same experts.
         blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], (blocks[:, 12:16] & 15) * 17
+    elif kind == Format.Q6_K:
+        halves[:, -1] = spread / 1370
+    elif kind.name == "NVFP4":
+        # Its four scales have four bits of exponent and three of fraction.
+        blocks[:, :4] = np.clip(round(8 * (7 + np.log2(spread / 2.9))), 1, 126)
     else:
-        blocks.view(np.float16)[:, -1] = spread / 1370
+        set_units(blocks, kind, np.ones(len(blocks)))
+        unit = spread / gguf.dequantize(blocks[:1024], kind).std()
+        set_units(blocks, kind, unit * rng.choice([-1, 1], len(blocks)))
     return blocks
+
+
+def set_units(blocks: NDArray[np.uint8], kind: Format, units: NDArray[np.float64]) -> None:
+    """A block starts with its F16 unit, but IQ1_M has that in the top bits of its last four words."""
+    words, bits = blocks.view(np.uint16), units.astype(np.float16).view(np.uint16)
+    if kind == Format.IQ1_M:
+        words[:, -4:] = words[:, -4:] & 0xFFF | (bits[:, None] >> np.arange(0, 16, 4) & 15) << 12
+    else:
+        words[:, 0] = bits
 
 
 def fill(path: Path, offset: int, tensor: Tensor) -> None:
@@ -220,8 +101,6 @@ def fill(path: Path, offset: int, tensor: Tensor) -> None:
 
 def make(model: Dimensions, recipe: str, path: Path, tokenizer: Path | None = None) -> None:
     """Writes several tensors at a time, and gives the file its name only when it is whole."""
-    if model.width % gguf.GGML_QUANT_SIZES[RECIPES[recipe][0]][0]:
-        raise SystemExit(f"Rows of {model.width} values are not whole blocks of {recipe}.")
     partial, listed = path.with_suffix(".partial"), dict(tensors(model, recipe))
     writer = gguf.GGUFWriter(partial, model.architecture)
     add_keys(writer, model)
