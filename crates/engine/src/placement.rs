@@ -31,19 +31,24 @@ impl Share {
     }
 
     pub(crate) fn whole(room: &Room, layout: &Layout) -> Self {
-        Self::new(room, layout.footprint.weights, layout.needed, "the whole model".into()).beside_files(&layout.graph)
+        Self::new(room, layout.footprint.weights, layout.needed, "the whole model".into())
+            .beside_files(&layout.graph)
     }
 
     /// With what no device holds of `graph`, for the share that has the head.
     pub(crate) fn beside_files(self, graph: &Graph) -> Self {
-        in_files(graph).map_or(self.clone(), |tables| Self { holds: format!("{}, with {tables}", self.holds), ..self })
+        in_files(graph)
+            .map_or(self.clone(), |tables| Self { holds: format!("{}, with {tables}", self.holds), ..self })
     }
 }
 
 /// Such as `the n-gram table (11.0 GB) read from the file`.
 fn in_files(graph: &Graph) -> Option<String> {
     let bytes = graph.file_tables().map(|table| table.0.bytes()).fold(0, u64::saturating_add);
-    graph.file_tables().next().map(|first| format!("{} ({}) read from the file", first.0.name(), Bytes(bytes)))
+    graph
+        .file_tables()
+        .next()
+        .map(|first| format!("{} ({}) read from the file", first.0.name(), Bytes(bytes)))
 }
 
 /// How often a card had an expert that a token chose, in the steps whose experts did not stream.

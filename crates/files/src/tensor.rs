@@ -134,7 +134,10 @@ impl StoredTensor {
     /// Its values, if it is a vector of so many in I64.
     pub fn integers(&self, count: usize) -> Result<Vec<i64>> {
         if self.shape != [count] || !type_name(&self.format).eq_ignore_ascii_case("I64") {
-            return Err(damaged(self.file(), format!("{} is not {count} numbers in I64", quoted(&self.name))));
+            return Err(damaged(
+                self.file(),
+                format!("{} is not {count} numbers in I64", quoted(&self.name)),
+            ));
         }
         let mut bytes = vec![[0; 8]; count];
         self.read_stored(0, bytes.as_flattened_mut())?;
@@ -144,10 +147,18 @@ impl StoredTensor {
     /// Each of its rows as a matrix, under the same name, if it has so many of `cols` floats.
     pub fn split_rows(&self, rows: usize, cols: usize) -> Result<Vec<Self>> {
         let (format, bytes) = (self.format()?, self.bytes / rows.max(1) as u64);
-        if !format.is_float() || self.shape.last() != Some(&cols) || bytes * rows as u64 != self.bytes || format.bytes(cols) != Some(bytes as usize) {
-            return Err(damaged(self.file(), format!("{} is not {rows} rows of {cols} floats", quoted(&self.name))));
+        if !format.is_float()
+            || self.shape.last() != Some(&cols)
+            || bytes * rows as u64 != self.bytes
+            || format.bytes(cols) != Some(bytes as usize)
+        {
+            return Err(damaged(
+                self.file(),
+                format!("{} is not {rows} rows of {cols} floats", quoted(&self.name)),
+            ));
         }
-        let row = |row| Self { shape: vec![1, cols], offset: self.offset + row * bytes, bytes, ..self.clone() };
+        let row =
+            |row| Self { shape: vec![1, cols], offset: self.offset + row * bytes, bytes, ..self.clone() };
         Ok((0..rows as u64).map(row).collect())
     }
 

@@ -140,7 +140,8 @@ impl Checkpoint {
         let mut tensors = by_name(tensors, |name| family.layout.loaded_name(name));
         (family.layout.settle)(&mut spec, &mut tensors, extent).and_then(|()| spec.check(name))?;
         // A model with several streams has no last norm, and a tied one may lack the embedding.
-        let landmark = Parameter::of(if spec.streams().is_some() { Part::TokenEmbedding } else { Part::OutputNorm });
+        let landmark =
+            Parameter::of(if spec.streams().is_some() { Part::TokenEmbedding } else { Part::OutputNorm });
         let fits = |&prefixes: &Prefixes| tensors.contains_key(&family.layout.name(landmark, prefixes));
         let origin = Origin::Transformers(Prefixes::ALL.into_iter().find(fits).unwrap_or(Prefixes::ALL[0]));
         let name = surefoot_files::message::printable(name);
@@ -200,7 +201,8 @@ impl Checkpoint {
 
     /// The same with those parted that only some files merge, each with its rows in the view.
     pub(crate) fn parted_tensors(&self) -> Result<Vec<(Parameter, View, Runs)>> {
-        let stays = |part: &Part| !Part::MERGED.contains(part) || self.family.layout.stays_merged.contains(part);
+        let stays =
+            |part: &Part| !Part::MERGED.contains(part) || self.family.layout.stays_merged.contains(part);
         let kept = Vec::from_iter(self.fused.iter().copied().filter(stays));
         map_holders(&self.spec, &kept, |parameter| {
             let (holder, runs) = self.holder(parameter);
@@ -236,7 +238,8 @@ impl Checkpoint {
 
     /// One for each layer, or none where only headers have been read.
     pub(crate) fn value_scales(&self) -> &[f32] {
-        self.value_scales.get_or_init(|| if self.extent == Extent::Whole { value_scales::estimate(self) } else { vec![] })
+        self.value_scales
+            .get_or_init(|| if self.extent == Extent::Whole { value_scales::estimate(self) } else { vec![] })
     }
 
     /// The same model with these adapters, in its graphs and in what it exports.
@@ -377,7 +380,10 @@ impl Checkpoint {
             (Origin::Transformers(_), _) => self.family.layout.view(tensor, parameter, &self.stored_spec),
             _ if parameter.bias && parameter.part.is_stack() => View::column(tensor, &shape),
             // The gains of several streams may have a row for each.
-            _ if parameter.part.kind() == Some(Kind::Gain) && tensor.shape().iter().try_fold(1_usize, |all, &side| all.checked_mul(side)) == Some(shape[0]) => {
+            _ if parameter.part.kind() == Some(Kind::Gain)
+                && tensor.shape().iter().try_fold(1_usize, |all, &side| all.checked_mul(side))
+                    == Some(shape[0]) =>
+            {
                 View::column(tensor, tensor.shape())
             }
             _ => View::new(tensor, &shape),

@@ -5,6 +5,7 @@ use std::ops::Range;
 use surefoot_core::{Error, Format, HeadOrder, Problem, Result};
 use surefoot_files::gguf::Metadata;
 
+use crate::gguf_keys::ARCHITECTURE;
 use crate::gguf_keys::write::Stated;
 use crate::order::{ValueHeads, halves_row};
 use crate::runs::Runs;
@@ -127,7 +128,8 @@ impl Checkpoint {
         let merged = self.clone().merged()?;
         let (family, spec) = (self.family(), merged.spec());
         let Stated { mut metadata, tensors, ours_alone, .. } = family.state(spec, self.name())?;
-        let replaced = [family.architecture, "split.", "general.alignment"];
+        let source = self.metadata().map(|keys| keys.string(ARCHITECTURE)).transpose()?.flatten();
+        let replaced = [source.unwrap_or(family.architecture), ARCHITECTURE, "split.", "general.alignment"];
         for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
             if !replaced.iter().any(|start| key.starts_with(start)) {
                 metadata.insert(key, value.clone());
@@ -146,11 +148,18 @@ impl Checkpoint {
                 (Some(attention), _) => Numbers::Interleaved(view, attention.head_dim),
                 (_, [Some(heads), _]) => Numbers::TiledRows(view, runs, heads),
                 (_, [_, Some(heads)]) => Numbers::TiledColumns(view, heads),
-                _ if is_table && parameter.part.kind().is_some() => Numbers::Table(view.clone(), Runs::from(0..view.rows)),
+                _ if is_table && parameter.part.kind().is_some() => {
+                    Numbers::Table(view.clone(), Runs::from(0..view.rows))
+                }
                 _ if is_table && parameter.part.is_stack() => Numbers::Table(view, runs),
                 _ => Numbers::Stored(view, runs),
             };
-            ExportedTensor { name: family.layout.gguf_name(parameter), shape: parameter.shape(spec), is_table, numbers }
+            ExportedTensor {
+                name: family.layout.gguf_name(parameter),
+                shape: parameter.shape(spec),
+                is_table,
+                numbers,
+            }
         });
         let warnings = ours_alone.into_iter().map(|key| {
             Problem::new(

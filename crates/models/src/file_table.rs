@@ -35,7 +35,11 @@ impl Lookup for FileRows {
     }
 
     fn bytes(&self) -> u64 {
-        self.view.iter().flat_map(|view| &*view.tensors).map(|tensor| tensor.bytes()).fold(0, u64::saturating_add)
+        self.view
+            .iter()
+            .flat_map(|view| &*view.tensors)
+            .map(|tensor| tensor.bytes())
+            .fold(0, u64::saturating_add)
     }
 
     fn width(&self) -> usize {
@@ -55,7 +59,9 @@ impl Lookup for FileRows {
         };
         let read = |rows: &[usize], values: &mut [f32]| {
             let mut pairs = rows.iter().zip(values.chunks_mut(self.cols));
-            pairs.try_for_each(|(&row, values)| view.read_into(row..row + 1, Format::F32, bytemuck::cast_slice_mut(values)))
+            pairs.try_for_each(|(&row, values)| {
+                view.read_into(row..row + 1, Format::F32, bytemuck::cast_slice_mut(values))
+            })
         };
         let threads = (values.len() / VALUES_PER_THREAD).max(rows.len() / READS_PER_THREAD).min(MOST_THREADS);
         if threads < 2 {
@@ -64,9 +70,13 @@ impl Lookup for FileRows {
         let each = rows.len().div_ceil(threads);
         thread::scope(|scope| {
             let shares = rows.chunks(each).zip(values.chunks_mut(each * self.cols));
-            let start = |(rows, values)| thread::Builder::new().spawn_scoped(scope, move || read(rows, values));
+            let start =
+                |(rows, values)| thread::Builder::new().spawn_scoped(scope, move || read(rows, values));
             Vec::from_iter(shares.map(start)).into_iter().try_for_each(|thread| {
-                thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| Err(failed("a thread failed")))
+                thread
+                    .ok()
+                    .and_then(|thread| thread.join().ok())
+                    .unwrap_or_else(|| Err(failed("a thread failed")))
             })
         })
     }

@@ -72,7 +72,11 @@ impl Layout {
     pub fn name(&self, parameter: Parameter, prefixes: Prefixes) -> String {
         let prefix = if parameter.part == Part::Output { prefixes.head } else { prefixes.body };
         let name = parameter.name(prefix, self.layers, self.module(parameter.part));
-        if parameter.part.is_stack() { name.trim_end_matches(".weight").replace(".bias", "_bias") } else { name }
+        if parameter.part.is_stack() {
+            name.trim_end_matches(".weight").replace(".bias", "_bias")
+        } else {
+            name
+        }
     }
 
     /// The name that transformers gives the tensor that is saved as `name`.
@@ -96,7 +100,8 @@ impl Layout {
         if let Some(view) = (self.own_view)(tensor, parameter, spec)? {
             return Ok(view);
         }
-        let is_gain = parameter.part.kind().map_or(parameter.sides(spec).1.is_none(), |kind| kind == Kind::Gain);
+        let is_gain =
+            parameter.part.kind().map_or(parameter.sides(spec).1.is_none(), |kind| kind == Kind::Gain);
         match parameter.shape(spec)[..] {
             [rows, cols] if self.transposed && parameter.is_linear(spec) => {
                 View::transposed(tensor, rows, cols)
@@ -142,8 +147,19 @@ impl Prefixes {
 /// tokens, or a saved constant.
 pub(crate) fn is_spare(name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
-    ["v.", "a.", "mm.", "vision_", "audio_tower.", "embed_vision.", "embed_audio.", "multi_modal_projector.", "visual.", "mtp."]
-        .iter()
-        .any(|start| name.starts_with(start))
+    [
+        "v.",
+        "a.",
+        "mm.",
+        "vision_",
+        "audio_tower.",
+        "embed_vision.",
+        "embed_audio.",
+        "multi_modal_projector.",
+        "visual.",
+        "mtp.",
+    ]
+    .iter()
+    .any(|start| name.starts_with(start))
         || [".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq"].iter().any(|end| name.ends_with(end))
 }

@@ -45,5 +45,8 @@ pub use locate::{base_model, locate};
 pub use parts::Needed;
 pub use recipe::{Outline, Recipe};
 pub use rope::{Divisors, Rotary, Scaling};
-pub use spec::{Attended, Gate, Indexer, KeySource, LayerEmbeddings, NGrams, Relative, Residual, Sigmoid, Streams, Attention, DeltaNet, Dense, Experts, FeedForward, Layer, Mixer, Norm, Norms, Spec};
+pub use spec::{
+    Attended, Attention, DeltaNet, Dense, Experts, FeedForward, Gate, Indexer, KeySource, Layer,
+    LayerEmbeddings, Mixer, NGrams, Norm, Norms, Relative, Residual, Sigmoid, Spec, Streams,
+};
 pub use weights::Weights;

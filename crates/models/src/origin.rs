@@ -45,7 +45,8 @@ impl Origin {
             Self::Gguf(_) => [&[Part::Qkv][..], &Part::MERGED].concat(),
         };
         let is_present = |&&part: &&Part| {
-            let layer = (0..spec.layers.len()).find(|&layer| part.sides_in(Place::new(spec, Some(layer))).is_some());
+            let layer =
+                (0..spec.layers.len()).find(|&layer| part.sides_in(Place::new(spec, Some(layer))).is_some());
             layer.is_some()
                 && tensors.contains_key(&self.name(layout, Parameter { part, layer, bias: false }))
         };

@@ -6,10 +6,10 @@ use surefoot_core::{FileTable, Format, GraphBuilder, Result, WeightId};
 
 use crate::decoder::{Declare, Decoder};
 use crate::families::Family;
+use crate::file_table::FileRows;
 use crate::parameter::{Parameter, Part};
 use crate::rope::Rotary;
 use crate::runs::Runs;
-use crate::file_table::FileRows;
 use crate::spec::{NGrams, Spec};
 
 /// One weight of a decoder, and its place in a transformers checkpoint.

@@ -165,7 +165,13 @@ impl Rotary {
 
     /// Replaces `bytes` with the rows for `positions` of the table of [`surefoot_core::Rope`]. Each has the angles of the
     /// position that is `delay` earlier.
-    pub(crate) fn table(&self, context: usize, positions: Range<usize>, delay: usize, bytes: &mut Vec<u8>) -> Result<()> {
+    pub(crate) fn table(
+        &self,
+        context: usize,
+        positions: Range<usize>,
+        delay: usize,
+        bytes: &mut Vec<u8>,
+    ) -> Result<()> {
         let divisors = self.divisors(context)?.into_iter().enumerate();
         let frequencies: Vec<f32> = divisors.map(|(i, divisor)| self.period(i).recip() / divisor).collect();
         bytes.resize(positions.len() * self.dims * size_of::<f32>(), 0);

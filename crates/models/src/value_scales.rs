@@ -19,14 +19,17 @@ const LARGEST_HALF: f64 = 65_504.0;
 pub(crate) fn estimate(checkpoint: &Checkpoint) -> Vec<f32> {
     let scale = |layer| {
         let excess = bound(checkpoint, layer).unwrap_or(0.0) * MARGIN / LARGEST_HALF;
-        Some(excess.log2().ceil().exp2() as f32).filter(|scale| *scale > 1.0 && scale.recip().is_normal()).unwrap_or(1.0)
+        Some(excess.log2().ceil().exp2() as f32)
+            .filter(|scale| *scale > 1.0 && scale.recip().is_normal())
+            .unwrap_or(1.0)
     };
     (0..checkpoint.spec().layers.len()).map(scale).collect()
 }
 
 fn bound(checkpoint: &Checkpoint, layer: usize) -> Result<f64> {
     let spec = checkpoint.spec();
-    let Some(attention) = spec.layers[layer].attention().filter(|it| it.keys == KeySource::Own && it.value_norm.is_none())
+    let Some(attention) =
+        spec.layers[layer].attention().filter(|it| it.keys == KeySource::Own && it.value_norm.is_none())
     else {
         return Ok(0.0);
     };
@@ -38,7 +41,8 @@ fn bound(checkpoint: &Checkpoint, layer: usize) -> Result<f64> {
     let (view, mut weights, mut longest) = (checkpoint.view(holder)?, vec![0.0_f32; spec.hidden], 0.0_f64);
     for row in runs.rows().step_by((attention.kv_heads * attention.head_dim).div_ceil(SAMPLED_ROWS)) {
         view.read_into(row..row + 1, Format::F32, bytemuck::cast_slice_mut(&mut weights))?;
-        let squares = weights.iter().zip(&gain).map(|(&weight, &gain)| (f64::from(weight) * f64::from(gain)).powi(2));
+        let squares =
+            weights.iter().zip(&gain).map(|(&weight, &gain)| (f64::from(weight) * f64::from(gain)).powi(2));
         longest = longest.max(squares.sum());
     }
     Ok((longest * spec.hidden as f64).sqrt())

@@ -130,12 +130,18 @@ impl View {
 
     /// A matrix whose rows lie in one or more `pieces` of any heights.
     pub(crate) fn joined(pieces: &[&StoredTensor], [rows, cols]: [usize; 2]) -> Result<Self> {
-        let view = |piece: &&StoredTensor| Self::new(piece, &[piece.shape().first().copied().unwrap_or(1), cols]);
-        let joined = Self::chained(&pieces.iter().map(view).collect::<Result<Vec<_>>>()?, "Save them in one format.")?;
+        let view =
+            |piece: &&StoredTensor| Self::new(piece, &[piece.shape().first().copied().unwrap_or(1), cols]);
+        let joined =
+            Self::chained(&pieces.iter().map(view).collect::<Result<Vec<_>>>()?, "Save them in one format.")?;
         if joined.rows == rows {
             return Ok(joined);
         }
-        let why = format!("{} and its like have {} rows, where {rows} are expected", printable(joined.name()), joined.rows);
+        let why = format!(
+            "{} and its like have {} rows, where {rows} are expected",
+            printable(joined.name()),
+            joined.rows
+        );
         Err(unsupported(pieces[0].file(), why, MISMATCH))
     }
 

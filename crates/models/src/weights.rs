@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, FileTable, Format, Graph, GraphBuilder, Result, Value, WeightId, setting};
+use surefoot_core::{
+    Error, ErrorKind, FileTable, Format, Graph, GraphBuilder, Result, Value, WeightId, setting,
+};
 use surefoot_files::message::{damaged, quoted, unsupported};
 
 use crate::decoder::{Declare, Decoder, ROUTER_GAIN};
@@ -46,7 +48,9 @@ impl Content {
                 Part::Convolution => Self::Transposed(view),
                 Part::DecayScale => Self::DecayScales(view),
                 part if part.kind() == Some(Kind::Taps) => Self::Transposed(view.edited(Edit::Reverse)),
-                part if part == ROUTER_GAIN => Self::Table(view.edited(Edit::Scale((cols as f32).sqrt().recip())), own, cols),
+                part if part == ROUTER_GAIN => {
+                    Self::Table(view.edited(Edit::Scale((cols as f32).sqrt().recip())), own, cols)
+                }
                 _ => Self::Table(view, own, cols),
             };
             return (content, Format::F32);
@@ -208,7 +212,8 @@ impl Declare for Binder<'_> {
     fn file_table(&mut self, parameter: Parameter, n_grams: Option<&Arc<NGrams>>) -> Result<FileTable> {
         let (view, tokens) = (self.checkpoint.view(parameter)?, self.checkpoint.spec().vocabulary);
         if n_grams.is_none() && view.rows < tokens {
-            let why = format!("its layers have embeddings for {} tokens, and its adapter has {tokens}", view.rows);
+            let why =
+                format!("its layers have embeddings for {} tokens, and its adapter has {tokens}", view.rows);
             return Err(unsupported(self.checkpoint.name(), why, "Use an adapter that adds no tokens."));
         }
         Ok(FileTable(Arc::new(FileRows { cols: view.cols, view: Some(view), n_grams: n_grams.cloned() })))

@@ -136,7 +136,9 @@ impl Job {
         }
         let (rank, mut draw) = (self.settings.rank.unwrap_or(16), split_mix(self.settings.seed));
         let shape = (rank, self.settings.alpha.unwrap_or(2.0 * rank as f64));
-        Adapter::new(checkpoint, &self.model.to_string_lossy(), shape, || draw() as i32 as f32 / 2f32.powi(31))
+        Adapter::new(checkpoint, &self.model.to_string_lossy(), shape, || {
+            draw() as i32 as f32 / 2f32.powi(31)
+        })
     }
 }
 
@@ -148,7 +150,9 @@ fn check_trainable(checkpoint: &Checkpoint) -> Result<()> {
         false if layers.iter().any(|layer| layer.experts().is_some()) => "experts",
         false if layers.iter().any(|layer| layer.convolution_taps().is_some()) => "convolutions",
         false if checkpoint.spec().attention().any(|it| it.gate.is_some()) => "gated attention",
-        false if checkpoint.spec().attention().any(|it| it.value_norm.is_some()) => "normed values and scaled layers",
+        false if checkpoint.spec().attention().any(|it| it.value_norm.is_some()) => {
+            "normed values and scaled layers"
+        }
         false => return Ok(()),
     };
     let why =

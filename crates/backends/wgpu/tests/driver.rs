@@ -10,8 +10,9 @@ use extended::Extra;
 use model::{Design, limits, load, step};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Activation, Backend, Bindings, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits, Output, Plan,
-    Program, Result, Role, Rows, STEPS_IN_FLIGHT, Sampling, Shape, Step, WeightInfo, conformance,
+    Activation, Backend, Bindings, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits,
+    Output, Plan, Program, Result, Role, Rows, STEPS_IN_FLIGHT, Sampling, Shape, Step, WeightInfo,
+    conformance,
 };
 use surefoot_wgpu::{Api, Switches, WgpuBackend};
 
@@ -93,7 +94,8 @@ fn stacks_states_windows_and_exchanges_are_split_at_the_binding_limit() {
 #[test]
 fn the_state_of_a_convolution_is_split_at_the_binding_limit() {
     let mut graph = GraphBuilder::new();
-    let (weight, taps) = (graph.matrix("x", Format::F32, 50, 200).unwrap(), graph.table("taps", 4, 200).unwrap());
+    let (weight, taps) =
+        (graph.matrix("x", Format::F32, 50, 200).unwrap(), graph.table("taps", 4, 200).unwrap());
     let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
     let convolved = graph.convolution(embedded, taps, 3, None).unwrap();
     let rows = graph.select(convolved).unwrap();
@@ -126,11 +128,14 @@ fn the_indexer_tells_the_closest_scores_apart() {
         let upload = |(info, least): (_, usize)| {
             let value = |at: usize| (least + at * at * at % 10_007 % (2048 - least)) as f32;
             let weight = backend.create_weight(info).unwrap();
-            backend.upload(&weight, 0, bytemuck::cast_slice(&Vec::from_iter((0..4 * TOKENS).map(value)))).unwrap();
+            backend
+                .upload(&weight, 0, bytemuck::cast_slice(&Vec::from_iter((0..4 * TOKENS).map(value))))
+                .unwrap();
             weight
         };
         let weights = graph.weights().iter().zip([0, 2040]).map(upload).collect();
-        let mut program = backend.compile(plan.clone(), Bindings::for_plan(weights, &plan, backend).unwrap()).unwrap();
+        let mut program =
+            backend.compile(plan.clone(), Bindings::for_plan(weights, &plan, backend).unwrap()).unwrap();
         [(0, 400), (400, 400), (800, 1)].map(|(start, count)| {
             let (mut step, mut output) = (step(&graph, start, count, count), Output::default());
             step.read_output();
@@ -273,7 +278,8 @@ fn rows_from_the_host_cost_a_decoding_step_no_submission() {
     let backend = open("");
     let submissions = |sequences: usize, receives: bool| {
         let mut graph = GraphBuilder::new();
-        let received = receives.then(|| graph.exchange(&[], &[Shape { rows: Rows::Tokens, width: WIDTH }])[0]);
+        let received =
+            receives.then(|| graph.exchange(&[], &[Shape { rows: Rows::Tokens, width: WIDTH }])[0]);
         let weight = graph.matrix("embedding", Format::F32, 8, WIDTH).unwrap();
         let embedded = graph.embed(weight, Index::Token, 1.0).unwrap();
         let rows = graph.select(received.unwrap_or(embedded)).unwrap();
@@ -285,7 +291,8 @@ fn rows_from_the_host_cost_a_decoding_step_no_submission() {
             step.want(row, Sampling::GREEDY, &[], &[]);
         }
         step.read_output();
-        let (values, before) = (Vec::from_iter((0..sequences * WIDTH).map(|at| at as f32)), backend.submission());
+        let (values, before) =
+            (Vec::from_iter((0..sequences * WIDTH).map(|at| at as f32)), backend.submission());
         program.run(&step).unwrap();
         if receives {
             program.resume(&step, &[&values]).unwrap();

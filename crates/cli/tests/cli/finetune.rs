@@ -143,7 +143,13 @@ fn data_is_read_as_people_save_it_and_checked_first() {
 
 #[test]
 fn a_family_that_cannot_be_trained_is_refused_by_name() {
-    for (name, blocks) in [("qwen3_5", "DeltaNet"), ("mixtral", "experts")] {
+    for (name, blocks) in [
+        ("qwen3_5", "DeltaNet"),
+        ("mixtral", "experts"),
+        ("lfm2", "convolutions"),
+        ("muse_glimmer", "gated attention"),
+        ("gemma4", "normed values"),
+    ] {
         let job = Job { model: tiny::model(name), ..Job::new(ROWS) };
         job.command("out", "").finish().fails(4, &["cannot train", name, blocks, "PEFT", "--lora"]);
         assert!(!job.folder.path().join("out").exists());

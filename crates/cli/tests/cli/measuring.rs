@@ -166,6 +166,20 @@ fn verify_passes_a_hybrid_with_experts() {
 }
 
 #[test]
+fn verify_and_bench_take_the_families_with_tables_streams_and_passes() {
+    for model in
+        ["qwen4_moe", "gemma4", "gemma4_moe", "gpt_oss", "lfm2_moe", "inkling2_loop"].map(tiny::model)
+    {
+        let found = surefoot("verify", model.path(), &["--json", "--device", "cpu"]).finish().json();
+        assert_eq!(found["ok"], true, "{found}");
+        let sizes =
+            ["--json", "--prefill", "40", "--decode", "9", "--depth", "70", "--batch", "2", "--runs", "1"];
+        let found = surefoot("bench", model.path(), &sizes).finish().json();
+        assert!(found["decode_gb_per_s"].as_f64() > Some(0.0), "{found}");
+    }
+}
+
+#[test]
 fn verify_passes_a_sound_device() {
     let model = tiny::model("gemma3");
     for device in tiny::devices() {

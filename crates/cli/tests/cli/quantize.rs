@@ -102,7 +102,11 @@ fn each_kind_holds_the_weights_that_quantizing_at_load_gives() {
 fn so_do_the_files_of_hybrids_and_of_mixtures_from_either_kind_of_source() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("out.gguf");
-    for (name, source) in [("granitemoe", ""), ("qwen3_5", "model.gguf"), ("qwen3_5_moe", "model.gguf")] {
+    let from_gguf = ["qwen3_5", "qwen3_5_moe", "qwen4_moe", "gemma4_moe", "muse_glimmer"]
+        .map(|name| (name, "model.gguf"));
+    let from_folders =
+        ["granitemoe", "gemma4", "gpt_oss", "lfm2_moe", "inkling2_loop"].map(|name| (name, ""));
+    for (name, source) in from_gguf.into_iter().chain(from_folders) {
         let source = tiny::fixture(name).join(source);
         quantize(&source, "q8_0", &file).finish().succeeds();
         let written = logits(&file, &[]);

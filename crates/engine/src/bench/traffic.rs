@@ -23,10 +23,13 @@ pub fn node_bytes(graph: &Graph, node: &Node, experts: f64, sequences: usize) ->
 pub fn step_bytes(graph: &Graph, sequences: usize, position: usize, experts: f64) -> f64 {
     let seen = |cache: CacheId, most: usize| {
         let cache = graph.cache(cache);
-        (position + 1 - cache.first_visible(position)).min(most) as u64 * (cache.page_bytes() / PAGE_TOKENS as u64)
+        (position + 1 - cache.first_visible(position)).min(most) as u64
+            * (cache.page_bytes() / PAGE_TOKENS as u64)
     };
     let cached = |node: &Node| match node.op {
-        Op::Attention(op) => seen(op.cache, op.selection.map_or(usize::MAX, |it| graph.shape(it.groups).width * it.group)),
+        Op::Attention(op) => {
+            seen(op.cache, op.selection.map_or(usize::MAX, |it| graph.shape(it.groups).width * it.group))
+        }
         Op::Indexer(op) => seen(op.cache, usize::MAX),
         _ => 0,
     };

@@ -68,7 +68,8 @@ impl<'a> Fingerprint<'a> {
         lock(pieces).values().for_each(|piece| hasher.update(piece.to_le_bytes()));
         for FileTable(table) in graph.file_tables() {
             let token = |at: usize| (at.wrapping_mul(0x9e37_79b1) % graph.vocabulary()) as u32;
-            let (tokens, mut rows) = ((0..SAMPLED_TOKENS * table.span()).map(token), vec![0.0; SAMPLED_TOKENS * table.width()]);
+            let (tokens, mut rows) =
+                ((0..SAMPLED_TOKENS * table.span()).map(token), vec![0.0; SAMPLED_TOKENS * table.width()]);
             // If it cannot be read now, no step can read it either.
             hasher.update([u8::from(table.read(&Vec::from_iter(tokens), &mut rows).is_ok())]);
             rows.iter().for_each(|value| hasher.update(value.to_le_bytes()));

@@ -128,7 +128,11 @@ impl Planner<'_> {
                 continue;
             }
             let share = Share::new(room, footprints[at].weights, search.needed(at, footprints[at]), holds);
-            if at == shares.head { held.insert(0, share.beside_files(&whole.graph)) } else { held.push(share) }
+            if at == shares.head {
+                held.insert(0, share.beside_files(&whole.graph))
+            } else {
+                held.push(share)
+            }
         }
         let devices = search.devices;
         let split = Arc::new(Split::new(devices, &whole.graph, shares, &limits)?);

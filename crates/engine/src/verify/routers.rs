@@ -6,7 +6,9 @@
 
 use surefoot_core::{Error, Graph, Node, Op, Result, Value};
 
-use super::{Comparison, Difference, PHASES, Side, has_blocks, last_output, length, mean_over_rows, relative_error};
+use super::{
+    Comparison, Difference, PHASES, Side, has_blocks, last_output, length, mean_over_rows, relative_error,
+};
 use crate::bench::choices::{Recorder, Router, upload_floats};
 
 /// Two scores are nearly tied if they are closer than this part of the spread of their row.
@@ -120,22 +122,36 @@ impl<'a> Routed<'a> {
 
     /// The same for a router that is not plain, and so is never fused. Its scores must be the reference's, and so must its
     /// choices in most rows.
-    fn check_unfused(&self, given: &Comparison<'_>, index: usize, chunk: usize) -> Result<Option<(usize, f64)>> {
+    fn check_unfused(
+        &self,
+        given: &Comparison<'_>,
+        index: usize,
+        chunk: usize,
+    ) -> Result<Option<(usize, f64)>> {
         let (router, nodes) = (&self.routers[index], self.free.graph.nodes());
         let graph = &self.free.graph.with_given_scores(self.choices.len(), Some(index));
-        let writer = |graph: &Graph, values: &[Value]| graph.nodes().iter().position(|it| it.outputs == values).unwrap_or(0);
+        let writer = |graph: &Graph, values: &[Value]| {
+            graph.nodes().iter().position(|it| it.outputs == values).unwrap_or(0)
+        };
         let (own, scores) = (Comparison { graph, ..given.clone() }, nodes[router.node].op.inputs());
         let allowed = SCORE_ERROR[usize::from(has_blocks(graph))];
-        let (expected, found) = (own.expected(writer(graph, &scores))?, own.found(writer(graph, &scores), chunk)?);
+        let (expected, found) =
+            (own.expected(writer(graph, &scores))?, own.found(writer(graph, &scores), chunk)?);
         let error = mean_over_rows(&expected, &found, router.experts, relative_error);
         if error.is_nan() || error > allowed {
-            return Ok(Some((writer(self.free.graph, &scores), if error.is_nan() { f64::INFINITY } else { error })));
+            return Ok(Some((
+                writer(self.free.graph, &scores),
+                if error.is_nan() { f64::INFINITY } else { error },
+            )));
         }
-        let (found, chosen) = (own.found(writer(graph, &nodes[router.node].outputs), chunk)?, router.routing.chosen);
+        let (found, chosen) =
+            (own.found(writer(graph, &nodes[router.node].outputs), chunk)?, router.routing.chosen);
         let agrees = |(found, row): &(&[f32], &Vec<f32>)| {
             router.chosen(row).all(|(expert, weight)| {
                 let rank = found[..chosen].iter().position(|&number| number == expert as f32);
-                rank.is_some_and(|rank| f64::from((found[chosen + rank] / weight - 1.0).abs()) <= 2.0 * allowed)
+                rank.is_some_and(|rank| {
+                    f64::from((found[chosen + rank] / weight - 1.0).abs()) <= 2.0 * allowed
+                })
             })
         };
         let differing = found.chunks(2 * chosen).zip(&self.choices).filter(|rows| !agrees(rows)).count();
@@ -151,7 +167,8 @@ impl<'a> Routed<'a> {
             let scoring = nodes.iter().position(|node| node.outputs == nodes[router.node].op.inputs())?;
             let mixing = after(router.node, |op| op.stack().is_some())?;
             // Where there are several streams nothing adds it, and nothing is fused.
-            let adds = |node: &Node| matches!(node.op, Op::Add(_, update) if nodes[mixing].outputs == [update]);
+            let adds =
+                |node: &Node| matches!(node.op, Op::Add(_, update) if nodes[mixing].outputs == [update]);
             Some([scoring, mixing, nodes.iter().position(adds).unwrap_or(mixing)])
         };
         find().ok_or_else(|| Error::internal("cannot compare a router", "it is no part of a mixture"))

@@ -46,7 +46,9 @@ fn assert_blamed(model: &str, name: &str, words: &str) {
 
 #[test]
 fn the_op_that_is_at_fault_is_named() {
-    for model in ["gpt2", "qwen3_5_moe"] {
+    for model in
+        ["gpt2", "qwen3_5_moe", "qwen4_moe", "gemma4", "gemma4_moe", "gpt_oss", "lfm2_moe", "inkling2_loop"]
+    {
         let found = findings(model, &Reference, |_, _| ());
         assert_eq!((found.difference, found.with_same_experts), (None, None));
     }
@@ -62,6 +64,21 @@ fn a_fault_in_a_recurrent_layer_or_a_mixture_is_named() {
     }
     for name in ["blk.0.ffn_down_exps", "blk.2.ffn_up_exps", "blk.1.ffn_gate_inp", "blk.2.ffn_gate_inp"] {
         assert_blamed("qwen3_5_moe", name, &format!("{name} "));
+    }
+}
+
+#[test]
+fn so_is_one_among_streams_passes_and_other_routers() {
+    for (model, name) in [
+        ("qwen4_moe", "blk.1.hc_ffn_up"),
+        ("qwen4_moe", "blk.1.ffn_gate_inp"),
+        ("gemma4", "blk.4.inp_gate"),
+        ("gemma4_moe", "blk.0.ffn_gate_inp"),
+        ("gpt_oss", "blk.1.ffn_down_exps"),
+        ("lfm2_moe", "blk.1.ffn_gate_inp"),
+        ("inkling2_loop", "blk.3.attn_output"),
+    ] {
+        assert_blamed(model, name, name);
     }
 }
 

@@ -232,6 +232,10 @@ fn the_dense_matrices_of_hybrids_and_of_mixtures_take_adapters() {
         ("qwen3_5", "qwen3_5"),
         ("qwen3_5_whole", "qwen3_5"),
         ("qwen3_5_moe", "qwen3_5_moe"),
+        ("qwen4", "qwen4"),
+        ("gemma4", "gemma4"),
+        ("lfm2", "lfm2"),
+        ("inkling2_loop", "inkling2_loop"),
     ] {
         let (folder, base) = (Path::new(OF_NEWER_FAMILIES).join(name), Fixture(base));
         let logits = fs::read(folder.join("logits.f32")).unwrap();
@@ -241,11 +245,19 @@ fn the_dense_matrices_of_hybrids_and_of_mixtures_take_adapters() {
                 logits.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
             )
         };
-        let other_form = GgufFile::read(&base.gguf_path()).parted().with_fused_qkv().open().unwrap();
-        for checkpoint in [base.safetensors(), base.gguf(), other_form] {
+        // GGUF cannot hold a Qwen4 without experts, and only the older families' files may fuse Q, K and V.
+        let has_gguf = name != "qwen4";
+        let mut checkpoints = vec![base.safetensors()];
+        checkpoints.extend(has_gguf.then(|| base.gguf()));
+        if name == "mixtral" || name.starts_with("qwen3_5") {
+            checkpoints.push(GgufFile::read(&base.gguf_path()).parted().with_fused_qkv().open().unwrap());
+        }
+        for checkpoint in checkpoints {
             let always = adapted(checkpoint.clone(), &folder).unwrap();
             assert_gives(name, &always, &[(None, expected())]);
-            assert_gives(name, &exported(&always).open().unwrap(), &[(None, expected())]);
+            if has_gguf {
+                assert_gives(name, &exported(&always).open().unwrap(), &[(None, expected())]);
+            }
 
             let choices = Adapters::Choices(vec![Adapter::open(&folder, &checkpoint).unwrap()]);
             let chooser = checkpoint.with_adapters(choices);

@@ -24,7 +24,10 @@ fn transformers_4_and_5_give_equal_logits() {
         let fixture = Fixture(folder.file_name().unwrap().to_str().unwrap().to_owned().leak());
         let (old, new, copy) = (fixture.json("transformers4"), fixture.json("config"), fixture.copy());
         let is_of_5_alone = fixture.0.starts_with("gemma4");
-        assert!((is_of_5_alone || !old.to_string().contains("rope_parameters")) && !new.to_string().contains("rope_scaling"));
+        assert!(
+            (is_of_5_alone || !old.to_string().contains("rope_parameters"))
+                && !new.to_string().contains("rope_scaling")
+        );
         fs::write(copy.path().join("config.json"), old.to_string()).unwrap();
         let [old, new] = [copy.path(), &folder].map(|path| Model::of(&open(path).unwrap()).reference());
         assert_eq!(old, new, "{fixture:?}");

@@ -86,8 +86,12 @@ impl GgufFile {
                     (["attn_qkv", "attn_gate"], self.tensors[&format!("{layer}.ssm_conv1d.weight")].shape[0])
                 }
                 "ssm_beta_alpha" => (["ssm_beta", "ssm_alpha"], merged.shape[side] / 2),
-                "hc_attn_down_inject" => (["hc_attn_down", "hc_attn_inject"], self.tensors["output_hc_down.weight"].shape[0]),
-                "hc_ffn_down_inject" => (["hc_ffn_down", "hc_ffn_inject"], self.tensors["output_hc_down.weight"].shape[0]),
+                "hc_attn_down_inject" => {
+                    (["hc_attn_down", "hc_attn_inject"], self.tensors["output_hc_down.weight"].shape[0])
+                }
+                "hc_ffn_down_inject" => {
+                    (["hc_ffn_down", "hc_ffn_inject"], self.tensors["output_hc_down.weight"].shape[0])
+                }
                 "ffn_gate_up_exps" => (["ffn_gate_exps", "ffn_up_exps"], merged.shape[side] / 2),
                 _ => continue,
             };

@@ -9,7 +9,7 @@ use crate::fixture::{Fixture, assert_refused};
 use crate::gguf_keys::gguf;
 use crate::logits::Model;
 
-fn edited(
+pub fn edited(
     name: &'static str,
     edit: impl Fn(SafetensorsFile) -> SafetensorsFile,
 ) -> surefoot_core::Result<Checkpoint> {
@@ -18,7 +18,7 @@ fn edited(
 }
 
 #[track_caller]
-fn assert_same_model(name: &'static str, checkpoint: surefoot_core::Result<Checkpoint>) {
+pub fn assert_same_model(name: &'static str, checkpoint: surefoot_core::Result<Checkpoint>) {
     let checkpoint = checkpoint.unwrap();
     assert_eq!(checkpoint.warnings(), []);
     Model::of(&checkpoint).assert_gives(name, &Fixture(name).expected("logits"));

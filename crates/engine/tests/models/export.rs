@@ -40,7 +40,15 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
         "qwen3_moe",
         "qwen3_5",
         "qwen3_5_moe",
-"qwen4_moe", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "lfm2", "lfm2_moe", "muse_glimmer", "inkling2_loop",
+        "qwen4_moe",
+        "gemma4",
+        "gemma4_moe",
+        "gemma4_unified",
+        "gpt_oss",
+        "lfm2",
+        "lfm2_moe",
+        "muse_glimmer",
+        "inkling2_loop",
     ];
     for fixture in names.map(Fixture) {
         let mut theirs = GgufFile::read(&fixture.gguf_path()).parted();

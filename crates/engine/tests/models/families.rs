@@ -182,7 +182,12 @@ fn qwen3_5_moe() {
 #[test]
 fn qwen4_dense() {
     let fixture = Fixture("qwen4");
-    check(fixture.0, &fixture.safetensors(), &fixture.expected("logits"), &[INDEXER, LAST_GROUP, DELTA_GATE, EPSILON]);
+    check(
+        fixture.0,
+        &fixture.safetensors(),
+        &fixture.expected("logits"),
+        &[INDEXER, LAST_GROUP, DELTA_GATE, EPSILON],
+    );
 }
 
 #[test]
@@ -193,15 +198,31 @@ fn qwen4_with_n_grams_in_two_layers() {
 
 #[test]
 fn qwen4_moe() {
-    check_both("qwen4_moe", &[INDEXER, GROUP_SIZE, INDEXER_GAINS, N_GRAMS, N_GRAM_END, HASH_WIDTH, DELTA_GATE, SHARED_EXPERT]);
-    check_tensors("qwen4_moe", &["attn_inject", "ffn_inject", "hc_attn_up", "hc_ffn_up", "output_hc_up", "ple_key", "ple_conv1d"]);
+    check_both(
+        "qwen4_moe",
+        &[INDEXER, GROUP_SIZE, INDEXER_GAINS, N_GRAMS, N_GRAM_END, HASH_WIDTH, DELTA_GATE, SHARED_EXPERT],
+    );
+    check_tensors(
+        "qwen4_moe",
+        &["attn_inject", "ffn_inject", "hc_attn_up", "hc_ffn_up", "output_hc_up", "ple_key", "ple_conv1d"],
+    );
 }
 
 #[test]
 fn gemma4_small() {
     check_both(
         "gemma4",
-        &[LAYER_EMBEDDINGS, SHARED_CACHE, LAYER_FACTORS, VALUE_NORM, LOGIT_CAP, SCALING, WINDOW, QUERY_SCALE, POST_NORMS],
+        &[
+            LAYER_EMBEDDINGS,
+            SHARED_CACHE,
+            LAYER_FACTORS,
+            VALUE_NORM,
+            LOGIT_CAP,
+            SCALING,
+            WINDOW,
+            QUERY_SCALE,
+            POST_NORMS,
+        ],
     );
     check_tensors("gemma4", &["per_layer_token_embd", "per_layer_model_proj"]);
 }
@@ -222,7 +243,10 @@ fn gpt_oss() {
     check_both("gpt_oss", &[SINKS, EXPERT_BIASES, GATING, WINDOW, WINDOW_EDGE, SCALING, MAGNITUDE, QKV_BIAS]);
     check_variant("gpt_oss", "published", &[]);
     check_variant("gpt_oss", "clamped", &[CLAMP]);
-    check_tensors("gpt_oss", &["ffn_gate_inp.bias", "ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias"]);
+    check_tensors(
+        "gpt_oss",
+        &["ffn_gate_inp.bias", "ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias"],
+    );
 }
 
 #[test]
@@ -239,16 +263,39 @@ fn lfm2_moe() {
 
 #[test]
 fn muse_glimmer() {
-    check_both("muse_glimmer", &[NO_ROPE, EMBEDDING_NORM, ATTENTION_GATE, HEAD_NORMS, LOGIT_SCALE, LOGIT_CAP, WINDOW, PAIRING]);
+    check_both(
+        "muse_glimmer",
+        &[NO_ROPE, EMBEDDING_NORM, ATTENTION_GATE, HEAD_NORMS, LOGIT_SCALE, LOGIT_CAP, WINDOW, PAIRING],
+    );
 }
 
 #[test]
 fn inkling() {
     check_both(
         "inkling2_loop",
-        &[PASSES, BLOCKS, HEAD_CLIP, BIAS_CLIP, GROWTH, GATING, ROUTER_BIAS, WEIGHT_SCALE, VALUE_NORM, WINDOW, LOGIT_CAP],
+        &[
+            PASSES,
+            BLOCKS,
+            HEAD_CLIP,
+            BIAS_CLIP,
+            GROWTH,
+            GATING,
+            ROUTER_BIAS,
+            WEIGHT_SCALE,
+            VALUE_NORM,
+            WINDOW,
+            LOGIT_CAP,
+        ],
     );
-    let tensors = ["attn_rel_bias", "attn_sink_proj", "_conv_proj", "_post_conv", "_res_query", "loop_msg", "_ctrl_forget"];
+    let tensors = [
+        "attn_rel_bias",
+        "attn_sink_proj",
+        "_conv_proj",
+        "_post_conv",
+        "_res_query",
+        "loop_msg",
+        "_ctrl_forget",
+    ];
     check_tensors("inkling2_loop", &tensors);
 }
 
@@ -257,7 +304,9 @@ fn inkling() {
 fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
     let table = String::from_utf8(Fixture("").bytes("llama_cpp.tsv")).unwrap();
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap());
-    let has_gguf = |name| !["gemma3_multimodal", "qwen3_moe_mixed", "qwen4", "qwen4_exp"].map(Into::into).contains(&name);
+    let has_gguf = |name| {
+        !["gemma3_multimodal", "qwen3_moe_mixed", "qwen4", "qwen4_exp"].map(Into::into).contains(&name)
+    };
     for folder in folders.filter(|entry| entry.path().is_dir() && has_gguf(entry.file_name())) {
         let name = &*folder.file_name().into_string().unwrap().leak();
         let file = Gguf::open(&Fixture(name).gguf_path()).unwrap();
@@ -289,9 +338,12 @@ fn activations_past_the_range_of_f16_change_nothing() {
 #[test]
 fn attention_values_past_the_range_of_f16_change_nothing() {
     let file = GgufFile::read(&Fixture("llama_yarn").gguf_path());
-    let by_gain = [("attn_norm.", 10), ("attn_q.", -10), ("attn_k.", -10), ("attn_v.", 10), ("attn_output.", -20)];
+    let by_gain =
+        [("attn_norm.", 10), ("attn_q.", -10), ("attn_k.", -10), ("attn_v.", 10), ("attn_output.", -20)];
     for powers in [&by_gain[..], &[("attn_v.", 20), ("attn_output.", -20)]] {
-        let file = powers.iter().fold(file.clone(), |file, &(part, power)| file.scaled(part, 2f32.powi(power)));
-        Model::of(&file.open().unwrap()).assert_gives_everywhere("large values", &Fixture("llama_yarn").expected("logits"));
+        let file =
+            powers.iter().fold(file.clone(), |file, &(part, power)| file.scaled(part, 2f32.powi(power)));
+        Model::of(&file.open().unwrap())
+            .assert_gives_everywhere("large values", &Fixture("llama_yarn").expected("logits"));
     }
 }

@@ -32,6 +32,8 @@ class Case:
     converter_options: list[str] = field(default_factory=list)
     # Whether it is saved as Qwen saves its own: with a vision tower, stacked experts and a prediction head.
     as_published: bool = False
+    # Whether it is saved a second time, with the names that transformers gives its tensors in memory.
+    also_renamed: bool = False
     # Pieces of config.json that the converter knows by other names.
     converter_names: dict[str, str] = field(default_factory=dict)
 
@@ -326,4 +328,4 @@ def inkling_cases() -> list[Case]:
     text |= {"mlp_gate_softcap": 1.0, "mlp_up_softcap": 2.0}
     config = shape("inkling2_loop_text", 32, 4, 2, 16, **text)
     del config["intermediate_size"], config["rope_theta"]
-    return [Case("inkling2_loop", torch.float16, config, converted=True)]
+    return [Case("inkling2_loop", torch.float16, config, converted=True, also_renamed=True)]

@@ -10,6 +10,7 @@ mod families;
 mod files;
 mod fixture;
 mod formats;
+mod forms;
 mod gguf_keys;
 mod hybrids;
 mod kv_cache;

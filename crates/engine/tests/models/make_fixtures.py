@@ -296,6 +296,8 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
         add_prediction_head(folder / "model.safetensors")
     if case.converted:
         convert(case, folder, llama_cpp_source)
+    if case.also_renamed:
+        safetensors.torch.save_file(model.state_dict(), folder / "renamed.safetensors")
 
 
 def convert(case: Case, folder: Path, llama_cpp_source: Path) -> None:

@@ -28,7 +28,15 @@ const MODELS: [&str; 21] = [
     "qwen3_moe",
     "qwen3_5",
     "qwen3_5_moe",
-"qwen4_moe", "gemma4", "gemma4_moe", "gemma4_unified", "gpt_oss", "lfm2", "lfm2_moe", "muse_glimmer", "inkling2_loop",
+    "qwen4_moe",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+    "gpt_oss",
+    "lfm2",
+    "lfm2_moe",
+    "muse_glimmer",
+    "inkling2_loop",
 ];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;

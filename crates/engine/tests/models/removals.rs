@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use surefoot_core::{Activation, DeltaGate, Gating, HeadOrder, NormKind, Pairing};
 use surefoot_models::{
-    Attended, Attention, DeltaNet, Dense, Experts, FeedForward, Indexer, KeySource, Mixer, NGrams, Norm, Relative, Residual, Rotary, Scaling, Spec,
+    Attended, Attention, DeltaNet, Dense, Experts, FeedForward, Indexer, KeySource, Mixer, NGrams, Norm,
+    Relative, Residual, Rotary, Scaling, Spec,
 };
 
 /// Takes one thing out of a model.
@@ -78,17 +79,22 @@ pub const RESIDUAL_SCALE: Removal = ("the residual scale", |spec| spec.residual_
 pub const LOGIT_SCALE: Removal = ("the logits' scale", |spec| spec.logit_scale = 1.0);
 pub const QUERY_SCALE: Removal =
     ("the attention's own scale", |spec| attention(spec, |it| it.scale = (it.head_dim as f32).powf(-0.5)));
-pub const LAYER_NORM: Removal = ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
+pub const LAYER_NORM: Removal =
+    ("LayerNorm's mean and bias", |spec| norms(spec, |it| it.kind = NormKind::Rms));
 pub const EPSILON: Removal = ("epsilon", |spec| norms(spec, |it| it.epsilon = 0.0));
-pub const LAST_EXPERT: Removal = ("the last chosen expert", |spec| experts(spec, |it| it.routing.chosen -= 1));
-pub const CHOICE: Removal = ("the choice of experts", |spec| experts(spec, |it| it.routing.chosen = it.count));
-pub const WEIGHING: Removal = ("the experts' weighing", |spec| experts(spec, |it| it.routing.normalized ^= true));
+pub const LAST_EXPERT: Removal =
+    ("the last chosen expert", |spec| experts(spec, |it| it.routing.chosen -= 1));
+pub const CHOICE: Removal =
+    ("the choice of experts", |spec| experts(spec, |it| it.routing.chosen = it.count));
+pub const WEIGHING: Removal =
+    ("the experts' weighing", |spec| experts(spec, |it| it.routing.normalized ^= true));
 pub const EXPERT_FUNCTION: Removal =
     ("the experts' function", |spec| experts(spec, |it| it.activation = Activation::GeluErf));
 pub const SHARED_EXPERT: Removal = ("the shared expert", |spec| experts(spec, |it| it.shared_width = None));
 pub const ATTENTION_GATE: Removal = ("attention's gate", |spec| attention(spec, |it| it.gate = None));
 pub const PARTIAL_ROPE: Removal = ("rope's share of a head", |spec| rope(spec, |it| it.dims *= 4));
-pub const DELTA_EPSILON: Removal = ("DeltaNet's epsilon", |spec| delta_nets(spec, |it| it.norm.epsilon = 0.0));
+pub const DELTA_EPSILON: Removal =
+    ("DeltaNet's epsilon", |spec| delta_nets(spec, |it| it.norm.epsilon = 0.0));
 pub const HEAD_ORDER: Removal = ("the order of value heads", |spec| {
     delta_nets(spec, |it| {
         it.order = if it.order == HeadOrder::Tiled { HeadOrder::Grouped } else { HeadOrder::Tiled }
@@ -114,19 +120,25 @@ fn attended(spec: &mut Spec, edit: fn(&mut Attended)) {
 }
 
 pub const INDEXER: Removal = ("the indexer", |spec| attention(spec, |it| it.indexer = None));
-pub const LAST_GROUP: Removal = ("the indexer's last group", |spec| indexers(spec, |it| it.budget -= it.group));
+pub const LAST_GROUP: Removal =
+    ("the indexer's last group", |spec| indexers(spec, |it| it.budget -= it.group));
 pub const GROUP_SIZE: Removal = ("the indexer's size of group", |spec| indexers(spec, |it| it.group *= 2));
-pub const INDEXER_GAINS: Removal = ("the indexer's gains", |spec| indexers(spec, |it| it.norm.has_gain = false));
+pub const INDEXER_GAINS: Removal =
+    ("the indexer's gains", |spec| indexers(spec, |it| it.norm.has_gain = false));
 pub const N_GRAMS: Removal = ("the n-grams", |spec| spec.layers.iter_mut().for_each(|it| it.n_grams = None));
 pub const N_GRAM_END: Removal = ("the n-grams' restart", |spec| n_grams(spec, |it| it.boundary += 1));
-pub const HASH_WIDTH: Removal =
-    ("the hash's upper bits", |spec| n_grams(spec, |it| it.multipliers.iter_mut().for_each(|it| *it &= 0xffff_ffff)));
+pub const HASH_WIDTH: Removal = ("the hash's upper bits", |spec| {
+    n_grams(spec, |it| it.multipliers.iter_mut().for_each(|it| *it &= 0xffff_ffff))
+});
 pub const DELTA_GATE: Removal = ("DeltaNet's own gate", |spec| {
-    delta_nets(spec, |it| it.gate = if it.gate == DeltaGate::Silu { DeltaGate::Sigmoid } else { DeltaGate::Silu });
+    delta_nets(spec, |it| {
+        it.gate = if it.gate == DeltaGate::Silu { DeltaGate::Sigmoid } else { DeltaGate::Silu }
+    });
 });
 pub const LOGIT_CAP: Removal = ("the soft cap", |spec| spec.logit_cap = None);
 pub const VALUE_NORM: Removal = ("the values' norm", |spec| attention(spec, |it| it.value_norm = None));
-pub const LAYER_FACTORS: Removal = ("the layers' factors", |spec| spec.layers.iter_mut().for_each(|it| it.has_factor = false));
+pub const LAYER_FACTORS: Removal =
+    ("the layers' factors", |spec| spec.layers.iter_mut().for_each(|it| it.has_factor = false));
 pub const LAYER_EMBEDDINGS: Removal = ("the layers' embeddings", |spec| spec.layer_embeddings = None);
 pub const SHARED_CACHE: Removal = ("the choice of the shared cache", |spec| {
     attention(spec, |it| {
@@ -138,15 +150,17 @@ pub const SHARED_CACHE: Removal = ("the choice of the shared cache", |spec| {
 pub const EXPERTS_BESIDE: Removal = ("the experts beside the dense block", |spec| {
     spec.layers.iter_mut().for_each(|it| it.feed_forward = FeedForward::Dense(*it.dense().unwrap()));
 });
-pub const EXPERT_FACTORS: Removal = ("the experts' factors", |spec| experts(spec, |it| it.has_factors = false));
+pub const EXPERT_FACTORS: Removal =
+    ("the experts' factors", |spec| experts(spec, |it| it.has_factors = false));
 pub const SINKS: Removal = ("the sinks", |spec| attention(spec, |it| it.has_sinks = false));
 pub const EXPERT_BIASES: Removal = ("the experts' biases", |spec| experts(spec, |it| it.has_biases = false));
 pub const GATING: Removal = ("the experts' own gating", |spec| experts(spec, |it| it.gating = Gating::Plain));
 pub const CLAMP: Removal =
     ("the clamp", |spec| experts(spec, |it| it.gating = Gating::Clamped { limit: 1e9, alpha: 1.702 }));
 pub const SIGMOID: Removal = ("the router's sigmoid", |spec| experts(spec, |it| it.sigmoid = None));
-pub const ROUTER_BIAS: Removal =
-    ("the router's bias", |spec| experts(spec, |it| it.sigmoid.iter_mut().for_each(|it| it.has_bias = false)));
+pub const ROUTER_BIAS: Removal = ("the router's bias", |spec| {
+    experts(spec, |it| it.sigmoid.iter_mut().for_each(|it| it.has_bias = false))
+});
 pub const WEIGHT_SCALE: Removal =
     ("the weights' scale", |spec| experts(spec, |it| it.sigmoid.iter_mut().for_each(|it| it.scale = 1.0)));
 pub const EMBEDDING_NORM: Removal = ("the embedding's norm", |spec| spec.embedding_norm = None);

@@ -205,6 +205,48 @@ fn packed_experts_have_the_values_that_transformers_gives() {
     );
 }
 
+/// The unpacked form is the one that is held to transformers in `families`.
+#[test]
+fn gpt_oss_is_the_same_with_packed_experts() {
+    let (fixture, mut seed) = (Fixture("gpt_oss"), 1_u32);
+    let mut random = |len: usize| {
+        Vec::from_iter((0..len).map(|_| {
+            seed = seed.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            (seed >> 24) as u8
+        }))
+    };
+    let mut packed = Tensors::parse(&fixture.bytes("model.safetensors"));
+    let mut unpacked = packed.clone();
+    for (layer, (stack, rows)) in
+        [0, 1].into_iter().flat_map(|it| [(it, ("gate_up", 64)), (it, ("down", 32))])
+    {
+        let (name, bias) = (format!("model.layers.{layer}.mlp.experts.{stack}_proj"), random(5 * rows));
+        let (scales, bias) = (
+            Vec::from_iter(random(5 * rows).iter().map(|it| 122 + it % 3)),
+            Vec::from_iter(bias.iter().map(|&it| f32::from(it) / 256.0 - 0.5)),
+        );
+        packed.0.remove(&name);
+        packed = packed
+            .with(&format!("{name}_blocks"), "U8", &[5, rows, 1, 16], random(5 * rows * 16))
+            .with(&format!("{name}_scales"), "U8", &[5, rows, 1], scales)
+            .with_floats(&format!("{name}_bias"), &[5, rows], &bias);
+        let values = packed.joined(&name).values().unwrap();
+        let at = |at: usize| values[at / (32 * rows) * 32 * rows + at % rows * 32 + at / rows % 32];
+        unpacked = unpacked
+            .with_floats(&name, &[5, 32, rows], &Vec::from_iter((0..values.len()).map(at)))
+            .with_floats(&format!("{name}_bias"), &[5, rows], &bias);
+    }
+    let mut config = fixture.json("config");
+    config["intermediate_size"] = 32.into();
+    let unpacked = Checkpoint::from_bytes(config.to_string().as_bytes(), unpacked.bytes()).unwrap();
+    config["quantization_config"] = json!({"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]});
+    let packed = Checkpoint::from_bytes(config.to_string().as_bytes(), packed.bytes()).unwrap();
+    let (model, expected) = (Model::of(&packed), Model::of(&unpacked).reference());
+    assert_eq!((packed.warnings(), formats_of(&model).last()), (&[][..], Some(&Format::MXFP4)));
+    model.assert_gives_everywhere("packed gpt-oss", &expected);
+    Model::of(&exported(&packed).open().unwrap()).assert_gives("exported", &expected);
+}
+
 #[test]
 fn fp8_in_gguf_has_the_values_that_gguf_gives() {
     let tensors = Gguf::open(&FILES.folder().join("decoded.gguf")).unwrap().tensors;

@@ -57,7 +57,14 @@ fn check_fixture(name: &'static str, shares: impl Fn(usize) -> Shares) {
 
 #[test]
 fn whole_layers_go_to_either_device() {
-    for (name, ends) in [("gemma3", CARD), ("gpt2", HOST), ("qwen3_5_moe", CARD), ("qwen4_exp", HOST), ("gemma4", CARD), ("inkling2_loop", CARD)] {
+    for (name, ends) in [
+        ("gemma3", CARD),
+        ("gpt2", HOST),
+        ("qwen3_5_moe", CARD),
+        ("qwen4_exp", HOST),
+        ("gemma4", CARD),
+        ("inkling2_loop", CARD),
+    ] {
         let layers = |count: usize| {
             Vec::from_iter((0..count).map(|layer| if layer < count / 2 { CARD } else { HOST }))
         };
@@ -86,7 +93,9 @@ fn experts_are_hosted_with_a_cache_and_without() {
 
 #[test]
 fn experts_with_biases_factors_and_passes_are_hosted() {
-    for (name, cached) in [("gpt_oss", 3), ("gemma4_moe", 3), ("qwen4_moe", 3), ("lfm2_moe", 3), ("inkling2_loop", 0)] {
+    for (name, cached) in
+        [("gpt_oss", 3), ("gemma4_moe", 3), ("qwen4_moe", 3), ("lfm2_moe", 3), ("inkling2_loop", 0)]
+    {
         check_fixture(name, |layers| hosting(layers, 0, cached));
     }
 }

@@ -18,21 +18,33 @@ const MIXER_QUERIES: Part =
     Part::Own(&Tensor::new(Kind::Vector, "attn_res_query.weight", "attention_input.query", |it| {
         Some((inputs(it.layer?), Some(it.hidden())))
     }));
-const FEED_FORWARD_QUERY: Part = Part::Own(&Tensor::new(Kind::Vector, "ffn_res_query.weight", "mlp_input.query", |_| None));
-const HEAD_QUERY: Part = Part::Own(&Tensor::new(Kind::Vector, "output_res_query.weight", "final_input.query", |_| None));
+const FEED_FORWARD_QUERY: Part =
+    Part::Own(&Tensor::new(Kind::Vector, "ffn_res_query.weight", "mlp_input.query", |_| None));
+const HEAD_QUERY: Part =
+    Part::Own(&Tensor::new(Kind::Vector, "output_res_query.weight", "final_input.query", |_| None));
 /// One for each of [`MESSAGE_GATES`].
 pub(crate) const MESSAGE_QUERIES: Part =
-    Part::Own(&Tensor::new(Kind::Vector, "loop_msg_query.weight", "message_input.query", |it| Some((4, Some(it.hidden())))));
+    Part::Own(&Tensor::new(Kind::Vector, "loop_msg_query.weight", "message_input.query", |it| {
+        Some((4, Some(it.hidden())))
+    }));
 
 const INPUT_NORMS: [Part; 3] = [
     Part::Own(&Tensor::gain("attn_q_inp_norm.weight", "q_input_layernorm.weight")),
     Part::Own(&Tensor::gain("attn_k_inp_norm.weight", "k_input_layernorm.weight")),
     Part::Own(&Tensor::gain("attn_v_inp_norm.weight", "v_input_layernorm.weight")),
 ];
-const MIXER_TAPS: Part =
-    Part::Own(&Tensor::new(Kind::Taps, "attn_post_conv.weight", "post_attention_convolution.conv1d.weight", stream_taps));
-const FEED_FORWARD_TAPS: Part =
-    Part::Own(&Tensor::new(Kind::Taps, "ffn_post_conv.weight", "post_mlp_convolution.conv1d.weight", stream_taps));
+const MIXER_TAPS: Part = Part::Own(&Tensor::new(
+    Kind::Taps,
+    "attn_post_conv.weight",
+    "post_attention_convolution.conv1d.weight",
+    stream_taps,
+));
+const FEED_FORWARD_TAPS: Part = Part::Own(&Tensor::new(
+    Kind::Taps,
+    "ffn_post_conv.weight",
+    "post_mlp_convolution.conv1d.weight",
+    stream_taps,
+));
 
 macro_rules! message_gate {
     ($gguf:literal, $module:literal) => {
@@ -81,18 +93,24 @@ struct Sums {
 
 impl Decoder<'_> {
     /// From the embedding to what the last norm reads.
-    pub(super) fn attended(&mut self, x: Value, Attended { block, looped: [start, end], passes, .. }: Attended) -> Result<Value> {
+    pub(super) fn attended(
+        &mut self,
+        x: Value,
+        Attended { block, looped: [start, end], passes, .. }: Attended,
+    ) -> Result<Value> {
         let mut sums = Sums { blocks: vec![], current: x };
         (0..start).try_for_each(|index| self.attended_layer(&mut sums, index, block, None))?;
         let (before, mut earlier) = (sums.clone(), None);
         for pass in 1..=passes {
             sums = before.clone();
-            (start..end).try_for_each(|index| self.attended_layer(&mut sums, index, block, earlier.as_deref()))?;
+            (start..end)
+                .try_for_each(|index| self.attended_layer(&mut sums, index, block, earlier.as_deref()))?;
             if pass < passes {
                 earlier = Some(self.with_current(&sums)?.split_off(before.blocks.len() + 1));
             }
         }
-        (end..self.spec.layers.len()).try_for_each(|index| self.attended_layer(&mut sums, index, block, None))?;
+        (end..self.spec.layers.len())
+            .try_for_each(|index| self.attended_layer(&mut sums, index, block, None))?;
         // Each block's result is convolved, so every row is needed up to here.
         self.leave_layers();
         for value in sums.blocks.iter_mut().chain([&mut sums.current]) {
@@ -102,11 +120,18 @@ impl Decoder<'_> {
         Ok(self.attend_to(&states, HEAD_QUERY, 1)?[0])
     }
 
-    fn attended_layer(&mut self, sums: &mut Sums, index: usize, block: usize, earlier: Option<&[Value]>) -> Result<()> {
+    fn attended_layer(
+        &mut self,
+        sums: &mut Sums,
+        index: usize,
+        block: usize,
+        earlier: Option<&[Value]>,
+    ) -> Result<()> {
         let layer = self.enter(index);
         self.graph.begin(Section::Mixer(index));
         let (states, count) = (self.with_current(sums)?, inputs(layer));
-        let read = if index == 0 { vec![sums.current] } else { self.attend_to(&states, MIXER_QUERIES, count)? };
+        let read =
+            if index == 0 { vec![sums.current] } else { self.attend_to(&states, MIXER_QUERIES, count)? };
         let messages = earlier.map(|states| self.attend_to(states, MESSAGE_QUERIES, 4)).transpose()?;
         let mut normed = vec![];
         for at in 0..if messages.is_some() { 3 } else { count } {
@@ -151,7 +176,9 @@ impl Decoder<'_> {
         for (at, &state) in states.iter().enumerate().skip(1) {
             let score = self.graph.sum(count, hidden, terms(state))?;
             let weight = (stretched(score) - stretched(total)).apply(Function::Sigmoid);
-            mean = (*result.insert(self.graph.map_to(count * hidden, weight * (tiled(state) - mean.clone()) + mean)?)).into();
+            mean = (*result
+                .insert(self.graph.map_to(count * hidden, weight * (tiled(state) - mean.clone()) + mean)?))
+            .into();
             if at + 1 < states.len() {
                 let gap = (Expression::from(score) - total).min(Expression::from(total) - score);
                 let excess = (gap.apply(Function::Exp) + 1.0).apply(Function::Log);
@@ -159,7 +186,9 @@ impl Decoder<'_> {
             }
         }
         let own = |at: usize| match result {
-            Some(all) if count > 1 => self.graph.map_to(hidden, Expression::Columns(all, Columns::tiled(at * hidden, hidden))),
+            Some(all) if count > 1 => {
+                self.graph.map_to(hidden, Expression::Columns(all, Columns::tiled(at * hidden, hidden)))
+            }
             _ => Ok(result.unwrap_or(states[0])),
         };
         (0..count).map(own).collect()

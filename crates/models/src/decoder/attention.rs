@@ -9,18 +9,22 @@ use crate::parameter::{Kind, Part, Place, Tensor};
 use crate::rope::Rotary;
 use crate::spec::{Attention, Gate, Indexer, KeySource};
 
-pub(crate) const SEPARATE_GATE: Part = Part::Own(&Tensor::linear("attn_gate.weight", "self_attn.gate_proj.weight", |it| {
-    it.attention().map(|own| (own.heads * own.head_dim, Some(it.hidden())))
-}));
+pub(crate) const SEPARATE_GATE: Part =
+    Part::Own(&Tensor::linear("attn_gate.weight", "self_attn.gate_proj.weight", |it| {
+        it.attention().map(|own| (own.heads * own.head_dim, Some(it.hidden())))
+    }));
 const SINKS: Part = Part::Own(&Tensor::new(Kind::Vector, "attn_sinks.weight", "self_attn.sinks", |it| {
     Some((it.attention()?.heads, None))
 }));
 
-const INDEX_QUERY: Part = Part::Own(&Tensor::linear("indexer.q_proj.weight", "self_attn.indexer.q_proj.weight", |it| {
-    index_heads(it, |heads| heads)
-}));
+const INDEX_QUERY: Part =
+    Part::Own(&Tensor::linear("indexer.q_proj.weight", "self_attn.indexer.q_proj.weight", |it| {
+        index_heads(it, |heads| heads)
+    }));
 const INDEX_KEY: Part =
-    Part::Own(&Tensor::linear("indexer.k_proj.weight", "self_attn.indexer.k_proj.weight", |it| index_heads(it, |_| 1)));
+    Part::Own(&Tensor::linear("indexer.k_proj.weight", "self_attn.indexer.k_proj.weight", |it| {
+        index_heads(it, |_| 1)
+    }));
 pub(crate) const INDEX_QUERY_KEY: Part = Part::Own(&Tensor {
     joins: &[INDEX_QUERY, INDEX_KEY],
     ..Tensor::linear("indexer.qk_proj.weight", "self_attn.indexer.index_qk_proj.weight", |it| {
@@ -28,8 +32,18 @@ pub(crate) const INDEX_QUERY_KEY: Part = Part::Own(&Tensor {
     })
 });
 const INDEX_NORMS: [Part; 2] = [
-    Part::Own(&Tensor::new(Kind::Gain, "indexer.q_norm.weight", "self_attn.indexer.q_layernorm.weight", index_head)),
-    Part::Own(&Tensor::new(Kind::Gain, "indexer.k_norm.weight", "self_attn.indexer.k_layernorm.weight", index_head)),
+    Part::Own(&Tensor::new(
+        Kind::Gain,
+        "indexer.q_norm.weight",
+        "self_attn.indexer.q_layernorm.weight",
+        index_head,
+    )),
+    Part::Own(&Tensor::new(
+        Kind::Gain,
+        "indexer.k_norm.weight",
+        "self_attn.indexer.k_layernorm.weight",
+        index_head,
+    )),
 ];
 
 fn index_head(place: Place) -> Option<(usize, Option<usize>)> {
@@ -46,7 +60,9 @@ impl<'a> Decoder<'a> {
     }
 
     fn rope_table(&mut self, rotary: &'a Arc<Rotary>, delay: usize) -> Result<WeightId> {
-        if let Some(&(.., table)) = self.rope_tables.iter().find(|it| Arc::ptr_eq(it.0, rotary) && it.1 == delay) {
+        if let Some(&(.., table)) =
+            self.rope_tables.iter().find(|it| Arc::ptr_eq(it.0, rotary) && it.1 == delay)
+        {
             return Ok(table);
         }
         let table = self.weights.rope_table(&mut self.graph, rotary, delay)?;
@@ -72,7 +88,8 @@ impl<'a> Decoder<'a> {
         };
         let mut extras = AttentionExtras::default();
         if let Some(gate) = attention.gate {
-            let (part, biased) = if gate == Gate::Separate { (SEPARATE_GATE, false) } else { (Part::QueryGate, qkv_bias) };
+            let (part, biased) =
+                if gate == Gate::Separate { (SEPARATE_GATE, false) } else { (Part::QueryGate, qkv_bias) };
             extras.gate = Some(self.linear(x, part, biased)?);
         }
         if let Some(norm) = attention.head_norm {
@@ -83,10 +100,13 @@ impl<'a> Decoder<'a> {
             key = self.norm(key, norm, Part::KeyNorm)?;
         }
         query = self.turn(query, attention, head_dim, 0)?;
-        let scale = self.weights.value_scale(if let KeySource::Layer(earlier) = keys { earlier } else { layer });
+        let scale =
+            self.weights.value_scale(if let KeySource::Layer(earlier) = keys { earlier } else { layer });
         if has_keys {
             key = self.turn(key, attention, head_dim, 0)?;
-            value = attention.value_norm.map_or(Ok(value), |norm| self.bare_norm(value, head_dim, norm.epsilon))?;
+            value = attention
+                .value_norm
+                .map_or(Ok(value), |norm| self.bare_norm(value, head_dim, norm.epsilon))?;
             value = self.scaled(value, scale.recip())?;
             self.keys.insert(layer, [key, value]);
         }
@@ -98,7 +118,12 @@ impl<'a> Decoder<'a> {
         self.scaled(mixed, scale)
     }
 
-    pub(super) fn attend(&mut self, inputs: [Value; 3], extras: AttentionExtras, attention: &Attention) -> Result<Value> {
+    pub(super) fn attend(
+        &mut self,
+        inputs: [Value; 3],
+        extras: AttentionExtras,
+        attention: &Attention,
+    ) -> Result<Value> {
         // A window that the context never fills would only cost a second page table.
         let window = attention.window.filter(|&window| window < self.context);
         self.graph.attention_with(inputs, extras, attention.head_dim, window, attention.scale)

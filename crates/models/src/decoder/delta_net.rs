@@ -10,7 +10,9 @@ impl Decoder<'_> {
     /// As far as its output projection.
     pub(super) fn delta_net(&mut self, x: Value, net: &DeltaNet) -> Result<Value> {
         let mut inputs = [x; 4];
-        for (input, part) in inputs.iter_mut().zip([Part::DeltaInput, Part::DeltaGate, Part::Decay, Part::Strength]) {
+        for (input, part) in
+            inputs.iter_mut().zip([Part::DeltaInput, Part::DeltaGate, Part::Decay, Part::Strength])
+        {
             *input = self.linear(x, part, false)?;
         }
         let tables = DeltaTables::new(

@@ -10,16 +10,23 @@ const DENSE: [Part; 3] = [Part::Gate, Part::Up, Part::Down];
 const STACKS: [Part; 3] = [Part::ExpertGate, Part::ExpertUp, Part::ExpertDown];
 
 /// Is added to the sigmoids by which experts are ranked.
-pub(crate) const EXPERT_BIAS: Part =
-    Part::Own(&Tensor::new(Kind::Vector, "exp_probs_b.bias", "mlp.gate.e_score_correction_bias", each_expert));
+pub(crate) const EXPERT_BIAS: Part = Part::Own(&Tensor::new(
+    Kind::Vector,
+    "exp_probs_b.bias",
+    "mlp.gate.e_score_correction_bias",
+    each_expert,
+));
 pub(crate) const EXPERT_FACTORS: Part =
     Part::Own(&Tensor::new(Kind::Vector, "ffn_down_exps.scale", "router.per_expert_scale", each_expert));
 
 /// In a graph it is divided by the root of its length.
 pub(crate) const ROUTER_GAIN: Part = Part::Own(&Tensor::gain("ffn_gate_inp.scale", "router.scale"));
-const EXPERTS_NORM: Part = Part::Own(&Tensor::gain("pre_ffw_norm_2.weight", "pre_feedforward_layernorm_2.weight"));
-const POST_DENSE_NORM: Part = Part::Own(&Tensor::gain("post_ffw_norm_1.weight", "post_feedforward_layernorm_1.weight"));
-const POST_EXPERTS_NORM: Part = Part::Own(&Tensor::gain("post_ffw_norm_2.weight", "post_feedforward_layernorm_2.weight"));
+const EXPERTS_NORM: Part =
+    Part::Own(&Tensor::gain("pre_ffw_norm_2.weight", "pre_feedforward_layernorm_2.weight"));
+const POST_DENSE_NORM: Part =
+    Part::Own(&Tensor::gain("post_ffw_norm_1.weight", "post_feedforward_layernorm_1.weight"));
+const POST_EXPERTS_NORM: Part =
+    Part::Own(&Tensor::gain("post_ffw_norm_2.weight", "post_feedforward_layernorm_2.weight"));
 
 fn each_expert(place: Place) -> Option<(usize, Option<usize>)> {
     Some((place.layer?.experts()?.count, None))
@@ -81,7 +88,13 @@ impl Decoder<'_> {
     }
 
     /// The dense block lies between the router and the experts, so that in a split it runs while the CPU has those.
-    fn both(&mut self, [x, stream]: [Value; 2], dense: &Dense, experts: &Experts, norm: Norm) -> Result<Value> {
+    fn both(
+        &mut self,
+        [x, stream]: [Value; 2],
+        dense: &Dense,
+        experts: &Experts,
+        norm: Norm,
+    ) -> Result<Value> {
         let (input, routed) = (self.norm(stream, norm, EXPERTS_NORM)?, self.norm(stream, norm, ROUTER_GAIN)?);
         let choices = self.route(routed, experts)?;
         let first = self.dense(x, dense, DENSE)?;

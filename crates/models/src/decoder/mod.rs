@@ -16,8 +16,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use surefoot_core::{
-    Activation, Error, ErrorKind, Expression, FileTable, Graph, GraphBuilder, Index, NormKind, Projection, Result,
-    Section, Value, WeightId,
+    Activation, Error, ErrorKind, Expression, FileTable, Graph, GraphBuilder, Index, NormKind, Projection,
+    Result, Section, Value, WeightId,
 };
 
 pub(crate) use self::attended::MESSAGE_QUERIES;
@@ -33,7 +33,8 @@ use crate::spec::{Layer, Mixer, NGrams, Norm, Residual, Spec};
 /// A browser's module has no room for the blocks that only its missing families have.
 const HAS_EVERY_BLOCK: bool = cfg!(not(target_family = "wasm"));
 
-const EMBEDDING_NORM: Part = Part::Own(&Tensor::gain("token_embd_norm.weight", "embed_tokens.embed_norm.weight"));
+const EMBEDDING_NORM: Part =
+    Part::Own(&Tensor::gain("token_embd_norm.weight", "embed_tokens.embed_norm.weight"));
 
 /// Declares weights in a graph, and remembers where their numbers will come from.
 pub(crate) trait Declare {
@@ -75,15 +76,28 @@ pub(crate) struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     pub fn new(spec: &'a Spec, context: usize, weights: &'a mut dyn Declare) -> Self {
         let (graph, declared, constants, rope_tables, keys) = Default::default();
-        Self { spec, context, weights, graph, declared, constants, rope_tables, keys, layer: None, last_layer: None }
+        Self {
+            spec,
+            context,
+            weights,
+            graph,
+            declared,
+            constants,
+            rope_tables,
+            keys,
+            layer: None,
+            last_layer: None,
+        }
     }
 
     /// From tokens to logits and sampled tokens. The logits' scale is left to the output norm's weights.
     pub fn whole(mut self) -> Result<Graph> {
         let hidden = self.forward()?;
-        let mut logits = self.linear(hidden, if self.spec.tied { Part::TokenEmbedding } else { Part::Output }, false)?;
+        let mut logits =
+            self.linear(hidden, if self.spec.tied { Part::TokenEmbedding } else { Part::Output }, false)?;
         if let Some(cap) = self.spec.logit_cap {
-            logits = self.graph.map((Expression::from(logits) * cap.recip()).through(Activation::Tanh) * cap)?;
+            logits =
+                self.graph.map((Expression::from(logits) * cap.recip()).through(Activation::Tanh) * cap)?;
         }
         self.graph.finish_sampling(logits)
     }
@@ -140,15 +154,19 @@ impl<'a> Decoder<'a> {
             }
             let layer = self.enter(index);
             let input = self.norm(x, spec.stream_norm(layer.mixer_norms.before), Part::AttentionNorm)?;
-            let update = self.mixer(input, layer, &mut Vec::from_iter([&mut x].into_iter().chain(&mut embedded)))?;
+            let update =
+                self.mixer(input, layer, &mut Vec::from_iter([&mut x].into_iter().chain(&mut embedded)))?;
             x = self.residual(x, update, layer.mixer_norms.after, Part::PostAttentionNorm)?;
 
             self.graph.begin(Section::FeedForward(index));
-            let input = self.norm(x, spec.stream_norm(layer.feed_forward_norms.before), Part::FeedForwardNorm)?;
+            let input =
+                self.norm(x, spec.stream_norm(layer.feed_forward_norms.before), Part::FeedForwardNorm)?;
             let update = self.feed_forward(input, x, layer)?;
             x = match HAS_EVERY_BLOCK && (layer.has_factor || embedded.is_some()) {
                 true => self.end_layer(x, update, embedded, index)?,
-                false => self.residual(x, update, layer.feed_forward_norms.after, Part::PostFeedForwardNorm)?,
+                false => {
+                    self.residual(x, update, layer.feed_forward_norms.after, Part::PostFeedForwardNorm)?
+                }
             };
         }
         self.leave_layers();
@@ -202,7 +220,11 @@ impl<'a> Decoder<'a> {
         self.graph.norm(x, surefoot_core::Norm { kind: NormKind::Rms, gain, bias: None, epsilon })
     }
 
-    fn norm_weights(&mut self, Norm { kind, epsilon, has_gain }: Norm, part: Part) -> Result<surefoot_core::Norm> {
+    fn norm_weights(
+        &mut self,
+        Norm { kind, epsilon, has_gain }: Norm,
+        part: Part,
+    ) -> Result<surefoot_core::Norm> {
         let len = self.place(part).sides(self.spec).0;
         let gain = if has_gain { self.weight(part)? } else { self.constant(vec![1.0; len], len)? };
         Ok(surefoot_core::Norm { kind, gain, bias: self.bias(part, kind == NormKind::Layer)?, epsilon })
@@ -224,7 +246,9 @@ impl<'a> Decoder<'a> {
         if let Some(&known) = self.declared.get(&parameter) {
             return Ok(known);
         }
-        self.weights.parameter(&mut self.graph, parameter).inspect(|&id| _ = self.declared.insert(parameter, id))
+        self.weights
+            .parameter(&mut self.graph, parameter)
+            .inspect(|&id| _ = self.declared.insert(parameter, id))
     }
 
     fn weight(&mut self, part: Part) -> Result<WeightId> {

@@ -20,7 +20,12 @@ struct Reader {
 macro_rules! reader {
     ($gguf:literal, $module:literal) => {
         Reader {
-            gain: Part::Own(&Tensor::new(Kind::Gain, concat!($gguf, "_norm.weight"), concat!($module, ".hc_norm.weight"), all)),
+            gain: Part::Own(&Tensor::new(
+                Kind::Gain,
+                concat!($gguf, "_norm.weight"),
+                concat!($module, ".hc_norm.weight"),
+                all,
+            )),
             down: Part::Own(&Tensor::linear(
                 concat!($gguf, "_down.weight"),
                 concat!($module, ".input_mix_weight_down.weight"),
@@ -40,12 +45,20 @@ const FEED_FORWARD: Reader = reader!("hc_ffn", "mlp_hyper_connection");
 const HEAD: Reader = reader!("output_hc", "hyper_connection_mixer");
 
 // These give each stream's share of a block's result. Some GGUF files join them to the readers' first matrices.
-const MIXER_INJECT: Part =
-    Part::Own(&Tensor::linear("hc_attn_inject.weight", "attn_hyper_connection.block_inject_weight.weight", shares));
-const FEED_FORWARD_INJECT: Part =
-    Part::Own(&Tensor::linear("hc_ffn_inject.weight", "mlp_hyper_connection.block_inject_weight.weight", shares));
-pub(crate) const MIXER_DOWN_INJECT: Part =
-    Part::Own(&Tensor { joins: &[MIXER.down, MIXER_INJECT], ..Tensor::linear("hc_attn_down_inject.weight", "", joined) });
+const MIXER_INJECT: Part = Part::Own(&Tensor::linear(
+    "hc_attn_inject.weight",
+    "attn_hyper_connection.block_inject_weight.weight",
+    shares,
+));
+const FEED_FORWARD_INJECT: Part = Part::Own(&Tensor::linear(
+    "hc_ffn_inject.weight",
+    "mlp_hyper_connection.block_inject_weight.weight",
+    shares,
+));
+pub(crate) const MIXER_DOWN_INJECT: Part = Part::Own(&Tensor {
+    joins: &[MIXER.down, MIXER_INJECT],
+    ..Tensor::linear("hc_attn_down_inject.weight", "", joined)
+});
 pub(crate) const FEED_FORWARD_DOWN_INJECT: Part = Part::Own(&Tensor {
     joins: &[FEED_FORWARD.down, FEED_FORWARD_INJECT],
     ..Tensor::linear("hc_ffn_down_inject.weight", "", joined)
@@ -63,12 +76,15 @@ const N_GRAM_KEY: Part = Part::Own(&Tensor::linear("ple_key.weight", "ple.key_pr
 const N_GRAM_VALUE: Part = Part::Own(&Tensor::linear("ple_value.weight", "ple.value_proj.weight", |it| {
     Some((it.hidden(), Some(n_grams(it)?.width())))
 }));
-const N_GRAM_TAPS: Part = Part::Own(&Tensor::new(Kind::Taps, "ple_conv1d.weight", "ple.conv1d.weight", |it| {
-    Some((all(it)?.0, Some(n_grams(it)?.taps)))
-}));
+const N_GRAM_TAPS: Part =
+    Part::Own(&Tensor::new(Kind::Taps, "ple_conv1d.weight", "ple.conv1d.weight", |it| {
+        Some((all(it)?.0, Some(n_grams(it)?.taps)))
+    }));
 const KEY_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_key.weight", "ple.norm_key.weight", all));
-const QUERY_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_query.weight", "ple.norm_query.weight", all));
-const TAPS_GAIN: Part = Part::Own(&Tensor::new(Kind::Gain, "ple_norm_conv.weight", "ple.norm_conv.weight", all));
+const QUERY_GAIN: Part =
+    Part::Own(&Tensor::new(Kind::Gain, "ple_norm_query.weight", "ple.norm_query.weight", all));
+const TAPS_GAIN: Part =
+    Part::Own(&Tensor::new(Kind::Gain, "ple_norm_conv.weight", "ple.norm_conv.weight", all));
 
 /// A value for each column of each stream.
 fn all(place: Place) -> Option<Sides> {
@@ -111,7 +127,8 @@ impl Decoder<'_> {
             x = self.write(x, update, shares, count)?;
 
             self.graph.begin(Section::FeedForward(index));
-            let (input, normed) = self.read(x, FEED_FORWARD, count, layer.feed_forward_norms.before.epsilon)?;
+            let (input, normed) =
+                self.read(x, FEED_FORWARD, count, layer.feed_forward_norms.before.epsilon)?;
             let shares = self.linear(normed, FEED_FORWARD_INJECT, false)?;
             let update = self.feed_forward(input, input, layer)?;
             x = self.write(x, update, shares, count)?;
@@ -134,7 +151,8 @@ impl Decoder<'_> {
     fn stream_norms(&mut self, x: Value, gain: Part, count: usize, epsilon: f32) -> Result<Value> {
         let hidden = self.spec.hidden;
         let squares = self.graph.sum(count, hidden, Expression::from(x) * x)?;
-        let factor = (self.of_each(squares, count) * (hidden as f32).recip() + epsilon).apply(Function::InverseRoot);
+        let factor =
+            (self.of_each(squares, count) * (hidden as f32).recip() + epsilon).apply(Function::InverseRoot);
         let gain = Expression::Table(self.weight(gain)?, Columns::tiled(0, count * hidden));
         self.graph.map(Expression::from(x) * factor * gain)
     }
@@ -147,7 +165,8 @@ impl Decoder<'_> {
         let narrow = self.graph.map((Expression::from(narrow) * share).through(Activation::Silu))?;
         let gates = self.linear(narrow, reader.up, false)?;
         let gated = |stream: usize| {
-            let [x, gate] = [normed, gates].map(|it| Expression::Columns(it, Columns::tiled(stream * hidden, hidden)));
+            let [x, gate] =
+                [normed, gates].map(|it| Expression::Columns(it, Columns::tiled(stream * hidden, hidden)));
             x * gate.apply(Function::Sigmoid)
         };
         Ok((self.graph.map_to(hidden, (1..count).fold(gated(0), |sum, it| sum + gated(it)) * share)?, normed))
@@ -167,9 +186,12 @@ impl Decoder<'_> {
         let key = self.stream_norms(key, KEY_GAIN, count, epsilon)?;
         let query = self.stream_norms(x, QUERY_GAIN, count, epsilon)?;
         let scores = self.graph.sum(count, hidden, Expression::from(key) * query)?;
-        let score = (self.of_each(scores, count) * (hidden as f32).sqrt().recip()).apply(Function::SignedRoot);
-        let gated = self.graph.map_to(count * hidden, score.apply(Function::Sigmoid) * self.to_each(value))?;
-        let (normed, taps) = (self.stream_norms(gated, TAPS_GAIN, count, epsilon)?, self.weight(N_GRAM_TAPS)?);
+        let score =
+            (self.of_each(scores, count) * (hidden as f32).sqrt().recip()).apply(Function::SignedRoot);
+        let gated =
+            self.graph.map_to(count * hidden, score.apply(Function::Sigmoid) * self.to_each(value))?;
+        let (normed, taps) =
+            (self.stream_norms(gated, TAPS_GAIN, count, epsilon)?, self.weight(N_GRAM_TAPS)?);
         let convolved = self.graph.convolution(normed, taps, n_grams.span(), None)?;
         self.graph.map(Expression::from(convolved).through(Activation::Silu) + gated + x)
     }

@@ -17,6 +17,7 @@ use crate::view::View;
 
 pub const FAMILY: Family = Family {
     architecture: "gpt-oss",
+    ollama_architecture: Some("gptoss"),
     has_experts: true,
     layout: Layout {
         renamed: &[(Part::Router, "mlp.router")],
@@ -31,6 +32,14 @@ pub const FAMILY: Family = Family {
 /// GGUF has no keys for these numbers.
 const GATING: Gating = Gating::Clamped { limit: 7.0, alpha: 1.702 };
 
+/// How names end in Ollama's files, and in llama.cpp's.
+const OLLAMA_NAMES: [(&str, &str); 4] = [
+    (".attn_out.weight", ".attn_output.weight"),
+    (".attn_out.bias", ".attn_output.bias"),
+    (".attn_sinks", ".attn_sinks.weight"),
+    (".ffn_norm.weight", ".post_attention_norm.weight"),
+];
+
 /// Its experts are transposed unless they are quantized, and the rows of gate and up take turns.
 fn own_view(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<Option<View>> {
     let (shape, rows) = (parameter.shape(spec), parameter.sides(spec).0);
@@ -43,7 +52,11 @@ fn own_view(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<
 }
 
 fn layer(attention: Attention, experts: Experts, gating: Gating, norm: Norm) -> Layer {
-    Layer::new(Attention { has_sinks: true, ..attention }, Experts { gating, has_biases: true, ..experts }, norm)
+    Layer::new(
+        Attention { has_sinks: true, ..attention },
+        Experts { gating, has_biases: true, ..experts },
+        norm,
+    )
 }
 
 fn from_config(config: &mut Config) -> Result<Spec> {
@@ -65,6 +78,14 @@ fn from_config(config: &mut Config) -> Result<Spec> {
 }
 
 fn from_gguf(keys: &mut Keys) -> Result<Spec> {
+    if keys.tensor(Parameter { layer: Some(0), ..Parameter::of(Part::ExpertGateUp) }).is_some() {
+        let why = "it has the experts' gate and up matrices in one tensor, and does not say in which order";
+        return Err(
+            keys.unsupported(why, "Ollama's first files of gpt-oss are like this: pull the model again.")
+        );
+    }
+    OLLAMA_NAMES.into_iter().for_each(|(other, usual)| keys.rename_tensors(other, usual));
+    keys.usual_scaling = "yarn";
     // Files that were converted before it had a key do not say that its YaRN does not truncate.
     keys.assume([(key::WINDOW_PATTERN, 2.0), (key::TRUNCATE, 0.0)]);
     let layer = layer(keys.attention()?, keys.experts()?, GATING, keys.norm(NormKind::Rms)?);

@@ -16,7 +16,9 @@ use crate::gguf_keys::write::{Assumed, Stated};
 use crate::gguf_keys::{self as key};
 use crate::layout::{Layout, piece_name};
 use crate::parameter::{Parameter, Part};
-use crate::spec::{Attended, Attention, Dense, Experts, Gate, Layer, Norm, Relative, Residual, Sigmoid, Spec};
+use crate::spec::{
+    Attended, Attention, Dense, Experts, Gate, Layer, Norm, Relative, Residual, Sigmoid, Spec,
+};
 use crate::view::{Edit, View};
 
 pub const FAMILY: Family = Family {
@@ -100,9 +102,13 @@ const LOOP: [&str; 5] = ["attn_res.block_size", "loop.start", "loop.end", "loop.
 
 fn own_view(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<Option<View>> {
     Ok(Some(match (parameter.sides(spec), tensor.name()) {
-        ((rows, _), name) if name.ends_with(".w13_weight") => View::new(tensor, &parameter.shape(spec))?.deinterleaved(rows),
+        ((rows, _), name) if name.ends_with(".w13_weight") => {
+            View::new(tensor, &parameter.shape(spec))?.deinterleaved(rows)
+        }
         // It has a row for each tap, from the newest.
-        ((rows, Some(cols)), name) if name.contains(".static_w") => View::transposed(tensor, rows, cols)?.edited(Edit::Reverse),
+        ((rows, Some(cols)), name) if name.contains(".static_w") => {
+            View::transposed(tensor, rows, cols)?.edited(Edit::Reverse)
+        }
         ((rows, Some(cols)), _) if parameter.part == DISTANCES => View::transposed(tensor, rows, cols)?,
         _ => return Ok(None),
     }))
@@ -112,7 +118,9 @@ fn own_view(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<
 fn settle(spec: &mut Spec, tensors: &mut BTreeMap<String, StoredTensor>, _: Extent) -> Result<()> {
     let [start, end] = spec.attended().map_or([0; 2], |it| it.looped);
     for (name, tensor) in std::mem::take(tensors) {
-        let listed = |list| name.split_once(list).and_then(|(prefix, index)| Some((prefix, index.parse::<u16>().ok()?)));
+        let listed = |list| {
+            name.split_once(list).and_then(|(prefix, index)| Some((prefix, index.parse::<u16>().ok()?)))
+        };
         // The places among a layer's four queries that the rows of such a tensor have, in turn.
         let messages: [(&str, &[usize]); 3] = [
             ("message_input.query", &[0, 1, 2, 3]),
@@ -127,8 +135,12 @@ fn settle(spec: &mut Spec, tensors: &mut BTreeMap<String, StoredTensor>, _: Exte
         } else if let Some((prefix, places)) = messages {
             let rows = tensor.split_rows((end - start) * places.len(), spec.hidden)?;
             for (at, row) in rows.into_iter().enumerate() {
-                let own = Parameter { layer: Some(start + at / places.len()), ..Parameter::of(MESSAGE_QUERIES) };
-                tensors.insert(piece_name(&own.name(prefix, "layers", own.part.names().1), places[at % places.len()]), row);
+                let own =
+                    Parameter { layer: Some(start + at / places.len()), ..Parameter::of(MESSAGE_QUERIES) };
+                tensors.insert(
+                    piece_name(&own.name(prefix, "layers", own.part.names().1), places[at % places.len()]),
+                    row,
+                );
             }
         } else {
             tensors.insert(name, tensor);
@@ -138,7 +150,12 @@ fn settle(spec: &mut Spec, tensors: &mut BTreeMap<String, StoredTensor>, _: Exte
 }
 
 /// `relative` is that of a layer with no window.
-fn attention([heads, kv_heads, head_dim]: [usize; 3], window: Option<usize>, relative: Relative, norm: Norm) -> Attention {
+fn attention(
+    [heads, kv_heads, head_dim]: [usize; 3],
+    window: Option<usize>,
+    relative: Relative,
+    norm: Norm,
+) -> Attention {
     let relative = Some(window.map_or(relative, |reach| Relative { reach, is_global: false, ..relative }));
     let plain = Attention::new(heads, kv_heads, head_dim);
     Attention { window, relative, gate: Some(Gate::Separate), value_norm: Some(norm), ..plain }
@@ -192,7 +209,8 @@ fn from_config(config: &mut Config) -> Result<Spec> {
     config.refuse_other_than("scoring_func", &["sigmoid"])?;
     config.refuse_flags(&["q_bias", "o_bias"])?;
     let logit_cap = config.take_logit_cap()?;
-    let (size, number) = (|key| config.required(key, Config::size), |key| config.required(key, Config::float));
+    let (size, number) =
+        (|key| config.required(key, Config::size), |key| config.required(key, Config::float));
     let relative = Relative {
         width: size("d_rel")?,
         reach: size("rel_extent")?,
@@ -206,14 +224,20 @@ fn from_config(config: &mut Config) -> Result<Spec> {
     let experts = Experts {
         gating: Gating::SoftCapped { gate: number("mlp_gate_softcap")?, up: number("mlp_up_softcap")? },
         sigmoid: Some(Sigmoid { has_bias: true, epsilon: EPSILON, scale: number("route_scale")? }),
-        ..Experts::new(Dense::new(size("moe_intermediate_size")?), size("n_routed_experts")?, size("num_experts_per_tok")?)
+        ..Experts::new(
+            Dense::new(size("moe_intermediate_size")?),
+            size("n_routed_experts")?,
+            size("num_experts_per_tok")?,
+        )
     };
     let (norm, window) = (config.rms_norm()?, Some(size("sliding_window_size")?));
     let full = [size("num_attention_heads")?, size("num_key_value_heads")?, size("head_dim")?];
-    let windowed = [size("swa_num_attention_heads")?, size("swa_num_key_value_heads")?, size("swa_head_dim")?];
+    let windowed =
+        [size("swa_num_attention_heads")?, size("swa_num_key_value_heads")?, size("swa_head_dim")?];
     let layer = |heads, window| Layer::new(attention(heads, window, relative, norm), experts, norm);
     let sizes = [size("vocab_size")?, size("max_position_embeddings")?, size("hidden_size")?];
-    let mut spec = Spec::repeating(config.file, (layer(windowed, window), size("num_hidden_layers")?), sizes)?;
+    let mut spec =
+        Spec::repeating(config.file, (layer(windowed, window), size("num_hidden_layers")?), sizes)?;
     let (types, local) = (config.layer_types(LAYER_TYPES)?, config.sizes("local_layer_ids")?);
     for (index, own) in spec.layers.iter_mut().enumerate() {
         let usual = local.as_ref().map_or(index % 6 != 5, |local| local.contains(&index));
@@ -222,7 +246,8 @@ fn from_config(config: &mut Config) -> Result<Spec> {
         }
     }
     let [start, end] = [size("loop_layer_index_start")?, size("loop_layer_index_end")?];
-    let looped = [size("n_layers_per_attn_res_block")?, start, end, size("loop_num_passes")?, size("loop_gate_rank")?];
+    let looped =
+        [size("n_layers_per_attn_res_block")?, start, end, size("loop_num_passes")?, size("loop_gate_rank")?];
     Ok(finish(Spec { logit_cap, ..spec }, size("unpadded_vocab_size")?, looped))
 }
 
@@ -239,9 +264,11 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
         growth_from: size(GROWTH_FROM)?,
         growth: number(GROWTH)?,
     };
-    let experts = Experts { gating: Gating::SoftCapped { gate: number(GATE_CAP)?, up: number(UP_CAP)? }, ..experts };
+    let experts =
+        Experts { gating: Gating::SoftCapped { gate: number(GATE_CAP)?, up: number(UP_CAP)? }, ..experts };
     let (norm, head_dims) = (keys.norm(NormKind::Rms)?, keys.head_sizes()?);
-    let (heads, kv_heads) = (keys.required(key::HEADS, Keys::each_layer)?, keys.required(key::KV_HEADS, Keys::each_layer)?);
+    let (heads, kv_heads) =
+        (keys.required(key::HEADS, Keys::each_layer)?, keys.required(key::KV_HEADS, Keys::each_layer)?);
     let mut spec = keys.decoder(Layer::new(Attention::new(1, 1, 1), experts, norm))?;
     for (index, own) in spec.attention_mut().enumerate() {
         let sizes = [heads[index], kv_heads[index], head_dims[usize::from(own.window.is_some())]];
@@ -254,7 +281,8 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
 fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     let relative = spec.attention().filter_map(|it| it.relative).max_by_key(|it| it.is_global);
     let experts = spec.layers.iter().find_map(Layer::experts).map(|it| (it.gating, it.sigmoid));
-    let (Some(relative), Some((Gating::SoftCapped { gate, up }, Some(sigmoid))), Some(attended)) = (relative, experts, spec.attended())
+    let (Some(relative), Some((Gating::SoftCapped { gate, up }, Some(sigmoid))), Some(attended)) =
+        (relative, experts, spec.attended())
     else {
         return stated.refuse("its blocks are not Inkling's");
     };

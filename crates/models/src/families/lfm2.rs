@@ -11,7 +11,7 @@ use crate::gguf_keys::read::Keys;
 use crate::gguf_keys::write::{Assumed, Stated};
 use crate::gguf_keys::{self as key};
 use crate::layout::Layout;
-use crate::parameter::Part;
+use crate::parameter::{Parameter, Part};
 use crate::spec::{Attention, Dense, Experts, Layer, Mixer, Norm, Sigmoid, Spec};
 
 pub const DENSE: Family = Family {
@@ -41,8 +41,13 @@ pub const DENSE: Family = Family {
     ..Family::new("lfm2", dense_from_config, from_gguf)
 };
 
-pub const SPARSE: Family =
-    Family { name: "lfm2_moe", architecture: "lfm2moe", has_experts: true, from_config: sparse_from_config, ..DENSE };
+pub const SPARSE: Family = Family {
+    name: "lfm2_moe",
+    architecture: "lfm2moe",
+    has_experts: true,
+    from_config: sparse_from_config,
+    ..DENSE
+};
 
 const DENSE_LAYERS: &str = "leading_dense_block_count";
 /// Is added to the sum by which the experts' weights are divided.
@@ -72,7 +77,11 @@ fn decoder_from_config(config: &mut Config, width: usize) -> Result<Spec> {
     let tied = config.flag("tie_embedding")?.or(config.flag("tie_word_embeddings")?).unwrap_or(true);
     let listed = config.layer_types(["full_attention", "conv"])?;
     config.values.remove("layer_types");
-    let spec = config.decoder(layer(config.attention()?, Dense::new(width), config.norm(NormKind::Rms, "norm_eps")?))?;
+    let spec = config.decoder(layer(
+        config.attention()?,
+        Dense::new(width),
+        config.norm(NormKind::Rms, "norm_eps")?,
+    ))?;
     let attends = config.sizes("full_attn_idxs")?;
     let convolves = |index| attends.as_ref().is_some_and(|attends| !attends.contains(&index));
     let convolves = listed.unwrap_or_else(|| (0..spec.layers.len()).map(convolves).collect());
@@ -84,7 +93,9 @@ fn dense_from_config(config: &mut Config) -> Result<Spec> {
         "hidden_size": 2560, "intermediate_size": 12_288, "block_multiple_of": 256, "block_ffn_dim_multiplier": 1.0,
         "block_auto_adjust_ff_dim": true,
     }));
-    let mut width = config.size("block_ff_dim")?.map_or_else(|| config.required("intermediate_size", Config::size), Ok)?;
+    let mut width = config
+        .size("block_ff_dim")?
+        .map_or_else(|| config.required("intermediate_size", Config::size), Ok)?;
     if config.is_true("block_auto_adjust_ff_dim")? {
         width = width.saturating_mul(2) / 3;
         if let Some(factor) = config.number("block_ffn_dim_multiplier")? {
@@ -100,9 +111,12 @@ fn sparse_from_config(config: &mut Config) -> Result<Spec> {
         "hidden_size": 2048, "intermediate_size": 7168, "moe_intermediate_size": 1792, "num_dense_layers": 2,
         "num_experts_per_tok": 4, "use_expert_bias": true, "routed_scaling_factor": 1.0, "norm_topk_prob": true,
     }));
-    let (has_bias, scale) = (config.is_true("use_expert_bias")?, config.required("routed_scaling_factor", Config::float)?);
-    let (width, sigmoid) =
-        (config.required("moe_intermediate_size", Config::size)?, Some(Sigmoid { has_bias, epsilon: EPSILON, scale }));
+    let (has_bias, scale) =
+        (config.is_true("use_expert_bias")?, config.required("routed_scaling_factor", Config::float)?);
+    let (width, sigmoid) = (
+        config.required("moe_intermediate_size", Config::size)?,
+        Some(Sigmoid { has_bias, epsilon: EPSILON, scale }),
+    );
     let mut experts = Experts { width, sigmoid, activation: Activation::Silu, ..config.experts(32)? };
     experts.routing.normalized = config.is_true("norm_topk_prob")?;
     let spec = decoder_from_config(config, config.required("intermediate_size", Config::size)?)?;
@@ -110,9 +124,15 @@ fn sparse_from_config(config: &mut Config) -> Result<Spec> {
 }
 
 fn from_gguf(keys: &mut Keys) -> Result<Spec> {
-    let convolves = Vec::from_iter(keys.required(key::KV_HEADS, Keys::each_layer)?.into_iter().map(|heads| heads == 0));
+    let convolves =
+        Vec::from_iter(keys.required(key::KV_HEADS, Keys::each_layer)?.into_iter().map(|heads| heads == 0));
     keys.set_recurrent(&convolves);
-    let layer = layer(keys.attention()?, keys.dense(Activation::Silu)?, keys.norm(NormKind::Rms)?);
+    // Ollama's files have another name for the last norm, and may give the width before config.json's adjustments.
+    keys.rename_tensors("output_norm.weight", "token_embd_norm.weight");
+    let (dense, gate) =
+        (keys.dense(Activation::Silu)?, Parameter { layer: Some(0), ..Parameter::of(Part::Gate) });
+    let width = keys.tensor(gate).and_then(|gate| gate.shape().first().copied()).unwrap_or(dense.width);
+    let layer = layer(keys.attention()?, Dense { width, ..dense }, keys.norm(NormKind::Rms)?);
     let spec = with_convolutions(keys.decoder(layer)?, &convolves, keys.required(key::TAPS, Keys::size)?);
     if keys.size(key::EXPERTS)?.unwrap_or(0) == 0 {
         return Ok(spec);
@@ -126,7 +146,10 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
 fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     stated.varied_decoder(spec, Assumed::LLAMA)?;
     stated.set_size(key::TAPS, spec.layers.iter().find_map(Layer::convolution_taps).unwrap_or(3));
-    stated.set_list(key::KV_HEADS, spec.layers.iter().map(|layer| layer.attention().map_or(0, |it| it.kv_heads)));
+    stated.set_list(
+        key::KV_HEADS,
+        spec.layers.iter().map(|layer| layer.attention().map_or(0, |it| it.kv_heads)),
+    );
     let Some(sigmoid) = spec.layers.iter().find_map(|layer| layer.experts()?.sigmoid) else { return Ok(()) };
     stated.set_size(DENSE_LAYERS, spec.layers.iter().take_while(|layer| layer.experts().is_none()).count());
     stated.set_unusual(key::WEIGHT_SCALE, sigmoid.scale, 1.0);

@@ -101,6 +101,8 @@ pub struct Family {
     from_config: fn(&mut Config) -> Result<Spec>,
     /// Its `general.architecture` in GGUF.
     pub(crate) architecture: &'static str,
+    /// The same in Ollama's files, if it differs.
+    ollama_architecture: Option<&'static str>,
     /// Whether its models have experts.
     has_experts: bool,
     /// How its GGUF files order the rows of queries and keys.
@@ -123,6 +125,7 @@ impl Family {
             layout: Layout::LLAMA,
             from_config,
             architecture: name,
+            ollama_architecture: None,
             has_experts: false,
             gguf_pairing: Pairing::Halves,
             from_gguf,
@@ -226,10 +229,11 @@ pub(crate) fn read_gguf(
     let name = name.ok_or_else(|| damaged(file, format!("it has no key {ARCHITECTURE}")))?;
     let has_experts =
         metadata.integer::<u64>(&format!("{name}.{EXPERTS}")).is_ok_and(|count| count > Some(0));
-    let families = Family::all().filter(|family| family.architecture == name);
+    let families = Family::all()
+        .filter(|family| family.architecture == name || family.ollama_architecture == Some(name));
     let family = families.min_by_key(|family| family.has_experts != has_experts);
     let family = family.ok_or_else(|| unknown(file, "architecture", name))?;
-    let mut keys = Keys::new(metadata, tensors, family.architecture, family.gguf_pairing);
+    let mut keys = Keys::new(metadata, tensors, name, family.gguf_pairing);
     let spec = (family.from_gguf)(&mut keys)?;
     keys.refuse_settings()?;
     spec.check(file).and(Ok((family, spec.with_yarn_context())))

@@ -60,7 +60,8 @@ fn from_config(config: &mut Config) -> Result<Spec> {
     }));
     let (number, norm) = (|key| config.required(key, Config::float), config.rms_norm()?);
     let attention = config.attention()?.with_biases(config.is_true("attention_bias")?);
-    let (scale, head_norm) = (attention.scale * number("qk_scale_factor")?, Some(Norm { has_gain: false, ..norm }));
+    let (scale, head_norm) =
+        (attention.scale * number("qk_scale_factor")?, Some(Norm { has_gain: false, ..norm }));
     let dense = config.dense_with("hidden_activation", Activation::Silu)?;
     let count = config.required("num_hidden_layers", Config::size)?;
     let is_local = |index: usize| !(count - 1 - index).is_multiple_of(PERIOD);
@@ -86,20 +87,33 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
     keys.assume([(key::WINDOW_PATTERN, PERIOD as f32)]);
     let norm = keys.norm(NormKind::Rms)?;
     let attention = Attention { head_norm: Some(norm), ..keys.attention()? };
-    let mut spec = keys.decoder_with_one_rope(layer(attention, keys.dense(Activation::Silu)?, norm, POST_EPSILON))?;
-    spec.attention_mut().filter(|attention| attention.window.is_none()).for_each(|attention| attention.rope = None);
-    Ok(finish(Spec { logit_scale: keys.take(LOGIT_SCALE)?.unwrap_or(1.0), logit_cap: keys.take(key::SOFTCAP)?, ..spec }))
+    let mut spec =
+        keys.decoder_with_one_rope(layer(attention, keys.dense(Activation::Silu)?, norm, POST_EPSILON))?;
+    spec.attention_mut()
+        .filter(|attention| attention.window.is_none())
+        .for_each(|attention| attention.rope = None);
+    Ok(finish(Spec {
+        logit_scale: keys.take(LOGIT_SCALE)?.unwrap_or(1.0),
+        logit_cap: keys.take(key::SOFTCAP)?,
+        ..spec
+    }))
 }
 
 fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
     if spec.attention().any(|attention| attention.rope.is_some() != attention.window.is_some()) {
         return stated.refuse("its layers with rope are not those with a window");
     }
-    if spec.layers.iter().any(|layer| layer.mixer_norms.after.is_some_and(|norm| norm.epsilon != POST_EPSILON)) {
+    if spec
+        .layers
+        .iter()
+        .any(|layer| layer.mixer_norms.after.is_some_and(|norm| norm.epsilon != POST_EPSILON))
+    {
         return stated.refuse("the norms after its blocks have an epsilon of their own");
     }
     let mut usual = spec.clone();
-    for (layer, attention) in usual.attention_mut().enumerate().filter(|(_, it)| it.head_norm.is_some_and(|it| !it.has_gain)) {
+    for (layer, attention) in
+        usual.attention_mut().enumerate().filter(|(_, it)| it.head_norm.is_some_and(|it| !it.has_gain))
+    {
         let scale = inverse_root(attention.head_dim as f64);
         for (part, gain) in [(Part::QueryNorm, attention.scale / scale), (Part::KeyNorm, 1.0)] {
             let name = Parameter { part, layer: Some(layer), bias: false }.gguf_name();

@@ -53,7 +53,8 @@ fn by_interval(layers: usize, interval: usize) -> Vec<bool> {
 
 fn with_delta_nets(mut spec: Spec, recurrent: &[bool], state: StateInfo, order: HeadOrder) -> Spec {
     for (layer, _) in spec.layers.iter_mut().zip(recurrent).filter(|(_, recurrent)| **recurrent) {
-        layer.mixer = Mixer::DeltaNet(DeltaNet { state, order, norm: layer.mixer_norms.before, gate: DeltaGate::Silu });
+        layer.mixer =
+            Mixer::DeltaNet(DeltaNet { state, order, norm: layer.mixer_norms.before, gate: DeltaGate::Silu });
     }
     spec
 }
@@ -92,8 +93,9 @@ pub(super) fn decoder_from_config(
     parameters.values.retain(|key, _| !["mrope_section", "mrope_interleaved"].contains(&key.as_str()));
     let (attention, norm) = (config.attention_without_rope()?, config.rms_norm()?);
     let rope = config.partial_rope(&parameters, "rope_theta", attention.head_dim)?;
-    let attention = Attention { head_norm: Some(norm), gate: Some(Gate::AmongQueries), ..attention.with_rope(rope) }
-        .with_biases(config.is_true("attention_bias")?);
+    let attention =
+        Attention { head_norm: Some(norm), gate: Some(Gate::AmongQueries), ..attention.with_rope(rope) }
+            .with_biases(config.is_true("attention_bias")?);
 
     let listed = config.layer_types(LAYER_TYPES)?;
     config.values.remove("layer_types");

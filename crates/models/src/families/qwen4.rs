@@ -28,7 +28,12 @@ pub const SPARSE: Family = Family {
     aliases: &["qwen4_moe_text", "qwen4_exp", "qwen4_exp_text"],
     architecture: "qwen4exp",
     has_experts: true,
-    layout: Layout { fused: &[Part::GatedQuery, INDEX_QUERY_KEY], gains_less_one: true, settle, ..Layout::LLAMA },
+    layout: Layout {
+        fused: &[Part::GatedQuery, INDEX_QUERY_KEY],
+        gains_less_one: true,
+        settle,
+        ..Layout::LLAMA
+    },
     to_gguf,
     ..Family::new("qwen4_moe", |config| from_config(config, experts), from_gguf)
 };
@@ -105,7 +110,11 @@ fn from_config(config: &mut Config, feed_forward: fn(&mut Config) -> Result<Feed
             config.values.remove("output_gate_type");
         }
         let types = config.values.get_mut("layer_types").and_then(|types| types.as_array_mut());
-        types.into_iter().flatten().filter(|it| *it == "indexed_attention").for_each(|it| *it = "full_attention".into());
+        types
+            .into_iter()
+            .flatten()
+            .filter(|it| *it == "indexed_attention")
+            .for_each(|it| *it = "full_attention".into());
         feed_forward(config)
     })?;
     if config.size("indexer_kv_heads")?.is_some_and(|heads| heads != 1) {
@@ -119,7 +128,8 @@ fn from_config(config: &mut Config, feed_forward: fn(&mut Config) -> Result<Feed
         budget: size("indexer_budget")?,
         norm: spec.output_norm,
     };
-    let mut spec = with_streams(spec, Streams { count: size("hc_count")?, rank: size("hc_lowrank")? }, indexer, gate);
+    let mut spec =
+        with_streams(spec, Streams { count: size("hc_count")?, rank: size("hc_lowrank")? }, indexer, gate);
     add_n_grams(config, &mut spec).and(Ok(spec))
 }
 
@@ -132,7 +142,9 @@ fn add_n_grams(config: &Config, spec: &mut Spec) -> Result<()> {
         return Ok(());
     }
     check_size(config.file, "the number of layers with n-grams", numbers.len(), MOST_N_GRAM_LAYERS)?;
-    let size = |key, most| config.required(key, Config::size).and_then(|it| check_size(config.file, key, it, most).and(Ok(it)));
+    let size = |key, most| {
+        config.required(key, Config::size).and_then(|it| check_size(config.file, key, it, most).and(Ok(it)))
+    };
     let span = size("ngram_size", LONGEST_N_GRAM)?;
     let count = (span - 1) * size("heads_per_ngram", MOST_N_GRAM_HEADS)?;
     let width = config.size("ple_embed_dim")?.unwrap_or(spec.hidden);
@@ -145,14 +157,17 @@ fn add_n_grams(config: &Config, spec: &mut Spec) -> Result<()> {
         false => config.size("eos_token_id")?,
     };
     let boundary = boundary.and_then(|id| u32::try_from(id).ok());
-    let boundary = boundary.ok_or_else(|| config.wrong("it gives no eos_token_id, at which n-grams end".to_owned()))?;
-    let is_prime = |&number: &usize| number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
+    let boundary =
+        boundary.ok_or_else(|| config.wrong("it gives no eos_token_id, at which n-grams end".to_owned()))?;
+    let is_prime =
+        |&number: &usize| number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
     let mut primes = (size("ngram_vocab_size_base", MOST_N_GRAM_ROWS)?..).filter(is_prime);
     let seed = config.required("seed", Config::size)? as u64;
     let multiple = size("make_ngram_vocab_size_divisible_by", MOST_N_GRAM_ROWS)?;
     for (order, &number) in (0..).zip(&numbers) {
         let mut rows = 0;
-        let heads = primes.by_ref().take(count).map(|prime| (rows += prime, [rows - prime, prime]).1).collect();
+        let heads =
+            primes.by_ref().take(count).map(|prime| (rows += prime, [rows - prime, prime]).1).collect();
         let n_grams = NGrams {
             multipliers: multipliers(seed.wrapping_add(10_007 * order), span, spec.vocabulary),
             heads,
@@ -163,8 +178,9 @@ fn add_n_grams(config: &Config, spec: &mut Spec) -> Result<()> {
             epsilon: spec.output_norm.epsilon,
         };
         let layer = number.checked_sub(1).and_then(|index| spec.layers.get_mut(index));
-        layer.ok_or_else(|| config.wrong(format!("ple_layer_ids has {number}, which is no layer's number")))?.n_grams =
-            Some(Arc::new(n_grams));
+        layer
+            .ok_or_else(|| config.wrong(format!("ple_layer_ids has {number}, which is no layer's number")))?
+            .n_grams = Some(Arc::new(n_grams));
     }
     Ok(())
 }
@@ -176,7 +192,8 @@ fn multipliers(seed: u64, count: usize, vocabulary: usize) -> Vec<i64> {
     let draw = |number: u64| {
         let mix = |bits: u64, (shift, factor): (u32, u64)| (bits ^ bits >> shift).wrapping_mul(factor);
         let steps = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
-        2 * (steps.into_iter().fold(seed.wrapping_add(GAMMA.wrapping_mul(number + 2)), mix) % bound) as i64 + 1
+        2 * (steps.into_iter().fold(seed.wrapping_add(GAMMA.wrapping_mul(number + 2)), mix) % bound) as i64
+            + 1
     };
     (0..count as u64).map(draw).collect()
 }
@@ -188,16 +205,26 @@ fn settle(spec: &mut Spec, tensors: &mut BTreeMap<String, StoredTensor>, extent:
             tensors.insert(name, tensor);
             continue;
         };
-        let shard = end.strip_prefix("ngram_embedding.shard_").and_then(|it| it.strip_suffix(".weight")?.parse().ok());
-        let layer = start.rsplit('.').next().and_then(|index| spec.layers.get_mut(index.parse::<usize>().ok()?));
+        let shard = end
+            .strip_prefix("ngram_embedding.shard_")
+            .and_then(|it| it.strip_suffix(".weight")?.parse().ok());
+        let layer =
+            start.rsplit('.').next().and_then(|index| spec.layers.get_mut(index.parse::<usize>().ok()?));
         let n_grams = layer.and_then(|layer| layer.n_grams.as_mut()).map(Arc::make_mut);
         match (end, n_grams) {
-            ("layer_multipliers" | "ngram_heads_offsets" | "ngram_heads_vocab_sizes", _) if extent == Extent::Header => (),
+            ("layer_multipliers" | "ngram_heads_offsets" | "ngram_heads_vocab_sizes", _)
+                if extent == Extent::Header =>
+            {
+                ()
+            }
             ("layer_multipliers", Some(own)) => own.multipliers = tensor.integers(own.span())?,
             ("ngram_heads_offsets" | "ngram_heads_vocab_sizes", Some(own)) => {
-                let (numbers, side) = (tensor.integers(own.heads.len())?, usize::from(end.ends_with("sizes")));
+                let (numbers, side) =
+                    (tensor.integers(own.heads.len())?, usize::from(end.ends_with("sizes")));
                 for (head, number) in own.heads.iter_mut().zip(numbers) {
-                    head[side] = number.try_into().map_err(|_| damaged(tensor.file(), format!("{name} holds {number}")))?;
+                    head[side] = number
+                        .try_into()
+                        .map_err(|_| damaged(tensor.file(), format!("{name} holds {number}")))?;
                 }
             }
             _ => {
@@ -221,10 +248,16 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
         [group] => group,
         _ => return Err(keys.refuse(GROUPS)),
     };
-    let indexer =
-        Indexer { heads: size(INDEX_HEADS)?, head_dim: size(INDEX_HEAD_DIM)?, group, budget: size(BUDGET)?, norm: spec.output_norm };
+    let indexer = Indexer {
+        heads: size(INDEX_HEADS)?,
+        head_dim: size(INDEX_HEAD_DIM)?,
+        group,
+        budget: size(BUDGET)?,
+        norm: spec.output_norm,
+    };
     // No key names the function of DeltaNet's gate.
-    let mut spec = with_streams(spec, Streams { count: size(STREAMS)?, rank: size(RANK)? }, indexer, DeltaGate::Sigmoid);
+    let mut spec =
+        with_streams(spec, Streams { count: size(STREAMS)?, rank: size(RANK)? }, indexer, DeltaGate::Sigmoid);
     let layer = match keys.integers::<usize>(N_GRAM_LAYERS)?.unwrap_or_default()[..] {
         [] => return Ok(spec),
         [layer] if layer < spec.layers.len() => layer,
@@ -250,16 +283,20 @@ fn from_gguf(keys: &mut Keys) -> Result<Spec> {
 }
 
 fn to_gguf(spec: &Spec, stated: &mut Stated) -> Result<()> {
-    let with_n_grams = Vec::from_iter((0_u32..).zip(&spec.layers).filter_map(|(at, it)| Some((at, it.n_grams.as_ref()?))));
+    let with_n_grams =
+        Vec::from_iter((0_u32..).zip(&spec.layers).filter_map(|(at, it)| Some((at, it.n_grams.as_ref()?))));
     let indexer = spec.attention().find_map(|attention| attention.indexer);
-    let (Some(streams), Some(indexer), Some(_)) = (spec.streams(), indexer, spec.layers.iter().find_map(Layer::experts)) else {
+    let (Some(streams), Some(indexer), Some(_)) =
+        (spec.streams(), indexer, spec.layers.iter().find_map(Layer::experts))
+    else {
         return stated.refuse_for_llama_cpp("it is a Qwen4 without experts");
     };
     if spec.layers.iter().filter_map(Layer::delta_net).any(|net| net.gate != DeltaGate::Sigmoid) {
         return stated.refuse_for_llama_cpp("its DeltaNet's gate is not a sigmoid");
     }
     if with_n_grams.len() > 1 || with_n_grams.iter().any(|(_, it)| it.width() != spec.hidden) {
-        return stated.refuse_for_llama_cpp("it has n-grams in several layers, or of another width than its streams");
+        return stated
+            .refuse_for_llama_cpp("it has n-grams in several layers, or of another width than its streams");
     }
     qwen3_5::to_gguf(spec, stated)?;
     let groups = spec.layers.iter().map(|layer| layer.attention().map_or(0, |_| indexer.group));

@@ -55,8 +55,10 @@ const ROTATED_WEIGHTS: &str = "prism.hadamard.version";
 pub(crate) struct Keys<'a> {
     metadata: &'a Metadata,
     tensors: &'a mut BTreeMap<String, StoredTensor>,
-    architecture: &'static str,
+    architecture: &'a str,
     pairing: Pairing,
+    /// The kind of rope scaling that a factor alone means.
+    pub usual_scaling: &'static str,
     assumed: BTreeMap<&'static str, f32>,
     taken: Vec<&'static str>,
     /// Whether each layer is recurrent, and so has no attention. Empty if none is.
@@ -67,7 +69,7 @@ impl<'a> Keys<'a> {
     pub fn new(
         metadata: &'a Metadata,
         tensors: &'a mut BTreeMap<String, StoredTensor>,
-        architecture: &'static str,
+        architecture: &'a str,
         pairing: Pairing,
     ) -> Self {
         Self {
@@ -75,6 +77,7 @@ impl<'a> Keys<'a> {
             tensors,
             architecture,
             pairing,
+            usual_scaling: "linear",
             assumed: BTreeMap::new(),
             taken: vec![],
             recurrent: vec![],
@@ -127,7 +130,8 @@ impl<'a> Keys<'a> {
     /// A size for each layer, whether the key is a list or one size for all.
     pub fn each_layer(&self, key: &str) -> Result<Option<Vec<usize>>> {
         let layers = self.layers()?;
-        self.sizes_by_layer(key)?.map_or_else(|| Ok(self.size(key)?.map(|size| vec![size; layers])), |sizes| Ok(Some(sizes)))
+        self.sizes_by_layer(key)?
+            .map_or_else(|| Ok(self.size(key)?.map(|size| vec![size; layers])), |sizes| Ok(Some(sizes)))
     }
 
     pub fn integers<T: TryFrom<i64>>(&self, key: &str) -> Result<Option<Vec<T>>> {
@@ -220,6 +224,10 @@ impl<'a> Keys<'a> {
 
     pub fn refuse(&self, key: &str) -> Error {
         unsupported_setting(self.metadata.file(), &self.name(key))
+    }
+
+    pub fn unsupported(&self, why: &str, fix: &str) -> Error {
+        unsupported(self.metadata.file(), why, fix)
     }
 
     pub fn damaged(&self, why: String) -> Error {
@@ -316,7 +324,10 @@ impl<'a> Keys<'a> {
     /// As [`Keys::decoder`], for a family whose windowed layers have the others' rope, scaled as it is.
     pub fn decoder_with_one_rope(&self, layer: Layer) -> Result<Spec> {
         let rope = layer.attention().and_then(|attention| attention.rope.clone());
-        if self.float(WINDOW_ROPE_BASE)?.is_some_and(|base| rope.as_ref().is_some_and(|rope| rope.base != base)) {
+        if self
+            .float(WINDOW_ROPE_BASE)?
+            .is_some_and(|base| rope.as_ref().is_some_and(|rope| rope.base != base))
+        {
             return Err(self.refuse(WINDOW_ROPE_BASE));
         }
         let mut spec = self.decoder(layer)?;
@@ -363,7 +374,7 @@ impl<'a> Keys<'a> {
         let stored = [DIVISORS, SHORT_DIVISORS, LONG_DIVISORS]
             .map(|name| self.tensors.remove(name).map(Divisors::Stored));
         let mut magnitude = self.float(MAGNITUDE)?;
-        let scaling = match (kind.unwrap_or("linear"), stored) {
+        let scaling = match (kind.unwrap_or(self.usual_scaling), stored) {
             ("none" | "linear", [None, None, None]) if factor == 1.0 => Scaling::None,
             ("linear", [None, None, None]) => Scaling::Linear { factor },
             ("none" | "linear", [Some(divisors), None, None]) if factor == 1.0 => Scaling::Divided(divisors),

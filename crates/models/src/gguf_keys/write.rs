@@ -23,7 +23,8 @@ pub(crate) struct Assumed {
 }
 
 impl Assumed {
-    pub const LLAMA: Self = Self { attention_scale: None, activation: Activation::Silu, windows: false, window_rope: false };
+    pub const LLAMA: Self =
+        Self { attention_scale: None, activation: Activation::Silu, windows: false, window_rope: false };
 }
 
 /// A spec as a GGUF file states it.
@@ -96,7 +97,8 @@ impl Stated {
         };
         let (width, activation) = match block {
             FeedForward::Dense(dense) => (dense.width, dense.activation),
-            FeedForward::Experts(experts @ Experts { width, .. }) | FeedForward::Both(Dense { width, .. }, experts) => {
+            FeedForward::Experts(experts @ Experts { width, .. })
+            | FeedForward::Both(Dense { width, .. }, experts) => {
                 self.set_experts(experts);
                 (width, experts.activation)
             }
@@ -138,7 +140,9 @@ impl Stated {
     /// whose windowed layers may have another size of head, and whose first layers may have no experts.
     pub fn varied_decoder(&mut self, spec: &Spec, assumed: Assumed) -> Result<()> {
         let head_dim = |slides| {
-            let mut sizes = Vec::from_iter(spec.attention().filter(|it| it.window.is_some() == slides).map(|it| it.head_dim));
+            let mut sizes = Vec::from_iter(
+                spec.attention().filter(|it| it.window.is_some() == slides).map(|it| it.head_dim),
+            );
             sizes.dedup();
             (sizes.len() < 2).then(|| sizes.pop())
         };
@@ -149,13 +153,17 @@ impl Stated {
         let mut alike = spec.clone();
         alike.layers.iter_mut().for_each(|layer| layer.feed_forward = last.feed_forward);
         for own in alike.attention_mut() {
-            (own.heads, own.kv_heads, own.head_dim) = (first.heads, first.kv_heads, full.unwrap_or(first.head_dim));
+            (own.heads, own.kv_heads, own.head_dim) =
+                (first.heads, first.kv_heads, full.unwrap_or(first.head_dim));
             // Only a scale that is not the usual one needs a key.
-            let is_usual = assumed.attention_scale.is_none() && spec.attention().all(|it| it.scale == Attention::new(1, 1, it.head_dim).scale);
+            let is_usual = assumed.attention_scale.is_none()
+                && spec.attention().all(|it| it.scale == Attention::new(1, 1, it.head_dim).scale);
             own.scale = if is_usual { inverse_root(own.head_dim as f64) } else { own.scale };
         }
         self.decoder(&alike, assumed)?;
-        self.set_sizes(windowed.into_iter().flat_map(|size| [(WINDOW_KEY_LENGTH, size), (WINDOW_VALUE_LENGTH, size)]));
+        self.set_sizes(
+            windowed.into_iter().flat_map(|size| [(WINDOW_KEY_LENGTH, size), (WINDOW_VALUE_LENGTH, size)]),
+        );
         let sizes: [(_, fn(&Layer) -> Option<usize>); 3] = [
             (HEADS, |layer| Some(layer.attention()?.heads)),
             (KV_HEADS, |layer| Some(layer.attention()?.kv_heads)),
@@ -218,7 +226,10 @@ impl Stated {
             Scaling::Long { ref short, ref long, original } => {
                 self.set(SCALING, "longrope");
                 self.set_size(ORIGINAL, original);
-                self.tensors.extend([(LONG_DIVISORS.into(), long.values()?), (SHORT_DIVISORS.into(), short.values()?)]);
+                self.tensors.extend([
+                    (LONG_DIVISORS.into(), long.values()?),
+                    (SHORT_DIVISORS.into(), short.values()?),
+                ]);
             }
         }
         self.set(MAGNITUDE, magnitude);

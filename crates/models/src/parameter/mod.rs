@@ -70,7 +70,14 @@ pub(crate) enum Part {
 
 impl Part {
     /// Some files have these, and others of the same family have their leaves, which every reader takes.
-    pub(crate) const MERGED: [Self; 6] = [DeltaInputGate, StrengthDecay, ExpertGateUp, INDEX_QUERY_KEY, MIXER_DOWN_INJECT, FEED_FORWARD_DOWN_INJECT];
+    pub(crate) const MERGED: [Self; 6] = [
+        DeltaInputGate,
+        StrengthDecay,
+        ExpertGateUp,
+        INDEX_QUERY_KEY,
+        MIXER_DOWN_INJECT,
+        FEED_FORWARD_DOWN_INJECT,
+    ];
 
     /// Its name in GGUF, and in transformers' Llama, from which a family's may differ.
     pub(crate) fn names(self) -> (&'static str, &'static str) {
@@ -148,9 +155,10 @@ impl Part {
             Query | QueryGate => (queries, Some(hidden)),
             GatedQuery => (2 * queries, Some(hidden)),
             Key | Value => (keys, Some(hidden)),
-            Qkv if attention.keys == KeySource::Own => {
-((1 + usize::from(attention.gate == Some(spec::Gate::AmongQueries))) * queries + 2 * keys, Some(hidden))
-}
+            Qkv if attention.keys == KeySource::Own => (
+                (1 + usize::from(attention.gate == Some(spec::Gate::AmongQueries))) * queries + 2 * keys,
+                Some(hidden),
+            ),
             AttentionOutput => (hidden, Some(queries)),
             QueryNorm | KeyNorm => (attention.head_dim, None),
             _ => return None,
@@ -245,7 +253,9 @@ impl Parameter {
     /// Its height and its width in a graph, if it is a table there. Those stay in F32 in every file that is written.
     pub(crate) fn table_shape(self, spec: &Spec) -> Option<[usize; 2]> {
         match (self.part.kind(), &self.shape(spec)[..]) {
-            (kind, &[channels, taps]) if kind == Some(Kind::Taps) || self.part == Convolution => Some([taps, channels]),
+            (kind, &[channels, taps]) if kind == Some(Kind::Taps) || self.part == Convolution => {
+                Some([taps, channels])
+            }
             (Some(Kind::Vector), &[rows, cols]) => Some([1, rows * cols]),
             (kind, &[rows, cols]) if kind == Some(Kind::Table) || self.bias => Some([rows, cols]),
             (_, &[len]) => Some([1, len]),
@@ -274,7 +284,8 @@ impl Parameter {
     /// The decoder's tensors that make it up, each with its rows.
     pub(crate) fn leaves(self, spec: &Spec) -> Vec<(Self, Runs)> {
         let attention = self.layer.and_then(|layer| spec.layers[layer].attention());
-        let (heads, gated) = attention.map_or((1, false), |it| (it.heads, it.gate == Some(spec::Gate::AmongQueries)));
+        let (heads, gated) =
+            attention.map_or((1, false), |it| (it.heads, it.gate == Some(spec::Gate::AmongQueries)));
         // Those that take so many turns, and then those that follow each other.
         let (turns, in_turn, joined): (_, &[Part], &[Part]) = match self.part {
             GatedQuery => (heads, &[Query, QueryGate], &[]),

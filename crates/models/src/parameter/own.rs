@@ -56,11 +56,20 @@ pub(crate) struct Tensor {
 }
 
 impl Tensor {
-    pub const fn new(kind: Kind, gguf: &'static str, transformers: &'static str, sides: fn(Place) -> Option<Sides>) -> Self {
+    pub const fn new(
+        kind: Kind,
+        gguf: &'static str,
+        transformers: &'static str,
+        sides: fn(Place) -> Option<Sides>,
+    ) -> Self {
         Self { kind, gguf, transformers, sides, joins: &[] }
     }
 
-    pub const fn linear(gguf: &'static str, transformers: &'static str, sides: fn(Place) -> Option<Sides>) -> Self {
+    pub const fn linear(
+        gguf: &'static str,
+        transformers: &'static str,
+        sides: fn(Place) -> Option<Sides>,
+    ) -> Self {
         Self::new(Kind::Linear, gguf, transformers, sides)
     }
 

@@ -107,12 +107,19 @@ impl Indexer {
     fn check(self, file: &str, attention: &Attention) -> Result<()> {
         let Self { heads, head_dim, group, budget, norm } = self;
         check_size(file, "the size of an indexer's head", head_dim, MOST_HEAD_DIM)?;
-        check_size(file, "the width of the indexer's heads", heads.saturating_mul(head_dim), LONGEST_SIDE / 2)?;
+        check_size(
+            file,
+            "the width of the indexer's heads",
+            heads.saturating_mul(head_dim),
+            LONGEST_SIDE / 2,
+        )?;
         check_size(file, "the indexer's budget", budget, LONGEST_SIDE)?;
         let divides = PAGE_TOKENS.is_multiple_of(group) && budget.is_multiple_of(group);
         if !divides || !(2..=16).contains(&group) || !head_dim.is_multiple_of(4 * group) {
-            let why = format!("its indexer has groups of {group}, a budget of {budget} and heads of {head_dim}");
-            let fix = "Use a model with groups of 2, 4, 8 or 16 that divide the budget, and a quarter of a head.";
+            let why =
+                format!("its indexer has groups of {group}, a budget of {budget} and heads of {head_dim}");
+            let fix =
+                "Use a model with groups of 2, 4, 8 or 16 that divide the budget, and a quarter of a head.";
             return Err(unsupported(file, why, fix));
         }
         check_epsilon(file, norm.epsilon)?;
@@ -125,7 +132,12 @@ impl Relative {
         check_size(file, "the width of the position bias", self.width, MOST_HEAD_DIM)?;
         check_size(file, "the width of the heads' position biases", self.width * heads, LONGEST_SIDE)?;
         check_size(file, "the reach of the position bias", self.reach, LONGEST_SIDE)?;
-        check_size(file, "the reach of the convolutions", self.taps.saturating_sub(1), Convolution::LONGEST_REACH)?;
+        check_size(
+            file,
+            "the reach of the convolutions",
+            self.taps.saturating_sub(1),
+            Convolution::LONGEST_REACH,
+        )?;
         check_size(file, "the position from which queries grow", self.growth_from, usize::MAX)?;
         check_positive(file, "the limit on a head's length", self.head_limit)?;
         check_positive(file, "the limit on the position bias", self.bias_limit)?;
@@ -184,7 +196,10 @@ impl Attention {
             return Err(damaged(file, "the sliding window is 0"));
         }
         check_positive(file, "the attention scale", self.scale)?;
-        self.head_norm.iter().chain(&self.value_norm).try_for_each(|norm| check_epsilon(file, norm.epsilon))?;
+        self.head_norm
+            .iter()
+            .chain(&self.value_norm)
+            .try_for_each(|norm| check_epsilon(file, norm.epsilon))?;
         self.indexer.iter().try_for_each(|indexer| indexer.check(file, self))?;
         self.relative.iter().try_for_each(|relative| relative.check(file, heads))?;
         self.rope.iter().try_for_each(|rope| rope.check(file, head_dim))

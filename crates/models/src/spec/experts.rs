@@ -44,7 +44,17 @@ impl Experts {
     /// `count` blocks like `dense`, of which so many are `chosen` with weights that add up to 1.
     pub fn new(dense: Dense, count: usize, chosen: usize) -> Self {
         let Dense { width, activation, .. } = dense;
-        Self { count, routing: Routing::new(chosen, true), width, activation, shared_width: None, gating: Gating::Plain, has_biases: false, sigmoid: None, has_factors: false }
+        Self {
+            count,
+            routing: Routing::new(chosen, true),
+            width,
+            activation,
+            shared_width: None,
+            gating: Gating::Plain,
+            has_biases: false,
+            sigmoid: None,
+            has_factors: false,
+        }
     }
 
     /// The block that every token goes through.
@@ -62,10 +72,16 @@ impl Experts {
         check_size(file, "an expert's feed-forward size", width, LONGEST_SIDE)?;
         let rows = count.saturating_mul(ExpertStack::stride(width.max(hidden)));
         check_size(file, "the number of rows in a layer's experts", rows, LONGEST_SIDE)?;
-        if let Gating::Clamped { limit: first, alpha: second } | Gating::SoftCapped { gate: first, up: second } = self.gating {
-            [first, second].into_iter().try_for_each(|it| check_positive(file, "a number of the experts' function", it))?;
+        if let Gating::Clamped { limit: first, alpha: second }
+        | Gating::SoftCapped { gate: first, up: second } = self.gating
+        {
+            [first, second]
+                .into_iter()
+                .try_for_each(|it| check_positive(file, "a number of the experts' function", it))?;
         }
-        self.sigmoid.iter().try_for_each(|it| check_positive(file, "the scale of the experts' weights", it.scale))?;
+        self.sigmoid
+            .iter()
+            .try_for_each(|it| check_positive(file, "the scale of the experts' weights", it.scale))?;
         let check_shared = |width| check_size(file, "the shared expert's size", width, LONGEST_SIDE);
         self.shared_width.map_or(Ok(()), check_shared)
     }

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use surefoot_core::{Activation, Convolution, NormKind, Result};
 use surefoot_files::message::{damaged, unsupported};
 
-pub use self::delta_net::DeltaNet;
 pub(crate) use self::attention::inverse_root;
 pub use self::attention::{Attention, Gate, Indexer, KeySource, Relative};
+pub use self::delta_net::DeltaNet;
 pub use self::experts::{Experts, Sigmoid};
 pub use self::residual::{Attended, LayerEmbeddings, NGrams, Residual, Streams};
 use crate::checks::{LONGEST_SIDE, MOST_LAYERS, check_epsilon, check_positive, check_size};
@@ -288,15 +288,25 @@ impl Spec {
         self.residual.check(file, self.hidden, self.layers.len())?;
         self.layer_embeddings.iter().try_for_each(|it| it.check(file, self.vocabulary, self.layers.len()))?;
         if let Some(rows) = self.padded_vocabulary.filter(|&rows| rows < self.vocabulary) {
-            return Err(damaged(file, format!("its embedding has {rows} rows for {} tokens", self.vocabulary)));
+            return Err(damaged(
+                file,
+                format!("its embedding has {rows} rows for {} tokens", self.vocabulary),
+            ));
         }
         for (index, layer) in self.layers.iter().enumerate() {
             layer.n_grams.iter().try_for_each(|n_grams| n_grams.check(file))?;
-            let Some((attention, KeySource::Layer(source))) = layer.attention().map(|it| (it, it.keys)) else { continue };
+            let Some((attention, KeySource::Layer(source))) = layer.attention().map(|it| (it, it.keys))
+            else {
+                continue;
+            };
             let sizes = |it: &Attention| (it.kv_heads, it.head_dim, it.window);
             let source = self.layers[..index].get(source).and_then(Layer::attention);
-            if source.is_none_or(|it| matches!(it.keys, KeySource::Layer(_)) || sizes(it) != sizes(attention)) {
-                return Err(damaged(file, format!("layer {index} would share a cache that does not suit it")));
+            if source.is_none_or(|it| matches!(it.keys, KeySource::Layer(_)) || sizes(it) != sizes(attention))
+            {
+                return Err(damaged(
+                    file,
+                    format!("layer {index} would share a cache that does not suit it"),
+                ));
             }
         }
         Ok(())
@@ -361,20 +371,35 @@ impl Layer {
 
     /// Its dense feed-forward block, if it has one.
     pub fn dense(&self) -> Option<&Dense> {
-        if let FeedForward::Dense(dense) | FeedForward::Both(dense, _) = &self.feed_forward { Some(dense) } else { None }
+        if let FeedForward::Dense(dense) | FeedForward::Both(dense, _) = &self.feed_forward {
+            Some(dense)
+        } else {
+            None
+        }
     }
 
     /// Its mixture of experts, if it has one.
     pub fn experts(&self) -> Option<&Experts> {
-        if let FeedForward::Experts(experts) | FeedForward::Both(_, experts) = &self.feed_forward { Some(experts) } else { None }
+        if let FeedForward::Experts(experts) | FeedForward::Both(_, experts) = &self.feed_forward {
+            Some(experts)
+        } else {
+            None
+        }
     }
 
     fn check(&self, file: &str, hidden: usize) -> Result<()> {
-        self.dense().iter().try_for_each(|dense| check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE))?;
+        self.dense()
+            .iter()
+            .try_for_each(|dense| check_size(file, "the feed-forward size", dense.width, LONGEST_SIDE))?;
         self.experts().iter().try_for_each(|experts| experts.check(file, hidden))?;
         match &self.mixer {
             Mixer::Convolution(taps) => {
-                check_size(file, "the reach of the convolution", taps.saturating_sub(1), Convolution::LONGEST_REACH)?;
+                check_size(
+                    file,
+                    "the reach of the convolution",
+                    taps.saturating_sub(1),
+                    Convolution::LONGEST_REACH,
+                )?;
                 check_size(file, "the width of the convolution's projection", 3 * hidden, LONGEST_SIDE)?;
             }
             Mixer::Attention(attention) => attention.check(file)?,

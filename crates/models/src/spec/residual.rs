@@ -90,8 +90,15 @@ impl Residual {
             Self::Attended(Attended { block, looped: [start, end], passes, gate_rank }) => {
                 check_size(file, "the number of layers in a block", block, MOST_LAYERS)?;
                 check_size(file, "the number of blocks", layers.div_ceil(block), MOST_BLOCKS)?;
-                if start == 0 || start >= end || end > layers || !start.is_multiple_of(block) || !end.is_multiple_of(block) {
-                    let why = format!("layers {start} up to {end} are no loop of whole blocks of {block} after the first");
+                if start == 0
+                    || start >= end
+                    || end > layers
+                    || !start.is_multiple_of(block)
+                    || !end.is_multiple_of(block)
+                {
+                    let why = format!(
+                        "layers {start} up to {end} are no loop of whole blocks of {block} after the first"
+                    );
                     return Err(damaged(file, why));
                 }
                 check_size(file, "the number of passes", passes, MOST_LAYERS / (end - start))?;
@@ -104,10 +111,18 @@ impl Residual {
 
 impl LayerEmbeddings {
     pub(super) fn check(self, file: &str, vocabulary: usize, layers: usize) -> Result<()> {
-        check_size(file, "the width of the layers' embeddings", self.width.saturating_mul(layers), LONGEST_SIDE)?;
+        check_size(
+            file,
+            "the width of the layers' embeddings",
+            self.width.saturating_mul(layers),
+            LONGEST_SIDE,
+        )?;
         check_size(file, "the height of the layers' embeddings", self.vocabulary, LONGEST_SIDE)?;
         if self.vocabulary < vocabulary {
-            return Err(damaged(file, format!("its layers have embeddings for {} of {vocabulary} tokens", self.vocabulary)));
+            return Err(damaged(
+                file,
+                format!("its layers have embeddings for {} of {vocabulary} tokens", self.vocabulary),
+            ));
         }
         check_epsilon(file, self.norm.epsilon)
     }
@@ -138,7 +153,12 @@ impl NGrams {
     }
 
     pub(super) fn check(&self, file: &str) -> Result<()> {
-        check_size(file, "the length of an n-gram, less one", self.span().saturating_sub(1), LONGEST_N_GRAM - 1)?;
+        check_size(
+            file,
+            "the length of an n-gram, less one",
+            self.span().saturating_sub(1),
+            LONGEST_N_GRAM - 1,
+        )?;
         check_size(file, "the number of n-gram heads", self.heads.len(), MOST_N_GRAM_HEADS)?;
         check_size(file, "the height of the n-gram table", self.rows, MOST_N_GRAM_ROWS)?;
         check_size(file, "the width of the n-grams' embedding", self.width(), LONGEST_SIDE)?;

@@ -4,8 +4,10 @@ use surefoot::{EmbedOptions, Embedder, Message, Model, Options, Prompt, Reply, j
 
 use crate::tiny::{self, letters};
 
-/// A hybrid, a hybrid with experts, a model with windows in most layers, and one with windows in all.
-const MODELS: [&str; 4] = ["qwen3_5", "qwen3_5_moe", "gemma3", "mistral"];
+/// A hybrid, a hybrid with experts, a model with windows in most layers, and one with windows in all. Then those that
+/// keep more: n-grams and an indexer's keys, shared caches, convolutions, and a cache for each pass.
+const MODELS: [&str; 8] =
+    ["qwen3_5", "qwen3_5_moe", "gemma3", "mistral", "qwen4_moe", "gemma4", "lfm2", "inkling2_loop"];
 
 /// For a reply of letters, which a next turn repeats token for token.
 pub fn in_letters(len: usize) -> Options {
@@ -76,9 +78,11 @@ fn a_second_question_about_a_raw_text_reuses_it() {
 
 #[test]
 fn each_of_many_replies_of_a_hybrid_is_as_it_is_alone() {
-    for device in tiny::devices() {
+    for (device, name) in
+        tiny::devices().iter().flat_map(|it| ["qwen3_5", "qwen4_moe", "gemma4"].map(|name| (it, name)))
+    {
         // The replies outgrow the cache, so some are computed again.
-        let folder = tiny::forgetful("qwen3_5");
+        let folder = tiny::forgetful(name);
         let model = Model::builder(folder.path()).device(device).context(768).batch_size(5).load().unwrap();
         let prompts = [(1, 3), (2, 70), (3, 330)].map(|(seed, len)| letters(seed, len));
         let mut streams = model.streams(prompts.iter().map(Prompt::from), 3, &in_letters(200)).unwrap();
@@ -92,10 +96,10 @@ fn each_of_many_replies_of_a_hybrid_is_as_it_is_alone() {
 
 #[test]
 fn a_hybrid_gives_the_logits_of_transformers_for_each_sequence_of_a_batch() {
-    let (prompt, expected) = (tiny::prompt(), tiny::logits("qwen3_5"));
-    for device in tiny::devices() {
-        let model =
-            Model::builder(tiny::fixture("qwen3_5")).without_tokenizer().device(device).load().unwrap();
+    let names = ["qwen3_5", "qwen4_moe", "gemma4", "lfm2", "inkling2_loop"];
+    for (device, name) in tiny::devices().iter().flat_map(|it| names.map(|name| (it, name))) {
+        let (prompt, expected) = (tiny::prompt(), tiny::logits(name));
+        let model = Model::builder(tiny::fixture(name)).without_tokenizer().device(device).load().unwrap();
         tiny::assert_close(&model.logits(&prompt).unwrap(), &expected);
         let lengths = [prompt.len(), 3, 65].repeat(3);
         let logits = model.forward(&Vec::from_iter(lengths.iter().map(|&len| &prompt[..len]))).unwrap();

@@ -8,8 +8,9 @@ use surefoot::{ErrorKind, Model, ModelBuilder, Options, Reply, json};
 use crate::checkpoints::{assert_as_alone, in_letters};
 use crate::tiny::{self, letters};
 
-/// A plain model, one with windows in most layers, one with windows in all, and a hybrid.
-const MODELS: [&str; 4] = ["qwen3", "gemma3", "mistral", "qwen3_5"];
+/// A plain model, one with windows in most layers, one with windows in all, a hybrid, one whose slots also hold its last
+/// tokens, and one with shared caches.
+const MODELS: [&str; 6] = ["qwen3", "gemma3", "mistral", "qwen3_5", "qwen4_moe", "gemma4"];
 
 fn builder(folder: &Path, device: &str) -> ModelBuilder {
     Model::builder(folder).device(device).context(1024).batch_size(1)

@@ -39,6 +39,22 @@ fn a_model_that_is_too_large_for_its_card_runs_split_and_says_how() {
 }
 
 #[test]
+fn a_table_that_stays_in_its_file_is_named() {
+    let _cards = ["one:0", "other:0"].map(card::register);
+    for (name, table) in
+        [("qwen4_moe", "the n-gram table (3.84 kB)"), ("gemma4", "the per-layer embeddings (12.9 kB)")]
+    {
+        for device in ["cpu", "one:0+other:0"] {
+            let model = on(tiny::model(name).path(), device).load().unwrap();
+            let holds = &model.placement()[0].holds;
+            assert!(holds.ends_with(&format!("with {table} read from the file")), "{holds}");
+            // The folder is gone by now, as it is when a model is updated while it runs.
+            tiny::assert_close(&model.logits(&tiny::prompt()).unwrap(), &tiny::logits(name));
+        }
+    }
+}
+
+#[test]
 fn a_device_that_fails_in_a_split_ends_the_work_and_nothing_moves() {
     let (_, is_lost) = (card::register("sound:0"), card::register("frail:0"));
     let folder = tiny::model("qwen3");
@@ -76,7 +92,7 @@ fn work_that_runs_on_one_device_refuses_several() {
 #[test]
 fn prefixes_of_a_split_come_back_from_the_host_and_from_disk() {
     let _cards = ["left:0", "right:0"].map(card::register);
-    for name in ["gemma3", "qwen3_5"] {
+    for name in ["gemma3", "qwen3_5", "qwen4_moe", "gemma4"] {
         let (folder, cache) = (tiny::forgetful(name), tempfile::tempdir().unwrap());
         let builder = || on(folder.path(), "left:0+right:0").context(640).batch_size(1);
         let after_others = |builder: ModelBuilder, prompts: usize| {

@@ -18,7 +18,8 @@ pub fn devices() -> Vec<String> {
     names.split(',').map(String::from).collect()
 }
 
-/// A folder that has the model `name` with the tokenizer. No token ends its replies.
+/// A folder that has the model `name` with the tokenizer. No token ends its replies, except in Qwen4, whose
+/// n-grams need one.
 pub fn model(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     install(name, folder.path());
@@ -50,7 +51,9 @@ pub fn install(name: &str, folder: &Path) {
     for file in weights.iter().chain(&text) {
         fs::write(folder.join(file.file_name().unwrap()), fs::read(file).unwrap()).unwrap();
     }
-    configure(folder, "eos_token_id", Value::Null);
+    if !name.starts_with("qwen4") {
+        configure(folder, "eos_token_id", Value::Null);
+    }
 }
 
 /// Changes one key of a model's config.json, and of the text model's part if that has it.

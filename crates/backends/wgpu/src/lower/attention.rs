@@ -326,7 +326,8 @@ impl Lowering<'_> {
         // It divides a bias by the scale.
         (!heads.extras.has_bias() || heads.scale.is_normal()).then_some(())?;
         // A slice's sums leave in whole boards, which would otherwise spill into the next one's.
-        let slice_dim = if is_sliced { target.tuning.slice_dim.next_multiple_of(keys) } else { heads.head_dim };
+        let slice_dim =
+            if is_sliced { target.tuning.slice_dim.next_multiple_of(keys) } else { heads.head_dim };
         let (slices, fragments) = (heads.head_dim.div_ceil(slice_dim), slice_dim.div_ceil(side));
         let threads = |group_heads: usize| slices * TILE_TOKENS * group_heads / side * widest;
         let fits = |&group_heads: &usize| {

@@ -88,7 +88,8 @@ impl Lowering<'_> {
         let (target, keys) = (self.target, self.target.tuning.keys);
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
         // It keeps no sums of values, so it has registers for wider heads than attention has.
-        (op.head_dim.is_multiple_of(side) && op.head_dim <= 2 * target.tuning.matrix_head_dim).then_some(())?;
+        (op.head_dim.is_multiple_of(side) && op.head_dim <= 2 * target.tuning.matrix_head_dim)
+            .then_some(())?;
         let fits = |&teams: &usize| {
             let lines = teams * side;
             op.heads <= lines

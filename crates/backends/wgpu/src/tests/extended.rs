@@ -3,7 +3,8 @@
 use surefoot_core::split::{Hosted, Shares};
 use surefoot_core::{
     Activation, AttentionExtras, CacheFormat, Columns, DeltaGate, DeltaTables, ExpertStack, Expression,
-    Format, Function, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind, Pairing, RelativeBias, Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
+    Format, Function, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind, Pairing, RelativeBias,
+    Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
 };
 
 pub fn graph(output: impl FnOnce(&mut GraphBuilder) -> Result<Value>) -> Graph {

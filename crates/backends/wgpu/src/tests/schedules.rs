@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use surefoot_core::batch::Counts;
-use surefoot_core::{Columns, ErrorKind, Expression, Format, Fusion, Graph, HeadOrder, Plan, Result, StateInfo, setting};
+use surefoot_core::{
+    Columns, ErrorKind, Expression, Format, Fusion, Graph, HeadOrder, Plan, Result, StateInfo, setting,
+};
 
 use super::extended::{Extra, attention, graph, input};
 use super::model::{Design, Experts, limits, step};
