@@ -13,6 +13,7 @@ and exits with 1 if either is past the bound for the model's format. Needs torch
 
 import argparse
 import json
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -34,13 +35,12 @@ CACHE_ALLOWANCES = {"f16": 0, "q8_0": 2e-3}
 MOST_CERTAINTY = 0.8
 # Beyond this, the scores of transformers' plain attention take too much memory.
 LONGEST_EAGER_PROMPT = 2048
-# Quantizing leaves these as they are: routers, a shared expert's gate, convolutions and GPT-2's positions.
-NEVER_QUANTIZED = (
-    ".gate.weight",
-    "router.weight",
-    "shared_expert_gate.weight",
-    "conv1d.weight",
-    "wpe.weight",
+# Quantizing leaves these as they are: routers, a shared expert's gate, convolutions, tables, and some
+# small matrices of the newer families.
+NEVER_QUANTIZED = re.compile(
+    r"(\.gate|router|router\.proj|shared_expert_gate|conv1d|conv\.conv|wpe|per_layer|ngram_embedding)\.weight$"
+    r"|(_bias|bias\.proj|norm\.scale|query|static_weight)$"
+    r"|\.indexer\.|per_layer_model_projection|_message_gate\."
 )
 PROMPT = """\
 The lighthouse on the northern cape was built in 1874, after three ships had been lost on the reef in \
@@ -77,10 +77,10 @@ class Subject:
 def round_to_q8_0(model: Any) -> None:
     """Gives each matrix the values that `--quant q8_0` stores for it."""
     for name, parameter in model.named_parameters():
-        if parameter.dim() < 2 or name.endswith(NEVER_QUANTIZED):
+        if parameter.dim() < 2 or NEVER_QUANTIZED.search(name):
             continue
-        # GPT-2's layers keep their matrices transposed.
-        rows = parameter.data.T if ".h." in name else parameter.data
+        is_transposed = ".h." in name or (model.config.model_type == "gpt_oss" and ".experts." in name)
+        rows = parameter.data.mT if is_transposed else parameter.data
         if rows.shape[-1] % 32:
             rows.copy_(rows.half())
             continue
@@ -98,7 +98,8 @@ def pretrained(loader: Any, model: str, **options: Any) -> Any:
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
-    attention = "sdpa" if (args.length or 0) > LONGEST_EAGER_PROMPT else "eager"
+    # transformers then takes PyTorch's own attention, unless the model has sinks.
+    attention = None if (args.length or 0) > LONGEST_EAGER_PROMPT else "eager"
     return {"attn_implementation": attention, "experts_implementation": "eager"}
 
 
@@ -138,8 +139,9 @@ def prompt(args: argparse.Namespace, config: Any) -> list[int]:
     """The text's tokens, or random ones for a folder that has no tokenizer."""
     if Path(args.model).is_dir() and not any(Path(args.model).glob("tokenizer*")):
         text_config = config.get_text_config()
+        vocabulary = getattr(text_config, "unpadded_vocab_size", text_config.vocab_size)
         count = args.length or min(RANDOM_PROMPT_TOKENS, text_config.max_position_embeddings)
-        return [int(token) for token in np.random.default_rng(0).integers(0, text_config.vocab_size, count)]
+        return [int(token) for token in np.random.default_rng(0).integers(0, vocabulary, count)]
     text = args.text.read_text(encoding="utf-8-sig") if args.text else PROMPT
     tokens = list(pretrained(transformers.AutoTokenizer, args.model)(text).input_ids)
     if len(tokens) < (args.length or 0):

@@ -96,9 +96,7 @@ def main() -> None:
         for name, _, recipe in [model.partition(":")]
     ]
     if any(name not in MODELS or recipe not in RECIPES for name, recipe in wanted):
-        parser.error(
-            f"the models are {', '.join(MODELS)}; the formats are {', '.join(RECIPES)}"
-        )
+        parser.error(f"the models are {', '.join(MODELS)}; the formats are {', '.join(RECIPES)}")
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if not args.surefoot.is_file():

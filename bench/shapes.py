@@ -51,7 +51,18 @@ STREAMS, STREAM_RANK, INDEX_HEADS, INDEX_WIDTH, N_GRAM_HEADS, N_GRAM_ROWS = 4, 2
 FULL_INTERVAL, FULL_HEAD_WIDTH, FULL_KEY_HEADS = 6, 512, 2
 INNER_BESIDE_EXPERTS, LAYER_EMBEDDING, OWN_CACHES = 2112, 256, 24
 
-SMALLER_FORMATS = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "Q2_0", "MXFP4", "NVFP4"]
+SMALLER_FORMATS = [
+    "IQ3_S",
+    "IQ3_XXS",
+    "IQ2_S",
+    "IQ2_XS",
+    "IQ2_XXS",
+    "IQ1_S",
+    "IQ1_M",
+    "Q2_0",
+    "MXFP4",
+    "NVFP4",
+]
 # The formats of most matrices, of those that llama-quantize keeps finer, and of the output.
 RECIPES = {name: (name, name, name) for name in ("F16", "BF16", "Q8_0")}
 RECIPES |= {"Q4_K_M": ("Q4_K", "Q6_K", "Q6_K")} | {name: (name, name, "Q6_K") for name in SMALLER_FORMATS}

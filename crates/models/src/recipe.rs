@@ -47,6 +47,8 @@ const LAYERS_OF_70B: usize = 80;
 const EXPERTS_OF_MIXTRAL: usize = 8;
 /// Small matrices that rounding would harm: the positions, the routers and the convolutions.
 const ALWAYS_F32: [&str; 4] = ["position_embd", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d"];
+/// Parts of the names of others, which llama-quantize does not round to blocks either.
+const NEVER_BLOCKS: [&str; 3] = [".indexer.", "per_layer_model_proj", "_ctrl_"];
 
 impl Recipe {
     /// Every recipe.
@@ -96,6 +98,9 @@ impl Recipe {
         let main = self.facts().1;
         if name.rsplit('.').next().is_some_and(|part| ALWAYS_F32.contains(&part)) {
             return Format::F32;
+        }
+        if main.block_len() > 1 && NEVER_BLOCKS.iter().any(|part| name.contains(part)) {
+            return Format::BF16;
         }
         if matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::Q8_0) {
             return main;
@@ -179,6 +184,8 @@ mod tests {
             (Recipe::Q4_K_M, "blk.4.ffn_down_shexp.weight", 512, qwen, Format::Q4_K),
             (Recipe::Q4_K_M, "blk.0.attn_k.weight", 2048, qwen, Format::Q4_K),
             (Recipe::Q4_K_M, "blk.0.ffn_gate_inp.weight", 2048, qwen, Format::F32),
+            (Recipe::Q8_0, "blk.3.indexer.k_proj.weight", 2048, qwen, Format::BF16),
+            (Recipe::F16, "blk.6.loop_q_ctrl_down.weight", 4608, qwen, Format::F16),
             (Recipe::F16, "blk.0.ssm_conv1d.weight", 4, qwen, Format::F32),
             (Recipe::Q4_0, "blk.4.attn_k.weight", 4096, mixtral, Format::Q8_0),
             (Recipe::Q4_K_M, "blk.4.attn_output.weight", 4096, mixtral, Format::Q5_K),

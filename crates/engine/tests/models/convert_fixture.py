@@ -14,6 +14,13 @@ from typing import Any
 
 def set_no_vocabulary(model: Any) -> None:
     """Without tokens llama.cpp needs their number, which the converter writes for some families alone."""
+    if unpadded := model.hparams.get("unpadded_vocab_size"):
+        # That number is the padded one here, so only a list of tokens can give the other.
+        model.gguf_writer.add_tokenizer_model("llama")
+        model.gguf_writer.add_token_list(["<unk>", "<s>", "</s>", *map(str, range(3, unpadded))])
+        model.gguf_writer.add_token_scores([0.0] * unpadded)
+        model.gguf_writer.add_token_types([2, 3, 3] + [1] * (unpadded - 3))
+        return
     model._set_vocab_none()
     model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
 

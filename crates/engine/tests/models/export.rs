@@ -51,7 +51,18 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
         "inkling2_loop",
     ];
     for fixture in names.map(Fixture) {
-        let mut theirs = GgufFile::read(&fixture.gguf_path()).parted();
+        let file = GgufFile::read(&fixture.gguf_path());
+        let mut theirs = file.clone().parted();
+        if fixture.0 == "inkling2_loop" {
+            // llama.cpp reads its experts only when merged, and does not need the rows that pad its vocabulary.
+            theirs = file;
+            for name in ["token_embd.weight", "output.weight"] {
+                let (tensor, rows) =
+                    (theirs.tensors.get_mut(name).unwrap(), fixture.gguf().spec().vocabulary);
+                tensor.bytes.truncate(tensor.bytes.len() / tensor.shape[0] * rows);
+                tensor.shape[0] = rows;
+            }
+        }
         // The layer after the model's own is its prediction head.
         let head = format!("blk.{}.", fixture.gguf().spec().layers.len());
         theirs.tensors.retain(|name, _| !name.starts_with(&head));
@@ -59,13 +70,16 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
             let ours = exported(&source);
             assert!(ours.tensors.keys().eq(theirs.tensors.keys()), "{fixture:?}");
             for ((name, ours), theirs) in ours.tensors.iter().zip(theirs.tensors.values()) {
-                // The converter computes Qwen 3.5's gains and decays in the F16 of their source.
-                let is_rounded =
-                    fixture.0.starts_with("qwen3_5") && (name.contains("norm") || name.ends_with("ssm_a"));
+                // The converter computes the gains that are stored less one, and decays, in the F16 of their source.
+                let is_rounded = ["qwen3_5", "qwen4", "muse"].iter().any(|it| fixture.0.starts_with(it))
+                    && (name.contains("norm") || name.ends_with("ssm_a"));
                 let close =
                     |(a, b): (f32, f32)| (a - b).abs() <= if is_rounded { 5e-4 } else { 1e-5 } * b.abs();
+                let sides = |tensor: &Tensor| {
+                    Vec::from_iter(tensor.shape.iter().copied().skip_while(|&side| side == 1))
+                };
                 let equal =
-                    ours.shape == theirs.shape && ours.values().into_iter().zip(theirs.values()).all(close);
+                    sides(ours) == sides(theirs) && ours.values().into_iter().zip(theirs.values()).all(close);
                 assert!(equal, "{name} of {fixture:?}");
             }
             assert_eq!(source.export().unwrap().warnings, []);

@@ -26,6 +26,8 @@ class Case:
     in_parts: bool = False
     # Whether the matrices take each block format in turn. Then there are no safetensors.
     blocks: bool = False
+    # With routers or an indexer it is the best of so many draws, so that rounding seldom changes a choice.
+    draws: int = 100
     has_gguf: bool = True
     # Whether llama.cpp's converter writes the GGUF file, as it should for any new family.
     converted: bool = False
@@ -168,6 +170,7 @@ def cases() -> list[Case]:
             bf16,
             shape("qwen3_moe", 32, 2, 1, 32, norm_topk_prob=True, **qwen_experts),
             {"unnormalized": {"norm_topk_prob": False}},
+            draws=3000,
             converted=True,
         ),
         # llama.cpp cannot run the dense layers of this family.

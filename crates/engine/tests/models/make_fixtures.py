@@ -28,6 +28,7 @@ import transformers
 from fixture_cases import PROMPT_TOKENS, VOCABULARY, Case, Config, cases
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
+from ties import closest_tie
 
 Floats = NDArray[np.float32]
 
@@ -36,10 +37,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 QUERY_KEY_SPREAD, BIAS_SPREAD, GAIN_SPREAD, LOGIT_SPREAD = 1.3, 0.4, 0.3, 2.5
 # Routers are sharp, as trained ones are, and DeltaNet's heads forget over a few to some dozens of tokens.
 ROUTER_SPREAD, LOG_DECAY_MEAN = 2.0, -2.0
-# Inkling runs so many layers that with larger ones, rounding its cache to F16 would change the result by itself.
+# Inkling runs so many layers that with larger ones, the cache's rounding alone would change the result.
 RESIDUAL_QUERY_SPREAD, LOOP_SPREAD = 0.8, 0.3
-# A mixture of experts is the best of so many draws, so that rounding seldom changes which experts it chooses.
-DRAWS = 100
+# Qwen4 divides what enters its streams' gates by their number, and has a gate on its one attention.
+QWEN4_SPREADS = {"input_mix_weight_down": 3.0, "block_inject_weight": 3.0, "self_attn.o_proj": 2.0}
 FLOAT_TYPES = {torch.float32: Type.F32, torch.float16: Type.F16, torch.bfloat16: Type.BF16}
 BLOCK_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q2_K]
 BLOCK_TYPES += [Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
@@ -83,7 +84,7 @@ def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
             # Gemma 4 does not scale its attention, nor Qwen4 its last hidden state.
             if kind.startswith("gemma4") and "q_norm" in name:
                 values *= QUERY_KEY_SPREAD / math.sqrt(len(values))
-            values *= 2.4 * LOGIT_SPREAD if name.endswith("mixer.hc_norm.weight") else 1
+            values *= 2.1 * LOGIT_SPREAD if name.endswith("mixer.hc_norm.weight") else 1
             values -= is_less_one(kind, name)
         else:
             is_transposed = (kind == "gpt2" and ".h." in name) or (kind == "gpt_oss" and ".experts." in name)
@@ -93,6 +94,8 @@ def randomize(model: Any, dtype: torch.dtype, rng: np.random.Generator) -> None:
             spread = QUERY_KEY_SPREAD if sharp else ROUTER_SPREAD if routes else 1
             if kind.startswith("inkling") and (routes or ("message_gate" in name and "gate_proj" in name)):
                 spread *= LOOP_SPREAD
+            if kind.startswith("qwen4"):
+                spread *= math.prod(factor for part, factor in QWEN4_SPREADS.items() if part in name)
             # Gemma 4's router divides by the root of the width itself.
             inputs = 1 if "router.proj" in name else parameter.shape[-2 if is_transposed else -1]
             values *= 1 if "ngram_embedding" in name else spread / math.sqrt(inputs)
@@ -104,45 +107,17 @@ def logits_of(model: Any, tokens: list[int]) -> Floats:
         return np.asarray(model(torch.tensor([tokens]), use_cache=False).logits[0], dtype="<f4")
 
 
-def merits(router: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    """What a router ranks the experts by."""
-    kind = type(router).__name__
-    if kind.startswith("Gemma4"):
-        return outputs[0].log()
-    if kind.startswith(("Lfm2", "Inkling")):
-        return outputs[0].sigmoid() + (inputs[1] if len(inputs) > 1 else router.e_score_correction_bias)
-    return torch.nn.functional.linear(inputs[0], router.weight, getattr(router, "bias", None))
+def draw(case: Case, model: Any, variants: list[Any], tokens: list[int]) -> None:
+    """Gives the model and its variants the same weights."""
 
+    def lead(*number: int) -> float:
+        randomize(model, case.dtype, np.random.default_rng([*case.name.encode(), *number]))
+        for variant in variants:
+            variant.load_state_dict(model.state_dict())
+        return min(closest_tie(it, tokens) for it in [model, *variants])
 
-def closest_tie(model: Any, tokens: list[int]) -> float:
-    """The least lead that any token's last chosen expert has over the next one."""
-    text, leads = model.config.get_text_config(), []
-    chosen = getattr(text, "top_k_experts", None) or text.num_experts_per_tok
-
-    def record(router: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> None:
-        scores = merits(router, inputs, outputs).sort(descending=True).values
-        leads.append(float((scores[..., chosen - 1] - scores[..., chosen]).min()))
-
-    hooks = [router.register_forward_hook(record) for router in routers(model)]
-    logits_of(model, tokens)
-    for hook in hooks:
-        hook.remove()
-    return min(leads)
-
-
-def routers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if type(module).__name__.endswith("Router")]
-
-
-def draw(case: Case, model: Any, tokens: list[int]) -> None:
-    def lead(number: int) -> float:
-        randomize(model, case.dtype, np.random.default_rng([*case.name.encode(), number]))
-        return closest_tie(model, tokens)
-
-    if routers(model):
-        print(f"{case.name}: the closest tie is {lead(max(range(DRAWS), key=lead)):.3f} apart")
-    else:
-        randomize(model, case.dtype, np.random.default_rng(list(case.name.encode())))
+    if lead() < math.inf:
+        print(f"{case.name}: the closest tie is {lead(max(range(case.draws), key=lead)):.3f} apart")
 
 
 def write_json(path: Path, value: object) -> None:
@@ -270,7 +245,8 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     model = build(case.config)
-    draw(case, model, tokens)
+    variants = {name: build(case.config | changes) for name, changes in case.variants.items()}
+    draw(case, model, list(variants.values()), tokens)
     if case.has_gguf and not case.converted:
         write_gguf(case, model, folder)
     expected = logits_of(model, tokens)
@@ -279,10 +255,8 @@ def write_case(case: Case, tokens: list[int], llama_cpp_source: Path) -> None:
         raise SystemExit(f"the logits of {case.name} have a spread of {expected.std():.2f}")
 
     for name, changes in case.variants.items():
-        variant = build(case.config | changes)
-        variant.load_state_dict(model.state_dict())
         write_json(folder / f"{name}.json", case.config | changes)
-        logits_of(variant, tokens).tofile(folder / f"{name}.f32")
+        logits_of(variants[name], tokens).tofile(folder / f"{name}.f32")
     if not case.blocks:
         write_json(
             folder / "transformers4.json", case.config | {"torch_dtype": str(case.dtype).split(".")[1]}

@@ -42,7 +42,7 @@ fn a_model_that_is_too_large_for_its_card_runs_split_and_says_how() {
 fn a_table_that_stays_in_its_file_is_named() {
     let _cards = ["one:0", "other:0"].map(card::register);
     for (name, table) in
-        [("qwen4_moe", "the n-gram table (3.84 kB)"), ("gemma4", "the per-layer embeddings (12.9 kB)")]
+        [("qwen4_moe", "the n-gram table (4 kB)"), ("gemma4", "the per-layer embeddings (13 kB)")]
     {
         for device in ["cpu", "one:0+other:0"] {
             let model = on(tiny::model(name).path(), device).load().unwrap();
