@@ -30,8 +30,16 @@ def main() -> None:
     # The converter needs its own copy of gguf, which is newer than PyPI's.
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     [architecture] = json.loads((folder / "config.json").read_bytes())["architectures"]
-    model = importlib.import_module("conversion").get_model_class(architecture)
-    model.set_vocab = set_no_vocabulary
+    conversion = importlib.import_module("conversion")
+    conversion.get_model_class(architecture).set_vocab = set_no_vocabulary
+    load = conversion.ModelBase.load_hparams
+
+    def load_renamed(*args: Any, **options: Any) -> Any:
+        """Under its present name the converter does not know Qwen4's attention, and leaves its indexer out."""
+        return json.loads(json.dumps(load(*args, **options)).replace("indexed_attention", "full_attention"))
+
+    if architecture.startswith("Qwen4"):
+        conversion.ModelBase.load_hparams = staticmethod(load_renamed)
     del sys.argv[1]
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 

@@ -228,7 +228,7 @@ def qwen4_cases(hybrid: Config, tower: Config) -> list[Case]:
             | {"text_config": shape("qwen4_moe_text", 32, 2, 1, 64, **text)},
             converted=True,
             converter_options=["--no-mtp"],
-            converter_names={"Qwen4Moe": "Qwen4Exp", "qwen4_moe": "qwen4_exp", "indexed_att": "full_att"},
+            converter_names={"Qwen4Moe": "Qwen4Exp", "qwen4_moe": "qwen4_exp"},
         ),
         # llama.cpp runs this family only with experts, and with n-grams in one layer.
         Case("qwen4_exp", torch.float16, shape("qwen4_exp_text", 32, 1, 1, 64, **twice), has_gguf=False),
