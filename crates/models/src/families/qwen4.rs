@@ -213,10 +213,7 @@ fn settle(spec: &mut Spec, tensors: &mut BTreeMap<String, StoredTensor>, extent:
         let n_grams = layer.and_then(|layer| layer.n_grams.as_mut()).map(Arc::make_mut);
         match (end, n_grams) {
             ("layer_multipliers" | "ngram_heads_offsets" | "ngram_heads_vocab_sizes", _)
-                if extent == Extent::Header =>
-            {
-                ()
-            }
+                if extent == Extent::Header => {}
             ("layer_multipliers", Some(own)) => own.multipliers = tensor.integers(own.span())?,
             ("ngram_heads_offsets" | "ngram_heads_vocab_sizes", Some(own)) => {
                 let (numbers, side) =

@@ -164,7 +164,8 @@ impl Stated {
         self.set_sizes(
             windowed.into_iter().flat_map(|size| [(WINDOW_KEY_LENGTH, size), (WINDOW_VALUE_LENGTH, size)]),
         );
-        let sizes: [(_, fn(&Layer) -> Option<usize>); 3] = [
+        type Size = fn(&Layer) -> Option<usize>;
+        let sizes: [(_, Size); 3] = [
             (HEADS, |layer| Some(layer.attention()?.heads)),
             (KV_HEADS, |layer| Some(layer.attention()?.kv_heads)),
             (FEED_FORWARD, |layer| Some(layer.dense()?.width)),

@@ -7,6 +7,7 @@ macro_rules! unrolled {
         if const { S::NATIVE } {
             unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         } else {
+            #[allow(clippy::needless_range_loop, reason = "the other branch has only an index")]
             for $index in 0..$count $body
         }
     };

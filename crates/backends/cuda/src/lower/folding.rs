@@ -46,6 +46,7 @@ impl Mixture {
 
 /// What a node's launches do.
 #[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each node, and only while a plan is lowered")]
 pub enum Duty {
     /// Its op.
     Own,
