@@ -12,6 +12,8 @@ import transformers
 
 LOGIT_SPREAD, GAIN_SPREAD, BIAS_SPREAD = 2.5, 0.1, 0.1
 USUAL_WIDTH = 1024
+# Without these, one flipped tie spreads through its convolutions and loops to every later token.
+INKLING_GAINS = {"experts.down_proj": 1 / 80, "conv": 0.3, "message_gate_proj": 0.3, "forget_gate_proj": 0.3}
 
 
 def heads(queries: int, keys: int, size: int) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def configurations(width: int) -> dict[str, tuple[str, dict[str, Any]]]:
     gpt_oss = {"num_local_experts": 32, "intermediate_size": width, "max_position_embeddings": 131_072}
     lfm2 = small | heads(width // 64, width // 128, 64) | {"tie_word_embeddings": False}
     lfm2["layer_types"] = ["conv", "conv", "full_attention", "conv"]
-    ends = {"bos_token_id": 0, "eos_token_id": 1}
+    muse = {"bos_token_id": 0, "eos_token_id": 1}
     tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     inkling: dict[str, Any] = {
         "unpadded_vocab_size": 2000,
@@ -73,7 +75,7 @@ def configurations(width: int) -> dict[str, tuple[str, dict[str, Any]]]:
         "gpt_oss": ("gpt_oss", small | heads(64, 8, 64) | gpt_oss),
         "lfm2": ("lfm2", lfm2),
         "lfm2_moe": ("lfm2_moe", lfm2 | {"moe_intermediate_size": width // 2, "num_dense_layers": 1}),
-        "muse_glimmer": ("muse_glimmer", {"text_config": small | ends, "vision_config": tower}),
+        "muse_glimmer": ("muse_glimmer", {"text_config": small | muse, "vision_config": tower}),
         "inkling2": ("inkling2_loop_text", small | inkling),
     }
 
@@ -114,6 +116,8 @@ def randomize(name: str, values: Any, config: Any) -> None:
         # Granite scales its scores down further than by the root of a head's size.
         is_sharpened = hasattr(config, "attention_multiplier") and ("q_proj" in name or "k_proj" in name)
         gain = (config.attention_multiplier * math.sqrt(config.head_dim)) ** -0.5 if is_sharpened else 1
+        if config.model_type.startswith("inkling"):
+            gain *= next((factor for part, factor in INKLING_GAINS.items() if part in name), 1)
         # Gemma's router divides by the root of the width itself.
         values.normal_(0, 1 if "router.proj" in name else gain / math.sqrt(values.shape[-1]))
     else:

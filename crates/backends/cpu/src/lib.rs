@@ -10,6 +10,7 @@ mod kernels;
 mod memory;
 mod ops;
 mod pool;
+mod precision;
 mod processor;
 mod program;
 mod simd;

@@ -1,12 +1,12 @@
 //! A plan with its memory. A step runs to its end inside [`Program::run`].
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem::take;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Activation, Attention, Bindings, Buffer, Dispatch, Error, Graph, InFlight, Linear, Node, Op, Output,
+    Activation, Attention, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output,
     Plan, Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value, WeightId,
 };
 #[cfg(not(target_family = "wasm"))]
@@ -14,7 +14,7 @@ use surefoot_core::{CachePart, SwapLayout};
 
 use crate::arrays::Stored;
 use crate::kernels::bias::BiasTable;
-use crate::kernels::{self, EXTENDED, full_attention, sample};
+use crate::kernels::{self, EXTENDED, Kernels, full_attention, sample};
 use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
@@ -22,6 +22,7 @@ use crate::ops::recurrent::{self, State};
 use crate::ops::{Context, Scratch, Team, experts, routing, rows};
 #[cfg(not(target_family = "wasm"))]
 use crate::ops::{convolution, indexer, map};
+use crate::precision::{needs_unrounded, refined};
 use crate::processor::Processor;
 #[cfg(not(target_family = "wasm"))]
 use crate::swap;
@@ -29,31 +30,6 @@ use crate::weights::Filled;
 
 /// The most values that one op writes: see [`Linear`].
 const MOST_OUTPUTS: usize = 4;
-
-/// With no more experts chosen than this, a flipped tie replaces about half of a layer's output.
-const FEW_CHOSEN: usize = 2;
-
-/// For each node, whether 8 bits are too coarse for the inputs of its products.
-///
-/// - The gate of Gated DeltaNet leaves a few large values among many small ones, and later layers amplify an error.
-/// - Up to the first experts the stream is at its smallest, so an error is the largest share of it, and may flip a
-///   near tie in every later router. Where [few](FEW_CHOSEN) are chosen, that holds up to the second.
-fn refined(graph: &Graph) -> Vec<bool> {
-    // The router may be on another device. A choice is an expert and its weight.
-    let is_few =
-        |node: &Node| matches!(node.op, Op::Experts(op) if graph.shape(op.choices).width / 2 <= FEW_CHOSEN);
-    let layers = if graph.nodes().iter().any(is_few) { 2 } else { 1 };
-    let experts = graph.nodes().iter().enumerate().filter(|(_, node)| matches!(node.op, Op::Experts(_)));
-    let early = experts.take(layers).last().map_or(0, |(index, _)| index + 1);
-    let mut recurrent = HashSet::new();
-    let is_refined = |(index, Node { op, outputs }): (usize, &Node)| {
-        if matches!(op, Op::DeltaNet(_)) || matches!(op, Op::Select(input) if recurrent.contains(input)) {
-            recurrent.insert(outputs[0]);
-        }
-        index < early || matches!(op, Op::Linear(linear) if recurrent.contains(&linear.input))
-    };
-    graph.nodes().iter().enumerate().map(is_refined).collect()
-}
 
 /// The memory that a plan's ops work in, besides their values.
 pub struct Workspace {
@@ -172,6 +148,8 @@ fn launches(plan: &Plan, weights: &[Filled]) -> Result<Vec<Launch>> {
 
 pub struct CpuProgram {
     processor: Arc<Processor>,
+    /// In place of the processor's.
+    own_kernels: Option<Box<dyn Kernels>>,
     plan: Plan,
     launches: Vec<Launch>,
     weights: Vec<Filled>,
@@ -240,6 +218,7 @@ impl CpuProgram {
             in_flight: InFlight::default(),
             paused: None,
             launches: launches(&plan, &weights)?,
+            own_kernels: needs_unrounded(graph).then(|| processor.kernels.unrounded()),
             processor,
             plan,
             weights,
@@ -270,10 +249,22 @@ impl CpuProgram {
     /// Runs each of `nodes` that has rows, and lists them in `dispatches` if the plan is profiled.
     fn compute(&mut self, step: &Step, nodes: Range<usize>, dispatches: &mut Vec<Dispatch>) -> Result<()> {
         let Self {
-            processor, plan, launches, weights, caches, states, slots, shared, scratch, sampled, ..
+            processor,
+            own_kernels,
+            plan,
+            launches,
+            weights,
+            caches,
+            states,
+            slots,
+            shared,
+            scratch,
+            sampled,
+            ..
         } = self;
         let pool = &mut *processor.pool();
-        let (team, kernels) = (&mut Team { pool, scratch }, &*processor.kernels);
+        let (team, kernels) =
+            (&mut Team { pool, scratch }, &**own_kernels.as_ref().unwrap_or(&processor.kernels));
         let [first, end] = [nodes.start, nodes.end].map(|node| launches.partition_point(|it| it.node < node));
         for launch in &launches[first..end] {
             if plan.rows(*launch.outputs.first().unwrap_or(&plan.graph().output()), step) == 0 {

@@ -259,6 +259,19 @@ fn so_is_everything_up_to_the_first_experts_or_the_second_if_two_are_chosen() {
 }
 
 #[test]
+fn the_inputs_of_bf16_matrices_are_not_rounded_in_a_model_with_experts() {
+    let logits = |backend: &dyn Backend| {
+        run(&mut *compile(backend, tiny_plan(backend, &HYBRID, Format::BF16)), &feed(&HYBRID, 0..1)).values
+    };
+    let expected = logits(&Reference);
+    let largest = expected.iter().fold(0.0_f32, |largest, logit| largest.max(logit.abs()));
+    for set in instruction_sets() {
+        let mut pairs = logits(&*open_with(1, set).unwrap()).into_iter().zip(&expected);
+        assert!(pairs.all(|(found, expected)| (found - expected).abs() < 2e-4 * largest), "{set}");
+    }
+}
+
+#[test]
 fn rounding_inputs_does_not_hide_one_that_is_not_finite() {
     for set in instruction_sets() {
         let backend = open_with(1, set).unwrap();

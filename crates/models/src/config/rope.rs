@@ -39,8 +39,9 @@ impl Config<'_> {
 
     /// Rope on the whole of a head. Where `parameters` give no base, it is under `base_key`.
     pub fn rope(&self, parameters: &Self, base_key: &str, head_dim: usize) -> Result<Rotary> {
+        let rope = self.partial_rope(parameters, base_key, head_dim)?;
         match self.rope_share(parameters)? {
-            1.0 => self.partial_rope(parameters, base_key, head_dim),
+            1.0 => Ok(rope),
             _ => Err(self.refuse(PARTIAL)),
         }
     }

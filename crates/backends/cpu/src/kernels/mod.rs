@@ -169,6 +169,8 @@ formats! {
 /// The kernels of one instruction set.
 pub trait Kernels: Send + Sync {
     fn name(&self) -> &'static str;
+    /// The same kernels, or if those round the inputs of BF16 matrices, the nearest that do not.
+    fn unrounded(&self) -> Box<dyn Kernels>;
 
     /// Sets `sums`, indexed by panel and token, to the products of whole `panels` with the inputs.
     fn multiply(
@@ -239,6 +241,10 @@ pub trait Kernels: Send + Sync {
 impl<S: Simd> Kernels for S {
     fn name(&self) -> &'static str {
         Simd::name(*self)
+    }
+
+    fn unrounded(&self) -> Box<dyn Kernels> {
+        Box::new(self.without_bf16())
     }
 
     fn multiply(

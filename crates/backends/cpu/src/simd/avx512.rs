@@ -71,6 +71,10 @@ impl Simd for Avx512 {
         self.bf16
     }
 
+    fn without_bf16(self) -> Self {
+        Self { bf16: false }
+    }
+
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]

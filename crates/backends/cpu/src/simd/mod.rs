@@ -66,6 +66,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         false
     }
 
+    /// The same set, less any use of [`Simd::dot_bf16`].
+    fn without_bf16(self) -> Self {
+        self
+    }
+
     /// Calls `kernel`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
