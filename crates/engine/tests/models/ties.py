@@ -30,7 +30,9 @@ def closest_tie(model: Any, tokens: list[int]) -> float:
         leads.append(float((ranked[..., chosen - 1] - ranked[..., chosen]).nan_to_num(math.inf).min()))
 
     def route(router: Any, inputs: tuple[torch.Tensor, ...], outputs: tuple[torch.Tensor, ...]) -> None:
-        record(merits(router, inputs, outputs), getattr(text, "top_k_experts", None) or text.num_experts_per_tok)
+        record(
+            merits(router, inputs, outputs), getattr(text, "top_k_experts", None) or text.num_experts_per_tok
+        )
 
     def index(scores: torch.Tensor, chosen: int) -> Any:
         record(scores, chosen)
