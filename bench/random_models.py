@@ -43,7 +43,7 @@ def configurations(width: int) -> dict[str, tuple[str, dict[str, Any]]]:
     qwen3 = {"num_experts": 128, "norm_topk_prob": True}
     qwen4 = {"hc_lowrank": width // 8, "output_gate_type": "sigmoid", "eos_token_id": 1}
     n_grams = {"ple_layer_ids": [2], "ngram_vocab_size_base": 10_000, "split_ngram_parts": 2}
-    gemma = small | {"final_logit_softcapping": 30.0, "tie_word_embeddings": False}
+    gemma: dict[str, Any] = small | {"final_logit_softcapping": 30.0, "tie_word_embeddings": False}
     gemma["layer_types"] = ["sliding_attention", "full_attention"] * 2
     small_gemma = {"vocab_size_per_layer_input": small["vocab_size"], "num_kv_shared_layers": 2}
     sparse_gemma = {"hidden_size_per_layer_input": 0, "sliding_window": 1024, "enable_moe_block": True}

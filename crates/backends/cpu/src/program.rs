@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use surefoot_core::{
-    Activation, Attention, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output,
-    Plan, Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value, WeightId,
+    Activation, Attention, Bindings, Buffer, Dispatch, Error, InFlight, Linear, Node, Op, Output, Plan,
+    Program, Result, Rows, STEPS_IN_FLIGHT, Step, Value, WeightId,
 };
 #[cfg(not(target_family = "wasm"))]
 use surefoot_core::{CachePart, SwapLayout};

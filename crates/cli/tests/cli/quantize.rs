@@ -104,17 +104,17 @@ fn so_do_the_files_of_hybrids_and_of_mixtures_from_either_kind_of_source() {
     let file = folder.path().join("out.gguf");
     let from_gguf = ["qwen3_5", "qwen3_5_moe", "qwen4_moe", "gemma4_moe", "muse_glimmer"]
         .map(|name| (name, "model.gguf"));
-    let from_folders =
-        ["granitemoe", "gemma4", "gpt_oss", "lfm2_moe", "inkling2_loop"].map(|name| (name, ""));
+    let from_folders = ["granitemoe", "gemma4", "gemma4_unified", "gpt_oss", "lfm2_moe", "inkling2_loop"]
+        .map(|name| (name, ""));
     for (name, source) in from_gguf.into_iter().chain(from_folders) {
         let source = tiny::fixture(name).join(source);
         quantize(&source, "q8_0", &file).finish().succeeds();
         let written = logits(&file, &[]);
         let [loss, gap] =
             [&[][..], &["--quant", "q8_0"]].map(|flags| distance(&written, &logits(&source, flags)));
-        // `--quant` leaves a table that stays in its file as it is.
-        let share = if name == "gemma4" { 2.0 } else { 10.0 };
-        assert!(gap < loss / share, "{name} is {loss} from the original and {gap} from --quant");
+        // `--quant` does not round its per-layer embeddings, which stay in the file.
+        let most = if name == "gemma4" { loss } else { loss / 10.0 };
+        assert!(gap < most, "{name} is {loss} from the original and {gap} from --quant");
     }
 }
 

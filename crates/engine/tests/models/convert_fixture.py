@@ -35,7 +35,7 @@ def main() -> None:
     load = conversion.ModelBase.load_hparams
 
     def load_renamed(*args: Any, **options: Any) -> Any:
-        """Under its present name the converter does not know Qwen4's attention, and leaves its indexer out."""
+        """The converter knows Qwen4's attention by its older name, or else leaves the indexer out."""
         return json.loads(json.dumps(load(*args, **options)).replace("indexed_attention", "full_attention"))
 
     if architecture.startswith("Qwen4"):

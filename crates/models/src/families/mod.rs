@@ -20,21 +20,16 @@ use crate::spec::Spec;
 
 mod bert;
 mod gemma3;
-#[cfg(not(target_family = "wasm"))]
 mod gemma4;
 pub mod gpt2;
-#[cfg(not(target_family = "wasm"))]
 mod gpt_oss;
 mod granite;
 mod granite_moe;
-#[cfg(not(target_family = "wasm"))]
 mod inkling2;
-#[cfg(not(target_family = "wasm"))]
 mod lfm2;
 pub mod llama;
 mod mistral;
 mod mixtral;
-#[cfg(not(target_family = "wasm"))]
 mod muse_glimmer;
 mod phi3;
 mod qwen2;
@@ -42,7 +37,6 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
-#[cfg(not(target_family = "wasm"))]
 mod qwen4;
 mod roberta;
 
@@ -65,24 +59,20 @@ const DECODERS: &[&Family] = &[
 ];
 
 /// More of them, for which a browser's module has no room.
-const NATIVE_DECODERS: &[&Family] = &[
-    #[cfg(not(target_family = "wasm"))]
-    &qwen4::DENSE,
-    #[cfg(not(target_family = "wasm"))]
-    &qwen4::SPARSE,
-    #[cfg(not(target_family = "wasm"))]
-    &gemma4::FAMILY,
-    #[cfg(not(target_family = "wasm"))]
-    &gpt_oss::FAMILY,
-    #[cfg(not(target_family = "wasm"))]
-    &lfm2::DENSE,
-    #[cfg(not(target_family = "wasm"))]
-    &lfm2::SPARSE,
-    #[cfg(not(target_family = "wasm"))]
-    &muse_glimmer::FAMILY,
-    #[cfg(not(target_family = "wasm"))]
-    &inkling2::FAMILY,
-];
+const NATIVE_DECODERS: &[&Family] = if cfg!(target_family = "wasm") {
+    &[]
+} else {
+    &[
+        &qwen4::DENSE,
+        &qwen4::SPARSE,
+        &gemma4::FAMILY,
+        &gpt_oss::FAMILY,
+        &lfm2::DENSE,
+        &lfm2::SPARSE,
+        &muse_glimmer::FAMILY,
+        &inkling2::FAMILY,
+    ]
+};
 
 /// The families of encoders.
 pub(crate) const ENCODERS: &[&EncoderFamily] = &[&bert::FAMILY, &roberta::FAMILY, &roberta::XLM];
