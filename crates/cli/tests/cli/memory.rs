@@ -85,7 +85,8 @@ fn the_8_bit_cache_is_named_and_takes_about_half() {
             .succeeds()
             .err
     };
-    assert!(line("q8_0").contains("in q8_0") && !line("f16").contains(" in f16"));
+    // The name of the CPU's kernels may end in bf16.
+    assert!(line("q8_0").contains("in q8_0") && !line("f16").replace("_bf16", "").contains("f16)"));
 }
 
 /// The CPU has no partner in itself, so with that alone to test on, this tests the refusal.

@@ -4,7 +4,7 @@ use surefoot_core::Format;
 use surefoot_models::Checkpoint;
 
 use crate::editable::{GgufFile, Tensor};
-use crate::fixture::{Fixture, assert_refused};
+use crate::fixture::{Fixture, MODELS, assert_refused};
 use crate::logits::Model;
 
 /// In F32, read in pieces that cut through heads.
@@ -21,48 +21,29 @@ pub fn exported(checkpoint: &Checkpoint) -> GgufFile {
     })
 }
 
+/// The fixture's own GGUF file, in the form that `quantize` writes.
+fn converted(fixture: Fixture) -> GgufFile {
+    let mut file = GgufFile::read(&fixture.gguf_path());
+    if fixture.0 != "inkling2_loop" {
+        return file.parted();
+    }
+    // llama.cpp reads its experts only when merged, needs no padding of its vocabulary, and takes a row for a vector.
+    let rows = fixture.gguf().spec().vocabulary;
+    for (name, tensor) in &mut file.tensors {
+        if ["token_embd.weight", "output.weight"].contains(&name.as_str()) {
+            tensor.bytes.truncate(tensor.bytes.len() / tensor.shape[0] * rows);
+            tensor.shape[0] = rows;
+        } else if name.ends_with("attn_res_query.weight") && tensor.shape.len() == 1 {
+            tensor.shape.insert(0, 1);
+        }
+    }
+    file
+}
+
 #[test]
 fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
-    let names = [
-        "llama",
-        "llama_linear",
-        "llama_3",
-        "llama_yarn",
-        "mistral",
-        "qwen2",
-        "qwen3",
-        "gemma3",
-        "phi3_longrope",
-        "gpt2",
-        "granite",
-        "mixtral",
-        "granitemoe",
-        "qwen3_moe",
-        "qwen3_5",
-        "qwen3_5_moe",
-        "qwen4_moe",
-        "gemma4",
-        "gemma4_moe",
-        "gemma4_unified",
-        "gpt_oss",
-        "lfm2",
-        "lfm2_moe",
-        "muse_glimmer",
-        "inkling2_loop",
-    ];
-    for fixture in names.map(Fixture) {
-        let file = GgufFile::read(&fixture.gguf_path());
-        let mut theirs = file.clone().parted();
-        if fixture.0 == "inkling2_loop" {
-            // llama.cpp reads its experts only when merged, and does not need the rows that pad its vocabulary.
-            theirs = file;
-            for name in ["token_embd.weight", "output.weight"] {
-                let (tensor, rows) =
-                    (theirs.tensors.get_mut(name).unwrap(), fixture.gguf().spec().vocabulary);
-                tensor.bytes.truncate(tensor.bytes.len() / tensor.shape[0] * rows);
-                tensor.shape[0] = rows;
-            }
-        }
+    for fixture in MODELS.into_iter().chain(["llama", "llama_linear", "mistral", "qwen3"]).map(Fixture) {
+        let mut theirs = converted(fixture);
         // The layer after the model's own is its prediction head.
         let head = format!("blk.{}.", fixture.gguf().spec().layers.len());
         theirs.tensors.retain(|name, _| !name.starts_with(&head));
@@ -75,11 +56,8 @@ fn tensors_have_the_names_and_the_order_that_llama_cpp_reads() {
                     && (name.contains("norm") || name.ends_with("ssm_a"));
                 let close =
                     |(a, b): (f32, f32)| (a - b).abs() <= if is_rounded { 5e-4 } else { 1e-5 } * b.abs();
-                let sides = |tensor: &Tensor| {
-                    Vec::from_iter(tensor.shape.iter().copied().skip_while(|&side| side == 1))
-                };
                 let equal =
-                    sides(ours) == sides(theirs) && ours.values().into_iter().zip(theirs.values()).all(close);
+                    ours.shape == theirs.shape && ours.values().into_iter().zip(theirs.values()).all(close);
                 assert!(equal, "{name} of {fixture:?}");
             }
             assert_eq!(source.export().unwrap().warnings, []);

@@ -13,6 +13,31 @@ use tempfile::TempDir;
 
 pub const FOLDER: &str = "tests/models/fixtures";
 
+/// Models that between them have each family's keys and tensors, in one GGUF file and one of safetensors.
+pub const MODELS: [&str; 21] = [
+    "llama_3",
+    "llama_yarn",
+    "qwen2",
+    "gemma3",
+    "phi3_longrope",
+    "gpt2",
+    "granite",
+    "mixtral",
+    "granitemoe",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4_moe",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+    "gpt_oss",
+    "lfm2",
+    "lfm2_moe",
+    "muse_glimmer",
+    "inkling2_loop",
+];
+
 /// The prompt of every model.
 pub static TOKENS: LazyLock<Vec<u32>> =
     LazyLock::new(|| serde_json::from_slice(&Fixture("").bytes("tokens.json")).unwrap());

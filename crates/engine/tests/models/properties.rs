@@ -12,32 +12,9 @@ use surefoot_files::gguf::{Gguf, Value};
 use surefoot_models::Checkpoint;
 
 use crate::editable::GgufFile;
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, MODELS};
 use crate::soundness::assert_sound;
 
-const MODELS: [&str; 21] = [
-    "llama_3",
-    "llama_yarn",
-    "qwen2",
-    "gemma3",
-    "phi3_longrope",
-    "gpt2",
-    "granite",
-    "mixtral",
-    "granitemoe",
-    "qwen3_moe",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen4_moe",
-    "gemma4",
-    "gemma4_moe",
-    "gemma4_unified",
-    "gpt_oss",
-    "lfm2",
-    "lfm2_moe",
-    "muse_glimmer",
-    "inkling2_loop",
-];
 /// About the length of their headers.
 const HEADER_BYTES: usize = 2500;
 
