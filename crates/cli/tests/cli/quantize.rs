@@ -98,23 +98,36 @@ fn each_kind_holds_the_weights_that_quantizing_at_load_gives() {
     }
 }
 
+/// `--quant` leaves per-layer embeddings in their file, and `quantize` rounds them. These are ±127/1024, which Q8_0 keeps.
+fn gemma4_with_a_round_table() -> TempDir {
+    let (fixture, folder) = (tiny::fixture("gemma4"), tempfile::tempdir().unwrap());
+    let mut file = fs::read(fixture.join("model.safetensors")).unwrap();
+    let (header_bytes, header) = safetensors::SafeTensors::read_metadata(&file).unwrap();
+    let (start, end) = header.info("model.embed_tokens_per_layer.weight").unwrap().data_offsets;
+    for half in file[8 + header_bytes..][start..end].as_chunks_mut().0 {
+        *half = (u16::from_le_bytes(*half) & 0x8000 | 0x2ff0).to_le_bytes();
+    }
+    fs::write(folder.path().join("model.safetensors"), file).unwrap();
+    fs::copy(fixture.join("config.json"), folder.path().join("config.json")).unwrap();
+    folder
+}
+
 #[test]
 fn so_do_the_files_of_hybrids_and_of_mixtures_from_either_kind_of_source() {
-    let folder = tempfile::tempdir().unwrap();
+    let (folder, gemma4) = (tempfile::tempdir().unwrap(), gemma4_with_a_round_table());
     let file = folder.path().join("out.gguf");
     let from_gguf = ["qwen3_5", "qwen3_5_moe", "qwen4_moe", "gemma4_moe", "muse_glimmer"]
         .map(|name| (name, "model.gguf"));
     let from_folders = ["granitemoe", "gemma4", "gemma4_unified", "gpt_oss", "lfm2_moe", "inkling2_loop"]
         .map(|name| (name, ""));
     for (name, source) in from_gguf.into_iter().chain(from_folders) {
-        let source = tiny::fixture(name).join(source);
+        let source =
+            if name == "gemma4" { gemma4.path().to_owned() } else { tiny::fixture(name).join(source) };
         quantize(&source, "q8_0", &file).finish().succeeds();
         let written = logits(&file, &[]);
         let [loss, gap] =
             [&[][..], &["--quant", "q8_0"]].map(|flags| distance(&written, &logits(&source, flags)));
-        // `--quant` does not round its per-layer embeddings, which stay in the file.
-        let most = if name == "gemma4" { loss } else { loss / 10.0 };
-        assert!(gap < most, "{name} is {loss} from the original and {gap} from --quant");
+        assert!(gap < loss / 10.0, "{name} is {loss} from the original and {gap} from --quant");
     }
 }
 
