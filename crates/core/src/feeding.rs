@@ -1,7 +1,7 @@
 //! Gives a program the rows of its [tables that stay in files](crate::Op::Lookup).
 //!
 //! Rewriting has put one exchange at the graph's start in their place, so no back end knows of them. The host must know a
-//! step's tokens before it starts, so it first waits for the step before.
+//! step's tokens before it starts, so it first waits for the step before. A prompt's rows are read while that step runs.
 
 use std::ops::Range;
 
@@ -13,10 +13,7 @@ use crate::{
 
 pub(crate) struct Feeding {
     inner: Box<dyn Program>,
-    tables: Vec<FileTable>,
-    vocabulary: usize,
-    /// Whether the graph pauses again after the rows are given, so that the step starts only with a later leg.
-    has_legs: bool,
+    plan: Plan,
     /// The tokens that a slot keeps.
     kept: usize,
     /// The last tokens of each slot's sequence, oldest first.
@@ -32,21 +29,19 @@ pub(crate) struct Feeding {
 impl Feeding {
     /// Prepares for `plan`, and gives what wraps its program.
     pub fn wrapper(plan: &Plan) -> impl FnOnce(Box<dyn Program>) -> Box<dyn Program> + use<> {
-        let (tables, limits) = (plan.tables.clone(), plan.limits().clone());
-        let (vocabulary, has_legs) = (plan.graph().vocabulary(), plan.legs() > 2);
+        let plan = plan.clone();
         move |inner| {
+            let (tables, limits) = (&plan.tables, plan.limits());
             let kept = tables.iter().map(|table| table.0.span() - 1).max().unwrap_or(0);
             Box::new(Self {
                 inner,
-                vocabulary,
-                has_legs,
                 kept,
                 histories: vec![NO_TOKEN; kept * limits.state_slots],
                 sampled: vec![0; limits.outputs],
                 early: None,
                 is_running: false,
                 rows: vec![vec![]; tables.len()],
-                tables,
+                plan,
             })
         }
     }
@@ -75,7 +70,7 @@ impl Feeding {
                 match token & SAMPLED {
                     0 => token,
                     _ => Some(self.sampled[(token & !SAMPLED) as usize])
-                        .filter(|&id| (id as usize) < self.vocabulary)
+                        .filter(|&id| (id as usize) < self.plan.graph().vocabulary())
                         .unwrap_or(0),
                 }
             }));
@@ -85,6 +80,16 @@ impl Feeding {
             }
         }
         spans
+    }
+
+    fn read(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        let spans = self.spans(step);
+        self.plan.tables.iter().zip(&mut self.rows).try_for_each(|(FileTable(table), rows)| {
+            let own = spans.chunks(self.kept + 1).flat_map(|span| &span[span.len() - table.span()..]);
+            rows.resize(step.tokens().len() * table.width(), 0.0);
+            table.read(&Vec::from_iter(own.copied()), rows)
+        })
     }
 
     /// The bytes at the end of `part` that are its tokens.
@@ -98,21 +103,23 @@ impl Program for Feeding {
         if usize::from(self.is_running) + usize::from(self.early.is_some()) == STEPS_IN_FLIGHT {
             return Err(Error::internal("cannot start a step", "too many have not been waited for"));
         }
+        let is_known = step.tokens().iter().all(|token| token & SAMPLED == 0);
+        if is_known {
+            self.read(step)?;
+        }
         if self.is_running {
             let mut output = Output::default();
             self.finish(&mut output)?;
             self.early = Some(output);
         }
-        // This checks the step, and pauses at once.
+        // This pauses at once.
         self.inner.run(step)?;
-        let spans = self.spans(step);
-        for (FileTable(table), rows) in self.tables.iter().zip(&mut self.rows) {
-            let own = spans.chunks(self.kept + 1).flat_map(|span| &span[span.len() - table.span()..]);
-            rows.resize(step.tokens().len() * table.width(), 0.0);
-            table.read(&Vec::from_iter(own.copied()), rows)?;
+        if !is_known {
+            self.read(step)?;
         }
         self.inner.resume(step, &Vec::from_iter(self.rows.iter().map(Vec::as_slice)))?;
-        self.is_running = !self.has_legs;
+        // If the graph pauses again, the step starts only with a later leg.
+        self.is_running = self.plan.legs() == 2;
         Ok(())
     }
 

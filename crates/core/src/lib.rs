@@ -42,8 +42,8 @@ pub use graph::{
     FullAttention, Function, Gating, Graph, GraphBuilder, HeadOrder, HeadTransform, Index, Indexer,
     LENGTH_EPSILON, Linear, Lookup, LowRank, Mixture, NO_TOKEN, Node, Norm, NormKind, Op, Operand,
     PIECE_ROWS, Pairing, Pooling, Postfix, Projection, RelativeBias, Replacement, Role, Rope, Routing, Rows,
-    Section, Selection, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo, Term, Value,
-    WeightId, WeightInfo,
+    Section, Selection, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo, StreamRead,
+    StreamReader, Streams, Term, Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Leg, Plan};

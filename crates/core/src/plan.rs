@@ -52,6 +52,7 @@ pub struct Plan {
     profiled: bool,
     /// The nodes that are exchanges.
     exchanges: Vec<usize>,
+    lasting_nodes: usize,
     staging: u64,
 }
 
@@ -81,6 +82,7 @@ impl Plan {
             (0..graph.nodes.len()).filter(|&at| matches!(graph.nodes[at].op, Op::Exchange(_))).collect();
         let (constants, rewritten, tables) = Default::default();
         Ok(Self {
+            lasting_nodes: graph.lasting_nodes(),
             graph,
             limits,
             slots,
@@ -131,6 +133,12 @@ impl Plan {
                 .get(end)
                 .and_then(|node| if let Op::Exchange(sent) = &node.op { Some(&**sent) } else { None }),
         }
+    }
+
+    /// Those of a leg's nodes that matter in a step with so many `outputs`. A back end may skip the others.
+    pub fn due_nodes(&self, leg: usize, outputs: usize) -> Range<usize> {
+        let Range { start, end } = self.leg(leg).nodes;
+        start..if outputs == 0 { end.min(self.lasting_nodes) } else { end }
     }
 
     /// How many numbers `value` has in `step`.

@@ -233,7 +233,7 @@ impl CpuProgram {
         if number == 0 {
             output.dispatches.clear();
         }
-        self.compute(step, self.plan.leg(number).nodes, &mut output.dispatches)?;
+        self.compute(step, self.plan.due_nodes(number, step.wanted().len()), &mut output.dispatches)?;
         self.paused = Some(number + 1).filter(|&next| next < self.plan.legs());
         if self.paused.is_none() {
             let (graph, wanted) = (self.plan.graph(), step.wanted().len());

@@ -10,9 +10,9 @@ use std::cell::Cell;
 
 use surefoot_core::reference::Reference;
 use surefoot_core::{
-    Backend, Bindings, CacheFormat, CacheInfo, ErrorKind, Format, GraphBuilder, Index, Limits, Output,
-    Penalty, Plan, Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step, Value,
-    WeightInfo, conformance,
+    AttentionExtras, Backend, Bindings, CacheFormat, CacheInfo, ErrorKind, Format, GraphBuilder, Index,
+    Limits, Output, Penalty, Plan, Program, Projection, Role, Routing, Sampling, StateInfo, StateSlots, Step,
+    Value, WeightInfo, conformance,
 };
 use surefoot_cpu::{instruction_sets, open, open_with};
 
@@ -204,11 +204,12 @@ fn assert_refined(mut g: GraphBuilder, output: Value) {
     let graph = g.finish(selected).unwrap();
     let values = |backend: &dyn Backend, step_tokens: u32| {
         let ([tokens, slots], mut values) = ([TOKENS as usize, graph.states().len()], vec![]);
-        let limits = Limits::new(tokens, 1, tokens, tokens, vec![]).with_state_slots(slots);
+        let tables = vec![[0]; graph.windows().len()];
+        let limits = Limits::new(tokens, 1, tokens, tokens, vec![1; tables.len()]).with_state_slots(slots);
         let mut program = compile(backend, Plan::for_backend(&graph, backend, limits).unwrap());
         for start in (0..TOKENS).step_by(step_tokens as usize) {
             let (mut step, tokens) = (Step::default(), Vec::from_iter(start..start + step_tokens));
-            for row in step.push_sequence::<[u32; 0]>(&tokens, start as usize, &[], None) {
+            for row in step.push_sequence(&tokens, start as usize, &tables, None) {
                 step.want(row, Sampling::GREEDY, &[], &[]);
             }
             if slots > 0 {
@@ -254,6 +255,17 @@ fn so_is_everything_up_to_the_first_experts_or_the_second_if_two_are_chosen() {
         let (mut g, rows) = embedded(hidden);
         let shape = model::Shape { hidden, ffn, experts: Some([chosen; 2]), ..TINY };
         let mixed = (0..layers).try_fold(rows, |rows, _| shape.mixture(&mut g, format, rows)).unwrap();
+        assert_refined(g, mixed);
+    }
+}
+
+#[test]
+fn so_are_the_queries_and_keys_of_sharp_attention() {
+    for format in [Format::Q4_0, Format::BF16] {
+        let (mut g, rows) = embedded(64);
+        let inputs = ["q", "k", "v"].map(|name| model::linear(&mut g, format, name, rows, 64).unwrap());
+        let extras = AttentionExtras { is_sharp: true, ..Default::default() };
+        let mixed = g.attention_with(inputs, extras, 32, None, 0.1).unwrap();
         assert_refined(g, mixed);
     }
 }

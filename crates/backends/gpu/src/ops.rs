@@ -95,7 +95,8 @@ impl AttentionOp {
         match node.op {
             Op::Attention(op @ Attention { heads, scale, cache, .. }) => {
                 let info @ CacheInfo { kv_heads, head_dim, .. } = *graph.cache(cache);
-                let inputs = [(op.query, op.query_transform), (op.key, op.key_transform), plain(op.value)];
+                let values = (op.value, HeadTransform { norm: op.value_norm, rope: None });
+                let inputs = [(op.query, op.query_transform), (op.key, op.key_transform), values];
                 Some(Self {
                     inputs,
                     heads,

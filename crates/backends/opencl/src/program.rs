@@ -198,8 +198,9 @@ impl OpenClProgram {
                 bytemuck::cast_slice(numbers),
             )?;
         }
-        let [first, end] = [leg.nodes.start, leg.nodes.end]
-            .map(|node| self.launches.partition_point(|it| it.launch.node < node));
+        let due = plan.due_nodes(number, self.counts.outputs);
+        let [first, end] =
+            [due.start, due.end].map(|node| self.launches.partition_point(|it| it.launch.node < node));
         for (at, Prepared { launch, kernel, count }) in (first..).zip(&mut self.launches[first..end]) {
             let grid = (launch.grid)(self.counts);
             if grid.groups == 0 {

@@ -175,7 +175,8 @@ impl WgpuProgram {
         }
 
         self.due.clear();
-        self.due.extend(self.schedule.due(counts));
+        let end = self.plan.due_nodes(self.plan.legs() - 1, counts.outputs).end;
+        self.due.extend(self.schedule.due(counts).filter(|&(at, _)| self.schedule.launches[at].node < end));
         let new: Vec<_> =
             self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
         if !new.is_empty() {

@@ -45,6 +45,8 @@ enum Extra {
     Bias(usize, usize),
     /// A second layer, with its own queries and the same cache.
     Sharer,
+    /// A norm of the values.
+    ValueNorm,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +99,9 @@ impl Layer {
             if let Some(rope) = rope {
                 *value = draft.graph.rope(*value, rope)?;
             }
+        }
+        if extra == Extra::ValueNorm {
+            inputs[2] = draft.norm(inputs[2], NormKind::Rms, self.head_dim)?;
         }
         let scale = 1.5 / (self.head_dim as f32).sqrt();
         let mut extras = AttentionExtras::default();
@@ -211,6 +216,14 @@ fn add_extras(suite: &mut Suite) {
         ("a bias", F16, Layer { window: Some(20), ..Layer::new(6, 2, 128) }, Extra::Bias(20, 16), MIXED),
         ("a bias", F16, Layer::new(2, 1, 32), Extra::Bias(300, 5), LONG),
         ("a bias", Q8_0, Layer::new(3, 1, 64), Extra::Bias(33, 16), MIXED),
+        (
+            "normed values",
+            F16,
+            Layer { normed: true, ..turned(Layer::new(4, 2, 80)) },
+            Extra::ValueNorm,
+            MIXED,
+        ),
+        ("normed values", Q8_0, turned(Layer::new(2, 1, 256)), Extra::ValueNorm, MIXED),
         ("a shared cache", F16, Layer { normed: true, ..windowed }, Extra::Sharer, MIXED),
     ] {
         let name = format!(

@@ -1,10 +1,30 @@
 //! Cases for expressions that read other columns and tables, and for their sums.
 
 use super::Suite;
-use super::case::{Draft, EXACT, Turn};
-use crate::{Activation, Columns, Expression, Function};
+use super::case::{Case, Draft, EXACT, Turn, tolerance};
+use crate::{Activation, Columns, Expression, Format, Function, Result, StreamReader, Streams};
 
 const TURNS: &[&[Turn]] = &[&[(0, 70), (1, 3)], &[(0, 1)], &[(1, 1), (0, 1), (2, 1)], &[(1, 9)]];
+
+/// Three reads: one of given streams, one after an update, and a last one without shares.
+fn read_streams(format: Format, streams: Streams, rank: usize) -> Result<Case> {
+    let (mut draft, all) = (Draft::default(), streams.count * streams.width);
+    let mut x = draft.input(all, 1e3)?;
+    let read = |draft: &mut Draft, x| {
+        // Large gains carry the gates and the shares well away from a half, and an update into the streams' range.
+        let (gain, down) = (draft.vector(all, 3.0)?, draft.matrix(format, rank, all)?);
+        let reader = StreamReader { gain, epsilon: 1e5, down, up: draft.matrix(format, all, rank)? };
+        streams.read(&mut draft.graph, x, reader)
+    };
+    for _ in 0..2 {
+        let [input, normed] = read(&mut draft, x)?;
+        let shares = draft.linear(normed, Format::F16, streams.count, false)?;
+        let update = draft.graph.map(Expression::from(input) * 1e3)?;
+        x = draft.graph.map(streams.updated(x, update, shares))?;
+    }
+    let [output, _] = read(&mut draft, x)?;
+    draft.with_turns(output, tolerance(format), &TURNS[1..])
+}
 
 pub(super) fn add(suite: &mut Suite) {
     for width in [37, 640] {
@@ -87,6 +107,18 @@ pub(super) fn add(suite: &mut Suite) {
                 update = draft.graph.map_to(width, part(0) + part(1) * part(2) - part(3))?;
             }
             draft.with_turns(update, EXACT, TURNS)
+        });
+    }
+    for (format, count, width, rank) in [
+        (Format::F16, 4, 256, 40),
+        (Format::BF16, 3, 768, 320),
+        (Format::Q4_K, 4, 2304, 256),
+        (Format::Q8_0, 2, 512, 320),
+        (Format::IQ2_XS, 5, 256, 512),
+        (Format::MXFP4, 4, 96, 32),
+    ] {
+        suite.add(format!("read of {count} streams of {width} in {format}"), move || {
+            read_streams(format, Streams { count, width }, rank)
         });
     }
     for (width, run) in [(1, 2304), (4, 1027), (24, 128), (7, 16), (5, 3)] {

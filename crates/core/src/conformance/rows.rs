@@ -2,7 +2,7 @@
 
 use super::Suite;
 use super::case::{Draft, EXACT};
-use crate::{Activation, Expression, Format, Index, NormKind, Pairing};
+use crate::{Activation, Columns, Expression, Format, Index, NormKind, Pairing};
 
 const COUNTS: [usize; 3] = [1, 7, 70];
 
@@ -33,6 +33,31 @@ pub(super) fn add(suite: &mut Suite) {
                 draft.with_counts(output, EXACT, &COUNTS)
             });
         }
+    }
+    for (width, len) in [(2816, 2816), (7168, 7168), (7172, 7172), (96, 12)] {
+        suite.add(format!("norms of {len} in {width} between sums"), move || {
+            let mut draft = Draft::default();
+            let (mut x, a, b) =
+                (draft.input(width, 1.0)?, draft.input(width, 1e6)?, draft.input(width, 0.1)?);
+            let norm = |draft: &mut Draft, x| draft.norm(x, NormKind::Rms, len);
+            // A block's norm and the residual, and the next block's norm.
+            let update = norm(&mut draft, a)?;
+            x = draft.graph.add(x, update)?;
+            let (input, other) = (norm(&mut draft, x)?, draft.graph.activation(x, Activation::Tanh));
+            // Two blocks side by side, and a factor.
+            let (first, second) = (norm(&mut draft, other)?, norm(&mut draft, b)?);
+            let both = draft.graph.add(first, second)?;
+            let (update, factor) = (norm(&mut draft, both)?, draft.vector(1, 2.0)?);
+            x = draft
+                .graph
+                .map((Expression::from(x) + update) * Expression::Table(factor, Columns::tiled(0, 1)))?;
+            // A norm that is needed again after its sum.
+            let product = draft.graph.multiply(x, input)?;
+            let again = norm(&mut draft, product)?;
+            x = draft.graph.add(again, x)?;
+            let output = draft.graph.multiply(x, again)?;
+            draft.with_counts(output, EXACT, &COUNTS[..2])
+        });
     }
     for activation in [Activation::Silu, Activation::GeluTanh, Activation::GeluErf, Activation::Tanh] {
         for spread in [2.0, 50.0, 1e6] {

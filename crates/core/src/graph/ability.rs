@@ -130,10 +130,12 @@ impl Graph {
                 scale: _,
                 query_transform: HeadTransform { norm: _, rope: _ },
                 key_transform: _,
+                value_norm: _,
                 gate,
                 sinks,
                 bias,
                 selection,
+                is_sharp: _,
             }) => {
                 let CacheInfo { kv_heads: _, head_dim, window: _, table: _, format } = self.cache(*cache);
                 let op = if gate.is_some() { Ability::GatedAttention } else { Ability::Attention };

@@ -13,6 +13,7 @@ mod lookup;
 mod op;
 mod recurrent;
 mod replacements;
+mod streams;
 
 pub use ability::Ability;
 pub use adapters::LowRank;
@@ -31,6 +32,7 @@ pub use op::{
 };
 pub use recurrent::{Convolution, DeltaGate, DeltaNet, DeltaTables, HeadOrder, LENGTH_EPSILON, StateInfo};
 pub use replacements::Replacement;
+pub use streams::{StreamRead, StreamReader, Streams};
 
 use crate::{Error, Format, Result};
 
@@ -244,6 +246,19 @@ impl Graph {
     /// Whether a row sees later rows, so that a sequence must be whole in one step.
     pub fn looks_ahead(&self) -> bool {
         self.nodes.iter().any(|node| matches!(node.op, Op::FullAttention(_)))
+    }
+
+    /// How many nodes, from the first, a step that wants no rows must run. No later one leaves anything behind it: in
+    /// particular, an attention that shares an earlier one's cache writes nothing new.
+    #[doc(hidden)]
+    pub fn lasting_nodes(&self) -> usize {
+        let mut is_written = vec![false; self.caches.len()];
+        let lasting = self.nodes.iter().enumerate().filter(|(_, node)| match node.op {
+            Op::Attention(op) => !std::mem::replace(&mut is_written[op.cache.0], true),
+            Op::Indexer(_) | Op::DeltaNet(_) | Op::Convolution(_) | Op::Exchange(_) | Op::Lookup(_) => true,
+            _ => false,
+        });
+        lasting.fold(0, |_, (at, _)| at + 1)
     }
 
     /// The graph cut off after node `last`, with `value` as its output, for finding where two

@@ -138,6 +138,9 @@ pub struct Attention {
     pub query_transform: HeadTransform,
     /// Applied to the keys before they are cached.
     pub key_transform: HeadTransform,
+    /// An RMS norm without bias of each head of the values, before they are cached. Only with
+    /// [`Fusion::ValueNorm`](crate::Fusion).
+    pub value_norm: Option<Norm>,
     /// The result is multiplied by the sigmoid of this, value by value. Only with
     /// [`Ability::GatedAttention`](crate::Ability).
     pub gate: Option<Value>,
@@ -147,6 +150,9 @@ pub struct Attention {
     pub bias: Option<RelativeBias>,
     /// Only with [`Ability::Indexer`](crate::Ability).
     pub selection: Option<Selection>,
+    /// Whether its scores are known to be several times the usual size, so that they amplify any rounding on the way to its
+    /// queries and keys. That changes nothing about the op.
+    pub is_sharp: bool,
 }
 
 /// Attention with no cache and no mask: each row sees every row of its own sequence, which is whole

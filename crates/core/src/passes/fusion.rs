@@ -1,7 +1,7 @@
 //! Folds neighbouring ops into one. With every fusion a Llama layer is five ops: norm and QKV;
 //! rope and attention; output projection and residual; norm, gate and up; down and residual.
 
-use crate::{Graph, HeadTransform, Linear, Node, Norm, NormKind, Op, Projection, Value};
+use crate::{Attention, Graph, HeadTransform, Linear, Node, Norm, NormKind, Op, Projection, Value};
 
 /// A rewrite that a back end may accept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,12 +21,14 @@ pub enum Fusion {
     FourProjections,
     /// A norm, a router, its experts, a shared expert and the residual become [`Op::Mixture`].
     Mixture,
+    /// The norm of the values' heads moves into attention.
+    ValueNorm,
 }
 
 impl Fusion {
     /// Every fusion, in the order in which they are applied. Its length grows, so it is not public API.
     #[doc(hidden)]
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Mixture,
         Self::Gated,
         Self::SharedInput,
@@ -34,6 +36,7 @@ impl Fusion {
         Self::Residual,
         Self::NormLinear,
         Self::HeadTransform,
+        Self::ValueNorm,
     ];
 }
 
@@ -51,6 +54,7 @@ pub(crate) fn fuse(graph: &Graph, accepted: &[Fusion]) -> Graph {
                 Fusion::Residual => fuser.residual(at),
                 Fusion::NormLinear => fuser.norm_linear(at),
                 Fusion::HeadTransform => fuser.head_transform(at),
+                Fusion::ValueNorm => fuser.value_norm(at),
             };
         }
         nodes = fuser.nodes.into_iter().flatten().collect();
@@ -168,6 +172,20 @@ impl<'a> Fuser<'a> {
         self.replace(at, op, &[normed])
     }
 
+    fn head_norm(&self, value: Value, head_dim: usize) -> Option<(Value, Norm)> {
+        self.norm_over(value, head_dim).filter(|(_, norm)| (norm.kind, norm.bias) == (NormKind::Rms, None))
+    }
+
+    fn value_norm(&mut self, at: usize) -> Option<()> {
+        let &Op::Attention(attention) = self.op(at)? else { return None };
+        let (value, norm) = self.head_norm(attention.value, self.graph.cache(attention.cache).head_dim)?;
+        self.replace(
+            at,
+            Op::Attention(Attention { value, value_norm: Some(norm), ..attention }),
+            &[attention.value],
+        )
+    }
+
     fn head_transform(&mut self, at: usize) -> Option<()> {
         let &Op::Attention(mut attention) = self.op(at)? else { return None };
         let head_dim = self.graph.cache(attention.cache).head_dim;
@@ -180,9 +198,7 @@ impl<'a> Fuser<'a> {
                 folded.push(std::mem::replace(value, input));
                 transform.rope = Some(rope);
             }
-            if let Some((input, norm @ Norm { kind: NormKind::Rms, bias: None, .. })) =
-                self.norm_over(*value, head_dim)
-            {
+            if let Some((input, norm)) = self.head_norm(*value, head_dim) {
                 folded.push(std::mem::replace(value, input));
                 transform.norm = Some(norm);
             }

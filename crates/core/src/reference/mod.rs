@@ -82,7 +82,9 @@ impl Backend for Reference {
         let is_fused = |op: &&Op| match op {
             Op::Gated { .. } | Op::Mixture(_) => true,
             Op::Linear(l) => l.norm.is_some() || l.residual.is_some() || l.projections.len() > 1,
-            Op::Attention(a) => [a.query_transform, a.key_transform] != [Default::default(); 2],
+            Op::Attention(a) => {
+                [a.query_transform, a.key_transform] != [Default::default(); 2] || a.value_norm.is_some()
+            }
             _ => false,
         };
         graph.nodes().iter().map(|node| &node.op).find(is_fused).map_or(Ok(()), |op| Err(fused(op)))

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use surefoot_core::{
-    Error, Graph, Limits, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
+    Error, Graph, Limits, Op, Output, PAGE_TOKENS, Result, SAMPLED, STEPS_IN_FLIGHT, Sampling, Step,
 };
 
 pub use checkpoints::Partings;
@@ -44,6 +44,9 @@ use crate::driver::{Errand, Work};
 
 /// Others may go on in a step that cuts a prompt for a checkpoint, if no more than this is left of that prompt.
 const SHORT_REST: usize = 2 * PAGE_TOKENS;
+
+/// For so many tokens, skipping layers saves more than it costs to give a prompt's last token a step of its own.
+const LEAST_SKIPPING: usize = 64;
 
 /// Names a request. A later request has a larger id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,6 +80,8 @@ pub struct Scheduler {
     cache: KvCache,
     store: Option<Arc<dyn Store>>,
     takes_checkpoints: bool,
+    /// Whether a step that wants no rows skips some layers, as those of Gemma 4 that share an earlier one's cache.
+    skips_layers: bool,
     /// No token is fed from this position on.
     hold: Option<usize>,
     sequences: BTreeMap<RequestId, Sequence>,
@@ -112,6 +117,9 @@ impl Scheduler {
             adapters: graph.adapters(),
             width: graph.shape(graph.output()).width,
             takes_checkpoints: !cache.keeps_every_position(),
+            skips_layers: graph.nodes()[graph.lasting_nodes()..]
+                .iter()
+                .any(|node| matches!(node.op, Op::Attention(_))),
             cache,
             store: None,
             hold: None,
@@ -248,7 +256,9 @@ impl Scheduler {
             Task::Generate { .. } => (room, sequence.request.tokens.len() + sequence.pending - 1),
             Task::Score { chunk, .. } => (room.min(chunk), sequence.scored + sequence.pending),
         };
-        let wanted_end = (start + most).min(first_wanted + outputs);
+        let ends_apart =
+            self.skips_layers && (index, later) == (0, 0) && first_wanted >= start + LEAST_SKIPPING;
+        let wanted_end = (start + most).min(first_wanted + if ends_apart { 0 } else { outputs });
         if wanted_end == start {
             return feedable == 0;
         }

@@ -36,9 +36,12 @@ impl Model {
     }
 
     fn compile(&self, backend: &dyn Backend, limits: Limits) -> Result<Box<dyn Program>> {
+        let slots = if self.0.states().is_empty() { 0 } else { limits.sequences };
+        self.compile_plan(backend, Plan::for_backend(&self.0, backend, limits.with_state_slots(slots))?)
+    }
+
+    pub fn compile_plan(&self, backend: &dyn Backend, plan: Plan) -> Result<Box<dyn Program>> {
         let Self(graph, weights) = self;
-        let slots = if graph.states().is_empty() { 0 } else { limits.sequences };
-        let plan = Plan::for_backend(graph, backend, limits.with_state_slots(slots))?;
         backend.check(plan.graph())?;
 
         let (mut buffers, mut bytes) = (vec![], vec![]);

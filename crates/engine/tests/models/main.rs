@@ -20,6 +20,7 @@ mod properties;
 mod removals;
 mod scaled;
 mod scales;
+mod shared_caches;
 mod soundness;
 mod split;
 

@@ -86,7 +86,7 @@ impl<'a> Decoder<'a> {
             KeySource::AlsoValues => [self.linear(x, Part::Key, qkv_bias)?; 2],
             KeySource::Layer(earlier) => self.keys[&earlier],
         };
-        let mut extras = AttentionExtras::default();
+        let mut extras = AttentionExtras { is_sharp: attention.is_sharp, ..Default::default() };
         if let Some(gate) = attention.gate {
             let (part, biased) =
                 if gate == Gate::Separate { (SEPARATE_GATE, false) } else { (Part::QueryGate, qkv_bias) };

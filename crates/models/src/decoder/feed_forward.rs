@@ -98,8 +98,8 @@ impl Decoder<'_> {
         let (input, routed) = (self.norm(stream, norm, EXPERTS_NORM)?, self.norm(stream, norm, ROUTER_GAIN)?);
         let choices = self.route(routed, experts)?;
         let first = self.dense(x, dense, DENSE)?;
-        let first = self.norm(first, norm, POST_DENSE_NORM)?;
         let second = self.experts(input, choices, experts)?;
+        let first = self.norm(first, norm, POST_DENSE_NORM)?;
         let second = self.norm(second, norm, POST_EXPERTS_NORM)?;
         self.graph.add(first, second)
     }

@@ -119,6 +119,7 @@ impl Decoder<'_> {
         let value =
             attention.value_norm.map_or(Ok(value), |norm| self.bare_norm(value, head_dim, norm.epsilon))?;
         let extras = AttentionExtras {
+            is_sharp: attention.is_sharp,
             gate: Some(self.linear(x, SEPARATE_GATE, false)?),
             sinks: Some(Sinks::Given(self.linear(x, SINKS, false)?)),
             bias: Some(RelativeBias { query: queries[1], table: self.weight(DISTANCES)? }),

@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use surefoot_core::{Activation, Columns, Expression, Function, Result, Section, Value};
+use surefoot_core::{
+    Activation, Expression, Function, Result, Section, StreamReader, Streams as Sizes, Value,
+};
 
 use super::Decoder;
 use crate::parameter::{Kind, Part, Place, Sides, Tensor};
@@ -110,88 +112,59 @@ fn n_grams(place: Place<'_>) -> Option<&NGrams> {
 impl Decoder<'_> {
     /// From the embedding to what the head reads.
     pub(super) fn streams(&mut self, x: Value, Streams { count, .. }: Streams) -> Result<Value> {
-        let (spec, mut x) = (self.spec, x);
+        let (spec, streams, mut x) = (self.spec, Sizes { count, width: self.spec.hidden }, x);
         self.last_layer = Some(spec.layers.len() - 1);
         for index in 0..spec.layers.len() {
             let layer = self.enter(index);
             self.graph.begin(Section::Mixer(index));
             if index == 0 {
-                x = self.graph.map_to(count * spec.hidden, self.to_each(x))?;
+                x = self.graph.map_to(count * spec.hidden, streams.to_each(x))?;
             }
             if let Some(n_grams) = &layer.n_grams {
-                x = self.add_n_grams(x, n_grams, count)?;
+                x = self.add_n_grams(x, n_grams, streams)?;
             }
-            let (input, normed) = self.read(x, MIXER, count, layer.mixer_norms.before.epsilon)?;
+            let [input, normed] = self.read(x, MIXER, streams, layer.mixer_norms.before.epsilon)?;
             let mut shares = self.linear(normed, MIXER_INJECT, false)?;
             let update = self.mixer(input, layer, &mut [&mut x, &mut shares])?;
-            x = self.write(x, update, shares, count)?;
+            x = self.graph.map(streams.updated(x, update, shares))?;
 
             self.graph.begin(Section::FeedForward(index));
-            let (input, normed) =
-                self.read(x, FEED_FORWARD, count, layer.feed_forward_norms.before.epsilon)?;
+            let [input, normed] =
+                self.read(x, FEED_FORWARD, streams, layer.feed_forward_norms.before.epsilon)?;
             let shares = self.linear(normed, FEED_FORWARD_INJECT, false)?;
             let update = self.feed_forward(input, input, layer)?;
-            x = self.write(x, update, shares, count)?;
+            x = self.graph.map(streams.updated(x, update, shares))?;
         }
         self.leave_layers();
-        Ok(self.read(x, HEAD, count, spec.output_norm.epsilon)?.0)
+        Ok(self.read(x, HEAD, streams, spec.output_norm.epsilon)?[0])
     }
 
-    /// The same row for each stream.
-    fn to_each(&self, x: Value) -> Expression {
-        Expression::Columns(x, Columns::tiled(0, self.spec.hidden))
-    }
-
-    /// Each stream's own number for all of its columns.
-    fn of_each(&self, numbers: Value, count: usize) -> Expression {
-        Expression::Columns(numbers, Columns::stretched(count, self.spec.hidden))
-    }
-
-    /// An RMS norm of each stream, with a gain of its own.
-    fn stream_norms(&mut self, x: Value, gain: Part, count: usize, epsilon: f32) -> Result<Value> {
-        let hidden = self.spec.hidden;
-        let squares = self.graph.sum(count, hidden, Expression::from(x) * x)?;
-        let factor =
-            (self.of_each(squares, count) * (hidden as f32).recip() + epsilon).apply(Function::InverseRoot);
-        let gain = Expression::Table(self.weight(gain)?, Columns::tiled(0, count * hidden));
-        self.graph.map(Expression::from(x) * factor * gain)
+    fn stream_norms(&mut self, x: Value, gain: Part, streams: Sizes, epsilon: f32) -> Result<Value> {
+        let gain = self.weight(gain)?;
+        streams.norm(&mut self.graph, x, gain, epsilon)
     }
 
     /// A block's input, and the normed streams.
-    fn read(&mut self, x: Value, reader: Reader, count: usize, epsilon: f32) -> Result<(Value, Value)> {
-        let (hidden, share) = (self.spec.hidden, (count as f32).recip());
-        let normed = self.stream_norms(x, reader.gain, count, epsilon)?;
-        let narrow = self.linear(normed, reader.down, false)?;
-        let narrow = self.graph.map((Expression::from(narrow) * share).through(Activation::Silu))?;
-        let gates = self.linear(narrow, reader.up, false)?;
-        let gated = |stream: usize| {
-            let [x, gate] =
-                [normed, gates].map(|it| Expression::Columns(it, Columns::tiled(stream * hidden, hidden)));
-            x * gate.apply(Function::Sigmoid)
-        };
-        Ok((self.graph.map_to(hidden, (1..count).fold(gated(0), |sum, it| sum + gated(it)) * share)?, normed))
-    }
-
-    fn write(&mut self, x: Value, update: Value, shares: Value, count: usize) -> Result<Value> {
-        let share = (self.of_each(shares, count) * (count as f32).recip()).apply(Function::Sigmoid) * 2.0;
-        self.graph.map(Expression::from(x) + share * self.to_each(update))
+    fn read(&mut self, x: Value, reader: Reader, streams: Sizes, epsilon: f32) -> Result<[Value; 2]> {
+        let (gain, down, up) =
+            (self.weight(reader.gain)?, self.weight(reader.down)?, self.weight(reader.up)?);
+        streams.read(&mut self.graph, x, StreamReader { gain, epsilon, down, up })
     }
 
     /// Each stream takes as much of the n-grams' value as it agrees with their key, and a convolution of that.
-    fn add_n_grams(&mut self, x: Value, n_grams: &Arc<NGrams>, count: usize) -> Result<Value> {
-        let (hidden, epsilon) = (self.spec.hidden, n_grams.epsilon);
+    fn add_n_grams(&mut self, x: Value, n_grams: &Arc<NGrams>, streams: Sizes) -> Result<Value> {
+        let (Sizes { count, width }, epsilon) = (streams, n_grams.epsilon);
         let table = self.weights.file_table(self.place(N_GRAM_TABLE), Some(n_grams))?;
         let rows = self.graph.look_up(table)?;
         let (key, value) = (self.linear(rows, N_GRAM_KEY, false)?, self.linear(rows, N_GRAM_VALUE, false)?);
-        let key = self.stream_norms(key, KEY_GAIN, count, epsilon)?;
-        let query = self.stream_norms(x, QUERY_GAIN, count, epsilon)?;
-        let scores = self.graph.sum(count, hidden, Expression::from(key) * query)?;
-        let score =
-            (self.of_each(scores, count) * (hidden as f32).sqrt().recip()).apply(Function::SignedRoot);
+        let key = self.stream_norms(key, KEY_GAIN, streams, epsilon)?;
+        let query = self.stream_norms(x, QUERY_GAIN, streams, epsilon)?;
+        let scores = self.graph.sum(count, width, Expression::from(key) * query)?;
+        let score = (streams.of_each(scores) * (width as f32).sqrt().recip()).apply(Function::SignedRoot);
         let gated =
-            self.graph.map_to(count * hidden, score.apply(Function::Sigmoid) * self.to_each(value))?;
+            self.graph.map_to(count * width, score.apply(Function::Sigmoid) * streams.to_each(value))?;
         let (normed, taps) =
-            (self.stream_norms(gated, TAPS_GAIN, count, epsilon)?, self.weight(N_GRAM_TAPS)?);
+            (self.stream_norms(gated, TAPS_GAIN, streams, epsilon)?, self.weight(N_GRAM_TAPS)?);
         let convolved = self.graph.convolution(normed, taps, n_grams.span(), None)?;
         self.graph.map(Expression::from(convolved).through(Activation::Silu) + gated + x)
     }

@@ -41,7 +41,8 @@ fn own_view(tensor: &StoredTensor, parameter: Parameter, spec: &Spec) -> Result<
 
 fn layer(attention: Attention, dense: Dense, norm: Norm, post_epsilon: f32) -> Layer {
     let norms = Norms { before: norm, after: Some(Norm { epsilon: post_epsilon, ..norm }) };
-    let layer = Layer::new(Attention { gate: Some(Gate::Separate), ..attention }, dense, norm);
+    let layer =
+        Layer::new(Attention { gate: Some(Gate::Separate), is_sharp: true, ..attention }, dense, norm);
     Layer { mixer_norms: norms, feed_forward_norms: norms, ..layer }
 }
 

@@ -26,6 +26,8 @@ pub struct Attention {
     pub pairing: Pairing,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Whether the family makes them several times the usual size, be that by the scale or by a gain.
+    pub is_sharp: bool,
     /// On each query and key head, before rope.
     pub head_norm: Option<Norm>,
     /// Whether queries, keys and values add a bias.
@@ -168,6 +170,7 @@ impl Attention {
             keys: KeySource::Own,
             value_norm: None,
             has_sinks: false,
+            is_sharp: false,
             indexer: None,
             relative: None,
         }

@@ -124,7 +124,13 @@ pub(super) fn takes_dot(target: &Target, segment: &Segment) -> bool {
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, tokens: usize, counts: RangeInclusive<usize>) {
         let (chunks, most_lanes) = (product.segments[0].layout.chunks, self.target.tuning.matvec_lanes);
-        let load = Load { tokens, rows: product.rows(), chunks, most_lanes, is_refined: self.has_experts };
+        let load = Load {
+            tokens,
+            rows: product.rows(),
+            chunks,
+            most_lanes,
+            is_refined: self.has_experts || self.is_sharp,
+        };
         let teams = Teams::new(self.target, &product.segments, load);
         let mut launch = self.team_launch("matvec", product, &teams, &counts);
         if tokens == 1 {

@@ -288,13 +288,22 @@ impl Schedule {
         let graph = plan.graph();
         check(target, graph)?;
         let has_experts = graph.expert_format().is_some();
+        let is_sharp = graph.nodes().iter().any(|node| matches!(node.op, Op::Attention(op) if op.is_sharp));
         let values = graph.nodes().iter().flat_map(|node| &node.outputs).map(|&value| graph.shape(value));
         let widest = values.filter(|shape| shape.rows == Rows::Outputs).map(|shape| shape.width).max();
         // Workspaces pad their rows, but to no more than this.
         let row_bytes = 4 * widest.unwrap_or(1).next_multiple_of(128);
         let band_rows = (target.binding_bytes / row_bytes).clamp(1, plan.limits().outputs);
-        let mut lowering =
-            Lowering { target, plan, fits_f16, has_experts, band_rows, node: 0, schedule: Self::default() };
+        let mut lowering = Lowering {
+            target,
+            plan,
+            fits_f16,
+            has_experts,
+            is_sharp,
+            band_rows,
+            node: 0,
+            schedule: Self::default(),
+        };
         lowering.reserve(Resource::Sampled, 4 * plan.limits().outputs as u64);
         #[cfg(not(target_family = "wasm"))]
         if graph.weights().iter().any(|weight| weight.format.lattice().is_some()) {
@@ -349,6 +358,8 @@ struct Lowering<'a> {
     /// Rounding flips a router's near ties. Activations of 8 bits, or F32 products in F16, flip so many that the
     /// model leaves its bound, so a graph with experts has 16 bits and F32.
     has_experts: bool,
+    /// Whether any attention is.
+    is_sharp: bool,
     band_rows: usize,
     /// The node that is being lowered.
     node: usize,

@@ -14,6 +14,7 @@ pub struct AttentionExtras {
     pub sinks: Option<Sinks>,
     pub bias: Option<RelativeBias>,
     pub selection: Option<Selection>,
+    pub is_sharp: bool,
 }
 
 impl GraphBuilder {
@@ -44,7 +45,7 @@ impl GraphBuilder {
     pub fn attention_with(
         &mut self,
         [query, key, value]: [Value; 3],
-        extras @ AttentionExtras { gate, sinks, bias, selection }: AttentionExtras,
+        extras @ AttentionExtras { gate, sinks, bias, selection, is_sharp }: AttentionExtras,
         head_dim: usize,
         window: Option<usize>,
         scale: f32,
@@ -77,10 +78,12 @@ impl GraphBuilder {
             scale,
             query_transform,
             key_transform,
+            value_norm: None,
             gate,
             sinks,
             bias,
             selection,
+            is_sharp,
         };
         Ok(self.push(Op::Attention(attention), self.shape(query)))
     }

@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
+use surefoot_core::{Format, GraphBuilder, Index, Step};
+
 use super::checkpoints::{HYBRID, STEP, WINDOWED, chunks};
 use super::*;
+use crate::driver::Work;
+use crate::scheduler::Scheduler;
 use crate::scheduler::pacing::Pace;
 use crate::toy::Log;
 
@@ -104,4 +108,25 @@ fn a_paced_step_has_the_tokens_that_fit_its_time() {
     let steps =
         [(512, 50), (512, 190), (512, 5000), (64, 30), (8, 1)].map(|(tokens, time)| step_after(tokens, time));
     assert_eq!(steps, [STEP, 256, 1 + 64, 192, 1 + 64]);
+}
+
+#[test]
+fn a_long_prompts_last_token_goes_alone_if_the_others_then_skip_layers() {
+    let steps = |is_shared: bool, len: usize| {
+        let mut graph = GraphBuilder::new();
+        let table = graph.matrix("", Format::F32, VOCABULARY, 1).unwrap();
+        let x = graph.embed(table, Index::Token, 1.0).unwrap();
+        let first = graph.attention([x; 3], 1, None, 1.0).unwrap();
+        let keys = if is_shared { x } else { first };
+        let second = graph.attention([first, keys, keys], 1, None, 1.0).unwrap();
+        let logits = graph.select(second).unwrap();
+        let mut scheduler = Scheduler::new(&graph.finish_sampling(logits).unwrap(), &limits(1, &[4]));
+        scheduler.submit(request(&prompt(0, len), 1, &[], false)).unwrap();
+        let mut step = Step::default();
+        let next = || scheduler.plan(&mut step).then(|| (step.tokens().len(), step.wanted().len()));
+        Vec::from_iter(std::iter::from_fn(next))
+    };
+    assert_eq!(steps(true, 80), [(79, 0), (1, 1)]);
+    assert_eq!(steps(true, 30), [(30, 1)]);
+    assert_eq!(steps(false, 80), [(80, 1)]);
 }
