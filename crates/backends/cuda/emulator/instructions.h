@@ -6,6 +6,11 @@
 inline void await_inputs() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
+
+inline void load_if(bool condition, const uint4* from, u32 (&words)[4]) {
+    if (condition) words[0] = from->x, words[1] = from->y, words[2] = from->z, words[3] = from->w;
+}
+
 inline u32 opaque(u32 value) { return value; }
 
 inline u32 largest_in_warp(u32 value) {
@@ -19,6 +24,7 @@ inline float2 unpack(u32 pair) { return {_cvtsh_ss(pair), _cvtsh_ss(pair >> 16)}
 inline u32 masked_or(u32 bits, u32 mask, u32 rest) { return (bits & mask) | rest; }
 inline u32 blend(u32 a, u32 b, u32 mask) { return (a & mask) | (b & ~mask); }
 inline u32 permute(u32 low, u32 high, u32 nibbles) { return nibbles & 0x8888 ? ~0u : __byte_perm(low, high, nibbles); }
+inline u32 neighbours_signs(u32 bytes) { return (__byte_perm(bytes, 0, 0x2301) >> 7 & 0x01010101) * 255; }
 inline float fast_exp2(float x) { return exp2f(x); }
 
 inline u32 centre_and_scale(u32 pair, u32 centre, u32 factors) {
@@ -87,6 +93,16 @@ inline void add_warp_products(float* c, Left a, __m128 b) {
 
 [[gnu::noinline]] inline void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
     add_warp_products(c, left_of(a), four_halves(b0, b1));
+}
+
+[[gnu::noinline]] inline void mma_bytes(int* c, uint2 a, u32 b) {
+    const uint4* all = from_all_lanes(uint4{a.x, a.y, b});
+    for (int i = 0; i < 4; i++) {
+        for (int k = 0; k < 16; k++) {
+            uint4 left = all[lane_id() / 4 * 4 + k / 4], right = all[lane_id() % 4 * 8 + i % 2 * 4 + k / 4];
+            c[i] += (signed char)((i < 2 ? left.x : left.y) >> k % 4 * 8) * (signed char)(right.z >> k % 4 * 8);
+        }
+    }
 }
 
 inline float widened(u32 bits) { return __uint_as_float(bits << 16); }

@@ -15,10 +15,12 @@
 #include "matmul.cu"
 #include "matmul_exact.cu"
 #include "matvec.cu"
+#include "norms.cu"
 #include "repack.cu"
 #include "repack_extended.cu"
 #include "rows.cu"
 #include "sample.cu"
+#include "streams.cu"
 
 #if HOPPER
 #include "attention_pairs.cu"

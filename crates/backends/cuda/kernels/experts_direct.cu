@@ -13,36 +13,40 @@
 // The grid is blocks × tokens. After the first block come the shared expert's, which can start early.
 template <Formats SET> DEVICE void gates_and_ups(const Experts& p) {
     const Product& product = p.product;
-    auto choose = [&](u32 ranks) { return p.routing.choose<SET != BASIC>(blockIdx.y, ranks, p.weighing); };
+    auto await_choice = [&](u32 ranks) {
+        await_inputs();
+        return p.routing.choose<SET != BASIC>(blockIdx.y, ranks, p.weighing);
+    };
     if (blockIdx.x == 0) {
         if (SET != BASIC) p.weighing.prefetch_tables(p.routing.count);
-        await_inputs();
-        if (warp_id() == 0) p.routing.write(blockIdx.y, choose(p.routing.chosen));
+        if (warp_id() == 0) p.routing.write(blockIdx.y, await_choice(p.routing.chosen));
         return __threadfence();
     }
     bool is_shared = blockIdx.x < product.parts[0].first_block;
     const Part& part = product.parts[2 * is_shared];
-    u32 token = blockIdx.y, block = blockIdx.x - part.first_block, row = token, expert = 0;
+    u32 token = blockIdx.y, block = blockIdx.x - part.first_block, row = token, rank = 0;
     Source source = {p.shared_input + u64(token) * product.shared_cols, nullptr, product.shared_cols};
+    if (!is_shared) {
+        rank = block / product.run_blocks;
+        block %= product.run_blocks, row = token * p.routing.chosen + rank, source = product.source(token);
+    }
+    admit_next_kernel();
     // Those of the thread's row, if the block has so many.
     float gate_bias = 0, up_bias = 0;
-    if (!is_shared) {
-        u32 rank = block / product.run_blocks;
-        block %= product.run_blocks, row = token * p.routing.chosen + rank, source = product.source(token);
-        await_inputs();
-        expert = __shfl_sync(ALL_LANES, choose(rank + 1).expert, rank);
+    auto choose = [&] {
+        u32 expert = __shfl_sync(ALL_LANES, await_choice(rank + 1).expert, rank);
         if (SET != BASIC && p.gate_biases) {
             u32 own_row = min(block * product.block_tiles * TILE_ROWS + threadIdx.x, part.rows - 1);
             u64 at = p.bias_row(token, rank, expert) * part.rows + own_row;
             gate_bias = p.gate_biases[at], up_bias = p.up_biases[at];
         }
-    }
-    admit_next_kernel();
-    Lines lines(product, part, expert, block, product.block_tiles << is_shared, source.cols);
-    float* output = part.output + u64(row) * part.rows;
-    auto join = [&](float gate, float up) { return p.gating(gate + gate_bias, up + up_bias); };
-    if constexpr (SET == BASIC) project<SET>(product, lines, source, output);
-    else project<SET>(product, lines, source, output, join);
+        return expert;
+    };
+    auto join = [&](float gate, float up) {
+        return SET == BASIC ? activate(product.activation, gate) * up : p.gating(gate + gate_bias, up + up_bias);
+    };
+    Tiles tiles(product, part, block, product.block_tiles << is_shared);
+    project<SET>(product, tiles, source, part.output + u64(row) * part.rows, !is_shared, choose, join);
 }
 
 // The grid is blocks × tokens. A block has a team of warps for each chosen expert, and adds up what they find.
@@ -54,38 +58,37 @@ template <Formats SET> DEVICE void downs(const Experts& p) {
     Team team = {warp % (warps / chosen), warps / chosen};
     u32 rank = warp / team.warps, slabs = padded_slabs(product.cols);
     Chosen choice = p.routing.read(index, rank);
-    const Lines lines(product, part, choice.expert, blockIdx.x, product.block_tiles, product.cols);
-    u32 first_row = lines.first_tile * TILE_ROWS, rows = lines.rows();
+    Tiles tiles(product, part, blockIdx.x, product.block_tiles);
+    u32 first_row = tiles.first_row(), rows = tiles.rows();
     u8* free = dynamic_shared + rank * Token::bytes(slabs);
     Token token(free, slabs);
-    float* partial = (float*)(dynamic_shared + chosen * Token::bytes(slabs));
-    u8* rings = (u8*)(partial + product.block_tiles * warps * TILE_ROWS);
+    Reader<SET> reader(part, tiles.lines(product.cols), team, product.depth, dynamic_shared + chosen * Token::bytes(slabs),
+                       product.block_tiles);
+    tiles.start(reader, choice.expert);
 
     Addend addend = {};
-    if (part.row_scales && lane_id() < rows) prefetch(part.row_scales + lines.expert_row + first_row + lane_id());
+    if (part.row_scales && lane_id() < rows) prefetch(part.row_scales + tiles.expert_row + first_row + lane_id());
     const float* biases = nullptr;
     if (SET != BASIC && p.down_biases && team.warp == 0) {
         biases = p.down_biases + p.bias_row(index, rank, choice.expert) * part.rows + first_row;
         if (4 * lane_id() < rows) prefetch(biases + 4 * lane_id());
     }
-    for_format<SET>(part.format, [&](auto is) {
-        stream<decltype(is)::FORMAT>(lines, team, token, partial, rings, product.depth, [&] {
-            await_inputs();
-            if (threadIdx.x < rows) addend = p.addend(index, first_row + threadIdx.x);
-            const float* input = product.input + u64(index * chosen + rank) * product.cols;
-            token.stage<2>({input, nullptr, product.cols}, slabs, team);
-            team.warps == 1 ? __syncwarp() : __syncthreads();
-        });
+    reader.run(token, [&](auto is) {
+        await_inputs();
+        if (threadIdx.x < rows) addend = p.addend(index, first_row + threadIdx.x);
+        const float* input = product.input + u64(index * chosen + rank) * product.cols;
+        token.stage<decltype(is)::FORMAT, 2>({input, nullptr, product.cols}, slabs, team);
+        team.warps == 1 && !is_lattice(decltype(is)::FORMAT) ? __syncwarp() : __syncthreads();
     });
     __syncwarp();
     for (u32 row = lane_id(); row < rows; row += 32) {
-        partial_sums(partial, row / TILE_ROWS, warp)[row % TILE_ROWS] *=
-            choice.weight * Finish(part, lines.expert_row, first_row + row).scale;
-        if (biases) partial_sums(partial, row / TILE_ROWS, warp)[row % TILE_ROWS] += choice.weight * biases[row];
+        float& own = partial_sums(reader.partial, row / TILE_ROWS, warp)[row % TILE_ROWS];
+        own *= choice.weight * Finish(part, tiles.expert_row, first_row + row).scale;
+        if (biases) own += choice.weight * biases[row];
     }
     __syncthreads();
     if (threadIdx.x >= rows) return;
-    float sum = line_sum(partial, threadIdx.x / TILE_ROWS, threadIdx.x % TILE_ROWS);
+    float sum = line_sum(reader.partial, threadIdx.x / TILE_ROWS, threadIdx.x % TILE_ROWS);
     p.output[u64(index) * part.rows + first_row + threadIdx.x] = sum + addend.value();
 }
 

@@ -75,15 +75,23 @@ template <Format... FORMATS, class Work> DEVICE bool for_one_of(Format format, W
     return (((bit & 1u << FORMATS) && (work(Is<FORMATS>()), true)) || ...);
 }
 
-// Calls `work` with the format as a type. It tries the common ones first, and tests bits, because of comparisons the
-// compiler makes a table of jumps, which comes from memory while a short kernel waits.
+// Calls `work` with the format as a type. It tests bits, because of comparisons the compiler makes a table of jumps,
+// which comes from memory while a short kernel waits. Each test that fails jumps to code that must be fetched, so
+// common formats have few.
 template <Formats SET, class Work> DEVICE void for_format(Format format, Work work) {
-    if constexpr (SET != BASIC) {
-        if (for_one_of<MXFP4, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S, NVFP4, FP8, Q2_0>(format, work))
+    auto is_from = [&](Format first) { return opaque(format) >= first; };
+    if constexpr (SET != EXTENDED) {
+        if (SET == BASIC || !is_from(Q2_0)) {
+            for_one_of<Q4_K, Q6_K, HALF, Q8_0, Q5_K, Q4_0, IQ4_XS, Q3_K, Q5_0, Q2_K, IQ4_NL, Q4_1, Q5_1>(format, work);
             return;
+        }
     }
-    if constexpr (SET != EXTENDED)
-        for_one_of<Q4_K, Q6_K, HALF, Q8_0, Q5_K, Q4_0, IQ4_XS, Q3_K, Q5_0, Q2_K, IQ4_NL, Q4_1, Q5_1>(format, work);
+    if constexpr (SET != BASIC) {
+        if (!is_from(IQ3_S)) for_one_of<MXFP4, NVFP4, FP8, Q2_0>(format, work);
+        else if (!is_from(IQ2_S)) for_one_of<IQ3_S, IQ3_XXS>(format, work);
+        else if (!is_from(IQ1_S)) for_one_of<IQ2_S, IQ2_XS, IQ2_XXS>(format, work);
+        else for_one_of<IQ1_M, IQ1_S>(format, work);
+    }
 }
 
 // A lane has `bits` words of a plane, and reads up to four at once.

@@ -95,6 +95,9 @@ DEVICE u32 permute(u32 low, u32 high, u32 nibbles) {
     return result;
 }
 
+// Fills each byte with the top bit of the other byte in its half of the word.
+DEVICE u32 neighbours_signs(u32 bytes) { return permute(bytes, 0, 0xab89); }
+
 // (pair * power) * factors.low, for a constant power of two that F16 has.
 DEVICE u32 raise_and_scale(u32 pair, float power, u32 factors) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(((__float_as_uint(power) >> 23) - 112 << 10) * 0x10001));
@@ -111,6 +114,13 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// Loads from shared memory, or leaves the words as they are.
+DEVICE void load_if(bool condition, const uint4* from, u32 (&words)[4]) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p ld.shared.v4.u32 {%0,%1,%2,%3}, [%5];}"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "r"(u32(condition)), "r"(shared_address(from)));
+}
+
 // Starts copying 16 bytes to shared memory, or zeroes them unless `valid`.
 DEVICE void copy_16(void* to, const void* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
@@ -124,7 +134,7 @@ DEVICE void copy_16(void* to, const void* from, bool valid = true) {
 
 // Like `copy_16`, for bytes that are read once and should not push others out of the cache.
 // ptxas 12.9 makes an illegal instruction of this when it splits `to` into a lane's part and a warp's, so
-// it is used only where conformance has run on the card itself. Keep `to` in one register.
+// it is used only on Hopper, whose image a test searches for that instruction. Keep `to` in one register.
 DEVICE void stream_16(void* to, const void* from) {
 #if HOPPER
     u64 policy;
@@ -162,6 +172,21 @@ DEVICE void mma(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
             : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
             : "r"(a[2 * h]), "r"(a[2 * h + 1]), "r"(h ? b1 : b0));
+    }
+#endif
+}
+
+// The same for signed bytes, with inner indices 4t to 4t + 3.
+DEVICE void mma_bytes(int* c, uint2 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+#else
+    UNROLL for (int h = 0; h < 2; h++) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
+            : "+r"(c[2 * h]), "+r"(c[2 * h + 1])
+            : "r"(h ? a.y : a.x), "r"(b));
     }
 #endif
 }

@@ -35,6 +35,15 @@ constexpr Points points_of(Format format) {
 // Levels that `permute` picks are stored with this added.
 constexpr int LEVEL_BIAS = 64;
 
+DEVICE uint2 unbiased(uint2 levels) {
+    auto four = [](u32 bytes) { return (bytes | 0x80808080) - LEVEL_BIAS * 0x01010101 ^ 0x80808080; };
+    return {four(levels.x), four(levels.y)};
+}
+
+// Whether matvec gives the tensor cores its levels as bytes, which saves up to a quarter of its instructions. IQ3_XXS's
+// magnitudes are too dear to negate.
+constexpr bool takes_bytes(Format format) { return is_lattice(format) && format != IQ3_XXS; }
+
 struct __align__(16) Grid {
     u32 entries[2048];
     uint2 levels;
@@ -49,27 +58,33 @@ constexpr u32 matvec_copies(Format format) {
     return HOPPER && points_of(format).len == 4 ? 8192 >> points_of(format).index_bits : 1;
 }
 
-constexpr u32 table_bytes(Format format, u32 copies = 1) {
-    return is_lattice(format) ? 4 * copies << points_of(format).index_bits : 0;
-}
+constexpr u32 table_bytes(Format format) { return is_lattice(format) ? 4 << points_of(format).index_bits : 0; }
 
 template <Format F> DEVICE Table global_table() {
     if constexpr (is_lattice(F)) return {(const u8*)GRIDS[F - IQ3_S].entries, 0, 4, GRIDS[F - IQ3_S].levels};
     else return {};
 }
 
-// The block copies the table to shared memory, and may use it after a barrier.
+// The block copies the table to shared memory, and may use it after a barrier. Its last 128 threads do that, so that
+// the first can go on.
 template <Format F, u32 COPIES = 1> DEVICE Table shared_table(u8* to) {
+    constexpr u32 THREADS = 128, POINTS = table_bytes(F) / 4;
     Table from = global_table<F>();
-    if constexpr (COPIES == 1) {
-        for (u32 at = 16 * threadIdx.x; at < table_bytes(F); at += 16 * blockDim.x)
-            *(uint4*)(to + at) = *(const uint4*)(from.entries + at);
-    } else {
-        for (u32 point = threadIdx.x; point < table_bytes(F) / 4; point += blockDim.x) {
-            u32 entry = ((const u32*)from.entries)[point];
+    u32 own = blockDim.x - 1 - threadIdx.x;
+    if (COPIES == 1 && own < min(THREADS, POINTS / 4)) {
+        uint4 fours[div_ceil(POINTS, 4 * THREADS)];
+        UNROLL for (u32 i = 0; i < POINTS / 4; i += THREADS) fours[i / THREADS] = ((const uint4*)from.entries)[i + own];
+        UNROLL for (u32 i = 0; i < POINTS / 4; i += THREADS) ((uint4*)to)[i + own] = fours[i / THREADS];
+    }
+    if constexpr (COPIES > 1) {
+        u32 entries[POINTS / THREADS];
+        UNROLL for (u32 i = 0; i < POINTS && own < THREADS; i += THREADS)
+            entries[i / THREADS] = ((const u32*)from.entries)[i + own];
+        UNROLL for (u32 i = 0; i < POINTS && own < THREADS; i += THREADS) {
+            u32 entry = entries[i / THREADS];
             // Neighbouring threads start in different banks.
-            UNROLL for (u32 i = 0; i < COPIES / 4; i++)
-                ((uint4*)to)[point * COPIES / 4 + (i + point * COPIES / 32) % (COPIES / 4)] = {entry, entry, entry, entry};
+            UNROLL for (u32 j = 0; j < COPIES / 4; j++)
+                ((uint4*)to)[(i + own) * COPIES / 4 + (j + own * COPIES / 32) % (COPIES / 4)] = {entry, entry, entry, entry};
         }
     }
     return {to, 4 * (lane_id() % COPIES), 4 * COPIES, from.levels};
@@ -113,15 +128,18 @@ struct Slab<F> {
         return __funnelshift_r(words[first / 32], words[first / 32 + 1], first % 32);
     }
 
-    // A point of IQ3. Its bytes have the magnitudes of columns 0, 2, 1 and 3, each under the sign of its neighbour's.
-    DEVICE u32 signed_bytes(int point) const {
+    // A point of IQ3, as the magnitudes of columns 0, 2, 1 and 3. Each one's sign is the top bit of its neighbour's
+    // byte in `signs`.
+    DEVICE u32 signs(int point) const { return words[2] << point; }
+
+    DEVICE u32 magnitudes(int point) const {
         int byte = 8 * (point % 4);
         u32 at = __dp4a(words[point / 4], table.stride << byte, table.own);
         if constexpr (P.index_bits == 9) {
             u32 ninths = (words[WORDS] >> point / 4 * 4 & 15) * 0x10204080 & 0x80808080;
             at = __dp4a(ninths, 2 * table.stride << byte, at);
         }
-        return masked_or(words[2] << point, 0x80808080, *(const u32*)(table.entries + at));
+        return *(const u32*)(table.entries + at);
     }
 
     // The lane's point of a step, with each sign in the third bit of its nibble.
@@ -135,20 +153,32 @@ struct Slab<F> {
         return masked_or(step == 3 ? signs >> 1 : signs << (2 - step), 0x44444444, entry);
     }
 
+    // The levels of the lane's four columns in each row: IQ3_S's in the order of its magnitudes, and the others' as the
+    // table has them. The whole warp calls it.
+    DEVICE uint2 bytes(int step) const {
+        if constexpr (P.len == 4) {
+            // Eight times an odd number is negated by flipping its upper four bits.
+            auto point = [&](int at) { return magnitudes(at) ^ (neighbours_signs(signs(at)) & 0xf0f0f0f0); };
+            return {point(2 * step), point(2 * step + 1)};
+        } else {
+            u32 own = selectors(step), other = __shfl_xor_sync(ALL_LANES, own, 1);
+            auto pick = [&](u32 half) { return permute(table.levels.x, table.levels.y, permute(own, other, half)); };
+            return {pick(threadIdx.x % 2 ? 0x76 : 0x10), pick(threadIdx.x % 2 ? 0x32 : 0x54)};
+        }
+    }
+
     // The whole warp calls it. With the exponent, which is that of 128, a level's last bit is an eighth.
     template <bool WITH_EXPONENT> DEVICE void levels(int step, u32 (&a)[4]) const {
         if constexpr (P.len == 4) {
             UNROLL for (int row = 0; row < 2; row++) {
-                u32 bytes = signed_bytes(2 * step + row);
+                u32 bytes = masked_or(signs(2 * step + row), 0x80808080, magnitudes(2 * step + row));
                 a[row] = bytes & 0x807f807f, a[2 + row] = __byte_perm(bytes, 0, 0x2301) & 0x807f807f;
             }
         } else {
-            u32 own = selectors(step), other = __shfl_xor_sync(ALL_LANES, own, 1), base = WITH_EXPONENT ? 0x58 : 0;
-            UNROLL for (int row = 0; row < 2; row++) {
-                u32 half = threadIdx.x % 2 ? (row ? 0x32 : 0x76) : (row ? 0x54 : 0x10);
-                u32 bytes = permute(table.levels.x, table.levels.y, permute(own, other, half));
-                a[row] = __byte_perm(bytes, base, 0x4140), a[2 + row] = __byte_perm(bytes, base, 0x4342);
-            }
+            u32 base = WITH_EXPONENT ? 0x58 : 0;
+            auto [even, odd] = bytes(step);
+            a[0] = __byte_perm(even, base, 0x4140), a[2] = __byte_perm(even, base, 0x4342);
+            a[1] = __byte_perm(odd, base, 0x4140), a[3] = __byte_perm(odd, base, 0x4342);
         }
     }
 

@@ -14,6 +14,7 @@ struct Part {
     float* output;
     Format format;
     u32 rows, tile_bytes, first_block;
+    u32 piece_bytes, table_bytes;  // Only matvec reads these.
 
     DEVICE u32 tile_count() const { return div_ceil(rows, TILE_ROWS); }
 
@@ -156,5 +157,14 @@ template <int BYTES, bool READ_ONCE> DEVICE void fetch_weights(u8* own_place, co
         if (!HAS_ASYNC_COPY) prefetch(from + at);
         else if (READ_ONCE) stream_16(own_place + at, from + at);
         else copy_16(own_place + at, from + at);
+    }
+}
+
+// The same for any number of bytes that are read once, to the warp's `place`.
+DEVICE void fetch_weights(u8* place, const u8* from, u32 bytes) {
+    constexpr u32 EACH = HAS_ASYNC_COPY ? 16 : 32;
+    ROLLED for (u32 at = EACH * lane_id(); at < bytes; at += 32 * EACH) {
+        if (HAS_ASYNC_COPY) stream_16(place + at, from + at);
+        else prefetch(from + at);
     }
 }

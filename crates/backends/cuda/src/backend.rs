@@ -111,6 +111,7 @@ impl Backend for CudaBackend {
             Fusion::HeadTransform,
             Fusion::FourProjections,
             Fusion::Mixture,
+            Fusion::ValueNorm,
         ]
     }
 

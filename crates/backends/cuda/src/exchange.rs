@@ -1,8 +1,10 @@
 //! The pinned memory through which a paused step sends values to the host, and receives others.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::{iter, thread};
 
 use surefoot_core::{Plan, Result, Rows, Step, Value};
+use surefoot_gpu::lock;
 
 use crate::copy::{self, CopiedRun, VECTOR_BYTES};
 use crate::device::Device;
@@ -11,6 +13,9 @@ use crate::lower::BoundPlan;
 use crate::lower::shape::StepShape;
 use crate::memory::Pinned;
 use crate::queue::{Event, Queue};
+
+const PIECE_VALUES: usize = 1 << 19;
+const MOST_THREADS: usize = 8;
 
 /// Each of `values` with its place in a port and its length there, in numbers, if it has so many `rows`.
 fn places<'a>(
@@ -24,6 +29,19 @@ fn places<'a>(
         *end += len.next_multiple_of(VECTOR_BYTES / 4);
         Some((value, start, len))
     })
+}
+
+/// The card idles meanwhile, and one core would take 10 ms for a prompt's rows of Gemma 4's table.
+fn copy_in_threads(to: &mut [f32], from: &[f32]) {
+    let pieces = Mutex::new(to.chunks_mut(PIECE_VALUES).zip(from.chunks(PIECE_VALUES)));
+    let work = || iter::from_fn(|| lock(&pieces).next()).for_each(|(to, from)| to.copy_from_slice(from));
+    thread::scope(|scope| {
+        for _ in 1..(from.len() / PIECE_VALUES).min(MOST_THREADS) {
+            // If the system has no thread to give, the others do its part.
+            let _ = thread::Builder::new().spawn_scoped(scope, work);
+        }
+        work();
+    });
 }
 
 pub struct Exchanger {
@@ -77,7 +95,7 @@ impl Exchanger {
         {
             let (width, (rows, padding)) =
                 (plan.graph().shape(value).width, inbox[start..][..len].split_at_mut(given.len()));
-            rows.copy_from_slice(given);
+            copy_in_threads(rows, given);
             padding.chunks_mut(width).for_each(|row| row.copy_from_slice(&given[given.len() - width..]));
         }
         Ok(())

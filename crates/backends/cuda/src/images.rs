@@ -136,6 +136,18 @@ mod tests {
             );
             let code = image.embedded().unwrap();
             assert!(if is_ptx(image.name) { code.ends_with(b"\0") } else { code.starts_with(b"\x7fELF") });
+            // See `stream_16` in `kernels/instructions.cuh`.
+            let is_illegal = |bytes: &[u8; 16]| {
+                let bits = u128::from_le_bytes(*bytes);
+                (bits & 0xfff, bits >> 64 & 0xffff_ffc0) == (0xdae, 0x0b90_1c40)
+            };
+            let has_illegal =
+                image.generation == Generation::Hopper && code.as_chunks().0.iter().any(is_illegal);
+            assert!(
+                !has_illegal,
+                "ptxas has split the address of a copy with a cache hint in {}",
+                image.name
+            );
         }
         assert!(IMAGES.iter().map(|image| image.compressed.len()).sum::<usize>() < 15_000_000);
     }

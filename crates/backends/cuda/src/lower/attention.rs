@@ -176,7 +176,14 @@ impl Lowering<'_> {
         if shape.spans > singles {
             let kernel =
                 Kernel::ForCache { name: "store_heads", format, size: padded_head(head_dim), kibibytes: 0 };
-            self.push(Launch::new(kernel, [shape.tokens, 3, 1], 32 * heads.min(8), &attention));
+            // A warp loads its gains and angles once, so with rows to spare it takes several heads.
+            let each = if shape.tokens >= 4 * bound.target.multiprocessors { 4 } else { 1 };
+            self.push(Launch::new(
+                kernel,
+                [shape.tokens, 3, 1],
+                32 * heads.div_ceil(each).min(8),
+                &attention,
+            ));
             attention.is_stored = 1;
             let variant = attention.variant(shape.run_depth);
             let gathers = shape.tokens <= FEW_TOKENS || shape.run_depth > MASKED_UP_TO * attention.budget();

@@ -286,7 +286,7 @@ impl Lowering<'_> {
             && run <= 4 * NORM_THREADS
             && (shape.rows, shape.width) == (self.graph.shape(sums).rows, runs * run)
             && mapped.is_none_or(|it| self.graph.shape(it) == shape)
-            && self.bound.folding.is_only_for(sums, end - 1)
+            && self.bound.folding.is_only_for(sums, end - 1..end)
             && first.iter().map(|it| it.0).chain([terms, last]).flat_map(values_read).all(is_own);
         fits.then_some(())?;
 

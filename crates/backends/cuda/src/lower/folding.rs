@@ -1,5 +1,7 @@
 //! Finds neighbouring nodes that the kernels can run together, though no fusion of the core crate names them.
 
+use std::ops::Range;
+
 use surefoot_core::{
     ExpertBiases, ExpertStack, Experts, Gating, Graph, Linear, Norm, NormKind, Op, Projection, Routing,
     Value, WeightId,
@@ -101,9 +103,9 @@ impl Folding {
         folding
     }
 
-    /// Whether nothing but the node `reader` needs `value`.
-    pub fn is_only_for(&self, value: Value, reader: usize) -> bool {
-        self.readers[value.index()].iter().all(|&at| at == reader)
+    /// Whether nothing but the nodes `readers` needs `value`.
+    pub fn is_only_for(&self, value: Value, readers: Range<usize>) -> bool {
+        self.readers[value.index()].iter().all(|at| readers.contains(at))
     }
 
     /// Whether the last of `nodes` can do the work of all: they are in one leg, and nothing else needs what the others give.

@@ -22,6 +22,8 @@ pub struct Part {
     rows: u32,
     tile_bytes: u32,
     pub first_block: u32,
+    piece_bytes: u32,
+    table_bytes: u32,
 }
 
 impl Part {
@@ -108,6 +110,8 @@ impl Lowering<'_> {
             rows: rows as u32,
             tile_bytes: layout.tile_bytes() as u32,
             first_block: 0,
+            piece_bytes: layout.pieces().1 as u32,
+            table_bytes: layout.table_bytes(self.bound.target.generation) as u32,
         };
         Ok((part, layout))
     }

@@ -10,15 +10,21 @@ mod expression;
 mod folding;
 mod indexer;
 mod linear;
+mod norms;
 mod recurrent;
 mod rows;
 mod sample;
 pub mod shape;
+mod streams;
+#[cfg(test)]
+mod tests;
 mod tiling;
 mod workspace;
 
 pub use folding::Folding;
 pub use workspace::Workspace;
+
+use std::ops::Range;
 
 use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
@@ -34,6 +40,9 @@ use crate::memory::Address;
 use crate::target::Target;
 
 const FETCH_THREADS: usize = 256;
+
+/// No kernels take more neighbouring nodes.
+const MOST_TOGETHER: usize = 7;
 
 /// `fetch_step` reads this many bytes before it knows the step's length.
 pub const FETCHED_AT_ONCE: usize = 16 * FETCH_THREADS;
@@ -114,11 +123,11 @@ impl BoundPlan {
     pub fn lower(&self, shape: &StepShape, ports: Ports, leg: usize) -> Result<Vec<Launch>> {
         let mut lowering =
             Lowering { bound: self, graph: self.plan.graph(), shape, node: 0, launches: vec![] };
-        let (nodes, mut next) = (self.plan.graph().nodes(), self.plan.leg(leg).nodes);
+        let (nodes, mut next) = (self.plan.graph().nodes(), self.plan.due_nodes(leg, shape.outputs));
         while let Some(index) = next.next() {
             lowering.node = index;
             match &self.folding.duties[index] {
-                Duty::Own => match lowering.norm_columns(index..next.end) {
+                Duty::Own => match lowering.together(index..next.end)? {
                     Some(end) => next.start = end,
                     None => lowering.lower(&nodes[index], ports)?,
                 },
@@ -155,6 +164,15 @@ impl Lowering<'_> {
     fn size(&self, value: Value) -> (usize, usize) {
         let shape = self.graph.shape(value);
         (self.shape.rows(shape.rows), shape.width)
+    }
+
+    /// Runs the first few of `nodes`, if some kernels take them together, and returns the node after them.
+    fn together(&mut self, nodes: Range<usize>) -> Result<Option<usize>> {
+        let duties = &self.bound.folding.duties;
+        let most = nodes.take(MOST_TOGETHER).take_while(|&at| matches!(duties[at], Duty::Own));
+        let nodes = self.node..self.node + most.count();
+        let end = self.read_streams(nodes.clone())?;
+        Ok(end.or_else(|| self.norm_columns(nodes.clone())).or_else(|| self.chain_norms(nodes)))
     }
 
     fn lower(&mut self, node: &Node, ports: Ports) -> Result<()> {

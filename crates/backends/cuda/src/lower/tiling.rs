@@ -76,6 +76,8 @@ impl Sharing {
             _ if is_float || lines >= 6 * target.multiprocessors => Self::Pairs,
             220.. => Self::Alone,
             30.. => Self::Spread,
+            // So many slabs are 30 KB in Q4_K, and a smaller format takes no less time.
+            _ if lines * work.slabs() >= 52 * target.multiprocessors => Self::Spread,
             _ => Self::Pairs,
         }
     }
