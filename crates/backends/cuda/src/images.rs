@@ -106,6 +106,12 @@ impl Image {
     }
 }
 
+/// Whether a card of this compute capability gets kernels that have yet to be compiled.
+pub fn must_compile(capability: [usize; 2]) -> bool {
+    let has_sources = env::var_os(SOURCES_VARIABLE).is_some_and(|path| Path::new(&path).is_dir());
+    has_sources || Image::choose(capability, "cuda").is_ok_and(|image| is_ptx(image.name))
+}
+
 /// A hash of the sources and the compiler's options, by which stale images are noticed.
 pub fn fingerprint(sources: &Path) -> io::Result<String> {
     let mut paths = fs::read_dir(sources)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;

@@ -185,8 +185,16 @@ impl Context<'_> {
         let failed_test =
             self.results.self_tests.get(&id).and_then(|test| test.as_ref().err()).map(Problem::from);
         let (library, name) = (report.library.clone(), record.name.clone());
-        let target =
-            Target { id, driver: *driver, index: *index, library, name, deadline: self.machine.deadline };
+        let compiles_all = crate::probes::open::compiles_all(*driver, record.capability);
+        let target = Target {
+            id,
+            driver: *driver,
+            index: *index,
+            library,
+            name,
+            deadline: self.machine.deadline,
+            compiles_all,
+        };
         failure.or(refusal).or(failed_test).map_or(Access::Gpu(target), Access::Closed)
     }
 

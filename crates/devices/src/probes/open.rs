@@ -22,12 +22,24 @@ pub(crate) struct Target {
     pub name: Option<String>,
     /// How long the driver may take to start.
     pub deadline: Duration,
+    /// Whether the driver must compile all kernels when it first opens the device, which takes minutes.
+    pub compiles_all: bool,
+}
+
+/// See [`Target::compiles_all`]. That holds for an NVIDIA card that is newer than all of our machine code.
+#[allow(unused_variables, reason = "only CUDA's back end looks")]
+pub(crate) fn compiles_all(driver: Driver, capability: Option<(u32, u32)>) -> bool {
+    #[cfg(all(feature = "cuda", not(target_family = "wasm")))]
+    if let (Driver::Cuda, Some((major, minor))) = (driver, capability) {
+        return surefoot_cuda::images::must_compile([major as usize, minor as usize]);
+    }
+    false
 }
 
 impl Target {
     /// Opening a device may compile kernels, so it gets longer than listing one.
     pub fn opening_deadline(&self) -> Duration {
-        self.deadline.saturating_mul(6)
+        self.deadline.saturating_mul(if self.compiles_all { 120 } else { 6 })
     }
 }
 

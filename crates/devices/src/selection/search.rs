@@ -168,8 +168,15 @@ impl Search {
             return Err(error.clone());
         }
         let machine = &self.discovery.machine;
+        let has_passed = self.discovery.has_passed_test(target);
+        if target.compiles_all && !has_passed {
+            tracing::warn!(
+                "the driver compiles the kernels for {} when it is first used, which takes minutes",
+                target.id
+            );
+        }
         // A driver is let into this process only after it has been seen to behave in another.
-        let is_trusted = machine.probe_command.is_none() || self.discovery.has_passed_test(target);
+        let is_trusted = machine.probe_command.is_none() || has_passed;
         let opened = if is_trusted { Ok(()) } else { isolate::self_test(machine, target) }.and_then(|()| {
             cache::while_opening(machine, || {
                 let start = Instant::now();

@@ -106,6 +106,20 @@ fn the_chosen_route_is_tested_afresh() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
+fn a_card_whose_driver_must_compile_all_kernels_is_given_the_time() {
+    let slow = |card: &str| {
+        let mut rig = Rig::with_nvidia(&[nvidia(1, card)]);
+        assert_eq!(rig.outcome("cuda"), ["cuda:0"]);
+        rig.on_open("slow");
+        rig.machine.deadline = Duration::from_millis(100);
+        rig
+    };
+    assert_eq!(slow("major=13").outcome("cuda"), ["cuda:0"]);
+    says(&slow("major=9").refusal("cuda"), &["CUDA hung"]);
+}
+
+#[test]
 fn a_fault_beside_the_chosen_route_costs_only_the_first_run() {
     let rig = Rig::with_nvidia(&[nvidia(1, "")]);
     rig.driver("opencl", "segfault", &[]);

@@ -82,6 +82,9 @@ fn open(target: &Target) -> Result<Arc<dyn Backend>> {
     let (id, name) = (target.id.clone(), target.name.clone().unwrap());
     let fix = format!("Try again, or use {}.", setting("device").to("cpu"));
     let refuse = |kind, why| Err(Error::new(kind, format!("cannot open {id}"), why, fix));
+    if scene.as_deref() == Some("slow") {
+        std::thread::sleep(10 * target.deadline);
+    }
     match scene.as_deref() {
         Some("abort") => std::process::abort(),
         Some("hang") => loop {
