@@ -82,8 +82,8 @@ impl Feeding {
         spans
     }
 
+    /// For a step that has been checked.
     fn read(&mut self, step: &Step) -> Result<()> {
-        self.plan.check(step)?;
         let spans = self.spans(step);
         self.plan.tables.iter().zip(&mut self.rows).try_for_each(|(FileTable(table), rows)| {
             let own = spans.chunks(self.kept + 1).flat_map(|span| &span[span.len() - table.span()..]);
@@ -105,6 +105,7 @@ impl Program for Feeding {
         }
         let is_known = step.tokens().iter().all(|token| token & SAMPLED == 0);
         if is_known {
+            self.plan.check(step)?;
             self.read(step)?;
         }
         if self.is_running {
@@ -112,7 +113,7 @@ impl Program for Feeding {
             self.finish(&mut output)?;
             self.early = Some(output);
         }
-        // This pauses at once.
+        // This checks the step, and pauses at once.
         self.inner.run(step)?;
         if !is_known {
             self.read(step)?;

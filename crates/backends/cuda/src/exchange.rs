@@ -33,10 +33,14 @@ fn places<'a>(
 
 /// The card idles meanwhile, and one core would take 10 ms for a prompt's rows of Gemma 4's table.
 fn copy_in_threads(to: &mut [f32], from: &[f32]) {
+    let threads = (from.len() / PIECE_VALUES).min(MOST_THREADS);
+    if threads < 2 {
+        return to.copy_from_slice(from);
+    }
     let pieces = Mutex::new(to.chunks_mut(PIECE_VALUES).zip(from.chunks(PIECE_VALUES)));
     let work = || iter::from_fn(|| lock(&pieces).next()).for_each(|(to, from)| to.copy_from_slice(from));
     thread::scope(|scope| {
-        for _ in 1..(from.len() / PIECE_VALUES).min(MOST_THREADS) {
+        for _ in 1..threads {
             // If the system has no thread to give, the others do its part.
             let _ = thread::Builder::new().spawn_scoped(scope, work);
         }

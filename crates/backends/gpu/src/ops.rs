@@ -5,7 +5,7 @@ use std::ops::Range;
 use surefoot_core::array::{Elementwise, Operand};
 use surefoot_core::{
     Activation, Attention, Buffer, CacheId, CacheInfo, FullAttention, Graph, HeadTransform, Index, Node,
-    Norm, NormKind, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo,
+    Norm, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo,
 };
 
 use crate::parts::Parts;
@@ -55,7 +55,7 @@ impl LinearOp {
 
     /// Its norm, if that is the kind that a product's own kernel can apply.
     pub fn folded_norm(&self) -> Option<Norm> {
-        self.norm.filter(|norm| norm.kind == NormKind::Rms && norm.bias.is_none())
+        self.norm.filter(Norm::is_plain_rms)
     }
 
     /// Its segments, where `parts` cuts each matrix.

@@ -39,6 +39,13 @@ pub struct Norm {
     pub epsilon: f32,
 }
 
+impl Norm {
+    /// Whether it is an RMS norm without a bias, which is the kind that kernels fold into other work.
+    pub fn is_plain_rms(&self) -> bool {
+        self.kind == NormKind::Rms && self.bias.is_none()
+    }
+}
+
 /// Which two values of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pairing {

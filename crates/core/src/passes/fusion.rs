@@ -1,7 +1,7 @@
 //! Folds neighbouring ops into one. With every fusion a Llama layer is five ops: norm and QKV;
 //! rope and attention; output projection and residual; norm, gate and up; down and residual.
 
-use crate::{Attention, Graph, HeadTransform, Linear, Node, Norm, NormKind, Op, Projection, Value};
+use crate::{Attention, Graph, HeadTransform, Linear, Node, Norm, Op, Projection, Value};
 
 /// A rewrite that a back end may accept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -173,7 +173,7 @@ impl<'a> Fuser<'a> {
     }
 
     fn head_norm(&self, value: Value, head_dim: usize) -> Option<(Value, Norm)> {
-        self.norm_over(value, head_dim).filter(|(_, norm)| (norm.kind, norm.bias) == (NormKind::Rms, None))
+        self.norm_over(value, head_dim).filter(|(_, norm)| norm.is_plain_rms())
     }
 
     fn value_norm(&mut self, at: usize) -> Option<()> {
@@ -213,7 +213,7 @@ impl<'a> Fuser<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Activation, Format, GraphBuilder, Index, Pairing, Result, Rope};
+    use crate::{Activation, Format, GraphBuilder, Index, NormKind, Pairing, Result, Rope};
 
     fn llama_layer(up_format: Format) -> Result<Graph> {
         let mut g = GraphBuilder::new();

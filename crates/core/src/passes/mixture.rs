@@ -1,7 +1,7 @@
 //! Finds a layer's whole mixture of experts among its unfused ops.
 
 use super::fusion::Fuser;
-use crate::{Activation, Gating, Mixture, Norm, NormKind, Op, SharedExpert, Value, WeightId};
+use crate::{Activation, Gating, Mixture, Norm, Op, SharedExpert, Value, WeightId};
 
 impl Fuser<'_> {
     /// Applies only if the block is exactly what [`Mixture`] describes. One with an adapter in it stays as it is.
@@ -29,7 +29,7 @@ impl Fuser<'_> {
     fn plain_norm(&self, input: Value, output: Value) -> Option<Norm> {
         let &Op::Norm { input: source, norm } = self.op(self.writer[output.0])? else { return None };
         let is_whole = self.graph.weight(norm.gain).cols == self.graph.shape(input).width;
-        (source == input && is_whole && norm.kind == NormKind::Rms && norm.bias.is_none()).then_some(norm)
+        (source == input && is_whole && norm.is_plain_rms()).then_some(norm)
     }
 
     /// The matrix that alone makes `output` of `input`.

@@ -235,7 +235,7 @@ impl Lowering<'_> {
     }
 
     /// Whether F32 matrices must go through `matmul_exact`.
-    fn is_exact(&self) -> bool {
+    pub(super) fn is_exact(&self) -> bool {
         self.bound.workspace.remainders.is_some()
     }
 

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use surefoot_core::{
-    ExpertBiases, ExpertStack, Experts, Gating, Graph, Linear, Norm, NormKind, Op, Projection, Routing,
-    Value, WeightId,
+    ExpertBiases, ExpertStack, Experts, Gating, Graph, Linear, Norm, Op, Projection, Routing, Value, WeightId,
 };
 
 /// The matrices of the block that every token goes through.
@@ -183,8 +182,8 @@ impl Folding {
         let output = graph.nodes()[at].outputs[0];
         let last = *self.readers[output.index()].first()?;
         let fits = graph.nodes().get(last)?.op == Op::Add(input, output)
-            && (norm.kind, norm.bias, graph.weight(norm.gain).cols)
-                == (NormKind::Rms, None, graph.shape(input).width);
+            && norm.is_plain_rms()
+            && graph.weight(norm.gain).cols == graph.shape(input).width;
         fits.then_some((input, norm, [first, last]))
     }
 }

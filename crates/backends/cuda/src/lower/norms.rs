@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{Columns, Expression, Node, NormKind, Op, Operand, Value, WeightId};
+use surefoot_core::{Columns, Expression, Node, Op, Operand, Value, WeightId};
 
 use super::Lowering;
 use crate::kernels::threads_for;
@@ -66,9 +66,7 @@ impl Lowering<'_> {
         let Op::Norm { input, norm } = node.op else { return None };
         let own = Norm { gain: self.bound.table(norm.gain), epsilon: norm.epsilon, padding: 0 };
         let length = self.graph.weight(norm.gain).cols;
-        let fits = (norm.kind, norm.bias) == (NormKind::Rms, None)
-            && length.is_multiple_of(4)
-            && length <= MOST_THREADS * THREAD_VALUES;
+        let fits = norm.is_plain_rms() && length.is_multiple_of(4) && length <= MOST_THREADS * THREAD_VALUES;
         fits.then_some(NormNode { input, output: node.outputs[0], length, norm: own })
     }
 

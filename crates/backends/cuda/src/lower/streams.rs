@@ -76,7 +76,7 @@ impl Lowering<'_> {
         let kernels = ["narrow_streams", "mix_streams"].map(|name| Kernel::Matvec(name, Formats::Basic));
         let end = nodes.start + read.nodes;
         let fits = tokens <= MOST_TOKENS
-            && bound.workspace.remainders.is_none()
+            && !self.is_exact()
             && width.is_multiple_of(CHUNK_SLABS * SLAB_COLS)
             && count * TILE_ROWS <= THREADS
             && rank.is_multiple_of(4)

@@ -2,8 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use surefoot_core::NormKind;
-
 use super::linear::{Product, Segment};
 use super::{Launch, Lowering, table};
 use crate::kernels::Defines;
@@ -149,7 +147,7 @@ impl Lowering<'_> {
         counts: &RangeInclusive<usize>,
     ) -> Launch {
         let mut launch = self.launch(kernel, self.target.tuning.matvec_threads, product.span);
-        let inputs = match product.norm.filter(|norm| norm.kind == NormKind::Rms && norm.bias.is_none()) {
+        let inputs = match product.norm.filter(|norm| norm.is_plain_rms()) {
             Some(norm) => {
                 launch.set("NORM", true).set("EPSILON", norm.epsilon);
                 vec![("input", product.input), ("gain", table(norm.gain))]

@@ -2,8 +2,8 @@
 
 use super::{GraphBuilder, LONGEST_SIDE, require};
 use crate::{
-    Convolution, DeltaGate, DeltaNet, DeltaTables, HeadOrder, NormKind, Op, Result, Role, StateId, StateInfo,
-    Value, WeightId,
+    Convolution, DeltaGate, DeltaNet, DeltaTables, HeadOrder, Op, Result, Role, StateId, StateInfo, Value,
+    WeightId,
 };
 
 impl GraphBuilder {
@@ -45,7 +45,7 @@ impl GraphBuilder {
         self.check_vector(tables.decay_bias, value_heads)?;
         self.check_vector(tables.decay_scale, value_heads)?;
         self.check_vector(tables.norm.gain, value_dim)?;
-        require(tables.norm.kind == NormKind::Rms && tables.norm.bias.is_none(), "delta net", || {
+        require(tables.norm.is_plain_rms(), "delta net", || {
             "its norm is not an RMS norm without bias".to_owned()
         })?;
         self.states.push(info);
