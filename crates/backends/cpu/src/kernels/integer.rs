@@ -1,7 +1,7 @@
 //! Products with block formats. Inputs are rounded to integers, with a scale for every 32, and the
 //! sums within a group are exact.
 //!
-//! One token unpacks in registers, since its speed is that of memory. More tokens unpack a piece of
+//! A few tokens unpack in registers, since their speed is that of memory. More tokens unpack a piece of
 //! a panel once, into L1, and run a GEMM that all formats of a [`Class`] share. Both add the same
 //! numbers in the same order.
 
@@ -139,35 +139,55 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
     });
 }
 
-/// Multiplies whole `panels` by one token. They are read as several streams, which take turns group by group: the
-/// processor then fetches ahead in all of them at once. A costly format gains nothing by that, and takes whole blocks,
-/// so its input may not be refined.
-#[inline(always)]
-fn gemv<S: Simd, B: Blocks>(s: S, panels: &[u8], input: &[u32], is_refined: bool, sums: &mut [Line]) {
-    let (words, group_bytes) = (group_words(form::<S, B>()), B::BYTES / B::GROUPS);
-    let panel_bytes = ((input.len() / words) >> u8::from(is_refined)) / B::GROUPS * B::BYTES;
-    let (streams, turn) = if B::IS_COSTLY { (s.streams(0), B::GROUPS) } else { (s.streams(panels.len()), 1) };
+/// Multiplies whole `panels` by `T` tokens. They are read as several streams, which take turns: the processor then
+/// fetches ahead in all of them at once. A turn is one group, but with a costly format or several tokens it is a whole block,
+/// and then the input may not be refined.
+fn gemv<S: Simd, B: Blocks, const T: usize>(s: S, panels: &[u8], inputs: &Inputs, sums: &mut [Line]) {
+    let form = form::<S, B>().within(inputs.is_refined);
+    let (groups, shift) = (form.passes() * inputs.cols / GROUP, form.passes() - 1);
+    let (sums, panel_bytes) = (sums.as_chunks_mut::<T>().0, inputs.cols / GROUP / B::GROUPS * B::BYTES);
+    let streams = s.streams(if B::IS_COSTLY { 0 } else { panels.len() }).div_ceil(T * T);
     let (stream_panels, distance) = (sums.len().div_ceil(streams), PREFETCH_BYTES / streams);
-    let mut room = Indices::EMPTY;
-    for first in 0..stream_panels {
-        for (index, input) in input.chunks_exact(turn * words).enumerate() {
-            let index = index >> u8::from(is_refined);
-            let (block, mut panel) = (index * turn / B::GROUPS, first);
-            while let Some(sum) = sums.get_mut(panel) {
-                let bytes = &panels[panel * panel_bytes + block * B::BYTES..][..B::BYTES];
-                let (block, mut tile) = (B::open(s, bytes, &mut room), [*sum]);
-                for step in 0..turn {
-                    let group = index * turn % B::GROUPS + step;
-                    for line in 0..group_bytes.div_ceil(64) {
-                        s.prefetch(bytes.as_ptr().wrapping_add(distance + group * group_bytes + 64 * line));
+    // The chunks of one token lie end to end.
+    let run = if T == 1 { groups } else { CHUNK_GROUPS };
+    s.enter(
+        #[inline(always)]
+        move || {
+            let turn = if B::IS_COSTLY || T > 1 { B::GROUPS } else { 1 };
+            let (mut room, words) = (Indices::EMPTY, const { group_words(self::form::<S, B>()) });
+            for (first, start) in
+                (0..stream_panels).flat_map(|it| (0..groups).step_by(run).map(move |at| (it, at)))
+            {
+                let input = inputs.chunk(form, start / CHUNK_GROUPS);
+                for at in 0..run.min(groups - start) / turn {
+                    let (index, input) = ((start + at * turn) >> shift, &input[at * turn * words..]);
+                    let mut panel = first;
+                    while let Some(sum) = sums.get_mut(panel) {
+                        let bytes = &panels[panel * panel_bytes + index / B::GROUPS * B::BYTES..][..B::BYTES];
+                        let (block, mut tile) = (B::open(s, bytes, &mut room), *sum);
+                        for step in 0..turn {
+                            let group = if turn == 1 { index % B::GROUPS } else { step };
+                            for line in 0..(B::BYTES / B::GROUPS).div_ceil(64) {
+                                s.prefetch(
+                                    bytes
+                                        .as_ptr()
+                                        .wrapping_add(distance + group * (B::BYTES / B::GROUPS) + 64 * line),
+                                );
+                            }
+                            accumulate::<S, B, 1, T>(
+                                [block],
+                                group,
+                                &input[step * words..],
+                                &mut [&mut tile],
+                            );
+                        }
+                        *sum = tile;
+                        panel += stream_panels;
                     }
-                    accumulate::<S, B, 1, 1>([block], group, &input[step * words..], &mut [&mut tile]);
                 }
-                *sum = tile[0];
-                panel += stream_panels;
             }
-        }
-    }
+        },
+    );
 }
 
 /// The weights that are needed next, fetched a little at a time while others are multiplied.
@@ -276,11 +296,20 @@ pub fn multiply<S: Simd, B: Blocks>(
     let (is_refined, passes) = (form == Form::Refined, form.passes());
     sums.fill([0.0; LANES]);
     if const { S::NATIVE } && inputs.rows == 1 && !(B::IS_COSTLY && is_refined) {
-        let input = &inputs.chunk(form, 0)[..passes * groups * group_words(form)];
-        return s.enter(
-            #[inline(always)]
-            || gemv::<S, B>(s, panels, input, is_refined, sums),
-        );
+        return gemv::<S, B, 1>(s, panels, inputs, sums);
+    }
+    // A browser is bound by arithmetic, and its module must be small.
+    if const { S::NATIVE && !B::IS_COSTLY && cfg!(not(target_family = "wasm")) } && !is_refined {
+        match tokens {
+            2 => return gemv::<S, B, 2>(s, panels, inputs, sums),
+            3 => return gemv::<S, B, 3>(s, panels, inputs, sums),
+            4 => return gemv::<S, B, 4>(s, panels, inputs, sums),
+            5 => return gemv::<S, B, 5>(s, panels, inputs, sums),
+            6 => return gemv::<S, B, 6>(s, panels, inputs, sums),
+            7 => return gemv::<S, B, 7>(s, panels, inputs, sums),
+            8 => return gemv::<S, B, 8>(s, panels, inputs, sums),
+            _ => (),
+        }
     }
     let gemm = match B::CLASS {
         Class::FourBits => gemm::<S, Unpacked<{ Class::FourBits as u8 }>>,
