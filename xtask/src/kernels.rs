@@ -39,7 +39,7 @@ pub fn compile(names: &[String]) -> Result<(), Failure> {
 
 fn compress(code: &[u8], path: &Path) -> Result<(), Failure> {
     let mut zstd = Command::new("zstd")
-        .args(["-17", "--quiet", "--force", "-o"])
+        .args(["-19", "--quiet", "--force", "-o"])
         .arg(path)
         .stdin(Stdio::piped())
         .spawn()

@@ -30,6 +30,18 @@ pub struct MemoryArgs {
     pub kv_cache: Option<String>,
 }
 
+/// Where guesses at the next tokens come from.
+#[derive(clap::Args, Clone, Debug)]
+pub struct SpeculationArgs {
+    /// Guess tokens ahead from the text itself (lookup), the model's prediction head (mtp) or both, where that saves time [default: auto]
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "off", "lookup", "mtp"], ignore_case = true)]
+    pub speculate: Option<String>,
+
+    /// A small model with the same vocabulary, to guess tokens ahead with
+    #[arg(long, value_name = "MODEL")]
+    pub draft: Option<PathBuf>,
+}
+
 /// The form of the result.
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct JsonArg {

@@ -3,7 +3,7 @@
 use surefoot::tools::{Bytes, Recipe};
 use surefoot::{Device, Model, ModelBuilder, Result, given};
 
-use crate::args::{DeviceArgs, MemoryArgs, ModelArgs};
+use crate::args::{DeviceArgs, MemoryArgs, ModelArgs, SpeculationArgs};
 use crate::{console, progress};
 
 impl DeviceArgs {
@@ -22,6 +22,13 @@ impl MemoryArgs {
     }
 }
 
+impl SpeculationArgs {
+    /// `builder` with these arguments.
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(builder.speculates(true), speculate: &self.speculate, draft: &self.draft)
+    }
+}
+
 impl ModelArgs {
     /// See [`DeviceArgs::configure`].
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
@@ -32,7 +39,7 @@ impl ModelArgs {
     /// A builder of the model, with the memory for one reply and no more.
     pub fn generator(&self, context: Option<usize>) -> ModelBuilder {
         let builder = given!(self.configure(Model::builder(&self.model)), context: context);
-        builder.batch_size(1).scored_rows(0).checkpoints(false)
+        builder.batch_size(1).scored_rows(0).checkpoints(false).speculates(false)
     }
 }
 

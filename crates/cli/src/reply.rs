@@ -28,8 +28,11 @@ pub fn report(reply: &Reply, context: usize) {
         FinishReason::Cancelled => ", stopped",
         _ => "",
     };
+    let (accepted, drafted) = (reply.accepted(), reply.drafted());
+    let drafts =
+        if drafted > 0 { format!(" ({accepted} of {drafted} drafts accepted)") } else { String::new() };
     console::note(format!(
-        "tokens: prompt {}{cached}{}, reply {}{}{ending}",
+        "tokens: prompt {}{cached}{}, reply {}{}{drafts}{ending}",
         reply.prompt_tokens().len(),
         speed(reply.prefill_rate()),
         reply.tokens().len(),

@@ -251,6 +251,20 @@ pub trait Program: Send {
         Err(no_exchanges())
     }
 
+    /// Whether it takes a step that is [deferred](Step::defer), which [`Program::run`] then starts but for its sampling.
+    #[doc(hidden)]
+    fn can_defer(&self) -> bool {
+        false
+    }
+
+    /// Starts the sampling of the deferred step, which may since have been [steered](Step::steer). No other step has been
+    /// run since, and this one counts as started from now on.
+    #[doc(hidden)]
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        let _ = step;
+        Err(Error::internal("cannot sample", "no step is deferred"))
+    }
+
     /// If it runs other programs: the device and the plan of each. A [`Dispatch`] then counts their nodes end to end.
     #[doc(hidden)]
     fn parts(&self) -> Vec<(String, &Plan)> {

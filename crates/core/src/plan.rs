@@ -141,6 +141,22 @@ impl Plan {
         start..if outputs == 0 { end.min(self.lasting_nodes) } else { end }
     }
 
+    /// Whether the sampling of its steps is a last node that could be [deferred](Step::defer).
+    #[doc(hidden)]
+    pub fn samples_apart(&self) -> bool {
+        self.graph.samples() && self.legs() == 1 && !self.profiled && cfg!(not(target_family = "wasm"))
+    }
+
+    /// The value whose rows `step` gets in [`Output::values`](crate::Output::values).
+    #[doc(hidden)]
+    pub fn read_back(&self, step: &Step) -> Option<Value> {
+        if step.reads_output() {
+            Some(self.graph.output())
+        } else {
+            self.graph.hidden().filter(|_| step.reads_hidden())
+        }
+    }
+
     /// How many numbers `value` has in `step`.
     pub fn len(&self, value: Value, step: &Step) -> usize {
         self.rows(value, step) * self.graph.shape(value).width
@@ -223,6 +239,7 @@ impl Plan {
         require(step.sequences().len() <= sequences, "it has too many sequences")?;
         require(step.wanted().len() <= outputs, "it wants too many rows")?;
         require(step.wanted().is_sorted_by(|a, b| a.row < b.row), "its wanted rows are out of order")?;
+        require(!step.is_deferred() || self.samples_apart(), "its sampling cannot be deferred")?;
         let known = |&segment: &u32| (segment as usize) < self.graph.segments();
         require(step.segments().iter().all(known), "a token has a type that the graph does not have")?;
         let whole = step.sequences().iter().all(|sequence| sequence.start == 0);

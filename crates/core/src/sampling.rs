@@ -58,15 +58,30 @@ impl Sampling {
 
     /// The two words that key [`noise`] for the row at `position`: one round of SplitMix64.
     pub fn noise_key(&self, position: u32) -> [u32; 2] {
-        let mix = |mut z: u64| {
-            z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            z ^ (z >> 31)
-        };
-        let key =
-            mix(mix(self.seed).wrapping_add((u64::from(position) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        let key = mix(mix(self.seed).wrapping_add((u64::from(position) + 1).wrapping_mul(POSITION_STRIDE)));
         [key as u32, (key >> 32) as u32]
     }
+
+    /// The settings that have at each position the noise that these have so many `positions` later.
+    #[doc(hidden)]
+    pub fn ahead_by(self, positions: u64) -> Self {
+        Self { seed: unmix(mix(self.seed).wrapping_add(positions.wrapping_mul(POSITION_STRIDE))), ..self }
+    }
+}
+
+const POSITION_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
+
+fn mix(mut z: u64) -> u64 {
+    z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}
+
+/// The inverse of [`mix`].
+fn unmix(mut z: u64) -> u64 {
+    z = (z ^ (z >> 31) ^ (z >> 62)).wrapping_mul(0x3196_42b2_d24d_8ec3);
+    z = (z ^ (z >> 27) ^ (z >> 54)).wrapping_mul(0x96de_1b17_3f11_9089);
+    z ^ (z >> 30) ^ (z >> 60)
 }
 
 /// A token that has been seen before.
@@ -99,4 +114,17 @@ pub fn noise(key: [u32; 2], token: u32) -> f32 {
     let bits = mix(mix(token ^ key[0]).wrapping_add(key[1]));
     let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(1.0 - f32::EPSILON);
     -(-(-uniform).ln_1p()).ln()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_that_are_ahead_have_a_later_positions_noise() {
+        for seed in [0, 1, 77, u64::MAX, 0x0123_4567_89ab_cdef] {
+            let sampling = Sampling { seed, ..Sampling::GREEDY };
+            assert_eq!(sampling.ahead_by(30_000).noise_key(5), sampling.noise_key(30_005));
+        }
+    }
 }

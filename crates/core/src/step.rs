@@ -121,6 +121,8 @@ pub struct Step {
     penalties: Vec<Penalty>,
     masks: Vec<u32>,
     reads_output: bool,
+    reads_hidden: bool,
+    is_deferred: bool,
 }
 
 fn append<T: Copy>(list: &mut Vec<T>, items: &[T]) -> Range<usize> {
@@ -139,7 +141,7 @@ impl Step {
         self.wanted.clear();
         self.penalties.clear();
         self.masks.clear();
-        self.reads_output = false;
+        (self.reads_output, self.reads_hidden, self.is_deferred) = (false, false, false);
     }
 
     /// Adds `tokens` at positions from `start`, and returns their rows.
@@ -199,6 +201,36 @@ impl Step {
         self.reads_output = true;
     }
 
+    /// Asks for the graph's [hidden rows](crate::Graph::hidden), unless its output is read.
+    #[doc(hidden)]
+    pub fn read_hidden(&mut self) {
+        self.reads_hidden = true;
+    }
+
+    pub(crate) fn reads_hidden(&self) -> bool {
+        self.reads_hidden
+    }
+
+    /// Gives an output that has neither its penalties and its mask, as [`Step::want`] takes them.
+    #[doc(hidden)]
+    pub fn steer(&mut self, output: usize, penalties: &[Penalty], mask: &[u32]) {
+        let wanted = &mut self.wanted[output];
+        (wanted.penalties, wanted.mask) =
+            (append(&mut self.penalties, penalties), append(&mut self.masks, mask));
+    }
+
+    /// Leaves its sampling to [`Program::sample`](crate::Program::sample).
+    #[doc(hidden)]
+    pub fn defer(&mut self) {
+        self.is_deferred = true;
+    }
+
+    /// Whether [`Step::defer`] was called.
+    #[doc(hidden)]
+    pub fn is_deferred(&self) -> bool {
+        self.is_deferred && cfg!(not(target_family = "wasm"))
+    }
+
     /// Becomes `whole` as the [part](crate::split::Part) that has `graph` takes it. A [`SAMPLED`] token becomes its entry
     /// in `sampled`, and only a part that `has_output` gets penalties, masks and the wish to read that.
     #[doc(hidden)]
@@ -219,7 +251,7 @@ impl Step {
             self.wanted.extend_from_slice(&whole.wanted);
             self.penalties.extend(&whole.penalties);
             self.masks.extend(&whole.masks);
-            self.reads_output = whole.reads_output;
+            (self.reads_output, self.reads_hidden) = (whole.reads_output, whole.reads_hidden);
         } else {
             self.wanted.extend(whole.wanted.iter().map(|it| Wanted {
                 penalties: 0..0,

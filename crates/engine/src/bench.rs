@@ -1,6 +1,7 @@
 //! Measures speed through the same calls that make any reply.
 
 pub(crate) mod choices;
+mod rounds;
 pub(crate) mod traffic;
 
 use std::collections::HashSet;
@@ -30,6 +31,8 @@ pub struct Bench {
     pub runs: usize,
     /// How tokens are drawn. Unless it gives a temperature, that is 0, and 1 for a model with experts.
     pub settings: Options,
+    /// Times rounds of so many drafts too, on a model that speculates.
+    pub drafts: Option<usize>,
 }
 
 /// What was measured. The rates are those of each timed run, in tokens a second.
@@ -47,6 +50,8 @@ pub struct Speeds {
     pub peak_memory: Option<u64>,
     /// The share of the chosen experts that a card had in its cache, in the last run of the last kind.
     pub hit_rate: Option<f64>,
+    /// The time of a round of drafts with its verification, in plain steps, by the tokens that it replays.
+    pub rounds: Vec<f64>,
 }
 
 /// How many different experts the routers chose for the tokens of the last run. Each is a mean over the layers.
@@ -80,6 +85,8 @@ impl Bench {
         let settings = self.settings.clone().default_temperature(if routers.is_empty() { 0.0 } else { 1.0 });
         let (mut done, total) = (0, (self.runs + 1) * (self.prefill.min(1) + self.decode.min(1)));
         let (mut prompt, mut replies) = (vec![], vec![]);
+        // Speeds are those of plain steps: what drafts gain depends on the text, and arbitrary tokens have none.
+        model.engine.lock().work.force_drafts(Some(0));
         let kinds = [
             (&mut speeds.prefill, &mut prompt, [1, self.prefill, 1]),
             (&mut speeds.decode, &mut replies, [self.batch, 1, self.decode]),
@@ -94,6 +101,9 @@ impl Bench {
                 rates.extend((run > 0).then_some(sizes.iter().product::<usize>() as f64 / seconds));
                 done += 1;
             }
+        }
+        if let Some(drafts) = self.drafts {
+            speeds.rounds = self.time_rounds(model, &settings, drafts, &speeds.decode)?;
         }
         speeds.peak_memory = peak_memory(model.forward.backend.as_ref());
         if !routers.is_empty() {

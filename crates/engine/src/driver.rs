@@ -59,6 +59,8 @@ pub struct Driver {
     /// How long the last turn spent on steps. While turns follow each other, that is the time of the step it waited for.
     took: Duration,
     in_flight: usize,
+    /// Whether the sampling of `step`, which is in flight, has not started.
+    is_deferred: bool,
     profile: Option<Profile>,
 }
 
@@ -74,11 +76,13 @@ impl Driver {
             parts => Profile::new(parts),
         });
         let (step, output, took) = Default::default();
-        Ok(Self { program, step, output, took, in_flight: 0, profile })
+        Ok(Self { program, step, output, took, in_flight: 0, is_deferred: false, profile })
     }
 
     pub fn start(&mut self) -> Result<()> {
-        self.program.run(&self.step).map(|()| self.in_flight += 1)
+        self.program.run(&self.step)?;
+        (self.in_flight, self.is_deferred) = (self.in_flight + 1, self.step.is_deferred());
+        Ok(())
     }
 
     /// Waits for the oldest step in flight.
@@ -92,11 +96,23 @@ impl Driver {
     }
 
     /// Keeps the device's queue full with what `plan` gives, and then waits for the oldest step. False if there is
-    /// no new output.
-    fn turn<W: Work>(&mut self, mut plan: impl FnMut(&mut Step) -> (bool, Option<Errand>)) -> Result<bool> {
+    /// no new output. A deferred step is given to `steer` once all before it are complete.
+    fn turn<W: Work>(
+        &mut self,
+        mut plan: impl FnMut(&mut Step) -> (bool, Option<Errand>),
+        mut steer: impl FnMut(&mut Step),
+    ) -> Result<bool> {
         // A profile pairs each output with its step, so it has one at a time.
         let depth = if self.profile.is_some() { 1 } else { STEPS_IN_FLIGHT };
         let mut clock = Stopwatch::start();
+        let mut sample = |this: &mut Self| {
+            if cfg!(target_family = "wasm") || this.in_flight > 1 || !std::mem::take(&mut this.is_deferred) {
+                return Ok(());
+            }
+            steer(&mut this.step);
+            this.program.sample(&this.step)
+        };
+        sample(self)?;
         // A result that is ready is handed over first. So a back end that computes within `run`
         // never has a step queued ahead, which would delay each token and be wasted at the end.
         while self.in_flight < depth
@@ -110,7 +126,7 @@ impl Driver {
             if !has_step {
                 break;
             }
-            self.start()?;
+            self.start().and_then(|()| sample(self))?;
             if W::IS_FED_BETWEEN_TURNS && self.in_flight < depth {
                 return Ok(false);
             }
@@ -136,6 +152,9 @@ pub trait Work {
 
     /// Fills `step`. False if there is nothing to do, or nothing until a step completes.
     fn plan(&mut self, step: &mut Step) -> bool;
+
+    /// Gives a step that `plan` has [deferred](Step::defer) its penalties and masks.
+    fn steer(&mut self, _: &mut Step) {}
 
     /// What must be done before another step starts, even one that is planned already.
     fn take_errand(&mut self) -> Option<Errand> {
@@ -198,7 +217,8 @@ impl<W: Work> SharedDriver<W> {
                 let work = &mut self.lock().work;
                 (work.plan(step), work.take_errand())
             };
-            turn.result = turn.driver.as_mut().map(|it| it.turn::<W>(plan));
+            turn.result =
+                turn.driver.as_mut().map(|it| it.turn::<W>(plan, |step| self.lock().work.steer(step)));
         } else {
             drop(self.sleep(state));
         }

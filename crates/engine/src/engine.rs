@@ -11,8 +11,12 @@ pub type Engine = SharedDriver<Scheduler>;
 impl Engine {
     /// See [`Driver::compile`].
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
-        let scheduler = Scheduler::new(plan.graph(), plan.limits());
-        Ok(Self::new(Driver::compile(backend, plan, weights)?, scheduler))
+        let mut scheduler = Scheduler::new(plan.graph(), plan.limits());
+        let driver = Driver::compile(backend, plan, weights)?;
+        if driver.program.can_defer() {
+            scheduler.defer_sampling();
+        }
+        Ok(Self::new(driver, scheduler))
     }
 
     /// Queues a request. Its owner must [release](Engine::release) it.

@@ -85,10 +85,14 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
         let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
+        #[cfg(not(target_family = "wasm"))]
+        let aide = options.aide(location, &model, Need::Headers)?.0;
         let chosen = choose(options, |opened| {
-            options
-                .place(opened, &model)
-                .map(|it| Chosen { context: it.layout.plan.limits().context, shares: it.shares })
+            #[cfg(not(target_family = "wasm"))]
+            let placed = options.place_with(opened, &model, aide.as_ref())?;
+            #[cfg(target_family = "wasm")]
+            let placed = options.place(opened, &model)?;
+            Ok(Chosen { context: placed.layout.plan.limits().context, shares: placed.shares })
         });
         let graph = model.build(1, quant)?.0.with_cache_format(options.sizing.kv_cache);
         (graph, model.spec().longest_context(), devices, chosen?)

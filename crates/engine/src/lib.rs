@@ -7,6 +7,8 @@
 
 mod bench;
 mod clock;
+#[cfg(not(target_family = "wasm"))]
+mod drafting;
 mod driver;
 mod encoder;
 mod engine;
@@ -40,7 +42,7 @@ pub use encoder::{EmbedOptions, Embeddings, Encoder, EncoderSizing, Ranked, Toke
 pub use fit::{Chosen, DeviceFit, Fit, Sizes, fit};
 pub use language::Language;
 pub use load::{load, load_onto, unicode};
-pub use load_options::{LoadOptions, Lora, OnProgress, Progress, Text};
+pub use load_options::{LoadOptions, Lora, OnProgress, Progress, Speculate, Text};
 pub use model::Model;
 pub use perplexity::{Perplexity, perplexity};
 pub use placement::{ExpertCacheCounts, Placement, Share};

@@ -48,8 +48,18 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
     let (language, mut model) = options.beside_tokenizer(read, |report| {
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
+        #[cfg(not(target_family = "wasm"))]
+        let (aide, mut placed) = {
+            let (aide, warning) = options.aide(location, &checkpoint, options.need())?;
+            let mut placed = options.place_with(opened, &checkpoint, aide.as_ref())?;
+            placed.warnings.extend(warning);
+            (aide, placed)
+        };
+        #[cfg(not(target_family = "wasm"))]
+        let aide = aide.zip(placed.aide.take());
+        #[cfg(target_family = "wasm")]
         let placed = options.place(opened, &checkpoint)?;
-        let (backend, Placed { opened, layout, shares, warnings }) = (placed.backend(), placed);
+        let (backend, Placed { opened, layout, shares, warnings, .. }) = (placed.backend(), placed);
         #[cfg(not(target_family = "wasm"))]
         options.confine_host_cache(&opened, &shares)?;
         profile::log_shares(&shares);
@@ -67,6 +77,15 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let engine = Arc::new(Engine::compile(&*backend, layout.plan.clone(), weights.clone())?);
         if !options.sizing.checkpoints {
             engine.lock().work.forgo_checkpoints();
+        }
+        #[cfg(not(target_family = "wasm"))]
+        {
+            let shared = |index: usize| {
+                layout.split.as_ref().map_or(Ok(weights[index].clone()), |it| it.on_head(&weights[index]))
+            };
+            let lead = &**opened.backend();
+            let drafter = aide.map(|(aide, own)| aide.load((lead, own), (&layout, &shared), options, report));
+            options.start_speculation(&engine, lead, drafter.transpose()?);
         }
         done("the program is compiled");
         #[cfg(not(target_family = "wasm"))]

@@ -1,6 +1,7 @@
 //! How a model is loaded, and how its files are found.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -87,6 +88,32 @@ impl Lora {
     }
 }
 
+/// Where drafts may come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Speculate {
+    /// The sequence's own text, and the small model if one is named, or else the prediction head if there is one.
+    Auto,
+    /// Nowhere.
+    #[default]
+    Off,
+    /// The text alone.
+    Lookup,
+    /// The head alone.
+    Mtp,
+}
+
+impl FromStr for Speculate {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let modes = [("auto", Self::Auto), ("off", Self::Off), ("lookup", Self::Lookup), ("mtp", Self::Mtp)];
+        modes.into_iter().find(|mode| mode.0.eq_ignore_ascii_case(name)).map(|mode| mode.1).ok_or_else(|| {
+            let (what, fix) = (format!("cannot use {}", setting("speculate")), "Leave it out for auto.");
+            Error::mismatch(ErrorKind::Usage, what, "auto, off, lookup or mtp", name, fix)
+        })
+    }
+}
+
 /// How to load a model.
 #[derive(Clone, Default)]
 pub struct LoadOptions {
@@ -102,6 +129,8 @@ pub struct LoadOptions {
     pub sizing: Sizing,
     /// Its adapters.
     pub lora: Lora,
+    /// The name of a small model to draft with.
+    pub draft: Option<PathBuf>,
     /// Where its prefixes are kept beyond the device.
     #[cfg(not(target_family = "wasm"))]
     pub prompt_cache: crate::prompt_cache::CacheOptions,

@@ -10,7 +10,7 @@ use crate::load_options::LoadOptions;
 use crate::placement::Share;
 use crate::sizing::{Layout, Sizer, slot_bytes};
 #[cfg(not(target_family = "wasm"))]
-use crate::split::planner::Planner;
+use crate::split::planner::{Planned, Planner};
 
 /// Where a model will lie.
 pub(crate) struct Placed {
@@ -20,6 +20,19 @@ pub(crate) struct Placed {
     pub shares: Vec<Share>,
     /// None has been logged.
     pub warnings: Vec<Problem>,
+    /// That of what drafts for it, on the first device.
+    #[cfg_attr(target_family = "wasm", expect(dead_code))]
+    pub aide: Option<Layout>,
+}
+
+/// How a model would lie on some devices.
+pub(crate) struct Sharing {
+    pub layout: Layout,
+    pub shares: Vec<Share>,
+    pub warnings: Vec<Problem>,
+    /// What is free on the device, unless there are several.
+    alone: Option<Option<u64>>,
+    pub aide: Option<Layout>,
 }
 
 impl Placed {
@@ -36,23 +49,42 @@ impl Placed {
 impl LoadOptions {
     /// Settles on the first link, from `opened` on, that takes the model. It may be asked again with what it gave.
     pub(crate) fn place(&self, opened: Opened, checkpoint: &Checkpoint) -> Result<Placed> {
-        let (opened, (layout, shares, mut warnings, free)) = opened.settle_or_split(|opened| {
-            let (rooms, elsewhere) = (opened.rooms(), || self.with_host(opened, checkpoint));
-            let free = rooms.iter().map(|room| (room.backend.describe().id, room.free)).next();
-            #[cfg(not(target_family = "wasm"))]
-            if rooms.len() > 1 {
-                let planned = self.planner(checkpoint, &rooms).fit(&elsewhere)?;
-                return Ok((planned.layout, planned.shares, planned.warnings, None));
-            }
-            let layout = Sizer::new(checkpoint, &self.sizing, &rooms[0]).fit_or(&elsewhere)?;
-            let share = Share::whole(&rooms[0], &layout);
-            Ok((layout, vec![share], vec![], free))
-        })?;
+        self.place_by(opened, checkpoint, |opened| self.share_out(opened, &opened.rooms(), checkpoint))
+    }
+
+    /// The model's shares of `rooms`, which are those of `opened`.
+    pub(crate) fn share_out(
+        &self,
+        opened: &Opened,
+        rooms: &[Room],
+        checkpoint: &Checkpoint,
+    ) -> Result<Sharing> {
+        let elsewhere = || self.with_host(opened, checkpoint);
+        #[cfg(not(target_family = "wasm"))]
+        if rooms.len() > 1 {
+            let Planned { layout, shares, warnings } = self.planner(checkpoint, rooms).fit(&elsewhere)?;
+            return Ok(Sharing { layout, shares, warnings, alone: None, aide: None });
+        }
+        let layout = Sizer::new(checkpoint, &self.sizing, &rooms[0]).fit_or(&elsewhere)?;
+        let (shares, alone) = (vec![Share::whole(&rooms[0], &layout)], Some(rooms[0].free));
+        Ok(Sharing { layout, shares, warnings: vec![], alone, aide: None })
+    }
+
+    /// As [`place`](Self::place), with the shares that `share_out` gives.
+    pub(crate) fn place_by(
+        &self,
+        opened: Opened,
+        checkpoint: &Checkpoint,
+        share_out: impl Fn(&Opened) -> Result<Sharing>,
+    ) -> Result<Placed> {
+        let (opened, Sharing { layout, shares, mut warnings, alone, aide }) =
+            opened.settle_or_split(share_out)?;
+        let free = alone.map(|free| (shares[0].id.clone(), free));
         let opened = opened.led_by(&shares[0].id);
         warnings.extend(opened.crowding().map(|crowding| split_warning(crowding, &shares)));
         warnings.extend(self.shortened(checkpoint, &layout, free)?);
         warnings.extend(self.lack_of_slots(&shares[0].id, &layout));
-        Ok(Placed { opened, layout, shares, warnings })
+        Ok(Placed { opened, layout, shares, warnings, aide })
     }
 
     #[cfg(not(target_family = "wasm"))]

@@ -7,8 +7,9 @@ use surefoot_core::{
 use surefoot_devices::Room;
 use surefoot_models::{Checkpoint, Recipe, Spec, Weights};
 
+use crate::load_options::Speculate;
 use crate::names;
-use crate::scheduler::window_pages;
+use crate::scheduler::{MOST_ROWS, window_pages};
 
 /// The default context is no longer than this, however long the model's is, unless the cache is larger.
 const LONGEST_DEFAULT_CONTEXT: usize = 32_768;
@@ -84,6 +85,8 @@ pub struct Sizing {
     pub scored_rows: usize,
     /// Whether later prompts may start as earlier ones did, so that checkpoints are worth their memory and time.
     pub checkpoints: bool,
+    /// Where drafts come from. Verifying them takes rows of logits, and a second slot for each sequence that has any.
+    pub speculate: Speculate,
 }
 
 impl Default for Sizing {
@@ -99,6 +102,7 @@ impl Default for Sizing {
             cache: CacheSize::Tokens(0),
             scored_rows: 0,
             checkpoints: true,
+            speculate: Speculate::Off,
         }
     }
 }
@@ -303,7 +307,7 @@ impl<'a> Sizer<'a> {
             0 => 0,
             // A server's clients come back to their conversations while others' replies run.
             slots if checkpoints && cache == CacheSize::Roomy => 2 * sequences - slots + few,
-            slots => sequences - slots + few,
+            slots => sequences - slots + few + usize::from(self.sizing.speculate != Speculate::Off),
         };
         if wanted == 0 {
             return Ok((least, 0));
@@ -352,6 +356,13 @@ impl<'a> Sizer<'a> {
             .map(tokens)
     }
 
+    /// The layout of a model that drafts, whose sequences each keep a second slot to go back to.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn for_drafting(&self) -> Result<Layout> {
+        let extra = 2 * self.sizing.sequences - 1 + if self.sizing.checkpoints { FEW_CHECKPOINTS } else { 0 };
+        self.lay_out_with(self.sizing.wanted_context(self.checkpoint.spec())?, self.sizing.quant, extra)
+    }
+
     fn lay_out(&self, context: usize, quant: Option<Recipe>) -> Result<Layout> {
         self.lay_out_with(context, quant, 0)
     }
@@ -367,6 +378,8 @@ impl<'a> Sizer<'a> {
         let Sizing { sequences, reserve, cache, scored_rows, .. } = *self.sizing;
         let tokens = self.step_tokens.min(context * sequences).max(sequences);
         let scored_rows = scored_rows.min(MOST_LOGIT_BYTES / (4 * graph.shape(graph.output()).width));
+        let scored_rows =
+            scored_rows.max(if self.sizing.speculate == Speculate::Off { 0 } else { MOST_ROWS });
         // The scheduler admits a sequence only if each of the others has a page to grow into.
         let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
         let cached = if let CacheSize::Tokens(tokens) = cache { tokens.min(MOST_CACHE_TOKENS) } else { 0 };

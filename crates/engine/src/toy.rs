@@ -58,10 +58,16 @@ pub type Log = Arc<Mutex<Vec<(Step, usize)>>>;
 
 /// An engine on the toy. If it `queues`, its steps are never ready until they are waited for.
 pub fn engine(windows: &[Option<usize>], limits: Limits, queues: bool) -> (Engine, Log) {
-    let toy = Toy { queues, log: Log::default() };
+    engine_on(Toy { queues, ..Toy::default() }, windows, limits)
+}
+
+pub fn engine_on(toy: Toy, windows: &[Option<usize>], limits: Limits) -> (Engine, Log) {
     let plan = plan(windows, limits);
-    let weights = plan.graph().weights().iter().map(|_| Buffer::new(())).collect();
-    (Engine::compile(&toy, plan, weights).unwrap(), toy.log)
+    (Engine::compile(&toy, plan.clone(), weights(&plan)).unwrap(), toy.log)
+}
+
+pub fn weights(plan: &Plan) -> Vec<Buffer> {
+    plan.graph().weights().iter().map(|_| Buffer::new(())).collect()
 }
 
 pub fn plan(windows: &[Option<usize>], limits: Limits) -> Plan {
@@ -100,8 +106,9 @@ fn recurrent(builder: &mut GraphBuilder, value: Value) -> Result<Value> {
 
 #[derive(Default)]
 pub struct Toy {
-    queues: bool,
-    log: Log,
+    pub queues: bool,
+    pub defers: bool,
+    pub log: Log,
 }
 
 impl Backend for Toy {
@@ -144,7 +151,9 @@ impl Backend for Toy {
             slots,
             sampled: vec![],
             outputs: VecDeque::new(),
+            unsampled: None,
             queues,
+            defers: self.defers,
             log,
         }))
     }
@@ -157,14 +166,17 @@ struct ToyProgram {
     slots: Vec<Vec<u32>>,
     sampled: Vec<u32>,
     outputs: VecDeque<Output>,
+    /// What each wanted row of a step has seen, unless its token spoils it.
+    unsampled: Option<Vec<Option<Vec<Vec<u32>>>>>,
     queues: bool,
+    defers: bool,
     log: Log,
 }
 
 impl Program for ToyProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
         self.plan.check(step)?;
-        assert!(self.outputs.len() < STEPS_IN_FLIGHT);
+        assert!(self.outputs.len() < STEPS_IN_FLIGHT && self.unsampled.is_none());
         self.log.lock().unwrap().push((step.clone(), self.outputs.len()));
         if step.tokens().contains(&BREAKS) {
             return Err(Error::new(ErrorKind::Device, "the toy failed", "it was told to", "Start again."));
@@ -173,7 +185,7 @@ impl Program for ToyProgram {
             if token & SAMPLED == 0 { token } else { self.sampled[(token & !SAMPLED) as usize] }
         };
         let tokens: Vec<u32> = step.tokens().iter().map(resolve).collect();
-        let mut output = Output::default();
+        let mut rows = vec![];
         // Last sequence first: none may rely on a page that another writes in the same step.
         for sequence in step.sequences().iter().rev() {
             let cell = |table: usize, position: usize| {
@@ -198,12 +210,29 @@ impl Program for ToyProgram {
                         .map(|position| self.pools[table][cell(table, position)])
                         .collect()
                 });
-                let penalized: Vec<_> =
-                    step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token).collect();
                 let state = sequence.slots.map(|slots| self.slots[slots.write as usize][..len].to_vec());
-                let token = draw(&seen.chain(state).collect::<Vec<_>>(), &penalized);
-                output.tokens.insert(0, if tokens[wanted.row] == SPOILS { NOT_FINITE } else { token });
+                rows.insert(0, Some(seen.chain(state).collect()).filter(|_| tokens[wanted.row] != SPOILS));
             }
+        }
+        self.unsampled = Some(rows);
+        if step.is_deferred() { Ok(()) } else { self.sample(step) }
+    }
+
+    fn can_defer(&self) -> bool {
+        self.defers
+    }
+
+    /// A token that the mask forbids gives way to the next that it allows.
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.plan.check(step)?;
+        let mut output = Output::default();
+        for (seen, wanted) in self.unsampled.take().unwrap().into_iter().zip(step.wanted()) {
+            let penalized =
+                Vec::from_iter(step.penalties()[wanted.penalties.clone()].iter().map(|it| it.token));
+            let mask = &step.masks()[wanted.mask.clone()];
+            let allows = |token: &u32| mask.is_empty() || mask[*token as usize / 32] >> (token % 32) & 1 == 1;
+            let token = seen.and_then(|seen| (draw(&seen, &penalized)..).map(|it| it % BREAKS).find(allows));
+            output.tokens.push(token.unwrap_or(NOT_FINITE));
         }
         if step.reads_output() {
             output.values = output.tokens.iter().flat_map(|&token| [token as f32; VOCABULARY]).collect();

@@ -90,7 +90,12 @@ pub fn verify(
     tokens: usize,
     report: &dyn Fn(usize, usize),
 ) -> Result<Verdict> {
-    let sizing = Sizing { longest_context: tokens, scored_rows: tokens, ..options.sizing.clone() };
+    let sizing = Sizing {
+        longest_context: tokens,
+        scored_rows: tokens,
+        speculate: crate::Speculate::Off,
+        ..options.sizing.clone()
+    };
     let (options, place) =
         (LoadOptions { sizing: sizing.clone(), ..options.clone() }, &LoadOptions::place_headers);
     let (opened, found) = options.locate_placed(options.open_device()?, name, Need::Everything, place)?;

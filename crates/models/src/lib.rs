@@ -38,6 +38,8 @@ mod weights;
 
 pub use adapter::{Adapter, Adapters, MOST_RANK, two_adapters};
 pub use checkpoint::Checkpoint;
+#[cfg(not(target_family = "wasm"))]
+pub use checkpoint::head::PredictionHead;
 pub use embedding::{Conventions, Embedding, Files, Pooling, Task};
 pub use export::{Export, ExportedTensor};
 pub use families::Family;

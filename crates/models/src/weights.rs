@@ -139,7 +139,8 @@ impl Checkpoint {
             ));
         }
         let mut binder = Binder { logit_scale: self.spec().logit_scale, ..Binder::new(self, context, quant) };
-        let graph = Decoder::new(self.spec(), context, &mut binder).whole()?;
+        let (graph, hidden) = Decoder::new(self.spec(), context, &mut binder).whole()?;
+        let graph = if self.keeps_hidden { graph.with_hidden(hidden) } else { graph };
         let graph = self.adapters.attach(graph, (self, quant), binder.ids, &mut binder.contents)?;
         Ok((graph, Weights { contents: binder.contents }))
     }
@@ -154,6 +155,20 @@ impl Checkpoint {
         let mut binder = Binder::new(self, context, quant);
         let (graph, hidden) = Decoder::new(self.spec(), context, &mut binder).body()?;
         Ok((graph, binder.contents, hidden))
+    }
+
+    /// The graph of the prediction head that this is the checkpoint of, and the embeddings that it is given.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn build_head(
+        &self,
+        context: usize,
+        quant: Option<Recipe>,
+        has_halves: bool,
+    ) -> Result<(Graph, Weights, FileTable)> {
+        let mut binder = Binder::new(self, context, quant);
+        let graph = Decoder::new(self.spec(), context, &mut binder).prediction_head(has_halves)?;
+        let embeddings = binder.file_table(Parameter::of(Part::TokenEmbedding), None)?;
+        Ok((graph, Weights { contents: binder.contents }, embeddings))
     }
 
     /// The graph of one of its layers alone, whose weights have the names that they have in the whole.

@@ -170,6 +170,8 @@ struct Reply {
     prefill_seconds: f64,
     decode_seconds: f64,
     cached_tokens: usize,
+    drafted: usize,
+    accepted: usize,
     /// Each one's id, name and arguments, and whether those are whole.
     tool_calls: Vec<(String, String, String, bool)>,
     logprobs: Vec<Logprob>,
@@ -192,6 +194,8 @@ impl From<surefoot::Reply> for Reply {
             prefill_seconds: reply.prefill_time().as_secs_f64(),
             decode_seconds: reply.decode_time().as_secs_f64(),
             cached_tokens: reply.cached_tokens(),
+            drafted: reply.drafted(),
+            accepted: reply.accepted(),
             tool_calls: calls.map(|it| (it.id, it.name, it.arguments, it.is_whole)).collect(),
             logprobs: reply.logprobs().iter().cloned().map(Logprob::from).collect(),
         }

@@ -38,6 +38,16 @@ def test_replies_are_those_of_the_command(model, tiny):
     assert model.generate("hi", raw=True, max_tokens=1).prompt_tokens == model.tokenize("hi")
 
 
+def test_a_draft_model_changes_no_reply(tiny):
+    plain, drafted = (
+        surefoot.load(tiny, "cpu", **keywords).generate("hi", max_tokens=30, seed=1)
+        for keywords in ({"speculate": "off"}, {"draft": tiny})
+    )
+    assert (plain.tokens, plain.drafted) == (drafted.tokens, 0) and 0 < drafted.accepted <= drafted.drafted
+    with pytest.raises(surefoot.ModelError, match="no prediction head"):
+        surefoot.load(tiny, "cpu", speculate="mtp")
+
+
 def test_forward_gives_the_logits_of_transformers(model):
     tokens = json.loads((MODELS / "tokens.json").read_text())
     expected = np.fromfile(MODELS / "llama_3/logits.f32", "<f4").reshape(1, len(tokens), -1)

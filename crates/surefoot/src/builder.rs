@@ -9,7 +9,9 @@ use std::sync::atomic::AtomicBool;
 
 #[cfg(not(target_family = "wasm"))]
 use surefoot_engine::prompt_cache::HostCache;
-use surefoot_engine::{CacheSize, EncoderSizing, LoadOptions, Lora, Progress, Sizing, Text, names};
+use surefoot_engine::{
+    CacheSize, EncoderSizing, LoadOptions, Lora, Progress, Sizing, Speculate, Text, names,
+};
 use surefoot_models::Task;
 
 use crate::{Error, ErrorKind, Result, setting};
@@ -32,6 +34,7 @@ pub struct ModelBuilder<M = crate::Model> {
     pub(crate) options: LoadOptions,
     quant: Option<String>,
     pub(crate) kv_cache: Option<String>,
+    speculate: Option<String>,
     pub(crate) encoder: EncoderSizing,
     /// The first setting given that serves only a model that generates; and the first that serves only the others.
     for_generators: Option<&'static str>,
@@ -45,7 +48,9 @@ pub type EncoderBuilder<M> = ModelBuilder<M>;
 
 impl<M> ModelBuilder<M> {
     pub(crate) fn new(name: &Path) -> Self {
-        let sizing = Sizing { sequences: DEFAULT_BATCH, scored_rows: SCORED_ROWS, ..Sizing::default() };
+        let speculate = if cfg!(target_family = "wasm") { Speculate::Off } else { Speculate::Auto };
+        let sizing =
+            Sizing { sequences: DEFAULT_BATCH, scored_rows: SCORED_ROWS, speculate, ..Sizing::default() };
         Self {
             name: name.into(),
             files: None,
@@ -53,6 +58,7 @@ impl<M> ModelBuilder<M> {
             options: LoadOptions { sizing, ..LoadOptions::default() },
             quant: None,
             kv_cache: None,
+            speculate: None,
             encoder: EncoderSizing::default(),
             for_generators: None,
             for_encoders: None,
@@ -136,6 +142,29 @@ impl<M> ModelBuilder<M> {
     pub fn kv_cache(mut self, format: impl Into<String>) -> Self {
         self.kv_cache = Some(format.into());
         self.for_generators("kv_cache")
+    }
+
+    /// Where guesses at the next tokens come from, which a step then verifies together: `auto`, `off`, `lookup` for the
+    /// sequence's own text alone, or `mtp` for the model's prediction head alone. The default, `auto`, takes both, as
+    /// far as they are measured to save time. A reply is the same under each, up to rounding.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn speculate(mut self, mode: impl Into<String>) -> Self {
+        self.speculate = Some(mode.into());
+        self.for_generators("speculate")
+    }
+
+    /// A small model with the same vocabulary, which makes [such guesses](Self::speculate) in place of a prediction head.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn draft(mut self, model: impl Into<PathBuf>) -> Self {
+        self.options.draft = Some(model.into());
+        self.for_generators("draft")
+    }
+
+    /// Makes `auto` or `off` what holds unless [`speculate`](Self::speculate) is called.
+    #[doc(hidden)]
+    pub fn speculates(mut self, by_default: bool) -> Self {
+        self.options.sizing.speculate = if by_default { Speculate::Auto } else { Speculate::Off };
+        self
     }
 
     /// Moves a prefix that leaves the device's cache to the host's memory, from where it comes back in place of being
@@ -279,15 +308,17 @@ impl<M> ModelBuilder<M> {
         Ok(Sizing {
             quant: self.quant.as_deref().map(str::parse).transpose()?,
             kv_cache: self.kv_cache.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
+            speculate: self.speculate.as_deref().map_or(Ok(self.options.sizing.speculate), str::parse)?,
             ..self.options.sizing
         })
     }
 
     pub(crate) fn load_options(&self) -> Result<LoadOptions> {
         let sizing = self.sizing()?;
+        let options = LoadOptions { name: self.name.clone(), sizing, ..self.options.clone() };
         #[cfg(not(target_family = "wasm"))]
-        self.options.prompt_cache.check()?;
-        Ok(LoadOptions { name: self.name.clone(), sizing, ..self.options.clone() })
+        options.prompt_cache.check().and_then(|()| options.check_speculation())?;
+        Ok(options)
     }
 
     /// The options, unless one is of no use for `task`.

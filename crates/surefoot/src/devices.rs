@@ -105,6 +105,8 @@ pub mod json {
             ("decode_seconds".into(), reply.decode_time().as_secs_f64().into()),
             ("prefill".into(), reply.prefill_rate().into()),
             ("decode".into(), reply.decode_rate().into()),
+            ("drafted".into(), reply.drafted().into()),
+            ("accepted".into(), reply.accepted().into()),
         ])
     }
 

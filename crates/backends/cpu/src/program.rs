@@ -121,7 +121,7 @@ struct Launch {
 
 fn launches(plan: &Plan, weights: &[Filled]) -> Result<Vec<Launch>> {
     let graph = plan.graph();
-    let mut readers = HashMap::from([(graph.output(), 1)]);
+    let mut readers = HashMap::<_, _>::from_iter(graph.kept().map(|value| (value, 1)));
     graph
         .nodes()
         .iter()
@@ -237,9 +237,9 @@ impl CpuProgram {
         self.paused = Some(number + 1).filter(|&next| next < self.plan.legs());
         if self.paused.is_none() {
             let (graph, wanted) = (self.plan.graph(), step.wanted().len());
-            let values = if step.reads_output() { wanted * graph.shape(graph.output()).width } else { 0 };
+            let values = |value| &self.slots[self.plan.slot(value)].as_slice()[..self.plan.len(value, step)];
             refill(&mut output.tokens, &self.sampled[..if graph.samples() { wanted } else { 0 }])?;
-            refill(&mut output.values, &self.slots[self.plan.slot(graph.output())].as_slice()[..values])?;
+            refill(&mut output.values, self.plan.read_back(step).map_or(&[], values))?;
             self.in_flight.start();
         }
         self.outputs[place] = output;

@@ -5,6 +5,8 @@
 // while the projections still run: keys arrive while it uses values, and values while it uses keys. A long context is
 // split over blocks, and the last to finish merges them, or `merge_splits` if they are very many. Blocks that a short
 // context leaves idle share the query heads. With a selection, nothing can be fetched before the indexer has ended.
+//
+// The rows of a step with few tokens are all taken in this way, once `store_heads` has put them in the cache.
 
 #include "attention_merge.cuh"
 #include "attention_units.cuh"
@@ -23,7 +25,7 @@ template <int D, bool QUANTIZED, Variant V, class Unit> DEVICE void attend_token
     admit_next_kernel();
     u32 index = p.single_row();
     Row row = p.step->row_or_padding(index);
-    if (blockIdx.x >= token_blocks<V>(p)) return;
+    if (blockIdx.x >= p.step->tokens) return;
     const u32* pages = p.page_table(row);
     u32 group = p.heads / p.kv_heads, batches = div_ceil(group, BLOCK_HEADS);
     u32 kv_head = blockIdx.y / batches, skipped = blockIdx.y % batches * BLOCK_HEADS;
@@ -80,6 +82,8 @@ template <int D, bool QUANTIZED, Variant V, class Unit> DEVICE void attend_token
         if (Selection(p, index, row.position).position_of(last) != row.position) own_number = NO_ENTRY;
         fetch(KEY, first_key, first), fetch(VALUE, first_key, first);
     } else {
+        // Earlier rows of the step may be among the entries. Only the last units can have them.
+        if (p.is_stored && !p.mixed && first + UNIT + FEW_TOKENS > row.position) await_inputs();
         fetch(KEY, first_key, first), fetch(VALUE, first_key, first);
         UNROLL for (u32 at = 0; at + 512 <= UNIT * WIDTH && next_key; at += 512)
             prefetch(next_key + at + 16 * lane), prefetch(next_key + PAGE_TOKENS * WIDTH + at + 16 * lane);
@@ -103,7 +107,7 @@ template <int D, bool QUANTIZED, Variant V, class Unit> DEVICE void attend_token
     if (V != PLAIN && threadIdx.x < heads) sinks[threadIdx.x] = sink;
     __syncthreads();
     // Other rows of the step may be reading what `store_heads` has written.
-    bool stores = has_newest && skipped == 0 && !(V == SELECTED && p.is_stored);
+    bool stores = has_newest && skipped == 0 && !p.is_stored;
     if constexpr (QUANTIZED) {
         UNROLL for (u32 i = 0; i < 2; i += WARPS) {
             if (!stores || i + warp >= 2) continue;

@@ -9,9 +9,6 @@ constexpr u32 decode_warps(int d) {
     return (d > 128 ? 4 : 8) / (HAS_ASYNC_COPY || d < 128 ? 1 : 2);
 }
 
-// The blocks along the grid's first side that have a token. With a selection they may be all rows of any step.
-template <Variant V> DEVICE u32 token_blocks(const Attention& p) { return V == SELECTED ? p.step->tokens : p.step->spans; }
-
 // The number of the last position that a token sees.
 template <Variant V> DEVICE u32 last_seen(const Attention& p, u32 position) {
     return V == SELECTED ? Selection(p, 0, position).last : position;
@@ -93,7 +90,7 @@ template <int D, Variant V> DEVICE void merge_splits(const Attention& p) {
     u32 index = p.single_row(), head = blockIdx.y, four = threadIdx.x % MERGE_FOURS, way = threadIdx.x / MERGE_FOURS;
     u32 splits = Splitting<D>(p, last_seen<V>(p, p.step->row(index).position)).splits;
     u32 col = 4 * (blockIdx.z * MERGE_FOURS + four);
-    bool is_idle = blockIdx.x >= token_blocks<V>(p) || splits == 1;
+    bool is_idle = blockIdx.x >= p.step->tokens || splits == 1;
     // Even idle blocks wait, since the next kernel waits only for this one.
     await_inputs();
     if (is_idle) return;

@@ -52,6 +52,20 @@ struct DeltaNet {
     }
 };
 
+// Leaves the run's last rows of input in its slot. The caller is one of so many `threads` that share the channels.
+DEVICE void keep_inputs(const DeltaNet& p, const Run& run, u32 thread, u32 threads) {
+    u32 start = p.step->row(run.row).position;
+    for (u32 channel = thread; channel < p.channels; channel += threads) {
+        float last[TAPS - 1];
+        UNROLL for (int back = 0; back < TAPS - 1; back++) {
+            const float* row = p.input_row(run, start, int(run.count) - 1 - back);
+            last[back] = row ? row[channel] : 0;
+        }
+        UNROLL for (int back = 0; back < TAPS - 1; back++)
+            p.ring_row(run.write, start + run.count - 1 - back)[channel] = last[back];
+    }
+}
+
 template <bool SIGMOID> DEVICE float opened(float gate) { return SIGMOID ? sigmoid(gate) : activate(SILU, gate); }
 
 // The tables of one value head.

@@ -85,21 +85,6 @@ struct Stage {
 
 static_assert(sizeof(Stage) == 57 * 1024, "the host has this size too");
 
-// Leaves the run's last rows of input in its slot. The fetching warps of all its blocks share the channels.
-DEVICE void keep_inputs(const DeltaNet& p, const Run& run) {
-    u32 start = p.step->row(run.row).position, block = blockIdx.y * gridDim.z + blockIdx.z;
-    for (u32 channel = block * GROUP_THREADS + threadIdx.x % GROUP_THREADS; channel < p.channels;
-         channel += gridDim.y * gridDim.z * GROUP_THREADS) {
-        float last[TAPS - 1];
-        UNROLL for (int back = 0; back < TAPS - 1; back++) {
-            const float* row = p.input_row(run, start, int(run.count) - 1 - back);
-            last[back] = row ? row[channel] : 0;
-        }
-        UNROLL for (int back = 0; back < TAPS - 1; back++)
-            p.ring_row(run.write, start + run.count - 1 - back)[channel] = last[back];
-    }
-}
-
 // The grid is runs × value heads × 2.
 KERNEL __launch_bounds__(SCAN_THREADS, 1) delta_scan(PARAMETERS DeltaNet p) {
     admit_next_kernel();
@@ -164,7 +149,10 @@ KERNEL __launch_bounds__(SCAN_THREADS, 1) delta_scan(PARAMETERS DeltaNet p) {
             }
         });
     }
-    if (fetches) return keep_inputs(p, run);
+    if (fetches) {
+        u32 block = blockIdx.y * gridDim.z + blockIdx.z, blocks = gridDim.y * gridDim.z;
+        return keep_inputs(p, run, block * GROUP_THREADS + threadIdx.x % GROUP_THREADS, blocks * GROUP_THREADS);
+    }
     UNROLL for (int i = 0; i < DIM / 2; i += 2)
         *own_pair(run.write, i) = {matrix[i] * range.from_half, matrix[i + 1] * range.from_half};
 }

@@ -279,7 +279,6 @@ template <int TILES, int TOKENS> struct Tiling {
         Tiling<TILES, TOKENS>::run<SET>(p);                                          \
     }
 
-MATMUL(matmul, BASIC, 1, 16)
 MATMUL(matmul, BASIC, 1, 32)
 MATMUL(matmul, BASIC, 1, 64)
 MATMUL(matmul, BASIC, 1, 128)

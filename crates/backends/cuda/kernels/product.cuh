@@ -74,7 +74,10 @@ struct Product {
     Activation activation;
     float epsilon;
     u32 block_tiles, depth;  // matvec: tiles for each block, and chunks that each warp has under way.
-    u32 split_slabs;         // matmul: slabs for each block.
+    u32 split_slabs;         // matmul and a batch: slabs for each block.
+    u32 ways, band_chunks;   // A batch: warps for each line, and a token's chunks that are staged at a time.
+    u32 sums_at, gains_at, table_at;  // A batch: places in shared memory.
+    u32 per_token;           // 2^16 / tokens, rounded up.
 
     DEVICE const Part& part_of(u32 block) const {
         auto reaches = [&](int part) { return block >= parts[part].first_block; };

@@ -1,12 +1,12 @@
 // A step as the core crate's `batch` module lays it out, with its length in the header.
 //
 // A replayed graph may launch more blocks than the step has rows. Those repeat the last row, or do nothing.
-// Among the spans, and among the runs, those of sequences with one token come first.
+// Among the spans, and among the runs, those of sequences with one token come first, unless the step has few tokens.
 #pragma once
 
 #include "base.cuh"
 
-constexpr u32 PAGE_TOKENS = 64, SAMPLED = 1u << 31, NO_STATE = ~0u;
+constexpr u32 FEW_TOKENS = 16, PAGE_TOKENS = 64, SAMPLED = 1u << 31, NO_STATE = ~0u;
 
 struct __align__(16) Row {
     u32 token, position;
@@ -59,11 +59,13 @@ struct Fetch {
     uint4* to;
 };
 
-// Copies the step from the host's memory, which in a graph is quicker than the copy engine. The first
-// 16 bytes of each thread are asked for together with the length.
+// Copies the step from the host's memory, which in a graph is quicker than the copy engine. The first 16 bytes of each
+// thread are asked for together with the length. Reads of one address there take turns, a microsecond each.
 KERNEL fetch_step(PARAMETERS Fetch p) {
+    __shared__ u32 words;
     u32 at = blockIdx.x * blockDim.x + threadIdx.x;
     uint4 first = blockIdx.x == 0 ? __ldcv(p.from + at) : uint4{};
-    u32 end = div_ceil(__ldcv(&((const Step*)p.from)->words), 4);
-    for (; at < end; at += gridDim.x * blockDim.x) p.to[at] = at < blockDim.x ? first : __ldcv(p.from + at);
+    if (threadIdx.x == 1) words = blockIdx.x == 0 ? first.z : __ldcv(&((const Step*)p.from)->words);
+    __syncthreads();
+    for (; at < div_ceil(words, 4); at += gridDim.x * blockDim.x) p.to[at] = at < blockDim.x ? first : __ldcv(p.from + at);
 }

@@ -22,6 +22,8 @@ pub enum Kernel {
     Dynamic(&'static str, usize),
     /// `matvec`, or one of those that read experts as it does.
     Matvec(&'static str, Formats),
+    /// A product of up to so many tokens, which reads its weights as `matvec` does.
+    Batch(usize),
     /// A product of F16 or BF16 arrays.
     HalfProduct(&'static str),
     /// A warp takes `tiles` tiles of weights, and a block `tokens` tokens.
@@ -57,7 +59,7 @@ impl Kernel {
             (Self::Attend(_, size), _) => 34 + size / 4,
             (Self::HalfProduct(_), Generation::Hopper) => 192,
             (Self::HalfProduct(_), _) => 96,
-            (Self::Matvec(..), Generation::Turing) => 64,
+            (Self::Matvec(..) | Self::Batch(_), Generation::Turing) => 64,
             (Self::Matmul { .. }, Generation::Turing) => 32,
             (_, Generation::Ampere) => 99,
             (Self::Matmul { tiles, tokens, .. }, Generation::Hopper) if tiles == 1 || tokens < 64 => 112,
@@ -74,6 +76,7 @@ impl fmt::Display for Kernel {
             Self::ForCache { name, format: CacheFormat::F16, size, .. } => write!(f, "{name}_{size}"),
             Self::ForCache { name, format, size, .. } => write!(f, "{name}_{format}_{size}"),
             Self::Matvec(name, formats) => write!(f, "{name}{}", formats.suffix()),
+            Self::Batch(tokens) => write!(f, "matvec_{tokens}"),
             Self::Matmul { tiles, tokens, formats } => {
                 write!(f, "matmul{}_{tiles}x{tokens}", formats.suffix())
             }

@@ -18,7 +18,7 @@ use crate::device::Device;
 use crate::exchange::Exchanger;
 use crate::kernels::Launch;
 use crate::layout::{cache_bytes, state_bytes};
-use crate::lower::shape::{self, StepShape};
+use crate::lower::shape::{self, Phase, StepShape};
 use crate::lower::{self, BoundPlan, Folding, Ports, Workspace};
 use crate::memory::{Allocation, Pinned};
 use crate::queue::{Event, Queue, Replay};
@@ -28,7 +28,8 @@ use crate::weights::Weight;
 
 /// What one step in flight has to itself.
 struct Flight {
-    step: Pinned,
+    /// The step, and the same as it is when its sampling starts, if that is deferred.
+    steps: [Pinned; 2],
     tokens: Pinned,
     values: Option<Pinned>,
     done: Event,
@@ -42,8 +43,9 @@ struct Flight {
 
 impl Flight {
     fn new(device: &Arc<Device>, plan: &Plan) -> Result<Self> {
+        let step = || Pinned::new(device, batch::usual_bytes(plan.limits()).max(lower::FETCHED_AT_ONCE));
         Ok(Self {
-            step: Pinned::new(device, batch::usual_bytes(plan.limits()).max(lower::FETCHED_AT_ONCE))?,
+            steps: [step()?, step()?],
             tokens: Pinned::new(device, 4 * plan.limits().outputs)?,
             values: None,
             done: Event::new(device, false)?,
@@ -113,25 +115,30 @@ impl CudaProgram {
         })
     }
 
-    fn post(&mut self, step: &Step, place: usize) -> Result<()> {
-        let (words, flight) = (&mut self.words, &mut self.flights[place]);
+    /// Checks a step, puts it where the card will fetch it, and gives its shape.
+    fn post(&mut self, step: &Step, is_sampling: bool) -> Result<StepShape> {
+        self.bound.plan.check(step)?;
+        let (words, flight) = (&mut self.words, &mut self.flights[self.in_flight.vacant()?]);
         shape::encode(step, words);
         if 4 * words.len() > shape::most_bytes(&self.bound.plan) {
             let why = "it has penalties for more rows than sequences";
             return Err(Error::internal("cannot run a step", why));
         }
-        if 4 * words.len() > flight.step.bytes {
+        let pinned = &mut flight.steps[usize::from(is_sampling)];
+        if 4 * words.len() > pinned.bytes {
             flight.replays.clear();
-            flight.step = Pinned::new(&self.device, 8 * words.len())?;
+            *pinned = Pinned::new(&self.device, 8 * words.len())?;
         }
-        flight.step.contents()[..words.len()].copy_from_slice(words);
-        Ok(())
+        pinned.contents()[..words.len()].copy_from_slice(words);
+        let shape = StepShape::of(&self.bound.plan, step);
+        Ok(if is_sampling { StepShape { phase: Phase::Sampling, ..shape } } else { shape })
     }
 
     fn launch(&mut self, shape: StepShape, place: usize, leg: usize) -> Result<()> {
         let Self { queue, bound, device, exchanger, .. } = self;
         let flight = &mut self.flights[place];
-        let ports = Ports { step: flight.step.address, tokens: flight.tokens.address };
+        let step = flight.steps[usize::from(shape.phase == Phase::Sampling)].address;
+        let ports = Ports { step, tokens: flight.tokens.address };
         // SAFETY: the launches reach only the workspace, the bindings, the exchanger and the flight, within the bounds
         // that `Plan::check` has confirmed, and all of those outlive the queue.
         let start = |launches: &[Launch]| unsafe { queue.launch(launches) };
@@ -155,7 +162,7 @@ impl CudaProgram {
                     queue.mark(&events[1]).map(|()| flight.timed.push((launch, events)))
                 })
             })
-        } else if shape.is_decode() {
+        } else if shape.recurs() {
             let replay = match flight.replays.entry((shape, leg)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => new.insert(queue.record(start_all)?),
@@ -168,9 +175,10 @@ impl CudaProgram {
     }
 
     /// Starts one leg of a step that has been posted.
-    fn start_leg(&mut self, step: &Step, leg: usize, received: &[&[f32]]) -> Result<()> {
-        let (place, shape) = (self.in_flight.vacant()?, StepShape::of(&self.bound.plan, step));
-        let is_last = leg + 1 == self.bound.plan.legs();
+    fn start_leg(&mut self, step: &Step, shape: StepShape, leg: usize, received: &[&[f32]]) -> Result<()> {
+        let (place, next) =
+            (self.in_flight.vacant()?, Some(leg + 1).filter(|&it| it < self.bound.plan.legs()));
+        let is_last = next.is_none() && shape.phase != Phase::Logits;
         let mut start = || {
             self.exchanger.iter_mut().try_for_each(|it| it.post(&self.bound.plan, &shape, leg, received))?;
             self.launch(shape, place, leg)?;
@@ -182,7 +190,7 @@ impl CudaProgram {
             let _ = self.queue.finish();
             self.flights[place].timed.clear();
         })?;
-        self.paused = (!is_last).then_some(leg + 1);
+        self.paused = next;
         if is_last {
             self.in_flight.start();
         }
@@ -198,16 +206,16 @@ impl CudaProgram {
     }
 
     fn read_back(&mut self, step: &Step, place: usize) -> Result<()> {
-        let (graph, flight) = (self.bound.plan.graph(), &mut self.flights[place]);
+        let flight = &mut self.flights[place];
         flight.counts = output_counts(&self.bound.plan, step);
         let [_, values] = flight.counts;
-        if values > 0 {
+        if let Some(value) = self.bound.plan.read_back(step).filter(|_| values > 0) {
             let pinned = match flight.values.take().filter(|pinned| pinned.bytes >= 4 * values) {
                 Some(pinned) => flight.values.insert(pinned),
                 None => flight.values.insert(Pinned::new(&self.device, (4 * values).next_power_of_two())?),
             };
             // SAFETY: both hold that many values, and outlive the queue.
-            unsafe { self.queue.copy(pinned.address, self.bound.value(graph.output()), 4 * values)? };
+            unsafe { self.queue.copy(pinned.address, self.bound.value(value), 4 * values)? };
         }
         self.queue.mark(&flight.done)
     }
@@ -215,9 +223,17 @@ impl CudaProgram {
 
 impl Program for CudaProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
-        self.bound.plan.check(step)?;
-        self.post(step, self.in_flight.vacant()?)?;
-        self.start_leg(step, 0, &[])
+        let shape = self.post(step, false)?;
+        self.start_leg(step, shape, 0, &[])
+    }
+
+    fn can_defer(&self) -> bool {
+        self.bound.plan.samples_apart()
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        let shape = self.post(step, true)?;
+        self.start_leg(step, shape, 0, &[])
     }
 
     fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
@@ -229,7 +245,7 @@ impl Program for CudaProgram {
 
     fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
         let leg = self.bound.plan.check_resumed(&mut self.paused, step, received)?;
-        self.start_leg(step, leg, received)
+        self.start_leg(step, StepShape::of(&self.bound.plan, step), leg, received)
     }
 
     fn copy_rows(&mut self, copies: &[RowCopy<'_>]) -> Result<()> {

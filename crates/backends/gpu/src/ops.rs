@@ -124,8 +124,7 @@ impl AttentionOp {
 /// How many tokens and how many values a step gives back.
 pub fn output_counts(plan: &Plan, step: &Step) -> [usize; 2] {
     let (graph, rows) = (plan.graph(), step.wanted().len());
-    let width = if step.reads_output() { graph.shape(graph.output()).width } else { 0 };
-    [if graph.samples() { rows } else { 0 }, rows * width]
+    [if graph.samples() { rows } else { 0 }, plan.read_back(step).map_or(0, |value| plan.len(value, step))]
 }
 
 /// The buffer of each operand that is not a constant.

@@ -36,7 +36,8 @@ struct Prepared {
 
 /// What one step in flight has to itself.
 struct Flight {
-    step: Pinned,
+    /// The step, and the same as it is when its sampling starts, if that is deferred.
+    steps: [Pinned; 2],
     tokens: Pinned,
     /// Made when a step first reads its output.
     values: Option<Pinned>,
@@ -133,8 +134,9 @@ impl OpenClProgram {
         let launches = launches.into_iter().map(bind).collect::<Result<_>>()?;
         let pinned = |scratch| Pinned::new(&device.context, &queue, resources.scratch(scratch).bytes());
         let flight = |_| {
-            let (step, tokens) = (pinned(Resource::Step)?, pinned(Resource::Sampled)?);
-            Ok(Flight { step, tokens, values: None, counts: [0; 2], timed: vec![], done: None })
+            let (steps, tokens) =
+                ([pinned(Resource::Step)?, pinned(Resource::Step)?], pinned(Resource::Sampled)?);
+            Ok(Flight { steps, tokens, values: None, counts: [0; 2], timed: vec![], done: None })
         };
         Ok(Self {
             plan,
@@ -161,7 +163,7 @@ impl OpenClProgram {
     }
 
     /// Grows the buffers for a step with very many penalties or masks, or with more output than any before.
-    fn make_room(&mut self, place: usize) -> Result<()> {
+    fn make_room(&mut self, place: usize, is_sampling: bool) -> Result<()> {
         let bytes = 4 * self.words.len();
         if bytes > self.resources.scratch(Resource::Step).bytes() {
             let larger = Allocation::new(&self.device, "a step", 2 * bytes as u64)?;
@@ -173,8 +175,8 @@ impl OpenClProgram {
             Pinned::new(&self.device.context, &self.queue, bytes).map_err(self.device.failed("hold a step"))
         };
         let flight = &mut self.flights[place];
-        if bytes > flight.step.bytes() {
-            flight.step = pinned(self.resources.scratch(Resource::Step).bytes())?;
+        if bytes > flight.steps[usize::from(is_sampling)].bytes() {
+            flight.steps[usize::from(is_sampling)] = pinned(self.resources.scratch(Resource::Step).bytes())?;
         }
         if 4 * flight.counts[1] > flight.values.as_ref().map_or(0, Pinned::bytes) {
             flight.values = Some(pinned(4 * flight.counts[1])?);
@@ -182,13 +184,32 @@ impl OpenClProgram {
         Ok(())
     }
 
+    /// Starts a step, or only its sampling.
+    fn start(&mut self, step: &Step, is_sampling: bool) -> Result<()> {
+        self.healthy()?;
+        self.plan.check(step)?;
+        let place = self.in_flight.vacant()?;
+        (self.counts, self.paused) = (Counts::of(step, TILE_TOKENS), None);
+        batch::encode(step, self.counts, &mut self.words);
+        self.flights[place].counts = output_counts(&self.plan, step);
+        self.make_room(place, is_sampling)?;
+        self.enqueue((step, is_sampling), place, 0, &[]).map_err(|fault| self.fail(fault))
+    }
+
     /// Queues a leg of the step, after the values that it has `received`. The last leg starts the step's flight.
-    fn enqueue(&mut self, place: usize, number: usize, received: &[&[f32]]) -> Called<()> {
+    fn enqueue(
+        &mut self,
+        (step, is_sampling): (&Step, bool),
+        place: usize,
+        number: usize,
+        received: &[&[f32]],
+    ) -> Called<()> {
         let Self { plan, queue, resources, .. } = self;
         let (flight, leg, mut queued) = (&mut self.flights[place], plan.leg(number), 0);
         if number == 0 {
             flight.timed.clear();
-            flight.step.send(bytemuck::cast_slice(&self.words), resources.scratch(Resource::Step))?;
+            flight.steps[usize::from(is_sampling)]
+                .send(bytemuck::cast_slice(&self.words), resources.scratch(Resource::Step))?;
         }
         for (&value, numbers) in leg.received.iter().zip(received).filter(|(_, numbers)| !numbers.is_empty())
         {
@@ -198,7 +219,14 @@ impl OpenClProgram {
                 bytemuck::cast_slice(numbers),
             )?;
         }
-        let due = plan.due_nodes(number, self.counts.outputs);
+        let (mut due, sampler) =
+            (plan.due_nodes(number, self.counts.outputs), plan.graph().nodes().len() - 1);
+        let stops_short = step.is_deferred() && !is_sampling;
+        if stops_short {
+            due.end = due.end.min(sampler);
+        } else if is_sampling {
+            due.start = due.end.min(sampler);
+        }
         let [first, end] =
             [due.start, due.end].map(|node| self.launches.partition_point(|it| it.launch.node < node));
         for (at, Prepared { launch, kernel, count }) in (first..).zip(&mut self.launches[first..end]) {
@@ -218,14 +246,16 @@ impl OpenClProgram {
             }
         }
         self.paused = leg.sent.map(|_| number + 1);
-        if self.paused.is_some() {
+        if self.paused.is_some() || stops_short {
             return queue.flush();
         }
         if flight.counts[0] > 0 {
             flight.tokens.fetch(0..4 * flight.counts[0], resources.scratch(Resource::Sampled), 0)?;
         }
-        if let Some(values) = flight.values.as_mut().filter(|_| flight.counts[1] > 0) {
-            let output = Resource::Slot(plan.slot(plan.graph().output()));
+        if let Some((values, value)) =
+            flight.values.as_mut().zip(plan.read_back(step)).filter(|_| flight.counts[1] > 0)
+        {
+            let output = Resource::Slot(plan.slot(value));
             values.fetch(0..4 * flight.counts[1], resources.scratch(output), 0)?;
         }
         flight.done = Some(queue.mark()?);
@@ -251,14 +281,15 @@ impl OpenClProgram {
 
 impl Program for OpenClProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
-        self.healthy()?;
-        self.plan.check(step)?;
-        let place = self.in_flight.vacant()?;
-        (self.counts, self.paused) = (Counts::of(step, TILE_TOKENS), None);
-        batch::encode(step, self.counts, &mut self.words);
-        self.flights[place].counts = output_counts(&self.plan, step);
-        self.make_room(place)?;
-        self.enqueue(place, 0, &[]).map_err(|fault| self.fail(fault))
+        self.start(step, false)
+    }
+
+    fn can_defer(&self) -> bool {
+        self.plan.samples_apart()
+    }
+
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.start(step, true)
     }
 
     fn sent(&mut self, step: &Step, values: &mut [Vec<f32>]) -> Result<()> {
@@ -275,7 +306,8 @@ impl Program for OpenClProgram {
     fn resume(&mut self, step: &Step, received: &[&[f32]]) -> Result<()> {
         self.healthy()?;
         let number = self.plan.check_resumed(&mut self.paused, step, received)?;
-        self.enqueue(self.in_flight.vacant()?, number, received).map_err(|fault| self.fail(fault))
+        self.enqueue((step, false), self.in_flight.vacant()?, number, received)
+            .map_err(|fault| self.fail(fault))
     }
 
     fn set_input(&mut self, array: &Buffer, values: Range<usize>) -> Result<()> {

@@ -1,7 +1,7 @@
 // Matrix products for many tokens on the matrix units: F16 operands, F32 sums.
 //
-// `norm` has written the input as scaled F16. A workgroup stages DEPTH columns of its tokens and of
-// its rows, unpacking the weights on the way, while the loads of the next columns are in flight. Its
+// `norm` has written the input as scaled F16, DEPTH columns of all tokens at a time. A workgroup stages so many
+// of its tokens and of its rows, unpacking the weights on the way, while the loads of the next columns are in flight. Its
 // subgroups form a grid, and each keeps TOKEN_FRAGMENTS by ROW_FRAGMENTS sums for each matrix.
 
 enable f16;
@@ -33,15 +33,20 @@ fn put(line: u32, octet: u32, halves: vec4<u32>) {
 // Piece i of the input tile is eight values of one token.
 fn input_start(i: u32, first_token: u32, tokens: u32) -> u32 {
     let token = min(first_token + i / (DEPTH / 8u), tokens - 1u);
-    return input_row(token) * ($PADDED_COLS / 8u) + i % (DEPTH / 8u);
+    return input_row(token) * (DEPTH / 8u) + i % (DEPTH / 8u);
 }
 
 // Piece i of a matrix's tile is one side of one chunk.
 const SIDES = DEPTH / 16u;
 
+// A thread that has two takes both sides of a chunk, which share their loads and their scale.
+fn piece(t: u32, load: u32) -> u32 {
+    return select(t + load * THREADS, 2u * (t + load / 2u * THREADS) + load % 2u, $WEIGHT_LOADS % 2u == 0u);
+}
+
 #each s SEGMENTS
 fn put_weights$s(matrix: u32, i: u32, raw: Raw, col: u32) {
-    if i >= GROUP_ROWS * SIDES {
+    if $WEIGHT_LOADS * THREADS > GROUP_ROWS * SIDES && i >= GROUP_ROWS * SIDES {
         return;
     }
     let line = GROUP_TOKENS + matrix * GROUP_ROWS + i / SIDES;
@@ -58,6 +63,7 @@ fn put_weights$s(matrix: u32, i: u32, raw: Raw, col: u32) {
 fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
     // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
     let team = t / subgroup_width % TEAMS;
+    let lines = row_count() * $INPUT_ROWS;
     let team_token = team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE;
     let team_row = team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
 #for m MATRICES
@@ -67,7 +73,7 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
 #end
 #end
 #for l WEIGHT_LOADS
-    var raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, t % SIDES / 2u, t % 2u);
+    var raw_$m_$l = fetch$s$m(first_row + piece(t, $l) / SIDES, piece(t, $l) % SIDES / 2u, piece(t, $l) % 2u);
 #end
 #end
 #for l INPUT_LOADS
@@ -78,22 +84,22 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
     for (var col = 0u; col < $PADDED_COLS; col += DEPTH) {
         let next = min(col + DEPTH, $PADDED_COLS - DEPTH);
 #for l INPUT_LOADS
-        if t + $l * THREADS < GROUP_TOKENS * (DEPTH / 8u) {
+        if ($l + 1u) * THREADS <= GROUP_TOKENS * (DEPTH / 8u) || t + $l * THREADS < GROUP_TOKENS * (DEPTH / 8u) {
             put((t + $l * THREADS) / (DEPTH / 8u), t % (DEPTH / 8u), x$l);
         }
 #end
 #for m MATRICES
 #for l WEIGHT_LOADS
-        put_weights$s($m, t + $l * THREADS, raw_$m_$l, col);
+        put_weights$s($m, piece(t, $l), raw_$m_$l, col);
 #end
 #end
         workgroupBarrier();
 #for l INPUT_LOADS
-        x$l = input[start$l + next / 8u];
+        x$l = input[start$l + next / 8u * lines];
 #end
 #for m MATRICES
 #for l WEIGHT_LOADS
-        raw_$m_$l = fetch$s$m(first_row + (t + $l * THREADS) / SIDES, next / 32u + t % SIDES / 2u, t % 2u);
+        raw_$m_$l = fetch$s$m(first_row + piece(t, $l) / SIDES, next / 32u + piece(t, $l) % SIDES / 2u, piece(t, $l) % 2u);
 #end
 #end
         for (var done = 0u; done < DEPTH; done += $UNROLLED * SIDE) {

@@ -5,7 +5,9 @@
 #include step
 #end
 #include reduce
+#if !PREPARED
 #include input
+#end
 #include formats
 #include product
 #include team

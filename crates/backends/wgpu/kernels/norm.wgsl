@@ -1,5 +1,6 @@
-// A workgroup for each run of COLS values. NORM normalizes the run. HALVES writes it as F16 for
-// `matmul_cooperative`, scaled so that its largest value fits, and writes the factor that undoes that.
+// A workgroup for each run of COLS values. NORM normalizes the run. HALVES writes it as F16 for `matmul_cooperative`, so
+// many columns of every run after another and scaled so that its largest value fits, and writes the factor that undoes that.
+// PREPARED writes it as so many chunks of levels for `matvec`.
 
 #include base
 #include step
@@ -8,6 +9,10 @@
 #if HALVES
 #write output: array<vec2<u32>>
 #write factors: array<f32>
+#elif PREPARED
+#include levels
+#write output: array<vec4<u32>>
+#write factors: array<vec2<f32>>
 #elif WHOLE_QUADS
 #write output: array<vec4<f32>>
 #else
@@ -64,10 +69,21 @@ fn run(t: u32, group: u32) {
     let largest = max_all(t, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
     for (var quad = t; quad < $PADDED_COLS / 4u; quad += THREADS) {
         let x = normed(group, quad, mean, factor) * (LARGEST_HALF / largest);
-        output[group * ($PADDED_COLS / 4u) + quad] = vec2(pack2x16float(x.xy), pack2x16float(x.zw));
+        let line = quad / ($HALVES / 4u) * row_count() * $GROUPS + group;
+        output[line * ($HALVES / 4u) + quad % ($HALVES / 4u)] = vec2(pack2x16float(x.xy), pack2x16float(x.zw));
     }
     if t == 0u {
         factors[group] = largest / LARGEST_HALF;
+    }
+#elif PREPARED
+    for (var i = t; i < 2u * $PREPARED; i += THREADS) {
+#for q 4
+        let x$q = normed(group, 4u * i + $q, mean, factor);
+#end
+        let rounded = to_levels(x0, x1, x2, x3);
+        let at = (2u * group + i % 2u) * $PREPARED + i / 2u;
+        output[at] = rounded.levels;
+        factors[at] = rounded.factors;
     }
 #else
     for (var quad = t; quad < QUADS; quad += THREADS) {

@@ -37,7 +37,7 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "indexer_choose", "indexer_cooperative", "indexer_score", "indexer_write", "matmul_cooperative", "repack");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
-    "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "product", "ranks",
+    "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "levels", "product", "ranks",
     "reduce", "sequences", "staging", "state", "step", "team", "tiling";
     "band", "bias", "cache_q8", "down_bias", "expression", "gating", "indexer", "lattices", "minifloats",
     "selection", "sigmoid_route", "sinks", "tile");

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{
-    Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step,
+    Bindings, Buffer, Dispatch, Error, Output, Plan, Program, Result, STEPS_IN_FLIGHT, Step, Value,
 };
 #[cfg(not(target_family = "wasm"))]
 use surefoot_core::{CachePart, SwapLayout, streaming::RowCopy};
@@ -66,6 +66,8 @@ pub(crate) struct WgpuProgram {
     stopwatch: Option<Stopwatch>,
     idle: Vec<Flight>,
     running: VecDeque<Flight>,
+    /// That of a step whose sampling has not started.
+    deferred: Option<Flight>,
     /// The present step's batch, and its launches with their workgroups.
     words: Vec<u32>,
     due: Vec<(usize, usize)>,
@@ -124,6 +126,7 @@ impl WgpuProgram {
             stopwatch: plan.is_profiled().then(|| Stopwatch::new(allocator)).transpose()?,
             idle: (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?,
             running: VecDeque::new(),
+            deferred: None,
             words: vec![],
             due: vec![],
             #[cfg(not(target_family = "wasm"))]
@@ -166,8 +169,9 @@ impl WgpuProgram {
             self.scratch.insert(Resource::Step, larger);
             self.prepared.fill_with(|| None);
         }
-        for (band, &(_, span)) in self.schedule.output.iter().enumerate().filter(|_| step.reads_output()) {
-            let bytes = self.output_bytes(span.rows(counts));
+        let read = self.plan.read_back(step);
+        for (band, &(_, span)) in self.schedule.bands(read).iter().enumerate() {
+            let bytes = self.bytes(read, span.rows(counts));
             if bytes > flight.values.get(band).map_or(0, Readback::capacity) {
                 flight.values.truncate(band);
                 flight.values.push(Readback::new(&self.context.allocator, bytes)?);
@@ -192,9 +196,8 @@ impl WgpuProgram {
         Ok(())
     }
 
-    fn output_bytes(&self, rows: usize) -> u64 {
-        let graph = self.plan.graph();
-        4 * rows as u64 * graph.shape(graph.output()).width as u64
+    fn bytes(&self, value: Option<Value>, rows: usize) -> u64 {
+        4 * rows as u64 * value.map_or(0, |value| self.plan.graph().shape(value).width) as u64
     }
 
     /// Copies F32 `values` from one buffer to another, from its value `first` on.
@@ -270,6 +273,45 @@ impl WgpuProgram {
         queued.inspect_err(|error| drop(allocator.device.fail(error.problem().why().to_owned())))
     }
 
+    /// Starts a step, or only its sampling.
+    fn start(&mut self, step: &Step, is_sampling: bool) -> Result<()> {
+        self.plan.check(step)?;
+        self.device().healthy()?;
+        #[cfg(not(target_family = "wasm"))]
+        self.abandon()?;
+        let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
+        let (mut flight, counts) = (
+            self.deferred.take().or_else(|| self.idle.pop()).ok_or_else(busy)?,
+            Counts::of(step, TILE_TOKENS),
+        );
+        if let Err(error) = self.prepare(step, counts, &mut flight) {
+            self.idle.push(flight);
+            return Err(error);
+        }
+        if !is_sampling {
+            flight.submissions.clear();
+        }
+        self.queue(|this, device| {
+            device.write(this.buffer(Resource::Step), 0, bytemuck::cast_slice(&this.words));
+            #[cfg(not(target_family = "wasm"))]
+            if this.plan.legs() > 1 {
+                return this.start_leg(0, step, counts, flight);
+            }
+            if !step.is_deferred() {
+                return this.start_last(0..this.due.len(), step, counts, flight);
+            }
+            let sampler = this.plan.graph().nodes().len() - 1;
+            let before = this.due.partition_point(|&(at, _)| this.schedule.launches[at].node < sampler);
+            if is_sampling {
+                return this.start_last(before..this.due.len(), step, counts, flight);
+            }
+            let encoder = this.launch(0..before, counts, &mut flight)?;
+            flight.submissions.push(device.submit(encoder)?);
+            this.deferred = Some(flight);
+            Ok(())
+        })
+    }
+
     /// Starts the launches that end a step, and the copies of its results.
     fn start_last(
         &mut self,
@@ -279,9 +321,10 @@ impl WgpuProgram {
         mut flight: Flight,
     ) -> Result<()> {
         let mut encoder = self.launch(due, counts, &mut flight)?;
-        for (readback, &(resource, span)) in flight.values.iter_mut().zip(&self.schedule.output) {
-            if step.reads_output() && span.rows(counts) > 0 {
-                readback.copy(&mut encoder, self.buffer(resource), 0, self.output_bytes(span.rows(counts)));
+        let read = self.plan.read_back(step);
+        for (readback, &(resource, span)) in flight.values.iter_mut().zip(self.schedule.bands(read)) {
+            if span.rows(counts) > 0 {
+                readback.copy(&mut encoder, self.buffer(resource), 0, self.bytes(read, span.rows(counts)));
             }
         }
         [flight.token_count, _] = output_counts(&self.plan, step);
@@ -300,25 +343,16 @@ fn nothing_running() -> Error {
 
 impl Program for WgpuProgram {
     fn run(&mut self, step: &Step) -> Result<()> {
-        self.plan.check(step)?;
-        self.device().healthy()?;
-        #[cfg(not(target_family = "wasm"))]
-        self.abandon()?;
-        let busy = || Error::internal("cannot run a step", "too many earlier steps have not been waited for");
-        let (mut flight, counts) = (self.idle.pop().ok_or_else(busy)?, Counts::of(step, TILE_TOKENS));
-        if let Err(error) = self.prepare(step, counts, &mut flight) {
-            self.idle.push(flight);
-            return Err(error);
-        }
-        flight.submissions.clear();
-        self.queue(|this, device| {
-            device.write(this.buffer(Resource::Step), 0, bytemuck::cast_slice(&this.words));
-            #[cfg(not(target_family = "wasm"))]
-            if this.plan.legs() > 1 {
-                return this.start_leg(0, step, counts, flight);
-            }
-            this.start_last(0..this.due.len(), step, counts, flight)
-        })
+        self.start(step, false)
+    }
+
+    fn can_defer(&self) -> bool {
+        self.plan.samples_apart()
+    }
+
+    #[cfg(not(target_family = "wasm"))]
+    fn sample(&mut self, step: &Step) -> Result<()> {
+        self.start(step, true)
     }
 
     #[cfg(not(target_family = "wasm"))]
@@ -347,9 +381,10 @@ impl Program for WgpuProgram {
 
     fn copy_output(&mut self, values: Range<usize>, array: &Buffer, first: usize) -> Result<()> {
         let (array, mut start) = (arrays::own(&self.context.allocator, array)?, 0);
-        for &(band, span) in &self.schedule.output {
+        let output = Some(self.plan.graph().output());
+        for &(band, span) in self.schedule.bands(output) {
             let Span::Outputs { band_rows, .. } = span else { continue };
-            let end = start + self.output_bytes(band_rows) as usize / 4;
+            let end = start + self.bytes(output, band_rows) as usize / 4;
             let (from, to) = (values.start.max(start), values.end.min(end));
             if from < to {
                 let at = first + from - values.start;

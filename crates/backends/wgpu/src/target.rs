@@ -57,9 +57,13 @@ pub(crate) struct Tuning {
     pub matvec_chunks: usize,
     /// The most 16-byte vectors of weights that a thread has in flight.
     pub matvec_vectors: usize,
+    /// The most lanes and vectors where it takes several tokens.
+    pub batch_lanes: usize,
+    pub batch_vectors: usize,
     /// The most tokens for which `matvec` beats a tiled product.
     pub matvec_tokens: usize,
-    /// For products that it gives enough workgroups.
+    /// A product takes the largest that gives it enough workgroups.
+    pub huge_tile: Option<Tile>,
     pub large_tile: Tile,
     pub small_tile: Tile,
     /// For experts that get too few rows to fill the large tile.
@@ -119,7 +123,10 @@ impl Tuning {
             matvec_lanes: 32,
             matvec_chunks: 1,
             matvec_vectors: 8,
+            batch_lanes: 32,
+            batch_vectors: 4,
             matvec_tokens: 8,
+            huge_tile: None,
             large_tile: tile([2, 2], [2, 2], 32),
             small_tile: tile([2, 2], [1, 2], 32),
             expert_tile: tile([1, 4], [2, 2], 32),
@@ -151,6 +158,7 @@ impl Tuning {
             busy_groups: 128,
             matvec_threads: 256,
             matvec_lanes: 64,
+            matvec_tokens: 16,
             large_tile: tile([2, 2], [4, 2], 32),
             expert_lanes: 64,
             delta_lanes: [4, 8],
@@ -174,6 +182,8 @@ impl Tuning {
                 matvec_threads: 64,
                 matvec_lanes: 16,
                 matvec_vectors: 4,
+                batch_lanes: 16,
+                batch_vectors: 2,
                 expert_lanes: 16,
                 delta_lanes: [4, 4],
                 delta_threads: 64,
@@ -188,6 +198,8 @@ impl Tuning {
             },
             (DeviceKind::Discrete, NVIDIA) => Self {
                 busy_groups: 256,
+                huge_tile: Some(tile([2, 2], [4, 4], 64)),
+                submission_megaflops: if offer.matrix_side.is_some() { 1_000_000 } else { 200_000 },
                 small_tile: tile([2, 2], [2, 2], 64),
                 splits: 16,
                 grouped_splits: 32,
@@ -345,6 +357,8 @@ impl Target {
             ("matvec_threads", 64..=1024, &mut tuning.matvec_threads),
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
             ("matvec_vectors", 1..=32, &mut tuning.matvec_vectors),
+            ("batch_lanes", 8..=1024, &mut tuning.batch_lanes),
+            ("batch_vectors", 1..=32, &mut tuning.batch_vectors),
             ("cache_loads", 1..=32, &mut tuning.cache_loads),
             ("unrolled", 1..=8, &mut tuning.unrolled),
             ("queries", 4..=32, &mut tuning.queries),

@@ -6,12 +6,15 @@ use serde_json::json;
 use surefoot::tools::{self, Bytes};
 use surefoot::{Error, ErrorKind, Result};
 
-use crate::args::{JsonArg, ModelArgs, SamplingArgs};
+use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
 use crate::progress::Bar;
 use crate::{console, json, loading};
 
 /// Measure prefill and decode speed
 #[derive(clap::Args)]
+#[command(mut_arg("speculate", |it| it.help("Also time a round of speculation with the model's prediction head (mtp)")
+    .value_parser(["off", "mtp"])))]
+#[command(mut_arg("draft", |it| it.help("Also time a round of speculation with this small model")))]
 pub struct Bench {
     #[command(flatten)]
     model: ModelArgs,
@@ -48,10 +51,30 @@ pub struct Bench {
     sampling: SamplingArgs,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    /// Drafts in such a round [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=7))]
+    drafts: Option<u8>,
+
+    #[command(flatten)]
     json: JsonArg,
 }
 
 impl Bench {
+    /// The drafts in a round, if one is to be timed.
+    fn drafts(&self) -> Result<Option<usize>> {
+        let SpeculationArgs { speculate, draft } = &self.speculation;
+        let speculates =
+            draft.is_some() || speculate.as_ref().is_some_and(|it| it.eq_ignore_ascii_case("mtp"));
+        let why = match speculates {
+            true if self.batch.get() > 1 || self.decode == 0 => "that takes one sequence that decodes",
+            false if self.drafts.is_some() => "--drafts needs --speculate mtp or --draft",
+            _ => return Ok(speculates.then_some(self.drafts.unwrap_or(3).into())),
+        };
+        Err(Error::new(ErrorKind::Usage, "cannot time a round", why, "See `surefoot bench --help`."))
+    }
+
     pub fn run(self) -> Result<()> {
         let Self { prefill, decode, depth, context, .. } = self;
         if prefill == 0 && decode == 0 {
@@ -61,8 +84,10 @@ impl Bench {
         let (batch, runs) = (self.batch.get(), self.runs.get());
         let settings = self.sampling.options(self.temperature);
         settings.check()?;
-        let bench = tools::Bench { prefill, decode, depth, batch, runs, settings };
-        let model = loading::load(tools::for_bench(self.model.generator(context), &bench))?;
+        let (drafts, builder) = (self.drafts()?, self.model.generator(context));
+        let builder = if drafts.is_some() { self.speculation.configure(builder) } else { builder };
+        let bench = tools::Bench { prefill, decode, depth, batch, runs, settings, drafts };
+        let model = loading::load(tools::for_bench(builder, &bench))?;
         let bar = Bar::count();
         let speeds =
             tools::bench(&model, &bench, |done, total| bar.set("measuring", done as u64, total as u64))?;
@@ -81,6 +106,7 @@ impl Bench {
                 "decode_gb_per_s": gb_per_s,
                 "experts": experts,
                 "hit_rate": speeds.hit_rate,
+                "rounds": speeds.rounds,
                 "peak_memory": peak,
                 "prefill_runs": speeds.prefill,
                 "decode_runs": speeds.decode,
@@ -95,6 +121,12 @@ impl Bench {
             let times = if batch > 1 { format!("{batch} × ") } else { String::new() };
             console::println(format!(
                 "decode  {rate:10.1} tokens/s  ({times}{decode} tokens{at_depth}, {gb_per_s:.1} GB/s)"
+            ))?;
+        }
+        for (replayed, steps) in speeds.rounds.iter().enumerate() {
+            let drafts = drafts.unwrap_or(0);
+            console::println(format!(
+                "round   {steps:10.2} steps     ({drafts} drafts, {replayed} tokens replayed)"
             ))?;
         }
         if let Some(reached) = speeds.experts {

@@ -5,7 +5,7 @@ use surefoot::tools::{self, Bytes, Chosen, DeviceFit};
 use surefoot::{Result, Share};
 
 use super::serve;
-use crate::args::{JsonArg, ModelArgs};
+use crate::args::{JsonArg, ModelArgs, SpeculationArgs};
 use crate::columns::{self, Cell};
 use crate::console::{self, Style};
 use crate::json;
@@ -25,12 +25,15 @@ pub struct Fit {
     serve: bool,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    #[command(flatten)]
     json: JsonArg,
 }
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let mut builder = self.model.generator(self.context);
+        let mut builder = self.speculation.configure(self.model.generator(self.context));
         if self.serve {
             builder = builder.batch_size(serve::BATCH).roomy_cache().checkpoints(true).sole_model(true);
         }

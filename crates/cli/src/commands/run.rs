@@ -8,7 +8,7 @@ use serde_json::json;
 use surefoot::tools::read_text;
 use surefoot::{Error, ErrorKind, ExpertCacheCounts, Message, Model, Options, Prompt, Reply, Result, given};
 
-use crate::args::{JsonArg, ModelArgs, SamplingArgs};
+use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
 use crate::{chat, json, loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
@@ -71,6 +71,9 @@ pub struct Run {
     frequency_penalty: f32,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    #[command(flatten)]
     json: JsonArg,
 }
 
@@ -82,7 +85,7 @@ impl Run {
 
         let started = Instant::now();
         let builder = given!(self.model.generator(self.context), chat_template: &self.chat_template);
-        let builder = builder.checkpoints(prompt.is_none());
+        let builder = self.speculation.configure(builder.checkpoints(prompt.is_none()));
         let model = loading::load(if self.raw { builder } else { builder.require_chat() })?;
         let load_time = started.elapsed();
 

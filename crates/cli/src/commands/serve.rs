@@ -9,7 +9,7 @@ use surefoot::tools::{Recipe, size};
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs};
+use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, SpeculationArgs};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.
@@ -114,6 +114,9 @@ pub struct Serve {
     frequency_penalty: Option<f32>,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 
     #[command(flatten)]
@@ -123,6 +126,7 @@ pub struct Serve {
 impl Serve {
     pub fn run(self) -> Result<()> {
         let builder = self.memory.configure(self.device.configure(AnyModel::builder("")));
+        let builder = self.speculation.configure(builder);
         let load = given!(
             builder.batch_size(self.batch).roomy_cache(),
             cache_tokens: self.cache,

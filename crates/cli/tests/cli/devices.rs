@@ -192,8 +192,11 @@ fn fit_counts_recurrent_state_and_the_experts_that_a_token_reads() {
 
     let table = on_cpu("fit", &[path]).finish().succeeds().out;
     assert!(table.contains("(a token reads ") && table.contains(" a reply"), "{table}");
-    let announced = on_cpu("run", &[path, "hi", "--max-tokens", "1"]).finish().succeeds().err;
-    assert!(announced.contains(", state ") && !announced.contains('×'), "{announced}");
+    let announced =
+        |mode| on_cpu("run", &[path, "hi", "--max-tokens", "1", "--speculate", mode]).finish().succeeds().err;
+    let [plain, speculating] = ["off", "auto"].map(announced);
+    assert!(plain.contains(", state ") && !plain.contains('×'), "{plain}");
+    assert!(speculating.contains(", state 2 × "), "{speculating}");
 }
 
 #[test]

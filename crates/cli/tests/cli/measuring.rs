@@ -199,3 +199,24 @@ fn verify_passes_a_sound_device() {
         }
     }
 }
+
+#[test]
+fn drafts_are_counted_and_rounds_are_timed() {
+    let model = tiny::model("qwen3_5_moe");
+    let run = |flags: &[&str]| {
+        let common = ["hi", "--json", "--device", "cpu", "--seed", "1", "--max-tokens", "30"];
+        surefoot("run", model.path(), &common).args(flags).finish().json()
+    };
+    let [plain, drafted] = [run(&["--speculate", "off"]), run(&["--draft", model.path().to_str().unwrap()])];
+    assert_eq!((&plain["text"], &plain["timings"]["drafted"]), (&drafted["text"], &json!(0)));
+    assert!(drafted["timings"]["accepted"].as_u64() > Some(0), "{drafted}");
+
+    let bench = |flags: &[&str]| {
+        let common = ["--json", "--device", "cpu", "--prefill", "0", "--decode", "16", "--runs", "1"];
+        surefoot("bench", model.path(), &common).args(flags).finish()
+    };
+    let timed = bench(&["--speculate", "mtp", "--drafts", "2"]).json();
+    let rounds = timed["rounds"].as_array().unwrap();
+    assert!(rounds.len() == 3 && rounds.iter().all(|it| it.as_f64() > Some(0.0)), "{timed}");
+    assert!(bench(&["--drafts", "2"]).err.contains("--drafts needs"));
+}

@@ -149,6 +149,7 @@ pub struct Graph {
     /// The same for the format of their first gate.
     pub(crate) expert_format: Option<Format>,
     pub(crate) output: Value,
+    pub(crate) hidden: Option<Value>,
     vocabulary: usize,
     positions: usize,
     segments: usize,
@@ -204,6 +205,24 @@ impl Graph {
     /// The value that a step can read back: a decoder's logits. It has [`Rows::Outputs`].
     pub fn output(&self) -> Value {
         self.output
+    }
+
+    /// What a prediction head goes on from, which a step can read back in place of the output. It has those rows too.
+    #[doc(hidden)]
+    pub fn hidden(&self) -> Option<Value> {
+        self.hidden.filter(|_| cfg!(not(target_family = "wasm")))
+    }
+
+    /// The same graph with `value` as its [hidden rows](Self::hidden).
+    #[doc(hidden)]
+    pub fn with_hidden(self, value: Value) -> Self {
+        Self { hidden: Some(value), ..self }
+    }
+
+    /// The values that last to the end of a step.
+    #[doc(hidden)]
+    pub fn kept(&self) -> impl Iterator<Item = Value> {
+        [self.output].into_iter().chain(self.hidden())
     }
 
     /// Whether the last op samples from [`Graph::output`].
@@ -265,7 +284,8 @@ impl Graph {
     /// devices part. It has the same weights, caches and states. `None` unless that node writes `value`.
     pub fn cut_after(&self, last: usize, value: Value) -> Option<Self> {
         self.nodes.get(last).filter(|node| node.outputs.contains(&value))?;
-        let mut cut = Self { nodes: self.nodes[..=last].to_vec(), output: value, ..self.clone() };
+        let mut cut =
+            Self { nodes: self.nodes[..=last].to_vec(), output: value, hidden: None, ..self.clone() };
         let shape = self.shape(value);
         if shape.rows == Rows::Tokens {
             cut.output = Value(cut.shapes.len());

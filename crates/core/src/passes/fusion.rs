@@ -94,7 +94,7 @@ impl<'a> Fuser<'a> {
 
     /// The op that writes `value`, if nothing but one reader needs the value to exist.
     pub fn foldable(&self, value: Value) -> Option<&Op> {
-        (self.readers[value.0].len() == 1 && value != self.graph.output())
+        (self.readers[value.0].len() == 1 && self.graph.kept().all(|kept| kept != value))
             .then(|| self.op(self.writer[value.0]))?
     }
 

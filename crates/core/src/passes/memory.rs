@@ -16,7 +16,7 @@ pub(crate) fn assign_slots(graph: &Graph, limits: &Limits) -> Slots {
             last_use[value.0] = at;
         }
     }
-    last_use[graph.output().0] = usize::MAX;
+    graph.kept().for_each(|value| last_use[value.0] = usize::MAX);
 
     let mut slots = Slots { lengths: vec![], of_value: vec![0; graph.shapes.len()] };
     let mut busy_until: Vec<usize> = vec![];

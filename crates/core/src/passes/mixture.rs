@@ -19,7 +19,7 @@ impl Fuser<'_> {
             None => None,
         };
         let readers = if shared.is_some() { 5 } else { 2 };
-        if self.readers[x.0].len() != readers || x == self.graph.output() {
+        if self.readers[x.0].len() != readers || self.graph.kept().any(|kept| kept == x) {
             return None;
         }
         self.replace(at, Op::Mixture(Mixture { input, norm, router, routing, stack, shared }), &folded)

@@ -362,8 +362,8 @@ impl Interpreter {
             self.paused = Some(number + 1);
             return Ok(());
         }
-        if step.reads_output() {
-            output.values = self.values(self.plan.graph().output()).to_vec();
+        if let Some(value) = self.plan.read_back(step) {
+            output.values = self.values(value).to_vec();
         }
         self.outputs[place] = output;
         self.in_flight.start();

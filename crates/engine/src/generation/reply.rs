@@ -77,6 +77,7 @@ pub struct Reply {
     pub(super) logprobs: Vec<Logprob>,
     pub(super) prompt_tokens: Vec<u32>,
     pub(super) cached_tokens: usize,
+    pub(crate) tally: crate::scheduler::Tally,
     pub(super) reasoning_tokens: usize,
     pub(super) finish_reason: FinishReason,
     pub(super) stop_string: Option<String>,
@@ -130,6 +131,16 @@ impl Reply {
     /// How many of the prompt's tokens came from the cache.
     pub fn cached_tokens(&self) -> usize {
         self.cached_tokens
+    }
+
+    /// How many tokens were guessed ahead and verified for it.
+    pub fn drafted(&self) -> usize {
+        self.tally.drafted
+    }
+
+    /// How many of those were right, and so took no step of their own.
+    pub fn accepted(&self) -> usize {
+        self.tally.accepted
     }
 
     /// Why it ended.

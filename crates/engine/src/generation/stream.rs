@@ -116,6 +116,14 @@ impl scheduler::Guide for surefoot_text::grammar::Matching {
     fn accept(&mut self, token: u32) -> Result<bool> {
         self.accept(token)
     }
+
+    fn pass(&mut self, token: u32) -> Result<()> {
+        self.pass(token)
+    }
+
+    fn fork(&self) -> Box<dyn scheduler::Guide> {
+        Box::new(self.clone())
+    }
 }
 
 impl Stream {
@@ -159,6 +167,7 @@ impl Stream {
             logprobs: vec![],
             prompt_tokens: prompt.tokens.clone(),
             cached_tokens: 0,
+            tally: scheduler::Tally::default(),
             reasoning_tokens: 0,
             finish_reason: FinishReason::Cancelled,
             stop_string: None,
@@ -183,7 +192,7 @@ impl Stream {
         })
     }
 
-    pub(super) fn id(&self) -> RequestId {
+    pub(crate) fn id(&self) -> RequestId {
         self.ticket.id
     }
 
@@ -215,6 +224,7 @@ impl Stream {
     }
 
     fn accept(&mut self, token: u32) {
+        self.reply.tally = self.ticket.model.engine.lock().work.tally(self.ticket.id);
         let Reply {
             reading, tokens, prompt_tokens, cached_tokens, reasoning_tokens, prefill, decode, ..
         } = &mut self.reply;

@@ -11,6 +11,7 @@ use super::checkpoints::Outlook;
 use super::kv_cache::{Cached, Match, Scope};
 use super::pacing::FAR_SHORTER;
 use super::sequence::Sequence;
+use super::speculation::MAY_SPECULATE;
 use super::store::{Lookup, MAY_EXIST};
 use super::{RequestId, Scheduler, Task};
 
@@ -155,7 +156,10 @@ impl Scheduler {
             marks.retain(|_| !needs_cuts || self.running.len() + 1 < self.limits.state_slots);
             sequence.marks = Some(marks);
         }
-        sequence.reserve();
+        let to_come = sequence.reserve();
+        if MAY_SPECULATE {
+            self.start_drafting(id, to_come);
+        }
     }
 
     /// Restores the prefix of these whole pages before anybody asks for it, if that takes only free pages and slots.

@@ -2,7 +2,7 @@
 //!
 //! Each step holds a token of every decoding sequence, and chunks of prompts. `admission` says which sequences run,
 //! and `pacing` how large the chunks are. When pages run out, the sequence that started last gives up its own and is
-//! computed again later.
+//! computed again later. `speculation` adds drafts to a step in which all are decoding.
 //! With recurrent state, no more sequences run than there are slots.
 
 #![cfg_attr(target_family = "wasm", allow(unused, reason = "a browser keeps no prefix beyond the device"))]
@@ -14,6 +14,7 @@ mod pacing;
 mod pool;
 mod request;
 mod sequence;
+mod speculation;
 mod steering;
 pub(crate) mod store;
 #[cfg(test)]
@@ -36,6 +37,9 @@ pub use pool::PageCounts;
 pub(crate) use pool::first_page;
 pub use request::{End, Event, Request, Task, check_sampling};
 use sequence::Sequence;
+use speculation::MAY_SPECULATE;
+pub use speculation::{Drafter, Job, MOST_JOBS, MOST_ROWS, Speculation, Tally};
+use steering::Penalties;
 pub use steering::{Guide, Steering};
 use store::{Snapshot, Store, Transfer};
 pub use store::{StoreCounts, TierCounts};
@@ -51,6 +55,11 @@ const LEAST_SKIPPING: usize = 64;
 /// Names a request. A later request has a larger id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(u64);
+
+#[cfg(test)]
+impl RequestId {
+    pub(crate) const FIRST: Self = Self(0);
+}
 
 /// What a scheduler is doing.
 #[derive(Clone, Debug, Default)]
@@ -94,6 +103,18 @@ pub struct Scheduler {
     owners: [Vec<RequestId>; STEPS_IN_FLIGHT],
     /// How many tokens those steps have.
     sizes: [usize; STEPS_IN_FLIGHT],
+    /// How many sequences they have, if those are all decoding.
+    decoders: [Option<usize>; STEPS_IN_FLIGHT],
+    /// Whether they read their logits.
+    readings: [bool; STEPS_IN_FLIGHT],
+    /// Whether the last has drafts.
+    has_drafts: bool,
+    /// Whether the program can start a step before its sampling is known.
+    defers: bool,
+    speculation: Option<Box<Speculation>>,
+    /// Memory that planning uses again: a sequence's tokens with its drafts, and its penalties after some of them.
+    fed: Vec<u32>,
+    drafts_penalties: Penalties,
     pace: Pace,
     steps_planned: usize,
     steps_complete: usize,
@@ -129,6 +150,13 @@ impl Scheduler {
             waiting: VecDeque::new(),
             owners: std::array::from_fn(|_| Vec::with_capacity(limits.outputs)),
             sizes: [0; STEPS_IN_FLIGHT],
+            decoders: [None; STEPS_IN_FLIGHT],
+            readings: [false; STEPS_IN_FLIGHT],
+            has_drafts: false,
+            defers: false,
+            speculation: None,
+            fed: Vec::with_capacity(MOST_ROWS),
+            drafts_penalties: Penalties::default(),
             pace: Pace::new(limits.tokens),
             steps_planned: 0,
             steps_complete: 0,
@@ -145,6 +173,11 @@ impl Scheduler {
     /// Takes no checkpoints from now on, and so cuts no prompt for one. For work in which no prompt follows another.
     pub fn forgo_checkpoints(&mut self) {
         self.takes_checkpoints = false;
+    }
+
+    /// Queues steps ahead from now on even where a penalty or a grammar follows each draw: they are [deferred](Step::defer).
+    pub fn defer_sampling(&mut self) {
+        self.defers = true;
     }
 
     /// Gives prefixes to `store` from now on, and takes them from there.
@@ -260,23 +293,46 @@ impl Scheduler {
             self.skips_layers && (index, later) == (0, 0) && first_wanted >= start + LEAST_SKIPPING;
         let wanted_end = (start + most).min(first_wanted + if ends_apart { 0 } else { outputs });
         if wanted_end == start {
+            sequence.drafting.drafts.clear();
             return feedable == 0;
         }
         sequence.leave_checkpoints(id, &mut self.cache);
         let cut =
             sequence.marks.iter().flatten().next().filter(|_| self.cache.is_recurrent()).map(|mark| mark.at);
-        self.cache.slide(&mut sequence.held.tables, start);
+        self.cache.slide(&mut sequence.held.tables, start.min(sequence.sure));
         let end = self.cache.grow(&mut sequence.held.tables, wanted_end.min(cut.unwrap_or(usize::MAX)));
         if end == start {
+            sequence.drafting.drafts.clear();
             return index + 1 < self.running.len() && self.preempt_youngest() && self.feed(index, step);
         }
+        let known = sequence.request.tokens.len();
+        sequence.drafting.drafts.truncate(end.saturating_sub(known));
+        sequence.is_verifying = MAY_SPECULATE && !sequence.drafting.drafts.is_empty();
+        // What is held twice is only read, and so stays as it is.
+        let may_go_back = sequence.is_verifying || start >= sequence.sure;
+        let fallback = sequence.held.slot.filter(|_| may_go_back && sequence.fallback.is_none());
+        fallback.inspect(|&slot| self.cache.hold_slot(slot, 1));
         let slots = match self.cache.is_recurrent().then(|| self.cache.next_slots(&mut sequence.held.slot)) {
-            Some(None) => return false,
+            Some(None) => {
+                fallback.inspect(|&slot| self.cache.hold_slot(slot, -1));
+                sequence.drafting.drafts.clear();
+                return std::mem::take(&mut sequence.is_verifying) && self.feed(index, step);
+            }
             slots => slots.flatten(),
         };
+        sequence.fallback = sequence.fallback.or(fallback.map(|slot| (start, slot)));
+        self.has_drafts |= sequence.is_verifying;
+        let decoders = &mut self.decoders[self.steps_planned % STEPS_IN_FLIGHT];
+        *decoders = decoders.filter(|_| sequence.is_decoding()).map(|count| count + 1);
+        sequence.drafting.tally.replayed +=
+            if sequence.is_decoding() { first_wanted.min(end) - start } else { 0 };
 
-        let on_device = [SAMPLED | sequence.output as u32];
-        let tokens = sequence.request.tokens.get(start..end).unwrap_or(&on_device);
+        self.fed.clear();
+        match sequence.is_verifying {
+            true => self.fed.extend(sequence.request.tokens[start..].iter().chain(&sequence.drafting.drafts)),
+            false => self.fed.push(SAMPLED | sequence.output as u32),
+        }
+        let tokens = sequence.request.tokens.get(start..end).unwrap_or(&self.fed);
         let rows = step.push_sequence(tokens, start, &sequence.held.tables, sequence.request.adapter);
         if let Some(slots) = slots {
             step.set_slots(slots);
@@ -289,13 +345,11 @@ impl Scheduler {
             if needs_logits {
                 step.read_output();
             }
-            let mask = sequence.guide().map_or(&[][..], Guide::mask);
-            sequence.output =
-                step.want(rows.start + position - start, sampling, sequence.penalties.list(), mask);
+            sequence.output = step.want(rows.start + position - start, sampling, &[], &[]);
             sequence.pending += 1;
             self.owners[self.steps_planned % STEPS_IN_FLIGHT].push(id);
         }
-        (sequence.settled, sequence.planned) = (start, end);
+        (sequence.settled, sequence.planned) = (start.min(sequence.sure), end);
         let rest = feedable - (end - start);
         rest == 0 || cut == Some(end) && rest <= SHORT_REST
     }
@@ -328,14 +382,19 @@ impl Work for Scheduler {
     const IS_FED_BETWEEN_TURNS: bool = false;
 
     fn plan(&mut self, step: &mut Step) -> bool {
+        let needs_draw = self.running.iter().any(|id| self.sequences[id].awaits_draw());
+        let (in_flight, ring) =
+            (self.steps_planned - self.steps_complete, self.steps_planned % STEPS_IN_FLIGHT);
         // Going ahead without a sequence that needs its draw on the host would halve its speed.
-        let needs_draw = |id| self.sequences.get(id).is_some_and(Sequence::awaits_draw);
-        let in_flight = self.steps_planned - self.steps_complete;
-        if in_flight == STEPS_IN_FLIGHT || self.running.iter().any(needs_draw) {
+        if in_flight == STEPS_IN_FLIGHT || needs_draw && !self.defers || in_flight > 0 && self.has_drafts {
+            return false;
+        }
+        if MAY_SPECULATE && !self.prepare_drafts(in_flight == 0) {
             return false;
         }
         step.clear();
-        self.owners[self.steps_planned % STEPS_IN_FLIGHT].clear();
+        self.owners[ring].clear();
+        (self.decoders[ring], self.has_drafts) = (Some(0), false);
         self.admit_short(step);
         let (mut index, mut admits) = (0, true);
         while index < self.running.len() || admits && self.admit_oldest(step) {
@@ -347,30 +406,62 @@ impl Work for Scheduler {
         if !has_work && in_flight == 0 && self.waiting.iter().any(|id| self.sequences[id].is_fetching) {
             self.cache.transfers.push(Transfer::Wait);
         }
-        self.sizes[self.steps_planned % STEPS_IN_FLIGHT] = step.tokens().len();
-        self.steps_planned += usize::from(has_work);
-        has_work
+        if !has_work {
+            return false;
+        }
+        (self.sizes[ring], self.readings[ring]) = (step.tokens().len(), step.reads_output());
+        self.steps_planned += 1;
+        if MAY_SPECULATE && self.wants_hidden() {
+            step.read_hidden();
+        }
+        // The masks after drafts are made while the device computes their logits.
+        let has_masks = || {
+            self.running
+                .iter()
+                .map(|id| &self.sequences[id])
+                .any(|it| it.is_verifying && it.guide().is_some())
+        };
+        if self.defers && !step.wanted().is_empty() && (needs_draw || has_masks()) {
+            step.defer();
+        } else {
+            self.steer_outputs(step);
+        }
+        true
+    }
+
+    fn steer(&mut self, step: &mut Step) {
+        self.steer_outputs(step);
     }
 
     fn take_errand(&mut self) -> Option<Errand> {
+        // The drafter goes first, since the next plan takes its drafts. No step is planned in between.
+        if let Some(errand) =
+            self.speculation.as_mut().filter(|_| MAY_SPECULATE).and_then(|it| it.take_errand())
+        {
+            return Some(errand);
+        }
         let store = Arc::clone(self.store.as_ref().filter(|_| self.has_transfers())?);
         let transfers = std::mem::take(&mut self.cache.transfers);
         Some(Box::new(move |program| transfers.into_iter().try_for_each(|it| store.transfer(it, program))))
     }
 
     fn note_time(&mut self, time: Duration) {
-        self.pace.learn(self.sizes[self.steps_complete % STEPS_IN_FLIGHT], time);
+        let ring = self.steps_complete % STEPS_IN_FLIGHT;
+        self.pace.learn(self.sizes[ring], time);
+        if let Some(speculation) = self.speculation.as_mut().filter(|_| MAY_SPECULATE) {
+            speculation.costs.note_step(self.decoders[ring].map(|count| [count, self.sizes[ring]]), time);
+        }
     }
 
     fn complete(&mut self, output: &Output) -> Result<()> {
         let ring = self.steps_complete % STEPS_IN_FLIGHT;
         self.steps_complete += 1;
-        for index in 0..self.owners[ring].len() {
-            let id = self.owners[ring][index];
-            // A step that was queued ahead may hold a sequence that has ended since.
-            let Some(sequence) = self.sequences.get_mut(&id).filter(|it| it.end.is_none()) else { continue };
-            let row = output.values.get(index * self.width..(index + 1) * self.width);
-            if let Some(end) = sequence.accept(output.tokens.get(index).copied(), row, self.vocabulary) {
+        let mut first = 0;
+        while let Some(&id) = self.owners[ring].get(first) {
+            let own =
+                first..first + self.owners[ring][first..].iter().take_while(|&&other| other == id).count();
+            first = own.end;
+            if let Some(end) = self.take_outputs(id, own, output) {
                 self.finish(id, end);
             }
         }

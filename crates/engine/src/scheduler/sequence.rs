@@ -7,6 +7,7 @@ use surefoot_core::{Error, ErrorKind, NOT_FINITE, PAGE_TOKENS, Result};
 
 use super::checkpoints::Mark;
 use super::kv_cache::{Held, Kept, KvCache, Storing};
+use super::speculation::Drafting;
 use super::steering::Penalties;
 use super::store::Transfer;
 use super::{End, Event, Guide, Request, RequestId, Task};
@@ -36,6 +37,15 @@ pub struct Sequence {
     /// Where it is still to leave checkpoints, in order. `None` if it leaves none at all.
     pub marks: Option<VecDeque<Mark>>,
     pub penalties: Penalties,
+    pub drafting: Drafting,
+    /// Whether a step under way has its drafts.
+    pub is_verifying: bool,
+    /// Its tokens from here on may be [taken back](Self::take_back), though they have been drawn.
+    pub sure: usize,
+    /// A position that it can go back to, and the slot that has its recurrent state there.
+    pub fallback: Option<(usize, u32)>,
+    /// No token is fed from this position on.
+    pub hold: usize,
     /// Prompt tokens that came from the cache when it was first admitted.
     pub reused: Option<usize>,
     /// Tokens that it had to compute when it was last admitted, or at first an estimate of that.
@@ -47,7 +57,7 @@ pub struct Sequence {
     /// What has come back and its owner has not had: the tokens from `delivered`, and these.
     rows: Vec<f32>,
     logprobs: VecDeque<Logprobs>,
-    delivered: usize,
+    pub delivered: usize,
     pub end: Option<Result<End>>,
 }
 
@@ -78,6 +88,11 @@ impl Sequence {
             held: Held::default(),
             marks: None,
             penalties,
+            drafting: Drafting::default(),
+            is_verifying: false,
+            sure: usize::MAX,
+            fallback: None,
+            hold: usize::MAX,
             reused: None,
             need: None,
             is_fetching: false,
@@ -94,25 +109,50 @@ impl Sequence {
         steering.guide.as_deref()
     }
 
-    /// Whether its next step cannot be planned until the host has seen a draw that is under way.
+    /// Whether its prompt has been planned, and it has a reply to go on with.
+    pub fn is_decoding(&self) -> bool {
+        matches!(self.request.task, Task::Generate { .. }) && self.planned >= self.prompt_len
+    }
+
+    /// Whether its next step cannot be steered until the host has seen a draw that is under way.
     pub fn awaits_draw(&self) -> bool {
         self.pending > 0 && (self.penalties.follows_draws() || self.guide().is_some())
     }
 
-    /// Makes room for the tokens to come, so that decoding allocates nothing.
-    pub fn reserve(&mut self) {
+    /// Makes room for the tokens to come, so that decoding allocates nothing. Returns how many that is for.
+    pub fn reserve(&mut self) -> usize {
         let to_come = (self.final_len - self.request.tokens.len()).min(MOST_RESERVED);
         self.request.tokens.reserve(to_come);
         self.penalties.reserve(to_come);
+        to_come
     }
 
     /// How many more tokens can be fed now. The last token of a reply never is.
     pub fn feedable(&self) -> usize {
         let known = self.request.tokens.len();
         match self.request.task {
-            Task::Generate { .. } => (known + self.pending).min(self.final_len - 1) - self.planned,
+            Task::Generate { .. } => {
+                let end = known + self.pending + self.drafting.drafts.len();
+                end.min(self.final_len - 1).min(self.hold).saturating_sub(self.planned)
+            }
             Task::Score { .. } => known - self.planned,
         }
+    }
+
+    /// Makes what was planned from `position` on as if it had not been. False if its recurrent state has gone past that
+    /// with no slot to go back to.
+    pub fn take_back(&mut self, position: usize, cache: &mut KvCache) -> bool {
+        let is_past = self.planned > position;
+        match self.fallback.take() {
+            Some((at, slot)) if is_past => {
+                self.held.slot.replace(slot).inspect(|&spoilt| cache.hold_slot(spoilt, -1));
+                self.planned = at;
+            }
+            Some((_, slot)) => cache.hold_slot(slot, -1),
+            None if is_past && cache.is_recurrent() => return false,
+            None => self.planned = self.planned.min(position),
+        }
+        true
     }
 
     /// Leaves the checkpoints that its planned steps have reached. Other sequences may start from them at once, so the
@@ -131,7 +171,9 @@ impl Sequence {
     }
 
     fn keep_boundary(&self, id: RequestId, cache: &mut KvCache) {
-        if let Some(slot) = self.held.slot.filter(|_| self.planned.is_multiple_of(PAGE_TOKENS)) {
+        if let Some(slot) =
+            self.held.slot.filter(|_| self.planned.is_multiple_of(PAGE_TOKENS) && self.planned <= self.sure)
+        {
             cache.keep_boundary(id, slot, self.planned);
         }
     }
@@ -139,6 +181,8 @@ impl Sequence {
     /// Hands its pages and its slot back. Unless it has failed, later prompts that start alike may use them.
     pub fn give_up_cache(&mut self, id: RequestId, cache: &mut KvCache) {
         let is_sound = !matches!(self.end, Some(Err(_)));
+        self.fallback.take().inspect(|&(_, slot)| cache.hold_slot(slot, -1));
+        self.drafting.drafts.clear();
         match self.request.scope().filter(|_| self.marks.is_some()) {
             Some(_) if is_sound => {
                 self.leave_checkpoints(id, cache);
@@ -177,12 +221,13 @@ impl Sequence {
         Some(Kept { tokens: tokens.to_vec(), scope: self.request.scope()?, boundaries })
     }
 
-    /// Takes in one output. Returns how the sequence ends, if this ends it.
+    /// Takes in one output, which `is_followed` by another if it was a draft. Returns how the sequence ends, if this ends it.
     pub fn accept(
         &mut self,
         token: Option<u32>,
         row: Option<&[f32]>,
         vocabulary: usize,
+        is_followed: bool,
     ) -> Option<Result<End>> {
         self.pending -= 1;
         let known = self.request.tokens.len();
@@ -197,6 +242,7 @@ impl Sequence {
                 self.penalties.note(token);
                 let ends = match &mut steering.guide {
                     _ if end_tokens.contains(&token) => Ok(true),
+                    Some(guide) if is_followed => guide.pass(token).map(|()| false),
                     Some(guide) => guide.accept(token),
                     None => Ok(false),
                 };

@@ -1,6 +1,9 @@
 //! What moves or forbids single tokens of a reply: penalties, biases and a grammar.
 
-use surefoot_core::{Error, ErrorKind, Penalty, Result};
+use surefoot_core::{Error, ErrorKind, Penalty, Result, STEPS_IN_FLIGHT, Step};
+
+use super::Scheduler;
+use super::speculation::MAY_SPECULATE;
 
 /// Decides which tokens may come next.
 pub trait Guide: Send {
@@ -9,6 +12,12 @@ pub trait Guide: Send {
 
     /// Moves past `token`, and returns whether nothing may follow it.
     fn accept(&mut self, token: u32) -> Result<bool>;
+
+    /// Moves past a token that another will follow. The mask need not be right until that one has been accepted.
+    fn pass(&mut self, token: u32) -> Result<()>;
+
+    /// One that goes its own way from here.
+    fn fork(&self) -> Box<dyn Guide>;
 }
 
 /// What acts on single tokens. The default does nothing.
@@ -89,6 +98,14 @@ impl Penalties {
         }
     }
 
+    /// Becomes what `other` is, in the memory that it has.
+    fn copy(&mut self, other: &Self) {
+        self.list.clone_from(&other.list);
+        self.drawn.clone_from(&other.drawn);
+        (self.presence, self.frequency, self.follows_draws) =
+            (other.presence, other.frequency, other.follows_draws);
+    }
+
     pub fn note(&mut self, token: u32) {
         if !self.follows_draws {
             return;
@@ -100,6 +117,42 @@ impl Penalties {
         });
         let is_first = !std::mem::replace(&mut self.drawn[index], true);
         self.list[index].subtract += self.frequency + if is_first { self.presence } else { 0.0 };
+    }
+}
+
+impl Scheduler {
+    /// Gives the outputs of the step that was planned last their penalties and masks. Every earlier draw that those follow
+    /// is known. The row after a draft gets what it would have if that is right.
+    pub(super) fn steer_outputs(&mut self, step: &mut Step) {
+        let mut first = 0;
+        for own in self.owners[(self.steps_planned - 1) % STEPS_IN_FLIGHT].chunk_by(|a, b| a == b) {
+            let output = first;
+            first += own.len();
+            let Some(sequence) = self.sequences.get_mut(&own[0]).filter(|it| it.end.is_none()) else {
+                continue;
+            };
+            step.steer(output, sequence.penalties.list(), sequence.guide().map_or(&[], Guide::mask));
+            if !MAY_SPECULATE || !sequence.is_verifying {
+                continue;
+            }
+            let (mut guide, penalties) = (sequence.guide().map(Guide::fork), &mut self.drafts_penalties);
+            penalties.copy(&sequence.penalties);
+            let usable = sequence.drafting.drafts.iter().zip(output + 1..).take_while(|&(&draft, output)| {
+                // A draft that the grammar forbids, or that would end it, is not followed.
+                let allows = |mask: &[u32]| {
+                    mask.get(draft as usize / 32).is_some_and(|word| word >> (draft % 32) & 1 == 1)
+                };
+                let goes_on =
+                    guide.as_mut().is_none_or(|it| allows(it.mask()) && it.accept(draft) == Ok(false));
+                if goes_on {
+                    penalties.note(draft);
+                    step.steer(output, penalties.list(), guide.as_deref().map_or(&[], Guide::mask));
+                }
+                goes_on
+            });
+            let usable = usable.count();
+            sequence.drafting.drafts.truncate(usable);
+        }
     }
 }
 

@@ -79,6 +79,11 @@ impl Split {
         self.blocks.iter().any(|block| block.cached > 0).then_some(counts)
     }
 
+    /// The copy of one of its weights that the device with the head has.
+    pub fn on_head(&self, weight: &Buffer) -> Result<Buffer> {
+        weight.get::<Copies>()?.0[self.shares.head].clone().ok_or_else(unbound)
+    }
+
     fn head(&self) -> &dyn Backend {
         &*self.devices[self.shares.head]
     }

@@ -305,7 +305,9 @@ fn the_gguf_files_are_those_that_llama_cpp_agreed_on() {
     let table = String::from_utf8(Fixture("").bytes("llama_cpp.tsv")).unwrap();
     let folders = fs::read_dir(FOLDER).unwrap().map(|entry| entry.unwrap());
     let has_gguf = |name| {
-        !["gemma3_multimodal", "qwen3_moe_mixed", "qwen4", "qwen4_exp"].map(Into::into).contains(&name)
+        !["gemma3_multimodal", "qwen3_moe_mixed", "qwen4", "qwen4_exp", "heads"]
+            .map(Into::into)
+            .contains(&name)
     };
     for folder in folders.filter(|entry| entry.path().is_dir() && has_gguf(entry.file_name())) {
         let name = &*folder.file_name().into_string().unwrap().leak();

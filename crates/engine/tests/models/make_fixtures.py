@@ -234,8 +234,10 @@ def add_prediction_head(path: Path) -> None:
     tensors, layer = safetensors.torch.load_file(path), "model.language_model.layers.1."
     head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
     gain = tensors["model.language_model.norm.weight"]
-    head |= {f"mtp.{name}.weight": gain for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    head["mtp.fc.weight"] = gain.new_ones(len(gain), 2 * len(gain))
+    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    head |= {f"mtp.{name}.weight": gain.roll(1 + at) for at, name in enumerate(norms)}
+    joining = torch.randn(len(gain), 2 * len(gain), generator=torch.Generator().manual_seed(0))
+    head["mtp.fc.weight"] = (joining / (2 * len(gain)) ** 0.5).to(gain.dtype)
     copies = {name: tensor.clone() for name, tensor in (tensors | head).items()}
     safetensors.torch.save_file(copies, path, {"format": "pt"})
 

@@ -8,6 +8,8 @@ mod convolution;
 mod delta_net;
 mod feed_forward;
 mod layer_embeddings;
+#[cfg(not(target_family = "wasm"))]
+mod prediction;
 mod relative;
 mod streams;
 
@@ -71,6 +73,8 @@ pub(crate) struct Decoder<'a> {
     layer: Option<usize>,
     /// The layer from which on only the wanted rows are computed.
     last_layer: Option<usize>,
+    /// The streams at the end, if there are several.
+    hidden: Option<Value>,
 }
 
 impl<'a> Decoder<'a> {
@@ -87,19 +91,25 @@ impl<'a> Decoder<'a> {
             keys,
             layer: None,
             last_layer: None,
+            hidden: None,
         }
     }
 
     /// From tokens to logits and sampled tokens. The logits' scale is left to the output norm's weights.
-    pub fn whole(mut self) -> Result<Graph> {
+    /// Also gives the value that a prediction head would go on from.
+    pub fn whole(mut self) -> Result<(Graph, Value)> {
         let hidden = self.forward()?;
+        self.sample_from(hidden)
+    }
+
+    fn sample_from(mut self, hidden: Value) -> Result<(Graph, Value)> {
         let mut logits =
             self.linear(hidden, if self.spec.tied { Part::TokenEmbedding } else { Part::Output }, false)?;
         if let Some(cap) = self.spec.logit_cap {
             logits =
                 self.graph.map((Expression::from(logits) * cap.recip()).through(Activation::Tanh) * cap)?;
         }
-        self.graph.finish_sampling(logits)
+        Ok((self.graph.finish_sampling(logits)?, self.hidden.unwrap_or(hidden)))
     }
 
     /// The same as far as the normed hidden state of the wanted rows, and still open.

@@ -13,7 +13,7 @@ use crate::spec::{NGrams, Streams};
 
 /// The tensors with which a block, or the head, reads the streams.
 #[derive(Clone, Copy)]
-struct Reader {
+pub(super) struct Reader {
     gain: Part,
     down: Part,
     up: Part,
@@ -45,6 +45,8 @@ macro_rules! reader {
 const MIXER: Reader = reader!("hc_attn", "attn_hyper_connection");
 const FEED_FORWARD: Reader = reader!("hc_ffn", "mlp_hyper_connection");
 const HEAD: Reader = reader!("output_hc", "hyper_connection_mixer");
+#[cfg(not(target_family = "wasm"))]
+pub(super) const PREDICTION_HEAD: Reader = reader!("nextn.hc_head", "mtp.hyper_connection_mixer");
 
 // These give each stream's share of a block's result. Some GGUF files join them to the readers' first matrices.
 const MIXER_INJECT: Part = Part::Own(&Tensor::linear(
@@ -89,7 +91,7 @@ const TAPS_GAIN: Part =
     Part::Own(&Tensor::new(Kind::Gain, "ple_norm_conv.weight", "ple.norm_conv.weight", all));
 
 /// A value for each column of each stream.
-fn all(place: Place) -> Option<Sides> {
+pub(super) fn all(place: Place) -> Option<Sides> {
     Some((place.spec.streams()?.count * place.hidden(), None))
 }
 
@@ -112,12 +114,20 @@ fn n_grams(place: Place<'_>) -> Option<&NGrams> {
 impl Decoder<'_> {
     /// From the embedding to what the head reads.
     pub(super) fn streams(&mut self, x: Value, Streams { count, .. }: Streams) -> Result<Value> {
-        let (spec, streams, mut x) = (self.spec, Sizes { count, width: self.spec.hidden }, x);
+        let streams = Sizes { count, width: self.spec.hidden };
+        let x = self.stream_layers(x, streams)?;
+        self.hidden = Some(x);
+        Ok(self.read(x, HEAD, streams, self.spec.output_norm.epsilon)?[0])
+    }
+
+    /// From one row for all streams, or a row of each, to the streams. Leaves the head's section begun.
+    pub(super) fn stream_layers(&mut self, mut x: Value, streams: Sizes) -> Result<Value> {
+        let (spec, count) = (self.spec, streams.count);
         self.last_layer = Some(spec.layers.len() - 1);
         for index in 0..spec.layers.len() {
             let layer = self.enter(index);
             self.graph.begin(Section::Mixer(index));
-            if index == 0 {
+            if index == 0 && self.graph.shape(x).width == spec.hidden {
                 x = self.graph.map_to(count * spec.hidden, streams.to_each(x))?;
             }
             if let Some(n_grams) = &layer.n_grams {
@@ -136,16 +146,28 @@ impl Decoder<'_> {
             x = self.graph.map(streams.updated(x, update, shares))?;
         }
         self.leave_layers();
-        Ok(self.read(x, HEAD, streams, spec.output_norm.epsilon)?[0])
+        Ok(x)
     }
 
-    fn stream_norms(&mut self, x: Value, gain: Part, streams: Sizes, epsilon: f32) -> Result<Value> {
+    pub(super) fn stream_norms(
+        &mut self,
+        x: Value,
+        gain: Part,
+        streams: Sizes,
+        epsilon: f32,
+    ) -> Result<Value> {
         let gain = self.weight(gain)?;
         streams.norm(&mut self.graph, x, gain, epsilon)
     }
 
     /// A block's input, and the normed streams.
-    fn read(&mut self, x: Value, reader: Reader, streams: Sizes, epsilon: f32) -> Result<[Value; 2]> {
+    pub(super) fn read(
+        &mut self,
+        x: Value,
+        reader: Reader,
+        streams: Sizes,
+        epsilon: f32,
+    ) -> Result<[Value; 2]> {
         let (gain, down, up) =
             (self.weight(reader.gain)?, self.weight(reader.down)?, self.weight(reader.up)?);
         streams.read(&mut self.graph, x, StreamReader { gain, epsilon, down, up })

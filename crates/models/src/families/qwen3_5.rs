@@ -1,7 +1,7 @@
 //! The text of Qwen 3.5, 3.6 and 3.8: Gated DeltaNet in most layers, and gated attention in the others.
 //!
 //! Its rope has three axes, for images. A text has one position on all three, so for text it is the plain rope
-//! on part of a head. The vision tower and the head that predicts further tokens are left out.
+//! on part of a head. The vision tower is left out, and the prediction head is a model of its own.
 
 use serde_json::json;
 use surefoot_core::{Activation, DeltaGate, HeadOrder, NormKind, Result, StateInfo};

@@ -85,6 +85,10 @@ class Reply:
     """The one of `stop` that ended it."""
     has_described_tools: bool = field(repr=False, default=False)
     """The chat template has no tools, so they were described in the system message."""
+    drafted: int = field(repr=False, default=0)
+    """How many tokens were guessed ahead and verified."""
+    accepted: int = field(repr=False, default=0)
+    """How many of those were right."""
 
     @property
     def message(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ mod examples;
 mod loading;
 mod prompt_cache;
 mod replies;
+mod speculation;
 mod splitting;
 mod tensors;
 mod tiny;

@@ -136,6 +136,7 @@ impl Grammar {
 }
 
 /// One reply's way through a grammar.
+#[derive(Clone)]
 pub struct Matching {
     matcher: Matcher,
     mask: Vec<u32>,
@@ -169,7 +170,12 @@ impl Matching {
 
     /// Moves past `token`, and returns whether nothing may follow it.
     pub fn accept(&mut self, token: u32) -> Result<bool> {
-        self.matcher.consume_token(token).map_err(unusable)?;
+        self.pass(token)?;
         self.constrain()
+    }
+
+    /// Moves past a token that another will follow, and leaves the mask as it is.
+    pub fn pass(&mut self, token: u32) -> Result<()> {
+        self.matcher.consume_token(token).map_err(unusable)
     }
 }

@@ -24,9 +24,6 @@ pub const WIDEST_EXTENDED: usize = 256;
 /// once for each token and not once for each span, so by an estimate for an H200 it is the quicker only from there on.
 const MASKED_UP_TO: usize = 16;
 
-/// In a step of so few tokens each gathers its own keys at any depth, which spreads them over the card.
-const FEW_TOKENS: usize = 16;
-
 /// What a kernel does beyond plain attention. Both variants take sinks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Variant {
@@ -186,8 +183,9 @@ impl Lowering<'_> {
             ));
             attention.is_stored = 1;
             let variant = attention.variant(shape.run_depth);
-            let gathers = shape.tokens <= FEW_TOKENS || shape.run_depth > MASKED_UP_TO * attention.budget();
-            if variant == Variant::Selected && gathers {
+            let gathers = variant == Variant::Selected && shape.run_depth > MASKED_UP_TO * attention.budget();
+            // A few tokens each read their own keys, which spreads them over the card.
+            if gathers || shape.is_short() && op.cache.is_some() {
                 return self.attend_tokens(
                     Attention { mixed: 0, ..attention },
                     format,
@@ -239,7 +237,7 @@ impl Lowering<'_> {
         self.push(Launch::new(kernel, [blocks, 1, 1], threads, &attention).with_most_shared(generation));
     }
 
-    /// Attends for the sequences that have one token, or with a selection for any `tokens` one by one.
+    /// Attends for the sequences that have one token, or for any `tokens` one by one.
     fn attend_tokens(
         &mut self,
         mut attention: Attention,

@@ -114,8 +114,9 @@ impl Direct {
             choices.find(|choice| choice.shared_bytes <= Kernel::MATVEC.most_shared_bytes(target.generation))
         };
 
-        let block_tiles =
-            (tokens * chosen * gate.count).div_ceil(2 * target.multiprocessors).clamp(2, Self::MOST_TILES);
+        // Several tokens' blocks are few enough to be all on the card while the router still runs.
+        let room = if tokens == 1 { 2 * target.multiprocessors } else { 4 * target.multiprocessors / 3 };
+        let block_tiles = (tokens * chosen * gate.count).div_ceil(room).clamp(2, Self::MOST_TILES);
         let token_bytes = Matvec::token_bytes(sizes.width.max(sizes.shared_inner));
         let fixed = Matvec::EARLY_BYTES + token_bytes + Matvec::sum_bytes(Self::WARPS, 2 * block_tiles);
         let piece_bytes = gate.pieces().1.max(shared.map_or(0, |layout| layout.pieces().1));
@@ -123,7 +124,8 @@ impl Direct {
         let fixed = fixed + table_bytes(gate).max(shared.map_or(0, table_bytes));
         let up = blocks(block_tiles, Self::WARPS, block_tiles.div_ceil(2).min(2), fixed, piece_bytes)?;
 
-        let block_tiles = (tokens * down.count).div_ceil(target.multiprocessors).min(Self::MOST_TILES);
+        let block_tiles =
+            ((tokens / 2 + 1).min(4) * down.count).div_ceil(target.multiprocessors).min(Self::MOST_TILES);
         let warps = (Self::WARPS / chosen).max(1) * chosen;
         let fixed = chosen * Matvec::token_bytes(sizes.inner) + Matvec::sum_bytes(warps, block_tiles);
         let down =

@@ -283,7 +283,9 @@ impl Lowering<'_> {
         };
         if let Some((product, work)) = self.router(&layer, true)? {
             let Some(matvec) = Matvec::choose(&work, target) else { return Ok(false) };
-            self.matvec(product, &work, matvec.spread(sizes.tokens, target));
+            if sizes.tokens == 1 || !self.batch(product, &work) {
+                self.matvec(product, &work, matvec.spread(sizes.tokens, target));
+            }
         }
         // The first block only writes the choices.
         let (mut before, expert_blocks) = (1, direct.up.for_rows(sizes.inner));

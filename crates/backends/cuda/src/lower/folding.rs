@@ -83,7 +83,9 @@ impl Folding {
             node.outputs.iter().for_each(|output| folding.writers[output.index()] = at);
             node.op.inputs().iter().for_each(|input| folding.readers[input.index()].push(at));
         }
-        folding.readers.get_mut(graph.output().index()).into_iter().for_each(|it| it.push(nodes.len()));
+        for value in graph.kept() {
+            folding.readers.get_mut(value.index()).into_iter().for_each(|it| it.push(nodes.len()));
+        }
         for (at, node) in nodes.iter().enumerate() {
             match node.op {
                 Op::Mixture(op) => {

@@ -5,6 +5,7 @@ use surefoot_core::{Format, Projection, Result};
 use surefoot_gpu::{LinearOp, activation_code};
 
 use super::Lowering;
+use super::batch_tiling::Batch;
 use super::tiling::{Matmul, Matvec, Work};
 use crate::kernels::{Formats, Kernel, Launch, threads_for};
 use crate::layout::{Layout, Sections, TILE_ROWS};
@@ -55,6 +56,12 @@ pub struct Product {
     pub block_tiles: u32,
     pub depth: u32,
     pub split_slabs: u32,
+    ways: u32,
+    band_chunks: u32,
+    sums_at: u32,
+    gains_at: u32,
+    table_at: u32,
+    per_token: u32,
 }
 
 impl Product {
@@ -154,10 +161,32 @@ impl Lowering<'_> {
 
     pub(super) fn multiply(&mut self, product: Product, work: &Work) {
         let (target, is_exact) = (self.bound.target, product.is_exact());
-        match Matvec::choose(work, target).filter(|_| work.tokens == 1 && !is_exact) {
-            Some(matvec) => self.matvec(product, work, matvec),
-            None => self.matmul(product, work, Matmul::choose(work, is_exact, target)),
+        if let Some(matvec) = Matvec::choose(work, target).filter(|_| work.tokens == 1 && !is_exact) {
+            self.matvec(product, work, matvec);
+        } else if is_exact || !self.batch(product, work) {
+            self.matmul(product, work, Matmul::choose(work, is_exact, target));
         }
+    }
+
+    /// Launches nothing, and returns `false`, unless it is a product of a few tokens.
+    pub(super) fn batch(&mut self, mut product: Product, work: &Work) -> bool {
+        let batch = Batch::choose(work, product.gain != 0, self.bound.target);
+        let Some(batch) = batch.filter(|_| product.cols.is_multiple_of(4)) else { return false };
+        [product.ways, product.band_chunks, product.split_slabs] =
+            [batch.ways, batch.band_chunks, batch.split_slabs].map(|it| it as u32);
+        [product.sums_at, product.gains_at, product.table_at] =
+            [batch.sums_at, batch.gains_at, batch.table_at].map(|it| it as u32);
+        (product.block_tiles, product.depth) = (batch.block_tiles as u32, batch.depth as u32);
+        product.per_token = (1_u32 << 16).div_ceil(product.tokens);
+        let blocks = product.deal(work, batch.block_tiles);
+        let launch = Launch::new(
+            Batch::kernel(work.tokens),
+            [blocks, work.slabs().div_ceil(batch.split_slabs), 1],
+            32 * batch.warps,
+            &product,
+        );
+        self.push(launch.with_shared_bytes(batch.shared_bytes));
+        true
     }
 
     /// Several tokens each read the weights again, and take no residual.

@@ -3,6 +3,7 @@
 //! Each `#[repr(C)]` struct in this folder is the twin of the one with its name in `kernels/`.
 
 mod attention;
+mod batch_tiling;
 mod convolution;
 mod expert_tiling;
 mod experts;
@@ -33,7 +34,7 @@ use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
 use self::attention::WIDEST_EXTENDED;
 use self::expert_tiling::{MOST_CHOSEN, MOST_EXPERTS};
 use self::folding::Duty;
-use self::shape::StepShape;
+use self::shape::{Phase, StepShape};
 use crate::kernels::{Kernel, Launch};
 use crate::layout::{HEAD_SIZES, STATE_DIM, STATE_TAPS};
 use crate::memory::Address;
@@ -114,9 +115,8 @@ impl BoundPlan {
 
     /// The launch that brings the step to the card.
     pub fn fetch(&self, shape: &StepShape, ports: Ports) -> Launch {
-        let blocks = (shape.outputs + shape.tokens / 128).clamp(1, 32);
         let addresses = [ports.step, self.workspace.step];
-        Launch::new(Kernel::Plain("fetch_step"), [blocks, 1, 1], FETCH_THREADS, &addresses)
+        Launch::new(Kernel::Plain("fetch_step"), [shape.fetchers, 1, 1], FETCH_THREADS, &addresses)
     }
 
     /// The launches of one leg's nodes.
@@ -124,6 +124,11 @@ impl BoundPlan {
         let mut lowering =
             Lowering { bound: self, graph: self.plan.graph(), shape, node: 0, launches: vec![] };
         let (nodes, mut next) = (self.plan.graph().nodes(), self.plan.due_nodes(leg, shape.outputs));
+        match shape.phase {
+            Phase::Whole => (),
+            Phase::Logits => next.end = next.end.min(nodes.len() - 1),
+            Phase::Sampling => next.start = nodes.len() - 1,
+        }
         while let Some(index) = next.next() {
             lowering.node = index;
             match &self.folding.duties[index] {

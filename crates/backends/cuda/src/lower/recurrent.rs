@@ -68,20 +68,21 @@ impl Lowering<'_> {
         };
         let (chunks, generation) = (shape.spans - shape.singles, bound.target.generation);
         let (stages, head_blocks) = if generation == Generation::Hopper { (3, 4) } else { (1, 1) };
+        let [finish, token, rows] = match op.gate_function {
+            DeltaGate::Silu => ["delta_finish", "delta_token", "delta_rows"],
+            DeltaGate::Sigmoid => ["delta_finish_sigmoid", "delta_token_sigmoid", "delta_rows_sigmoid"],
+        };
+        let threads = 4 * STATE_DIM / head_blocks;
+        if shape.is_short() {
+            self.launch(rows, [shape.runs * head_blocks, value_heads, 1], threads, &delta);
+            let keeping = if shape.overwrites { shape.runs } else { 0 };
+            return self.launch("delta_keep", [keeping, info.channels().div_ceil(256), 1], 256, &delta);
+        }
         let scan = Kernel::Dynamic("delta_scan", stages * STAGE_KIBIBYTES);
         let (prepare, pairs) = (Kernel::Dynamic("delta_prepare", 64), key_heads + value_heads.div_ceil(2));
         self.push(Launch::new(prepare, [chunks, pairs, 1], 256, &delta).with_most_shared(generation));
         self.push(Launch::new(scan, [shape.runs, value_heads, 2], 256, &delta).with_most_shared(generation));
-        let [finish, token] = match op.gate_function {
-            DeltaGate::Silu => ["delta_finish", "delta_token"],
-            DeltaGate::Sigmoid => ["delta_finish_sigmoid", "delta_token_sigmoid"],
-        };
         self.launch(finish, [chunks, value_heads, 1], 256, &delta);
-        self.launch(
-            token,
-            [shape.singles * head_blocks, value_heads, 1],
-            4 * STATE_DIM / head_blocks,
-            &delta,
-        );
+        self.launch(token, [shape.singles * head_blocks, value_heads, 1], threads, &delta);
     }
 }

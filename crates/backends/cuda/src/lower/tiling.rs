@@ -36,11 +36,11 @@ impl Work {
         self.matrices[0].slabs
     }
 
-    fn blocks(&self, block_tiles: usize) -> usize {
+    pub fn blocks(&self, block_tiles: usize) -> usize {
         self.dealt(block_tiles).sum()
     }
 
-    fn most(&self, of: impl Fn(&Layout) -> usize) -> usize {
+    pub fn most(&self, of: impl Fn(&Layout) -> usize) -> usize {
         self.matrices.iter().map(of).fold(1, usize::max)
     }
 }
@@ -195,7 +195,8 @@ impl Matmul {
         let mut best = (usize::MAX, Self { tiles: 2, tokens: runs[0], split_slabs: chunks * CHUNK_SLABS });
         for tiles in if work.gated || is_exact || work.formats() == Formats::Extended { 2..=2 } else { 1..=2 }
         {
-            for &tokens in runs {
+            // Only experts and exact products have as few tokens as the shortest run, and they take two tiles.
+            for &tokens in runs.iter().filter(|&&tokens| tiles == 2 || tokens > RUNS[0]) {
                 for splits in [1, 2, 3, 4, 6, 8, 12, 16] {
                     let candidate =
                         Self { tiles, tokens, split_slabs: chunks.div_ceil(splits) * CHUNK_SLABS };

@@ -157,7 +157,12 @@ fn values$s(raw: Raw, chunk: u32, side: u32) -> mat4x4<f32> {
 #end
     return mat4x4(
 #for q 4
+#if SIDE
+        // This loses eight of F32's bits, which F16 has no room for anyway.
+        bytes_plus_256(levels[$q]) * factors.x - (zero * factors.x + factors.y),
+#else
         (bytes_plus_256(levels[$q]) - zero) * factors.x - factors.y,
+#end
 #end
     );
 }

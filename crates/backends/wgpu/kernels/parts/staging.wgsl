@@ -1,21 +1,25 @@
 // What a team of LANES threads needs to multiply its rows, a chunk a thread, by the input of TOKENS tokens.
 //
-// A segment with DOT has the input staged as 8-bit levels, 16 to a scale, for packed dot products. If they are
-// REFINED, a second byte holds what each leaves over, and a second dot product takes the input to 16 bits. An RMS
-// norm costs no pass of its own: the gain goes in while staging, and the divisor comes out at the end.
+// A segment with DOT has the input staged as levels. An RMS norm costs no pass of its own: the gain goes in while staging,
+// and the divisor comes out at the end. With PREPARED, `norm` has done all that for whole rows, and nothing is staged.
 
 const LANES = $LANES;
 const TOKENS = $TOKENS;
 
 #if STAGES_LEVELS
+#include levels
+#if PREPARED
+const LINE = $PREPARED;
+#read staged_levels: array<vec4<u32>>
+#read staged_factors: array<vec2<f32>>
+#else
+const LINE = LANES;
 var<workgroup> staged_levels: array<vec4<u32>, TOKENS * 2u * LANES>;
 #if REFINED
-// What is left over lies within half a level either way, so this many of its units make a level.
-const FINE_UNITS = 254;
 var<workgroup> staged_remainders: array<vec4<u32>, TOKENS * 2u * LANES>;
 #end
-// The scale of the levels, and the sum of the values that they stand for.
 var<workgroup> staged_factors: array<vec2<f32>, TOKENS * 2u * LANES>;
+#end
 
 fn dot_of_levels(w: vec4<u32>, x: vec4<u32>) -> i32 {
     return dot4I8Packed(w.x, x.x) + dot4I8Packed(w.y, x.y) + dot4I8Packed(w.z, x.z) + dot4I8Packed(w.w, x.w);
@@ -31,6 +35,7 @@ var<workgroup> staged: array<vec4<f32>, TOKENS * 8u * PITCH>;
 const PARTS = THREADS / $NARROWEST + 1u;
 var<workgroup> partial_sums: array<f32, TOKENS * $MATRICES * $TEAM_ROWS * PARTS>;
 
+#if !PREPARED
 var<private> squares: vec4<f32>;
 
 fn input_quad(token: u32, row: u32, quad: u32) -> vec4<f32> {
@@ -42,6 +47,7 @@ fn input_quad(token: u32, row: u32, quad: u32) -> vec4<f32> {
     return x;
 #end
 }
+#end
 
 fn part_width() -> u32 {
 #if SUBGROUPS
@@ -72,38 +78,20 @@ fn team_sum(team: u32, slot: u32) -> f32 {
 }
 
 #each s SEGMENTS
+#if !PREPARED
 fn stage$s(t: u32, token: u32, row: u32, first_chunk: u32) {
 #if DOT
     for (var i = t; i < 2u * LANES; i += THREADS) {
 #for q 4
         let x$q = input_quad(token, row, 8u * first_chunk + 4u * i + $q);
 #end
-        let sizes = max(max(abs(x0), abs(x1)), max(abs(x2), abs(x3)));
-        let largest = max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)), 1e-30);
-        let inverse = 1.0 / largest;
-        var levels: vec4<u32>;
-        var sum = 0;
-#for q 4
-        levels[$q] = pack4x8snorm(x$q * inverse);
-        sum += dot4I8Packed(levels[$q], 0x01010101u);
-#end
+        let rounded = to_levels(x0, x1, x2, x3);
         let at = (2u * token + i % 2u) * LANES + i / 2u;
-        var unit = largest / 127.0;
+        staged_levels[at] = rounded.levels;
 #if REFINED
-        var remainders: vec4<u32>;
-        sum *= FINE_UNITS;
-#for q 4
-        remainders[$q] = pack4x8snorm((x$q * inverse - unpack4x8snorm(levels[$q])) * f32(FINE_UNITS));
-        sum += dot4I8Packed(remainders[$q], 0x01010101u);
+        staged_remainders[at] = rounded.remainders;
 #end
-        staged_remainders[at] = remainders;
-        unit /= f32(FINE_UNITS);
-#end
-        // Levels cannot hold a NaN, so it travels in the scale.
-        let probe = dot(x0 + x1 + x2 + x3, vec4(1.0));
-        let scale = select(unit, probe, (bitcast<u32>(probe) & 0x7fffffffu) > 0x7f800000u);
-        staged_levels[at] = levels;
-        staged_factors[at] = vec2(scale, scale * f32(sum));
+        staged_factors[at] = rounded.factors;
     }
 #else
     for (var i = t; i < 8u * LANES; i += THREADS) {
@@ -111,11 +99,12 @@ fn stage$s(t: u32, token: u32, row: u32, first_chunk: u32) {
     }
 #end
 }
+#end
 
 // One side of a chunk, times the staged input of one token.
 fn product$s(raw: Raw, chunk: u32, side: u32, token: u32, lane: u32) -> f32 {
 #if DOT
-    let at = (2u * token + side) * LANES + lane;
+    let at = (2u * token + side) * LINE + lane;
     let w = levels$s(raw, side);
     var sum = dot_of_levels(w, staged_levels[at]);
 #if REFINED

@@ -24,17 +24,34 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
 #end
 #end
 #end
+#if PREPARED
+        let place = chunk;
+#for k TOKENS
+        let token$k = min(first_token + $k, tokens - 1u);
+#end
+#else
+        let place = t % LANES;
+#for k TOKENS
+        let token$k = u32($k);
+#end
         if first_chunk != 0u {
             workgroupBarrier();
         }
-        for (var token = 0u; token < TOKENS; token++) {
-            stage$s(t, token, min(first_token + token, tokens - 1u), first_chunk);
+#if DOT
+        // A token's levels take two threads a chunk, so the others take further tokens meanwhile.
+        let crew = min(2u * LANES, THREADS);
+#else
+        let crew = THREADS;
+#end
+        for (var token = t / crew; token < TOKENS; token += THREADS / crew) {
+            stage$s(t % crew, token, min(first_token + token, tokens - 1u), first_chunk);
         }
         workgroupBarrier();
+#end
 #for m MATRICES
 #for r TEAM_ROWS
 #for k TOKENS
-        sum_$k_$m_$r += product$s(raw_$m_$r_0, chunk, 0u, $k, t % LANES) + product$s(raw_$m_$r_1, chunk, 1u, $k, t % LANES);
+        sum_$k_$m_$r += product$s(raw_$m_$r_0, chunk, 0u, token$k, place) + product$s(raw_$m_$r_1, chunk, 1u, token$k, place);
 #end
 #end
 #end

@@ -134,7 +134,9 @@ impl Lowering<'_> {
     /// Launches for steps of `least` tokens and more.
     pub(super) fn multiply(&mut self, product: &Product, least: usize) {
         let (few, most) = (self.target.tuning.matvec_tokens, self.most_rows(product.span));
-        for (tokens, counts) in [(1, least..=1), (FEW_TOKENS, least.max(2)..=few)] {
+        for (tokens, counts) in
+            [(1, least..=1), (2, least.max(2)..=few.min(2)), (FEW_TOKENS, least.max(3)..=few)]
+        {
             if !counts.is_empty() && *counts.start() <= most {
                 self.matvec(product, tokens, counts);
             }
@@ -185,13 +187,16 @@ impl Lowering<'_> {
     fn cooperative(&mut self, product: &Product, least: usize) -> Option<()> {
         let tuning = &self.target.tuning;
         self.extent(product, tuning.small_tile)?;
-        // The large tile pays once it is more than half full and still fills the GPU.
-        let most_small = self.extent(product, tuning.large_tile).map_or(usize::MAX - 1, |[tokens, rows]| {
+        let mut most = usize::MAX;
+        for tile in tuning.huge_tile.into_iter().chain([tuning.large_tile]) {
+            // It pays once it is more than half full and still fills the GPU.
+            let Some([tokens, rows]) = self.extent(product, tile) else { continue };
             let blocks = tuning.busy_groups.div_ceil((product.matrices() * product.rows()).div_ceil(rows));
-            (tokens * (blocks - 1)).max(tokens / 2)
-        });
-        self.cooperative_tiles(product, tuning.small_tile, least..=most_small);
-        self.cooperative_tiles(product, tuning.large_tile, least.max(most_small + 1)..=usize::MAX);
+            let most_smaller = (tokens * (blocks - 1)).max(tokens / 2);
+            self.cooperative_tiles(product, tile, least.max(most_smaller + 1)..=most);
+            most = most.min(most_smaller);
+        }
+        self.cooperative_tiles(product, tuning.small_tile, least..=most);
         Some(())
     }
 
@@ -209,7 +214,11 @@ impl Lowering<'_> {
         let (halves, factors) = (self.workspace(0, lines, padded / 2), self.workspace(1, lines, 1));
         let mut launch =
             self.norm_launch(product.input, [product.input_rows(), product.cols], product.norm, span);
-        launch.set("HALVES", true).set("PADDED_COLS", padded).bind("output", halves).bind("factors", factors);
+        launch
+            .set("HALVES", tile.depth)
+            .set("PADDED_COLS", padded)
+            .bind("output", halves)
+            .bind("factors", factors);
         launch.when = When::Rows(counts.clone());
         self.push(launch);
 
@@ -221,6 +230,7 @@ impl Lowering<'_> {
             .fragments(target, side)
             .set("PADDED_COLS", padded)
             .set("DEPTH", tile.depth)
+            .set("INPUT_ROWS", product.input_rows())
             .set("UNROLLED", (tile.depth / side).min(target.tuning.unrolled))
             .set("TOKEN_TEAMS", tile.teams[0])
             .set("ROW_TEAMS", tile.teams[1])

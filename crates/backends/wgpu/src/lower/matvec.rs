@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::linear::{Product, Segment};
-use super::{Launch, Lowering, table};
+use super::{IS_NATIVE, Launch, Lowering, When, table};
 use crate::kernels::Defines;
 use crate::target::Target;
 
@@ -70,7 +70,8 @@ impl<'a> Teams<'a> {
 
     fn rows_in_flight(&self, segment: &Segment) -> usize {
         let vectors = segment.projections.len() * segment.layout.chunk_vectors();
-        (self.target.tuning.matvec_vectors / vectors / self.tokens.div_ceil(2)).max(1)
+        let tuning = &self.target.tuning;
+        (if self.tokens == 1 { tuning.matvec_vectors } else { tuning.batch_vectors } / vectors).max(1)
     }
 
     /// Subgroups can sum for a team only if none straddles two teams.
@@ -121,7 +122,9 @@ pub(super) fn takes_dot(target: &Target, segment: &Segment) -> bool {
 
 impl Lowering<'_> {
     pub(super) fn matvec(&mut self, product: &Product, tokens: usize, counts: RangeInclusive<usize>) {
-        let (chunks, most_lanes) = (product.segments[0].layout.chunks, self.target.tuning.matvec_lanes);
+        let (chunks, target) = (product.segments[0].layout.chunks, self.target);
+        let tuning = &target.tuning;
+        let most_lanes = if tokens == 1 { tuning.matvec_lanes } else { tuning.batch_lanes };
         let load = Load {
             tokens,
             rows: product.rows(),
@@ -130,12 +133,41 @@ impl Lowering<'_> {
             is_refined: self.has_experts || self.is_sharp,
         };
         let teams = Teams::new(self.target, &product.segments, load);
-        let mut launch = self.team_launch("matvec", product, &teams, &counts);
+        let is_prepared = IS_NATIVE && tokens > 1 && teams.stages == [true, false] && !load.is_refined;
+        let mut launch = match is_prepared {
+            true => self.prepared_launch(product, &teams, &counts),
+            false => self.team_launch("matvec", product, &teams, &counts),
+        };
         if tokens == 1 {
             // Without the batch, a normed QKV fits in WebGPU's eight bindings.
             launch.set("ONE_TOKEN", true).buffers.retain(|(name, _)| name != "batch");
         }
         self.push_segments(product, launch, counts, tokens, &|segment| teams.share(segment));
+    }
+
+    /// A launch of `teams` whose input is turned into levels once, by a launch of its own, and not by each workgroup.
+    fn prepared_launch(
+        &mut self,
+        product: &Product,
+        teams: &Teams,
+        counts: &RangeInclusive<usize>,
+    ) -> Launch {
+        let chunks = product.segments[0].layout.chunks.next_multiple_of(teams.lanes);
+        let rows = self.most_rows(product.span).min(*counts.end());
+        let (levels, factors) = (self.workspace(0, rows, 8 * chunks), self.workspace(1, rows, 4 * chunks));
+        let mut launch = self.norm_launch(product.input, [1, product.cols], product.norm, product.span);
+        launch.set("PREPARED", chunks).bind("output", levels).bind("factors", factors).when =
+            When::Rows(counts.clone());
+        launch.set(
+            "THREADS",
+            (product.cols / 4).next_power_of_two().clamp(64, self.target.tuning.draw_threads),
+        );
+        self.push(launch);
+
+        let mut launch = self.launch("matvec", self.target.tuning.matvec_threads, product.span);
+        launch.set("PREPARED", chunks).bind("staged_levels", levels).bind("staged_factors", factors);
+        teams.define(launch.reductions(&[]));
+        launch
     }
 
     /// A launch of `teams` with the product's input bound. It applies an RMS norm itself.

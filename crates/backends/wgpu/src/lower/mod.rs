@@ -257,8 +257,8 @@ pub(crate) struct Schedule {
     pub scratch: std::collections::BTreeMap<Resource, u64>,
     /// What each [`Resource::Constants`] is filled with when the program is compiled.
     pub constants: Vec<Vec<u32>>,
-    /// The buffer and the span of each band of the graph's output.
-    pub output: Vec<(Resource, Span)>,
+    /// The buffer and the span of each band of the values that last to the end of a step.
+    kept: Vec<(Value, Vec<(Resource, Span)>)>,
     /// What ends each leg but the last.
     #[cfg(not(target_family = "wasm"))]
     pub exchanges: Vec<exchange::Exchange>,
@@ -319,12 +319,20 @@ impl Schedule {
             let first = node.outputs.first().copied().unwrap_or(graph.output());
             lowering.spans(first).into_iter().try_for_each(|span| lowering.lower(node, span))?;
         }
-        let output = lowering.spans(graph.output()).into_iter();
-        lowering.schedule.output = output.map(|span| (lowering.value(graph.output(), span), span)).collect();
+        for value in graph.kept() {
+            let bands =
+                lowering.spans(value).into_iter().map(|span| (lowering.value(value, span), span)).collect();
+            lowering.schedule.kept.push((value, bands));
+        }
         let largest = lowering.schedule.scratch.values().copied().max().unwrap_or(0);
         let what = || format!("cannot run steps of {} tokens", plan.limits().tokens);
         target.require_binding(largest, what, "one activation", "")?;
         Ok(lowering.schedule)
+    }
+
+    /// The buffers of a value that lasts to the end of a step.
+    pub fn bands(&self, value: Option<Value>) -> &[(Resource, Span)] {
+        self.kept.iter().find(|it| Some(it.0) == value).map_or(&[], |it| &it.1)
     }
 
     /// The launches of a step, each with its workgroups.

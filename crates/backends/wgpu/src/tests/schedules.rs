@@ -53,7 +53,7 @@ fn no_buffer_of_a_large_model_passes_the_binding_limit() {
     let weights = graph.weights().iter().map(|info| weight_parts(&target, info).unwrap());
     let cache = cache_parts(&target, &graph.caches()[0], plan.limits().pages[0]).unwrap();
     assert_eq!(weights.clone().map(|parts| parts.iter().count()).max(), Some(3));
-    assert_eq!((cache.iter().count(), schedule.output.len()), (4, 2));
+    assert_eq!((cache.iter().count(), schedule.bands(Some(plan.graph().output())).len()), (4, 2));
     for parts in weights.chain([cache]) {
         assert!(parts.sizes().all(|bytes| bytes <= limit));
     }

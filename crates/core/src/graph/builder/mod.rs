@@ -247,6 +247,7 @@ impl GraphBuilder {
             routed_layers: self.routed_layers,
             expert_format: self.expert_format,
             output,
+            hidden: None,
             vocabulary: self.vocabulary.unwrap_or(LONGEST_SIDE),
             positions: self.positions.unwrap_or(LONGEST_SIDE),
             segments: self.segments.unwrap_or(LONGEST_SIDE),

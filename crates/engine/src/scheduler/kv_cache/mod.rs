@@ -361,6 +361,11 @@ impl KvCache {
         }
     }
 
+    /// Adds to the times that sequences hold a slot. One that is held twice is only read.
+    pub fn hold_slot(&mut self, slot: u32, change: i32) {
+        self.slots.change(slot, change, 0);
+    }
+
     /// To be called when a step has been planned.
     pub fn end_step(&mut self) {
         self.still_read.drain(..).for_each(|slot| self.slots.change(slot, -1, 0));

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod pacing;
+mod speculation;
 mod store;
 
 use surefoot_core::{ErrorKind, Limits, Result, SAMPLED, Sampling};

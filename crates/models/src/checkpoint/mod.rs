@@ -1,5 +1,8 @@
 //! A model's files, opened: its spec, and its tensors by name.
 
+#[cfg(not(target_family = "wasm"))]
+pub(crate) mod head;
+
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
@@ -39,6 +42,8 @@ pub struct Checkpoint {
     pub(crate) adapters: Attached,
     /// Estimated when the first graph is built.
     value_scales: Arc<OnceLock<Vec<f32>>>,
+    /// Whether its graphs keep the rows that a prediction head goes on from.
+    pub(crate) keeps_hidden: bool,
 }
 
 impl Checkpoint {
@@ -96,6 +101,7 @@ impl Checkpoint {
             own_adapter: None,
             adapters,
             value_scales: Arc::default(),
+            keeps_hidden: false,
         }
     }
 
@@ -119,12 +125,17 @@ impl Checkpoint {
         #[cfg(not(target_family = "wasm"))]
         let tensors = surefoot_files::scaled::join(tensors);
         let mut tensors = by_name(tensors, str::to_owned);
+        #[cfg(not(target_family = "wasm"))]
+        let head = head::in_gguf(&tensors);
         let model = families::read_gguf(&metadata, &mut tensors)?;
         let name = metadata.file().to_owned();
         let checkpoint = Self::new(name, model, Extent::Whole, Origin::Gguf(metadata), tensors);
         // In GGUF the tensors define the model, so one that is left over means other arithmetic.
         match checkpoint.unused()? {
             Some(why) => Err(unsupported(&checkpoint.name, why, Family::supported())),
+            #[cfg(not(target_family = "wasm"))]
+            None => Ok(Self { tensors: checkpoint.tensors.into_iter().chain(head).collect(), ..checkpoint }),
+            #[cfg(target_family = "wasm")]
             None => Ok(checkpoint),
         }
     }
