@@ -155,5 +155,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--tokenizer", type=Path, metavar="FILE", help="SmolLM2's tokenizer.json, for a file that can chat"
     )
+    parser.add_argument("--head", action="store_true", help="with Qwen 3.5's prediction head")
     args = parser.parse_args()
-    make(cut(args.model, args.layers), args.format, args.output, args.tokenizer)
+    if args.head and not args.model.startswith("Qwen3.5"):
+        parser.error("--head is for Qwen 3.5")
+    dimensions = replace(cut(args.model, args.layers), has_prediction_head=args.head)
+    make(dimensions, args.format, args.output, args.tokenizer)

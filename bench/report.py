@@ -13,6 +13,9 @@ RESULTS = Path(__file__).resolve().parent / "results"
 DOCS = RESULTS.parent.parent / "docs"
 TABLE_START, TABLE_END = "<!-- bench/report.py writes from here -->", "<!-- to here -->"
 TESTS = ("decode", "prefill")
+# These lead the table and the chart.
+FIRST_ROUTES = ("cuda", "vulkan")
+FIRST_MODELS = ("Qwen4", "Qwen3.5", "Gemma4", "gpt-oss")
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,13 @@ def merge(path: Path, new: Row) -> None:
         writer.writerows(asdict(row) for row in rows.values())
 
 
+def rank(name: str, firsts: tuple[str, ...]) -> int:
+    return next((at for at, start in enumerate(firsts) if name.startswith(start)), len(firsts))
+
+
 def by_device(rows: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
-    for row in rows:
+    for row in sorted(rows, key=lambda it: (rank(it.route, FIRST_ROUTES), rank(it.model, FIRST_MODELS))):
         groups.setdefault(f"{row.hardware}: {row.route}", []).append(row)
     return groups
 

@@ -100,6 +100,36 @@ async def prefix(server: Server, args: argparse.Namespace) -> None:
         print(f"{seconds[0]:.3f} s, then {seconds[1]:.3f} s ({cached}): {seconds[0] / seconds[1]:.1f} times")
 
 
+async def tools(server: Server, args: argparse.Namespace) -> None:
+    """Times the decoding of requests with tools or a penalty, alone and beside a plain one."""
+    # With this pattern random weights cannot end the call.
+    note = {"properties": {"text": {"type": "string", "pattern": "^[A-Za-z ,.]*#~#~$"}}, "required": ["text"]}
+    offered = [{"type": "function", "function": {"name": "note", "parameters": note}}]
+    kinds: dict[str, Json] = {
+        "plain": {},
+        "tools offered": {"tools": offered},
+        "within a call": {"tools": offered, "tool_choice": "required"},
+        "penalty": {"presence_penalty": 0.5},
+    }
+
+    async def rate(extra: Json, seed: int) -> float:
+        body = {"messages": [{"role": "user", "content": words(8, seed)}], "seed": seed, "temperature": 1}
+        body |= {"max_tokens": args.tokens} | extra
+        reply = json.loads(await server.exchange("/v1/chat/completions", body))
+        if reply["usage"]["completion_tokens"] < args.tokens:
+            sys.exit(f"a reply ended early: {reply}")
+        return float(reply["timings"]["decode"])
+
+    rates: dict[str, list[tuple[float, ...]]] = {name: [] for name in kinds}
+    for run in range(args.runs):
+        for name, extra in kinds.items():
+            pair = await asyncio.gather(rate(extra, run), rate({}, run + 100))
+            rates[name].append((await rate(extra, run), *pair))
+    for name, found in rates.items():
+        alone, beside, neighbour = map(statistics.median, zip(*found, strict=True))
+        print(f"{name:14} {alone:.1f} tokens/s alone, {beside:.1f} beside a plain one at {neighbour:.1f}")
+
+
 async def soak(server: Server, args: argparse.Namespace) -> None:
     """Waves of clients, a third of which hang up. Every reply must be the one that it gets alone."""
     dice, counts = random.Random(0), Counter[str]()
@@ -148,7 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8080)
     commands = parser.add_subparsers(required=True)
-    added = {it: commands.add_parser(it.__name__, help=it.__doc__) for it in [speed, prefix, soak]}
+    added = {it: commands.add_parser(it.__name__, help=it.__doc__) for it in [speed, prefix, tools, soak]}
     for measure, command in added.items():
         command.set_defaults(measure=measure)
     added[speed].add_argument("--clients", type=int, nargs="+", default=[1, 16])
@@ -157,6 +187,8 @@ def main() -> None:
     added[speed].add_argument("--runs", type=int, default=3)
     added[prefix].add_argument("--words", type=int, default=2000)
     added[prefix].add_argument("--runs", type=int, default=3)
+    added[tools].add_argument("--tokens", type=int, default=256)
+    added[tools].add_argument("--runs", type=int, default=3)
     added[soak].add_argument("--pid", type=int, required=True, help="the server's, for its memory")
     added[soak].add_argument("--seconds", type=float, default=600)
     added[soak].add_argument("--pause", type=float, default=1, help="seconds between waves")

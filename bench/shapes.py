@@ -25,6 +25,7 @@ class Dimensions:
     # Of Gated DeltaNet, which a model that has any uses in three layers of four.
     value_heads: int = 0
     window: int = 0
+    has_prediction_head: bool = False
 
 
 MODELS = {
@@ -216,6 +217,12 @@ def outside_the_layers(model: Dimensions, usual: Format, head: Format) -> Tensor
     return parts | {"output_norm": Tensor((model.width,))}
 
 
+def prediction_head(model: Dimensions, usual: Format, fine: Format) -> Tensors:
+    parts = plain_layer(model, ATTENTION_INTERVAL - 1, usual, fine)
+    parts |= {f"nextn.{name}": Tensor((model.width,)) for name in ("enorm", "hnorm", "shared_head_norm")}
+    return parts | {"nextn.eh_proj": Tensor((model.width, 2 * model.width), usual)}
+
+
 def tensors(model: Dimensions, recipe: str) -> Iterator[tuple[str, Tensor]]:
     if not set(RECIPES[recipe]) <= set(Format.__members__):
         raise SystemExit(f"This gguf does not know {recipe}: put llama.cpp's gguf-py on PYTHONPATH.")
@@ -227,6 +234,9 @@ def tensors(model: Dimensions, recipe: str) -> Iterator[tuple[str, Tensor]]:
         inner_layers = range(model.layers // 8, model.layers * 7 // 8)
         varying = usual if layer in inner_layers and layer not in inner_layers[2::3] else fine
         parts |= {f"blk.{layer}.{part}": it for part, it in build(model, layer, usual, varying).items()}
+    if model.has_prediction_head:
+        own = prediction_head(model, usual, fine)
+        parts |= {f"blk.{model.layers}.{part}": it for part, it in own.items()}
     for name, tensor in parts.items():
         # As in llama-quantize, rows that are not whole blocks take a format with shorter ones.
         if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[tensor.kind][0]:
@@ -275,6 +285,8 @@ def keys(model: Dimensions) -> Keys:
         "rope.dimension_count": model.head_width // (4 if model.value_heads else 1),
         "rope.freq_base": 5e5,
     }
+    if model.has_prediction_head:
+        found |= {"block_count": model.layers + 1, "nextn_predict_layers": 1}
     if model.window:
         found["attention.sliding_window"] = model.window
     if model.experts:
