@@ -21,6 +21,7 @@ use surefoot_files::{ADAPTER_FILES, Location, Need, text_file};
 use surefoot_text::tokenizer::{from_json, names};
 use surefoot_text::{Tokenizer, template_source};
 
+use crate::checkpoint::head::side_files;
 use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
 use crate::families::parse_config;
 use crate::{Checkpoint, Embedding, Task};
@@ -41,7 +42,7 @@ fn gather(snapshot: &mut Snapshot) -> Result<Location> {
     let (names, need) = (snapshot.names()?, snapshot.need());
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
     let location = match snapshot.gguf(&names, |path| check_headers(need, path))? {
-        Some(location) => location,
+        Some(location) => prediction_head(snapshot, &names, &location).and(Ok(location))?,
         None if has(ADAPTER_CONFIG) => adapter_alone(snapshot)?,
         None => return Err(nothing_usable(snapshot, &names)),
     };
@@ -209,6 +210,19 @@ fn module_files(snapshot: &mut Snapshot) -> Result<Vec<String>> {
         }
     }
     Ok(files)
+}
+
+fn prediction_head(snapshot: &mut Snapshot, names: &[String], model: &Location) -> Result<()> {
+    let folder = snapshot.folder();
+    let heads = side_files(model.path(), names.iter().map(|name| folder.join(name)).collect());
+    if let Some(name) = names.iter().find(|name| heads.first() == Some(&folder.join(name)))
+        && snapshot.is_online()
+        && matches!(snapshot.need(), Need::Everything | Need::Weights)
+        && Checkpoint::open_headers(model).is_ok_and(|it| it.lacks_head())
+    {
+        snapshot.get(name)?;
+    }
+    Ok(())
 }
 
 fn check_headers(need: Need, path: PathBuf) -> Result<()> {

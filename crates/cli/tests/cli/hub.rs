@@ -122,6 +122,31 @@ fn so_does_one_that_embeds() {
 }
 
 #[test]
+fn a_prediction_head_comes_with_a_model_that_can_use_it() {
+    let read = |name| fs::read(tiny::fixture(name)).unwrap();
+    for (model, is_used) in
+        [("qwen3_5/model.gguf", true), ("qwen3_5_moe/model.gguf", false), ("qwen3/model.gguf", false)]
+    {
+        let heads = ["mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf"]
+            .map(|name| (name.into(), read("heads/qwen3_5/mtp-model.gguf")));
+        let user = User::of(heads.into_iter().chain([("m-Q4_K_M.gguf".into(), read(model))]).collect());
+        let timing = ["--prefill", "0", "--decode", "16", "--runs", "1"];
+        user.run("bench", REPOSITORY, &[&timing]).succeeds();
+        let requests = user.hub.requests();
+        let fetched = ["BF16", "Q8_0"].map(|it| requests.iter().any(|request| request.path.contains(it)));
+        assert_eq!(fetched, [false, is_used], "{model}");
+        if is_used {
+            assert!(
+                user.run("bench", REPOSITORY, &[&timing, &["--speculate", "mtp"]])
+                    .succeeds()
+                    .out
+                    .contains("round")
+            );
+        }
+    }
+}
+
+#[test]
 fn one_that_fits_is_downloaded_and_then_costs_no_request() {
     let (generator, encoder) = (tiny::model("llama_3"), Path::new(ENCODERS).join("bert_dense"));
     for (folder, command, arguments, field) in [

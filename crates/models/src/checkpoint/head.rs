@@ -42,15 +42,18 @@ pub(super) fn in_gguf(tensors: &BTreeMap<String, StoredTensor>) -> BTreeMap<Stri
     own.map(|(name, tensor)| (format!("{LAYER}{name}"), tensor.clone())).collect()
 }
 
-/// The heads' files beside `model`. Those whose names are most like its own come first.
-fn side_files(model: &Location) -> Vec<PathBuf> {
-    let mut paths = files_in(model.folder()).unwrap_or_default();
-    paths.retain(|path| file_name(path).starts_with(SIDE_FILE) && has_gguf_extension(&file_name(path)));
+/// Those of `paths` that are heads' files beside `model`. The ones whose names are most like its own come first, and of
+/// equals Q8_0 comes before F16.
+pub(crate) fn side_files(model: &Path, mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    paths.retain(|path| {
+        let name = file_name(path);
+        path.parent() == model.parent() && name.starts_with(SIDE_FILE) && has_gguf_extension(&name)
+    });
     let alike = |path: &Path| {
-        let names = [path, model.path()].map(file_name);
+        let names = [path, model].map(file_name);
         names[0].bytes().skip(SIDE_FILE.len()).zip(names[1].bytes()).take_while(|(a, b)| a == b).count()
     };
-    paths.sort_by_cached_key(|path| (Reverse(alike(path)), path.clone()));
+    paths.sort_by_cached_key(|path| Reverse((alike(path), path.clone())));
     paths
 }
 
@@ -58,6 +61,12 @@ impl Checkpoint {
     /// The same model with graphs whose [hidden rows](Graph::hidden) can be read.
     pub fn keeping_hidden(self) -> Self {
         Self { keeps_hidden: true, ..self }
+    }
+
+    /// Whether a head in another file would be used.
+    pub(crate) fn lacks_head(&self) -> bool {
+        ARCHITECTURES.contains(&self.family.architecture)
+            && !self.tensors.keys().any(|name| name.starts_with(HEAD))
     }
 
     /// Its head, if it has one. It was opened from `location`.
@@ -85,7 +94,8 @@ impl Checkpoint {
     fn head_beside(&self, model: &Location) -> Result<Option<(BTreeMap<String, StoredTensor>, String)>> {
         let (block, hidden) =
             (format!("blk.{}.nextn.eh_proj.weight", self.spec.layers.len()), self.spec.hidden);
-        for path in side_files(model) {
+        let beside = model.folder().join(&*file_name(model.path()));
+        for path in side_files(&beside, files_in(model.folder()).unwrap_or_default()) {
             let Gguf { metadata, tensors, .. } = Gguf::read(&path, self.extent)?;
             let tensors = by_name(scaled::join(tensors), str::to_owned);
             if metadata.string("general.architecture")? == Some(self.family.architecture)

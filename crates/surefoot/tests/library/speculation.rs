@@ -7,6 +7,8 @@ use surefoot::{ErrorKind, Model, ModelBuilder, Options, Reply};
 use crate::card;
 use crate::tiny::{self, letters};
 
+const NEWER: [&str; 6] = ["qwen4_moe", "gemma4", "gpt_oss", "lfm2", "muse_glimmer", "inkling2_loop"];
+
 fn on(folder: &Path, device: &str) -> ModelBuilder {
     Model::builder(folder).device(device).context(512).batch_size(3)
 }
@@ -70,7 +72,7 @@ fn assert_same(found: &[Reply], expected: &[Reply], case: &str) {
 #[test]
 fn replies_are_those_of_plain_decoding() {
     let small = quoting("llama_3");
-    for name in ["llama_3", "mistral", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss", "lfm2"] {
+    for name in ["llama_3", "mistral", "qwen3_moe", "qwen3_5", "qwen3_5_moe"].into_iter().chain(NEWER) {
         let folder = quoting(name);
         let builder = || on(folder.path(), "cpu");
         let expected = replies(&builder().speculate("off").load().unwrap());
@@ -101,22 +103,37 @@ fn a_head_and_a_split_change_no_reply() {
 }
 
 /// A card rounds differently in steps of different sizes, so each token is judged by the CPU's logits before it.
+fn assert_verified(folder: &Path, builder: ModelBuilder, prompt_len: usize) {
+    let options = Options::new().temperature(0.0).max_tokens(24).ignore_eos(true).presence_penalty(0.01);
+    let context = prompt_len + 61;
+    let reply = builder.context(context).load().unwrap().generate(&letters(0, prompt_len), &options).unwrap();
+    let judge = on(folder, "cpu").context(context).load().unwrap();
+    let logits = judge.logits(&[reply.prompt_tokens(), reply.tokens()].concat()).unwrap();
+    let rows = &logits[reply.prompt_tokens().len() - 1..];
+    reply.tokens().iter().zip(rows).for_each(|(&token, row)| tiny::assert_greedy(token, row));
+    assert!(reply.drafted() > 0);
+}
+
 #[test]
 fn each_device_verifies_drafts_by_the_models_own_logits() {
-    let options = Options::new().temperature(0.0).max_tokens(24).ignore_eos(true).presence_penalty(0.01);
-    for (device, name) in
-        tiny::devices().iter().flat_map(|it| ["llama_3", "qwen3_5_moe"].map(|name| (it, name)))
-    {
-        let folder = tiny::model(name);
-        let judge = on(folder.path(), "cpu").context(64).load().unwrap();
-        let builder = || on(folder.path(), device).context(64);
-        let heads = (name == "qwen3_5_moe").then(|| builder().speculate("mtp"));
-        for builder in heads.into_iter().chain([builder().draft(folder.path())]) {
-            let reply = builder.load().unwrap().generate("abc", &options).unwrap();
-            let logits = judge.logits(&[reply.prompt_tokens(), reply.tokens()].concat()).unwrap();
-            let rows = &logits[reply.prompt_tokens().len() - 1..];
-            reply.tokens().iter().zip(rows).for_each(|(&token, row)| tiny::assert_greedy(token, row));
-            assert!(reply.drafted() > 0, "{device}, {name}");
+    let (dense, hybrid) = (tiny::model("llama_3"), tiny::model("qwen3_5_moe"));
+    for device in tiny::devices() {
+        assert_verified(hybrid.path(), on(hybrid.path(), &device).speculate("mtp"), 3);
+        for folder in [dense.path(), hybrid.path()] {
+            assert_verified(folder, on(folder, &device).draft(folder), 3);
+        }
+    }
+}
+
+/// The longer prompt ends past Qwen4's budget and each window, and its rounds come at the end of a page.
+#[test]
+fn wrong_drafts_leave_nothing_behind_in_any_family() {
+    let small = tiny::forgetful("llama_3");
+    for (device, name) in tiny::devices().iter().flat_map(|it| NEWER.map(|name| (it, name))) {
+        let folder = tiny::forgetful(name);
+        for (draft, prompt_len) in [(&small, 3), (&small, 121), (&folder, 121)] {
+            println!("{device}, {name}, {prompt_len}");
+            assert_verified(folder.path(), on(folder.path(), device).draft(draft.path()), prompt_len);
         }
     }
 }
