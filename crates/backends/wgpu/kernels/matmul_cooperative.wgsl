@@ -1,8 +1,9 @@
 // Matrix products for many tokens on the matrix units: F16 operands, F32 sums.
 //
-// `norm` has written the input as scaled F16, DEPTH columns of all tokens at a time. A workgroup stages so many
-// of its tokens and of its rows, unpacking the weights on the way, while the loads of the next columns are in flight. Its
-// subgroups form a grid, and each keeps TOKEN_FRAGMENTS by ROW_FRAGMENTS sums for each matrix.
+// `norm` has written the input as scaled F16, in strips of STRIP_COLS columns: whole rows for experts, which gather
+// theirs, and otherwise DEPTH. A workgroup stages DEPTH columns of its tokens and of its rows, unpacking the weights on
+// the way, while the loads of the next columns are in flight. Its subgroups form a grid, and each keeps TOKEN_FRAGMENTS
+// by ROW_FRAGMENTS sums for each matrix.
 
 enable f16;
 enable wgpu_cooperative_matrix;
@@ -33,15 +34,19 @@ fn put(line: u32, octet: u32, halves: vec4<u32>) {
 // Piece i of the input tile is eight values of one token.
 fn input_start(i: u32, first_token: u32, tokens: u32) -> u32 {
     let token = min(first_token + i / (DEPTH / 8u), tokens - 1u);
-    return input_row(token) * (DEPTH / 8u) + i % (DEPTH / 8u);
+    return input_row(token) * ($STRIP_COLS / 8u) + i % (DEPTH / 8u);
 }
 
 // Piece i of a matrix's tile is one side of one chunk.
 const SIDES = DEPTH / 16u;
 
-// A thread that has two takes both sides of a chunk, which share their loads and their scale.
+// In a dense product, a thread that has two takes both sides of a chunk, which share their loads and their scale.
 fn piece(t: u32, load: u32) -> u32 {
+#if GROUPED
+    return t + load * THREADS;
+#else
     return select(t + load * THREADS, 2u * (t + load / 2u * THREADS) + load % 2u, $WEIGHT_LOADS % 2u == 0u);
+#end
 }
 
 #each s SEGMENTS
@@ -63,7 +68,11 @@ fn put_weights$s(matrix: u32, i: u32, raw: Raw, col: u32) {
 fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
     // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
     let team = t / subgroup_width % TEAMS;
-    let lines = row_count() * $INPUT_ROWS;
+#if GROUPED
+    let lines = 1u;
+#else
+    let lines = row_count();
+#end
     let team_token = team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE;
     let team_row = team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
 #for m MATRICES

@@ -213,7 +213,8 @@ impl Lowering<'_> {
         let tokens_for = |rows: usize| (rows * block.choice.experts / block.choice.chosen).max(1);
         let lines_of = |tile| self.extent(&stack[0], tile).and(self.extent(&stack[1], tile)).map(|it| it[0]);
         let (small, large) = (lines_of(tuning.expert_tile), lines_of(tuning.large_tile));
-        let few = tokens_for(if small.is_some() { tuning.expert_rows } else { tuning.matvec_tokens });
+        // Tokens that go to an expert one by one share no loads, as those of `matvec` do.
+        let few = tokens_for(if small.is_some() { tuning.expert_rows } else { tuning.matvec_tokens.min(8) });
         let most = self.most_rows(block.span);
         self.by_token(block, &stack, shared.as_ref(), few.min(most));
         if most <= few {

@@ -211,11 +211,12 @@ impl Lowering<'_> {
         };
         let (padded, lines) =
             (product.cols.next_multiple_of(tile.depth.max(64)), most * product.input_rows());
+        let strip_cols = if product.grouping.is_some() { padded } else { tile.depth };
         let (halves, factors) = (self.workspace(0, lines, padded / 2), self.workspace(1, lines, 1));
         let mut launch =
             self.norm_launch(product.input, [product.input_rows(), product.cols], product.norm, span);
         launch
-            .set("HALVES", tile.depth)
+            .set("HALVES", strip_cols)
             .set("PADDED_COLS", padded)
             .bind("output", halves)
             .bind("factors", factors);
@@ -230,7 +231,7 @@ impl Lowering<'_> {
             .fragments(target, side)
             .set("PADDED_COLS", padded)
             .set("DEPTH", tile.depth)
-            .set("INPUT_ROWS", product.input_rows())
+            .set("STRIP_COLS", strip_cols)
             .set("UNROLLED", (tile.depth / side).min(target.tuning.unrolled))
             .set("TOKEN_TEAMS", tile.teams[0])
             .set("ROW_TEAMS", tile.teams[1])
