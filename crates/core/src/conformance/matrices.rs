@@ -47,7 +47,7 @@ pub(super) fn add(suite: &mut Suite) {
             ([37, awkward(format, 19)], &FEW_COUNTS),
             ([275, awkward(format, 330)], &COUNTS),
             ([128, 1024], &FEW_COUNTS),
-            ([40, awkward(format, 14336)], &[1, 2, 16, 19]),
+            ([40, awkward(format, 14336)], &[1, 2, 5, 16, 19]),
         ];
         for (shape, counts) in shapes {
             suite.add(format!("linear {format} {shape:?}"), move || product(format, shape, 1.0, counts));
