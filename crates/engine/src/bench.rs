@@ -70,6 +70,13 @@ pub struct ExpertsReached {
 /// The tokens that each sequence of a run was fed.
 type Fed = Vec<Vec<u32>>;
 
+/// The middle one of some measurements, or the mean of the two in the middle.
+pub fn median(values: &[f64]) -> Option<f64> {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
+}
+
 impl Bench {
     /// The most tokens that a sequence will hold.
     pub fn longest(&self) -> usize {

@@ -37,7 +37,7 @@ mod toy;
 mod upload;
 mod verify;
 
-pub use bench::{Bench, Speeds};
+pub use bench::{Bench, Speeds, median};
 pub use encoder::{EmbedOptions, Embeddings, Encoder, EncoderSizing, Ranked, Token, TokenCount};
 pub use fit::{Chosen, DeviceFit, Fit, Sizes, fit};
 pub use language::Language;

@@ -213,11 +213,12 @@ fn module_files(snapshot: &mut Snapshot) -> Result<Vec<String>> {
 }
 
 fn prediction_head(snapshot: &mut Snapshot, names: &[String], model: &Location) -> Result<()> {
+    if !snapshot.is_online() || !matches!(snapshot.need(), Need::Everything | Need::Weights) {
+        return Ok(());
+    }
     let folder = snapshot.folder();
     let heads = side_files(model.path(), names.iter().map(|name| folder.join(name)).collect());
     if let Some(name) = names.iter().find(|name| heads.first() == Some(&folder.join(name)))
-        && snapshot.is_online()
-        && matches!(snapshot.need(), Need::Everything | Need::Weights)
         && Checkpoint::open_headers(model).is_ok_and(|it| it.lacks_head())
     {
         snapshot.get(name)?;

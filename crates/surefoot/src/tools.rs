@@ -4,7 +4,7 @@ use std::path::Path;
 
 pub use surefoot_core::Bytes;
 pub use surefoot_devices::{Check, Diagnosis, DriverState, Rates, default_threads, diagnose, selected};
-pub use surefoot_engine::{Bench, Chosen, DeviceFit, Verdict};
+pub use surefoot_engine::{Bench, Chosen, DeviceFit, Verdict, median};
 use surefoot_engine::{Fit, Perplexity, Speeds, unicode};
 pub use surefoot_files::draft::{Draft, abandon_all as abandon_drafts};
 pub use surefoot_files::text_file::{decode as decode_text, read as read_text};

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use serde_json::json;
-use surefoot::tools::{self, Bytes};
+use surefoot::tools::{self, Bytes, median};
 use surefoot::{Error, ErrorKind, Result};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
@@ -147,10 +147,4 @@ impl Bench {
         }
         peak.map_or(Ok(()), |peak| console::println(format!("memory  {:>10} at its peak", Bytes(peak))))
     }
-}
-
-fn median(rates: &[f64]) -> Option<f64> {
-    let mut sorted = rates.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    Some(sorted.get(sorted.len() / 2)?.midpoint(sorted[(sorted.len() - 1) / 2]))
 }

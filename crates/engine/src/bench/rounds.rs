@@ -4,16 +4,11 @@ use std::sync::Arc;
 
 use surefoot_core::{Error, ErrorKind, Result};
 
-use super::{Bench, arbitrary_tokens};
+use super::{Bench, arbitrary_tokens, median};
 use crate::clock::Stopwatch;
 use crate::generation::{Options, Prompt};
 use crate::model::Model;
 use crate::scheduler::Tally;
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
-}
 
 impl Bench {
     /// The median time from the end of one round to that of the next, for each number of tokens that it replays. The unit
@@ -45,8 +40,8 @@ impl Bench {
             }
             streams.remove(0).finish()?;
         }
-        let rate = median(plain.to_vec()).unwrap_or(0.0);
-        let rounds = Vec::from_iter(times.into_iter().map_while(median).map(|seconds| seconds * rate));
+        let rate = median(plain).unwrap_or(0.0);
+        let rounds = Vec::from_iter(times.iter().map_while(|own| median(own)).map(|seconds| seconds * rate));
         if rounds.is_empty() {
             let (why, fix) = (
                 "no step had so many drafts",

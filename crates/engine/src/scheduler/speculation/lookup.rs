@@ -40,8 +40,7 @@ impl Lookup {
             odds: CLASSES.map(|(_, chance)| Odds::new(chance)),
             ..Self::default()
         };
-        (0..tokens.len()).for_each(|end| lookup.index(&tokens[..end]));
-        lookup.index(tokens);
+        (0..=tokens.len()).for_each(|end| lookup.index(&tokens[..end]));
         lookup.search(tokens);
         lookup
     }
