@@ -36,6 +36,8 @@ mod tensor_program;
 mod toy;
 mod upload;
 mod verify;
+#[cfg(feature = "images")]
+mod vision;
 
 pub use bench::{Bench, Speeds, median};
 pub use encoder::{EmbedOptions, Embeddings, Encoder, EncoderSizing, Ranked, Token, TokenCount};

@@ -71,6 +71,9 @@ where
 #[derive(Default)]
 pub(super) struct Prepared {
     pub tokens: Vec<u32>,
+    /// In the order in which their expansions stand in the tokens.
+    #[cfg(feature = "images")]
+    pub images: Vec<surefoot_images::Image>,
     /// The reply goes on with the prompt's text, and is not a new one.
     pub continues: bool,
     pub thinking: Option<Thinking>,
