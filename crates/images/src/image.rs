@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use sha2::{Digest, Sha256};
 use surefoot_core::{Error, ErrorKind, Result};
 
+use crate::encoded;
 use crate::file::Header;
 use crate::limits::{Fault, MAX_BYTES, check_size};
 use crate::pixels::Pixels;
@@ -54,6 +55,17 @@ impl Image {
             },
         )?;
         Self::from_file(bytes, name)
+    }
+
+    /// Takes a file in a URL such as `data:image/png;base64,…`. No other URL is fetched.
+    pub fn from_data_url(url: &str) -> Result<Self> {
+        Self::from_bytes(encoded::data_url(url).map_err(|fault| refusal(UNNAMED, fault))?)
+    }
+
+    /// Takes a file in base64, alone or in a data URL.
+    #[doc(hidden)]
+    pub fn from_base64(text: &str) -> Result<Self> {
+        Self::from_bytes(encoded::base64(text).map_err(|fault| refusal(UNNAMED, fault))?)
     }
 
     /// Takes a byte each of red, green and blue for every pixel, row by row from the top left.

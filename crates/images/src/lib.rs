@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod encoded;
 mod file;
 mod image;
 mod limits;

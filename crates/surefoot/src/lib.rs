@@ -27,6 +27,7 @@
 //! | `grammar` | Replies that follow a JSON Schema (`Options::json_schema`), and with `templates`, tools |
 //! | `opencl` | OpenCL, for FreeBSD, AMD Instinct and older cards |
 //! | `hub` | Downloads from Hugging Face |
+//! | `images` | Images in a conversation: `Image` and `Message::with_image` |
 //! | `templates` | Chat: `Message`, `Model::chat` and `Options::think` |
 //! | `training` | Fine-tuning with LoRA: `Finetune` |
 //! | `parquet` | Its data as Parquet |
@@ -79,6 +80,8 @@ pub use surefoot_engine::generation::{
 pub use surefoot_engine::{
     EmbedOptions, Embeddings, ExpertCacheCounts, Progress, Ranked, Share, Token, TokenCount,
 };
+#[cfg(feature = "images")]
+pub use surefoot_images::Image;
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]
 pub use surefoot_tensor::save_safetensors;

@@ -115,6 +115,12 @@ impl Model {
         self.inner.chat_abilities(options)
     }
 
+    /// Whether a conversation with it may have [images](crate::Image).
+    #[cfg(feature = "images")]
+    pub fn sees_images(&self) -> bool {
+        self.inner.sees_images()
+    }
+
     /// As [`Model::generate`], but gives the text as it comes.
     pub fn stream<'a>(&self, prompt: impl Into<Prompt<'a>>, options: &Options) -> Result<Stream> {
         Ok(self.streams([prompt], 1, options)?.remove(0))

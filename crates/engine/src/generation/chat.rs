@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_text::ChatOptions;
-use surefoot_text::chat::{ChatFormat, ChatPrompt, EFFORTS, Fault, USUAL_SWITCH};
+use surefoot_text::chat::{ChatFormat, EFFORTS, Fault, USUAL_SWITCH};
 
 use super::message::Message;
 use super::options::Options;
@@ -130,6 +130,7 @@ impl TemplateOptions {
     /// told of any tool.
     pub fn render(
         &self,
+        #[cfg_attr(not(feature = "images"), expect(unused_variables))] model: &Model,
         messages: &[Message],
         format: &ChatFormat,
         context: usize,
@@ -143,7 +144,15 @@ impl TemplateOptions {
         let tools = Some(self.tools.definitions()).filter(|tools| has_tools && !tools.is_empty());
         let options = ChatOptions { continues, variables: self.variables(format)?, ..format.offering(tools) };
         let turns = messages.iter().map(|it| it.turn.clone()).collect();
-        let (ChatPrompt { tokens, thinking }, [conversation, turn]) = match finds_partings {
+        #[cfg(feature = "images")]
+        let turns = {
+            let mut turns: Vec<_> = turns;
+            format.spell_images(&mut turns, context, |image| {
+                model.image_text(image).map(|it| (it.mark, it.expansion))
+            })?;
+            turns
+        };
+        let (prompt, [conversation, turn]) = match finds_partings {
             true => format.prompt_with_partings(turns, &options, context)?,
             false => (format.prompt(turns, &options, context)?, [None; 2]),
         };
@@ -151,9 +160,11 @@ impl TemplateOptions {
         let callable = self.tools.callable_in(format);
         let describes_tools = options.describes_tools && has_tools;
         Ok(Prepared {
-            tokens,
+            tokens: prompt.tokens,
+            #[cfg(feature = "images")]
+            images: prompt.images,
             continues,
-            thinking,
+            thinking: prompt.thinking,
             callable,
             describes_tools,
             partings,

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 use surefoot_core::Result;
+#[cfg(feature = "images")]
+use surefoot_images::Image;
 use surefoot_text::chat::{self, Fault};
 
 use super::refusal::Refusal;
@@ -45,7 +47,22 @@ impl Message {
         Self { turn }
     }
 
+    /// The same, with an image before its text and after the images that it was given before.
+    #[cfg(feature = "images")]
+    pub fn with_image(self, image: Image) -> Self {
+        self.with_image_at(0, image)
+    }
+
+    /// The same, with an image after the first `at` bytes of its text.
+    #[cfg(feature = "images")]
+    #[doc(hidden)]
+    pub fn with_image_at(self, at: usize, image: Image) -> Self {
+        Self { turn: self.turn.with_image_at(at, image) }
+    }
+
     /// Reads a message as OpenAI's chat API has it, with any `tool_calls` and `reasoning_content`.
+    ///
+    /// A part of the type `image_url` must have a data URL. Nothing is fetched, and no path is opened.
     pub fn from_json(message: Value) -> Result<Self> {
         Self::read(message).map_err(|fault| Refusal::from(fault.within("message")).into())
     }
@@ -53,7 +70,19 @@ impl Message {
     /// As [`from_json`](Self::from_json), with the field that is at fault.
     #[doc(hidden)]
     pub fn read(message: Value) -> Result<Self, Fault> {
-        Ok(Self { turn: chat::Message::from_json(message)? })
+        #[cfg(feature = "images")]
+        let turn = chat::Message::from_json_with(message, vec![])?;
+        #[cfg(not(feature = "images"))]
+        let turn = chat::Message::from_json(message)?;
+        Ok(Self { turn })
+    }
+
+    /// As [`from_json`](Self::from_json), where each part of the type `image` stands for the next of `images`.
+    #[cfg(feature = "images")]
+    #[doc(hidden)]
+    pub fn from_json_with(message: Value, images: Vec<Image>) -> Result<Self> {
+        let turn = chat::Message::from_json_with(message, images);
+        Ok(Self { turn: turn.map_err(|fault| Refusal::from(fault.within("message")))? })
     }
 
     /// Whose turn it is.
@@ -64,6 +93,12 @@ impl Message {
     /// Its text.
     pub fn content(&self) -> &str {
         &self.turn.content
+    }
+
+    /// Its images, in order.
+    #[cfg(feature = "images")]
+    pub fn images(&self) -> impl ExactSizeIterator<Item = &Image> {
+        self.turn.images()
     }
 }
 

@@ -103,7 +103,7 @@ impl Prompt<'_> {
             #[cfg(feature = "templates")]
             Self::Chat(messages) => {
                 let (chat, format) = (options.checked_chat()?, language()?.chat()?);
-                let prepared = chat.render(messages, format, context, finds_partings)?;
+                let prepared = chat.render(model, messages, format, context, finds_partings)?;
                 return Ok(Prepared { framing: format.dialect().framing, ..prepared });
             }
             Self::Text(text) => language()?.encode(text, context)?,

@@ -120,7 +120,7 @@ impl Arranger<'_> {
                         let calls = Message { calls: std::mem::take(&mut message.calls), ..blank(&message) };
                         turns.push(std::mem::replace(&mut message, calls));
                     }
-                } else if self.prefers("utr", "ubr") {
+                } else if self.prefers("utr", "ubr") && !message.has_images() {
                     // gpt-oss's has one place for both, and writes either as thinking.
                     message.make_text_thinking(GAP);
                 }

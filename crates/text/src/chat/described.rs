@@ -45,10 +45,10 @@ pub(super) fn write_calls(message: &mut Message, style: &CallStyle) {
     }
 }
 
-fn as_users(result: &Message) -> Message {
+fn as_users(result: Message) -> Message {
     let mut message = Message { number: result.number, ..Message::new("user", "") };
     message.push_own("<tool_response>\n");
-    message.content += &result.content;
+    message.join("", Message { thought: None, ..result });
     message.push_own("\n</tool_response>");
     message
 }
@@ -60,8 +60,8 @@ pub(super) fn conversation(messages: Vec<Message>, tools: &[Value]) -> Vec<Messa
         let is_result = message.role == "tool";
         write_calls(&mut message, CallStyle::USUAL);
         match turns.last_mut() {
-            Some(last) if is_result && follows_result => last.join("\n", as_users(&message)),
-            _ if is_result => turns.push(as_users(&message)),
+            Some(last) if is_result && follows_result => last.join("\n", as_users(message)),
+            _ if is_result => turns.push(as_users(message)),
             _ => turns.push(message),
         }
         follows_result = is_result;

@@ -24,6 +24,9 @@ const ANCHOR: char = '\u{fdd3}';
 const END: char = '\u{fdd4}';
 /// Follows a text that is to be continued. The space shows whether the template trims that text.
 pub(super) const CUT: &str = "\u{fdd4} ";
+/// An image's place in a content, until a template is given that. A client's text has an [`ESCAPE`] between the two.
+#[cfg(feature = "images")]
+pub(super) const IMAGE: &str = "\u{fdd2}\u{fdd3}";
 
 /// Templates must pass these on as they are.
 pub(crate) fn is_tag(character: char) -> bool {
@@ -65,6 +68,11 @@ impl Marks {
         let names = AhoCorasick::new(names)
             .map_err(|error| Error::internal("cannot index the special tokens", error.to_string()))?;
         Ok(Self { ids, names, starts })
+    }
+
+    #[cfg(feature = "images")]
+    pub fn has(&self, token: u32) -> bool {
+        self.ids.contains(&token)
     }
 
     pub fn tag(&self, text: &str, reach: Reach) -> String {
@@ -113,8 +121,13 @@ impl Marks {
         };
         let mut plain: Vec<_> =
             self.names.find_overlapping_iter(&rendered.text).filter_map(tagged_in).collect();
+        let is_mark = |id| self.ids.contains(&id);
+        #[cfg(feature = "images")]
+        let is_mark = |id| is_mark(id) || rendered.typed.iter().any(|(typed, _)| *typed == id);
+        #[cfg(feature = "images")]
+        plain.extend(rendered.typed.iter().flat_map(|(_, places)| places));
         plain.sort_unstable();
-        tokenizer.encode_with_plain(&rendered.text, &plain, &|id| self.ids.contains(&id))
+        tokenizer.encode_with_plain(&rendered.text, &plain, &is_mark)
     }
 
     /// How many of the `tokens` of `rendered` lie within its first `bytes`, give or take one. Only what follows the
@@ -134,7 +147,7 @@ impl Marks {
             (counted, start) = (index + 1, at + name.trim().len());
         }
         let tagged = rendered.tagged.iter().filter(|at| (start..bytes).contains(at)).map(|at| at - start);
-        let rest = Rendered { text: rendered.text[start..bytes].into(), tagged: tagged.collect() };
+        let rest = Rendered::of(rendered.text[start..bytes].into(), tagged.collect());
         Ok(counted + self.encode(tokenizer, &rest)?.len())
     }
 }
@@ -162,15 +175,27 @@ pub(super) struct Rendered {
     pub text: String,
     /// The offsets of the characters that had one, in order.
     tagged: Vec<usize>,
+    /// The tokens of images' expansions that are not among the [`Marks`], and where a client has typed their names.
+    #[cfg(feature = "images")]
+    typed: Vec<(u32, Vec<usize>)>,
 }
 
 impl Rendered {
+    fn of(text: String, tagged: Vec<usize>) -> Self {
+        Self {
+            text,
+            tagged,
+            #[cfg(feature = "images")]
+            typed: vec![],
+        }
+    }
+
     /// Also says whether it ends at a [`CUT`].
     pub fn new(output: String, insertions: &[Insertion]) -> (Self, bool) {
         if !output.contains(is_tag) {
-            return (Self { text: output, tagged: vec![] }, false);
+            return (Self::of(output, vec![]), false);
         }
-        let mut rendered = Self { text: String::with_capacity(output.len()), tagged: vec![] };
+        let mut rendered = Self::of(String::with_capacity(output.len()), vec![]);
         let is_cut = rendered.append(&output, insertions);
         (rendered, is_cut)
     }
@@ -213,5 +238,42 @@ impl Rendered {
     pub fn ends_with(&self, mark: &str) -> bool {
         let before = self.text.trim_end().strip_suffix(mark);
         before.is_some_and(|before| self.tagged.last().is_none_or(|&at| at < before.len()))
+    }
+}
+
+#[cfg(feature = "images")]
+impl Rendered {
+    /// The offsets at which the template itself wrote `mark`.
+    pub fn untagged(&self, mark: &str) -> Vec<usize> {
+        let tags_before = |end: usize| self.tagged.partition_point(|&at| at < end);
+        let places = self.text.match_indices(mark).map(|(at, _)| at);
+        places.filter(|&at| tags_before(at) == tags_before(at + mark.len())).collect()
+    }
+
+    /// The same, with each of `texts` in place of the `bytes` at its offset. Outside those texts, the names of the tokens
+    /// that are `unlisted` stay text.
+    pub fn replaced<'a>(
+        &self,
+        bytes: usize,
+        texts: Vec<(usize, &str)>,
+        unlisted: impl Iterator<Item = (u32, &'a str)>,
+    ) -> Self {
+        // The start of each stretch that stays, before and after.
+        let (mut text, mut starts, mut done) = (String::new(), vec![(0, 0)], 0);
+        for &(at, new) in &texts {
+            text.extend([&self.text[done..at], new]);
+            done = at + bytes;
+            starts.push((done, text.len()));
+        }
+        text += &self.text[done..];
+        let moved = |at: usize| {
+            let (old, new) = starts[starts.partition_point(|&(old, _)| old <= at) - 1];
+            new + at - old
+        };
+        let stays = |at: &usize| texts.binary_search_by_key(at, |&(at, _)| at).is_err();
+        let places =
+            |name| self.text.match_indices(name).map(|(at, _)| at).filter(stays).map(moved).collect();
+        let typed = unlisted.map(|(id, name)| (id, places(name))).collect();
+        Self { text, tagged: self.tagged.iter().copied().map(moved).collect(), typed }
     }
 }

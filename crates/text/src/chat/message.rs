@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 use surefoot_files::message::quoted;
+#[cfg(feature = "images")]
+use surefoot_images::Image;
 
 use crate::dialect::{BLANKS, ThinkingMarks};
 
@@ -35,6 +37,28 @@ pub struct Message {
     pub(super) own: Vec<Range<usize>>,
     /// The content is not given to the template, and is inserted before this in the first call.
     pub(super) call_lead: Option<String>,
+    /// In their order.
+    #[cfg(feature = "images")]
+    pub(super) images: Vec<Placed>,
+}
+
+/// An image in a message.
+#[cfg(feature = "images")]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Placed {
+    /// The bytes of content before it, as the message was given.
+    pub at: usize,
+    pub image: Image,
+    /// Is known once the model is.
+    pub spelling: Option<std::sync::Arc<Spelling>>,
+}
+
+/// What a template writes for an image, and what takes the place of that.
+#[cfg(feature = "images")]
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Spelling {
+    pub mark: String,
+    pub expansion: String,
 }
 
 /// An assistant's thinking, with the layout that it has between and after its marks.
@@ -96,7 +120,11 @@ fn string(fields: &mut Map<String, Value>, name: &str) -> Result<String, Fault> 
     }
 }
 
-fn each<T>(name: &str, items: Vec<Value>, read: fn(Value) -> Result<T, Fault>) -> Result<Vec<T>, Fault> {
+fn each<T>(
+    name: &str,
+    items: Vec<Value>,
+    mut read: impl FnMut(Value) -> Result<T, Fault>,
+) -> Result<Vec<T>, Fault> {
     if items.len() > MOST_ITEMS {
         return invalid(name, format!("has {} items, and the limit is {MOST_ITEMS}", items.len()));
     }
@@ -104,12 +132,51 @@ fn each<T>(name: &str, items: Vec<Value>, read: fn(Value) -> Result<T, Fault>) -
     items.into_iter().enumerate().map(item).collect()
 }
 
-fn part(value: Value) -> Result<String, Fault> {
-    let mut fields = object(value)?;
-    match string(&mut fields, "type")?.as_str() {
-        kind @ ("text" | "refusal") => string(&mut fields, kind),
-        kind => unsupported("type", format!("is {}, and only text is supported", quoted(kind))),
+/// The image in a part of the type `image_url`.
+#[cfg(feature = "images")]
+fn image_at_url(mut part: Map<String, Value>) -> Result<Image, Fault> {
+    let read = |url: &str| {
+        Image::from_data_url(url).or_else(|error| {
+            let (why, fix) = (error.problem().why(), error.problem().fix().trim_end_matches('.'));
+            invalid("", format!("cannot be read as an image: {why}. {fix}"))
+        })
+    };
+    let within = |mut fields: Map<String, Value>| {
+        // The model sees every image in as much detail as it takes.
+        if fields
+            .get("detail")
+            .is_some_and(|detail| !["auto", "high", "original"].iter().any(|it| detail == it))
+        {
+            return unsupported(
+                "detail",
+                "is supported only as auto, high or original. For less, scale the image down",
+            );
+        }
+        read(&string(&mut fields, "url")?).map_err(|fault| fault.within("url"))
+    };
+    match part.shift_remove("image_url").unwrap_or_default() {
+        Value::String(url) => read(&url),
+        other => object(other).and_then(within),
     }
+    .map_err(|fault| fault.within("image_url"))
+}
+
+type OtherPart<'a> = dyn FnMut(&str, Map<String, Value>, usize) -> Result<(), Fault> + 'a;
+
+/// Texts that follow each other are joined with a line feed.
+fn joined(parts: Vec<Value>, other: &mut OtherPart) -> Result<String, Fault> {
+    let (mut content, mut follows_text) = (String::new(), false);
+    each("content", parts, |part| {
+        let mut fields = object(part)?;
+        let kind = string(&mut fields, "type")?;
+        let is_text = kind == "text" || kind == "refusal";
+        let gap = if std::mem::replace(&mut follows_text, is_text) { "\n" } else { "" };
+        match is_text {
+            true => string(&mut fields, &kind).map(|text| content.extend([gap, &text])),
+            false => other(&kind, fields, content.len()),
+        }
+    })?;
+    Ok(content)
 }
 
 impl Thought {
@@ -174,23 +241,51 @@ impl Message {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 
-    /// Reads a message of OpenAI's form.
+    /// Reads a message of OpenAI's form that has only text.
     pub fn from_json(value: Value) -> Result<Self, Fault> {
+        Self::read(value, &mut |kind, _, _| {
+            unsupported("type", format!("is {}, and only text is supported", quoted(kind)))
+        })
+    }
+
+    /// Reads one that may have images in data URLs too. Each part of the type `image` stands for the next of `given`.
+    #[cfg(feature = "images")]
+    pub fn from_json_with(value: Value, given: Vec<Image>) -> Result<Self, Fault> {
+        let (mut given, mut images) = (given.into_iter(), vec![]);
+        let message = Self::read(value, &mut |kind, part, at| {
+            let image = match (kind, (kind == "image").then(|| given.next()).flatten()) {
+                ("image_url", _) => image_at_url(part)?,
+                (_, Some(image)) => image,
+                _ => {
+                    return unsupported(
+                        "type",
+                        format!("is {}, and only text and image_url are supported", quoted(kind)),
+                    );
+                }
+            };
+            images.push(Placed { at, image, spelling: None });
+            Ok(())
+        })?;
+        Ok(Self { images, ..message })
+    }
+
+    /// `other` is given each part that is no text: its type, its other fields, and the bytes of content before it.
+    fn read(value: Value, other: &mut OtherPart) -> Result<Self, Fault> {
         let mut fields = object(value)?;
         let role = match fields.shift_remove("role").as_ref().and_then(Value::as_str) {
             Some("developer") => "system".to_owned(),
             Some(role @ ("system" | "user" | "assistant" | "tool")) => role.to_owned(),
             _ => return invalid("role", "must be system, developer, user, assistant or tool"),
         };
-        let mut texts = match fields.shift_remove("content") {
-            Some(Value::String(text)) => vec![text],
-            Some(Value::Array(parts)) => each("content", parts, part)?,
-            None if role == "assistant" => vec![],
+        let mut content = match fields.shift_remove("content") {
+            Some(Value::String(text)) => text,
+            Some(Value::Array(parts)) => joined(parts, other)?,
+            None if role == "assistant" => String::new(),
             _ => return invalid("content", "must be a string or a list of parts"),
         };
         if fields.contains_key("refusal") {
-            texts.push(string(&mut fields, "refusal")?);
-            texts.retain(|text| !text.is_empty());
+            let refusal = string(&mut fields, "refusal")?;
+            content.extend([if content.is_empty() || refusal.is_empty() { "" } else { "\n" }, &refusal]);
         }
         let is_given = |name: &&str| fields.get(*name).is_some_and(|value| *value != json!([]));
         if let Some(name) = ["audio", "images", "function_call"].into_iter().find(is_given) {
@@ -205,13 +300,33 @@ impl Message {
         if thought.is_some() {
             fields.retain(|key, _| !THINKING_KEYS.contains(&key.as_str()));
         }
-        let content = texts.into_iter().reduce(|all, text| all + "\n" + &text).unwrap_or_default();
         Ok(Self { role, content, calls, other: fields, thought, ..Self::default() })
     }
 
     /// The same, with `text` as the assistant's thinking unless that is empty.
     pub fn with_reasoning(self, text: &str) -> Self {
         Self { thought: Thought::of(text), ..self }
+    }
+
+    /// The same, with `image` after the first `at` bytes of its content, and after any images that are there.
+    #[cfg(feature = "images")]
+    pub fn with_image_at(mut self, at: usize, image: Image) -> Self {
+        self.images
+            .insert(self.images.partition_point(|it| it.at <= at), Placed { at, image, spelling: None });
+        self
+    }
+
+    /// Its images, in order.
+    #[cfg(feature = "images")]
+    pub fn images(&self) -> impl ExactSizeIterator<Item = &Image> {
+        self.images.iter().map(|it| &it.image)
+    }
+
+    pub(super) fn has_images(&self) -> bool {
+        #[cfg(feature = "images")]
+        return !self.images.is_empty();
+        #[cfg(not(feature = "images"))]
+        false
     }
 
     /// The same, as a turn that training reads and does not learn.
@@ -235,7 +350,7 @@ impl Message {
 
     /// Whether it has nothing at all for a reply to go on with.
     pub fn is_empty(&self) -> bool {
-        self.content.is_empty() && self.calls.is_empty() && self.thought.is_none()
+        self.content.is_empty() && self.calls.is_empty() && self.thought.is_none() && !self.has_images()
     }
 
     pub(super) fn ends_in_thinking(&self) -> bool {
@@ -266,6 +381,8 @@ impl Message {
         self.own.extend(next.own.iter().map(|range| start + range.start..start + range.end));
         self.content += &next.content;
         self.calls.extend(next.calls);
+        #[cfg(feature = "images")]
+        self.images.extend(next.images);
         self.add_thought(gap, next.thought);
     }
 

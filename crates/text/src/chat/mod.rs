@@ -6,6 +6,10 @@ mod arrange;
 mod described;
 mod effort;
 mod exchanges;
+#[cfg(all(test, feature = "images"))]
+mod image_tests;
+#[cfg(feature = "images")]
+mod images;
 pub(crate) mod marks;
 mod message;
 mod partings;
@@ -22,6 +26,8 @@ use std::sync::Once;
 use surefoot_core::Result;
 
 pub use self::effort::{EFFORTS, ThinkingControls, USUAL_SWITCH};
+#[cfg(feature = "images")]
+pub use self::images::MOST_IMAGES;
 use self::marks::{Marks, Rendered};
 pub use self::message::{Call, Fault, MOST_ITEMS, Message};
 use self::sample::Samples;
@@ -35,6 +41,9 @@ pub struct ChatPrompt {
     pub tokens: Vec<u32>,
     /// The thinking that the reply may start with. `None` if the template has closed it already.
     pub thinking: Option<Thinking>,
+    /// In the order in which their expansions stand in the tokens.
+    #[cfg(feature = "images")]
+    pub images: Vec<surefoot_images::Image>,
 }
 
 /// A template and a tokenizer, and what the two show of how their model writes.
@@ -56,6 +65,8 @@ pub struct ChatFormat {
 impl ChatFormat {
     /// Renders a few short conversations, which takes some milliseconds.
     pub fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Result<Self> {
+        #[cfg(feature = "images")]
+        let template = template.given_what_it_reads();
         let samples = Samples::of(&template);
         let literals = template.literals();
         let dialect = samples.dialect(&literals, &tokenizer);
@@ -120,6 +131,11 @@ impl ChatFormat {
         // With channels, that mark ends the user's message too.
         let has_ended = rendered.ends_with(marks.close) && self.framing.channels().is_none();
         let thinking = (!has_ended).then_some(Thinking { marks, has_begun, is_native });
-        Ok(ChatPrompt { tokens: self.marks.encode(&self.tokenizer, rendered)?, thinking })
+        Ok(ChatPrompt {
+            tokens: self.marks.encode(&self.tokenizer, rendered)?,
+            thinking,
+            #[cfg(feature = "images")]
+            images: vec![],
+        })
     }
 }

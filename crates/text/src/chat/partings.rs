@@ -34,7 +34,10 @@ impl ChatFormat {
         let options = &ChatOptions { continues: false, ..options.clone() };
         let write = |sequel: &Vec<Message>| {
             let sequel = self.arrange(sequel.clone(), options, context).ok()?;
-            Some(self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?.text)
+            let rendered = self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?;
+            #[cfg(feature = "images")]
+            let rendered = self.expanded(rendered, &sequel).ok()?;
+            Some(rendered.text)
         };
         let (prompt, sequels) = beside(is_long, prompt, || sequels.each_ref().map(write));
         let (prompt, rendered) = prompt?;

@@ -46,6 +46,8 @@ pub(super) struct Findings {
     pub controls: OnceLock<ThinkingControls>,
     pub writes_schemas_whole: OnceLock<bool>,
     pub hides_keywords: OnceLock<bool>,
+    #[cfg(feature = "images")]
+    pub image_layout: OnceLock<Option<super::images::ImageLayout>>,
 }
 
 /// A conversation with probes for its texts. Number 0 stands for the tools, and the others count up.
@@ -82,6 +84,11 @@ impl Probed {
                 call_lead: message.call_lead.clone(),
                 ..Message::new(&message.role, content)
             });
+            #[cfg(feature = "images")]
+            if let Some(turn) = probed.last_mut() {
+                turn.images.clone_from(&message.images);
+                turn.embed_images(usize::MAX);
+            }
         }
         let mut tool = simple_tool(&probe(0));
         tool["function"]["name"] = format!("t{}", probe(0)).into();

@@ -6,6 +6,8 @@
 mod compile;
 mod load;
 mod meter;
+#[cfg(feature = "images")]
+mod parts;
 mod python;
 #[cfg(not(target_family = "wasm"))]
 mod scans;
@@ -75,6 +77,8 @@ pub struct ChatTemplate {
     tool_use: Option<String>,
     /// `bos_token` and the like.
     tokens: BTreeMap<String, String>,
+    #[cfg(feature = "images")]
+    reads_only_parts: bool,
 }
 
 impl ChatTemplate {
@@ -87,7 +91,15 @@ impl ChatTemplate {
         let prepare = |source| compile::prepare(source).map_err(|error| unusable(&title, explain(&error)));
         let source = default.to_owned();
         let (default, tool_use) = (prepare(default)?, tool_use.map(prepare).transpose()?);
-        Ok(Self { title, source, default, tool_use, tokens })
+        Ok(Self {
+            title,
+            source,
+            default,
+            tool_use,
+            tokens,
+            #[cfg(feature = "images")]
+            reads_only_parts: false,
+        })
     }
 
     pub(crate) fn reads(&self, variable: &str) -> bool {
@@ -122,8 +134,12 @@ impl ChatTemplate {
         context.extend(
             options.variables.iter().map(|(name, value)| (name.as_str(), Value::from_serialize(value))),
         );
+        let given = || Value::from_serialize(messages);
+        #[cfg(feature = "images")]
+        let given =
+            || if self.reads_only_parts { Value::from_serialize(parts::in_parts(messages)) } else { given() };
         context.extend([
-            ("messages", Value::from_serialize(messages)),
+            ("messages", given()),
             ("tools", Value::from_serialize(&options.tools)),
             ("add_generation_prompt", Value::from(options.generation_prompt)),
         ]);
