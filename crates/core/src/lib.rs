@@ -39,11 +39,11 @@ pub use format::{Format, block, lattice, minifloat};
 pub use graph::{
     Ability, Activation, Attention, AttentionExtras, CacheFormat, CacheId, CacheInfo, Columns, Convolution,
     DeltaGate, DeltaNet, DeltaTables, EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Expression, FileTable,
-    FullAttention, Function, Gating, Graph, GraphBuilder, HeadOrder, HeadTransform, Index, Indexer,
-    LENGTH_EPSILON, Linear, Lookup, LowRank, Mixture, NO_TOKEN, Node, Norm, NormKind, Op, Operand,
-    PIECE_ROWS, Pairing, Pooling, Postfix, Projection, RelativeBias, Replacement, Role, Rope, Routing, Rows,
-    Section, Selection, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo, StreamRead,
-    StreamReader, Streams, Term, Value, WeightId, WeightInfo,
+    FullAttention, FullAttentionExtras, Function, Gating, Graph, GraphBuilder, HeadOrder, HeadTransform,
+    Index, Indexer, LENGTH_EPSILON, Linear, Lookup, LowRank, Mixture, NO_TOKEN, Node, Norm, NormKind, Op,
+    Operand, PIECE_ROWS, Pairing, Pooling, Postfix, Projection, RelativeBias, Replacement, Role, Rope,
+    Routing, Rows, Section, Selection, Shape, SharedExpert, SigmoidRouting, Sinks, StateId, StateInfo,
+    StreamRead, StreamReader, Streams, Term, Value, WeightId, WeightInfo,
 };
 pub use passes::Fusion;
 pub use plan::{Footprint, Leg, Plan};

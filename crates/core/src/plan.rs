@@ -49,6 +49,8 @@ pub struct Plan {
     pub(crate) rewritten: Vec<String>,
     /// The tables whose rows its first exchange receives.
     pub(crate) tables: Vec<FileTable>,
+    /// Whether its back end, if it was made for one, has [`Ability::RopeOffset`](crate::Ability).
+    pub(crate) takes_rope_offsets: bool,
     profiled: bool,
     /// The nodes that are exchanges.
     exchanges: Vec<usize>,
@@ -89,6 +91,7 @@ impl Plan {
             constants,
             rewritten,
             tables,
+            takes_rope_offsets: true,
             profiled: false,
             exchanges,
             staging: 0,
@@ -286,6 +289,8 @@ impl Plan {
     fn check_sequence(&self, step: &Step, sequence: &Sequence) -> Result<()> {
         require(!sequence.rows.is_empty(), "a sequence has no tokens")?;
         require(sequence.end() <= self.limits.context, "a sequence runs past the context")?;
+        require(sequence.rope_offset <= sequence.start, "a rope offset is past its sequence's start")?;
+        require(sequence.rope_offset == 0 || self.takes_rope_offsets, "its back end takes no rope offset")?;
         let is_known = sequence.adapter.is_none_or(|adapter| (adapter as usize) < self.graph.adapters());
         require(is_known, "a sequence names an adapter that the graph does not have")?;
         require(sequence.has_tables(self.limits.pages.len()), "a page table is missing or too short")?;

@@ -1,6 +1,6 @@
 //! From a graph to a program on one back end.
 
-use crate::{Backend, Bindings, Error, Fusion, Graph, Limits, Plan, Program, Result, passes};
+use crate::{Ability, Backend, Bindings, Error, Fusion, Graph, Limits, Plan, Program, Result, passes};
 
 impl Graph {
     /// Refuses it, by name, if `backend` cannot run it.
@@ -24,6 +24,7 @@ impl Plan {
         let done = passes::rewrite(graph, backend).map_err(|lack| passes::refusal(backend, lack))?;
         let mut plan = Self::new(&done.graph, fusions, limits)?;
         (plan.constants, plan.rewritten, plan.tables) = (done.constants, done.replaced, done.tables);
+        plan.takes_rope_offsets = backend.abilities().contains(&Ability::RopeOffset);
         Ok(plan)
     }
 

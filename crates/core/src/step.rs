@@ -68,6 +68,9 @@ pub struct Sequence {
     pub adapter: Option<u32>,
     /// It has these if, and only if, the graph has recurrent layers.
     pub slots: Option<StateSlots>,
+    /// Rope tables are read at each position less this, which is at most `start`. All else goes by the position itself.
+    /// It is 0 without [`Ability::RopeOffset`](crate::Ability).
+    pub rope_offset: usize,
     pages: Range<usize>,
 }
 
@@ -169,6 +172,7 @@ impl Step {
             start,
             adapter,
             slots: None,
+            rope_offset: 0,
             pages: first..self.pages.len(),
         });
         rows
@@ -178,6 +182,13 @@ impl Step {
     pub fn set_slots(&mut self, slots: StateSlots) {
         if let Some(sequence) = self.sequences.last_mut() {
             sequence.slots = Some(slots);
+        }
+    }
+
+    /// Gives the sequence that was pushed last its [`rope_offset`](Sequence::rope_offset).
+    pub fn set_rope_offset(&mut self, offset: usize) {
+        if let Some(sequence) = self.sequences.last_mut() {
+            sequence.rope_offset = offset;
         }
     }
 
@@ -271,6 +282,15 @@ impl Step {
         &self.positions
     }
 
+    /// The row of a rope table that the token in `row` takes.
+    pub fn rope_position(&self, row: usize) -> usize {
+        self.positions[row] as usize - self.holder(row).map_or(0, |sequence| sequence.rope_offset)
+    }
+
+    fn holder(&self, row: usize) -> Option<&Sequence> {
+        self.sequences.get(self.sequences.partition_point(|sequence| sequence.rows.end <= row))
+    }
+
     /// The type of each row: what was [set](Self::set_segments), or one more than its adapter, or 0.
     pub fn segments(&self) -> &[u32] {
         &self.segments
@@ -278,8 +298,7 @@ impl Step {
 
     /// The rows that [`Op::Pool`](crate::Op::Pool) reads for `wanted`: from its own to the end of its sequence.
     pub fn pooled_rows(&self, wanted: &Wanted) -> Range<usize> {
-        let holder = self.sequences.partition_point(|sequence| sequence.rows.end <= wanted.row);
-        wanted.row..self.sequences.get(holder).map_or(wanted.row, |sequence| sequence.rows.end)
+        wanted.row..self.holder(wanted.row).map_or(wanted.row, |sequence| sequence.rows.end)
     }
 
     /// The sequences, in the order of their rows.

@@ -69,8 +69,16 @@ impl Backend for CpuBackend {
 
     fn abilities(&self) -> &[Ability] {
         use Ability::*;
-        const EVERYWHERE: &[Ability] =
-            &[GatedAttention, Route, Experts, DeltaNet, SigmoidDeltaGate, Exchange, WideHeads];
+        const EVERYWHERE: &[Ability] = &[
+            GatedAttention,
+            Route,
+            Experts,
+            DeltaNet,
+            SigmoidDeltaGate,
+            Exchange,
+            WideHeads,
+            ExtendedFullAttention,
+        ];
         const OUTSIDE_BROWSERS: &[Ability] = &[
             QuantizedCache,
             Map,
@@ -81,6 +89,9 @@ impl Backend for CpuBackend {
             Convolution,
             ExtendedRoute,
             ExtendedExperts,
+            Rotate,
+            RopeOffset,
+            TwoWayAttention,
         ];
         static ALL: LazyLock<Vec<Ability>> = LazyLock::new(|| {
             [Ability::BASIC, EVERYWHERE, if EXTENDED { OUTSIDE_BROWSERS } else { &[] }].concat()

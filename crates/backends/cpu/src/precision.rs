@@ -42,7 +42,9 @@ fn sharply_scored(graph: &Graph) -> HashSet<Value> {
     for Node { op, outputs } in graph.nodes().iter().rev() {
         match op {
             Op::Attention(op) if op.is_sharp => scored.extend([op.query, op.key]),
-            Op::Norm { .. } | Op::Rope { .. } | Op::Add(..) if scored.contains(&outputs[0]) => {
+            Op::Norm { .. } | Op::Rope { .. } | Op::Rotate { .. } | Op::Add(..)
+                if scored.contains(&outputs[0]) =>
+            {
                 scored.extend(op.inputs())
             }
             _ => (),

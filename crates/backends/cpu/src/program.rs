@@ -19,7 +19,7 @@ use crate::memory::{Arena, Block, Disjoint, out_of_memory};
 use crate::ops::attention::{self, Cache};
 use crate::ops::linear::{self, Products};
 use crate::ops::recurrent::{self, State};
-use crate::ops::{Context, Scratch, Team, experts, routing, rows};
+use crate::ops::{Context, Scratch, Team, experts, routing, rows, units};
 #[cfg(not(target_family = "wasm"))]
 use crate::ops::{convolution, indexer, map};
 use crate::precision::{needs_unrounded, refined};
@@ -59,9 +59,7 @@ impl Workspace {
                 let info = graph.cache(op.cache);
                 (attention::shared_bytes(op, info, limits, threads), attention::scratch_bytes(op, info))
             }
-            Op::FullAttention(op) => {
-                (0, full_attention::scratch_bytes(limits.tokens.min(limits.context), op.head_dim))
-            }
+            Op::FullAttention(op) => (units::list_bytes(limits), full_attention::scratch_bytes(op.head_dim)),
             Op::Sample(logits) => (0, sample::scratch_bytes(graph.shape(logits).width)),
             #[cfg(not(target_family = "wasm"))]
             Op::Map(_) | Op::Sum { .. } => (0, kernels::map::SCRATCH_BYTES),
@@ -325,14 +323,22 @@ fn run(
         Op::Indexer(ref op) => indexer::run(cx, team, (op, &caches[op.cache.index()]), shared, output),
         #[cfg(not(target_family = "wasm"))]
         Op::Convolution(ref op) => convolution::run(cx, team, op, &states[op.state.index()], output),
-        Op::FullAttention(ref op) => attention::run_full(cx, team, op, output),
+        Op::FullAttention(ref op) => attention::run_full(cx, team, op, shared, output),
         Op::DeltaNet(ref op) => recurrent::run(cx, team, op, &states[op.state.index()], output),
         Op::Route { scores, routing } => routing::run(cx, team, scores, routing, output),
         Op::Experts(ref op) => experts::run(cx, team, op, shared, output),
         Op::Pool { input, pooling } => rows::pool(cx, team, input, pooling, output),
         Op::Embed { weight, index, scale } => rows::embed(cx, team, (weight, index, scale), sampled, output),
         Op::Norm { input, norm } => rows::norm(cx, team, input, norm, output),
-        Op::Rope { input, rope } => rows::rope(cx, team, input, rope, output),
+        Op::Rope { input, rope } => {
+            let (table, cols) = (cx.table(rope.table), cx.plan.graph().weight(rope.table).cols);
+            let angles = |row| &table[cx.step.rope_position(row) * cols..][..cols];
+            rows::rope(cx, team, input, &angles, (rope.head_dim, cols, rope.pairing), output)
+        }
+        Op::Rotate { input, angles, head_dim, rotary_dim, pairing } if EXTENDED => {
+            let angles = |row| &cx.values(angles)[row * cx.width(angles)..][..cx.width(angles)];
+            rows::rope(cx, team, input, &angles, (head_dim, rotary_dim, pairing), output)
+        }
         Op::Activation { input, activation } => rows::activate(cx, team, input, activation, output),
         Op::Add(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a + b, output),
         Op::Multiply(a, b) => rows::pairwise(cx, team, [a, b], |a, b| a * b, output),

@@ -30,6 +30,17 @@ pub(super) const MIXED: &[&[Turn]] = &[
 pub(super) const LONG: &[&[Turn]] =
     &[&[(0, 500)], &[(0, 1)], &[(0, 500)], &[(0, 340), (1, 9)], &[(0, 1)], &[(1, 1), (0, 1)]];
 
+/// Blocks of rows of each size that has kernels of its own, which cross pages and outgrow a window.
+const BLOCKS: &[&[Turn]] = &[
+    &[(0, 61), (1, 1)],
+    &[(0, 5)],
+    &[(0, 1)],
+    &[(1, 2), (0, 3)],
+    &[(0, 16)],
+    &[(0, 190), (1, 17)],
+    &[(1, 1), (0, 1)],
+];
+
 /// Changes the random head that has this number.
 type Edit = fn(usize, &mut [f32]);
 const KEEP: Edit = |_, _| ();
@@ -47,6 +58,10 @@ enum Extra {
     Sharer,
     /// A norm of the values.
     ValueNorm,
+    /// Rope offsets, beside a gate.
+    RopeOffsets,
+    /// It sees ahead, and so does a sharer of its cache. Its values are normed.
+    SeesAhead,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +94,7 @@ impl Layer {
         turns: &[T],
     ) -> Result<Case> {
         let mut draft = Draft::default();
+        draft.has_rope_offsets = extra == Extra::RopeOffsets;
         let mut input = |heads: usize, edit: Edit| {
             let mut rows = draft.input_rows(heads * self.head_dim, 1.0);
             rows.chunks_mut(self.head_dim).enumerate().for_each(|(number, head)| edit(number, head));
@@ -100,12 +116,12 @@ impl Layer {
                 *value = draft.graph.rope(*value, rope)?;
             }
         }
-        if extra == Extra::ValueNorm {
+        if matches!(extra, Extra::ValueNorm | Extra::SeesAhead) {
             inputs[2] = draft.norm(inputs[2], NormKind::Rms, self.head_dim)?;
         }
         let scale = 1.5 / (self.head_dim as f32).sqrt();
-        let mut extras = AttentionExtras::default();
-        if matches!(extra, Extra::Gate | Extra::Bias(..)) {
+        let mut extras = AttentionExtras { sees_ahead: extra == Extra::SeesAhead, ..Default::default() };
+        if matches!(extra, Extra::Gate | Extra::Bias(..) | Extra::RopeOffsets) {
             extras.gate = Some(draft.input(self.heads * self.head_dim, 3.0)?);
         }
         if extra == Extra::Sinks {
@@ -120,11 +136,12 @@ impl Layer {
             extras.sinks = Some(Sinks::Given(draft.input(self.heads, 3.0)?));
         }
         let mut output = draft.graph.attention_with(inputs, extras, self.head_dim, self.window, scale)?;
-        if extra == Extra::Sharer {
+        if matches!(extra, Extra::Sharer | Extra::SeesAhead) {
             let normed = draft.norm(output, NormKind::Rms, self.head_dim)?;
             let query = rope.map_or(Ok(normed), |rope| draft.graph.rope(normed, rope))?;
-            output = draft.graph.attention(
+            output = draft.graph.attention_with(
                 [query, inputs[1], inputs[2]],
+                extras,
                 self.head_dim,
                 self.window,
                 0.3 * scale,
@@ -205,6 +222,8 @@ fn add_extras(suite: &mut Suite) {
     let turned = |layer: Layer| Layer { rope: Some((Pairing::Halves, layer.head_dim)), ..layer };
     let wide = Layer { normed: true, ..turned(Layer::new(8, 1, 512)) };
     let windowed = Layer { window: Some(20), ..turned(Layer::new(8, 1, 64)) };
+    let partly_turned = Layer { rope: Some((Pairing::Halves, 64)), normed: true, ..Layer::new(4, 1, 256) };
+    let gemma = Layer { normed: true, ..turned(Layer::new(2, 1, 256)) };
     for (name, format, layer, extra, turns) in [
         ("wide heads", F16, wide, Extra::None, MIXED),
         ("wide heads", F16, Layer::new(4, 2, 320), Extra::None, MIXED),
@@ -225,6 +244,17 @@ fn add_extras(suite: &mut Suite) {
         ),
         ("normed values", Q8_0, turned(Layer::new(2, 1, 256)), Extra::ValueNorm, MIXED),
         ("a shared cache", F16, Layer { normed: true, ..windowed }, Extra::Sharer, MIXED),
+        ("rope offsets", F16, partly_turned, Extra::RopeOffsets, BLOCKS),
+        ("rope offsets", Q8_0, partly_turned, Extra::RopeOffsets, MIXED),
+        ("rope offsets", F16, Layer { heads: 2, ..windowed }, Extra::RopeOffsets, MIXED),
+        ("rope offsets", F16, turned(Layer::new(2, 1, 128)), Extra::RopeOffsets, BLOCKS),
+        ("two ways", F16, Layer { window: Some(70), ..gemma }, Extra::SeesAhead, BLOCKS),
+        ("two ways", Q8_0, gemma, Extra::SeesAhead, BLOCKS),
+        ("two ways", F16, Layer { heads: 2, ..wide }, Extra::SeesAhead, BLOCKS),
+        ("two ways", Q8_0, Layer { heads: 1, ..wide }, Extra::SeesAhead, MIXED),
+        ("two ways", Q8_0, Layer { window: Some(3), ..Layer::new(6, 2, 40) }, Extra::SeesAhead, BLOCKS),
+        ("two ways", F16, Layer::new(3, 1, 128), Extra::SeesAhead, BLOCKS),
+        ("two ways", F16, Layer::new(1, 1, 32), Extra::SeesAhead, LONG),
     ] {
         let name = format!(
             "attention with {name}, {format} [{}:{} of {}]",

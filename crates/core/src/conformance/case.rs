@@ -34,6 +34,8 @@ pub(super) type Turn = (usize, usize);
 pub(super) struct Draft {
     pub graph: GraphBuilder,
     pub random: Random,
+    /// Whether sequences get rope offsets, which differ among them and from step to step.
+    pub has_rope_offsets: bool,
     weights: Vec<Vec<u8>>,
 }
 
@@ -165,6 +167,11 @@ impl Draft {
                     slots[sequence] ^= u32::from((steps.len() + sequence) % 3 == 1);
                     step.set_slots(StateSlots { read, write: slots[sequence] });
                 }
+                if self.has_rope_offsets {
+                    step.set_rope_offset(
+                        [*length / 2, *length, *length / 7, 0][(steps.len() + sequence) % 4],
+                    );
+                }
                 let segments: Vec<_> = tokens.iter().map(|token| token % graph.segments() as u32).collect();
                 step.set_segments(rows.start, &segments);
                 for row in rows.filter(|&row| wants(row)) {
@@ -216,6 +223,10 @@ pub(super) enum Manner {
 impl Case {
     pub fn is_changed_by(&self, fusions: &[Fusion]) -> bool {
         passes::fuse(&self.graph, fusions) != self.graph
+    }
+
+    pub fn has_rope_offsets(&self) -> bool {
+        self.steps.iter().flat_map(Step::sequences).any(|sequence| sequence.rope_offset > 0)
     }
 
     /// The tightest limits that the steps fit in.

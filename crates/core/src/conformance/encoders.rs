@@ -3,7 +3,7 @@
 use super::Suite;
 use super::attention::TOLERANCE;
 use super::case::{Case, Draft, EXACT, Turn, tolerance};
-use crate::{Activation, Format, Index, NormKind, Pooling, Projection, Result};
+use crate::{Activation, Format, FullAttentionExtras, Index, NormKind, Pooling, Projection, Result};
 
 /// The lengths of each step's sequences: on and off the edges of tiles, and short after long.
 const MIXED: &[&[usize]] = &[&[1], &[63, 1, 65, 2], &[16, 17, 64, 33], &[7], &[129, 3]];
@@ -20,6 +20,26 @@ fn attention<T: AsRef<[usize]>>(heads: usize, head_dim: usize, steps: &[T]) -> R
     let width = heads * head_dim;
     let inputs = [draft.input(width, 1.0)?, draft.input(width, 1.0)?, draft.input(width, 1.0)?];
     let output = draft.graph.full_attention(inputs, head_dim, 1.5 / (head_dim as f32).sqrt())?;
+    draft.with_turns(output, TOLERANCE, &whole(steps))
+}
+
+/// `furthest` is the distance from which on a bias stays the same.
+fn extended(
+    [heads, kv_heads, head_dim]: [usize; 3],
+    reach: Option<usize>,
+    furthest: Option<usize>,
+    steps: &[&[usize]],
+) -> Result<Case> {
+    let mut draft = Draft::default();
+    let mut input = |heads: usize| draft.input(heads * head_dim, 1.0);
+    let inputs = [input(heads)?, input(kv_heads)?, input(kv_heads)?];
+    let bias = furthest.map(|furthest| {
+        let values = draft.random.values(heads * (2 * furthest + 1), 0.0, 2.0);
+        draft.table(2 * furthest + 1, &values)
+    });
+    let (scale, extras) =
+        (1.5 / (head_dim as f32).sqrt(), FullAttentionExtras { reach, bias: bias.transpose()? });
+    let output = draft.graph.full_attention_with(inputs, head_dim, scale, extras)?;
     draft.with_turns(output, TOLERANCE, &whole(steps))
 }
 
@@ -54,12 +74,29 @@ pub(super) fn add(suite: &mut Suite) {
         let output = draft.graph.add(tokens, segments)?;
         draft.with_turns(output, EXACT, &whole(MIXED))
     });
-    for (heads, head_dim) in [(2, 8), (3, 16), (2, 26), (12, 32), (3, 64), (1, 80), (2, 128)] {
+    for (heads, head_dim) in [(2, 8), (3, 16), (2, 26), (12, 32), (3, 64), (2, 72), (1, 80), (2, 128)] {
         suite.add(format!("full attention, {heads} heads of {head_dim}"), move || {
             attention(heads, head_dim, MIXED)
         });
     }
     suite.add("full attention of long sequences", || attention(1, 32, &[&[512, 5][..], &[3, 531]]));
+    const LONG: &[&[usize]] = &[&[3, 531], &[200, 70]];
+    for (shape, reach, furthest, steps) in [
+        ([3, 1, 256], None, None, MIXED),
+        ([3, 1, 256], Some(40), None, MIXED),
+        ([6, 2, 26], None, None, MIXED),
+        ([4, 2, 128], Some(100), None, LONG),
+        ([2, 2, 64], Some(64), None, LONG),
+        ([2, 2, 64], Some(0), None, MIXED),
+        ([3, 3, 64], None, Some(20), MIXED),
+        ([1, 1, 64], None, Some(128), LONG),
+        ([4, 2, 72], Some(9), Some(5), MIXED),
+        ([2, 1, 8], Some(1000), Some(0), MIXED),
+    ] {
+        suite.add(format!("full attention {shape:?}, reach {reach:?}, bias to {furthest:?}"), move || {
+            extended(shape, reach, furthest, steps)
+        });
+    }
     suite.add("full attention of many sequences", || {
         attention(2, 32, &[(0..301).map(|sequence| 1 + sequence % 5).collect::<Vec<_>>()])
     });

@@ -24,7 +24,7 @@ use std::fmt;
 
 use crate::array::{Array, DType, Product};
 use crate::reference::Reference;
-use crate::{Backend, Error, ErrorKind, Result, passes, setting};
+use crate::{Ability, Backend, Error, ErrorKind, Result, passes, setting};
 use case::{Case, Manner};
 
 /// Makes a case only when it is wanted, since its weights take time to draw.
@@ -107,6 +107,11 @@ pub fn run_on_all(backends: &[&dyn Backend], filter: &str) -> Report {
                     Ok(_) if case.manner == Manner::Swapped && !swapping::is_offered(&case, backend) => {
                         report.undeclared.push(format!("{name}: {}: no swap layout", backend.describe().id));
                     }
+                    Ok(_)
+                        if case.has_rope_offsets() && !backend.abilities().contains(&Ability::RopeOffset) =>
+                    {
+                        report.undeclared.push(format!("{name}: {}: no rope offsets", backend.describe().id));
+                    }
                     Ok(_) => able.push(backend),
                     Err(lack) => report.undeclared.push(format!("{name}: {}: {lack}", backend.describe().id)),
                 }
@@ -181,9 +186,7 @@ fn wrong_answer(backend: &dyn Backend, failure: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        Ability, Bindings, Buffer, CacheInfo, DeviceInfo, Format, Graph, Op, Plan, Program, WeightInfo,
-    };
+    use crate::{Bindings, Buffer, CacheInfo, DeviceInfo, Format, Graph, Op, Plan, Program, WeightInfo};
 
     /// The reference with less to offer, or with one wrong bit in each upload.
     struct Lesser {
@@ -265,6 +268,18 @@ mod tests {
         let report = run_matching(&Lesser { formats: &[Format::F16], ..BASIC }, "embed q4_k");
         assert!(!report.passed() && report.failures.is_empty(), "{report}");
         assert!(report.undeclared[0].contains("no kernel for the format q4_k"), "{report}");
+    }
+
+    #[test]
+    fn a_rope_offset_is_refused_if_undeclared_or_past_the_start() {
+        let mut suite = Suite::default();
+        rows::add(&mut suite);
+        let mut case = suite.0.iter().find(|it| it.0.contains("rope offset")).unwrap().1().unwrap();
+        let error = case.run(&BASIC, &[]).unwrap_err();
+        assert!(error.to_string().contains("takes no rope offset"), "{error}");
+        case.steps[0].set_rope_offset(1);
+        let error = case.run(&Reference, &[]).unwrap_err();
+        assert!(error.to_string().contains("past its sequence's start"), "{error}");
     }
 
     #[test]

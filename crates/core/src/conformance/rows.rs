@@ -1,6 +1,7 @@
 //! Cases for the ops that work row by row.
 
 use super::Suite;
+use super::attention::MIXED;
 use super::case::{Draft, EXACT};
 use crate::{Activation, Columns, Expression, Format, Index, NormKind, Pairing};
 
@@ -76,6 +77,28 @@ pub(super) fn add(suite: &mut Suite) {
                 let (input, rope) = (draft.input(3 * dims[0], 1.0)?, draft.rope(300, dims, pairing)?);
                 let output = draft.graph.rope(input, rope)?;
                 draft.with_turns(output, EXACT, &[&[(0, 290), (1, 3)][..], &[(1, 1), (0, 10)]])
+            });
+        }
+        suite.add(format!("rope {pairing:?} with rope offsets"), move || {
+            let mut draft = Draft::default();
+            draft.has_rope_offsets = true;
+            let (input, rope) = (draft.input(160, 1.0)?, draft.rope(300, [80, 20], pairing)?);
+            let turned = draft.graph.rope(input, rope)?;
+            // All else keeps the position.
+            let table = draft.matrix(Format::F32, 300, 160)?;
+            let positions = draft.graph.embed(table, Index::Position, 1.0)?;
+            let output = draft.graph.add(turned, positions)?;
+            draft.with_turns(output, EXACT, MIXED)
+        });
+        for [heads, head_dim, rotary_dim, sets] in
+            [[3, 72, 72, 1], [6, 36, 36, 2], [2, 256, 64, 1], [7, 10, 6, 3]]
+        {
+            suite.add(format!("rotate {pairing:?} {rotary_dim} of {head_dim} by {sets} sets"), move || {
+                let mut draft = Draft::default();
+                let (input, angles) =
+                    (draft.input(heads * head_dim, 1.0)?, draft.input(sets * rotary_dim, 0.7)?);
+                let output = draft.graph.rotate(input, angles, head_dim, rotary_dim, pairing)?;
+                draft.with_turns(output, EXACT, &[&[(0, 290), (1, 3)][..], &[(1, 1), (0, 10)], &[(0, 1)]])
             });
         }
     }

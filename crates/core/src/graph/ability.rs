@@ -53,6 +53,14 @@ pub enum Ability {
     ExtendedExperts,
     /// Attention with heads of more than 256 values.
     WideHeads,
+    Rotate,
+    /// [`Sequence::rope_offset`](crate::Sequence::rope_offset). Without it, [`Plan::check`](crate::Plan::check) refuses a
+    /// step that has one.
+    RopeOffset,
+    /// [`Attention::sees_ahead`].
+    TwoWayAttention,
+    /// [`FullAttention::kv_heads`], [`FullAttention::reach`] and [`FullAttention::bias`].
+    ExtendedFullAttention,
     /// Only for a back end that hands its ops on to others.
     #[doc(hidden)]
     Lookup,
@@ -101,6 +109,10 @@ impl Ability {
             ExtendedRoute,
             ExtendedExperts,
             WideHeads,
+            Rotate,
+            RopeOffset,
+            TwoWayAttention,
+            ExtendedFullAttention,
             Lookup,
         ]
     };
@@ -135,6 +147,7 @@ impl Graph {
                 sinks,
                 bias,
                 selection,
+                sees_ahead,
                 is_sharp: _,
             }) => {
                 let CacheInfo { kv_heads: _, head_dim, window: _, table: _, format } = self.cache(*cache);
@@ -145,17 +158,31 @@ impl Graph {
                 };
                 let (sinks, bias) = (sinks.and(Some(Ability::Sinks)), bias.and(Some(Ability::RelativeBias)));
                 let wide = (*head_dim > 256).then_some(Ability::WideHeads);
-                let needs = [Some(op), wide, quantized, sinks, bias, selection.and(Some(Ability::Indexer))];
+                let (indexer, two_way) =
+                    (selection.and(Some(Ability::Indexer)), sees_ahead.then_some(Ability::TwoWayAttention));
+                let needs = [Some(op), wide, quantized, sinks, bias, indexer, two_way];
                 return needs.into_iter().flatten().collect();
             }
-            Op::FullAttention(FullAttention {
-                query: _,
-                key: _,
-                value: _,
-                heads: _,
-                head_dim: _,
-                scale: _,
-            }) => Ability::FullAttention,
+            Op::FullAttention(
+                op @ FullAttention {
+                    query: _,
+                    key: _,
+                    value: _,
+                    heads: _,
+                    head_dim: _,
+                    scale: _,
+                    kv_heads: _,
+                    reach: _,
+                    bias: _,
+                },
+            ) => {
+                if op.is_plain() {
+                    Ability::FullAttention
+                } else {
+                    Ability::ExtendedFullAttention
+                }
+            }
+            Op::Rotate { input: _, angles: _, head_dim: _, rotary_dim: _, pairing: _ } => Ability::Rotate,
             Op::Activation { input: _, activation: _ } => Ability::Activation,
             Op::Add(_, _) => Ability::Add,
             Op::Multiply(_, _) => Ability::Multiply,

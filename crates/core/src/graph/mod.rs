@@ -18,7 +18,7 @@ mod streams;
 pub use ability::Ability;
 pub use adapters::LowRank;
 pub use attention::{Indexer, RelativeBias, Selection, Sinks};
-pub use builder::{AttentionExtras, GraphBuilder};
+pub use builder::{AttentionExtras, FullAttentionExtras, GraphBuilder};
 pub use cache::{CacheFormat, CacheInfo};
 pub use experts::{
     EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Gating, Mixture, Routing, SharedExpert, SigmoidRouting,
@@ -306,7 +306,12 @@ impl Graph {
             let cache = self.cache(attention.cache);
             text += &format!(" [{}:{} heads of {}]", attention.heads, cache.kv_heads, cache.head_dim);
         } else if let Op::FullAttention(attention) = node.op {
-            text += &format!(" [{} heads of {}]", attention.heads, attention.head_dim);
+            let FullAttention { heads, kv_heads, head_dim, .. } = attention;
+            text += &if heads == kv_heads {
+                format!(" [{heads} heads of {head_dim}]")
+            } else {
+                format!(" [{heads}:{kv_heads} heads of {head_dim}]")
+            };
         } else if let Op::DeltaNet(op) = node.op {
             let StateInfo { key_heads, key_dim, value_heads, value_dim, .. } = self.state(op.state);
             text += &format!(" [{value_heads}:{key_heads} heads of {key_dim}×{value_dim}]");

@@ -60,7 +60,8 @@ pub enum Pairing {
 #[non_exhaustive]
 pub struct Rope {
     /// A table with a row for each position: `rotary_dim / 2` cosines, then as many sines, with any
-    /// scaling multiplied in. Its width is `rotary_dim`; the rest of a head passes unchanged.
+    /// scaling multiplied in. Its width is `rotary_dim`; the rest of a head passes unchanged. A token takes the row of its
+    /// position less its sequence's [`rope_offset`](crate::Sequence::rope_offset).
     pub table: WeightId,
     /// Values in a head.
     pub head_dim: usize,
@@ -157,14 +158,18 @@ pub struct Attention {
     pub bias: Option<RelativeBias>,
     /// Only with [`Ability::Indexer`](crate::Ability).
     pub selection: Option<Selection>,
+    /// Whether a query also sees all later rows that its sequence has in the step. It then has no sinks, bias or selection.
+    /// Only with [`Ability::TwoWayAttention`](crate::Ability).
+    pub sees_ahead: bool,
     /// Whether its scores are known to be several times the usual size, so that they amplify any rounding on the way to its
     /// queries and keys. That changes nothing about the op.
     pub is_sharp: bool,
 }
 
-/// Attention with no cache and no mask: each row sees every row of its own sequence, which is whole
-/// in the step. The three inputs and the output are `heads × head_dim` wide.
+/// Attention with no cache: each row sees every row of its own sequence, which is whole in the step. The queries and the
+/// output are `heads × head_dim` wide, and query head `h` reads key head `h / (heads / kv_heads)`.
 ///
+/// Without [`Ability::ExtendedFullAttention`](crate::Ability) it [is plain](Self::is_plain).
 /// A back end may round the inputs and the softmax weights to F16.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -175,12 +180,26 @@ pub struct FullAttention {
     pub key: Value,
     /// The values.
     pub value: Value,
-    /// Heads in each of the three.
+    /// Query heads.
     pub heads: usize,
+    /// Heads of the keys, and of the values.
+    pub kv_heads: usize,
     /// Values in a head.
     pub head_dim: usize,
     /// Multiplies the scores before the softmax.
     pub scale: f32,
+    /// A query sees only the keys that are at most so many rows before or after it.
+    pub reach: Option<usize>,
+    /// A table with a row for each query head and `2R + 1` columns. Its column `clamp(key - query, -R, R) + R` is added to
+    /// the scaled score, where `key` and `query` are rows.
+    pub bias: Option<WeightId>,
+}
+
+impl FullAttention {
+    /// Whether each query head has a key head of its own, and there is no reach and no bias.
+    pub fn is_plain(&self) -> bool {
+        self.kv_heads == self.heads && self.reach.is_none() && self.bias.is_none()
+    }
 }
 
 /// How [`Op::Pool`] makes one row of many, column by column.
@@ -247,6 +266,9 @@ pub enum Op {
     Convolution(Convolution),
     /// See [`Indexer`].
     Indexer(Indexer),
+    /// As [`Rope`], with each row's cosines and sines in that row of `angles`. It has one or more sets of `rotary_dim / 2`
+    /// cosines and as many sines, and head `h` takes set `h % sets`.
+    Rotate { input: Value, angles: Value, head_dim: usize, rotary_dim: usize, pairing: Pairing },
     /// For each token, a row that the host reads from a file. A back end meets it as an [`Op::Exchange`].
     #[doc(hidden)]
     Lookup(FileTable),
@@ -279,6 +301,7 @@ impl Op {
             Self::Sum { .. } => "sum",
             Self::Convolution(_) => "convolution",
             Self::Indexer(_) => "indexer",
+            Self::Rotate { .. } => "rotate",
             Self::Lookup(_) => "lookup",
         }
     }
@@ -310,7 +333,7 @@ impl Op {
             Self::Indexer(op) => vec![op.query, op.key],
             Self::DeltaNet(op) => vec![op.input, op.gate, op.decay, op.strength],
             Self::FullAttention(FullAttention { query, key, value, .. }) => vec![query, key, value],
-            Self::Add(a, b) | Self::Multiply(a, b) => vec![a, b],
+            Self::Add(a, b) | Self::Multiply(a, b) | Self::Rotate { input: a, angles: b, .. } => vec![a, b],
             Self::Map(ref expression) | Self::Sum { terms: ref expression, .. } => expression.inputs(),
             Self::Exchange(ref sent) => sent.clone(),
         }
@@ -353,6 +376,7 @@ impl Op {
                 let sinks = if let Some(Sinks::Fixed(table)) = sinks { Some(table) } else { None };
                 sinks.into_iter().chain(bias.as_mut().map(|it| &mut it.table)).collect()
             }
+            Self::FullAttention(op) => op.bias.iter_mut().collect(),
             Self::Map(expression) | Self::Sum { terms: expression, .. } => expression.tables_mut(),
             Self::Route { routing, .. } => routing.tables_mut().collect(),
             Self::Convolution(op) => vec![&mut op.weights],
@@ -363,7 +387,7 @@ impl Op {
             // With no `_` arm, a new op does not compile until its weights are listed.
             Self::Input
             | Self::Gated { .. }
-            | Self::FullAttention(_)
+            | Self::Rotate { .. }
             | Self::Activation { .. }
             | Self::Add(..)
             | Self::Multiply(..)

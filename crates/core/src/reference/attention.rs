@@ -124,7 +124,8 @@ impl Cache {
                 };
                 let (keys, values) = (read(&self.keys), read(&self.values));
                 for (row, position) in sequence.rows.clone().zip(sequence.start..) {
-                    let mut seen = Vec::from_iter(self.info.first_visible(position)..=position);
+                    let end = if attention.sees_ahead { sequence.end() } else { position + 1 };
+                    let mut seen = Vec::from_iter(self.info.first_visible(position)..end);
                     if let Some(group) = attention.selection.map(|it| it.group) {
                         let is_kept =
                             |it| it == (position + 1) / group || extras.groups[row].contains(&(it as f32));
@@ -133,7 +134,7 @@ impl Cache {
                     let (number, at) = (row * heads + head, (row * heads + head) * head_dim);
                     let score = |&seen: &usize| {
                         math::dot(&queries[at..][..head_dim], &keys[seen - first]) * attention.scale
-                            + extras.bias(number, position - seen)
+                            + extras.bias(number, position.abs_diff(seen))
                     };
                     let sink = number.checked_rem(extras.sinks.len()).map(|at| extras.sinks[at]);
                     for (weight, seen) in
@@ -149,20 +150,30 @@ impl Cache {
     }
 }
 
+/// `bias` has the rows of the op's table, if it has one.
 pub(super) fn attend_fully(
     step: &Step,
     [queries, keys, values]: [&[f32]; 3],
     op: &FullAttention,
+    bias: &[Vec<f32>],
 ) -> Vec<f32> {
     let mut output = vec![0.0; queries.len()];
+    let place = |number: usize| number * op.head_dim..(number + 1) * op.head_dim;
     for sequence in step.sequences() {
         for (row, head) in sequence.rows.clone().flat_map(|row| (0..op.heads).map(move |head| (row, head))) {
-            let at =
-                |row: usize| (row * op.heads + head) * op.head_dim..(row * op.heads + head + 1) * op.head_dim;
-            let score = |seen| op.scale * math::dot(&queries[at(row)], &keys[at(seen)]);
-            let weights = softmax(sequence.rows.clone().map(score).collect());
-            for (seen, weight) in sequence.rows.clone().zip(weights) {
-                output[at(row)]
+            let own = place(row * op.heads + head);
+            let at = |seen: usize| place(seen * op.kv_heads + head / (op.heads / op.kv_heads));
+            let seen =
+                sequence.rows.clone().filter(|seen| op.reach.is_none_or(|it| seen.abs_diff(row) <= it));
+            let score = |seen: usize| {
+                let column = |table: &Vec<f32>| {
+                    table[(seen + table.len() / 2).saturating_sub(row).min(table.len() - 1)]
+                };
+                op.scale * math::dot(&queries[own.clone()], &keys[at(seen)])
+                    + bias.get(head).map_or(0.0, column)
+            };
+            for (weight, seen) in softmax(seen.clone().map(score).collect()).into_iter().zip(seen) {
+                output[own.clone()]
                     .iter_mut()
                     .zip(&values[at(seen)])
                     .for_each(|(sum, value)| *sum += weight * value);

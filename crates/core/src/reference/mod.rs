@@ -289,9 +289,19 @@ impl Interpreter {
             Op::Rope { input, rope } => {
                 output = self.values(input).to_vec();
                 let width = self.plan.graph().shape(input).width;
-                for (row, &position) in output.chunks_mut(width).zip(step.positions()) {
-                    let angles = self.row(rope.table, position as usize)?;
+                for (at, row) in output.chunks_mut(width).enumerate() {
+                    let angles = self.row(rope.table, step.rope_position(at))?;
                     row.chunks_mut(rope.head_dim).for_each(|head| math::rope(head, &angles, rope.pairing));
+                }
+            }
+            Op::Rotate { input, angles, head_dim, rotary_dim, pairing } => {
+                output = self.values(input).to_vec();
+                for (row, angles) in
+                    output.chunks_mut(self.plan.graph().shape(input).width).zip(self.rows(angles))
+                {
+                    for (head, set) in row.chunks_mut(head_dim).zip(angles.chunks(rotary_dim).cycle()) {
+                        math::rope(head, set, pairing);
+                    }
                 }
             }
             Op::Attention(ref op) => output = self.attention(op, step)?,
@@ -305,8 +315,13 @@ impl Interpreter {
                 output = lock(&self.states[op.state.index()]).convolve(step, op, input, &weights, &dynamic);
             }
             Op::FullAttention(ref op) => {
-                output =
-                    attention::attend_fully(step, [op.query, op.key, op.value].map(|x| self.values(x)), op);
+                let bias = op.bias.map_or(Ok(vec![]), |table| self.table(table))?;
+                output = attention::attend_fully(
+                    step,
+                    [op.query, op.key, op.value].map(|x| self.values(x)),
+                    op,
+                    &bias,
+                );
             }
             Op::Activation { input, activation } => {
                 output.extend(self.values(input).iter().map(|&x| activate(activation, x.into()) as f32));

@@ -64,6 +64,7 @@ pub struct Transform<'a> {
     pub norm: Option<Normalizer<'a>>,
     /// The table, its width and the pairing.
     pub rope: Option<(&'a [f32], usize, Pairing)>,
+    pub rope_offset: usize,
 }
 
 impl Transform<'_> {
@@ -74,7 +75,7 @@ impl Transform<'_> {
             None => head.copy_from_slice(input),
         }
         if let Some((table, width, pairing)) = self.rope {
-            rotate(head, &table[position * width..][..width], pairing);
+            rotate(head, &table[(position - self.rope_offset) * width..][..width], pairing);
         }
     }
 }
@@ -123,6 +124,8 @@ pub struct Queries<'a> {
     /// The pages of the key head.
     pub pages: &'a [u8],
     pub positions: Range<usize>,
+    /// Each query sees as far as this, even if that is past its own position.
+    pub least_end: usize,
     /// Query heads for each key head.
     pub group: usize,
     /// Starts at the group of the first position, and has a row of all heads for each.
@@ -136,8 +139,15 @@ pub struct Queries<'a> {
 }
 
 /// The positions that any query at `positions` sees.
-pub fn seen(info: &CacheInfo, positions: &Range<usize>, selected: Option<Selected>) -> Range<usize> {
-    selected.map_or(info.first_visible(positions.start)..positions.end, |selected| 0..selected.count())
+pub fn seen(
+    info: &CacheInfo,
+    positions: &Range<usize>,
+    least_end: usize,
+    selected: Option<Selected>,
+) -> Range<usize> {
+    selected.map_or(info.first_visible(positions.start)..positions.end.max(least_end), |selected| {
+        0..selected.count()
+    })
 }
 
 /// The part of `positions` that lies in the `len` positions from `start`, counted from `start`.
@@ -182,7 +192,7 @@ pub fn attend<S: Simd>(
 ) {
     let (head_dim, rows) = (q.info.head_dim, q.positions.len() * q.group);
     let (bias, selected) = if EXTENDED { (q.bias, q.selected) } else { (None, None) };
-    let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions, selected));
+    let (lines, seen) = (state_lines(head_dim), seen(q.info, &q.positions, q.least_end, selected));
     let queries = carve::<f32>(&mut scratch, rows * head_dim);
     let scores = carve::<Line>(&mut scratch, rows * SCORE_LINES);
     let later = carve::<Line>(&mut scratch, rows * lines);
@@ -249,7 +259,8 @@ pub fn attend<S: Simd>(
             scores.chunks_mut(SCORE_LINES).zip(states_now.chunks_mut(lines)).enumerate()
         {
             let position = q.positions.start + row / q.group;
-            let visible = within(&self::seen(q.info, &(position..position + 1), selected), start, SEGMENT);
+            let visible =
+                within(&self::seen(q.info, &(position..position + 1), q.least_end, selected), start, SEGMENT);
             let (scores, statistics) = (&mut scores[..span.end.div_ceil(LANES)], &mut state[lines - 1]);
             if let Some((table, queries)) = bias.filter(|_| position >= start) {
                 table.add(s, &queries[head_of(row) * table.width..], position - start, scores);

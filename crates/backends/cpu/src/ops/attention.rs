@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use surefoot_core::{
-    Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result, Selection, Sinks,
+    Attention, CacheInfo, FullAttention, HeadTransform, Limits, PAGE_TOKENS, Result, Selection, Sequence,
+    Sinks,
 };
 
-use super::units::{Unit, list_units, unit_tokens};
+use super::units::{Unit, list_bytes, list_units, unit_tokens};
 use super::{Context, Team};
 use crate::kernels::EXTENDED;
 use crate::kernels::attention::{self, Entries, Queries, SEGMENT, Transform, conclude, seen, state_lines};
 use crate::kernels::bias::BiasTable;
-use crate::kernels::full_attention::Head;
+use crate::kernels::full_attention::{self, Head};
 use crate::kernels::selection::Selected;
 use crate::memory::{Block, Disjoint, Pages, carve};
 use crate::simd::Line;
@@ -44,7 +45,7 @@ impl Cache {
 pub fn shared_bytes(op: &Attention, info: &CacheInfo, limits: &Limits, threads: usize) -> u64 {
     let heads = (TASKS_PER_THREAD * threads * (op.heads / info.kv_heads)) as u64;
     let states = heads * limits.context.div_ceil(SEGMENT) as u64 * state_lines(info.head_dim) as u64;
-    (states + limits.tokens as u64) * size_of::<Line>() as u64
+    states * size_of::<Line>() as u64 + list_bytes(limits)
 }
 
 /// The memory that each thread needs, in bytes.
@@ -55,8 +56,13 @@ pub fn scratch_bytes(op: &Attention, info: &CacheInfo) -> usize {
     rows * state_lines(info.head_dim) * size_of::<Line>() + attention::scratch_bytes(rows, info) + gathered
 }
 
-fn transform<'a>(cx: Context<'a>, HeadTransform { norm, rope }: HeadTransform) -> Transform<'a> {
+fn transform<'a>(
+    cx: Context<'a>,
+    HeadTransform { norm, rope }: HeadTransform,
+    sequence: &Sequence,
+) -> Transform<'a> {
     Transform {
+        rope_offset: sequence.rope_offset,
         norm: norm.map(|norm| cx.normalizer(norm)),
         rope: rope.map(|rope| (cx.table(rope.table), cx.weight(rope.table).info().cols, rope.pairing)),
     }
@@ -78,8 +84,13 @@ fn store(cx: Context, team: &mut Team, op: &Attention, info: &CacheInfo, memory:
                 let (row, head) = (sequence.rows.start + positions.start - sequence.start, task / parts);
                 let [keys, values] = [op.key, op.value]
                     .map(|value| &cx.values(value)[(row * info.kv_heads + head) * info.head_dim..]);
-                let entries =
-                    Entries { info, positions, keys, values, transform: transform(cx, op.key_transform) };
+                let entries = Entries {
+                    info,
+                    positions,
+                    keys,
+                    values,
+                    transform: transform(cx, op.key_transform, sequence),
+                };
                 let at = head * head_bytes + page * page_bytes;
                 // SAFETY: tasks differ in their head or in their pages.
                 cx.kernels.store(&entries, unsafe { memory.part(at..at + page_bytes) }, scratch);
@@ -115,27 +126,33 @@ pub fn run(
 
     let (memory, group, lines) =
         (memory.as_slice::<u8>(), op.heads / info.kv_heads, state_lines(info.head_dim));
-    let (units, head_bytes) =
-        (list_units(cx.step, group, first_limited(cx, op), &mut shared), memory.len() / info.kv_heads);
+    let (units, head_bytes) = (
+        list_units(cx.step, unit_tokens(group), first_limited(cx, op), &mut shared),
+        memory.len() / info.kv_heads,
+    );
     let (tasks, output) = (units.len() * info.kv_heads, Disjoint::new(output));
     // The number in the step of the first query head that reads a key head.
     let place = |row: usize, head: usize| row * op.heads + head * group;
+    let least_end =
+        |unit: &Unit| if EXTENDED && op.sees_ahead { cx.step.sequences()[unit.sequence].end() } else { 0 };
     let segments_of = |unit: &Unit| {
-        let seen = seen(info, &unit.positions(), selected(cx, op, unit));
+        let seen = seen(info, &unit.positions(), least_end(unit), selected(cx, op, unit));
         seen.start / SEGMENT..seen.end.div_ceil(SEGMENT)
     };
     // A head's units are neighbours, so that its pages stay in cache from one task to the next.
     let describe = |task: usize| (&units[task % units.len()], task / units.len());
     let attend = |task: usize, segments: Range<usize>, states: &mut [Line], scratch: &mut [u8]| {
         let (unit, head) = describe(task);
+        let sequence = &cx.step.sequences()[unit.sequence];
         let queries = Queries {
             info,
-            table: cx.step.page_table(&cx.step.sequences()[unit.sequence], info.table),
+            table: cx.step.page_table(sequence, info.table),
             pages: &memory[head * head_bytes..][..head_bytes],
             positions: unit.positions(),
             group,
             queries: &cx.values(op.query)[place(unit.row, head) * info.head_dim..],
-            transform: transform(cx, op.query_transform),
+            transform: transform(cx, op.query_transform, sequence),
+            least_end: least_end(unit),
             scale: op.scale,
             bias: bias
                 .zip(op.bias)
@@ -190,15 +207,29 @@ pub fn run(
     Ok("split_attention")
 }
 
-/// Attention without a cache: a task is one head of one sequence.
-pub fn run_full(cx: Context, team: &mut Team, op: &FullAttention, output: &mut [f32]) -> Result<()> {
-    let FullAttention { heads, head_dim, scale, .. } = *op;
-    let (sequences, stride, output) = (cx.step.sequences(), heads * head_dim, Disjoint::new(output));
-    team.run(sequences.len() * heads, &|task, scratch| {
-        let rows = &sequences[task / heads].rows;
-        let at = rows.start * stride + task % heads * head_dim;
-        let [queries, keys, values] = [op.query, op.key, op.value].map(|value| &cx.values(value)[at..]);
-        let head = Head { tokens: rows.len(), head_dim, stride, scale, queries, keys, values };
+/// Attention without a cache: a task is one head for some tokens of one sequence.
+pub fn run_full(
+    cx: Context,
+    team: &mut Team,
+    op: &FullAttention,
+    mut shared: &mut [u8],
+    output: &mut [f32],
+) -> Result<()> {
+    let share = cx.step.tokens().len() * op.heads / (TASKS_PER_THREAD * team.threads());
+    let units = list_units(cx.step, full_attention::task_queries(share), usize::MAX, &mut shared);
+    let output = Disjoint::new(output);
+    team.run(units.len() * op.heads, &|task, scratch| {
+        let (unit, head) = (&units[task % units.len()], task / units.len());
+        let rows = &cx.step.sequences()[unit.sequence].rows;
+        let at = (unit.row * op.heads + head) * op.head_dim;
+        let kv_head = rows.start * op.kv_heads + head / (op.heads / op.kv_heads);
+        let [keys, values] = [op.key, op.value].map(|value| &cx.values(value)[kv_head * op.head_dim..]);
+        let bias = op.bias.map(|table| {
+            let cols = cx.weight(table).info().cols;
+            &cx.table(table)[head * cols..][..cols]
+        });
+        let (positions, queries) = (unit.positions(), &cx.values(op.query)[at..]);
+        let head = Head { op, tokens: rows.len(), positions, queries, keys, values, bias };
         // SAFETY: each task has its own head of its own rows.
         unsafe { cx.kernels.attend_fully(&head, (&output, at), scratch) };
     })

@@ -6,12 +6,11 @@ use std::sync::PoisonError;
 use surefoot_core::{Indexer, Limits, Result};
 
 use super::attention::Cache;
-use super::units::{Unit, list_units, unit_tokens};
+use super::units::{Unit, list_bytes, list_units, unit_tokens};
 use super::{Context, Team};
 use crate::kernels::attention::page_bytes;
 use crate::kernels::indexer::{self, Keys, SPAN};
 use crate::memory::{Disjoint, carve};
-use crate::simd::Line;
 
 /// The most tokens whose scores are held at once. It is at least those of a unit.
 const BATCH_TOKENS: usize = 64;
@@ -21,7 +20,7 @@ pub fn workspace_bytes(op: &Indexer, limits: &Limits) -> (u64, usize) {
     let (row_bytes, tokens) = (4 * (limits.context / op.group).next_multiple_of(SPAN), unit_tokens(op.heads));
     let scores = BATCH_TOKENS.min(limits.tokens * tokens) as u64 * row_bytes as u64;
     let scoring = 4 * tokens * SPAN + indexer::scratch_bytes(op, tokens);
-    (scores + (limits.tokens * size_of::<Line>()) as u64, scoring.max(row_bytes))
+    (scores + list_bytes(limits), scoring.max(row_bytes))
 }
 
 pub fn run(
@@ -48,7 +47,7 @@ pub fn run(
     let (memory, output, most) = (memory.as_slice::<u8>(), Disjoint::new(output), unit_tokens(heads));
     // The groups that a unit's last token has to choose among.
     let scored = |unit: &Unit| Some(unit.positions().end / group).filter(|&it| it > chosen).unwrap_or(0);
-    for units in list_units(cx.step, heads, usize::MAX, &mut shared).chunks(BATCH_TOKENS / most) {
+    for units in list_units(cx.step, most, usize::MAX, &mut shared).chunks(BATCH_TOKENS / most) {
         let spans = units.iter().map(scored).max().unwrap_or(0).div_ceil(SPAN);
         let scores = carve::<u32>(&mut &mut *shared, units.len() * most * spans * SPAN);
         let (targets, row_start) =

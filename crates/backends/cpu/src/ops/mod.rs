@@ -12,7 +12,7 @@ pub mod map;
 pub mod recurrent;
 pub mod routing;
 pub mod rows;
-mod units;
+pub mod units;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -91,7 +91,7 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    fn width(&self, value: Value) -> usize {
+    pub fn width(&self, value: Value) -> usize {
         self.plan.graph().shape(value).width
     }
 
@@ -109,7 +109,7 @@ impl<'a> Context<'a> {
         self.kernels.form(self.weight(id).format()).within(self.is_refined)
     }
 
-    fn table(&self, id: WeightId) -> &'a [f32] {
+    pub fn table(&self, id: WeightId) -> &'a [f32] {
         self.weight(id).table()
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use surefoot_core::{Activation, Index, Norm, Pooling, Result, Rope, SAMPLED, Value, WeightId};
+use surefoot_core::{Activation, Index, Norm, Pairing, Pooling, Result, SAMPLED, Value, WeightId};
 
 use super::{Context, TASK_VALUES, Team, task_rows};
 use crate::kernels::rows::rotate;
@@ -57,13 +57,20 @@ pub fn norm(cx: Context, team: &mut Team, input: Value, norm: Norm, output: &mut
     })
 }
 
-pub fn rope(cx: Context, team: &mut Team, input: Value, rope: Rope, output: &mut [f32]) -> Result<()> {
-    let (width, input, table) = (cx.width(input), cx.values(input), cx.weight(rope.table));
+/// `angles` gives the sets of cosines and sines of a row.
+pub fn rope<'a>(
+    cx: Context,
+    team: &mut Team,
+    input: Value,
+    angles: &(dyn Fn(usize) -> &'a [f32] + Sync),
+    (head_dim, rotary_dim, pairing): (usize, usize, Pairing),
+    output: &mut [f32],
+) -> Result<()> {
+    let (width, input) = (cx.width(input), cx.values(input));
     each_row(team, output, width, |row, values, _| {
-        let angles =
-            &table.table()[cx.step.positions()[row] as usize * table.info().cols..][..table.info().cols];
         values.copy_from_slice(&input[row * width..][..width]);
-        values.chunks_mut(rope.head_dim).for_each(|head| rotate(head, angles, rope.pairing));
+        let sets = angles(row).chunks(rotary_dim).cycle();
+        values.chunks_mut(head_dim).zip(sets).for_each(|(head, set)| rotate(head, set, pairing));
     })
 }
 

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::Step;
+use surefoot_core::{Limits, Step};
 
 use crate::memory::carve;
+use crate::simd::Line;
 
 /// Query heads that are multiplied together: their scores for a segment then stay in L1.
 const TASK_ROWS: usize = 24;
@@ -31,14 +32,19 @@ pub fn unit_tokens(heads: usize) -> usize {
     (TASK_ROWS / heads).max(1)
 }
 
-/// Lists the units, last first: those see the most, and long tasks should start early. From position `lone` on, each token
-/// is a unit of its own. The list takes at most a line of `shared` for each token.
-pub fn list_units<'a>(step: &Step, heads: usize, lone: usize, shared: &mut &'a mut [u8]) -> &'a [Unit] {
+/// The most that [`list_units`] takes of the shared memory.
+pub fn list_bytes(limits: &Limits) -> u64 {
+    limits.tokens as u64 * size_of::<Line>() as u64
+}
+
+/// Lists units of at `most` so many tokens, last first: those see the most, and long tasks should start early. From position
+/// `lone` on, each token is a unit of its own.
+pub fn list_units<'a>(step: &Step, most: usize, lone: usize, shared: &mut &'a mut [u8]) -> &'a [Unit] {
     let (units, mut count) = (carve::<Unit>(shared, step.tokens().len()), 0);
     for (index, sequence) in step.sequences().iter().enumerate() {
         let mut position = sequence.start;
         while position < sequence.end() {
-            let tokens = lone.min(sequence.end()).saturating_sub(position).clamp(1, unit_tokens(heads));
+            let tokens = lone.min(sequence.end()).saturating_sub(position).clamp(1, most);
             let row = sequence.rows.start + position - sequence.start;
             units[count] = Unit { sequence: index, row, position, tokens };
             (count, position) = (count + 1, position + tokens);

@@ -3,7 +3,7 @@
 use super::{GraphBuilder, LONGEST_SIDE, require};
 use crate::{
     Attention, CacheId, CacheInfo, FullAttention, HeadTransform, Indexer, Op, PAGE_TOKENS, RelativeBias,
-    Result, Role, Rows, Selection, Shape, Sinks, Value,
+    Result, Role, Rows, Selection, Shape, Sinks, Value, WeightId,
 };
 
 /// The parts of an [`Attention`] that most layers lack.
@@ -14,7 +14,16 @@ pub struct AttentionExtras {
     pub sinks: Option<Sinks>,
     pub bias: Option<RelativeBias>,
     pub selection: Option<Selection>,
+    pub sees_ahead: bool,
     pub is_sharp: bool,
+}
+
+/// The parts of a [`FullAttention`] that most layers lack.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "each is the field of its name")]
+pub struct FullAttentionExtras {
+    pub reach: Option<usize>,
+    pub bias: Option<WeightId>,
 }
 
 impl GraphBuilder {
@@ -45,22 +54,15 @@ impl GraphBuilder {
     pub fn attention_with(
         &mut self,
         [query, key, value]: [Value; 3],
-        extras @ AttentionExtras { gate, sinks, bias, selection, is_sharp }: AttentionExtras,
+        extras @ AttentionExtras { gate, sinks, bias, selection, sees_ahead, is_sharp }: AttentionExtras,
         head_dim: usize,
         window: Option<usize>,
         scale: f32,
     ) -> Result<Value> {
-        let (width, kv_width) = (self.per_token(query, "attention")?, self.per_token(key, "attention")?);
-        let value_width = self.per_token(value, "attention")?;
-        let agree =
-            value_width == kv_width && kv_width.is_multiple_of(head_dim) && width.is_multiple_of(kv_width);
-        require(agree, "attention", || {
-            format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
-        })?;
+        let [heads, kv_heads] = self.count_heads([query, key, value], head_dim)?;
         require(window != Some(0), "attention", || "its window is empty".to_owned())?;
-        let heads = width / head_dim;
         self.check_extras(extras, [heads, head_dim], window)?;
-        let info = CacheInfo::new(kv_width / head_dim, head_dim, window, self.page_table(window));
+        let info = CacheInfo::new(kv_heads, head_dim, window, self.page_table(window));
         let shared = self.nodes.iter().rev().find_map(|node| match node.op {
             Op::Attention(it) if (it.key, it.value, self.caches[it.cache.0]) == (key, value, info) => {
                 Some(it.cache)
@@ -83,9 +85,22 @@ impl GraphBuilder {
             sinks,
             bias,
             selection,
+            sees_ahead,
             is_sharp,
         };
         Ok(self.push(Op::Attention(attention), self.shape(query)))
+    }
+
+    /// The query heads and the key heads.
+    fn count_heads(&self, [query, key, value]: [Value; 3], head_dim: usize) -> Result<[usize; 2]> {
+        let (width, kv_width) = (self.per_token(query, "attention")?, self.per_token(key, "attention")?);
+        let value_width = self.per_token(value, "attention")?;
+        let agree =
+            value_width == kv_width && kv_width.is_multiple_of(head_dim) && width.is_multiple_of(kv_width);
+        require(agree, "attention", || {
+            format!("widths {width}, {kv_width} and {value_width} do not make groups of heads of {head_dim}")
+        })?;
+        Ok([width / head_dim, kv_width / head_dim])
     }
 
     fn check_extras(
@@ -100,6 +115,10 @@ impl GraphBuilder {
                 format!("its {what} has not {each} values for each of {heads} heads")
             })
         };
+        let is_causal = extras.sinks.is_some() || extras.bias.is_some() || extras.selection.is_some();
+        require(!(extras.sees_ahead && is_causal), "attention", || {
+            "it cannot see ahead with sinks, a bias or a selection".to_owned()
+        })?;
         extras.gate.map_or(Ok(()), |gate| check(gate, head_dim, "gate"))?;
         match extras.sinks {
             Some(Sinks::Fixed(table)) => self.check_vector(table, heads)?,
@@ -149,25 +168,29 @@ impl GraphBuilder {
     }
 
     /// See [`FullAttention`].
-    pub fn full_attention(
+    pub fn full_attention(&mut self, inputs: [Value; 3], head_dim: usize, scale: f32) -> Result<Value> {
+        self.full_attention_with(inputs, head_dim, scale, FullAttentionExtras::default())
+    }
+
+    /// The same with any extras.
+    pub fn full_attention_with(
         &mut self,
         [query, key, value]: [Value; 3],
         head_dim: usize,
         scale: f32,
+        FullAttentionExtras { reach, bias }: FullAttentionExtras,
     ) -> Result<Value> {
-        let width = self.per_token(query, "attention")?;
-        let (key_width, value_width) =
-            (self.per_token(key, "attention")?, self.per_token(value, "attention")?);
-        require(
-            [key_width, value_width] == [width; 2] && width.is_multiple_of(head_dim),
-            "attention",
-            || {
-                format!(
-                    "widths {width}, {key_width} and {value_width} are not equally many heads of {head_dim}"
-                )
-            },
-        )?;
-        let attention = FullAttention { query, key, value, heads: width / head_dim, head_dim, scale };
+        let [heads, kv_heads] = self.count_heads([query, key, value], head_dim)?;
+        if let Some(bias) = bias {
+            let table = self.weight(bias, Role::Table)?;
+            require(table.rows == heads && table.cols % 2 == 1, "attention", || {
+                format!("its bias has not an odd number of columns for each of {heads} heads")
+            })?;
+        }
+        require(reach.is_none_or(|reach| reach <= LONGEST_SIDE), "attention", || {
+            format!("it reaches further than {LONGEST_SIDE} rows")
+        })?;
+        let attention = FullAttention { query, key, value, heads, kv_heads, head_dim, scale, reach, bias };
         Ok(self.push(Op::FullAttention(attention), self.shape(query)))
     }
 }

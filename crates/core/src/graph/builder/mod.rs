@@ -5,11 +5,11 @@ mod experts;
 mod maps;
 mod recurrent;
 
-pub use attention::AttentionExtras;
+pub use attention::{AttentionExtras, FullAttentionExtras};
 
 use super::{
-    Activation, CacheInfo, FileTable, Graph, Index, Linear, Node, Norm, Op, Pooling, Projection, Role, Rope,
-    Rows, Section, Shape, StateInfo, Value, WeightId, WeightInfo,
+    Activation, CacheInfo, FileTable, Graph, Index, Linear, Node, Norm, Op, Pairing, Pooling, Projection,
+    Role, Rope, Rows, Section, Shape, StateInfo, Value, WeightId, WeightInfo,
 };
 use crate::{Error, ErrorKind, Format, Result};
 
@@ -191,6 +191,28 @@ impl GraphBuilder {
         )?;
         lower(&mut self.positions, rows);
         Ok(self.push(Op::Rope { input, rope }, self.shape(input)))
+    }
+
+    /// See [`Op::Rotate`].
+    pub fn rotate(
+        &mut self,
+        input: Value,
+        angles: Value,
+        head_dim: usize,
+        rotary_dim: usize,
+        pairing: Pairing,
+    ) -> Result<Value> {
+        let (width, given) = (self.per_token(input, "a rotation")?, self.per_token(angles, "a rotation")?);
+        let fits = rotary_dim.is_multiple_of(2)
+            && rotary_dim <= head_dim
+            && width.is_multiple_of(head_dim)
+            && given.is_multiple_of(rotary_dim);
+        require(fits, "a rotation", || {
+            format!(
+                "it would turn {rotary_dim} values of each head of {head_dim} in rows of {width}, by {given} cosines and sines"
+            )
+        })?;
+        Ok(self.push(Op::Rotate { input, angles, head_dim, rotary_dim, pairing }, self.shape(input)))
     }
 
     /// See [`Activation`].
