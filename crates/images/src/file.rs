@@ -1,19 +1,27 @@
 //! Reads an image's file: first its header, and later its pixels.
 
+use std::fmt::Display;
 use std::io::Cursor;
+use std::panic::{UnwindSafe, catch_unwind};
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage, Rgba};
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::options::DecoderOptions;
 
-use crate::limits::{Fault, MAX_PIXELS, check_bytes, check_size};
+use crate::format::Format;
+use crate::limits::{Fault, MAX_PIXELS, MAX_SIDE, check_bytes, check_size};
 use crate::pixels::Pixels;
 
-const CONVERT: &str = "Save it as PNG, JPEG, WebP or GIF.";
+/// The most that a PNG's rows in progress, texts and colour profile may take. The last two are compressed too.
+const PNG_SCRATCH_BYTES: u64 = 64 << 20;
 
 /// What a file's header says.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
-    format: ImageFormat,
+    format: Format,
     orientation: Orientation,
     /// The width and height once the image is upright.
     pub(crate) size: (usize, usize),
@@ -22,51 +30,142 @@ pub(crate) struct Header {
 impl Header {
     pub(crate) fn read(bytes: &[u8]) -> Result<Self, Fault> {
         check_bytes(bytes.len())?;
-        let format = match image::guess_format(bytes) {
-            Ok(format) if format.reading_enabled() => format,
-            _ => return Err(Fault { why: "it is in another format".into(), fix: CONVERT }),
-        };
-        let mut decoder = decoder(bytes, format)?;
-        let orientation = decoder.orientation().map_err(|error| damaged(format, error))?;
-        let (width, height) = decoder.dimensions();
-        let size = match orientation.to_exif() {
-            5.. => (height as usize, width as usize),
-            _ => (width as usize, height as usize),
-        };
+        let format = Format::of(bytes)?;
+        let ((width, height), exif) = contained(format, || size_and_exif(bytes, format))?;
+        // Some programs copy a JPEG's segment into other formats with its heading.
+        let exif = exif.as_deref().map(|exif| exif.strip_prefix(b"Exif\0\0").unwrap_or(exif));
+        let orientation = exif.and_then(Orientation::from_exif_chunk).unwrap_or(Orientation::NoTransforms);
+        let size = if orientation.to_exif() >= 5 { (height, width) } else { (width, height) };
         check_size(size.0, size.1)?;
         Ok(Self { format, orientation, size })
     }
 
     /// The pixels of the file that this header came from.
-    pub(crate) fn decode(&self, bytes: &[u8]) -> Result<Pixels, Fault> {
-        let mut image = DynamicImage::from_decoder(decoder(bytes, self.format)?)
-            .map_err(|error| damaged(self.format, error))?;
-        image.apply_orientation(self.orientation);
-        Ok(Pixels::new(self.size.0, self.size.1, over_white(image)))
+    pub(crate) fn decode(self, bytes: &[u8]) -> Result<Pixels, Fault> {
+        let Self { format, orientation, size } = self;
+        let mut image = DynamicImage::from(contained(format, || match format {
+            Format::Jpeg => jpeg_pixels(bytes),
+            _ => Ok(over_white(
+                DynamicImage::from_decoder(decoder(bytes, format)?).map_err(|it| fault(format, it))?,
+            )),
+        })?);
+        image.apply_orientation(orientation);
+        if (image.width() as usize, image.height() as usize) != size {
+            return Err(damaged(format, "its size is not the one in its header"));
+        }
+        Ok(Pixels::new(size.0, size.1, image.into_rgb8().into_raw()))
     }
 }
 
-fn decoder(bytes: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, Fault> {
-    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+/// The decoders are other projects' parsers of strangers' files.
+fn contained<T>(format: Format, work: impl FnOnce() -> Result<T, Fault> + UnwindSafe) -> Result<T, Fault> {
+    catch_unwind(work).unwrap_or_else(|_| Err(damaged(format, "its decoder gave up")))
+}
+
+type SizeAndExif = ((usize, usize), Option<Vec<u8>>);
+
+fn size_and_exif(bytes: &[u8], format: Format) -> Result<SizeAndExif, Fault> {
+    if format == Format::Jpeg {
+        let decoder = jpeg_decoder(bytes)?;
+        return Ok((decoder.dimensions().unwrap_or_default(), decoder.exif().cloned()));
+    }
+    let mut decoder = decoder(bytes, format)?;
+    let exif = match format {
+        Format::Png => png_exif(bytes).map(Vec::from),
+        _ => decoder.exif_metadata().map_err(|error| fault(format, error))?,
+    };
+    let (width, height) = decoder.dimensions();
+    Ok(((width as usize, height as usize), exif))
+}
+
+/// ImageMagick writes it after the pixels, where the decoder does not look.
+fn png_exif(bytes: &[u8]) -> Option<&[u8]> {
+    let mut rest = bytes.get(8..)?;
+    loop {
+        let ((length, kind), after) =
+            rest.split_first_chunk::<8>().map(|(head, after)| (head.split_at(4), after))?;
+        let (data, after) = after.split_at_checked(u32::from_be_bytes(length.try_into().ok()?) as usize)?;
+        if kind == b"eXIf" {
+            return Some(data);
+        }
+        // Each chunk ends with its checksum.
+        rest = after.get(4..)?;
+    }
+}
+
+fn decoder(bytes: &[u8], format: Format) -> Result<impl ImageDecoder, Fault> {
     let mut limits = Limits::default();
-    // Four channels of 16 bits.
-    limits.max_alloc = Some(MAX_PIXELS as u64 * 8);
+    limits.max_alloc = Some(if format == Format::Png { PNG_SCRATCH_BYTES } else { MAX_PIXELS as u64 * 4 });
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), ImageFormat::from(format));
     reader.limits(limits);
-    reader.into_decoder().map_err(|error| damaged(format, error))
+    reader.into_decoder().map_err(|error| fault(format, error))
 }
 
-fn damaged(format: ImageFormat, error: ImageError) -> Fault {
-    Fault { why: format!("this {format:?} file is damaged or cut short ({error})"), fix: "Save it again." }
+/// `image` has this decoder too, but lets it fill in with grey what a damaged file lacks.
+fn jpeg_decoder(bytes: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>, Fault> {
+    // Stray bytes between the headers harm no pixel, and some cameras write them.
+    let options =
+        DecoderOptions::default().set_strict_mode(false).set_max_width(MAX_SIDE).set_max_height(MAX_SIDE);
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options);
+    decoder.decode_headers().map_err(jpeg_fault)?;
+    decoder.set_options(decoder.options().set_strict_mode(true));
+    Ok(decoder)
 }
 
-fn over_white(image: DynamicImage) -> Vec<u8> {
+fn jpeg_pixels(bytes: &[u8]) -> Result<RgbImage, Fault> {
+    let mut decoder = jpeg_decoder(bytes)?;
+    let rgb = decoder.decode().map_err(jpeg_fault)?;
+    let (width, height) = decoder.dimensions().unwrap_or_default();
+    let image = RgbImage::from_raw(width as u32, height as u32, rgb);
+    let image = image.filter(|image| image.len() == width * height * 3);
+    image.ok_or_else(|| unsupported(Format::Jpeg, "its colours"))
+}
+
+fn over_white(image: DynamicImage) -> RgbImage {
     if !image.has_alpha() {
-        return image.into_rgb8().into_raw();
+        return image.into_rgb8();
     }
-    let blend = |value: u8, alpha: u8| 255 - ((u32::from(255 - value) * u32::from(alpha) + 127) / 255) as u8;
-    image
-        .into_rgba8()
-        .pixels()
-        .flat_map(|&image::Rgba([r, g, b, a])| [r, g, b].map(|value| blend(value, a)))
-        .collect()
+    let image = image.into_rgba8();
+    let mut rgb = RgbImage::new(image.width(), image.height());
+    for (to, &Rgba([red, green, blue, alpha])) in rgb.pixels_mut().zip(image.pixels()) {
+        to.0 =
+            [red, green, blue].map(|it| 255 - ((u16::from(255 - it) * u16::from(alpha) + 127) / 255) as u8);
+    }
+    rgb
+}
+
+fn fault(format: Format, error: ImageError) -> Fault {
+    match error {
+        ImageError::Unsupported(error) => unsupported(format, error),
+        ImageError::Limits(_) => {
+            Fault { why: format!("this {format} file would take too much memory"), fix: "Scale it down." }
+        }
+        ImageError::Decoding(error) => match std::error::Error::source(&error) {
+            Some(cause) => damaged(format, cause),
+            None => damaged(format, error),
+        },
+        error => damaged(format, error),
+    }
+}
+
+fn jpeg_fault(error: DecodeErrors) -> Fault {
+    match error {
+        DecodeErrors::Unsupported(_) => unsupported(Format::Jpeg, error),
+        _ => damaged(Format::Jpeg, error),
+    }
+}
+
+/// A decoder's own words, on one line.
+fn aside(words: impl Display) -> String {
+    Vec::from_iter(words.to_string().split_whitespace()).join(" ").trim_matches(['.', '"']).into()
+}
+
+fn damaged(format: Format, cause: impl Display) -> Fault {
+    let why = format!("this {format} file is damaged or cut short ({})", aside(cause));
+    Fault { why, fix: "Copy or save it again." }
+}
+
+fn unsupported(format: Format, cause: impl Display) -> Fault {
+    let why = format!("this kind of {format} file is not supported ({})", aside(cause));
+    Fault { why, fix: "Save it again as PNG, or as an ordinary JPEG." }
 }

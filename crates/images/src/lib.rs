@@ -6,6 +6,7 @@
 
 mod encoded;
 mod file;
+mod format;
 mod image;
 mod limits;
 mod pixels;
