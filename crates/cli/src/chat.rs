@@ -5,11 +5,13 @@ use std::io;
 use rustyline::error::ReadlineError;
 use rustyline::history::{DefaultHistory, History};
 use rustyline::{Behavior, Config, DefaultEditor};
-use surefoot::{Error, ErrorKind, FinishReason, Message, Model, Options, Result};
+use surefoot::{Error, ErrorKind, FinishReason, Image, Message, Model, Options, Result};
 
-use crate::{console, interrupt, reply};
+use crate::{console, interrupt, pasted, reply};
 
 const HELP: &str = "/clear starts afresh, /exit or Ctrl-D leaves, and Ctrl-C stops a reply.";
+
+const IMAGE_HELP: &str = "/image FILE shows the model an image with your next message.";
 
 const UNKNOWN: &str =
     "That is no command, and was not sent. To send a line that starts with a slash, put a space first.";
@@ -45,19 +47,21 @@ struct Chat {
     /// The system message if there is one, and then pairs of a user's turn and its reply.
     messages: Vec<Message>,
     first_turn: usize,
+    /// For the next message.
+    images: Vec<Image>,
 }
 
-pub fn run(model: Model, options: Options, system: Vec<Message>) -> Result<()> {
+pub fn run(model: Model, options: Options, system: Vec<Message>, images: Vec<Image>) -> Result<()> {
     let (options, history) = (options.cancel_flag(interrupt::flag()), DefaultHistory::new());
-    let chat = Chat { model, options, history, first_turn: system.len(), messages: system };
-    // A template that refuses the system message or --think should say so before anyone types.
+    let chat = Chat { model, options, history, first_turn: system.len(), messages: system, images };
+    // A template that refuses the system message, --image or --think should say so before anyone types.
     chat.prompt_len("Hello")?;
     chat.run()
 }
 
 impl Chat {
     fn run(mut self) -> Result<()> {
-        console::note(HELP);
+        self.help();
         let mut was_interrupted = false;
         loop {
             let line = match self.read_line("> ") {
@@ -79,14 +83,42 @@ impl Chat {
                 Line::Command("exit" | "quit" | "bye", "") => return Ok(()),
                 Line::Command("clear", "") => {
                     self.messages.truncate(self.first_turn);
+                    self.images.clear();
                     console::note("The conversation is cleared.");
                 }
-                Line::Command("help" | "?" | "", "") => console::note(HELP),
+                Line::Command("help" | "?" | "", "") => self.help(),
+                Line::Command("image", "") => console::note(IMAGE_HELP),
+                Line::Command("image", files) => {
+                    self.attach(files).unwrap_or_else(|error| console::error(&error))
+                }
                 Line::Command(..) => console::note(format!("{UNKNOWN}\n{HELP}")),
                 Line::Message(text) if text.trim().is_empty() => {}
                 Line::Message(text) => self.answer(text)?,
             }
         }
+    }
+
+    fn help(&self) {
+        console::note(HELP);
+        if self.model.sees_images() {
+            console::note(IMAGE_HELP);
+        }
+    }
+
+    /// Keeps the images for the next message: all of them, or none.
+    fn attach(&mut self, files: &str) -> Result<()> {
+        let images = pasted::paths(files).iter().map(Image::open).collect::<Result<Vec<_>>>()?;
+        // Whatever is wrong with one should be said before a question is typed.
+        for image in &images {
+            self.model.tokenize_with(&[Message::user("?").with_image(image.clone())], &self.options)?;
+            image.decode()?;
+        }
+        for image in images {
+            let (width, height) = (image.width(), image.height());
+            console::note(format!("An image of {width}x{height} pixels goes with your next message."));
+            self.images.push(image);
+        }
+        Ok(())
     }
 
     /// An editor takes Ctrl-C for itself as long as it lives, so each line gets its own.
@@ -98,8 +130,12 @@ impl Chat {
         line
     }
 
+    fn turn(&self, line: &str) -> Message {
+        self.images.iter().cloned().fold(Message::user(line), Message::with_image)
+    }
+
     fn with(&self, line: &str) -> Vec<Message> {
-        self.messages.iter().cloned().chain([Message::user(line)]).collect()
+        self.messages.iter().cloned().chain([self.turn(line)]).collect()
     }
 
     fn prompt_len(&self, line: &str) -> Result<usize> {
@@ -119,13 +155,17 @@ impl Chat {
                     }
                     if !reply.text().is_empty() {
                         let answer = Message::assistant(reply.answer());
-                        self.messages.extend([Message::user(line), answer]);
+                        self.messages.extend([self.turn(line), answer]);
+                        self.images.clear();
                     }
                 }
                 Err(error) if RECOVERABLE.contains(&error.kind()) => {
                     console::error(&error);
                     if error.kind() == ErrorKind::ContextLength && self.offer_room(line)? {
                         continue;
+                    }
+                    if !std::mem::take(&mut self.images).is_empty() {
+                        console::note("The images of that message are dropped with it.");
                     }
                 }
                 Err(error) => return Err(error),

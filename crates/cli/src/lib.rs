@@ -17,6 +17,7 @@ mod json;
 mod loading;
 mod logging;
 mod output_file;
+mod pasted;
 mod piped;
 mod progress;
 mod reply;

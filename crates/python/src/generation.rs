@@ -9,6 +9,7 @@ use surefoot::{Error, ErrorKind, Event, Message, Options, Prompt, Result, Tool, 
 
 use crate::calls::{call, interruptible};
 use crate::devices::{Device, Share, shares};
+use crate::images::Image;
 use crate::tensor::Tensor;
 
 #[derive(FromPyObject)]
@@ -87,15 +88,18 @@ impl Keywords {
     }
 }
 
-/// Text to continue, or else messages as JSON.
-type Given = (Option<String>, Vec<String>);
+/// A message as JSON, and the images for which its parts of the type `image` stand.
+type Turn = (String, Vec<Py<Image>>);
+
+/// Text to continue, or else messages.
+type Given = (Option<String>, Vec<Turn>);
 
 /// One that has only a role and a content may have any role that the template knows.
-fn message(json: &str) -> Result<Message> {
+fn message((json, images): &Turn) -> Result<Message> {
     let value = parse(json)?;
     match (value.as_object().map(|fields| fields.len()), value["role"].as_str(), value["content"].as_str()) {
         (Some(2), Some(role), Some(content)) => Ok(Message::new(role, content)),
-        _ => Message::from_json(value),
+        _ => Message::from_json_with(value, images.iter().map(|image| image.get().0.clone()).collect()),
     }
 }
 
@@ -213,6 +217,10 @@ impl Generator {
 
     fn placement(&self) -> Vec<Share<'_>> {
         shares(self.0.placement())
+    }
+
+    fn sees_images(&self) -> bool {
+        self.0.sees_images()
     }
 
     /// The hits and the misses.

@@ -6,6 +6,7 @@ mod calls;
 mod devices;
 mod encoders;
 mod generation;
+mod images;
 mod loading;
 mod tensor;
 mod training;
@@ -44,6 +45,8 @@ mod _native {
     use crate::encoders::{Embedder, Reranker};
     #[pymodule_export]
     use crate::generation::{Generator, Stream};
+    #[pymodule_export]
+    use crate::images::Image;
     #[pymodule_export]
     use crate::loading::load;
     #[pymodule_export]

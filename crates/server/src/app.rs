@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::http::body::Budget;
 use crate::metrics::Requests;
 use crate::models::Models;
 use crate::queue::Queue;
@@ -13,6 +14,7 @@ pub type Router = axum::Router<Arc<App>>;
 pub struct App {
     pub models: Arc<Models>,
     pub queue: Queue,
+    pub budget: Budget,
     pub requests: Requests,
     pub responses: Arc<Store>,
     pub client_timeout: Duration,

@@ -54,6 +54,12 @@ impl ApiError {
         self.code == OVERLONG_PROMPT
     }
 
+    /// Its message, with "It" for the parameter's name, whose indexes change as a conversation is compacted.
+    pub fn reason(&self) -> String {
+        let name = quoted(self.param.as_deref().unwrap_or_default());
+        self.message.replacen(&name, "It", 1)
+    }
+
     /// The same, with `words` before its message.
     pub fn after(self, words: &str) -> Self {
         Self { message: format!("{words}{}", self.message), ..self }

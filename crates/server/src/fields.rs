@@ -2,13 +2,19 @@
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use surefoot::{Fault, Message, Prompt};
 
 use crate::error::{ApiError, Result};
 use crate::http::ignored::Ignored;
+
+/// The most bytes of a request beside its images. Text takes many times its size in memory and in time.
+pub const LARGEST_TEXT: usize = 8_000_000;
 
 /// What is left of a JSON object. A null counts as left out.
 pub struct Fields {
@@ -17,16 +23,24 @@ pub struct Fields {
     left: Map<String, Value>,
     /// Takes what nobody read, on a route that does not refuse it.
     ignored: Option<Ignored>,
+    /// The bytes of the whole request that have not turned out to be images.
+    text_bytes: Arc<AtomicUsize>,
 }
 
 impl Fields {
-    pub fn new(path: impl Into<String>, value: Value) -> Result<Self> {
-        let path = path.into();
+    /// Those of a request whose body had so many `bytes`.
+    pub fn new(mut left: Map<String, Value>, bytes: usize) -> Self {
+        left.retain(|_, value| !value.is_null());
+        Self { path: String::new(), left, ignored: None, text_bytes: Arc::new(bytes.into()) }
+    }
+
+    /// The fields of another object in the same request.
+    fn at(&self, path: String, value: Value) -> Result<Self> {
         let Value::Object(mut left) = value else {
             return Err(ApiError::invalid(&path, "must be an object"));
         };
         left.retain(|_, value| !value.is_null());
-        Ok(Self { path, left, ignored: None })
+        Ok(Self { path, left, ignored: self.ignored.clone(), text_bytes: Arc::clone(&self.text_bytes) })
     }
 
     pub fn tolerant(self, ignored: Option<Ignored>) -> Self {
@@ -35,7 +49,7 @@ impl Fields {
 
     /// The fields of `value`, which was taken out of the parameter `name`.
     pub fn inner(&self, name: &str, value: Value) -> Result<Self> {
-        Ok(Self::new(self.path(name), value)?.tolerant(self.ignored.clone()))
+        self.at(self.path(name), value)
     }
 
     /// The full name of the parameter `name`.
@@ -141,9 +155,7 @@ impl Fields {
 
     /// A list of at most `most` objects. One that is left out is empty.
     pub fn objects(&mut self, name: &str, most: usize) -> Result<Vec<Self>> {
-        self.items(name, most)?
-            .map(|(path, item)| Ok(Self::new(path, item)?.tolerant(self.ignored.clone())))
-            .collect()
+        self.items(name, most)?.map(|(path, item)| self.at(path, item)).collect()
     }
 
     /// The objects of a message's content. A string stands for one, whose type is `kind` and whose text it is.
@@ -197,8 +209,18 @@ impl Fields {
         Ok(())
     }
 
-    /// [Ignores](Self::ignore) whatever has not been read.
+    /// Frees so many `bytes` of the request from [`LARGEST_TEXT`].
+    pub fn count_as_image(&self, bytes: usize) {
+        self.text_bytes.store(self.text_bytes.load(Relaxed).saturating_sub(bytes), Relaxed);
+    }
+
+    /// [Ignores](Self::ignore) whatever has not been read. Of a whole request, it also checks the size of the text.
     pub fn finish(self) -> Result<()> {
+        if self.path.is_empty() && self.text_bytes.load(Relaxed) > LARGEST_TEXT {
+            let message =
+                format!("Beside its images, the body is larger than the limit of {LARGEST_TEXT} bytes.");
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
+        }
         self.left.keys().try_for_each(|name| self.ignore(name))
     }
 

@@ -8,13 +8,11 @@ use axum::http::{StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use tower_http::limit::RequestBodyLimitLayer;
 use tower_http::normalize_path::NormalizePath;
 
 use crate::app::App;
 use crate::error::{ApiError, quoted};
 use crate::http::access::{self, Access};
-use crate::http::body::{LARGEST_BODY, too_large};
 use crate::http::response;
 use crate::{anthropic, ollama, openai, page, responses, retrieval, status};
 
@@ -27,7 +25,6 @@ pub fn router(app: Arc<App>, access: Arc<Access>) -> axum::Router {
         .merge(anthropic::routes())
         .route("/metrics", get(status::metrics))
         .route("/devices", get(status::devices))
-        .route_layer(RequestBodyLimitLayer::new(LARGEST_BODY))
         .route_layer(from_fn_with_state(Arc::clone(&access), access::require_key))
         .route("/health", get(status::health))
         .merge(page::routes())
@@ -62,13 +59,12 @@ async fn record(
     ([(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], response)
 }
 
-/// Writes every refusal in its API's shape, those that the router and the limit on bodies make included.
+/// Writes every refusal in its API's shape, those that the router makes included.
 async fn explain(uri: Uri, mut response: Response) -> Response {
     let own = response.extensions_mut().remove::<ApiError>();
     let refusal =
         match (own, response.status(), response.headers().get(ALLOW).map(|methods| methods.to_str())) {
             (Some(refusal), ..) => refusal,
-            (_, StatusCode::PAYLOAD_TOO_LARGE, _) => too_large(),
             (_, status @ StatusCode::METHOD_NOT_ALLOWED, Some(Ok(methods))) => {
                 let message =
                     format!("{} takes {} requests.", quoted(uri.path()), methods.replace(',', " or "));

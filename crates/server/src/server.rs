@@ -64,6 +64,7 @@ impl Server {
         let app = Arc::new(App {
             models,
             queue,
+            budget: Default::default(),
             requests,
             responses: Arc::default(),
             client_timeout: config.client_timeout,

@@ -52,6 +52,12 @@ pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<
     Ok(summary)
 }
 
+/// Whether the model of `builder` at `location` would see images, from its headers.
+#[cfg(feature = "images")]
+pub fn sees_images(_builder: &ModelBuilder<AnyModel>, _location: &Location) -> Result<bool> {
+    Ok(false)
+}
+
 /// What a model's chat template is, and what it can do.
 pub struct ChatSummary {
     /// Its Jinja source.

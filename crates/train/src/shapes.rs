@@ -11,6 +11,8 @@ const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 const QUESTIONS: [&str; 5] = ["prompt", "instruction", "question", "query", "input"];
 const ADDITIONS: [&str; 2] = ["input", "context"];
 const ANSWERS: [&str; 4] = ["completion", "output", "response", "answer"];
+/// As in LLaVA's sets, whose texts have `<image>` for each.
+const IMAGES: [&str; 2] = ["image", "images"];
 const SYSTEMS: [&str; 2] = ["system", "system_prompt"];
 
 /// The names by which the header of a table is known.
@@ -66,6 +68,11 @@ impl Record {
 
     /// `has_template` says whether a prompt and its completion are turns, as `run` would make them.
     pub fn sample(&mut self, has_template: bool) -> Result<Sample> {
+        // Without the mark, such a column may be no part of the example, and is only warned of.
+        let has_mark = || self.0.values().any(|value| value.to_string().contains("<image>"));
+        if let Some(key) = self.find(&IMAGES).filter(|key| !is_empty(&self.0[key]) && has_mark()) {
+            return wrong(format!("it has {key:?}, and only text can be trained on"));
+        }
         let is_filled = |names| self.find(names).is_some_and(|key| !is_empty(&self.0[&key]));
         let has_pair = self.find(&QUESTIONS).is_some() && self.find(&ANSWERS).is_some();
         let is_pair = has_pair && (is_filled(&ANSWERS) || !is_filled(&["text"]));

@@ -33,6 +33,13 @@ const wanted = new Set();
 let model;
 let isOnGpu = false;
 
+/** In OpenAI's form or in Ollama's. @param {unknown} prompt */
+function hasImages(prompt) {
+  const isImage = (/** @type {any} */ part) => String(part?.type).includes("image");
+  const shows = (/** @type {any} */ turn) => turn?.images?.length || (Array.isArray(turn?.content) && turn.content.some(isImage));
+  return Array.isArray(prompt) && prompt.some(shows);
+}
+
 const turns = new MessageChannel();
 /** @type {(() => void)[]} */
 const waiting = [];
@@ -124,6 +131,9 @@ const methods = {
   },
 
   async generate({ tell, pause }, prompt, options) {
+    if (hasImages(JSON.parse(prompt))) {
+      throw failure("Input", "cannot use an image", "models in a browser read only text", "Leave it out.");
+    }
     /** The time and the count of the first tokens. @type {[number, number] | undefined} */
     let first;
     const reply = await model.generate(prompt, options, pause, (text, tokens) => {

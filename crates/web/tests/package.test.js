@@ -106,6 +106,8 @@ for (const [device, kernels, { run }] of [["cpu", "relaxed_simd", modern], ["cpu
       const stop = continued.text.slice(0, 1);
       const stopped = await model.generate("<s>u:hi\n<s>a:ab", { stop: [stop], maxTokens: 4, temperature: 0 }).reply();
       const mistakes = [{ max_tokens: 1 }, { topP: 2 }].map((it) => model.generate("a", it).reply().catch((error) => error.message));
+      const pictures = [{ images: ["AAAA"] }, { content: [{ type: "image_url" }] }].map((it) => [{ ...messages[0], ...it }]);
+      mistakes.push(...pictures.map((it) => model.chat(it).reply().catch((error) => error.what)));
       const [refusals, endless] = [await Promise.all(mistakes), model.generate("a").reply()];
       model.free();
       const freed = await endless.catch((error) => error.why);
@@ -116,7 +118,7 @@ for (const [device, kernels, { run }] of [["cpu", "relaxed_simd", modern], ["cpu
     assert.deepEqual([found.pieces.join(""), found.again.text, found.reply.finishReason], [found.reply.text, found.reply.text, "length"]);
     assert.deepEqual([found.stopped.promptTokens, found.stopped.stopString], [found.continued.promptTokens, found.continued.text[0]]);
     assert.deepEqual([found.aborted, found.freed], ["AbortError", "it was freed"]);
-    assert.match(found.refusals.join(), /unknown field `max_tokens`.*top-p is out of range/);
+    assert.match(found.refusals.join(), /unknown field `max_tokens`.*top-p is out of range.*(,cannot use an image){2}$/);
   });
 }
 

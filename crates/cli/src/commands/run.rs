@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use surefoot::tools::read_text;
-use surefoot::{Error, ErrorKind, ExpertCacheCounts, Message, Model, Options, Prompt, Reply, Result, given};
+use surefoot::{
+    Error, ErrorKind, ExpertCacheCounts, Image, Message, Model, Options, Prompt, Reply, Result, given,
+};
 
 use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
 use crate::{chat, json, loading, piped, reply};
@@ -22,6 +24,10 @@ pub struct Run {
 
     /// What to reply to. Piped text is the prompt, or follows this. With neither, chat
     prompt: Option<String>,
+
+    /// A PNG, JPEG, WebP or GIF file to show before the prompt; may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
 
     /// The system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -81,6 +87,7 @@ impl Run {
     pub fn run(self) -> Result<()> {
         let options = self.options()?;
         options.check()?;
+        let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
         let prompt = self.read_prompt()?;
 
         let started = Instant::now();
@@ -90,8 +97,8 @@ impl Run {
         let load_time = started.elapsed();
 
         let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
-        let Some(prompt) = prompt else { return chat::run(model, options, messages) };
-        messages.push(Message::user(&prompt));
+        let Some(prompt) = prompt else { return chat::run(model, options, messages, images) };
+        messages.push(images.into_iter().fold(Message::user(&prompt), Message::with_image));
         let stream =
             model.stream(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &options)?;
         let reply = if self.json.json { stream.finish()? } else { reply::stream(stream)? };
@@ -121,7 +128,7 @@ impl Run {
             (None, "") if !is_terminal => missing("standard input is empty and is not a terminal"),
             (None, "") if self.raw || self.json.json => missing("a chat cannot be --raw or --json"),
             (None, "") => Ok(None),
-            (Some(""), "") => missing("it is empty"),
+            (Some(""), "") if self.image.is_empty() => missing("it is empty"),
             (Some(prompt), "") => Ok(Some(prompt.into())),
             (None | Some(""), _) => Ok(Some(piped)),
             (Some(prompt), _) => Ok(Some(format!("{prompt}\n\n{piped}"))),

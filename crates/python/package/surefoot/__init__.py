@@ -11,6 +11,7 @@ from ._devices import (
     get_accelerator,
     metal_available,
 )
+from ._images import ImageSource
 from ._info import Backend, Device, DeviceInfo, DeviceType
 from ._model import ChatAbilities, Model, Ranked, Settings, load
 from ._placement import ExpertCacheCounts, Share
@@ -47,6 +48,7 @@ __all__ = [
     "Event",
     "ExpertCacheCounts",
     "Finetuned",
+    "ImageSource",
     "InputError",
     "Logprob",
     "Model",

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, TypeVar, overload
 
 from . import _native
+from ._images import Images, parts_for, set_apart
 from ._info import Device, DeviceInfo, opened, request_for
 from ._placement import ExpertCacheCounts, Share, limits
 from ._reply import Logprob, Reply, Stream, logprob_of, reply_of
@@ -139,17 +140,31 @@ def _texts(texts: Iterable[str]) -> list[str]:
     return listed
 
 
-def _prompt(prompt: str | Messages, system: str | None, raw: bool) -> tuple[str | None, list[str]]:
+def _turn(turn: Mapping[str, Any], shown: Messages) -> tuple[str, list[_native.Image]]:
+    """A message as JSON, with the parts `shown` before its own, and its images."""
+    fields = {key: value for key, value in turn.items() if value is not None}
+    if shown:
+        own = fields.get("content", [])
+        fields["content"] = [*shown, *([{"type": "text", "text": own}] if isinstance(own, str) else own)]
+    content, images = set_apart(fields.get("content"))
+    return _json(fields | {"content": content} if images else fields), images
+
+
+def _prompt(
+    prompt: str | Messages, system: str | None, raw: bool, shown: Messages
+) -> tuple[str | None, list[tuple[str, list[_native.Image]]]]:
     if raw:
-        if system is not None or not isinstance(prompt, str):
-            raise UsageError("cannot use raw", "messages need the chat template", "Give one text alone.")
+        if system is not None or shown or not isinstance(prompt, str):
+            why = f"{'images' if shown else 'messages'} need the chat template"
+            raise UsageError("cannot use raw", why, "Give one text alone.")
         return prompt, []
-    turns = [] if system is None else [_json({"role": "system", "content": system})]
-    for index, turn in enumerate(
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    ):
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if shown and not given:
+        raise UsageError("cannot use images", "there is no message to show them with", "Give a message.")
+    turns = [] if system is None else [_turn({"role": "system", "content": system}, [])]
+    for index, turn in enumerate(given):
         try:
-            turns.append(_json({key: value for key, value in turn.items() if value is not None}))
+            turns.append(_turn(turn, shown if index == len(given) - 1 else []))
         except (AttributeError, TypeError) as error:
             fix = "Give a dict with a role and a content."
             raise InputError(f"cannot use message {index}", str(error), fix) from None
@@ -198,6 +213,7 @@ class Model:
         self.placement: tuple[Share, ...] = tuple(Share(*it) for it in native.placement())
         """What each device holds. The first is `device`, which has the head of a model that is split."""
         self.task: str = _TASKS[type(native)]
+        self.sees_images: bool = isinstance(native, _native.Generator) and native.sees_images()
 
     def _as(self, kind: type[_Kind]) -> _Kind:
         if not isinstance(self._native, kind):
@@ -207,7 +223,7 @@ class Model:
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str, *, system: str | None = None, raw: bool = False, **settings: Unpack[Settings]
+        self, prompt: str, *, system: str | None = None, raw: bool = False, images: Images = None, **settings: Unpack[Settings]
     ) -> Reply: ...
 
     @overload
@@ -216,7 +232,7 @@ class Model:
         prompt: Iterable[str],
         *,
         system: str | None = None,
-        raw: bool = False,
+        raw: bool = False, images: Images = None,
         **settings: Unpack[Settings],
     ) -> list[Reply]: ...
 
@@ -225,12 +241,16 @@ class Model:
         prompt: Iterable[str],
         *,
         system: str | None = None,
-        raw: bool = False,
+        raw: bool = False, images: Images = None,
         **settings: Unpack[Settings],
     ) -> Reply | list[Reply]:
-        """The reply to a prompt, or to each of many at once. With `raw` a text is continued as it is."""
+        """The reply to a prompt, or to each of many at once. With `raw` a text is continued as it is.
+
+        Any `images` come before the text of each prompt.
+        """
+        shown = parts_for(images)
         prompts = [
-            _prompt(text, system, raw) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
+            _prompt(text, system, raw, shown) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
         ]
         replies = [
             reply_of(it, self.device)
@@ -238,22 +258,24 @@ class Model:
         ]
         return replies[0] if isinstance(prompt, str) else replies
 
-    def chat(self, messages: Messages, **settings: Unpack[Settings]) -> Reply:
-        """The assistant's next turn. Send the whole conversation: earlier turns come from the cache."""
-        return self.stream(messages, **settings).result()
+    def chat(self, messages: Messages, *, images: Images = None, **settings: Unpack[Settings]) -> Reply:
+        """The assistant's next turn. Send the whole conversation: earlier turns come from the cache.
+
+        Any `images` come before the text of the last message.
+        """
+        return self.stream(messages, images=images, **settings).result()
 
     def stream(
         self,
         prompt: str | Messages,
         *,
         system: str | None = None,
-        raw: bool = False,
+        raw: bool = False, images: Images = None,
         **settings: Unpack[Settings],
     ) -> Stream:
         """As `generate` or `chat`, but gives the text as it comes."""
-        return Stream(
-            self._as(_native.Generator).stream(_prompt(prompt, system, raw), _complete(settings)), self.device
-        )
+        given = _prompt(prompt, system, raw, parts_for(images))
+        return Stream(self._as(_native.Generator).stream(given, _complete(settings)), self.device)
 
     def logprobs(self, tokens: Sequence[int], *, top: int = 0, adapter: int | None = None) -> list[Logprob]:
         """How likely each token is after those before it, with the `top` likeliest. The first has NaN."""

@@ -1,27 +1,27 @@
 //! `system` and `messages`: from blocks of content to a conversation.
 
 use serde_json::{Map, Value};
-use surefoot::Message;
+use surefoot::{Image, Message};
 
 use super::tools::Tools;
 use crate::error::{ApiError, Result};
-use crate::exchange::tools::UNSEEN;
-use crate::exchange::{Conversation, joined, unseal};
+use crate::exchange::{Content, Conversation, Setting, read_image, unseal};
 use crate::fields::Fields;
+use crate::models::Offer;
 
 /// Claude Code starts its system prompt with such a line, for Anthropic's accounts. It changes with every request,
 /// so nothing after it could come from the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
 pub fn instructions(fields: &mut Fields, tools: &mut Tools) -> Result<String> {
-    let text = texts(fields, "system", tools, false)?;
+    let text = contents(fields, "system", tools, Setting::Text)?.text;
     Ok(match text.strip_prefix(BILLING_LINE) {
         Some(rest) => rest.split_once('\n').map_or("", |(_, rest)| rest).into(),
         None => text,
     })
 }
 
-pub fn conversation(fields: &mut Fields, tools: &mut Tools) -> Result<Conversation> {
+pub fn conversation(fields: &mut Fields, tools: &mut Tools, offer: &Offer) -> Result<Conversation> {
     if !fields.has_items("messages") {
         return Err(fields.invalid("messages", "must be a list of one message or more"));
     }
@@ -31,7 +31,7 @@ pub fn conversation(fields: &mut Fields, tools: &mut Tools) -> Result<Conversati
         if message.peek("content").is_none() && role != "system" {
             return Err(message.invalid("content", "is missing, and must be a string or a list of objects"));
         }
-        let (mut said, mut has_results) = (vec![], false);
+        let (mut said, mut has_results) = (Content::default(), false);
         for mut block in message.parts("content", "text")? {
             match (role, block.require_text("type")?.as_str()) {
                 ("assistant", "thinking") => {
@@ -51,21 +51,21 @@ pub fn conversation(fields: &mut Fields, tools: &mut Tools) -> Result<Conversati
                 }
                 ("user", "tool_result") => {
                     let lead = if block.flag("is_error")?.unwrap_or(false) { "Error: " } else { "" };
-                    let text = texts(&mut block, "content", tools, true)?;
-                    conversation.result(block.require_text("tool_use_id")?, format!("{lead}{text}"));
+                    let mut result = Content::from(lead.to_owned());
+                    result.append("", contents(&mut block, "content", tools, Setting::Result(offer))?);
+                    conversation.result(block.require_text("tool_use_id")?, result);
                     has_results = true;
                 }
                 (_, kind @ ("thinking" | "tool_use" | "tool_result")) => {
                     return Err(block.invalid("type", format!("cannot be {kind} where the role is {role}")));
                 }
                 (_, kind) => {
-                    said.push(text(block, kind, tools, false)?);
+                    said.join(content(block, kind, tools, Setting::Message(offer))?);
                     continue;
                 }
             }
             finish(block)?;
         }
-        let said = joined(said);
         if !(said.is_empty() && has_results) {
             conversation.say(role, said);
         }
@@ -74,49 +74,59 @@ pub fn conversation(fields: &mut Fields, tools: &mut Tools) -> Result<Conversati
     Ok(conversation)
 }
 
-/// The text of all the blocks in the field `name`.
-fn texts(fields: &mut Fields, name: &str, tools: &mut Tools, is_result: bool) -> Result<String> {
+/// All the blocks in the field `name`.
+fn contents(fields: &mut Fields, name: &str, tools: &mut Tools, setting: Setting) -> Result<Content> {
     let each = |mut block: Fields| {
         let kind = block.require_text("type")?;
-        text(block, &kind, tools, is_result)
+        content(block, &kind, tools, setting)
     };
-    Ok(joined(fields.parts(name, "text")?.into_iter().map(each).collect::<Result<_>>()?))
+    fields.parts(name, "text")?.into_iter().map(each).collect()
 }
 
-/// What the model reads of a block that is neither thinking, nor a call, nor a result.
-fn text(mut block: Fields, kind: &str, tools: &mut Tools, is_result: bool) -> Result<String> {
-    let unseen = |block: &Fields| match is_result {
-        true => block.ignore(&format!("type={kind}")).map(|()| UNSEEN.into()),
-        false => Err(ApiError::unsupported(
-            &block.path("type"),
-            format!("is '{kind}', and only text is supported"),
-        )),
-    };
-    let text = match kind {
-        "text" => block.require_text("text")?,
-        "tool_reference" => tools.load(&block.require_text("tool_name")?)?,
+/// What the model is given of a block that is neither thinking, nor a call, nor a result.
+fn content(mut block: Fields, kind: &str, tools: &mut Tools, setting: Setting) -> Result<Content> {
+    let content = match kind {
+        "text" => block.require_text("text")?.into(),
+        "tool_reference" => tools.load(&block.require_text("tool_name")?)?.into(),
         "tool_addition" | "tool_removal" => {
-            tools.change(block.require_object("tool")?, kind == "tool_addition")?
+            tools.change(block.require_object("tool")?, kind == "tool_addition")?.into()
         }
         "search_result" => {
-            let content = texts(&mut block, "content", tools, is_result)?;
-            joined(vec![block.require_text("title")?, block.require_text("source")?, content])
+            let content = contents(&mut block, "content", tools, setting)?;
+            Content::from_iter([
+                block.require_text("title")?.into(),
+                block.require_text("source")?.into(),
+                content,
+            ])
         }
         "document" => {
             let mut source = block.require_object("source")?;
             let content = match source.require_text("type")?.as_str() {
-                "text" => source.require_text("data")?,
-                "content" => texts(&mut source, "content", tools, is_result)?,
-                _ => return unseen(&block),
+                "text" => source.require_text("data")?.into(),
+                "content" => contents(&mut source, "content", tools, setting)?,
+                _ => return setting.unseen(&block, kind),
             };
-            joined(
-                [block.text("title")?, block.text("context")?, Some(content)].into_iter().flatten().collect(),
-            )
+            let heading = [block.text("title")?, block.text("context")?].into_iter().flatten();
+            heading.map(Content::from).chain([content]).collect()
         }
-        "image" => return unseen(&block),
-        _ => return block.ignore(&format!("type={kind}")).map(|()| String::new()),
+        "image" => return setting.image(block, kind, image),
+        _ => return block.ignore(&format!("type={kind}")).map(|()| Content::default()),
     };
-    finish(block).map(|()| text)
+    finish(block).map(|()| content)
+}
+
+/// The content tells the format, so a wrong `media_type` does no harm.
+fn image(block: &mut Fields) -> Result<Image> {
+    block.pass(&["cache_control"]);
+    let mut source = block.require_object("source")?;
+    if source.require_text("type")? != "base64" {
+        let why = "is supported only as base64: this server fetches no URL, and keeps no files";
+        return Err(ApiError::unsupported(&source.path("type"), why));
+    }
+    let data = source.require_text("data")?;
+    let image = read_image(&source, "data", &data, Image::from_base64)?;
+    source.pass(&["media_type"]);
+    source.finish().map(|()| image)
 }
 
 /// Every prefix is cached, whatever `cache_control` says.

@@ -19,12 +19,13 @@ use self::request::Request;
 use crate::app::{App, Router};
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::http::{ignored, response};
+use crate::http::{body, ignored, response};
 
 pub fn routes() -> Router {
     Router::new()
         .route("/v1/messages", post(create))
         .route("/v1/messages/count_tokens", post(count_tokens))
+        .route_layer(from_fn(body::allow_images))
         .route_layer(from_fn(ignored::tolerate))
 }
 

@@ -30,7 +30,7 @@ impl Request {
         fields.pass(&WITHOUT_EFFECT);
         let mut tools = Tools::read(&mut fields)?;
         let instructions = messages::instructions(&mut fields, &mut tools)?;
-        let conversation = messages::conversation(&mut fields, &mut tools)?;
+        let conversation = messages::conversation(&mut fields, &mut tools, &offer)?;
         let options = tools.add_to(sampling::read(&mut fields, offer.options())?, &mut fields)?;
         let options = sampling::stops(&mut fields, "stop_sequences", options)?;
         let options = sampling::template_arguments(&mut fields, options)?;

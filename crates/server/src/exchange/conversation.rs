@@ -1,11 +1,14 @@
 //! Gathers the blocks or items of agents' APIs into the turns that a chat template takes.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
-use surefoot::Message;
+use surefoot::{Image, Message};
 
 use super::blocks::{Block, Kind};
+use super::content::Content;
 use crate::error::{ApiError, Result};
 use crate::fields::check_count;
 
@@ -25,8 +28,8 @@ pub fn unseal(sealed: &str) -> Option<String> {
 #[derive(Clone, Default)]
 struct Turn {
     role: &'static str,
-    text: String,
-    thinking: String,
+    content: Content,
+    thinking: Content,
     /// The id, name and arguments of each.
     calls: Vec<[String; 3]>,
     /// The id of the call whose result this is.
@@ -37,35 +40,24 @@ struct Turn {
 #[derive(Clone, Default)]
 pub struct Conversation(Vec<Turn>);
 
-fn join(all: &mut String, more: &str) {
-    all.extend([if all.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
-}
-
-/// The parts of one message as one text.
-pub fn joined(parts: Vec<String>) -> String {
-    let mut parts = parts.into_iter();
-    let mut all = parts.next().unwrap_or_default();
-    parts.for_each(|part| join(&mut all, &part));
-    all
-}
-
 impl Conversation {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Only the user's turn may be empty. Another's is then left out.
-    pub fn say(&mut self, role: &'static str, text: String) {
+    pub fn say(&mut self, role: &'static str, content: impl Into<Content>) {
+        let content = content.into();
         match role {
-            "assistant" | "system" if text.is_empty() => {}
-            "assistant" => join(&mut self.assistant().text, &text),
-            _ => self.0.push(Turn { role, text, ..Turn::default() }),
+            "assistant" | "system" if content.is_empty() => {}
+            "assistant" => self.assistant().content.join(content),
+            _ => self.0.push(Turn { role, content, ..Turn::default() }),
         }
     }
 
     pub fn think(&mut self, text: &str) {
         if !text.is_empty() {
-            join(&mut self.assistant().thinking, text);
+            self.assistant().thinking.join(text.to_owned().into());
         }
     }
 
@@ -73,8 +65,13 @@ impl Conversation {
         self.assistant().calls.push([id, name, arguments]);
     }
 
-    pub fn result(&mut self, call_id: String, text: String) {
-        self.0.push(Turn { role: "tool", text, answers: Some(call_id), ..Turn::default() });
+    pub fn result(&mut self, call_id: String, content: impl Into<Content>) {
+        self.0.push(Turn {
+            role: "tool",
+            content: content.into(),
+            answers: Some(call_id),
+            ..Turn::default()
+        });
     }
 
     /// Adds a part of one of this server's own replies.
@@ -98,17 +95,23 @@ impl Conversation {
     pub fn ends_within_reply(&self) -> bool {
         self.0
             .last()
-            .is_some_and(|last| last.role == "assistant" && last.calls.is_empty() && !last.text.is_empty())
+            .is_some_and(|last| last.role == "assistant" && last.calls.is_empty() && !last.content.is_empty())
     }
 
-    /// About the memory that it takes.
+    pub fn images(&self) -> impl Iterator<Item = &Arc<Image>> {
+        self.0.iter().flat_map(|turn| &turn.content.images).map(|(_, image)| image)
+    }
+
+    /// About the memory that it takes, less its [images](Self::images).
     pub fn bytes(&self) -> usize {
         let turn = |turn: &Turn| {
-            let texts = [&turn.text, &turn.thinking]
+            let texts = [&turn.content.text, &turn.thinking.text]
                 .into_iter()
                 .chain(turn.calls.iter().flatten())
                 .chain(&turn.answers);
-            size_of::<Turn>() + texts.map(|text| size_of::<String>() + text.len()).sum::<usize>()
+            size_of::<Turn>()
+                + size_of_val(&turn.content.images[..])
+                + texts.map(|text| size_of::<String>() + text.len()).sum::<usize>()
         };
         self.0.iter().map(turn).sum()
     }
@@ -123,12 +126,12 @@ impl Conversation {
                 calls.map(|[id, name, arguments]| json!({ "id": id, "name": name, "arguments": arguments }));
             let message = json!({
                 "role": turn.role,
-                "content": turn.text,
-                "reasoning_content": Some(&turn.thinking).filter(|text| !text.is_empty()),
+                "content": turn.content.text,
+                "reasoning_content": Some(&turn.thinking.text).filter(|text| !text.is_empty()),
                 "tool_calls": calls.collect::<Value>(),
                 "tool_call_id": turn.answers,
             });
-            Message::read(message).map_err(|fault| ApiError::from(fault.within(field)))
+            Ok(turn.content.illustrate(Message::read(message).map_err(|fault| fault.within(field))?))
         };
         let messages = first.into_iter().chain(self.0.iter().map(turn)).collect::<Result<Vec<_>>>()?;
         if messages.is_empty() {

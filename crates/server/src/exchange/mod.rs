@@ -1,6 +1,7 @@
 //! The one request for replies, into which every API's is translated, and the one way of answering it.
 
 mod blocks;
+mod content;
 mod conversation;
 mod output;
 pub mod sampling;
@@ -12,7 +13,8 @@ use std::sync::Arc;
 use surefoot::{Message, Model, Options, Prompt, Refusal, Stream};
 
 pub use self::blocks::{Block, Blocks, Change, Kind};
-pub use self::conversation::{Conversation, joined, seal, unseal};
+pub use self::content::{Content, Setting, read_image};
+pub use self::conversation::{Conversation, seal, unseal};
 pub use self::output::{Head, Started, Writer, new_id};
 use crate::app::App;
 use crate::error::{ApiError, Result};

@@ -10,10 +10,6 @@ use crate::fields::{Fields, check_count};
 
 pub const MOST_TOOLS: usize = 512;
 
-/// Stands for an image or a file in a tool's result. To refuse that would end the agent's work for good, since it
-/// sends the result again with every later turn.
-pub const UNSEEN: &str = "[The result has an image or a file here, which you cannot see.]";
-
 /// A tool, and what the model reads of it.
 pub struct Function {
     tool: Tool,

@@ -35,6 +35,7 @@ pub struct Offer {
     defaults: Options,
     summary: OnceLock<Summary>,
     chat_summary: OnceLock<Option<ChatSummary>>,
+    sees_images: OnceLock<bool>,
     state: Mutex<State>,
 }
 
@@ -86,6 +87,7 @@ impl Offer {
             defaults,
             summary: OnceLock::new(),
             chat_summary: OnceLock::new(),
+            sees_images: OnceLock::new(),
             state: Mutex::new(state),
         }
     }
@@ -104,6 +106,26 @@ impl Offer {
         }
         let (name, own, asked) = (quoted(&self.name), self.task.name(), task.name());
         Err(ApiError::invalid("model", format!("is {name}, which is made to {own} and cannot {asked}")))
+    }
+
+    /// Refuses the image that the parameter `param` gives, unless it sees images.
+    pub fn require_sight(&self, param: &str) -> Result<()> {
+        if self.sees_images().map_err(ApiError::failure)? {
+            return Ok(());
+        }
+        let why = format!("gives an image, and the model {} cannot see images", quoted(&self.name));
+        Err(ApiError::unsupported(param, why))
+    }
+
+    /// If it is not loaded, the first call reads its headers.
+    pub fn sees_images(&self) -> surefoot::Result<bool> {
+        match self.loaded() {
+            Some(AnyModel::Generator(model)) => Ok(model.sees_images()),
+            None if self.task == Task::Generate => {
+                once(&self.sees_images, || serving::sees_images(&self.builder, &self.location()?)).copied()
+            }
+            _ => Ok(false),
+        }
     }
 
     /// What its headers say. The first call reads them.

@@ -3,10 +3,13 @@
 //! Ours spell the conversation and are no tokens, so each turn goes through the chat template as in any chat.
 
 use serde_json::Value;
-use surefoot::Message;
+use surefoot::{Image, Message};
 
 use crate::error::Result;
 use crate::fields::{Fields, check_count};
+
+/// Starts a turn that had images, which are too large to be carried as numbers.
+const UNSEEN: &str = "[There was an image here, which you can no longer see.]\n";
 
 /// The system message, which may be empty, and the turns of the user and the assistant by turns.
 pub struct History(String, Vec<String>);
@@ -21,6 +24,9 @@ impl History {
             false => parse(numbers).ok_or_else(|| fields.invalid("context", format!("must be {shape}")))?,
         };
         check_count("context", turns.len(), Message::MOST_ITEMS)?;
+        if turns.iter().any(|turn| turn.starts_with(UNSEEN)) {
+            fields.ignore("context.images")?;
+        }
         Ok(Self(fields.text("system")?.filter(|text| !text.is_empty()).unwrap_or(system), turns))
     }
 
@@ -32,7 +38,16 @@ impl History {
         self.1.push(turn);
     }
 
-    pub fn messages(&self) -> Vec<Message> {
+    /// Adds the user's turn, and gives the conversation that ends with it.
+    pub fn ask(&mut self, prompt: String, images: Vec<Image>) -> Vec<Message> {
+        let turn = [if images.is_empty() { "" } else { UNSEEN }, &prompt].concat();
+        let mut messages = self.messages();
+        messages.push(images.into_iter().fold(Message::user(prompt), Message::with_image));
+        self.add(turn);
+        messages
+    }
+
+    fn messages(&self) -> Vec<Message> {
         let system = (!self.0.is_empty()).then(|| Message::system(&self.0));
         let turns = ["user", "assistant"].into_iter().cycle().zip(&self.1);
         system.into_iter().chain(turns.map(|(role, text)| Message::new(role, text))).collect()

@@ -97,6 +97,7 @@ fn shown(offer: &Offer) -> surefoot::Result<Value> {
         ("completion", offer.task == Task::Generate),
         ("tools", chat.is_some()),
         ("thinking", chat.is_some_and(|chat| chat.thinks)),
+        ("vision", offer.sees_images()?),
         ("embedding", offer.task == Task::Embed),
     ];
     let family = &summary.family;

@@ -2,18 +2,20 @@
 //! library pairs them.
 
 use serde_json::{Value, json};
-use surefoot::Message;
+use surefoot::{Image, Message};
 
-use crate::error::{ApiError, Result};
-use crate::fields::Fields;
+use crate::error::Result;
+use crate::exchange::read_image;
+use crate::fields::{Fields, check_count};
+use crate::models::Offer;
 
 const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
 /// The messages, and whether the last is the assistant's without a call, which the reply is to go on with.
-pub fn read(fields: &mut Fields) -> Result<(Vec<Message>, bool)> {
+pub fn read(fields: &mut Fields, offer: &Offer) -> Result<(Vec<Message>, bool)> {
     let all = fields.objects("messages", Message::MOST_ITEMS)?;
     let ends_in_calls = all.last().is_some_and(|last| last.has_items("tool_calls"));
-    let mut messages = all.into_iter().map(message).collect::<Result<Vec<_>>>()?;
+    let mut messages = all.into_iter().map(|it| message(it, offer)).collect::<Result<Vec<_>>>()?;
     // Some clients end with an empty message that stands for the reply.
     if messages.len() > 1 && messages.last() == Some(&Message::assistant("")) {
         messages.pop();
@@ -23,14 +25,16 @@ pub fn read(fields: &mut Fields) -> Result<(Vec<Message>, bool)> {
     Ok((messages, continues))
 }
 
-pub fn refuse_images(fields: &mut Fields) -> Result<()> {
-    match fields.value("images") {
-        Some(Value::Array(images)) if images.is_empty() => Ok(()),
-        Some(_) => {
-            Err(ApiError::unsupported(&fields.path("images"), "is not supported: models here read only text"))
-        }
-        None => Ok(()),
+pub fn images(fields: &mut Fields, offer: &Offer) -> Result<Vec<Image>> {
+    let all: Vec<String> = fields.take("images", "a list of files in base64")?.unwrap_or_default();
+    check_count(&fields.path("images"), all.len(), Message::MOST_ITEMS)?;
+    if !all.is_empty() {
+        offer.require_sight(&fields.path("images"))?;
     }
+    let read = |(index, data): (usize, String)| {
+        read_image(fields, &format!("images[{index}]"), &data, Image::from_base64)
+    };
+    all.into_iter().enumerate().map(read).collect()
 }
 
 /// Some clients leave out every field that is empty, and others write them all.
@@ -38,11 +42,11 @@ fn filled(fields: &mut Fields, name: &str) -> Result<Option<String>> {
     Ok(fields.text(name)?.filter(|text| !text.is_empty()))
 }
 
-fn message(mut fields: Fields) -> Result<Message> {
+fn message(mut fields: Fields, offer: &Offer) -> Result<Message> {
     let given = fields.require_text("role")?;
     let role = ROLES.into_iter().find(|role| role.eq_ignore_ascii_case(&given));
     let role = role.ok_or_else(|| fields.invalid("role", format!("must be one of {}", ROLES.join(", "))))?;
-    refuse_images(&mut fields)?;
+    let images = images(&mut fields, offer)?;
     let thinking = filled(&mut fields, "thinking")?;
     let calls = fields.objects("tool_calls", Message::MOST_ITEMS)?;
     if role != "assistant" && (thinking.is_some() || !calls.is_empty()) {
@@ -58,7 +62,7 @@ fn message(mut fields: Fields) -> Result<Message> {
         "name": filled(&mut fields, "tool_name")?.or(filled(&mut fields, "name")?),
     });
     let message = Message::read(message).map_err(|fault| fields.invalid(&fault.field, fault.why))?;
-    fields.finish().map(|()| message)
+    fields.finish().map(|()| images.into_iter().fold(message, Message::with_image))
 }
 
 fn call(mut fields: Fields) -> Result<Value> {

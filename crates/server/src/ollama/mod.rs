@@ -24,6 +24,7 @@ use self::target::Target;
 use crate::app::{App, Router};
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
+use crate::http::body::allow_images;
 use crate::http::ignored::tolerate;
 use crate::http::response;
 
@@ -36,6 +37,7 @@ pub fn routes() -> Router {
     Router::new()
         .route("/api/chat", post(replies::chat))
         .route("/api/generate", post(replies::generate))
+        .route_layer(from_fn(allow_images))
         .route("/api/embed", post(embed::embed))
         .route("/api/embeddings", post(embed::embeddings))
         .route("/api/show", post(listing::show))

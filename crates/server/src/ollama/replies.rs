@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use surefoot::{Message, Task, Tool, serving};
 
 use super::history::History;
-use super::messages::{self, refuse_images};
+use super::messages;
 use super::options::Settings;
 use super::output::{Output, Route};
 use super::target::Target;
@@ -17,7 +17,7 @@ use crate::error::{ApiError, Result, quoted};
 use crate::exchange::tools::MOST_TOOLS;
 use crate::exchange::{Exchange, Names, Subject};
 use crate::fields::{Fields, Input};
-use crate::models::Lease;
+use crate::models::{Lease, Offer};
 
 struct Request {
     /// `None` only loads or unloads the model.
@@ -38,10 +38,14 @@ pub async fn generate(State(app): State<Arc<App>>, fields: Fields) -> Result<Res
     answer(&app, fields, Request::read_generate).await
 }
 
-async fn answer(app: &App, mut fields: Fields, read: fn(Request) -> Result<Request>) -> Result<Response> {
+async fn answer(
+    app: &App,
+    mut fields: Fields,
+    read: fn(Request, &Offer) -> Result<Request>,
+) -> Result<Response> {
     let mut target = Target::read(&mut fields, &app.models)?;
-    let options = target.offer.options();
-    let prepare = move || read(Request::new(Settings::read(&mut fields, options)?, fields)?);
+    let offer = Arc::clone(&target.offer);
+    let prepare = move || read(Request::new(Settings::read(&mut fields, offer.options())?, fields)?, &offer);
     let mut request = app.queue.prepare(prepare).await?;
     let Some(subject) = request.subject.take() else { return load_or_unload(app, target, request).await };
     target.offer.require(Task::Generate)?;
@@ -100,9 +104,9 @@ impl Request {
         Ok(Self { subject: None, route: Route::Chat, settings, think, is_streamed, fields })
     }
 
-    fn read_chat(mut self) -> Result<Self> {
+    fn read_chat(mut self, offer: &Offer) -> Result<Self> {
         let tools = self.fields.list("tools", MOST_TOOLS, Tool::read)?;
-        let (messages, continues) = messages::read(&mut self.fields)?;
+        let (messages, continues) = messages::read(&mut self.fields, offer)?;
         if continues && self.settings.has_schema {
             return Err(ApiError::unsupported(
                 "format",
@@ -113,19 +117,19 @@ impl Request {
         Ok(Self { subject: (!messages.is_empty()).then_some(Subject::Chat(messages)), ..self })
     }
 
-    fn read_generate(mut self) -> Result<Self> {
+    fn read_generate(mut self, offer: &Offer) -> Result<Self> {
         let fields = &mut self.fields;
-        refuse_images(fields)?;
+        let images = messages::images(fields, offer)?;
         fields.only("suffix", json!(""))?;
         let (prompt, is_raw) =
             (fields.text("prompt")?.unwrap_or_default(), fields.flag("raw")? == Some(true));
         let mut history = History::read(fields)?;
-        if prompt.is_empty() {
+        if prompt.is_empty() && images.is_empty() {
             return Ok(Self { route: Route::Generate(None), ..self });
         }
         if is_raw {
-            if !history.is_empty() {
-                return Err(fields.invalid("raw", "cannot be used with 'system' or 'context'"));
+            if !history.is_empty() || !images.is_empty() {
+                return Err(fields.invalid("raw", "cannot be used with 'system', 'context' or 'images'"));
             }
             return Ok(Self {
                 subject: Some(Subject::Raw(Input::Text(prompt))),
@@ -133,19 +137,17 @@ impl Request {
                 ..self
             });
         }
-        history.add(prompt);
-        Ok(Self {
-            subject: Some(Subject::Chat(history.messages())),
-            route: Route::Generate(Some(history)),
-            ..self
-        })
+        let messages = history.ask(prompt, images);
+        Ok(Self { subject: Some(Subject::Chat(messages)), route: Route::Generate(Some(history)), ..self })
     }
 
     /// Settles what depends on the model. Gives the subject, and whether thinking is to be avoided.
     fn fit(&mut self, subject: Subject, lease: &Lease) -> Result<(Subject, bool)> {
         let model = lease.generator()?;
         self.settings.check(model.context())?;
-        let is_lone = |messages: &[Message]| messages.len() == 1 && matches!(self.route, Route::Generate(_));
+        let is_lone = |messages: &[Message]| {
+            matches!(messages, [only] if only.images().len() == 0) && matches!(self.route, Route::Generate(_))
+        };
         let subject = match subject {
             // As in Ollama, a base model continues the prompt.
             Subject::Chat(messages)

@@ -29,6 +29,10 @@ fn read(mut fields: Fields, offer: Arc<Offer>) -> Result<(Exchange, Delivery, Tu
         return Err(fields.invalid("messages", "must be a list of one message or more"));
     }
     let messages = fields.list("messages", Message::MOST_ITEMS, Message::read)?;
+    for (index, message) in messages.iter().enumerate().filter(|(_, it)| it.images().len() > 0) {
+        offer.require_sight(&format!("messages[{index}].content"))?;
+        fields.count_as_image(message.images().map(|image| image.memory().div_ceil(3) * 4).sum());
+    }
     let Parameters { options, delivery, names } = Parameters::read(&mut fields, &offer)?;
     let [newer, older] =
         ["max_completion_tokens", "max_tokens"].map(|name| (name, fields.count(name, 0, usize::MAX)));

@@ -33,7 +33,7 @@ pub fn add_tools(fields: &mut Fields, options: Options) -> Result<Options> {
         Some(Value::String(name)) if name == "none" => options.tool_choice(ToolChoice::None),
         Some(Value::String(name)) => options.tool_choice(mode(&name, "tool_choice")?),
         Some(choice) => {
-            let mut choice = Fields::new("tool_choice", choice)?;
+            let mut choice = fields.inner("tool_choice", choice)?;
             match choice.object("allowed_tools")? {
                 Some(mut allowed) => {
                     let mode =

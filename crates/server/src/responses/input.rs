@@ -3,29 +3,33 @@
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
-use surefoot::Message;
+use surefoot::{Image, Message};
 
 use super::items::locate;
 use super::store::{History, Store};
 use super::tools::{INPUT, SEARCH, Tools, flat_name};
-use crate::error::{ApiError, Result};
-use crate::exchange::tools::{MOST_TOOLS, UNSEEN};
-use crate::exchange::{joined, unseal};
+use crate::error::Result;
+use crate::exchange::tools::MOST_TOOLS;
+use crate::exchange::{Content, Setting, read_image, unseal};
 use crate::fields::Fields;
+use crate::models::Offer;
 
 /// A turn may be several items: its thinking, its text and each call.
 const MOST_ITEMS: usize = 4 * Message::MOST_ITEMS;
 
 /// The whole conversation. The tools that it loads are added to `tools`.
-pub fn read(fields: &mut Fields, store: &Store, tools: &mut Tools) -> Result<History> {
+pub fn read(fields: &mut Fields, store: &Store, tools: &mut Tools, offer: &Offer) -> Result<History> {
     let previous = fields.text("previous_response_id")?.map(|id| store.get(&id)).transpose();
     let previous = previous.map_err(|error| error.about("previous_response_id"))?;
     let history = previous.map(|stored| stored.history.clone()).unwrap_or_default();
+    if history.conversation.images().next().is_some() {
+        offer.require_sight("previous_response_id")?;
+    }
     for (text, is_listed) in &history.tools {
         let item = serde_json::from_str(text).unwrap_or_default();
         tools.add(fields.inner("previous_response_id", item)?.objects("tools", MOST_TOOLS)?, *is_listed)?;
     }
-    let mut reader = Reader { history, store, tools, referred: HashSet::new() };
+    let mut reader = Reader { history, store, tools, offer, referred: HashSet::new() };
     match fields.peek("input") {
         Some(Value::String(_)) => reader.history.conversation.say("user", fields.require_text("input")?),
         Some(Value::Array(_)) | None => {
@@ -40,6 +44,7 @@ struct Reader<'a> {
     history: History,
     store: &'a Store,
     tools: &'a mut Tools,
+    offer: &'a Offer,
     referred: HashSet<(String, usize)>,
 }
 
@@ -52,13 +57,14 @@ impl Reader<'_> {
                 let role = item.require_word("role", &["user", "assistant", "system", "developer"])?;
                 conversation.say(
                     if role == "developer" { "system" } else { role },
-                    text(&mut item, "content", false)?,
+                    content(&mut item, "content", Setting::Message(self.offer))?,
                 );
             }
             "reasoning" => {
                 let sealed = item.text("encrypted_content")?.and_then(|sealed| unseal(&sealed));
-                let [content, summary] = ["content", "summary"]
-                    .map(|name| item.has_items(name).then(|| text(&mut item, name, false)));
+                let [content, summary]: [Option<Result<_>>; 2] = ["content", "summary"].map(|name| {
+                    item.has_items(name).then(|| Ok(self::content(&mut item, name, Setting::Text)?.text))
+                });
                 conversation.think(&content.or(sealed.map(Ok)).or(summary).transpose()?.unwrap_or_default());
                 item.pass(&["content", "summary"]);
             }
@@ -72,7 +78,10 @@ impl Reader<'_> {
                 conversation.call(item.require_text("call_id")?, flat_name(&mut item)?, arguments);
             }
             "function_call_output" | "custom_tool_call_output" => {
-                conversation.result(item.require_text("call_id")?, text(&mut item, "output", true)?);
+                conversation.result(
+                    item.require_text("call_id")?,
+                    content(&mut item, "output", Setting::Result(self.offer))?,
+                );
                 item.pass(&["name", "namespace"]);
             }
             "tool_search_call" if item.peek("call_id").is_some() => {
@@ -85,7 +94,7 @@ impl Reader<'_> {
                 self.history.tools.push((json!({ "tools": item.peek("tools") }).to_string(), is_listed));
                 let loaded = self.tools.add(item.objects("tools", MOST_TOOLS)?, is_listed)?;
                 match item.text("call_id")? {
-                    Some(id) if loaded.is_empty() => conversation.result(id, "No tool was found.".into()),
+                    Some(id) if loaded.is_empty() => conversation.result(id, "No tool was found.".to_owned()),
                     Some(id) => conversation.result(id, loaded),
                     None => conversation.say("system", loaded),
                 }
@@ -110,8 +119,8 @@ impl Reader<'_> {
     }
 }
 
-/// The text of the parts in the field `name`.
-fn text(item: &mut Fields, name: &str, is_result: bool) -> Result<String> {
+/// The parts in the field `name`.
+fn content(item: &mut Fields, name: &str, setting: Setting) -> Result<Content> {
     if item.peek(name).is_none() {
         return Err(item.invalid(name, "is missing, and must be a string or a list of objects"));
     }
@@ -121,19 +130,24 @@ fn text(item: &mut Fields, name: &str, is_result: bool) -> Result<String> {
                 part.require_text("text")?
             }
             "refusal" => part.require_text("refusal")?,
-            kind @ ("input_image" | "input_file" | "input_audio") => {
-                return match is_result {
-                    true => part.ignore(&format!("type={kind}")).map(|()| UNSEEN.into()),
-                    false => Err(ApiError::unsupported(
-                        &part.path("type"),
-                        format!("is '{kind}', and only text is supported"),
-                    )),
-                };
-            }
-            other => return part.ignore(&format!("type={other}")).map(|()| String::new()),
+            kind @ "input_image" => return setting.image(part, kind, image),
+            kind @ ("input_file" | "input_audio") => return setting.unseen(&part, kind),
+            other => return part.ignore(&format!("type={other}")).map(|()| Content::default()),
         };
         part.pass(&["annotations", "logprobs", "parsed"]);
-        part.finish().map(|()| text)
+        part.finish().map(|()| text.into())
     };
-    Ok(joined(item.parts(name, "input_text")?.into_iter().map(each).collect::<Result<_>>()?))
+    item.parts(name, "input_text")?.into_iter().map(each).collect()
+}
+
+fn image(part: &mut Fields) -> Result<Image> {
+    part.refuse("file_id", "is not supported: this server keeps no files. Give 'image_url' as a data URL")?;
+    let url = part.require_text("image_url")?;
+    // The model sees every image in as much detail as it takes.
+    if let Some(detail) =
+        part.text("detail")?.filter(|it| !["auto", "high", "original"].contains(&it.as_str()))
+    {
+        part.ignore(&format!("detail={detail}"))?;
+    }
+    read_image(part, "image_url", &url, Image::from_data_url)
 }

@@ -27,7 +27,7 @@ use crate::error::Result;
 use crate::exchange::{Head, Writer};
 use crate::fields::Fields;
 use crate::http::response::Frame;
-use crate::http::{ignored, response};
+use crate::http::{body, ignored, response};
 
 /// Tells Codex that `usage` counts all the earlier thinking that the model was given, so that it adds no estimate.
 const THINKING_IS_COUNTED: (&str, &str) = ("x-reasoning-included", "true");
@@ -36,6 +36,7 @@ pub fn routes() -> Router {
     Router::new()
         .route("/v1/responses", post(create))
         .route("/v1/responses/input_tokens", post(count_tokens))
+        .route_layer(from_fn(body::allow_images))
         .route("/v1/responses/{id}", get(retrieve).delete(delete))
         .route_layer(from_fn(ignored::tolerate))
 }

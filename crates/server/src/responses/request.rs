@@ -72,7 +72,7 @@ impl Request {
 
         let mut tools = Tools::default();
         tools.add(fields.objects("tools", MOST_TOOLS)?, true)?;
-        let history = input::read(&mut fields, &store, &mut tools)?;
+        let history = input::read(&mut fields, &store, &mut tools, &offer)?;
         let messages =
             history.conversation.messages(&fields.text("instructions")?.unwrap_or_default(), "input")?;
         let (options, originals) =

@@ -1,5 +1,6 @@
 //! The responses that later requests may refer to. They are kept in memory alone, within a bound.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +12,7 @@ use crate::exchange::{Block, Conversation};
 /// The least recently used are forgotten beyond this.
 const MOST_BYTES: usize = 128_000_000;
 
-/// What an entry takes beside its texts.
+/// What an entry or an image takes beside its content.
 const ENTRY_BYTES: usize = 500;
 
 /// What a request that follows a response starts from. It is whole, so it outlives the responses before it.
@@ -31,6 +32,7 @@ pub struct Stored {
 }
 
 impl Stored {
+    /// Less its images.
     fn bytes(&self) -> usize {
         let texts = self
             .output
@@ -52,6 +54,8 @@ struct Entries {
     /// Each with the time of its last use.
     by_id: HashMap<String, (Arc<Stored>, u64)>,
     by_time: BTreeMap<u64, String>,
+    /// How many times the entries hold each image, by its address. The turns of a conversation share theirs.
+    images: HashMap<usize, usize>,
     time: u64,
     bytes: usize,
 }
@@ -59,6 +63,11 @@ struct Entries {
 impl Entries {
     fn insert(&mut self, id: String, stored: Arc<Stored>) {
         (self.time, self.bytes) = (self.time + 1, self.bytes + stored.bytes());
+        for image in stored.history.conversation.images() {
+            let holders = self.images.entry(Arc::as_ptr(image).addr()).or_default();
+            self.bytes += if *holders == 0 { ENTRY_BYTES + image.memory() } else { 0 };
+            *holders += 1;
+        }
         self.by_time.insert(self.time, id.clone());
         self.by_id.insert(id, (stored, self.time));
     }
@@ -72,6 +81,15 @@ impl Entries {
         })?;
         self.by_time.remove(&time);
         self.bytes -= stored.bytes();
+        for image in stored.history.conversation.images() {
+            if let Entry::Occupied(holders) =
+                self.images.entry(Arc::as_ptr(image).addr()).and_modify(|it| *it -= 1)
+                && *holders.get() == 0
+            {
+                holders.remove();
+                self.bytes -= ENTRY_BYTES + image.memory();
+            }
+        }
         Ok(stored)
     }
 }
@@ -110,6 +128,7 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::exchange::Content;
 
     #[test]
     fn the_least_recently_used_responses_make_room() {
@@ -129,5 +148,27 @@ mod tests {
         assert_eq!(kept(), [false, false, true, true, true]);
         keep("a", 40_000);
         assert_eq!((kept(), store.entries().bytes), ([false; 5], 0));
+    }
+
+    #[test]
+    fn an_image_counts_once_for_as_long_as_any_response_has_it() {
+        let store = Store { most_bytes: 50_000, ..Store::default() };
+        let with_image = || {
+            let image = surefoot::Image::from_rgb(100, 100, vec![0; 30_000]).unwrap();
+            let mut history = History::default();
+            history.conversation.say("user", Content { text: "?".into(), images: vec![(0, image.into())] });
+            history
+        };
+        let keep = |id: &str, history| {
+            store.keep(id.into(), Stored { history, output: vec![], response: String::new() })
+        };
+        let kept = || ["a", "b", "c"].map(|id| store.entries().by_id.contains_key(id));
+        keep("a", with_image());
+        keep("b", store.get("a").unwrap().history.clone());
+        assert_eq!(kept(), [true, true, false]);
+        keep("c", with_image());
+        assert_eq!(kept(), [false, false, true]);
+        store.remove("c").unwrap();
+        assert_eq!(store.entries().bytes, 0);
     }
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use surefoot::{Options, ToolChoice};
 
 use crate::error::Result;
-use crate::exchange::joined;
+use crate::exchange::Content;
 use crate::exchange::tools::{Function, MOST_TOOLS, Toolbox};
 use crate::fields::Fields;
 
@@ -79,7 +79,7 @@ impl Tools {
             true => self.toolbox.list(function).map(|()| String::new()),
             false => self.toolbox.load(function),
         };
-        functions.map(each).collect::<Result<_>>().map(joined)
+        functions.map(each).collect::<Result<Content>>().map(|all| all.text)
     }
 
     fn functions(&mut self, definitions: Vec<Fields>) -> Result<Vec<Function>> {
@@ -114,7 +114,7 @@ impl Tools {
             other => return fields.ignore(&format!("type={other}")).map(|()| None),
         };
         let name = if sort == Sort::Search { SEARCH.into() } else { fields.require_text("name")? };
-        let mut description = joined(about.into_iter().chain(fields.text("description")?).collect());
+        let mut description = Content::from_iter(about.into_iter().chain(fields.text("description")?)).text;
         let schema = match sort {
             Sort::Custom => Some(custom_schema(&mut fields, &mut description)?),
             _ => fields.value("parameters"),

@@ -41,8 +41,9 @@ fn a_parameter_is_honoured_or_refused_by_name() {
         (said(json!({ "role": "user" })), "messages[0].content"),
         (
             said(json!({ "role": "user", "content": [{ "type": "image_url" }] })),
-            "messages[0].content[0].type",
+            "messages[0].content[0].image_url",
         ),
+        (said(json!({ "role": "user", "content": [{ "type": "file" }] })), "messages[0].content[0].type"),
         (
             said(
                 json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "f", "arguments": 1 } }] }),
