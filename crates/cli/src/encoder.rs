@@ -13,7 +13,7 @@ pub struct EncoderArgs {
     #[arg(long, value_name = "NAME")]
     prompt_name: Option<String>,
 
-    /// Use this text as the prompt
+    /// Use this text as the prompt; for Qwen3-Reranker, as its instruction
     #[arg(long, value_name = "TEXT", conflicts_with = "prompt_name")]
     prompt: Option<String>,
 

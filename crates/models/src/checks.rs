@@ -63,3 +63,8 @@ pub(crate) fn activation(file: &str, key: &str, name: &str) -> Result<Activation
         unsupported_value(file, key, name, &fix)
     })
 }
+
+/// What is written for an activation.
+pub(crate) fn activation_name(activation: Activation) -> &'static str {
+    ACTIVATIONS.iter().find(|(_, known)| *known == activation).map_or("", |(name, _)| name)
+}

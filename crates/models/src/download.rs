@@ -22,9 +22,9 @@ use surefoot_text::tokenizer::{from_json, names};
 use surefoot_text::{Tokenizer, template_source};
 
 use crate::checkpoint::head::side_files;
-use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS};
+use crate::embedding::modules::{MODEL_SETTINGS, MODULES, TRANSFORMER_SETTINGS, may_use_template};
 use crate::families::parse_config;
-use crate::{Checkpoint, Embedding, Task};
+use crate::{Checkpoint, Embedding, Files, Task};
 
 const ADAPTER_CONFIG: &str = ADAPTER_FILES[1];
 
@@ -122,10 +122,7 @@ fn check_config(snapshot: &Snapshot) -> Result<()> {
     let path = snapshot.folder().join(CONFIG);
     let config = fs::read(&path).map_err(|error| text_file::damaged(&path, error.to_string()))?;
     parse_config(&config).map(drop).map_err(|error| match snapshot.need() {
-        Need::Embedding => snapshot.refusal(
-            error.problem().why().to_owned(),
-            "Use a BERT, RoBERTa or XLM-RoBERTa model, or a decoder such as Qwen3-Embedding.",
-        ),
+        Need::Embedding => snapshot.refusal(error.problem().why().to_owned(), &crate::embedding::supported()),
         _ => error,
     })
 }
@@ -158,7 +155,7 @@ fn usage_files(snapshot: &mut Snapshot) -> Result<()> {
     if need == Need::Embedding || (need == Need::Everything && snapshot.is_online()) {
         module_files(snapshot)?;
     }
-    if need == Need::Embedding {
+    if need == Need::Embedding && !may_use_template(&Files::Disk(Location::Folder(snapshot.folder())))? {
         return Ok(());
     }
     let mut has_template = names::config(Contents::Folder(&snapshot.folder()))?
@@ -204,7 +201,10 @@ fn module_files(snapshot: &mut Snapshot) -> Result<Vec<String>> {
         let [config, weights] = [CONFIG, SINGLE_FILE].map(|name| format!("{folder}/{name}"));
         snapshot.get_optional(&config)?;
         files.push(config);
-        if module["type"].as_str().is_some_and(|kind| kind.ends_with(".Dense")) {
+        if module["type"]
+            .as_str()
+            .is_some_and(|kind| kind.ends_with(".Dense") || kind.ends_with(".LayerNorm"))
+        {
             snapshot.get(&weights)?;
             files.push(weights);
         }

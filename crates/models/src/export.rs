@@ -52,6 +52,18 @@ enum Numbers {
 }
 
 impl ExportedTensor {
+    /// The rows of a matrix or a vector from `first` on.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn stored(name: String, view: &View, first: usize, is_table: bool) -> Self {
+        let shape = [view.rows - first].into_iter().chain((view.cols > 1).then_some(view.cols)).collect();
+        Self { name, shape, is_table, numbers: Numbers::Stored(view.clone(), Runs::from(first..view.rows)) }
+    }
+
+    /// Values that no tensor of the source holds.
+    pub(crate) fn computed(name: String, shape: Vec<usize>, values: Vec<f32>) -> Self {
+        Self { name, shape, is_table: true, numbers: Numbers::Computed(values) }
+    }
+
     /// The format that the source holds it in.
     pub fn stored_format(&self) -> Format {
         match &self.numbers {
@@ -115,8 +127,9 @@ impl ExportedTensor {
                 Ok(())
             }
             Numbers::Computed(values) => {
-                bytes.resize(format.bytes(rows.len()).unwrap_or(0), 0);
-                format.encode(&values[rows], bytes)
+                let cols = self.cols().unwrap_or(1);
+                bytes.resize(format.bytes(rows.len() * cols).unwrap_or(0), 0);
+                format.encode(&values[rows.start * cols..rows.end * cols], bytes)
             }
         }
     }
@@ -127,20 +140,8 @@ impl Checkpoint {
     pub fn export(&self) -> Result<Export> {
         let merged = self.clone().merged()?;
         let (family, spec) = (self.family(), merged.spec());
-        let Stated { mut metadata, tensors, ours_alone, .. } = family.state(spec, self.name())?;
-        let source = self.metadata().map(|keys| keys.string(ARCHITECTURE)).transpose()?.flatten();
-        let replaced = [source.unwrap_or(family.architecture), ARCHITECTURE, "split.", "general.alignment"];
-        for (key, value) in self.metadata().into_iter().flat_map(Metadata::iter) {
-            if !replaced.iter().any(|start| key.starts_with(start)) {
-                metadata.insert(key, value.clone());
-            }
-        }
-        let computed = tensors.into_iter().map(|(name, values)| ExportedTensor {
-            name,
-            shape: vec![values.len()],
-            is_table: true,
-            numbers: Numbers::Computed(values),
-        });
+        let mut export = family.state(spec, self.name())?.into_export(merged.outline());
+        self.metadata().map_or(Ok(()), |source| carry_keys(source, &mut export.metadata))?;
         let stored = merged.parted_tensors()?.into_iter().map(|(parameter, view, runs)| {
             let is_table = parameter.table_shape(spec).is_some();
             let turned = parameter.turned_in(spec).filter(|it| it.pairing != family.gguf_pairing);
@@ -161,14 +162,41 @@ impl Checkpoint {
                 numbers,
             }
         });
-        let warnings = ours_alone.into_iter().map(|key| {
-            Problem::new(
-                "llama.cpp will not compute this model exactly",
-                format!("it does not read {}.{key}", family.architecture),
-                "Surefoot does, and runs the file as it runs the original.",
-            )
-        });
-        let tensors = computed.chain(stored).collect();
-        Ok(Export { metadata, tensors, outline: merged.outline(), warnings: warnings.collect() })
+        export.tensors.extend(stored);
+        Ok(export)
     }
+}
+
+impl Stated {
+    /// An export that has none of the source's tensors yet.
+    pub(crate) fn into_export(self, outline: Outline) -> Export {
+        let Self { architecture, metadata, tensors, ours_alone } = self;
+        let computed =
+            |(name, values): (_, Vec<_>)| ExportedTensor::computed(name, vec![values.len()], values);
+        let warnings =
+            ours_alone.into_iter().map(|key| inexact(format!("it does not read {architecture}.{key}")));
+        Export {
+            metadata,
+            tensors: tensors.into_iter().map(computed).collect(),
+            outline,
+            warnings: warnings.collect(),
+        }
+    }
+}
+
+/// The warning for a file from which llama.cpp will compute something else.
+pub(crate) fn inexact(why: impl Into<String>) -> Problem {
+    let fix = "Surefoot does, and runs the file as it runs the original.";
+    Problem::new("llama.cpp will not compute this model exactly", why, fix)
+}
+
+/// Adds those keys of a GGUF `source` that do not describe its layout.
+pub(crate) fn carry_keys(source: &Metadata, metadata: &mut Metadata) -> Result<()> {
+    let architecture = source.string(ARCHITECTURE)?.unwrap_or(ARCHITECTURE);
+    let replaced = [architecture, ARCHITECTURE, "split.", "general.alignment"];
+    for (key, value) in source.iter().filter(|(key, _)| !replaced.iter().any(|start| key.starts_with(start)))
+    {
+        metadata.insert(key, value.clone());
+    }
+    Ok(())
 }

@@ -24,8 +24,10 @@ pub(crate) fn warnings(location: &Location) -> Result<Vec<Problem>> {
             "Remove whichever is the older.",
         ));
     }
-    let family = config.get("model_type").and_then(Value::as_str).and_then(Family::named);
-    let is_known = family.is_some_and(|family| family.code_is_standard);
+    let kind = config.get("model_type").and_then(Value::as_str);
+    // nomic-bert's family follows or refuses each setting of its code.
+    let is_known =
+        kind == Some("nomic_bert") || kind.and_then(Family::named).is_some_and(|it| it.code_is_standard);
     let classes = config.get("auto_map").and_then(Value::as_object);
     if !is_known && classes.is_some_and(|classes| classes.keys().any(|class| class.starts_with("AutoModel")))
     {

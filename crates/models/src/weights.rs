@@ -10,6 +10,8 @@ use surefoot_core::{
 use surefoot_files::message::{damaged, quoted, unsupported};
 
 use crate::decoder::{Declare, Decoder, ROUTER_GAIN};
+use crate::embedding::distances::buckets;
+use crate::embedding::spec::NATIVE;
 use crate::file_table::FileRows;
 use crate::parameter::{Kind, Parameter, Part};
 use crate::runs::Runs;
@@ -26,6 +28,9 @@ pub(crate) enum Content {
     DecayScales(View),
     /// A small stored matrix, transposed and in F32.
     Transposed(View),
+    /// A stored matrix with a row for each bucket of distances and a column for each head, as a table with a row for
+    /// each head and a column for each distance.
+    Distances(View),
     /// The table for a context of this length, with this delay.
     Rope(Rotary, usize, usize),
     /// An F32 matrix with rows of this length.
@@ -108,6 +113,12 @@ impl Weights {
                 let values = view.values()?;
                 let columns = rows.flat_map(|col| values[col..].iter().step_by(view.cols));
                 *bytes = columns.flat_map(|value| value.to_le_bytes()).collect();
+                Ok(())
+            }
+            Some(Content::Distances(view)) if NATIVE && rows.end <= view.cols => {
+                let values = view.values()?;
+                let places = rows.flat_map(|head| buckets().map(move |bucket| bucket * view.cols + head));
+                *bytes = places.flat_map(|at| values[at].to_le_bytes()).collect();
                 Ok(())
             }
             Some(Content::Rope(rotary, context, delay)) if rows.end <= *context => {

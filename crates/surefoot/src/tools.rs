@@ -13,7 +13,7 @@ use surefoot_files::{Fetch, Location, Need};
 pub use surefoot_models::Recipe;
 pub use surefoot_models::catalog::{Entry, Support, list as list_models};
 pub use surefoot_models::quantize::Quantization;
-use surefoot_models::{Checkpoint, base_model, locate, quantize::check_destination};
+use surefoot_models::{base_model, locate, quantize::check_destination};
 pub use surefoot_tables as tables;
 use surefoot_text::Tokenizer;
 
@@ -100,7 +100,7 @@ pub fn quantization(
     on_download: &(dyn Fn(Download<'_>) + Sync),
 ) -> Result<Quantization> {
     // A model that cannot be read is refused before its gigabytes come.
-    let check = |headers: &Location| Checkpoint::open_headers(headers).map(drop);
+    let check = Quantization::check;
     let fetch =
         Fetch { progress: Some(on_download), before_weights: Some(&check), ..Fetch::new(Need::Everything) };
     let location = locate(model, &fetch)?;

@@ -72,6 +72,11 @@ impl Sources {
         self.0.iter().any(|(name, _)| name == wanted)
     }
 
+    /// The one called `default`.
+    pub fn into_default(self) -> Option<String> {
+        self.0.into_iter().find(|(name, _)| name == "default").map(|(_, text)| text)
+    }
+
     /// As a GGUF file holds them.
     pub fn gguf_keys(&self) -> Vec<(String, Value)> {
         let key =

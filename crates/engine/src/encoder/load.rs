@@ -2,10 +2,12 @@
 
 use surefoot_core::Result;
 use surefoot_devices::Opened;
+use surefoot_files::tensor::Extent;
 use surefoot_files::{Location, Need};
 use surefoot_models::{Embedding, Files, Task};
 
 use super::batcher::Batcher;
+use super::template::InputFormat;
 use super::{Encoder, EncoderSizing};
 use crate::load_options::LoadOptions;
 use crate::placement::{Placement, Share};
@@ -26,8 +28,7 @@ impl Encoder {
     ) -> Result<Opened> {
         options.lora.require_none()?;
         let sizing = EncoderSizing { quant: options.sizing.quant, ..sizing };
-        let model = Embedding::open_headers(headers, base.cloned())?;
-        model.require(task)?;
+        let model = Embedding::open_for(task, Files::Disk(headers.clone()), base.cloned(), Extent::Header)?;
         Ok(sizing.settle(&model, opened)?.0)
     }
 
@@ -49,8 +50,7 @@ impl Encoder {
             }
             Files::Memory(_) => (opened, None),
         };
-        let model = Embedding::open_on(files, base)?;
-        model.require(task)?;
+        let model = Embedding::open_for(task, files, base, Extent::Whole)?;
         let (opened, (layout, warning)) = sizing.settle(&model, opened)?;
         let shares = vec![Share::whole(&opened.rooms()[0], &layout)];
         #[cfg(not(target_family = "wasm"))]
@@ -64,8 +64,10 @@ impl Encoder {
             let weights = upload(backend, &layout.graph, &layout.weights, cores, report)?;
             Batcher::compile(backend, layout.plan.clone(), weights)
         })?;
+        let format = |source: &String| InputFormat::new(source, tokenizer.clone(), task == Task::Rerank);
         Ok(Self {
             batcher,
+            format: model.conventions().template.as_ref().map(format).transpose()?,
             tokenizer,
             tokenizer_threads: if is_host(backend) { cores.div_ceil(CORES_PER_TOKENIZER) } else { cores },
             task,

@@ -12,6 +12,7 @@ mod prepare;
 mod results;
 mod run;
 mod sizing;
+mod template;
 
 use surefoot_core::Error;
 use surefoot_models::{Conventions, Pooling, Task};
@@ -21,6 +22,7 @@ use self::batcher::Batcher;
 pub use self::options::EmbedOptions;
 pub use self::results::{Embeddings, Ranked, Token, TokenCount};
 pub use self::sizing::EncoderSizing;
+use self::template::InputFormat;
 use crate::placement::Placement;
 
 /// An embedding model or a cross-encoder on one device. Any number of threads may use it at once,
@@ -31,6 +33,8 @@ pub struct Encoder {
     batcher: Batcher,
     /// Its tokenizer.
     pub tokenizer: Tokenizer,
+    /// What its inputs go through, if they are more than the tokenizer frames.
+    format: Option<InputFormat>,
     tokenizer_threads: usize,
     task: Task,
     pooling: Pooling,

@@ -14,6 +14,8 @@ pub(super) enum Prefix {
     Named(String),
     /// This text.
     Text(String),
+    /// This text, which only a template has a place for.
+    Instruction(String),
 }
 
 /// The names that clients give to each kind of text, and that models give to their prompts for it.
@@ -58,6 +60,13 @@ impl EmbedOptions {
     /// Uses this text as the prompt. An empty one turns off the model's default prompt.
     pub fn prompt(mut self, text: impl Into<String>) -> Self {
         self.prompt = Prefix::Text(text.into());
+        self
+    }
+
+    /// Tells a model such as Qwen3-Reranker what to look for, in place of its usual instruction. For such a model that
+    /// is the same as a [`prompt`](Self::prompt), and for one that takes no instruction it is an error.
+    pub fn instruction(mut self, text: impl Into<String>) -> Self {
+        self.prompt = Prefix::Instruction(text.into());
         self
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_files::message::printable;
-use surefoot_models::Pooling;
+use surefoot_models::{Pooling, Task};
 use surefoot_text::tokenizer::{EncodeOptions, Encoded};
 
 use super::options::{INPUT_TYPES, Prefix};
@@ -19,7 +19,7 @@ pub(super) struct Preparer<'a> {
     /// Tokens at the start that are left out of the pooling.
     unpooled: usize,
     /// Comes before each text, as the first of a pair.
-    query: Option<Encoded>,
+    query: Option<(&'a str, Encoded)>,
     options: EncodeOptions,
     truncate: bool,
     max_tokens_per_doc: usize,
@@ -51,7 +51,11 @@ impl Encoder {
         let typed = settings.input_type.as_deref().map_or(Ok(None), |kind| self.prompt_for(kind))?;
         match &settings.prompt {
             Prefix::Default => Ok(typed.unwrap_or(&self.conventions.default_prompt)),
-            Prefix::Text(text) => Ok(text),
+            Prefix::Instruction(_) if self.format.is_none() => {
+                let fix = format!("To put words before the text, give {}.", setting("prompt"));
+                Err(Error::new(ErrorKind::Usage, "cannot use an instruction", "this model takes none", fix))
+            }
+            Prefix::Text(text) | Prefix::Instruction(text) => Ok(text),
             Prefix::Named(name) => prompts.get(name).map(String::as_str).ok_or_else(|| {
                 let names: Vec<_> = prompts.keys().map(String::as_str).collect();
                 let why = match names.is_empty() {
@@ -72,6 +76,11 @@ impl Encoder {
     pub fn tokenize(&self, text: &str, settings: &EmbedOptions) -> Result<Vec<Token>> {
         let prompt = self.prompt(settings)?;
         let options = EncodeOptions { limit: None, offsets: true };
+        if let Some(format) = self.format.as_ref().filter(|_| self.task == Task::Embed) {
+            format.check_prompt(prompt)?;
+            let own = self.tokenizer.encode_part(text, options)?;
+            return Ok(located(format.encode(prompt, None, text, usize::MAX)?.ids, &own));
+        }
         let Encoded { ids, offsets, .. } =
             self.tokenizer.encode_input(&joined(prompt, text), None, options)?;
         let in_text = |at: usize| at.saturating_sub(prompt.len());
@@ -80,21 +89,43 @@ impl Encoder {
     }
 }
 
+/// The `ids` of a text in its template. The last of them that are the text's `own` have their ranges. A token that
+/// joins an end of the text to the template counts as the template's.
+fn located(ids: Vec<u32>, own: &Encoded) -> Vec<Token> {
+    let mut tokens = Vec::from_iter(ids.iter().map(|&id| Token { id, range: 0..0 }));
+    let len = own.ids.len();
+    let parts = [0..len, 1..len, 0..len.saturating_sub(1), 1..len.saturating_sub(1)];
+    let place = |part: std::ops::Range<usize>| {
+        let wanted = own.ids.get(part.clone()).filter(|wanted| !wanted.is_empty())?;
+        Some((ids.windows(wanted.len()).rposition(|window| window == wanted)?, part))
+    };
+    if let Some((at, part)) = parts.into_iter().find_map(place) {
+        tokens[at..]
+            .iter_mut()
+            .zip(&own.offsets[part])
+            .for_each(|(token, range)| token.range = range.clone());
+    }
+    tokens
+}
+
 fn joined<'a>(prompt: &str, text: &'a str) -> Cow<'a, str> {
     if prompt.is_empty() { text.into() } else { [prompt, text].concat().into() }
 }
 
 impl<'a> Preparer<'a> {
-    pub fn new(encoder: &'a Encoder, query: Option<&str>, settings: &'a EmbedOptions) -> Result<Self> {
+    pub fn new(encoder: &'a Encoder, query: Option<&'a str>, settings: &'a EmbedOptions) -> Result<Self> {
         let (prompt, tokenizer) = (encoder.prompt(settings)?, &encoder.tokenizer);
         let mut unpooled = 0;
-        if !encoder.conventions.pools_prompt && !prompt.is_empty() {
+        if let Some(format) = &encoder.format {
+            format.check_prompt(prompt)?;
+        } else if !encoder.conventions.pools_prompt && !prompt.is_empty() {
             // As sentence-transformers counts them: the prompt alone, less a special token that ends it.
             let ids = tokenizer.encode_input(prompt, None, EncodeOptions::default())?.ids;
             unpooled = ids.len() - usize::from(ids.last().is_some_and(|&last| tokenizer.is_special(last)));
         }
         let options = EncodeOptions { limit: Some(encoder.max_tokens()), offsets: false };
-        let query = query.map(|query| tokenizer.encode_part(&joined(prompt, query), options)).transpose()?;
+        let encode = |query| tokenizer.encode_part(&joined(prompt, query), options).map(|ids| (query, ids));
+        let query = query.map(encode).transpose()?;
         let max_tokens_per_doc = settings.max_tokens_per_doc.unwrap_or(usize::MAX);
         Ok(Self {
             encoder,
@@ -118,22 +149,40 @@ impl<'a> Preparer<'a> {
         Ok((document, excess + unread))
     }
 
+    /// The same as text, for a template.
+    fn document_start<'t>(&self, text: &'t str) -> Result<(&'t str, usize)> {
+        let most = self.max_tokens_per_doc;
+        if most >= self.encoder.max_tokens() {
+            return Ok((text, 0));
+        }
+        let all =
+            self.encoder.tokenizer.encode_part(text, EncodeOptions { offsets: true, ..self.options })?;
+        let end = all.offsets.get(most).map_or(text.len(), |range| range.start);
+        Ok((text.get(..end).unwrap_or(text), all.ids.len().saturating_sub(most) + all.dropped))
+    }
+
     /// The text is `None` if it leaves nothing to pool.
     pub fn prepare(&self, index: usize, input: Prompt<'_>) -> Result<(TokenCount, Option<Text>)> {
         let (encoder, tokenizer, options) = (self.encoder, &self.encoder.tokenizer, self.options);
         let mut unwanted = 0;
-        let (encoded, unpooled) = match (input, &self.query) {
-            (Prompt::Text(text), None) => {
+        let (encoded, unpooled) = match (input, &self.query, &encoder.format) {
+            (Prompt::Text(text), _, Some(format)) => {
+                let start;
+                let query = self.query.as_ref().map(|&(query, _)| query);
+                (start, unwanted) = self.document_start(text)?;
+                (format.encode(self.prompt, query, start, encoder.max_tokens())?, 0)
+            }
+            (Prompt::Text(text), None, _) => {
                 (tokenizer.encode_input(&joined(self.prompt, text), None, options)?, self.unpooled)
             }
-            (Prompt::Text(text), Some(query)) => {
+            (Prompt::Text(text), Some((_, query)), _) => {
                 let document;
                 (document, unwanted) = self.document(text)?;
                 (tokenizer.frame(query, Some(&document), options)?, 0)
             }
-            (Prompt::Tokens(ids), _) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
+            (Prompt::Tokens(ids), ..) => (Encoded { ids: ids.to_vec(), ..Encoded::default() }, 0),
             #[cfg(feature = "templates")]
-            (Prompt::Chat(_), _) => {
+            (Prompt::Chat(_), ..) => {
                 let why = "an input is a conversation";
                 return Err(Error::new(ErrorKind::Usage, "cannot embed", why, "Give its text."));
             }

@@ -12,8 +12,9 @@ use super::{EmbedOptions, Embeddings, Encoder, Ranked, TokenCount, ahead};
 use crate::driver::{cancelled, without_pauses};
 use crate::generation::Prompt;
 
-/// Texts that one thread tokenizes at a time: about a millisecond of work.
-const PIECE: usize = 16;
+/// The texts that one thread tokenizes at a time end with this many, or this many bytes: about a millisecond of work.
+const PIECE_TEXTS: usize = 16;
+const PIECE_BYTES: usize = 4096;
 
 impl Encoder {
     /// A vector for each input.
@@ -89,9 +90,9 @@ impl Encoder {
             return Err(Error::new(ErrorKind::Usage, what, why, "Use a model of the other kind."));
         }
         let preparer = Preparer::new(self, query, settings)?;
+        let bounds = piece_bounds(inputs);
         let prepare = |piece: usize| -> Result<(Vec<_>, Vec<_>)> {
-            let indices = piece * PIECE..inputs.len().min((piece + 1) * PIECE);
-            indices.map(|index| preparer.prepare(index, inputs[index])).collect()
+            (bounds[piece]..bounds[piece + 1]).map(|index| preparer.prepare(index, inputs[index])).collect()
         };
         let width = self.placement.width;
         let (job, mut counts) =
@@ -116,7 +117,7 @@ impl Encoder {
             }
             Ok(())
         };
-        let count = inputs.len().div_ceil(PIECE);
+        let count = bounds.len() - 1;
         if cfg!(target_family = "wasm") {
             drive(&mut (0..count).map(prepare)).await?;
         } else {
@@ -137,6 +138,19 @@ impl Encoder {
             )),
         }
     }
+}
+
+/// Where each piece starts, and where the last one ends.
+fn piece_bounds(inputs: &[Prompt<'_>]) -> Vec<usize> {
+    let (mut bounds, mut start, mut bytes) = (vec![0], 0, 0);
+    for (end, input) in (1..).zip(inputs) {
+        bytes += if let Prompt::Text(text) = input { text.len() } else { 0 };
+        if end - start == PIECE_TEXTS || bytes >= PIECE_BYTES || end == inputs.len() {
+            bounds.push(end);
+            (start, bytes) = (end, 0);
+        }
+    }
+    bounds
 }
 
 fn zeros(rows: usize, width: usize) -> Result<Vec<f32>> {

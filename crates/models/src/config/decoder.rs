@@ -76,8 +76,12 @@ impl Config<'_> {
     pub fn dense_with(&self, key: &str, usual: Activation) -> Result<Dense> {
         let hidden = self.required("hidden_size", Self::size)?;
         let width = self.size("intermediate_size")?.unwrap_or(hidden.saturating_mul(4));
-        let activation = self.text(key)?.map_or(Ok(usual), |name| activation(self.file, key, name))?;
-        Ok(Dense { activation, ..Dense::new(width) })
+        Ok(Dense { activation: self.activation(key, usual)?, ..Dense::new(width) })
+    }
+
+    /// The function that `key` names, or else the `usual` one.
+    pub fn activation(&self, key: &str, usual: Activation) -> Result<Activation> {
+        self.text(key)?.map_or(Ok(usual), |name| activation(self.file, key, name))
     }
 
     /// Experts that are each like the dense block, and are the `usual` number unless another is given.

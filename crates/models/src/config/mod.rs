@@ -29,6 +29,15 @@ impl<'a> Config<'a> {
         }
     }
 
+    /// Gives the first key of each pair the value of the second, if it has none.
+    pub(crate) fn assume_from(&mut self, pairs: &[(&str, &str)]) {
+        for &(key, other) in pairs {
+            if let Some(value) = self.get(key).or(self.get(other)).cloned() {
+                self.values.insert(key.to_owned(), value);
+            }
+        }
+    }
+
     pub(crate) fn wrong(&self, why: String) -> Error {
         cannot_read(self.file, why, "Correct it, or download it again.")
     }

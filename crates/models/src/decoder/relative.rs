@@ -119,6 +119,7 @@ impl Decoder<'_> {
         let value =
             attention.value_norm.map_or(Ok(value), |norm| self.bare_norm(value, head_dim, norm.epsilon))?;
         let extras = AttentionExtras {
+            sees_ahead: false,
             is_sharp: attention.is_sharp,
             gate: Some(self.linear(x, SEPARATE_GATE, false)?),
             sinks: Some(Sinks::Given(self.linear(x, SINKS, false)?)),

@@ -30,6 +30,9 @@ pub struct Conventions {
     pub dimensions: Option<usize>,
     /// Whether a score passes through the logistic function.
     pub sigmoid: bool,
+    /// The chat template that every input goes through. A prompt is then a system message, and the texts are
+    /// messages of the role `user`, or of `query` and `document`.
+    pub template: Option<String>,
     pub(super) lower_case: bool,
 }
 

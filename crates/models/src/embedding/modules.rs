@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use surefoot_core::{Activation, Result};
+use surefoot_core::{Activation, NormKind, Result};
 use surefoot_files::location::is_plain_name;
 use surefoot_files::message::{quoted, unsupported};
 use surefoot_files::tensor::Extent;
 
 use super::conventions::{Conventions, Pooling};
-use super::encoder::Stage;
 use super::files::Files;
+use super::spec::{NATIVE, Nonlinearity};
+use super::stages::Stage;
 use super::tensors::Tensors;
 use crate::checks::unsupported_value;
 use crate::config::Config;
+use crate::spec::Norm;
 
 pub(crate) const MODULES: &str = "modules.json";
 pub(crate) const MODEL_SETTINGS: &str = "config_sentence_transformers.json";
@@ -51,6 +53,9 @@ const POOLING_MODES: [(&str, &str, Option<Pooling>); 6] = [
     ("lasttoken", "pooling_mode_lasttoken", Some(Pooling::Last)),
 ];
 
+/// PyTorch's usual one, which the LayerNorm module has.
+const NORM_EPSILON: f32 = 1e-5;
+
 /// An entry of modules.json.
 #[derive(Deserialize)]
 pub(super) struct Module {
@@ -72,8 +77,7 @@ impl Module {
             quoted(&self.class),
             quoted(&self.path)
         );
-        let fix =
-            "Use a model of a Transformer in its own folder, then Pooling, then any Dense and Normalize.";
+        let fix = "Use a model of a Transformer in its own folder, then Pooling, then any Dense, LayerNorm and Normalize.";
         unsupported(MODULES, why, fix)
     }
 }
@@ -94,15 +98,30 @@ pub(super) fn after_transformer(files: &Files) -> Result<Option<Vec<Module>>> {
     }
 }
 
-/// The pooling and the stages that follow it. Sets [`Conventions::pools_prompt`].
+/// If the one module is a LogitScore, takes it. Gives the token whose logit is the score, and any that counts against.
+pub(super) fn take_logit_score(
+    files: &Files,
+    modules: &mut Option<Vec<Module>>,
+) -> Result<Option<(usize, Option<usize>)>> {
+    let is_one =
+        |modules: &mut Vec<Module>| matches!(&modules[..], [module] if module.kind() == Some("LogitScore"));
+    let Some(listed) = modules.take_if(is_one) else { return Ok(None) };
+    let file = format!("{}/config.json", listed[0].path);
+    let config = files.required(&file)?;
+    config.refuse_other_than("module_input_name", &["causal_logits"])?;
+    Ok(Some((config.required("true_token_id", Config::size)?, config.size("false_token_id")?)))
+}
+
+/// Gives the pooling, and adds the `stages` that follow it. Sets [`Conventions::pools_prompt`].
 pub(super) fn head(
     files: &mut Files,
     modules: &[Module],
     conventions: &mut Conventions,
+    stages: &mut Vec<Stage>,
     extent: Extent,
-) -> Result<(Pooling, Vec<Stage>)> {
-    let (mut pooling, mut stages) = (None, vec![]);
-    for module in modules {
+) -> Result<Pooling> {
+    let mut pooling = None;
+    for (at, module) in modules.iter().enumerate() {
         let file = format!("{}/config.json", module.path);
         match module.kind() {
             Some("Pooling") if pooling.is_none() => {
@@ -112,11 +131,19 @@ pub(super) fn head(
             }
             Some("Dense") if pooling.is_some() => {
                 let config = files.required(&file)?;
-                let tensors = Tensors::new(&module.path, files.tensors(&module.path, extent)?);
+                let tensors = Tensors::new(&module.path, files.tensors(&module.path, extent)?, None);
+                // A cross-encoder's last module gives its score.
+                check_routing(&config, at + 1 == modules.len())?;
                 stages.push(dense(&config, tensors)?);
             }
+            Some("LayerNorm") if NATIVE && pooling.is_some() => {
+                let width = files.required(&file)?.required("dimension", Config::size)?;
+                let mut tensors = Tensors::new(&module.path, files.tensors(&module.path, extent)?, None);
+                let norm = Norm::new(NormKind::Layer, NORM_EPSILON);
+                stages.push(Stage::Norm(tensors.module(None, "norm", &[width], true)?.into(), norm));
+            }
             Some("Normalize") if pooling.is_some() => {
-                check_routing(&files.settings(&file)?)?;
+                check_routing(&files.settings(&file)?, false)?;
                 stages.push(Stage::Normalize);
             }
             // It does nothing outside training.
@@ -126,7 +153,7 @@ pub(super) fn head(
     }
     let none =
         || unsupported(MODULES, "it lists no Pooling", "Use a model that gives one vector for a text.");
-    Ok((pooling.ok_or_else(none)?, stages))
+    pooling.ok_or_else(none)
 }
 
 fn pooling_mode(config: &Config) -> Result<Pooling> {
@@ -152,25 +179,26 @@ fn pooling_mode(config: &Config) -> Result<Pooling> {
 }
 
 /// Refuses a module that works on anything but the pooled vector.
-fn check_routing(config: &Config) -> Result<()> {
-    let keys = ["module_input_name", "module_output_name"];
-    keys.iter().try_for_each(|key| config.refuse_other_than(key, &["sentence_embedding"]))
+fn check_routing(config: &Config, may_score: bool) -> Result<()> {
+    const NAMES: [&str; 2] = ["sentence_embedding", "scores"];
+    config.refuse_other_than("module_input_name", &NAMES[..1])?;
+    config.refuse_other_than("module_output_name", &NAMES[..=usize::from(may_score)])
 }
 
 /// The name of a class in `torch.nn`, such as `Tanh`.
-pub(super) fn torch_class(path: &str) -> Option<&str> {
+fn torch_class(path: &str) -> Option<&str> {
     path.strip_prefix("torch.nn.")?.rsplit('.').next()
 }
 
 fn dense(config: &Config, mut tensors: Tensors) -> Result<Stage> {
-    check_routing(config)?;
     config.refuse_flags(&["use_residual"])?;
     let path = config.text("activation_function")?.unwrap_or("torch.nn.Tanh");
     let activation = match torch_class(path) {
         Some("Identity") => None,
-        Some("Tanh") => Some(Activation::Tanh),
-        Some("GELU") => Some(Activation::GeluErf),
-        Some("SiLU") => Some(Activation::Silu),
+        Some("Tanh") => Some(Nonlinearity::Activation(Activation::Tanh)),
+        Some("GELU") => Some(Nonlinearity::Activation(Activation::GeluErf)),
+        Some("SiLU") => Some(Nonlinearity::Activation(Activation::Silu)),
+        Some("ReLU") if NATIVE => Some(Nonlinearity::Relu),
         _ => {
             let fix = "Use a model with Identity, Tanh, GELU or SiLU.";
             return Err(unsupported_value(config.file, "activation_function", path, fix));
@@ -178,18 +206,47 @@ fn dense(config: &Config, mut tensors: Tensors) -> Result<Stage> {
     };
     let shape =
         [config.required("out_features", Config::size)?, config.required("in_features", Config::size)?];
-    let affine = tensors.affine("dense", "linear", &shape, config.flag("bias")?.unwrap_or(true))?;
+    let affine = tensors.module(None, "linear", &shape, config.flag("bias")?.unwrap_or(true))?;
     Ok(Stage::Dense(Box::new(affine), activation))
 }
 
-/// How texts are given to a model that has positions for `context` tokens. `words` has its tokenizer.
-pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Result<Conventions> {
+/// A score's function has been saved in three places, of which the newest wins: the settings of the `model`.
+pub(super) fn wants_sigmoid(config: &Config, model: &Config) -> Result<bool> {
+    let nested = config.object("sentence_transformers")?;
+    let older = nested.text("activation_fn")?.or(config.text("sbert_ce_default_activation_function")?);
+    let path = model.text("activation_fn")?.or(older).unwrap_or("torch.nn.Sigmoid");
+    match torch_class(path) {
+        Some("Sigmoid") => Ok(true),
+        Some("Identity") => Ok(false),
+        _ => {
+            let why = format!("its scores pass through {}, which is not supported", quoted(path));
+            Err(unsupported(config.file, why, "Use a model with Sigmoid or Identity."))
+        }
+    }
+}
+
+/// Those of the first module.
+pub(super) fn transformer_settings(files: &Files) -> Result<Config<'static>> {
     let mut transformer = files.settings(TRANSFORMER_SETTINGS[0])?;
     for file in &TRANSFORMER_SETTINGS[1..] {
         if transformer.values.is_empty() {
             transformer = files.settings(file)?;
         }
     }
+    Ok(transformer)
+}
+
+/// Whether the texts of a model may go through its chat template, which must then be at hand.
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub(crate) fn may_use_template(files: &Files) -> Result<bool> {
+    let modalities = transformer_settings(files)?.object("modality_config")?;
+    let is_qwen3 = files.settings("config.json")?.text("model_type")? == Some(super::verdict::QWEN3);
+    Ok(modalities.get("message").is_some() || is_qwen3 && files.text(MODULES)?.is_none())
+}
+
+/// How texts are given to a model that has positions for `context` tokens. `words` has its tokenizer.
+pub(super) fn conventions(files: &Files, words: &Files, context: usize) -> Result<Conventions> {
+    let transformer = transformer_settings(files)?;
     refuse_other_inputs(&transformer)?;
     let stated = match transformer.size("max_seq_length")? {
         None => words.settings("tokenizer_config.json")?.size("model_max_length")?,
@@ -233,9 +290,10 @@ fn refuse_other_inputs(transformer: &Config) -> Result<()> {
         "processor_kwargs",
         "processing_kwargs",
     ] {
-        if let Some(name) =
-            transformer.object(key)?.values.keys().find(|it| !HARMLESS_ARGUMENTS.contains(&it.as_str()))
-        {
+        let is_followed = |name: &str| {
+            HARMLESS_ARGUMENTS.contains(&name) || (key, name) == ("processing_kwargs", "chat_template")
+        };
+        if let Some(name) = transformer.object(key)?.values.keys().find(|name| !is_followed(name)) {
             return Err(transformer.refuse(&format!("{key}.{name}")));
         }
     }
@@ -245,8 +303,10 @@ fn refuse_other_inputs(transformer: &Config) -> Result<()> {
     }
     let modalities = transformer.object("modality_config")?;
     let text = modalities.object("text")?;
-    transformer.refuse_other_than("transformer_task", &["feature-extraction", "sequence-classification"])?;
+    let tasks = ["feature-extraction", "sequence-classification", "text-generation"];
+    transformer.refuse_other_than("transformer_task", &tasks)?;
     text.refuse_other_than("method_output_name", &["last_hidden_state", "logits"])?;
     // With this entry every text goes through the chat template.
-    modalities.get("message").map_or(Ok(()), |_| Err(transformer.refuse("modality_config.message")))
+    let message = modalities.get("message").filter(|_| !NATIVE);
+    message.map_or(Ok(()), |_| Err(transformer.refuse("modality_config.message")))
 }

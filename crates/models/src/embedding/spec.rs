@@ -1,105 +1,67 @@
-//! The shape and the arithmetic of an encoder, from config.json or from GGUF's keys.
+//! The shape and the arithmetic of an encoder, whichever family and files it came from.
 
 use surefoot_core::{Activation, Result};
-use surefoot_files::gguf::Metadata;
-use surefoot_files::message::damaged;
 
-use super::tensors::Tensors;
-use crate::checks::{LONGEST_SIDE, MOST_LAYERS, activation, check_epsilon, check_size, unsupported_setting};
-use crate::config::Config;
-use crate::families::EncoderFamily;
+use super::conventions::Pooling;
+use crate::checks::{LONGEST_SIDE, check_size};
+use crate::spec::Spec;
 
-/// GGUF's name for every family of encoders.
-pub(super) const ARCHITECTURE: &str = "bert";
+/// Whether this build has more families than BERT's. A browser's module has no room for what only those need.
+pub(crate) const NATIVE: bool = cfg!(not(target_family = "wasm"));
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct EncoderSpec {
-    pub vocabulary: usize,
-    /// Rows of the position embedding.
-    pub positions: usize,
-    /// The row of a text's first token.
+#[derive(Clone, Debug)]
+pub(crate) struct EncoderSpec {
+    /// Its sizes and its layers, said as a decoder's are. A query sees both ways, and half of a window on each side.
+    pub stack: Spec,
+    /// The row of a text's first token, if the positions are learnt.
     pub first_position: usize,
-    /// Rows of the token type embedding.
+    /// Rows of the token type embedding, or 0 without one.
     pub segments: usize,
-    pub hidden: usize,
-    pub feed_forward: usize,
-    pub layers: usize,
-    pub heads: usize,
-    pub epsilon: f32,
-    pub activation: Activation,
+    /// Whether a block's norm comes after its sum, as in BERT. Otherwise it comes before the block, and one more
+    /// follows the last layer. The embeddings' norm, if there is one, then serves as the first.
+    pub norms_follow: bool,
+    /// Whether its norms add a bias.
+    pub norm_bias: bool,
+    /// Whether all layers add to a head's scores what it has learnt for the distance, in T5's buckets.
+    pub has_distance_bias: bool,
+    pub classifier: Classifier,
+}
+
+/// What comes before the one score of a cross-encoder: a dense layer on the pooled row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Classifier {
+    pub pooling: Pooling,
+    pub bias: bool,
+    pub function: Nonlinearity,
+    /// Whether a norm follows the function.
+    pub has_norm: bool,
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Nonlinearity {
+    Activation(Activation),
+    Relu,
 }
 
 impl EncoderSpec {
-    /// What is left out has transformers' default.
-    pub fn from_config(family: &EncoderFamily, config: &Config) -> Result<Self> {
-        config.refuse_other_files()?;
-        config.refuse_flags(&["is_decoder", "add_cross_attention"])?;
-        config.refuse_other_than("position_embedding_type", &["absolute"])?;
-        let size = |key, default| config.size(key).map(|size| size.unwrap_or(default));
+    /// With BERT's norms and head, and no token types.
+    pub fn new(stack: Spec) -> Self {
+        let function = Nonlinearity::Activation(Activation::Tanh);
         Self {
-            vocabulary: size("vocab_size", family.vocabulary)?,
-            positions: size("max_position_embeddings", 512)?,
-            first_position: match family.positions_follow_padding {
-                true => size("pad_token_id", 1)?.saturating_add(1),
-                false => 0,
-            },
-            segments: size("type_vocab_size", 2)?,
-            hidden: size("hidden_size", 768)?,
-            feed_forward: size("intermediate_size", 3072)?,
-            layers: size("num_hidden_layers", 12)?,
-            heads: size("num_attention_heads", 12)?,
-            epsilon: config.float("layer_norm_eps")?.unwrap_or(1e-12),
-            activation: activation(config.file, "hidden_act", config.text("hidden_act")?.unwrap_or("gelu"))?,
-        }
-        .checked(config.file)
-    }
-
-    /// The tables' heights come from the tensors. The converter has cut RoBERTa's unused positions.
-    pub fn from_gguf(metadata: &Metadata, tensors: &Tensors) -> Result<Self> {
-        let file = metadata.file();
-        let key = |key: &str| format!("{ARCHITECTURE}.{key}");
-        let missing = |name: &str| damaged(file, format!("it gives no {}", key(name)));
-        let size = |name| metadata.integer(&key(name))?.ok_or_else(|| missing(name));
-        let rows = |stem| if let Some(&[rows, _]) = tensors.shape(stem) { rows } else { 1 };
-        if metadata.boolean(&key("attention.causal"))? == Some(true) {
-            return Err(unsupported_setting(file, &key("attention.causal")));
-        }
-        let (epsilon, function) = ("attention.layer_norm_epsilon", key("hidden_activation"));
-        Self {
-            vocabulary: rows("token_embd"),
-            positions: rows("position_embd"),
+            stack: Spec { embedding_norm: Some(stack.output_norm), ..stack },
             first_position: 0,
-            segments: rows("token_types"),
-            hidden: size("embedding_length")?,
-            feed_forward: size("feed_forward_length")?,
-            layers: size("block_count")?,
-            heads: size("attention.head_count")?,
-            epsilon: metadata.float(&key(epsilon))?.ok_or_else(|| missing(epsilon))?,
-            activation: activation(file, &function, metadata.string(&function)?.unwrap_or("gelu"))?,
+            segments: 0,
+            norms_follow: true,
+            norm_bias: true,
+            has_distance_bias: false,
+            classifier: Classifier { pooling: Pooling::First, bias: true, function, has_norm: false },
         }
-        .checked(file)
     }
 
-    /// The most tokens in a text.
-    pub fn context(&self) -> usize {
-        self.positions.saturating_sub(self.first_position)
-    }
-
-    fn checked(self, file: &str) -> Result<Self> {
-        check_size(file, "the number of layers", self.layers, MOST_LAYERS)?;
-        for (what, size) in [
-            ("the size of the vocabulary", self.vocabulary),
-            ("the number of positions", self.context()),
-            ("the number of token types", self.segments),
-            ("the hidden size", self.hidden),
-            ("the feed-forward size", self.feed_forward),
-            ("the number of heads", self.heads),
-        ] {
-            check_size(file, what, size, LONGEST_SIDE)?;
-        }
-        if !self.hidden.is_multiple_of(self.heads) {
-            return Err(damaged(file, format!("{} values do not make {} heads", self.hidden, self.heads)));
-        }
-        check_epsilon(file, self.epsilon).and(Ok(self))
+    pub fn check(&self, file: &str) -> Result<()> {
+        check_size(file, "the number of positions", self.stack.context, LONGEST_SIDE)?;
+        check_size(file, "the number of token types", self.segments.max(1), LONGEST_SIDE)?;
+        self.stack.check(file)
     }
 }

@@ -6,8 +6,10 @@ use surefoot_files::tensor::Extent;
 use surefoot_files::{ADAPTER_FILES, Location};
 
 use super::files::Files;
-use super::modules::MODULES;
-use super::spec::ARCHITECTURE;
+use super::modules::{MODEL_SETTINGS, MODULES};
+use super::spec::NATIVE;
+use super::stages::SCORE;
+use super::verdict::{QWEN3, is_named_as_reranker};
 use crate::config::Config;
 use crate::families::EncoderFamily;
 
@@ -24,7 +26,7 @@ pub enum Task {
 }
 
 /// The value of GGUF's `pooling_type` that marks a cross-encoder.
-const RANK: u32 = 4;
+pub(super) const RANK: u32 = 4;
 
 impl Task {
     /// Reads only settings and headers, and does not say whether the model is supported.
@@ -52,23 +54,36 @@ impl Task {
             Some("FEATURE_EXTRACTION") => return Ok(Self::Embed),
             _ => {}
         }
-        let classes = config.texts("architectures")?.unwrap_or_default();
-        let is_encoder = config.text("model_type")?.and_then(EncoderFamily::named).is_some();
-        Ok(match classes.iter().any(|class| class.ends_with("ForSequenceClassification")) {
+        let is_named = NATIVE
+            && config.text("model_type")? == Some(QWEN3)
+            && matches!(files, Files::Disk(location) if is_named_as_reranker(location.folder()));
+        Ok(match is_classifier(config)? || is_cross_encoder(files)? {
             true => Self::Rerank,
-            false if is_encoder || has_modules => Self::Embed,
+            false if has_modules || EncoderFamily::of_config(config)?.is_some() => Self::Embed,
+            false if is_named => Self::Rerank,
             false => Self::Generate,
         })
     }
 
     pub(super) fn of_gguf(gguf: &Gguf) -> Result<Self> {
-        let scores = gguf.tensors.iter().any(|tensor| tensor.name().starts_with("cls."));
+        let scores = gguf.tensors.iter().any(|tensor| tensor.name().starts_with(SCORE));
         Ok(match pooling_type(&gguf.metadata)? {
             code if scores || code == RANK => Self::Rerank,
-            0 if architecture(&gguf.metadata)? != ARCHITECTURE => Self::Generate,
+            0 if EncoderFamily::of_gguf(&gguf.metadata)?.is_none() => Self::Generate,
             _ => Self::Embed,
         })
     }
+}
+
+/// Whether the model of `config` has a head for whole texts.
+pub(super) fn is_classifier(config: &Config) -> Result<bool> {
+    let classes = config.texts("architectures")?.unwrap_or_default();
+    Ok(classes.iter().any(|class| class.ends_with("ForSequenceClassification")))
+}
+
+/// Whether sentence-transformers saved it as a model that ranks.
+pub(super) fn is_cross_encoder(files: &Files) -> Result<bool> {
+    Ok(files.settings(MODEL_SETTINGS)?.text("model_type")? == Some("CrossEncoder"))
 }
 
 pub(super) fn architecture(metadata: &Metadata) -> Result<&str> {

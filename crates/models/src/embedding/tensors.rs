@@ -1,20 +1,22 @@
-//! Tensors by name, and a graph that remembers which of them each weight is read from.
+//! The tensors of a model's modules, by name.
 
 use std::collections::BTreeMap;
 
-use surefoot_core::{Format, GraphBuilder, Norm, NormKind, Problem, Projection, Result, Value, WeightId};
+use surefoot_core::{Problem, Result};
 use surefoot_files::StoredTensor;
 use surefoot_files::message::unsupported;
 
+use super::spec::NATIVE;
 use crate::adapter::{Saved, Whole};
-use crate::families::ENCODERS;
+use crate::families::{ENCODERS, EncoderFamily};
 use crate::view::{Edit, Factors, MISMATCH, View};
-use crate::weights::Content;
 
 /// The tensors of a model or of one of its modules that have not been taken yet.
 pub(super) struct Tensors {
     file: String,
-    by_name: BTreeMap<String, StoredTensor>,
+    pub by_name: BTreeMap<String, StoredTensor>,
+    /// Whose names they have. Without a family, a module's own name is theirs, as in GGUF.
+    family: Option<&'static EncoderFamily>,
     adapter: Option<Saved>,
 }
 
@@ -27,15 +29,44 @@ pub(super) struct Affine {
     pub bias: Option<View>,
 }
 
+impl Affine {
+    /// Its name without its layer.
+    pub fn part(&self) -> &str {
+        self.name.rsplit('.').next().unwrap_or_default()
+    }
+}
+
+/// Whether a model has a module, and then its name, its weight's shape, and whether it has a bias.
+pub(super) type Wanted<'a> = (bool, &'a str, &'a [usize], bool);
+
+fn gguf_name(layer: Option<usize>, part: &str) -> String {
+    layer.map_or_else(|| part.to_owned(), |layer| format!("blk.{layer}.{part}"))
+}
+
 impl Tensors {
     /// Drops the name of the base model from each name, and renames TensorFlow's norm parameters.
-    pub fn new(file: &str, tensors: Vec<StoredTensor>) -> Self {
+    pub fn new(file: &str, tensors: Vec<StoredTensor>, family: Option<&'static EncoderFamily>) -> Self {
         let plain = |name: &str| {
             let name = ENCODERS.iter().find_map(|family| name.strip_prefix(family.prefix)).unwrap_or(name);
             name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         };
         let by_name = tensors.into_iter().map(|tensor| (plain(tensor.name()), tensor)).collect();
-        Self { file: file.to_owned(), by_name, adapter: None }
+        Self { file: file.to_owned(), by_name, family, adapter: None }
+    }
+
+    /// What the files call a module, less `.weight`.
+    pub fn stem(&self, layer: Option<usize>, part: &str) -> String {
+        let (mut first, number) = (None, layer.unwrap_or(0).to_string());
+        for &(name, stem) in self.family.map_or(&[][..], |family| family.modules).iter().copied().flatten() {
+            if name == part {
+                let stem = stem.replace('#', &number);
+                if self.by_name.contains_key(&format!("{stem}.weight")) {
+                    return stem;
+                }
+                first.get_or_insert(stem);
+            }
+        }
+        first.unwrap_or_else(|| gguf_name(layer, part))
     }
 
     /// With an adapter, which is merged into each tensor that is taken.
@@ -53,10 +84,15 @@ impl Tensors {
         self.adapter.as_ref().and_then(|adapter| adapter.shape(&module(adapter, stem)))
     }
 
-    /// The sides of `stem.weight`, if it is there.
-    pub fn shape(&self, stem: &str) -> Option<&[usize]> {
-        self.replaced_shape(stem)
+    /// The sides of a module's weight, if it is there.
+    pub fn shape(&self, layer: Option<usize>, part: &str) -> Option<&[usize]> {
+        let stem = self.stem(layer, part);
+        self.replaced_shape(&stem)
             .or_else(|| self.by_name.get(&format!("{stem}.weight")).map(StoredTensor::shape))
+    }
+
+    pub fn has(&self, layer: Option<usize>, part: &str) -> bool {
+        self.shape(layer, part).is_some()
     }
 
     /// The names of those that are left.
@@ -65,7 +101,7 @@ impl Tensors {
     }
 
     /// A matrix, for a shape of two sides, or a vector.
-    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
+    fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
         let missing = || unsupported(&self.file, format!("it has no tensor {name}"), MISMATCH);
         let stored = self.by_name.remove(name);
         let Some((adapter, (stem, kind))) = self.adapter.as_mut().zip(name.rsplit_once('.')) else {
@@ -86,11 +122,27 @@ impl Tensors {
         }
     }
 
-    /// `stem.weight` and `stem.bias`, to be called `name`.
-    pub fn affine(&mut self, name: &str, stem: &str, shape: &[usize], biased: bool) -> Result<Affine> {
-        let weight = self.take(&format!("{stem}.weight"), shape)?;
+    /// Takes the weight of a module, and its bias if it is `biased`.
+    pub fn module(
+        &mut self,
+        layer: Option<usize>,
+        part: &str,
+        shape: &[usize],
+        biased: bool,
+    ) -> Result<Affine> {
+        let stem = self.stem(layer, part);
+        let mut weight = self.take(&format!("{stem}.weight"), shape)?;
+        if NATIVE && shape.len() == 1 && self.family.is_some_and(|family| family.gains_less_one) {
+            weight = weight.restored(|gain| gain + 1.0);
+        }
         let bias = biased.then(|| self.take(&format!("{stem}.bias"), &shape[..1])).transpose()?;
-        Ok(Affine { name: name.to_owned(), weight, bias })
+        Ok(Affine { name: gguf_name(layer, part), weight, bias })
+    }
+
+    /// The same for each that the model has.
+    pub fn modules(&mut self, layer: Option<usize>, wanted: &[Wanted]) -> Result<Vec<Affine>> {
+        let present = wanted.iter().filter(|(is_present, ..)| *is_present);
+        present.map(|&(_, part, shape, biased)| self.module(layer, part, shape, biased)).collect()
     }
 }
 
@@ -98,48 +150,4 @@ impl Tensors {
 fn module(adapter: &Saved, stem: &str) -> String {
     let prefixes = [""].into_iter().chain(ENCODERS.iter().map(|family| family.prefix));
     adapter.module(&Vec::from_iter(prefixes.map(|prefix| format!("{prefix}{stem}"))))
-}
-
-/// A graph under construction, and what its weights are read from.
-#[derive(Default)]
-pub(super) struct Draft {
-    pub graph: GraphBuilder,
-    pub contents: Vec<Content>,
-}
-
-impl Draft {
-    /// The rows of `view` from `first_row` on.
-    pub fn matrix(&mut self, name: &str, view: &View, first_row: usize, format: Format) -> Result<WeightId> {
-        self.contents.push(Content::Matrix(view.clone(), (first_row..view.rows).into(), format));
-        self.graph.matrix(name, format, view.rows - first_row, view.cols)
-    }
-
-    fn vector(&mut self, name: &str, view: &View) -> Result<WeightId> {
-        self.contents.push(Content::Table(view.clone(), (0..view.rows).into(), view.rows));
-        self.graph.table(name, 1, view.rows)
-    }
-
-    fn bias(&mut self, affine: &Affine) -> Result<Option<WeightId>> {
-        affine.bias.as_ref().map(|bias| self.vector(&format!("{}.bias", affine.name), bias)).transpose()
-    }
-
-    pub fn linear(&mut self, x: Value, affine: &Affine, format: Format) -> Result<Value> {
-        let weight = self.matrix(&affine.name, &affine.weight, 0, format)?;
-        let bias = self.bias(affine)?;
-        self.graph.linear(x, Projection { weight, bias })
-    }
-
-    pub fn layer_norm(&mut self, x: Value, affine: &Affine, epsilon: f32) -> Result<Value> {
-        let (gain, bias) = (self.vector(&affine.name, &affine.weight)?, self.bias(affine)?);
-        self.graph.norm(x, Norm { kind: NormKind::Layer, gain, bias, epsilon })
-    }
-
-    /// Scales each row to length 1. That is an RMS norm whose gain undoes the mean.
-    pub fn normalize(&mut self, x: Value) -> Result<Value> {
-        let width = self.graph.shape(x).width;
-        self.contents.push(Content::Values(vec![(width as f32).sqrt().recip(); width].into(), width));
-        let gain = self.graph.table("normalize", 1, width)?;
-        // PyTorch divides by no less than 1e-12.
-        self.graph.norm(x, Norm { kind: NormKind::Rms, gain, bias: None, epsilon: 1e-24 / width as f32 })
-    }
 }

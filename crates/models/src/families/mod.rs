@@ -12,6 +12,7 @@ use surefoot_files::{StoredTensor, text_file};
 
 use crate::checks::unsupported_value;
 use crate::config::Config;
+use crate::embedding::spec::{EncoderSpec, NATIVE};
 use crate::gguf_keys::read::Keys;
 use crate::gguf_keys::write::{Assumed, Stated};
 use crate::gguf_keys::{ARCHITECTURE, EXPERTS};
@@ -19,6 +20,8 @@ use crate::layout::Layout;
 use crate::spec::Spec;
 
 mod bert;
+mod distilbert;
+mod embedding_gemma;
 mod gemma3;
 mod gemma4;
 pub mod gpt2;
@@ -30,7 +33,10 @@ mod lfm2;
 pub mod llama;
 mod mistral;
 mod mixtral;
+mod modernbert;
+mod mpnet;
 mod muse_glimmer;
+mod nomic_bert;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -74,8 +80,21 @@ const NATIVE_DECODERS: &[&Family] = if cfg!(target_family = "wasm") {
     ]
 };
 
-/// The families of encoders.
-pub(crate) const ENCODERS: &[&EncoderFamily] = &[&bert::FAMILY, &roberta::FAMILY, &roberta::XLM];
+/// The families of encoders, of which a browser has the first three. Of those with one GGUF architecture, the first
+/// reads the file.
+pub(crate) const ENCODERS: &[&EncoderFamily] = match NATIVE {
+    false => &[&bert::FAMILY, &roberta::FAMILY, &roberta::XLM],
+    true => &[
+        &bert::FAMILY,
+        &roberta::FAMILY,
+        &roberta::XLM,
+        &distilbert::FAMILY,
+        &mpnet::FAMILY,
+        &modernbert::FAMILY,
+        &nomic_bert::FAMILY,
+        &embedding_gemma::FAMILY,
+    ],
+};
 
 const MOST_CONFIG_BYTES: u64 = 1 << 20;
 
@@ -151,23 +170,46 @@ impl fmt::Debug for Family {
     }
 }
 
-/// What sets one family of encoders apart. All have BERT's layers, and GGUF calls them all `bert`.
+/// A family of encoders: how its files become an [`EncoderSpec`], and what its tensors are called.
 pub(crate) struct EncoderFamily {
     /// Its `model_type` in config.json.
     pub name: &'static str,
-    /// The `vocab_size` that transformers assumes.
-    pub vocabulary: usize,
-    /// Whether a text's positions start after the row of the padding token.
-    pub positions_follow_padding: bool,
+    /// The key of config.json that must be true, where decoders have that type too.
+    flag: Option<&'static str>,
     /// What its tensors' names start with, within a model that has a head.
     pub prefix: &'static str,
-    /// The two linear modules of the head that scores a pair of texts.
-    pub classifier: [&'static str; 2],
+    /// GGUF's name for each module and transformers', in which `#` stands for the layer. Of several for one module,
+    /// the first that a file has counts.
+    pub modules: &'static [&'static [(&'static str, &'static str)]],
+    /// Whether a norm multiplies by one plus its weight.
+    pub gains_less_one: bool,
+    /// Whether its GGUF files have tensors for two Dense modules.
+    pub has_dense: bool,
+    pub from_config: fn(&mut Config) -> Result<EncoderSpec>,
+    /// Its `general.architecture` in GGUF.
+    pub architecture: &'static str,
+    /// It is also told how many token types the file has.
+    pub from_gguf: fn(&mut Keys, usize) -> Result<EncoderSpec>,
+    pub to_gguf: fn(&EncoderSpec, &mut Stated) -> Result<()>,
 }
 
 impl EncoderFamily {
-    pub fn named(name: &str) -> Option<&'static Self> {
-        ENCODERS.iter().copied().find(|family| family.name == name)
+    pub fn of_config(config: &Config) -> Result<Option<&'static Self>> {
+        let name = config.text("model_type")?;
+        let family = ENCODERS.iter().copied().find(|family| Some(family.name) == name);
+        let is_on = family.and_then(|family| family.flag).map_or(Ok(true), |flag| config.is_true(flag))?;
+        Ok(family.filter(|_| is_on))
+    }
+
+    pub fn of_gguf(metadata: &Metadata) -> Result<Option<&'static Self>> {
+        let name = match metadata.string(ARCHITECTURE)? {
+            // Only its mean pooling sets Ollama's file of EmbeddingGemma apart from a decoder's.
+            Some("gemma3") if NATIVE && metadata.integer("gemma3.pooling_type")? == Some(1_u32) => {
+                Some(embedding_gemma::FAMILY.architecture)
+            }
+            name => name,
+        };
+        Ok(ENCODERS.iter().copied().find(|family| Some(family.architecture) == name))
     }
 }
 

@@ -171,6 +171,15 @@ impl<'a> Keys<'a> {
         self.tensors.get(&parameter.gguf_name())
     }
 
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// For messages.
+    pub fn file(&self) -> &str {
+        self.metadata.file()
+    }
+
     /// Leaves out a tensor that is known to play no part.
     pub fn drop_tensor(&mut self, parameter: Parameter) {
         self.tensors.remove(&parameter.gguf_name());
@@ -420,7 +429,7 @@ impl<'a> Keys<'a> {
             return Err(unsupported_setting(self.metadata.file(), ROTATED_WEIGHTS));
         }
         match self.boolean(CAUSAL)? {
-            Some(false) => Err(self.refuse(CAUSAL)),
+            Some(false) if !self.taken.contains(&CAUSAL) => Err(self.refuse(CAUSAL)),
             _ => Ok(()),
         }
     }

@@ -7,7 +7,7 @@ use surefoot_files::gguf::{Metadata, Value};
 use surefoot_files::message::unsupported;
 
 use super::*;
-use crate::checks::ACTIVATIONS;
+use crate::checks::activation_name;
 use crate::rope::{Rotary, Scaling, YARN_BETAS, yarn_magnitude};
 use crate::spec::{Attention, Dense, Experts, FeedForward, Layer, Spec, inverse_root};
 
@@ -29,7 +29,7 @@ impl Assumed {
 
 /// A spec as a GGUF file states it.
 pub(crate) struct Stated {
-    architecture: &'static str,
+    pub(crate) architecture: &'static str,
     pub(crate) metadata: Metadata,
     /// The F32 vectors that the source does not hold, such as rope's.
     pub(crate) tensors: Vec<(String, Vec<f32>)>,
@@ -121,9 +121,7 @@ impl Stated {
             scale,
             assumed.attention_scale.unwrap_or(inverse_root(head_dim as f64)),
         );
-        let name =
-            |wanted| ACTIVATIONS.iter().find(|(_, known)| *known == wanted).map_or("", |(name, _)| name);
-        self.set_unusual(ACTIVATION, name(activation), name(assumed.activation));
+        self.set_unusual(ACTIVATION, activation_name(activation), activation_name(assumed.activation));
         self.set_windows(spec, assumed.windows);
         let Some(&rope) = spec.ropes().first() else { return Ok(()) };
         self.set_rope(rope, spec)?;

@@ -12,10 +12,15 @@ use std::path::Path;
 use surefoot_core::{Error, ErrorKind, Format, Problem, Result};
 use surefoot_files::gguf::Value;
 use surefoot_files::gguf::writer::{self, Entry};
+use surefoot_files::tensor::Extent;
 use surefoot_files::{Fetch, Location, Need};
 
 pub use self::destination::check_destination;
-use crate::{Adapter, Adapters, Checkpoint, ExportedTensor, Recipe, base_model, two_adapters};
+use crate::adapter::Saved;
+use crate::{
+    Adapter, Adapters, Checkpoint, Embedding, Export, ExportedTensor, Files, Recipe, Task, base_model,
+    two_adapters,
+};
 
 /// Values that a thread converts at a time: a few milliseconds of work, and at most 4 MB.
 const PIECE_VALUES: usize = 1 << 20;
@@ -42,21 +47,30 @@ pub struct Share {
 }
 
 impl Quantization {
+    /// Refuses, by its `headers`, a model that cannot be read.
+    pub fn check(headers: &Location) -> Result<()> {
+        match Task::of(headers)? {
+            Task::Generate => Checkpoint::open_headers(headers).map(drop),
+            _ => Embedding::open_headers(headers, None).map(drop),
+        }
+    }
+
     /// Reads the model's headers and its tokenizer, and chooses each tensor's format. The adapter in the
     /// folder `lora` is merged in, or else the model's own.
     pub fn new(location: &Location, recipe: Recipe, lora: Option<&Path>) -> Result<Self> {
         let base = base_model(location, &Fetch::new(Need::Everything))?;
-        let (location, lora) = match (&base, lora) {
-            (Some(_), Some(_)) => return Err(two_adapters(location)),
-            (Some(base), None) => (base, Some(location.folder())),
-            (None, _) => (location, lora),
+        if base.is_some() && lora.is_some() {
+            return Err(two_adapters(location));
+        }
+        let export = match (Task::of(location)?, base) {
+            (Task::Generate, Some(base)) => generator(&base, Some(location.folder()))?,
+            (Task::Generate, None) => generator(location, lora)?,
+            (_, base) => {
+                let (files, adapter) = (Files::Disk(location.clone()), lora.map(Saved::open).transpose()?);
+                Embedding::read(files, base, adapter, None, Extent::Whole)?.export()?
+            }
         };
-        let checkpoint = Checkpoint::open(location)?;
-        let adapter = lora.map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
-        let checkpoint = checkpoint.with_adapters(adapter.map_or(Adapters::None, Adapters::Always));
-        let export = checkpoint.export()?;
         let (mut metadata, mut warnings) = (export.metadata, export.warnings);
-        warnings.extend(text_keys::add(&checkpoint, location, lora, &mut metadata)?);
         metadata.insert("general.file_type", recipe.file_type());
         metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
 
@@ -125,6 +139,16 @@ impl Quantization {
             |bytes| sink(&bytes),
         )
     }
+}
+
+/// A model that generates, with the adapter in the folder `lora` merged.
+fn generator(location: &Location, lora: Option<&Path>) -> Result<Export> {
+    let checkpoint = Checkpoint::open(location)?;
+    let adapter = lora.map(|folder| Adapter::open(folder, &checkpoint)).transpose()?;
+    let checkpoint = checkpoint.with_adapters(adapter.map_or(Adapters::None, Adapters::Always));
+    let mut export = checkpoint.export()?;
+    export.warnings.extend(text_keys::add(&checkpoint, location, lora, &mut export.metadata)?);
+    Ok(export)
 }
 
 fn piece(entry: &Entry, source: &ExportedTensor, rows: Range<usize>) -> Result<Vec<u8>> {

@@ -25,14 +25,24 @@ pub fn options(fields: &mut Fields, models: &Models) -> Result<EmbedOptions> {
 
 /// The client's own prefix. Read it before the options, which take its rival `prompt_name`.
 pub fn prompt(fields: &mut Fields) -> Result<Option<String>> {
-    let Some(prompt) = fields.text("prompt")? else { return Ok(None) };
-    if prompt.len() > LONGEST_PROMPT {
-        let why = format!("has {} bytes, and the limit is {LONGEST_PROMPT}", prompt.len());
-        return Err(fields.invalid("prompt", why));
+    prefix(fields, "prompt", &["prompt_name"])
+}
+
+/// What a model such as Qwen3-Reranker is told to look for. Read it before the prompt.
+pub fn instruction(fields: &mut Fields) -> Result<Option<String>> {
+    prefix(fields, "instruction", &["prompt", "prompt_name"])
+}
+
+/// The text under `name`, which excludes those under the `others`.
+fn prefix(fields: &mut Fields, name: &str, others: &[&str]) -> Result<Option<String>> {
+    let Some(text) = fields.text(name)? else { return Ok(None) };
+    if text.len() > LONGEST_PROMPT {
+        let why = format!("has {} bytes, and the limit is {LONGEST_PROMPT}", text.len());
+        return Err(fields.invalid(name, why));
     }
-    match fields.value("prompt_name") {
-        Some(_) => Err(fields.invalid("prompt", "cannot be used with 'prompt_name'")),
-        None => Ok(Some(prompt)),
+    match others.iter().find(|other| fields.value(other).is_some()) {
+        Some(other) => Err(fields.invalid(name, format!("cannot be used with '{other}'"))),
+        None => Ok(Some(text)),
     }
 }
 

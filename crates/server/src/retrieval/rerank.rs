@@ -5,9 +5,9 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
-use surefoot::{Ranked, Task, given};
+use surefoot::{ErrorKind, Ranked, Task, given};
 
-use super::options::{options, prompt};
+use super::options::{instruction, options, prompt};
 use super::{MOST_INPUTS, Usage, compute, refusal};
 use crate::app::App;
 use crate::error::{ApiError, Result};
@@ -32,15 +32,16 @@ pub async fn rerank(State(app): State<Arc<App>>, mut fields: Fields) -> Result<R
     };
     let (texts, echoes) = (texts(&mut fields, list)?, fields.flag(echo)?.unwrap_or(false));
     let top = fields.count("top_n", 1, usize::MAX)?.unwrap_or(usize::MAX);
-    let prompt = prompt(&mut fields)?;
+    let (instruction, prompt) = (instruction(&mut fields)?, prompt(&mut fields)?);
+    let is_instructed = instruction.is_some();
     let options = given!(
         options(&mut fields, &app.models)?,
         prompt: prompt,
+        instruction: instruction,
         max_tokens_per_doc: fields.count("max_tokens_per_doc", 1, usize::MAX)?,
     );
     fields.only("rank_fields", json!(["text"]))?;
     fields.only("max_chunks_per_doc", json!(1))?;
-    fields.refuse("instruction", "is not supported. To put words before the query, give 'prompt'")?;
     fields.refuse("max_tokens_per_query", "is not supported. Shorten the query")?;
     fields.refuse("relevant_spans", "is not supported: a cross-encoder scores a document as a whole")?;
     fields.pass(&["priority"]);
@@ -48,7 +49,10 @@ pub async fn rerank(State(app): State<Arc<App>>, mut fields: Fields) -> Result<R
 
     compute(&app, offer, options, move |lease, options| {
         let ranking =
-            lease.reranker()?.rerank(&query, &texts, options).map_err(|error| refusal(list, error))?;
+            lease.reranker()?.rerank(&query, &texts, options).map_err(|error| match error.kind() {
+                ErrorKind::Usage if is_instructed => ApiError::from(error).about("instruction"),
+                _ => refusal(list, error),
+            })?;
         let usage = Usage::count(lease, ranking.iter().map(Ranked::token_count));
         let result = |ranked: &Ranked| shape.result(ranked, echoes.then(|| texts[ranked.index()].as_str()));
         Ok(response::json(shape.document(ranking.iter().take(top).map(result).collect(), usage, lease)))

@@ -29,7 +29,7 @@ pub fn expected<T: FromIterator<Vec<f32>>>(model: &str, key: &str) -> T {
     EXPECTED[model][key].as_array().unwrap().iter().map(row).collect()
 }
 
-fn devices() -> Vec<String> {
+pub fn devices() -> Vec<String> {
     std::env::var("SUREFOOT_TEST_DEVICES").unwrap_or("cpu".into()).split(',').map(str::to_owned).collect()
 }
 
@@ -42,7 +42,7 @@ fn on_cpu(model: &str) -> Embedder {
 }
 
 /// The distance between two vectors, relative to the length of the second.
-fn distance(got: &[f32], wanted: &[f32]) -> f32 {
+pub fn distance(got: &[f32], wanted: &[f32]) -> f32 {
     assert_eq!(got.len(), wanted.len());
     let square = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
     (square(&mut got.iter().zip(wanted).map(|(a, b)| a - b)) / square(&mut wanted.iter().copied())).sqrt()

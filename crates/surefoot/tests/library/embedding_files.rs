@@ -8,9 +8,9 @@ use surefoot::{EmbedOptions, Embedder, ErrorKind, Reranker};
 
 use crate::embedding::{assert_near, cutting, expected, path, texts};
 
-type Files = BTreeMap<String, Vec<u8>>;
+pub type Files = BTreeMap<String, Vec<u8>>;
 
-fn files(model: &str) -> Files {
+pub fn files(model: &str) -> Files {
     let (mut files, mut paths) = (Files::new(), vec![path(model)]);
     while let Some(next) = paths.pop() {
         if next.is_dir() {
@@ -25,7 +25,10 @@ fn files(model: &str) -> Files {
 
 /// The model with one value of one file changed. `key` is a key or an index, or several with slashes.
 fn edited(model: &str, file: &str, key: &str, value: Value) -> Files {
-    let mut files = files(model);
+    with_value(files(model), file, key, value)
+}
+
+pub fn with_value(mut files: Files, file: &str, key: &str, value: Value) -> Files {
     let mut json: Value = serde_json::from_slice(&files[file]).unwrap();
     *key.split('/').fold(&mut json, |json, key| match key.parse::<usize>() {
         Ok(index) => &mut json[index],
@@ -51,7 +54,7 @@ fn models_load_from_bytes() {
 }
 
 /// A folder that holds `files`.
-fn folder(files: &Files) -> tempfile::TempDir {
+pub fn folder(files: &Files) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, bytes) in files {
         let path = folder.path().join(name);
@@ -62,7 +65,7 @@ fn folder(files: &Files) -> tempfile::TempDir {
 
 /// A model with an adapter beside its weights; the adapter with the model's settings alone; and the rows that
 /// sentence-transformers gives. See `make_adapter_forms.py`.
-fn adapted(form: &str, pointer: &str) -> ([Files; 2], Vec<Vec<f32>>) {
+pub fn adapted(form: &str, pointer: &str) -> ([Files; 2], Vec<Vec<f32>>) {
     let all: Value = serde_json::from_str(include_str!("fixtures/adapter_forms/expected.json")).unwrap();
     let (known, adapter) = (all.pointer(pointer).unwrap(), format!("../adapter_forms/{form}"));
     let base = known["base"].as_str().unwrap();
@@ -167,12 +170,12 @@ fn what_cannot_be_followed_is_refused_by_name() {
             "position_embedding_type",
         ),
         ("bert_mean", "config.json", "is_decoder", json!(true), "is_decoder"),
-        ("bert_mean", "config.json", "model_type", json!("mpnet"), "\"mpnet\" model"),
+        ("bert_mean", "config.json", "model_type", json!("albert"), "\"albert\" model"),
         ("bert_mean", "config.json", "num_hidden_layers", json!(3), "encoder.layer.2"),
         ("bert_mean", "config.json", "num_attention_heads", json!(0), "heads is 0"),
         ("roberta_max", "config.json", "pad_token_id", json!(1e30), "positions is 0"),
         ("bert_dense", pooling, "pooling_mode", json!("weightedmean"), "weightedmean"),
-        ("bert_dense", dense, "activation_function", json!("torch.nn.ReLU"), "ReLU"),
+        ("bert_dense", dense, "activation_function", json!("torch.nn.Mish"), "Mish"),
         ("bert_dense", dense, "use_residual", json!(true), "use_residual"),
         ("bert_dense", dense, "out_features", json!(0), "[0, 32] is expected"),
         ("bert_dense", "sentence_bert_config.json", "query_length", json!(8), "query_length"),

@@ -8,6 +8,8 @@ mod conversations;
 mod devices;
 mod embedding;
 mod embedding_files;
+mod encoders;
+mod encoders_gguf;
 mod examples;
 mod loading;
 mod prompt_cache;

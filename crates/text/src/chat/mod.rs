@@ -10,6 +10,7 @@ mod exchanges;
 mod image_tests;
 #[cfg(feature = "images")]
 mod images;
+mod inputs;
 pub(crate) mod marks;
 mod message;
 mod partings;
@@ -28,6 +29,7 @@ use surefoot_core::Result;
 pub use self::effort::{EFFORTS, ThinkingControls, USUAL_SWITCH};
 #[cfg(feature = "images")]
 pub use self::images::MOST_IMAGES;
+pub use self::inputs::InputFormat;
 use self::marks::{Marks, Rendered};
 pub use self::message::{Call, Fault, MOST_ITEMS, Message};
 use self::sample::Samples;

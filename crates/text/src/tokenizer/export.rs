@@ -1,6 +1,7 @@
 //! Writes a folder's tokenizer, chat templates and generation defaults as GGUF keys.
 
 use std::cell::LazyCell;
+use std::path::Path;
 
 use serde_json::Value as Json;
 use surefoot_core::{Error, ErrorKind, Result, setting};
@@ -17,17 +18,18 @@ use super::steps::{Spelling, Steps, flatten};
 use super::{Tokenizer, from_json, names};
 use crate::{GenerationDefaults, template_source};
 
-type Keys = Vec<(String, Value)>;
+pub(super) type Keys = Vec<(String, Value)>;
 
 /// The score of a token that no merge leads to: whatever else can merge goes first.
 const UNREACHABLE: f32 = -1e9;
 
 /// The name under which a family is published, by the start of its `model_type`, where another would fit as well.
-const USUAL_NAMES: [(&str, &str); 5] = [
+const USUAL_NAMES: [(&str, &str); 6] = [
     ("gemma4", GEMMA_4),
     ("gpt_oss", "gpt-4o"),
     ("inkling", "inkling2"),
     ("lfm2", "lfm2"),
+    ("modernbert", "modern-bert"),
     ("muse", "llama4"),
 ];
 
@@ -36,11 +38,7 @@ const USUAL_NAMES: [(&str, &str); 5] = [
 /// A tokenizer that GGUF cannot describe is refused, since its file would give other ids.
 pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
     let folder = location.folder();
-    let refuse = |why: String| {
-        let what = format!("cannot write the tokenizer in {} as GGUF", folder.display());
-        let fix = format!("Run the safetensors with {} instead.", setting("quant"));
-        Error::new(ErrorKind::Model, what, why, fix)
-    };
+    let refuse = |why: String| refusal(folder, why);
     let (parts, steps) = from_json::read(Contents::Folder(folder))?;
     let tokenizer = Tokenizer(parts.into());
     let Model::Merger(merger) = tokenizer.0.pipeline.get_model() else {
@@ -91,7 +89,12 @@ pub fn gguf_metadata(location: &Location, rows: usize) -> Result<Keys> {
     Ok(keys)
 }
 
-fn key(name: &str, value: impl Into<Value>) -> (String, Value) {
+pub(super) fn refusal(folder: &Path, why: String) -> Error {
+    let what = format!("cannot write the tokenizer in {} as GGUF", folder.display());
+    Error::new(ErrorKind::Model, what, why, format!("Run the safetensors with {} instead.", setting("quant")))
+}
+
+pub(super) fn key(name: &str, value: impl Into<Value>) -> (String, Value) {
     (format!("tokenizer.ggml.{name}"), value.into())
 }
 
@@ -198,7 +201,7 @@ fn token(tokenizer: &Tokenizer, merger: &Merger, steps: &Steps, id: u32) -> (Str
 }
 
 /// The token that is put before a text and the one after, unless there are more.
-fn surroundings(tokenizer: &Tokenizer) -> Result<Option<[Option<u32>; 2]>> {
+pub(super) fn surroundings(tokenizer: &Tokenizer) -> Result<Option<[Option<u32>; 2]>> {
     let (plain, whole) = (tokenizer.encode("a", false)?, tokenizer.encode("a", true)?);
     Ok((0..2).find_map(|before| match whole.get(before..)?.strip_prefix(plain.as_slice())? {
         after @ ([] | [_]) => Some([whole[..before].first().copied(), after.first().copied()]),

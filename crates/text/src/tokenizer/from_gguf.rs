@@ -82,12 +82,15 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
             id => Ok(id),
         }
     };
-    let encoder = model == "t5" || metadata.string("general.architecture")? == Some("bert");
+    let architecture = metadata.string("general.architecture")?.unwrap_or_default();
+    let encoder = model == "t5" || architecture.ends_with("bert");
     let (before, after) = (around("bos", bos, adds_bos || encoder)?, around("eos", eos, encoder)?);
-    steps.post_processor = surround(before, after, if model == "bert" { Pair::Bert } else { Pair::Roberta });
+    let has_one_separator = (model == "bert" && architecture != "mpnet") || architecture == "modern-bert";
+    steps.post_processor =
+        surround(before, after, if has_one_separator { Pair::Bert } else { Pair::Roberta });
 
     // Phi-3's tokens swallow the white space after them, which GGUF has no way to say.
-    let phi_3 = model == "llama" && metadata.string("general.architecture")? == Some("phi3");
+    let phi_3 = model == "llama" && architecture == "phi3";
     let stops = crate::generation::gguf_eos(metadata)?;
     let added = (0..).zip(tokens.iter().zip(&kinds)).filter_map(|(id, (&text, &kind))| {
         // Some converters leave the tokens that end a turn as ordinary ones.

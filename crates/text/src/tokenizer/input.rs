@@ -188,10 +188,15 @@ pub(super) struct ShortCut {
 impl ShortCut {
     /// `None` unless the pipeline treats each stretch between spaces by itself, in BERT's way.
     pub(super) fn of(pipeline: &Pipeline, steps: &Steps) -> Option<Self> {
+        // Normalizing leaves a punctuation mark as it is, so such a token still shows by its first byte.
+        let is_evident = |token: &tokenizers::AddedToken| {
+            (!token.normalized || token.content.starts_with(|first: char| first.is_ascii_punctuation()))
+                && !token.content.contains(char::is_whitespace)
+        };
         let added = pipeline.get_added_vocabulary().get_added_tokens_decoder();
         let is_bert = steps.normalizer["type"] == "BertNormalizer"
             && steps.pre_tokenizer["type"] == "BertPreTokenizer"
-            && added.values().all(|token| !token.normalized && !token.content.contains(char::is_whitespace));
+            && added.values().all(is_evident);
         let mut openers: Vec<_> = added.values().filter_map(|token| token.content.bytes().next()).collect();
         openers.sort_unstable();
         openers.dedup();

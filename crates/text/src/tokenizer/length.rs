@@ -64,7 +64,7 @@ impl Tokenizer {
     }
 
     /// The part of `text` that has to be tokenized for its first `limit` tokens, or for its last.
-    pub(super) fn needed<'a>(&self, text: &'a str, limit: usize, is_end: bool) -> Result<&'a str> {
+    pub(crate) fn needed<'a>(&self, text: &'a str, limit: usize, is_end: bool) -> Result<&'a str> {
         let excess = self.excess(text, limit, is_end)?;
         Ok(excess.map_or(text, |(read, _)| edge(text, read.max(COUNTED_BYTES), is_end)))
     }

@@ -6,6 +6,7 @@
 mod character_map;
 mod decoder;
 mod export;
+mod export_input;
 mod from_gguf;
 pub mod from_json;
 mod input;
@@ -38,6 +39,7 @@ use tokenizers::normalizers::{Lowercase, Sequence};
 
 pub use self::decoder::TextDecoder;
 pub use self::export::gguf_metadata;
+pub use self::export_input::gguf_input_metadata;
 pub(crate) use self::from_gguf::ends as gguf_ends;
 pub use self::input::{EncodeOptions, Encoded};
 #[cfg(feature = "templates")]

@@ -43,7 +43,7 @@ pub(crate) fn text(token: &Value) -> Option<&str> {
 }
 
 /// The text of the token that plays `part`, such as `bos_token`.
-pub(crate) fn token<'a>(config: &'a Map<String, Value>, part: &str) -> Option<&'a str> {
+pub fn token<'a>(config: &'a Map<String, Value>, part: &str) -> Option<&'a str> {
     text(config.get(part)?)
 }
 

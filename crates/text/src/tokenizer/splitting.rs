@@ -81,7 +81,7 @@ static NATIVE: &[Splitting] = &[];
 static NATIVE: &[Splitting] = &[
     // Also Muse Glimmer's.
     row(&["llama4", "inkling2"], &[Pattern(GPT_4O), Bytes]).with_whole_words(),
-    row(&["mpt", "olmo"], &[Gpt2Bytes]).with_nfc(),
+    row(&["mpt", "olmo", "modern-bert"], &[Gpt2Bytes]).with_nfc(),
     row(&["command-r"], &[LONE_DIGITS, Gpt2Bytes]).with_nfc(),
     row(&["falcon"], &[Cut::Punctuation, Gpt2Bytes, Digits { alone: false }, Pattern("[0-9][0-9][0-9]")]),
     row(&["falcon3"], &[Cut::Punctuation, Gpt2Bytes, LONE_DIGITS]),

@@ -57,7 +57,7 @@ pub(super) fn settle(config: &mut Config, model: &Config) {
         }
         "gemma3" | "gemma3_text" => (Some("GemmaTokenizer"), false),
         "gpt2" => (Some("GPT2Tokenizer"), false),
-        "bert" => (Some("BertTokenizer"), false),
+        "bert" | "distilbert" | "nomic_bert" => (Some("BertTokenizer"), false),
         "roberta" => (Some("RobertaTokenizer"), false),
         "xlm-roberta" => (Some("XLMRobertaTokenizer"), false),
         _ => (None, false),
