@@ -343,6 +343,20 @@ pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; U
     unrolled!(step in B::CLASS.steps::<S>() => {
         lines[FIRST_OPERAND + step] = bytemuck::cast(s.to_words(B::operand(block, group, step, &mut kept)));
     });
+    if const { B::CLASS.takes_shorts::<S>() } {
+        // For a crossed product the levels lose their factor of 256, and the offset, which this class has no use for,
+        // becomes the dot product of their two halves, negated.
+        let mut own = s.splat_word(0);
+        for step in FIRST_OPERAND..FIRST_OPERAND + QUADS {
+            let levels =
+                [s.unscale(s.load_words(&lines[step])), s.unscale(s.load_words(&lines[step + QUADS]))];
+            own = s.dot_crossed(own, levels, [0; 2]);
+            lines[step] = bytemuck::cast(s.to_words(levels[0]));
+            lines[step + QUADS] = bytemuck::cast(s.to_words(levels[1]));
+        }
+        lines[0] = bytemuck::cast(s.to_line(s.mul(s.with_bits(s.load_words(&lines[0])), s.splat(256.0))));
+        lines[1] = bytemuck::cast(s.to_words(s.mul_words(own, u32::MAX)));
+    }
 }
 
 /// What [`unpack`] writes for any format whose class is `CLASS as u8`.

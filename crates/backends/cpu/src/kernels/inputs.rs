@@ -18,6 +18,9 @@ pub const CHUNK_COLUMNS: usize = CHUNK_GROUPS * GROUP;
 /// its levels, of the first half and of the second; and from here, a word for each dot product.
 pub const FIRST_INPUT: usize = 4;
 
+/// In [`Form::Shorts`] this word has no sum, but the dot product of the group's two halves, negated, as an integer.
+pub const CROSS_TERM: usize = 2;
+
 /// Words in a group of rounded inputs.
 pub const fn group_words(form: Form) -> usize {
     FIRST_INPUT + if matches!(form, Form::Shorts) { 2 * QUADS } else { QUADS }

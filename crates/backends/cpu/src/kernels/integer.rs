@@ -5,8 +5,8 @@
 //! a panel once, into L1, and run a GEMM that all formats of a [`Class`] share. Both add the same
 //! numbers in the same order.
 
-use super::blocks::{Blocks, Class, GROUP, Indices, Lanes, UNPACKED_BYTES, Unpacked, unpack};
-use super::inputs::{CHUNK_GROUPS, FIRST_INPUT, Form, Inputs, PREFETCH_BYTES, group_words};
+use super::blocks::{Blocks, Class, GROUP, Indices, Lanes, QUADS, UNPACKED_BYTES, Unpacked, unpack};
+use super::inputs::{CHUNK_GROUPS, CROSS_TERM, FIRST_INPUT, Form, Inputs, PREFETCH_BYTES, group_words};
 use crate::memory::carve;
 use crate::simd::{LANES, Line, ROUNDER, Simd};
 
@@ -44,6 +44,9 @@ pub fn quantize<S: Simd, const SHORTS: bool>(s: S, values: &[f32], words: &mut [
             for (short, level) in bytemuck::cast_slice_mut(&mut words[FIRST_INPUT..]).iter_mut().zip(levels) {
                 *short = level as u16;
             }
+            let (first, second) = levels.split_at(LANES);
+            let product = |(&a, &b): (&u32, &u32)| i32::from(a as i16) * i32::from(b as i16);
+            words[CROSS_TERM] = first.iter().zip(second).map(product).fold(0, i32::wrapping_sub) as u32;
         } else {
             for (byte, level) in bytemuck::cast_slice_mut(&mut words[FIRST_INPUT..]).iter_mut().zip(levels) {
                 *byte = level as u8;
@@ -137,6 +140,36 @@ fn accumulate<S: Simd, B: Blocks, const P: usize, const T: usize>(
             }
         }
     });
+}
+
+/// The same bits for unpacked shorts, from half as many multiplications, by Winograd's inner product: `ax + by` is
+/// `(a + y)(b + x) - ab - xy`, and the last two are known for each row and each token. The instructions are as many, but
+/// most are additions, which more of a core's ports can do. Haswell and Zen 2 multiply integers on only one.
+#[inline(always)]
+fn accumulate_crossed<S: Simd, B: Blocks, const T: usize>(
+    block: Lanes<S>,
+    inputs: &[u32],
+    sums: &mut [Line; T],
+) {
+    let (s, words) = (block.s, group_words(Form::Shorts));
+    let inputs = &inputs[..(T - 1) * CHUNK_GROUPS * words + words];
+    let input = |t: usize, word: usize| inputs[t * CHUNK_GROUPS * words + word];
+    let (mut kept, (scale, own)) = (s.splat_word(0), B::scaling(block, 0, 0));
+    let mut totals = [s.to_bits(own); T];
+    for (t, total) in totals.iter_mut().enumerate() {
+        *total = s.add_words(*total, s.splat_word(input(t, CROSS_TERM)));
+    }
+    unrolled!(step in QUADS => {
+        let levels = [B::operand(block, 0, step, &mut kept), B::operand(block, 0, step + QUADS, &mut kept)];
+        for (t, total) in totals.iter_mut().enumerate() {
+            let inputs = [input(t, FIRST_INPUT + step), input(t, FIRST_INPUT + step + QUADS)];
+            *total = s.dot_crossed(*total, levels, inputs);
+        }
+    });
+    for (t, (sum, total)) in sums.iter_mut().zip(totals).enumerate() {
+        let unit = s.splat(f32::from_bits(input(t, 0)));
+        *sum = s.to_line(s.mul_add(s.mul(s.to_floats(total), scale), unit, s.load(sum)));
+    }
 }
 
 /// Multiplies whole `panels` by `T` tokens. They are read as several streams, which take turns: the processor then
@@ -257,8 +290,14 @@ impl Gemm<'_> {
                 for group in 0..self.groups.min(CHUNK_GROUPS) {
                     self.upcoming.advance(s);
                     let unpacked = group >> u8::from(self.is_refined);
-                    let blocks = std::array::from_fn(|p| Lanes::new(s, &chunks[p][unpacked]));
-                    accumulate::<S, B, P, T>(blocks, 0, &inputs[group * words..], &mut sums);
+                    let blocks: [_; P] = std::array::from_fn(|p| Lanes::new(s, &chunks[p][unpacked]));
+                    if const { B::CLASS.takes_shorts::<S>() } {
+                        for (block, sums) in blocks.into_iter().zip(&mut sums) {
+                            accumulate_crossed::<S, B, T>(block, &inputs[group * words..], sums);
+                        }
+                    } else {
+                        accumulate::<S, B, P, T>(blocks, 0, &inputs[group * words..], &mut sums);
+                    }
                 }
             }
         }

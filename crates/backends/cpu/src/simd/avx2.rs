@@ -195,6 +195,14 @@ impl Simd for Avx2 {
             let order = _mm256_add_epi8(first, _mm256_set1_epi8(if last { 2 } else { 0 }));
             both!(i => _mm256_shuffle_epi8(levels[i], order))
         }
+        fn unscale(shorts: Words) -> Words { both!(i => _mm256_srai_epi16::<8>(shorts[i])) }
+        fn dot_crossed(sums: Words, levels: [Words; 2], inputs: [u32; 2]) -> Words {
+            let inputs = both!(i => _mm256_set1_epi32(inputs[i] as i32));
+            both!(i => pinned(_mm256_add_epi32(sums[i], _mm256_madd_epi16(
+                _mm256_add_epi16(levels[0][i], inputs[1]),
+                _mm256_add_epi16(levels[1][i], inputs[0]),
+            ))))
+        }
         fn load_shorts(bytes: &[u8; 32]) -> Words {
             let halves: [__m128i; 2] = transmute(*bytes);
             both!(i => _mm256_cvtepi8_epi16(halves[i]))

@@ -162,6 +162,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn spread(self, levels: Self::Words, _last: bool) -> Self::Words {
         levels
     }
+    /// With [`Simd::SIGNED_SHORTS`], what [`Simd::spread`] gave, without its factor.
+    #[inline(always)]
+    fn unscale(self, shorts: Self::Words) -> Self::Words {
+        shorts
+    }
+    /// With [`Simd::SIGNED_SHORTS`], adds to each lane the dot product of two pairs of shorts: each of `levels` plus
+    /// the other one's `inputs`.
+    #[inline(always)]
+    fn dot_crossed(self, sums: Self::Words, _levels: [Self::Words; 2], _inputs: [u32; 2]) -> Self::Words {
+        sums
+    }
     /// The sums of a dot product of bytes as signed words.
     fn widen(self, sums: Self::Words) -> Self::Words;
 
