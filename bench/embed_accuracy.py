@@ -13,7 +13,13 @@ from typing import Any
 import numpy as np
 from embed import MODEL, least_cosine
 
-EMBEDDERS = [MODEL, "intfloat/e5-small-v2"]
+EMBEDDERS = [
+    MODEL,
+    "intfloat/e5-small-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
+    "distilbert/distilbert-base-uncased",
+]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LEAST_COSINE = 0.9999
 MOST_LOGIT_ERROR = 0.02
@@ -30,6 +36,10 @@ TEXTS = [
     "naïve café,\ttabs\nand lines 🦀 [SEP] \u200b",
     " ".join(f"In year {year} the city grew by {year * 37 % 1000} people." for year in range(1900, 2000)),
 ]
+# Past ModernBERT's 8,192 tokens.
+LONGEST = " ".join(
+    f"Route {number} has {number * 53 % 97} stops, and ends at gate {number % 7}." for number in range(700)
+)
 
 
 def run(binary: str, device: str, command: str, *arguments: str) -> Any:
@@ -52,11 +62,11 @@ def main() -> None:
 
     passed = True
     for model in args.embedders:
-        wanted = SentenceTransformer(model, device="cpu").float().encode(TEXTS)
+        wanted = SentenceTransformer(model, device="cpu").float().encode([*TEXTS, LONGEST], batch_size=1)
         for device in args.devices:
-            batched = run(args.binary, device, "embed", model, *TEXTS)["embeddings"]
+            batched = run(args.binary, device, "embed", model, *TEXTS, LONGEST)["embeddings"]
             alone = [run(args.binary, device, "embed", model, text)["embeddings"][0] for text in TEXTS]
-            cosines = [least_cosine(vectors, wanted) for vectors in (batched, alone)]
+            cosines = [least_cosine(vectors, wanted[: len(vectors)]) for vectors in (batched, alone)]
             print(f"{model} on {device}: least cosine {cosines[0]:.8f} batched, {cosines[1]:.8f} alone")
             passed &= all(cosine >= LEAST_COSINE for cosine in cosines)
 
