@@ -36,6 +36,9 @@ pub use backend::{
 pub use buffer::Buffer;
 pub use error::{Bytes, Error, ErrorKind, Problem, Result};
 pub use format::{Format, block, lattice, minifloat};
+#[cfg(not(target_family = "wasm"))]
+#[doc(hidden)]
+pub use graph::GivenRows;
 pub use graph::{
     Ability, Activation, Attention, AttentionExtras, CacheFormat, CacheId, CacheInfo, Columns, Convolution,
     DeltaGate, DeltaNet, DeltaTables, EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Expression, FileTable,

@@ -67,8 +67,13 @@ pub struct Driver {
 impl Driver {
     /// Makes the caches and states, and compiles `plan` for weights that are already on the device.
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
-        let plan = plan.with_profile(profile::is_requested());
         let bindings = Bindings::for_plan(weights, &plan, backend)?;
+        Self::bind(backend, plan, bindings)
+    }
+
+    /// Compiles `plan` for buffers that exist, and that other programs may have too.
+    pub fn bind(backend: &dyn Backend, plan: Plan, bindings: Bindings) -> Result<Self> {
+        let plan = plan.with_profile(profile::is_requested());
         let profiled = plan.is_profiled().then(|| plan.clone());
         let program = plan.compile(backend, bindings)?;
         let profile = profiled.map(|plan| match program.parts() {

@@ -1,6 +1,6 @@
 //! A program that runs the scheduler's steps, for any number of threads.
 
-use surefoot_core::{Backend, Buffer, Plan, Result};
+use surefoot_core::{Backend, Bindings, Buffer, Plan, Result};
 
 use crate::driver::{Driver, SharedDriver, without_pauses};
 use crate::scheduler::{Activity, Event, Request, RequestId, Scheduler, Task};
@@ -11,8 +11,14 @@ pub type Engine = SharedDriver<Scheduler>;
 impl Engine {
     /// See [`Driver::compile`].
     pub fn compile(backend: &dyn Backend, plan: Plan, weights: Vec<Buffer>) -> Result<Self> {
+        let bindings = Bindings::for_plan(weights, &plan, backend)?;
+        Self::bind(backend, plan, bindings)
+    }
+
+    /// See [`Driver::bind`].
+    pub fn bind(backend: &dyn Backend, plan: Plan, bindings: Bindings) -> Result<Self> {
         let mut scheduler = Scheduler::new(plan.graph(), plan.limits());
-        let driver = Driver::compile(backend, plan, weights)?;
+        let driver = Driver::bind(backend, plan, bindings)?;
         if driver.program.can_defer() {
             scheduler.defer_sampling();
         }
@@ -77,7 +83,8 @@ impl Engine {
         pause: impl AsyncFn() -> Result<()>,
     ) -> Result<()> {
         let task = Task::Score { from, chunk: chunk.max(1) };
-        let id = self.submit(Request { tokens: tokens.to_vec(), adapter, task })?;
+        let id =
+            self.submit(Request { tokens: tokens.to_vec(), adapter, images: Default::default(), task })?;
         let mut drain = async || loop {
             match self.poll(id) {
                 Some(Event::Rows(rows)) => each(&rows)?,

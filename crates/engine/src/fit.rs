@@ -84,12 +84,21 @@ pub fn fit(name: &str, options: &LoadOptions) -> Result<Fit> {
         let (location, options) = &options.resolve(&location, Need::Headers)?;
         let model = options.lora.adapt(Checkpoint::open_headers(location)?)?;
         options.sizing.wanted_context(model.spec())?;
-        let devices = on_devices(options, &|opened| of_decoder(&model, options, opened))?;
         #[cfg(not(target_family = "wasm"))]
-        let aide = options.aide(location, &model, Need::Headers)?.0;
+        let companions = options.companions(location, &model, Need::Headers)?;
+        let devices = on_devices(options, &|opened| {
+            #[cfg(not(target_family = "wasm"))]
+            let fitting = options.share_with(opened, &model, &companions).map(|sharing| {
+                let beside = sharing.companions.iter().map(|it| it.takes[0].total()).sum();
+                (sharing.layout, beside)
+            });
+            #[cfg(target_family = "wasm")]
+            let fitting = options.share_out(opened, &opened.rooms(), &model).map(|it| (it.layout, 0));
+            of_decoder(&model, options, opened, fitting)
+        })?;
         let chosen = choose(options, |opened| {
             #[cfg(not(target_family = "wasm"))]
-            let placed = options.place_with(opened, &model, aide.as_ref())?;
+            let placed = options.place_with(opened, &model, &companions)?;
             #[cfg(target_family = "wasm")]
             let placed = options.place(opened, &model)?;
             Ok(Chosen { context: placed.layout.plan.limits().context, shares: placed.shares })
@@ -149,14 +158,23 @@ impl Sizes {
 /// The sizes on a device, and the error that loading would give if they are too large.
 type Sized = Result<(Sizes, Option<Error>)>;
 
-fn of_decoder(model: &Checkpoint, options: &LoadOptions, opened: &Opened) -> Sized {
+/// `fitting` is its layout there, if it has one, and how much of that is its companions'.
+fn of_decoder(
+    model: &Checkpoint,
+    options: &LoadOptions,
+    opened: &Opened,
+    fitting: Result<(Layout, u64)>,
+) -> Sized {
     let rooms = opened.rooms();
     let sizer = Sizer::new(model, &options.sizing, &rooms[0]);
-    let (layout, error) = match sizer.fit() {
-        Ok(layout) => (layout, None),
-        Err(error) => (sizer.choose()?, Some(error)),
+    let (layout, beside, error) = match fitting {
+        Ok((layout, beside)) => (layout, beside, None),
+        Err(error) => (sizer.choose()?, 0, Some(error)),
     };
-    let longest = sizer.longest_within(sizer.free.unwrap_or(u64::MAX), model.spec().longest_context())?;
+    let longest = sizer.longest_within(
+        sizer.free.unwrap_or(u64::MAX).saturating_sub(beside),
+        model.spec().longest_context(),
+    )?;
     Ok((Sizes::of(&layout, longest, sizer.free), error))
 }
 

@@ -8,6 +8,8 @@
 mod bench;
 mod clock;
 #[cfg(not(target_family = "wasm"))]
+mod companions;
+#[cfg(not(target_family = "wasm"))]
 mod drafting;
 mod driver;
 mod encoder;
@@ -53,6 +55,7 @@ pub use profile::is_requested as is_profiled;
 pub use sizing::{CacheSize, Sizing};
 #[cfg(not(target_family = "wasm"))]
 pub use split::Split;
+pub use surefoot_files::Images;
 pub use tensor_program::{Feed, TensorProgram};
 pub use upload::{upload, upload_some};
 pub use verify::{Difference, Verdict, verify};

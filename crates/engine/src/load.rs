@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use surefoot_core::{Error, ErrorKind, Result, Spelling};
+use surefoot_core::{Bindings, Error, ErrorKind, Result, Spelling};
 use surefoot_devices::Opened;
 use surefoot_files::Location;
 use surefoot_models::{Checkpoint, Task};
@@ -49,14 +49,13 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let checkpoint = Checkpoint::open(location).map_err(|error| other_kind(location).unwrap_or(error))?;
         let checkpoint = options.lora.adapt(checkpoint)?;
         #[cfg(not(target_family = "wasm"))]
-        let (aide, mut placed) = {
-            let (aide, warning) = options.aide(location, &checkpoint, options.need())?;
-            let mut placed = options.place_with(opened, &checkpoint, aide.as_ref())?;
-            placed.warnings.extend(warning);
-            (aide, placed)
-        };
+        let companions = options.companions(location, &checkpoint, options.need())?;
         #[cfg(not(target_family = "wasm"))]
-        let aide = aide.zip(placed.aide.take());
+        let mut placed = options.place_with(opened, &checkpoint, &companions)?;
+        #[cfg(not(target_family = "wasm"))]
+        let aide = companions.aide.zip(placed.aide.take());
+        #[cfg(feature = "images")]
+        let sighted = placed.sighted.take().unwrap_or(Err(crate::vision::no_tower()));
         #[cfg(target_family = "wasm")]
         let placed = options.place(opened, &checkpoint)?;
         let (backend, Placed { opened, layout, shares, warnings, .. }) = (placed.backend(), placed);
@@ -74,7 +73,8 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let all = (&layout.graph, &Vec::from_iter(0..layout.graph.weights().len())[..]);
         let weights = upload_seen(&*backend, all, &layout.weights, options.upload_threads(), report, &see)?;
         done("the weights are on the device");
-        let engine = Arc::new(Engine::compile(&*backend, layout.plan.clone(), weights.clone())?);
+        let bindings = Bindings::for_plan(weights.clone(), &layout.plan, &*backend)?;
+        let engine = Arc::new(Engine::bind(&*backend, layout.plan.clone(), bindings.clone())?);
         if !options.sizing.checkpoints {
             engine.lock().work.forgo_checkpoints();
         }
@@ -87,6 +87,16 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
             let drafter = aide.map(|(aide, own)| aide.load((lead, own), (&layout, &shared), options, report));
             options.start_speculation(&engine, lead, drafter.transpose()?);
         }
+        #[cfg(feature = "images")]
+        let sight = match sighted {
+            Ok(sighted) => {
+                let (lead, backend) = (Arc::clone(opened.backend()), Arc::clone(&backend));
+                let (graph, limits) = (layout.graph.clone(), layout.plan.limits().clone());
+                let shared = crate::vision::Shared { lead, backend, graph, limits, bindings };
+                Ok(crate::vision::Vision::start(sighted, shared, options)?)
+            }
+            Err(lack) => Err(lack),
+        };
         done("the program is compiled");
         #[cfg(not(target_family = "wasm"))]
         let writer = options.prompt_cache.attach(&engine, &backend.describe().id, &fingerprint)?;
@@ -96,6 +106,8 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
             #[cfg(not(target_family = "wasm"))]
             writer,
             engine,
+            #[cfg(feature = "images")]
+            sight,
             forward: TensorProgram::new(backend, layout.graph, weights),
             language: None,
             placement,

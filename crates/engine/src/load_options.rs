@@ -8,7 +8,7 @@ use std::thread;
 
 use surefoot_core::{Error, ErrorKind, Result, setting};
 use surefoot_devices::{Opened, Request};
-use surefoot_files::{Download, Fetch, Location, Need};
+use surefoot_files::{Download, Fetch, Images, Location, Need};
 use surefoot_models::{Adapter, Adapters, Checkpoint};
 
 use crate::sizing::Sizing;
@@ -131,6 +131,12 @@ pub struct LoadOptions {
     pub lora: Lora,
     /// The name of a small model to draft with.
     pub draft: Option<PathBuf>,
+    /// Whether it is to see images.
+    pub images: Images,
+    /// The file with its vision tower, unless that is to be found.
+    pub mmproj: Option<PathBuf>,
+    /// The most tokens of an image, in place of the model's own limit.
+    pub image_tokens: Option<usize>,
     /// Where its prefixes are kept beyond the device.
     #[cfg(not(target_family = "wasm"))]
     pub prompt_cache: crate::prompt_cache::CacheOptions,
@@ -199,7 +205,8 @@ impl LoadOptions {
 
     pub(crate) fn fetching<T>(&self, need: Need, work: impl FnOnce(&Fetch) -> T) -> T {
         let report = |Download { file, done, total }: Download<'_>| self.report(Some(file), done, total);
-        work(&Fetch { progress: Some(&report), cancel: self.cancel.as_deref(), ..Fetch::new(need) })
+        let images = if self.mmproj.is_some() { Images::Off } else { self.images };
+        work(&Fetch { images, progress: Some(&report), cancel: self.cancel.as_deref(), ..Fetch::new(need) })
     }
 
     fn report(&self, download: Option<&str>, done: u64, total: u64) {

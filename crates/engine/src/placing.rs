@@ -23,6 +23,9 @@ pub(crate) struct Placed {
     /// That of what drafts for it, on the first device.
     #[cfg_attr(target_family = "wasm", expect(dead_code))]
     pub aide: Option<Layout>,
+    /// Its tower there, or why it has none.
+    #[cfg(feature = "images")]
+    pub sighted: Option<Result<crate::vision::Sighted, Problem>>,
 }
 
 /// How a model would lie on some devices.
@@ -31,8 +34,29 @@ pub(crate) struct Sharing {
     pub shares: Vec<Share>,
     pub warnings: Vec<Problem>,
     /// What is free on the device, unless there are several.
-    alone: Option<Option<u64>>,
+    pub alone: Option<Option<u64>>,
     pub aide: Option<Layout>,
+    #[cfg(feature = "images")]
+    pub sighted: Option<Result<crate::vision::Sighted, Problem>>,
+    /// What its shares count besides the model.
+    #[cfg(not(target_family = "wasm"))]
+    pub companions: Vec<crate::companions::Companion>,
+}
+
+impl Sharing {
+    fn new(layout: Layout, shares: Vec<Share>, warnings: Vec<Problem>, alone: Option<Option<u64>>) -> Self {
+        Self {
+            layout,
+            shares,
+            warnings,
+            alone,
+            aide: None,
+            #[cfg(feature = "images")]
+            sighted: None,
+            #[cfg(not(target_family = "wasm"))]
+            companions: vec![],
+        }
+    }
 }
 
 impl Placed {
@@ -63,11 +87,11 @@ impl LoadOptions {
         #[cfg(not(target_family = "wasm"))]
         if rooms.len() > 1 {
             let Planned { layout, shares, warnings } = self.planner(checkpoint, rooms).fit(&elsewhere)?;
-            return Ok(Sharing { layout, shares, warnings, alone: None, aide: None });
+            return Ok(Sharing::new(layout, shares, warnings, None));
         }
         let layout = Sizer::new(checkpoint, &self.sizing, &rooms[0]).fit_or(&elsewhere)?;
         let (shares, alone) = (vec![Share::whole(&rooms[0], &layout)], Some(rooms[0].free));
-        Ok(Sharing { layout, shares, warnings: vec![], alone, aide: None })
+        Ok(Sharing::new(layout, shares, vec![], alone))
     }
 
     /// As [`place`](Self::place), with the shares that `share_out` gives.
@@ -77,14 +101,22 @@ impl LoadOptions {
         checkpoint: &Checkpoint,
         share_out: impl Fn(&Opened) -> Result<Sharing>,
     ) -> Result<Placed> {
-        let (opened, Sharing { layout, shares, mut warnings, alone, aide }) =
-            opened.settle_or_split(share_out)?;
+        let (opened, sharing) = opened.settle_or_split(share_out)?;
+        let Sharing { layout, shares, mut warnings, alone, aide, .. } = sharing;
         let free = alone.map(|free| (shares[0].id.clone(), free));
         let opened = opened.led_by(&shares[0].id);
         warnings.extend(opened.crowding().map(|crowding| split_warning(crowding, &shares)));
         warnings.extend(self.shortened(checkpoint, &layout, free)?);
         warnings.extend(self.lack_of_slots(&shares[0].id, &layout));
-        Ok(Placed { opened, layout, shares, warnings, aide })
+        Ok(Placed {
+            opened,
+            layout,
+            shares,
+            warnings,
+            aide,
+            #[cfg(feature = "images")]
+            sighted: sharing.sighted,
+        })
     }
 
     #[cfg(not(target_family = "wasm"))]

@@ -87,6 +87,8 @@ pub struct Sizing {
     pub checkpoints: bool,
     /// Where drafts come from. Verifying them takes rows of logits, and a second slot for each sequence that has any.
     pub speculate: Speculate,
+    /// The rows of an image that cannot be cut, which the pages of each window must have room for.
+    pub image_rows: usize,
 }
 
 impl Default for Sizing {
@@ -103,6 +105,7 @@ impl Default for Sizing {
             scored_rows: 0,
             checkpoints: true,
             speculate: Speculate::Off,
+            image_rows: 0,
         }
     }
 }
@@ -384,8 +387,8 @@ impl<'a> Sizer<'a> {
         let reserved = sequences * reserve.div_ceil(PAGE_TOKENS) + sequences - 1;
         let cached = if let CacheSize::Tokens(tokens) = cache { tokens.min(MOST_CACHE_TOKENS) } else { 0 };
         let whole = context.max(cached).div_ceil(PAGE_TOKENS).max(reserved);
-        let windowed =
-            |window| (sequences + extra) * (window_pages(window) + 1) + tokens.div_ceil(PAGE_TOKENS);
+        let written = tokens.max(self.sizing.image_rows).div_ceil(PAGE_TOKENS);
+        let windowed = |window| (sequences + extra) * (window_pages(window) + 1) + written;
         let slots = extra + if reserve > 0 { sequences } else { 1 };
         Limits::new(
             tokens,

@@ -363,7 +363,12 @@ impl Comparison<'_> {
             salt: [0; 32],
             partings: Default::default(),
         };
-        let id = engine.submit(Request { tokens: self.prompt.to_vec(), adapter: None, task })?;
+        let id = engine.submit(Request {
+            tokens: self.prompt.to_vec(),
+            adapter: None,
+            images: Default::default(),
+            task,
+        })?;
         let drawn = loop {
             match engine.poll(id) {
                 Some(Event::Token(token)) => break logits.get(token as usize).copied(),

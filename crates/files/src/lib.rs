@@ -24,6 +24,6 @@ pub mod text_file;
 #[cfg(target_family = "wasm")]
 pub use disk::mounted::mount;
 pub use folder::ADAPTER_FILES;
-pub use locate::{Download, Fetch, Need};
+pub use locate::{Download, Fetch, Images, Need};
 pub use location::Location;
 pub use tensor::StoredTensor;

@@ -23,6 +23,18 @@ pub enum Need {
     Headers,
 }
 
+/// Whether a model is to see images, which may take further files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Images {
+    /// It is for text alone.
+    #[default]
+    Off,
+    /// If it has a vision tower. A GGUF model's is downloaded only together with the model.
+    IfPossible,
+    /// It is of no use otherwise.
+    Required,
+}
+
 /// How far the download of one file has come. It is finished when `done` equals `total`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Download<'a> {
@@ -39,6 +51,8 @@ pub struct Download<'a> {
 pub struct Fetch<'a> {
     /// Which files.
     pub need: Need,
+    /// And whether those of a vision tower.
+    pub images: Images,
     /// Called as bytes arrive.
     pub progress: Option<&'a (dyn Fn(Download) + Sync)>,
     /// Once this is true, the download stops. What has arrived is kept for the next time.
@@ -53,7 +67,7 @@ pub type Preview<'a> = &'a (dyn Fn(&Location) -> Result<()> + Sync);
 impl Fetch<'_> {
     /// With no progress and no cancellation.
     pub fn new(need: Need) -> Self {
-        Self { need, progress: None, cancel: None, before_weights: None }
+        Self { need, images: Images::Off, progress: None, cancel: None, before_weights: None }
     }
 }
 

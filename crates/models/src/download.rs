@@ -42,7 +42,12 @@ fn gather(snapshot: &mut Snapshot) -> Result<Location> {
     let (names, need) = (snapshot.names()?, snapshot.need());
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
     let location = match snapshot.gguf(&names, |path| check_headers(need, path))? {
-        Some(location) => prediction_head(snapshot, &names, &location).and(Ok(location))?,
+        Some(location) => {
+            prediction_head(snapshot, &names, &location)?;
+            #[cfg(feature = "images")]
+            crate::vision::download::mmproj(snapshot, &names, &location)?;
+            location
+        }
         None if has(ADAPTER_CONFIG) => adapter_alone(snapshot)?,
         None => return Err(nothing_usable(snapshot, &names)),
     };
@@ -79,6 +84,8 @@ fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
             return if need == Need::Text { Ok(None) } else { Err(snapshot.lacks("tokenizer.json")) };
         }
         usage_files(snapshot)?;
+        #[cfg(feature = "images")]
+        crate::vision::download::processor_files(snapshot)?;
         if snapshot.will_download(&weights) {
             Tokenizer::load(&Location::Folder(snapshot.folder()))
                 .map_err(|error| snapshot.refusal_for(&error))?;

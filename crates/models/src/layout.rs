@@ -133,13 +133,17 @@ impl Prefixes {
     /// Those of the text model within a multimodal one, once transformers has loaded it.
     pub(crate) const MULTIMODAL: Self = Self { head: "", body: "model.language_model." };
 
-    /// Language models, older ones, bare models, and the two layouts of multimodal checkpoints.
-    pub(crate) const ALL: [Self; 5] = [
+    /// What SmolVLM has in place of that.
+    pub(crate) const TEXT_MODEL: &str = "model.text_model.";
+
+    /// Language models, older ones, bare models, and the layouts of multimodal checkpoints.
+    pub(crate) const ALL: [Self; 6] = [
         Self { head: "", body: "model." },
         Self { head: "", body: "transformer." },
         Self { head: "", body: "" },
         Self { head: "language_model.", body: "language_model.model." },
         Self::MULTIMODAL,
+        Self { head: "", body: Self::TEXT_MODEL },
     ];
 }
 
@@ -156,6 +160,7 @@ pub(crate) fn is_spare(name: &str) -> bool {
         "embed_vision.",
         "embed_audio.",
         "multi_modal_projector.",
+        "connector.",
         "visual.",
         "mtp.",
     ]

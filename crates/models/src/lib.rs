@@ -34,6 +34,8 @@ mod spec;
 pub mod summary;
 mod value_scales;
 mod view;
+#[cfg(feature = "images")]
+mod vision;
 mod weights;
 
 pub use adapter::{Adapter, Adapters, MOST_RANK, two_adapters};
@@ -51,4 +53,6 @@ pub use spec::{
     Attended, Attention, DeltaNet, Dense, Experts, FeedForward, Gate, Indexer, KeySource, Layer,
     LayerEmbeddings, Mixer, NGrams, Norm, Norms, Relative, Residual, Sigmoid, Spec, Streams,
 };
+#[cfg(feature = "images")]
+pub use vision::{Patches, Tiling, Tower};
 pub use weights::Weights;

@@ -163,6 +163,16 @@ impl Rotary {
         })
     }
 
+    /// The radians by which each pair would turn for a position.
+    pub(crate) fn unscaled_frequencies(&self) -> Vec<f32> {
+        (0..self.dims / 2).map(|i| self.period(i).recip()).collect()
+    }
+
+    /// Those by which it does, in a context of `context` positions.
+    pub(crate) fn frequencies(&self, context: usize) -> Result<Vec<f32>> {
+        Ok(self.unscaled_frequencies().iter().zip(self.divisors(context)?).map(|(it, by)| it / by).collect())
+    }
+
     /// Replaces `bytes` with the rows for `positions` of the table of [`surefoot_core::Rope`]. Each has the angles of the
     /// position that is `delay` earlier.
     pub(crate) fn table(
@@ -172,8 +182,7 @@ impl Rotary {
         delay: usize,
         bytes: &mut Vec<u8>,
     ) -> Result<()> {
-        let divisors = self.divisors(context)?.into_iter().enumerate();
-        let frequencies: Vec<f32> = divisors.map(|(i, divisor)| self.period(i).recip() / divisor).collect();
+        let frequencies = self.frequencies(context)?;
         bytes.resize(positions.len() * self.dims * size_of::<f32>(), 0);
         for (position, row) in positions.zip(bytes.as_chunks_mut().0.chunks_exact_mut(self.dims)) {
             let (cosines, sines) = row.split_at_mut(self.dims / 2);

@@ -190,6 +190,12 @@ impl View {
         Self { rows, cols: 1, stored_rows: rows, ..view }.of_floats()
     }
 
+    /// A [vector](Self::column) as rows of `cols`, which divides its length.
+    #[cfg(feature = "images")]
+    pub(crate) fn in_rows_of(self, cols: usize) -> Self {
+        Self { rows: self.rows / cols, stored_rows: self.rows / cols, cols, ..self }
+    }
+
     /// Refuses blocks, which cannot be taken apart.
     fn of_floats(self) -> Result<Self> {
         if self.format.is_float() {

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 #[cfg(not(target_family = "wasm"))]
 use surefoot_engine::prompt_cache::HostCache;
 use surefoot_engine::{
-    CacheSize, EncoderSizing, LoadOptions, Lora, Progress, Sizing, Speculate, Text, names,
+    CacheSize, EncoderSizing, Images, LoadOptions, Lora, Progress, Sizing, Speculate, Text, names,
 };
 use surefoot_models::Task;
 
@@ -55,7 +55,7 @@ impl<M> ModelBuilder<M> {
             name: name.into(),
             files: None,
             task: None,
-            options: LoadOptions { sizing, ..LoadOptions::default() },
+            options: LoadOptions { sizing, images: Images::IfPossible, ..LoadOptions::default() },
             quant: None,
             kv_cache: None,
             speculate: None,
@@ -158,6 +158,28 @@ impl<M> ModelBuilder<M> {
     pub fn draft(mut self, model: impl Into<PathBuf>) -> Self {
         self.options.draft = Some(model.into());
         self.for_generators("draft")
+    }
+
+    /// With `true`, loading fails unless the model can see images. With `false` no memory is set aside for them. By default a
+    /// model that has a vision tower sees them if that fits beside it, and the tower is read when the first image comes.
+    #[cfg(feature = "images")]
+    pub fn images(mut self, are_seen: bool) -> Self {
+        self.options.images = if are_seen { Images::Required } else { Images::Off };
+        self.for_generators("images")
+    }
+
+    /// Takes the vision tower from this GGUF file, and not from one that is found beside the model.
+    #[cfg(feature = "images")]
+    pub fn mmproj(mut self, file: impl Into<PathBuf>) -> Self {
+        self.options.mmproj = Some(file.into());
+        self.for_generators("mmproj").images(true)
+    }
+
+    /// Scales each image to at most so many tokens, in place of the model's own limit. Fewer are faster, and show less.
+    #[cfg(feature = "images")]
+    pub fn image_tokens(mut self, tokens: usize) -> Self {
+        self.options.image_tokens = Some(tokens);
+        self.for_generators("image_tokens").images(true)
     }
 
     /// Makes `auto` or `off` what holds unless [`speculate`](Self::speculate) is called.

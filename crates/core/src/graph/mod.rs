@@ -8,6 +8,8 @@ mod cache;
 mod choices;
 mod experts;
 mod expression;
+#[cfg(not(target_family = "wasm"))]
+mod given_rows;
 mod id;
 mod lookup;
 mod op;
@@ -24,6 +26,9 @@ pub use experts::{
     EXPERT_ROWS, ExpertBiases, ExpertStack, Experts, Gating, Mixture, Routing, SharedExpert, SigmoidRouting,
 };
 pub use expression::{Columns, Expression, Function, Operand, Postfix, Term};
+#[cfg(not(target_family = "wasm"))]
+#[doc(hidden)]
+pub use given_rows::GivenRows;
 pub use id::{CacheId, StateId, Value, WeightId};
 pub use lookup::{FileTable, Lookup, NO_TOKEN};
 pub use op::{

@@ -1,73 +1,37 @@
 //! Finds room for a drafter beside its model.
 
-use surefoot_core::{Error, ErrorKind, Result, setting};
-use surefoot_devices::Opened;
+use surefoot_core::{Footprint, Result};
+use surefoot_devices::{Opened, Room};
 use surefoot_models::Checkpoint;
 
 use super::{Aide, without_head};
+use crate::companions::Companion;
 use crate::load_options::LoadOptions;
-use crate::placing::{Placed, Sharing};
+use crate::placing::Sharing;
 
 impl LoadOptions {
-    /// As [`place`](Self::place). A head that nobody asked for never moves the model elsewhere, or shortens its context.
-    pub(crate) fn place_with(
+    /// The shares of `rooms` once the drafter has its memory, on the device that leads `before`. A head that nobody asked
+    /// for is left out where it would move the model or shorten its context.
+    pub(crate) fn share_with_aide(
         &self,
-        opened: Opened,
-        model: &Checkpoint,
-        aide: Option<&Aide>,
-    ) -> Result<Placed> {
-        let Some(aide) = aide else { return self.place(opened, model) };
-        self.place_by(opened, model, |opened| {
-            let mut alone = self.share_out(opened, &opened.rooms(), model)?;
-            match self.share_with(opened, model, aide, &alone) {
-                Err(error) if !aide.is_required() => {
-                    alone.warnings.push(without_head(error.problem()));
-                    Ok(alone)
-                }
-                sharing => sharing,
-            }
-        })
-    }
-
-    /// The shares once the drafter has its memory, on the device that leads when the model is `alone`.
-    fn share_with(
-        &self,
-        opened: &Opened,
+        (opened, rooms): (&Opened, &mut [Room]),
         model: &Checkpoint,
         aide: &Aide,
-        alone: &Sharing,
+        mut before: Sharing,
     ) -> Result<Sharing> {
-        let (mut rooms, lead) = (opened.rooms(), &alone.shares[0].id);
-        let place = rooms.iter().position(|room| room.backend.describe().id == *lead).unwrap_or(0);
-        let own = aide.lay_out(&*rooms[place].backend, &self.sizing, &alone.layout)?;
-        rooms[place].free = rooms[place].free.map(|free| free.saturating_sub(own.footprint.total()));
-        let no_room = |why: &str| {
-            let fix =
-                format!("Free some memory, or use {} or a shorter {}.", setting("quant"), setting("context"));
-            Error::new(ErrorKind::OutOfMemory, format!("{lead} has no room for {}", aide.name()), why, fix)
-        };
-        let mut sharing =
-            self.share_out(opened, &rooms, &aide.prepare(model)).map_err(|error| match error.kind() {
-                ErrorKind::OutOfMemory => {
-                    no_room(&format!("beside it, the model does not fit: {}", error.problem().why()))
-                }
-                _ => error,
-            })?;
-        let [context, before] = [&sharing, alone].map(|it| it.layout.plan.limits().context);
-        if sharing.shares[0].id != *lead {
-            return Err(no_room("the model's output matrix would have to leave"));
+        let (lead, mut takes) = (before.lead(rooms), vec![Footprint::default(); rooms.len()]);
+        let with = aide.lay_out(&*rooms[lead].backend, &self.sizing, &before.layout).and_then(|own| {
+            takes[lead] = own.footprint;
+            let companion = Companion { name: aide.name().into(), is_required: aide.is_required(), takes };
+            Ok((self.share_beside((opened, rooms), &aide.prepare(model), companion, &before)?, own))
+        });
+        match with {
+            Ok((sharing, own)) => Ok(Sharing { aide: Some(own), ..sharing.with_sight_of(before) }),
+            Err(error) if aide.is_required() => Err(error),
+            Err(error) => {
+                before.warnings.push(without_head(error.problem()));
+                Ok(before)
+            }
         }
-        if !aide.is_required() && context < before.min(self.sizing.wanted_context(model.spec())?) {
-            return Err(no_room(&format!("the context would be {context} tokens, not {before}")));
-        }
-        let (share, footprint) = (&mut sharing.shares[0], &mut sharing.layout.footprint);
-        (share.weights, share.memory) =
-            (share.weights + own.footprint.weights, share.memory + own.footprint.total());
-        share.holds += &format!(", and {}", aide.name());
-        footprint.weights += own.footprint.weights;
-        (footprint.cache, footprint.scratch) =
-            (footprint.cache + own.footprint.cache, footprint.scratch + own.footprint.scratch);
-        sharing.aide = Some(own);
-        Ok(sharing)
     }
 }

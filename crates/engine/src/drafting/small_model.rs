@@ -48,7 +48,12 @@ impl SmallModel {
             partings: Partings::default(),
         };
         let tokens = Vec::from_iter(job.tokens.iter().map(known));
-        let id = self.engine.submit(Request { tokens: tokens.clone(), adapter: None, task })?;
+        let id = self.engine.submit(Request {
+            tokens: tokens.clone(),
+            adapter: None,
+            images: Default::default(),
+            task,
+        })?;
         self.engine.lock().work.redraw(id, &tokens, job.count);
         self.followers.push(Follower { leader, id, tokens, has_failed: false });
         Ok(())

@@ -157,7 +157,10 @@ impl Stream {
         let partings = prompt.partings;
         let task =
             Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt, partings };
-        let id = model.engine.submit(Request { tokens: prompt.tokens.clone(), adapter, task })?;
+        let request = Request { tokens: prompt.tokens.clone(), adapter, images: Default::default(), task };
+        #[cfg(feature = "images")]
+        let request = model.see(&prompt.images, request)?;
+        let id = model.engine.submit(request)?;
 
         let room = max_tokens.min(model.context()).min(MOST_RESERVED_TOKENS);
         let [text, answer] = [(); 2].map(|()| String::with_capacity(room * USUAL_TOKEN_BYTES));

@@ -13,7 +13,7 @@ use super::pacing::FAR_SHORTER;
 use super::sequence::Sequence;
 use super::speculation::MAY_SPECULATE;
 use super::store::{Lookup, MAY_EXIST};
-use super::{RequestId, Scheduler, Task};
+use super::{RequestId, Scheduler, Task, may_end};
 
 /// Stands for a request when a prefix is fetched before any has asked for it.
 const PRELOAD: RequestId = RequestId(u64::MAX);
@@ -60,12 +60,15 @@ impl Scheduler {
         if let Some(need) = *need {
             return need;
         }
-        let known = request.scope().map_or(0, |scope| {
-            let query = self.find(&request.tokens, scope).query(&request.tokens, scope);
-            self.store.as_ref().map_or(query.reused, |store| store.longest(query))
-        });
-        let need = request.tokens.len() - known;
+        let need =
+            request.tokens.len() - request.scope().map_or(0, |scope| self.known(&request.tokens, scope));
         self.sequences.get_mut(&id).map_or(need, |sequence| *sequence.need.insert(need))
+    }
+
+    /// How many of a prompt's first tokens the cache or the store has now.
+    pub(crate) fn known(&self, tokens: &[u32], scope: Scope) -> usize {
+        let query = self.find(tokens, scope).query(tokens, scope);
+        self.store.as_ref().map_or(query.reused, |store| store.longest(query))
     }
 
     /// The running sequences with which one of this scope may share.
@@ -154,6 +157,7 @@ impl Scheduler {
             let mut marks = self.cache.plan_checkpoints(&sequence.request.tokens, scope, &outlook);
             // With every slot taken by a sequence, a cut would be for nothing.
             marks.retain(|_| !needs_cuts || self.running.len() + 1 < self.limits.state_slots);
+            marks.retain(|mark| may_end(&sequence.request.tokens, mark.at));
             sequence.marks = Some(marks);
         }
         let to_come = sequence.reserve();

@@ -2,13 +2,14 @@
 //!
 //! Each step holds a token of every decoding sequence, and chunks of prompts. `admission` says which sequences run,
 //! and `pacing` how large the chunks are. When pages run out, the sequence that started last gives up its own and is
-//! computed again later. `speculation` adds drafts to a step in which all are decoding.
+//! computed again later. `speculation` adds drafts to a step in which all are decoding. `images` has steps of its own.
 //! With recurrent state, no more sequences run than there are slots.
 
 #![cfg_attr(target_family = "wasm", allow(unused, reason = "a browser keeps no prefix beyond the device"))]
 
 mod admission;
 mod checkpoints;
+mod images;
 mod kv_cache;
 mod pacing;
 mod pool;
@@ -29,6 +30,8 @@ use surefoot_core::{
 };
 
 pub use checkpoints::Partings;
+pub use images::{ImageProgram, Images, PromptImage, TELLING_ROWS, image_key};
+use images::{MAY_SEE, is_image_key, may_end};
 use kv_cache::KvCache;
 pub use kv_cache::{CacheSalt, window_pages};
 pub(crate) use kv_cache::{Scope, Storing};
@@ -112,6 +115,10 @@ pub struct Scheduler {
     /// Whether the program can start a step before its sampling is known.
     defers: bool,
     speculation: Option<Box<Speculation>>,
+    /// An image's step that is planned and has not been taken as an errand.
+    image_step: Option<(Arc<dyn ImageProgram>, Step)>,
+    /// Whether the last that was planned was one.
+    was_image_step: bool,
     /// Memory that planning uses again: a sequence's tokens with its drafts, and its penalties after some of them.
     fed: Vec<u32>,
     drafts_penalties: Penalties,
@@ -155,6 +162,8 @@ impl Scheduler {
             has_drafts: false,
             defers: false,
             speculation: None,
+            image_step: None,
+            was_image_step: false,
             fed: Vec::with_capacity(MOST_ROWS),
             drafts_penalties: Penalties::default(),
             pace: Pace::new(limits.tokens),
@@ -277,7 +286,7 @@ impl Scheduler {
     }
 
     /// Adds what it can of one running sequence to the step. Returns whether waiting ones may follow it.
-    fn feed(&mut self, index: usize, step: &mut Step) -> bool {
+    fn feed(&mut self, index: usize, step: &mut Step, is_for_image: bool) -> bool {
         let id = self.running[index];
         let room = self.allowance(index, self.limits.tokens - step.tokens().len());
         let later = self.running.len() - index - 1;
@@ -292,6 +301,8 @@ impl Scheduler {
         let ends_apart =
             self.skips_layers && (index, later) == (0, 0) && first_wanted >= start + LEAST_SKIPPING;
         let wanted_end = (start + most).min(first_wanted + if ends_apart { 0 } else { outputs });
+        let Request { tokens, images, .. } = &sequence.request;
+        let wanted_end = images.step_end(tokens, start..wanted_end, is_for_image);
         if wanted_end == start {
             sequence.drafting.drafts.clear();
             return feedable == 0;
@@ -301,9 +312,11 @@ impl Scheduler {
             sequence.marks.iter().flatten().next().filter(|_| self.cache.is_recurrent()).map(|mark| mark.at);
         self.cache.slide(&mut sequence.held.tables, start.min(sequence.sure));
         let end = self.cache.grow(&mut sequence.held.tables, wanted_end.min(cut.unwrap_or(usize::MAX)));
-        if end == start {
+        if end == start || !sequence.request.images.may_stop(&sequence.request.tokens, end) {
             sequence.drafting.drafts.clear();
-            return index + 1 < self.running.len() && self.preempt_youngest() && self.feed(index, step);
+            return index + 1 < self.running.len()
+                && self.preempt_youngest()
+                && self.feed(index, step, is_for_image);
         }
         let known = sequence.request.tokens.len();
         sequence.drafting.drafts.truncate(end.saturating_sub(known));
@@ -316,7 +329,7 @@ impl Scheduler {
             Some(None) => {
                 fallback.inspect(|&slot| self.cache.hold_slot(slot, -1));
                 sequence.drafting.drafts.clear();
-                return std::mem::take(&mut sequence.is_verifying) && self.feed(index, step);
+                return std::mem::take(&mut sequence.is_verifying) && self.feed(index, step, false);
             }
             slots => slots.flatten(),
         };
@@ -328,12 +341,24 @@ impl Scheduler {
             if sequence.is_decoding() { first_wanted.min(end) - start } else { 0 };
 
         self.fed.clear();
-        match sequence.is_verifying {
-            true => self.fed.extend(sequence.request.tokens[start..].iter().chain(&sequence.drafting.drafts)),
-            false => self.fed.push(SAMPLED | sequence.output as u32),
+        let Request { tokens, images, adapter, .. } = &sequence.request;
+        let image = images.at(start);
+        match image {
+            Some(image) => self.fed.extend(
+                tokens[start..end]
+                    .iter()
+                    .map(|&token| if is_image_key(token) { image.stand_in } else { token }),
+            ),
+            None if sequence.is_verifying => {
+                self.fed.extend(tokens[start..].iter().chain(&sequence.drafting.drafts))
+            }
+            None => self.fed.push(SAMPLED | sequence.output as u32),
         }
-        let tokens = sequence.request.tokens.get(start..end).unwrap_or(&self.fed);
-        let rows = step.push_sequence(tokens, start, &sequence.held.tables, sequence.request.adapter);
+        let tokens = tokens.get(start..end).filter(|_| image.is_none()).unwrap_or(&self.fed);
+        let rows = step.push_sequence(tokens, start, &sequence.held.tables, *adapter);
+        if MAY_SEE && image.is_none() {
+            step.set_rope_offset(images.rope_offset(start));
+        }
         if let Some(slots) = slots {
             step.set_slots(slots);
         }
@@ -389,7 +414,7 @@ impl Work for Scheduler {
         if in_flight == STEPS_IN_FLIGHT || needs_draw && !self.defers || in_flight > 0 && self.has_drafts {
             return false;
         }
-        if MAY_SPECULATE && !self.prepare_drafts(in_flight == 0) {
+        if MAY_SPECULATE && !self.prepare_drafts(in_flight == 0) || self.plan_image_step(in_flight == 0) {
             return false;
         }
         step.clear();
@@ -398,7 +423,7 @@ impl Work for Scheduler {
         self.admit_short(step);
         let (mut index, mut admits) = (0, true);
         while index < self.running.len() || admits && self.admit_oldest(step) {
-            admits &= self.feed(index, step);
+            admits &= self.feed(index, step, false);
             index += 1;
         }
         self.cache.end_step();
@@ -440,9 +465,18 @@ impl Work for Scheduler {
         {
             return Some(errand);
         }
-        let store = Arc::clone(self.store.as_ref().filter(|_| self.has_transfers())?);
+        let (store, image_step) =
+            (self.store.clone().filter(|_| self.has_transfers()), self.image_step.take().filter(|_| MAY_SEE));
+        if store.is_none() && image_step.is_none() {
+            return None;
+        }
         let transfers = std::mem::take(&mut self.cache.transfers);
-        Some(Box::new(move |program| transfers.into_iter().try_for_each(|it| store.transfer(it, program))))
+        Some(Box::new(move |program| {
+            store.map_or(Ok(()), |store| {
+                transfers.into_iter().try_for_each(|it| store.transfer(it, program))
+            })?;
+            image_step.map_or(Ok(()), |(own, step)| own.run(&step))
+        }))
     }
 
     fn note_time(&mut self, time: Duration) {

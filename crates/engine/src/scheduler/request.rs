@@ -4,7 +4,7 @@ use surefoot_core::{Error, ErrorKind, Result, Sampling, setting};
 use surefoot_text::tokenizer::too_long;
 
 use super::kv_cache::{CacheSalt, Scope};
-use super::{Partings, Steering};
+use super::{Images, Partings, Steering, is_image_key};
 use crate::logprobs::Logprobs;
 
 /// Tokens, and what to do with them.
@@ -13,6 +13,8 @@ pub struct Request {
     pub tokens: Vec<u32>,
     /// The adapter that applies to it.
     pub adapter: Option<u32>,
+    /// The images whose keys are among those.
+    pub images: Images,
     /// What is wanted.
     pub task: Task,
 }
@@ -71,7 +73,7 @@ pub enum Event {
 
 impl Request {
     /// `None` if it neither takes prefixes from the cache nor leaves any.
-    pub(super) fn scope(&self) -> Option<Scope> {
+    pub(crate) fn scope(&self) -> Option<Scope> {
         let Task::Generate { salt, .. } = self.task else { return None };
         Some(Scope { adapter: self.adapter, salt })
     }
@@ -91,7 +93,13 @@ impl Request {
         if self.tokens.is_empty() {
             return Err(Error::new(ErrorKind::Input, what, "it has no tokens", "Give some text."));
         }
-        if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        let is_key = |at, token| is_image_key(token) && self.images.at(at).is_some();
+        if let Some((_, token)) = self
+            .tokens
+            .iter()
+            .enumerate()
+            .find(|&(at, &token)| token as usize >= vocabulary && !is_key(at, token))
+        {
             let why = format!("it has token {token}, and this model's ids are below {vocabulary}");
             let fix = "Use the ids of this model's own tokenizer.";
             return Err(Error::new(ErrorKind::Input, what, why, fix));

@@ -70,7 +70,11 @@ impl Penalties {
     pub fn new(prompt: &[u32], repeat_penalty: f32, steering: &Steering) -> Self {
         let Steering { presence_penalty: presence, frequency_penalty: frequency, .. } = *steering;
         let seen = if repeat_penalty == 1.0 { &[] } else { prompt };
-        let shifts = seen.iter().map(|&token| (token, 0.0)).chain(steering.bias.iter().copied());
+        let shifts = seen
+            .iter()
+            .filter(|&&token| !super::is_image_key(token))
+            .map(|&token| (token, 0.0))
+            .chain(steering.bias.iter().copied());
         let mut list: Vec<_> = shifts.map(|(token, bias)| Penalty { token, subtract: -bias }).collect();
         list.sort_unstable_by_key(|penalty| penalty.token);
         list.dedup_by(|later, first| {

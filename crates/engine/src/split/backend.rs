@@ -20,6 +20,9 @@ use crate::placement::ExpertCacheCounts;
 /// A weight on each device that holds it.
 struct Copies(Vec<Option<Buffer>>);
 
+/// Each device's caches and states. A graph's first one holds them all, for every program that is bound to it.
+type States = Mutex<HashMap<usize, Bindings>>;
+
 /// What the programs of a split share. A step has it to itself, since they all use the same windows.
 #[derive(Default)]
 pub(super) struct Shared {
@@ -82,6 +85,16 @@ impl Split {
     /// The copy of one of its weights that the device with the head has.
     pub fn on_head(&self, weight: &Buffer) -> Result<Buffer> {
         weight.get::<Copies>()?.0[self.shares.head].clone().ok_or_else(unbound)
+    }
+
+    /// What one more program, for `plan`, takes on each device.
+    #[cfg(feature = "images")]
+    pub fn scratch(&self, plan: &Plan) -> Result<Vec<u64>> {
+        let mut each = vec![0; self.devices.len()];
+        self.stages(plan)?
+            .parts()
+            .for_each(|(at, part, _)| each[at] += self.devices[at].footprint(part).scratch);
+        Ok(each)
     }
 
     fn head(&self) -> &dyn Backend {
@@ -163,11 +176,11 @@ impl Backend for Split {
 
     /// Only a plan tells whose it is, so the memory is taken when that is compiled.
     fn create_cache(&self, _: &CacheInfo, _: usize) -> Result<Buffer> {
-        Ok(Buffer::new(()))
+        Ok(Buffer::new(States::default()))
     }
 
     fn create_state(&self, _: &StateInfo, _: usize) -> Result<Buffer> {
-        Ok(Buffer::new(()))
+        Ok(Buffer::new(States::default()))
     }
 
     fn compile(&self, plan: Plan, bindings: Bindings) -> Result<Box<dyn Program>> {
@@ -176,8 +189,9 @@ impl Backend for Split {
         if hosting.is_none() {
             *hosting = self.start_hosting(&weights)?;
         }
-        // Both of a device's programs work on the same caches and states.
-        let mut states = HashMap::<usize, Bindings>::new();
+        let states: Arc<States> =
+            bindings.caches.iter().chain(&bindings.states).next().map_or(Ok(Arc::default()), Buffer::get)?;
+        let mut states = states.lock().unwrap_or_else(PoisonError::into_inner);
         let mut compile = |device: usize, part: &Plan, sources: &[Source]| {
             let (backend, part) = (&*self.devices[device], part.clone().with_profile(plan.is_profiled()));
             let buffer = |&source: &Source| match source {

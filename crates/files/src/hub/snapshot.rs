@@ -13,7 +13,7 @@ use crate::folder::{CONFIG, WEIGHTS_KEY, named_weights};
 use crate::locate::HubName;
 use crate::message::printable;
 use crate::safetensors::{INDEX_FILE, SINGLE_FILE, is_index, read_index};
-use crate::{Fetch, Location, Need};
+use crate::{Fetch, Images, Location, Need};
 
 /// Where to turn for a file of which the cache knows nothing.
 #[derive(Clone, Copy)]
@@ -56,6 +56,11 @@ impl Snapshot<'_> {
     /// What the caller is going to read.
     pub fn need(&self) -> Need {
         self.fetch.need
+    }
+
+    /// Whether it is going to read a vision tower too.
+    pub fn images(&self) -> Images {
+        self.fetch.images
     }
 
     /// Whether a file that is not cached will be downloaded.
@@ -211,7 +216,7 @@ impl Snapshot<'_> {
     }
 
     /// A folder with the headers of these files.
-    fn headers(&mut self, names: &[String]) -> Result<PathBuf> {
+    pub fn headers(&mut self, names: &[String]) -> Result<PathBuf> {
         for name in names {
             if self.cached.headers(&self.revision).join(name).exists() {
                 continue;

@@ -324,6 +324,18 @@ impl Checkpoint {
         &self.name
     }
 
+    /// How much of its files there is.
+    #[cfg(feature = "images")]
+    pub(crate) fn extent(&self) -> Extent {
+        self.extent
+    }
+
+    /// With those that its decoder has no use for.
+    #[cfg(feature = "images")]
+    pub(crate) fn all_tensors(&self) -> impl Iterator<Item = &StoredTensor> {
+        self.tensors.values()
+    }
+
     pub(crate) fn outline(&self) -> Outline {
         Outline {
             layers: self.spec.layers.len(),

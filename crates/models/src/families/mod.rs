@@ -45,6 +45,7 @@ mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen4;
 mod roberta;
+mod smolvlm;
 
 /// The families that generate text. Of those with one GGUF architecture, the first reads the file, unless only a
 /// later one has experts as the file does.
@@ -77,6 +78,7 @@ const NATIVE_DECODERS: &[&Family] = if cfg!(target_family = "wasm") {
         &lfm2::SPARSE,
         &muse_glimmer::FAMILY,
         &inkling2::FAMILY,
+        &smolvlm::FAMILY,
     ]
 };
 

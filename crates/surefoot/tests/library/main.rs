@@ -19,3 +19,5 @@ mod splitting;
 mod tensors;
 mod tiny;
 mod toolkit;
+#[cfg(feature = "images")]
+mod vision;

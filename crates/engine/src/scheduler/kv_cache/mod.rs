@@ -16,10 +16,10 @@ use std::collections::VecDeque;
 
 use surefoot_core::{NO_PAGE, PAGE_TOKENS, StateSlots};
 
-use super::RequestId;
 use super::checkpoints::{Mark, Outlook, Reason, page_start};
 use super::pool::{Holders, PageCounts, Pool};
 use super::store::Transfer;
+use super::{RequestId, may_end};
 use transfers::Owed;
 pub use transfers::Storing;
 
@@ -186,9 +186,15 @@ impl KvCache {
                 seen = seen.max(same.min(most));
                 nearest = nearest.max((prefix.map_or(0, |_| same.min(most)), prefix));
                 let len = match self.is_recurrent {
-                    true if prefix.is_some() && same == cached.tokens.len() && same <= most => same,
+                    true if prefix.is_some()
+                        && same == cached.tokens.len()
+                        && same <= most
+                        && may_end(tokens, same) =>
+                    {
+                        same
+                    }
                     true => 0,
-                    false => self.reusable(same, most, cached.tables, boundaries),
+                    false => self.reusable(tokens, same, cached.tables, boundaries),
                 };
                 (len, prefix, cached.tables)
             })
@@ -209,18 +215,21 @@ impl KvCache {
         self.pools.iter().zip(tables).map(part).collect()
     }
 
-    /// How many of the `same` tokens, up to `most`, can be had from `tables`.
+    /// How many of the `same` first ones of `tokens` can be had from `tables`.
     ///
     /// Whole pages are shared. A page that the new sequence would write to can only be taken over, which is
     /// done up to one of the `boundaries`, when it is the last of a prefix and nobody else holds it.
-    fn reusable(&self, same: usize, most: usize, tables: &[Vec<u32>], boundaries: &[usize]) -> usize {
-        let most = same.min(most);
+    fn reusable(&self, tokens: &[u32], same: usize, tables: &[Vec<u32>], boundaries: &[usize]) -> usize {
+        let most = same.min(tokens.len().saturating_sub(1));
         let page = most / PAGE_TOKENS;
         let may_take_over = self.pools.iter().zip(tables).all(|(pool, table)| {
             table.len() == page + 1 && pool.holders(table[page]) == Holders { sequences: 0, prefixes: 1 }
         });
         let boundary = boundaries.iter().copied().filter(|&at| may_take_over && at <= same).max();
-        let len = boundary.unwrap_or(0).clamp(page * PAGE_TOKENS, most);
+        let mut len = boundary.unwrap_or(0).clamp(page * PAGE_TOKENS, most);
+        while len > 0 && !may_end(tokens, len) {
+            len = page_start(len - 1);
+        }
         if reach(&self.pools, tables, len) { len } else { 0 }
     }
 

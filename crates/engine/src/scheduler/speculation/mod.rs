@@ -24,7 +24,7 @@ use self::costs::Costs;
 use self::lookup::Lookup;
 use self::odds::Odds;
 use super::sequence::Sequence;
-use super::{CacheSalt, End, RequestId, Scheduler, Task};
+use super::{CacheSalt, End, RequestId, Scheduler, Task, is_image_key};
 use crate::clock::Stopwatch;
 use crate::driver::Errand;
 
@@ -264,12 +264,14 @@ impl Scheduler {
             let Some(Sequence { drafting, request, .. }) = self.sequences.get_mut(&id) else { continue };
             drafting.source = source;
             match (source, &drafting.lookup, &speculation.desk) {
-                (Source::Lookup, Some(lookup), _) => {
-                    drafting.drafts.extend(lookup.drafts(&request.tokens).take(count))
-                }
+                (Source::Lookup, Some(lookup), _) => drafting
+                    .drafts
+                    .extend(lookup.drafts(&request.tokens).take(count).take_while(|&it| !is_image_key(it))),
                 (Source::Drafter, _, Some(desk)) => {
                     let mut job = Job { count, ..mem::take(&mut drafting.job) };
-                    job.tokens.extend_from_slice(&request.tokens[job.tokens.len()..]);
+                    // A drafter sees no image.
+                    let new = request.tokens[job.tokens.len()..].iter();
+                    job.tokens.extend(new.map(|&token| if is_image_key(token) { 0 } else { token }));
                     lock(desk).jobs.push((id, job));
                     (speculation.is_due, speculation.is_drafting) = (true, true);
                 }

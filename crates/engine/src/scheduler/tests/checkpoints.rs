@@ -230,7 +230,9 @@ fn replies_are_the_same_in_any_company_and_nothing_leaks() {
                 let task = Task::Score { from: tokens.len() - 1, chunk: 1 + below(200) };
                 let expected = toy::reply(layers, &tokens, 1, false);
                 open.push((
-                    engine.submit(Request { tokens, adapter: None, task }).unwrap(),
+                    engine
+                        .submit(Request { tokens, adapter: None, images: Default::default(), task })
+                        .unwrap(),
                     0,
                     Some(expected),
                 ));

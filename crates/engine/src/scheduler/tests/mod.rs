@@ -34,7 +34,7 @@ fn request(tokens: &[u32], max_tokens: usize, end_tokens: &[u32], is_penalized: 
         salt: [0; 32],
         partings: Partings::default(),
     };
-    Request { tokens: tokens.to_vec(), adapter: None, task }
+    Request { tokens: tokens.to_vec(), adapter: None, images: Default::default(), task }
 }
 
 struct Outcome {
@@ -253,7 +253,12 @@ fn replies_are_the_same_in_any_company() {
                 let expected =
                     (from..tokens.len()).map(|at| toy::reply(windows, &tokens[..=at], 1, false)[0]).collect();
                 (
-                    Request { tokens, adapter: None, task: Task::Score { from, chunk: 1 + below(200) } },
+                    Request {
+                        tokens,
+                        adapter: None,
+                        images: Default::default(),
+                        task: Task::Score { from, chunk: 1 + below(200) },
+                    },
                     expected,
                 )
             } else {
