@@ -110,7 +110,7 @@ def gemma4(text: Config, tower: Config) -> tuple[Config, Any]:
 
 def qwen3_5() -> tuple[Config, Any]:
     tokenizer = make_tokenizer(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"])
-    sizes = {"shortest_edge": 1 << 8, "longest_edge": 1 << 16}
+    sizes = {"shortest_edge": 1 << 12, "longest_edge": 1 << 16}
     pixels = tf.Qwen2VLImageProcessor(size=sizes, patch_size=4, **CHANNELS)
     template = TEMPLATE.replace("MARK", "<|vision_start|><|image_pad|><|vision_end|>")
     processor = tf.Qwen3VLProcessor(pixels, tokenizer, tf.Qwen3VLVideoProcessor(), template)

@@ -94,7 +94,7 @@ fn each_tower_gives_transformers_reply_from_safetensors_and_from_gguf() {
     for (device, name) in tiny::devices().iter().flat_map(|it| MODELS.map(|name| (it, name))) {
         for path in [fixture(name), fixture(name).join("gguf/model.gguf")] {
             let model = on(&path, device).load().unwrap();
-            assert!(model.sees_images() && model.warnings().is_empty(), "{:?}", model.warnings());
+            assert_eq!(model.warnings(), []);
             let case = format!("{} on {device}", path.file_name().unwrap().display());
             assert_as_transformers(name, &model.chat(&conversation(), &greedy()).unwrap(), &case);
         }

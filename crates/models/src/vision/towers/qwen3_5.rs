@@ -5,6 +5,7 @@ use surefoot_core::Result;
 use surefoot_images::Filter;
 
 use super::{Kind, siglip_from_config, siglip_from_gguf};
+use crate::config::Config;
 use crate::gguf_keys::ROPE_SECTIONS;
 use crate::vision::graph::{POSITIONS, Tensors};
 use crate::vision::settings::{Folder, Keys};
@@ -37,8 +38,9 @@ pub const KIND: Kind = Kind {
 };
 
 /// Those of the published models.
-const LEAST_PIXELS: usize = 1 << 16;
-const MOST_PIXELS: usize = 1 << 24;
+const LEAST_TOKENS: usize = 64;
+const MOST_TOKENS: usize = 16_384;
+const MERGE: usize = 2;
 const SECTIONS: [usize; 3] = [11, 11, 10];
 const ROPE_BASE: f32 = 1e4;
 
@@ -50,32 +52,41 @@ fn from_folder(folder: &mut Folder, tensors: &Tensors) -> Result<VisionSpec> {
         "hidden_act": "gelu_pytorch_tanh",
     }));
     let (settings, size) = (&folder.processor, folder.processor.object("size")?);
-    let least = settings.size("min_pixels")?.or(size.size("shortest_edge")?).unwrap_or(LEAST_PIXELS);
-    let most = settings.size("max_pixels")?.or(size.size("longest_edge")?).unwrap_or(MOST_PIXELS);
-    let processor = folder.processor(Resizing::Area { least, most }, Filter::Bicubic)?;
-    let spec = siglip_from_config(&folder.vision, processor, Projector::TwoLayers)?;
+    let least = settings.size("min_pixels")?.or(size.size("shortest_edge")?);
+    let most = settings.size("max_pixels")?.or(size.size("longest_edge")?);
+    let merge = folder.vision.size("spatial_merge_size")?.unwrap_or(MERGE);
+    let resizing = area([least, most], [folder.vision.required("patch_size", Config::size)?, merge]);
+    let spec = siglip_from_config(
+        &folder.vision,
+        folder.processor(resizing, Filter::Bicubic)?,
+        Projector::TwoLayers,
+    )?;
     let sections = folder.model.object("text_config")?.rope_parameters()?.sizes("mrope_section")?;
-    let merge = folder.vision.size("spatial_merge_size")?;
-    finish(spec, tensors, (merge, folder.rope_base()?), sections)
+    finish(VisionSpec { merge, ..spec }, tensors, folder.rope_base()?, sections)
 }
 
 fn from_gguf(keys: &Keys, tensors: &Tensors) -> Result<VisionSpec> {
-    let least = keys.size("image_min_pixels")?.unwrap_or(LEAST_PIXELS);
-    let most = keys.size("image_max_pixels")?.unwrap_or(MOST_PIXELS);
-    let spec =
-        siglip_from_gguf(keys, (Resizing::Area { least, most }, Filter::Bicubic), 2, Projector::TwoLayers)?;
-    finish(spec, tensors, (keys.size("spatial_merge_size")?, None), keys.of_model(ROPE_SECTIONS)?)
+    let merge = keys.size("spatial_merge_size")?.unwrap_or(MERGE);
+    let pixels = [keys.size("image_min_pixels")?, keys.size("image_max_pixels")?];
+    let resizing = area(pixels, [keys.required("patch_size")?, merge]);
+    let spec = siglip_from_gguf(keys, (resizing, Filter::Bicubic), merge, Projector::TwoLayers)?;
+    finish(spec, tensors, None, keys.of_model(ROPE_SECTIONS)?)
+}
+
+/// From the least and the most pixels, where those are given.
+fn area([least, most]: [Option<usize>; 2], [patch, merge]: [usize; 2]) -> Resizing {
+    let pixels = |tokens: usize| patch.saturating_mul(merge).saturating_pow(2).saturating_mul(tokens);
+    Resizing::Area { least: least.unwrap_or(pixels(LEAST_TOKENS)), most: most.unwrap_or(pixels(MOST_TOKENS)) }
 }
 
 fn finish(
     spec: VisionSpec,
     tensors: &Tensors,
-    (merge, base): (Option<usize>, Option<f32>),
+    base: Option<f32>,
     sections: Option<Vec<usize>>,
 ) -> Result<VisionSpec> {
     let sections = sections.and_then(|it| it.first_chunk().copied()).unwrap_or(SECTIONS);
     Ok(VisionSpec {
-        merge: merge.unwrap_or(2),
         patch_order: PatchOrder::TwoFrames,
         positions: Positions::Stretched(tensors.side(POSITIONS, 0)?.isqrt()),
         rope: Some(AxialRope { base: base.unwrap_or(ROPE_BASE), has_separate_halves: false }),
