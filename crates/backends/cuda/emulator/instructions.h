@@ -195,10 +195,10 @@ template <int SUMS> [[gnu::noinline]] void group_product(float (&c)[SUMS], const
 // The 16-byte piece number `piece` of swizzled rows.
 inline const u16* swizzled_piece(u64 piece) { return (const u16*)dynamic_shared + 8 * (piece ^ piece / 8 % 8); }
 
-[[gnu::noinline]] inline void group_product_transposed(float (&c)[64], const u32 (&a)[4], u64 b) {
+template <int SUMS> [[gnu::noinline]] void group_product_transposed(float (&c)[SUMS], const u32 (&a)[4], u64 b) {
     const Left* all = from_all_lanes(left_of(a));
     u32 lane = lane_id();
-    for (int n = 0; n < 16; n++) {
+    for (int n = 0; n < SUMS / 4; n++) {
         add_products(
             c + 4 * n, [&](int t) { return all[lane / 4 * 4 + t]; },
             [&](int e, int t) {

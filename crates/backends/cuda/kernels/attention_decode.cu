@@ -6,7 +6,7 @@
 // split over blocks, and the last to finish merges them, or `merge_splits` if they are very many. Blocks that a short
 // context leaves idle share the query heads. With a selection, nothing can be fetched before the indexer has ended.
 //
-// The rows of a step with few tokens are all taken in this way, once `store_heads` has put them in the cache.
+// The rows of a causal step with few tokens are all taken in this way, once `store_heads` has put them in the cache.
 
 #include "attention_merge.cuh"
 #include "attention_units.cuh"
@@ -73,7 +73,7 @@ template <int D, bool QUANTIZED, Variant V, class Unit> DEVICE void attend_token
     if (V != SELECTED) first_key = key_at(first), next_key = key_at(first + WARPS * UNIT);
     u16* newest = p.key_at<WIDTH>(pages, kv_head, QUANTIZED ? row.position / UNIT * UNIT : row.position);
     auto role_of = [&](u32 task) { return task < heads ? QUERY : task == heads ? KEY : VALUE; };
-    Turn<D> turn(p, role_of(warp), row.position);
+    Turn<D> turn(p, role_of(warp), row.rope_position);
     // The number of the token's own position. One that ends a group which was not chosen has none.
     u32 own_number = last;
     if constexpr (V == SELECTED) {
@@ -92,7 +92,7 @@ template <int D, bool QUANTIZED, Variant V, class Unit> DEVICE void attend_token
     }
     float sink = V != PLAIN && threadIdx.x < heads ? p.sink(index, first_head + threadIdx.x) : 0;
     for (u32 task = warp; task < heads + 2 * has_newest; task += WARPS) {
-        if (role_of(task) != turn.role) turn = Turn<D>(p, role_of(task), row.position);
+        if (role_of(task) != turn.role) turn = Turn<D>(p, role_of(task), row.rope_position);
         bool is_gated = p.gate && task < heads;
         float gate[D / 32], turned[D / 32];
         u64 place = p.place(index, first_head + task) + lane;

@@ -1,8 +1,9 @@
-// Causal flash attention on Hopper's warpgroup products, for heads of 128 or 256 that share keys in pairs.
+// Flash attention on Hopper's warpgroup products.
 //
-// A block takes two heads of one span, a warpgroup each, and walks over the cache a page at a time, so that a page
-// is fetched once for 128 queries. For heads of 256 a page's softmax runs while the values of the page before are
-// multiplied. Heads of 128 save the registers for that, so that two blocks share a multiprocessor and take turns.
+// A block has two warpgroups and walks over the cache a page at a time, so that a page is fetched once for 128 queries.
+// They are two heads of one span that share their keys, or with TWO_SPANS one head of neighbouring spans. A page's
+// softmax runs while the values of the page before are multiplied. Heads of 96 and 128 save the registers for that, so
+// that two blocks share a multiprocessor and take turns.
 
 #include "attention_levels.cuh"
 #include "attention_softmax.cuh"
@@ -10,17 +11,28 @@
 
 constexpr u32 PAIR_THREADS = 2 * GROUP_THREADS;
 
-template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Attention& p) {
-    constexpr u32 PANELS = D / 64, HEAD_BYTES = PANELS * PANEL_BYTES, WIDTH = KEY_WIDTH<D, QUANTIZED>;
+// Heads are stored as D values, of which all past the first COLS are zeros.
+template <int D, bool QUANTIZED, Variant V, bool TWO_SPANS = false, int COLS = D>
+DEVICE void attend_pairs(const Attention& p) {
+    constexpr u32 PANELS = (COLS + 63) / 64, HEAD_BYTES = PANELS * PANEL_BYTES, WIDTH = KEY_WIDTH<D, QUANTIZED>;
+    // The values take one product for each 128 columns.
+    constexpr u32 PRODUCTS = (COLS + 127) / 128, SUMS = COLS / PRODUCTS / 2;
     static_assert(PAGE_TOKENS == PANEL_ROWS);
     admit_next_kernel();
     // The last queries see the most keys, so they start first.
-    Span span = p.step->span(p.step->spans - 1 - blockIdx.x / (p.heads / 2));
+    u32 span_blocks = TWO_SPANS ? p.heads : p.heads / 2, second = warp_id() / 4;
+    Span span = p.step->span(p.step->spans - 1 - blockIdx.x / span_blocks);
+    if (TWO_SPANS) {
+        if ((span.row - span.sequence_row) / PANEL_ROWS % 2) return;
+        span.count = min(2 * PANEL_ROWS, span.sequence_end - span.row);
+    }
     Row row = p.step->row(span.row);
     const u32* pages = p.page_table(row);
-    u32 second = warp_id() / 4, head = blockIdx.x % (p.heads / 2) * 2 + second;
+    u32 head = TWO_SPANS ? blockIdx.x % span_blocks : blockIdx.x % span_blocks * 2 + second;
     u32 kv_head = head / (p.heads / p.kv_heads);
-    u32 lowest = p.lowest_seen(row.position), end = row.position + span.count, first_query = warp_id() % 4 * 16;
+    Seen seen = p.seen(row, span, 0, span.count - 1);
+    u32 lowest = seen.lowest, end = seen.end, skipped = TWO_SPANS * second * PANEL_ROWS;
+    u32 first_query = skipped + warp_id() % 4 * 16;
     u32 first = lowest / PAGE_TOKENS * PAGE_TOKENS;
     u8* queries = dynamic_shared + second * HEAD_BYTES;
     // Two pages' keys, and then their values.
@@ -35,8 +47,8 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
         if constexpr (QUANTIZED) {
             widenings[role == VALUE].fetch(rows, first, lowest, end, places_in(buffer(role, first)));
         } else {
-            fetch_panels<PANELS, PAIR_THREADS>(buffer(role, first), rows, D,
-                                               [&](u32 key, u32) { return first + key - lowest < end - lowest; });
+            fetch_panels<PANELS, PAIR_THREADS, COLS>(buffer(role, first), rows, D,
+                                                     [&](u32 key, u32) { return first + key - lowest < end - lowest; });
         }
     };
     auto page_at = [&](u32 first) {
@@ -45,13 +57,13 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
     const u16 *page = page_at(first), *next_page = page_at(first + PAGE_TOKENS);
 
     await_inputs();
-    fetch_panels<PANELS, GROUP_THREADS>(queries, p.queries + (u64(span.row) * p.heads + head) * D, p.heads * D,
-                                        [&](u32 query, u32) { return query < span.count; });
+    fetch_panels<PANELS, GROUP_THREADS, COLS>(queries, p.queries + (u64(span.row + skipped) * p.heads + head) * D,
+                                              p.heads * D, [&](u32 query, u32) { return skipped + query < span.count; });
     fetch(KEY, page, first);
     commit_copies();
 
     Softmax<V> softmax(p, row, span, first_query, head);
-    float sums[D / 128][64] = {}, scores[PAGE_TOKENS / 2], fades[2];
+    float sums[PRODUCTS][SUMS] = {}, scores[PAGE_TOKENS / 2], fades[2];
     u32 weights[PAGE_TOKENS / 16][4];
     auto await_page = [&] { await_copies<0>(), publish_copies(), __syncthreads(); };
     // Widens what `fetch_ahead` asked for, while products run.
@@ -67,7 +79,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
         UNROLL for (float& score : scores) score = 0;
         pin_all(scores);
         open_products();
-        UNROLL for (u32 step = 0; step < D / 16; step++) {
+        UNROLL for (u32 step = 0; step < COLS / 16; step++) {
             u32 offset = step / 4 * (PANEL_BYTES / 16) + step % 4 * 2;
             shared_product_64(scores, left + offset, right + offset);
         }
@@ -77,7 +89,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
         const u8* values = buffer(VALUE, first - PAGE_TOKENS);
         open_products();
         UNROLL for (u32 step = 0; step < PAGE_TOKENS / 16; step++) {
-            UNROLL for (u32 i = 0; i < D / 128; i++)
+            UNROLL for (u32 i = 0; i < PRODUCTS; i++)
                 multiply_by_columns(sums[i], weights[step], values + 2 * i * PANEL_BYTES, step);
         }
         commit_products();
@@ -89,7 +101,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
         page = next_page, next_page = page_at(first + 2 * PAGE_TOKENS);
     };
     auto pin_sums = [&] {
-        UNROLL for (u32 i = 0; i < D / 128; i++) pin_all(sums[i]);
+        UNROLL for (u32 i = 0; i < PRODUCTS; i++) pin_all(sums[i]);
     };
 
     if (QUANTIZED) await_copies<0>(), widenings[0].finish(places_in(buffer(KEY, first)));
@@ -103,7 +115,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
     pin_sums();
     ROLLED for (first += PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
         await_page();
-        if constexpr (D > 128) {
+        if constexpr (COLS > 128 || COLS < 96) {
             start_scores(), fetch_ahead(), start_values(), widen();
             await_earlier_products();
         } else {
@@ -118,7 +130,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
         await_products();
         pin_sums();
         if (fades[0] != 1 || fades[1] != 1) {
-            UNROLL for (u32 i = 0; i < D / 2; i++) sums[i / 64][i % 64] *= fades[i / 2 % 2];
+            UNROLL for (u32 i = 0; i < COLS / 2; i++) sums[i / SUMS][i % SUMS] *= fades[i / 2 % 2];
         }
         pack_sums(weights, scores);
         pin_sums();
@@ -127,7 +139,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
     start_values();
     await_products();
     pin_sums();
-    softmax.template store<D>(p, span, first_query, 0, [&](int i) -> float& { return sums[i / 64][i % 64]; });
+    softmax.template store<COLS>(p, span, first_query, 0, [&](int i) -> float& { return sums[i / SUMS][i % SUMS]; });
 }
 
 #define PAIRS(NAME, D, V)                                                                                                  \
@@ -137,3 +149,14 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_pairs(const Atten
 PAIRS(attend_pairs, 128, PLAIN)
 PAIRS(attend_pairs, 256, PLAIN)
 PAIRS(attend_pairs_selected, 256, SELECTED)
+
+#define SPAN_PAIRS(D, COLS)                                                                                    \
+    KERNEL __launch_bounds__(PAIR_THREADS, D > 128 ? 1 : 2) attend_span_pairs_##COLS(PARAMETERS Attention p) { \
+        attend_pairs<D, false, PLAIN, true, COLS>(p);                                                          \
+    }
+
+SPAN_PAIRS(64, 64)
+SPAN_PAIRS(96, 80)
+SPAN_PAIRS(96, 96)
+SPAN_PAIRS(128, 128)
+SPAN_PAIRS(256, 256)

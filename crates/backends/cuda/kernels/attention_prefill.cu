@@ -14,9 +14,9 @@ template <int D, bool QUANTIZED> DEVICE void store_heads(const Attention& p) {
     admit_next_kernel();
     Row row = p.step->row(blockIdx.x);
     Role role = Role(blockIdx.y);
-    Turn<D> turn(p, role, row.position);
+    Turn<D> turn(p, role, row.rope_position);
     u32 heads = role == QUERY ? p.heads : p.kv_heads;
-    u32 place = p.causal ? row.position : blockIdx.x;
+    u32 place = p.tables ? row.position : blockIdx.x;
     u16* first = role == QUERY ? p.queries + u64(blockIdx.x) * heads * D
                                : p.key_at<WIDTH>(p.page_table(row), 0, QUANTIZED ? place / UNIT * UNIT : place);
     if (role == VALUE) first += PAGE_TOKENS * WIDTH;
@@ -65,8 +65,8 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_spans(const Atten
     u32 head = blockIdx.x % p.heads, kv_head = head / (p.heads / p.kv_heads);
     u32 lane = lane_id(), t = lane % 4, first_query = 16 * warp_id(), first_col = 0;
     if (HALVED) first_col = first_query / 64 * COLS, first_query %= 64;
-    u32 lowest = p.causal ? p.lowest_seen(row.position) : span.sequence_row;
-    u32 end = p.causal ? row.position + span.count : span.sequence_end;
+    Seen seen = p.seen(row, span, 0, span.count - 1);
+    u32 lowest = seen.lowest, end = seen.end;
 
     Widening<D, KEYS, SPAN_THREADS, 32> widening;
     auto places_in = [](u16* rows) { return [=](u32 key, u32 n) { return (uint4*)(rows + key * STRIDE) + n; }; };
@@ -117,7 +117,7 @@ template <int D, bool QUANTIZED, Variant V> DEVICE void attend_spans(const Atten
                 }
             }
             if constexpr (HALVED) add_other_half(scores, (float4*)(values + KEYS * STRIDE));
-            softmax.weigh(p, scores, first, fades);
+            softmax.template weigh<V == BIASED && !QUANTIZED>(p, scores, first, fades);
             UNROLL for (int i = 0; i < COLS / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
             UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = pack(scores[2 * i], scores[2 * i + 1]);
         }

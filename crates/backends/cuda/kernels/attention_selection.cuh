@@ -32,7 +32,7 @@ struct Selection {
     // The token's own has none, since the cache may not have it yet.
     DEVICE u32 entry(const u32* pages, u32 number) const {
         u32 seen = number <= last ? position_of(number) : position;
-        return seen == position ? NO_ENTRY : pages[seen / PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS;
+        return seen == position ? NO_ENTRY : pages[seen / PAGE_TOKENS * p.tables] * PAGE_TOKENS + seen % PAGE_TOKENS;
     }
 };
 

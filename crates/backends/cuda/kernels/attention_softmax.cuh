@@ -14,11 +14,13 @@ template <Variant V> struct Softmax {
 
     // `row` is the first of the span.
     DEVICE Softmax(const Attention& p, const Row& row, const Span& span, u32 first_query, u32 head) : head(head) {
+        // Shuffles keep the compiler from working the places out again for each page.
+        u32 own = min(first_query + lane_id(), span.count - 1);
+        Seen seen = p.seen(row, span, own, own);
         UNROLL for (int h = 0; h < 2; h++) {
-            u32 position = row.position + min(first_query + lane_id() / 4 + 8 * h, span.count - 1);
-            from[h] = p.causal ? p.lowest_seen(position) : span.sequence_row;
-            to[h] = p.causal ? position + 1 : span.sequence_end;
-            rows[h] = span.row + position - row.position;
+            u32 query = lane_id() / 4 + 8 * h;
+            from[h] = __shfl_sync(ALL_LANES, seen.lowest, query), to[h] = __shfl_sync(ALL_LANES, seen.end, query);
+            rows[h] = span.row + min(first_query + query, span.count - 1);
         }
     }
 
@@ -29,9 +31,14 @@ template <Variant V> struct Softmax {
     }
 
     // Turns the scores of the keys from `first` into weights. The sums so far must be multiplied by `fades`.
-    template <int COUNT> DEVICE void weigh(const Attention& p, float (&scores)[COUNT], u32 first, float (&fades)[2]) {
+    // BY_DISTANCE is for a kernel that may run with a bias and no cache.
+    template <bool BY_DISTANCE = false, int COUNT>
+    DEVICE void weigh(const Attention& p, float (&scores)[COUNT], u32 first, float (&fades)[2]) {
         UNROLL for (int i = 0; i < COUNT; i++) scores[i] *= p.exp2_scale();
-        if (V == BIASED && p.bias_table && first + 2 * COUNT + p.bias_reach > to[0]) {
+        if (BY_DISTANCE && !p.tables) {
+            UNROLL for (int i = 0; i < COUNT; i++)
+                scores[i] += p.distance_bias(head, first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2 - rows[i / 2 % 2]);
+        } else if (V == BIASED && p.bias_table && first + 2 * COUNT + p.bias_reach > to[0]) {
             p.add_bias(
                 scores, [&](int i) { return rows[i / 2 % 2] * p.heads + head; },
                 [&](int i) { return to[i / 2 % 2] - 1 - (first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2); });

@@ -45,6 +45,11 @@ constexpr float LOG2_E = 1.44269504089f;
 // Below every score, yet finite, so that a row with nothing seen so far has weights of zero.
 constexpr float NO_SCORE = -1e30f;
 
+// A range of places in the cache.
+struct Seen {
+    u32 lowest, end;
+};
+
 // What a kernel does beyond plain attention. Each is compiled apart, so that none slows another down. All but PLAIN
 // take sinks.
 enum Variant : u32 { PLAIN, SINKS, BIASED, SELECTED };
@@ -58,7 +63,7 @@ struct Attention {
     u32* counters;
     Transform transforms[3];
     u32 heads, kv_heads, head_dim, window, table;
-    u32 causal;  // Otherwise the cache is scratch, in which a row's place is its number.
+    u32 tables;  // With none, the cache is scratch, in which a row's place is its number.
     float scale;
     u32 mixed;  // Whether some sequence has several tokens.
     u32 most_splits, merges_later;  // Of one token's context, and whether `merge_splits` follows.
@@ -66,7 +71,8 @@ struct Attention {
     u64* masks;                                               // For each row and page, the positions that it sees.
     u32 sink_stride, bias_reach, bias_width;
     u32 chosen, group_bits, mask_stride;
-    u32 is_stored, padding;  // Whether `store_heads` has run.
+    u32 is_stored;  // Whether `store_heads` has run.
+    u32 ahead;      // The most later rows of its sequence that a query sees.
 
     // The row of the block's sequence, in a grid whose first side is the sequences with one token.
     DEVICE u32 single_row() const { return mixed ? step->span(blockIdx.x).row : blockIdx.x; }
@@ -76,7 +82,14 @@ struct Attention {
 
     DEVICE u32 lowest_seen(u32 position) const { return position < window ? 0 : position + 1 - window; }
 
-    DEVICE const u32* page_table(const Row& row) const { return step->at(row.tables + table * row.table_length); }
+    // What the queries from `first` to `last` of a span see between them. `row` is the span's first.
+    DEVICE Seen seen(const Row& row, const Span& span, u32 first, u32 last) const {
+        u32 origin = tables ? 0 : span.sequence_row, later = min(ahead, span.sequence_end - 1 - span.row - last);
+        return {origin + lowest_seen(row.position + first), origin + row.position + last + 1 + later};
+    }
+
+    // Its entries are `tables` words apart.
+    DEVICE const u32* page_table(const Row& row) const { return step->at(row.pages + table); }
 
     DEVICE const float* head(Role role, u32 row, u32 head) const {
         return inputs[role] + (u64(row) * (role == QUERY ? heads : kv_heads) + head) * head_dim;
@@ -84,7 +97,7 @@ struct Attention {
 
     // The key at `place`. Its value lies PAGE_TOKENS × WIDTH further. In 8 bits, `place` must start a unit.
     template <int WIDTH> DEVICE u16* key_at(const u32* pages, u32 kv_head, u32 place) const {
-        u32 page = causal ? pages[place / PAGE_TOKENS] : place / PAGE_TOKENS;
+        u32 page = tables ? pages[place / PAGE_TOKENS * tables] : place / PAGE_TOKENS;
         return cache + ((u64(page) * kv_heads + kv_head) * 2 * PAGE_TOKENS + place % PAGE_TOKENS) * WIDTH;
     }
 
@@ -102,6 +115,12 @@ struct Attention {
                 scores[i] += LOG2_E * bias_queries[u64(query(i)) * bias_width + col] * entry;
             }
         }
+    }
+
+    // Without a cache, the bias is a row for each head, with a column for each distance of up to `bias_reach` either way.
+    DEVICE float distance_bias(u32 head, int distance) const {
+        int furthest = bias_reach;
+        return LOG2_E * bias_table[head * bias_width + furthest + max(min(distance, furthest), -furthest)];
     }
 };
 

@@ -82,10 +82,9 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_64                                                       \
-    NAMES_32                                                           \
-    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_40 NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define NAMES_48 NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_64 NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define GROUP_PRODUCT(N, NAMES, OPERANDS, ...)                                                                       \
     DEVICE void group_product(float (&c)[N / 2], const u32(&a)[4], u64 b) {                                          \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES "}, " OPERANDS ", 1, 1, 1, 0;" \
@@ -99,13 +98,18 @@ GROUP_PRODUCT(32, NAMES_16, "{%16,%17,%18,%19}, %20", SUMS_16(0))
 GROUP_PRODUCT(64, NAMES_32, "{%32,%33,%34,%35}, %36", SUMS_32(0))
 GROUP_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
 
+#define TRANSPOSED_PRODUCT(N, NAMES, OPERANDS, ...)                                                                  \
+    DEVICE void group_product_transposed(float (&c)[N / 2], const u32(&a)[4], u64 b) {                               \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES "}, " OPERANDS ", 1, 1, 1, 1;" \
+                     : __VA_ARGS__                                                                                   \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                          \
+    }
+
 // The same with a transposed b.
-DEVICE void group_product_transposed(float (&c)[64], const u32 (&a)[4], u64 b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" NAMES_64
-                 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;"
-                 : SUMS_32(0), SUMS_32(32)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
+TRANSPOSED_PRODUCT(64, NAMES_32, "{%32,%33,%34,%35}, %36", SUMS_32(0))
+TRANSPOSED_PRODUCT(80, NAMES_40, "{%40,%41,%42,%43}, %44", SUMS_32(0), SUMS_8(32))
+TRANSPOSED_PRODUCT(96, NAMES_48, "{%48,%49,%50,%51}, %52", SUMS_32(0), SUMS_16(32))
+TRANSPOSED_PRODUCT(128, NAMES_64, "{%64,%65,%66,%67}, %68", SUMS_32(0), SUMS_32(32))
 
 // For 64 columns, with both operands in shared memory.
 DEVICE void shared_product_64(float (&c)[32], u64 a, u64 b) {

@@ -20,15 +20,15 @@ struct Indexer {
     u16* cache;
     float* scores;  // [span][row of the span][group], for the spans of one launch.
     u32 heads, head_dim, group_bits, chosen;
-    u32 table, key_stride;
+    u32 table, tables, key_stride;
     u32 first_span, span_rows, score_stride;
-    u32 head_bits, block_tokens, padding;  // A token has 2^head_bits columns.
+    u32 head_bits, block_tokens;  // A token has 2^head_bits columns.
 
     // The groups that are complete for the token at `position`.
     DEVICE u32 complete(u32 position) const { return (position + 1) >> group_bits; }
 
     DEVICE u16* key(const Row& row, u32 group) const {
-        u32 position = group << group_bits, page = step->at(row.tables + table * row.table_length)[position / PAGE_TOKENS];
+        u32 position = group << group_bits, page = step->at(row.pages + table)[position / PAGE_TOKENS * tables];
         return cache + ((u64(page) * PAGE_TOKENS + position % PAGE_TOKENS) >> group_bits) * key_stride;
     }
 

@@ -9,13 +9,15 @@ constexpr u32 PANEL_ROWS = 64, PANEL_BYTES = 128 * PANEL_ROWS, GROUP_THREADS = 1
 
 DEVICE u32 panel_offset(u32 row, u32 piece) { return piece / 8 * PANEL_BYTES + 128 * row + 16 * (piece % 8 ^ row % 8); }
 
-// Starts filling panels from rows that are `stride` values apart. A piece is zeros unless `exists(row, piece)`.
-template <u32 PANELS, u32 THREADS, class Exists>
+// Starts filling panels from rows that are `stride` values apart. A piece is zeros unless `exists(row, piece)`, and is
+// left as it was if it lies past COLS.
+template <u32 PANELS, u32 THREADS, u32 COLS = 64 * PANELS, class Exists>
 DEVICE void fetch_panels(u8* panels, const u16* rows, u32 stride, Exists exists) {
     u32 own_row = threadIdx.x % THREADS / 8, own_piece = threadIdx.x % 8;
     panels += panel_offset(own_row, own_piece), rows += own_row * stride + 8 * own_piece;
     UNROLL for (u32 row = 0; row < PANEL_ROWS; row += THREADS / 8) {
         UNROLL for (u32 i = 0; i < PANELS; i++) {
+            if (64 * (i + 1) > COLS && 64 * i + 8 * own_piece >= COLS) continue;
             copy_16(panels + i * PANEL_BYTES + 128 * row, rows + row * stride + 64 * i,
                     exists(own_row + row, own_piece + 8 * i));
         }
@@ -38,8 +40,8 @@ DEVICE void multiply_by_rows(float (&c)[32], const u32 (&a)[4], const u8* panels
     group_product(c, a, describe_rows(panels) + step / 4 * (PANEL_BYTES / 16) + step % 4 * 2);
 }
 
-// Adds `a` times two panels' rows from 16 × `step`.
-DEVICE void multiply_by_columns(float (&c)[64], const u32 (&a)[4], const u8* panels, u32 step) {
+// Adds `a` times the rows from 16 × `step` of up to two panels.
+template <int SUMS> DEVICE void multiply_by_columns(float (&c)[SUMS], const u32 (&a)[4], const u8* panels, u32 step) {
     group_product_transposed(c, a, describe_panels(panels) + 128 * step);
 }
 

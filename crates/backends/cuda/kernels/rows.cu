@@ -97,14 +97,15 @@ struct Rotate {
     float* output;
     Transform transform;
     u32 width, head_dim;
+    u32 sets, padding;  // With sets, the angles have so many for each row, and do not go by position.
 };
 
 KERNEL rotate(PARAMETERS Rotate p) {
     begin();
-    u32 position = p.step->row(blockIdx.x).position;
+    u32 position = p.step->row(blockIdx.x).rope_position;
     for (u32 col = threadIdx.x; col < p.width; col += blockDim.x) {
         u64 head = u64(blockIdx.x) * p.width + col - col % p.head_dim;
-        Mix mix = p.transform.mix(position, col % p.head_dim);
+        Mix mix = p.transform.mix(p.sets ? blockIdx.x * p.sets + col / p.head_dim % p.sets : position, col % p.head_dim);
         p.output[head + col % p.head_dim] =
             mix.own * p.input[head + col % p.head_dim] + mix.other * p.input[head + mix.partner];
     }
@@ -144,6 +145,7 @@ KERNEL pool(PARAMETERS Pool p) {
     u32 end = p.pooling == ONE_ROW ? wanted.row + 1 : wanted.sequence_end;
     for (u32 col = blockIdx.y * blockDim.x + threadIdx.x; col < p.width; col += gridDim.y * blockDim.x) {
         float result = p.input[u64(wanted.row) * p.width + col];
+#pragma unroll 16
         for (u32 row = wanted.row + 1; row < end; row++) {
             float value = p.input[u64(row) * p.width + col];
             result = p.pooling == MEAN ? result + value : value > result || isnan(value) ? value : result;

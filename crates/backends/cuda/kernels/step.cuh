@@ -1,4 +1,4 @@
-// A step as the core crate's `batch` module lays it out, with its length in the header.
+// A step as the gpu crate's `step` module lays it out, with its length in the header.
 //
 // A replayed graph may launch more blocks than the step has rows. Those repeat the last row, or do nothing.
 // Among the spans, and among the runs, those of sequences with one token come first, unless the step has few tokens.
@@ -10,7 +10,8 @@ constexpr u32 FEW_TOKENS = 16, PAGE_TOKENS = 64, SAMPLED = 1u << 31, NO_STATE = 
 
 struct __align__(16) Row {
     u32 token, position;
-    u32 tables, table_length;  // Its sequence's page tables, end to end.
+    u32 pages;  // Where its sequence's page tables start. They are interleaved.
+    u32 rope_position;
 };
 
 // Up to 64 rows of one sequence, and the rows of that whole sequence.

@@ -52,6 +52,10 @@ impl CudaBackend {
             Ability::ExtendedRoute,
             Ability::ExtendedExperts,
             Ability::WideHeads,
+            Ability::Rotate,
+            Ability::RopeOffset,
+            Ability::TwoWayAttention,
+            Ability::ExtendedFullAttention,
         ]);
         Ok(Self {
             abilities,

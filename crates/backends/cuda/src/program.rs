@@ -119,7 +119,7 @@ impl CudaProgram {
     fn post(&mut self, step: &Step, is_sampling: bool) -> Result<StepShape> {
         self.bound.plan.check(step)?;
         let (words, flight) = (&mut self.words, &mut self.flights[self.in_flight.vacant()?]);
-        shape::encode(step, words);
+        shape::encode(&self.bound.plan, step, words);
         if 4 * words.len() > shape::most_bytes(&self.bound.plan) {
             let why = "it has penalties for more rows than sequences";
             return Err(Error::internal("cannot run a step", why));

@@ -8,6 +8,7 @@ pub mod lattices;
 mod memory;
 mod ops;
 mod parts;
+mod step;
 #[cfg(not(target_family = "wasm"))]
 pub mod swap;
 pub mod tuning;
@@ -17,10 +18,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use errors::{SEE_ROUTES, cannot_open, or_another_device, refusal, undeclared};
 pub use memory::{Buffers, Usage, checked_states, footprint};
 pub use ops::{
-    AttentionOp, LinearOp, Segment, activation_code, activation_name, array_inputs, index_code,
-    output_counts, pooling_code,
+    Angles, AttentionOp, LinearOp, RopeOp, Segment, activation_code, activation_name, array_inputs,
+    index_code, output_counts, pooling_code,
 };
 pub use parts::Parts;
+pub use step::encode_step;
 
 /// Locks `mutex` even if a thread has panicked while holding it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use surefoot_core::array::{Elementwise, Operand};
 use surefoot_core::{
     Activation, Attention, Buffer, CacheId, CacheInfo, FullAttention, Graph, HeadTransform, Index, Node,
-    Norm, Op, Plan, Pooling, Projection, Result, Step, Value, WeightInfo,
+    Norm, Op, Pairing, Plan, Pooling, Projection, Result, Step, Value, WeightId, WeightInfo,
 };
 
 use crate::parts::Parts;
@@ -74,6 +74,46 @@ impl LinearOp {
     }
 }
 
+/// Where a [`RopeOp`] finds its cosines and sines.
+#[derive(Clone, Copy)]
+pub enum Angles {
+    /// In a row for each position.
+    Table(WeightId),
+    /// In so many sets for each token.
+    Given(Value, usize),
+}
+
+/// An [`Op::Rope`] or an [`Op::Rotate`].
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the ops describe these fields")]
+pub struct RopeOp {
+    pub input: Value,
+    pub angles: Angles,
+    pub head_dim: usize,
+    pub rotary_dim: usize,
+    pub is_adjacent: bool,
+}
+
+impl RopeOp {
+    /// `None` for any other op.
+    pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
+        let (input, angles, head_dim, rotary_dim, pairing) = match node.op {
+            Op::Rope { input, rope } => {
+                (input, Angles::Table(rope.table), rope.head_dim, graph.weight(rope.table).cols, rope.pairing)
+            }
+            Op::Rotate { input, angles, head_dim, rotary_dim, pairing } => (
+                input,
+                Angles::Given(angles, graph.shape(angles).width / rotary_dim),
+                head_dim,
+                rotary_dim,
+                pairing,
+            ),
+            _ => return None,
+        };
+        Some(Self { input, angles, head_dim, rotary_dim, is_adjacent: pairing == Pairing::Adjacent })
+    }
+}
+
 /// An [`Op::Attention`], or without a `cache` an [`Op::FullAttention`].
 #[derive(Clone, Copy)]
 #[allow(missing_docs, reason = "the ops describe these fields")]
@@ -86,6 +126,12 @@ pub struct AttentionOp {
     pub scale: f32,
     pub cache: Option<(CacheId, CacheInfo)>,
     pub gate: Option<Value>,
+    /// A query sees at most so many positions up to its own, that one included.
+    pub window: Option<usize>,
+    /// It sees at most so many of the later rows that its sequence has in the step.
+    pub ahead: Option<usize>,
+    /// [`FullAttention::bias`].
+    pub distance_bias: Option<WeightId>,
 }
 
 impl AttentionOp {
@@ -105,14 +151,33 @@ impl AttentionOp {
                     scale,
                     cache: Some((cache, info)),
                     gate: op.gate,
+                    window: info.window,
+                    ahead: (!op.sees_ahead).then_some(0),
+                    distance_bias: None,
                 })
             }
-            Op::FullAttention(op @ FullAttention { heads, head_dim, scale, .. }) => {
+            Op::FullAttention(op @ FullAttention { heads, kv_heads, head_dim, scale, reach, .. }) => {
                 let inputs = [op.query, op.key, op.value].map(plain);
-                Some(Self { inputs, heads, kv_heads: heads, head_dim, scale, cache: None, gate: None })
+                Some(Self {
+                    inputs,
+                    heads,
+                    kv_heads,
+                    head_dim,
+                    scale,
+                    cache: None,
+                    gate: None,
+                    window: reach.map(|reach| reach + 1),
+                    ahead: reach,
+                    distance_bias: op.bias,
+                })
             }
             _ => None,
         }
+    }
+
+    /// Whether no query sees a later row.
+    pub fn is_causal(&self) -> bool {
+        self.ahead == Some(0)
     }
 
     /// Each of a graph's, with its node.

@@ -4,6 +4,7 @@
 // keys 64 at a time with a running softmax. Both products run out of local memory, and in both a thread
 // has four queries as the lanes of its vectors: against four keys, then against eight columns.
 //
+// A query sees up to `ahead` later rows of its sequence.
 // It reads no SELECTION, and runs only where that leaves nothing out.
 
 // Stores eight values of one row into a tile that has the column outermost.
@@ -19,7 +20,7 @@ INLINE float16 outer(float4 queries, float4 others) {
 
 kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restrict queries,
                                              global const half* restrict keys, global const half* restrict values,
-                                             SHAPE_ARGUMENTS, global float* output EXTRA_ARGUMENTS) {
+                                             SHAPE_ARGUMENTS, uint ahead, global float* output EXTRA_ARGUMENTS) {
     // 32 columns of the queries and of the keys, and later the softmax weights.
     local float4 large[64 * 16];
     // The highest scores, and later 16 positions of the values.
@@ -30,13 +31,13 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
     // The last tiles see the most keys, so they start first.
     uint4 tile = batch_tile(batch, batch[1].x - 1 - group / bands / heads);
     uint4 token = batch_token(batch, tile.x);
-    bool causal = table != NO_TABLE, wide = pieces - 16 * band > 8;
-    uint end = causal ? token.y + tile.y : tile.w - tile.z;
+    bool wide = pieces - 16 * band > 8;
+    uint end = min(add_sat(token.y + tile.y, ahead), token.y + tile.w - tile.x);
 
     // Rows past the tile's end repeat its last row, and positions past `end` the last position.
     uint4 positions = token.y + min(4 * quad + (uint4)(0, 1, 2, 3), tile.y - 1);
     uint16 firsts = sub_sat(positions + 1, (uint4)(window)).xyzwxyzwxyzwxyzw;
-    uint16 lasts = causal ? positions.xyzwxyzwxyzwxyzw : (uint16)(end - 1);
+    uint16 lasts = min(add_sat(positions, (uint4)(ahead)), end - 1).xyzwxyzwxyzwxyzw;
     global const float8* query = queries + ((tile.x + min(t % 64, tile.y - 1)) * heads + head) * pieces;
 
     float4 highest = -FLT_MAX, total = 0.0f;
@@ -88,6 +89,13 @@ kernel GROUP(THREADS) void attention_prefill(BATCH, global const float8* restric
         } while ((first_column += 16) < bias_width);
 #endif
         uint16 seen = (base + 4 * part + (uint4)(0, 1, 2, 3)).xxxxyyyyzzzzwwww;
+#if DISTANCE_BIAS
+        int columns[16];
+        float biases[16];
+        vstore16(clamp(as_int16(seen - positions.xyzwxyzwxyzwxyzw), -furthest, furthest) + furthest, 0, columns);
+        UNROLL for (uint i = 0; i < 16; i++) biases[i] = bias_table[head * (2 * furthest + 1) + columns[i]];
+        scores += vload16(0, biases);
+#endif
         scores = select((float16)(-INFINITY), scores, seen >= firsts && seen <= lasts);
         small[t] = fmax(fmax(scores.lo.lo, scores.lo.hi), fmax(scores.hi.lo, scores.hi.hi));
         SYNC();

@@ -22,7 +22,7 @@ kernel GROUP(THREADS) void cache_write(BATCH, global float8* queries, global hal
         transform.gain = is_query ? query_gain : key_gain;
         transform.rotary = is_query ? query_rotary : key_rotary;
         transform.adjacent = is_query ? query_adjacent : key_adjacent;
-        transform.angles = (is_query ? query_table : key_table) + token.y * transform.rotary;
+        transform.angles = (is_query ? query_table : key_table) + token.w * transform.rotary;
     }
     if (transform.gain) {
         float squares = 0.0f;

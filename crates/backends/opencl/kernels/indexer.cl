@@ -8,7 +8,7 @@
 
 // Where the first quad of the key with this `number` is, in the sequence of `token`.
 INLINE size_t key_at(BATCH, uint4 token, uint number, CACHE_ARGUMENTS) {
-    uint page = batch_word(batch, token.z + table * token.w + number * span / PAGE_TOKENS);
+    uint page = batch_page(batch, token, table, number * span);
     return (size_t)page * page_pairs + number % (PAGE_TOKENS / span);
 }
 

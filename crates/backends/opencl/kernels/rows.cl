@@ -36,11 +36,13 @@ kernel GROUP(THREADS) void gate(global float* values, global const float* gates,
     if (at < count) values[at] *= by_silu ? activate(SILU, gates[at]) : sigmoid(gates[at]);
 }
 
+// With `sets`, the angles have so many for each row, and do not go by position.
 kernel GROUP(THREADS) void rope(BATCH, global const float* input, global float* output, uint width, uint head_dim,
-                                global const float* table, uint rotary, uint adjacent, uint count) {
+                                global const float* angles, uint sets, uint rotary, uint adjacent, uint count) {
     uint at = get_global_id(0), i = at % head_dim;
     if (at >= count) return;
-    Transform transform = {0, table + batch_token(batch, at / width).y * rotary, rotary, adjacent, 1.0f};
+    uint row = at / width, set = sets ? row * sets + at % width / head_dim % sets : batch_token(batch, row).w;
+    Transform transform = {0, angles + set * rotary, rotary, adjacent, 1.0f};
     output[at] = transformed(input + (at - i), transform, i);
 }
 

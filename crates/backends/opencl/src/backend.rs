@@ -16,9 +16,18 @@ use crate::{enumerate, layout};
 
 static ABILITIES: LazyLock<Vec<Ability>> = LazyLock::new(|| {
     use Ability::*;
-    let attention = [GatedAttention, QuantizedCache, Sinks, RelativeBias, Indexer, WideHeads];
+    let attention = [
+        GatedAttention,
+        QuantizedCache,
+        Sinks,
+        RelativeBias,
+        Indexer,
+        WideHeads,
+        TwoWayAttention,
+        ExtendedFullAttention,
+    ];
     let experts = [Route, ExtendedRoute, Experts, ExtendedExperts];
-    let others = [Map, ExtendedMap, DeltaNet, SigmoidDeltaGate, Convolution, Exchange];
+    let others = [Map, ExtendedMap, DeltaNet, SigmoidDeltaGate, Convolution, Exchange, Rotate, RopeOffset];
     [Ability::BASIC, &attention, &experts, &others].concat()
 });
 

@@ -83,6 +83,7 @@ pub(crate) struct AttentionKind {
     pub format: CacheFormat,
     pub sinks: bool,
     pub bias: bool,
+    pub distance_bias: bool,
     pub selection: bool,
 }
 
@@ -228,10 +229,11 @@ impl Source {
             Self::Convolution => {
                 text + &defines([("NO_STATE", NO_STATE as usize)]) + files!("convolution.cl")
             }
-            Self::Attention(AttentionKind { format, sinks, bias, selection }) => {
+            Self::Attention(AttentionKind { format, sinks, bias, distance_bias, selection }) => {
                 text += &defines([
                     ("SINKS", sinks.into()),
                     ("BIAS", bias.into()),
+                    ("DISTANCE_BIAS", distance_bias.into()),
                     ("SELECTION", selection.into()),
                     ("QUANTIZED", (format == CacheFormat::Q8_0).into()),
                     ("GROUP_PIECES", CacheFormat::GROUP / HEAD_PIECE),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use surefoot_core::batch::{self, Counts};
+use surefoot_core::batch::Counts;
 use surefoot_core::{
     Bindings, Buffer, Bytes, CachePart, Dispatch, Error, InFlight, Output, Plan, Program, Result,
     STEPS_IN_FLIGHT, Step, SwapLayout,
@@ -190,7 +190,7 @@ impl OpenClProgram {
         self.plan.check(step)?;
         let place = self.in_flight.vacant()?;
         (self.counts, self.paused) = (Counts::of(step, TILE_TOKENS), None);
-        batch::encode(step, self.counts, &mut self.words);
+        surefoot_gpu::encode_step(step, self.counts, self.plan.graph().windows().len(), &mut self.words);
         self.flights[place].counts = output_counts(&self.plan, step);
         self.make_room(place, is_sampling)?;
         self.enqueue((step, is_sampling), place, 0, &[]).map_err(|fault| self.fail(fault))

@@ -1,5 +1,6 @@
 // Flash attention on the matrix units: a workgroup for one tile of tokens and GROUP_HEADS heads that
-// share their keys. A line is one token and head, and each subgroup keeps the sums of SIDE lines.
+// share their keys. A line is one token and head, and each subgroup keeps the sums of SIDE lines. With
+// JOINED, it takes so many neighbouring tiles of a sequence, and the workgroups of all but the first have nothing to do.
 //
 // Which thread holds which sum is the driver's secret, so rescaling the sums takes a trip through
 // shared memory. That is kept rare: a line's weights are relative to a score that is raised only when
@@ -94,12 +95,19 @@ fn sees(first: u32, key: u32, lowest: u32, highest: u32) -> bool {
 
 fn run(t: u32, group: u32) {
     if group / $GROUPS < tile_count() {
-        attend(t, group);
+#if JOINED
+        var rows = tile_at(group / $GROUPS);
+        rows.count = min($TILE_TOKENS, rows.sequence_end - rows.first);
+        if (rows.first - rows.sequence_first) % $TILE_TOKENS == 0u {
+            attend(t, group, rows);
+        }
+#else
+        attend(t, group, tile_at(group / $GROUPS));
+#end
     }
 }
 
-fn attend(t: u32, group: u32) {
-    let rows = tile_at(group / $GROUPS);
+fn attend(t: u32, group: u32, rows: Rows) {
     let local_head = group % $GROUPS * $GROUP_HEADS;
     let kv_head = local_head / $SHARING;
     let head = $FIRST_KV_HEAD * $SHARING + local_head;
@@ -121,7 +129,7 @@ fn attend(t: u32, group: u32) {
     for (var i = t; i < LINES * OCTETS; i += THREADS) {
         let place = min(i / OCTETS % $TILE_TOKENS, rows.count - 1u);
 #for h 2
-        let quad$h = exchange[i / OCTETS] * query_quad(rows.first + place, head + i / OCTETS / $TILE_TOKENS, i % OCTETS * 2u + $h, token.position + place);
+        let quad$h = exchange[i / OCTETS] * query_quad(rows.first + place, head + i / OCTETS / $TILE_TOKENS, i % OCTETS * 2u + $h, token.rope_position + place);
 #end
         put_octet(i / OCTETS * (PITCH / 8u) + i % OCTETS, to_halves(quad0, quad1));
     }
@@ -176,6 +184,11 @@ fn attend(t: u32, group: u32) {
 #end
 #if REACH
         add_bias(t, rows.first + own, head + line / $TILE_TOKENS, token.position, first);
+#elif DISTANCES
+        for (var key = t / LINES; key < KEYS; key += THREADS / LINES) {
+            board[key * BY_COLUMN + line] += distance_bias(head + line / $TILE_TOKENS, token.position + own, first + key) / $SCALE;
+        }
+        workgroupBarrier();
 #elif SELECTS
         keep_from(rows.first + own, highest, first);
 #end

@@ -44,7 +44,7 @@ fn run(t: u32, group: u32) {
     let key_factor = factor_of_keys(t, row, source);
 #end
     if t < QUADS {
-        fresh[t] = quad_of_queries(row, head, t, token.position) * query_factor;
+        fresh[t] = quad_of_queries(row, head, t, token.rope_position) * query_factor;
     }
 #if WRITES_CACHE
 #if Q8
@@ -54,7 +54,7 @@ fn run(t: u32, group: u32) {
 #else
     // The last threads, so that on most GPUs this runs beside the query's work.
     if t >= THREADS - SLICE_LANES && t % SLICE_LANES < QUADS && split == 0u {
-        let key = narrow(quad_of_keys(row, source, quad, token.position) * key_factor);
+        let key = narrow(quad_of_keys(row, source, quad, token.rope_position) * key_factor);
         let value = narrow(quad_of_values(row, source, quad, 0u));
         fresh[QUADS + quad] = widen(key);
         fresh[2u * QUADS + quad] = widen(value);

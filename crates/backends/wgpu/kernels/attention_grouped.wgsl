@@ -44,7 +44,7 @@ fn run(t: u32, group: u32) {
     if t < QUADS {
         let by_value = transpose(mat4x4(
 #for h 4
-            quad_of_queries(row, heads[$h], t, token.position) * factor$h,
+            quad_of_queries(row, heads[$h], t, token.rope_position) * factor$h,
 #end
         ));
 #for d 4

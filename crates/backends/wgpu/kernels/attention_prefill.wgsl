@@ -52,7 +52,7 @@ fn run(t: u32, group: u32) {
     for (var quad = lane; quad < QUADS; quad += 16u) {
         let by_value = transpose(mat4x4(
 #for i 4
-            quad_of_queries(rows[$i], head, quad, positions[$i]) * exchange[16u * team + $i].x,
+            quad_of_queries(rows[$i], head, quad, token.rope_position + queries_here[$i]) * exchange[16u * team + $i].x,
 #end
         ));
 #for d 4
@@ -92,6 +92,12 @@ fn run(t: u32, group: u32) {
             scores$j += biases_of(own, positions, first + lane + 16u * $j);
 #end
         }
+#elif DISTANCES
+#for j 4
+#for i 4
+        scores$j[$i] += distance_bias(head, positions[$i], first + lane + 16u * $j);
+#end
+#end
 #end
 #for j 4
         let seen$j = first + lane + 16u * $j - earliest <= latest - earliest;

@@ -21,7 +21,7 @@ fn run(t: u32, group: u32) {
     var key = vec4(0.0);
     var value = vec4(0.0);
     if has_quad {
-        key = quad_of_keys(row, head, quad, token.position) * factor_of_keys(row, head);
+        key = quad_of_keys(row, head, quad, token.rope_position) * factor_of_keys(row, head);
         value = quad_of_values(row, head, quad, 0u);
     }
     let quantized = quantize(t, key, value);
@@ -36,7 +36,7 @@ fn run(t: u32, group: u32) {
     let head = $FIRST_KV_HEAD + i / QUADS;
     let quad = i % QUADS;
     let start = page_start(token, i / QUADS, token.position);
-    let key = quad_of_keys(row, head, quad, token.position) * factor_of_keys(row, head);
+    let key = quad_of_keys(row, head, quad, token.rope_position) * factor_of_keys(row, head);
     cache[key_at(start, token.position, quad)] = narrow(key);
     cache[value_at(start, token.position, quad)] = narrow(quad_of_values(row, head, quad, 0u));
 #end

@@ -19,7 +19,7 @@ use crate::switches::Switches;
 use crate::weights::Weight;
 
 /// Those for whose kernels a browser's module has no room.
-const NATIVE_ABILITIES: [Ability; 12] = [
+const NATIVE_ABILITIES: [Ability; 16] = [
     Ability::Exchange,
     Ability::QuantizedCache,
     Ability::Map,
@@ -32,6 +32,10 @@ const NATIVE_ABILITIES: [Ability; 12] = [
     Ability::ExtendedRoute,
     Ability::ExtendedExperts,
     Ability::WideHeads,
+    Ability::Rotate,
+    Ability::RopeOffset,
+    Ability::TwoWayAttention,
+    Ability::ExtendedFullAttention,
 ];
 
 /// An open adapter.

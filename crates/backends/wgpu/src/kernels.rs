@@ -39,7 +39,7 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "levels", "product", "ranks",
     "reduce", "sequences", "staging", "state", "step", "team", "tiling";
-    "band", "bias", "cache_q8", "down_bias", "expression", "gating", "indexer", "lattices", "minifloats",
+    "band", "bias", "cache_q8", "distance_bias", "down_bias", "expression", "gating", "indexer", "lattices", "minifloats",
     "selection", "sigmoid_route", "sinks", "tile");
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

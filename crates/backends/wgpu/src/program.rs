@@ -158,7 +158,7 @@ impl WgpuProgram {
 
     /// Makes all that the step needs and no earlier step did. Nothing has been submitted if it fails.
     fn prepare(&mut self, step: &Step, counts: Counts, flight: &mut Flight) -> Result<()> {
-        batch::encode(step, counts, &mut self.words);
+        surefoot_gpu::encode_step(step, counts, self.plan.graph().windows().len(), &mut self.words);
         let bytes = 4 * self.words.len() as u64;
         if bytes > self.buffer(Resource::Step).size() {
             let Context { allocator, target, .. } = &self.context;

@@ -29,7 +29,7 @@ use surefoot_core::{
 type Build = fn(&Shape, Format, usize) -> surefoot_core::Result<Graph>;
 
 #[rustfmt::skip]
-const MODELS: [(&str, Build, Shape); 6] = [
+const MODELS: [(&str, Build, Shape); 8] = [
     ("smollm2-135m", Shape::decoder, Shape::dense(30, [576, 1536], [9, 3, 64], 49_152)),
     ("qwen3-0.6b", Shape::decoder, Shape::dense(28, [1024, 3072], [16, 8, 128], 151_936)),
     ("llama-1b", Shape::decoder, Shape::dense(16, [2048, 8192], [32, 8, 64], 128_256)),
@@ -37,6 +37,9 @@ const MODELS: [(&str, Build, Shape); 6] = [
     // Four of its forty layers.
     ("qwen3.5-35b-a3b", Shape::decoder, Shape { delta: Some([16, 32, 128]), experts: Some([256, 8]), ..Shape::dense(4, [2048, 512], [16, 2, 256], 248_320) }),
     ("minilm", Shape::encoder, Shape::dense(6, [384, 1536], [12, 12, 32], 30_522)),
+    // One layer of each vision tower.
+    ("smolvlm-tower", Shape::encoder, Shape::dense(1, [768, 3072], [12, 12, 64], 8192)),
+    ("qwen3.5-tower", Shape::encoder, Shape::dense(1, [1152, 4304], [16, 16, 72], 8192)),
 ];
 const DEFAULT_CASES: [&str; 5] = [
     "smollm2-135m:bf16:1x1@64,8x1@64,1x512@0",

@@ -18,6 +18,8 @@ const WIDEST: usize = 4;
 const TASK_QUERIES: usize = 512;
 /// Keys in a block. A group's scores for them stay in L1. Tuned on Zen 5.
 const BLOCK_KEYS: usize = 96;
+/// How far ahead rows of queries and of the output are fetched.
+const ROWS_AHEAD: usize = 4;
 /// Room for each distance between a key of a block and a query of a group.
 const DISTANCES: usize = BLOCK_KEYS + WIDEST * LANES;
 
@@ -79,6 +81,7 @@ fn exp2<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     let biased = s.add(x, rounder);
     let (rest, mut series) = (s.sub(x, s.sub(biased, rounder)), s.splat(0.001_326_472_7));
     // The polynomial with the least relative error from -1/2 to 1/2.
+    #[allow(clippy::approx_constant, reason = "one of them is fitted near ln 2, and is not that")]
     for coefficient in [0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0] {
         series = s.mul_add(series, rest, s.splat(coefficient));
     }
@@ -238,12 +241,21 @@ pub unsafe fn attend<S: Simd>(
     let states = carve::<Line>(&mut scratch, count.div_ceil(LANES) * lines);
     // The queries of each group, counted from the task's first.
     let groups = || (0..count).step_by(widest * LANES).map(|first| first..count.min(first + widest * LANES));
+    let seen = head.seen(&head.positions);
+    let prefetch = |head: *const f32| {
+        (0..head_dim).step_by(LANES).for_each(|at| s.prefetch(head.wrapping_add(at).cast()))
+    };
     states.fill([0.0; LANES]);
     for (group, state) in groups().zip(states.chunks_mut(widest * lines)) {
         let (width, state) = (state.len() / lines * LANES, state.as_flattened_mut());
         state[2 * head_dim * width..][..width].fill(f32::MIN);
         for (lane, row) in group.enumerate() {
             let query = &head.queries[row * heads * head_dim..][..head_dim];
+            // A head's rows are too far apart for the processor to fetch them by itself.
+            let key = (seen.start + row) * kv_heads * head_dim;
+            prefetch(query.as_ptr().wrapping_add(ROWS_AHEAD * heads * head_dim));
+            prefetch(head.keys.as_ptr().wrapping_add(key));
+            prefetch(head.values.as_ptr().wrapping_add(key));
             for (column, value) in state.chunks_exact_mut(width).zip(query) {
                 column[lane] = value * (scale * LOG2_E);
             }
@@ -257,7 +269,6 @@ pub unsafe fn attend<S: Simd>(
         scores: carve(&mut scratch, BLOCK_KEYS * WIDEST),
         addends: carve(&mut scratch, DISTANCES),
     };
-    let seen = head.seen(&head.positions);
     for index in seen.start / BLOCK_KEYS..seen.end.div_ceil(BLOCK_KEYS) {
         block.positions = seen.start.max(index * BLOCK_KEYS)..seen.end.min((index + 1) * BLOCK_KEYS);
         // Where they lie, the rows of a head would compete for a few sets of the cache.
@@ -298,6 +309,7 @@ pub unsafe fn attend<S: Simd>(
             let (start, inverse) = (at + row * heads * head_dim, state[(lines - 1) * width + lane].recip());
             // SAFETY: the caller's guarantee.
             let output = unsafe { output.part(start..start + head_dim) };
+            prefetch(output.as_ptr().wrapping_add(ROWS_AHEAD * heads * head_dim));
             for (value, sums) in output.iter_mut().zip(state[head_dim * width..].chunks_exact(width)) {
                 *value = sums[lane] * inverse;
             }

@@ -24,6 +24,13 @@ pub const WIDEST_EXTENDED: usize = 256;
 /// once for each token and not once for each span, so by an estimate for an H200 it is the quicker only from there on.
 const MASKED_UP_TO: usize = 16;
 
+/// Without a cache, a block takes two spans if the sequences have more rows than this on average. It is an estimate: a
+/// sequence of one span leaves half of such a block idle.
+const PAIRED_SPANS_FROM: usize = 96;
+
+/// The columns of a head for which there is an `attend_span_pairs`.
+const PAIRED_COLUMNS: [usize; 5] = [64, 80, 96, 128, 256];
+
 /// What a kernel does beyond plain attention. Both variants take sinks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Variant {
@@ -35,12 +42,12 @@ enum Variant {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Transform {
-    gain: Address,
-    angles: Address,
-    rotary_dim: u32,
-    adjacent: u32,
-    epsilon: f32,
-    padding: u32,
+    pub gain: Address,
+    pub angles: Address,
+    pub rotary_dim: u32,
+    pub adjacent: u32,
+    pub epsilon: f32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -60,7 +67,7 @@ struct Attention {
     head_dim: u32,
     window: u32,
     table: u32,
-    causal: u32,
+    tables: u32,
     scale: f32,
     mixed: u32,
     most_splits: u32,
@@ -77,7 +84,7 @@ struct Attention {
     group_bits: u32,
     mask_stride: u32,
     is_stored: u32,
-    padding: u32,
+    ahead: u32,
 }
 
 impl Attention {
@@ -112,7 +119,7 @@ pub fn mask_bytes(plan: &Plan) -> usize {
 }
 
 impl Lowering<'_> {
-    pub(super) fn transform(&self, HeadTransform { norm, rope }: &HeadTransform) -> Transform {
+    fn transform(&self, HeadTransform { norm, rope }: &HeadTransform) -> Transform {
         Transform {
             gain: self.bound.table(norm.map(|norm| norm.gain)),
             angles: self.bound.table(rope.map(|rope| rope.table)),
@@ -146,6 +153,7 @@ impl Lowering<'_> {
 
     pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node) {
         let (bound, shape, &AttentionOp { heads, kv_heads, head_dim, .. }) = (self.bound, self.shape, op);
+        let limit = |most: Option<usize>| most.and_then(|most| most.try_into().ok()).unwrap_or(u32::MAX);
         let mut attention = Attention {
             step: bound.workspace.step,
             inputs: op.inputs.map(|(input, _)| bound.value(input)),
@@ -160,13 +168,19 @@ impl Lowering<'_> {
             kv_heads: kv_heads as u32,
             head_dim: head_dim as u32,
             scale: op.scale,
+            window: limit(op.window),
+            ahead: limit(op.ahead),
             mixed: (shape.runs > 0).into(),
             ..if let Op::Attention(op) = &node.op { self.extras(op) } else { Attention::default() }
         };
         if let Some((id, cache)) = op.cache {
-            (attention.cache, attention.table, attention.causal) =
-                (bound.caches[id.index()], cache.table as u32, 1);
-            attention.window = cache.window.and_then(|window| window.try_into().ok()).unwrap_or(u32::MAX);
+            (attention.cache, attention.table, attention.tables) =
+                (bound.caches[id.index()], cache.table as u32, self.graph.windows().len() as u32);
+        }
+        if let Some(table) = op.distance_bias {
+            let cols = self.graph.weight(table).cols as u32;
+            (attention.bias_table, attention.bias_width, attention.bias_reach) =
+                (bound.table(table), cols, cols / 2);
         }
         let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
         let singles = if op.cache.is_some() { shape.singles } else { 0 };
@@ -185,7 +199,7 @@ impl Lowering<'_> {
             let variant = attention.variant(shape.run_depth);
             let gathers = variant == Variant::Selected && shape.run_depth > MASKED_UP_TO * attention.budget();
             // A few tokens each read their own keys, which spreads them over the card.
-            if gathers || shape.is_short() && op.cache.is_some() {
+            if gathers || shape.is_short() && op.cache.is_some() && op.is_causal() {
                 return self.attend_tokens(
                     Attention { mixed: 0, ..attention },
                     format,
@@ -214,10 +228,23 @@ impl Lowering<'_> {
             attention.mask_stride = self.shape.run_depth.div_ceil(PAGE_TOKENS) as u32;
             self.launch("mask_groups", [self.shape.tokens, 1, 1], 256, &attention);
         }
+        let is_long = self.shape.tokens > PAIRED_SPANS_FROM * (self.shape.runs + self.shape.singles);
+        if generation == Generation::Hopper
+            && variant == Variant::Plain
+            && attention.tables == 0
+            && is_long
+            && size >= 64
+            && let Some(size) = PAIRED_COLUMNS.into_iter().find(|&it| it >= attention.head_dim as usize)
+        {
+            let kibibytes = pair_bytes(size).div_ceil(1024);
+            let kernel = Kernel::ForCache { name: "attend_span_pairs", format, size, kibibytes };
+            return self.push(
+                Launch::new(kernel, [spans * heads, 1, 1], 256, &attention).with_most_shared(generation),
+            );
+        }
         let has_pairs =
             generation == Generation::Hopper && (heads / attention.kv_heads as usize).is_multiple_of(2);
-        // Two heads' queries, and two pages each of keys and values, all as F16.
-        let pairs = |name| (name, 6 * PAGE_TOKENS * 2 * size, spans * heads / 2, 256);
+        let pairs = |name| (name, pair_bytes(size), spans * heads / 2, 256);
         let (name, bytes, blocks, threads) = match (variant, size) {
             (Variant::Plain, 128 | 256) if has_pairs => pairs("attend_pairs"),
             (Variant::Selected, 256) if has_pairs => pairs("attend_pairs_selected"),
@@ -276,6 +303,11 @@ impl Lowering<'_> {
             self.push(Launch::new(Kernel::ForHeads(merge, size), [tokens, heads, size / 32], 64, &attention));
         }
     }
+}
+
+/// The shared memory of `attend_pairs`: two warpgroups' queries, and two pages each of keys and values, in panels of F16.
+fn pair_bytes(columns: usize) -> usize {
+    6 * PAGE_TOKENS * 2 * columns.next_multiple_of(64)
 }
 
 /// As in `kernels/attention_merge.cuh`.

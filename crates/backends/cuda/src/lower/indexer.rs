@@ -35,13 +35,13 @@ struct Indexer {
     group_bits: u32,
     chosen: u32,
     table: u32,
+    tables: u32,
     key_stride: u32,
     first_span: u32,
     span_rows: u32,
     score_stride: u32,
     head_bits: u32,
     block_tokens: u32,
-    padding: u32,
 }
 
 /// The scores that a row has room for, at so many positions.
@@ -77,6 +77,7 @@ impl Lowering<'_> {
             group_bits: op.group.ilog2(),
             chosen: op.chosen as u32,
             table: cache.table as u32,
+            tables: self.graph.windows().len() as u32,
             key_stride: (cache_bytes(cache, 1) / 2) as u32 / (PAGE_TOKENS / op.group) as u32,
             // A lane has two columns, which must be of one token.
             head_bits: op.heads.next_power_of_two().max(2).ilog2(),

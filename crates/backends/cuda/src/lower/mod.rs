@@ -29,7 +29,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use surefoot_core::{Error, ErrorKind, Graph, Node, Op, Plan, Result, Value, WeightId, setting};
-use surefoot_gpu::{AttentionOp, LinearOp, undeclared};
+use surefoot_gpu::{AttentionOp, LinearOp, RopeOp, undeclared};
 
 use self::attention::WIDEST_EXTENDED;
 use self::expert_tiling::{MOST_CHOSEN, MOST_EXPERTS};
@@ -99,6 +99,9 @@ fn excess(graph: &Graph, node: &Node) -> Option<String> {
         Op::Attention(op) if op.sinks.is_some() || op.bias.is_some() || op.selection.is_some() => {
             let what = "heads with sinks, a bias or a selection";
             beyond(what, WIDEST_EXTENDED, "values", graph.cache(op.cache).head_dim)
+        }
+        Op::FullAttention(op) if op.bias.is_some() => {
+            beyond("heads with a bias", WIDEST_EXTENDED, "values", op.head_dim)
         }
         _ => beyond("heads", widest, "values", AttentionOp::of(graph, node)?.head_dim),
     }
@@ -186,7 +189,6 @@ impl Lowering<'_> {
             Op::Input => {}
             Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
             Op::Norm { input, ref norm } => self.norm(input, norm, self.bound.value(outputs[0])),
-            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
             Op::Activation { input, activation } => self.activation(input, activation, outputs[0]),
             Op::Add(a, b) => self.pairwise([a, b], false, outputs[0]),
             Op::Multiply(a, b) => self.pairwise([a, b], true, outputs[0]),
@@ -199,11 +201,14 @@ impl Lowering<'_> {
             Op::Sum { ref terms, run } => self.sum_columns(terms, run, outputs[0]),
             Op::Convolution(ref op) => self.convolution(op, outputs[0]),
             Op::Indexer(ref op) => self.indexer(op, outputs[0]),
-            _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
-                (Some(op), _) => self.linear(&op)?,
-                (_, Some(op)) => self.attention(&op, node),
-                _ => return Err(undeclared(node.op.name())),
-            },
+            _ => {
+                match (LinearOp::of(node), AttentionOp::of(self.graph, node), RopeOp::of(self.graph, node)) {
+                    (Some(op), ..) => self.linear(&op)?,
+                    (_, Some(op), _) => self.attention(&op, node),
+                    (.., Some(op)) => self.rope(&op, outputs[0]),
+                    _ => return Err(undeclared(node.op.name())),
+                }
+            }
         }
         Ok(())
     }

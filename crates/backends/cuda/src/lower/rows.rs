@@ -1,10 +1,8 @@
 //! Launches of `kernels/rows.cu`.
 
 use bytemuck::{Pod, Zeroable};
-use surefoot_core::{
-    Activation, HeadTransform, Index, Norm, NormKind, Pooling, Result, Rope, Value, WeightId,
-};
-use surefoot_gpu::{activation_code, index_code, pooling_code};
+use surefoot_core::{Activation, Index, Norm, NormKind, Pooling, Result, Value, WeightId};
+use surefoot_gpu::{Angles, RopeOp, activation_code, index_code, pooling_code};
 
 use super::Lowering;
 use super::attention::Transform;
@@ -53,6 +51,8 @@ struct Rotate {
     transform: Transform,
     width: u32,
     head_dim: u32,
+    sets: u32,
+    padding: u32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -117,15 +117,26 @@ impl Lowering<'_> {
         self.launch("normalize", [runs, 1, 1], threads, &normalize);
     }
 
-    pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
-        let (bound, (rows, width)) = (self.bound, self.size(input));
+    pub(super) fn rope(&mut self, op: &RopeOp, output: Value) {
+        let (bound, (rows, width)) = (self.bound, self.size(op.input));
+        let (angles, sets) = match op.angles {
+            Angles::Table(table) => (bound.table(table), 0),
+            Angles::Given(value, sets) => (bound.value(value), sets as u32),
+        };
         let rotate = Rotate {
             step: bound.workspace.step,
-            input: bound.value(input),
+            input: bound.value(op.input),
             output: bound.value(output),
-            transform: self.transform(&HeadTransform { norm: None, rope: Some(rope) }),
+            transform: Transform {
+                angles,
+                rotary_dim: op.rotary_dim as u32,
+                adjacent: op.is_adjacent.into(),
+                ..Transform::default()
+            },
             width: width as u32,
-            head_dim: rope.head_dim as u32,
+            head_dim: op.head_dim as u32,
+            sets,
+            padding: 0,
         };
         self.launch("rotate", [rows, 1, 1], threads_for(width), &rotate);
     }

@@ -2,6 +2,7 @@
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{Op, Plan, Rows, Sequence, Step};
+use surefoot_gpu::encode_step;
 
 /// Queries that one block of `attend_spans` takes, and tokens in a chunk of the delta rule.
 pub const SPAN_ROWS: usize = 64;
@@ -145,12 +146,12 @@ pub fn most_bytes(plan: &Plan) -> usize {
 }
 
 /// Replaces `words` with the step. Single tokens have kernels of their own, so their spans and slots come first.
-pub fn encode(step: &Step, words: &mut Vec<u32>) {
+pub fn encode(plan: &Plan, step: &Step, words: &mut Vec<u32>) {
     fn entries(words: &mut [u32], first: usize, count: usize) -> &mut [[u32; 4]] {
         bytemuck::cast_slice_mut(&mut words[4 * first..][..4 * count])
     }
     let counts = Counts::of(step, SPAN_ROWS);
-    batch::encode(step, counts, words);
+    encode_step(step, counts, plan.graph().windows().len(), words);
     words[LENGTH_AT] = words.len() as u32;
     if is_short(step) {
         return;

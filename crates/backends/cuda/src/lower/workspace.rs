@@ -48,10 +48,10 @@ impl Workspace {
             halves = halves.max(2 * tiling::most_padded(rows) * shape.width.next_multiple_of(SLAB_COLS));
         }
         for (_, op) in AttentionOp::all(graph) {
-            let row_bytes = heads_bytes(op.heads, op.head_dim);
+            let [row_bytes, key_bytes] = [op.heads, op.kv_heads].map(|heads| heads_bytes(heads, op.head_dim));
             if op.cache.is_none() {
                 scratch_cache =
-                    scratch_cache.max(2 * limits.tokens.next_multiple_of(PAGE_TOKENS) * row_bytes);
+                    scratch_cache.max(2 * limits.tokens.next_multiple_of(PAGE_TOKENS) * key_bytes);
             }
             halves = halves.max(limits.tokens * row_bytes);
         }

@@ -14,16 +14,21 @@ INLINE uint groups_of(uint count, uint size) {
     return (count + size - 1) / size;
 }
 
-// The step, as core's `batch` module lays it out.
+// The step, as the gpu crate's `step` module lays it out.
 #define BATCH global const uint4* restrict batch
 
 INLINE uint batch_word(BATCH, uint at) {
     return ((global const uint*)batch)[at];
 }
 
-// Id, position, the word where its page tables start, their length.
+// Id, position, the word where its page tables start, its row of the rope tables.
 INLINE uint4 batch_token(BATCH, uint row) {
     return batch[2 + row];
+}
+
+// The page that holds `position` of the token's sequence.
+INLINE uint batch_page(BATCH, uint4 token, uint table, uint position) {
+    return batch_word(batch, token.z + table + position / PAGE_TOKENS * batch[1].z);
 }
 
 // The three entries of an output.

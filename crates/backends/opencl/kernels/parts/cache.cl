@@ -15,8 +15,7 @@
 // The slot of `position` in the sequence that has `token` at `row`.
 INLINE uint slot_of(BATCH, uint table, uint row, uint4 token, uint position) {
     if (table == NO_TABLE) return row - token.y + position;
-    uint page = batch_word(batch, token.z + table * token.w + position / PAGE_TOKENS);
-    return page * PAGE_TOKENS + position % PAGE_TOKENS;
+    return batch_page(batch, token, table, position) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
 // One head's keys or values at one slot.

@@ -1,4 +1,4 @@
-// What attention has only in a program with SINKS, BIAS or SELECTION. Each adds to EXTRA_ARGUMENTS.
+// What attention has only in a program with SINKS, BIAS, DISTANCE_BIAS or SELECTION. Each adds to EXTRA_ARGUMENTS.
 
 #if SINKS
 // `sink_stride` is 0 if all tokens have the same sinks. A sink starts the running softmax, with a weight of 1.
@@ -12,6 +12,9 @@
 // The table has `reach` rows of `bias_width` values.
 #define BIAS_ARGUMENTS \
     , global const float* restrict bias_queries, global const float* restrict bias_table, uint reach, uint bias_width
+#elif DISTANCE_BIAS
+// The table has a row for each head, with a column for each distance of up to `furthest` either way.
+#define BIAS_ARGUMENTS , global const float* restrict bias_table, int furthest
 #else
 #define BIAS_ARGUMENTS
 #endif

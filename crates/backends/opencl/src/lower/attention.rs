@@ -8,8 +8,8 @@ use super::{Argument, Grid, Lowering, Resource, arguments};
 use crate::kernels::{AttentionKind, NO_TABLE, Source};
 use crate::layout::HEAD_PIECE;
 
-/// Stands for no window. It is past every position.
-const NO_WINDOW: usize = 1 << 31;
+/// Stands for no limit to what a query sees. It is past every position.
+const UNLIMITED: usize = 1 << 31;
 
 /// A step is decode if its tiles have no more tokens than this on average.
 const DECODE_TOKENS: usize = 4;
@@ -32,6 +32,7 @@ struct Layer {
     head_dim: usize,
     table: usize,
     window: usize,
+    ahead: usize,
     /// The most positions that a selection leaves a token. It leaves nothing out of a sequence that is no longer.
     budget: usize,
 }
@@ -44,6 +45,7 @@ impl Layer {
     /// Tokens that have positions of their own cannot share a tile, so they too take the kernel for decode.
     fn is_decode(self, counts: Counts) -> bool {
         self.table != NO_TABLE
+            && (self.ahead == 0 || counts.tokens == counts.sequences)
             && (counts.tokens <= DECODE_TOKENS * counts.tiles || counts.longest > self.budget)
     }
 
@@ -58,15 +60,14 @@ impl Layer {
 impl Lowering<'_> {
     pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node) {
         let (&AttentionOp { heads, kv_heads, head_dim, .. }, output) = (op, node.outputs[0]);
-        let ([keys, values], table, window) = match op.cache {
-            Some((id, cache)) => {
-                let window = cache.window.map_or(NO_WINDOW, |window| window.min(NO_WINDOW));
-                ([Argument::Keys(id), Argument::Values(id)], cache.table, window)
-            }
+        let [window, ahead] =
+            [op.window, op.ahead].map(|most| most.map_or(UNLIMITED, |most| most.min(UNLIMITED)));
+        let ([keys, values], table) = match op.cache {
+            Some((id, cache)) => ([Argument::Keys(id), Argument::Values(id)], cache.table),
             None => {
                 let slots = self.plan.limits().tokens.next_multiple_of(PAGE_TOKENS);
-                let words = [slots, heads, head_dim.next_multiple_of(HEAD_PIECE) / 2];
-                ([1, 2].map(|at| self.reserve(Resource::Workspace(at), words).into()), NO_TABLE, NO_WINDOW)
+                let words = [slots, kv_heads, head_dim.next_multiple_of(HEAD_PIECE) / 2];
+                ([1, 2].map(|at| self.reserve(Resource::Workspace(at), words).into()), NO_TABLE)
             }
         };
         let format = op.cache.map_or(CacheFormat::F16, |(_, cache)| cache.format);
@@ -84,6 +85,9 @@ impl Lowering<'_> {
             let info = self.graph.weight(bias.table);
             extras.extend(arguments![self.slot(bias.query), Some(bias.table), info.rows, info.cols]);
         }
+        if let Some(table) = op.distance_bias {
+            extras.extend(arguments![Some(table), self.graph.weight(table).cols / 2]);
+        }
         let mut budget = usize::MAX;
         if let Some(selection) = selection {
             let chosen = self.graph.shape(selection.groups).width;
@@ -94,9 +98,10 @@ impl Lowering<'_> {
             format,
             sinks: sinks.is_some(),
             bias: bias.is_some(),
+            distance_bias: op.distance_bias.is_some(),
             selection: selection.is_some(),
         };
-        let layer = Layer { keys, values, kind, heads, kv_heads, head_dim, table, window, budget };
+        let layer = Layer { keys, values, kind, heads, kv_heads, head_dim, table, window, ahead, budget };
         self.cache_write(layer, op);
         if op.cache.is_some() {
             self.decode(layer, &extras, output);
@@ -148,7 +153,8 @@ impl Lowering<'_> {
 
     fn prefill(&mut self, layer: Layer, extras: &[Argument], output: Value) {
         let groups = layer.heads * layer.pieces().div_ceil(BAND);
-        let arguments = [layer.arguments(arguments![self.slot(output)]), extras.to_vec()].concat();
+        let arguments =
+            [layer.arguments(arguments![layer.ahead, self.slot(output)]), extras.to_vec()].concat();
         self.launch(Source::Attention(layer.kind), "attention_prefill", arguments, move |counts| {
             if layer.is_decode(counts) { Grid::SKIPPED } else { Grid::groups(counts.tiles * groups) }
         });

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 
 use surefoot_core::batch::{self, Counts};
 use surefoot_core::{CacheId, Graph, Node, Op, Plan, Result, Rows, StateId, Value, WeightId};
-use surefoot_gpu::{AttentionOp, LinearOp, refusal, undeclared};
+use surefoot_gpu::{AttentionOp, LinearOp, RopeOp, refusal, undeclared};
 
 use crate::kernels::{LONGEST_KEY, MOST_EXPERTS, MOST_TAPS, Source};
 use crate::layout::HEAD_PIECE;
@@ -203,7 +203,6 @@ impl Lowering<'_> {
             Op::Norm { input, norm } => {
                 self.norm([input, outputs[0]].map(|it| self.slot(it)), self.graph.shape(input), norm, 1);
             }
-            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
             Op::Activation { input, activation } => self.activation(input, activation, outputs[0]),
             Op::Add(a, b) => self.pairwise([a, b], false, outputs[0]),
             Op::Multiply(a, b) => self.pairwise([a, b], true, outputs[0]),
@@ -217,11 +216,14 @@ impl Lowering<'_> {
             Op::Indexer(ref op) => self.indexer(op, outputs[0]),
             Op::Map(ref expression) => self.map(expression, outputs[0]),
             Op::Sum { ref terms, run } => self.sum(terms, run, outputs[0]),
-            _ => match (LinearOp::of(node), AttentionOp::of(self.graph, node)) {
-                (Some(op), _) => self.linear(&op)?,
-                (_, Some(op)) => self.attention(&op, node),
-                _ => return Err(undeclared(node.op.name())),
-            },
+            _ => {
+                match (LinearOp::of(node), AttentionOp::of(self.graph, node), RopeOp::of(self.graph, node)) {
+                    (Some(op), ..) => self.linear(&op)?,
+                    (_, Some(op), _) => self.attention(&op, node),
+                    (.., Some(op)) => self.rope(&op, outputs[0]),
+                    _ => return Err(undeclared(node.op.name())),
+                }
+            }
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use surefoot_core::{
     Activation, Index, Norm, NormKind, Pairing, Pooling, Result, Rope, Shape, Value, WeightId,
 };
-use surefoot_gpu::{activation_code, index_code, pooling_code};
+use surefoot_gpu::{Angles, RopeOp, activation_code, index_code, pooling_code};
 
 use super::{Argument, Grid, Lowering, Resource, arguments, height};
 use crate::kernels::Source;
@@ -66,11 +66,15 @@ impl Lowering<'_> {
         ]
     }
 
-    pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
-        let width = self.graph.shape(input).width;
+    pub(super) fn rope(&mut self, op: &RopeOp, output: Value) {
+        let width = self.graph.shape(op.input).width;
         let mut arguments =
-            arguments![Resource::Step, self.slot(input), self.slot(output), width, rope.head_dim];
-        arguments.extend(self.rope_arguments(Some(rope)));
+            arguments![Resource::Step, self.slot(op.input), self.slot(output), width, op.head_dim];
+        arguments.extend(match op.angles {
+            Angles::Table(table) => arguments![Some(table), 0u32],
+            Angles::Given(value, sets) => arguments![self.slot(value), sets],
+        });
+        arguments.extend(arguments![op.rotary_dim, op.is_adjacent]);
         self.for_each_value(Source::Rows, "rope", arguments, output);
     }
 

@@ -15,22 +15,15 @@ fn cached_token(row: u32) -> Token {
 fn page_of(token: Token, position: u32) -> u32 {
     return position / PAGE;
 }
-
-fn first_seen(rows: Rows, position: u32) -> u32 {
-    return rows.sequence_first;
-}
-
-fn last_seen(rows: Rows, position: u32) -> u32 {
-    return rows.sequence_end - 1u;
-}
 #else
 fn cached_token(row: u32) -> Token {
     return token_at(row);
 }
 
 fn page_of(token: Token, position: u32) -> u32 {
-    return batch_word(token.pages + $TABLE * token.page_count + position / PAGE);
+    return batch_word(token.pages + $TABLE + position / PAGE * $TABLES);
 }
+#end
 
 fn first_visible(position: u32) -> u32 {
     return position + 1u - min(position + 1u, $WINDOW);
@@ -38,13 +31,20 @@ fn first_visible(position: u32) -> u32 {
 
 // The ends of what the query at `position` of a tile sees.
 fn first_seen(rows: Rows, position: u32) -> u32 {
+#if FULL
+    return max(first_visible(position), rows.sequence_first);
+#else
     return first_visible(position);
+#end
 }
 
 fn last_seen(rows: Rows, position: u32) -> u32 {
+#if AHEAD
+    return position + min($AHEAD, cached_token(rows.sequence_end - 1u).position - position);
+#else
     return position;
-}
 #end
+}
 
 // Where the page that holds `position` starts, for a head counted within this buffer.
 fn page_start(token: Token, kv_head: u32, position: u32) -> u32 {
@@ -64,6 +64,8 @@ fn value_at(start: u32, position: u32, quad: u32) -> u32 {
 #end
 #if REACH
 #include bias
+#elif DISTANCES
+#include distance_bias
 #end
 #if Q8
 #include cache_q8

@@ -90,7 +90,7 @@ fn take_fresh(t: u32, row: u32, local_head: u32, key_factor: f32) {
     var key = vec4(0.0);
     var value = vec4(0.0);
     if has_quad {
-        key = quad_of_keys(row, $FIRST_KV_HEAD + kv_head, quad, token.position) * key_factor;
+        key = quad_of_keys(row, $FIRST_KV_HEAD + kv_head, quad, token.rope_position) * key_factor;
         value = quad_of_values(row, $FIRST_KV_HEAD + kv_head, quad, 0u);
     }
     let quantized = quantize(t, key, value);

@@ -12,6 +12,6 @@ const PAGE_GROUPS = $PAGE_TOKENS / $GROUP;
 
 // Where the first quad of a group's key is. The others follow PAGE_GROUPS apart.
 fn key_start(token: Token, number: u32) -> u32 {
-    let page = batch_word(token.pages + $TABLE * token.page_count + number / PAGE_GROUPS);
+    let page = batch_word(token.pages + $TABLE + number / PAGE_GROUPS * $TABLES);
     return page * $PAGE_QUADS + number % PAGE_GROUPS;
 }

@@ -1,4 +1,4 @@
-// The step, as core's `batch` writes it.
+// The step, as the gpu crate's `step` writes it.
 
 #read batch: array<vec4<u32>>
 
@@ -18,9 +18,9 @@ fn batch_word(at: u32) -> u32 {
 struct Token {
     id: u32,
     position: u32,
-    // Where its sequence's page tables start, in words, and how long each is.
+    // Where its sequence's page tables start, in words. They are interleaved.
     pages: u32,
-    page_count: u32,
+    rope_position: u32,
 }
 
 fn token_at(row: u32) -> Token {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Result, Rope, Value};
-use surefoot_gpu::AttentionOp;
+use surefoot_core::{CacheFormat, HeadTransform, PAGE_TOKENS, Pairing, Result, Value};
+use surefoot_gpu::{Angles, AttentionOp, RopeOp};
 
 use super::attention_extras::{Chosen, Extras};
 use super::{IS_NATIVE, Launch, Lowering, Resource, Span, TILE_TOKENS, When, table};
@@ -23,8 +23,14 @@ const WIDE_HEAD_KEYS: usize = 16;
 /// That kernel's mask is a word for the positions that it stages, which must be whole groups.
 const LONGEST_MASKED_GROUP: usize = 16;
 
+/// From this length of a step's longest sequence on, tiles are joined. It is an estimate.
+const JOINED_FROM: usize = 256;
+
 /// The buffers of a launch that attends, with plain queries: the batch, the queries, the cache and the output.
 const LEAST_BUFFERS: usize = 4;
+
+/// Stands for no limit to what a query sees.
+const UNLIMITED: usize = u32::MAX as usize;
 
 /// Rows that are read head by head.
 #[derive(Clone, Copy)]
@@ -50,8 +56,11 @@ struct Heads {
     kv_heads: Range<usize>,
     buffer: Resource,
     is_quantized: bool,
-    /// The page table and the window. With none, the buffer is a workspace and attention is full.
+    /// The page table, and how many there are. With none, the buffer is a workspace and attention is full.
     paging: Option<(usize, usize)>,
+    /// See [`AttentionOp`]. Each is [`UNLIMITED`] at most.
+    window: usize,
+    ahead: usize,
 }
 
 impl Heads {
@@ -65,16 +74,17 @@ impl Heads {
             .set("Q8", self.is_quantized)
             .set("PAGE_TOKENS", PAGE_TOKENS)
             .set("KV_HEADS", self.kv_heads.len())
-            .set("FIRST_KV_HEAD", self.kv_heads.start);
+            .set("FIRST_KV_HEAD", self.kv_heads.start)
+            .set("WINDOW", self.window);
         match self.paging {
-            Some((table, window)) => launch.set("TABLE", table).set("WINDOW", window),
+            Some((table, tables)) => launch.set("TABLE", table).set("TABLES", tables),
             None => launch.set("FULL", true),
         };
     }
 
     fn attend(&self, launch: &mut Launch) {
         self.bind_cache(launch);
-        launch.set("SHARING", self.sharing).set("SCALE", self.scale);
+        launch.set("SHARING", self.sharing).set("SCALE", self.scale).set("AHEAD", self.ahead);
         self.extras.add_bias(launch);
         launch.flops_a_position = 4 * (self.query_heads() * self.head_dim) as u64;
     }
@@ -90,21 +100,28 @@ impl Heads {
 }
 
 impl Lowering<'_> {
-    pub(super) fn rope(&mut self, input: Value, rope: Rope, output: Value) {
-        let source = self.source("input", (input, HeadTransform { norm: None, rope: Some(rope) }));
+    pub(super) fn rope(&mut self, op: &RopeOp, output: Value) {
+        let source = self.source("input", (op.input, HeadTransform::default()));
         let output = self.value(output, Span::Tokens);
-        self.transform(source, rope.head_dim, output);
+        let (angles, sets) = match op.angles {
+            Angles::Table(id) => (table(id), 0),
+            Angles::Given(value, sets) => (self.value(value, Span::Tokens), sets),
+        };
+        let mut launch = self.transform(source, op.head_dim, output);
+        launch.bind("rope", angles).set("SETS", sets).set("ROTARY_DIM", op.rotary_dim);
+        launch.set("TURNS", true).set("ADJACENT", op.is_adjacent);
+        self.push(launch);
     }
 
     fn source(&mut self, name: &'static str, (value, transform): (Value, HeadTransform)) -> Source {
         Source { name, buffer: self.value(value, Span::Tokens), width: self.width(value), transform }
     }
 
-    fn transform(&mut self, source: Source, head_dim: usize, output: Resource) {
+    fn transform(&self, source: Source, head_dim: usize, output: Resource) -> Launch {
         let mut launch = self.quad_launch("rope", source.width / head_dim, head_dim);
         self.read_heads(&mut launch, head_dim, &[Source { name: "input", ..source }]);
         launch.set("OUTPUT_HEADS", source.width / head_dim).bind("output", output);
-        self.push(launch);
+        launch
     }
 
     /// The queries. Where a launch cannot bind their norm and rope beside the extras, those get one of their own.
@@ -116,17 +133,19 @@ impl Lowering<'_> {
             return source;
         }
         let buffer = self.workspace(1, self.plan.limits().tokens, source.width);
-        self.transform(source, op.head_dim, buffer);
+        self.push(self.transform(source, op.head_dim, buffer));
         Source { buffer, transform: HeadTransform::default(), ..source }
     }
 
     pub(super) fn attention(&mut self, op: &AttentionOp, output: Value) -> Result<()> {
-        let (limits, tuning, extras) = (self.plan.limits(), &self.target.tuning, self.extras());
+        let (limits, tuning, extras) = (self.plan.limits(), &self.target.tuning, self.extras(op));
         let sources = [
             self.queries(op, &extras),
             self.source("keys", op.inputs[1]),
             self.source("values", op.inputs[2]),
         ];
+        let [window, ahead] =
+            [op.window, op.ahead].map(|most| most.map_or(UNLIMITED, |most| most.min(UNLIMITED)));
         let heads = |kv_heads, buffer, paging| Heads {
             sources,
             output,
@@ -139,11 +158,13 @@ impl Lowering<'_> {
             buffer,
             is_quantized: op.cache.is_some_and(|(_, info)| info.format == CacheFormat::Q8_0),
             paging,
+            window,
+            ahead,
         };
         let Some((id, info)) = op.cache else {
             let rows = limits.tokens.next_multiple_of(PAGE_TOKENS);
-            let buffer = self.workspace(0, rows, op.heads * op.head_dim.next_multiple_of(4));
-            self.prefill(&heads(0..op.heads, buffer, None), When::Rows(1..=usize::MAX));
+            let buffer = self.workspace(0, rows, op.kv_heads * op.head_dim.next_multiple_of(4));
+            self.prefill(&heads(0..op.kv_heads, buffer, None), When::Rows(1..=usize::MAX));
             return Ok(());
         };
         let parts = cache_parts(self.target, &info, limits.pages[info.table])?;
@@ -159,7 +180,7 @@ impl Lowering<'_> {
         let partials = splits.then(|| self.workspace(0, rows, partial_words));
 
         for (part, kv_heads) in parts.iter().enumerate() {
-            let paging = (info.table, info.window.unwrap_or(usize::MAX).min(u32::MAX as usize));
+            let paging = (info.table, self.graph().windows().len());
             let heads = heads(kv_heads, Resource::Cache { index: id.index(), part }, Some(paging));
             self.decode(&heads, decode(false), None);
             match (partials, grouped_threads) {
@@ -265,15 +286,32 @@ impl Lowering<'_> {
 
     fn prefill(&mut self, heads: &Heads, when: When) {
         self.cache_write(heads, when.clone());
-        let mut launch = self.cooperative_flash(heads).unwrap_or_else(|| self.plain_flash(heads));
-        launch.when = when;
+        let launch = self.cooperative_flash(heads, 1).unwrap_or_else(|| self.plain_flash(heads));
+        let launch = self.bind_flash(launch, heads, when.clone());
+        if let Some(chosen) = heads.extras.chosen() {
+            return self.prefill_chosen(heads, chosen, launch);
+        }
+        let Some(joined) = self.joined_flash(heads) else { return self.push(launch) };
+        let joined = self.bind_flash(joined, heads, when);
+        self.push(Launch { depths: 0..=JOINED_FROM - 1, ..launch });
+        self.push(Launch { depths: JOINED_FROM..=usize::MAX, ..joined });
+    }
+
+    fn bind_flash(&mut self, mut launch: Launch, heads: &Heads, when: When) -> Launch {
         heads.attend(&mut launch);
         self.read_heads(&mut launch, heads.head_dim, &heads.sources[..1]);
         self.write_heads(&mut launch, heads);
-        match heads.extras.chosen() {
-            Some(chosen) => self.prefill_chosen(heads, chosen, launch),
-            None => self.push(launch),
-        }
+        Launch { when, ..launch }
+    }
+
+    /// Without a cache, heads that share no keys would give a workgroup fewer lines than it is tuned for. It then takes
+    /// several tiles in place of several heads.
+    fn joined_flash(&self, heads: &Heads) -> Option<Launch> {
+        let most = self.target.tuning.group_heads;
+        let suits =
+            heads.paging.is_none() && heads.ahead >= JOINED_FROM && !heads.sharing.is_multiple_of(most);
+        (IS_NATIVE && suits && self.plan.limits().context >= JOINED_FROM).then_some(())?;
+        (2..=most).rev().find_map(|tiles| self.cooperative_flash(heads, tiles))
     }
 
     /// `flash` serves while the indexer leaves nothing out, and on the matrix units a while longer with a mask.
@@ -317,9 +355,9 @@ impl Lowering<'_> {
         if heads.head_dim > WIDE_HEAD { WIDE_HEAD_KEYS } else { self.target.tuning.keys }
     }
 
-    /// `None` where there are no matrix units, or the head is too wide.
-    fn cooperative_flash(&self, heads: &Heads) -> Option<Launch> {
-        let (target, keys) = (self.target, self.staged_keys(heads));
+    /// `None` where there are no matrix units, or the head is too wide for so many `tiles` at once.
+    fn cooperative_flash(&self, heads: &Heads, tiles: usize) -> Option<Launch> {
+        let (target, keys, tokens) = (self.target, self.staged_keys(heads), tiles * TILE_TOKENS);
         let (side, widest) = (target.matrix_side?, *target.subgroups.as_ref()?.end());
         let is_sliced = heads.head_dim > target.tuning.matrix_head_dim;
         (!is_sliced || target.tuning.slice_dim > 0).then_some(())?;
@@ -329,9 +367,9 @@ impl Lowering<'_> {
         let slice_dim =
             if is_sliced { target.tuning.slice_dim.next_multiple_of(keys) } else { heads.head_dim };
         let (slices, fragments) = (heads.head_dim.div_ceil(slice_dim), slice_dim.div_ceil(side));
-        let threads = |group_heads: usize| slices * TILE_TOKENS * group_heads / side * widest;
+        let threads = |group_heads: usize| slices * tokens * group_heads / side * widest;
         let fits = |&group_heads: &usize| {
-            let (lines, pitch) = (TILE_TOKENS * group_heads, slices * fragments * side + 8);
+            let (lines, pitch) = (tokens * group_heads, slices * fragments * side + 8);
             let halves = (2 * keys * pitch + lines * (keys + 8)).max(lines * pitch);
             let words = slices * (keys * lines + 4 * keys.max(lines)) + threads(group_heads) + 4;
             heads.sharing.is_multiple_of(group_heads)
@@ -339,7 +377,7 @@ impl Lowering<'_> {
                 && threads(group_heads) <= target.most_threads()
                 && (lines..=lines * keys / 8).contains(&(threads(group_heads) / slices))
         };
-        let group_heads = (1..=target.tuning.group_heads).rev().find(fits)?;
+        let group_heads = (1..=target.tuning.group_heads / tiles).rev().find(fits)?;
 
         // The sums pass through shared memory as many fragments at a time as the scores do.
         let indices: Vec<_> = (0..fragments).map(|index| Defines::default().with("INDEX", index)).collect();
@@ -349,7 +387,8 @@ impl Lowering<'_> {
         launch
             .groups_a_row(heads.query_heads() / group_heads)
             .fragments(target, side)
-            .set("TILE_TOKENS", TILE_TOKENS)
+            .set("TILE_TOKENS", tokens)
+            .set("JOINED", tiles > 1)
             .set("GROUP_HEADS", group_heads)
             .set("KEYS", keys)
             .set("KEY_FRAGMENTS", keys / side)

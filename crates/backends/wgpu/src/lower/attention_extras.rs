@@ -1,7 +1,7 @@
 //! What some families add to attention: sinks, a relative bias, an indexer's choice and a shared cache.
 
 use surefoot_core::{Attention, Graph, Node, Op, Result, Sinks};
-use surefoot_gpu::refusal;
+use surefoot_gpu::{AttentionOp, refusal};
 
 use super::{IS_NATIVE, Launch, Lowering, Resource, Span, table};
 
@@ -45,6 +45,8 @@ pub(super) struct Extras {
     /// With the distance from one token's to the next one's.
     sinks: Option<(Resource, usize)>,
     bias: Option<Bias>,
+    /// The table of attention without a cache, and its columns.
+    distance_bias: Option<(Resource, usize)>,
     chosen: Option<Chosen>,
     /// Whether an earlier op has written the step's keys and values.
     is_cached: bool,
@@ -60,21 +62,25 @@ impl Extras {
     }
 
     pub fn has_bias(&self) -> bool {
-        IS_NATIVE && self.bias.is_some()
+        IS_NATIVE && (self.bias.is_some() || self.distance_bias.is_some())
     }
 
     /// The buffers that they add to a launch.
     pub fn buffers(&self) -> usize {
         usize::from(self.sinks.is_some())
             + 2 * usize::from(self.bias.is_some())
+            + usize::from(self.distance_bias.is_some())
             + usize::from(self.chosen.is_some())
     }
 
-    /// What `bias.wgsl` needs, for a launch that scores keys.
+    /// What `bias.wgsl` or `distance_bias.wgsl` needs, for a launch that scores keys.
     pub fn add_bias(&self, launch: &mut Launch) {
         if let Some(Bias { queries, table, heads, width, reach }) = self.bias.filter(|_| IS_NATIVE) {
             launch.inputs(width, &[("bias_queries", queries), ("bias_table", table)]);
             launch.set("BIAS_HEADS", heads).set("BIAS_QUADS", width.div_ceil(4)).set("REACH", reach);
+        }
+        if let Some((table, cols)) = self.distance_bias.filter(|_| IS_NATIVE) {
+            launch.bind("bias_table", table).set("DISTANCES", cols);
         }
     }
 
@@ -104,10 +110,11 @@ pub(super) fn check(graph: &Graph) -> Result<()> {
 
 impl Lowering<'_> {
     /// Those of the node that is being lowered.
-    pub(super) fn extras(&mut self) -> Extras {
+    pub(super) fn extras(&mut self, op: &AttentionOp) -> Extras {
         let graph = self.graph();
         let Some(op) = attention_of(&graph.nodes()[self.node]).filter(|_| IS_NATIVE) else {
-            return Extras::default();
+            let distance_bias = op.distance_bias.map(|id| (table(id), graph.weight(id).cols));
+            return Extras { distance_bias, ..Extras::default() };
         };
         Extras {
             sinks: op.sinks.map(|sinks| match sinks {
@@ -121,6 +128,7 @@ impl Lowering<'_> {
                 width: graph.weight(bias.table).cols,
                 reach: graph.weight(bias.table).rows,
             }),
+            distance_bias: None,
             chosen: op.selection.map(|selection| Chosen {
                 groups: self.value(selection.groups, Span::Tokens),
                 group: selection.group,

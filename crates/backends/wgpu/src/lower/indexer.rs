@@ -114,6 +114,7 @@ impl Lowering<'_> {
         launch
             .bind("cache", Resource::Cache { index: op.cache.index(), part: 0 })
             .set("TABLE", info.table)
+            .set("TABLES", self.graph().windows().len())
             .set("PAGE_TOKENS", PAGE_TOKENS)
             .set("PAGE_QUADS", head_page_bytes(info) / 8)
             .set("HEAD_DIM", op.head_dim)

@@ -22,7 +22,7 @@ use std::ops::RangeInclusive;
 
 use surefoot_core::batch::Counts;
 use surefoot_core::{Graph, Limits, Node, Op, Plan, Result, Rows, Value, WeightId};
-use surefoot_gpu::{AttentionOp, LinearOp, activation_name, refusal, undeclared};
+use surefoot_gpu::{AttentionOp, LinearOp, RopeOp, activation_name, refusal, undeclared};
 
 use crate::kernels::{Defines, Kernel};
 use crate::layout::weight_parts;
@@ -381,7 +381,6 @@ impl<'a> Lowering<'a> {
             Op::Input => _ = self.value(outputs[0], span),
             Op::Embed { weight, index, scale } => self.embed(weight, index, scale, outputs[0])?,
             Op::Norm { input, norm } => self.norm(input, norm, outputs[0], span),
-            Op::Rope { input, rope } => self.rope(input, rope, outputs[0]),
             Op::Activation { input, activation } => {
                 self.map(&[input], outputs[0], span, (activation_name(activation), true.into()));
             }
@@ -401,9 +400,14 @@ impl<'a> Lowering<'a> {
             Op::Sum { ref terms, run } if IS_NATIVE => self.expression_sum(terms, run, outputs[0], span),
             Op::Convolution(ref op) if IS_NATIVE => self.convolution(op, outputs[0])?,
             Op::Indexer(ref op) if IS_NATIVE => self.indexer(op, outputs[0])?,
-            _ => match (LinearOp::of(node), AttentionOp::of(self.graph(), node)) {
-                (Some(op), _) => self.linear(&op, span)?,
-                (_, Some(op)) => self.attention(&op, outputs[0])?,
+            _ => match (
+                LinearOp::of(node),
+                AttentionOp::of(self.graph(), node),
+                RopeOp::of(self.graph(), node),
+            ) {
+                (Some(op), ..) => self.linear(&op, span)?,
+                (_, Some(op), _) => self.attention(&op, outputs[0])?,
+                (.., Some(op)) => self.rope(&op, outputs[0]),
                 _ => return Err(undeclared(node.op.name())),
             },
         }

@@ -3,8 +3,8 @@
 use surefoot_core::split::{Hosted, Shares};
 use surefoot_core::{
     Activation, AttentionExtras, CacheFormat, Columns, DeltaGate, DeltaTables, ExpertStack, Expression,
-    Format, Function, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind, Pairing, RelativeBias,
-    Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
+    Format, FullAttentionExtras, Function, Gating, Graph, GraphBuilder, HeadOrder, Index, Norm, NormKind,
+    Pairing, RelativeBias, Result, Rope, Routing, Section, SigmoidRouting, Sinks, StateInfo, Value,
 };
 
 pub fn graph(output: impl FnOnce(&mut GraphBuilder) -> Result<Value>) -> Graph {
@@ -81,6 +81,15 @@ pub fn attention(
     graph.attention_with(inputs, extras, head_dim, None, 0.1)
 }
 
+/// A tower's layer, and one whose rows see ahead in a cache.
+fn two_ways(graph: &mut GraphBuilder) -> Result<Value> {
+    let (x, angles) = (input(graph, 144)?, input(graph, 72)?);
+    let turned = graph.rotate(x, angles, 36, 36, Pairing::Halves)?;
+    let extras = FullAttentionExtras { reach: Some(300), bias: Some(graph.table("bias", 2, 257)?) };
+    let x = graph.full_attention_with([turned; 3], 72, 0.1, extras)?;
+    graph.attention_with([x; 3], AttentionExtras { sees_ahead: true, ..Default::default() }, 72, Some(9), 0.1)
+}
+
 /// With biases, and a router that has factors.
 fn experts(graph: &mut GraphBuilder, format: Format, gating: Gating, mut routing: Routing) -> Result<Value> {
     let (x, scores, table) = (input(graph, 256)?, input(graph, 32)?, graph.table("by expert", 1, 32)?);
@@ -99,7 +108,7 @@ fn experts(graph: &mut GraphBuilder, format: Format, gating: Gating, mut routing
 pub fn graphs() -> Vec<Graph> {
     let (clamped, capped) =
         (Gating::Clamped { limit: 7.0, alpha: 1.7 }, Gating::SoftCapped { gate: 1.0, up: 2.0 });
-    let mut graphs = vec![graph(expressions), graph(recurrences)];
+    let mut graphs = vec![graph(expressions), graph(recurrences), graph(two_ways)];
     for (format, gating, normalized) in
         [(Format::MXFP4, clamped, true), (Format::IQ2_XS, Gating::Plain, true), (Format::Q4_K, capped, false)]
     {

@@ -208,3 +208,23 @@ fn heads_of_512_prefill_on_the_matrix_units_of_nvidia() {
     let launches = schedule(&target(&offers()[5].0), design, 1).unwrap().1.launches;
     assert!(launches.iter().any(|launch| launch.kernel.name == "attention_cooperative"));
 }
+
+#[test]
+fn a_tower_attends_on_the_matrix_units_with_joined_tiles_once_it_is_long() {
+    for head_dim in [64, 72] {
+        let graph = graph(|graph| {
+            let x = input(graph, 12 * head_dim)?;
+            graph.full_attention([x; 3], head_dim, 0.1)
+        });
+        let schedule = schedule_of(&target(&offers()[5].0), &graph, 1024).unwrap();
+        let threads = |tokens| {
+            let due = schedule.due(Counts::of(&step(&graph, 0, tokens, 1), TILE_TOKENS));
+            let kernels = due.map(|(at, _)| &schedule.launches[at].kernel);
+            let attending = kernels.filter(|kernel| kernel.name == "attention_cooperative");
+            let sources = Vec::from_iter(attending.map(|kernel| kernel.source().unwrap().wgsl));
+            assert_eq!(sources.len(), 1);
+            [64, 128].into_iter().find(|threads| sources[0].contains(&format!("THREADS = {threads}u")))
+        };
+        assert_eq!([threads(255), threads(256)], [Some(64), Some(128)]);
+    }
+}

@@ -194,3 +194,30 @@ impl GraphBuilder {
         Ok(self.push(Op::FullAttention(attention), self.shape(query)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Format, Index, Pairing};
+
+    #[test]
+    fn what_kernels_could_not_take_is_refused() -> Result<()> {
+        let mut g = GraphBuilder::new();
+        let x = g.matrix("rows", Format::F32, 4, 16).and_then(|rows| g.embed(rows, Index::Token, 1.0))?;
+        let sinks = Some(Sinks::Fixed(g.table("sinks", 1, 2)?));
+        for sees_ahead in [false, true] {
+            let extras = AttentionExtras { sinks, sees_ahead, ..Default::default() };
+            assert_eq!(g.attention_with([x; 3], extras, 8, None, 1.0).is_err(), sees_ahead);
+        }
+        for (rows, cols, fits) in [(2, 5, true), (2, 4, false), (1, 5, false)] {
+            let extras = FullAttentionExtras { reach: None, bias: Some(g.table("bias", rows, cols)?) };
+            assert_eq!(g.full_attention_with([x; 3], 8, 1.0, extras).is_ok(), fits);
+        }
+        for (head_dim, rotary_dim, fits) in
+            [(8, 4, true), (8, 6, false), (8, 0, false), (4, 8, false), (0, 0, false)]
+        {
+            assert_eq!(g.rotate(x, x, head_dim, rotary_dim, Pairing::Halves).is_ok(), fits);
+        }
+        Ok(())
+    }
+}
