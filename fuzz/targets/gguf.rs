@@ -6,7 +6,7 @@
 mod soundness;
 
 use surefoot_files::gguf::Gguf;
-use surefoot_models::Checkpoint;
+use surefoot_models::{Checkpoint, Embedding, Files};
 use surefoot_text::Tokenizer;
 
 /// Stands in for the tensors, so that inputs are short and every mutation lands in the header.
@@ -24,6 +24,10 @@ libfuzzer_sys::fuzz_target!(|header: &[u8]| {
         if let Err(error) = Tokenizer::from_gguf(&file.metadata).and_then(round_trip) {
             soundness::assert_blames_the_model(&error);
         }
+    }
+    let files = Files::Memory([("fuzz.gguf".to_owned(), [header, DATA].concat())].into());
+    if let Err(error) = Embedding::open_on(files, None) {
+        soundness::assert_blames_the_model(&error);
     }
     soundness::assert_sound(file.and_then(Checkpoint::from_gguf));
 });

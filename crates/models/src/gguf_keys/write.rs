@@ -87,6 +87,10 @@ impl Stated {
     /// States a decoder whose feed-forward blocks are alike, and whose attention differs in nothing but its
     /// windows and the windowed layers' rope. Any other mixer is for the family to state.
     pub fn decoder(&mut self, spec: &Spec, assumed: Assumed) -> Result<()> {
+        if cfg!(target_family = "wasm") {
+            // Each family points to this, which would keep it in a browser's module.
+            return self.refusal("a browser writes no GGUF files".to_owned());
+        }
         let mut mixers =
             Vec::from_iter(spec.attention().map(|it| ([it.heads, it.kv_heads, it.head_dim], it.scale)));
         let mut blocks = Vec::from_iter(spec.layers.iter().map(|layer| layer.feed_forward));

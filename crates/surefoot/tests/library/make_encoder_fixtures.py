@@ -206,7 +206,7 @@ def nomic(out: Path, scratch: Path) -> None:
 
 
 def nomic_original(out: Path, base: Path) -> None:
-    """The same with the keys and the names of Nomic's own code, of which transformers reads only the names."""
+    """The same with the keys and the names of Nomic's own code, of which transformers reads the names."""
     shutil.copytree(base, out)
     weights = original_names(load_file(out / "model.safetensors"))
     save_file(weights, out / "model.safetensors", {"format": "pt"})
