@@ -26,6 +26,7 @@ const NORMS: [[&str; 3]; 2] = [
 /// An encoder with every tensor that it needs, in the right shape.
 #[derive(Clone)]
 pub(super) struct Encoder {
+    #[cfg_attr(target_family = "wasm", allow(dead_code, reason = "only writing a model needs it"))]
     pub family: &'static EncoderFamily,
     pub spec: EncoderSpec,
     /// The modules outside the layers.

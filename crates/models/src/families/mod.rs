@@ -192,6 +192,7 @@ pub(crate) struct EncoderFamily {
     pub architecture: &'static str,
     /// It is also told how many token types the file has.
     pub from_gguf: fn(&mut Keys, usize) -> Result<EncoderSpec>,
+    #[cfg_attr(target_family = "wasm", allow(dead_code, reason = "only writing a model needs it"))]
     pub to_gguf: fn(&EncoderSpec, &mut Stated) -> Result<()>,
 }
 

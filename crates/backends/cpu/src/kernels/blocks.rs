@@ -343,6 +343,7 @@ pub fn unpack<S: Simd, B: Blocks>(block: Lanes<S>, group: usize, to: &mut [u8; U
     unrolled!(step in B::CLASS.steps::<S>() => {
         lines[FIRST_OPERAND + step] = bytemuck::cast(s.to_words(B::operand(block, group, step, &mut kept)));
     });
+    #[cfg(not(target_family = "wasm"))]
     if const { B::CLASS.takes_shorts::<S>() } {
         // For a crossed product the levels lose their factor of 256, and the offset, which this class has no use for,
         // becomes the dot product of their two halves, negated.

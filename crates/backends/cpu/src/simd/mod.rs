@@ -163,6 +163,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         levels
     }
     /// With [`Simd::SIGNED_SHORTS`], what [`Simd::spread`] gave, without its factor.
+    #[cfg(not(target_family = "wasm"))]
     #[inline(always)]
     fn unscale(self, shorts: Self::Words) -> Self::Words {
         shorts
