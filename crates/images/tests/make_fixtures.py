@@ -1,6 +1,6 @@
 """Writes tiny images in the forms that people have, with the pixels that Pillow and torchvision make of them.
 
-    python crates/images/tests/make_fixtures.py
+python crates/images/tests/make_fixtures.py
 """
 
 import base64
@@ -47,8 +47,18 @@ def png(header, rows):
 
 
 def interlaced():
-    passes = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
-    return png((8, 2, 1), [row for top, down, left, across in passes for row in SMOOTH[top::down, left::across]])
+    passes = [
+        (0, 8, 0, 8),
+        (0, 8, 4, 8),
+        (4, 8, 0, 4),
+        (0, 4, 2, 4),
+        (2, 4, 0, 2),
+        (0, 2, 1, 2),
+        (1, 2, 0, 1),
+    ]
+    return png(
+        (8, 2, 1), [row for top, down, left, across in passes for row in SMOOTH[top::down, left::across]]
+    )
 
 
 def webp_with_heading():
@@ -58,7 +68,9 @@ def webp_with_heading():
 
 def ycck():
     """The same numbers as a CMYK file, with Adobe's mark that they are YCCK."""
-    file = bytearray(saved(Image.fromarray(np.dstack([SMOOTH // 2 + 64, SMOOTH[..., 0] // 3]), "CMYK"), "JPEG"))
+    file = bytearray(
+        saved(Image.fromarray(np.dstack([SMOOTH // 2 + 64, SMOOTH[..., 0] // 3]), "CMYK"), "JPEG")
+    )
     file[file.index(b"Adobe") + 11] = 2
     return bytes(file)
 

@@ -128,6 +128,8 @@ fn data_is_read_as_people_save_it_and_checked_first() {
         (r#"{"title": "a"}"#, "none of the keys"),
         (r#"{"messages": [{"role": "user", "content": "a"}]}"#, "no turn by the assistant"),
         (r#"{"messages": [{"from": "human"}]}"#, "message 1"),
+        (r#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, "image"),
+        (r#"{"image": "a.png", "prompt": "<image>Why?", "completion": "a"}"#, "it has \"image\""),
     ] {
         let job = Job::new(format!("{ROWS}\n{row}"));
         job.command("out", "").finish().fails(4, &["line 5", "data.jsonl", words]);

@@ -6,6 +6,7 @@ mod devices;
 mod embedding;
 mod finetune;
 mod hub;
+mod images;
 #[cfg(unix)]
 mod leftovers;
 mod measuring;

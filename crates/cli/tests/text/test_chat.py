@@ -26,8 +26,8 @@ def chat(tmp_path):
     config |= {"eos_token_id": None, "max_position_embeddings": 32768}
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    def start(*flags):
-        arguments = ["run", str(tmp_path), "--device", "cpu", "--threads", "1", *flags]
+    def start(*flags, model=tmp_path):
+        arguments = ["run", str(model), "--device", "cpu", "--threads", "1", *flags]
         variables = os.environ | {"TERM": "xterm"}
         terminal = pexpect.spawn(os.environ["SUREFOOT_BINARY"], arguments, env=variables, encoding="utf-8")
         terminal.expect("/clear starts afresh")
@@ -114,4 +114,34 @@ def test_a_full_context_offers_to_drop_the_oldest_turns(chat):
     enter(terminal, "c" * 200 + "\r")
     terminal.expect("holds 128")
     enter(terminal, "/exit\r")
+    leaves(terminal)
+
+
+def test_an_image_goes_with_the_next_message_and_stays_in_the_cache(chat, tmp_path):
+    image = shutil.copy(CRATES / "images/tests/fixtures/rgb.png", tmp_path / "a shot.png")
+    terminal = chat("--max-tokens", "5", model=CRATES / "engine/tests/models/fixtures/smolvlm")
+    terminal.expect("/image FILE")
+    enter(terminal, "Why? " * 40 + "\r")
+    plain = counts(terminal)[0]
+    enter(terminal, "/clear\r")
+    enter(terminal, "/image absent.png\r")
+    terminal.expect("cannot read the image absent.png")
+    enter(terminal, f"/image '{image}' \r")
+    terminal.expect("21x13")
+    enter(terminal, "Why? " * 40 + "\r")
+    first = counts(terminal)[0]
+    enter(terminal, "more\r")
+    second, cached = counts(terminal)
+    assert plain < first < second < 2 * first and cached >= first // 64 * 64 > 0
+    enter(terminal, "\x04")
+    leaves(terminal)
+
+
+def test_a_model_that_cannot_see_says_so_at_once(chat):
+    terminal = chat("--max-tokens", "1")
+    enter(terminal, f"/image {CRATES / 'images/tests/fixtures/rgb.png'}\r")
+    terminal.expect("cannot see images")
+    enter(terminal, "more\r")
+    assert counts(terminal)[0] == 4 + FRAME
+    enter(terminal, "\x04")
     leaves(terminal)

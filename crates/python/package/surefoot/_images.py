@@ -45,7 +45,9 @@ def _from_pillow(image: Any) -> _native.Image:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         pixels = image.convert("RGB").tobytes()
     except (OSError, ValueError) as error:
-        raise InputError("cannot read an image", f"Pillow says: {error}", "Open it again, or save it again.") from error
+        raise InputError(
+            "cannot read an image", f"Pillow says: {error}", "Open it again, or save it again."
+        ) from error
     return _native.Image.from_rgb(image.width, image.height, pixels)
 
 
@@ -67,13 +69,15 @@ def parts_for(images: Images) -> list[dict[str, Any]]:
     """The parts of a message that show one image, or many."""
     if images is None:
         return []
-    is_one = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(images, "__array_interface__")
+    is_one = isinstance(images, str | bytes | bytearray | memoryview) or hasattr(
+        images, "__array_interface__"
+    )
     listed = images if isinstance(images, Iterable) and not is_one else [images]
     return [{"type": "image", "image": _read(image)} for image in listed]
 
 
 def set_apart(content: object) -> tuple[object, list[_native.Image]]:
-    """A message's content as JSON can hold it, and the images for which its parts of the type `image` stand."""
+    """A content as JSON can hold it, and the images for which its parts of the type `image` stand."""
     if not isinstance(content, list | tuple):
         return content, []
     parts, images = list(content), []

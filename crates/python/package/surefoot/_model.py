@@ -223,7 +223,13 @@ class Model:
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: str, *, system: str | None = None, raw: bool = False, images: Images = None, **settings: Unpack[Settings]
+        self,
+        prompt: str,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        images: Images = None,
+        **settings: Unpack[Settings],
     ) -> Reply: ...
 
     @overload
@@ -232,7 +238,8 @@ class Model:
         prompt: Iterable[str],
         *,
         system: str | None = None,
-        raw: bool = False, images: Images = None,
+        raw: bool = False,
+        images: Images = None,
         **settings: Unpack[Settings],
     ) -> list[Reply]: ...
 
@@ -241,7 +248,8 @@ class Model:
         prompt: Iterable[str],
         *,
         system: str | None = None,
-        raw: bool = False, images: Images = None,
+        raw: bool = False,
+        images: Images = None,
         **settings: Unpack[Settings],
     ) -> Reply | list[Reply]:
         """The reply to a prompt, or to each of many at once. With `raw` a text is continued as it is.
@@ -250,7 +258,8 @@ class Model:
         """
         shown = parts_for(images)
         prompts = [
-            _prompt(text, system, raw, shown) for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
+            _prompt(text, system, raw, shown)
+            for text in ([prompt] if isinstance(prompt, str) else _texts(prompt))
         ]
         replies = [
             reply_of(it, self.device)
@@ -270,7 +279,8 @@ class Model:
         prompt: str | Messages,
         *,
         system: str | None = None,
-        raw: bool = False, images: Images = None,
+        raw: bool = False,
+        images: Images = None,
         **settings: Unpack[Settings],
     ) -> Stream:
         """As `generate` or `chat`, but gives the text as it comes."""
