@@ -1,4 +1,4 @@
-//! Decoded pixels, and resizing them as PIL and torchvision do.
+//! Decoded pixels, and resizing them as torchvision does, which transformers uses.
 
 use std::fmt;
 use std::sync::Arc;
@@ -56,7 +56,7 @@ impl Pixels {
         check_size(width, height).map_err(|fault| {
             Error::new(ErrorKind::Input, what, fault.why, "Crop the image so that its sides differ less.")
         })?;
-        // Each pass rounds and clips to 8 bits, so their order shows. PIL and torchvision change the width first,
+        // Each pass rounds and clips to 8 bits, so their order shows. torchvision changes the width first,
         // and the library, if it were given both at once, the height. The height goes first only where the other order would need
         // a vast image between the passes.
         let between =

@@ -59,16 +59,14 @@ fn every_form_has_the_pixels_that_pillow_sees() {
 }
 
 #[test]
-fn resizing_gives_the_pixels_of_torchvision_and_nearly_those_of_pillow() {
+fn resizing_gives_the_pixels_of_torchvision() {
     let noise = decoded(&file("noise.png")).unwrap();
     for row in rows("resized.jsonl") {
         let mut filters = [Filter::Bilinear, Filter::Bicubic, Filter::Lanczos].into_iter();
         let filter = filters.find(|it| row["filter"] == format!("{it:?}").to_uppercase()).unwrap();
         let (width, height) = size(&row);
         let resized = noise.resized(width, height, filter).unwrap();
-        assert_eq!(largest_difference(&resized, &row["torchvision"]), 0, "{filter:?} {resized:?}");
-        // Pillow's weights have more bits, so each of the two passes may round the other way.
-        assert!(largest_difference(&resized, &row["pillow"]) <= 2, "{filter:?} {resized:?}");
+        assert_eq!(largest_difference(&resized, &row["rgb"]), 0, "{filter:?} {resized:?}");
         assert_eq!(noise.resized(noise.width(), noise.height(), filter).unwrap(), noise);
     }
     assert_refused(noise.resized(0, 5, Filter::Bicubic), "0x5");

@@ -155,8 +155,7 @@ def resized():
         for size in [(16, 9), (41, 5), (7, 29), (37, 4), (1, 1)]:
             way = Image.Resampling[name]
             tensor = functional.resize(functional.pil_to_tensor(noise), size[::-1], way, antialias=True)
-            pixels = {"torchvision": tensor.permute(1, 2, 0).numpy(), "pillow": noise.resize(size, way)}
-            yield {"filter": name, "size": size, **{key: encoded(it) for key, it in pixels.items()}}
+            yield {"filter": name, "size": size, "rgb": encoded(tensor.permute(1, 2, 0).numpy())}
 
 
 write("decoded.jsonl", decoded())
