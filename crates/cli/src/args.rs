@@ -42,6 +42,18 @@ pub struct SpeculationArgs {
     pub draft: Option<PathBuf>,
 }
 
+/// How a vision model sees.
+#[derive(clap::Args, Clone, Debug)]
+pub struct VisionArgs {
+    /// The GGUF file with the model's vision tower [default: the one that is found beside the model]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+
+    /// Scale each image to at most this many tokens; fewer are faster, and show less [default: the model's own limit]
+    #[arg(long, value_name = "N")]
+    pub image_tokens: Option<usize>,
+}
+
 /// The form of the result.
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct JsonArg {

@@ -3,7 +3,7 @@
 use surefoot::tools::{Bytes, Recipe};
 use surefoot::{Device, Model, ModelBuilder, Result, given};
 
-use crate::args::{DeviceArgs, MemoryArgs, ModelArgs, SpeculationArgs};
+use crate::args::{DeviceArgs, MemoryArgs, ModelArgs, SpeculationArgs, VisionArgs};
 use crate::{console, progress};
 
 impl DeviceArgs {
@@ -26,6 +26,13 @@ impl SpeculationArgs {
     /// `builder` with these arguments.
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
         given!(builder.speculates(true), speculate: &self.speculate, draft: &self.draft)
+    }
+}
+
+impl VisionArgs {
+    /// `builder` with these arguments, each of which demands a model that sees.
+    pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
+        given!(builder, mmproj: &self.mmproj, image_tokens: self.image_tokens)
     }
 }
 

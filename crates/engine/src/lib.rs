@@ -6,6 +6,8 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+#[cfg(feature = "images")]
+mod blindness;
 mod clock;
 #[cfg(not(target_family = "wasm"))]
 mod companions;

@@ -28,6 +28,9 @@ pub struct Keywords {
     kv_cache: Option<String>,
     speculate: Option<String>,
     draft: Option<PathBuf>,
+    images: Option<bool>,
+    mmproj: Option<PathBuf>,
+    image_tokens: Option<usize>,
     host_cache: Option<u64>,
     prompt_cache: Option<PathBuf>,
     prompt_cache_size: Option<u64>,
@@ -75,7 +78,8 @@ pub fn load(py: Python<'_>, name: &str, it: Keywords) -> PyResult<Py<PyAny>> {
             threads: it.threads, quant: it.quant, context: it.context, batch_size: it.batch, cache_tokens: it.cache,
             chat_template: it.chat_template, lora: it.lora, adapters: it.adapters, max_tokens: it.max_length,
             batch_tokens: it.batch_tokens, host_cache: it.host_cache, prompt_cache: it.prompt_cache,
-            prompt_cache_size: it.prompt_cache_size, kv_cache: it.kv_cache, speculate: it.speculate, draft: it.draft)
+            prompt_cache_size: it.prompt_cache_size, kv_cache: it.kv_cache, speculate: it.speculate, draft: it.draft,
+            images: it.images, mmproj: it.mmproj, image_tokens: it.image_tokens)
         .load()
     };
     match interruptible(py, &cancel, load)? {

@@ -2,10 +2,11 @@
 
 import base64
 import json
+import shutil
 
 import pytest
 import surefoot
-from conftest import CRATES, MODELS
+from conftest import CRATES, LIBRARY
 from PIL import Image
 
 FILES = CRATES / "images/tests/fixtures"
@@ -15,7 +16,7 @@ ONE = {"max_tokens": 1, "logprobs": 0, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def model():
-    return surefoot.load(MODELS / "smolvlm", "cpu", threads=1)
+    return surefoot.load(LIBRARY / "vision/smolvlm", "cpu", threads=1)
 
 
 def seen(reply):
@@ -74,3 +75,17 @@ def test_what_is_no_image_is_refused_with_the_cause(model, tiny):
     with pytest.raises(surefoot.SurefootError, match="cannot see images"):
         blind.generate("a", images=[FIRST])
     assert not blind.sees_images
+
+
+def test_the_tower_may_be_named_limited_or_left_out(model, tmp_path):
+    def tokens(it):
+        return len(it.generate("a", images=FIRST, **ONE).prompt_tokens)
+
+    files = LIBRARY / "vision/smolvlm/gguf"
+    alone, tower = shutil.copy(files / "model.gguf", tmp_path), files / "mmproj-F16.gguf"
+    assert not surefoot.load(alone, "cpu").sees_images
+    assert tokens(surefoot.load(alone, "cpu", mmproj=tower)) == tokens(model)
+    assert tokens(surefoot.load(alone, "cpu", mmproj=tower, image_tokens=9)) < tokens(model)
+    assert not surefoot.load(files / "model.gguf", "cpu", images=False).sees_images
+    with pytest.raises(surefoot.UsageError, match="images=False and mmproj"):
+        surefoot.load(alone, "cpu", images=False, mmproj=tower)

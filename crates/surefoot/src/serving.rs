@@ -52,10 +52,16 @@ pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<
     Ok(summary)
 }
 
-/// Whether the model of `builder` at `location` would see images, from its headers.
+/// Why a model that is loaded sees no images, if it does not.
 #[cfg(feature = "images")]
-pub fn sees_images(_builder: &ModelBuilder<AnyModel>, _location: &Location) -> Result<bool> {
-    Ok(false)
+pub fn blindness(model: &Model) -> Option<crate::Problem> {
+    model.inner.blindness()
+}
+
+/// The same for the model of `builder` at `location`, from its headers. Nothing is downloaded.
+#[cfg(feature = "images")]
+pub fn blindness_at(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<Option<crate::Problem>> {
+    builder.options.blindness(offline_base(location)?.as_ref().unwrap_or(location))
 }
 
 /// What a model's chat template is, and what it can do.

@@ -5,7 +5,7 @@ use surefoot::tools::{self, Bytes, Chosen, DeviceFit};
 use surefoot::{Result, Share};
 
 use super::serve;
-use crate::args::{JsonArg, ModelArgs, SpeculationArgs};
+use crate::args::{JsonArg, ModelArgs, SpeculationArgs, VisionArgs};
 use crate::columns::{self, Cell};
 use crate::console::{self, Style};
 use crate::json;
@@ -28,12 +28,16 @@ pub struct Fit {
     speculation: SpeculationArgs,
 
     #[command(flatten)]
+    vision: VisionArgs,
+
+    #[command(flatten)]
     json: JsonArg,
 }
 
 impl Fit {
     pub fn run(self) -> Result<()> {
-        let mut builder = self.speculation.configure(self.model.generator(self.context));
+        let mut builder =
+            self.vision.configure(self.speculation.configure(self.model.generator(self.context)));
         if self.serve {
             builder = builder.batch_size(serve::BATCH).roomy_cache().checkpoints(true).sole_model(true);
         }

@@ -10,7 +10,7 @@ use surefoot::{
     Error, ErrorKind, ExpertCacheCounts, Image, Message, Model, Options, Prompt, Reply, Result, given,
 };
 
-use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
+use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs, VisionArgs};
 use crate::{chat, json, loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
@@ -80,6 +80,9 @@ pub struct Run {
     speculation: SpeculationArgs,
 
     #[command(flatten)]
+    vision: VisionArgs,
+
+    #[command(flatten)]
     json: JsonArg,
 }
 
@@ -93,6 +96,9 @@ impl Run {
         let started = Instant::now();
         let builder = given!(self.model.generator(self.context), chat_template: &self.chat_template);
         let builder = self.speculation.configure(builder.checkpoints(prompt.is_none()));
+        // Only in a chat can an image still come.
+        let sees = (prompt.is_some() || !images.is_empty()).then_some(!images.is_empty());
+        let builder = self.vision.configure(given!(builder, images: sees));
         let model = loading::load(if self.raw { builder } else { builder.require_chat() })?;
         let load_time = started.elapsed();
 

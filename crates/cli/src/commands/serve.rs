@@ -9,7 +9,7 @@ use surefoot::tools::{Recipe, size};
 use surefoot::{AnyModel, Result, given};
 use surefoot_server::{Config, Server};
 
-use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, SpeculationArgs};
+use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, SpeculationArgs, VisionArgs};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.
@@ -117,6 +117,9 @@ pub struct Serve {
     speculation: SpeculationArgs,
 
     #[command(flatten)]
+    vision: VisionArgs,
+
+    #[command(flatten)]
     device: DeviceArgs,
 
     #[command(flatten)]
@@ -126,7 +129,7 @@ pub struct Serve {
 impl Serve {
     pub fn run(self) -> Result<()> {
         let builder = self.memory.configure(self.device.configure(AnyModel::builder("")));
-        let builder = self.speculation.configure(builder);
+        let builder = self.vision.configure(self.speculation.configure(builder));
         let load = given!(
             builder.batch_size(self.batch).roomy_cache(),
             cache_tokens: self.cache,

@@ -119,7 +119,7 @@ def test_a_full_context_offers_to_drop_the_oldest_turns(chat):
 
 def test_an_image_goes_with_the_next_message_and_stays_in_the_cache(chat, tmp_path):
     image = shutil.copy(CRATES / "images/tests/fixtures/rgb.png", tmp_path / "a shot.png")
-    terminal = chat("--max-tokens", "5", model=CRATES / "engine/tests/models/fixtures/smolvlm")
+    terminal = chat("--max-tokens", "5", model=CRATES / "surefoot/tests/library/fixtures/vision/smolvlm")
     terminal.expect("/image FILE")
     enter(terminal, "Why? " * 40 + "\r")
     plain = counts(terminal)[0]

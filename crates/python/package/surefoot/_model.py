@@ -384,6 +384,9 @@ def load(
     kv_cache: Literal["f16", "q8_0"] | None = None,
     speculate: Literal["auto", "off", "lookup", "mtp"] | None = None,
     draft: str | os.PathLike[str] | None = None,
+    images: bool | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
+    image_tokens: int | None = None,
     host_cache: int | None = None,
     prompt_cache: str | os.PathLike[str] | None = None,
     prompt_cache_size: int | None = None,
@@ -397,6 +400,9 @@ def load(
     are in bytes. Those of `memory_limit` may also be text, as in `{"cuda:0": "12GB"}`.
     """
     _one_of(lora=lora, adapters=adapters)
+    if images is False:
+        _one_of(**{"images=False": images, "mmproj": mmproj})
+        _one_of(**{"images=False": images, "image_tokens": image_tokens})
     settings = {
         "device": request_for(device),
         "task": task,
@@ -412,6 +418,9 @@ def load(
         "kv_cache": kv_cache,
         "speculate": speculate,
         "draft": draft,
+        "images": images,
+        "mmproj": mmproj,
+        "image_tokens": image_tokens,
         "host_cache": host_cache,
         "prompt_cache": prompt_cache,
         "prompt_cache_size": prompt_cache_size,

@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
 use surefoot::serving::{ChatSummary, Location, Summary};
 use surefoot::{
-    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Reranker, Stream, Task, given,
-    serving,
+    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Problem, Reranker, Stream, Task,
+    given, serving,
 };
 
 use super::driver::{Driver, Job, Updates};
@@ -35,7 +35,7 @@ pub struct Offer {
     defaults: Options,
     summary: OnceLock<Summary>,
     chat_summary: OnceLock<Option<ChatSummary>>,
-    sees_images: OnceLock<bool>,
+    blindness: OnceLock<Option<Problem>>,
     state: Mutex<State>,
 }
 
@@ -87,7 +87,7 @@ impl Offer {
             defaults,
             summary: OnceLock::new(),
             chat_summary: OnceLock::new(),
-            sees_images: OnceLock::new(),
+            blindness: OnceLock::new(),
             state: Mutex::new(state),
         }
     }
@@ -110,21 +110,16 @@ impl Offer {
 
     /// Refuses the image that the parameter `param` gives, unless it sees images.
     pub fn require_sight(&self, param: &str) -> Result<()> {
-        if self.sees_images().map_err(ApiError::failure)? {
-            return Ok(());
-        }
-        let why = format!("gives an image, and the model {} cannot see images", quoted(&self.name));
-        Err(ApiError::unsupported(param, why))
+        let Some(problem) = self.blindness().map_err(ApiError::failure)? else { return Ok(()) };
+        let (name, why, fix) = (quoted(&self.name), problem.why(), problem.fix().trim_end_matches('.'));
+        Err(ApiError::unsupported(param, format!("gives an image to {name}, but {why}. {fix}")))
     }
 
-    /// If it is not loaded, the first call reads its headers.
-    pub fn sees_images(&self) -> surefoot::Result<bool> {
+    /// Why a model that generates sees no images, if it does not. The first call may read its headers.
+    pub fn blindness(&self) -> surefoot::Result<Option<Problem>> {
         match self.loaded() {
-            Some(AnyModel::Generator(model)) => Ok(model.sees_images()),
-            None if self.task == Task::Generate => {
-                once(&self.sees_images, || serving::sees_images(&self.builder, &self.location()?)).copied()
-            }
-            _ => Ok(false),
+            Some(AnyModel::Generator(model)) => Ok(serving::blindness(&model)),
+            _ => once(&self.blindness, || serving::blindness_at(&self.builder, &self.location()?)).cloned(),
         }
     }
 

@@ -97,7 +97,7 @@ fn shown(offer: &Offer) -> surefoot::Result<Value> {
         ("completion", offer.task == Task::Generate),
         ("tools", chat.is_some()),
         ("thinking", chat.is_some_and(|chat| chat.thinks)),
-        ("vision", offer.sees_images()?),
+        ("vision", offer.task == Task::Generate && offer.blindness()?.is_none()),
         ("embedding", offer.task == Task::Embed),
     ];
     let family = &summary.family;

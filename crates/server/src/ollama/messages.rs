@@ -2,7 +2,7 @@
 //! library pairs them.
 
 use serde_json::{Value, json};
-use surefoot::{Image, Message};
+use surefoot::{Image, Message, Task};
 
 use crate::error::Result;
 use crate::exchange::read_image;
@@ -29,6 +29,7 @@ pub fn images(fields: &mut Fields, offer: &Offer) -> Result<Vec<Image>> {
     let all: Vec<String> = fields.take("images", "a list of files in base64")?.unwrap_or_default();
     check_count(&fields.path("images"), all.len(), Message::MOST_ITEMS)?;
     if !all.is_empty() {
+        offer.require(Task::Generate)?;
         offer.require_sight(&fields.path("images"))?;
     }
     let read = |(index, data): (usize, String)| {

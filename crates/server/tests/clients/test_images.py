@@ -7,13 +7,13 @@ import anthropic
 import ollama
 import openai
 import pytest
-from conftest import CRATES, DECODERS, KEY, connect, install_random, serve
+from conftest import CRATES, KEY, LIBRARY, connect, install_random, serve
 
 FILES = CRATES / "images/tests/fixtures"
 FIRST, SECOND, PHOTO = [(FILES / name).read_bytes() for name in ["rgb.png", "turned_3.png", "rgb.jpg"]]
 CUT = PHOTO[:-40]
 # More than a page of the cache follows each image.
-ASKED = "What is this? " * 40
+ASKED = "What is this? " * 12
 URL = "https://example.invalid/a.png"
 CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 
@@ -22,7 +22,7 @@ CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments":
 def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vision")
     for name in ["seeing", "unloaded"]:
-        shutil.copytree(DECODERS / "smolvlm", folder / name)
+        shutil.copytree(LIBRARY / "vision/smolvlm", folder / name, ignore=shutil.ignore_patterns("gguf"))
     install_random(folder / "blind")
     with serve(folder, "--api-key", KEY) as (_, address):
         yield address
@@ -241,3 +241,15 @@ def test_a_body_has_room_for_photos_but_not_for_more_text(chat, claude):
     with pytest.raises(anthropic.APIStatusError, match="Beside its images") as caught:
         claude.messages.count_tokens(model="seeing", messages=[user(block(FIRST), text("a" * 8_000_001))])
     assert caught.value.status_code == 413
+
+
+def test_a_gguf_model_sees_with_the_tower_that_is_named(tmp_path):
+    files, asked = (
+        LIBRARY / "vision/smolvlm/gguf",
+        {"model": "model", "messages": [user(part(FIRST))], "max_tokens": 1},
+    )
+    alone = shutil.copy(files / "model.gguf", tmp_path)
+    with serve(alone) as (_, address):
+        assert "--mmproj" in refusal(lambda: connect(address).chat.completions.create(**asked))
+    with serve(alone, "--mmproj", files / "mmproj-F16.gguf") as (_, address):
+        assert connect(address).chat.completions.create(**asked).usage.prompt_tokens > 64
