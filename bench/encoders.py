@@ -52,9 +52,10 @@ def make(name: str, sources: Path | None, folder: Path, layers: int | None, on_c
 
     source = sources / name if sources else snapshot_download(MODELS[name], allow_patterns=["*.json"])
     shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("*.safetensors"))
-    settings = {"num_hidden_layers": layers} if layers else {}
+    settings = json.loads((folder / name / "config.json").read_bytes())
+    settings["num_hidden_layers"] = layers or settings["num_hidden_layers"]
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(source, **settings))
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**settings))
     (model if on_cpu else model.half()).save_pretrained(folder / name)
     return folder / name
 
@@ -108,16 +109,15 @@ def long_texts(peer: Any, short: list[str], count: int) -> list[str]:
     return [whole[at * length : (at + 1) * length] for at in range(count)]
 
 
-def compare(ours: Side, peer: Any, texts: list[str], batches: list[int], on_cpu: bool) -> list[float]:
-    """Each side's texts a second, and the least cosine."""
+def compare(ours: Side, peer: Any, judge: Any, texts: list[str], batches: list[int]) -> list[float]:
+    """Each side's texts a second, and the least cosine. On a GPU a `judge` in float32 gives the vectors."""
 
     def encode(texts: list[str], batch: int) -> Any:
         return peer.encode(texts, batch_size=batch)
 
-    exact = None
+    exact, on_cpu = None, judge is None
     if not on_cpu:
-        exact = peer.float().encode(texts[: batches[0]], batch_size=batches[0])
-        peer.half()
+        exact = judge.encode(texts[: batches[0]], batch_size=batches[0])
         ours(texts)
     batches = sorted({min(batch, len(texts)) for batch in batches})
     is_slow = on_cpu and batches == [1]
@@ -155,10 +155,16 @@ def main() -> None:
     tokens = args.scale * ROUND_TOKENS[not on_cpu]
     words = str(args.sources / "MPNet") if args.sources else MODELS["MPNet"]
     short, rows = corpus(words, max(200, round(tokens / SHORT_TOKENS))), []
+
+    def load(folder: str, dtype: Any) -> Any:
+        """Converting a loaded model would round rope's frequencies too."""
+        return SentenceTransformer(folder, device="cpu" if on_cpu else "cuda", model_kwargs={"dtype": dtype})
+
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.models:
             folder = str(make(name, args.sources, Path(scratch), args.layers, on_cpu))
-            peer = SentenceTransformer(folder, device="cpu" if on_cpu else "cuda")
+            peer = load(folder, torch.float32 if on_cpu else torch.float16)
+            judge = None if on_cpu else load(folder, torch.float32)
             longest = peer.max_seq_length
             cases = [
                 ("Short", SHORT_TOKENS, short[: round(tokens / SHORT_TOKENS)]),
@@ -168,7 +174,7 @@ def main() -> None:
             with served(command) as ours:
                 for case, length, texts in cases:
                     batches = [max(1, batch // length) for batch in BATCH_TOKENS[not on_cpu]]
-                    own, other, cosine = compare(ours, peer, texts, batches, on_cpu)
+                    own, other, cosine = compare(ours, peer, judge, texts, batches)
                     rates = " | ".join(f"{rate:,.{0 if rate >= 100 else 2}f}" for rate in (own, other))
                     rows.append(
                         f"| {hardware} | {name} | {case} | {rates} | {own / other:.2f} | {cosine:.6f} |"

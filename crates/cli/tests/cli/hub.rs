@@ -122,6 +122,22 @@ fn so_does_one_that_embeds() {
 }
 
 #[test]
+fn templates_and_modules_come_with_a_model_that_embeds_or_ranks() {
+    let folder = |name| files_in(&Path::new(ENCODERS).join("../encoders").join(name));
+    for (command, base, model, needed) in [
+        ("rerank", "qwen3_original_rerank", "qwen3_rerank", "chat_template.jinja"),
+        ("rerank", "qwen3_original_rerank", "qwen3_original_rerank", "chat_template.jinja"),
+        ("rerank", "modernbert_rerank", "modules_rerank", "3_LayerNorm/model.safetensors"),
+        ("embed", "qwen3_original_rerank", "qwen3_chat", "chat_template.jinja"),
+        ("embed", "gemma", "gemma", "3_Dense/model.safetensors"),
+    ] {
+        let user = User::of(folder(base).into_iter().chain(folder(model)).collect());
+        user.run(command, REPOSITORY, &[&["a", "b"]]).succeeds();
+        assert!(user.hub.requests().iter().any(|request| request.path.ends_with(needed)), "{model}");
+    }
+}
+
+#[test]
 fn a_prediction_head_comes_with_a_model_that_can_use_it() {
     let read = |name| fs::read(tiny::fixture(name)).unwrap();
     for (model, is_used) in

@@ -52,7 +52,7 @@ impl Encoder {
         match &settings.prompt {
             Prefix::Default => Ok(typed.unwrap_or(&self.conventions.default_prompt)),
             Prefix::Instruction(_) if self.format.is_none() => {
-                let fix = format!("To put words before the text, give {}.", setting("prompt"));
+                let fix = "To put words before the text, give them as a prompt.";
                 Err(Error::new(ErrorKind::Usage, "cannot use an instruction", "this model takes none", fix))
             }
             Prefix::Text(text) | Prefix::Instruction(text) => Ok(text),

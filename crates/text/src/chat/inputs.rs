@@ -1,7 +1,7 @@
 //! The input of a model that embeds or ranks through a chat template, as sentence-transformers makes it.
 
 use serde_json::json;
-use surefoot_core::{Error, ErrorKind, Result, setting};
+use surefoot_core::{Error, ErrorKind, Result};
 
 use super::marks::{Marks, Reach, Rendered};
 use crate::{ChatOptions, ChatTemplate, Encoded, Tokenizer};
@@ -44,8 +44,7 @@ impl InputFormat {
         if prompt.is_empty() || self.takes_prompt {
             return Ok(());
         }
-        let (why, fix) =
-            ("this model's template has no place for it", format!("Give an empty {}.", setting("prompt")));
+        let (why, fix) = ("this model's template has no place for it", "Leave it out, or give an empty one.");
         Err(Error::new(ErrorKind::Usage, "cannot use a prompt or an instruction", why, fix))
     }
 
