@@ -13,7 +13,7 @@ use surefoot_models::{Checkpoint, Embedding, Family, Files};
 
 /// The weights of the model tests' model of this family, which has its name unless that one is sharded.
 fn weights(family: &Family) -> Vec<u8> {
-    let name = if family.name == "llama" { "llama_yarn" } else { family.name };
+    let name = if ["llama", "smolvlm"].contains(&family.name) { "llama_yarn" } else { family.name };
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/engine/tests/models/fixtures");
     std::fs::read(fixtures.join(name).join("model.safetensors")).unwrap()
 }

@@ -89,9 +89,9 @@ impl Checkpoint {
     /// A folder may have the files of many models, so those for another kind or width are passed over.
     fn tower_beside(&self, model: &Location) -> Result<Option<Tower>> {
         let folder = model.folder();
-        // A repository may keep each of a model's sizes in a folder, and one tower above them.
-        let is_snapshot = |it: &&Path| it.parent().is_some_and(|above| above.ends_with("snapshots"));
-        let folders = [folder].into_iter().chain(folder.parent().filter(is_snapshot));
+        // A repository may keep each of a model's formats in a folder of that name, and one tower above them.
+        let is_for_format = file_name(model.path()).contains(&*file_name(folder));
+        let folders = [folder].into_iter().chain(folder.parent().filter(|_| is_for_format));
         let paths = folders.flat_map(|folder| files_in(folder).unwrap_or_default()).collect();
         let mut damage = None;
         for path in mmproj_files(&folder.join(&*file_name(model.path())), paths) {

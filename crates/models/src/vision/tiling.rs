@@ -5,7 +5,7 @@ use surefoot_core::{Error, ErrorKind, Result};
 use surefoot_files::message::damaged;
 use surefoot_images::{Filter, Pixels};
 
-use crate::checks::check_size;
+use crate::checks::{LONGEST_SIDE, check_size};
 
 /// No image is made longer than this before it is cut into tiles.
 const LONGEST_TILED: usize = 4096;
@@ -55,7 +55,7 @@ impl Resizing {
             Self::Budget(_) => (),
         }
         if let Self::Tiles { longest, .. } = self {
-            check_size(file, "the longest side of an image", longest, usize::MAX)?;
+            check_size(file, "the longest side of an image", longest, LONGEST_SIDE)?;
         }
         check_size(file, "the number of an image's tokens", self.most_tokens(token_side), MOST_IMAGE_TOKENS)
     }

@@ -288,3 +288,41 @@ fn an_image_gets_no_more_tokens_than_were_asked_for_or_than_half_of_the_context(
     assert_eq!(tokens("smolvlm", at_most("smolvlm", 44), "<image>"), 9);
     assert!(at_most("gemma3", 35).load().unwrap_err().to_string().contains("from 36"));
 }
+
+/// The pointer of each number within `value`.
+fn numbers(value: &Value, pointer: String) -> Vec<String> {
+    match value {
+        Value::Number(_) => vec![pointer],
+        Value::Object(fields) => {
+            fields.iter().flat_map(|(key, it)| numbers(it, format!("{pointer}/{key}"))).collect()
+        }
+        Value::Array(items) => items.first().map_or(vec![], |it| numbers(it, format!("{pointer}/0"))),
+        _ => vec![],
+    }
+}
+
+#[test]
+fn no_number_in_a_towers_settings_causes_a_panic_or_spoils_text() {
+    let parts = [("config.json", "/vision_config"), ("processor_config.json", "/image_processor")];
+    for (name, (file, part)) in
+        ["smolvlm", "gemma3", "gemma4", "qwen3_5"].iter().flat_map(|it| parts.map(|part| (it, part)))
+    {
+        let (folder, settings) = (copy(&fixture(name)), read_json(&fixture(name).join(file)));
+        let keys = numbers(settings.pointer(part).unwrap(), part.into());
+        for (key, number) in keys.iter().flat_map(|key| [0, 1, u64::MAX].map(|number| (key, number))) {
+            let mut changed = settings.clone();
+            *changed.pointer_mut(key).unwrap() = number.into();
+            fs::write(folder.path().join(file), changed.to_string()).unwrap();
+            let (model, options) =
+                (on(folder.path(), "cpu").load().expect(key), Options::new().max_tokens(1));
+            let refusal = model.chat(&[Message::user("?").with_image(dotted(9, 7, 0))], &options).err();
+            let is_clear =
+                |kind| [ErrorKind::Input, ErrorKind::ContextLength, ErrorKind::NotFinite].contains(&kind);
+            assert!(
+                refusal.as_ref().is_none_or(|it| is_clear(it.kind())),
+                "{name}, {key} {number}: {refusal:?}"
+            );
+            model.chat(&[Message::user("?")], &options).expect(key);
+        }
+    }
+}

@@ -130,3 +130,30 @@ fn no_tag_means_q4_k_m_whatever_else_is_cached() {
         assert_eq!(user.hub.requests().is_empty(), round == 1);
     }
 }
+
+#[cfg(feature = "images")]
+#[test]
+fn an_mmproj_file_comes_with_its_model_and_later_only_if_it_is_required() {
+    use surefoot_files::Images;
+    let fixtures =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../surefoot/tests/library/fixtures/vision/gemma3/gguf");
+    let [model, tower] = ["model.gguf", "mmproj-F16.gguf"].map(|name| fs::read(fixtures.join(name)).unwrap());
+    let names = [("Q8_0/m-Q8_0.gguf", model), ("mmproj-BF16.gguf", vec![0]), ("mmproj-F16.gguf", tower)];
+    let user = || User::of(names.clone().map(|(name, bytes)| (name.to_owned(), bytes)).into());
+    let sees = |user: &User, need, images| {
+        let location = user.fetch(":Q8_0", &Fetch { images, ..Fetch::new(need) }).unwrap();
+        Checkpoint::open_headers(&location).unwrap().tower(&location).unwrap().is_some()
+    };
+    let first = user();
+    assert!(
+        sees(&first, Need::Headers, Images::IfPossible) && sees(&first, Need::Everything, Images::IfPossible)
+    );
+    assert_eq!(names_below(&first.folder().join("snapshots")).len(), 2);
+
+    let later = user();
+    assert!(!sees(&later, Need::Everything, Images::Off));
+    later.hub.requests();
+    assert!(!sees(&later, Need::Everything, Images::IfPossible) && later.hub.requests().is_empty());
+    assert!(sees(&later, Need::Everything, Images::Required) && !later.hub.requests().is_empty());
+    assert!(sees(&later, Need::Everything, Images::Required) && later.hub.requests().is_empty());
+}
