@@ -97,8 +97,10 @@ pub(super) fn read(metadata: &Metadata) -> Result<Parts> {
         let stop = stops.contains(&id) && text.starts_with('<') && !text.starts_with("<0x");
         let special = stop || matches!(kind, kind::CONTROL | kind::UNKNOWN);
         let strips = phi_3 && !matches!(text, "<unk>" | "<s>" | "<|endoftext|>");
+        // ModernBERT's mask swallows the white space before it.
+        let is_mask = architecture == "modern-bert" && text == "[MASK]";
         (special || kind == kind::USER_DEFINED)
-            .then(|| AddedToken::from(text, special).normalized(false).rstrip(strips))
+            .then(|| AddedToken::from(text, special).normalized(false).lstrip(is_mask).rstrip(strips))
     });
     let pipeline = steps.assemble(inner, added).map_err(|why| damaged(metadata, why))?;
     let unused = (0..).zip(&kinds).filter(|&(_, &kind)| kind == kind::UNUSED).map(|(id, _)| id).collect();
