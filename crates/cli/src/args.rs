@@ -52,6 +52,10 @@ pub struct VisionArgs {
     /// Scale each image to at most this many tokens; fewer are faster, and show less [default: the model's own limit]
     #[arg(long, value_name = "N")]
     pub image_tokens: Option<usize>,
+
+    /// Set no memory aside for the model's vision tower, and refuse images
+    #[arg(long, conflicts_with_all = ["mmproj", "image_tokens"])]
+    pub no_images: bool,
 }
 
 /// The form of the result.

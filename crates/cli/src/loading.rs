@@ -30,9 +30,9 @@ impl SpeculationArgs {
 }
 
 impl VisionArgs {
-    /// `builder` with these arguments, each of which demands a model that sees.
+    /// `builder` with these arguments. A file or a limit demands a model that sees.
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
-        given!(builder, mmproj: &self.mmproj, image_tokens: self.image_tokens)
+        given!(builder, images: self.no_images.then_some(false), mmproj: &self.mmproj, image_tokens: self.image_tokens)
     }
 }
 

@@ -84,7 +84,7 @@ impl Bench {
         let (batch, runs) = (self.batch.get(), self.runs.get());
         let settings = self.sampling.options(self.temperature);
         settings.check()?;
-        let (drafts, builder) = (self.drafts()?, self.model.generator(context));
+        let (drafts, builder) = (self.drafts()?, self.model.generator(context).images(false));
         let builder = if drafts.is_some() { self.speculation.configure(builder) } else { builder };
         let bench = tools::Bench { prefill, decode, depth, batch, runs, settings, drafts };
         let model = loading::load(tools::for_bench(builder, &bench))?;

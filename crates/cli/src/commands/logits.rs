@@ -40,7 +40,7 @@ impl Logits {
     pub fn run(self) -> Result<()> {
         let mut file = OutputFile::create(&self.output, &["npy"])?;
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
-        let builder = self.model.generator(self.context.or(Some(rows)));
+        let builder = self.model.generator(self.context.or(Some(rows))).images(false);
         let model = loading::load(builder.without_tokenizer().scored_rows(step))?;
         file.append(&npy_header(rows, model.logits_width()))?;
         model.stream_logits(&self.tokens, step, |logits| file.append_floats(logits))?;

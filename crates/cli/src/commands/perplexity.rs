@@ -37,7 +37,7 @@ pub struct Perplexity {
 impl Perplexity {
     pub fn run(self) -> Result<()> {
         let text = tools::read_text(&self.file, LARGEST_TEXT, ErrorKind::Input)?;
-        let model = loading::load(tools::for_perplexity(self.model.generator(self.context)))?;
+        let model = loading::load(tools::for_perplexity(self.model.generator(self.context).images(false)))?;
         let bar = Bar::count();
         let report = |done, total| bar.set("scoring chunks", done as u64, total as u64);
         let found = tools::perplexity(&model, &text, self.chunks.map_or(usize::MAX, usize::from), report)?;

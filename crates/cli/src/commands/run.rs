@@ -26,7 +26,7 @@ pub struct Run {
     prompt: Option<String>,
 
     /// A PNG, JPEG, WebP or GIF file to show before the prompt; may be given several times
-    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["raw", "no_images"])]
     image: Vec<PathBuf>,
 
     /// The system message

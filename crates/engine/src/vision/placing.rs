@@ -64,7 +64,7 @@ impl LoadOptions {
     /// The tower that the model at `location` is to have, or why it will see no images.
     pub(crate) fn tower(&self, location: &Location, model: &Checkpoint) -> Result<Result<Tower, Problem>> {
         if self.images == Images::Off || self.text == Text::None {
-            let fix = format!("Load it with its tokenizer, and without {}.", setting("images").to("false"));
+            let fix = "Leave the image out, or load the model again with images and its tokenizer.";
             return Ok(Err(Problem::new(no_tower().what(), "the model was loaded for text alone", fix)));
         }
         let found = match &self.mmproj {
