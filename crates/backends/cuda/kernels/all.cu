@@ -9,6 +9,7 @@
 #include "delta_prepare.cu"
 #include "delta_rows.cu"
 #include "delta_scan.cu"
+#include "encoders.cu"
 #include "experts_direct.cu"
 #include "experts_sorted.cu"
 #include "expression.cu"

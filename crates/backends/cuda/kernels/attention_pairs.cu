@@ -12,7 +12,7 @@
 constexpr u32 PAIR_THREADS = 2 * GROUP_THREADS;
 
 // Heads are stored as D values, of which all past the first COLS are zeros.
-template <int D, bool QUANTIZED, Variant V, bool TWO_SPANS = false, int COLS = D>
+template <int D, bool QUANTIZED, Variant V, bool TWO_SPANS = false, int COLS = D, bool BY_DISTANCE = false>
 DEVICE void attend_pairs(const Attention& p) {
     constexpr u32 PANELS = (COLS + 63) / 64, HEAD_BYTES = PANELS * PANEL_BYTES, WIDTH = KEY_WIDTH<D, QUANTIZED>;
     // The values take one product for each 128 columns.
@@ -110,7 +110,7 @@ DEVICE void attend_pairs(const Attention& p) {
     fetch_ahead(), widen();
     await_products();
     pin_all(scores);
-    softmax.weigh(p, scores, first, fades);
+    softmax.template weigh<BY_DISTANCE>(p, scores, first, fades);
     pack_sums(weights, scores);
     pin_sums();
     ROLLED for (first += PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
@@ -125,7 +125,7 @@ DEVICE void attend_pairs(const Attention& p) {
             await_products();
         }
         pin_all(scores);
-        softmax.weigh(p, scores, first, fades);
+        softmax.template weigh<BY_DISTANCE>(p, scores, first, fades);
         pin_all(scores);
         await_products();
         pin_sums();
@@ -160,3 +160,7 @@ SPAN_PAIRS(96, 80)
 SPAN_PAIRS(96, 96)
 SPAN_PAIRS(128, 128)
 SPAN_PAIRS(256, 256)
+
+KERNEL __launch_bounds__(PAIR_THREADS, 2) attend_span_pairs_biased_64(PARAMETERS Attention p) {
+    attend_pairs<64, false, PLAIN, true, 64, true>(p);
+}

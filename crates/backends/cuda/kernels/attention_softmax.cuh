@@ -36,8 +36,13 @@ template <Variant V> struct Softmax {
     DEVICE void weigh(const Attention& p, float (&scores)[COUNT], u32 first, float (&fades)[2]) {
         UNROLL for (int i = 0; i < COUNT; i++) scores[i] *= p.exp2_scale();
         if (BY_DISTANCE && !p.tables) {
-            UNROLL for (int i = 0; i < COUNT; i++)
-                scores[i] += p.distance_bias(head, first + i / 4 * 8 + lane_id() % 4 * 2 + i % 2 - rows[i / 2 % 2]);
+            // The second query is as far from a key as the first is from the key eight before it.
+            int nearest = first + lane_id() % 4 * 2 - rows[0];
+            UNROLL for (int i = -4; i < COUNT; i += i % 2 ? 3 : 1) {
+                float bias = p.distance_bias(head, nearest + (i + 4) / 4 * 8 - 8 + (i & 1));
+                if (i >= 0) scores[i] += bias;
+                if (i + 6 < COUNT) scores[i + 6] += bias;
+            }
         } else if (V == BIASED && p.bias_table && first + 2 * COUNT + p.bias_reach > to[0]) {
             p.add_bias(
                 scores, [&](int i) { return rows[i / 2 % 2] * p.heads + head; },

@@ -219,16 +219,17 @@ template <int TILES, int TOKENS> struct Tiling {
         }
     }
 
-    // Blocks that follow each other take the same rows, so that weights come from memory once. `multiply` adds the
-    // products of a warp's tiles of a part to its sums.
+    // Blocks that follow each other take the same rows, so that weights come from memory once. With `run_blocks` they take
+    // the same tokens. `multiply` adds the products of a warp's tiles of a part to its sums.
     template <class Multiply> DEVICE static void run(const Product& p, Multiply multiply) {
         admit_next_kernel();
-        u32 runs = p.padded_tokens / TOKENS, block = blockIdx.x / runs;
-        ExpertRun run = {blockIdx.x % runs * TOKENS, p.tokens, 0, false};
+        u32 period = p.run_blocks ? p.run_blocks : p.padded_tokens / TOKENS;
+        u32 slow = blockIdx.x / period, fast = blockIdx.x % period, block = p.run_blocks ? fast : slow;
+        ExpertRun run = {(p.run_blocks ? slow : fast) * TOKENS, p.tokens, 0, false};
         if (p.runs) {
             // See `gather_tokens` for why the table can be read this early.
-            uint4 words = __ldcg((const uint4*)p.runs + blockIdx.x / p.run_blocks);
-            run = {words.x, words.y, words.z, words.w}, block = blockIdx.x % p.run_blocks;
+            uint4 words = __ldcg((const uint4*)p.runs + slow);
+            run = {words.x, words.y, words.z, words.w};
         }
         const Part& part = p.runs ? p.parts[2 * run.is_shared] : p.part_of(block);
         bool gated = TILES == 2 && p.activation != NO_ACTIVATION;

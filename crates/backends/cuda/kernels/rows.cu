@@ -137,19 +137,27 @@ struct Pool {
     float* output;
     u32 width;
     Pooling pooling;
+    u32 ways, padding;  // The threads that share a column's rows.
 };
 
-KERNEL pool(PARAMETERS Pool p) {
+constexpr u32 MOST_POOL_THREADS = 1024;
+
+KERNEL __launch_bounds__(MOST_POOL_THREADS) pool(PARAMETERS Pool p) {
+    __shared__ float parts[MOST_POOL_THREADS];
     Wanted wanted = p.step->wanted(blockIdx.x);
     begin();
     u32 end = p.pooling == ONE_ROW ? wanted.row + 1 : wanted.sequence_end;
-    for (u32 col = blockIdx.y * blockDim.x + threadIdx.x; col < p.width; col += gridDim.y * blockDim.x) {
-        float result = p.input[u64(wanted.row) * p.width + col];
+    u32 cols = blockDim.x / p.ways, way = threadIdx.x / cols, col = blockIdx.y * cols + threadIdx.x % cols;
+    auto join = [&](float result, float value) {
+        return p.pooling == MEAN ? result + value : value > result || isnan(value) ? value : result;
+    };
+    float result = p.pooling == MEAN ? 0 : -infinity();
 #pragma unroll 16
-        for (u32 row = wanted.row + 1; row < end; row++) {
-            float value = p.input[u64(row) * p.width + col];
-            result = p.pooling == MEAN ? result + value : value > result || isnan(value) ? value : result;
-        }
-        p.output[u64(blockIdx.x) * p.width + col] = p.pooling == MEAN ? result / (end - wanted.row) : result;
-    }
+    for (u32 row = wanted.row + way; row < end; row += p.ways)
+        result = join(result, p.input[u64(row) * p.width + min(col, p.width - 1)]);
+    parts[threadIdx.x] = result;
+    __syncthreads();
+    if (way > 0 || col >= p.width) return;
+    for (u32 other = 1; other < p.ways; other++) result = join(result, parts[other * cols + threadIdx.x]);
+    p.output[u64(blockIdx.x) * p.width + col] = p.pooling == MEAN ? result / (end - wanted.row) : result;
 }

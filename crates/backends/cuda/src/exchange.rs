@@ -48,6 +48,16 @@ fn copy_in_threads(to: &mut [f32], from: &[f32]) {
     });
 }
 
+/// Makes `list` a copy of `values`.
+pub fn replace(list: &mut Vec<f32>, values: &[f32]) {
+    if list.capacity() < values.len() {
+        // Its new pages are then first touched by all the threads.
+        *list = vec![0.0; values.len()];
+    }
+    list.resize(values.len(), 0.0);
+    copy_in_threads(list, values);
+}
+
 pub struct Exchanger {
     /// Legs use them in turn, so that one can be filled while the leg before has yet to read the other.
     inboxes: [Pinned; 2],
@@ -120,8 +130,7 @@ impl Exchanger {
         let sent = plan.sent_before(paused)?;
         self.ends[paused.map_or(0, |next| (next - 1) % 2)].wait()?;
         for ((value, start, _), list) in places(plan, sent, |rows| shape.rows(rows)).zip(lists) {
-            list.clear();
-            list.extend_from_slice(&self.outbox.contents()[start..][..plan.len(value, step)]);
+            replace(list, &self.outbox.contents()[start..][..plan.len(value, step)]);
         }
         Ok(())
     }

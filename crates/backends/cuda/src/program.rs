@@ -15,7 +15,7 @@ use surefoot_gpu::{Buffers, checked_states, output_counts};
 
 use crate::arrays::CudaArrays;
 use crate::device::Device;
-use crate::exchange::Exchanger;
+use crate::exchange::{Exchanger, replace};
 use crate::kernels::Launch;
 use crate::layout::{cache_bytes, state_bytes};
 use crate::lower::shape::{self, Phase, StepShape};
@@ -292,10 +292,10 @@ impl Program for CudaProgram {
         flight.done.wait()?;
         output.tokens.clear();
         output.tokens.extend_from_slice(&flight.tokens.contents()[..flight.counts[0]]);
-        output.values.clear();
-        if let Some(values) = &mut flight.values {
-            output.values.extend_from_slice(&values.contents()[..flight.counts[1]]);
-        }
+        replace(
+            &mut output.values,
+            flight.values.as_mut().map_or(&[], |it| &it.contents()[..flight.counts[1]]),
+        );
         output.dispatches.clear();
         for (launch, [before, after]) in flight.timed.drain(..) {
             let (node, kernel) = (launch.node, launch.kernel.to_string());

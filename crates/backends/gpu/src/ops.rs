@@ -75,7 +75,7 @@ impl LinearOp {
 }
 
 /// Where a [`RopeOp`] finds its cosines and sines.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Angles {
     /// In a row for each position.
     Table(WeightId),
@@ -84,7 +84,7 @@ pub enum Angles {
 }
 
 /// An [`Op::Rope`] or an [`Op::Rotate`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 #[allow(missing_docs, reason = "the ops describe these fields")]
 pub struct RopeOp {
     pub input: Value,

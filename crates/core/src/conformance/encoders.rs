@@ -3,7 +3,7 @@
 use super::Suite;
 use super::attention::TOLERANCE;
 use super::case::{Case, Draft, EXACT, Turn, tolerance};
-use crate::{Activation, Format, FullAttentionExtras, Index, NormKind, Pooling, Projection, Result};
+use crate::{Activation, Format, FullAttentionExtras, Index, NormKind, Pairing, Pooling, Projection, Result};
 
 /// The lengths of each step's sequences: on and off the edges of tiles, and short after long.
 const MIXED: &[&[usize]] = &[&[1], &[63, 1, 65, 2], &[16, 17, 64, 33], &[7], &[129, 3]];
@@ -43,6 +43,34 @@ fn extended(
     draft.with_turns(output, TOLERANCE, &whole(steps))
 }
 
+/// Queries and keys are turned first: by their positions, or by angles that are `given`.
+fn turned([heads, kv_heads, head_dim]: [usize; 3], rotary_dim: usize, is_given: bool) -> Result<Case> {
+    let mut draft = Draft::default();
+    let mut input = |heads: usize| draft.input(heads * head_dim, 1.0);
+    let mut inputs = [input(heads)?, input(kv_heads)?, input(kv_heads)?];
+    let (angles, rope) =
+        (draft.input(rotary_dim, 0.7)?, draft.rope(129, [head_dim, rotary_dim], Pairing::Halves)?);
+    for value in &mut inputs[..2] {
+        *value = match is_given {
+            true => draft.graph.rotate(*value, angles, head_dim, rotary_dim, Pairing::Halves)?,
+            false => draft.graph.rope(*value, rope)?,
+        };
+    }
+    let output = draft.graph.full_attention(inputs, head_dim, 1.5 / (head_dim as f32).sqrt())?;
+    draft.with_turns(output, TOLERANCE, &whole(MIXED))
+}
+
+/// A feed-forward block whose norm comes first, as in a vision tower.
+fn block(activation: Activation, inner: usize) -> Result<Case> {
+    let mut draft = Draft::default();
+    let x = draft.input(80, 1e3)?;
+    let normed = draft.norm(x, NormKind::Layer, 80)?;
+    let raised = draft.linear(normed, Format::F16, inner, true)?;
+    let activated = draft.graph.activation(raised, activation);
+    let output = draft.linear(activated, Format::F16, 80, true)?;
+    draft.with_turns(output, 2.0 * tolerance(Format::F16), &whole(MIXED))
+}
+
 /// A layer of BERT, then pooling and a dense module.
 fn layer(format: Format) -> Result<Case> {
     const WIDTH: usize = 96;
@@ -80,6 +108,21 @@ pub(super) fn add(suite: &mut Suite) {
         });
     }
     suite.add("full attention of long sequences", || attention(1, 32, &[&[512, 5][..], &[3, 531]]));
+    for (shape, rotary_dim, is_given) in
+        [([2, 2, 72], 72, true), ([3, 1, 64], 32, false), ([2, 2, 20], 12, false)]
+    {
+        suite.add(format!("full attention {shape:?}, with {rotary_dim} turned"), move || {
+            turned(shape, rotary_dim, is_given)
+        });
+    }
+    for (activation, inner) in [
+        (Activation::GeluTanh, 592),
+        (Activation::GeluErf, 48),
+        (Activation::Silu, 64),
+        (Activation::GeluErf, 50),
+    ] {
+        suite.add(format!("tower block, {activation:?} of {inner}"), move || block(activation, inner));
+    }
     const LONG: &[&[usize]] = &[&[3, 531], &[200, 70]];
     for (shape, reach, furthest, steps) in [
         ([3, 1, 256], None, None, MIXED),

@@ -9,9 +9,9 @@ use crate::sizing::{HEADROOM, Layout, is_host, last_remedy, per_token, with_pass
 
 /// A GPU's usual step is sized for a model with about this many weights. A smaller one gets a
 /// step that is as much longer, or the launches would outlast the arithmetic.
-const USUAL_WEIGHTS: usize = 500_000_000;
+const USUAL_WEIGHTS: usize = 1_000_000_000;
 
-/// Past this a longer step gains nothing on an H100.
+/// Past this a longer step gains under 2% on an H100.
 const LONGEST_STEP: usize = 16_384;
 
 /// A step has room for texts that are this short on average.

@@ -2,9 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 use surefoot_core::{CacheFormat, HeadTransform, Node, Op, PAGE_TOKENS, Pairing, Plan, Sinks};
-use surefoot_gpu::AttentionOp;
+use surefoot_gpu::{AttentionOp, RopeOp};
 
 use super::Lowering;
+use super::encoders::stores_rows;
 use super::shape::{DEEP_FROM, depth_of};
 use crate::kernels::{Kernel, Launch};
 use crate::layout::padded_head;
@@ -52,7 +53,7 @@ pub struct Transform {
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Attention {
+pub struct Attention {
     step: Address,
     inputs: [Address; 3],
     gate: Address,
@@ -61,7 +62,7 @@ struct Attention {
     queries: Address,
     partial_sums: Address,
     counters: Address,
-    transforms: [Transform; 3],
+    pub transforms: [Transform; 3],
     heads: u32,
     kv_heads: u32,
     head_dim: u32,
@@ -151,7 +152,8 @@ impl Lowering<'_> {
         extras
     }
 
-    pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node) {
+    /// A `rope` is for the queries and keys of one that [stores rows](stores_rows).
+    pub(super) fn attention(&mut self, op: &AttentionOp, node: &Node, rope: Option<&RopeOp>) {
         let (bound, shape, &AttentionOp { heads, kv_heads, head_dim, .. }) = (self.bound, self.shape, op);
         let limit = |most: Option<usize>| most.and_then(|most| most.try_into().ok()).unwrap_or(u32::MAX);
         let mut attention = Attention {
@@ -189,12 +191,15 @@ impl Lowering<'_> {
                 Kernel::ForCache { name: "store_heads", format, size: padded_head(head_dim), kibibytes: 0 };
             // A warp loads its gains and angles once, so with rows to spare it takes several heads.
             let each = if shape.tokens >= 4 * bound.target.multiprocessors { 4 } else { 1 };
-            self.push(Launch::new(
-                kernel,
-                [shape.tokens, 3, 1],
-                32 * heads.div_ceil(each).min(8),
-                &attention,
-            ));
+            match stores_rows(op) {
+                true => self.store_rows(attention, op, rope),
+                false => self.push(Launch::new(
+                    kernel,
+                    [shape.tokens, 3, 1],
+                    32 * heads.div_ceil(each).min(8),
+                    &attention,
+                )),
+            }
             attention.is_stored = 1;
             let variant = attention.variant(shape.run_depth);
             let gathers = variant == Variant::Selected && shape.run_depth > MASKED_UP_TO * attention.budget();
@@ -230,14 +235,16 @@ impl Lowering<'_> {
         }
         let is_long = self.shape.tokens > PAIRED_SPANS_FROM * (self.shape.runs + self.shape.singles);
         if generation == Generation::Hopper
-            && variant == Variant::Plain
+            && (variant == Variant::Plain || size == 64)
             && attention.tables == 0
             && is_long
             && size >= 64
             && let Some(size) = PAIRED_COLUMNS.into_iter().find(|&it| it >= attention.head_dim as usize)
         {
             let kibibytes = pair_bytes(size).div_ceil(1024);
-            let kernel = Kernel::ForCache { name: "attend_span_pairs", format, size, kibibytes };
+            let name =
+                if variant == Variant::Plain { "attend_span_pairs" } else { "attend_span_pairs_biased" };
+            let kernel = Kernel::ForCache { name, format, size, kibibytes };
             return self.push(
                 Launch::new(kernel, [spans * heads, 1, 1], 256, &attention).with_most_shared(generation),
             );

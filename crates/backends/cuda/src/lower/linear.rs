@@ -6,10 +6,14 @@ use surefoot_gpu::{LinearOp, activation_code};
 
 use super::Lowering;
 use super::batch_tiling::Batch;
+use super::encoders::Prelude;
 use super::tiling::{Matmul, Matvec, Work};
 use crate::kernels::{Formats, Kernel, Launch, threads_for};
-use crate::layout::{Layout, Sections, TILE_ROWS};
+use crate::layout::{Layout, SLAB_COLS, Sections, TILE_ROWS};
 use crate::memory::Address;
+
+/// Matrices that would take up to so many bytes in F16 stay in an H100's second-level cache while tokens pass through it.
+const CACHED_BYTES: usize = 12 << 20;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -123,7 +127,7 @@ impl Lowering<'_> {
         Ok((part, layout))
     }
 
-    pub(super) fn linear(&mut self, linear: &LinearOp) -> Result<()> {
+    pub(super) fn linear(&mut self, linear: &LinearOp, prelude: Option<Prelude>) -> Result<()> {
         let (bound, (tokens, cols)) = (self.bound, self.size(linear.input));
         if tokens == 0 {
             return Ok(());
@@ -131,15 +135,19 @@ impl Lowering<'_> {
         let mut product = self.product(bound.value(linear.input), tokens, cols);
         product.residual = linear.residual.map_or(0, |residual| bound.value(residual));
         product.activation = activation_code(linear.activation);
+        let prelude = prelude.or_else(|| self.norm_prelude(linear, linear.norm.as_ref()?));
         if let Some(norm) = linear.folded_norm() {
             (product.gain, product.epsilon) = (bound.table(norm.gain), norm.epsilon);
-        } else if let Some(norm) = &linear.norm {
+        } else if let Some(norm) = linear.norm.as_ref().filter(|_| prelude.is_none()) {
             self.norm(linear.input, norm, bound.workspace.normed);
             product.input = bound.workspace.normed;
         }
         let outputs = linear.outputs.iter().map(|&output| bound.value(output)).chain([0]);
         let work = self.fill(&mut product, linear.projections.iter().copied().zip(outputs))?;
-        self.multiply(product, &work);
+        match prelude {
+            Some(_) => self.matmul(product, &work, prelude),
+            None => self.multiply(product, &work),
+        }
         Ok(())
     }
 
@@ -164,7 +172,7 @@ impl Lowering<'_> {
         if let Some(matvec) = Matvec::choose(work, target).filter(|_| work.tokens == 1 && !is_exact) {
             self.matvec(product, work, matvec);
         } else if is_exact || !self.batch(product, work) {
-            self.matmul(product, work, Matmul::choose(work, is_exact, target));
+            self.matmul(product, work, None);
         }
     }
 
@@ -200,12 +208,24 @@ impl Lowering<'_> {
         );
     }
 
-    fn matmul(&mut self, mut product: Product, work: &Work, matmul: Matmul) {
+    fn matmul(&mut self, mut product: Product, work: &Work, prelude: Option<Prelude>) {
+        let matmul = Matmul::choose(work, product.is_exact(), self.bound.target);
         let (runs, slabs) = (work.tokens.div_ceil(matmul.tokens), work.slabs());
         (product.padded_tokens, product.split_slabs) =
             ((runs * matmul.tokens) as u32, matmul.split_slabs as u32);
-        let blocks = runs * product.deal(work, matmul.block_tiles(work));
-        self.launch("prepare_tokens", [work.tokens, 1, 1], threads_for(4 * slabs).min(512), &product);
+        let run_blocks = product.deal(work, matmul.block_tiles(work));
+        let (blocks, rows) =
+            (runs * run_blocks, product.parts.iter().map(|part| part.rows as usize).sum::<usize>());
+        // The operand that stays in the second-level cache should be the smaller.
+        if work.tokens > rows && 2 * rows * slabs * SLAB_COLS <= CACHED_BYTES {
+            product.run_blocks = run_blocks as u32;
+        }
+        match prelude {
+            Some(prelude) => self.prepare_after(product, prelude),
+            None => {
+                self.launch("prepare_tokens", [work.tokens, 1, 1], threads_for(4 * slabs).min(512), &product)
+            }
+        }
         self.launch_matmul(
             matmul.tiles,
             matmul.tokens,

@@ -5,6 +5,7 @@
 mod attention;
 mod batch_tiling;
 mod convolution;
+mod encoders;
 mod expert_tiling;
 mod experts;
 mod expression;
@@ -179,7 +180,10 @@ impl Lowering<'_> {
         let duties = &self.bound.folding.duties;
         let most = nodes.take(MOST_TOGETHER).take_while(|&at| matches!(duties[at], Duty::Own));
         let nodes = self.node..self.node + most.count();
-        let end = self.read_streams(nodes.clone())?;
+        let end = self
+            .read_streams(nodes.clone())?
+            .map_or_else(|| self.product_after(nodes.clone()), |end| Ok(Some(end)))?;
+        let end = end.or_else(|| self.turned_attention(nodes.clone()));
         Ok(end.or_else(|| self.norm_columns(nodes.clone())).or_else(|| self.chain_norms(nodes)))
     }
 
@@ -203,8 +207,8 @@ impl Lowering<'_> {
             Op::Indexer(ref op) => self.indexer(op, outputs[0]),
             _ => {
                 match (LinearOp::of(node), AttentionOp::of(self.graph, node), RopeOp::of(self.graph, node)) {
-                    (Some(op), ..) => self.linear(&op)?,
-                    (_, Some(op), _) => self.attention(&op, node),
+                    (Some(op), ..) => self.linear(&op, None)?,
+                    (_, Some(op), _) => self.attention(&op, node, None),
                     (.., Some(op)) => self.rope(&op, outputs[0]),
                     _ => return Err(undeclared(node.op.name())),
                 }

@@ -12,6 +12,9 @@ use crate::memory::Address;
 
 const THREADS: usize = 256;
 
+/// About so many rows of a column are pooled by one thread, which has all their loads under way at once.
+const POOLED_ROWS: usize = 16;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Embed {
@@ -73,6 +76,8 @@ struct Pool {
     output: Address,
     width: u32,
     pooling: u32,
+    ways: u32,
+    padding: u32,
 }
 
 impl Lowering<'_> {
@@ -117,28 +122,32 @@ impl Lowering<'_> {
         self.launch("normalize", [runs, 1, 1], threads, &normalize);
     }
 
+    pub(super) fn turn(&self, op: &RopeOp) -> Transform {
+        let angles = match op.angles {
+            Angles::Table(table) => self.bound.table(table),
+            Angles::Given(value, _) => self.bound.value(value),
+        };
+        Transform {
+            angles,
+            rotary_dim: op.rotary_dim as u32,
+            adjacent: op.is_adjacent.into(),
+            ..Transform::default()
+        }
+    }
+
     pub(super) fn rope(&mut self, op: &RopeOp, output: Value) {
         let (bound, (rows, width)) = (self.bound, self.size(op.input));
-        let (angles, sets) = match op.angles {
-            Angles::Table(table) => (bound.table(table), 0),
-            Angles::Given(value, sets) => (bound.value(value), sets as u32),
-        };
         let rotate = Rotate {
             step: bound.workspace.step,
             input: bound.value(op.input),
             output: bound.value(output),
-            transform: Transform {
-                angles,
-                rotary_dim: op.rotary_dim as u32,
-                adjacent: op.is_adjacent.into(),
-                ..Transform::default()
-            },
+            transform: self.turn(op),
             width: width as u32,
             head_dim: op.head_dim as u32,
-            sets,
+            sets: if let Angles::Given(_, sets) = op.angles { sets as u32 } else { 0 },
             padding: 0,
         };
-        self.launch("rotate", [rows, 1, 1], threads_for(width), &rotate);
+        self.launch("rotate", [rows, 1, 1], threads_for(width).min(THREADS), &rotate);
     }
 
     fn map(&mut self, map: Map, output: Value) {
@@ -160,13 +169,18 @@ impl Lowering<'_> {
     /// Without pooling, it selects the wanted rows.
     pub(super) fn pool(&mut self, input: Value, pooling: Option<Pooling>, output: Value) {
         let (bound, (rows, width)) = (self.bound, self.size(output));
+        let each = if pooling.is_some() { self.shape.tokens / rows.max(1) } else { 1 };
+        let ways = (each / POOLED_ROWS).next_power_of_two().min(32);
+        let threads = THREADS.max(32 * ways);
         let pool = Pool {
             step: bound.workspace.step,
             input: bound.value(input),
             output: bound.value(output),
             width: width as u32,
             pooling: pooling_code(pooling),
+            ways: ways as u32,
+            padding: 0,
         };
-        self.launch("pool", [rows, width.div_ceil(THREADS).min(64), 1], THREADS, &pool);
+        self.launch("pool", [rows, width.div_ceil(threads / ways), 1], threads, &pool);
     }
 }
