@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Time the way from an image's file to the first token, in `surefoot serve` and in transformers.
 
-Both sides decode a JPEG file of 1,024 × 1,024 pixels, prepare it, and compute the prompt. Surefoot's time also
-includes HTTP. Each round has a new picture, so that nothing is cached. The sides take turns after one round that is
-not timed, and the median counts. Without a model, one with the shape of Qwen3.5-9B and random weights is made.
+Both sides decode a JPEG file of 1,024 pixels a side, prepare it, and compute the prompt. Surefoot's time also
+includes HTTP. Each round has a new picture, so that nothing is cached. The sides take turns after one round
+that is not timed, and the median counts. Without a model, one with the shape of Qwen3.5-9B and random weights
+is made.
 
     images.py target/release/surefoot cpu HuggingFaceTB/SmolVLM-256M-Instruct --dtypes float32 bfloat16
     images.py target/release/surefoot cuda
@@ -47,12 +48,16 @@ def make_qwen(folder: str, device: str) -> str:
     import torch
     import transformers as tf
 
-    tokenizer = tf.PreTrainedTokenizerFast(tokenizer_file=str(TINY_QWEN / "tokenizer.json"), eos_token="<end>")
+    tokenizer = tf.PreTrainedTokenizerFast(
+        tokenizer_file=str(TINY_QWEN / "tokenizer.json"), eos_token="<end>"
+    )
     sizes, halves = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}, [0.5] * 3
     pixels = tf.Qwen2VLImageProcessor(size=sizes, patch_size=16, image_mean=halves, image_std=halves)
     template = (TINY_QWEN / "chat_template.jinja").read_text(encoding="utf-8")
     processor = tf.Qwen3VLProcessor(pixels, tokenizer, tf.Qwen3VLVideoProcessor(), template)
-    config = tf.Qwen3_5Config(vision_config={"out_hidden_size": 4096}, image_token_id=processor.image_token_id)
+    config = tf.Qwen3_5Config(
+        vision_config={"out_hidden_size": 4096}, image_token_id=processor.image_token_id
+    )
     with torch.device(device):
         tf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -60,7 +65,10 @@ def make_qwen(folder: str, device: str) -> str:
 
 
 def ours(server: Server, file: bytes, tokens: int) -> tuple[str, int]:
-    image = {"type": "image_url", "image_url": {"url": f"data:image/*;base64,{base64.b64encode(file).decode()}"}}
+    image = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/*;base64,{base64.b64encode(file).decode()}"},
+    }
     messages = [{"role": "user", "content": [image, {"type": "text", "text": QUESTION}]}]
     body = {"messages": messages, "max_tokens": tokens, "temperature": 0}
     reply = json.load(server.post("/v1/chat/completions", body))
@@ -75,7 +83,12 @@ def theirs(name: str, device: str, dtype: str) -> Side:
 
     def side(file: bytes, tokens: int) -> tuple[str, int]:
         parts = [{"type": "image", "image": Image.open(io.BytesIO(file))}, {"type": "text", "text": QUESTION}]
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        options = {
+            "add_generation_prompt": True,
+            "tokenize": True,
+            "return_dict": True,
+            "return_tensors": "pt",
+        }
         inputs = processor.apply_chat_template([{"role": "user", "content": parts}], **options).to(device)
         output, prompt = model.generate(**inputs, max_new_tokens=tokens, do_sample=False), inputs["input_ids"]
         return processor.decode(output[0, prompt.shape[1] :], skip_special_tokens=True), prompt.shape[1]
@@ -104,7 +117,9 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary")
-    parser.add_argument("device", help="as Surefoot names it; the peer's is CUDA if that is a GPU and there is one")
+    parser.add_argument(
+        "device", help="as Surefoot names it; the peer's is CUDA if that is a GPU and there is one"
+    )
     parser.add_argument("model", nargs="?")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], help="the peer's")
     parser.add_argument("--rounds", type=int, default=5)

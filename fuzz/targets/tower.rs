@@ -25,7 +25,7 @@ fn see(model: &Path, changed: &Path) -> Result<()> {
     let (Some(tower), image) = (tower, Image::from_rgb(7, 5, vec![9; 105])?) else { return Ok(()) };
     let tiling = tower.tiling(&image)?;
     if tiling.tiles() * tiling.tile_tokens() < 1000 {
-        tower.patches(&tower.tiles(&image, &tiling)?[0], &tiling);
+        tower.patches(&tower.tiles(&image, &tiling)?[0], &tiling, &mut Default::default());
         tower.angles(&tiling, 0..tiling.tile_tokens(), [3, 4096])?;
     }
     Ok(())

@@ -50,6 +50,11 @@ impl Pixels {
         &self.rgb
     }
 
+    /// The same, without a copy unless a clone shares them.
+    pub fn into_rgb(self) -> Vec<u8> {
+        Arc::unwrap_or_clone(self.rgb)
+    }
+
     /// The whole image, stretched to another size. The limits on an image's size hold for the result.
     pub fn resized(&self, width: usize, height: usize, filter: Filter) -> Result<Self> {
         let what = "cannot resize an image to what the model takes";

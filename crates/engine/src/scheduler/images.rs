@@ -14,11 +14,11 @@ pub const MAY_SEE: bool = cfg!(feature = "images");
 
 const KEY: u32 = 1 << 30;
 
-/// In a key: no step and no shared prefix may end just before this row.
+/// In a key: no shared prefix may end just before this row.
 const JOINED: u32 = 1 << 29;
 
 /// So many of an image's first rows are joined, since a few keys have too little of its hash to tell it by.
-pub const TELLING_ROWS: usize = 8;
+const TELLING_ROWS: usize = 8;
 
 /// The key of an image's row number `row`, with some `bits` of its hash.
 pub fn image_key(bits: u32, row: usize) -> u32 {
@@ -43,7 +43,7 @@ pub trait ImageProgram: Send + Sync {
 /// One image of a prompt. Some text follows it.
 #[derive(Clone)]
 pub struct PromptImage {
-    /// From its first key to its last. Between its tiles there may be text.
+    /// Those of its steps, which end with its last key. Unless it is whole, they may hold text too.
     pub rows: Range<usize>,
     /// That of the text that follows it.
     pub rope_offset: usize,
@@ -76,18 +76,16 @@ impl Images {
         self.before(position).checked_sub(1).map_or(0, |last| self.0[last].rope_offset)
     }
 
-    /// Whether a step may end after the first `len` of `tokens`.
-    pub(super) fn may_stop(&self, tokens: &[u32], len: usize) -> bool {
-        self.at(len).is_none_or(|image| image.rows.start == len || !image.is_whole && may_end(tokens, len))
+    /// Whether a step may end after `len` tokens.
+    pub(super) fn may_stop(&self, len: usize) -> bool {
+        self.at(len).is_none_or(|image| image.rows.start == len || !image.is_whole)
     }
 
-    /// Where a step ends that would have the `wanted` ones of `tokens`. Only one that `is_for_image` has any of an image's.
-    pub(super) fn step_end(&self, tokens: &[u32], wanted: Range<usize>, is_for_image: bool) -> usize {
+    /// Where a step ends that would have the `wanted` tokens. Only one that `is_for_image` has any of an image's.
+    pub(super) fn step_end(&self, wanted: Range<usize>, is_for_image: bool) -> usize {
         match self.0.get(self.before(wanted.start)).filter(|_| MAY_SEE) {
-            Some(image) if is_for_image => {
-                let most = wanted.end.min(wanted.start + image.step_rows).min(image.rows.end);
-                (most..image.rows.end).find(|&end| self.may_stop(tokens, end)).unwrap_or(image.rows.end)
-            }
+            Some(image) if is_for_image && image.is_whole => image.rows.end,
+            Some(image) if is_for_image => wanted.end.min(wanted.start + image.step_rows).min(image.rows.end),
             Some(image) => wanted.end.min(image.rows.start.max(wanted.start)),
             None => wanted.end,
         }

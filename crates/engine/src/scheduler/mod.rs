@@ -30,7 +30,7 @@ use surefoot_core::{
 };
 
 pub use checkpoints::Partings;
-pub use images::{ImageProgram, Images, PromptImage, TELLING_ROWS, image_key};
+pub use images::{ImageProgram, Images, PromptImage, image_key};
 use images::{MAY_SEE, is_image_key, may_end};
 use kv_cache::KvCache;
 pub use kv_cache::{CacheSalt, window_pages};
@@ -301,8 +301,7 @@ impl Scheduler {
         let ends_apart =
             self.skips_layers && (index, later) == (0, 0) && first_wanted >= start + LEAST_SKIPPING;
         let wanted_end = (start + most).min(first_wanted + if ends_apart { 0 } else { outputs });
-        let Request { tokens, images, .. } = &sequence.request;
-        let wanted_end = images.step_end(tokens, start..wanted_end, is_for_image);
+        let wanted_end = sequence.request.images.step_end(start..wanted_end, is_for_image);
         if wanted_end == start {
             sequence.drafting.drafts.clear();
             return feedable == 0;
@@ -312,7 +311,7 @@ impl Scheduler {
             sequence.marks.iter().flatten().next().filter(|_| self.cache.is_recurrent()).map(|mark| mark.at);
         self.cache.slide(&mut sequence.held.tables, start.min(sequence.sure));
         let end = self.cache.grow(&mut sequence.held.tables, wanted_end.min(cut.unwrap_or(usize::MAX)));
-        if end == start || !sequence.request.images.may_stop(&sequence.request.tokens, end) {
+        if end == start || !sequence.request.images.may_stop(end) {
             sequence.drafting.drafts.clear();
             return index + 1 < self.running.len()
                 && self.preempt_youngest()

@@ -1,6 +1,6 @@
 //! The rows that the program of an image's steps is given. It reads them as it would a table in a file.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use surefoot_core::{Error, FileTable, GivenRows, Graph, Lookup, Result};
 use surefoot_models::Tower;
@@ -17,8 +17,8 @@ impl Slot {
         Arc::new(Self { width, rows: Mutex::default() })
     }
 
-    pub fn set(&self, rows: Vec<f32>) {
-        *self.rows.lock().unwrap_or_else(PoisonError::into_inner) = rows;
+    pub fn rows(&self) -> MutexGuard<'_, Vec<f32>> {
+        self.rows.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -40,7 +40,7 @@ impl Lookup for Slot {
     }
 
     fn read(&self, _: &[u32], rows: &mut [f32]) -> Result<()> {
-        let own = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        let own = self.rows();
         let wrong = || Error::internal("cannot run an image's step", "it was given other rows");
         (own.len() == rows.len()).then(|| rows.copy_from_slice(&own)).ok_or_else(wrong)
     }

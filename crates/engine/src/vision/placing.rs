@@ -1,6 +1,8 @@
 //! Finds a model's tower, and room for it on the device that has the model's head.
 
-use surefoot_core::{Backend, Error, ErrorKind, Footprint, Graph, Limits, Plan, Problem, Result, setting};
+use surefoot_core::{
+    Ability, Backend, Error, ErrorKind, Footprint, Graph, Limits, Plan, Problem, Result, setting,
+};
 use surefoot_devices::{Opened, Room};
 use surefoot_files::{Images, Location};
 use surefoot_models::{Checkpoint, Tower};
@@ -10,11 +12,11 @@ use super::no_tower;
 use crate::companions::Companion;
 use crate::load_options::{LoadOptions, Text};
 use crate::placing::Sharing;
-use crate::scheduler::TELLING_ROWS;
 use crate::sizing::{Layout, Sizing};
 
-/// The most rows in a step of an image that can be cut. Its program has activations of its own.
-const STEP_ROWS: usize = 1024;
+/// The most rows in a step of an image that can be cut: those of a megapixel for Qwen, with some text. Its program has
+/// activations of its own.
+const STEP_ROWS: usize = 1280;
 
 /// Where an image's tokens follow its size, their limit is halved until the tower's activations take at most one part in so
 /// many of what the model's weights leave, or it has come down to this.
@@ -47,8 +49,7 @@ pub(super) fn step_plan(
     backend: &dyn Backend,
 ) -> Result<Plan> {
     let mut limits = limits.clone();
-    // A step may be drawn out to the end of an image's telling rows. Between tiles there is some text.
-    let usual = limits.tokens.min(STEP_ROWS).min(2 * tower.most_tokens()).max(TELLING_ROWS);
+    let usual = limits.tokens.min(STEP_ROWS);
     (limits.tokens, limits.sequences, limits.outputs) =
         (if tower.is_whole() { span(tower) } else { usual }, 1, 1);
     let plan = Plan::for_backend(&given.join(graph, tower), backend, limits)?;
@@ -163,6 +164,12 @@ impl LoadOptions {
 
 /// What an image's steps take in each of the `rooms`.
 fn step_scratch(tower: &Tower, rooms: &[Room], alone: &Sharing) -> Result<Vec<Footprint>> {
+    let lacks_offsets = |room: &&Room| !room.backend.abilities().contains(&Ability::RopeOffset);
+    if let Some(room) = rooms.iter().find(lacks_offsets).filter(|_| tower.rotary_dim().is_some()) {
+        let what = format!("{} cannot run the text after an image", room.backend.describe().id);
+        let fix = format!("Choose another device with {}.", setting("device"));
+        return Err(Error::new(ErrorKind::Device, what, "it takes no rope offset", fix));
+    }
     let Layout { graph, plan, split, .. } = &alone.layout;
     let backend = split.as_deref().map_or(&*rooms[0].backend, |split| split as &dyn Backend);
     let plan = step_plan(tower, &Given::new(tower), (graph, plan.limits()), backend)?;

@@ -7,14 +7,14 @@ use surefoot_core::{
     Backend, Bindings, Buffer, Format, Graph, Limits, Plan, Result, Role, Sampling, Step, WeightInfo,
 };
 use surefoot_files::Images;
-use surefoot_models::{Patches, Tower, Weights};
+use surefoot_models::{Patches, Tiling, Tower, Weights};
 use twox_hash::XxHash64;
 
 use super::Sighted;
 use super::given::Given;
 use super::placing::{step_plan, tower_limits};
-use super::recent::Recent;
-use crate::driver::Driver;
+use super::recent::{Recent, TileName};
+use crate::driver::{Driver, bad_output};
 use crate::load_options::LoadOptions;
 use crate::sizing::{Layout, is_host};
 use crate::upload::{Report, upload_seen};
@@ -56,6 +56,9 @@ pub struct Programs {
     set_aside: u64,
     held: Vec<Buffer>,
     loaded: Option<Loaded>,
+    /// Memory that each tile uses again: what the tower is given, and what it sends from its last layer.
+    patches: Patches,
+    last_rows: Vec<f32>,
     pub recent: Recent,
 }
 
@@ -74,6 +77,8 @@ impl Programs {
             set_aside: footprint.total(),
             held: vec![],
             loaded: None,
+            patches: Patches::default(),
+            last_rows: vec![],
             recent: Recent::default(),
         };
         match options.images {
@@ -137,27 +142,26 @@ impl Programs {
         Ok(hash)
     }
 
-    /// The rows of one tile.
-    pub fn encode(
-        &mut self,
-        tower: &Tower,
-        Patches { tokens, segments, values }: Patches,
-    ) -> Result<Vec<f32>> {
-        let wanted = tokens.len() / tower.token_patches();
-        self.prepare(tower, wanted)?;
-        let Some(Loaded { encoder: Some((_, driver)), .. }) = &mut self.loaded else { return Ok(vec![]) };
+    /// Encodes a tile, which becomes the newest of the [recent](Self::recent) ones.
+    pub fn encode(&mut self, tower: &Tower, (tile, tiling): (&[u8], &Tiling), name: TileName) -> Result<()> {
+        self.prepare(tower, tiling.tile_tokens())?;
+        let Some(Loaded { encoder: Some((_, driver)), .. }) = &mut self.loaded else {
+            return Err(bad_output());
+        };
+        tower.patches(tile, tiling, &mut self.patches);
         driver.step.clear();
-        driver.step.push_sequence::<[u32; 0]>(&tokens, 0, &[], None);
-        driver.step.set_segments(0, &segments);
-        (0..wanted).for_each(|row| _ = driver.step.want(row, Sampling::GREEDY, &[], &[]));
+        driver.step.push_sequence::<[u32; 0]>(&self.patches.tokens, 0, &[], None);
+        driver.step.set_segments(0, &self.patches.segments);
+        (0..tiling.tile_tokens()).for_each(|row| _ = driver.step.want(row, Sampling::GREEDY, &[], &[]));
         driver.step.read_output();
         driver.start()?;
-        let (Driver { program, step, .. }, mut last) = (&mut *driver, [vec![]]);
-        program.resume(step, &Vec::from_iter(values.iter().map(Vec::as_slice)))?;
-        program.sent(step, &mut last)?;
-        program.resume(step, &[&last[0]])?;
+        let Driver { program, step, .. } = &mut *driver;
+        program.resume(step, &Vec::from_iter(self.patches.values.iter().map(Vec::as_slice)))?;
+        program.sent(step, std::slice::from_mut(&mut self.last_rows))?;
+        program.resume(step, &[&self.last_rows])?;
         driver.wait()?;
-        Ok(std::mem::take(&mut driver.output.values))
+        let is_whole = driver.output.values.len() == tiling.tile_tokens() * tower.width();
+        is_whole.then(|| self.recent.keep(name, &mut driver.output.values)).ok_or_else(bad_output)
     }
 
     /// Runs a step whose rows have been [given](Self::given).

@@ -9,10 +9,11 @@ use surefoot_images::Image;
 use surefoot_models::Tiling;
 
 use super::Vision;
-use super::programs::Programs;
-use crate::driver::bad_output;
 use crate::model::Model;
 use crate::scheduler::{ImageProgram, Images, PromptImage, Request, image_key};
+
+/// Up to so much of the text before an image joins its steps, which often saves one of its own.
+const LEADING_ROWS: usize = 256;
 
 /// One image in one prompt.
 struct Seen {
@@ -41,39 +42,36 @@ impl Seen {
     fn rows(&self) -> Range<usize> {
         self.starts[0]..self.starts[self.starts.len() - 1] + self.tiling.tile_tokens()
     }
-
-    fn encoded(&self, programs: &mut Programs, tile: usize) -> Result<Arc<Vec<f32>>> {
-        if let Some(rows) = programs.recent.get((self.name, tile)) {
-            return Ok(rows);
-        }
-        let tower = &self.vision.tower;
-        let rows = programs.encode(tower, tower.patches(&self.tiles()?[tile], &self.tiling))?;
-        match rows.len() == self.tiling.tile_tokens() * tower.width() {
-            true => Ok(programs.recent.keep((self.name, tile), Arc::new(rows))),
-            false => Err(bad_output()),
-        }
-    }
 }
 
 impl ImageProgram for Seen {
     fn run(&self, step: &Step) -> Result<()> {
         let (tower, programs) = (&self.vision.tower, &mut *self.vision.programs());
         let (first, len, width) = (step.sequences()[0].start, step.tokens().len(), tower.width());
-        let (mut is_text, mut embeddings) = (vec![1.0; len], vec![0.0; len * width]);
+        let given = programs.given.clone();
+        let (mut is_text, mut embeddings) = (given.is_text.rows(), given.embeddings.rows());
+        *is_text = vec![1.0; len];
+        embeddings.clear();
         for (tile, &start) in self.starts.iter().enumerate() {
             let (from, to) = (start.max(first), (start + self.tiling.tile_tokens()).min(first + len));
             if from < to {
-                let rows = &self.encoded(programs, tile)?[(from - start) * width..(to - start) * width];
-                embeddings[(from - first) * width..(to - first) * width].copy_from_slice(rows);
+                if !programs.recent.find((self.name, tile)) {
+                    programs.encode(tower, (&self.tiles()?[tile], &self.tiling), (self.name, tile))?;
+                }
+                embeddings.resize((from - first) * width, 0.0);
+                embeddings.extend_from_slice(
+                    &programs.recent.newest()[(from - start) * width..(to - start) * width],
+                );
                 is_text[from - first..to - first].fill(0.0);
             }
         }
-        if let Some(angles) = &programs.given.angles {
-            let (own, position) = (first - self.starts[0], self.starts[0] - self.rope_offset);
-            angles.set(tower.angles(&self.tiling, own..own + len, [position, self.context])?);
+        embeddings.resize(len * width, 0.0);
+        drop((is_text, embeddings));
+        if let Some(angles) = &given.angles {
+            let (rows, start) =
+                (first - self.rope_offset..first + len - self.rope_offset, self.starts[0] - self.rope_offset);
+            *angles.rows() = tower.angles(&self.tiling, rows, [start, self.context])?;
         }
-        programs.given.is_text.set(is_text);
-        programs.given.embeddings.set(embeddings);
         programs.run(step)
     }
 }
@@ -121,9 +119,14 @@ impl Model {
         let step_rows = programs.step_rows();
         drop(programs);
         let known = self.engine.lock().work.known(tokens, scope);
+        let mut text_start = 0;
         let prompt_image = |seen: Arc<Seen>| {
-            let (rows, stand_in) = (seen.rows(), tower.stand_in());
+            let (mut rows, stand_in) = (seen.rows(), tower.stand_in());
             (rows.start >= known).then(|| seen.tiles()).transpose()?;
+            let text = std::mem::replace(&mut text_start, rows.end);
+            if !tower.is_whole() {
+                rows.start = text.max(rows.start.saturating_sub(LEADING_ROWS));
+            }
             let rope_offset = seen.rope_offset + tower.saved_positions(&seen.tiling);
             Ok(PromptImage {
                 rows,

@@ -3,7 +3,6 @@
 //! A tile may span several steps. And a recurrent model's next turn goes on from a checkpoint that often lies within the image.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 /// The newest tile is kept whatever its size.
 const MOST_BYTES: usize = 64 << 20;
@@ -13,20 +12,26 @@ pub type TileName = ([u8; 32], usize);
 
 /// The least recently used comes first.
 #[derive(Default)]
-pub struct Recent(VecDeque<(TileName, Arc<Vec<f32>>)>);
+pub struct Recent(VecDeque<(TileName, Vec<f32>)>);
 
 impl Recent {
-    pub fn get(&mut self, name: TileName) -> Option<Arc<Vec<f32>>> {
-        let found = self.0.remove(self.0.iter().position(|(known, _)| *known == name)?)?;
-        Some(self.keep(name, found.1))
+    /// Whether it has that tile, which is then the newest.
+    pub fn find(&mut self, name: TileName) -> bool {
+        let found = self.0.iter().position(|(known, _)| *known == name).and_then(|at| self.0.remove(at));
+        found.map(|found| self.0.push_back(found)).is_some()
     }
 
-    pub fn keep(&mut self, name: TileName, rows: Arc<Vec<f32>>) -> Arc<Vec<f32>> {
-        let mut bytes = 4 * self.0.iter().fold(rows.len(), |sum, (_, kept)| sum + kept.len());
+    pub fn newest(&self) -> &[f32] {
+        self.0.back().map_or(&[], |(_, rows)| rows)
+    }
+
+    /// Takes `rows`, and leaves there the memory of any tile that they push out.
+    pub fn keep(&mut self, name: TileName, rows: &mut Vec<f32>) {
+        let newest = std::mem::take(rows);
+        let mut bytes = 4 * self.0.iter().fold(newest.capacity(), |sum, (_, kept)| sum + kept.capacity());
         while let Some((_, oldest)) = self.0.pop_front_if(|_| bytes > MOST_BYTES) {
-            bytes -= 4 * oldest.len();
+            (bytes, *rows) = (bytes - 4 * oldest.capacity(), oldest);
         }
-        self.0.push_back((name, Arc::clone(&rows)));
-        rows
+        self.0.push_back((name, newest));
     }
 }

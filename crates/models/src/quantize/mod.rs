@@ -150,8 +150,13 @@ fn generator(location: &Location, lora: Option<&Path>) -> Result<Export> {
     export.warnings.extend(text_keys::add(&checkpoint, location, lora, &mut export.metadata)?);
     #[cfg(feature = "images")]
     if !matches!(location, Location::Gguf(_)) && checkpoint.tower(location).is_ok_and(|it| it.is_some()) {
-        let fix = "Put an mmproj file of this model beside it, such as llama.cpp's converter writes with --mmproj.";
-        export.warnings.push(Problem::new("the file will see no images", "it does not hold the vision tower", fix));
+        let fix =
+            "Put an mmproj file of this model beside it, such as llama.cpp's converter writes with --mmproj.";
+        export.warnings.push(Problem::new(
+            "the file will see no images",
+            "it does not hold the vision tower",
+            fix,
+        ));
     }
     Ok(export)
 }

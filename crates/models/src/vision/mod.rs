@@ -148,9 +148,9 @@ impl Tower {
         tiling.cut(image.decode()?, self.spec.processor.filter)
     }
 
-    /// What its graph is given for one of those.
-    pub fn patches(&self, tile: &[u8], tiling: &Tiling) -> Patches {
-        Patches::new(&self.spec, self.head_dim, tile, tiling.tile_grid())
+    /// Makes `patches` what its graph is given for one of those.
+    pub fn patches(&self, tile: &[u8], tiling: &Tiling, patches: &mut Patches) {
+        patches.fill(&self.spec, self.head_dim, tile, tiling.tile_grid());
     }
 
     /// What a chat template writes for an image.
@@ -189,20 +189,21 @@ impl Tower {
         self.text_rope.as_ref().map_or(0, |_| columns * rows - columns.max(rows))
     }
 
-    /// The cosines and sines of such an image's `tokens`, if it starts at rope's position `first`.
+    /// The cosines and sines of some `rows`, if such an image starts at the row `first` and text comes before it.
     pub fn angles(
         &self,
         tiling: &Tiling,
-        tokens: std::ops::Range<usize>,
+        rows: std::ops::Range<usize>,
         [first, context]: [usize; 2],
     ) -> Result<Vec<f32>> {
         let Some((rope, sections)) = self.text_rope.as_ref().zip(self.spec.joining.rope_sections) else {
             return Ok(vec![]);
         };
         let (frequencies, columns) = (rope.frequencies(context)?, tiling.tile_grid()[0]);
-        let mut angles = vec![0.0; tokens.len() * rope.dims];
-        for (token, row) in tokens.zip(angles.chunks_mut(rope.dims)) {
-            let positions = [first, first + token / columns, first + token % columns];
+        let mut angles = vec![0.0; rows.len() * rope.dims];
+        for (at, row) in rows.zip(angles.chunks_mut(rope.dims)) {
+            let of_token = |token| [first, first + token / columns, first + token % columns];
+            let positions = at.checked_sub(first).map_or([at; 3], of_token);
             for (pair, frequency) in frequencies.iter().enumerate() {
                 // The axes take turns, and the pairs that are left over go to the first.
                 let axis = if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };

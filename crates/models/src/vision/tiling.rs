@@ -180,15 +180,17 @@ impl Tiling {
     pub(super) fn cut(&self, mut pixels: Pixels, filter: Filter) -> Result<Vec<Vec<u8>>> {
         let resized = |pixels: &Pixels, [width, height]: [usize; 2]| pixels.resized(width, height, filter);
         for size in self.first.into_iter().chain([self.whole]) {
-            pixels = resized(&pixels, size)?;
+            if size != [pixels.width(), pixels.height()] {
+                pixels = resized(&pixels, size)?;
+            }
         }
-        let Some([columns, _]) = self.grid() else { return Ok(vec![pixels.rgb().to_vec()]) };
+        let Some([columns, _]) = self.grid() else { return Ok(vec![pixels.into_rgb()]) };
         let (line, mut tiles) = (3 * self.tile[0], vec![]);
         for band in pixels.rgb().chunks(columns * line * self.tile[1]) {
             let lines = |column| Vec::from_iter(band.chunks(line).skip(column).step_by(columns));
             tiles.extend((0..columns).map(|column| lines(column).concat()));
         }
-        tiles.push(resized(&pixels, self.tile)?.rgb().to_vec());
+        tiles.push(resized(&pixels, self.tile)?.into_rgb());
         Ok(tiles)
     }
 }

@@ -76,7 +76,9 @@ def make_tokenizer(marks: list[str], **named: str) -> Any:
 def smolvlm() -> tuple[Config, Any]:
     places = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     tokenizer = make_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", *places])
-    pixels = tf.Idefics3ImageProcessor(size={"longest_edge": 72}, max_image_size={"longest_edge": 24}, **CHANNELS)
+    pixels = tf.Idefics3ImageProcessor(
+        size={"longest_edge": 72}, max_image_size={"longest_edge": 24}, **CHANNELS
+    )
     processor = tf.Idefics3Processor(pixels, tokenizer, 9, TEMPLATE.replace("MARK", "<image>"))
     config = {"model_type": "idefics3", "scale_factor": 2, "image_token_id": processor.image_token_id}
     text = TEXT | {"model_type": "llama"}
@@ -84,11 +86,19 @@ def smolvlm() -> tuple[Config, Any]:
 
 
 def gemma3() -> tuple[Config, Any]:
-    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    named = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
     tokenizer = make_tokenizer(UNUSED, **named)
     pixels = tf.Gemma3ImageProcessor(size={"height": 48, "width": 48}, image_seq_length=36, **CHANNELS)
     processor = tf.Gemma3Processor(pixels, tokenizer, TEMPLATE.replace("MARK", named["boi_token"]), 36)
-    config = {"model_type": "gemma3", "mm_tokens_per_image": 36, "image_token_index": tokenizer.image_token_id}
+    config = {
+        "model_type": "gemma3",
+        "mm_tokens_per_image": 36,
+        "image_token_index": tokenizer.image_token_id,
+    }
     text = TEXT | layers("sssssfs") | {"query_pre_attn_scalar": 32, "tie_word_embeddings": True}
     tower = SIGLIP | {"image_size": 48, "vision_use_head": False}
     return config | {"text_config": text, "vision_config": tower}, processor
@@ -99,9 +109,14 @@ def gemma4(text: Config, tower: Config) -> tuple[Config, Any]:
     named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
     tokenizer = make_tokenizer(["<|video|>", *UNUSED[4:]], **named)
     pixels = tf.Gemma4ImageProcessor(patch_size=4)
-    others = {"feature_extractor": tf.Gemma4AudioFeatureExtractor(), "video_processor": tf.Gemma4VideoProcessor()}
+    others = {
+        "feature_extractor": tf.Gemma4AudioFeatureExtractor(),
+        "video_processor": tf.Gemma4VideoProcessor(),
+    }
     template = TEMPLATE.replace("MARK", named["image_token"])
-    processor = tf.Gemma4Processor(image_processor=pixels, tokenizer=tokenizer, chat_template=template, **others)
+    processor = tf.Gemma4Processor(
+        image_processor=pixels, tokenizer=tokenizer, chat_template=template, **others
+    )
     text = TEXT | layers("sfsf") | {"global_head_dim": 64, "tie_word_embeddings": True} | text
     tower = SIGLIP | {"num_key_value_heads": 2, "head_dim": 24, "position_embedding_size": 128} | tower
     config = {"model_type": "gemma4", "image_token_id": tokenizer.image_token_id}
@@ -114,7 +129,12 @@ def qwen3_5() -> tuple[Config, Any]:
     pixels = tf.Qwen2VLImageProcessor(size=sizes, patch_size=4, **CHANNELS)
     template = TEMPLATE.replace("MARK", "<|vision_start|><|image_pad|><|vision_end|>")
     processor = tf.Qwen3VLProcessor(pixels, tokenizer, tf.Qwen3VLVideoProcessor(), template)
-    rope = {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 50.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 2, 2],
+    }
     text = TEXT | layers("lflf") | {"rope_parameters": rope}
     text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "full_attention_interval": 2}
     text |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -149,7 +169,9 @@ def make_pictures() -> None:
 def conversation() -> list[Config]:
     wide, tall = ({"type": "image", "image": Image.open(FIXTURES / name)} for name in PICTURES)
     turns = [("user", [wide], "What is this?"), ("assistant", [], "Waves."), ("user", [tall], "\nAnd?")]
-    return [{"role": role, "content": [*images, {"type": "text", "text": text}]} for role, images, text in turns]
+    return [
+        {"role": role, "content": [*images, {"type": "text", "text": text}]} for role, images, text in turns
+    ]
 
 
 def draw(model: Any, rng: np.random.Generator) -> None:
@@ -168,8 +190,11 @@ def draw(model: Any, rng: np.random.Generator) -> None:
             values = 1 + 0.3 * noise
         elif name.endswith("embed_tokens.weight") and not kind.startswith("gemma"):
             values = noise
-        elif name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")) and "gemma" in kind:
-            # Otherwise a model whose output matrix is its embedding repeats its last token, whatever it sees.
+        elif (
+            name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight"))
+            and "gemma" in kind
+        ):
+            # Otherwise a model with a tied output matrix repeats its last token, whatever it sees.
             values = 4 + noise
         else:
             continue
@@ -206,7 +231,11 @@ def write_model(name: str, source: Path) -> None:
     for seed in range(1000):
         draw(model, np.random.default_rng([*name.encode(), seed]))
         tokens, logprobs = reply(model, inputs)
-        if (-logprobs.topk(2).values.diff()).min() >= LEAST_LEAD and len(set(tokens)) > 3 and set(tokens) < set(range(3, 260)):
+        if (
+            (-logprobs.topk(2).values.diff()).min() >= LEAST_LEAD
+            and len(set(tokens)) > 3
+            and set(tokens) < set(range(3, 260))
+        ):
             break
     else:
         raise SystemExit(f"every reply of {name} has a near tie")
@@ -217,13 +246,17 @@ def write_model(name: str, source: Path) -> None:
     if name == "gemma3":
         # The published files have these names, and the converter knows no others.
         saved = safetensors.torch.load_file(folder / "model.safetensors").items()
-        published = {key.replace("vision_tower.", "vision_tower.vision_model."): it.clone() for key, it in saved}
+        published = {
+            key.replace("vision_tower.", "vision_tower.vision_model."): it.clone() for key, it in saved
+        }
         safetensors.torch.save_file(published, folder / "model.safetensors", {"format": "pt"})
     (folder / "generation_config.json").unlink()
     expected = {"prompt": inputs["input_ids"][0].tolist(), "reply": tokens}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
     logprobs.numpy().astype("<f4").tofile(folder / "logprobs.f32")
-    (folder / "tokenizer.json").write_text(processor.tokenizer.backend_tokenizer.to_str() + "\n", encoding="utf-8")
+    (folder / "tokenizer.json").write_text(
+        processor.tokenizer.backend_tokenizer.to_str() + "\n", encoding="utf-8"
+    )
     (folder / "gguf").mkdir()
     more = ["--no-mtp"] if name == "qwen3_5" else []
     convert(source, folder, "--outfile", str(folder / "gguf/model.gguf"), *more)
@@ -244,7 +277,9 @@ def write_counts() -> None:
             {"size": size, "area": [columns // 2, rows // 2], "budget": [(it + 1) // 3 for it in last]}
             | {"tiles": [tiles["cols"][0][0], tiles["rows"][0][0]]}
         )
-    (FIXTURES / "counts.json").write_text("[\n" + ",\n".join(map(json.dumps, counts)) + "\n]\n", encoding="utf-8")
+    (FIXTURES / "counts.json").write_text(
+        "[\n" + ",\n".join(map(json.dumps, counts)) + "\n]\n", encoding="utf-8"
+    )
 
 
 def main() -> None:

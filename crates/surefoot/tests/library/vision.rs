@@ -326,3 +326,20 @@ fn no_number_in_a_towers_settings_causes_a_panic_or_spoils_text() {
         }
     }
 }
+
+#[test]
+fn a_reply_that_gives_up_its_pages_sees_its_image_again() {
+    for name in ["smolvlm", "gemma3", "qwen3_5"] {
+        // The three prompts fit in the cache together, and their replies do not.
+        let model = on(fixture(name), "cpu").context(512).speculate("off").load().unwrap();
+        let prompts = [0, 1, 2].map(|dot| [Message::user("?").with_image(dotted(70, 60, 100 * dot))]);
+        let options = Options::new().temperature(0.0).max_tokens(250).ignore_eos(true);
+        let together = model.batch(&prompts, &options);
+        let activity = surefoot::serving::activity(&surefoot::AnyModel::Generator(model.clone()));
+        assert!(activity.unwrap().evictions > 0, "{name}");
+        for (prompt, reply) in prompts.iter().zip(together) {
+            let alone = model.chat(prompt, &options.clone().cache_salt([1; 32])).unwrap();
+            assert_eq!(reply.unwrap().tokens()[..200], alone.tokens()[..200], "{name}");
+        }
+    }
+}
