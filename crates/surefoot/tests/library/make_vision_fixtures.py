@@ -143,7 +143,7 @@ def qwen3_5() -> tuple[Config, Any]:
     return config | {"text_config": text, "vision_config": tower | {"hidden_size": 32}}, processor
 
 
-# The small models of Gemma 4 have embeddings for each layer and a tower that clips. Only the others see ahead.
+# The small Gemma 4 models have embeddings for each layer and a tower that clips. Only the others see ahead.
 SMALL = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY, "pad_token_id": 0}
 SMALL["num_kv_shared_layers"] = 2
 LARGE = {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
