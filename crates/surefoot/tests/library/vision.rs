@@ -128,8 +128,8 @@ fn a_reply_is_outside_the_bound_without_any_one_of_a_towers_settings() {
 
 #[test]
 fn images_beside_other_replies_with_penalties_and_across_a_split_give_the_same() {
-    let _cards = ["left:0", "right:0"].map(card::register);
-    let devices = [tiny::devices(), vec!["left:0+right:0".into()]].concat();
+    let _cards = ["near:0", "far:0"].map(card::register);
+    let devices = [tiny::devices(), vec!["near:0+far:0".into()]].concat();
     for (device, name) in devices.iter().flat_map(|it| MODELS.map(|name| (it, name))) {
         let model = on(fixture(name), device).load().unwrap();
         let text = [Message::user("Say something long.")];
