@@ -13,7 +13,7 @@ use crate::placing::{Placed, Sharing};
 pub(crate) struct Companions {
     pub aide: Option<Aide>,
     /// Or why it has none.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub tower: Result<surefoot_models::Tower, surefoot_core::Problem>,
     warning: Option<surefoot_core::Problem>,
 }
@@ -39,7 +39,7 @@ impl LoadOptions {
         let (aide, warning) = self.aide(location, model, need)?;
         Ok(Companions {
             aide,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             tower: self.tower(location, model)?,
             warning,
         })
@@ -66,7 +66,7 @@ impl LoadOptions {
     ) -> Result<Sharing> {
         let mut rooms = opened.rooms();
         let (sharing, options) = (self.share_out(opened, &rooms, model)?, self.clone());
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let (sharing, options) = match &companions.tower {
             Ok(tower) => self.share_with_tower((opened, &mut rooms), model, tower, sharing)?,
             Err(lack) => (Sharing { sighted: Some(Err(lack.clone())), ..sharing }, options),
@@ -122,7 +122,7 @@ impl Sharing {
     /// With the tower that `before` had.
     pub(crate) fn with_sight_of(self, _before: Self) -> Self {
         Self {
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             sighted: _before.sighted,
             ..self
         }

@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 mod blindness;
 mod clock;
 #[cfg(not(target_family = "wasm"))]
@@ -40,7 +40,7 @@ mod tensor_program;
 mod toy;
 mod upload;
 mod verify;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 mod vision;
 
 pub use bench::{Bench, Speeds, median};

@@ -54,7 +54,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
         let mut placed = options.place_with(opened, &checkpoint, &companions)?;
         #[cfg(not(target_family = "wasm"))]
         let aide = companions.aide.zip(placed.aide.take());
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let sighted = placed.sighted.take().unwrap_or(Err(crate::vision::no_tower()));
         #[cfg(target_family = "wasm")]
         let placed = options.place(opened, &checkpoint)?;
@@ -87,7 +87,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
             let drafter = aide.map(|(aide, own)| aide.load((lead, own), (&layout, &shared), options, report));
             options.start_speculation(&engine, lead, drafter.transpose()?);
         }
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let sight = match sighted {
             Ok(sighted) => {
                 let (lead, backend) = (Arc::clone(opened.backend()), Arc::clone(&backend));
@@ -106,7 +106,7 @@ pub fn load_onto(opened: Opened, location: &Location, options: &LoadOptions) -> 
             #[cfg(not(target_family = "wasm"))]
             writer,
             engine,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             sight,
             forward: TensorProgram::new(backend, layout.graph, weights),
             language: None,

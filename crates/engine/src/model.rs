@@ -18,7 +18,7 @@ pub struct Model {
     pub(crate) writer: Option<crate::prompt_cache::Writer>,
     /// Its program and scheduler.
     pub engine: Arc<Engine>,
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub(crate) sight: crate::vision::Sight,
     /// The same graph and weights, for logits that stay on the device. It has a cache of its own.
     pub forward: TensorProgram,

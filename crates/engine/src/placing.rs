@@ -24,7 +24,7 @@ pub(crate) struct Placed {
     #[cfg_attr(target_family = "wasm", expect(dead_code))]
     pub aide: Option<Layout>,
     /// Its tower there, or why it has none.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub sighted: Option<Result<crate::vision::Sighted, Problem>>,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Sharing {
     /// What is free on the device, unless there are several.
     pub alone: Option<Option<u64>>,
     pub aide: Option<Layout>,
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub sighted: Option<Result<crate::vision::Sighted, Problem>>,
     /// What its shares count besides the model.
     #[cfg(not(target_family = "wasm"))]
@@ -51,7 +51,7 @@ impl Sharing {
             warnings,
             alone,
             aide: None,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             sighted: None,
             #[cfg(not(target_family = "wasm"))]
             companions: vec![],
@@ -114,7 +114,7 @@ impl LoadOptions {
             shares,
             warnings,
             aide,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             sighted: sharing.sighted,
         })
     }

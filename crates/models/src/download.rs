@@ -44,7 +44,7 @@ fn gather(snapshot: &mut Snapshot) -> Result<Location> {
     let location = match snapshot.gguf(&names, |path| check_headers(need, path))? {
         Some(location) => {
             prediction_head(snapshot, &names, &location)?;
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             crate::vision::download::mmproj(snapshot, &names, &location)?;
             location
         }
@@ -84,7 +84,7 @@ fn transformers_model(snapshot: &mut Snapshot) -> Result<Option<Location>> {
             return if need == Need::Text { Ok(None) } else { Err(snapshot.lacks("tokenizer.json")) };
         }
         usage_files(snapshot)?;
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         crate::vision::download::processor_files(snapshot)?;
         if snapshot.will_download(&weights) {
             Tokenizer::load(&Location::Folder(snapshot.folder()))

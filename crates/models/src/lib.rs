@@ -34,7 +34,7 @@ mod spec;
 pub mod summary;
 mod value_scales;
 mod view;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 mod vision;
 mod weights;
 
@@ -53,6 +53,6 @@ pub use spec::{
     Attended, Attention, DeltaNet, Dense, Experts, FeedForward, Gate, Indexer, KeySource, Layer,
     LayerEmbeddings, Mixer, NGrams, Norm, Norms, Relative, Residual, Sigmoid, Spec, Streams,
 };
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub use vision::{Patches, Tiling, Tower};
 pub use weights::Weights;

@@ -191,7 +191,7 @@ impl View {
     }
 
     /// A [vector](Self::column) as rows of `cols`, which divides its length.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub(crate) fn in_rows_of(self, cols: usize) -> Self {
         Self { rows: self.rows / cols, stored_rows: self.rows / cols, cols, ..self }
     }

@@ -162,21 +162,21 @@ impl<M> ModelBuilder<M> {
 
     /// With `true`, loading fails unless the model can see images. With `false` no memory is set aside for them. By default a
     /// model that has a vision tower sees them if that fits beside it, and the tower is read when the first image comes.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn images(mut self, are_seen: bool) -> Self {
         self.options.images = if are_seen { Images::Required } else { Images::Off };
         self.for_generators("images")
     }
 
     /// Takes the vision tower from this GGUF file, and not from one that is found beside the model.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn mmproj(mut self, file: impl Into<PathBuf>) -> Self {
         self.options.mmproj = Some(file.into());
         self.for_generators("mmproj").images(true)
     }
 
     /// Scales each image to at most so many tokens, in place of the model's own limit. Fewer are faster, and show less.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn image_tokens(mut self, tokens: usize) -> Self {
         self.options.image_tokens = Some(tokens);
         self.for_generators("image_tokens").images(true)

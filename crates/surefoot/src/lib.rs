@@ -80,7 +80,7 @@ pub use surefoot_engine::generation::{
 pub use surefoot_engine::{
     EmbedOptions, Embeddings, ExpertCacheCounts, Progress, Ranked, Share, Token, TokenCount,
 };
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub use surefoot_images::Image;
 pub use surefoot_models::Task;
 #[cfg(not(target_family = "wasm"))]

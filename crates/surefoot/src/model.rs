@@ -116,7 +116,7 @@ impl Model {
     }
 
     /// Whether a conversation with it may have [images](crate::Image).
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn sees_images(&self) -> bool {
         self.inner.sees_images()
     }

@@ -53,13 +53,13 @@ pub fn summary(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<
 }
 
 /// Why a model that is loaded sees no images, if it does not.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub fn blindness(model: &Model) -> Option<crate::Problem> {
     model.inner.blindness()
 }
 
 /// The same for the model of `builder` at `location`, from its headers. Nothing is downloaded.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub fn blindness_at(builder: &ModelBuilder<AnyModel>, location: &Location) -> Result<Option<crate::Problem>> {
     builder.options.blindness(offline_base(location)?.as_ref().unwrap_or(location))
 }

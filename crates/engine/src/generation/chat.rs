@@ -130,7 +130,8 @@ impl TemplateOptions {
     /// told of any tool.
     pub fn render(
         &self,
-        #[cfg_attr(not(feature = "images"), expect(unused_variables))] model: &Model,
+        #[cfg_attr(not(all(feature = "images", not(target_family = "wasm"))), expect(unused_variables))]
+        model: &Model,
         messages: &[Message],
         format: &ChatFormat,
         context: usize,
@@ -144,7 +145,7 @@ impl TemplateOptions {
         let tools = Some(self.tools.definitions()).filter(|tools| has_tools && !tools.is_empty());
         let options = ChatOptions { continues, variables: self.variables(format)?, ..format.offering(tools) };
         let turns = messages.iter().map(|it| it.turn.clone()).collect();
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let turns = {
             let mut turns: Vec<_> = turns;
             format.spell_images(&mut turns, context, |image| {
@@ -161,7 +162,7 @@ impl TemplateOptions {
         let describes_tools = options.describes_tools && has_tools;
         Ok(Prepared {
             tokens: prompt.tokens,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             images: prompt.images,
             continues,
             thinking: prompt.thinking,

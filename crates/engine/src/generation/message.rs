@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use surefoot_core::Result;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 use surefoot_images::Image;
 use surefoot_text::chat::{self, Fault};
 
@@ -48,13 +48,13 @@ impl Message {
     }
 
     /// The same, with an image before its text and after the images that it was given before.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn with_image(self, image: Image) -> Self {
         self.with_image_at(0, image)
     }
 
     /// The same, with an image after the first `at` bytes of its text.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     #[doc(hidden)]
     pub fn with_image_at(self, at: usize, image: Image) -> Self {
         Self { turn: self.turn.with_image_at(at, image) }
@@ -70,15 +70,15 @@ impl Message {
     /// As [`from_json`](Self::from_json), with the field that is at fault.
     #[doc(hidden)]
     pub fn read(message: Value) -> Result<Self, Fault> {
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let turn = chat::Message::from_json_with(message, vec![])?;
-        #[cfg(not(feature = "images"))]
+        #[cfg(not(all(feature = "images", not(target_family = "wasm"))))]
         let turn = chat::Message::from_json(message)?;
         Ok(Self { turn })
     }
 
     /// As [`from_json`](Self::from_json), where each part of the type `image` stands for the next of `images`.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     #[doc(hidden)]
     pub fn from_json_with(message: Value, images: Vec<Image>) -> Result<Self> {
         let turn = chat::Message::from_json_with(message, images);
@@ -96,7 +96,7 @@ impl Message {
     }
 
     /// Its images, in order.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn images(&self) -> impl ExactSizeIterator<Item = &Image> {
         self.turn.images()
     }

@@ -72,7 +72,7 @@ where
 pub(super) struct Prepared {
     pub tokens: Vec<u32>,
     /// In the order in which their expansions stand in the tokens.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub images: Vec<surefoot_images::Image>,
     /// The reply goes on with the prompt's text, and is not a new one.
     pub continues: bool,

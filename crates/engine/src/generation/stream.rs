@@ -158,7 +158,7 @@ impl Stream {
         let task =
             Task::Generate { sampling, max_tokens, end_tokens: ends, steering, logprobs, salt, partings };
         let request = Request { tokens: prompt.tokens.clone(), adapter, images: Default::default(), task };
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let request = model.see(&prompt.images, request)?;
         let id = model.engine.submit(request)?;
 

@@ -10,7 +10,7 @@ use surefoot_core::{Result, Step};
 
 use super::Scheduler;
 
-pub const MAY_SEE: bool = cfg!(feature = "images");
+pub const MAY_SEE: bool = cfg!(all(feature = "images", not(target_family = "wasm")));
 
 const KEY: u32 = 1 << 30;
 

@@ -88,7 +88,7 @@ impl Split {
     }
 
     /// What one more program, for `plan`, takes on each device.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn scratch(&self, plan: &Plan) -> Result<Vec<u64>> {
         let mut each = vec![0; self.devices.len()];
         self.stages(plan)?

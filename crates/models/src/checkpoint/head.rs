@@ -64,6 +64,7 @@ impl Checkpoint {
     }
 
     /// Whether a head in another file would be used.
+    #[cfg(all(feature = "hub", not(target_family = "wasm")))]
     pub(crate) fn lacks_head(&self) -> bool {
         ARCHITECTURES.contains(&self.family.architecture)
             && !self.tensors.keys().any(|name| name.starts_with(HEAD))

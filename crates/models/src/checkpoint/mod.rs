@@ -325,13 +325,13 @@ impl Checkpoint {
     }
 
     /// How much of its files there is.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub(crate) fn extent(&self) -> Extent {
         self.extent
     }
 
     /// With those that its decoder has no use for.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub(crate) fn all_tensors(&self) -> impl Iterator<Item = &StoredTensor> {
         self.tensors.values()
     }

@@ -148,7 +148,7 @@ fn generator(location: &Location, lora: Option<&Path>) -> Result<Export> {
     let checkpoint = checkpoint.with_adapters(adapter.map_or(Adapters::None, Adapters::Always));
     let mut export = checkpoint.export()?;
     export.warnings.extend(text_keys::add(&checkpoint, location, lora, &mut export.metadata)?);
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     if !matches!(location, Location::Gguf(_)) && checkpoint.tower(location).is_ok_and(|it| it.is_some()) {
         let fix =
             "Put an mmproj file of this model beside it, such as llama.cpp's converter writes with --mmproj.";

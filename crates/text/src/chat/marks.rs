@@ -25,7 +25,7 @@ const END: char = '\u{fdd4}';
 /// Follows a text that is to be continued. The space shows whether the template trims that text.
 pub(super) const CUT: &str = "\u{fdd4} ";
 /// An image's place in a content, until a template is given that. A client's text has an [`ESCAPE`] between the two.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub(super) const IMAGE: &str = "\u{fdd2}\u{fdd3}";
 
 /// Templates must pass these on as they are.
@@ -70,7 +70,7 @@ impl Marks {
         Ok(Self { ids, names, starts })
     }
 
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn has(&self, token: u32) -> bool {
         self.ids.contains(&token)
     }
@@ -122,9 +122,9 @@ impl Marks {
         let mut plain: Vec<_> =
             self.names.find_overlapping_iter(&rendered.text).filter_map(tagged_in).collect();
         let is_mark = |id| self.ids.contains(&id);
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let is_mark = |id| is_mark(id) || rendered.typed.iter().any(|(typed, _)| *typed == id);
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         plain.extend(rendered.typed.iter().flat_map(|(_, places)| places));
         plain.sort_unstable();
         tokenizer.encode_with_plain(&rendered.text, &plain, &is_mark)
@@ -176,7 +176,7 @@ pub(super) struct Rendered {
     /// The offsets of the characters that had one, in order.
     tagged: Vec<usize>,
     /// The tokens of images' expansions that are not among the [`Marks`], and where a client has typed their names.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     typed: Vec<(u32, Vec<usize>)>,
 }
 
@@ -185,7 +185,7 @@ impl Rendered {
         Self {
             text,
             tagged,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             typed: vec![],
         }
     }
@@ -241,7 +241,7 @@ impl Rendered {
     }
 }
 
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 impl Rendered {
     /// The offsets at which the template itself wrote `mark`.
     pub fn untagged(&self, mark: &str) -> Vec<usize> {

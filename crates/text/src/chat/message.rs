@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value, json};
 use surefoot_files::message::quoted;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 use surefoot_images::Image;
 
 use crate::dialect::{BLANKS, ThinkingMarks};
@@ -38,12 +38,12 @@ pub struct Message {
     /// The content is not given to the template, and is inserted before this in the first call.
     pub(super) call_lead: Option<String>,
     /// In their order.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub(super) images: Vec<Placed>,
 }
 
 /// An image in a message.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Placed {
     /// The bytes of content before it, as the message was given.
@@ -54,7 +54,7 @@ pub(super) struct Placed {
 }
 
 /// What a template writes for an image, and what takes the place of that.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Spelling {
     pub mark: String,
@@ -133,7 +133,7 @@ fn each<T>(
 }
 
 /// The image in a part of the type `image_url`.
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 fn image_at_url(mut part: Map<String, Value>) -> Result<Image, Fault> {
     let read = |url: &str| {
         Image::from_data_url(url).or_else(|error| {
@@ -249,7 +249,7 @@ impl Message {
     }
 
     /// Reads one that may have images in data URLs too. Each part of the type `image` stands for the next of `given`.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn from_json_with(value: Value, given: Vec<Image>) -> Result<Self, Fault> {
         let (mut given, mut images) = (given.into_iter(), vec![]);
         let message = Self::read(value, &mut |kind, part, at| {
@@ -309,7 +309,7 @@ impl Message {
     }
 
     /// The same, with `image` after the first `at` bytes of its content, and after any images that are there.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn with_image_at(mut self, at: usize, image: Image) -> Self {
         self.images
             .insert(self.images.partition_point(|it| it.at <= at), Placed { at, image, spelling: None });
@@ -317,15 +317,15 @@ impl Message {
     }
 
     /// Its images, in order.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub fn images(&self) -> impl ExactSizeIterator<Item = &Image> {
         self.images.iter().map(|it| &it.image)
     }
 
     pub(super) fn has_images(&self) -> bool {
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         return !self.images.is_empty();
-        #[cfg(not(feature = "images"))]
+        #[cfg(not(all(feature = "images", not(target_family = "wasm"))))]
         false
     }
 
@@ -381,7 +381,7 @@ impl Message {
         self.own.extend(next.own.iter().map(|range| start + range.start..start + range.end));
         self.content += &next.content;
         self.calls.extend(next.calls);
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         self.images.extend(next.images);
         self.add_thought(gap, next.thought);
     }

@@ -8,7 +8,7 @@ mod effort;
 mod exchanges;
 #[cfg(all(test, feature = "images"))]
 mod image_tests;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 mod images;
 mod inputs;
 pub(crate) mod marks;
@@ -27,7 +27,7 @@ use std::sync::Once;
 use surefoot_core::Result;
 
 pub use self::effort::{EFFORTS, ThinkingControls, USUAL_SWITCH};
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 pub use self::images::MOST_IMAGES;
 pub use self::inputs::InputFormat;
 use self::marks::{Marks, Rendered};
@@ -44,7 +44,7 @@ pub struct ChatPrompt {
     /// The thinking that the reply may start with. `None` if the template has closed it already.
     pub thinking: Option<Thinking>,
     /// In the order in which their expansions stand in the tokens.
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub images: Vec<surefoot_images::Image>,
 }
 
@@ -67,7 +67,7 @@ pub struct ChatFormat {
 impl ChatFormat {
     /// Renders a few short conversations, which takes some milliseconds.
     pub fn new(template: ChatTemplate, tokenizer: Tokenizer) -> Result<Self> {
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let template = template.given_what_it_reads();
         let samples = Samples::of(&template);
         let literals = template.literals();
@@ -136,7 +136,7 @@ impl ChatFormat {
         Ok(ChatPrompt {
             tokens: self.marks.encode(&self.tokenizer, rendered)?,
             thinking,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             images: vec![],
         })
     }

@@ -35,7 +35,7 @@ impl ChatFormat {
         let write = |sequel: &Vec<Message>| {
             let sequel = self.arrange(sequel.clone(), options, context).ok()?;
             let rendered = self.render(&self.tagged(&sequel, options, Reach::Names)).ok()?;
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             let rendered = self.expanded(rendered, &sequel).ok()?;
             Some(rendered.text)
         };

@@ -46,7 +46,7 @@ pub(super) struct Findings {
     pub controls: OnceLock<ThinkingControls>,
     pub writes_schemas_whole: OnceLock<bool>,
     pub hides_keywords: OnceLock<bool>,
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     pub image_layout: OnceLock<Option<super::images::ImageLayout>>,
 }
 
@@ -84,7 +84,7 @@ impl Probed {
                 call_lead: message.call_lead.clone(),
                 ..Message::new(&message.role, content)
             });
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             if let Some(turn) = probed.last_mut() {
                 turn.images.clone_from(&message.images);
                 turn.embed_images(usize::MAX);

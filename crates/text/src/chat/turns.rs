@@ -47,10 +47,10 @@ impl ChatFormat {
             options.tools.iter().flatten().chain(options.variables.values()).map(text_bytes).sum();
         for (number, message) in (1..).zip(&mut messages) {
             message.number = number;
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             let length = message.content.len();
             self.thinking_marks.inspect(|&marks| message.take_out_thinking(marks, self.opens_thinking));
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             message.embed_images(length - message.content.len());
             let calls = message.calls.iter().map(|call| call.name.len() + call.arguments.len());
             let other = message.other_keys().map(|key| text_bytes(&message.other[key]));
@@ -73,7 +73,7 @@ impl ChatFormat {
         rendered: &Rendered,
     ) -> Result<ChatPrompt> {
         let mut prompt = self.tokenize(rendered)?;
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         prompt.images.extend(super::images::placed(messages).map(|it| it.image.clone()));
         if options.continues {
             let is_thinking = messages.last().is_some_and(Message::ends_in_thinking);
@@ -101,7 +101,7 @@ impl ChatFormat {
         {
             rendered = wider;
         }
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let rendered = self.expanded(rendered, messages)?;
         Ok(rendered)
     }
@@ -132,7 +132,7 @@ impl ChatFormat {
             let is_last = index + 1 == messages.len();
             let mut content: String =
                 message.pieces().map(|(text, is_own)| if is_own { text.into() } else { tag(text) }).collect();
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             self.inline_images(message, &mut content);
             let mut thought = message.thought.as_ref().map(|it| (tag(&it.text), &it.gap));
             if is_last && options.continues {
@@ -165,7 +165,7 @@ impl ChatFormat {
                 }
                 None => drop(fields.insert("content".into(), content.into())),
             }
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             Self::part_images(message, &mut fields);
             fields.extend((!calls.is_empty()).then(|| ("tool_calls".to_owned(), calls.into())));
             fields.extend(message.other.iter().map(tag_field));

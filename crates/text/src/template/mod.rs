@@ -6,7 +6,7 @@
 mod compile;
 mod load;
 mod meter;
-#[cfg(feature = "images")]
+#[cfg(all(feature = "images", not(target_family = "wasm")))]
 mod parts;
 mod python;
 #[cfg(not(target_family = "wasm"))]
@@ -77,7 +77,7 @@ pub struct ChatTemplate {
     tool_use: Option<String>,
     /// `bos_token` and the like.
     tokens: BTreeMap<String, String>,
-    #[cfg(feature = "images")]
+    #[cfg(all(feature = "images", not(target_family = "wasm")))]
     reads_only_parts: bool,
 }
 
@@ -97,7 +97,7 @@ impl ChatTemplate {
             default,
             tool_use,
             tokens,
-            #[cfg(feature = "images")]
+            #[cfg(all(feature = "images", not(target_family = "wasm")))]
             reads_only_parts: false,
         })
     }
@@ -135,7 +135,7 @@ impl ChatTemplate {
             options.variables.iter().map(|(name, value)| (name.as_str(), Value::from_serialize(value))),
         );
         let given = || Value::from_serialize(messages);
-        #[cfg(feature = "images")]
+        #[cfg(all(feature = "images", not(target_family = "wasm")))]
         let given =
             || if self.reads_only_parts { Value::from_serialize(parts::in_parts(messages)) } else { given() };
         context.extend([
