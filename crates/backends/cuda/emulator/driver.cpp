@@ -153,6 +153,25 @@ CALL cuFuncSetAttribute(Function* function, int which, int value) {
 }
 
 CALL cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = MEMORY - used, *total = MEMORY, SUCCESS; }
+
+// Under the name libdxcore.so, this library also stands in for Windows, which grants EMULATED_BUDGET bytes.
+struct Opening {
+    unsigned char luid[8];
+    unsigned adapter;
+};
+struct Query {
+    void* process;
+    unsigned adapter, segment_group;
+    unsigned long long budget, usage;
+};
+CALL cuDeviceGetLuid(char* luid, unsigned* nodes) { return memset(luid, 7, 8), *nodes = 1, SUCCESS; }
+CALL D3DKMTOpenAdapterFromLuid(Opening* opening) { return opening->adapter = 9, opening->luid[7] != 7; }
+CALL D3DKMTCloseAdapter(unsigned* adapter) { return *adapter != 9; }
+CALL D3DKMTQueryVideoMemoryInfo(Query* query) {
+    query->budget = atoll(getenv("EMULATED_BUDGET")), query->usage = used;
+    return query->process || query->adapter != 9 || query->segment_group;
+}
+
 CALL cuMemAlloc_v2(Address* address, size_t bytes) { return allocate(address, bytes); }
 CALL cuMemFree_v2(Address address) { return release(address); }
 CALL cuMemHostAlloc(Address* address, size_t bytes) { return allocate(address, bytes); }

@@ -9,6 +9,7 @@ use surefoot_core::{DeviceInfo, DeviceKind, Format, Memory, Result, setting};
 use surefoot_gpu::{Usage, cannot_open, lock};
 
 use crate::OLDEST_DRIVER;
+use crate::budget::Budget;
 use crate::driver::{Driver, Handle, Status};
 use crate::images::Image;
 use crate::kernels::Kernel;
@@ -35,6 +36,7 @@ pub struct Device {
     pub usage: Usage,
     /// The lattice formats whose grids the module has.
     pub grids: Mutex<Vec<Format>>,
+    budget: Option<Budget>,
     card: c_int,
     context: Handle,
     module: Option<Handle>,
@@ -85,6 +87,12 @@ impl Device {
         };
         let target =
             Target { multiprocessors: attribute(MULTIPROCESSORS)?.max(1), generation: image.generation };
+        let budget = Budget::open(|| {
+            let mut luid = [0; 8];
+            // SAFETY: the call writes eight bytes and a mask.
+            (unsafe { (driver.device_luid)(luid.as_mut_ptr(), &mut 0, card) } == Status::SUCCESS)
+                .then_some(luid)
+        });
         let mut context = Handle::NULL;
         // SAFETY: the call writes one handle, which `drop` releases.
         check(unsafe { (driver.retain_context)(&mut context, card) })?;
@@ -95,6 +103,7 @@ impl Device {
             overlaps: image.awaits_inputs() && version >= OVERLAPPING_DRIVER,
             usage: Usage::default(),
             grids: Mutex::default(),
+            budget,
             card,
             context,
             module: None,
@@ -139,7 +148,12 @@ impl Device {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes two sizes.
         self.call("tell its memory", |driver| unsafe { (driver.memory_info)(&mut free, &mut total) })?;
-        Ok(Memory { total: total as u64, free: free.min(total) as u64 })
+        Ok(Memory { total: total as u64, free: (free.min(total) as u64).min(self.granted()) })
+    }
+
+    /// The most bytes that the system would keep on the card, beyond those that it has now.
+    pub fn granted(&self) -> u64 {
+        self.budget.as_ref().and_then(Budget::left).unwrap_or(u64::MAX)
     }
 
     /// Loads a kernel when it is first used.

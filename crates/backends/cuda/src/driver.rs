@@ -29,7 +29,7 @@ pub struct Status(c_int);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
-    const OUT_OF_MEMORY: Self = Self(2);
+    pub const OUT_OF_MEMORY: Self = Self(2);
     pub const NOT_READY: Self = Self(600);
 }
 
@@ -74,6 +74,7 @@ functions! {
     error_text = "cuGetErrorString"(Status, *mut *const c_char);
     device = "cuDeviceGet"(*mut c_int, c_int);
     device_name = "cuDeviceGetName"(*mut c_char, c_int, c_int);
+    device_luid = "cuDeviceGetLuid"(*mut u8, *mut c_uint, c_int);
     device_attribute = "cuDeviceGetAttribute"(*mut c_int, c_int, c_int);
     retain_context = "cuDevicePrimaryCtxRetain"(*mut Handle, c_int);
     release_context = "cuDevicePrimaryCtxRelease_v2"(c_int);

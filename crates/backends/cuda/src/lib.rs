@@ -6,6 +6,7 @@
 
 mod arrays;
 mod backend;
+mod budget;
 mod copy;
 mod device;
 mod driver;

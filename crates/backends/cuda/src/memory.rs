@@ -6,6 +6,7 @@ use std::{ptr, slice};
 use surefoot_core::{Bytes, Result};
 
 use crate::device::Device;
+use crate::driver::Status;
 
 /// A place in the card's address space. Kernels take 0 as "none".
 pub type Address = u64;
@@ -28,9 +29,12 @@ pub struct Allocation {
 impl Allocation {
     pub fn new(device: &Arc<Device>, bytes: u64) -> Result<Self> {
         let (mut address, size) = (0, usize::try_from(bytes.max(1)).unwrap_or(usize::MAX));
-        // SAFETY: the call writes one address.
-        device.call(&format!("allocate {}", Bytes(bytes)), |driver| unsafe {
-            (driver.allocate)(&mut address, size)
+        device.call(&format!("allocate {}", Bytes(bytes)), |driver| {
+            if taken_by(bytes) > device.granted() {
+                return Status::OUT_OF_MEMORY;
+            }
+            // SAFETY: the call writes one address.
+            unsafe { (driver.allocate)(&mut address, size) }
         })?;
         device.usage.reach(device.usage.add(taken_by(bytes)));
         Ok(Self { device: Arc::clone(device), address, bytes })

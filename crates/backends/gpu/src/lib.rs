@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cards;
 mod errors;
 #[cfg(not(target_family = "wasm"))]
 pub mod lattices;
@@ -15,6 +16,7 @@ pub mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use cards::lacks_tensor_cores;
 pub use errors::{SEE_ROUTES, cannot_open, or_another_device, refusal, undeclared};
 pub use memory::{Buffers, Usage, checked_states, footprint};
 pub use ops::{

@@ -141,7 +141,7 @@ fn attend(t: u32, group: u32, rows: Rows) {
     let first_key = (t - slice * SLICE_THREADS) / LINES * SHARE;
     // The `u` matches INDEX below, since a definition's number ends in one.
 #for d HEAD_FRAGMENTS
-    let queries$d = coopLoadT<Left>(&tile[(team_line * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT);
+    let queries$d = left_by_rows((team_line * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT, PITCH / UNIT);
     var sums_$du: Sums;
 #end
     var nothing: Sums;
@@ -166,9 +166,9 @@ fn attend(t: u32, group: u32, rows: Rows) {
 #for k KEY_FRAGMENTS
         var scores$k = nothing;
 #for d HEAD_FRAGMENTS
-        scores$k = coopMultiplyAdd(queries$d, coopLoad<Right>(&tile[($k * SIDE * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT), scores$k);
+        scores$k = multiply_add(queries$d, right_by_columns(($k * SIDE * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT, PITCH / UNIT), scores$k);
 #end
-        coopStore(scores$k, &board[own_board + $k * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+        put_by_columns(scores$k, own_board + $k * SIDE * BY_COLUMN + team_line, BY_COLUMN);
 #end
         workgroupBarrier();
 #if SLICED
@@ -219,7 +219,7 @@ fn attend(t: u32, group: u32, rows: Rows) {
         if workgroupUniformLoad(&exchange[0]) != 0.0 {
 #each p PASSES
 #each f FRAGMENTS
-            coopStore(sums_$INDEX, &board[own_board + $f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+            put_by_columns(sums_$INDEX, own_board + $f * SIDE * BY_COLUMN + team_line, BY_COLUMN);
 #end
             workgroupBarrier();
             for (var i = 0u; i < SHARE; i++) {
@@ -227,16 +227,16 @@ fn attend(t: u32, group: u32, rows: Rows) {
             }
             workgroupBarrier();
 #each f FRAGMENTS
-            sums_$INDEX = coopLoad<Sums>(&board[own_board + $f * SIDE * BY_COLUMN + team_line], BY_COLUMN);
+            sums_$INDEX = sums_by_columns(own_board + $f * SIDE * BY_COLUMN + team_line, BY_COLUMN);
 #end
             workgroupBarrier();
 #end
         }
 
 #for k KEY_FRAGMENTS
-        let weights$k = coopLoadT<Left>(&tile[(WEIGHTS_AT + team_line * WEIGHT_PITCH + $k * SIDE) / UNIT], WEIGHT_PITCH / UNIT);
+        let weights$k = left_by_rows((WEIGHTS_AT + team_line * WEIGHT_PITCH + $k * SIDE) / UNIT, WEIGHT_PITCH / UNIT);
 #for d HEAD_FRAGMENTS
-        sums_$du = coopMultiplyAdd(weights$k, coopLoadT<Right>(&tile[((KEYS + $k * SIDE) * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT], PITCH / UNIT), sums_$du);
+        sums_$du = multiply_add(weights$k, right_by_rows(((KEYS + $k * SIDE) * PITCH + slice * SLICE_DIM + $d * SIDE) / UNIT, PITCH / UNIT), sums_$du);
 #end
 #end
     }
@@ -247,7 +247,7 @@ fn attend(t: u32, group: u32, rows: Rows) {
     exchange[t] = total;
 #each p PASSES
 #each f FRAGMENTS
-    coopStoreT(sums_$INDEX, &board[own_board + team_line * BY_LINE + $f * SIDE], BY_LINE);
+    put_by_rows(sums_$INDEX, own_board + team_line * BY_LINE + $f * SIDE, BY_LINE);
 #end
     drain(t, rows, head, $p * KEYS / 4u);
 #end

@@ -46,7 +46,7 @@ fn score(t: u32, first_row: u32, count: u32, begin: u32, end: u32) {
     // Where the driver picks narrower subgroups than it might, the spare ones repeat the others' work.
     let team_line = t / subgroup_width * SIDE % LINES;
 #for d HEAD_FRAGMENTS
-    let queries$d = coopLoadT<Left>(&tile[(team_line * TILE_PITCH + $d * SIDE) / UNIT], TILE_PITCH / UNIT);
+    let queries$d = left_by_rows((team_line * TILE_PITCH + $d * SIDE) / UNIT, TILE_PITCH / UNIT);
 #end
     var nothing: Sums;
     workgroupBarrier();
@@ -63,9 +63,9 @@ fn score(t: u32, first_row: u32, count: u32, begin: u32, end: u32) {
 #for k KEY_FRAGMENTS
         var products$k = nothing;
 #for d HEAD_FRAGMENTS
-        products$k = coopMultiplyAdd(queries$d, coopLoad<Right>(&tile[($k * SIDE * TILE_PITCH + $d * SIDE) / UNIT], TILE_PITCH / UNIT), products$k);
+        products$k = multiply_add(queries$d, right_by_columns(($k * SIDE * TILE_PITCH + $d * SIDE) / UNIT, TILE_PITCH / UNIT), products$k);
 #end
-        coopStoreT(products$k, &board[team_line * BY_LINE + $k * SIDE], BY_LINE);
+        put_by_rows(products$k, team_line * BY_LINE + $k * SIDE, BY_LINE);
 #end
         workgroupBarrier();
         for (var i = t; i < count * KEYS; i += THREADS) {

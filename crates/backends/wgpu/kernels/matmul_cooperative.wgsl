@@ -25,7 +25,7 @@ const GROUP_ROWS = $ROW_TEAMS * $ROW_FRAGMENTS * SIDE;
 // The tokens' lines come first, then each matrix's. The eight spare halves spread lines over the banks.
 const PITCH = DEPTH + 8u;
 const HALVES = (GROUP_TOKENS + $MATRICES * GROUP_ROWS) * PITCH;
-var<workgroup> results: array<f32, TEAMS * $MATRICES * SIDE * SIDE>;
+var<workgroup> board: array<f32, TEAMS * $MATRICES * SIDE * SIDE>;
 
 fn put(line: u32, octet: u32, halves: vec4<u32>) {
     put_octet(line * (PITCH / 8u) + octet, halves);
@@ -114,13 +114,13 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         for (var done = 0u; done < DEPTH; done += $UNROLLED * SIDE) {
 #for k UNROLLED
 #for i TOKEN_FRAGMENTS
-            let a_$k_$i = coopLoadT<Left>(&tile[(team_token + $i * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT], PITCH / UNIT);
+            let a_$k_$i = left_by_rows((team_token + $i * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT, PITCH / UNIT);
 #end
 #for m MATRICES
 #for j ROW_FRAGMENTS
-            let b_$k_$m_$j = coopLoad<Right>(&tile[(GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT], PITCH / UNIT);
+            let b_$k_$m_$j = right_by_columns((GROUP_TOKENS + $m * GROUP_ROWS + team_row + $j * SIDE) * (PITCH / UNIT) + (done + $k * SIDE) / UNIT, PITCH / UNIT);
 #for i TOKEN_FRAGMENTS
-            sums_$m_$i_$j = coopMultiplyAdd(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
+            sums_$m_$i_$j = multiply_add(a_$k_$i, b_$k_$m_$j, sums_$m_$i_$j);
 #end
 #end
 #end
@@ -133,7 +133,7 @@ fn segment$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
 #for i TOKEN_FRAGMENTS
 #for j ROW_FRAGMENTS
 #for m MATRICES
-    coopStoreT(sums_$m_$i_$j, &results[($m * TEAMS + team) * SIDE * SIDE], SIDE);
+    put_by_rows(sums_$m_$i_$j, ($m * TEAMS + team) * SIDE * SIDE, SIDE);
 #end
     drain$s(t, first_row + $j * SIDE, first_token + $i * SIDE, tokens);
 #end
@@ -147,7 +147,7 @@ fn drain$s(t: u32, first_row: u32, first_token: u32, tokens: u32) {
         let team = i / (SIDE * SIDE);
         let token = first_token + team / $ROW_TEAMS * $TOKEN_FRAGMENTS * SIDE + i / SIDE % SIDE;
         if token < tokens {
-            let sums = vec2(results[i], results[($MATRICES - 1u) * TEAMS * SIDE * SIDE + i]);
+            let sums = vec2(board[i], board[($MATRICES - 1u) * TEAMS * SIDE * SIDE + i]);
             finish$s(token, first_row + team % $ROW_TEAMS * $ROW_FRAGMENTS * SIDE + i % SIDE, sums * factors[input_row(token)]);
         }
     }

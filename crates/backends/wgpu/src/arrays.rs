@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::kernels::{Defines, Kernel};
 use crate::memory::{Allocation, Allocator};
 use crate::readback::Readback;
+use crate::serial::Serial;
 
 const THREADS: usize = 128;
 
@@ -43,11 +44,11 @@ impl Context {
         self.allocator.reusable("hold a tensor", bytes)
     }
 
-    /// Runs `groups` workgroups, `at_once` in each submission.
+    /// Runs `groups` workgroups of so many flops each.
     fn launch(
         &self,
         kernel: &Kernel,
-        (mut description, groups, at_once): (Description, usize, usize),
+        (mut description, groups, flops): (Description, usize, u64),
         inputs: [Option<&Buffer>; 2],
         output: Allocation,
     ) -> Result<Buffer> {
@@ -58,17 +59,24 @@ impl Context {
         let (a, b) = (a?, b?);
         // A constant reads nothing, but something must be bound in its place.
         let buffers = [&work, a.as_deref().unwrap_or(&work), b.as_deref().unwrap_or(&work), &output];
-        let at_once = at_once.clamp(1, self.target.grid);
+        let (tuning, mut first) = (&self.target.tuning, 0);
+        self.serial.prepare(device, &self.pipelines)?;
         device.guard(doing, || {
             let bound = pipeline.bind(device, buffers.map(|it| &it.buffer));
-            for first in (0..groups).step_by(at_once) {
+            while first < groups {
+                // These kernels are several times slower than those of a model, which may have set the pace.
+                let at_once =
+                    (device.pace.budget(tuning) / 4 / flops.max(1)).clamp(1, self.target.grid as u64);
+                let count = (groups - first).min(at_once as usize);
                 description.first_group = first as u32;
                 device.write(&work.buffer, 0, bytemuck::bytes_of(&description));
                 let mut encoder = device.encoder();
                 let mut pass = encoder.begin_compute_pass(&Default::default());
-                pipeline.dispatch(&mut pass, &bound, at_once.min(groups - first), at_once);
-                drop(pass);
-                device.submit(encoder)?;
+                pipeline.dispatch(&mut pass, &bound, count, count);
+                self.serial.end(pass);
+                let submit = || self.serial.submit(device, encoder.finish());
+                device.pace.time((device, tuning), flops * count as u64, submit)?;
+                first += count;
             }
             // Dropped arrays keep their memory until their work has run, so the queue must not grow for ever.
             self.allocator.staged(output.buffer.size().max(1 << 16))
@@ -80,10 +88,12 @@ impl Context {
     fn stage(&self, array: &Buffer, offset: usize, bytes: usize) -> Result<(Readback, u64)> {
         let (device, array, bytes) =
             (&self.allocator.device, own(&self.allocator, array)?, bytes.next_multiple_of(4) as u64);
-        let mut readback = Readback::new(&self.allocator, bytes)?;
+        let mut readback = Readback::new(&self.allocator, bytes + Serial::BYTES)?;
+        self.serial.prepare(device, &self.pipelines)?;
         let submission = device.guard("read a tensor", || {
             let mut encoder = device.encoder();
             readback.copy(&mut encoder, &array.buffer, offset as u64, bytes);
+            self.serial.append(&mut encoder, &mut readback);
             device.submit(encoder)
         })?;
         Ok((readback, submission))
@@ -108,10 +118,12 @@ impl Arrays for Context {
     fn download(&self, array: &Buffer, bytes: &mut [u8]) -> Result<()> {
         let (device, mut taken) = (&self.allocator.device, vec![]);
         for (piece, offset) in bytes.chunks_mut(PIECE_BYTES).zip((0..).step_by(PIECE_BYTES)) {
+            let passes = self.serial.submitted();
             let (mut readback, submission) = self.stage(array, offset, piece.len())?;
             readback.request();
             taken.clear();
             device.guard("read a tensor", || readback.take(device, submission, &mut taken))?;
+            Serial::check(device, &taken, passes)?;
             piece.copy_from_slice(&taken[..piece.len()]);
         }
         Ok(())
@@ -140,11 +152,7 @@ impl Arrays for Context {
         let activation =
             if let Function::Activate(it) = elementwise.function() { it } else { Activation::Silu };
         let bytes = elementwise.count() as u64 * elementwise.dtype().bytes() as u64;
-        let work = (
-            Description::of_elementwise(elementwise),
-            bytes.div_ceil(4 * THREADS as u64) as usize,
-            usize::MAX,
-        );
+        let work = (Description::of_elementwise(elementwise), bytes.div_ceil(4 * THREADS as u64) as usize, 0);
         self.launch(&elementwise_kernel(activation), work, array_inputs(elementwise), self.allocate(bytes)?)
     }
 
@@ -161,13 +169,7 @@ impl Arrays for Context {
         let length = inner.div_ceil(parts.clamp(1, self.longest_fold())).next_multiple_of(16);
         let (parts, count) = (inner.div_ceil(length), pairs * rows * cols);
         (description.function, description.offsets[2]) = (length as u32, pairs as u32);
-        let megaflops = (2 * (64 * quads as u64).pow(2) * length as u64).div_ceil(1_000_000);
-        // This kernel is several times slower than the ones that the budget was chosen for.
-        let work = (
-            description,
-            parts * tiles(quads),
-            (tuning.submission_megaflops as u64 / 4 / megaflops) as usize,
-        );
+        let work = (description, parts * tiles(quads), 2 * (64 * quads as u64).pow(2) * length as u64);
         let kernel = product_kernel(quads, product.operands()[0].dtype() != DType::F32);
         let inputs = product.operands().each_ref().map(|array| Some(array.buffer()));
         let mut sums = self.launch(&kernel, work, inputs, self.allocate(4 * parts as u64 * count as u64)?)?;

@@ -50,7 +50,8 @@ impl WgpuBackend {
     pub(crate) async fn open(adapter: wgpu::Adapter, id: &str, switches: &Switches) -> Result<Self> {
         let device = Device::open(adapter, id, switches).await?;
         let (pipelines, target) = (Arc::new(Pipelines::new(&device)), device.target.clone());
-        let context = Context { allocator: Allocator::new(device), pipelines, target };
+        let context =
+            Context { allocator: Allocator::new(device), pipelines, serial: Arc::default(), target };
         let mut abilities = Ability::basic_and(&[
             Ability::GatedAttention,
             Ability::Route,
@@ -87,6 +88,16 @@ impl WgpuBackend {
     pub fn submission(&self) -> Result<u64> {
         let device = &self.context.allocator.device;
         device.submit(device.encoder())
+    }
+
+    /// Drops one submission without a word, as wgpu does a Metal command buffer that fails. The next one is 1.
+    pub fn lose_submission(&self, number: usize) {
+        *surefoot_gpu::lock(&self.context.allocator.device.until_loss) = number;
+    }
+
+    /// The most flops that a submission may have now.
+    pub fn budget(&self) -> u64 {
+        self.context.allocator.device.pace.budget(&self.context.target.tuning)
     }
 
     /// The kernel of each pipeline that has been compiled.

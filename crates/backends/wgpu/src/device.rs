@@ -1,15 +1,21 @@
 //! An open device and its queue. Whatever wgpu or a driver reports becomes a typed error here.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use surefoot_core::{DeviceInfo, DeviceKind, Error, ErrorKind, Result, setting};
 use surefoot_gpu::{cannot_open, or_another_device};
 
 use crate::blocks::BLOCK_BYTES;
-use crate::driver::{self, without_panic};
+use crate::driver::{self, Facts, without_panic};
 use crate::enumerate::{Adapter, describe};
+use crate::matrix_units::Shape;
+use crate::pace::Pace;
 use crate::switches::Switches;
 use crate::target::{AMD, APPLE, INTEL, NVIDIA, Offer, Target};
+
+const MATRICES: wgpu::Features =
+    wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(wgpu::Features::SHADER_F16);
 
 /// Counts the queue's submissions.
 pub(crate) type Submission = u64;
@@ -20,7 +26,11 @@ pub(crate) struct Device {
     pub target: Target,
     pub adapter: wgpu::Adapter,
     pub raw: wgpu::Device,
+    pub pace: Pace,
     queue: wgpu::Queue,
+    /// The submissions until one is dropped, as Metal drops one that fails. None is while this is 0.
+    #[cfg(feature = "driver-tests")]
+    pub until_loss: std::sync::Mutex<usize>,
     /// Why the device can no longer be used.
     fault: Arc<OnceLock<String>>,
 }
@@ -33,36 +43,40 @@ fn offer(adapter: &wgpu::Adapter, kind: DeviceKind) -> Offer {
     let widths =
         if apple { 32..=32 } else { info.subgroup_min_size as usize..=info.subgroup_max_size as usize };
     let usable = [widths.start(), widths.end()].iter().all(|width| width.is_power_of_two() && **width <= 128);
-    // lavapipe lists matrices that are wider than its subgroups, and then fails to open with them.
-    let square = |side: &u32| {
-        *side as usize <= *widths.end()
-            && adapter.cooperative_matrix_properties().iter().any(|matrix| {
-                [matrix.m_size, matrix.n_size, matrix.k_size] == [*side; 3]
-                    && matrix.ab_type == wgpu::CooperativeScalarType::F16
-                    && matrix.cr_type == wgpu::CooperativeScalarType::F32
-            })
-    };
-    let matrices =
-        features.contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX | wgpu::Features::SHADER_F16);
     // DX12 has packed dot products wherever it has F16 and a current compiler; Metal has none.
     let dx12_dot = info.backend == wgpu::Backend::Dx12
         && features.contains(wgpu::Features::SHADER_F16)
         && [AMD, INTEL, NVIDIA].contains(&info.vendor);
-    // WebGPU has no cooperative matrices, and a browser's module lacks their kernels.
-    let matrices = matrices && cfg!(not(target_family = "wasm"));
-    let matrix_side = [16, 8].into_iter().find(square).filter(|_| matrices).map(|side| side as usize);
+    let facts = driver::facts(adapter);
     Offer {
         vendor: if apple { APPLE } else { info.vendor },
         kind,
         limits: adapter.limits(),
+        matrix_shapes: matrix_shapes(adapter, widths.clone(), &facts),
         subgroups: (usable && features.contains(wgpu::Features::SUBGROUP)).then_some(widths),
         // A software driver takes them too, so that tests reach those kernels.
-        dot: dx12_dot || driver::facts(adapter).packed_dot || kind == DeviceKind::Software,
-        matrix_side,
+        dot: dx12_dot || facts.packed_dot || kind == DeviceKind::Software,
         // SPIR-V allows it everywhere, but lavapipe 26 loads the wrong values.
         packed_tiles: info.backend == wgpu::Backend::Vulkan && info.vendor == NVIDIA,
         has_blocks: matches!(info.backend, wgpu::Backend::Vulkan | wgpu::Backend::Dx12),
     }
+}
+
+#[cfg(not(target_family = "wasm"))]
+fn matrix_shapes(adapter: &wgpu::Adapter, subgroups: RangeInclusive<usize>, facts: &Facts) -> Vec<Shape> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let (info, mut listed) = (adapter.get_info(), adapter.cooperative_matrix_properties());
+    listed.retain(|it| adapter.features().contains(MATRICES) && (it.ab_type, it.cr_type) == (F16, F32));
+    let shapes =
+        listed.iter().map(|it| [it.m_size, it.n_size, it.k_size].map(|side| side as usize)).collect();
+    let (vendor, name, mixed_dot) = (info.vendor, &*info.name, facts.mixed_dot);
+    crate::matrix_units::Claim { vendor, name, subgroups, mixed_dot, shapes }.real_shapes()
+}
+
+/// WebGPU has no cooperative matrices, and a browser's module lacks their kernels.
+#[cfg(target_family = "wasm")]
+fn matrix_shapes(_: &wgpu::Adapter, _: RangeInclusive<usize>, _: &Facts) -> Vec<Shape> {
+    vec![]
 }
 
 /// The whole chain of causes, on one line.
@@ -84,8 +98,9 @@ impl Device {
         let mut features =
             adapter.features() & (wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE);
         features.set(wgpu::Features::SUBGROUP, target.subgroups.is_some());
-        let matrices = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX | wgpu::Features::SHADER_F16;
-        features.set(matrices, target.matrix_side.is_some());
+        features.set(MATRICES, target.matrix_side.is_some());
+        #[cfg(windows)]
+        features.set(wgpu::Features::PASSTHROUGH_SHADERS, adapter.get_info().backend == wgpu::Backend::Dx12);
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("surefoot"),
             required_features: features,
@@ -109,7 +124,17 @@ impl Device {
             uncaught.get_or_init(|| explain(&error));
         }));
         let info = DeviceInfo { id: id.to_owned(), name, kind, kernels: target.kernels() };
-        Ok(Self { info, target, adapter, raw: device, queue, fault })
+        Ok(Self {
+            info,
+            target,
+            adapter,
+            raw: device,
+            pace: Pace::default(),
+            queue,
+            #[cfg(feature = "driver-tests")]
+            until_loss: Default::default(),
+            fault,
+        })
     }
 
     /// Marks the device as unusable from now on.
@@ -165,6 +190,10 @@ impl Device {
         self.raw.create_command_encoder(&Default::default())
     }
 
+    pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {
+        self.submit_finished(encoder.finish())
+    }
+
     pub fn seconds_a_tick(&self) -> f64 {
         f64::from(self.queue.get_timestamp_period()) * 1e-9
     }
@@ -186,11 +215,14 @@ impl Device {
         result
     }
 
-    pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {
-        self.submit_finished(encoder.finish())
-    }
-
     pub fn submit_finished(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
+        #[cfg(feature = "driver-tests")]
+        let commands = {
+            let mut left = surefoot_gpu::lock(&self.until_loss);
+            let is_lost = *left == 1;
+            *left = left.saturating_sub(1);
+            if is_lost { self.encoder().finish() } else { commands }
+        };
         let submission = self
             .queue
             .as_core()
@@ -224,8 +256,8 @@ impl Device {
         calls()
     }
 
-    pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Submission> {
-        self.queue.submit([encoder.finish()]);
+    pub fn submit_finished(&self, commands: wgpu::CommandBuffer) -> Result<Submission> {
+        self.queue.submit([commands]);
         Ok(0)
     }
 

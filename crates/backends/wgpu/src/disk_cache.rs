@@ -1,6 +1,6 @@
-//! Keeps compiled pipelines between runs, where wgpu can (on Vulkan).
+//! Keeps compiled kernels between runs: Vulkan's pipelines in one file, and DX12's shaders in a file each.
 //!
-//! The file is a version line, a checksum and the driver's data. It only saves time, so one that is
+//! A file is a version line, a checksum and the compiled data. It only saves time, so one that is
 //! missing, damaged or unwritable is logged and passed over.
 
 use std::hash::{DefaultHasher, Hasher};
@@ -57,6 +57,35 @@ fn write(path: &Path, data: &[u8]) -> io::Result<()> {
     written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
+/// What `compile` gives for `source`, which an earlier run may have left in the cache's folder `shelf`.
+#[cfg(windows)]
+pub(crate) fn remembered<E>(
+    shelf: &str,
+    source: &str,
+    compile: impl FnOnce() -> Result<Vec<u8>, E>,
+) -> Result<Vec<u8>, E> {
+    let Some(shelf) = folder().map(|it| it.join(shelf)) else { return compile() };
+    let path =
+        shelf.join(format!("{:016x}-{}", u64::from_le_bytes(checksum(source.as_bytes())), source.len()));
+    if let Some(code) = read(&path) {
+        return Ok(code);
+    }
+    let (code, files) = (compile()?, || fs::read_dir(&shelf).into_iter().flatten().flatten());
+    if files().filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>() > LARGEST_BYTES {
+        files()
+            .filter(|file| read(&file.path()).is_some())
+            .for_each(|file| drop(fs::remove_file(file.path())));
+    }
+    save(&path, &code);
+    Ok(code)
+}
+
+fn save(path: &Path, data: &[u8]) {
+    if let Err(error) = write(path, data) {
+        tracing::debug!("cannot save compiled kernels to {}: {error}", path.display());
+    }
+}
+
 impl DiskCache {
     pub fn open(device: &Device) -> Option<Self> {
         device.raw.features().contains(wgpu::Features::PIPELINE_CACHE).then_some(())?;
@@ -72,9 +101,7 @@ impl DiskCache {
         let mut saved = lock(&self.saved);
         let Some(data) = self.cache.get_data().filter(|data| data.len() != *saved) else { return };
         *saved = data.len();
-        if let Err(error) = write(&self.path, &data) {
-            tracing::debug!("cannot save compiled kernels to {}: {error}", self.path.display());
-        }
+        save(&self.path, &data);
     }
 }
 

@@ -35,6 +35,9 @@ pub(crate) struct Facts {
     pub heaps: Vec<Heap>,
     /// Whether dot products of four signed bytes are fast.
     pub packed_dot: bool,
+    /// And those of signed with unsigned ones.
+    #[cfg(not(target_family = "wasm"))]
+    pub mixed_dot: bool,
 }
 
 /// Turns a panic inside wgpu into its message.
@@ -59,14 +62,61 @@ pub(crate) fn experimental_features() -> wgpu::ExperimentalFeatures {
 }
 
 /// One of this crate's kernels, without the bounds checks and loop counters that wgpu would add.
-pub(crate) fn unchecked_module(device: &wgpu::Device, name: &str, wgsl: &str) -> wgpu::ShaderModule {
-    let descriptor =
-        wgpu::ShaderModuleDescriptor { label: Some(name), source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
+pub(crate) fn unchecked_module(
+    device: &wgpu::Device,
+    name: &str,
+    source: wgpu::ShaderSource,
+) -> wgpu::ShaderModule {
+    let descriptor = wgpu::ShaderModuleDescriptor { label: Some(name), source };
     // SAFETY: every index comes from a shape that sized the buffer (checked when a plan is compiled),
     // from a step that passed `Plan::check`, from a sampled token that the kernel checks, or from a router's
     // choices, which name experts whatever the scores are. No loop's end and no divisor depends on an activation,
     // but for sampling's, which drops a token each round, and those over an expert's share of the step's rows.
     unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) }
+}
+
+/// The same from the bytecode that [`crate::hlsl`] has made of one.
+#[cfg(windows)]
+pub(crate) fn compiled_module(device: &wgpu::Device, name: &str, bytecode: &[u8]) -> wgpu::ShaderModule {
+    // Only Metal reads the size.
+    let main = [wgpu::PassthroughShaderEntryPoint { name: "main".into(), workgroup_size: (1, 1, 1) }];
+    let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
+        label: Some(name),
+        entry_points: main[..].into(),
+        dxil: Some(bytecode.into()),
+        ..Default::default()
+    };
+    // SAFETY: as above. Its registers are those of the pipeline's layout, and a stored one has passed its checksum.
+    unsafe { device.create_shader_module_passthrough(descriptor) }
+}
+
+/// The shader model to compile for, if the device is DX12's. wgpu offers subgroups only where it has found DXC.
+#[cfg(windows)]
+pub(crate) fn shader_model(
+    adapter: &wgpu::Adapter,
+    device: &wgpu::Device,
+) -> Option<wgpu::naga::back::hlsl::ShaderModel> {
+    use wgpu::naga::back::hlsl::ShaderModel;
+    use windows::Win32::Graphics::Direct3D12::{
+        D3D_SHADER_MODEL_6_4, D3D12_FEATURE_DATA_SHADER_MODEL, D3D12_FEATURE_SHADER_MODEL,
+    };
+
+    // SAFETY: the handle is only queried, and is not kept past the guard.
+    let hal = unsafe { device.as_hal::<wgpu::hal::api::Dx12>() }?;
+    if !adapter.features().contains(wgpu::Features::SUBGROUP) {
+        return Some(ShaderModel::V5_1);
+    }
+    // That one has packed dot products. The driver lowers it to its own highest.
+    let mut model = D3D12_FEATURE_DATA_SHADER_MODEL { HighestShaderModel: D3D_SHADER_MODEL_6_4 };
+    let (place, size) = ((&raw mut model).cast(), size_of_val(&model) as u32);
+    // SAFETY: the pointer is to the structure that this feature takes, and comes with its size.
+    let is_known =
+        unsafe { hal.raw_device().CheckFeatureSupport(D3D12_FEATURE_SHADER_MODEL, place, size) }.is_ok();
+    Some(if is_known && model.HighestShaderModel == D3D_SHADER_MODEL_6_4 {
+        ShaderModel::V6_4
+    } else {
+        ShaderModel::V6_0
+    })
 }
 
 pub(crate) fn pipeline_cache(device: &wgpu::Device, data: Option<&[u8]>) -> wgpu::PipelineCache {
@@ -130,6 +180,7 @@ fn vulkan(adapter: &wgpu::Adapter) -> Option<Facts> {
         luid: (ids.device_luid_valid == vk::TRUE).then_some(ids.device_luid),
         heaps: heaps.collect(),
         packed_dot: dot.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE,
+        mixed_dot: dot.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == vk::TRUE,
     })
 }
 

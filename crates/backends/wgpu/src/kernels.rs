@@ -34,7 +34,8 @@ pub(crate) static KERNELS: &[(&str, &str)] = sources!("":
     "delta_convolve", "delta_finish", "delta_net", "embed", "experts_down", "experts_sort", "experts_sum", "experts_up",
     "map", "matmul", "matvec", "norm", "pool", "rope", "route", "sample_draw", "sample_rank";
     "attention_cooperative", "attention_grouped", "convolution", "experts_join", "expression_map", "expression_sum",
-    "indexer_choose", "indexer_cooperative", "indexer_score", "indexer_write", "matmul_cooperative", "repack");
+    "indexer_choose", "indexer_cooperative", "indexer_score", "indexer_write", "matmul_cooperative", "repack",
+    "serial");
 
 pub(crate) static PARTS: &[(&str, &str)] = sources!("parts/":
     "activations", "arrays", "base", "cache", "choices", "formats", "heads", "input", "levels", "product", "ranks",
@@ -126,6 +127,18 @@ pub(crate) struct Source {
 }
 
 impl Kernel {
+    /// One that has no variants.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn plain(name: &'static str) -> Self {
+        Self { name, defines: Defines::default() }
+    }
+
+    /// Whether it uses cooperative matrices.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn has_fragments(&self) -> bool {
+        self.defines.0.contains_key("FRAGMENT")
+    }
+
     pub fn source(&self) -> Result<Source> {
         let mut expansion =
             Expansion { scopes: vec![&self.defines], counters: vec![], out: Source::default() };

@@ -15,16 +15,21 @@ mod device;
 mod disk_cache;
 mod driver;
 mod enumerate;
+#[cfg(windows)]
+mod hlsl;
 mod kernels;
 mod layout;
 mod lower;
+mod matrix_units;
 mod memory;
+mod pace;
 mod pipelines;
 #[cfg(not(target_family = "wasm"))]
 mod planes;
 mod profile;
 mod program;
 mod readback;
+mod serial;
 #[cfg(not(target_family = "wasm"))]
 mod staging;
 #[cfg(not(target_family = "wasm"))]

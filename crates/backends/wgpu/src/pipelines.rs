@@ -10,7 +10,7 @@ use wgpu::{BindGroupEntry, Buffer};
 use crate::device::Device;
 use crate::disk_cache::DiskCache;
 use crate::driver;
-use crate::kernels::{Declared, Kernel};
+use crate::kernels::{Declared, Kernel, Source};
 use crate::threads::side_by_side;
 
 #[derive(Debug)]
@@ -116,7 +116,7 @@ impl Pipelines {
                 bind_group_layouts: &[Some(&layout)],
                 immediate_size: 0,
             })),
-            module: &driver::unchecked_module(&device.raw, kernel.name, &source.wgsl),
+            module: &module(device, kernel, &source)?,
             entry_point: Some("main"),
             // Every kernel writes its workgroup memory before it reads it.
             compilation_options: wgpu::PipelineCompilationOptions {
@@ -127,4 +127,23 @@ impl Pipelines {
         });
         Ok(Pipeline { compute, layout, buffers: source.buffers })
     }
+}
+
+fn module(device: &Device, kernel: &Kernel, source: &Source) -> Result<wgpu::ShaderModule> {
+    #[cfg(not(target_family = "wasm"))]
+    let refusal = |why: &str| device.error(surefoot_core::ErrorKind::Device, "compile a kernel", why, "");
+    #[cfg(windows)]
+    if let Some(model) = driver::shader_model(&device.adapter, &device.raw) {
+        let bytecode = crate::hlsl::bytecode(source, model).map_err(|why| refusal(&why.to_string()))?;
+        return Ok(driver::compiled_module(&device.raw, kernel.name, &bytecode));
+    }
+    let shader = match device.target.matrix_shape {
+        #[cfg(not(target_family = "wasm"))]
+        shape if kernel.has_fragments() && shape != [shape[0]; 3] => {
+            let module = crate::matrix_units::reshaped(&source.wgsl, shape).map_err(|why| refusal(&why))?;
+            wgpu::ShaderSource::Naga(std::borrow::Cow::Owned(module))
+        }
+        _ => wgpu::ShaderSource::Wgsl(source.wgsl.as_str().into()),
+    };
+    Ok(driver::unchecked_module(&device.raw, kernel.name, shader))
 }

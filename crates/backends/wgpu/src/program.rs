@@ -2,6 +2,7 @@
 
 #[cfg(not(target_family = "wasm"))]
 mod legs;
+mod recording;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -24,6 +25,7 @@ use crate::memory::{Allocation, Split};
 use crate::pipelines::Pipeline;
 use crate::profile::Stopwatch;
 use crate::readback::Readback;
+use crate::serial::Serial;
 #[cfg(not(target_family = "wasm"))]
 use crate::streaming::{self, Feeder};
 #[cfg(not(target_family = "wasm"))]
@@ -40,9 +42,11 @@ struct Prepared {
 /// What one step in flight has to itself.
 struct Flight {
     submissions: Vec<Submission>,
-    /// Always copied, last of all, so that its arrival means that the step is done.
+    /// Always copied, last of all, so that its arrival means that the step is done. The serial number follows them.
     tokens: Readback,
     token_count: usize,
+    /// The least that this number may be.
+    passes: u32,
     /// One for each band of the output, made when a step first reads that band.
     values: Vec<Readback>,
     dispatches: Vec<Dispatch>,
@@ -64,6 +68,7 @@ pub(crate) struct WgpuProgram {
     /// One for each of the schedule's launches.
     prepared: Vec<Option<Prepared>>,
     stopwatch: Option<Stopwatch>,
+    serial: Serial,
     idle: Vec<Flight>,
     running: VecDeque<Flight>,
     /// That of a step whose sampling has not started.
@@ -100,8 +105,15 @@ impl WgpuProgram {
             (Resource::Step, batch::usual_bytes(plan.limits()).min(target.binding_bytes / 16 * 16) as u64);
         let sizes = schedule.scratch.iter().map(|(&resource, &bytes)| (resource, bytes)).chain([batch]);
         let flight = |_| {
-            let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64)?;
-            Ok(Flight { submissions: vec![], tokens, token_count: 0, values: vec![], dispatches: vec![] })
+            let tokens = Readback::new(allocator, 4 * plan.limits().outputs as u64 + Serial::BYTES)?;
+            Ok(Flight {
+                submissions: vec![],
+                tokens,
+                token_count: 0,
+                passes: 0,
+                values: vec![],
+                dispatches: vec![],
+            })
         };
         let allocate = |(resource, bytes)| {
             let storage = allocator.storage(doing, bytes)?;
@@ -125,6 +137,7 @@ impl WgpuProgram {
             prepared: schedule.launches.iter().map(|_| None).collect(),
             stopwatch: plan.is_profiled().then(|| Stopwatch::new(allocator)).transpose()?,
             idle: (0..STEPS_IN_FLIGHT).map(flight).collect::<Result<_>>()?,
+            serial: Serial::default(),
             running: VecDeque::new(),
             deferred: None,
             words: vec![],
@@ -183,6 +196,7 @@ impl WgpuProgram {
         self.due.extend(self.schedule.due(counts).filter(|&(at, _)| self.schedule.launches[at].node < end));
         let new: Vec<_> =
             self.due.iter().map(|&(at, _)| at).filter(|&at| self.prepared[at].is_none()).collect();
+        self.serial.prepare(self.device(), &self.context.pipelines)?;
         if !new.is_empty() {
             let kernels: Vec<_> = new.iter().map(|&at| &self.schedule.launches[at].kernel).collect();
             for (at, pipeline) in
@@ -216,54 +230,6 @@ impl WgpuProgram {
         let named = |name: &str| launch.buffers.iter().find(|it| it.0 == name).map(|it| self.buffer(it.1));
         let buffers: Option<Vec<_>> = pipeline.buffers.iter().map(|declared| named(&declared.name)).collect();
         Ok(pipeline.bind(self.device(), buffers.ok_or_else(unbound)?))
-    }
-
-    fn dispatch(&self, pass: &mut wgpu::ComputePass, (at, groups): (usize, usize)) {
-        if let Some(Prepared { pipeline, buffers }) = &self.prepared[at] {
-            pipeline.dispatch(pass, buffers, groups, self.context.target.grid);
-        }
-    }
-
-    /// Records launches, one pass for each submission. It gives the last encoder, and the others to `full`.
-    fn record(
-        &self,
-        due: &[(usize, usize)],
-        counts: Counts,
-        full: &mut dyn FnMut(wgpu::CommandEncoder) -> Result<()>,
-    ) -> Result<wgpu::CommandEncoder> {
-        let budget = (self.context.target.tuning.submission_megaflops as u64).saturating_mul(1_000_000);
-        let mut encoder = self.device().encoder();
-        for (number, launches) in self.schedule.submissions(due, counts, budget).enumerate() {
-            if number > 0 {
-                full(std::mem::replace(&mut encoder, self.device().encoder()))?;
-            }
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            launches.iter().for_each(|&launch| self.dispatch(&mut pass, launch));
-        }
-        Ok(encoder)
-    }
-
-    /// Starts some of the launches that are due, and gives the last encoder unsubmitted.
-    fn launch(
-        &mut self,
-        some: Range<usize>,
-        counts: Counts,
-        flight: &mut Flight,
-    ) -> Result<wgpu::CommandEncoder> {
-        let (device, due) = (&self.context.allocator.device, &self.due[some]);
-        let Some(mut stopwatch) = self.stopwatch.take() else {
-            let mut submit = |full| device.submit(full).map(|submission| flight.submissions.push(submission));
-            return self.record(due, counts, &mut submit);
-        };
-        let times = stopwatch.time(device, due.len(), |pass, i| self.dispatch(pass, due[i]));
-        self.stopwatch = Some(stopwatch);
-        let launches = due.iter().map(|&(at, _)| &self.schedule.launches[at]);
-        flight.dispatches.extend(launches.zip(times?).map(|(launch, seconds)| Dispatch {
-            node: launch.node,
-            kernel: launch.kernel.name.to_owned(),
-            seconds,
-        }));
-        Ok(device.encoder())
     }
 
     /// Runs `work` on a step. If that fails, part of the step may have run, so no later one could be trusted.
@@ -305,8 +271,8 @@ impl WgpuProgram {
             if is_sampling {
                 return this.start_last(before..this.due.len(), step, counts, flight);
             }
-            let encoder = this.launch(0..before, counts, &mut flight)?;
-            flight.submissions.push(device.submit(encoder)?);
+            let (encoder, flops) = this.launch(0..before, counts, &mut flight)?;
+            this.submit((encoder.finish(), flops), &mut flight)?;
             this.deferred = Some(flight);
             Ok(())
         })
@@ -320,7 +286,7 @@ impl WgpuProgram {
         counts: Counts,
         mut flight: Flight,
     ) -> Result<()> {
-        let mut encoder = self.launch(due, counts, &mut flight)?;
+        let (mut encoder, flops) = self.launch(due, counts, &mut flight)?;
         let read = self.plan.read_back(step);
         for (readback, &(resource, span)) in flight.values.iter_mut().zip(self.schedule.bands(read)) {
             if span.rows(counts) > 0 {
@@ -330,7 +296,9 @@ impl WgpuProgram {
         [flight.token_count, _] = output_counts(&self.plan, step);
         let token_bytes = 4 * flight.token_count.max(1) as u64;
         flight.tokens.copy(&mut encoder, self.buffer(Resource::Sampled), 0, token_bytes);
-        flight.submissions.push(self.device().submit(encoder)?);
+        self.serial.append(&mut encoder, &mut flight.tokens);
+        self.submit((encoder.finish(), flops), &mut flight)?;
+        flight.passes = self.serial.submitted();
         flight.values.iter_mut().chain([&mut flight.tokens]).for_each(Readback::request);
         self.running.push_back(flight);
         Ok(())
@@ -427,6 +395,7 @@ impl Program for WgpuProgram {
             let (&last, earlier) = flight.submissions.split_last().ok_or_else(nothing_running)?;
             earlier.iter().try_for_each(|&submission| device.poll(Some(submission)))?;
             flight.tokens.take(device, last, &mut output.tokens)?;
+            Serial::check(device, bytemuck::cast_slice(&output.tokens), flight.passes)?;
             flight.values.iter_mut().try_for_each(|band| band.take(device, last, &mut output.values))
         })?;
         output.tokens.truncate(flight.token_count);

@@ -44,6 +44,13 @@ impl Readback {
         self.bytes = bytes;
     }
 
+    /// Adds the start of `source` to the end of the last copy.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn append(&mut self, encoder: &mut CommandEncoder, source: &Buffer, bytes: u64) {
+        encoder.copy_buffer_to_buffer(source, 0, &self.allocation.buffer, self.bytes, bytes);
+        self.bytes += bytes;
+    }
+
     /// Call it once the copy has been submitted.
     pub fn request(&mut self) {
         self.request_and_wake(Waker::noop().clone());

@@ -6,6 +6,8 @@ use surefoot_core::{Bytes, DeviceKind, Error, ErrorKind, Result};
 use surefoot_gpu::tuning;
 
 use crate::blocks::{Blocks, PAGE_BYTES};
+use crate::lower::IS_NATIVE;
+use crate::matrix_units::Shape;
 use crate::switches::{Features, Switches, TUNING};
 
 pub(crate) const AMD: u32 = 0x1002;
@@ -25,8 +27,8 @@ pub(crate) struct Offer {
     /// The widths that a subgroup may have.
     pub subgroups: Option<RangeInclusive<usize>>,
     pub dot: bool,
-    /// The side of its square cooperative matrices with F16 operands and F32 sums.
-    pub matrix_side: Option<usize>,
+    /// The shapes of its matrix units, for F16 operands and F32 sums.
+    pub matrix_shapes: Vec<Shape>,
     /// Whether such a matrix may be loaded from an array of another type, as only SPIR-V allows.
     pub packed_tiles: bool,
     /// Whether wgpu packs its buffers into [blocks](crate::blocks).
@@ -103,8 +105,9 @@ pub(crate) struct Tuning {
     pub score_bytes: usize,
     pub draw_threads: usize,
     pub step_tokens: usize,
-    /// The arithmetic in one submission: a small part of the two seconds that a watchdog allows.
+    /// The most arithmetic in one submission, and its time at the device's [pace](crate::pace).
     pub submission_megaflops: usize,
+    pub submission_micros: usize,
     /// How long the host polls for what a leg sends before it sleeps.
     pub spin_micros: usize,
     /// The most threads that fill staging memory with rows.
@@ -150,6 +153,7 @@ impl Tuning {
             draw_threads: 256,
             step_tokens: 128,
             submission_megaflops: 20_000,
+            submission_micros: 100_000,
             spin_micros: 2_000,
             stream_threads: 8,
         };
@@ -193,13 +197,15 @@ impl Tuning {
                 keys: 16,
                 draw_threads: 64,
                 submission_megaflops: 2_000,
+                // It has no watchdog.
+                submission_micros: usize::MAX,
                 spin_micros: 0,
                 ..integrated
             },
             (DeviceKind::Discrete, NVIDIA) => Self {
                 busy_groups: 256,
                 huge_tile: Some(tile([2, 2], [4, 4], 64)),
-                submission_megaflops: if offer.matrix_side.is_some() { 1_000_000 } else { 200_000 },
+                submission_megaflops: if offer.matrix_shapes.is_empty() { 200_000 } else { 1_000_000 },
                 small_tile: tile([2, 2], [2, 2], 64),
                 splits: 16,
                 grouped_splits: 32,
@@ -228,7 +234,10 @@ pub(crate) struct Target {
     pub limits: wgpu::Limits,
     pub subgroups: Option<RangeInclusive<usize>>,
     pub dot: bool,
+    /// The side of a kernel's fragments, and the shape of their parts, which is one of those on offer.
     pub matrix_side: Option<usize>,
+    pub matrix_shape: Shape,
+    matrix_shapes: Vec<Shape>,
     pub packed_tiles: bool,
     pub binding_bytes: usize,
     /// Storage buffers in one launch.
@@ -253,9 +262,13 @@ impl Target {
         let binding_bytes =
             limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BINDING);
         let page_bytes = if offer.has_blocks && offer.kind != DeviceKind::Software { PAGE_BYTES } else { 0 };
+        let largest = offer.matrix_shapes.iter().copied().max_by_key(|&[m, n, k]| (m * n * k, m));
+        let shape = largest.filter(|_| IS_NATIVE && allowed.matrix && subgroups.is_some());
         let target = Self {
             dot: offer.dot && allowed.dot,
-            matrix_side: offer.matrix_side.filter(|_| allowed.matrix && subgroups.is_some()),
+            matrix_side: shape.and_then(|shape| shape.into_iter().max()),
+            matrix_shape: shape.unwrap_or_default(),
+            matrix_shapes: offer.matrix_shapes.clone(),
             packed_tiles: offer.packed_tiles,
             subgroups,
             binding_bytes: binding_bytes as usize,
@@ -311,7 +324,10 @@ impl Target {
             (least, most) if least == most => format!("subgroup{least}"),
             (least, most) => format!("subgroup{least}-{most}"),
         });
-        let matrix = self.matrix_side.map(|side| format!("matrix{side}"));
+        let matrix = self.matrix_side.map(|side| match self.matrix_shape {
+            [m, n, k] if IS_NATIVE && [m, n, k] != [side; 3] => format!("matrix{m}x{n}x{k}"),
+            _ => format!("matrix{side}"),
+        });
         let used: Vec<_> =
             [subgroups, self.dot.then(|| "dot".to_owned()), matrix].into_iter().flatten().collect();
         if used.is_empty() { "baseline".to_owned() } else { used.join("+") }
@@ -320,6 +336,8 @@ impl Target {
     /// Limits can only be lowered, and sizes only set to ones that the kernels are right for.
     fn adjust(&mut self, list: &str) -> Result<()> {
         let mut packed_tiles = usize::from(self.packed_tiles);
+        let (mut side, [matrix_rows, matrix_cols, matrix_depth]) =
+            (self.matrix_side.unwrap_or(16), &mut self.matrix_shape);
         let tuning = &mut self.tuning;
         let Tile { teams: [large_a, large_b], fragments: [large_c, large_d], depth: large_depth } =
             &mut tuning.large_tile;
@@ -349,10 +367,15 @@ impl Target {
             ("grouped_splits", 2..=64, &mut tuning.grouped_splits),
             ("step_tokens", 1..=8192, &mut tuning.step_tokens),
             ("submission_megaflops", 1..=usize::MAX, &mut tuning.submission_megaflops),
+            ("submission_micros", 1..=usize::MAX, &mut tuning.submission_micros),
             ("spin_micros", 0..=1_000_000, &mut tuning.spin_micros),
             ("stream_threads", 1..=64, &mut tuning.stream_threads),
         ];
         let mut powers_of_two = [
+            ("matrix_side", side..=16, &mut side),
+            ("matrix_rows", 8..=16, matrix_rows),
+            ("matrix_cols", 8..=16, matrix_cols),
+            ("matrix_depth", 8..=16, matrix_depth),
             ("threads", 64..=512, &mut tuning.threads),
             ("matvec_threads", 64..=1024, &mut tuning.matvec_threads),
             ("matvec_lanes", 8..=1024, &mut tuning.matvec_lanes),
@@ -387,6 +410,11 @@ impl Target {
         ];
         tuning::apply(TUNING, list, &mut numbers, &mut powers_of_two)?;
         self.packed_tiles = packed_tiles == 1;
+        self.matrix_side = self.matrix_side.and(Some(side));
+        if IS_NATIVE && self.matrix_shape != [0; 3] && !self.matrix_shapes.contains(&self.matrix_shape) {
+            let why = format!("the device's matrices have the shapes {:?}", self.matrix_shapes);
+            return Err(tuning::refusal(TUNING, why, "Name one of those."));
+        }
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod model;
 
 use extended::Extra;
 use model::{Design, limits, load, step};
+use surefoot_core::array::{Array, DType, Elementwise, Function};
 use surefoot_core::reference::Reference;
 use surefoot_core::{
     Activation, Backend, Bindings, CacheFormat, ErrorKind, Format, Graph, GraphBuilder, Index, Limits,
@@ -18,7 +19,7 @@ use surefoot_wgpu::{Api, Switches, WgpuBackend};
 
 /// With the features of `SUREFOOT_WGPU_FEATURES`.
 fn open(tuning: &str) -> WgpuBackend {
-    let api = [Api::Metal, Api::Dx12, Api::Vulkan].into_iter().find(|api| api.is_compiled()).unwrap();
+    let api = [Api::Metal, Api::Vulkan].into_iter().find(|api| api.is_compiled()).unwrap();
     let features = std::env::var("SUREFOOT_WGPU_FEATURES").unwrap_or_default();
     surefoot_wgpu::open_with(api, 0, "gpu:0", &Switches::parse(&features, tuning).unwrap()).unwrap()
 }
@@ -172,6 +173,44 @@ fn launches_of_more_than_65535_workgroups_are_right() {
 fn every_kernel_is_right_on_a_folded_grid_and_in_many_submissions() {
     let backend = open("grid=17,submission_megaflops=1,unsplit_positions=64");
     assert_as_reference(&backend, &Design::SMALL.graph().unwrap(), &[300, 1, 5], 20);
+}
+
+/// At a microsecond for each submission, every device is as weak as one that a watchdog would stop.
+#[test]
+fn submissions_follow_the_measured_speed_and_long_launches_are_cut() {
+    let graph = Design::SMALL.graph().unwrap();
+    let submissions = |backend: &WgpuBackend| {
+        let before = backend.submission().unwrap();
+        assert_as_reference(backend, &graph, &[300, 1], 20);
+        backend.submission().unwrap() - before
+    };
+    let (whole, weak) = (open("submission_megaflops=1"), open("submission_micros=1,grid=17"));
+    let (guess, [launches, pieces]) = (weak.budget(), [&whole, &weak].map(submissions));
+    assert!(pieces > 5 * launches, "{pieces} submissions against {launches}");
+    assert_ne!(weak.budget(), guess);
+}
+
+#[test]
+fn work_that_a_driver_skips_without_a_word_is_an_error() {
+    let graph = Design::SMALL.graph().unwrap();
+    // The whole of a step, and only the first of its submissions.
+    for tuning in ["", "submission_megaflops=1"] {
+        let backend = open(tuning);
+        let mut program = compile(&backend, &graph, limits(&graph, 30, 1, 64)).unwrap();
+        let mut run = |start| {
+            program.run(&step(&graph, start, 30, 1)).and_then(|()| program.wait(&mut Output::default()))
+        };
+        run(0).unwrap();
+        backend.lose_submission(1);
+        let error = run(30).unwrap_err();
+        assert!(error.to_string().contains("gpu:0 stopped working: its driver skipped work"), "{error}");
+    }
+    let backend = open("");
+    let arrays = backend.arrays().unwrap();
+    let array = Array::new(arrays.upload(&[0; 16]).unwrap(), DType::F32, &[2, 2]).unwrap();
+    backend.lose_submission(1);
+    let sums = arrays.elementwise(&Elementwise::folding(Function::Add, &array, 0).unwrap()).unwrap();
+    assert_eq!(arrays.download(&sums, &mut [0; 8]).unwrap_err().kind(), ErrorKind::Device);
 }
 
 #[test]

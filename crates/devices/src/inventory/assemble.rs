@@ -1,6 +1,7 @@
 //! From the probes' results to devices, each with its routes, its status and its problem.
 
 use surefoot_core::{Memory, Problem};
+use surefoot_gpu::lacks_tensor_cores;
 
 use super::card::{self, Card, Entry};
 use super::device::{Access, DeviceInfo, Route, Status};
@@ -96,7 +97,8 @@ impl Context<'_> {
         let shared = shared.map(|pool| match self.host {
             Some(host) => {
                 let total = pool.total.min(host.total);
-                Pool { total, free: Some(pool.free.unwrap_or(total).min(host.free).min(total)) }
+                let most = if self.machine.os.shares_only_free_memory() { host.free } else { total };
+                Pool { total, free: Some(pool.free.unwrap_or(total).min(most).min(total)) }
             }
             None => pool,
         });
@@ -168,7 +170,11 @@ impl Context<'_> {
             };
             routes.extend(missing.map(|problem| route(api.name().to_owned(), Access::Closed(problem))));
         }
-        routes.sort_by_key(|route| usual.iter().position(|&api| api == route.api).unwrap_or(usual.len()));
+        // CUDA's kernels do all their products on tensor cores.
+        let is_slow = card.first_of(|it| it.name.clone()).is_some_and(|name| lacks_tensor_cores(&name));
+        let place = |api| usual.iter().position(|&it| it == api).unwrap_or(usual.len());
+        routes
+            .sort_by_key(|route| (route.only_if_named, is_slow && route.api == Api::Cuda, place(route.api)));
         routes
     }
 

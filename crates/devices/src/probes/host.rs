@@ -11,8 +11,8 @@ use super::cgroup;
 mod system {
     use sysinfo::{CpuRefreshKind, MemoryRefreshKind, System};
 
-    pub fn physical_cores() -> Option<usize> {
-        System::physical_core_count()
+    pub fn useful_cores() -> Option<usize> {
+        crate::probes::cores::of_hybrid().or_else(System::physical_core_count)
     }
 
     pub fn total_and_free() -> (u64, u64) {
@@ -45,7 +45,7 @@ mod system {
 
 #[cfg(target_family = "wasm")]
 mod system {
-    pub fn physical_cores() -> Option<usize> {
+    pub fn useful_cores() -> Option<usize> {
         None
     }
 
@@ -72,10 +72,11 @@ mod system {
 
 pub(crate) use system::{boot_minute, name_and_vendor, os_and_kernel, os_version};
 
-/// One thread for each physical core that this process may use, within its CPU quota.
+/// One thread for each physical core that this process may use, within its CPU quota, but none for
+/// efficiency cores that would hold the others back.
 pub fn default_threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    cgroup::limit_threads(Path::new("/"), allowed.min(system::physical_cores().unwrap_or(allowed)))
+    cgroup::limit_threads(Path::new("/"), allowed.min(system::useful_cores().unwrap_or(allowed)))
 }
 
 /// The host's memory now, within this process's limits.

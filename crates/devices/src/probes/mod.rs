@@ -5,6 +5,8 @@
 
 mod api;
 pub mod cgroup;
+#[cfg(not(target_family = "wasm"))]
+mod cores;
 mod driver;
 pub mod drivers;
 pub mod files;

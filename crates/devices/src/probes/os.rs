@@ -27,11 +27,18 @@ impl Os {
         }
     }
 
+    /// Whether a GPU that shares the host's memory can have only what the host has free. macOS keeps few pages idle,
+    /// and makes room for all of Metal's recommended working set by giving up cached ones and compressing others.
+    pub fn shares_only_free_memory(self) -> bool {
+        !matches!(self, Self::Mac { .. })
+    }
+
     /// The routes that are tried unasked, best first. Any other is used only when it is named.
     pub fn routes(self) -> &'static [Api] {
         match self {
             Self::Linux => &[Api::Cuda, Api::Vulkan, Api::OpenCl],
-            Self::Windows => &[Api::Cuda, Api::Dx12, Api::Vulkan],
+            // DX12 has no matrix units, and without DXC neither subgroups nor a quick compiler.
+            Self::Windows => &[Api::Cuda, Api::Vulkan, Api::Dx12],
             Self::Mac { intel: false, .. } => &[Api::Metal],
             Self::FreeBsd => &[Api::OpenCl, Api::Vulkan],
             Self::Mac { .. } | Self::Other => &[],

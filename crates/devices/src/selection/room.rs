@@ -39,7 +39,8 @@ pub(super) fn memory(Member { backend, device, .. }: &Member, search: &Search) -
         let now = search.discovery.memory_now(device);
         now.or(device.total.zip(device.total)).map(|(free, total)| Memory { total, free })
     })?;
-    let shared = host().filter(|_| device.kind == Some(DeviceKind::Integrated));
+    let is_limited = search.discovery.machine.os.shares_only_free_memory();
+    let shared = host().filter(|_| is_limited && device.kind == Some(DeviceKind::Integrated));
     let most = shared.map_or(u64::MAX, |host| host.free.saturating_add(device.dedicated));
     Some(Memory { free: memory.free.min(memory.total).min(most), ..memory })
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Result, conformance, setting};
+use surefoot_core::{Backend, Bytes, DeviceKind, Error, ErrorKind, Problem, Result, conformance, setting};
 
 use super::discovery::{Discovery, HAS_DRIVERS};
 use super::limits::MemoryLimits;
@@ -12,7 +12,7 @@ use super::passed_over::Failures;
 use super::policy::{self, Candidate, refusal};
 use super::request::{Request, Selector};
 use crate::inventory::{Access, DeviceInfo, cache, unprobed};
-use crate::probes::{Machine, Target, host, isolate, open};
+use crate::probes::{Driver, Machine, Target, host, isolate, open};
 
 /// The CPU's back end, tested.
 pub(crate) fn open_cpu(threads: Option<usize>) -> Result<Arc<dyn Backend>> {
@@ -174,6 +174,19 @@ impl Search {
                 "the driver compiles the kernels for {} when it is first used, which takes minutes",
                 target.id
             );
+        }
+        if target.driver == Driver::Cuda
+            && target.name.as_deref().is_some_and(surefoot_gpu::lacks_tensor_cores)
+        {
+            let fix = format!(
+                "Use {}, once the card's Vulkan driver is installed.",
+                setting("device").to("vulkan")
+            );
+            let (what, why) = (
+                format!("{} will be slow", target.id),
+                "CUDA's kernels need tensor cores, and this card imitates them",
+            );
+            tracing::warn!("{}", Problem::new(what, why, fix));
         }
         // A driver is let into this process only after it has been seen to behave in another.
         let is_trusted = machine.probe_command.is_none() || has_passed;

@@ -29,7 +29,7 @@ fn card(name: &str, vendor: u32, kind: Kind) -> DeviceRecord {
 }
 
 #[test]
-fn windows_pairs_identical_cards_by_luid_and_tries_dx12_before_vulkan() {
+fn windows_pairs_identical_cards_by_luid_and_tries_vulkan_before_dx12() {
     let twin = |luid, bus: &str| DeviceRecord {
         luid: Some(luid),
         pci: Some(format!("0000:{bus}:00.0")),
@@ -48,7 +48,7 @@ fn windows_pairs_identical_cards_by_luid_and_tries_dx12_before_vulkan() {
         ],
     );
     assert_eq!(statuses(&inventory), ["cuda:0 ready", "cuda:1 ready", "cpu ready", "dx12:2 ready"]);
-    assert_eq!(routes(inventory.best()), ["cuda:0", "dx12:1", "vulkan:0"]);
+    assert_eq!(routes(inventory.best()), ["cuda:0", "vulkan:0", "dx12:1"]);
     assert_eq!(inventory.get("directml:2").unwrap().id(), "cuda:1");
     assert_eq!(crate::selected(&inventory, &"directml:2".parse().unwrap()).unwrap(), "dx12:0");
 }
@@ -77,15 +77,38 @@ fn apple_silicon_uses_metal_from_macos_12_on() {
         inventory(Os::Mac { intel: false, version: Some(version) }, &[(Metal, &gpu), (OpenCl, &gpu)])
     };
     let new = on(12);
-    assert_eq!(
-        (routes(new.best()), new.best().free_memory()),
-        (vec!["metal:0", "opencl:0"], Some(HOST.free))
-    );
+    assert_eq!(routes(new.best()), ["metal:0", "opencl:0"]);
     assert!(new.is_available(Api::Metal));
     assert_eq!(new.torch_device("gpu").unwrap().name(), "mps");
     let old = on(11);
     assert_eq!((old.best().id(), old.torch_device("auto").unwrap().name()), ("cpu", "cpu"));
     says(old.choose("gpu").unwrap_err().problem(), &["macOS 11", "Update macOS"]);
+}
+
+#[test]
+fn only_macos_makes_room_for_the_whole_of_a_gpus_share() {
+    let share = (HOST.free + HOST.total) / 2;
+    let gpu = [DeviceRecord {
+        shared_memory: Pool::new(share, Some(share)),
+        ..card("GPU", APPLE, Kind::Integrated)
+    }];
+    let mac = Os::Mac { intel: false, version: Some(15) };
+    assert_eq!(inventory(mac, &[(Metal, &gpu)]).best().free_memory(), Some(share));
+    assert_eq!(inventory(Os::Linux, &[(Vulkan, &gpu)]).best().free_memory(), Some(HOST.free));
+}
+
+#[test]
+fn a_card_without_tensor_cores_takes_cuda_last() {
+    for (os, name, expected) in [
+        (Os::Windows, "NVIDIA GeForce GTX 1660 SUPER", ["vulkan:0", "dx12:0", "cuda:0", "opencl:0"]),
+        (Os::Linux, "NVIDIA GeForce GTX 1650", ["vulkan:0", "opencl:0", "cuda:0", "dx12:0"]),
+        (Os::Windows, "NVIDIA GeForce RTX 2060", ["cuda:0", "vulkan:0", "dx12:0", "opencl:0"]),
+    ] {
+        let cards = [DeviceRecord { capability: Some((7, 5)), ..card(name, NVIDIA, Kind::Discrete) }];
+        let inventory = inventory(os, &[(Cuda, &cards), (Vulkan, &cards), (Dx12, &cards), (OpenCl, &cards)]);
+        assert_eq!(routes(inventory.best()), expected);
+        assert_eq!(inventory.torch_device("auto").unwrap().name(), "cuda:0");
+    }
 }
 
 #[test]

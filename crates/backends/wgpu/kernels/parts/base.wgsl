@@ -17,7 +17,11 @@ fn main(
 #if SUBGROUPS
     subgroup_width = width;
 #end
+#if IN_PIECES
+    run(t, batch[1].z + id.x);
+#else
     run(t, id.y * $WRAP + id.x);
+#end
 }
 
 const THREADS = $THREADS;

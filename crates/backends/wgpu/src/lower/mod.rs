@@ -228,7 +228,10 @@ impl Launch {
         if let Some(widths) = target.subgroups.as_ref().filter(|widths| widths.start() == widths.end()) {
             self.set("SUBGROUPS", false).set("FIXED_WIDTH", *widths.end());
         }
-        self.set("FRAGMENT", if side == 8 { "coop_mat8x8" } else { "coop_mat16x16" })
+        for (parts, own) in ["ROW_PARTS", "COL_PARTS", "DEPTH_PARTS"].into_iter().zip(target.matrix_shape) {
+            self.set(parts, side / own);
+        }
+        self.set("FRAGMENT", if target.matrix_shape == [8; 3] { "coop_mat8x8" } else { "coop_mat16x16" })
             .set("SIDE", side)
             .set("PACKED_TILES", target.packed_tiles)
     }
@@ -341,18 +344,19 @@ impl Schedule {
         groups.enumerate().filter(|&(_, groups)| groups > 0)
     }
 
-    /// Cuts the launches that are [due](Self::due) into runs of at most `budget` flops, or of one launch.
+    /// Cuts the launches that are [due](Self::due) into runs of at most `budget` flops, or of one launch. The budget is
+    /// asked for as each run is taken.
     pub fn submissions<'a>(
         &self,
         due: &'a [(usize, usize)],
         counts: Counts,
-        budget: u64,
+        budget: impl Fn() -> u64,
     ) -> impl Iterator<Item = &'a [(usize, usize)]> {
         let flops = move |&(at, _): &(usize, usize)| self.launches[at].flops(counts);
         let mut spent = 0;
         due.chunk_by(move |last, next| {
             spent = flops(last).saturating_add(spent);
-            let joins = flops(next).saturating_add(spent) <= budget;
+            let joins = flops(next).saturating_add(spent) <= budget();
             spent *= u64::from(joins);
             joins
         })

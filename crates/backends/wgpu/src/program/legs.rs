@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use surefoot_core::batch::Counts;
 use surefoot_core::{Error, Result, Step};
 
+use super::recording::Recorded;
 use super::{Flight, WgpuProgram};
 use crate::device::Device;
 use crate::lower::{Schedule, TILE_TOKENS};
@@ -26,7 +27,7 @@ pub(super) struct Legs {
     paused: Option<usize>,
     flight: Option<Flight>,
     /// The submissions of later legs, each with its leg.
-    recorded: VecDeque<(usize, wgpu::CommandBuffer)>,
+    recorded: VecDeque<(usize, Recorded<wgpu::CommandBuffer>)>,
 }
 
 impl Legs {
@@ -77,13 +78,18 @@ impl WgpuProgram {
         self.due_in(leg).is_empty() && !self.sends(leg, counts)
     }
 
-    fn end_leg(&self, mut encoder: wgpu::CommandEncoder, leg: usize, counts: Counts) -> wgpu::CommandBuffer {
+    fn end_leg(
+        &self,
+        (mut encoder, flops): Recorded,
+        leg: usize,
+        counts: Counts,
+    ) -> Recorded<wgpu::CommandBuffer> {
         for (band, readback) in self.schedule.exchanges[leg].sent.iter().zip(&self.legs.readbacks) {
             if let bytes @ 1.. = 4 * band.len(counts) as u64 {
                 readback.record(&mut encoder, self.buffer(band.resource), 0, bytes);
             }
         }
-        encoder.finish()
+        (encoder.finish(), flops)
     }
 
     pub(super) fn start_leg(
@@ -96,13 +102,13 @@ impl WgpuProgram {
         if leg == self.schedule.exchanges.len() {
             return self.start_last(self.due_in(leg), step, counts, flight);
         }
-        let own = self.legs.recorded.iter().take_while(|recorded| recorded.0 == leg).count();
-        if own == 0 && !self.is_empty(leg, counts) {
-            let encoder = self.launch(self.due_in(leg), counts, &mut flight)?;
-            flight.submissions.push(self.device().submit_finished(self.end_leg(encoder, leg, counts))?);
+        if self.legs.recorded.front().is_none_or(|recorded| recorded.0 != leg) && !self.is_empty(leg, counts)
+        {
+            let last = self.launch(self.due_in(leg), counts, &mut flight)?;
+            self.submit(self.end_leg(last, leg, counts), &mut flight)?;
         }
-        for (_, commands) in self.legs.recorded.drain(..own) {
-            flight.submissions.push(self.context.allocator.device.submit_finished(commands)?);
+        while let Some((_, recorded)) = self.legs.recorded.pop_front_if(|recorded| recorded.0 == leg) {
+            self.submit(recorded, &mut flight)?;
         }
         for (band, readback) in self.schedule.exchanges[leg].sent.iter().zip(&mut self.legs.readbacks) {
             readback.expect(4 * band.len(counts) as u64);
@@ -120,8 +126,8 @@ impl WgpuProgram {
         let mut recorded = std::mem::take(&mut self.legs.recorded);
         for leg in (first..self.schedule.exchanges.len()).take(LEGS_AHEAD) {
             if !self.is_empty(leg, counts) {
-                let last = self.record(&self.due[self.due_in(leg)], counts, &mut |full| {
-                    recorded.push_back((leg, full.finish()));
+                let last = self.record(&self.due[self.due_in(leg)], counts, &mut |(full, flops)| {
+                    recorded.push_back((leg, (full.finish(), flops)));
                     Ok(())
                 })?;
                 recorded.push_back((leg, self.end_leg(last, leg, counts)));

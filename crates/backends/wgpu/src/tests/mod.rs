@@ -11,6 +11,7 @@ use std::ops::RangeInclusive;
 use surefoot_core::DeviceKind;
 
 use crate::Switches;
+use crate::matrix_units::Shape;
 use crate::target::{AMD, APPLE, INTEL, NVIDIA, Offer, Target};
 
 /// The least that WebGPU promises.
@@ -21,7 +22,7 @@ fn baseline() -> Offer {
         limits: wgpu::Limits::defaults(),
         subgroups: None,
         dot: false,
-        matrix_side: None,
+        matrix_shapes: vec![],
         packed_tiles: false,
         has_blocks: false,
     }
@@ -31,9 +32,9 @@ fn target(offer: &Offer) -> Target {
     Target::new(offer, &Switches::default()).unwrap()
 }
 
-/// What the main kinds of adapter offer, and the languages that their shaders are translated to.
+/// What the main kinds of adapter offer, and what their shaders are given to on Metal or DX12.
 fn offers() -> Vec<(Offer, &'static [&'static str])> {
-    let gpu = |vendor, kind, widths: RangeInclusive<usize>, shared_kib: u32, matrix_side| Offer {
+    let gpu = |vendor, kind, widths: RangeInclusive<usize>, shared_kib: u32, shape: Option<Shape>| Offer {
         vendor,
         kind,
         limits: wgpu::Limits {
@@ -45,18 +46,24 @@ fn offers() -> Vec<(Offer, &'static [&'static str])> {
         },
         subgroups: Some(widths),
         dot: vendor != APPLE,
-        matrix_side,
-        packed_tiles: vendor == NVIDIA && matrix_side.is_some(),
+        matrix_shapes: Vec::from_iter(shape),
+        packed_tiles: vendor == NVIDIA && shape.is_some(),
         has_blocks: vendor != APPLE,
     };
     vec![
-        (baseline(), &["msl", "hlsl"]),
-        (gpu(APPLE, DeviceKind::Integrated, 32..=32, 32, Some(8)), &["msl"]),
-        (gpu(NVIDIA, DeviceKind::Discrete, 32..=32, 32, None), &["hlsl"]),
-        (gpu(INTEL, DeviceKind::Integrated, 8..=32, 32, None), &["hlsl"]),
-        (gpu(AMD, DeviceKind::Integrated, 64..=64, 32, None), &["hlsl"]),
+        (baseline(), &["msl"]),
+        (gpu(APPLE, DeviceKind::Integrated, 32..=32, 32, Some([8; 3])), &["msl"]),
+        (gpu(NVIDIA, DeviceKind::Discrete, 32..=32, 32, None), &["dxc"]),
+        (gpu(INTEL, DeviceKind::Integrated, 8..=32, 32, None), &["dxc"]),
+        (gpu(AMD, DeviceKind::Integrated, 64..=64, 32, None), &["dxc"]),
         // Only Vulkan offers these.
-        (gpu(NVIDIA, DeviceKind::Discrete, 32..=32, 48, Some(16)), &[]),
-        (gpu(AMD, DeviceKind::Discrete, 32..=64, 64, Some(16)), &[]),
+        (gpu(NVIDIA, DeviceKind::Discrete, 32..=32, 48, Some([16; 3])), &[]),
+        (gpu(AMD, DeviceKind::Discrete, 32..=64, 64, Some([16; 3])), &[]),
+        (gpu(INTEL, DeviceKind::Discrete, 16..=32, 48, Some([8, 16, 16])), &[]),
+        // DX12 without DXC.
+        (
+            Offer { subgroups: None, dot: false, ..gpu(AMD, DeviceKind::Discrete, 64..=64, 32, None) },
+            &["fxc"],
+        ),
     ]
 }

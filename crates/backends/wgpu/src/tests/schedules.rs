@@ -136,7 +136,7 @@ fn a_long_prefill_is_cut_into_bounded_submissions() {
     // Two for each weight of the layers and each token, and a little for attention and the head.
     assert!((2.0..2.4).contains(&(flops(&due) as f64 / (6.98e9 * counts.tokens as f64))));
     let budget = 1_000_000 * target.tuning.submission_megaflops as u64;
-    let submissions: Vec<_> = schedule.submissions(&due, counts, budget).collect();
+    let submissions: Vec<_> = schedule.submissions(&due, counts, || budget).collect();
     assert!(submissions.iter().all(|launches| flops(launches) <= budget || launches.len() == 1));
     assert_eq!(submissions.concat(), due);
 }

@@ -1,9 +1,9 @@
 //! Every variant of every kernel is valid WGSL within its adapter's limits.
 //!
 //! Shapes are constants in the shaders, so a variant is a way through a kernel's `#if`s. If
-//! `SUREFOOT_WGPU_SHADERS` names a folder, the variants are also written there for `translate/`.
+//! `SUREFOOT_WGPU_SHADERS` names a folder, Metal's variants are also written there for `translate/`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use surefoot_core::{
@@ -15,8 +15,9 @@ use wgpu::naga;
 use super::model::{Design, Experts, limits};
 use super::{extended, offers, target};
 use crate::arrays::{elementwise_kernel, product_kernel};
-use crate::kernels::{KERNELS, PARTS, Source};
+use crate::kernels::{KERNELS, Kernel, PARTS, Source};
 use crate::lower::Schedule;
+use crate::matrix_units::reshaped;
 use crate::streaming::repack_kernel;
 use crate::target::Target;
 
@@ -67,13 +68,17 @@ fn sources(target: &Target) -> Vec<(&'static str, Source)> {
             }
         }
     }
+    let first = |name| shaders.iter().find(|shader| shader.name == name).unwrap().clone();
+    let cut = ["matmul", "attention_prefill"]
+        .map(first)
+        .map(|it| Kernel { defines: it.defines.with("IN_PIECES", true), ..it });
+    shaders.extend(cut.into_iter().chain([Kernel::plain("serial")]));
     shaders.iter().map(|shader| (shader.name, shader.source().unwrap())).collect()
 }
 
 fn validate(kernel: &str, source: &Source, target: &Target) {
     let wgsl = &source.wgsl;
-    let module = naga::front::wgsl::parse_str(wgsl)
-        .unwrap_or_else(|error| panic!("{kernel}: {}", error.emit_to_string(wgsl)));
+    let module = reshaped(wgsl, target.matrix_shape).unwrap_or_else(|error| panic!("{kernel}: {error}"));
     let mut capabilities = naga::valid::Capabilities::empty();
     capabilities.set(naga::valid::Capabilities::SUBGROUP, target.subgroups.is_some());
     let matrices = naga::valid::Capabilities::COOPERATIVE_MATRIX | naga::valid::Capabilities::SHADER_FLOAT16;
@@ -99,8 +104,8 @@ fn validate(kernel: &str, source: &Source, target: &Target) {
 
 #[test]
 fn every_line_of_every_kernel_is_valid_and_within_its_limits() {
-    let (mut reached, mut variants) = (BTreeSet::new(), BTreeMap::new());
-    for (offer, languages) in offers() {
+    let mut reached = BTreeSet::new();
+    for (offer, _) in offers() {
         let (target, mut validated) = (target(&offer), BTreeSet::new());
         for (kernel, source) in sources(&target) {
             // A format changes nothing but the unpacking, which need not be validated in every setting.
@@ -111,9 +116,6 @@ fn every_line_of_every_kernel_is_valid_and_within_its_limits() {
                 validate(kernel, &source, &target);
             }
             reached.extend(source.lines.iter().copied());
-            for &language in languages {
-                variants.entry((language, kernel, source.lines.clone())).or_insert(source.wgsl.clone());
-            }
         }
     }
     for (name, text) in KERNELS.iter().chain(PARTS) {
@@ -122,8 +124,62 @@ fn every_line_of_every_kernel_is_valid_and_within_its_limits() {
         }
     }
     if let Some(folder) = std::env::var_os("SUREFOOT_WGPU_SHADERS").map(PathBuf::from) {
-        for (number, ((language, kernel, _), wgsl)) in variants.iter().enumerate() {
-            std::fs::write(folder.join(format!("{kernel}-{number}.{language}.wgsl")), wgsl).unwrap();
+        for (number, (kernel, source)) in variants("msl").iter().enumerate() {
+            std::fs::write(folder.join(format!("{kernel}-{number}.wgsl")), &source.wgsl).unwrap();
         }
+    }
+}
+
+/// One shader for each way through a kernel that an adapter with this `compiler` takes.
+fn variants(compiler: &str) -> Vec<(&'static str, Source)> {
+    let (mut seen, offers) = (BTreeSet::new(), offers().into_iter().filter(|it| it.1.contains(&compiler)));
+    let all = offers.flat_map(|(offer, _)| sources(&target(&offer)));
+    all.filter(|(kernel, source)| seen.insert((*kernel, source.lines.clone()))).collect()
+}
+
+/// These need d3dcompiler_47.dll and dxcompiler.dll. The kernels are compiled side by side, as a model's are.
+#[cfg(all(windows, feature = "driver-tests"))]
+mod microsoft {
+    use std::sync::Mutex;
+
+    use super::naga::back::hlsl::ShaderModel;
+    use super::*;
+
+    /// With `SUREFOOT_WGPU_VARIANTS=all`, all. Otherwise enough to have every line in one.
+    fn compile_all(compiler: &str, model: ShaderModel) {
+        let (mut variants, mut reached, faults) = (variants(compiler), BTreeSet::new(), Mutex::new(vec![]));
+        if std::env::var_os("SUREFOOT_WGPU_VARIANTS").is_none_or(|it| it != "all") {
+            variants.retain(|(kernel, it)| {
+                it.lines.iter().filter(|&&line| reached.insert((*kernel, line))).count() > 0
+            });
+        }
+        let bare = |(kernel, it): (_, Source)| (kernel, it.wgsl, it.buffers);
+        let jobs = Vec::from_iter(variants.into_iter().map(bare));
+        let compile = |(kernel, wgsl, buffers): &(&str, String, Vec<_>)| {
+            let (source, start) = (
+                Source { wgsl: wgsl.clone(), buffers: buffers.clone(), ..Source::default() },
+                std::time::Instant::now(),
+            );
+            match crate::hlsl::bytecode(&source, model) {
+                Ok(code) => assert!(code.starts_with(b"DXBC")),
+                Err(error) => faults.lock().unwrap().push(format!("{kernel}: {error}")),
+            }
+            println!("{compiler}: {kernel} in {:.1?}", start.elapsed());
+            Ok(())
+        };
+        crate::threads::side_by_side(&jobs, usize::MAX, compile).unwrap();
+        let faults = faults.into_inner().unwrap();
+        assert!(faults.is_empty(), "{} of {} fail:\n{}", faults.len(), jobs.len(), faults.join("\n"));
+        println!("{compiler} compiled {} variants", jobs.len());
+    }
+
+    #[test]
+    fn fxc_compiles_every_kernel() {
+        compile_all("fxc", ShaderModel::V5_1);
+    }
+
+    #[test]
+    fn dxc_compiles_every_kernel() {
+        compile_all("dxc", ShaderModel::V6_4);
     }
 }
