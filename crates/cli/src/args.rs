@@ -3,8 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use serde::Serialize;
 use surefoot::tools::{Recipe, size};
 use surefoot::{Options, given};
+
+use crate::settings::{Filler, Table, fill};
 
 /// Where to compute.
 #[derive(clap::Args, Clone, Debug)]
@@ -69,7 +72,7 @@ pub struct JsonArg {
 /// The model that a command loads, and where.
 #[derive(clap::Args, Clone, Debug)]
 pub struct ModelArgs {
-    /// A Hugging Face id (owner/name, owner/name:Q4_K_M), a folder, a .gguf or .safetensors file, or ollama:NAME:TAG
+    /// A Hugging Face id (owner/name, owner/name:Q4_K_M), a folder, a .gguf or .safetensors file, ollama:NAME:TAG, or a short name
     pub model: String,
 
     /// Quantize while loading: f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
@@ -88,8 +91,8 @@ pub struct ModelArgs {
 }
 
 /// How tokens are drawn, beside the temperature.
-#[derive(clap::Args, Clone, Debug)]
-pub struct SamplingArgs {
+#[derive(clap::Args, Clone, Debug, Serialize)]
+pub struct DrawArgs {
     /// Keep the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]
     top_k: Option<u32>,
@@ -111,11 +114,69 @@ pub struct SamplingArgs {
     seed: Option<u64>,
 }
 
-impl SamplingArgs {
-    pub fn options(&self, temperature: Option<f32>) -> Options {
+impl DrawArgs {
+    /// `options` with these arguments.
+    pub fn options(&self, options: Options) -> Options {
         let Self { top_k, top_p, min_p, repeat_penalty, seed } = *self;
-        given!(Options::new(), temperature: temperature, top_k: top_k, top_p: top_p, min_p: min_p,
-            repeat_penalty: repeat_penalty, seed: seed)
+        given!(options, top_k: top_k, top_p: top_p, min_p: min_p, repeat_penalty: repeat_penalty, seed: seed)
+    }
+}
+
+/// All that decides which token comes next.
+#[derive(clap::Args, Clone, Debug, Serialize)]
+pub struct SamplingArgs {
+    /// 0 is greedy
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    draw: DrawArgs,
+
+    /// Subtract this once from the logit of each token that a reply has
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    pub presence_penalty: Option<f32>,
+
+    /// Subtract this from a token's logit for each time that a reply has it
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    pub frequency_penalty: Option<f32>,
+}
+
+impl SamplingArgs {
+    /// `options` with these arguments.
+    pub fn options(&self, options: Options) -> Options {
+        given!(self.draw.options(options), temperature: self.temperature, presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty)
+    }
+
+    pub fn fill(&mut self, table: &Table, filler: &mut Filler) {
+        fill!(filler, table, self => temperature presence_penalty frequency_penalty);
+        fill!(filler, table, self.draw => top_k top_p min_p repeat_penalty seed);
+    }
+}
+
+/// The settings of a reply that can change within a chat.
+#[derive(clap::Args, Clone, Debug, Serialize)]
+pub struct ReplyArgs {
+    /// Whether the model thinks before it answers, or how hard, as far as its template offers that
+    #[arg(long, value_parser = ["on", "off", "low", "medium", "high"])]
+    think: Option<String>,
+
+    /// The most tokens in a reply [default: until the model stops or the context is full]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub sampling: SamplingArgs,
+}
+
+impl ReplyArgs {
+    /// `options` with these arguments.
+    pub fn options(&self, options: Options) -> Options {
+        let think = self.think.as_ref().map(|word| word != "off");
+        let level = self.think.as_ref().filter(|word| !["on", "off"].contains(&word.as_str()));
+        given!(self.sampling.options(options), max_tokens: self.max_tokens, think: think, reasoning_effort: level)
     }
 }
 

@@ -37,9 +37,19 @@ impl Stream {
         }
     }
 
-    fn has_colour(self) -> bool {
-        let variable = |name| std::env::var_os(name).unwrap_or_default();
-        self.is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+    /// Whether it is a terminal that acts on escape codes. A console of Windows does only if it can be switched to that.
+    pub fn takes_escapes(self) -> bool {
+        let terminal = match self {
+            Self::Out => ::console::Term::stdout,
+            Self::Err => ::console::Term::stderr,
+        };
+        self.is_terminal()
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+            && (!cfg!(windows) || terminal().features().colors_supported())
+    }
+
+    pub fn has_colour(self) -> bool {
+        std::env::var_os("NO_COLOR").unwrap_or_default().is_empty() && self.takes_escapes()
     }
 
     /// `text` made [`inert`], and styled if this stream is a terminal that shows colour.

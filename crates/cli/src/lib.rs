@@ -21,9 +21,12 @@ mod pasted;
 mod piped;
 mod progress;
 mod reply;
+mod settings;
 #[cfg(unix)]
 mod signals;
+mod terminal;
 mod vectors;
+mod welcome;
 
 use std::ffi::OsString;
 
@@ -36,7 +39,7 @@ use surefoot::{Error, ErrorKind};
 #[command(name = "surefoot", bin_name = "surefoot", version, after_help = EXIT_CODES)]
 struct Cli {
     #[command(subcommand)]
-    command: commands::Command,
+    command: Option<commands::Command>,
 }
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 other failure, 2 wrong usage, \
@@ -58,11 +61,12 @@ fn exit_code(error: &Error) -> u8 {
 pub fn run(arguments: impl IntoIterator<Item = OsString>, checks: Vec<Check>) -> u8 {
     surefoot::Spelling::Flags.adopt();
     let mut cli = Cli::parse_from(arguments);
-    if let commands::Command::Doctor(doctor) = &mut cli.command {
+    if let Some(commands::Command::Doctor(doctor)) = &mut cli.command {
         doctor.more_checks = checks;
     }
-    let ends = matches!(cli.command, commands::Command::Finetune(_));
-    match logging::start().and_then(|()| interrupt::install(ends)).and_then(|()| cli.command.run()) {
+    let ends = matches!(cli.command, Some(commands::Command::Finetune(_)));
+    let work = || cli.command.map_or_else(welcome::show, commands::Command::run);
+    match logging::start().and_then(|()| interrupt::install(ends)).and_then(|()| work()) {
         Ok(()) => 0,
         Err(error) => {
             if error.kind() != ErrorKind::Cancelled {

@@ -4,6 +4,7 @@ use surefoot::tools::{Bytes, Recipe};
 use surefoot::{Device, Model, ModelBuilder, Result, given};
 
 use crate::args::{DeviceArgs, MemoryArgs, ModelArgs, SpeculationArgs, VisionArgs};
+use crate::settings::{Filler, Settings, Table, fill};
 use crate::{console, progress};
 
 impl DeviceArgs {
@@ -37,6 +38,15 @@ impl VisionArgs {
 }
 
 impl ModelArgs {
+    /// Completes the model's name, and takes its defaults from the user's settings. `more` takes those of one command.
+    pub fn settle(&mut self, more: impl FnOnce(&Table, &mut Filler, &mut MemoryArgs)) -> Result<()> {
+        Settings::read()?.apply(&mut self.model, |table, filler| {
+            fill!(filler, table, self.device => device);
+            filler.fill_with("quant", &mut self.quant, table.quant());
+            more(table, filler, &mut self.memory);
+        })
+    }
+
     /// See [`DeviceArgs::configure`].
     pub fn configure<M>(&self, builder: ModelBuilder<M>) -> ModelBuilder<M> {
         let builder = self.memory.configure(self.device.configure(builder));

@@ -10,7 +10,7 @@ use surefoot::{Error, ErrorKind, Result};
 use crate::console;
 
 /// Far more than any context holds.
-const LIMIT: u64 = 8_000_000;
+pub const LIMIT: u64 = 8_000_000;
 
 /// How long the input may stay open before the user is told what the command waits for.
 const PATIENCE: Duration = Duration::from_secs(3);

@@ -1,21 +1,45 @@
 //! Shows a reply as it comes, and then how it went.
 
-use surefoot::{FinishReason, Reply, Result};
+use surefoot::{Event, FinishReason, Reply, Result};
 
-use crate::console::{self, Stream};
+use crate::console::{self, Stream, Style};
 
 /// Prints the text to its end, and ends its last line. A pipe or a file gets it exactly.
-pub fn stream(mut pieces: surefoot::Stream) -> Result<Reply> {
-    let (is_terminal, mut line_is_open) = (Stream::Out.is_terminal(), false);
-    // An error ends the pieces, and `finish` gives it again.
-    while let Some(Ok(text)) = pieces.next() {
-        console::print(&if is_terminal { console::inert(&text) } else { text.as_str().into() })?;
+pub fn stream(mut reply: surefoot::Stream) -> Result<Reply> {
+    let mut line_is_open = false;
+    let mut print = |text: &str, shown: &str| {
         line_is_open = !text.ends_with('\n');
+        console::print(shown)
+    };
+    // An error ends the pieces, and `finish` gives it again.
+    if Stream::Out.has_colour() {
+        let mut was_thinking = false;
+        while let Some(Ok(event)) = reply.next_event() {
+            match event {
+                Event::Reasoning(text) => {
+                    was_thinking = true;
+                    print(&text, &Stream::Out.paint(Style::Dim, &text))?;
+                }
+                Event::Answer(text) => {
+                    let gap = if std::mem::take(&mut was_thinking) { "\n\n" } else { "" };
+                    print(&text, &format!("{gap}{}", console::inert(&text)))?;
+                }
+                _ => {}
+            }
+        }
+    } else {
+        // Here the model's own marks tell its thinking from its answer.
+        while let Some(Ok(text)) = reply.next() {
+            print(
+                &text,
+                &if Stream::Out.is_terminal() { console::inert(&text) } else { text.as_str().into() },
+            )?;
+        }
     }
     if line_is_open {
         console::print("\n")?;
     }
-    pieces.finish()
+    reply.finish()
 }
 
 /// Tells the speed, and whether the reply was cut short.

@@ -13,7 +13,11 @@ pub mod hub;
 pub mod locate;
 pub mod location;
 pub mod message;
+#[cfg(not(target_family = "wasm"))]
+pub mod names;
 pub mod ollama;
+#[cfg(not(target_family = "wasm"))]
+pub mod rewrite;
 pub mod safetensors;
 #[cfg(not(target_family = "wasm"))]
 pub mod scaled;

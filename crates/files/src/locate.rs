@@ -86,7 +86,8 @@ pub fn locate_with(path: &Path, from_hub: impl FnOnce(&HubName) -> Result<Locati
     }
 }
 
-fn not_found(name: &str) -> Error {
+/// The error for a name that is no path, and no model of the Hub.
+pub fn not_found(name: &str) -> Error {
     let site = name.strip_prefix("https://").unwrap_or(name);
     let page = site.strip_prefix("huggingface.co/").or(site.strip_prefix("hf.co/"));
     let id = page.map(|page| page.split('/').take(2).collect::<Vec<_>>().join("/"));
@@ -95,7 +96,7 @@ fn not_found(name: &str) -> Error {
         None => format!(
             "Give a folder, a GGUF or safetensors file, a Hugging Face model (owner/name or owner/name:Q4_K_M) \
              or ollama:NAME:TAG.{}",
-            on_command_line(" `surefoot models` lists those on this machine.")
+            on_command_line(" `surefoot list` shows those on this machine.")
         ),
     };
     cannot_find(format!("\"{}\"", printable(name)), "there is no such file or folder", fix)

@@ -28,8 +28,8 @@ pub fn is_index(name: &str) -> bool {
     name.contains(".safetensors.index.") && name.ends_with(".json")
 }
 
-/// The tensors of one file.
-pub fn parse(source: &Source, extent: Extent) -> Result<Vec<StoredTensor>> {
+/// A file's header, and where its tensors start.
+pub(crate) fn header(source: &Source) -> Result<(Metadata, u64)> {
     let mut prefix = [0; 8];
     source.read_at(0, &mut prefix)?;
     let len = u64::from_le_bytes(prefix);
@@ -37,22 +37,32 @@ pub fn parse(source: &Source, extent: Extent) -> Result<Vec<StoredTensor>> {
     let mut header = vec![0; len as usize];
     source.read_at(8, &mut header)?;
     // The crate checks that the tensors follow each other and that each has the size of its shape.
-    let header: Metadata = serde_json::from_slice(&header).map_err(|error| {
+    let header = serde_json::from_slice(&header).map_err(|error| {
         let why = format!("its safetensors header is not valid ({})", printable(&error.to_string()));
         damaged(source.name(), why)
     })?;
+    Ok((header, 8 + len))
+}
+
+pub(crate) fn float_format(dtype: Dtype) -> Option<Format> {
+    match dtype {
+        Dtype::F32 => Some(Format::F32),
+        Dtype::F16 => Some(Format::F16),
+        Dtype::BF16 => Some(Format::BF16),
+        _ => None,
+    }
+}
+
+/// The tensors of one file.
+pub fn parse(source: &Source, extent: Extent) -> Result<Vec<StoredTensor>> {
+    let (header, start) = header(source)?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let format = match info.dtype {
-            Dtype::F32 => Ok(Format::F32),
-            Dtype::F16 => Ok(Format::F16),
-            Dtype::BF16 => Ok(Format::BF16),
-            other => Err(other.to_string()),
-        };
-        let offset = (8 + len).saturating_add(info.data_offsets.0 as u64);
+        let format = float_format(info.dtype).ok_or_else(|| info.dtype.to_string());
+        let offset = start.saturating_add(info.data_offsets.0 as u64);
         StoredTensor::new(name, info.shape.clone(), format, source.clone(), offset)
     });
     if extent == Extent::Whole {
-        source.require_len((8 + len).saturating_add(header.data_len() as u64))?;
+        source.require_len(start.saturating_add(header.data_len() as u64))?;
     }
     tensors.collect()
 }

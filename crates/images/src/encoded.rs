@@ -26,6 +26,10 @@ pub(crate) fn base64(text: &str) -> Result<Vec<u8>, Fault> {
     if split(text).is_some() { data_url(text) } else { decode(text) }
 }
 
+pub(crate) fn to_data_url(format: image::ImageFormat, bytes: &[u8]) -> String {
+    format!("data:{};base64,{}", format.to_mime_type(), base64::prelude::BASE64_STANDARD.encode(bytes))
+}
+
 fn split(url: &str) -> Option<(&str, &str)> {
     let (scheme, rest) = url.trim_start().split_at_checked("data:".len())?;
     rest.split_once(',').filter(|_| scheme.eq_ignore_ascii_case("data:"))

@@ -21,7 +21,7 @@ const PNG_SCRATCH_BYTES: u64 = 64 << 20;
 /// What a file's header says.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
-    format: Format,
+    pub(crate) format: Format,
     orientation: Orientation,
     /// The width and height once the image is upright.
     pub(crate) size: (usize, usize),

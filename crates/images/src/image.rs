@@ -114,6 +114,13 @@ impl Image {
         }
     }
 
+    /// Its file in a data URL, if it was made from one.
+    #[doc(hidden)]
+    pub fn data_url(&self) -> Option<String> {
+        let Source::File(header, bytes) = &self.0.source else { return None };
+        Some(encoded::to_data_url(header.format.into(), bytes))
+    }
+
     /// The bytes of memory that it holds.
     #[doc(hidden)]
     pub fn memory(&self) -> usize {

@@ -1,6 +1,6 @@
 //! The models on this machine: in a folder, in the Hugging Face cache and in Ollama's store.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -66,35 +66,111 @@ pub struct Entry {
     pub support: Result<Support, Problem>,
 }
 
-/// Every model in and below `folder`, then those in the cache, then Ollama's. Nothing is downloaded.
+/// A model that has been found, and of which nothing has been read.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    /// What [`crate::locate`] takes to find it.
+    pub name: String,
+    /// Where it was found.
+    pub place: Place,
+    path: PathBuf,
+    location: Result<Location, Problem>,
+}
+
+impl Stored {
+    fn new(name: String, place: Place, path: &Path, location: Result<Location>) -> Self {
+        let path = location.as_ref().map_or(path, Location::path).to_owned();
+        Self { name, place, path, location: location.map_err(|error| error.problem().clone()) }
+    }
+
+    fn found(name: String, place: Place, location: Location) -> Self {
+        Self::new(name, place, "".as_ref(), Ok(location))
+    }
+
+    /// The one in a user's file or folder.
+    pub fn at(path: &Path) -> Self {
+        Self::new(path.display().to_string(), Place::Folder, path, Location::of_path(path))
+    }
+
+    /// Its folder or its first file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A name that finds it without asking the Hub.
+    pub fn offline_name(&self) -> &Path {
+        if self.place == Place::Ollama { self.name.as_ref() } else { &self.path }
+    }
+
+    /// Whether any weights are there. A command that needs none leaves only small files in the cache.
+    pub fn has_weights(&self) -> bool {
+        !matches!(&self.location, Ok(Location::Folder(folder)) if !files_in(folder).is_ok_and(|it| has_weights(&it)))
+    }
+
+    /// Its bytes on disk, if its files could be found.
+    pub fn size(&self) -> Option<u64> {
+        let path = &self.path;
+        let files = match (self.location.as_ref().ok()?, Part::of(&file_name(path))) {
+            (Location::Gguf(_), Some(part)) => {
+                (1..=part.count).map(|number| path.with_file_name(part.name(number))).collect()
+            }
+            (Location::Folder(_), _) => {
+                let mut files = files_in(path).unwrap_or_default();
+                files.retain(|file| !has_gguf_extension(&file_name(file)));
+                files
+            }
+            _ => vec![path.clone()],
+        };
+        files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).reduce(|a, b| a + b)
+    }
+
+    /// What it is, or why it cannot be run. This reads its headers.
+    pub fn support(&self) -> Result<Support, Problem> {
+        if self.place == Place::Hub && !self.has_weights() {
+            let what = format!("{} is only partly in the cache", self.name);
+            return Err(Problem::new(what, "its weights are not downloaded", "Run it once while online."));
+        }
+        support(self.location.as_ref().map_err(Problem::clone)?).map_err(|error| error.problem().clone())
+    }
+
+    fn describe(self) -> Entry {
+        Entry {
+            size: self.size(),
+            support: self.support(),
+            name: self.name,
+            place: self.place,
+            path: self.path,
+        }
+    }
+}
+
+/// The models in the cache, and then Ollama's.
+pub fn stored() -> Vec<Stored> {
+    // With no home folder there is no cache, and so no model in one.
+    let cached = crate::download::hub().iter().flat_map(Hub::cached_models).collect::<Vec<_>>();
+    let of_ollama = ollama::manifests().into_iter().map(|(name, manifest)| {
+        let location = ollama::open(&name, &manifest).map(|(location, _)| location);
+        Stored::new(format!("ollama:{name}"), Place::Ollama, &manifest, location)
+    });
+    cached
+        .into_iter()
+        .map(|(name, location)| Stored::found(name, Place::Hub, location))
+        .chain(of_ollama)
+        .collect()
+}
+
+/// Every model in and below `folder`, then those that are [`stored`]. Nothing is downloaded.
 pub fn list(folder: Option<&Path>) -> Result<Vec<Entry>> {
     let mut entries = folder.map(in_folder).transpose()?.unwrap_or_default();
-    // With no home folder there is no cache, and so no model in one.
-    for (name, location) in crate::download::hub().iter().flat_map(Hub::cached_models) {
-        let mut entry = describe(name, Place::Hub, &location);
-        if matches!(location, Location::Folder(_))
-            && !files_in(&entry.path).is_ok_and(|files| has_weights(&files))
-        {
-            let what = format!("{} is only partly in the cache", entry.name);
-            entry.support =
-                Err(Problem::new(what, "its weights are not downloaded", "Run it once while online."));
-        }
-        entries.push(entry);
-    }
-    for (name, manifest) in ollama::manifests() {
-        let (location, name) = (ollama::open(&name, &manifest), format!("ollama:{name}"));
-        entries.push(match location {
-            Ok((location, _)) => describe(name, Place::Ollama, &location),
-            Err(error) => Entry {
-                name,
-                place: Place::Ollama,
-                path: manifest,
-                size: None,
-                support: Err(error.problem().clone()),
-            },
-        });
-    }
+    entries.extend(stored().into_iter().map(Stored::describe));
     Ok(entries)
+}
+
+/// What the models of a [`list`] take on disk. The cache counts whole, and a file with several names once.
+pub fn total(entries: &[Entry]) -> u64 {
+    let others = entries.iter().filter(|entry| entry.place != Place::Hub);
+    let sizes = HashMap::<_, _>::from_iter(others.map(|entry| (&entry.path, entry.size.unwrap_or(0))));
+    crate::download::hub().map_or(0, |hub| hub.bytes()) + sizes.values().sum::<u64>()
 }
 
 /// Hidden folders are passed over, and one that links lead to twice is listed once.
@@ -122,7 +198,9 @@ pub fn in_folder(top: &Path) -> Result<Vec<Entry>> {
         let is_model = has_weights(&files) && !is_module;
         let locations = is_model.then(|| Location::Folder(folder.clone())).into_iter();
         for location in locations.chain(gguf_models(&files).into_iter().map(Location::Gguf)) {
-            entries.push(describe(location.path().display().to_string(), Place::Folder, &location));
+            entries.push(
+                Stored::found(location.path().display().to_string(), Place::Folder, location).describe(),
+            );
         }
         let below = everything.flatten().map(|entry| entry.path());
         waiting.extend(below.filter(|path| !file_name(path).starts_with('.') && path.is_dir()));
@@ -135,25 +213,8 @@ fn has_weights(files: &[PathBuf]) -> bool {
     has_safetensors(files) || files.iter().any(|path| file_name(path).starts_with("pytorch_model"))
 }
 
-fn describe(name: String, place: Place, location: &Location) -> Entry {
-    let path = location.path().to_owned();
-    let files = match (location, Part::of(&file_name(&path))) {
-        (Location::Gguf(_), Some(part)) => {
-            (1..=part.count).map(|number| path.with_file_name(part.name(number))).collect()
-        }
-        (Location::Folder(_), _) => {
-            let mut files = files_in(&path).unwrap_or_default();
-            files.retain(|file| !has_gguf_extension(&file_name(file)));
-            files
-        }
-        _ => vec![path.clone()],
-    };
-    let size = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).reduce(|a, b| a + b);
-    Entry { name, place, path, size, support: support(location).map_err(|error| error.problem().clone()) }
-}
-
 /// Checks all that can be checked without reading a tensor of the model.
-fn support(location: &Location) -> Result<Support> {
+pub(crate) fn support(location: &Location) -> Result<Support> {
     let (task, base) = (Task::of(location)?, offline_base(location)?);
     let model = base.as_ref().unwrap_or(location);
     let family = match (task, model) {

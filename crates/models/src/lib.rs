@@ -31,6 +31,8 @@ mod rope;
 mod runs;
 mod spec;
 #[cfg(all(feature = "hub", not(target_family = "wasm")))]
+pub mod store;
+#[cfg(all(feature = "hub", not(target_family = "wasm")))]
 pub mod summary;
 mod value_scales;
 mod view;
@@ -38,6 +40,8 @@ mod view;
 mod vision;
 mod weights;
 
+#[cfg(not(target_family = "wasm"))]
+pub use adapter::Merge;
 pub use adapter::{Adapter, Adapters, MOST_RANK, two_adapters};
 pub use checkpoint::Checkpoint;
 #[cfg(not(target_family = "wasm"))]

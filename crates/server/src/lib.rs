@@ -27,5 +27,5 @@ mod routes;
 mod server;
 mod status;
 
-pub use config::Config;
+pub use config::{Config, Named, Preset};
 pub use server::Server;

@@ -23,6 +23,7 @@ pub fn router(app: Arc<App>, access: Arc<Access>) -> axum::Router {
         .merge(retrieval::routes())
         .merge(responses::routes())
         .merge(anthropic::routes())
+        .route_layer(from_fn_with_state(Arc::clone(&app), refresh))
         .route("/metrics", get(status::metrics))
         .route("/devices", get(status::devices))
         .route_layer(from_fn_with_state(Arc::clone(&access), access::require_key))
@@ -42,6 +43,11 @@ pub fn router(app: Arc<App>, access: Arc<Access>) -> axum::Router {
 async fn unknown(uri: Uri) -> ApiError {
     let message = format!("There is no {} here. OpenAI's routes start with /v1.", quoted(uri.path()));
     ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message)
+}
+
+async fn refresh(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    app.models.refresh().await;
+    next.run(request).await
 }
 
 /// Counts and logs a request by its route and never by its path, which is the client's own text.

@@ -118,7 +118,7 @@ impl ModelBuilder<AnyModel> {
         let opened = options.open_device()?;
         let place = |_: &LoadOptions, opened, headers: &Location| self.place_headers(opened, headers);
         self.load_from(opened, |opened, need| {
-            options.locate_placed(opened, unicode(&self.name)?, need, &place)
+            options.locate_placed(opened, unicode(&options.name)?, need, &place)
         })
     }
 

@@ -337,7 +337,7 @@ impl<M> ModelBuilder<M> {
 
     pub(crate) fn load_options(&self) -> Result<LoadOptions> {
         let sizing = self.sizing()?;
-        let options = LoadOptions { name: self.name.clone(), sizing, ..self.options.clone() };
+        let options = LoadOptions { name: full_name(&self.name)?, sizing, ..self.options.clone() };
         #[cfg(not(target_family = "wasm"))]
         options.prompt_cache.check().and_then(|()| options.check_speculation())?;
         Ok(options)
@@ -357,6 +357,15 @@ impl<M> ModelBuilder<M> {
         }
         self.load_options()
     }
+}
+
+/// `name`, or the full name of the model on this machine that it is short for.
+pub(crate) fn full_name(name: &Path) -> Result<PathBuf> {
+    #[cfg(all(feature = "hub", not(target_family = "wasm")))]
+    if let Some(name) = name.to_str() {
+        return surefoot_models::store::full_name(name).map(PathBuf::from);
+    }
+    Ok(name.into())
 }
 
 /// The refusal of the setting `name`, for a model that is made for `task`.

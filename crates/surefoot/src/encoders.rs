@@ -21,7 +21,7 @@ impl<M> EncoderBuilder<M> {
         }
         let (opened, location) = options.locate_placed(
             opened,
-            unicode(&self.name)?,
+            unicode(&options.name)?,
             Need::Embedding,
             &|options, opened, headers| {
                 Encoder::place_headers(opened, (headers, None), task, options, sizing)

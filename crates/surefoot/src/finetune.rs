@@ -100,7 +100,8 @@ impl Finetune {
     }
 
     /// Checks the settings, the device and all the data, and then trains.
-    pub fn run(self) -> Result<Finetuned> {
+    pub fn run(mut self) -> Result<Finetuned> {
+        self.0.model = crate::builder::full_name(&self.0.model)?;
         surefoot_train::run(&self.0)
     }
 }

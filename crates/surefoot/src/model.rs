@@ -26,7 +26,7 @@ impl ModelBuilder<Model> {
     /// Opens the device, finds the model, checks that it fits, and only then downloads it and moves it there.
     pub fn load(self) -> Result<Model> {
         let options = self.options_for(Task::Generate)?;
-        surefoot_engine::load(surefoot_engine::unicode(&self.name)?, &options).map(Model::new)
+        surefoot_engine::load(surefoot_engine::unicode(&options.name)?, &options).map(Model::new)
     }
 }
 

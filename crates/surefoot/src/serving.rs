@@ -7,10 +7,12 @@ use surefoot_engine::scheduler::Activity;
 use surefoot_engine::{Language, LoadOptions, Lora, unicode};
 pub use surefoot_files::Location;
 use surefoot_files::contents::settings;
+pub use surefoot_files::names::{LATEST, are_alike, matching};
 pub use surefoot_files::text_file::decode as decode_text;
 use surefoot_files::{ADAPTER_FILES, Need};
 use surefoot_models::catalog::offline_base;
-pub use surefoot_models::catalog::{Entry, in_folder as models_in};
+pub use surefoot_models::catalog::{Entry, Stored, in_folder as models_in, stored};
+pub use surefoot_models::store::full_name;
 pub use surefoot_models::summary::Summary;
 pub use surefoot_text::reading::Nesting;
 pub use surefoot_text::tokenizer::{EncodeOptions, Encoded, Tokenizer};
@@ -21,9 +23,9 @@ use crate::{
 };
 
 /// A builder of the same settings for the model `name`.
-pub fn renamed(builder: &ModelBuilder<AnyModel>, name: &str) -> ModelBuilder<AnyModel> {
+pub fn renamed(builder: &ModelBuilder<AnyModel>, name: impl AsRef<Path>) -> ModelBuilder<AnyModel> {
     let mut builder = builder.clone();
-    builder.name = name.into();
+    builder.name = name.as_ref().into();
     builder
 }
 

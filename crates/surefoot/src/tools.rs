@@ -10,9 +10,10 @@ pub use surefoot_files::draft::{Draft, abandon_all as abandon_drafts};
 pub use surefoot_files::text_file::{decode as decode_text, read as read_text};
 pub use surefoot_files::{Download, message::printable};
 use surefoot_files::{Fetch, Location, Need};
-pub use surefoot_models::Recipe;
-pub use surefoot_models::catalog::{Entry, Support, list as list_models};
+pub use surefoot_models::catalog::{Entry, Support, list as list_models, total as total_size};
 pub use surefoot_models::quantize::Quantization;
+pub use surefoot_models::store::{full_name, pull, removal};
+pub use surefoot_models::{Merge, Recipe};
 use surefoot_models::{base_model, locate, quantize::check_destination};
 pub use surefoot_tables as tables;
 use surefoot_text::Tokenizer;
@@ -109,4 +110,23 @@ pub fn quantization(
         check_destination(&Location::Folder(folder.into()), output)?;
     }
     Quantization::new(&location, recipe, lora)
+}
+
+/// The plan of a folder of `model` with the adapter in `lora` merged, or else with the one that it is or has.
+pub fn merge(
+    model: &Path,
+    lora: Option<&Path>,
+    on_download: &(dyn Fn(Download<'_>) + Sync),
+) -> Result<Merge> {
+    let check = Quantization::check;
+    let fetch = Fetch {
+        progress: Some(on_download),
+        images: surefoot_files::Images::IfPossible,
+        ..Fetch::new(Need::Everything)
+    };
+    let location = locate(model, &Fetch { before_weights: Some(&check), ..fetch })?;
+    match (base_model(&location, &fetch)?, lora) {
+        (Some(_), Some(_)) => Err(surefoot_models::two_adapters(&location)),
+        (base, _) => Merge::new(base.as_ref().unwrap_or(&location), lora.unwrap_or(location.folder())),
+    }
 }

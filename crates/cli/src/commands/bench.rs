@@ -4,9 +4,9 @@ use std::num::NonZeroUsize;
 
 use serde_json::json;
 use surefoot::tools::{self, Bytes, median};
-use surefoot::{Error, ErrorKind, Result};
+use surefoot::{Error, ErrorKind, Options, Result, given};
 
-use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs};
+use crate::args::{DrawArgs, JsonArg, ModelArgs, SpeculationArgs};
 use crate::progress::Bar;
 use crate::{console, json, loading};
 
@@ -48,7 +48,7 @@ pub struct Bench {
     temperature: Option<f32>,
 
     #[command(flatten)]
-    sampling: SamplingArgs,
+    sampling: DrawArgs,
 
     #[command(flatten)]
     speculation: SpeculationArgs,
@@ -75,14 +75,15 @@ impl Bench {
         Err(Error::new(ErrorKind::Usage, "cannot time a round", why, "See `surefoot bench --help`."))
     }
 
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let Self { prefill, decode, depth, context, .. } = self;
         if prefill == 0 && decode == 0 {
             let (why, fix) = ("--prefill and --decode are both 0", "Raise one of them.");
             return Err(Error::new(ErrorKind::Usage, "there is nothing to measure", why, fix));
         }
         let (batch, runs) = (self.batch.get(), self.runs.get());
-        let settings = self.sampling.options(self.temperature);
+        let settings = given!(self.sampling.options(Options::new()), temperature: self.temperature);
         settings.check()?;
         let (drafts, builder) = (self.drafts()?, self.model.generator(context).images(false));
         let builder = if drafts.is_some() { self.speculation.configure(builder) } else { builder };

@@ -55,7 +55,7 @@ impl Devices {
     }
 
     fn keep_showing(&self, mut inventory: Inventory, request: &Request, pause: Duration) -> Result<()> {
-        let redraws = Stream::Out.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        let redraws = Stream::Out.takes_escapes();
         let mut clear = if redraws { "\x1b[H\x1b[2J" } else { "" };
         loop {
             if self.json.json {

@@ -47,7 +47,8 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let printed = if self.json.json { Output::Listed } else { Output::Printed };
         let output = self.output.as_deref().map_or(Ok(printed), Output::create)?;
         let table = self.input.open(output.is_positional())?;

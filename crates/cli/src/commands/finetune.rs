@@ -116,7 +116,8 @@ impl Finetune {
         job.weight_decay(self.weight_decay).seed(self.seed).resume(self.resume).overwrite(self.overwrite)
     }
 
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         if self.model.memory.kv_cache.is_some() {
             let why = "fine-tuning keeps no cache of keys and values";
             return Err(Error::new(ErrorKind::Usage, "cannot use --kv-cache", why, "Leave it out."));

@@ -9,6 +9,7 @@ use crate::args::{JsonArg, ModelArgs, SpeculationArgs, VisionArgs};
 use crate::columns::{self, Cell};
 use crate::console::{self, Style};
 use crate::json;
+use crate::settings::fill;
 
 /// Say how much memory a model needs and on which devices it fits, without reading its weights
 #[derive(clap::Args)]
@@ -35,7 +36,11 @@ pub struct Fit {
 }
 
 impl Fit {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|table, filler, memory| {
+            fill!(filler, table, memory => kv_cache);
+            fill!(filler, table, self => context);
+        })?;
         let mut builder =
             self.vision.configure(self.speculation.configure(self.model.generator(self.context)));
         if self.serve {

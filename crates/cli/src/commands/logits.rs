@@ -37,7 +37,8 @@ pub struct Logits {
 }
 
 impl Logits {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let mut file = OutputFile::create(&self.output, &["npy"])?;
         let (rows, step) = (self.tokens.len(), self.step.map_or(usize::MAX, usize::from));
         let builder = self.model.generator(self.context.or(Some(rows))).images(false);

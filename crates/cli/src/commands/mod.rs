@@ -1,15 +1,19 @@
 //! The commands. Each is a struct of arguments with a `run` method, in a file of its own.
 
 mod bench;
+mod completions;
 mod devices;
 mod doctor;
 mod embed;
 mod finetune;
 mod fit;
 mod logits;
+mod merge;
 mod models;
 mod perplexity;
+mod pull;
 mod quantize;
+mod remove;
 mod rerank;
 mod run;
 mod serve;
@@ -41,6 +45,8 @@ commands! {
     Embed(embed::Embed),
     Rerank(rerank::Rerank),
     Models(models::Models),
+    Pull(pull::Pull),
+    Remove(remove::Remove),
     Serve(serve::Serve),
     Devices(devices::Devices),
     Doctor(doctor::Doctor),
@@ -52,4 +58,6 @@ commands! {
     Tokenize(tokenize::Tokenize),
     Quantize(quantize::Quantize),
     Finetune(finetune::Finetune),
+    Merge(merge::Merge),
+    Completions(completions::Completions),
 }

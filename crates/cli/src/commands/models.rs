@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use surefoot::Result;
-use surefoot::tools::{Bytes, Entry, Support, list_models, printable};
+use surefoot::tools::{Bytes, Entry, Support, list_models, printable, total_size};
 
 use crate::args::JsonArg;
 use crate::console::{self, Stream, Style};
@@ -12,6 +12,7 @@ use crate::json;
 
 /// List the models on this machine: in a folder, the Hugging Face cache and Ollama's store
 #[derive(clap::Args)]
+#[command(visible_alias = "list", alias = "ls")]
 pub struct Models {
     /// A folder to search as well, with all folders below it
     dir: Option<PathBuf>,
@@ -23,13 +24,14 @@ pub struct Models {
 impl Models {
     pub fn run(self) -> Result<()> {
         let entries = list_models(self.dir.as_deref())?;
+        let total = total_size(&entries);
         if self.json.json {
-            return json::print(&json!({ "models": entries.iter().map(describe).collect::<Vec<_>>() }));
+            return json::print(
+                &json!({ "models": entries.iter().map(describe).collect::<Vec<_>>(), "total_size": total }),
+            );
         }
         if entries.is_empty() {
-            console::note(
-                "No models were found. `surefoot run HuggingFaceTB/SmolLM2-135M-Instruct` downloads a small one.",
-            );
+            console::note("No models were found. `surefoot` alone suggests some that fit this machine.");
             return Ok(());
         }
         let names: Vec<_> = entries.iter().map(|entry| printable(&entry.name)).collect();
@@ -43,6 +45,7 @@ impl Models {
             };
             console::println(format!("{name:width$}  {size:>7}  {support}"))?;
         }
+        console::note(format!("{} on disk", Bytes(total)));
         Ok(())
     }
 }

@@ -35,7 +35,8 @@ pub struct Perplexity {
 }
 
 impl Perplexity {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let text = tools::read_text(&self.file, LARGEST_TEXT, ErrorKind::Input)?;
         let model = loading::load(tools::for_perplexity(self.model.generator(self.context).images(false)))?;
         let bar = Bar::count();

@@ -10,13 +10,14 @@ use surefoot::{Error, ErrorKind, Result};
 use crate::args::JsonArg;
 use crate::output_file::OutputFile;
 use crate::progress::Bar;
+use crate::settings::Settings;
 use crate::{console, json};
 
 /// Write a model as one GGUF file, which llama.cpp opens too
 #[derive(clap::Args)]
 pub struct Quantize {
     /// A Hugging Face id, a folder, a GGUF or safetensors file, or ollama:NAME:TAG
-    model: PathBuf,
+    model: String,
 
     /// f32, f16, bf16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k
     #[arg(long, value_name = "FORMAT")]
@@ -43,7 +44,8 @@ pub struct Quantize {
 }
 
 impl Quantize {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        Settings::read()?.apply(&mut self.model, |_, _| {})?;
         if let Some(device) = self.device.as_deref().filter(|&device| !matches!(device, "auto" | "cpu")) {
             let what = format!("cannot quantize on {device:?}");
             return Err(Error::new(ErrorKind::Device, what, "only the CPU quantizes", "Leave out --device."));
@@ -52,7 +54,7 @@ impl Quantize {
         let bar = Bar::bytes();
         let lora = self.lora.as_deref();
         let quantization =
-            tools::quantization(&self.model, lora, self.to, &self.output, &|it| bar.download(it))?;
+            tools::quantization(self.model.as_ref(), lora, self.to, &self.output, &|it| bar.download(it))?;
 
         let cores = NonZeroUsize::new(tools::default_threads()).unwrap_or(NonZeroUsize::MIN);
         let (mut done, total) = (0, quantization.bytes());

@@ -38,7 +38,8 @@ pub struct Rerank {
 }
 
 impl Rerank {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let table = self.input.open(true)?;
         let model =
             self.encoder.configure(self.model.configure(Reranker::builder(&self.model.model))).load()?;

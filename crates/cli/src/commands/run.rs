@@ -10,13 +10,14 @@ use surefoot::{
     Error, ErrorKind, ExpertCacheCounts, Image, Message, Model, Options, Prompt, Reply, Result, given,
 };
 
-use crate::args::{JsonArg, ModelArgs, SamplingArgs, SpeculationArgs, VisionArgs};
+use crate::args::{JsonArg, ModelArgs, ReplyArgs, SpeculationArgs, VisionArgs};
+use crate::settings::fill;
 use crate::{chat, json, loading, piped, reply};
 
 /// Stream a reply to a prompt, or chat on a terminal
 #[derive(clap::Args)]
 #[command(
-    after_help = "Sampling settings that are left out come from the model's files, and are otherwise greedy."
+    after_help = "Sampling settings that are left out come from your settings file, then from the model's files, and are otherwise greedy."
 )]
 pub struct Run {
     #[command(flatten)]
@@ -41,14 +42,6 @@ pub struct Run {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// Whether the model thinks before it answers, or how hard, as far as its template offers that
-    #[arg(long, value_parser = ["on", "off", "low", "medium", "high"])]
-    think: Option<String>,
-
-    /// The most tokens in a reply [default: until the model stops or the context is full]
-    #[arg(long, value_name = "N")]
-    max_tokens: Option<usize>,
-
     /// The most tokens of prompt and reply together [default: the least of the model's, 32768 and what fits]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -61,20 +54,8 @@ pub struct Run {
     #[arg(long, value_name = "SCHEMA")]
     json_schema: Option<String>,
 
-    /// 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-
     #[command(flatten)]
-    sampling: SamplingArgs,
-
-    /// Subtract this once from the logit of each token that the reply has
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    presence_penalty: f32,
-
-    /// Subtract this from a token's logit for each time that the reply has it
-    #[arg(long, value_name = "X", default_value_t = 0.0, allow_negative_numbers = true)]
-    frequency_penalty: f32,
+    reply: ReplyArgs,
 
     #[command(flatten)]
     speculation: SpeculationArgs,
@@ -87,8 +68,17 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn run(self) -> Result<()> {
-        let options = self.options()?;
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|table, filler, memory| {
+            fill!(filler, table, memory => kv_cache);
+            fill!(filler, table, self => context);
+            if !self.raw {
+                fill!(filler, table, self => system);
+            }
+            self.reply.sampling.fill(table, filler);
+        })?;
+        let fixed = self.fixed_options()?;
+        let options = self.reply.options(fixed.clone());
         options.check()?;
         let images = self.image.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
         let prompt = self.read_prompt()?;
@@ -102,8 +92,9 @@ impl Run {
         let model = loading::load(if self.raw { builder } else { builder.require_chat() })?;
         let load_time = started.elapsed();
 
-        let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
-        let Some(prompt) = prompt else { return chat::run(model, options, messages, images) };
+        let system = self.system.as_deref();
+        let Some(prompt) = prompt else { return chat::run(model, (fixed, self.reply), system, images) };
+        let mut messages = Vec::from_iter(system.map(Message::system));
         messages.push(images.into_iter().fold(Message::user(&prompt), Message::with_image));
         let stream =
             model.stream(if self.raw { Prompt::Text(&prompt) } else { Prompt::Chat(&messages) }, &options)?;
@@ -115,13 +106,10 @@ impl Run {
         Ok(())
     }
 
-    fn options(&self) -> Result<Options> {
-        let options = self.stop.iter().fold(self.sampling.options(self.temperature), Options::stop);
-        let think = self.think.as_ref().map(|word| word != "off");
-        let level = self.think.as_ref().filter(|word| !["on", "off"].contains(&word.as_str()));
+    /// Those that no chat can change.
+    fn fixed_options(&self) -> Result<Options> {
         let schema = self.json_schema.as_deref().map(schema).transpose()?;
-        let options = given!(options, max_tokens: self.max_tokens, think: think, reasoning_effort: level, json_schema: schema);
-        Ok(options.presence_penalty(self.presence_penalty).frequency_penalty(self.frequency_penalty))
+        Ok(given!(self.stop.iter().fold(Options::new(), Options::stop), json_schema: schema))
     }
 
     /// `None` is a chat.
@@ -161,8 +149,8 @@ impl Run {
                 "top_p": short(sampling.top_p),
                 "min_p": short(sampling.min_p),
                 "repeat_penalty": short(sampling.repeat_penalty),
-                "presence_penalty": short(self.presence_penalty),
-                "frequency_penalty": short(self.frequency_penalty),
+                "presence_penalty": short(self.reply.sampling.presence_penalty.unwrap_or(0.0)),
+                "frequency_penalty": short(self.reply.sampling.frequency_penalty.unwrap_or(0.0)),
                 "seed": sampling.seed,
             },
             "timings": json::merged(timings, json::timings(reply)),

@@ -6,23 +6,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use surefoot::tools::{Recipe, size};
-use surefoot::{AnyModel, Result, given};
-use surefoot_server::{Config, Server};
+use surefoot::{AnyModel, Options, Result, given};
+use surefoot_server::{Config, Named, Preset, Server};
 
 use crate::args::{DeviceArgs, MemoryArgs, SamplingArgs, SpeculationArgs, VisionArgs};
+use crate::settings::{Entry, Filler, Settings, fill};
 use crate::{console, interrupt};
 
 /// The default of `--batch`.
 pub const BATCH: usize = 64;
 
 /// Serve models to clients of OpenAI, Anthropic and Ollama, with a chat page
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[command(
     after_help = "Sampling settings are defaults: a request's own go before them, and the model's after them."
 )]
 pub struct Serve {
-    /// Models to load now, or folders whose models are loaded on demand
-    #[arg(required = true, value_name = "MODEL")]
+    /// Models to load now, or folders whose models are loaded on demand [default: all that are downloaded, on demand]
+    #[arg(value_name = "MODEL")]
     models: Vec<String>,
 
     /// The address to listen on; 0.0.0.0 opens the server to other machines
@@ -73,7 +74,7 @@ pub struct Serve {
     #[arg(long, default_value = "512", value_name = "N")]
     queue: NonZeroUsize,
 
-    /// Unload a folder's model when it has had no request for this long
+    /// Unload a model that came on demand when it has had no request for this long
     #[arg(long, default_value_t = 300, value_name = "SECONDS")]
     idle: u64,
 
@@ -98,20 +99,8 @@ pub struct Serve {
     #[arg(long)]
     truncate: bool,
 
-    /// 0 is greedy
-    #[arg(long, value_name = "T", allow_negative_numbers = true)]
-    temperature: Option<f32>,
-
     #[command(flatten)]
     sampling: SamplingArgs,
-
-    /// Subtract this once from the logit of each token that a reply has
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    presence_penalty: Option<f32>,
-
-    /// Subtract this from a token's logit for each time that a reply has it
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    frequency_penalty: Option<f32>,
 
     #[command(flatten)]
     speculation: SpeculationArgs,
@@ -127,29 +116,47 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    fn preset(&self, system: Option<String>) -> Preset {
         let builder = self.memory.configure(self.device.configure(AnyModel::builder("")));
         let builder = self.vision.configure(self.speculation.configure(builder));
         let load = given!(
             builder.batch_size(self.batch).roomy_cache(),
             cache_tokens: self.cache,
             host_cache: self.host_cache,
-            prompt_cache: self.prompt_cache,
+            prompt_cache: &self.prompt_cache,
             prompt_cache_size: self.prompt_cache_size,
             context: self.context,
             quant: self.quant.map(Recipe::name),
-            chat_template: self.chat_template,
+            chat_template: &self.chat_template,
         );
-        let options = given!(
-            self.sampling.options(self.temperature),
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-        );
+        Preset { load, options: self.sampling.options(Options::new()), system }
+    }
+
+    /// These arguments, with the defaults of one of the `settings`' entries for those that are left out.
+    fn named(&self, settings: &Settings, entry: &Entry) -> Named {
+        let (mut own, mut filler, mut system, table) = (self.clone(), Filler::default(), None, &entry.table);
+        fill!(filler, table, own.device => device);
+        filler.fill_with("quant", &mut own.quant, table.quant());
+        fill!(filler, table, own.memory => kv_cache);
+        fill!(filler, table, own => context);
+        filler.fill("system", &mut system, &table.system);
+        own.sampling.fill(table, &mut filler);
+        let is_served = |name: &String| {
+            settings.resolve(name).is_ok_and(|it| it.1.is_some_and(|it| it.name == entry.name))
+        };
+        if self.models.is_empty() || self.models.iter().any(is_served) {
+            settings.announce(entry, &filler);
+        }
+        Named { name: entry.name.clone(), model: entry.model.clone(), preset: own.preset(system) }
+    }
+
+    pub fn run(self) -> Result<()> {
+        let settings = Settings::read()?;
         let server = Server::open(Config {
+            preset: self.preset(None),
+            named: settings.entries.iter().map(|entry| self.named(&settings, entry)).collect(),
             models: self.models,
             adapters: self.lora,
-            load,
-            options,
             truncate: self.truncate,
             host: self.host,
             port: self.port,

@@ -5,6 +5,7 @@ use surefoot::{Result, tools};
 
 use crate::args::JsonArg;
 use crate::progress::Bar;
+use crate::settings::Settings;
 use crate::{console, json, piped};
 
 /// Print the token ids of a text. Needs no weights
@@ -25,7 +26,8 @@ pub struct Tokenize {
 }
 
 impl Tokenize {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        Settings::read()?.apply(&mut self.model, |_, _| {})?;
         let bar = Bar::bytes();
         let tokenizer = tools::tokenizer(self.model.as_ref(), &|it| bar.download(it))?;
         bar.hide();

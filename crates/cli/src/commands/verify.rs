@@ -26,7 +26,8 @@ pub struct Verify {
 }
 
 impl Verify {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.model.settle(|_, _, _| {})?;
         let bar = Bar::count();
         let report = |done, total| bar.set("computing the reference", done as u64, total as u64);
         let (device, verdict) = tools::verify(self.model.generator(None), self.length.get(), &report)?;

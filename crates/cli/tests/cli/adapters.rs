@@ -32,6 +32,26 @@ fn merging_gives_a_model_that_stands_alone() {
     }
 }
 
+#[test]
+fn so_does_merging_into_safetensors() {
+    for name in ["llama_3", "phi3", "gpt2", "gemma3", "qwen3"] {
+        let (folder, base, adapter) = (TempDir::new().unwrap(), tiny::model(name), tiny::adapter(name));
+        let merged = folder.path().join("new folder");
+        let flags = ["--lora", adapter.to_str().unwrap(), "--float32", "--output", merged.to_str().unwrap()];
+        surefoot("merge", base.path(), &flags).finish().succeeds();
+        tiny::assert_close(&logits(&merged, &[]).unwrap(), &tiny::adapted_logits(name));
+        assert!(merged.join("tokenizer.json").exists() && !merged.join("adapter_config.json").exists());
+        surefoot("merge", base.path(), &flags).finish().fails(2, &["has files already"]);
+    }
+    let (base, output) = (tiny::fixture("llama_3"), TempDir::new().unwrap());
+    let merge =
+        |model: &Path| surefoot("merge", model, &["--output", output.path().to_str().unwrap()]).finish();
+    merge(naming(&tiny::adapter("llama_3_head"), &base).path()).fails(4, &["only updates of layers", "PEFT"]);
+    merge(naming(&tiny::adapter("llama_3"), &base.join("model.gguf")).path()).fails(4, &["quantize --lora"]);
+    merge(&base).fails(4, &["no adapter_config.json"]);
+    merge(naming(&tiny::adapter("llama_3"), &base).path()).succeeds();
+}
+
 /// A copy of an adapter that names `base` as its model.
 fn naming(adapter: &Path, base: &Path) -> TempDir {
     let (copy, [weights, config]) =

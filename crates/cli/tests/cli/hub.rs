@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -19,7 +20,7 @@ const TOO_LITTLE: [&str; 2] = ["--memory-limit", "cpu=1MB"];
 /// Makes the weights far larger than the first piece in which a header is sought.
 const PADDING: usize = 4 << 20;
 
-fn files_in(folder: &Path) -> Files {
+pub fn files_in(folder: &Path) -> Files {
     let below = |entry: fs::DirEntry| match entry.file_name().into_string().unwrap() {
         name if entry.path().is_file() => vec![(name, fs::read(entry.path()).unwrap())],
         name => files_in(&entry.path())
@@ -31,14 +32,14 @@ fn files_in(folder: &Path) -> Files {
 }
 
 /// A user with an empty cache, and a Hub that counts the bytes of weights that it serves.
-struct User {
-    hub: Mock,
-    home: TempDir,
-    served: Arc<AtomicUsize>,
+pub struct User {
+    pub hub: Mock,
+    pub home: TempDir,
+    pub served: Arc<AtomicUsize>,
 }
 
 impl User {
-    fn of(files: Files) -> Self {
+    pub fn of(files: Files) -> Self {
         let (hub, served) = (Mock::start(files), Arc::<AtomicUsize>::default());
         let counter = Arc::clone(&served);
         hub.meddle(move |request, answer| {
@@ -53,7 +54,11 @@ impl User {
         Self::of(files)
     }
 
-    fn run(&self, command: &str, model: &str, arguments: &[&[&str]]) -> Outcome {
+    pub fn run(&self, command: &str, model: &str, arguments: &[&[&str]]) -> Outcome {
+        self.command(command, model, arguments).finish()
+    }
+
+    pub fn command(&self, command: &str, model: &str, arguments: &[&[&str]]) -> Command {
         let mut command = surefoot(command, model, &arguments.concat());
         command
             .env_remove("HF_HUB_OFFLINE")
@@ -63,7 +68,8 @@ impl User {
         command
             .env("HF_ENDPOINT", &self.hub.endpoint)
             .envs(["HF_HOME", "HF_HUB_CACHE"].map(|name| (name, self.home.path())));
-        command.finish()
+        command.env("OLLAMA_MODELS", self.home.path().join("ollama"));
+        command
     }
 
     #[track_caller]

@@ -17,6 +17,9 @@ mod mock;
 mod models;
 mod quantize;
 mod run;
+mod served;
+mod settings;
+mod store;
 #[allow(dead_code, reason = "the library's tests use the rest")]
 #[path = "../../../surefoot/tests/library/tiny.rs"]
 mod tiny;
@@ -35,7 +38,7 @@ fn surefoot(command: &str, model: impl AsRef<OsStr>, arguments: &[&str]) -> Comm
     for name in ["PROFILE", "LOG_LEVEL", "RUST_LOG", "DEVICE_SELECTION_MODE"] {
         surefoot.env_remove(name);
     }
-    surefoot.envs([("SUREFOOT_DEVICE", "cpu"), ("HF_HUB_OFFLINE", "1")]);
+    surefoot.envs([("SUREFOOT_DEVICE", "cpu"), ("HF_HUB_OFFLINE", "1"), ("SUREFOOT_SETTINGS", "")]);
     surefoot.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     surefoot
 }

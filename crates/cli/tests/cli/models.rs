@@ -64,7 +64,10 @@ fn vocabulary() -> Vec<u8> {
 #[test]
 fn every_model_is_listed_by_a_name_that_finds_it() {
     let machine = Machine::new();
-    assert_eq!(machine.surefoot("models", "--json", &[]).finish().json(), json!({ "models": [] }));
+    assert_eq!(
+        machine.surefoot("models", "--json", &[]).finish().json(),
+        json!({ "models": [], "total_size": 0 })
+    );
     tiny::install("gpt2", &machine.0.path().join("mine/deep/gpt"));
     tiny::install("qwen2", &machine.0.path().join("mine/odd"));
     tiny::configure(&machine.0.path().join("mine/odd"), "model_type", json!("mamba"));

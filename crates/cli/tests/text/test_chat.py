@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pexpect
 import pytest
+from test_calls import QUESTION, TEMPLATES, THOUGHT, Family, render, write_reciter
 
 CRATES = Path(__file__).resolve().parents[3]
 LEFT, UP, BACKSPACE = "\x1b[D", "\x1b[A", "\x7f"
@@ -28,7 +30,7 @@ def chat(tmp_path):
 
     def start(*flags, model=tmp_path):
         arguments = ["run", str(model), "--device", "cpu", "--threads", "1", *flags]
-        variables = os.environ | {"TERM": "xterm"}
+        variables = os.environ | {"TERM": "xterm", "NO_COLOR": "", "SUREFOOT_SETTINGS": ""}
         terminal = pexpect.spawn(os.environ["SUREFOOT_BINARY"], arguments, env=variables, encoding="utf-8")
         terminal.expect("/clear starts afresh")
         return terminal
@@ -145,3 +147,86 @@ def test_a_model_that_cannot_see_says_so_at_once(chat):
     assert counts(terminal)[0] == 4 + FRAME
     enter(terminal, "\x04")
     leaves(terminal)
+
+
+def test_three_quotes_span_lines_and_the_system_message_can_change(chat):
+    terminal = chat("--max-tokens", "1")
+    enter(terminal, "/help\r")
+    for command in ["/system", "/set", "/file", "/save", "/load", '"""']:
+        terminal.expect_exact(command)
+    enter(terminal, '"""one\r')
+    for line in ["", "/exit", '"""']:
+        enter(terminal, line + "\r", after="... ")
+    assert counts(terminal)[0] == len("one\n\n/exit") + FRAME
+    enter(terminal, "/clear\r")
+    enter(terminal, '"""never\r')
+    enter(terminal, "\x03", after="... ")
+    lengths = []
+    for system in ["a", '"""a bc"""', '""']:
+        for line in [f"/system {system}", "hi"]:
+            enter(terminal, line + "\r")
+        lengths.append(counts(terminal)[0])
+        enter(terminal, "/clear\r")
+    assert lengths[1] == lengths[0] + 3 and lengths[2] == 2 + FRAME < lengths[0]
+    enter(terminal, "\x04")
+    leaves(terminal)
+
+
+def test_a_setting_changes_only_if_it_is_valid(chat):
+    terminal = chat("--max-tokens", "2", "--top-p", "0.9")
+    for line, answer in [
+        ("/set max_tokens 5", "is now 5"),
+        ("/set parameter temperature 0.7", "is now 0.7"),
+        ("/set top-p 3", "error"),
+        ("/set max_tokens many", "invalid value 'many'"),
+        ("/set context 9", "no such setting"),
+        ("/set seed", "a name and a value"),
+        ("/set", r"(?s)max_tokens +5.*temperature +0\.7\b.*top_p +0\.9\b"),
+        ("hi", "reply 5 "),
+    ]:
+        enter(terminal, line + "\r")
+        terminal.expect(answer)
+    enter(terminal, "\x04")
+    leaves(terminal)
+
+
+def test_a_conversation_with_a_file_and_an_image_is_saved_and_loaded(chat, tmp_path):
+    notes, saved = tmp_path / "my notes.txt", tmp_path / "talk.json"
+    notes.write_text("a\r\n```\r\nb\r\n", encoding="utf-16", newline="")
+    flags = ["--max-tokens", "3", "--temperature", "0"]
+    model = CRATES / "surefoot/tests/library/fixtures/vision/smolvlm"
+    first = chat(*flags, model=model)
+    for line in [f"/file {notes}", f"/file {CRATES / 'images/tests/fixtures/rgb.png'}", "Why?", f"/save {saved}"]:
+        enter(first, line + "\r")
+    first.expect("is in")
+    [question, answer] = json.loads(before := saved.read_text())["messages"]
+    image, text = question["content"]
+    assert text["text"] == "my notes.txt:\n````\na\n```\nb\n````\n\nWhy?" and answer["role"] == "assistant"
+    assert image["image_url"]["url"].startswith("data:image/png;base64,")
+
+    second = chat(*flags, model=model)
+    enter(second, f"/load {notes}\r")
+    second.expect("not one JSON document")
+    enter(second, f"/load {saved}\r")
+    for terminal in [first, second]:
+        enter(terminal, "And?\r")
+    assert counts(first)[0] == counts(second)[0]
+    enter(second, f"/save {saved}\r")
+    enter(second, "\r", after="Replace")
+    enter(second, "\x04")
+    leaves(second)
+    assert saved.read_text() == before
+
+
+def test_thinking_is_dimmed_and_the_answer_is_not(chat, tmp_path):
+    folder, family = tmp_path / "thinker", Family("Qwen-Qwen3-0.6B", "<|im_end|>")
+    folder.mkdir()
+    source = (TEMPLATES / f"{family.template}.jinja").read_text()
+    reply = f"<think>\n{THOUGHT}\n</think>\n\nDone."
+    terminal = chat(model=write_reciter(folder, source, render(source, [QUESTION], None), reply, family))
+    enter(terminal, QUESTION["content"] + "\r")
+    terminal.expect_exact("\x1b[?2004l")
+    terminal.expect_exact("\x1b[2mtokens:")
+    dimmed = r"\x1b\[2m(.*?)\x1b\[0m"
+    assert "".join(re.findall(dimmed, terminal.before)) == THOUGHT
+    assert re.sub(dimmed, "", terminal.before).strip() == "Done."

@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 
+import pexpect
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from transformers import AutoTokenizer
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,3 +67,28 @@ def test_what_python_downloads_gives_its_ids_offline(tmp_path, model):
         TEXT
     )
     assert model in [entry["name"] for entry in document(start(tmp_path, "models"))["models"]]
+
+
+def test_remove_asks_and_frees_pythons_shared_files_with_their_last_user(tmp_path):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    assert document(start(tmp_path, "pull", model))["updated"]
+    own, twin = tmp_path / f"models--{model.replace('/', '--')}", tmp_path / "models--someone--twin"
+    shutil.copytree(own, twin, symlinks=True)
+    weights = next(own.glob("snapshots/*/model.safetensors")).resolve()
+    size = weights.stat().st_size
+    for folder in [own, twin]:
+        blob = str(folder / "blobs" / weights.name)
+        assert publish_blob_to_shared_store(blob_path=blob, xet_hash="a" * 64, cache_dir=tmp_path, expected_size=size)
+    assert size < document(start(tmp_path, "list"))["total_size"] < 1.1 * size
+
+    variables = os.environ | {"HF_HUB_CACHE": str(tmp_path), "TERM": "xterm"}
+    for answer, status in [("", 2), ("y", 0)]:
+        terminal = pexpect.spawn(os.environ["SUREFOOT_BINARY"], ["remove", "twin"], env=variables, encoding="utf-8")
+        terminal.expect(r"Delete someone/twin and free \d+ kB\? \[y/N\]")
+        terminal.send(answer + "\r")
+        terminal.expect(pexpect.EOF)
+        assert (terminal.wait(), twin.exists()) == (status, status != 0)
+    assert not scan_cache_dir(tmp_path).warnings
+    assert document(start(tmp_path, "embed", "all-minilm-l6-v2", "hi", "--device", "cpu", offline=True))
+    assert document(start(tmp_path, "remove", model, "--yes"))["freed"] > size
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and file.stat().st_size > 1000]

@@ -45,8 +45,8 @@ pub(super) struct Cached {
     pub(super) repository: String,
     /// [`MAIN`], or the branch, tag or commit that was asked for.
     pub(super) reference: String,
-    root: PathBuf,
-    folder: PathBuf,
+    pub(super) root: PathBuf,
+    pub(super) folder: PathBuf,
 }
 
 impl Cached {
@@ -88,6 +88,12 @@ impl Cached {
         Some(commit.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
+    /// Each reference that leads to a commit, with that commit.
+    pub(super) fn references(&self) -> Vec<(String, String)> {
+        let names = names_below(&self.folder.join("refs")).into_iter();
+        names.filter_map(|name| self.target(&name).map(|commit| (name, commit))).collect()
+    }
+
     /// The commit in use.
     pub(super) fn current(&self) -> Option<String> {
         if is_commit(&self.reference) { Some(self.reference.clone()) } else { self.target(&self.reference) }
@@ -112,8 +118,7 @@ impl Cached {
     pub(super) fn commits(&self) -> Vec<String> {
         let mut commits = Vec::from_iter(self.current());
         if self.reference == MAIN && !commits.is_empty() {
-            let references = names_below(&self.folder.join("refs"));
-            let named: Vec<_> = references.iter().filter_map(|name| self.target(name)).collect();
+            let named: Vec<_> = self.references().into_iter().map(|(_, commit)| commit).collect();
             let mut snapshots = within(self.folder.join("snapshots"));
             snapshots
                 .sort_by_cached_key(|path| Reverse(path.metadata().and_then(|about| about.modified()).ok()));
@@ -136,17 +141,36 @@ impl Cached {
     }
 
     pub(super) fn lock(&self, etag: &str) -> PathBuf {
-        self.root.join(".locks").join(&*file_name(&self.folder)).join(format!("{etag}.lock"))
+        self.locks().join(format!("{etag}.lock"))
+    }
+
+    pub(super) fn locks(&self) -> PathBuf {
+        self.root.join(".locks").join(&*file_name(&self.folder))
+    }
+
+    /// All that is known of a commit beside its snapshot: its headers, the files that it lacks, and those that it has.
+    pub(super) fn notes(&self, commit: &str) -> [PathBuf; 3] {
+        let tree = self.folder.join("trees").join(format!("{commit}.json"));
+        [self.headers(commit), self.folder.join(".no_exist").join(commit), tree]
+    }
+
+    /// The files of this name that snapshots hold themselves, as they do where there are no links.
+    pub(super) fn unlinked(&self, name: &str) -> impl Iterator<Item = PathBuf> {
+        let paths =
+            within(self.folder.join("snapshots")).into_iter().map(move |snapshot| snapshot.join(name));
+        paths.filter(|path| path.symlink_metadata().is_ok_and(|it| it.is_file()))
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {
-        self.folder.join(".no_exist").join(commit).join(name)
+        let [_, absent, _] = self.notes(commit);
+        absent.join(name)
     }
 
     /// Whether the repository is known to have no such file.
     pub(super) fn lacks(&self, commit: &str, name: &str) -> bool {
         let unlisted = || {
-            let tree = settings(&self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+            let [.., tree] = self.notes(commit);
+            let tree = settings(&tree).ok()?;
             Some(tree.get("format_version")? == 1 && !tree.get("files")?.as_object()?.contains_key(name))
         };
         self.absence(commit, name).exists() || unlisted() == Some(true)

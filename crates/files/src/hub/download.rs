@@ -7,7 +7,7 @@ use std::path::Path;
 use sha2::digest::DynDigest;
 use surefoot_core::{Bytes, Result};
 
-use super::cache::{Cached, is_full, make_parent, private_draft, unwritable};
+use super::cache::{Cached, copy_whole, is_full, make_parent, private_draft, unwritable};
 use super::http::{POLL, cannot_download};
 use super::remote::{Entry, Remote};
 use crate::gguf::{self, Gguf};
@@ -41,6 +41,9 @@ impl Transfer<'_> {
         if cached.snapshot(commit).join(name).exists() {
             return Ok(());
         }
+        if let Some(earlier) = cached.unlinked(name).find(|path| !blob.exists() && self.is_the_same(path)) {
+            copy_whole(&earlier, &blob)?;
+        }
         if !blob.metadata().is_ok_and(|blob| blob.len() == *size) {
             let draft = if lock.is_some() { shared_draft } else { private_draft(&blob) };
             // What an earlier try left may be what is wrong, so a bad checksum earns one fresh start.
@@ -54,6 +57,15 @@ impl Transfer<'_> {
             fs::rename(&draft, &blob).map_err(|error| unwritable(&blob, &error))?;
         }
         cached.link(etag, commit, name)
+    }
+
+    /// Whether the file at `path` is known to be this one.
+    fn is_the_same(&self, path: &Path) -> bool {
+        let mut checksum = Checksum::new(self.entry);
+        checksum.0.is_some()
+            && path.metadata().is_ok_and(|it| it.len() == self.entry.size)
+            && File::open(path).and_then(|mut file| io::copy(&mut file, &mut checksum)).is_ok()
+            && checksum.is(&self.entry.etag)
     }
 
     /// Waits for whoever else is downloading the file, and shows their progress. `None` where files cannot be locked.
@@ -175,5 +187,16 @@ impl Checksum {
             digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect::<String>()
         };
         self.0.is_none_or(|digest| hex(digest).eq_ignore_ascii_case(etag))
+    }
+}
+
+impl Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.add(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Downloads from the Hugging Face Hub into the cache that Python's tools use.
 //!
-//! A model that is cached is used as it is, with no request, and so never changes under its user.
+//! A model that is cached is used as it is, with no request, and so changes only when its user pulls it.
 
 pub mod cache;
 mod choice;
@@ -8,8 +8,11 @@ mod config;
 mod download;
 mod http;
 mod remote;
+mod removal;
+mod shared_store;
 mod snapshot;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,6 +22,7 @@ use self::cache::{Cached, MAIN, names_below};
 pub use self::config::{HubConfig, Patience};
 use self::http::{Cancel, Client};
 use self::remote::Remote;
+pub use self::removal::Removal;
 use self::snapshot::Source;
 pub use self::snapshot::{Snapshot, WeightFiles};
 use crate::locate::HubName;
@@ -35,6 +39,19 @@ const HURRIED: Patience = Patience {
 
 /// Asks a snapshot for each file that a model needs, and says where the model then is.
 pub type Gather = fn(&mut Snapshot) -> Result<Location>;
+
+/// A model at its newest revision.
+#[derive(Debug)]
+pub struct Pulled {
+    /// Where it is.
+    pub location: Location,
+    /// That commit.
+    pub revision: String,
+    /// Whether the cache lacked it.
+    pub updated: bool,
+    /// The name, with its commit, of the revision that was in use before, if that was another.
+    pub replaced: Option<String>,
+}
 
 /// The Hub, with its cache on this machine.
 pub struct Hub {
@@ -97,6 +114,67 @@ impl Hub {
             }
             (None, false) => self.download(model, &cached, fetch, self.config.patience),
         }
+    }
+
+    /// Downloads the newest revision of a model. The one in use stays so until all of that is here and `accept` takes it.
+    pub fn pull(
+        &self,
+        model: &HubName,
+        fetch: &Fetch,
+        accept: &dyn Fn(&Location) -> Result<()>,
+    ) -> Result<Pulled> {
+        if self.config.offline() {
+            let what = format!("cannot pull {model}");
+            return Err(Error::new(
+                ErrorKind::Usage,
+                what,
+                "HF_HUB_OFFLINE forbids downloading",
+                "Unset it.",
+            ));
+        }
+        let (cached, before) = (&self.cached(model), self.in_cache(model, fetch.need));
+        let old = cached
+            .commits()
+            .into_iter()
+            .find(|it| before.as_ref().is_some_and(|at| at.path().starts_with(cached.snapshot(it))));
+        let client = Client::new(&self.config, self.config.patience, Cancel(fetch.cancel))?;
+        let (source, revision) =
+            (Source::Hub(&Remote { client, repository: model.repository }), cached.reference.clone());
+        let mut snapshot = Snapshot { model, cached, fetch, source, revision, confirmed: false };
+        let location = (self.gather)(&mut snapshot)?;
+        accept(&location).map_err(|error| {
+            if error.kind() == ErrorKind::Model { snapshot.refusal_for(&error) } else { error }
+        })?;
+        let revision = snapshot.revision;
+        cached.set_current(&revision)?;
+        let replaced = old
+            .as_deref()
+            .filter(|&old| old != revision)
+            .map(|old| HubName { revision: Some(old), ..*model }.to_string());
+        Ok(Pulled { updated: before.as_ref() != Some(&location), location, revision, replaced })
+    }
+
+    /// What removing a model would delete.
+    pub fn removal(&self, model: &HubName) -> Result<Removal> {
+        Removal::plan(self.cached(model), model)
+    }
+
+    /// Whether the cache has anything of a repository, under exactly this name.
+    pub fn has(&self, repository: &str) -> bool {
+        let folder = Cached::new(&self.root, repository, MAIN).folder;
+        // A file system may ignore case.
+        folder.exists() && crate::location::within(&self.root).contains(&folder)
+    }
+
+    /// What all the models in the cache take, with their old revisions and what has come of unfinished downloads.
+    pub fn bytes(&self) -> u64 {
+        let folders = BTreeSet::from_iter(
+            Cached::all(&self.root).into_iter().filter_map(|it| it.folder.canonicalize().ok()),
+        );
+        let own = Vec::from_iter(folders.iter().flat_map(|folder| removal::leaves(folder)));
+        let shared =
+            BTreeSet::from_iter(own.iter().filter_map(|link| shared_store::target(&self.root, link)));
+        removal::bytes(own.iter().chain(&shared))
     }
 
     /// Completes the commit in use. If that has not got what is wanted, moves on to the newest.

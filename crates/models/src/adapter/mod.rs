@@ -5,6 +5,8 @@ mod base;
 mod config;
 mod files;
 mod fit;
+#[cfg(not(target_family = "wasm"))]
+mod merge;
 mod saved;
 
 use std::collections::HashMap;
@@ -17,6 +19,8 @@ use surefoot_files::StoredTensor;
 pub use self::base::two_adapters;
 pub(crate) use self::base::{find_base, has_adapter, require_model};
 pub(crate) use self::config::AdapterConfig;
+#[cfg(not(target_family = "wasm"))]
+pub use self::merge::Merge;
 pub(crate) use self::saved::{Saved, Whole};
 use crate::Spec;
 use crate::layout::{Layout, Prefixes};

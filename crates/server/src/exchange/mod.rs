@@ -95,7 +95,8 @@ impl Exchange {
         let this = Arc::clone(self);
         let start = move || {
             let model = lease.generator()?;
-            let replies = this.names.start(model, [this.prompt()], this.n, &*this.options_for(model)?)?;
+            let options = this.options_for(model)?;
+            let replies = this.with_prompt(|prompt| this.names.start(model, [prompt], this.n, &options))?;
             Started::new(lease, places, replies, this.is_streamed)
         };
         app.queue.prepare(start).await
@@ -110,21 +111,20 @@ impl Exchange {
         let this = Arc::clone(self);
         let count = move || {
             let (_place, model) = (place, lease.generator()?);
-            let (prompt, options) = (this.prompt(), this.options_for(model)?);
-            let tokens = if must_fit {
-                model.tokenize_to_fit(prompt, &options)
-            } else {
-                model.tokenize_with(prompt, &options)
-            };
+            let options = this.options_for(model)?;
+            let tokens = this.with_prompt(|prompt| match must_fit {
+                true => model.tokenize_to_fit(prompt, &options),
+                false => model.tokenize_with(prompt, &options),
+            });
             Ok([tokens?.len(), model.context()])
         };
         app.queue.prepare(count).await
     }
 
-    fn prompt(&self) -> Prompt<'_> {
+    fn with_prompt<T>(&self, take: impl FnOnce(Prompt<'_>) -> T) -> T {
         match &self.subject {
-            Subject::Chat(messages) => Prompt::Chat(messages),
-            Subject::Raw(input) => input.as_prompt(),
+            Subject::Chat(messages) => take(Prompt::Chat(&self.offer.instructed(messages))),
+            Subject::Raw(input) => take(input.as_prompt()),
         }
     }
 

@@ -35,6 +35,9 @@ pub fn read(config: &Config, sources: &[Source]) -> Result<Vec<Adapter>> {
         let base = match (named, &generators[..]) {
             (Some(base), _) | (None, &[base]) => base,
             (None, []) => {
+                if sources.is_empty() {
+                    return Err(refusal("no model is named".into(), "Name the model that it belongs to."));
+                }
                 let fix = "To embed or rank with an adapter, name its folder as a model.";
                 return Err(refusal("none of the models generates".into(), fix));
             }
@@ -54,8 +57,11 @@ pub fn read(config: &Config, sources: &[Source]) -> Result<Vec<Adapter>> {
 fn generators(config: &Config, sources: &[Source]) -> Result<Vec<usize>> {
     let mut places = vec![];
     for (place, source) in sources.iter().enumerate() {
-        let task =
-            || source.task.map_or_else(|| serving::task(&serving::renamed(&config.load, &source.path)), Ok);
+        let task = || {
+            source
+                .task
+                .map_or_else(|| serving::task(&serving::renamed(&config.preset.load, &source.path)), Ok)
+        };
         if sources.len() == 1 || task()? == Task::Generate {
             places.push(place);
         }

@@ -2,30 +2,40 @@
 
 use std::path::Path;
 
-use surefoot::serving::{Entry, is_folder_of_models, models_in};
+use surefoot::serving::{Entry, full_name, is_folder_of_models, models_in};
 use surefoot::{Error, ErrorKind, Result, Task};
 
-/// Ollama's tag for a name that has none.
-pub const LATEST: &str = ":latest";
+use crate::config::{Config, Named, Preset};
 
-pub struct Source {
+pub struct Source<'a> {
     pub name: String,
     /// What the library takes to find it.
     pub path: String,
     /// Known for a model in a folder, which is loaded on demand.
     pub task: Option<Task>,
+    pub preset: &'a Preset,
 }
 
-pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
+pub fn sources(config: &Config) -> Result<Vec<Source<'_>>> {
     let mut sources = vec![];
-    for argument in arguments {
+    for argument in &config.models {
         let path = Path::new(argument);
+        let alias = config.named.iter().find(|it| it.is_alias() && it.name.eq_ignore_ascii_case(argument));
         if is_folder_of_models(path) {
-            sources.extend(in_folder(path)?);
+            sources.extend(in_folder(path, config)?);
+        } else if let Some(Named { name, model, preset }) = alias.filter(|_| !path.exists()) {
+            sources.push(Source { name: name.clone(), path: full_name(model)?, task: None, preset });
         } else {
-            let stem = path.file_stem().filter(|_| path.is_file()).and_then(|stem| stem.to_str());
-            let name = stem.unwrap_or(argument).into();
-            sources.push(Source { name, path: argument.clone(), task: None });
+            let (stem, path) = (
+                path.file_stem().filter(|_| path.is_file()).and_then(|stem| stem.to_str()),
+                full_name(argument)?,
+            );
+            sources.push(Source {
+                name: stem.unwrap_or(&path).into(),
+                preset: config.preset_of(&path),
+                path,
+                task: None,
+            });
         }
     }
     for (index, source) in sources.iter().enumerate() {
@@ -38,14 +48,8 @@ pub fn sources(arguments: &[String]) -> Result<Vec<Source>> {
     Ok(sources)
 }
 
-/// Whether Ollama would know the model `own` as `asked`.
-pub fn is_in_ollama(own: &str, asked: &str) -> bool {
-    let [own, asked] = [own, asked].map(|name| name.strip_suffix(LATEST).unwrap_or(name));
-    own == asked || own.strip_prefix("ollama:") == Some(asked)
-}
-
 /// Each is named by its path within the folder, a file without its extension.
-fn in_folder(folder: &Path) -> Result<Vec<Source>> {
+fn in_folder<'a>(folder: &Path, config: &'a Config) -> Result<Vec<Source<'a>>> {
     let unusable = |why: String, fix| {
         Error::new(ErrorKind::Model, format!("cannot serve {}", folder.display()), why, fix)
     };
@@ -62,7 +66,12 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
         match (support, name.to_str().zip(path.to_str())) {
             (Ok(support), Some((name, path))) => {
                 let name = name.replace(std::path::MAIN_SEPARATOR, "/");
-                sources.push(Source { name, path: path.into(), task: Some(support.task) });
+                sources.push(Source {
+                    name,
+                    path: path.into(),
+                    task: Some(support.task),
+                    preset: config.preset_of(path),
+                });
             }
             (Ok(_), None) => tracing::warn!("{} is not offered: its name is not Unicode.", path.display()),
             (Err(problem), _) => tracing::warn!("{} is not offered: {problem}", path.display()),
@@ -73,15 +82,4 @@ fn in_folder(folder: &Path) -> Result<Vec<Source>> {
         return Err(unusable("it has no model that can be run".into(), fix));
     }
     Ok(sources)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_in_ollama;
-
-    #[test]
-    fn a_model_of_ollamas_store_has_its_name_there_and_no_other_tag() {
-        assert!(is_in_ollama("ollama:qwen3:8b", "qwen3:8b") && is_in_ollama("ollama:qwen3:latest", "qwen3"));
-        assert!(!is_in_ollama("ollama:qwen3:8b", "qwen3") && !is_in_ollama("qwen3", "qwen3:8b"));
-    }
 }

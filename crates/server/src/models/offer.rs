@@ -1,5 +1,6 @@
 //! One model that clients may name, and the leases that keep it loaded.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -7,11 +8,12 @@ use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
 use surefoot::serving::{ChatSummary, Location, Summary};
 use surefoot::{
-    AnyModel, Embedder, Error, ErrorKind, Model, ModelBuilder, Options, Problem, Reranker, Stream, Task,
-    given, serving,
+    AnyModel, Embedder, Error, ErrorKind, Message, Model, ModelBuilder, Options, Problem, Reranker, Stream,
+    Task, given, serving,
 };
 
 use super::driver::{Driver, Job, Updates};
+use crate::config::Preset;
 use crate::error::{ApiError, Result, quoted};
 use crate::metrics::Totals;
 use crate::queue::Places;
@@ -31,8 +33,7 @@ pub struct Offer {
     pub adapter: Option<u32>,
     pub totals: Arc<Totals>,
     pub created: u64,
-    /// The sampling settings that the server was started with.
-    defaults: Options,
+    preset: Preset,
     summary: OnceLock<Summary>,
     chat_summary: OnceLock<Option<ChatSummary>>,
     blindness: OnceLock<Option<Problem>>,
@@ -70,7 +71,7 @@ impl Offer {
         name: String,
         builder: ModelBuilder<AnyModel>,
         task: Task,
-        defaults: Options,
+        preset: &Preset,
         loaded: Option<Loaded>,
     ) -> Self {
         let is_on_demand = loaded.is_none();
@@ -84,7 +85,7 @@ impl Offer {
             adapter: None,
             totals: Arc::default(),
             created: now(),
-            defaults,
+            preset: preset.clone(),
             summary: OnceLock::new(),
             chat_summary: OnceLock::new(),
             blindness: OnceLock::new(),
@@ -94,7 +95,7 @@ impl Offer {
 
     /// The same loaded model under another name, with one of its adapters.
     pub fn with_adapter(&self, name: &str, index: u32) -> Self {
-        let offer = Self::new(name.into(), self.builder.clone(), self.task, self.defaults.clone(), None);
+        let offer = Self::new(name.into(), self.builder.clone(), self.task, &self.preset, None);
         offer.state().loaded = self.state().loaded.clone();
         Self { is_on_demand: false, adapter: Some(index), ..offer }
     }
@@ -138,7 +139,7 @@ impl Offer {
         once(&self.chat_summary, read).map(Option::as_ref)
     }
 
-    /// Only a folder's model is ever not loaded, so this never asks the Hub.
+    /// A model that is not loaded is named by its path or is Ollama's, so this never asks the Hub.
     fn location(&self) -> surefoot::Result<Location> {
         let known = self.state().loaded.as_ref().map(|loaded| loaded.location.clone());
         known.map_or_else(|| serving::locate(&self.builder), Ok)
@@ -146,7 +147,14 @@ impl Offer {
 
     /// What every request for a reply starts from.
     pub fn options(&self) -> Options {
-        given!(self.defaults.clone().default_temperature(1.0), adapter: self.adapter)
+        given!(self.preset.options.clone().default_temperature(1.0), adapter: self.adapter)
+    }
+
+    /// `messages`, after the model's own system message if they start with none.
+    pub fn instructed<'a>(&self, messages: &'a [Message]) -> Cow<'a, [Message]> {
+        let has_own = messages.first().is_some_and(|first| ["system", "developer"].contains(&first.role()));
+        let system = self.preset.system.as_ref().filter(|_| !has_own);
+        system.map_or(messages.into(), |text| [&[Message::system(text)], messages].concat().into())
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

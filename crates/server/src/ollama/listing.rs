@@ -43,8 +43,8 @@ pub async fn ps(State(app): State<Arc<App>>) -> Result<Response> {
 async fn list(app: Arc<App>, entry: fn(&Models, &Offer) -> Option<Value>) -> Result<Response> {
     let models = Arc::clone(&app.models);
     let write = move || {
-        let offers = models.offers().iter().filter(|offer| offer.task != Task::Rerank);
-        let entries: Value = offers.filter_map(|offer| entry(&models, offer)).collect();
+        let offers = models.offers().into_iter().filter(|offer| offer.task != Task::Rerank);
+        let entries: Value = offers.filter_map(|offer| entry(&models, &offer)).collect();
         Ok(response::json(json!({ "models": entries })))
     };
     app.queue.prepare(write).await

@@ -79,7 +79,7 @@ async fn load_or_unload(app: &App, mut target: Target, request: Request) -> Resu
     }
     if !target.offer.is_on_demand {
         let why = format!(
-            "cannot unload {}, which stays loaded while the server runs. To have models come and go, serve their folder",
+            "cannot unload {}, which stays loaded while the server runs. To have models come and go, serve their folder, or name none",
             quoted(&target.offer.name)
         );
         return Err(ApiError::unsupported("keep_alive", why));

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
+use surefoot::serving::LATEST;
 
 use crate::app::App;
 use crate::error::Result;
 use crate::fields::Fields;
-use crate::models::{LATEST, Lease, Models, Offer};
+use crate::models::{Lease, Models, Offer};
 
 /// The units of Go's durations, in seconds.
 const UNITS: [(&str, f64); 8] = [
@@ -43,7 +44,7 @@ impl Target {
         let older = fields.text("name")?.filter(|name| !name.is_empty());
         let name = fields.text("model")?.filter(|name| !name.is_empty()).or(older);
         let name = name.ok_or_else(|| fields.invalid("model", "is missing. /api/tags lists the choices"))?;
-        let offer = Arc::clone(models.named(&name)?);
+        let offer = models.named(&name)?;
         fields.pass(&["runner"]);
         Ok(Self { name, offer, keep_alive: keep_alive(fields)?, asked, loading: Duration::ZERO })
     }

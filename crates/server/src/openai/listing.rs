@@ -27,7 +27,7 @@ pub async fn one(State(app): State<Arc<App>>, name: Result<Path<String>, PathRej
         // The router has trimmed the slash with which a folder's name may end.
         let offer =
             app.models.named(&name).or_else(|error| app.models.named(&format!("{name}/")).or(Err(error)));
-        Ok(response::json(entry(offer?)))
+        Ok(response::json(entry(&*offer?)))
     })
     .await
 }

@@ -118,9 +118,10 @@ impl Request {
             Self::Prompt { text, with_names, framing } => {
                 (framing.encode(&text, false, lease, tokenizer)?.ids, with_names)
             }
-            Self::Messages { messages, with_names, options } => {
-                (lease.generator()?.tokenize_with(&messages, &options)?, with_names)
-            }
+            Self::Messages { messages, with_names, options } => (
+                lease.generator()?.tokenize_with(&*lease.offer().instructed(&messages), &options)?,
+                with_names,
+            ),
         };
         let mut document = head(ids.len());
         if with_names {

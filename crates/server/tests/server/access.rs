@@ -1,5 +1,5 @@
 use surefoot::ErrorKind;
-use surefoot_server::{Config, Server};
+use surefoot_server::{Config, Preset, Server};
 
 use crate::{Running, config, tiny};
 
@@ -65,13 +65,17 @@ fn a_request_cannot_name_a_model_that_is_not_offered() {
 fn settings_that_cannot_work_stop_the_start() {
     let (model, taken) = (tiny::model("llama_3"), Running::tiny(|_| ()));
     let (empty, usual) = (tempfile::tempdir().unwrap(), || config(model.path()));
-    let no_device = usual().load.device("absent:0");
+    let no_device = usual().preset.load.device("absent:0");
     for (config, kind, words) in [
         (Config { api_key: Some(" ".into()), ..usual() }, ErrorKind::Usage, "API key"),
         (Config { allow_origin: vec!["app.example".into()], ..usual() }, ErrorKind::Usage, "not an origin"),
         (Config { port: taken.address.port(), ..usual() }, ErrorKind::Io, "--port"),
         (Config { models: [usual().models, usual().models].concat(), ..usual() }, ErrorKind::Usage, "both"),
-        (Config { load: no_device, ..usual() }, ErrorKind::Usage, "absent"),
+        (
+            Config { preset: Preset { load: no_device, ..usual().preset }, ..usual() },
+            ErrorKind::Usage,
+            "absent",
+        ),
         (config(empty.path()), ErrorKind::Model, "no model"),
     ] {
         let error = Server::open(config).err().unwrap();

@@ -12,8 +12,8 @@ fn each_request_gets_the_adapter_that_it_names() {
         let [all, head] =
             ["llama_3", "llama_3_head"].map(|name| tiny::adapter(name).to_str().unwrap().to_owned());
         let server = Running::tiny(|config| {
-            (config.adapters, config.load) =
-                (vec![all, format!("head={head}")], config.load.clone().device(device));
+            (config.adapters, config.preset.load) =
+                (vec![all, format!("head={head}")], config.preset.load.clone().device(device));
         });
         let listed = server.ask("GET /v1/models", &[]).json();
         let names = [0, 1, 2].map(|at| listed["data"][at]["id"].clone());

@@ -57,8 +57,9 @@ fn a_bad_schema_is_refused_before_the_prompt_is_scored() {
 #[test]
 fn a_full_queue_refuses_at_once_and_recovers() {
     rig::register("queue:0");
-    let server =
-        Running::tiny(|config| (config.load, config.queue) = (config.load.clone().device("queue:0"), 3));
+    let server = Running::tiny(|config| {
+        (config.preset.load, config.queue) = (config.preset.load.clone().device("queue:0"), 3)
+    });
     let first = server.start(json!({ "prompt": ["a", "b"], "max_tokens": 8000 }));
     eventually(|| server.metric("queue_places", "") == 2);
     let short = |n: usize| server.complete(json!({ "prompt": "a", "max_tokens": 1, "n": n }));
@@ -153,7 +154,7 @@ fn loaded(server: &Running) -> Value {
 fn a_folders_models_load_on_demand_and_unload_when_idle() {
     let (rig, folder) = (rig::register("idle:0"), folder());
     let mut config = config(folder.path());
-    (config.load, config.idle) = (config.load.device("idle:0"), Duration::ZERO);
+    (config.preset.load, config.idle) = (config.preset.load.device("idle:0"), Duration::ZERO);
     let server = Running::new(config);
     tiny::install("llama_3", &folder.path().join("late"));
     assert_eq!(loaded(&server), json!({ "more/two": false, "one": false }));
@@ -174,7 +175,7 @@ fn a_folders_models_load_on_demand_and_unload_when_idle() {
 fn an_idle_model_makes_room_and_a_busy_one_sends_nobody_to_a_lesser_device() {
     let (_, folder) = (rig::register("room:0"), folder());
     let mut config = config(folder.path());
-    config.load = config.load.device("room:0,cpu");
+    config.preset.load = config.preset.load.device("room:0,cpu");
     let server = Running::new(config);
     let two = || server.complete(json!({ "prompt": "a", "model": "more/two", "max_tokens": 1 }));
     let busy = server.start(json!({ "prompt": "a", "model": "one", "max_tokens": 8000 }));

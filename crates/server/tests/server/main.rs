@@ -24,15 +24,19 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use surefoot::{AnyModel, ModelBuilder, Spelling};
-use surefoot_server::{Config, Server};
+use surefoot_server::{Config, Preset, Server};
 
 fn config(model: &Path) -> Config {
     Spelling::Flags.adopt();
     Config {
         models: vec![model.to_str().unwrap().into()],
         adapters: vec![],
-        load: AnyModel::builder("").device("cpu").threads(1).batch_size(4),
-        options: surefoot::Options::new(),
+        preset: Preset {
+            load: AnyModel::builder("").device("cpu").threads(1).batch_size(4),
+            options: surefoot::Options::new(),
+            system: None,
+        },
+        named: vec![],
         truncate: false,
         host: "127.0.0.1".into(),
         port: 0,
@@ -71,7 +75,7 @@ impl Running {
 
     /// The same, after `change` to how it is loaded.
     fn loading(change: impl FnOnce(ModelBuilder<AnyModel>) -> ModelBuilder<AnyModel>) -> Self {
-        Self::tiny(|config| config.load = change(config.load.clone()))
+        Self::tiny(|config| config.preset.load = change(config.preset.load.clone()))
     }
 }
 

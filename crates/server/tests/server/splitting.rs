@@ -13,7 +13,8 @@ fn every_route_tells_of_a_split_until_a_device_of_it_fails() {
     let (is_lost, folder) = (card::register("split:0"), tiny::model("qwen3_moe"));
     let mut config = config(folder.path());
     let limit = card::limit_for_a_cache(folder.path(), "split:0");
-    config.load = config.load.context(256).batch_size(2).device("split:0+cpu").memory_limit("split:0", limit);
+    config.preset.load =
+        config.preset.load.context(256).batch_size(2).device("split:0+cpu").memory_limit("split:0", limit);
     let server = Running::new(config);
 
     let reply = server.complete(json!({ "prompt": "a", "max_tokens": 40, "seed": 1 })).json();
@@ -36,7 +37,7 @@ fn a_folders_models_take_turns_in_a_split() {
     let names = ["one", "two"];
     names.iter().for_each(|name| tiny::install("llama_3", &folder.path().join(name)));
     let mut config = config(folder.path());
-    config.load = config.load.device("turns:0+cpu");
+    config.preset.load = config.preset.load.device("turns:0+cpu");
     let server = Running::new(config);
     for name in names {
         let reply = server.complete(json!({ "prompt": "a", "model": name, "max_tokens": 1 })).json();
