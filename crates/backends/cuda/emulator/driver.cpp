@@ -165,11 +165,11 @@ struct Query {
     unsigned long long budget, usage;
 };
 CALL cuDeviceGetLuid(char* luid, unsigned* nodes) { return memset(luid, 7, 8), *nodes = 1, SUCCESS; }
-CALL D3DKMTOpenAdapterFromLuid(Opening* opening) { return opening->adapter = 9, opening->luid[7] != 7; }
-CALL D3DKMTCloseAdapter(unsigned* adapter) { return *adapter != 9; }
+CALL D3DKMTOpenAdapterFromLuid(Opening* opening) { return opening->adapter = 9, Status(opening->luid[7] != 7); }
+CALL D3DKMTCloseAdapter(unsigned* adapter) { return Status(*adapter != 9); }
 CALL D3DKMTQueryVideoMemoryInfo(Query* query) {
     query->budget = atoll(getenv("EMULATED_BUDGET")), query->usage = used;
-    return query->process || query->adapter != 9 || query->segment_group;
+    return Status(query->process || query->adapter != 9 || query->segment_group);
 }
 
 CALL cuMemAlloc_v2(Address* address, size_t bytes) { return allocate(address, bytes); }

@@ -121,10 +121,13 @@ fn multiply_add(left: Left, right: Right, start: Sums) -> Sums {
     return sums;
 }
 
+// naga puts a store before the arithmetic in its own arguments, so that is done first.
 fn put_by_rows(sums: Sums, at: u32, pitch: u32) {
 #for i ROW_PARTS
 #for j COL_PARTS
-    coopStoreT(sums.part$i$j, &board[at + $i * PART_ROWS * pitch + $j * PART_COLS], pitch);
+    let part$i$j = sums.part$i$j;
+    let at$i$j = at + $i * PART_ROWS * pitch + $j * PART_COLS;
+    coopStoreT(part$i$j, &board[at$i$j], pitch);
 #end
 #end
 }
@@ -132,7 +135,9 @@ fn put_by_rows(sums: Sums, at: u32, pitch: u32) {
 fn put_by_columns(sums: Sums, at: u32, pitch: u32) {
 #for i ROW_PARTS
 #for j COL_PARTS
-    coopStore(sums.part$i$j, &board[at + $j * PART_COLS * pitch + $i * PART_ROWS], pitch);
+    let part$i$j = sums.part$i$j;
+    let at$i$j = at + $j * PART_COLS * pitch + $i * PART_ROWS;
+    coopStore(part$i$j, &board[at$i$j], pitch);
 #end
 #end
 }

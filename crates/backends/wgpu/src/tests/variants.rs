@@ -68,8 +68,8 @@ fn sources(target: &Target) -> Vec<(&'static str, Source)> {
             }
         }
     }
-    let first = |name| shaders.iter().find(|shader| shader.name == name).unwrap().clone();
-    let cut = ["matmul", "attention_prefill"]
+    let first = |name| shaders.iter().find(|shader| shader.name.starts_with(name)).unwrap().clone();
+    let cut = ["matmul", "attention"]
         .map(first)
         .map(|it| Kernel { defines: it.defines.with("IN_PIECES", true), ..it });
     shaders.extend(cut.into_iter().chain([Kernel::plain("serial")]));
@@ -88,6 +88,12 @@ fn validate(kernel: &str, source: &Source, target: &Target) {
         .subgroup_operations(naga::valid::SubgroupOperationSet::all())
         .validate(&module)
         .unwrap_or_else(|error| panic!("{kernel}: {}", error.emit_to_string(wgsl)));
+    // naga's validator accepts some uses of matrices that its writer then fails on.
+    #[cfg(not(target_vendor = "apple"))]
+    if wgsl.contains("coopLoad") {
+        let options = naga::back::spv::Options { lang_version: (1, 3), ..Default::default() };
+        naga::back::spv::write_vec(&module, &info, &options, None).unwrap();
+    }
 
     let shared = module.global_variables.iter().filter(|&(handle, variable)| {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[handle].is_empty()

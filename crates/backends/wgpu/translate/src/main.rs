@@ -27,7 +27,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "wgsl"));
     for path in &paths {
         let text = translate(&fs::read_to_string(path)?);
-        fs::write(path.with_extension("msl"), text.map_err(|error| format!("{}: {error:?}", path.display()))?)?;
+        fs::write(
+            path.with_extension("msl"),
+            text.map_err(|error| format!("{}: {error:?}", path.display()))?,
+        )?;
     }
     if paths.is_empty() {
         return Err("the folder has no kernel".into());
