@@ -93,6 +93,15 @@ pub(crate) fn enumerate(api: Api) -> Result<Vec<wgpu::Adapter>> {
     let descriptor = wgpu::InstanceDescriptor {
         backends: api.backends(),
         flags: wgpu::InstanceFlags::empty().with_env(),
+        #[cfg(windows)]
+        backend_options: wgpu::BackendOptions {
+            dx12: wgpu::Dx12BackendOptions {
+                shader_compiler: crate::hlsl::dxc_library()
+                    .map_or(wgpu::Dx12Compiler::Fxc, |dxc_path| wgpu::Dx12Compiler::DynamicDxc { dxc_path }),
+                ..Default::default()
+            },
+            ..Default::default()
+        },
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     };
     let list = || immediately(wgpu::Instance::new(descriptor).enumerate_adapters(api.backends()));

@@ -7,7 +7,7 @@
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
-use std::{ptr, slice};
+use std::{env, ptr, slice};
 
 use libloading::Library;
 use wgpu::naga::back::hlsl::{self, ShaderModel};
@@ -19,6 +19,15 @@ use crate::disk_cache;
 use crate::kernels::Source;
 
 type Failure = Box<dyn std::error::Error>;
+
+/// DXC, if it is beside the program or on the PATH. By its bare name Windows would also look in the current folder, which
+/// may be a download.
+pub(crate) fn dxc_library() -> Option<String> {
+    let own = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = own.into_iter().chain(env::split_paths(&path)).filter(|folder| folder.is_absolute());
+    folders.map(|folder| folder.join("dxcompiler.dll")).find(|file| file.is_file())?.to_str().map(Into::into)
+}
 
 /// The bytecode of a kernel. Shader model 5.1 is FXC's, which comes with Windows, and later ones are DXC's.
 pub(crate) fn bytecode(source: &Source, model: ShaderModel) -> Result<Vec<u8>, Failure> {
@@ -127,7 +136,7 @@ fn dxc(text: &str, profile: &str) -> Result<Vec<u8>, Failure> {
     // SAFETY: the type is that of dxcapi.h, the strings outlive the call, and a blob has the bytes that it says.
     unsafe {
         let (create, mut compiler) =
-            (function::<Create>(&LIBRARY, "dxcompiler.dll", "DxcCreateInstance")?, None);
+            (function::<Create>(&LIBRARY, &dxc_library().ok_or("DXC is gone")?, "DxcCreateInstance")?, None);
         create(&Dxc::CLSID_DxcCompiler, &Dxc::IDxcCompiler3::IID, &mut compiler).ok()?;
         let result: Dxc::IDxcResult =
             compiler.ok_or("DXC did not start")?.Compile(&source, Some(&arguments), None)?;

@@ -1,5 +1,4 @@
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use serde_json::json;
@@ -76,6 +75,8 @@ fn an_adapter_keeps_the_template_that_it_was_trained_with() {
 #[cfg(unix)]
 #[test]
 fn after_ctrl_c_or_a_kill_it_resumes_as_if_nothing_had_happened() {
+    use std::io::{BufRead, BufReader};
+
     let (job, flags) = (Job::new(ROWS), "--steps 200 --batch 2 --rank 2 --threads 1");
     let whole = job.command("whole", flags).finish().json();
     for (signal, code) in [("-INT", Some(130)), ("-KILL", None)] {

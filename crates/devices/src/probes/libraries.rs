@@ -50,14 +50,14 @@ pub(crate) fn files(machine: &Machine, driver: Driver) -> Vec<PathBuf> {
 
 /// What a probe is told to load, for each attempt. An empty path leaves the choice to the probe.
 pub(crate) fn to_load(machine: &Machine, driver: Driver) -> Vec<PathBuf> {
+    // For a library that the system lacks, Windows would also search the current folder.
+    let ask_loader = machine.is_real() && machine.os != Os::Windows;
     match driver {
         Driver::Cuda | Driver::Nvml | Driver::Hip | Driver::DirectMl => {
-            // By a bare name Windows would also search the current folder.
-            let ask_loader = machine.is_real() && machine.os != Os::Windows;
             let bare = file_names(driver, machine.os).first().filter(|_| ask_loader);
             bare.map(PathBuf::from).into_iter().chain(files(machine, driver)).collect()
         }
-        Driver::Vulkan | Driver::OpenCl if !machine.is_real() && files(machine, driver).is_empty() => vec![],
+        Driver::Vulkan | Driver::OpenCl if !ask_loader && files(machine, driver).is_empty() => vec![],
         _ => vec![PathBuf::new()],
     }
 }

@@ -198,8 +198,8 @@ impl Cached {
             let linked = std::os::unix::fs::symlink(&relative, &path);
             #[cfg(windows)]
             let linked = std::os::windows::fs::symlink_file(&relative, &path);
-            // Where there are no links, Python too keeps the file itself in the snapshot.
-            linked.or_else(|_| fs::rename(&blob, &path))
+            // Where there are no links, Python too keeps the file itself in the snapshot. Wine only pretends to make one.
+            linked.and_then(|()| path.metadata().map(drop)).or_else(|_| fs::rename(&blob, &path))
         };
         link().map_err(|error| unwritable(&path, &error))
     }
