@@ -33,28 +33,26 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The oldest Ubuntu, so that the binaries run with older C libraries.
-        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-latest, windows-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v5
       - run: rustup toolchain install stable --profile minimal --no-self-update && rustup default stable
       - uses: Swatinem/rust-cache@v2
       - run: cargo test --workspace --locked
-      - run: cargo build --release --locked
-      - name: Pack the binary
+      - name: Build and pack the binary
         run: |
-          name=surefoot-$(rustc --print host-tuple)
-          mkdir "$name" dist
-          cp README.md LICENSE* "$name"
-          if [ "$RUNNER_OS" = Windows ]; then
-            cp target/release/surefoot.exe "$name"
-            7z a "dist/$name.zip" "$name"
+          if [ "$RUNNER_OS" = Linux ]; then
+            python3 -m venv "$RUNNER_TEMP/zig"
+            "$RUNNER_TEMP/zig/bin/pip" install --requirement packaging/requirements.txt
+            binary=$(PATH=$RUNNER_TEMP/zig/bin:$PATH packaging/linux)
           else
-            cp target/release/surefoot "$name"
-            tar -czf "dist/$name.tar.gz" "$name"
+            cargo build --release --locked
+            binary=target/release/surefoot
+            [ "$RUNNER_OS" != Windows ] || binary+=.exe
           fi
-          "$name/surefoot" --version
+          "$binary" --version
+          packaging/pack archive dist "$(rustc --print host-tuple)" "$binary"
       - uses: actions/upload-artifact@v4
         with:
           name: surefoot-${{ matrix.os }}
@@ -90,14 +88,16 @@ jobs:
     permissions:
       contents: write
     steps:
+      - uses: actions/checkout@v5
       - uses: actions/download-artifact@v5
         with:
+          path: dist
           merge-multiple: true
-      - name: Attach the binaries and the wheels to the release
+      - name: Attach the binaries, their installers and the wheels to the release
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
           TAG: ${{ github.event.release.tag_name }}
         run: |
-          sha256sum surefoot-* >SHA256SUMS
-          gh release upload "$TAG" surefoot-* SHA256SUMS --clobber
+          packaging/pack installers dist "$GITHUB_SERVER_URL/$GH_REPO/releases/download/$TAG"
+          gh release upload "$TAG" dist/* --clobber
