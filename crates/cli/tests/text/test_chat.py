@@ -196,7 +196,12 @@ def test_a_conversation_with_a_file_and_an_image_is_saved_and_loaded(chat, tmp_p
     flags = ["--max-tokens", "3", "--temperature", "0"]
     model = CRATES / "surefoot/tests/library/fixtures/vision/smolvlm"
     first = chat(*flags, model=model)
-    for line in [f"/file {notes}", f"/file {CRATES / 'images/tests/fixtures/rgb.png'}", "Why?", f"/save {saved}"]:
+    for line in [
+        f"/file {notes}",
+        f"/file {CRATES / 'images/tests/fixtures/rgb.png'}",
+        "Why?",
+        f"/save {saved}",
+    ]:
         enter(first, line + "\r")
     first.expect("is in")
     [question, answer] = json.loads(before := saved.read_text())["messages"]

@@ -78,12 +78,16 @@ def test_remove_asks_and_frees_pythons_shared_files_with_their_last_user(tmp_pat
     size = weights.stat().st_size
     for folder in [own, twin]:
         blob = str(folder / "blobs" / weights.name)
-        assert publish_blob_to_shared_store(blob_path=blob, xet_hash="a" * 64, cache_dir=tmp_path, expected_size=size)
+        assert publish_blob_to_shared_store(
+            blob_path=blob, xet_hash="a" * 64, cache_dir=tmp_path, expected_size=size
+        )
     assert size < document(start(tmp_path, "list"))["total_size"] < 1.1 * size
 
     variables = os.environ | {"HF_HUB_CACHE": str(tmp_path), "TERM": "xterm"}
     for answer, status in [("", 2), ("y", 0)]:
-        terminal = pexpect.spawn(os.environ["SUREFOOT_BINARY"], ["remove", "twin"], env=variables, encoding="utf-8")
+        terminal = pexpect.spawn(
+            os.environ["SUREFOOT_BINARY"], ["remove", "twin"], env=variables, encoding="utf-8"
+        )
         terminal.expect(r"Delete someone/twin and free \d+ kB\? \[y/N\]")
         terminal.send(answer + "\r")
         terminal.expect(pexpect.EOF)
