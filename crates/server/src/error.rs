@@ -65,6 +65,11 @@ impl ApiError {
         Self { message: format!("{words}{}", self.message), ..self }
     }
 
+    /// The same, with its message changed.
+    pub fn reworded(self, change: impl FnOnce(&str) -> String) -> Self {
+        Self { message: change(&self.message), ..self }
+    }
+
     /// In the shape of the API that has the route `path`.
     pub fn json_for(&self, path: &str) -> Value {
         match path {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::header::{ALLOW, CACHE_CONTROL, CONTENT_LENGTH, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{StatusCode, Uri};
-use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::middleware::{Next, from_fn_with_state, map_response_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tower_http::normalize_path::NormalizePath;
@@ -14,6 +14,7 @@ use crate::app::App;
 use crate::error::{ApiError, quoted};
 use crate::http::access::{self, Access};
 use crate::http::response;
+use crate::models::without_paths;
 use crate::{anthropic, ollama, openai, page, responses, retrieval, status};
 
 /// A layer covers the routes above it, so a request meets the layers from the last to the first.
@@ -34,10 +35,10 @@ pub fn router(app: Arc<App>, access: Arc<Access>) -> axum::Router {
         .fallback(unknown)
         .layer(from_fn_with_state(access, access::guard))
         .layer(from_fn_with_state(Arc::clone(&app), record))
-        .with_state(app);
+        .with_state(Arc::clone(&app));
     axum::Router::new()
         .fallback_service(NormalizePath::trim_trailing_slash(routes))
-        .layer(map_response(explain))
+        .layer(map_response_with_state(app, explain))
 }
 
 async fn unknown(uri: Uri) -> ApiError {
@@ -66,11 +67,11 @@ async fn record(
 }
 
 /// Writes every refusal in its API's shape, those that the router makes included.
-async fn explain(uri: Uri, mut response: Response) -> Response {
+async fn explain(State(app): State<Arc<App>>, uri: Uri, mut response: Response) -> Response {
     let own = response.extensions_mut().remove::<ApiError>();
     let refusal =
         match (own, response.status(), response.headers().get(ALLOW).map(|methods| methods.to_str())) {
-            (Some(refusal), ..) => refusal,
+            (Some(refusal), ..) => without_paths(refusal, &app.models.offers()),
             (_, status @ StatusCode::METHOD_NOT_ALLOWED, Some(Ok(methods))) => {
                 let message =
                     format!("{} takes {} requests.", quoted(uri.path()), methods.replace(',', " or "));

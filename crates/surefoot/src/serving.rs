@@ -29,6 +29,24 @@ pub fn renamed(builder: &ModelBuilder<AnyModel>, name: impl AsRef<Path>) -> Mode
     builder
 }
 
+/// The name of the model of `builder`, and the files and folders that its settings name.
+#[cfg(not(target_family = "wasm"))]
+pub fn paths(builder: &ModelBuilder<AnyModel>) -> Vec<std::path::PathBuf> {
+    let LoadOptions { lora, draft, mmproj, prompt_cache, text, .. } = &builder.options;
+    let adapters = match lora {
+        Lora::None => &[][..],
+        Lora::Always(folder) => std::slice::from_ref(folder),
+        Lora::Choices(folders) => folders,
+    };
+    let template = match text {
+        #[cfg(feature = "templates")]
+        surefoot_engine::Text::Chat(file) => file,
+        _ => &None,
+    };
+    let others = [draft, mmproj, &prompt_cache.folder, template].into_iter().flatten();
+    [&builder.name].into_iter().chain(adapters).chain(others).cloned().collect()
+}
+
 /// Loads the model of `builder`, and tells where its files are.
 pub fn load(builder: &ModelBuilder<AnyModel>) -> Result<(AnyModel, Location)> {
     builder.load_located()

@@ -129,6 +129,9 @@ impl Exchange {
     }
 
     fn options_for(&self, model: &Model) -> Result<Cow<'_, Options>> {
+        if matches!(self.subject, Subject::Chat(_)) {
+            self.offer.require_template(model)?;
+        }
         if !self.avoids_thinking || matches!(self.subject, Subject::Raw(_)) {
             return Ok(Cow::Borrowed(&self.options));
         }

@@ -1,6 +1,7 @@
 //! Answers a request with its replies: as one document, or as a stream that is never silent for long.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::response::Response;
@@ -11,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::error::{ApiError, Result};
 use crate::http::response::{self, Frame};
-use crate::models::{Lease, Update, Updates};
+use crate::models::{Lease, Offer, Update, Updates, without_paths};
 use crate::queue::{Places, blocking};
 
 /// Proxies and clients give up on a stream after half a minute or more, and a long prompt may take many minutes.
@@ -60,6 +61,7 @@ pub struct Head {
 /// Replies that are being computed. Dropping this stops them.
 pub struct Started {
     head: Head,
+    offer: Arc<Offer>,
     updates: Updates,
     is_streamed: bool,
 }
@@ -73,13 +75,18 @@ impl Started {
         }
         let prompt_tokens = first.map_or(0, |reply| reply.prompt_tokens().len());
         let head = Head { model: lease.name().into(), provenance, prompt_tokens };
-        Ok(Self { head, updates: lease.run(replies, places, is_streamed)?, is_streamed })
+        Ok(Self {
+            head,
+            offer: Arc::clone(lease.offer()),
+            updates: lease.run(replies, places, is_streamed)?,
+            is_streamed,
+        })
     }
 
     pub async fn respond<W: Writer>(mut self, writer: impl FnOnce(Head) -> W) -> Result<Response> {
         let writer = writer(self.head);
         if self.is_streamed {
-            return Ok(streamed(self.updates, writer));
+            return Ok(streamed(self.updates, writer, self.offer));
         }
         let mut ended = vec![];
         while let Some(Update { index, end, .. }) = self.updates.next().await? {
@@ -92,24 +99,24 @@ impl Started {
     }
 }
 
-fn streamed<W: Writer>(updates: Updates, mut writer: W) -> Response {
+fn streamed<W: Writer>(updates: Updates, mut writer: W, offer: Arc<Offer>) -> Response {
     let opening = writer.begin();
     // The updates are dropped with the last frames, which after a failure stops the other replies.
-    let rest = stream::unfold(Some((updates, writer)), async |state| {
-        let (mut updates, mut writer) = state?;
+    let rest = stream::unfold(Some((updates, writer, offer)), async |state| {
+        let (mut updates, mut writer, offer) = state?;
         let deadline = Instant::now() + LONGEST_SILENCE;
         loop {
             let mut frames = match timeout_at(deadline, updates.next()).await {
                 Ok(Ok(Some(update))) => writer.update(update),
                 Ok(Ok(None)) => return Some((writer.end(), None)),
-                Ok(Err(error)) => return Some((writer.fail(error.into()), None)),
+                Ok(Err(error)) => return Some((writer.fail(without_paths(error.into(), &[offer])), None)),
                 Err(_) => vec![],
             };
             if frames.is_empty() && Instant::now() >= deadline {
                 frames = writer.keep_alive();
             }
             if !frames.is_empty() {
-                return Some((frames, Some((updates, writer))));
+                return Some((frames, Some((updates, writer, offer))));
             }
         }
     });

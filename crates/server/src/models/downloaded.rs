@@ -71,5 +71,8 @@ fn offer(name: String, model: &Stored, preset: &Preset) -> Option<Arc<Offer>> {
     let support =
         model.support().inspect_err(|problem| tracing::warn!("{name} is not offered: {problem}")).ok()?;
     let builder = preset.builder(model.offline_name(), false);
-    Some(Arc::new(Offer::new(name, builder, support.task, preset, None)))
+    let mut offer = Offer::new(name, builder, support.task, preset, None);
+    // Ollama's are loaded by their names.
+    offer.paths.insert(0, model.path().to_owned());
+    Some(Arc::new(offer))
 }

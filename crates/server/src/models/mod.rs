@@ -5,6 +5,7 @@ mod downloaded;
 mod driver;
 mod names;
 mod offer;
+mod paths;
 
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
@@ -18,6 +19,7 @@ use self::downloaded::Downloaded;
 pub use self::driver::{Update, Updates};
 use self::offer::Loaded;
 pub use self::offer::{Lease, Offer, now};
+pub use self::paths::without_paths;
 use crate::config::Config;
 use crate::error::{ApiError, Result, quoted};
 use crate::fields::Fields;

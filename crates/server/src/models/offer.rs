@@ -1,15 +1,17 @@
 //! One model that clients may name, and the leases that keep it loaded.
 
 use std::borrow::Cow;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use axum::http::StatusCode;
 use serde_json::{Map, Value};
 use surefoot::devices::json::provenance;
 use surefoot::serving::{ChatSummary, Location, Summary};
 use surefoot::{
     AnyModel, Embedder, Error, ErrorKind, Message, Model, ModelBuilder, Options, Problem, Reranker, Stream,
-    Task, given, serving,
+    Task, given, serving, setting,
 };
 
 use super::driver::{Driver, Job, Updates};
@@ -27,6 +29,8 @@ pub struct Offer {
     pub name: String,
     /// What finds it and loads it.
     pub builder: ModelBuilder<AnyModel>,
+    /// Where it is, and then the other files and folders that its settings name.
+    pub paths: Vec<PathBuf>,
     pub task: Task,
     pub is_on_demand: bool,
     /// If it is the model of another offer, with that adapter.
@@ -75,11 +79,14 @@ impl Offer {
         loaded: Option<Loaded>,
     ) -> Self {
         let is_on_demand = loaded.is_none();
+        let found = loaded.as_ref().map(|it| it.location.path().to_owned());
+        let paths = found.into_iter().chain(serving::paths(&builder)).collect();
         let state =
             State { loaded: loaded.map(Arc::new), leases: 0, last_used: Instant::now(), keep_alive: None };
         Self {
             name,
             builder,
+            paths,
             task,
             is_on_demand,
             adapter: None,
@@ -97,7 +104,7 @@ impl Offer {
     pub fn with_adapter(&self, name: &str, index: u32) -> Self {
         let offer = Self::new(name.into(), self.builder.clone(), self.task, &self.preset, None);
         offer.state().loaded = self.state().loaded.clone();
-        Self { is_on_demand: false, adapter: Some(index), ..offer }
+        Self { is_on_demand: false, adapter: Some(index), paths: self.paths.clone(), ..offer }
     }
 
     /// Refuses a request for another task than its own.
@@ -107,6 +114,20 @@ impl Offer {
         }
         let (name, own, asked) = (quoted(&self.name), self.task.name(), task.name());
         Err(ApiError::invalid("model", format!("is {name}, which is made to {own} and cannot {asked}")))
+    }
+
+    /// Refuses a chat, unless `model`, which is its own, has a template for one.
+    pub fn require_template(&self, model: &Model) -> Result<()> {
+        if serving::has_template(model, self.adapter) {
+            return Ok(());
+        }
+        let message = format!(
+            "{} has no chat template. Choose another model, or continue plain text with /v1/completions. \
+             Starting the server with {} gives it one.",
+            quoted(&self.name),
+            setting("chat_template").to("FILE")
+        );
+        Err(ApiError::new(StatusCode::BAD_REQUEST, "no_chat_template", message).about("model"))
     }
 
     /// Refuses the image that the parameter `param` gives, unless it sees images.
@@ -226,7 +247,7 @@ impl Lease {
         &self.0.offer.name
     }
 
-    pub fn offer(&self) -> &Offer {
+    pub fn offer(&self) -> &Arc<Offer> {
         &self.0.offer
     }
 

@@ -32,7 +32,8 @@ def install_random(folder, context=256):
 def serve(*arguments):
     """Gives the process and its address."""
     device = os.environ.get("SUREFOOT_TEST_DEVICES", "cpu").split(",")[0]
-    command = [os.environ["SUREFOOT_BINARY"], "serve", "--port", "0", "--device", device, "--threads", "1"]
+    command = [os.environ["SUREFOOT_BINARY"], "serve", "--device", device, "--threads", "1"]
+    command += [] if "--port" in arguments else ["--port", "0"]
     with subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True) as process:
         try:
             told = ""

@@ -1,7 +1,10 @@
 """Models, errors as the client sees them, metrics, and the life of the process."""
 
+import json
+import shutil
 import signal
 import socket
+import urllib.error
 import urllib.request
 
 import openai
@@ -84,3 +87,25 @@ def test_sigterm_lets_a_stream_finish_and_takes_no_more(tmp_path):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", int(address.rsplit(":")[-1])))
         assert process.wait(10) == 0
+
+
+def test_no_error_has_a_path_of_the_servers(tmp_path):
+    folder = tmp_path / "private place"
+    folder.mkdir()
+    for name in ["base", "miswritten", "damaged", "gone"]:
+        install_random(folder / name)
+    (folder / "base/tokenizer_config.json").write_text("{}")
+    (folder / "miswritten/tokenizer_config.json").write_text('{"chat_template": "{% if %}"}')
+    with serve(folder) as (_, address):
+        (folder / "damaged/model.safetensors").write_text("damaged")
+        shutil.rmtree(folder / "gone")
+        for name in ["base", "miswritten", "damaged", "gone"]:
+            for route in ["v1/chat/completions", "v1/messages", "api/chat"]:
+                body = json.dumps({"model": name, "messages": HELLO, "max_tokens": 1}).encode()
+                request = urllib.request.Request(
+                    f"{address}/{route}", body, {"Content-Type": "application/json"}
+                )
+                with pytest.raises(urllib.error.HTTPError) as refusal:
+                    urllib.request.urlopen(request)
+                told = refusal.value.read().decode()
+                assert name in told and "private" not in told and tmp_path.name not in told

@@ -180,7 +180,7 @@ fn unusable(title: &str, why: impl AsRef<str>) -> Error {
     let fix = format!(
         "Give a working one with {}{}.",
         setting("chat_template").to("FILE"),
-        on_command_line(", or use --raw")
+        on_command_line(", or use `surefoot run --raw`")
     );
     Error::new(ErrorKind::Model, format!("cannot use {title}"), printable(why.as_ref()), fix)
 }
