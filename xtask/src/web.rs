@@ -65,29 +65,20 @@ fn answer(mut stream: &TcpStream) -> io::Result<()> {
     let request = lines.next().unwrap_or_default();
     lines.take_while(|header| !header.is_empty()).for_each(drop);
     let path = request.split([' ', '?']).nth(1).unwrap_or_default().trim_start_matches('/');
-    let path = if path.is_empty() {
-        "demo/index.html".into()
-    } else if path.contains('/') {
-        path.to_owned()
-    } else {
-        format!("demo/{path}")
-    };
+    let path = if path.is_empty() { "index.html" } else { path };
+    // The demo is the server's page, with a source of replies of its own.
+    let folders = if path.starts_with("package/") { &["web"][..] } else { &["web/demo", "server/page"] };
     let is_plain =
         !path.contains("..") && path.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
-    let kind = match path
-        .rsplit('.')
-        .next()
-        .filter(|_| is_plain && ["demo/", "package/"].iter().any(|it| path.starts_with(it)))
-    {
+    let kind = match path.rsplit('.').next().filter(|_| is_plain) {
         Some("html") => Some("text/html; charset=utf-8"),
         Some("css") => Some("text/css"),
         Some("js") => Some("text/javascript"),
         Some("wasm") => Some("application/wasm"),
         _ => None,
     };
-    let Some((kind, body)) =
-        kind.and_then(|kind| Some((kind, fs::read(root().join("crates/web").join(&path)).ok()?)))
-    else {
+    let read = |folder: &&str| fs::read(root().join("crates").join(folder).join(path)).ok();
+    let Some((kind, body)) = kind.and_then(|kind| Some((kind, folders.iter().find_map(read)?))) else {
         return stream.write_all(b"HTTP/1.0 404 Not Found\r\n\r\n");
     };
     write!(stream, "HTTP/1.0 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\n\r\n", body.len())?;
@@ -105,7 +96,7 @@ fn serve(port: u16) -> Result<(), Failure> {
 }
 
 fn test(script: &str) -> Result<(), Failure> {
-    let (folder, fix) = (root().join("crates/web"), "The tests need Node.js, npm and Chromium.");
+    let (folder, fix) = (root().join("crates/web"), "The tests need Node.js, npm, Chromium and Firefox.");
     succeed(Command::new("npm").args(["ci", "--silent"]).current_dir(&folder), fix)?;
     succeed(
         Command::new("npm").args(["run", script]).env("XTASK", env::current_exe()?).current_dir(folder),

@@ -112,6 +112,9 @@ export interface Reply {
 export interface Generation extends AsyncIterable<string> {
   /** Since the first token; null until there are two. */
   readonly tokensPerSecond: number | null;
+  /** The thinking so far, and the text after it. Either may be ahead of the pieces that have been read. */
+  readonly reasoning: string;
+  readonly answer: string;
   /** Waits for the end. */
   reply(): Promise<Reply>;
 }
@@ -147,6 +150,17 @@ export interface Model {
 
 /** Opens the device, then finds or downloads the model, and loads it in a worker of its own. */
 export function load(source: Source, options?: LoadOptions): Promise<Model>;
+
+export interface StoredModel {
+  /** What `load` takes for it. */
+  source: string;
+  bytes: number;
+  /** Deletes its files. */
+  remove(): Promise<void>;
+}
+
+/** The models whose downloads are kept, whole or in part. Those from `hub` go by their ids, and the others by their URLs. */
+export function storedModels(options?: { hub?: string }): Promise<StoredModel[]>;
 
 /** Deletes every download that was kept. */
 export function clearCache(): Promise<void>;

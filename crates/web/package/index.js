@@ -1,9 +1,11 @@
 // The side of the package that runs in the caller's thread. It only passes messages.
 /** @import * as api from "./index.d.ts" */
+import { plain, withHint } from "./address.js";
 import { Channel } from "./channel.js";
 import { failure, SurefootError } from "./errors.js";
+import { HUB } from "./sources.js";
 
-export { clearCache } from "./download.js";
+export { clearCache, storedModels } from "./stored.js";
 export { SurefootError };
 
 /** JSON would turn a number that is not finite into null, which means the default. @param {unknown} value */
@@ -18,6 +20,8 @@ function json(value) {
 class Generation {
   /** @type {number | null} */
   tokensPerSecond = null;
+  reasoning = "";
+  answer = "";
   /** @type {string[]} */
   #pieces = [];
   #wake = () => {};
@@ -29,7 +33,9 @@ class Generation {
   /** @param {Channel} channel @param {string | api.Message[]} prompt @param {api.GenerateOptions} options */
   constructor(channel, prompt, { signal, ...options }) {
     const either = signal ? AbortSignal.any([signal, this.#stopper.signal]) : this.#stopper.signal;
-    this.#reply = channel.call("generate", [json(prompt), json(options)], either, ({ text, rate }) => {
+    this.#reply = channel.call("generate", [json(prompt), json(options)], either, ({ text, reasoning, answer, rate }) => {
+      this.reasoning += reasoning;
+      this.answer += answer;
       if (text) this.#pieces.push(text);
       this.tokensPerSecond = rate;
       this.#wake();
@@ -68,24 +74,9 @@ function rows({ values, width }) {
   return Array.from({ length: values.length / width }, (_, row) => values.subarray(row * width, (row + 1) * width));
 }
 
-/** @param {api.Source} source @returns {{ hub: string } | { url: string } | { files: [string, Blob][] }} */
-function plain(source) {
-  if (source instanceof URL) return { url: source.href };
-  if (typeof source === "string") {
-    const isUrl = /^(https?:|\.{0,2}\/)|\/$|\.gguf$/i.test(source);
-    return isUrl ? { url: new URL(source, globalThis.document?.baseURI ?? location.href).href } : { hub: source };
-  }
-  const files = source instanceof Blob ? [source] : [...(source ?? [])];
-  if (files.length === 0 || !files.every((file) => file instanceof File)) {
-    throw failure("Usage", "cannot load a model", "no id, URL or file was given", "Give one.");
-  }
-  // A picked folder's own name comes first in each path.
-  return { files: files.map((file) => [file.webkitRelativePath.replace(/^[^/]*\//, "") || file.name, file]) };
-}
-
 /** @type {typeof api.load} */
 export async function load(source, options = {}) {
-  const { device = "auto", hub = "https://huggingface.co", cache = true, signal, ...rest } = options;
+  const { device = "auto", hub = HUB, cache = true, signal, ...rest } = options;
   const { onDevice, onProgress, onWarning, ...settings } = rest;
   const values = [plain(source), { device, hub, cache }, json(settings)];
   /** @type {api.Problem[]} */
@@ -104,7 +95,7 @@ export async function load(source, options = {}) {
     })
     .catch((error) => {
       channel.close(error);
-      throw error;
+      throw withHint(error, source);
     });
   return {
     ...facts,

@@ -5,6 +5,7 @@ import { failure } from "./errors.js";
 /** @typedef {Map<string, Blob>} Files */
 /** @typedef {(name: string, optional: boolean) => Promise<Blob | undefined>} Getter */
 
+export const HUB = "https://huggingface.co";
 const INDEX = "model.safetensors.index.json";
 const SINGLE = "model.safetensors";
 const SETTINGS = [
@@ -37,7 +38,7 @@ const FAMILIES = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-r
 const SIDE_FILES = [/mmproj[^/]*$|(^|\/)imatrix[^/]*$|\.imatrix\.gguf$/i, /(^|\/)(mtp|dflash|dspark|eagle3)-[^/]*$/];
 /** A name with no tag means the first of these that the repository has. */
 const USUAL_TAGS = ["Q4_K_M", "Q8_0"];
-const PART = /-\d{5}-of-(\d{5})\.gguf$/;
+export const PART = /-\d{5}-of-(\d{5})\.gguf$/;
 const MOST_FILES = 200;
 
 /** A damaged file gives nothing here, and the engine says what is wrong with it. @param {Blob | undefined} blob */
@@ -99,19 +100,20 @@ async function gguf(name, get) {
 /** @param {string} address @param {Downloads} downloads */
 export function fromUrl(address, downloads) {
   const { pathname, search } = new URL(address);
-  /** @type {Getter} */
-  const get = (name, optional) => downloads.get(new URL(`./${name}${search}`, address).href, { optional });
   const name = pathname.split("/").pop() ?? "";
-  return name === "" || name.endsWith(".safetensors") ? folder(get) : gguf(name, get);
+  const isGguf = name !== "" && !name.endsWith(".safetensors");
+  /** @type {Getter} */
+  const get = (name, optional) => downloads.get(new URL(`./${name}${search}`, address).href, { optional, isGguf });
+  return isGguf ? gguf(name, get) : folder(get);
 }
 
 /** @param {string} id @param {string} hub @param {Downloads} downloads */
 export async function fromHub(id, hub, downloads) {
   const refuse = (/** @type {string} */ why, /** @type {string} */ fix) => failure("Model", `cannot load ${id}`, why, fix);
-  const [, repository, tag, revision = "main"] = /^([\w-][\w.-]*\/[\w-][\w.-]*)(?::([\w.-]+))?(?:@(.+))?$/.exec(id) ?? [];
+  const [, repository, early, revision = "main", tag = early] = /^([\w-][\w.-]*\/[\w-][\w.-]*)(?::([\w.-]+))?(?:@([^:]+)(?::([\w.-]+))?)?$/.exec(id) ?? [];
   if (!repository) throw refuse("that is not owner/name", "Give a Hugging Face id, or a URL that starts with http, / or ./.");
   const base = hub.replace(/\/$/, "");
-  const listing = await parsed(await downloads.get(`${base}/api/models/${repository}/revision/${encodeURIComponent(revision)}`, {}));
+  const listing = await parsed(await downloads.get(`${base}/api/models/${repository}/revision/${encodeURIComponent(revision)}`, { isList: true }));
   if (typeof listing?.sha !== "string" || !Array.isArray(listing.siblings)) {
     throw refuse("the Hub's answer is not a list of files", "Check the hub option.");
   }

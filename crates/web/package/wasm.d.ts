@@ -10,7 +10,7 @@ declare module "*/surefoot_web.js" {
   }
   export interface Model {
     describe(): string;
-    generate(prompt: string, options: string, pause: Pause, onText: (text: string, tokens: number) => void): Promise<string>;
+    generate(prompt: string, options: string, pause: Pause, onText: (text: string, tokens: number, reasoning: string, answer: string) => void): Promise<string>;
     logits(tokens: string, step: number, pause: Pause): Promise<Matrix>;
     embed(texts: string, options: string, pause: Pause): Promise<Matrix>;
   }

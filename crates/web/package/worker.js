@@ -136,10 +136,10 @@ const methods = {
     }
     /** The time and the count of the first tokens. @type {[number, number] | undefined} */
     let first;
-    const reply = await model.generate(prompt, options, pause, (text, tokens) => {
+    const reply = await model.generate(prompt, options, pause, (text, tokens, reasoning, answer) => {
       const now = performance.now();
       first ??= [now, tokens];
-      tell({ text, rate: tokens > first[1] && now > first[0] ? (1000 * (tokens - first[1])) / (now - first[0]) : null });
+      tell({ text, reasoning, answer, rate: tokens > first[1] && now > first[0] ? (1000 * (tokens - first[1])) / (now - first[0]) : null });
     });
     return JSON.parse(reply);
   },

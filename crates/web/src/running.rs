@@ -110,7 +110,8 @@ impl Model {
         json!({ "task": self.0.task().name(), "context": self.0.context(), "warnings": warnings }).to_string()
     }
 
-    /// Tells `on_text` of each new piece, which may be empty, and of the tokens so far.
+    /// Tells `on_text` of each new piece, which may be empty, of the tokens so far, and of what is new in the thinking and
+    /// in the answer.
     pub async fn generate(
         &self,
         prompt: String,
@@ -127,12 +128,19 @@ impl Model {
                 model.stream(&messages, &options)
             }
         };
-        let (mut stream, mut told) = (started.map_err(thrown)?, 0);
+        let (mut stream, mut told, mut read) = (started.map_err(thrown)?, 0, [0; 2]);
         loop {
             let (has_ended, tokens) = (stream.catch_up(), stream.so_far().tokens().len());
-            let text = stream.take_text();
-            if std::mem::replace(&mut told, tokens) < tokens || !text.is_empty() {
-                on_text.call2(&JsValue::NULL, &text.into(), &tokens.into())?;
+            let (text, reply) = (JsValue::from(stream.take_text()), stream.so_far());
+            if std::mem::replace(&mut told, tokens) < tokens || has_ended {
+                let mut new = |part: usize, all: &str| {
+                    JsValue::from(
+                        all.get(std::mem::replace(&mut read[part], all.len())..).unwrap_or_default(),
+                    )
+                };
+                let (thought, answer) =
+                    (new(0, reply.reasoning().unwrap_or_default()), new(1, reply.answer()));
+                on_text.call4(&JsValue::NULL, &text, &tokens.into(), &thought, &answer)?;
             }
             if has_ended {
                 break;

@@ -1,22 +1,10 @@
-// The package and the demo, on tiny models.
+// The package, on tiny models.
 import assert from "node:assert/strict";
-import { spawn } from "node:child_process";
-import { once } from "node:events";
-import { copyFileSync, readdirSync, readFileSync, utimesSync, writeFileSync } from "node:fs";
+import { readFileSync, utimesSync } from "node:fs";
 import { join } from "node:path";
 import { after, test } from "node:test";
 import { gzipSync } from "node:zlib";
-import { browse, CRATES, divergence, json, LIBRARY, MODELS, scratch, serve } from "./rig.js";
-
-/** A fixture with a token for each character, and none that ends a reply. */
-function withText(name, changes = {}) {
-  const folder = scratch();
-  copyFileSync(join(MODELS, name, "model.safetensors"), join(folder, "model.safetensors"));
-  for (const file of ["tokenizer.json", "tokenizer_config.json"]) copyFileSync(join(LIBRARY, file), join(folder, file));
-  const config = { ...json(join(MODELS, name, "config.json")), eos_token_id: null, ...changes };
-  writeFileSync(join(folder, "config.json"), JSON.stringify(config));
-  return folder;
-}
+import { browse, CRATES, divergence, json, LIBRARY, MODELS, serve, withText } from "./rig.js";
 
 const tiny = withText("llama_3", { max_position_embeddings: 32768 });
 const folders = Object.fromEntries(["gpt2", "gemma3", "blocks", "qwen3_5_moe"].map((name) => [name, join(MODELS, name)]));
@@ -175,7 +163,7 @@ test("downloads are kept only when whole, and fetched again when they change", a
   utimesSync(join(tiny, "model.safetensors"), 1, 1);
   assert.deepEqual(await attempt("/tiny/"), ["download,upload", true]);
   assert.match((await attempt("test/nothing"))[0], /answered 404/);
-  assert.match((await attempt("/tiny/config.json"))[0], /cannot (open|use) model/);
+  assert.match((await attempt("/tiny/config.json"))[0], /that is not a GGUF file/);
 
   await run(({ clearCache }) => clearCache());
   const session = await page.context().newCDPSession(page);
@@ -184,28 +172,19 @@ test("downloads are kept only when whole, and fetched again when they change", a
   await session.send("Storage.overrideQuotaForOrigin", { origin: server.url });
 });
 
-test("the demo loads picked files, chats, stops, and shows text as text", async (t) => {
-  const xtask = spawn(process.env.XTASK, ["web-serve"]);
-  t.after(() => xtask.kill());
-  await page.goto(/http\S+/.exec(await once(xtask.stdout, "data"))[0]);
-  await page.setInputFiles("#files", readdirSync(tiny).map((file) => join(tiny, file)));
-  await page.fill("#text", "<img src=x onerror=alert(1)>");
-  assert.match(await page.textContent("#status"), /CPU \(relaxed_simd\)/);
-  assert.match(await page.textContent(".warning"), /software/);
-  // The tiny model fills its context within seconds, so the page itself presses the button when it first has a speed.
-  await page.evaluate(() => {
-    const [speed, button] = ["speed", "send"].map((id) => document.getElementById(id));
-    new MutationObserver((_, observer) => {
-      observer.disconnect();
-      globalThis.pressed = `${button.textContent} at ${speed.textContent}`;
-      button.click();
-    }).observe(speed, { childList: true });
+test("stored models are listed as they are loaded, and removed one by one", async () => {
+  const [listed, left] = await run(async ({ clearCache, load, storedModels }) => {
+    await clearCache();
+    const [hub, options] = [location.origin, { device: "cpu", tokenizer: false, hub: location.origin }];
+    for (const source of ["test/tiny", "test/blocks@main:model", "/bert/", "/blocks/model.gguf?v=1"]) {
+      (await load(source, source === "/bert/" ? { device: "cpu" } : options)).free();
+    }
+    const listed = await storedModels({ hub });
+    await listed[0].remove();
+    await listed[2].remove();
+    return [listed, await storedModels({ hub })].map((all) => all.map(({ source, bytes }) => [source.replace(hub, ""), bytes]));
   });
-  await page.press("#text", "Enter");
-  assert.match(await (await page.waitForFunction(() => globalThis.pressed)).jsonValue(), /^Stop at [\d.]+ tokens\/s$/);
-  await page.waitForSelector("text=Send");
-  assert.deepEqual(await page.locator(".error").allTextContents(), []);
-  assert.equal(await page.textContent(".user"), "<img src=x onerror=alert(1)>");
-  assert.ok((await page.textContent(".assistant")).length > 1);
-  assert.equal(await page.locator("#turns p *").count(), 0);
+  assert.deepEqual(listed.map(([source]) => source), ["test/tiny", "test/blocks:model", "/bert/", "/blocks/model.gguf?v=1"]);
+  assert.equal(listed[1][1], readFileSync(join(MODELS, "blocks/model.gguf")).length);
+  assert.deepEqual(left, [listed[1], listed[3]]);
 });

@@ -1,6 +1,6 @@
 // Chromium, and a server on loopback that has the package, some folders, and a small Hub.
 import { execFileSync } from "node:child_process";
-import { createReadStream, existsSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync } from "node:fs";
+import { copyFileSync, createReadStream, existsSync, mkdtempSync, readdirSync, readFileSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
 import { extname, join } from "node:path";
@@ -20,20 +20,33 @@ export function scratch() {
   return folder;
 }
 
+/** A fixture with a token for each character, and none that ends a reply. */
+export function withText(name, changes = {}) {
+  const folder = scratch();
+  copyFileSync(join(MODELS, name, "model.safetensors"), join(folder, "model.safetensors"));
+  for (const file of ["tokenizer.json", "tokenizer_config.json"]) copyFileSync(join(LIBRARY, file), join(folder, file));
+  const config = { ...json(join(MODELS, name, "config.json")), eos_token_id: null, ...changes };
+  writeFileSync(join(folder, "config.json"), JSON.stringify(config));
+  return folder;
+}
+
 /**
  * Each of `folders` is at /NAME/, and is the Hub's repository test/NAME. `server.cut` ends a file halfway.
+ * `server.trouble` is a status to answer with, or "hang". Other origins may read the files, but not their ETags.
  * With `relaxed: false`, the package's worker is told that the browser has no relaxed SIMD.
  */
 export async function serve(folders, { relaxed = true } = {}) {
   const roots = { package: join(CRATES, "web/package"), ...folders };
   const server = createServer((request, response) => {
     const path = decodeURIComponent(new URL(request.url, "http://localhost").pathname);
+    response.setHeader("access-control-allow-origin", "*");
+    if (server.trouble && !path.startsWith("/package/")) return server.trouble === "hang" || response.writeHead(server.trouble).end();
     const [, listed] = /^\/api\/models\/test\/(\w+)\/revision\/main$/.exec(path) ?? [];
     if (roots[listed]) {
       const siblings = readdirSync(roots[listed], { recursive: true }).map((rfilename) => ({ rfilename }));
       return response.end(JSON.stringify({ sha: "c0ffee", siblings }));
     }
-    if (path === "/") return response.setHeader("content-type", "text/html").end("<title>Tests</title>");
+    if (path === "/" || path.startsWith("/page")) return response.setHeader("content-type", "text/html").end("<title>Tests</title>");
     const [, root, ...rest] = path.replace(/^\/test(\/\w+)\/resolve\/c0ffee/, "$1").split("/");
     const file = roots[root] && join(roots[root], ...rest);
     if (!file || !existsSync(file) || rest.includes("..")) return response.writeHead(404).end();
