@@ -37,7 +37,7 @@ export async function attachment(file, takesImages) {
   if (/[\0\uFFFD]/.test(text) || text.startsWith("%PDF-")) {
     refuse(`it is not text in UTF-8 or UTF-16${takesImages ? ", nor a PNG, JPEG, WebP or GIF image" : ""}`);
   }
-  return { name, text: text.replaceAll("\r\n", "\n") };
+  return { name, text: text.replace(/\r\n?/g, "\n") };
 }
 
 /** @param {Attachment} attachment */

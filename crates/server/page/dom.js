@@ -43,7 +43,11 @@ export function say(selector, text) {
   if (part(selector).textContent !== text) part(selector).textContent = text;
 }
 
-/** Makes `old` like `fresh`, and keeps what it can, so that the focus, a selection and an open fold stay. @param {Node} old @param {Node} fresh */
+/**
+ * Makes `old` like `fresh`, and keeps what it can, so that the focus, a selection and an open fold stay. It leaves alone the
+ * children of an element that has `data-apart`.
+ * @param {Node} old @param {Node} fresh
+ */
 export function update(old, fresh) {
   if (old instanceof Text && fresh instanceof Text) {
     if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
@@ -55,7 +59,7 @@ export function update(old, fresh) {
     for (const { name, value } of fresh.attributes) {
       if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     }
-    updateChildren(old, [...fresh.childNodes]);
+    if (!fresh.hasAttribute("data-apart")) updateChildren(old, [...fresh.childNodes]);
   } else old.parentNode?.replaceChild(fresh, old);
 }
 

@@ -6,6 +6,8 @@ import { button, element, part, update, updateChildren } from "./dom.js";
 import { markdown } from "./markdown.js";
 
 const [pane, list] = [part("#pane"), part("#rounds")];
+/** The Markdown that each element shows. It is read again only when it changes. @type {WeakMap<Element, string>} */
+const shown = new WeakMap();
 
 /** @param {Reply} reply @param {boolean} isWriting */
 function facts({ model, placement, tokens, speed, end }, isWriting) {
@@ -50,7 +52,7 @@ function section(conversation, rounds, at, isBusy) {
     "article",
     { class: "reply", "aria-label": "Reply", "aria-busy": isWriting },
     element("details", { class: "thinking faint", hidden: !reply.thinking }, summary, element("p", { dir: "auto" }, reply.thinking)),
-    element("div", { class: "text" }, markdown(reply.text)),
+    element("div", { class: "text", "data-apart": true }),
     element("p", { class: "warning" }, trouble(reply, canDrop, isLast)),
     button("drop", "Drop the oldest turns and answer again", { class: undefined, hidden: !canDrop }),
     element("p", { class: "facts faint" }, facts(reply, isWriting)),
@@ -60,16 +62,28 @@ function section(conversation, rounds, at, isBusy) {
   return element("section", { class: at < dropped && "dropped", "data-round": conversation.rounds.indexOf(round) }, boundary, asking, answering);
 }
 
+/** @param {Element} section @param {Round} round */
+function drawText(section, { reply: { text } }) {
+  const place = section.querySelector(".text");
+  if (!place || shown.get(place) === text) return;
+  shown.set(place, text);
+  updateChildren(place, markdown(text));
+}
+
 /** @param {Conversation} conversation @param {boolean} isBusy */
 export function drawRounds(conversation, isBusy) {
   const rounds = path(conversation, conversation.last);
   updateChildren(list, rounds.map((_, at) => section(conversation, rounds, at, isBusy)));
+  for (const [at, section] of [...list.children].entries()) drawText(section, rounds[at]);
 }
 
 /** Draws only the round that is being written. @param {Conversation} conversation */
 export function drawLast(conversation) {
   const rounds = path(conversation, conversation.last);
-  if (list.lastChild) update(list.lastChild, section(conversation, rounds, rounds.length - 1, true));
+  const [last, at] = [list.lastElementChild, rounds.length - 1];
+  if (!last) return;
+  update(last, section(conversation, rounds, at, true));
+  drawText(last, rounds[at]);
 }
 
 export const clearRounds = () => list.replaceChildren();
