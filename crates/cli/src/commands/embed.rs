@@ -96,9 +96,11 @@ impl Embed {
             let written = writer.join().unwrap_or_else(|_| Err(unwritten("the writer panicked")))?;
             computed.and(Ok(written))
         })?;
+        let (mut document, rows) = (tally.finish(), table.rows());
+        // The output may take the place of the input, which on Windows must be closed first.
+        drop(table);
         file.map(OutputFile::commit).transpose()?;
 
-        let mut document = tally.finish();
         document["dimensions"] = width.into();
         match &self.output {
             Some(path) if self.json.json => {
@@ -106,7 +108,7 @@ impl Embed {
                 json::print_from(model.device(), model.placement(), document)
             }
             Some(path) => {
-                let (rows, path) = (table.rows(), path.display());
+                let path = path.display();
                 console::note(format!("wrote {rows} vectors of {width} values to {path}"));
                 Ok(())
             }

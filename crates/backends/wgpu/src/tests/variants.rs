@@ -151,26 +151,15 @@ mod microsoft {
     use super::naga::back::hlsl::ShaderModel;
     use super::*;
 
-    /// With `SUREFOOT_WGPU_VARIANTS=all`, all. Otherwise enough to have every line in one.
     fn compile_all(compiler: &str, model: ShaderModel) {
-        let (mut variants, mut reached, faults) = (variants(compiler), BTreeSet::new(), Mutex::new(vec![]));
-        if std::env::var_os("SUREFOOT_WGPU_VARIANTS").is_none_or(|it| it != "all") {
-            variants.retain(|(kernel, it)| {
-                it.lines.iter().filter(|&&line| reached.insert((*kernel, line))).count() > 0
-            });
-        }
         let bare = |(kernel, it): (_, Source)| (kernel, it.wgsl, it.buffers);
-        let jobs = Vec::from_iter(variants.into_iter().map(bare));
+        let (jobs, faults) = (Vec::from_iter(variants(compiler).into_iter().map(bare)), Mutex::new(vec![]));
         let compile = |(kernel, wgsl, buffers): &(&str, String, Vec<_>)| {
-            let (source, start) = (
-                Source { wgsl: wgsl.clone(), buffers: buffers.clone(), ..Source::default() },
-                std::time::Instant::now(),
-            );
+            let source = Source { wgsl: wgsl.clone(), buffers: buffers.clone(), ..Source::default() };
             match crate::hlsl::bytecode(&source, model) {
                 Ok(code) => assert!(code.starts_with(b"DXBC")),
                 Err(error) => faults.lock().unwrap().push(format!("{kernel}: {error}")),
             }
-            println!("{compiler}: {kernel} in {:.1?}", start.elapsed());
             Ok(())
         };
         crate::threads::side_by_side(&jobs, usize::MAX, compile).unwrap();
