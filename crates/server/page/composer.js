@@ -28,7 +28,6 @@ export function drawComposer(conversation, isBusy) {
   if (!(used && context)) return;
   find("#context meter", HTMLMeterElement).value = used / context;
   say("#context span", `${used.toLocaleString("en")} of ${context.toLocaleString("en")}`);
-  part("#context").title = "Tokens in the context after the last reply";
 }
 
 /** @param {{ current: () => Conversation, draw: () => void, drawList: () => void, send: () => void, takesImages: boolean }} page */

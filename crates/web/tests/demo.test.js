@@ -163,8 +163,10 @@ test("Firefox loads a Hub id, chats, and keeps the chat", async (t) => {
   await page.waitForSelector("#loader", { hidden: true });
   await page.type("#message", "Hello\n");
   await page.waitForSelector(".reply:not([aria-busy])");
+  await page.type("#message", "A draft");
   await new Promise((resolve) => setTimeout(resolve, 300));
   await page.reload();
   await page.waitForSelector("#stored li");
+  assert.equal(await page.$eval("#message", (it) => it.value), "A draft");
   assert.match(await page.$eval(".reply", (it) => it.textContent), /Let me see.I will look, señor.*test\/thinker · cpu .* 10 tokens/s);
 });
