@@ -31,7 +31,8 @@ use crate::http::response;
 /// Clients compare this with the release of Ollama that brought a feature, and refuse to go on with a lower one.
 const API_VERSION: &str = "0.14.0";
 
-const FIXED_MODELS: &str = "This server's models are those that `surefoot serve` was started with. ";
+const FIXED_MODELS: &str = "This server's models are those that `surefoot serve` was started with, or else those that \
+    `surefoot pull` has downloaded. ";
 
 pub fn routes() -> Router {
     Router::new()
@@ -67,8 +68,7 @@ async fn pull(State(app): State<Arc<App>>, mut fields: Fields) -> Result<Respons
 }
 
 async fn unmanaged() -> ApiError {
-    let message =
-        format!("{FIXED_MODELS}No request can add, change or remove one: start it again with others.");
+    let message = format!("{FIXED_MODELS}No request can add, change or remove one.");
     ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", message)
 }
 

@@ -44,7 +44,7 @@ impl ChatTemplate {
             format!(
                 "Give one with {}{}.",
                 setting("chat_template").to("FILE"),
-                on_command_line(", or use --raw to continue plain text")
+                on_command_line(", or continue plain text with `surefoot run --raw`")
             ),
         )
     }
