@@ -120,7 +120,7 @@ impl Settings {
     }
 
     /// The entry whose name this is. If a file or a folder has the name, that is always what it means.
-    pub fn named(&self, name: &str) -> Option<&Entry> {
+    fn named(&self, name: &str) -> Option<&Entry> {
         self.entries
             .iter()
             .find(|it| it.name.eq_ignore_ascii_case(name) && it.name != it.model && !Path::new(name).exists())

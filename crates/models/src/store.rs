@@ -62,18 +62,14 @@ fn of_hub<'a>(name: &'a str, verb: &str) -> Result<HubName<'a>> {
     }
 }
 
-/// Downloads the newest revision of a model of the Hub, with all that any command needs of it, and gives its name too.
+/// Downloads the newest revision of the Hub's model with this [`full_name`], with all that any command needs of it, and
+/// gives its name too.
 pub fn pull(name: &str, progress: &(dyn Fn(Download<'_>) + Sync)) -> Result<(String, Pulled)> {
     let (hub, check) = (hub()?, Quantization::check);
-    let name = full_name(name)?;
     // A name with no quantization goes on meaning the one that is here.
-    let listed = matching(hub.cached_models(), |model| &model.0, &name);
-    let name = if let [(only, _)] = &listed[..]
-        && HubName::parse(&name).is_some()
-    {
-        only.clone()
-    } else {
-        name
+    let name = match &matching(hub.cached_models(), |model| &model.0, name)[..] {
+        [(only, _)] if HubName::parse(name).is_some() => only.clone(),
+        _ => name.to_owned(),
     };
     let fetch =
         Fetch { progress: Some(progress), images: Images::IfPossible, ..Fetch::new(Need::Everything) };
@@ -85,13 +81,12 @@ pub fn pull(name: &str, progress: &(dyn Fn(Download<'_>) + Sync)) -> Result<(Str
     Ok((name, pulled))
 }
 
-/// What removing a model of the Hub would delete, and the full names of the models that go.
-pub fn removal(name: &str) -> Result<(String, Removal, Vec<String>)> {
-    let (hub, name) = (hub()?, full_name(name)?);
-    let model = of_hub(&name, "remove")?;
+/// What removing the Hub's model with this [`full_name`] would delete, and the names of the models that go.
+pub fn removal(name: &str) -> Result<(Removal, Vec<String>)> {
+    let (hub, model) = (hub()?, of_hub(name, "remove")?);
     let (removal, mut going) = (hub.removal(&model)?, hub.cached_models());
     going.retain(|(name, _)| {
         removal.is_whole() && HubName::parse(name).is_some_and(|it| it.repository == model.repository)
     });
-    Ok((name.clone(), removal, going.into_iter().map(|model| model.0).collect()))
+    Ok((removal, going.into_iter().map(|model| model.0).collect()))
 }

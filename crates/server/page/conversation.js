@@ -42,7 +42,7 @@ export function turnTo(conversation, round) {
 }
 
 /** The rounds up to `last` that a model is shown. One with no answer would put two questions in a row. @param {Conversation} conversation @param {number} last @param {number} dropped */
-export const seen = (conversation, last, dropped) => path(conversation, last).slice(dropped).filter(({ reply }) => reply.text);
+const seen = (conversation, last, dropped) => path(conversation, last).slice(dropped).filter(({ reply }) => reply.text);
 
 /** What `dropped` must be to drop the older half of what `round` saw. Nothing if it saw none. @param {Conversation} conversation @param {Round} round */
 export function halved(conversation, { parent, dropped }) {

@@ -62,7 +62,7 @@ impl ApiError {
 
     /// The same, with `words` before its message.
     pub fn after(self, words: &str) -> Self {
-        Self { message: format!("{words}{}", self.message), ..self }
+        self.reworded(|message| format!("{words}{message}"))
     }
 
     /// The same, with its message changed.

@@ -3,11 +3,13 @@
 import { failure, SurefootError } from "./errors.js";
 
 const WHOLE = "Give a whole address, such as https://example.com/model.gguf, or a Hugging Face id.";
+/** Such as `localhost:8000/`, whose host a browser would take for a scheme. */
+const HOST_AND_PORT = /^[\w.-]+:\d+(\/|$)/;
 
 /** @param {string} text */
 function address(text) {
   const refusal = (/** @type {string} */ why, fix = WHOLE) => failure("Usage", `cannot use the address ${text}`, why, fix);
-  if (/^[\w.-]+:\d+(\/|$)/.test(text)) throw refusal("it does not start with http:// or https://", `Try http://${text}.`);
+  if (HOST_AND_PORT.test(text)) throw refusal("it does not start with http:// or https://", `Try http://${text}.`);
   if (/^(file:|[a-z]:[\\/]|~\/)/i.test(text) && location.protocol !== "file:") {
     throw refusal("it is a path on this computer, which a page may not open", "Pick the file instead.");
   }
@@ -22,7 +24,7 @@ function address(text) {
 export function plain(source) {
   if (source instanceof URL) return { url: address(source.href) };
   if (typeof source === "string") {
-    const isUrl = /^(https?:|file:|\.{0,2}\/|[\w.-]+:\d+(\/|$))|\/$|\.gguf$/i.test(source);
+    const isUrl = /^(https?:|file:|\.{0,2}\/)|\/$|\.gguf$/i.test(source) || HOST_AND_PORT.test(source);
     return isUrl ? { url: address(source) } : { hub: source };
   }
   const files = source instanceof Blob ? [source] : [...(source ?? [])];

@@ -51,7 +51,7 @@ impl Chat {
                 console::note(format!("Name a file, as in /{command} FILE."))
             }
             ("file", names) => self.attach_texts(&pasted::paths(names))?,
-            ("image", names) => self.attach_images(&pasted::paths(names))?,
+            ("image", names) => self.attach_images(open_images(&pasted::paths(names))?)?,
             ("save", name) => self.save(&one_path(name)?)?,
             ("load", name) => self.load(&one_path(name)?)?,
             _ => console::note(UNKNOWN),
@@ -61,7 +61,7 @@ impl Chat {
 
     /// Takes `transcript` in place of its own, if the model's template does.
     fn adopt(&mut self, transcript: Transcript) -> Result<()> {
-        self.model.tokenize_with(&transcript.with(&Turn::new("user", "?", &[])), &self.options)?;
+        self.model.tokenize_with(&transcript.with(&Turn::new("user", "?", &[])), &self.options())?;
         self.transcript = transcript;
         Ok(())
     }
@@ -114,14 +114,14 @@ impl Chat {
         let options = reply.options(self.fixed.clone());
         options.check()?;
         self.model.tokenize_with(&[Message::user("?")], &options)?;
-        (self.reply, self.options) = (reply, options);
+        self.reply = reply;
         console::note(format!("{name} is now {value}."));
         Ok(())
     }
 
     fn attach_texts(&mut self, paths: &[PathBuf]) -> Result<()> {
-        if paths.iter().all(|path| Image::open(path).is_ok()) {
-            return self.attach_images(paths);
+        if let Ok(images) = open_images(paths) {
+            return self.attach_images(images);
         }
         let texts = paths
             .iter()
@@ -137,11 +137,10 @@ impl Chat {
         Ok(())
     }
 
-    fn attach_images(&mut self, paths: &[PathBuf]) -> Result<()> {
-        let images = paths.iter().map(Image::open).collect::<Result<Vec<_>>>()?;
+    fn attach_images(&mut self, images: Vec<Image>) -> Result<()> {
         // Whatever is wrong with one should be said before a question is typed.
         for image in &images {
-            self.model.tokenize_with(&[Message::user("?").with_image(image.clone())], &self.options)?;
+            self.model.tokenize_with(&[Message::user("?").with_image(image.clone())], &self.options())?;
             image.decode()?;
         }
         for image in images {
@@ -173,6 +172,10 @@ impl Chat {
         }
         Ok(())
     }
+}
+
+fn open_images(paths: &[PathBuf]) -> Result<Vec<Image>> {
+    paths.iter().map(Image::open).collect()
 }
 
 fn one_path(text: &str) -> Result<PathBuf> {

@@ -20,10 +20,9 @@ const RECOVERABLE: [ErrorKind; 3] = [ErrorKind::ContextLength, ErrorKind::Input,
 
 struct Chat {
     model: Model,
-    /// The options that `/set` cannot change, those that it can, and both together.
+    /// The options that `/set` cannot change, and those that it can.
     fixed: Options,
     reply: ReplyArgs,
-    options: Options,
     terminal: Terminal,
     transcript: Transcript,
     /// For the next message.
@@ -37,10 +36,9 @@ pub fn run(
     system: Option<&str>,
     images: Vec<Image>,
 ) -> Result<()> {
-    let fixed = fixed.cancel_flag(interrupt::flag());
-    let (options, terminal) = (reply.options(fixed.clone()), Terminal::default());
+    let (fixed, terminal) = (fixed.cancel_flag(interrupt::flag()), Terminal::default());
     let transcript = Transcript { system: system.map(|text| Turn::new("system", text, &[])), turns: vec![] };
-    let chat = Chat { model, fixed, reply, options, terminal, transcript, images, files: String::new() };
+    let chat = Chat { model, fixed, reply, terminal, transcript, images, files: String::new() };
     // A template that refuses the system message, --image or --think should say so before anyone types.
     chat.prompt_len(&chat.turn("Hello"))?;
     chat.run()
@@ -78,12 +76,16 @@ impl Chat {
         }
     }
 
+    fn options(&self) -> Options {
+        self.reply.options(self.fixed.clone())
+    }
+
     fn turn(&self, text: &str) -> Turn {
         Turn::new("user", &format!("{}{text}", self.files), &self.images)
     }
 
     fn prompt_len(&self, turn: &Turn) -> Result<usize> {
-        Ok(self.model.tokenize_with(&self.transcript.with(turn), &self.options)?.len())
+        Ok(self.model.tokenize_with(&self.transcript.with(turn), &self.options())?.len())
     }
 
     /// Tells whether anything was attached.
@@ -96,7 +98,7 @@ impl Chat {
         loop {
             let catch = interrupt::catch();
             let outcome =
-                self.model.stream(&self.transcript.with(turn), &self.options).and_then(reply::stream);
+                self.model.stream(&self.transcript.with(turn), &self.options()).and_then(reply::stream);
             drop(catch);
             match outcome {
                 Ok(reply) => {

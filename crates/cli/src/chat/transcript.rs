@@ -8,7 +8,7 @@ use surefoot::{Error, ErrorKind, Image, Message, Result};
 
 use crate::output_file::OutputFile;
 
-/// Room for a dozen of the largest images.
+/// Room for seven of the largest images, in base64.
 const LARGEST_FILE: u64 = 500_000_000;
 
 /// A message, with the JSON that is saved of it, so that a loaded one loses nothing.

@@ -27,9 +27,9 @@ impl Pull {
         let bar = Bar::bytes();
         let (name, pulled) = tools::pull(&Settings::read()?.resolve(&self.model)?.0, &|it| bar.download(it))?;
         drop(bar);
-        let left = pulled.replaced.and_then(|old| tools::removal(&old).ok());
-        if let Some((old, removal, _)) = left.filter(|it| it.1.bytes >= LEFTOVER_BYTES) {
-            let size = Bytes(removal.bytes);
+        let left = pulled.replaced.and_then(|old| Some((tools::removal(&old).ok()?.0.bytes, old)));
+        if let Some((bytes, old)) = left.filter(|it| it.0 >= LEFTOVER_BYTES) {
+            let size = Bytes(bytes);
             console::note(format!(
                 "The old revision is kept for programs that name it. This frees its {size}:\n  surefoot remove {old}"
             ));

@@ -28,7 +28,8 @@ pub struct Remove {
 
 impl Remove {
     pub fn run(self) -> Result<()> {
-        let (name, removal, going) = tools::removal(&Settings::read()?.resolve(&self.model)?.0)?;
+        let name = Settings::read()?.resolve(&self.model)?.0;
+        let (removal, going) = tools::removal(&name)?;
         let (freed, kept) = (removal.bytes, |why: &str, fix| {
             Error::new(ErrorKind::Usage, format!("{name} is not removed"), why, fix)
         });
